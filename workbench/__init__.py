@@ -1,0 +1,36 @@
+"""Live checks for GPU reinforcement learning.
+
+Names load on first use, so that the web server and `workbench --help` never import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.envs.registry import make_env
+    from workbench.errors import DeviceError, WorkbenchError
+    from workbench.learn.checkpoint import load_policy
+    from workbench.samplers.categorical import Sampler
+
+__version__ = "0.1.0"
+__all__ = ["DeviceError", "Sampler", "WorkbenchError", "load_policy", "make_env"]
+
+_HOMES = {
+    "DeviceError": "workbench.errors",
+    "Sampler": "workbench.samplers.categorical",
+    "WorkbenchError": "workbench.errors",
+    "load_policy": "workbench.learn.checkpoint",
+    "make_env": "workbench.envs.registry",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(_HOMES[name]), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

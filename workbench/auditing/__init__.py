@@ -1,0 +1,1 @@
+"""Drives a sampler through the checks, counting beside the data."""

@@ -1,0 +1,1 @@
+"""One small module per command: each parses, calls and prints."""

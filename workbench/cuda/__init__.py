@@ -1,0 +1,1 @@
+"""Kernel sources, and how they are built and launched on the GPU and the CPU."""

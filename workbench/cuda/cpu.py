@@ -1,0 +1,76 @@
+"""Runs kernels on the CPU."""
+
+import ctypes
+import functools
+import struct
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from workbench.cuda.entry import ENTRY
+from workbench.cuda.host_compiler import build_library, processor
+from workbench.cuda.signature import Kernel
+from workbench.cuda.target import Runner
+from workbench.errors import DeviceError
+
+# Below this many elements, waking other threads costs more than it saves.
+_PARALLEL_WORK = 30_000
+
+
+class CpuTarget:
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self.label = f"CPU ({processor()['model name']})"
+
+    def runner(self, kernel: Kernel, count: int) -> Runner:
+        entry = _load(kernel)
+        pack = struct.Struct("P" + kernel.format).pack
+        threads = _torch_parallel_for() if count * kernel.work_per_item >= _PARALLEL_WORK else 0
+        return lambda *values: entry(pack(threads, *values))
+
+    def new_mailbox(self) -> None:
+        return None
+
+    def synchronize(self) -> None:
+        """CPU launches have finished when they return."""
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    def free_memory(self) -> int:
+        available = psutil.virtual_memory().available
+        try:  # A container sees the whole machine's memory, but is killed at its own limit.
+            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        except (OSError, ValueError):
+            return available
+        return min(available, limit)
+
+
+@functools.cache
+def _load(kernel: Kernel) -> Any:
+    path = build_library(kernel)
+    try:
+        entry = ctypes.CDLL(str(path))[ENTRY]
+    except OSError as error:
+        raise DeviceError(
+            f"A built kernel did not load ({error}). If that disk forbids running programs, "
+            "set WORKBENCH_CACHE to a folder on another."
+        ) from error
+    entry.restype = ctypes.c_int64
+    return entry
+
+
+@functools.cache
+def _torch_parallel_for() -> int:
+    """The address of torch's parallel loop, or 0 for a build without it: one thread is then used."""
+    for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
+        if path.suffix in (".so", ".dylib", ".dll"):
+            function = getattr(ctypes.CDLL(str(path)), "torch_parallel_for", None)
+            return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
+    return 0

@@ -1,0 +1,83 @@
+"""Choosing where kernels run."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import torch
+
+from workbench.cuda import gpu
+from workbench.cuda.cpu import CpuTarget
+from workbench.cuda.launch import Control, Launch
+from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel
+from workbench.cuda.target import Target
+from workbench.errors import DeviceError, InputError
+
+RANDOM_WORDS = Kernel(
+    KERNEL_FOLDER / "random_words.cu",
+    "random_words",
+    (Draws(1), Array("words", torch.int32, writes=True)),
+)
+# Philox4x32-10's published answer for a zero key and counter.
+KNOWN_WORDS = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+
+
+class Choice(NamedTuple):
+    target: Target
+    why_not_gpu: str = ""
+    """Set when "auto" chose the CPU."""
+
+
+def choose_device(device: str | torch.device) -> Choice:
+    """ "cpu", "cuda", "cuda:N", or "auto": the GPU if it works, else the CPU and the reason."""
+    kind, colon, index = str(device).strip().lower().partition(":")
+    if kind == "cpu" and index in ("", "0"):
+        return Choice(cpu_target())
+    if kind == "cuda" and (index.isdecimal() or not colon):
+        return Choice(gpu_target(int(index) if colon else None))
+    if kind != "auto" or colon:
+        raise InputError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}.')
+    try:
+        return Choice(gpu_target(None))
+    except DeviceError as error:
+        if torch.cuda.is_available():
+            warnings.warn(f"Using the CPU, although there is a GPU. {error}", stacklevel=3)
+        return Choice(cpu_target(), str(error))
+
+
+@functools.cache
+def cpu_target() -> Target:
+    return CpuTarget()
+
+
+def gpu_target(index: int | None) -> Target:
+    gpu.driver_version()
+    gpu.require_torch_cuda()
+    count = torch.cuda.device_count()
+    if index is not None and index >= count:
+        raise DeviceError(f"There is no GPU {index}: torch sees {count}, numbered from 0.")
+    opened = _open_gpu(torch.cuda.current_device() if index is None else index)
+    if isinstance(opened, str):
+        raise DeviceError(opened)
+    return opened
+
+
+def random_words(target: Target, count: int, seed: int = 0, counter: int = 0) -> list[int]:
+    control = Control(target, seed, purpose=0)
+    control.load_state_dict({"seed": seed, "counter": counter})
+    words = torch.zeros(count, dtype=torch.int32, device=target.device)
+    Launch(RANDOM_WORDS, target, [count], control)(words)
+    return [word % 2**32 for word in words.tolist()]
+
+
+@functools.cache
+def _open_gpu(index: int) -> Target | str:
+    """The GPU once it has run a kernel correctly, or else what went wrong."""
+    try:
+        target = gpu.GpuTarget(index)
+        words = random_words(target, 4)
+    except RuntimeError as error:  # Ours, or torch's own on a card that it was not built for.
+        return str(error)
+    if words != KNOWN_WORDS:
+        return f"{target.label} gave wrong random numbers in the self-check. Run `workbench doctor`."
+    return target

@@ -1,0 +1,176 @@
+"""Runs kernels on a GPU through PyCUDA, on torch's tensors and in torch's stream order."""
+
+import atexit
+import ctypes
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from workbench.cuda.entry import ENTRY
+from workbench.cuda.nvrtc import build_cubin
+from workbench.cuda.signature import Kernel
+from workbench.cuda.target import NO_FAULT, Runner
+from workbench.errors import DeviceError
+
+BLOCK = 256
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit wait on stream 0, which capture forbids
+_MAILBOXES_PER_PAGE = 256
+
+
+def driver_version() -> str:
+    """The newest CUDA version that the installed driver supports."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(
+            "No NVIDIA driver is installed. If this machine has an NVIDIA GPU, install driver "
+            "580 or newer (Ubuntu: `sudo ubuntu-drivers install`) and check it with `nvidia-smi`."
+        ) from error
+    version = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def require_torch_cuda() -> None:
+    if torch.cuda.is_available():
+        return
+    if torch.version.cuda is None:
+        raise DeviceError(
+            f"torch {torch.__version__} is built without CUDA. For a CUDA build, run "
+            "`pip install --force-reinstall torch --index-url "
+            "https://download.pytorch.org/whl/cu130`."
+        )
+    raise DeviceError(
+        f"torch, built for CUDA {torch.version.cuda}, sees no GPU. Check that `nvidia-smi` lists "
+        "one and shows that CUDA version or newer, and that CUDA_VISIBLE_DEVICES does not hide it."
+    )
+
+
+def import_pycuda() -> Any:
+    try:
+        import pycuda.driver
+    except ImportError as error:
+        raise DeviceError(
+            f"PyCUDA, which launches kernels on the GPU, did not load ({error}). Run `make cuda` "
+            "in the project's folder, or `pip install pycuda` if you have the CUDA toolkit."
+        ) from error
+    return pycuda.driver
+
+
+def _tensor_device(index: int) -> torch.device:
+    return torch.device("cuda", index)
+
+
+class GpuTarget:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._driver = import_pycuda()
+        self.device = _tensor_device(index)
+        self._functions: dict[Kernel, list[Any]] = {}
+        self._mailbox_pages: list[torch.Tensor] = []
+        self._mailboxes_used = 0
+        try:
+            self._driver.init()
+            card = self._driver.Device(index)
+            self.label = f"GPU ({card.name()})"
+            self._architecture = "sm_{}{}".format(*card.compute_capability())
+            self._context = card.retain_primary_context()  # the one that torch uses
+        except self._driver.Error as error:
+            raise DeviceError(f"The CUDA driver refused GPU {index}: {error}") from error
+        with self._current():
+            self._stream = self._driver.Stream(_NON_BLOCKING)
+        self._stream_in_torch = torch.cuda.ExternalStream(self._stream.handle, index)
+        atexit.register(self._close)
+
+    def runner(self, kernel: Kernel, count: int) -> Runner:
+        if kernel not in self._functions:
+            self._functions[kernel] = self._load(kernel)
+        functions = self._functions[kernel]
+        grid = (-(-count // BLOCK), 1, 1)
+        needs_control, advance = kernel.needs_control, int(kernel.draws)
+
+        def run(count: int, control: int, *values: float) -> int:
+            entry, finish = functions
+            with self._current(), self._in_stream_order() as stream:
+                if count:
+                    entry.prepared_async_call(grid, (BLOCK, 1, 1), stream, count, control, *values)
+                if needs_control:
+                    finish.prepared_async_call((1, 1, 1), (1, 1, 1), stream, control, count, advance)
+            return NO_FAULT
+
+        return run
+
+    def new_mailbox(self) -> torch.Tensor:
+        # Never freed or reused: a queued kernel may write to one after its owner is gone.
+        slot = self._mailboxes_used % _MAILBOXES_PER_PAGE
+        if slot == 0:
+            page = torch.full((_MAILBOXES_PER_PAGE, 2), NO_FAULT, device="cpu")
+            self._mailbox_pages.append(page.pin_memory())
+        self._mailboxes_used += 1
+        return self._mailbox_pages[-1][slot]
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self._index)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        stream = torch.cuda.current_stream(self._index)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.synchronize()
+        start.record(stream)
+        work()
+        end.record(stream)
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def free_memory(self) -> int:
+        cached = torch.cuda.memory_reserved(self._index) - torch.cuda.memory_allocated(self._index)
+        return torch.cuda.mem_get_info(self._index)[0] + cached
+
+    def _load(self, kernel: Kernel) -> list[Any]:
+        cubin = build_cubin(kernel, self._architecture).read_bytes()
+        with self._current():
+            module = self._driver.module_from_buffer(cubin)
+            entry = module.get_function(ENTRY).prepare(kernel.format)
+            return [entry, module.get_function("wb_finish").prepare("Pqi")]
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """PyCUDA aborts the process if a thread ends with a context pushed, so none stays so."""
+        try:
+            self._context.push()
+            try:
+                yield
+            finally:
+                self._context.pop()
+        except self._driver.Error as error:
+            raise DeviceError(f"CUDA failed on {self.label}: {error}") from error
+
+    @contextmanager
+    def _in_stream_order(self) -> Iterator[Any]:
+        """PyCUDA cannot launch on a stream of torch's, so ours is spliced into it with events."""
+        theirs = torch.cuda.current_stream(self._index)
+        if theirs.cuda_stream == 0:
+            yield None
+            return
+        self._stream_in_torch.wait_stream(theirs)
+        try:
+            yield self._stream
+        finally:
+            theirs.wait_stream(self._stream_in_torch)
+
+    def _close(self) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # A context broken earlier was reported then.
+            try:
+                with self._current():
+                    self._context.synchronize()
+                    for functions in self._functions.values():
+                        functions.clear()  # unloads the module, even if a runner is still held
+                    del self._stream
+            except DeviceError:
+                pass
+            self._context.detach()

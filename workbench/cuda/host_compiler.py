@@ -1,0 +1,105 @@
+"""Builds a kernel for this CPU, as a shared library."""
+
+import functools
+import importlib.util
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from workbench.cuda.cache import cached_build
+from workbench.cuda.entry import cpu_source
+from workbench.cuda.signature import KERNEL_FOLDER, Kernel
+from workbench.errors import DeviceError
+
+_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-march=native" if _IS_X86 else "-mcpu=native",
+    "-ffp-contract=off",  # a fused multiply-add would round differently from the GPU build
+    "-fno-trapping-math",  # lets conditions become selects, so that loops vectorise
+    "-fno-exceptions",
+    "-fno-rtti",
+    "-fvisibility=hidden",
+    "-fPIC",
+    "-shared",
+)
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    program: Path
+
+    @property
+    def identity(self) -> str:
+        stat = self.program.resolve().stat()
+        return f"{self.command} {stat.st_size} {stat.st_mtime_ns}"
+
+
+def find_compiler() -> Compiler:
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if program := shutil.which(chosen[0]):
+            return Compiler((program, *chosen[1:]), Path(program))
+        raise DeviceError(f"CXX names the compiler {chosen[0]!r}, which is not found. Unset CXX.")
+    for name in ("c++", "g++", "clang++"):
+        if program := shutil.which(name):
+            return Compiler((program,), Path(program))
+    zig = importlib.util.find_spec("ziglang")
+    if zig and zig.origin:
+        return Compiler((sys.executable, "-m", "ziglang", "cc", "-x", "c++"), Path(zig.origin))
+    raise DeviceError(
+        "No C++ compiler is found, and the CPU kernels need one. Run `pip install ziglang`, or "
+        "install the system's: `sudo apt-get install g++` (Debian, Ubuntu), "
+        "`xcode-select --install` (macOS)."
+    )
+
+
+@functools.cache
+def processor() -> dict[str, str]:
+    """The first processor's fields in /proc/cpuinfo, where there is one."""
+    try:
+        with Path("/proc/cpuinfo").open(errors="replace") as file:
+            lines = file.read(16384).split("\n\n")[0].splitlines()
+    except OSError:
+        lines = []
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    fields.setdefault("model name", platform.processor() or platform.machine())
+    return fields
+
+
+def build_library(kernel: Kernel) -> Path:
+    compiler, source = find_compiler(), cpu_source(kernel)
+    cpu = [processor().get(key) for key in ("model name", "flags", "Features", "CPU part")]
+    toolchain = f"{compiler.identity} {FLAGS} {cpu}"
+    return cached_build(
+        kernel.function, _SUFFIX, source, toolchain, lambda: _compile(compiler, source, kernel)
+    )
+
+
+def _compile(compiler: Compiler, source: str, kernel: Kernel) -> bytes:
+    failure = f"{compiler.program} could not build {kernel.source.name}"
+    try:
+        with tempfile.TemporaryDirectory(prefix="workbench-build-") as folder:
+            Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
+            library = Path(folder, "kernel" + _SUFFIX)
+            done = subprocess.run(
+                [*compiler.command, *FLAGS, f"-I{KERNEL_FOLDER}", "kernel.cpp", "-o", library.name],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+            if done.returncode != 0:
+                raise DeviceError(f"{failure}:\n{done.stderr.strip()[:4000]}")
+            return library.read_bytes()
+    except OSError as error:
+        raise DeviceError(f"{failure}: {error}") from error

@@ -1,0 +1,66 @@
+// CartPole-v1's dynamics (Barto, Sutton and Anderson, 1983), in float32.
+// `state` is [4, copies]: position, velocity, angle, angular velocity. ACTION is an integer type.
+#include "portable.cuh"
+
+namespace cartpole {
+constexpr float GRAVITY = 9.8f, CART_MASS = 1.f, POLE_MASS = 0.1f, HALF_LENGTH = 0.5f;
+constexpr float FORCE = 10.f, SECONDS_PER_STEP = 0.02f;
+constexpr float MAX_POSITION = 2.4f, MAX_ANGLE = float(12 * 3.14159265358979323846 / 180);
+
+WB_INLINE float start(wb::u32 word, float low, float high) {
+    return low + (high - low) * wb::open_unit(word);
+}
+}  // namespace cartpole
+
+WB_INLINE void cartpole_reset(wb::Index i, wb::Draws<4> draws, wb::Index copies, float* state,
+                              int* steps, float low, float high, float* obs) {
+    WB_UNROLL
+    for (int k = 0; k < 4; ++k)
+        obs[4 * i + k] = state[k * copies + i] = cartpole::start(draws.word[k], low, high);
+    steps[i] = 0;
+}
+
+// The evidence is the action itself, clamped to an int.
+WB_INLINE wb::Fault cartpole_check(wb::Index i, const ACTION* actions) {
+    const ACTION action = actions[i], most = 0x7FFFFFFF;
+    const int clamped = int(action > most ? most : action < -most ? -most : action);
+    return clamped == 1 ? 0 : clamped;
+}
+
+// A copy whose episode ends starts its next one at once: `obs` is then the new episode's first
+// observation. `final_obs` is always the state that the action led to.
+WB_INLINE void cartpole_step(wb::Index i, const ACTION* actions, wb::Draws<4> draws,
+                             wb::Index copies, float* state, int* steps, int max_steps,
+                             float low, float high, float* obs, float* final_obs, float* reward,
+                             wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
+    using namespace cartpole;
+    constexpr float per_mass = 1.f / (CART_MASS + POLE_MASS), moment = POLE_MASS * HALF_LENGTH;
+    const float position = state[i], velocity = state[copies + i];
+    const float angle = state[2 * copies + i], spin = state[3 * copies + i];
+
+    const wb::SineCosine pole = wb::sincos(angle);
+    const float force = int(actions[i]) == 1 ? FORCE : -FORCE;
+    const float push = (force + moment * spin * spin * pole.sine) * per_mass;
+    const float inertia = HALF_LENGTH * (4.f / 3 - POLE_MASS * per_mass * pole.cosine * pole.cosine);
+    const float spin_rate = (GRAVITY * pole.sine - pole.cosine * push) / inertia;
+    const float acceleration = push - moment * per_mass * spin_rate * pole.cosine;
+    const float next[4] = {position + SECONDS_PER_STEP * velocity,
+                           velocity + SECONDS_PER_STEP * acceleration,
+                           angle + SECONDS_PER_STEP * spin,
+                           spin + SECONDS_PER_STEP * spin_rate};
+
+    const int age = steps[i] + 1;
+    const int fell = int(wb::abs(next[0]) > MAX_POSITION) | int(wb::abs(next[2]) > MAX_ANGLE);
+    const int timed_out = age >= max_steps, over = fell | timed_out;
+    WB_UNROLL
+    for (int k = 0; k < 4; ++k) {
+        const float fresh = start(draws.word[k], low, high);
+        final_obs[4 * i + k] = next[k];
+        obs[4 * i + k] = state[k * copies + i] = over ? fresh : next[k];
+    }
+    steps[i] = over ? 0 : age;
+    reward[i] = 1.f;
+    terminated[i] = fell;
+    truncated[i] = timed_out;
+    ended[i] = over;
+}

@@ -1,0 +1,72 @@
+// Our own elementary functions. Library ones differ between targets in the last bit, and stop
+// the CPU's loops from vectorising. These use only +, -, * and /, which both round alike.
+#pragma once
+
+namespace wb {
+
+WB_INLINE float infinity() { return from_bits(0x7F800000u); }
+WB_INLINE float abs(float x) { return from_bits(to_bits(x) & 0x7FFFFFFFu); }
+
+// 2^23 evenly spaced floats, strictly between 0 and 1.
+WB_INLINE float open_unit(u32 bits) { return (float(int(bits >> 9)) + 0.5f) * 0x1p-23f; }
+
+// The nearest whole number, for |x| < 2^22: the addition drops the fraction.
+WB_INLINE float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+// ln 2 and pi/2 in parts. The leading ones are short, so their small multiples are exact.
+constexpr float LN2_HIGH = 0x1.62ep-1f, LN2_LOW = 0x1.0bfbe8p-15f;
+constexpr float HALF_PI_HIGH = 0x1.92p0f, HALF_PI_MID = 0x1.fb4p-12f, HALF_PI_LOW = 0x1.4442d2p-24f;
+
+// For x <= 88; exactly 0 below -87, minus infinity included. Relative error under 2e-7.
+WB_INLINE float exp(float x) {
+    const float clamped = x > -87.f ? x : -87.f;
+    const float n = nearest(clamped * 1.44269504f);
+    const float r = (clamped - n * LN2_HIGH) - n * LN2_LOW;
+    const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    const float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
+    const float power = from_bits(u32(int(n) + 127) << 23);
+    return x > -87.f ? series * power : 0.f;
+}
+
+// ln(m * 2^e) for m in [sqrt(1/2), sqrt(2)], by the series of 2 atanh((m - 1) / (m + 1)).
+WB_INLINE float log_of_parts(float m, float e) {
+    const float s = (m - 1.f) / (m + 1.f), q = s * s;
+    const float rest = q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
+    return e * LN2_HIGH + (2.f * s + (2.f * s * rest + e * LN2_LOW));
+}
+
+// For finite x >= 0, subnormals included; minus infinity at 0. Relative error under 3e-7.
+WB_INLINE float log(float x) {
+    const bool tiny = x < 0x1p-100f;
+    const u32 bits = to_bits(x * (tiny ? 0x1p50f : 1.f));
+    const int e = int(bits - 0x3F3504F3u) >> 23;
+    const float m = from_bits(bits - (u32(e) << 23));
+    const float result = log_of_parts(m, float(e) - (tiny ? 50.f : 0.f));
+    return x > 0.f ? result : -infinity();
+}
+
+WB_INLINE float log(double x) {
+    const bool tiny = x < 0x1p-1000;
+    const u64 bits = to_bits(x * (tiny ? 0x1p100 : 1.0));
+    const int e = int((bits - 0x3FE6A09E667F3BCDull) >> 32) >> 20;
+    const float m = float(from_bits(bits - (u64(i64(e)) << 52)));
+    const float result = log_of_parts(m, float(e) - (tiny ? 100.f : 0.f));
+    return x > 0.0 ? result : -infinity();
+}
+
+struct SineCosine { float sine, cosine; };
+
+// For |x| < 1000. Absolute error under 2e-7.
+WB_INLINE SineCosine sincos(float x) {
+    const float n = nearest(x * 0.636619772f);
+    const float r = ((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW, q = r * r;
+    const float odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
+    const float s = r + r * q * odd;
+    const float c = 1.f + q * (-0.5f + q * (1.f / 24 + q * (-1.f / 720 + q * (1.f / 40320))));
+    const u32 quadrant = u32(int(n));
+    const bool swap = quadrant & 1;
+    return {from_bits(to_bits(swap ? c : s) ^ ((quadrant & 2) << 30)),
+            from_bits(to_bits(swap ? s : c) ^ (((quadrant + 1) & 2) << 30))};
+}
+
+}  // namespace wb

@@ -1,0 +1,188 @@
+// The CPU side of the portability header. Rows and random words are staged a tile at a time,
+// column by column, so that the loop over items reads nothing strided and vectorises.
+#pragma once
+
+#ifdef __clang__
+#define WB_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#define WB_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define WB_INDEPENDENT _Pragma("GCC ivdep")
+#define WB_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, wb::i32x8{__VA_ARGS__})
+#endif
+#define WB_EACH_ITEM(j, size) WB_INDEPENDENT for (int j = 0; j < size; ++j)
+// Inlining would lose what __restrict__ promises about the parameters.
+#define WB_TILE static __attribute__((noinline))
+
+#ifdef _WIN32
+#define WB_EXPORT extern "C" __declspec(dllexport)
+#else
+#define WB_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+namespace wb {
+
+constexpr int TILE = 128;
+
+template <class To, class From>
+WB_INLINE To load_as(const From* from) {
+    To to;
+    __builtin_memcpy(&to, from, sizeof to);
+    return to;
+}
+
+WB_INLINE u32 to_bits(float x) { return load_as<u32>(&x); }
+WB_INLINE u64 to_bits(double x) { return load_as<u64>(&x); }
+WB_INLINE float from_bits(u32 x) { return load_as<float>(&x); }
+WB_INLINE double from_bits(u64 x) { return load_as<double>(&x); }
+
+// Bytes are staged as words, so that every column fills vectors at the same rate.
+template <class T> struct Staged { typedef T Type; };
+template <> struct Staged<u8> { typedef u32 Type; };
+
+// An item's row of an array [items, K].
+template <class T, int K>
+struct Row {
+    const typename Staged<T>::Type (*columns)[TILE];
+    int item;
+    WB_INLINE typename Staged<T>::Type operator[](int k) const { return columns[k][item]; }
+};
+
+#ifdef __AVX2__
+// Moves four columns of eight rows, of any 32-bit type.
+template <class T>
+WB_INLINE void transpose_8x4(const T* from, int stride, T* to) {
+    typedef int i32x4 __attribute__((vector_size(16)));
+    i32x8 r[4];
+    WB_UNROLL
+    for (int n = 0; n < 4; ++n) {
+        const i32x4 a = load_as<i32x4>(from + n * stride);
+        const i32x4 b = load_as<i32x4>(from + (n + 4) * stride);
+#if defined(__clang__) || __GNUC__ >= 12
+        r[n] = __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
+#else
+        r[n] = __builtin_ia32_vinsertf128_si256(__builtin_ia32_si256_si(a), b, 1);
+#endif
+    }
+    const i32x8 low01 = WB_SHUFFLE(r[0], r[1], 0, 8, 1, 9, 4, 12, 5, 13);
+    const i32x8 low23 = WB_SHUFFLE(r[2], r[3], 0, 8, 1, 9, 4, 12, 5, 13);
+    const i32x8 high01 = WB_SHUFFLE(r[0], r[1], 2, 10, 3, 11, 6, 14, 7, 15);
+    const i32x8 high23 = WB_SHUFFLE(r[2], r[3], 2, 10, 3, 11, 6, 14, 7, 15);
+    const i32x8 columns[4] = {WB_SHUFFLE(low01, low23, 0, 1, 8, 9, 4, 5, 12, 13),
+                              WB_SHUFFLE(low01, low23, 2, 3, 10, 11, 6, 7, 14, 15),
+                              WB_SHUFFLE(high01, high23, 0, 1, 8, 9, 4, 5, 12, 13),
+                              WB_SHUFFLE(high01, high23, 2, 3, 10, 11, 6, 7, 14, 15)};
+    WB_UNROLL
+    for (int k = 0; k < 4; ++k) __builtin_memcpy(to + k * TILE, &columns[k], sizeof(i32x8));
+}
+#endif
+
+template <class T, int K>
+struct RowTile {
+    alignas(64) typename Staged<T>::Type columns[K][TILE];
+
+    RowTile() = default;
+    WB_INLINE RowTile(const T* rows, Index first, int size) { stage(rows + first * K, size); }
+
+    WB_INLINE void stage(const T* __restrict__ rows, int size) {
+        int j = 0;
+#ifdef __AVX2__
+        if constexpr (sizeof(T) == 4 && K >= 4) {
+            for (; j + 8 <= size; j += 8) {
+                WB_UNROLL
+                for (int k = 0; k < K; k += 4) {
+                    const int at = k + 4 <= K ? k : K - 4;  // the last group may overlap
+                    transpose_8x4(rows + j * K + at, K, &columns[at][j]);
+                }
+            }
+        }
+#endif
+        for (; j < size; ++j)
+            for (int k = 0; k < K; ++k) columns[k][j] = rows[j * K + k];
+    }
+
+    WB_INLINE Row<T, K> operator[](int j) const { return {columns, j}; }
+};
+
+// Writes at least `count` words, starting at a block's first, rounded up to 32 words.
+WB_INLINE void fill_words(Generator generator, u64 block, int count, u32* __restrict__ out) {
+#ifdef __AVX2__
+    for (int n = 0; n < count; n += 32) {
+        // Two independent chains hide the multiplier's latency.
+        WB_UNROLL
+        for (int half = 0; half < 32; half += 16) {
+            u64x4 w[4];
+            generator.block(u64x4{0, 2, 1, 3} + (block + (n + half) / 4), w);
+            const i32x8 low = WB_SHUFFLE((i32x8)w[0], (i32x8)w[1], 0, 8, 2, 10, 4, 12, 6, 14);
+            const i32x8 high = WB_SHUFFLE((i32x8)w[2], (i32x8)w[3], 0, 8, 2, 10, 4, 12, 6, 14);
+            const i32x8 blocks[2] = {WB_SHUFFLE(low, high, 0, 1, 8, 9, 4, 5, 12, 13),
+                                     WB_SHUFFLE(low, high, 2, 3, 10, 11, 6, 7, 14, 15)};
+            __builtin_memcpy(out + n + half, &blocks[0], 32);
+            __builtin_memcpy(out + n + half + 8, &blocks[1], 32);
+        }
+    }
+#else
+    for (int b = 0; b < (count + 3) / 4; ++b) {
+        u64 w[4];
+        generator.block(block + b, w);
+        for (int k = 0; k < 4; ++k) out[4 * b + k] = u32(w[k]);
+    }
+#endif
+}
+
+template <int W>
+struct DrawTile {
+    Generator generator;
+    RowTile<u32, W> words;
+
+    WB_INLINE DrawTile(Generator generator, Index first, int size) : generator(generator) {
+        if constexpr (W == 1) {
+            fill_words(generator, first / 4, size, words.columns[0]);
+        } else {
+            alignas(64) u32 flat[TILE * W];
+            fill_words(generator, first * W / 4, size * W, flat);
+            words.stage(flat, size);
+        }
+    }
+
+    WB_INLINE Draws<W> operator[](int j) const {
+        Draws<W> draws;
+        draws.generator = generator;
+        WB_UNROLL
+        for (int w = 0; w < W; ++w) draws.word[w] = words.columns[w][j];
+        return draws;
+    }
+};
+
+// Takes this launch's counter, even if several threads launch at once.
+WB_INLINE Generator claim_generator(Control* control) {
+    const u64 counter = __atomic_fetch_add(&control->counter, 1, __ATOMIC_RELAXED);
+    return {control->seed, counter, control->purpose};
+}
+
+// torch_parallel_for, from torch's stable C interface. Borrowing torch's threads respects
+// torch.set_num_threads, and leaves no second pool to compete with the first.
+typedef int (*ParallelFor)(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void*), void*);
+
+// Calls run(first, size) for every tile, on several threads if `parallel_for` is given.
+template <class Run>
+FirstFault for_each_tile(Index count, ParallelFor parallel_for, Run run) {
+    struct Work { Index count; Run run; FirstFault fault; } work = {count, run, NO_FAULT};
+    const auto tiles = [](i64 begin, i64 end, void* context) {
+        Work& work = *static_cast<Work*>(context);
+        FirstFault mine = NO_FAULT;
+        for (Index first = begin * TILE; first < end * TILE; first += TILE) {
+            const Index left = work.count - first;
+            const FirstFault fault = work.run(first, left < TILE ? int(left) : TILE);
+            mine = fault < mine ? fault : mine;
+        }
+        FirstFault seen = NO_FAULT;
+        while (mine < seen && !__atomic_compare_exchange_n(&work.fault, &seen, mine, false,
+                                                           __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+    };
+    const i64 tile_count = (count + TILE - 1) / TILE;
+    if (parallel_for) parallel_for(0, tile_count, 1, tiles, &work);
+    else tiles(0, tile_count, &work);
+    return work.fault;
+}
+
+}  // namespace wb

@@ -1,0 +1,66 @@
+// The GPU side of the portability header. A tile is one item, run by one thread.
+#pragma once
+
+#define WB_TILE WB_INLINE
+#define WB_EACH_ITEM(j, size) for (int j = 0; j < 1; ++j)
+
+namespace wb {
+
+constexpr int TILE = 1;
+
+WB_INLINE u32 to_bits(float x) { return __float_as_uint(x); }
+WB_INLINE u64 to_bits(double x) { return u64(__double_as_longlong(x)); }
+WB_INLINE float from_bits(u32 x) { return __uint_as_float(x); }
+WB_INLINE double from_bits(u64 x) { return __longlong_as_double(i64(x)); }
+
+// An item's row of an array [items, K].
+template <class T, int K>
+struct Row {
+    const T* first;
+    WB_INLINE T operator[](int k) const { return first[k]; }
+};
+
+template <class T, int K>
+struct RowTile {
+    const T* row;
+    WB_INLINE RowTile(const T* rows, Index first, int) : row(rows + first * K) {}
+    WB_INLINE Row<T, K> operator[](int) const { return {row}; }
+};
+
+template <int W>
+struct DrawTile {
+    Draws<W> draws;
+    WB_INLINE DrawTile(Generator generator, Index first, int) {
+        draws.generator = generator;
+        // The compiler merges the calls that share a block.
+        WB_UNROLL
+        for (int w = 0; w < W; ++w) draws.word[w] = generator.word(first * W + w);
+    }
+    WB_INLINE Draws<W> operator[](int) const { return draws; }
+};
+
+WB_INLINE Index thread_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+WB_INLINE Generator generator_of(const Control* control) {
+    return {control->seed, control->counter, control->purpose};
+}
+
+WB_INLINE void report(Control* control, FirstFault fault) {
+    if (fault != NO_FAULT) atomicMin(&control->fault, fault);
+}
+
+}  // namespace wb
+
+// Runs after each launch that has a Control: within a launch, no thread knows it is the last.
+// The mailbox keeps the earliest fault, and that launch's size, until the host collects it.
+extern "C" __global__ void wb_finish(wb::Control* control, wb::Index count, int advance) {
+    if (control->fault != wb::NO_FAULT) {
+        volatile wb::u64* mailbox = control->mailbox;
+        if (mailbox[0] == wb::NO_FAULT) {
+            mailbox[1] = count;
+            mailbox[0] = control->fault;
+        }
+        control->fault = wb::NO_FAULT;
+    }
+    control->counter += advance;
+}

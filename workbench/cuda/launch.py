@@ -1,0 +1,145 @@
+"""Launching a kernel: every tensor is checked against the signature, then passed by pointer."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.cuda.signature import ITEMS, Array, Kernel, Parameter, Rows, Scalar
+from workbench.cuda.target import NO_FAULT, Target
+from workbench.errors import InputError, InputTypeError
+
+MAX_ITEMS = 2**31 - 1
+_WORD = 2**64
+
+
+class Fault(NamedTuple):
+    """The first item that a kernel refused, what it said of it, and that launch's item count."""
+
+    index: int
+    evidence: int
+    items: int
+
+
+def _fault(word: int, items: int) -> Fault:
+    return Fault(word >> 32, word & 0xFFFFFFFF, items)
+
+
+def require_seed(seed: Any) -> int:
+    try:
+        number = operator.index(seed)
+    except TypeError:
+        raise InputTypeError(f"seed must be a whole number, not {seed!r}.") from None
+    if not 0 <= number < _WORD:
+        raise InputError(f"seed must be from 0 to 2**64 - 1, not {number}.")
+    return number
+
+
+class Control:
+    """A seed, a launch counter and a fault flag in device memory: `wb::Control`.
+
+    Owners with different purposes draw independent numbers from one seed.
+    """
+
+    def __init__(self, target: Target, seed: int, purpose: int) -> None:
+        self._target = target
+        with torch.inference_mode(False):
+            mailbox = target.new_mailbox()
+            address = 0 if mailbox is None else mailbox.data_ptr()
+            self.words = torch.tensor([0, 0, purpose, NO_FAULT, address], device=target.device)
+        self._mailbox = None if mailbox is None else mailbox.numpy()
+        self.load_state_dict({"seed": seed, "counter": 0})
+
+    def state_dict(self) -> dict[str, int]:
+        seed, counter = self.words[:2].tolist()
+        return {"seed": seed % _WORD, "counter": counter % _WORD}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        unsigned = [require_seed(state["seed"]), state["counter"]]
+        self.words[:2] = torch.tensor(unsigned, dtype=torch.uint64, device="cpu").view(torch.int64)
+
+    def late_fault(self, wait: bool = False) -> Fault | None:
+        """A fault that a GPU launch has reported since it returned. Reading it clears it."""
+        if self._mailbox is None or not (wait or self._mailbox[0] != NO_FAULT):
+            return None
+        self._target.synchronize()
+        word, items = self._mailbox.tolist()
+        self._mailbox[0] = NO_FAULT
+        return None if word == NO_FAULT else _fault(word, items)
+
+
+class Launch:
+    """A kernel bound to a launch shape and to the arguments that stay the same.
+
+    Call it with the other arguments, in their declared order. It returns the first fault of
+    this launch, if that is known at once; on a GPU, ask the Control later.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        shape: Sequence[int],
+        control: Control | None = None,
+        /,
+        **fixed: Any,
+    ) -> None:
+        self._count = math.prod(shape)
+        if self._count > MAX_ITEMS:
+            raise InputError(f"{self._count:,} items in one launch; the limit is {MAX_ITEMS:,}.")
+        if kernel.needs_control and control is None:
+            raise TypeError(f"{kernel.function} needs a Control")
+        self._kernel, self._device = kernel, target.device
+        self._held = (control, fixed)  # Their addresses are used for as long as this lives.
+        self._values: list[Any] = [self._count, control.words.data_ptr() if control else 0]
+        self._open: list[tuple[int, torch.dtype | None, torch.Size | None]] = []
+        for slot, parameter in enumerate(kernel.parameters, start=2):
+            is_scalar = isinstance(parameter, Scalar)
+            expected = None if isinstance(parameter, Scalar) else _shape(parameter, shape, fixed)
+            value = fixed.get(parameter.name)
+            if value is None:
+                self._open.append((slot, None if is_scalar else parameter.dtype, expected))
+            elif not is_scalar:
+                self._require(parameter, value, expected)
+                value = value.data_ptr()
+            self._values.append(value)
+        self._run = target.runner(kernel, self._count)
+
+    def __call__(self, *arguments: Any) -> Fault | None:
+        values = self._values.copy()
+        for argument, (slot, dtype, shape) in zip(arguments, self._open, strict=True):
+            if dtype is None:
+                values[slot] = argument
+                continue
+            if not (
+                argument.dtype is dtype
+                and argument.shape == shape
+                and argument.is_contiguous()
+                and argument.device == self._device
+            ):
+                self._require(self._kernel.parameters[slot - 2], argument, shape)
+            values[slot] = argument.data_ptr()
+        word = self._run(*values)
+        return None if word == NO_FAULT else _fault(word, self._count)
+
+    def _require(self, parameter: Parameter, tensor: Any, shape: torch.Size | None) -> None:
+        name = parameter.name
+        if not isinstance(tensor, torch.Tensor):
+            raise InputTypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}.")
+        if tensor.dtype is not parameter.dtype:
+            raise InputTypeError(f"{name} is {tensor.dtype}; expected {parameter.dtype}.")
+        if tensor.device != self._device:
+            raise InputError(f"{name} is on {tensor.device}; expected {self._device}.")
+        if tensor.shape != shape:
+            raise InputError(f"{name} has shape {list(tensor.shape)}; expected {list(shape or ())}.")
+        if not tensor.is_contiguous():
+            raise InputError(f"{name} is a strided view; expected a contiguous tensor.")
+
+
+def _shape(parameter: Array | Rows, items: Sequence[int], fixed: dict[str, Any]) -> torch.Size:
+    sizes: list[int] = []
+    for axis in parameter.shape:
+        sizes += items if axis == ITEMS else [fixed[axis] if isinstance(axis, str) else axis]
+    return torch.Size(sizes)

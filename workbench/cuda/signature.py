@@ -1,0 +1,101 @@
+"""A kernel's declared signature. Both builds and every launch's checks come from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+KERNEL_FOLDER = Path(__file__).parent / "kernels"
+
+ITEMS = "items"
+"""In a shape: the launch's own shape, which may have several axes."""
+
+C_TYPES = {
+    torch.bool: "wb::u8",
+    torch.int32: "int",
+    torch.int64: "wb::i64",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_SCALAR_FORMATS = {torch.int32: "i", torch.int64: "q", torch.float32: "f"}
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Array:
+    """A contiguous tensor, passed as a pointer. A name in `shape` is that of a Scalar."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | str, ...] = (ITEMS,)
+    writes: bool = False
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A read-only tensor [items, width], of which each call gets its own row.
+
+    With a number for `width` the row is a `wb::Row`, and the CPU vectorises across rows.
+    With the name of a Scalar it is a plain pointer.
+    """
+
+    name: str
+    dtype: torch.dtype
+    width: int | str
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return (ITEMS, self.width)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The item's random words, from the launch's Control."""
+
+    words: int
+
+
+Parameter = Scalar | Array | Rows
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An inline function of an index, and what follows the index in its parameter list.
+
+    With `faults`, the function returns a `wb::Fault`. A `guard` is a second function, of the
+    index and the first argument, that returns one; on the CPU it sees every item before the
+    kernel changes anything.
+    """
+
+    source: Path
+    function: str
+    arguments: tuple[Parameter | Draws, ...]
+    defines: tuple[tuple[str, int | str], ...] = ()
+    faults: bool = False
+    guard: str | None = None
+    work_per_item: int = 1
+    """Roughly in array elements. Small launches stay on one CPU thread."""
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        """The arguments that a launch supplies."""
+        return [argument for argument in self.arguments if not isinstance(argument, Draws)]
+
+    @property
+    def draws(self) -> bool:
+        return any(isinstance(argument, Draws) for argument in self.arguments)
+
+    @property
+    def needs_control(self) -> bool:
+        return self.draws or self.faults or self.guard is not None
+
+    @property
+    def format(self) -> str:
+        """The `struct` format of a launch: the item count, the Control, then the parameters."""
+        codes = (_SCALAR_FORMATS[p.dtype] if isinstance(p, Scalar) else "P" for p in self.parameters)
+        return "qP" + "".join(codes)

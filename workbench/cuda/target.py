@@ -1,0 +1,31 @@
+"""What the rest of the runtime needs from a place where kernels run."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from workbench.cuda.signature import Kernel
+
+NO_FAULT = -1
+
+Runner = Callable[..., int]
+"""Launches with the values of `Kernel.format`. Returns the first fault, if it is known by then."""
+
+
+class Target(Protocol):
+    device: torch.device
+    label: str
+    """Names the hardware beside every figure, such as "CPU (AMD EPYC)"."""
+
+    def runner(self, kernel: Kernel, count: int) -> Runner: ...
+
+    def new_mailbox(self) -> torch.Tensor | None:
+        """Two host words for faults that become known after the launch returns, if any do."""
+
+    def synchronize(self) -> None: ...
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """How long the device takes over what `work` launches."""
+
+    def free_memory(self) -> int: ...

@@ -1,0 +1,1 @@
+"""One module per environment, each the wrapper of a kernel."""

@@ -1,0 +1,23 @@
+"""`workbench.make_env`, and the list of built-in environments."""
+
+from typing import Any
+
+import torch
+
+from workbench.envs.cartpole import CartPole
+from workbench.errors import InputError, suggest
+
+ENVIRONMENTS = {"cartpole": CartPole}
+
+
+def make_env(
+    name: str,
+    num_envs: int = 1,
+    seed: int | None = None,
+    device: str | torch.device = "auto",
+    **options: Any,
+) -> CartPole:
+    """A built-in environment with Gymnasium's vector API, on torch tensors."""
+    if name not in ENVIRONMENTS:
+        raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")
+    return ENVIRONMENTS[name](num_envs=num_envs, seed=seed, device=device, **options)

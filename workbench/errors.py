@@ -1,0 +1,39 @@
+"""Errors whose message is meant for the user: shown as it is, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class WorkbenchError(Exception):
+    """A call or its input is unusable. The message names the cause."""
+
+
+class InputError(WorkbenchError, ValueError):
+    """A wrong value, shape or file."""
+
+
+class InputTypeError(InputError, TypeError):
+    """A wrong type or dtype."""
+
+
+class SettingError(InputError):
+    """A wrong setting. The page shows `problem` beside the control called `setting`."""
+
+    def __init__(self, setting: str, problem: str) -> None:
+        super().__init__(setting, problem)
+        self.setting = setting
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.problem}"
+
+
+class DeviceError(WorkbenchError, RuntimeError):
+    """Kernels cannot be built or run on the device. The message says how to mend that."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them all."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

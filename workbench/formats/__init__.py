@@ -1,0 +1,1 @@
+"""Readers of what other people write: pasted tables and config files."""

@@ -1,0 +1,77 @@
+"""Config files: a flat table of settings in TOML, JSON or YAML."""
+
+import json
+import tomllib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from workbench.errors import InputError
+from workbench.formats.text import read_text
+from workbench.settings.base import setting_name
+
+MAX_CONFIG_BYTES = 100_000
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The format is recognised from the content. The suffix only chooses whose error is shown."""
+    text = read_text(path, MAX_CONFIG_BYTES)
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    problems = {}
+    for name, parse in _PARSERS.items():
+        try:
+            pairs = parse(text)
+        except (ValueError, yaml.YAMLError, RecursionError) as error:
+            problems[name] = " ".join(str(error).split())[:300]
+        else:
+            return _by_name(path, pairs)
+    name = {".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "TOML")
+    raise InputError(f"{path} is not valid {name}: {problems[name]}")
+
+
+Pairs = Iterable[tuple[Any, Any]]
+
+
+def _json(text: str) -> Pairs:
+    pairs = json.loads(text, object_pairs_hook=tuple)
+    if not isinstance(pairs, tuple):
+        raise ValueError("expected an object of settings")
+    return pairs
+
+
+def _yaml(text: str) -> Pairs:
+    # Scalars stay text for the settings to convert: YAML itself reads 010 as 8, and 1e-3 as text.
+    node = yaml.compose(text.expandtabs(), yaml.BaseLoader)
+    if not isinstance(node, yaml.MappingNode):
+        raise ValueError("expected lines of the form `setting: value`")
+    return [
+        (_scalar(key), _scalar(value) if isinstance(value, yaml.ScalarNode) else {})
+        for key, value in node.value
+    ]
+
+
+def _scalar(node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise ValueError(f"line {node.start_mark.line + 1} does not name a setting")
+    return str(node.value)
+
+
+_PARSERS: dict[str, Callable[[str], Pairs]] = {
+    "TOML": lambda text: tomllib.loads(text).items(),
+    "JSON": _json,
+    "YAML": _yaml,
+}
+
+
+def _by_name(path: Path, pairs: Pairs) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if setting_name(key) in values:
+            raise InputError(f"{path} sets {key} twice.")
+        if isinstance(value, dict | list | tuple):
+            raise InputError(f"{path}: {key} holds a group. Put each setting at the top level.")
+        values[setting_name(key)] = value
+    return values

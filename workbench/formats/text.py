@@ -1,0 +1,51 @@
+"""Reading a text file, however it was saved."""
+
+import codecs
+from pathlib import Path
+
+from workbench.errors import InputError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, limit: int) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if len(content) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit:,} bytes.")
+    try:
+        text = content.decode(_encoding(content))
+    except UnicodeDecodeError:
+        text = content.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file.")
+    return tidy(text)
+
+
+def tidy(text: str) -> str:
+    """Undoes what editors, web pages and other systems do to plain text."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+    return text.translate(_PLAIN)
+
+
+_PLAIN = str.maketrans(
+    {"\ufeff": "", "\u200b": "", "\u00a0": " ", "\u202f": " ", "\u2212": "-"}
+    | {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
+)
+
+
+def _encoding(content: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if content.startswith(mark):
+            return encoding
+    if len(content) >= 2 and content[:2].count(0) == 1:
+        return "utf-16-be" if content[0] == 0 else "utf-16-le"
+    return "utf-8"

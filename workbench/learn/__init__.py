@@ -1,0 +1,1 @@
+"""The on-policy trainer and its parts."""

@@ -1,0 +1,50 @@
+"""Checkpoints: tensors and plain values only, so loading one never runs code."""
+
+import io
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.errors import InputError
+from workbench.learn.networks import mlp
+from workbench.runs.folder import CHECKPOINT, find_run, read_manifest, runs_folder
+
+
+def checkpoint_bytes(state: dict[str, Any]) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def read_checkpoint(run: Path) -> dict[str, Any]:
+    path = run / CHECKPOINT
+    if not path.exists():
+        raise InputError(f"{run} has no checkpoint yet.")
+    try:
+        content = io.BytesIO(path.read_bytes())
+        # torch does not verify the archive's checksums, and would load flipped bits as weights.
+        if damaged := zipfile.ZipFile(content).testzip():
+            raise ValueError(f"wrong checksum in {damaged}")
+        content.seek(0)
+        state = torch.load(content, map_location="cpu", weights_only=True)
+        if not {"settings", "agent"} <= state.keys():
+            raise ValueError("not a checkpoint of ours")
+    except Exception as error:  # What a damaged archive raises depends on where the damage is.
+        reason = str(error).split("\n")[0][:120]
+        raise InputError(f"{path} is damaged and cannot be loaded ({reason}).") from error
+    return dict(state)
+
+
+def load_policy(run: str | os.PathLike[str]) -> nn.Module:
+    """A run's latest policy, on the CPU: float32 observations [..., S] to logits [..., K]."""
+    folder = find_run(Path(run), runs_folder())
+    read_manifest(folder)
+    weights = read_checkpoint(folder)["agent"]["policy"]
+    hidden, inputs = weights["0.weight"].shape
+    policy = mlp(inputs, hidden, len(weights["4.bias"]))
+    policy.load_state_dict(weights)
+    return policy.requires_grad_(False).eval()

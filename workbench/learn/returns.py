@@ -1,0 +1,68 @@
+"""Advantages and episode returns of a rollout, each in one launch."""
+
+import torch
+
+from workbench.cuda.launch import Launch
+from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Kernel, Scalar
+from workbench.cuda.target import Target
+
+_SIZES = (Scalar("steps", torch.int64), Scalar("copies", torch.int64))
+_ROLLOUT = ("steps", ITEMS)
+_OUT = Array("out", torch.float32, _ROLLOUT, writes=True)
+
+ADVANTAGES = Kernel(
+    KERNEL_FOLDER / "rollout.cu",
+    "advantages",
+    (
+        *_SIZES,
+        *(Array(name, torch.float32, _ROLLOUT) for name in ("rewards", "values", "next_values")),
+        *(Array(name, torch.bool, _ROLLOUT) for name in ("terminated", "truncated")),
+        Scalar("gamma", torch.float32),
+        Scalar("gae_lambda", torch.float32),
+        _OUT,
+    ),
+    work_per_item=64,
+)
+EPISODE_RETURNS = Kernel(
+    KERNEL_FOLDER / "rollout.cu",
+    "episode_returns",
+    (
+        *_SIZES,
+        Array("rewards", torch.float32, _ROLLOUT),
+        Array("ended", torch.bool, _ROLLOUT),
+        Array("running", torch.float32, writes=True),
+        _OUT,
+    ),
+    work_per_item=32,
+)
+
+
+def advantages(
+    target: Target,
+    rewards: torch.Tensor,
+    values: torch.Tensor,
+    next_values: torch.Tensor,
+    terminated: torch.Tensor,
+    truncated: torch.Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> torch.Tensor:
+    out = torch.empty_like(rewards)
+    _launch(ADVANTAGES, target, rewards)(
+        rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
+    )
+    return out
+
+
+def finished_returns(
+    target: Target, rewards: torch.Tensor, ended: torch.Tensor, running: torch.Tensor
+) -> torch.Tensor:
+    """Returns of the episodes that ended, oldest first. Updates `running` in place."""
+    out = torch.empty_like(rewards)
+    _launch(EPISODE_RETURNS, target, rewards)(rewards, ended, running, out)
+    return out[ended]
+
+
+def _launch(kernel: Kernel, target: Target, rewards: torch.Tensor) -> Launch:
+    steps, copies = rewards.shape
+    return Launch(kernel, target, [copies], steps=steps, copies=copies)

@@ -1,0 +1,77 @@
+"""The layout of a run folder, and finding runs. docs/runs.md describes the format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import InputError, suggest
+
+RUN_FORMAT = 1
+
+MANIFEST = "manifest.json"
+STATUS = "status.json"
+METRICS = "metrics.jsonl"
+FINDINGS = "findings.jsonl"
+EPISODE = "episode.json"
+CHECKPOINT = "checkpoint.pt"
+
+MAX_DOCUMENT_BYTES = 16_000_000
+
+
+def runs_folder(chosen: Path | None = None) -> Path:
+    return Path(chosen or os.environ.get("WORKBENCH_RUNS") or "workbench-runs").expanduser().resolve()
+
+
+def list_runs(root: Path) -> list[Path]:
+    """Newest first."""
+    found = []
+    try:
+        for folder in root.iterdir():
+            try:
+                found.append(((folder / MANIFEST).stat().st_mtime_ns, folder))
+            except OSError:
+                continue
+    except OSError:
+        return []
+    return [folder for _, folder in sorted(found, reverse=True)]
+
+
+def find_run(name: str | Path, root: Path) -> Path:
+    """A run given by its path, a file inside it, or its name under `root`."""
+    given = Path(name).expanduser()
+    for folder in (given.parent if given.is_file() else given, root / given):
+        if (folder / MANIFEST).is_file():
+            return folder.resolve()
+    names = [run.name for run in list_runs(root)[:10]]
+    hint = suggest(given.name, names) if names else f"There are no runs in {root}."
+    raise InputError(f"{name} is not a run folder: it has no {MANIFEST}. {hint}")
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_DOCUMENT_BYTES:,} bytes.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path} is damaged: it does not hold a JSON object.")
+    return document
+
+
+def read_manifest(run: Path) -> dict[str, Any]:
+    manifest = read_document(run / MANIFEST)
+    version = manifest.get("format")
+    if not isinstance(version, int) or not isinstance(manifest.get("settings"), dict):
+        raise InputError(f"{run / MANIFEST} is damaged: it lacks its format or its settings.")
+    if version > RUN_FORMAT:
+        raise InputError(
+            f"{run} has format {version}, and this version reads up to {RUN_FORMAT}. "
+            "Upgrade the workbench."
+        )
+    return manifest

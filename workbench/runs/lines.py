@@ -1,0 +1,62 @@
+"""Append-only files of JSON lines: one writer, any number of readers."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from workbench.files import strict_json
+
+MAX_LINE_BYTES = 1_000_000
+
+
+class LineWriter:
+    """Unbuffered, so a killed process loses at most the line that it was writing."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a+b", buffering=0)
+        start = self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - MAX_LINE_BYTES))
+        *lines, torn = self._file.readall().split(b"\n")
+        if torn:
+            self._file.truncate(start + sum(len(line) + 1 for line in lines))
+        self.last = next(filter(None, map(_parse, reversed(lines))), None)
+        """The last record that an earlier writer left."""
+
+    def append(self, record: dict[str, Any]) -> None:
+        line = memoryview((strict_json(record) + "\n").encode())
+        while line:
+            line = line[self._file.write(line) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class LineReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self.damaged = 0
+
+    def read(self) -> list[dict[str, Any]]:
+        """The next complete records, a bounded amount at a time."""
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                chunk = file.read(MAX_LINE_BYTES)
+        except OSError:
+            return []
+        end = chunk.rfind(b"\n") + 1
+        if end == 0 and len(chunk) == MAX_LINE_BYTES:
+            end = len(chunk)
+        self._offset += end
+        records = [_parse(line) for line in chunk[:end].split(b"\n") if line.strip()]
+        self.damaged += records.count(None)
+        return [record for record in records if record is not None]
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None

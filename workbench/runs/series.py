@@ -1,0 +1,72 @@
+"""A curve of any length, kept in bounded memory."""
+
+import math
+from dataclasses import dataclass
+
+Point = tuple[float, float]
+
+
+@dataclass(slots=True)
+class _Bucket:
+    count: int = 0
+    lowest: Point | None = None
+    highest: Point | None = None
+    nonfinite: int = 0
+    first_nonfinite: Point | None = None
+
+    def take(self, point: Point) -> None:
+        if self.lowest is None or point[1] < self.lowest[1]:
+            self.lowest = point
+        if self.highest is None or point[1] > self.highest[1]:
+            self.highest = point
+
+    def absorb(self, later: "_Bucket") -> "_Bucket":
+        for point in filter(None, (later.lowest, later.highest)):
+            self.take(point)
+        self.count += later.count
+        self.nonfinite += later.nonfinite
+        self.first_nonfinite = self.first_nonfinite or later.first_nonfinite
+        return self
+
+
+class ThinnedSeries:
+    """Neighbouring points share a bucket that keeps their extremes, so no spike is lost.
+    Non-finite points are counted in their bucket, and its first is kept as a mark.
+    """
+
+    def __init__(self, buckets: int = 400) -> None:
+        self._capacity = buckets + buckets % 2
+        self._buckets = [_Bucket()]
+        self._bucket_size = 1
+        self._last_finite: Point | None = None
+        self.count = 0
+        self.nonfinite = 0
+        self.last: Point | None = None
+
+    def add(self, step: float, value: float) -> None:
+        if self._buckets[-1].count == self._bucket_size:
+            if len(self._buckets) == self._capacity:
+                pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
+                self._buckets = [first.absorb(second) for first, second in pairs]
+                self._bucket_size *= 2
+            self._buckets.append(_Bucket())
+        bucket = self._buckets[-1]
+        self.last = point = (step, value)
+        self.count += 1
+        bucket.count += 1
+        if math.isfinite(value):
+            bucket.take(point)
+            self._last_finite = point
+        else:
+            self.nonfinite += 1
+            bucket.nonfinite += 1
+            bucket.first_nonfinite = bucket.first_nonfinite or point
+
+    def points(self) -> list[Point]:
+        """Finite points, in order of step."""
+        kept = {point for bucket in self._buckets for point in (bucket.lowest, bucket.highest)}
+        return sorted(filter(None, kept | {self._last_finite}))
+
+    def marks(self) -> list[tuple[float, float, int]]:
+        """Step, value, and how many non-finite points the mark stands for."""
+        return [(*b.first_nonfinite, b.nonfinite) for b in self._buckets if b.first_nonfinite]

@@ -1,0 +1,1 @@
+"""Our sampler, and the deliberately broken ones."""

@@ -1,0 +1,265 @@
+"""`workbench.Sampler`: categorical draws on the GPU or the CPU."""
+
+import functools
+import math
+import secrets
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import Control, Fault, Launch
+from workbench.cuda.memory import require_memory
+from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
+from workbench.errors import InputError, InputTypeError
+
+MAX_ACTIONS = 65_536
+PURPOSE = 0
+
+# Up to here a row's width is compiled in and weights have 32 bits; beyond, 64.
+# The rounding differs, so moving this would change seeded results.
+_MAX_COMPILED_WIDTH = 64
+_NO_ACTION = 1  # categorical::NO_ACTION
+_KEPT_LAUNCHES = 64
+_LARGE_CALL = 2**24  # elements; smaller calls are not worth asking the system about memory
+
+
+@functools.cache
+def categorical_kernel(
+    width: int,
+    dtype: torch.dtype = torch.float32,
+    logits: bool = False,
+    masked: bool = False,
+    tempered: bool = False,
+    argmax: bool = False,
+) -> Kernel:
+    compiled = width if width <= _MAX_COMPILED_WIDTH else 0
+    return Kernel(
+        KERNEL_FOLDER / "categorical.cu",
+        "sample_categorical",
+        (
+            *([] if argmax else [Draws(1)]),
+            Scalar("width", torch.int32),
+            Rows("logits" if logits else "probs", dtype, compiled or "width"),
+            *([Rows("mask", torch.bool, compiled or "width")] if masked else []),
+            Scalar("inverse_temperature", torch.float32),
+            Array("out", torch.int32, writes=True),
+        ),
+        defines=(
+            ("REAL", C_TYPES[dtype]),
+            ("WIDTH", compiled),
+            ("LOGITS", int(logits)),
+            ("TEMPERED", int(tempered and not logits and not argmax)),
+            ("MASKED", int(masked)),
+            ("ARGMAX", int(argmax)),
+        ),
+        faults=True,
+        work_per_item=compiled or 4 * _MAX_COMPILED_WIDTH,
+    )
+
+
+class Sampler:
+    """Draws one action per row, each row from its own Philox stream.
+
+    Results depend only on the seed, the number of earlier draws and the row's position, not on
+    the device or the number of threads. Without a seed, one is taken from the system.
+    """
+
+    def __init__(self, seed: int | None = None, device: str | torch.device = "auto") -> None:
+        self._target, self.why_not_gpu = choose_device(device)
+        self._requested = device
+        self.device = self._target.device
+        self._control = Control(
+            self._target, secrets.randbits(63) if seed is None else seed, PURPOSE
+        )
+        self._launches: dict[tuple[Any, ...], tuple[Launch, torch.Tensor]] = {}
+        self._last_call: tuple[str, torch.Size] = ("probs", torch.Size())
+
+    def sample(
+        self,
+        probs: Any = None,
+        *,
+        logits: Any = None,
+        mask: Any = None,
+        temperature: float = 1.0,
+        argmax: bool = False,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Floats [..., K] to int32 actions [...].
+
+        Give `probs`, which need not sum to 1, or `logits`. `mask` is true where an action is
+        allowed, and broadcasts. `temperature` divides the log-probabilities. `argmax` takes the
+        first of the likeliest actions and draws nothing.
+
+        An invalid row raises an error that names it. A GPU is not waited for, so there the row
+        gets action 0, and a later call or `check()` raises the error.
+        """
+        if (probs is None) == (logits is None):
+            raise InputTypeError("Give either probs or logits, not both or neither.")
+        name, values = ("probs", probs) if logits is None else ("logits", logits)
+        if not isinstance(values, torch.Tensor):
+            values = _as_tensor(name, values, self.device)
+        if late := self._control.late_fault():
+            raise self._error(late, earlier=True)
+
+        tempered = temperature != 1.0
+        key = (name, values.shape, values.dtype, mask is not None, tempered, argmax)
+        launch, like_actions = self._launches.get(key) or self._prepare(*key)
+        home = values.device
+        if home != self.device:
+            values = self._bring(name, values)
+        if values.dtype is not torch.float32 or not values.is_contiguous():
+            values = self._packed(name, values)
+        inverse = _inverse_temperature(temperature) if tempered else 1.0
+        direct = out is not None and _check_out(out, like_actions, home) and home == self.device
+        actions = out if direct and out is not None else torch.empty_like(like_actions)
+
+        self._last_call = (name, key[1])
+        if mask is None:
+            fault = launch(values, inverse, actions)
+        else:
+            fault = launch(values, self._full_mask(mask, key[1]), inverse, actions)
+        if fault:
+            raise self._error(fault)
+        if out is None:
+            return actions if home == self.device else actions.to(home)
+        if not direct:
+            return out.copy_(actions)
+        torch.autograd.graph.increment_version(out)  # so that autograd sees it was overwritten
+        return out
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises the error of any invalid row not yet reported."""
+        if late := self._control.late_fault(wait=True):
+            raise self._error(late, earlier=True)
+
+    def state_dict(self) -> dict[str, int]:
+        """The seed and the counter: all that the next draws depend on."""
+        return self._control.state_dict()
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._control.load_state_dict(state)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (0, self._requested), self.state_dict()
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        self.load_state_dict(state)
+
+    def _prepare(
+        self,
+        name: str,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        masked: bool,
+        tempered: bool,
+        argmax: bool,
+    ) -> tuple[Launch, torch.Tensor]:
+        if not dtype.is_floating_point:
+            raise InputTypeError(f"{name} must hold floats, not {dtype}.")
+        if not shape or not 1 <= shape[-1] <= MAX_ACTIONS:
+            raise InputError(
+                f"{name} has shape {list(shape)}; its last axis must list "
+                f"from 1 to {MAX_ACTIONS:,} actions."
+            )
+        *leading, width = shape
+        kernel = categorical_kernel(
+            width, _kernel_type(dtype), name == "logits", masked, bool(tempered), bool(argmax)
+        )
+        launch = Launch(kernel, self._target, leading, self._control, width=width)
+        # torch.empty_like is the cheapest way to allocate, and this pattern takes no memory.
+        like_actions = torch.empty((), dtype=torch.int32, device=self.device).expand(leading)
+        if len(self._launches) >= _KEPT_LAUNCHES:
+            self._launches.clear()
+        self._launches[name, shape, dtype, masked, tempered, argmax] = launch, like_actions
+        return launch, like_actions
+
+    def _packed(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        dtype = _kernel_type(values.dtype)
+        if values.dtype is dtype and values.is_contiguous():
+            return values
+        if values.numel() >= _LARGE_CALL:
+            size = values.numel() * dtype.itemsize
+            require_memory(self._target, size, f"A packed copy of {list(values.shape)}", name)
+        return values.detach().to(dtype).contiguous()
+
+    def _bring(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        # With "auto" the caller cannot know the device, so its code must work on either.
+        if str(self._requested) != "auto" or tensor.is_meta:
+            raise InputError(f"{name} is on {tensor.device}, but the sampler is on {self.device}.")
+        return tensor.detach().to(self.device)
+
+    def _full_mask(self, mask: Any, shape: torch.Size) -> torch.Tensor:
+        allowed = mask if isinstance(mask, torch.Tensor) else _as_tensor("mask", mask, self.device)
+        if allowed.device != self.device:
+            allowed = self._bring("mask", allowed)
+        if allowed.is_floating_point() or allowed.is_complex():
+            # An additive mask of 0 and -inf would be read the wrong way round.
+            raise InputTypeError(
+                f"mask is {allowed.dtype}; expected bool or integers, true where an action "
+                "is allowed. For ones and zeros, pass mask.bool()."
+            )
+        try:
+            return allowed.bool().expand(shape).contiguous()
+        except RuntimeError:
+            raise InputError(
+                f"mask has shape {list(allowed.shape)}, which does not broadcast to {list(shape)}."
+            ) from None
+
+    def _error(self, fault: Fault, earlier: bool = False) -> InputError:
+        name, shape = self._last_call
+        row = f"row {fault.index}"
+        if len(shape) > 2 and math.prod(shape[:-1]) == fault.items:
+            row += f" (index {[int(i) for i in np.unravel_index(fault.index, shape[:-1])]})"
+        (value,) = struct.unpack("f", struct.pack("I", fault.evidence))
+        if fault.evidence == _NO_ACTION:
+            problem = "allows no action: it is all zero probabilities, -inf logits or masked"
+        elif math.isnan(value):
+            problem = "holds NaN"
+        elif value == math.inf:
+            problem = "holds an infinite value"
+        else:
+            problem = f"holds a negative probability ({value:.6g}). For logits, use logits="
+        return InputError(f"{'In an earlier call' if earlier else f'In {name}'}, {row} {problem}.")
+
+
+def _kernel_type(dtype: torch.dtype) -> torch.dtype:
+    """Shorter floats convert to float32 exactly."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def _as_tensor(name: str, values: Any, device: torch.device) -> torch.Tensor:
+    try:
+        # A copy, because torch takes no negative strides, read-only memory or foreign byte order.
+        array = np.array(values, order="C")
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        whole = array.dtype.kind in "iu" and name != "mask"
+        return torch.from_numpy(array.astype(np.float64) if whole else array).to(device)
+    except (TypeError, ValueError) as error:
+        raise InputTypeError(f"{name} must be a tensor or an array of numbers: {error}") from error
+
+
+def _inverse_temperature(temperature: Any) -> float:
+    try:
+        if 1e-30 <= temperature <= 1e30:
+            return 1.0 / float(temperature)
+    except (TypeError, RuntimeError):
+        pass
+    raise InputError(
+        f"temperature must be one number from 1e-30 to 1e30, not {temperature!r}. "
+        "For the likeliest action, pass argmax=True."
+    )
+
+
+def _check_out(out: Any, like_actions: torch.Tensor, device: torch.device) -> bool:
+    """Whether the kernel can write straight into `out`."""
+    if not isinstance(out, torch.Tensor) or out.dtype not in (torch.int32, torch.int64):
+        found = out.dtype if isinstance(out, torch.Tensor) else type(out).__name__
+        raise InputTypeError(f"out must be a torch.int32 or torch.int64 tensor, not {found}.")
+    if out.shape != like_actions.shape:
+        raise InputError(f"out has shape {list(out.shape)}; expected {list(like_actions.shape)}.")
+    if out.device != device:
+        raise InputError(f"out is on {out.device}; expected {device}.")
+    return out.dtype is torch.int32 and out.is_contiguous()

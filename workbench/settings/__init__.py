@@ -1,0 +1,1 @@
+"""Settings and snapshots: all that the views and the engine share. No torch."""

@@ -1,0 +1,109 @@
+"""Settings are declared once. Widgets, config files, `--set` and validation all read that."""
+
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any, Self
+
+import param
+
+from workbench.errors import SettingError, suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+class Settings(param.Parameterized):
+    """Treated as immutable: `changed` makes a checked copy."""
+
+    seed = param.Integer(
+        0, bounds=(0, 2**64 - 1), label="Seed", doc="The same seed gives the same draws."
+    )
+    device = param.Selector(
+        default="auto",
+        objects=["auto", "cpu", "cuda"],
+        label="Device",
+        doc="auto takes the GPU when it works; cuda never falls back.",
+    )
+
+    @classmethod
+    def fields(cls) -> dict[str, Any]:
+        return {name: field for name, field in cls.param.objects(False).items() if name != "name"}
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Takes values of the declared types, or text as a person would type it."""
+        fields, converted = cls.fields(), {}
+        for key, value in values.items():
+            name = setting_name(key)
+            if name not in fields:
+                raise SettingError(str(key), f"there is no such setting. {suggest(name, fields)}")
+            converted[name] = _convert(name, fields[name], value)
+        settings = cls(**converted)
+        settings.validate()
+        return settings
+
+    def values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.fields()}
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        return self.from_values({**self.values(), **changes})
+
+    def validate(self) -> None:
+        """Raises SettingError if settings that are each valid do not fit together."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_values, (self.values(),)
+
+
+def setting_name(key: object) -> str:
+    return re.sub(r"[-\s]+", "_", str(key).strip().lower())
+
+
+def _convert(name: str, field: Any, value: Any) -> Any:
+    if isinstance(value, str) and not isinstance(field, param.String):
+        value = value.strip()
+    if field.allow_None and value in (None, ""):
+        return None
+    if isinstance(field, param.Selector):
+        choice = str(value).lower()
+        if choice not in field.objects:
+            raise SettingError(name, f"{_show(value)} is unknown. {suggest(choice, field.objects)}")
+        return choice
+    if isinstance(field, param.Boolean):
+        if str(value).lower() not in _BOOLEANS:
+            raise SettingError(name, f"must be true or false, not {_show(value)}.")
+        return _BOOLEANS[str(value).lower()]
+    if isinstance(field, param.Number):
+        return _number(name, field, value)
+    if not isinstance(value, str):
+        raise SettingError(name, f"must be text, not {_show(value)}.")
+    return value
+
+
+def _number(name: str, field: Any, value: Any) -> int | float:
+    text = str(value).replace("−", "-") if isinstance(value, str | int | float) else ""
+    whole = isinstance(field, param.Integer)
+    if re.fullmatch(r"[1-9]\d{0,2}([, ]\d{3})+", text) and whole:
+        text = re.sub("[, ]", "", text)
+    elif re.fullmatch(r"[1-9]\d{0,2}" + (r"\." if whole else ",") + r"\d{3}", text):
+        raise SettingError(name, f"{text} is ambiguous. Write it without a thousands separator.")
+    try:
+        number = Decimal(text.replace(",", "."))
+    except InvalidOperation:
+        number = Decimal(math.nan)
+    low, high = field.bounds
+    if not (number.is_finite() and low <= float(number) <= float(high)) or (
+        whole and (number != int(number) or number > high)
+    ):
+        span = f"whole number from {low:,} to {high:,}" if whole else f"number from {low:g} to {high:g}"
+        raise SettingError(name, f"must be a {span}, not {_show(value)}.")
+    return int(number) if whole else float(number)
+
+
+def _show(value: Any) -> str:
+    if not isinstance(value, str | int | float | None):
+        return f"a {type(value).__name__}"
+    text = repr(value)
+    return text if len(text) <= 40 else text[:37] + "..."

@@ -1,0 +1,39 @@
+"""Settings of the Timing view and `workbench bench`."""
+
+import os
+
+import param
+
+from workbench.errors import SettingError
+from workbench.settings.base import Settings
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class TimingSettings(Settings):
+    threads = param.Integer(
+        None, bounds=(1, usable_cores()), label="CPU threads", doc="For both sides. Empty: all."
+    )
+    rounds = param.Integer(
+        9, bounds=(3, 200), label="Rounds", doc="Timed batches of each contender, interleaved."
+    )
+    max_elements = param.Integer(
+        1024 * 1024 * 4,
+        bounds=(30, 10**12),
+        label="Largest input",
+        doc="The sweep stops at this many probabilities.",
+    )
+    samplers = param.Boolean(True, label="Samplers", doc="Ours beside torch's and NumPy's.")
+    cartpole = param.Boolean(True, label="CartPole", doc="Ours beside Gymnasium's vector one.")
+    ppo_seeds = param.Integer(
+        0,
+        bounds=(0, 20),
+        label="PPO races",
+        doc="Seeds to race against Stable-Baselines3, about a minute each.",
+    )
+
+    def validate(self) -> None:
+        if not (self.samplers or self.cartpole or self.ppo_seeds):
+            raise SettingError("samplers", "nothing is left to time.")

@@ -1,0 +1,1 @@
+"""The page. Views draw snapshots and send settings; only they import Panel."""
