@@ -16,6 +16,10 @@ class InputTypeError(InputError, TypeError):
     """A wrong type or dtype."""
 
 
+class RowError(InputError):
+    """A row of probabilities or logits that is no distribution."""
+
+
 class SettingError(InputError):
     """A wrong setting. The page shows `problem` beside the control called `setting`."""
 

@@ -4,7 +4,8 @@ import ctypes
 import functools
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,17 @@ class CpuTarget:
         except (OSError, ValueError):
             return available
         return min(available, limit)
+
+
+@contextmanager
+def cpu_threads(count: int) -> Iterator[None]:
+    """For torch and our kernels alike: they share one pool."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import Control, Fault, Launch
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
-from workbench.errors import InputError, InputTypeError
+from workbench.errors import InputError, InputTypeError, RowError
 
 MAX_ACTIONS = 65_536
 PURPOSE = 0
@@ -208,7 +208,7 @@ class Sampler:
                 f"mask has shape {list(allowed.shape)}, which does not broadcast to {list(shape)}."
             ) from None
 
-    def _error(self, fault: Fault, earlier: bool = False) -> InputError:
+    def _error(self, fault: Fault, earlier: bool = False) -> RowError:
         name, shape = self._last_call
         row = f"row {fault.index}"
         if len(shape) > 2 and math.prod(shape[:-1]) == fault.items:
@@ -222,7 +222,7 @@ class Sampler:
             problem = "holds an infinite value"
         else:
             problem = f"holds a negative probability ({value:.6g}). For logits, use logits="
-        return InputError(f"{'In an earlier call' if earlier else f'In {name}'}, {row} {problem}.")
+        return RowError(f"{'In an earlier call' if earlier else f'In {name}'}, {row} {problem}.")
 
 
 def _kernel_type(dtype: torch.dtype) -> torch.dtype:

@@ -1,6 +1,7 @@
 """Settings are declared once. Widgets, config files, `--set` and validation all read that."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
@@ -55,6 +56,10 @@ class Settings(param.Parameterized):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.from_values, (self.values(),)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def setting_name(key: object) -> str:

@@ -75,6 +75,11 @@ class RandomnessSnapshot(Snapshot):
     expected_spread: float
 
 
+def duration(seconds: float) -> str:
+    unit, scale = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
+    return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1}f} {unit}"
+
+
 @dataclass(frozen=True)
 class Timing:
     """Seconds per call: the median and quartiles over the rounds."""
@@ -84,7 +89,11 @@ class Timing:
     median: float
     low: float
     high: float
-    first_call: float | None = None
+    first_call: float
+
+    @property
+    def quartiles(self) -> str:
+        return f"{duration(self.low)} – {duration(self.high)}"
 
 
 @dataclass(frozen=True)
@@ -99,19 +108,30 @@ class CaseResult:
 @dataclass(frozen=True)
 class Comparison:
     work: str
-    against: str
     ours: Timing
     theirs: Timing
-    target: float | None
+    goal: float | None
 
     @property
     def ratio(self) -> float:
         return self.theirs.median / self.ours.median
 
+    @property
+    def rival(self) -> str:
+        elsewhere = self.theirs.device != self.ours.device
+        return self.theirs.contender + (f" on {self.theirs.device.split()[0]}" if elsewhere else "")
+
+    @property
+    def outcome(self) -> str:
+        if self.goal is None:
+            return ""
+        return f"{self.goal:g}×, {'met' if self.ratio >= self.goal else 'missed'}"
+
 
 @dataclass(frozen=True)
 class TimingSnapshot(Snapshot):
     progress: float
+    threads: int
     results: tuple[CaseResult, ...]
     comparisons: tuple[Comparison, ...]
 

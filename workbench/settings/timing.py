@@ -1,15 +1,24 @@
 """Settings of the Timing view and `workbench bench`."""
 
-import os
-
 import param
 
 from workbench.errors import SettingError
-from workbench.settings.base import Settings
+from workbench.settings.base import Settings, usable_cores
 
+# The sweeps, each named after its horizontal axis.
+BY_THREADS = "threads (rows)"
+BY_ACTIONS = "actions K"
+BY_COPIES = "copies"
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+OURS = "workbench"
+CATEGORICAL = "Categorical"
+UNVALIDATED = "Categorical, no checks"
+MULTINOMIAL = "multinomial"
+TORCH_CUMSUM = "torch cumsum"
+NUMPY_CUMSUM = "NumPy cumsum"
+GYMNASIUM = "Gymnasium"
+SAMPLER_CONTENDERS = (OURS, CATEGORICAL, UNVALIDATED, MULTINOMIAL, TORCH_CUMSUM, NUMPY_CUMSUM)
+CARTPOLE_CONTENDERS = (OURS, GYMNASIUM)
 
 
 class TimingSettings(Settings):

@@ -7,13 +7,15 @@ import param
 from workbench.errors import SettingError
 from workbench.settings.base import Settings
 
+SOLVED_RETURN = 475  # Gymnasium's threshold for CartPole-v1
+
 
 class TrainSettings(Settings):
     env = param.Selector(
         default="cartpole", objects=["cartpole"], label="Environment", doc="What to learn."
     )
     total_steps = param.Integer(
-        500_000, bounds=(1, 10**12), label="Total steps", doc="Summed over all copies."
+        400_000, bounds=(1, 10**12), label="Total steps", doc="Summed over all copies."
     )
     num_envs = param.Integer(
         64, bounds=(1, 10**9), label="Copies", doc="Environments stepped together."
@@ -26,7 +28,7 @@ class TrainSettings(Settings):
         2, bounds=(1, 1024), label="Minibatches", doc="Optimiser steps in each pass."
     )
     learning_rate = param.Number(
-        2e-3, bounds=(0, 1e30), label="Learning rate", doc="Adam's step size at the start."
+        4e-3, bounds=(0, 1e30), label="Learning rate", doc="Adam's step size at the start."
     )
     anneal = param.Boolean(
         True, label="Anneal learning rate", doc="Lowers it in a straight line to 0 at the end."
@@ -54,7 +56,10 @@ class TrainSettings(Settings):
         doc="Keeps the critic's targets small. Reported returns are not scaled.",
     )
     hidden = param.Integer(
-        64, bounds=(1, 10**6), label="Hidden units", doc="In each of two layers of each network."
+        32, bounds=(1, 10**6), label="Hidden units", doc="In each of two layers of each network."
+    )
+    threads = param.Integer(
+        1, bounds=(1, 1024), label="CPU threads", doc="More pay off only for large batches."
     )
     eval_episodes = param.Integer(
         100, bounds=(1, 100_000), label="Evaluation episodes", doc="Played before and after."
@@ -79,4 +84,4 @@ class TrainSettings(Settings):
 PRESETS: dict[str, dict[str, Any]] = {"cartpole": {"env": "cartpole"}}
 
 # The others decide what a checkpoint's tensors mean.
-CHANGEABLE_ON_RESUME = ("total_steps", "device", "eval_episodes", "checkpoint_seconds")
+CHANGEABLE_ON_RESUME = ("total_steps", "device", "threads", "eval_episodes", "checkpoint_seconds")

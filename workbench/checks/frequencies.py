@@ -1,0 +1,99 @@
+"""Does each thread draw each action as often as its target says?"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.checks.sequential import ALPHA, Floats, count_limit, count_surprise, frequency_band
+from workbench.findings import Finding, Where
+
+CODES = ["sampler.out-of-range", "sampler.impossible-action", "sampler.bias"]
+
+
+@dataclass
+class Frequencies:
+    """`counts` and `target` are [envs, agents, K]; `strays` counts draws outside 0..K-1.
+
+    Every count is tested alone, so dependence between threads cannot pass for bias.
+    """
+
+    counts: NDArray[np.int64]
+    strays: NDArray[np.int64]
+    target: Floats
+    draws: int
+    alpha: float = ALPHA
+
+    @property
+    def alpha_per_count(self) -> float:
+        return self.alpha / self.target.size
+
+    @cached_property
+    def deviations(self) -> Floats:
+        """Each count's distance from its target, in units of what chance allows: 1 is the edge."""
+        surprise = count_surprise(self.counts, self.draws, self.target)
+        scaled = np.sqrt(surprise / count_limit(self.draws, self.alpha_per_count))
+        return np.where((self.target == 0) & (self.counts > 0), np.inf, scaled)
+
+    def widest_band(self) -> float:
+        """The largest difference from a target that chance could still hide."""
+        hardest = self.target.flat[np.abs(self.target - 0.5).argmin()]
+        low, high = frequency_band(hardest, self.draws, self.alpha_per_count)
+        return float(max(high - hardest, hardest - low))
+
+    def findings(self) -> list[Finding]:
+        """At most one: a stray or impossible action also upsets the other counts."""
+        finding = self._out_of_range() or self._impossible() or self._bias()
+        return [finding] if finding else []
+
+    def _out_of_range(self) -> Finding | None:
+        if not self.strays.any():
+            return None
+        env, agent = worst_index(self.strays)
+        return Finding(
+            "sampler.out-of-range",
+            "error",
+            f"{int(self.strays.sum()):,} draws lie outside 0 to {self.target.shape[-1] - 1}, "
+            f"most of them from environment {env}, agent {agent}.",
+            "Check the end of the search, where the uniform exceeds the row's sum.",
+            Where(index=(env, agent)),
+            {"count": int(self.strays.sum())},
+        )
+
+    def _impossible(self) -> Finding | None:
+        hits = self.counts * (self.target == 0)
+        if not hits.any():
+            return None
+        env, agent, action = worst_index(hits)
+        return Finding(
+            "sampler.impossible-action",
+            "error",
+            f"Environment {env}, agent {agent} drew action {action}, whose probability is 0, "
+            f"{int(hits.max()):,} times in {self.draws:,}.",
+            "Scale the uniform by the row's own sum, and select only where it is strictly "
+            "below the cumulative sum.",
+            Where(index=(env, agent, action)),
+            {"count": int(hits.sum())},
+        )
+
+    def _bias(self) -> Finding | None:
+        if self.deviations.max() < 1:
+            return None
+        env, agent, action = at = worst_index(self.deviations)
+        seen, wanted = float(self.counts[at] / self.draws), float(self.target[at])
+        threads = int((self.deviations.max(-1) >= 1).sum())
+        return Finding(
+            "sampler.bias",
+            "error",
+            f"Environment {env}, agent {agent} drew action {action} with frequency {seen:.4g}; "
+            f"its target is {wanted:.4g}. {threads:,} of {self.strays.size:,} threads lie "
+            "outside the band that chance allows.",
+            "Check that the sampler is given probabilities, not logits, and reads its own row.",
+            Where(index=at),
+            {"seen": seen, "target": wanted, "draws": self.draws, "threads": threads},
+        )
+
+
+def worst_index(values: NDArray[np.number]) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(values.argmax(), values.shape))

@@ -1,0 +1,59 @@
+"""Bounds that hold at every number of draws at once, so a verdict may be watched continuously.
+
+Each comes from a mixture of likelihood ratios, which under a correct sampler is a martingale.
+By Ville's inequality the chance that it ever reaches 1/alpha is at most alpha.
+docs/statistics.md derives them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+
+ALPHA = 0.001
+"""The chance that a healthy sampler ever gets an error finding in one run."""
+
+ROUNDING = 2.0**-22
+"""Probabilities this close to the target are float32 rounding, not bias."""
+
+_PRIOR_DRAWS = 100.0  # the normal mixture is tightest at some tens of times this
+
+
+def count_limit(draws: int, alpha: float) -> float:
+    """What `count_surprise` stays below."""
+    return math.log(2 * math.sqrt(max(draws, 1)) / alpha)
+
+
+def count_surprise(counts: ArrayLike, draws: int, target: ArrayLike) -> Floats:
+    """The log likelihood ratio of the seen frequency against the target. Exact for small counts."""
+    seen = np.asarray(counts, dtype=np.float64) / max(draws, 1)
+    wanted = np.asarray(target, dtype=np.float64)
+    nearest = np.clip(seen, wanted - ROUNDING, wanted + ROUNDING)
+    return np.maximum(draws * (_x_log_ratio(seen, nearest) + _x_log_ratio(1 - seen, 1 - nearest)), 0)
+
+
+def frequency_band(target: ArrayLike, draws: int, alpha: float) -> tuple[Floats, Floats]:
+    """The lowest and the highest frequency that chance allows."""
+    wanted = np.asarray(target, dtype=np.float64)
+    limit = count_limit(draws, alpha)
+    inside = np.stack([wanted, wanted])
+    outside = np.stack([np.zeros_like(wanted), np.ones_like(wanted)])
+    for _ in range(40):
+        middle = (inside + outside) / 2
+        allowed = count_surprise(middle * draws, draws, wanted) < limit
+        inside, outside = np.where(allowed, middle, inside), np.where(allowed, outside, middle)
+    return np.where(wanted == 1, 1, outside[0]), np.where(wanted == 0, 0, outside[1])
+
+
+def sum_limit(variance: float, alpha: float) -> float:
+    """What the magnitude of a sum of sub-Gaussian terms stays below, given its total variance."""
+    padded = variance + _PRIOR_DRAWS
+    return math.sqrt(padded * math.log(padded / _PRIOR_DRAWS / alpha**2))
+
+
+def _x_log_ratio(x: Floats, y: Floats) -> Any:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.where(x > 0, x * np.log(x / y), 0.0)

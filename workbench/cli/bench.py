@@ -1,0 +1,82 @@
+"""`workbench bench`"""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from workbench.cli import options
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from workbench.settings.snapshots import TimingSnapshot
+
+
+@click.command()
+@options.seed_option
+@options.device_option
+@click.option("--threads", metavar="N", help="CPU threads for both sides. [default: all]")
+@options.set_option
+@options.json_option
+def bench(
+    seed: str | None,
+    device: str | None,
+    threads: str | None,
+    assignments: tuple[str, ...],
+    json_path: str | None,
+) -> int:
+    """Time our kernels beside their peers, in one run.
+
+    Settings: rounds, max_elements, samplers, cartpole, ppo_seeds. Each PPO race against
+    Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
+    """
+    from workbench.cli.output import Output
+    from workbench.settings.timing import TimingSettings
+
+    given = options.changes(assignments, seed=seed, device=device, threads=threads)
+    settings = TimingSettings.from_values({"ppo_seeds": 1, **given})
+
+    from workbench.engine.jobs.timing import TimingJob
+
+    job, output = TimingJob(settings), Output(json_path)
+    with output.progress() as progress:
+        bar = progress.add_task("", total=1)
+        while not job.finished:
+            job.advance()
+            now = job.snapshot()
+            progress.update(bar, completed=now.progress, description=now.summary, refresh=True)
+    output.say(f"Ours on {now.device}; {now.threads} CPU threads for both sides.")
+    output.console.print(_timings(now), _comparisons(now))
+    return output.finish(now.report, now.why_not_gpu)
+
+
+def _table(*headings: str) -> "Table":
+    from rich import box
+    from rich.table import Table
+
+    return Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+def _timings(snapshot: "TimingSnapshot") -> "Table":
+    from workbench.settings.snapshots import duration
+
+    table = _table("Contender", "On", "Median", "Quartiles", "First call", "÷ ours")
+    for result in snapshot.results:
+        table.add_row(result.work, style="bold")
+        for timing in result.timings:
+            table.add_row(
+                f"  {timing.contender}",
+                timing.device.split()[0],
+                duration(timing.median),
+                timing.quartiles,
+                duration(timing.first_call),
+                f"{timing.median / result.timings[0].median:.1f}",
+            )
+    return table
+
+
+def _comparisons(snapshot: "TimingSnapshot") -> "Table":
+    table = _table("Work", "Against", "Speed-up", "Goal")
+    for row in snapshot.comparisons:
+        table.add_row(row.work, row.rival, f"{row.ratio:.1f}×", row.outcome)
+    return table

@@ -1,0 +1,41 @@
+"""The `workbench` command. Commands import what they need only when they run."""
+
+import sys
+
+import click
+
+from workbench import __version__
+from workbench.cli.bench import bench
+from workbench.cli.doctor import doctor
+from workbench.cli.serve import serve
+from workbench.cli.train import train
+from workbench.errors import WorkbenchError
+
+UNUSABLE = 2
+INTERRUPTED = 130
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="workbench")
+def workbench() -> None:
+    """Is my RL code doing what I think it does, and if not, where does it go wrong?
+
+    Exit status: 0 with no error finding, 1 with one, 2 when the call or its input is unusable.
+    """
+
+
+for command in (serve, doctor, train, bench):
+    workbench.add_command(command)
+
+
+def main() -> None:
+    try:
+        sys.exit(workbench(prog_name="workbench", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(UNUSABLE)
+    except WorkbenchError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(UNUSABLE)
+    except click.Abort:
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,54 @@
+"""Printing reports. Text for people moves to standard error when JSON takes standard output."""
+
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from workbench.errors import InputError
+from workbench.files import strict_json
+from workbench.findings import Finding, Report
+
+_COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
+
+
+class Output:
+    def __init__(self, json_path: str | None) -> None:
+        self._json_path = json_path
+        # No markup: users' paths and messages stay text.
+        self.console = Console(stderr=json_path == "-", markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str | Text) -> None:
+        self.console.print(text, soft_wrap=True)
+
+    def progress(self) -> Progress:
+        columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+        text = TextColumn("{task.description}", markup=False)
+        # Redrawn by hand: a background thread would disturb the timings.
+        return Progress(*columns, text, console=Console(stderr=True), auto_refresh=False)
+
+    def finish(self, report: Report, why_not_gpu: str = "") -> int:
+        """Prints the findings, writes the JSON, and returns the exit status."""
+        if why_not_gpu:
+            report.findings.append(Finding("device.no-gpu", "note", f"Using the CPU. {why_not_gpu}"))
+        for finding in report.findings:
+            label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
+            self.say(Text.assemble(label, finding.message))
+            if finding.fix:
+                self.say(f"  Fix: {finding.fix}")
+        for code, why in report.not_checked.items():
+            self.say(f"not checked {code}: {why}")
+        self.say(f"Verdict: {report.verdict}")
+        self._write_json(strict_json(report.to_dict(), indent=2))
+        return int(report.verdict == "fail")
+
+    def _write_json(self, text: str) -> None:
+        if self._json_path == "-":
+            click.echo(text)
+        elif self._json_path:
+            try:
+                Path(self._json_path).write_text(text + "\n", encoding="utf-8")
+            except OSError as error:
+                raise InputError(f"Cannot write {self._json_path}: {error.strerror}.") from error

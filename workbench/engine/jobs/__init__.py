@@ -1,0 +1,1 @@
+"""Jobs: each does a bounded slice of work at a time, and describes itself in a snapshot."""

@@ -1,0 +1,29 @@
+"""What a worker, or a command, needs from a job."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from workbench.settings.snapshots import Focus, Snapshot
+
+
+class Job(ABC):
+    """Its constructor refuses unusable settings, and leaves no trace if nothing follows."""
+
+    period = 0.0
+    """Seconds from the start of one slice to the next in the page. 0 runs flat out."""
+
+    finished = False
+
+    @abstractmethod
+    def advance(self) -> None: ...
+
+    @abstractmethod
+    def snapshot(self, focus: Focus = (0, 0)) -> Snapshot: ...
+
+    @property
+    def saved_in(self) -> Path | None:
+        """The run folder from which a new process could carry on."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Saves what would otherwise be lost."""

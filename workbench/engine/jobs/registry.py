@@ -1,0 +1,25 @@
+"""Which job serves which settings. Only workers import this: it brings in torch."""
+
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from workbench.engine.jobs.base import Job
+from workbench.settings.base import Settings
+from workbench.settings.sampling import RandomnessSettings, SamplerSettings
+from workbench.settings.timing import TimingSettings
+from workbench.settings.training import TrainSettings
+
+# Named rather than imported, so that the first view does not wait for the others' libraries.
+_JOBS: dict[type[Settings], tuple[str, str]] = {
+    SamplerSettings: ("sampler", "SamplerJob"),
+    RandomnessSettings: ("randomness", "RandomnessJob"),
+    TimingSettings: ("timing", "TimingJob"),
+    TrainSettings: ("training", "TrainingJob"),
+}
+
+
+def start_job(settings: Settings, saved_in: Path | None = None) -> Job:
+    module, name = _JOBS[type(settings)]
+    job: Callable[..., Job] = getattr(import_module(f"workbench.engine.jobs.{module}"), name)
+    return job(settings, resume=saved_in) if saved_in else job(settings)

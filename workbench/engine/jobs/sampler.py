@@ -1,0 +1,90 @@
+"""The Sampler view's job: sampled frequencies against the target."""
+
+import numpy as np
+import torch
+
+from workbench.auditing.counting import ActionCounts
+from workbench.checks.frequencies import CODES, Frequencies
+from workbench.checks.sequential import Floats, frequency_band
+from workbench.cuda.devices import choose_device
+from workbench.cuda.memory import require_memory
+from workbench.cuda.target import Target
+from workbench.engine.jobs.drawing import SLICE_BYTES, DrawingJob, History, pool
+from workbench.errors import InputError, SettingError
+from workbench.findings import Finding
+from workbench.formats.probability_table import read_probability_table
+from workbench.samplers.categorical import MAX_ACTIONS
+from workbench.settings.sampling import SamplerSettings
+from workbench.settings.snapshots import Bars, Focus, SamplerSnapshot
+
+MAX_PROBABILITIES = 2**23
+MAX_BARS = 64
+MAP_SIDE = 48
+CONCLUSIVE_BAND = 0.01
+_BYTES_PER_PROBABILITY = 96
+
+
+class SamplerJob(DrawingJob):
+    def __init__(self, settings: SamplerSettings) -> None:
+        choice = choose_device(settings.device)
+        self._wanted = _target_table(settings, choice.target)
+        super().__init__(settings, choice, torch.from_numpy(self._wanted).float())
+        self._counts = ActionCounts(self.target, *self.shape)
+        self._frequencies = Frequencies(*self._counts.read(), self._wanted, 0)
+        self._errors = History(2)
+        self._error_at_one_draw = float(np.sqrt(np.mean(self._wanted * (1 - self._wanted))))
+
+    def count(self, actions: torch.Tensor) -> list[Finding]:
+        self._counts.add(actions)
+        self._frequencies = Frequencies(*self._counts.read(), self._wanted, self.draws)
+        differences = self._frequencies.counts / self.draws - self._wanted
+        self._errors.add(self.draws, float(np.sqrt(np.mean(differences**2))))
+        return self._frequencies.findings()
+
+    def snapshot(self, focus: Focus = (0, 0)) -> SamplerSnapshot:
+        envs, agents, _ = self.shape
+        focus = (min(focus[0], envs - 1), min(focus[1], agents - 1))
+        band = self._frequencies.widest_band()
+        error_draws, errors = self._errors.columns()
+        return SamplerSnapshot(
+            device=self.target.label,
+            why_not_gpu=self.why_not_gpu,
+            report=self.report("sampler", CODES, conclusive=band <= CONCLUSIVE_BAND),
+            summary=f"After {self.draws:,} draws on each of {envs * agents:,} threads, "
+            f"every frequency is within {band:.2g} of its target, as chance allows.",
+            shape=self.shape,
+            draws=self.draws,
+            focus=focus,
+            bars=self._bars(focus),
+            deviations=pool(self._frequencies.deviations.max(-1), MAP_SIDE),
+            error_draws=error_draws,
+            errors=errors,
+            error_at_one_draw=self._error_at_one_draw,
+        )
+
+    def _bars(self, focus: Focus) -> Bars:
+        per_bar = -(-self.shape[2] // MAX_BARS)
+        starts = np.arange(0, self.shape[2], per_bar)
+        counts = np.add.reduceat(self._frequencies.counts[focus], starts)
+        wanted = np.minimum(np.add.reduceat(self._wanted[focus], starts), 1)
+        band = frequency_band(wanted, self.draws, self._frequencies.alpha_per_count)
+        return Bars(per_bar, counts, counts / max(self.draws, 1), wanted, *band)
+
+
+def _target_table(settings: SamplerSettings, target: Target) -> Floats:
+    """The typed table with rows that sum to 1, repeated to the chosen size."""
+    try:
+        table = read_probability_table(settings.table)
+    except InputError as error:
+        raise SettingError("table", str(error)) from error
+    envs, agents, width = settings.envs or len(table), settings.agents or table.shape[1], table.shape[2]
+    if width > MAX_ACTIONS:
+        raise SettingError("table", f"Rows have {width:,} actions; the limit is {MAX_ACTIONS:,}.")
+    size, what = envs * agents * width, f"{envs:,} × {agents:,} × {width:,} probabilities"
+    larger = "envs" if envs >= agents else "agents"
+    require_memory(target, size * _BYTES_PER_PROBABILITY + min(SLICE_BYTES, size * 10**5), what, larger)
+    if size > MAX_PROBABILITIES:
+        raise SettingError(larger, f"{what} is {size:,}; this view's limit is {MAX_PROBABILITIES:,}.")
+    table /= table.max(-1, keepdims=True)  # first, so that the sum cannot overflow
+    table /= table.sum(-1, keepdims=True)
+    return table[np.ix_(np.arange(envs) % len(table), np.arange(agents) % table.shape[1])]

@@ -1,0 +1,68 @@
+"""The job behind the Training view and `workbench train`."""
+
+import time
+from pathlib import Path
+
+from workbench.cuda.cpu import cpu_threads
+from workbench.engine.jobs.base import Job
+from workbench.findings import Report
+from workbench.learn.ppo import PPO
+from workbench.learn.training_run import TrainingRun
+from workbench.runs.folder import runs_folder
+from workbench.settings.base import usable_cores
+from workbench.settings.snapshots import Focus, TrainingSnapshot
+from workbench.settings.training import TrainSettings
+
+SLICE_SECONDS = 0.15
+
+
+class TrainingJob(Job):
+    def __init__(
+        self, settings: TrainSettings, resume: Path | None = None, root: Path | None = None
+    ) -> None:
+        self._threads = min(settings.threads, usable_cores())
+        with cpu_threads(self._threads):
+            self._agent = PPO(settings)
+        self._root = runs_folder(root)
+        # A new run gets its folder only once it starts, so that trying settings leaves no litter.
+        self._run = TrainingRun.resume(self._agent, resume) if resume else None
+
+    @property
+    def saved_in(self) -> Path | None:
+        return self._run.folder if self._run else None
+
+    def advance(self) -> None:
+        if self._run is None:
+            self._run = TrainingRun.create(self._agent, self._root)
+            return  # Whoever drives this job learns the folder before any work can be lost.
+        deadline = time.monotonic() + SLICE_SECONDS
+        with cpu_threads(self._threads):
+            while not self.finished and time.monotonic() < deadline:
+                self._run.advance()
+                self.finished = self._run.state != "running"
+
+    def snapshot(self, focus: Focus = (0, 0)) -> TrainingSnapshot:
+        agent, run = self._agent, self._run
+        report = Report(
+            "train",
+            agent.settings.env,
+            agent.target.device.type,
+            list(run.findings) if run else [],
+            checked=["value.nan", "value.inf"],
+            data={"run": str(run.folder), **run.results()} if run else {},
+            conclusive=self.finished,
+        )
+        return TrainingSnapshot(
+            device=agent.target.label,
+            why_not_gpu=agent.why_not_gpu,
+            report=report,
+            summary=f"{agent.step:,} of {agent.settings.total_steps:,} steps.",
+            run=self.saved_in,
+            step=agent.step,
+            total_steps=agent.settings.total_steps,
+            mean_return=agent.mean_return,
+        )
+
+    def close(self) -> None:
+        if self._run:
+            self._run.close()

@@ -1,0 +1,67 @@
+"""The server's end of one worker process."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import workbench
+from workbench.engine.messages import Reply, Request
+
+
+class WorkerDiedError(Exception):
+    pass
+
+
+class WorkerProcess:
+    """Create it on a thread that lives as long as it should: on Linux it dies with that thread."""
+
+    def __init__(self) -> None:
+        home = str(Path(workbench.__file__).parents[1])
+        path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
+        self._process = subprocess.Popen(
+            # -P: a file in the user's folder, such as random.py, must not shadow a library.
+            [sys.executable, "-P", "-m", "workbench.engine.worker", str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": path},
+            start_new_session=True,  # Ctrl-C is for the server, which then stops us in order.
+        )
+        assert self._process.stdin and self._process.stdout  # noqa: PT018
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self.pid = self._process.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Request) -> Reply:
+        try:
+            pickle.dump(request, self._requests)
+            self._requests.flush()
+            reply: Reply = pickle.load(self._replies)
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            raise WorkerDiedError from error
+        return reply
+
+    def stop(self, patience: float) -> str:
+        """Ends it, and says how it ended."""
+        with contextlib.suppress(OSError):
+            self._requests.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        self.kill()
+        code = self._process.wait()
+        self._replies.close()
+        return f"signal {-code}" if code < 0 else f"exit status {code}"
+
+    def kill(self) -> None:
+        """Also ends any compiler that it started."""
+        with contextlib.suppress(OSError):
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self.pid, signal.SIGKILL)

@@ -1,0 +1,104 @@
+"""A worker process: serves requests from standard input until the server goes."""
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import traceback
+from typing import BinaryIO
+
+from workbench.engine.jobs.base import Job
+from workbench.engine.jobs.registry import start_job
+from workbench.engine.messages import Problem, Progress, Reply, Request
+from workbench.errors import DeviceError, SettingError, WorkbenchError
+
+HANG_SECONDS = 300
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(requests: BinaryIO, replies: BinaryIO) -> None:
+    jobs: dict[int, Job] = {}
+    try:
+        while True:
+            request = pickle.load(requests)
+            # This timer needs no GIL, so it also ends a kernel that never returns.
+            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            reply = _answer(jobs, request)
+            faulthandler.cancel_dump_traceback_later()
+            pickle.dump(reply, replies)
+            replies.flush()
+    except (EOFError, BrokenPipeError):
+        pass
+    finally:
+        for number in list(jobs):
+            _drop(jobs, number)
+
+
+def _answer(jobs: dict[int, Job], request: Request) -> Reply:
+    if request.drop:
+        _drop(jobs, request.job)
+        return None
+    try:
+        if request.settings is not None:
+            replacement = start_job(request.settings, request.saved_in)
+            _drop(jobs, request.job)
+            jobs[request.job] = replacement
+        job = jobs[request.job]
+        if request.advance:
+            job.advance()
+        progress = Progress(job.snapshot(request.focus), job.finished, job.period, job.saved_in)
+        if job.finished:
+            job.close()
+    except Exception as error:
+        _exit_if_gpu_is_broken()
+        if request.settings is None:
+            _drop(jobs, request.job)
+        return _describe(error)
+    return progress
+
+
+def _describe(error: Exception) -> Problem:
+    if isinstance(error, SettingError):
+        return Problem(error.problem, error.setting)
+    if isinstance(error, WorkbenchError):
+        return Problem(str(error), "device" if isinstance(error, DeviceError) else None)
+    traceback.print_exception(error)
+    return Problem(f"{type(error).__name__}: {error}. The server's log has the traceback.")
+
+
+def _drop(jobs: dict[int, Job], number: int) -> None:
+    if job := jobs.pop(number, None):
+        with contextlib.suppress(WorkbenchError):  # Nobody is left to tell; the checkpoint stands.
+            job.close()
+
+
+def _exit_if_gpu_is_broken() -> None:
+    """After an illegal access CUDA stays broken until the process ends. A new one takes over."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            traceback.print_exc()
+            os._exit(1)
+
+
+def main() -> None:
+    if sys.platform == "linux":  # Elsewhere, the closed pipe ends the worker after its slice.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(sys.argv[1]):
+            return
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # A stray print must not land among the replies.
+
+    import torch
+
+    torch.set_num_threads(1)  # Workers share the cores. The timing job sets its own number.
+    serve(sys.stdin.buffer, replies)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""One metric of a run, over those of earlier runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from bokeh.models import NumeralTickFormatter, Range1d
+
+from workbench.runs.follower import RunFollower
+from workbench.runs.series import ThinnedSeries
+from workbench.views.plots import BLUE, GREEN, GREY, ORANGE, PINK, RED, add_hover, empty_source, new_plot
+
+OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
+
+
+class CurvePlot:
+    def __init__(self, metric: str, title: str, unit: str, height: int) -> None:
+        self._metric, self._title = metric, title
+        self.plot = plot = new_plot(title, "steps", unit, height=height)
+        plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+        self._earlier = empty_source("xs", "ys", "colour", "run")
+        self._shown = empty_source("x", "y")
+        self._marks = empty_source("x", "value", "count", "run")
+        self.overlays = plot.multi_line("xs", "ys", source=self._earlier, color="colour", alpha=0.6)
+        self.line = plot.line("x", "y", source=self._shown, color=BLUE, line_width=2)
+        # Non-finite points have no height, so they are marked along the top.
+        plot.extra_y_ranges = {"marks": Range1d(0, 1)}
+        marks = plot.scatter(
+            "x", 0.94, source=self._marks, y_range_name="marks", marker="x", color=RED, size=11
+        )
+        marks.glyph.line_width = 2.5
+        plot.y_range.renderers = [self.overlays, self.line]
+        add_hover(plot, [self.line], step="@x{0,0}", value="@y")
+        add_hover(plot, [self.overlays], run="@run")
+        add_hover(plot, [marks], run="@run", step="@x{0,0}", value="@value", points="@count")
+
+    def display(self, run: RunFollower | None, earlier: Sequence[RunFollower], redo: bool) -> None:
+        """`redo` also redraws the earlier runs."""
+        x, y = self._points(run)
+        self._shown.data = {"x": x, "y": y}
+        if redo:
+            curves = [self._points(other) for other in earlier]
+            self._earlier.data = {
+                "xs": [x for x, _ in curves],
+                "ys": [y for _, y in curves],
+                "colour": list(OVERLAY_COLOURS[: len(earlier)]),
+                "run": [other.folder.name for other in earlier],
+            }
+        marks = [
+            (step, str(value), count, source.folder.name)
+            for source in filter(None, (run, *earlier))
+            for step, value, count in self._series(source).marks()
+        ]
+        self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
+        count = self._series(run).nonfinite
+        self.plot.title.text = self._title + (f" ({count:,} not finite)" if count else "")
+
+    def _series(self, run: RunFollower | None) -> ThinnedSeries:
+        return (run and run.series.get(self._metric)) or ThinnedSeries()
+
+    def _points(self, run: RunFollower | None) -> tuple[np.ndarray, np.ndarray]:
+        x, y = np.array(self._series(run).points(), dtype=np.float64).reshape(-1, 2).T
+        return x, y

@@ -1,0 +1,85 @@
+"""Controls made from a settings class."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import panel_material_ui as pmui
+import param
+
+from workbench.errors import SettingError
+from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
+from workbench.settings.base import Settings
+
+CONTROL: dict[str, Any] = {"size": "small", "sizing_mode": "stretch_width", "margin": (7, 4)}
+
+
+class SettingsForm:
+    """Calls `apply` with each valid change. An invalid one only gets a message."""
+
+    def __init__(self, settings: Settings, apply: Callable[[Settings], None]) -> None:
+        self._type, self._apply = type(settings), apply
+        self._filling = False
+        self.error: SettingError | None = None
+        self.widgets = {
+            name: _widget(field, getattr(settings, name))
+            for name, field in settings.fields().items()
+        }
+        for widget in self.widgets.values():
+            widget.param.watch(self._changed, "value")
+
+    def fill(self, values: Mapping[str, Any]) -> None:
+        """Changes several controls as one change."""
+        self._filling = True
+        try:
+            for name, value in values.items():
+                widget = self.widgets[name]
+                widget.value = _as_text(value) if isinstance(widget.value, str) else value
+        finally:
+            self._filling = False
+        self._changed()
+
+    def mark(self, setting: str | None, message: str) -> bool:
+        """Shows `message` under that control alone. False if it has no room for one."""
+        shown = False
+        for name, widget in self.widgets.items():
+            if "helper_text" in widget.param:
+                wrong = name == setting
+                text = message[:1].upper() + message[1:] if wrong else ""
+                if widget.helper_text != text:
+                    widget.param.update(error_state=wrong, helper_text=text)
+                shown |= wrong
+        return shown
+
+    def _changed(self, *_: object) -> None:
+        if self._filling:
+            return
+        try:
+            settings = self._type.from_values({n: w.value for n, w in self.widgets.items()})
+        except SettingError as error:
+            self.error = error
+        else:
+            self.error = None
+            self._apply(settings)
+
+
+def _widget(field: Any, value: Any) -> Any:
+    common = {"label": field.label, "description": field.doc, **CONTROL}
+    if isinstance(field, param.Selector):
+        return pmui.Select(value=value, options=field.get_range(), **common)
+    if isinstance(field, param.Boolean):
+        return pmui.Switch(value=value, **common)
+    if isinstance(field, param.String):
+        # One more than the limit, so that a long paste is refused, not silently cut.
+        return pmui.TextAreaInput(
+            value=value,
+            rows=6,
+            max_length=MAX_TABLE_CHARACTERS + 1,
+            sx={"& textarea": {"fontFamily": "monospace", "fontSize": 12}},
+            **common,
+        )
+    # Numbers are typed as text: a number input would silently clamp or drop a wrong one.
+    return pmui.TextInput(value=_as_text(value), **common)
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else str(value)

@@ -1,0 +1,132 @@
+"""What every live view has: a question, controls, a status line and a verdict."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.handle import JobHandle, Status
+from workbench.engine.pool import Engine
+from workbench.findings import Report
+from workbench.settings.base import Settings
+from workbench.views.form import SettingsForm
+from workbench.views.text import Text, Tone
+
+Verdict = tuple[Tone, str, str]
+
+_STATES = {
+    "starting": "Starting (a kernel's first build takes a moment)",
+    "waiting": "Waiting while a timing run has the machine",
+    "running": "Running",
+    "paused": "Paused",
+    "finished": "Finished",
+    "failed": "Stopped",
+}
+
+
+class JobView(pn.viewable.Viewer):
+    question: ClassVar[str]
+    settings_type: ClassVar[type[Settings]]
+    runs_unasked: ClassVar[bool] = True
+    """Cheap jobs run as soon as they are seen, and keep running through a change of settings."""
+
+    def __init__(self, engine: Engine, exclusive: bool = False) -> None:
+        super().__init__()
+        settings = self.settings_type()
+        self.job: JobHandle = engine.submit(settings, exclusive)
+        self.form = SettingsForm(settings, self.job.configure)
+        self.job.pauses_on_restart = not self.runs_unasked
+        self._drawn: object = None
+        self._status, self._device = Text("status"), Text("hint")
+        self._notice, self._verdict = Text("verdict"), Text("verdict")
+        self._buttons = {
+            "Run": _button("Run", "play_arrow", self.job.run, variant="contained"),
+            "Pause": _button("Pause", "pause", self.job.pause),
+            "Step": _button("Step", "skip_next", self.job.step),
+            "Reset": _button("Reset", "replay", self.job.reset),
+        }
+
+    def controls(self) -> list[Any]:
+        """The view's own, below the seed and the device."""
+        raise NotImplementedError
+
+    def figures(self) -> list[Any]:
+        raise NotImplementedError
+
+    def draw(self, snapshot: Any) -> None:
+        raise NotImplementedError
+
+    def verdict(self, snapshot: Any) -> Verdict:
+        return verdict_of(snapshot.report, snapshot.summary)
+
+    def progress(self, snapshot: Any) -> str:
+        return f"{snapshot.draws:,} draws per thread"
+
+    def refresh(self) -> None:
+        status = self.job.status
+        snapshot = status.snapshot
+        parts = [_STATES[status.state]]
+        if snapshot is not None:
+            if snapshot is not self._drawn:
+                self._drawn = snapshot
+                self.draw(snapshot)
+            parts += [self.progress(snapshot), snapshot.device]
+            self._device.show(snapshot.why_not_gpu and f"Not on a GPU: {_first(snapshot.why_not_gpu)}")
+        self._status.show(" · ".join(filter(None, parts)))
+        self._buttons["Run"].disabled = status.state == "running"
+        self._buttons["Pause"].disabled = status.state in ("paused", "finished", "failed")
+        self._show_trouble(status)
+
+    def _show_trouble(self, status: Status) -> None:
+        setting, message = None, ""
+        if error := self.form.error:
+            setting, message = error.setting, error.problem
+        elif status.problem:
+            setting, message = status.problem.setting, status.problem.message
+        beside_control = self.form.mark(setting, message)
+        if status.state == "failed":
+            self._verdict.show_verdict("fail", "Stopped.", f"{message}\nPress Run to try again.")
+        elif status.snapshot is None:
+            self._verdict.show_verdict("open", "Starting.", "The first figures follow shortly.")
+        else:
+            self._verdict.show_verdict(*self.verdict(status.snapshot))
+        if message and not beside_control and status.state != "failed":
+            self._notice.show_verdict("warn", "Not applied:", message)
+        elif status.notice:
+            self._notice.show_verdict("warn", "Notice:", status.notice)
+        else:
+            self._notice.show("")
+
+    def pair(self, *names: str) -> pn.Row:
+        return pn.Row(*(self.form.widgets[name] for name in names), sizing_mode="stretch_width")
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        side = [self.pair("seed", "device"), *self.controls(), self._device]
+        heading = pn.Column(Text("question", self.question), self._status, sizing_mode="stretch_width")
+        top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
+        main = [top, self._notice, self._verdict, *self.figures()]
+        return pn.Row(
+            pn.Column(*side, width=290, margin=(6, 8, 0, 0)),
+            pn.Column(*main, sizing_mode="stretch_width"),
+            sizing_mode="stretch_width",
+        )
+
+
+def verdict_of(report: Report, summary: str) -> Verdict:
+    if report.verdict == "fail":
+        finding = report.findings[0]
+        return "fail", f"Fail ({finding.code}).", f"{finding.message}\nFix: {finding.fix}"
+    if report.verdict == "pass":
+        return "pass", "Pass.", summary
+    return "open", "No fault so far.", f"{summary} More draws will narrow that."
+
+
+def _first(reason: str) -> str:
+    return f"{reason.split('. ')[0]}. The command `workbench doctor` says how to mend that."
+
+
+def _button(label: str, icon: str, act: Callable[[], None], variant: str = "outlined") -> Any:
+    return pmui.Button(
+        label=label, icon=icon, variant=variant, size="small", margin=(8, 4), on_click=lambda _: act()
+    )

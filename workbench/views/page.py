@@ -1,0 +1,90 @@
+"""Builds one browser tab's page."""
+
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+from panel.util import edit_readonly
+
+from workbench.engine.pool import shared_engine
+from workbench.views.assets import ASSETS
+from workbench.views.job_view import JobView
+from workbench.views.randomness import RandomnessView
+from workbench.views.sampler import SamplerView
+from workbench.views.timing import TimingView
+from workbench.views.training import TrainingView
+
+VIEWS: dict[str, type[JobView]] = {
+    "Sampler": SamplerView,
+    "Randomness": RandomnessView,
+    "Timing": TimingView,
+    "Training": TrainingView,
+}
+# Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
+POLL_MILLISECONDS = 100
+
+_THEME = {
+    "light": {"palette": {"primary": {"main": "#14639b"}}},
+    "dark": {"palette": {"primary": {"main": "#2f86c4"}}},
+}
+
+
+class Views:
+    """A view, and its job, exist from the moment that its tab is first opened."""
+
+    def __init__(self) -> None:
+        self._opened: dict[int, JobView] = {}
+        self._holders = [pn.Column(sizing_mode="stretch_width") for _ in VIEWS]
+        self.tabs = pmui.Tabs(*zip(VIEWS, self._holders, strict=True), sizing_mode="stretch_width")
+        self.tabs.param.watch(self.start, "active")
+        self._started: set[int] = set()
+        self.refresh()
+
+    def start(self, *_: object) -> None:
+        view = self._active()
+        if view.runs_unasked and self.tabs.active not in self._started:
+            self._started.add(self.tabs.active)
+            view.job.run()
+
+    def refresh(self) -> None:
+        with pn.io.hold():
+            self._active().refresh()
+
+    def close(self) -> None:
+        for view in self._opened.values():
+            view.job.close()
+
+    def _active(self) -> JobView:
+        index = self.tabs.active
+        if index not in self._opened:
+            self._opened[index] = list(VIEWS.values())[index](shared_engine())
+            self._opened[index].refresh()
+            self._holders[index].objects = [self._opened[index]]
+        return self._opened[index]
+
+
+def build_page() -> Any:
+    shared_engine()
+    views = Views()
+    logo = str(ASSETS / "logo.svg")
+    page = pmui.Page(
+        title="RL workbench",
+        logo=logo,
+        favicon=logo,
+        main=[views.tabs],
+        theme_config=_THEME,
+        busy_indicator=None,
+    )
+    # Panel's busy flag is global: left linked, one tab's click would redraw every other tab.
+    with edit_readonly(page):
+        page.busy = False
+    if document := pn.state.curdoc:
+
+        def go_live() -> None:
+            views.start()
+            # Not pn.state.add_periodic_callback, which toggles that flag on every call.
+            document.add_periodic_callback(views.refresh, POLL_MILLISECONDS)
+
+        pn.state.onload(go_live)
+        document.on_session_destroyed(lambda _: views.close())
+    return page

@@ -1,0 +1,100 @@
+"""The look that all plots share. Colours are Okabe and Ito's, which are safe for colour blindness."""
+
+from typing import Any
+
+import numpy as np
+import panel as pn
+from bokeh.models import ColorBar, ColumnDataSource, HoverTool, Legend, Range1d
+from bokeh.plotting import figure
+
+from workbench.settings.snapshots import Array, PooledMap
+
+BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
+SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
+
+
+def new_plot(title: str, x: str, y: str, height: int = 235, **options: Any) -> Any:
+    plot = figure(
+        title=title,
+        name=title,
+        x_axis_label=x,
+        y_axis_label=y,
+        height=height,
+        sizing_mode="stretch_width",
+        tools="",
+        toolbar_location=None,
+        **options,
+    )
+    plot.title.text_font_size = "13px"
+    for axis in plot.axis:
+        axis.update(axis_label_text_font_style="normal", axis_label_text_font_size="12px")
+        axis.update(major_label_text_font_size="11px", minor_tick_line_color=None)
+    plot.grid.grid_line_alpha = 0.4
+    return plot
+
+
+def add_legend(plot: Any, items: dict[str, Any], columns: int | None = None) -> None:
+    """Above the data, where it hides nothing."""
+    legend = Legend(
+        items=[(label, [renderer]) for label, renderer in items.items()],
+        ncols=columns or len(items),
+        location="top_left",
+        label_text_font_size="11px",
+        border_line_color=None,
+        background_fill_alpha=0,
+        glyph_height=12,
+        label_height=12,
+        padding=0,
+        margin=2,
+        spacing=4 if columns else 10,
+    )
+    plot.add_layout(legend, "above")
+
+
+def add_hover(plot: Any, renderers: list[Any], **fields: str) -> None:
+    tips = [(name.replace("_", " "), field) for name, field in fields.items()]
+    plot.add_tools(HoverTool(renderers=renderers, tooltips=tips))
+
+
+def whole_ticks(*axes: Any) -> None:
+    for axis in axes:
+        axis.ticker.min_interval = 1
+
+
+def empty_source(*columns: str) -> ColumnDataSource:
+    return ColumnDataSource({column: [] for column in columns})
+
+
+def plot_row(*plots: Any) -> pn.Row:
+    panes = (pn.pane.Bokeh(plot, sizing_mode="stretch_width", margin=(2, 6)) for plot in plots)
+    return pn.Row(*panes, sizing_mode="stretch_width")
+
+
+class HeatMap:
+    """A matrix with row 0 on top, and whole numbers at the middle of the cells."""
+
+    def __init__(self, title: str, x: str, y: str, colours: Any, scale: str, **options: Any) -> None:
+        self.plot = new_plot(title, x, y, x_range=Range1d(0, 1), y_range=Range1d(1, 0), **options)
+        self.plot.grid.visible = False
+        whole_ticks(self.plot.xaxis, self.plot.yaxis)
+        self._source = empty_source("image", "width", "height")
+        image = self.plot.image(
+            "image", x=-0.5, y=-0.5, dw="width", dh="height", source=self._source, color_mapper=colours
+        )
+        self.bar = ColorBar(
+            color_mapper=colours, title=scale, width=10, padding=4, title_text_font_style="normal"
+        )
+        self.bar.update(title_text_font_size="11px", background_fill_alpha=0)
+        self.plot.add_layout(self.bar, "right")
+        add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}", scale: "@image"})
+
+    def display(self, values: Array, shape: tuple[int, int], block: tuple[int, int] = (1, 1)) -> None:
+        height, width = np.multiply(values.shape, block).tolist()
+        frame = {"image": [values], "width": [width], "height": [height]}
+        self._source.data = frame if values.size else {column: [] for column in frame}
+        self.plot.x_range.update(start=-0.5, end=shape[1] - 0.5)
+        self.plot.y_range.update(start=shape[0] - 0.5, end=-0.5)
+
+    def display_pooled(self, pooled: PooledMap) -> None:
+        # An infinity would be drawn as a gap. It stays the strongest colour instead.
+        self.display(np.clip(pooled.values, -1e6, 1e6), pooled.shape, pooled.block)

@@ -1,0 +1,138 @@
+"""The Randomness view."""
+
+from typing import Any
+
+import numpy as np
+from bokeh.models import LinearColorMapper
+from bokeh.palettes import Cividis256, interp_palette, linear_palette
+
+from workbench.engine.pool import Engine
+from workbench.settings.sampling import RandomnessSettings
+from workbench.settings.snapshots import Array, RandomnessSnapshot
+from workbench.views.job_view import JobView
+from workbench.views.plots import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    RED,
+    HeatMap,
+    add_hover,
+    add_legend,
+    empty_source,
+    new_plot,
+    plot_row,
+    whole_ticks,
+)
+from workbench.views.text import Text
+
+
+class RandomnessView(JobView):
+    question = "Does each thread have a random stream of its own?"
+    settings_type = RandomnessSettings
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._action_colours = LinearColorMapper(Cividis256)
+        self._raster = HeatMap("Latest actions", "draw", "thread", self._action_colours, "action")
+        self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
+        self._signs = LinearColorMapper(interp_palette([BLUE, "#f4f4f4", RED], 65), low=-1, high=1)
+        self._pairs = HeatMap("Correlation between threads", "other thread", "thread", self._signs, "r")
+        self._lags = BandPlot("Autocorrelation by lag", "lag (draws)", "r", "worst thread", "mean")
+        self._means = BandPlot("Mean of each thread", "thread", "mean action", "measured")
+        self._uniformity = BandPlot(
+            "Uniformity of each thread", "thread", "share of the band", "worst action"
+        )
+        self._spread = SpreadPlot()
+
+    def controls(self) -> list[Any]:
+        return [
+            self.form.widgets["sampler"],
+            self.pair("envs", "agents"),
+            self.form.widgets["actions"],
+            Text(
+                "hint",
+                "Threads are numbered environment × agents + agent. Choose the broken sampler: "
+                "its means, uniformity and spread stay perfect, and only the raster and the "
+                "correlations give it away.",
+            ),
+        ]
+
+    def figures(self) -> list[Any]:
+        return [
+            plot_row(self._raster.plot, self._pairs.plot, self._lags.plot),
+            plot_row(self._means.plot, self._uniformity.plot, self._spread.plot),
+        ]
+
+    def draw(self, snapshot: RandomnessSnapshot) -> None:
+        envs, agents, actions = snapshot.shape
+        shown, draws = snapshot.raster.shape
+        self._action_colours.update(
+            palette=linear_palette(Cividis256, actions), low=-0.5, high=actions - 0.5
+        )
+        self._raster.display(snapshot.raster, (shown, max(draws, 1)))
+        cut = f" (first {shown} threads)" if shown < envs * agents else ""
+        self._raster.plot.title.text = "Latest actions" + cut
+        bound = min(snapshot.correlation_bound, 1)
+        self._signs.update(low=-bound, high=bound)
+        self._pairs.bar.title = "r; the ends are chance's limit"
+        self._pairs.display_pooled(snapshot.correlations)
+
+        bound = min(snapshot.lag_bound, 1)
+        self._lags.display(1, (-bound, bound), snapshot.lag_extremes, snapshot.lag_means)
+        middle = (actions - 1) / 2
+        bound = min(snapshot.mean_bound, middle)
+        self._means.display(0, (middle - bound, middle + bound), snapshot.means)
+        self._uniformity.display(0, (0, 1), snapshot.uniformity)
+        self._spread.display(snapshot)
+
+
+class BandPlot:
+    """Dots over the band that chance allows, and optionally a line."""
+
+    def __init__(self, title: str, x: str, y: str, dots: str, line: str | None = None) -> None:
+        self.plot = plot = new_plot(title, x, y)
+        self._band = empty_source("left", "right", "bottom", "top")
+        self._values = empty_source("x", "y", "line")
+        band = plot.quad("left", "right", "top", "bottom", source=self._band, color=GREY, alpha=0.25)
+        items = {dots: plot.scatter("x", "y", source=self._values, color=BLUE, size=5)}
+        if line:
+            items[line] = plot.line("x", "line", source=self._values, color=ORANGE, line_width=2)
+        add_legend(plot, {**items, "chance": band})
+        add_hover(plot, [items[dots]], **{x: "@x", y: "@y"})
+        whole_ticks(plot.xaxis)
+
+    def display(
+        self, first: int, band: tuple[float, float], dots: Array, line: Array | None = None
+    ) -> None:
+        x = first + np.arange(len(dots), dtype=np.int32)
+        self._band.data = {
+            "left": [first - 0.5],
+            "right": [x[-1] + 0.5],
+            "bottom": [band[0]],
+            "top": [band[1]],
+        }
+        y = dots.astype(np.float32)
+        self._values.data = {"x": x, "y": y, "line": y if line is None else line}
+
+
+class SpreadPlot:
+    def __init__(self) -> None:
+        self.plot = plot = new_plot(
+            "Spread across agents", "draws per thread", "standard deviation", x_axis_type="log"
+        )
+        self._source = empty_source("draws", "measured", "NumPy", "theory")
+        looks = {"measured": (BLUE, "solid"), "NumPy": (GREEN, "dotted"), "theory": (ORANGE, "dashed")}
+        lines = {
+            name: plot.line("draws", name, source=self._source, color=colour, line_dash=dash, width=2)
+            for name, (colour, dash) in looks.items()
+        }
+        add_legend(plot, lines)
+
+    def display(self, snapshot: RandomnessSnapshot) -> None:
+        self._source.data = {
+            "draws": snapshot.spread_draws,
+            "measured": snapshot.spreads,
+            "NumPy": snapshot.numpy_spreads,
+            "theory": np.full(len(snapshot.spreads), snapshot.expected_spread),
+        }

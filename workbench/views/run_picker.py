@@ -1,0 +1,81 @@
+"""Choosing which run folders the Training view follows."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import panel_material_ui as pmui
+
+from workbench.errors import InputError
+from workbench.runs.folder import list_runs, runs_folder
+from workbench.runs.follower import RunFollower
+from workbench.views.curves import OVERLAY_COLOURS
+from workbench.views.form import CONTROL
+
+LISTED_RUNS = 200
+DEFAULT_OVERLAYS = 2
+_LIST_SECONDS = 1.0
+_AUTOMATIC = "This tab's run, or else the newest"
+
+
+class RunPicker:
+    def __init__(self) -> None:
+        self._root = runs_folder()
+        self._select = pmui.Select(label="Show run", options=[_AUTOMATIC], **CONTROL)
+        self._overlay = pmui.MultiChoice(
+            label="Overlay earlier runs", max_items=len(OVERLAY_COLOURS), **CONTROL
+        )
+        self.controls = [self._select, self._overlay]
+        self._names: list[str] = []
+        self._listed_at = -_LIST_SECONDS
+        self._suggested: list[str] | None = []
+        self._own: Path | None = None
+        self._followers: dict[str, RunFollower] = {}
+        self.shown: RunFollower | None = None
+        self.earlier: list[RunFollower] = []
+        self.problem = ""
+
+    def poll(self, own: Path | None) -> tuple[bool, bool]:
+        """`own` is this tab's run. Says whether the shown run, and the earlier ones, changed."""
+        if own != self._own or time.monotonic() - self._listed_at >= _LIST_SECONDS:
+            self._list(own)
+        name: Any = self._select.value
+        if name not in self._names:
+            name = own.name if own else next(iter(self._names), None)
+        self._suggest_overlays(name)
+        others = [other for other in self._overlay.value if other != name][: len(OVERLAY_COLOURS)]
+        self._follow([n for n in (name, *others) if n in self._names])
+
+        before = self.shown, self.earlier
+        self.shown = self._followers.get(name)
+        self.earlier = [self._followers[other] for other in others if other in self._followers]
+        shown_grew = bool(self.shown and self.shown.poll())
+        earlier_grew = [run.poll() for run in self.earlier]
+        return shown_grew or self.shown is not before[0], any(earlier_grew) or self.earlier != before[1]
+
+    def _list(self, own: Path | None) -> None:
+        if own and own != self._own:
+            self._select.value = _AUTOMATIC
+        self._listed_at, self._own = time.monotonic(), own
+        names = [run.name for run in list_runs(self._root)[:LISTED_RUNS]]
+        if names != self._names:
+            self._names = names
+            self._select.options = [_AUTOMATIC, *names]
+            self._overlay.options = names
+
+    def _suggest_overlays(self, shown: str | None) -> None:
+        """Until the viewer makes a choice of their own."""
+        if self._suggested is None or set(self._overlay.value) != {*self._suggested} & {*self._names}:
+            self._suggested = None
+            return
+        self._suggested = [name for name in self._names if name != shown][:DEFAULT_OVERLAYS]
+        self._overlay.value = list(self._suggested)
+
+    def _follow(self, names: list[str]) -> None:
+        followers, self.problem = {}, ""
+        for name in names:
+            try:
+                followers[name] = self._followers.get(name) or RunFollower(self._root / name)
+            except InputError as error:
+                self.problem = str(error)
+        self._followers = followers

@@ -1,0 +1,203 @@
+"""The Sampler view."""
+
+from typing import Any
+
+import numpy as np
+import panel as pn
+import panel_material_ui as pmui
+from bokeh.events import Tap
+from bokeh.models import LinearColorMapper
+from bokeh.palettes import interp_palette
+
+from workbench.engine.pool import Engine
+from workbench.settings.sampling import TARGET_PRESETS, SamplerSettings
+from workbench.settings.snapshots import Bars, PooledMap, SamplerSnapshot
+from workbench.views.form import CONTROL
+from workbench.views.job_view import JobView
+from workbench.views.plots import (
+    BLUE,
+    GREY,
+    ORANGE,
+    RED,
+    HeatMap,
+    add_hover,
+    add_legend,
+    empty_source,
+    new_plot,
+    plot_row,
+    whole_ticks,
+)
+from workbench.views.text import Text
+
+_OWN_TABLE = "Your own"
+
+
+class SamplerView(JobView):
+    question = "Does each thread draw its actions as often as its target says?"
+    settings_type = SamplerSettings
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._frequencies, self._errors = FrequencyPlots(), ErrorPlot()
+        self._preset = pmui.Select(
+            label="Preset",
+            options=[*TARGET_PRESETS, _OWN_TABLE],
+            disabled_options=[_OWN_TABLE],
+            **CONTROL,
+        )
+        self._preset.param.watch(self._use_preset, "value")
+        self.form.widgets["table"].param.watch(self._table_edited, "value")
+        self._focus = [
+            pmui.IntInput(label=label, value=0, start=0, **CONTROL)
+            for label in ("Show environment", "Show agent")
+        ]
+        for widget in self._focus:
+            widget.param.watch(self._look, "value")
+
+        colours = LinearColorMapper(
+            interp_palette(["#eef4f9", "#0b4f80"], 64), low=0, high=1, high_color=RED
+        )
+        self._map = HeatMap(
+            "Worst deviation of each thread (click one)",
+            "agent",
+            "environment",
+            colours,
+            "share of the band",
+        )
+        self._map.plot.on_event(Tap, self._drill_in)
+        self._outline = empty_source("x", "y", "width", "height")
+        self._map.plot.rect(
+            "x", "y", "width", "height", source=self._outline, fill_alpha=0, color=ORANGE, line_width=3
+        )
+        self._deviations: PooledMap | None = None
+
+    def controls(self) -> list[Any]:
+        return [
+            self.form.widgets["sampler"],
+            self._preset,
+            self.form.widgets["table"],
+            self.pair("envs", "agents"),
+            pn.Row(*self._focus, sizing_mode="stretch_width"),
+            Text(
+                "hint",
+                "The band holds for all threads and all moments at once: a correct sampler "
+                "ever leaves it in at most one run of a thousand.",
+            ),
+        ]
+
+    def figures(self) -> list[Any]:
+        return [plot_row(*self._frequencies.plots), plot_row(self._map.plot, self._errors.plot)]
+
+    def draw(self, snapshot: SamplerSnapshot) -> None:
+        self._frequencies.display(snapshot.bars, snapshot.focus)
+        self._errors.display(snapshot)
+        self._deviations = pooled = snapshot.deviations
+        self._map.display_pooled(pooled)
+        (env, agent), (tall, wide) = snapshot.focus, pooled.block
+        x, y = (agent // wide + 0.5) * wide - 0.5, (env // tall + 0.5) * tall - 0.5
+        self._outline.data = {"x": [x], "y": [y], "width": [wide], "height": [tall]}
+        for widget, size in zip(self._focus, snapshot.shape, strict=False):
+            if widget.end != size - 1:
+                widget.param.update(value=min(widget.value or 0, size - 1), end=size - 1)
+
+    def _use_preset(self, event: Any) -> None:
+        if event.new in TARGET_PRESETS:
+            self.form.fill(TARGET_PRESETS[event.new])
+
+    def _table_edited(self, event: Any) -> None:
+        preset = TARGET_PRESETS.get(self._preset.value)
+        if preset and event.new != preset["table"]:
+            self._preset.value = _OWN_TABLE
+            # A preset's repetition must not cut or stretch a pasted table.
+            sizes = [name for name in ("envs", "agents") if preset[name]]
+            self.form.fill({n: None for n in sizes if self.form.widgets[n].value == str(preset[n])})
+
+    def _look(self, *_: object) -> None:
+        env, agent = (max(0, widget.value or 0) for widget in self._focus)
+        self.job.look_at((env, agent))
+
+    def _drill_in(self, tap: Any) -> None:
+        """Where a cell covers several threads, goes to the worst of them."""
+        pooled = self._deviations
+        if pooled is None or tap.x is None or tap.y is None:
+            return
+        env, agent = round(tap.y), round(tap.x)
+        if 0 <= env < pooled.shape[0] and 0 <= agent < pooled.shape[1]:
+            cell = (env // pooled.block[0], agent // pooled.block[1])
+            self._focus[0].value = int(pooled.rows[cell])
+            self._focus[1].value = int(pooled.columns[cell])
+
+
+class FrequencyPlots:
+    """One thread's bars, and their differences, where the band stays visible as it narrows."""
+
+    def __init__(self) -> None:
+        self._source = source = empty_source(*_bar_columns(Bars(1, *np.zeros((5, 0)))))
+        self._bars = bars = new_plot("Sampled beside target", "action", "probability")
+        bars.y_range.start = 0
+        seen = bars.quad(left="left", right="x", top="seen", bottom=0, source=source, color=BLUE)
+        target = bars.quad(left="x", right="right", top="target", bottom=0, source=source, color=ORANGE)
+        close = new_plot("The difference, magnified", "action", "sampled − target")
+        shade = {"left": "left", "right": "right", "source": source, "color": GREY, "alpha": 0.35}
+        band = bars.quad(bottom="low", top="high", **shade)
+        close_band = close.quad(bottom="below", top="above", **shade)
+        dots = close.scatter("x", "difference", source=source, color="colour", marker="marker", size=9)
+        add_legend(bars, {"sampled": seen, "target": target, "chance allows": band})
+        add_legend(close, {"sampled − target": dots, "chance allows": close_band})
+        tips = {"action": "@x", "count": "@count{0,0}", "sampled": "@seen", "target": "@target"}
+        add_hover(bars, [seen, target], **tips)
+        add_hover(close, [dots], **tips)
+        whole_ticks(bars.xaxis, close.xaxis)
+        self.plots = (bars, close)
+
+    def display(self, bars: Bars, focus: tuple[int, int]) -> None:
+        self._source.data = _bar_columns(bars)
+        self._bars.title.text = "Sampled beside target: environment {}, agent {}".format(*focus)
+        grouped = f" ({bars.actions_per_bar} to a bar)" if bars.actions_per_bar > 1 else ""
+        for plot in self.plots:
+            plot.xaxis.axis_label = "action" + grouped
+
+
+def _bar_columns(bars: Bars) -> dict[str, Any]:
+    step = bars.actions_per_bar
+    x = np.arange(len(bars.seen)) * step + (step - 1) / 2
+    drawn = bars.counts.any()
+    outside = drawn & ((bars.seen < bars.low) | (bars.seen > bars.high))
+    return {
+        "x": x,
+        "left": x - 0.36 * step,
+        "right": x + 0.36 * step,
+        "count": bars.counts.astype(np.float64),
+        "seen": bars.seen,
+        "target": bars.target,
+        "low": bars.low,
+        "high": bars.high,
+        "difference": (bars.seen - bars.target) * drawn,
+        "below": bars.low - bars.target,
+        "above": bars.high - bars.target,
+        "colour": np.where(outside, RED, BLUE).tolist(),
+        "marker": np.where(outside, "triangle", "circle").tolist(),
+    }
+
+
+class ErrorPlot:
+    def __init__(self) -> None:
+        self._source = empty_source("draws", "error", "expected")
+        self.plot = plot = new_plot(
+            "Error against number of draws",
+            "draws per thread",
+            "RMS error, all threads",
+            x_axis_type="log",
+            y_axis_type="log",
+        )
+        line = {"source": self._source, "line_width": 2}
+        expected = plot.line("draws", "expected", color=ORANGE, line_dash="dashed", **line)
+        measured = plot.line("draws", "error", color=BLUE, **line)
+        add_legend(plot, {"measured": measured, "expected, 1/√n": expected})
+
+    def display(self, snapshot: SamplerSnapshot) -> None:
+        draws = snapshot.error_draws
+        curves = {"error": snapshot.errors, "expected": snapshot.error_at_one_draw / np.sqrt(draws)}
+        # A log axis has no place for an error of exactly 0.
+        positive = {name: np.where(y > 0, y, np.nan) for name, y in curves.items()}
+        self._source.data = {"draws": draws, **positive}

@@ -1,0 +1,43 @@
+"""The one way that text reaches the page. Whatever it holds, it stays text."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any, Literal
+
+import panel as pn
+
+from workbench.views.assets import ASSETS
+
+Tone = Literal["pass", "fail", "warn", "open"]
+
+_STYLE = (ASSETS / "text.css").read_text(encoding="utf-8")
+
+
+class Text(pn.viewable.Viewer):
+    def __init__(self, style: str, text: str = "", **layout: Any) -> None:
+        super().__init__()
+        self._style = style
+        layout = {"sizing_mode": "stretch_width", "margin": (2, 8), **layout}
+        self._pane = pn.pane.HTML(stylesheets=[_STYLE], disable_math=True, **layout)
+        self.show(text)
+
+    def show(self, text: str) -> None:
+        self._set(text and f'<div class="{self._style}">{escape(text)}</div>')
+
+    def show_verdict(self, tone: Tone, headline: str, detail: str) -> None:
+        words = f"<b>{escape(headline)}</b> {escape(detail)}"
+        self._set(f'<div class="{self._style} {tone}">{words}</div>')
+
+    def show_table(self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        body = "".join(line("td", row) for row in rows)
+        top = f'<table class="{self._style}"><caption>{escape(title)}</caption>'
+        self._set(body and f"{top}{line('th', headings)}{body}</table>")
+
+    def _set(self, html: str) -> None:
+        self._pane.param.update(object=html, visible=bool(html))
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return self._pane

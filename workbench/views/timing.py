@@ -1,0 +1,161 @@
+"""The Timing view."""
+
+from typing import Any
+
+import panel_material_ui as pmui
+
+from workbench.engine.pool import Engine
+from workbench.settings.snapshots import CaseResult, TimingSnapshot, duration
+from workbench.settings.timing import (
+    BY_ACTIONS,
+    BY_COPIES,
+    BY_THREADS,
+    CARTPOLE_CONTENDERS,
+    SAMPLER_CONTENDERS,
+    TimingSettings,
+)
+from workbench.views.job_view import JobView, Verdict
+from workbench.views.plots import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    RED,
+    add_hover,
+    add_legend,
+    empty_source,
+    new_plot,
+    plot_row,
+)
+from workbench.views.text import Text
+from workbench.views.visitors import is_local
+
+_LOOKS = (
+    (BLUE, "circle"),
+    (ORANGE, "square"),
+    (RED, "diamond"),
+    (PINK, "triangle"),
+    (GREEN, "inverted_triangle"),
+    (GREY, "star"),
+)
+
+
+class TimingView(JobView):
+    question = "How fast are our kernels, beside what you would otherwise use?"
+    settings_type = TimingSettings
+    runs_unasked = False
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine, exclusive=is_local())
+        self._sweeps = [
+            SweepPlot("Sampling, 4 actions", BY_THREADS, SAMPLER_CONTENDERS),
+            SweepPlot("Sampling, 10,000 threads", BY_ACTIONS, SAMPLER_CONTENDERS),
+            SweepPlot("CartPole step", BY_COPIES, CARTPOLE_CONTENDERS),
+        ]
+        self._bar = pmui.LinearProgress(value=0, sizing_mode="stretch_width", margin=(4, 8))
+        self._comparisons, self._details = Text("comparisons"), Text("details")
+        self._results: tuple[CaseResult, ...] | None = None
+
+    def controls(self) -> list[Any]:
+        return [
+            self.pair("threads", "rounds"),
+            self.pair("max_elements", "ppo_seeds"),
+            self.pair("samplers", "cartpole"),
+            Text(
+                "hint",
+                "Contenders take turns. Dots are medians and whiskers quartiles. The first call, "
+                "which compiles or loads, and a warm-up are not counted.",
+            ),
+        ]
+
+    def figures(self) -> list[Any]:
+        plots = plot_row(*(sweep.plot for sweep in self._sweeps))
+        return [self._bar, plots, self._comparisons, self._details]
+
+    def progress(self, snapshot: TimingSnapshot) -> str:
+        return f"{snapshot.summary} · {snapshot.threads} CPU threads"
+
+    def verdict(self, snapshot: TimingSnapshot) -> Verdict:
+        if self.job.exclusive:
+            conditions = "All other jobs pause while this one runs."
+        else:
+            conditions = "Contended: other jobs keep running, because you are not on this machine."
+        if not snapshot.results:
+            waiting = self.job.status.state == "paused"
+            return "open", "Press Run to time." if waiting else "Timing.", conditions
+        report = snapshot.report
+        notes = [*(finding.message for finding in report.findings), *report.not_checked.values()]
+        ratios = [comparison.ratio for comparison in snapshot.comparisons] or [1.0]
+        headline = f"Ours runs at {min(ratios):.1f}× to {max(ratios):.1f}× its rival's speed."
+        clean = self.job.exclusive and not notes
+        tone = "warn" if not clean else "pass" if report.conclusive else "open"
+        return tone, headline if snapshot.comparisons else "Timed.", " ".join([conditions, *notes])
+
+    def draw(self, snapshot: TimingSnapshot) -> None:
+        if snapshot.results == self._results:
+            return
+        self._results = snapshot.results
+        self._bar.value = round(100 * snapshot.progress)
+        for sweep in self._sweeps:
+            sweep.display(snapshot.results)
+        label = snapshot.device + ("" if self.job.exclusive else ", contended")
+        self._comparisons.show_table(
+            f"Speed-ups on {label}",
+            ("Work", "Ours", "Against", "Theirs", "Speed-up", "Goal"),
+            (
+                (
+                    row.work,
+                    duration(row.ours.median),
+                    row.rival,
+                    duration(row.theirs.median),
+                    f"{row.ratio:.1f}×",
+                    row.outcome,
+                )
+                for row in snapshot.comparisons
+            ),
+        )
+        self._details.show_table(
+            "Every timing",
+            ("Work", "Contender", "On", "Median", "Quartiles", "First call"),
+            (
+                (
+                    result.work,
+                    timing.contender,
+                    timing.device,
+                    duration(timing.median),
+                    timing.quartiles,
+                    duration(timing.first_call),
+                )
+                for result in snapshot.results
+                for timing in result.timings
+            ),
+        )
+
+
+class SweepPlot:
+    def __init__(self, title: str, axis: str, contenders: tuple[str, ...]) -> None:
+        self._axis = axis
+        self.plot = plot = new_plot(
+            title, axis, "µs per call", height=310, x_axis_type="log", y_axis_type="log"
+        )
+        self._sources = {name: empty_source("x", "median", "low", "high", "on") for name in contenders}
+        dots = {}
+        for (name, source), (colour, marker) in zip(self._sources.items(), _LOOKS, strict=False):
+            plot.line("x", "median", source=source, color=colour, line_width=1.5)
+            plot.segment("x", "low", "x", "high", source=source, color=colour, line_width=3)
+            dots[name] = plot.scatter(
+                "x", "median", source=source, color=colour, marker=marker, size=7, name=name
+            )
+        add_legend(plot, dots, columns=2)
+        add_hover(plot, list(dots.values()), contender="$name", on="@on", median="@median{0,0.0} µs")
+
+    def display(self, results: tuple[CaseResult, ...]) -> None:
+        swept = sorted((r for r in results if self._axis in r.sweeps), key=lambda r: r.sweeps[self._axis])
+        for name, source in self._sources.items():
+            timings = [t for result in swept for t in result.timings if t.contender == name]
+            source.data = {
+                "x": [result.sweeps[self._axis] for result in swept],
+                "on": [timing.device for timing in timings],
+                **{key: [1e6 * getattr(t, key) for t in timings] for key in ("median", "low", "high")},
+            }

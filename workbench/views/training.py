@@ -1,0 +1,130 @@
+"""The Training view. Its curves come from run folders, whoever writes them."""
+
+import time
+from typing import Any
+
+import panel as pn
+from bokeh.models import LegendItem
+
+from workbench.engine.pool import Engine
+from workbench.runs.follower import RunFollower
+from workbench.settings.snapshots import TrainingSnapshot
+from workbench.settings.training import SOLVED_RETURN, TrainSettings
+from workbench.views.curves import CurvePlot
+from workbench.views.episode import CartPoleAnimation
+from workbench.views.job_view import JobView, Verdict
+from workbench.views.plots import add_legend, plot_row
+from workbench.views.run_picker import RunPicker
+
+_POLL_SECONDS = 0.18
+_IDLE_SECONDS = 15
+_SMALL_CURVES = (
+    ("policy_loss", "Policy loss", "clipped objective"),
+    ("value_loss", "Value loss", "squared error"),
+    ("entropy", "Entropy", "nats"),
+    ("kl", "KL to the old policy", "nats"),
+    ("clip_fraction", "Clip fraction", "share of samples"),
+    ("explained_variance", "Explained variance", "1 is perfect"),
+    ("grad_norm", "Gradient norm", "before clipping"),
+    ("steps_per_second", "Speed", "steps per second"),
+)
+_SETTING_ROWS = (
+    ("total_steps", "learning_rate"),
+    ("num_envs", "rollout_steps"),
+    ("epochs", "minibatches"),
+    ("gamma", "gae_lambda"),
+    ("clip", "entropy_coef"),
+    ("value_coef", "max_grad_norm"),
+    ("reward_scale", "hidden"),
+    ("eval_episodes", "threads"),
+    ("anneal",),
+)
+
+
+class TrainingView(JobView):
+    question = "Is the agent learning to balance the pole?"
+    settings_type = TrainSettings
+    runs_unasked = False
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._runs = RunPicker()
+        self._return = CurvePlot("return", "Return", "mean of last 100 episodes", height=215)
+        add_legend(self._return.plot, {"": self._return.line}, columns=2)
+        self._curves = [CurvePlot(*curve, height=160) for curve in _SMALL_CURVES]
+        self._animation = CartPoleAnimation(width=300, margin=(16, 8, 0, 8))
+        self._episode: object = None
+        self._polled_at = 0.0
+
+    def controls(self) -> list[Any]:
+        return [*(self.pair(*names) for names in _SETTING_ROWS), *self._runs.controls]
+
+    def figures(self) -> list[Any]:
+        plots = [curve.plot for curve in self._curves]
+        top = pn.Row(plot_row(self._return.plot), self._animation, sizing_mode="stretch_width")
+        return [top, plot_row(*plots[:4]), plot_row(*plots[4:])]
+
+    def progress(self, snapshot: TrainingSnapshot) -> str:
+        return snapshot.summary
+
+    def draw(self, snapshot: TrainingSnapshot) -> None:
+        """The snapshot only names the folder, which `refresh` follows."""
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._polled_at >= _POLL_SECONDS:
+            self._polled_at = time.monotonic()
+            self._follow_runs()
+        super().refresh()
+
+    def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
+        run = self._runs.shown
+        if run is None and self._runs.problem:
+            return "warn", "That run cannot be shown.", self._runs.problem
+        if run is None:
+            return "open", "Press Run to train.", "Runs started in a terminal appear here too."
+        tone, headline, detail = _describe(run)
+        source = f"Run {run.folder.name}, on {run.manifest.get('device')}."
+        if run.damaged_lines:
+            source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
+        return tone, headline, f"{detail}\n{source} {self._runs.problem}"
+
+    def _follow_runs(self) -> None:
+        own = getattr(self.job.status.snapshot, "run", None)
+        shown_changed, earlier_changed = self._runs.poll(own)
+        run, earlier = self._runs.shown, self._runs.earlier
+        if shown_changed or earlier_changed:
+            for curve in (self._return, *self._curves):
+                curve.display(run, earlier, redo=earlier_changed)
+            self._name_curves(run, earlier)
+        episode = run.episode if run else None
+        if episode is not self._episode:
+            self._episode = episode
+            self._animation.display(episode or {})
+
+    def _name_curves(self, run: RunFollower | None, earlier: list[RunFollower]) -> None:
+        legend = self._return.plot.legend[0]
+        names = [run.folder.name if run else "", *(other.folder.name for other in earlier)]
+        if names != [item.name for item in legend.items]:
+            drawn_by = [(self._return.line, None), *((self._return.overlays, i) for i in range(9))]
+            legend.items = [
+                LegendItem(label={"value": name}, name=name, renderers=[renderer], index=index)
+                for name, (renderer, index) in zip(names, drawn_by, strict=False)
+            ]
+
+
+def _describe(run: RunFollower) -> Verdict:
+    status = run.status
+    if run.findings and status.get("state") == "failed":
+        finding = run.findings[-1]
+        return "fail", f"Fail ({finding.get('code')}).", f"{finding.get('message')} {finding.get('fix')}"
+    before, after = status.get("initial_return"), status.get("final_return")
+    if isinstance(before, int | float) and isinstance(after, int | float):
+        solved = after >= SOLVED_RETURN
+        detail = f"Fresh episodes returned {before:.0f} before training and {after:.0f} after."
+        goal = f" The goal is {SOLVED_RETURN}."
+        return ("pass", "Solved.", detail + goal) if solved else ("warn", "Not solved.", detail + goal)
+    last = run.series["return"].last if "return" in run.series else None
+    detail = f"Return {last[1]:.0f} at step {last[0]:,.0f}." if last else "No episode has ended yet."
+    if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
+        return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
+    return "open", "Learning.", detail
