@@ -80,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, help="PyCUDA's .tar.gz, for an offline build")
     parser.add_argument("--if-toolkit", action="store_true", help="do nothing without a toolkit")
+    parser.add_argument("--install", action="store_true", help="also install the wheel")
     options = parser.parse_args()
 
     toolkit = find_toolkit()
@@ -100,7 +101,11 @@ def main() -> None:
             wheel = build(source, toolkit or download_headers(work), optimise, work)
             shutil.copy(wheel, cache / "partial")
             (cache / "partial").replace(cache / wheel.name)
-    print(next(cache.glob("*.whl")))
+    wheel = next(cache.glob("*.whl"))
+    if options.install:
+        pins = Path(__file__).resolve().parents[1] / "constraints.txt"
+        run([*PIP, "install", "--constraint", str(pins), str(wheel)], cache)
+    print(wheel)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ const PIXELS_PER_METRE = 55
 
 export function render({model, el}) {
   el.innerHTML = `
-    <svg viewBox="-150 -90 300 125" width="100%" height="165" role="img"
+    <svg viewBox="-150 -90 300 125" width="100%" height="140" role="img"
          aria-label="One CartPole episode">
       <path d="M-132 -6V10H132V-6" fill="none" stroke="#8a939b" stroke-width="1.5"/>
       <g class="cart">

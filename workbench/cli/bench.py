@@ -39,12 +39,11 @@ def bench(
     from workbench.engine.jobs.timing import TimingJob
 
     job, output = TimingJob(settings), Output(json_path)
-    with output.progress() as progress:
-        bar = progress.add_task("", total=1)
+    with output.progress() as show:
         while not job.finished:
             job.advance()
             now = job.snapshot()
-            progress.update(bar, completed=now.progress, description=now.summary, refresh=True)
+            show(now.progress, now.summary)
     output.say(f"Ours on {now.device}; {now.threads} CPU threads for both sides.")
     output.console.print(_timings(now), _comparisons(now))
     return output.finish(now.report, now.why_not_gpu)

@@ -1,5 +1,8 @@
 """Printing reports. Text for people moves to standard error when JSON takes standard output."""
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -11,6 +14,7 @@ from workbench.errors import InputError
 from workbench.files import strict_json
 from workbench.findings import Finding, Report
 
+_REDRAW_SECONDS = 0.1
 _COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
@@ -23,11 +27,23 @@ class Output:
     def say(self, text: str | Text) -> None:
         self.console.print(text, soft_wrap=True)
 
-    def progress(self) -> Progress:
-        columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[float, str], None]]:
+        """Gives a function to call with the share that is done, and a few words."""
         text = TextColumn("{task.description}", markup=False)
+        columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
         # Redrawn by hand: a background thread would disturb the timings.
-        return Progress(*columns, text, console=Console(stderr=True), auto_refresh=False)
+        with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
+            task, drawn_at = bar.add_task("", total=1), 0.0
+
+            def show(share: float, words: str) -> None:
+                nonlocal drawn_at
+                bar.update(task, completed=share, description=words)
+                if time.monotonic() - drawn_at > _REDRAW_SECONDS:
+                    bar.refresh()
+                    drawn_at = time.monotonic()
+
+            yield show
 
     def finish(self, report: Report, why_not_gpu: str = "") -> int:
         """Prints the findings, writes the JSON, and returns the exit status."""

@@ -90,16 +90,12 @@ def _drive(job: "TrainingJob", output: "Output") -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop_soon)
-    with output.progress() as progress:
-        bar = progress.add_task("")
+    with output.progress() as show:
         while True:
             job.advance()
             now = job.snapshot()
             mean = "" if now.mean_return is None else f", return {now.mean_return:.0f}"
-            text = f"step {now.step:,}{mean}"
-            progress.update(
-                bar, completed=now.step, total=now.total_steps, description=text, refresh=True
-            )
+            show(now.step / now.total_steps, f"step {now.step:,}{mean}")
             if job.finished:
                 return 0
             if received:

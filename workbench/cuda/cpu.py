@@ -18,12 +18,13 @@ from workbench.cuda.signature import Kernel
 from workbench.cuda.target import Runner
 from workbench.errors import DeviceError
 
-# Below this many elements, waking other threads costs more than it saves.
-_PARALLEL_WORK = 30_000
+# Below this many elements (some 60 µs), other threads save little, and cost much if cores are busy.
+_PARALLEL_WORK = 100_000
 
 
 class CpuTarget:
     def __init__(self) -> None:
+        self.kind = self.name = "cpu"
         self.device = torch.device("cpu")
         self.label = f"CPU ({processor()['model name']})"
 

@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 
 
 def choose_device(device: str | torch.device) -> Choice:
-    """ "cpu", "cuda", "cuda:N", or "auto": the GPU if it works, else the CPU and the reason."""
+    """Takes cpu, cuda, cuda:N, or auto: the GPU if it works, else the CPU and the reason."""
     kind, colon, index = str(device).strip().lower().partition(":")
     if kind == "cpu" and index in ("", "0"):
         return Choice(cpu_target())
@@ -52,11 +52,10 @@ def cpu_target() -> Target:
 
 def gpu_target(index: int | None) -> Target:
     gpu.driver_version()
-    gpu.require_torch_cuda()
-    count = torch.cuda.device_count()
+    count, current = gpu.torch_gpus()
     if index is not None and index >= count:
         raise DeviceError(f"There is no GPU {index}: torch sees {count}, numbered from 0.")
-    opened = _open_gpu(torch.cuda.current_device() if index is None else index)
+    opened = _open_gpu(current if index is None else index)
     if isinstance(opened, str):
         raise DeviceError(opened)
     return opened

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import cuda as torch_cuda
 
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.nvrtc import build_cubin
@@ -35,9 +36,13 @@ def driver_version() -> str:
     return f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
-def require_torch_cuda() -> None:
-    if torch.cuda.is_available():
-        return
+def torch_gpus() -> tuple[int, int]:
+    """How many GPUs torch sees, and the index of its current one."""
+    if torch_cuda.is_available():
+        try:
+            return torch_cuda.device_count(), torch_cuda.current_device()
+        except RuntimeError as error:
+            raise DeviceError(f"torch could not start CUDA: {error}") from error
     if torch.version.cuda is None:
         raise DeviceError(
             f"torch {torch.__version__} is built without CUDA. For a CUDA build, run "
@@ -67,7 +72,7 @@ def _tensor_device(index: int) -> torch.device:
 
 class GpuTarget:
     def __init__(self, index: int) -> None:
-        self._index = index
+        self.kind, self.name, self._index = "cuda", f"cuda:{index}", index
         self._driver = import_pycuda()
         self.device = _tensor_device(index)
         self._functions: dict[Kernel, list[Any]] = {}
@@ -83,7 +88,7 @@ class GpuTarget:
             raise DeviceError(f"The CUDA driver refused GPU {index}: {error}") from error
         with self._current():
             self._stream = self._driver.Stream(_NON_BLOCKING)
-        self._stream_in_torch = torch.cuda.ExternalStream(self._stream.handle, index)
+        self._stream_in_torch = torch_cuda.ExternalStream(self._stream.handle, index)
         atexit.register(self._close)
 
     def runner(self, kernel: Kernel, count: int) -> Runner:
@@ -114,11 +119,11 @@ class GpuTarget:
         return self._mailbox_pages[-1][slot]
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self._index)
+        torch_cuda.synchronize(self._index)
 
     def seconds(self, work: Callable[[], object]) -> float:
-        stream = torch.cuda.current_stream(self._index)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = torch_cuda.current_stream(self._index)
+        start, end = (torch_cuda.Event(enable_timing=True) for _ in range(2))
         self.synchronize()
         start.record(stream)
         work()
@@ -127,8 +132,8 @@ class GpuTarget:
         return float(start.elapsed_time(end)) / 1000
 
     def free_memory(self) -> int:
-        cached = torch.cuda.memory_reserved(self._index) - torch.cuda.memory_allocated(self._index)
-        return torch.cuda.mem_get_info(self._index)[0] + cached
+        cached = torch_cuda.memory_reserved(self._index) - torch_cuda.memory_allocated(self._index)
+        return torch_cuda.mem_get_info(self._index)[0] + cached
 
     def _load(self, kernel: Kernel) -> list[Any]:
         cubin = build_cubin(kernel, self._architecture).read_bytes()
@@ -152,7 +157,7 @@ class GpuTarget:
     @contextmanager
     def _in_stream_order(self) -> Iterator[Any]:
         """PyCUDA cannot launch on a stream of torch's, so ours is spliced into it with events."""
-        theirs = torch.cuda.current_stream(self._index)
+        theirs = torch_cuda.current_stream(self._index)
         if theirs.cuda_stream == 0:
             yield None
             return

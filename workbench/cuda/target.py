@@ -14,7 +14,12 @@ Runner = Callable[..., int]
 
 
 class Target(Protocol):
+    kind: str
+    """Either cpu or cuda."""
+    name: str
+    """What selects it as a `device` argument."""
     device: torch.device
+    """Where its tensors live."""
     label: str
     """Names the hardware beside every figure, such as "CPU (AMD EPYC)"."""
 

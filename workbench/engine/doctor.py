@@ -29,11 +29,11 @@ def examine(device: str = "auto") -> Report:
     cpu_device = None if "device.no-compiler" in missing else cpu_target()
     chosen = gpu_device or (cpu_device if device != "cuda" else None)
 
-    report = Report("doctor", "this machine", chosen.device.type if chosen else "none")
+    report = Report("doctor", "this machine", chosen.kind if chosen else "none")
     for code, message in missing.items():
         needed = device == "cuda" if code != "device.no-compiler" else device != "cuda"
         severity: Severity = "error" if needed and not chosen else "note"
-        if severity == "note" and device != "cpu" and torch.cuda.is_available():
+        if severity == "note" and device != "cpu" and installed["NVIDIA driver"]:
             severity = "warning"
         report.findings.append(Finding(code, severity, message))
     outcomes = _self_check(report, cpu_device, gpu_device)
@@ -57,7 +57,7 @@ def _survey() -> tuple[dict[str, str | None], dict[str, str]]:
     parts: list[tuple[str, str, Callable[[], str]]] = [
         ("C++ compiler", "device.no-compiler", lambda: " ".join(find_compiler().command)),
         ("NVIDIA driver", "device.no-driver", lambda: f"for CUDA {gpu.driver_version()}"),
-        ("GPU in torch", "device.no-gpu", _torch_gpu),
+        ("GPU in torch", "device.no-gpu", lambda: f"{gpu.torch_gpus()[0]} found"),
         ("PyCUDA", "device.no-pycuda", lambda: _pycuda(installed["NVIDIA driver"] is not None)),
         ("NVRTC", "device.no-nvrtc", nvrtc_version),
     ]
@@ -68,11 +68,6 @@ def _survey() -> tuple[dict[str, str | None], dict[str, str]]:
         except DeviceError as error:
             installed[name], missing[code] = None, str(error)
     return installed, missing
-
-
-def _torch_gpu() -> str:
-    gpu.require_torch_cuda()
-    return f"{torch.cuda.device_count()} found"
 
 
 def _pycuda(has_driver: bool) -> str:

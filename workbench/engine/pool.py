@@ -34,7 +34,7 @@ class Engine:
         self._slots = [_Slot() for _ in range(workers or min(max(usable_cores(), 2), MAX_WORKERS))]
         self._numbers = itertools.count()
         self._owner: JobHandle | None = None
-        self._closing = False
+        self._closing = self._has_answered = False
         self._threads = [
             threading.Thread(target=self._serve, args=(slot,), name="workbench-engine", daemon=True)
             for slot in self._slots
@@ -68,12 +68,14 @@ class Engine:
                 thread.join(1)
 
     def _serve(self, slot: _Slot) -> None:
-        # The first worker starts at once, so that it imports torch while the page is built.
-        eager = slot is self._slots[0]
+        unborn = True
         while not self._closing:
+            # The first worker imports torch while the page is built; the rest, once it is up.
+            eager = unborn and (slot is self._slots[0] or self._has_answered)
             task = None if eager else self._wait_for_task(slot)
             try:
                 if slot.worker is None and (task or eager):
+                    unborn = False
                     slot.worker = WorkerProcess()
                 if slot.worker and not slot.worker.alive:
                     raise WorkerDiedError
@@ -84,7 +86,6 @@ class Engine:
             except OSError as error:
                 if task:
                     self._finish(slot, *task, Problem(f"No worker process could start: {error}"))
-            eager = False
         if slot.worker:
             slot.worker.stop(_GOODBYE_SECONDS)
             slot.worker = None
@@ -117,7 +118,7 @@ class Engine:
             job.take_reply(request, reply)
             if request.drop:
                 slot.jobs.remove(job)
-            slot.busy = False
+            slot.busy, self._has_answered = False, True
             self._changed.notify_all()
 
     def _bury(self, slot: _Slot, task: tuple[JobHandle, Request] | None) -> None:

@@ -50,13 +50,13 @@ def _uniform(target: Target, *shape: int) -> torch.Tensor:
 
 
 def _actions(target: Target) -> torch.Tensor:
-    sampler = Sampler(1, target.device)
+    sampler = Sampler(1, target.name)
     narrow, wide = _uniform(target, _ROWS, 4), _uniform(target, _ROWS, 100)
     return torch.stack([sampler.sample(narrow), sampler.sample(logits=wide, mask=wide > 0.5)])
 
 
 def _episodes(target: Target) -> torch.Tensor:
-    env = make_env("cartpole", _ROWS, 2, target.device)
+    env = make_env("cartpole", _ROWS, 2, target.name)
     env.reset()
     return torch.stack([env.step((noise > 0.5).int())[0] for noise in _uniform(target, 50, _ROWS)])
 

@@ -21,6 +21,7 @@ Table = list[list[list[float]]]
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _PRINTED_WRAPPING = re.compile(
     r"\b(?:(?:np|numpy|torch)\.)?(?:array|tensor)(?=\()"
+    r"|\A\s*[A-Za-z_][\w.]* *=(?= *(?:[(\[{]|[\w.]+\())"
     r"|\b(?:dtype|device|grad_fn|requires_grad)=[^,)]*"
 )
 _BRACKETS = str.maketrans("[]{}", "()()")
@@ -34,7 +35,8 @@ def read_probability_table(text: str) -> NDArray[np.float64]:
     if len(text) > MAX_TABLE_CHARACTERS:
         raise InputError(f"The table is longer than {MAX_TABLE_CHARACTERS:,} characters.")
     text = re.sub(r"(?m)#.*$", "", tidy(text))
-    bracketed = re.search(r"[(\[{][\s\"]*[-+]?[\d.][^()\[\]{}a-df-z]*[)\]}]", text)
+    text = _PRINTED_WRAPPING.sub("", text)
+    bracketed = re.search(r"(?m)^[^\S\n]*[(\[{]", text)
     table = [env for env in (_from_brackets(text) if bracketed else _from_lines(text)) if env]
     if not table:
         raise InputError("The table has no numbers. Type a row such as (.2, .5, .3).")
@@ -61,8 +63,7 @@ def _problem(row: list[float], width: int) -> str | None:
 def _from_brackets(text: str) -> Table:
     if "..." in text:
         raise InputError("The table was printed with '...' for part of it. Paste its .tolist().")
-    text = _PRINTED_WRAPPING.sub("", text).translate(_BRACKETS)
-    text = re.sub(r"^\s*[A-Za-z_][\w.]*\s*=", "", text)
+    text = text.translate(_BRACKETS)
     if text.count("(") != text.count(")"):
         raise InputError(f"The table opens {text.count('(')} brackets and closes {text.count(')')}.")
     table: Table = [[]]
@@ -89,7 +90,7 @@ def _from_lines(text: str) -> Table:
         if not any(cell.strip("/") for cell in cells):
             if not set(headings) & set(_ENV_HEADINGS):
                 table.append([])
-        elif not started and _is_heading(cells, line):
+        elif not started and _is_heading(cells):
             headings = [cell.lower() for cell in cells]
         else:
             by_column = list(zip(headings, cells, strict=False)) if len(headings) > 1 else []
@@ -106,13 +107,13 @@ def _from_lines(text: str) -> Table:
     return [[env[0] for env in envs]] if double_spaced else envs
 
 
-def _is_heading(cells: list[str], line: str) -> bool:
-    """A title or column names. A row of numbers with one typo is neither."""
-    words = [cell for cell in cells if cell and _number(cell) is None]
-    if cells[0] == "" and cells[1:] == [str(n) for n in range(len(cells) - 1)]:
-        return True  # as pandas writes an unnamed table
-    fractions = re.search(r"(?<![\w.-])0?\.\d", line)
-    return bool(words) and not fractions and all(re.search(r"[^\W\d]", word) for word in words[:1])
+def _is_heading(cells: list[str]) -> bool:
+    """A title or column names. A row of numbers with a typo is neither."""
+    actions = [cell for cell in cells if cell.lower() not in _LABEL_HEADINGS]
+    if len(actions) < len(cells) and actions == [str(n) for n in range(len(actions))]:
+        return True  # numbered columns after a label, as pandas writes them
+    words = [cell for cell in cells if re.match(r"\W*[^\W\d](?![.,]\d)", cell)]
+    return 2 * sum(_number(word) is None for word in words) > sum(map(bool, cells))
 
 
 def _delimiter(line: str) -> str:

@@ -26,10 +26,10 @@ def record_episode(agent: PPO) -> list[list[float]]:
 @torch.no_grad()
 def _play(agent: PPO, copies: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Actions are sampled, as in training. Rewards after a copy's first episode are zeroed."""
-    seed, device = agent.settings.seed ^ _OTHER_SEED, agent.target.device
+    seed, device = agent.settings.seed ^ _OTHER_SEED, agent.target.name
     env, sampler = make_env(agent.settings.env, copies, seed, device), Sampler(seed, device)
     obs, _ = env.reset()
-    playing = torch.ones(copies, dtype=torch.bool, device=device)
+    playing = torch.ones(copies, dtype=torch.bool, device=obs.device)
     while playing.any():
         obs, rewards, _, _, info = env.step(sampler.sample(logits=agent.policy(obs)))
         yield info["final_obs"], rewards * playing

@@ -46,8 +46,8 @@ class PPO:
         self.target, self.why_not_gpu = choose_device(settings.device)
         self._require_memory()
         device = self.target.device
-        self.env = make_env(settings.env, settings.num_envs, settings.seed, device)
-        self.sampler = Sampler(settings.seed, device)
+        self.env = make_env(settings.env, settings.num_envs, settings.seed, self.target.name)
+        self.sampler = Sampler(settings.seed, self.target.name)
         self.generator = torch.Generator().manual_seed(settings.seed)
 
         self.obs, _ = self.env.reset()

@@ -32,7 +32,7 @@ def gallery_kernel(name: str) -> Kernel:
 def bind_sampler(name: str, target: Target, seed: int, probs: torch.Tensor) -> Draw:
     """`probs` is float32 [envs, agents, K], on the target."""
     if name == OURS:
-        sampler = Sampler(seed, target.device)
+        sampler = Sampler(seed, target.name)
         return lambda out: sampler.sample(probs, out=out)
     envs, agents, width = probs.shape
     control = Control(target, seed, PURPOSE)

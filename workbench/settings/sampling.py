@@ -47,7 +47,7 @@ class SamplerSettings(DrawSettings):
         "A slash or a blank line starts the next environment.",
     )
     envs = param.Integer(
-        None, bounds=(1, 10**9), label="Environments", doc="Repeats the table. Empty: as typed."
+        None, bounds=(1, 10**9), label="Envs", doc="Repeats the table. Empty: as typed."
     )
     agents = param.Integer(
         None, bounds=(1, 10**9), label="Agents", doc="Repeats the table. Empty: as typed."

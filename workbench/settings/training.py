@@ -62,7 +62,7 @@ class TrainSettings(Settings):
         1, bounds=(1, 1024), label="CPU threads", doc="More pay off only for large batches."
     )
     eval_episodes = param.Integer(
-        100, bounds=(1, 100_000), label="Evaluation episodes", doc="Played before and after."
+        100, bounds=(1, 100_000), label="Eval episodes", doc="Played before and after."
     )
     checkpoint_seconds = param.Number(
         1.0, bounds=(0, 86_400), label="Checkpoint every (s)", doc="0 saves after every update."

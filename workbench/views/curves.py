@@ -17,11 +17,12 @@ class CurvePlot:
         self._metric, self._title = metric, title
         self.plot = plot = new_plot(title, "steps", unit, height=height)
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        plot.xaxis.major_label_standoff = 0
         plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
         self._earlier = empty_source("xs", "ys", "colour", "run")
         self._shown = empty_source("x", "y")
         self._marks = empty_source("x", "value", "count", "run")
-        self.overlays = plot.multi_line("xs", "ys", source=self._earlier, color="colour", alpha=0.6)
+        self.overlays = plot.multi_line("xs", "ys", source=self._earlier, color="colour", alpha=0.8)
         self.line = plot.line("x", "y", source=self._shown, color=BLUE, line_width=2)
         # Non-finite points have no height, so they are marked along the top.
         plot.extra_y_ranges = {"marks": Range1d(0, 1)}

@@ -10,7 +10,9 @@ from workbench.errors import SettingError
 from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
 from workbench.settings.base import Settings
 
-CONTROL: dict[str, Any] = {"size": "small", "sizing_mode": "stretch_width", "margin": (7, 4)}
+FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}
+CONTROL: dict[str, Any] = {"size": "small", **FULL_WIDTH}
+_COMPACT = {"& input": {"padding": "6px 14px"}}  # as high as a Select
 
 
 class SettingsForm:
@@ -78,7 +80,7 @@ def _widget(field: Any, value: Any) -> Any:
             **common,
         )
     # Numbers are typed as text: a number input would silently clamp or drop a wrong one.
-    return pmui.TextInput(value=_as_text(value), **common)
+    return pmui.TextInput(value=_as_text(value), sx=_COMPACT, **common)
 
 
 def _as_text(value: Any) -> str:

@@ -107,8 +107,8 @@ class JobView(pn.viewable.Viewer):
         top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
         main = [top, self._notice, self._verdict, *self.figures()]
         return pn.Row(
-            pn.Column(*side, width=290, margin=(6, 8, 0, 0)),
-            pn.Column(*main, sizing_mode="stretch_width"),
+            pn.Column(*side, width=290, margin=(6, 4, 0, 6)),
+            pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
             sizing_mode="stretch_width",
         )
 
@@ -119,11 +119,11 @@ def verdict_of(report: Report, summary: str) -> Verdict:
         return "fail", f"Fail ({finding.code}).", f"{finding.message}\nFix: {finding.fix}"
     if report.verdict == "pass":
         return "pass", "Pass.", summary
-    return "open", "No fault so far.", f"{summary} More draws will narrow that."
+    return "open", "No fault so far, but too few draws to be sure.", summary
 
 
 def _first(reason: str) -> str:
-    return f"{reason.split('. ')[0]}. The command `workbench doctor` says how to mend that."
+    return f"{reason.split('. ')[0]}. For details, run: workbench doctor"
 
 
 def _button(label: str, icon: str, act: Callable[[], None], variant: str = "outlined") -> Any:

@@ -12,43 +12,54 @@ from workbench.settings.snapshots import Array, PooledMap
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
 SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
 
+_SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
+
 
 def new_plot(title: str, x: str, y: str, height: int = 235, **options: Any) -> Any:
-    plot = figure(
+    # The page's theme sets colours, and sizes in proportion to this font size.
+    return figure(
         title=title,
         name=title,
         x_axis_label=x,
         y_axis_label=y,
         height=height,
         sizing_mode="stretch_width",
+        stylesheets=[_SMALL_TEXT],
+        frame_align=False,
         tools="",
         toolbar_location=None,
         **options,
     )
-    plot.title.text_font_size = "13px"
-    for axis in plot.axis:
-        axis.update(axis_label_text_font_style="normal", axis_label_text_font_size="12px")
-        axis.update(major_label_text_font_size="11px", minor_tick_line_color=None)
-    plot.grid.grid_line_alpha = 0.4
-    return plot
 
 
-def add_legend(plot: Any, items: dict[str, Any], columns: int | None = None) -> None:
-    """Above the data, where it hides nothing."""
+
+def log_axes(axes: str) -> dict[str, Any]:
+    """Options for `new_plot`. Bokeh cannot range an empty log axis, so `fit_log` does."""
+    options: dict[str, Any] = {f"{axis}_axis_type": "log" for axis in axes}
+    return options | {f"{axis}_range": Range1d(1, 10) for axis in axes}
+
+
+def fit_log(axis_range: Any, *columns: Any) -> None:
+    values = np.concatenate(columns)
+    values = values[values > 0]
+    if len(values):
+        axis_range.update(start=float(values.min()) / 1.4, end=float(values.max()) * 1.4)
+
+
+def add_legend(
+    plot: Any, items: dict[str, Any], columns: int | None = None, side: str = "above"
+) -> None:
+    """Outside the frame, where it hides nothing."""
     legend = Legend(
         items=[(label, [renderer]) for label, renderer in items.items()],
         ncols=columns or len(items),
         location="top_left",
-        label_text_font_size="11px",
-        border_line_color=None,
-        background_fill_alpha=0,
-        glyph_height=12,
+        stylesheets=[_SMALL_TEXT],
         label_height=12,
         padding=0,
         margin=2,
-        spacing=4 if columns else 10,
     )
-    plot.add_layout(legend, "above")
+    plot.add_layout(legend, side)
 
 
 def add_hover(plot: Any, renderers: list[Any], **fields: str) -> None:
@@ -81,12 +92,9 @@ class HeatMap:
         image = self.plot.image(
             "image", x=-0.5, y=-0.5, dw="width", dh="height", source=self._source, color_mapper=colours
         )
-        self.bar = ColorBar(
-            color_mapper=colours, title=scale, width=10, padding=4, title_text_font_style="normal"
-        )
-        self.bar.update(title_text_font_size="11px", background_fill_alpha=0)
+        self.bar = ColorBar(color_mapper=colours, title=scale, width=10, padding=4)
         self.plot.add_layout(self.bar, "right")
-        add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}", scale: "@image"})
+        add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}"}, value="@image")
 
     def display(self, values: Array, shape: tuple[int, int], block: tuple[int, int] = (1, 1)) -> None:
         height, width = np.multiply(values.shape, block).tolist()

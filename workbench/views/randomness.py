@@ -20,6 +20,8 @@ from workbench.views.plots import (
     add_hover,
     add_legend,
     empty_source,
+    fit_log,
+    log_axes,
     new_plot,
     plot_row,
     whole_ticks,
@@ -37,8 +39,8 @@ class RandomnessView(JobView):
         self._raster = HeatMap("Latest actions", "draw", "thread", self._action_colours, "action")
         self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
         self._signs = LinearColorMapper(interp_palette([BLUE, "#f4f4f4", RED], 65), low=-1, high=1)
-        self._pairs = HeatMap("Correlation between threads", "other thread", "thread", self._signs, "r")
-        self._lags = BandPlot("Autocorrelation by lag", "lag (draws)", "r", "worst thread", "mean")
+        self._pairs = HeatMap("Correlation between threads", "other thread", "thread", self._signs, "r, to chance's limit")
+        self._lags = BandPlot("Autocorrelation by lag", "lag (draws)", "r", "worst", "mean")
         self._means = BandPlot("Mean of each thread", "thread", "mean action", "measured")
         self._uniformity = BandPlot(
             "Uniformity of each thread", "thread", "share of the band", "worst action"
@@ -75,7 +77,6 @@ class RandomnessView(JobView):
         self._raster.plot.title.text = "Latest actions" + cut
         bound = min(snapshot.correlation_bound, 1)
         self._signs.update(low=-bound, high=bound)
-        self._pairs.bar.title = "r; the ends are chance's limit"
         self._pairs.display_pooled(snapshot.correlations)
 
         bound = min(snapshot.lag_bound, 1)
@@ -119,7 +120,7 @@ class BandPlot:
 class SpreadPlot:
     def __init__(self) -> None:
         self.plot = plot = new_plot(
-            "Spread across agents", "draws per thread", "standard deviation", x_axis_type="log"
+            "Spread across agents", "draws per thread", "standard deviation", **log_axes("x")
         )
         self._source = empty_source("draws", "measured", "NumPy", "theory")
         looks = {"measured": (BLUE, "solid"), "NumPy": (GREEN, "dotted"), "theory": (ORANGE, "dashed")}
@@ -136,3 +137,4 @@ class SpreadPlot:
             "NumPy": snapshot.numpy_spreads,
             "theory": np.full(len(snapshot.spreads), snapshot.expected_spread),
         }
+        fit_log(self.plot.x_range, snapshot.spread_draws)

@@ -10,12 +10,12 @@ from workbench.errors import InputError
 from workbench.runs.folder import list_runs, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import OVERLAY_COLOURS
-from workbench.views.form import CONTROL
+from workbench.views.form import CONTROL, FULL_WIDTH
 
 LISTED_RUNS = 200
 DEFAULT_OVERLAYS = 2
 _LIST_SECONDS = 1.0
-_AUTOMATIC = "This tab's run, or else the newest"
+_AUTOMATIC = "Mine, or else the newest"
 
 
 class RunPicker:
@@ -23,7 +23,7 @@ class RunPicker:
         self._root = runs_folder()
         self._select = pmui.Select(label="Show run", options=[_AUTOMATIC], **CONTROL)
         self._overlay = pmui.MultiChoice(
-            label="Overlay earlier runs", max_items=len(OVERLAY_COLOURS), **CONTROL
+            label="Overlay earlier runs", max_items=len(OVERLAY_COLOURS), visual_size="small", **FULL_WIDTH
         )
         self.controls = [self._select, self._overlay]
         self._names: list[str] = []

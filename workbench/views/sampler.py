@@ -23,6 +23,8 @@ from workbench.views.plots import (
     add_hover,
     add_legend,
     empty_source,
+    fit_log,
+    log_axes,
     new_plot,
     plot_row,
     whole_ticks,
@@ -187,8 +189,7 @@ class ErrorPlot:
             "Error against number of draws",
             "draws per thread",
             "RMS error, all threads",
-            x_axis_type="log",
-            y_axis_type="log",
+            **log_axes("xy"),
         )
         line = {"source": self._source, "line_width": 2}
         expected = plot.line("draws", "expected", color=ORANGE, line_dash="dashed", **line)
@@ -201,3 +202,5 @@ class ErrorPlot:
         # A log axis has no place for an error of exactly 0.
         positive = {name: np.where(y > 0, y, np.nan) for name, y in curves.items()}
         self._source.data = {"draws": draws, **positive}
+        fit_log(self.plot.x_range, draws)
+        fit_log(self.plot.y_range, *curves.values())

@@ -25,6 +25,8 @@ from workbench.views.plots import (
     add_hover,
     add_legend,
     empty_source,
+    fit_log,
+    log_axes,
     new_plot,
     plot_row,
 )
@@ -74,7 +76,7 @@ class TimingView(JobView):
         return [self._bar, plots, self._comparisons, self._details]
 
     def progress(self, snapshot: TimingSnapshot) -> str:
-        return f"{snapshot.summary} · {snapshot.threads} CPU threads"
+        return " · ".join(filter(None, [snapshot.summary, f"{snapshot.threads} CPU threads"]))
 
     def verdict(self, snapshot: TimingSnapshot) -> Verdict:
         if self.job.exclusive:
@@ -137,7 +139,7 @@ class SweepPlot:
     def __init__(self, title: str, axis: str, contenders: tuple[str, ...]) -> None:
         self._axis = axis
         self.plot = plot = new_plot(
-            title, axis, "µs per call", height=310, x_axis_type="log", y_axis_type="log"
+            title, axis, "µs per call", height=310, **log_axes("xy")
         )
         self._sources = {name: empty_source("x", "median", "low", "high", "on") for name in contenders}
         dots = {}
@@ -159,3 +161,6 @@ class SweepPlot:
                 "on": [timing.device for timing in timings],
                 **{key: [1e6 * getattr(t, key) for t in timings] for key in ("median", "low", "high")},
             }
+        data = [source.data for source in self._sources.values()]
+        fit_log(self.plot.x_range, data[0]["x"])
+        fit_log(self.plot.y_range, *(columns[key] for columns in data for key in ("low", "high")))

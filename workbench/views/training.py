@@ -15,6 +15,7 @@ from workbench.views.episode import CartPoleAnimation
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import add_legend, plot_row
 from workbench.views.run_picker import RunPicker
+from workbench.views.text import Text
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
@@ -49,15 +50,20 @@ class TrainingView(JobView):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._runs = RunPicker()
-        self._return = CurvePlot("return", "Return", "mean of last 100 episodes", height=215)
-        add_legend(self._return.plot, {"": self._return.line}, columns=2)
-        self._curves = [CurvePlot(*curve, height=160) for curve in _SMALL_CURVES]
-        self._animation = CartPoleAnimation(width=300, margin=(16, 8, 0, 8))
+        self._return = CurvePlot("return", "Return", "mean of last 100", height=180)
+        add_legend(self._return.plot, {"": self._return.line}, side="right")
+        self._curves = [CurvePlot(*curve, height=148) for curve in _SMALL_CURVES]
+        self._animation = CartPoleAnimation(width=260, margin=(4, 8, 0, 8))
         self._episode: object = None
         self._polled_at = 0.0
 
     def controls(self) -> list[Any]:
-        return [*(self.pair(*names) for names in _SETTING_ROWS), *self._runs.controls]
+        hint = Text(
+            "hint",
+            "Changing a setting saves the run and prepares a new one. Explained variance falls "
+            "once the pole stays up: returns are then all alike, with nothing left to explain.",
+        )
+        return [*(self.pair(*names) for names in _SETTING_ROWS), *self._runs.controls, hint]
 
     def figures(self) -> list[Any]:
         plots = [curve.plot for curve in self._curves]

@@ -53,7 +53,7 @@ class DrawingJob(Job):
         return Report(
             command,
             self.settings.sampler,
-            self.target.device.type,
+            self.target.kind,
             self._findings,
             checked=codes,
             conclusive=conclusive,

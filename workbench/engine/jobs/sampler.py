@@ -27,7 +27,9 @@ _BYTES_PER_PROBABILITY = 96
 class SamplerJob(DrawingJob):
     def __init__(self, settings: SamplerSettings) -> None:
         choice = choose_device(settings.device)
-        self._wanted = _target_table(settings, choice.target)
+        table = _read_table(settings.table)
+        self._rescaled = not np.allclose(table.sum(-1), 1, atol=0.01)
+        self._wanted = _fit_table(table, settings, choice.target)
         super().__init__(settings, choice, torch.from_numpy(self._wanted).float())
         self._counts = ActionCounts(self.target, *self.shape)
         self._frequencies = Frequencies(*self._counts.read(), self._wanted, 0)
@@ -51,7 +53,8 @@ class SamplerJob(DrawingJob):
             why_not_gpu=self.why_not_gpu,
             report=self.report("sampler", CODES, conclusive=band <= CONCLUSIVE_BAND),
             summary=f"After {self.draws:,} draws on each of {envs * agents:,} threads, "
-            f"every frequency is within {band:.2g} of its target, as chance allows.",
+            f"every frequency is within {band:.2g} of its target, as chance allows."
+            + (" Rows of the target were rescaled to sum to 1." if self._rescaled else ""),
             shape=self.shape,
             draws=self.draws,
             focus=focus,
@@ -71,12 +74,15 @@ class SamplerJob(DrawingJob):
         return Bars(per_bar, counts, counts / max(self.draws, 1), wanted, *band)
 
 
-def _target_table(settings: SamplerSettings, target: Target) -> Floats:
-    """The typed table with rows that sum to 1, repeated to the chosen size."""
+def _read_table(text: str) -> Floats:
     try:
-        table = read_probability_table(settings.table)
+        return read_probability_table(text)
     except InputError as error:
         raise SettingError("table", str(error)) from error
+
+
+def _fit_table(table: Floats, settings: SamplerSettings, target: Target) -> Floats:
+    """With rows that sum to 1, repeated to the chosen size."""
     envs, agents, width = settings.envs or len(table), settings.agents or table.shape[1], table.shape[2]
     if width > MAX_ACTIONS:
         raise SettingError("table", f"Rows have {width:,} actions; the limit is {MAX_ACTIONS:,}.")

@@ -36,7 +36,7 @@ class TimingJob(Job):
         self._results: list[CaseResult] = []
         self._comparisons: list[Comparison] = []
         self._findings: list[Finding] = []
-        self._doing = "Ready"
+        self._doing = ""
         self._seconds = self._others_cpu_seconds = 0.0
         self._work = self._run()
 
@@ -77,7 +77,7 @@ class TimingJob(Job):
                 self._record(CaseResult(race.WORK, {}, timings), race.GOAL)
             except race.UnsolvedError as error:
                 self._findings.append(Finding("timing.unsolved", "warning", str(error)))
-        self._doing = "Done"
+        self._doing = ""
 
     def _record(self, result: CaseResult, goal: Goal | None) -> None:
         self._results.append(result)
@@ -85,7 +85,7 @@ class TimingJob(Job):
             return
         ours: Timing = result.timings[0]
         rivals = [timing for timing in result.timings if timing.contender in goal.rivals]
-        wanted = goal.ratio if self._target.device.type == "cpu" else None
+        wanted = goal.ratio if self._target.kind == "cpu" else None
         comparison = Comparison(result.work, ours, min(rivals, key=lambda t: t.median), wanted)
         self._comparisons.append(comparison)
         if wanted and comparison.ratio < wanted:
@@ -97,7 +97,7 @@ class TimingJob(Job):
 
     def _report(self) -> Report:
         others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
-        report = Report("bench", "built-in kernels", self._target.device.type, [*self._findings])
+        report = Report("bench", "built-in kernels", self._target.kind, [*self._findings])
         report.checked = ["timing.slow", "timing.busy"]
         report.conclusive = self.finished and bool(self._results)
         if others >= BUSY_CORES and others + self._threads > usable_cores():

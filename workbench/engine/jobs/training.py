@@ -1,6 +1,5 @@
 """The job behind the Training view and `workbench train`."""
 
-import time
 from pathlib import Path
 
 from workbench.cuda.cpu import cpu_threads
@@ -12,8 +11,6 @@ from workbench.runs.folder import runs_folder
 from workbench.settings.base import usable_cores
 from workbench.settings.snapshots import Focus, TrainingSnapshot
 from workbench.settings.training import TrainSettings
-
-SLICE_SECONDS = 0.15
 
 
 class TrainingJob(Job):
@@ -34,19 +31,16 @@ class TrainingJob(Job):
     def advance(self) -> None:
         if self._run is None:
             self._run = TrainingRun.create(self._agent, self._root)
-            return  # Whoever drives this job learns the folder before any work can be lost.
-        deadline = time.monotonic() + SLICE_SECONDS
         with cpu_threads(self._threads):
-            while not self.finished and time.monotonic() < deadline:
-                self._run.advance()
-                self.finished = self._run.state != "running"
+            self._run.advance()
+        self.finished = self._run.state != "running"
 
     def snapshot(self, focus: Focus = (0, 0)) -> TrainingSnapshot:
         agent, run = self._agent, self._run
         report = Report(
             "train",
             agent.settings.env,
-            agent.target.device.type,
+            agent.target.kind,
             list(run.findings) if run else [],
             checked=["value.nan", "value.inf"],
             data={"run": str(run.folder), **run.results()} if run else {},
@@ -56,7 +50,7 @@ class TrainingJob(Job):
             device=agent.target.label,
             why_not_gpu=agent.why_not_gpu,
             report=report,
-            summary=f"{agent.step:,} of {agent.settings.total_steps:,} steps.",
+            summary=f"{agent.step:,} of {agent.settings.total_steps:,} steps",
             run=self.saved_in,
             step=agent.step,
             total_steps=agent.settings.total_steps,

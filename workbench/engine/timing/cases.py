@@ -78,7 +78,7 @@ def _samplers(shape: tuple[int, ...], seed: int, target: Target) -> list[Contend
     table /= table.sum(-1, keepdims=True)
     probs = torch.from_numpy(table).to(target.device)
     column = (*shape[:-1], 1)
-    sampler = Sampler(seed, target.device)
+    sampler = Sampler(seed, target.name)
 
     def torch_cumsum() -> torch.Tensor:
         return torch.searchsorted(probs.cumsum(-1), torch.rand(column, device=target.device))
@@ -112,7 +112,7 @@ def _cartpole_cases(settings: TimingSettings, target: Target) -> list[Case]:
 
 
 def _cartpoles(copies: int, seed: int, target: Target) -> list[Contender]:
-    ours = make_env("cartpole", copies, seed, target.device)
+    ours = make_env("cartpole", copies, seed, target.name)
     # Its NumPy implementation, not a loop over single environments.
     theirs = gymnasium.make_vec("CartPole-v1", copies, vectorization_mode="vector_entry_point")
     ours.reset()

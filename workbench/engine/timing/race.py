@@ -71,7 +71,7 @@ def _is_solved(returns: list[float]) -> bool:
 
 
 def _ours(seed: int, target: Target) -> Learner:
-    agent = PPO(TrainSettings.from_values({"seed": seed, "device": target.device.type}))
+    agent = PPO(TrainSettings.from_values({"seed": seed, "device": target.kind}))
     while agent.step < agent.settings.total_steps:
         agent.iterate()
         yield _is_solved(list(agent.recent_returns))

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+PORT ?= 5006
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+DESKTOP := $(DISPLAY)$(WAYLAND_DISPLAY)$(filter Darwin,$(shell uname))
+
+.PHONY: serve test lint cuda
+
+serve: .venv/.app
+	@{ command -v c++ || command -v g++ || command -v clang++; } >/dev/null || $(INSTALL) ziglang
+	@if nvidia-smi -L >/dev/null 2>&1; then \
+		$(MAKE) --no-print-directory cuda || echo "GPU set-up failed; starting on the CPU."; fi
+	exec $(BIN)/workbench serve --port $(PORT) $(if $(DESKTOP),--show)
+
+test: .venv/.dev
+	scripts/install-chromium $(BIN)/python
+	$(BIN)/python scripts/build_pycuda.py --install --if-toolkit
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+cuda: .venv/.cuda
+
+.venv/.app: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or newer is needed, as in: make serve PYTHON=python3.12"; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv; the first time, torch makes this take a few minutes."
+	$(INSTALL) --editable . setuptools wheel
+	@touch $@
+
+.venv/.dev: .venv/.app
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+.venv/.cuda: .venv/.app
+	$(BIN)/python scripts/build_pycuda.py --install
+	$(INSTALL) --editable '.[cuda]'
+	@touch $@

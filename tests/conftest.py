@@ -1,0 +1,62 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import driver_double
+from workbench.cuda.devices import choose_device
+from workbench.errors import DeviceError
+
+torch.set_num_threads(1)
+DOUBLE = driver_double.Double() if driver_double.FOLDER_VARIABLE in os.environ else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            choose_device("cuda")
+        except DeviceError as error:
+            if DOUBLE or os.environ.get("REQUIRE_GPU"):
+                raise
+            pytest.skip(f"no GPU: {str(error).split('. ')[0]}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI only a missing GPU may skip a test."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_RUNS", str(tmp_path / "runs"))
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def double():
+    return DOUBLE
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the real command in a folder of its own."""
+
+    def run(*arguments, env=None):
+        done = subprocess.run(
+            [sys.executable, "-m", "workbench", *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            cwd=tmp_path,
+            env={**os.environ, **(env or {})},
+            timeout=300,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run

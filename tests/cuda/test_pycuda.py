@@ -1,0 +1,41 @@
+"""The real PyCUDA and our real launcher, on a double of the driver."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from scripts.build_pycuda import find_toolkit
+from tests import driver_double
+
+
+@pytest.fixture(scope="module")
+def on_double(tmp_path_factory):
+    if not (driver_double.pycuda_extension() and find_toolkit()):
+        pytest.skip("PyCUDA is not built; `make test` builds it where there is a CUDA toolkit")
+    folder = tmp_path_factory.mktemp("double")
+    driver_double.build(folder)
+
+    def run(tests):
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+            env={**os.environ, driver_double.FOLDER_VARIABLE: str(folder)},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert "PyCUDA" not in done.stderr, "it warned of a leak, or of a failed clean-up"
+        assert done.stderr.endswith("double: released with 0 modules, 0 streams\n")
+        return done.stdout.splitlines()[-1]
+
+    return run
+
+
+def test_the_gpu_tests_pass(on_double):
+    assert re.match(r"\d\d+ passed, 4 skipped", on_double("tests/gpu"))
+
+
+def test_the_launcher_keeps_the_drivers_rules(on_double):
+    assert on_double("tests/driver_double/launcher_cases.py").startswith("4 passed")

@@ -1,0 +1,130 @@
+"""Runs the GPU path without a GPU: the real NVRTC, PyCUDA and launcher, on a double of the driver.
+
+The double replaces the process's driver for good, so tests use it from a subprocess.
+Tensors stay in host memory, and torch's CUDA side is a small fake.
+"""
+
+import ctypes
+import importlib.util
+import os
+import struct
+import subprocess
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from scripts.build_pycuda import find_toolkit
+from workbench.cuda import gpu
+from workbench.cuda.cache import cache_folder
+from workbench.cuda.signature import KERNEL_FOLDER
+
+HERE = Path(__file__).parent
+FOLDER_VARIABLE = "DRIVER_DOUBLE"
+NOT_SUPPORTED = 801
+ILLEGAL_ADDRESS = 700
+
+
+def pycuda_extension():
+    spec = importlib.util.find_spec("pycuda")
+    return spec and next(Path(spec.origin).parent.glob("_driver*.so"), None)
+
+
+def build(folder):
+    """Every driver function that PyCUDA imports must exist. Those not written here refuse."""
+    listing = subprocess.check_output(["nm", "-D", "-u", pycuda_extension()], text=True)
+    names = [line.split()[-1] for line in listing.splitlines() if " cu" in line]
+    stub = '__attribute__((weak)) int {}() {{ return %d; }}\n' % NOT_SUPPORTED  # noqa: UP031
+    (folder / "rest.cpp").write_text('extern "C" {\n' + "".join(map(stub.format, names)) + "}")
+    sources = [HERE / "driver.cpp", folder / "rest.cpp"]
+    flags = ["-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{find_toolkit()}/include"]
+    subprocess.run(["g++", *flags, *sources, "-ldl", "-o", folder / "libcuda.so.1"], check=True)
+
+
+class Double:
+    def __init__(self):
+        self.folder = Path(os.environ[FOLDER_VARIABLE])
+        self.library = ctypes.CDLL(str(self.folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        self._callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(self._find_twin)
+        address = ctypes.cast(self._callback, ctypes.c_void_p).value
+        ctypes.c_void_p.in_dll(self.library, "double_find_twin").value = address
+        self.torch = gpu.torch_cuda = FakeTorchCuda()
+        gpu._tensor_device = lambda index: torch.device("cpu")
+        torch.Tensor.pin_memory = lambda tensor: tensor
+
+    def counter(self, name):
+        return ctypes.c_long.in_dll(self.library, f"double_{name}")
+
+    def _find_twin(self, image):
+        """The cache keeps each cubin's source beside it."""
+        for cubin in (cache_folder() / "kernels").glob("*.cubin"):
+            content = cubin.read_bytes()
+            same = all(
+                ctypes.string_at(image, size) == content[:size] for size in (64, len(content))
+            )
+            if same and architecture_of(content) == "sm_90":
+                self._path = ctypes.create_string_buffer(os.fsencode(self._build_twin(cubin)))
+                return ctypes.addressof(self._path)
+        return None
+
+    def _build_twin(self, cubin):
+        twin = self.folder / f"{cubin.stem}.so"
+        if not twin.exists():
+            source = cubin.with_suffix(".cu").read_text() + "TWIN(wb_entry) TWIN(wb_finish)"
+            flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-shared", "-fPIC"]
+            headers = ["-include", HERE / "threads.h", f"-I{KERNEL_FOLDER}"]
+            command = ["g++", *flags, *headers, "-x", "c++", "-", "-o", twin]
+            subprocess.run(command, input=source.encode(), check=True)
+        return twin
+
+
+def architecture_of(cubin):
+    assert cubin[:4] == b"\x7fELF"
+    assert struct.unpack_from("<H", cubin, 18) == (190,)  # EM_CUDA
+    (flags,) = struct.unpack_from("<I", cubin, 48)
+    return f"sm_{flags >> 8 & 0xFF if cubin[8] >= 8 else flags & 0xFF}"
+
+
+class FakeTorchCuda:
+    """Records how streams were made to wait for each other."""
+
+    def __init__(self):
+        self.waits = []
+        self.synchronizations = 0
+        self.current = self.ExternalStream(0)
+
+    def ExternalStream(self, handle, device=None):  # noqa: N802
+        def wait_stream(other):
+            self.waits.append((handle, other.cuda_stream))
+
+        return SimpleNamespace(cuda_stream=handle, wait_stream=wait_stream)
+
+    def Event(self, enable_timing):  # noqa: N802
+        event = SimpleNamespace(synchronize=lambda: None)
+        event.record = lambda stream: setattr(event, "at", time.perf_counter())
+        event.elapsed_time = lambda end: 1000 * (end.at - event.at)
+        return event
+
+    def synchronize(self, device):
+        self.synchronizations += 1
+
+    def current_stream(self, device):
+        return self.current
+
+    def is_available(self):
+        return True
+
+    def device_count(self):
+        return 1
+
+    def current_device(self):
+        return 0
+
+    def mem_get_info(self, device):
+        return 2**33, 2**33
+
+    def memory_reserved(self, device):
+        return 0
+
+    memory_allocated = memory_reserved

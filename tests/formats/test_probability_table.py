@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
+
+from tests.support import SEEDED
+from workbench.errors import InputError
+from workbench.formats.probability_table import read_probability_table
+from workbench.settings.sampling import DEFAULT_TABLE, TARGET_PRESETS
+
+TABLE = [[[0.2, 0.8], [0.5, 0.5]], [[1.0, 0.0], [0.25, 0.75]]]
+
+
+def test_the_default_table_and_the_presets():
+    table = read_probability_table(DEFAULT_TABLE)
+    assert table.shape == (2, 5, 3)
+    assert table[0, 0].tolist() == [0.333] * 3
+    assert table[1, 4].tolist() == [0.5, 0, 0.5]
+    assert all(read_probability_table(p["table"]).size for p in TARGET_PRESETS.values())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(.2,.8) (.5,.5) / (1,0) (.25,.75)",
+        "(1/5, 4/5) (1/2, 1/2)\n\n(1, 0) (1/4, 3/4)",
+        "(0,2; 0,8) (0,5; 0,5) / (1; 0) (0,25; 0,75)",
+        json.dumps(TABLE, indent=2),
+        f"probs = torch.tensor({TABLE}, dtype=torch.float32)  # from my script",
+        str(np.array(TABLE)),
+        repr(np.array(TABLE, dtype=np.float32)),
+        str(torch.tensor(TABLE, requires_grad=True) * 1),
+        "0.2,0.8\n0.5,0.5\n\n1,0\n0.25,0.75\n",
+        "0.2 0.8\n0.5 0.5\n/\n1 0\n2.5e-1 7.5E-1",
+        "\ufeff0,2;0,8\r\n0,5;0,5\r\n;\r\n1;0\r\n0,25;0,75\r\n",
+        "0,2\t0,8\n0,5\t0,5\n\n1\t0\n0,25\t0,75",
+        "0,2 0,8\n0,5 0,5\n\n1 0\n0,25 0,75",
+        "20%\t80 %\n50%\t50%\n\n100%\t0%\n25%\t75%",
+        '"0,2","0,8"\n"0,5","0,5"\n\n"1","0"\n"0,25","0,75"',
+        "Policy at step 300\n\nleft,right\n0.2,0.8\n0.5,0.5\n\n1,0\n0.25,0.75",
+        "Env,Agent,p0,p1\n0,0,.2,.8\n\n0,1,.5,.5\n1,0,1,0\n1,1,.25,.75",
+    ],
+)
+def test_the_same_table_however_it_is_written(text):
+    np.testing.assert_allclose(read_probability_table(text), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n", "no numbers"),
+        ("(.5,.5) (1,0,0)", "agent 1 has 3 probabilities, but the first row has 2"),
+        ("(.5,.5) (1,0) / (1,0)", "Environment 1 has 1 agents"),
+        ("(.5,.5) (.5,-.5)", "Environment 0, agent 1 gives action 1 the probability -0.5"),
+        ("(nan, 1)", "gives action 0 the probability nan"),
+        ("(.5, inf)", "gives action 1 the probability inf"),
+        ("1e999 1", "the probability inf"),
+        ("(1,0) / (0,0)", "Environment 1, agent 0 gives every action probability 0"),
+        ("(.5, half)", "'half' is not a number"),
+        ("O.5, .5\n.5, .5", "In line 1, 'O.5' is not a number"),
+        ("x, 1\n1, 1", "In line 1, 'x' is not a number"),
+        (".5,,.5", "a cell is empty"),
+        ("(.5,.5) (1,0", "opens 2 brackets and closes 1"),
+        ("(.5,.5) .3 .7", "'.3' stands outside"),
+        ("[[0.1, ..., 0.2]]", "printed with '...'"),
+        ("1 " * 1_000_001, "longer than 2,000,000"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_wrong_table_says_where(text, message):
+    with pytest.raises(InputError, match=message):
+        read_probability_table(text)
+
+
+@SEEDED
+@given(arrays(np.float64, array_shapes(min_dims=3, max_dims=3), elements=st.floats(1e-30, 1e30)))
+def test_any_nested_list_comes_back(table):
+    assert np.array_equal(read_probability_table(str(table.tolist())), table)
+
+
+@SEEDED
+@given(st.text("0123456789.,;/()[]%e-\t\n \"xn\0²", max_size=30))
+def test_any_text_gives_a_table_or_a_message(text):
+    try:
+        table = read_probability_table(text)
+    except InputError:
+        return
+    assert table.ndim == 3
+    assert (table >= 0).all()
+    assert (table.max(-1) > 0).all()

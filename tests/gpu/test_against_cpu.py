@@ -1,0 +1,187 @@
+"""The GPU must give the CPU's results, bit for bit. CI runs these on the driver double."""
+
+import threading
+
+import pytest
+import torch
+
+import workbench
+from workbench.cuda.devices import choose_device, cpu_target, random_words
+from workbench.engine.doctor import examine
+from workbench.engine.jobs.registry import start_job
+from workbench.learn.evaluation import mean_return
+from workbench.learn.ppo import PPO
+from workbench.settings.gallery import SAMPLERS
+from workbench.settings.sampling import RandomnessSettings, SamplerSettings
+from workbench.settings.timing import TimingSettings
+from workbench.settings.training import TrainSettings
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def gpu():
+    return choose_device("cuda").target
+
+
+@pytest.fixture
+def real_gpu(gpu, double):
+    if double:
+        pytest.skip("needs torch's own CUDA side")
+    return gpu
+
+
+def uniform(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+def test_auto_picks_the_gpu_and_the_doctor_passes_it(gpu):
+    assert choose_device("auto") == (gpu, "")
+    report = examine("cuda")
+    assert (report.verdict, report.device, report.not_checked) == ("pass", "cuda", {})
+    assert len(report.data["self_check"]) == 7
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(workbench.DeviceError, match="There is no GPU 99"):
+        workbench.Sampler(0, "cuda:99")
+
+
+@pytest.mark.parametrize("count", [0, 1, 255, 256, 257, 100_001])
+def test_random_words(gpu, count):
+    assert random_words(gpu, count, 2**63 + 1, 2**33) == random_words(
+        cpu_target(), count, 2**63 + 1, 2**33
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 3), (3, 1500, 18), (300, 1000), (3, 65_536)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "masked", "options"),
+    [
+        ("probs", torch.float32, False, {}),
+        ("probs", torch.float64, True, {"temperature": 0.7}),
+        ("probs", torch.float16, False, {"argmax": True}),
+        ("logits", torch.bfloat16, True, {"temperature": 0.2}),
+    ],
+)
+def test_sampler(gpu, shape, name, dtype, masked, options):
+    values = uniform(*shape).to(dtype)
+    results = []
+    for sampler in (workbench.Sampler(3, "cuda"), workbench.Sampler(3, "cpu")):
+        given = values.to(sampler.device)
+        mask = given >= given.median(-1, keepdim=True).values if masked else None
+        draws = [sampler.sample(**{name: given}, mask=mask, **options) for _ in range(3)]
+        sampler.check()
+        assert draws[0].device == sampler.device
+        results.append(torch.stack(draws).cpu())
+    assert torch.equal(*results)
+
+
+def test_an_invalid_row_is_reported_by_a_later_call(gpu):
+    sampler = workbench.Sampler(0, "cuda")
+    good = torch.ones(4, 300, 3, device=gpu.device)
+    bad = good.clone()
+    bad[2, 7, 1], bad[3, 0] = torch.nan, 0
+    assert sampler.sample(bad)[2, 7] == 0
+    gpu.synchronize()
+    with pytest.raises(ValueError, match=r"earlier call, row 607 \(index \[2, 7\]\) holds NaN"):
+        sampler.sample(good)
+    sampler.sample(good)
+    sampler.check()
+    sampler.sample(-good)
+    with pytest.raises(ValueError, match=r"row 0 .* negative"):
+        sampler.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_cartpole(gpu, dtype):
+    envs = [workbench.make_env("cartpole", 700, 1, d, max_episode_steps=20) for d in ("cuda", "cpu")]
+    assert torch.equal(envs[0].reset()[0].cpu(), envs[1].reset()[0])
+    for actions in (uniform(100, 700) > 0.5).to(dtype):
+        (*ours, our_info), (*theirs, their_info) = (env.step(actions) for env in envs)
+        for key in ("final_obs", "_final_obs"):
+            assert torch.equal(our_info[key].cpu(), their_info[key])
+        assert all(torch.equal(a.cpu(), b) for a, b in zip(ours, theirs, strict=True))
+    actions[41] = 5
+    envs[0].step(actions)
+    with pytest.raises(ValueError, match="Copy 41 got action 5 in an earlier step"):
+        envs[0].check()
+
+
+def test_a_thread_that_launches_can_end(gpu):
+    sampler, probs, results = workbench.Sampler(0, "cuda"), uniform(50, 3), []
+    thread = threading.Thread(target=lambda: results.append(sampler.sample(probs.to(gpu.device))))
+    thread.start()
+    thread.join()
+    assert torch.equal(results[0].cpu(), workbench.Sampler(0, "cpu").sample(probs))
+
+
+@pytest.mark.parametrize("settings", [SamplerSettings, RandomnessSettings])
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_live_views(gpu, settings, sampler):
+    jobs = [start_job(settings(device=device, sampler=sampler)) for device in ("cuda", "cpu")]
+    for _ in range(14):
+        for job in jobs:
+            job._affordable_rounds = 1000
+            job.advance()
+    on_gpu, on_cpu = (job.snapshot() for job in jobs)
+    assert (on_gpu.device, on_gpu.report.device) == (gpu.label, "cuda")
+    assert on_gpu.report.findings == on_cpu.report.findings
+    shown = "errors" if settings is SamplerSettings else "raster"
+    assert (getattr(on_gpu, shown) == getattr(on_cpu, shown)).all()
+
+
+def test_timing_names_each_contenders_device(gpu):
+    job = start_job(TimingSettings(device="cuda", max_elements=40, rounds=3))
+    while not job.finished:
+        job.advance()
+    on = {t.contender: t.device for result in job.snapshot().results for t in result.timings}
+    assert on["workbench"] == on["Categorical"] == gpu.label
+    assert on["Gymnasium"] == on["NumPy cumsum"] == cpu_target().label
+
+
+def test_ppo_learns(gpu):
+    agent = PPO(TrainSettings(device="cuda"))
+    while agent.step < agent.settings.total_steps:
+        agent.iterate()
+    assert mean_return(agent, 100) >= 475
+
+
+def test_auto_serves_tensors_from_the_cpu(real_gpu):
+    probs = uniform(100, 3)
+    assert torch.equal(workbench.Sampler(0).sample(probs), workbench.Sampler(0, "cpu").sample(probs))
+    with pytest.raises(ValueError, match="probs is on cpu, but the sampler is on cuda"):
+        workbench.Sampler(0, "cuda").sample(probs)
+
+
+def test_launches_keep_their_place_in_a_side_stream(real_gpu):
+    sampler = workbench.Sampler(0, "cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        probs = torch.zeros(100_000, 3, device="cuda")
+        sampler.sample(probs + 1)
+        torch.cuda._sleep(200_000_000)  # so that a launch out of order would see zeros
+        probs[:, 2] = 1
+        assert (sampler.sample(probs) == 2).all()
+    sampler.check()
+
+
+def test_sampling_never_waits_for_the_gpu(real_gpu):
+    sampler, probs = workbench.Sampler(0, "cuda"), uniform(100, 3).cuda()
+    sampler.sample(probs)
+    torch.cuda._sleep(2_000_000_000)
+    sampler.sample(probs)
+    assert not torch.cuda.current_stream().query()
+
+
+def test_replaying_a_graph_advances_the_streams(real_gpu):
+    sampler, reference = workbench.Sampler(0, "cuda"), workbench.Sampler(0, "cpu")
+    probs = uniform(1000, 4)
+    on_gpu = probs.cuda()
+    actions = sampler.sample(on_gpu)
+    reference.sample(probs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        sampler.sample(on_gpu, out=actions)
+    for _ in range(3):
+        graph.replay()
+        assert torch.equal(actions.cpu(), reference.sample(probs))
