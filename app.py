@@ -1,5 +1,9 @@
 """The workbench's page, for `panel serve app.py --address 127.0.0.1`."""
 
-from workbench.views.page import build_page
+from workbench.engine.pool import shared_engine
+
+shared_engine()  # First, so that its worker starts up while the page's libraries load.
+
+from workbench.views.page import build_page  # noqa: E402
 
 build_page().servable()

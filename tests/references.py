@@ -13,7 +13,10 @@ def philox(counter, key):
     for _ in range(10):
         p, q = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
         a, b, c, d = (q >> HALF) ^ b ^ first, q & LOW, (p >> HALF) ^ d ^ second, p & LOW
-        first, second = (first + np.uint64(0x9E3779B9)) & LOW, (second + np.uint64(0xBB67AE85)) & LOW
+        first, second = (
+            (first + np.uint64(0x9E3779B9)) & LOW,
+            (second + np.uint64(0xBB67AE85)) & LOW,
+        )
     return np.stack([a, b, c, d], axis=-1)
 
 

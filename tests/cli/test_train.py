@@ -67,7 +67,9 @@ def test_an_interrupted_and_then_killed_run_resumes_bit_for_bit(cli, runs, tmp_p
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
-def test_resuming_takes_more_steps_but_no_other_settings_and_no_damaged_checkpoint(cli, runs, tmp_path):
+def test_resuming_takes_more_steps_but_no_other_settings_and_no_damaged_checkpoint(
+    cli, runs, tmp_path
+):
     (tmp_path / "tiny.yaml").write_text("total_steps: 2048\nlearning_rate: 1e-3\n")
     assert cli("train", "tiny.yaml").returncode == 0
     (run,) = runs.iterdir()

@@ -35,7 +35,7 @@ def build(folder):
     """Every driver function that PyCUDA imports must exist. Those not written here refuse."""
     listing = subprocess.check_output(["nm", "-D", "-u", pycuda_extension()], text=True)
     names = [line.split()[-1] for line in listing.splitlines() if " cu" in line]
-    stub = '__attribute__((weak)) int {}() {{ return %d; }}\n' % NOT_SUPPORTED  # noqa: UP031
+    stub = "__attribute__((weak)) int {}() {{ return %d; }}\n" % NOT_SUPPORTED  # noqa: UP031
     (folder / "rest.cpp").write_text('extern "C" {\n' + "".join(map(stub.format, names)) + "}")
     sources = [HERE / "driver.cpp", folder / "rest.cpp"]
     flags = ["-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{find_toolkit()}/include"]

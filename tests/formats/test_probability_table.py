@@ -34,6 +34,7 @@ def test_the_default_table_and_the_presets():
         str(np.array(TABLE)),
         repr(np.array(TABLE, dtype=np.float32)),
         str(torch.tensor(TABLE, requires_grad=True) * 1),
+        "```csv\n0.2,0.8\n# two agents each\n0.5,0.5\n\n1,0\n0.25,0.75\n```",
         "0.2,0.8\n0.5,0.5\n\n1,0\n0.25,0.75\n",
         "0.2 0.8\n0.5 0.5\n/\n1 0\n2.5e-1 7.5E-1",
         "\ufeff0,2;0,8\r\n0,5;0,5\r\n;\r\n1;0\r\n0,25;0,75\r\n",
@@ -64,6 +65,9 @@ def test_the_same_table_however_it_is_written(text):
         ("O.5, .5\n.5, .5", "In line 1, 'O.5' is not a number"),
         ("x, 1\n1, 1", "In line 1, 'x' is not a number"),
         (".5,,.5", "a cell is empty"),
+        ("a,b,c\n.5,.2,\n.1,.2,", "the cell under 'c' is empty"),
+        ("a,b\n#DIV/0!,.5\n.5,.5", "'#DIV/0!' is not a number"),
+        (".5 .5\n\n1 0\n0 1", "a blank line starts a new environment"),
         ("(.5,.5) (1,0", "opens 2 brackets and closes 1"),
         ("(.5,.5) .3 .7", "'.3' stands outside"),
         ("[[0.1, ..., 0.2]]", "printed with '...'"),
@@ -83,7 +87,7 @@ def test_any_nested_list_comes_back(table):
 
 
 @SEEDED
-@given(st.text("0123456789.,;/()[]%e-\t\n \"xn\0²", max_size=30))
+@given(st.text('0123456789.,;/()[]%e-\t\n "xn\0²', max_size=30))
 def test_any_text_gives_a_table_or_a_message(text):
     try:
         table = read_probability_table(text)

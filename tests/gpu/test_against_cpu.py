@@ -95,7 +95,9 @@ def test_an_invalid_row_is_reported_by_a_later_call(gpu):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_cartpole(gpu, dtype):
-    envs = [workbench.make_env("cartpole", 700, 1, d, max_episode_steps=20) for d in ("cuda", "cpu")]
+    envs = [
+        workbench.make_env("cartpole", 700, 1, d, max_episode_steps=20) for d in ("cuda", "cpu")
+    ]
     assert torch.equal(envs[0].reset()[0].cpu(), envs[1].reset()[0])
     for actions in (uniform(100, 700) > 0.5).to(dtype):
         (*ours, our_info), (*theirs, their_info) = (env.step(actions) for env in envs)
@@ -149,7 +151,9 @@ def test_ppo_learns(gpu):
 
 def test_auto_serves_tensors_from_the_cpu(real_gpu):
     probs = uniform(100, 3)
-    assert torch.equal(workbench.Sampler(0).sample(probs), workbench.Sampler(0, "cpu").sample(probs))
+    assert torch.equal(
+        workbench.Sampler(0).sample(probs), workbench.Sampler(0, "cpu").sample(probs)
+    )
     with pytest.raises(ValueError, match="probs is on cpu, but the sampler is on cuda"):
         workbench.Sampler(0, "cuda").sample(probs)
 

@@ -17,7 +17,10 @@ def agent(**values):
 @pytest.mark.parametrize(("gamma", "gae_lambda"), [(0.99, 0.95), (1, 1), (0.9, 0)])
 def test_advantages_equal_their_definition(gamma, gae_lambda):
     random = np.random.default_rng(0)
-    arrays = [*random.normal(size=(3, 40, 150)).astype(np.float32), *(random.random((2, 40, 150)) < 0.1)]
+    arrays = [
+        *random.normal(size=(3, 40, 150)).astype(np.float32),
+        *(random.random((2, 40, 150)) < 0.1),
+    ]
     ours = advantages(cpu_target(), *map(torch.from_numpy, arrays), gamma, gae_lambda)
     np.testing.assert_allclose(ours, references.advantages(*arrays, gamma, gae_lambda), atol=2e-5)
 

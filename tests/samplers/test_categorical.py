@@ -65,7 +65,10 @@ def test_seeded_results_never_change():
     ours = sampler(2024)
     narrow = ours.sample(torch.tensor([0.1, 0.2, 0.3, 0.4]).expand(12, 4))
     wide = ours.sample(logits=torch.linspace(0, 3, 1000).expand(6, 1000))
-    assert [narrow.tolist(), wide.tolist()] == [[3, 1, 3, 0, 2, 2, 3, 2, 2, 0, 3, 0], [633, 856, 752, 498, 633, 42]]
+    assert [narrow.tolist(), wide.tolist()] == [
+        [3, 1, 3, 0, 2, 2, 3, 2, 2, 0, 3, 0],
+        [633, 856, 752, 498, 633, 42],
+    ]
 
 
 @pytest.mark.parametrize("width", [4, 100])
@@ -142,7 +145,9 @@ def test_any_leading_shape(shape):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_other_float_types(dtype):
     probs = sparse_rows(1000, 4).to(dtype)
-    references.assert_inverse_cdf(sampler().sample(probs), probs.double(), references.words(1000, 0))
+    references.assert_inverse_cdf(
+        sampler().sample(probs), probs.double(), references.words(1000, 0)
+    )
 
 
 @pytest.mark.parametrize("width", [4, 100])

@@ -56,7 +56,9 @@ def test_settings_that_do_not_fit_together():
         TrainSettings.from_values({"num_envs": 2, "rollout_steps": 2, "minibatches": 8})
 
 
-@pytest.mark.parametrize("kind", [SamplerSettings, RandomnessSettings, TimingSettings, TrainSettings])
+@pytest.mark.parametrize(
+    "kind", [SamplerSettings, RandomnessSettings, TimingSettings, TrainSettings]
+)
 def test_every_setting_is_explained_and_survives_the_trip_to_a_worker(kind):
     assert all(field.doc for field in kind.fields().values())
     settings = kind.from_values({"seed": 3})

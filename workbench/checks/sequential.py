@@ -6,7 +6,6 @@ docs/statistics.md derives them.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -32,7 +31,8 @@ def count_surprise(counts: ArrayLike, draws: int, target: ArrayLike) -> Floats:
     seen = np.asarray(counts, dtype=np.float64) / max(draws, 1)
     wanted = np.asarray(target, dtype=np.float64)
     nearest = np.clip(seen, wanted - ROUNDING, wanted + ROUNDING)
-    return np.maximum(draws * (_x_log_ratio(seen, nearest) + _x_log_ratio(1 - seen, 1 - nearest)), 0)
+    divergence = _x_log_ratio(seen, nearest) + _x_log_ratio(1 - seen, 1 - nearest)
+    return np.maximum(draws * divergence, 0)
 
 
 def frequency_band(target: ArrayLike, draws: int, alpha: float) -> tuple[Floats, Floats]:
@@ -54,6 +54,6 @@ def sum_limit(variance: float, alpha: float) -> float:
     return math.sqrt(padded * math.log(padded / _PRIOR_DRAWS / alpha**2))
 
 
-def _x_log_ratio(x: Floats, y: Floats) -> Any:
+def _x_log_ratio(x: Floats, y: Floats) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(x > 0, x * np.log(x / y), 0.0)

@@ -85,7 +85,7 @@ class Streams:
         return sum_limit(float(self.pairs.diagonal().max()), self.alpha / _TESTS / tests) / self._n
 
     def _thread(self, flat: int) -> tuple[int, int]:
-        return divmod(int(flat), self.counts.shape[1])
+        return divmod(flat, int(self.counts.shape[1]))
 
     def _frozen(self) -> Finding | None:
         stuck = (self.counts.max(-1) == self.draws) & (self.uniformity.deviations.max(-1) >= 1)

@@ -48,7 +48,9 @@ class Output:
     def finish(self, report: Report, why_not_gpu: str = "") -> int:
         """Prints the findings, writes the JSON, and returns the exit status."""
         if why_not_gpu:
-            report.findings.append(Finding("device.no-gpu", "note", f"Using the CPU. {why_not_gpu}"))
+            report.findings.append(
+                Finding("device.no-gpu", "note", f"Using the CPU. {why_not_gpu}")
+            )
         for finding in report.findings:
             label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
             self.say(Text.assemble(label, finding.message))

@@ -81,7 +81,7 @@ def _load(kernel: Kernel) -> Any:
 
 @functools.cache
 def _torch_parallel_for() -> int:
-    """The address of torch's parallel loop, or 0 for a build without it: one thread is then used."""
+    """The address of torch's parallel loop. If a build lacks it, 0: one thread then works."""
     for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
         if path.suffix in (".so", ".dylib", ".dll"):
             function = getattr(ctypes.CDLL(str(path)), "torch_parallel_for", None)

@@ -78,5 +78,7 @@ def _open_gpu(index: int) -> Target | str:
     except RuntimeError as error:  # Ours, or torch's own on a card that it was not built for.
         return str(error)
     if words != KNOWN_WORDS:
-        return f"{target.label} gave wrong random numbers in the self-check. Run `workbench doctor`."
+        return (
+            f"{target.label} gave wrong random numbers in the self-check. Run `workbench doctor`."
+        )
     return target

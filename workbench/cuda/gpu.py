@@ -104,7 +104,9 @@ class GpuTarget:
                 if count:
                     entry.prepared_async_call(grid, (BLOCK, 1, 1), stream, count, control, *values)
                 if needs_control:
-                    finish.prepared_async_call((1, 1, 1), (1, 1, 1), stream, control, count, advance)
+                    finish.prepared_async_call(
+                        (1, 1, 1), (1, 1, 1), stream, control, count, advance
+                    )
             return NO_FAULT
 
         return run

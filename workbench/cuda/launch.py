@@ -18,7 +18,7 @@ _WORD = 2**64
 class Fault(NamedTuple):
     """The first item that a kernel refused, what it said of it, and that launch's item count."""
 
-    index: int
+    item: int
     evidence: int
     items: int
 
@@ -133,7 +133,9 @@ class Launch:
         if tensor.device != self._device:
             raise InputError(f"{name} is on {tensor.device}; expected {self._device}.")
         if tensor.shape != shape:
-            raise InputError(f"{name} has shape {list(tensor.shape)}; expected {list(shape or ())}.")
+            raise InputError(
+                f"{name} has shape {list(tensor.shape)}; expected {list(shape or ())}."
+            )
         if not tensor.is_contiguous():
             raise InputError(f"{name} is a strided view; expected a contiguous tensor.")
 

@@ -97,5 +97,7 @@ class Kernel:
     @property
     def format(self) -> str:
         """The `struct` format of a launch: the item count, the Control, then the parameters."""
-        codes = (_SCALAR_FORMATS[p.dtype] if isinstance(p, Scalar) else "P" for p in self.parameters)
+        codes = (
+            _SCALAR_FORMATS[p.dtype] if isinstance(p, Scalar) else "P" for p in self.parameters
+        )
         return "qP" + "".join(codes)

@@ -153,7 +153,9 @@ class JobHandle:
             self._wanted = self._settings
             self._resume = self._progress.saved_in if self._progress else None
             self._notice += (
-                " The run resumed from its checkpoint." if self._resume else " The job started again."
+                " The run resumed from its checkpoint."
+                if self._resume
+                else " The job started again."
             )
 
     @property

@@ -34,7 +34,7 @@ class Engine:
         self._slots = [_Slot() for _ in range(workers or min(max(usable_cores(), 2), MAX_WORKERS))]
         self._numbers = itertools.count()
         self._owner: JobHandle | None = None
-        self._closing = self._has_answered = False
+        self._closing = self._has_run = False
         self._threads = [
             threading.Thread(target=self._serve, args=(slot,), name="workbench-engine", daemon=True)
             for slot in self._slots
@@ -71,7 +71,7 @@ class Engine:
         unborn = True
         while not self._closing:
             # The first worker imports torch while the page is built; the rest, once it is up.
-            eager = unborn and (slot is self._slots[0] or self._has_answered)
+            eager = unborn and (slot is self._slots[0] or self._has_run)
             task = None if eager else self._wait_for_task(slot)
             try:
                 if slot.worker is None and (task or eager):
@@ -118,7 +118,8 @@ class Engine:
             job.take_reply(request, reply)
             if request.drop:
                 slot.jobs.remove(job)
-            slot.busy, self._has_answered = False, True
+            slot.busy = False
+            self._has_run |= request.advance
             self._changed.notify_all()
 
     def _bury(self, slot: _Slot, task: tuple[JobHandle, Request] | None) -> None:

@@ -47,7 +47,10 @@ def step_kernel(action_type: torch.dtype) -> Kernel:
             _OBS,
             Array("final_obs", torch.float32, (ITEMS, 4), writes=True),
             Array("reward", torch.float32, writes=True),
-            *(Array(name, torch.bool, writes=True) for name in ("terminated", "truncated", "ended")),
+            *(
+                Array(name, torch.bool, writes=True)
+                for name in ("terminated", "truncated", "ended")
+            ),
         ),
         defines=(("ACTION", C_TYPES[action_type]),),
         guard="cartpole_check",
@@ -223,4 +226,4 @@ def _start_range(options: dict[str, Any]) -> dict[str, float]:
 
 def _action_error(fault: Fault, when: str = "") -> InputError:
     action = (fault.evidence + 2**31) % 2**32 - 2**31
-    return InputError(f"Copy {fault.index} got action {action}{when}; the actions are 0 and 1.")
+    return InputError(f"Copy {fault.item} got action {action}{when}; the actions are 0 and 1.")

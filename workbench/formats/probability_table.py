@@ -7,6 +7,7 @@ spreadsheet or a CSV file).
 import csv
 import math
 import re
+import unicodedata
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,8 @@ _PRINTED_WRAPPING = re.compile(
     r"|\A\s*[A-Za-z_][\w.]* *=(?= *(?:[(\[{]|[\w.]+\())"
     r"|\b(?:dtype|device|grad_fn|requires_grad)=[^,)]*"
 )
+# A Markdown fence too, but not a spreadsheet's #N/A or #DIV/0!, which must be refused.
+_COMMENT = re.compile(r"^```.*\n?|^ *#(?![A-Z/]{3}).*\n?| #(?![A-Z/]{3}).*", re.MULTILINE)
 _BRACKETS = str.maketrans("[]{}", "()()")
 # Columns with these headings say where a row belongs.
 _ENV_HEADINGS = ("env", "environment", "env_id", "replica")
@@ -34,7 +37,7 @@ def read_probability_table(text: str) -> NDArray[np.float64]:
     """Rows come back as written: they need not sum to 1."""
     if len(text) > MAX_TABLE_CHARACTERS:
         raise InputError(f"The table is longer than {MAX_TABLE_CHARACTERS:,} characters.")
-    text = re.sub(r"(?m)#.*$", "", tidy(text))
+    text = _COMMENT.sub("", unicodedata.normalize("NFKC", tidy(text)))
     text = _PRINTED_WRAPPING.sub("", text)
     bracketed = re.search(r"(?m)^[^\S\n]*[(\[{]", text)
     table = [env for env in (_from_brackets(text) if bracketed else _from_lines(text)) if env]
@@ -43,7 +46,8 @@ def read_probability_table(text: str) -> NDArray[np.float64]:
     for e, env in enumerate(table):
         if len(env) != len(table[0]):
             raise InputError(
-                f"Environment {e} has {len(env)} agents, but environment 0 has {len(table[0])}."
+                f"Environment {e} has {len(env)} agents, but environment 0 has {len(table[0])}. "
+                "A slash or a blank line starts a new environment."
             )
         for a, row in enumerate(env):
             if problem := _problem(row, len(table[0][0])):
@@ -65,7 +69,9 @@ def _from_brackets(text: str) -> Table:
         raise InputError("The table was printed with '...' for part of it. Paste its .tolist().")
     text = text.translate(_BRACKETS)
     if text.count("(") != text.count(")"):
-        raise InputError(f"The table opens {text.count('(')} brackets and closes {text.count(')')}.")
+        raise InputError(
+            f"The table opens {text.count('(')} brackets and closes {text.count(')')}."
+        )
     table: Table = [[]]
     for position, part in enumerate(re.split(r"\(([^()]*)\)", text)):
         if position % 2:
@@ -101,6 +107,8 @@ def _from_lines(text: str) -> Table:
             skipped = {i for i, (heading, _) in enumerate(by_column) if heading in _LABEL_HEADINGS}
             kept = [cell for i, cell in enumerate(cells) if i not in skipped]
             table[-1].append(_numbers(kept, f"line {number}"))
+            if delimiter != " " and len(cells) < len(headings) <= line.count(delimiter) + 1:
+                raise InputError(f"In line {number}, the cell under {headings[-1]!r} is empty.")
     # Some programs write a blank line after every row.
     envs = [env for env in table if env]
     double_spaced = bool(headings) and not env_label and all(len(env) == 1 for env in envs)
@@ -130,7 +138,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.replace(" %", "%").split()
     try:
-        cells = next(csv.reader([line.replace("\n", " ")], delimiter=delimiter, skipinitialspace=True))
+        cells = next(
+            csv.reader([line.replace("\n", " ")], delimiter=delimiter, skipinitialspace=True)
+        )
     except csv.Error as error:
         raise InputError(f"Cannot read the row {_short(line)!r}: {error}.") from error
     cells = [cell.strip() for cell in cells]

@@ -56,7 +56,9 @@ class PPO:
         initialise(self.policy, 0.01, self.generator)  # small logits: start nearly uniform
         initialise(self.critic, 1.0, self.generator)
         self.weights = [*self.policy.to(device).parameters(), *self.critic.to(device).parameters()]
-        self.optimiser = torch.optim.Adam(self.weights, settings.learning_rate, eps=1e-5, fused=True)
+        self.optimiser = torch.optim.Adam(
+            self.weights, settings.learning_rate, eps=1e-5, fused=True
+        )
 
         self.step = 0
         self.running_returns = torch.zeros(settings.num_envs, device=device)

@@ -50,7 +50,9 @@ class TrainingRun:
     def create(cls, agent: PPO, root: Path) -> "TrainingRun":
         settings = agent.settings
         name = f"{settings.env}-seed{settings.seed}"
-        return cls(agent, RunWriter.create(root, "train", name, settings.values(), agent.target.label))
+        return cls(
+            agent, RunWriter.create(root, "train", name, settings.values(), agent.target.label)
+        )
 
     @classmethod
     def resume(cls, agent: PPO, folder: Path) -> "TrainingRun":
@@ -98,7 +100,9 @@ class TrainingRun:
         metrics = agent.iterate()
         elapsed = time.perf_counter() - start
         self.seconds += elapsed
-        self._writer.log(agent.step, metrics | {"steps_per_second": agent.settings.batch_size / elapsed})
+        self._writer.log(
+            agent.step, metrics | {"steps_per_second": agent.settings.batch_size / elapsed}
+        )
         metrics["a weight"] = float(torch.nn.utils.get_total_norm(agent.weights, math.inf))
         bad = {name: value for name, value in metrics.items() if not math.isfinite(value)}
         if bad:

@@ -20,7 +20,9 @@ MAX_DOCUMENT_BYTES = 16_000_000
 
 
 def runs_folder(chosen: Path | None = None) -> Path:
-    return Path(chosen or os.environ.get("WORKBENCH_RUNS") or "workbench-runs").expanduser().resolve()
+    return (
+        Path(chosen or os.environ.get("WORKBENCH_RUNS") or "workbench-runs").expanduser().resolve()
+    )
 
 
 def list_runs(root: Path) -> list[Path]:

@@ -62,7 +62,9 @@ class RunWriter:
     def note_resume(self, step: int, settings: dict[str, Any], device: str) -> None:
         manifest = read_manifest(self.folder)
         resume = {"step": step} | _conditions(settings, device)
-        self.write_document(MANIFEST, manifest | {"resumes": [*manifest.get("resumes", []), resume]})
+        self.write_document(
+            MANIFEST, manifest | {"resumes": [*manifest.get("resumes", []), resume]}
+        )
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         # A resumed run repeats the steps since its checkpoint. They are in the file already.

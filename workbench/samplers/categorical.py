@@ -210,9 +210,9 @@ class Sampler:
 
     def _error(self, fault: Fault, earlier: bool = False) -> RowError:
         name, shape = self._last_call
-        row = f"row {fault.index}"
+        row = f"row {fault.item}"
         if len(shape) > 2 and math.prod(shape[:-1]) == fault.items:
-            row += f" (index {[int(i) for i in np.unravel_index(fault.index, shape[:-1])]})"
+            row += f" (index {[int(i) for i in np.unravel_index(fault.item, shape[:-1])]})"
         (value,) = struct.unpack("f", struct.pack("I", fault.evidence))
         if fault.evidence == _NO_ACTION:
             problem = "allows no action: it is all zero probabilities, -inf logits or masked"

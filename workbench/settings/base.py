@@ -21,7 +21,7 @@ class Settings(param.Parameterized):
     seed = param.Integer(
         0, bounds=(0, 2**64 - 1), label="Seed", doc="The same seed gives the same draws."
     )
-    device = param.Selector(
+    device: param.Selector[str] = param.Selector(
         default="auto",
         objects=["auto", "cpu", "cuda"],
         label="Device",
@@ -102,7 +102,11 @@ def _number(name: str, field: Any, value: Any) -> int | float:
     if not (number.is_finite() and low <= float(number) <= float(high)) or (
         whole and (number != int(number) or number > high)
     ):
-        span = f"whole number from {low:,} to {high:,}" if whole else f"number from {low:g} to {high:g}"
+        span = (
+            f"whole number from {low:,} to {high:,}"
+            if whole
+            else f"number from {low:g} to {high:g}"
+        )
         raise SettingError(name, f"must be a {span}, not {_show(value)}.")
     return int(number) if whole else float(number)
 

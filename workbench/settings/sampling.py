@@ -31,7 +31,7 @@ TARGET_PRESETS = {
 
 
 class DrawSettings(Settings):
-    sampler = param.Selector(
+    sampler: param.Selector[str] = param.Selector(
         default=OURS,
         objects={label: name for name, label in SAMPLERS.items()},
         label="Sampler",

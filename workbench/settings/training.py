@@ -11,7 +11,7 @@ SOLVED_RETURN = 475  # Gymnasium's threshold for CartPole-v1
 
 
 class TrainSettings(Settings):
-    env = param.Selector(
+    env: param.Selector[str] = param.Selector(
         default="cartpole", objects=["cartpole"], label="Environment", doc="What to learn."
     )
     total_steps = param.Integer(

@@ -4,5 +4,5 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
 ASSETS = next(
-    (folder for home in (_PACKAGE, _PACKAGE.parent) if (folder := home / "assets/page").is_dir())
+    folder for home in (_PACKAGE, _PACKAGE.parent) if (folder := home / "assets/page").is_dir()
 )

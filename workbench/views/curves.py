@@ -7,7 +7,17 @@ from bokeh.models import NumeralTickFormatter, Range1d
 
 from workbench.runs.follower import RunFollower
 from workbench.runs.series import ThinnedSeries
-from workbench.views.plots import BLUE, GREEN, GREY, ORANGE, PINK, RED, add_hover, empty_source, new_plot
+from workbench.views.plots import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PINK,
+    RED,
+    add_hover,
+    empty_source,
+    new_plot,
+)
 
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
 

@@ -16,6 +16,9 @@ class CartPoleAnimation(JSComponent):
 
     _esm = (ASSETS / "cartpole.js").read_text(encoding="utf-8")
 
+    def __init__(self) -> None:
+        super().__init__(width=260, margin=(4, 8, 0, 8))  # type: ignore[no-untyped-call]
+
     def display(self, recorded: dict[str, Any]) -> None:
         """`recorded` is a run's episode file. One that cannot be played shows nothing."""
         try:

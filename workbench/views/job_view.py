@@ -1,5 +1,6 @@
 """What every live view has: a question, controls, a status line and a verdict."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -25,14 +26,13 @@ _STATES = {
 }
 
 
-class JobView(pn.viewable.Viewer):
+class JobView(ABC):
     question: ClassVar[str]
     settings_type: ClassVar[type[Settings]]
     runs_unasked: ClassVar[bool] = True
     """Cheap jobs run as soon as they are seen, and keep running through a change of settings."""
 
     def __init__(self, engine: Engine, exclusive: bool = False) -> None:
-        super().__init__()
         settings = self.settings_type()
         self.job: JobHandle = engine.submit(settings, exclusive)
         self.form = SettingsForm(settings, self.job.configure)
@@ -47,15 +47,15 @@ class JobView(pn.viewable.Viewer):
             "Reset": _button("Reset", "replay", self.job.reset),
         }
 
+    @abstractmethod
     def controls(self) -> list[Any]:
         """The view's own, below the seed and the device."""
-        raise NotImplementedError
 
-    def figures(self) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def figures(self) -> list[Any]: ...
 
-    def draw(self, snapshot: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def draw(self, snapshot: Any) -> None: ...
 
     def verdict(self, snapshot: Any) -> Verdict:
         return verdict_of(snapshot.report, snapshot.summary)
@@ -72,7 +72,9 @@ class JobView(pn.viewable.Viewer):
                 self._drawn = snapshot
                 self.draw(snapshot)
             parts += [self.progress(snapshot), snapshot.device]
-            self._device.show(snapshot.why_not_gpu and f"Not on a GPU: {_first(snapshot.why_not_gpu)}")
+            self._device.show(
+                snapshot.why_not_gpu and f"Not on a GPU: {_first(snapshot.why_not_gpu)}"
+            )
         self._status.show(" · ".join(filter(None, parts)))
         self._buttons["Run"].disabled = status.state == "running"
         self._buttons["Pause"].disabled = status.state in ("paused", "finished", "failed")
@@ -103,7 +105,9 @@ class JobView(pn.viewable.Viewer):
 
     def __panel__(self) -> pn.viewable.Viewable:
         side = [self.pair("seed", "device"), *self.controls(), self._device]
-        heading = pn.Column(Text("question", self.question), self._status, sizing_mode="stretch_width")
+        heading = pn.Column(
+            Text("question", self.question), self._status, sizing_mode="stretch_width"
+        )
         top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
         main = [top, self._notice, self._verdict, *self.figures()]
         return pn.Row(
@@ -128,5 +132,10 @@ def _first(reason: str) -> str:
 
 def _button(label: str, icon: str, act: Callable[[], None], variant: str = "outlined") -> Any:
     return pmui.Button(
-        label=label, icon=icon, variant=variant, size="small", margin=(8, 4), on_click=lambda _: act()
+        label=label,
+        icon=icon,
+        variant=variant,
+        size="small",
+        margin=(8, 4),
+        on_click=lambda _: act(),
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import panel as pn
 import panel_material_ui as pmui
-from panel.util import edit_readonly
+from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import shared_engine
 from workbench.views.assets import ASSETS
@@ -38,7 +38,8 @@ class Views:
         self.tabs = pmui.Tabs(*zip(VIEWS, self._holders, strict=True), sizing_mode="stretch_width")
         self.tabs.param.watch(self.start, "active")
         self._started: set[int] = set()
-        self.refresh()
+        # One draw is there by the first paint. The rest wait until somebody can see them.
+        self._active().job.step()
 
     def start(self, *_: object) -> None:
         view = self._active()
@@ -46,9 +47,14 @@ class Views:
             self._started.add(self.tabs.active)
             view.job.run()
 
-    def refresh(self) -> None:
-        with pn.io.hold():
+    def refresh(self, document: Any) -> None:
+        # Not pn.io.hold, which writes without waiting: a stalled browser would fill our memory.
+        # Bokeh waits for its writes before the next poll, so that browser just skips snapshots.
+        document.hold("combine")
+        try:
             self._active().refresh()
+        finally:
+            document.unhold()
 
     def close(self) -> None:
         for view in self._opened.values():
@@ -64,7 +70,7 @@ class Views:
 
 
 def build_page() -> Any:
-    shared_engine()
+    pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
     views = Views()
     logo = str(ASSETS / "logo.svg")
     page = pmui.Page(
@@ -79,12 +85,8 @@ def build_page() -> Any:
     with edit_readonly(page):
         page.busy = False
     if document := pn.state.curdoc:
-
-        def go_live() -> None:
-            views.start()
-            # Not pn.state.add_periodic_callback, which toggles that flag on every call.
-            document.add_periodic_callback(views.refresh, POLL_MILLISECONDS)
-
-        pn.state.onload(go_live)
+        # Not pn.state.add_periodic_callback, which toggles that flag on every call.
+        document.add_periodic_callback(lambda: views.refresh(document), POLL_MILLISECONDS)
+        pn.state.onload(views.start)
         document.on_session_destroyed(lambda _: views.close())
     return page

@@ -1,4 +1,4 @@
-"""The look that all plots share. Colours are Okabe and Ito's, which are safe for colour blindness."""
+"""The look that all plots share. Colours follow Okabe and Ito's, for colour blindness."""
 
 from typing import Any
 
@@ -32,7 +32,6 @@ def new_plot(title: str, x: str, y: str, height: int = 235, **options: Any) -> A
     )
 
 
-
 def log_axes(axes: str) -> dict[str, Any]:
     """Options for `new_plot`. Bokeh cannot range an empty log axis, so `fit_log` does."""
     options: dict[str, Any] = {f"{axis}_axis_type": "log" for axis in axes}
@@ -43,7 +42,9 @@ def fit_log(axis_range: Any, *columns: Any) -> None:
     values = np.concatenate(columns)
     values = values[values > 0]
     if len(values):
-        axis_range.update(start=float(values.min()) / 1.4, end=float(values.max()) * 1.4)
+        low, high = float(values.min()) / 1.4, float(values.max()) * 1.4
+        # Across less than two decades, Bokeh crowds the axis with evenly spaced numbers.
+        axis_range.update(start=low, end=max(high, 110 * low))
 
 
 def add_legend(
@@ -84,19 +85,29 @@ def plot_row(*plots: Any) -> pn.Row:
 class HeatMap:
     """A matrix with row 0 on top, and whole numbers at the middle of the cells."""
 
-    def __init__(self, title: str, x: str, y: str, colours: Any, scale: str, **options: Any) -> None:
+    def __init__(
+        self, title: str, x: str, y: str, colours: Any, scale: str, **options: Any
+    ) -> None:
         self.plot = new_plot(title, x, y, x_range=Range1d(0, 1), y_range=Range1d(1, 0), **options)
         self.plot.grid.visible = False
         whole_ticks(self.plot.xaxis, self.plot.yaxis)
         self._source = empty_source("image", "width", "height")
         image = self.plot.image(
-            "image", x=-0.5, y=-0.5, dw="width", dh="height", source=self._source, color_mapper=colours
+            "image",
+            x=-0.5,
+            y=-0.5,
+            dw="width",
+            dh="height",
+            source=self._source,
+            color_mapper=colours,
         )
         self.bar = ColorBar(color_mapper=colours, title=scale, width=10, padding=4)
         self.plot.add_layout(self.bar, "right")
         add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}"}, value="@image")
 
-    def display(self, values: Array, shape: tuple[int, int], block: tuple[int, int] = (1, 1)) -> None:
+    def display(
+        self, values: Array, shape: tuple[int, int], block: tuple[int, int] = (1, 1)
+    ) -> None:
         height, width = np.multiply(values.shape, block).tolist()
         frame = {"image": [values], "width": [width], "height": [height]}
         self._source.data = frame if values.size else {column: [] for column in frame}

@@ -35,11 +35,19 @@ class RandomnessView(JobView):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._action_colours = LinearColorMapper(Cividis256)
+        self._action_colours = LinearColorMapper(palette=Cividis256)
         self._raster = HeatMap("Latest actions", "draw", "thread", self._action_colours, "action")
         self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
-        self._signs = LinearColorMapper(interp_palette([BLUE, "#f4f4f4", RED], 65), low=-1, high=1)
-        self._pairs = HeatMap("Correlation between threads", "other thread", "thread", self._signs, "r, to chance's limit")
+        self._signs = LinearColorMapper(
+            palette=interp_palette((BLUE, "#f4f4f4", RED), 65), low=-1, high=1
+        )
+        self._pairs = HeatMap(
+            "Correlation between threads",
+            "other thread",
+            "thread",
+            self._signs,
+            "r, to chance's limit",
+        )
         self._lags = BandPlot("Autocorrelation by lag", "lag (draws)", "r", "worst", "mean")
         self._means = BandPlot("Mean of each thread", "thread", "mean action", "measured")
         self._uniformity = BandPlot(
@@ -95,7 +103,9 @@ class BandPlot:
         self.plot = plot = new_plot(title, x, y)
         self._band = empty_source("left", "right", "bottom", "top")
         self._values = empty_source("x", "y", "line")
-        band = plot.quad("left", "right", "top", "bottom", source=self._band, color=GREY, alpha=0.25)
+        band = plot.quad(
+            "left", "right", "top", "bottom", source=self._band, color=GREY, alpha=0.25
+        )
         items = {dots: plot.scatter("x", "y", source=self._values, color=BLUE, size=5)}
         if line:
             items[line] = plot.line("x", "line", source=self._values, color=ORANGE, line_width=2)
@@ -123,9 +133,15 @@ class SpreadPlot:
             "Spread across agents", "draws per thread", "standard deviation", **log_axes("x")
         )
         self._source = empty_source("draws", "measured", "NumPy", "theory")
-        looks = {"measured": (BLUE, "solid"), "NumPy": (GREEN, "dotted"), "theory": (ORANGE, "dashed")}
+        looks = {
+            "measured": (BLUE, "solid"),
+            "NumPy": (GREEN, "dotted"),
+            "theory": (ORANGE, "dashed"),
+        }
         lines = {
-            name: plot.line("draws", name, source=self._source, color=colour, line_dash=dash, width=2)
+            name: plot.line(
+                "draws", name, source=self._source, color=colour, line_dash=dash, width=2
+            )
             for name, (colour, dash) in looks.items()
         }
         add_legend(plot, lines)

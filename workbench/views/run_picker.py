@@ -23,7 +23,10 @@ class RunPicker:
         self._root = runs_folder()
         self._select = pmui.Select(label="Show run", options=[_AUTOMATIC], **CONTROL)
         self._overlay = pmui.MultiChoice(
-            label="Overlay earlier runs", max_items=len(OVERLAY_COLOURS), visual_size="small", **FULL_WIDTH
+            label="Overlay earlier runs",
+            max_items=len(OVERLAY_COLOURS),
+            visual_size="small",
+            **FULL_WIDTH,
         )
         self.controls = [self._select, self._overlay]
         self._names: list[str] = []
@@ -51,7 +54,9 @@ class RunPicker:
         self.earlier = [self._followers[other] for other in others if other in self._followers]
         shown_grew = bool(self.shown and self.shown.poll())
         earlier_grew = [run.poll() for run in self.earlier]
-        return shown_grew or self.shown is not before[0], any(earlier_grew) or self.earlier != before[1]
+        return shown_grew or self.shown is not before[0], any(
+            earlier_grew
+        ) or self.earlier != before[1]
 
     def _list(self, own: Path | None) -> None:
         if own and own != self._own:
@@ -65,7 +70,9 @@ class RunPicker:
 
     def _suggest_overlays(self, shown: str | None) -> None:
         """Until the viewer makes a choice of their own."""
-        if self._suggested is None or set(self._overlay.value) != {*self._suggested} & {*self._names}:
+        if self._suggested is None or set(self._overlay.value) != {*self._suggested} & {
+            *self._names
+        }:
             self._suggested = None
             return
         self._suggested = [name for name in self._names if name != shown][:DEFAULT_OVERLAYS]

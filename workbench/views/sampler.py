@@ -44,7 +44,6 @@ class SamplerView(JobView):
         self._preset = pmui.Select(
             label="Preset",
             options=[*TARGET_PRESETS, _OWN_TABLE],
-            disabled_options=[_OWN_TABLE],
             **CONTROL,
         )
         self._preset.param.watch(self._use_preset, "value")
@@ -57,7 +56,7 @@ class SamplerView(JobView):
             widget.param.watch(self._look, "value")
 
         colours = LinearColorMapper(
-            interp_palette(["#eef4f9", "#0b4f80"], 64), low=0, high=1, high_color=RED
+            palette=interp_palette(("#eef4f9", "#0b4f80"), 64), low=0, high=1, high_color=RED
         )
         self._map = HeatMap(
             "Worst deviation of each thread (click one)",
@@ -69,7 +68,14 @@ class SamplerView(JobView):
         self._map.plot.on_event(Tap, self._drill_in)
         self._outline = empty_source("x", "y", "width", "height")
         self._map.plot.rect(
-            "x", "y", "width", "height", source=self._outline, fill_alpha=0, color=ORANGE, line_width=3
+            "x",
+            "y",
+            "width",
+            "height",
+            source=self._outline,
+            fill_alpha=0,
+            color=ORANGE,
+            line_width=3,
         )
         self._deviations: PooledMap | None = None
 
@@ -138,12 +144,15 @@ class FrequencyPlots:
         self._bars = bars = new_plot("Sampled beside target", "action", "probability")
         bars.y_range.start = 0
         seen = bars.quad(left="left", right="x", top="seen", bottom=0, source=source, color=BLUE)
-        target = bars.quad(left="x", right="right", top="target", bottom=0, source=source, color=ORANGE)
+        target = bars.quad(
+            left="x", right="right", top="target", bottom=0, source=source, color=ORANGE
+        )
         close = new_plot("The difference, magnified", "action", "sampled − target")
         shade = {"left": "left", "right": "right", "source": source, "color": GREY, "alpha": 0.35}
         band = bars.quad(bottom="low", top="high", **shade)
         close_band = close.quad(bottom="below", top="above", **shade)
-        dots = close.scatter("x", "difference", source=source, color="colour", marker="marker", size=9)
+        dots = close.scatter("x", "difference", source=source, color=BLUE, size=8)
+        close.scatter("x", "outside", source=source, color=RED, marker="triangle", size=14)
         add_legend(bars, {"sampled": seen, "target": target, "chance allows": band})
         add_legend(close, {"sampled − target": dots, "chance allows": close_band})
         tips = {"action": "@x", "count": "@count{0,0}", "sampled": "@seen", "target": "@target"}
@@ -163,8 +172,8 @@ class FrequencyPlots:
 def _bar_columns(bars: Bars) -> dict[str, Any]:
     step = bars.actions_per_bar
     x = np.arange(len(bars.seen)) * step + (step - 1) / 2
-    drawn = bars.counts.any()
-    outside = drawn & ((bars.seen < bars.low) | (bars.seen > bars.high))
+    difference = (bars.seen - bars.target) * bars.counts.any()
+    below, above = bars.low - bars.target, bars.high - bars.target
     return {
         "x": x,
         "left": x - 0.36 * step,
@@ -174,11 +183,10 @@ def _bar_columns(bars: Bars) -> dict[str, Any]:
         "target": bars.target,
         "low": bars.low,
         "high": bars.high,
-        "difference": (bars.seen - bars.target) * drawn,
-        "below": bars.low - bars.target,
-        "above": bars.high - bars.target,
-        "colour": np.where(outside, RED, BLUE).tolist(),
-        "marker": np.where(outside, "triangle", "circle").tolist(),
+        "difference": difference,
+        "below": below,
+        "above": above,
+        "outside": np.where((difference < below) | (difference > above), difference, np.nan),
     }
 
 

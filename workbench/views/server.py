@@ -4,6 +4,7 @@ import signal
 import socket
 import webbrowser
 from collections.abc import Callable
+from typing import Any
 
 from panel.io.server import get_server
 
@@ -19,14 +20,16 @@ def serve_page(port: int, show: bool, announce: Callable[[str], None]) -> None:
         with socket.create_server((ADDRESS, port)) as probe:
             port = probe.getsockname()[1]
     except OSError as error:
-        raise InputError(f"Port {port} is in use or not allowed. Choose another with --port.") from error
+        raise InputError(
+            f"Port {port} is in use or not allowed. Choose another with --port."
+        ) from error
     server = get_server(
         {"/": build_page},
         address=ADDRESS,
         port=port,
         websocket_origin=[f"{ADDRESS}:{port}", f"localhost:{port}"],
     )
-    loop = server.io_loop
+    loop: Any = server.io_loop
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.asyncio_loop.call_soon_threadsafe(loop.stop))
     server.start()

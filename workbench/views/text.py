@@ -13,9 +13,8 @@ Tone = Literal["pass", "fail", "warn", "open"]
 _STYLE = (ASSETS / "text.css").read_text(encoding="utf-8")
 
 
-class Text(pn.viewable.Viewer):
+class Text:
     def __init__(self, style: str, text: str = "", **layout: Any) -> None:
-        super().__init__()
         self._style = style
         layout = {"sizing_mode": "stretch_width", "margin": (2, 8), **layout}
         self._pane = pn.pane.HTML(stylesheets=[_STYLE], disable_math=True, **layout)
@@ -28,7 +27,9 @@ class Text(pn.viewable.Viewer):
         words = f"<b>{escape(headline)}</b> {escape(detail)}"
         self._set(f'<div class="{self._style} {tone}">{words}</div>')
 
-    def show_table(self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    def show_table(
+        self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]
+    ) -> None:
         def line(tag: str, cells: Sequence[str]) -> str:
             return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 

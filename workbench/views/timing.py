@@ -30,7 +30,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.text import Text
+from workbench.views.text import Text, Tone
 from workbench.views.visitors import is_local
 
 _LOOKS = (
@@ -91,7 +91,7 @@ class TimingView(JobView):
         ratios = [comparison.ratio for comparison in snapshot.comparisons] or [1.0]
         headline = f"Ours runs at {min(ratios):.1f}× to {max(ratios):.1f}× its rival's speed."
         clean = self.job.exclusive and not notes
-        tone = "warn" if not clean else "pass" if report.conclusive else "open"
+        tone: Tone = "warn" if not clean else "pass" if report.conclusive else "open"
         return tone, headline if snapshot.comparisons else "Timed.", " ".join([conditions, *notes])
 
     def draw(self, snapshot: TimingSnapshot) -> None:
@@ -138,10 +138,10 @@ class TimingView(JobView):
 class SweepPlot:
     def __init__(self, title: str, axis: str, contenders: tuple[str, ...]) -> None:
         self._axis = axis
-        self.plot = plot = new_plot(
-            title, axis, "µs per call", height=310, **log_axes("xy")
-        )
-        self._sources = {name: empty_source("x", "median", "low", "high", "on") for name in contenders}
+        self.plot = plot = new_plot(title, axis, "µs per call", height=310, **log_axes("xy"))
+        self._sources = {
+            name: empty_source("x", "median", "low", "high", "on") for name in contenders
+        }
         dots = {}
         for (name, source), (colour, marker) in zip(self._sources.items(), _LOOKS, strict=False):
             plot.line("x", "median", source=source, color=colour, line_width=1.5)
@@ -150,16 +150,23 @@ class SweepPlot:
                 "x", "median", source=source, color=colour, marker=marker, size=7, name=name
             )
         add_legend(plot, dots, columns=2)
-        add_hover(plot, list(dots.values()), contender="$name", on="@on", median="@median{0,0.0} µs")
+        add_hover(
+            plot, list(dots.values()), contender="$name", on="@on", median="@median{0,0.0} µs"
+        )
 
     def display(self, results: tuple[CaseResult, ...]) -> None:
-        swept = sorted((r for r in results if self._axis in r.sweeps), key=lambda r: r.sweeps[self._axis])
+        swept = sorted(
+            (r for r in results if self._axis in r.sweeps), key=lambda r: r.sweeps[self._axis]
+        )
         for name, source in self._sources.items():
             timings = [t for result in swept for t in result.timings if t.contender == name]
             source.data = {
                 "x": [result.sweeps[self._axis] for result in swept],
                 "on": [timing.device for timing in timings],
-                **{key: [1e6 * getattr(t, key) for t in timings] for key in ("median", "low", "high")},
+                **{
+                    key: [1e6 * getattr(t, key) for t in timings]
+                    for key in ("median", "low", "high")
+                },
             }
         data = [source.data for source in self._sources.values()]
         fit_log(self.plot.x_range, data[0]["x"])

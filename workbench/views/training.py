@@ -53,7 +53,7 @@ class TrainingView(JobView):
         self._return = CurvePlot("return", "Return", "mean of last 100", height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
         self._curves = [CurvePlot(*curve, height=148) for curve in _SMALL_CURVES]
-        self._animation = CartPoleAnimation(width=260, margin=(4, 8, 0, 8))
+        self._animation = CartPoleAnimation()
         self._episode: object = None
         self._polled_at = 0.0
 
@@ -122,15 +122,23 @@ def _describe(run: RunFollower) -> Verdict:
     status = run.status
     if run.findings and status.get("state") == "failed":
         finding = run.findings[-1]
-        return "fail", f"Fail ({finding.get('code')}).", f"{finding.get('message')} {finding.get('fix')}"
+        return (
+            "fail",
+            f"Fail ({finding.get('code')}).",
+            f"{finding.get('message')} {finding.get('fix')}",
+        )
     before, after = status.get("initial_return"), status.get("final_return")
     if isinstance(before, int | float) and isinstance(after, int | float):
         solved = after >= SOLVED_RETURN
         detail = f"Fresh episodes returned {before:.0f} before training and {after:.0f} after."
         goal = f" The goal is {SOLVED_RETURN}."
-        return ("pass", "Solved.", detail + goal) if solved else ("warn", "Not solved.", detail + goal)
+        return (
+            ("pass", "Solved.", detail + goal) if solved else ("warn", "Not solved.", detail + goal)
+        )
     last = run.series["return"].last if "return" in run.series else None
-    detail = f"Return {last[1]:.0f} at step {last[0]:,.0f}." if last else "No episode has ended yet."
+    detail = (
+        f"Return {last[1]:.0f} at step {last[0]:,.0f}." if last else "No episode has ended yet."
+    )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
         return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
     return "open", "Learning.", detail

@@ -31,7 +31,9 @@ class RandomnessJob(DrawingJob):
         what = f"Correlating {threads:,} threads"
         require_memory(choice.target, threads**2 * _BYTES_PER_PAIR, what, larger)
         if threads > MAX_THREADS:
-            raise SettingError(larger, f"{threads:,} threads; this view's limit is {MAX_THREADS:,}.")
+            raise SettingError(
+                larger, f"{threads:,} threads; this view's limit is {MAX_THREADS:,}."
+            )
         super().__init__(settings, choice, torch.full((envs, agents, width), 1 / width))
         self._sums = StreamSums(self.target, *self.shape)
         self._streams = self._sums.read()

@@ -83,14 +83,23 @@ def _read_table(text: str) -> Floats:
 
 def _fit_table(table: Floats, settings: SamplerSettings, target: Target) -> Floats:
     """With rows that sum to 1, repeated to the chosen size."""
-    envs, agents, width = settings.envs or len(table), settings.agents or table.shape[1], table.shape[2]
+    envs, agents, width = (
+        settings.envs or len(table),
+        settings.agents or table.shape[1],
+        table.shape[2],
+    )
     if width > MAX_ACTIONS:
         raise SettingError("table", f"Rows have {width:,} actions; the limit is {MAX_ACTIONS:,}.")
     size, what = envs * agents * width, f"{envs:,} × {agents:,} × {width:,} probabilities"
     larger = "envs" if envs >= agents else "agents"
-    require_memory(target, size * _BYTES_PER_PROBABILITY + min(SLICE_BYTES, size * 10**5), what, larger)
+    require_memory(
+        target, size * _BYTES_PER_PROBABILITY + min(SLICE_BYTES, size * 10**5), what, larger
+    )
     if size > MAX_PROBABILITIES:
-        raise SettingError(larger, f"{what} is {size:,}; this view's limit is {MAX_PROBABILITIES:,}.")
+        raise SettingError(
+            larger, f"{what} is {size:,}; this view's limit is {MAX_PROBABILITIES:,}."
+        )
     table /= table.max(-1, keepdims=True)  # first, so that the sum cannot overflow
     table /= table.sum(-1, keepdims=True)
-    return table[np.ix_(np.arange(envs) % len(table), np.arange(agents) % table.shape[1])]
+    table = table[np.arange(envs) % len(table)]
+    return table[:, np.arange(agents) % table.shape[1]].copy()

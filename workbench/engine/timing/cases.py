@@ -14,7 +14,19 @@ from workbench.cuda.devices import cpu_target
 from workbench.cuda.target import Target
 from workbench.envs.registry import make_env
 from workbench.samplers.categorical import Sampler
-from workbench.settings.timing import BY_ACTIONS, BY_COPIES, BY_THREADS, TimingSettings, OURS, CATEGORICAL, UNVALIDATED, MULTINOMIAL, TORCH_CUMSUM, NUMPY_CUMSUM, GYMNASIUM
+from workbench.settings.timing import (
+    BY_ACTIONS,
+    BY_COPIES,
+    BY_THREADS,
+    CATEGORICAL,
+    GYMNASIUM,
+    MULTINOMIAL,
+    NUMPY_CUMSUM,
+    OURS,
+    TORCH_CUMSUM,
+    UNVALIDATED,
+    TimingSettings,
+)
 
 _BYTES_PER_PROBABILITY = 40
 
@@ -56,9 +68,14 @@ def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
     )
     by_threads = [*((10**n, 4) for n in range(1, 6)), million, *larger]
     by_actions = [(10_000, width) for width in (2, 4, 5, 18, 64, 256)]
-    goals = {(2, 5, 3): Goal((CATEGORICAL,), 6), million: Goal((CATEGORICAL,), 30)}
-    for shape in itertools.product((10_000, 100_000), (4, 5, 18)):
-        goals[shape] = Goal((TORCH_CUMSUM, NUMPY_CUMSUM), 1.5)
+    goals: dict[tuple[int, ...], Goal] = {
+        (2, 5, 3): Goal((CATEGORICAL,), 6),
+        million: Goal((CATEGORICAL,), 30),
+        **dict.fromkeys(
+            itertools.product((10_000, 100_000), (4, 5, 18)),
+            Goal((TORCH_CUMSUM, NUMPY_CUMSUM), 1.5),
+        ),
+    }
     cases = []
     for shape in dict.fromkeys([(2, 5, 3), *by_threads, *by_actions, *goals]):
         size = torch.Size(shape).numel()

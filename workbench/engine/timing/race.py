@@ -12,8 +12,8 @@ from workbench.engine.timing.cases import Goal
 from workbench.engine.timing.measure import summarise
 from workbench.learn.ppo import PPO, RECENT_EPISODES
 from workbench.settings.snapshots import Timing
-from workbench.settings.training import SOLVED_RETURN, TrainSettings
 from workbench.settings.timing import OURS
+from workbench.settings.training import SOLVED_RETURN, TrainSettings
 
 WORK = f"PPO to {SOLVED_RETURN} on CartPole"
 RIVAL = "Stable-Baselines3"
@@ -81,6 +81,7 @@ def _theirs(seed: int) -> Learner:
     import stable_baselines3
 
     model = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", seed=seed % 2**32, device="cpu")
+    just_ended = False
 
     def solved() -> bool:
         return _is_solved([episode["r"] for episode in model.ep_info_buffer or ()])
@@ -91,7 +92,6 @@ def _theirs(seed: int) -> Learner:
         check, just_ended = just_ended, bool(step["dones"][0])
         return not (check and solved())
 
-    just_ended = False
     while model.num_timesteps < MAX_STEPS:
         model.learn(model.n_steps, carry_on, reset_num_timesteps=False)
         yield solved()

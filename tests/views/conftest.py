@@ -1,0 +1,39 @@
+"""Any console error, outside request or server traceback fails the test."""
+
+import pytest
+
+from tests.views.harness import Server, launch_chromium
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server("panel", tmp_path_factory.mktemp("server"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    servers = []
+    yield lambda command="workbench": servers.append(Server(command, tmp_path)) or servers[-1]
+    for server in servers:
+        server.stop()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    playwright.expect.set_options(timeout=60_000)
+    with playwright.sync_playwright() as driver:
+        yield launch_chromium(driver) or pytest.skip("no Chromium; `make test` installs one")
+
+
+@pytest.fixture
+def visit(browser):
+    from tests.views.tab import Tab
+
+    tabs = []
+    yield lambda url, **options: tabs.append(Tab(browser, url, **options)) or tabs[-1]
+    for tab in tabs:
+        tab.page.context.close()
+    assert [problem for tab in tabs for problem in tab.problems] == []

@@ -1,0 +1,68 @@
+"""A real server process, and a real browser to visit it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support import wait_until
+
+ROOT = Path(__file__).parents[2]
+QUIET_BROWSER = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+    "--host-resolver-rules=MAP classroom.test 127.0.0.1",
+]
+COMMANDS = {
+    "workbench": ["workbench", "serve", "--port", "0"],
+    "panel": ["panel", "serve", str(ROOT / "app.py"), "--address", "127.0.0.1", "--port", "0"],
+}
+
+
+class Server:
+    def __init__(self, command, folder):
+        self.runs, self._log = folder / "runs", folder / "server.log"
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", *COMMANDS[command]],
+                cwd=folder,
+                env={**os.environ, "WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        found = wait_until(lambda: re.search(r"http://\S+:(\d+)(\S*)", self._log.read_text()))
+        self.url = f"http://127.0.0.1:{found[1]}{found[2]}"
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process.poll() is None:
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            self.process.send_signal(how)
+            self.process.wait(60)
+            wait_until(lambda: not any(map(_lives, family)), seconds=20)
+        assert "Traceback" not in self._log.read_text(), self._log.read_text()
+
+
+def _lives(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def launch_chromium(playwright):
+    """None if there is none."""
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), playwright.chromium.executable_path)
+    if not Path(path).exists():
+        return None
+    return playwright.chromium.launch(executable_path=path, args=QUIET_BROWSER)

@@ -1,0 +1,83 @@
+"""One browser tab, driven as a person would drive it."""
+
+import re
+from urllib.parse import urlsplit
+
+from playwright.sync_api import expect
+
+from tests.support import wait_until
+
+_PLOT_DATA = """name => {
+    const plot = Bokeh.documents[0].get_model_by_name(name)
+    const plain = (x) => typeof x == "object" ? Array.from(x, plain) : x
+    const columns = (data) => Object.entries(data).map(([key, x]) => [key, plain(x)])
+    return plot.renderers.map((r) => Object.fromEntries(columns(r.data_source.data)))
+}"""
+_PLOT_POINT = """([name, x, y]) => {
+    const view = Bokeh.index.find_one(Bokeh.documents[0].get_model_by_name(name))
+    const box = view.canvas_view.el.getBoundingClientRect()
+    return [box.left + view.frame.x_scale.compute(x), box.top + view.frame.y_scale.compute(y)]
+}"""
+
+
+class Tab:
+    def __init__(self, browser, url, **options):
+        context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
+        self.page = page = context.new_page()
+        page.set_default_timeout(45_000)
+        self.problems = []
+        home = urlsplit(url).netloc
+        page.on("console", lambda m: m.type == "error" and self.problems.append(m.text))
+        page.on("pageerror", lambda error: self.problems.append(str(error)))
+        page.on(
+            "request",
+            lambda r: urlsplit(r.url).netloc not in (home, "") and self.problems.append(r.url),
+        )
+        page.goto(url)
+        self.status = page.locator(".status:visible")
+        self.verdict = page.locator(".verdict:visible").last
+        self.wait_for("Running")
+
+    def wait_for(self, status):
+        expect(self.status).to_contain_text(re.compile(status))
+
+    def sees(self, text):
+        expect(
+            self.page.get_by_text(re.compile(text)).locator("visible=true").first
+        ).to_be_visible()
+
+    def open(self, view, question):
+        self.page.get_by_role("tab", name=view).click()
+        self.sees(question)
+
+    def press(self, button):
+        self.page.get_by_role("button", name=re.compile(f"{button}$")).click()
+
+    def control(self, label):
+        labels = self.page.locator("label", has_text=re.compile(f"^{label}"))
+        return self.page.locator(".MuiFormControl-root:visible", has=labels).first
+
+    def type(self, label, text):
+        field = self.control(label).locator("input, textarea").first
+        field.fill(text)
+        field.blur()
+
+    def choose(self, label, option):
+        self.control(label).get_by_role("combobox").click()
+        self.page.get_by_role("menuitem", name=option).click()
+
+    def count(self):
+        """Draws or steps so far."""
+        found = re.search(r"· ([\d,]+) (draws|of)", self.status.inner_text())
+        return int(found[1].replace(",", "")) if found else 0
+
+    def data(self, plot):
+        """What the browser holds for each of the plot's glyphs."""
+        return self.page.evaluate(_PLOT_DATA, plot)
+
+    def wait_for_change(self, plot):
+        before = str(self.data(plot))
+        wait_until(lambda: str(self.data(plot)) != before)
+
+    def click_plot(self, plot, x, y):
+        self.page.mouse.click(*self.page.evaluate(_PLOT_POINT, [plot, x, y]))

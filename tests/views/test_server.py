@@ -1,0 +1,47 @@
+"""The server's life: its workers, its end, and what one tab costs the others."""
+
+import signal
+
+import panel as pn
+import pytest
+
+from tests.support import wait_until
+from workbench.engine.pool import Engine
+from workbench.views import page
+
+
+@pytest.mark.browser
+def test_the_page_outlives_its_workers(visit, start_server):
+    server = start_server()
+    tab = visit(server.url)
+    wait_until(lambda: tab.count() > 100)
+    for worker in server.workers():
+        worker.kill()
+    tab.sees(r"The worker process died \(signal 9\) and was replaced")
+    wait_until(lambda: tab.count() < 100)
+    wait_until(lambda: tab.count() > 100)
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(
+    ("command", "how"),
+    [("workbench", signal.SIGINT), ("panel", signal.SIGINT), ("panel", signal.SIGKILL)],
+)
+def test_no_process_outlives_the_server(visit, start_server, command, how):
+    server = start_server(command)
+    tab = visit(server.url)
+    wait_until(lambda: tab.count() > 1)
+    assert server.workers()
+    tab.page.context.close()
+    server.stop(how)  # fails if any of them lives on
+
+
+def test_the_page_is_not_linked_to_panels_global_busy_flag(monkeypatch):
+    engine = Engine(workers=1)
+    monkeypatch.setattr(page, "shared_engine", lambda: engine)
+    built = page.build_page()
+    with pn.util.edit_readonly(pn.state):
+        pn.state.busy = True
+        followed, pn.state.busy = built.busy, False
+    engine.close()
+    assert not followed
