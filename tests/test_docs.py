@@ -1,0 +1,43 @@
+"""What the manual shows must work, and its tables must match the code."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from workbench.formats.probability_table import read_probability_table
+from workbench.settings.training import TrainSettings
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("code", blocks("README.md", "python") + blocks("docs/api.md", "python"))
+def test_python_examples_run(code):
+    names = {}
+    exec(code, names)
+    assert names.keys() & {"actions", "obs"}
+
+
+def test_the_example_tables_are_the_same():
+    first, *others = map(read_probability_table, blocks("docs/page.md", "text"))
+    assert len(others) == 2
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_the_table_of_training_settings_has_every_default():
+    section = (ROOT / "docs/commands.md").read_text().split("## train")[1].split("##")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", section, re.MULTILINE))
+    assert listed == {name: str(value).lower() for name, value in TrainSettings().values().items()}
+
+
+def test_every_finding_code_is_explained():
+    source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
+    codes = set(re.findall(r'"((?:sampler|stream|value|timing|device)\.[a-z-]+)"', source))
+    manual = (ROOT / "docs/commands.md").read_text()
+    assert len(codes) > 10
+    assert {code for code in codes if f"`{code}`" not in manual} == set()
