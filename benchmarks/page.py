@@ -1,5 +1,6 @@
 """Time to first data, update rate and memory of the page: `python -m benchmarks.page [SECONDS]`."""
 
+import re
 import statistics
 import sys
 import tempfile
@@ -7,7 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Browser, sync_playwright
 
 from tests.support import wait_until
 from tests.views.harness import Server, launch_chromium
@@ -28,16 +29,22 @@ def updates_per_second(tab: Tab) -> float:
     return (len(seen) - 1) / 10
 
 
+def seconds_to_first_data(browser: Browser, folder: Path) -> float:
+    page, server = browser.new_page(), Server("panel", folder)
+    start = time.monotonic()
+    page.goto(server.url)
+    wait_until(page.get_by_text(re.compile(r"[1-9][\d,]* draws per thread")).count)
+    waited = time.monotonic() - start
+    page.close()
+    server.stop()
+    return waited
+
+
 def main(seconds: float) -> None:
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser, waits = launch_chromium(playwright), []
         for _ in range(5):
-            server, start = Server("panel", Path(folder)), time.monotonic()
-            tab = Tab(browser, server.url)
-            wait_until(tab.count)
-            waits.append(time.monotonic() - start)
-            tab.page.context.close()
-            server.stop()
+            waits.append(round(seconds_to_first_data(browser, Path(folder)), 1))
         print(f"First data from a new server: median {statistics.median(waits):.1f} s of", waits)
 
         server = Server("panel", Path(folder))
