@@ -33,7 +33,7 @@ def seconds_to_first_data(browser: Browser, folder: Path) -> float:
     page, server = browser.new_page(), Server("panel", folder)
     start = time.monotonic()
     page.goto(server.url)
-    wait_until(page.get_by_text(re.compile(r"[1-9][\d,]* draws per thread")).count)
+    wait_until(page.get_by_text(re.compile(r"[1-9][\d,]* draws? per thread")).count)
     waited = time.monotonic() - start
     page.close()
     server.stop()

@@ -37,7 +37,11 @@ def test_the_table_of_training_settings_has_every_default():
 
 def test_every_finding_code_is_explained():
     source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
-    codes = set(re.findall(r'"((?:sampler|stream|value|timing|device)\.[a-z-]+)"', source))
+    codes = set(
+        re.findall(
+            r'"((?:sampler|stream|value|timing|device|train|kernel|audit)\.[a-z-]+)"', source
+        )
+    )
     manual = (ROOT / "docs/commands.md").read_text()
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in manual} == set()

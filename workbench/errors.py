@@ -36,6 +36,10 @@ class DeviceError(WorkbenchError, RuntimeError):
     """Kernels cannot be built or run on the device. The message says how to mend that."""
 
 
+def briefly(why_not_gpu: str) -> str:
+    return f"{why_not_gpu.split('. ')[0]}. For details, run: workbench doctor"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
     names = list(known)

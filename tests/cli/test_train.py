@@ -71,11 +71,13 @@ def test_resuming_takes_more_steps_but_no_other_settings_and_no_damaged_checkpoi
     cli, runs, tmp_path
 ):
     (tmp_path / "tiny.yaml").write_text("total_steps: 2048\nlearning_rate: 1e-3\n")
-    assert cli("train", "tiny.yaml").returncode == 0
+    done = cli("train", "tiny.yaml")
+    assert (done.returncode, "warning train.unsolved" in done.stdout) == (0, True)
     (run,) = runs.iterdir()
     assert cli("train", "--resume", run, "--set", "total_steps=4096").returncode == 0
     assert [record["step"] for record in metrics(run)] == [2048, 4096]
 
+    assert "already at step 4,096" in cli("train", "--resume", run, "--set", "total_steps=9").stderr
     refused = cli("train", "--resume", run, "--set", "hidden=8")
     assert refused.returncode == 2
     assert "hidden: the run was saved with 32" in refused.stderr

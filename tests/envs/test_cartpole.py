@@ -102,6 +102,7 @@ def test_results_are_the_callers_unless_copy_is_off():
     assert len({tensor.data_ptr() for tensor in tensors}) == len(tensors)
     reused = [result[0] for _, result in play(cartpole(copy=False)[0], 3)]
     assert reused[0] is reused[2]
+    assert reused[0]._version >= 3, "autograd must see that it was overwritten"
     assert torch.equal(reused[2], results[2][0])
 
 
@@ -127,6 +128,8 @@ def test_a_wrong_action_is_named_and_nothing_moves(actions, message):
 def test_other_mistakes_are_named():
     with pytest.raises(ValueError, match="Did you mean 'cartpole'"):
         workbench.make_env("CartPole-v1")
+    with pytest.raises(workbench.WorkbenchError, match="no option 'render_mode'"):
+        workbench.make_env("cartpole", render_mode="human")
     with pytest.raises(ValueError, match="num_envs must be from 1"):
         workbench.make_env("cartpole", 0)
     with pytest.raises(ValueError, match=r"would need about 320.0 GB .* the limit on CPU"):

@@ -51,6 +51,15 @@ def test_the_same_table_however_it_is_written(text):
 
 
 @pytest.mark.parametrize(
+    "text",
+    ["0,1,2\n.2,.3,.5\n1,0,0", ",0,1,2\n0,.2,.3,.5\n1,1,0,0", "  0 1 2\n0 .2 .3 .5\n1 1 0 0"],
+)
+def test_the_numbers_that_pandas_adds_are_not_probabilities(text):
+    assert read_probability_table(text).tolist() == [[[0.2, 0.3, 0.5], [1, 0, 0]]]
+    assert read_probability_table("0,1\n.5,.5").tolist() == [[[0, 1], [0.5, 0.5]]]
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         (" \n", "no numbers"),

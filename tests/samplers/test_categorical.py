@@ -254,6 +254,8 @@ def test_masks_broadcast_and_hide_whatever_they_cover():
         ({"probs": torch.ones(1).expand(2**30, 65_536)}, r"would need about 281,475.0 GB"),
         ({"mask": torch.ones(3, dtype=torch.bool)}, r"does not broadcast to \[2, 4\]"),
         ({"mask": torch.tensor([0, -torch.inf, 0, 0])}, "expected bool"),
+        ({"probs": torch.ones(2, 4).to_sparse()}, "to_dense"),
+        ({"out": torch.zeros(1, dtype=torch.int32).expand(2)}, "expanded view"),
         ({"temperature": 0}, "argmax=True"),
         ({"temperature": float("nan")}, "temperature must be"),
         ({"temperature": "hot"}, "temperature must be"),

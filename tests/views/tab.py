@@ -68,7 +68,7 @@ class Tab:
 
     def count(self):
         """Draws or steps so far."""
-        found = re.search(r"· ([\d,]+) (draws|of)", self.status.inner_text())
+        found = re.search(r"· ([\d,]+) (draw|of)", self.status.inner_text())
         return int(found[1].replace(",", "")) if found else 0
 
     def data(self, plot):

@@ -11,7 +11,7 @@ from workbench.runs.writer import RunWriter
 
 pytestmark = pytest.mark.browser
 
-BARS, MAP = "Sampled beside target", "Worst deviation of each thread (click one)"
+BARS, MAP = "Sampled beside target", "Each thread's worst share of its band (click one)"
 MARKUP = "<img src=x onerror=console.error(1)>"
 
 
@@ -34,7 +34,7 @@ def test_sampler_opens_sampling_and_its_buttons_act(tab):
         tab.wait_for("Paused · 0 draws")
         for draws in (1, 2):
             tab.press("Step")
-            tab.wait_for(f"Paused · {draws} draws")
+            tab.wait_for(f"Paused · {draws} draw")
         return tab.data(MAP)[0]["image"]
 
     tab.press("Reset")
@@ -56,7 +56,7 @@ def test_sampler_drills_in_and_takes_targets(tab):
     tab.choose("Preset", "A fair die")
     tab.sees("each of 64 threads")
     tab.type("Target", "left;right\n0,25;0,75\n")
-    tab.sees("each of 1 threads")
+    tab.sees("on one thread")
     wait_until(lambda: tab.data(BARS)[0]["target"] == [0.25, 0.75])
     tab.type("Agents", "2000")
     tab.sees("each of 2,000 threads")
@@ -139,7 +139,7 @@ def test_training_learns_live_and_overlays_the_earlier_run(tab):
     tab.wait_for_change("Return")
     tab.sees(r"Policy after [1-9][\d,]+ steps: step \d+")
     tab.sees(r"^Solved\.")
-    titles = ["Return", "Policy loss", "Value loss", "Entropy", "KL to the old policy"]
+    titles = ["Return", "Policy loss", "Value loss", "Entropy", "KL"]
     for title in [*titles, "Clip fraction", "Explained variance", "Gradient norm", "Speed"]:
         assert len(tab.data(title)[1]["y"]) > 150
     returns = tab.data("Return")[1]["y"]
@@ -161,7 +161,32 @@ def test_training_follows_a_run_from_elsewhere_and_keeps_its_spike_and_its_nan(v
         writer.log(step, {"value_loss": {7_777: 1e6, 12_345: math.nan}.get(step, step % 7)})
     tab.sees(re.escape(f"on {MARKUP}"))
     wait_until(lambda: tab.data("Value loss")[1]["x"][-1:] == [19_999])
-    _, curve, marks = tab.data("Value loss")
+    _, curve, marks, _ = tab.data("Value loss")
     assert (len(curve["y"]) <= 801, max(curve["y"])) == (True, 1e6)
     assert (marks["x"], marks["value"]) == ([12_345], ["nan"])
     assert json.loads((writer.folder / "manifest.json").read_text())["device"] == MARKUP
+
+
+def test_each_wrong_field_gets_its_own_message(tab):
+    tab.type("Seed", "-1")
+    tab.type("Agents", "1e9")
+    tab.sees("Must be a whole number")
+    tab.sees("would need about")
+
+
+def test_a_browser_that_falls_behind_is_sent_no_backlog(tab):
+    wait_until(lambda: tab.count() > 100)
+    received = tab.page.evaluate(
+        """async () => {
+            const source = Bokeh.documents[0].get_model_by_name("Sampled beside target")
+                .renderers[0].data_source
+            let updates = 0
+            source.properties.data.change.connect(() => updates++)
+            for (const end = Date.now() + 8000; Date.now() < end;);
+            await new Promise((done) => source.properties.data.change.connect(done))
+            await new Promise((done) => setTimeout(done, 1000))
+            return updates
+        }"""
+    )
+    assert received < 20, "the 40 snapshots of those 8 seconds are skipped"
+    tab.wait_for_change(BARS)

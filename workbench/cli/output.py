@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from workbench.errors import InputError
+from workbench.errors import InputError, briefly
 from workbench.files import strict_json
 from workbench.findings import Finding, Report
 
@@ -49,7 +49,7 @@ class Output:
         """Prints the findings, writes the JSON, and returns the exit status."""
         if why_not_gpu:
             report.findings.append(
-                Finding("device.no-gpu", "note", f"Using the CPU. {why_not_gpu}")
+                Finding("device.no-gpu", "note", f"Using the CPU. {briefly(why_not_gpu)}")
             )
         for finding in report.findings:
             label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])

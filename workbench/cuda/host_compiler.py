@@ -99,7 +99,8 @@ def _compile(compiler: Compiler, source: str, kernel: Kernel) -> bytes:
                 errors="replace",
             )
             if done.returncode != 0:
-                raise DeviceError(f"{failure}:\n{done.stderr.strip()[:4000]}")
+                said = done.stderr.strip()[:4000] or f"It said nothing (status {done.returncode})."
+                raise DeviceError(f"{failure}; CXX can name another compiler.\n{said}")
             return library.read_bytes()
     except OSError as error:
         raise DeviceError(f"{failure}: {error}") from error

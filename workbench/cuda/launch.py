@@ -57,6 +57,8 @@ class Control:
         return {"seed": seed % _WORD, "counter": counter % _WORD}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        if not {"seed", "counter"} <= state.keys():
+            raise InputError(f"A saved state has 'seed' and 'counter', not {list(state)}.")
         unsigned = [require_seed(state["seed"]), state["counter"]]
         self.words[:2] = torch.tensor(unsigned, dtype=torch.uint64, device="cpu").view(torch.int64)
 

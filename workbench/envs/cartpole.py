@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+from torch.autograd.graph import increment_version
 
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import MAX_ITEMS, Control, Fault, Launch
@@ -133,6 +134,7 @@ class CartPole(VectorEnv[torch.Tensor, Any, Any]):
         self._use_start(start)
         obs = torch.empty_like(self._results[0]) if self._copy else self._results[0]
         self._bind(RESET)(obs)
+        increment_version(obs)
         return obs, {}
 
     def step(
@@ -150,6 +152,8 @@ class CartPole(VectorEnv[torch.Tensor, Any, Any]):
         launch = self._step_launches[actions.dtype]
         if fault := launch(actions.to(self.device).contiguous(), *results):
             raise _action_error(fault)
+        if not self._copy:
+            increment_version(results)  # so that autograd sees they were overwritten
         obs, final_obs, reward, terminated, truncated, ended = results
         info = {"final_obs": final_obs, "_final_obs": ended, "final_info": {}, "_final_info": ended}
         return obs, reward, terminated, truncated, info
@@ -226,4 +230,7 @@ def _start_range(options: dict[str, Any]) -> dict[str, float]:
 
 def _action_error(fault: Fault, when: str = "") -> InputError:
     action = (fault.evidence + 2**31) % 2**32 - 2**31
-    return InputError(f"Copy {fault.item} got action {action}{when}; the actions are 0 and 1.")
+    beyond = " or beyond" if abs(action) == 2**31 - 1 else ""
+    return InputError(
+        f"Copy {fault.item} got action {action}{beyond}{when}; the actions are 0 and 1."
+    )

@@ -1,11 +1,12 @@
 """`workbench.make_env`, and the list of built-in environments."""
 
+import inspect
 from typing import Any
 
 import torch
 
 from workbench.envs.cartpole import CartPole
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError, InputTypeError, suggest
 
 ENVIRONMENTS = {"cartpole": CartPole}
 
@@ -20,4 +21,7 @@ def make_env(
     """A built-in environment with Gymnasium's vector API, on torch tensors."""
     if name not in ENVIRONMENTS:
         raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")
+    accepted = inspect.signature(ENVIRONMENTS[name]).parameters
+    for option in options.keys() - accepted.keys():
+        raise InputTypeError(f"{name} has no option {option!r}. {suggest(option, accepted)}")
     return ENVIRONMENTS[name](num_envs=num_envs, seed=seed, device=device, **options)

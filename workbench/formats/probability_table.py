@@ -89,6 +89,10 @@ def _from_lines(text: str) -> Table:
     delimiter = _delimiter(numeric[-1]) if numeric else " "
     table: Table = [[]]
     headings: list[str] = []
+    first = [_cells(line, delimiter) for line in numeric[:2]]
+    if len(first) == 2 and _numbers_its_columns(*first):
+        headings = [""] * (len(first[1]) - len(first[0])) + first[0]
+        lines[lines.index(numeric[0])] = ""
     env_label = None
     for number, line in enumerate(lines, start=1):
         cells = _cells(line, delimiter)
@@ -113,6 +117,14 @@ def _from_lines(text: str) -> Table:
     envs = [env for env in table if env]
     double_spaced = bool(headings) and not env_label and all(len(env) == 1 for env in envs)
     return [[env[0] for env in envs]] if double_spaced else envs
+
+
+def _numbers_its_columns(first: list[str], second: list[str]) -> bool:
+    """Whether 0, 1, 2, … above the rows is pandas's heading, and not a row of weights."""
+    if first != [str(n) for n in range(len(first))]:
+        return False
+    sums_to_one = abs(sum(_number(cell) or 0 for cell in second) - 1) < 0.01
+    return len(second) == len(first) + 1 or (len(first) > 2 and sums_to_one)
 
 
 def _is_heading(cells: list[str]) -> bool:

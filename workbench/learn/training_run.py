@@ -14,7 +14,7 @@ from workbench.learn.evaluation import mean_return, record_episode
 from workbench.learn.ppo import PPO
 from workbench.runs.folder import CHECKPOINT, EPISODE, STATUS, read_manifest
 from workbench.runs.writer import RunWriter
-from workbench.settings.training import CHANGEABLE_ON_RESUME, TrainSettings
+from workbench.settings.training import CHANGEABLE_ON_RESUME, SOLVED_RETURN, TrainSettings
 
 
 def resumed_settings(run: Path, changes: dict[str, Any]) -> TrainSettings:
@@ -78,6 +78,9 @@ class TrainingRun:
             else:
                 self.final_return = mean_return(self.agent, settings.eval_episodes)
                 self.state = "finished"
+                if self.final_return < SOLVED_RETURN:
+                    message = f"The return is {self.final_return:.0f}; {SOLVED_RETURN} solves it."
+                    self.findings.append(Finding("train.unsolved", "warning", message))
                 self._save()
         except RowError as error:
             self._fail("value.nan", f"The policy's output is unusable. {error}")
@@ -138,6 +141,9 @@ class TrainingRun:
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         _require_same_run(checkpoint["settings"], self.agent.settings)
+        total, step = self.agent.settings.total_steps, checkpoint["agent"].get("step", 0)
+        if total < min(step, checkpoint["settings"]["total_steps"]):
+            raise SettingError("total_steps", f"the run is already at step {step:,}.")
         try:
             self.agent.load_state_dict(checkpoint["agent"])
             self.seconds, self.initial_return = checkpoint["seconds"], checkpoint["initial_return"]

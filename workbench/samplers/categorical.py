@@ -178,6 +178,8 @@ class Sampler:
 
     def _packed(self, name: str, values: torch.Tensor) -> torch.Tensor:
         dtype = _kernel_type(values.dtype)
+        if values.layout is not torch.strided:
+            raise InputTypeError(f"{name} is {values.layout}; pass {name}.to_dense().")
         if values.dtype is dtype and values.is_contiguous():
             return values
         if values.numel() >= _LARGE_CALL:
@@ -262,4 +264,8 @@ def _check_out(out: Any, like_actions: torch.Tensor, device: torch.device) -> bo
         raise InputError(f"out has shape {list(out.shape)}; expected {list(like_actions.shape)}.")
     if out.device != device:
         raise InputError(f"out is on {out.device}; expected {device}.")
-    return out.dtype is torch.int32 and out.is_contiguous()
+    if out.is_contiguous():
+        return out.dtype is torch.int32
+    if any(stride == 0 and size > 1 for stride, size in zip(out.stride(), out.shape, strict=True)):
+        raise InputError("out is an expanded view, whose elements share memory.")
+    return False

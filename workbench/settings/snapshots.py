@@ -75,6 +75,10 @@ class RandomnessSnapshot(Snapshot):
     expected_spread: float
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     unit, scale = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3) if seconds < 1 else ("s", 1)
     return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1}f} {unit}"

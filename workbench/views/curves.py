@@ -40,6 +40,8 @@ class CurvePlot:
             "x", 0.94, source=self._marks, y_range_name="marks", marker="x", color=RED, size=11
         )
         marks.glyph.line_width = 2.5
+        self._newest = empty_source("x", "y")
+        plot.scatter("x", "y", source=self._newest, color=BLUE, size=5)
         plot.y_range.renderers = [self.overlays, self.line]
         add_hover(plot, [self.line], step="@x{0,0}", value="@y")
         add_hover(plot, [self.overlays], run="@run")
@@ -49,6 +51,7 @@ class CurvePlot:
         """`redo` also redraws the earlier runs."""
         x, y = self._points(run)
         self._shown.data = {"x": x, "y": y}
+        self._newest.data = {"x": x[-1:], "y": y[-1:]}
         if redo:
             curves = [self._points(other) for other in earlier]
             self._earlier.data = {
@@ -64,7 +67,7 @@ class CurvePlot:
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
         count = self._series(run).nonfinite
-        self.plot.title.text = self._title + (f" ({count:,} not finite)" if count else "")
+        self.plot.title.text = self._title + (f" ({count:,} NaN or ∞)" if count else "")
 
     def _series(self, run: RunFollower | None) -> ThinnedSeries:
         return (run and run.series.get(self._metric)) or ThinnedSeries()

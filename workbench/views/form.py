@@ -19,9 +19,9 @@ class SettingsForm:
     """Calls `apply` with each valid change. An invalid one only gets a message."""
 
     def __init__(self, settings: Settings, apply: Callable[[Settings], None]) -> None:
-        self._type, self._apply = type(settings), apply
+        self.asked, self._apply = settings, apply
         self._filling = False
-        self.error: SettingError | None = None
+        self.errors: dict[str | None, str] = {}
         self.widgets = {
             name: _widget(field, getattr(settings, name))
             for name, field in settings.fields().items()
@@ -40,27 +40,33 @@ class SettingsForm:
             self._filling = False
         self._changed()
 
-    def mark(self, setting: str | None, message: str) -> bool:
-        """Shows `message` under that control alone. False if it has no room for one."""
-        shown = False
+    def mark(self, messages: Mapping[str | None, str]) -> list[str]:
+        """Shows each message under its control. Returns those that have no place there."""
+        left = dict(messages)
         for name, widget in self.widgets.items():
             if "helper_text" in widget.param:
-                wrong = name == setting
-                text = message[:1].upper() + message[1:] if wrong else ""
+                message = left.pop(name, "")
+                text = message[:1].upper() + message[1:]
                 if widget.helper_text != text:
-                    widget.param.update(error_state=wrong, helper_text=text)
-                shown |= wrong
-        return shown
+                    widget.param.update(error_state=bool(text), helper_text=text)
+        return list(left.values())
 
     def _changed(self, *_: object) -> None:
+        """A wrong field keeps its last good value, so that the others can still be changed."""
         if self._filling:
             return
-        try:
-            settings = self._type.from_values({n: w.value for n, w in self.widgets.items()})
-        except SettingError as error:
-            self.error = error
-        else:
-            self.error = None
+        values, self.errors = {name: widget.value for name, widget in self.widgets.items()}, {}
+        while True:
+            try:
+                settings = self.asked.changed(values)
+                break
+            except SettingError as error:
+                if error.setting in self.errors:
+                    return
+                self.errors[error.setting] = error.problem
+                del values[error.setting]
+        if settings.values() != self.asked.values():
+            self.asked = settings
             self._apply(settings)
 
 

@@ -9,8 +9,10 @@ import panel_material_ui as pmui
 
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
+from workbench.errors import briefly
 from workbench.findings import Report
 from workbench.settings.base import Settings
+from workbench.settings.snapshots import counted
 from workbench.views.form import SettingsForm
 from workbench.views.text import Text, Tone
 
@@ -61,7 +63,7 @@ class JobView(ABC):
         return verdict_of(snapshot.report, snapshot.summary)
 
     def progress(self, snapshot: Any) -> str:
-        return f"{snapshot.draws:,} draws per thread"
+        return f"{counted(snapshot.draws, 'draw')} per thread"
 
     def refresh(self) -> None:
         status = self.job.status
@@ -73,7 +75,7 @@ class JobView(ABC):
                 self.draw(snapshot)
             parts += [self.progress(snapshot), snapshot.device]
             self._device.show(
-                snapshot.why_not_gpu and f"Not on a GPU: {_first(snapshot.why_not_gpu)}"
+                snapshot.why_not_gpu and f"Not on a GPU: {briefly(snapshot.why_not_gpu)}"
             )
         self._status.show(" · ".join(filter(None, parts)))
         self._buttons["Run"].disabled = status.state == "running"
@@ -81,20 +83,17 @@ class JobView(ABC):
         self._show_trouble(status)
 
     def _show_trouble(self, status: Status) -> None:
-        setting, message = None, ""
-        if error := self.form.error:
-            setting, message = error.setting, error.problem
-        elif status.problem:
-            setting, message = status.problem.setting, status.problem.message
-        beside_control = self.form.mark(setting, message)
+        refused = {status.problem.setting: status.problem.message} if status.problem else {}
+        unplaced = self.form.mark(refused | self.form.errors)
         if status.state == "failed":
+            message = " ".join(refused.values())
             self._verdict.show_verdict("fail", "Stopped.", f"{message}\nPress Run to try again.")
         elif status.snapshot is None:
             self._verdict.show_verdict("open", "Starting.", "The first figures follow shortly.")
         else:
             self._verdict.show_verdict(*self.verdict(status.snapshot))
-        if message and not beside_control and status.state != "failed":
-            self._notice.show_verdict("warn", "Not applied:", message)
+        if unplaced and status.state != "failed":
+            self._notice.show_verdict("warn", "Not applied:", " ".join(unplaced))
         elif status.notice:
             self._notice.show_verdict("warn", "Notice:", status.notice)
         else:
@@ -124,10 +123,6 @@ def verdict_of(report: Report, summary: str) -> Verdict:
     if report.verdict == "pass":
         return "pass", "Pass.", summary
     return "open", "No fault so far, but too few draws to be sure.", summary
-
-
-def _first(reason: str) -> str:
-    return f"{reason.split('. ')[0]}. For details, run: workbench doctor"
 
 
 def _button(label: str, icon: str, act: Callable[[], None], variant: str = "outlined") -> Any:

@@ -8,9 +8,11 @@ from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import shared_engine
 from workbench.views.assets import ASSETS
+from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
+from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
 
@@ -33,8 +35,11 @@ class Views:
     """A view, and its job, exist from the moment that its tab is first opened."""
 
     def __init__(self) -> None:
+        self.echo = Echo()
         self._opened: dict[int, JobView] = {}
-        self._holders = [pn.Column(sizing_mode="stretch_width") for _ in VIEWS]
+        self._holders = [
+            pn.Column(Text("hint", "Opening…"), sizing_mode="stretch_width") for _ in VIEWS
+        ]
         self.tabs = pmui.Tabs(*zip(VIEWS, self._holders, strict=True), sizing_mode="stretch_width")
         self.tabs.param.watch(self.start, "active")
         self._started: set[int] = set()
@@ -48,11 +53,12 @@ class Views:
             view.job.run()
 
     def refresh(self, document: Any) -> None:
-        # Not pn.io.hold, which writes without waiting: a stalled browser would fill our memory.
-        # Bokeh waits for its writes before the next poll, so that browser just skips snapshots.
+        """A slow browser skips snapshots, rather than showing old ones late."""
+        # Not pn.io.hold, which does not wait for its writes: a stalled socket would fill memory.
         document.hold("combine")
         try:
-            self._active().refresh()
+            if self.echo.may_send():
+                self._active().refresh()
         finally:
             document.unhold()
 
@@ -77,7 +83,7 @@ def build_page() -> Any:
         title="RL workbench",
         logo=logo,
         favicon=logo,
-        main=[views.tabs],
+        main=[views.tabs, views.echo],
         theme_config=_THEME,
         busy_indicator=None,
     )

@@ -35,7 +35,7 @@ def new_plot(title: str, x: str, y: str, height: int = 235, **options: Any) -> A
 def log_axes(axes: str) -> dict[str, Any]:
     """Options for `new_plot`. Bokeh cannot range an empty log axis, so `fit_log` does."""
     options: dict[str, Any] = {f"{axis}_axis_type": "log" for axis in axes}
-    return options | {f"{axis}_range": Range1d(1, 10) for axis in axes}
+    return options | {f"{axis}_range": Range1d(1, 1000) for axis in axes}
 
 
 def fit_log(axis_range: Any, *columns: Any) -> None:
@@ -101,9 +101,9 @@ class HeatMap:
             source=self._source,
             color_mapper=colours,
         )
-        self.bar = ColorBar(color_mapper=colours, title=scale, width=10, padding=4)
+        self.bar = ColorBar(color_mapper=colours, width=10, padding=4)
         self.plot.add_layout(self.bar, "right")
-        add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}"}, value="@image")
+        add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}"}, **{scale: "@image"})
 
     def display(
         self, values: Array, shape: tuple[int, int], block: tuple[int, int] = (1, 1)

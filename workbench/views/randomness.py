@@ -46,7 +46,7 @@ class RandomnessView(JobView):
             "other thread",
             "thread",
             self._signs,
-            "r, to chance's limit",
+            "r",
         )
         self._lags = BandPlot("Autocorrelation by lag", "lag (draws)", "r", "worst", "mean")
         self._means = BandPlot("Mean of each thread", "thread", "mean action", "measured")
@@ -64,7 +64,7 @@ class RandomnessView(JobView):
                 "hint",
                 "Threads are numbered environment × agents + agent. Choose the broken sampler: "
                 "its means, uniformity and spread stay perfect, and only the raster and the "
-                "correlations give it away.",
+                "correlations give it away. Full colour there is the most that chance allows.",
             ),
         ]
 

@@ -1,5 +1,6 @@
 """Choosing which run folders the Training view follows."""
 
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from workbench.views.form import CONTROL, FULL_WIDTH
 LISTED_RUNS = 200
 DEFAULT_OVERLAYS = 2
 _LIST_SECONDS = 1.0
+_STARTED = re.compile(r"^(\d{8}-\d{6})-(.*)")
 _AUTOMATIC = "Mine, or else the newest"
 
 
@@ -65,8 +67,10 @@ class RunPicker:
         names = [run.name for run in list_runs(self._root)[:LISTED_RUNS]]
         if names != self._names:
             self._names = names
-            self._select.options = [_AUTOMATIC, *names]
-            self._overlay.options = names
+            # A narrow control cuts off the end, so the start time goes there.
+            labels = {_STARTED.sub(r"\2 · \1", name): name for name in names}
+            self._select.options = {_AUTOMATIC: _AUTOMATIC, **labels}
+            self._overlay.options = labels
 
     def _suggest_overlays(self, shown: str | None) -> None:
         """Until the viewer makes a choice of their own."""

@@ -59,7 +59,7 @@ class SamplerView(JobView):
             palette=interp_palette(("#eef4f9", "#0b4f80"), 64), low=0, high=1, high_color=RED
         )
         self._map = HeatMap(
-            "Worst deviation of each thread (click one)",
+            "Each thread's worst share of its band (click one)",
             "agent",
             "environment",
             colours,

@@ -80,7 +80,7 @@ class TimingView(JobView):
 
     def verdict(self, snapshot: TimingSnapshot) -> Verdict:
         if self.job.exclusive:
-            conditions = "All other jobs pause while this one runs."
+            conditions = "Timings are taken with all other jobs paused."
         else:
             conditions = "Contended: other jobs keep running, because you are not on this machine."
         if not snapshot.results:
@@ -88,11 +88,11 @@ class TimingView(JobView):
             return "open", "Press Run to time." if waiting else "Timing.", conditions
         report = snapshot.report
         notes = [*(finding.message for finding in report.findings), *report.not_checked.values()]
-        ratios = [comparison.ratio for comparison in snapshot.comparisons] or [1.0]
-        headline = f"Ours runs at {min(ratios):.1f}× to {max(ratios):.1f}× its rival's speed."
+        goals = [row.ratio >= row.goal for row in snapshot.comparisons if row.goal]
+        headline = f"{sum(goals)} of {len(goals)} speed goals met." if goals else "Timed."
         clean = self.job.exclusive and not notes
         tone: Tone = "warn" if not clean else "pass" if report.conclusive else "open"
-        return tone, headline if snapshot.comparisons else "Timed.", " ".join([conditions, *notes])
+        return tone, headline, " ".join([conditions, *notes])
 
     def draw(self, snapshot: TimingSnapshot) -> None:
         if snapshot.results == self._results:

@@ -23,7 +23,7 @@ _SMALL_CURVES = (
     ("policy_loss", "Policy loss", "clipped objective"),
     ("value_loss", "Value loss", "squared error"),
     ("entropy", "Entropy", "nats"),
-    ("kl", "KL to the old policy", "nats"),
+    ("kl", "KL", "nats"),
     ("clip_fraction", "Clip fraction", "share of samples"),
     ("explained_variance", "Explained variance", "1 is perfect"),
     ("grad_norm", "Gradient norm", "before clipping"),
@@ -63,7 +63,7 @@ class TrainingView(JobView):
             "Changing a setting saves the run and prepares a new one. Explained variance falls "
             "once the pole stays up: returns are then all alike, with nothing left to explain.",
         )
-        return [*(self.pair(*names) for names in _SETTING_ROWS), *self._runs.controls, hint]
+        return [*self._runs.controls, *(self.pair(*names) for names in _SETTING_ROWS), hint]
 
     def figures(self) -> list[Any]:
         plots = [curve.plot for curve in self._curves]
@@ -71,7 +71,7 @@ class TrainingView(JobView):
         return [top, plot_row(*plots[:4]), plot_row(*plots[4:])]
 
     def progress(self, snapshot: TrainingSnapshot) -> str:
-        return snapshot.summary
+        return f"{snapshot.summary} in this tab"
 
     def draw(self, snapshot: TrainingSnapshot) -> None:
         """The snapshot only names the folder, which `refresh` follows."""
@@ -89,7 +89,8 @@ class TrainingView(JobView):
         if run is None:
             return "open", "Press Run to train.", "Runs started in a terminal appear here too."
         tone, headline, detail = _describe(run)
-        source = f"Run {run.folder.name}, on {run.manifest.get('device')}."
+        whose = "Your run" if run.folder == snapshot.run else "Not this tab's run, but"
+        source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
         if run.damaged_lines:
             source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
         return tone, headline, f"{detail}\n{source} {self._runs.problem}"

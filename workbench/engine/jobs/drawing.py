@@ -12,7 +12,7 @@ from workbench.engine.jobs.base import Job
 from workbench.findings import Finding, Report
 from workbench.samplers.gallery import bind_sampler
 from workbench.settings.sampling import DrawSettings
-from workbench.settings.snapshots import Array, PooledMap
+from workbench.settings.snapshots import Array, PooledMap, counted
 
 SLICE_SECONDS = 0.03
 MAX_SLICE_DRAWS = 2**21
@@ -48,6 +48,12 @@ class DrawingJob(Job):
         self.draws += rounds
         # A sequential test rejects for good: its alarm is not taken back.
         self._findings = self.count(actions) or self._findings
+
+    @property
+    def effort(self) -> str:
+        threads = self.shape[0] * self.shape[1]
+        where = "one thread" if threads == 1 else f"each of {threads:,} threads"
+        return f"After {counted(self.draws, 'draw')} on {where}"
 
     def report(self, command: str, codes: list[str], conclusive: bool) -> Report:
         return Report(

@@ -54,7 +54,7 @@ class RandomnessJob(DrawingJob):
         return self._streams.findings()
 
     def snapshot(self, focus: Focus = (0, 0)) -> RandomnessSnapshot:
-        streams, (envs, agents, width) = self._streams, self.shape
+        streams, (_, agents, width) = self._streams, self.shape
         bound = streams.correlation_bound
         by_lag = streams.autocorrelations
         deviation = math.sqrt((width**2 - 1) / 12)
@@ -63,7 +63,7 @@ class RandomnessJob(DrawingJob):
             device=self.target.label,
             why_not_gpu=self.why_not_gpu,
             report=self.report("randomness", CODES, conclusive=bound <= CONCLUSIVE_CORRELATION),
-            summary=f"After {self.draws:,} draws on each of {envs * agents:,} threads, "
+            summary=f"{self.effort}, "
             f"no two correlate by more than {min(bound, 1):.2g}, as chance allows.",
             shape=self.shape,
             draws=self.draws,

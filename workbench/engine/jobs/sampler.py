@@ -52,7 +52,7 @@ class SamplerJob(DrawingJob):
             device=self.target.label,
             why_not_gpu=self.why_not_gpu,
             report=self.report("sampler", CODES, conclusive=band <= CONCLUSIVE_BAND),
-            summary=f"After {self.draws:,} draws on each of {envs * agents:,} threads, "
+            summary=f"{self.effort}, "
             f"every frequency is within {band:.2g} of its target, as chance allows."
             + (" Rows of the target were rescaled to sum to 1." if self._rescaled else ""),
             shape=self.shape,

@@ -42,7 +42,7 @@ class TrainingJob(Job):
             agent.settings.env,
             agent.target.kind,
             list(run.findings) if run else [],
-            checked=["value.nan", "value.inf"],
+            checked=["value.nan", "value.inf", "train.unsolved"],
             data={"run": str(run.folder), **run.results()} if run else {},
             conclusive=self.finished,
         )
