@@ -47,3 +47,4 @@ def test_threads_that_share_a_stream_are_not_called_biased():
 def test_the_widest_band_covers_every_difference():
     seen = frequencies()
     assert np.abs(seen.counts / seen.draws - TARGET).max() < seen.widest_band() < 0.012
+    assert frequencies(draws=1).widest_band() == pytest.approx(0.8)

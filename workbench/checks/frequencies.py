@@ -38,9 +38,10 @@ class Frequencies:
 
     def widest_band(self) -> float:
         """The largest difference from a target that chance could still hide."""
-        hardest = self.target.flat[np.abs(self.target - 0.5).argmin()]
-        low, high = frequency_band(hardest, self.draws, self.alpha_per_count)
-        return float(max(high - hardest, hardest - low))
+        thousandths = np.ceil(1000 * np.minimum(self.target, 1 - self.target)).astype(np.intp)
+        present = np.flatnonzero(np.bincount(thousandths.ravel())) / 1000
+        low, high = frequency_band(present, self.draws, self.alpha_per_count)
+        return float(np.maximum(high - present, present - low).max())
 
     def findings(self) -> list[Finding]:
         """At most one: a stray or impossible action also upsets the other counts."""

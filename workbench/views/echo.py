@@ -1,32 +1,28 @@
 """Tells whether the browser keeps up. Its own buffers hide that from the socket."""
 
-import param
-from panel.custom import JSComponent
+import panel as pn
+from bokeh.models import CustomJS, Spacer
 
 _MOST_UNANSWERED = 2
 _POLLS_PER_PING = 3
 
 
-class Echo(JSComponent):
-    sent = param.Integer(0)
-    seen = param.Integer(0)
-
-    _esm = """
-    export function render({model}) {
-      const answer = () => setTimeout(() => { model.seen = model.sent })
-      model.on("sent", answer)
-      answer()
-    }"""
-
+class Echo:
     def __init__(self) -> None:
-        super().__init__(width=0, height=0, margin=0)  # type: ignore[no-untyped-call]
         self._polls = 0
+        self._ping, self._answer = Spacer(tags=[0], visible=False), Spacer(tags=[0])
+        code = "setTimeout(() => { answer.tags = cb_obj.tags })"
+        self._ping.js_on_change("tags", CustomJS(args={"answer": self._answer}, code=code))
 
     def may_send(self) -> bool:
         """Call it at each poll. A client that has never answered is not waited for."""
-        if self.seen and self.sent - self.seen >= _MOST_UNANSWERED:
+        (sent,), (seen,) = self._ping.tags, self._answer.tags
+        if seen and sent - seen >= _MOST_UNANSWERED:
             return False
         self._polls += 1
         if self._polls % _POLLS_PER_PING == 0:
-            self.sent += 1
+            self._ping.tags = [sent + 1]
         return True
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return pn.pane.Bokeh(self._ping, margin=0)

@@ -44,7 +44,8 @@ def fit_log(axis_range: Any, *columns: Any) -> None:
     if len(values):
         low, high = float(values.min()) / 1.4, float(values.max()) * 1.4
         # Across less than two decades, Bokeh crowds the axis with evenly spaced numbers.
-        axis_range.update(start=low, end=max(high, 110 * low))
+        widen = max(1, 110 * low / high) ** 0.5
+        axis_range.update(start=low / widen, end=high * widen)
 
 
 def add_legend(
