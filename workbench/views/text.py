@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Any, Literal
+from typing import Literal
 
 import panel as pn
 
@@ -14,10 +14,13 @@ _STYLE = (ASSETS / "text.css").read_text(encoding="utf-8")
 
 
 class Text:
-    def __init__(self, style: str, text: str = "", **layout: Any) -> None:
+    def __init__(self, style: str, text: str = "") -> None:
         self._style = style
-        layout = {"sizing_mode": "stretch_width", "margin": (2, 8), **layout}
-        self._pane = pn.pane.HTML(stylesheets=[_STYLE], disable_math=True, **layout)
+        # The margin is in the stylesheet, so that an empty one takes no room. Hiding it instead
+        # throws in the browser if it has not been drawn yet.
+        self._pane = pn.pane.HTML(
+            stylesheets=[_STYLE], disable_math=True, sizing_mode="stretch_width", margin=0
+        )
         self.show(text)
 
     def show(self, text: str) -> None:
@@ -38,7 +41,7 @@ class Text:
         self._set(body and f"{top}{line('th', headings)}{body}</table>")
 
     def _set(self, html: str) -> None:
-        self._pane.param.update(object=html, visible=bool(html))
+        self._pane.object = html and f'<div class="margin">{html}</div>'
 
     def __panel__(self) -> pn.viewable.Viewable:
         return self._pane
