@@ -13,6 +13,7 @@ static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 template <class To, class From>
 To same_bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 
+#define __fsqrt_rn __builtin_sqrtf
 #define __float_as_uint same_bits<unsigned, float>
 #define __uint_as_float same_bits<float, unsigned>
 #define __double_as_longlong same_bits<long long, double>

@@ -60,7 +60,7 @@ def _shared_source(kernel: Kernel) -> str:
     call = f"{kernel.function}(wb_first + wb_j, {items})"
     source = f"""{defines}#include "portable.cuh"
 #line 1 "{kernel.source.name}"
-{kernel.source.read_text(encoding="utf-8")}
+{kernel.read_source()}
 #line 1 "generated entry point"
 template <class A, class B> struct wb_Same {{ static constexpr bool value = false; }};
 template <class A> struct wb_Same<A, A> {{ static constexpr bool value = true; }};

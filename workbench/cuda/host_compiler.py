@@ -25,6 +25,7 @@ FLAGS = (
     "-march=native" if _IS_X86 else "-mcpu=native",
     "-ffp-contract=off",  # a fused multiply-add would round differently from the GPU build
     "-fno-trapping-math",  # lets conditions become selects, so that loops vectorise
+    "-fno-math-errno",
     "-fno-exceptions",
     "-fno-rtti",
     "-fvisibility=hidden",

@@ -30,6 +30,7 @@ WB_INLINE To load_as(const From* from) {
     return to;
 }
 
+WB_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 WB_INLINE u32 to_bits(float x) { return load_as<u32>(&x); }
 WB_INLINE u64 to_bits(double x) { return load_as<u64>(&x); }
 WB_INLINE float from_bits(u32 x) { return load_as<float>(&x); }

@@ -8,6 +8,7 @@ namespace wb {
 
 constexpr int TILE = 1;
 
+WB_INLINE float sqrt(float x) { return __fsqrt_rn(x); }
 WB_INLINE u32 to_bits(float x) { return __float_as_uint(x); }
 WB_INLINE u64 to_bits(double x) { return u64(__double_as_longlong(x)); }
 WB_INLINE float from_bits(u32 x) { return __uint_as_float(x); }

@@ -1,0 +1,119 @@
+"""`workbench.GaussianSampler`: continuous actions and their log-probabilities."""
+
+import functools
+import math
+import secrets
+
+import numpy as np
+import torch
+
+from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import Control, Fault, Launch
+from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
+from workbench.errors import InputError, InputTypeError, RowError
+
+PURPOSE = 2
+SQUASHES = (None, "tanh", "softsign")
+
+
+@functools.cache
+def gaussian_kernel(squash: str | None, drifts: bool) -> Kernel:
+    written = [*(["drift"] if drifts else []), "actions", "log_probs"]
+    return Kernel(
+        KERNEL_FOLDER / "gaussian.cu",
+        "sample_gaussian",
+        (
+            Draws(2),
+            *(Array(name, torch.float32) for name in ("mean", "log_std")),
+            *(Scalar(name, torch.float32) for name in ("low", "high", "keep", "log_root_dt")),
+            *(Array(name, torch.float32, writes=True) for name in written),
+        ),
+        defines=(("SQUASH", SQUASHES.index(squash)), ("DRIFTS", int(drifts))),
+        faults=True,
+        work_per_item=16,
+    )
+
+
+class GaussianSampler:
+    """Draws u = mean + noise, optionally squashed into [low, high] by "tanh" or "softsign".
+
+    The noise is exp(log_std) ξ. With `theta` it is an Ornstein–Uhlenbeck process instead:
+    x ← x − theta dt x + exp(log_std) √dt ξ, from 0, and again from 0 when the shape changes.
+    """
+
+    def __init__(
+        self,
+        seed: int | None = None,
+        device: str | torch.device = "auto",
+        *,
+        squash: str | None = None,
+        low: float = -1.0,
+        high: float = 1.0,
+        theta: float | None = None,
+        dt: float = 1.0,
+    ) -> None:
+        if squash not in SQUASHES:
+            raise InputError(f"squash must be None, 'tanh' or 'softsign', not {squash!r}.")
+        if not -1e30 <= low < high <= 1e30:
+            raise InputError(f"low must be below high, and both finite; they are {low} and {high}.")
+        if theta is not None and not (1e-9 <= dt <= 1e9 and 0 <= theta * dt <= 1):
+            raise InputError(f"theta × dt must be from 0 to 1, with dt > 0; not {theta} × {dt}.")
+        self._target, self.why_not_gpu = choose_device(device)
+        self.device = self._target.device
+        self._control = Control(
+            self._target, secrets.randbits(63) if seed is None else seed, PURPOSE
+        )
+        self._kernel = gaussian_kernel(squash, theta is not None)
+        keep, log_root_dt = (0.0, 0.0) if theta is None else (1 - theta * dt, math.log(dt) / 2)
+        self._constants = {"low": low, "high": high, "keep": keep, "log_root_dt": log_root_dt}
+        self._drifts = theta is not None
+        self._bound: tuple[torch.Size, Launch] | None = None
+
+    def sample(
+        self, mean: torch.Tensor, log_std: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Float32 actions [..., D], and their log-densities [...] summed over the D components.
+
+        `log_std` broadcasts. The density includes the squash and the scaling to [low, high]; with
+        Ornstein–Uhlenbeck noise it is given the previous noise. No gradient flows through either.
+        """
+        for name, value in (("mean", mean), ("log_std", log_std)):
+            if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+                raise InputTypeError(f"{name} must be a tensor of floats.")
+        if late := self._control.late_fault():
+            raise self._error(late)
+        try:
+            log_std = log_std.expand(mean.shape)
+        except RuntimeError:
+            shapes = f"{list(log_std.shape)}, which does not broadcast to {list(mean.shape)}"
+            raise InputError(f"log_std has shape {shapes}.") from None
+        if self._bound is None or self._bound[0] != mean.shape:
+            self._bound = mean.shape, self._bind(mean.shape)
+        inputs = [x.detach().float().contiguous() for x in (mean, log_std)]
+        actions, log_probs = (torch.empty_like(inputs[0]) for _ in range(2))
+        if fault := self._bound[1](*inputs, actions, log_probs):
+            raise self._error(fault)
+        return actions, log_probs.sum(-1)
+
+    def reset(self) -> None:
+        """Sets Ornstein–Uhlenbeck noise back to 0."""
+        self._bound = None
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises the error of any invalid input not yet reported."""
+        if late := self._control.late_fault(wait=True):
+            raise self._error(late)
+
+    def _bind(self, shape: torch.Size) -> Launch:
+        drift = (
+            torch.zeros(shape, dtype=torch.float32, device=self.device) if self._drifts else None
+        )
+        return Launch(
+            self._kernel, self._target, shape, self._control, drift=drift, **self._constants
+        )
+
+    def _error(self, fault: Fault) -> RowError:
+        shape = self._bound[0] if self._bound else torch.Size()
+        place = np.unravel_index(fault.item, shape if shape.numel() == fault.items else fault.items)
+        name, limit = ("mean", "1e30") if fault.evidence == 1 else ("log_std", "60")
+        return RowError(f"{name}{[int(i) for i in place]} is NaN, or beyond ±{limit}.")
