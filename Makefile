@@ -16,7 +16,7 @@ serve: .venv/.app
 test: .venv/.dev
 	scripts/install-chromium $(BIN)/python
 	$(BIN)/python scripts/build_pycuda.py --install --if-toolkit
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

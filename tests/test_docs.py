@@ -16,11 +16,16 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("code", blocks("README.md", "python") + blocks("docs/api.md", "python"))
+@pytest.mark.parametrize(
+    "code",
+    blocks("README.md", "python")
+    + blocks("docs/api.md", "python")
+    + blocks("docs/audit.md", "python"),
+)
 def test_python_examples_run(code):
     names = {}
     exec(code, names)
-    assert names.keys() & {"actions", "obs"}
+    assert names.keys() & {"actions", "obs", "report"}
 
 
 def test_the_example_tables_are_the_same():

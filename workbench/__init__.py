@@ -7,18 +7,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from workbench.engine.auditor import audit
     from workbench.envs.registry import make_env
     from workbench.errors import DeviceError, WorkbenchError
+    from workbench.findings import Finding, Report
     from workbench.learn.checkpoint import load_policy
     from workbench.samplers.categorical import Sampler
+    from workbench.samplers.gaussian import GaussianSampler
 
 __version__ = "0.1.0"
-__all__ = ["DeviceError", "Sampler", "WorkbenchError", "load_policy", "make_env"]
+__all__ = [
+    "DeviceError",
+    "Finding",
+    "GaussianSampler",
+    "Report",
+    "Sampler",
+    "WorkbenchError",
+    "audit",
+    "load_policy",
+    "make_env",
+]
 
 _HOMES = {
     "DeviceError": "workbench.errors",
+    "Finding": "workbench.findings",
+    "GaussianSampler": "workbench.samplers.gaussian",
+    "Report": "workbench.findings",
     "Sampler": "workbench.samplers.categorical",
     "WorkbenchError": "workbench.errors",
+    "audit": "workbench.engine.auditor",
     "load_policy": "workbench.learn.checkpoint",
     "make_env": "workbench.envs.registry",
 }

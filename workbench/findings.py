@@ -1,5 +1,6 @@
 """What every check returns, and the report that every command prints."""
 
+import html
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -26,6 +27,15 @@ class Finding:
     where: Where = Where()
     evidence: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def located_message(self) -> str:
+        file, line = self.where.file, self.where.line
+        return f"{file}, line {line}: {self.message}" if file else self.message
+
+    def __str__(self) -> str:
+        fix = f"\n  Fix: {self.fix}" if self.fix else ""
+        return f"{self.severity} {self.code}: {self.located_message}{fix}"
+
 
 @dataclass
 class Report:
@@ -43,6 +53,20 @@ class Report:
         if any(finding.severity == "error" for finding in self.findings):
             return "fail"
         return "pass" if self.conclusive else "inconclusive"
+
+    def raise_for_errors(self) -> None:
+        """For a test: raises AssertionError, with the findings, if the verdict is `fail`."""
+        __tracebackhide__ = True
+        if self.verdict == "fail":
+            raise AssertionError(str(self))
+
+    def __str__(self) -> str:
+        heading = f"{self.command} {self.target} on {self.device}: {self.verdict}"
+        skipped = (f"not checked {code}: {why}" for code, why in self.not_checked.items())
+        return "\n".join([heading, *map(str, self.findings), *skipped])
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -31,6 +31,12 @@ def test_one_impossible_action_fails():
     assert (finding.code, finding.where.index) == ("sampler.impossible-action", (3, 5, 1))
 
 
+def test_a_bias_that_also_fills_the_zeros_is_named_as_their_cause():
+    target = np.array([[[0.5, 0, 0.5], [0.8, 0.1, 0.1]]])
+    seen = Frequencies(np.full((1, 2, 3), 1000), np.zeros((1, 2), dtype=np.int64), target, 3000)
+    assert [finding.code for finding in seen.findings()] == ["sampler.bias"]
+
+
 def test_one_stray_fails():
     seen = frequencies()
     seen.strays[9, 2] = 1

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from workbench.cuda.devices import cpu_target
-from workbench.engine import self_check
 from workbench.engine.doctor import examine
+from workbench.settings.sampling import DrawSettings
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -36,7 +36,7 @@ def test_the_doctor_fails_without_what_was_asked_for(cli):
 
 
 def test_the_doctor_catches_a_kernel_that_gives_wrong_results(monkeypatch):
-    monkeypatch.setattr(self_check, "bind_sampler", lambda *_: lambda out: out.fill_(2))
+    monkeypatch.setattr(DrawSettings, "sampler", "softmax-twice")
     report = examine("cpu")
     assert report.findings[0].code == "device.wrong-result"
     assert "Sampled frequencies" in report.findings[0].message

@@ -1,5 +1,6 @@
 """The GPU must give the CPU's results, bit for bit. CI runs these on the driver double."""
 
+import itertools
 import threading
 
 import pytest
@@ -11,7 +12,6 @@ from workbench.engine.doctor import examine
 from workbench.engine.jobs.registry import start_job
 from workbench.learn.evaluation import mean_return
 from workbench.learn.ppo import PPO
-from workbench.settings.gallery import SAMPLERS
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
 from workbench.settings.training import TrainSettings
@@ -119,7 +119,7 @@ def test_a_thread_that_launches_can_end(gpu):
 
 
 @pytest.mark.parametrize("settings", [SamplerSettings, RandomnessSettings])
-@pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.parametrize("sampler", ["workbench", "shared-stream", "tanh"])
 def test_live_views(gpu, settings, sampler):
     jobs = [start_job(settings(device=device, sampler=sampler)) for device in ("cuda", "cpu")]
     for _ in range(14):
@@ -189,3 +189,34 @@ def test_replaying_a_graph_advances_the_streams(real_gpu):
     for _ in range(3):
         graph.replay()
         assert torch.equal(actions.cpu(), reference.sample(probs))
+
+
+@pytest.mark.parametrize("options", [{}, {"squash": "tanh", "theta": 0.2}, {"squash": "softsign"}])
+def test_gaussian_sampler(gpu, options):
+    mean, log_std = uniform(2, 700, 1) * 6 - 3
+    results = []
+    for device in ("cuda", "cpu"):
+        sampler = workbench.GaussianSampler(1, device, **options)
+        given = mean.to(sampler.device), log_std.to(sampler.device)
+        results.append([x.cpu() for _ in range(3) for x in sampler.sample(*given)])
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("name", ["workbench", "shifted-stream", "ignores-strides"])
+def test_audit(name):
+    on_gpu, on_cpu = (workbench.audit(name, draws=300_000, device=d) for d in ("cuda", "cpu"))
+    assert on_gpu.device == "cuda"
+    assert on_gpu.findings[0].code == on_cpu.findings[0].code
+
+
+def test_the_audit_finds_noise_that_a_graph_freezes(real_gpu):
+    pool, calls = torch.rand(10_000, 4500, 1, device="cuda"), itertools.count()
+
+    def indexes_on_the_host(probs):
+        noise = pool[next(calls) % len(pool), : probs[..., 0].numel()].view(*probs.shape[:2], 1)
+        ends = probs.cumsum(-1)
+        return (ends <= noise * ends[..., -1:]).sum(-1)
+
+    finding = workbench.audit(indexes_on_the_host, draws=1_000_000, device="cuda").findings[0]
+    assert finding.code == "stream.frozen"
+    assert "CUDA-graph replay" in finding.message

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from workbench.cuda.launch import Launch
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Kernel, Scalar
 from workbench.cuda.target import Target
-from workbench.samplers.gallery import Draw
 
 TALLY = Kernel(
     KERNEL_FOLDER / "tally.cu",
@@ -21,14 +20,6 @@ TALLY = Kernel(
     ),
     work_per_item=16,
 )
-
-
-def draw_rounds(draw: Draw, target: Target, rounds: int, envs: int, agents: int) -> torch.Tensor:
-    """[rounds, envs, agents]. What the sampler leaves unwritten is out of range."""
-    actions = torch.full((rounds, envs, agents), -1, dtype=torch.int32, device=target.device)
-    for out in actions:
-        draw(out)
-    return actions
 
 
 class ActionCounts:

@@ -4,10 +4,8 @@ import torch
 
 from workbench.auditing.counting import ActionCounts
 from workbench.checks.sequential import ALPHA
-from workbench.checks.streams import Streams, scores
+from workbench.checks.streams import LAGS, Streams, scores
 from workbench.cuda.target import Target
-
-LAGS = 16
 
 
 class StreamSums:

@@ -2,11 +2,19 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.checks.sequential import ALPHA, Floats, count_limit, count_surprise, frequency_band
+from workbench.checks.sequential import (
+    ALPHA,
+    ROUNDING,
+    Floats,
+    count_limit,
+    count_surprise,
+    frequency_band,
+)
 from workbench.findings import Finding, Where
 
 CODES = ["sampler.out-of-range", "sampler.impossible-action", "sampler.bias"]
@@ -24,6 +32,7 @@ class Frequencies:
     target: Floats
     draws: int
     alpha: float = ALPHA
+    tolerance: float = ROUNDING
 
     @property
     def alpha_per_count(self) -> float:
@@ -32,7 +41,7 @@ class Frequencies:
     @cached_property
     def deviations(self) -> Floats:
         """Each count's distance from its target, in units of what chance allows: 1 is the edge."""
-        surprise = count_surprise(self.counts, self.draws, self.target)
+        surprise = count_surprise(self.counts, self.draws, self.target, self.tolerance)
         scaled = np.sqrt(surprise / count_limit(self.draws, self.alpha_per_count))
         return np.where((self.target == 0) & (self.counts > 0), np.inf, scaled)
 
@@ -45,8 +54,13 @@ class Frequencies:
 
     def findings(self) -> list[Finding]:
         """At most one: a stray or impossible action also upsets the other counts."""
-        finding = self._out_of_range() or self._impossible() or self._bias()
+        # Bias in rows that have no zero is not the work of an impossible action, but its cause.
+        spreads = (self.deviations[(self.target > 0).all(-1)] >= 1).any()
+        finding = self._out_of_range() or (None if spreads else self._impossible()) or self.bias()
         return [finding] if finding else []
+
+    def invalid(self) -> Finding | None:
+        return self._out_of_range() or self._impossible()
 
     def _out_of_range(self) -> Finding | None:
         if not self.strays.any():
@@ -71,17 +85,19 @@ class Frequencies:
             "sampler.impossible-action",
             "error",
             f"Environment {env}, agent {agent} drew action {action}, whose probability is 0, "
-            f"{int(hits.max()):,} times in {self.draws:,}.",
+            f"{int(hits.max()):,} times in {self.draws:,}."
+            f" All threads together did so {int(hits.sum()):,} times.",
             "Scale the uniform by the row's own sum, and select only where it is strictly "
             "below the cumulative sum.",
             Where(index=(env, agent, action)),
-            {"count": int(hits.sum())},
+            {"count": int(hits.sum()), "row": self.target[env, agent, :32].tolist()},
         )
 
-    def _bias(self) -> Finding | None:
-        if self.deviations.max() < 1:
+    def bias(self) -> Finding | None:
+        possible = np.where(self.target > 0, self.deviations, 0)
+        if possible.max() < 1:
             return None
-        env, agent, action = at = worst_index(self.deviations)
+        env, agent, action = at = worst_index(possible)
         seen, wanted = float(self.counts[at] / self.draws), float(self.target[at])
         threads = int((self.deviations.max(-1) >= 1).sum())
         return Finding(
@@ -96,5 +112,5 @@ class Frequencies:
         )
 
 
-def worst_index(values: NDArray[np.number]) -> tuple[int, ...]:
+def worst_index(values: NDArray[Any]) -> tuple[int, ...]:
     return tuple(int(i) for i in np.unravel_index(values.argmax(), values.shape))

@@ -18,21 +18,27 @@ ALPHA = 0.001
 ROUNDING = 2.0**-22
 """Probabilities this close to the target are float32 rounding, not bias."""
 
+MARGIN = 1.645
+"""A fault this many standard errors past a bound is caught 19 times in 20."""
+
 _PRIOR_DRAWS = 100.0  # the normal mixture is tightest at some tens of times this
 
 
-def count_limit(draws: int, alpha: float) -> float:
+def count_limit(draws: ArrayLike, alpha: float) -> Floats:
     """What `count_surprise` stays below."""
-    return math.log(2 * math.sqrt(max(draws, 1)) / alpha)
+    return np.asarray(np.log(2 * np.sqrt(np.maximum(draws, 1.0)) / alpha))
 
 
-def count_surprise(counts: ArrayLike, draws: int, target: ArrayLike) -> Floats:
+def count_surprise(
+    counts: ArrayLike, draws: ArrayLike, target: ArrayLike, tolerance: float = ROUNDING
+) -> Floats:
     """The log likelihood ratio of the seen frequency against the target. Exact for small counts."""
-    seen = np.asarray(counts, dtype=np.float64) / max(draws, 1)
+    draws = np.asarray(draws, dtype=np.float64)
+    seen = np.asarray(counts, dtype=np.float64) / np.maximum(draws, 1)
     wanted = np.asarray(target, dtype=np.float64)
-    nearest = np.clip(seen, wanted - ROUNDING, wanted + ROUNDING)
+    nearest = np.clip(seen, wanted - tolerance, wanted + tolerance)
     divergence = _x_log_ratio(seen, nearest) + _x_log_ratio(1 - seen, 1 - nearest)
-    return np.maximum(draws * divergence, 0)
+    return np.asarray(np.maximum(draws * divergence, 0))
 
 
 def frequency_band(target: ArrayLike, draws: int, alpha: float) -> tuple[Floats, Floats]:

@@ -12,6 +12,11 @@ from workbench.checks.sequential import ALPHA, Floats, sum_limit
 from workbench.findings import Finding, Where
 
 CODES = ["stream.frozen", "stream.duplicate", "stream.correlated", "stream.serial", "sampler.bias"]
+LAGS = 16
+CORRELATED_FIX = (
+    "Use a counter-based generator with the thread's index as its stream, not its seed."
+)
+SERIAL_FIX = "Advance the generator by a whole draw on every call, and reuse none of its bits."
 _TESTS = 4  # uniformity, means, pairs and lags share alpha equally
 
 
@@ -33,6 +38,14 @@ class Streams:
     lags: Floats
     draws: int
     alpha: float = ALPHA
+
+    @classmethod
+    def of(cls, actions: NDArray[np.integer], width: int, alpha: float) -> "Streams":
+        """From a whole stretch of draws, [draws, envs, agents], all within range."""
+        x = scores(width).astype(np.float32)[actions.reshape(len(actions), -1)]
+        counts = np.stack([(actions == action).sum(0) for action in range(width)], -1)
+        lags = np.stack([np.einsum("ti,ti->i", x[n:], x[:-n]) for n in range(1, LAGS + 1)])
+        return cls(counts, np.zeros_like(counts[..., 0]), x.T @ x, lags, len(actions), alpha)
 
     @cached_property
     def uniformity(self) -> Frequencies:
@@ -69,7 +82,14 @@ class Streams:
 
     def findings(self) -> list[Finding]:
         """The likeliest cause alone: each of these also upsets the tests after it."""
-        causes = (self._frozen, self._duplicate, self._uneven, self._correlated, self._serial)
+        causes = (
+            self.uniformity.invalid,
+            self._frozen,
+            self.serial,
+            self._duplicate,
+            self.correlated,
+            self._uneven,
+        )
         return next(([finding] for cause in causes if (finding := cause())), [])
 
     @property
@@ -82,25 +102,17 @@ class Streams:
 
     def _product_bound(self, tests: int) -> float:
         # Given one factor, a product's variance is that factor squared; the diagonal sums those.
-        return sum_limit(float(self.pairs.diagonal().max()), self.alpha / _TESTS / tests) / self._n
+        squares = self.pairs.diagonal()
+        # A biased sampler's other factor may vary more than a healthy one's.
+        widened = math.sqrt(max(1, float(squares.mean()) / self._n))
+        return widened * sum_limit(float(squares.max()), self.alpha / _TESTS / tests) / self._n
 
     def _thread(self, flat: int) -> tuple[int, int]:
         return divmod(flat, int(self.counts.shape[1]))
 
     def _frozen(self) -> Finding | None:
         stuck = (self.counts.max(-1) == self.draws) & (self.uniformity.deviations.max(-1) >= 1)
-        if not stuck.any():
-            return None
-        env, agent = worst_index(stuck)
-        return Finding(
-            "stream.frozen",
-            "error",
-            f"{int(stuck.sum()):,} of {self._threads:,} threads repeat one action: environment "
-            f"{env}, agent {agent} drew the same one {self.draws:,} times running.",
-            "Advance the generator: store its state back, and seed it once, not on every call.",
-            Where(index=(env, agent)),
-            {"frozen_threads": int(stuck.sum()), "threads": self._threads},
-        )
+        return frozen_finding(stuck, self.draws) if stuck.any() else None
 
     def _duplicate(self) -> Finding | None:
         suspect = self.correlations >= self.correlation_bound
@@ -112,17 +124,7 @@ class Streams:
         same = squares[:, None] + squares - 2 * self.pairs < step / 2
         if not (same & suspect).any():
             return None
-        original = same.argmax(axis=1)
-        copy = int((original != np.arange(self._threads)).argmax())
-        message, fix = describe_duplicates(original.reshape(self.counts.shape[:2]))
-        return Finding(
-            "stream.duplicate",
-            "error",
-            message,
-            fix,
-            Where(index=self._thread(copy)),
-            {"distinct_streams": len(np.unique(original)), "threads": self._threads},
-        )
+        return duplicate_finding(same.argmax(axis=1).reshape(self.counts.shape[:2]))
 
     def _uneven(self) -> Finding | None:
         if findings := self.uniformity.findings():
@@ -140,25 +142,25 @@ class Streams:
             {"mean_in_deviations": float(self.means[at]), "bound": self.mean_bound},
         )
 
-    def _correlated(self) -> Finding | None:
+    def correlated(self) -> Finding | None:
         first, second = at = worst_index(np.abs(self.correlations))
-        value = float(self.correlations[at])
-        if abs(value) < self.correlation_bound:
+        value, means = float(self.correlations[at]), self.means.ravel()
+        if not _stands_out(value, means[first] * means[second], self.correlation_bound):
             return None
         return Finding(
             "stream.correlated",
             "error",
             f"Threads {self._thread(first)} and {self._thread(second)} (environment, agent) have "
             f"correlation {value:+.3f}; chance allows {self.correlation_bound:.3f}.",
-            "Use a counter-based generator with the thread's index as its stream, not its seed.",
+            CORRELATED_FIX,
             Where(index=self._thread(second)),
             {"correlation": value, "other": self._thread(first)},
         )
 
-    def _serial(self) -> Finding | None:
+    def serial(self) -> Finding | None:
         lag, thread = at = worst_index(np.abs(self.autocorrelations))
         value = float(self.autocorrelations[at])
-        if abs(value) < self.autocorrelation_bound:
+        if not _stands_out(value, self.means.ravel()[thread] ** 2, self.autocorrelation_bound):
             return None
         env, agent = self._thread(thread)
         return Finding(
@@ -166,14 +168,39 @@ class Streams:
             "error",
             f"Draws of environment {env}, agent {agent} have correlation {value:+.3f} with those "
             f"{lag + 1} earlier; chance allows {self.autocorrelation_bound:.3f}.",
-            "Advance the generator by a whole draw on every call, and reuse none of its bits.",
+            SERIAL_FIX,
             Where(index=(env, agent)),
             {"lag": lag + 1, "autocorrelation": value},
         )
 
 
-def describe_duplicates(original: NDArray[np.int64]) -> tuple[str, str]:
-    """A message and a fix. `original[env, agent]` is the first thread that draws the same."""
+def _stands_out(mean_product: float, product_of_means: float, bound: float) -> bool:
+    """Bias alone raises a mean product, but not above the product of the means."""
+    return min(abs(mean_product), abs(mean_product - product_of_means)) >= bound
+
+
+def frozen_finding(stuck: NDArray[np.bool_], draws: int) -> Finding:
+    env, agent = worst_index(stuck)
+    return Finding(
+        "stream.frozen",
+        "error",
+        f"{int(stuck.sum()):,} of {stuck.size:,} threads repeat one action: environment "
+        f"{env}, agent {agent} drew the same one {draws:,} times running.",
+        "Advance the generator: store its state back, and seed it once, not on every call.",
+        Where(index=(env, agent)),
+        {"frozen_threads": int(stuck.sum()), "threads": stuck.size},
+    )
+
+
+def duplicate_finding(original: NDArray[np.intp]) -> Finding:
+    """`original[env, agent]` is the first thread that draws the same."""
+    copy = worst_index(original != np.arange(original.size).reshape(original.shape))
+    evidence = {"distinct_streams": len(np.unique(original)), "threads": original.size}
+    return Finding("stream.duplicate", "error", *_pattern(original), Where(index=copy), evidence)
+
+
+def _pattern(original: NDArray[np.int64]) -> tuple[str, str]:
+    """A message and a fix."""
     envs, agents = original.shape
     flat, distinct = original.ravel(), len(np.unique(original))
     own = "Give each thread its own stream"

@@ -5,6 +5,7 @@ import sys
 import click
 
 from workbench import __version__
+from workbench.cli.audit import audit
 from workbench.cli.bench import bench
 from workbench.cli.doctor import doctor
 from workbench.cli.serve import serve
@@ -24,7 +25,7 @@ def workbench() -> None:
     """
 
 
-for command in (serve, doctor, train, bench):
+for command in (serve, doctor, audit, train, bench):
     workbench.add_command(command)
 
 

@@ -53,7 +53,7 @@ class Output:
             )
         for finding in report.findings:
             label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
-            self.say(Text.assemble(label, finding.message))
+            self.say(Text.assemble(label, finding.located_message))
             if finding.fix:
                 self.say(f"  Fix: {finding.fix}")
         for code, why in report.not_checked.items():

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from workbench.engine.isolation import after_death, death_finding
 from workbench.engine.messages import Problem, Progress, Reply, Request
+from workbench.engine.process import Death
+from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
 from workbench.settings.snapshots import Focus, Snapshot
 
@@ -115,10 +118,14 @@ class JobHandle:
             return Request(self.number, drop=True)
         if self._wanted:
             settings, self._wanted, self._starting = self._wanted, None, True
-            return Request(self.number, self._focus, settings, self._resume)
+            return Request(
+                self.number, self._focus, settings, self._resume, time_limit=settings.time_limit
+            )
         advance = self.wants_to_advance
         self._steps = max(0, self._steps - 1)
-        return Request(self.number, self._focus, advance=advance)
+        assert self._settings
+        limit = self._settings.time_limit
+        return Request(self.number, self._focus, advance=advance, time_limit=limit)
 
     def take_reply(self, request: Request, reply: Reply) -> None:
         self._starting = False
@@ -130,16 +137,22 @@ class JobHandle:
         elif isinstance(reply, Problem):
             self._in_worker &= request.settings is not None
             self._problem = None if self._wanted else reply
+            if request.settings and not (self._in_worker or self._wanted):
+                self._fall_back(request.settings)
         if self._is_over:
             self._running, self._steps = False, 0
 
-    def lose_worker(self, how: str, request: Request | None) -> None:
+    def lose_worker(self, death: Death, request: Request | None) -> None:
         """`request` is this job's own, if the worker died over it."""
         finished = bool(self._progress and self._progress.finished)
         was_in_worker, self._in_worker, self._starting = self._in_worker, False, False
         if not (was_in_worker or request):
             return
-        self._notice = f"The worker process died ({how}) and was replaced."
+        culprit = request and (request.settings or self._settings)
+        if request and culprit and culprit.names_server_files:
+            self._blame(culprit, request, death)
+            return
+        self._notice = f"The worker process died ({death.how}) and was replaced."
         now = time.monotonic()
         self._deaths = [when for when in self._deaths if now - when < DEATH_MEMORY_SECONDS]
         self._deaths += [now] if request else []
@@ -157,6 +170,30 @@ class JobHandle:
                 if self._resume
                 else " The job started again."
             )
+
+    @property
+    def needs_own_process(self) -> bool:
+        return bool(self._wanted and self._wanted.names_server_files)
+
+    def leave_worker(self) -> None:
+        self._in_worker = False
+
+    def _fall_back(self, refused: Settings) -> None:
+        """The last good job was left behind in a shared worker, so it starts again here."""
+        if refused.names_server_files and self._settings and not self._settings.names_server_files:
+            self._wanted = self._settings
+
+    def _blame(self, settings: Settings, request: Request, death: Death) -> None:
+        """The user's code ended its process. Running it again would only do the same."""
+        if self._wanted:
+            return
+        self._settings, self._running, self._steps = settings, False, 0
+        if isinstance(settings, AuditSettings):
+            last = self._progress.snapshot if self._progress and not request.settings else None
+            self._progress = Progress(after_death(settings, last, death), True, 0, None)
+        else:
+            self._progress = None
+            self._problem = Problem(str(death_finding(death, settings.time_limit)))
 
     @property
     def _wants_a_slice(self) -> bool:

@@ -18,6 +18,7 @@ class Request:
     saved_in: Path | None = None
     advance: bool = False
     drop: bool = False
+    time_limit: float = 300
 
 
 @dataclass(frozen=True)

@@ -26,28 +26,28 @@ class _Slot:
     jobs: list[JobHandle] = field(default_factory=list)
     worker: WorkerProcess | None = None
     busy: bool = False
+    private: bool = False
+    """It serves one job, which runs the user's code, and ends with it."""
+    thread: threading.Thread | None = None
 
 
 class Engine:
     def __init__(self, workers: int | None = None) -> None:
         self._changed = threading.Condition()
-        self._slots = [_Slot() for _ in range(workers or min(max(usable_cores(), 2), MAX_WORKERS))]
+        self._slots: list[_Slot] = []
         self._numbers = itertools.count()
         self._owner: JobHandle | None = None
         self._closing = self._has_run = False
-        self._threads = [
-            threading.Thread(target=self._serve, args=(slot,), name="workbench-engine", daemon=True)
-            for slot in self._slots
-        ]
-        for thread in self._threads:
-            thread.start()
+        for _ in range(workers or min(max(usable_cores(), 2), MAX_WORKERS)):
+            self._open(_Slot())
         atexit.register(self.close)
 
     def submit(self, settings: Settings, exclusive: bool = False) -> JobHandle:
         """The job starts paused. While an exclusive one runs, all others wait."""
         with self._changed:
             handle = JobHandle(next(self._numbers), self._changed, exclusive)
-            min(self._slots, key=lambda slot: len(slot.jobs)).jobs.append(handle)
+            shared = [slot for slot in self._slots if not slot.private]
+            min(shared, key=lambda slot: len(slot.jobs)).jobs.append(handle)
             handle.configure(settings)
             return handle
 
@@ -61,15 +61,22 @@ class Engine:
             self._closing = True
             self._changed.notify_all()
         deadline = time.monotonic() + _GOODBYE_SECONDS + 1
-        for slot, thread in zip(self._slots, self._threads, strict=True):
+        for slot in list(self._slots):
+            thread = slot.thread
+            assert thread
             thread.join(max(0, deadline - time.monotonic()))
             if worker := slot.worker:
                 worker.kill()
                 thread.join(1)
 
+    def _open(self, slot: _Slot) -> None:
+        slot.thread = threading.Thread(target=self._serve, args=(slot,), daemon=True)
+        self._slots = [*self._slots, slot]
+        slot.thread.start()
+
     def _serve(self, slot: _Slot) -> None:
         unborn = True
-        while not self._closing:
+        while not self._closing and (slot.jobs or not slot.private):
             # The first worker imports torch while the page is built; the rest, once it is up.
             eager = unborn and (slot is self._slots[0] or self._has_run)
             task = None if eager else self._wait_for_task(slot)
@@ -89,9 +96,12 @@ class Engine:
         if slot.worker:
             slot.worker.stop(_GOODBYE_SECONDS)
             slot.worker = None
+        with self._changed:
+            self._slots = [other for other in self._slots if other is not slot]
 
     def _wait_for_task(self, slot: _Slot) -> tuple[JobHandle, Request] | None:
         with self._changed:
+            self._isolate(slot)
             owner = self._choose_owner()
             ready = [job for job in slot.jobs if job.has_work and not job.waiting]
             if owner and any(other.busy for other in self._slots):
@@ -103,6 +113,14 @@ class Engine:
                 return None
             slot.busy = True
             return job, job.next_request()
+
+    def _isolate(self, slot: _Slot) -> None:
+        for job in [job for job in slot.jobs if job.needs_own_process and not slot.private]:
+            # A closed handle with the same number drops what the job leaves behind.
+            slot.jobs[slot.jobs.index(job)] = left = JobHandle(job.number, self._changed, False)
+            left.close()
+            job.leave_worker()
+            self._open(_Slot([job], private=True))
 
     def _choose_owner(self) -> JobHandle | None:
         """The exclusive job that has the machine to itself, if any."""
@@ -124,14 +142,14 @@ class Engine:
 
     def _bury(self, slot: _Slot, task: tuple[JobHandle, Request] | None) -> None:
         assert slot.worker
-        how = slot.worker.stop(1)
+        death = slot.worker.stop(1)
         if not self._closing:
-            log.warning("Worker %d died (%s); a new one takes over.", slot.worker.pid, how)
+            log.warning("Worker %d died (%s); a new one takes over.", slot.worker.pid, death.how)
         with self._changed:
             slot.worker, slot.busy = None, False
             slot.jobs = [job for job in slot.jobs if not job.closed]
             for job in slot.jobs:
-                job.lose_worker(how, task[1] if task and task[0] is job else None)
+                job.lose_worker(death, task[1] if task and task[0] is job else None)
             self._changed.notify_all()
 
 

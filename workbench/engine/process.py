@@ -3,17 +3,29 @@
 import contextlib
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import workbench
 from workbench.engine.messages import Reply, Request
+from workbench.findings import Where
+from workbench.samplers.loading import innermost_own_line
 
 
 class WorkerDiedError(Exception):
     pass
+
+
+class Death(NamedTuple):
+    how: str
+    hung: bool
+    where: Where
+    """The user's line that was running, if any was."""
 
 
 class WorkerProcess:
@@ -22,9 +34,19 @@ class WorkerProcess:
     def __init__(self) -> None:
         home = str(Path(workbench.__file__).parents[1])
         path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
+        descriptor, self._last_words_path = tempfile.mkstemp(prefix="workbench-worker-")
+        self._last_words = os.fdopen(descriptor, errors="replace")
+        self._death: Death | None = None
         self._process = subprocess.Popen(
             # -P: a file in the user's folder, such as random.py, must not shadow a library.
-            [sys.executable, "-P", "-m", "workbench.engine.worker", str(os.getpid())],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "workbench.engine.worker",
+                str(os.getpid()),
+                self._last_words_path,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": path},
@@ -47,8 +69,10 @@ class WorkerProcess:
             raise WorkerDiedError from error
         return reply
 
-    def stop(self, patience: float) -> str:
+    def stop(self, patience: float) -> Death:
         """Ends it, and says how it ended."""
+        if self._death:
+            return self._death
         with contextlib.suppress(OSError):
             self._requests.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -56,7 +80,14 @@ class WorkerProcess:
         self.kill()
         code = self._process.wait()
         self._replies.close()
-        return f"signal {-code}" if code < 0 else f"exit status {code}"
+        with self._last_words as file:
+            said = file.read(100_000)
+        Path(self._last_words_path).unlink(missing_ok=True)
+        frames = re.findall(r'(?m)^  File "(.*)", line (\d+)', said)
+        where = innermost_own_line((_unescape(name), int(line)) for name, line in frames)
+        how = f"signal {-code}" if code < 0 else f"exit status {code}"
+        self._death = Death(how, said.startswith("Timeout"), where)
+        return self._death
 
     def kill(self) -> None:
         """Also ends any compiler that it started."""
@@ -65,3 +96,10 @@ class WorkerProcess:
                 self._process.kill()
             else:
                 os.killpg(self.pid, signal.SIGKILL)
+
+
+def _unescape(name: str) -> str:
+    """faulthandler writes what is not ASCII as escapes."""
+    return re.sub(
+        r"\\(?:x(\w{2})|u(\w{4}))", lambda found: chr(int(found[1] or found[2], 16)), name
+    )

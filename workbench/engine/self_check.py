@@ -2,17 +2,18 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
-from workbench.auditing.counting import ActionCounts, draw_rounds
+from workbench.auditing.counting import ActionCounts
+from workbench.auditing.opening import open_subject
 from workbench.checks.frequencies import Frequencies
-from workbench.cuda.devices import KNOWN_WORDS, random_words
+from workbench.cuda.devices import KNOWN_WORDS, Choice, random_words
 from workbench.cuda.target import Target
 from workbench.envs.registry import make_env
 from workbench.learn.returns import advantages
 from workbench.samplers.categorical import Sampler
-from workbench.samplers.gallery import bind_sampler
-from workbench.settings.gallery import OURS
+from workbench.settings.sampling import DrawSettings
 
 _ROWS = 1500  # more than one block, and no multiple of a block or a tile
 
@@ -38,11 +39,10 @@ def check_against(target: Target, reference: Target) -> dict[str, bool]:
 
 
 def _frequencies_fit(target: Target) -> bool:
-    probs = torch.tensor([0.125, 0.0, 0.5, 0.375]).repeat(4, 4, 1)
-    draw = bind_sampler(OURS, target, 0, probs.to(target.device))
+    probs = np.tile([0.125, 0.0, 0.5, 0.375], (4, 4, 1))
     counts = ActionCounts(target, *probs.shape)
-    counts.add(draw_rounds(draw, target, 2000, 4, 4))
-    return not Frequencies(*counts.read(), probs.double().numpy(), counts.draws).findings()
+    counts.add(open_subject(DrawSettings.from_values({}), Choice(target)).bind(probs)(2000))
+    return not Frequencies(*counts.read(), probs, counts.draws).findings()
 
 
 def _uniform(target: Target, *shape: int) -> torch.Tensor:

@@ -8,24 +8,24 @@ import pickle
 import signal
 import sys
 import traceback
-from typing import BinaryIO
+from pathlib import Path
+from typing import BinaryIO, TextIO
 
 from workbench.engine.jobs.base import Job
 from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.errors import DeviceError, SettingError, WorkbenchError
 
-HANG_SECONDS = 300
 _PR_SET_PDEATHSIG = 1
 
 
-def serve(requests: BinaryIO, replies: BinaryIO) -> None:
+def serve(requests: BinaryIO, replies: BinaryIO, last_words: TextIO) -> None:
     jobs: dict[int, Job] = {}
     try:
         while True:
             request = pickle.load(requests)
             # This timer needs no GIL, so it also ends a kernel that never returns.
-            faulthandler.dump_traceback_later(HANG_SECONDS, exit=True)
+            faulthandler.dump_traceback_later(request.time_limit, file=last_words, exit=True)
             reply = _answer(jobs, request)
             faulthandler.cancel_dump_traceback_later()
             pickle.dump(reply, replies)
@@ -91,13 +91,19 @@ def main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(sys.argv[1]):
             return
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # A stray print must not land among the replies.
+    # A stray print must not land among the replies, nor input() eat a request.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    last_words = Path(sys.argv[2]).open("w")  # noqa: SIM115
+    if sys.platform != "win32":  # The server has it open too, so no kill can leave it behind.
+        Path(sys.argv[2]).unlink()
+    faulthandler.enable(last_words, all_threads=False)
 
     import torch
 
     torch.set_num_threads(1)  # Workers share the cores. The timing job sets its own number.
-    serve(sys.stdin.buffer, replies)
+    serve(requests, replies, last_words)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,91 @@
-"""Samplers by name: ours, and the deliberately broken kernels."""
+"""The built-in samplers, as functions like a user's own."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from workbench.cuda.launch import Control, Launch
-from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
+from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.cuda.target import Target
+from workbench.errors import RowError
 from workbench.samplers.categorical import PURPOSE, Sampler
-from workbench.settings.gallery import OURS
+from workbench.samplers.gaussian import SQUASHES, GaussianSampler
+from workbench.settings.gallery import BROKEN, CONTINUOUS, OURS
+from workbench.settings.sampling import DrawSettings
 
-Draw = Callable[[torch.Tensor], object]
-"""Writes one round of actions into an int32 tensor [envs, agents]."""
 
-
+@functools.cache
 def gallery_kernel(name: str) -> Kernel:
+    broken = BROKEN.get(name)
     return Kernel(
-        KERNEL_FOLDER / "gallery" / f"{name}.cu",
+        KERNEL_FOLDER / "gallery.cu",
         "sample",
         (
             Draws(1),
             Scalar("agents", torch.int64),
             Scalar("width", torch.int32),
-            Rows("probs", torch.float32, "width"),
+            *(Scalar(name, torch.int64) for name in ("size", "row_stride", "column_stride")),
+            Array("probs", torch.float32, ("size",)),
             Array("actions", torch.int32, writes=True),
+            Array("log_probs", torch.float32, writes=True),
         ),
+        edit=(broken.right, broken.wrong) if broken else None,
+        faults=True,
         work_per_item=16,
     )
 
 
-def bind_sampler(name: str, target: Target, seed: int, probs: torch.Tensor) -> Draw:
-    """`probs` is float32 [envs, agents, K], on the target."""
+class GallerySampler:
+    """Reads its input where it lies, through the strides."""
+
+    def __init__(self, name: str, target: Target, seed: int) -> None:
+        self._kernel, self._target = gallery_kernel(name), target
+        self._control = Control(target, seed, PURPOSE)
+        self._launch = functools.lru_cache(8)(self._bind)
+
+    def sample(self, probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = probs.flatten(0, 1)
+        size = 1 + sum(
+            (n - 1) * stride for n, stride in zip(rows.shape, rows.stride(), strict=True)
+        )
+        actions = probs.new_empty(probs.shape[:2], dtype=torch.int32)
+        log_probs = probs.new_empty(probs.shape[:2])
+        launch = self._launch(probs.shape, size, rows.stride())
+        if fault := launch(rows.as_strided([size], [1]), actions, log_probs):
+            raise RowError(f"Row {fault.item} is invalid.")
+        return actions, log_probs
+
+    def check(self) -> None:
+        if fault := self._control.late_fault(wait=True):
+            raise RowError(f"Row {fault.item} is invalid.")
+
+    def _bind(self, shape: torch.Size, size: int, strides: tuple[int, int]) -> Launch:
+        sizes = {"agents": shape[1], "width": shape[2], "size": size}
+        sizes |= {"row_stride": strides[0], "column_stride": strides[1]}
+        return Launch(self._kernel, self._target, shape[:2], self._control, **sizes)
+
+
+def built_in(
+    settings: DrawSettings, target: Target
+) -> tuple[Callable[..., Any], Callable[[], None]]:
+    """The sampling function, and one that raises the errors which a GPU reports late."""
+    name, seed = settings.sampler, settings.seed
+    sampler: Sampler | GaussianSampler | GallerySampler
     if name == OURS:
         sampler = Sampler(seed, target.name)
-        return lambda out: sampler.sample(probs, out=out)
-    envs, agents, width = probs.shape
-    control = Control(target, seed, PURPOSE)
-    kernel = gallery_kernel(name)
-    return Launch(kernel, target, [envs, agents], control, agents=agents, width=width, probs=probs)
+    elif name in CONTINUOUS:
+        low, high = settings.bounds or (-1.0, 1.0)
+        sampler = GaussianSampler(
+            seed,
+            target.name,
+            squash=name if name in SQUASHES else None,
+            low=low,
+            high=high,
+            theta=settings.theta if name == "ou" else None,
+            dt=settings.dt,
+        )
+    else:
+        sampler = GallerySampler(name, target, seed)
+    return sampler.sample, sampler.check

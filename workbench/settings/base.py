@@ -28,6 +28,16 @@ class Settings(param.Parameterized):
         doc="auto takes the GPU when it works; cuda never falls back.",
     )
 
+    @property
+    def names_server_files(self) -> bool:
+        """Only a trusted visitor may ask for such a job. It gets a process of its own."""
+        return False
+
+    @property
+    def time_limit(self) -> float:
+        """Seconds for one slice of the job, after which its process is ended."""
+        return 300
+
     @classmethod
     def fields(cls) -> dict[str, Any]:
         return {name: field for name, field in cls.param.objects(False).items() if name != "name"}

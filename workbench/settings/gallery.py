@@ -1,8 +1,98 @@
-"""The samplers that can be chosen by name. A broken one is a file in cuda/kernels/gallery."""
+"""The samplers that can be chosen by name."""
+
+from typing import NamedTuple
 
 OURS = "workbench"
+PLAIN = "plain"
+CONTINUOUS = {
+    "gaussian": "Gaussian",
+    "tanh": "Gaussian, squashed by tanh",
+    "softsign": "Gaussian, squashed by softsign",
+    "ou": "Ornstein–Uhlenbeck noise",
+}
+
+
+class Broken(NamedTuple):
+    """cuda/kernels/gallery.cu with `right` replaced by `wrong`."""
+
+    label: str
+    code: str
+    right: str
+    wrong: str
+
+
+def _bits(label: str, code: str, wrong: str) -> Broken:
+    return Broken(label, code, "bits = word(thread, step);", f"bits = {wrong};")
+
+
+BROKEN = {
+    "shared-stream": _bits(
+        "environments share a stream", "stream.duplicate", "word(thread % agents, step)"
+    ),
+    "shifted-stream": _bits(
+        "one stream, at offsets", "stream.shifted", "word(0, step + 3 * thread)"
+    ),
+    "related-streams": _bits(
+        "neighbours mirror each other",
+        "stream.correlated",
+        "word(thread, step) % 8 ? word(thread, step) : ~word(thread ^ 1, step)",
+    ),
+    "frozen-stream": _bits("the state is not stored", "stream.frozen", "word(thread, step * 0)"),
+    "stale-stream": _bits(
+        "a number is sometimes reused",
+        "stream.serial",
+        "word(thread, step - (word(thread, step) % 8 == 0))",
+    ),
+    "softmax-twice": Broken(
+        "softmax applied twice",
+        "sampler.bias",
+        "return double(at(k));",
+        "return double(wb::exp(at(k)));",
+    ),
+    "slight-bias": Broken(
+        "a bias of 0.001",
+        "sampler.bias",
+        "point = uniform * total;",
+        "point = (uniform < 0.001 ? 1 - uniform : uniform) * total;",
+    ),
+    "missing-mass": Broken(
+        "assumes that rows sum to 1",
+        "sampler.impossible-action",
+        "point = uniform * total;",
+        "point = uniform;",
+    ),
+    "past-the-end": Broken(
+        "runs past the last action",
+        "sampler.out-of-range",
+        "actions[thread] = action;",
+        "actions[thread] = uniform < total ? action : width;",
+    ),
+    "coarse-noise": Broken(
+        "eight bits of noise",
+        "sampler.tail",
+        "uniform = (bits + 0.5) * 0x1p-32;",
+        "uniform = ((bits >> 24) + 0.5) * 0x1p-8;",
+    ),
+    "ignores-strides": Broken(
+        "ignores strides",
+        "sampler.layout",
+        "return probs[thread * row_stride + k * column_stride];",
+        "return probs[thread * width + k];",
+    ),
+    "wrong-log-prob": Broken(
+        "returns p for log p",
+        "sampler.log-prob",
+        "log_probs[thread] = wb::log(weight(action) / total);",
+        "log_probs[thread] = weight(action) / total;",
+    ),
+    "unchecked": Broken(
+        "accepts invalid rows", "sampler.bad-input", "return negative || !(total > 0);", "return 0;"
+    ),
+}
 
 SAMPLERS = {
     OURS: "workbench.Sampler",
-    "shared-stream": "Broken: environments share a stream",
+    PLAIN: "A plain, correct kernel",
+    **CONTINUOUS,
+    **{name: f"Broken: {broken.label}" for name, broken in BROKEN.items()},
 }

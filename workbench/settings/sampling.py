@@ -1,11 +1,15 @@
 """Settings of the Sampler and Randomness views."""
 
+import os
+import re
+from pathlib import Path
 from typing import Any
 
 import param
 
+from workbench.errors import InputError, SettingError, suggest
 from workbench.settings.base import Settings
-from workbench.settings.gallery import OURS, SAMPLERS
+from workbench.settings.gallery import CONTINUOUS, OURS, SAMPLERS
 
 DEFAULT_TABLE = """\
 (.333,.333,.333) (.2,.5,.3) (.95,.02,.03) (.02,.95,.03) (.02,.03,.95) /
@@ -35,7 +39,89 @@ class DrawSettings(Settings):
         default=OURS,
         objects={label: name for name, label in SAMPLERS.items()},
         label="Sampler",
-        doc="The kernel under test.",
+        doc="The built-in kernel under test.",
+    )
+    own = param.String(
+        "", label="file.py:function", doc="Used in place of the built-in one. Reset loads it again."
+    )
+    kind: param.Selector[str] = param.Selector(
+        default="categorical",
+        objects=["categorical", *CONTINUOUS],
+        label="Kind",
+        doc="categorical is fn(probs); the others are fn(mean, log_std).",
+    )
+    dtype: param.Selector[str] = param.Selector(
+        default="float32",
+        objects=["float32", "float64", "float16", "bfloat16"],
+        label="Input type",
+        doc="What the function is given.",
+    )
+    logits = param.Boolean(False, label="Logits", doc="It takes logits, not probabilities.")
+    numpy = param.Boolean(False, label="NumPy", doc="It takes NumPy arrays, not tensors.")
+    mask = param.Boolean(False, label="Mask", doc="It is fn(probs, mask); true means allowed.")
+    low = param.Number(None, bounds=(-1e30, 1e30), label="Low", doc="The lowest continuous action.")
+    high = param.Number(None, bounds=(-1e30, 1e30), label="High", doc="The highest.")
+    theta = param.Number(0.15, bounds=(0, 1e9), label="OU θ", doc="The noise's pull towards 0.")
+    dt = param.Number(1.0, bounds=(1e-9, 1e9), label="OU dt", doc="The noise's time step.")
+    timeout = param.Number(
+        30.0, bounds=(1, 3600), label="Timeout (s)", doc="The longest wait for loading, or a call."
+    )
+
+    @property
+    def names_server_files(self) -> bool:
+        return bool(self.own)
+
+    @property
+    def names_a_recording(self) -> bool:
+        return not self.own.endswith(".py") and _is_file(self.own)
+
+    @property
+    def time_limit(self) -> float:
+        return self.timeout if self.own and not self.names_a_recording else super().time_limit
+
+    @property
+    def sampler_kind(self) -> str:
+        if self.own:
+            return str(self.kind)
+        return str(self.sampler) if self.sampler in CONTINUOUS else "categorical"
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        if self.low is None and self.high is None:
+            return None
+        return -1.0 if self.low is None else self.low, 1.0 if self.high is None else self.high
+
+    def validate(self) -> None:
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise SettingError("low", f"must be below high, which is {self.bounds[1]:g}.")
+        if self.theta * self.dt > 1:
+            raise SettingError("theta", "theta × dt must be at most 1.")
+        if self.numpy and (self.dtype == "bfloat16" or self.device == "cuda"):
+            raise SettingError("numpy", "NumPy has neither bfloat16 nor GPU arrays.")
+
+
+INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
+"""They describe the user's function, and mean nothing for a built-in one."""
+
+
+def _is_file(name: str) -> bool:
+    """Unlike Path's, it never raises, whatever the name."""
+    return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+
+
+def name_target(target: str) -> dict[str, str]:
+    """The setting for what `workbench audit` was given."""
+    if target in SAMPLERS:
+        return {"sampler": target}
+    if ":" in target or target.endswith(".py") or _is_file(target):
+        return {"own": target}
+    if re.search(r"[./]", target):
+        near = sorted(file.name for file in Path(target).parent.glob("*.*"))[:30]
+        raise InputError(
+            f"There is no file {target}. {suggest(Path(target).name, near) if near else ''}"
+        )
+    raise InputError(
+        f"{target!r} is not a built-in sampler or file.py:function. {suggest(target, SAMPLERS)}"
     )
 
 
@@ -52,6 +138,8 @@ class SamplerSettings(DrawSettings):
     agents = param.Integer(
         None, bounds=(1, 10**9), label="Agents", doc="Repeats the table. Empty: as typed."
     )
+    mean = param.Number(0.5, bounds=(-3, 3), label="Mean", doc="Before any squash.")
+    log_std = param.Number(-0.5, bounds=(-5, 0.5), label="Log std", doc="Of the noise.")
 
 
 class RandomnessSettings(DrawSettings):

@@ -54,6 +54,13 @@ class SamplerSnapshot(Snapshot):
     error_draws: Array
     errors: Array
     error_at_one_draw: float
+    edges: tuple[Array, Array, str] | None
+    """For a continuous sampler: the bars' edges as values and as noise, and the values' name."""
+
+
+@dataclass(frozen=True)
+class AuditSnapshot(Snapshot):
+    progress: float
 
 
 @dataclass(frozen=True)

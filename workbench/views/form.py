@@ -9,6 +9,7 @@ import param
 from workbench.errors import SettingError
 from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
 from workbench.settings.base import Settings
+from workbench.views.visitors import may_run_code
 
 FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}
 CONTROL: dict[str, Any] = {"size": "small", **FULL_WIDTH}
@@ -20,7 +21,7 @@ class SettingsForm:
 
     def __init__(self, settings: Settings, apply: Callable[[Settings], None]) -> None:
         self.asked, self._apply = settings, apply
-        self._filling = False
+        self._filling, self._trusted = False, may_run_code()
         self.errors: dict[str | None, str] = {}
         self.widgets = {
             name: _widget(field, getattr(settings, name))
@@ -59,6 +60,8 @@ class SettingsForm:
         while True:
             try:
                 settings = self.asked.changed(values)
+                if settings.names_server_files and not self._trusted:
+                    raise SettingError("own", "Only a trusted visitor may load code or files.")
                 break
             except SettingError as error:
                 if error.setting in self.errors:
@@ -76,7 +79,7 @@ def _widget(field: Any, value: Any) -> Any:
         return pmui.Select(value=value, options=field.get_range(), **common)
     if isinstance(field, param.Boolean):
         return pmui.Switch(value=value, **common)
-    if isinstance(field, param.String):
+    if isinstance(field, param.String) and "\n" in field.default:
         # One more than the limit, so that a long paste is refused, not silently cut.
         return pmui.TextAreaInput(
             value=value,

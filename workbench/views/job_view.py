@@ -59,6 +59,12 @@ class JobView(ABC):
     @abstractmethod
     def draw(self, snapshot: Any) -> None: ...
 
+    def banners(self) -> list[Any]:
+        return []
+
+    def close(self) -> None:
+        self.job.close()
+
     def verdict(self, snapshot: Any) -> Verdict:
         return verdict_of(snapshot.report, snapshot.summary)
 
@@ -108,7 +114,7 @@ class JobView(ABC):
             Text("question", self.question), self._status, sizing_mode="stretch_width"
         )
         top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
-        main = [top, self._notice, self._verdict, *self.figures()]
+        main = [top, self._notice, self._verdict, *self.banners(), *self.figures()]
         return pn.Row(
             pn.Column(*side, width=290, margin=(6, 4, 0, 6)),
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
@@ -119,7 +125,7 @@ class JobView(ABC):
 def verdict_of(report: Report, summary: str) -> Verdict:
     if report.verdict == "fail":
         finding = report.findings[0]
-        return "fail", f"Fail ({finding.code}).", f"{finding.message}\nFix: {finding.fix}"
+        return "fail", f"Fail ({finding.code}).", f"{finding.located_message}\nFix: {finding.fix}"
     if report.verdict == "pass":
         return "pass", "Pass.", summary
     return "open", "No fault so far, but too few draws to be sure.", summary

@@ -64,7 +64,7 @@ class Views:
 
     def close(self) -> None:
         for view in self._opened.values():
-            view.job.close()
+            view.close()
 
     def _active(self) -> JobView:
         index = self.tabs.active

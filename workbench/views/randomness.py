@@ -9,7 +9,6 @@ from bokeh.palettes import Cividis256, interp_palette, linear_palette
 from workbench.engine.pool import Engine
 from workbench.settings.sampling import RandomnessSettings
 from workbench.settings.snapshots import Array, RandomnessSnapshot
-from workbench.views.job_view import JobView
 from workbench.views.plots import (
     BLUE,
     GREEN,
@@ -26,10 +25,11 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
+from workbench.views.sampler_choice import DrawingView
 from workbench.views.text import Text
 
 
-class RandomnessView(JobView):
+class RandomnessView(DrawingView):
     question = "Does each thread have a random stream of its own?"
     settings_type = RandomnessSettings
 
@@ -57,12 +57,12 @@ class RandomnessView(JobView):
 
     def controls(self) -> list[Any]:
         return [
-            self.form.widgets["sampler"],
+            *self.sampler_controls(),
             self.pair("envs", "agents"),
             self.form.widgets["actions"],
             Text(
                 "hint",
-                "Threads are numbered environment × agents + agent. Choose the broken sampler: "
+                "Threads are numbered environment × agents + agent. Choose the shared stream: "
                 "its means, uniformity and spread stay perfect, and only the raster and the "
                 "correlations give it away. Full colour there is the most that chance allows.",
             ),

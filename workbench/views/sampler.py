@@ -12,8 +12,8 @@ from bokeh.palettes import interp_palette
 from workbench.engine.pool import Engine
 from workbench.settings.sampling import TARGET_PRESETS, SamplerSettings
 from workbench.settings.snapshots import Bars, PooledMap, SamplerSnapshot
+from workbench.views.density import DensityPlots
 from workbench.views.form import CONTROL
-from workbench.views.job_view import JobView
 from workbench.views.plots import (
     BLUE,
     GREY,
@@ -29,18 +29,19 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
+from workbench.views.sampler_choice import DrawingView
 from workbench.views.text import Text
 
 _OWN_TABLE = "Your own"
 
 
-class SamplerView(JobView):
+class SamplerView(DrawingView):
     question = "Does each thread draw its actions as often as its target says?"
     settings_type = SamplerSettings
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._frequencies, self._errors = FrequencyPlots(), ErrorPlot()
+        self._errors = ErrorPlot()
         self._preset = pmui.Select(
             label="Preset",
             options=[*TARGET_PRESETS, _OWN_TABLE],
@@ -78,12 +79,14 @@ class SamplerView(JobView):
             line_width=3,
         )
         self._deviations: PooledMap | None = None
+        self._target, self._top = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self._plots: FrequencyPlots | DensityPlots | None = None
+        self._show_kind(continuous=False)
 
     def controls(self) -> list[Any]:
         return [
-            self.form.widgets["sampler"],
-            self._preset,
-            self.form.widgets["table"],
+            *self.sampler_controls(),
+            self._target,
             self.pair("envs", "agents"),
             pn.Row(*self._focus, sizing_mode="stretch_width"),
             Text(
@@ -94,10 +97,14 @@ class SamplerView(JobView):
         ]
 
     def figures(self) -> list[Any]:
-        return [plot_row(*self._frequencies.plots), plot_row(self._map.plot, self._errors.plot)]
+        return [self._top, plot_row(self._map.plot, self._errors.plot)]
 
     def draw(self, snapshot: SamplerSnapshot) -> None:
-        self._frequencies.display(snapshot.bars, snapshot.focus)
+        self._show_kind(continuous=snapshot.edges is not None)
+        if isinstance(self._plots, FrequencyPlots):
+            self._plots.display(snapshot.bars, snapshot.focus)
+        elif self._plots and snapshot.edges:
+            self._plots.display(snapshot.bars, *snapshot.edges)
         self._errors.display(snapshot)
         self._deviations = pooled = snapshot.deviations
         self._map.display_pooled(pooled)
@@ -107,6 +114,14 @@ class SamplerView(JobView):
         for widget, size in zip(self._focus, snapshot.shape, strict=False):
             if widget.end != size - 1:
                 widget.param.update(value=min(widget.value or 0, size - 1), end=size - 1)
+
+    def _show_kind(self, continuous: bool) -> None:
+        kind = DensityPlots if continuous else FrequencyPlots
+        if not isinstance(self._plots, kind):
+            self._plots = plots = kind()
+            self._top.objects = [plot_row(*plots.plots)]
+            table = [self._preset, self.form.widgets["table"]]
+            self._target.objects = [self.pair("mean", "log_std")] if continuous else table
 
     def _use_preset(self, event: Any) -> None:
         if event.new in TARGET_PRESETS:

@@ -1,11 +1,25 @@
 """Who is looking at the page. Decided here alone, on the server."""
 
 import ipaddress
+import os
 from urllib.parse import urlsplit
 
 import panel as pn
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
+
+
+def may_run_code() -> bool:
+    """Loading Python and naming a file are for local visitors, or logged-in ones if allowed."""
+    if _is_on("WORKBENCH_NO_CODE"):
+        return False
+    has_login = bool(pn.config.basic_auth or pn.config.oauth_provider)
+    logged_in = has_login and pn.state.user not in (None, "", "guest")
+    return is_local() or (logged_in and _is_on("WORKBENCH_ALLOW_CODE"))
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def is_local() -> bool:

@@ -6,11 +6,12 @@ from abc import abstractmethod
 import numpy as np
 import torch
 
-from workbench.auditing.counting import draw_rounds
+from workbench.auditing.subjects import Subject
+from workbench.checks.sequential import Floats
 from workbench.cuda.devices import Choice
 from workbench.engine.jobs.base import Job
 from workbench.findings import Finding, Report
-from workbench.samplers.gallery import bind_sampler
+from workbench.samplers.calling import MisbehavedError
 from workbench.settings.sampling import DrawSettings
 from workbench.settings.snapshots import Array, PooledMap, counted
 
@@ -22,14 +23,14 @@ SLICE_BYTES = 48 * MAX_SLICE_DRAWS
 class DrawingJob(Job):
     period = 0.2
 
-    def __init__(self, settings: DrawSettings, choice: Choice, probs: torch.Tensor) -> None:
+    def __init__(
+        self, settings: DrawSettings, choice: Choice, subject: Subject, probs: Floats
+    ) -> None:
         self.settings = settings
         self.target, self.why_not_gpu = choice
         self.shape = (probs.shape[0], probs.shape[1], probs.shape[2])
         self.draws = 0
-        self._draw = bind_sampler(
-            settings.sampler, self.target, settings.seed, probs.to(self.target.device)
-        )
+        self._draw = subject.bind(probs)
         self._affordable_rounds = 1
         self._findings: list[Finding] = []
 
@@ -43,7 +44,11 @@ class DrawingJob(Job):
         rounds = min(self.draws // 2, self._affordable_rounds, MAX_SLICE_DRAWS // (envs * agents))
         rounds = max(1, rounds)
         start = time.perf_counter()
-        actions = draw_rounds(self._draw, self.target, rounds, envs, agents)
+        try:
+            actions = self._draw(rounds)
+        except MisbehavedError as error:
+            self._findings, self.finished = [error.finding], True
+            return
         self._affordable_rounds = int(rounds * SLICE_SECONDS / (time.perf_counter() - start))
         self.draws += rounds
         # A sequential test rejects for good: its alarm is not taken back.
@@ -58,7 +63,7 @@ class DrawingJob(Job):
     def report(self, command: str, codes: list[str], conclusive: bool) -> Report:
         return Report(
             command,
-            self.settings.sampler,
+            self.settings.own or self.settings.sampler,
             self.target.kind,
             self._findings,
             checked=codes,

@@ -5,27 +5,31 @@ import math
 import numpy as np
 import torch
 
+from workbench.auditing.opening import choose_device_for, open_subject
 from workbench.auditing.stream_sums import StreamSums
-from workbench.checks.streams import CODES
-from workbench.cuda.devices import choose_device
+from workbench.checks.repeats import find_repeats
+from workbench.checks.sequential import ALPHA
+from workbench.checks.stream_sample import CODES
 from workbench.cuda.memory import require_memory
 from workbench.engine.jobs.drawing import DrawingJob, History, pool
 from workbench.errors import SettingError
 from workbench.findings import Finding
 from workbench.settings.sampling import RandomnessSettings
-from workbench.settings.snapshots import Focus, RandomnessSnapshot
+from workbench.settings.snapshots import Array, Focus, RandomnessSnapshot
 
 MAX_THREADS = 4096  # every pair is tested, so the work grows with the square
 RASTER_DRAWS = 64
 RASTER_THREADS = 128
 MAP_SIDE = 128
+OPENING_DRAWS = 256
+_REPEATS_ALPHA = ALPHA / 10 / OPENING_DRAWS  # for each of up to that many looks
 CONCLUSIVE_CORRELATION = 0.05
 _BYTES_PER_PAIR = 48
 
 
 class RandomnessJob(DrawingJob):
     def __init__(self, settings: RandomnessSettings) -> None:
-        choice = choose_device(settings.device)
+        choice = choose_device_for(settings)
         envs, agents, width = settings.envs, settings.agents, settings.actions
         threads, larger = envs * agents, "envs" if envs >= agents else "agents"
         what = f"Correlating {threads:,} threads"
@@ -34,24 +38,37 @@ class RandomnessJob(DrawingJob):
             raise SettingError(
                 larger, f"{threads:,} threads; this view's limit is {MAX_THREADS:,}."
             )
-        super().__init__(settings, choice, torch.full((envs, agents, width), 1 / width))
+        super().__init__(
+            settings,
+            choice,
+            open_subject(settings, choice),
+            np.full((envs, agents, width), 1 / width),
+        )
         self._sums = StreamSums(self.target, *self.shape)
-        self._streams = self._sums.read()
+        self._streams = self._sums.read(0.9 * ALPHA)
         self._raster = np.zeros((0, min(threads, RASTER_THREADS)), dtype=np.uint8)
         self._numpy = np.random.default_rng(settings.seed)
         self._summed_variances = np.zeros(2)
         self._spreads = History(3)
+        self._opening: list[Array] = []
+        self._repeat: Finding | None = None
 
     def count(self, actions: torch.Tensor) -> list[Finding]:
         self._sums.add(actions)
-        self._streams = self._sums.read()
+        self._streams = self._sums.read(0.9 * ALPHA)
         newest = actions[-RASTER_DRAWS:].flatten(1)[:, :RASTER_THREADS].byte().cpu().numpy()
         self._raster = np.concatenate([self._raster, newest])[-RASTER_DRAWS:]
         theirs = self._numpy.integers(self.shape[2], size=tuple(actions.shape))
         ours = float(actions.double().var(-1, correction=0).sum())
         self._summed_variances += (ours, theirs.var(-1).sum())
         self._spreads.add(self.draws, *np.sqrt(self._summed_variances / self.draws / self.shape[0]))
-        return self._streams.findings()
+        # Shifts and cycles show at once, so only the first draws are searched for them.
+        if self.draws - len(actions) < OPENING_DRAWS:
+            self._opening.append(actions[:OPENING_DRAWS].cpu().numpy())
+            likeliest = np.maximum(self._streams.counts.max(-1) / self.draws, 1 / self.shape[2])
+            likeliest[likeliest == 1] = 1 / self.shape[2]  # frozen, rather than lopsided
+            self._repeat = find_repeats(np.concatenate(self._opening), likeliest, _REPEATS_ALPHA)
+        return [self._repeat] if self._repeat else self._streams.findings()
 
     def snapshot(self, focus: Focus = (0, 0)) -> RandomnessSnapshot:
         streams, (_, agents, width) = self._streams, self.shape
@@ -62,7 +79,9 @@ class RandomnessJob(DrawingJob):
         return RandomnessSnapshot(
             device=self.target.label,
             why_not_gpu=self.why_not_gpu,
-            report=self.report("randomness", CODES, conclusive=bound <= CONCLUSIVE_CORRELATION),
+            report=self.report(
+                "randomness", [*CODES, "sampler.bias"], conclusive=bound <= CONCLUSIVE_CORRELATION
+            ),
             summary=f"{self.effort}, "
             f"no two correlate by more than {min(bound, 1):.2g}, as chance allows.",
             shape=self.shape,

@@ -5,6 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from workbench.engine.jobs.base import Job
+from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
@@ -14,6 +15,7 @@ from workbench.settings.training import TrainSettings
 _JOBS: dict[type[Settings], tuple[str, str]] = {
     SamplerSettings: ("sampler", "SamplerJob"),
     RandomnessSettings: ("randomness", "RandomnessJob"),
+    AuditSettings: ("audit", "audit_job"),
     TimingSettings: ("timing", "TimingJob"),
     TrainSettings: ("training", "TrainingJob"),
 }

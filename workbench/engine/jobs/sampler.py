@@ -3,10 +3,12 @@
 import numpy as np
 import torch
 
+from workbench.auditing.continuous import ContinuousSubject
 from workbench.auditing.counting import ActionCounts
+from workbench.auditing.opening import choose_device_for, open_subject
+from workbench.auditing.targets import normal_row
 from workbench.checks.frequencies import CODES, Frequencies
 from workbench.checks.sequential import Floats, frequency_band
-from workbench.cuda.devices import choose_device
 from workbench.cuda.memory import require_memory
 from workbench.cuda.target import Target
 from workbench.engine.jobs.drawing import SLICE_BYTES, DrawingJob, History, pool
@@ -22,15 +24,22 @@ MAX_BARS = 64
 MAP_SIDE = 48
 CONCLUSIVE_BAND = 0.01
 _BYTES_PER_PROBABILITY = 96
+_NOISE_EDGES = np.linspace(-4, 4, 41)
 
 
 class SamplerJob(DrawingJob):
     def __init__(self, settings: SamplerSettings) -> None:
-        choice = choose_device(settings.device)
-        table = _read_table(settings.table)
+        choice = choose_device_for(settings)
+        continuous = settings.sampler_kind != "categorical"
+        bins = np.tile(normal_row(_NOISE_EDGES), (2, 5, 1))
+        table = bins if continuous else _read_table(settings.table)
         self._rescaled = not np.allclose(table.sum(-1), 1, atol=0.01)
         self._wanted = _fit_table(table, settings, choice.target)
-        super().__init__(settings, choice, torch.from_numpy(self._wanted).float())
+        subject, self._edges = open_subject(settings, choice), None
+        if isinstance(subject, ContinuousSubject):
+            self._edges = subject.use_everywhere(settings.mean, settings.log_std, _NOISE_EDGES)
+        self._tolerance = subject.tolerance
+        super().__init__(settings, choice, subject, self._wanted)
         self._counts = ActionCounts(self.target, *self.shape)
         self._frequencies = Frequencies(*self._counts.read(), self._wanted, 0)
         self._errors = History(2)
@@ -38,7 +47,9 @@ class SamplerJob(DrawingJob):
 
     def count(self, actions: torch.Tensor) -> list[Finding]:
         self._counts.add(actions)
-        self._frequencies = Frequencies(*self._counts.read(), self._wanted, self.draws)
+        self._frequencies = Frequencies(
+            *self._counts.read(), self._wanted, self.draws, tolerance=self._tolerance
+        )
         differences = self._frequencies.counts / self.draws - self._wanted
         self._errors.add(self.draws, float(np.sqrt(np.mean(differences**2))))
         return self._frequencies.findings()
@@ -63,6 +74,7 @@ class SamplerJob(DrawingJob):
             error_draws=error_draws,
             errors=errors,
             error_at_one_draw=self._error_at_one_draw,
+            edges=self._edges,
         )
 
     def _bars(self, focus: Focus) -> Bars:

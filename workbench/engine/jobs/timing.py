@@ -105,7 +105,7 @@ class TimingJob(Job):
             fix = "Close them, or time on fewer threads."
             report.findings.insert(0, Finding("timing.busy", "warning", message, fix))
         if self._settings.ppo_seeds and not self._races:
-            report.not_checked["timing.slow"] = (
+            report.not_checked["timing.race"] = (
                 f"{race.WORK} needs {race.RIVAL}: run `pip install stable-baselines3`."
             )
         report.data = {

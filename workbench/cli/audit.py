@@ -1,0 +1,47 @@
+"""`workbench audit`"""
+
+from typing import Any
+
+import click
+
+from workbench.cli import options
+
+
+@click.command()
+@click.argument("target")
+@click.option("--seconds", metavar="S", help="How long to draw for. [default: 10]")
+@click.option("--draws", metavar="N", help="About how many draws to make, in place of --seconds.")
+@click.option("--alpha", metavar="P", help="The greatest chance of a false alarm. [default: 0.001]")
+@options.seed_option
+@options.device_option
+@click.option("--logits", is_flag=True, default=None, help="The function takes logits.")
+@click.option("--numpy", is_flag=True, default=None, help="The function takes NumPy arrays.")
+@click.option("--mask", is_flag=True, default=None, help="The function is fn(probs, mask).")
+@click.option("--dtype", metavar="TYPE", help="float32, float64, float16 or bfloat16.")
+@click.option("--shape", metavar="E,A,K", help="The only shape that the function takes.")
+@click.option("--kind", metavar="KIND", help="For fn(mean, log_std): gaussian, tanh, softsign, ou.")
+@click.option("--low", metavar="X", help="The lowest continuous action. [default: -1 if squashed]")
+@click.option("--high", metavar="X", help="The highest continuous action. [default: 1 if squashed]")
+@click.option("--theta", metavar="X", help="For ou: the pull towards 0. [default: 0.15]")
+@click.option("--dt", metavar="X", help="For ou: the time step. [default: 1]")
+@click.option("--timeout", metavar="S", help="Longest wait for loading or a call. [default: 30]")
+@options.json_option
+def audit(target: str, json_path: str | None, **flags: Any) -> int:
+    """Audit a sampler: file.py:function, module:function, a file of draws, or a built-in name.
+
+    The function is called as fn(probs) with a float32 tensor [envs, agents, K], and returns
+    actions [envs, agents] or (actions, log_probs). Try: workbench audit shared-stream
+    """
+    from workbench.cli.output import Output
+    from workbench.engine.isolation import run_isolated
+    from workbench.settings.audit import AuditSettings
+    from workbench.settings.sampling import name_target
+
+    settings = AuditSettings.from_values(options.changes((), **flags) | name_target(target))
+    output = Output(json_path)
+    with output.progress() as show:
+        snapshot = run_isolated(settings, show)
+    report = snapshot.report
+    if "draws" in report.data:
+        output.say(f"{report.target}: {report.data['draws']:,} draws, on {snapshot.device}.")
+    return output.finish(report)

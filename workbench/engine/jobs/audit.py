@@ -1,0 +1,47 @@
+"""The job behind `workbench audit`, `workbench.audit` and the page's Audit button."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from workbench.auditing.audit import Audit
+from workbench.auditing.opening import choose_device_for, open_subject
+from workbench.auditing.recorded import audit_recording
+from workbench.engine.jobs.base import Job
+from workbench.settings.audit import AuditSettings
+from workbench.settings.snapshots import AuditSnapshot, Focus
+
+
+class AuditJob(Job):
+    def __init__(self, settings: AuditSettings, function: Callable[..., Any] | None = None) -> None:
+        self._choice = choose_device_for(settings)
+        name = settings.own or settings.sampler
+        if function is not None:
+            name = getattr(function, "__qualname__", type(function).__name__)
+        subject = open_subject(settings, self._choice, function)
+        self._audit = Audit(subject, settings, name, isolated=function is None)
+
+    def advance(self) -> None:
+        next(self._audit.steps, None)
+        self.finished = self._audit.finished
+
+    def snapshot(self, focus: Focus = (0, 0)) -> AuditSnapshot:
+        audit, (target, why_not_gpu) = self._audit, self._choice
+        return AuditSnapshot(target.label, why_not_gpu, audit.report(), audit.stage, audit.progress)
+
+
+class RecordingJob(Job):
+    finished = True
+
+    def __init__(self, settings: AuditSettings) -> None:
+        self._report = audit_recording(Path(settings.own).expanduser(), settings.alpha)
+
+    def advance(self) -> None:
+        """It was all done at once."""
+
+    def snapshot(self, focus: Focus = (0, 0)) -> AuditSnapshot:
+        return AuditSnapshot("recorded draws", "", self._report, "", 1.0)
+
+
+def audit_job(settings: AuditSettings) -> Job:
+    return RecordingJob(settings) if settings.names_a_recording else AuditJob(settings)

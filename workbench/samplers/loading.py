@@ -1,0 +1,103 @@
+"""Loading the user's function, and finding their line in a traceback."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from workbench.errors import InputError, suggest
+from workbench.findings import Where
+
+
+def load_function(target: str) -> Callable[..., Any]:
+    """`file.py:function` or `module:function`. The name may be dotted, as in `agent.act`."""
+    place, colon, name = target.rpartition(":")
+    if not colon:
+        place, name = target, ""
+    is_file = place.endswith(".py") or "/" in place or Path(place).is_file()
+    try:
+        module = _run_file(Path(place).expanduser()) if is_file else _import(place)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        where = users_line(error)
+        at = f" at {where.file}, line {where.line}" if where.file else ""
+        raise InputError(f"Loading {place} raised {describe(error)}{at}.") from error
+    found: Any = module
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if not callable(found):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if callable(value) and getattr(value, "__module__", None) == module.__name__
+        ]
+        listed = f"It defines: {', '.join(own[:30])}." if own else "It defines none."
+        problem = f"has no function {name!r}" if name else f"needs a function: {place}:NAME"
+        raise InputError(f"{place} {problem}. {listed}")
+    function: Callable[..., Any] = found
+    return function
+
+
+def _run_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"audited_{path.stem}", path.resolve())
+    if not path.is_file():
+        names = sorted(file.name for file in path.parent.glob("*.py"))[:30]
+        there = f"Its folder has: {', '.join(names)}." if names else "Its folder has no .py file."
+        raise InputError(f"There is no file {path}. {there}")
+    if spec is None:
+        raise InputError(f"{path} is not a Python file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))
+    sys.argv = [str(path)]
+    # From the source, not a cached .pyc: the file may have been edited within this second.
+    exec(compile(path.read_bytes(), str(path.resolve()), "exec"), vars(module))
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        here = [file.stem for file in sorted(Path.cwd().glob("*.py"))[:30]]
+        raise InputError(
+            f"There is no module {name!r}. {suggest(name, here) if here else ''}"
+        ) from error
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+
+
+def users_line(error: BaseException) -> Where:
+    if isinstance(error, SyntaxError) and error.filename:
+        return Where(error.filename, error.lineno)
+    frames = traceback.extract_tb(error.__traceback__)
+    return innermost_own_line((frame.filename, frame.lineno) for frame in reversed(frames))
+
+
+def innermost_own_line(frames: Iterable[tuple[str, int | None]]) -> Where:
+    """`frames` start with the innermost. Libraries and the workbench are passed over."""
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    foreign = (*libraries, str(Path(__file__).parents[1]) + "/", "<frozen")
+    return next((Where(*frame) for frame in frames if not frame[0].startswith(foreign)), Where())
+
+
+def definition_of(function: Callable[..., Any]) -> Where:
+    for candidate in (
+        inspect.unwrap(function),
+        getattr(function, "func", None),
+        type(function).__call__,
+    ):
+        if code := getattr(candidate, "__code__", None):
+            return innermost_own_line([(code.co_filename, code.co_firstlineno)])
+    return Where()
