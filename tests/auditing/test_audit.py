@@ -117,6 +117,16 @@ def test_the_stated_power_is_real():
     assert errors(audit(nudged)) == ["sampler.bias"]
 
 
+def test_a_single_thread_still_meets_every_kind_of_row():
+    def ends_at_the_last(probs):
+        return zoo.pick(probs + (torch.arange(4) == 3) * 0.01, zoo.rand(probs))
+
+    report = audit(ends_at_the_last, 10_000, shape=(1, 1, 4))
+    assert errors(report)
+    assert report.data["draws"] > 9000
+    assert errors(audit(zoo.with_numpy, 10_000, shape=(1, 1, 4))) == []
+
+
 def test_too_few_draws_are_inconclusive():
     report = audit(zoo.categorical, 50_000)
     assert (report.verdict, errors(report)) == ("inconclusive", [])

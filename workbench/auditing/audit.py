@@ -1,9 +1,9 @@
 """The audit: a fixed series of probes, each with its share of the effort and of alpha."""
 
 import math
-import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch
 from workbench.auditing import targets
 from workbench.auditing.continuous import ContinuousSubject
 from workbench.auditing.counting import ActionCounts
+from workbench.auditing.effort import Effort, Steps
 from workbench.auditing.evidence import Evidence
 from workbench.auditing.odd_inputs import bind_replayed, check_bad_input, check_layout
 from workbench.auditing.subjects import CategoricalSubject, Draw, Subject
@@ -25,18 +26,30 @@ from workbench.samplers.calling import MisbehavedError
 from workbench.settings.audit import LAST_STAGE, AuditSettings
 
 Shape = tuple[int, int, int]
-Steps = Iterator[None]
 
-SLICE_SECONDS = 0.1
-_BATCH_DRAWS = 2**18  # stays in the cache between drawing and counting
 _SAMPLE_DRAWS = 2**22
 _LEAST_TAIL_WIDTH = 64
 _LEAST_STREAM_ROUNDS = 32  # fewer cannot tell one stream fault from another
 _STATISTICAL_TESTS = 10  # alpha is split evenly among them
 
 
+class _StreamPlan(NamedTuple):
+    shape: Shape
+    share: float
+    most_rounds: int
+    cost: float = 1
+
+
+# Many threads; then more than 1,024 agents; then few threads for a long time.
+_STREAM_PLANS = [
+    _StreamPlan((64, 64, stream_sample.SYMBOLS), 0.18, 1024),
+    _StreamPlan((3, 1500, stream_sample.SYMBOLS), 0.07, 256),
+    _StreamPlan((2, 5, stream_sample.SYMBOLS), 0.06, 70_000, cost=30),
+]
+
+
 class Audit:
-    """`steps` does the work a slice at a time; `report` may be read between any two."""
+    """`advance` does a slice of the work; `report` may be read between any two."""
 
     def __init__(
         self, subject: Subject, settings: AuditSettings, name: str, isolated: bool
@@ -48,21 +61,25 @@ class Audit:
             require_memory(subject.target, 100 * math.prod(self._fixed), "That shape", "shape")
         self._alpha = settings.alpha / _STATISTICAL_TESTS
         self._evidence = Evidence()
-        self._seconds = self._counting_rate = 0.0
+        self._effort = Effort(settings.seconds, settings.draws)
+        self._counting_rate = 0.0
+        self._steps = self._run()
         self.stage = "starting"
         self.finished = False
-        self.steps = self._timed(self._run())
 
     @property
     def progress(self) -> float:
-        effort = self._settings.draws
-        done = self._evidence.draws / effort if effort else self._seconds / self._settings.seconds
-        return 1.0 if self.finished else min(done, 0.99)
+        return 1.0 if self.finished else min(self._effort.progress, 0.99)
+
+    def advance(self) -> None:
+        with self._effort.working():
+            self.finished = next(self._steps, "end") == "end"
+        self._evidence.draws = self._effort.drawn
 
     def report(self) -> Report:
         target = self._subject.target
         data = {
-            "seconds": self._seconds,
+            "seconds": self._effort.seconds,
             "draws_per_second": self._counting_rate,
             "alpha": self._settings.alpha,
             "seed": self._settings.seed,
@@ -70,19 +87,6 @@ class Audit:
         }
         judged = self.finished or self.stage == LAST_STAGE
         return self._evidence.report(self._name, target.kind, judged, data)
-
-    def _timed(self, steps: Steps) -> Steps:
-        """Only time spent working counts, so a pause costs the audit nothing."""
-        self._resumed = time.perf_counter()
-        for _ in steps:
-            self._seconds = self._now()
-            yield
-            self._resumed = time.perf_counter()
-        self._seconds = self._now()
-        self.finished = True
-
-    def _now(self) -> float:
-        return self._seconds + time.perf_counter() - self._resumed
 
     def _run(self) -> Steps:
         subject = self._subject
@@ -129,7 +133,7 @@ class Audit:
 
         self.stage = "zeros first, middle and last"
         rows = targets.hard_rows(shape[2])
-        hard = yield from self._count(rows, shape, 0.6, last=True)
+        hard = yield from self._count(rows, shape, self._effort.rest(0.6))
         pooled = self._pool(hard, len(rows))
         evidence.smallest_bias = pooled.smallest_bias()
         by_thread = [hard.invalid(), own.invalid(), hard.bias(), own.bias()]
@@ -155,61 +159,30 @@ class Audit:
 
         self.stage = "the shape of the noise"
         row = targets.normal_row(targets.BODY_EDGES + targets.TAIL_EDGES)
-        seen = yield from self._count(row, self._fixed or (64, 64, 0), 0.75, last=True)
+        seen = yield from self._count(row, self._fixed or (64, 64, 0), self._effort.rest(0.75))
         pooled = self._pool(seen, 1)
         evidence.smallest_bias = pooled.smallest_bias()
         evidence.add(["sampler.out-of-range", "sampler.bias", "sampler.tail"])
-        if seen.strays.any() or subject.escapes(envs, agents):
-            outside = f", or outside {list(subject.bounds)}" if subject.bounds else ""
-            fix = "Squash or clip after adding the noise, and keep logarithms away from 0."
-            message = f"Some actions are not finite{outside}."
-            evidence.add([], Finding("sampler.out-of-range", "error", message, fix))
-        in_tails = len(targets.TAIL_EDGES) // 2
-        body_is_off = np.abs(pooled.seen - row)[pooled.deviations >= 1].max(initial=0) > 0.004
-        body_is_off &= pooled.deviations[0, in_tails:-in_tails].max() >= 1
-        if pooled.finding(False) or seen.findings():
-            tails_only = (
-                not body_is_off
-                and pooled.deviations[0, [*range(in_tails), *range(-in_tails, 0)]].max() >= 1
-            )
-            code, part = (
-                ("sampler.tail", "tails are") if tails_only else ("sampler.bias", "noise is")
-            )
-            fix = (
-                "Use mean + exp(log_std) × a float32 standard normal, and check kind, low and high."
-            )
-            message = f"The {part} not Gaussian as asked. {subject.describe_noise()}"
-            rows = {"seen": pooled.seen[0].tolist(), "target": row[0].tolist()}
-            largest = {"largest": float(np.abs(pooled.seen - row).max())}
-            evidence.add([], Finding(code, "error", message, fix, evidence=rows | largest))
+        evidence.add([], subject.check_range(seen, envs, agents), subject.check_noise(seen, pooled))
         for code in ("sampler.impossible-action", "sampler.layout", "sampler.bad-input"):
             evidence.not_checked[code] = "it is checked for categorical samplers only."
 
     def _check_log_probs(self, shape: Shape) -> None:
         self.stage = "log-probabilities"
-        start = self._now()
         finding = self._subject.check_log_probs(*shape)
-        self._resumed += self._now() - start  # The first call may compile; that is no effort.
+        self._effort.start_again()
         if self._subject.gives_log_probs:
             self._evidence.add(["sampler.log-prob"], finding)
         else:
             self._evidence.not_checked["sampler.log-prob"] = "none returned."
 
     def _streams(self) -> Steps:
-        """Many threads; then more than 1,024 agents; then few threads for a long time."""
-        width = stream_sample.SYMBOLS
-        plans = [
-            ((64, 64, width), 0.18, 1024),
-            ((3, 1500, width), 0.07, 256),
-            ((2, 5, width), 0.01, 70_000),
-        ]
-        for number, (shape, share, most) in enumerate(
-            [(self._fixed, 0.25, 70_000)] if self._fixed else plans
-        ):
-            envs, agents, width = shape
+        plans = [_StreamPlan(self._fixed, 0.25, 70_000)] if self._fixed else _STREAM_PLANS
+        for number, plan in enumerate(plans):
+            envs, agents, width = plan.shape
             self.stage = f"streams of {envs} × {agents} threads"
             draw = self._subject.bind(targets.tile(targets.uniform_row(width), envs, agents))
-            verdict = yield from self._judge_streams(draw, shape, share, most)
+            verdict = yield from self._judge_streams(draw, plan)
             self._evidence.add_streams(stream_sample.CODES, verdict, sets_power=number == 0)
             if verdict.finding:
                 return
@@ -229,18 +202,20 @@ class Audit:
                 "it cannot be captured in a CUDA graph."
             )
             return
-        verdict = yield from self._judge_streams(draw, shape, 0.03, 256)
+        verdict = yield from self._judge_streams(draw, _StreamPlan(shape, 0.03, 256))
         self._evidence.add([], self._in_context(verdict.finding))
 
     def _judge_streams(
-        self, draw: Draw, shape: Shape, share: float, most: int
+        self, draw: Draw, plan: _StreamPlan
     ) -> Generator[None, None, stream_sample.StreamVerdict]:
-        threads, batches = shape[0] * shape[1], []
-        most = max(1, min(most, _SAMPLE_DRAWS // threads))
-        if self._settings.draws:
-            share = max(share, _LEAST_STREAM_ROUNDS * threads / self._settings.draws)
-        yield from self._draw(draw, threads, share, lambda x: batches.append(x.cpu().numpy()), most)
-        return stream_sample.check_uniform(np.concatenate(batches), shape[2], self._alpha)
+        envs, agents, width = plan.shape
+        most = max(1, min(plan.most_rounds, _SAMPLE_DRAWS // (envs * agents)))
+        rounds = range(min(_LEAST_STREAM_ROUNDS, most), most + 1)
+        batches: list[torch.Tensor] = []
+        yield from self._effort.spend(
+            draw, batches.append, envs * agents, plan.share, plan.cost, rounds
+        )
+        return stream_sample.check_uniform(torch.cat(batches).cpu().numpy(), width, self._alpha)
 
     def _tail(self) -> Steps:
         shape = self._fixed or (4, 16, 2048)
@@ -257,48 +232,26 @@ class Audit:
         )
 
     def _count(
-        self, rows: Floats, shape: Shape, share: float, cost: float = 1, last: bool = False
+        self, rows: Floats, shape: Shape, share: float, cost: float = 1
     ) -> Generator[None, None, Frequencies]:
-        probs = targets.tile(rows, *shape[:2])
+        envs, agents, _ = shape
+        # A shape with fewer threads than there are rows takes several calls a round.
+        calls = -(-len(rows) // (envs * agents))
+        probs = targets.tile(rows, calls * envs, agents)
+        parts = [self._subject.bind(part) for part in np.split(probs, calls)]
+
+        def in_parts(rounds: int) -> torch.Tensor:
+            return torch.cat([draw(rounds) for draw in parts], 1)
+
         counts = ActionCounts(self._subject.target, *probs.shape)
-        threads, start = shape[0] * shape[1], self._now()
-        if not self._settings.draws and last:
-            share = max(0.3, 1 - start / self._settings.seconds)
-        share /= cost if self._settings.draws else 1
-        yield from self._draw(self._subject.bind(probs), threads, share, counts.add)
-        self._counting_rate = counts.draws * threads / (self._now() - start)
+        threads, start = calls * envs * agents, self._effort.seconds
+        draw = in_parts if calls > 1 else parts[0]
+        yield from self._effort.spend(draw, counts.add, threads, share, cost)
+        self._counting_rate = counts.draws * threads / (self._effort.seconds - start)
         self._evidence.draws_with_zeros += counts.draws * int((probs == 0).any(-1).sum())
         return Frequencies(
             *counts.read(), probs, counts.draws, self._alpha, self._subject.tolerance
         )
-
-    def _draw(
-        self,
-        draw: Draw,
-        threads: int,
-        share: float,
-        take: Callable[[torch.Tensor], object],
-        most: int = 2**62,
-    ) -> Steps:
-        """At least one round, then until this share of the draws, or of the seconds, is spent."""
-        effort = self._settings.draws
-        # A call costs about as much for ten threads as for hundreds.
-        left = min(most, math.ceil(effort * share / max(threads, 50))) if effort else most
-        deadline = math.inf if effort else self._now() + self._settings.seconds * share
-        rounds, rested = 1, self._now()
-        while True:
-            start = self._now()
-            take(draw(rounds))
-            self._evidence.draws += rounds * threads
-            left, now = left - rounds, self._now()
-            if left <= 0 or now >= deadline:
-                break
-            affordable = rounds * min(SLICE_SECONDS, deadline - now) / (now - start)
-            rounds = max(1, min(int(affordable), left, _BATCH_DRAWS // threads))
-            if now - rested > SLICE_SECONDS:
-                yield
-                rested = self._now()
-        yield
 
     def _pool(self, seen: Frequencies, kinds: int) -> Pooled:
         counts = seen.counts.reshape(seen.strays.size, -1)

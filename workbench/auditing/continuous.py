@@ -11,9 +11,14 @@ import numpy as np
 import torch
 
 from workbench.auditing.subjects import Draw, Subject
+from workbench.auditing.targets import TAIL_EDGES
+from workbench.checks.bias import Pooled
+from workbench.checks.frequencies import Frequencies
 from workbench.checks.log_probs import check_log_probs, log_prob_finding
 from workbench.checks.sequential import Floats
 from workbench.findings import Finding
+
+_SLIGHT = 0.004
 
 
 class ContinuousSubject(Subject):
@@ -78,21 +83,44 @@ class ContinuousSubject(Subject):
 
         return draw
 
-    def describe_noise(self) -> str:
+    def check_noise(self, seen: Frequencies, pooled: Pooled) -> Finding | None:
+        """The bins are those between BODY_EDGES and TAIL_EDGES."""
+        if not (pooled.finding(name_cause=False) or seen.bias()):
+            return None
+        off, errors = pooled.deviations[0] >= 1, np.abs(pooled.seen - pooled.target)[0]
+        body = slice(len(TAIL_EDGES) // 2, -len(TAIL_EDGES) // 2)
+        # What cut tails lose, the body gains; so a slight excess there is still the tails' doing.
+        tails_only = off.sum() > off[body].sum() and (errors * off).max() <= _SLIGHT
         count, total, squares = self._sums
         mean = total / max(count, 1)
         deviation = math.sqrt(max(0, squares / max(count, 1) - mean**2))
-        return (
-            f"Less the mean and over the deviation, the noise has mean {mean:.3g} and deviation "
-            f"{deviation:.3g}; a standard normal has 0 and 1."
+        return Finding(
+            "sampler.tail" if tails_only else "sampler.bias",
+            "error",
+            f"The {'tails are' if tails_only else 'noise is'} not Gaussian as asked. Less the mean "
+            f"and over the deviation, the noise has mean {mean:.3g} and deviation {deviation:.3g}; "
+            "a standard normal has 0 and 1.",
+            "Use mean + exp(log_std) × a float32 standard normal, and check kind, low and high.",
+            evidence={
+                "largest": float(errors.max()),
+                "seen": pooled.seen[0].tolist(),
+                "target": pooled.target[0].tolist(),
+            },
         )
 
-    def escapes(self, envs: int, agents: int) -> bool:
-        """Whether means far beyond the bounds give an action outside them, or not finite."""
+    def check_range(self, seen: Frequencies, envs: int, agents: int) -> Finding | None:
+        """Also tries means far beyond the bounds."""
         shape = (envs, agents, self.components or 2)
         mean = self._middle + np.resize([-50, 50, 9, -9, 0], shape) * max(1, self._half)
         given = [self.tensor(mean), self.tensor(np.resize([-5, 0, 1], shape))]
-        return not self._allowed(self.call(self.caller.arguments(given), shape)[0].double()).all()
+        extreme, _ = self.call(self.caller.arguments(given), shape)
+        if self._allowed(extreme.double()).all() and not seen.strays.any():
+            return None
+        outside = f", or outside {list(self.bounds)}" if self.bounds else ""
+        fix = "Squash or clip after adding the noise, and keep logarithms away from 0."
+        return Finding(
+            "sampler.out-of-range", "error", f"Some actions are not finite{outside}.", fix
+        )
 
     def check_log_probs(self, envs: int, agents: int, width: int) -> Finding | None:
         given = self._parameters((envs, agents, self.components or 3), wide=True)

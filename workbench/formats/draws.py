@@ -93,16 +93,14 @@ def _from_csv(path: Path) -> dict[str, Any]:
     used = {name: names.index(name) for name in names if name in known}
     rows, first_line = [], text.count("\n", 0, header.start())
     for cells in reader:
-        if (any(cell.strip() for cell in cells) and not cells[0].startswith(("#", "```"))) or (
-            cells[:1] and cells[0][:2] in ("#N", "#D")
-        ):
-            try:
-                rows.append([float(cells[at].replace(",", ".")) for at in used.values()])
-            except (ValueError, IndexError):
-                line = first_line + reader.line_num
-                raise InputError(
-                    f"line {line} lacks a number in one of: {', '.join(used)}."
-                ) from None
+        # A comment or a Markdown fence, but not a spreadsheet's #N/A.
+        if not any(cell.strip() for cell in cells) or re.match(r"```|#(?![A-Z/]{3})", cells[0]):
+            continue
+        try:
+            rows.append([float(cells[at].replace(",", ".")) for at in used.values()])
+        except (ValueError, IndexError):
+            line = first_line + reader.line_num
+            raise InputError(f"line {line} lacks a number in one of: {', '.join(used)}.") from None
     if not rows:
         raise InputError("it has no draws.")
     columns = dict(zip(used, np.array(rows).T, strict=True))

@@ -77,7 +77,9 @@ class DrawSettings(Settings):
 
     @property
     def time_limit(self) -> float:
-        return self.timeout if self.own and not self.names_a_recording else super().time_limit
+        if not self.own or self.names_a_recording:
+            return super().time_limit
+        return max(self.timeout, 5)  # The checks between calls need a moment too.
 
     @property
     def sampler_kind(self) -> str:

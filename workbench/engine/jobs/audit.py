@@ -22,7 +22,7 @@ class AuditJob(Job):
         self._audit = Audit(subject, settings, name, isolated=function is None)
 
     def advance(self) -> None:
-        next(self._audit.steps, None)
+        self._audit.advance()
         self.finished = self._audit.finished
 
     def snapshot(self, focus: Focus = (0, 0)) -> AuditSnapshot:

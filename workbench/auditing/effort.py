@@ -1,0 +1,83 @@
+"""Shares an audit's seconds, or its draws, among the probes."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from workbench.auditing.subjects import Draw
+
+Steps = Iterator[None]
+"""Work that yields wherever it may be paused."""
+
+SLICE_SECONDS = 0.1
+_BATCH_DRAWS = 2**18  # stays in the cache between drawing and counting
+
+
+class Effort:
+    """If `draws` is given, the clock decides nothing, and a seed repeats the audit."""
+
+    def __init__(self, seconds: float, draws: int | None) -> None:
+        self._seconds, self._draws = seconds, draws
+        self._worked = 0.0
+        self._since: float | None = None
+        self.drawn = 0
+
+    @property
+    def seconds(self) -> float:
+        """Spent working, so a pause costs the audit nothing."""
+        return self._worked + (time.perf_counter() - self._since if self._since else 0)
+
+    @property
+    def progress(self) -> float:
+        return self.drawn / self._draws if self._draws else self.seconds / self._seconds
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._since = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._worked, self._since = self.seconds, None
+
+    def start_again(self) -> None:
+        """For after the first call, which may have compiled."""
+        self._worked -= self.seconds
+
+    def rest(self, share: float) -> float:
+        """The last probe takes its share of the draws, or all the time that is left."""
+        return share if self._draws else max(share / 2, 1 - self.progress)
+
+    def spend(
+        self,
+        draw: Draw,
+        take: Callable[[torch.Tensor], object],
+        threads: int,
+        share: float,
+        cost: float = 1,
+        rounds: range = range(1, 2**62),
+    ) -> Steps:
+        """Hands batches to `take` until the share is spent. A draw here counts as `cost` draws.
+
+        The number of rounds stays within `rounds`, unless time runs out first.
+        """
+        left, deadline = rounds[-1], self.seconds + self._seconds * share
+        if self._draws:
+            wanted = math.ceil(self._draws * share / cost / threads)
+            left, deadline = min(left, max(wanted, rounds[0])), math.inf
+        batch, rested = 1, self.seconds
+        while True:
+            start = self.seconds
+            take(draw(batch))
+            self.drawn += batch * threads
+            left, now = left - batch, self.seconds
+            if left <= 0 or now >= deadline:
+                break
+            affordable = batch * min(SLICE_SECONDS, deadline - now) / (now - start)
+            batch = max(1, min(int(affordable), left, _BATCH_DRAWS // threads))
+            if now - rested > SLICE_SECONDS:
+                yield
+                rested = self.seconds
+        yield
