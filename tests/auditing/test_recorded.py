@@ -42,10 +42,9 @@ def test_a_changing_target(tmp_path):
     actions = record(probs, 2000)
     right = np.log(np.take_along_axis(probs, actions[..., None], -1))
     assert first_code(tmp_path, actions=actions, logits=logits, log_probs=right) == "audit.power"
-    assert (
-        first_code(tmp_path, actions=actions, probs=probs, log_probs=-right) == "sampler.log-prob"
-    )
+    assert first_code(tmp_path, actions=actions, probs=probs, logprobs=-right) == "sampler.log-prob"
     assert first_code(tmp_path, actions=record(warm, 2000), probs=probs) == "sampler.bias"
+    assert first_code(tmp_path, actions=actions[1:], probs=probs[:-1]) == "sampler.bias"
     shared = record(probs, 2000, np.random.default_rng(2).random((2000, 1, 8, 1)))
     assert first_code(tmp_path, actions=shared, probs=probs) == "stream.correlated"
 

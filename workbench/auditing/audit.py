@@ -136,7 +136,9 @@ class Audit:
         hard = yield from self._count(rows, shape, self._effort.rest(0.6))
         pooled = self._pool(hard, len(rows))
         evidence.smallest_bias = pooled.smallest_bias()
-        by_thread = [hard.invalid(), own.invalid(), hard.bias(), own.bias()]
+        if plainest := hard.invalid():  # so that no odd row is blamed for what any row shows
+            evidence.findings[plainest.code] = plainest
+        by_thread = [own.invalid(), hard.bias(), own.bias()]
         evidence.add(CODES, pooled.finding(), *by_thread, self._pool(own, 1).finding(False))
 
         if subject.target.kind == "cuda" and not self._isolated:
@@ -164,6 +166,7 @@ class Audit:
         evidence.smallest_bias = pooled.smallest_bias()
         evidence.add(["sampler.out-of-range", "sampler.bias", "sampler.tail"])
         evidence.add([], subject.check_range(seen, envs, agents), subject.check_noise(seen, pooled))
+        evidence.findings = {code: subject.reword(f) for code, f in evidence.findings.items()}
         for code in ("sampler.impossible-action", "sampler.layout", "sampler.bad-input"):
             evidence.not_checked[code] = "it is checked for categorical samplers only."
 

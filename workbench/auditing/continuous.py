@@ -5,6 +5,7 @@ into bins with the target row's probabilities gives "actions", which every other
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class ContinuousSubject(Subject):
         self._same_for_all: tuple[float, float] | None = None
         self.components: int | None = None
         """If set, each thread is an agent with this many; else pairs of threads are one agent."""
-        self._sums = np.zeros(3)
+        self._sums, self._farthest = np.zeros(3), 0.0
         self.has_repeated = False
         """Whether any thread returned the very same action throughout a batch."""
 
@@ -78,6 +79,7 @@ class ContinuousSubject(Subject):
             noise = self._noise(drawn, *kept)
             finite = noise[noise.isfinite()]
             self._sums += (len(finite), float(finite.sum()), float(finite.square().sum()))
+            self._farthest = max(self._farthest, float(noise.nan_to_num(0, 0, 0).abs().max()))
             bins = torch.bucketize(noise, edges, out_int32=True)
             return torch.where(self._allowed(drawn[-rounds:]), bins, -1).view(rounds, envs, threads)
 
@@ -99,7 +101,8 @@ class ContinuousSubject(Subject):
             "error",
             f"The {'tails are' if tails_only else 'noise is'} not Gaussian as asked. Less the mean "
             f"and over the deviation, the noise has mean {mean:.3g} and deviation {deviation:.3g}; "
-            "a standard normal has 0 and 1.",
+            f"a standard normal has 0 and 1. The farthest of {int(count):,} draws is "
+            f"{self._farthest:.3g}.",
             "Use mean + exp(log_std) × a float32 standard normal, and check kind, low and high.",
             evidence={
                 "largest": float(errors.max()),
@@ -107,6 +110,19 @@ class ContinuousSubject(Subject):
                 "target": pooled.target[0].tolist(),
             },
         )
+
+    def reword(self, finding: Finding) -> Finding:
+        """The checks know nothing of components or of drifting noise."""
+        if finding.code == "stream.duplicate":
+            note = "Here each component of an action counts as an agent, and needs its own noise."
+            return replace(finding, message=f"{finding.message} {note}")
+        if self.kind == "ou" and finding.code in ("stream.serial", "sampler.bias"):
+            fix = (
+                f"The audit expects Ornstein–Uhlenbeck noise with theta {self.settings.theta:g} "
+                f"and dt {self.settings.dt:g}. Set those to yours, and keep the noise between calls."
+            )
+            return replace(finding, fix=fix)
+        return finding
 
     def check_range(self, seen: Frequencies, envs: int, agents: int) -> Finding | None:
         """Also tries means far beyond the bounds."""
@@ -155,7 +171,8 @@ class ContinuousSubject(Subject):
             finding = check_log_probs(returned, [right], mistakes, tolerance)
             if finding and (np.abs(returned - right)[~clipped.any(-1)] <= tolerance).all():
                 message = "Clipped actions are returned with the density of the unclipped Gaussian."
-                return log_prob_finding(message, finding.where.index)
+                fix = "Return the unclipped action, and clip only what the environment is given."
+                return replace(finding, message=message, fix=fix)
             return finding
         with np.errstate(divide="ignore", invalid="ignore"):
             slope = np.log(1 - y**2) if self.kind == "tanh" else 2 * np.log(1 - np.abs(y))

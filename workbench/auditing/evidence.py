@@ -8,6 +8,7 @@ from workbench.findings import Finding, Report
 
 CONCLUSIVE_BIAS = 0.01
 _GROSS_BIAS = 0.02
+_WRONG_TARGET = 0.1
 _COARSE_BIAS = 0.005
 _MILD_CAUSES = (None, "epsilon", "coarse-noise")  # these do not displace a more exact finding
 _STREAM_ORDER = ("frozen", "duplicate", "shifted", "serial", "correlated")
@@ -66,7 +67,11 @@ class Evidence:
         bias, tail = take("sampler.bias"), take("sampler.tail")
         found = bias[0].evidence if bias else {}
         size, explained = found.get("largest", 0), found.get("cause") not in _MILD_CAUSES
-        if streams:
+        # Memory in a stream cannot move pooled frequencies far; a wrong target can look like it.
+        only_memory = [f.evidence.keys() >= {"lag"} and f.code == "stream.serial" for f in streams]
+        if size > _WRONG_TARGET and only_memory == [True]:
+            causes = [bias + impossible + tail + streams, stray]
+        elif streams:
             # Shared randomness upsets frequencies, but cannot make an impossible action.
             causes = [streams + bias + tail, stray + impossible]
         elif stray:
@@ -83,6 +88,11 @@ class Evidence:
 
 def _fold(cause: Finding, consequences: list[Finding]) -> Finding:
     also = [{"code": finding.code, "message": finding.message} for finding in consequences]
+    explanation = next((f for f in consequences if f.evidence.get("cause") == "epsilon"), None)
+    if explanation and cause.code == "sampler.impossible-action":
+        cause = replace(
+            cause, message=f"{cause.message} {explanation.message}", fix=explanation.fix
+        )
     return replace(cause, evidence={**cause.evidence, "consequences": also}) if also else cause
 
 
@@ -98,6 +108,6 @@ def _power_note(report: Report, rarest: float | None, evidence: Evidence) -> Fin
     fix = (
         ""
         if report.conclusive
-        else f"That is too few to rule out a bias of {CONCLUSIVE_BIAS}: draw more."
+        else f"That is too few to rule out a bias of {CONCLUSIVE_BIAS}: raise draws or seconds."
     )
     return Finding("audit.power", "note", message, fix)

@@ -54,7 +54,7 @@ def audit_recording(path: Path, alpha: float) -> Report:
     evidence.add_streams(stream_sample.CODES, verdict, sets_power=True)
 
     if recording.log_probs is None:
-        evidence.not_checked["sampler.log-prob"] = "none recorded."
+        evidence.not_checked["sampler.log-prob"] = "the file has nothing named log_probs."
     else:
         right = np.log(np.where(valid & (own > 0), own, np.nan))
         given = [np.moveaxis(x, 0, -1) for x in (recording.log_probs.astype(np.float64), right)]

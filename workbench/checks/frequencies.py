@@ -71,7 +71,8 @@ class Frequencies:
             "error",
             f"{int(self.strays.sum()):,} draws lie outside 0 to {self.target.shape[-1] - 1}, "
             f"most of them from environment {env}, agent {agent}.",
-            "Check the end of the search, where the uniform exceeds the row's sum.",
+            "Count actions from 0, and stop the search at the last one even if the uniform "
+            "exceeds the row's sum.",
             Where(index=(env, agent)),
             {"count": int(self.strays.sum())},
         )
@@ -84,11 +85,11 @@ class Frequencies:
         return Finding(
             "sampler.impossible-action",
             "error",
-            f"Environment {env}, agent {agent} drew action {action}, whose probability is 0, "
-            f"{int(hits.max()):,} times in {self.draws:,}."
-            f" All threads together did so {int(hits.sum()):,} times.",
-            "Scale the uniform by the row's own sum, and select only where it is strictly "
-            "below the cumulative sum.",
+            f"Environment {env}, agent {agent} drew action {action}, which is masked or has "
+            f"probability 0. All threads together made {int(hits.sum()):,} such draws in "
+            f"{self.draws * self.strays.size:,}.",
+            "Look for a mask that is not applied, an added epsilon, or a search that passes the "
+            "row's sum (scale the uniform by that sum).",
             Where(index=(env, agent, action)),
             {"count": int(hits.sum()), "row": self.target[env, agent, :32].tolist()},
         )

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from workbench.checks.sequential import Floats
 from workbench.checks.streams import duplicate_finding, frozen_finding
 from workbench.findings import Finding, Where
+from workbench.settings.snapshots import counted
 
 Actions = NDArray[np.integer]
 
@@ -98,7 +99,7 @@ def _shifted(first: int, second: int, shift: int, agents: int) -> Finding:
         "stream.shifted",
         "error",
         f"Thread {other} (environment, agent) draws the same actions as thread {one}, "
-        f"{abs(shift):,} draws {'later' if shift > 0 else 'earlier'}.",
+        f"{counted(abs(shift), 'draw')} {'later' if shift > 0 else 'earlier'}.",
         "Give each thread its own subsequence or key, not an offset into one stream.",
         Where(index=other),
         {"shift": shift, "other": one},

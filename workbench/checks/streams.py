@@ -186,7 +186,8 @@ def frozen_finding(stuck: NDArray[np.bool_], draws: int) -> Finding:
         "error",
         f"{int(stuck.sum()):,} of {stuck.size:,} threads repeat one action: environment "
         f"{env}, agent {agent} drew the same one {draws:,} times running.",
-        "Advance the generator: store its state back, and seed it once, not on every call.",
+        "Advance the generator: store its state back, and seed it once, not on every call. "
+        "An argmax with no noise looks the same.",
         Where(index=(env, agent)),
         {"frozen_threads": int(stuck.sum()), "threads": stuck.size},
     )
@@ -221,7 +222,9 @@ def _pattern(original: NDArray[np.int64]) -> tuple[str, str]:
             f"Streams repeat with a period of {distinct:,} threads.",
             f"{own}: the stream's index wraps, or is cut to too few bits.",
         )
+    copy = int((flat != np.arange(flat.size)).argmax())
     return (
-        f"{flat.size:,} threads share {distinct:,} streams.",
+        f"{flat.size:,} threads share {distinct:,} streams; for example, threads "
+        f"{divmod(int(flat[copy]), agents)} and {divmod(copy, agents)} (environment, agent).",
         f"{own}: number them environment × agents + agent.",
     )

@@ -56,8 +56,9 @@ class Output:
             self.say(Text.assemble(label, finding.located_message))
             if finding.fix:
                 self.say(f"  Fix: {finding.fix}")
-        for code, why in report.not_checked.items():
-            self.say(f"not checked {code}: {why}")
+        for why in dict.fromkeys(report.not_checked.values()):
+            codes = [code for code, reason in report.not_checked.items() if reason == why]
+            self.say(f"not checked {', '.join(codes)}: {why}")
         self.say(f"Verdict: {report.verdict}")
         self._write_json(strict_json(report.to_dict(), indent=2))
         return int(report.verdict == "fail")

@@ -20,6 +20,7 @@ MAX_CSV_BYTES = 200_000_000
 
 _ACTIONS = ("actions", "action", "draws", "samples")
 _PROBS = ("probs", "prob", "probabilities", "target", "p")
+_LOG_PROBS = ("log_probs", "log_prob", "logprobs", "logprob", "logp", "actions_log_prob")
 _ENVS = ("env", "environment", "env_id", "thread")
 _AGENTS = ("agent", "agent_id")
 _STEPS = ("step", "t", "time", "draw", "round")
@@ -89,7 +90,7 @@ def _from_csv(path: Path) -> dict[str, Any]:
         raise InputError(
             f"expected columns p0, p1, … with none missing; it has {', '.join(names)}."
         )
-    known = (*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, "log_prob", *numbered.values())
+    known = (*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values())
     used = {name: names.index(name) for name in names if name in known}
     rows, first_line = [], text.count("\n", 0, header.start())
     for cells in reader:
@@ -123,7 +124,7 @@ def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
     return {
         name: np.moveaxis(values[order].reshape(*shape, -1, *values.shape[1:]), 2, 0)
         for name, values in columns.items()
-        if name in (*_ACTIONS, "probs", "log_prob")
+        if name in (*_ACTIONS, "probs", *_LOG_PROBS)
     }
 
 
@@ -158,14 +159,13 @@ def _recording(arrays: dict[str, Any]) -> Recording:
     probs = probs.astype(np.float64) * arrays.get("mask", 1)
     totals = probs.sum(-1, keepdims=True)
     if (bad := ~((probs >= 0).all(-1) & np.isfinite(totals[..., 0]) & (totals[..., 0] > 0))).any():
-        raise InputError(
-            f"target row {np.argwhere(bad)[0].tolist()} is negative, not finite or all zero."
-        )
+        row = f"target row {np.argwhere(bad)[0].tolist()}" if bad.ndim else "the target"
+        raise InputError(f"{row} is negative, not finite or all zero. Save logits as 'logits'.")
     probs = (probs / totals).reshape((1,) * (actions.ndim + 1 - probs.ndim) + probs.shape)
     missing = tuple(range(actions.ndim, 3))
     actions, probs = np.expand_dims(actions, missing), np.expand_dims(probs, missing)
     probs = probs[:1] if (probs == probs[:1]).all() else probs
-    log_probs = _first(arrays, ("log_probs", "log_prob"))
+    log_probs = _first(arrays, _LOG_PROBS)
     return Recording(
         actions,
         np.broadcast_to(probs, (len(probs), *actions.shape[1:], probs.shape[-1])),

@@ -96,7 +96,8 @@ class Caller:
             "kernel.crash",
             "error",
             f"Given {arguments[0].dtype} of shape {shape}, it raised {describe(error)}",
-            "If it is written for other input, say so: the options are shape, numpy, logits, mask, "
+            "It is given [envs, agents, K]; reshape inside it if need be. If it is written for "
+            "other input, say so: the options are shape, numpy, logits, mask, "
             "dtype and kind.",
             where if where.file else definition_of(self.function),
             {"shape": shape, "exception": type(error).__name__},

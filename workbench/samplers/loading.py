@@ -41,6 +41,10 @@ def load_function(target: str) -> Callable[..., Any]:
         listed = f"It defines: {', '.join(own[:30])}." if own else "It defines none."
         problem = f"has no function {name!r}" if name else f"needs a function: {place}:NAME"
         raise InputError(f"{place} {problem}. {listed}")
+    if inspect.isclass(found):
+        raise InputError(
+            f"{name} is a class. Make an instance in {place}, and name that or its method."
+        )
     function: Callable[..., Any] = found
     return function
 
