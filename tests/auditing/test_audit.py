@@ -129,6 +129,14 @@ def test_a_single_thread_still_meets_every_kind_of_row():
     assert errors(audit(zoo.with_numpy, 10_000, shape=(1, 1, 4))) == []
 
 
+def test_any_dlpack_array_is_read():
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    assert errors(audit(lambda probs: Foreign(zoo.with_numpy(probs)), 10_000)) == []
+
+
 def test_too_few_draws_are_inconclusive():
     report = audit(zoo.categorical, 50_000)
     assert (report.verdict, errors(report)) == ("inconclusive", [])

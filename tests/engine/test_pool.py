@@ -118,6 +118,23 @@ def test_a_job_that_keeps_killing_its_worker_is_stopped(monkeypatch, tmp_path):
     engine.close()
 
 
+def test_the_users_code_gets_its_own_process_which_a_hang_ends_and_closing_frees(engine, tmp_path):
+    (tmp_path / "mine.py").write_text("def stuck(probs):\n    while True: pass\n")
+    other = engine.submit(SamplerSettings())
+    other.run()
+    job = engine.submit(SamplerSettings(own=f"{tmp_path}/mine.py:stuck", timeout=15))
+    reaches(job, "paused")
+    wait_until(lambda: len(engine.worker_pids) == 3)
+    job.step()
+    let_time_pass(other)
+    assert (
+        "mine.py, line 2: It did not return within 15 s" in reaches(job, "failed").problem.message
+    )
+    assert other.status.notice == ""
+    job.close()
+    wait_until(lambda: len(engine._slots) == 2)
+
+
 def test_closing_a_job_saves_its_run_and_an_idle_one_leaves_none(engine, runs):
     idle, training = engine.submit(TrainSettings()), engine.submit(TrainSettings())
     training.step()

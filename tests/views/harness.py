@@ -18,12 +18,13 @@ QUIET_BROWSER = [
     "--disable-component-update",
     "--disable-quic",
     "--disable-sync",
-    "--host-resolver-rules=MAP classroom.test 127.0.0.1",
+    "--host-resolver-rules=MAP classroom.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 COMMANDS = {
     "workbench": ["workbench", "serve", "--port", "0"],
     "panel": ["panel", "serve", str(ROOT / "app.py"), "--address", "127.0.0.1", "--port", "0"],
 }
+COMMANDS["login"] = [*COMMANDS["panel"], "--basic-auth", "class", "--cookie-secret", "s" * 32]
 
 
 class Server:

@@ -21,7 +21,7 @@ _PLOT_POINT = """([name, x, y]) => {
 
 
 class Tab:
-    def __init__(self, browser, url, **options):
+    def __init__(self, browser, url, password=None, **options):
         context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
         self.page = page = context.new_page()
         page.set_default_timeout(45_000)
@@ -34,6 +34,11 @@ class Tab:
             lambda r: urlsplit(r.url).netloc not in (home, "") and self.problems.append(r.url),
         )
         page.goto(url)
+        if password:
+            page.locator("[name=username]").fill("student")
+            page.locator("[name=password]").fill(password)
+            self.problems.clear()  # The login page is Panel's own.
+            page.keyboard.press("Enter")
         self.status = page.locator(".status:visible")
         self.verdict = page.locator(".verdict:visible").last
         self.wait_for("Running")

@@ -80,3 +80,15 @@ def test_an_untrusted_visitor_cannot_load_code(visit, start_server, script, monk
     wait_until(lambda: tab.count() > 1000)
     tab.sees("Audit passed")
     assert not script.with_name("loaded").exists()
+
+
+@pytest.mark.parametrize("allowed", ["1", "0"])
+def test_a_login_grants_code_only_if_the_host_allows_it(
+    visit, start_server, script, monkeypatch, allowed
+):
+    monkeypatch.setenv("WORKBENCH_ALLOW_CODE", allowed)
+    url = start_server("login").url.replace("127.0.0.1", "classroom.test")
+    tab = visit(url, password="class")
+    load(tab, f"{script}:warm")
+    tab.sees(r"Fail \(sampler.bias\)" if allowed == "1" else "Only a trusted visitor")
+    assert script.with_name("loaded").exists() == (allowed == "1")

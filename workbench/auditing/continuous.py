@@ -119,7 +119,7 @@ class ContinuousSubject(Subject):
         if self.kind == "ou" and finding.code in ("stream.serial", "sampler.bias"):
             fix = (
                 f"The audit expects Ornstein–Uhlenbeck noise with theta {self.settings.theta:g} "
-                f"and dt {self.settings.dt:g}. Set those to yours, and keep the noise between calls."
+                f"and dt {self.settings.dt:g}. Set those to yours; keep the noise between calls."
             )
             return replace(finding, fix=fix)
         return finding
