@@ -2,6 +2,7 @@
 
 import math
 import operator
+import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,17 +41,18 @@ def require_seed(seed: Any) -> int:
 class Control:
     """A seed, a launch counter and a fault flag in device memory: `wb::Control`.
 
-    Owners with different purposes draw independent numbers from one seed.
+    Owners with different purposes draw independent numbers from one seed. Without a seed, one is
+    taken from the system.
     """
 
-    def __init__(self, target: Target, seed: int, purpose: int) -> None:
+    def __init__(self, target: Target, seed: int | None, purpose: int) -> None:
         self._target = target
         with torch.inference_mode(False):
             mailbox = target.new_mailbox()
             address = 0 if mailbox is None else mailbox.data_ptr()
             self.words = torch.tensor([0, 0, purpose, NO_FAULT, address], device=target.device)
         self._mailbox = None if mailbox is None else mailbox.numpy()
-        self.load_state_dict({"seed": seed, "counter": 0})
+        self.load_state_dict({"seed": secrets.randbits(63) if seed is None else seed, "counter": 0})
 
     def state_dict(self) -> dict[str, int]:
         seed, counter = self.words[:2].tolist()

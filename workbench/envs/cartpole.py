@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-import secrets
 from typing import Any
 
 import numpy as np
@@ -88,9 +87,7 @@ class CartPole(VectorEnv[torch.Tensor, Any, Any]):
         self.single_observation_space = spaces.Box(-bound, bound, dtype=np.float32)
         self.single_action_space = spaces.Discrete(self.action_count)
         self._copy = copy
-        self._control = Control(
-            self._target, secrets.randbits(63) if seed is None else seed, PURPOSE
-        )
+        self._control = Control(self._target, seed, PURPOSE)
         with torch.inference_mode(False):
             zeros = functools.partial(torch.zeros, device=self.device)
             self._state = zeros(4, self.num_envs, dtype=torch.float32)

@@ -80,7 +80,7 @@ class TrainingRun:
                 self.state = "finished"
                 if self.final_return < SOLVED_RETURN:
                     message = f"The return is {self.final_return:.0f}; {SOLVED_RETURN} solves it."
-                    self.findings.append(Finding("train.unsolved", "warning", message))
+                    self._note(Finding("train.unsolved", "warning", message))
                 self._save()
         except RowError as error:
             self._fail("value.nan", f"The policy's output is unusable. {error}")
@@ -120,10 +120,13 @@ class TrainingRun:
     def _fail(self, code: str, message: str) -> None:
         """Nothing is saved, so the checkpoint keeps the last sound weights."""
         fix = "Lower learning_rate or reward_scale, and start a new run."
-        self.findings.append(Finding(code, "error", message, fix, Where(step=self.agent.step)))
+        self._note(Finding(code, "error", message, fix, Where(step=self.agent.step)))
         self.state = "failed"
-        self._writer.add_finding(self.findings[-1])
         self._write_status()
+
+    def _note(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self._writer.add_finding(finding)
 
     def _save(self) -> None:
         agent = self.agent

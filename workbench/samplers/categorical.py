@@ -2,7 +2,6 @@
 
 import functools
 import math
-import secrets
 import struct
 from typing import Any
 
@@ -71,9 +70,7 @@ class Sampler:
         self._target, self.why_not_gpu = choose_device(device)
         self._requested = device
         self.device = self._target.device
-        self._control = Control(
-            self._target, secrets.randbits(63) if seed is None else seed, PURPOSE
-        )
+        self._control = Control(self._target, seed, PURPOSE)
         self._launches: dict[tuple[Any, ...], tuple[Launch, torch.Tensor]] = {}
         self._last_call: tuple[str, torch.Size] = ("probs", torch.Size())
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import secrets
 
 import numpy as np
 import torch
@@ -60,9 +59,7 @@ class GaussianSampler:
             raise InputError(f"theta × dt must be from 0 to 1, with dt > 0; not {theta} × {dt}.")
         self._target, self.why_not_gpu = choose_device(device)
         self.device = self._target.device
-        self._control = Control(
-            self._target, secrets.randbits(63) if seed is None else seed, PURPOSE
-        )
+        self._control = Control(self._target, seed, PURPOSE)
         self._kernel = gaussian_kernel(squash, theta is not None)
         keep, log_root_dt = (0.0, 0.0) if theta is None else (1 - theta * dt, math.log(dt) / 2)
         self._constants = {"low": low, "high": high, "keep": keep, "log_root_dt": log_root_dt}
