@@ -44,7 +44,8 @@ def test_every_finding_code_is_explained():
     source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
     codes = set(
         re.findall(
-            r'"((?:sampler|stream|value|timing|device|train|kernel|audit)\.[a-z-]+)"', source
+            r'"((?:sampler|stream|value|timing|device|train|kernel|audit)\.(?!cu"|cpp")[a-z-]+)"',
+            source,
         )
     )
     manual = (ROOT / "docs/commands.md").read_text()
