@@ -23,7 +23,6 @@ def start_server(tmp_path):
 @pytest.fixture(scope="session")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
-    playwright.expect.set_options(timeout=60_000)
     with playwright.sync_playwright() as driver:
         yield launch_chromium(driver) or pytest.skip("no Chromium; `make test` installs one")
 

@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 
 from tests.support import wait_until
 
+expect.set_options(timeout=60_000)
+
 _PLOT_DATA = """name => {
     const plot = Bokeh.documents[0].get_model_by_name(name)
     const plain = (x) => typeof x == "object" ? Array.from(x, plain) : x
