@@ -186,7 +186,7 @@ class Audit:
             self.stage = f"streams of {envs} × {agents} threads"
             draw = self._subject.bind(targets.tile(targets.uniform_row(width), envs, agents))
             verdict = yield from self._judge_streams(draw, plan)
-            self._evidence.add_streams(stream_sample.CODES, verdict, sets_power=number == 0)
+            self._evidence.add_streams(verdict, sets_power=number == 0)
             if verdict.finding:
                 return
 

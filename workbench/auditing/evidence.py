@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from workbench.checks.stream_sample import StreamVerdict
+from workbench.checks.sequential import CONCLUSIVE_BIAS
+from workbench.checks.stream_sample import CODES, StreamVerdict
 from workbench.findings import Finding, Report
 
-CONCLUSIVE_BIAS = 0.01
 _GROSS_BIAS = 0.02
 _WRONG_TARGET = 0.1
 _COARSE_BIAS = 0.005
@@ -31,8 +31,8 @@ class Evidence:
         for finding in filter(None, findings):
             self.findings.setdefault(finding.code, finding)
 
-    def add_streams(self, codes: list[str], verdict: StreamVerdict, sets_power: bool) -> None:
-        self.add(codes, verdict.finding)
+    def add_streams(self, verdict: StreamVerdict, sets_power: bool) -> None:
+        self.add(CODES, verdict.finding)
         if sets_power:
             self.pooled_correlation = verdict.pooled_correlation
             self.pair_correlation = verdict.pair_correlation or 1.0

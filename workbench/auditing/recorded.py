@@ -51,7 +51,7 @@ def audit_recording(path: Path, alpha: float) -> Report:
     verdict = stream_sample.check_streams(
         actions[:steps], likeliest, symbols, stream_sample.SYMBOLS, share
     )
-    evidence.add_streams(stream_sample.CODES, verdict, sets_power=True)
+    evidence.add_streams(verdict, sets_power=True)
 
     if recording.log_probs is None:
         evidence.not_checked["sampler.log-prob"] = "the file has nothing named log_probs."

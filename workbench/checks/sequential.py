@@ -18,6 +18,9 @@ ALPHA = 0.001
 ROUNDING = 2.0**-22
 """Probabilities this close to the target are float32 rounding, not bias."""
 
+CONCLUSIVE_BIAS = 0.01
+"""With too few draws to catch this, a verdict is inconclusive."""
+
 MARGIN = 1.645
 """A fault this many standard errors past a bound is caught 19 times in 20."""
 

@@ -22,7 +22,8 @@ RASTER_DRAWS = 64
 RASTER_THREADS = 128
 MAP_SIDE = 128
 OPENING_DRAWS = 256
-_REPEATS_ALPHA = ALPHA / 10 / OPENING_DRAWS  # for each of up to that many looks
+_SUMS_ALPHA = 0.9 * ALPHA
+_REPEATS_ALPHA = (ALPHA - _SUMS_ALPHA) / OPENING_DRAWS  # for each of up to that many looks
 CONCLUSIVE_CORRELATION = 0.05
 _BYTES_PER_PAIR = 48
 
@@ -45,7 +46,7 @@ class RandomnessJob(DrawingJob):
             np.full((envs, agents, width), 1 / width),
         )
         self._sums = StreamSums(self.target, *self.shape)
-        self._streams = self._sums.read(0.9 * ALPHA)
+        self._streams = self._sums.read(_SUMS_ALPHA)
         self._raster = np.zeros((0, min(threads, RASTER_THREADS)), dtype=np.uint8)
         self._numpy = np.random.default_rng(settings.seed)
         self._summed_variances = np.zeros(2)
@@ -55,7 +56,7 @@ class RandomnessJob(DrawingJob):
 
     def count(self, actions: torch.Tensor) -> list[Finding]:
         self._sums.add(actions)
-        self._streams = self._sums.read(0.9 * ALPHA)
+        self._streams = self._sums.read(_SUMS_ALPHA)
         newest = actions[-RASTER_DRAWS:].flatten(1)[:, :RASTER_THREADS].byte().cpu().numpy()
         self._raster = np.concatenate([self._raster, newest])[-RASTER_DRAWS:]
         theirs = self._numpy.integers(self.shape[2], size=tuple(actions.shape))

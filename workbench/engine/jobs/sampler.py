@@ -8,7 +8,7 @@ from workbench.auditing.counting import ActionCounts
 from workbench.auditing.opening import choose_device_for, open_subject
 from workbench.auditing.targets import normal_row
 from workbench.checks.frequencies import CODES, Frequencies
-from workbench.checks.sequential import Floats, frequency_band
+from workbench.checks.sequential import CONCLUSIVE_BIAS, Floats, frequency_band
 from workbench.cuda.memory import require_memory
 from workbench.cuda.target import Target
 from workbench.engine.jobs.drawing import SLICE_BYTES, DrawingJob, History, pool
@@ -22,7 +22,6 @@ from workbench.settings.snapshots import Bars, Focus, SamplerSnapshot
 MAX_PROBABILITIES = 2**23
 MAX_BARS = 64
 MAP_SIDE = 48
-CONCLUSIVE_BAND = 0.01
 _BYTES_PER_PROBABILITY = 96
 _NOISE_EDGES = np.linspace(-4, 4, 41)
 
@@ -62,7 +61,7 @@ class SamplerJob(DrawingJob):
         return SamplerSnapshot(
             device=self.target.label,
             why_not_gpu=self.why_not_gpu,
-            report=self.report("sampler", CODES, conclusive=band <= CONCLUSIVE_BAND),
+            report=self.report("sampler", CODES, conclusive=band <= CONCLUSIVE_BIAS),
             summary=f"{self.effort}, "
             f"every frequency is within {band:.2g} of its target, as chance allows."
             + (" Rows of the target were rescaled to sum to 1." if self._rescaled else ""),
