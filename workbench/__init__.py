@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workbench.engine.auditor import audit
     from workbench.envs.registry import make_env
-    from workbench.errors import DeviceError, WorkbenchError
+    from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
     from workbench.learn.checkpoint import load_policy
     from workbench.samplers.categorical import Sampler
     from workbench.samplers.gaussian import GaussianSampler
+    from workbench.watching.api import log, watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,10 +23,13 @@ __all__ = [
     "GaussianSampler",
     "Report",
     "Sampler",
+    "TrainingStoppedError",
     "WorkbenchError",
     "audit",
     "load_policy",
+    "log",
     "make_env",
+    "watch",
 ]
 
 _HOMES = {
@@ -34,10 +38,13 @@ _HOMES = {
     "GaussianSampler": "workbench.samplers.gaussian",
     "Report": "workbench.findings",
     "Sampler": "workbench.samplers.categorical",
+    "TrainingStoppedError": "workbench.errors",
     "WorkbenchError": "workbench.errors",
     "audit": "workbench.engine.auditor",
     "load_policy": "workbench.learn.checkpoint",
+    "log": "workbench.watching.api",
     "make_env": "workbench.envs.registry",
+    "watch": "workbench.watching.api",
 }
 
 if not TYPE_CHECKING:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class WorkbenchError(Exception):
@@ -34,6 +35,17 @@ class SettingError(InputError):
 
 class DeviceError(WorkbenchError, RuntimeError):
     """Kernels cannot be built or run on the device. The message says how to mend that."""
+
+
+class TrainingStoppedError(WorkbenchError):
+    """`workbench.watch` ended training before an optimiser wrote NaN into the weights."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report
+
+    def __str__(self) -> str:
+        return str(self.report.findings[0])
 
 
 def briefly(why_not_gpu: str) -> str:

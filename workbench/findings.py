@@ -68,6 +68,25 @@ class Report:
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
 
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Report":
+        findings = []
+        for found in stored["findings"]:
+            where = found["where"] | {
+                "index": found["where"]["index"] and (*found["where"]["index"],)
+            }
+            findings.append(Finding(**found | {"where": Where(**where)}))
+        return cls(
+            command=stored["command"],
+            target=stored["target"],
+            device=stored["device"],
+            findings=findings,
+            checked=stored["checked"],
+            not_checked={item["code"]: item["why"] for item in stored["not_checked"]},
+            data=stored["data"],
+            conclusive=stored["verdict"] != "inconclusive",
+        )
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "format": REPORT_FORMAT,

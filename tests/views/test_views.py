@@ -131,7 +131,7 @@ def test_any_other_timing_is_labelled_contended(visit, server, route):
 
 
 def test_training_learns_live_and_overlays_the_earlier_run(tab):
-    tab.open("Training", "learning to balance")
+    tab.open("Training", "Is the agent learning")
     tab.wait_for("Paused · 0 of")
     tab.press("Step")
     tab.wait_for("Paused · 2,048 of")

@@ -10,6 +10,7 @@ from workbench.cli.bench import bench
 from workbench.cli.doctor import doctor
 from workbench.cli.serve import serve
 from workbench.cli.train import train
+from workbench.cli.watch import watch
 from workbench.errors import WorkbenchError
 
 UNUSABLE = 2
@@ -25,7 +26,7 @@ def workbench() -> None:
     """
 
 
-for command in (serve, doctor, audit, train, bench):
+for command in (serve, doctor, audit, watch, train, bench):
     workbench.add_command(command)
 
 

@@ -19,10 +19,11 @@ _COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
 class Output:
-    def __init__(self, json_path: str | None) -> None:
+    def __init__(self, json_path: str | None, to_stderr: bool = False) -> None:
         self._json_path = json_path
         # No markup: users' paths and messages stay text.
-        self.console = Console(stderr=json_path == "-", markup=False, highlight=False, emoji=False)
+        stderr = to_stderr or json_path == "-"
+        self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
     def say(self, text: str | Text) -> None:
         self.console.print(text, soft_wrap=True)
@@ -54,6 +55,8 @@ class Output:
         for finding in report.findings:
             label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
             self.say(Text.assemble(label, finding.located_message))
+            if source := finding.evidence.get("source"):
+                self.say(f"    {source}")
             if finding.fix:
                 self.say(f"  Fix: {finding.fix}")
         for why in dict.fromkeys(report.not_checked.values()):

@@ -15,6 +15,13 @@ METRICS = "metrics.jsonl"
 FINDINGS = "findings.jsonl"
 EPISODE = "episode.json"
 CHECKPOINT = "checkpoint.pt"
+# Of watched runs
+REPORT = "report.json"
+HEALTH = "health.json"
+SEEDS = "seeds.json"
+RECORDER = "recorder.json"
+BATCH = "batch.pt"
+WEIGHTS = "weights.pt"
 
 MAX_DOCUMENT_BYTES = 16_000_000
 

@@ -27,11 +27,11 @@ class RunFollower:
 
     @property
     def status(self) -> dict[str, Any]:
-        return self._document(STATUS)
+        return self.document(STATUS)
 
     @property
     def episode(self) -> dict[str, Any]:
-        return self._document(EPISODE)
+        return self.document(EPISODE)
 
     @property
     def damaged_lines(self) -> int:
@@ -67,7 +67,7 @@ class RunFollower:
         except OSError:
             return 0
 
-    def _document(self, name: str) -> dict[str, Any]:
+    def document(self, name: str) -> dict[str, Any]:
         """Empty while the file is missing or unreadable. The same object until it changes."""
         modified = self._modified(name)
         if name not in self._documents or self._documents[name][0] != modified:

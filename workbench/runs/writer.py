@@ -69,16 +69,20 @@ class RunWriter:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         # A resumed run repeats the steps since its checkpoint. They are in the file already.
         if step > self._logged_step:
-            with _writing(self.folder):
-                self._metrics.append({"step": step, **metrics})
+            self.add_points(step, metrics)
             self._logged_step = step
+
+    def add_points(self, step: int, metrics: dict[str, float]) -> None:
+        """At any step: a watched script's curves each count in their own way."""
+        with _writing(self.folder):
+            self._metrics.append({"step": step, **metrics})
 
     def add_finding(self, finding: Finding) -> None:
         with _writing(self.folder):
             self._findings.append(asdict(finding))
 
-    def write_document(self, name: str, document: dict[str, Any]) -> None:
-        self.write_file(name, (strict_json(document, indent=1) + "\n").encode())
+    def write_document(self, name: str, document: dict[str, Any], indent: int | None = 1) -> None:
+        self.write_file(name, (strict_json(document, indent) + "\n").encode())
 
     def write_file(self, name: str, content: bytes) -> None:
         with _writing(self.folder):

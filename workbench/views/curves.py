@@ -1,6 +1,7 @@
 """One metric of a run, over those of earlier runs."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from bokeh.models import NumeralTickFormatter, Range1d
@@ -22,10 +23,17 @@ from workbench.views.plots import (
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
 
 
+class Curve(NamedTuple):
+    metric: str
+    title: str
+    unit: str
+    steps: str = "steps"
+
+
 class CurvePlot:
-    def __init__(self, metric: str, title: str, unit: str, height: int) -> None:
-        self._metric, self._title = metric, title
-        self.plot = plot = new_plot(title, "steps", unit, height=height)
+    def __init__(self, curve: Curve, height: int) -> None:
+        self.curve = curve
+        self.plot = plot = new_plot(curve.title, curve.steps, curve.unit, height=height)
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
         plot.xaxis.major_label_standoff = 0
         plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
@@ -47,6 +55,10 @@ class CurvePlot:
         add_hover(plot, [self.overlays], run="@run")
         add_hover(plot, [marks], run="@run", step="@x{0,0}", value="@value", points="@count")
 
+    def switch_to(self, curve: Curve) -> None:
+        self.curve = curve
+        self.plot.xaxis.axis_label, self.plot.yaxis.axis_label = curve.steps, curve.unit
+
     def display(self, run: RunFollower | None, earlier: Sequence[RunFollower], redo: bool) -> None:
         """`redo` also redraws the earlier runs."""
         x, y = self._points(run)
@@ -67,10 +79,10 @@ class CurvePlot:
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
         count = self._series(run).nonfinite
-        self.plot.title.text = self._title + (f" ({count:,} NaN or ∞)" if count else "")
+        self.plot.title.text = self.curve.title + (f" ({count:,} NaN or ∞)" if count else "")
 
     def _series(self, run: RunFollower | None) -> ThinnedSeries:
-        return (run and run.series.get(self._metric)) or ThinnedSeries()
+        return (run and run.series.get(self.curve.metric)) or ThinnedSeries()
 
     def _points(self, run: RunFollower | None) -> tuple[np.ndarray, np.ndarray]:
         x, y = np.array(self._series(run).points(), dtype=np.float64).reshape(-1, 2).T

@@ -1,13 +1,15 @@
 """Builds one browser tab's page."""
 
+from collections.abc import Callable
 from typing import Any
 
 import panel as pn
 import panel_material_ui as pmui
 from panel.util.parameters import edit_readonly
 
-from workbench.engine.pool import shared_engine
+from workbench.engine.pool import Engine, shared_engine
 from workbench.views.assets import ASSETS
+from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
 from workbench.views.randomness import RandomnessView
@@ -16,11 +18,12 @@ from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
 
-VIEWS: dict[str, type[JobView]] = {
+VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
     "Randomness": RandomnessView,
     "Timing": TimingView,
     "Training": TrainingView,
+    "Debug": DebugView,
 }
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
@@ -36,7 +39,7 @@ class Views:
 
     def __init__(self) -> None:
         self.echo = Echo()
-        self._opened: dict[int, JobView] = {}
+        self._opened: dict[int, View] = {}
         self._holders = [
             pn.Column(Text("hint", "Opening…"), sizing_mode="stretch_width") for _ in VIEWS
         ]
@@ -44,11 +47,13 @@ class Views:
         self.tabs.param.watch(self.start, "active")
         self._started: set[int] = set()
         # One draw is there by the first paint. The rest wait until somebody can see them.
-        self._active().job.step()
+        if isinstance(first := self._active(), JobView):
+            first.job.step()
 
     def start(self, *_: object) -> None:
         view = self._active()
-        if view.runs_unasked and self.tabs.active not in self._started:
+        first_time = self.tabs.active not in self._started
+        if isinstance(view, JobView) and view.runs_unasked and first_time:
             self._started.add(self.tabs.active)
             view.job.run()
 
@@ -66,7 +71,7 @@ class Views:
         for view in self._opened.values():
             view.close()
 
-    def _active(self) -> JobView:
+    def _active(self) -> View:
         index = self.tabs.active
         if index not in self._opened:
             self._opened[index] = list(VIEWS.values())[index](shared_engine())

@@ -20,6 +20,16 @@ _STARTED = re.compile(r"^(\d{8}-\d{6})-(.*)")
 _AUTOMATIC = "Mine, or else the newest"
 
 
+def label_of(name: str) -> str:
+    """A narrow control cuts off the end, so the start time goes there."""
+    return _STARTED.sub(r"\2 · \1", name)
+
+
+def _experiment(name: str) -> str:
+    """The same for runs of one script or environment."""
+    return re.sub(r"(-seed\d+)?(-\d+)?$", "", _STARTED.sub(r"\2", name), count=1)
+
+
 class RunPicker:
     def __init__(self) -> None:
         self._root = runs_folder()
@@ -67,8 +77,7 @@ class RunPicker:
         names = [run.name for run in list_runs(self._root)[:LISTED_RUNS]]
         if names != self._names:
             self._names = names
-            # A narrow control cuts off the end, so the start time goes there.
-            labels = {_STARTED.sub(r"\2 · \1", name): name for name in names}
+            labels = {label_of(name): name for name in names}
             self._select.options = {_AUTOMATIC: _AUTOMATIC, **labels}
             self._overlay.options = labels
 
@@ -79,7 +88,8 @@ class RunPicker:
         }:
             self._suggested = None
             return
-        self._suggested = [name for name in self._names if name != shown][:DEFAULT_OVERLAYS]
+        alike = [name for name in self._names if _experiment(name) == _experiment(shown or "")]
+        self._suggested = [name for name in alike if name != shown][:DEFAULT_OVERLAYS]
         self._overlay.value = list(self._suggested)
 
     def _follow(self, names: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import panel as pn
 
@@ -11,6 +11,19 @@ from workbench.views.assets import ASSETS
 Tone = Literal["pass", "fail", "warn", "open"]
 
 _STYLE = (ASSETS / "text.css").read_text(encoding="utf-8")
+
+
+class Element(NamedTuple):
+    """Made only by `element`, so all text in it is escaped."""
+
+    html: str
+
+
+def element(tag: str, style: str, *children: "Element | str | None") -> Element:
+    inside = (
+        c.html if isinstance(c, Element) else escape(str(c)) for c in children if c is not None
+    )
+    return Element(f'<{tag} class="{escape(style)}">{"".join(inside)}</{tag}>')
 
 
 class Text:
@@ -29,6 +42,9 @@ class Text:
     def show_verdict(self, tone: Tone, headline: str, detail: str) -> None:
         words = f"<b>{escape(headline)}</b> {escape(detail)}"
         self._set(f'<div class="{self._style} {tone}">{words}</div>')
+
+    def show_elements(self, *elements: Element) -> None:
+        self._set(element("div", self._style, *elements).html if elements else "")
 
     def show_table(
         self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]

@@ -7,28 +7,22 @@ import panel as pn
 from bokeh.models import LegendItem
 
 from workbench.engine.pool import Engine
+from workbench.findings import Report
+from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
 from workbench.settings.snapshots import TrainingSnapshot
 from workbench.settings.training import SOLVED_RETURN, TrainSettings
+from workbench.views.curve_choice import NO_CURVE, OUR_CURVES, CurveChoice
 from workbench.views.curves import CurvePlot
 from workbench.views.episode import CartPoleAnimation
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import add_legend, plot_row
 from workbench.views.run_picker import RunPicker
 from workbench.views.text import Text
+from workbench.views.watched import progress_of, verdict_of_watched
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
-_SMALL_CURVES = (
-    ("policy_loss", "Policy loss", "clipped objective"),
-    ("value_loss", "Value loss", "squared error"),
-    ("entropy", "Entropy", "nats"),
-    ("kl", "KL", "nats"),
-    ("clip_fraction", "Clip fraction", "share of samples"),
-    ("explained_variance", "Explained variance", "1 is perfect"),
-    ("grad_norm", "Gradient norm", "before clipping"),
-    ("steps_per_second", "Speed", "steps per second"),
-)
 _SETTING_ROWS = (
     ("total_steps", "learning_rate"),
     ("num_envs", "rollout_steps"),
@@ -43,17 +37,19 @@ _SETTING_ROWS = (
 
 
 class TrainingView(JobView):
-    question = "Is the agent learning to balance the pole?"
+    question = "Is the agent learning?"
     settings_type = TrainSettings
     runs_unasked = False
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._runs = RunPicker()
-        self._return = CurvePlot("return", "Return", "mean of last 100", height=180)
+        self._return = CurvePlot(OUR_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
-        self._curves = [CurvePlot(*curve, height=148) for curve in _SMALL_CURVES]
+        self._curves = [CurvePlot(curve, height=148) for curve in OUR_CURVES[1:]]
+        self._choice = CurveChoice()
         self._animation = CartPoleAnimation()
+        self._stage = pn.Column(self._animation)
         self._episode: object = None
         self._polled_at = 0.0
 
@@ -63,11 +59,12 @@ class TrainingView(JobView):
             "Changing a setting saves the run and prepares a new one. Explained variance falls "
             "once the pole stays up: returns are then all alike, with nothing left to explain.",
         )
-        return [*self._runs.controls, *(self.pair(*names) for names in _SETTING_ROWS), hint]
+        settings = (self.pair(*names) for names in _SETTING_ROWS)
+        return [*self._runs.controls, self._choice.control, *settings, hint]
 
     def figures(self) -> list[Any]:
         plots = [curve.plot for curve in self._curves]
-        top = pn.Row(plot_row(self._return.plot), self._animation, sizing_mode="stretch_width")
+        top = pn.Row(plot_row(self._return.plot), self._stage, sizing_mode="stretch_width")
         return [top, plot_row(*plots[:4]), plot_row(*plots[4:])]
 
     def progress(self, snapshot: TrainingSnapshot) -> str:
@@ -88,6 +85,8 @@ class TrainingView(JobView):
             return "warn", "That run cannot be shown.", self._runs.problem
         if run is None:
             return "open", "Press Run to train.", "Runs started in a terminal appear here too."
+        if run.manifest.get("command") == "watch":
+            return _describe_watched(run)
         tone, headline, detail = _describe(run)
         whose = "Your run" if run.folder == snapshot.run else "Not this tab's run, but"
         source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
@@ -99,10 +98,18 @@ class TrainingView(JobView):
         own = getattr(self.job.status.snapshot, "run", None)
         shown_changed, earlier_changed = self._runs.poll(own)
         run, earlier = self._runs.shown, self._runs.earlier
+        for plot, curve in zip(
+            (self._return, *self._curves), self._choice.curves(run), strict=True
+        ):
+            switched = curve != plot.curve
+            if switched:
+                plot.switch_to(curve)
+                plot.plot.visible = curve != NO_CURVE or plot is self._return
+            if switched or shown_changed or earlier_changed:
+                plot.display(run, earlier, redo=switched or earlier_changed)
         if shown_changed or earlier_changed:
-            for curve in (self._return, *self._curves):
-                curve.display(run, earlier, redo=earlier_changed)
             self._name_curves(run, earlier)
+        self._stage.visible = run is None or run.manifest.get("command") == "train"
         episode = run.episode if run else None
         if episode is not self._episode:
             self._episode = episode
@@ -117,6 +124,15 @@ class TrainingView(JobView):
                 LegendItem(label={"value": name}, name=name, renderers=[renderer], index=index)
                 for name, (renderer, index) in zip(names, drawn_by, strict=False)
             ]
+
+
+def _describe_watched(run: RunFollower) -> Verdict:
+    try:
+        report = Report.from_dict(run.document(REPORT))
+    except (KeyError, TypeError):
+        return "open", "A watched script is starting.", run.folder.name
+    tone, headline, _ = verdict_of_watched(report)
+    return tone, headline, f"The Debug tab has the details.\n{progress_of(run, report)}"
 
 
 def _describe(run: RunFollower) -> Verdict:

@@ -1,0 +1,96 @@
+"""`workbench watch`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from workbench.cli import options
+from workbench.errors import InputError
+
+if TYPE_CHECKING:
+    from workbench.cli.output import Output
+    from workbench.findings import Report
+
+
+class _PythonLike(click.Command):
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        """As for Python itself, all that follows `-m module` belongs to the module."""
+        takes_value = {n for p in self.params if not getattr(p, "is_flag", True) for n in p.opts}
+        position = 0
+        while position < len(args) and args[position].startswith("-") and args[position] != "--":
+            if args[position].startswith("-m"):
+                name = [args[position][2:]] if len(args[position]) > 2 else []
+                rest = [*name, *args[position + 1 :]]
+                args = [*args[:position], "-m", *rest[:1], *(["--", *rest[1:]] if rest else [])]
+                break
+            position += 2 if args[position] in takes_value else 1
+        return super().parse_args(context, args)
+
+
+@click.command(cls=_PythonLike, context_settings={"allow_interspersed_args": False})
+@click.option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does.")
+@click.option("--keep-going", is_flag=True, help="Do not stop before NaN reaches the weights.")
+@click.option("--trace", is_flag=True, help="Trace every operation; several times slower.")
+@click.option(
+    "--trace-from",
+    metavar="STEP",
+    type=click.IntRange(min=0),
+    help="Trace every operation from this optimiser step on.",
+)
+@click.option(
+    "--replay",
+    is_flag=True,
+    help="If a fault's line is not known, run the script again to find it. Side effects repeat.",
+)
+@options.runs_option
+@options.json_option
+@click.argument("arguments", metavar="SCRIPT [ARGS]...", nargs=-1, type=click.UNPROCESSED)
+def watch(
+    module: str | None,
+    keep_going: bool,
+    trace: bool,
+    trace_from: int | None,
+    replay: bool,
+    runs: Path | None,
+    json_path: str | None,
+    arguments: tuple[str, ...],
+) -> int:
+    """Run a training script unchanged, and find where its NaN or wrong shape began.
+
+    Options go before the script; all that follows it is the script's own.
+    """
+    from workbench.cli.output import Output
+    from workbench.runs.folder import runs_folder
+    from workbench.watching import replay as replaying
+    from workbench.watching.options import Options
+    from workbench.watching.supervisor import run_watched, store_report
+
+    if module is None and not arguments:
+        raise InputError("Name a script, as in `workbench watch train.py`, or use -m MODULE.")
+    command = [*arguments] if module is None else ["-m", module, *arguments]
+    chosen = Options(keep_going, 0 if trace else trace_from, command)
+    # The script's own output keeps standard output to itself.
+    output = Output(json_path, to_stderr=True)
+    report = run_watched(runs_folder(runs), chosen, json_path == "-")
+    interrupted = report.data["state"] == "interrupted"
+    if replay and not interrupted and (fault := replaying.unlocated(report)):
+        output.say(f"Replaying, traced from optimiser step {fault.evidence['trace_from']:,}.")
+        replaying.replay(report, chosen, json_path == "-")
+    store_report(report)
+    _summarise(report, output)
+    status = output.finish(report)
+    return int(report.data["exit_status"]) if interrupted else status
+
+
+def _summarise(report: "Report", output: "Output") -> None:
+    data = report.data
+    output.say(
+        f"Watched {data.get('steps', 0):,} optimiser steps and {data.get('env_steps', 0):,} "
+        f"environment steps on {report.device}. Run: {data['run']}"
+    )
+    if "weights" in data.get("recorder", {}):
+        names = ", ".join(Path(path).name for path in data["recorder"].values())
+        output.say(
+            f"Saved there: recent statistics, the batch and the last finite weights ({names})."
+        )

@@ -1,0 +1,65 @@
+"""Which of a run's series the Training view draws."""
+
+import panel_material_ui as pmui
+
+from workbench.runs.follower import RunFollower
+from workbench.views.curves import Curve
+from workbench.views.form import FULL_WIDTH
+
+OUR_CURVES = (
+    Curve("return", "Return", "mean of last 100"),
+    Curve("policy_loss", "Policy loss", "clipped objective"),
+    Curve("value_loss", "Value loss", "squared error"),
+    Curve("entropy", "Entropy", "nats"),
+    Curve("kl", "KL", "nats"),
+    Curve("clip_fraction", "Clip fraction", "share of samples"),
+    Curve("explained_variance", "Explained variance", "1 is perfect"),
+    Curve("grad_norm", "Gradient norm", "before clipping"),
+    Curve("steps_per_second", "Speed", "steps per second"),
+)
+NO_CURVE = Curve("", "", "", "")
+# With more series than plots, those whose names hold one of these words are drawn first.
+_INTERESTING = ("return", "rew", "loss", "grad", "entropy", "kl")
+_WATCHERS = {
+    "episode_return": ("Episode return", "sum of rewards", "environment steps"),
+    "loss": ("Loss", "value", "optimiser steps"),
+    "grad_norm": ("Gradient norm", "at the step", "optimiser steps"),
+    "entropy": ("Entropy", "nats", "optimiser steps"),
+    "deviation": ("Policy's σ", "geometric mean", "optimiser steps"),
+}
+
+
+class CurveChoice:
+    def __init__(self) -> None:
+        self.control = pmui.MultiChoice(
+            label="Curves (or else the likeliest)",
+            max_items=len(OUR_CURVES),
+            visual_size="small",
+            **FULL_WIDTH,
+        )
+
+    def curves(self, run: RunFollower | None) -> list[Curve]:
+        """One for each plot, the large one first."""
+        names = sorted(run.series, key=_rank) if run else []
+        if names != self.control.options:
+            self.control.options = names
+        chosen = [name for name in self.control.value if name in names]
+        if run is None or run.manifest.get("command") == "train":
+            ours = {curve.metric: curve for curve in OUR_CURVES}
+            curves = [ours.get(name) or _curve_of(name) for name in chosen] or list(OUR_CURVES)
+        else:
+            curves = [_curve_of(name) for name in chosen or names]
+        return [*curves, *[NO_CURVE] * len(OUR_CURVES)][: len(OUR_CURVES)]
+
+
+def _rank(name: str) -> int:
+    words = (i for i, word in enumerate(_INTERESTING) if word in name.lower())
+    return next(words, len(_INTERESTING))
+
+
+def _curve_of(name: str) -> Curve:
+    kind, at, place = name.partition("@")
+    if at and kind in _WATCHERS:
+        title, unit, steps = _WATCHERS[kind]
+        return Curve(name, title if place == "env" else f"{title}, {place}", unit, steps)
+    return Curve(name, name, "value")

@@ -1,0 +1,47 @@
+"""The Debug tab: one section for each way of bringing your own work."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.pool import Engine
+from workbench.views.watched import WatchedSection
+
+
+class View(Protocol):
+    def refresh(self) -> None: ...
+    def close(self) -> None: ...
+    def __panel__(self) -> Any: ...
+
+
+SECTIONS: dict[str, Callable[[Engine], View]] = {
+    "Watched scripts": WatchedSection,
+}
+
+
+class DebugView:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._opened: dict[str, View] = {}
+        self._choice = pmui.RadioButtonGroup(
+            options=list(SECTIONS), size="small", margin=(8, 10, 0, 10), visible=len(SECTIONS) > 1
+        )
+        self._holder = pn.Column(sizing_mode="stretch_width")
+        self._shown: str | None = None
+
+    def refresh(self) -> None:
+        name = str(self._choice.value)
+        if name not in self._opened:
+            self._opened[name] = SECTIONS[name](self._engine)
+        self._opened[name].refresh()
+        if name != self._shown:
+            self._shown, self._holder.objects = name, [self._opened[name]]
+
+    def close(self) -> None:
+        for section in self._opened.values():
+            section.close()
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return pn.Column(self._choice, self._holder, sizing_mode="stretch_width")

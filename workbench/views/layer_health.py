@@ -1,0 +1,71 @@
+"""Gradient and weight sizes of each layer, over the steps of a watched run."""
+
+from typing import Any
+
+import numpy as np
+import panel as pn
+from bokeh.models import ColorBar, FactorRange, LogColorMapper, NumeralTickFormatter
+from bokeh.palettes import Viridis256
+
+from workbench.views.plots import GREY, RED, add_hover, empty_source, new_plot, plot_row
+from workbench.views.text import Text
+
+MAX_ROWS = 40
+_ROW_PIXELS, _FRAME_PIXELS = 18, 110
+_COLUMNS = ("left", "right", "layer", "size", "text")
+
+
+class LayerHealth:
+    def __init__(self) -> None:
+        self._maps = {"gradient": _Map("Gradient norm by layer"), "weight": _Map("Weight norm")}
+        self._hint = Text("hint")
+
+    def display(self, health: dict[str, Any]) -> None:
+        layers = [str(layer) for layer in health.get("layers", [])]
+        for name, heat_map in self._maps.items():
+            heat_map.display(health.get("steps", []), layers[:MAX_ROWS], health.get(name, []))
+        more = f" The first {MAX_ROWS} of {len(layers)} layers." if len(layers) > MAX_ROWS else ""
+        self._hint.show(
+            f"Grey: no gradient, or exactly 0. Red with a cross: NaN or ∞.{more}"
+            if layers
+            else "Layers appear after the first optimiser step."
+        )
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        plots = plot_row(*(heat_map.plot for heat_map in self._maps.values()))
+        return pn.Column(plots, self._hint, sizing_mode="stretch_width")
+
+
+class _Map:
+    def __init__(self, title: str) -> None:
+        self.plot = plot = new_plot(title, "optimiser step", "", 150, y_range=FactorRange())
+        plot.grid.visible, plot.x_range.range_padding = False, 0
+        plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
+        self._cells, self._spoiled = empty_source(*_COLUMNS), empty_source(*_COLUMNS)
+        bar = {"y": "layer", "left": "left", "right": "right", "height": 1, "line_width": 0.5}
+        colour = {"field": "size", "transform": self._colours}
+        cells = plot.hbar(source=self._cells, color=colour, **bar)
+        spoiled = plot.hbar(source=self._spoiled, color=RED, **bar)
+        plot.scatter(
+            "left", "layer", source=self._spoiled, marker="x", color=RED, size=13, line_width=3
+        )
+        plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
+        add_hover(plot, [cells, spoiled], layer="@layer", step="@left{0,0}", norm="@text")
+
+    def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
+        ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
+        cells = [
+            (left, right, layer, float(size), str(size))
+            for layer, row in zip(layers, table, strict=False)
+            for left, right, size in zip(steps, ends, row, strict=False)
+            if size is not None
+        ]
+        sound = [(*c[:3], c[3] or np.nan, c[4]) for c in cells if np.isfinite(c[3])]
+        spoiled = [(*c[:3], np.nan, c[4]) for c in cells if not np.isfinite(c[3])]
+        if sizes := [cell[3] for cell in sound if cell[3] > 0]:
+            self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
+        self.plot.y_range.factors = layers[::-1]
+        self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
+        for source, rows in ((self._cells, sound), (self._spoiled, spoiled)):
+            source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}

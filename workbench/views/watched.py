@@ -1,0 +1,133 @@
+"""What `workbench watch` found in a script, while it runs and afterwards."""
+
+import time
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.pool import Engine
+from workbench.errors import InputError
+from workbench.findings import Report
+from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
+from workbench.runs.follower import RunFollower
+from workbench.views.finding_cards import cards
+from workbench.views.form import CONTROL
+from workbench.views.job_view import Verdict
+from workbench.views.layer_health import LayerHealth
+from workbench.views.run_picker import LISTED_RUNS, label_of
+from workbench.views.text import Text
+
+_POLL_SECONDS = 0.5
+_IDLE_SECONDS = 60
+_NEWEST = "The newest"
+_HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
+
+
+class WatchedSection:
+    def __init__(self, engine: Engine) -> None:
+        self._root = runs_folder()
+        self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
+        self._is_watched: dict[str, bool] = {}
+        self._names: list[str] = []
+        self._run: RunFollower | None = None
+        self._drawn: tuple[object, object] = None, None
+        self._polled_at = -_POLL_SECONDS
+        self._status, self._verdict = Text("status"), Text("verdict")
+        self._findings, self._coverage = Text("findings"), Text("coverage")
+        self._files = Text("hint")
+        self._health = LayerHealth()
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+            return
+        self._polled_at = time.monotonic()
+        self._list()
+        chosen: Any = self._select.value
+        name = chosen if chosen in self._names else next(iter(self._names), None)
+        try:
+            if name != (self._run and self._run.folder.name):
+                self._run = None
+                self._run = RunFollower(self._root / name) if name else None
+            self._draw(self._run)
+        except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+            self._draw(None)
+            self._verdict.show_verdict(
+                "warn", "That run cannot be shown.", f"It is damaged: {error}"
+            )
+
+    def close(self) -> None:
+        pass
+
+    def _list(self) -> None:
+        listed = list_runs(self._root)[:LISTED_RUNS]
+        for folder in listed:
+            if folder.name not in self._is_watched:
+                try:
+                    self._is_watched[folder.name] = read_manifest(folder).get("command") == "watch"
+                except InputError:
+                    self._is_watched[folder.name] = False
+        names = [folder.name for folder in listed if self._is_watched[folder.name]]
+        if names != self._names:
+            self._names = names
+            self._select.options = {_NEWEST: _NEWEST, **{label_of(name): name for name in names}}
+
+    def _draw(self, run: RunFollower | None) -> None:
+        stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
+        report = Report.from_dict(stored) if stored else None
+        if run and report:
+            self._status.show(progress_of(run, report))
+            self._verdict.show_verdict(*verdict_of_watched(report))
+        else:
+            self._status.show("")
+            self._verdict.show_verdict("open", "Starting." if run else "No script yet.", _HOW)
+        if stored is not self._drawn[0]:
+            self._findings.show_elements(*cards(report.findings if report else []))
+            reasons: dict[str, list[str]] = {}
+            for code, why in report.not_checked.items() if report else ():
+                reasons.setdefault(why, []).append(code)
+            rows = [(", ".join(codes), why) for why, codes in reasons.items()]
+            self._coverage.show_table("Not checked", ("What", "Why"), rows)
+            saved = report.data.get("recorder", {}) if report else {}
+            self._files.show(
+                f"The flight recorder's {', '.join(saved)} are in the run's folder."
+                if "weights" in saved
+                else ""
+            )
+        if health is not self._drawn[1]:
+            self._health.display(health or {})
+        self._drawn = stored, health
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
+        question = Text("question", "Where did my training script go wrong?")
+        main = [question, self._status, self._verdict, self._findings, self._health, self._coverage]
+        return pn.Row(
+            pn.Column(self._select, hint, self._files, width=290, margin=(6, 4, 0, 6)),
+            pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
+            sizing_mode="stretch_width",
+        )
+
+
+def progress_of(run: RunFollower, report: Report) -> str:
+    state = str(report.data.get("state"))
+    if state == "running" and run.seconds_idle > _IDLE_SECONDS:
+        state = "silent for over a minute"
+    steps, env_steps = (int(report.data.get(name, 0)) for name in ("steps", "env_steps"))
+    counts = f"{steps:,} optimiser steps · {env_steps:,} environment steps"
+    return f"{report.target} · {state} · {counts} · {report.device}"
+
+
+def verdict_of_watched(report: Report) -> Verdict:
+    serious = [finding for finding in report.findings if finding.severity != "note"]
+    codes = ", ".join(dict.fromkeys(finding.code for finding in serious))
+    if report.verdict == "fail":
+        first = serious[0]
+        place = f"{first.where.file}, line {first.where.line}" if first.where.file else ""
+        return "fail", f"Fail ({codes}).", place and f"Start at {place}."
+    if serious:
+        return "warn", f"No error, but a warning ({codes}).", ""
+    if report.verdict == "inconclusive":
+        return "open", "Nothing to judge yet.", "No environment step or backward pass was seen."
+    so_far = " so far" if report.data.get("state") == "running" else ""
+    return "pass", f"No fault{so_far}.", f"Checked: {', '.join(report.checked)}."

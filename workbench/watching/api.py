@@ -1,0 +1,87 @@
+"""`workbench.watch` and `workbench.log`."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import InputError, InputTypeError, TrainingStoppedError
+from workbench.findings import Report
+from workbench.runs.folder import runs_folder
+from workbench.watching import session
+from workbench.watching.options import Options, Stop
+from workbench.watching.sites import here
+
+
+@contextmanager
+def watch(
+    *,
+    keep_going: bool = False,
+    trace: bool = False,
+    trace_from: int | None = None,
+    runs: str | Path | None = None,
+) -> Iterator[Report]:
+    """Watches the training inside the block. The report that it gives is complete afterwards.
+
+    Raises TrainingStoppedError if an optimiser was about to write NaN into the weights.
+    Inside another watch, it joins that one.
+    """
+    if trace_from is not None and (type(trace_from) is not int or trace_from < 0):
+        raise InputError(f"trace_from is an optimiser step, 0 or more, not {trace_from!r}.")
+    if session.current:
+        yield session.current.report
+        return
+    options = Options(keep_going, 0 if trace else trace_from)
+    target = here().where().file or "python"
+    writer = session.new_run(runs_folder(Path(runs) if runs else None), target, options)
+    watching = session.Session(writer, target, options)
+    try:
+        yield watching.report
+    except BaseException as error:
+        trace_before = error.__traceback__
+        watching.ended_by(error)
+        error.__traceback__ = trace_before
+        if not isinstance(error, Stop):
+            raise
+    finally:
+        report = watching.finish()
+        if told := [str(finding) for finding in report.findings if finding.severity != "note"]:
+            print(*told, f"Run: {writer.folder}", sep="\n", file=sys.stderr)
+    if watching.state == "stopped":
+        raise TrainingStoppedError(report)
+
+
+def log(values: Mapping[str, Any], step: int | None = None) -> None:
+    """Adds a point to each named curve of the watched run; unwatched, it does nothing.
+
+    Without `step`, it takes `values["step"]`, or else the number of optimiser steps so far.
+    """
+    if not isinstance(values, Mapping):
+        raise InputTypeError(f"log takes a dictionary of numbers, not a {type(values).__name__}.")
+    watching = session.current
+    if watching is None:
+        return
+    numbers = {}
+    for name, value in _flattened(values, ""):
+        try:
+            numbers[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            # Hours of training are not worth one curve.
+            warnings.warn(f"workbench.log skipped {name!r}: it is not one number.", stacklevel=2)
+    given: Any = numbers.pop("step", watching.ledger.step) if step is None else step
+    try:
+        at = int(given)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise InputTypeError(f"log's step is a whole number, not {given!r}.") from None
+    watching.metrics.add(at, numbers)
+    watching.tick()
+
+
+def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        elif value is not None:
+            yield f"{prefix}{name}", value

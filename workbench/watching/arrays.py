@@ -1,0 +1,89 @@
+"""Looking at NumPy arrays, tensors and numbers alike, without importing either library."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from workbench.watching.births import MAX_INDICES, Kind
+
+# Below this size, Python adds an array's numbers up sooner than NumPy starts to.
+_TINY = 48
+_MAX_ITEMS = 256
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def is_array(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return isinstance(value, getattr(numpy, "ndarray", ())) or is_tensor(value)
+
+
+def kind_of(number: float) -> Kind | None:
+    return None if math.isfinite(number) else "nan" if math.isnan(number) else "inf"
+
+
+def nonfinite(value: Any, depth: int = 3) -> Kind | None:
+    """The worst that a number, an array or a container of them holds. Waits for a GPU."""
+    if isinstance(value, float):
+        return kind_of(value)
+    dtype = getattr(value, "dtype", None)
+    if getattr(dtype, "kind", None) == "f":
+        if value.size <= _TINY and math.isfinite(sum(value.ravel().tolist())):
+            return None
+        numpy = sys.modules["numpy"]
+        return None if numpy.isfinite(value).all() else "nan" if numpy.isnan(value).any() else "inf"
+    if is_tensor(value):
+        if not value.is_floating_point() or math.isfinite(value.detach().sum()):
+            return None
+        return "nan" if value.isnan().any() else "inf" if value.isinf().any() else None
+    kinds = {nonfinite(item, depth - 1) for _, item in members(value)} if depth else set()
+    return "nan" if "nan" in kinds else "inf" if "inf" in kinds else None
+
+
+def members(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, tuple | list):
+        names = getattr(value, "_fields", range(_MAX_ITEMS))
+        yield from zip(names, value, strict=False)
+    elif isinstance(value, Mapping):
+        yield from (item for item, _ in zip(value.items(), range(_MAX_ITEMS), strict=False))
+
+
+def leaves(value: Any, name: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    """The arrays and numbers in a container, each with its path."""
+    flat = isinstance(value, tuple | list) and all(isinstance(x, int | float) for x in value)
+    if is_array(value) or isinstance(value, float) or hasattr(value, "__float__") or flat:
+        yield name, value
+    elif depth:
+        for key, item in members(value):
+            yield from leaves(item, f"{name}[{key!r}]", depth - 1)
+
+
+def as_numpy(value: Any) -> Any:
+    import numpy as np
+
+    if is_tensor(value):
+        value = value.detach().cpu()
+        return (value.double() if value.is_floating_point() else value).numpy()
+    return np.asarray(value)
+
+
+def offending(value: Any, kind: Kind | None = None) -> dict[str, Any]:
+    """Which elements are not finite; with `kind` "nan", which are NaN."""
+    import numpy as np
+
+    array = as_numpy(value)
+    bad = np.isnan(array) if kind == "nan" else ~np.isfinite(array)
+    first = np.flatnonzero(bad)[:MAX_INDICES]
+    return {
+        "shape": list(array.shape),
+        "count": int(bad.sum()),
+        "indices": [[int(i) for i in np.unravel_index(at, array.shape)] for at in first],
+    }
+
+
+def shape_text(shape: Any) -> str:
+    return f"[{', '.join(map(str, shape))}]"

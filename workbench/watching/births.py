@@ -1,0 +1,54 @@
+"""The birth of a non-finite value, and the trail that it leaves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from workbench.watching.sites import Site
+
+Kind = Literal["nan", "inf"]
+Stage = Literal["env", "forward", "backward", "optimizer"]
+
+MAX_HOPS = 10
+MAX_INDICES = 16
+WORDS = {"nan": "NaN", "inf": "Infinity"}
+
+
+class Account(NamedTuple):
+    """What happened, in words and figures."""
+
+    why: str
+    fix: str
+    evidence: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Birth:
+    stage: Stage
+    kind: Kind
+    step: int
+    site: Site
+    op: str | None
+    account: Callable[[], Account]
+    """Called only once the value matters: reading it from a GPU is slow."""
+    located: bool = True
+    """False if `site` is only where the value was first seen."""
+    intended: bool = False
+    """An infinity that was written on purpose, or that serves as a mask."""
+    replaced_at: Site | None = None
+    cause: "Birth | None" = None
+    """The intended infinity that this NaN came from."""
+    tensors: dict[str, Any] = field(default_factory=dict)
+    """The operation's inputs and output, for the flight recorder."""
+
+
+class Trail(NamedTuple):
+    birth: Birth
+    hops: tuple[tuple[Site, str], ...] = ()
+
+    def through(self, site: Site, op: str) -> "Trail":
+        """One hop for each line that it passes, up to a limit."""
+        if len(self.hops) >= MAX_HOPS or site[:2] == (self.hops[-1][0] if self.hops else ())[:2]:
+            return self
+        seen = {self.birth.site.key, *(earlier.key for earlier, _ in self.hops)}
+        return self if site.key in seen else Trail(self.birth, (*self.hops, (site, op)))

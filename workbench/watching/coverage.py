@@ -1,0 +1,41 @@
+"""What a watched run could not check, and why."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_NO_UPDATE = "no backward pass was seen"
+_REASONS = {
+    "value.nan": _NO_UPDATE,
+    "value.inf": _NO_UPDATE,
+    "value.growth": "no finite loss was seen",
+    "shape.broadcast": _NO_UPDATE,
+    "grad.missing": "no optimiser took enough steps",
+    "target.stale": "no target network was seen beside a learning twin for long enough",
+    "ppo.ratio": "no probability ratio was seen at the first update after a rollout",
+    "policy.collapse": "no action was drawn through torch.distributions or torch.multinomial",
+    "policy.saturated": "no continuous action with bounds was seen",
+}
+_OTHER_FRAMEWORKS = ("jax", "tensorflow")
+
+
+def not_checked(
+    checked: set[str], data: dict[str, Any], modules: Mapping[str, Any]
+) -> dict[str, str]:
+    reasons = {code: why for code, why in _REASONS.items() if code not in checked}
+    untraced = data["backward_passes"] - data["traced_backward_passes"]
+    if untraced:
+        reasons["watch.untraced"] = (
+            f"{untraced:,} of {data['backward_passes']:,} updates had only the sentinels; "
+            "--trace traces all"
+        )
+    counters = getattr(modules.get("torch._dynamo.utils"), "counters", {})
+    if counters.get("stats", {}).get("unique_graphs"):
+        reasons["watch.compiled"] = (
+            "torch.compile fuses operations out of sight; TORCH_COMPILE_DISABLE=1 shows them"
+        )
+    if others := [name for name in _OTHER_FRAMEWORKS if name in modules]:
+        reasons["watch.framework"] = f"only torch's operations are traced, not {others[0]}'s"
+    reasons["watch.native"] = (
+        "C++ and CUDA code outside torch, and other processes, are seen only by what they return"
+    )
+    return reasons

@@ -1,0 +1,52 @@
+"""Adds rewards up into the returns of episodes."""
+
+from typing import Any
+
+from workbench.watching.arrays import as_numpy, is_array
+from workbench.watching.metrics import Metrics
+
+SERIES = "episode_return@env"
+_MAX_ENVIRONMENTS = 100_000
+
+
+class Episodes:
+    """Given the innermost environment's rewards, before any wrapper scales them."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._running: dict[int, Any] = {}
+        self.samples = 0
+        """Steps, summed over copies."""
+
+    def restart(self, env: object) -> None:
+        self._running.pop(id(env), None)
+
+    def add(self, env: object, result: tuple[Any, ...]) -> None:
+        reward, ends = result[1], result[2:4] if len(result) == 5 else result[2:3]
+        if len(self._running) > _MAX_ENVIRONMENTS:
+            self._running.clear()
+        if not is_array(reward) or reward.ndim == 0:
+            if hasattr(reward, "__float__"):
+                self.samples += 1
+                total = self._running.pop(id(env), 0.0) + float(reward)
+                if any(end is True or (hasattr(end, "all") and end.all()) for end in ends):
+                    self._metrics.sample(SERIES, self.samples, total)
+                else:
+                    self._running[id(env)] = total
+            return
+        import numpy as np
+
+        rewards = as_numpy(reward).reshape(len(reward), -1).mean(1)  # over a copy's agents
+        self.samples += len(rewards)
+        running = self._running.get(id(env), 0.0)
+        totals = rewards + (running if getattr(running, "shape", None) == rewards.shape else 0.0)
+        flags = [as_numpy(end) for end in ends if is_array(end) or isinstance(end, bool)]
+        ended = sum(
+            flag.reshape(len(totals), -1).all(1) if flag.size % len(totals) == 0 else flag.all()
+            for flag in flags
+        )
+        chosen = np.broadcast_to(np.greater(ended, 0), totals.shape)
+        if chosen.any():
+            self._metrics.sample(SERIES, self.samples, float(totals[chosen].mean()))
+            totals[chosen] = 0.0
+        self._running[id(env)] = totals

@@ -1,0 +1,85 @@
+"""The script's networks, and the names that it knows them by."""
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.watching.sites import AUTHORS, Author
+
+MAX_SEARCHES = 12
+
+
+class Models:
+    def __init__(self) -> None:
+        self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._searches = 0
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        """The modules that are part of no other."""
+        return [root for reference in self._roots if (root := reference()) is not None]
+
+    def name(self, thing: Any) -> str | None:
+        """Of a module or a parameter, as in `agent.critic.0.weight`."""
+        if thing is None:
+            return None
+        if thing not in self._names:
+            self.search()
+        if thing not in self._names:
+            shape = f"a parameter of shape {list(thing.shape)}" if torch.is_tensor(thing) else None
+            self._names[thing] = shape or type(thing).__name__
+        name: str = self._names[thing]
+        return name
+
+    def search(self) -> None:
+        """Through all objects, since a deep copy or a loaded model passes no hook."""
+        if self._searches >= MAX_SEARCHES:
+            return
+        self._searches += 1
+        classes = _subclasses(nn.Module)
+        modules = [o for o in gc.get_objects() if type(o) in classes and "_modules" in vars(o)]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        roots = [module for module in modules if id(module) not in children]
+        variables: dict[int, str] = {}
+        for name, value in _variables():
+            variables.setdefault(id(value), name)
+            if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
+                self._names.setdefault(value, name)
+        self._roots = [weakref.ref(root) for root in roots]
+        taken: set[str] = set()
+        for root in sorted(roots, key=lambda root: id(root) not in variables):
+            label = stem = variables.get(id(root), type(root).__name__)
+            while label in taken:
+                label = f"{stem}#{len(taken) + 1}"
+                stem += "'" * (label in taken)
+            taken.add(label)
+            for name, part in (*root.named_modules(), *root.named_parameters()):
+                self._names[part] = f"{label}.{name}" if name else label
+
+
+def _subclasses(root: type) -> set[type]:
+    return {root}.union(*map(_subclasses, root.__subclasses__()))
+
+
+def _variables() -> Iterator[tuple[str, Any]]:
+    """The script's variables, outermost first, and then their attributes."""
+    scopes = []
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if AUTHORS[frame.f_code.co_filename] is Author.USER:
+            scopes += [frame.f_locals, frame.f_globals]
+        frame = frame.f_back
+    scopes.append(vars(sys.modules["__main__"]))
+    found = [item for scope in reversed(scopes) for item in list(scope.items())]
+    yield from ((name, value) for name, value in found if name != "self")
+    for name, value in found:
+        if not issubclass(type(value), type | type(sys) | nn.Module) and type(value).__dictoffset__:
+            for attribute, held in list(object.__getattribute__(value, "__dict__").items()):
+                yield (attribute if name == "self" else f"{name}.{attribute}"), held

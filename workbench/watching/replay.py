@@ -1,0 +1,62 @@
+"""Runs a script again, traced, to find the line of a value that only a sentinel saw."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.findings import Finding, Report
+from workbench.runs.folder import SEEDS, read_document
+from workbench.watching.options import Options
+from workbench.watching.supervisor import run_watched
+
+_MARGIN_STEPS = 50
+
+
+def unlocated(report: Report) -> Finding | None:
+    return next((found for found in report.findings if "trace_from" in found.evidence), None)
+
+
+def replay(report: Report, options: Options, output_to_stderr: bool) -> None:
+    """Puts what the second run found into `report`."""
+    first = unlocated(report)
+    if first is None:
+        return
+    folder = Path(report.data["run"])
+    seeds = read_document(folder / SEEDS) if (folder / SEEDS).is_file() else None
+    step = _first_seen(first)[0]
+    # A value can be older than the first start, as in a replay buffer.
+    for start in dict.fromkeys((first.evidence["trace_from"], 0)):
+        again = replace(options, trace_from=start, seeds=seeds, stop_after=step + _MARGIN_STEPS)
+        second = run_watched(folder / "replays", again, output_to_stderr)
+        found = next(
+            (f for f in second.findings if f.code.startswith(("value.nan", "value.inf"))), None
+        )
+        same = found is not None and _first_seen(found) == _first_seen(first)
+        if not same or (found and found.evidence["located"]):
+            break
+    report.data["replay"] = {"run": second.data["run"], "trace_from": start, "reproduced": same}
+    position = report.findings.index(first)
+    if found and same:
+        report.findings[position] = replace(found, evidence=found.evidence | {"replayed": True})
+    else:
+        report.findings.append(_not_reproduced(second, found, step))
+        if found and found.evidence["located"]:
+            report.findings.insert(position + 1, found)
+
+
+def _first_seen(finding: Finding) -> tuple[int, int | None]:
+    """When a sentinel first saw it. That does not depend on tracing."""
+    seen = finding.evidence["consequences"][0]
+    return seen["step"], seen["env_step"]
+
+
+def _not_reproduced(second: Report, found: Finding | None, step: int) -> Finding:
+    if found:
+        outcome = f"a non-finite value came at optimiser step {_first_seen(found)[0]:,} instead"
+    else:
+        outcome = f"it ran {second.data.get('steps', 0):,} optimiser steps and stayed finite"
+    message = f"The replay did not reproduce the fault of optimiser step {step:,}: {outcome}."
+    fix = (
+        "The run depends on more than its recorded seeds: the clock, files, other processes or "
+        "a GPU's order of sums. Use --trace to catch the fault whenever it comes."
+    )
+    return Finding("watch.replay", "warning", message, fix)

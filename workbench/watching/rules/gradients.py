@@ -1,0 +1,216 @@
+"""grad.missing: parameters in an optimiser that never get a gradient, or only zeros."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.findings import Finding, Severity
+from workbench.watching.ledger import Ledger
+from workbench.watching.models import Models
+from workbench.watching.optimisers import Optimised
+from workbench.watching.rules.update import Update
+from workbench.watching.sites import Site
+from workbench.watching.tracing.backward import BackwardTrace, op_name
+from workbench.watching.tracing.measure import measurable
+from workbench.watching.tracing.tape import Entry, memory_of
+from workbench.watching.tracing.tracer import Tracer
+
+# Delayed updates skip a few steps, and a layer that starts at zero blocks those before it for one.
+STEPS_FOR_NONE, STEPS_FOR_ZERO = 5, 8
+STEPS_TO_SHOW = 64
+_DIAGNOSES = 3
+
+
+class _Cause(NamedTuple):
+    why: str
+    fix: str
+    site: Site | None = None
+
+
+@dataclass
+class _Idle:
+    """Of one weight that has not had a gradient yet."""
+
+    weight: torch.Tensor
+    name: str
+    steps: int = 0
+    zeros: bool = False
+
+
+@dataclass
+class _Record:
+    idle: dict[int, _Idle] = field(default_factory=dict)
+    causes: dict[bool, _Cause] = field(default_factory=dict)
+    diagnoses: int = 0
+    any_loss: bool = False
+
+
+class Gradients:
+    def __init__(self, ledger: Ledger, models: Models, tracer: Tracer) -> None:
+        self._ledger, self._models, self._tracer = ledger, models, tracer
+        self._records: dict[Optimised, _Record] = {}
+        self._learning: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._settled: dict[Optimised, int] = {}
+
+    def see(
+        self, optimised: Optimised, loss: float, update: Update | None, trace: BackwardTrace | None
+    ) -> None:
+        if optimised.steps >= STEPS_FOR_NONE:
+            self._ledger.checked.add("grad.missing")
+        if self._settled.get(optimised) == len(optimised.weights):
+            return
+        record = self._records.setdefault(optimised, _Record())
+        record.any_loss |= loss != 0
+        for weight, size in zip(optimised.weights, optimised.gradient_sizes, strict=True):
+            if size:
+                self._learning[weight] = True
+            if weight in self._learning:
+                record.idle.pop(id(weight), None)
+            elif weight.requires_grad:
+                if id(weight) not in record.idle:
+                    record.idle[id(weight)] = _Idle(weight, str(self._models.name(weight)))
+                record.idle[id(weight)].steps += 1
+                record.idle[id(weight)].zeros |= size is not None
+        if not record.idle:
+            self._settled[optimised] = len(optimised.weights)
+        elif update and trace and record.diagnoses < _DIAGNOSES:
+            record.diagnoses += 1
+            for zeros, group in _groups(record).items():
+                weights = [idle.weight for idle in group]
+                cause = (
+                    self._why_zero(weights, trace) if zeros else _why_none(weights, update, trace)
+                )
+                record.causes[zeros] = cause
+        if not record.idle or optimised.steps % STEPS_TO_SHOW == STEPS_TO_SHOW - 1:
+            self._judge(optimised, record)
+
+    def forget(self, optimised: Optimised) -> None:
+        if record := self._records.pop(optimised, None):
+            self._judge(optimised, record)
+        self._settled.pop(optimised, None)
+
+    def finish(self) -> None:
+        for optimised, record in self._records.items():
+            self._judge(optimised, record)
+
+    def _judge(self, optimised: Optimised, record: _Record) -> None:
+        groups = _groups(record)
+        for zeros, needed in ((False, STEPS_FOR_NONE), (True, STEPS_FOR_ZERO)):
+            waited = [idle for idle in groups.get(zeros, []) if idle.steps >= needed]
+            idle = [each for each in waited if each.weight not in self._learning]
+            if idle:
+                self._ledger.put(
+                    (id(optimised), zeros), self._finding(optimised, record, idle, zeros)
+                )
+            else:
+                self._ledger.withdraw("grad.missing", (id(optimised), zeros))
+
+    def _finding(
+        self, optimised: Optimised, record: _Record, idle: list[_Idle], zeros: bool
+    ) -> Finding:
+        names, steps = [each.name for each in idle], max(each.steps for each in idle)
+        listed = ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+        got = "a gradient of exactly 0 at every one" if zeros else "no gradient at any"
+        cause = record.causes.get(zeros, _Cause("", "See that the loss depends on them."))
+        severity: Severity = "error"
+        if zeros and not record.any_loss:
+            severity, cause = "warning", _Cause("The loss was always 0: is there any reward?", "")
+        message = f"{listed} had {got} of {steps:,} optimiser steps. {cause.why}".strip()
+        site = cause.site or optimised.site
+        evidence = {"parameters": names[:100], "steps": steps, "always_zero": zeros}
+        where = site.where(self._ledger.step)
+        return Finding(
+            "grad.missing", severity, message, cause.fix, where, evidence | site.describe()
+        )
+
+    def _why_zero(self, weights: list[torch.Tensor], trace: BackwardTrace) -> _Cause:
+        """Looks for the node, on the way to these weights, at which the gradient dies."""
+        leading = {node for node, leaf in trace.leaves.items() if any(leaf is w for w in weights)}
+        if not leading:
+            return _Cause("The loss does not depend on them.", "Include them, or freeze them.")
+        for flow in reversed(trace.flows):
+            if any(following in leading for following, _ in flow.node.next_functions):
+                leading.add(flow.node)
+        received: dict[Any, list[Any]] = {}
+        blocked = None
+        for flow in trace.flows:
+            if flow.node in received and not any(map(_alive, flow.incoming)):
+                return self._cancelled(received[flow.node])
+            for (following, _), gradient in zip(
+                flow.node.next_functions, flow.outgoing, strict=False
+            ):
+                if following in leading and _alive(gradient):
+                    received.setdefault(following, []).append(flow.node)
+                elif following in leading and any(map(_alive, flow.incoming)):
+                    blocked = flow.node
+        if cancelled := next(
+            (received[n] for n in trace.leaves if n in leading and n in received), None
+        ):
+            return self._cancelled(cancelled)
+        if blocked is None:
+            return _Cause("", "See that the loss depends on them.")
+        why = f"{op_name(blocked)} on this line passes only zeros back."
+        fix = "Look for a factor of 0, rounding, or an input outside a clamp or deep in saturation."
+        return _Cause(why, fix, self._tracer.forward_of(blocked)[0])
+
+    def _cancelled(self, nodes: list[Any]) -> _Cause:
+        sites = [site for node in reversed(nodes) if (site := self._tracer.forward_of(node)[0])]
+        labels = " and ".join(dict.fromkeys(site.label for site in sites))
+        why = (
+            f"The gradients through {labels} cancel exactly, as when a reparameterised sample is "
+            "scored by its own distribution."
+        )
+        fix = "For a score-function loss, use sample() in place of rsample(), or detach the action."
+        return _Cause(why, fix, sites[0] if sites else None)
+
+
+def _groups(record: _Record) -> dict[bool, list[_Idle]]:
+    groups: dict[bool, list[_Idle]] = {}
+    for idle in record.idle.values():
+        groups.setdefault(idle.zeros, []).append(idle)
+    return groups
+
+
+def _alive(gradient: Any) -> bool:
+    return gradient is not None and measurable(gradient) and bool(gradient.any())
+
+
+def _why_none(weights: list[torch.Tensor], update: Update, trace: BackwardTrace) -> _Cause:
+    if any(leaf is weight for leaf in trace.leaves.values() for weight in weights):
+        why = "The backward pass reaches them, but their gradients are gone by the step."
+        return _Cause(why, "Call zero_grad() before backward(), not between it and step().")
+    cut = _cut(weights, update, update.entries) or _cut(weights, update, update.tape.entries)
+    if cut is None:
+        why = "No traced forward pass uses them."
+        return _Cause(why, "Give the optimiser the network that is run, or leave these out of it.")
+    how = {"detach": "detached", "_local_scalar_dense": "turned into a number"}
+    why = f"Their output is {how.get(cut.op.name, 'computed without gradients')} on this line."
+    fix = "Keep the graph from them to the loss: no detach(), item(), numpy() or no_grad() on it."
+    return _Cause(why, fix, cut.site)
+
+
+def _cut(weights: list[torch.Tensor], update: Update, entries: list[Entry]) -> Entry | None:
+    """The last operation that takes a result of these weights, and drops its gradient."""
+    carrying = {id(weight) for weight in weights}
+    memories = {memory_of(weight) for weight in weights}
+    cut = None
+    for entry in entries:
+        read = [t for t in entry.inputs if id(t) in carrying]
+        if not read or entry.op.writes:
+            continue
+        if any(output.requires_grad for output in entry.outputs):
+            carrying.update(map(id, entry.outputs))
+        elif entry.op.name != "detach" or memory_of(read[0]) not in memories:
+            saved_for_backward = entry.op.name == "detach" and _same_line(update, read[0], entry)
+            if (not entry.outputs or entry.outputs[0].is_floating_point()) and (
+                entries is update.entries or not saved_for_backward
+            ):
+                cut = entry
+    return cut
+
+
+def _same_line(update: Update, tensor: torch.Tensor, entry: Entry) -> bool:
+    maker = update.tape.maker(tensor)
+    return maker is not None and maker.site[:2] == entry.site[:2]

@@ -1,0 +1,224 @@
+"""ppo.ratio: the probability ratio is not 1 although no weight has changed since the rollout."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.findings import Finding, Severity
+from workbench.watching.ledger import Ledger
+from workbench.watching.rules.update import Update, is_weight
+from workbench.watching.sites import Site
+from workbench.watching.tracing.measure import measurable
+from workbench.watching.tracing.tape import Entry
+
+# In nats, beyond rounding: for any one sample, and for the median sample.
+ANY_SAMPLE, MEDIAN_SAMPLE = 0.02, 5e-5
+_MEDIAN_WITH_TF32 = 3e-3
+_NOISY = {"bernoulli": "dropout", "native_dropout": "dropout", "rrelu_with_noise": "RReLU"}
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit"}
+_DENSITIES = {"_log_softmax", "_softmax", "logsumexp", "log", "pow", "nll_loss_forward", "log1p"}
+_HALVES = (torch.float16, torch.bfloat16)
+_FIRST_UPDATES = 64
+
+
+class _Ratio(NamedTuple):
+    entry: Entry
+    new: torch.Tensor
+    old: torch.Tensor
+    clipped: bool
+
+
+class Ratio:
+    def __init__(self, ledger: Ledger, stepped: Callable[[torch.Tensor], bool]) -> None:
+        self._ledger, self._stepped = ledger, stepped
+        self._first_uses: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._half_precision: Site | None = None
+        self._dropout: Site | None = None
+        self._matches: dict[Any, int] = {}
+        self._updates = 0
+
+    def see_entries(self, entries: list[Entry]) -> None:
+        """Notes what the first rollout ran, which may be off the tape by the first update."""
+        for entry in entries if self._updates < _FIRST_UPDATES and not self._matches else ():
+            for value in entry.args:
+                if type(value) is torch.nn.Parameter and not entry.op.writes:
+                    if entry.op.name != "detach" and value not in self._first_uses:
+                        self._first_uses[value] = entry.index
+                    if entry.outputs and entry.outputs[0].dtype in _HALVES:
+                        self._half_precision = entry.site
+            if entry.op.name in _NOISY and entry.site.through:
+                self._dropout = entry.site
+
+    def see(self, update: Update) -> None:
+        self._updates += 1
+        for ratio in _ratios(update):
+            key = ratio.entry.site.key
+            if self._ledger.get("ppo.ratio", key) or (
+                key in self._matches and not update.after_rollout
+            ):
+                continue
+            path = update.differentiated(ratio.new)
+            severity = self._standing(update, ratio, path, key)
+            self._matches.setdefault(key, 0)
+            if severity is None:
+                continue
+            self._ledger.checked.add("ppo.ratio")
+            gap = ratio.entry.outputs[0].double().log().flatten()
+            if not gap.isnan().any() and _differs(gap, ratio):
+                self._ledger.put(key, self._finding(update, ratio, path, gap, severity))
+            else:
+                self._matches[key] += 1
+
+    def _standing(
+        self, update: Update, ratio: _Ratio, path: list[Entry], key: Any
+    ) -> Severity | None:
+        """How sure it is that the old values came from these very weights."""
+        if not ratio.clipped and not any(entry.op.name in _DENSITIES for entry in path):
+            return None
+        if key in self._matches:  # Replaying older rollouts would differ from the second on.
+            return "warning" if self._matches[key] >= 2 and ratio.clipped else None
+        weights = [t for entry in path for t in entry.inputs if t.requires_grad and t.is_leaf]
+        untouched = self._updates == 1 or (
+            self._ledger.step and not any(map(self._stepped, weights))
+        )
+        if not weights or not (untouched or (update.after_rollout and ratio.clipped)):
+            return None
+        if self._ran_before(weights, path[0].index):
+            return "error"
+        return "warning" if ratio.clipped and untouched else None
+
+    def _ran_before(self, weights: list[torch.Tensor], index: int) -> bool:
+        """These weights, or a copy of them as in `policy_old`."""
+        earlier = [weight for weight, first in self._first_uses.items() if first < index]
+        if any(weight is used for weight in weights for used in earlier):
+            return True
+        largest = max(weights, key=torch.Tensor.numel)
+        return is_weight(largest) and any(
+            used.shape == largest.shape
+            and measurable(used)
+            and torch.allclose(used.to(largest), largest, rtol=1e-2, atol=1e-4)
+            for used in earlier
+        )
+
+    def _finding(
+        self,
+        update: Update,
+        ratio: _Ratio,
+        path: list[Entry],
+        gap: torch.Tensor,
+        severity: Severity,
+    ) -> Finding:
+        rounding = _rounding(ratio, torch.finfo(torch.float32).eps)
+        moved = gap[gap.abs() > max(MEDIAN_SAMPLE, rounding)]
+        cause, fix, source = self._cause(update, ratio, path, gap, moved)
+        worst = int(gap.abs().argmax())
+        message = (
+            f"Before any weight has changed, the probability ratio should be 1, but {len(moved):,} "
+            f"of {len(gap):,} differ, from {float(gap.min().exp()):.4g} to "
+            f"{float(gap.max().exp()):.4g}. {cause}"
+        )
+        if severity == "warning":
+            message += " If these samples are meant to come from another policy, ignore this."
+        site = ratio.entry.site
+        if site.library and source and source.own:
+            site = source
+        evidence: dict[str, Any] = {"largest_log_ratio": float(gap[worst]), "differing": len(moved)}
+        evidence |= {"samples": len(gap), **site.describe()}
+        evidence |= {"cause": source.describe()} if source else {}
+        where = site.where(self._ledger.step, (worst,))
+        return Finding("ppo.ratio", severity, message, fix, where, evidence)
+
+    def _cause(
+        self, update: Update, ratio: _Ratio, path: list[Entry], gap: Any, moved: Any
+    ) -> tuple[str, str, Site | None]:
+        noise = [e for entry in path for t in entry.inputs for e in update.tape.ancestry(t)[-3:]]
+        dropout = next((e.site for e in (*path, *noise) if e.op.name in _NOISY), self._dropout)
+        if dropout:
+            words = f"Dropout at {dropout.label} gives each pass another network."
+            return words, "Remove it from the policy, or call .eval() for both passes.", dropout
+        if norm := next((entry.site for entry in path if entry.op.name in _BATCH_NORMS), None):
+            words = f"Batch normalisation at {norm.label} depends on the rest of the batch."
+            return words, "Use layer normalisation, or .eval() for both passes.", norm
+        half = next((e.site for e in path if e.outputs[0].dtype in _HALVES), self._half_precision)
+        if half and float(gap.abs().max()) < 0.5:
+            words = f"One pass seems to run in half precision ({half.label}), and not the other."
+            return words, "Use one precision for both, or recompute the old values first.", half
+        if len(moved) and ((moved > 0).all() or (moved < 0).all()) and _is_discrete(path):
+            words = "All differ in one direction, as when only one pass masks illegal actions."
+            return words, "Store the mask with the rollout, and apply it in the update too.", None
+        if len(moved) < 0.9 * len(gap) and not _is_discrete(path):
+            words = "Only some differ, as when the stored action was clipped after it was scored."
+            return (
+                words,
+                "Store the action as it was drawn; clip only the environment's copy.",
+                None,
+            )
+        words = "The two passes do not score the same action under the same distribution."
+        fix = (
+            "See that masks, clipping, squashing, temperature and observation statistics are "
+            "the same in both, and that stored values line up with their observations."
+        )
+        return words, fix, None
+
+
+def _is_discrete(path: list[Entry]) -> bool:
+    return any(
+        entry.op.name in ("_log_softmax", "_softmax", "logsumexp", "gather") for entry in path
+    )
+
+
+def _rounding(ratio: _Ratio, epsilon: float) -> float:
+    return 16 * epsilon * max(1.0, float(ratio.old.nan_to_num(0, 0, 0).abs().max()))
+
+
+def _differs(gap: torch.Tensor, ratio: _Ratio) -> bool:
+    coarse = max(torch.finfo(side.dtype).eps for side in (ratio.new, ratio.old))
+    tf32 = gap.is_cuda and torch.get_float32_matmul_precision() != "highest"
+    typical = _MEDIAN_WITH_TF32 if tf32 else MEDIAN_SAMPLE
+    fine = _rounding(ratio, torch.finfo(torch.float32).eps)
+    sizes = gap.abs()
+    return bool(
+        sizes.max() > ANY_SAMPLE + _rounding(ratio, coarse) or sizes.median() > typical + fine
+    )
+
+
+def _ratios(update: Update) -> Iterator[_Ratio]:
+    """exp(new − old) or new / old, with gradients on one side, that weights the advantages."""
+    for entry in update.entries:
+        if entry.op.name not in ("exp", "div") or not entry.outputs[0].requires_grad:
+            continue
+        comparison: Entry | None = entry
+        if entry.op.name == "exp":
+            comparison = update.computed_by(entry.inputs[0])
+            while comparison and comparison.op.name in ("clamp", "sum", "neg"):
+                comparison = update.computed_by(comparison.inputs[0])
+            if comparison is None or comparison.op.name != "sub":
+                continue
+        sides = sorted(comparison.inputs if comparison else [], key=lambda t: not t.requires_grad)
+        if len(sides) != 2 or sides[1].requires_grad or sides[0].shape != sides[1].shape:
+            continue
+        if not all(map(measurable, (*sides, entry.outputs[0]))) or sides[0].dim() == 0:
+            continue
+        readers = update.readers(entry)
+        clamps = [reader for reader in readers if reader.op.name.startswith("clamp")]
+        clipped = any(map(_is_about_one, clamps))
+        weighs = any(
+            reader.op.name == "mul"
+            and any(not t.requires_grad and t.numel() > 1 for t in reader.inputs)
+            for reader in readers
+        )
+        scored = getattr(update.computed_by(sides[0]), "op", None)
+        probabilities = entry.op.name == "exp" or (
+            scored and scored.name in ("exp", "gather", "index")
+        )
+        if clipped or (weighs and not clamps and probabilities):
+            yield _Ratio(entry, sides[0], sides[1], clipped)
+
+
+def _is_about_one(clamp: Entry) -> bool:
+    bounds = [
+        float(b) for b in clamp.args[1:3] if b is not None and torch.as_tensor(b).numel() == 1
+    ]
+    return len(bounds) == 2 and 0 < bounds[0] < 1 < bounds[1] <= 2

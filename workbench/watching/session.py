@@ -1,0 +1,179 @@
+"""One watched run, from its hooks going in to its final report."""
+
+import os
+import re
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from workbench.findings import Report
+from workbench.runs.folder import REPORT, SEEDS, STATUS
+from workbench.runs.writer import RunWriter
+from workbench.watching.coverage import not_checked
+from workbench.watching.crash import record_crash
+from workbench.watching.envs.sentinel import EnvSentinel
+from workbench.watching.incidents import Incidents
+from workbench.watching.ledger import Ledger
+from workbench.watching.metrics import Metrics
+from workbench.watching.numpy_warnings import NumpyWarnings
+from workbench.watching.options import Options, Stop
+from workbench.watching.patches import Patches, ask_torch_about_compiling
+from workbench.watching.rules.growth import Growth
+from workbench.watching.seeds import Seeds
+
+if TYPE_CHECKING:
+    from workbench.watching.training import Training
+
+WRITE_SECONDS = 1.5
+
+current: "Session | None" = None
+
+
+def new_run(root: Path, target: str, options: Options) -> RunWriter:
+    name = re.sub(r"[^\w.-]+", "_", Path(target).name.removesuffix(".py"))[:60]
+    settings = {
+        "seed": None,
+        "target": target,
+        "arguments": options.arguments,
+        "keep_going": options.keep_going,
+        "trace_from": options.trace_from,
+    }
+    return RunWriter.create(root, "watch", name, settings, "the script's own device")
+
+
+class Session:
+    def __init__(self, writer: RunWriter, target: str, options: Options) -> None:
+        global current
+        self.writer, self.options = writer, options
+        self.report = Report("watch", target, "cpu")
+        self.state, self.exit_status = "running", 0
+        self.crash_frames: list[FrameType] = []
+        self.training: Training | None = None
+        self._started = time.monotonic()
+        self._write_at = 0.0
+
+        self.ledger, self.patches = ledger, patches = Ledger(), Patches()
+        self.incidents = Incidents(ledger, options)
+        self.growth = Growth(ledger)
+        self.metrics = Metrics(writer, patches, ledger)
+        self.warnings = NumpyWarnings(patches, ledger, self.incidents)
+        self._seeds = Seeds(patches, ledger, options.seeds)
+        self.envs = EnvSentinel(
+            patches, ledger, self.incidents, self.metrics, self.warnings, self.growth
+        )
+        self.envs.on_step = self._on_env_step
+        ledger.on_change = self._write_soon
+        self._write()
+        current = self
+        patches.when_imported("torch", self._on_torch)
+
+    def _on_torch(self, torch: ModuleType) -> None:
+        with self.ledger.guard("hooking into torch"):
+            from workbench.watching.training import Training
+
+            ask_torch_about_compiling(torch.compiler.is_compiling)
+            self.training = Training(self)
+            self.envs.torch = self.training.tracing
+            self.training.tracing.resume()
+
+    def _on_env_step(self) -> None:
+        self.incidents.rollout_step = self.ledger.step
+        self.tick()
+
+    def _write_soon(self) -> None:
+        self._write_at = 0.0
+
+    def tick(self) -> None:
+        if time.monotonic() >= self._write_at:
+            self._write()
+        if self.options.stop_after is not None and self.ledger.step > self.options.stop_after:
+            raise Stop
+
+    def ended_by(self, error: BaseException | None) -> None:
+        """Call it while the script's frames are still there to be read."""
+        if isinstance(error, Stop):
+            self.state = "stopped"
+        elif isinstance(error, KeyboardInterrupt):
+            self.state, self.exit_status = "interrupted", 130
+        elif isinstance(error, SystemExit) and error.code in (0, None):
+            pass
+        elif error is not None:
+            code = error.code if isinstance(error, SystemExit) else 1
+            self.state, self.exit_status = "failed", code if isinstance(code, int) else 1
+            if self.training:
+                self.training.tracing.pause()
+            record_crash(self, error, self.exit_status)
+            self.crash_frames = []
+        self._write()
+
+    def finish(self) -> Report:
+        global current
+        if current is not self:
+            return self.report
+        current = None
+        with self.ledger.guard("finishing"):
+            if self.training:
+                self.training.tracing.pause()
+                self.training.rules.finish()
+                if not self.incidents:
+                    self.training.recorder.write_recent()
+            self.incidents.settle()
+        self.patches.undo()
+        self.state = "finished" if self.state == "running" else self.state
+        self._write()
+        with self.ledger.guard("writing the run folder"):
+            self.writer.write_document(SEEDS, self._seeds.recorded(), indent=None)
+            # Under the command, the supervisor does this: it may yet add to them.
+            for finding in [] if self.options.arguments else self.report.findings:
+                self.writer.add_finding(finding)
+        self.writer.close()
+        return self.report
+
+    def _write(self) -> None:
+        self._write_at = time.monotonic() + WRITE_SECONDS
+        self._update_report()
+        with self.ledger.guard("writing the run folder"):
+            if self.training:
+                self.training.recorder.write()
+            self.writer.write_document(REPORT, self.report.to_dict())
+            self.writer.write_document(STATUS, {"state": self.state, "step": self.ledger.step})
+
+    def _update_report(self) -> None:
+        ledger, report, training = self.ledger, self.report, self.training
+        schedule = training.tracing.schedule if training else None
+        data: dict[str, Any] = {
+            "run": str(self.writer.folder),
+            "state": self.state,
+            "exit_status": self.exit_status,
+            "seconds": time.monotonic() - self._started,
+            "steps": ledger.step,
+            "env_steps": ledger.env_steps,
+            "backward_passes": schedule.updates if schedule else 0,
+            "traced_backward_passes": schedule.traced_updates if schedule else 0,
+            "traced_operations": training.tracing.tracer.count if training else 0,
+            "recorder": dict(training.recorder.saved) if training else {},
+            "series": {name: dict(series) for name, series in list(self.metrics.series.items())},
+        }
+        report.data, report.findings = data, [replace(found) for found in ledger.findings]
+        report.device = (
+            "+".join(sorted(training.devices)) if training and training.devices else "cpu"
+        )
+        report.conclusive = bool(data["backward_passes"] or ledger.env_steps or ledger.step)
+        checked = ledger.checked | ({"shape.mismatch"} if report.conclusive else set())
+        report.checked = sorted(checked)
+        report.not_checked = not_checked(checked, data, sys.modules) | ledger.not_checked
+
+
+def _leave_child_alone() -> None:
+    """A forked worker must not write in its parent's run."""
+    global current
+    if current:
+        current.patches.undo()
+        current = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_child_alone)

@@ -1,0 +1,181 @@
+"""Where something happened: the user's line, and the library line beneath it."""
+
+import linecache
+import sys
+import sysconfig
+import textwrap
+from enum import Enum
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from workbench.findings import Where
+
+_WORKBENCH = Path(__file__).parents[1]
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+_INSTALLED = ("site-packages", "dist-packages")
+# The user's `forward` may call helpers, so their module can be a few frames further up.
+_FRAMES_TO_MODULE = 6
+
+
+class Author(Enum):
+    USER = 1
+    LIBRARY = 2
+    TORCH = 3
+    PLUMBING = 4
+
+
+_USER, _LIBRARY, _TORCH, _PLUMBING = Author
+_own_packages: set[str] = set()
+
+
+class _Authors(dict[str, Author]):
+    def __missing__(self, filename: str) -> Author:
+        self[filename] = author = _author_of(filename)
+        return author
+
+
+AUTHORS = _Authors()
+
+
+def claim_package(name: str) -> None:
+    """The package that was run with -m is the user's, even if it is installed."""
+    _own_packages.add(name)
+    AUTHORS.clear()
+
+
+def _author_of(filename: str) -> Author:
+    path = Path(filename)
+    if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
+        return _PLUMBING
+    if filename == "<string>":  # dataclasses' generated methods, and the launcher
+        return _PLUMBING
+    if path.is_relative_to(_WORKBENCH):
+        return _PLUMBING if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
+    inside = _inside_packages(path)
+    if inside is None:
+        return _PLUMBING if path.is_relative_to(_STANDARD) else _USER
+    if inside.parts[0].removesuffix(".py") in _own_packages:
+        return _USER
+    if inside.parts[0] != "torch":
+        return _LIBRARY
+    dispatching = inside.as_posix() in ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
+    return _PLUMBING if dispatching else _TORCH
+
+
+def _inside_packages(path: Path) -> Path | None:
+    marks = [i for i, part in enumerate(path.parts[:-1]) if part in _INSTALLED]
+    return Path(*path.parts[marks[-1] + 1 :]) if marks else None
+
+
+class Spot(NamedTuple):
+    """An instruction. Its line is looked up only on demand, because tracing makes many."""
+
+    code: CodeType
+    offset: int
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def line(self) -> int:
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
+        return next(lines, None) or self.code.co_firstlineno
+
+
+class Line(NamedTuple):
+    file: str
+    line: int
+
+
+class Site(NamedTuple):
+    own: Spot | Line | None = None
+    library: Spot | Line | None = None
+    through: CodeType | None = None
+    """The outermost of torch's own functions between the caller and the operation."""
+    module: Any = None
+
+    @property
+    def key(self) -> tuple[Line | None, Line | None]:
+        own, library = (place and Line(place.file, place.line) for place in self[:2])
+        return own, library
+
+    def where(self, step: int | None = None, index: tuple[int, ...] | None = None) -> Where:
+        place = self.own or self.library
+        if place is None:
+            return Where(step=step, index=index)
+        return Where(place.file, place.line, step, index)
+
+    @property
+    def label(self) -> str:
+        """The line that ran it, briefly."""
+        place = self.library or self.own
+        return f"{Path(place.file).name}:{place.line}" if place else "an unknown line"
+
+    def describe(self) -> dict[str, Any]:
+        where = self.where()
+        source = linecache.getline(where.file or "", where.line or 0).strip()[:300]
+        described = {"file": where.file, "line": where.line, "source": source}
+        if self.own and self.library:
+            path = Path(self.library.file)
+            described["library"] = f"{_inside_packages(path) or path.name}:{self.library.line}"
+        return described
+
+
+def context_of(where: Where) -> dict[str, Any]:
+    """The lines around it, kept with the finding: the file may change, or be on another machine."""
+    lines = linecache.getlines(where.file or "")
+    if not where.line or where.line > len(lines):
+        return {}
+    first = max(1, where.line - 2)
+    shown = textwrap.dedent("".join(lines[first - 1 : where.line + 1])).splitlines()
+    return {"context": {"first": first, "lines": [line[:300] for line in shown]}}
+
+
+def here(module_call: CodeType | None = None) -> Site:
+    return site_of(sys._getframe(1), module_call)
+
+
+def site_of(frame: FrameType | None, module_call: CodeType | None = None) -> Site:
+    """Frames that run `module_call` name the torch module."""
+    own = library = through = module = None
+    beyond = _FRAMES_TO_MODULE
+    while frame is not None:
+        code = frame.f_code
+        if module is None and code is module_call:
+            module = frame.f_locals["self"]
+        if own is None:
+            author = AUTHORS[code.co_filename]
+            if author is _USER:
+                own = Spot(code, frame.f_lasti)
+            elif library is None:
+                if author is _TORCH:
+                    through = code
+                elif author is _LIBRARY:
+                    library = Spot(code, frame.f_lasti)
+        if own is not None:
+            beyond -= 1
+            if module is not None or module_call is None or beyond < 0:
+                break
+        frame = frame.f_back
+    return Site(own, library, through, module)
+
+
+def site_at(file: str, line: int) -> Site:
+    place = Line(file, line)
+    return Site(own=place) if AUTHORS[file] is _USER else Site(library=place)
+
+
+def calling_frames() -> list[FrameType]:
+    """Outside torch and the watcher, from the innermost up to the user's first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        author = AUTHORS[frame.f_code.co_filename]
+        if author in (_USER, _LIBRARY):
+            frames.append(frame)
+        if author is _USER:
+            break
+        frame = frame.f_back
+    return frames

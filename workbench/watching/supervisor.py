@@ -1,0 +1,121 @@
+"""Runs a script under watch in a process of its own, and gathers its report however it ends."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from workbench.errors import InputError, suggest
+from workbench.findings import Finding, Report
+from workbench.runs.folder import REPORT, STATUS, read_document
+from workbench.runs.writer import RunWriter
+from workbench.watching.crash import exit_finding
+from workbench.watching.launch import LAST_WORDS, ORDERS
+from workbench.watching.options import Options
+from workbench.watching.session import new_run
+from workbench.watching.signals import die_with_parent, relaying_signals
+from workbench.watching.sites import AUTHORS, Author, site_at
+
+# The script's folder joins the path only afterwards, so that nothing there can shadow our imports.
+_LAUNCH = (
+    "import sys; sys.path.append(sys.argv[2]); "
+    "from workbench.watching.launch import main, Path; sys.path.pop(); main(Path(sys.argv[1]))"
+)
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+def require_target(arguments: list[str]) -> str:
+    if arguments[0] == "-m":
+        # Only the top package: finding what is inside it would run its code.
+        top = arguments[1].partition(".")[0]
+        probe = "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))"
+        asked = subprocess.run([sys.executable, "-c", probe, top], capture_output=True)
+        if asked.returncode:
+            here = [file.stem for file in sorted(Path.cwd().glob("*.py"))[:30]]
+            raise InputError(f"There is no module {top!r}. {suggest(top, here) if here else ''}")
+        return arguments[1]
+    script = Path(arguments[0])
+    if script.is_dir() and not (script / "__main__.py").is_file():
+        raise InputError(f"{script} is a folder without a __main__.py. Name a script in it.")
+    if not script.exists():
+        names = [file.name for file in sorted(script.parent.glob("*.py"))[:30]]
+        raise InputError(
+            f"There is no file {script}. {suggest(script.name, names) if names else ''}"
+        )
+    if script.suffix == ".ipynb":
+        raise InputError(f"{script} is a notebook. Inside it, use `with workbench.watch():`.")
+    if not os.access(script, os.R_OK):
+        raise InputError(f"Cannot read {script}: permission denied.")
+    return arguments[0]
+
+
+def run_watched(root: Path, options: Options, output_to_stderr: bool) -> Report:
+    target = require_target(options.arguments)
+    writer = new_run(root, target, options)
+    folder = writer.folder
+    writer.write_file(ORDERS, json.dumps(asdict(options)).encode())
+    writer.close()
+    home = str(Path(__file__).parents[2])
+    with relaying_signals() as relay:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _LAUNCH, str(folder), home],
+            stdout=sys.stderr if output_to_stderr else None,
+            close_fds=False,
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
+        )
+        status = relay.wait(process)
+    try:
+        return _gathered(folder, target, status, relay.received)
+    finally:
+        for name in (ORDERS, LAST_WORDS):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _gathered(folder: Path, target: str, status: int, received: set[int]) -> Report:
+    if (folder / REPORT).is_file():
+        report = Report.from_dict(read_document(folder / REPORT))
+    else:
+        report = Report("watch", target, "cpu", data={"run": str(folder), "state": "running"})
+    data = report.data
+    if data["state"] not in ("running", "finished") or (data["state"], status) == ("finished", 0):
+        return report
+    if -status in received or -status in (signal.SIGINT, signal.SIGTERM):
+        data |= {"state": "interrupted", "exit_status": 128 - status}
+    else:
+        data |= {"state": "failed", "exit_status": status}
+        report.findings.append(_death(folder, status, data.get("steps")))
+        report.findings.sort(key=lambda finding: finding.severity != "error")
+    return report
+
+
+def store_report(report: Report) -> None:
+    """Once, when nothing more will be added to it."""
+    writer = RunWriter(Path(report.data["run"]))
+    try:
+        writer.write_document(REPORT, report.to_dict())
+        status = {"state": report.data["state"], "step": report.data.get("steps", 0)}
+        writer.write_document(STATUS, status)
+        for finding in report.findings:
+            writer.add_finding(finding)
+    finally:
+        writer.close()
+
+
+def _death(folder: Path, status: int, step: int | None) -> Finding:
+    if status >= 0:
+        return exit_finding(status, f"The script's process ended with status {status}.")
+    name = signal.strsignal(-status) or "unknown"
+    finding = exit_finding(status, f"The script's process was ended by signal {-status} ({name}).")
+    if -status == signal.SIGKILL:
+        return replace(finding, fix="The system does this when memory runs out.")
+    path = folder / LAST_WORDS
+    trace = path.read_text(errors="replace")[:20_000] if path.is_file() else ""
+    frames = _FRAME.findall(trace.partition("Current thread")[2] or trace)
+    own = next(((file, int(line)) for file, line in frames if AUTHORS[file] is Author.USER), None)
+    evidence = finding.evidence | {"traceback": trace} | (site_at(*own).describe() if own else {})
+    where = site_at(*own).where(step) if own else finding.where
+    return replace(finding, where=where, evidence=evidence)

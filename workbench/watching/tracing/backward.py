@@ -1,0 +1,105 @@
+"""Traces one backward pass, node by node. Torch runs its usual formulas, outside the mode."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.watching.arrays import kind_of
+from workbench.watching.births import Birth, Kind, Trail
+from workbench.watching.sites import Site
+from workbench.watching.tracing.explain import backward_account
+from workbench.watching.tracing.measure import measurable, sizes, unobserved
+from workbench.watching.tracing.taint import keep
+from workbench.watching.tracing.tape import KEPT_BYTES
+from workbench.watching.tracing.tracer import Tracer
+
+
+class Flow(NamedTuple):
+    """The gradients that came into a node, and those that it passed on."""
+
+    node: Any
+    incoming: Sequence[torch.Tensor | None]
+    outgoing: Sequence[torch.Tensor | None]
+
+
+class BackwardTrace:
+    def __init__(self, tracer: Tracer, roots: Iterable[torch.Tensor], step: int, site: Site):
+        self._tracer, self._step, self._site = tracer, step, site
+        self.flows: list[Flow] = []
+        self.leaves: dict[Any, torch.Tensor] = {}
+        self._trails: dict[Any, Trail] = {}
+        self._followed = self._bytes = 0
+        self._hooks = []
+        waiting = [root.grad_fn for root in roots if root.grad_fn]
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            if hasattr(node, "variable"):
+                self.leaves[node] = node.variable
+                continue
+            self._hooks.append(node.register_hook(partial(self._passed, node)))
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    waiting.append(following)
+
+    def _passed(self, node: Any, outgoing: Any, incoming: Any) -> None:
+        self.flows.append(Flow(node, incoming, outgoing))
+        for gradient in outgoing:
+            if gradient is not None and gradient.layout is torch.strided:
+                self._bytes += gradient.nbytes
+        if self._bytes > KEPT_BYTES:
+            with unobserved():
+                self._follow()
+            self.flows, self._followed, self._bytes = [], 0, 0
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def trail_to(self, leaf: torch.Tensor | None) -> Trail | None:
+        """The origin of the non-finite gradient of this leaf, or else of any."""
+        self._follow()
+        trails = [
+            (v, self._trails[node]) for node, v in self.leaves.items() if node in self._trails
+        ]
+        fallback = next(iter(self._trails.values()), None) if leaf is None else None
+        return next((trail for variable, trail in trails if variable is leaf), fallback)
+
+    def _follow(self) -> None:
+        flows, self._followed = self.flows[self._followed :], len(self.flows)
+        gradients = {id(g): g for flow in flows for g in flow.outgoing if measurable(g)}
+        kinds = dict(zip(gradients, map(kind_of, sizes(list(gradients.values()))), strict=True))
+        for flow in flows:
+            inherited = self._trails.get(flow.node)
+            pairs = zip(flow.node.next_functions, flow.outgoing, strict=False)
+            for (following, _), gradient in pairs:
+                if following is not None and (kind := kinds.get(id(gradient))):
+                    if inherited:
+                        site = self._tracer.forward_of(flow.node)[0]
+                        name = f"{op_name(flow.node)}, backward"
+                        trail = inherited.through(site, name) if site else inherited
+                    else:
+                        trail = Trail(self._birth(flow, gradient, kind))
+                    self._trails.setdefault(following, trail)
+
+    def _birth(self, flow: Flow, gradient: Any, kind: Kind) -> Birth:
+        site, entry = self._tracer.forward_of(flow.node)
+        name = entry.op.name if entry else op_name(flow.node)
+        read = entry.inputs if entry else []
+        inputs = [keep(value) for value in read if measurable(value)]
+        incoming = next((keep(g) for g in flow.incoming if g is not None and measurable(g)), None)
+        result = keep(gradient)
+        account = partial(backward_account, name, inputs, incoming, result, kind)
+        birth = Birth("backward", kind, self._step, site or self._site, name, account, bool(site))
+        birth.tensors = {"inputs": inputs, "incoming_gradient": incoming, "output": result}
+        return birth
+
+
+def op_name(node: Any) -> str:
+    """`LogSoftmaxBackward0` is `log_softmax`."""
+    name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -1,0 +1,213 @@
+"""Finds where non-finite values are born on the tape, and follows them from tensor to tensor."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from workbench.watching.arrays import kind_of
+from workbench.watching.births import Account, Birth, Kind, Trail
+from workbench.watching.ledger import Ledger
+from workbench.watching.tracing.explain import forward_account
+from workbench.watching.tracing.measure import all_finite, dense, measurable, sizes
+from workbench.watching.tracing.tape import Entry, memory_of
+
+_NORMALISERS = {"_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp", "_safe_softmax"}
+_LEAVING = {"detach", "_local_scalar_dense", "item"}
+_REPLACING = {"nan_to_num", "where", "masked_fill", "index_put", "clamp"}
+_KEPT_ELEMENTS = 4_000_000
+
+
+class Taints:
+    def __init__(self, ledger: Ledger, from_outside: Callable[[Kind], Birth | None]) -> None:
+        self._ledger, self._from_outside = ledger, from_outside
+        self._trails: weakref.WeakKeyDictionary[Any, Trail] = weakref.WeakKeyDictionary()
+        self._blank: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._left_torch: Trail | None = None
+        self._left_at = 0
+        self._marked = False
+
+    def trail_of(self, tensor: torch.Tensor) -> Trail | None:
+        return self._trails.get(tensor.untyped_storage()) if dense(tensor) else None
+
+    def recently_left(self) -> Trail | None:
+        """The latest non-finite tensor that may have become NumPy's or Python's numbers."""
+        left = self._left_torch
+        return left if left and self._ledger.step - self._left_at <= 1 else None
+
+    def mark(self, tensor: torch.Tensor, trail: Trail) -> None:
+        if dense(tensor):
+            self._trails[tensor.untyped_storage()] = trail
+            self._marked = True
+
+    def examine(self, entries: list[Entry]) -> None:
+        results = []
+        constants = False
+        for entry in entries:
+            op = entry.op
+            if op.blank:
+                for output in filter(dense, entry.outputs):
+                    self._blank[output.untyped_storage()] = entry.site
+            elif op.moves:
+                results += entry.inputs[1:]
+                constants = constants or _constant(entry) is not None
+            elif not op.view:
+                results += entry.outputs
+        marked, self._marked = self._marked, False
+        if marked or constants or not all_finite([r for r in results if measurable(r)]):
+            self._follow(entries)
+            self._marked = False
+
+    def _follow(self, entries: list[Entry]) -> None:
+        past = _Past(entries)
+        working = [e for e in entries if e.op.name in _LEAVING or not (e.op.view or e.op.blank)]
+        wanted = [(past.inputs(entry), past.outputs(entry)) for entry in working]
+        known = {id(v): v for pair in wanted for side in pair for _, v in side if v is not None}
+        kinds = dict(zip(known, map(kind_of, sizes(list(known.values()))), strict=True))
+        for entry, (inputs, outputs) in zip(working, wanted, strict=True):
+            bad = []
+            for tensor, value in inputs:
+                trail = self.trail_of(tensor)
+                if kind := kinds[id(value)] if value is not None else trail and trail.birth.kind:
+                    bad.append((tensor, kind, trail))
+            if entry.op.moves:  # Its target may be a whole replay buffer, so is not looked at.
+                made = _worst([_constant(entry), *(kind for _, kind, _ in bad)])
+                spoiled = [(tensor, tensor) for tensor in entry.outputs if made]
+            else:
+                spoiled = [(t, v) for t, v in outputs if v is not None and kinds[id(v)]]
+                made = _worst([kinds[id(value)] for _, value in spoiled])
+            self._note_uses(entry, bad, made)
+            if made and entry.op.name not in _LEAVING:
+                values = [tensor if value is None else value for tensor, value in inputs]
+                trail = self._trail(entry, made, bad, values, spoiled[0][1])
+                for tensor, _ in spoiled:
+                    self.mark(tensor, trail)
+
+    def _note_uses(self, entry: Entry, bad: list[Any], made: Kind | None) -> None:
+        for _, kind, trail in bad:
+            if trail is None:
+                continue
+            if entry.op.name in _NORMALISERS and kind == "inf" and made != "nan":
+                trail.birth.intended = True
+            elif entry.op.name in _LEAVING and not trail.birth.intended:
+                self._left_torch, self._left_at = trail, self._ledger.step
+            elif entry.op.name in _REPLACING and not made:
+                trail.birth.replaced_at = entry.site
+
+    def _trail(
+        self, entry: Entry, made: Kind, bad: list[Any], values: list[torch.Tensor], output: Any
+    ) -> Trail:
+        if not bad:
+            fresh = entry.op.name in ("lift_fresh", "lift_fresh_copy")
+            return (
+                self._arrival(entry, made, output)
+                if fresh
+                else self._born(entry, made, values, output)
+            )
+        trails = [(kind, t or self._unknown(entry, tensor, kind)) for tensor, kind, t in bad]
+        # NaN outranks infinity, and an accident outranks a mask.
+        kind, trail = min(trails, key=lambda pair: (pair[0] != "nan", pair[1].birth.intended))
+        if made == "nan" and kind == "inf" and trail.birth.intended:
+            born = self._born(entry, made, values, output)
+            born.birth.cause = trail.birth
+            return born
+        return trail.through(entry.site, entry.op.name)
+
+    def _born(self, entry: Entry, kind: Kind, inputs: list[torch.Tensor], output: Any) -> Trail:
+        name, constant = entry.op.name, _constant(entry)
+        numbers = [value for value in entry.args if isinstance(value, int | float)]
+        kept = [keep(value) for value in inputs]
+        result = None if entry.op.moves else keep(output)
+        tensors = {"inputs": kept, "output": result}
+
+        def account() -> Account:
+            return forward_account(name, kept, numbers, result, kind, constant, birth.cause)
+
+        birth = Birth("forward", kind, self._ledger.step, entry.site, name, account)
+        birth.intended, birth.tensors = constant == "inf", tensors
+        return Trail(birth)
+
+    def _arrival(self, entry: Entry, kind: Kind, value: torch.Tensor) -> Trail:
+        """A tensor made from NumPy's or Python's numbers."""
+        outside, left = self._from_outside(kind), self.recently_left()
+        literal = kind == "inf" and value.dim() == 0
+        if outside and not (literal and outside.stage != "env"):
+            return Trail(outside).through(entry.site, "made into a tensor")
+        if left and not literal:
+            return left.through(entry.site, "made into a tensor")
+        trail = self._born(entry, kind, [], value)
+        trail.birth.op, trail.birth.intended = "tensor", literal
+        return trail
+
+    def _unknown(self, entry: Entry, tensor: torch.Tensor, kind: Kind) -> Trail:
+        step = self._ledger.step
+        if site := self._blank.get(tensor.untyped_storage()):
+            why = f"This memory is read at {entry.site.label} before all of it has been written."
+            blank = Account(why, "Fill all of it first, or make it with zeros.", {})
+            birth = Birth("forward", kind, step, site, "empty", lambda: blank)
+        elif (outside := self._from_outside(kind)) and outside.stage == "env":
+            birth = outside
+        else:
+            what = "A weight" if isinstance(tensor, torch.nn.Parameter) else "An input"
+            why = f"{what} of this operation was not finite already, from before the trace."
+            early = Account(why, "", {})
+            name = entry.op.name
+            birth = Birth("forward", kind, step, entry.site, name, lambda: early, located=False)
+            birth.intended = kind == "inf" and what == "An input"  # most likely a stored mask
+        self.mark(tensor, Trail(birth))
+        return Trail(birth)
+
+
+class _Past:
+    """Tensors' values as they were at an entry, before later entries overwrote them."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._overwritten: dict[int, list[Entry]] = {}
+        for entry in entries:
+            for memory in entry.before:
+                self._overwritten.setdefault(memory, []).append(entry)
+
+    def inputs(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        read = entry.inputs[1:] if entry.op.moves else entry.inputs
+        fresh = entry.op.name.startswith("lift_fresh") or entry.op.name in _RANDOM_FILLS
+        return [] if fresh else [(t, self._at(t, entry.index)) for t in read if measurable(t)]
+
+    def outputs(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        made = [] if entry.op.moves else entry.outputs
+        return [(t, self._at(t, entry.index + 1)) for t in made if measurable(t)]
+
+    def _at(self, tensor: torch.Tensor, index: int) -> torch.Tensor | None:
+        memory = memory_of(tensor)
+        writer = next((e for e in self._overwritten.get(memory, ()) if e.index >= index), None)
+        if writer is None:
+            return tensor
+        kept = writer.before[memory]
+        if kept is None:
+            return None
+        return tensor.new_empty(0).set_(
+            kept, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+
+
+_RANDOM_FILLS = {"uniform", "exponential", "random", "cauchy", "geometric", "log_normal"}
+
+
+def keep(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy for the evidence; of a huge tensor, only its shape."""
+    if tensor.numel() > _KEPT_ELEMENTS:
+        return torch.empty_like(tensor, device="meta")
+    return tensor.detach().clone()
+
+
+def _constant(entry: Entry) -> Kind | None:
+    """A non-finite number among the arguments. An unbounded clamp or norm is none."""
+    if entry.op.name in ("clamp", "linalg_vector_norm", "norm", "hardtanh"):
+        return None
+    numbers = [value for value in entry.args if type(value) is float and not math.isfinite(value)]
+    return _worst([kind_of(number) for number in numbers])
+
+
+def _worst(kinds: list[Kind | None]) -> Kind | None:
+    return "nan" if "nan" in kinds else "inf" if "inf" in kinds else None

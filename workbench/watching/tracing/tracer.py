@@ -1,0 +1,150 @@
+"""A dispatch mode that writes torch's operations on the tape, and examines them in batches."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from workbench.watching.ledger import Ledger
+from workbench.watching.sites import Site, site_of
+from workbench.watching.tracing.measure import capturing, unobserved
+from workbench.watching.tracing.taint import Taints
+from workbench.watching.tracing.tape import KEPT_BYTES, Entry, Tape, op_of, tensors_in
+
+BATCH = 1000
+"""Operations between two looks at their results: on a GPU, between two waits."""
+_KEPT_NODES = 200_000
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_next_node_number = torch._C._autograd._get_sequence_nr
+
+
+class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, ledger: Ledger, taints: Taints) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tape, self.taints = Tape(), taints
+        self.count = 0
+        self.count_at_last_graph = 0
+        """When an operation last added to autograd's graph."""
+        self.failure: tuple[BaseException, Entry] | None = None
+        self.on_batch: Callable[[list[Entry]], None] = lambda entries: None
+        self.on_progress: Callable[[], None] = lambda: None
+        self._guard = ledger.guard("tracing operations")
+        self.owner: int | None = None
+        """The thread whose operations are being recorded."""
+        self._stacked_in: set[int] = set()
+        self._fresh: list[Entry] = []
+        self._progress_at = 1
+        self._nodes: dict[int, tuple[Site, int]] = {}
+        self._node_number = -1
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile would quietly stop compiling.
+
+    @property
+    def recording(self) -> bool:
+        return self.owner == threading.get_ident()
+
+    @property
+    def stacked(self) -> bool:
+        return threading.get_ident() in self._stacked_in
+
+    def switch(self, on: bool) -> None:
+        """Never from inside an operation. A mode of the script's own must be left on top."""
+        thread = threading.get_ident()
+        if on and not self.stacked and torch._C._len_torch_dispatch_stack() == 0:
+            self.__enter__()  # type: ignore[no-untyped-call]
+            self._stacked_in.add(thread)
+        elif not on and self.stacked and _get_current_dispatch_mode() is self:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._stacked_in.discard(thread)
+        self.owner = thread if on and self.stacked else None
+
+    def mute(self) -> None:
+        """The next best to switching off, from inside an operation."""
+        self.owner = None
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        entry = None
+        if self.owner == threading.get_ident():
+            with self._guard:
+                entry = self._begin(func, args, kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            self.failure = (error, entry) if entry else None
+            raise
+        if entry:
+            with self._guard:
+                self._end(entry, result)
+        return result
+
+    def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
+        site = site_of(sys._getframe(2), _MODULE_CALL)
+        entry = Entry(self.count, op_of(func), args, kwargs, site)
+        # Autograd makes an operation's node just before the operation gets here.
+        number = _next_node_number() - 1
+        if number != self._node_number:
+            self._node_number, self.count_at_last_graph = number, self.count
+            self._nodes[number] = site, self.count
+        if entry.op.writes:
+            entry.keep_what_it_overwrites()
+        return entry
+
+    def _end(self, entry: Entry, result: Any) -> None:
+        if entry.op.writes:
+            entry.outputs = entry.targets
+            self.tape.bytes += sum(kept.nbytes() for kept in entry.before.values() if kept)
+        else:
+            entry.outputs = [result] if type(result) is torch.Tensor else tensors_in([result])
+        self.count += 1
+        self.tape.add(entry)
+        self._fresh.append(entry)
+        if len(self._fresh) >= BATCH or self.tape.bytes > KEPT_BYTES:
+            self.examine()
+        if self.count >= self._progress_at:
+            self._progress_at = self.count + min(3 * self.count, BATCH)
+            self.on_progress()
+
+    def examine(self) -> None:
+        """Brings the knowledge of non-finite values up to date."""
+        fresh, self._fresh = self._fresh, []
+        if not fresh:
+            return
+        if capturing():
+            self.tape.clear()
+            return
+        with self._guard, unobserved():
+            self.taints.examine(fresh)
+            self.on_batch(fresh)
+            for entry in fresh:
+                if entry.before:
+                    entry.before = {}
+            self.tape.trim()
+            if len(self._nodes) > 2 * _KEPT_NODES:
+                self._nodes = dict(list(self._nodes.items())[-_KEPT_NODES:])
+
+    def forget(self) -> None:
+        """Lets go of the script's tensors at the end of a traced stretch."""
+        self.examine()
+        self.tape.clear()
+        self._nodes, self.failure = {}, None
+
+    def forward_of(self, node: Any) -> tuple[Site | None, Entry | None]:
+        """Where a node of autograd's graph was made and, if it is still on the tape, by what."""
+        site, index = self._nodes.get(node._sequence_nr(), (None, -1))
+        entries = self.tape.entries
+        first = index - entries[0].index if entries else -1
+        if site is None or not 0 <= first < len(entries):
+            return site, None
+        # Autograd may first detach what it saves for the backward pass.
+        near = entries[first : first + 4]
+        return site, next((entry for entry in near if entry.op.name != "detach"), None)

@@ -1,0 +1,151 @@
+"""Keeps the tracer on its schedule, and answers the sentinels' questions about a value's past."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from workbench.watching.arrays import leaves
+from workbench.watching.births import Birth, Kind, Trail
+from workbench.watching.models import Models
+from workbench.watching.optimisers import gradient_of
+from workbench.watching.patches import compiling
+from workbench.watching.tracing.backward import BackwardTrace
+from workbench.watching.tracing.measure import all_finite, dense, measurable, unobserved
+from workbench.watching.tracing.schedule import Mode, Schedule
+from workbench.watching.tracing.taint import Taints
+from workbench.watching.tracing.tracer import Tracer
+
+if TYPE_CHECKING:
+    from workbench.watching.session import Session
+
+_LINE_EVENTS_PER_STRETCH = 2000
+
+
+class Tracing:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._ledger = session, session.ledger
+        self._guard = self._ledger.guard("switching the trace")
+        self.models = Models()
+        self.schedule = Schedule(session.options.trace_from)
+        self._taints = Taints(self._ledger, self._from_outside)
+        self.tracer = Tracer(self._ledger, self._taints)
+        self.tracer.on_progress = self._on_progress
+        self.last_gradient_trail: Trail | None = None
+        self._mode: Mode = "on"
+        self._waiting: Any = None
+        self._search_at = 1
+        session.patches.later(self._end)
+        session.incidents.name_module = self.models.name
+        session.incidents.on_first.append(lambda birth: self.alarm())
+        session.growth.on_warning = self.alarm
+
+    def unobserved(self) -> AbstractContextManager[object]:
+        return unobserved()
+
+    def traces_everything(self) -> bool:
+        return self.schedule.traces_everything(self._ledger.step)
+
+    def alarm(self) -> None:
+        self.schedule.alarm(self.tracer.count)
+
+    def on_env_step(self) -> None:
+        self.schedule.on_env_step()
+        if self.tracer.owner in (None, threading.get_ident()):
+            self.resume()
+
+    def pause(self, keep_on: bool = False) -> bool:
+        """For a backward pass or an optimiser step. Returns whether it was recording."""
+        recording = self.tracer.recording
+        if recording:
+            self.tracer.examine()
+            self.tracer.switch(keep_on)
+        return recording
+
+    def resume(self) -> None:
+        """Does as the schedule says."""
+        tracer = self.tracer
+        mode = self.schedule.mode(self._ledger.step, tracer.count, tracer.count_at_last_graph)
+        if mode == "off" and self._mode == "off" and not tracer.stacked:
+            return
+        if self._session.patches.active:
+            tracer.switch(mode == "on")
+            self._enter(mode)
+
+    def _enter(self, mode: Mode) -> None:
+        if mode != "on" and self._mode == "on":
+            self.tracer.forget()
+        elif mode == "on" and self._mode == "off":
+            lines = self._session.envs.lines
+            lines.events_left = max(lines.events_left, _LINE_EVENTS_PER_STRETCH)
+        self._mode = mode
+        self._wait(mode == "waiting" or (mode == "off" and self.tracer.stacked))
+
+    def _wait(self, waiting: bool) -> None:
+        if waiting and self._waiting is None:
+            self._waiting = register_module_forward_pre_hook(self._on_forward)
+        elif self._waiting is not None and not waiting:
+            self._waiting.remove()
+            self._waiting = None
+
+    def _on_forward(self, module: Any, inputs: Any) -> None:
+        if not compiling() and (torch.is_grad_enabled() or self.tracer.stacked):
+            with self._guard:
+                if torch._C._current_autograd_node() is None:
+                    if torch.is_grad_enabled():
+                        self.schedule.wake(self.tracer.count)
+                    self.resume()
+
+    def _on_progress(self) -> None:
+        """Called from inside an operation, now and then."""
+        tracer = self.tracer
+        if tracer.count >= self._search_at:
+            self._search_at = 8 * tracer.count
+            self._session.envs.discovery.search()
+        mode = self.schedule.mode(self._ledger.step, tracer.count, tracer.count_at_last_graph)
+        if mode != "on":
+            tracer.mute()
+            self._enter(mode)
+
+    def _end(self) -> None:
+        self.tracer.switch(False)
+        self._wait(False)
+        self.tracer.forget()
+
+    def _from_outside(self, kind: Kind) -> Birth | None:
+        return self._session.incidents.outside_torch or self._session.warnings.recent(kind)
+
+    def trail_of(self, value: Any, kind: Kind) -> Trail | None:
+        """Of a tensor, or of the NumPy array that shares or copied its values."""
+        self.tracer.examine()
+        for _, leaf in leaves(value, ""):
+            if isinstance(leaf, torch.Tensor):
+                if trail := self._taints.trail_of(leaf):
+                    return trail
+            elif trail := self._taints.recently_left():
+                return trail
+        return None
+
+    def mark(self, value: Any, trail: Trail) -> None:
+        for _, leaf in leaves(value, ""):
+            if dense(leaf):
+                self._taints.mark(leaf, trail)
+
+    def after_backward(self, trace: BackwardTrace, returned: Sequence[Any] | None) -> None:
+        """Notes births on the gradients. Whether they matter is seen at the optimiser."""
+        with unobserved():
+            pairs: list[tuple[torch.Tensor | None, Any]]
+            if returned is None:
+                pairs = [(leaf, gradient_of(leaf)) for leaf in trace.leaves.values()]
+            else:
+                pairs = [(None, gradient) for gradient in returned]
+            found = [(leaf, gradient) for leaf, gradient in pairs if measurable(gradient)]
+            if all_finite([gradient for _, gradient in found]):
+                return
+            for leaf, gradient in found:
+                if not gradient.isfinite().all() and (trail := trace.trail_to(leaf)):
+                    self._taints.mark(gradient, trail)
+                    self.last_gradient_trail = trail
