@@ -1,0 +1,1 @@
+"""Which formula a rollout's advantages and returns follow. `check.py` is the way in."""

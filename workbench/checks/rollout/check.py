@@ -1,0 +1,197 @@
+"""The rollout check: named arrays in, a report out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from workbench.checks.rollout.arrays import Ends, Floats, Rollout, by_role, read_rollout
+from workbench.checks.rollout.fitting import Subject, looks_standardised, rounding_of
+from workbench.checks.rollout.judgement import Judgement, judge
+from workbench.findings import Finding, Report, Where
+
+_Record = TypeVar("_Record", Rollout, Ends)
+
+CODES = ("rollout.returns", "rollout.boundary")
+_CONVENTIONS = {
+    "ended": "dones[t] says that step t ended its episode, as in Gymnasium and rsl_rl",
+    "starts": "dones[t] says that step t starts a new episode, as in CleanRL",
+}
+
+
+def check_rollout(arrays: Mapping[str, Any], target: str = "rollout") -> Report:
+    """Names that it does not know are ignored. Unusable arrays raise `InputError`."""
+    return judge_rollout(arrays, target)[0]
+
+
+def judge_rollout(arrays: Mapping[str, Any], target: str) -> tuple[Report, Judgement | None]:
+    report = Report("inspect", target, "cpu", checked=["value.nan", "value.inf"])
+    rollout = read_rollout(found := by_role(arrays))
+    if nonfinite := _first_nonfinite(found):
+        report.findings.append(nonfinite)
+        report.not_checked = dict.fromkeys(CODES, "the rollout holds non-finite values")
+        return report, None
+    with np.errstate(all="ignore"):
+        judgements = _judge_each(rollout)
+    main = next((judgement for judgement in judgements if judgement.errors), judgements[0])
+    for judgement in sorted(judgements, key=lambda judgement: judgement is not main):
+        seen = {(finding.code, finding.severity) for finding in report.findings}
+        report.findings += [f for f in judgement.findings if (f.code, f.severity) not in seen]
+    report.findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+    _describe(report, main)
+    return report, main
+
+
+def _first_nonfinite(found: dict[str, Floats]) -> Finding | None:
+    # Inputs come first: the others inherit from them.
+    for role in ("rewards", "values", "last_values", "next_values", "advantages", "returns"):
+        if role in found and (bad := ~np.isfinite(found[role])).any():
+            places = np.argwhere(bad)
+            # A sum runs backwards, so its latest bad step is the source.
+            index = tuple(places[-1 if role in ("advantages", "returns") else 0].tolist())
+            value = found[role][index]
+            return Finding(
+                "value.nan" if np.isnan(value) else "value.inf",
+                "error",
+                f"{role} is {value} at {list(index)}; {len(places):,} of {bad.size:,} values "
+                "are not finite.",
+                "Mend it there: the backward sum spreads it to every earlier step.",
+                Where(index=index),
+                {"array": role, "count": len(places)},
+            )
+    return None
+
+
+def _judge_each(rollout: Rollout) -> list[Judgement]:
+    advantages, returns = rollout.advantages, rollout.returns
+    if advantages is None or returns is None:
+        if returns is not None:
+            return [_judge_returns(rollout, returns, alone=True)]
+        assert advantages is not None
+        return [_judge_advantages(rollout, advantages)]
+    if not rollout.has_values:
+        if looks_standardised(advantages):
+            return [_judge_returns(rollout, returns, alone=True)]
+        rollout = replace(rollout, values=returns - advantages, has_values=True)
+        following = np.vstack([rollout.values[1:], rollout.next_values[-1:]])
+        rollout = replace(rollout, next_values=following)
+    relative, absolute = rounding_of(returns)
+    slack = relative * (np.abs(returns) + np.abs(rollout.values) + np.abs(advantages)) + absolute
+    plain = returns - rollout.values
+    if not (np.abs(plain - advantages) <= slack).all():
+        if looks_standardised(advantages) and _rescales(advantages, plain, slack):
+            judgement = judge(Subject(rollout, "returns", returns, False))
+            judgement.then_standardised = True
+            return [judgement]
+        return [_judge_advantages(rollout, advantages), _judge_returns(rollout, returns, False)]
+    first = _judge_advantages(rollout, advantages)
+    if first.subject.standardised and not first.errors:
+        first.findings.append(
+            Finding(
+                "rollout.returns",
+                "error",
+                "The returns are wrong: they were made from advantages that had been standardised.",
+                "Compute returns = advantages + values first, and standardise afterwards.",
+                evidence={"formula": "standardised-returns", "array": "returns"},
+            )
+        )
+        first.formula = "standardised-returns"
+    return [first]
+
+
+def _rescales(scaled: Floats, plain: Floats, slack: Floats) -> bool:
+    restored = (scaled - scaled.mean()) * (plain.std() / scaled.std()) + plain.mean()
+    return bool((np.abs(restored - plain) <= slack + slack.mean()).all())
+
+
+def _judge_advantages(rollout: Rollout, advantages: Floats) -> Judgement:
+    if advantages.shape[1] > 1 and looks_standardised(advantages, axis=0):
+        # Each copy has a scale of its own, so one copy is judged.
+        rollout = _one_copy(rollout, int(rollout.readings[0].ended.sum(0).argmax()))
+        assert rollout.advantages is not None
+        advantages = rollout.advantages
+    return _judge_plain_or_standardised(rollout, "advantages", advantages)
+
+
+def _judge_returns(rollout: Rollout, returns: Floats, alone: bool) -> Judgement:
+    """The critic's targets may be plain discounted returns, whichever λ the advantages use."""
+    judgement = _judge_plain_or_standardised(rollout, "returns", returns)
+    if judgement.formula != "misplaced" or rollout.gae_lambda is None:
+        return judgement
+    plain = _judge_plain_or_standardised(replace(rollout, gae_lambda=1.0), "returns", returns)
+    if plain.formula != "gae":
+        return judgement
+    if alone and rollout.has_values:
+        message = f"The returns are plain discounted sums: λ = {rollout.gae_lambda:g} has no part."
+        fix = "If λ-returns were meant, use returns = advantages + values."
+        plain.findings.append(Finding("rollout.returns", "warning", message, fix))
+    return plain
+
+
+def _judge_plain_or_standardised(rollout: Rollout, name: str, theirs: Floats) -> Judgement:
+    standardised = looks_standardised(theirs)
+    judgement = judge(Subject(rollout, name, theirs, standardised))
+    if standardised and abs(judgement.parameters.spread - 1) < 0.05:
+        plain = judge(Subject(rollout, name, theirs, False))  # It may only look so.
+        return judgement if plain.errors else plain
+    return judgement
+
+
+def _one_copy(rollout: Rollout, copy: int) -> Rollout:
+    def column(record: _Record) -> _Record:
+        fields = vars(record).items()
+        cut: dict[str, Any] = {n: a[:, [copy]] for n, a in fields if isinstance(a, np.ndarray)}
+        return replace(record, **cut)
+
+    return replace(column(rollout), readings=tuple(map(column, rollout.readings)))
+
+
+def _describe(report: Report, judgement: Judgement) -> None:
+    subject, using, ends = judgement.subject, judgement.parameters, judgement.ends
+    rollout = subject.rollout
+    if not judgement.conclusive:
+        report.conclusive = False
+        why = "too few steps to fit γ and λ; give gamma and gae_lambda, or a longer rollout"
+        report.not_checked = dict.fromkeys(CODES, why)
+        return
+    report.checked.append("rollout.returns")
+    if not judgement.ends_checked:
+        report.not_checked["rollout.boundary"] = "the formula is wrong between the ends too"
+    elif not ends.ended.any():
+        report.not_checked["rollout.boundary"] = "no episode is flagged as ending in this rollout"
+    elif judgement.unchecked_ends:
+        report.not_checked["rollout.boundary"] = (
+            f"{judgement.unchecked_ends:,} ends bootstrap from a value that was not given; "
+            "add final_values"
+        )
+    else:
+        report.checked.append("rollout.boundary")
+    fitted = [name for name in ("gamma", "gae_lambda") if getattr(rollout, name) is None]
+    follows = judgement.ends_checked
+    gamma, lam = (round(value, 5) + 0.0 if follows else None for value in using[:2])
+    convention = ends.convention if follows and ends.ended.any() else None
+    report.data["rollout"] = facts = {
+        "formula": judgement.formula,
+        "gamma": gamma,
+        "gae_lambda": lam,
+        "fitted": fitted,
+        "standardised": subject.standardised or judgement.then_standardised,
+        "dones": convention,
+    }
+    if judgement.errors:
+        return
+    special = {1.0: "discounted sums (λ = 1)", 0.0: "one-step TD (λ = 0)"}
+    name = special.get(round(using.gae_lambda, 4), f"GAE with λ = {using.gae_lambda:.4g}")
+    message = f"The {subject.name} follow {name} and γ = {using.gamma:.4g}"
+    message += ", standardised afterwards." if subject.standardised else "."
+    fix = ""
+    if fitted and rollout.has_values:
+        message += f" Fitted, not given: {', '.join(fitted)}."
+        fix = "If these are not your settings, γ or λ is misplaced. Give both to have that checked."
+    report.findings.append(Finding("rollout.formula", "note", message, fix, evidence=facts))
+    if convention:
+        message = f"`dones` has two conventions. This one fits: {_CONVENTIONS[convention]}."
+        fix = "If yours is the other, the flags are used one step off."
+        evidence = {"convention": convention}
+        report.findings.append(Finding("rollout.dones", "note", message, fix, evidence=evidence))
