@@ -11,7 +11,7 @@ torch.manual_seed(0)
 class LogVelocity(gym.ObservationWrapper):
     def observation(self, obs):
         obs = obs.copy()
-        obs[1] = np.log(obs[1] + 0.7)  # <- here
+        obs[1] = np.log(obs[1] + 0.3)  # <- here
         return obs
 
 

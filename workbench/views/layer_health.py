@@ -7,12 +7,20 @@ import panel as pn
 from bokeh.models import ColorBar, FactorRange, LogColorMapper, NumeralTickFormatter
 from bokeh.palettes import Viridis256
 
-from workbench.views.plots import GREY, RED, add_hover, empty_source, new_plot, plot_row
+from workbench.views.plots import (
+    GREY,
+    RED,
+    add_hover,
+    empty_source,
+    new_plot,
+    plot_row,
+    whole_ticks,
+)
 from workbench.views.text import Text
 
 MAX_ROWS = 40
 _ROW_PIXELS, _FRAME_PIXELS = 18, 110
-_COLUMNS = ("left", "right", "layer", "size", "text")
+_COLUMNS = ("left", "right", "layer", "size", "text", "middle")
 
 
 class LayerHealth:
@@ -41,6 +49,7 @@ class _Map:
         self.plot = plot = new_plot(title, "optimiser step", "", 150, y_range=FactorRange())
         plot.grid.visible, plot.x_range.range_padding = False, 0
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        whole_ticks(plot.xaxis)
         self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
         self._cells, self._spoiled = empty_source(*_COLUMNS), empty_source(*_COLUMNS)
         bar = {"y": "layer", "left": "left", "right": "right", "height": 1, "line_width": 0.5}
@@ -48,7 +57,13 @@ class _Map:
         cells = plot.hbar(source=self._cells, color=colour, **bar)
         spoiled = plot.hbar(source=self._spoiled, color=RED, **bar)
         plot.scatter(
-            "left", "layer", source=self._spoiled, marker="x", color=RED, size=13, line_width=3
+            "middle",
+            "layer",
+            source=self._spoiled,
+            marker="x",
+            color="white",
+            size=13,
+            line_width=3,
         )
         plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
         add_hover(plot, [cells, spoiled], layer="@layer", step="@left{0,0}", norm="@text")
@@ -56,13 +71,13 @@ class _Map:
     def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
         ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
         cells = [
-            (left, right, layer, float(size), str(size))
+            (left, right, layer, float(size), str(size), (left + right) / 2)
             for layer, row in zip(layers, table, strict=False)
             for left, right, size in zip(steps, ends, row, strict=False)
             if size is not None
         ]
-        sound = [(*c[:3], c[3] or np.nan, c[4]) for c in cells if np.isfinite(c[3])]
-        spoiled = [(*c[:3], np.nan, c[4]) for c in cells if not np.isfinite(c[3])]
+        sound = [(*c[:3], c[3] or np.nan, *c[4:]) for c in cells if np.isfinite(c[3])]
+        spoiled = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
         if sizes := [cell[3] for cell in sound if cell[3] > 0]:
             self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
         self.plot.y_range.factors = layers[::-1]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _NO_UPDATE = "no backward pass was seen"
+_NO_BUFFER = "no rollout buffer that shows this was seen"
 _REASONS = {
     "value.nan": _NO_UPDATE,
     "value.inf": _NO_UPDATE,
@@ -12,6 +13,8 @@ _REASONS = {
     "grad.missing": "no optimiser took enough steps",
     "target.stale": "no target network was seen beside a learning twin for long enough",
     "ppo.ratio": "no probability ratio was seen at the first update after a rollout",
+    "rollout.returns": _NO_BUFFER,
+    "rollout.boundary": _NO_BUFFER,
     "policy.collapse": "no action was drawn through torch.distributions or torch.multinomial",
     "policy.saturated": "no continuous action with bounds was seen",
 }

@@ -2,8 +2,11 @@
 
 import gc
 import sys
+import traceback
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,7 +19,9 @@ MAX_SEARCHES = 12
 
 
 class Models:
-    def __init__(self) -> None:
+    def __init__(self, past_frames: Callable[[], list[FrameType]]) -> None:
+        """`past_frames` are those of a crash, which are no longer on the stack."""
+        self._past_frames = past_frames
         self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._searches = 0
@@ -48,18 +53,16 @@ class Models:
         children = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in children]
         variables: dict[int, str] = {}
-        for name, value in _variables():
+        for name, value in _variables(self._past_frames()):
             variables.setdefault(id(value), name)
             if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
                 self._names.setdefault(value, name)
         self._roots = [weakref.ref(root) for root in roots]
-        taken: set[str] = set()
+        taken: Counter[str] = Counter()
         for root in sorted(roots, key=lambda root: id(root) not in variables):
-            label = stem = variables.get(id(root), type(root).__name__)
-            while label in taken:
-                label = f"{stem}#{len(taken) + 1}"
-                stem += "'" * (label in taken)
-            taken.add(label)
+            stem = variables.get(id(root), type(root).__name__)
+            taken[stem] += 1
+            label = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
             for name, part in (*root.named_modules(), *root.named_parameters()):
                 self._names[part] = f"{label}.{name}" if name else label
 
@@ -68,14 +71,11 @@ def _subclasses(root: type) -> set[type]:
     return {root}.union(*map(_subclasses, root.__subclasses__()))
 
 
-def _variables() -> Iterator[tuple[str, Any]]:
+def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
     """The script's variables, outermost first, and then their attributes."""
-    scopes = []
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if AUTHORS[frame.f_code.co_filename] is Author.USER:
-            scopes += [frame.f_locals, frame.f_globals]
-        frame = frame.f_back
+    frames = [*frames, *(frame for frame, _ in traceback.walk_stack(sys._getframe()))]
+    own = [frame for frame in frames if AUTHORS[frame.f_code.co_filename] is Author.USER]
+    scopes = [scope for frame in own for scope in (frame.f_locals, frame.f_globals)]
     scopes.append(vars(sys.modules["__main__"]))
     found = [item for scope in reversed(scopes) for item in list(scope.items())]
     yield from ((name, value) for name, value in found if name != "self")

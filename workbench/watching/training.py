@@ -77,7 +77,7 @@ class Training:
             "backward", "nan", self._loss[1]
         )
         what = "the gradient at every step, so the scaler skips them all"
-        self._incidents.reached(what, self._loss[1], trail.birth.kind, trail)
+        self._incidents.reached(what, self._loss[1], self.tracing.last_gradient_kind, trail)
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         transformed = torch._C._are_functorch_transforms_active()
@@ -122,9 +122,10 @@ class Training:
             self.devices.add(loss.device.type)
             if loss.numel() == 1:
                 self._see_loss(loss, site, accumulates)
+            if rollout_steps := self.tracing.schedule.steps_since_update:
+                self.rules.see_rollout(rollout_steps)
             if traced:
-                after_rollout = self.tracing.schedule.steps_since_update > 0
-                update = self.rules.see_update(loss, site, after_rollout)
+                update = self.rules.see_update(loss, site, rollout_steps > 0)
         trace = (
             BackwardTrace(self.tracing.tracer, roots, self._ledger.step, site) if traced else None
         )

@@ -36,6 +36,12 @@ class Episodes:
             return
         import numpy as np
 
+        with np.errstate(all="ignore"):  # The script may have asked NumPy to warn, or to raise.
+            self._add_batch(env, reward, ends)
+
+    def _add_batch(self, env: object, reward: Any, ends: tuple[Any, ...]) -> None:
+        import numpy as np
+
         rewards = as_numpy(reward).reshape(len(reward), -1).mean(1)  # over a copy's agents
         self.samples += len(rewards)
         running = self._running.get(id(env), 0.0)

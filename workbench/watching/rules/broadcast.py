@@ -117,16 +117,13 @@ def _is_fixed(update: Update, tensor: torch.Tensor) -> bool:
         if steps[0] != 0 and torch.allclose(steps, steps.mean(), rtol=1e-2):
             return True
     ancestry = update.tape.ancestry(tensor)
-    sources = [read for e in ancestry for read in e.inputs if not update.tape.maker(read)]
+    # Data enters as a tensor from before the trace, from NumPy, or from a random generator.
+    entering = [t for e in ancestry for t in e.inputs if not update.tape.maker(t)]
     for entry in ancestry:
-        random = entry.op.name.startswith(("rand", "normal", "uniform", "bernoulli"))
-        if random or (
-            not entry.inputs and entry.op.name not in _CONSTANTS and entry.outputs[0].dim()
-        ):
-            return False
-    return all(is_weight(source) or source.numel() == 1 for source in sources or [tensor]) or bool(
-        ancestry and not sources
-    )
+        from_nothing = not entry.inputs and entry.op.name not in _CONSTANTS
+        if from_nothing or entry.op.name.startswith(("lift_fresh", "normal", "bernoulli")):
+            entering += entry.outputs
+    return all(is_weight(t) or t.numel() == 1 for t in (entering if ancestry else [tensor]))
 
 
 def _fate(update: Update, crossing: Crossing, crossed: set[int]) -> _Fate:
@@ -144,7 +141,7 @@ def _fate(update: Update, crossing: Crossing, crossed: set[int]) -> _Fate:
         others = [t for t in entry.inputs if t.numel() > 1 and not any(t is m for m in mine)]
         for other in others:
             if not crossing.spans(update.unstretched(other)):
-                fate.meets_samples |= crossing.size in other.shape
+                fate.meets_samples |= crossing.size in other.shape and not _is_fixed(update, other)
             elif not update.comes_from(other, entry, crossed):
                 fate.used_as_table = True
         if not (entry.op.view or name in CONVERSIONS):

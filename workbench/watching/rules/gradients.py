@@ -117,6 +117,9 @@ class Gradients:
         severity: Severity = "error"
         if zeros and not record.any_loss:
             severity, cause = "warning", _Cause("The loss was always 0: is there any reward?", "")
+        elif zeros and all(self._is_spare_bias(each.name, optimised) for each in idle):
+            why = "A bias drops out of a difference or a softmax, which does no harm."
+            severity, cause = "note", _Cause(why, "", cause.site)
         message = f"{listed} had {got} of {steps:,} optimiser steps. {cause.why}".strip()
         site = cause.site or optimised.site
         evidence = {"parameters": names[:100], "steps": steps, "always_zero": zeros}
@@ -124,6 +127,12 @@ class Gradients:
         return Finding(
             "grad.missing", severity, message, cause.fix, where, evidence | site.describe()
         )
+
+    def _is_spare_bias(self, name: str, optimised: Optimised) -> bool:
+        """Whether the rest of its layer learns."""
+        layer, _, part = name.rpartition(".")
+        learning = (weight for weight in optimised.weights if weight in self._learning)
+        return part == "bias" and f"{layer}.weight" in map(self._models.name, learning)
 
     def _why_zero(self, weights: list[torch.Tensor], trace: BackwardTrace) -> _Cause:
         """Looks for the node, on the way to these weights, at which the gradient dies."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from workbench.watching.arrays import leaves
+from workbench.watching.arrays import leaves, nonfinite
 from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.models import Models
 from workbench.watching.optimisers import gradient_of
@@ -29,12 +29,13 @@ class Tracing:
     def __init__(self, session: "Session") -> None:
         self._session, self._ledger = session, session.ledger
         self._guard = self._ledger.guard("switching the trace")
-        self.models = Models()
+        self.models = Models(lambda: session.crash_frames)
         self.schedule = Schedule(session.options.trace_from)
         self._taints = Taints(self._ledger, self._from_outside)
         self.tracer = Tracer(self._ledger, self._taints)
         self.tracer.on_progress = self._on_progress
         self.last_gradient_trail: Trail | None = None
+        self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
         self._waiting: Any = None
         self._search_at = 1
@@ -149,3 +150,4 @@ class Tracing:
                 if not gradient.isfinite().all() and (trail := trace.trail_to(leaf)):
                     self._taints.mark(gradient, trail)
                     self.last_gradient_trail = trail
+                    self.last_gradient_kind = nonfinite(gradient) or "nan"

@@ -1,0 +1,35 @@
+import contextlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import workbench
+
+
+@pytest.fixture(autouse=True)
+def strict_watcher(monkeypatch):
+    """A fault in the watcher fails the test, instead of becoming a warning."""
+    monkeypatch.setenv("WORKBENCH_WATCH_RAISE", "1")
+
+
+@pytest.fixture
+def watched():
+    """Runs a function under watch, and gives the report however that ends."""
+
+    def run(function, *arguments, **options):
+        torch.manual_seed(0)
+        np.random.seed(0)
+        # Warnings are shown as in a plain script, but kept out of the test's summary.
+        shown = warnings.catch_warnings(record=True, action="default")
+        with shown, contextlib.suppress(workbench.TrainingStoppedError):
+            try:
+                with workbench.watch(**options) as report:
+                    function(*arguments)
+            except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+                if str(error)[:40].split("\n")[0] not in str(report.to_dict()["findings"]):
+                    raise
+        return report
+
+    return run

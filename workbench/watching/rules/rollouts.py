@@ -1,0 +1,132 @@
+"""rollout.*: recomputes the advantages in Stable-Baselines3's, rsl_rl's and CleanRL's buffers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from types import FrameType, ModuleType
+from typing import Any
+
+from workbench.checks.rollout.arrays import role_of
+from workbench.checks.rollout.check import CODES, check_rollout
+from workbench.errors import InputError
+from workbench.watching.arrays import is_array
+from workbench.watching.ledger import Ledger
+from workbench.watching.patches import Patches
+from workbench.watching.sites import Site, calling_frames, here, site_at
+from workbench.watching.tracing.measure import unobserved
+from workbench.watching.tracing.tape import Tape
+
+_EVERY_ROLLOUT_UNTIL = 8
+_TABLES = {"rewards", "values", "advantages", "returns", "dones", "terminated", "truncated"}
+_ROWS = {"last_values", "next_values", "last_dones"}
+
+
+def _of_sb3(buffer: Any, last_values: Any, dones: Any) -> dict[str, Any]:
+    return {**vars(buffer), "last_values": last_values, "dones": dones}
+
+
+def _of_rsl_rl(algorithm: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return {**vars(algorithm.storage), "gamma": algorithm.gamma, "lam": algorithm.lam}
+
+
+# Module, class, the method that fills the buffer, and how to read it afterwards.
+_LIBRARIES: tuple[tuple[str, str, str, Callable[..., dict[str, Any]]], ...] = (
+    ("stable_baselines3.common.buffers", "RolloutBuffer", "compute_returns_and_advantage", _of_sb3),
+    ("rsl_rl.algorithms.ppo", "PPO", "compute_returns", _of_rsl_rl),
+)
+
+
+class Rollouts:
+    def __init__(self, patches: Patches, ledger: Ledger) -> None:
+        self._patches, self._ledger = patches, ledger
+        self._guard = ledger.guard("checking a rollout")
+        self._counts = {"library": 0, "script": 0}
+        self._inside = self._found = False
+        for module, *rest in _LIBRARIES:
+            patches.when_imported(module, partial(self._on_library, *rest))
+
+    def _on_library(self, owner: str, method: str, read: Any, module: ModuleType) -> None:
+        def made(original: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(new, *args, **kwargs)
+            with self._guard:  # A subclass may have a formula of its own.
+                definer = next(kind for kind in type(new).__mro__ if method in vars(kind))
+                self._patches.wrap(definer, method, partial(self._filled, read))
+
+        with self._guard:
+            self._patches.wrap(getattr(module, owner), "__init__", made)
+            self._patches.wrap(getattr(module, owner), method, partial(self._filled, read))
+
+    def _filled(self, read: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        outermost, self._inside = not self._inside, True
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._inside = not outermost
+        if outermost and self._due("library"):
+            with self._guard, unobserved():
+                site = site_at(original.__code__.co_filename, original.__code__.co_firstlineno)
+                self._check(read(*args, **kwargs), site if site.own else here(), certain=True)
+        return result
+
+    def see_variables(self, steps: int, tape: Tape) -> None:
+        """At the first update after a rollout of so many steps, in a script without a buffer."""
+        if steps < 2 or self._counts["library"] or not self._due("script"):
+            return
+        for frame in calling_frames():
+            if arrays := _buffers(frame, steps):
+                result = arrays.get("advantages")
+                sources = tape.sources(result) if hasattr(result, "grad_fn") else []
+                site = sources[-1].site if sources else here()
+                self._check(arrays | _discounts(frame), site, certain=False)
+                return
+
+    def _due(self, kind: str) -> bool:
+        count = self._counts[kind] = self._counts[kind] + 1
+        return not self._found and (count <= _EVERY_ROLLOUT_UNTIL or count.bit_count() == 1)
+
+    def _check(self, arrays: dict[str, Any], site: Site, certain: bool) -> None:
+        """Unless `certain`, the variables may hold something else than their names suggest."""
+        try:
+            report = check_rollout(arrays)
+        except InputError as error:
+            self._ledger.not_checked["rollout.returns"] = f"the buffer was not understood: {error}"
+            return
+        self._ledger.checked.update(code for code in report.checked if code in CODES)
+        for finding in report.findings:
+            if finding.code in CODES:
+                doubtful = not certain and finding.evidence.get("formula") == "none"
+                where = site.where(self._ledger.step, finding.where.index)
+                found = replace(finding, where=where, evidence=finding.evidence | site.describe())
+                self._ledger.put(None, replace(found, severity="warning") if doubtful else found)
+                self._found |= finding.severity == "error"
+
+
+def _buffers(frame: FrameType, steps: int) -> dict[str, Any]:
+    """Variables [steps, copies] by role, with the row that follows them; empty if some lack."""
+    named = [(role_of(name), v) for name, v in frame.f_locals.items() if is_array(v) and v.ndim]
+    named = [(role, v) for role, v in named if role and not getattr(v, "requires_grad", False)]
+    shape = next((v.shape for role, v in named if role == "rewards" and v.ndim == 2), None)
+    if shape is None or shape[0] != steps:
+        return {}
+    found = {role: v for role, v in named if role in _TABLES and v.shape == shape}
+    if not ({"values", "advantages"} <= found.keys() and found.keys() & {"dones", "terminated"}):
+        return {}
+    rows = {role: v for role, v in named if role in _ROWS and v.reshape(-1).shape[0] == shape[1]}
+    return found | {role.replace("next_", "last_"): v.reshape(-1) for role, v in rows.items()}
+
+
+def _discounts(frame: FrameType) -> dict[str, float]:
+    """γ and λ from variables or from a settings object, where they are beyond doubt."""
+    scopes: list[Mapping[str, Any]] = [frame.f_locals, frame.f_globals]
+    holders = [held for scope in scopes for held in scope.values() if not callable(held)]
+    scopes += [
+        vars(held)
+        for held in holders
+        if type(held).__dictoffset__ and not isinstance(held, ModuleType)
+    ]
+    seen: dict[str, set[float]] = {"gamma": set(), "gae_lambda": set()}
+    for scope in scopes:
+        for name, value in scope.items():
+            if type(value) is float and (role := role_of(str(name))) in seen:
+                seen[role].add(value)
+    return {role: values.pop() for role, values in seen.items() if len(values) == 1}
