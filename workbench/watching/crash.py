@@ -39,12 +39,9 @@ def record_crash(session: "Session", error: BaseException, status: int) -> None:
         if _caused_by_value(session, failure):
             session.incidents.crashed(failure.summary, failure.site, ending)
             return
-    verb = f"exited with status {status}" if isinstance(error, SystemExit) else "failed with"
-    words = (
-        f"The script {verb}."
-        if isinstance(error, SystemExit)
-        else f"The script {verb} {failure.summary}."
-    )
+    words = f"The script failed with {failure.summary}."
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        words = f"The script exited with status {status}."
     finding = exit_finding(status, words, failure)
     ledger.put(None, replace(finding, where=replace(finding.where, step=ledger.step)))
 

@@ -9,7 +9,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from workbench.watching.arrays import is_array, leaves
-from workbench.watching.sites import AUTHORS, Author, Line, Site
+from workbench.watching.sites import AUTHORS, Author, Line, Site, here
 
 _MISSING = object()
 
@@ -43,7 +43,7 @@ class Failure:
                 return Site(place, library)
             if AUTHORS[place.file] is Author.LIBRARY:
                 library = library or place
-        return Site(None, library)
+        return Site(None, library) if self.steps else here()
 
     def as_python_shows_it(self) -> BaseException:
         trace = None

@@ -1,7 +1,6 @@
 """Runs a script under watch in a process of its own, and gathers its report however it ends."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -9,7 +8,6 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from workbench.errors import InputError, suggest
 from workbench.findings import Finding, Report
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.writer import RunWriter
@@ -19,6 +17,7 @@ from workbench.watching.options import Options
 from workbench.watching.session import new_run
 from workbench.watching.signals import die_with_parent, relaying_signals
 from workbench.watching.sites import AUTHORS, Author, site_at
+from workbench.watching.target import require_target
 
 # The script's folder joins the path only afterwards, so that nothing there can shadow our imports.
 _LAUNCH = (
@@ -26,31 +25,6 @@ _LAUNCH = (
     "from workbench.watching.launch import main, Path; sys.path.pop(); main(Path(sys.argv[1]))"
 )
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-
-
-def require_target(arguments: list[str]) -> str:
-    if arguments[0] == "-m":
-        # Only the top package: finding what is inside it would run its code.
-        top = arguments[1].partition(".")[0]
-        probe = "import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))"
-        asked = subprocess.run([sys.executable, "-c", probe, top], capture_output=True)
-        if asked.returncode:
-            here = [file.stem for file in sorted(Path.cwd().glob("*.py"))[:30]]
-            raise InputError(f"There is no module {top!r}. {suggest(top, here) if here else ''}")
-        return arguments[1]
-    script = Path(arguments[0])
-    if script.is_dir() and not (script / "__main__.py").is_file():
-        raise InputError(f"{script} is a folder without a __main__.py. Name a script in it.")
-    if not script.exists():
-        names = [file.name for file in sorted(script.parent.glob("*.py"))[:30]]
-        raise InputError(
-            f"There is no file {script}. {suggest(script.name, names) if names else ''}"
-        )
-    if script.suffix == ".ipynb":
-        raise InputError(f"{script} is a notebook. Inside it, use `with workbench.watch():`.")
-    if not os.access(script, os.R_OK):
-        raise InputError(f"Cannot read {script}: permission denied.")
-    return arguments[0]
 
 
 def run_watched(root: Path, options: Options, output_to_stderr: bool) -> Report:
