@@ -22,7 +22,10 @@ def replace_file(path: Path, content: bytes) -> None:
 
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON that any parser accepts: non-finite numbers become "nan", "inf" and "-inf"."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except (ValueError, TypeError):  # Most documents are plain already, and converting is slow.
+        return json.dumps(_plain(value), indent=indent, allow_nan=False)
 
 
 def _plain(value: Any) -> Any:

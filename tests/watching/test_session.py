@@ -124,8 +124,8 @@ def test_a_fault_that_starts_late_is_met_by_a_later_stretch(watched, short_openi
 
 
 def test_tracing_does_not_wait_for_the_device_at_each_operation(watched, monkeypatch):
-    waits, fetch = [], measure._fetch
-    monkeypatch.setattr(measure, "_fetch", lambda norms: waits.append(1) or fetch(norms))
+    waits, fetch = [], measure.fetch
+    monkeypatch.setattr(measure, "fetch", lambda norms: waits.append(1) or fetch(norms))
     critic = mlp(3, 1)
 
     def loss(_):

@@ -22,10 +22,10 @@ class LineWriter:
         self.last = next(filter(None, map(_parse, reversed(lines))), None)
         """The last record that an earlier writer left."""
 
-    def append(self, record: dict[str, Any]) -> None:
-        line = memoryview((strict_json(record) + "\n").encode())
-        while line:
-            line = line[self._file.write(line) :]
+    def append(self, *records: dict[str, Any]) -> None:
+        lines = memoryview("".join(strict_json(record) + "\n" for record in records).encode())
+        while lines:
+            lines = lines[self._file.write(lines) :]
 
     def close(self) -> None:
         self._file.close()

@@ -69,13 +69,13 @@ class RunWriter:
     def log(self, step: int, metrics: dict[str, float]) -> None:
         # A resumed run repeats the steps since its checkpoint. They are in the file already.
         if step > self._logged_step:
-            self.add_points(step, metrics)
+            self.add_points([{"step": step, **metrics}])
             self._logged_step = step
 
-    def add_points(self, step: int, metrics: dict[str, float]) -> None:
-        """At any step: a watched script's curves each count in their own way."""
+    def add_points(self, records: list[dict[str, float]]) -> None:
+        """Each has a `step`, in any order: a watched script's curves count in their own ways."""
         with _writing(self.folder):
-            self._metrics.append({"step": step, **metrics})
+            self._metrics.append(*records)
 
     def add_finding(self, finding: Finding) -> None:
         with _writing(self.folder):

@@ -31,7 +31,9 @@ def nonfinite(value: Any, depth: int = 3) -> Kind | None:
     if isinstance(value, float):
         return kind_of(value)
     dtype = getattr(value, "dtype", None)
-    if getattr(dtype, "kind", None) == "f":
+    if (letter := getattr(dtype, "kind", None)) in ("i", "u", "b"):
+        return None
+    if letter == "f":
         if value.size <= _TINY and math.isfinite(sum(value.ravel().tolist())):
             return None
         numpy = sys.modules["numpy"]

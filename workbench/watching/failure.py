@@ -74,18 +74,9 @@ def _steps(trace: TracebackType | None) -> Iterator[TracebackType]:
         code = trace.tb_frame.f_code
         ours = "watching" in code.co_filename and AUTHORS[code.co_filename] is Author.PLUMBING
         dispatching |= ours and code.co_name == "__torch_dispatch__"
-        if not (ours or dispatching or _leads_to_the_mode(trace)):
+        if not (ours or dispatching):
             yield trace
         trace = trace.tb_next
-
-
-def _leads_to_the_mode(trace: TracebackType | None) -> bool:
-    """Torch puts two frames of its own in front of a dispatch mode."""
-    while trace and AUTHORS[trace.tb_frame.f_code.co_filename] is Author.PLUMBING:
-        if trace.tb_frame.f_code.co_name == "__torch_dispatch__":
-            return True
-        trace = trace.tb_next
-    return False
 
 
 def _named(step: TracebackType) -> list[ast.expr]:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ from workbench.watching.patches import Patches
 
 MAX_SERIES = 2000
 # The watcher's own curves keep this many points, then every second for as long again, and so on.
-DENSE_POINTS = 10_000
+DENSE_POINTS = 2000
 
 
 class Metrics:
@@ -21,23 +22,36 @@ class Metrics:
         self._writer, self._patches = writer, patches
         self._guard = ledger.guard("writing curves")
         self._offered: dict[str, int] = {}
+        self._waiting: deque[tuple[int, dict[str, float]]] = deque()
         self._lock = threading.RLock()
         for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
             patches.when_imported(module, self._on_tensorboard)
 
     def add(self, step: int, values: dict[str, float]) -> None:
-        with self._guard, self._lock:
-            # `step` is the name of the x axis in the file.
-            named = {"step_" if name == "step" else name: value for name, value in values.items()}
-            kept = {name: value for name, value in named.items() if self._count(name, step, value)}
-            if kept:
-                self._writer.add_points(step, kept)
+        # `step` is the name of the x axis in the file.
+        named = {"step_" if name == "step" else name: value for name, value in values.items()}
+        self._waiting.append((step, named))
+        self.flush()
 
     def sample(self, name: str, step: int, value: float) -> None:
-        """For the watcher's own curves, which would otherwise fill the disk."""
+        """For the watcher's own curves, which would otherwise fill the disk. Written later."""
         offered = self._offered[name] = self._offered.get(name, -1) + 1
         if offered % (1 << (offered // DENSE_POINTS).bit_length()) == 0 or not math.isfinite(value):
-            self.add(step, {name: value})
+            self._waiting.append((step, {name: value}))
+            if len(self._waiting) > DENSE_POINTS:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._guard, self._lock:
+            records: list[dict[str, float]] = []
+            while self._waiting:
+                step, values = self._waiting.popleft()
+                kept = {name: v for name, v in values.items() if self._count(name, step, v)}
+                if records and records[-1]["step"] == step and not kept.keys() & records[-1].keys():
+                    records[-1] |= kept
+                elif kept:
+                    records.append({"step": step} | kept)
+            self._writer.add_points(records)
 
     def _count(self, name: str, step: int, value: float) -> bool:
         if name not in self.series:

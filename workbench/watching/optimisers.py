@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from workbench.watching.arrays import offending
+from workbench.watching.arrays import nonfinite, offending
 from workbench.watching.births import Account, Kind
 from workbench.watching.sites import Site
-from workbench.watching.tracing.measure import measurable, sizes
+from workbench.watching.tracing.measure import fetch, joined, measurable, sizes
 
 MAX_BACKUP_BYTES = 512_000_000
 
@@ -22,45 +22,63 @@ class Optimised:
     """Its first call of `step`."""
     steps: int = 0
     weights: list[torch.Tensor] = field(default_factory=list)
-    gradient_sizes: list[float | None] = field(default_factory=list)
-    """For each weight, at the latest step; None without a gradient."""
-    _backup: list[torch.Tensor] = field(default_factory=list)
+    gradient_norm: float = 0.0
+    _listed: int = 0
+    _backup: list[torch.Tensor] | torch.Tensor | None = None
+    """The weights after the latest step that left them finite; flat, if they are small."""
 
     def look_at_gradients(self, optimiser: torch.optim.Optimizer) -> None:
-        weights = [w for group in optimiser.param_groups for w in group["params"]]
-        if len(weights) != len(self.weights) or any(map(_differ, weights, self.weights)):
-            self.weights, self._backup = [w for w in weights if measurable(w)], []
+        groups = optimiser.param_groups
+        if (listed := sum(len(group["params"]) for group in groups)) != self._listed:
+            self.weights = [w for group in groups for w in group["params"] if measurable(w)]
+            self._listed, self._backup = listed, None
+            self.look_at_weights()
+        flat = joined(
+            [gradient for weight in self.weights if (gradient := weight.grad) is not None]
+        )
+        self.gradient_norm = math.inf if flat is None else fetch(torch.linalg.vector_norm(flat))
+        if self.gradient_norm == math.inf:
+            present = [size for size in self.gradient_sizes() if size]
+            self.gradient_norm = math.nan if any(map(math.isnan, present)) else math.hypot(*present)
+
+    def gradient_sizes(self) -> list[float | None]:
+        """For each weight; None without a gradient."""
         gradients = [gradient_of(weight) for weight in self.weights]
         found = iter(sizes([gradient for gradient in gradients if gradient is not None]))
-        self.gradient_sizes = [None if g is None else next(found) for g in gradients]
+        return [None if gradient is None else next(found) for gradient in gradients]
 
-    @property
-    def gradient_norm(self) -> float:
-        present = [size for size in self.gradient_sizes if size]
-        return math.nan if any(map(math.isnan, present)) else math.hypot(*present)
-
-    def back_up(self) -> None:
-        """So that a step which spoils the weights by itself can be taken back."""
-        if self._backup and _alike(self._backup[0], self.weights[0]):
+    def look_at_weights(self) -> torch.Tensor | None:
+        """Returns one that is newly non-finite, or else keeps a copy of them all."""
+        flat = joined(self.weights)
+        if flat is None or not math.isfinite(fetch(flat.sum())):
+            before = self.backed_up()
+            for weight, size in zip(self.weights, sizes(self.weights), strict=True):
+                # An infinite weight that was so from the start is a mask, or a bound.
+                masks = size == math.inf and (not self.steps or nonfinite(before.get(id(weight))))
+                if not (math.isfinite(size) or masks):
+                    return weight
+        if flat is not None:
+            self._backup = flat
+        elif isinstance(self._backup, list) and self._backup:
             torch._foreach_copy_(self._backup, self.weights)
         elif sum(weight.nbytes for weight in self.weights) <= MAX_BACKUP_BYTES:
             self._backup = [weight.detach().clone() for weight in self.weights]
+        return None
 
     def backed_up(self) -> dict[int, torch.Tensor]:
-        return {id(w): kept for w, kept in zip(self.weights, self._backup, strict=False)}
+        """By the id of each weight."""
+        kept: Any = self._backup
+        if isinstance(kept, torch.Tensor):
+            kept = kept.split([weight.numel() for weight in self.weights])
+        pairs = zip(self.weights, kept or [], strict=False)
+        return {id(weight): copy.view(weight.shape).to(weight) for weight, copy in pairs}
 
     def take_back(self) -> bool:
-        if self._backup:
-            torch._foreach_copy_(self.weights, self._backup)
-        return bool(self._backup)
-
-
-def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one is not other
-
-
-def _alike(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return (one.shape, one.dtype, one.device) == (other.shape, other.dtype, other.device)
+        """Undoes a step that spoiled the weights by itself."""
+        before = self.backed_up()
+        for weight in self.weights if before else ():
+            weight.copy_(before[id(weight)])
+        return bool(before)
 
 
 def gradient_of(weight: torch.Tensor) -> torch.Tensor | None:

@@ -1,11 +1,10 @@
 """Changes to other people's classes and modules, all of which can be undone."""
 
 import functools
-import operator
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import MethodType, ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import wrapt
@@ -14,52 +13,45 @@ Around = Callable[..., Any]
 """Called with the original function, and then the caller's arguments."""
 
 
-class Wrapped:
-    """Stands in for a function or a method."""
+class _Switch:
+    """A wrapper's only tie to the watcher. Pickling cuts it, so that a class which is sent to a
+    subprocess or saved in a checkpoint goes unwatched, and loads without the workbench.
+    """
 
-    def __init__(self, original: Callable[..., Any], around: Around, patches: "Patches") -> None:
-        functools.update_wrapper(self, original)
-        self._original, self._around, self._patches = original, around, patches
+    compiling: Callable[[], bool] = bool
+    """Whether torch.compile is tracing the caller, which must then leave no mark."""
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if compiling() or not self._patches.active:
-            return self._original(*args, **kwargs)
-        return self._around(self._original, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        # `__code__`, `__globals__` and their kin, for those who inspect the function.
-        return getattr(self._original, name)
+    def __init__(self, around: Around) -> None:
+        self.around: Around | None = around
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A class that is pickled by value, for a subprocess or a checkpoint, goes unwatched."""
-        return operator.getitem, ((self._original,), 0)
-
-
-def compiling() -> bool:
-    """Whether torch.compile is tracing the caller, which must then leave no mark."""
-    return _is_compiling()
-
-
-def _is_compiling() -> bool:
-    return False
+        return SimpleNamespace, (), {"around": None}
 
 
 def ask_torch_about_compiling(is_compiling: Callable[[], bool]) -> None:
-    global _is_compiling
-    _is_compiling = is_compiling
+    _Switch.compiling = staticmethod(is_compiling)
 
 
 class Patches:
     def __init__(self) -> None:
         self.active = True
         self._undo = ExitStack()
+        self._wrappers: set[Callable[..., Any]] = set()
 
     def wrap(self, owner: Any, name: str, around: Around) -> None:
-        if not isinstance(vars(owner)[name], Wrapped):
-            self.replace(owner, name, Wrapped(vars(owner)[name], around, self))
+        original, switch = vars(owner)[name], _Switch(around)
+        if original in self._wrappers:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if switch.around is None or switch.compiling():
+                return original(*args, **kwargs)
+            return switch.around(original, *args, **kwargs)
+
+        self._wrappers.add(wrapper)
+        self.replace(owner, name, wrapper)
+        self.later(lambda: setattr(switch, "around", None))
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         missing = object()

@@ -19,7 +19,7 @@ from workbench.watching.optimisers import Optimised
 from workbench.watching.tracing.measure import dense, measurable, sizes
 
 RECENT_STEPS = 200
-MAX_COLUMNS, MAX_LAYERS = 200, 120
+MAX_COLUMNS, MAX_LAYERS = 100, 120
 MAX_BATCH_BYTES = 256_000_000
 
 
@@ -45,7 +45,7 @@ class Recorder:
         self._sampled.add(optimised)
         layers: dict[str, tuple[float, float]] = {}
         rows = zip(
-            optimised.weights, optimised.gradient_sizes, sizes(optimised.weights), strict=True
+            optimised.weights, optimised.gradient_sizes(), sizes(optimised.weights), strict=True
         )
         for weight, gradient, size in rows:
             name = str(self._models.name(weight))
@@ -54,7 +54,7 @@ class Recorder:
             layers[layer] = _joined(before[0], gradient or 0.0), _joined(before[1], size)
         for layer, pair in layers.items():
             if layer in self._latest or len(self._latest) < MAX_LAYERS:
-                self._latest[layer] = pair
+                self._latest[layer] = float(f"{pair[0]:.3g}"), float(f"{pair[1]:.3g}")
 
     def write(self) -> None:
         if not self._columns:
@@ -62,11 +62,7 @@ class Recorder:
         layers = list(self._latest)
 
         def table(which: int) -> list[list[Any]]:
-            rounded = (
-                [float(f"{c[layer][which]:.3g}") if layer in c else None for _, c in self._columns]
-                for layer in layers
-            )
-            return list(rounded)
+            return [[c[n][which] if n in c else None for _, c in self._columns] for n in layers]
 
         steps = [step for step, _ in self._columns]
         health = {"steps": steps, "layers": layers, "gradient": table(0), "weight": table(1)}

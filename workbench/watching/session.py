@@ -27,7 +27,7 @@ from workbench.watching.seeds import Seeds
 if TYPE_CHECKING:
     from workbench.watching.training import Training
 
-WRITE_SECONDS = 1.5
+WRITE_SECONDS = 2.0
 
 current: "Session | None" = None
 
@@ -81,6 +81,8 @@ class Session:
 
     def _on_env_step(self) -> None:
         self.incidents.rollout_step = self.ledger.step
+        if self.training:
+            self.training.tracing.on_env_step()
         self.tick()
 
     def _write_soon(self) -> None:
@@ -134,11 +136,12 @@ class Session:
 
     def _write(self) -> None:
         self._write_at = time.monotonic() + WRITE_SECONDS
+        self.metrics.flush()
         self._update_report()
         with self.ledger.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()
-            self.writer.write_document(REPORT, self.report.to_dict())
+            self.writer.write_document(REPORT, self.report.to_dict(), indent=None)
             self.writer.write_document(STATUS, {"state": self.state, "step": self.ledger.step})
 
     def _update_report(self) -> None:

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import textwrap
 from enum import Enum
+from os.path import basename
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -57,10 +58,7 @@ def _author_of(filename: str) -> Author:
         return _PLUMBING if path.is_relative_to(_STANDARD) else _USER
     if inside.parts[0].removesuffix(".py") in _own_packages:
         return _USER
-    if inside.parts[0] != "torch":
-        return _LIBRARY
-    dispatching = inside.as_posix() in ("torch/_compile.py", "torch/_dynamo/eval_frame.py")
-    return _PLUMBING if dispatching else _TORCH
+    return _TORCH if inside.parts[0] == "torch" else _LIBRARY
 
 
 def _inside_packages(path: Path) -> Path | None:
@@ -68,38 +66,26 @@ def _inside_packages(path: Path) -> Path | None:
     return Path(*path.parts[marks[-1] + 1 :]) if marks else None
 
 
-class Spot(NamedTuple):
-    """An instruction. Its line is looked up only on demand, because tracing makes many."""
-
-    code: CodeType
-    offset: int
-
-    @property
-    def file(self) -> str:
-        return self.code.co_filename
-
-    @property
-    def line(self) -> int:
-        lines = (line for start, end, line in self.code.co_lines() if start <= self.offset < end)
-        return next(lines, None) or self.code.co_firstlineno
-
-
 class Line(NamedTuple):
     file: str
     line: int
 
 
+_MAX_LINES = 50_000
+_lines: dict[tuple[int, int], Line] = {}
+_codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
+
+
 class Site(NamedTuple):
-    own: Spot | Line | None = None
-    library: Spot | Line | None = None
+    own: Line | None = None
+    library: Line | None = None
     through: CodeType | None = None
     """The outermost of torch's own functions between the caller and the operation."""
     module: Any = None
 
     @property
     def key(self) -> tuple[Line | None, Line | None]:
-        own, library = (place and Line(place.file, place.line) for place in self[:2])
-        return own, library
+        return self.own, self.library
 
     def where(self, step: int | None = None, index: tuple[int, ...] | None = None) -> Where:
         place = self.own or self.library
@@ -111,7 +97,7 @@ class Site(NamedTuple):
     def label(self) -> str:
         """The line that ran it, briefly."""
         place = self.library or self.own
-        return f"{Path(place.file).name}:{place.line}" if place else "an unknown line"
+        return f"{basename(place.file)}:{place.line}" if place else "an unknown line"  # noqa: PTH119
 
     def describe(self) -> dict[str, Any]:
         where = self.where()
@@ -148,18 +134,28 @@ def site_of(frame: FrameType | None, module_call: CodeType | None = None) -> Sit
         if own is None:
             author = AUTHORS[code.co_filename]
             if author is _USER:
-                own = Spot(code, frame.f_lasti)
+                own = _lines.get((id(code), frame.f_lasti)) or _line_of(frame)
             elif library is None:
                 if author is _TORCH:
                     through = code
                 elif author is _LIBRARY:
-                    library = Spot(code, frame.f_lasti)
+                    library = _lines.get((id(code), frame.f_lasti)) or _line_of(frame)
         if own is not None:
             beyond -= 1
             if module is not None or module_call is None or beyond < 0:
                 break
         frame = frame.f_back
-    return Site(own, library, through, module)
+    return tuple.__new__(Site, (own, library, through, module))  # quicker than Site(...)
+
+
+def _line_of(frame: FrameType) -> Line:
+    """Remembered, because `f_lineno` scans the function's whole table of lines."""
+    if len(_lines) > _MAX_LINES:
+        _lines.clear()
+        _codes.clear()
+    _codes.append(frame.f_code)
+    line = _lines[id(frame.f_code), frame.f_lasti] = Line(frame.f_code.co_filename, frame.f_lineno)
+    return line
 
 
 def site_at(file: str, line: int) -> Site:

@@ -37,7 +37,6 @@ def _require_module(name: str) -> None:
             spec = importlib.util.find_spec(part)
         if spec is None:
             names = [module.name for module in pkgutil.iter_modules(folders)][:30]
-            raise InputError(
-                f"There is no module {name!r}. {suggest(part, names) if names else ''}"
-            )
+            hint = suggest(part, names) if names else ""
+            raise InputError(f"There is no module {name!r}. {hint}")
         folders = list(spec.submodule_search_locations or [])

@@ -14,13 +14,12 @@ from workbench.watching.arrays import kind_of, nonfinite
 from workbench.watching.births import Account, Birth, Kind, Stage, Trail
 from workbench.watching.optimisers import Optimised, gradient_of, step_account
 from workbench.watching.options import Stop
-from workbench.watching.patches import compiling
 from workbench.watching.recorder import Recorder
 from workbench.watching.rules.all import Rules
 from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site, calling_frames, here
 from workbench.watching.tracing.backward import BackwardTrace
-from workbench.watching.tracing.measure import all_finite, capturing, measurable, sizes, unobserved
+from workbench.watching.tracing.measure import capturing, measurable, unobserved
 from workbench.watching.tracing.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -159,7 +158,7 @@ class Training:
         return Trail(Birth(stage, kind, self._ledger.step, site, None, lambda: account, False))
 
     def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
-        if compiling() or self._depth.stepping is optimiser or self._blind():
+        if torch.compiler.is_compiling() or self._depth.stepping is optimiser or self._blind():
             return
         stop = False
         with self._guard:
@@ -179,8 +178,6 @@ class Training:
         """Returns whether to stop. With a closure, the gradients are yet to be computed."""
         optimised = self._optimised.get(optimiser) or self._meet(optimiser)
         optimised.look_at_gradients(optimiser)
-        if not self._incidents.weights_ruined:
-            optimised.back_up()
         if not judged:
             return False
         step, norm, label = self._ledger.step, optimised.gradient_norm, optimised.site.label
@@ -205,7 +202,7 @@ class Training:
         return optimised
 
     def _gradient_spoiled(self, optimised: Optimised, kind: Kind) -> None:
-        pairs = zip(optimised.weights, optimised.gradient_sizes, strict=True)
+        pairs = zip(optimised.weights, optimised.gradient_sizes(), strict=True)
         spoiled = [weight for weight, size in pairs if size and not math.isfinite(size)]
         trails = [self.tracing.trail_of(gradient_of(weight), kind) for weight in spoiled]
         names = [self.tracing.models.name(weight) for weight in spoiled[:20]]
@@ -216,7 +213,7 @@ class Training:
         self._incidents.reached(what, optimised.site, kind, trail, follows=kind_of(self._loss[0]))
 
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
-        if compiling() or self._depth.stepping is not optimiser:
+        if torch.compiler.is_compiling() or self._depth.stepping is not optimiser:
             return
         self._depth.stepping = None
         stop = False
@@ -236,15 +233,8 @@ class Training:
 
     def _see_weights(self, optimiser: Any, optimised: Optimised) -> bool:
         optimised.steps += 1
-        if self._incidents.weights_ruined or all_finite(optimised.weights):
-            return False
-        found = zip(optimised.weights, sizes(optimised.weights), strict=True)
-        weight = next((w for w, size in found if not math.isfinite(size)), None)
-        before = optimised.backed_up().get(id(weight))
-        # An infinite weight that was so before the step is a mask, or a bound.
-        if weight is None or (
-            before is not None and nonfinite(before) == nonfinite(weight) == "inf"
-        ):
+        weight = None if self._incidents.weights_ruined else optimised.look_at_weights()
+        if weight is None:
             return False
         kind, name = nonfinite(weight) or "nan", self.tracing.models.name(weight)
         inherited = nonfinite(gradient_of(weight))

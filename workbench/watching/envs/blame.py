@@ -49,7 +49,7 @@ class EnvBlame:
         elsewhere = any(hasattr(env, part) for part in ("processes", "remotes"))
         why = "Its copies run in other processes: step them in this one to see the line."
         account = Account(why if elsewhere else "", "", {})
-        site = _own_method(env, method) or here()
+        site = own_method(env, method) or here()
         return Spoilt(name, Birth("env", kind, step, site, None, lambda: account, elsewhere))
 
     def trail(
@@ -101,7 +101,7 @@ def _listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers)) + (", …" if len(numbers) == MAX_INDICES else "")
 
 
-def _own_method(env: Any, method: Any) -> Site | None:
+def own_method(env: Any, method: Any) -> Site | None:
     """A library's wrapper calls the user's method, or a function that they gave it."""
     found = [method]
     for owner in type(env).__mro__:

@@ -25,11 +25,11 @@ class Episodes:
         reward, ends = result[1], result[2:4] if len(result) == 5 else result[2:3]
         if len(self._running) > _MAX_ENVIRONMENTS:
             self._running.clear()
-        if not is_array(reward) or reward.ndim == 0:
+        if type(reward) is float or not is_array(reward) or reward.ndim == 0:
             if hasattr(reward, "__float__"):
                 self.samples += 1
                 total = self._running.pop(id(env), 0.0) + float(reward)
-                if any(end is True or (hasattr(end, "all") and end.all()) for end in ends):
+                if (ends[0] is not False or ends[-1] is not False) and any(map(_is_set, ends)):
                     self._metrics.sample(SERIES, self.samples, total)
                 else:
                     self._running[id(env)] = total
@@ -56,3 +56,7 @@ class Episodes:
             self._metrics.sample(SERIES, self.samples, float(totals[chosen].mean()))
             totals[chosen] = 0.0
         self._running[id(env)] = totals
+
+
+def _is_set(flag: Any) -> bool:
+    return bool(flag.all() if hasattr(flag, "all") else isinstance(flag, int) and flag)

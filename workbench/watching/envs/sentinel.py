@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from workbench.watching.arrays import is_array, is_tensor, leaves, nonfinite
 from workbench.watching.births import Kind, Trail
-from workbench.watching.envs.blame import EnvBlame, Spoilt
+from workbench.watching.envs.blame import EnvBlame, Spoilt, own_method
 from workbench.watching.envs.discovery import Discovery
 from workbench.watching.envs.episodes import Episodes
 from workbench.watching.envs.lines import LineTracer
@@ -21,6 +21,8 @@ from workbench.watching.rules.growth import Growth
 from workbench.watching.rules.saturation import Saturation
 from workbench.watching.sites import here
 
+_AS_IT_IS = nullcontext()
+
 
 class Torch(Protocol):
     """What this needs from the tracer, once the script has imported torch."""
@@ -28,7 +30,6 @@ class Torch(Protocol):
     def unobserved(self) -> AbstractContextManager[object]: ...
     def trail_of(self, value: Any, kind: Kind) -> Trail | None: ...
     def mark(self, value: Any, trail: Trail) -> None: ...
-    def on_env_step(self) -> None: ...
     def traces_everything(self) -> bool: ...
 
 
@@ -65,6 +66,7 @@ class EnvSentinel:
         self._call = _Call()
         self._environments: set[type] = set()
         self._strangers: set[type] = set()
+        self._relays: set[type] = set()
         self.discovery = Discovery(patches, ledger, self._adopt)
 
     def _adopt(self, owner: type, name: str) -> None:
@@ -73,10 +75,11 @@ class EnvSentinel:
     def _around(
         self, steps: bool, original: Callable[..., Any], env: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        call = self._call
-        if type(env) in self._strangers:
-            return original(env, *args, **kwargs)
+        call, kind = self._call, type(env)
         outermost = call.depth == 0
+        # A library's own wrappers are many, and seldom at fault: only a traced step stops at each.
+        if kind in self._strangers or (kind in self._relays and not (outermost or call.traced)):
+            return original(env, *args, **kwargs)
         if outermost:
             with self._guard:
                 self._begin(steps, env, args[0] if args else next(iter(kwargs.values()), None))
@@ -98,7 +101,7 @@ class EnvSentinel:
     def _quietly(self, value: Any) -> AbstractContextManager[object]:
         """The watcher's own tensor operations stay off the tape."""
         plain = type(value).__module__ in ("numpy", "builtins") and type(value) is not dict
-        return nullcontext() if plain or not self.torch else self.torch.unobserved()
+        return _AS_IT_IS if plain or not self.torch else self.torch.unobserved()
 
     def _begin(self, steps: bool, env: Any, action: Any) -> None:
         call = self._call
@@ -110,7 +113,7 @@ class EnvSentinel:
                     trail = self.torch and self.torch.trail_of(action, kind)
                     trail = trail or Trail(self._blame.action(action, kind))
                     self._incidents.reached("the action", here(), kind, trail)
-                else:
+                elif getattr(getattr(action, "dtype", None), "kind", "f") == "f":
                     self.saturation.see(env, action)
         call.traced = self.lines.start(bool(self.torch and self.torch.traces_everything()))
 
@@ -121,6 +124,8 @@ class EnvSentinel:
         if steps and type(env) not in self._environments:
             if _is_transition(result):
                 self._environments.add(type(env))
+                if not innermost and own_method(env, method) is None:
+                    self._relays.add(type(env))
             elif self._is_environment(env):
                 return
             else:  # An agent, a scheduler or a trainer that also has `step` and `reset`.
@@ -140,11 +145,9 @@ class EnvSentinel:
                 self._ledger.env_steps += 1
                 self._growth.see_environment(parts)
             # On a GPU each look is a wait, so tensors are looked at once; the tape has the rest.
-            if outermost or not (is_tensor(parts["observation"]) and parts["observation"].is_cuda):
+            if outermost or not getattr(parts["observation"], "is_cuda", False):
                 self._check(method, env, parts, steps, outermost)
         if steps and outermost:
-            if self.torch:
-                self.torch.on_env_step()
             self.on_step()
 
     def _check(

@@ -63,7 +63,7 @@ class Gradients:
             return
         record = self._records.setdefault(optimised, _Record())
         record.any_loss |= loss != 0
-        for weight, size in zip(optimised.weights, optimised.gradient_sizes, strict=True):
+        for weight, size in zip(optimised.weights, optimised.gradient_sizes(), strict=True):
             if size:
                 self._learning[weight] = True
             if weight in self._learning:

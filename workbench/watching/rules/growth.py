@@ -14,7 +14,6 @@ FACTOR = 1e4
 FLOOR = 1e6
 # A jump to a new level, as when the first reward is found, is no explosion.
 CLIMBS, CLIMB = 4, 2.0
-_ENV_STEPS_APART = 8
 _MAX_QUANTITIES = 1000
 
 
@@ -34,7 +33,8 @@ class Growth:
         self.on_warning: Callable[[], None] = lambda: None
 
     def see_environment(self, parts: dict[str, Any]) -> None:
-        if self._ledger.env_steps % _ENV_STEPS_APART == 1:
+        steps = self._ledger.env_steps
+        if steps % (4 if steps < 1000 else 64) == 1:
             for part, value in parts.items():
                 for name, array in leaves(value, part):
                     if isinstance(array, float):

@@ -25,7 +25,7 @@ ENTROPY_SHARE = 0.02
 DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
 LOOKS = 8
 SUMMED_TERMS = 1000
-_EVERY_DRAW_UNTIL, _THEN_EVERY = 256, 29
+_MAX_DRAWS_APART = 499
 _NOISE = ("normal", "randn", "randn_like")
 _MAX_SITES = 100
 
@@ -42,7 +42,7 @@ class Policy:
     ) -> None:
         self._ledger, self._metrics, self._saturation = ledger, metrics, saturation
         self._guard = ledger.guard("measuring the policy's entropy")
-        self._draws = self._looked_at_step = 0
+        self._draws = self._look_at = 0
         self._spreads: dict[Any, _Spread] = {}
         patches.wrap(Categorical, "sample", self._draw)
         patches.wrap(Normal, "sample", self._draw)
@@ -51,10 +51,8 @@ class Policy:
     def _draw(self, original: Callable[..., Any], law: Any, /, *args: Any, **kwargs: Any) -> Any:
         drawn = original(law, *args, **kwargs)
         self._draws += 1
-        # Often while there are few draws between steps, so that a short run is judged too.
-        early = self._draws < 16 * _EVERY_DRAW_UNTIL and self._looked_at_step != self._ledger.step
-        if self._draws < _EVERY_DRAW_UNTIL or early or self._draws % _THEN_EVERY == 0:
-            self._looked_at_step = self._ledger.step
+        if self._draws >= self._look_at:
+            self._look_at = self._draws + min(1 + self._draws // 32, _MAX_DRAWS_APART)
             with self._guard, unobserved():
                 if isinstance(law, Categorical):
                     self._see_probabilities(law.probs, here())

@@ -16,7 +16,6 @@ from workbench.watching.sites import Site, calling_frames, here, site_at
 from workbench.watching.tracing.measure import unobserved
 from workbench.watching.tracing.tape import Tape
 
-_EVERY_ROLLOUT_UNTIL = 8
 _TABLES = {"rewards", "values", "advantages", "returns", "dones", "terminated", "truncated"}
 _ROWS = {"last_values", "next_values", "last_dones"}
 
@@ -42,8 +41,8 @@ class Rollouts:
         self._guard = ledger.guard("checking a rollout")
         self._counts = {"library": 0, "script": 0}
         self._inside = self._found = False
-        for module, *rest in _LIBRARIES:
-            patches.when_imported(module, partial(self._on_library, *rest))
+        for module, owner, method, read in _LIBRARIES:
+            patches.when_imported(module, partial(self._on_library, owner, method, read))
 
     def _on_library(self, owner: str, method: str, read: Any, module: ModuleType) -> None:
         def made(original: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -74,7 +73,7 @@ class Rollouts:
             return
         for frame in calling_frames():
             if arrays := _buffers(frame, steps):
-                result = arrays.get("advantages")
+                result = arrays["advantages"]
                 sources = tape.sources(result) if hasattr(result, "grad_fn") else []
                 site = sources[-1].site if sources else here()
                 self._check(arrays | _discounts(frame), site, certain=False)
@@ -82,7 +81,7 @@ class Rollouts:
 
     def _due(self, kind: str) -> bool:
         count = self._counts[kind] = self._counts[kind] + 1
-        return not self._found and (count <= _EVERY_ROLLOUT_UNTIL or count.bit_count() == 1)
+        return not self._found and count.bit_count() == 1  # the 1st, 2nd, 4th, 8th…
 
     def _check(self, arrays: dict[str, Any], site: Site, certain: bool) -> None:
         """Unless `certain`, the variables may hold something else than their names suggest."""

@@ -1,23 +1,40 @@
 """Measuring many tensors at once, with one wait for each device."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import operator
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import torch
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-# Below this, copying tensors into one costs less than a reduction each.
-_SMALL = 4096
+# Below this size on average, copying tensors into one costs less than a reduction each.
+_SMALL = 8192
+_OBSERVERS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+        for name in ("Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA")
+    ),
+)
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:  # noqa: N801
     """The watcher's own operations reach no mode, no graph and no autocast."""
-    with torch._C._DisableTorchDispatch(), torch.no_grad(), torch._C._DisableAutocast():
-        yield
+
+    __slots__ = ("_guard", "_with_gradients")
+
+    def __enter__(self) -> None:
+        self._guard = torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._guard.__enter__()
+        self._with_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._with_gradients)
+        self._guard.__exit__(*error)
 
 
 def dense(value: Any) -> bool:
@@ -38,17 +55,23 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """A flat copy of them all, if they are small and on one device."""
+    if not tensors or sum(map(torch.Tensor.numel, tensors)) > _SMALL * len(tensors):
+        return None
+    try:
+        flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+    except (RuntimeError, TypeError):
+        return None
+    return (flat.clone() if len(tensors) == 1 else flat) if measurable(flat) else None
+
+
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
     """Quick, and may say no when a sum merely overflows."""
-    small: dict[Any, list[torch.Tensor]] = {}
-    large = []
-    for tensor in tensors:
-        if tensor.numel() <= _SMALL:
-            small.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-        else:
-            large.append(tensor)
-    joined = [torch._C._nn.flatten_dense_tensors(group) for group in small.values()]
-    return math.isfinite(sum(_norms([*joined, *large], 2)))
+    flat = joined(tensors)
+    if flat is not None:
+        return math.isfinite(fetch(flat.sum()))
+    return math.isfinite(sum(_norms([tensor for tensor in tensors if measurable(tensor)], 2)))
 
 
 def sizes(tensors: Sequence[torch.Tensor]) -> list[float]:
@@ -68,11 +91,11 @@ def _norms(tensors: Sequence[torch.Tensor], order: float) -> list[float]:
     found = [0.0] * len(tensors)
     for chosen in by_device.values():
         norms = torch._foreach_norm([tensors[i] for i in chosen], order)
-        for i, norm in zip(chosen, _fetch(torch.stack(norms)), strict=True):
+        for i, norm in zip(chosen, fetch(torch.stack(norms)), strict=True):
             found[i] = norm
     return found
 
 
-def _fetch(norms: torch.Tensor) -> list[float]:
+def fetch(norms: torch.Tensor) -> Any:
     """The one place where tracing waits for a device."""
     return norms.tolist()

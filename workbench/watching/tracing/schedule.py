@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-OPENING_OPS = 100_000
+OPENING_OPS = 50_000
 OPENING_UPDATES = 12
 STRETCH_UPDATES = 8
 GAP_UPDATES = 512
@@ -31,6 +31,11 @@ class Schedule:
 
     def traces_everything(self, step: int) -> bool:
         return self._trace_from is not None and step >= self._trace_from
+
+    @property
+    def resting(self) -> bool:
+        """Nothing but an update or an alarm can start a stretch."""
+        return not (self._running or self._due())
 
     def on_env_step(self) -> None:
         self.steps_since_update += 1

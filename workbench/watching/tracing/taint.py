@@ -43,7 +43,7 @@ class Taints:
             self._marked = True
 
     def examine(self, entries: list[Entry]) -> None:
-        results = []
+        results: list[torch.Tensor] = []
         constants = False
         for entry in entries:
             op = entry.op
@@ -51,12 +51,12 @@ class Taints:
                 for output in filter(dense, entry.outputs):
                     self._blank[output.untyped_storage()] = entry.site
             elif op.moves:
-                results += entry.inputs[1:]
+                results += filter(dense, entry.inputs[1:])
                 constants = constants or _constant(entry) is not None
             elif not op.view:
                 results += entry.outputs
         marked, self._marked = self._marked, False
-        if marked or constants or not all_finite([r for r in results if measurable(r)]):
+        if marked or constants or not all_finite(results):
             self._follow(entries)
             self._marked = False
 

@@ -1,7 +1,6 @@
 """The latest operations, with what each one read and wrote."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.watching.sites import Site
 from workbench.watching.tracing.measure import dense
 
-KEPT_OPS = 6000
+KEPT_OPS = 4000
 KEPT_BYTES = 256_000_000
 _SMALL_BYTES = 65_536
 
@@ -34,14 +33,24 @@ class Op(NamedTuple):
     reads: bool
     """False if it takes only a shape from its argument."""
     pointwise: bool
+    run: Any
 
 
-@cache
+OPS: dict[int, Op] = {}
+"""By the id of torch's operator, whose own hash is slow."""
+_known: list[Any] = []
+
+
 def op_of(function: Any) -> Op:
+    _known.append(function)
+    return OPS.setdefault(id(function), _described(function))
+
+
+def _described(function: Any) -> Op:
     schema = getattr(function, "_schema", None)
     name = function.__name__.partition(".")[0].removeprefix("_foreach_").rstrip("_")
     if schema is None:  # a higher-order operator
-        return Op(name, False, False, False, False, True, False)
+        return Op(name, False, False, False, False, True, False, function)
     writes = schema.is_mutable and torch.Tag.inplace_view not in function.tags
     # Under inference mode `to` and `reshape` arrive whole, and may copy.
     composite = function.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
@@ -50,7 +59,8 @@ def op_of(function: Any) -> Op:
     )
     reads = not (name.endswith("_like") or name.startswith("new_"))
     moves, pointwise = writes and name in _MOVES, torch.Tag.pointwise in function.tags
-    return Op(name, writes, view, name in _BLANK, moves, reads, pointwise)
+    run = function._op if type(function) is torch._ops.OpOverload else function
+    return Op(name, writes, view, name in _BLANK, moves, reads, pointwise, run)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -88,13 +98,14 @@ class Entry:
     def targets(self) -> list[torch.Tensor]:
         return tensors_in([self.kwargs["out"]] if "out" in self.kwargs else self.args[:1])
 
-    def keep_what_it_overwrites(self) -> None:
-        """Entries are examined later, when the values that they read may be gone."""
+    def keep_what_it_overwrites(self) -> int:
+        """Entries are examined later, when the values that they read may be gone. Gives bytes."""
         for target in filter(dense, self.targets):
             memory = target.untyped_storage()
             own = 0 if self.op.moves else 4 * target.numel() * target.element_size()
             cheap = memory.nbytes() <= max(_SMALL_BYTES, own)
             self.before[memory._cdata] = memory.clone() if cheap else None
+        return sum(kept.nbytes() for kept in self.before.values() if kept is not None)
 
 
 class Tape:
@@ -113,8 +124,8 @@ class Tape:
             return
         for output in entry.outputs:
             self._made.setdefault(id(output), entry)
-            if not entry.op.view and output.layout is torch.strided:
-                self.bytes += output.nbytes
+            if not entry.op.view:
+                self.bytes += 4 * output.numel()  # near enough, and sparse ones have no `nbytes`
 
     def maker(self, tensor: torch.Tensor) -> Entry | None:
         entry = self._made.get(id(tensor))
@@ -157,7 +168,7 @@ class Tape:
         if self.bytes > KEPT_BYTES:
             self._rebuild([self._lightened(entry) for entry in self.entries[-KEPT_OPS:]])
             self.bytes = 0
-        elif len(self.entries) > 2 * KEPT_OPS:
+        elif len(self.entries) > 3 * KEPT_OPS:
             self._rebuild(self.entries[-KEPT_OPS:])
 
     def clear(self) -> None:

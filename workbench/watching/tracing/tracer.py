@@ -1,8 +1,8 @@
 """A dispatch mode that writes torch's operations on the tape, and examines them in batches."""
 
 import sys
-import threading
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from workbench.watching.ledger import Ledger
 from workbench.watching.sites import Site, site_of
 from workbench.watching.tracing.measure import capturing, unobserved
 from workbench.watching.tracing.taint import Taints
-from workbench.watching.tracing.tape import KEPT_BYTES, Entry, Tape, op_of, tensors_in
+from workbench.watching.tracing.tape import KEPT_BYTES, OPS, Entry, Tape, op_of, tensors_in
 
 BATCH = 1000
 """Operations between two looks at their results: on a GPU, between two waits."""
@@ -46,17 +46,21 @@ class Tracer(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # Otherwise torch.compile would quietly stop compiling.
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Its wrapper costs a third of an operation; see the end of this file.
+
     @property
     def recording(self) -> bool:
-        return self.owner == threading.get_ident()
+        return self.owner == get_ident()
 
     @property
     def stacked(self) -> bool:
-        return threading.get_ident() in self._stacked_in
+        return get_ident() in self._stacked_in
 
     def switch(self, on: bool) -> None:
         """Never from inside an operation. A mode of the script's own must be left on top."""
-        thread = threading.get_ident()
+        thread = get_ident()
         if on and not self.stacked and torch._C._len_torch_dispatch_stack() == 0:
             self.__enter__()  # type: ignore[no-untyped-call]
             self._stacked_in.add(thread)
@@ -72,47 +76,44 @@ class Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # Written out in one function: it runs for every operation. `types` are tensor subclasses.
         kwargs = kwargs or {}
-        entry = None
-        if self.owner == threading.get_ident():
-            with self._guard:
-                entry = self._begin(func, args, kwargs)
+        if types or self.owner != get_ident():
+            return func(*args, **kwargs)
         try:
-            result = func(*args, **kwargs)
-        except Exception as error:
-            self.failure = (error, entry) if entry else None
-            raise
-        if entry:
+            op = OPS.get(id(func)) or op_of(func)
+            entry = Entry(self.count, op, args, kwargs, site_of(sys._getframe(1), _MODULE_CALL))
+            # Autograd makes an operation's node just before the operation gets here.
+            if (number := _next_node_number() - 1) != self._node_number:
+                self._node_number, self.count_at_last_graph = number, self.count
+                self._nodes[number] = entry.site, self.count
+            if op.writes:
+                self.tape.bytes += entry.keep_what_it_overwrites()
+        except Exception:
             with self._guard:
-                self._end(entry, result)
+                raise
+            return func(*args, **kwargs)
+        try:
+            result = op.run(*args, **kwargs)
+        except Exception as error:
+            self.failure = error, entry
+            raise
+        try:
+            if type(result) is torch.Tensor and not op.writes:
+                entry.outputs = [result]
+            else:
+                entry.outputs = entry.targets if op.writes else tensors_in([result])
+            self.count += 1
+            self.tape.add(entry)
+            self._fresh.append(entry)
+            if self.count >= self._progress_at or self.tape.bytes > KEPT_BYTES:
+                self._progress_at = self.count + min(3 * self.count, BATCH)
+                self.examine()
+                self.on_progress()
+        except Exception:
+            with self._guard:
+                raise
         return result
-
-    def _begin(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Entry:
-        site = site_of(sys._getframe(2), _MODULE_CALL)
-        entry = Entry(self.count, op_of(func), args, kwargs, site)
-        # Autograd makes an operation's node just before the operation gets here.
-        number = _next_node_number() - 1
-        if number != self._node_number:
-            self._node_number, self.count_at_last_graph = number, self.count
-            self._nodes[number] = site, self.count
-        if entry.op.writes:
-            entry.keep_what_it_overwrites()
-        return entry
-
-    def _end(self, entry: Entry, result: Any) -> None:
-        if entry.op.writes:
-            entry.outputs = entry.targets
-            self.tape.bytes += sum(kept.nbytes() for kept in entry.before.values() if kept)
-        else:
-            entry.outputs = [result] if type(result) is torch.Tensor else tensors_in([result])
-        self.count += 1
-        self.tape.add(entry)
-        self._fresh.append(entry)
-        if len(self._fresh) >= BATCH or self.tape.bytes > KEPT_BYTES:
-            self.examine()
-        if self.count >= self._progress_at:
-            self._progress_at = self.count + min(3 * self.count, BATCH)
-            self.on_progress()
 
     def examine(self) -> None:
         """Brings the knowledge of non-finite values up to date."""
@@ -148,3 +149,12 @@ class Tracer(TorchDispatchMode):
         # Autograd may first detach what it saves for the backward pass.
         near = entries[first : first + 4]
         return site, next((entry for entry in near if entry.op.name != "detach"), None)
+
+
+def _hide_from_compiler(function: Any) -> None:
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+_hide_from_compiler(Tracer.__torch_dispatch__)

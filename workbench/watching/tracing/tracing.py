@@ -12,7 +12,6 @@ from workbench.watching.arrays import leaves, nonfinite
 from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.models import Models
 from workbench.watching.optimisers import gradient_of
-from workbench.watching.patches import compiling
 from workbench.watching.tracing.backward import BackwardTrace
 from workbench.watching.tracing.measure import all_finite, dense, measurable, unobserved
 from workbench.watching.tracing.schedule import Mode, Schedule
@@ -55,7 +54,8 @@ class Tracing:
 
     def on_env_step(self) -> None:
         self.schedule.on_env_step()
-        if self.tracer.owner in (None, threading.get_ident()):
+        resting = self._mode == "off" and self.schedule.resting
+        if not resting and self.tracer.owner in (None, threading.get_ident()):
             self.resume()
 
     def pause(self, keep_on: bool = False) -> bool:
@@ -93,7 +93,7 @@ class Tracing:
             self._waiting = None
 
     def _on_forward(self, module: Any, inputs: Any) -> None:
-        if not compiling() and (torch.is_grad_enabled() or self.tracer.stacked):
+        if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or self.tracer.stacked):
             with self._guard:
                 if torch._C._current_autograd_node() is None:
                     if torch.is_grad_enabled():
