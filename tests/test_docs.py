@@ -20,7 +20,8 @@ def blocks(page, language):
     "code",
     blocks("README.md", "python")
     + blocks("docs/api.md", "python")
-    + blocks("docs/audit.md", "python"),
+    + blocks("docs/audit.md", "python")
+    + blocks("docs/watch.md", "python"),
 )
 def test_python_examples_run(code):
     names = {}
@@ -42,12 +43,11 @@ def test_the_table_of_training_settings_has_every_default():
 
 def test_every_finding_code_is_explained():
     source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
-    codes = set(
-        re.findall(
-            r'"((?:sampler|stream|value|timing|device|train|kernel|audit)\.(?!cu"|cpp")[a-z-]+)"',
-            source,
-        )
+    kinds = (
+        "sampler|stream|value|timing|device|train|kernel|audit|shape|grad|target|ppo|policy|script"
+        "|watch|rollout|bytes|env|log|array"
     )
-    manual = (ROOT / "docs/commands.md").read_text()
+    codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp")[a-z-]+)"', source))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in manual} == set()

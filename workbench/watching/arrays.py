@@ -26,6 +26,21 @@ def kind_of(number: float) -> Kind | None:
     return None if math.isfinite(number) else "nan" if math.isnan(number) else "inf"
 
 
+def plainly_finite(observation: Any, reward: Any) -> bool:
+    """The quickest test, for the usual small NumPy step. No means: look properly."""
+    try:
+        if observation.size > _TINY:  # a TypeError for a tensor, whose `size` is a method
+            return False
+        rewards = reward if type(reward) is float else sum(reward.ravel().tolist())
+        return math.isfinite(sum(observation.ravel().tolist()) + rewards)
+    except (AttributeError, TypeError):
+        return False
+
+
+def plainly_whole(action: Any) -> bool:
+    return type(action) is int or getattr(getattr(action, "dtype", None), "kind", "") == "i"
+
+
 def nonfinite(value: Any, depth: int = 3) -> Kind | None:
     """The worst that a number, an array or a container of them holds. Waits for a GPU."""
     if isinstance(value, float):

@@ -53,6 +53,10 @@ class Patches:
         self.replace(owner, name, wrapper)
         self.later(lambda: setattr(switch, "around", None))
 
+    def unwrap(self, owner: Any, name: str) -> None:
+        if vars(owner)[name] in self._wrappers:
+            setattr(owner, name, vars(owner)[name].__wrapped__)
+
     def replace(self, owner: Any, name: str, value: Any) -> None:
         missing = object()
         before = vars(owner).get(name, missing)

@@ -62,7 +62,13 @@ class Session:
         self.warnings = NumpyWarnings(patches, ledger, self.incidents)
         self._seeds = Seeds(patches, ledger, options.seeds)
         self.envs = EnvSentinel(
-            patches, ledger, self.incidents, self.metrics, self.warnings, self.growth
+            patches,
+            ledger,
+            self.incidents,
+            self.metrics,
+            self.warnings,
+            self.growth,
+            options.trace_from,
         )
         self.envs.on_step = self._on_env_step
         ledger.on_change = self._write_soon
@@ -74,16 +80,17 @@ class Session:
         with self.ledger.guard("hooking into torch"):
             from workbench.watching.training import Training
 
-            ask_torch_about_compiling(torch.compiler.is_compiling)
+            ask_torch_about_compiling(torch.compiler.is_dynamo_compiling)
             self.training = Training(self)
             self.envs.torch = self.training.tracing
             self.training.tracing.resume()
 
     def _on_env_step(self) -> None:
         self.incidents.rollout_step = self.ledger.step
-        if self.training:
+        if self.training and not self.training.tracing.resting:
             self.training.tracing.on_env_step()
-        self.tick()
+        if time.monotonic() >= self._write_at:
+            self._write()
 
     def _write_soon(self) -> None:
         self._write_at = 0.0

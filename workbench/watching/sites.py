@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import textwrap
 from enum import Enum
-from os.path import basename
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -97,7 +97,7 @@ class Site(NamedTuple):
     def label(self) -> str:
         """The line that ran it, briefly."""
         place = self.library or self.own
-        return f"{basename(place.file)}:{place.line}" if place else "an unknown line"  # noqa: PTH119
+        return _label(place) if place else "an unknown line"
 
     def describe(self) -> dict[str, Any]:
         where = self.where()
@@ -107,6 +107,11 @@ class Site(NamedTuple):
             path = Path(self.library.file)
             described["library"] = f"{_inside_packages(path) or path.name}:{self.library.line}"
         return described
+
+
+@lru_cache(maxsize=1024)
+def _label(place: Line) -> str:
+    return f"{Path(place.file).name}:{place.line}"
 
 
 def context_of(where: Where) -> dict[str, Any]:

@@ -106,9 +106,9 @@ class Training:
         return gradients
 
     def _blind(self) -> bool:
-        if capturing():
+        if blind := capturing():
             self._ledger.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
-        return "watch.cuda-graph" in self._ledger.not_checked and capturing()
+        return blind
 
     def _before_backward(self, roots: Any, accumulates: bool) -> BackwardTrace | None:
         site, loss = here(), roots[0]
@@ -158,7 +158,11 @@ class Training:
         return Trail(Birth(stage, kind, self._ledger.step, site, None, lambda: account, False))
 
     def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or self._depth.stepping is optimiser or self._blind():
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or self._depth.stepping is optimiser
+            or self._blind()
+        ):
             return
         stop = False
         with self._guard:
@@ -213,7 +217,7 @@ class Training:
         self._incidents.reached(what, optimised.site, kind, trail, follows=kind_of(self._loss[0]))
 
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling() or self._depth.stepping is not optimiser:
+        if torch.compiler.is_dynamo_compiling() or self._depth.stepping is not optimiser:
             return
         self._depth.stepping = None
         stop = False

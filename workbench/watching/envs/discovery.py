@@ -2,12 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
+from workbench.watching.arrays import is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches
+from workbench.watching.sites import AUTHORS, Author
 
 # A subclass of these is taken up as soon as it is defined. Other classes wait for a search.
 _BASES = {
@@ -76,3 +78,22 @@ class Discovery:
 def _descendants(owner: type) -> list[type]:
     children: list[type] = type.__subclasses__(owner)
     return [found for child in children for found in (child, *_descendants(child))]
+
+
+def has_own_subclass(owner: type) -> bool:
+    functions = (f for child in _descendants(owner) for f in vars(child).values())
+    files = (f.__code__.co_filename for f in functions if isinstance(f, FunctionType))
+    return any(AUTHORS[file] is Author.USER for file in files)
+
+
+def is_transition(result: Any) -> bool:
+    """An observation, a reward, and then flags: not a trainer's losses."""
+    if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
+        return False
+    observation, reward, ended = result[:3]
+    dtype = str(getattr(ended, "dtype", ""))
+    flags = isinstance(ended, bool | Mapping) or "bool" in dtype or "int" in dtype
+    if not flags and is_array(ended) and ended.ndim:
+        flags = bool(((ended == 0) | (ended == 1)).all())
+    rewards = hasattr(reward, "__float__") or isinstance(reward, Mapping | list)
+    return flags and rewards and observation is not None

@@ -9,7 +9,7 @@ from workbench.watching.births import Kind
 from workbench.watching.ledger import Ledger
 from workbench.watching.sites import AUTHORS, Author, Line, Site
 
-OPENING_EVENTS = 60_000
+OPENING_EVENTS = 40_000
 _MAX_ELEMENTS = 100_000
 _MAX_REMEMBERED = 1000
 
@@ -30,10 +30,10 @@ class LineTracer:
         self._guard = ledger.guard("following an environment's lines")
         self._attributes: dict[tuple[int, str], Spoiled] = {}
 
-    def start(self, regardless: bool) -> bool:
+    def start(self) -> bool:
         """Gives way to a debugger or to coverage, since a thread has only one tracer."""
         self.spoiled = []
-        if (self.events_left <= 0 and not regardless) or sys.gettrace() is not None:
+        if sys.gettrace() is not None:
             return False
         sys.settrace(self._call)
         return True

@@ -1,15 +1,16 @@
 """Checks actions, observations and rewards at each step, and finds the layer that spoiled them."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
 from functools import partial
 from typing import Any, Protocol
 
-from workbench.watching.arrays import is_array, is_tensor, leaves, nonfinite
+from workbench.watching.arrays import is_tensor, leaves, nonfinite, plainly_finite, plainly_whole
 from workbench.watching.births import Kind, Trail
 from workbench.watching.envs.blame import EnvBlame, Spoilt, own_method
-from workbench.watching.envs.discovery import Discovery
+from workbench.watching.envs.discovery import Discovery, has_own_subclass, is_transition
 from workbench.watching.envs.episodes import Episodes
 from workbench.watching.envs.lines import LineTracer
 from workbench.watching.incidents import Incidents
@@ -21,7 +22,13 @@ from workbench.watching.rules.growth import Growth
 from workbench.watching.rules.saturation import Saturation
 from workbench.watching.sites import here
 
-_AS_IT_IS = nullcontext()
+
+class _Role(Enum):
+    ENVIRONMENT = 1
+    RELAY = 2
+    """A wrapper with none of the user's code in it."""
+    STRANGER = 3
+    """An agent, a scheduler or a trainer that also has `step` and `reset`."""
 
 
 class Torch(Protocol):
@@ -30,7 +37,6 @@ class Torch(Protocol):
     def unobserved(self) -> AbstractContextManager[object]: ...
     def trail_of(self, value: Any, kind: Kind) -> Trail | None: ...
     def mark(self, value: Any, trail: Trail) -> None: ...
-    def traces_everything(self) -> bool: ...
 
 
 class _Call(threading.local):
@@ -53,6 +59,7 @@ class EnvSentinel:
         metrics: Metrics,
         warnings: NumpyWarnings,
         growth: Growth,
+        trace_from: int | None,
     ) -> None:
         self._patches, self._ledger, self._incidents = patches, ledger, incidents
         self._warnings, self._growth = warnings, growth
@@ -64,96 +71,126 @@ class EnvSentinel:
         self.saturation = Saturation(ledger)
         self._blame = EnvBlame(ledger, self.lines, warnings)
         self._call = _Call()
-        self._environments: set[type] = set()
-        self._strangers: set[type] = set()
-        self._relays: set[type] = set()
+        self._trace_from = trace_from
+        self._roles: dict[type, _Role] = {}
+        self._outermost: set[type] = set()
+        self._weighed: set[tuple[type, str]] = set()
         self.discovery = Discovery(patches, ledger, self._adopt)
 
     def _adopt(self, owner: type, name: str) -> None:
-        self._patches.wrap(owner, name, partial(self._around, name != "reset"))
+        self._patches.wrap(owner, name, partial(self._around, owner, name))
 
     def _around(
-        self, steps: bool, original: Callable[..., Any], env: Any, /, *args: Any, **kwargs: Any
+        self, owner: type, name: str, method: Any, env: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        call, kind = self._call, type(env)
-        outermost = call.depth == 0
-        # A library's own wrappers are many, and seldom at fault: only a traced step stops at each.
-        if kind in self._strangers or (kind in self._relays and not (outermost or call.traced)):
-            return original(env, *args, **kwargs)
+        call, steps = self._call, name != "reset"
+        role, outermost = self._roles.get(type(env)), call.depth == 0
+        if role is _Role.STRANGER:
+            return method(env, *args, **kwargs)
+        if role is _Role.RELAY and not (outermost or call.traced):
+            self._stand_back(owner, name)
+            return method(env, *args, **kwargs)
         if outermost:
             with self._guard:
-                self._begin(steps, env, args[0] if args else next(iter(kwargs.values()), None))
+                self._begin(
+                    steps, owner, env, args[0] if args else next(iter(kwargs.values()), None)
+                )
         stepped = call.stepped
         call.depth += 1
         try:
-            result = original(env, *args, **kwargs)
+            result = method(env, *args, **kwargs)
         finally:
             call.depth -= 1
             if outermost and call.traced:
                 self.lines.stop()
         with self._guard:
-            self._returned(steps, original, env, result, call.stepped == stepped, outermost)
+            innermost = call.stepped == stepped
+            if steps and (role or self._meet(method, env, result, innermost)):
+                call.stepped += 1
+                self._stepped(method, env, result, innermost, outermost)
+            elif not steps:
+                self._was_reset(method, env, result, outermost)
         return result
 
+    def _stand_back(self, owner: type, name: str) -> None:
+        """A library's own wrappers are many and seldom at fault, so after the opening the hooks
+        come off them, unless the user's subclasses rely on those or a trace is yet to come.
+        """
+        if (owner, name) not in self._weighed:
+            self._weighed.add((owner, name))
+            needed = owner in self._outermost or has_own_subclass(owner)
+            if self._trace_from is None and not needed:
+                self._patches.unwrap(owner, name)
+
     def _is_environment(self, env: Any) -> bool:
-        return type(env) in self._environments or isinstance(env, self.discovery.bases)
+        return type(env) in self._roles or isinstance(env, self.discovery.bases)
 
-    def _quietly(self, value: Any) -> AbstractContextManager[object]:
+    def _meet(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
+        """At a class's first step. Returns whether it is an environment."""
+        if is_transition(result):
+            relays = not innermost and own_method(env, method) is None
+            self._roles[type(env)] = _Role.RELAY if relays else _Role.ENVIRONMENT
+            return True
+        if not self._is_environment(env):
+            self._roles[type(env)] = _Role.STRANGER
+        return False
+
+    def _quietly(self) -> AbstractContextManager[object]:
         """The watcher's own tensor operations stay off the tape."""
-        plain = type(value).__module__ in ("numpy", "builtins") and type(value) is not dict
-        return _AS_IT_IS if plain or not self.torch else self.torch.unobserved()
+        return self.torch.unobserved() if self.torch else nullcontext()
 
-    def _begin(self, steps: bool, env: Any, action: Any) -> None:
+    def _begin(self, steps: bool, owner: type, env: Any, action: Any) -> None:
         call = self._call
         call.spoilt, call.stepped, call.warnings_before = None, 0, self._warnings.count
         call.traced = False
-        if steps and self._is_environment(env):
-            with self._quietly(action):
+        self._outermost.add(owner)
+        if steps and not plainly_whole(action) and self._is_environment(env):
+            with self._quietly():
                 if kind := nonfinite(action):
                     trail = self.torch and self.torch.trail_of(action, kind)
                     trail = trail or Trail(self._blame.action(action, kind))
                     self._incidents.reached("the action", here(), kind, trail)
-                elif getattr(getattr(action, "dtype", None), "kind", "f") == "f":
+                else:
                     self.saturation.see(env, action)
-        call.traced = self.lines.start(bool(self.torch and self.torch.traces_everything()))
+        everything = self._trace_from is not None and self._ledger.step >= self._trace_from
+        call.traced = (everything or self.lines.events_left > 0) and self.lines.start()
 
-    def _returned(
-        self, steps: bool, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
+    def _stepped(
+        self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
     ) -> None:
-        call = self._call
-        if steps and type(env) not in self._environments:
-            if _is_transition(result):
-                self._environments.add(type(env))
-                if not innermost and own_method(env, method) is None:
-                    self._relays.add(type(env))
-            elif self._is_environment(env):
-                return
-            else:  # An agent, a scheduler or a trainer that also has `step` and `reset`.
-                self._strangers.add(type(env))
-                return
-        if steps:
-            call.stepped += 1
-            parts = {"observation": result[0], "reward": result[1]}
-        else:
-            self.episodes.restart(env)
-            paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-            parts = {"observation": result[0] if paired else result}
-        with self._quietly(parts["observation"]):
-            if steps and innermost:
+        observation, reward = result[0], result[1]
+        self._ledger.env_steps += outermost
+        count = self._ledger.env_steps
+        measures = outermost and count % (4 if count < 1000 else 64) == 1
+        if not measures and plainly_finite(observation, reward):
+            if innermost:
                 self.episodes.add(env, result)
-            if steps and outermost:
-                self._ledger.env_steps += 1
-                self._growth.see_environment(parts)
-            # On a GPU each look is a wait, so tensors are looked at once; the tape has the rest.
-            if outermost or not getattr(parts["observation"], "is_cuda", False):
-                self._check(method, env, parts, steps, outermost)
-        if steps and outermost:
+        else:
+            parts = {"observation": observation, "reward": reward}
+            with self._quietly():
+                if innermost:
+                    self.episodes.add(env, result)
+                if measures:
+                    self._growth.see_environment(parts)
+                self._check(method, env, parts, True, outermost)
+        if outermost:
             self.on_step()
+
+    def _was_reset(self, method: Any, env: Any, result: Any, outermost: bool) -> None:
+        self.episodes.restart(env)
+        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        with self._quietly():
+            self._check(
+                method, env, {"observation": result[0] if paired else result}, False, outermost
+            )
 
     def _check(
         self, method: Any, env: Any, parts: dict[str, Any], steps: bool, outermost: bool
     ) -> None:
         call = self._call
+        # On a GPU each look is a wait, so tensors are looked at once; the tape has the rest.
+        if not outermost and getattr(parts["observation"], "is_cuda", False):
+            return
         for part, value in parts.items():
             kind = nonfinite(value)
             if kind is None:
@@ -172,16 +209,3 @@ class EnvSentinel:
                     self.torch.mark(value, trail)
                 self._incidents.reached(f"the {part}", here(), kind, trail)
             return
-
-
-def _is_transition(result: Any) -> bool:
-    """An observation, a reward, and then flags: not a trainer's losses."""
-    if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
-        return False
-    observation, reward, ended = result[:3]
-    dtype = str(getattr(ended, "dtype", ""))
-    flags = isinstance(ended, bool | Mapping) or "bool" in dtype or "int" in dtype
-    if not flags and is_array(ended) and ended.ndim:
-        flags = bool(((ended == 0) | (ended == 1)).all())
-    rewards = hasattr(reward, "__float__") or isinstance(reward, Mapping | list)
-    return flags and rewards and observation is not None

@@ -33,14 +33,12 @@ class Growth:
         self.on_warning: Callable[[], None] = lambda: None
 
     def see_environment(self, parts: dict[str, Any]) -> None:
-        steps = self._ledger.env_steps
-        if steps % (4 if steps < 1000 else 64) == 1:
-            for part, value in parts.items():
-                for name, array in leaves(value, part):
-                    if isinstance(array, float):
-                        self.see(f"the {name}", None, array)
-                    elif is_array(array) and "float" in str(array.dtype) and 0 not in array.shape:
-                        self.see(f"the {name}", None, float(abs(array).max().item()))
+        for part, value in parts.items():
+            for name, array in leaves(value, part):
+                if isinstance(array, float):
+                    self.see(f"the {name}", None, array)
+                elif is_array(array) and "float" in str(array.dtype) and 0 not in array.shape:
+                    self.see(f"the {name}", None, float(abs(array).max().item()))
 
     def see(self, what: str, key: Any, value: float, site: Site | None = None) -> None:
         size, step = abs(value), self._ledger.step

@@ -13,7 +13,7 @@ MARGIN = 0.005
 SHARE = 0.9
 LOOKS, ACTIONS = 16, 64
 """A verdict takes at least this many batches, and actions."""
-_EVERY_STEP_UNTIL, _THEN_EVERY = 2000, 7
+_EVERY_STEP_UNTIL, _THEN_EVERY = 1000, 13
 
 
 @dataclass

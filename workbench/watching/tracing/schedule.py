@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from workbench.watching.ledger import Ledger
+
 OPENING_OPS = 50_000
 OPENING_UPDATES = 12
 STRETCH_UPDATES = 8
@@ -20,31 +22,27 @@ Mode = Literal["on", "waiting", "off"]
 class Schedule:
     """An update is a backward pass: not every script has an optimiser."""
 
-    def __init__(self, trace_from: int | None) -> None:
-        self._trace_from = trace_from
+    def __init__(self, ledger: Ledger, trace_from: int | None) -> None:
+        self._ledger, self._trace_from = ledger, trace_from
         self.updates = self.traced_updates = 0
-        self.steps_since_update = 0
-        self._rollout_steps = 0
+        self._steps_at_update = self._rollout_steps = 0
         self._started_at = self._awake_at = 0
         self._until_ops, self._until_update = OPENING_OPS, OPENING_UPDATES
         self._running, self._alarms = True, 0
 
-    def traces_everything(self, step: int) -> bool:
-        return self._trace_from is not None and step >= self._trace_from
+    @property
+    def steps_since_update(self) -> int:
+        return self._ledger.env_steps - self._steps_at_update
 
     @property
-    def resting(self) -> bool:
-        """Nothing but an update or an alarm can start a stretch."""
-        return not (self._running or self._due())
-
-    def on_env_step(self) -> None:
-        self.steps_since_update += 1
+    def nearly_due(self) -> bool:
+        return self.updates - self._until_update >= GAP_UPDATES
 
     def on_update(self, traced: bool) -> None:
         self.updates += 1
         self.traced_updates += traced
         self._rollout_steps = self.steps_since_update or self._rollout_steps
-        self.steps_since_update = 0
+        self._steps_at_update = self._ledger.env_steps
 
     def wake(self, ops: int) -> None:
         self._awake_at = ops
@@ -56,8 +54,9 @@ class Schedule:
             self._start(ops)
             self._until_ops = max(self._until_ops, ops + ALARM_OPS)
 
-    def mode(self, step: int, ops: int, ops_at_last_graph: int) -> Mode:
-        if self.traces_everything(step) or ops < self._until_ops:
+    def mode(self, ops: int, ops_at_last_graph: int) -> Mode:
+        everything = self._trace_from is not None and self._ledger.step >= self._trace_from
+        if everything or ops < self._until_ops:
             return "on"
         if not self._running and self._due():
             self._start(ops)

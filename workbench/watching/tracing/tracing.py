@@ -29,13 +29,15 @@ class Tracing:
         self._session, self._ledger = session, session.ledger
         self._guard = self._ledger.guard("switching the trace")
         self.models = Models(lambda: session.crash_frames)
-        self.schedule = Schedule(session.options.trace_from)
+        self.schedule = Schedule(self._ledger, session.options.trace_from)
         self._taints = Taints(self._ledger, self._from_outside)
         self.tracer = Tracer(self._ledger, self._taints)
         self.tracer.on_progress = self._on_progress
         self.last_gradient_trail: Trail | None = None
         self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
+        self.resting = False
+        """No environment step can start a stretch before the next update."""
         self._waiting: Any = None
         self._search_at = 1
         session.patches.later(self._end)
@@ -46,16 +48,12 @@ class Tracing:
     def unobserved(self) -> AbstractContextManager[object]:
         return unobserved()
 
-    def traces_everything(self) -> bool:
-        return self.schedule.traces_everything(self._ledger.step)
-
     def alarm(self) -> None:
         self.schedule.alarm(self.tracer.count)
+        self.resting = False
 
     def on_env_step(self) -> None:
-        self.schedule.on_env_step()
-        resting = self._mode == "off" and self.schedule.resting
-        if not resting and self.tracer.owner in (None, threading.get_ident()):
+        if self.tracer.owner in (None, threading.get_ident()):
             self.resume()
 
     def pause(self, keep_on: bool = False) -> bool:
@@ -69,8 +67,10 @@ class Tracing:
     def resume(self) -> None:
         """Does as the schedule says."""
         tracer = self.tracer
-        mode = self.schedule.mode(self._ledger.step, tracer.count, tracer.count_at_last_graph)
-        if mode == "off" and self._mode == "off" and not tracer.stacked:
+        mode = self.schedule.mode(tracer.count, tracer.count_at_last_graph)
+        stays_off = mode == self._mode == "off" and not tracer.stacked
+        self.resting = stays_off and not self.schedule.nearly_due
+        if stays_off:
             return
         if self._session.patches.active:
             tracer.switch(mode == "on")
@@ -93,7 +93,9 @@ class Tracing:
             self._waiting = None
 
     def _on_forward(self, module: Any, inputs: Any) -> None:
-        if not torch.compiler.is_compiling() and (torch.is_grad_enabled() or self.tracer.stacked):
+        if not torch.compiler.is_dynamo_compiling() and (
+            torch.is_grad_enabled() or self.tracer.stacked
+        ):
             with self._guard:
                 if torch._C._current_autograd_node() is None:
                     if torch.is_grad_enabled():
@@ -106,7 +108,7 @@ class Tracing:
         if tracer.count >= self._search_at:
             self._search_at = 8 * tracer.count
             self._session.envs.discovery.search()
-        mode = self.schedule.mode(self._ledger.step, tracer.count, tracer.count_at_last_graph)
+        mode = self.schedule.mode(tracer.count, tracer.count_at_last_graph)
         if mode != "on":
             tracer.mute()
             self._enter(mode)
