@@ -1,5 +1,6 @@
 """Non-finite values, written unlike the examples. Each runs broken or repaired."""
 
+import io
 import math
 
 import gymnasium as gym
@@ -205,6 +206,49 @@ def hidden_by_a_gradient_scaler(broken):
         scaler.scale(loss).backward()
         scaler.step(optimiser)
         scaler.update()
+
+
+@case("value.nan", "backward", op="sqrt")
+def with_anomaly_detection_on(broken):
+    critic = mlp(3, 1)
+
+    def loss(_):
+        value = critic(torch.randn(8, 3))
+        safe = value.abs().sqrt()
+        return torch.where(value > 9, (value - 9 * broken + 5).sqrt(), safe).mean()  # blame
+
+    with torch.autograd.set_detect_anomaly(True):
+        fit(loss, critic)
+
+
+@case("value.nan", "forward", located=True)
+def a_spoiled_checkpoint(broken):
+    critic, file = mlp(3, 1), io.BytesIO()
+    saved = {name: value.numpy().copy() for name, value in critic.state_dict().items()}
+    torch.save({name: torch.from_numpy(value) for name, value in saved.items()}, file)
+    raw = file.getvalue()
+    spoiled = raw.replace(saved["2.bias"].tobytes(), np.float32(math.nan).tobytes())
+    tensors = torch.load(io.BytesIO(spoiled if broken else raw))  # blame
+    critic.load_state_dict(tensors)
+    fit(lambda _: critic(torch.randn(8, 3)).pow(2).mean(), critic)
+
+
+@case("value.nan", "env", env_step=3, copies=[1])
+def an_environment_defined_late_and_without_reset(broken):
+    policy = mlp(2, 1)
+    fit(lambda _: policy(torch.randn(8, 2)).pow(2).mean(), policy)
+
+    class Drift:
+        def __init__(self):
+            self.state = torch.tensor([[9.0, 9], [9, 2.5 if broken else 9]])
+
+        def step(self):
+            self.state = self.state - 1
+            return self.state.sqrt(), torch.zeros(2), torch.zeros(2), {}  # blame
+
+    env = Drift()
+    for _ in range(5):
+        env.step()
 
 
 @case("value.nan", "optimizer")

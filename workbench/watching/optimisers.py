@@ -1,4 +1,4 @@
-"""The sentinel at each optimiser step: gradients before it, and weights after it."""
+"""Looks at one optimiser's gradients and weights, and keeps its last finite weights."""
 
 import math
 from dataclasses import dataclass, field
@@ -23,6 +23,8 @@ class Optimised:
     steps: int = 0
     weights: list[torch.Tensor] = field(default_factory=list)
     gradient_norm: float = 0.0
+    farewell: Any = None
+    """Runs when the script drops the optimiser."""
     _listed: int = 0
     _backup: list[torch.Tensor] | torch.Tensor | None = None
     """The weights after the latest step that left them finite; flat, if they are small."""

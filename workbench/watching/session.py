@@ -169,7 +169,9 @@ class Session:
         }
         report.data, report.findings = data, [replace(found) for found in ledger.findings]
         report.device = (
-            "+".join(sorted(training.devices)) if training and training.devices else "cpu"
+            "+".join(sorted(training.losses.devices))
+            if training and training.losses.devices
+            else "cpu"
         )
         report.conclusive = bool(data["backward_passes"] or ledger.env_steps or ledger.step)
         checked = ledger.checked | ({"shape.mismatch"} if report.conclusive else set())

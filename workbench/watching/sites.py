@@ -4,6 +4,7 @@ import linecache
 import sys
 import sysconfig
 import textwrap
+from collections.abc import Callable
 from enum import Enum
 from functools import lru_cache
 from pathlib import Path
@@ -71,6 +72,8 @@ class Line(NamedTuple):
     line: int
 
 
+on_new_function: Callable[[FrameType], None] | None = None
+"""Told of frames at places that have not been seen before."""
 _MAX_LINES = 50_000
 _lines: dict[tuple[int, int], Line] = {}
 _codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
@@ -159,6 +162,8 @@ def _line_of(frame: FrameType) -> Line:
         _lines.clear()
         _codes.clear()
     _codes.append(frame.f_code)
+    if on_new_function:
+        on_new_function(frame)
     line = _lines[id(frame.f_code), frame.f_lasti] = Line(frame.f_code.co_filename, frame.f_lineno)
     return line
 

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from workbench.watching.arrays import is_array
@@ -43,6 +43,13 @@ class Discovery:
                 else:
                     waiting += type.__subclasses__(owner)
 
+    def see_frame(self, frame: FrameType) -> None:
+        """A class that runs tensor operations is looked at then, without waiting for a search."""
+        if frame.f_code.co_name in ("__init__", "reset", "step"):
+            with self._guard:
+                if (owner := type(frame.f_locals.get("self"))) is not type(None):
+                    self._consider(owner)
+
     def _on_library(self, module: ModuleType) -> None:
         with self._guard:
             for path in _BASES[module.__name__]:
@@ -68,7 +75,13 @@ class Discovery:
         if package == "torch" or package in sys.stdlib_module_names or owner in self._seen:
             return
         self._seen.add(owner)
-        if any(name in vars(parent) for parent in owner.__mro__ for name in _STARTING):
+        methods = {
+            name: held for parent in owner.__mro__[::-1] for name, held in vars(parent).items()
+        }
+        step = methods.get("step")
+        own = isinstance(step, FunctionType) and AUTHORS[step.__code__.co_filename] is Author.USER
+        optimiser = "add_param_group" in methods
+        if methods.keys() & _STEPPING and (own or methods.keys() & _STARTING) and not optimiser:
             for parent in owner.__mro__:
                 for name in (*_STEPPING, "reset"):
                     if isinstance(vars(parent).get(name), FunctionType):

@@ -1,9 +1,9 @@
 """Runs the rules that need torch. One that fails does not keep the others from running."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.watching.optimisers import Optimised
 from workbench.watching.rules.broadcast import Broadcast
@@ -29,10 +29,11 @@ _OPS_PER_EXAMINED = 4
 
 
 class Rules:
-    def __init__(
-        self, session: "Session", tracing: Tracing, stepped: Callable[[torch.Tensor], bool]
-    ) -> None:
+    def __init__(self, session: "Session", tracing: Tracing) -> None:
         self._ledger = ledger = session.ledger
+        self.stepped: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """The weights of the optimisers that have taken a step."""
+        stepped = self.stepped.__contains__
         self._tracer = tracing.tracer
         self._broadcast = Broadcast(ledger)
         self._ratio = Ratio(ledger, stepped)

@@ -92,7 +92,7 @@ class Gradients:
         self._settled.pop(optimised, None)
 
     def finish(self) -> None:
-        for optimised, record in self._records.items():
+        for optimised, record in list(self._records.items()):
             self._judge(optimised, record)
 
     def _judge(self, optimised: Optimised, record: _Record) -> None:

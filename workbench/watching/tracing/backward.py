@@ -61,12 +61,12 @@ class BackwardTrace:
             hook.remove()
 
     def trail_to(self, leaf: torch.Tensor | None) -> Trail | None:
-        """The origin of the non-finite gradient of this leaf, or else of any."""
+        """The origin of the non-finite gradient of this leaf, or without one, the latest."""
         self._follow()
         trails = [
             (v, self._trails[node]) for node, v in self.leaves.items() if node in self._trails
         ]
-        fallback = next(iter(self._trails.values()), None) if leaf is None else None
+        fallback = next(reversed(self._trails.values()), None) if leaf is None else None
         return next((trail for variable, trail in trails if variable is leaf), fallback)
 
     def _follow(self) -> None:

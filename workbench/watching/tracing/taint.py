@@ -18,6 +18,12 @@ _NORMALISERS = {"_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp
 _LEAVING = {"detach", "_local_scalar_dense", "item"}
 _REPLACING = {"nan_to_num", "where", "masked_fill", "index_put", "clamp"}
 _KEPT_ELEMENTS = 4_000_000
+_LOADED = Account("The data that is loaded here is not finite.", "Inspect the file.", {})
+_UNWRITTEN = Account(
+    "This memory is read before all of it has been written, unless code outside torch wrote it.",
+    "Fill all of it first, or make it with zeros.",
+    {},
+)
 
 
 class Taints:
@@ -28,6 +34,13 @@ class Taints:
         self._left_torch: Trail | None = None
         self._left_at = 0
         self._marked = False
+        self._unbroken = True
+        """Everything so far was traced, so a second run would show no more."""
+
+    def after_gap(self) -> None:
+        """What happens to memory from now on is not known."""
+        self._blank.clear()
+        self._unbroken = False
 
     def trail_of(self, tensor: torch.Tensor) -> Trail | None:
         return self._trails.get(tensor.untyped_storage()) if dense(tensor) else None
@@ -49,8 +62,14 @@ class Taints:
             op = entry.op
             if op.blank:
                 for output in filter(dense, entry.outputs):
-                    self._blank[output.untyped_storage()] = entry.site
-            elif op.moves:
+                    self._blank[output.untyped_storage()] = entry.site, op.name
+                continue
+            if op.writes and self._blank:
+                for output in filter(dense, entry.outputs):
+                    whole = output.nbytes == output.untyped_storage().nbytes()
+                    if whole and (not op.moves or op.name in ("copy", "fill", "zero")):
+                        self._blank.pop(output.untyped_storage(), None)
+            if op.moves:
                 results += filter(dense, entry.inputs[1:])
                 constants = constants or _constant(entry) is not None
             elif not op.view:
@@ -143,18 +162,16 @@ class Taints:
 
     def _unknown(self, entry: Entry, tensor: torch.Tensor, kind: Kind) -> Trail:
         step = self._ledger.step
-        if site := self._blank.get(tensor.untyped_storage()):
-            why = f"This memory is read at {entry.site.label} before all of it has been written."
-            blank = Account(why, "Fill all of it first, or make it with zeros.", {})
-            birth = Birth("forward", kind, step, site, "empty", lambda: blank)
-        elif (outside := self._from_outside(kind)) and outside.stage == "env":
+        if (outside := self._from_outside(kind)) and outside.stage == "env":
             birth = outside
+        elif made := self._blank.get(tensor.untyped_storage()):
+            account = _LOADED if made[1] == "set" else _UNWRITTEN
+            birth = Birth("forward", kind, step, made[0], made[1], lambda: account)
         else:
             what = "A weight" if isinstance(tensor, torch.nn.Parameter) else "An input"
-            why = f"{what} of this operation was not finite already, from before the trace."
-            early = Account(why, "", {})
+            early = Account(f"{what} of this operation was not finite already.", "", {})
             name = entry.op.name
-            birth = Birth("forward", kind, step, entry.site, name, lambda: early, located=False)
+            birth = Birth("forward", kind, step, entry.site, name, lambda: early, self._unbroken)
             birth.intended = kind == "inf" and what == "An input"  # most likely a stored mask
         self.mark(tensor, Trail(birth))
         return Trail(birth)

@@ -135,9 +135,8 @@ class Tracer(TorchDispatchMode):
 
     def forget(self) -> None:
         """Lets go of the script's tensors at the end of a traced stretch."""
-        self.examine()
         self.tape.clear()
-        self._nodes, self.failure = {}, None
+        self._fresh, self._nodes, self.failure = [], {}, None
 
     def forward_of(self, node: Any) -> tuple[Site | None, Entry | None]:
         """Where a node of autograd's graph was made and, if it is still on the tape, by what."""

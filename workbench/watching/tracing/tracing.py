@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from workbench.watching import sites
 from workbench.watching.arrays import leaves, nonfinite
 from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.models import Models
 from workbench.watching.optimisers import gradient_of
 from workbench.watching.tracing.backward import BackwardTrace
-from workbench.watching.tracing.measure import all_finite, dense, measurable, unobserved
+from workbench.watching.tracing.measure import all_finite, capturing, dense, measurable, unobserved
 from workbench.watching.tracing.schedule import Mode, Schedule
 from workbench.watching.tracing.taint import Taints
 from workbench.watching.tracing.tracer import Tracer
@@ -40,6 +41,7 @@ class Tracing:
         """No environment step can start a stretch before the next update."""
         self._waiting: Any = None
         self._search_at = 1
+        sites.on_new_function = session.envs.discovery.see_frame
         session.patches.later(self._end)
         session.incidents.name_module = self.models.name
         session.incidents.on_first.append(lambda birth: self.alarm())
@@ -47,6 +49,11 @@ class Tracing:
 
     def unobserved(self) -> AbstractContextManager[object]:
         return unobserved()
+
+    def blind(self) -> bool:
+        if blind := capturing():
+            self._ledger.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
+        return blind
 
     def alarm(self) -> None:
         self.schedule.alarm(self.tracer.count)
@@ -78,7 +85,9 @@ class Tracing:
 
     def _enter(self, mode: Mode) -> None:
         if mode != "on" and self._mode == "on":
+            self.tracer.examine()
             self.tracer.forget()
+            self._taints.after_gap()
         elif mode == "on" and self._mode == "off":
             lines = self._session.envs.lines
             lines.events_left = max(lines.events_left, _LINE_EVENTS_PER_STRETCH)
@@ -117,6 +126,7 @@ class Tracing:
         self.tracer.switch(False)
         self._wait(False)
         self.tracer.forget()
+        sites.on_new_function = None
 
     def _from_outside(self, kind: Kind) -> Birth | None:
         return self._session.incidents.outside_torch or self._session.warnings.recent(kind)

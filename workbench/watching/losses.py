@@ -1,0 +1,152 @@
+"""The sentinel at each backward pass."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from workbench.watching.arrays import kind_of
+from workbench.watching.births import Account, Birth, Kind, Stage, Trail
+from workbench.watching.recorder import Recorder
+from workbench.watching.rules.all import Rules
+from workbench.watching.rules.update import Update
+from workbench.watching.sites import Site, here
+from workbench.watching.tracing.backward import BackwardTrace
+from workbench.watching.tracing.measure import measurable, unobserved
+from workbench.watching.tracing.tracing import Tracing
+
+if TYPE_CHECKING:
+    from workbench.watching.session import Session
+
+# A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
+_PASSES_WITHOUT_STEP = 16
+
+
+class _Thread(threading.local):
+    depth = 0
+
+
+class LossSentinel:
+    def __init__(self, session: "Session", tracing: Tracing, rules: Rules, recorder: Recorder):
+        self._session, self._ledger, self._incidents = session, session.ledger, session.incidents
+        self._tracing, self._rules, self._recorder = tracing, rules, recorder
+        self._guard = self._ledger.guard("checking a loss")
+        self.devices: set[str] = set()
+        self.value, self.site = 0.0, Site()
+        """Of the latest loss."""
+        self.traced: tuple[Update | None, BackwardTrace | None] = None, None
+        self._thread = _Thread()
+        self._unscaled: tuple[Any, Any] | None = None
+        self._passes_since_step = 0
+        # Both `backward` and `grad` go through this one, however they were imported.
+        session.patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        session.patches.wrap(torch.amp.GradScaler, "scale", self._scale)
+
+    def after_step(self) -> None:
+        self._passes_since_step, self.traced = 0, (None, None)
+        self._tracing.last_gradient_trail = None
+
+    def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        with self._guard:
+            self._unscaled = scaled, outputs
+            stuck = self._passes_since_step >= _PASSES_WITHOUT_STEP
+            if stuck and not self._incidents and scaler.is_enabled() and scaler.get_scale() < 1:
+                self._always_skipped()
+        return scaled
+
+    def _always_skipped(self) -> None:
+        trail = self._tracing.last_gradient_trail or self.unlocated("backward", "nan", self.site)
+        what = "the gradient at every step, so the scaler skips them all"
+        self._incidents.reached(what, self.site, self._tracing.last_gradient_kind, trail)
+
+    def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        transformed = torch._C._are_functorch_transforms_active()
+        if (
+            self._thread.depth
+            or transformed
+            or not all(map(measurable, roots))
+            or self._tracing.blind()
+        ):
+            return original(roots, *args, **kwargs)
+        accumulates = kwargs.get("accumulate_grad", True)
+        trace = None
+        with self._guard:
+            trace = self._before_backward(roots, accumulates)
+        self._thread.depth += 1
+        try:
+            gradients = original(roots, *args, **kwargs)
+        except BaseException as error:
+            with self._guard:
+                self._see_anomaly(error, trace)
+            self._tracing.resume()
+            raise
+        finally:
+            self._thread.depth -= 1
+            if trace:
+                trace.close()
+        with self._guard:
+            if trace:
+                self._tracing.after_backward(trace, None if accumulates else gradients)
+            self._tracing.schedule.on_update(trace is not None)
+            self._passes_since_step += 1
+            self._tracing.resume()
+        self._session.tick()
+        return gradients
+
+    def _see_anomaly(self, error: BaseException, trace: BackwardTrace | None) -> None:
+        """With `detect_anomaly` on, torch raises at the first NaN, so no optimiser sees it."""
+        if "returned nan values" in str(error):
+            with unobserved():
+                trail = trace and trace.trail_to(None)
+            trail = trail or self.unlocated("backward", "nan", self.site)
+            self._incidents.reached("a gradient", self.site, "nan", trail, kind_of(self.value))
+
+    def _before_backward(self, roots: Any, accumulates: bool) -> BackwardTrace | None:
+        site, loss = here(), roots[0]
+        if self._unscaled and self._unscaled[0] is loss:
+            loss = self._unscaled[1]
+        self._unscaled = None
+        traced = self._tracing.pause()
+        update = None
+        with unobserved():
+            self.devices.add(loss.device.type)
+            if loss.numel() == 1:
+                self._see_loss(loss, site, accumulates)
+            if rollout_steps := self._tracing.schedule.steps_since_update:
+                self._rules.see_rollout(rollout_steps)
+            if traced:
+                update = self._rules.see_update(loss, site, rollout_steps > 0)
+        trace = (
+            BackwardTrace(self._tracing.tracer, roots, self._ledger.step, site) if traced else None
+        )
+        self.traced = update, trace
+        return trace
+
+    def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool) -> None:
+        value = loss.item()
+        self.value, self.site = value, site
+        self._ledger.checked |= {"value.nan", "value.inf"}
+        if accumulates:
+            self._session.metrics.sample(f"loss@{site.label}", self._ledger.step, value)
+        if accumulates or not self._ledger.step:  # Else it is a penalty's or a solver's by-product.
+            self._session.growth.see("the loss", site.label, value, site)
+        if kind := kind_of(value):
+            self._recorder.recent.append(
+                {"step": self._ledger.step, "loss": value, "at": site.label}
+            )
+            trail = self._tracing.trail_of(loss, kind) or self.unlocated("forward", kind, site)
+            self._incidents.reached("the loss", site, kind, trail)
+
+    def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Trail:
+        """All that the sentinels know, outside a traced stretch."""
+        why = {
+            "forward": "This was outside a traced stretch, so the operation is not known.",
+            "backward": "The loss was finite. This was outside a traced stretch, so the "
+            "operation is not known.",
+        }[stage]
+        if warning := self._session.warnings.recent(kind):
+            why += f" {warning.account().why[:-1]}, at {warning.site.label}."
+        account = Account(why, "", evidence)
+        return Trail(Birth(stage, kind, self._ledger.step, site, None, lambda: account, False))
