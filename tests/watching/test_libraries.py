@@ -7,12 +7,12 @@ import stable_baselines3 as sb3
 import torch
 from rsl_rl.env import VecEnv
 from rsl_rl.runners import OnPolicyRunner
-from sb3_contrib import QRDQN, MaskablePPO
+from sb3_contrib import QRDQN, TRPO, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tensordict import TensorDict
 
 from tests.watching.parts import blamed, serious
@@ -25,9 +25,9 @@ OFF_POLICY = {"learning_starts": 40, "batch_size": 16, "buffer_size": 1000}
 DQN = OFF_POLICY | {"train_freq": 1, "target_update_interval": 25}
 
 
-def learn(algorithm, env, steps=128, **options):
+def learn(algorithm, env, steps=128, policy="MlpPolicy", **options):
     small = {"net_arch": [16]} | options.pop("policy_kwargs", {})
-    model = algorithm("MlpPolicy", env, seed=0, device="cpu", policy_kwargs=small, **options)
+    model = algorithm(policy, env, seed=0, device="cpu", policy_kwargs=small, **options)
     return model.learn(steps).policy
 
 
@@ -95,6 +95,21 @@ TRAINERS = {
         lambda: learn(QRDQN, "CartPole-v1", policy_kwargs={"n_quantiles": 16}, **DQN),
         {"target.stale"},
     ),
+    "RecurrentPPO": (
+        lambda: learn(
+            RecurrentPPO,
+            "CartPole-v1",
+            96,
+            "MlpLstmPolicy",
+            policy_kwargs={"lstm_hidden_size": 4},
+            **ON_POLICY,
+        ),
+        ROLLOUT,
+    ),
+    "TRPO": (
+        lambda: learn(TRPO, "CartPole-v1", 64, n_steps=32, batch_size=32, cg_max_steps=3),
+        set(),
+    ),
     "rsl_rl": (rsl_rl, ROLLOUT),
     "ours": (ours, {"ppo.ratio"}),
 }
@@ -152,6 +167,10 @@ class Endless(RolloutBuffer):
         self.episode_starts = starts
 
 
+def cartpole():
+    return gym.make("CartPole-v1")
+
+
 def with_features(extractor):
     options = {"policy_kwargs": {"features_extractor_class": extractor}}
     return lambda: learn(sb3.PPO, "CartPole-v1", **ON_POLICY, **options)
@@ -162,6 +181,13 @@ PLANTED = {
         lambda: learn(sb3.PPO, make_vec_env("CartPole-v1", 2, wrapper_class=Glitch), **ON_POLICY),
         "value.nan",
         {"stage": "env", "env_step": 50, "copies": [0, 1], "columns": [2], "environment": "Glitch"},
+    ),
+    "normalised": (
+        lambda: learn(
+            sb3.PPO, VecNormalize(DummyVecEnv([cartpole, lambda: Glitch(cartpole())])), **ON_POLICY
+        ),
+        "value.nan",
+        {"env_step": 50, "copies": [1], "columns": [2]},
     ),
     "logarithm": (with_features(Logarithms), "value.nan", {"stage": "forward", "op": "log"}),
     "dropout": (with_features(Forgetful), "ppo.ratio", {}),

@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -165,6 +166,32 @@ def test_shapes_are_still_judged_when_tensors_are_too_large_to_keep(watched, mon
 
     (finding,) = watched(lambda: fit(loss, critic, steps=1)).findings
     assert (finding.evidence["result"], "# blame" in blamed(finding)) == ([300, 300], True)
+
+
+def test_an_ignored_code_becomes_a_note(watched):
+    critic = mlp(3, 1)
+
+    def train():
+        fit(lambda _: (critic(torch.randn(8, 3)) - torch.randn(8)).pow(2).mean(), critic)
+
+    report = watched(train, ignore=["shape.broadcast"])
+    assert ([finding.severity for finding in report.findings], report.verdict) == (["note"], "pass")
+    with pytest.raises(workbench.WorkbenchError, match=r"Did you mean 'ppo\.ratio'"):
+        workbench.watch(ignore=["ppo.ratios"]).__enter__()
+
+
+@pytest.mark.parametrize(("clip", "severity"), [(9.0, "warning"), (math.inf, "error")])
+def test_an_infinite_observation_is_only_a_warning_if_it_is_clipped(watched, clip, severity):
+    critic = mlp(2, 1)
+    env = gym.make("MountainCar-v0")
+    env = gym.wrappers.TransformObservation(env, lambda obs: obs + np.array([0, np.inf]), None)
+    env.reset(seed=0)
+
+    def loss(_):
+        return critic(torch.tensor(env.step(0)[0].clip(-clip, clip)).float()).sum()
+
+    (finding,) = watched(lambda: fit(loss, critic)).findings
+    assert (finding.evidence["stage"], finding.severity) == ("env", severity)
 
 
 def test_a_fault_in_the_watcher_is_a_warning_and_training_goes_on(watched, monkeypatch):

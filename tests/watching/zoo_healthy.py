@@ -259,6 +259,20 @@ def target_copied_rarely():
 
 
 @case
+def target_that_is_in_the_optimiser():
+    online = mlp(3, 1)
+    target = copy.deepcopy(online)
+
+    def loss(step):
+        if step == 12:
+            target.load_state_dict(online.state_dict())
+        return (online(torch.randn(B, 3)) - target(torch.randn(B, 3)).detach()).pow(2).mean()
+
+    fit(loss, online, target, steps=10)
+    fit(loss, online, target, steps=30)
+
+
+@case
 def target_made_anew():
     online, targets = mlp(3, 1), {}
 

@@ -121,6 +121,43 @@ def crossed_in_numpy(broken):
     fit(loss, critic)
 
 
+@case("shape.broadcast", "gather")
+def columns_indexed_in_place_of_a_gather(broken):
+    online = mlp(3, 2)
+
+    def loss(_):
+        q, actions = online(torch.randn(16, 3)), torch.randint(2, (16,))
+        chosen = q[:, actions] if broken else q[torch.arange(16), actions]  # blame
+        return (chosen - torch.randn(16)).pow(2).mean()
+
+    fit(loss, online)
+
+
+@case("shape.broadcast", "[6, 6, 6]")
+def as_many_steps_as_copies(broken):
+    critic = mlp(3, 1)
+    returns = torch.randn((6, 6) if broken else (6, 6, 1))
+    fit(lambda _: (critic(torch.randn(6, 6, 3)) - returns).pow(2).mean(), critic)  # blame
+
+
+@case("grad.missing", "torch.stack")
+def log_probs_copied_into_a_new_tensor(broken):
+    policy = mlp(3, 2)
+
+    def loss(_):
+        kept = [policy(torch.randn(3)).log_softmax(-1)[0] for _ in range(4)]
+        log_probs = torch.tensor(kept, requires_grad=True) if broken else torch.stack(kept)  # blame
+        return -(log_probs * torch.randn(4)).sum()
+
+    fit(loss, policy)
+
+
+@case("grad.missing", "clamp", "warning")
+def free_bits_that_are_never_exceeded(broken):
+    prior = mlp(3, 1)
+    fit(lambda _: prior(torch.randn(8, 3)).pow(2).mean().clamp(min=9 * broken), prior)  # blame
+
+
 @case("shape.broadcast", "3 values at once")
 def log_prob_leaks_into_an_mse_target(broken):
     critic = mlp(3, 1)
@@ -370,8 +407,8 @@ def actions_pinned_in_an_environment(broken):
         env.step(2 * np.tanh(np.random.randn(1) + (30 if broken else 0)).astype("f"))  # blame
 
 
-@case("rollout.boundary")
-def cleanrl_style_advantages_ignore_ends(broken):
+@case("rollout.boundary", "one step late")
+def cleanrl_style_advantages_use_the_wrong_flags(broken):
     envs, critic = gym.make_vec("CartPole-v1", 4), mlp(4, 1)
     optimiser, gamma, gae_lambda = torch.optim.Adam(critic.parameters()), 0.99, 0.95
     obs, rewards, dones, values = (torch.zeros(48, 4, *more) for more in ((4,), (), (), ()))
@@ -389,7 +426,7 @@ def cleanrl_style_advantages_ignore_ends(broken):
             0,
         )
         for t in reversed(range(48)):
-            going = 1 if broken else 1 - (next_done if t == 47 else dones[t + 1])
+            going = 1 - (dones[t] if broken else next_done if t == 47 else dones[t + 1])
             delta = (
                 rewards[t] + gamma * (next_value if t == 47 else values[t + 1]) * going - values[t]
             )

@@ -143,6 +143,18 @@ def not_the_harmless_one_that_came_first(broken):
     fit(loss, critic)
 
 
+@case("value.nan", "forward", op="div")
+def infinity_that_tanh_hides_from_the_loss(broken):
+    critic = mlp(3, 1)
+
+    def loss(step):
+        obs = torch.randn(8, 3)
+        obs[2, 1] = obs[2, 1] / (0 if broken and step == 4 else 1)  # blame
+        return critic(obs).pow(2).mean()
+
+    fit(loss, critic)
+
+
 def distance(a, b, epsilon):
     return ((a - b).pow(2).sum(-1) + epsilon).sqrt()  # blame
 

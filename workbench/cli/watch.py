@@ -43,6 +43,9 @@ class _PythonLike(click.Command):
     is_flag=True,
     help="If a fault's line is not known, run the script again to find it. Side effects repeat.",
 )
+@click.option(
+    "--ignore", metavar="CODE", multiple=True, help="Make these findings notes; repeatable."
+)
 @options.runs_option
 @options.json_option
 @click.argument("arguments", metavar="SCRIPT [ARGS]...", nargs=-1, type=click.UNPROCESSED)
@@ -52,6 +55,7 @@ def watch(
     trace: bool,
     trace_from: int | None,
     replay: bool,
+    ignore: tuple[str, ...],
     runs: Path | None,
     json_path: str | None,
     arguments: tuple[str, ...],
@@ -63,13 +67,14 @@ def watch(
     from workbench.cli.output import Output
     from workbench.runs.folder import runs_folder
     from workbench.watching import replay as replaying
+    from workbench.watching.coverage import require_codes
     from workbench.watching.options import Options
     from workbench.watching.supervisor import run_watched, store_report
 
     if module is None and not arguments:
         raise InputError("Name a script, as in `workbench watch train.py`, or use -m MODULE.")
     command = [*arguments] if module is None else ["-m", module, *arguments]
-    chosen = Options(keep_going, 0 if trace else trace_from, command)
+    chosen = Options(keep_going, 0 if trace else trace_from, command, require_codes(ignore))
     # The script's own output keeps standard output to itself.
     output = Output(json_path, to_stderr=True)
     report = run_watched(runs_folder(runs), chosen, json_path == "-")

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from workbench.errors import InputError, InputTypeError, TrainingStoppedError
 from workbench.findings import Report
 from workbench.runs.folder import runs_folder
 from workbench.watching import session
+from workbench.watching.coverage import require_codes
 from workbench.watching.options import Options, Stop
 from workbench.watching.sites import here
 
@@ -21,6 +22,7 @@ def watch(
     keep_going: bool = False,
     trace: bool = False,
     trace_from: int | None = None,
+    ignore: Iterable[str] = (),
     runs: str | Path | None = None,
 ) -> Iterator[Report]:
     """Watches the training inside the block. The report that it gives is complete afterwards.
@@ -33,7 +35,7 @@ def watch(
     if session.current:
         yield session.current.report
         return
-    options = Options(keep_going, 0 if trace else trace_from)
+    options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
     target = here().where().file or "python"
     writer = session.new_run(runs_folder(Path(runs) if runs else None), target, options)
     watching = session.Session(writer, target, options)

@@ -36,6 +36,8 @@ class Birth:
     intended: bool = False
     """An infinity that was written on purpose, or that serves as a mask."""
     replaced_at: Site | None = None
+    absorbed: bool = False
+    """An operation such as tanh made it finite again, without selecting it away."""
     cause: "Birth | None" = None
     """The intended infinity that this NaN came from."""
     tensors: dict[str, Any] = field(default_factory=dict)

@@ -1,7 +1,9 @@
 """What a watched run could not check, and why."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from workbench.errors import InputError, suggest
 
 _NO_UPDATE = "no backward pass was seen"
 _NO_BUFFER = "no rollout buffer that shows this was seen"
@@ -19,6 +21,17 @@ _REASONS = {
     "policy.saturated": "no continuous action with bounds was seen",
 }
 _OTHER_FRAMEWORKS = ("jax", "tensorflow")
+
+
+def require_codes(codes: Iterable[str]) -> list[str]:
+    """Those of checks that can be ignored."""
+    codes = [codes] if isinstance(codes, str) else list(codes)
+    for code in codes:
+        if code not in _REASONS:
+            raise InputError(
+                f"{code!r} is no check that can be ignored. {suggest(str(code), _REASONS)}"
+            )
+    return codes
 
 
 def not_checked(

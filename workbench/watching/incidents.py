@@ -14,6 +14,7 @@ from workbench.watching.sites import Site
 MAX_INCIDENTS = 5
 MAX_CONSEQUENCES = 12
 _LEAD_STEPS = 20
+_SURVIVED_STEPS, _USUAL = 5, 3
 _STAGES = {
     "env": "the environment",
     "forward": "the forward pass",
@@ -30,12 +31,14 @@ class _Incident:
     trace_from: int
     reached: dict[tuple[str, Any], dict[str, Any]] = field(default_factory=dict)
     stopped: bool = False
+    times: int = 0
 
 
 class Incidents:
     def __init__(self, ledger: Ledger, options: Options) -> None:
         self._ledger, self._options = ledger, options
         self._incidents: list[_Incident] = []
+        self._harmed = False
         self.weights_ruined = False
         """From then on everything is NaN, and none of it is news."""
         self.outside_torch: Birth | None = None
@@ -62,6 +65,8 @@ class Incidents:
             self._incidents.append(incident)
         elif incident.trail.birth is trail.birth and not incident.trail.hops:
             incident.trail = trail
+        incident.times += 1
+        self._harmed |= what != "the observation"
         self._follow(incident, f"value.{kind}", f"{WORDS[kind]} reached {what}", site, what=what)
         if first:
             for tell in self.on_first:
@@ -124,12 +129,14 @@ class Incidents:
             "path": _path(incident, reached),
             "consequences": reached,
         }
-        sentences = [_opening(birth, module), account.why, _sequel(reached)]
+        turned = "It turned into NaN on its way." if birth.kind != incident.kind == "nan" else ""
+        sentences = [_opening(birth, module), account.why, turned, _sequel(reached)]
         fix = account.fix
         severity: Severity = "error"
-        if birth.stage == "env" and birth.replaced_at and len(reached) == 1:
+        if self._is_handled(incident):
             severity = "warning"
-            sentences.append(f"It is replaced at {birth.replaced_at.label}, and went no further.")
+            place = f" at {birth.replaced_at.label}" if birth.replaced_at else ""
+            sentences.append(f"The script seems to deal with it{place}: it went no further.")
         if incident.stopped and not self.weights_ruined:
             sentences.append("Training was stopped with the weights still finite.")
         if not birth.located and not self._traced_from(incident.trace_from):
@@ -142,6 +149,17 @@ class Incidents:
         message = " ".join(filter(None, sentences))
         finding = Finding(f"value.{incident.kind}", severity, message, fix, where, evidence)
         self._ledger.put(self._incidents.index(incident), finding)
+
+    def _is_handled(self, incident: _Incident) -> bool:
+        """As with a range sensor's ∞ that is clipped, or a mask. One NaN may just lie unused."""
+        birth, sinks = incident.trail.birth, {what for what, _ in incident.reached}
+        if birth.stage != "env" or not sinks <= {"the observation", "the reward"}:
+            return False
+        survived = self._ledger.step - birth.step >= _SURVIVED_STEPS and sinks == {
+            "the observation"
+        }
+        usual = incident.kind == "inf" or sum(each.times for each in self._incidents) >= _USUAL
+        return bool(birth.replaced_at) or (survived and usual and not self._harmed)
 
     def _traced_from(self, step: int) -> bool:
         return self._options.trace_from is not None and self._options.trace_from <= step

@@ -27,7 +27,7 @@ def main(folder: Path) -> None:
     options = Options(**json.loads((folder / ORDERS).read_text(encoding="utf-8")))
     arguments = options.arguments
     if not faulthandler.is_enabled():
-        faulthandler.enable((folder / LAST_WORDS).open("w"))
+        faulthandler.enable(os.open(folder / LAST_WORDS, os.O_WRONLY | os.O_CREAT, 0o644))
     target = arguments[1] if arguments[0] == "-m" else arguments[0]
     watching = session.Session(RunWriter(folder), target, options)
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.

@@ -2,7 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -18,7 +19,8 @@ _ROOT_CAUSES = ("value.nan", "value.inf", "shape.", "rollout.", "ppo.", "grad.")
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, ignored: Collection[str]) -> None:
+        self._ignored = ignored
         self.step = 0
         """Optimiser steps that have been completed."""
         self.env_steps = 0
@@ -34,7 +36,10 @@ class Ledger:
             kinds = (i for i, start in enumerate(_ROOT_CAUSES) if finding.code.startswith(start))
             return _SEVERITIES.index(finding.severity), next(kinds, len(_ROOT_CAUSES))
 
-        return sorted(self._findings.values(), key=rank)
+        found = list(self._findings.values())
+        return sorted(
+            (replace(f, severity="note") if f.code in self._ignored else f for f in found), key=rank
+        )
 
     def get(self, code: str, key: Any) -> Finding | None:
         return self._findings.get((code, key))

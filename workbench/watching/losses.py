@@ -89,6 +89,7 @@ class LossSentinel:
         with self._guard:
             if trace:
                 self._tracing.after_backward(trace, None if accumulates else gradients)
+                self._rules.after_backward()
             self._tracing.schedule.on_update(trace is not None)
             self._passes_since_step += 1
             self._tracing.resume()

@@ -11,6 +11,8 @@ class Options:
     """The optimiser step from which everything is traced."""
     arguments: list[str] = field(default_factory=list)
     """What followed `python`; empty inside `workbench.watch()`."""
+    ignore: list[str] = field(default_factory=list)
+    """Codes whose findings become notes."""
     seeds: dict[str, Any] | None = None
     """Those of the run that is being replayed."""
     stop_after: int | None = None

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -40,6 +39,7 @@ def new_run(root: Path, target: str, options: Options) -> RunWriter:
         "arguments": options.arguments,
         "keep_going": options.keep_going,
         "trace_from": options.trace_from,
+        "ignore": options.ignore,
     }
     return RunWriter.create(root, "watch", name, settings, "the script's own device")
 
@@ -55,7 +55,7 @@ class Session:
         self._started = time.monotonic()
         self._write_at = 0.0
 
-        self.ledger, self.patches = ledger, patches = Ledger(), Patches()
+        self.ledger, self.patches = ledger, patches = Ledger(options.ignore), Patches()
         self.incidents = Incidents(ledger, options)
         self.growth = Growth(ledger)
         self.metrics = Metrics(writer, patches, ledger)
@@ -167,7 +167,7 @@ class Session:
             "recorder": dict(training.recorder.saved) if training else {},
             "series": {name: dict(series) for name, series in list(self.metrics.series.items())},
         }
-        report.data, report.findings = data, [replace(found) for found in ledger.findings]
+        report.data, report.findings = data, ledger.findings
         report.device = (
             "+".join(sorted(training.losses.devices))
             if training and training.losses.devices

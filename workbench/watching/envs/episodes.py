@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from workbench.watching.arrays import as_numpy, is_array
+from workbench.watching.arrays import as_numpy, is_array, is_tensor
 from workbench.watching.metrics import Metrics
 
 SERIES = "episode_return@env"
+KEPT_ENDS = 4096
 _MAX_ENVIRONMENTS = 100_000
 
 
@@ -15,8 +16,15 @@ class Episodes:
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
         self._running: dict[int, Any] = {}
+        self.ends: list[Any] = []
         self.samples = 0
         """Steps, summed over copies."""
+
+    def keep_ends(self, result: tuple[Any, ...]) -> None:
+        """Of the first steps of a NumPy environment, to tell what a script's `dones` mean."""
+        flags = result[2:4] if len(result) == 5 else result[2:3]
+        known = not is_tensor(flags[0]) and all(hasattr(flag, "__add__") for flag in flags)
+        self.ends.append(flags[0] + flags[-1] if known else None)
 
     def restart(self, env: object) -> None:
         self._running.pop(id(env), None)

@@ -11,7 +11,7 @@ from workbench.watching.arrays import is_tensor, leaves, nonfinite, plainly_fini
 from workbench.watching.births import Kind, Trail
 from workbench.watching.envs.blame import EnvBlame, Spoilt, own_method
 from workbench.watching.envs.discovery import Discovery, has_own_subclass, is_transition
-from workbench.watching.envs.episodes import Episodes
+from workbench.watching.envs.episodes import KEPT_ENDS, Episodes
 from workbench.watching.envs.lines import LineTracer
 from workbench.watching.incidents import Incidents
 from workbench.watching.ledger import Ledger
@@ -46,6 +46,9 @@ class _Call(threading.local):
     stepped = 0
     """Layers that have returned a step so far."""
     spoilt: Spoilt | None = None
+    placed: Trail | None = None
+    """From the innermost layer with copies: a normaliser further out spoils them all."""
+    env: Any = None
     traced = False
     warnings_before = 0
 
@@ -87,6 +90,8 @@ class EnvSentinel:
         role, outermost = self._roles.get(type(env)), call.depth == 0
         if role is _Role.STRANGER:
             return method(env, *args, **kwargs)
+        if not outermost and env is call.env and name == "step_wait":  # the rest of its `step`
+            return method(env, *args, **kwargs)
         if role is _Role.RELAY and not (outermost or call.traced):
             self._stand_back(owner, name)
             return method(env, *args, **kwargs)
@@ -101,8 +106,10 @@ class EnvSentinel:
             result = method(env, *args, **kwargs)
         finally:
             call.depth -= 1
-            if outermost and call.traced:
-                self.lines.stop()
+            if outermost:
+                call.env = None
+                if call.traced:
+                    self.lines.stop()
         with self._guard:
             innermost = call.stepped == stepped
             if steps and (role or self._meet(method, env, result, innermost)):
@@ -128,7 +135,7 @@ class EnvSentinel:
     def _meet(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
         """At a class's first step. Returns whether it is an environment."""
         if is_transition(result):
-            relays = not innermost and own_method(env, method) is None
+            relays = not (innermost or hasattr(env, "num_envs")) and own_method(env, method) is None
             self._roles[type(env)] = _Role.RELAY if relays else _Role.ENVIRONMENT
             return True
         if not self._is_environment(env):
@@ -142,7 +149,7 @@ class EnvSentinel:
     def _begin(self, steps: bool, owner: type, env: Any, action: Any) -> None:
         call = self._call
         call.spoilt, call.stepped, call.warnings_before = None, 0, self._warnings.count
-        call.traced = False
+        call.env, call.placed, call.traced = env, None, False
         self._outermost.add(owner)
         if steps and not plainly_whole(action) and self._is_environment(env):
             with self._quietly():
@@ -174,6 +181,8 @@ class EnvSentinel:
                     self._growth.see_environment(parts)
                 self._check(method, env, parts, True, outermost)
         if outermost:
+            if count <= KEPT_ENDS:
+                self.episodes.keep_ends(result)
             self.on_step()
 
     def _was_reset(self, method: Any, env: Any, result: Any, outermost: bool) -> None:
@@ -201,7 +210,13 @@ class EnvSentinel:
                 call.spoilt = self._blame.layer(env, method, kind, call.traced, warned)
             traced = self.torch.trail_of(array, kind) if self.torch and is_tensor(array) else None
             batched = hasattr(env, "num_envs") or getattr(parts.get("reward"), "ndim", 0) > 0
-            trail = self._blame.trail(call.spoilt, traced, name, array, batched, steps, outermost)
+            batched |= (
+                not (steps or hasattr(env, "observation_space")) and getattr(array, "ndim", 0) > 1
+            )
+            trail = call.placed or self._blame.trail(
+                call.spoilt, traced, name, array, batched, steps, outermost
+            )
+            call.placed = trail if batched else None
             self._incidents.outside_torch = trail.birth
             if outermost and self._is_environment(env):
                 self._ledger.checked |= {"value.nan", "value.inf"}

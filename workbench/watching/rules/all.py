@@ -11,7 +11,7 @@ from workbench.watching.rules.gradients import Gradients
 from workbench.watching.rules.policy import Policy
 from workbench.watching.rules.ratio import Ratio
 from workbench.watching.rules.rollouts import Rollouts
-from workbench.watching.rules.targets import Targets
+from workbench.watching.rules.targets import STEPS_APART, Targets
 from workbench.watching.rules.update import Update
 from workbench.watching.rules.wide_target import see_wide_targets
 from workbench.watching.sites import Site
@@ -37,9 +37,11 @@ class Rules:
         self._tracer = tracing.tracer
         self._broadcast = Broadcast(ledger)
         self._ratio = Ratio(ledger, stepped)
-        self._gradients = Gradients(ledger, tracing.models, tracing.tracer)
-        self.targets = Targets(ledger, tracing.models, stepped)
+        learning = WeakIdKeyDictionary()  # the weights that have had a gradient
+        self.targets = Targets(ledger, tracing.models, stepped, learning.__contains__)
+        self._gradients = Gradients(ledger, tracing, learning, self.targets.holds)
         self._policy = Policy(session.patches, ledger, session.metrics, session.envs.saturation)
+        self._ends = session.envs.episodes.ends
         self._rollouts = Rollouts(session.patches, ledger)
         self._examined: dict[str, tuple[int, int]] = {}
         tracing.tracer.on_batch = self._see_entries
@@ -51,7 +53,8 @@ class Rules:
 
     def see_rollout(self, steps: int) -> None:
         with self._ledger.guard("checking a rollout"):
-            self._rollouts.see_variables(steps, self._tracer.tape)
+            ends = self._ends[self._ledger.env_steps - steps : self._ledger.env_steps]
+            self._rollouts.see_variables(steps, ends, self._tracer.tape)
 
     def see_update(self, loss: torch.Tensor, site: Site, after_rollout: bool) -> Update | None:
         times, due_at = self._examined.get(site.label, (0, 0))
@@ -68,6 +71,10 @@ class Rules:
                 rule.see(update)
         return update
 
+    def after_backward(self) -> None:
+        with self._ledger.guard("checking ratio"), unobserved():
+            self._ratio.after_backward()
+
     def see_step(
         self, optimised: Optimised, loss: float, update: Update | None, trace: BackwardTrace | None
     ) -> None:
@@ -75,15 +82,16 @@ class Rules:
             self._gradients.see(optimised, loss, update, trace)
 
     def after_step(self) -> None:
-        with self._ledger.guard("checking targets"):
-            self.targets.on_step()
+        if self._ledger.step % STEPS_APART == 0:
+            with self._ledger.guard("checking targets"), unobserved():
+                self.targets.review()
 
     def forget(self, optimised: Optimised) -> None:
-        with self._ledger.guard("checking gradients"):
+        with self._ledger.guard("checking gradients"), unobserved():
             self._gradients.forget(optimised)
 
     def finish(self) -> None:
-        with self._ledger.guard("checking gradients"):
+        with self._ledger.guard("checking gradients"), unobserved():
             self._gradients.finish()
         with self._ledger.guard("checking targets"), unobserved():
             self.targets.judge()

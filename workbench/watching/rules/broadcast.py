@@ -44,7 +44,9 @@ class Crossing:
         return self.low.shape[0]
 
     def spans(self, tensor: torch.Tensor) -> bool:
-        return list(tensor.shape).count(self.size) >= 2 or tensor.numel() == self.size**2
+        most = min(list(side.shape).count(self.size) for side in (self.low, self.high))
+        flat = tensor.numel() == self.size * self.low.numel()
+        return flat or list(tensor.shape).count(self.size) > most
 
 
 @dataclass
@@ -90,18 +92,31 @@ def _crossings(update: Update) -> Iterator[Crossing]:
     def cross(entries: tuple[Entry, ...], *pair: torch.Tensor) -> Iterator[Crossing]:
         low, high = sorted(pair, key=torch.Tensor.dim)
         gap = high.dim() - low.dim()
-        if gap and low.dim() and 1 < low.shape[0] == high.shape[0] and high.shape[gap] == 1:
+        same_batch = gap and low.dim() and 1 < low.shape[0] == high.shape[0]
+        if same_batch and (high.shape[gap] == 1 or high.shape == (*low.shape, 1)):
             yield Crossing(entries, low, high)
 
     for entry in update.entries:
         if entry.op.pointwise and len(entry.args) > 1:
             for pair in combinations(entry.inputs, 2):
                 yield from cross((entry,), *pair)
+        elif _picks_for_every_row(entry):
+            yield Crossing((entry,), *entry.inputs[::-1])
     # Loss functions and distributions first expand both operands.
     for first, second in pairwise(e for e in update.entries if e.op.name == "expand"):
         together = first.site.through and first.site[:2] == second.site[:2]
         if together and second.index - first.index <= 2:
             yield from cross((first, second), first.inputs[0], second.inputs[0])
+
+
+def _picks_for_every_row(entry: Entry) -> bool:
+    """`q[:, actions]`, where a gather was meant. A choice of features repeats no column."""
+    if entry.op.name not in ("index", "index_select") or len(entry.inputs) != 2:
+        return False
+    table, chosen = entry.inputs
+    by_column = entry.args[1] == 1 if entry.op.name == "index_select" else entry.args[1][0] is None
+    square = table.dim() == 2 and entry.outputs[0].shape == (len(table), len(table))
+    return by_column and square and chosen.dim() == 1 and table.shape[1] < len(table)
 
 
 def _both_hold_samples(update: Update, crossing: Crossing) -> bool:
@@ -203,6 +218,12 @@ def _finding(
         f"{shape_text(result)} in {op}, which pairs each of the {crossing.size:,} samples with "
         "every other. "
     )
+    if picked := first.op.name in ("index", "index_select"):
+        operands[0]["shape"] = [crossing.size, 1]
+        message = (
+            f"Indexing {shape_text(crossing.high.shape)} with {with_origin(operands[1])} gives "
+            f"{shape_text(result)}: every row gets every sample's column. "
+        )
     effect = _effect(fate, crossing)
     if severity == "note":
         message += "So far this has left the loss and its gradient as they would be."
@@ -220,6 +241,7 @@ def _finding(
         f"Give both the same axes first: squeeze the {high} or unsqueeze the {low}. "
         "If all pairs are meant, say so with a[:, None] and b[None, :]."
     )
+    fix = "Pick one column for each row: .gather(1, index[:, None]).squeeze(1)." if picked else fix
     evidence = {"op": op, "operands": operands, "result": result, **effect, **first.site.describe()}
     evidence["shapes"] = [item["shape"] for item in operands]
     return Finding(

@@ -1,5 +1,6 @@
 """grad.missing: parameters in an optimiser that never get a gradient, or only zeros."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,14 +9,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.findings import Finding, Severity
 from workbench.watching.ledger import Ledger
-from workbench.watching.models import Models
 from workbench.watching.optimisers import Optimised
+from workbench.watching.rules.probe import Probe
 from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site
 from workbench.watching.tracing.backward import BackwardTrace, op_name
 from workbench.watching.tracing.measure import measurable
 from workbench.watching.tracing.tape import Entry, memory_of
-from workbench.watching.tracing.tracer import Tracer
+from workbench.watching.tracing.tracing import Tracing
 
 # Delayed updates skip a few steps, and a layer that starts at zero blocks those before it for one.
 STEPS_FOR_NONE, STEPS_FOR_ZERO = 5, 8
@@ -27,6 +28,7 @@ class _Cause(NamedTuple):
     why: str
     fix: str
     site: Site | None = None
+    severity: Severity = "error"
 
 
 @dataclass
@@ -35,6 +37,7 @@ class _Idle:
 
     weight: torch.Tensor
     name: str
+    probe: Probe
     steps: int = 0
     zeros: bool = False
 
@@ -48,10 +51,16 @@ class _Record:
 
 
 class Gradients:
-    def __init__(self, ledger: Ledger, models: Models, tracer: Tracer) -> None:
-        self._ledger, self._models, self._tracer = ledger, models, tracer
+    def __init__(
+        self,
+        ledger: Ledger,
+        tracing: Tracing,
+        learning: WeakIdKeyDictionary,
+        is_target: Callable[[torch.Tensor], bool],
+    ) -> None:
+        self._ledger, self._models, self._tracer = ledger, tracing.models, tracing.tracer
+        self._learning, self._is_target = learning, is_target
         self._records: dict[Optimised, _Record] = {}
-        self._learning: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._settled: dict[Optimised, int] = {}
 
     def see(
@@ -70,7 +79,9 @@ class Gradients:
                 record.idle.pop(id(weight), None)
             elif weight.requires_grad:
                 if id(weight) not in record.idle:
-                    record.idle[id(weight)] = _Idle(weight, str(self._models.name(weight)))
+                    record.idle[id(weight)] = _Idle(
+                        weight, str(self._models.name(weight)), Probe(weight)
+                    )
                 record.idle[id(weight)].steps += 1
                 record.idle[id(weight)].zeros |= size is not None
         if not record.idle:
@@ -100,6 +111,10 @@ class Gradients:
         for zeros, needed in ((False, STEPS_FOR_NONE), (True, STEPS_FOR_ZERO)):
             waited = [idle for idle in groups.get(zeros, []) if idle.steps >= needed]
             idle = [each for each in waited if each.weight not in self._learning]
+            if not zeros:  # TRPO and target copies move weights without the optimiser.
+                idle = [
+                    e for e in idle if not (e.probe.moved(e.steps) or self._is_target(e.weight))
+                ]
             if idle:
                 self._ledger.put(
                     (id(optimised), zeros), self._finding(optimised, record, idle, zeros)
@@ -114,7 +129,7 @@ class Gradients:
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
         got = "a gradient of exactly 0 at every one" if zeros else "no gradient at any"
         cause = record.causes.get(zeros, _Cause("", "See that the loss depends on them."))
-        severity: Severity = "error"
+        severity = cause.severity
         if zeros and not record.any_loss:
             severity, cause = "warning", _Cause("The loss was always 0: is there any reward?", "")
         elif zeros and all(self._is_spare_bias(each.name, optimised) for each in idle):
@@ -162,7 +177,11 @@ class Gradients:
             return _Cause("", "See that the loss depends on them.")
         why = f"{op_name(blocked)} on this line passes only zeros back."
         fix = "Look for a factor of 0, rounding, or an input outside a clamp or deep in saturation."
-        return _Cause(why, fix, self._tracer.forward_of(blocked)[0])
+        site, entry = self._tracer.forward_of(blocked)
+        # Free bits and a Lagrange multiplier rest on purpose until some quantity is large enough.
+        gated = entry and entry.op.name == "mul" and len(entry.inputs) == 2
+        hinge = gated or op_name(blocked).startswith(("clamp", "max", "min"))
+        return _Cause(why, fix, site, "warning" if hinge else "error")
 
     def _cancelled(self, nodes: list[Any]) -> _Cause:
         sites = [site for node in reversed(nodes) if (site := self._tracer.forward_of(node)[0])]
@@ -191,6 +210,16 @@ def _why_none(weights: list[torch.Tensor], update: Update, trace: BackwardTrace)
         why = "The backward pass reaches them, but their gradients are gone by the step."
         return _Cause(why, "Call zero_grad() before backward(), not between it and step().")
     cut = _cut(weights, update, update.entries) or _cut(weights, update, update.tape.entries)
+    computing = (e for e in update.tape.entries if not (e.op.writes or e.op.name == "detach"))
+    if cut is None and any(t is w for e in computing for t in e.inputs for w in weights):
+        fresh = [
+            e for e in update.entries if e.op.name == "lift_fresh" and e.outputs[0].requires_grad
+        ]
+        why = "They are run, but their output does not reach the loss with its gradient."
+        fix = (
+            "Use it in the loss; join tensors with torch.stack, since torch.tensor copies numbers."
+        )
+        return _Cause(why, fix, fresh[-1].site if fresh else None)
     if cut is None:
         why = "No traced forward pass uses them."
         return _Cause(why, "Give the optimiser the network that is run, or leave these out of it.")

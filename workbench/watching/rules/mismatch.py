@@ -16,6 +16,7 @@ _ABOUT_SHAPES = re.compile(
     re.IGNORECASE,
 )
 _PRODUCT = re.compile(r"multiplied|matmul|not aligned|\bmat2?\b|batch2|size mismatch, got")
+_POINTWISE = re.compile(r"broadcast|must match|to be equal size|must be the same as")
 _OUT_OF_RANGE = re.compile(r"index -?\d+ is out of|satisfy the constraint|within the support")
 
 Shape = list[int]
@@ -43,7 +44,8 @@ def mismatch(
     listed = " and ".join(map(with_origin, operands))
     message = f"{listed} do{'es' * (len(operands) == 1)} not fit{f' in {op}' if op else ''}. "
     message = (message if operands else "") + f"{failure.summary}."
-    transposed = _transpose_that_fits(operands, bool(_PRODUCT.search(str(failure.error))))
+    product, pointwise = (bool(kind.search(str(failure.error))) for kind in (_PRODUCT, _POINTWISE))
+    transposed = _transpose_that_fits(operands, product) if product or pointwise else None
     if transposed is None:
         fix = "No transpose makes them fit: follow each shape back to the line that made it."
         fix = fix if len(operands) > 1 else "Follow the shape back to the line that made it."

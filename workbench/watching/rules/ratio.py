@@ -1,6 +1,7 @@
 """ppo.ratio: the probability ratio is not 1 although no weight has changed since the rollout."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +39,7 @@ class Ratio:
         self._dropout: Site | None = None
         self._matches: dict[Any, int] = {}
         self._updates = 0
+        self._waiting: list[Callable[[], None]] = []
 
     def see_entries(self, entries: list[Entry]) -> None:
         """Notes what the first rollout ran, which may be off the tape by the first update."""
@@ -65,11 +67,37 @@ class Ratio:
             if severity is None:
                 continue
             self._ledger.checked.add("ppo.ratio")
-            gap = ratio.entry.outputs[0].double().log().flatten()
-            if not gap.isnan().any() and _differs(gap, ratio):
-                self._ledger.put(key, self._finding(update, ratio, path, gap, severity))
-            else:
-                self._matches[key] += 1
+            slopes: list[Any] = []
+            node = ratio.entry.outputs[0].grad_fn
+            hook = node and node.register_prehook(slopes.extend)
+            self._waiting.append(partial(self._judge, update, ratio, path, severity, slopes, hook))
+
+    def after_backward(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for judge in waiting:
+            judge()
+
+    def _judge(
+        self,
+        update: Update,
+        ratio: _Ratio,
+        path: list[Entry],
+        severity: Severity,
+        slopes: list[Any],
+        hook: Any,
+    ) -> None:
+        """Only samples that move the loss count: padding is masked out after the ratio."""
+        if hook:
+            hook.remove()
+        key, gap = ratio.entry.site.key, ratio.entry.outputs[0].double().log().flatten()
+        if slopes and measurable(slopes[0]):
+            gap = gap[slopes[0].flatten() != 0]
+        if not len(gap) or gap.isnan().any() or not _differs(gap, ratio):
+            self._matches[key] += 1
+            return
+        if not ratio.clipped or _is_perturbed(update, path):
+            severity = "warning"  # as in an importance weight, or with noise added on purpose
+        self._ledger.put(key, self._finding(update, ratio, path, gap, severity))
 
     def _standing(
         self, update: Update, ratio: _Ratio, path: list[Entry], key: Any
@@ -116,8 +144,8 @@ class Ratio:
         worst = int(gap.abs().argmax())
         message = (
             f"Before any weight has changed, the probability ratio should be 1, but {len(moved):,} "
-            f"of {len(gap):,} differ, from {float(gap.min().exp()):.4g} to "
-            f"{float(gap.max().exp()):.4g}. {cause}"
+            f"of the {len(gap):,} in the loss differ, from "
+            f"{float(gap.min().exp()):.4g} to {float(gap.max().exp()):.4g}. {cause}"
         )
         if severity == "warning":
             message += " If these samples are meant to come from another policy, ignore this."
@@ -127,8 +155,7 @@ class Ratio:
         evidence: dict[str, Any] = {"largest_log_ratio": float(gap[worst]), "differing": len(moved)}
         evidence |= {"samples": len(gap), **site.describe()}
         evidence |= {"cause": source.describe()} if source else {}
-        where = site.where(self._ledger.step, (worst,))
-        return Finding("ppo.ratio", severity, message, fix, where, evidence)
+        return Finding("ppo.ratio", severity, message, fix, site.where(self._ledger.step), evidence)
 
     def _cause(
         self, update: Update, ratio: _Ratio, path: list[Entry], gap: Any, moved: Any
@@ -161,6 +188,14 @@ class Ratio:
             "the same in both, and that stored values line up with their observations."
         )
         return words, fix, None
+
+
+def _is_perturbed(update: Update, path: list[Entry]) -> bool:
+    """Whether the script's own line adds fresh noise to what the network gives."""
+    added = [t for entry in path if entry.op.name == "add" for t in entry.inputs]
+    sources = [e for t in added if not t.requires_grad for e in update.tape.ancestry(t)[-3:]]
+    fresh = [entry for entry in sources if entry.index > path[0].index and not entry.site.through]
+    return any(entry.op.name.startswith(("uniform", "normal", "rand")) for entry in fresh)
 
 
 def _is_discrete(path: list[Entry]) -> bool:

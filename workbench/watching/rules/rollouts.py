@@ -6,10 +6,12 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from workbench.checks.rollout.arrays import role_of
 from workbench.checks.rollout.check import CODES, check_rollout
 from workbench.errors import InputError
-from workbench.watching.arrays import is_array
+from workbench.watching.arrays import as_numpy, is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches
 from workbench.watching.sites import Site, calling_frames, here, site_at
@@ -17,6 +19,19 @@ from workbench.watching.tracing.measure import unobserved
 from workbench.watching.tracing.tape import Tape
 
 _TABLES = {"rewards", "values", "advantages", "returns", "dones", "terminated", "truncated"}
+# Slips that no estimator has on purpose. Anything else may be a formula of the script's own.
+_SURE = {
+    *("flags-early", "flags-late", "flags-ignored", "rewards-early", "rewards-late", "forwards"),
+    *("wrong-axis", "discount-once", "discount-from-start", "discounted-present", "same-value"),
+    *(
+        "negated",
+        "no-values-added",
+        "standardised-returns",
+        "value-crosses",
+        "sum-crosses",
+        "terminal-bootstrap",
+    ),
+}
 _ROWS = {"last_values", "next_values", "last_dones"}
 
 
@@ -67,7 +82,7 @@ class Rollouts:
                 self._check(read(*args, **kwargs), site if site.own else here(), certain=True)
         return result
 
-    def see_variables(self, steps: int, tape: Tape) -> None:
+    def see_variables(self, steps: int, ends: list[Any], tape: Tape) -> None:
         """At the first update after a rollout of so many steps, in a script without a buffer."""
         if steps < 2 or self._counts["library"] or not self._due("script"):
             return
@@ -76,7 +91,7 @@ class Rollouts:
                 result = arrays["advantages"]
                 sources = tape.sources(result) if hasattr(result, "grad_fn") else []
                 site = sources[-1].site if sources else here()
-                self._check(arrays | _discounts(frame), site, certain=False)
+                self._check(_disambiguated(arrays, ends) | _discounts(frame), site, certain=False)
                 return
 
     def _due(self, kind: str) -> bool:
@@ -90,14 +105,37 @@ class Rollouts:
         except InputError as error:
             self._ledger.not_checked["rollout.returns"] = f"the buffer was not understood: {error}"
             return
-        self._ledger.checked.update(code for code in report.checked if code in CODES)
         for finding in report.findings:
-            if finding.code in CODES:
-                doubtful = not certain and finding.evidence.get("formula") == "none"
-                where = site.where(self._ledger.step, finding.where.index)
-                found = replace(finding, where=where, evidence=finding.evidence | site.describe())
-                self._ledger.put(None, replace(found, severity="warning") if doubtful else found)
-                self._found |= finding.severity == "error"
+            formula = finding.evidence.get("formula")
+            if finding.code not in CODES:
+                continue
+            if not certain and formula not in (*_SURE, "misplaced"):
+                why = "the advantages depend on more than the script's rewards, values and dones"
+                self._ledger.not_checked |= dict.fromkeys(CODES, why)
+                return
+            if not certain and formula == "misplaced":
+                message = f"{finding.message} Those are the values of the script's variables."
+                finding = replace(finding, severity="warning", message=message)
+            where = site.where(self._ledger.step, finding.where.index)
+            self._ledger.put(
+                None, replace(finding, where=where, evidence=finding.evidence | site.describe())
+            )
+            self._found |= finding.severity == "error"
+        self._ledger.checked.update(code for code in report.checked if code in CODES)
+
+
+def _disambiguated(arrays: dict[str, Any], ends: list[Any]) -> dict[str, Any]:
+    """`dones` may mark ends or starts. The environment's own flags tell which."""
+    dones = arrays.get("dones")
+    if dones is None or len(ends) != len(dones) or any(end is None for end in ends):
+        return arrays
+    ended, flags = np.reshape(ends, (len(ends), -1)) != 0, as_numpy(dones) != 0
+    rest = {role: array for role, array in arrays.items() if role not in ("dones", "last_dones")}
+    if np.array_equal(flags, ended):
+        return rest | {"episode_starts": np.vstack([0 * ended[:1], ended[:-1]]), "dones": ended[-1]}
+    if np.array_equal(flags[1:], ended[:-1]):
+        return rest | {"episode_starts": flags, "dones": ended[-1]}
+    return arrays
 
 
 def _buffers(frame: FrameType, steps: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import nn
 from workbench.findings import Finding
 from workbench.watching.ledger import Ledger
 from workbench.watching.models import Models
+from workbench.watching.rules.probe import Probe
 from workbench.watching.rules.update import Update, is_weight
 from workbench.watching.sites import Site
 from workbench.watching.tracing.measure import measurable
@@ -19,31 +20,17 @@ from workbench.watching.tracing.tape import Entry, memory_of
 MIN_STEPS = 20
 STEPS_APART = 64
 MAX_PAIRS = 64
-_SAMPLE = 4096
+# A copy differs from its original by less than this share.
+_COPY = 0.3
 
-
-class _Probe:
-    """Tells whether a weight has moved by more than rounding, from a sample of it."""
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        self.weight, self._moved = weight, False
-        self._start = self._sample().clone()
-
-    def _sample(self) -> torch.Tensor:
-        return self.weight.flatten()[:: max(1, self.weight.numel() // _SAMPLE)].float().cpu()
-
-    def moved(self, steps: int) -> bool:
-        # Averaging a weight with itself can shift it by a rounding error each time.
-        drift = min(1.2e-7 * steps, 1e-3) * self._start.norm()
-        self._moved = self._moved or not (self._sample() - self._start).norm() <= drift
-        return self._moved
+Test = Callable[[torch.Tensor], bool]
 
 
 @dataclass
 class _Pair:
     module: weakref.ref[nn.Module]
     names: tuple[str, str]
-    probes: dict[str, tuple[_Probe, _Probe]]
+    probes: dict[str, tuple[Probe, Probe]]
     """By parameter name: the target's, and its twin's."""
     used_at: Site
     since: int
@@ -55,10 +42,9 @@ class _Pair:
 
 
 class Targets:
-    def __init__(
-        self, ledger: Ledger, models: Models, stepped: Callable[[torch.Tensor], bool]
-    ) -> None:
-        self._ledger, self._models, self._stepped = ledger, models, stepped
+    def __init__(self, ledger: Ledger, models: Models, stepped: Test, learns: Test) -> None:
+        """Of a weight: whether an optimiser steps it, and whether it has had a gradient."""
+        self._ledger, self._models, self._stepped, self._learns = ledger, models, stepped, learns
         self._pairs: list[_Pair] = []
         self._considered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -75,7 +61,7 @@ class Targets:
         for module in fresh:
             self._models.name(module)  # searches again, if this one is new
         modules = [module for root in self._models.roots for module in root.modules()]
-        learning = [m for m in modules if any(map(self._stepped, m.parameters()))]
+        learning = [m for m in modules if any(map(self._learns, m.parameters()))]
         for root in self._models.roots:
             for target, twin in self._twins(root, learning, used, True):
                 if len(self._pairs) < MAX_PAIRS and all(
@@ -90,12 +76,15 @@ class Targets:
                 if any(memory_of(output) in pair.memories for output in entry.outputs):
                     pair.written_at = entry.site
 
-    def on_step(self) -> None:
-        if self._ledger.step % STEPS_APART == 0:
-            for pair in self._pairs:
-                # Dropped while its twin still learns: the script makes a new copy each time.
-                pair.healthy |= pair.module() is None
-            self.judge()
+    def holds(self, weight: torch.Tensor) -> bool:
+        """Whether it belongs to a target network."""
+        return any(memory_of(weight) in pair.memories for pair in self._pairs)
+
+    def review(self) -> None:
+        for pair in self._pairs:
+            # Dropped while its twin still learns: the script makes a new copy each time.
+            pair.healthy |= pair.module() is None
+        self.judge()
 
     def judge(self) -> None:
         for pair in self._pairs:
@@ -103,7 +92,7 @@ class Targets:
             if steps < MIN_STEPS or not pair.probes:
                 continue
             self._ledger.checked.add("target.stale")
-            pair.healthy |= any(self._stepped(own.weight) for own, _ in pair.probes.values())
+            pair.healthy |= any(self._learns(own.weight) for own, _ in pair.probes.values())
             moved = [name for name, (own, _) in pair.probes.items() if own.moved(steps)]
             stale = [
                 n for n, (_, twin) in pair.probes.items() if n not in moved and twin.moved(steps)
@@ -119,14 +108,17 @@ class Targets:
     def _twins(
         self, module: nn.Module, learning: list[nn.Module], used: Any, root: bool
     ) -> Iterator[tuple[nn.Module, nn.Module]]:
-        """The largest parts of `module` that no optimiser steps, and that have a twin."""
+        """The largest parts of `module` that do not learn, and that have a twin."""
         layout = _layout(module)
-        if layout and not any(map(self._stepped, module.parameters())):
+        if layout and not any(map(self._learns, module.parameters())):
             alike = [other for other in learning if _layout(other) == layout]
             if alike and any(part in used for part in module.modules()):
                 twin = min(alike, key=lambda other: _distance(module, other))
-                # A frozen layer often has the shape of a learning one, but is no copy of it.
-                if root or any(module.children()) or _distance(module, twin) < 0.3:
+                # A frozen layer, or a network that ought to learn, may merely have its shape.
+                apart = (root or any(module.children())) and not any(
+                    map(self._stepped, module.parameters())
+                )
+                if apart or _distance(module, twin) < _COPY:
                     yield module, twin
                     return
         for child in module.children():
@@ -142,7 +134,7 @@ class Targets:
                 return
         theirs = dict(twin.named_parameters())
         own = [(name, weight) for name, weight in target.named_parameters() if measurable(weight)]
-        probes = {name: (_Probe(weight), _Probe(theirs[name])) for name, weight in own}
+        probes = {name: (Probe(weight), Probe(theirs[name])) for name, weight in own}
         names = str(self._models.name(target)), str(self._models.name(twin))
         teacher = bool(_fed(update, target, False) & _fed(update, twin, True))
         pair = _Pair(weakref.ref(target), names, probes, site, self._ledger.step, teacher)

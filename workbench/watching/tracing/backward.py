@@ -83,8 +83,18 @@ class BackwardTrace:
                         name = f"{op_name(flow.node)}, backward"
                         trail = inherited.through(site, name) if site else inherited
                     else:
-                        trail = Trail(self._birth(flow, gradient, kind))
+                        trail = self._from_forward(flow) or Trail(self._birth(flow, gradient, kind))
                     self._trails.setdefault(following, trail)
+
+    def _from_forward(self, flow: Flow) -> Trail | None:
+        """The derivative may only show what the forward pass had hidden, as tanh hides ∞."""
+        site, entry = self._tracer.forward_of(flow.node)
+        for value in entry.inputs if entry and site else ():
+            trail = self._tracer.taints.trail_of(value)
+            known = trail and (trail.birth.absorbed or trail.birth.stage == "env")
+            if trail and site and known and not value.isfinite().all():
+                return trail.through(site, f"{op_name(flow.node)}, backward")
+        return None
 
     def _birth(self, flow: Flow, gradient: Any, kind: Kind) -> Birth:
         site, entry = self._tracer.forward_of(flow.node)

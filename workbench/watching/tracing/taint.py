@@ -100,6 +100,7 @@ class Taints:
             self._note_uses(entry, bad, made)
             if made and entry.op.name not in _LEAVING:
                 values = [tensor if value is None else value for tensor, value in inputs]
+                values += [t for t in entry.inputs if dense(t) and t.numel() == 0]
                 trail = self._trail(entry, made, bad, values, spoiled[0][1])
                 for tensor, _ in spoiled:
                     self.mark(tensor, trail)
@@ -114,6 +115,8 @@ class Taints:
                 self._left_torch, self._left_at = trail, self._ledger.step
             elif entry.op.name in _REPLACING and not made:
                 trail.birth.replaced_at = entry.site
+            elif entry.op.pointwise and not made and entry.outputs[0].is_floating_point():
+                trail.birth.absorbed = True
 
     def _trail(
         self, entry: Entry, made: Kind, bad: list[Any], values: list[torch.Tensor], output: Any

@@ -129,7 +129,11 @@ class Tracing:
         sites.on_new_function = None
 
     def _from_outside(self, kind: Kind) -> Birth | None:
-        return self._session.incidents.outside_torch or self._session.warnings.recent(kind)
+        from_env, warned = (
+            self._session.incidents.outside_torch,
+            self._session.warnings.recent(kind),
+        )
+        return from_env if from_env and (from_env.kind == kind or not warned) else warned
 
     def trail_of(self, value: Any, kind: Kind) -> Trail | None:
         """Of a tensor, or of the NumPy array that shares or copied its values."""
