@@ -13,8 +13,10 @@ from workbench.auditing.continuous import ContinuousSubject
 from workbench.auditing.counting import ActionCounts
 from workbench.auditing.effort import Effort, Steps
 from workbench.auditing.evidence import Evidence
+from workbench.auditing.kernel_probes import check_kernel_bad_input, list_coverage, try_uniforms
+from workbench.auditing.kernel_subject import CategoricalKernel, KernelSubject
 from workbench.auditing.odd_inputs import bind_replayed, check_bad_input, check_layout
-from workbench.auditing.subjects import CategoricalSubject, Draw, Subject
+from workbench.auditing.subjects import CategoricalSubject, Draw, Shape, Subject
 from workbench.checks import stream_sample
 from workbench.checks.bias import Pooled, pool_by
 from workbench.checks.frequencies import CODES, Frequencies
@@ -24,8 +26,6 @@ from workbench.cuda.memory import require_memory
 from workbench.findings import Finding, Report
 from workbench.samplers.calling import MisbehavedError
 from workbench.settings.audit import LAST_STAGE, AuditSettings
-
-Shape = tuple[int, int, int]
 
 _SAMPLE_DRAWS = 2**22
 _LEAST_TAIL_WIDTH = 64
@@ -62,7 +62,7 @@ class Audit:
         self._alpha = settings.alpha / _STATISTICAL_TESTS
         self._evidence = Evidence()
         self._effort = Effort(settings.seconds, settings.draws)
-        self._counting_rate = 0.0
+        self._counting_rate, self._widest = 0.0, 0
         self._steps = self._run()
         self.stage = "starting"
         self.finished = False
@@ -74,7 +74,7 @@ class Audit:
     def advance(self) -> None:
         with self._effort.working():
             self.finished = next(self._steps, "end") == "end"
-        self._evidence.draws = self._effort.drawn
+        self._evidence.draws, self._evidence.remarks = self._effort.drawn, self._subject.remarks()
 
     def report(self) -> Report:
         target = self._subject.target
@@ -83,7 +83,7 @@ class Audit:
             "draws_per_second": self._counting_rate,
             "alpha": self._settings.alpha,
             "seed": self._settings.seed,
-            "hardware": target.label,
+            "hardware": self._subject.hardware,
         }
         judged = self.finished or self.stage == LAST_STAGE
         return self._evidence.report(self._name, target.kind, judged, data)
@@ -100,9 +100,15 @@ class Audit:
             for code in (*CODES, *stream_sample.CODES, "sampler.tail"):
                 if code not in self._evidence.checked:
                     self._evidence.not_checked[code] = "the audit stopped at the first finding."
+        if isinstance(subject, KernelSubject):
+            list_coverage(subject, self._evidence, self._widest)
+        subject.close()
 
     def _categorical(self, subject: CategoricalSubject) -> Steps:
-        evidence, small = self._evidence, self._fixed or (8, 16, 5)
+        evidence, small = self._evidence, self._shape(8, 16, 5)
+        if isinstance(subject, CategoricalKernel):
+            self.stage = "chosen uniforms"
+            try_uniforms(subject, small, evidence)
         self._check_log_probs(small)
         yield from self._streams()
         yield from self._replayed_streams(subject)
@@ -113,11 +119,11 @@ class Audit:
         evidence.add(CODES[:2], certain.invalid())
         if certain.invalid():
             evidence.not_checked["sampler.layout"] = "contiguous one-hot rows already fail."
-        else:
+        elif not isinstance(subject, KernelSubject):
             evidence.add(["sampler.layout"], check_layout(subject, certain.target))
 
         self.stage = "rows that sum to 0.999"
-        shape = self._fixed or (64, 64, 4)
+        shape = self._shape(64, 64, 4)
         try:
             # Where the missing mass goes is free, as long as the action is possible.
             short = yield from self._count(targets.short_rows(shape[2]), shape, 0.05)
@@ -128,7 +134,7 @@ class Audit:
         yield from self._tail()
 
         self.stage = "a different row for each thread"
-        wide = self._fixed or (3, 1500, 5)
+        wide = self._shape(3, 1500, 5)
         own = yield from self._count(targets.own_rows(wide[0] * wide[1], wide[2]), wide, 0.08)
 
         self.stage = "zeros first, middle and last"
@@ -141,6 +147,9 @@ class Audit:
         by_thread = [own.invalid(), hard.bias(), own.bias()]
         evidence.add(CODES, pooled.finding(), *by_thread, self._pool(own, 1).finding(False))
 
+        if isinstance(subject, CategoricalKernel):
+            check_kernel_bad_input(subject, small, evidence)
+            return
         if subject.target.kind == "cuda" and not self._isolated:
             why = "an assertion on the GPU would break this process; the command checks it."
             evidence.not_checked["sampler.bad-input"] = why
@@ -170,6 +179,13 @@ class Audit:
         for code in ("sampler.impossible-action", "sampler.layout", "sampler.bad-input"):
             evidence.not_checked[code] = "it is checked for categorical samplers only."
 
+    def _shape(self, *wanted: int) -> Shape:
+        envs, agents, width = self._fixed or wanted
+        with self._effort.resting():
+            shape = self._subject.fit((envs, agents, width), exact=bool(self._fixed))
+        self._widest = max(self._widest, shape[1])
+        return shape
+
     def _check_log_probs(self, shape: Shape) -> None:
         self.stage = "log-probabilities"
         finding = self._subject.check_log_probs(*shape)
@@ -182,15 +198,19 @@ class Audit:
     def _streams(self) -> Steps:
         plans = [_StreamPlan(self._fixed, 0.25, 70_000)] if self._fixed else _STREAM_PLANS
         for number, plan in enumerate(plans):
-            envs, agents, width = plan.shape
+            envs, agents, width = shape = self._shape(*plan.shape)
             self.stage = f"streams of {envs} × {agents} threads"
             draw = self._subject.bind(targets.tile(targets.uniform_row(width), envs, agents))
-            verdict = yield from self._judge_streams(draw, plan)
+            verdict = yield from self._judge_streams(draw, plan._replace(shape=shape))
+            if verdict.finding:
+                verdict = replace(verdict, finding=self._subject.explain(verdict.finding))
             self._evidence.add_streams(verdict, sets_power=number == 0)
             if verdict.finding:
                 return
 
     def _replayed_streams(self, subject: CategoricalSubject) -> Steps:
+        if isinstance(subject, KernelSubject):
+            return
         if subject.target.device.type != "cuda" or subject.settings.numpy:
             self._evidence.not_checked["stream.graph-replay"] = (
                 "replay in a CUDA graph needs a GPU."
@@ -221,7 +241,7 @@ class Audit:
         return stream_sample.check_uniform(torch.cat(batches).cpu().numpy(), width, self._alpha)
 
     def _tail(self) -> Steps:
-        shape = self._fixed or (4, 16, 2048)
+        shape = self._shape(4, 16, 2048)
         if shape[2] < _LEAST_TAIL_WIDTH:
             self._evidence.not_checked["sampler.tail"] = (
                 f"it needs {_LEAST_TAIL_WIDTH} actions or more."

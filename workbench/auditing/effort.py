@@ -42,6 +42,15 @@ class Effort:
         finally:
             self._worked, self._since = self.seconds, None
 
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """For compiling, which is no part of the effort."""
+        before = self.seconds
+        try:
+            yield
+        finally:
+            self._worked -= self.seconds - before
+
     def start_again(self) -> None:
         """For after the first call, which may have compiled."""
         self._worked -= self.seconds

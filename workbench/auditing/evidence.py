@@ -19,6 +19,9 @@ class Evidence:
     findings: dict[str, Finding] = field(default_factory=dict)
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
+    rare: Finding | None = None
+    """A fault that took a chosen uniform. It is too rare to cause any other."""
+    remarks: list[Finding] = field(default_factory=list)
     draws: int = 0
     draws_with_zeros: int = 0
     smallest_bias: float = 1.0
@@ -38,7 +41,10 @@ class Evidence:
             self.pair_correlation = verdict.pair_correlation or 1.0
 
     def report(self, target: str, device: str, finished: bool, data: dict[str, Any]) -> Report:
-        report = Report("audit", target, device, self._ordered(), list(self.checked))
+        report = Report(
+            "audit", target, device, self._with_rare(self._ordered()), list(self.checked)
+        )
+        report.findings += sorted(self.remarks, key=lambda f: f.severity == "note")
         report.not_checked = dict(self.not_checked)
         report.conclusive = finished and self.smallest_bias <= CONCLUSIVE_BIAS
         # Three expected hits are missed once in twenty.
@@ -54,6 +60,17 @@ class Evidence:
             report.findings.append(_power_note(report, rarest, self))
         return report
 
+    def _with_rare(self, findings: list[Finding]) -> list[Finding]:
+        """It is the proof of a finding with its code, or else the last of the errors."""
+        if not (rare := self.rare):
+            return findings
+        for at, seen in enumerate(findings):
+            if seen.code == rare.code:
+                message = f"{rare.message} It also happens by chance. {seen.message}"
+                proved = replace(rare, message=message, evidence=seen.evidence | rare.evidence)
+                return [*findings[:at], proved, *findings[at + 1 :]]
+        return sorted([*findings, rare], key=lambda f: f.severity != "error")
+
     def _ordered(self) -> list[Finding]:
         """The root cause, with what it also upsets folded into its evidence; then the rest."""
         left = dict(self.findings)
@@ -61,7 +78,8 @@ class Evidence:
         def take(*codes: str) -> list[Finding]:
             return [left.pop(code) for code in codes if code in left]
 
-        stopped = take("kernel.crash", "sampler.bad-output", "sampler.changes-input")
+        stopped = take(*(code for code in left if code.startswith("kernel.")))
+        stopped += take("sampler.bad-output", "sampler.changes-input")
         streams = take(*(f"stream.{name}" for name in _STREAM_ORDER))
         stray, impossible = take("sampler.out-of-range"), take("sampler.impossible-action")
         bias, tail = take("sampler.bias"), take("sampler.tail")

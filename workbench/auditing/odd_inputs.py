@@ -13,7 +13,7 @@ from workbench.auditing import targets
 from workbench.auditing.subjects import CategoricalSubject, Draw
 from workbench.checks.sequential import Floats
 from workbench.errors import RowError
-from workbench.findings import Finding
+from workbench.findings import Finding, Where
 from workbench.samplers.calling import MisbehavedError
 
 _PATIENCE_SECONDS = 5
@@ -44,18 +44,24 @@ def check_layout(subject: CategoricalSubject, probs: Floats) -> Finding | None:
     return None
 
 
-def check_bad_input(
+def invalid_probes(
     subject: CategoricalSubject, envs: int, agents: int, width: int
-) -> Finding | None:
+) -> Iterator[tuple[str, Floats]]:
+    """Tables whose last row is no distribution."""
     negative = np.zeros(width)
     negative[:2] = -0.25, 1.25
     rows = {"NaN": np.full(width, np.nan), "negative": negative, "all-zero": np.zeros(width)}
-    accepted = []
     for name, row in rows.items():
         if name == "negative" and subject.settings.logits:
             continue
         probs = targets.tile(targets.uniform_row(width), envs, agents)
         probs[-1, -1] = row
+        yield name, probs
+
+
+def check_bad_input(subject: CategoricalSubject, *shape: int) -> Finding | None:
+    accepted = []
+    for name, probs in invalid_probes(subject, *shape):
         try:
             with _time_limit(), warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
@@ -66,13 +72,18 @@ def check_bad_input(
         except (Exception, SystemExit):
             continue
         accepted.append(name)
+    return accepts_invalid_rows(accepted)
+
+
+def accepts_invalid_rows(accepted: list[str], in_kernel: bool = False) -> Finding | None:
     message = f"It silently accepts invalid rows: {', '.join(accepted)}."
-    return bad_input_finding(message) if accepted else None
+    return bad_input_finding(message, in_kernel) if accepted else None
 
 
-def bad_input_finding(message: str) -> Finding:
-    fix = "Check the rows, at least in a debug mode, and raise an error that names the row."
-    return Finding("sampler.bad-input", "warning", message, fix)
+def bad_input_finding(message: str, in_kernel: bool = False, where: Where | None = None) -> Finding:
+    refusal = "assert, or write the action -1" if in_kernel else "raise an error that names the row"
+    fix = f"Check the rows, at least in a debug mode, and {refusal}."
+    return Finding("sampler.bad-input", "warning", message, fix, where or Where())
 
 
 def bind_replayed(subject: CategoricalSubject, probs: Floats) -> Draw:

@@ -16,6 +16,8 @@ from workbench.findings import Finding
 from workbench.samplers.calling import Caller
 from workbench.settings.sampling import DrawSettings
 
+Shape = tuple[int, int, int]
+"""Environments, agents and actions."""
 Draw = Callable[[int], torch.Tensor]
 """That many rounds, as int32 [rounds, envs, agents]. What is no action at all becomes -1."""
 
@@ -44,6 +46,25 @@ class Subject(ABC):
 
     @abstractmethod
     def check_log_probs(self, envs: int, agents: int, width: int) -> Finding | None: ...
+
+    @property
+    def hardware(self) -> str:
+        return self.target.label
+
+    def fit(self, shape: Shape, exact: bool) -> Shape:
+        """The nearest shape that it takes; with `exact`, that one or a finding."""
+        return shape
+
+    def explain(self, finding: Finding) -> Finding:
+        """Adds what the subject knows of the cause. Call it before drawing at another shape."""
+        return finding
+
+    def remarks(self) -> list[Finding]:
+        """Warnings and notes that no check asked for."""
+        return []
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any process that it has started."""
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.tensor(np.asarray(values), dtype=self.dtype, device=self.target.device)
@@ -85,7 +106,7 @@ class CategoricalSubject(Subject):
         def draw(rounds: int) -> torch.Tensor:
             drawn = given[0].new_empty((rounds, envs, agents), dtype=torch.int32)
             for out in drawn:
-                out.copy_(_whole(self.call(arguments, (envs, agents))[0], width))
+                out.copy_(whole_actions(self.call(arguments, (envs, agents))[0], width))
             self.caller.require_unchanged(given, kept)
             return drawn
 
@@ -103,7 +124,7 @@ class CategoricalSubject(Subject):
         if returned.numel() != envs * agents:
             shape = list(returned.shape)
             raise self.caller.bad_output(f"log_probs of shape {shape}; expected {[envs, agents]}")
-        chosen = _whole(actions, width).cpu().numpy().astype(int)[..., None]
+        chosen = whole_actions(actions, width).cpu().numpy().astype(int)[..., None]
         own, given_own = (
             np.take_along_axis(rows, chosen.clip(0, width - 1), -1)[..., 0] for rows in (probs, raw)
         )
@@ -126,7 +147,7 @@ class CategoricalSubject(Subject):
         )
 
 
-def _whole(actions: torch.Tensor, width: int) -> torch.Tensor:
+def whole_actions(actions: torch.Tensor, width: int) -> torch.Tensor:
     """So that casting to int32 cannot turn a wrong action into a right one."""
     if actions.dtype is torch.int32:
         return actions

@@ -24,20 +24,35 @@ from workbench.cli import options
 @click.option("--high", metavar="X", help="The highest continuous action. [default: 1 if squashed]")
 @click.option("--theta", metavar="X", help="For ou: the pull towards 0. [default: 0.15]")
 @click.option("--dt", metavar="X", help="For ou: the time step. [default: 1]")
-@click.option("--timeout", metavar="S", help="Longest wait for loading or a call. [default: 30]")
+@click.option("--timeout", metavar="S", help="Longest wait. [default: 30; a kernel's block: 5]")
+@click.option("--args", metavar="ROLES", help="Each kernel parameter's role. [default: guessed]")
+@click.option("--init", metavar="KERNEL", help="A set-up kernel, run once. [default: guessed]")
+@click.option("--init-args", metavar="ROLES", help="Its parameters' roles. [default: guessed]")
+@click.option("-I", "--include", metavar="DIR", multiple=True, help="A folder of headers.")
+@click.option("-D", "--define", metavar="NAME=VALUE", multiple=True, help="A macro, such as K={k}.")
+@click.option("--block", metavar="X[,Y,Z]", help="Threads in a block. [default: the agents]")
+@click.option("--grid", metavar="X[,Y,Z]", help="Blocks. [default: a thread for each row]")
+@click.option("--shared", metavar="BYTES", help="For extern __shared__. [default: 48 KB]")
 @options.json_option
 def audit(target: str, json_path: str | None, **flags: Any) -> int:
-    """Audit a sampler: file.py:function, module:function, a file of draws, or a built-in name.
+    """Audit a sampler: file.py:function, file.cu:kernel, a file of draws, or a built-in name.
 
-    The function is called as fn(probs) with a float32 tensor [envs, agents, K], and returns
-    actions [envs, agents] or (actions, log_probs). Try: workbench audit shared-stream
+    A function, also module:function, is called as fn(probs) with a float32 tensor [envs, agents,
+    K], and returns actions [envs, agents] or (actions, log_probs).
+
+    A kernel runs on the GPU, or else emulated on the CPU. ROLES lists, with commas: probs, logits,
+    mask, actions, log_probs, state, scratch, envs, agents, threads, k, seed, step, or a number.
+    {envs}, {agents}, {threads} and {k} are filled in, in any of a kernel's options.
+
+    Try: workbench audit shared-stream
     """
     from workbench.cli.output import Output
     from workbench.engine.isolation import run_isolated
     from workbench.settings.audit import AuditSettings
-    from workbench.settings.sampling import name_target
+    from workbench.settings.sampling import kernel_options_as_text, name_target
 
-    settings = AuditSettings.from_values(options.changes((), **flags) | name_target(target))
+    given = kernel_options_as_text(options.changes((), **flags))
+    settings = AuditSettings.from_values(given | name_target(target))
     output = Output(json_path)
     with output.progress() as show:
         snapshot = run_isolated(settings, show)

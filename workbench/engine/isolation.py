@@ -20,7 +20,7 @@ def run_isolated(
         while True:
             reply = worker.ask(request)
             if isinstance(reply, Problem):
-                named = reply.setting not in (None, "own", "device")
+                named = reply.setting not in (None, "own", "source", "device")
                 raise InputError(f"{reply.setting}: {reply.message}" if named else reply.message)
             assert isinstance(reply, Progress)
             last = reply.snapshot
@@ -47,7 +47,7 @@ def death_finding(death: Death, time_limit: float) -> Finding:
 
 def after_death(settings: AuditSettings, last: Snapshot | None, death: Death) -> AuditSnapshot:
     """The audit so far, with the death as a finding. On invalid rows it is only a warning."""
-    last = last or Snapshot("", "", Report("audit", settings.own, "unknown"), "")
+    last = last or Snapshot("", "", Report("audit", settings.target_name, "unknown"), "")
     finding, findings = death_finding(death, settings.time_limit), last.report.findings
     if last.summary == LAST_STAGE:
         message = f"Given an invalid row, i{finding.message[1:]}"

@@ -13,7 +13,7 @@ CONTINUOUS = {
 
 
 class Broken(NamedTuple):
-    """cuda/kernels/gallery.cu with `right` replaced by `wrong`."""
+    """A correct kernel with `right` replaced by `wrong`."""
 
     label: str
     code: str
@@ -25,6 +25,7 @@ def _bits(label: str, code: str, wrong: str) -> Broken:
     return Broken(label, code, "bits = word(thread, step);", f"bits = {wrong};")
 
 
+# Edits of cuda/kernels/gallery.cu.
 BROKEN = {
     "shared-stream": _bits(
         "environments share a stream", "stream.duplicate", "word(thread % agents, step)"
@@ -90,9 +91,53 @@ BROKEN = {
     ),
 }
 
+# Edits of cuda/example.cu, which is plain CUDA. They would break a GPU's context, so are emulated.
+BROKEN_KERNELS = {
+    "no-bounds-test": Broken(
+        "no bounds test",
+        "kernel.out-of-bounds",
+        "if (i >= threads) return;",
+        "// every thread runs",
+    ),
+    "skips-a-write": Broken(
+        "action 0 is never stored",
+        "kernel.unwritten",
+        "actions[i] = action;",
+        "if (action) actions[i] = action;",
+    ),
+    "split-barrier": Broken(
+        "a barrier in a branch",
+        "kernel.barrier",
+        "states[i] = state;",
+        "states[i] = state; if (action) __syncthreads();",
+    ),
+    "shared-total": Broken(
+        "threads share a variable",
+        "kernel.race",
+        "float total = 0;",
+        "volatile __shared__ float total; total = 0;",
+    ),
+    "null-pointer": Broken(
+        "a null pointer",
+        "kernel.crash",
+        "const float* row = probs + i * k;",
+        "const float* row = i ? probs + i * k : nullptr;",
+    ),
+    "endless-loop": Broken(
+        "an endless loop", "kernel.hang", "sum <= point; ++j) {", "sum <= point; j += row[j] > 0) {"
+    ),
+    "uniform-of-one": Broken(
+        "forgets that a uniform can be 1",
+        "sampler.impossible-action",
+        "if (row[j] > 0) action = j;",
+        "action = j;",
+    ),
+}
+GALLERY = BROKEN | BROKEN_KERNELS
+
 SAMPLERS = {
     OURS: "workbench.Sampler",
     PLAIN: "A plain, correct kernel",
     **CONTINUOUS,
-    **{name: f"Broken: {broken.label}" for name, broken in BROKEN.items()},
+    **{name: f"Broken: {broken.label}" for name, broken in GALLERY.items()},
 }

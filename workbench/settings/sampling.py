@@ -2,6 +2,8 @@
 
 import os
 import re
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,8 @@ import param
 
 from workbench.errors import InputError, SettingError, suggest
 from workbench.settings.base import Settings
-from workbench.settings.gallery import CONTINUOUS, OURS, SAMPLERS
+from workbench.settings.gallery import BROKEN_KERNELS, CONTINUOUS, OURS, SAMPLERS
+from workbench.settings.kernels import EDITOR_FILE, MAX_SOURCE_BYTES
 
 DEFAULT_TABLE = """\
 (.333,.333,.333) (.2,.5,.3) (.95,.02,.03) (.02,.95,.03) (.02,.03,.95) /
@@ -42,7 +45,9 @@ class DrawSettings(Settings):
         doc="The built-in kernel under test.",
     )
     own = param.String(
-        "", label="file.py:function", doc="Used in place of the built-in one. Reset loads it again."
+        "",
+        label="file.py:function",
+        doc="Or file.cu:kernel. Used in place of the built-in one. Reset loads it again.",
     )
     kind: param.Selector[str] = param.Selector(
         default="categorical",
@@ -64,26 +69,61 @@ class DrawSettings(Settings):
     theta = param.Number(0.15, bounds=(0, 1e9), label="OU θ", doc="The noise's pull towards 0.")
     dt = param.Number(1.0, bounds=(1e-9, 1e9), label="OU dt", doc="The noise's time step.")
     timeout = param.Number(
-        30.0, bounds=(1, 3600), label="Timeout (s)", doc="The longest wait for loading, or a call."
+        None,
+        bounds=(1, 3600),
+        label="Timeout (s)",
+        doc="The longest wait for loading or a call (30), or for a kernel's block (5).",
     )
+    source = param.String("", label="CUDA source", doc="A kernel's text, in place of a file.")
+    kernel = param.String("", label="Kernel", doc="Which of the source's. Empty: guessed.")
+    args = param.String("", label="Arguments", doc="Each parameter's role. Empty: guessed.")
+    init = param.String("", label="Set-up kernel", doc="It runs once, first. Empty: guessed.")
+    init_args = param.String("", label="Set-up arguments", doc="Their roles. Empty: guessed.")
+    include = param.String("", label="Include folders", doc="As for -I, with spaces between.")
+    define = param.String("", label="Macros", doc="As for -D, with spaces between: K={k} FAST")
+    block = param.String("", label="Block", doc="Threads in a block. Empty: one for each agent.")
+    grid = param.String("", label="Grid", doc="Blocks. Empty: enough for a thread for each row.")
+    shared = param.String("", label="Shared bytes", doc="For extern __shared__. Empty: 48 KB.")
 
     @property
     def names_server_files(self) -> bool:
-        return bool(self.own)
+        return bool(self.own or self.source)
+
+    @property
+    def target_name(self) -> str:
+        return EDITOR_FILE if self.source else str(self.own or self.sampler)
+
+    @property
+    def kernel_file(self) -> tuple[str, str] | None:
+        """The file and the kernel, if `own` names CUDA source."""
+        found = re.fullmatch(r"(?is)(.*\.cuh?)(?::(.*))?", self.own.strip())
+        return (found[1], found[2] or "") if found else None
+
+    @property
+    def is_plain_cuda(self) -> bool:
+        if self.names_server_files:
+            return bool(self.source or self.kernel_file)
+        return self.sampler in BROKEN_KERNELS
+
+    @property
+    def kernel_patience(self) -> float:
+        return float(self.timeout or 5)
 
     @property
     def names_a_recording(self) -> bool:
-        return not self.own.endswith(".py") and _is_file(self.own)
+        return not (self.own.endswith(".py") or self.is_plain_cuda) and _is_file(self.own)
 
     @property
     def time_limit(self) -> float:
-        if not self.own or self.names_a_recording:
+        if not self.names_server_files or self.names_a_recording:
             return super().time_limit
-        return max(self.timeout, 5)  # The checks between calls need a moment too.
+        if self.is_plain_cuda:  # The compiler and the emulator have limits of their own.
+            return 60 + 4 * self.kernel_patience
+        return max(self.timeout or 30.0, 5)  # The checks between calls need a moment too.
 
     @property
     def sampler_kind(self) -> str:
-        if self.own:
+        if self.names_server_files:
             return str(self.kind)
         return str(self.sampler) if self.sampler in CONTINUOUS else "categorical"
 
@@ -94,6 +134,8 @@ class DrawSettings(Settings):
         return -1.0 if self.low is None else self.low, 1.0 if self.high is None else self.high
 
     def validate(self) -> None:
+        if len(self.source) > MAX_SOURCE_BYTES:
+            raise SettingError("source", f"it is longer than {MAX_SOURCE_BYTES:,} characters.")
         if self.bounds and self.bounds[0] >= self.bounds[1]:
             raise SettingError("low", f"must be below high, which is {self.bounds[1]:g}.")
         if self.theta * self.dt > 1:
@@ -104,6 +146,22 @@ class DrawSettings(Settings):
 
 INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
 """They describe the user's function, and mean nothing for a built-in one."""
+KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
+
+
+def kernel_options_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call or a command may give them as numbers, paths, lists or, for macros, a dictionary."""
+    converted = dict(options)
+    for name in KERNEL_OPTIONS:
+        value = options.get(name, "")
+        if isinstance(value, Mapping):
+            value = [f"{macro}={text}" for macro, text in value.items()]
+        if name in options and not isinstance(value, str):
+            parts = map(str, value if isinstance(value, list | tuple) else [value])
+            converted[name] = (
+                shlex.join(parts) if name in ("include", "define") else ",".join(parts)
+            )
+    return converted
 
 
 def _is_file(name: str) -> bool:
@@ -115,7 +173,7 @@ def name_target(target: str) -> dict[str, str]:
     """The setting for what `workbench audit` was given."""
     if target in SAMPLERS:
         return {"sampler": target}
-    if ":" in target or target.endswith(".py") or _is_file(target):
+    if ":" in target or target.endswith((".py", ".cu")) or _is_file(target):
         return {"own": target}
     if re.search(r"[./]", target):
         near = sorted(file.name for file in Path(target).parent.glob("*.*"))[:30]
@@ -123,7 +181,8 @@ def name_target(target: str) -> dict[str, str]:
             f"There is no file {target}. {suggest(Path(target).name, near) if near else ''}"
         )
     raise InputError(
-        f"{target!r} is not a built-in sampler or file.py:function. {suggest(target, SAMPLERS)}"
+        f"{target!r} is not a built-in sampler, file.py:function or file.cu:kernel. "
+        + suggest(target, SAMPLERS)
     )
 
 

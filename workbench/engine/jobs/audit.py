@@ -15,19 +15,22 @@ from workbench.settings.snapshots import AuditSnapshot, Focus
 class AuditJob(Job):
     def __init__(self, settings: AuditSettings, function: Callable[..., Any] | None = None) -> None:
         self._choice = choose_device_for(settings)
-        name = settings.own or settings.sampler
+        name = settings.target_name
         if function is not None:
             name = getattr(function, "__qualname__", type(function).__name__)
-        subject = open_subject(settings, self._choice, function)
-        self._audit = Audit(subject, settings, name, isolated=function is None)
+        self._subject = open_subject(settings, self._choice, function)
+        self._audit = Audit(self._subject, settings, name, isolated=function is None)
 
     def advance(self) -> None:
         self._audit.advance()
         self.finished = self._audit.finished
 
     def snapshot(self, focus: Focus = (0, 0)) -> AuditSnapshot:
-        audit, (target, why_not_gpu) = self._audit, self._choice
-        return AuditSnapshot(target.label, why_not_gpu, audit.report(), audit.stage, audit.progress)
+        audit, where = self._audit, (self._subject.hardware, self._choice.why_not_gpu)
+        return AuditSnapshot(*where, audit.report(), audit.stage, audit.progress)
+
+    def close(self) -> None:
+        self._subject.close()
 
 
 class RecordingJob(Job):

@@ -30,7 +30,7 @@ class DrawingJob(Job):
         self.target, self.why_not_gpu = choice
         self.shape = (probs.shape[0], probs.shape[1], probs.shape[2])
         self.draws = 0
-        self._draw = subject.bind(probs)
+        self.subject, self._draw = subject, subject.bind(probs)
         self._affordable_rounds = 1
         self._findings: list[Finding] = []
 
@@ -52,7 +52,10 @@ class DrawingJob(Job):
         self._affordable_rounds = int(rounds * SLICE_SECONDS / (time.perf_counter() - start))
         self.draws += rounds
         # A sequential test rejects for good: its alarm is not taken back.
-        self._findings = self.count(actions) or self._findings
+        self._findings = list(map(self.subject.explain, self.count(actions))) or self._findings
+
+    def close(self) -> None:
+        self.subject.close()
 
     @property
     def effort(self) -> str:
@@ -63,9 +66,9 @@ class DrawingJob(Job):
     def report(self, command: str, codes: list[str], conclusive: bool) -> Report:
         return Report(
             command,
-            self.settings.own or self.settings.sampler,
+            self.settings.target_name,
             self.target.kind,
-            self._findings,
+            [*self._findings, *self.subject.remarks()],
             checked=codes,
             conclusive=conclusive,
         )

@@ -78,7 +78,7 @@ class RandomnessJob(DrawingJob):
         deviation = math.sqrt((width**2 - 1) / 12)
         spread_draws, spreads, numpy_spreads = self._spreads.columns()
         return RandomnessSnapshot(
-            device=self.target.label,
+            device=self.subject.hardware,
             why_not_gpu=self.why_not_gpu,
             report=self.report(
                 "randomness", [*CODES, "sampler.bias"], conclusive=bound <= CONCLUSIVE_CORRELATION

@@ -59,7 +59,7 @@ class SamplerJob(DrawingJob):
         band = self._frequencies.widest_band()
         error_draws, errors = self._errors.columns()
         return SamplerSnapshot(
-            device=self.target.label,
+            device=self.subject.hardware,
             why_not_gpu=self.why_not_gpu,
             report=self.report("sampler", CODES, conclusive=band <= CONCLUSIVE_BIAS),
             summary=f"{self.effort}, "

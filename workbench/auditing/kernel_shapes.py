@@ -1,0 +1,140 @@
+"""Finds launches that a kernel is written for.
+
+The audit chooses its own shapes, so a `float sums[32]` that overflows at 2,048 actions is a limit
+and no fault. An array that overflows even in a small launch is one.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from workbench.cuda.machine import MAX_BLOCK
+from workbench.errors import SettingError
+from workbench.findings import Finding
+from workbench.samplers.kernel.faults import KernelFaultError
+from workbench.samplers.kernel.sampler import KernelSampler
+from workbench.samplers.kernel.sizes import Shape, geometry_for
+from workbench.samplers.kernel.wording import OVERFLOWS, REFUSALS
+
+_SMALL = Shape(8, 16, 4)
+_WARP = 32
+_ONE_SHAPE = " If the kernel is written for one shape, give it: --shape ENVS,AGENTS,K."
+
+Failure = KernelFaultError | SettingError
+
+
+class ShapeFinder:
+    def __init__(self, sampler: KernelSampler, attempt: Callable[[Shape], None]) -> None:
+        self._sampler, self._attempt = sampler, attempt
+        self._settings = sampler.file.settings
+        self._found: dict[Shape, Shape] = {}
+        self._own_k: int | None = None
+        self._most_agents = MAX_BLOCK
+        self._remarks: dict[object, Finding] = {}
+
+    @property
+    def remarks(self) -> list[Finding]:
+        return list(self._remarks.values())
+
+    def nearest(self, wanted: Shape) -> Shape:
+        if wanted not in self._found:
+            self._found[wanted] = self._search(self._allowed(wanted))
+        return self._found[wanted]
+
+    def _allowed(self, wanted: Shape) -> Shape:
+        if not self._found:
+            self._most_agents = (
+                self._sampler.prepare(wanted).plan.calls[0].most_threads or MAX_BLOCK
+            )
+            self._own_k = self._hard_coded_k(wanted)
+        shape = wanted._replace(k=self._own_k or wanted.k)
+        if self._settings.block:
+            return shape
+        return shape._replace(agents=min(shape.agents, self._most_agents))
+
+    def _search(self, wanted: Shape) -> Shape:
+        failure = self._failure(wanted)
+        if failure is None:
+            return self._in_whole_warps(wanted)
+        small = self._small(wanted)
+        for axes in [
+            *sorted(([n] for n in range(3)), key=lambda n: small[n[0]] / wanted[n[0]]),
+            [0, 1, 2],
+        ]:
+            least = Shape(*(small[n] if n in axes else wanted[n] for n in range(3)))
+            if least == wanted or self._failure(least):
+                continue
+            # From the smallest up, since each step may need a build of its own.
+            while (larger := _doubled(least, wanted)) != wanted and not self._failure(larger):
+                least = larger
+            self._remark_on(failure, wanted, least)
+            return least
+        if isinstance(failure, KernelFaultError):
+            failure.finding = replace(failure.finding, fix=failure.finding.fix + _ONE_SHAPE)
+        raise failure
+
+    def _failure(self, shape: Shape) -> Failure | None:
+        """Only what a smaller launch could excuse. Any other fault ends the audit."""
+        try:
+            self._attempt(shape)
+        except KernelFaultError as error:
+            if error.kind not in (*OVERFLOWS, *REFUSALS):
+                raise
+            return error
+        except SettingError as error:
+            if not self._found:
+                raise
+            return error
+        return None
+
+    def _small(self, wanted: Shape) -> Shape:
+        """It still fills two blocks, so that an array sized for a block is tried to its end."""
+        block = math.prod(geometry_for(self._settings, _SMALL).block)
+        envs = max(_SMALL.envs, -(-2 * block // _SMALL.agents))
+        return Shape(*map(min, wanted, (envs, _SMALL.agents, self._own_k or _SMALL.k)))
+
+    def _in_whole_warps(self, shape: Shape) -> Shape:
+        """If it shuffles from lanes that the block lacks, it is written for whole warps."""
+        session = self._sampler.emulated
+        shuffle = session and session.seen.get((0, "absent-lane"))
+        if self._settings.block or not shuffle or shuffle["exists"]:
+            return shape
+        self._sampler.forget_warning("absent-lane")
+        whole = shape._replace(agents=-(-shape.agents // _WARP) * _WARP)
+        return shape if self._failure(whole) else whole
+
+    def _hard_coded_k(self, first: Shape) -> int | None:
+        """Given rows that are too short, the first thread to leave the array shows their stride."""
+        if self._sampler.file.is_told("k", self._sampler.prepare(first)):
+            return None
+        k = 2
+        try:
+            with self._sampler.ignoring_warnings():
+                self._attempt(Shape(256, 64, k))
+        except KernelFaultError as error:
+            facts = error.finding.evidence
+            if error.kind != "outside" or not facts.get("thread") or self._settings.grid:
+                problem = "the kernel is not told the number of actions. Give it: ENVS,AGENTS,K."
+                raise SettingError("shape", problem) from None
+            k = max(k, facts["index"] // facts["thread"])
+        message = f"The kernel is not told the number of actions. By its reads, that is {k}."
+        self._remarks["k"] = Finding("kernel.guess", "note", message, evidence={"k": k})
+        return k
+
+    def _remark_on(self, failure: Failure, wanted: Shape, used: Shape) -> None:
+        instead = f"The audit used {used} instead."
+        if isinstance(failure, SettingError):
+            message = f"It cannot be launched for {wanted}: {failure.problem} {instead}"
+            remark = Finding("kernel.limit", "note", message)
+        elif failure.kind in REFUSALS:
+            message = f"{failure.finding.message} {instead}"
+            remark = replace(failure.finding, severity="note", message=message, fix="")
+        else:
+            message = f"{failure.finding.message} {instead}"
+            fix = "If larger launches must work, enlarge the array; if not, assert the limit."
+            remark = replace(failure.finding, severity="warning", message=message, fix=fix)
+        self._remarks.setdefault(remark.where.line, replace(remark, code="kernel.limit"))
+
+
+def _doubled(shape: Shape, most: Shape) -> Shape:
+    return Shape(*(min(2 * size, limit) for size, limit in zip(shape, most, strict=True)))

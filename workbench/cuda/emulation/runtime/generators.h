@@ -1,0 +1,47 @@
+// Follows a kernel's use of cuRAND, so that a stream's fault can be traced to its line.
+#pragma once
+
+namespace wb {
+
+// The `chosen_call`th number of the launch becomes `chosen_word`.
+inline u64 numbers_drawn, chosen_call, chosen_word;
+
+bool is_chosen(unsigned& word) {
+    if (numbers_drawn++ != chosen_call) return false;
+    word = chosen_word;
+    return true;
+}
+
+void note_chosen(const char* function, double value) {
+    WB_NOTICE("chosen", "\"function\":\"%s\",\"value\":%.17g", function, value);
+}
+
+struct Seeding { u64 seed, subsequence, offset; unsigned time, thread; };
+inline Seeding seedings[1 << 14];  // A collision only forgets an earlier one.
+
+void note_seeding(const void* state, size bytes, u64 seed, u64 subsequence, u64 offset) {
+    check(state, bytes, WRITE, __builtin_return_address(0));
+    if (!careful) return;
+    WB_NOTICE("seeding", "");
+    Seeding& earlier = seedings[(seed * 0x9E3779B97F4A7C15 + subsequence) * 0xD1342543DE82EF95 >> 50];
+    const bool same = earlier.seed == seed && earlier.subsequence == subsequence;
+    if (same && earlier.time >= launch_began_at && earlier.thread != thread_number())
+        WB_NOTICE("same-seeding",
+                  "\"seed\":%llu,\"subsequence\":%llu,\"offset\":%llu,\"other\":%u,\"other_offset\":%llu",
+                  seed, subsequence, offset, earlier.thread, earlier.offset);
+    earlier = {seed, subsequence, offset, now, thread_number()};
+}
+
+void note_draw(const void* state, size bytes) {
+    const char* at = (const char*)state;
+    in_generator = true;
+    check(state, bytes, READ, __builtin_return_address(0));
+    if (careful) {
+        check(state, bytes, WRITE, __builtin_return_address(0));
+        WB_NOTICE("draw", "\"local\":%d", at >= running->low && at < running->top);
+        if (!at[0] && !memcmp(at, at + 1, bytes - 1)) WB_NOTICE("unseeded", "");
+    }
+    in_generator = false;
+}
+
+}  // namespace wb

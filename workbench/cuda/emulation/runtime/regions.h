@@ -1,0 +1,103 @@
+// A kernel's memory. Each array lies alone in the middle of 256 GB of addresses, so that an
+// access which misses it, by one element or by billions, still shows which array was meant.
+#pragma once
+
+extern "C" char __executable_start, __data_start, _end;
+
+namespace wb {
+
+constexpr size SLOT_BITS = 38, FIRST_SLOT = 64, SLOTS = 128;
+constexpr size SHARED_LIMIT = 48 << 10, HEAP_LIMIT = 8 << 20;  // a GPU's defaults
+constexpr size HEAP_SPAN = 128 << 20, HEAP_GAP = 32;
+
+struct Visit { unsigned time, thread, call; };
+struct Cell { Visit write, read; };
+
+struct Region {
+    enum Kind { INPUT, OUTPUT, KEPT, SHARED, DYNAMIC_SHARED, HEAP, GLOBALS } kind;
+    char* begin;
+    size bytes, element;
+    char name[64];
+    Cell* cells;  // the race detector's
+};
+
+inline Region regions[SLOTS], globals, *heap, *dynamic;
+inline size region_count, static_shared_bytes, dynamic_shared_bytes;
+inline bool dynamic_shared_is_given;
+
+inline Region& add_region(Region::Kind kind, const char* name, size bytes, size element) {
+    if (region_count == SLOTS) fail("no-memory", "\"bytes\":%zu", bytes);
+    char* middle = (char*)((2 * (FIRST_SLOT + region_count) + 1) << (SLOT_BITS - 1));
+    Region& region = regions[region_count++] = {kind, (char*)map(bytes, middle), bytes, element};
+    snprintf(region.name, sizeof region.name, "%s", name);
+    return region;
+}
+
+inline void share_out() {
+    const size needed = static_shared_bytes + dynamic_shared_bytes;
+    if (needed > SHARED_LIMIT) fail("shared-limit", "\"bytes\":%zu", needed);
+    if (dynamic) dynamic->bytes = dynamic_shared_is_given ? dynamic_shared_bytes : SHARED_LIMIT - needed;
+}
+
+void* shared_array(const char* name, size bytes, size element) {
+    // Two kernels' arrays are never in use together.
+    static void (*owner)(const u64*);
+    static_shared_bytes = (owner == kernel ? static_shared_bytes : 0) + bytes, owner = kernel;
+    share_out();
+    return add_region(Region::SHARED, name, bytes, element).begin;
+}
+
+void* dynamic_shared(const char* name, size element) {
+    if (!dynamic) dynamic = &add_region(Region::DYNAMIC_SHARED, name, SHARED_LIMIT, element);
+    share_out();
+    return dynamic->begin;
+}
+
+// The device heap. `in_use` has a byte for each of its own; a gap parts the blocks.
+inline bool* in_use;
+inline size heap_top = HEAP_GAP, heap_used;
+struct Header { size bytes; char* next_free; };
+inline char* free_blocks[64];
+
+inline int size_class(size bytes) { return bytes <= 16 ? 4 : 64 - __builtin_clzl(bytes - 1); }
+inline Header& header_of(char* block) { return ((Header*)block)[-1]; }
+
+void* allocate(size bytes) {
+    if (!heap) heap = &add_region(Region::HEAP, "heap", HEAP_SPAN, 4), in_use = (bool*)map(HEAP_SPAN);
+    if (bytes > HEAP_LIMIT - heap_used || heap_top + 2 * bytes + 2 * HEAP_GAP > HEAP_SPAN) {
+        WB_NOTICE("heap-full", "\"bytes\":%zu,\"used\":%zu", bytes, heap_used);
+        return nullptr;
+    }
+    char*& recycled = free_blocks[size_class(bytes)];
+    char* block = recycled ? recycled : heap->begin + heap_top;
+    if (recycled) recycled = header_of(block).next_free;
+    else heap_top += (size(1) << size_class(bytes)) + HEAP_GAP;
+    header_of(block) = {bytes, block};
+    memset(in_use + (block - heap->begin), true, bytes);
+    heap_used += bytes;
+    return block;
+}
+
+void forget_visits(Region&, size offset, size bytes);
+
+void release(void* pointer) {
+    char* block = (char*)pointer;
+    if (!block) return;
+    const size offset = heap ? block - heap->begin : 0;
+    if (offset < HEAP_GAP || offset >= heap_top || header_of(block).next_free != block) fail("bad-free", "");
+    const size bytes = header_of(block).bytes;
+    memset(in_use + offset, false, bytes);
+    forget_visits(*heap, offset, bytes);
+    heap_used -= bytes;
+    header_of(block).next_free = free_blocks[size_class(bytes)];
+    free_blocks[size_class(bytes)] = block;
+}
+
+}  // namespace wb
+
+void* operator new(size_t bytes) { return wb::allocate(bytes); }
+void* operator new[](size_t bytes) { return wb::allocate(bytes); }
+void operator delete(void* block) noexcept { wb::release(block); }
+void operator delete[](void* block) noexcept { wb::release(block); }
+void operator delete(void* block, size_t) noexcept { wb::release(block); }
+void operator delete[](void* block, size_t) noexcept { wb::release(block); }

@@ -1,0 +1,100 @@
+"""What a plain CUDA kernel needs from the place where it runs: a GPU, or the emulator."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.findings import Where
+
+MAX_BLOCK = 1024
+UNWRITTEN = 0xA5
+"""Each byte of an output holds this before a launch."""
+NOT_CHOSEN = 2**64 - 1
+
+Use = Literal["input", "output", "kept"]
+Triple = tuple[int, int, int]
+
+
+class CType(NamedTuple):
+    """A parameter's type, as source/signature.h describes it."""
+
+    kind: str
+    number_bytes: int
+    pointee_bytes: int
+
+    @classmethod
+    def listed_in(cls, words: Sequence[int]) -> list["CType"]:
+        triples = (words[1 + 3 * n : 4 + 3 * n] for n in range(words[0]))
+        return [cls(chr(kind), *sizes) for kind, *sizes in triples]
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.pointee_bytes >= 0
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(f"{self.kind}{self.number_bytes}")
+
+    def __str__(self) -> str:
+        if self.kind in "VO":
+            name = "pointer" if self.kind == "O" else "struct" if self.number_bytes else "void"
+        else:
+            name = {"float32": "float", "float64": "double"}.get(self.dtype.name, self.dtype.name)
+        return name + "*" * self.is_pointer
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: Triple
+    block: Triple
+    shared_bytes: int | None
+    """None gives all that a block may have."""
+    working_threads: int
+    """Those beyond may be there only to fill a block."""
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.grid) * math.prod(self.block)
+
+
+@dataclass(frozen=True)
+class Launches:
+    entry: int
+    geometry: Geometry
+    words: NDArray[np.uint64]
+    """A row for each launch: which random number to replace, with what, and then the arguments."""
+    patience: float
+    """Seconds that one block may take."""
+    careful: int = 0
+    """So many launches are also searched for races, which is slower."""
+
+
+@dataclass
+class Outcome:
+    outputs: NDArray[np.uint8] | None
+    """[launches, bytes]: the outputs in the order of their allocation. None after a fault."""
+    events: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What was noticed, by kind, in order. A fault comes last."""
+    numbers_drawn: int = 0
+
+
+class Machine(Protocol):
+    def signature(self, entry: int) -> list[CType]: ...
+
+    def allocate(self, name: str, use: Use, size: int, element: int) -> int:
+        """The address of `size` zero bytes."""
+
+    def upload(self, address: int, values: NDArray[Any]) -> None: ...
+
+    def download(self, address: int) -> bytes: ...
+
+    def launch(self, launches: Launches) -> Outcome: ...
+
+    def locate(self, calls: Sequence[int]) -> Where:
+        """The first of these code addresses that lies in the user's source."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Reading somebody's CUDA file: preprocessing it, and finding its kernels."""

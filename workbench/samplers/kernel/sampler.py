@@ -1,0 +1,121 @@
+"""Runs a kernel where it was asked to, at whatever shape its inputs have."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.cuda.emulation.build import build_program
+from workbench.cuda.emulation.process import Emulator
+from workbench.cuda.gpu import GpuTarget
+from workbench.cuda.source.program import Program
+from workbench.cuda.source.tools import NotEmulatedError
+from workbench.cuda.target import Target
+from workbench.errors import InputError, SettingError
+from workbench.findings import Finding
+from workbench.samplers.kernel.loading import KernelFile
+from workbench.samplers.kernel.session import Array, Drawn, Session
+from workbench.samplers.kernel.sizes import Shape
+from workbench.settings.sampling import DrawSettings
+
+_EMULATED_ARCHITECTURE = 75
+_REHEARSALS = 2
+
+
+class KernelSampler:
+    """On a GPU, new inputs are first tried under emulation, where a fault has a line."""
+
+    def __init__(self, settings: DrawSettings, target: Target) -> None:
+        self._target = target
+        self._setting = "source" if settings.source else "own"
+        with self._blaming_the_source():
+            self.file = KernelFile(settings)
+        self._builds: dict[Program, Path] = {}
+        self._warnings: dict[str, Finding] = {}
+        self._sessions: list[Session] = []
+        self._loaded: Mapping[str, Array] | None = None
+        self.why_not_emulated = ""
+
+    @property
+    def emulated(self) -> Session | None:
+        return self._sessions[0] if self._sessions and not self.why_not_emulated else None
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return list(self._warnings.values())
+
+    def forget_warning(self, kind: str) -> None:
+        self._warnings.pop(kind, None)
+
+    def prepare(self, shape: Shape) -> Session:
+        """The session that draws. One of another shape, or that a fault ended, is replaced."""
+        sessions = self._sessions
+        if not sessions or any(s.ended or s.plan.shape != shape for s in sessions):
+            self.close()
+            with self._blaming_the_source():
+                self._sessions = self._open(shape)
+        return self._sessions[-1]
+
+    def draw(self, inputs: Mapping[str, Array], launches: int) -> Drawn:
+        session = self.prepare(Shape(*next(iter(inputs.values())).shape))
+        if inputs is not self._loaded:
+            for each in self._sessions:
+                each.load(inputs)
+            for rehearsal in self._sessions[:-1]:
+                rehearsal.draw(_REHEARSALS)
+            self._loaded = inputs
+        return session.draw(launches)
+
+    def experiment(self, inputs: Mapping[str, Array]) -> Session:
+        """The emulated session, with these inputs. A GPU is spared what may break it."""
+        self.prepare(Shape(*next(iter(inputs.values())).shape))
+        assert self.emulated
+        self.emulated.load(inputs)
+        self._loaded = None
+        return self.emulated
+
+    @contextmanager
+    def ignoring_warnings(self) -> Iterator[None]:
+        """For launches that no user would make."""
+        before = dict(self._warnings)
+        try:
+            yield
+        finally:
+            self._warnings.clear()
+            self._warnings.update(before)
+
+    def close(self) -> None:
+        for session in self._sessions:
+            session.close()
+        self._sessions, self._loaded = [], None
+
+    def _open(self, shape: Shape) -> list[Session]:
+        sessions, target = [], self._target
+        if not self.why_not_emulated:
+            try:
+                program = self.file.program(shape, _EMULATED_ARCHITECTURE)
+                if program not in self._builds:
+                    self._builds[program] = build_program(program)
+                sessions.append(
+                    self.file.open(program, Emulator(self._builds[program]), shape, self._warnings)
+                )
+            except NotEmulatedError as error:
+                if not isinstance(target, GpuTarget):
+                    raise
+                self.why_not_emulated = str(error)
+        if isinstance(target, GpuTarget):
+            from workbench.cuda.plain_gpu import PlainGpu
+
+            program = self.file.program(shape, target.capability)
+            sessions.append(
+                self.file.open(program, PlainGpu(target, program), shape, self._warnings)
+            )
+        return sessions
+
+    @contextmanager
+    def _blaming_the_source(self) -> Iterator[None]:
+        try:
+            yield
+        except SettingError:
+            raise
+        except InputError as error:
+            raise SettingError(self._setting, str(error)) from error
