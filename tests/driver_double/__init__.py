@@ -7,6 +7,7 @@ Tensors stay in host memory, and torch's CUDA side is a small fake.
 import ctypes
 import importlib.util
 import os
+import re
 import struct
 import subprocess
 import time
@@ -19,9 +20,12 @@ from scripts.build_pycuda import find_toolkit
 from workbench.cuda import gpu
 from workbench.cuda.cache import cache_folder
 from workbench.cuda.signature import KERNEL_FOLDER
+from workbench.cuda.source.headers import nvidia_folders
 
 HERE = Path(__file__).parent
 FOLDER_VARIABLE = "DRIVER_DOUBLE"
+PLAIN_FOLDERS = [HERE, KERNEL_FOLDER / "../emulation/device", KERNEL_FOLDER / "../source"]
+PLAIN_FOLDERS += nvidia_folders()[:1]
 NOT_SUPPORTED = 801
 ILLEGAL_ADDRESS = 700
 
@@ -71,9 +75,17 @@ class Double:
     def _build_twin(self, cubin):
         twin = self.folder / f"{cubin.stem}.so"
         if not twin.exists():
-            source = cubin.with_suffix(".cu").read_text() + "TWIN(wb_entry) TWIN(wb_finish)"
+            source = cubin.with_suffix(".cu").read_text()
             flags = ["-std=c++17", "-O1", "-w", "-ffp-contract=off", "-shared", "-fPIC"]
             headers = ["-include", HERE / "threads.h", f"-I{KERNEL_FOLDER}"]
+            if kernels := re.findall(r"typedef decltype\(&(.*)\) wb_entry_", source):
+                names = next(cubin.parent.glob(f"{cubin.stem.rpartition('-')[0]}-*.names"))
+                pairs = zip(names.read_text().split(), kernels, strict=True)
+                source += "".join(f"TWIN_OF({name}, {kernel})" for name, kernel in pairs)
+                source += "TWIN(wb_describe)"
+                headers = ["-include", HERE / "plain.h", *(f"-I{path}" for path in PLAIN_FOLDERS)]
+            else:
+                source += "TWIN(wb_entry) TWIN(wb_finish)"
             command = ["g++", *flags, *headers, "-x", "c++", "-", "-o", twin]
             subprocess.run(command, input=source.encode(), check=True)
         return twin

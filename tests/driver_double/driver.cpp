@@ -108,6 +108,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
     return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction) { NEED_CONTEXT; *value = 0; return CUDA_SUCCESS; }
 CUresult cuFuncSetBlockShape(CUfunction, int, int, int) { NEED_CONTEXT; return CUDA_SUCCESS; }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,

@@ -42,7 +42,8 @@ int run_grid(void (*kernel)(Types...), unsigned blocks, unsigned threads, const 
     return 1;
 }
 
-#define TWIN(kernel) \
-    extern "C" int twin_##kernel(unsigned blocks, unsigned threads, const char* buffer, size_t size) { \
+#define TWIN(kernel) TWIN_OF(kernel, kernel)
+#define TWIN_OF(symbol, kernel) \
+    extern "C" int twin_##symbol(unsigned blocks, unsigned threads, const char* buffer, size_t size) { \
         return run_grid(kernel, blocks, threads, buffer, size); \
     }

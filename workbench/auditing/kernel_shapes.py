@@ -57,17 +57,18 @@ class ShapeFinder:
         if failure is None:
             return self._in_whole_warps(wanted)
         small = self._small(wanted)
-        for axes in [
-            *sorted(([n] for n in range(3)), key=lambda n: small[n[0]] / wanted[n[0]]),
-            [0, 1, 2],
-        ]:
+        largest_first = sorted(range(3), key=lambda axis: small[axis] / wanted[axis])
+        for axes in [*((axis,) for axis in largest_first), (0, 1, 2)]:
             least = Shape(*(small[n] if n in axes else wanted[n] for n in range(3)))
             if least == wanted or self._failure(least):
                 continue
             # From the smallest up, since each step may need a build of its own.
-            while (larger := _doubled(least, wanted)) != wanted and not self._failure(larger):
+            while (larger := _doubled(least, wanted)) != wanted:
+                if nearer := self._failure(larger):
+                    failure = nearer
+                    break
                 least = larger
-            self._remark_on(failure, wanted, least)
+            self._remarks.setdefault(axes, _limit(failure, least))
             return least
         if isinstance(failure, KernelFaultError):
             failure.finding = replace(failure.finding, fix=failure.finding.fix + _ONE_SHAPE)
@@ -110,30 +111,31 @@ class ShapeFinder:
         k = 2
         try:
             with self._sampler.ignoring_warnings():
-                self._attempt(Shape(256, 64, k))
+                self._attempt(Shape(16, 32, k))
         except KernelFaultError as error:
             facts = error.finding.evidence
-            if error.kind != "outside" or not facts.get("thread") or self._settings.grid:
+            if error.kind in ("null", "barrier", "hang"):
+                raise
+            reads_rows = error.kind == "outside" and facts.get("role") in ("probs", "logits", "mask")
+            k = facts["index"] // max(1, facts["thread"]) if reads_rows else 0
+            if not 2 <= k < facts.get("thread", 0) or self._settings.grid:
                 problem = "the kernel is not told the number of actions. Give it: ENVS,AGENTS,K."
                 raise SettingError("shape", problem) from None
-            k = max(k, facts["index"] // facts["thread"])
         message = f"The kernel is not told the number of actions. By its reads, that is {k}."
         self._remarks["k"] = Finding("kernel.guess", "note", message, evidence={"k": k})
         return k
 
-    def _remark_on(self, failure: Failure, wanted: Shape, used: Shape) -> None:
-        instead = f"The audit used {used} instead."
-        if isinstance(failure, SettingError):
-            message = f"It cannot be launched for {wanted}: {failure.problem} {instead}"
-            remark = Finding("kernel.limit", "note", message)
-        elif failure.kind in REFUSALS:
-            message = f"{failure.finding.message} {instead}"
-            remark = replace(failure.finding, severity="note", message=message, fix="")
-        else:
-            message = f"{failure.finding.message} {instead}"
-            fix = "If larger launches must work, enlarge the array; if not, assert the limit."
-            remark = replace(failure.finding, severity="warning", message=message, fix=fix)
-        self._remarks.setdefault(remark.where.line, replace(remark, code="kernel.limit"))
+
+def _limit(failure: Failure, used: Shape) -> Finding:
+    instead = f"The audit used {used} instead."
+    if isinstance(failure, SettingError):
+        return Finding("kernel.limit", "note", f"In a larger launch: {failure.problem} {instead}")
+    finding = replace(failure.finding, code="kernel.limit")
+    message = f"{finding.message} {instead}"
+    if failure.kind in REFUSALS:
+        return replace(finding, severity="note", message=message, fix="")
+    fix = "If larger launches must work, enlarge the array; if not, assert the limit."
+    return replace(finding, severity="warning", message=message, fix=fix)
 
 
 def _doubled(shape: Shape, most: Shape) -> Shape:

@@ -4,14 +4,16 @@ import atexit
 import ctypes
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import cuda as torch_cuda
 
 from workbench.cuda.entry import ENTRY
+from workbench.cuda.machine import Triple
 from workbench.cuda.nvrtc import build_cubin
 from workbench.cuda.signature import Kernel
 from workbench.cuda.target import NO_FAULT, Runner
@@ -75,14 +77,14 @@ class GpuTarget:
         self.kind, self.name, self._index = "cuda", f"cuda:{index}", index
         self._driver = import_pycuda()
         self.device = _tensor_device(index)
-        self._functions: dict[Kernel, list[Any]] = {}
+        self._functions: dict[object, list[Any]] = {}
         self._mailbox_pages: list[torch.Tensor] = []
         self._mailboxes_used = 0
         try:
             self._driver.init()
             card = self._driver.Device(index)
             self.label = f"GPU ({card.name()})"
-            self._architecture = "sm_{}{}".format(*card.compute_capability())
+            self.architecture = "sm_{}{}".format(*card.compute_capability())
             self._context = card.retain_primary_context()  # the one that torch uses
         except self._driver.Error as error:
             raise DeviceError(f"The CUDA driver refused GPU {index}: {error}") from error
@@ -93,7 +95,9 @@ class GpuTarget:
 
     def runner(self, kernel: Kernel, count: int) -> Runner:
         if kernel not in self._functions:
-            self._functions[kernel] = self._load(kernel)
+            loaded = self.load(kernel, build_cubin(kernel, self.architecture), [ENTRY, "wb_finish"])
+            for function, layout in zip(loaded, (kernel.format, "Pqi"), strict=True):
+                function.prepare(layout)
         functions = self._functions[kernel]
         grid = (-(-count // BLOCK), 1, 1)
         needs_control, advance = kernel.needs_control, int(kernel.draws)
@@ -137,12 +141,34 @@ class GpuTarget:
         cached = torch_cuda.memory_reserved(self._index) - torch_cuda.memory_allocated(self._index)
         return torch_cuda.mem_get_info(self._index)[0] + cached
 
-    def _load(self, kernel: Kernel) -> list[Any]:
-        cubin = build_cubin(kernel, self._architecture).read_bytes()
+    def load(self, owner: object, cubin: Path, names: Sequence[str]) -> list[Any]:
+        """Keep the list, not its functions: it is emptied when the module must go."""
         with self._current():
-            module = self._driver.module_from_buffer(cubin)
-            entry = module.get_function(ENTRY).prepare(kernel.format)
-            return [entry, module.get_function("wb_finish").prepare("Pqi")]
+            module = self._driver.module_from_buffer(cubin.read_bytes())
+            self._functions[owner] = [module.get_function(name) for name in names]
+        return self._functions[owner]
+
+    def unload(self, owner: object) -> None:
+        with self._current():
+            self._functions.pop(owner, []).clear()
+
+    def launch(
+        self,
+        function: Any,
+        layout: str,
+        values: Sequence[int],
+        grid: Triple,
+        block: Triple,
+        shared_bytes: int = 0,
+    ) -> None:
+        """`layout` is the `struct` format of the values."""
+        with self._current(), self._in_stream_order() as stream:
+            function.prepare(layout)
+            function.prepared_async_call(grid, block, stream, *values, shared_size=shared_bytes)
+
+    def static_shared_bytes(self, function: Any) -> int:
+        with self._current():
+            return int(function.get_attribute(self._driver.function_attribute.SHARED_SIZE_BYTES))
 
     @contextmanager
     def _current(self) -> Iterator[None]:

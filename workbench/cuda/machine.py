@@ -47,8 +47,7 @@ class CType(NamedTuple):
         return name + "*" * self.is_pointer
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     grid: Triple
     block: Triple
     shared_bytes: int | None

@@ -2,8 +2,9 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.cuda.cache import cached_build
 from workbench.cuda.entry import gpu_source
@@ -12,6 +13,15 @@ from workbench.errors import DeviceError
 
 # Without fused multiply-adds the GPU rounds exactly as the CPU build does.
 FLAGS = ("--std=c++17", "--fmad=false")
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    """Empty if it did not compile."""
+    ptx: str
+    names: list[str]
+    """The symbols of the kernels that were asked for."""
+    log: str
 
 
 @functools.cache
@@ -44,21 +54,44 @@ def build_cubin(kernel: Kernel, architecture: str) -> Path:
 
 def compile_cubin(kernel: Kernel, architecture: str, *more_flags: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's log."""
-    nvrtc = _library()
+    compiled = compile_kernel(kernel, architecture, *more_flags)
+    return compiled.cubin, compiled.log
+
+
+def compile_kernel(kernel: Kernel, architecture: str, *more_flags: str) -> Compiled:
     flags = [*FLAGS, f"--gpu-architecture={architecture}", f"-I{KERNEL_FOLDER}", *more_flags]
-    _, program = nvrtc.nvrtcCreateProgram(gpu_source(kernel).encode(), b"kernel.cu", 0, [], [])
+    compiled = compile_source(gpu_source(kernel), flags)
+    if not compiled.cubin:
+        raise DeviceError(
+            f"NVRTC {nvrtc_version()} could not build {kernel.source.name} "
+            f"for {architecture}:\n{compiled.log[:4000]}"
+        )
+    return compiled
+
+
+def compile_source(source: str, flags: Sequence[str], kernels: Sequence[str] = ()) -> Compiled:
+    """`kernels` are C++ expressions, such as `&sample<4>`."""
+    nvrtc = _library()
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
+        for kernel in kernels:
+            nvrtc.nvrtcAddNameExpression(program, kernel.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), list(map(os.fsencode, flags)))
-        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        text = log.rstrip(b"\0").decode(errors="replace").strip()
+        log = _text(_fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise DeviceError(
-                f"NVRTC {nvrtc_version()} could not build {kernel.source.name} "
-                f"for {architecture}:\n{text[:4000]}"
-            )
-        return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text
+            return Compiled(b"", "", [], log)
+        return Compiled(
+            _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            _text(_fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)),
+            [_text(nvrtc.nvrtcGetLoweredName(program, name.encode())[1]) for name in kernels],
+            log,
+        )
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def _text(content: bytes) -> str:
+    return content.rstrip(b"\0").decode(errors="replace").strip()
 
 
 def _fetch(program: Any, get_size: Any, get: Any) -> bytes:

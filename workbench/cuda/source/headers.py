@@ -11,14 +11,14 @@ def nvidia_folders() -> list[Path]:
     """The include folders of NVIDIA's wheels, and then of a CUDA toolkit."""
     spec = importlib.util.find_spec("nvidia")
     wheels = (spec and spec.submodule_search_locations) or []
-    folders = [path for wheel in wheels for path in sorted(Path(wheel).glob("*/include"))]
-    toolkits = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"])
-    folders += [Path(root, part) for root in toolkits for part in ("include", "include/cccl")]
+    roots = [root for wheel in wheels for root in sorted(Path(wheel).glob("*/"))]
+    roots += map(Path, filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"]))
+    folders = [root / part for root in roots for part in ("include", "include/cccl")]
     return [folder for folder in folders if folder.is_dir()]
 
 
-def find_header(name: str) -> Path:
+def find_header(name: str, package: str = "nvidia-curand") -> Path:
     for folder in nvidia_folders():
         if (folder / name).is_file():
             return folder / name
-    raise DeviceError(f"NVIDIA's {name} is not installed. Run `pip install nvidia-curand`.")
+    raise DeviceError(f"NVIDIA's {name} is not installed. Run `pip install {package}`.")

@@ -96,11 +96,14 @@ class Outline:
         return kept
 
     def error(self, token: Token, text: str) -> str:
+        return error_at(*self.line_of(token), text)
+
+    def line_of(self, token: Token) -> tuple[str, int]:
         directive = self.text.rfind("#line ", 0, token.start)
         found = re.compile(r'#line (\d+) "(.*)"').match(self.text, directive)
         assert found
         line = int(found[1]) + self.text.count("\n", found.end(), token.start) - 1
-        return error_at(re.sub(r"\\(.)", r"\1", found[2]), line, text)
+        return re.sub(r"\\(.)", r"\1", found[2]), line
 
     def _require_balance(self, tokens: list[Token]) -> None:
         opened: list[Token] = []

@@ -13,6 +13,7 @@ from workbench.cuda.source.outline import (
 )
 from workbench.cuda.source.tools import CompileError
 from workbench.errors import InputError
+from workbench.findings import Where
 
 _STANDARD_TYPES = {f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _STANDARD_TYPES |= {"size_t"}
@@ -25,6 +26,7 @@ class Entry:
     name: str
     """As C++ would name it from outside, with any template arguments."""
     definition: Definition
+    place: Where
 
 
 class Program:
@@ -79,8 +81,9 @@ def find_kernel(outline: Outline, name: str, file: str) -> Entry:
                 raise InputError(
                     f"{name} is a template. Give its arguments, as in '{name}<{{k}}>'."
                 )
+            place = Where(*outline.line_of(kernel.tokens[kernel.name_at or 0]))
             brackets = angle + arguments or ("<>" if kernel.words[0] == "template" else "")
-            return Entry(kernel.namespace + kernel.name + brackets, kernel)
+            return Entry(kernel.namespace + kernel.name + brackets, kernel, place)
     problem = f"has no kernel {name!r}" if name else f"needs a kernel's name: {file}:NAME"
     names = ", ".join(kernel.name for kernel in outline.kernels[:30])
     listed = f"It defines: {names}." if names else "It has no __global__ function."

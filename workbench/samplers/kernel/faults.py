@@ -33,22 +33,26 @@ class KernelFaultError(MisbehavedError):
 class Scene:
     machine: Machine
     kernel: str
+    place: Where
+    """Of the kernel's definition."""
     arguments: list[Argument]
     shape: Shape
     geometry: Geometry
 
     def fault(self, event: Event, patience: float) -> KernelFaultError:
-        kind, facts = event["kind"], {"seconds": patience}
+        kind, facts = event["kind"], dict[str, Any](seconds=patience)
         if kind == "outside":
             beyond = self.number(event) >= self.geometry.working_threads > 0
             kinds = {_SHARED: "outside-shared", _HEAP: "outside-heap"}
             given = self.geometry.shared_bytes is not None
-            kinds[_DYNAMIC_SHARED] = "outside-dynamic" if given else "outside-shared"
+            kinds[_DYNAMIC_SHARED] = "outside-dynamic" if given else "shared-spent"
             kind = kinds.get(event["region"], "outside-spare" if beyond else kind)
         elif kind == "pointer" and event["address"] < _NULL_PAGE:
             kind = "null"
         elif kind == "barrier":
-            event |= self._barrier_facts(event)
+            other = self.machine.locate([event["other_at"]] if event["other_at"] else [])
+            facts["instead"] = f"waits on line {other.line}" if other.line else "ends without it"
+            kind = "warp-barrier" if event["warp"] else kind
         return self._error(kind, event | facts)
 
     def race(self, event: Event) -> KernelFaultError:
@@ -70,7 +74,7 @@ class Scene:
         event = {"name": role, "index": index, "length": length, "count": count, "round": launch}
         event |= {"env": env, "agent": agent, "row": row}
         error = self._error("nothing-written" if count == length else "unwritten", event)
-        where = replace(error.finding.where, index=(env, agent))
+        where = replace(self.place, index=(env, agent))
         evidence = {**error.finding.evidence, "thread": env * self.shape.agents + agent}
         finding = replace(error.finding, where=where, evidence=evidence)
         return KernelFaultError(finding, error.kind, launch)
@@ -94,13 +98,6 @@ class Scene:
         """The thread's place in the launch, counting through the blocks."""
         sizes = (*self.geometry.block, *self.geometry.grid)
         return int(np.ravel_multi_index(event["thread"] + event["block"], sizes, order="F"))
-
-    def _barrier_facts(self, event: Event) -> Event:
-        other = self.machine.locate([event["other_at"]] if event["other_at"] else [])
-        return {
-            "barrier": "warp operation" if event["warp"] else "__syncthreads()",
-            "instead": f"waits on line {other.line}" if other.line else "ends without it",
-        }
 
     def _error(self, kind: str, event: Event) -> KernelFaultError:
         finding = self._finding(FAULTS[kind], "error", event)

@@ -71,7 +71,7 @@ class KernelFile:
         if not name:
             name = self.guessed["kernel"] = guess_kernel(outline)
         kernel = find_kernel(outline, name, self._source.name)
-        if not init and (init := guess_init(outline, kernel.definition)):
+        if not init and not self.settings.args.strip() and (init := guess_init(outline, kernel.definition)):
             self.guessed["init"] = init
         if self.settings.init_args.strip() and not init:
             raise SettingError("init", "init-args needs the name of the set-up kernel.")
@@ -84,7 +84,7 @@ class KernelFile:
             roles = guess_roles(entry.name, names, types, setting)
             self.guessed[setting] = ",".join(roles)
         arguments = bind_roles(entry.name, names, types, roles, setting)
-        return Call(entry.name, arguments, entry.definition.most_threads)
+        return Call(entry.name, entry.place, arguments, entry.definition.most_threads)
 
 
 def _read(settings: DrawSettings) -> tuple[Source, str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench.cuda.emulation.build import build_program
 from workbench.cuda.emulation.process import Emulator
 from workbench.cuda.gpu import GpuTarget
+from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.program import Program
 from workbench.cuda.source.tools import NotEmulatedError
 from workbench.cuda.target import Target
@@ -103,9 +104,7 @@ class KernelSampler:
                     raise
                 self.why_not_emulated = str(error)
         if isinstance(target, GpuTarget):
-            from workbench.cuda.plain_gpu import PlainGpu
-
-            program = self.file.program(shape, target.capability)
+            program = self.file.program(shape, int(target.architecture.removeprefix("sm_")))
             sessions.append(
                 self.file.open(program, PlainGpu(target, program), shape, self._warnings)
             )

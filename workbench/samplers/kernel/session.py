@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workbench.cuda.machine import NOT_CHOSEN, UNWRITTEN, Geometry, Launches, Machine, Outcome
 from workbench.errors import SettingError
-from workbench.findings import Finding
+from workbench.findings import Finding, Where
 from workbench.samplers.kernel.faults import Event, KernelFaultError, Scene
 from workbench.samplers.kernel.roles import ARRAYS, Argument
 from workbench.samplers.kernel.sizes import Shape
@@ -22,6 +22,7 @@ _CAREFUL_LAUNCHES = 2  # after each change of the inputs
 
 class Call(NamedTuple):
     kernel: str
+    place: Where
     arguments: list[Argument]
     most_threads: int | None
 
@@ -49,7 +50,7 @@ class Session:
         """The first warning of each kind is added to `warnings`."""
         self.machine, self.plan = machine, plan
         self.scenes = [
-            Scene(machine, call.kernel, call.arguments, plan.shape, plan.geometry)
+            Scene(machine, call.kernel, call.place, call.arguments, plan.shape, plan.geometry)
             for call in plan.calls
         ]
         self.seen: dict[tuple[int, str], Event] = {}

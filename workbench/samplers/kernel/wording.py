@@ -25,6 +25,12 @@ FAULTS = {
         "{who} {does} the __shared__ {element}, but it has {length:,} elements, for {shape}.",
         _ENLARGE,
     ),
+    "shared-spent": (
+        "kernel.out-of-bounds",
+        "{who} {does} the extern __shared__ {element}, outside the {length:,} elements that a "
+        "block can have, for {shape}.",
+        "Check the index; or use a smaller block.",
+    ),
     "outside-dynamic": (
         "kernel.out-of-bounds",
         "{who} {does} the extern __shared__ {element}, but the launch gives it {length:,} "
@@ -71,8 +77,13 @@ FAULTS = {
     ),
     "barrier": (
         "kernel.barrier",
-        "Only {arrived} of a block's {of} threads reach this {barrier} together. {who} {instead}.",
+        "Only {arrived} of a block's {of} threads reach this __syncthreads(). {who} {instead}.",
         "Move it out of the branch or the loop that only some threads take, and return after it.",
+    ),
+    "warp-barrier": (
+        "kernel.barrier",
+        "This warp operation waits for a lane of its mask that never comes. {who} {instead}.",
+        "Every lane in the mask must make the same call, with the same mask.",
     ),
     "not-in-mask": (
         "kernel.barrier",
@@ -154,6 +165,11 @@ FAULTS = {
         "{kernel} failed on the GPU: {name}",
         "Run it under compute-sanitizer to find the line.",
     ),
+    "gpu-refused": (
+        "kernel.crash",
+        "The GPU cannot launch {kernel} with {block_size:,} threads in a block: {name}",
+        "Use a smaller block, or fewer registers.",
+    ),
     "hang": (
         "kernel.hang",
         "{who} is still running after {seconds:g} s, and was stopped.",
@@ -163,7 +179,7 @@ FAULTS = {
 
 # A kernel that is written for smaller launches than the audit's fails in one of these ways.
 OVERFLOWS = ("outside-shared", "index", "local-overflow", "global-overflow", "heap-full")
-REFUSALS = ("assert", "trap", "nothing-written", "shared-limit", "stack")
+REFUSALS = ("assert", "trap", "nothing-written", "shared-limit", "shared-spent", "stack", "gpu-refused")
 
 WARNINGS = {
     "spare-threads": (

@@ -9,33 +9,32 @@ WB_CALL int __syncthreads_or(int vote, WB_LINE) { return wb::barrier(line, vote)
 WB_CALL int __syncthreads_and(int vote, WB_LINE) { return wb::barrier(line, !vote).yes == 0; }
 
 namespace wb {
-WB_UNWATCHED inline u64 value_of(unsigned mask, u64 own, int source, int line) {
-    const Lanes& lanes = exchange(mask, own, line);
+WB_UNWATCHED inline u64 value_of(const Lanes& lanes, int source) {
     if (lanes.present >> source & 1) return lanes.value[source];
     read_absent_lane(source);
-    return own;
+    return lanes.value[lane()];
 }
 
 // A source outside the lane's group of `width` leaves the lane its own value.
 template <class T>
 WB_CALL T shuffle(unsigned mask, T value, long source, int width, int line) {
-    const int first = lane() & -width, from = source < first || source >= first + width ? lane() : source;
-    return same_bits<T>(value_of(mask, same_bits<u64>(value), from, line));
+    const int first = lane() & -width;
+    if (source < first || source >= first + width) source = lane();
+    return same_bits<T>(value_of(exchange(mask, same_bits<u64>(value), line), source));
 }
 
-WB_UNWATCHED inline unsigned lanes_with(u64 wanted, unsigned mask, u64 own, int line) {
-    const Lanes& lanes = exchange(mask, own, line);
+WB_UNWATCHED inline unsigned lanes_with(u64 wanted, const Lanes& lanes) {
     unsigned found = 0;
     for (int i = 0; i < 32; ++i) found |= unsigned(lanes.value[i] == wanted) << i;
     return found & lanes.present;
 }
 
 template <class T, class Combine>
-WB_UNWATCHED T reduce(unsigned mask, T own, int line, Combine combine) {
-    const Lanes& lanes = exchange(mask, own, line);
+WB_UNWATCHED T reduce(const Lanes& lanes, Combine combine) {
+    T result = lanes.value[lane()];
     for (int i = 0; i < 32; ++i)
-        if (lanes.present >> i & 1 && i != lane()) own = combine(own, T(lanes.value[i]));
-    return own;
+        if (lanes.present >> i & 1 && i != lane()) result = combine(result, T(lanes.value[i]));
+    return result;
 }
 }  // namespace wb
 
@@ -62,10 +61,10 @@ WB_CALL auto __shfl_xor_sync(unsigned mask, T value, int flip, int width = 32, W
 }
 
 WB_CALL void __syncwarp(unsigned mask = ~0u, WB_LINE) { wb::exchange(mask, 0, line); }
-WB_CALL unsigned __activemask(WB_LINE) { return wb::lanes_with(0, 0, 0, line); }
+WB_CALL unsigned __activemask(WB_LINE) { return wb::lanes_with(0, wb::exchange(0, 0, line)); }
 
 WB_CALL unsigned __ballot_sync(unsigned mask, int vote, WB_LINE) {
-    return wb::lanes_with(1, mask, vote != 0, line);
+    return wb::lanes_with(1, wb::exchange(mask, vote != 0, line));
 }
 
 WB_CALL int __any_sync(unsigned mask, int vote, WB_LINE) { return __ballot_sync(mask, vote, line) != 0; }
@@ -74,13 +73,13 @@ WB_CALL int __all_sync(unsigned mask, int vote, WB_LINE) { return __ballot_sync(
 template <class T>
 WB_CALL unsigned __match_any_sync(unsigned mask, T value, WB_LINE) {
     const wb::u64 bits = wb::same_bits<wb::u64>(value);
-    return wb::lanes_with(bits, mask, bits, line);
+    return wb::lanes_with(bits, wb::exchange(mask, bits, line));
 }
 
 #define WB_REDUCTION(name, result)                                              \
     template <class T> WB_CALL T __reduce_##name##_sync(unsigned mask, T value, WB_LINE) { \
         static_assert(std::is_integral<T>::value, "a warp reduces only integers");         \
-        return wb::reduce(mask, value, line, [](T a, T b) { return result; });             \
+        return wb::reduce<T>(wb::exchange(mask, value, line), [](T a, T b) { return result; }); \
     }
 WB_REDUCTION(add, a + b) WB_REDUCTION(min, min(a, b)) WB_REDUCTION(max, max(a, b))
 WB_REDUCTION(and, a & b) WB_REDUCTION(or, a | b) WB_REDUCTION(xor, a ^ b)

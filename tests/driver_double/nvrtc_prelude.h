@@ -1,0 +1,1 @@
+// Hides the real one: plain.h has declared all of it.

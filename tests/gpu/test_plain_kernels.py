@@ -1,0 +1,63 @@
+"""The user's own kernel on a GPU. CI runs these on the driver double, which has no barriers."""
+
+import numpy as np
+import pytest
+
+from tests.kernels.support import audit_here, errors, sampler_for
+from tests.kernels.zoo import FAULTS, HEALTHY, written
+
+pytestmark = pytest.mark.gpu
+
+# The emulator refuses the clock, so these run on the GPU alone.
+GPU_ONLY = """
+#include <curand_kernel.h>
+__global__ void coin(const float* probs, int* actions, int threads, int k, unsigned seed, int step) {
+    const int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= threads || clock64() < 0) return;
+    curandStatePhilox4_32_10_t state;
+    curand_init(seed, i, step, &state);
+    double total = 0, sum = 0;
+    for (int j = 0; j < k; ++j) total += probs[i * k + j];
+    const double point = curand_uniform_double(&state) * total;
+    int action = 0;
+    while (action < k - 1 && (sum += probs[i * k + action]) < point) ++action;
+    actions[i] = action;
+}
+"""
+
+
+def test_a_gpu_draws_what_the_emulator_draws(tmp_path):
+    target, options = written(tmp_path, "flat")
+    probs = {"probs": np.full((3, 100, 4), 0.25)}
+    on_gpu, on_cpu = (sampler_for(own=target, device=name, **options) for name in ("cuda", "cpu"))
+    np.testing.assert_array_equal(on_gpu.draw(probs, 20).actions, on_cpu.draw(probs, 20).actions)
+    on_gpu.close()
+
+
+@pytest.mark.parametrize("file", HEALTHY)
+def test_healthy_kernels_pass(tmp_path, double, file):
+    if double and file != "flat":
+        pytest.skip("needs more of CUDA than the double has")
+    target, options = written(tmp_path, file)
+    report = audit_here(own=target, device="cuda", draws=2_000_000, **options)
+    assert (report.verdict, report.device) == ("pass", "cuda"), report
+    assert "emulating" not in report.data["hardware"]
+
+
+def test_a_fault_is_found_by_the_emulator_before_it_can_break_the_gpu(tmp_path):
+    target, options = written(tmp_path, *FAULTS["no bounds test"][:3])
+    finding = audit_here(own=target, device="cuda", **options).findings[0]
+    assert (finding.code, finding.evidence["thread"]) == ("kernel.out-of-bounds", 128)
+
+
+def test_what_is_not_emulated_still_runs_and_says_what_was_left_out():
+    report = audit_here(source=GPU_ONLY, device="cuda", block=100, draws=2_000_000)
+    assert report.verdict == "pass"
+    assert "clock64" in report.not_checked["kernel.race"]
+
+
+def test_a_stray_write_shows_in_the_guard():
+    source = GPU_ONLY.replace("actions[i] = action;", "actions[i] = actions[i + 1] = action;")
+    report = audit_here(source=source, device="cuda", block=100)
+    assert errors(report) == ["kernel.out-of-bounds"]
+    assert "wrote actions[128]" in report.findings[0].message

@@ -1,0 +1,29 @@
+from workbench.cuda.devices import choose_device
+from workbench.engine.jobs.audit import AuditJob
+from workbench.samplers.kernel.sampler import KernelSampler
+from workbench.settings.audit import AuditSettings
+from workbench.settings.sampling import kernel_options_as_text
+
+
+def settings_for(**options):
+    return AuditSettings.from_values({"device": "cpu", **kernel_options_as_text(options)})
+
+
+def sampler_for(**options):
+    settings = settings_for(**options)
+    return KernelSampler(settings, choose_device(settings.device).target)
+
+
+def audit_here(**options):
+    """The command's own job, without the wait for a worker to import torch."""
+    job = AuditJob(settings_for(**{"draws": 300_000, **options}))
+    try:
+        while not job.finished:
+            job.advance()
+    finally:
+        job.close()
+    return job.snapshot().report
+
+
+def errors(report):
+    return [finding.code for finding in report.findings if finding.severity == "error"]
