@@ -15,7 +15,7 @@ from workbench.learn.returns import ADVANTAGES, EPISODE_RETURNS
 from workbench.samplers.categorical import categorical_kernel
 from workbench.samplers.gallery import gallery_kernel
 from workbench.samplers.gaussian import SQUASHES, gaussian_kernel
-from workbench.settings.gallery import CONTINUOUS, OURS, SAMPLERS
+from workbench.settings.gallery import BROKEN, PLAIN
 
 KERNELS = [
     RANDOM_WORDS,
@@ -25,7 +25,7 @@ KERNELS = [
     cartpole.RESET,
     cartpole.step_kernel(torch.int32),
     cartpole.step_kernel(torch.int64),
-    *(gallery_kernel(name) for name in SAMPLERS if name not in (OURS, *CONTINUOUS)),
+    *(gallery_kernel(name) for name in (PLAIN, *BROKEN)),
     *(gaussian_kernel(squash, drifts) for squash in SQUASHES for drifts in (False, True)),
     categorical_kernel(1),
     categorical_kernel(64),

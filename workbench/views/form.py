@@ -61,13 +61,14 @@ class SettingsForm:
             try:
                 settings = self.asked.changed(values)
                 if settings.names_server_files and not self._trusted:
-                    raise SettingError("own", "Only a trusted visitor may load code or files.")
+                    name = "own" if values.get("own") else "source"
+                    raise SettingError(name, "Only a trusted visitor may load code or files.")
                 break
             except SettingError as error:
                 if error.setting in self.errors:
                     return
                 self.errors[error.setting] = error.problem
-                del values[error.setting]
+                values.pop(error.setting, None)
         if settings.values() != self.asked.values():
             self.asked = settings
             self._apply(settings)

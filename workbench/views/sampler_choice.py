@@ -8,10 +8,11 @@ import panel_material_ui as pmui
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.settings.audit import AuditSettings
-from workbench.settings.gallery import BROKEN
+from workbench.settings.gallery import GALLERY
 from workbench.settings.sampling import DrawSettings
 from workbench.views.form import FULL_WIDTH
 from workbench.views.job_view import JobView, Verdict
+from workbench.views.kernel_controls import KernelControls
 from workbench.views.text import Text, Tone
 
 _HEADLINES: dict[str, tuple[Tone, str]] = {
@@ -38,23 +39,39 @@ class DrawingView(JobView):
         self._more = pmui.Switch(label="Your own sampler", size="small", margin=(2, 4))
         self._own = pn.Column(sizing_mode="stretch_width")
         self._more.param.watch(self._show_own_controls, "value")
+        self._kernel = KernelControls(self.form, self.job)
 
     def sampler_controls(self) -> list[Any]:
-        return [self.form.widgets["sampler"], self._difference, self._more, self._own, self._button]
+        own = [self._more, self._own, self._kernel.switch, self._kernel.options]
+        return [self.form.widgets["sampler"], self._difference, *own, self._button]
 
     def banners(self) -> list[Any]:
-        return [self._result]
+        return [self._kernel.editor, self._result]
+
+    def verdict(self, snapshot: Any) -> Verdict:
+        if self._kernel.refusal:
+            return "warn", "Not run: see below.", "The plots still show the last sampler that ran."
+        return super().verdict(snapshot)
 
     def refresh(self) -> None:
         super().refresh()
-        settings = self.job.status.settings
+        live = self.job.status
+        settings = live.settings
         if not isinstance(settings, DrawSettings):
             return
-        broken = None if settings.own else BROKEN.get(settings.sampler)
+        broken = None if settings.names_server_files else GALLERY.get(settings.sampler)
         self._difference.show(f"− {broken.right}\n+ {broken.wrong}" if broken else "")
         if self._audit and self._chosen().values() != self._audited:
             self._stop_audit()
+        # Only once the kernel has drawn, so that the two do not compete for the first result.
+        if self._kernel.wants_an_audit and live.state in ("running", "finished"):
+            self._kernel.wants_an_audit = False
+            if not live.problem:
+                self._stop_audit()
+                self._toggle()
         status = self._audit.status if self._audit else None
+        snapshots = filter(None, [status and status.snapshot, live.snapshot])
+        self._kernel.refresh([finding for shot in snapshots for finding in shot.report.findings])
         busy = status and status.state not in ("finished", "failed")
         self._button.label = "Stop the audit" if busy else "Audit it fully"
         if status:
@@ -70,7 +87,7 @@ class DrawingView(JobView):
         """What was last asked for, even if it cannot run live, as a file of draws cannot."""
         return AuditSettings.of_sampler(self.form.asked)
 
-    def _toggle(self, _: object) -> None:
+    def _toggle(self, *_: object) -> None:
         busy = self._audit and self._audit.status.state not in ("finished", "failed")
         self._stop_audit()
         if not busy:

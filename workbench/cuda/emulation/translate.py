@@ -40,7 +40,7 @@ def translate(program: Program) -> str:
     entries = ", ".join(f"WB_ENTRY(::{entry.name})" for entry in program.entries)
     return (
         "".join(f"#include {header}\n" for header in headers)
-        + program.text([*_renamed(tokens), *_shared(tokens)])
+        + program.text([*_renamed(tokens), *_shared(tokens), *_guarded(program)])
         + f'\n#line 1 "{ENTRY_FILE}"\nconst wb::Entry wb::entries[2] = {{{entries}}};\n'
     )
 
@@ -75,6 +75,16 @@ def _renamed(tokens: list[Token]) -> Iterator[tuple[Token, str]]:
             if tokens[at - 2].text == "std":
                 yield tokens[at - 2], ""
     yield from ((token, "") for token in tokens if token.text == "__noinline__")
+
+
+def _guarded(program: Program) -> Iterator[tuple[Token, str]]:
+    """Puts a gap after each `__device__` array, where an overrun shows."""
+    for found in program.kept:
+        words = found.words
+        plain = not {"{", "=", "extern", "template", "__shared__"} & set(words)
+        if plain and "__device__" in words and "[" in words and "(" not in words[: words.index("[")]:
+            yield found.tokens[words.index("__device__")], "WB_IN_ORDER"
+            yield found.tokens[-1], f"; WB_IN_ORDER wb::Gap wb_gap_{found.tokens[0].start};"
 
 
 def _shared(tokens: list[Token]) -> Iterator[tuple[Token, str]]:

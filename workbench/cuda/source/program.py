@@ -34,13 +34,13 @@ class Program:
         self.outline, self.libraries, self.entries = outline, libraries, entries
         needed = outline.needed_by(entry.definition for entry in entries)
         # Code written for NVRTC declares these for itself, and not always as the C library does.
-        self._kept = [found for found in needed if not _declares_a_standard_type(found)]
-        self.words = {word for found in self._kept for word in found.words}
+        self.kept = [found for found in needed if not _declares_a_standard_type(found)]
+        self.words = {word for found in self.kept for word in found.words}
         self._require_constants()
 
     @property
     def tokens(self) -> list[Token]:
-        tokens = (token for found in self._kept for token in found.tokens)
+        tokens = (token for found in self.kept for token in found.tokens)
         return sorted(tokens, key=lambda token: token.start)
 
     @property
@@ -50,14 +50,14 @@ class Program:
 
     def text(self, changes: Sequence[tuple[Token, str]] = ()) -> str:
         """All else is blanked, and every line stays where it was."""
-        kept = {found.tokens[0].start for found in self._kept}
+        kept = {found.tokens[0].start for found in self.kept}
         dropped = (d for d in self.outline.definitions if d.tokens[0].start not in kept)
         blanks = [(token, "") for found in dropped for token in found.tokens]
         return edited(self.outline.text, [*blanks, *changes])
 
     def _require_constants(self) -> None:
-        used = {word for found in self._kept if found.name for word in found.words}
-        for found in self._kept:
+        used = {word for found in self.kept if found.name for word in found.words}
+        for found in self.kept:
             if found.name or "__constant__" not in found.words or {"=", "{"} & set(found.words):
                 continue
             for name in map(declared_name, split_at_commas(found.tokens)):

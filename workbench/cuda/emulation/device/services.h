@@ -28,6 +28,13 @@ void release(void* block);
 void fence();
 [[noreturn]] void trap();
 
+#define WB_IN_ORDER __attribute__((no_reorder))
+struct Gap {
+    Gap();
+    const Gap* next;
+    char room[4088];
+};
+
 struct Votes { int yes, all; };
 Votes barrier(int line, bool vote);
 

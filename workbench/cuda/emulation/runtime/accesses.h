@@ -20,6 +20,9 @@ inline void astray(const char* at, Access access, const void* call) {
     fail("pointer", "\"address\":%zu,\"writes\":%d", size(at), access != READ);
 }
 
+inline const Gap* gaps;
+Gap::Gap() : next(gaps) { gaps = this; }
+
 WB_CALL void check(const volatile void* address, size bytes, Access access, const void* call) {
     const char* at = (const char*)address;
     const size slot = (size(at) >> SLOT_BITS) - FIRST_SLOT;
@@ -31,6 +34,8 @@ WB_CALL void check(const volatile void* address, size bytes, Access access, cons
             outside(region, at, bytes, access);
         if (careful) watch(region, offset, bytes, access, call);
     } else if (at >= &__executable_start && at + bytes <= &_end) {
+        for (const Gap* gap = gaps; gap; gap = gap->next)
+            if (size(at + bytes - 1 - (const char*)gap) < sizeof *gap) fail("global-overflow", "");
         if (careful && at >= globals.begin) watch(globals, at - globals.begin, bytes, access, call);
     } else if (at < running->low || at + bytes > running->top) {
         if (running != &scheduler) astray(at, access, call);  // Constructors of globals run before any thread.

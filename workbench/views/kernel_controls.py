@@ -1,0 +1,98 @@
+"""Editing a kernel in a view. A browser tab has one draft, which all of its views run."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.handle import JobHandle
+from workbench.engine.messages import Problem
+from workbench.findings import Finding
+from workbench.settings.kernels import example_source
+from workbench.settings.sampling import KERNEL_OPTIONS
+from workbench.views.form import SettingsForm
+from workbench.views.kernel_editor import KernelEditor
+from workbench.views.text import Text
+from workbench.views.visitors import may_run_code
+
+_SHARED_FIELDS = ("source", "kernel", *KERNEL_OPTIONS)
+_ROWS = [("args",), ("init",), ("init_args",), ("block", "grid"), ("define", "shared"), ("include",)]
+
+_drafts: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
+
+
+class KernelControls:
+    def __init__(self, form: SettingsForm, job: JobHandle) -> None:
+        self._form, self._job, self._trusted = form, job, may_run_code()
+        self._draft = _drafts.setdefault(pn.state.curdoc, {}) if pn.state.curdoc else {}
+        self._followed: dict[str, str] = {}
+        self._editor: KernelEditor | None = None
+        self._shown: tuple[bool, bool] = (False, False)
+        self.wants_an_audit = False
+        self.switch = pmui.Switch(label="Edit a CUDA kernel", size="small", margin=(2, 4))
+        self.switch.param.watch(self._switched, "value")
+        self.options, self.editor = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+
+    @property
+    def refusal(self) -> Problem | None:
+        if too_long := self._form.errors.get("source"):
+            return Problem(too_long)
+        problem = self._job.status.problem
+        return problem if problem and problem.setting == "source" else None
+
+    def refresh(self, findings: list[Finding]) -> None:
+        self._share_the_draft()
+        asked: Any = self._form.asked
+        self._show_options(editing=bool(asked.source), from_file=bool(asked.kernel_file))
+        if self._editor and self.switch.value:
+            self._editor.display(self.refusal, findings)
+        guessed = next((f.evidence for f in findings if f.code == "kernel.guess"), {})
+        for name in ("kernel", "args", "init", "init_args"):
+            widget, label = self._form.widgets[name], asked.fields()[name].label
+            widget.label = f"{label}: {guessed[name]}" if name in guessed else label
+
+    def _switched(self, event: Any) -> None:
+        if not self._trusted:
+            refusal = Text("hint", "Only a trusted visitor may compile code.")
+            self.editor.objects = [refusal] if event.new else []
+        elif event.new:
+            self._editor = self._editor or KernelEditor(example_source(), self._compile)
+            self.editor.objects = [self._editor]
+            self._run(self._form.widgets["source"].value or self._editor.box.text)
+        else:
+            self.editor.objects = []
+            self._run("")
+
+    def _compile(self, text: str) -> None:
+        self.wants_an_audit = True
+        self._run(text or "\n")  # An empty source would choose the built-in sampler.
+
+    def _run(self, source: str) -> None:
+        if source and self._editor:
+            self._editor.box.text = source
+        before = self._form.asked
+        self._form.fill({"source": source})
+        if self._form.asked is before and not self._form.errors:
+            self._job.configure(before)
+        self._job.run()
+
+    def _share_the_draft(self) -> None:
+        if self._draft != self._followed:  # Another view has changed it.
+            self._form.fill(self._draft)
+            if self.switch.value == bool(self._draft["source"]):
+                self._run(self._draft["source"])
+            self.switch.value = bool(self._draft["source"])
+        mine = {name: getattr(self._form.asked, name) for name in _SHARED_FIELDS}
+        if mine["source"] or self._draft.get("source"):
+            self._draft.update(mine)
+        self._followed = dict(self._draft)
+
+    def _show_options(self, editing: bool, from_file: bool) -> None:
+        if self._shown != (editing, from_file):
+            self._shown = editing, from_file
+            rows = [("kernel",), *_ROWS] if editing else _ROWS if from_file else []
+            self.options.objects = [
+                pn.Row(*(self._form.widgets[name] for name in row), sizing_mode="stretch_width")
+                for row in rows
+            ]
