@@ -102,6 +102,7 @@ def test_a_healthy_function_in_a_module(cli):
         (["míne.py:two"], "set kind to gaussian"),
         (["shared-streem"], "Did you mean 'shared-stream'"),
         (["draws.npz"], "There is no file draws.npz"),
+        (["míne.py:fine", "--block", "64"], "it is for file.cu:kernel"),
         (["workbench", "--shape", "4,4"], "ENVS,AGENTS,K"),
         (["workbench", "--shape", "99999,99999,9"], "would need about"),
     ],

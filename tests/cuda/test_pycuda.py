@@ -34,7 +34,7 @@ def on_double(tmp_path_factory):
 
 
 def test_the_gpu_tests_pass(on_double):
-    assert re.match(r"\d\d+ passed, 5 skipped", on_double("tests/gpu"))
+    assert re.match(r"\d\d+ passed, 12 skipped", on_double("tests/gpu"))
 
 
 def test_the_launcher_keeps_the_drivers_rules(on_double):

@@ -1,8 +1,7 @@
 from workbench.cuda.devices import choose_device
 from workbench.engine.jobs.audit import AuditJob
 from workbench.samplers.kernel.sampler import KernelSampler
-from workbench.settings.audit import AuditSettings
-from workbench.settings.sampling import kernel_options_as_text
+from workbench.settings.audit import AuditSettings, kernel_options_as_text
 
 
 def settings_for(**options):

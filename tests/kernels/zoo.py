@@ -49,7 +49,12 @@ FAULTS = {
         "curand_uniform(",
     ),
     "heap state not stored": Fault(
-        "pointer_table", "*generators[slot] = generator;", "", "stream.frozen", "local copy", "curand_uniform("
+        "pointer_table",
+        "*generators[slot] = generator;",
+        "",
+        "stream.frozen",
+        "local copy",
+        "curand_uniform(",
     ),
     "one block's generators": Fault(
         "pointer_table",
@@ -68,7 +73,12 @@ FAULTS = {
         "generator = *generators",
     ),
     "huge allocation": Fault(
-        "pointer_table", "new curandState_t;", "new curandState_t[1 << 30];", "kernel.crash", "51,539,607,552 bytes", "new curand"
+        "pointer_table",
+        "new curandState_t;",
+        "new curandState_t[1 << 30];",
+        "kernel.crash",
+        "51,539,607,552 bytes",
+        "new curand",
     ),
     "scratch overrun by one": Fault(
         "pointer_table",
@@ -78,7 +88,9 @@ FAULTS = {
         "Thread 127 of draw (blockIdx 7, threadIdx 15) reads cumulative[640]",
         "const float point",
     ),
-    "state not stored": Fault("flat", "state[id] = local;", "", "stream.frozen", "local copy", "curand_uniform("),
+    "state not stored": Fault(
+        "flat", "state[id] = local;", "", "stream.frozen", "local copy", "curand_uniform("
+    ),
     "subsequence of threadIdx": Fault(
         "flat",
         "curand_init(seed, id, 0,",
@@ -88,19 +100,38 @@ FAULTS = {
         "curand_init(",
     ),
     "offset for subsequence": Fault(
-        "flat", "curand_init(seed, id, 0,", "curand_init(seed, 0, id,", "stream.shifted", "at offsets 0 and 1", "curand_init("
+        "flat",
+        "curand_init(seed, id, 0,",
+        "curand_init(seed, 0, id,",
+        "stream.shifted",
+        "at offsets 0 and 1",
+        "curand_init(",
     ),
     "no bounds test": Fault(
         "flat", "if (id >= n) return;", "", "kernel.out-of-bounds", "Thread 128 of pick", None
     ),
     "bounds test off by one": Fault(
-        "flat", "if (id < n)", "if (id <= n)", "kernel.out-of-bounds", "Thread 128 of init", "curand_init("
+        "flat",
+        "if (id < n)",
+        "if (id <= n)",
+        "kernel.out-of-bounds",
+        "Thread 128 of init",
+        "curand_init(",
     ),
     "before the start": Fault(
-        "flat", "out[id] = a;", "out[id - 1] = a;", "kernel.out-of-bounds", "writes out[-1]", "out[id"
+        "flat",
+        "out[id] = a;",
+        "out[id - 1] = a;",
+        "kernel.out-of-bounds",
+        "writes out[-1]",
+        "out[id",
     ),
     "strict comparison": Fault(
-        "flat", "if (u <= sum)", "if (u < sum)", "kernel.unwritten", "when curand_uniform returns 1.0"
+        "flat",
+        "if (u <= sum)",
+        "if (u < sum)",
+        "kernel.unwritten",
+        "when curand_uniform returns 1.0",
     ),
     "overwrites its input": Fault(
         "flat",
@@ -111,7 +142,12 @@ FAULTS = {
         "*= 2",
     ),
     "scan without a barrier": Fault(
-        "block_scan", "__syncthreads();  // all have read", "", "kernel.race", "sums[", "const float left"
+        "block_scan",
+        "__syncthreads();  // all have read",
+        "",
+        "kernel.race",
+        "sums[",
+        "const float left",
     ),
     "barrier in a branch": Fault(
         "block_scan",
@@ -122,7 +158,12 @@ FAULTS = {
         "all have written",
     ),
     "step ignored": Fault(
-        "block_scan", "blockIdx.x, step, &rng", "blockIdx.x, 0, &rng", "stream.frozen", "seeds the generator again", "curand_init("
+        "block_scan",
+        "blockIdx.x, step, &rng",
+        "blockIdx.x, 0, &rng",
+        "stream.frozen",
+        "seeds the generator again",
+        "curand_init(",
     ),
     "staged without a barrier": Fault("staged", "__syncthreads();", "", "kernel.race", "tile["),
     "return before the barrier": Fault(
@@ -134,10 +175,19 @@ FAULTS = {
         "__syncthreads",
     ),
     "state of threadIdx": Fault(
-        "staged", "uniform(&rng[g])", "uniform(&rng[threadIdx.x])", "stream.duplicate", "share one generator state", "curand_uniform("
+        "staged",
+        "uniform(&rng[g])",
+        "uniform(&rng[threadIdx.x])",
+        "stream.duplicate",
+        "share one generator state",
+        "curand_uniform(",
     ),
     "output of threadIdx": Fault(
-        "staged", "action[g] = a;", "action[threadIdx.x] = a;", "kernel.unwritten", "first action[16]"
+        "staged",
+        "action[g] = a;",
+        "action[threadIdx.x] = a;",
+        "kernel.unwritten",
+        "first action[16]",
     ),
     "unclamped gumbel": Fault(
         "warp_rows",
@@ -146,7 +196,9 @@ FAULTS = {
         "sampler.impossible-action",
         "returns 1.0",
     ),
-    "offset advances by one": Fault("warp_rows", "offset * k", "offset", "stream.serial", "seeds the generator here"),
+    "offset advances by one": Fault(
+        "warp_rows", "offset * k", "offset", "stream.serial", "seeds the generator here"
+    ),
     "shuffle in a branch": Fault(
         "warp_rows",
         "const float score = __shfl",
@@ -154,15 +206,37 @@ FAULTS = {
         "kernel.barrier",
         "warp operation",
     ),
-    "hash without the row": Fault("own_generator", "mix(seed) + i", "mix(seed) + threadIdx.x", "stream.duplicate", "share"),
+    "hash without the row": Fault(
+        "own_generator",
+        "mix(seed) + i",
+        "mix(seed) + threadIdx.x",
+        "stream.duplicate",
+        "All 64 environments",
+    ),
     "log-prob of the wrong action": Fault(
-        "own_generator", "log(weights[i * k + below]", "log(weights[i * k + k - 1]", "sampler.log-prob", ""
+        "own_generator",
+        "log(weights[i * k + below]",
+        "log(weights[i * k + k - 1]",
+        "sampler.log-prob",
+        "",
     ),
     "local array too small": Fault(
-        "own_generator", "MAX_ACTIONS = 8", "MAX_ACTIONS = 2", "kernel.out-of-bounds", "local array"
+        "own_generator",
+        "MAX_ACTIONS = 8",
+        "MAX_ACTIONS = 2",
+        "kernel.out-of-bounds",
+        "an array that has 2 elements",
     ),
-    "never accepts": Fault("fixed_width", "<= table[me][candidate]", "<= -table[me][candidate]", "kernel.hang", "still running"),
-    "variance for deviation": Fault("gaussian", "expf(log_std[at])", "expf(2 * log_std[at])", "sampler.bias", "deviation"),
+    "never accepts": Fault(
+        "fixed_width",
+        "<= table[me][candidate]",
+        "<= -table[me][candidate]",
+        "kernel.hang",
+        "still running",
+    ),
+    "variance for deviation": Fault(
+        "gaussian", "expf(log_std[at])", "expf(2 * log_std[at])", "sampler.bias", "deviation"
+    ),
 }
 
 

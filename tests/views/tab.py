@@ -73,6 +73,12 @@ class Tab:
         self.control(label).get_by_role("combobox").click()
         self.page.get_by_role("menuitem", name=option).click()
 
+    def compile(self, source):
+        self.page.locator(".ace_editor:visible").click()
+        self.page.keyboard.press("Control+a")
+        self.page.keyboard.insert_text(source)
+        self.press("Compile and run")
+
     def count(self):
         """Draws or steps so far."""
         found = re.search(r"· ([\d,]+) (draw|of)", self.status.inner_text())

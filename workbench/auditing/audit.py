@@ -62,7 +62,7 @@ class Audit:
         self._alpha = settings.alpha / _STATISTICAL_TESTS
         self._evidence = Evidence()
         self._effort = Effort(settings.seconds, settings.draws)
-        self._counting_rate, self._widest = 0.0, 0
+        self._counting_rate = 0.0
         self._steps = self._run()
         self.stage = "starting"
         self.finished = False
@@ -101,7 +101,7 @@ class Audit:
                 if code not in self._evidence.checked:
                     self._evidence.not_checked[code] = "the audit stopped at the first finding."
         if isinstance(subject, KernelSubject):
-            list_coverage(subject, self._evidence, self._widest)
+            list_coverage(subject, self._evidence)
         subject.close()
 
     def _categorical(self, subject: CategoricalSubject) -> Steps:
@@ -182,9 +182,7 @@ class Audit:
     def _shape(self, *wanted: int) -> Shape:
         envs, agents, width = self._fixed or wanted
         with self._effort.resting():
-            shape = self._subject.fit((envs, agents, width), exact=bool(self._fixed))
-        self._widest = max(self._widest, shape[1])
-        return shape
+            return self._subject.fit((envs, agents, width), exact=bool(self._fixed))
 
     def _check_log_probs(self, shape: Shape) -> None:
         self.stage = "log-probabilities"

@@ -41,15 +41,14 @@ def check_kernel_bad_input(subject: CategoricalKernel, shape: Shape, evidence: E
         except KernelFaultError as error:
             if error.kind in (*REFUSALS, "unwritten"):
                 continue
-            message = f"Given a {name} row: {error.finding.message}"
+            message = f"Given an invalid row ({name}): {error.finding.message}"
             evidence.add([], bad_input_finding(message, in_kernel=True, where=error.finding.where))
             break
         accepted += [name] * bool(np.isin(action, range(shape[2])))
     evidence.add(["sampler.bad-input"], accepts_invalid_rows(accepted, in_kernel=True))
 
 
-def list_coverage(subject: KernelSubject, evidence: Evidence, widest: int) -> None:
-    """`widest` is the most agents in any launch."""
+def list_coverage(subject: KernelSubject, evidence: Evidence) -> None:
     skipped, why = evidence.not_checked, subject.sampler.why_not_emulated
     evidence.add(["kernel.out-of-bounds", "kernel.unwritten", "kernel.crash", "kernel.hang"])
     emulated = ["kernel.barrier", "kernel.race"]
@@ -60,7 +59,7 @@ def list_coverage(subject: KernelSubject, evidence: Evidence, widest: int) -> No
         evidence.add(emulated)
     skipped["sampler.layout"] = "a raw pointer has no strides."
     skipped["stream.graph-replay"] = "the audit launches a kernel itself, outside any graph."
-    if widest <= MAX_BLOCK and not subject.settings.block:
+    if not subject.settings.block:
         skipped["stream.wide-launch"] = (
             f"more than {MAX_BLOCK:,} agents do not fit in a block; --block flattens the launch."
         )

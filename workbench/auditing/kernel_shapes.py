@@ -116,7 +116,11 @@ class ShapeFinder:
             facts = error.finding.evidence
             if error.kind in ("null", "barrier", "hang"):
                 raise
-            reads_rows = error.kind == "outside" and facts.get("role") in ("probs", "logits", "mask")
+            reads_rows = error.kind == "outside" and facts.get("role") in (
+                "probs",
+                "logits",
+                "mask",
+            )
             k = facts["index"] // max(1, facts["thread"]) if reads_rows else 0
             if not 2 <= k < facts.get("thread", 0) or self._settings.grid:
                 problem = "the kernel is not told the number of actions. Give it: ENVS,AGENTS,K."

@@ -39,7 +39,8 @@ class KernelSubject(Subject):
             self._roles = [
                 role for role in ("probs", "logits", "mask", "mean", "log_std") if role in roles
             ]
-            self.settings = self.settings.changed({r: r in roles for r in ("logits", "mask")})
+            logits = self.settings.logits or "logits" in roles
+            self.settings = self.settings.changed({"logits": logits, "mask": "mask" in roles})
         return session
 
     def arrays(self, given: list[torch.Tensor]) -> dict[str, Array]:
@@ -68,7 +69,12 @@ class KernelSubject(Subject):
         kernel = f"the kernel {guessed['kernel']}" if "kernel" in guessed else ""
         message = f"Guessed from names and types: {', with '.join(filter(None, [kernel, options]))}"
         note = Finding("kernel.guess", "note", message, evidence=dict(guessed))
-        return [*([note] if guessed else []), *self.sampler.warnings]
+        notes = [note] if guessed else []
+        if missing := self.sampler.file.missing_headers:
+            message = f"These headers were not found, and left out: {', '.join(missing)}."
+            fix = "If the device code depends on them, name their folder with -I."
+            notes.append(Finding("kernel.guess", "warning", message, fix))
+        return [*notes, *self.sampler.warnings]
 
     def close(self) -> None:
         self.sampler.close()

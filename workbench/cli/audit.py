@@ -49,10 +49,8 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
     from workbench.cli.output import Output
     from workbench.engine.isolation import run_isolated
     from workbench.settings.audit import AuditSettings
-    from workbench.settings.sampling import kernel_options_as_text, name_target
 
-    given = kernel_options_as_text(options.changes((), **flags))
-    settings = AuditSettings.from_values(given | name_target(target))
+    settings = AuditSettings.of_target(target, options.changes((), **flags))
     output = Output(json_path)
     with output.progress() as show:
         snapshot = run_isolated(settings, show)

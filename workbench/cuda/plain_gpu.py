@@ -75,7 +75,9 @@ def build_module(program: Program, architecture: str) -> tuple[Path, list[str]]:
 
     own = "".join(path.read_text("utf-8") for path in sorted(_HEADERS.glob("*.h")))
     toolchain = f"nvrtc {nvrtc_version()} {flags} {own}"
-    names = cached_build("plain", ".names", source, toolchain, lambda: " ".join(build().names).encode())
+    names = cached_build(
+        "plain", ".names", source, toolchain, lambda: " ".join(build().names).encode()
+    )
     cubin = cached_build("plain", ".cubin", source, toolchain, lambda: build().cubin)
     return cubin, names.read_text().split()
 
@@ -118,7 +120,9 @@ class PlainGpu:
                 for output in outputs:
                     output.fill_(UNWRITTEN)
                 values = [word % 256**size for word, size in zip(words, sizes, strict=True)]
-                self._target.launch(self._functions[entry], layout, values, grid, block, shared or 0)
+                self._target.launch(
+                    self._functions[entry], layout, values, grid, block, shared or 0
+                )
                 torch.cat(outputs, out=out)
             stray = self._stray_write()
             return Outcome(None, {"guard-zone": stray}) if stray else Outcome(drawn.cpu().numpy())
@@ -142,7 +146,9 @@ class PlainGpu:
 
     def _describe(self, entry: int) -> list[CType]:
         words = torch.zeros(1 + 3 * 4096, dtype=torch.int32, device=self._target.device)
-        self._target.launch(self._functions[-1], "iP", [entry, words.data_ptr()], (1, 1, 1), (1, 1, 1))
+        self._target.launch(
+            self._functions[-1], "iP", [entry, words.data_ptr()], (1, 1, 1), (1, 1, 1)
+        )
         return CType.listed_in(words.tolist())
 
     def _stray_write(self) -> dict[str, Any] | None:
@@ -151,5 +157,10 @@ class PlainGpu:
             for start in (size + _GUARD_BYTES, 0):
                 if len(changed := (guarded[start : start + _GUARD_BYTES] != _GUARD).nonzero()):
                     index = (start + int(changed[0]) - _GUARD_BYTES) // element
-                    return {"kind": "guard-zone", "name": name, "index": index, "length": size // element}
+                    return {
+                        "kind": "guard-zone",
+                        "name": name,
+                        "index": index,
+                        "length": size // element,
+                    }
         return None

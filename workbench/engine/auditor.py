@@ -15,7 +15,6 @@ from workbench.engine.jobs.audit import AuditJob, audit_job
 from workbench.engine.jobs.base import Job
 from workbench.findings import Report
 from workbench.settings.audit import AuditSettings
-from workbench.settings.sampling import kernel_options_as_text, name_target
 
 
 def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -> Report:
@@ -26,7 +25,6 @@ def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -
     """
     if isinstance(options.get("shape"), tuple | list):
         options["shape"] = ",".join(map(str, options["shape"]))
-    options = kernel_options_as_text(options)
     if "dtype" in options:
         options["dtype"] = str(options["dtype"]).removeprefix("torch.")
     if "device" in options:
@@ -35,7 +33,7 @@ def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -
         settings = AuditSettings.from_values({**options, "own": "a function"})
         with _seeded(settings.seed):
             return _finish(AuditJob(settings, target))
-    settings = AuditSettings.from_values(options | name_target(os.fspath(target)))
+    settings = AuditSettings.of_target(os.fspath(target), options)
     if settings.names_server_files and not settings.names_a_recording:
         return run_isolated(settings).report
     return _finish(audit_job(settings))

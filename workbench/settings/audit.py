@@ -1,13 +1,15 @@
 """Settings of an audit."""
 
 import re
+import shlex
+from collections.abc import Mapping
 from typing import Any
 
 import param
 
 from workbench.errors import SettingError
 from workbench.settings.base import Settings
-from workbench.settings.sampling import DrawSettings
+from workbench.settings.sampling import KERNEL_OPTIONS, DrawSettings, name_target
 
 LAST_STAGE = "invalid rows"
 
@@ -27,6 +29,15 @@ class AuditSettings(DrawSettings):
         shared: dict[str, Any] = {name: getattr(settings, name) for name in DrawSettings.fields()}
         return cls.from_values(shared)
 
+    @classmethod
+    def of_target(cls, target: str, options: Mapping[str, Any]) -> "AuditSettings":
+        """For what the command, or `workbench.audit`, was given."""
+        settings = cls.from_values(kernel_options_as_text(options) | name_target(target))
+        for name in KERNEL_OPTIONS:
+            if getattr(settings, name) and not settings.kernel_file:
+                raise SettingError(name, f"it is for file.cu:kernel, and {target} is none.")
+        return settings
+
     @property
     def fixed_shape(self) -> tuple[int, int, int] | None:
         if not self.shape.strip():
@@ -43,3 +54,18 @@ class AuditSettings(DrawSettings):
     def validate(self) -> None:
         super().validate()
         _ = self.fixed_shape
+
+
+def kernel_options_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call or a command may give them as numbers, paths, lists or, for macros, a dictionary."""
+    converted = dict(options)
+    for name in KERNEL_OPTIONS:
+        value = options.get(name, "")
+        if isinstance(value, Mapping):
+            value = [f"{macro}={text}" for macro, text in value.items()]
+        if name in options and not isinstance(value, str):
+            parts = map(str, value if isinstance(value, list | tuple) else [value])
+            converted[name] = (
+                shlex.join(parts) if name in ("include", "define") else ",".join(parts)
+            )
+    return converted

@@ -2,8 +2,6 @@
 
 import os
 import re
-import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -147,21 +145,6 @@ class DrawSettings(Settings):
 INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
 """They describe the user's function, and mean nothing for a built-in one."""
 KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
-
-
-def kernel_options_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A call or a command may give them as numbers, paths, lists or, for macros, a dictionary."""
-    converted = dict(options)
-    for name in KERNEL_OPTIONS:
-        value = options.get(name, "")
-        if isinstance(value, Mapping):
-            value = [f"{macro}={text}" for macro, text in value.items()]
-        if name in options and not isinstance(value, str):
-            parts = map(str, value if isinstance(value, list | tuple) else [value])
-            converted[name] = (
-                shlex.join(parts) if name in ("include", "define") else ",".join(parts)
-            )
-    return converted
 
 
 def _is_file(name: str) -> bool:

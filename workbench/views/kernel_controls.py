@@ -17,7 +17,14 @@ from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
 _SHARED_FIELDS = ("source", "kernel", *KERNEL_OPTIONS)
-_ROWS = [("args",), ("init",), ("init_args",), ("block", "grid"), ("define", "shared"), ("include",)]
+_ROWS = [
+    ("args",),
+    ("init",),
+    ("init_args",),
+    ("block", "grid"),
+    ("define", "shared"),
+    ("include",),
+]
 
 _drafts: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 

@@ -44,7 +44,9 @@ class KernelEditor:
     def display(self, refusal: Problem | None, findings: Iterable[Finding]) -> None:
         """With a refusal, the findings are an earlier version's, and their lines may have moved."""
         if refusal:
-            found = re.findall(rf"(?m)^{re.escape(EDITOR_FILE)}:(\d+): error: (.*)", refusal.message)
+            found = re.findall(
+                rf"(?m)^{re.escape(EDITOR_FILE)}:(\d+): error: (.*)", refusal.message
+            )
             marks = [_mark(int(line), "error", text) for line, text in found]
         else:
             marks = [

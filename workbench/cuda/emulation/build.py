@@ -22,13 +22,26 @@ _COMMON = ("-std=c++17", "-w", "-pipe", "-fno-exceptions", "-fno-rtti", "-fno-pi
 _RUNTIME_FLAGS = (*_COMMON, "-O2", "-fcf-protection=none", "-U_FORTIFY_SOURCE")
 _KERNEL_FLAGS = (
     *_COMMON,
-    *("-O1", "-g1", "-ffp-contract=off", "-fno-math-errno", "-fsigned-char", "-U_FORTIFY_SOURCE"),
+    *(
+        "-O1",
+        "-gdwarf-4",
+        "-g1",
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-fsigned-char",
+        "-U_FORTIFY_SOURCE",
+    ),
     # The runtime supplies the functions that these call.
     "-fsanitize=thread,bounds,return,float-cast-overflow,shift-exponent",
     *("--param=tsan-instrument-func-entry-exit=0", "-fstack-protector-strong"),
     # A faulty kernel must do what it says, not what the optimiser may assume.
     *("-fwrapv", "-fno-strict-aliasing", "-fno-delete-null-pointer-checks", "-fcheck-new"),
-    *("-fno-aggressive-loop-optimizations", "-fstack-clash-protection"),
+    *(
+        "-fno-aggressive-loop-optimizations",
+        "-fno-allocation-dce",
+        "-fno-tree-dse",
+        "-fstack-clash-protection",
+    ),
     *("-fno-threadsafe-statics", "-fmax-errors=10", "-fno-diagnostics-show-caret"),
     f"-I{HERE / 'device'}",
 )
@@ -115,9 +128,8 @@ def _explained(log: str, program: Program) -> CompileError:
     if re.match(r"__|atomic|cu(da|rand)?[A-Z_]|(erf|normcdf|r?norm|cyl_)\w*f?$", unknown[1]):
         note = f"If '{unknown[1]}' is part of CUDA and its header is included, it is not emulated."
         return NotEmulatedError(f"{message}\n{note}")
-    note = f"Left out, as libraries or not found (see -I): {', '.join(program.libraries)}."
-    own = [name for name in program.libraries if not re.match(r"cu|c?std|c?math|c?float", name)]
-    return CompileError(f"{message}\n{note}" if own else message)
+    note = f"These headers were not found (see -I): {', '.join(program.missing_headers)}."
+    return CompileError(f"{message}\n{note}" if program.missing_headers else message)
 
 
 def _link_error(log: str) -> CompileError:

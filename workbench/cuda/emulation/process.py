@@ -104,7 +104,13 @@ def _locate(program: Path, calls: tuple[int, ...]) -> Where:
     if not calls:
         return Where()
     # A return address lies just after its call, perhaps on the next line.
-    command = ["addr2line", "--inlines", "-e", str(program), *(hex(call - 1) for call in calls)]
+    command = [
+        "addr2line",
+        "--inlines",
+        "-e",
+        str(program),
+        *(hex(call - 1) for call in calls if call),
+    ]
     for file, line in re.findall(r"(?m)^(.*):([1-9]\d*)", run_tool(command, HERE).stdout):
         file = re.sub(r"^.*/workbench-build-[^/]*/", "", file)
         ours = file.startswith((str(HERE), "/usr/include/", "??")) or bool(

@@ -82,7 +82,12 @@ def _guarded(program: Program) -> Iterator[tuple[Token, str]]:
     for found in program.kept:
         words = found.words
         plain = not {"{", "=", "extern", "template", "__shared__"} & set(words)
-        if plain and "__device__" in words and "[" in words and "(" not in words[: words.index("[")]:
+        if (
+            plain
+            and "__device__" in words
+            and "[" in words
+            and "(" not in words[: words.index("[")]
+        ):
             yield found.tokens[words.index("__device__")], "WB_IN_ORDER"
             yield found.tokens[-1], f"; WB_IN_ORDER wb::Gap wb_gap_{found.tokens[0].start};"
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workbench.cuda.source.headers import is_a_library_header
 from workbench.cuda.source.outline import (
     Definition,
     Outline,
@@ -36,6 +37,7 @@ class Program:
         # Code written for NVRTC declares these for itself, and not always as the C library does.
         self.kept = [found for found in needed if not _declares_a_standard_type(found)]
         self.words = {word for found in self.kept for word in found.words}
+        self.missing_headers = [name for name in libraries if not is_a_library_header(name)]
         self._require_constants()
 
     @property

@@ -88,7 +88,9 @@ class Scene:
     def warning(self, event: Event) -> Finding | None:
         if event["kind"] not in WARNINGS:
             return None
-        return self._finding(WARNINGS[event["kind"]], "warning", event)
+        # A rotation by 0 shifts by the whole width, and comes out the same either way.
+        severity: Severity = "note" if event["kind"] == "shift" else "warning"
+        return self._finding(WARNINGS[event["kind"]], severity, event)
 
     def locate(self, event: Event) -> Where:
         calls = [event["at"]] if "at" in event else []

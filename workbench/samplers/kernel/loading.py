@@ -34,6 +34,10 @@ class KernelFile:
                 raise SettingError("define", f"must be NAME or NAME=VALUE, not {define!r}.")
         self._programs: dict[tuple[object, ...], Program] = {}
 
+    @property
+    def missing_headers(self) -> list[str]:
+        return next((program.missing_headers for program in self._programs.values()), [])
+
     def program(self, shape: Shape, architecture: int) -> Program:
         defines = [shape.fill(define) for define in self._defines]
         names = shape.fill(self._name), shape.fill(self.settings.init.strip())
@@ -71,7 +75,11 @@ class KernelFile:
         if not name:
             name = self.guessed["kernel"] = guess_kernel(outline)
         kernel = find_kernel(outline, name, self._source.name)
-        if not init and not self.settings.args.strip() and (init := guess_init(outline, kernel.definition)):
+        if (
+            not init
+            and not self.settings.args.strip()
+            and (init := guess_init(outline, kernel.definition))
+        ):
             self.guessed["init"] = init
         if self.settings.init_args.strip() and not init:
             raise SettingError("init", "init-args needs the name of the set-up kernel.")

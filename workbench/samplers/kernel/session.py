@@ -124,6 +124,7 @@ class Session:
         """A failed allocation, even an earlier one, explains a null pointer or a missing result."""
         for (entry, kind), event in self.seen.items():
             if kind == "heap-full" and error.kind in ("null", "unwritten", "nothing-written"):
+                self._warnings.pop(kind, None)
                 return self.scenes[entry].starved(event, error)
         return error
 

@@ -6,6 +6,11 @@ _RACE = (
     "{who} {does} {element}, which thread {other} {other_does} on line {other_line}, with nothing "
     "to put the two in order."
 )
+_HEAP_FULL = (
+    "{who} asks new or malloc for {bytes:,} bytes, and gets a null pointer: the device heap "
+    "holds 8 MB, and {used:,} bytes are in use."
+)
+_ALLOCATE_LESS = "Allocate less, free what each launch allocates, or pass a scratch argument."
 _UNDEFINED = "C++ leaves that undefined: a GPU clamps, and the emulation does not."
 
 FAULTS = {
@@ -121,12 +126,7 @@ FAULTS = {
         "{who} {does} at address {address:#x}, which belongs to no array.",
         "Look for a pointer that was never set, or that outlived the variable it pointed to.",
     ),
-    "heap-full": (
-        "kernel.crash",
-        "{who} asks new or malloc for {bytes:,} bytes, and gets a null pointer: the device heap "
-        "holds 8 MB, and {used:,} bytes are in use. Then: {then}",
-        "Allocate less, free what each launch allocates, or pass a scratch argument.",
-    ),
+    "heap-full": ("kernel.crash", _HEAP_FULL + " Then: {then}", _ALLOCATE_LESS),
     "bad-free": (
         "kernel.crash",
         "{who} frees a block twice, or one that new or malloc did not return.",
@@ -179,7 +179,15 @@ FAULTS = {
 
 # A kernel that is written for smaller launches than the audit's fails in one of these ways.
 OVERFLOWS = ("outside-shared", "index", "local-overflow", "global-overflow", "heap-full")
-REFUSALS = ("assert", "trap", "nothing-written", "shared-limit", "shared-spent", "stack", "gpu-refused")
+REFUSALS = (
+    "assert",
+    "trap",
+    "nothing-written",
+    "shared-limit",
+    "shared-spent",
+    "stack",
+    "gpu-refused",
+)
 
 WARNINGS = {
     "spare-threads": (
@@ -200,6 +208,7 @@ WARNINGS = {
         "whatever was there before.",
         "Set it first, and synchronise.",
     ),
+    "heap-full": ("kernel.limit", _HEAP_FULL, _ALLOCATE_LESS),
     "cast": (
         "kernel.undefined",
         "{who} converts a float to an integer type that cannot hold it. " + _UNDEFINED,

@@ -36,6 +36,17 @@ inline void from_word(unsigned word, double& out, const curandStateXORWOW_t*) {
     out = _curand_uniform_double(u64(word) << 32 | (word == ~0u ? word : 0));
 }
 
+template <class State>
+void init(u64 seed, u64 subsequence, u64 offset, State* state) { nvidia_init(seed, subsequence, offset, state); }
+
+// The same state as cuRAND's own loops reach bit by bit. Many kernels seed in every launch.
+WB_UNWATCHED inline void init(u64 seed, u64 subsequence, u64 offset, curandStateXORWOW_t* state) {
+    nvidia_init(seed, 0, 0, state);
+    skip_ahead(state->v, subsequence, true, precalc_xorwow_matrix_host);
+    skip_ahead(state->v, offset, false, precalc_xorwow_offset_matrix_host);
+    state->d += 362437 * unsigned(offset);
+}
+
 template <class State, class T>
 WB_CALL T or_chosen(const char* function, const State* state, T drawn) {
     unsigned word;
@@ -50,7 +61,7 @@ WB_CALL T or_chosen(const char* function, const State* state, T drawn) {
 template <class State>
 WB_CALL void curand_init(wb::u64 seed, wb::u64 subsequence, wb::u64 offset, State* state) {
     wb::note_seeding(state, sizeof *state, seed, subsequence, offset);
-    nvidia_init(seed, subsequence, offset, state);
+    wb::init(seed, subsequence, offset, state);
 }
 
 #define WB_DRAW(name, ...)                                                            \

@@ -45,6 +45,7 @@ int lane();
 void read_absent_lane(int source);
 
 void note_seeding(const void* state, size bytes, u64 seed, u64 subsequence, u64 offset);
+void skip_ahead(unsigned* state, u64 count, bool subsequences, const unsigned (*matrices)[800]);
 void note_draw(const void* state, size bytes);
 // Counts one number from a generator. True if the audit has chosen `word` in its place.
 bool is_chosen(unsigned& word);

@@ -39,6 +39,14 @@ __attribute__((format(printf, 1, 2))) inline void append(const char* format, ...
     va_end(values);
 }
 
+// Each address lies just after its instruction, as a return address does.
+inline _Unwind_Reason_Code append_call(_Unwind_Context* frame, void* counter) {
+    int &depth = *(int*)counter, was_interrupted = 0;
+    const size address = _Unwind_GetIPInfo(frame, &was_interrupted);
+    append("%s%zu", depth ? "," : "", address + was_interrupted);
+    return ++depth < 32 ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
 // `fields` is the format of more JSON members. The calls come last, and may be cut short:
 // walking a damaged stack can itself crash.
 inline void describe_event(const char* kind, const char* fields, va_list values) {
@@ -47,8 +55,8 @@ inline void describe_event(const char* kind, const char* fields, va_list values)
     append("\"thread\":[%u,%u,%u]%s", thread_index.x, thread_index.y, thread_index.z, *fields ? "," : "");
     append(fields, values);
     append(",\"calls\":[");
-    void* calls[32];
-    for (int i = 0, count = backtrace(calls, 32); i < count; ++i) append("%s%zu", i ? "," : "", size(calls[i]));
+    int depth = 0;
+    _Unwind_Backtrace(append_call, &depth);
     append("]}\n");
 }
 

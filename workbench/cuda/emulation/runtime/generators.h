@@ -44,4 +44,33 @@ void note_draw(const void* state, size bytes) {
     in_generator = false;
 }
 
+// Multiplies XORWOW's 160 bits by one of cuRAND's matrices, four bits at a time.
+struct Skip {
+    typedef unsigned Row __attribute__((vector_size(32)));
+    Row sums[40][16];
+
+    void learn(const unsigned* matrix) {
+        for (int bit = 0; bit < 160; ++bit)
+            for (int nibble = 0; nibble < 16; ++nibble)
+                for (int word = 0; nibble >> bit % 4 & 1 && word < 5; ++word)
+                    sums[bit / 4][nibble][word] ^= matrix[5 * bit + word];
+    }
+
+    void apply(unsigned* state) const {
+        Row product = {};
+#pragma GCC unroll 40
+        for (int at = 0; at < 40; ++at) product ^= sums[at][state[at / 8] >> at % 8 * 4 & 15];
+        memcpy(state, &product, 5 * sizeof *state);
+    }
+};
+
+void skip_ahead(unsigned* state, u64 count, bool subsequences, const unsigned (*matrices)[800]) {
+    static Skip* skips[2][32];
+    for (int digit = 0; count; count /= 4, ++digit) {
+        Skip*& skip = skips[subsequences][digit];
+        if (!skip) skip = (Skip*)map(sizeof(Skip)), skip->learn(matrices[digit]);
+        for (unsigned times = count % 4; times; --times) skip->apply(state);
+    }
+}
+
 }  // namespace wb

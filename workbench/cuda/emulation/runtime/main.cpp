@@ -1,6 +1,5 @@
 // The program around a kernel. It serves requests from standard input, as process.py sends them.
 #include <errno.h>
-#include <execinfo.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,6 +10,7 @@
 #include <sys/time.h>
 #include <ucontext.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #include "../device/cuda_runtime.h"
 #include "../device/services.h"
@@ -22,6 +22,7 @@ uint3 block_shape asm("blockDim"), grid_shape asm("gridDim");
 }  // namespace wb
 
 #include "events.h"
+#include "fibers.h"
 #include "threads.h"
 #include "regions.h"
 #include "races.h"
@@ -67,8 +68,6 @@ void catch_signals() {
     for (int number : crashes) sigaction(number, &action, nullptr);
     const itimerval ticks = {{0, 1000 * TICK_MS}, {0, 1000 * TICK_MS}};
     setitimer(ITIMER_PROF, &ticks, nullptr);
-    void* call;
-    backtrace(&call, 1);  // Its first use loads a library, which a signal handler must not.
 }
 
 // Grows, and is kept: fresh pages cost more than the kernel does.

@@ -4,13 +4,6 @@
 namespace wb {
 
 constexpr unsigned MAX_THREADS = 1024;
-constexpr size STACK_BYTES = 576 << 10;  // a GPU gives a thread at most 512 KiB
-constexpr size GUARD_BYTES = 64 << 10;
-
-struct Fiber {
-    void* registers[5];
-    char *low, *top;
-};
 
 struct Thread {
     enum { ENDED, READY, AT_BARRIER, IN_WARP } state;
@@ -21,13 +14,12 @@ struct Thread {
     unsigned mask;
     u64 value;
     unsigned warp_met_at;
-    bool has_waited;
 };
 
 inline Thread threads[MAX_THREADS];
 inline Lanes delivered[MAX_THREADS];
 inline Thread* current = threads;
-inline unsigned block_size, started, waiting;
+inline unsigned block_size, started, resumed, waiting, waiting_in_warps;
 inline u64 block_number, blocks_done;
 inline u64 working_threads;  // those beyond only fill the last block
 inline Votes votes;
@@ -39,34 +31,42 @@ inline bool careful;
 inline unsigned now = 1, launch_began_at, block_began_at, block_met_at;
 void settle_write();
 
-inline Fiber scheduler, fibers[MAX_THREADS], *running = &scheduler, *idle[MAX_THREADS];
+inline Fiber fibers[MAX_THREADS], *idle[MAX_THREADS];
 inline unsigned fiber_count, idle_count;
 
 inline unsigned thread_number() { return block_number * block_size + (current - threads); }
 int lane() { return (current - threads) % 32; }
-
-// Not swapcontext, which makes a system call each time.
-__attribute__((noinline)) inline void jump(Fiber* to) { __builtin_longjmp(to->registers, 1); }
-
-__attribute__((noinline)) inline void switch_to(Fiber* to, ucontext_t* first_time = nullptr) {
-    Fiber* from = running;
-    running = to;
-    if (__builtin_setjmp(from->registers)) return;
-    if (first_time) setcontext(first_time);
-    jump(to);
-}
 
 inline void take_turn(Thread& thread) {
     if (careful) settle_write(), ++now;
     current = &thread, thread_index = thread.index;
 }
 
+void run_threads();
+
+// A fiber for the threads that have not started; else the next that was released; else nobody's.
+inline Fiber* next_fiber() {
+    if (started < block_size && idle_count) return idle[--idle_count];
+    if (started < block_size) {
+        make_fiber(fibers[fiber_count], fiber_count, run_threads);
+        return &fibers[fiber_count++];
+    }
+    while (waiting && resumed < block_size) {
+        Thread& thread = threads[resumed++];
+        if (thread.state != Thread::READY) continue;
+        --waiting;
+        take_turn(thread);
+        return thread.fiber;
+    }
+    return &scheduler;
+}
+
 // Threads that never wait share one fiber, with no switch between them.
-inline void run_threads() {
-    for (running->top = (char*)__builtin_frame_address(0);; switch_to(&scheduler)) {
+void run_threads() {
+    for (running->top = (char*)__builtin_frame_address(0);; switch_to(next_fiber())) {
         while (started < block_size) {
             Thread& thread = threads[started++];
-            thread.warp_met_at = thread.has_waited = 0;
+            thread.warp_met_at = 0;
             take_turn(thread);
             kernel(arguments);
             thread.state = Thread::ENDED;
@@ -75,25 +75,11 @@ inline void run_threads() {
     }
 }
 
-inline void start_fiber() {
-    if (idle_count) return switch_to(idle[--idle_count]);
-    Fiber& fiber = fibers[fiber_count++];
-    char* memory = (char*)map(STACK_BYTES + 2 * GUARD_BYTES);
-    mprotect(memory, GUARD_BYTES, PROT_NONE);
-    fiber.low = memory + GUARD_BYTES;
-    static ucontext_t context;
-    getcontext(&context);
-    // Staggered, so that the stacks do not compete for the same cache lines.
-    context.uc_stack = {fiber.low, 0, STACK_BYTES - fiber_count % 64 * 448};
-    makecontext(&context, run_threads, 0);
-    switch_to(&fiber, &context);
-}
-
 inline void wait(decltype(Thread::state) state, int line, const void* call, u64 value) {
     Thread& thread = *current;
     thread.state = state, thread.line = line, thread.call = call, thread.value = value;
-    thread.fiber = running, thread.has_waited = true, ++waiting;
-    switch_to(&scheduler);
+    thread.fiber = running, ++waiting;
+    switch_to(next_fiber());
 }
 
 Votes barrier(int line, bool vote) {
@@ -103,7 +89,7 @@ Votes barrier(int line, bool vote) {
 
 const Lanes& exchange(unsigned mask, u64 value, int line) {
     if (mask && !(mask >> lane() & 1)) fail("not-in-mask", "\"mask\":%u,\"lane\":%d", mask, lane());
-    current->mask = mask;
+    current->mask = mask, ++waiting_in_warps;
     wait(Thread::IN_WARP, line, __builtin_return_address(0), value);
     return delivered[current - threads];
 }
@@ -115,8 +101,8 @@ void read_absent_lane(int source) {
 
 // Lanes that have ended, or that the block lacks, are not waited for.
 inline bool release_warps() {
-    bool any = false;
-    for (unsigned i = 0; i < block_size; ++i) {
+    const unsigned before = waiting_in_warps;
+    for (unsigned i = 0; waiting_in_warps && i < block_size; ++i) {
         if (threads[i].state != Thread::IN_WARP) continue;
         const unsigned first = i & ~31u, mask = threads[i].mask;
         Lanes lanes{};
@@ -131,11 +117,11 @@ inline bool release_warps() {
         }
         for (unsigned j = 0; complete && j < 32; ++j) {
             if (!(lanes.present >> j & 1)) continue;
-            delivered[first + j] = lanes, threads[first + j].state = Thread::READY, any = true;
+            delivered[first + j] = lanes, threads[first + j].state = Thread::READY, --waiting_in_warps;
             if (mask) threads[first + j].warp_met_at = now + 1;
         }
     }
-    return any;
+    return waiting_in_warps < before;
 }
 
 inline void release_barrier() {
@@ -168,15 +154,10 @@ inline void release_barrier() {
 
 inline void run_block() {
     block_began_at = block_met_at = now + 1;
-    for (started = 0; started < block_size;) start_fiber();
-    while (waiting) {
+    started = 0, resumed = block_size;
+    for (switch_to(next_fiber()); waiting; switch_to(next_fiber())) {
         if (!release_warps()) release_barrier();
-        for (unsigned i = 0; i < block_size; ++i) {
-            if (threads[i].state != Thread::READY) continue;
-            --waiting;
-            take_turn(threads[i]);
-            switch_to(threads[i].fiber);
-        }
+        resumed = 0;
     }
     if (careful) settle_write();
     ++blocks_done;

@@ -1,0 +1,200 @@
+"""A small PTX interpreter for kernels whose threads never meet. What it does not know, it refuses.
+
+All threads run at once, as NumPy arrays. Where they part, those furthest behind run first.
+"""
+
+import ctypes
+import operator
+import re
+
+import numpy as np
+
+_TYPES = {f"{kind}{bits}": np.dtype(f"{letter}{bits // 8}")
+          for kind, letter in zip("sub", "iuu", strict=True) for bits in (8, 16, 32, 64)}  # fmt: skip
+_TYPES |= {"f32": np.dtype("f4"), "f64": np.dtype("f8"), "pred": np.dtype("?")}
+_ARITHMETIC = {
+    "mov": lambda a: a,
+    "cvta.to.global": lambda a: a,
+    "not": np.invert,
+    "neg": np.negative,
+    "abs": np.abs,
+    "sqrt.rn": np.sqrt,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "add": operator.add,
+    "add.rn": operator.add,
+    "sub": operator.sub,
+    "sub.rn": operator.sub,
+    "mul.lo": operator.mul,
+    "mul.rn": operator.mul,
+    "mad.lo": lambda a, b, c: a * b + c,
+    "div.rn": operator.truediv,
+    "div": lambda a, b: (a - np.fmod(a, b)) // b,
+    "rem": np.fmod,
+    "min": np.fmin,
+    "max": np.fmax,
+}
+_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
+_COMPARISONS |= {"ne": lambda a, b: (a < b) | (a > b), "nan": lambda a, b: False}
+
+
+class PtxError(Exception):
+    pass
+
+
+def parse(ptx):
+    """Each entry's instructions, as (guard, opcode, operands), and its labels."""
+    entries = {}
+    for name, body in re.findall(
+        r"(?ms)\.entry (\w+)\(.*?\)\s*\{$(.*?)^\}\s*?$(?=\s*(?://|\.|\Z))", ptx
+    ):
+        code, labels = entries[name] = [], {}
+        for line in re.sub(r"//.*", "", body).splitlines():
+            line = line.strip().removesuffix(";")
+            if line.endswith(":"):
+                labels[line[:-1]] = len(code)
+            elif line and not line.startswith((".reg", ".pragma")) and line not in "{}":
+                guard, opcode, rest = re.fullmatch(r"(?:@(\S+)\s+)?(\S+)\s*(.*)", line).groups()
+                code.append((guard, opcode, re.findall(r"\{.*?\}|[^,\s]+", rest)))
+    return entries
+
+
+class Grid:
+    """`spans` are the (address, bytes) that the kernel may touch; `arguments` are NumPy scalars."""
+
+    def __init__(self, blocks, block, arguments, spans):
+        ids = np.arange(blocks * block, dtype=np.uint64)
+        self._registers = {
+            "%tid.x": ids % block,
+            "%ctaid.x": ids // block,
+            "%ntid.x": 0 * ids + block,
+        }
+        self._arguments, self._spans, self._on = arguments, spans, ids
+
+    def run(self, code, labels):
+        waiting = {0: self._on}  # threads, by their next instruction
+        with np.errstate(all="ignore"):
+            while waiting:
+                at = min(waiting)
+                threads = self._on = waiting.pop(at)
+                guard, opcode, operands = code[at]
+                taken = np.ones(len(threads), bool)
+                if guard:
+                    taken = self._get(guard.lstrip("!"), _TYPES["pred"]) != guard.startswith("!")
+                    self._on = threads[taken]
+                moves = [(at + 1, threads)]
+                if opcode in ("bra", "bra.uni", "ret"):
+                    moves = [(at + 1, threads[~taken])]
+                    moves += [(labels[label], threads[taken]) for label in operands]
+                elif len(self._on):
+                    self._execute(opcode, *operands)
+                for to, who in moves:
+                    if len(who):
+                        waiting[to] = np.concatenate([waiting[to], who]) if to in waiting else who
+
+    def _execute(self, opcode, out, *inputs):
+        name, _, suffix = opcode.rpartition(".")
+        kind, words = _TYPES.get(suffix), name.split(".")
+        if kind is None or "{" in "".join([out, *inputs]):
+            return self._packing(opcode, out, *inputs)
+        if name in ("st.global", "st.volatile.global"):
+            return self._access(out, kind, self._get(inputs[0], kind))
+        if name == "ld.param":
+            value = self._arguments[int(inputs[0].strip("[]").rpartition("_")[2])].view(kind)
+        elif name in ("ld.global", "ld.global.nc", "ld.volatile.global"):
+            value = self._access(inputs[0], kind)
+        elif name == "atom.global.min":
+            value = self._access(inputs[0], kind)
+            assert len(set(self._address(inputs[0]))) == 1
+            self._access(inputs[0], kind, np.minimum(value, self._get(inputs[1], kind).min()))
+        elif words[0] == "cvt":
+            value = _convert(opcode, self._get(inputs[0], kind))
+        else:
+            value = self._compute(opcode, name, kind, inputs)
+        return self._set(out, value)
+
+    def _compute(self, opcode, name, kind, inputs):
+        a, *rest = values = [self._get(operand, kind) for operand in inputs]
+        may_be_fused = kind.kind == "f" and name in ("add", "sub", "div")  # It states no rounding.
+        if name in _ARITHMETIC and not may_be_fused:
+            return _ARITHMETIC[name](*values)
+        if name == "selp":
+            return np.where(self._get(inputs[2], _TYPES["pred"]), a, rest[0])
+        if name == "mul.wide":
+            wide = f"{kind.kind}{2 * kind.itemsize}"
+            return a.astype(wide) * rest[0].astype(wide)
+        if name in ("shl", "shr"):  # Like a GPU, NumPy shifts everything out beyond the width.
+            count = np.minimum(self._get(inputs[1], _TYPES["u32"]), 64).astype(kind)
+            return a << count if name == "shl" else a >> count
+        if name == "bfi":
+            field = ((kind.type(1) << rest[2]) - 1) << rest[1]
+            return rest[0] & ~field | (a << rest[1]) & field
+        test = name.removeprefix("setp.")
+        if name != test and test.removesuffix("u") in _COMPARISONS:
+            unordered = np.isnan(a) | np.isnan(rest[0]) if test[-1] in "un" else False
+            return _COMPARISONS[test.removesuffix("u")](*values) | unordered
+        raise PtxError(f"unknown instruction {opcode}")
+
+    def _packing(self, opcode, out, *inputs):
+        """Moves between a 64-bit register and its halves."""
+        if opcode != "mov.b64":
+            raise PtxError(f"unknown instruction {opcode}")
+        if "{" in out:
+            whole = self._get(inputs[0], _TYPES["u64"])
+            for half, shift in zip(re.findall(r"[%\w]+", out), (0, 32), strict=True):
+                self._set(half, (whole >> shift).astype(np.uint32))
+        else:
+            low, high = (
+                self._get(half, _TYPES["u32"]) for half in re.findall(r"[%\w]+", inputs[0])
+            )
+            self._set(out, low | high.astype(np.uint64) << 32)
+
+    def _get(self, operand, kind):
+        if operand in self._registers:
+            bits = self._registers[operand][self._on]
+        elif re.fullmatch(r"0[fd]\w+|-?\d\w*", operand):
+            is_float = operand[:2] in ("0f", "0d")
+            number = int(operand[2:], 16) if is_float else int(operand.rstrip("U"), 0)
+            bits = np.full(len(self._on), number % 2**64, np.uint64)
+        elif operand.startswith("%") and "." not in operand:
+            bits = np.zeros(
+                len(self._on), np.uint64
+            )  # The compiler may read one that is never set.
+        else:
+            raise PtxError(f"unknown operand {operand}")
+        return bits.astype(f"u{kind.itemsize}").view(kind)
+
+    def _set(self, register, value):
+        if register not in self._registers:
+            self._registers[register] = np.zeros_like(self._registers["%tid.x"])
+        bits = value.view(f"u{value.itemsize}") if value.dtype.kind == "f" else value
+        self._registers[register][self._on] = bits.astype(np.uint64)
+
+    def _address(self, operand):
+        base, _, offset = operand.strip("[]").partition("+")
+        return self._get(base, _TYPES["s64"]) + int(offset or 0)
+
+    def _access(self, operand, kind, value=None):
+        addresses = self._address(operand)
+        low, high = int(addresses.min()), int(addresses.max()) + kind.itemsize
+        if not any(start <= low and high <= start + size for start, size in self._spans):
+            raise PtxError(f"{operand} lies outside every tensor")
+        if (addresses % kind.itemsize).any():
+            raise PtxError(f"{operand} is misaligned")
+        memory = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), kind)
+        if value is None:
+            return memory[(addresses - low) // kind.itemsize]
+        memory[(addresses - low) // kind.itemsize] = value
+        return None
+
+
+def _convert(opcode, value):
+    *rounding, to, _ = opcode.split(".")[1:]
+    kind = _TYPES[to]
+    if rounding == ["rzi"] and kind.kind in "iu" and kind.itemsize <= 4:
+        limits = np.iinfo(kind)
+        return np.nan_to_num(value.astype(np.float64)).clip(limits.min, limits.max).astype(kind)
+    if rounding not in ([], ["rn"]):
+        raise PtxError(f"unknown instruction {opcode}")
+    return value.astype(kind)

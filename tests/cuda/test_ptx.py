@@ -1,0 +1,158 @@
+"""The PTX that NVRTC makes of each built-in kernel gives the CPU build's results, bit for bit."""
+
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import workbench
+from tests.cuda import ptx
+from tests.cuda.test_gpu_builds import KERNELS
+from workbench.auditing.counting import ActionCounts
+from workbench.cuda import devices
+from workbench.cuda.cpu import CpuTarget
+from workbench.cuda.entry import ENTRY
+from workbench.cuda.nvrtc import compile_kernel
+from workbench.cuda.target import NO_FAULT
+from workbench.learn.returns import advantages, finished_returns
+from workbench.samplers.gallery import GallerySampler
+from workbench.samplers.gaussian import SQUASHES
+from workbench.settings.gallery import BROKEN, PLAIN
+
+BLOCK, ROWS = 32, 150  # several blocks, and the last is not full
+TYPES = {"q": np.int64, "P": np.int64, "i": np.int32, "f": np.float32}
+
+
+@functools.cache
+def entries_of(kernel):
+    pytest.importorskip("cuda.bindings")
+    return ptx.parse(compile_kernel(kernel, "sm_75").ptx)
+
+
+class InterpretedTarget(CpuTarget):
+    """Launches as the GPU target does. It reports faults at once, as the CPU does."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors, self.executed = {}, set()
+
+    def runner(self, kernel, count):
+        def run(count, control, *values):
+            self.executed.add(kernel)
+            self._run(
+                kernel, ENTRY, -(-count // BLOCK), BLOCK, kernel.format, count, control, *values
+            )
+            if not kernel.needs_control:
+                return NO_FAULT
+            words = self.tensors[control]
+            fault, words[3] = int(words[3]), NO_FAULT
+            self._run(kernel, "wb_finish", 1, 1, "Pqi", control, count, kernel.draws)
+            return fault
+
+        return run
+
+    def _run(self, kernel, name, blocks, block, layout, *values):
+        arguments = [TYPES[code](value) for code, value in zip(layout, values, strict=True)]
+        spans = [(value, self.tensors[value].nbytes) for value in values if value in self.tensors]
+        ptx.Grid(blocks, block, arguments, spans).run(*entries_of(kernel)[name])
+
+
+@contextlib.contextmanager
+def interpreted():
+    target, address_of = InterpretedTarget(), torch.Tensor.data_ptr
+
+    def remembered(tensor):
+        target.tensors[address_of(tensor)] = tensor
+        return address_of(tensor)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "cpu_target", lambda: target)
+        patch.setattr(torch.Tensor, "data_ptr", remembered)
+        yield target
+
+
+def uniform(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+
+def categorical(target):
+    sampler = workbench.Sampler(2**63 + 5, "cpu")
+    yield from (sampler.sample(uniform(ROWS, width)) for width in (1, 64))
+    for width in (5, 70):
+        rows = uniform(ROWS, width)
+        mask = rows >= rows.median(-1, keepdim=True).values
+        yield sampler.sample(rows**8)
+        yield sampler.sample(logits=30 * rows, mask=mask)
+        yield sampler.sample(rows, temperature=0.7)
+        yield sampler.sample(rows, argmax=True)
+        yield sampler.sample(rows.double(), temperature=2.0, mask=mask)
+        yield sampler.sample(logits=rows.double())
+
+
+def gaussian(target):
+    mean, log_std = 6 * uniform(2, ROWS, 3) - 4
+    for squash in SQUASHES:
+        for theta in (None, 0.15):
+            sampler = workbench.GaussianSampler(3, "cpu", squash=squash, theta=theta)
+            yield from (*sampler.sample(mean, log_std), *sampler.sample(mean, log_std))
+
+
+def gallery(target):
+    for name in (PLAIN, *BROKEN):
+        sampler = GallerySampler(name, target, 4)
+        yield from (*sampler.sample(uniform(5, 30, 4) / 4), *sampler.sample(uniform(5, 30, 4)))
+
+
+def cartpole(target):
+    env = workbench.make_env("cartpole", ROWS, 2, "cpu")
+    yield env.reset()[0]
+    for step, noise in enumerate(uniform(30, ROWS)):
+        yield from env.step((noise > 0.3).to(torch.int32 if step % 2 else torch.int64))[:4]
+
+
+def reductions(target):
+    rewards, values, following, ends = uniform(4, 16, ROWS)
+    yield advantages(target, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)
+    yield finished_returns(target, rewards, ends < 0.2, torch.ones(ROWS))
+    counts = ActionCounts(target, 5, 30, 4)
+    counts.add((7 * uniform(9, 5, 30)).int() - 1)
+    yield from map(torch.tensor, counts.read())
+    yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
+
+
+SCENARIOS = [categorical, gaussian, gallery, cartpole, reductions]
+
+
+def test_every_kernel_gives_the_cpus_results():
+    """A kernel that joins KERNELS needs a scenario here."""
+    expected = [list(scenario(devices.cpu_target())) for scenario in SCENARIOS]
+    with interpreted() as target:
+        for scenario, results in zip(SCENARIOS, expected, strict=True):
+            for number, pair in enumerate(zip(scenario(target), results, strict=True)):
+                got, wanted = (tensor.numpy().tobytes() for tensor in pair)
+                assert got == wanted, f"result {number} of {scenario.__name__}"
+    assert [kernel for kernel in KERNELS if kernel not in target.executed] == []
+
+
+def test_the_first_invalid_row_is_reported():
+    rows = uniform(ROWS, 5)
+    rows[[70, 140], 2] = torch.nan
+    with interpreted(), pytest.raises(workbench.WorkbenchError, match=r"\b70\b"):
+        workbench.Sampler(0, "cpu").sample(rows)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("setp.ge.s64", "setp.gt.s64", "outside every tensor"), ("add.s64", "addc.s64", "unknown")],
+)
+def test_the_interpreter_notices_a_stray_store_and_an_unknown_opcode(
+    monkeypatch, old, new, message
+):
+    entries = entries_of(devices.RANDOM_WORDS)
+    code, labels = entries[ENTRY]
+    changed = [(guard, new if op == old else op, rest) for guard, op, rest in code]
+    monkeypatch.setitem(entries, ENTRY, (changed, labels))
+    with interpreted() as target, pytest.raises(ptx.PtxError, match=message):
+        devices.random_words(target, ROWS)

@@ -1,0 +1,65 @@
+import pytest
+
+from tests.support import wait_until
+from workbench.settings.kernels import example_source
+
+pytestmark = pytest.mark.browser
+
+
+def marked_lines(tab):
+    return tab.page.locator(".ace_gutter-cell.ace_error:visible").all_inner_texts()
+
+
+def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
+    tab, other = visit(server.url), visit(server.url)
+    assert not tab.page.evaluate("'ace' in window"), "the first tab must not load the editor"
+    tab.page.get_by_label("Edit a CUDA kernel").check()
+    tab.wait_for("emulating CUDA")
+    tab.wait_for_change("Sampled beside target")
+    tab.sees("Arguments: state,probs,actions,threads,k")
+
+    def edit(right, wrong):
+        tab.compile(example_source().replace(right, wrong))
+
+    edit("int action = -1;", "int action = <img src=x onerror=alert(1)>;")
+    tab.sees("editor.cu:18: error: expected")
+    tab.sees("<img src=x")
+    wait_until(lambda: marked_lines(tab) == ["18"])
+
+    edit("probs + i * k", "nullptr")
+    tab.sees(r"Fail \(kernel.crash\).*line 13.*null pointer")
+    wait_until(lambda: marked_lines(tab) == ["13"])
+    edit("actions[i] = action;", "float* all = new float[1ll << 36]; actions[i] = all[i];")
+    tab.sees("274,877,906,944 bytes")
+    edit("actions[i] = action;", "while (true) {}")
+    before = other.count()
+    tab.sees(r"Fail \(kernel.hang\).*line 24")
+    assert other.count() > before
+
+    edit("states[i] = state;", "")
+    tab.sees("Audit failed")
+    tab.sees("stream.frozen: editor.cu, line 17")
+    tab.open("Randomness", "stream of its own")
+    tab.sees(r"Fail \(stream.frozen\).*local copy")
+    tab.page.get_by_label("Edit a CUDA kernel").locator("visible=true").uncheck()
+    tab.sees(r"^Pass\.")
+
+
+def test_an_untrusted_visitor_gets_the_gallery_but_no_editor(visit, server):
+    tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
+    tab.page.get_by_label("Edit a CUDA kernel").check()
+    tab.sees("Only a trusted visitor may compile code")
+    assert tab.page.locator(".ace_editor").count() == 0
+    tab.choose("Sampler", "no bounds test")
+    tab.sees(r"Fail \(kernel.out-of-bounds\)")
+
+
+def test_the_server_refuses_source_that_an_untrusted_visitor_sends_anyway():
+    from workbench.settings.sampling import SamplerSettings
+    from workbench.views.form import SettingsForm
+
+    applied = []
+    form = SettingsForm(SamplerSettings(), applied.append)  # With no request, nobody is trusted.
+    form.fill({"source": example_source(), "seed": 3})
+    assert [(settings.source, settings.seed) for settings in applied] == [("", 3)]
+    assert "trusted" in form.errors["source"]
