@@ -9,8 +9,8 @@ import re
 
 import numpy as np
 
-_TYPES = {f"{kind}{bits}": np.dtype(f"{letter}{bits // 8}")
-          for kind, letter in zip("sub", "iuu", strict=True) for bits in (8, 16, 32, 64)}  # fmt: skip
+_TYPES = {f"{kind}{8 * size}": np.dtype(f"u{size}") for kind in "ub" for size in (1, 2, 4, 8)}
+_TYPES |= {f"s{8 * size}": np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 _TYPES |= {"f32": np.dtype("f4"), "f64": np.dtype("f8"), "pred": np.dtype("?")}
 _ARITHMETIC = {
     "mov": lambda a: a,

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 # The emulator refuses the clock, so these run on the GPU alone.
 GPU_ONLY = """
 #include <curand_kernel.h>
-__global__ void coin(const float* probs, int* actions, int threads, int k, unsigned seed, int step) {
+__global__ void coin(const float* probs, int* actions, int threads, int k, int seed, int step) {
     const int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= threads || clock64() < 0) return;
     curandStatePhilox4_32_10_t state;

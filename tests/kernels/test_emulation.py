@@ -104,7 +104,7 @@ def test_what_cannot_run_is_refused_by_name(body, before, message):
         ("actions[i] = probs[i - (1ll << 31)];", "", "kernel.out-of-bounds", "probs[-2147483648]"),
         ("int* p = a; p[i + 1] = k;", "__device__ int b[9], a[256]; __device__ int c[256], d[9];",
          "kernel.out-of-bounds", "Thread 255"),
-        ("int* p = new int[3]; p[k + 1] = 1; actions[i] = (long)p;", "", "kernel.out-of-bounds", "new"),
+        ("int* p = new int[3]; p[k + 1] = 1;", "", "kernel.out-of-bounds", "new"),
         ("actions[i] = ++count;", "__device__ int count;", "kernel.race", "a __device__ variable"),
     ],
 )  # fmt: skip

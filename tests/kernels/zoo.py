@@ -43,7 +43,8 @@ FAULTS = {
     "epsilon in the search": Fault(
         "pointer_table",
         "    if (sums[middle] < point)",
-        "    if (fabsf(sums[middle] - point) < 1e-8f) return middle;\n    if (sums[middle] < point)",
+        "    if (fabsf(sums[middle] - point) < 1e-8f) return middle;\n"
+        "    if (sums[middle] < point)",
         "sampler.impossible-action",
         "when curand_uniform returns",
         "curand_uniform(",
@@ -192,7 +193,8 @@ FAULTS = {
     "unclamped gumbel": Fault(
         "warp_rows",
         "if (legal[row * k + a]) best.take(logits[row * k + a] + noise, a);",
-        "best.take(logits[row * k + a] + (legal[row * k + a] ? 0 : -1e9f) - __logf(-__logf(curand_uniform(&state))), a);",
+        "best.take(logits[row * k + a] + (legal[row * k + a] ? 0 : -1e9f)"
+        " - __logf(-__logf(curand_uniform(&state))), a);",
         "sampler.impossible-action",
         "returns 1.0",
     ),

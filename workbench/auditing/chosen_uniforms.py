@@ -55,18 +55,21 @@ class ChosenUniforms:
         cases = cases[: max(len(_ENDS), _DRAWS_PER_ROW // (threads * len(row)))]
         self.cases_tried += len(cases)
         with sampler.ignoring_warnings():
-            try:
-                drawn = cases and sampler.experiment(inputs).draw(len(cases), cases)
-                suspects = np.flatnonzero(_invalid(drawn.actions, row).any((1, 2))) if drawn else []
-            except KernelFaultError as error:
-                suspects = [error.launch]
-            for launch in suspects[:_MOST_SUSPECTS]:
-                tries = filter(
-                    None, (self._replay(row, inputs, cases[launch]) for _ in range(_REPEATS))
-                )
-                if next(tries, None) and (again := next(tries, None)):
+            for launch in self._suspects(row, inputs, cases) if cases else []:
+                replays = (self._replay(row, inputs, cases[launch]) for _ in range(_REPEATS))
+                faults = filter(None, replays)
+                # Twice, so that a fault which came by chance is not blamed on this number.
+                if next(faults, None) and (again := next(faults, None)):
                     return again
         return None
+
+    def _suspects(self, row: Floats, inputs: dict[str, Array], cases: list[Case]) -> list[int]:
+        try:
+            drawn = self._subject.sampler.experiment(inputs).draw(len(cases), cases)
+        except KernelFaultError as error:
+            return [error.launch]
+        launches = np.flatnonzero(_invalid(drawn.actions, row).any((1, 2)))
+        return [int(launch) for launch in launches[:_MOST_SUSPECTS]]
 
     def _replay(self, row: Floats, inputs: dict[str, Array], case: Case) -> Finding | None:
         session = self._subject.sampler.experiment(inputs)

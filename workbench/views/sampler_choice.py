@@ -70,7 +70,7 @@ class DrawingView(JobView):
                 self._stop_audit()
                 self._toggle()
         status = self._audit.status if self._audit else None
-        snapshots = filter(None, [status and status.snapshot, live.snapshot])
+        snapshots = filter(None, [status.snapshot if status else None, live.snapshot])
         self._kernel.refresh([finding for shot in snapshots for finding in shot.report.findings])
         busy = status and status.state not in ("finished", "failed")
         self._button.label = "Stop the audit" if busy else "Audit it fully"

@@ -85,7 +85,7 @@ def _gnu_compiler() -> Compiler:
     if sys.platform == "linux" and (program := shutil.which("g++")):
         return Compiler((program,), Path(program))
     raise DeviceError(
-        "Emulating CUDA on the CPU needs Linux and g++ (Debian, Ubuntu: `sudo apt-get install g++`)."
+        "Emulating CUDA on the CPU needs Linux and g++ (Debian: `sudo apt-get install g++`)."
     )
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from workbench.errors import DeviceError
 
-
 _LIBRARIES = r"[\w/]+$|(torch|ATen|c10|pybind11|thrust|cub|sys)/|cuda|curand|device_|cooperative"
 
 

@@ -18,7 +18,8 @@ _MOST_ERRORS = 5
 # As g++ writes it, and as NVRTC does.
 _DIAGNOSTIC = re.compile(
     r"(?m)^(?P<file>.+?)(?::(\d+)(?::\d+)?|\((\d+)\)): +"
-    r"(?:(?:fatal |catastrophic )?error[^:\n]*: (?P<text>.*)|required from here|note: in expansion.*)$"
+    r"(?:(?:fatal |catastrophic )?error[^:\n]*: (?P<text>.*)"
+    r"|required from here|note: in expansion.*)$"
 )
 _OWN_FOLDER = str(Path(__file__).parents[1])
 

@@ -46,21 +46,25 @@ void note_draw(const void* state, size bytes) {
 
 // Multiplies XORWOW's 160 bits by one of cuRAND's matrices, four bits at a time.
 struct Skip {
-    typedef unsigned Row __attribute__((vector_size(32)));
-    Row sums[40][16];
+    typedef unsigned Four __attribute__((vector_size(16)));
+    Four sums[40][16][2];
 
     void learn(const unsigned* matrix) {
         for (int bit = 0; bit < 160; ++bit)
             for (int nibble = 0; nibble < 16; ++nibble)
                 for (int word = 0; nibble >> bit % 4 & 1 && word < 5; ++word)
-                    sums[bit / 4][nibble][word] ^= matrix[5 * bit + word];
+                    sums[bit / 4][nibble][word / 4][word % 4] ^= matrix[5 * bit + word];
     }
 
     void apply(unsigned* state) const {
-        Row product = {};
+        Four low = {}, high = {};
 #pragma GCC unroll 40
-        for (int at = 0; at < 40; ++at) product ^= sums[at][state[at / 8] >> at % 8 * 4 & 15];
-        memcpy(state, &product, 5 * sizeof *state);
+        for (int at = 0; at < 40; ++at) {
+            const Four* sum = sums[at][state[at / 8] >> at % 8 * 4 & 15];
+            low ^= sum[0], high ^= sum[1];
+        }
+        memcpy(state, &low, sizeof low);
+        state[4] = high[0];
     }
 };
 
