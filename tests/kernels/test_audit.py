@@ -30,6 +30,7 @@ def test_a_fault_gets_its_code_and_its_line(tmp_path, name):
     report = audit_here(own=target, draws=1, **options)
     finding = report.findings[0]
     assert errors(report) == [fault.code], report
+    assert not set(report.checked) & set(report.not_checked)
     assert fault.words in finding.message
     if fault.line:
         path = tmp_path / f"{fault.file}.cu"
@@ -65,6 +66,12 @@ def test_a_tie_at_an_inner_boundary_is_found():
 def test_an_overflow_is_a_limit_only_in_a_shape_that_the_audit_chose(tmp_path):
     target, options = written(tmp_path, "own_generator")
     assert errors(audit_here(own=target, shape="8,8,9", **options)) == ["kernel.out-of-bounds"]
+
+
+def test_actions_of_one_byte_limit_the_audit_and_are_no_fault():
+    report = audit_here(source=example_source().replace("int* actions", "unsigned char* actions"))
+    assert errors(report) == []
+    assert "128 actions instead" in str(report)
 
 
 def test_states_that_nothing_seeds_are_named():

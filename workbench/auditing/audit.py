@@ -89,7 +89,7 @@ class Audit:
         return self._evidence.report(self._name, target.kind, judged, data)
 
     def _run(self) -> Steps:
-        subject = self._subject
+        subject, stopped = self._subject, False
         try:
             if isinstance(subject, CategoricalSubject):
                 yield from self._categorical(subject)
@@ -97,11 +97,10 @@ class Audit:
                 yield from self._continuous(subject)
         except MisbehavedError as error:
             self._evidence.add([], error.finding)
-            for code in (*CODES, *stream_sample.CODES, "sampler.tail"):
-                if code not in self._evidence.checked:
-                    self._evidence.not_checked[code] = "the audit stopped at the first finding."
+            self._evidence.stop_before(*CODES, *stream_sample.CODES, "sampler.tail")
+            stopped = True
         if isinstance(subject, KernelSubject):
-            list_coverage(subject, self._evidence)
+            list_coverage(subject, self._evidence, stopped)
         subject.close()
 
     def _categorical(self, subject: CategoricalSubject) -> Steps:

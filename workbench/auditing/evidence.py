@@ -34,6 +34,13 @@ class Evidence:
         for finding in filter(None, findings):
             self.findings.setdefault(finding.code, finding)
 
+    def stop_before(self, *codes: str) -> None:
+        for code in codes:
+            if code in self.findings:
+                self.add([code])
+            elif code not in self.checked:
+                self.not_checked[code] = "the audit stopped at the first finding."
+
     def add_streams(self, verdict: StreamVerdict, sets_power: bool) -> None:
         self.add(CODES, verdict.finding)
         if sets_power:

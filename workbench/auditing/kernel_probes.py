@@ -12,7 +12,7 @@ from workbench.samplers.kernel.faults import KernelFaultError
 from workbench.samplers.kernel.wording import REFUSALS
 
 _CHOSEN = "sampler.chosen-uniforms"
-_NEEDS_EMULATION = "it needs the emulator. "
+_NEEDS_EMULATION = "it needs the emulator, as does finding a read outside an argument. "
 
 
 def try_uniforms(subject: CategoricalKernel, shape: Shape, evidence: Evidence) -> None:
@@ -48,15 +48,19 @@ def check_kernel_bad_input(subject: CategoricalKernel, shape: Shape, evidence: E
     evidence.add(["sampler.bad-input"], accepts_invalid_rows(accepted, in_kernel=True))
 
 
-def list_coverage(subject: KernelSubject, evidence: Evidence) -> None:
+def list_coverage(subject: KernelSubject, evidence: Evidence, stopped: bool) -> None:
     skipped, why = evidence.not_checked, subject.sampler.why_not_emulated
-    evidence.add(["kernel.out-of-bounds", "kernel.unwritten", "kernel.crash", "kernel.hang"])
+    watched = ["kernel.out-of-bounds", "kernel.unwritten", "kernel.crash", "kernel.hang"]
     emulated = ["kernel.barrier", "kernel.race"]
     if why:
-        codes = [*emulated, "kernel.out-of-bounds-reads", _CHOSEN, "sampler.bad-input"]
-        skipped |= dict.fromkeys(codes, _NEEDS_EMULATION + why.replace("\n", " "))
+        codes = [*emulated, _CHOSEN, "sampler.bad-input"]
+        skipped |= dict.fromkeys(codes, _NEEDS_EMULATION + " ".join(why.split()))
     else:
-        evidence.add(emulated)
+        watched += emulated
+    if stopped:
+        evidence.stop_before(*watched)
+    else:
+        evidence.add(watched)
     skipped["sampler.layout"] = "a raw pointer has no strides."
     skipped["stream.graph-replay"] = "the audit launches a kernel itself, outside any graph."
     if not subject.settings.block:

@@ -43,9 +43,8 @@ class ShapeFinder:
 
     def _allowed(self, wanted: Shape) -> Shape:
         if not self._found:
-            self._most_agents = (
-                self._sampler.prepare(wanted).plan.calls[0].most_threads or MAX_BLOCK
-            )
+            calls = self._sampler.prepare(wanted).plan.calls
+            self._most_agents = min(call.most_threads or MAX_BLOCK for call in calls)
             self._own_k = self._hard_coded_k(wanted)
         shape = wanted._replace(k=self._own_k or wanted.k)
         if self._settings.block:

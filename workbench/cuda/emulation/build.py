@@ -14,7 +14,7 @@ from workbench.cuda.emulation.translate import translate
 from workbench.cuda.host_compiler import Compiler, find_compiler
 from workbench.cuda.source.headers import find_header
 from workbench.cuda.source.program import Program
-from workbench.cuda.source.tools import CompileError, NotEmulatedError, compile_error, run_tool
+from workbench.cuda.source.tools import CompileError, compile_error, run_tool
 from workbench.errors import DeviceError
 
 HERE = Path(__file__).parent
@@ -125,9 +125,12 @@ def _explained(log: str, program: Program) -> CompileError:
     unknown = re.search(r"'(\w+)' (was not declared|has not been|does not name|is not a mem)", log)
     if not unknown:
         return CompileError(message)
-    if re.match(r"__|atomic|cu(da|rand)?[A-Z_]|(erf|normcdf|r?norm|cyl_)\w*f?$", unknown[1]):
+    in_groups = unknown[2] == "is not a mem" and "cooperative_groups" in program.words
+    if in_groups or re.match(
+        r"__|atomic|cu(da|rand)?[A-Z_]|(erf|normcdf|r?norm|cyl_)\w*f?$", unknown[1]
+    ):
         note = f"If '{unknown[1]}' is part of CUDA and its header is included, it is not emulated."
-        return NotEmulatedError(f"{message}\n{note}")
+        return CompileError(f"{message}\n{note}")
     note = f"These headers were not found (see -I): {', '.join(program.missing_headers)}."
     return CompileError(f"{message}\n{note}" if program.missing_headers else message)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from workbench.cuda.source.headers import find_header
 from workbench.cuda.source.outline import ATTRIBUTES, Token, closing, declared_name, split_at_commas
 from workbench.cuda.source.program import Program
-from workbench.cuda.source.tools import NotEmulatedError
+from workbench.cuda.source.tools import CompileError
 
 ENTRY_FILE = "the kernel's name"
 
@@ -59,7 +59,7 @@ def _refuse(program: Program, tokens: list[Token]) -> None:
             what = "a host function, which no GPU has either"
         if what:
             problem = f"'{token.text}' is not emulated on the CPU: {what}"
-            raise NotEmulatedError(program.outline.error(token, problem))
+            raise CompileError(program.outline.error(token, problem))
 
 
 def _is_call(before: Token, after: Token) -> bool:

@@ -14,6 +14,7 @@ from workbench.errors import DeviceError, InputError
 
 TOOL_SECONDS = 30
 MEMORY_BYTES = 4 << 30
+_FILE_BYTES = 256 << 20
 _MOST_ERRORS = 5
 # As g++ writes it, and as NVRTC does.
 _DIAGNOSTIC = re.compile(
@@ -28,13 +29,10 @@ class CompileError(InputError):
     """Each error is on a line of its own, as `file:line: error: text`."""
 
 
-class NotEmulatedError(CompileError):
-    """The code may be fine, but only a GPU can run it."""
-
-
 def limited(command: Sequence[str | Path]) -> list[str | Path]:
-    """The command, with a limit on its memory and no core dump."""
-    script = f'ulimit -v {MEMORY_BYTES >> 10} 2>/dev/null; ulimit -c 0; exec "$@"'
+    """The command, with limits on its memory and on the files that it writes."""
+    limits = f"ulimit -v {MEMORY_BYTES >> 10}; ulimit -f {_FILE_BYTES // 512}; ulimit -c 0"
+    script = f'{{ {limits}; }} 2>/dev/null; exec "$@"'
     return ["/bin/sh", "-c", script, "sh", *command]
 
 

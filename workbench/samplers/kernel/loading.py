@@ -1,10 +1,11 @@
 """From settings to a kernel's source, and from there to a session at any shape."""
 
+import math
 import re
 import shlex
 from pathlib import Path
 
-from workbench.cuda.machine import CType, Machine
+from workbench.cuda.machine import MAX_BLOCK, CType, Machine
 from workbench.cuda.source.outline import Outline
 from workbench.cuda.source.preprocess import Source, preprocess
 from workbench.cuda.source.program import Entry, Program, find_kernel
@@ -60,6 +61,10 @@ class KernelFile:
         ]
         require_inputs(calls[0].arguments, settings.dtype, settings.sampler_kind)
         geometry = geometry_for(settings, shape)
+        for call in calls:
+            if math.prod(geometry.block) > (call.most_threads or MAX_BLOCK):
+                problem = f"__launch_bounds__ allows {call.kernel} {call.most_threads} threads."
+                raise SettingError("block", problem)
         continuous = settings.sampler_kind != "categorical"
         plan = Plan(calls, shape, geometry, settings.seed, settings.kernel_patience, continuous)
         return Session(machine, plan, warnings)

@@ -9,9 +9,9 @@ from workbench.cuda.emulation.process import Emulator
 from workbench.cuda.gpu import GpuTarget
 from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.program import Program
-from workbench.cuda.source.tools import NotEmulatedError
+from workbench.cuda.source.tools import CompileError
 from workbench.cuda.target import Target
-from workbench.errors import InputError, SettingError
+from workbench.errors import DeviceError, InputError, SettingError
 from workbench.findings import Finding
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.session import Array, Drawn, Session
@@ -90,25 +90,22 @@ class KernelSampler:
         self._sessions, self._loaded = [], None
 
     def _open(self, shape: Shape) -> list[Session]:
-        sessions, target = [], self._target
-        if not self.why_not_emulated:
-            try:
-                program = self.file.program(shape, _EMULATED_ARCHITECTURE)
-                if program not in self._builds:
-                    self._builds[program] = build_program(program)
-                sessions.append(
-                    self.file.open(program, Emulator(self._builds[program]), shape, self._warnings)
-                )
-            except NotEmulatedError as error:
-                if not isinstance(target, GpuTarget):
-                    raise
-                self.why_not_emulated = str(error)
-        if isinstance(target, GpuTarget):
-            program = self.file.program(shape, int(target.architecture.removeprefix("sm_")))
-            sessions.append(
-                self.file.open(program, PlainGpu(target, program), shape, self._warnings)
-            )
-        return sessions
+        target = self._target
+        if not isinstance(target, GpuTarget):
+            return [self._emulate(shape)]
+        program = self.file.program(shape, int(target.architecture.removeprefix("sm_")))
+        sessions = [self.file.open(program, PlainGpu(target, program), shape, self._warnings)]
+        try:
+            return sessions if self.why_not_emulated else [self._emulate(shape), *sessions]
+        except (CompileError, DeviceError) as error:  # NVRTC took it, so the lack is ours.
+            self.why_not_emulated = str(error)
+            return sessions
+
+    def _emulate(self, shape: Shape) -> Session:
+        program = self.file.program(shape, _EMULATED_ARCHITECTURE)
+        if program not in self._builds:
+            self._builds[program] = build_program(program)
+        return self.file.open(program, Emulator(self._builds[program]), shape, self._warnings)
 
     @contextmanager
     def _blaming_the_source(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from workbench.samplers.kernel.sizes import Shape
 
 Array = NDArray[Any]
 MAX_ARRAY_BYTES = 2**30
+_MOST_BYTE_ACTIONS = 128  # beyond it, one would look unwritten or negative
 _CAREFUL_LAUNCHES = 2  # after each change of the inputs
 
 
@@ -168,6 +169,9 @@ class Session:
     def _array(self, argument: Argument, setting: str) -> int:
         role, key, type = argument.role, argument.key, argument.type
         element = type.pointee_bytes if role == "state" else type.number_bytes
+        if role == "actions" and element == 1 and self.plan.shape.k > _MOST_BYTE_ACTIONS:
+            problem = f"a {type} is audited for at most {_MOST_BYTE_ACTIONS} actions."
+            raise SettingError(setting, problem)
         if key not in self._arrays:
             shape = self._shape_of(role)
             size = math.prod(shape) * element
