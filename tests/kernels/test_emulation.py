@@ -65,7 +65,7 @@ def run(body, before=""):
             actions[i] = 0;
             {body}
         }}"""
-    sampler = sampler_for(source=source)
+    sampler = sampler_for(source=source, timeout=1)
     sampler.draw(ROWS, 1)
     return sampler
 
@@ -99,12 +99,14 @@ def test_what_cannot_run_is_refused_by_name(body, before, message):
     [
         ("volatile float big[1 << 26]; big[i] = k;", "", "kernel.crash", "512 KB of local memory"),
         ("__shared__ float big[1 << 26]; big[i] = k;", "", "kernel.crash", "268,435,456 bytes"),
+        ("while (true) {}", "", "kernel.hang", "still running after 1 s"),
         ("actions[i] = 7 / (k - 2);", "", "kernel.crash", "divides an integer by zero"),
         ("assert(i != 70);", "", "kernel.crash", "Thread 70 of f (blockIdx 1, threadIdx 6) fails"),
         ("actions[i] = probs[i - (1ll << 31)];", "", "kernel.out-of-bounds", "probs[-2147483648]"),
         ("int* p = a; p[i + 1] = k;", "__device__ int b[9], a[256]; __device__ int c[256], d[9];",
          "kernel.out-of-bounds", "Thread 255"),
-        ("int* p = new int[3]; p[k + 1] = 1;", "", "kernel.out-of-bounds", "new"),
+        ("int* p = new int[3]; p[0] = 1; actions[i] = p[k + 1];", "",
+         "kernel.out-of-bounds", "new"),
         ("actions[i] = ++count;", "__device__ int count;", "kernel.race", "a __device__ variable"),
     ],
 )  # fmt: skip

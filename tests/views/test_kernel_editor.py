@@ -13,6 +13,8 @@ def marked_lines(tab):
 def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     tab, other = visit(server.url), visit(server.url)
     assert not tab.page.evaluate("'ace' in window"), "the first tab must not load the editor"
+    tab.page.get_by_label("Your own sampler").check()
+    tab.type("Timeout", "1")
     tab.page.get_by_label("Edit a CUDA kernel").check()
     tab.wait_for("emulating CUDA")
     tab.wait_for_change("Sampled beside target")
@@ -34,7 +36,7 @@ def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     edit("actions[i] = action;", "while (true) {}")
     before = other.count()
     tab.sees(r"Fail \(kernel.hang\).*line 24")
-    assert other.count() > before
+    wait_until(lambda: other.count() > before)
 
     edit("states[i] = state;", "")
     tab.sees("Audit failed")

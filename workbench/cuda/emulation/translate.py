@@ -40,7 +40,9 @@ def translate(program: Program) -> str:
     entries = ", ".join(f"WB_ENTRY(::{entry.name})" for entry in program.entries)
     return (
         "".join(f"#include {header}\n" for header in headers)
-        + program.text([*_renamed(tokens), *_shared(tokens), *_guarded(program)])
+        + program.text(
+            [*_renamed(tokens), *_shared(tokens), *_guarded(program), *_empty_loops(tokens)]
+        )
         + f'\n#line 1 "{ENTRY_FILE}"\nconst wb::Entry wb::entries[2] = {{{entries}}};\n'
     )
 
@@ -75,6 +77,15 @@ def _renamed(tokens: list[Token]) -> Iterator[tuple[Token, str]]:
             if tokens[at - 2].text == "std":
                 yield tokens[at - 2], ""
     yield from ((token, "") for token in tokens if token.text == "__noinline__")
+
+
+def _empty_loops(tokens: list[Token]) -> Iterator[tuple[Token, str]]:
+    """With no instruction of its own, a loop that hangs would be blamed on the line before."""
+    for at, token in enumerate(tokens[:-1]):
+        if token.text in ("for", "while"):
+            body = tokens[(start := closing(tokens, at + 1) + 1) : start + 2]
+            if [part.text for part in body] == ["{", "}"]:
+                yield body[0], '{ asm volatile("nop");'
 
 
 def _guarded(program: Program) -> Iterator[tuple[Token, str]]:
