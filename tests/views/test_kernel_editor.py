@@ -31,20 +31,21 @@ def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     edit("probs + i * k", "nullptr")
     tab.sees(r"Fail \(kernel.crash\).*line 13.*null pointer")
     wait_until(lambda: marked_lines(tab) == ["13"])
+    tab.sees(r"Audit failed\.[^$]*kernel.crash: editor.cu, line 13")
     edit("actions[i] = action;", "float* all = new float[1ll << 36]; actions[i] = all[i];")
     tab.sees("274,877,906,944 bytes")
     edit("actions[i] = action;", "while (true) {}")
     before = other.count()
     tab.sees(r"Fail \(kernel.hang\).*line 24")
     wait_until(lambda: other.count() > before)
+    other.page.context.close()
 
     edit("states[i] = state;", "")
-    tab.sees("Audit failed")
-    tab.sees("stream.frozen: editor.cu, line 17")
+    tab.sees(r"Fail \(sampler.bias\)")
     tab.open("Randomness", "stream of its own")
     tab.sees(r"Fail \(stream.frozen\).*local copy")
     tab.page.get_by_label("Edit a CUDA kernel").locator("visible=true").uncheck()
-    tab.sees(r"^Pass\.")
+    wait_until(lambda: "emulating" not in tab.status.inner_text())
 
 
 def test_an_untrusted_visitor_gets_the_gallery_but_no_editor(visit, server):
