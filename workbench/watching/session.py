@@ -27,7 +27,7 @@ from workbench.watching.seeds import Seeds
 if TYPE_CHECKING:
     from workbench.watching.training import Training
 
-WRITE_SECONDS = 1.5
+WRITE_SECONDS = 2.0
 
 current: "Session | None" = None
 
@@ -62,7 +62,13 @@ class Session:
         self.warnings = NumpyWarnings(patches, ledger, self.incidents)
         self._seeds = Seeds(patches, ledger, options.seeds)
         self.envs = EnvSentinel(
-            patches, ledger, self.incidents, self.metrics, self.warnings, self.growth
+            patches,
+            ledger,
+            self.incidents,
+            self.metrics,
+            self.warnings,
+            self.growth,
+            options.trace_from,
         )
         self.envs.on_step = self._on_env_step
         ledger.on_change = self._write_soon
@@ -74,14 +80,17 @@ class Session:
         with self.ledger.guard("hooking into torch"):
             from workbench.watching.training import Training
 
-            ask_torch_about_compiling(torch.compiler.is_compiling)
+            ask_torch_about_compiling(torch.compiler.is_dynamo_compiling)
             self.training = Training(self)
             self.envs.torch = self.training.tracing
             self.training.tracing.resume()
 
     def _on_env_step(self) -> None:
         self.incidents.rollout_step = self.ledger.step
-        self.tick()
+        if self.training and not self.training.tracing.resting:
+            self.training.tracing.on_env_step()
+        if time.monotonic() >= self._write_at:
+            self._write()
 
     def _write_soon(self) -> None:
         self._write_at = 0.0
@@ -134,11 +143,12 @@ class Session:
 
     def _write(self) -> None:
         self._write_at = time.monotonic() + WRITE_SECONDS
+        self.metrics.flush()
         self._update_report()
         with self.ledger.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()
-            self.writer.write_document(REPORT, self.report.to_dict())
+            self.writer.write_document(REPORT, self.report.to_dict(), indent=None)
             self.writer.write_document(STATUS, {"state": self.state, "step": self.ledger.step})
 
     def _update_report(self) -> None:
@@ -159,7 +169,9 @@ class Session:
         }
         report.data, report.findings = data, [replace(found) for found in ledger.findings]
         report.device = (
-            "+".join(sorted(training.devices)) if training and training.devices else "cpu"
+            "+".join(sorted(training.losses.devices))
+            if training and training.losses.devices
+            else "cpu"
         )
         report.conclusive = bool(data["backward_passes"] or ledger.env_steps or ledger.step)
         checked = ledger.checked | ({"shape.mismatch"} if report.conclusive else set())

@@ -2,12 +2,14 @@
 
 import sys
 import weakref
-from collections.abc import Callable
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Mapping
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from workbench.watching.arrays import is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches
+from workbench.watching.sites import AUTHORS, Author
 
 # A subclass of these is taken up as soon as it is defined. Other classes wait for a search.
 _BASES = {
@@ -41,6 +43,13 @@ class Discovery:
                 else:
                     waiting += type.__subclasses__(owner)
 
+    def see_frame(self, frame: FrameType) -> None:
+        """A class that runs tensor operations is looked at then, without waiting for a search."""
+        if frame.f_code.co_name in ("__init__", "reset", "step"):
+            with self._guard:
+                if (owner := type(frame.f_locals.get("self"))) is not type(None):
+                    self._consider(owner)
+
     def _on_library(self, module: ModuleType) -> None:
         with self._guard:
             for path in _BASES[module.__name__]:
@@ -66,7 +75,13 @@ class Discovery:
         if package == "torch" or package in sys.stdlib_module_names or owner in self._seen:
             return
         self._seen.add(owner)
-        if any(name in vars(parent) for parent in owner.__mro__ for name in _STARTING):
+        methods = {
+            name: held for parent in owner.__mro__[::-1] for name, held in vars(parent).items()
+        }
+        step = methods.get("step")
+        own = isinstance(step, FunctionType) and AUTHORS[step.__code__.co_filename] is Author.USER
+        optimiser = "add_param_group" in methods
+        if methods.keys() & _STEPPING and (own or methods.keys() & _STARTING) and not optimiser:
             for parent in owner.__mro__:
                 for name in (*_STEPPING, "reset"):
                     if isinstance(vars(parent).get(name), FunctionType):
@@ -76,3 +91,22 @@ class Discovery:
 def _descendants(owner: type) -> list[type]:
     children: list[type] = type.__subclasses__(owner)
     return [found for child in children for found in (child, *_descendants(child))]
+
+
+def has_own_subclass(owner: type) -> bool:
+    functions = (f for child in _descendants(owner) for f in vars(child).values())
+    files = (f.__code__.co_filename for f in functions if isinstance(f, FunctionType))
+    return any(AUTHORS[file] is Author.USER for file in files)
+
+
+def is_transition(result: Any) -> bool:
+    """An observation, a reward, and then flags: not a trainer's losses."""
+    if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
+        return False
+    observation, reward, ended = result[:3]
+    dtype = str(getattr(ended, "dtype", ""))
+    flags = isinstance(ended, bool | Mapping) or "bool" in dtype or "int" in dtype
+    if not flags and is_array(ended) and ended.ndim:
+        flags = bool(((ended == 0) | (ended == 1)).all())
+    rewards = hasattr(reward, "__float__") or isinstance(reward, Mapping | list)
+    return flags and rewards and observation is not None

@@ -63,7 +63,7 @@ class Gradients:
             return
         record = self._records.setdefault(optimised, _Record())
         record.any_loss |= loss != 0
-        for weight, size in zip(optimised.weights, optimised.gradient_sizes, strict=True):
+        for weight, size in zip(optimised.weights, optimised.gradient_sizes(), strict=True):
             if size:
                 self._learning[weight] = True
             if weight in self._learning:
@@ -92,7 +92,7 @@ class Gradients:
         self._settled.pop(optimised, None)
 
     def finish(self) -> None:
-        for optimised, record in self._records.items():
+        for optimised, record in list(self._records.items()):
             self._judge(optimised, record)
 
     def _judge(self, optimised: Optimised, record: _Record) -> None:

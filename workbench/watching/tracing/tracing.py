@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from workbench.watching import sites
 from workbench.watching.arrays import leaves, nonfinite
 from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.models import Models
 from workbench.watching.optimisers import gradient_of
-from workbench.watching.patches import compiling
 from workbench.watching.tracing.backward import BackwardTrace
-from workbench.watching.tracing.measure import all_finite, dense, measurable, unobserved
+from workbench.watching.tracing.measure import all_finite, capturing, dense, measurable, unobserved
 from workbench.watching.tracing.schedule import Mode, Schedule
 from workbench.watching.tracing.taint import Taints
 from workbench.watching.tracing.tracer import Tracer
@@ -30,15 +30,18 @@ class Tracing:
         self._session, self._ledger = session, session.ledger
         self._guard = self._ledger.guard("switching the trace")
         self.models = Models(lambda: session.crash_frames)
-        self.schedule = Schedule(session.options.trace_from)
+        self.schedule = Schedule(self._ledger, session.options.trace_from)
         self._taints = Taints(self._ledger, self._from_outside)
         self.tracer = Tracer(self._ledger, self._taints)
         self.tracer.on_progress = self._on_progress
         self.last_gradient_trail: Trail | None = None
         self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
+        self.resting = False
+        """No environment step can start a stretch before the next update."""
         self._waiting: Any = None
         self._search_at = 1
+        sites.on_new_function = session.envs.discovery.see_frame
         session.patches.later(self._end)
         session.incidents.name_module = self.models.name
         session.incidents.on_first.append(lambda birth: self.alarm())
@@ -47,14 +50,16 @@ class Tracing:
     def unobserved(self) -> AbstractContextManager[object]:
         return unobserved()
 
-    def traces_everything(self) -> bool:
-        return self.schedule.traces_everything(self._ledger.step)
+    def blind(self) -> bool:
+        if blind := capturing():
+            self._ledger.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
+        return blind
 
     def alarm(self) -> None:
         self.schedule.alarm(self.tracer.count)
+        self.resting = False
 
     def on_env_step(self) -> None:
-        self.schedule.on_env_step()
         if self.tracer.owner in (None, threading.get_ident()):
             self.resume()
 
@@ -69,8 +74,10 @@ class Tracing:
     def resume(self) -> None:
         """Does as the schedule says."""
         tracer = self.tracer
-        mode = self.schedule.mode(self._ledger.step, tracer.count, tracer.count_at_last_graph)
-        if mode == "off" and self._mode == "off" and not tracer.stacked:
+        mode = self.schedule.mode(tracer.count, tracer.count_at_last_graph)
+        stays_off = mode == self._mode == "off" and not tracer.stacked
+        self.resting = stays_off and not self.schedule.nearly_due
+        if stays_off:
             return
         if self._session.patches.active:
             tracer.switch(mode == "on")
@@ -78,7 +85,9 @@ class Tracing:
 
     def _enter(self, mode: Mode) -> None:
         if mode != "on" and self._mode == "on":
+            self.tracer.examine()
             self.tracer.forget()
+            self._taints.after_gap()
         elif mode == "on" and self._mode == "off":
             lines = self._session.envs.lines
             lines.events_left = max(lines.events_left, _LINE_EVENTS_PER_STRETCH)
@@ -93,7 +102,9 @@ class Tracing:
             self._waiting = None
 
     def _on_forward(self, module: Any, inputs: Any) -> None:
-        if not compiling() and (torch.is_grad_enabled() or self.tracer.stacked):
+        if not torch.compiler.is_dynamo_compiling() and (
+            torch.is_grad_enabled() or self.tracer.stacked
+        ):
             with self._guard:
                 if torch._C._current_autograd_node() is None:
                     if torch.is_grad_enabled():
@@ -106,7 +117,7 @@ class Tracing:
         if tracer.count >= self._search_at:
             self._search_at = 8 * tracer.count
             self._session.envs.discovery.search()
-        mode = self.schedule.mode(self._ledger.step, tracer.count, tracer.count_at_last_graph)
+        mode = self.schedule.mode(tracer.count, tracer.count_at_last_graph)
         if mode != "on":
             tracer.mute()
             self._enter(mode)
@@ -115,6 +126,7 @@ class Tracing:
         self.tracer.switch(False)
         self._wait(False)
         self.tracer.forget()
+        sites.on_new_function = None
 
     def _from_outside(self, kind: Kind) -> Birth | None:
         return self._session.incidents.outside_torch or self._session.warnings.recent(kind)
