@@ -15,7 +15,6 @@ from workbench.engine.jobs.audit import AuditJob, audit_job
 from workbench.engine.jobs.base import Job
 from workbench.findings import Report
 from workbench.settings.audit import AuditSettings
-from workbench.settings.sampling import name_target
 
 
 def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -> Report:
@@ -34,8 +33,8 @@ def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -
         settings = AuditSettings.from_values({**options, "own": "a function"})
         with _seeded(settings.seed):
             return _finish(AuditJob(settings, target))
-    settings = AuditSettings.from_values(options | name_target(os.fspath(target)))
-    if settings.own and not settings.names_a_recording:
+    settings = AuditSettings.of_target(os.fspath(target), options)
+    if settings.names_server_files and not settings.names_a_recording:
         return run_isolated(settings).report
     return _finish(audit_job(settings))
 
