@@ -31,7 +31,7 @@ cuda: .venv/.cuda
 		{ echo "Python 3.11 or newer is needed, as in: make serve PYTHON=python3.12"; exit 1; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time, torch makes this take a few minutes."
-	$(INSTALL) --editable '.[curand]' setuptools wheel
+	$(INSTALL) --editable '.[curand,formats]' setuptools wheel
 	@touch $@
 
 .venv/.dev: .venv/.app

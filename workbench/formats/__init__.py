@@ -1,1 +1,1 @@
-"""Readers of what other people write: pasted tables and config files."""
+"""Readers of what other people write: tensors, bytes, logs, tables and config files."""

@@ -1,6 +1,7 @@
 """Reading a text file, however it was saved."""
 
 import codecs
+import re
 from pathlib import Path
 
 from workbench.errors import InputError
@@ -16,10 +17,11 @@ _MARKS = (
 def read_text(path: Path, limit: int) -> str:
     try:
         with path.open("rb") as file:
-            content = file.read(limit + 1)
+            too_large = path.stat().st_size > limit
+            content = b"" if too_large else file.read(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(content) > limit:
+    if too_large or len(content) > limit:
         raise InputError(f"{path} is larger than the limit of {limit:,} bytes.")
     try:
         text = content.decode(_encoding(content))
@@ -28,6 +30,20 @@ def read_text(path: Path, limit: int) -> str:
     if "\0" in text:
         raise InputError(f"{path} is not a text file.")
     return tidy(text)
+
+
+def looks_like_text(head: bytes) -> bool:
+    """From a file's first bytes. Numbers in binary nearly always hold control characters."""
+    encoding = _encoding(head)
+    text = head.decode(encoding, errors="replace")
+    plain = sum(" " <= character <= "~" or character in "\t\r\n" for character in text)
+    least = 0.5 if encoding == "utf-8" and "\ufffd" not in text[:-1] else 0.8
+    return not re.search(r"[\0-\x08\x0e-\x19\x1c-\x1f]", text) and plain >= least * len(text)
+
+
+def printable(text: str) -> str:
+    """A name from a file must not steer the terminal, or fail to encode."""
+    return re.sub(r"[\0-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
 
 
 def tidy(text: str) -> str:

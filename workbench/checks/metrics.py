@@ -1,0 +1,190 @@
+"""What a run's logged series show: a first non-finite loss, explosion, collapse, KL spikes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.findings import Finding, Severity, Where
+from workbench.formats.contents import Series, words_of
+
+_LOSSES = {"loss", "losses", "surrogate", "objective"}
+_GRADIENTS = {"grad", "grads", "gradient", "gradients", "gnorm"}
+_ESTIMATES = {"q", "qf", "value", "values", "td", "weight", "weights", "norm"}
+_INTERNALS = {"entropy", "kl", "std", "obs", "observation", "action", "actions", "logits", "ratio"}
+# Undefined until an episode ends, or when the returns do not vary.
+_STATISTICS = {
+    "ep",
+    "episode",
+    "episodes",
+    "episodic",
+    "eval",
+    "evaluation",
+    "success",
+    "explained",
+}
+_RETURNS = {"reward", "rewards", "rew", "return", "returns", "len", "length", "score"}
+_SETTINGS = {"coef", "coeff", "coefficient", "target", "alpha", "lr", "rate", "beta", "scale"}
+_CLOCKS = {"time", "ms", "step", "steps", "updates", "count", "fps"}
+
+GROWTH = 1000
+KL_SPIKE = 0.15
+
+
+def describe_series(series: Series) -> dict[str, Any]:
+    step = float(series.steps[-1])
+    return {
+        "count": len(series.values),
+        "nonfinite": int((~np.isfinite(series.values)).sum()),
+        "last": float(series.values[-1]),
+        "last_step": int(step) if step.is_integer() else step,
+    }
+
+
+def has_metrics(names: Mapping[str, Any]) -> bool:
+    """Whether a table without a column of steps is a log all the same."""
+    return any(set(words_of(name)) & (_LOSSES | _STATISTICS | {"entropy", "kl"}) for name in names)
+
+
+def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
+    """One finding for each code and severity: the earliest, with the rest named under it."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for name, points in series.items():
+        words, leaf = set(words_of(name)), set(words_of(name.rpartition("/")[2]))
+        finite = np.isfinite(points.values)
+        found = [_nonfinite(name, words, points)]
+        if finite.sum() >= 4 and not leaf & (_SETTINGS | _CLOCKS):
+            sound = Series(points.steps[finite], points.values[finite])
+            found += [check(name, words, sound) for check in _TRENDS]
+        for finding in filter(None, found):
+            groups.setdefault((finding.code, finding.severity), []).append(finding)
+    return sorted(map(_folded, groups.values()), key=_urgency)
+
+
+def _urgency(finding: Finding) -> tuple[int, int, bool]:
+    is_loss = bool(set(words_of(finding.evidence["series"])) & _LOSSES)
+    rank = ("error", "warning", "note").index(finding.severity)
+    return rank, finding.where.step or 0, not is_loss
+
+
+def _folded(findings: list[Finding]) -> Finding:
+    first, *rest = sorted(findings, key=_urgency)
+    if not rest:
+        return first
+    names = [finding.evidence["series"] for finding in rest]
+    also = f" Likewise: {', '.join(names[:4])}{f' and {len(names) - 4} more' * (len(names) > 4)}."
+    return replace(first, message=first.message + also, evidence=first.evidence | {"also": names})
+
+
+def _finding(
+    code: str, severity: Severity, name: str, step: float, message: str, fix: str
+) -> Finding:
+    words = f"{name} {message.replace('STEP', f'step {step:,.0f}')}."
+    return Finding(code, severity, words, fix, Where(step=int(step)), {"series": name})
+
+
+def _nonfinite(name: str, words: set[str], series: Series) -> Finding | None:
+    bad = ~np.isfinite(series.values)
+    if not bad.any():
+        return None
+    nan, started = np.isnan(series.values), np.logical_or.accumulate(~bad)
+    is_loss = bool(words & _LOSSES) and "explained" not in words
+    # Before its first value, a series is often NaN, and a running extreme infinite.
+    counts = bad & started if started[-1] or not is_loss else bad
+    at = int((counts if counts.any() else bad).argmax())
+    code = "value.nan" if nan[at] else "value.inf"
+    value, step = series.values[at], series.steps[at]
+    spells = int((np.diff(counts.astype(int), prepend=0) == 1).sum())
+    recovers = not bad[-3:].all()
+    severity: Severity = "note"
+    if not counts.any():
+        fix = "Loggers write this while there is no value yet, as before an episode has finished."
+    elif words & _GRADIENTS and not is_loss and recovers:
+        fix = "A mixed-precision scaler skips such steps. Without one, clip the gradients."
+    elif not is_loss and (words & _STATISTICS or (words & _RETURNS and nan[at])):
+        fix = "Loggers write this when it is undefined, as when no episode has finished."
+    elif spells > 3 and recovers and nan[counts].all():
+        severity, fix = "warning", "It recovers each time, so NaN may only mean no update there."
+    else:
+        vital = is_loss or words & (_GRADIENTS | _ESTIMATES | _INTERNALS | _RETURNS)
+        severity = "error" if vital else "warning"
+        fix = "Find where it is born: run the script under `workbench watch`."
+    tally = f"{int(bad.sum()):,} of its {len(bad):,} points are not finite"
+    return _finding(code, severity, name, step, f"is first {value} at STEP; {tally}", fix)
+
+
+def _steady(values: Any) -> Any:
+    """A running median of three, which one odd point does not move."""
+    padded = np.concatenate([values[:1], values, values[-1:]])
+    before, here, after = padded[:-2], padded[1:-1], padded[2:]
+    return np.maximum(np.minimum(before, here), np.minimum(np.maximum(before, here), after))
+
+
+def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
+    if not words & (_LOSSES | _GRADIENTS | _ESTIMATES) or words & {"explained", "episode"}:
+        return None
+    sizes = _steady(np.abs(series.values))
+    early = sizes[: max(2, len(sizes) // 10)]
+    usual = max(float(np.quantile(early, 0.9)), 1.0)
+    beyond = sizes > GROWTH * usual
+    # A loss that rose once rewards were found, and has settled since, is healthy.
+    late = sizes[-max(2, len(sizes) // 10) :].max()
+    if not beyond.any() or (late < 0.1 * sizes.max() and sizes.max() < GROWTH**2 * usual):
+        return None
+    return _finding(
+        "value.growth",
+        "warning",
+        name,
+        series.steps[beyond.argmax()],
+        f"explodes: from about {np.median(early):.3g} to {sizes.max():.3g}, passing "
+        f"{GROWTH * usual:.3g} at STEP",
+        "Lower the learning rate, clip the gradients, and check the scale of the rewards.",
+    )
+
+
+def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
+    if "entropy" not in words or "cross" in words:
+        return None
+    values = _steady(series.values)
+    if words_of(name)[-1] == "loss" and values[0] < 0:  # Stable-Baselines3 logs its negative.
+        values = -values
+    start = float(values[: max(2, len(values) // 10)].max())
+    gone = values < min(0.05 * start, max(0.03, 0.01 * start))
+    # A density's entropy goes below 0 in good health; that of discrete actions cannot.
+    if start < 0.1 or not gone[-2:].all() or values.min() < -0.01:
+        return None
+    return _finding(
+        "policy.collapse",
+        "warning",
+        name,
+        series.steps[len(gone) - gone[::-1].argmin()],
+        f"shows the entropy falling from {start:.3g} to {values[-1]:.3g}: from STEP on, the "
+        "policy no longer explores",
+        "Unless the task is solved by then, raise the entropy bonus or lower the learning rate.",
+    )
+
+
+def _kl_spike(name: str, words: set[str], series: Series) -> Finding | None:
+    if "kl" not in words:
+        return None
+    usual = float(np.median(np.abs(series.values)))
+    spikes = series.values > max(KL_SPIKE, 10 * usual)
+    if not spikes.any():
+        return None
+    return _finding(
+        "policy.kl-spike",
+        "warning",
+        name,
+        series.steps[spikes.argmax()],
+        f"spikes to {series.values[spikes.argmax()]:.3g} at STEP, against a median of {usual:.3g}"
+        + f"; {int(spikes.sum()):,} points do so" * bool(spikes.sum() > 1),
+        "One update moved the policy far. Lower the learning rate or the epochs, or limit the KL.",
+    )
+
+
+_TRENDS: tuple[Callable[[str, set[str], Series], Finding | None], ...] = (
+    _explosion,
+    _collapse,
+    _kl_spike,
+)

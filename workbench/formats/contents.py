@@ -1,0 +1,104 @@
+"""What a reader is given, and what it returns."""
+
+import importlib
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.errors import InputError
+from workbench.findings import Finding
+from workbench.formats.limits import MAX_NAMES, MAX_NESTING, MAX_TEXT_BYTES, require_at_most
+from workbench.formats.stored import Stored
+from workbench.formats.text import looks_like_text, read_text
+
+HEAD_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Series:
+    steps: NDArray[np.float64]
+    values: NDArray[np.float64]
+
+
+@dataclass
+class Contents:
+    format: str
+    arrays: dict[str, Stored] = field(default_factory=dict)
+    untyped: dict[str, Stored] = field(default_factory=dict)
+    """Bytes that do not say what they hold."""
+    series: dict[str, Series] | None = None
+    is_log: bool = False
+    """Its series are metrics over time, where a NaN may only mean that there is no value yet."""
+    notes: list[Finding] = field(default_factory=list)
+    data: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, code: str, message: str) -> None:
+        self.notes.append(Finding(code, "note", message))
+
+
+@dataclass
+class Source:
+    path: Path
+    resources: ExitStack
+    """Keeps open whatever the arrays are read from."""
+    memory: dict[Path, Any] = field(default_factory=dict)
+    """Kept between readings of a growing file, so that a reader can carry on where it was."""
+
+    @cached_property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @cached_property
+    def head(self) -> bytes:
+        with self.path.open("rb") as file:
+            return file.read(HEAD_BYTES)
+
+    @cached_property
+    def text(self) -> str | None:
+        return read_text(self.path, MAX_TEXT_BYTES) if looks_like_text(self.head) else None
+
+
+def optional_library(name: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(
+            f"reading {purpose} needs {error.name or name}. "
+            "Install it with: pip install 'rl-workbench[formats]'"
+        ) from error
+
+
+def leaves(tree: Any, is_leaf: Any = lambda _: False) -> dict[str, Any]:
+    """Nested dictionaries and lists as one dictionary, with names such as `model/0/weight`."""
+    found: dict[str, Any] = {}
+    visits = 0
+
+    def walk(node: Any, path: tuple[str, ...]) -> None:
+        nonlocal visits
+        visits += 1  # A pickle can name one list a billion times.
+        require_at_most(visits, 50 * MAX_NAMES, "it holds at least {} entries")
+        require_at_most(len(path), MAX_NESTING, "it is nested at least {} levels deep")
+        if isinstance(node, Mapping | list | tuple) and not is_leaf(node):
+            for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+                walk(child, (*path, str(key)))
+        else:
+            found[unused_name("/".join(path), found)] = node
+
+    walk(tree, ())
+    return found
+
+
+def unused_name(name: str, taken: Mapping[str, Any]) -> str:
+    return f"{name} ({len(taken) + 1})" if name in taken else name
+
+
+def words_of(name: str) -> list[str]:
+    """`train/AverageReturn` has the words train, average and return."""
+    return re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())

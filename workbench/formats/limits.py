@@ -1,0 +1,23 @@
+"""How large an inspected file may be. docs/inspect.md states the same limits."""
+
+from workbench.errors import InputError
+
+MAX_FILE_BYTES = 256_000_000_000
+MAX_TEXT_BYTES = 256_000_000
+MAX_UNPACKED_BYTES = 8_000_000_000
+"""What a file may grow by when it is decompressed."""
+MAX_IN_MEMORY_BYTES = 1_000_000_000
+"""For the few things that cannot be read a block at a time, such as one record."""
+MAX_NESTING = 64
+MAX_NAMES = 20_000
+"""Arrays, series or columns in one file; files in one folder."""
+
+
+def require_at_most(amount: int, limit: int, what: str) -> None:
+    """`what` has a place for the amount, as in "it holds {} arrays"."""
+    if amount > limit:
+        raise InputError(f"{what.format(f'{amount:,}')}; the limit is {limit:,}.")
+
+
+def require_unpackable(unpacked: int, packed: int) -> None:
+    require_at_most(unpacked, packed + MAX_UNPACKED_BYTES, "it unpacks to {} bytes")

@@ -1,0 +1,1 @@
+"""One module per format that `workbench inspect` reads. `registry.py` chooses among them."""

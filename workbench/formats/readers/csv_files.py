@@ -1,0 +1,177 @@
+"""Tables in text: matrices, progress.csv, Monitor files, and any CSV of metrics."""
+
+import io
+import re
+import warnings
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.formats.contents import Contents, Series, Source, unused_name
+from workbench.formats.limits import MAX_NAMES, require_at_most
+from workbench.formats.readers.columns import Column, from_columns, step_name
+from workbench.formats.readers.csv_cells import decimal_mark, tidied, to_column
+from workbench.formats.readers.csv_layout import COMMENT, Layout, find_layout, split
+from workbench.formats.stored import in_memory
+
+_TAG_NAMES = ("tag", "metric", "name", "key")
+
+
+def read_csv(source: Source) -> Contents | None:
+    if source.text is None:
+        return None
+    # np.savetxt writes its header as a comment.
+    commented = re.search(r"(?m)^# ?([^\n{]+)\n(?!#)", source.text[:10_000])
+    text = COMMENT.sub("", source.text)
+    if not text.strip() and source.text.startswith("#{"):
+        return Contents("Monitor CSV", series={}, is_log=True)
+    layout = find_layout(text)
+    if layout is None:
+        raise InputError(
+            "its format is not recognised: it is text, but not a table of numbers, JSON or "
+            "gdb's output."
+        )
+    require_at_most(layout.width, MAX_NAMES, "it has {} columns")
+    header = layout.header
+    if header is None and commented:
+        cells = [cells for _, cells in split(commented[1], layout.delimiter, 1)]
+        header = next((names for names in cells if len(names) == layout.width > 1), None)
+    text, cut_off = _without_torn_row(text, layout)
+    frame = _frame(text, layout)
+    names = _names(header, layout, frame)
+    columns, labels, skipped = _columns(frame, names, layout)
+    if len(frame) and not columns:
+        raise InputError("it is a table, but no column holds numbers.")
+    contents = _contents(source.path.stem, columns, labels, named=header is not None)
+    if cut_off:
+        contents.note("file.cut-off", f"The last row is cut off; {len(frame):,} rows are kept.")
+    if skipped:
+        contents.note("file.skipped", skipped)
+    return contents
+
+
+def _without_torn_row(text: str, layout: Layout) -> tuple[str, bool]:
+    start = text.rfind("\n") + 1
+    last = split(text[start:], layout.delimiter, 1)
+    if not last or text.count("\n") < layout.lines_before + (layout.header is None):
+        return text, False
+    cells = last[0][1]
+    unfinished = text.count('"', start) % 2 or re.fullmatch(r"(?i)-|[-\d.,]+e[-+]?", cells[-1])
+    torn = unfinished or len(cells) < layout.width
+    return (text[:start], True) if torn else (text, False)
+
+
+def _frame(text: str, layout: Layout, as_text: bool = False) -> Any:
+    import pandas as pd
+
+    start = 0
+    for _ in range(layout.lines_before):
+        start = text.find("\n", start) + 1 or len(text)
+    try:
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                io.BytesIO(b"\n" * layout.lines_before + text[start:].encode(errors="replace")),
+                sep=r"\s+" if layout.delimiter == " " else layout.delimiter,
+                names=range(layout.width),
+                skipinitialspace=True,
+                keep_default_na=False,
+                na_values=[""],
+                float_precision="round_trip",
+                dtype=str if as_text else None,
+            )
+    except pd.errors.ParserError as error:
+        problem = str(error).rpartition("error: ")[2].strip()
+        raise InputError(f"its rows do not line up: {problem}.") from None
+    if not isinstance(frame.index, pd.RangeIndex) and len(frame):
+        raise InputError(f"its first row has more than the {layout.width} cells of the others.")
+    if not as_text and layout.delimiter != "," and re.search(r"\d,\d", text):
+        return _frame(text, layout, as_text=True)  # Beside decimal commas, 1.000 is a thousand.
+    return frame.dropna(how="all")
+
+
+def _names(header: list[str] | None, layout: Layout, frame: Any) -> list[str | None]:
+    """None for a column that only numbers the rows."""
+    if header is None:
+        return [str(number) for number in range(layout.width)]
+    if missing := layout.width - len(header):
+        if frame[layout.width - 1].isna().all():
+            header = [*header, *[""] * missing]
+        elif missing == 1 and (frame[0].dtype.kind == "O" or (frame[0].diff()[1:] == 1).all()):
+            header = ["", *header]
+        else:
+            raise InputError(
+                f"its header has {len(header)} names, but its rows have {layout.width} cells. "
+                "If its numbers have decimal commas, save it with semicolons between the cells."
+            )
+    named: dict[str, None] = {}
+    for number, name in enumerate(header):
+        named[unused_name(name or f"column {number}", named)] = None
+    return [None if at == 0 and not header[0] else name for at, name in enumerate(named)]
+
+
+def _columns(
+    frame: Any, names: list[str | None], layout: Layout
+) -> tuple[dict[str, Column], dict[str, Any], str]:
+    """Columns of numbers, columns of text, and what was left out."""
+    cells = {name: frame[at] for at, name in enumerate(names) if name is not None}
+    texts = {name: tidied(c) for name, c in cells.items() if c.dtype.kind not in "biuf"}
+    has_points = any(c.dtype.kind == "f" and (c.dropna() % 1 != 0).any() for c in cells.values())
+    mark = decimal_mark(texts.values(), has_points, layout.delimiter)
+    columns, labels, unreadable = {}, {}, {}
+    for name, column in cells.items():
+        if name not in texts:
+            columns[name] = Column(column.to_numpy(float), column.notna().to_numpy())
+            continue
+        converted, odd = to_column(texts[name], mark)
+        if converted.present.sum() >= odd.sum():
+            columns[name], unreadable[name] = converted, odd
+        else:
+            labels[name] = column
+    # A total, a footnote or the header again: no row of data.
+    clock = step_name(list(columns))
+    kept = np.zeros(len(frame), bool)
+    for column in columns.values():
+        kept |= column.present
+    if clock in unreadable:
+        kept &= ~unreadable[clock]
+    elif unreadable and len(kept):
+        first = next(iter(columns))
+        kept[-1] &= not (first in unreadable and unreadable[first][-1])
+    odd_cells = {name: texts[name][odd] for name, odd in unreadable.items() if odd.any()}
+    skipped = ""
+    if odd_cells:
+        name, odd = next(iter(odd_cells.items()))
+        skipped = (
+            f"{sum(map(len, odd_cells.values())):,} cells hold no number, and were left out; "
+            f"one is {odd.iloc[0][:40]!r} under {name}."
+        )
+    columns = {name: Column(c.values[kept], c.present[kept]) for name, c in columns.items()}
+    return columns, {name: c[kept] for name, c in labels.items() if columns}, skipped
+
+
+def _contents(
+    name: str, columns: dict[str, Column], labels: dict[str, Any], named: bool
+) -> Contents:
+    if not named or (columns and all(label.isdecimal() for label in columns)):
+        kept = list(columns.values())
+        while len(kept) > 1 and not kept[-1].present.any():  # After a delimiter that ends a line.
+            kept.pop()
+        matrix = np.stack([column.values for column in kept], axis=1)
+        return Contents("CSV", {name: in_memory(matrix, from_text=True)})
+    lowered = {label.lower(): column for label, column in columns.items()}
+    if lowered.keys() >= {"r", "l", "t"}:
+        return from_columns("Monitor CSV", name, columns, np.nancumsum(lowered["l"].values))
+    contents = from_columns("CSV", name, columns)
+    tags = next((cells for label, cells in labels.items() if label.lower() in _TAG_NAMES), None)
+    if tags is not None and "value" in lowered and contents.is_log and contents.series:
+        # One row for each point, with a column that names its series.
+        label = next(label for label in columns if label.lower() == "value")
+        points = contents.series.get(label, Series(np.empty(0), np.empty(0)))
+        tags = tags[lowered["value"].present]
+        groups = tags.groupby(tags, sort=False).indices
+        require_at_most(len(groups), MAX_NAMES, "it holds {} series")
+        contents.series = {
+            str(tag): Series(points.steps[at], points.values[at]) for tag, at in groups.items()
+        }
+    return contents

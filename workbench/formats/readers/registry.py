@@ -1,0 +1,97 @@
+"""Recognising a file from its content, and reading it."""
+
+import gzip
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.errors import InputError
+from workbench.formats.contents import Contents, Source
+from workbench.formats.limits import MAX_FILE_BYTES, require_at_most, require_unpackable
+from workbench.formats.readers.csv_files import read_csv
+from workbench.formats.readers.events import read_events
+from workbench.formats.readers.examples import read_examples
+from workbench.formats.readers.fortran import read_fortran
+from workbench.formats.readers.gdb import read_gdb
+from workbench.formats.readers.hdf5_files import read_hdf5
+from workbench.formats.readers.json_files import read_json
+from workbench.formats.readers.numpy_files import read_npy, read_npz
+from workbench.formats.readers.raw import read_raw
+from workbench.formats.readers.safetensors_files import read_safetensors
+from workbench.formats.readers.torch_files import read_torch
+
+Reader = Callable[[Source], Contents | None]
+"""Returns None for a file that is not of its format."""
+
+TENSOR_READERS: tuple[Reader, ...] = (read_npy, read_torch, read_npz, read_hdf5, read_safetensors)
+# Those with a signature come first.
+READERS: tuple[Reader, ...] = (
+    *TENSOR_READERS,
+    read_events,
+    read_examples,
+    read_gdb,
+    read_json,
+    read_csv,
+    read_fortran,
+    read_raw,
+)
+
+MAX_GZIP_RATIO = 200
+_ANY_RATIO_BYTES = 256_000_000
+
+
+def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents | None:
+    if not source.path.is_file():
+        raise InputError("it is not a regular file. Save its output to a file first.")
+    if not source.size:
+        raise InputError("it is empty (0 bytes).")
+    require_at_most(source.size, MAX_FILE_BYTES, "it has {} bytes")
+    cut_off = False
+    if source.head.startswith(b"\x1f\x8b\x08"):
+        source, cut_off = _unpacked(source)
+    contents = next(filter(None, (read(source) for read in readers)), None)
+    if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
+        contents.note("file.cut-off", "The compressed file is cut off; the rest is kept.")
+    return contents
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Names the file in whatever goes wrong. Each format's library has errors of its own."""
+    try:
+        yield
+    except InputError as error:
+        named = str(error).startswith((name, "Cannot read"))
+        raise InputError(str(error) if named else f"{name}: {error}") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror or _brief(error)}.") from error
+    except MemoryError as error:
+        raise InputError(f"{name}: it needs more memory than is free.") from error
+    except Exception as error:
+        raise InputError(f"{name}: it is corrupt or cut off ({_brief(error)}).") from error
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
+
+
+def _unpacked(source: Source) -> tuple[Source, bool]:
+    folder = source.resources.enter_context(tempfile.TemporaryDirectory(prefix="workbench-"))
+    path, cut_off = Path(folder) / (source.path.stem or "data"), False
+    with source.path.open("rb") as raw, gzip.open(raw) as packed, path.open("wb") as unpacked:
+        try:
+            while chunk := packed.read1(1 << 20):
+                unpacked.write(chunk)
+                require_unpackable(unpacked.tell(), source.size)
+                if unpacked.tell() > max(_ANY_RATIO_BYTES, MAX_GZIP_RATIO * raw.tell()):
+                    raise InputError(
+                        f"it unpacks to more than the limit of {MAX_GZIP_RATIO} times its size. "
+                        "If that is meant, unpack it first."
+                    )
+        except EOFError:
+            cut_off = True
+    if not path.stat().st_size:
+        raise InputError("it is a gzip file that is empty or cut off.")
+    return replace(source, path=path, memory={}), cut_off

@@ -1,0 +1,74 @@
+"""TFRecord's framing: length, its checksum, data, its checksum."""
+
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from workbench.errors import InputError
+from workbench.formats.contents import Source, optional_library
+from workbench.formats.limits import MAX_IN_MEMORY_BYTES, require_at_most
+
+_HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
+_CHUNK_BYTES = 8 << 20
+
+
+def _masked(checksum: int) -> int:
+    return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def is_tfrecord(source: Source) -> bool:
+    head = source.head
+    if len(head) < _HEADER.size or any(head[4:8]) or not any(head[:4]):
+        return False
+    if head[21:23] == b"\x1a\x0d" and head[23:34] == b"brain.Event":
+        return True  # So that a damaged first length is called corrupt.
+    crc32c = optional_library("google_crc32c", "what may be a TFRecord file").value
+    return bool(_masked(crc32c(head[:8])) == _HEADER.unpack_from(head)[1])
+
+
+class RecordReader:
+    """Each pass gives the whole records that were added since the last."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.offset = 0
+        self.count = 0
+        self.cut_off = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        crc32c = optional_library("google_crc32c", "TFRecord files").value
+        known: dict[bytes, int] = {}  # A log has few distinct headers.
+        with self._path.open("rb") as file:
+            file.seek(self.offset)
+            buffer, at = b"", 0
+            while chunk := file.read(max(_CHUNK_BYTES, len(buffer) - at)):
+                buffer, at = buffer[at:] + chunk, 0
+                while len(header := buffer[at : at + 12]) == 12:
+                    if (length := known.get(header)) is None:
+                        length, checksum = _HEADER.unpack(header)
+                        if not any(header) and not any(
+                            buffer[at:]
+                        ):  # Zeros, as a crash leaves them.
+                            self.cut_off = True
+                            return
+                        if _masked(crc32c(header[:8])) != checksum:
+                            raise self._corrupt()
+                        require_at_most(length, MAX_IN_MEMORY_BYTES, "a record has {} bytes")
+                        known[header] = length
+                    end = at + 12 + length
+                    if end + 4 > len(buffer):
+                        break
+                    record = buffer[at + 12 : end]
+                    if _masked(crc32c(record)) != _FOOTER.unpack_from(buffer, end)[0]:
+                        raise self._corrupt()
+                    at = end + 4
+                    self.offset += length + 16
+                    self.count += 1
+                    yield record
+            self.cut_off = at < len(buffer)
+
+    def _corrupt(self) -> InputError:
+        return InputError(
+            f"it is corrupt: record {self.count:,}, at byte {self.offset:,}, fails its checksum. "
+            f"Its first {self.offset:,} bytes are sound."
+        )
