@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.engine.auditor import audit
+    from workbench.engine.inspector import check_env, check_rollout, inspect
     from workbench.envs.registry import make_env
     from workbench.errors import DeviceError, WorkbenchError
     from workbench.findings import Finding, Report
@@ -24,6 +25,9 @@ __all__ = [
     "Sampler",
     "WorkbenchError",
     "audit",
+    "check_env",
+    "check_rollout",
+    "inspect",
     "load_policy",
     "make_env",
 ]
@@ -36,6 +40,9 @@ _HOMES = {
     "Sampler": "workbench.samplers.categorical",
     "WorkbenchError": "workbench.errors",
     "audit": "workbench.engine.auditor",
+    "check_env": "workbench.engine.inspector",
+    "check_rollout": "workbench.engine.inspector",
+    "inspect": "workbench.engine.inspector",
     "load_policy": "workbench.learn.checkpoint",
     "make_env": "workbench.envs.registry",
 }

@@ -7,7 +7,9 @@ import click
 from workbench import __version__
 from workbench.cli.audit import audit
 from workbench.cli.bench import bench
+from workbench.cli.check_env import check_env
 from workbench.cli.doctor import doctor
+from workbench.cli.inspect import inspect
 from workbench.cli.serve import serve
 from workbench.cli.train import train
 from workbench.errors import WorkbenchError
@@ -25,7 +27,7 @@ def workbench() -> None:
     """
 
 
-for command in (serve, doctor, audit, train, bench):
+for command in (serve, doctor, audit, inspect, check_env, train, bench):
     workbench.add_command(command)
 
 

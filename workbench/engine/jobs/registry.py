@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench.engine.jobs.base import Job
 from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
+from workbench.settings.inspection import EnvSettings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
 from workbench.settings.training import TrainSettings
@@ -16,6 +17,7 @@ _JOBS: dict[type[Settings], tuple[str, str]] = {
     SamplerSettings: ("sampler", "SamplerJob"),
     RandomnessSettings: ("randomness", "RandomnessJob"),
     AuditSettings: ("audit", "audit_job"),
+    EnvSettings: ("environment", "EnvJob"),
     TimingSettings: ("timing", "TimingJob"),
     TrainSettings: ("training", "TrainingJob"),
 }

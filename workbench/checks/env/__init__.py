@@ -1,0 +1,1 @@
+"""Judging what an environment did: recorded steps and starts in, findings out."""

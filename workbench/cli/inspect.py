@@ -1,0 +1,67 @@
+"""`workbench inspect`"""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from workbench.cli import options
+
+if TYPE_CHECKING:
+    from workbench.cli.output import Output
+
+
+@click.command()
+@click.argument("path")
+@click.option("--dtype", metavar="TYPE", help="Of raw bytes, such as float64. [default: a guess]")
+@click.option("--shape", metavar="A,B,…", help="Of raw bytes. One length may be -1.")
+@click.option(
+    "--order",
+    metavar="ORDER",
+    multiple=True,
+    help="Of raw bytes: C or F for the axes, little or big for the bytes; repeatable.",
+)
+@click.option("--gamma", metavar="X", help="A rollout's discount. [default: the file's, or fitted]")
+@click.option("--gae-lambda", metavar="X", help="A rollout's λ. [default: the file's, or fitted]")
+@options.json_option
+def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: Any) -> int:
+    """Check a file or a folder: tensors, raw bytes, gdb's output, a rollout, or logs.
+
+    The format is recognised from the content. A PATH of - reads standard input.
+    """
+    import shutil
+    import sys
+    import tempfile
+    from pathlib import Path
+
+    from workbench.cli.output import Output
+    from workbench.inspecting.files import Inspection
+    from workbench.settings.inspection import InspectSettings
+
+    values = options.changes((), path=path, order=",".join(order), **flags)
+    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+        if path == "-":
+            values["path"] = str(Path(folder, "input"))
+            with Path(values["path"]).open("wb") as file:
+                shutil.copyfileobj(sys.stdin.buffer, file)
+        name = "standard input" if path == "-" else path
+        inspection = Inspection(InspectSettings.from_values(values), name)
+        inspection.resources.close()
+    output = Output(json_path)
+    _show_contents(output, inspection.report.target, inspection.report.data)
+    return output.finish(inspection.report)
+
+
+def _show_contents(output: "Output", target: str, data: dict[str, Any]) -> None:
+    from rich.table import Table
+
+    from workbench.inspecting.tables import summary, tables
+
+    output.say(f"{target}: {summary(data)}")
+    for title, (headings, rows) in tables(data).items():
+        table = Table(box=None, pad_edge=False)
+        table.add_column(title, overflow="fold")
+        for heading in headings:
+            table.add_column(heading, justify="right", overflow="fold")
+        for row in rows:
+            table.add_row(*row)
+        output.console.print(table)

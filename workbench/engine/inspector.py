@@ -1,0 +1,73 @@
+"""`workbench.inspect`, `workbench.check_rollout` and `workbench.check_env`."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from workbench.checks.rollout import check as rollout
+from workbench.checks.rollout.arrays import role_of
+from workbench.engine.isolation import run_isolated
+from workbench.errors import InputTypeError
+from workbench.findings import Report
+from workbench.inspecting.files import Inspection
+from workbench.settings.inspection import NAN_STAGE, EnvSettings, InspectSettings
+
+
+def inspect(path: str | os.PathLike[str], **options: Any) -> Report:
+    """Checks a file or a folder. The options are those of `workbench inspect`."""
+    for name, value in options.items():
+        if isinstance(value, tuple | list):
+            options[name] = ",".join(map(str, value))
+        elif name == "dtype":
+            options[name] = getattr(value, "__name__", str(value))
+    inspection = Inspection(InspectSettings.from_values({**options, "path": os.fspath(path)}))
+    inspection.resources.close()
+    return inspection.report
+
+
+def check_rollout(rollout_or_buffer: Any = None, /, **arrays: Any) -> Report:
+    """Names the formula that advantages or returns follow. The arrays are [steps, copies].
+
+    They come by name, in a mapping, or as the attributes of a library's buffer.
+    """
+    for name in arrays:
+        if not role_of(name) and name.rstrip("s") not in ("ob", "observation", "action"):
+            raise InputTypeError(
+                f"check_rollout has no argument {name!r}. It takes rewards, values, advantages, "
+                "returns, terminated, truncated, dones, last_values, final_values, gamma and "
+                "gae_lambda."
+            )
+    given = {} if rollout_or_buffer is None else rollout_or_buffer
+    if not (isinstance(given, Mapping) or hasattr(given, "__dict__")):
+        raise InputTypeError("Give the arrays by name, as in check_rollout(rewards=…, values=…).")
+    return rollout.check_rollout({**(given if hasattr(given, "keys") else vars(given)), **arrays})
+
+
+def check_env(target: Any, against: Any = None, **options: Any) -> Report:
+    """Checks an environment, its factory, or whatever `workbench check-env` takes.
+
+    Names are loaded in a process of their own. Objects run in this one.
+    """
+    if isinstance(target, str) and isinstance(against or "", str):
+        return run_env_check(
+            EnvSettings.from_values({**options, "own": target, "against": against or ""})
+        )
+    from workbench.inspecting.env.check import EnvCheck  # Only now, for it brings in torch.
+
+    name = target if isinstance(target, str) else getattr(target, "__name__", type(target).__name__)
+    check = EnvCheck(EnvSettings.from_values({**options, "own": name}), target, against)
+    while not check.finished:
+        check.advance()
+    return check.report()
+
+
+def run_env_check(
+    settings: EnvSettings, show: Callable[[float, str], None] = lambda *_: None
+) -> Report:
+    report = run_isolated(settings, show).report  # type: ignore[arg-type]
+    if report.data.pop("stage", None) == NAN_STAGE:  # Its process ended over an invalid action.
+        death, *others = report.findings
+        message = f"Given a NaN action, i{death.message[1:]}"
+        report.findings = [*others, replace(death, severity="warning", message=message)]
+    return replace(report, command="check-env")

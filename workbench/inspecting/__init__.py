@@ -1,0 +1,1 @@
+"""Runs the checks on what users already have: their files, and their environments."""

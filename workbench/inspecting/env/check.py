@@ -1,0 +1,224 @@
+"""The whole check of an environment, a slice at a time."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from workbench.checks.env.autoreset import FEWEST_ENDS, autoreset_findings, real_mode
+from workbench.checks.env.duplicates import duplicate_findings
+from workbench.checks.env.leftovers import ASSIGN, surviving_clock, surviving_nan, surviving_state
+from workbench.checks.env.trace import Mode, Trace, Trials, restarts
+from workbench.errors import InputError
+from workbench.findings import Finding, Report, Where
+from workbench.inspecting.env.comparison import Comparison
+from workbench.inspecting.env.driver import Driver
+from workbench.inspecting.env.fields import MalformedError
+from workbench.inspecting.env.opening import factory_for
+from workbench.inspecting.env.recording import Recorder, Result, Work, first_difference
+from workbench.samplers.loading import describe, users_line
+from workbench.settings.inspection import NAN_STAGE, EnvSettings
+
+_CODES = ("env.space", "env.aliased", "env.duplicate", "env.autoreset", "env.reset")
+_SLICE_SECONDS = 0.2
+_REPLAYED_STEPS = 1100  # Past the usual time limit of 1,000.
+
+
+class EnvCheck:
+    def __init__(self, settings: EnvSettings, target: Any = None, against: Any = None) -> None:
+        self._settings, self._findings = settings, list[Finding]()
+        options = (settings.num_envs, settings.device)
+        self._make = factory_for(settings.own if target is None else target, *options)
+        against = settings.against or None if against is None else against
+        self._driver = Driver(self._make())
+        self._reference = against and factory_for(against, self._driver.copies, settings.device)
+        self._observed = self._driver.observer.findings
+        self._owns_env = self._driver.env is not target
+        self._not_checked = dict.fromkeys(_CODES, "the check stopped before it came to this")
+        self._data: dict[str, Any] = {"num_envs": self._driver.copies}
+        self.stage, self.progress, self.finished = "starting", 0.0, False
+        self._work = self._stages()
+
+    def advance(self) -> None:
+        deadline, stage = time.monotonic() + _SLICE_SECONDS, self.stage
+        try:
+            while time.monotonic() < deadline and self.stage == stage:
+                next(self._work)
+            return
+        except StopIteration:
+            pass
+        except MalformedError as error:
+            self._findings.append(error.finding)
+            self._not_checked.pop("env.space", None)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, InputError) and not users_line(error).file:
+                raise
+            where = replace(users_line(error), step=self._driver.observer.step)
+            message = f"While {self.stage}, at step {where.step:,}, it raised {describe(error)}."
+            fix = "Every action came from its action space. Mend that line, or narrow the space."
+            self._findings.append(Finding("kernel.crash", "error", message, fix, where))
+        self.finished, self.progress = True, 1.0
+        if self._owns_env:
+            with contextlib.suppress(Exception):
+                self._driver.close()
+
+    def report(self) -> Report:
+        found = [*self._observed.values(), *self._findings]
+        found.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+        codes = ["value.nan", "value.inf", *_CODES, *["env.differs"] * ("against" in self._data)]
+        device = self._driver.device
+        return Report(
+            "check-env",
+            self._settings.own,
+            "cpu" if device is None else device.type,
+            found,
+            [code for code in codes if code not in self._not_checked],
+            dict(self._not_checked),
+            self._data | {"stage": self.stage} if not self.finished else dict(self._data),
+        )
+
+    def _during(self, stage: str, span: tuple[float, float], work: Work[Result]) -> Work[Result]:
+        self.stage = stage
+        yield span[0]
+        try:
+            while True:
+                self.progress = span[0] + next(work) * (span[1] - span[0])
+                yield self.progress
+        except StopIteration as stop:
+            result: Result = stop.value
+            return result
+
+    def _stages(self) -> Iterator[float]:
+        driver, seed, steps = self._driver, self._settings.seed % 2**30, self._settings.steps
+        recorder = Recorder(driver, steps)
+        trace = yield from self._during("stepping", (0, 0.5), recorder.run(seed, steps))
+        self._data |= {
+            "steps": steps,
+            "episodes": int(trace.ended.sum()),
+            "steps_per_second": driver.steps * driver.copies / max(driver.seconds, 1e-9),
+        }
+        del self._not_checked["env.aliased"], self._not_checked["env.space"]
+        if driver.observation_space is None:
+            self._not_checked["env.space"] = "it declares no observation_space"
+        yield from self._during(
+            "replaying the seed", (0.5, 0.7), self._replay(recorder, trace, seed)
+        )
+        trials = yield from self._during("resetting", (0.7, 0.8), recorder.trials(seed))
+        with np.errstate(all="ignore"):
+            mode = self._judge(trace, trials)
+        if self._reference:
+            yield from self._during("comparing", (0.8, 0.9), self._compare(seed, steps))
+        self._observed = dict(self._observed)  # What follows is invalid on purpose.
+        is_box = (
+            isinstance(driver.action_space, spaces.Box) and driver.action_space.dtype.kind == "f"
+        )
+        if is_box and self._owns_env and not self._has("env.reset", "value.nan", "value.inf"):
+            yield from self._during(NAN_STAGE, (0.9, 1), self._poison(recorder, trace, mode, seed))
+
+    def _has(self, *codes: str) -> bool:
+        return any(f.code in codes and f.severity == "error" for f in self.report().findings)
+
+    def _replay(self, recorder: Recorder, trace: Trace, seed: int) -> Work[None]:
+        if not self._driver.can_seed:
+            self._not_checked["env.reset"] = "reset() takes no seed, so no run can be repeated"
+            return
+        steps = min(len(trace.reward), _REPLAYED_STEPS)
+        again = yield from recorder.run(seed, steps)
+        del self._not_checked["env.reset"]
+        if not (difference := first_difference(trace, again)):
+            return
+        step, copy, field, first, second = difference
+        detail = f"at step {step:,}, {field} of copy {copy} was {first:.8g} and then {second:.8g}"
+        message = f"A seed does not reproduce a run: with the same actions, {detail}."
+        fix = (
+            "Pass the seed on, with super().reset(seed=seed), and draw from self.np_random alone, "
+            "not from a global generator."
+        )
+        rounding = math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-9)
+        if (env := self._make()) is not self._driver.env:
+            fresh = Recorder(Driver(env), len(trace.reward))
+            if not first_difference(trace, (yield from fresh.run(seed, step + 1))):
+                message = (
+                    "State survives a reset, or the seed is ignored: a new environment repeats "
+                    f"the first run, but a used one does not; {detail}."
+                )
+                fix, rounding = f"{ASSIGN} Seed its generator there too.", False
+            fresh.driver.close()
+        if rounding:
+            fix = "So small a difference is rounding, as from sums in no fixed order on a GPU."
+        where = Where(step=step, index=(copy,))
+        severity: Any = "warning" if rounding else "error"
+        self._findings.append(Finding("env.reset", severity, message, fix, where, {"field": field}))
+
+    def _judge(self, trace: Trace, trials: Trials) -> Mode | None:
+        """Returns how it really resets, if episodes ended and it does."""
+        driver, mode, again = self._driver, None, None
+        if not trace.components:
+            self._not_checked["env.autoreset"] = "its observations hold no arrays"
+            self._not_checked["env.duplicate"] = "its observations hold no arrays"
+            return None
+        if len(trace.ends[0]) < (FEWEST_ENDS if trace.ended.shape[1] > 2 else 1):
+            self._not_checked["env.autoreset"] = "too few episodes ended; raise --steps"
+        else:
+            del self._not_checked["env.autoreset"]
+            mode = driver.mode
+            if len(trace.ends[0]) >= FEWEST_ENDS and not self._has("value.nan", "value.inf"):
+                mode = real_mode(trace, trials, mode)
+            stated = driver.states_mode
+            self._findings += autoreset_findings(trace, mode, driver.mode, stated, driver.is_vector)
+            self._data["autoreset"] = mode if driver.is_vector else None
+            mode = None if mode == "disabled" != driver.mode else mode
+        if mode:
+            again = restarts(trace, mode)
+            leftover = surviving_nan(again, trace.components) or surviving_state(
+                trace, trials, again
+            )
+            if leftover := leftover or surviving_clock(trace, mode):
+                # It names the part that survives, which a failed replay cannot.
+                self._findings = [leftover, *(f for f in self._findings if f.code != "env.reset")]
+                self._not_checked.pop("env.reset", None)
+                again = None
+        self._findings += duplicate_findings(trials, trace, again)
+        del self._not_checked["env.duplicate"]
+        return mode
+
+    def _compare(self, seed: int, steps: int) -> Work[None]:
+        comparison = Comparison(self._driver, self._reference)
+        try:
+            with np.errstate(all="ignore"):
+                finding = yield from comparison.run(seed, steps)
+        finally:
+            comparison.close()
+        self._findings[:0] = [finding] if finding else []
+        self._data["against"] = {
+            "transitions": comparison.transitions,
+            "largest_error": comparison.largest_error,
+            "state_copied": comparison.shares_state,
+        }
+
+    def _poison(self, recorder: Recorder, clean: Trace, mode: Mode | None, seed: int) -> Work[None]:
+        """A diverged policy sends NaN. The episode is then lost, but the next must be sound."""
+
+        def spoil(step: int, actions: Any) -> Any:
+            return np.full_like(actions, np.nan) if step == 0 else actions
+
+        limits = np.flatnonzero(clean.truncated.any(1))
+        steps = min(int(limits[0]) + 3, _REPLAYED_STEPS) if len(limits) else 20
+        try:
+            spoilt = yield from recorder.run(seed, steps, spoil)
+            after = yield from recorder.run(seed, 3)
+        except Exception:
+            return  # To refuse a NaN is fine.
+        finding = mode and surviving_nan(restarts(spoilt, mode), spoilt.components)
+        if not finding and not np.isfinite(after.after).all():
+            part = after.components[np.argwhere(~np.isfinite(after.after))[0][2]]
+            message = f"A NaN survives reset(): {part} is not finite in the next episode."
+            finding = Finding("env.reset", "error", message, ASSIGN)
+        if finding:
+            message = f"{finding.message} It came from one NaN action, sent on purpose."
+            self._findings.append(replace(finding, message=message))

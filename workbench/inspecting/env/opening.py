@@ -1,0 +1,83 @@
+"""From a target to something that makes environments."""
+
+import inspect
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from workbench.envs.registry import ENVIRONMENTS, make_env
+from workbench.errors import InputError, WorkbenchError, suggest
+from workbench.samplers.loading import describe, load_function, users_line
+
+Factory = Callable[[], Any]
+
+
+def factory_for(target: Any, num_envs: int, device: str) -> Factory:
+    """`target` is a name, a function or class that makes an environment, or an environment."""
+    if isinstance(target, str):
+        target = _named(target, num_envs, device)
+    if _is_environment(target):
+        return lambda: target
+    if not callable(target):
+        raise InputError(f"Expected an environment or its factory, not a {type(target).__name__}.")
+    return partial(_make, target, {"num_envs": num_envs, "n_envs": num_envs, "seed": 0})
+
+
+def _named(name: str, num_envs: int, device: str) -> Any:
+    if name in ENVIRONMENTS:
+        return partial(make_env, name, num_envs, 0, device)
+    if name in gymnasium.registry or re.fullmatch(r"([\w.]+:)?[\w/.-]+-v\d+", name):
+        return partial(_from_gymnasium, name)
+    if ":" not in name and not name.endswith(".py"):
+        hint = suggest(name, [*ENVIRONMENTS, *gymnasium.registry])
+        raise InputError(
+            f"There is no environment {name!r}. {hint if hint.startswith('Did') else ''} Give a "
+            f"built-in name ({', '.join(ENVIRONMENTS)}), a Gymnasium id, or file.py:factory."
+        )
+    # A class is a factory too. Its __call__ is what makes an instance.
+    try:
+        found = load_function(f"{name}.__call__" if ":" in name else name)
+    except InputError as error:
+        raise InputError(str(error).replace(".__call__", "")) from error
+    return getattr(found, "__self__", found)
+
+
+def _from_gymnasium(name: str) -> Any:
+    try:
+        return gymnasium.make(name, disable_env_checker=True)
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"Gymnasium cannot make {name}: {error}") from error
+
+
+def _is_environment(thing: Any) -> bool:
+    return not inspect.isclass(thing) and hasattr(thing, "step") and hasattr(thing, "reset")
+
+
+def _make(factory: Callable[..., Any], offered: dict[str, Any]) -> Any:
+    name = getattr(factory, "__name__", "the factory")
+    try:
+        parameters = list(inspect.signature(factory).parameters.values())
+    except ValueError:
+        parameters = []
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in variadic]
+    if unknown := [argument for argument in needed if argument not in offered]:
+        raise InputError(
+            f"{name} needs the argument {unknown[0]!r}. Name a function that takes none, or only "
+            "num_envs and seed, and returns the environment."
+        )
+    try:
+        env = factory(**{argument: offered[argument] for argument in needed})
+        env = env() if callable(env) and not _is_environment(env) else env  # As CleanRL's do.
+    except WorkbenchError:
+        raise
+    except (Exception, SystemExit) as error:
+        where = users_line(error)
+        at = f" at {where.file}, line {where.line}" if where.file else ""
+        raise InputError(f"Calling {name} raised {describe(error)}{at}.") from error
+    if not _is_environment(env):
+        raise InputError(f"{name} returned {type(env).__name__}, which has no reset() and step().")
+    return env

@@ -1,0 +1,186 @@
+"""`workbench inspect`: reads a file or a folder, and runs every check that applies to it."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from workbench.checks.arrays.check import CheckedArray, check_array
+from workbench.checks.metrics import check_metrics, describe_series, has_metrics
+from workbench.checks.rollout.arrays import role_of
+from workbench.checks.rollout.check import CODES as ROLLOUT_CODES
+from workbench.checks.rollout.check import judge_rollout
+from workbench.checks.rollout.judgement import Judgement
+from workbench.errors import InputError, suggest
+from workbench.findings import Finding, Report
+from workbench.formats.contents import Contents, Source
+from workbench.formats.log_folder import LogFolder, files_under
+from workbench.formats.readers import registry
+from workbench.formats.readers.raw import read_raw
+from workbench.formats.text import printable
+from workbench.inspecting.rollouts import rollout_in
+from workbench.inspecting.untyped import give_types
+from workbench.settings.inspection import InspectSettings
+
+_ARRAY_CODES = ["value.nan", "value.inf", "bytes.dtype", "bytes.order", "bytes.layout"]
+_LOG_CODES = ["value.nan", "value.inf", "value.growth", "policy.collapse", "policy.kl-spike"]
+_MOST_OF_A_KIND = 5
+
+
+class Inspection:
+    """The arrays can be read until it is closed."""
+
+    def __init__(self, settings: InspectSettings, name: str | None = None) -> None:
+        self._settings = settings
+        self.resources = ExitStack()
+        self.report = Report("inspect", name or settings.path, "cpu")
+        self.checked: dict[str, CheckedArray] = {}
+        self.rollout: Judgement | None = None
+        path = existing(settings.path)
+        with self.resources as resources, registry.blaming(self.report.target):
+            self.contents = self._read_folder(path) if path.is_dir() else self._read_file(path)
+            self._check()
+            self.resources = resources.pop_all()
+
+    def _read_file(self, path: Path) -> Contents:
+        source = Source(path, self.resources)
+        try:
+            contents = registry.read_file(source)
+        except InputError as error:
+            # Raw bytes can pass for text, or for the start of another format.
+            if not (self._settings.dtype and "not recognised" in str(error)):
+                raise
+            return read_raw(source, whatever_it_is=True)
+        assert contents is not None
+        return contents
+
+    def _read_folder(self, folder: Path) -> Contents:
+        logs = LogFolder(folder)
+        logs.catch_up()
+        if contents := logs.contents():
+            return contents
+        contents = Contents("folder of arrays")
+        for path in files_under(folder):
+            name = path.relative_to(folder).with_suffix("").as_posix()
+            with registry.blaming(path.name):
+                source = Source(path, self.resources)
+                found = registry.read_file(source, registry.TENSOR_READERS) if source.size else None
+            for key, array in found.arrays.items() if found else ():
+                contents.arrays[name if key == path.stem else f"{name}/{key}"] = array
+        if not contents.arrays:
+            raise InputError("it is a folder with no logs or tensors in it.")
+        return contents
+
+    def _check(self) -> None:
+        contents, report = self.contents, self.report
+        guessed = give_types(contents, self._settings)
+        report.data = {"format": contents.format, **contents.data}
+        rollout, problem = None, None
+        try:
+            rollout = rollout_in(contents)
+        except InputError as error:
+            problem = error
+        is_log = rollout is None and (contents.is_log or has_metrics(contents.series or {}))
+        for name, array in contents.arrays.items():
+            self.checked[name] = check_array(name, array, judge_bytes=name not in guessed)
+            if not (is_log and array.columns):
+                report.findings += _unless_placeholders(name, self.checked[name].findings)
+        if contents.arrays or contents.series is None:
+            report.data["arrays"] = {name: checked.facts for name, checked in self.checked.items()}
+            report.checked += [] if is_log else _ARRAY_CODES
+        if contents.series is not None:
+            add_series(report, contents, is_log)
+        elif not contents.arrays and "records" not in contents.data:
+            contents.note("file.no-data", "The file is sound, but holds no arrays.")
+            report.conclusive = False
+        if rollout is not None:
+            self._check_rollout(rollout)
+        elif problem:
+            self._skip_rollout(str(problem))
+        report.checked = list(dict.fromkeys(report.checked))
+        report.findings = ranked([*report.findings, *contents.notes])
+
+    def _check_rollout(self, arrays: dict[str, Any]) -> None:
+        report = self.report
+        broken = [f for f in report.findings if f.severity == "error"]
+        if any(f.code.startswith("bytes.") and f.evidence["array"] in arrays for f in broken):
+            report.not_checked |= dict.fromkeys(ROLLOUT_CODES, "its bytes are misread")
+            return
+        stated = {"gamma": self._settings.gamma, "gae_lambda": self._settings.gae_lambda}
+        try:
+            judged, self.rollout = judge_rollout(arrays | stated, report.target)
+        except InputError as error:
+            if not broken and {"values", "advantages"} <= set(map(role_of, arrays)):
+                raise
+            self._skip_rollout(str(error))
+            return
+        if self.rollout is None:  # It names the source of a NaN, and the other arrays inherit it.
+            inherits = ("advantages", "returns", judged.findings[0].evidence["array"])
+            source = [f for f in broken if role_of(f.evidence["array"]) == inherits[-1]]
+            spread = [f for f in broken if role_of(f.evidence["array"]) in inherits]
+            rest = [f for f in report.findings if f not in spread]
+            report.findings = [*(source or ([] if broken else judged.findings)), *rest]
+        else:
+            quiet = [
+                f
+                for f in report.findings
+                if f.evidence["array"] not in arrays or f.severity != "note"
+            ]
+            report.findings = [*judged.findings, *quiet]
+        report.checked += judged.checked
+        report.not_checked |= judged.not_checked
+        report.data |= judged.data
+        report.conclusive = judged.conclusive
+
+    def _skip_rollout(self, why: str) -> None:
+        self.report.not_checked |= dict.fromkeys(ROLLOUT_CODES, why.rstrip("."))
+
+
+def existing(given: str) -> Path:
+    path = Path(given).expanduser()
+    try:
+        if given and path.exists():
+            return path
+        names = sorted(entry.name for entry in path.parent.iterdir())[:1000]
+    except (OSError, ValueError):
+        names = []
+    hint = suggest(path.name, names) if given and names else ""
+    raise InputError(
+        f"There is no file or folder {given!r}. {hint * hint.startswith('Did')}".strip()
+    )
+
+
+def add_series(report: Report, contents: Contents, is_log: bool) -> None:
+    series = contents.series or {}
+    report.data["series"] = {name: describe_series(points) for name, points in series.items()}
+    if is_log:
+        report.findings += check_metrics(series)
+        report.checked += _LOG_CODES
+    if not series:
+        report.findings.append(Finding("file.no-data", "note", "The log has no points yet."))
+        report.conclusive = False
+
+
+def _unless_placeholders(name: str, findings: list[Finding]) -> list[Finding]:
+    """`final_values` is often NaN wherever no episode was cut short."""
+    return [f for f in findings if not (role_of(name) == "final_values" and f.code == "value.nan")]
+
+
+def ranked(findings: list[Finding]) -> list[Finding]:
+    """Causes before their effects, and a checkpoint's hundred broken tensors as a few."""
+    severities = ("error", "warning", "note")
+    kinds: dict[tuple[str, str], list[Finding]] = {}
+    for finding in sorted(
+        findings, key=lambda f: (severities.index(f.severity), f.code[:5] != "bytes")
+    ):
+        kinds.setdefault((finding.code, finding.severity), []).append(finding)
+    kept = []
+    for same in kinds.values():
+        kept += same[:_MOST_OF_A_KIND]
+        if more := same[_MOST_OF_A_KIND:]:
+            names = [finding.evidence.get("array", finding.message) for finding in more]
+            message = f"{kept[-1].message} Likewise {len(more):,} more."
+            kept[-1] = replace(
+                kept[-1], message=message, evidence=kept[-1].evidence | {"also": names}
+            )
+    return [replace(finding, message=printable(finding.message)) for finding in kept]
