@@ -12,6 +12,7 @@ from workbench.cli.doctor import doctor
 from workbench.cli.inspect import inspect
 from workbench.cli.serve import serve
 from workbench.cli.train import train
+from workbench.cli.watch import watch
 from workbench.errors import WorkbenchError
 
 UNUSABLE = 2
@@ -27,7 +28,7 @@ def workbench() -> None:
     """
 
 
-for command in (serve, doctor, audit, inspect, check_env, train, bench):
+for command in (serve, doctor, audit, watch, inspect, check_env, train, bench):
     workbench.add_command(command)
 
 
