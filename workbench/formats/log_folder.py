@@ -13,6 +13,7 @@ from workbench.errors import InputError
 from workbench.findings import Finding
 from workbench.formats.contents import Contents, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
+from workbench.formats.log_places import is_named_like_a_log
 from workbench.formats.readers.csv_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.json_files import read_json
@@ -20,8 +21,6 @@ from workbench.formats.readers.numpy_files import read_npz
 from workbench.formats.readers.registry import blaming, read_file
 
 _LOG_READERS = (read_npz, read_events, read_json, read_csv)
-# Only to decide whether a file that cannot be read deserves a word: most files are not logs.
-_LOG_NAMES = ("tfevents", ".csv", ".jsonl", "result.json")
 _EVENTS = "TensorBoard events"
 
 
@@ -81,7 +80,8 @@ class LogFolder:
 
     def _read(self, path: Path) -> Contents | None:
         name = self._name(path)
-        expected = path == self._root or any(part in path.name.lower() for part in _LOG_NAMES)
+        # Most files are not logs, and deserve no word if they cannot be read as one.
+        expected = path == self._root or is_named_like_a_log(path.name)
         try:
             with blaming(name), ExitStack() as resources:
                 source = Source(path, resources, self._memory)

@@ -1,5 +1,8 @@
 """A report's data in words and tables, for the terminal and the page alike."""
 
+import csv
+import io
+import re
 from typing import Any
 
 from workbench.findings import Report
@@ -40,18 +43,30 @@ def env_summary(report: Report) -> str:
     return words
 
 
-def tables(data: dict[str, Any], most: int | None = MAX_ROWS) -> dict[str, Table]:
+def tables(data: dict[str, Any]) -> dict[str, Table]:
     found = {}
     for kind in _kinds(data):
         entries = list(data[kind].items())
         rows = [
             [_cell(name), *(_cell(facts[key]) for key in _KINDS[kind])]
-            for name, facts in entries[:most]
+            for name, facts in entries[:MAX_ROWS]
         ]
         if len(rows) < len(entries):
             rows.append([f"… and {len(entries) - len(rows):,} more", *[""] * len(_KINDS[kind])])
         found[kind] = [key.replace("_", " ") for key in _KINDS[kind]], rows
     return found
+
+
+def as_csv(data: dict[str, Any]) -> str:
+    """Every row, in full. A name that a spreadsheet would run as a formula gets a ' in front."""
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    for kind in _kinds(data):
+        writer.writerow([kind, *_KINDS[kind]])
+        for name, facts in data[kind].items():
+            safe = re.sub(r"^(?=\s*[-=+@])", "'", printable(name))
+            writer.writerow([safe, *(facts[key] for key in _KINDS[kind])])
+    return text.getvalue()
 
 
 def _kinds(data: dict[str, Any]) -> list[str]:

@@ -16,7 +16,7 @@ MAX_FINDINGS = 50
 
 class RunFollower:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self.name = folder, folder.name
         self.manifest = read_manifest(folder)
         self.series: dict[str, ThinnedSeries] = {}
         self.findings: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS)

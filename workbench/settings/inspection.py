@@ -1,4 +1,4 @@
-"""Settings of `inspect` and `check-env`, and what their jobs send to the page."""
+"""Settings of `inspect` and `check-env`, and of following logs."""
 
 import re
 
@@ -51,6 +51,25 @@ class InspectSettings(Settings):
 
     def validate(self) -> None:
         _ = self.sizes, self.orders
+
+
+class BrowseSettings(InspectSettings):
+    """An inspection in the page, with the part of it that the viewer is looking at."""
+
+    title = param.String("", doc="What to call the file.")
+    reading = param.Integer(0, bounds=(0, 2**53), doc="The file is read again when this changes.")
+    array = param.String("", label="Array")
+    selection = param.String("", label="Slice", doc="As in NumPy, such as 0, :, 10:20.")
+    mended = param.Boolean(True, label="As it should be read")
+    copy = param.Integer(None, bounds=(0, 2**53), label="Copy", doc="Whose steps are drawn.")
+
+
+class FollowSettings(Settings):
+    paths = param.String("", doc="Of logs or their folders, one to a line.")
+
+    @property
+    def names_server_files(self) -> bool:
+        return True
 
 
 class EnvSettings(Settings):

@@ -2,9 +2,10 @@
 
 import panel_material_ui as pmui
 
-from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve
+from workbench.views.followed_logs import Followed
 from workbench.views.form import FULL_WIDTH
+from workbench.views.metric_names import same_metric
 
 OUR_CURVES = (
     Curve("return", "Return", "mean of last 100"),
@@ -38,9 +39,13 @@ class CurveChoice:
             **FULL_WIDTH,
         )
 
-    def curves(self, run: RunFollower | None) -> list[Curve]:
+    def curves(self, run: Followed | None) -> list[Curve]:
         """One for each plot, the large one first."""
-        names = sorted(run.series, key=_rank) if run else []
+        known = [same_metric(curve.metric, run.series) for curve in OUR_CURVES] if run else []
+        ranked = sorted(run.series, key=_rank) if run else []
+        names = list(dict.fromkeys([*filter(None, known), *ranked]))
+        if run and run.manifest.get("command") == "watch":
+            names = ranked
         if names != self.control.options:
             self.control.options = names
         chosen = [name for name in self.control.value if name in names]

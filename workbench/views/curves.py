@@ -1,13 +1,16 @@
 """One metric of a run, over those of earlier runs."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from bokeh.models import NumeralTickFormatter, Range1d
 
-from workbench.runs.follower import RunFollower
 from workbench.runs.series import ThinnedSeries
+from workbench.settings.pictures import Thinned
+from workbench.views.followed_logs import Followed
+from workbench.views.metric_names import same_metric
 from workbench.views.plots import (
     BLUE,
     GREEN,
@@ -21,6 +24,11 @@ from workbench.views.plots import (
 )
 
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
+
+
+def without_maths(name: str) -> str:
+    """Bokeh would typeset a title that has TeX's delimiters in it."""
+    return re.sub(r"([$\\])", "\\1\u200b", name)
 
 
 class Curve(NamedTuple):
@@ -59,7 +67,7 @@ class CurvePlot:
         self.curve = curve
         self.plot.xaxis.axis_label, self.plot.yaxis.axis_label = curve.steps, curve.unit
 
-    def display(self, run: RunFollower | None, earlier: Sequence[RunFollower], redo: bool) -> None:
+    def display(self, run: Followed | None, earlier: Sequence[Followed], redo: bool) -> None:
         """`redo` also redraws the earlier runs."""
         x, y = self._points(run)
         self._shown.data = {"x": x, "y": y}
@@ -70,20 +78,23 @@ class CurvePlot:
                 "xs": [x for x, _ in curves],
                 "ys": [y for _, y in curves],
                 "colour": list(OVERLAY_COLOURS[: len(earlier)]),
-                "run": [other.folder.name for other in earlier],
+                "run": [other.name for other in earlier],
             }
         marks = [
-            (step, str(value), count, source.folder.name)
+            (step, str(value), count, source.name)
             for source in filter(None, (run, *earlier))
             for step, value, count in self._series(source).marks()
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
         count = self._series(run).nonfinite
-        self.plot.title.text = self.curve.title + (f" ({count:,} NaN or ∞)" if count else "")
+        self.plot.title.text = without_maths(self.curve.title) + (
+            f" ({count:,} NaN or ∞)" if count else ""
+        )
 
-    def _series(self, run: RunFollower | None) -> ThinnedSeries:
-        return (run and run.series.get(self.curve.metric)) or ThinnedSeries()
+    def _series(self, run: Followed | None) -> ThinnedSeries | Thinned:
+        name = run and same_metric(self.curve.metric, run.series)
+        return run.series[name] if run and name else ThinnedSeries()
 
-    def _points(self, run: RunFollower | None) -> tuple[np.ndarray, np.ndarray]:
+    def _points(self, run: Followed | None) -> tuple[np.ndarray, np.ndarray]:
         x, y = np.array(self._series(run).points(), dtype=np.float64).reshape(-1, 2).T
         return x, y

@@ -7,6 +7,8 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
+from workbench.views.env_section import EnvSection
+from workbench.views.file_section import FileSection
 from workbench.views.watched import WatchedSection
 
 
@@ -18,6 +20,8 @@ class View(Protocol):
 
 SECTIONS: dict[str, Callable[[Engine], View]] = {
     "Watched scripts": WatchedSection,
+    "Files": FileSection,
+    "Environments": EnvSection,
 }
 
 
@@ -26,7 +30,7 @@ class DebugView:
         self._engine = engine
         self._opened: dict[str, View] = {}
         self._choice = pmui.RadioButtonGroup(
-            options=list(SECTIONS), size="small", margin=(8, 10, 0, 10), visible=len(SECTIONS) > 1
+            options=list(SECTIONS), size="small", margin=(4, 10, 0, 10), width=480
         )
         self._holder = pn.Column(sizing_mode="stretch_width")
         self._shown: str | None = None

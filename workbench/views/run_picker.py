@@ -1,4 +1,4 @@
-"""Choosing which run folders the Training view follows."""
+"""Choosing which runs and logs the Training view follows."""
 
 import re
 import time
@@ -7,10 +7,13 @@ from typing import Any
 
 import panel_material_ui as pmui
 
+from workbench.engine.pool import Engine
 from workbench.errors import InputError
 from workbench.runs.folder import list_runs, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import OVERLAY_COLOURS
+from workbench.views.file_choice import FileChoice
+from workbench.views.followed_logs import Followed, FollowedLogs, open_in_training
 from workbench.views.form import CONTROL, FULL_WIDTH
 
 LISTED_RUNS = 200
@@ -31,8 +34,10 @@ def _experiment(name: str) -> str:
 
 
 class RunPicker:
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
+        self.logs = FollowedLogs(engine, self._root)
+        self._opener = FileChoice("log", open_in_training)
         self._select = pmui.Select(label="Show run", options=[_AUTOMATIC], **CONTROL)
         self._overlay = pmui.MultiChoice(
             label="Overlay earlier runs",
@@ -40,20 +45,23 @@ class RunPicker:
             visual_size="small",
             **FULL_WIDTH,
         )
-        self.controls = [self._select, self._overlay]
+        self.controls = [self._select, self._overlay, self._opener]
         self._names: list[str] = []
         self._listed_at = -_LIST_SECONDS
         self._suggested: list[str] | None = []
         self._own: Path | None = None
-        self._followers: dict[str, RunFollower] = {}
-        self.shown: RunFollower | None = None
-        self.earlier: list[RunFollower] = []
+        self._followers: dict[str, Followed] = {}
+        self.shown: Followed | None = None
+        self.earlier: list[Followed] = []
         self.problem = ""
 
     def poll(self, own: Path | None) -> tuple[bool, bool]:
         """`own` is this tab's run. Says whether the shown run, and the earlier ones, changed."""
-        if own != self._own or time.monotonic() - self._listed_at >= _LIST_SECONDS:
+        opened = self.logs.newly_opened()
+        if opened or own != self._own or time.monotonic() - self._listed_at >= _LIST_SECONDS:
             self._list(own)
+        if opened:
+            self._select.value = opened
         name: Any = self._select.value
         if name not in self._names:
             name = own.name if own else next(iter(self._names), None)
@@ -74,7 +82,7 @@ class RunPicker:
         if own and own != self._own:
             self._select.value = _AUTOMATIC
         self._listed_at, self._own = time.monotonic(), own
-        names = [run.name for run in list_runs(self._root)[:LISTED_RUNS]]
+        names = [run.name for run in list_runs(self._root)[:LISTED_RUNS]] + self.logs.names()
         if names != self._names:
             self._names = names
             labels = {label_of(name): name for name in names}
@@ -93,8 +101,9 @@ class RunPicker:
         self._overlay.value = list(self._suggested)
 
     def _follow(self, names: list[str]) -> None:
-        followers, self.problem = {}, ""
-        for name in names:
+        followers: dict[str, Followed] = {**self.logs.follow(names)}
+        self.problem = ""
+        for name in set(names) - set(followers):
             try:
                 followers[name] = self._followers.get(name) or RunFollower(self._root / name)
             except InputError as error:

@@ -1,4 +1,4 @@
-"""The Training view. Its curves come from run folders, whoever writes them."""
+"""The Training view. Its curves come from run folders, and from other programs' logs."""
 
 import time
 from typing import Any
@@ -15,8 +15,10 @@ from workbench.settings.training import SOLVED_RETURN, TrainSettings
 from workbench.views.curve_choice import NO_CURVE, OUR_CURVES, CurveChoice
 from workbench.views.curves import CurvePlot
 from workbench.views.episode import CartPoleAnimation
+from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import add_legend, plot_row
+from workbench.views.report_pane import headline_of
 from workbench.views.run_picker import RunPicker
 from workbench.views.text import Text
 from workbench.views.watched import progress_of, verdict_of_watched
@@ -43,7 +45,7 @@ class TrainingView(JobView):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._runs = RunPicker()
+        self._runs = RunPicker(engine)
         self._return = CurvePlot(OUR_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
         self._curves = [CurvePlot(curve, height=148) for curve in OUR_CURVES[1:]]
@@ -85,6 +87,8 @@ class TrainingView(JobView):
             return "warn", "That run cannot be shown.", self._runs.problem
         if run is None:
             return "open", "Press Run to train.", "Runs started in a terminal appear here too."
+        if isinstance(run, LogFollower):
+            return _describe_log(run)
         if run.manifest.get("command") == "watch":
             return _describe_watched(run)
         tone, headline, detail = _describe(run)
@@ -93,6 +97,10 @@ class TrainingView(JobView):
         if run.damaged_lines:
             source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
         return tone, headline, f"{detail}\n{source} {self._runs.problem}"
+
+    def close(self) -> None:
+        self._runs.logs.close()
+        super().close()
 
     def _follow_runs(self) -> None:
         own = getattr(self.job.status.snapshot, "run", None)
@@ -110,20 +118,33 @@ class TrainingView(JobView):
         if shown_changed or earlier_changed:
             self._name_curves(run, earlier)
         self._stage.visible = run is None or run.manifest.get("command") == "train"
-        episode = run.episode if run else None
+        episode = run.episode if isinstance(run, RunFollower) else None
         if episode is not self._episode:
             self._episode = episode
             self._animation.display(episode or {})
 
-    def _name_curves(self, run: RunFollower | None, earlier: list[RunFollower]) -> None:
+    def _name_curves(self, run: Followed | None, earlier: list[Followed]) -> None:
         legend = self._return.plot.legend[0]
-        names = [run.folder.name if run else "", *(other.folder.name for other in earlier)]
+        names = [run.name if run else "", *(other.name for other in earlier)]
         if names != [item.name for item in legend.items]:
             drawn_by = [(self._return.line, None), *((self._return.overlays, i) for i in range(9))]
             legend.items = [
                 LegendItem(label={"value": name}, name=name, renderers=[renderer], index=index)
                 for name, (renderer, index) in zip(names, drawn_by, strict=False)
             ]
+
+
+def _describe_log(log: LogFollower) -> Verdict:
+    if log.problem:
+        return "warn", "That log cannot be shown.", log.problem
+    if log.report is None:
+        return "open", "Reading the log.", log.name
+    tone, headline = headline_of(log.report)
+    lines = [finding.message for finding in log.report.findings[:3]]
+    growing = (
+        "It is growing." if log.seconds_idle < _IDLE_SECONDS else "It is followed if it grows."
+    )
+    return tone, headline, "\n".join([f"{log.name}: {len(log.series):,} series. {growing}", *lines])
 
 
 def _describe_watched(run: RunFollower) -> Verdict:

@@ -7,7 +7,7 @@ from pathlib import Path
 from workbench.engine.jobs.base import Job
 from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
-from workbench.settings.inspection import EnvSettings
+from workbench.settings.inspection import BrowseSettings, EnvSettings, FollowSettings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
 from workbench.settings.training import TrainSettings
@@ -17,6 +17,8 @@ _JOBS: dict[type[Settings], tuple[str, str]] = {
     SamplerSettings: ("sampler", "SamplerJob"),
     RandomnessSettings: ("randomness", "RandomnessJob"),
     AuditSettings: ("audit", "audit_job"),
+    BrowseSettings: ("inspection", "BrowseJob"),
+    FollowSettings: ("inspection", "FollowJob"),
     EnvSettings: ("environment", "EnvJob"),
     TimingSettings: ("timing", "TimingJob"),
     TrainSettings: ("training", "TrainingJob"),

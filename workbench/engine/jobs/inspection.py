@@ -1,0 +1,104 @@
+"""The page's jobs over files: looking into one, and following logs while they grow.
+
+Each has a process of its own, which keeps what it has read from one set of settings to the next.
+"""
+
+import itertools
+import time
+from pathlib import Path
+from typing import Any
+
+from workbench.engine.jobs.base import Job
+from workbench.errors import InputError
+from workbench.findings import Report
+from workbench.formats.log_folder import LogFolder
+from workbench.formats.readers.registry import blaming
+from workbench.inspecting.curves import rollout_picture, thinned
+from workbench.inspecting.files import Inspection, add_series, ranked
+from workbench.inspecting.slices import default_selection, picture_of
+from workbench.settings.inspection import BrowseSettings, FollowSettings, InspectSettings
+from workbench.settings.pictures import BrowseSnapshot, FollowSnapshot, LogPicture, SlicePicture
+from workbench.settings.snapshots import Focus
+
+MAX_DRAWN_SERIES = 500
+
+_inspections: dict[tuple[Any, ...], Inspection] = {}
+_logs: dict[str, tuple[LogFolder, LogPicture]] = {}
+_versions = itertools.count(1)
+
+
+class BrowseJob(Job):
+    finished = True
+
+    def __init__(self, settings: BrowseSettings) -> None:
+        key = (settings.reading, *(getattr(settings, name) for name in InspectSettings.fields()))
+        if key not in _inspections:
+            while _inspections:
+                _inspections.popitem()[1].resources.close()
+            _inspections[key] = Inspection(settings, settings.title)
+        inspection = _inspections[key]
+        rollout = inspection.rollout if inspection.report.conclusive else None
+        curves = rollout_picture(rollout, settings.copy) if rollout else None
+        part = _slice(inspection, settings)
+        self._snapshot = BrowseSnapshot("cpu", "", inspection.report, "", part, curves)
+
+    def advance(self) -> None:
+        """It was all done at once."""
+
+    def snapshot(self, focus: Focus = (0, 0)) -> BrowseSnapshot:
+        return self._snapshot
+
+
+def _slice(inspection: Inspection, settings: BrowseSettings) -> SlicePicture | None:
+    arrays = inspection.contents.arrays
+    names = [name for name, array in arrays.items() if array.size and array.element.is_numeric]
+    if not names or (inspection.contents.is_log and not inspection.rollout):
+        return None
+    findings = [f for f in inspection.report.findings if f.evidence.get("array") in names]
+    first = findings[0].evidence["array"] if findings else max(names, key=lambda n: arrays[n].size)
+    name = settings.array if settings.array in names else first
+    mended = inspection.checked[name].as_it_should_be
+    array = mended if mended and settings.mended else arrays[name]
+    own = (f for f in findings if f.evidence["array"] == name and f.code.startswith("value."))
+    at = next((finding.where.index for finding in own), None)
+    selection = settings.selection.strip() or default_selection(array.shape, at)
+    return picture_of(name, array, selection, mended is not None)
+
+
+class FollowJob(Job):
+    period = 0.5
+
+    def __init__(self, settings: FollowSettings) -> None:
+        self._paths = settings.paths.split("\n")
+        for path in set(_logs) - set(self._paths):
+            del _logs[path]
+        self.advance()
+
+    def advance(self) -> None:
+        began = time.monotonic()
+        for path in self._paths:
+            waiting = LogPicture(0, 0, "There is no log there yet.", None, {})
+            folder, picture = _logs.get(path) or (LogFolder(Path(path)), waiting)
+            try:
+                with blaming(Path(path).name):
+                    picture = _log_picture(folder) or picture if folder.catch_up() else picture
+            except InputError as error:
+                picture = LogPicture(next(_versions), 0, str(error), None, {})
+            _logs[path] = folder, picture
+        # A large table is read whole each time that it grows, so it is read less often.
+        self.period = max(FollowJob.period, 4 * (time.monotonic() - began))
+
+    def snapshot(self, focus: Focus = (0, 0)) -> FollowSnapshot:
+        logs = {path: _logs[path][1] for path in self._paths}
+        return FollowSnapshot("cpu", "", Report("inspect", "logs", "cpu"), "", logs)
+
+
+def _log_picture(folder: LogFolder) -> LogPicture | None:
+    if (contents := folder.contents()) is None:
+        return None
+    report = Report("inspect", "", "cpu")
+    add_series(report, contents, is_log=True)
+    report.findings, report.data = ranked([*report.findings, *contents.notes]), {}
+    drawn = itertools.islice((contents.series or {}).items(), MAX_DRAWN_SERIES)
+    series = {name: thinned(points) for name, points in drawn}
+    return LogPicture(next(_versions), folder.modified, "", report, series)

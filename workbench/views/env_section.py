@@ -1,0 +1,75 @@
+"""The Debug tab's check of an environment."""
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.handle import JobHandle
+from workbench.engine.pool import Engine
+from workbench.errors import SettingError
+from workbench.inspecting.tables import env_summary
+from workbench.settings.inspection import EnvSettings
+from workbench.views.form import CONTROL, FULL_WIDTH
+from workbench.views.report_pane import ReportPane, beside
+from workbench.views.visitors import may_run_code
+
+
+class EnvSection:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._trusted = engine, may_run_code()
+        self._job: JobHandle | None = None
+        self._drawn: object = None
+        fields = EnvSettings.fields()
+        self._inputs = {
+            name: pmui.TextInput(
+                label=fields[name].label,
+                value=str(fields[name].default),
+                helper_text=fields[name].doc,
+                **CONTROL,
+            )
+            for name in ("own", "against", "steps", "seed")
+        }
+        self._button = pmui.Button(label="Check it", on_click=self._toggle, **FULL_WIDTH)
+        invitation = "Name an environment, and press Check it. It runs in a process of its own."
+        self._report = ReportPane("Does my environment keep its promises?", invitation)
+
+    def refresh(self) -> None:
+        status = self._job.status if self._job else None
+        self._button.label = "Stop" if self._job else "Check it"
+        if status is None or status == self._drawn:
+            return
+        self._drawn, snapshot = status, status.snapshot
+        if status.problem:
+            self._report.wait("The check could not finish.", status.problem.message, "warn")
+        elif snapshot and status.state == "finished":
+            report = snapshot.report
+            self._report.display(report, env_summary(report) if "steps" in report.data else "")
+        else:
+            doing = (
+                f"{getattr(snapshot, 'progress', 0):.0%}: {snapshot.summary}" if snapshot else ""
+            )
+            self._report.wait("Checking.", doing or "Loading it.")
+            return
+        self.close()
+
+    def close(self) -> None:
+        if self._job:
+            self._job.close()
+        self._job = None
+
+    def _toggle(self, _: object) -> None:
+        if self._job:
+            self.close()
+            self._report.wait("Stopped.", "Press Check it to start again.")
+        elif not self._trusted:
+            detail = "Run `workbench check-env` on your own machine."
+            self._report.wait("Only a trusted visitor may load an environment.", detail, "warn")
+        else:
+            try:
+                values = {name: str(field.value).strip() for name, field in self._inputs.items()}
+                self._job = self._engine.submit(EnvSettings.from_values(values))
+                self._job.run()
+            except SettingError as error:
+                self._report.wait("Not started.", str(error), "warn")
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return beside([*self._inputs.values(), self._button], [self._report])

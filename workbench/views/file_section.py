@@ -1,0 +1,187 @@
+"""The Debug tab's inspection of a file, whether uploaded, pasted or named."""
+
+import io
+from pathlib import Path
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.handle import JobHandle, Status
+from workbench.engine.pool import Engine
+from workbench.errors import SettingError
+from workbench.inspecting.tables import as_csv, summary, tables
+from workbench.settings.inspection import BrowseSettings
+from workbench.settings.pictures import BrowseSnapshot
+from workbench.views.file_choice import FileChoice
+from workbench.views.followed_logs import open_in_training
+from workbench.views.form import CONTROL, FULL_WIDTH
+from workbench.views.report_pane import ReportPane, beside
+from workbench.views.rollout_plot import RolloutPlot
+from workbench.views.slice_plots import SlicePlots
+from workbench.views.text import Text
+
+MAX_PASTED_CHARACTERS = 2_000_000
+
+_PASTED = "pasted text"
+_READING = ("dtype", "shape", "order", "gamma", "gae_lambda")
+_INVITATION = (
+    "Upload tensors, raw bytes, a saved rollout or a log, or paste gdb's output or a table. "
+    "The format is recognised from the content."
+)
+
+
+class FileSection:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._job: JobHandle | None = None
+        self._file: dict[str, Any] = {"reading": 0}
+        self._drawn: BrowseSnapshot | None = None
+        self._refusal: SettingError | None = None
+        self._filling = self._in_training = False
+        self._choice = FileChoice("file", self._open)
+        self._paste = pmui.TextAreaInput(
+            label="Or paste gdb's output, CSV or JSON",
+            rows=3,
+            max_length=MAX_PASTED_CHARACTERS + 1,
+            sx={"& textarea": {"fontFamily": "monospace", "fontSize": 12}},
+            **CONTROL,
+        )
+        self._paste.param.watch(self._pasted, "value")
+        fields = BrowseSettings.fields()
+        self._inputs = {
+            name: pmui.TextInput(label=fields[name].label, description=fields[name].doc, **CONTROL)
+            for name in (*_READING, "selection", "copy")
+        }
+        self._array = pmui.Select(label="Array", options=[""], value="", **CONTROL)
+        self._mended = pmui.Switch(label=fields["mended"].label, value=True, **CONTROL)
+        for control in self._inputs.values():
+            control.param.watch(self._ask, "value")
+        for control in (self._array, self._mended):
+            control.param.watch(self._turn_to, "value")
+        self._export = pmui.FileDownload(
+            label="Export the table as CSV",
+            filename="inspection.csv",
+            callback=self._csv,
+            variant="outlined",
+            size="small",
+            **FULL_WIDTH,
+        )
+        self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
+        self._slice, self._rollout = SlicePlots(), RolloutPlot()
+        self._panes = {shown: shown.__panel__() for shown in (self._slice, self._rollout)}
+        self._tables = [Text("contents") for _ in range(2)]
+        self._figures, self._controls = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+
+    def refresh(self) -> None:
+        status = self._job.status if self._job else None
+        refused = {self._refusal.setting: self._refusal.problem} if self._refusal else {}
+        if status and status.problem and status.problem.setting in self._inputs:
+            refused[str(status.problem.setting)] = status.problem.message
+        elif status:
+            self._show(status)
+        for name, control in self._inputs.items():
+            control.param.update(error_state=name in refused, helper_text=refused.get(name, ""))
+
+    def close(self) -> None:
+        if self._job:
+            self._job.close()
+
+    def _pasted(self, event: Any) -> None:
+        if len(event.new) > MAX_PASTED_CHARACTERS:
+            limit = f"It is longer than {MAX_PASTED_CHARACTERS:,} characters. Upload it instead."
+            self._report.wait("That cannot be inspected.", limit, "warn")
+        elif event.new.strip():
+            self._choice.save(_PASTED, event.new.encode(errors="replace"))
+
+    def _open(self, path: Path, title: str) -> None:
+        self._file = {"path": str(path), "title": title, "reading": self._file["reading"] + 1}
+        self._in_training = False
+        self._fill({self._array: "", self._inputs["selection"]: "", self._inputs["copy"]: ""})
+        self._fill({} if title == _PASTED else {self._paste: ""})
+        self._draw(None)
+        self._ask()
+
+    def _turn_to(self, *_: object) -> None:
+        if not self._filling:
+            self._fill({self._inputs["selection"]: ""})
+            self._ask()
+
+    def _fill(self, values: dict[Any, str]) -> None:
+        self._filling = True
+        try:
+            for control, value in values.items():
+                control.value = value
+        finally:
+            self._filling = False
+
+    def _ask(self, *_: object) -> None:
+        if self._filling or "path" not in self._file:
+            return
+        values = {name: control.value for name, control in self._inputs.items()}
+        values |= {"array": self._array.value or "", "mended": self._mended.value}
+        try:
+            settings, self._refusal = BrowseSettings.from_values(values | self._file), None
+        except SettingError as error:
+            self._refusal = error
+            return
+        if self._job:
+            self._job.configure(settings)
+        self._job = self._job or self._engine.submit(settings)
+
+    def _show(self, status: Status) -> None:
+        if status.problem:
+            self._draw(None)
+            self._report.wait("That cannot be inspected.", status.problem.message, "warn")
+        elif status.state == "starting" and self._drawn is None:
+            self._report.wait("Reading.", self._file["title"])
+        elif status.state == "finished" and isinstance(status.snapshot, BrowseSnapshot):
+            self._draw(status.snapshot)
+
+    def _draw(self, snapshot: BrowseSnapshot | None) -> None:
+        if snapshot is self._drawn:
+            return
+        self._drawn = snapshot
+        figures, controls = self._parts(snapshot) if snapshot else ([], [])
+        for holder, parts in ((self._figures, figures), (self._controls, controls)):
+            if holder.objects != parts:
+                holder.objects = parts
+
+    def _parts(self, snapshot: BrowseSnapshot) -> tuple[list[Any], list[Any]]:
+        report, figures, controls = snapshot.report, [], []
+        words = f"{report.target}: {summary(report.data)}"
+        if report.data.get("series"):
+            words += " Its curves are in the Training tab."
+            if not self._in_training:
+                open_in_training(Path(self._file["path"]), report.target)
+            self._in_training = True
+        self._report.display(report, words)
+        if snapshot.rollout:
+            self._rollout.display(snapshot.rollout)
+            figures.append(self._panes[self._rollout])
+            controls.append(self._inputs["copy"])
+        if picture := snapshot.slice:
+            self._slice.display(picture)
+            figures.append(self._panes[self._slice])
+            self._filling = True
+            self._array.options = list(report.data["arrays"])
+            self._fill({self._array: picture.array, self._inputs["selection"]: picture.selection})
+            controls += [
+                self._array,
+                self._inputs["selection"],
+                *[self._mended] * picture.can_be_mended,
+            ]
+        for text, (title, table) in zip(self._tables, tables(report.data).items(), strict=False):
+            text.show_table(title.capitalize(), ["name", *table[0]], table[1])
+            figures.append(text.__panel__())
+        return figures, [*controls, self._export]
+
+    def _csv(self) -> io.StringIO:
+        return io.StringIO(as_csv(self._drawn.report.data) if self._drawn else "")
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        inputs = [self._inputs[name] for name in _READING]
+        rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:3], inputs[3:])]
+        hint = Text("hint", "Type, shape and order are for raw bytes; γ and λ for rollouts.")
+        side = [self._choice, self._paste, self._controls, hint, *rows]
+        return beside(side, [self._report, self._figures])

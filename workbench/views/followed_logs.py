@@ -1,0 +1,116 @@
+"""Other programs' logs, followed by a worker, in the form in which runs are followed."""
+
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+import panel as pn
+
+from workbench.engine.handle import JobHandle
+from workbench.engine.pool import Engine
+from workbench.formats.log_places import log_folders
+from workbench.runs.follower import RunFollower
+from workbench.settings.inspection import FollowSettings
+from workbench.settings.pictures import FollowSnapshot, LogPicture
+
+LISTED_LOGS = 200
+_SEARCH_SECONDS = 3.0
+
+_opened: weakref.WeakKeyDictionary[Any, list[dict[str, Path]]] = weakref.WeakKeyDictionary()
+
+
+def open_in_training(path: Path, name: str) -> None:
+    """For this browser tab. Each folder of logs below `path` is a run of its own."""
+    folders = log_folders(path)[:LISTED_LOGS] or [path]
+    named = {Path(name, folder.relative_to(path)).as_posix(): folder for folder in folders}
+    _opened.setdefault(pn.state.curdoc, []).append(named)
+
+
+class LogFollower:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.path = name, path
+        self.manifest = {"command": "log"}
+        self._changed = False
+        self._show(LogPicture(-1, 0, "", None, {}))
+
+    @property
+    def seconds_idle(self) -> float:
+        return time.time() - self._picture.modified
+
+    def take(self, picture: LogPicture) -> None:
+        if picture.version != self._picture.version:
+            self._show(picture)
+
+    def poll(self) -> bool:
+        changed, self._changed = self._changed, False
+        return changed
+
+    def _show(self, picture: LogPicture) -> None:
+        self._picture, self._changed = picture, True
+        self.series, self.report, self.problem = picture.series, picture.report, picture.problem
+
+
+Followed = RunFollower | LogFollower
+
+
+class FollowedLogs:
+    """Those that the viewer opened, and those that lie among the runs."""
+
+    def __init__(self, engine: Engine, root: Path) -> None:
+        self._engine, self._root = engine, root
+        self._own: dict[str, Path] = {}
+        self._found: dict[str, Path] = {}
+        self._searched_at = -_SEARCH_SECONDS
+        self._followers: dict[str, LogFollower] = {}
+        self._job: JobHandle | None = None
+        self._paths = ""
+
+    def newly_opened(self) -> str | None:
+        name = None
+        for named in _opened.pop(pn.state.curdoc, []):
+            self._own |= {f"{name} (log)": path for name, path in named.items()}
+            name = f"{next(iter(named))} (log)"
+        return name
+
+    def names(self) -> list[str]:
+        if time.monotonic() - self._searched_at >= _SEARCH_SECONDS:
+            self._searched_at, above = time.monotonic(), self._root.parent
+            folders = log_folders(self._root)[:LISTED_LOGS]
+            self._found = {f"{path.relative_to(above).as_posix()} (log)": path for path in folders}
+        return list(self._own | self._found)
+
+    def follow(self, names: list[str]) -> dict[str, LogFollower]:
+        known, before = self._found | self._own, self._followers
+        self._followers = {
+            name: before[name]
+            if name in before and before[name].path == known[name]
+            else LogFollower(name, known[name])
+            for name in names
+            if name in known
+        }
+        paths = "\n".join(sorted(str(log.path) for log in self._followers.values()))
+        if paths != self._paths:
+            self._ask(paths)
+        status = self._job.status if self._job else None
+        for log in self._followers.values():
+            if status and status.problem:
+                log.take(LogPicture(-2, 0, status.problem.message, None, {}))
+            elif status and isinstance(status.snapshot, FollowSnapshot):
+                log.take(status.snapshot.logs.get(str(log.path), LogPicture(-1, 0, "", None, {})))
+        return self._followers
+
+    def close(self) -> None:
+        self._ask("")
+
+    def _ask(self, paths: str) -> None:
+        self._paths, settings = paths, FollowSettings.from_values({"paths": paths})
+        if not paths:
+            if self._job:
+                self._job.close()
+            self._job = None
+            return
+        if self._job:
+            self._job.configure(settings)
+        self._job = self._job or self._engine.submit(settings)
+        self._job.run()
