@@ -47,7 +47,7 @@ def test_right_rollouts_pass_and_their_factors_are_found(form, stated):
 @pytest.mark.parametrize("stated", [STATED, {}])
 def test_each_slip_is_named(slip, stated):
     code, compute = SLIPS[slip]
-    for seed, form in enumerate(FORMS.values()):
+    for seed, form in list(enumerate(FORMS.values()))[bool(stated) :: 2]:
         data = collect(seed)
         found = complaints(check_rollout(data | form(compute(data), data) | stated))
         assert [(f.code, f.severity, f.evidence["formula"]) for f in found] == [

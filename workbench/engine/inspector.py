@@ -66,8 +66,8 @@ def run_env_check(
     settings: EnvSettings, show: Callable[[float, str], None] = lambda *_: None
 ) -> Report:
     report = run_isolated(settings, show).report  # type: ignore[arg-type]
-    if report.data.pop("stage", None) == NAN_STAGE:  # Its process ended over an invalid action.
+    if report.data.pop("stage", None) == NAN_STAGE:  # Its process ended over what we did to it.
         death, *others = report.findings
-        message = f"Given a NaN action, i{death.message[1:]}"
+        message = f"Once a NaN was planted in it, i{death.message[1:]}"
         report.findings = [*others, replace(death, severity="warning", message=message)]
     return replace(report, command="check-env")

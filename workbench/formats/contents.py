@@ -62,7 +62,9 @@ class Source:
 
     @cached_property
     def text(self) -> str | None:
-        return read_text(self.path, MAX_TEXT_BYTES) if looks_like_text(self.head) else None
+        if not looks_like_text(self.head):
+            return None
+        return read_text(self.path, MAX_TEXT_BYTES, drop_nuls=True)
 
 
 def optional_library(name: str, purpose: str) -> Any:

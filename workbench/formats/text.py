@@ -14,7 +14,7 @@ _MARKS = (
 )
 
 
-def read_text(path: Path, limit: int) -> str:
+def read_text(path: Path, limit: int, drop_nuls: bool = False) -> str:
     try:
         with path.open("rb") as file:
             too_large = path.stat().st_size > limit
@@ -27,6 +27,7 @@ def read_text(path: Path, limit: int) -> str:
         text = content.decode(_encoding(content))
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
+    text = text.replace("\0", "") if drop_nuls else text
     if "\0" in text:
         raise InputError(f"{path} is not a text file.")
     return tidy(text)
@@ -36,6 +37,9 @@ def looks_like_text(head: bytes) -> bool:
     """From a file's first bytes. Numbers in binary nearly always hold control characters."""
     encoding = _encoding(head)
     text = head.decode(encoding, errors="replace")
+    lines = text.rstrip("\0")  # A crash leaves NULs at the end, and an export may leave a few.
+    if "\n" in lines and lines.count("\0") <= len(lines) / 50:
+        text = lines.replace("\0", "")
     plain = sum(" " <= character <= "~" or character in "\t\r\n" for character in text)
     least = 0.5 if encoding == "utf-8" and "\ufffd" not in text[:-1] else 0.8
     return not re.search(r"[\0-\x08\x0e-\x19\x1c-\x1f]", text) and plain >= least * len(text)

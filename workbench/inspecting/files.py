@@ -114,6 +114,10 @@ class Inspection:
                 raise
             self._skip_rollout(str(error))
             return
+        # Its columns are copies, not features.
+        report.findings = [
+            f for f in report.findings if f.severity != "note" or f.evidence["array"] not in arrays
+        ]
         if self.rollout is None:  # It names the source of a NaN, and the other arrays inherit it.
             inherits = ("advantages", "returns", judged.findings[0].evidence["array"])
             source = [f for f in broken if role_of(f.evidence["array"]) == inherits[-1]]
@@ -121,12 +125,7 @@ class Inspection:
             rest = [f for f in report.findings if f not in spread]
             report.findings = [*(source or ([] if broken else judged.findings)), *rest]
         else:
-            quiet = [
-                f
-                for f in report.findings
-                if f.evidence["array"] not in arrays or f.severity != "note"
-            ]
-            report.findings = [*judged.findings, *quiet]
+            report.findings[:0] = judged.findings
         report.checked += judged.checked
         report.not_checked |= judged.not_checked
         report.data |= judged.data

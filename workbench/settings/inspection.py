@@ -7,7 +7,7 @@ import param
 from workbench.errors import SettingError
 from workbench.settings.base import Settings
 
-NAN_STAGE = "sending a NaN action"
+NAN_STAGE = "planting a NaN"
 
 _ORDERS = {"c": "C", "row": "C", "f": "F", "fortran": "F", "column": "F"}
 _ORDERS |= {"little": "little", "<": "little", "big": "big", ">": "big"}

@@ -43,7 +43,7 @@ def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
         return "same-step" if again else "disabled"
     rewarded = (trace.reward[t + 1, n] != 0).mean()
     idle = not rewarded and (trials.first_rewards != 0).mean() > 0.9
-    ends_again = trace.ended[t + 1, n].mean() > 0.5 and trace.ended[0].mean() < 0.5
+    ends_again = trace.ended[t + 1, n].mean() > 0.9 and trace.ended[0].mean() < 0.5
     leaps = [jumps[k] > 0.5 and jumps[1 - k] < 0.2 for k in (0, 1)]
     if ends_again and not starts_at_end and max(jumps) < 0.5:
         return "disabled"
@@ -53,9 +53,10 @@ def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
         # Its own sign is a step without reward that gives a start.
         moved_on = after_end < 0.5 or rewarded > 0.5 or (leaps[0] and random_starts and not idle)
         kept = trace.has_final[t, n].all() and (trace.final[t, n] != trace.after[t, n]).any()
-        wrong = (
-            moved_on and at_end > 0.9 and (starts_at_end or leaps[0] or rewarded > 0.5 > jumps[1])
-        )
+        # Observations that are drawn afresh at every step show nothing either way.
+        smooth = len(usual) and (usual.mean(0) < 0.5 * np.nanstd(trace.after, (0, 1))).any()
+        shows = starts_at_end or leaps[0] or (smooth and rewarded > 0.5 > jumps[1])
+        wrong = moved_on and at_end > 0.9 and shows
         return "same-step" if wrong or kept else declared
     late = idle or leaps[1] or (at_end < 0.5 and after_end > 0.9 and jumps[0] < 0.5)
     return "next-step" if late and not (starts_at_end and not idle) else declared

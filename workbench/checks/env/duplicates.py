@@ -130,7 +130,9 @@ def _shared_noise(trials: Trials, trace: Trace) -> Finding | None:
 def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
     """Two components that a reset ties together, though they are free afterwards."""
     starts = trials.starts.reshape(-1, trials.starts.shape[-1])
-    varied = [c for c in range(starts.shape[1]) if len(np.unique(starts[:, c])) > 0.5 * len(starts)]
+    # In a picture, many pixels are alike by design.
+    fewest = 5 if starts.shape[1] <= 32 else len(starts) // 2
+    varied = [c for c in range(starts.shape[1]) if len(np.unique(starts[:, c])) >= fewest]
     if not varied or len(starts) < 24 or not np.isfinite(starts).all():
         return None
     tied = np.abs(np.atleast_2d(np.corrcoef(starts[:, varied].T))) > 1 - 1e-9

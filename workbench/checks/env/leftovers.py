@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.checks.env.trace import Mode, Restarts, Trace, Trials, correlations
+from workbench.checks.env.trace import Floats, Mode, Restarts, Trace, Trials, correlations
 from workbench.findings import Finding, Where
 
 ASSIGN = "In a reset, assign every part of the state afresh. Multiplying by 0 keeps a NaN."
@@ -31,11 +31,10 @@ def surviving_state(trace: Trace, trials: Trials, again: Restarts) -> Finding | 
     origins = trials.starts.mean(0)[again.copies[sound]]
     starts, lasts = again.starts[sound] - origins, again.lasts[sound] - origins
     moves = (trace.after != trace.before)[trace.ordinary].any(0)
-    strength = np.abs(correlations(starts, lasts))
-    # Fisher's z, far enough out for hundreds of components with heavy tails.
-    follows = (strength > 0.3) & (
-        np.arctanh(np.minimum(strength, 1 - 1e-12)) * np.sqrt(len(starts) - 3) > 7
-    )
+    # By rank, which one outlier cannot sway. A few episodes suffice only for an exact copy.
+    strength = np.abs(correlations(_ranks(starts), _ranks(lasts)))
+    exact = (strength > 0.999) & (np.abs(correlations(starts, lasts)) > 1 - 1e-6)
+    follows = exact | ((strength > 0.3) & (strength * np.sqrt(len(starts)) > 5.5))
     rich = np.array([len(np.unique(column)) >= 4 for column in lasts.T])
     drifts = (trials.starts == trials.starts[0]).all((0, 1)) & (
         (np.abs(starts) > 1e-6).mean(0) > 0.5
@@ -52,6 +51,10 @@ def surviving_state(trace: Trace, trials: Trials, again: Restarts) -> Finding | 
         Where(step=int(again.steps[0]), index=(int(again.copies[0]),)),
         {"components": kept[:20].tolist()},
     )
+
+
+def _ranks(rows: Floats) -> Floats:
+    return np.column_stack([np.searchsorted(np.sort(c), c) for c in rows.T]).astype(np.float64)
 
 
 def surviving_clock(trace: Trace, mode: Mode) -> Finding | None:

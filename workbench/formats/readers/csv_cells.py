@@ -37,7 +37,8 @@ def decimal_mark(columns: Iterable[Any], has_points: bool, delimiter: str) -> st
 
 
 def tidied(cells: Any) -> Any:
-    return cells.fillna("").astype(str).str.strip().str.lower()
+    cells = cells.fillna("").astype(str).str.normalize("NFKC").str.strip().str.lower()
+    return cells.str.replace(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", regex=True)  # Negatives.
 
 
 def to_column(cells: Any, mark: str) -> tuple[Column, Any]:
@@ -58,9 +59,5 @@ def to_column(cells: Any, mark: str) -> tuple[Column, Any]:
         rest = rest.str.replace(mark, ".").str.removesuffix("%").str.strip()
         rest = rest.str.replace(r"(?<=[\d.])d(?=[-+]?\d+$)", "e", regex=True)  # Fortran's exponent
         values[odd] = pd.to_numeric(rest, errors="coerce") / np.where(percent, 100, 1)
-        cells = cells.mask(odd, rest.mask(percent, ""))
-    # Python rounds correctly, where pandas may miss the last digit.
-    exact = values.notna() & (cells != "")
-    values[exact] = [float(cell) for cell in cells[exact]]
     unreadable = (values.isna() & ~absent & ~nan).to_numpy()
     return Column(values.to_numpy(), ~absent.to_numpy() & ~unreadable), unreadable

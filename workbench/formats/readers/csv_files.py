@@ -46,8 +46,14 @@ def read_csv(source: Source) -> Contents | None:
     contents = _contents(source.path.stem, columns, labels, named=header is not None)
     if cut_off:
         contents.note("file.cut-off", f"The last row is cut off; {len(frame):,} rows are kept.")
+    has_gaps = any(c.present.any() and not c.present.all() for c in columns.values())
+    if skipped and has_gaps and not contents.is_log:  # In an array they would pass for NaN.
+        raise InputError(f"{skipped} Write nan where a value is missing.")
     if skipped:
-        contents.note("file.skipped", skipped)
+        contents.note("file.skipped", f"{skipped} They were left out.")
+    empty = [name for name, column in columns.items() if len(frame) and not column.present.any()]
+    if empty := [name for name in empty if header is None or name in header]:
+        contents.note("file.skipped", f"These columns hold no value: {', '.join(empty[:10])}.")
     return contents
 
 
@@ -77,7 +83,6 @@ def _frame(text: str, layout: Layout, as_text: bool = False) -> Any:
                 skipinitialspace=True,
                 keep_default_na=False,
                 na_values=[""],
-                float_precision="round_trip",
                 dtype=str if as_text else None,
             )
     except pd.errors.ParserError as error:
@@ -143,7 +148,7 @@ def _columns(
     if odd_cells:
         name, odd = next(iter(odd_cells.items()))
         skipped = (
-            f"{sum(map(len, odd_cells.values())):,} cells hold no number, and were left out; "
+            f"{sum(map(len, odd_cells.values())):,} cells hold no number; "
             f"one is {odd.iloc[0][:40]!r} under {name}."
         )
     columns = {name: Column(c.values[kept], c.present[kept]) for name, c in columns.items()}

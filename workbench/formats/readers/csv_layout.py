@@ -12,7 +12,7 @@ _HEAD_CHARACTERS = 1_000_000
 _HEAD_ROWS = 60
 _NUMBER = re.compile(
     r"(?i)[-+]?(\d{1,3}([., ']\d{3})+|\d+|(?=[.,]\d))([.,]\d*)?([ed][-+]?\d+)? ?%?"
-    r"|[-+]?(nan|inf|infinity)|true|false"
+    r"|[-+]?(nan|inf|infinity)|true|false|\([\d.,]+\)|[\d.,]+-"
 )
 # A comment or a Markdown fence or rule, but not a spreadsheet's #N/A.
 COMMENT = re.compile(r"(?m)^(?:#(?![A-Z/]{3}).*|```.*|[-|: ]*---[-|: ]*|sep=.)$")

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from workbench.checks.env.autoreset import FEWEST_ENDS, autoreset_findings, real_mode
 from workbench.checks.env.duplicates import duplicate_findings
@@ -20,6 +19,7 @@ from workbench.inspecting.env.comparison import Comparison
 from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.fields import MalformedError
 from workbench.inspecting.env.opening import factory_for
+from workbench.inspecting.env.poison import nan_after_reset
 from workbench.inspecting.env.recording import Recorder, Result, Work, first_difference
 from workbench.samplers.loading import describe, users_line
 from workbench.settings.inspection import NAN_STAGE, EnvSettings
@@ -114,11 +114,10 @@ class EnvCheck:
         if self._reference:
             yield from self._during("comparing", (0.8, 0.9), self._compare(seed, steps))
         self._observed = dict(self._observed)  # What follows is invalid on purpose.
-        is_box = (
-            isinstance(driver.action_space, spaces.Box) and driver.action_space.dtype.kind == "f"
-        )
-        if is_box and self._owns_env and not self._has("env.reset", "value.nan", "value.inf"):
-            yield from self._during(NAN_STAGE, (0.9, 1), self._poison(recorder, trace, mode, seed))
+        if self._owns_env and not self._has("env.reset", "value.nan", "value.inf"):
+            work = nan_after_reset(recorder, trace, mode, seed)
+            if survivor := (yield from self._during(NAN_STAGE, (0.9, 1), work)):
+                self._findings.append(survivor)
 
     def _has(self, *codes: str) -> bool:
         return any(f.code in codes and f.severity == "error" for f in self.report().findings)
@@ -200,25 +199,3 @@ class EnvCheck:
             "largest_error": comparison.largest_error,
             "state_copied": comparison.shares_state,
         }
-
-    def _poison(self, recorder: Recorder, clean: Trace, mode: Mode | None, seed: int) -> Work[None]:
-        """A diverged policy sends NaN. The episode is then lost, but the next must be sound."""
-
-        def spoil(step: int, actions: Any) -> Any:
-            return np.full_like(actions, np.nan) if step == 0 else actions
-
-        limits = np.flatnonzero(clean.truncated.any(1))
-        steps = min(int(limits[0]) + 3, _REPLAYED_STEPS) if len(limits) else 20
-        try:
-            spoilt = yield from recorder.run(seed, steps, spoil)
-            after = yield from recorder.run(seed, 3)
-        except Exception:
-            return  # To refuse a NaN is fine.
-        finding = mode and surviving_nan(restarts(spoilt, mode), spoilt.components)
-        if not finding and not np.isfinite(after.after).all():
-            part = after.components[np.argwhere(~np.isfinite(after.after))[0][2]]
-            message = f"A NaN survives reset(): {part} is not finite in the next episode."
-            finding = Finding("env.reset", "error", message, ASSIGN)
-        if finding:
-            message = f"{finding.message} It came from one NaN action, sent on purpose."
-            self._findings.append(replace(finding, message=message))

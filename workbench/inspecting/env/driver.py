@@ -68,6 +68,7 @@ class Driver:
             if hasattr(layer, "obs_rms") or hasattr(layer, "return_rms"):
                 setattr(layer, "training" if self._is_sb3 else "update_running_mean", False)
         self.device: torch.device | None = None
+        self._sends_tensors = True
         self.steps, self.seconds = 0, 0.0
 
     def _single_space(self, name: str) -> Any:
@@ -104,9 +105,15 @@ class Driver:
         return self.observer.observation(obs, None)
 
     def step(self, actions: Any) -> Step:
-        actions = map_arrays(self._as_given, actions)
+        given = map_arrays(self._as_given, actions)
         began = time.perf_counter()
-        result = self.env.step(actions)
+        try:
+            result = self.env.step(given)
+        except (TypeError, AttributeError):
+            if self.steps or not (self.device and self._sends_tensors):
+                raise
+            self._sends_tensors = False  # It returns tensors, but takes NumPy's arrays.
+            return self.step(actions)
         if self.device and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         self.seconds += time.perf_counter() - began
@@ -130,7 +137,7 @@ class Driver:
 
     def _as_given(self, action: Any) -> Any:
         """A copy, which the environment may change."""
-        if self.device is None or isinstance(action, str):
+        if not (self.device and self._sends_tensors) or isinstance(action, str):
             return copy.copy(action)
         return torch.tensor(action, device=self.device)
 

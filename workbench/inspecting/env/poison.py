@@ -1,0 +1,64 @@
+"""Planting a NaN, as a diverged policy or simulation would. The next episode must be sound."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.checks.env.leftovers import ASSIGN, surviving_nan
+from workbench.checks.env.trace import Mode, Trace, restarts
+from workbench.findings import Finding
+from workbench.inspecting.env.driver import Driver
+from workbench.inspecting.env.recording import Recorder, Work
+
+_MOST_STEPS = 1100
+
+
+def nan_after_reset(
+    recorder: Recorder, clean: Trace, mode: Mode | None, seed: int
+) -> Work[Finding | None]:
+    limits = np.flatnonzero(clean.truncated.any(1))
+    steps = min(int(limits[0]) + 3, _MOST_STEPS) if len(limits) else 20
+    driver, before = recorder.driver, {}
+
+    def in_action(step: int, actions: Any) -> Any:
+        return np.full_like(actions, np.nan) if step == 0 else actions
+
+    def in_state(step: int, actions: Any) -> Any:
+        """Only in what a step changes: constants need not be reset."""
+        for name, array in _float_arrays(driver).items():
+            if step == 0:
+                before[name] = array * 1
+            elif step == 1 and name in before and before[name].shape == array.shape:
+                array[array != before[name]] = np.nan
+        return actions
+
+    takes_floats = np.dtype(driver.action_space.dtype or object).kind == "f"
+    plantings = {"its state": in_state} | ({"one action": in_action} if takes_floats else {})
+    for place, plant in reversed(plantings.items()):
+        try:
+            spoilt = yield from recorder.run(seed, steps, plant)
+            after = yield from recorder.run(seed, 3)
+        except Exception:
+            continue  # To refuse a NaN is fine.
+        finding = surviving_nan(restarts(spoilt, mode), spoilt.components) if mode else None
+        if not finding and not np.isfinite(after.after).all():
+            part = after.components[np.argwhere(~np.isfinite(after.after))[0][2]]
+            message = f"A NaN survives reset(): {part} is not finite in the next episode."
+            finding = Finding("env.reset", "error", message, ASSIGN)
+        if finding:
+            return replace(finding, message=f"{finding.message} The check put that NaN in {place}.")
+    return None
+
+
+def _float_arrays(driver: Driver) -> dict[str, Any]:
+    """The environment's own attributes; for a vector, those with an entry for each copy."""
+    attributes = getattr(getattr(driver.env, "unwrapped", driver.env), "__dict__", {})
+    return {
+        name: array
+        for name, array in attributes.items()
+        if (isinstance(array, np.ndarray) and array.dtype.kind == "f")
+        or (torch.is_tensor(array) and array.is_floating_point())
+        if not driver.is_vector or driver.copies in array.shape
+    }
