@@ -30,8 +30,11 @@ def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
 
     moves = np.nan_to_num(np.abs(trace.after - trace.before))
     usual = moves[trace.ordinary]
-    longest = 1.2 * np.quantile(usual, 0.995, axis=0) + 1e-9 if len(usual) >= 20 else np.inf
-    jumps = [float((moves[t + k, n] > longest).any(-1).mean()) for k in (0, 1)]
+    early, late = np.array_split(usual, 2)
+    longest = 1.2 * np.quantile(early, 0.995, axis=0) + 1e-9 if len(late) >= 10 else np.inf
+    # In a picture, some pixel or other jumps at every step.
+    always = np.quantile((late > longest).sum(-1), 0.9) if len(late) else 0
+    jumps = [float(((moves[t + k, n] > longest).sum(-1) > always).mean()) for k in (0, 1)]
     before, at_end = start_like(trace.before[t, n]), start_like(trace.after[t, n])
     after_end = start_like(trace.after[t + 1, n])
     starts_at_end = at_end > 0.9 and (before < 0.5 or jumps[0] > 0.5)
@@ -39,7 +42,7 @@ def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
 
     if declared == "disabled":
         varied = distinct(trace.after[t, n]) > min(8, len(t) - 1)
-        again = starts_at_end and jumps[0] > 0.5 and random_starts and varied
+        again = starts_at_end and jumps[0] > 0.7 and random_starts and varied
         return "same-step" if again else "disabled"
     rewarded = (trace.reward[t + 1, n] != 0).mean()
     idle = not rewarded and (trials.first_rewards != 0).mean() > 0.9
@@ -58,8 +61,8 @@ def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
         shows = starts_at_end or leaps[0] or (smooth and rewarded > 0.5 > jumps[1])
         wrong = moved_on and at_end > 0.9 and shows
         return "same-step" if wrong or kept else declared
-    late = idle or leaps[1] or (at_end < 0.5 and after_end > 0.9 and jumps[0] < 0.5)
-    return "next-step" if late and not (starts_at_end and not idle) else declared
+    waits = idle or leaps[1] or (at_end < 0.5 and after_end > 0.9 and jumps[0] < 0.5)
+    return "next-step" if waits and not (starts_at_end and not idle) else declared
 
 
 def autoreset_findings(

@@ -31,11 +31,15 @@ def surviving_state(trace: Trace, trials: Trials, again: Restarts) -> Finding | 
     origins = trials.starts.mean(0)[again.copies[sound]]
     starts, lasts = again.starts[sound] - origins, again.lasts[sound] - origins
     moves = (trace.after != trace.before)[trace.ordinary].any(0)
-    # By rank, which one outlier cannot sway. A few episodes suffice only for an exact copy.
-    strength = np.abs(correlations(_ranks(starts), _ranks(lasts)))
-    exact = (strength > 0.999) & (np.abs(correlations(starts, lasts)) > 1 - 1e-6)
+    # An outlier sways one measure, and ties the other. A few episodes prove only an exact copy.
+    linear = np.abs(correlations(starts, lasts))
+    strength = np.minimum(linear, np.abs(correlations(_ranks(starts), _ranks(lasts))))
+    exact = (strength > 0.999) & (linear > 1 - 1e-6)
     follows = exact | ((strength > 0.3) & (strength * np.sqrt(len(starts)) > 5.5))
-    rich = np.array([len(np.unique(column)) >= 4 for column in lasts.T])
+    # A copy that always starts alike has another fault, and its episodes end alike too.
+    each = np.unique(again.copies[sound], return_index=True, return_inverse=True)
+    follows &= (starts != starts[each[1][each[2]]]).any(0) | (len(each[0]) == len(starts))
+    rich = np.array([len(np.unique(column)) >= 4 for column in again.lasts[sound].T])
     drifts = (trials.starts == trials.starts[0]).all((0, 1)) & (
         (np.abs(starts) > 1e-6).mean(0) > 0.5
     )
