@@ -141,6 +141,14 @@ def test_returns_from_standardised_advantages_are_wrong():
     assert report.findings[0].evidence["formula"] == "standardised-returns"
 
 
+def test_what_may_only_be_incomplete_is_no_error():
+    data = collect()
+    unflagged = without(data, "truncated", "final_values") | {"advantages": gae(data)}
+    unrelated = {"rewards": data["rewards"], "returns": data["values"]}
+    for arrays in (unflagged, unrelated):
+        assert [finding.severity for finding in check_rollout(arrays).findings] == ["warning"]
+
+
 def test_a_nan_is_traced_to_its_input():
     data = collect()
     data["rewards"][40, 3] = np.nan

@@ -48,6 +48,7 @@ SAVED = {
     "gzip": gzip.compress(CLEAN.encode()),
     "JSON lines": "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
     "JSON lines, cut off": "\n".join(map(json.dumps, ROWS)) + '\n{"step": 40',
+    "JSON lines, titled": "Run 7\n\n" + "\n".join(map(json.dumps, ROWS)).replace("0.125", "0,125"),
     "JSON rows": json.dumps({"history": ROWS}, indent=2),
     "JSON columns": json.dumps({name: [row[name] for row in ROWS] for name in SERIES}),
 }
@@ -149,6 +150,7 @@ def spoilt(values, where, value):
         ("train/loss", spoilt(NOISE, slice(60, None), np.nan), ("value.nan", "error", 60)),
         ("losses/qf1_loss", spoilt(NOISE, 7, np.inf), ("value.inf", "error", 7)),
         ("loss", spoilt(NOISE, slice(None), np.nan), ("value.nan", "error", 0)),
+        ("x", spoilt(NOISE, 5, np.nan), ("value.nan", "error", 5)),
         ("loss", spoilt(NOISE, slice(9), np.nan), None),
         ("episode_reward_mean", spoilt(NOISE, [0, 1, 50], np.nan), None),
         ("train/explained_variance", spoilt(NOISE, 50, np.nan), None),

@@ -134,6 +134,8 @@ def test_a_rollout_is_checked_in_any_container(tmp_path):
             assert "rollout.boundary" in report.checked
     np.savez(tmp_path / "a.npz", **data, advantages=gae(data))
     assert codes(workbench.inspect(tmp_path / "a.npz", gamma=0.9)) == ["rollout.returns"]
+    with pytest.raises(InputError, match="Did you mean 'gae_lambda'"):
+        workbench.check_rollout(arrays, log_probs=late, gae_lamda=0.9)
     data["values"][9, 2] = np.nan
     np.savez(tmp_path / "a.npz", **data, advantages=gae(data))
     [found] = workbench.inspect(tmp_path / "a.npz").findings
@@ -180,10 +182,12 @@ def test_a_file_cut_in_half_is_refused(kind, tmp_path):
         (b"\x89PNG\r\n\x1a\n" + bytes(100), "a PNG image"),
         (b"Dear all,\nthe run failed at 3, again.\nBest, Sam\n", "not recognised"),
         (b"import torch\n\nx = 1\ny = f(x, 2)\n", "not recognised"),
+        (b"hello, world\n", "not recognised"),
+        (b"-" * 500_000 + b"x\n", "not recognised"),
         (b"[" * 100_000, "nested"),
         (b'{"a":' * 100 + b"[1]" + b"}" * 100, "nested"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_unusable_files_are_refused_with_the_cause(content, words, tmp_path):
     with pytest.raises(InputError, match=words):

@@ -50,10 +50,11 @@ def has_metrics(names: Mapping[str, Any]) -> bool:
 def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
     """One finding for each code and severity: the earliest, with the rest named under it."""
     groups: dict[tuple[str, str], list[Finding]] = {}
+    is_data = not has_metrics(series)  # A trajectory, say, with a column of steps.
     for name, points in series.items():
         words, leaf = set(words_of(name)), set(words_of(name.rpartition("/")[2]))
         finite = np.isfinite(points.values)
-        found = [_nonfinite(name, words, points)]
+        found = [_nonfinite(name, words, points, is_data)]
         if finite.sum() >= 4 and not leaf & (_SETTINGS | _CLOCKS):
             sound = Series(points.steps[finite], points.values[finite])
             found += [check(name, words, sound) for check in _TRENDS]
@@ -84,7 +85,7 @@ def _finding(
     return Finding(code, severity, words, fix, Where(step=int(step)), {"series": name})
 
 
-def _nonfinite(name: str, words: set[str], series: Series) -> Finding | None:
+def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Finding | None:
     bad = ~np.isfinite(series.values)
     if not bad.any():
         return None
@@ -107,7 +108,7 @@ def _nonfinite(name: str, words: set[str], series: Series) -> Finding | None:
     elif spells > 3 and recovers and nan[counts].all():
         severity, fix = "warning", "It recovers each time, so NaN may only mean no update there."
     else:
-        vital = is_loss or words & (_GRADIENTS | _ESTIMATES | _INTERNALS | _RETURNS)
+        vital = is_data or is_loss or words & (_GRADIENTS | _ESTIMATES | _INTERNALS | _RETURNS)
         severity = "error" if vital else "warning"
         fix = "Find where it is born: run the script under `workbench watch`."
     tally = f"{int(bad.sum()):,} of its {len(bad):,} points are not finite"

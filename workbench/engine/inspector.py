@@ -1,12 +1,13 @@
 """`workbench.inspect`, `workbench.check_rollout` and `workbench.check_env`."""
 
+import difflib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from workbench.checks.rollout import check as rollout
-from workbench.checks.rollout.arrays import role_of
+from workbench.checks.rollout.arrays import ROLES, role_of
 from workbench.engine.isolation import run_isolated
 from workbench.errors import InputTypeError
 from workbench.findings import Report
@@ -31,13 +32,9 @@ def check_rollout(rollout_or_buffer: Any = None, /, **arrays: Any) -> Report:
 
     They come by name, in a mapping, or as the attributes of a library's buffer.
     """
-    for name in arrays:
-        if not role_of(name) and name.rstrip("s") not in ("ob", "observation", "action"):
-            raise InputTypeError(
-                f"check_rollout has no argument {name!r}. It takes rewards, values, advantages, "
-                "returns, terminated, truncated, dones, last_values, final_values, gamma and "
-                "gae_lambda."
-            )
+    for name in arrays:  # Other arrays are ignored, but a misspelt one would be missed.
+        if not role_of(name) and (meant := difflib.get_close_matches(name, ROLES, 1, 0.85)):
+            raise InputTypeError(f"There is no argument {name!r}. Did you mean {meant[0]!r}?")
     given = {} if rollout_or_buffer is None else rollout_or_buffer
     if not (isinstance(given, Mapping) or hasattr(given, "__dict__")):
         raise InputTypeError("Give the arrays by name, as in check_rollout(rewards=…, values=…).")

@@ -32,7 +32,8 @@ _ALIASES = {
     "gamma": "gamma discount_factor",
     "gae_lambda": "gae_lambda gae_lam lam lambda lmbda",
 }
-_ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
+ROLES = tuple(_ALIASES)
+_ROLE_BY_ALIAS = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Rollout:
 def role_of(name: str) -> str | None:
     """`buffer/b_Returns` and `ret_buf` are both `returns`."""
     leaf = re.sub(r"[\s-]+", "_", re.split(r"[/.]", name)[-1].strip().lower()).strip("_")
-    return _ROLES.get(re.sub(r"^(b|mb)_|_buf(fer)?$", "", leaf).removesuffix("s"))
+    return _ROLE_BY_ALIAS.get(re.sub(r"^(b|mb)_|_buf(fer)?$", "", leaf).removesuffix("s"))
 
 
 def is_rollout(names: Iterable[str]) -> bool:

@@ -82,6 +82,10 @@ class Boundaries:
             message = f"The {self._name} are cut where no end is flagged, as if an episode ended"
             fix = "Give both `terminated` and `truncated` to have these steps checked."
             return self._finding(broken, message, fix, "unflagged-ends", "note", "rollout.dones")
+        if not self._ends.complete and self._ends.ended.any() and broken.mean() < 0.1:
+            message = f"Some {self._name} do not follow from the step after; ends may be unflagged"
+            fix = "Give both `terminated` and `truncated` to have these steps checked."
+            return self._finding(broken, message, fix, "unflagged-ends", "warning")
         if cut.all():
             message = f"The {self._name} are cut where no episode ended"
             fix = "Check that the mask is built from this rollout's flags, copy by copy."

@@ -179,7 +179,7 @@ def _describe(report: Report, judgement: Judgement) -> None:
         "standardised": subject.standardised or judgement.then_standardised,
         "dones": convention,
     }
-    if judgement.errors:
+    if judgement.errors or not follows:
         return
     special = {1.0: "discounted sums (λ = 1)", 0.0: "one-step TD (λ = 0)"}
     name = special.get(round(using.gae_lambda, 4), f"GAE with λ = {using.gae_lambda:.4g}")

@@ -114,7 +114,9 @@ def _judge(subject: Subject, ends: Ends, name_formula: bool) -> Judgement:
     if best.share < _MOST or best.parameters.reward_scale <= 0:
         words = f"they fit no known formula, and miss the right one at {1 - fit.share:.0%} of steps"
         fix = f"Compare with {RIGHT}. Save the arrays just as the sum saw them."
-        findings = [_wrong(subject, "none", words, fix)]
+        # Two arrays alone may be no rollout at all, but one number for each episode.
+        sure = rollout.has_values or ends.complete or rollout.gamma is not None or not name_formula
+        findings = [_wrong(subject, "none", words, fix, "error" if sure else "warning")]
         return Judgement(subject, ends, "none", stated, findings, ends_checked=False)
     if best.formula is not GAE:
         findings = [_wrong(subject, best.formula.name, best.formula.words, best.formula.fix)]

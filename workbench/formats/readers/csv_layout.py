@@ -15,7 +15,7 @@ _NUMBER = re.compile(
     r"|[-+]?(nan|inf|infinity)|true|false|\([\d.,]+\)|[\d.,]+-"
 )
 # A comment or a Markdown fence or rule, but not a spreadsheet's #N/A.
-COMMENT = re.compile(r"(?m)^(?:#(?![A-Z/]{3}).*|```.*|[-|: ]*---[-|: ]*|sep=.)$")
+COMMENT = re.compile(r"(?m)^(?:#(?![A-Z/]{3}).*|```.*|[|: ]*+---[-|: ]*+|sep=.)$")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def _try(head: str, delimiter: str) -> Layout | None:
     rows = split(head, delimiter, _HEAD_ROWS)
     numeric = [cells for _, cells in rows if _share(cells)]
     if not numeric:
-        return _header_alone(rows, delimiter)
+        return _header_alone(rows, delimiter, spaced=f"{delimiter} " in head)
     widths = Counter(map(len, numeric))
     width = max(widths, key=lambda width: (widths[width], width))
     shares = sorted(_share(cells) for cells in numeric if len(cells) == width)
@@ -109,13 +109,13 @@ def _numbers_its_columns(first: list[str], second: list[str]) -> bool:
     return counts and (first[0] == "" or not all(cell.isdecimal() for cell in second))
 
 
-def _header_alone(rows: list[tuple[int, list[str]]], delimiter: str) -> Layout | None:
+def _header_alone(rows: list[tuple[int, list[str]]], delimiter: str, spaced: bool) -> Layout | None:
     """A log that has no rows yet."""
     if not rows or len(rows) > 2 or delimiter == " ":
         return None
     before, names = rows[-1]
-    plain = all(re.fullmatch(r"[\w/.()%-]*( [\w/.()%-]+){0,2}", name) for name in names)
-    terse = step_name(names) or not any(" " in name for name in names)
+    plain = all(re.fullmatch(r"[\w/.()%-]*+( [\w/.()%-]+){0,2}", name) for name in names)
+    terse = step_name(names) or not (spaced or any(" " in name for name in names))
     if len(names) < 2 or not plain or not terse:
         return None
     return Layout(delimiter, len(names), names, before + 1, 0)

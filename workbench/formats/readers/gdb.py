@@ -14,7 +14,7 @@ MAX_VALUES = 2_000_000
 
 _LINE = re.compile(r"(?im)^[ \t>]{0,16}0x([0-9a-f]{1,16})(?:[ \t]<[^\n]{0,300}>)?[ \t]?:(.*)$")
 _PRINTED = re.compile(r"(?m)^[ \t]{0,16}\$\d+ = (?:\([^\n]{0,80}\) )?([{(][^$]*)")
-_REPEATS = re.compile(r"(\S+) <repeats (\d+) times>")
+_REPEATS = re.compile(r"(?<!\S)(\S++) <repeats (\d{1,12}) times>")
 _NAN = re.compile(r"(-?)nan(?:\(0x([0-9a-f]+)\))?")
 _NAME = "memory"
 

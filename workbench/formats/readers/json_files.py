@@ -19,14 +19,21 @@ MAX_CELLS = 100_000_000
 _NUMBER = re.compile(
     r"(?i)[-+]?(nan|inf|infinity|(\d{1,30}\.?\d{0,30}|\.\d{1,30})(e[-+]?\d{1,3})?)"
 )
+# After at most a few lines of title.
+_START = re.compile(
+    r"(?=\{\s*+[\"}]|\[\s*+[-\d\[{\]Nn])|(?:[^\n{\[\"]{0,200}\n){1,4}?(?=[\[\s]{0,99}\{\s*+\")"
+)
+_DECIMAL_COMMA = re.compile(r"[-+]?\d{1,30},\d{1,30}")
 _GAP = re.compile(r"(?:[\s,]+|```.*|(?:#|//).*)*+")
 _NONFINITE = re.compile(r'"(?:[^"\\\n]|\\.)*+"|\b(nan|inf)\b|,(?=\s*+[\]}])')
 
 
 def read_json(source: Source) -> Contents | None:
     text = source.text
-    if text is None or not re.match(r'\{\s*["}]|\[\s*[-\d\[{\]Nn]', text[_skip(text, 0) :][:200]):
+    start = text and _START.match(text, _skip(text, 0))
+    if not (text and start):
         return None
+    text = "\n" * text.count("\n", 0, start.end()) + text[start.end() :]
     documents, cut_off = _documents(text)
     rows = documents[0] if len(documents) == 1 and _is_rows(documents[0]) else documents
     if len(rows) == 1 and (contents := _from_one(rows[0], source.path.stem)):
@@ -110,6 +117,12 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, Column]:
                 cells[prefix + key].extend((number, value))
             elif kind is bool or (kind is str and _NUMBER.fullmatch(value.strip())):
                 cells[prefix + key].extend((number, float(value)))
+            elif kind is str and _DECIMAL_COMMA.fullmatch(value):
+                if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value):
+                    raise InputError(
+                        f"{key} is {value!r}, which is ambiguous. Save it as a number."
+                    )
+                cells[prefix + key].extend((number, float(value.replace(",", "."))))
             elif kind is dict and (depth or key != "config"):  # Settings are not metrics.
                 require_at_most(depth + 1, MAX_NESTING, "it is nested at least {} levels deep")
                 take(value, f"{prefix}{key}/", number, depth + 1)
