@@ -1,15 +1,16 @@
 """Runs the rules that need torch. One that fails does not keep the others from running."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.watching.optimisers import Optimised
 from workbench.watching.rules.broadcast import Broadcast
 from workbench.watching.rules.gradients import Gradients
 from workbench.watching.rules.policy import Policy
 from workbench.watching.rules.ratio import Ratio
+from workbench.watching.rules.rollouts import Rollouts
 from workbench.watching.rules.targets import Targets
 from workbench.watching.rules.update import Update
 from workbench.watching.rules.wide_target import see_wide_targets
@@ -28,16 +29,18 @@ _OPS_PER_EXAMINED = 4
 
 
 class Rules:
-    def __init__(
-        self, session: "Session", tracing: Tracing, stepped: Callable[[torch.Tensor], bool]
-    ) -> None:
+    def __init__(self, session: "Session", tracing: Tracing) -> None:
         self._ledger = ledger = session.ledger
+        self.stepped: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """The weights of the optimisers that have taken a step."""
+        stepped = self.stepped.__contains__
         self._tracer = tracing.tracer
         self._broadcast = Broadcast(ledger)
         self._ratio = Ratio(ledger, stepped)
         self._gradients = Gradients(ledger, tracing.models, tracing.tracer)
         self.targets = Targets(ledger, tracing.models, stepped)
         self._policy = Policy(session.patches, ledger, session.metrics, session.envs.saturation)
+        self._rollouts = Rollouts(session.patches, ledger)
         self._examined: dict[str, tuple[int, int]] = {}
         tracing.tracer.on_batch = self._see_entries
 
@@ -45,6 +48,10 @@ class Rules:
         for rule in (self._ratio, self.targets, self._policy):
             with self._ledger.guard(f"checking {type(rule).__name__.lower()}"):
                 rule.see_entries(entries)
+
+    def see_rollout(self, steps: int) -> None:
+        with self._ledger.guard("checking a rollout"):
+            self._rollouts.see_variables(steps, self._tracer.tape)
 
     def see_update(self, loss: torch.Tensor, site: Site, after_rollout: bool) -> Update | None:
         times, due_at = self._examined.get(site.label, (0, 0))
