@@ -146,7 +146,7 @@ def test_what_may_only_be_incomplete_is_no_error():
     unflagged = without(data, "truncated", "final_values") | {"advantages": gae(data)}
     unrelated = {"rewards": data["rewards"], "returns": data["values"]}
     for arrays in (unflagged, unrelated):
-        assert [finding.severity for finding in check_rollout(arrays).findings] == ["warning"]
+        assert [finding.severity for finding in complaints(check_rollout(arrays))] == ["warning"]
 
 
 def test_a_nan_is_traced_to_its_input():
