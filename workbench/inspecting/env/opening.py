@@ -34,7 +34,7 @@ def _named(name: str, num_envs: int, device: str) -> Any:
     if ":" not in name and not name.endswith(".py"):
         hint = suggest(name, [*ENVIRONMENTS, *gymnasium.registry])
         raise InputError(
-            f"There is no environment {name!r}. {hint if hint.startswith('Did') else ''} Give a "
+            f"There is no environment {name!r}.{f' {hint}' * hint.startswith('Did')} Give a "
             f"built-in name ({', '.join(ENVIRONMENTS)}), a Gymnasium id, or file.py:factory."
         )
     # A class is a factory too. Its __call__ is what makes an instance.
