@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.engine.auditor import audit
+    from workbench.engine.inspector import check_env, check_rollout, inspect
     from workbench.envs.registry import make_env
     from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
@@ -26,6 +27,9 @@ __all__ = [
     "TrainingStoppedError",
     "WorkbenchError",
     "audit",
+    "check_env",
+    "check_rollout",
+    "inspect",
     "load_policy",
     "log",
     "make_env",
@@ -41,6 +45,9 @@ _HOMES = {
     "TrainingStoppedError": "workbench.errors",
     "WorkbenchError": "workbench.errors",
     "audit": "workbench.engine.auditor",
+    "check_env": "workbench.engine.inspector",
+    "check_rollout": "workbench.engine.inspector",
+    "inspect": "workbench.engine.inspector",
     "load_policy": "workbench.learn.checkpoint",
     "log": "workbench.watching.api",
     "make_env": "workbench.envs.registry",

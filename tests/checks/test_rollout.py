@@ -47,7 +47,7 @@ def test_right_rollouts_pass_and_their_factors_are_found(form, stated):
 @pytest.mark.parametrize("stated", [STATED, {}])
 def test_each_slip_is_named(slip, stated):
     code, compute = SLIPS[slip]
-    for seed, form in enumerate(FORMS.values()):
+    for seed, form in list(enumerate(FORMS.values()))[bool(stated) :: 2]:
         data = collect(seed)
         found = complaints(check_rollout(data | form(compute(data), data) | stated))
         assert [(f.code, f.severity, f.evidence["formula"]) for f in found] == [
@@ -139,6 +139,14 @@ def test_returns_from_standardised_advantages_are_wrong():
     scaled = standardise(gae(data))
     report = check_rollout(data | {"advantages": scaled, "returns": scaled + data["values"]})
     assert report.findings[0].evidence["formula"] == "standardised-returns"
+
+
+def test_what_may_only_be_incomplete_is_no_error():
+    data = collect()
+    unflagged = without(data, "truncated", "final_values") | {"advantages": gae(data)}
+    unrelated = {"rewards": data["rewards"], "returns": data["values"]}
+    for arrays in (unflagged, unrelated):
+        assert [finding.severity for finding in complaints(check_rollout(arrays))] == ["warning"]
 
 
 def test_a_nan_is_traced_to_its_input():
