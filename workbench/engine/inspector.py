@@ -62,7 +62,7 @@ def check_env(target: Any, against: Any = None, **options: Any) -> Report:
 def run_env_check(
     settings: EnvSettings, show: Callable[[float, str], None] = lambda *_: None
 ) -> Report:
-    report = run_isolated(settings, show).report  # type: ignore[arg-type]
+    report = run_isolated(settings, show).report
     if report.data.pop("stage", None) == NAN_STAGE:  # Its process ended over what we did to it.
         death, *others = report.findings
         message = f"Once a NaN was planted in it, i{death.message[1:]}"

@@ -1,4 +1,4 @@
-"""Running an audit in a process of its own, and explaining that process's death."""
+"""Running the user's code in a process of its own, and explaining that process's death."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,11 +8,12 @@ from workbench.engine.process import Death, WorkerDiedError, WorkerProcess
 from workbench.errors import InputError
 from workbench.findings import Finding, Report
 from workbench.settings.audit import LAST_STAGE, AuditSettings
+from workbench.settings.inspection import EnvSettings
 from workbench.settings.snapshots import AuditSnapshot, Snapshot
 
 
 def run_isolated(
-    settings: AuditSettings, show: Callable[[float, str], None] = lambda *_: None
+    settings: AuditSettings | EnvSettings, show: Callable[[float, str], None] = lambda *_: None
 ) -> Snapshot:
     worker, last = WorkerProcess(), None
     request = Request(0, settings=settings, time_limit=settings.time_limit)
@@ -45,7 +46,9 @@ def death_finding(death: Death, time_limit: float) -> Finding:
     )
 
 
-def after_death(settings: AuditSettings, last: Snapshot | None, death: Death) -> AuditSnapshot:
+def after_death(
+    settings: AuditSettings | EnvSettings, last: Snapshot | None, death: Death
+) -> AuditSnapshot:
     """The audit so far, with the death as a finding. On invalid rows it is only a warning."""
     last = last or Snapshot("", "", Report("audit", settings.target_name, "unknown"), "")
     finding, findings = death_finding(death, settings.time_limit), last.report.findings
