@@ -198,7 +198,7 @@ LATE = """
     critic = torch.nn.Linear(3, 1)
     optimiser = torch.optim.SGD(critic.parameters(), 0.01)
     filler = torch.zeros(1)
-    for _ in range(50_000):
+    for _ in range(100_000):
         filler.t()
     draws = random.random(), np.random.rand(), np.random.default_rng().random(), torch.rand(1)
     bad = 60 + int(1000 * sum(draws)) % 200

@@ -1,11 +1,9 @@
 """A worker process: serves requests from standard input until the server goes."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import pickle
-import signal
 import sys
 import traceback
 from pathlib import Path
@@ -15,8 +13,7 @@ from workbench.engine.jobs.base import Job
 from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.errors import DeviceError, SettingError, WorkbenchError
-
-_PR_SET_PDEATHSIG = 1
+from workbench.watching.signals import die_with_parent
 
 
 def serve(requests: BinaryIO, replies: BinaryIO, last_words: TextIO) -> None:
@@ -88,7 +85,7 @@ def _exit_if_gpu_is_broken() -> None:
 
 def main() -> None:
     if sys.platform == "linux":  # Elsewhere, the closed pipe ends the worker after its slice.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != int(sys.argv[1]):
             return
     # A stray print must not land among the replies, nor input() eat a request.

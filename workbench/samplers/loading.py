@@ -4,13 +4,13 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from workbench.authors import AUTHORS, Author
 from workbench.errors import InputError, suggest
 from workbench.findings import Where
 
@@ -91,9 +91,7 @@ def users_line(error: BaseException) -> Where:
 
 def innermost_own_line(frames: Iterable[tuple[str, int | None]]) -> Where:
     """`frames` start with the innermost. Libraries and the workbench are passed over."""
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    foreign = (*libraries, str(Path(__file__).parents[1]) + "/", "<frozen")
-    return next((Where(*frame) for frame in frames if not frame[0].startswith(foreign)), Where())
+    return next((Where(*frame) for frame in frames if AUTHORS[frame[0]] is Author.USER), Where())
 
 
 def definition_of(function: Callable[..., Any]) -> Where:

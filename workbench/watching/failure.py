@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
+from workbench.authors import AUTHORS, Author
 from workbench.watching.arrays import is_array, leaves
-from workbench.watching.sites import AUTHORS, Author, Line, Site, here
+from workbench.watching.sites import Line, Site, here
 
 _MISSING = object()
 

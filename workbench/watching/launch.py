@@ -14,8 +14,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
+from workbench import authors
 from workbench.runs.writer import RunWriter
-from workbench.watching import session, sites
+from workbench.watching import session
 from workbench.watching.failure import Failure
 from workbench.watching.options import Options, Stop
 
@@ -51,7 +52,7 @@ def _run(arguments: list[str]) -> None:
     if arguments[0] == "-m":
         sys.argv[:] = ["-m", *arguments[2:]]
         sys.path[:0] = [str(Path.cwd())] * as_python_would
-        sites.claim_package(arguments[1].partition(".")[0])
+        authors.claim_package(arguments[1].partition(".")[0])
         runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
         return
     sys.argv[:] = arguments
@@ -61,7 +62,7 @@ def _run(arguments: list[str]) -> None:
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return
     sys.path[:0] = [str(script.resolve().parent)] * as_python_would
-    sites.AUTHORS[str(script)] = sites.Author.USER
+    authors.AUTHORS[str(script)] = authors.Author.USER
     loader = importlib.machinery.SourceFileLoader("__main__", str(script))
     vars(main).update(__file__=str(script), __cached__=None, __loader__=loader)
     exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), vars(main))

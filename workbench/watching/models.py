@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.watching.sites import AUTHORS, Author
+from workbench.authors import AUTHORS, Author
 
 MAX_SEARCHES = 12
 

@@ -2,69 +2,19 @@
 
 import linecache
 import sys
-import sysconfig
 import textwrap
 from collections.abc import Callable
-from enum import Enum
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from workbench.authors import AUTHORS, Author, inside_packages
 from workbench.findings import Where
 
-_WORKBENCH = Path(__file__).parents[1]
-_STANDARD = Path(sysconfig.get_path("stdlib"))
-_INSTALLED = ("site-packages", "dist-packages")
+_USER, _LIBRARY, _TORCH = Author.USER, Author.LIBRARY, Author.TORCH
 # The user's `forward` may call helpers, so their module can be a few frames further up.
 _FRAMES_TO_MODULE = 6
-
-
-class Author(Enum):
-    USER = 1
-    LIBRARY = 2
-    TORCH = 3
-    PLUMBING = 4
-
-
-_USER, _LIBRARY, _TORCH, _PLUMBING = Author
-_own_packages: set[str] = set()
-
-
-class _Authors(dict[str, Author]):
-    def __missing__(self, filename: str) -> Author:
-        self[filename] = author = _author_of(filename)
-        return author
-
-
-AUTHORS = _Authors()
-
-
-def claim_package(name: str) -> None:
-    """The package that was run with -m is the user's, even if it is installed."""
-    _own_packages.add(name)
-    AUTHORS.clear()
-
-
-def _author_of(filename: str) -> Author:
-    path = Path(filename)
-    if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
-        return _PLUMBING
-    if filename == "<string>":  # dataclasses' generated methods, and the launcher
-        return _PLUMBING
-    if path.is_relative_to(_WORKBENCH):
-        return _PLUMBING if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
-    inside = _inside_packages(path)
-    if inside is None:
-        return _PLUMBING if path.is_relative_to(_STANDARD) else _USER
-    if inside.parts[0].removesuffix(".py") in _own_packages:
-        return _USER
-    return _TORCH if inside.parts[0] == "torch" else _LIBRARY
-
-
-def _inside_packages(path: Path) -> Path | None:
-    marks = [i for i, part in enumerate(path.parts[:-1]) if part in _INSTALLED]
-    return Path(*path.parts[marks[-1] + 1 :]) if marks else None
 
 
 class Line(NamedTuple):
@@ -108,7 +58,7 @@ class Site(NamedTuple):
         described = {"file": where.file, "line": where.line, "source": source}
         if self.own and self.library:
             path = Path(self.library.file)
-            described["library"] = f"{_inside_packages(path) or path.name}:{self.library.line}"
+            described["library"] = f"{inside_packages(path) or path.name}:{self.library.line}"
         return described
 
 

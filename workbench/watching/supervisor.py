@@ -8,6 +8,7 @@ import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from workbench.authors import AUTHORS, Author
 from workbench.findings import Finding, Report
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.writer import RunWriter
@@ -16,7 +17,7 @@ from workbench.watching.launch import LAST_WORDS, ORDERS
 from workbench.watching.options import Options
 from workbench.watching.session import new_run
 from workbench.watching.signals import die_with_parent, relaying_signals
-from workbench.watching.sites import AUTHORS, Author, site_at
+from workbench.watching.sites import site_at
 from workbench.watching.target import require_target
 
 # The script's folder joins the path only afterwards, so that nothing there can shadow our imports.

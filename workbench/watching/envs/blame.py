@@ -4,12 +4,13 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
+from workbench.authors import AUTHORS, Author
 from workbench.watching.arrays import as_numpy, offending
 from workbench.watching.births import MAX_INDICES, Account, Birth, Kind, Trail
 from workbench.watching.envs.lines import LineTracer
 from workbench.watching.ledger import Ledger
 from workbench.watching.numpy_warnings import NumpyWarnings
-from workbench.watching.sites import AUTHORS, Author, Site, here, site_at
+from workbench.watching.sites import Site, here, site_at
 
 _FIX = (
     "Mend the computation, or end and reset the copies whose state is no longer finite. "

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
+from workbench.authors import AUTHORS, Author
 from workbench.watching.arrays import is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches
-from workbench.watching.sites import AUTHORS, Author
 
 # A subclass of these is taken up as soon as it is defined. Other classes wait for a search.
 _BASES = {

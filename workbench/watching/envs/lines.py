@@ -4,12 +4,16 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
+from workbench.authors import AUTHORS, Author
 from workbench.watching.arrays import nonfinite
 from workbench.watching.births import Kind
 from workbench.watching.ledger import Ledger
-from workbench.watching.sites import AUTHORS, Author, Line, Site
+from workbench.watching.sites import Line, Site
 
-OPENING_EVENTS = 40_000
+OPENING_EVENTS = 60_000
+# After so many calls in a row in libraries, there is evidently none of the user's code to follow.
+LIBRARY_CALLS = 3000
+_LIBRARY_CALL = 0.05  # its cost, against that of one of the user's lines
 _MAX_ELEMENTS = 100_000
 _MAX_REMEMBERED = 1000
 
@@ -24,7 +28,8 @@ class Spoiled(NamedTuple):
 
 class LineTracer:
     def __init__(self, ledger: Ledger) -> None:
-        self.events_left = OPENING_EVENTS
+        self.events_left: float = OPENING_EVENTS
+        self._library_calls = 0
         self.spoiled: list[Spoiled] = []
         """In this step, in order; only what outlived the function that spoiled it."""
         self._guard = ledger.guard("following an environment's lines")
@@ -51,9 +56,13 @@ class LineTracer:
         return next((found for found in (*earlier, *self.spoiled) if found.kind == "nan"), None)
 
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        self.events_left -= 1
         if AUTHORS[frame.f_code.co_filename] is not Author.USER:
+            self._library_calls += 1
+            self.events_left = (
+                self.events_left - _LIBRARY_CALL if self._library_calls < LIBRARY_CALLS else 0
+            )
             return None
+        self._library_calls = 0
         line, mine = frame.f_lineno, list[Spoiled]()
         with self._guard:
             before = _nonfinite_variables(frame)

@@ -4,7 +4,9 @@ from typing import Literal
 
 from workbench.watching.ledger import Ledger
 
-OPENING_OPS = 50_000
+OPENING_OPS = 100_000
+# Where only a library computes, with none of the user's lines, the opening ends this soon.
+LIBRARY_OPS = 12_000
 OPENING_UPDATES = 12
 STRETCH_UPDATES = 8
 GAP_UPDATES = 512
@@ -27,7 +29,8 @@ class Schedule:
         self.updates = self.traced_updates = 0
         self._steps_at_update = self._rollout_steps = 0
         self._started_at = self._awake_at = 0
-        self._until_ops, self._until_update = OPENING_OPS, OPENING_UPDATES
+        self._until_ops, self._until_update = 0, OPENING_UPDATES
+        self._opening = True
         self._running, self._alarms = True, 0
 
     @property
@@ -54,9 +57,10 @@ class Schedule:
             self._start(ops)
             self._until_ops = max(self._until_ops, ops + ALARM_OPS)
 
-    def mode(self, ops: int, ops_at_last_graph: int) -> Mode:
+    def mode(self, ops: int, ops_at_last_graph: int, ops_at_last_own: int) -> Mode:
         everything = self._trace_from is not None and self._ledger.step >= self._trace_from
-        if everything or ops < self._until_ops:
+        self._opening &= ops < min(OPENING_OPS, ops_at_last_own + LIBRARY_OPS)
+        if everything or self._opening or ops < self._until_ops:
             return "on"
         if not self._running and self._due():
             self._start(ops)

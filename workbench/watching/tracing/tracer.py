@@ -30,6 +30,8 @@ class Tracer(TorchDispatchMode):
         self.count = 0
         self.count_at_last_graph = 0
         """When an operation last added to autograd's graph."""
+        self.count_at_last_own = 0
+        """When the user's own line last ran one, with no library in between."""
         self.failure: tuple[BaseException, Entry] | None = None
         self.on_batch: Callable[[list[Entry]], None] = lambda entries: None
         self.on_progress: Callable[[], None] = lambda: None
@@ -87,6 +89,8 @@ class Tracer(TorchDispatchMode):
             if (number := _next_node_number() - 1) != self._node_number:
                 self._node_number, self.count_at_last_graph = number, self.count
                 self._nodes[number] = entry.site, self.count
+            if entry.site.library is None:
+                self.count_at_last_own = self.count
             if op.writes:
                 self.tape.bytes += entry.keep_what_it_overwrites()
         except Exception:

@@ -74,7 +74,9 @@ class Tracing:
     def resume(self) -> None:
         """Does as the schedule says."""
         tracer = self.tracer
-        mode = self.schedule.mode(tracer.count, tracer.count_at_last_graph)
+        mode = self.schedule.mode(
+            tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
+        )
         stays_off = mode == self._mode == "off" and not tracer.stacked
         self.resting = stays_off and not self.schedule.nearly_due
         if stays_off:
@@ -117,7 +119,9 @@ class Tracing:
         if tracer.count >= self._search_at:
             self._search_at = 8 * tracer.count
             self._session.envs.discovery.search()
-        mode = self.schedule.mode(tracer.count, tracer.count_at_last_graph)
+        mode = self.schedule.mode(
+            tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
+        )
         if mode != "on":
             tracer.mute()
             self._enter(mode)

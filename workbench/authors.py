@@ -1,0 +1,56 @@
+"""Whose code a file is: the user's, or a library's that they should not be sent into."""
+
+import sysconfig
+from enum import Enum
+from pathlib import Path
+
+_WORKBENCH = Path(__file__).parent
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+_INSTALLED = ("site-packages", "dist-packages")
+
+
+class Author(Enum):
+    USER = 1
+    LIBRARY = 2
+    TORCH = 3
+    PLUMBING = 4
+
+
+_USER, _LIBRARY, _TORCH, _PLUMBING = Author
+_own_packages: set[str] = set()
+
+
+class _Authors(dict[str, Author]):
+    def __missing__(self, filename: str) -> Author:
+        self[filename] = author = _author_of(filename)
+        return author
+
+
+AUTHORS = _Authors()
+
+
+def claim_package(name: str) -> None:
+    """The package that was run with -m is the user's, even if it is installed."""
+    _own_packages.add(name)
+    AUTHORS.clear()
+
+
+def _author_of(filename: str) -> Author:
+    path = Path(filename)
+    if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
+        return _PLUMBING
+    if filename == "<string>":  # dataclasses' generated methods, and the launcher
+        return _PLUMBING
+    if path.is_relative_to(_WORKBENCH):
+        return _PLUMBING if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
+    inside = inside_packages(path)
+    if inside is None:
+        return _PLUMBING if path.is_relative_to(_STANDARD) else _USER
+    if inside.parts[0].removesuffix(".py") in _own_packages:
+        return _USER
+    return _TORCH if inside.parts[0] == "torch" else _LIBRARY
+
+
+def inside_packages(path: Path) -> Path | None:
+    marks = [i for i, part in enumerate(path.parts[:-1]) if part in _INSTALLED]
+    return Path(*path.parts[marks[-1] + 1 :]) if marks else None
