@@ -121,6 +121,20 @@ def test_an_unusable_call_says_why(write, cli, runs, arguments, says):
     assert not runs.exists()
 
 
+def test_findings_are_still_shown_when_the_run_folder_is_lost(write, cli):
+    script = write("""
+        import os, shutil, gymnasium as gym
+        shutil.rmtree(os.environ["WORKBENCH_RUNS"])
+        env = gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: float("nan"))
+        env.reset(), env.step(0)
+        print("carried on")
+    """)
+    done = cli("watch", script, env={"WORKBENCH_WATCH_RAISE": ""})
+    assert done.stdout == "carried on\n"
+    assert "error value.nan" in done.stderr
+    assert "Verdict: inconclusive" in done.stderr
+
+
 def test_json_on_standard_output_is_not_mixed_with_the_scripts(write, cli):
     done = cli(
         "watch",

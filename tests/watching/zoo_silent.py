@@ -386,6 +386,30 @@ def deviation_shrinks_to_nothing(broken):
     fit(loss, actor, steps=90, lr=0.2)
 
 
+@case("policy.collapse", "entropy is 0", "warning")
+def logits_so_large_that_probabilities_underflow(broken):
+    policy = mlp(3, 3)
+
+    def loss(_):
+        probs = (policy(torch.randn(8, 3)) * (1e7 if broken else 1)).softmax(-1)
+        actions = probs.multinomial(1)  # blame
+        return probs.gather(1, actions).mean() + sum(w.pow(2).sum() for w in policy.parameters())
+
+    fit(loss, policy)
+
+
+@case("policy.saturated", "stuck", "warning")
+def clipped_draws_far_outside_their_bounds(broken):
+    actor = mlp(3, 1)
+
+    def loss(_):
+        distribution = Normal(actor(torch.randn(8, 3)) + 9 * broken, 0.5)
+        action = distribution.sample().clamp(-1, 1)  # blame
+        return -(distribution.log_prob(action) * torch.randn(8, 1)).mean()
+
+    fit(loss, actor, steps=20)
+
+
 @case("policy.saturated", "2,000 terms", "warning")
 def all_agents_as_one_action(broken):
     actor = mlp(3, 1)

@@ -82,7 +82,10 @@ def watch(
     if replay and not interrupted and (fault := replaying.unlocated(report)):
         output.say(f"Replaying, traced from optimiser step {fault.evidence['trace_from']:,}.")
         replaying.replay(report, chosen, json_path == "-")
-    store_report(report)
+    try:
+        store_report(report)
+    except InputError as error:
+        output.say(str(error))
     _summarise(report, output)
     status = output.finish(report)
     return int(report.data["exit_status"]) if interrupted else status

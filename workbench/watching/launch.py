@@ -32,7 +32,7 @@ def main(folder: Path) -> None:
     target = arguments[1] if arguments[0] == "-m" else arguments[0]
     watching = session.Session(RunWriter(folder), target, options)
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.
-    atexit.register(watching.finish)
+    atexit.register(_finish, watching)
     watching.patches.wrap(os, "_exit", _exit_at_once)
     sys.orig_argv[1:] = arguments
     try:
@@ -81,9 +81,15 @@ def _leave(error: BaseException) -> NoReturn:
     sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 
+def _finish(watching: session.Session) -> None:
+    report = watching.finish()
+    if not watching.is_stored:  # A full disk: the supervisor will not get these findings.
+        print(*report.findings, sep="\n", file=sys.stderr)
+
+
 def _exit_at_once(original: Callable[[int], NoReturn], status: int) -> NoReturn:
     """Simulators that hang on a normal exit are often left this way."""
     if watching := session.current:
         watching.ended_by(SystemExit(status))
-        watching.finish()
+        _finish(watching)
     original(status)

@@ -54,6 +54,7 @@ class Session:
         self.training: Training | None = None
         self._started = time.monotonic()
         self._write_at = 0.0
+        self.is_stored = False
 
         self.ledger, self.patches = ledger, patches = Ledger(options.ignore), Patches()
         self.incidents = Incidents(ledger, options)
@@ -145,11 +146,13 @@ class Session:
         self._write_at = time.monotonic() + WRITE_SECONDS
         self.metrics.flush()
         self._update_report()
+        self.is_stored = False
         with self.ledger.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()
             self.writer.write_document(REPORT, self.report.to_dict(), indent=None)
             self.writer.write_document(STATUS, {"state": self.state, "step": self.ledger.step})
+            self.is_stored = True
 
     def _update_report(self) -> None:
         ledger, report, training = self.ledger, self.report, self.training

@@ -58,7 +58,12 @@ def _gathered(folder: Path, target: str, status: int, received: set[int]) -> Rep
     data = report.data
     if data["state"] not in ("running", "finished") or (data["state"], status) == ("finished", 0):
         return report
-    if -status in received or -status in (signal.SIGINT, signal.SIGTERM):
+    if (data["state"], status) == ("running", 0):
+        message = "The final report was not written: the disk is full, the folder is gone, or "
+        message += "the script replaced its process."
+        report.findings.append(Finding("watch.fault", "warning", message))
+        data["state"], report.conclusive = "finished", False
+    elif -status in received or -status in (signal.SIGINT, signal.SIGTERM):
         data |= {"state": "interrupted", "exit_status": 128 - status}
     else:
         data |= {"state": "failed", "exit_status": status}

@@ -64,11 +64,11 @@ class Policy:
         for entry in update.entries:
             if entry.op.name == "sum" and entry.outputs[0].requires_grad:
                 self._see_sum(update, entry)
-            elif entry.op.name == "tanh" and _is_noisy(update, entry.inputs[0], 2):
+            elif (bounds := _bounds(entry)) and _is_noisy(update, entry.inputs[0], 2):
                 actions = entry.outputs[0]
                 if measurable(actions) and actions.dim():
                     rows = as_numpy(actions.reshape(-1, actions.shape[-1]))
-                    self._saturation.count(entry.site.key, rows, -1.0, 1.0, entry.site)
+                    self._saturation.count(entry.site.key, rows, *bounds, entry.site)
 
     def see_entries(self, entries: list[Entry]) -> None:
         """Draws that use no distribution object."""
@@ -87,7 +87,7 @@ class Policy:
             return
         spread = self._note(site, "entropy", entropy)
         # Probabilities that underflow to 0 look masked, so the most that were ever legal count.
-        spread.widest = max(spread.widest, legal)
+        spread.widest = max(spread.widest, legal, math.log(2))
         mean = sum(spread.recent) / LOOKS
         if len(spread.recent) == LOOKS and mean < ENTROPY_SHARE * spread.widest:
             words = f"entropy is {mean:.2g} nats, of at most {spread.widest:.2g}"
@@ -146,6 +146,13 @@ class Policy:
             where = entry.site.where(self._ledger.step)
             finding = Finding("policy.saturated", "warning", message, fix, where, evidence)
             self._ledger.put("summed", finding)
+
+
+def _bounds(entry: Entry) -> tuple[float, float] | None:
+    limits = [value for value in entry.args[1:3] if isinstance(value, int | float)]
+    if entry.op.name == "clamp" and len(limits) == 2:
+        return limits[0], limits[1]
+    return (-1.0, 1.0) if entry.op.name == "tanh" else None
 
 
 def _is_noisy(update: Update, tensor: torch.Tensor, depth: int) -> bool:
