@@ -25,11 +25,12 @@ _NUMBER_NAMES = {
     "1": r"temp|^tau$|^beta$",
     "0": r"argmax|greedy|determin",
     "threads": r"total|thread|row|batch|sample",
-    "k": r"act|class|categor|choice|vocab|col|width|bin|dim|option|outcome|(^|_)(k|na|v|d)$",
+    "k": r"act|class|categor|choice|vocab|col|width|bin|dim|option|outcome|(^|_)(k|na|v|d)$|^[ac]$",
     "agents": r"agent|per_env",
     "envs": r"env|world",
-    "threads ": r"count|size|len|num|^(n|b)$",
+    "threads ": r"count|size|len|num|^(n|b|m)$",
 }
+_NOISE_NAMES = r"(?i)rand|uniform|noise|gumbel|^us?$"
 
 
 def guess_roles(
@@ -44,13 +45,35 @@ def guess_roles(
         ]
         if len(open_) == 1 and setting == "args" and not set(wanted) & set(roles):
             roles[open_[0]] = wanted[0]
+    if roles.count("threads") == 2 and "k" not in roles and setting == "args":
+        # Two plain sizes are rows and columns. A vague name, or else the later, is the columns.
+        both = [at for at, role in enumerate(roles) if role == "threads"]
+        vague = [at for at in both if not re.search(_NUMBER_NAMES["threads"], names[at].lower())]
+        roles[(vague or both)[-1]] = "k"
+    for at, (name, type) in enumerate(zip(names, types, strict=False)):
+        # As scratch it would hold zeros, and a correct kernel would look frozen.
+        if type.is_pointer and roles[at] in ("", "scratch") and re.search(_NOISE_NAMES, name):
+            roles[at] = ""
+            raise SettingError(
+                setting,
+                f"'{name}' of {kernel} looks like random numbers from the host, which no role "
+                "supplies. Audit a kernel that draws them and calls this code, or the Python "
+                f"function that launches it. If it is something else: {_option(setting, roles)}",
+            )
     if unknown := [name for name, role in zip(names, roles, strict=False) if not role]:
         raise SettingError(
             setting,
             f"cannot guess what '{unknown[0]}' of {kernel} is for. Name each parameter's role, or "
-            f"give a number: --{setting.replace('_', '-')} {','.join(r or '?' for r in roles)}",
+            f"give a number: {_option(setting, roles)}. An array that the audit can ignore is "
+            "scratch.",
         )
     return roles
+
+
+def lone_size(roles: Sequence[str]) -> str:
+    """`envs` or `agents`, if that is all a kernel knows of the launch. It may count every row."""
+    sizes = {"envs", "agents", "threads"} & set(roles)
+    return sizes.pop() if len(sizes) == 1 and "threads" not in sizes else ""
 
 
 def guess_kernel(outline: Outline) -> str:
@@ -65,6 +88,10 @@ def guess_init(outline: Outline, kernel: Definition) -> str:
         return ""
     found = [k for k in outline.kernels if k is not kernel and _sets_up(k, outline)]
     return found[0].name if len(found) == 1 else ""
+
+
+def _option(setting: str, roles: Sequence[str]) -> str:
+    return f"--{setting.replace('_', '-')} {','.join(role or '?' for role in roles)}"
 
 
 def _sets_up(kernel: Definition, outline: Outline) -> bool:

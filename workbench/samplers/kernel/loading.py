@@ -3,6 +3,8 @@
 import math
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from workbench.cuda.machine import MAX_BLOCK, CType, Machine
@@ -12,7 +14,7 @@ from workbench.cuda.source.program import Entry, Program, find_kernel
 from workbench.errors import InputError, SettingError
 from workbench.findings import Finding
 from workbench.formats.text import read_text, tidy
-from workbench.samplers.kernel.guessing import guess_init, guess_kernel, guess_roles
+from workbench.samplers.kernel.guessing import guess_init, guess_kernel, guess_roles, lone_size
 from workbench.samplers.kernel.roles import bind_roles, require_inputs, split_roles
 from workbench.samplers.kernel.session import Call, Plan, Session
 from workbench.samplers.kernel.sizes import Shape, geometry_for
@@ -28,6 +30,8 @@ class KernelFile:
         self.settings = settings
         self.guessed: dict[str, str] = {}
         """By setting."""
+        self.counts_rows = False
+        """Whether a lone size is guessed to be the number of rows, whatever its name."""
         self._source, self._name = _read(settings)
         self._defines = _words(settings.define, "define")
         for define in self._defines:
@@ -55,11 +59,13 @@ class KernelFile:
         self, program: Program, machine: Machine, shape: Shape, warnings: dict[str, Finding]
     ) -> Session:
         settings = self.settings
-        calls = [
-            self._call(entry, machine.signature(number), ("args", "init_args")[number])
-            for number, entry in enumerate(program.entries)
-        ]
-        require_inputs(calls[0].arguments, settings.dtype, settings.sampler_kind)
+        calls: list[Call] = []
+        for number, entry in enumerate(program.entries):
+            setting = ("args", "init_args")[number]
+            with self._showing_the_guess(setting):
+                calls.append(self._call(entry, machine.signature(number), setting))
+        with self._showing_the_guess("args"):
+            require_inputs(calls[0].arguments, settings.dtype, settings.sampler_kind)
         geometry = geometry_for(settings, shape)
         for call in calls:
             if math.prod(geometry.block) > (call.most_threads or MAX_BLOCK):
@@ -75,6 +81,17 @@ class KernelFile:
         settings = self.settings
         options = " ".join([self._name, settings.define, settings.block, settings.grid, *roles])
         return size in roles or f"{{{size}}}" in options.lower()
+
+    @contextmanager
+    def _showing_the_guess(self, setting: str) -> Iterator[None]:
+        """Or the user is blamed for roles that they never gave."""
+        try:
+            yield
+        except SettingError as error:
+            if error.setting != setting or setting not in self.guessed:
+                raise
+            guess = f"--{setting.replace('_', '-')} {self.guessed[setting]}"
+            raise SettingError(setting, f"{error.problem} The guess was {guess}") from None
 
     def _entries(self, outline: Outline, name: str, init: str) -> list[Entry]:
         if not name:
@@ -95,6 +112,8 @@ class KernelFile:
         roles = split_roles(getattr(self.settings, setting))
         if not roles and types:
             roles = guess_roles(entry.name, names, types, setting)
+            if self.counts_rows and (size := lone_size(roles)):
+                roles = ["threads" if role == size else role for role in roles]
             self.guessed[setting] = ",".join(roles)
         arguments = bind_roles(entry.name, names, types, roles, setting)
         return Call(entry.name, entry.place, arguments, entry.definition.most_threads)

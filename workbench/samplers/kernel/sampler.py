@@ -13,6 +13,8 @@ from workbench.cuda.source.tools import CompileError
 from workbench.cuda.target import Target
 from workbench.errors import DeviceError, InputError, SettingError
 from workbench.findings import Finding
+from workbench.samplers.kernel.faults import KernelFaultError
+from workbench.samplers.kernel.guessing import lone_size
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.session import Array, Drawn, Session
 from workbench.samplers.kernel.sizes import Shape
@@ -57,6 +59,32 @@ class KernelSampler:
         return self._sessions[-1]
 
     def draw(self, inputs: Mapping[str, Array], launches: int) -> Drawn:
+        try:
+            return self._draw(inputs, launches)
+        except KernelFaultError as error:
+            if not self._stopped_at_a_guessed_size(error):
+                raise
+            first, knows_k = error, self.file.is_told("k", self._sessions[0])
+        # With one thread for each environment, `num_envs` is the number of rows.
+        guessed, self.file.counts_rows = dict(self.file.guessed), True
+        self.close()
+        try:
+            return self._draw(inputs, launches)
+        except KernelFaultError as error:
+            if error.kind == "outside" and not knows_k:  # That is how a hard-coded K is found.
+                raise
+        self.file.guessed, self.file.counts_rows = guessed, False
+        self.close()
+        raise first
+
+    def _stopped_at_a_guessed_size(self, error: KernelFaultError) -> bool:
+        size = lone_size(self.file.guessed.get("args", "").split(","))
+        if error.kind != "unwritten" or not size:
+            return False
+        rows_done: int = error.finding.evidence["thread"]
+        return bool(rows_done == getattr(self._sessions[0].plan.shape, size))
+
+    def _draw(self, inputs: Mapping[str, Array], launches: int) -> Drawn:
         session = self.prepare(Shape(*next(iter(inputs.values())).shape))
         if inputs is not self._loaded:
             for each in self._sessions:

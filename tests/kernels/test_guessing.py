@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from tests.kernels.support import sampler_for
+from workbench.cuda.machine import CType
+from workbench.errors import SettingError
+from workbench.samplers.kernel.faults import KernelFaultError
+from workbench.samplers.kernel.guessing import guess_roles
+
+FLOATS, INTS, INT = CType("f", 4, 4), CType("i", 4, 4), CType("i", 4, -1)
+INPUTS = {"probs": np.full((4, 64, 3), 1 / 3, np.float32)}
+
+
+def kernel(parameters, body):
+    return (
+        f"__global__ void pick(const float* probs, long long* out, {parameters}) "
+        f"{{ int i = blockIdx.x * blockDim.x + threadIdx.x; {body} }}"
+    )
+
+
+def drawn(source, launches=1, **options):
+    sampler = sampler_for(source=source, **options)
+    try:
+        return sampler.draw(INPUTS, launches).actions, sampler.file.guessed
+    finally:
+        sampler.close()
+
+
+@pytest.mark.parametrize(
+    ("size", "body", "role"),
+    [
+        ("num_envs", "if (i < num_envs) out[i] = 0;", "threads"),
+        ("num_agents", "if (i < num_agents) out[i] = 0;", "threads"),
+        ("num_agents", "out[blockIdx.x * num_agents + threadIdx.x] = 0;", "agents"),
+    ],
+)
+def test_a_lone_size_is_read_by_what_the_kernel_writes(size, body, role):
+    assert drawn(kernel(f"int {size}, int k", body))[1]["args"] == f"probs,actions,{role},k"
+
+
+def test_a_second_guess_that_fails_does_not_hide_the_fault():
+    body = "out[threadIdx.x] = probs[(blockIdx.x * agents + threadIdx.x) * k];"
+    with pytest.raises(KernelFaultError) as caught:
+        drawn(kernel("int agents, int k", body))
+    assert caught.value.finding.code == "kernel.unwritten"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "roles"),
+    [("batch n", "threads k"), ("n rows", "k threads"), ("M N", "threads k"), ("B A", "threads k")],
+)
+def test_two_plain_sizes_are_rows_and_columns(sizes, roles):
+    guess = guess_roles("pick", ["p", "out", *sizes.split()], [FLOATS, INTS, INT, INT], "args")
+    assert guess[2:] == roles.split()
+
+
+def test_random_numbers_from_the_host_are_not_taken_for_scratch():
+    with pytest.raises(SettingError, match="random numbers from the host"):
+        guess_roles("pick", ["p", "rand_buf", "out"], [FLOATS, FLOATS, INTS], "args")
+
+
+def test_a_refused_guess_is_shown():
+    with pytest.raises(SettingError, match="The guess was --args scratch,actions,k"):
+        drawn(kernel("int k", "out[i] = 0;").replace("probs", "cdf"))
