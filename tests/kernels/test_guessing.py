@@ -62,3 +62,18 @@ def test_random_numbers_from_the_host_are_not_taken_for_scratch():
 def test_a_refused_guess_is_shown():
     with pytest.raises(SettingError, match="The guess was --args scratch,actions,k"):
         drawn(kernel("int k", "out[i] = 0;").replace("probs", "cdf"))
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        ("if (!threadIdx.x) out[blockIdx.x] = 0;", "--grid {threads} --block {k}"),
+        ("if (i % 32 == 0) out[i / 32] = 0;", "--grid {threads} --block 32"),
+        ("if (i < k) out[i] = 0;", "the value of 'k'"),
+        ("if (i != 4) out[i] = 0;", "^Write a result on every path"),
+    ],
+)
+def test_an_unwritten_output_suggests_the_launch_that_fits(body, advice):
+    with pytest.raises(KernelFaultError) as caught:
+        drawn(kernel("int k", body))
+    assert advice in f"^{caught.value.finding.fix}"

@@ -12,12 +12,13 @@ from workbench.findings import Finding, Severity, Where
 from workbench.samplers.calling import MisbehavedError
 from workbench.samplers.kernel.roles import Argument
 from workbench.samplers.kernel.sizes import Shape
-from workbench.samplers.kernel.wording import FAULTS, WARNINGS
+from workbench.samplers.kernel.wording import FAULTS, LAYOUTS, WARNINGS
 
 Event = dict[str, Any]
 
 _SHARED, _DYNAMIC_SHARED, _HEAP, _GLOBALS = range(3, 7)  # Region::Kind in runtime/regions.h
 _NULL_PAGE = 2**21
+_WARP = 32
 
 
 class KernelFaultError(MisbehavedError):
@@ -77,7 +78,24 @@ class Scene:
         where = replace(self.place, index=(env, agent))
         evidence = {**error.finding.evidence, "thread": env * self.shape.agents + agent}
         finding = replace(error.finding, where=where, evidence=evidence)
+        if index and index + count == length == self.shape.threads:
+            finding = self._with_layout(finding, written=index)
         return KernelFaultError(finding, error.kind, launch)
+
+    def _with_layout(self, finding: Finding, written: int) -> Finding:
+        """Where the writing stops may show that the launch is wrong, and not the kernel."""
+        geometry, hints = self.geometry, []
+        if geometry.working_threads and written == math.prod(geometry.grid):
+            hints.append(LAYOUTS["block"])
+        elif geometry.working_threads and written * _WARP == geometry.threads:
+            hints.append(LAYOUTS["warp"])
+        sizes = self.shape._asdict()
+        hints += [
+            LAYOUTS["size"].format(name=argument.name, role=argument.role, written=written)
+            for argument in self.arguments
+            if sizes.get(argument.role) == written
+        ]
+        return replace(finding, fix=" Otherwise: ".join([*hints, finding.fix]))
 
     def changed_input(self, role: str, event: Event) -> KernelFaultError:
         return self._error("changes-input", event | {"name": role})

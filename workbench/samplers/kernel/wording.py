@@ -177,6 +177,15 @@ FAULTS = {
     ),
 }
 
+LAYOUTS = {
+    "block": "It writes one for each block. If a block works on one row, launch it so: "
+    "--grid {threads} --block {k}, or a block of your own size.",
+    "warp": "It writes one for each warp. If a warp works on one row, launch it so: "
+    "--grid {threads} --block 32.",
+    "size": "It writes the first {written:,}, which is the value of '{name}', as {role}. If that "
+    "is the number of rows, give it the role threads.",
+}
+
 # A kernel that is written for smaller launches than the audit's fails in one of these ways.
 OVERFLOWS = ("outside-shared", "index", "local-overflow", "global-overflow", "heap-full")
 REFUSALS = (
