@@ -77,3 +77,11 @@ def test_an_unwritten_output_suggests_the_launch_that_fits(body, advice):
     with pytest.raises(KernelFaultError) as caught:
         drawn(kernel("int k", body))
     assert advice in f"^{caught.value.finding.fix}"
+
+
+@pytest.mark.parametrize(("launch", "stride"), [({}, 12), ({"block": 64, "grid": 2}, 24)])
+def test_an_offset_leaves_room_for_what_a_launch_draws(launch, stride):
+    body = "for (; i < n; i += gridDim.x * blockDim.x) out[i] = offset;"
+    source = kernel("int n, unsigned long long offset", body)
+    actions, _ = drawn(source, 3, args="probs,actions,threads,offset", **launch)
+    assert actions[:, 0, 0].tolist() == [0, stride, 2 * stride]

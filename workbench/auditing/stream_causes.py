@@ -50,6 +50,8 @@ def _causes(code: str, session: Session) -> list[tuple[tuple[int, str], str, str
             )
     if code in ("stream.serial", "stream.shifted") and reseeds:
         fix = "Advance the offset by as many numbers as a launch draws, and keep the subsequence."
+        if any(argument.role == "step" for argument in session.plan.calls[_SAMPLER].arguments):
+            fix += " If the host does that, give the parameter the role offset, in place of step."
         causes.append(((_SAMPLER, "seeding"), "Each launch seeds the generator here.", fix))
     if code != "stream.frozen" and (_SET_UP, "seeding") in seen:
         causes.append(((_SET_UP, "seeding"), "The streams are seeded here.", ""))

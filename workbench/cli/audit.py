@@ -41,8 +41,8 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
     K], and returns actions [envs, agents] or (actions, log_probs).
 
     A kernel runs on the GPU, or else emulated on the CPU. ROLES lists, with commas: probs, logits,
-    mask, actions, log_probs, state, scratch, envs, agents, threads, k, seed, step, or a number.
-    {envs}, {agents}, {threads} and {k} are filled in, in any of a kernel's options.
+    mask, actions, log_probs, state, scratch, envs, agents, threads, k, seed, step, offset, or a
+    number. {envs}, {agents}, {threads} and {k} are filled in, in any of a kernel's options.
 
     Try: workbench audit shared-stream
     """

@@ -15,7 +15,7 @@ ARRAYS: dict[str, Use] = {
     **dict.fromkeys(("actions", "log_probs"), "output"),
     **dict.fromkeys(("state", "scratch"), "kept"),
 }
-NUMBERS = ("envs", "agents", "threads", "k", "seed", "step")
+NUMBERS = ("envs", "agents", "threads", "k", "seed", "step", "offset")
 REAL_INPUTS = ("probs", "logits", "mean", "log_std")
 
 
@@ -32,7 +32,7 @@ class Argument:
         """A number's bits, as the kernel's parameter holds them."""
         if self.type.is_pointer:
             return 0
-        sizes = {**shape._asdict(), "threads": shape.threads, "step": 0}
+        sizes = {**shape._asdict(), "threads": shape.threads, "step": 0, "offset": 0}
         dtype = self.type.dtype
         if self.role == "seed" and dtype.kind in "iu":
             return seed
@@ -100,7 +100,7 @@ def _mismatch(role: str, type: CType) -> str | None:
     if role not in ARRAYS:
         if type.is_pointer and role != "0":
             return f"is a {type}, but {role} is a number. Are the roles in the right order?"
-        whole = role in ("seed", "step")
+        whole = role in ("seed", "step", "offset")
         return (
             f"is {type}, but {role} is a whole number." if whole and type.kind not in "iu" else None
         )

@@ -81,7 +81,7 @@ class Session:
         """`chosen` has, for each launch, which of its random numbers to replace and with what."""
         if self._needs_set_up:
             self._set_up()
-        words = self._rows(0, launches, "step", self._step)
+        words = self._rows(0, launches, {"step": 1, "offset": self._offset_stride}, self._step)
         words[: len(chosen), :2] = np.array(chosen, np.uint64).reshape(-1, 2)
         careful, self._careful = self._careful, max(0, self._careful - launches)
         self._step += launches
@@ -97,15 +97,23 @@ class Session:
         self.machine.close()
 
     def _set_up(self) -> None:
-        words = self._rows(1, 1, "seed", self._set_ups)
+        words = self._rows(1, 1, {"seed": 1}, self._set_ups)
         self._needs_set_up, self._set_ups = False, self._set_ups + 1
         self._require_order(1, self._launch(1, words, careful=1))
 
-    def _rows(self, entry: int, launches: int, counted: str, start: int) -> NDArray[np.uint64]:
+    @property
+    def _offset_stride(self) -> int:
+        """A block of Philox's words for each action of each row that a thread may handle."""
+        shape = self.plan.shape
+        return 4 * shape.k * -(-shape.threads // self.plan.geometry.threads)
+
+    def _rows(
+        self, entry: int, launches: int, strides: Mapping[str, int], start: int
+    ) -> NDArray[np.uint64]:
         words = np.tile(np.array([NOT_CHOSEN, 0, *self._words[entry]], np.uint64), (launches, 1))
         for column, argument in enumerate(self.plan.calls[entry].arguments, 2):
-            if argument.role == counted:
-                words[:, column] += np.arange(start, start + launches, dtype=np.uint64)
+            if stride := strides.get(argument.role):
+                words[:, column] += stride * np.arange(start, start + launches, dtype=np.uint64)
         return words
 
     def _launch(self, entry: int, words: NDArray[np.uint64], careful: int) -> Outcome:
