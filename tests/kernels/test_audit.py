@@ -80,6 +80,13 @@ def test_states_that_nothing_seeds_are_named():
     assert "--init" in report.findings[0].fix
 
 
+def test_states_that_nothing_seeds_are_still_named_once_they_move():
+    options = {"args": "state,probs,actions,threads,k", "shape": "2,5,4", "draws": 100_000}
+    report = audit_here(source=example_source(), **options)
+    assert errors(report) == ["stream.duplicate"]
+    assert "all zeros" in report.findings[0].message
+
+
 def test_spare_threads_that_skip_a_barrier_get_a_warning():
     source = example_source().replace("states[i] = state;", "states[i] = state; __syncthreads();")
     report = audit_here(source=source, block=48, shape="8,16,4")

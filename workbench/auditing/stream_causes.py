@@ -16,6 +16,10 @@ def trace_stream_fault(finding: Finding, session: Session | None) -> Finding:
         place = session.scenes[entry].locate(session.seen[entry, kind])
         where = replace(finding.where, file=place.file, line=place.line)
         message = f"{finding.message} {cause}".strip()
+        if kind == "unseeded" and finding.code == "stream.serial":
+            # Zeros give a slow ramp. Named as memory, it would be folded into the bias it causes.
+            message = f"{cause} All threads that are not seeded draw the same numbers."
+            return Finding("stream.duplicate", "error", message, fix, where)
         return replace(finding, message=message, fix=fix or finding.fix, where=where)
     return finding
 
