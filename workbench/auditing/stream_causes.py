@@ -16,6 +16,10 @@ def trace_stream_fault(finding: Finding, session: Session | None) -> Finding:
         place = session.scenes[entry].locate(session.seen[entry, kind])
         where = replace(finding.where, file=place.file, line=place.line)
         message = f"{finding.message} {cause}".strip()
+        if kind == "unseeded" and finding.code == "stream.serial":
+            # Zeros give a slow ramp. Named as memory, it would be folded into the bias it causes.
+            message = f"{cause} All threads that are not seeded draw the same numbers."
+            return Finding("stream.duplicate", "error", message, fix, where)
         return replace(finding, message=message, fix=fix or finding.fix, where=where)
     return finding
 
@@ -50,6 +54,8 @@ def _causes(code: str, session: Session) -> list[tuple[tuple[int, str], str, str
             )
     if code in ("stream.serial", "stream.shifted") and reseeds:
         fix = "Advance the offset by as many numbers as a launch draws, and keep the subsequence."
+        if any(argument.role == "step" for argument in session.plan.calls[_SAMPLER].arguments):
+            fix += " If the host does that, give the parameter the role offset, in place of step."
         causes.append(((_SAMPLER, "seeding"), "Each launch seeds the generator here.", fix))
     if code != "stream.frozen" and (_SET_UP, "seeding") in seen:
         causes.append(((_SET_UP, "seeding"), "The streams are seeded here.", ""))
