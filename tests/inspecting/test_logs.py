@@ -162,6 +162,16 @@ def spoilt(values, where, value):
         ("entropy", 0.7 - STEPS / 200, None),
         ("entropy", 1.4 - STEPS / 30, None),
         ("entropy_coef", 0.9**STEPS, None),
+        ("entropy_weight", 0.9**STEPS, None),
+        ("entropy/min", 0.9**STEPS, None),
+        ("kl_weight", spoilt(NOISE / 100, 33, 0.9), None),
+        ("grad_scaler", 2 ** (STEPS // 4), None),
+        ("eval/loss", spoilt(NOISE, STEPS % 10 != 0, np.nan), None),
+        (
+            "loss",
+            spoilt(NOISE, (STEPS % 10 != 0) | (STEPS > 55), np.nan),
+            ("value.nan", "error", 60),
+        ),
         ("approx_kl", spoilt(NOISE / 100, 33, 0.9), ("policy.kl-spike", "warning", 33)),
         ("approx_kl", spoilt(NOISE / 1e4, 33, 0.02), None),
     ],
@@ -169,6 +179,19 @@ def spoilt(values, where, value):
 def test_findings_of_a_series(name, values, expected):
     findings = [f for f in check_metrics({name: Series(STEPS, values)}) if f.severity != "note"]
     assert [(f.code, f.severity, f.where.step) for f in findings] == [expected] * bool(expected)
+
+
+def test_the_name_of_a_run_gives_its_series_no_role(tmp_path):
+    rows = "".join(f"{t},{np.nan if t == 30 else t},{0.9**t},1\n" for t in range(100))
+    for run in ("kl_0.1", "no_entropy", "huber_loss"):
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "progress.csv").write_text("step,ep_rew_mean,epsilon,loss\n" + rows)
+    assert codes(workbench.inspect(tmp_path)) == []
+
+
+def test_a_download_from_tensorboard_is_not_taken_for_a_critic(tmp_path):
+    rows = "".join(f"{1.7e9 + t},{t},{t**4}\n" for t in range(100))
+    assert codes(inspect_text(tmp_path, "Wall time,Step,Value\n" + rows)) == []
 
 
 def test_thinning_keeps_spikes_and_marks():

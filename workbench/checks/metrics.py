@@ -1,6 +1,6 @@
 """What a run's logged series show: a first non-finite loss, explosion, collapse, KL spikes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,11 @@ _STATISTICS = {
 }
 _RETURNS = {"reward", "rewards", "rew", "return", "returns", "len", "length", "score"}
 _SETTINGS = {"coef", "coeff", "coefficient", "target", "alpha", "lr", "rate", "beta", "scale"}
+_SETTINGS |= {"scaler", "temperature", "threshold", "limit"}
+# Beside "entropy" or "kl" these name the term's factor in the loss, not the term.
+_FACTORS = {"weight", "cost", "bonus", "factor", "multiplier", "lambda"}
+# Some states leave no choice, so these reach 0 while the policy still explores.
+_NOT_THE_MEAN = {"min", "std", "var", "variance"}
 _CLOCKS = {"time", "ms", "step", "steps", "updates", "count", "fps"}
 
 GROWTH = 1000
@@ -42,7 +47,7 @@ def describe_series(series: Series) -> dict[str, Any]:
     }
 
 
-def has_metrics(names: Mapping[str, Any]) -> bool:
+def has_metrics(names: Iterable[str]) -> bool:
     """Whether a table without a column of steps is a log all the same."""
     return any(set(words_of(name)) & (_LOSSES | _STATISTICS | {"entropy", "kl"}) for name in names)
 
@@ -50,9 +55,15 @@ def has_metrics(names: Mapping[str, Any]) -> bool:
 def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
     """One finding for each code and severity: the earliest, with the rest named under it."""
     groups: dict[tuple[str, str], list[Finding]] = {}
-    is_data = not has_metrics(series)  # A trajectory, say, with a column of steps.
+    # A run's folder may be called kl_0.1 or huber_loss, which says nothing of its series.
+    own_names = {name: points.own_name or name for name, points in series.items()}
+    is_data = not has_metrics(own_names.values())  # A trajectory, say, with a column of steps.
+    # TensorBoard's download calls any series Value.
+    is_download = {"Wall time", "Value"} <= set(own_names.values())
     for name, points in series.items():
-        words, leaf = set(words_of(name)), set(words_of(name.rpartition("/")[2]))
+        own = own_names[name]
+        words = set() if is_download and own == "Value" else set(words_of(own))
+        leaf = set(words_of(own.rpartition("/")[2]))
         finite = np.isfinite(points.values)
         found = [_nonfinite(name, words, points, is_data)]
         if finite.sum() >= 4 and not leaf & (_SETTINGS | _CLOCKS):
@@ -93,6 +104,7 @@ def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Fin
     is_loss = bool(words & _LOSSES) and "explained" not in words
     # Before its first value, a series is often NaN, and a running extreme infinite.
     counts = bad & started if started[-1] or not is_loss else bad
+    counts = counts & ~(nan & _between_turns(nan))
     at = int((counts if counts.any() else bad).argmax())
     code = "value.nan" if nan[at] else "value.inf"
     value, step = series.values[at], series.steps[at]
@@ -113,6 +125,14 @@ def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Fin
         fix = "Find where it is born: run the script under `workbench watch`."
     tally = f"{int(bad.sum()):,} of its {len(bad):,} points are not finite"
     return _finding(code, severity, name, step, f"is first {value} at STEP; {tally}", fix)
+
+
+def _between_turns(nan: Any) -> Any:
+    """Rows without a value by design, as for a loss that is computed at every tenth only."""
+    given = np.flatnonzero(~nan)
+    gaps = np.diff(given)
+    period = int(np.gcd.reduce(gaps)) if len(gaps) >= 3 else 1
+    return (np.arange(len(nan)) - given[:1].sum()) % period != 0
 
 
 def _steady(values: Any) -> Any:
@@ -145,7 +165,7 @@ def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
 
 
 def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
-    if "entropy" not in words or "cross" in words:
+    if "entropy" not in words or words & {"cross", *_FACTORS, *_NOT_THE_MEAN}:
         return None
     values = _steady(series.values)
     if words_of(name)[-1] == "loss" and values[0] < 0:  # Stable-Baselines3 logs its negative.
@@ -167,7 +187,7 @@ def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
 
 
 def _kl_spike(name: str, words: set[str], series: Series) -> Finding | None:
-    if "kl" not in words:
+    if "kl" not in words or words & _FACTORS:
         return None
     usual = float(np.median(np.abs(series.values)))
     spikes = series.values > max(KL_SPIKE, 10 * usual)

@@ -25,6 +25,8 @@ HEAD_BYTES = 4096
 class Series:
     steps: NDArray[np.float64]
     values: NDArray[np.float64]
+    own_name: str | None = None
+    """As it was logged, where the name of its run or file has been put in front."""
 
 
 @dataclass

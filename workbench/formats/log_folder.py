@@ -110,7 +110,7 @@ class LogFolder:
         owners: dict[tuple[Path, str], dict[Path, Series]] = defaultdict(dict)
         for (owner, name), pieces in parts.items():
             steps, values = zip(*((piece.steps, piece.values) for piece in pieces), strict=True)
-            series = Series(np.concatenate(steps), np.concatenate(values))
+            series = Series(np.concatenate(steps), np.concatenate(values), name)
             beside = owners[owner.parent if owner in logs else owner, name]
             if not any(_same(series, other) for other in beside.values()):
                 beside[owner] = series
