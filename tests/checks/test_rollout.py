@@ -228,3 +228,28 @@ def test_it_imports_no_heavy_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numpy" in loaded
     assert not {"torch", "pandas", "scipy"} & set(loaded)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("left_out", [(), ("last_values",)])
+def test_a_flattened_rollout_is_put_back_in_shape(order, left_out):
+    data = collect(steps=32, copies=6)
+
+    def flat(advantages):
+        arrays = without(data, *left_out) | {"advantages": advantages}
+        return check_rollout({name: array.ravel(order) for name, array in arrays.items()})
+
+    report = flat(gae(data))
+    assert complaints(report) == []
+    assert "32 steps of 6 copies" in report.findings[0].message
+    slips = [f.evidence["formula"] for f in complaints(flat(SLIPS["flags-ignored"][1](data)))]
+    assert "flags-ignored" in slips
+    assert flat(SLIPS["none"][1](data)).verdict == "fail"
+
+
+def test_one_odd_step_of_one_copy_is_not_taken_for_a_seam():
+    data = collect(steps=256, copies=1)
+    data["terminated"][63] = data["truncated"][63] = False
+    advantages = gae(data)
+    data["rewards"][63] += 1
+    assert check_rollout(data | {"advantages": advantages}).verdict == "fail"

@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.checks.rollout.arrays import Ends, Floats, Rollout, by_role, read_rollout
 from workbench.checks.rollout.fitting import Subject, looks_standardised, rounding_of
+from workbench.checks.rollout.flattened import Folding, likely_foldings, stated_foldings
 from workbench.checks.rollout.judgement import Judgement, judge
 from workbench.findings import Finding, Report, Where
 
@@ -27,20 +28,43 @@ def check_rollout(arrays: Mapping[str, Any], target: str = "rollout") -> Report:
 
 def judge_rollout(arrays: Mapping[str, Any], target: str) -> tuple[Report, Judgement | None]:
     report = Report("inspect", target, "cpu", checked=["value.nan", "value.inf"])
-    rollout = read_rollout(found := by_role(arrays))
+    stated = stated_foldings(found := by_role(arrays))
+    rollout = read_rollout(stated[0].applied(found) if stated else found)
     if nonfinite := _first_nonfinite(found):
         report.findings.append(nonfinite)
         report.not_checked = dict.fromkeys(CODES, "the rollout holds non-finite values")
         return report, None
     with np.errstate(all="ignore"):
-        judgements = _judge_each(rollout)
+        judgements, folding = _judge_in_shape(found, rollout, stated)
     main = next((judgement for judgement in judgements if judgement.errors), judgements[0])
     for judgement in sorted(judgements, key=lambda judgement: judgement is not main):
         seen = {(finding.code, finding.severity) for finding in report.findings}
         report.findings += [f for f in judgement.findings if (f.code, f.severity) not in seen]
     report.findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
     _describe(report, main)
+    if folding and report.findings:
+        first = report.findings[0]
+        report.findings[0] = replace(first, message=f"{first.message} {folding}")
     return report, main
+
+
+def _judge_in_shape(
+    found: dict[str, Floats], rollout: Rollout, stated: list[Folding]
+) -> tuple[list[Judgement], Folding | None]:
+    """As given, unless the arrays are flat and follow the formula only as several copies."""
+    first = _judge_each(rollout)
+    if errors := [error for judgement in first for error in judgement.errors]:
+        for folding in stated[1:] or likely_foldings(found, errors):
+            others = _judge_each(read_rollout(folding.applied(found)))
+            if all(other.conclusive for other in others) and _misfit(others) < _misfit(first):
+                return others, folding
+    return first, stated[0] if stated else None
+
+
+def _misfit(judgements: list[Judgement]) -> tuple[bool, bool, bool]:
+    """A slip at the ends is nearer than one everywhere, and a known slip nearer than none."""
+    slips = {error.evidence["formula"] for judgement in judgements for error in judgement.errors}
+    return not all(j.ends_checked for j in judgements), "none" in slips, bool(slips)
 
 
 def _first_nonfinite(found: dict[str, Floats]) -> Finding | None:
