@@ -107,3 +107,28 @@ GRID_SLIPS = {
     "times zero": "env.reset",
     "topped up": "env.reset",
 }
+
+
+class Drift:
+    """A vector environment whose only ends are time limits, counted in floats."""
+
+    num_envs = 8
+    single_observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, multiplies):
+        self.multiplies, self.metadata = multiplies, {"autoreset_mode": "SameStep"}
+
+    def reset(self, seed=None, options=None):
+        self.rng = np.random.default_rng(seed)
+        self.place, self.clock = self.rng.normal(size=(8, 2)), np.zeros(8)
+        return self.place.copy(), {}
+
+    def step(self, actions):
+        final = self.place + 0.1 * (np.asarray(actions)[:, None] - 0.5)
+        self.clock += 1
+        ended, starts = self.clock >= 8, self.rng.normal(size=(8, 2))
+        self.clock[ended] = 0
+        self.place = np.where(ended[:, None], starts + (0 * final if self.multiplies else 0), final)
+        info = {"final_obs": final, "_final_obs": ended}
+        return self.place.copy(), np.ones(8), np.zeros(8, bool), ended, info

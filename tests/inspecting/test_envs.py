@@ -6,7 +6,7 @@ from gymnasium.vector import AutoresetMode
 import workbench
 from tests.inspecting.env_zoo import MODES, SINGLE_FAULTS, VECTOR_FAULTS, Cart, Swarm
 from tests.inspecting.helpers import codes
-from tests.inspecting.other_envs import GRID_SLIPS, Camera, Grid, Noise
+from tests.inspecting.other_envs import GRID_SLIPS, Camera, Drift, Grid, Noise
 from workbench.errors import InputError
 
 BROKEN = [
@@ -137,3 +137,8 @@ def test_the_first_difference_is_placed():
 def test_what_is_no_environment_is_refused(target, words):
     with pytest.raises(InputError, match=words):
         workbench.check_env(target)
+
+
+@pytest.mark.parametrize(("multiplies", "expected"), [(True, ["env.reset"]), (False, [])])
+def test_a_float_clock_does_not_hide_a_surviving_nan(multiplies, expected):
+    assert codes(workbench.check_env(lambda: Drift(multiplies), steps=40)) == expected

@@ -1,6 +1,8 @@
 """Planting a NaN, as a diverged policy or simulation would. The next episode must be sound."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.recording import Recorder, Work
 
 _MOST_STEPS = 1100
+_MOST_ARRAYS = 4
 
 
 def nan_after_reset(
@@ -21,22 +24,28 @@ def nan_after_reset(
     limits = np.flatnonzero(clean.truncated.any(1))
     steps = min(int(limits[0]) + 3, _MOST_STEPS) if len(limits) else 20
     driver, before = recorder.driver, {}
+    changing: dict[str, None] = {}
 
     def in_action(step: int, actions: Any) -> Any:
         return np.full_like(actions, np.nan) if step == 0 else actions
 
-    def in_state(step: int, actions: Any) -> Any:
+    def in_state(step: int, actions: Any, only: str | None = None) -> Any:
         """Only in what a step changes: constants need not be reset."""
         for name, array in _float_arrays(driver).items():
             if step == 0:
                 before[name] = array * 1
             elif step == 1 and name in before and before[name].shape == array.shape:
-                array[array != before[name]] = np.nan
+                changed = array != before[name]
+                if changed.any() and only in (None, name):
+                    array[changed], changing[name] = np.nan, None
         return actions
 
     takes_floats = np.dtype(driver.action_space.dtype or object).kind == "f"
-    plantings = {"its state": in_state} | ({"one action": in_action} if takes_floats else {})
-    for place, plant in reversed(plantings.items()):
+    plantings: list[tuple[str, Callable[[int, Any], Any]]] = [("its state", in_state)]
+    if takes_floats:
+        plantings.insert(0, ("one action", in_action))
+    while plantings:
+        place, plant = plantings.pop(0)
         try:
             spoilt = yield from recorder.run(seed, steps, plant)
             after = yield from recorder.run(seed, 3)
@@ -49,6 +58,10 @@ def nan_after_reset(
             finding = Finding("env.reset", "error", message, ASSIGN)
         if finding:
             return replace(finding, message=f"{finding.message} The check put that NaN in {place}.")
+        if plant is in_state and len(limits) and not spoilt.truncated.any() and len(changing) > 1:
+            # One of the arrays is its clock, and with a NaN there no episode ends.
+            names = list(changing)[:_MOST_ARRAYS]
+            plantings += [(f"its {name}", partial(in_state, only=name)) for name in names]
     return None
 
 
