@@ -194,6 +194,18 @@ def test_a_download_from_tensorboard_is_not_taken_for_a_critic(tmp_path):
     assert codes(inspect_text(tmp_path, "Wall time,Step,Value\n" + rows)) == []
 
 
+@pytest.mark.parametrize(
+    "form", ["tensor({})", "tensor([{}], device='cuda:0')", "np.float32({})", "[{}]"]
+)
+def test_a_loss_logged_without_item_is_read(tmp_path, form):
+    cells = [form.format(value) for value in ("2.", "1.5e-01", "nan")]
+    table = "step,loss\n" + "".join(f'{t},"{cell}"\n' for t, cell in enumerate(cells))
+    lines = "\n".join(json.dumps({"step": t, "loss": cell}) for t, cell in enumerate(cells))
+    for text in (table, lines):
+        [found] = inspect_text(tmp_path, text).findings
+        assert (found.code, found.severity, found.where.step) == ("value.nan", "error", 2)
+
+
 def test_thinning_keeps_spikes_and_marks():
     values = np.zeros(1_000_003)
     values[[123_457, 500_000, 777_777]] = 9, np.nan, -4

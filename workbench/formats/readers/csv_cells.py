@@ -7,6 +7,7 @@ import numpy as np
 
 from workbench.errors import InputError
 from workbench.formats.readers.columns import Column
+from workbench.formats.text import WRAPPED_NUMBER
 
 _ABSENT = ("", "-", "--", "–", "—", "na", "n/a", "#n/a", "none", "null", "<na>")
 _SPELLINGS = {"true": "1", "false": "0", "∞": "inf", "-∞": "-inf"}
@@ -38,6 +39,7 @@ def decimal_mark(columns: Iterable[Any], has_points: bool, delimiter: str) -> st
 
 def tidied(cells: Any) -> Any:
     cells = cells.fillna("").astype(str).str.normalize("NFKC").str.strip().str.lower()
+    cells = cells.str.replace(WRAPPED_NUMBER, r"\1", regex=True)
     return cells.str.replace(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", regex=True)  # Negatives.
 
 

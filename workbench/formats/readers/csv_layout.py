@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from workbench.formats.readers.columns import step_name
+from workbench.formats.text import WRAPPED_NUMBER
 
 _HEAD_CHARACTERS = 1_000_000
 _HEAD_ROWS = 60
@@ -29,7 +30,12 @@ class Layout:
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) < 400 and _NUMBER.fullmatch(cell) is not None
+    return len(cell) < 400 and bool(_NUMBER.fullmatch(cell) or _is_wrapped(cell))
+
+
+def _is_wrapped(cell: str) -> bool:
+    """A row of units may hold [1]."""
+    return cell != "[1]" and WRAPPED_NUMBER.fullmatch(cell) is not None
 
 
 def find_layout(text: str) -> Layout | None:

@@ -13,6 +13,7 @@ from workbench.formats.contents import Contents, Source, leaves
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.readers.columns import Column, from_columns, step_name
 from workbench.formats.stored import Array, in_memory
+from workbench.formats.text import WRAPPED_NUMBER
 
 MAX_CELLS = 100_000_000
 
@@ -117,6 +118,8 @@ def _columns(rows: list[dict[str, Any]]) -> dict[str, Column]:
                 cells[prefix + key].extend((number, value))
             elif kind is bool or (kind is str and _NUMBER.fullmatch(value.strip())):
                 cells[prefix + key].extend((number, float(value)))
+            elif kind is str and (wrapped := WRAPPED_NUMBER.fullmatch(value)):
+                cells[prefix + key].extend((number, float(wrapped[1])))
             elif kind is str and _DECIMAL_COMMA.fullmatch(value):
                 if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value):
                     raise InputError(
