@@ -165,6 +165,19 @@ def examined(cells, each, width):
     return "\n".join(lines)
 
 
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "std::vector of length 4, capacity 4 = {1.5, 2, nan(0x400000), 3}",
+        "{{x = 1.5, steps = 2}, {x = nan(0x400000), steps = 3}}",
+        "{_M_elems = {1.5, 2, nan(0x400000), 3}}",
+    ],
+)
+def test_gdb_containers_and_structs(tmp_path, printed):
+    report = inspect_text(tmp_path, f"$1 = {printed}")
+    assert (codes(report), report.findings[0].where.index) == (["value.nan"], (2,))
+
+
 def test_gdb_output(tmp_path):
     [found] = inspect_text(tmp_path, GDB_DUMP).findings
     assert (found.code, found.evidence["dtype"]) == ("bytes.dtype", "float64")

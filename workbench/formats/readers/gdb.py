@@ -13,7 +13,11 @@ from workbench.formats.stored import Array, in_memory
 MAX_VALUES = 2_000_000
 
 _LINE = re.compile(r"(?im)^[ \t>]{0,16}0x([0-9a-f]{1,16})(?:[ \t]<[^\n]{0,300}>)?[ \t]?:(.*)$")
-_PRINTED = re.compile(r"(?m)^[ \t]{0,16}\$\d+ = (?:\([^\n]{0,80}\) )?([{(][^$]*)")
+_PRINTED = re.compile(
+    r"(?m)^[ \t]{0,16}\$\d+ = (?:\([^\n]{0,80}\) |std::[^\n={]{0,80}= )?([{(][^$]*)"
+)
+# What stands before the values of a C++ container or of a struct's field.
+_LABEL = re.compile(r"std::[^\n={]{0,80}=|(?<!\w)\w++ =")
 _REPEATS = re.compile(r"(?<!\S)(\S++) <repeats (\d{1,12}) times>")
 _NAN = re.compile(r"(-?)nan(?:\(0x([0-9a-f]+)\))?")
 _NAME = "memory"
@@ -71,6 +75,7 @@ def _examined(text: str) -> tuple[list[str], int | None]:
 
 def _printed(text: str) -> list[str]:
     text = re.split(r"\(gdb\)|\n\s*\$\d|```", text)[0].lower()
+    text = _LABEL.sub(" ", text)
     text = re.sub(r"nan\((0x\w+)\)", r"nan[\1]", text)
     if re.search(r"[})] <repeats", text):
         raise InputError("gdb folded repeated rows. Print again after: set print repeats unlimited")
