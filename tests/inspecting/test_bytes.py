@@ -92,6 +92,11 @@ def test_honest_integers_are_not_accused(dtype):
         assert misreadings(encoded(values, dtype), dtype) == []
 
 
+def test_unsorted_timestamps_are_no_error():
+    stamps = 1_100_000_000 + np.random.default_rng(0).integers(10**7, size=N)
+    assert [f.severity for f in misreadings(encoded(stamps, "int32"), "int32")] == ["warning"]
+
+
 def test_a_nan_that_comes_from_a_misreading_is_not_reported_as_one(tmp_path):
     misread = RNG.normal(size=(2000, 2)).view("f4")
     assert np.isnan(misread).any()

@@ -104,22 +104,23 @@ def _misread(name: str, array: Stored, right: Stored, proven: bool, seen: Scan) 
         "byte_order": element.byte_order,
         "values": values,
     }
+    doubt = "" if proven else "probably "
     if element.name == declared.name:
         code, problem = (
             "bytes.order",
-            f"has the wrong byte order: it is {element.byte_order}-endian",
+            f"{doubt}has the wrong byte order: it is {element.byte_order}-endian",
         )
         fix = (
             f"Read it as '{element.byte_order.replace('big', '>').replace('little', '<')}"
             f"{element.storage.str[1:]}', or swap the bytes where they are written."
         )
     else:
-        code, problem = "bytes.dtype", f"is read as {declared}, but its bytes are {element}"
+        code, problem = "bytes.dtype", f"is read as {declared}, but its bytes are {doubt}{element}"
         fix = (
             f"Make both sides agree on {element}. Convert the values, as with astype; "
             "a cast of the pointer or a view does not."
         )
-    message = f"{name} {'' if proven else 'probably '}{problem}: {spelt(values)}, …"
+    message = f"{name} {problem}: {spelt(values)}, …"
     if nonfinite and proven:
         message += f" Its {nonfinite:,} non-finite values come from this misreading."
     return Finding(code, "error" if proven else "warning", message, fix, evidence=evidence)

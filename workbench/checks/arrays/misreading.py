@@ -38,7 +38,8 @@ def right_reading(sample: Array, declared: Element) -> tuple[Element, bool] | No
         ]
         fitting = [other for other in others if _explains(other, theirs)]
         if fitting:
-            return min(fitting, key=_price).element, True
+            best = min(fitting, key=_price)
+            return best.element, not _may_be_large_integers(best, theirs)
         if declared.is_float and declared.width == 2:
             return _other_half(sample.tobytes(), declared)
     return None
@@ -114,6 +115,14 @@ def _explains_integers(other: Reading, theirs: Reading, gain: float) -> bool:
         return True
     varied = len(np.unique(other.values)) >= _VARIED
     return varied and not theirs.counts_up and gain > max(40, len(theirs.values))
+
+
+def _may_be_large_integers(other: Reading, theirs: Reading) -> bool:
+    """Timestamps or ids near 10⁹ have the very bits of floats within a factor of 3."""
+    if theirs.element.is_float or not other.element.is_float or other.is_telling:
+        return False
+    narrow = len(other.exponents) and np.ptp(other.exponents) < 1.5
+    return bool(narrow and theirs.values.min() * theirs.values.max() > 0)
 
 
 def _is_dense(values: Array) -> bool:
