@@ -92,6 +92,11 @@ def test_honest_integers_are_not_accused(dtype):
         assert misreadings(encoded(values, dtype), dtype) == []
 
 
+def test_unsorted_timestamps_are_no_error():
+    stamps = 1_100_000_000 + np.random.default_rng(0).integers(10**7, size=N)
+    assert [f.severity for f in misreadings(encoded(stamps, "int32"), "int32")] == ["warning"]
+
+
 def test_a_nan_that_comes_from_a_misreading_is_not_reported_as_one(tmp_path):
     misread = RNG.normal(size=(2000, 2)).view("f4")
     assert np.isnan(misread).any()
@@ -163,6 +168,19 @@ def examined(cells, each, width):
         f"{0x4040 + n * each * width:#x} <a+{n}>:\t" + "\t".join(r) for n, r in enumerate(rows)
     ]
     return "\n".join(lines)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "std::vector of length 4, capacity 4 = {1.5, 2, nan(0x400000), 3}",
+        "{{x = 1.5, steps = 2}, {x = nan(0x400000), steps = 3}}",
+        "{_M_elems = {1.5, 2, nan(0x400000), 3}}",
+    ],
+)
+def test_gdb_containers_and_structs(tmp_path, printed):
+    report = inspect_text(tmp_path, f"$1 = {printed}")
+    assert (codes(report), report.findings[0].where.index) == (["value.nan"], (2,))
 
 
 def test_gdb_output(tmp_path):
