@@ -47,7 +47,7 @@ def test_every_finding_code_is_explained():
         "sampler|stream|value|timing|device|train|kernel|audit|shape|grad|target|ppo|policy|script"
         "|watch|rollout|bytes|env|log|array"
     )
-    codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp")[a-z-]+)"', source))
+    codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp"|o")[a-z-]+)"', source))
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in manual} == set()

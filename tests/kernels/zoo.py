@@ -19,7 +19,14 @@ HEALTHY = {
     ),
     "block_scan": ("scan_sample", {"block": "{k}", "grid": "{threads}"}),
     "staged": ("act", {}),
-    "warp_rows": ("gumbel_max<4>", {"block": "4,32", "grid": "({threads}+31)/32"}),
+    "warp_rows": (
+        "gumbel_max<4>",
+        {
+            "block": "4,32",
+            "grid": "({threads}+31)/32",
+            "args": "logits,mask,actions,threads,k,seed,step",
+        },
+    ),
     "own_generator": (
         "choose",
         {"include": [SOURCES / "include"], "dtype": "float64", "block": 32, "grid": 3},

@@ -81,12 +81,14 @@ class RunWriter:
         with _writing(self.folder):
             self._findings.append(asdict(finding))
 
-    def write_document(self, name: str, document: dict[str, Any], indent: int | None = 1) -> None:
-        self.write_file(name, (strict_json(document, indent) + "\n").encode())
+    def write_document(self, name: str, document: dict[str, Any], passing: bool = False) -> None:
+        """A `passing` one is rewritten every few seconds, so it is written the quickest way."""
+        text = strict_json(document, None if passing else 1) + "\n"
+        self.write_file(name, text.encode(), durable=not passing)
 
-    def write_file(self, name: str, content: bytes) -> None:
+    def write_file(self, name: str, content: bytes, durable: bool = True) -> None:
         with _writing(self.folder):
-            replace_file(self.folder / name, content)
+            replace_file(self.folder / name, content, durable)
 
     def close(self) -> None:
         self._metrics.close()

@@ -66,7 +66,7 @@ class Recorder:
 
         steps = [step for step, _ in self._columns]
         health = {"steps": steps, "layers": layers, "gradient": table(0), "weight": table(1)}
-        self._writer.write_document(HEALTH, health, indent=None)
+        self._writer.write_document(HEALTH, health, passing=True)
 
     def write_recent(self) -> None:
         self._writer.write_document(RECORDER, {"steps": list(self.recent)})

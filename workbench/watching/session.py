@@ -135,7 +135,7 @@ class Session:
         self.state = "finished" if self.state == "running" else self.state
         self._write()
         with self.ledger.guard("writing the run folder"):
-            self.writer.write_document(SEEDS, self._seeds.recorded(), indent=None)
+            self.writer.write_document(SEEDS, self._seeds.recorded())
             # Under the command, the supervisor does this: it may yet add to them.
             for finding in [] if self.options.arguments else self.report.findings:
                 self.writer.add_finding(finding)
@@ -146,12 +146,14 @@ class Session:
         self._write_at = time.monotonic() + WRITE_SECONDS
         self.metrics.flush()
         self._update_report()
-        self.is_stored = False
+        self.is_stored, passing = False, current is self or self.state == "running"
         with self.ledger.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()
-            self.writer.write_document(REPORT, self.report.to_dict(), indent=None)
-            self.writer.write_document(STATUS, {"state": self.state, "step": self.ledger.step})
+            self.writer.write_document(REPORT, self.report.to_dict(), passing)
+            self.writer.write_document(
+                STATUS, {"state": self.state, "step": self.ledger.step}, passing
+            )
             self.is_stored = True
 
     def _update_report(self) -> None:

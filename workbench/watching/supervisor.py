@@ -32,7 +32,7 @@ def run_watched(root: Path, options: Options, output_to_stderr: bool) -> Report:
     target = require_target(options.arguments)
     writer = new_run(root, target, options)
     folder = writer.folder
-    writer.write_file(ORDERS, json.dumps(asdict(options)).encode())
+    writer.write_file(ORDERS, json.dumps(asdict(options)).encode(), durable=False)
     writer.close()
     home = str(Path(__file__).parents[2])
     with relaying_signals() as relay:

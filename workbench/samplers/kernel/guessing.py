@@ -21,7 +21,8 @@ _ARRAY_NAMES = {
 }
 _NUMBER_NAMES = {
     "seed": r"seed|(^|_)key$",
-    "step": r"step|iter|offset|counter|tick|round|call|epoch|frame|launch|^(t|it|ctr)$",
+    "offset": r"offset",
+    "step": r"step|iter|counter|tick|round|call|epoch|frame|launch|^(t|it|ctr)$",
     "1": r"temp|^tau$|^beta$",
     "0": r"argmax|greedy|determin",
     "threads": r"total|thread|row|batch|sample",
