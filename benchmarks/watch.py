@@ -36,6 +36,7 @@ def main(rounds: int) -> None:
                     check=True,
                 )
                 seconds[name].append(time.perf_counter() - start)
+                print(f"{name}: {seconds[name][-1]:.1f} s", file=sys.stderr, flush=True)
                 weights.add(done.stdout)
     for name, (_, goal) in WAYS.items():
         ratios = [own / plain for own, plain in zip(seconds[name], seconds["plain"], strict=True)]

@@ -97,7 +97,8 @@ def test_randomness_passes_ours_and_fails_the_shared_stream(tab):
     tab.sees(r"^Pass\.")
     tab.choose("Sampler", "environments share a stream")
     tab.sees(r"Fail \(stream.duplicate\)")
-    assert "All 8 environments draw the same actions" in tab.verdict.inner_text()
+    # The alarm can come a few draws before the whole pattern is known.
+    wait_until(lambda: "All 8 environments draw the same actions" in tab.verdict.inner_text())
 
 
 def test_a_local_timing_pauses_other_tabs(tab, visit, server):

@@ -1,5 +1,6 @@
 """Keeps the tracer on its schedule, and answers the sentinels' questions about a value's past."""
 
+import gc
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -43,6 +44,11 @@ class Tracing:
         self._search_at = 1
         sites.on_new_function = session.envs.discovery.see_frame
         session.patches.later(self._end)
+        if session.options.trace_from is not None:
+            # The tape's entries grow old, and would set off a full collection every few seconds.
+            thresholds = gc.get_threshold()
+            gc.set_threshold(*thresholds[:2], 20 * thresholds[2])
+            session.patches.later(lambda: gc.set_threshold(*thresholds))
         session.incidents.name_module = self.models.name
         session.incidents.on_first.append(lambda birth: self.alarm())
         session.growth.on_warning = self.alarm
