@@ -26,9 +26,7 @@ def load_function(target: str) -> Callable[..., Any]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        where = users_line(error)
-        at = f" at {where.file}, line {where.line}" if where.file else ""
-        raise InputError(f"Loading {place} raised {describe(error)}{at}.") from error
+        raise InputError(f"Loading {place} raised {describe_with_line(error)}.") from error
     found: Any = module
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -80,6 +78,11 @@ def _import(name: str) -> ModuleType:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+
+
+def describe_with_line(error: BaseException) -> str:
+    where = users_line(error)
+    return describe(error) + (f" at {where.file}, line {where.line}" if where.file else "")
 
 
 def users_line(error: BaseException) -> Where:

@@ -102,15 +102,13 @@ class Session:
         if self.options.stop_after is not None and self.ledger.step > self.options.stop_after:
             raise Stop
 
-    def ended_by(self, error: BaseException | None) -> None:
+    def ended_by(self, error: BaseException) -> None:
         """Call it while the script's frames are still there to be read."""
         if isinstance(error, Stop):
             self.state = "stopped"
         elif isinstance(error, KeyboardInterrupt):
             self.state, self.exit_status = "interrupted", 130
-        elif isinstance(error, SystemExit) and error.code in (0, None):
-            pass
-        elif error is not None:
+        elif not (isinstance(error, SystemExit) and error.code in (0, None)):
             code = error.code if isinstance(error, SystemExit) else 1
             self.state, self.exit_status = "failed", code if isinstance(code, int) else 1
             if self.training:
@@ -146,7 +144,7 @@ class Session:
         self._write_at = time.monotonic() + WRITE_SECONDS
         self.metrics.flush()
         self._update_report()
-        self.is_stored, passing = False, current is self or self.state == "running"
+        self.is_stored, passing = False, self.state == "running"
         with self.ledger.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()

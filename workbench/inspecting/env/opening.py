@@ -10,7 +10,7 @@ import gymnasium
 
 from workbench.envs.registry import ENVIRONMENTS, make_env
 from workbench.errors import InputError, WorkbenchError, suggest
-from workbench.samplers.loading import describe, load_function, users_line
+from workbench.samplers.loading import describe_with_line, load_function
 
 Factory = Callable[[], Any]
 
@@ -75,9 +75,7 @@ def _make(factory: Callable[..., Any], offered: dict[str, Any]) -> Any:
     except WorkbenchError:
         raise
     except (Exception, SystemExit) as error:
-        where = users_line(error)
-        at = f" at {where.file}, line {where.line}" if where.file else ""
-        raise InputError(f"Calling {name} raised {describe(error)}{at}.") from error
+        raise InputError(f"Calling {name} raised {describe_with_line(error)}.") from error
     if not _is_environment(env):
         raise InputError(f"{name} returned {type(env).__name__}, which has no reset() and step().")
     return env
