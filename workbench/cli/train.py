@@ -35,14 +35,14 @@ def train(
     """Train an agent from a preset (cartpole) or a TOML, JSON or YAML file of settings."""
     from workbench.cli.output import Output
     from workbench.runs.folder import find_run, runs_folder
-    from workbench.settings.training import TrainSettings
+    from workbench.settings.presets import settings_from
 
     if preset_or_file is None and resume is None:
         raise InputError("Name a preset or a config file, as in `workbench train cartpole`.")
     values = _preset(preset_or_file) if preset_or_file is not None else {}
     values |= options.changes(assignments, seed=seed, device=device)
     run = find_run(resume, runs_folder(runs)) if resume is not None else None
-    settings = None if run else TrainSettings.from_values(values)
+    settings = None if run else settings_from(values)
 
     from workbench.engine.jobs.training import TrainingJob
     from workbench.learn.training_run import resumed_settings
@@ -61,8 +61,8 @@ def train(
         output.say(f"Stopped at step {snapshot.step:,}. To carry on: {again}")
     elif results["final_return"] is not None:
         output.say(
-            f"Mean return of fresh episodes: {results['initial_return']:.1f} before, "
-            f"{results['final_return']:.1f} after {snapshot.step:,} steps "
+            f"Mean return of fresh episodes: {results['initial_return']:.4g} before, "
+            f"{results['final_return']:.4g} after {snapshot.step:,} steps "
             f"({results['seconds']:.1f} s on {snapshot.device})."
         )
     status = output.finish(snapshot.report, snapshot.why_not_gpu)
@@ -71,10 +71,10 @@ def train(
 
 def _preset(name: str) -> dict[str, Any]:
     from workbench.formats.config import read_config
-    from workbench.settings.training import PRESETS
+    from workbench.settings.presets import PRESETS
 
     if name.lower() in PRESETS:
-        return dict(PRESETS[name.lower()])
+        return {"preset": name}
     if not Path(name).exists():
         raise InputError(f"{name} is neither a preset nor a file. {suggest(name, PRESETS)}")
     return read_config(Path(name))
@@ -94,7 +94,7 @@ def _drive(job: "TrainingJob", output: "Output") -> int:
         while True:
             job.advance()
             now = job.snapshot()
-            mean = "" if now.mean_return is None else f", return {now.mean_return:.0f}"
+            mean = "" if now.mean_return is None else f", return {now.mean_return:.3g}"
             show(now.step / now.total_steps, f"step {now.step:,}{mean}")
             if job.finished:
                 return 0

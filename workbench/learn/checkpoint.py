@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from workbench.errors import InputError
-from workbench.learn.networks import mlp
+from workbench.learn.registry import learner_type
 from workbench.runs.folder import CHECKPOINT, find_run, read_manifest, runs_folder
+from workbench.settings.presets import settings_from
 
 
 def checkpoint_bytes(state: dict[str, Any]) -> bytes:
@@ -39,12 +40,10 @@ def read_checkpoint(run: Path) -> dict[str, Any]:
     return dict(state)
 
 
-def load_policy(run: str | os.PathLike[str]) -> nn.Module:
+def load_policy(run: str | os.PathLike[str], role: str | None = None) -> nn.Module:
     """A run's latest policy, on the CPU: float32 observations [..., S] to logits [..., K]."""
     folder = find_run(Path(run), runs_folder())
     read_manifest(folder)
-    weights = read_checkpoint(folder)["agent"]["policy"]
-    hidden, inputs = weights["0.weight"].shape
-    policy = mlp(inputs, hidden, len(weights["4.bias"]))
-    policy.load_state_dict(weights)
-    return policy.requires_grad_(False).eval()
+    checkpoint = read_checkpoint(folder)
+    kind = learner_type(type(settings_from(checkpoint["settings"])))
+    return kind.saved_policy(checkpoint["agent"], role).requires_grad_(False).eval()

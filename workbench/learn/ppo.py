@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from workbench.cuda.devices import choose_device
 from workbench.cuda.memory import require_memory
 from workbench.envs.registry import make_env
+from workbench.learn.evaluation import mean_return, record_episode
+from workbench.learn.learner import Learner
 from workbench.learn.networks import initialise, mlp
 from workbench.learn.returns import advantages, finished_returns
+from workbench.runs.folder import EPISODE
 from workbench.samplers.categorical import Sampler
 from workbench.settings.training import TrainSettings
 
@@ -40,10 +42,11 @@ class Batch(NamedTuple):
     returns: torch.Tensor
 
 
-class PPO:
+class PPO(Learner):
+    settings: TrainSettings
+
     def __init__(self, settings: TrainSettings) -> None:
-        self.settings = settings
-        self.target, self.why_not_gpu = choose_device(settings.device)
+        super().__init__(settings)
         self._require_memory()
         device = self.target.device
         self.env = make_env(settings.env, settings.num_envs, settings.seed, self.target.name)
@@ -55,18 +58,36 @@ class PPO:
         self.critic = mlp(self.obs.shape[-1], settings.hidden, 1)
         initialise(self.policy, 0.01, self.generator)  # small logits: start nearly uniform
         initialise(self.critic, 1.0, self.generator)
-        self.weights = [*self.policy.to(device).parameters(), *self.critic.to(device).parameters()]
+        self._weights = [*self.policy.to(device).parameters(), *self.critic.to(device).parameters()]
         self.optimiser = torch.optim.Adam(
             self.weights, settings.learning_rate, eps=1e-5, fused=True
         )
 
-        self.step = 0
         self.running_returns = torch.zeros(settings.num_envs, device=device)
         self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
 
     @property
     def mean_return(self) -> float | None:
         return statistics.fmean(self.recent_returns) if self.recent_returns else None
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [*self._weights]
+
+    def evaluate(self) -> float:
+        return mean_return(self, self.settings.eval_episodes)
+
+    def documents(self) -> dict[str, dict[str, Any]]:
+        frames = record_episode(self)
+        return {EPISODE: {"env": self.settings.env, "step": self.step, "frames": frames}}
+
+    @staticmethod
+    def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
+        weights = state["policy"]
+        hidden, inputs = weights["0.weight"].shape
+        policy = mlp(inputs, hidden, len(weights["4.bias"]))
+        policy.load_state_dict(weights)
+        return policy
 
     def iterate(self) -> dict[str, float]:
         """One rollout and its update. Returns the metrics."""

@@ -1,6 +1,7 @@
-"""An agent together with its run folder: metrics, checkpoints, evaluation and resuming."""
+"""A learner together with its run folder: metrics, checkpoints, evaluation and resuming."""
 
 import math
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -10,33 +11,43 @@ import torch
 from workbench.errors import InputError, RowError, SettingError
 from workbench.findings import Finding, Where
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
-from workbench.learn.evaluation import mean_return, record_episode
-from workbench.learn.ppo import PPO
-from workbench.runs.folder import CHECKPOINT, EPISODE, STATUS, read_manifest
+from workbench.learn.learner import Learner, UnsoundError
+from workbench.runs.folder import CHECKPOINT, STATUS, read_manifest
 from workbench.runs.writer import RunWriter
-from workbench.settings.training import CHANGEABLE_ON_RESUME, SOLVED_RETURN, TrainSettings
+from workbench.settings.presets import settings_from
+from workbench.settings.runs import RunSettings
+
+_DIVERGED_FIX = "Lower the learning rate or the scale of the rewards, and start a new run."
 
 
-def resumed_settings(run: Path, changes: dict[str, Any]) -> TrainSettings:
+def resumed_settings(run: Path, changes: dict[str, Any]) -> RunSettings:
     manifest = read_manifest(run)
-    saved = TrainSettings.from_values([manifest, *manifest.get("resumes", [])][-1]["settings"])
-    settings = saved.changed(changes)
-    _require_same_run(saved.values(), settings)
+    if manifest.get("command") != "train":
+        raise InputError(f"{run} was not made by `workbench train`, so it cannot be resumed.")
+    saved = settings_from([manifest, *manifest.get("resumes", [])][-1]["settings"])
+    _require_same("preset", saved.preset, changes.get("preset", saved.preset), saved)
+    settings = settings_from(saved.stored() | changes)
+    _require_same_run(saved.stored(), settings)
     return settings
 
 
-def _require_same_run(saved: dict[str, Any], settings: TrainSettings) -> None:
+def _require_same_run(saved: dict[str, Any], settings: RunSettings) -> None:
     for name, value in saved.items():
-        if name not in CHANGEABLE_ON_RESUME and getattr(settings, name, value) != value:
-            raise SettingError(
-                name,
-                f"the run was saved with {value}, so it cannot resume with "
-                f"{getattr(settings, name)}. These may change: {', '.join(CHANGEABLE_ON_RESUME)}.",
-            )
+        if name not in settings.changeable_on_resume:
+            _require_same(name, value, getattr(settings, name, value), settings)
+
+
+def _require_same(name: str, saved: Any, asked: Any, settings: RunSettings) -> None:
+    if saved != asked:
+        raise SettingError(
+            name,
+            f"the run was saved with {saved}, so it cannot resume with {asked}. "
+            f"These may change: {', '.join(settings.changeable_on_resume)}.",
+        )
 
 
 class TrainingRun:
-    def __init__(self, agent: PPO, writer: RunWriter) -> None:
+    def __init__(self, agent: Learner, writer: RunWriter) -> None:
         self.agent, self.folder, self._writer = agent, writer.folder, writer
         self.state = "running"
         self.findings: list[Finding] = []
@@ -47,20 +58,21 @@ class TrainingRun:
         self._between_updates = True
 
     @classmethod
-    def create(cls, agent: PPO, root: Path) -> "TrainingRun":
+    def create(cls, agent: Learner, root: Path) -> "TrainingRun":
         settings = agent.settings
-        name = f"{settings.env}-seed{settings.seed}"
+        subject = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", settings.subject)[-1])[:60]
+        name = f"{subject}-seed{settings.seed}"
         return cls(
-            agent, RunWriter.create(root, "train", name, settings.values(), agent.target.label)
+            agent, RunWriter.create(root, "train", name, settings.stored(), agent.target.label)
         )
 
     @classmethod
-    def resume(cls, agent: PPO, folder: Path) -> "TrainingRun":
+    def resume(cls, agent: Learner, folder: Path) -> "TrainingRun":
         run = cls(agent, RunWriter(folder))
         try:
             if (folder / CHECKPOINT).exists():  # Else it died before its first: start it again.
                 run._restore(read_checkpoint(folder))
-            run._writer.note_resume(agent.step, agent.settings.values(), agent.target.label)
+            run._writer.note_resume(agent.step, agent.settings.stored(), agent.target.label)
         except BaseException:
             run._writer.close()
             raise
@@ -68,22 +80,18 @@ class TrainingRun:
 
     def advance(self) -> None:
         """One update; before the first and after the last, an evaluation."""
-        settings = self.agent.settings
         try:
             if self.initial_return is None:
-                self.initial_return = mean_return(self.agent, settings.eval_episodes)
+                self.initial_return = self.agent.evaluate()
                 self._save()
-            if self.agent.step < settings.total_steps:
+            if self.agent.step < self.agent.settings.total_steps:
                 self._update()
             else:
-                self.final_return = mean_return(self.agent, settings.eval_episodes)
-                self.state = "finished"
-                if self.final_return < SOLVED_RETURN:
-                    message = f"The return is {self.final_return:.0f}; {SOLVED_RETURN} solves it."
-                    self._note(Finding("train.unsolved", "warning", message))
-                self._save()
+                self._finish()
+        except UnsoundError as error:
+            self._fail(error.finding)
         except RowError as error:
-            self._fail("value.nan", f"The policy's output is unusable. {error}")
+            self._diverged("value.nan", f"The policy's output is unusable. {error}")
 
     def close(self) -> None:
         try:
@@ -99,46 +107,71 @@ class TrainingRun:
     def _update(self) -> None:
         agent = self.agent
         self._between_updates = False
-        start = time.perf_counter()
+        before, start = agent.step, time.perf_counter()
         metrics = agent.iterate()
         elapsed = time.perf_counter() - start
         self.seconds += elapsed
         self._writer.log(
-            agent.step, metrics | {"steps_per_second": agent.settings.batch_size / elapsed}
+            agent.step, metrics | {"steps_per_second": (agent.step - before) / elapsed}
         )
+        self._note_new_findings()
         metrics["a weight"] = float(torch.nn.utils.get_total_norm(agent.weights, math.inf))
         bad = {name: value for name, value in metrics.items() if not math.isfinite(value)}
         if bad:
             code = "value.nan" if any(map(math.isnan, bad.values())) else "value.inf"
             listed = ", ".join(f"{name} is {value}" for name, value in bad.items())
-            self._fail(code, f"Training diverged at step {agent.step:,}: {listed}.")
+            self._diverged(code, f"Training diverged at step {agent.step:,}: {listed}.")
             return
         self._between_updates = True
+        self._write_due_files(final=False)
         if time.monotonic() - self._saved_at >= agent.settings.checkpoint_seconds:
             self._save()
 
-    def _fail(self, code: str, message: str) -> None:
+    def _finish(self) -> None:
+        self.final_return, goal = self.agent.evaluate(), self.agent.settings.goal
+        self.state = "finished"
+        self._note_new_findings()
+        if goal is not None and self.final_return < goal:
+            message = f"The return is {self.final_return:.4g}; the goal is {goal:g}."
+            self._note(Finding("train.unsolved", "warning", message))
+        self._write_due_files(final=True)
+        self._save()
+
+    def _diverged(self, code: str, message: str) -> None:
+        self._fail(Finding(code, "error", message, _DIVERGED_FIX, Where(step=self.agent.step)))
+
+    def _fail(self, finding: Finding) -> None:
         """Nothing is saved, so the checkpoint keeps the last sound weights."""
-        fix = "Lower learning_rate or reward_scale, and start a new run."
-        self._note(Finding(code, "error", message, fix, Where(step=self.agent.step)))
+        self._note_new_findings()
+        self._note(finding)
         self.state = "failed"
         self._write_status()
+
+    def _note_new_findings(self) -> None:
+        for finding in self.agent.findings():
+            if all(finding.code != known.code for known in self.findings):
+                self._note(finding)
 
     def _note(self, finding: Finding) -> None:
         self.findings.append(finding)
         self._writer.add_finding(finding)
 
+    def _write_due_files(self, final: bool) -> None:
+        for name, content in self.agent.files(final).items():
+            self._writer.write_file(name, content)
+
     def _save(self) -> None:
         agent = self.agent
-        episode = {"env": agent.settings.env, "step": agent.step, "frames": record_episode(agent)}
+        documents = agent.documents()
         checkpoint = {
-            "settings": agent.settings.values(),
+            "settings": agent.settings.stored(),
             "agent": agent.state_dict(),
             "seconds": self.seconds,
             "initial_return": self.initial_return,
         }
         self._writer.write_file(CHECKPOINT, checkpoint_bytes(checkpoint))
-        self._writer.write_document(EPISODE, episode)
+        for name, document in documents.items():
+            self._writer.write_document(name, document, passing=self.state == "running")
         self._write_status()
         self._saved_at = time.monotonic()
 
@@ -161,6 +194,8 @@ class TrainingRun:
             "seconds": self.seconds,
             "initial_return": self.initial_return,
             "final_return": self.final_return,
+            "goal": self.agent.settings.goal,
+            **self.agent.results(),
         }
 
     def _write_status(self) -> None:

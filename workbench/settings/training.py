@@ -1,21 +1,27 @@
 """Settings of the Training view and `workbench train`."""
 
-from typing import Any
-
 import param
 
 from workbench.errors import SettingError
-from workbench.settings.base import Settings
+from workbench.settings.runs import RunSettings
 
 SOLVED_RETURN = 475  # Gymnasium's threshold for CartPole-v1
 
 
-class TrainSettings(Settings):
+class TrainSettings(RunSettings):
+    preset = "cartpole"
+    learner = "on-policy"
+    featured = (
+        "total_steps",
+        "learning_rate",
+        "num_envs",
+        "rollout_steps",
+        "epochs",
+        "reward_scale",
+    )
+
     env: param.Selector[str] = param.Selector(
         default="cartpole", objects=["cartpole"], label="Environment", doc="What to learn."
-    )
-    total_steps = param.Integer(
-        400_000, bounds=(1, 10**12), label="Total steps", doc="Summed over all copies."
     )
     num_envs = param.Integer(
         64, bounds=(1, 10**9), label="Copies", doc="Environments stepped together."
@@ -58,15 +64,10 @@ class TrainSettings(Settings):
     hidden = param.Integer(
         32, bounds=(1, 10**6), label="Hidden units", doc="In each of two layers of each network."
     )
-    threads = param.Integer(
-        1, bounds=(1, 1024), label="CPU threads", doc="More pay off only for large batches."
-    )
-    eval_episodes = param.Integer(
-        100, bounds=(1, 100_000), label="Eval episodes", doc="Played before and after."
-    )
-    checkpoint_seconds = param.Number(
-        1.0, bounds=(0, 86_400), label="Checkpoint every (s)", doc="0 saves after every update."
-    )
+
+    @property
+    def goal(self) -> float | None:
+        return SOLVED_RETURN
 
     @property
     def batch_size(self) -> int:
@@ -79,9 +80,3 @@ class TrainSettings(Settings):
                 f"{self.minibatches} minibatches need at least {2 * self.minibatches} samples, "
                 f"but copies × rollout steps is {self.batch_size}.",
             )
-
-
-PRESETS: dict[str, dict[str, Any]] = {"cartpole": {"env": "cartpole"}}
-
-# The others decide what a checkpoint's tensors mean.
-CHANGEABLE_ON_RESUME = ("total_steps", "device", "threads", "eval_episodes", "checkpoint_seconds")

@@ -7,17 +7,7 @@ from workbench.views.followed_logs import Followed
 from workbench.views.form import FULL_WIDTH
 from workbench.views.metric_names import same_metric
 
-OUR_CURVES = (
-    Curve("return", "Return", "mean of last 100"),
-    Curve("policy_loss", "Policy loss", "clipped objective"),
-    Curve("value_loss", "Value loss", "squared error"),
-    Curve("entropy", "Entropy", "nats"),
-    Curve("kl", "KL", "nats"),
-    Curve("clip_fraction", "Clip fraction", "share of samples"),
-    Curve("explained_variance", "Explained variance", "1 is perfect"),
-    Curve("grad_norm", "Gradient norm", "before clipping"),
-    Curve("steps_per_second", "Speed", "steps per second"),
-)
+PLOTS = 9
 NO_CURVE = Curve("", "", "", "")
 # With more series than plots, those whose names hold one of these words are drawn first.
 _INTERESTING = ("return", "rew", "loss", "grad", "entropy", "kl")
@@ -34,14 +24,14 @@ class CurveChoice:
     def __init__(self) -> None:
         self.control = pmui.MultiChoice(
             label="Curves (or else the likeliest)",
-            max_items=len(OUR_CURVES),
+            max_items=PLOTS,
             visual_size="small",
             **FULL_WIDTH,
         )
 
-    def curves(self, run: Followed | None) -> list[Curve]:
+    def curves(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
         """One for each plot, the large one first."""
-        known = [same_metric(curve.metric, run.series) for curve in OUR_CURVES] if run else []
+        known = [same_metric(curve.metric, run.series) for curve in ours] if run else []
         ranked = sorted(run.series, key=_rank) if run else []
         names = list(dict.fromkeys([*filter(None, known), *ranked]))
         if run and run.manifest.get("command") == "watch":
@@ -50,11 +40,11 @@ class CurveChoice:
             self.control.options = names
         chosen = [name for name in self.control.value if name in names]
         if run is None or run.manifest.get("command") == "train":
-            ours = {curve.metric: curve for curve in OUR_CURVES}
-            curves = [ours.get(name) or _curve_of(name) for name in chosen] or list(OUR_CURVES)
+            named = {curve.metric: curve for curve in ours}
+            curves = [named.get(name) or _curve_of(name) for name in chosen] or list(ours)
         else:
             curves = [_curve_of(name) for name in chosen or names]
-        return [*curves, *[NO_CURVE] * len(OUR_CURVES)][: len(OUR_CURVES)]
+        return [*curves, *[NO_CURVE] * PLOTS][:PLOTS]
 
 
 def _rank(name: str) -> int:

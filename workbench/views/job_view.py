@@ -39,6 +39,7 @@ class JobView(ABC):
         self.job: JobHandle = engine.submit(settings, exclusive)
         self.form = SettingsForm(settings, self.job.configure)
         self.job.pauses_on_restart = not self.runs_unasked
+        self._side = pn.Column(width=290, margin=(6, 4, 0, 6))
         self._drawn: object = None
         self._status, self._device = Text("status"), Text("hint")
         self._notice, self._verdict = Text("verdict"), Text("verdict")
@@ -105,18 +106,27 @@ class JobView(ABC):
         else:
             self._notice.show("")
 
+    def switch_to(self, settings: Settings) -> None:
+        """For settings of another class, which need other controls."""
+        self.form = SettingsForm(settings, self.job.configure)
+        self.job.configure(settings)
+        self._lay_out_side()
+
+    def _lay_out_side(self) -> None:
+        self._side.objects = [self.pair("seed", "device"), *self.controls(), self._device]
+
     def pair(self, *names: str) -> pn.Row:
         return pn.Row(*(self.form.widgets[name] for name in names), sizing_mode="stretch_width")
 
     def __panel__(self) -> pn.viewable.Viewable:
-        side = [self.pair("seed", "device"), *self.controls(), self._device]
+        self._lay_out_side()
         heading = pn.Column(
             Text("question", self.question), self._status, sizing_mode="stretch_width"
         )
         top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
         main = [top, self._notice, self._verdict, *self.banners(), *self.figures()]
         return pn.Row(
-            pn.Column(*side, width=290, margin=(6, 4, 0, 6)),
+            self._side,
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
             sizing_mode="stretch_width",
         )

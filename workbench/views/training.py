@@ -1,41 +1,38 @@
 """The Training view. Its curves come from run folders, and from other programs' logs."""
 
+import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import panel as pn
+import panel_material_ui as pmui
+import param
 from bokeh.models import LegendItem
 
 from workbench.engine.pool import Engine
 from workbench.findings import Report
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
+from workbench.settings.presets import PRESETS
+from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import TrainingSnapshot
-from workbench.settings.training import SOLVED_RETURN, TrainSettings
-from workbench.views.curve_choice import NO_CURVE, OUR_CURVES, CurveChoice
-from workbench.views.curves import CurvePlot
-from workbench.views.episode import CartPoleAnimation
+from workbench.settings.training import TrainSettings
+from workbench.views.curve_choice import NO_CURVE, CurveChoice
+from workbench.views.curves import Curve, CurvePlot
 from workbench.views.followed_logs import Followed, LogFollower
+from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import add_legend, plot_row
 from workbench.views.report_pane import headline_of
 from workbench.views.run_picker import RunPicker
+from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
+from workbench.views.scenes.registry import scene_type
 from workbench.views.text import Text
 from workbench.views.watched import progress_of, verdict_of_watched
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
-_SETTING_ROWS = (
-    ("total_steps", "learning_rate"),
-    ("num_envs", "rollout_steps"),
-    ("epochs", "minibatches"),
-    ("gamma", "gae_lambda"),
-    ("clip", "entropy_coef"),
-    ("value_coef", "max_grad_norm"),
-    ("reward_scale", "hidden"),
-    ("eval_episodes", "threads"),
-    ("anneal",),
-)
 
 
 class TrainingView(JobView):
@@ -46,28 +43,49 @@ class TrainingView(JobView):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._runs = RunPicker(engine)
-        self._return = CurvePlot(OUR_CURVES[0], height=180)
+        self._preset = pmui.Select(
+            label="Preset", value=TrainSettings.preset, options=list(PRESETS), **CONTROL
+        )
+        self._preset.param.watch(lambda event: self.switch_to(PRESETS[event.new]()), "value")
+        self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
-        self._curves = [CurvePlot(curve, height=148) for curve in OUR_CURVES[1:]]
+        self._curves = [CurvePlot(curve, height=148) for curve in ON_POLICY_CURVES[1:]]
         self._choice = CurveChoice()
-        self._animation = CartPoleAnimation()
-        self._stage = pn.Column(self._animation)
-        self._episode: object = None
+        self._scene = Scene()
+        self._beside, self._below = pn.Column(), pn.Column(sizing_mode="stretch_width")
         self._polled_at = 0.0
 
     def controls(self) -> list[Any]:
-        hint = Text(
-            "hint",
-            "Changing a setting saves the run and prepares a new one. Explained variance falls "
-            "once the pole stays up: returns are then all alike, with nothing left to explain.",
+        settings = self.form.asked
+        assert isinstance(settings, RunSettings)
+        hint = "Changing a setting saves the run and prepares a new one."
+        folded = [
+            name for name in settings.fields() if name not in (*settings.featured, "seed", "device")
+        ]
+        more = pmui.Details(
+            *self._rows(folded), title="More settings", collapsed=True, **FULL_WIDTH
         )
-        settings = (self.pair(*names) for names in _SETTING_ROWS)
-        return [*self._runs.controls, self._choice.control, *settings, hint]
+        return [
+            self._preset,
+            *self._rows(settings.featured),
+            more,
+            *self._runs.controls,
+            self._choice.control,
+            Text("hint", f"{hint} {scene_type(settings.preset).hint}"),
+        ]
 
     def figures(self) -> list[Any]:
         plots = [curve.plot for curve in self._curves]
-        top = pn.Row(plot_row(self._return.plot), self._stage, sizing_mode="stretch_width")
-        return [top, plot_row(*plots[:4]), plot_row(*plots[4:])]
+        top = pn.Row(plot_row(self._return.plot), self._beside, sizing_mode="stretch_width")
+        return [top, self._below, plot_row(*plots[:4]), plot_row(*plots[4:])]
+
+    def _rows(self, names: Sequence[str]) -> list[Any]:
+        """Numbers go two to a row. The other controls need the whole width."""
+        fields, rows = self.form.asked.fields(), []
+        for numeric, run in itertools.groupby(names, lambda n: isinstance(fields[n], param.Number)):
+            together, size = list(run), 2 if numeric else 1
+            rows += [together[i : i + size] for i in range(0, len(together), size)]
+        return [self.pair(*row) for row in rows]
 
     def progress(self, snapshot: TrainingSnapshot) -> str:
         return f"{snapshot.summary} in this tab"
@@ -106,9 +124,8 @@ class TrainingView(JobView):
         own = getattr(self.job.status.snapshot, "run", None)
         shown_changed, earlier_changed = self._runs.poll(own)
         run, earlier = self._runs.shown, self._runs.earlier
-        for plot, curve in zip(
-            (self._return, *self._curves), self._choice.curves(run), strict=True
-        ):
+        curves = self._choice.curves(run, self._show_scene(run, shown_changed))
+        for plot, curve in zip((self._return, *self._curves), curves, strict=True):
             switched = curve != plot.curve
             if switched:
                 plot.switch_to(curve)
@@ -117,11 +134,19 @@ class TrainingView(JobView):
                 plot.display(run, earlier, redo=switched or earlier_changed)
         if shown_changed or earlier_changed:
             self._name_curves(run, earlier)
-        self._stage.visible = run is None or run.manifest.get("command") == "train"
-        episode = run.episode if isinstance(run, RunFollower) else None
-        if episode is not self._episode:
-            self._episode = episode
-            self._animation.display(episode or {})
+
+    def _show_scene(self, run: Followed | None, grew: bool) -> tuple[Curve, ...]:
+        """Returns the curves that suit the run."""
+        ours = (
+            run if isinstance(run, RunFollower) and run.manifest.get("command") == "train" else None
+        )
+        preset = ours.manifest["settings"].get("preset") if ours else None
+        kind = scene_type(preset if run else self._preset.value)
+        if type(self._scene) is not kind:
+            self._scene, grew = kind(), True
+            self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
+        self._scene.display(ours, grew)
+        return self._scene.curves(ours)
 
     def _name_curves(self, run: Followed | None, earlier: list[Followed]) -> None:
         legend = self._return.plot.legend[0]
@@ -158,8 +183,8 @@ def _describe_watched(run: RunFollower) -> Verdict:
 
 def _describe(run: RunFollower) -> Verdict:
     status = run.status
-    if run.findings and status.get("state") == "failed":
-        finding = run.findings[-1]
+    if errors := [found for found in run.findings if found.get("severity") == "error"]:
+        finding = errors[0]
         return (
             "fail",
             f"Fail ({finding.get('code')}).",
@@ -167,15 +192,14 @@ def _describe(run: RunFollower) -> Verdict:
         )
     before, after = status.get("initial_return"), status.get("final_return")
     if isinstance(before, int | float) and isinstance(after, int | float):
-        solved = after >= SOLVED_RETURN
-        detail = f"Fresh episodes returned {before:.0f} before training and {after:.0f} after."
-        goal = f" The goal is {SOLVED_RETURN}."
-        return (
-            ("pass", "Solved.", detail + goal) if solved else ("warn", "Not solved.", detail + goal)
-        )
+        detail = f"Fresh episodes returned {before:.3g} before training and {after:.3g} after."
+        if not isinstance(goal := status.get("goal"), int | float):
+            return "pass", "Finished.", detail
+        detail += f" The goal is {goal:g}."
+        return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
     last = run.series["return"].last if "return" in run.series else None
     detail = (
-        f"Return {last[1]:.0f} at step {last[0]:,.0f}." if last else "No episode has ended yet."
+        f"Return {last[1]:.3g} at step {last[0]:,.0f}." if last else "No episode has ended yet."
     )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
         return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."

@@ -8,9 +8,9 @@ from workbench.engine.jobs.base import Job
 from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
 from workbench.settings.inspection import BrowseSettings, EnvSettings, FollowSettings
+from workbench.settings.runs import RunSettings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
-from workbench.settings.training import TrainSettings
 
 # Named rather than imported, so that the first view does not wait for the others' libraries.
 _JOBS: dict[type[Settings], tuple[str, str]] = {
@@ -21,11 +21,11 @@ _JOBS: dict[type[Settings], tuple[str, str]] = {
     FollowSettings: ("inspection", "FollowJob"),
     EnvSettings: ("environment", "EnvJob"),
     TimingSettings: ("timing", "TimingJob"),
-    TrainSettings: ("training", "TrainingJob"),
+    RunSettings: ("training", "TrainingJob"),
 }
 
 
 def start_job(settings: Settings, saved_in: Path | None = None) -> Job:
-    module, name = _JOBS[type(settings)]
+    module, name = next(_JOBS[kind] for kind in type(settings).mro() if kind in _JOBS)
     job: Callable[..., Job] = getattr(import_module(f"workbench.engine.jobs.{module}"), name)
     return job(settings, resume=saved_in) if saved_in else job(settings)

@@ -5,21 +5,21 @@ from pathlib import Path
 from workbench.cuda.cpu import cpu_threads
 from workbench.engine.jobs.base import Job
 from workbench.findings import Report
-from workbench.learn.ppo import PPO
+from workbench.learn.registry import learner_type
 from workbench.learn.training_run import TrainingRun
 from workbench.runs.folder import runs_folder
 from workbench.settings.base import usable_cores
+from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import Focus, TrainingSnapshot
-from workbench.settings.training import TrainSettings
 
 
 class TrainingJob(Job):
     def __init__(
-        self, settings: TrainSettings, resume: Path | None = None, root: Path | None = None
+        self, settings: RunSettings, resume: Path | None = None, root: Path | None = None
     ) -> None:
         self._threads = min(settings.threads, usable_cores())
         with cpu_threads(self._threads):
-            self._agent = PPO(settings)
+            self._agent = learner_type(type(settings))(settings)
         self._root = runs_folder(root)
         # A new run gets its folder only once it starts, so that trying settings leaves no litter.
         self._run = TrainingRun.resume(self._agent, resume) if resume else None
@@ -39,10 +39,10 @@ class TrainingJob(Job):
         agent, run = self._agent, self._run
         report = Report(
             "train",
-            agent.settings.env,
+            agent.settings.subject,
             agent.target.kind,
             list(run.findings) if run else [],
-            checked=["value.nan", "value.inf", "train.unsolved"],
+            checked=["value.nan", "value.inf", "train.unsolved", *agent.checked],
             data={"run": str(run.folder), **run.results()} if run else {},
             conclusive=self.finished,
         )
@@ -58,5 +58,8 @@ class TrainingJob(Job):
         )
 
     def close(self) -> None:
-        if self._run:
-            self._run.close()
+        try:
+            if self._run:
+                self._run.close()
+        finally:
+            self._agent.close()

@@ -6,7 +6,9 @@ import numpy as np
 import param
 from panel.custom import JSComponent
 
+from workbench.runs.follower import RunFollower
 from workbench.views.assets import ASSETS
+from workbench.views.scenes.base import Scene
 
 MAX_FRAMES = 5000
 
@@ -28,3 +30,23 @@ class CartPoleAnimation(JSComponent):
             self.episode = {}
         else:
             self.episode = {"title": title, "frames": np.nan_to_num(frames).tolist()}
+
+
+class CartPoleScene(Scene):
+    hint = (
+        "Explained variance falls once the pole stays up: returns are then all alike, with "
+        "nothing left to explain."
+    )
+
+    def __init__(self) -> None:
+        self._animation = CartPoleAnimation()
+        self._episode: object = None
+
+    def beside(self) -> list[Any]:
+        return [self._animation]
+
+    def display(self, run: RunFollower | None, grew: bool) -> None:
+        episode = run.episode if run else None
+        if episode is not self._episode:
+            self._episode = episode
+            self._animation.display(episode or {})

@@ -1,0 +1,80 @@
+"""What a training run needs from an algorithm."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.cuda.devices import choose_device
+from workbench.findings import Finding
+from workbench.settings.runs import RunSettings
+
+
+class UnsoundError(Exception):
+    """Training must stop, and what it has now must not be saved."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+class Learner(ABC):
+    """Its constructor refuses unusable settings. Any method may raise UnsoundError."""
+
+    checked: tuple[str, ...] = ()
+    """The codes that it looks for, beyond those of every run."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.settings = settings
+        self.target, self.why_not_gpu = choose_device(settings.device)
+        self.step = 0
+        """Counts up to `settings.total_steps`."""
+
+    @property
+    @abstractmethod
+    def mean_return(self) -> float | None:
+        """Of recent episodes, if any has ended."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> list[torch.Tensor]: ...
+
+    @abstractmethod
+    def iterate(self) -> dict[str, float]:
+        """A bounded slice of training, which raises `step`. Returns its metrics."""
+
+    @abstractmethod
+    def evaluate(self) -> float:
+        """The mean return of fresh episodes. Training goes on as if this had not been called."""
+
+    @abstractmethod
+    def documents(self) -> dict[str, dict[str, Any]]:
+        """By file name, what the page shows beside the curves. Written at each checkpoint."""
+
+    def files(self, final: bool) -> dict[str, bytes]:
+        """By file name, what has fallen due since the last call."""
+        return {}
+
+    def findings(self) -> list[Finding]:
+        """All that hold so far. The run records each code once, and trains on."""
+        return []
+
+    def results(self) -> dict[str, Any]:
+        """Joins the run's status and the report's data."""
+        return {}
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next iteration depends on, with `step`, as tensors and plain values."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
+        """The policy in a `state_dict`, for `workbench.load_policy`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what is not just memory."""

@@ -1,0 +1,1 @@
+"""What the Training view shows of a run beside its curves: one module for each kind of run."""
