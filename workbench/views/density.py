@@ -12,14 +12,26 @@ class DensityPlots:
     def __init__(self) -> None:
         self._bins = bins = empty_source("left", "right", "middle", "seen", "target", "low", "high")
         self._quantiles = empty_source("target", "seen")
-        density = new_plot("Density", "action", "density")
+        density = new_plot(
+            "Density",
+            "action",
+            "density",
+            explain="A histogram of this thread's actions under the density that they should have; "
+            "each bar should end inside the grey band.",
+        )
         density.y_range.start = 0
         span = {"left": "left", "right": "right", "source": bins}
         seen = density.quad(bottom=0, top="seen", color=BLUE, line_alpha=0, **span)
         band = density.quad(bottom="low", top="high", color=GREY, alpha=0.35, line_alpha=0, **span)
         target = density.line("middle", "target", source=bins, color=ORANGE, line_width=2)
         add_legend(density, {"sampled": seen, "target": target, "chance allows": band})
-        qq = new_plot("Q–Q plot of the noise", "standard normal quantile", "sampled quantile")
+        qq = new_plot(
+            "Q–Q plot of the noise",
+            "standard normal quantile",
+            "sampled quantile",
+            explain="Quantiles of the noise, with mean, scale and squash undone, against a "
+            "standard normal's; dots off the line mean the wrong shape or tails.",
+        )
         line = qq.line([-4, 4], [-4, 4], color=ORANGE, line_width=2, line_dash="dashed")
         dots = qq.scatter("target", "seen", source=self._quantiles, color=BLUE, size=6)
         add_legend(qq, {"sampled": dots, "standard normal": line})

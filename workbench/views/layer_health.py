@@ -25,7 +25,17 @@ _COLUMNS = ("left", "right", "layer", "size", "text", "middle")
 
 class LayerHealth:
     def __init__(self) -> None:
-        self._maps = {"gradient": _Map("Gradient norm by layer"), "weight": _Map("Weight norm")}
+        self._maps = {
+            "gradient": _Map(
+                "Gradient norm by layer",
+                "The length of each layer's gradient over time: a row that goes dark has "
+                "stopped learning, and one that keeps brightening is exploding.",
+            ),
+            "weight": _Map(
+                "Weight norm",
+                "The length of each layer's weights over time, which should change slowly.",
+            ),
+        }
         self._hint = Text("hint")
 
     def display(self, health: dict[str, Any]) -> None:
@@ -45,8 +55,10 @@ class LayerHealth:
 
 
 class _Map:
-    def __init__(self, title: str) -> None:
-        self.plot = plot = new_plot(title, "optimiser step", "", 150, y_range=FactorRange())
+    def __init__(self, title: str, explain: str) -> None:
+        self.plot = plot = new_plot(
+            title, "optimiser step", "", 150, explain, y_range=FactorRange()
+        )
         plot.grid.visible, plot.x_range.range_padding = False, 0
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
         whole_ticks(plot.xaxis)

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 import panel as pn
 from bokeh.models import ColorBar, ColumnDataSource, HoverTool, Legend, Range1d
+from bokeh.models.dom import HTML
 from bokeh.plotting import figure
 
 from workbench.settings.snapshots import Array, PooledMap
+from workbench.views.text import HELP_STYLE, element, help_mark
 
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
 SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
@@ -15,21 +17,32 @@ SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
 _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
 
 
-def new_plot(title: str, x: str, y: str, height: int = 235, **options: Any) -> Any:
+def new_plot(
+    title: str, x: str, y: str, height: int = 235, explain: str = "", **options: Any
+) -> Any:
+    """`explain` says in one sentence what is drawn, and what is healthy."""
     # The page's theme sets colours, and sizes in proportion to this font size.
-    return figure(
+    plot = figure(
         title=title,
         name=title,
         x_axis_label=x,
         y_axis_label=y,
         height=height,
         sizing_mode="stretch_width",
-        stylesheets=[_SMALL_TEXT],
+        stylesheets=[_SMALL_TEXT + HELP_STYLE],
         frame_align=False,
         tools="",
         toolbar_location=None,
         **options,
     )
+    explain_plot(plot, explain)
+    return plot
+
+
+def explain_plot(plot: Any, sentence: str) -> None:
+    """Puts a question mark in its corner, in place of any earlier one."""
+    corner = element("div", "in-plot", help_mark(sentence))
+    plot.elements = [HTML(html=corner.html)] if sentence else []
 
 
 def log_axes(axes: str) -> dict[str, Any]:

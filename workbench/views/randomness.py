@@ -36,7 +36,15 @@ class RandomnessView(DrawingView):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._action_colours = LinearColorMapper(palette=Cividis256)
-        self._raster = HeatMap("Latest actions", "draw", "thread", self._action_colours, "action")
+        self._raster = HeatMap(
+            "Latest actions",
+            "draw",
+            "thread",
+            self._action_colours,
+            "action",
+            explain="One row for each thread, one colour for each action: independent threads look "
+            "like static, and shared streams make stripes.",
+        )
         self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
         self._signs = LinearColorMapper(
             palette=interp_palette((BLUE, "#f4f4f4", RED), 65), low=-1, high=1
@@ -47,11 +55,33 @@ class RandomnessView(DrawingView):
             "thread",
             self._signs,
             "r",
+            explain="The correlation r of each pair of threads' actions, with full colour at the "
+            "most that chance allows; it should look like faint noise.",
         )
-        self._lags = BandPlot("Autocorrelation by lag", "lag (draws)", "r", "worst", "mean")
-        self._means = BandPlot("Mean of each thread", "thread", "mean action", "measured")
+        self._lags = BandPlot(
+            "Autocorrelation by lag",
+            "lag (draws)",
+            "r",
+            "worst",
+            "mean",
+            explain="How well a thread's action predicts its own action that many draws later, for "
+            "the worst thread and on average; it should stay in the grey band.",
+        )
+        self._means = BandPlot(
+            "Mean of each thread",
+            "thread",
+            "mean action",
+            "measured",
+            explain="Each thread's average action, which tends to the middle one when all are "
+            "equally likely.",
+        )
         self._uniformity = BandPlot(
-            "Uniformity of each thread", "thread", "share of the band", "worst action"
+            "Uniformity of each thread",
+            "thread",
+            "share of the band",
+            "worst action",
+            explain="Each thread's largest departure from equal frequencies, divided by what "
+            "chance allows; above 1 it is biased.",
         )
         self._spread = SpreadPlot()
 
@@ -99,8 +129,10 @@ class RandomnessView(DrawingView):
 class BandPlot:
     """Dots over the band that chance allows, and optionally a line."""
 
-    def __init__(self, title: str, x: str, y: str, dots: str, line: str | None = None) -> None:
-        self.plot = plot = new_plot(title, x, y)
+    def __init__(
+        self, title: str, x: str, y: str, dots: str, line: str | None = None, explain: str = ""
+    ) -> None:
+        self.plot = plot = new_plot(title, x, y, explain=explain)
         self._band = empty_source("left", "right", "bottom", "top")
         self._values = empty_source("x", "y", "line")
         band = plot.quad(
@@ -130,7 +162,12 @@ class BandPlot:
 class SpreadPlot:
     def __init__(self) -> None:
         self.plot = plot = new_plot(
-            "Spread across agents", "draws per thread", "standard deviation", **log_axes("x")
+            "Spread across agents",
+            "draws per thread",
+            "standard deviation",
+            explain="How much the agents of one environment differ in one draw; it falls below "
+            "theory and NumPy's if they share a stream.",
+            **log_axes("x"),
         )
         self._source = empty_source("draws", "measured", "NumPy", "theory")
         looks = {

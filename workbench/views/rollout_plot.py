@@ -19,7 +19,14 @@ from workbench.views.plots import (
 
 class RolloutPlot:
     def __init__(self) -> None:
-        self._plot = plot = new_plot("Yours beside the right values", "step", "", height=260)
+        self._plot = plot = new_plot(
+            "Yours beside the right values",
+            "step",
+            "",
+            height=260,
+            explain="Your values for one copy over those computed again from its rewards and "
+            "episode ends; where the two part is where to look.",
+        )
         self._curves = empty_source("step", "theirs", "right")
         self._ended, self._limited = empty_source("x"), empty_source("x")
         whole_ticks(plot.xaxis)

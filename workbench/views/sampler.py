@@ -65,6 +65,8 @@ class SamplerView(DrawingView):
             "environment",
             colours,
             "share of the band",
+            explain="Each cell is one thread's worst gap between sampled and target, divided by "
+            "the gap that chance allows; past 1 it turns red.",
         )
         self._map.plot.on_event(Tap, self._drill_in)
         self._outline = empty_source("x", "y", "width", "height")
@@ -156,13 +158,25 @@ class FrequencyPlots:
 
     def __init__(self) -> None:
         self._source = source = empty_source(*_bar_columns(Bars(1, *np.zeros((5, 0)))))
-        self._bars = bars = new_plot("Sampled beside target", "action", "probability")
+        self._bars = bars = new_plot(
+            "Sampled beside target",
+            "action",
+            "probability",
+            explain="How often this thread drew each action, beside the probability "
+            "that it was given; a correct sampler's bar ends inside the grey band.",
+        )
         bars.y_range.start = 0
         seen = bars.quad(left="left", right="x", top="seen", bottom=0, source=source, color=BLUE)
         target = bars.quad(
             left="x", right="right", top="target", bottom=0, source=source, color=ORANGE
         )
-        close = new_plot("The difference, magnified", "action", "sampled − target")
+        close = new_plot(
+            "The difference, magnified",
+            "action",
+            "sampled − target",
+            explain="Sampled frequency minus target; the grey band, which narrows as draws add up, "
+            "is what chance allows, and a red triangle lies outside it.",
+        )
         shade = {"left": "left", "right": "right", "source": source, "color": GREY, "alpha": 0.35}
         band = bars.quad(bottom="low", top="high", **shade)
         close_band = close.quad(bottom="below", top="above", **shade)
@@ -212,6 +226,8 @@ class ErrorPlot:
             "Error against number of draws",
             "draws per thread",
             "RMS error, all threads",
+            explain="The root-mean-square (RMS) gap between frequencies and targets: it halves "
+            "with four times the draws, and levels off if the sampler is biased.",
             **log_axes("xy"),
         )
         line = {"source": self._source, "line_width": 2}

@@ -25,7 +25,16 @@ _MAX_MARKS = 2000
 class SlicePlots:
     def __init__(self) -> None:
         self._colours = LinearColorMapper(palette=Cividis256, low=0, high=1, nan_color=RED)
-        self._map = HeatMap("Heat map", "column", "row", self._colours, "value", height=290)
+        self._map = HeatMap(
+            "Heat map",
+            "column",
+            "row",
+            self._colours,
+            "value",
+            height=290,
+            explain="The chosen slice, one cell for each value; NaN and infinity are marked, and "
+            "left out of the colour scale.",
+        )
         self._marks = {name: empty_source("x", "y") for name in ("NaN", "±∞")}
         looks = {"NaN": ("square", RED), "±∞": ("diamond", PINK)}
         marks = {
@@ -39,7 +48,13 @@ class SlicePlots:
         add_legend(self._map.plot, marks)
         self._bars = empty_source("left", "right", "count")
         self._histogram = new_plot(
-            "Histogram of the finite values", "value", "count", height=290, x_range=Range1d(0, 1)
+            "Histogram of the finite values",
+            "value",
+            "count",
+            height=290,
+            explain="How many values of the slice fall in each range; a lone bar far from the "
+            "rest is worth a look.",
+            x_range=Range1d(0, 1),
         )
         bars = self._histogram.quad("left", "right", "count", 0, source=self._bars, color=BLUE)
         add_hover(self._histogram, [bars], start="@left", end="@right", count="@count")

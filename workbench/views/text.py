@@ -1,6 +1,6 @@
 """The one way that text reaches the page. Whatever it holds, it stays text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,8 @@ from workbench.views.assets import ASSETS
 
 Tone = Literal["pass", "fail", "warn", "open"]
 
-_STYLE = (ASSETS / "text.css").read_text(encoding="utf-8")
+HELP_STYLE = (ASSETS / "help.css").read_text(encoding="utf-8")
+_STYLE = (ASSETS / "text.css").read_text(encoding="utf-8") + HELP_STYLE
 
 
 class Element(NamedTuple):
@@ -24,6 +25,13 @@ def element(tag: str, style: str, *children: "Element | str | None") -> Element:
         c.html if isinstance(c, Element) else escape(str(c)) for c in children if c is not None
     )
     return Element(f'<{tag} class="{escape(style)}">{"".join(inside)}</{tag}>')
+
+
+def help_mark(sentence: str) -> Element:
+    """A question mark that shows `sentence` under the pointer, or when the keyboard reaches it."""
+    words = escape(sentence)
+    mark = f'<span class="help" tabindex="0" role="note" aria-label="{words}">'
+    return Element(f'{mark}?<span role="tooltip">{words}</span></span>' if sentence else "")
 
 
 class Text:
@@ -47,14 +55,21 @@ class Text:
         self._set(element("div", self._style, *elements).html if elements else "")
 
     def show_table(
-        self, title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]
+        self,
+        title: str,
+        headings: Sequence[str],
+        rows: Iterable[Sequence[str]],
+        explain: Mapping[str, str] | None = None,
     ) -> None:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+        """`explain` has a sentence for each heading that needs one."""
 
-        body = "".join(line("td", row) for row in rows)
+        def line(tag: str, cells: Iterable[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
+
+        head = (escape(name) + help_mark((explain or {}).get(name, "")).html for name in headings)
+        body = "".join(line("td", map(escape, row)) for row in rows)
         top = f'<table class="{self._style}"><caption>{escape(title)}</caption>'
-        self._set(body and f"{top}{line('th', headings)}{body}</table>")
+        self._set(body and f"{top}{line('th', head)}{body}</table>")
 
     def _set(self, html: str) -> None:
         self._pane.object = html and f'<div class="margin">{html}</div>'

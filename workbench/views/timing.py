@@ -41,6 +41,13 @@ _LOOKS = (
     (GREEN, "inverted_triangle"),
     (GREY, "star"),
 )
+_COLUMNS = {
+    "Speed-up": "Their median time divided by ours, for the same work in the same run.",
+    "Goal": "The speed-up that our kernel aims for on a CPU.",
+    "Median": "The middle of the timed rounds, which one slow round does not move.",
+    "Quartiles": "Half of the rounds took between these two times.",
+    "First call": "It also compiles or loads, so it is kept out of the median.",
+}
 
 
 class TimingView(JobView):
@@ -51,9 +58,26 @@ class TimingView(JobView):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, exclusive=is_local())
         self._sweeps = [
-            SweepPlot("Sampling, 4 actions", BY_THREADS, SAMPLER_CONTENDERS),
-            SweepPlot("Sampling, 10,000 threads", BY_ACTIONS, SAMPLER_CONTENDERS),
-            SweepPlot("CartPole step", BY_COPIES, CARTPOLE_CONTENDERS),
+            SweepPlot(
+                "Sampling, 4 actions",
+                BY_THREADS,
+                SAMPLER_CONTENDERS,
+                "Time for one call as threads are added; the flat part on the left is the "
+                "cost of the call itself, and lower is faster.",
+            ),
+            SweepPlot(
+                "Sampling, 10,000 threads",
+                BY_ACTIONS,
+                SAMPLER_CONTENDERS,
+                "Time for one call as each thread's row of probabilities grows longer; "
+                "lower is faster.",
+            ),
+            SweepPlot(
+                "CartPole step",
+                BY_COPIES,
+                CARTPOLE_CONTENDERS,
+                "Time to step that many copies of CartPole once; lower is faster.",
+            ),
         ]
         self._bar = pmui.LinearProgress(value=0, sizing_mode="stretch_width", margin=(4, 8))
         self._comparisons, self._details = Text("comparisons"), Text("details")
@@ -116,6 +140,7 @@ class TimingView(JobView):
                 )
                 for row in snapshot.comparisons
             ),
+            _COLUMNS,
         )
         self._details.show_table(
             "Every timing",
@@ -132,13 +157,16 @@ class TimingView(JobView):
                 for result in snapshot.results
                 for timing in result.timings
             ),
+            _COLUMNS,
         )
 
 
 class SweepPlot:
-    def __init__(self, title: str, axis: str, contenders: tuple[str, ...]) -> None:
+    def __init__(self, title: str, axis: str, contenders: tuple[str, ...], explain: str) -> None:
         self._axis = axis
-        self.plot = plot = new_plot(title, axis, "µs per call", height=310, **log_axes("xy"))
+        self.plot = plot = new_plot(
+            title, axis, "µs per call", height=310, explain=explain, **log_axes("xy")
+        )
         self._sources = {
             name: empty_source("x", "median", "low", "high", "on") for name in contenders
         }
