@@ -132,7 +132,7 @@ def test_the_users_code_gets_its_own_process_which_a_hang_ends_and_closing_frees
     )
     assert other.status.notice == ""
     job.close()
-    wait_until(lambda: len(engine._slots) == 2)
+    wait_until(lambda: len(engine.worker_pids) == 2)
 
 
 def test_closing_a_job_saves_its_run_and_an_idle_one_leaves_none(engine, runs):

@@ -2,12 +2,39 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from workbench.cuda.target import Target
 from workbench.errors import InputError, SettingError
 
+if TYPE_CHECKING:
+    from workbench.cuda.target import Target
 
-def memory_limit(target: Target) -> int:
+
+@dataclass
+class Ration:
+    """A guest's limit, and the sum of the estimates that were held against it."""
+
+    most: int
+    claimed: int = 0
+
+
+_ration: ContextVar[Ration | None] = ContextVar("ration", default=None)
+
+
+@contextmanager
+def rationing(ration: Ration) -> Iterator[None]:
+    token = _ration.set(ration)
+    try:
+        yield
+    finally:
+        _ration.reset(token)
+
+
+def memory_limit(target: "Target") -> int:
     """Half of what is free, or less if WORKBENCH_MEMORY_LIMIT (in MB) says so."""
     limit = target.free_memory() // 2
     text = os.environ.get("WORKBENCH_MEMORY_LIMIT", "").strip()
@@ -22,14 +49,18 @@ def memory_limit(target: Target) -> int:
     return min(limit, int(megabytes * 1e6))
 
 
-def require_memory(target: Target, needed: int, what: str, setting: str) -> None:
+def require_memory(target: "Target", needed: int, what: str, setting: str) -> None:
     """`setting` is the one that the user should lower."""
-    limit = memory_limit(target)
+    limit, whose = memory_limit(target), f"on {target.label}"
+    if ration := _ration.get():
+        ration.claimed += needed
+        if ration.most < limit:
+            limit, whose = ration.most, "for a guest"
     if needed > limit:
         raise SettingError(
             setting,
             f"{what} would need about {_size(needed)} of memory; "
-            f"the limit on {target.label} is {_size(limit)}.",
+            f"the limit {whose} is {_size(limit)}.",
         )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.engine.quota import Allowance
 from workbench.settings.base import Settings
 from workbench.settings.snapshots import Focus, Snapshot
 
@@ -19,6 +20,10 @@ class Request:
     advance: bool = False
     drop: bool = False
     time_limit: float = 300
+    share: float = 1
+    """Of the worker's time, among the jobs that want some."""
+    allowance: Allowance | None = None
+    """A guest's."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,19 @@ class Progress:
     finished: bool
     period: float
     saved_in: Path | None
+    disk: int = 0
+    memory: int = 0
+    """Like `disk`, in bytes, and counted only for guests."""
 
 
 @dataclass(frozen=True)
 class Problem:
     message: str
     setting: str | None = None
+    saved_in: Path | None = None
+    disk: int = 0
+    needs_memory: int = 0
+    """If set, the same settings will do once that much is free."""
 
 
 Reply = Progress | Problem | None

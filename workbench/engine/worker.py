@@ -6,18 +6,27 @@ import os
 import pickle
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO, TextIO
+from typing import BinaryIO, NamedTuple, TextIO
 
+from workbench.engine.confinement import Usage, confined, folder_bytes, require_room
 from workbench.engine.jobs.base import Job
 from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.errors import DeviceError, SettingError, WorkbenchError
+from workbench.settings.base import Settings
 from workbench.watching.signals import die_with_parent
 
 
+class _Held(NamedTuple):
+    job: Job
+    settings: Settings
+    usage: Usage
+
+
 def serve(requests: BinaryIO, replies: BinaryIO, last_words: TextIO) -> None:
-    jobs: dict[int, Job] = {}
+    jobs: dict[int, _Held] = {}
     try:
         while True:
             request = pickle.load(requests)
@@ -34,27 +43,51 @@ def serve(requests: BinaryIO, replies: BinaryIO, last_words: TextIO) -> None:
             _drop(jobs, number)
 
 
-def _answer(jobs: dict[int, Job], request: Request) -> Reply:
+def _answer(jobs: dict[int, _Held], request: Request) -> Reply:
     if request.drop:
         _drop(jobs, request.job)
         return None
+    held = jobs.get(request.job)
     try:
         if request.settings is not None:
-            replacement = start_job(request.settings, request.saved_in)
+            held = _start(request.settings, request)
+            if request.allowance and held.usage.memory > request.allowance.memory_now:
+                held.job.close()
+                return Problem("The server is full.", needs_memory=held.usage.memory)
             _drop(jobs, request.job)
-            jobs[request.job] = replacement
-        job = jobs[request.job]
-        if request.advance:
-            job.advance()
-        progress = Progress(job.snapshot(request.focus), job.finished, job.period, job.saved_in)
-        if job.finished:
-            job.close()
+            jobs[request.job] = held
+        return _work(jobs[request.job], request)
     except Exception as error:
         _exit_if_gpu_is_broken()
-        if request.settings is None:
-            _drop(jobs, request.job)
-        return _describe(error)
-    return progress
+        if request.settings is not None or held is None:
+            return _describe(error)
+        _drop(jobs, request.job)
+        run = held.job.saved_in
+        return replace(_describe(error), saved_in=run, disk=folder_bytes(run) if run else 0)
+
+
+def _start(settings: Settings, request: Request) -> _Held:
+    usage = Usage()
+    if request.allowance:
+        require_room(request.allowance, usage, settings, request.saved_in)
+    with confined(request.allowance, usage, settings):
+        return _Held(start_job(settings, request.saved_in), settings, usage)
+
+
+def _work(held: _Held, request: Request) -> Progress:
+    job, settings, usage = held
+    job.share = request.share
+    with confined(request.allowance, usage, settings):
+        if request.advance:
+            job.advance()
+        snapshot = job.snapshot(request.focus)
+    if job.finished:
+        job.close()
+    if request.allowance:
+        usage.disk = folder_bytes(job.saved_in) if job.saved_in else 0
+        if not job.finished:
+            require_room(request.allowance, usage, settings, job.saved_in)
+    return Progress(snapshot, job.finished, job.period, job.saved_in, usage.disk, usage.memory)
 
 
 def _describe(error: Exception) -> Problem:
@@ -66,10 +99,10 @@ def _describe(error: Exception) -> Problem:
     return Problem(f"{type(error).__name__}: {error}. The server's log has the traceback.")
 
 
-def _drop(jobs: dict[int, Job], number: int) -> None:
-    if job := jobs.pop(number, None):
+def _drop(jobs: dict[int, _Held], number: int) -> None:
+    if held := jobs.pop(number, None):
         with contextlib.suppress(WorkbenchError):  # Nobody is left to tell; the checkpoint stands.
-            job.close()
+            held.job.close()
 
 
 def _exit_if_gpu_is_broken() -> None:

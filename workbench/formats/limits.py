@@ -1,11 +1,15 @@
 """How large an inspected file may be. docs/inspect.md states the same limits."""
 
+from contextvars import ContextVar
+
 from workbench.errors import InputError
 
 MAX_FILE_BYTES = 256_000_000_000
 MAX_TEXT_BYTES = 256_000_000
 MAX_UNPACKED_BYTES = 8_000_000_000
 """What a file may grow by when it is decompressed."""
+UNPACKING_RATION = ContextVar("unpacking", default=MAX_UNPACKED_BYTES)
+"""Lower, for a guest of the page."""
 MAX_IN_MEMORY_BYTES = 1_000_000_000
 """For the few things that cannot be read a block at a time, such as one record."""
 MAX_NESTING = 64
@@ -20,4 +24,5 @@ def require_at_most(amount: int, limit: int, what: str) -> None:
 
 
 def require_unpackable(unpacked: int, packed: int) -> None:
-    require_at_most(unpacked, packed + MAX_UNPACKED_BYTES, "it unpacks to {} bytes")
+    growth = min(MAX_UNPACKED_BYTES, UNPACKING_RATION.get())
+    require_at_most(unpacked, packed + growth, "it unpacks to {} bytes")

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import param
 
@@ -17,6 +17,9 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 class Settings(param.Parameterized):
     """Treated as immutable: `changed` makes a checked copy."""
+
+    plain_text: ClassVar[tuple[str, ...]] = ()
+    """Text settings that never reach a compiler or name a file, so that a link may set them."""
 
     seed = param.Integer(
         0, bounds=(0, 2**64 - 1), label="Seed", doc="The same seed gives the same draws."
@@ -32,6 +35,11 @@ class Settings(param.Parameterized):
     def names_server_files(self) -> bool:
         """Only a trusted visitor may ask for such a job. It gets a process of its own."""
         return False
+
+    @property
+    def files_read(self) -> tuple[str, ...]:
+        """If it only reads files as data, all of them. Guests may then use it on their uploads."""
+        return ()
 
     @property
     def time_limit(self) -> float:

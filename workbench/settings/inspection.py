@@ -26,6 +26,10 @@ class InspectSettings(Settings):
         return True
 
     @property
+    def files_read(self) -> tuple[str, ...]:
+        return (self.path,)
+
+    @property
     def time_limit(self) -> float:
         return 1800
 
@@ -70,6 +74,10 @@ class FollowSettings(Settings):
     @property
     def names_server_files(self) -> bool:
         return True
+
+    @property
+    def files_read(self) -> tuple[str, ...]:
+        return tuple(self.paths.split("\n"))
 
 
 class EnvSettings(Settings):

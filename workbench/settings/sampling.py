@@ -170,6 +170,8 @@ def name_target(target: str) -> dict[str, str]:
 
 
 class SamplerSettings(DrawSettings):
+    plain_text = ("table",)
+
     table = param.String(
         DEFAULT_TABLE,
         label="Target",

@@ -12,6 +12,9 @@ class Job(ABC):
     period = 0.0
     """Seconds from the start of one slice to the next in the page. 0 runs flat out."""
 
+    share = 1.0
+    """Of its worker's time. A paced job makes its slices that much smaller."""
+
     finished = False
 
     @abstractmethod

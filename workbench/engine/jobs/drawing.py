@@ -41,8 +41,8 @@ class DrawingJob(Job):
     def advance(self) -> None:
         envs, agents, _ = self.shape
         # One draw, then half as many again each time: chance is seen to even out.
-        rounds = min(self.draws // 2, self._affordable_rounds, MAX_SLICE_DRAWS // (envs * agents))
-        rounds = max(1, rounds)
+        most = min(self._affordable_rounds, MAX_SLICE_DRAWS // (envs * agents))
+        rounds = max(1, min(self.draws // 2, int(most * self.share)))
         start = time.perf_counter()
         try:
             actions = self._draw(rounds)

@@ -1,12 +1,14 @@
 """The page's jobs over files: looking into one, and following logs while they grow.
 
-Each has a process of its own, which keeps what it has read from one set of settings to the next.
+Their process keeps what it has read from one set of settings to the next. Guests share one.
 """
 
 import itertools
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from workbench.engine.jobs.base import Job
 from workbench.errors import InputError
@@ -22,8 +24,15 @@ from workbench.settings.snapshots import Focus
 
 MAX_DRAWN_SERIES = 500
 
+
+@dataclass
+class _Log:
+    folder: LogFolder
+    picture: LogPicture
+
+
 _inspections: dict[tuple[Any, ...], Inspection] = {}
-_logs: dict[str, tuple[LogFolder, LogPicture]] = {}
+_logs: WeakValueDictionary[str, _Log] = WeakValueDictionary()
 _versions = itertools.count(1)
 
 
@@ -69,27 +78,27 @@ class FollowJob(Job):
     period = 0.5
 
     def __init__(self, settings: FollowSettings) -> None:
-        self._paths = settings.paths.split("\n")
-        for path in set(_logs) - set(self._paths):
-            del _logs[path]
+        waiting = LogPicture(0, 0, "There is no log there yet.", None, {})
+        self._logs = {
+            path: _logs.setdefault(path, _Log(LogFolder(Path(path)), waiting))
+            for path in settings.files_read
+        }
         self.advance()
 
     def advance(self) -> None:
         began = time.monotonic()
-        for path in self._paths:
-            waiting = LogPicture(0, 0, "There is no log there yet.", None, {})
-            folder, picture = _logs.get(path) or (LogFolder(Path(path)), waiting)
+        for path, log in self._logs.items():
             try:
                 with blaming(Path(path).name):
-                    picture = _log_picture(folder) or picture if folder.catch_up() else picture
+                    if log.folder.catch_up():
+                        log.picture = _log_picture(log.folder) or log.picture
             except InputError as error:
-                picture = LogPicture(next(_versions), 0, str(error), None, {})
-            _logs[path] = folder, picture
+                log.picture = LogPicture(next(_versions), 0, str(error), None, {})
         # A large table is read whole each time that it grows, so it is read less often.
         self.period = max(FollowJob.period, 4 * (time.monotonic() - began))
 
     def snapshot(self, focus: Focus = (0, 0)) -> FollowSnapshot:
-        logs = {path: _logs[path][1] for path in self._paths}
+        logs = {path: log.picture for path, log in self._logs.items()}
         return FollowSnapshot("cpu", "", Report("inspect", "logs", "cpu"), "", logs)
 
 

@@ -1,0 +1,138 @@
+"""Holds a guest's job to its allowance, inside a worker that others share.
+
+Going over raises an error in the job, so the worker and everybody else's jobs live on.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import psutil
+
+from workbench.cuda.memory import Ration, rationing
+from workbench.engine.quota import FREE_DISK, MB, Allowance
+from workbench.errors import InputError
+from workbench.formats.limits import UNPACKING_RATION
+from workbench.runs.folder import runs_folder
+from workbench.settings.base import Settings
+from workbench.settings.runs import RunSettings
+
+# Estimates come first. This is for what they miss, and leaves room for libraries that load late.
+_UNESTIMATED_MEMORY = 600 * MB
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, which the job might catch and take for its subject's fault."""
+
+
+@dataclass
+class Usage:
+    """Of one job, so far."""
+
+    memory: int = 0
+    cpu_seconds: float = 0
+    disk: int = 0
+
+
+@contextlib.contextmanager
+def confined(allowance: Allowance | None, usage: Usage, settings: Settings) -> Iterator[None]:
+    if allowance is None:
+        yield
+        return
+    ration, began = Ration(allowance.memory), time.process_time()
+    token = UNPACKING_RATION.set(allowance.memory)
+    try:
+        with (
+            rationing(ration),
+            _memory_ceiling(allowance.memory + _UNESTIMATED_MEMORY, settings),
+            _cpu_alarm(allowance.slice_seconds),
+        ):
+            yield
+    except _OutOfTime:
+        raise InputError(
+            f"One step took over {allowance.slice_seconds:g} s, which is a guest's limit. "
+            "Choose smaller sizes."
+        ) from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate memory" not in str(error):  # torch's
+            raise
+        raise InputError("It needs more memory than a guest has. Choose smaller sizes.") from None
+    finally:
+        UNPACKING_RATION.reset(token)
+        usage.memory = max(usage.memory, ration.claimed)
+        usage.cpu_seconds += time.process_time() - began
+
+
+def require_room(allowance: Allowance, usage: Usage, settings: Settings, run: Path | None) -> None:
+    """Before a job starts and after each slice, unless that was its last."""
+    if not isinstance(settings, RunSettings) and run is None:
+        return
+    if usage.cpu_seconds > allowance.job_seconds:
+        minutes = allowance.job_seconds / 60
+        raise InputError(f"A guest's run ends after {minutes:g} minutes of work. It is saved.")
+    if usage.disk >= allowance.disk:
+        raise InputError("Your runs have used up their share of the server's disk.")
+    require_free_disk(runs_folder())
+
+
+def require_free_disk(place: Path) -> None:
+    existing = next(folder for folder in (place, *place.parents) if folder.exists())
+    if shutil.disk_usage(existing).free < FREE_DISK:
+        raise InputError("The server's disk is nearly full.")
+
+
+def folder_bytes(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += Path(parent, name).stat().st_size
+    return total
+
+
+@contextlib.contextmanager
+def _cpu_alarm(seconds: float) -> Iterator[None]:
+    """CPU time, so that a busy machine fails nobody's job."""
+    if sys.platform == "win32":
+        yield
+        return
+
+    def ring(_: int, frame: FrameType | None) -> None:
+        files = (place.f_code.co_filename for place, _ in traceback.walk_stack(frame))
+        # A library left half imported would stay broken for every job.
+        if not any(name.startswith("<frozen importlib") for name in files):
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            raise _OutOfTime
+
+    signal.signal(signal.SIGPROF, ring)
+    signal.setitimer(signal.ITIMER_PROF, seconds, seconds / 4)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+@contextlib.contextmanager
+def _memory_ceiling(room: int, settings: Settings) -> Iterator[None]:
+    # CUDA's driver maps memory in its own ways, and does not recover from a refusal.
+    only_reads = settings.files_read and not isinstance(settings, RunSettings)
+    if sys.platform != "linux" or (sys.modules["torch"].cuda.is_available() and not only_reads):
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    limits = [psutil.Process().memory_info().data + room, *(n for n in before if n >= 0)]
+    resource.setrlimit(resource.RLIMIT_DATA, (min(limits), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

@@ -1,0 +1,118 @@
+"""What guests, the visitors who may not run code, may use. docs/teaching.md has the same table.
+
+The server decides here, from what jobs report; `confinement` holds a worker to it.
+"""
+
+import functools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from workbench.errors import SettingError
+from workbench.runs.folder import runs_folder
+from workbench.settings.base import Settings
+
+MB = 1_000_000
+
+JOB_MEMORY = 400 * MB
+SMALL_JOB_MEMORY = 10 * MB
+"""A job of this size starts however full the server is."""
+SLICE_CPU_SECONDS = 10.0
+JOB_CPU_SECONDS = 900.0
+TAB_DISK, ADDRESS_DISK, SERVER_DISK = 200 * MB, 1000 * MB, 4000 * MB
+LEAST_RUN_BYTES = MB
+"""What even an empty run counts as, so that their number is bounded too."""
+FREE_DISK = 1000 * MB
+
+
+@dataclass(frozen=True, eq=False)
+class Account:
+    """One browser tab."""
+
+    guest: bool = False
+    address: str = ""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """For one request of one job."""
+
+    memory: int
+    memory_now: int
+    """A job that needs more than this, but no more than `memory`, waits."""
+    disk: int
+    slice_seconds: float
+    job_seconds: float
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self.memory = psutil.virtual_memory().total // 4
+        """For all guests' jobs together."""
+        self._runs: dict[Path, tuple[Account, int]] = {}
+
+    def record(self, account: Account, run: Path, size: int) -> None:
+        self._runs[run] = account, max(size, LEAST_RUN_BYTES)
+
+    def memory_now(self, claimed_by_others: int) -> int:
+        return max(SMALL_JOB_MEMORY, self.memory - claimed_by_others)
+
+    def allowance(self, account: Account, claimed_by_others: int, run: Path | None) -> Allowance:
+        """`run` is the job's own folder, if it has one."""
+        tab, address, server = TAB_DISK, ADDRESS_DISK, SERVER_DISK
+        for folder, (owner, size) in self._runs.items():
+            if folder != run:
+                tab -= size * (owner is account)
+                address -= size * (owner.address == account.address)
+                server -= size
+        return Allowance(
+            memory=min(JOB_MEMORY, self.memory),
+            memory_now=self.memory_now(claimed_by_others),
+            disk=min(tab, address, server),
+            slice_seconds=SLICE_CPU_SECONDS,
+            job_seconds=JOB_CPU_SECONDS,
+        )
+
+
+def admit(account: Account, settings: Settings) -> Settings:
+    """Every job's settings pass through here. Raises SettingError if they are not allowed."""
+    if not account.guest:
+        return settings
+    if settings.names_server_files and not _reads_only_public_files(settings):
+        raise SettingError(cause_of_naming(settings), UNTRUSTED)
+    threads = getattr(settings, "threads", 1)
+    if threads not in (1, None):
+        raise SettingError("threads", "a guest's job has one thread.")
+    return settings if threads else settings.changed({"threads": 1})
+
+
+UNTRUSTED = "Only a trusted visitor may load code or files."
+
+
+def cause_of_naming(settings: Settings) -> str:
+    """The setting to blame for `names_server_files`, or "" if no single one is."""
+    for name, field in settings.fields().items():
+        values = settings.values() | {name: field.default}
+        if not type(settings)(**values).names_server_files:
+            return name
+    return ""
+
+
+@functools.cache
+def _uploads() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="workbench-uploads-")
+
+
+def uploads_folder() -> Path:
+    """It goes when the server does."""
+    return Path(_uploads().name).resolve()
+
+
+def _reads_only_public_files(settings: Settings) -> bool:
+    roots = uploads_folder(), runs_folder()
+    paths = [Path(name).absolute() for name in settings.files_read]
+    return bool(paths) and all(
+        ".." not in path.parts and any(map(path.is_relative_to, roots)) for path in paths
+    )

@@ -1,0 +1,48 @@
+"""Which kind of worker a job needs, and whose turn it is there."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from workbench.engine.handle import JobHandle
+from workbench.engine.quota import Account
+from workbench.settings.base import Settings
+from workbench.settings.sampling import RandomnessSettings, SamplerSettings
+
+Lane = Literal["live", "long", "files", "own"]
+
+_HEAD_START_SECONDS = 0.25
+
+
+def lane_of(settings: Settings, account: Account) -> Lane:
+    """Short slices are kept apart from long ones, and both from what might end its process."""
+    if settings.names_server_files:
+        return "files" if account.guest else "own"
+    drawing = isinstance(settings, SamplerSettings | RandomnessSettings)
+    return "live" if drawing and not settings.is_plain_cuda else "long"
+
+
+class Turns:
+    """One worker's. The tab that has had the least of its time goes next."""
+
+    def __init__(self) -> None:
+        self._spent: WeakKeyDictionary[Account, float] = WeakKeyDictionary()
+        self._clock = 0.0  # A tab that is new, or was idle, starts from here: it saves nothing up.
+
+    def choose(self, ready: Sequence[JobHandle]) -> JobHandle:
+        def place(job: JobHandle) -> tuple[bool, float, float]:
+            head_start = _HEAD_START_SECONDS * job.answers_a_control
+            return not job.closed, self._had(job.account) - head_start, job.due
+
+        self._clock = min(self._had(job.account) for job in ready)
+        return min(ready, key=place)
+
+    def charge(self, account: Account, seconds: float, active: Sequence[JobHandle]) -> None:
+        """Tabs at one address pay for each other, so opening more of them gains nothing."""
+        tabs = Counter(other.address for other in {account, *(job.account for job in active)})
+        weight = tabs[account.address] if len(tabs) > 1 else 1
+        self._spent[account] = self._had(account) + seconds * weight
+
+    def _had(self, account: Account) -> float:
+        return max(self._spent.get(account, 0), self._clock)
