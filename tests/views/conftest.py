@@ -15,7 +15,12 @@ def server(tmp_path_factory):
 @pytest.fixture
 def start_server(tmp_path):
     servers = []
-    yield lambda command="workbench": servers.append(Server(command, tmp_path)) or servers[-1]
+
+    def start(command="workbench", *options):
+        servers.append(Server(command, tmp_path, *options))
+        return servers[-1]
+
+    yield start
     for server in servers:
         server.stop()
 

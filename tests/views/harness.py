@@ -25,14 +25,16 @@ COMMANDS = {
     "panel": ["panel", "serve", str(ROOT / "app.py"), "--address", "127.0.0.1", "--port", "0"],
 }
 COMMANDS["login"] = [*COMMANDS["panel"], "--basic-auth", "class", "--cookie-secret", "s" * 32]
+COMMANDS["login"] += ["--basic-login-template", str(ROOT / "assets/page/login.html")]
+COMMANDS["class"] = [*COMMANDS["workbench"], "--password", "class"]
 
 
 class Server:
-    def __init__(self, command, folder):
+    def __init__(self, command, folder, *options):
         self.runs, self._log = folder / "runs", folder / "server.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *COMMANDS[command]],
+                [sys.executable, "-m", *COMMANDS[command], *options],
                 cwd=folder,
                 env={**os.environ, "WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""},
                 stdout=log,

@@ -23,7 +23,7 @@ _PLOT_POINT = """([name, x, y]) => {
 
 
 class Tab:
-    def __init__(self, browser, url, password=None, **options):
+    def __init__(self, browser, url, password=None, status="Running", **options):
         context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
         self.page = page = context.new_page()
         page.set_default_timeout(45_000)
@@ -39,11 +39,11 @@ class Tab:
         if password:
             page.locator("[name=username]").fill("student")
             page.locator("[name=password]").fill(password)
-            self.problems.clear()  # The login page is Panel's own.
             page.keyboard.press("Enter")
         self.status = page.locator(".status:visible")
         self.verdict = page.locator(".verdict:visible").last
-        self.wait_for("Running")
+        if status:
+            self.wait_for(status)
 
     def wait_for(self, status):
         expect(self.status).to_contain_text(re.compile(status))

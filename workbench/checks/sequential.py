@@ -50,10 +50,14 @@ def frequency_band(target: ArrayLike, draws: int, alpha: float) -> tuple[Floats,
     limit = count_limit(draws, alpha)
     inside = np.stack([wanted, wanted])
     outside = np.stack([np.zeros_like(wanted), np.ones_like(wanted)])
-    for _ in range(40):
-        middle = (inside + outside) / 2
-        allowed = count_surprise(middle * draws, draws, wanted) < limit
-        inside, outside = np.where(allowed, middle, inside), np.where(allowed, outside, middle)
+    # Bisection to 40 bits. For few targets NumPy's calls are the cost, so each pass finds five.
+    bits = 5 if wanted.size <= 64 else 1
+    cuts = np.arange(1, 2**bits).reshape(-1, *[1] * inside.ndim)
+    for _ in range(40 // bits):
+        step = (outside - inside) / 2**bits
+        allowed = (count_surprise((inside + cuts * step) * draws, draws, wanted) < limit).sum(0)
+        outside = np.where(allowed == len(cuts), outside, inside + (allowed + 1) * step)
+        inside = inside + allowed * step
     return np.where(wanted == 1, 1, outside[0]), np.where(wanted == 0, 0, outside[1])
 
 

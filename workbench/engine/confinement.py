@@ -5,7 +5,6 @@ Going over raises an error in the job, so the worker and everybody else's jobs l
 
 import contextlib
 import os
-import shutil
 import signal
 import sys
 import time
@@ -18,7 +17,7 @@ from types import FrameType
 import psutil
 
 from workbench.cuda.memory import Ration, rationing
-from workbench.engine.quota import FREE_DISK, MB, Allowance
+from workbench.engine.quota import MB, Allowance, require_free_disk
 from workbench.errors import InputError
 from workbench.formats.limits import UNPACKING_RATION
 from workbench.runs.folder import runs_folder
@@ -81,12 +80,6 @@ def require_room(allowance: Allowance, usage: Usage, settings: Settings, run: Pa
     if usage.disk >= allowance.disk:
         raise InputError("Your runs have used up their share of the server's disk.")
     require_free_disk(runs_folder())
-
-
-def require_free_disk(place: Path) -> None:
-    existing = next(folder for folder in (place, *place.parents) if folder.exists())
-    if shutil.disk_usage(existing).free < FREE_DISK:
-        raise InputError("The server's disk is nearly full.")
 
 
 def folder_bytes(folder: Path) -> int:

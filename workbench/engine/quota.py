@@ -4,13 +4,14 @@ The server decides here, from what jobs report; `confinement` holds a worker to 
 """
 
 import functools
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from workbench.errors import SettingError
+from workbench.errors import InputError, SettingError
 from workbench.runs.folder import runs_folder
 from workbench.settings.base import Settings
 
@@ -25,6 +26,8 @@ TAB_DISK, ADDRESS_DISK, SERVER_DISK = 200 * MB, 1000 * MB, 4000 * MB
 LEAST_RUN_BYTES = MB
 """What even an empty run counts as, so that their number is bounded too."""
 FREE_DISK = 1000 * MB
+
+UNTRUSTED = "Only a trusted visitor may load code or files."
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,23 +84,26 @@ def admit(account: Account, settings: Settings) -> Settings:
     if not account.guest:
         return settings
     if settings.names_server_files and not _reads_only_public_files(settings):
-        raise SettingError(cause_of_naming(settings), UNTRUSTED)
+        raise SettingError(_cause_of_naming(settings), UNTRUSTED)
     threads = getattr(settings, "threads", 1)
     if threads not in (1, None):
         raise SettingError("threads", "a guest's job has one thread.")
     return settings if threads else settings.changed({"threads": 1})
 
 
-UNTRUSTED = "Only a trusted visitor may load code or files."
-
-
-def cause_of_naming(settings: Settings) -> str:
+def _cause_of_naming(settings: Settings) -> str:
     """The setting to blame for `names_server_files`, or "" if no single one is."""
     for name, field in settings.fields().items():
         values = settings.values() | {name: field.default}
         if not type(settings)(**values).names_server_files:
             return name
     return ""
+
+
+def require_free_disk(place: Path) -> None:
+    existing = next(folder for folder in (place, *place.parents) if folder.exists())
+    if shutil.disk_usage(existing).free < FREE_DISK:
+        raise InputError("The server's disk is nearly full.")
 
 
 @functools.cache

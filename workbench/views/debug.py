@@ -35,6 +35,11 @@ class DebugView:
         self._holder = pn.Column(sizing_mode="stretch_width")
         self._shown: str | None = None
 
+    @property
+    def linked(self) -> dict[str, Any]:
+        section = self._opened.get(str(self._choice.value))
+        return {"section": self._choice, **getattr(section, "linked", {})}
+
     def refresh(self) -> None:
         name = str(self._choice.value)
         if name not in self._opened:

@@ -1,28 +1,36 @@
-"""Tells whether the browser keeps up. Its own buffers hide that from the socket."""
+"""Tells whether the browser keeps up, and shows the tab. Its buffers hide that from the socket."""
+
+import time
 
 import panel as pn
 from bokeh.models import CustomJS, Spacer
 
 _MOST_UNANSWERED = 2
-_POLLS_PER_PING = 3
+_PING_SECONDS = 0.3
+_REPEAT_SECONDS = 5
+
+_ANSWER = """
+const reply = () => { if (!document.hidden) answer.tags = cb_obj.tags }
+document.onvisibilitychange = reply
+setTimeout(reply)
+"""
 
 
 class Echo:
     def __init__(self) -> None:
-        self._polls = 0
-        self._ping, self._answer = Spacer(tags=[0], visible=False), Spacer(tags=[0])
-        code = "setTimeout(() => { answer.tags = cb_obj.tags })"
-        self._ping.js_on_change("tags", CustomJS(args={"answer": self._answer}, code=code))
+        self._pinged_at = 0.0
+        self._ping = Spacer(name="ping", tags=[0], visible=False)
+        self._answer = Spacer(name="answer", tags=[0])
+        self._ping.js_on_change("tags", CustomJS(args={"answer": self._answer}, code=_ANSWER))
 
     def may_send(self) -> bool:
-        """Call it at each poll. A client that has never answered is not waited for."""
-        (sent,), (seen,) = self._ping.tags, self._answer.tags
-        if seen and sent - seen >= _MOST_UNANSWERED:
-            return False
-        self._polls += 1
-        if self._polls % _POLLS_PER_PING == 0:
-            self._ping.tags = [sent + 1]
-        return True
+        """Call it at each poll, once the page has loaded."""
+        (sent,), now = self._ping.tags, time.monotonic()
+        keeps_up = self._answer.tags in ([sent - behind] for behind in range(_MOST_UNANSWERED))
+        # A ping is lost if the connection drops for a moment, so there is always another.
+        if now - self._pinged_at >= (_PING_SECONDS if keeps_up else _REPEAT_SECONDS):
+            self._pinged_at, self._ping.tags = now, [sent + 1]
+        return keeps_up
 
     def __panel__(self) -> pn.viewable.Viewable:
         return pn.pane.Bokeh(self._ping, margin=0)

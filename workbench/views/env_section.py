@@ -10,12 +10,11 @@ from workbench.inspecting.tables import env_summary
 from workbench.settings.inspection import EnvSettings
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
-from workbench.views.visitors import may_run_code
 
 
 class EnvSection:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._trusted = engine, may_run_code()
+        self._engine, self._trusted = engine, not engine.guest
         self._job: JobHandle | None = None
         self._drawn: object = None
         fields = EnvSettings.fields()
@@ -28,6 +27,7 @@ class EnvSection:
             )
             for name in ("own", "against", "steps", "seed")
         }
+        self.linked = self._inputs  # A link only fills them in. The button is the visitor's say.
         self._button = pmui.Button(label="Check it", on_click=self._toggle, **FULL_WIDTH)
         invitation = "Name an environment, and press Check it. It runs in a process of its own."
         self._report = ReportPane("Does my environment keep its promises?", invitation)

@@ -10,12 +10,28 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.engine.quota import MB, require_free_disk, uploads_folder
+from workbench.errors import InputError
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
-MAX_UPLOAD_BYTES = 100_000_000
-MAX_KEPT_BYTES = 5 * MAX_UPLOAD_BYTES
+MAX_UPLOAD_BYTES = 100 * MB
+MAX_GUEST_UPLOAD_BYTES = 20 * MB
+_KEPT_UPLOADS = 3  # of the largest size
+_MOST_KEPT = 100
+
+
+class ChunkInput(pmui.FileInput):  # type: ignore[misc]
+    """Hands on each piece as it comes. Its parent gathers them all in memory, however many."""
+
+    def __init__(self, receive: Callable[[dict[str, Any]], str], **params: Any) -> None:
+        super().__init__(**params)
+        self._receive = receive
+
+    def _handle_msg(self, message: dict[str, Any]) -> None:
+        if status := self._receive(message):
+            self._send_msg({"status": status, "error": "It was not uploaded."})
 
 
 class FileChoice:
@@ -23,44 +39,89 @@ class FileChoice:
 
     def __init__(self, noun: str, chosen: Callable[[Path, str], None]) -> None:
         self._chosen, self._trusted = chosen, may_run_code()
-        self._kept: list[tuple[tempfile.TemporaryDirectory[str], int]] = []
+        self._limit = MAX_UPLOAD_BYTES if self._trusted else MAX_GUEST_UPLOAD_BYTES
+        self._kept: list[tuple[tempfile.TemporaryDirectory[str], Path]] = []
+        self._arriving: tuple[Path, str] | None = None
+        self._refused = False
         self._problem = Text("hint")
-        self._upload = pmui.FileInput(
+        self._upload = ChunkInput(
+            self._receive,
             label=f"Upload a {noun}",
             uploaded_label="Upload another",
-            max_file_size=MAX_UPLOAD_BYTES,
+            max_file_size=self._limit,
+            chunk_size=MB,
             variant="outlined",
             size="small",
             **FULL_WIDTH,
         )
         self._path = pmui.TextInput(label=f"Path of a {noun} or folder on the server", **CONTROL)
-        self._upload.param.watch(self._uploaded, "value")
         self._path.param.watch(self._named, "value")
         if document := pn.state.curdoc:
             document.on_session_destroyed(lambda _: self._forget(0))
 
     def save(self, name: str, content: bytes) -> None:
-        if len(content) > MAX_UPLOAD_BYTES:
-            self._problem.show(f"That is over the limit of {MAX_UPLOAD_BYTES:,} bytes.")
+        self._begin()
+        self._append(name, content)
+        self._end()
+
+    def _receive(self, message: dict[str, Any]) -> str:
+        """Returns what the button is to show, once that is known."""
+        status = message.get("status")
+        if status == "initializing":
+            self._begin()
+        elif status == "upload_event":
+            self._append(str(message["name"]), message["data"])
+        elif status == "error":  # The browser has checked the size too, to save sending it.
+            self._refuse(f"{str(message.get('error'))[:300]}.")
+        elif status == "finished":
+            return "finished" if self._end() else "error"
+        return ""
+
+    def _begin(self) -> None:
+        self._refuse("")
+        self._refused = False
+
+    def _append(self, name: str, piece: bytes) -> None:
+        if self._refused:
             return
-        self._problem.show("")
-        self._forget(MAX_KEPT_BYTES - len(content))
-        folder = tempfile.TemporaryDirectory(prefix="workbench-upload-")
-        self._kept.append((folder, max(len(content), MAX_UPLOAD_BYTES // 20)))
-        path = Path(
-            folder.name, re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:].strip(".") or "file"
-        )
-        path.write_bytes(content)
-        self._chosen(path, name[-200:].replace("/", "_"))
+        try:
+            if not self._trusted:
+                require_free_disk(uploads_folder())
+            self._arriving = self._arriving or (self._new_file(name), name)
+            with self._arriving[0].open("ab") as file:
+                if file.tell() + len(piece) > self._limit:
+                    raise InputError(f"That is over the limit of {self._limit // MB} MB.")
+                file.write(piece)
+        except (InputError, OSError) as error:
+            self._refuse(str(error))
+
+    def _end(self) -> bool:
+        arrived, self._arriving = self._arriving, None
+        if arrived:
+            self._chosen(arrived[0], arrived[1][-200:].replace("/", "_"))
+        elif not self._refused:
+            self._problem.show("That file is empty.")
+        return arrived is not None
+
+    def _refuse(self, why: str) -> None:
+        if self._arriving:
+            self._kept.pop()[0].cleanup()
+        self._arriving, self._refused = None, True
+        self._problem.show(why)
+
+    def _new_file(self, name: str) -> Path:
+        self._forget((_KEPT_UPLOADS - 1) * self._limit)
+        folder = tempfile.TemporaryDirectory(dir=uploads_folder())
+        safe = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:].strip(".") or "file"
+        path = Path(folder.name, safe)
+        path.touch()
+        self._kept.append((folder, path))
+        return path
 
     def _forget(self, room: int) -> None:
-        while sum(size for _, size in self._kept) > room:
+        least = _KEPT_UPLOADS * self._limit // _MOST_KEPT
+        while sum(max(path.stat().st_size, least) for _, path in self._kept) > room:
             self._kept.pop(0)[0].cleanup()
-
-    def _uploaded(self, event: Any) -> None:
-        if isinstance(event.new, bytes):
-            self.save(str(self._upload.filename), event.new)
-            self._upload.clear()
 
     def _named(self, event: Any) -> None:
         given = str(event.new).strip().strip("\"'")

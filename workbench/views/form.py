@@ -6,6 +6,7 @@ from typing import Any
 import panel_material_ui as pmui
 import param
 
+from workbench.engine.quota import Account, admit
 from workbench.errors import SettingError
 from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
 from workbench.settings.base import Settings
@@ -21,7 +22,7 @@ class SettingsForm:
 
     def __init__(self, settings: Settings, apply: Callable[[Settings], None]) -> None:
         self.asked, self._apply = settings, apply
-        self._filling, self._trusted = False, may_run_code()
+        self._filling, self._visitor = False, Account(guest=not may_run_code())
         self.errors: dict[str | None, str] = {}
         self.widgets = {
             name: _widget(field, getattr(settings, name))
@@ -32,13 +33,13 @@ class SettingsForm:
 
     def fill(self, values: Mapping[str, Any]) -> None:
         """Changes several controls as one change."""
-        self._filling = True
+        nested, self._filling = self._filling, True
         try:
             for name, value in values.items():
                 widget = self.widgets[name]
                 widget.value = _as_text(value) if isinstance(widget.value, str) else value
         finally:
-            self._filling = False
+            self._filling = nested
         self._changed()
 
     def mark(self, messages: Mapping[str | None, str]) -> list[str]:
@@ -60,9 +61,7 @@ class SettingsForm:
         while True:
             try:
                 settings = self.asked.changed(values)
-                if settings.names_server_files and not self._trusted:
-                    name = "own" if values.get("own") else "source"
-                    raise SettingError(name, "Only a trusted visitor may load code or files.")
+                admit(self._visitor, settings)  # The engine would refuse all the fields at once.
                 break
             except SettingError as error:
                 if error.setting in self.errors:

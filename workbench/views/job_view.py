@@ -21,6 +21,7 @@ Verdict = tuple[Tone, str, str]
 _STATES = {
     "starting": "Starting (a kernel's first build takes a moment)",
     "waiting": "Waiting while a timing run has the machine",
+    "queued": "Queued: the server is full, and this starts once there is room",
     "running": "Running",
     "paused": "Paused",
     "finished": "Finished",
@@ -39,6 +40,8 @@ class JobView(ABC):
         self.job: JobHandle = engine.submit(settings, exclusive)
         self.form = SettingsForm(settings, self.job.configure)
         self.job.pauses_on_restart = not self.runs_unasked
+        self.linked: dict[str, Any] = {}
+        """Controls that a link sets, by name, before it fills the form."""
         self._side = pn.Column(width=290, margin=(6, 4, 0, 6))
         self._drawn: object = None
         self._status, self._device = Text("status"), Text("hint")
@@ -76,6 +79,8 @@ class JobView(ABC):
         status = self.job.status
         snapshot = status.snapshot
         parts = [_STATES[status.state]]
+        if status.state == "running" and status.rivals:
+            parts[0] += f", in turn with {counted(status.rivals, 'other job')}"
         if snapshot is not None:
             if snapshot is not self._drawn:
                 self._drawn = snapshot

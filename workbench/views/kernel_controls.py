@@ -51,6 +51,8 @@ class KernelControls:
     def refresh(self, findings: list[Finding]) -> None:
         self._share_the_draft()
         asked: Any = self._form.asked
+        if asked.source:  # A link may have set it.
+            self.switch.value = True
         self._show_options(editing=bool(asked.source), from_file=bool(asked.kernel_file))
         if self._editor and self.switch.value:
             self._editor.display(self.refusal, findings)

@@ -56,6 +56,8 @@ class DrawingView(JobView):
     def refresh(self) -> None:
         super().refresh()
         live = self.job.status
+        if getattr(self.form.asked, "own", ""):  # A link may have set it.
+            self._more.value = True
         settings = live.settings
         if not isinstance(settings, DrawSettings):
             return

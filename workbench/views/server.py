@@ -1,40 +1,78 @@
 """The web server of `workbench serve`."""
 
+import ipaddress
+import secrets
 import signal
 import socket
 import webbrowser
 from collections.abc import Callable
 from typing import Any
 
+import panel as pn
+import psutil
 from panel.io.server import get_server
 
 from workbench.errors import InputError
+from workbench.views.assets import ASSETS
 from workbench.views.page import build_page
+from workbench.views.seats import shared_seats
 
-ADDRESS = "127.0.0.1"
+_MAX_MESSAGE_BYTES = 10_000_000  # The longest paste, at four bytes to a character, fits.
 
 
-def serve_page(port: int, show: bool, announce: Callable[[str], None]) -> None:
+def serve_page(
+    address: str, port: int, password: str, show: bool, announce: Callable[[list[str]], None]
+) -> None:
     """Returns after Ctrl-C or SIGTERM."""
-    try:
-        with socket.create_server((ADDRESS, port)) as probe:
-            port = probe.getsockname()[1]
-    except OSError as error:
-        raise InputError(
-            f"Port {port} is in use or not allowed. Choose another with --port."
-        ) from error
+    shared_seats()  # A wrong number is refused now, not at the first visit.
+    hosts, port = _hosts_at(address), _free_port(address, port)
     server = get_server(
         {"/": build_page},
-        address=ADDRESS,
+        address=address,
         port=port,
-        websocket_origin=[f"{ADDRESS}:{port}", f"localhost:{port}"],
+        websocket_origin=[f"{host}:{port}" for host in (*hosts, "localhost")],
+        websocket_max_message_size=_MAX_MESSAGE_BYTES,
+        check_unused_sessions_milliseconds=2000,
+        **_login(password),
     )
     loop: Any = server.io_loop
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.asyncio_loop.call_soon_threadsafe(loop.stop))
     server.start()
-    url = f"http://{ADDRESS}:{port}/"
-    announce(url)
+    urls = [f"http://{host}:{port}/" for host in hosts]
+    announce(urls)
     if show:
-        webbrowser.open(url)
+        webbrowser.open(urls[0])
     loop.start()
+
+
+def _hosts_at(address: str) -> list[str]:
+    """What visitors can type. For 0.0.0.0 that is each address of the machine, loopback first."""
+    if not ipaddress.IPv4Address(address).is_unspecified:
+        return [address]
+    cards = psutil.net_if_addrs().values()
+    found = [entry.address for card in cards for entry in card if entry.family == socket.AF_INET]
+    return list(dict.fromkeys(["127.0.0.1", *found]))
+
+
+def _free_port(address: str, port: int) -> int:
+    try:
+        with socket.create_server((address, port)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        raise InputError(
+            f"Port {port} is in use or not allowed at {address}. Choose another with --port."
+        ) from error
+
+
+def _login(password: str) -> dict[str, Any]:
+    if not password:
+        return {}
+    pn.config.basic_auth = password  # As `panel serve` does. It tells `visitors` of the login.
+    form = str(ASSETS / "login.html")  # Panel's own fetches its pictures from the internet.
+    return {
+        "basic_auth": password,
+        "cookie_secret": secrets.token_urlsafe(32),
+        "login_template": form,
+        "logout_template": form,
+    }

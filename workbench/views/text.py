@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import panel as pn
 
@@ -34,12 +34,18 @@ def help_mark(sentence: str) -> Element:
     return Element(f'{mark}?<span role="tooltip">{words}</span></span>' if sentence else "")
 
 
+class _Markup(pn.pane.HTML):
+    def _update(self, ref: str, model: Any) -> None:
+        """Only the text changes. Panel would work out every property again, at great cost."""
+        model.text = self._transform_object(self.object)["object"]
+
+
 class Text:
     def __init__(self, style: str, text: str = "") -> None:
         self._style = style
         # The margin is in the stylesheet, so that an empty one takes no room. Hiding it instead
         # throws in the browser if it has not been drawn yet.
-        self._pane = pn.pane.HTML(
+        self._pane = _Markup(
             stylesheets=[_STYLE], disable_math=True, sizing_mode="stretch_width", margin=0
         )
         self.show(text)
@@ -72,7 +78,9 @@ class Text:
         self._set(body and f"{top}{line('th', head)}{body}</table>")
 
     def _set(self, html: str) -> None:
-        self._pane.object = html and f'<div class="margin">{html}</div>'
+        html = html and f'<div class="margin">{html}</div>'
+        if html != self._pane.object:
+            self._pane.object = html
 
     def __panel__(self) -> pn.viewable.Viewable:
         return self._pane

@@ -106,7 +106,7 @@ class TimingView(JobView):
         if self.job.exclusive:
             conditions = "Timings are taken with all other jobs paused."
         else:
-            conditions = "Contended: other jobs keep running, because you are not on this machine."
+            conditions = "Contended: other jobs keep running, because only the host may pause them."
         if not snapshot.results:
             waiting = self.job.status.state == "paused"
             return "open", "Press Run to time." if waiting else "Timing.", conditions

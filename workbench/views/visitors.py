@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from typing import Any
 from urllib.parse import urlsplit
 
 import panel as pn
@@ -22,14 +23,22 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
+def address() -> str:
+    """As the connection shows it. Everyone behind one proxy has the same."""
+    return str(getattr(_request(), "remote_ip", ""))
+
+
+def _request() -> Any:
+    context = pn.state.curdoc.session_context if pn.state.curdoc else None
+    return getattr(context, "request", None)
+
+
 def is_local() -> bool:
     """On this machine, under a local name, and through no proxy.
 
     The name defeats DNS rebinding. Proxies and tunnels connect from loopback, but say so.
     """
-    context = pn.state.curdoc.session_context if pn.state.curdoc else None
-    request = getattr(context, "request", None)
-    if request is None:
+    if (request := _request()) is None:
         return False
     if any(name.lower().startswith(_FORWARDING_HEADERS) for name in request.headers):
         return False

@@ -1,6 +1,7 @@
 """What `workbench watch` found in a script, while it runs and afterwards."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import panel as pn
@@ -20,6 +21,7 @@ from workbench.views.text import Text
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
+_PUBLIC = ("path", "inputs", "operands", "result")
 _NEWEST = "The newest"
 _HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
 
@@ -28,6 +30,8 @@ class WatchedSection:
     def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
         self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
+        self.linked = {"run": self._select}
+        self._guest = engine.guest
         self._is_watched: dict[str, bool] = {}
         self._names: list[str] = []
         self._run: RunFollower | None = None
@@ -75,6 +79,8 @@ class WatchedSection:
     def _draw(self, run: RunFollower | None) -> None:
         stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
         report = Report.from_dict(stored) if stored else None
+        if report and self._guest:
+            report = _without_source(report)
         if run and report:
             self._status.show(progress_of(run, report))
             self._verdict.show_verdict(*verdict_of_watched(report))
@@ -107,6 +113,17 @@ class WatchedSection:
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
             sizing_mode="stretch_width",
         )
+
+
+def _without_source(report: Report) -> Report:
+    """For guests: the script is the host's, and its lines may hold a key or an exam's answer."""
+    findings = []
+    for finding in report.findings:
+        evidence = {name: finding.evidence[name] for name in _PUBLIC if name in finding.evidence}
+        if "path" in evidence:
+            evidence["path"] = [stop | {"source": ""} for stop in evidence["path"]]
+        findings.append(replace(finding, evidence=evidence))
+    return replace(report, findings=findings)
 
 
 def progress_of(run: RunFollower, report: Report) -> str:

@@ -1,0 +1,167 @@
+"""Thirty guests' tabs on one server: `python -m benchmarks.classroom [--quick]`.
+
+Two thirds watch the Sampler and a third Randomness. First all stay open; then, for fifteen
+minutes, one closes and another opens every five seconds. Controls are worked throughout.
+The clients speak the page's protocol and draw nothing. Exits with 1 if a goal is missed.
+"""
+
+import argparse
+import asyncio
+import itertools
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.views.client import Client
+from tests.views.harness import Server
+
+UPDATES_PER_SECOND, ANSWER_SECONDS, MEGABYTES, GROWTH = 2, 0.5, 3000, 0.02
+TURNOVER_SECONDS = 5
+
+
+class Classroom:
+    def __init__(self, server: Server) -> None:
+        self.server, self.tabs, self.in_use = server, [], None
+        self._numbers, self._random = itertools.count(), random.Random(0)
+
+    async def open_tab(self) -> None:
+        number = next(self._numbers)
+        view = "randomness" if number % 3 == 2 else "sampler"
+        tab = await Client.open(f"{self.server.url}?view={view}&seed={number}")
+        await tab.until(lambda: tab.count > 1, seconds=180)
+        self.tabs.append(tab)
+
+    def processes(self) -> list[psutil.Process]:
+        server = psutil.Process(self.server.process.pid)
+        return [server, *server.children(recursive=True)]
+
+    def megabytes(self) -> list[float]:
+        """Resident, so that libraries which the workers share are counted in each."""
+        return [process.memory_info().rss / 1e6 for process in self.processes()]
+
+    def cpu_seconds(self) -> tuple[float, float, float]:
+        server, *workers = (sum(process.cpu_times()[:2]) for process in self.processes())
+        return server, sum(workers), time.process_time()
+
+    async def work_controls(self, waits: list[float]) -> None:
+        """A new seed is answered when its first figures arrive, so that includes the worker."""
+        while True:
+            self.in_use = None
+            await asyncio.sleep(self._random.uniform(0, 1))
+            self.in_use = tab = self._random.choice(self.tabs)
+            if tab.count < 100:
+                continue
+            before, seed = tab.count, str(self._random.getrandbits(32))
+            for act, answered in (
+                (lambda t=tab: t.press("Pause"), lambda t=tab: "Paused" in t.status),
+                (lambda t=tab: t.press("Run"), lambda t=tab: "Running" in t.status),
+                (lambda t=tab, s=seed: t.set("Seed", s), lambda t=tab, n=before: t.count < n),
+            ):
+                began = time.monotonic()
+                act()
+                await tab.until(answered)
+                waits.append(time.monotonic() - began)
+
+
+def percentile_95(waits: list[float]) -> float:
+    return statistics.quantiles(waits, n=20)[-1]
+
+
+def judge(what: str, measured: str, met: bool) -> bool:
+    print(f"{'met   ' if met else 'MISSED'} {what}: {measured}", flush=True)
+    return met
+
+
+def judge_controls(when: str, waits: list[float]) -> bool:
+    median, high = statistics.median(waits), percentile_95(waits)
+    measured = f"median {median * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms"
+    return judge(f"{len(waits)} controls, {when}", measured, high <= ANSWER_SECONDS)
+
+
+async def steady(room: Classroom, seconds: float) -> list[bool]:
+    waits: list[float] = []
+    controls = asyncio.create_task(room.work_controls(waits))
+    updates, cpu = [tab.updates for tab in room.tabs], room.cpu_seconds()
+    await asyncio.sleep(seconds)
+    controls.cancel()
+    if room.in_use:
+        room.in_use.press("Run")
+    rates = [(tab.updates - n) / seconds for tab, n in zip(room.tabs, updates, strict=True)]
+    spent = [(now - then) / seconds for now, then in zip(room.cpu_seconds(), cpu, strict=True)]
+    for name, cores in zip(("server", "workers", "clients"), spent, strict=True):
+        print(f"       {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
+    measured = f"slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}"
+    return [
+        judge("Updates a second", measured, min(rates) >= UPDATES_PER_SECOND),
+        judge_controls("all tabs open", waits),
+    ]
+
+
+async def turnover(room: Classroom, minutes: float) -> list[bool]:
+    waits: list[float] = []
+    controls, sizes = asyncio.create_task(room.work_controls(waits)), []
+    for turn in range(round(minutes * 60 / TURNOVER_SECONDS)):
+        leaving = next(tab for tab in room.tabs if tab is not room.in_use)
+        room.tabs.remove(leaving)
+        leaving.close()
+        await asyncio.gather(room.open_tab(), asyncio.sleep(TURNOVER_SECONDS))
+        sizes.append(sum(each := room.megabytes()))
+        if turn % 12 == 11:
+            parts = " + ".join(f"{size:.0f}" for size in each)
+            print(f"       after {turn + 1} tabs came and went: {parts} MB", flush=True)
+    if controls.done():
+        controls.result()
+    controls.cancel()
+    # The first fifth is left out: closed tabs linger a moment, so memory first rises to a level.
+    fifth = max(1, len(sizes) // 5)
+    early, late = statistics.mean(sizes[fifth : 2 * fifth]), statistics.mean(sizes[-fifth:])
+    return [
+        judge_controls("tabs coming and going", waits),
+        judge("Most memory", f"{max(sizes):.0f} MB", max(sizes) < MEGABYTES),
+        judge(
+            "Memory, second fifth to last",
+            f"{early:.0f} MB to {late:.0f} MB ({late / early - 1:+.1%}; noise is {GROWTH:.0%})",
+            late <= early * (1 + GROWTH),
+        ),
+    ]
+
+
+async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool:
+    room = Classroom(server)
+    await room.open_tab()
+    began, cpu = time.monotonic(), room.cpu_seconds()[0]
+    await asyncio.gather(*(room.open_tab() for _ in range(tabs - 1)))
+    took, cpu = time.monotonic() - began, room.cpu_seconds()[0] - cpu
+    print(f"{tabs - 1} more tabs opened at once in {took:.1f} s ({cpu:.1f} s of the server's CPU)")
+    await asyncio.sleep(min(10, seconds / 2))  # Batches start small, and grow to their full size.
+    results = await steady(room, seconds)
+    if minutes:
+        results += await turnover(room, minutes)
+    for tab in room.tabs:
+        tab.close()
+    return all(results)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tabs", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=60, help="with all tabs open")
+    parser.add_argument("--minutes", type=float, default=15, help="with tabs coming and going")
+    parser.add_argument("--quick", action="store_true", help="15 seconds and 1 minute")
+    given = parser.parse_args()
+    lengths = (15, 1) if given.quick else (given.seconds, given.minutes)
+    with tempfile.TemporaryDirectory() as folder:
+        server = Server("workbench", Path(folder))
+        try:
+            return 0 if asyncio.run(run(server, given.tabs, *lengths)) else 1
+        finally:
+            server.stop()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
