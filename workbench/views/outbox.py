@@ -25,14 +25,17 @@ class _SmallArraysInline(Serializer):  # type: ignore[misc]
         return {"type": "bytes", "data": base64.b64encode(packed).decode()}
 
 
-async def in_one_message(document: Any, change: Callable[[], None]) -> None:
-    """Not pn.io.hold, which does not wait for its writes: a stalled socket would fill memory."""
+async def in_one_message(document: Any, change: Callable[[bool], None]) -> None:
+    """`change` is told whether a browser is connected.
+
+    Not pn.io.hold, which does not wait for its writes: a stalled socket would fill memory.
+    """
     callbacks = document.callbacks
     connections = list(document.session_context.session._subscribed_connections)
     with set_curdoc(document):
         document.hold("combine")
         try:
-            change()
+            change(bool(connections))
             held = callbacks._held_events
             patches = [event for event in held if isinstance(event, DocumentPatchedEvent)]
             callbacks._held_events = [e for e in held if not isinstance(e, DocumentPatchedEvent)]

@@ -1,7 +1,6 @@
 """Builds one browser tab's page."""
 
-import functools
-import gc
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from workbench.views.seats import Ticket, shared_seats
 from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
+from workbench.views.tuning import tune
 from workbench.views.visitors import address, may_run_code
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
@@ -34,6 +34,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
 
+_GONE_SECONDS = 5
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
 _THEME = {
     "light": {"palette": {"primary": {"main": "#14639b"}}},
@@ -44,16 +45,18 @@ _THEME = {
 class Views:
     """A view, and its job, exist from the moment that its tab is first opened."""
 
-    def __init__(self, engine: Engine, ticket: Ticket | None) -> None:
-        """`ticket` is a guest's claim to a seat."""
+    def __init__(self, engine: Engine) -> None:
         self.echo, self.link = Echo(), Link()
-        self._engine, self._ticket = engine, ticket
+        self._engine, self._address = engine, address()
+        self._ticket: Ticket | None = None
+        self._connected_at = time.monotonic()
         self._opened: dict[int, View] = {}
         self._started: set[int] = set()
         self._loaded = False
-        self._waiting = Text("hint", "Opening…")
         self._queue = Text("verdict")
-        self._holders = [pn.Column(self._waiting, sizing_mode="stretch_width") for _ in VIEWS]
+        self._holders = [
+            pn.Column(Text("hint", "Opening…"), sizing_mode="stretch_width") for _ in VIEWS
+        ]
         self._asked = requested()
         name = self.link.choose(VIEW, self._asked.pop(VIEW, next(iter(VIEWS))), list(VIEWS))
         self._asked_of: int | None = list(VIEWS).index(name) if name else 0
@@ -70,8 +73,13 @@ class Views:
     def start(self) -> None:
         self._loaded = True
 
-    def refresh(self) -> None:
-        """A slow browser skips snapshots, rather than showing old ones late."""
+    def refresh(self, connected: bool) -> None:
+        """A slow or hidden browser skips snapshots, rather than showing old ones late."""
+        if not connected:
+            if self._loaded and time.monotonic() - self._connected_at > _GONE_SECONDS:
+                self.close()
+            return
+        self._connected_at = time.monotonic()
         if not self._is_seated() or (self._loaded and not self.echo.may_send()):
             return
         view, index = self._active(), self.tabs.active
@@ -87,16 +95,17 @@ class Views:
         self._close_views()
         if self._ticket:
             shared_seats().leave(self._ticket)
+        self._ticket = None
 
     def _state(self) -> dict[str, str]:
         return {VIEW: list(VIEWS)[self.tabs.active].lower(), **state_of(self._active())}
 
     def _is_seated(self) -> bool:
-        place = shared_seats().place_in_queue(self._ticket) if self._ticket else 0
-        if place and self._opened:
-            self._asked, self._asked_of = state_of(self._active()), self.tabs.active
+        if not self._engine.guest:
+            return True
+        self._ticket = self._ticket or shared_seats().join(self._address)
+        if place := shared_seats().place_in_queue(self._ticket):
             self._close_views()
-        if place:
             detail = f"This tab is number {place} in the queue, and starts by itself. {_MAKE_ROOM}"
             self._queue.show_verdict("warn", "The server is full.", detail)
             for holder in self._holders:
@@ -116,27 +125,24 @@ class Views:
         return self._opened[index]
 
     def _close_views(self) -> None:
+        """They open again when they can, the one in front with the settings that it had."""
+        if not self._opened:
+            return
+        if front := self._opened.get(self.tabs.active):
+            self._asked, self._asked_of = state_of(front), self.tabs.active
         for view in self._opened.values():
             view.close()
         self._engine.close()
         self._opened, self._started = {}, set()
 
 
-@functools.cache
-def _spare_the_libraries() -> None:
-    """Panel collects all garbage whenever a tab closes, and every other tab waits meanwhile."""
-    gc.collect()
-    gc.freeze()
-
-
 def build_page() -> Any:
-    _spare_the_libraries()
+    tune()
     pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
     guest = not may_run_code()
     if guest and shared_seats().queue_is_full:
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
-    ticket = shared_seats().join(address()) if guest else None
-    views = Views(shared_engine().for_tab(guest, address()), ticket)
+    views = Views(shared_engine().for_tab(guest, address()))
     logo = str(ASSETS / "logo.svg")
     page = pmui.Page(
         title="RL workbench",
@@ -150,10 +156,12 @@ def build_page() -> Any:
     with edit_readonly(page):
         page.busy = False
     if document := pn.state.curdoc:
+
+        async def poll() -> None:
+            await in_one_message(document, views.refresh)
+
         # Not pn.state.add_periodic_callback, which toggles that flag on every call.
-        document.add_periodic_callback(
-            functools.partial(in_one_message, document, views.refresh), POLL_MILLISECONDS
-        )
+        document.add_periodic_callback(poll, POLL_MILLISECONDS)
         pn.state.onload(views.start)
         document.on_session_destroyed(lambda _: views.close())
     return page

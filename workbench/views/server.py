@@ -32,7 +32,8 @@ def serve_page(
         port=port,
         websocket_origin=[f"{host}:{port}" for host in (*hosts, "localhost")],
         websocket_max_message_size=_MAX_MESSAGE_BYTES,
-        check_unused_sessions_milliseconds=2000,
+        # When a whole class arrives at once, a page may wait this long for its websocket.
+        unused_session_lifetime_milliseconds=45_000,
         **_login(password),
     )
     loop: Any = server.io_loop
