@@ -47,6 +47,7 @@ class TrainingView(JobView):
             label="Preset", value=TrainSettings.preset, options=list(PRESETS), **CONTROL
         )
         self._preset.param.watch(lambda event: self.switch_to(PRESETS[event.new]()), "value")
+        self.linked = {"preset": self._preset}
         self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
         self._curves = [CurvePlot(curve, height=148) for curve in ON_POLICY_CURVES[1:]]
