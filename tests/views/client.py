@@ -22,7 +22,7 @@ class Client:
         self.updates = 0
         """How often the number of draws or steps has changed."""
         self.hidden = False
-        self._status = self._ping = self._answer = None
+        self._status = self._ping = self._answer = self._query = None
         self._changed = asyncio.Event()
         self._numbers = itertools.count()
 
@@ -57,13 +57,18 @@ class Client:
         return int(found[1].replace(",", "")) if found else 0
 
     @property
+    def query(self):
+        """What a browser would show in its address bar, with & after the last part too."""
+        return f"{self.models[self._query]['tags'][0]}&"
+
+    @property
     def text(self):
         """Of all that it has been sent, shown or not."""
         names = ("text", "helper_text")
         said = (model.get(name) for model in self.models.values() for name in names)
         return "\n".join(_plain(words) for words in said if words and isinstance(words, str))
 
-    async def until(self, condition, seconds=90):
+    async def until(self, condition, seconds=40):
         async with asyncio.timeout(seconds):
             while not condition():
                 self._changed.clear()
@@ -74,6 +79,9 @@ class Client:
             await self.until(lambda: re.search(pattern, self.text))
         except TimeoutError:
             raise AssertionError(f"never saw {pattern!r} in:\n{self.text}") from None
+
+    def has(self, label):
+        return any(model.get("label") == label for model in self.models.values())
 
     def set(self, label, value):
         self._change(self._labelled(label)["data"]["id"], "value", value)
@@ -148,7 +156,7 @@ class Client:
         self.models.setdefault(model, {}).update(attributes)
         if re.search("class=&quot;status", str(attributes.get("text"))):
             self._status = model
-        if attributes.get("name") in ("ping", "answer"):
+        if attributes.get("name") in ("ping", "answer", "query"):
             setattr(self, f"_{attributes['name']}", model)
 
 

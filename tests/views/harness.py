@@ -26,17 +26,20 @@ COMMANDS = {
 }
 COMMANDS["login"] = [*COMMANDS["panel"], "--basic-auth", "class", "--cookie-secret", "s" * 32]
 COMMANDS["login"] += ["--basic-login-template", str(ROOT / "assets/page/login.html")]
+COMMANDS["cramped"] = ["tests.views.cramped", "serve", "--port", "0"]
 COMMANDS["class"] = [*COMMANDS["workbench"], "--password", "class"]
 
 
 class Server:
     def __init__(self, command, folder, *options):
         self.runs, self._log = folder / "runs", folder / "server.log"
+        variables = {"WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""}
+        variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder)}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *COMMANDS[command], *options],
                 cwd=folder,
-                env={**os.environ, "WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""},
+                env=os.environ | variables,
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )

@@ -98,15 +98,21 @@ def _cpu_alarm(seconds: float) -> Iterator[None]:
         yield
         return
 
+    rang_at, left = time.process_time(), seconds
+
     def ring(_: int, frame: FrameType | None) -> None:
+        nonlocal rang_at, left
+        since, rang_at = time.process_time() - rang_at, time.process_time()
         files = (place.f_code.co_filename for place, _ in traceback.walk_stack(frame))
-        # A library left half imported would stay broken for every job.
-        if not any(name.startswith("<frozen importlib") for name in files):
+        # Imports are free: a library left half imported would stay broken for every job.
+        if any(name.startswith("<frozen importlib") for name in files):
+            return
+        if (left := left - since) < 0:
             signal.setitimer(signal.ITIMER_PROF, 0)
             raise _OutOfTime
 
     signal.signal(signal.SIGPROF, ring)
-    signal.setitimer(signal.ITIMER_PROF, seconds, seconds / 4)
+    signal.setitimer(signal.ITIMER_PROF, seconds / 20, seconds / 20)
     try:
         yield
     finally:

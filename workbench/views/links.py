@@ -68,7 +68,7 @@ class Link:
 
     def __init__(self) -> None:
         self._trusted = may_run_code()
-        self._query = Spacer(tags=[None], visible=False)
+        self._query = Spacer(name="query", tags=[""], visible=False)
         self._query.js_on_change("tags", CustomJS(code=_WRITE))
         self._written: dict[str, str] = {}
         self._remarks: list[str] = []

@@ -19,7 +19,8 @@ def remembered_default(descriptor: Any, model: Any) -> Any:
     if (key := (type(model), name)) in _fixed_defaults:
         return _fixed_defaults[key]
     value = work_out_default(descriptor, model)
-    if name not in model._unstable_default_values:  # Where Bokeh keeps those of one model alone.
+    is_its_own = name in model._unstable_default_values
+    if isinstance(value, str | int | float | tuple | None) and not is_its_own:
         _fixed_defaults[key] = value
     return value
 

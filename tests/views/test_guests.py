@@ -1,0 +1,179 @@
+"""What guests can and cannot do, through the page's own websocket."""
+
+import asyncio
+import io
+import re
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.views.client import Client
+from tests.views.harness import Server
+from workbench.findings import Finding, Report, Where
+from workbench.runs.writer import RunWriter
+
+HOST = {}
+SCRIPT = "import pathlib\npathlib.Path(__file__).with_name('loaded').touch()\n"
+
+
+@pytest.fixture(scope="module")
+def cramped(tmp_path_factory):
+    server = Server("cramped", tmp_path_factory.mktemp("cramped"))
+    yield server
+    server.stop()
+
+
+def with_tabs(test):
+    """Gives an async test `tabs`, which opens one on the cramped server."""
+
+    async def run(server, tmp_path):
+        opened = []
+
+        async def tabs(query="", **options):
+            opened.append(await Client.open(f"{server.url}?{query}", **options))
+            return opened[-1]
+
+        try:
+            await test(tabs, server, tmp_path)
+        finally:
+            for tab in opened:
+                tab.close()
+            await asyncio.sleep(0.1)
+
+    def wrapper(cramped, tmp_path):
+        with ThreadPoolExecutor() as apart:  # Playwright may have a loop running on this thread.
+            apart.submit(asyncio.run, run(cramped, tmp_path)).result()
+
+    return wrapper
+
+
+async def advances(tab, updates=3):
+    wanted = tab.updates + updates
+    await tab.until(lambda: tab.updates >= wanted)
+
+
+@with_tabs
+async def test_a_guest_runs_no_code_and_takes_no_more_than_a_guests_memory(tabs, server, tmp_path):
+    (tmp_path / "mine.py").write_text(SCRIPT)
+    tab = await tabs(f"own={tmp_path}/mine.py:f&seed=4")
+    await tab.sees("Part of this link was not used. own: Only a trusted visitor")
+    tab.set("Your own sampler", True)
+    await tab.until(lambda: tab.has("file.py:function"))
+    tab.set("file.py:function", f"{tmp_path}/mine.py:f")
+    await tab.sees("(?m)^Only a trusted visitor may load")
+    tab.set("Edit a CUDA kernel", True)
+    await tab.sees("Only a trusted visitor may compile")
+    tab.set("Envs", "400000")
+    await tab.sees("the limit for a guest is 400.0 MB")
+    await advances(tab)
+    assert not (tmp_path / "loaded").exists()
+
+    tab = await tabs(f"view=debug&section=environments&own={tmp_path}/mine.py:f")
+    tab.press("Check it")
+    await tab.sees("Only a trusted visitor may load an environment")
+    assert not (tmp_path / "loaded").exists()
+
+
+@with_tabs
+async def test_tabs_are_apart_and_hidden_ones_pause_and_a_full_server_queues(
+    tabs, server, tmp_path
+):
+    first, second, third = [await tabs(f"seed={seed}") for seed in range(3)]
+    await advances(third)
+    late = await tabs("view=randomness&agents=3")
+    await late.sees("The server is full. This tab is number 1 in the queue")
+
+    first.press("Pause")
+    await first.sees("Paused")
+    second.hide(True)
+    await advances(third, 10)
+    stopped_at = first.count, second.count
+    await advances(third, 15)
+    assert (first.count, second.count) == stopped_at
+    second.hide(False)
+    await advances(second, 1)
+    assert second.count <= 1.5**3 * stopped_at[1] + 3, "a slice adds half, and few were run"
+
+    first.close()
+    await late.sees("each of 24 threads")
+
+
+@with_tabs
+async def test_a_guests_training_is_bounded_and_harms_nobody_elses(tabs, server, tmp_path):
+    hosts = RunWriter.create(server.runs, "train", "the-hosts", {"seed": 0}, "cpu")
+    hosts.close()
+    other, tab = await tabs("view=training"), await tabs("view=training&threads=2")
+    await tab.sees("guest's job has one thread")
+    other.press("Step")
+    await other.sees("2,048 of")
+
+    tab.set("Copies", "1000000")
+    await tab.sees("the limit for a guest")
+    for label, value in (("Copies", "64"), ("Epochs", "100"), ("Minibatches", "1024")):
+        tab.set(label, value)
+    await tab.until(lambda: "minibatches=1024" in tab.query and "Paused" in tab.status)
+    tab.press("Run")
+    await tab.sees("One step took over 2 s")
+    other.press("Step")
+    await other.sees("4,096 of")
+    assert "died" not in other.text
+
+    tab.set("Epochs", "1")
+    tab.set("Minibatches", "1")
+    await tab.until(lambda: "minibatches=1&" in tab.query and "Paused" in tab.status)
+    tab.press("Step")
+    await tab.sees("2,048 of")
+    tab.press("Reset")
+    await tab.sees("used up their share of the server's disk")
+    assert len(list(server.runs.glob("*cartpole*"))) == 3
+    assert (hosts.folder / "manifest.json").exists()
+
+
+@with_tabs
+async def test_an_upload_is_refused_as_it_arrives_and_cannot_unpack_without_end(
+    tabs, server, tmp_path
+):
+    def send(name, *pieces, finish=True):
+        tab.tell("Upload a file", {"status": "initializing"})
+        for piece in pieces:
+            tab.tell("Upload a file", {"status": "upload_event", "name": name}, piece)
+        if finish:
+            tab.tell("Upload a file", {"status": "finished"})
+
+    tab = await tabs("view=debug&section=files")
+    assert not tab.has("Path of a file or folder on the server")
+    send("endless.bin", *[bytes(7_000_000)] * 4, finish=False)
+    await tab.sees("over the limit of 20 MB")
+    assert not list(server.runs.parent.rglob("endless.bin"))
+
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, True, 1) as archive:
+        archive.writestr("zeros.npy", bytes(450_000_000))
+    send("zeros.npz", packed.getvalue())
+    await tab.sees("unpacks to 450,000,000 bytes; the limit is 40")
+
+    send("../../log.csv", b"step,loss\n1,0.5\n", b"2,nan\n")
+    await tab.sees("loss is first nan at step 2")
+    (kept,) = server.runs.parent.rglob("*log.csv")
+    assert kept.parents[1].name.startswith("workbench-uploads-")
+
+
+@with_tabs
+async def test_only_the_host_sees_the_lines_of_a_watched_script(tabs, server, tmp_path):
+    line = "key = 'sesame'"
+    evidence = {
+        "source": line,
+        "context": {"first": 1, "lines": [line]},
+        "traceback": line,
+        "path": [{"role": "birth", "what": "NaN born", "source": line}],
+        "consequences": [{"traceback": line}],
+    }
+    finding = Finding("value.nan", "error", "A NaN was born.", "", Where("train.py", 1), evidence)
+    writer = RunWriter.create(server.runs, "watch", "train", {"seed": 0}, "cpu")
+    writer.write_document("report.json", Report("watch", "train.py", "cpu", [finding]).to_dict())
+    writer.close()
+    guest, host = await tabs("view=debug"), await tabs("view=debug", headers=HOST)
+    for tab in (guest, host):
+        await tab.sees("NaN born")
+    assert re.search("sesame", host.text)
+    assert "sesame" not in str(guest.models)
