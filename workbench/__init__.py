@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workbench.engine.auditor import audit
     from workbench.engine.inspector import check_env, check_rollout, inspect
+    from workbench.envs.kernel.base import KernelEnv
     from workbench.envs.registry import make_env
     from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
@@ -22,6 +23,7 @@ __all__ = [
     "DeviceError",
     "Finding",
     "GaussianSampler",
+    "KernelEnv",
     "Report",
     "Sampler",
     "TrainingStoppedError",
@@ -40,6 +42,7 @@ _HOMES = {
     "DeviceError": "workbench.errors",
     "Finding": "workbench.findings",
     "GaussianSampler": "workbench.samplers.gaussian",
+    "KernelEnv": "workbench.envs.kernel.base",
     "Report": "workbench.findings",
     "Sampler": "workbench.samplers.categorical",
     "TrainingStoppedError": "workbench.errors",

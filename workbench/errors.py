@@ -52,6 +52,11 @@ def briefly(why_not_gpu: str) -> str:
     return f"{why_not_gpu.split('. ')[0]}. For details, run: workbench doctor"
 
 
+def figure(value: float) -> str:
+    """Three significant digits, and every digit before the point of an ordinary number."""
+    return f"{value:,.0f}" if 99.5 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
     names = list(known)

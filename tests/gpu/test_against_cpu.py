@@ -5,12 +5,12 @@ import threading
 
 import pytest
 import torch
+from workbench.learn.evaluation import mean_return
 
 import workbench
 from workbench.cuda.devices import choose_device, cpu_target, random_words
 from workbench.engine.doctor import examine
 from workbench.engine.jobs.registry import start_job
-from workbench.learn.evaluation import mean_return
 from workbench.learn.ppo import PPO
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings

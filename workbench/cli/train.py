@@ -1,18 +1,21 @@
 """`workbench train`"""
 
+import re
 import shlex
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError, figure, suggest
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
     from workbench.engine.jobs.training import TrainingJob
+    from workbench.settings.snapshots import TrainingSnapshot
 
 
 @click.command()
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 @options.device_option
 @options.set_option
 @click.option("--resume", metavar="RUN", help="Carry on from a run's last checkpoint.")
+@click.option(
+    "--from", "start", metavar="RUN", help="Start a new run with a run's settings and networks."
+)
 @options.runs_option
 @options.json_option
 def train(
@@ -29,31 +35,82 @@ def train(
     device: str | None,
     assignments: tuple[str, ...],
     resume: str | None,
+    start: str | None,
     runs: Path | None,
     json_path: str | None,
 ) -> int:
-    """Train an agent from a preset (cartpole) or a TOML, JSON or YAML file of settings."""
+    """Train agents from a preset, or from a TOML, JSON or YAML file of settings.
+
+    A Gymnasium id or file.py:factory trains on that environment. Under torchrun, the ranks
+    share the copies.
+    """
     from workbench.cli.output import Output
     from workbench.runs.folder import find_run, runs_folder
-    from workbench.settings.presets import settings_from
+    from workbench.settings.presets import PRESETS, settings_from
 
-    if preset_or_file is None and resume is None:
-        raise InputError("Name a preset or a config file, as in `workbench train cartpole`.")
-    values = _preset(preset_or_file) if preset_or_file is not None else {}
-    values |= options.changes(assignments, seed=seed, device=device)
+    if preset_or_file is None and resume is None and start is None:
+        raise InputError(f"Name a preset ({', '.join(PRESETS)}), a config file or an environment.")
+    if resume is not None and start is not None:
+        raise InputError("--resume carries a run on and --from starts a new one. Give only one.")
+    values = _values_of(preset_or_file) if preset_or_file is not None else {}
+    values = _anchored(values | options.changes(assignments, seed=seed, device=device))
     run = find_run(resume, runs_folder(runs)) if resume is not None else None
-    settings = None if run else settings_from(values)
+    settings = settings_from(values) if run is None and start is None else None
 
     from workbench.engine.jobs.training import TrainingJob
+    from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
+    from workbench.learn.ranks import RankLostError, joined_ranks
     from workbench.learn.training_run import resumed_settings
 
-    output = Output(json_path)
-    job = TrainingJob(settings or resumed_settings(Path(str(run)), values), run, runs)
-    try:
-        stopped_by = _drive(job, output)
-    finally:
-        job.close()
+    if start is not None:
+        path = find_checkpoint(start, runs)
+        saved = read_checkpoint(path)["settings"] if preset_or_file is None else {}
+        settings = settings_from(saved | {"start_from": str(path)} | values)
+    settings = settings or resumed_settings(Path(str(run)), values)
+    with joined_ranks(settings.device) as ranks:
+        try:
+            job = TrainingJob(settings, run, runs)
+            try:
+                stopped_by = _drive(job, Output(json_path) if ranks.leads else None)
+            finally:
+                job.close()
+        except RankLostError as error:
+            raise InputError(f"Another rank ended before training began ({error}).") from error
     snapshot = job.snapshot()
+    if ranks.leads:
+        output = Output(json_path)
+        _sum_up(output, snapshot, stopped_by)
+        output.finish(snapshot.report, snapshot.why_not_gpu)
+    elif lost := [found for found in snapshot.report.findings if found.code == "rank.lost"]:
+        click.echo(str(lost[0]), err=True)  # The one that died may be the one that reports.
+    return 128 + stopped_by if stopped_by else int(snapshot.report.verdict == "fail")
+
+
+def _values_of(name: str) -> dict[str, Any]:
+    from workbench.formats.config import read_config
+    from workbench.settings.presets import PRESETS
+
+    if name.lower() in PRESETS:
+        return {"preset": name.lower()}
+    if name.endswith(".py") or (not Path(name).exists() and re.search(r":\w|-v\d+$", name)):
+        return {"env": name}
+    if not Path(name).exists():
+        raise InputError(f"{name} is neither a preset nor a file. {suggest(name, PRESETS)}")
+    return read_config(Path(name))
+
+
+def _anchored(values: dict[str, Any]) -> dict[str, Any]:
+    """With whole paths for file.py:name, so that the run resumes from any folder."""
+
+    def whole(value: Any) -> Any:
+        file, _, name = str(value).rpartition(":")
+        is_code = file.endswith(".py") and Path(file).expanduser().is_file()
+        return f"{Path(file).expanduser().resolve()}:{name}" if is_code else value
+
+    return {key: whole(value) for key, value in values.items()}
+
+
+def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> None:
     results = snapshot.report.data
     output.say(f"Run: {snapshot.run}")
     if stopped_by:
@@ -61,26 +118,19 @@ def train(
         output.say(f"Stopped at step {snapshot.step:,}. To carry on: {again}")
     elif results["final_return"] is not None:
         output.say(
-            f"Mean return of fresh episodes: {results['initial_return']:.4g} before, "
-            f"{results['final_return']:.4g} after {snapshot.step:,} steps "
+            f"Mean return of fresh episodes: {figure(results['initial_return'])} before, "
+            f"{figure(results['final_return'])} after {snapshot.step:,} steps "
             f"({results['seconds']:.1f} s on {snapshot.device})."
         )
-    status = output.finish(snapshot.report, snapshot.why_not_gpu)
-    return 128 + stopped_by if stopped_by else status
+        for role, own in results.get("roles", {}).items():
+            before, after = (figure(own[f"{when}_return"]) for when in ("initial", "final"))
+            output.say(f"  {role}: {before} before, {after} ± {figure(own['final_error'])} after")
+        if response := results.get("best_response"):
+            gain = f"{figure(response['gain'])} ± {figure(response['error'])}"
+            output.say(f"Best-response gain of the {response['role']} role: {gain}")
 
 
-def _preset(name: str) -> dict[str, Any]:
-    from workbench.formats.config import read_config
-    from workbench.settings.presets import PRESETS
-
-    if name.lower() in PRESETS:
-        return {"preset": name}
-    if not Path(name).exists():
-        raise InputError(f"{name} is neither a preset nor a file. {suggest(name, PRESETS)}")
-    return read_config(Path(name))
-
-
-def _drive(job: "TrainingJob", output: "Output") -> int:
+def _drive(job: "TrainingJob", output: "Output | None") -> int:
     """Returns the signal that stopped it early, or 0. The update in progress is finished first."""
     received: list[int] = []
 
@@ -90,13 +140,12 @@ def _drive(job: "TrainingJob", output: "Output") -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop_soon)
-    with output.progress() as show:
+    with output.progress() if output else nullcontext(lambda *_: None) as show:
         while True:
             job.advance()
             now = job.snapshot()
-            mean = "" if now.mean_return is None else f", return {now.mean_return:.3g}"
+            mean = "" if now.mean_return is None else f", return {figure(now.mean_return)}"
             show(now.step / now.total_steps, f"step {now.step:,}{mean}")
-            if job.finished:
-                return 0
-            if received:
-                return received[0]
+            stopped_by = 0 if job.finished else job.stop_signal(max(received, default=0))
+            if job.finished or stopped_by:
+                return stopped_by

@@ -23,6 +23,8 @@ _PARALLEL_WORK = 100_000
 
 
 class CpuTarget:
+    thread_per_item = False
+
     def __init__(self) -> None:
         self.kind = self.name = "cpu"
         self.device = torch.device("cpu")

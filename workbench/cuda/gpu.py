@@ -73,6 +73,8 @@ def _tensor_device(index: int) -> torch.device:
 
 
 class GpuTarget:
+    thread_per_item = True
+
     def __init__(self, index: int) -> None:
         self.kind, self.name, self._index = "cuda", f"cuda:{index}", index
         self._driver = import_pycuda()

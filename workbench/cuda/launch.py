@@ -38,6 +38,16 @@ def require_seed(seed: Any) -> int:
     return number
 
 
+def require_count(name: str, value: Any) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InputTypeError(f"{name} must be a whole number, not {value!r}.") from None
+    if not 1 <= number <= MAX_ITEMS:
+        raise InputError(f"{name} must be from 1 to {MAX_ITEMS:,}, not {number:,}.")
+    return number
+
+
 class Control:
     """A seed, a launch counter and a fault flag in device memory: `wb::Control`.
 

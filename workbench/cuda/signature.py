@@ -78,13 +78,15 @@ class Kernel:
     defines: tuple[tuple[str, int | str], ...] = ()
     edit: tuple[str, str] | None = None
     """A piece of the source, and what to build in its place."""
+    text: str | None = None
+    """Generated from the source, and built in its place."""
     faults: bool = False
     guard: str | None = None
     work_per_item: int = 1
     """Roughly in array elements. Small launches stay on one CPU thread."""
 
     def read_source(self) -> str:
-        text = self.source.read_text(encoding="utf-8")
+        text = self.text or self.source.read_text(encoding="utf-8")
         if self.edit and text.count(self.edit[0]) != 1:
             raise ValueError(f"{self.edit[0]!r} is not in {self.source.name} exactly once")
         return text.replace(*self.edit) if self.edit else text

@@ -23,6 +23,9 @@ class Target(Protocol):
     label: str
     """Names the hardware beside every figure, such as "CPU (AMD EPYC)"."""
 
+    thread_per_item: bool
+    """Whether it needs many small items to be busy."""
+
     def runner(self, kernel: Kernel, count: int) -> Runner: ...
 
     def new_mailbox(self) -> torch.Tensor | None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import MAX_ITEMS, Control, Fault, Launch
+from workbench.cuda.launch import Control, Fault, Launch, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.errors import InputError, InputTypeError
@@ -76,8 +75,8 @@ class CartPole(VectorEnv[torch.Tensor, Any, Any]):
         max_episode_steps: int = 500,
         copy: bool = True,
     ) -> None:
-        self.num_envs = _positive("num_envs", num_envs)
-        self.max_episode_steps = _positive("max_episode_steps", max_episode_steps)
+        self.num_envs = require_count("num_envs", num_envs)
+        self.max_episode_steps = require_count("max_episode_steps", max_episode_steps)
         self._target, self.why_not_gpu = choose_device(device)
         self.device = self._target.device
         require_memory(
@@ -204,16 +203,6 @@ class CartPole(VectorEnv[torch.Tensor, Any, Any]):
         if tensor.dtype not in self._step_launches:
             self._step_launches[tensor.dtype] = self._bind(step_kernel(tensor.dtype))
         return tensor
-
-
-def _positive(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise InputTypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if not 1 <= number <= MAX_ITEMS:
-        raise InputError(f"{name} must be from 1 to {MAX_ITEMS:,}, not {number:,}.")
-    return number
 
 
 def _start_range(options: dict[str, Any]) -> dict[str, float]:

@@ -1,14 +1,23 @@
 """`workbench.make_env`, and the list of built-in environments."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from workbench.envs.cartpole import CartPole
+from workbench.envs.economy import Economy, SmallEconomy
+from workbench.envs.tag import TagContinuous, TagGrid
 from workbench.errors import InputError, InputTypeError, suggest
 
-ENVIRONMENTS = {"cartpole": CartPole}
+ENVIRONMENTS: dict[str, Callable[..., Any]] = {
+    "cartpole": CartPole,
+    "tag-grid": TagGrid,
+    "tag-continuous": TagContinuous,
+    "rbc": Economy,
+    "rbc-small": SmallEconomy,
+}
 
 
 def make_env(
@@ -17,11 +26,12 @@ def make_env(
     seed: int | None = None,
     device: str | torch.device = "auto",
     **options: Any,
-) -> CartPole:
+) -> Any:
     """A built-in environment with Gymnasium's vector API, on torch tensors."""
     if name not in ENVIRONMENTS:
         raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")
     accepted = inspect.signature(ENVIRONMENTS[name]).parameters
-    for option in options.keys() - accepted.keys():
-        raise InputTypeError(f"{name} has no option {option!r}. {suggest(option, accepted)}")
+    if "options" not in accepted:  # Else its rules check them.
+        for option in options.keys() - accepted.keys():
+            raise InputTypeError(f"{name} has no option {option!r}. {suggest(option, accepted)}")
     return ENVIRONMENTS[name](num_envs=num_envs, seed=seed, device=device, **options)

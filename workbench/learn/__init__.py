@@ -1,1 +1,1 @@
-"""The on-policy trainer and its parts."""
+"""Learning algorithms, and the training run that any of them works in."""

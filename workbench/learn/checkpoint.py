@@ -21,10 +21,19 @@ def checkpoint_bytes(state: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def read_checkpoint(run: Path) -> dict[str, Any]:
-    path = run / CHECKPOINT
+def find_checkpoint(name: str | os.PathLike[str], root: Path | None = None) -> Path:
+    """A file of networks, or else the checkpoint of the run that `name` stands for."""
+    given = Path(name).expanduser()
+    if given.suffix == ".pt" and given.is_file():
+        return given.resolve()
+    folder = find_run(given, runs_folder(root))
+    read_manifest(folder)
+    return folder / CHECKPOINT
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
     if not path.exists():
-        raise InputError(f"{run} has no checkpoint yet.")
+        raise InputError(f"{path.parent} has no checkpoint yet.")
     try:
         content = io.BytesIO(path.read_bytes())
         # torch does not verify the archive's checksums, and would load flipped bits as weights.
@@ -42,8 +51,6 @@ def read_checkpoint(run: Path) -> dict[str, Any]:
 
 def load_policy(run: str | os.PathLike[str], role: str | None = None) -> nn.Module:
     """A run's latest policy, on the CPU: float32 observations [..., S] to logits [..., K]."""
-    folder = find_run(Path(run), runs_folder())
-    read_manifest(folder)
-    checkpoint = read_checkpoint(folder)
+    checkpoint = read_checkpoint(find_checkpoint(run))
     kind = learner_type(type(settings_from(checkpoint["settings"])))
     return kind.saved_policy(checkpoint["agent"], role).requires_grad_(False).eval()

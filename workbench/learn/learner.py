@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from workbench.cuda.devices import choose_device
+from workbench.errors import InputError
 from workbench.findings import Finding
+from workbench.learn.ranks import current_ranks
 from workbench.settings.runs import RunSettings
 
 
@@ -24,9 +26,12 @@ class Learner(ABC):
 
     checked: tuple[str, ...] = ()
     """The codes that it looks for, beyond those of every run."""
+    spans_ranks = False
 
     def __init__(self, settings: RunSettings) -> None:
-        self.settings = settings
+        self.settings, self.ranks = settings, current_ranks()
+        if self.ranks.size > 1 and not self.spans_ranks:
+            raise InputError(f"{settings.preset} trains in one process. Start it without torchrun.")
         self.target, self.why_not_gpu = choose_device(settings.device)
         self.step = 0
         """Counts up to `settings.total_steps`."""

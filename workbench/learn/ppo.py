@@ -1,70 +1,78 @@
-"""Proximal policy optimisation: collect a rollout, estimate advantages, improve, repeat."""
+"""The on-policy trainer, PPO or A2C: collect a rollout, audit it, improve each role's policy."""
 
+import itertools
 import statistics
 from collections import deque
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from workbench.cuda.memory import require_memory
-from workbench.envs.registry import make_env
-from workbench.learn.evaluation import mean_return, record_episode
-from workbench.learn.learner import Learner
-from workbench.learn.networks import initialise, mlp
-from workbench.learn.returns import advantages, finished_returns
+from workbench.errors import InputError, RowError, SettingError, suggest
+from workbench.findings import Finding
+from workbench.learn.learner import Learner, UnsoundError
+from workbench.learn.on_policy import draw_audit
+from workbench.learn.on_policy.draw_audit import DrawAudit
+from workbench.learn.on_policy.episodes import mean_returns, record_episode
+from workbench.learn.on_policy.networks import Networks
+from workbench.learn.on_policy.role import RoleLearner, Rollout
+from workbench.learn.on_policy.sizing import require_room
+from workbench.learn.on_policy.starting import load_networks
+from workbench.learn.on_policy.stepping import Step, Stepper, arena_opener
+from workbench.learn.returns import finished_returns
+from workbench.learn.seeds import derived_seed
 from workbench.runs.folder import EPISODE
-from workbench.samplers.categorical import Sampler
-from workbench.settings.training import TrainSettings
+from workbench.samplers.loading import load_function
+from workbench.settings.training import OnPolicySettings
 
 RECENT_EPISODES = 100
 
 
-class Rollout(NamedTuple):
-    """Each is [steps, copies, ...]. `final_obs` is where the action led, before any reset."""
-
-    obs: torch.Tensor
-    logits: torch.Tensor
-    actions: torch.Tensor
-    rewards: torch.Tensor
-    terminated: torch.Tensor
-    truncated: torch.Tensor
-    final_obs: torch.Tensor
-
-
-class Batch(NamedTuple):
-    """Each is [samples, ...]."""
-
-    obs: torch.Tensor
-    actions: torch.Tensor
-    log_probs: torch.Tensor
-    advantages: torch.Tensor
-    returns: torch.Tensor
-
-
 class PPO(Learner):
-    settings: TrainSettings
+    settings: OnPolicySettings
+    spans_ranks = True
+    checked = ("env.mask", *draw_audit.CODES)
+    needs_same_rules = False
+    """As the run in `start_from` had."""
 
-    def __init__(self, settings: TrainSettings) -> None:
+    def __init__(self, settings: OnPolicySettings) -> None:
         super().__init__(settings)
-        self._require_memory()
-        device = self.target.device
-        self.env = make_env(settings.env, settings.num_envs, settings.seed, self.target.name)
-        self.sampler = Sampler(settings.seed, self.target.name)
-        self.generator = torch.Generator().manual_seed(settings.seed)
-
-        self.obs, _ = self.env.reset()
-        self.policy = mlp(self.obs.shape[-1], settings.hidden, self.env.action_count)
-        self.critic = mlp(self.obs.shape[-1], settings.hidden, 1)
-        initialise(self.policy, 0.01, self.generator)  # small logits: start nearly uniform
-        initialise(self.critic, 1.0, self.generator)
-        self._weights = [*self.policy.to(device).parameters(), *self.critic.to(device).parameters()]
-        self.optimiser = torch.optim.Adam(
-            self.weights, settings.learning_rate, eps=1e-5, fused=True
+        if settings.num_envs < self.ranks.size:
+            raise SettingError("num_envs", f"{self.ranks.size} ranks need a copy each.")
+        self._open = arena_opener(settings, self.target)
+        copies = self.ranks.share_of(settings.num_envs)
+        sample = self._open(1)
+        sample.close()
+        require_room(self.target, settings, sample.roles, copies)
+        arena = self._open(copies)
+        self.roles = {
+            role.name: RoleLearner(role, settings, self.target, self.ranks) for role in arena.roles
+        }
+        self.started_from = load_networks(settings, self.roles, self.needs_same_rules)
+        sampler = load_function(settings.own_sampler) if settings.own_sampler else settings.sampler
+        seed = derived_seed(settings.seed, "rank", self.ranks.rank)
+        self.stepper = Stepper(arena, self.roles, self.target, seed, sampler)
+        self._batch_size = sum(self.ranks.gather(arena.copies)) * settings.rollout_steps
+        shares = sum(len(learner.heads.groups) or 1 for learner in self.roles.values())
+        self._audits = {name: DrawAudit(name, r.heads, shares) for name, r in self.roles.items()}
+        self._running = {
+            name: torch.zeros(arena.copies, device=self.target.device) for name in self.roles
+        }
+        self._recent = {name: deque[float](maxlen=RECENT_EPISODES) for name in self.roles}
+        self._scored = (
+            next(iter(self.roles)) if settings.scored_role is None else settings.scored_role
         )
+        self._evaluations: list[dict[str, tuple[float, float]]] = []
+        self._notes: list[Finding] = []
 
-        self.running_returns = torch.zeros(settings.num_envs, device=device)
-        self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+    @property
+    def iteration(self) -> int:
+        return self.step // self._batch_size
+
+    @property
+    def recent_returns(self) -> deque[float]:
+        return self._recent[self._scored]
 
     @property
     def mean_return(self) -> float | None:
@@ -72,138 +80,201 @@ class PPO(Learner):
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        return [*self._weights]
-
-    def evaluate(self) -> float:
-        return mean_return(self, self.settings.eval_episodes)
-
-    def documents(self) -> dict[str, dict[str, Any]]:
-        frames = record_episode(self)
-        return {EPISODE: {"env": self.settings.env, "step": self.step, "frames": frames}}
-
-    @staticmethod
-    def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
-        weights = state["policy"]
-        hidden, inputs = weights["0.weight"].shape
-        policy = mlp(inputs, hidden, len(weights["4.bias"]))
-        policy.load_state_dict(weights)
-        return policy
+        return [weight for learner in self.roles.values() for weight in learner.weights]
 
     def iterate(self) -> dict[str, float]:
-        """One rollout and its update. Returns the metrics."""
-        settings = self.settings
-        left = max(0.0, 1 - self.step / settings.total_steps) if settings.anneal else 1.0
-        self.optimiser.param_groups[0]["lr"] = settings.learning_rate * left
+        """One rollout, and an update of each role whose turn it is."""
+        settings, metrics = self.settings, {}
+        rollouts, alarm = self._share(self.collect)
+        rate = max(0.0, 1 - self.step / settings.total_steps) if settings.anneal else 1.0
+        for name, learner in self.roles.items():
+            own = {"return": statistics.fmean(self._recent[name])} if self._recent[name] else {}
+            if learner.trainable and self.learns(name):
+                seed = derived_seed(settings.seed, "order", name, self.step)
+                own |= learner.update(rollouts[name], rate, self.entropy_weight(name), seed)
+            metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in own.items()}
+        self.step += self._batch_size
+        scored = {} if self.mean_return is None else {"return": self.mean_return}
+        return scored | metrics | {"sampler_evidence": alarm}
 
-        rollout = self.collect()
-        batch, values = self.estimate(rollout)
-        measured = []
-        for _ in range(settings.epochs):
-            order = torch.randperm(settings.batch_size, generator=self.generator)
-            for chosen in order.to(self.target.device).tensor_split(settings.minibatches):
-                measured.append(self.improve(Batch(*(x.index_select(0, chosen) for x in batch))))
-        self.step += settings.batch_size
+    def learns(self, role: str) -> bool:
+        return True
 
-        ended = rollout.terminated | rollout.truncated
-        finished = finished_returns(self.target, rollout.rewards, ended, self.running_returns)
-        self.recent_returns.extend(finished[-RECENT_EPISODES:].tolist())
-        names = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm")
-        metrics = dict(zip(names, torch.stack(measured).mean(0).tolist(), strict=True))
-        variance = float(batch.returns.var())
-        if variance != 0:
-            metrics["explained_variance"] = 1 - float((batch.returns - values).var()) / variance
-        if self.mean_return is not None:
-            metrics["return"] = self.mean_return
-        return metrics
+    def entropy_weight(self, role: str) -> float:
+        return float(self.settings.entropy_coef)
 
-    @torch.no_grad()
-    def collect(self) -> Rollout:
-        steps = []
-        for _ in range(self.settings.rollout_steps):
-            obs = self.obs
-            logits = self.policy(obs)
-            actions = self.sampler.sample(logits=logits)
-            self.obs, rewards, terminated, truncated, info = self.env.step(actions)
-            steps.append((obs, logits, actions, rewards, terminated, truncated, info["final_obs"]))
-        return Rollout(*map(torch.stack, zip(*steps, strict=True)))
+    def prepare(self, stepper: Stepper) -> None:
+        """Called before each rollout, and before fresh episodes."""
+
+    def play(self) -> list[Step]:
+        self.prepare(self.stepper)
+        count = self.settings.rollout_steps
+        return list(self.stepper.each(count, self.iteration * count))
 
     @torch.no_grad()
-    def estimate(self, rollout: Rollout) -> tuple[Batch, torch.Tensor]:
-        """The samples to learn from, and the critic's values of them before it learns."""
-        values = self.critic(rollout.obs).squeeze(-1)
-        advantage = advantages(
-            self.target,
-            rollout.rewards * self.settings.reward_scale,
-            values,
-            self.critic(rollout.final_obs).squeeze(-1),
-            rollout.terminated,
-            rollout.truncated,
-            self.settings.gamma,
-            self.settings.gae_lambda,
-        )
-        actions = rollout.actions.long().unsqueeze(-1)
-        log_probs = rollout.logits.log_softmax(-1).gather(-1, actions).squeeze(-1)
-        samples = (rollout.obs, actions, log_probs, advantage, advantage + values)
-        return Batch(*(x.flatten(0, 1) for x in samples)), values.flatten()
+    def collect(self) -> tuple[dict[str, Rollout], dict[str, Any]]:
+        """The rollouts of the roles that draw, and by role what the other ranks need of them."""
+        steps = self.play()
+        outcomes = [step.outcome for step in steps]
+        terminated = torch.stack([outcome.terminated for outcome in outcomes])
+        truncated = torch.stack([outcome.truncated for outcome in outcomes])
+        idle = _stack([outcome.idle for outcome in outcomes])
+        rollouts, shared = {}, {}
+        for name, learner in self.roles.items():
+            obs = torch.stack([step.sight.obs[name] for step in steps])
+            rewards = torch.stack([outcome.rewards[name] for outcome in outcomes])
+            final = _stack([outcome.final_obs and outcome.final_obs[name] for outcome in outcomes])
+            next_obs = self.stepper.sight.obs[name]
+            sums = [part.sum() for part in (obs, rewards, next_obs, final) if part is not None]
+            if not torch.stack(sums).isfinite().all():
+                self.stepper.require_sound(steps, self.iteration * len(steps))
+            finished = finished_returns(
+                self.target, rewards.mean(-1), terminated | truncated, self._running[name]
+            )
+            measured = None
+            if learner.plan.pinned is None:
+                masks, actions, log_probs, measured = self._audited(name, steps)
+                rollouts[name] = Rollout(obs, masks, actions, log_probs, rewards, terminated, truncated, final, idle, next_obs)  # fmt: skip
+            shared[name] = finished[-RECENT_EPISODES:].tolist(), measured
+        return rollouts, shared
 
-    def improve(self, batch: Batch) -> torch.Tensor:
-        """One optimiser step. The statistics stay on the device, so nothing waits for it."""
+    def _audited(self, name: str, steps: list[Step]) -> tuple[Any, torch.Tensor, torch.Tensor, Any]:
+        """The masks, the actions, their log-probabilities, and the audit's measurements."""
+        learner, audit = self.roles[name], self._audits[name]
+        outputs = torch.stack([step.outputs[name] for step in steps])
+        actions = torch.stack([step.draws[name].actions for step in steps])
+        if (log_std := learner.networks.log_std) is not None:
+            log_probs, _ = learner.heads.judge(outputs, log_std, None, actions)
+            scores = (actions - outputs) / log_std.exp()
+            return None, actions, log_probs, (audit.measure_normal(scores), [])
+        masks, actions = None, actions.long()
+        if any(name in step.sight.masks for step in steps):
+            every = torch.ones_like(outputs[0], dtype=torch.bool)
+            masks = torch.stack(
+                [step.sight.masks.get(name, every).expand_as(every) for step in steps]
+            )
+        tables = learner.heads.log_tables(outputs, masks)
+        log_probs = learner.heads.log_prob(tables, actions)
+        sums, found = audit.measure(tables, actions)
+        if (claimed := _stack([step.draws[name].claimed_log_probs for step in steps])) is not None:
+            found += audit.compare_log_probs(claimed, log_probs)
+            log_probs = claimed  # as a trainer that trusts its sampler would
+        if masks is not None and any(f.code == "sampler.impossible-action" for f in found):
+            # Learning goes on as if those had been allowed, or their ratios would be infinite.
+            for group in learner.heads.groups:
+                group.of(masks).scatter_(-1, actions[..., group.heads, None], True)
+            log_probs = learner.heads.log_prob(learner.heads.log_tables(outputs, masks), actions)
+        return masks, actions, log_probs, (sums, found)
+
+    def _share(self, collect: Any) -> tuple[dict[str, Rollout], float]:
+        """Pools the ranks' episodes and audits. If one rank must stop, all stop for its reason."""
+        rollouts: dict[str, Rollout] = {}
+        try:
+            rollouts, mine = collect()
+        except (UnsoundError, RowError) as error:
+            mine = error
+        everyones = self.ranks.gather(mine)
+        for rank, theirs in enumerate(everyones):
+            if isinstance(theirs, UnsoundError) and self.ranks.size > 1:
+                found = theirs.finding
+                raise UnsoundError(replace(found, message=f"Rank {rank}: {found.message}"))
+            if isinstance(theirs, Exception):
+                raise theirs
+        alarms = [0.0]
+        for name, audit in self._audits.items():
+            finished, measured = zip(*(theirs[name] for theirs in everyones), strict=True)
+            in_turn = itertools.chain(*itertools.zip_longest(*finished))
+            self._recent[name].extend(value for value in in_turn if value is not None)
+            alarms += [audit.add(list(measured))] if name in rollouts else []
+        return rollouts, max(alarms)
+
+    def fresh_stepper(self, copies: int) -> Stepper:
+        """Always with our sampler, so that a return judges the policy alone."""
+        seed = derived_seed(self.settings.seed, "fresh")
+        stepper = Stepper(self._open(copies), self.roles, self.target, seed)
+        self.prepare(stepper)
+        return stepper
+
+    def evaluate(self) -> float:
         settings = self.settings
-        all_log_probs = self.policy(batch.obs).log_softmax(-1)
-        log_ratio = all_log_probs.gather(-1, batch.actions).squeeze(-1) - batch.log_probs
-        ratio = log_ratio.exp()
-        advantage = (batch.advantages - batch.advantages.mean()) / (batch.advantages.std() + 1e-8)
-        clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-        policy_loss = -torch.min(ratio * advantage, clipped * advantage).mean()
-        value_loss = nn.functional.mse_loss(self.critic(batch.obs).squeeze(-1), batch.returns)
-        entropy = -(all_log_probs.exp() * all_log_probs).sum(-1).mean()
-        loss = policy_loss + settings.value_coef * value_loss - settings.entropy_coef * entropy
+        returns = mean_returns(self.fresh_stepper, settings.eval_episodes, settings.eval_steps)
+        self._evaluations[1:] = [returns]
+        return returns[self._scored][0]
 
-        self.optimiser.zero_grad()
-        loss.backward()
-        grad_norm = nn.utils.clip_grad_norm_(self.weights, settings.max_grad_norm, foreach=True)
-        self.optimiser.step()
-        with torch.no_grad():
-            kl = (ratio - 1 - log_ratio).mean()
-            clip_fraction = (ratio != clipped).float().mean()
-            return torch.stack([policy_loss, value_loss, entropy, kl, clip_fraction, grad_norm])
+    def documents(self) -> dict[str, dict[str, Any]]:
+        name = self.settings.environment[0]
+        frames = record_episode(name, self.fresh_stepper)
+        return {EPISODE: {"env": name, "step": self.step, "frames": frames}} if frames else {}
+
+    def findings(self) -> list[Finding]:
+        return [*(f for audit in self._audits.values() for f in audit.findings), *self._notes]
+
+    def results(self) -> dict[str, Any]:
+        roles: dict[str, dict[str, float]] = {name: {} for name in self.roles if name}
+        for when, returns in zip(("initial", "final"), self._evaluations, strict=False):
+            for name, own in roles.items():
+                own[f"{when}_return"], own[f"{when}_error"] = returns[name]
+        audited = sum(audit.draws for audit in self._audits.values())
+        return {"audited_draws": audited, "ranks": self.ranks.size, "roles": roles}
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next iteration depends on."""
+        stepper = self.stepper
+        mine = {
+            "episodes": stepper.arena.state_dict(),
+            "sight": [_on_host(part) for part in stepper.sight],
+            "actors": {name: actor.state_dict() for name, actor in stepper.actors.items()},
+            "running": _on_host(self._running),
+        }
         return {
             "step": self.step,
-            **{name: part.state_dict() for name, part in self._parts().items()},
-            "generator": self.generator.get_state(),
-            "obs": self.obs,
-            "running_returns": self.running_returns,
-            "recent_returns": list(self.recent_returns),
+            "scored": self._scored,
+            "roles": {name: learner.state_dict() for name, learner in self.roles.items()},
+            "audits": {name: audit.state_dict() for name, audit in self._audits.items()},
+            "recent": {name: list(recent) for name, recent in self._recent.items()},
+            "evaluations": self._evaluations[:1],
+            "ranks": self.ranks.gather(mine),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step = state["step"]
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
-        self.generator.set_state(state["generator"])
-        self.obs.copy_(state["obs"])
-        self.running_returns.copy_(state["running_returns"])
-        self.recent_returns = deque(state["recent_returns"], maxlen=RECENT_EPISODES)
+        self.step, self._evaluations = state["step"], list(state["evaluations"])
+        stepper, device = self.stepper, self.target.device
+        for name, learner in self.roles.items():
+            learner.load_state_dict(state["roles"][name])
+            self._audits[name].load_state_dict(state["audits"][name])
+            self._recent[name].extend(state["recent"][name])
+        mine = state["ranks"][self.ranks.rank % len(state["ranks"])]
+        for name, actor in stepper.actors.items():
+            # Its own seed and the saved count: a new rank has a stream of its own.
+            pairs = zip(actor.state_dict(), mine["actors"][name], strict=True)
+            actor.load_state_dict([own | {"counter": saved["counter"]} for own, saved in pairs])
+        if mine["episodes"] is None or len(state["ranks"]) != self.ranks.size:
+            why = "the number of ranks changed" if mine["episodes"] else "only kernels save theirs"
+            message = f"The episodes in progress were started afresh, since {why}."
+            self._notes.append(Finding("train.restarted", "note", message))
+            stepper.restart(self.step)
+            return
+        stepper.arena.load_state_dict(mine["episodes"])
+        parts = ({name: x.to(device) for name, x in part.items()} for part in mine["sight"])
+        stepper.sight = stepper.sight._make(parts)
+        self._running = {name: x.to(device) for name, x in mine["running"].items()}
 
-    def _parts(self) -> dict[str, Any]:
-        names = ("policy", "critic", "optimiser", "env", "sampler")
-        return {name: getattr(self, name) for name in names}
+    @staticmethod
+    def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
+        name, names = state["scored"] if role is None else role, list(filter(None, state["roles"]))
+        if name not in state["roles"]:
+            hint = suggest(name, names) if names else "It has no roles."
+            raise InputError(f"The run has no role {name!r}. {hint}")
+        networks = Networks(**state["roles"][name]["design"])
+        networks.load_state_dict(state["roles"][name]["weights"])
+        return networks.policy()
 
-    def _require_memory(self) -> None:
-        settings = self.settings
-        # Weights of two networks, with gradients, Adam's moments and a checkpoint's copy.
-        weights = 2 * settings.hidden**2 * 4 * 8
-        # Per sample: the rollout, and hidden activations with their gradients.
-        per_sample = 200 + settings.hidden * 4 * max(2, 8 // settings.minibatches)
-        samples = settings.batch_size * per_sample + settings.rollout_steps * 4000
-        largest = "num_envs" if settings.num_envs >= settings.rollout_steps else "rollout_steps"
-        require_memory(
-            self.target,
-            weights + samples,
-            f"{settings.num_envs:,} copies × {settings.rollout_steps:,} steps "
-            f"with {settings.hidden:,} hidden units",
-            "hidden" if weights > samples else largest,
-        )
+    def close(self) -> None:
+        self.stepper.arena.close()
+
+
+def _stack(parts: list[Any]) -> torch.Tensor | None:
+    return None if parts[0] is None else torch.stack(parts)
+
+
+def _on_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.cpu() for name, tensor in tensors.items()}

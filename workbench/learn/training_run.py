@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from workbench.errors import InputError, RowError, SettingError
 from workbench.findings import Finding, Where
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.learner import Learner, UnsoundError
+from workbench.learn.ranks import RankLostError
 from workbench.runs.folder import CHECKPOINT, STATUS, read_manifest
 from workbench.runs.writer import RunWriter
 from workbench.settings.presets import settings_from
@@ -20,11 +22,15 @@ from workbench.settings.runs import RunSettings
 _DIVERGED_FIX = "Lower the learning rate or the scale of the rewards, and start a new run."
 
 
-def resumed_settings(run: Path, changes: dict[str, Any]) -> RunSettings:
+def saved_settings(run: Path) -> RunSettings:
     manifest = read_manifest(run)
     if manifest.get("command") != "train":
-        raise InputError(f"{run} was not made by `workbench train`, so it cannot be resumed.")
-    saved = settings_from([manifest, *manifest.get("resumes", [])][-1]["settings"])
+        raise InputError(f"{run} was not made by `workbench train`, so it has no checkpoint.")
+    return settings_from([manifest, *manifest.get("resumes", [])][-1]["settings"])
+
+
+def resumed_settings(run: Path, changes: dict[str, Any]) -> RunSettings:
+    saved = saved_settings(run)
     _require_same("preset", saved.preset, changes.get("preset", saved.preset), saved)
     settings = settings_from(saved.stored() | changes)
     _require_same_run(saved.stored(), settings)
@@ -47,8 +53,10 @@ def _require_same(name: str, saved: Any, asked: Any, settings: RunSettings) -> N
 
 
 class TrainingRun:
-    def __init__(self, agent: Learner, writer: RunWriter) -> None:
-        self.agent, self.folder, self._writer = agent, writer.folder, writer
+    """Every rank has one, and all decide alike. Only the first has a writer."""
+
+    def __init__(self, agent: Learner, folder: Path, writer: RunWriter | None) -> None:
+        self.agent, self.folder, self._writer = agent, folder, writer
         self.state = "running"
         self.findings: list[Finding] = []
         self.seconds = 0.0
@@ -62,24 +70,29 @@ class TrainingRun:
         settings = agent.settings
         subject = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", settings.subject)[-1])[:60]
         name = f"{subject}-seed{settings.seed}"
-        return cls(
-            agent, RunWriter.create(root, "train", name, settings.stored(), agent.target.label)
-        )
+        writer = None
+        if agent.ranks.leads:
+            writer = RunWriter.create(root, "train", name, settings.stored(), agent.target.label)
+        return cls(agent, agent.ranks.gather(writer.folder if writer else root)[0], writer)
 
     @classmethod
     def resume(cls, agent: Learner, folder: Path) -> "TrainingRun":
-        run = cls(agent, RunWriter(folder))
+        writer = RunWriter(folder) if agent.ranks.leads else None
+        run = cls(agent, folder, writer)
         try:
             if (folder / CHECKPOINT).exists():  # Else it died before its first: start it again.
-                run._restore(read_checkpoint(folder))
-            run._writer.note_resume(agent.step, agent.settings.stored(), agent.target.label)
+                run._restore(read_checkpoint(folder / CHECKPOINT))
+            if writer:
+                writer.note_resume(agent.step, agent.settings.stored(), agent.target.label)
         except BaseException:
-            run._writer.close()
+            if writer:
+                writer.close()
             raise
         return run
 
     def advance(self) -> None:
         """One update; before the first and after the last, an evaluation."""
+        self._between_updates = False
         try:
             if self.initial_return is None:
                 self.initial_return = self.agent.evaluate()
@@ -88,10 +101,24 @@ class TrainingRun:
                 self._update()
             else:
                 self._finish()
+            self._between_updates = True
+        except RankLostError as error:
+            self.lose_rank(error)
         except UnsoundError as error:
             self._fail(error.finding)
         except RowError as error:
             self._diverged("value.nan", f"The policy's output is unusable. {error}")
+
+    def lose_rank(self, error: RankLostError) -> None:
+        message = (
+            f"Another rank has died or stopped answering, so rank {self.agent.ranks.rank} ends "
+            f"at step {self.agent.step:,} ({error})."
+        )
+        fix = (
+            "The last checkpoint is sound, and resumes on any number of ranks: "
+            f"workbench train --resume {shlex.quote(str(self.folder))}"
+        )
+        self._fail(Finding("rank.lost", "error", message, fix, Where(step=self.agent.step)))
 
     def close(self) -> None:
         try:
@@ -101,19 +128,21 @@ class TrainingRun:
                     self._save()
                 else:
                     self._write_status()
+        except RankLostError as error:
+            self.lose_rank(error)
         finally:
-            self._writer.close()
+            if self._writer:
+                self._writer.close()
 
     def _update(self) -> None:
         agent = self.agent
-        self._between_updates = False
         before, start = agent.step, time.perf_counter()
         metrics = agent.iterate()
         elapsed = time.perf_counter() - start
         self.seconds += elapsed
-        self._writer.log(
-            agent.step, metrics | {"steps_per_second": (agent.step - before) / elapsed}
-        )
+        if self._writer:
+            speed = (agent.step - before) / elapsed
+            self._writer.log(agent.step, metrics | {"steps_per_second": speed})
         self._note_new_findings()
         metrics["a weight"] = float(torch.nn.utils.get_total_norm(agent.weights, math.inf))
         bad = {name: value for name, value in metrics.items() if not math.isfinite(value)}
@@ -122,9 +151,9 @@ class TrainingRun:
             listed = ", ".join(f"{name} is {value}" for name, value in bad.items())
             self._diverged(code, f"Training diverged at step {agent.step:,}: {listed}.")
             return
-        self._between_updates = True
         self._write_due_files(final=False)
-        if time.monotonic() - self._saved_at >= agent.settings.checkpoint_seconds:
+        due = time.monotonic() - self._saved_at >= agent.settings.checkpoint_seconds
+        if agent.ranks.gather(due)[0]:
             self._save()
 
     def _finish(self) -> None:
@@ -154,24 +183,27 @@ class TrainingRun:
 
     def _note(self, finding: Finding) -> None:
         self.findings.append(finding)
-        self._writer.add_finding(finding)
+        if self._writer:
+            self._writer.add_finding(finding)
 
     def _write_due_files(self, final: bool) -> None:
-        for name, content in self.agent.files(final).items():
-            self._writer.write_file(name, content)
+        if self._writer:
+            for name, content in self.agent.files(final).items():
+                self._writer.write_file(name, content)
 
     def _save(self) -> None:
         agent = self.agent
-        documents = agent.documents()
         checkpoint = {
             "settings": agent.settings.stored(),
             "agent": agent.state_dict(),
             "seconds": self.seconds,
             "initial_return": self.initial_return,
         }
-        self._writer.write_file(CHECKPOINT, checkpoint_bytes(checkpoint))
-        for name, document in documents.items():
-            self._writer.write_document(name, document, passing=self.state == "running")
+        if self._writer:
+            documents = agent.documents()
+            self._writer.write_file(CHECKPOINT, checkpoint_bytes(checkpoint))
+            for name, document in documents.items():
+                self._writer.write_document(name, document, passing=self.state == "running")
         self._write_status()
         self._saved_at = time.monotonic()
 
@@ -199,4 +231,5 @@ class TrainingRun:
         }
 
     def _write_status(self) -> None:
-        self._writer.write_document(STATUS, self.results())
+        if self._writer:
+            self._writer.write_document(STATUS, self.results())

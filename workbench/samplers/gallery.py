@@ -61,6 +61,12 @@ class GallerySampler:
         if fault := self._control.late_fault(wait=True):
             raise RowError(f"Row {fault.item} is invalid.")
 
+    def state_dict(self) -> dict[str, int]:
+        return self._control.state_dict()
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._control.load_state_dict(state)
+
     def _bind(self, shape: torch.Size, size: int, strides: tuple[int, int]) -> Launch:
         sizes = {"agents": shape[1], "width": shape[2], "size": size}
         sizes |= {"row_stride": strides[0], "column_stride": strides[1]}

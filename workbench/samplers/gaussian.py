@@ -101,6 +101,12 @@ class GaussianSampler:
         if late := self._control.late_fault(wait=True):
             raise self._error(late)
 
+    def state_dict(self) -> dict[str, int]:
+        return self._control.state_dict()
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._control.load_state_dict(state)
+
     def _bind(self, shape: torch.Size) -> Launch:
         drift = (
             torch.zeros(shape, dtype=torch.float32, device=self.device) if self._drifts else None

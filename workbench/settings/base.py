@@ -68,6 +68,32 @@ class Settings(param.Parameterized):
         return self.from_values, (self.values(),)
 
 
+class Rules(Settings):
+    """The options of a built-in environment. A preset inherits them as settings."""
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        return cls.from_values({name: _plain(value) for name, value in options.items()})
+
+    @classmethod
+    def options_in(cls, settings: Settings) -> dict[str, Any]:
+        names = (name for name in cls.fields() if name not in Settings.fields())
+        return {name: getattr(settings, name) for name in names}
+
+    @classmethod
+    def are_default(cls, settings: Settings) -> bool:
+        return cls.options_in(settings) == cls.options_in(cls())
+
+    def constants(self, *left_out: str) -> dict[str, Any]:
+        """As a kernel's source names them."""
+        options = self.options_in(self)
+        return {name.upper(): value for name, value in options.items() if name not in left_out}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -79,7 +105,7 @@ def setting_name(key: object) -> str:
 def _convert(name: str, field: Any, value: Any) -> Any:
     if isinstance(value, str) and not isinstance(field, param.String):
         value = value.strip()
-    if field.allow_None and value in (None, ""):
+    if field.allow_None and str(value).lower() in ("none", ""):
         return None
     if isinstance(field, param.Selector):
         choice = str(value).lower()
@@ -92,6 +118,8 @@ def _convert(name: str, field: Any, value: Any) -> Any:
         return _BOOLEANS[str(value).lower()]
     if isinstance(field, param.Number):
         return _number(name, field, value)
+    if isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value):
+        return " ".join(map(str, value))
     if not isinstance(value, str):
         raise SettingError(name, f"must be text, not {_show(value)}.")
     return value

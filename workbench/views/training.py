@@ -11,6 +11,7 @@ import param
 from bokeh.models import LegendItem
 
 from workbench.engine.pool import Engine
+from workbench.errors import figure
 from workbench.findings import Report
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
@@ -192,14 +193,16 @@ def _describe(run: RunFollower) -> Verdict:
         )
     before, after = status.get("initial_return"), status.get("final_return")
     if isinstance(before, int | float) and isinstance(after, int | float):
-        detail = f"Fresh episodes returned {before:.3g} before training and {after:.3g} after."
+        detail = (
+            f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
+        )
         if not isinstance(goal := status.get("goal"), int | float):
             return "pass", "Finished.", detail
         detail += f" The goal is {goal:g}."
         return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
     last = run.series["return"].last if "return" in run.series else None
     detail = (
-        f"Return {last[1]:.3g} at step {last[0]:,.0f}." if last else "No episode has ended yet."
+        f"Return {figure(last[1])} at step {last[0]:,.0f}." if last else "No episode has ended yet."
     )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
         return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."

@@ -5,6 +5,7 @@ from pathlib import Path
 from workbench.cuda.cpu import cpu_threads
 from workbench.engine.jobs.base import Job
 from workbench.findings import Report
+from workbench.learn.ranks import RankLostError
 from workbench.learn.registry import learner_type
 from workbench.learn.training_run import TrainingRun
 from workbench.runs.folder import runs_folder
@@ -34,6 +35,16 @@ class TrainingJob(Job):
         with cpu_threads(self._threads):
             self._run.advance()
         self.finished = self._run.state != "running"
+
+    def stop_signal(self, mine: int) -> int:
+        """The signal that any rank has received, or 0. So all stop after the same update."""
+        assert self._run
+        try:
+            return max(self._agent.ranks.gather(mine))
+        except RankLostError as error:
+            self._run.lose_rank(error)
+            self.finished = True
+            return 0
 
     def snapshot(self, focus: Focus = (0, 0)) -> TrainingSnapshot:
         agent, run = self._agent, self._run

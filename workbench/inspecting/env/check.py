@@ -13,12 +13,12 @@ from workbench.checks.env.autoreset import FEWEST_ENDS, autoreset_findings, real
 from workbench.checks.env.duplicates import duplicate_findings
 from workbench.checks.env.leftovers import ASSIGN, surviving_clock, surviving_nan, surviving_state
 from workbench.checks.env.trace import Mode, Trace, Trials, restarts
+from workbench.envs.opening import factory_for
 from workbench.errors import InputError
 from workbench.findings import Finding, Report, Where
 from workbench.inspecting.env.comparison import Comparison
 from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.fields import MalformedError
-from workbench.inspecting.env.opening import factory_for
 from workbench.inspecting.env.poison import nan_after_reset
 from workbench.inspecting.env.recording import Recorder, Result, Work, first_difference
 from workbench.samplers.loading import describe, users_line

@@ -63,7 +63,7 @@ class Driver:
         declares = any(vars(e).get(n) is False for e in layers for n in ("copy", "_copy"))
         leading = (self.copies,) if self.is_vector else ()
         reuses = declares or metadata.get("copy") is False
-        self.observer = Observer(self.observation_space, leading, reuses)
+        self.observer = Observer(self.observation_space, leading, reuses, "agents" in metadata)
         for layer in layers:  # A normaliser's running statistics are meant to outlive a reset.
             if hasattr(layer, "obs_rms") or hasattr(layer, "return_rms"):
                 setattr(layer, "training" if self._is_sb3 else "update_running_mean", False)

@@ -1,6 +1,7 @@
 """The checks made on everything that an environment returns, as it returns it."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,10 @@ _KEPT_CALLS = 3  # A pair of buffers that take turns is found too.
 
 
 class Observer:
-    def __init__(self, space: Any, leading: tuple[int, ...], declares_reuse: bool) -> None:
+    def __init__(
+        self, space: Any, leading: tuple[int, ...], declares_reuse: bool, has_agents: bool
+    ) -> None:
+        self._has_agents = has_agents
         self._space, self._leading, self._declares_reuse = space, leading, declares_reuse
         self._copies = leading[0] if leading else 1
         self._returned: deque[list[tuple[str, Any, bytes]]] = deque([[]], _KEPT_CALLS)
@@ -67,9 +71,11 @@ class Observer:
         return np.concatenate([np.empty((count, 0)), *rows], axis=1, dtype=np.float64)
 
     def per_copy(self, name: str, value: Any) -> Floats:
+        if isinstance(value, Mapping) and value and self._has_agents:
+            return np.sum([self.per_copy(name, part) for part in value.values()], axis=0)
         array = numbers(name, value)
         self._hold(name, value, array)
-        if array.shape != self._leading:
+        if array.shape[: 1 if self._has_agents else None] != self._leading:
             message = f"{name} has shape {list(array.shape)}; expected {list(self._leading)}."
             if array.size % self._copies or not array.size:
                 raise MalformedError(message)

@@ -1,6 +1,6 @@
 """Planting a NaN, as a diverged policy or simulation would. The next episode must be sound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -68,6 +68,8 @@ def nan_after_reset(
 def _float_arrays(driver: Driver) -> dict[str, Any]:
     """The environment's own attributes; for a vector, those with an entry for each copy."""
     attributes = getattr(getattr(driver.env, "unwrapped", driver.env), "__dict__", {})
+    if isinstance(state := attributes.get("state"), Mapping):
+        attributes = {**attributes, **state}
     return {
         name: array
         for name, array in attributes.items()

@@ -18,17 +18,18 @@ Factory = Callable[[], Any]
 def factory_for(target: Any, num_envs: int, device: str) -> Factory:
     """`target` is a name, a function or class that makes an environment, or an environment."""
     if isinstance(target, str):
-        target = _named(target, num_envs, device)
+        target = named_factory(target)
     if _is_environment(target):
         return lambda: target
     if not callable(target):
         raise InputError(f"Expected an environment or its factory, not a {type(target).__name__}.")
-    return partial(_make, target, {"num_envs": num_envs, "n_envs": num_envs, "seed": 0})
+    offered = {"num_envs": num_envs, "n_envs": num_envs, "seed": 0, "device": device}
+    return partial(_make, target, offered)
 
 
-def _named(name: str, num_envs: int, device: str) -> Any:
+def named_factory(name: str) -> Any:
     if name in ENVIRONMENTS:
-        return partial(make_env, name, num_envs, 0, device)
+        return lambda num_envs, seed, device: make_env(name, num_envs, seed, device)
     if name in gymnasium.registry or re.fullmatch(r"([\w.]+:)?[\w/.-]+-v\d+", name):
         return partial(_from_gymnasium, name)
     if ":" not in name and not name.endswith(".py"):
@@ -67,8 +68,11 @@ def _make(factory: Callable[..., Any], offered: dict[str, Any]) -> Any:
     if unknown := [argument for argument in needed if argument not in offered]:
         raise InputError(
             f"{name} needs the argument {unknown[0]!r}. Name a function that takes none, or only "
-            "num_envs and seed, and returns the environment."
+            "num_envs, seed and device, and returns the environment."
         )
+    # Also where they have defaults. "auto" is ours alone, so there another's default stays.
+    optional = ["num_envs", "n_envs"] + ["device"] * (offered["device"] != "auto")
+    needed += [parameter.name for parameter in parameters if parameter.name in optional]
     try:
         env = factory(**{argument: offered[argument] for argument in needed})
         env = env() if callable(env) and not _is_environment(env) else env  # As CleanRL's do.

@@ -1,0 +1,111 @@
+"""Each multi-agent step kernel beside vectorised NumPy, and how it grows with ten times the copies.
+
+    python -m benchmarks.environments [--device cuda] [NAME ...]
+
+A contender's time is the mean step of whole episodes, resets included: the median of five rounds,
+in which the contenders take turns. Both sides have one CPU thread and the same random actions.
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+
+import numpy as np
+import torch
+
+import workbench
+from tests.envs import economy_reference, tag_reference
+from workbench.cuda.devices import choose_device
+from workbench.settings.presets import PRESETS
+
+# The copies of each preset, and those with which the games' authors train.
+SIZES = {
+    "tag-grid": {PRESETS["tag-grid"].num_envs, 2000},
+    "tag-continuous": {PRESETS["tag-continuous"].num_envs, 100},
+    "rbc-small": {PRESETS["rbc-small"].num_envs},
+    "rbc": {PRESETS["rbc"].num_envs},
+}
+STEPS = {"tag-grid": 200, "tag-continuous": 100, "rbc-small": 200, "rbc": 30}
+ROUNDS = 5
+
+
+def random_actions(env):
+    random = np.random.default_rng(0)
+    for _ in range(20):
+        chosen = {}
+        for role, space in env.single_action_space.items():
+            sizes = space.nvec if hasattr(space, "nvec") else space.high + 1
+            chosen[role] = random.integers(sizes, size=(env.num_envs, *sizes.shape), dtype=np.int32)
+        yield chosen
+
+
+def ours(name, copies, device, copy=False):
+    env = workbench.make_env(name, copies, 0, device, copy=copy)
+    moves = [
+        {role: torch.from_numpy(part).to(env.device) for role, part in chosen.items()}
+        for chosen in random_actions(env)
+    ]
+    return env, env.reset, env.step, moves
+
+
+def numpys(name, env):
+    moves = list(random_actions(env))
+    if name.startswith("rbc"):
+        model = economy_reference.Economy(env.num_envs, env.rules, np.float32)
+        return model.reset, model.step, moves
+    moves = [np.concatenate(list(chosen.values()), 1) for chosen in moves]
+    if name == "tag-grid":
+        model = tag_reference.Grid(env.num_envs, env.rules)
+    else:
+        layout = (env.state["is_tagger"].cpu().numpy() == 1, env.state["start"].cpu().numpy())
+        model = tag_reference.Continuous(env.num_envs, env.rules, *layout)
+        moves = [chosen[:, np.argsort(np.argsort(~layout[0], kind="stable"))] for chosen in moves]
+    return lambda: model.reset(slice(None)), model.step, moves
+
+
+def seconds_per_step(contenders, steps, wait):
+    times = [[] for _ in contenders]
+    for _ in range(ROUNDS + 1):
+        for taken, (reset, step, moves) in zip(times, contenders, strict=True):
+            reset()
+            wait()
+            start = time.perf_counter()
+            for actions in itertools.islice(itertools.cycle(moves), steps):
+                step(actions)
+            wait()
+            taken.append((time.perf_counter() - start) / steps)
+    return [statistics.median(taken[1:]) for taken in times]
+
+
+def bytes_held(env):
+    return sum(array.nbytes for array in env._arrays.values())
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", default=list(SIZES))
+    parser.add_argument("--device", default="cpu")
+    asked = parser.parse_args()
+    torch.set_num_threads(1)
+    target = choose_device(asked.device).target
+    print(f"Ours on {target.label}; NumPy on the CPU.")
+    for name in asked.names:
+        for copies in sorted(SIZES[name]):
+            env, *reusing = ours(name, copies, asked.device)
+            larger, *tenfold = ours(name, 10 * copies, asked.device)
+            copying = ours(name, copies, asked.device, copy=True)[1:]
+            contenders = [reusing, copying, tenfold, numpys(name, env)]
+            step, copied, large, numpy = seconds_per_step(
+                contenders, STEPS[name], target.synchronize
+            )
+            print(
+                f"{name}, {copies:,} copies: {step * 1e6:,.0f} µs; NumPy {numpy * 1e6:,.0f} µs, "
+                f"{numpy / step:.1f}× ({numpy / copied:.1f}× with copy=True). Ten times the copies: "
+                f"{large / step:.1f}× the time, {bytes_held(larger) / bytes_held(env):.1f}× the memory.",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,165 @@
+// A real-business-cycle economy of consumers, firms and a government. docs/economy.md has the model.
+// A consumer's actions are FIRMS orders, then hours, then an employer. `taxes` holds the income
+// tax and the corporate tax; `dials` holds work aversion's scale and both no-Ponzi multipliers.
+// What `reset` leaves alone describes the last step, and outlives the episode for the logs.
+constexpr int HEADS = FIRMS + 2, PUBLIC = FIRMS * (3 + DIGITS) + 3;
+constexpr int CONSUMER_WIDTH = PUBLIC + DIGITS + 1, FIRM_WIDTH = PUBLIC + DIGITS + 2 + FIRMS;
+constexpr float HOURS = 260.f, PRICE = 500.f, WAGE = 11.f, TAX = 0.2f, CUSHION = 0.01f;
+
+// A NaN stays one.
+WB_INLINE float positive(float x) { return x < 0.f ? 0.f : x; }
+WB_INLINE float with_interest(float budget) { return budget + INTEREST * positive(budget); }
+
+WB_INLINE void reset_consumer(int consumer, float* budgets) { budgets[consumer] = START_BUDGET; }
+
+WB_INLINE void reset_firm(int firm, float* prices, float* wages, float* stocks, float* shortages,
+                          float* firm_budgets, float* capital, float* taxes) {
+    prices[firm] = START_PRICE, wages[firm] = START_WAGE;
+    stocks[firm] = START_STOCK, shortages[firm] = 0.f;
+    firm_budgets[firm] = 22000.f * CONSUMERS;
+    capital[firm] = firm < FIRMS / 2 ? 5000.f : 10000.f;
+    if (firm == 0) taxes[0] = taxes[1] = 0.f;
+}
+
+WB_INLINE void step_afford(int consumer, const int* consumer_actions, const float* prices,
+                           const float* budgets, float* demand) {
+    const int* orders = consumer_actions + consumer * HEADS;
+    float bill = 0.f;
+    for (int j = 0; j < FIRMS; ++j) bill += prices[j] * float(orders[j]);
+    const float means = positive(budgets[consumer]), share = bill > means ? means / bill : 1.f;
+    for (int j = 0; j < FIRMS; ++j) demand[consumer * FIRMS + j] = float(orders[j]) * share;
+}
+
+WB_INLINE void step_trade(int firm, int time, const int* consumer_actions, const float* demand,
+                          const float* prices, const float* wages, const float* taxes,
+                          const float* exponents, const float* dials, float* stocks,
+                          float* shortages, float* firm_budgets, float* capital, float* rations,
+                          float* labour, float* exports, float* firm_taxes, float* firm_debts,
+                          float* firm_reward) {
+    // In double, so that the sum is as exact for a million consumers as for ten.
+    double demanded = 0;
+    int shifts = 0;
+    for (int i = 0; i < CONSUMERS; ++i) {
+        const int* work = consumer_actions + i * HEADS + FIRMS;
+        demanded += demand[i * FIRMS + firm];
+        shifts += (work[1] == firm) * work[0];
+    }
+    const float wanted = float(demanded), stock = stocks[firm], price = prices[firm];
+    const float hours = labour[firm] = HOURS * float(shifts);
+    const bool short_of = wanted > 0.f && wanted > stock;
+    const float sold = short_of ? stock : wanted;
+    rations[firm] = short_of ? stock / wanted : 1.f;
+    shortages[firm] = short_of;
+
+    const float spare = positive(stock - sold);
+    const float exported = EXPORT_MARKET && price >= 500.f ? (spare > 100.f ? 100.f : spare) : 0.f;
+    exports[firm] = exported;
+    const float revenue = price * (sold + exported), margin = revenue - wages[firm] * hours;
+    const float investment = positive(INVESTMENT_SHARE * margin);
+    const float tax = firm_taxes[firm] = taxes[1] * positive(margin - investment);
+    const float profit = margin - investment - tax, budget = firm_budgets[firm] + profit;
+
+    const float alpha = exponents[firm];
+    const float power = wb::exp((1.f - alpha) * wb::log(capital[firm]) + alpha * wb::log(hours));
+    stocks[firm] = positive(spare - exported) + (hours < LABOUR_FLOOR ? 0.f : 0.01f * power);
+    capital[firm] += investment;
+    firm_budgets[firm] = with_interest(budget);
+
+    firm_debts[firm] = time >= EPISODE_STEPS ? positive(-firm_budgets[firm]) / 100.f : 0.f;
+    const float bonus = budget > 0.f ? REVENUE_BONUS * revenue : 0.f;
+    firm_reward[firm] = profit + bonus - dials[2] * firm_debts[firm];
+}
+
+WB_INLINE void step_collect(const float* taxes, const float* wages, const float* labour,
+                            const float* firm_taxes, float* transfer) {
+    double raised = 0;
+    for (int j = 0; j < FIRMS; ++j) raised += taxes[0] * (wages[j] * labour[j]) + firm_taxes[j];
+    *transfer = float(raised / CONSUMERS);
+}
+
+WB_INLINE void step_consume(int consumer, int time, const int* consumer_actions,
+                            const float* demand, const float* rations, const float* prices,
+                            const float* wages, const float* taxes, const float* transfer,
+                            float* consumption, float* budgets, float* debts) {
+    const int* work = consumer_actions + consumer * HEADS + FIRMS;
+    float spent = 0.f;
+    for (int j = 0; j < FIRMS; ++j) {
+        const int at = consumer * FIRMS + j;
+        spent += prices[j] * (consumption[at] = demand[at] * rations[j]);
+    }
+    const float pay = wages[work[1]] * (HOURS * float(work[0]));
+    // Rounding can take a large budget further below 0 than the cushion lifts it.
+    const float had = budgets[consumer], left = had < 0.f ? had - spent : positive(had - spent);
+    budgets[consumer] = with_interest(left + CUSHION + (1.f - taxes[0]) * pay + *transfer);
+    debts[consumer] = time >= EPISODE_STEPS ? positive(-budgets[consumer]) : 0.f;
+}
+
+WB_INLINE void step_enjoy(int consumer, const int* consumer_actions, const float* consumption,
+                          const float* aversions, const float* dials, const float* debts,
+                          float* consumer_reward) {
+    constexpr float rest = 1.f - CURVATURE, per_rest = rest == 0.f ? 0.f : 1.f / (rest + (rest == 0.f));
+    float utility = 0.f;
+    WB_UNROLL
+    for (int j = 0; j < FIRMS; ++j) {
+        const float logarithm = wb::log(1.f + consumption[consumer * FIRMS + j]);
+        utility += rest == 0.f ? logarithm : (wb::exp(rest * logarithm) - 1.f) * per_rest;
+    }
+    const float hours = HOURS * float(consumer_actions[consumer * HEADS + FIRMS]);
+    const float pain = dials[0] * aversions[consumer] * hours / 2.f;
+    consumer_reward[consumer] = utility - pain - dials[1] * debts[consumer];
+}
+
+WB_INLINE void step_govern(int time, const int* firm_actions, const int* government_actions,
+                           const float* consumer_reward, const float* firm_reward, float* prices,
+                           float* wages, float* taxes, float* government_reward, bool* terminated) {
+    double welfare = 0;
+    for (int i = 0; i < CONSUMERS; ++i) welfare += consumer_reward[i];
+    for (int j = 0; j < FIRMS; ++j) {
+        welfare += FIRM_WEIGHT * firm_reward[j];
+        prices[j] = PRICE * float(firm_actions[j] / 5), wages[j] = WAGE * float(firm_actions[j] % 5);
+    }
+    taxes[0] = TAX * float(*government_actions / 6), taxes[1] = TAX * float(*government_actions % 6);
+    *government_reward = float(welfare);
+    *terminated = time >= EPISODE_STEPS;
+}
+
+// sign(x) (|x| mod 10^k) / 10^k for k = 1 to DIGITS, so that debt does not resemble wealth.
+WB_INLINE void digits(float x, const double* powers, float* out) {
+    for (int k = 0; k < DIGITS; ++k) {
+        const double scaled = double(x) / powers[k];
+        out[k] = float(scaled - wb::truncate(scaled));
+    }
+}
+
+// The government sees the public block alone, so the others copy it from there.
+WB_INLINE void observe_public(int firm, int time, const float* prices, const float* wages,
+                              const float* stocks, const float* shortages, const float* taxes,
+                              const double* powers, float* government_obs) {
+    float* obs = government_obs;
+    obs[firm] = prices[firm] / 2500.f, obs[FIRMS + firm] = wages[firm] / 44.f;
+    digits(stocks[firm], powers, obs + 2 * FIRMS + firm * DIGITS);
+    obs[FIRMS * (2 + DIGITS) + firm] = shortages[firm];
+    if (firm != 0) return;
+    obs[PUBLIC - 3] = taxes[0], obs[PUBLIC - 2] = taxes[1];
+    obs[PUBLIC - 1] = float(time) / EPISODE_STEPS;
+}
+
+WB_INLINE void observe_consumer(int consumer, const float* government_obs, const float* budgets,
+                                const float* aversions, const float* dials, const double* powers,
+                                float* consumer_obs) {
+    float* obs = consumer_obs + wb::Index(consumer) * CONSUMER_WIDTH;
+    wb::copy<PUBLIC>(government_obs, obs);
+    digits(budgets[consumer], powers, obs + PUBLIC);
+    obs[PUBLIC + DIGITS] = dials[0] * aversions[consumer] * 100.f;
+}
+
+WB_INLINE void observe_firm(int firm, const float* government_obs, const float* firm_budgets,
+                            const float* capital, const float* exponents, const double* powers,
+                            float* firm_obs) {
+    float* obs = firm_obs + firm * FIRM_WIDTH;
+    wb::copy<PUBLIC>(government_obs, obs);
+    digits(firm_budgets[firm], powers, obs + PUBLIC);
+    obs += PUBLIC + DIGITS;
+    obs[0] = capital[firm] / 10000.f, obs[1] = exponents[firm];
+    for (int j = 0; j < FIRMS; ++j) obs[2 + j] = j == firm;
+}

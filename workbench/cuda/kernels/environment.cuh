@@ -1,0 +1,105 @@
+// What the source of a KernelEnv can use, beside its constants.
+#pragma once
+#include "portable.cuh"
+
+#ifndef __CUDACC_RTC__
+#include <math.h>
+#define __device__
+#define __host__
+#define __forceinline__ inline
+template <class A, class B> WB_INLINE auto min(A a, B b) { return b < a ? b : a; }
+template <class A, class B> WB_INLINE auto max(A a, B b) { return a < b ? b : a; }
+#endif
+
+namespace wb {
+
+// A NaN stays one, so that it can be found.
+template <class T>
+WB_INLINE T clamp(T x, T low, T high) { return x < low ? low : x > high ? high : x; }
+
+#ifdef __CUDACC_RTC__
+WB_INLINE double truncate(double x) { return trunc(x); }
+#else
+WB_INLINE double truncate(double x) { return __builtin_trunc(x); }
+#endif
+
+// In short pieces, each of which is one vector. A longer one becomes a slow string instruction.
+template <int N>
+WB_INLINE void copy(const float* __restrict__ from, float* __restrict__ to) {
+#ifdef __CUDACC_RTC__
+    for (int k = 0; k < N; ++k) to[k] = from[k];
+#else
+    WB_UNROLL
+    for (int k = 0; k + 8 <= N; k += 8) __builtin_memcpy(to + k, from + k, 32);
+    __builtin_memcpy(to + N / 8 * 8, from + N / 8 * 8, N % 8 * 4);
+#endif
+}
+
+// The stream of one call of one function. Seeded results depend on its Philox counter:
+//   (copy * calls + call, 2^31 + function * 2^20 + block, the copy's steps and resets so far)
+class Random {
+    Generator generator;
+    u64 stream, words[4] = {};
+    int left = 0;
+
+public:
+    WB_INLINE Random(u64 seed, u64 tick, u32 function, Index stream)
+        : generator{seed, tick, 0x80000000u + (function << 20)}, stream(u64(stream)) {}
+    Random(const Random&) = delete;  // A copy would repeat the numbers: pass wb::Random&.
+
+    WB_INLINE u32 word() {
+        if (left == 0) generator.block(stream, words), ++generator.purpose, left = 4;
+        const u32 next = u32(words[0]);
+        words[0] = words[1], words[1] = words[2], words[2] = words[3], --left;
+        return next;
+    }
+    // Strictly between 0 and 1.
+    WB_INLINE float uniform() { return open_unit(word()); }
+    WB_INLINE float uniform(float low, float high) { return low + (high - low) * uniform(); }
+    // From 0 to count - 1.
+    WB_INLINE int below(int count) { return int(product(u64(word()), u32(count)) >> 32); }
+    WB_INLINE float normal() {
+        const float radius = sqrt(-2.f * log(uniform()));
+        return radius * sincos(6.28318531f * uniform()).cosine;
+    }
+};
+
+// Of the N candidates, writes the K with the least distance(j), nearest first and the lower index
+// on a tie. A distance is not negative; an infinite one excludes. What is missing is -1.
+template <int N, int K, class Distance>
+WB_INLINE void nearest_few(Distance distance, int* chosen) {
+    constexpr int NONE = 0x7F800000;  // Floats that are not negative order as their bits do.
+#ifdef __CUDACC_RTC__
+    // One pass, inserting into a list that stays in registers.
+    int keys[K], found[K];
+    WB_UNROLL
+    for (int k = 0; k < K; ++k) keys[k] = NONE, found[k] = -1;
+    for (int j = 0; j < N; ++j) {
+        const int key = int(to_bits(abs(distance(j))));
+        if (key >= keys[K - 1]) continue;
+        WB_UNROLL
+        for (int k = K - 1; k >= 0; --k) {
+            const int up = k ? k - 1 : 0;
+            if (k && key < keys[up]) keys[k] = keys[up], found[k] = found[up];
+            else if (key < keys[k]) keys[k] = key, found[k] = j;
+        }
+    }
+    WB_UNROLL
+    for (int k = 0; k < K; ++k) chosen[k] = found[k];
+#else
+    // Passes that vectorise: inserting would mispredict a branch for every few candidates.
+    constexpr int PADDED = (N + 15) / 16 * 16;
+    alignas(64) int keys[PADDED];
+    for (int j = N; j < PADDED; ++j) keys[j] = NONE;
+    for (int j = 0; j < N; ++j) keys[j] = int(to_bits(abs(distance(j))));
+    for (int k = 0, first = -1; k < K; ++k) {
+        int least = NONE;
+        for (int j = 0; j < PADDED; ++j) least = min(least, keys[j] = j == first ? NONE : keys[j]);
+        first = PADDED;
+        for (int j = 0; j < PADDED; ++j) first = min(first, keys[j] == least ? j : PADDED);
+        chosen[k] = least < NONE ? first : -1;
+    }
+#endif
+}
+
+}  // namespace wb

@@ -1,0 +1,1 @@
+"""`workbench.KernelEnv`: from a file of device functions to a vector environment."""

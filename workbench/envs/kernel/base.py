@@ -1,0 +1,243 @@
+"""`workbench.KernelEnv`"""
+
+import functools
+import inspect
+import math
+import os
+import secrets
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+from torch.autograd.graph import increment_version
+
+from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import Launch, require_count, require_seed
+from workbench.cuda.memory import require_memory
+from workbench.envs.kernel.actions import ActionIntake
+from workbench.envs.kernel.declaration import read_constants, read_roles, read_state
+from workbench.envs.kernel.fenced import FencedArrays
+from workbench.envs.kernel.program import ARRAY_PREFIX, COPIES, Layout, Program
+from workbench.envs.kernel.source import read_source
+from workbench.envs.roles import Role, head_sizes
+from workbench.errors import InputError
+
+_CLOCKS = {"time": Layout(torch.int32, ()), "wb_tick": Layout(torch.int64, ())}
+_FLAGS = ("terminated", "wb_truncated", "wb_ended")
+
+
+class KernelEnv(VectorEnv[Any, Any, Any]):
+    """Many copies of an environment whose reset, step and observe functions are CUDA C++.
+
+    It has Gymnasium's vector API on torch tensors, and a copy that ends is reset in the same step.
+    docs/own-environment.md has a template, and what the functions may take.
+    """
+
+    source: ClassVar[str | os.PathLike[str]]
+    """The file of the functions, relative to the one that defines the subclass."""
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        seed: int | None = None,
+        device: str | torch.device = "auto",
+        *,
+        observation_space: spaces.Space[Any] | Mapping[str, spaces.Space[Any]],
+        action_space: spaces.Space[Any] | Mapping[str, spaces.Space[Any]],
+        state: Mapping[str, Any],
+        constants: Mapping[str, Any] | None = None,
+        agents: int | Mapping[str, int] | None = None,
+        fields: Sequence[str] | Mapping[str, Sequence[str]] = (),
+        max_episode_steps: int | None = None,
+        copy: bool = True,
+    ) -> None:
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
+        self.num_envs, self.copy = require_count("num_envs", num_envs), copy
+        if max_episode_steps is not None:
+            require_count("max_episode_steps", max_episode_steps)
+        self.max_episode_steps = max_episode_steps
+        self._target, self.why_not_gpu = choose_device(device)
+        self.device = self._target.device
+        self._roles = read_roles(agents, observation_space, action_space, fields)
+        if agents is not None:
+            self.metadata["agents"] = agents
+
+        source = read_source(self._source_path())
+        numbers, tables = read_constants(constants or {})
+        named = {parameter.name for f in source.functions for parameter in f.parameters}
+        own, results = read_state(state), _result_layouts(self._roles, named)
+        for name in (own.keys() | tables.keys()) & results.keys() | own.keys() & tables.keys():
+            raise InputError(f"The name {name!r} is taken twice. Rename the state or the constant.")
+        layouts = own | _CLOCKS | results
+        size = sum(math.prod(part.shape) * part.dtype.itemsize for part in layouts.values())
+        require_memory(self._target, 2 * size * self.num_envs, f"{num_envs:,} copies", "num_envs")
+        with torch.inference_mode(False):
+            self._fenced = FencedArrays(layouts, self.num_envs, self.device)
+            tables["wb_seed"] = torch.zeros(1, dtype=torch.int64)
+            tables = {name: table.to(self.device) for name, table in tables.items()}
+        self._arrays = self._fenced.arrays | tables
+        self._saved = [*own, *_CLOCKS, *tables]
+        self.state = MappingProxyType({n: self._arrays[n] for n in self._saved if n[:3] != "wb_"})
+        """By name, the live state, `time` and the tables. Write into them to change them."""
+
+        layouts |= {n: Layout(t.dtype, tuple(t.shape), shared=True) for n, t in tables.items()}
+        counts = {role.name: role.agents or 1 for role in self._roles if role.name}
+        counts["agent"] = counts.get("agent") or sum(role.agents or 1 for role in self._roles)
+        self._program = Program(source, numbers, layouts, counts, max_episode_steps)
+        self._resets, self._steps = (self._launches(stepping) for stepping in (False, True))
+        self._intakes = [
+            ActionIntake(self._target, role, self._arrays[role.key("actions")])
+            for role in self._roles
+        ]
+        self._results = [self._arrays[name] for name in results if not name.endswith("actions")]
+        self._use_seed(secrets.randbits(63) if seed is None else seed)
+        self._started = self._stepped = False
+
+    # Gymnasium takes seconds to batch a space for millions of agents, so these wait for a reader.
+    @functools.cached_property
+    def single_observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
+        return self._space_of_copy([role.observation_space for role in self._roles])
+
+    @functools.cached_property
+    def single_action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
+        return self._space_of_copy([role.action_space for role in self._roles])
+
+    @functools.cached_property
+    def observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
+        return batch_space(self.single_observation_space, self.num_envs)
+
+    @functools.cached_property
+    def action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
+        return batch_space(self.single_action_space, self.num_envs)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if options:
+            raise InputError(f"reset() has no option {min(options)!r}.")
+        if seed is not None:
+            self._use_seed(seed)
+        self._run(self._resets, first=not self._started)
+        self._started = True
+        return self._result("obs"), self._masks()
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """An action outside its space raises an error that names the agent, and nothing moves.
+
+        A GPU is not waited for: there it acts as 0, and a later step or `check()` raises.
+        """
+        if not self._started:
+            raise InputError("Call reset() before step().")
+        for intake, given in zip(self._intakes, self._by_role(actions), strict=True):
+            intake.take(given)
+        self._run(self._steps, first=not self._stepped)
+        self._stepped = True
+        terminated, truncated, ended = (self._given(name) for name in _FLAGS)
+        final = self._result("obs", "wb_final_")
+        info = {"final_obs": final, "_final_obs": ended, "final_info": {}, "_final_info": ended}
+        return (
+            self._result("obs"),
+            self._result("reward"),
+            terminated,
+            truncated,
+            info | self._masks(),
+        )
+
+    def check(self) -> None:
+        """Waits for the device, and raises the error of any invalid action or stray write."""
+        for intake in self._intakes:
+            intake.check(wait=True)
+        self._fenced.check(self._program.source.path)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: self._arrays[name].cpu().clone() for name in self._saved}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name in self._saved:
+            wanted = list(self._arrays[name].shape)
+            if (found := list(saved[name].shape) if name in saved else "missing") != wanted:
+                raise InputError(f"The saved {name} is {found}; this environment's is {wanted}.")
+        for name in self._saved:
+            self._arrays[name].copy_(saved[name])
+        self._started = True
+
+    def _source_path(self) -> Path:
+        owner = next((kind for kind in type(self).mro() if "source" in vars(kind)), None)
+        if owner is None:
+            raise InputError(f'{type(self).__name__} needs a line such as: source = "my_env.cu"')
+        try:
+            return Path(inspect.getfile(owner)).parent / self.source
+        except (TypeError, OSError):  # A notebook's classes have no file.
+            return Path(self.source)
+
+    def _launches(self, stepping: bool) -> list[Launch]:
+        fixed = {ARRAY_PREFIX + name: array for name, array in self._arrays.items()}
+        return [
+            Launch(kernel, self._target, [self.num_envs, items], **fixed, **{COPIES: self.num_envs})
+            for kernel, items in self._program.kernels(stepping, self._target.thread_per_item)
+        ]
+
+    def _run(self, launches: list[Launch], first: bool) -> None:
+        for launch in launches:
+            launch()
+        if first:
+            self._fenced.check(self._program.source.path)
+        if not self.copy:
+            increment_version(self._results)  # so that autograd sees they were overwritten
+
+    def _use_seed(self, seed: int) -> None:
+        self._arrays["wb_seed"].fill_((require_seed(seed) + 2**63) % 2**64 - 2**63)
+        self._arrays["wb_tick"].zero_()
+
+    def _by_role(self, actions: Any) -> list[Any]:
+        if not self._roles[0].name:
+            return [actions]
+        names = [role.name for role in self._roles]
+        if not isinstance(actions, Mapping) or actions.keys() != set(names):
+            found = list(actions) if isinstance(actions, Mapping) else type(actions).__name__
+            raise InputError(f"actions must be a dictionary with the keys {names}, not {found}.")
+        return [actions[name] for name in names]
+
+    def _given(self, name: str) -> torch.Tensor:
+        return self._arrays[name].clone() if self.copy else self._arrays[name]
+
+    def _result(self, part: str, prefix: str = "") -> Any:
+        if not self._roles[0].name:
+            return self._given(prefix + part)
+        return {role.name: self._given(prefix + role.key(part)) for role in self._roles}
+
+    def _masks(self) -> dict[str, Any]:
+        keys = {role.name: role.key("mask") for role in self._roles}
+        masks = {name: self._given(key) for name, key in keys.items() if key in self._arrays}
+        return {"action_mask": masks.get("", masks)} if masks else {}
+
+    def _space_of_copy(self, of_agents: list[spaces.Space[Any]]) -> spaces.Space[Any]:
+        parts = {
+            role.name: space if role.agents is None else batch_space(space, role.agents)
+            for role, space in zip(self._roles, of_agents, strict=True)
+        }
+        return parts[""] if "" in parts else spaces.Dict(list(parts.items()))
+
+
+def _result_layouts(roles: list[Role], named: set[str]) -> dict[str, Layout]:
+    """A role has a mask only if some function takes it."""
+    layouts = dict.fromkeys(_FLAGS, Layout(torch.bool, ()))
+    for role in roles:
+        obs = Layout(torch.float32, (*role.axes, *(role.observation_space.shape or ())))
+        sizes = head_sizes(role.action_space)
+        action_shape = (*role.axes, *(role.action_space.shape or ()))
+        layouts[role.key("obs")] = layouts["wb_final_" + role.key("obs")] = obs
+        layouts[role.key("actions")] = Layout(torch.int32 if sizes else torch.float32, action_shape)
+        layouts[role.key("reward")] = Layout(torch.float32, role.axes)
+        if sizes and role.key("mask") in named:
+            layouts[role.key("mask")] = Layout(torch.bool, (*role.axes, sum(sizes)))
+    return layouts
+
+
+def roles_of(env: KernelEnv) -> list[Role]:
+    return env._roles

@@ -1,0 +1,109 @@
+"""Tag, on a grid and on a continuous field."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from workbench.cuda.signature import KERNEL_FOLDER
+from workbench.envs.kernel.base import KernelEnv
+from workbench.settings.tag import ContinuousRules, GridRules
+
+MAX_DRAWN = 300  # agents in an animation
+_CONTINUOUS_FEATURES = ("x", "y", "speed", "acceleration", "heading", "type", "active")
+
+
+class TagGrid(KernelEnv):
+    source = KERNEL_FOLDER / "tag_grid.cu"
+
+    def __init__(
+        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **options: Any
+    ) -> None:
+        self.rules = rules = GridRules.from_options(options)
+        agents = rules.taggers + 1
+        fields = ["x", "y", "opponent's x", "opponent's y", "type"]
+        if rules.full_view:
+            fields = [f"{part}[{i}]" for part in ("x", "y", "type", "is me") for i in range(agents)]
+        super().__init__(
+            num_envs,
+            seed,
+            device,
+            agents={"tagger": rules.taggers, "runner": 1},
+            observation_space=spaces.Box(0, 1, (len(fields) + 1,)),
+            action_space=spaces.Discrete(5),
+            fields=[*fields, "time"],
+            state={"x": (int, agents), "y": (int, agents), "trail": (int, 2, agents)},
+            constants=rules.constants(),
+            copy=copy,
+        )
+
+    def picture(self) -> dict[str, Any]:
+        """Where the first copy's last step led. Taggers come last, and so lie on top."""
+        x, y = self.state["trail"][0].flip(1)[:, :MAX_DRAWN] / self.rules.size
+        return _picture(x, y, torch.arange(len(x)) > 0, torch.ones(len(x)))
+
+
+class TagContinuous(KernelEnv):
+    source = KERNEL_FOLDER / "tag_continuous.cu"
+
+    def __init__(
+        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **options: Any
+    ) -> None:
+        self.rules = rules = ContinuousRules.from_options(options)
+        agents = rules.taggers + rules.runners
+        others = rules.neighbours or agents - 1
+        fields = [f"{part} of other {k}" for part in _CONTINUOUS_FEATURES for k in range(others)]
+        floats = "x y heading speed acceleration active seen_active earned".split()  # noqa: SIM905
+        super().__init__(
+            num_envs,
+            seed,
+            device,
+            agents={"tagger": rules.taggers, "runner": rules.runners},
+            observation_space=spaces.Box(-np.inf, np.inf, (7 * others + 1,)),
+            action_space=spaces.MultiDiscrete([rules.levels + 1] * 2),
+            fields=[*fields, "time"],
+            state=dict.fromkeys(floats, (float, agents))
+            | {"catcher": (int, rules.runners), "trail": (float, 3, agents)},
+            constants=rules.constants("layout", "levels", "max_push", "max_turn")
+            | _layout(rules)
+            | {
+                "pushes": _levels(rules.max_push, rules.levels),
+                "turns": _levels(rules.max_turn, rules.levels),
+            },
+            copy=copy,
+        )
+
+    def picture(self) -> dict[str, Any]:
+        """Where the first copy's last step led."""
+        x, y, active = self.state["trail"][0, :, :MAX_DRAWN]
+        tags = self.state["is_tagger"][:MAX_DRAWN]
+        return _picture(x / self.rules.size, y / self.rules.size, tags, active)
+
+
+def _layout(rules: ContinuousRules) -> dict[str, Any]:
+    """Drawn once, for all copies and episodes. NumPy promises that RandomState never changes."""
+    random, agents = np.random.RandomState(rules.layout), rules.taggers + rules.runners
+    tags = random.permutation(agents) < rules.taggers
+    places = random.uniform(0, rules.size, (2, agents))
+    return {
+        "is_tagger": tags.astype(float),
+        "tagger_ids": np.flatnonzero(tags),
+        "runner_ids": np.flatnonzero(~tags),
+        "slot": np.where(tags, tags.cumsum(), (~tags).cumsum()) - 1,
+        "start": np.vstack([places, random.randint(4, size=agents) * math.pi / 2]),
+    }
+
+
+def _levels(limit: float, count: int) -> list[float]:
+    return [0.0, *np.linspace(-limit, limit, count).tolist()]
+
+
+def _picture(
+    x: torch.Tensor, y: torch.Tensor, tags: torch.Tensor, active: torch.Tensor
+) -> dict[str, Any]:
+    """Places are in thousandths of the side. A kind is 0 if caught, 1 if running, 2 if tagging."""
+    places = [(1000 * axis).nan_to_num().round().int().tolist() for axis in (x, y)]
+    kinds = (active.cpu() * (1 + tags.cpu().float())).nan_to_num().int().tolist()
+    return {"x": places[0], "y": places[1], "kind": kinds}

@@ -1,0 +1,1 @@
+"""The parts of the on-policy trainer in `learn/ppo.py`."""

@@ -1,0 +1,164 @@
+"""Any Gymnasium environment as an arena. Everything crosses to the host and back, so it is slow."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import batch_space, iterate
+
+from workbench.envs.roles import Role, head_sizes
+from workbench.errors import InputError, WorkbenchError
+from workbench.learn.on_policy.arena import Arena, ByRole, Outcome, Sight
+from workbench.samplers.loading import describe_with_line
+
+_DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+class GymArena(Arena):
+    def __init__(self, first: Any, make: Callable[[], Any], copies: int, device: torch.device):
+        """`first` is what `make` returns: one environment, or a vector of them."""
+        self._device, self._tensors_on = device, None
+        with _users_code("Setting it up"):
+            self.env = first if hasattr(first, "num_envs") else _vector(first, make, copies)
+            self.copies = self.env.num_envs
+            self._observed = self.env.single_observation_space
+            self._acted = self.env.single_action_space
+            self._mode = AutoresetMode(self.env.metadata.get("autoreset_mode", "NextStep"))
+            if not self._observed.is_np_flattenable:
+                raise InputError(f"Observations in {self._observed} have no fixed size.")
+            flat = spaces.Box(-np.inf, np.inf, (spaces.flatdim(self._observed),))
+        self.roles = [Role("", None, flat, _one_row(self._acted))]
+        self._ended = np.zeros(self.copies, bool)
+
+    def reset(self, seed: int) -> Sight:
+        self._ended[:] = False
+        with _users_code("reset()"):
+            obs, info = self.env.reset(seed=seed % 2**31)
+            self._tensors_on = obs.device if torch.is_tensor(obs) else None
+            return self._sight(self._flat(obs), info)
+
+    def step(self, actions: ByRole) -> Outcome:
+        given = self._nested(self._acted, actions[""][:, 0].cpu().numpy())
+        with _users_code("step()"):
+            obs, rewards, *flags, info = self.env.step(given)
+            terminated, truncated = (_array(flag).astype(bool).reshape(-1) for flag in flags)
+            rewards = _array(rewards).astype(np.float32).reshape(self.copies, 1)
+            idle, self._ended = self._ended, terminated | truncated
+            rows = final = self._flat(obs)
+            if self._ended.any() and self._mode is AutoresetMode.SAME_STEP:
+                final = self._final(info.get("final_obs"), rows)
+            if self._ended.any() and self._mode is AutoresetMode.DISABLED:
+                obs, fresh = self.env.reset(options={"reset_mask": self._ended.copy()})
+                rows, info = self._flat(obs), _merged_masks(info, fresh, self._ended)
+            return Outcome(
+                self._sight(rows, info),
+                {"": self._tensor(rewards)},
+                self._tensor(terminated),
+                self._tensor(truncated),
+                {"": self._tensor(final[:, None])},
+                self._tensor(idle) if self._mode is AutoresetMode.NEXT_STEP else None,
+            )
+
+    def _sight(self, rows: np.ndarray, info: Mapping[str, Any]) -> Sight:
+        obs, choices = (
+            {"": self._tensor(rows[:, None])},
+            sum(head_sizes(self.roles[0].action_space)),
+        )
+        if "action_mask" not in info or not choices:
+            return Sight(obs, {})
+        mask = _array(info["action_mask"]).astype(bool).reshape(self.copies, 1, -1)
+        if mask.shape[-1] != choices:
+            raise InputError(f"info['action_mask'] has {mask.shape[-1]} entries, not {choices}.")
+        mask[~_array(info.get("_action_mask", [True] * self.copies))] = True
+        if self._mode is AutoresetMode.NEXT_STEP:
+            mask[self._ended] = True  # A last state may allow nothing, and its action is ignored.
+        return Sight(obs, {"": self._tensor(mask)})
+
+    def _flat(self, obs: Any) -> np.ndarray:
+        if isinstance(self._observed, spaces.Box):
+            return (
+                _array(obs).astype(np.float32).reshape(self.copies, spaces.flatdim(self._observed))
+            )
+        each = iterate(batch_space(self._observed, self.copies), obs)
+        return np.array([spaces.flatten(self._observed, one) for one in each], np.float32)
+
+    def _final(self, given: Any, rows: np.ndarray) -> np.ndarray:
+        if given is None:
+            return rows
+        if not (isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object)):
+            return self._flat(given)
+        final = rows.copy()
+        for copy in np.flatnonzero(self._ended):
+            final[copy] = spaces.flatten(self._observed, given[copy])
+        return final
+
+    def _nested(self, space: Any, rows: np.ndarray) -> Any:
+        """From a row for each copy to what the space takes."""
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            parts = list(space.values()) if isinstance(space, spaces.Dict) else list(space)
+            ends = np.cumsum([sum(int(np.prod(x.shape)) for x in _leaves(p)) for p in parts])
+            values = map(self._nested, parts, np.split(rows, ends[:-1], axis=1))
+            is_dict = isinstance(space, spaces.Dict)
+            return dict(zip(space, values, strict=True)) if is_dict else tuple(values)
+        rows = rows.reshape(self.copies, *space.shape) + getattr(space, "start", 0)
+        if isinstance(space, spaces.Box):
+            rows = rows.clip(space.low, space.high)
+        rows = rows.astype(space.dtype)
+        return torch.from_numpy(rows).to(self._tensors_on) if self._tensors_on else rows
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _vector(first: Any, make: Callable[[], Any], copies: int) -> Any:
+    envs = [first, *(make() for _ in range(copies - 1))]
+    if copies > 1 and envs[1] is first:
+        raise InputError("The factory returns the same environment each time. Make a new one.")
+    makers = [lambda env=env: env for env in envs]
+    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)  # type: ignore[arg-type]
+
+
+def _leaves(space: Any) -> list[Any]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.values() if isinstance(space, spaces.Dict) else space
+        return [leaf for part in parts for leaf in _leaves(part)]
+    return [space]
+
+
+def _one_row(space: Any) -> spaces.Space[Any]:
+    leaves = _leaves(space)
+    if all(isinstance(leaf, _DISCRETE) for leaf in leaves):
+        return spaces.MultiDiscrete([size for leaf in leaves for size in head_sizes(leaf)])
+    if all(isinstance(leaf, spaces.Box) for leaf in leaves):
+        low, high = (
+            np.hstack([getattr(x, end).ravel() for x in leaves]) for end in ("low", "high")
+        )
+        return spaces.Box(low.astype(np.float32), high.astype(np.float32))
+    raise InputError(f"Actions must be all discrete or all continuous, unlike {space}.")
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if torch.is_tensor(value) else value)
+
+
+def _merged_masks(info: Any, fresh: Any, ended: np.ndarray) -> dict[str, Any]:
+    if "action_mask" not in info or "action_mask" not in fresh:
+        return {}
+    return {"action_mask": np.where(ended[:, None], fresh["action_mask"], info["action_mask"])}
+
+
+@contextmanager
+def _users_code(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{doing} of the environment raised {describe_with_line(error)}. It must follow "
+            "Gymnasium's API; `workbench check-env` looks closer."
+        ) from error

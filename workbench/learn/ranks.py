@@ -1,0 +1,93 @@
+"""The processes of one training job, as `torchrun` starts them. Alone, a process is rank 0 of 1."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from workbench.errors import InputError
+
+Value = TypeVar("Value")
+PATIENCE = timedelta(minutes=10)
+
+
+class RankLostError(Exception):
+    """Another process of the job has died, or has not answered in time."""
+
+
+class Ranks:
+    """Every rank must call the same methods in the same order."""
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank, self.size, self.leads = rank, size, rank == 0
+
+    def share_of(self, count: int) -> int:
+        return count // self.size + (self.rank < count % self.size)
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in their order."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            with _talking():
+                distributed.all_gather_object(values, value)
+        return values
+
+    def average(self, tensors: list[torch.Tensor], samples: int) -> None:
+        """Each is a mean over this rank's `samples`, and becomes the mean over all ranks' samples."""
+        if self.size == 1:
+            return
+        flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_ones(1)])
+        flat = flat * samples if samples else torch.zeros_like(flat)
+        with _talking():
+            distributed.all_reduce(flat)
+        means = (flat[:-1] / flat[-1].clamp(min=1)).split([tensor.numel() for tensor in tensors])
+        for tensor, mean in zip(tensors, means, strict=True):
+            tensor.copy_(mean.view_as(tensor))
+
+
+_current = Ranks()
+
+
+def current_ranks() -> Ranks:
+    return _current
+
+
+@contextmanager
+def joined_ranks(device: str) -> Iterator[Ranks]:
+    """Joins the other processes, if the environment says that there are any."""
+    global _current
+    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
+        yield _current
+        return
+    try:
+        distributed.init_process_group(_backend(device), timeout=PATIENCE)
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"The ranks could not meet: {str(error).splitlines()[0]}") from error
+    _current = Ranks(distributed.get_rank(), distributed.get_world_size())
+    try:
+        yield _current
+    finally:
+        _current = Ranks()
+        distributed.destroy_process_group()
+
+
+def _backend(device: str) -> str:
+    """Also gives this rank its GPU. NCCL refuses ranks that share one, so Gloo serves those."""
+    gpus = torch.cuda.device_count() if device != "cpu" else 0
+    if not gpus:
+        return "gloo"
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+    shared = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) > gpus
+    return "gloo" if shared else "cpu:gloo,cuda:nccl"
+
+
+@contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankLostError(str(error).split("] ")[-1].split(". ")[0]) from error
