@@ -26,6 +26,8 @@ def test_a_guest_reads_only_uploads_and_runs(runs):
     upload, elsewhere = uploads_folder() / "a" / "x.npy", runs.parent / "secret.npy"
     admit(GUEST, BrowseSettings(path=str(upload)))
     admit(GUEST, FollowSettings(paths=f"{upload}\n{runs}/sb3"))
+    with pytest.raises(SettingError, match="Only a trusted"):
+        admit(GUEST, BrowseSettings(path=str(upload)), typed=True)
     for settings in (
         BrowseSettings(path=str(elsewhere)),
         BrowseSettings(path=f"{runs}/../secret.npy"),

@@ -79,11 +79,14 @@ class Quotas:
         )
 
 
-def admit(account: Account, settings: Settings) -> Settings:
-    """Every job's settings pass through here. Raises SettingError if they are not allowed."""
+def admit(account: Account, settings: Settings, typed: bool = False) -> Settings:
+    """Every job's settings pass through here. Raises SettingError if they are not allowed.
+
+    If the visitor `typed` them, they may name no file at all: the page names uploads itself.
+    """
     if not account.guest:
         return settings
-    if settings.names_server_files and not _reads_only_public_files(settings):
+    if settings.names_server_files and (typed or not _reads_only_public_files(settings)):
         raise SettingError(_cause_of_naming(settings), UNTRUSTED)
     threads = getattr(settings, "threads", 1)
     if threads not in (1, None):

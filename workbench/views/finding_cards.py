@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from workbench.findings import Finding
+from workbench.findings import Finding, Report
 from workbench.views.text import Element, element
 
 _TONES = {"error": "fail", "warning": "warn", "note": "open"}
@@ -17,10 +18,22 @@ _ROLES = {
     "crash": "Crash",
 }
 _DRAWN_CELLS = 5
+_PUBLIC = ("path", "inputs", "operands", "result")
 
 
 def cards(findings: Sequence[Finding]) -> list[Element]:
     return [_card(finding) for finding in findings]
+
+
+def without_source(report: Report) -> Report:
+    """For guests: the script is the host's, and its lines may hold a key or an exam's answer."""
+    findings = []
+    for finding in report.findings:
+        evidence = {name: finding.evidence[name] for name in _PUBLIC if name in finding.evidence}
+        if "path" in evidence:
+            evidence["path"] = [stop | {"source": ""} for stop in evidence["path"]]
+        findings.append(replace(finding, evidence=evidence))
+    return replace(report, findings=findings)
 
 
 def _card(finding: Finding) -> Element:

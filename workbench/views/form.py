@@ -61,7 +61,7 @@ class SettingsForm:
         while True:
             try:
                 settings = self.asked.changed(values)
-                admit(self._visitor, settings)  # The engine would refuse all the fields at once.
+                admit(self._visitor, settings, typed=True)
                 break
             except SettingError as error:
                 if error.setting in self.errors:

@@ -1,7 +1,6 @@
 """What `workbench watch` found in a script, while it runs and afterwards."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import panel as pn
@@ -12,7 +11,7 @@ from workbench.errors import InputError
 from workbench.findings import Report
 from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
-from workbench.views.finding_cards import cards
+from workbench.views.finding_cards import cards, without_source
 from workbench.views.form import CONTROL
 from workbench.views.job_view import Verdict
 from workbench.views.layer_health import LayerHealth
@@ -21,7 +20,6 @@ from workbench.views.text import Text
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
-_PUBLIC = ("path", "inputs", "operands", "result")
 _NEWEST = "The newest"
 _HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
 
@@ -80,7 +78,7 @@ class WatchedSection:
         stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
         report = Report.from_dict(stored) if stored else None
         if report and self._guest:
-            report = _without_source(report)
+            report = without_source(report)
         if run and report:
             self._status.show(progress_of(run, report))
             self._verdict.show_verdict(*verdict_of_watched(report))
@@ -113,17 +111,6 @@ class WatchedSection:
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
             sizing_mode="stretch_width",
         )
-
-
-def _without_source(report: Report) -> Report:
-    """For guests: the script is the host's, and its lines may hold a key or an exam's answer."""
-    findings = []
-    for finding in report.findings:
-        evidence = {name: finding.evidence[name] for name in _PUBLIC if name in finding.evidence}
-        if "path" in evidence:
-            evidence["path"] = [stop | {"source": ""} for stop in evidence["path"]]
-        findings.append(replace(finding, evidence=evidence))
-    return replace(report, findings=findings)
 
 
 def progress_of(run: RunFollower, report: Report) -> str:
