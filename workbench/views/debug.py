@@ -30,7 +30,7 @@ class DebugView:
         self._engine = engine
         self._opened: dict[str, View] = {}
         self._choice = pmui.RadioButtonGroup(
-            options=list(SECTIONS), size="small", margin=(4, 10, 0, 10), width=480
+            options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
         )
         self._holder = pn.Column(sizing_mode="stretch_width")
         self._shown: str | None = None

@@ -30,6 +30,10 @@ class EnvSection:
         self.linked = self._inputs  # A link only fills them in. The button is the visitor's say.
         self._button = pmui.Button(label="Check it", on_click=self._toggle, **FULL_WIDTH)
         invitation = "Name an environment, and press Check it. It runs in a process of its own."
+        if not self._trusted:
+            invitation = (
+                "This loads code, so it is for the host. Run `workbench check-env` yourself."
+            )
         self._report = ReportPane("Does my environment keep its promises?", invitation)
 
     def refresh(self) -> None:

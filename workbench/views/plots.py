@@ -21,6 +21,8 @@ def new_plot(
     title: str, x: str, y: str, height: int = 235, explain: str = "", **options: Any
 ) -> Any:
     """`explain` says in one sentence what is drawn, and what is healthy."""
+    # `height` suits a window of 720 pixels, of which 240 are above the plots. It grows with it.
+    grows = f":host {{ min-height: calc(min(100vh - 240px, 840px) * {height / 480:.3f}); }}"
     # The page's theme sets colours, and sizes in proportion to this font size.
     plot = figure(
         title=title,
@@ -29,7 +31,7 @@ def new_plot(
         y_axis_label=y,
         height=height,
         sizing_mode="stretch_width",
-        stylesheets=[_SMALL_TEXT + HELP_STYLE],
+        stylesheets=[_SMALL_TEXT + HELP_STYLE + grows],
         frame_align=False,
         tools="",
         toolbar_location=None,

@@ -108,6 +108,7 @@ class SamplerView(DrawingView):
         elif self._plots and snapshot.edges:
             self._plots.display(snapshot.bars, *snapshot.edges)
         self._errors.display(snapshot)
+        self._name_the_preset()
         self._deviations = pooled = snapshot.deviations
         self._map.display_pooled(pooled)
         (env, agent), (tall, wide) = snapshot.focus, pooled.block
@@ -128,6 +129,13 @@ class SamplerView(DrawingView):
     def _use_preset(self, event: Any) -> None:
         if event.new in TARGET_PRESETS:
             self.form.fill(TARGET_PRESETS[event.new])
+
+    def _name_the_preset(self) -> None:
+        """A link gives the table, and not its name."""
+        if self._preset.value == _OWN_TABLE:
+            asked = self.form.asked.values().items()
+            alike = (name for name, preset in TARGET_PRESETS.items() if preset.items() <= asked)
+            self._preset.value = next(alike, _OWN_TABLE) if not self.form.errors else _OWN_TABLE
 
     def _table_edited(self, event: Any) -> None:
         preset = TARGET_PRESETS.get(self._preset.value)

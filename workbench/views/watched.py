@@ -38,7 +38,7 @@ class WatchedSection:
         self._status, self._verdict = Text("status"), Text("verdict")
         self._findings, self._coverage = Text("findings"), Text("coverage")
         self._files = Text("hint")
-        self._health = LayerHealth()
+        self._health, self._layers = LayerHealth(), pn.Column(sizing_mode="stretch_width")
 
     def refresh(self) -> None:
         if time.monotonic() - self._polled_at < _POLL_SECONDS:
@@ -100,12 +100,14 @@ class WatchedSection:
             )
         if health is not self._drawn[1]:
             self._health.display(health or {})
+        if bool(run) != bool(self._layers.objects):
+            self._layers.objects = [self._health] if run else []
         self._drawn = stored, health
 
     def __panel__(self) -> pn.viewable.Viewable:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
-        main = [question, self._status, self._verdict, self._findings, self._health, self._coverage]
+        main = [question, self._status, self._verdict, self._findings, self._layers, self._coverage]
         return pn.Row(
             pn.Column(self._select, hint, self._files, width=290, margin=(6, 4, 0, 6)),
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
