@@ -1,5 +1,6 @@
 """Whose code a file is: the user's, or a library's that they should not be sent into."""
 
+import re
 import sysconfig
 from enum import Enum
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 _WORKBENCH = Path(__file__).parent
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = ("site-packages", "dist-packages")
+_ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
 class Author(Enum):
@@ -49,6 +51,17 @@ def _author_of(filename: str) -> Author:
     if inside.parts[0].removesuffix(".py") in _own_packages:
         return _USER
     return _TORCH if inside.parts[0] == "torch" else _LIBRARY
+
+
+def users_last_line(trace: str) -> tuple[str, int] | None:
+    """The user's innermost file and line in what `faulthandler` wrote, if any."""
+    own_thread = trace.partition("Current thread")[2] or trace
+    for escaped, line in re.findall(r'(?m)^  File "(.*)", line (\d+)', own_thread):
+        # What is not ASCII is written as escapes.
+        name = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), escaped)
+        if AUTHORS[name] is _USER:
+            return name, int(line)
+    return None
 
 
 def inside_packages(path: Path) -> Path | None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import workbench
+from workbench.authors import users_last_line
 from workbench.engine.messages import Reply, Request
 from workbench.findings import Where
-from workbench.samplers.loading import innermost_own_line
 
 
 class WorkerDiedError(Exception):
@@ -83,8 +82,7 @@ class WorkerProcess:
         with self._last_words as file:
             said = file.read(100_000)
         Path(self._last_words_path).unlink(missing_ok=True)
-        frames = re.findall(r'(?m)^  File "(.*)", line (\d+)', said)
-        where = innermost_own_line((_unescape(name), int(line)) for name, line in frames)
+        where = Where(*own) if (own := users_last_line(said)) else Where()
         how = f"signal {-code}" if code < 0 else f"exit status {code}"
         self._death = Death(how, said.startswith("Timeout"), where)
         return self._death
@@ -96,10 +94,3 @@ class WorkerProcess:
                 self._process.kill()
             else:
                 os.killpg(self.pid, signal.SIGKILL)
-
-
-def _unescape(name: str) -> str:
-    """faulthandler writes what is not ASCII as escapes."""
-    return re.sub(
-        r"\\(?:x(\w{2})|u(\w{4}))", lambda found: chr(int(found[1] or found[2], 16)), name
-    )

@@ -1,14 +1,13 @@
 """Runs a script under watch in a process of its own, and gathers its report however it ends."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from workbench.authors import AUTHORS, Author
+from workbench.authors import users_last_line
 from workbench.findings import Finding, Report
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.writer import RunWriter
@@ -25,7 +24,6 @@ _LAUNCH = (
     "import sys; sys.path.append(sys.argv[2]); "
     "from workbench.watching.launch import main, Path; sys.path.pop(); main(Path(sys.argv[1]))"
 )
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 def run_watched(root: Path, options: Options, output_to_stderr: bool) -> Report:
@@ -94,8 +92,7 @@ def _death(folder: Path, status: int, step: int | None) -> Finding:
         return replace(finding, fix="The system does this when memory runs out.")
     path = folder / LAST_WORDS
     trace = path.read_text(errors="replace")[:20_000] if path.is_file() else ""
-    frames = _FRAME.findall(trace.partition("Current thread")[2] or trace)
-    own = next(((file, int(line)) for file, line in frames if AUTHORS[file] is Author.USER), None)
+    own = users_last_line(trace)
     evidence = finding.evidence | {"traceback": trace} | (site_at(*own).describe() if own else {})
     where = site_at(*own).where(step) if own else finding.where
     return replace(finding, where=where, evidence=evidence)
