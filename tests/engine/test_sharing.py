@@ -62,7 +62,7 @@ def test_greed_gains_no_time(greed):
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="no such ceiling")
 def test_memory_that_no_estimate_covers_is_refused_too():
-    allowance = Quotas().allowance(GUEST, 0, None)
+    allowance = Quotas().allowance(GUEST, [], None)
     with (
         pytest.raises(InputError, match="more memory than a guest"),
         confined(allowance, Usage(), TrainSettings()),
@@ -73,15 +73,23 @@ def test_memory_that_no_estimate_covers_is_refused_too():
 
 def test_a_run_ends_at_its_limits_of_time_and_disk(runs, monkeypatch):
     quotas, settings = Quotas(), TrainSettings()
-    require_room(quotas.allowance(GUEST, 0, None), Usage(), settings, None)
+    require_room(quotas.allowance(GUEST, [], None), Usage(), settings, None)
     with pytest.raises(InputError, match="after 15 minutes"):
-        require_room(quotas.allowance(GUEST, 0, None), Usage(cpu_seconds=901), settings, runs)
+        require_room(quotas.allowance(GUEST, [], None), Usage(cpu_seconds=901), settings, runs)
     quotas.record(Account(True, "a"), runs, quota.ADDRESS_DISK)
     with pytest.raises(InputError, match="share of the server's disk"):
-        require_room(quotas.allowance(Account(True, "a"), 0, None), Usage(), settings, None)
+        require_room(quotas.allowance(Account(True, "a"), [], None), Usage(), settings, None)
     monkeypatch.setattr(quota, "FREE_DISK", 10**18)
     with pytest.raises(InputError, match="nearly full"):
-        require_room(quotas.allowance(Account(True, "b"), 0, None), Usage(), settings, None)
+        require_room(quotas.allowance(Account(True, "b"), [], None), Usage(), settings, None)
+
+
+def test_one_address_leaves_memory_for_the_others():
+    quotas, greedy = Quotas(), Account(True, "a")
+    quotas.memory = 2000 * quota.MB
+    claims = [(greedy, 1000 * quota.MB)]
+    assert quotas.memory_now(Account(True, "a"), claims) == quota.SMALL_JOB_MEMORY
+    assert quotas.memory_now(Account(True, "b"), claims) == 1000 * quota.MB
 
 
 def test_work_queues_for_memory_and_for_a_process_and_a_closed_tab_frees_both(runs, monkeypatch):
@@ -95,12 +103,16 @@ def test_work_queues_for_memory_and_for_a_process_and_a_closed_tab_frees_both(ru
     large = SamplerSettings(envs=100)
     reaches(first.submit(large), "paused")
     waiting, small = second.submit(large), second.submit(SamplerSettings())
-    own = engine.submit(FollowSettings(paths=str(runs)))
+    own = engine.submit(BrowseSettings(path=str(runs / "none.npy")))
     for job, state in ((waiting, "queued"), (small, "paused"), (own, "queued")):
         reaches(job, state)
     assert len(engine.worker_pids) == 1
     first.close()
     reaches(waiting, "paused")
     monkeypatch.setattr(scheduler, "MAX_OWN_WORKERS", 1)
-    wait_until(lambda: len(engine.worker_pids) == 2)
+    reaches(own, "failed")
+    held = set(engine.worker_pids)
+    engine.submit(BrowseSettings(path=str(runs / "other.npy")))
+    wait_until(lambda: set(engine.worker_pids) - held)
+    assert (len(engine.worker_pids), own.status.state) == (2, "failed")
     engine.close()

@@ -38,6 +38,10 @@ class Account:
     address: str = ""
 
 
+Claims = list[tuple[Account, int]]
+"""The memory of each of the other jobs."""
+
+
 @dataclass(frozen=True)
 class Allowance:
     """For one request of one job."""
@@ -59,10 +63,15 @@ class Quotas:
     def record(self, account: Account, run: Path, size: int) -> None:
         self._runs[run] = account, max(size, LEAST_RUN_BYTES)
 
-    def memory_now(self, claimed_by_others: int) -> int:
-        return max(SMALL_JOB_MEMORY, self.memory - claimed_by_others)
+    def memory_now(self, account: Account, claims: Claims) -> int:
+        """One address can take only half, so that it cannot keep everybody else queued."""
+        server, address = self.memory, max(self.memory // 2, JOB_MEMORY)
+        for owner, size in claims:
+            server -= size
+            address -= size * (owner.address == account.address)
+        return max(SMALL_JOB_MEMORY, min(server, address))
 
-    def allowance(self, account: Account, claimed_by_others: int, run: Path | None) -> Allowance:
+    def allowance(self, account: Account, claims: Claims, run: Path | None) -> Allowance:
         """`run` is the job's own folder, if it has one."""
         tab, address, server = TAB_DISK, ADDRESS_DISK, SERVER_DISK
         for folder, (owner, size) in self._runs.items():
@@ -72,7 +81,7 @@ class Quotas:
                 server -= size
         return Allowance(
             memory=min(JOB_MEMORY, self.memory),
-            memory_now=self.memory_now(claimed_by_others),
+            memory_now=self.memory_now(account, claims),
             disk=min(tab, address, server),
             slice_seconds=SLICE_CPU_SECONDS,
             job_seconds=JOB_CPU_SECONDS,

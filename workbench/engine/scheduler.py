@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.engine.process import WorkerDiedError, WorkerProcess
-from workbench.engine.quota import Account, Quotas
+from workbench.engine.quota import Account, Claims, Quotas
 from workbench.engine.turns import Lane, Turns, lane_of
 from workbench.settings.base import Settings, usable_cores
 
@@ -150,12 +150,12 @@ class Scheduler:
             job.rivals = sum(other is not job for other in slot.active())
             request = replace(job.next_request(), share=1 / (1 + job.rivals))
             if job.account.guest:
-                allowance = self.quotas.allowance(job.account, self._claimed(job), job.saved_in)
+                allowance = self.quotas.allowance(job.account, self._claims(job), job.saved_in)
                 request = replace(request, allowance=allowance)
             return job, request
 
-    def _claimed(self, asking: JobHandle) -> int:
-        return sum(job.memory for job in self.jobs if job is not asking)
+    def _claims(self, asking: JobHandle) -> Claims:
+        return [(job.account, job.memory) for job in self.jobs if job is not asking]
 
     def _place(self, job: JobHandle, slot: _Slot) -> None:
         """Moves it to the kind of worker that its new settings need, or queues it."""
@@ -175,7 +175,7 @@ class Scheduler:
         elif lane not in slot.lanes:
             self._move(job, slot, self._shared_slot(lane))
         elif job.needs_memory:
-            job.queued = job.needs_memory > self.quotas.memory_now(self._claimed(job))
+            job.queued = job.needs_memory > self.quotas.memory_now(job.account, self._claims(job))
 
     def _wants_an_own_worker(self) -> bool:
         return any(job.queued and not job.needs_memory for job in self.jobs)

@@ -19,8 +19,9 @@ def lane_of(settings: Settings, account: Account) -> Lane:
     """Short slices are kept apart from long ones, and both from what might end its process."""
     if settings.names_server_files:
         return "files" if account.guest else "own"
-    drawing = isinstance(settings, SamplerSettings | RandomnessSettings)
-    return "live" if drawing and not settings.is_plain_cuda else "long"
+    if isinstance(settings, SamplerSettings | RandomnessSettings) and not settings.is_plain_cuda:
+        return "live"
+    return "long"
 
 
 class Turns:

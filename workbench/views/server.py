@@ -69,7 +69,8 @@ def _free_port(address: str, port: int) -> int:
 def _login(password: str) -> dict[str, Any]:
     if not password:
         return {}
-    pn.config.basic_auth = password  # As `panel serve` does. It tells `visitors` of the login.
+    # As `panel serve` does. It tells `visitors` of the login.
+    pn.config.basic_auth = password  # type: ignore[misc]
     form = str(ASSETS / "login.html")  # Panel's own fetches its pictures from the internet.
     return {
         "basic_auth": password,

@@ -45,7 +45,7 @@ class Text:
         self._style = style
         # The margin is in the stylesheet, so that an empty one takes no room. Hiding it instead
         # throws in the browser if it has not been drawn yet.
-        self._pane = _Markup(
+        self._pane = _Markup(  # type: ignore[no-untyped-call]
             stylesheets=[_STYLE], disable_math=True, sizing_mode="stretch_width", margin=0
         )
         self.show(text)
