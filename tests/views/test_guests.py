@@ -30,8 +30,10 @@ def with_tabs(test):
     async def run(server, tmp_path):
         opened = []
 
-        async def tabs(query="", **options):
+        async def tabs(query="", seated=True, **options):
             opened.append(await Client.open(f"{server.url}?{query}", **options))
+            if seated:  # The tabs of the test before keep their seats for a moment.
+                await opened[-1].until(lambda: "view=" in opened[-1].query)
             return opened[-1]
 
         try:
@@ -81,7 +83,7 @@ async def test_tabs_are_apart_and_hidden_ones_pause_and_a_full_server_queues(
 ):
     first, second, third = [await tabs(f"seed={seed}") for seed in range(3)]
     await advances(third)
-    late = await tabs("view=randomness&agents=3")
+    late = await tabs("view=randomness&agents=3", seated=False)
     await late.sees("The server is full. This tab is number 1 in the queue")
 
     first.press("Pause")
