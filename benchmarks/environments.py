@@ -101,8 +101,9 @@ def main():
             )
             print(
                 f"{name}, {copies:,} copies: {step * 1e6:,.0f} µs; NumPy {numpy * 1e6:,.0f} µs, "
-                f"{numpy / step:.1f}× ({numpy / copied:.1f}× with copy=True). Ten times the copies: "
-                f"{large / step:.1f}× the time, {bytes_held(larger) / bytes_held(env):.1f}× the memory.",
+                f"{numpy / step:.1f}× ({numpy / copied:.1f}× with copy=True). "
+                f"Ten times the copies: {large / step:.1f}× the time, "
+                f"{bytes_held(larger) / bytes_held(env):.1f}× the memory.",
                 flush=True,
             )
 

@@ -5,12 +5,16 @@ import re
 import pytest
 import torch
 
+import workbench
 from tests.driver_double import architecture_of
+from tests.envs.episodes import MULTI_AGENT
 from workbench.auditing.counting import TALLY
 from workbench.cuda.devices import RANDOM_WORDS
 from workbench.cuda.nvrtc import compile_cubin
 from workbench.cuda.signature import KERNEL_FOLDER
 from workbench.envs import cartpole
+from workbench.envs.kernel.actions import take_kernel
+from workbench.envs.registry import ENVIRONMENTS
 from workbench.learn.returns import ADVANTAGES, EPISODE_RETURNS
 from workbench.samplers.categorical import categorical_kernel
 from workbench.samplers.gallery import gallery_kernel
@@ -18,6 +22,8 @@ from workbench.samplers.gaussian import SQUASHES, gaussian_kernel
 from workbench.settings.gallery import BROKEN, PLAIN
 
 KERNELS = [
+    take_kernel(torch.int32, 1, (1,)),
+    take_kernel(torch.int64, 12, (12,)),
     RANDOM_WORDS,
     TALLY,
     ADVANTAGES,
@@ -45,7 +51,9 @@ KERNELS = [
 
 
 def test_the_list_misses_no_source_file():
-    assert {kernel.source for kernel in KERNELS} == set(KERNEL_FOLDER.rglob("*.cu"))
+    assert {kernel.source for kernel in KERNELS} == set(KERNEL_FOLDER.rglob("*.cu")) - {
+        ENVIRONMENTS[name].source for name in MULTI_AGENT
+    }
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
@@ -56,3 +64,9 @@ def test_compiles_without_warnings_or_spills(kernel, architecture):
     assert architecture_of(cubin) == architecture
     assert "warning" not in log
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+
+
+@pytest.mark.parametrize("name", MULTI_AGENT)
+def test_each_launch_of_an_environments_step_compiles_without_warnings_or_spills(name):
+    for kernel, _ in workbench.make_env(name, device="cpu")._program.kernels(True, spread=True):
+        test_compiles_without_warnings_or_spills(kernel, "sm_90")

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +12,16 @@ import torch
 import workbench
 from tests.cuda import ptx
 from tests.cuda.test_gpu_builds import KERNELS
+from tests.envs.episodes import MULTI_AGENT, episodes
+from tests.envs.own import doors
 from workbench.auditing.counting import ActionCounts
 from workbench.cuda import devices
 from workbench.cuda.cpu import CpuTarget
 from workbench.cuda.entry import ENTRY
+from workbench.cuda.launch import Control, Launch
 from workbench.cuda.nvrtc import compile_kernel
 from workbench.cuda.target import NO_FAULT
+from workbench.envs.kernel.actions import take_kernel
 from workbench.learn.returns import advantages, finished_returns
 from workbench.samplers.gallery import GallerySampler
 from workbench.samplers.gaussian import SQUASHES
@@ -33,6 +39,8 @@ def entries_of(kernel):
 
 class InterpretedTarget(CpuTarget):
     """Launches as the GPU target does. It reports faults at once, as the CPU does."""
+
+    thread_per_item = True
 
     def __init__(self):
         super().__init__()
@@ -112,6 +120,23 @@ def cartpole(target):
         yield from env.step((noise > 0.3).to(torch.int32 if step % 2 else torch.int64))[:4]
 
 
+def actions(target):
+    for dtype, shape in ((torch.int32, (1,)), (torch.int64, (12,))):
+        taken, control = torch.empty(shape, dtype=torch.int32), Control(target, 0, 0)
+        sizes = torch.full(shape, 7, dtype=torch.int32)
+        launch = Launch(take_kernel(dtype, shape[0], shape), target, [1], control)
+        yield torch.tensor(launch((9 * uniform(*shape)).to(dtype), sizes, taken) or ())
+        yield taken
+
+
+def many_agents(target):
+    """A GPU runs each of their functions as a launch of its own."""
+    for name, options in MULTI_AGENT.items():
+        yield from episodes(workbench.make_env(name, 3, 0, "cpu", **options), steps=4)
+    with tempfile.TemporaryDirectory() as folder:
+        yield from episodes(doors(Path(folder))(), steps=6)
+
+
 def reductions(target):
     rewards, values, following, ends = uniform(4, 16, ROWS)
     yield advantages(target, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)
@@ -122,7 +147,7 @@ def reductions(target):
     yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
 
 
-SCENARIOS = [categorical, gaussian, gallery, cartpole, reductions]
+SCENARIOS = [categorical, gaussian, gallery, cartpole, actions, many_agents, reductions]
 
 
 def test_every_kernel_gives_the_cpus_results():

@@ -55,6 +55,7 @@ class Double:
         ctypes.c_void_p.in_dll(self.library, "double_find_twin").value = address
         self.torch = gpu.torch_cuda = FakeTorchCuda()
         gpu._tensor_device = lambda index: torch.device("cpu")
+        gpu._stream_handle = lambda index: self.torch.current_stream(index).cuda_stream
         torch.Tensor.pin_memory = lambda tensor: tensor
 
     def counter(self, name):

@@ -1,4 +1,4 @@
-"""Both games of Tag in vectorised NumPy, written from their description and not from the kernels."""
+"""Both games of Tag in vectorised NumPy, written from their description, not from the kernels."""
 
 import numpy as np
 

@@ -5,7 +5,6 @@ import threading
 
 import pytest
 import torch
-from workbench.learn.evaluation import mean_return
 
 import workbench
 from workbench.cuda.devices import choose_device, cpu_target, random_words
@@ -146,7 +145,7 @@ def test_ppo_learns(gpu):
     agent = PPO(TrainSettings(device="cuda"))
     while agent.step < agent.settings.total_steps:
         agent.iterate()
-    assert mean_return(agent, 100) >= 475
+    assert agent.evaluate() >= 475
 
 
 def test_auto_serves_tensors_from_the_cpu(real_gpu):

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from tests import references
 from workbench.cuda.devices import cpu_target
 from workbench.errors import SettingError
+from workbench.learn.on_policy.heads import Heads
+from workbench.learn.on_policy.objective import value_term
 from workbench.learn.ppo import PPO
 from workbench.learn.returns import advantages, finished_returns
 from workbench.settings.training import TrainSettings
@@ -35,16 +38,41 @@ def test_episode_returns_carry_over_rollouts():
 
 @torch.no_grad()
 def test_a_time_limit_bootstraps_from_the_final_observation_and_a_fall_does_not():
-    learner = agent(rollout_steps=64, reward_scale=1)
-    learner.env.max_episode_steps = 15
-    rollout = learner.collect()
-    returns = learner.estimate(rollout)[0].returns.view_as(rollout.rewards)
+    trainer = agent(rollout_steps=64, reward_scale=1)
+    trainer.stepper.arena.env.max_episode_steps = 15
+    learner, rollout = trainer.roles[""], trainer.collect()[0][""]
+    returns = learner.estimate(rollout).returns.view_as(rollout.rewards)
     timed_out = rollout.truncated & ~rollout.terminated
     assert min(timed_out.sum(), rollout.terminated.sum()) > 20
-    future = learner.critic(rollout.final_obs[timed_out]).squeeze(-1)
+    future = learner.networks.value(rollout.final_obs[timed_out])
     torch.testing.assert_close(returns[timed_out], 1 + 0.99 * future)
     torch.testing.assert_close(returns[rollout.terminated], rollout.rewards[rollout.terminated])
     assert (rollout.final_obs[:-1] != rollout.obs[1:]).any(-1)[timed_out[:-1]].all()
+
+
+def test_returns_are_discounted_at_every_step():
+    ones, none = torch.ones(10, 1), torch.zeros(10, 1)
+    ends = torch.arange(10)[:, None] == 9
+    returns = advantages(cpu_target(), ones, none, none, ends, none.bool(), 0.9, 1)
+    assert float(returns[0]) == pytest.approx(6.513, abs=1e-3)
+
+
+def test_values_are_clipped_sample_by_sample():
+    values = torch.tensor([0.5, -0.3], requires_grad=True)
+    loss = value_term(values, torch.zeros(2), torch.ones(2), "huber", 0.1)
+    loss.backward()
+    assert (loss.item(), values.grad.tolist()) == (pytest.approx(0.6025), [0, -0.5])
+
+
+def test_heads_add_their_log_probabilities_and_entropies_under_a_mask():
+    heads, generator = Heads(spaces.MultiDiscrete([3, 3, 20])), torch.Generator().manual_seed(0)
+    logits, mask = torch.randn(50, 26, generator=generator), torch.arange(26).expand(50, 26) % 3 > 0
+    actions = torch.tensor([[1, 2, 4]]).expand(50, 3)
+    parts = logits.masked_fill(~mask, -torch.inf).split([3, 3, 20], -1)
+    each = [torch.distributions.Categorical(logits=part) for part in parts]
+    log_probs, entropy = heads.judge(logits, None, mask, actions)
+    torch.testing.assert_close(log_probs, sum(map(lambda d, a: d.log_prob(a), each, actions.T)))
+    torch.testing.assert_close(entropy, sum(d.entropy() for d in each).mean())
 
 
 def test_before_any_weight_changes_the_ratio_is_one():

@@ -62,7 +62,7 @@ def _log_evidence(deviation: Floats, variance: Floats, bound: float) -> Floats:
 
 
 class Judgement:
-    """`shares` is the number of such judgements in the run. They share one chance of a false alarm."""
+    """`shares` counts the run's judgements, which share one chance of a false alarm."""
 
     def __init__(self, sums: DrawSums, shares: int) -> None:
         totals = sums.counts.sum(-1, keepdims=True)
@@ -83,7 +83,7 @@ class Judgement:
         return max(0.0, float(self._of_counts.max()), float(self._of_pairs.max()))
 
     def finding(self, subject: str) -> Finding | None:
-        """The likelier cause only: dependent streams skew the counts, and a bias skews the pairs."""
+        """The likelier cause only: dependent streams skew the counts, and a bias the pairs."""
         scores = np.abs(self._products) / np.sqrt(self._variances + 1e-9)
         stands_out = scores.max() > _STANDS_OUT * np.median(scores)
         if self._of_pairs.max() >= 1 and (stands_out or self._of_counts.max() < 1):

@@ -20,6 +20,7 @@ from workbench.cuda.target import NO_FAULT, Runner
 from workbench.errors import DeviceError
 
 BLOCK = 256
+_ONE = (1, 1, 1)
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit wait on stream 0, which capture forbids
 _MAILBOXES_PER_PAGE = 256
 
@@ -68,6 +69,12 @@ def import_pycuda() -> Any:
     return pycuda.driver
 
 
+def _stream_handle(index: int) -> int:
+    """Of torch's current stream. Triton asks the same way: the public one builds an object."""
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(raw(index) if raw else torch_cuda.current_stream(index).cuda_stream)
+
+
 def _tensor_device(index: int) -> torch.device:
     return torch.device("cuda", index)
 
@@ -106,13 +113,16 @@ class GpuTarget:
 
         def run(count: int, control: int, *values: float) -> int:
             entry, finish = functions
-            with self._current(), self._in_stream_order() as stream:
+            stream = self._begin_launch()
+            try:
                 if count:
                     entry.prepared_async_call(grid, (BLOCK, 1, 1), stream, count, control, *values)
                 if needs_control:
-                    finish.prepared_async_call(
-                        (1, 1, 1), (1, 1, 1), stream, control, count, advance
-                    )
+                    finish.prepared_async_call(_ONE, _ONE, stream, control, count, advance)
+            except self._driver.Error as error:
+                raise self._failure(error) from error
+            finally:
+                self._end_launch(stream)
             return NO_FAULT
 
         return run
@@ -164,9 +174,14 @@ class GpuTarget:
         shared_bytes: int = 0,
     ) -> None:
         """`layout` is the `struct` format of the values."""
-        with self._current(), self._in_stream_order() as stream:
+        stream = self._begin_launch()
+        try:
             function.prepare(layout)
             function.prepared_async_call(grid, block, stream, *values, shared_size=shared_bytes)
+        except self._driver.Error as error:
+            raise self._failure(error) from error
+        finally:
+            self._end_launch(stream)
 
     def static_shared_bytes(self, function: Any) -> int:
         with self._current():
@@ -182,20 +197,30 @@ class GpuTarget:
             finally:
                 self._context.pop()
         except self._driver.Error as error:
-            raise DeviceError(f"CUDA failed on {self.label}: {error}") from error
+            raise self._failure(error) from error
 
-    @contextmanager
-    def _in_stream_order(self) -> Iterator[Any]:
+    def _failure(self, error: Exception) -> DeviceError:
+        return DeviceError(f"CUDA failed on {self.label}: {error}")
+
+    # Two calls, because context managers would cost more than the launch itself.
+    def _begin_launch(self) -> Any:
         """PyCUDA cannot launch on a stream of torch's, so ours is spliced into it with events."""
-        theirs = torch_cuda.current_stream(self._index)
-        if theirs.cuda_stream == 0:
-            yield None
-            return
-        self._stream_in_torch.wait_stream(theirs)
+        stream = self._stream if _stream_handle(self._index) else None
+        if stream is not None:
+            self._stream_in_torch.wait_stream(torch_cuda.current_stream(self._index))
         try:
-            yield self._stream
-        finally:
-            theirs.wait_stream(self._stream_in_torch)
+            self._context.push()
+        except self._driver.Error as error:
+            raise self._failure(error) from error
+        return stream
+
+    def _end_launch(self, stream: Any) -> None:
+        try:
+            self._context.pop()
+        except self._driver.Error as error:
+            raise self._failure(error) from error
+        if stream is not None:
+            torch_cuda.current_stream(self._index).wait_stream(self._stream_in_torch)
 
     def _close(self) -> None:
         with warnings.catch_warnings():

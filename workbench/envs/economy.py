@@ -52,8 +52,8 @@ class Economy(KernelEnv):
             fields=fields,
             state=dict.fromkeys(_OF_FIRMS, (float, firms))
             | dict.fromkeys(("budgets", "debts"), (float, consumers))
-            | dict.fromkeys(("demand", "consumption"), (float, consumers, firms))
-            | {"taxes": (float, 2), "transfer": float},
+            | dict.fromkeys(("demand", "consumption", "joys"), (float, consumers, firms))
+            | {"taxes": (float, 2), "transfer": float, "demanded": (torch.float64, firms)},
             constants=rules.constants("exponents")
             | {
                 "exponents": rules.labour_exponents,

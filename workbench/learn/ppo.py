@@ -1,7 +1,5 @@
 """The on-policy trainer, PPO or A2C: collect a rollout, audit it, improve each role's policy."""
 
-import itertools
-import statistics
 from collections import deque
 from dataclasses import replace
 from typing import Any
@@ -13,20 +11,18 @@ from workbench.errors import InputError, RowError, SettingError, suggest
 from workbench.findings import Finding
 from workbench.learn.learner import Learner, UnsoundError
 from workbench.learn.on_policy import draw_audit
-from workbench.learn.on_policy.draw_audit import DrawAudit
+from workbench.learn.on_policy.arena import Sight
+from workbench.learn.on_policy.collecting import Collector
 from workbench.learn.on_policy.episodes import mean_returns, record_episode
 from workbench.learn.on_policy.networks import Networks
 from workbench.learn.on_policy.role import RoleLearner, Rollout
 from workbench.learn.on_policy.sizing import require_room
 from workbench.learn.on_policy.starting import load_networks
 from workbench.learn.on_policy.stepping import Step, Stepper, arena_opener
-from workbench.learn.returns import finished_returns
 from workbench.learn.seeds import derived_seed
 from workbench.runs.folder import EPISODE
 from workbench.samplers.loading import load_function
 from workbench.settings.training import OnPolicySettings
-
-RECENT_EPISODES = 100
 
 
 class PPO(Learner):
@@ -54,12 +50,11 @@ class PPO(Learner):
         seed = derived_seed(settings.seed, "rank", self.ranks.rank)
         self.stepper = Stepper(arena, self.roles, self.target, seed, sampler)
         self._batch_size = sum(self.ranks.gather(arena.copies)) * settings.rollout_steps
-        shares = sum(len(learner.heads.groups) or 1 for learner in self.roles.values())
-        self._audits = {name: DrawAudit(name, r.heads, shares) for name, r in self.roles.items()}
-        self._running = {
-            name: torch.zeros(arena.copies, device=self.target.device) for name in self.roles
+        audits = sum(len(learner.heads.groups) or 1 for learner in self.roles.values())
+        self._collectors = {
+            name: Collector(name, learner, self.target, arena.copies, audits)
+            for name, learner in self.roles.items()
         }
-        self._recent = {name: deque[float](maxlen=RECENT_EPISODES) for name in self.roles}
         self._scored = (
             next(iter(self.roles)) if settings.scored_role is None else settings.scored_role
         )
@@ -72,11 +67,11 @@ class PPO(Learner):
 
     @property
     def recent_returns(self) -> deque[float]:
-        return self._recent[self._scored]
+        return self._collectors[self._scored].recent_returns
 
     @property
     def mean_return(self) -> float | None:
-        return statistics.fmean(self.recent_returns) if self.recent_returns else None
+        return self._collectors[self._scored].mean_return
 
     @property
     def weights(self) -> list[torch.Tensor]:
@@ -84,11 +79,12 @@ class PPO(Learner):
 
     def iterate(self) -> dict[str, float]:
         """One rollout, and an update of each role whose turn it is."""
-        settings, metrics = self.settings, {}
-        rollouts, alarm = self._share(self.collect)
+        settings, metrics = self.settings, dict[str, float]()
+        rollouts, alarm = self.collect()
         rate = max(0.0, 1 - self.step / settings.total_steps) if settings.anneal else 1.0
         for name, learner in self.roles.items():
-            own = {"return": statistics.fmean(self._recent[name])} if self._recent[name] else {}
+            mean = self._collectors[name].mean_return
+            own = {} if mean is None else {"return": mean}
             if learner.trainable and self.learns(name):
                 seed = derived_seed(settings.seed, "order", name, self.step)
                 own |= learner.update(rollouts[name], rate, self.entropy_weight(name), seed)
@@ -111,82 +107,30 @@ class PPO(Learner):
         count = self.settings.rollout_steps
         return list(self.stepper.each(count, self.iteration * count))
 
-    @torch.no_grad()
-    def collect(self) -> tuple[dict[str, Rollout], dict[str, Any]]:
-        """The rollouts of the roles that draw, and by role what the other ranks need of them."""
-        steps = self.play()
-        outcomes = [step.outcome for step in steps]
-        terminated = torch.stack([outcome.terminated for outcome in outcomes])
-        truncated = torch.stack([outcome.truncated for outcome in outcomes])
-        idle = _stack([outcome.idle for outcome in outcomes])
-        rollouts, shared = {}, {}
-        for name, learner in self.roles.items():
-            obs = torch.stack([step.sight.obs[name] for step in steps])
-            rewards = torch.stack([outcome.rewards[name] for outcome in outcomes])
-            final = _stack([outcome.final_obs and outcome.final_obs[name] for outcome in outcomes])
-            next_obs = self.stepper.sight.obs[name]
-            sums = [part.sum() for part in (obs, rewards, next_obs, final) if part is not None]
+    def collect(self) -> tuple[dict[str, Rollout], float]:
+        """Each role's rollout, and the evidence against the sampler from all ranks' draws.
+
+        If one rank must stop, all stop for its reason.
+        """
+        rollouts, shares = {}, {}
+        try:
+            steps = self.play()
+            for name, collector in self._collectors.items():
+                rollouts[name], shares[name] = collector.collect(steps)
+            sums = [part.sum() for rollout in rollouts.values() for part in rollout.from_outside]
             if not torch.stack(sums).isfinite().all():
                 self.stepper.require_sound(steps, self.iteration * len(steps))
-            finished = finished_returns(
-                self.target, rewards.mean(-1), terminated | truncated, self._running[name]
-            )
-            measured = None
-            if learner.plan.pinned is None:
-                masks, actions, log_probs, measured = self._audited(name, steps)
-                rollouts[name] = Rollout(obs, masks, actions, log_probs, rewards, terminated, truncated, final, idle, next_obs)  # fmt: skip
-            shared[name] = finished[-RECENT_EPISODES:].tolist(), measured
-        return rollouts, shared
-
-    def _audited(self, name: str, steps: list[Step]) -> tuple[Any, torch.Tensor, torch.Tensor, Any]:
-        """The masks, the actions, their log-probabilities, and the audit's measurements."""
-        learner, audit = self.roles[name], self._audits[name]
-        outputs = torch.stack([step.outputs[name] for step in steps])
-        actions = torch.stack([step.draws[name].actions for step in steps])
-        if (log_std := learner.networks.log_std) is not None:
-            log_probs, _ = learner.heads.judge(outputs, log_std, None, actions)
-            scores = (actions - outputs) / log_std.exp()
-            return None, actions, log_probs, (audit.measure_normal(scores), [])
-        masks, actions = None, actions.long()
-        if any(name in step.sight.masks for step in steps):
-            every = torch.ones_like(outputs[0], dtype=torch.bool)
-            masks = torch.stack(
-                [step.sight.masks.get(name, every).expand_as(every) for step in steps]
-            )
-        tables = learner.heads.log_tables(outputs, masks)
-        log_probs = learner.heads.log_prob(tables, actions)
-        sums, found = audit.measure(tables, actions)
-        if (claimed := _stack([step.draws[name].claimed_log_probs for step in steps])) is not None:
-            found += audit.compare_log_probs(claimed, log_probs)
-            log_probs = claimed  # as a trainer that trusts its sampler would
-        if masks is not None and any(f.code == "sampler.impossible-action" for f in found):
-            # Learning goes on as if those had been allowed, or their ratios would be infinite.
-            for group in learner.heads.groups:
-                group.of(masks).scatter_(-1, actions[..., group.heads, None], True)
-            log_probs = learner.heads.log_prob(learner.heads.log_tables(outputs, masks), actions)
-        return masks, actions, log_probs, (sums, found)
-
-    def _share(self, collect: Any) -> tuple[dict[str, Rollout], float]:
-        """Pools the ranks' episodes and audits. If one rank must stop, all stop for its reason."""
-        rollouts: dict[str, Rollout] = {}
-        try:
-            rollouts, mine = collect()
+            everyones: list[Any] = self.ranks.gather(shares)
         except (UnsoundError, RowError) as error:
-            mine = error
-        everyones = self.ranks.gather(mine)
+            everyones = self.ranks.gather(error)
         for rank, theirs in enumerate(everyones):
             if isinstance(theirs, UnsoundError) and self.ranks.size > 1:
                 found = theirs.finding
                 raise UnsoundError(replace(found, message=f"Rank {rank}: {found.message}"))
             if isinstance(theirs, Exception):
                 raise theirs
-        alarms = [0.0]
-        for name, audit in self._audits.items():
-            finished, measured = zip(*(theirs[name] for theirs in everyones), strict=True)
-            in_turn = itertools.chain(*itertools.zip_longest(*finished))
-            self._recent[name].extend(value for value in in_turn if value is not None)
-            alarms += [audit.add(list(measured))] if name in rollouts else []
-        return rollouts, max(alarms)
+        collectors = self._collectors.items()
+        return rollouts, max(own.pool([one[name] for one in everyones]) for name, own in collectors)
 
     def fresh_stepper(self, copies: int) -> Stepper:
         """Always with our sampler, so that a return judges the policy alone."""
@@ -207,14 +151,14 @@ class PPO(Learner):
         return {EPISODE: {"env": name, "step": self.step, "frames": frames}} if frames else {}
 
     def findings(self) -> list[Finding]:
-        return [*(f for audit in self._audits.values() for f in audit.findings), *self._notes]
+        return [*(f for own in self._collectors.values() for f in own.audit.findings), *self._notes]
 
     def results(self) -> dict[str, Any]:
         roles: dict[str, dict[str, float]] = {name: {} for name in self.roles if name}
         for when, returns in zip(("initial", "final"), self._evaluations, strict=False):
             for name, own in roles.items():
                 own[f"{when}_return"], own[f"{when}_error"] = returns[name]
-        audited = sum(audit.draws for audit in self._audits.values())
+        audited = sum(own.audit.draws for own in self._collectors.values())
         return {"audited_draws": audited, "ranks": self.ranks.size, "roles": roles}
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,14 +167,13 @@ class PPO(Learner):
             "episodes": stepper.arena.state_dict(),
             "sight": [_on_host(part) for part in stepper.sight],
             "actors": {name: actor.state_dict() for name, actor in stepper.actors.items()},
-            "running": _on_host(self._running),
+            "running": {name: own.running_returns.cpu() for name, own in self._collectors.items()},
         }
         return {
             "step": self.step,
             "scored": self._scored,
             "roles": {name: learner.state_dict() for name, learner in self.roles.items()},
-            "audits": {name: audit.state_dict() for name, audit in self._audits.items()},
-            "recent": {name: list(recent) for name, recent in self._recent.items()},
+            "collected": {name: own.state_dict() for name, own in self._collectors.items()},
             "evaluations": self._evaluations[:1],
             "ranks": self.ranks.gather(mine),
         }
@@ -240,8 +183,7 @@ class PPO(Learner):
         stepper, device = self.stepper, self.target.device
         for name, learner in self.roles.items():
             learner.load_state_dict(state["roles"][name])
-            self._audits[name].load_state_dict(state["audits"][name])
-            self._recent[name].extend(state["recent"][name])
+            self._collectors[name].load_state_dict(state["collected"][name])
         mine = state["ranks"][self.ranks.rank % len(state["ranks"])]
         for name, actor in stepper.actors.items():
             # Its own seed and the saved count: a new rank has a stream of its own.
@@ -255,8 +197,9 @@ class PPO(Learner):
             return
         stepper.arena.load_state_dict(mine["episodes"])
         parts = ({name: x.to(device) for name, x in part.items()} for part in mine["sight"])
-        stepper.sight = stepper.sight._make(parts)
-        self._running = {name: x.to(device) for name, x in mine["running"].items()}
+        stepper.sight = Sight(*parts)
+        for name, collector in self._collectors.items():
+            collector.running_returns.copy_(mine["running"][name])
 
     @staticmethod
     def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
@@ -270,10 +213,6 @@ class PPO(Learner):
 
     def close(self) -> None:
         self.stepper.arena.close()
-
-
-def _stack(parts: list[Any]) -> torch.Tensor | None:
-    return None if parts[0] is None else torch.stack(parts)
 
 
 def _on_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

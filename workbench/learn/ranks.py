@@ -37,7 +37,7 @@ class Ranks:
         return values
 
     def average(self, tensors: list[torch.Tensor], samples: int) -> None:
-        """Each is a mean over this rank's `samples`, and becomes the mean over all ranks' samples."""
+        """Each is a mean over this rank's `samples`, and becomes that over all ranks'."""
         if self.size == 1:
             return
         flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_ones(1)])

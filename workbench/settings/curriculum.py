@@ -35,7 +35,17 @@ def _pin(actions: int, label: str, doc: str) -> Any:
 class EconomySettings(OnPolicySettings, EconomyRules):
     preset = "rbc"
     learner = "economy"
-    featured = ("total_steps", "learning_rate", "consumers", "firms", "curriculum_span", "decay_length", "sampler", "best_response", "start_from")  # fmt: skip
+    featured = (
+        "total_steps",
+        "learning_rate",
+        "consumers",
+        "firms",
+        "curriculum_span",
+        "decay_length",
+        "sampler",
+        "best_response",
+        "start_from",
+    )
 
     total_steps = param.Integer(200_000 * 128 * 10)
     num_envs = param.Integer(128)

@@ -29,7 +29,15 @@ def choice(*objects: str, **options: Any) -> Any:
 
 class OnPolicySettings(RunSettings):
     learner = "on-policy"
-    featured: ClassVar[tuple[str, ...]] = ("total_steps", "learning_rate", "num_envs", "rollout_steps", "entropy_coef", "reward_scale", "sampler")  # fmt: skip
+    featured: ClassVar[tuple[str, ...]] = (
+        "total_steps",
+        "learning_rate",
+        "num_envs",
+        "rollout_steps",
+        "entropy_coef",
+        "reward_scale",
+        "sampler",
+    )
 
     num_envs = param.Integer(
         64, bounds=(1, 10**9), label="Copies", doc="Environments stepped together, by all ranks."
@@ -79,7 +87,7 @@ class OnPolicySettings(RunSettings):
         0.05,
         bounds=(1e-12, 1e30),
         label="Reward scale",
-        doc="Multiplies rewards, to keep the critic's targets small. Reported returns are not scaled.",
+        doc="Multiplies rewards, to keep the critic's targets small. Returns are shown unscaled.",
     )
     hidden = param.Integer(
         32, bounds=(1, 10**6), label="Hidden units", doc="In each of two layers of each network."

@@ -4,11 +4,16 @@
 
 WB_INLINE wb::Fault take_actions(wb::Index i, const ACTION* given, const int* sizes, int* taken) {
     wb::Fault fault = 0;
-    for (int head = HEADS - 1; head >= 0; --head) {
+#if HEADS >= 8
+    WB_VECTOR
+#endif
+    for (int head = 0; head < HEADS; ++head) {
         const ACTION action = given[i * HEADS + head];
         const bool valid = (action >= 0) & (action < sizes[head]);
         taken[i * HEADS + head] = valid ? int(action) : 0;
-        fault = valid ? fault : head + 1;
+        fault |= !valid;
     }
+    if (HEADS > 1 && fault)
+        while (taken[i * HEADS + fault - 1] == given[i * HEADS + fault - 1]) ++fault;
     return fault;
 }

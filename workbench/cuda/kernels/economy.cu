@@ -30,22 +30,27 @@ WB_INLINE void step_afford(int consumer, const int* consumer_actions, const floa
     for (int j = 0; j < FIRMS; ++j) demand[consumer * FIRMS + j] = float(orders[j]) * share;
 }
 
-WB_INLINE void step_trade(int firm, int time, const int* consumer_actions, const float* demand,
+// In double, so that a sum is as exact for a million consumers as for ten.
+WB_INLINE void step_total(const int* consumer_actions, const float* demand, double* demanded,
+                          float* labour) {
+    double sums[FIRMS] = {};
+    for (int j = 0; j < FIRMS; ++j) labour[j] = 0.f;
+    for (int i = 0; i < CONSUMERS; ++i) {
+        const int* work = consumer_actions + i * HEADS + FIRMS;
+        for (int j = 0; j < FIRMS; ++j) sums[j] += demand[i * FIRMS + j];
+        labour[work[1]] += float(work[0]);  // whole numbers, so exact
+    }
+    for (int j = 0; j < FIRMS; ++j) demanded[j] = sums[j], labour[j] *= HOURS;
+}
+
+WB_INLINE void step_trade(int firm, int time, const double* demanded, const float* labour,
                           const float* prices, const float* wages, const float* taxes,
                           const float* exponents, const float* dials, float* stocks,
                           float* shortages, float* firm_budgets, float* capital, float* rations,
-                          float* labour, float* exports, float* firm_taxes, float* firm_debts,
+                          float* exports, float* firm_taxes, float* firm_debts,
                           float* firm_reward) {
-    // In double, so that the sum is as exact for a million consumers as for ten.
-    double demanded = 0;
-    int shifts = 0;
-    for (int i = 0; i < CONSUMERS; ++i) {
-        const int* work = consumer_actions + i * HEADS + FIRMS;
-        demanded += demand[i * FIRMS + firm];
-        shifts += (work[1] == firm) * work[0];
-    }
-    const float wanted = float(demanded), stock = stocks[firm], price = prices[firm];
-    const float hours = labour[firm] = HOURS * float(shifts);
+    const float wanted = float(demanded[firm]), stock = stocks[firm], price = prices[firm];
+    const float hours = labour[firm];
     const bool short_of = wanted > 0.f && wanted > stock;
     const float sold = short_of ? stock : wanted;
     rations[firm] = short_of ? stock / wanted : 1.f;
@@ -94,16 +99,17 @@ WB_INLINE void step_consume(int consumer, int time, const int* consumer_actions,
     debts[consumer] = time >= EPISODE_STEPS ? positive(-budgets[consumer]) : 0.f;
 }
 
-WB_INLINE void step_enjoy(int consumer, const int* consumer_actions, const float* consumption,
-                          const float* aversions, const float* dials, const float* debts,
-                          float* consumer_reward) {
-    constexpr float rest = 1.f - CURVATURE, per_rest = rest == 0.f ? 0.f : 1.f / (rest + (rest == 0.f));
+WB_INLINE void step_enjoy(int joys_index, const float* consumption, float* joys) {
+    constexpr float rest = 1.f - CURVATURE, per_rest = 1.f / (rest == 0.f ? 1.f : rest);
+    const float logarithm = wb::log(1.f + consumption[joys_index]);
+    joys[joys_index] = rest == 0.f ? logarithm : (wb::exp(rest * logarithm) - 1.f) * per_rest;
+}
+
+WB_INLINE void step_reward(int consumer, const int* consumer_actions, const float* joys,
+                           const float* aversions, const float* dials, const float* debts,
+                           float* consumer_reward) {
     float utility = 0.f;
-    WB_UNROLL
-    for (int j = 0; j < FIRMS; ++j) {
-        const float logarithm = wb::log(1.f + consumption[consumer * FIRMS + j]);
-        utility += rest == 0.f ? logarithm : (wb::exp(rest * logarithm) - 1.f) * per_rest;
-    }
+    for (int j = 0; j < FIRMS; ++j) utility += joys[consumer * FIRMS + j];
     const float hours = HOURS * float(consumer_actions[consumer * HEADS + FIRMS]);
     const float pain = dials[0] * aversions[consumer] * hours / 2.f;
     consumer_reward[consumer] = utility - pain - dials[1] * debts[consumer];

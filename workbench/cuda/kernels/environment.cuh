@@ -87,18 +87,37 @@ WB_INLINE void nearest_few(Distance distance, int* chosen) {
     WB_UNROLL
     for (int k = 0; k < K; ++k) chosen[k] = found[k];
 #else
-    // Passes that vectorise: inserting would mispredict a branch for every few candidates.
-    constexpr int PADDED = (N + 15) / 16 * 16;
-    alignas(64) int keys[PADDED];
-    for (int j = N; j < PADDED; ++j) keys[j] = NONE;
+    // Inserting would mispredict a branch for every few candidates. Instead, the K-th least of
+    // the lanes' minima bounds the answer, and the few within that bound are ranked by counting.
+    constexpr int LANES = (K + K / 2 + 7) / 8 * 8, PADDED = (N + LANES - 1) / LANES * LANES;
+    alignas(64) int keys[PADDED + 32], found[PADDED], least[LANES], ranks[LANES] = {};
+    for (int j = N; j < PADDED + 32; ++j) keys[j] = NONE;
     for (int j = 0; j < N; ++j) keys[j] = int(to_bits(abs(distance(j))));
-    for (int k = 0, first = -1; k < K; ++k) {
-        int least = NONE;
-        for (int j = 0; j < PADDED; ++j) least = min(least, keys[j] = j == first ? NONE : keys[j]);
-        first = PADDED;
-        for (int j = 0; j < PADDED; ++j) first = min(first, keys[j] == least ? j : PADDED);
-        chosen[k] = least < NONE ? first : -1;
+    for (int lane = 0; lane < LANES; ++lane) least[lane] = NONE - 1;
+    for (int j = 0; j < PADDED; j += LANES)
+        WB_VECTOR for (int lane = 0; lane < LANES; ++lane)
+            least[lane] = min(least[lane], keys[j + lane]);
+    for (int other = 0; other < LANES; ++other)
+        WB_VECTOR for (int lane = 0; lane < LANES; ++lane) ranks[lane] += least[other] < least[lane];
+    int bound = 0, count = 0;
+    WB_VECTOR for (int lane = 0; lane < LANES; ++lane) bound = max(bound, (ranks[lane] < K) * least[lane]);
+    for (int first = 0; first < PADDED; first += 32) {
+        u32 within = 0;
+        WB_VECTOR for (int j = 0; j < 32; ++j) within |= u32(keys[first + j] <= bound) << j;
+        for (; within; within &= within - 1) found[count++] = first + __builtin_ctz(within);
     }
+    for (int a = 0; a < count; ++a) keys[a] = keys[found[a]];
+    int sorted[K + 1];
+    for (int k = 0; k < K; ++k) sorted[k] = -1;
+    for (int first = 0; first < count; first += LANES) {
+        for (int lane = 0; lane < LANES; ++lane) ranks[lane] = 0;
+        for (int b = 0; b < count; ++b)
+            WB_VECTOR for (int lane = 0; lane < LANES; ++lane)
+                ranks[lane] += keys[b] - (b < first + lane) < keys[first + lane];
+        for (int a = first; a < min(count, first + LANES); ++a)
+            sorted[min(ranks[a - first], K)] = found[a];
+    }
+    for (int k = 0; k < K; ++k) chosen[k] = sorted[k];
 #endif
 }
 

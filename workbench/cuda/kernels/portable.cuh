@@ -31,9 +31,12 @@ struct Control {
 #ifdef __CUDACC_RTC__
 #define WB_INLINE __device__ __forceinline__
 #define WB_UNROLL _Pragma("unroll")
+#define WB_VECTOR
 #else
 #define WB_INLINE inline __attribute__((always_inline))
 #define WB_UNROLL _Pragma("GCC unroll 64")
+// Left to itself, the compiler unrolls a short loop before it could vectorise it.
+#define WB_VECTOR _Pragma("GCC unroll 1")
 #endif
 
 #include "philox.cuh"

@@ -6,15 +6,23 @@ WB_INLINE void reset(int agent, int* x, int* y) {
     x[agent] = y[agent] = agent < TAGGERS ? SIZE / 2 : 0;
 }
 
-WB_INLINE void step_move(int agent, const int* tagger_actions, const int* runner_actions, int* x,
-                         int* y, int* trail, float* tagger_reward, float* runner_reward) {
-    const int action = agent < TAGGERS ? tagger_actions[agent] : *runner_actions;
-    const int to_x = x[agent] + (action == 1) - (action == 2);
-    const int to_y = y[agent] + (action == 3) - (action == 4);
-    const bool hits_wall = (wb::u32(to_x) > wb::u32(SIZE)) | (wb::u32(to_y) > wb::u32(SIZE));
-    trail[agent] = x[agent] = wb::clamp(to_x, 0, SIZE);
-    trail[AGENTS + agent] = y[agent] = wb::clamp(to_y, 0, SIZE);
-    (agent < TAGGERS ? tagger_reward[agent] : *runner_reward) = float(hits_wall) * -WALL_PENALTY;
+// Returns the penalty.
+WB_INLINE float move(int action, int& x, int& y, int& trail_x, int& trail_y) {
+    const int to_x = x + (action == 1) - (action == 2), to_y = y + (action == 3) - (action == 4);
+    trail_x = x = min(max(to_x, 0), SIZE), trail_y = y = min(max(to_y, 0), SIZE);
+    return float((x != to_x) | (y != to_y)) * -WALL_PENALTY;
+}
+
+WB_INLINE void step_tagger(int tagger, const int* tagger_actions, int* x, int* y, int* trail,
+                           float* tagger_reward) {
+    const int i = tagger;
+    tagger_reward[i] = move(tagger_actions[i], x[i], y[i], trail[i], trail[AGENTS + i]);
+}
+
+WB_INLINE void step_runner(const int* runner_actions, int* x, int* y, int* trail,
+                           float* runner_reward) {
+    constexpr int i = TAGGERS;
+    *runner_reward = move(*runner_actions, x[i], y[i], trail[i], trail[AGENTS + i]);
 }
 
 WB_INLINE void step_catch(int time, const int* x, const int* y, float* tagger_reward,

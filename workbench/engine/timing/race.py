@@ -10,7 +10,8 @@ from workbench.cuda.devices import cpu_target
 from workbench.cuda.target import Target
 from workbench.engine.timing.cases import Goal
 from workbench.engine.timing.measure import summarise
-from workbench.learn.ppo import PPO, RECENT_EPISODES
+from workbench.learn.on_policy.collecting import RECENT_EPISODES
+from workbench.learn.ppo import PPO
 from workbench.settings.snapshots import Timing
 from workbench.settings.timing import OURS
 from workbench.settings.training import SOLVED_RETURN, TrainSettings

@@ -13,6 +13,8 @@ from workbench.cuda.target import Target
 from workbench.envs.roles import Role, head_sizes
 from workbench.errors import InputError, InputTypeError
 
+_EARLIER = "an invalid action in an earlier step"
+
 
 @functools.cache
 def take_kernel(dtype: torch.dtype, heads: int, shape: tuple[int, ...]) -> Kernel:
@@ -33,28 +35,31 @@ class ActionIntake:
     def __init__(self, target: Target, role: Role, taken: torch.Tensor) -> None:
         self._target, self._role, self._taken = target, role, taken
         self._name = f"actions[{role.name!r}]" if role.name else "actions"
+        self._shape, self._device = taken.shape, taken.device
         self._discrete = not isinstance(role.action_space, spaces.Box)
         self._control = Control(target, 0, purpose=0)
         self._launches: dict[torch.dtype, Launch] = {}
 
     def take(self, actions: Any) -> None:
-        self.check(wait=False)
+        if late := self._control.late_fault():
+            raise self._error(late, _EARLIER)
         if not (
             isinstance(actions, torch.Tensor)
             and actions.dtype in self._launches
-            and actions.shape == self._taken.shape
+            and actions.shape == self._shape
+            and actions.device == self._device
         ):
             actions = self._prepare(actions)
         if not self._discrete:
             self._taken.copy_(actions.detach())
-        elif fault := self._launches[actions.dtype](actions.to(self._taken.device).contiguous()):
+        elif fault := self._launches[actions.dtype](actions.contiguous()):
             heads = len(head_sizes(self._role.action_space))
             value = int(actions.flatten()[fault.item * heads + fault.evidence - 1])
             raise self._error(fault, f"action {value}")
 
-    def check(self, wait: bool) -> None:
-        if late := self._control.late_fault(wait):
-            raise self._error(late, "an invalid action in an earlier step")
+    def check(self) -> None:
+        if late := self._control.late_fault(wait=True):
+            raise self._error(late, _EARLIER)
 
     def _prepare(self, actions: Any) -> torch.Tensor:
         try:
@@ -80,7 +85,7 @@ class ActionIntake:
                 sizes=torch.tensor(sizes, dtype=torch.int32, device=self._target.device),
                 taken=self._taken,
             )
-        return tensor
+        return tensor.to(self._device)
 
     def _error(self, fault: Fault, what: str) -> InputError:
         role, sizes, head = self._role, head_sizes(self._role.action_space), fault.evidence - 1

@@ -64,6 +64,7 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
         self._target, self.why_not_gpu = choose_device(device)
         self.device = self._target.device
         self._roles = read_roles(agents, observation_space, action_space, fields)
+        self._role_names = dict.fromkeys(role.name for role in self._roles).keys()
         if agents is not None:
             self.metadata["agents"] = agents
 
@@ -88,6 +89,7 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
         layouts |= {n: Layout(t.dtype, tuple(t.shape), shared=True) for n, t in tables.items()}
         counts = {role.name: role.agents or 1 for role in self._roles if role.name}
         counts["agent"] = counts.get("agent") or sum(role.agents or 1 for role in self._roles)
+        counts |= {f"{name}_index": math.prod(part.shape) for name, part in own.items()}
         self._program = Program(source, numbers, layouts, counts, max_episode_steps)
         self._resets, self._steps = (self._launches(stepping) for stepping in (False, True))
         self._intakes = [
@@ -95,6 +97,13 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
             for role in self._roles
         ]
         self._results = [self._arrays[name] for name in results if not name.endswith("actions")]
+        terminated, truncated, ended = (self._arrays[name] for name in _FLAGS)
+        info = {"final_obs": self._results_by_role("obs", "wb_final_"), "_final_obs": ended}
+        info |= {"final_info": {}, "_final_info": ended}
+        if len(masks := self._results_by_role("mask")):
+            info["action_mask"] = masks
+        obs, rewards = self._results_by_role("obs"), self._results_by_role("reward")
+        self._returned = [obs, rewards, terminated, truncated, info]
         self._use_seed(secrets.randbits(63) if seed is None else seed)
         self._started = self._stepped = False
 
@@ -124,7 +133,10 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
             self._use_seed(seed)
         self._run(self._resets, first=not self._started)
         self._started = True
-        return self._result("obs"), self._masks()
+        obs, *_, info = self._returned
+        masks = {key: value for key, value in info.items() if key == "action_mask"}
+        first, masks = _given([obs, masks], self.copy)
+        return first, masks
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """An action outside its space raises an error that names the agent, and nothing moves.
@@ -137,21 +149,13 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
             intake.take(given)
         self._run(self._steps, first=not self._stepped)
         self._stepped = True
-        terminated, truncated, ended = (self._given(name) for name in _FLAGS)
-        final = self._result("obs", "wb_final_")
-        info = {"final_obs": final, "_final_obs": ended, "final_info": {}, "_final_info": ended}
-        return (
-            self._result("obs"),
-            self._result("reward"),
-            terminated,
-            truncated,
-            info | self._masks(),
-        )
+        obs, rewards, terminated, truncated, info = _given(self._returned, self.copy)
+        return obs, rewards, terminated, truncated, info
 
     def check(self) -> None:
         """Waits for the device, and raises the error of any invalid action or stray write."""
         for intake in self._intakes:
-            intake.check(wait=True)
+            intake.check()
         self._fenced.check(self._program.source.path)
 
     def state_dict(self) -> dict[str, Any]:
@@ -195,26 +199,20 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
         self._arrays["wb_tick"].zero_()
 
     def _by_role(self, actions: Any) -> list[Any]:
-        if not self._roles[0].name:
+        names = self._role_names
+        if "" in names:
             return [actions]
-        names = [role.name for role in self._roles]
-        if not isinstance(actions, Mapping) or actions.keys() != set(names):
+        if not isinstance(actions, dict | Mapping) or actions.keys() != names:
             found = list(actions) if isinstance(actions, Mapping) else type(actions).__name__
-            raise InputError(f"actions must be a dictionary with the keys {names}, not {found}.")
+            raise InputError(
+                f"actions must be a dictionary with the keys {list(names)}, not {found}."
+            )
         return [actions[name] for name in names]
 
-    def _given(self, name: str) -> torch.Tensor:
-        return self._arrays[name].clone() if self.copy else self._arrays[name]
-
-    def _result(self, part: str, prefix: str = "") -> Any:
-        if not self._roles[0].name:
-            return self._given(prefix + part)
-        return {role.name: self._given(prefix + role.key(part)) for role in self._roles}
-
-    def _masks(self) -> dict[str, Any]:
-        keys = {role.name: role.key("mask") for role in self._roles}
-        masks = {name: self._given(key) for name, key in keys.items() if key in self._arrays}
-        return {"action_mask": masks.get("", masks)} if masks else {}
+    def _results_by_role(self, part: str, prefix: str = "") -> Any:
+        keys = {role.name: prefix + role.key(part) for role in self._roles}
+        found = {name: self._arrays[key] for name, key in keys.items() if key in self._arrays}
+        return found.get("", found)
 
     def _space_of_copy(self, of_agents: list[spaces.Space[Any]]) -> spaces.Space[Any]:
         parts = {
@@ -222,6 +220,17 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
             for role, space in zip(self._roles, of_agents, strict=True)
         }
         return parts[""] if "" in parts else spaces.Dict(list(parts.items()))
+
+
+def _given(results: list[Any], copy: bool) -> list[Any]:
+    """The caller may change the outer dictionaries, as wrappers do."""
+    if copy:
+        return [_cloned(part) for part in results]
+    return [part.copy() if type(part) is dict else part for part in results]
+
+
+def _cloned(part: Any) -> Any:
+    return {key: _cloned(x) for key, x in part.items()} if type(part) is dict else part.clone()
 
 
 def _result_layouts(roles: list[Role], named: set[str]) -> dict[str, Layout]:

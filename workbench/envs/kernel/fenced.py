@@ -29,6 +29,6 @@ class FencedArrays:
             name, array = list(self.arrays.items())[broken[0] // 2]
             raise InputError(
                 f"{source} writes {'past the end' if broken[0] % 2 else 'before the start'} of "
-                f"`{name.removeprefix('wb_final_')}`, which has {array[0].numel():,} for each copy. "
+                f"`{name.removeprefix('wb_final_')}`, of {array[0].numel():,} for each copy. "
                 "A pointer already points at its own copy: index it from 0, or declare it larger."
             )

@@ -4,7 +4,6 @@ The CPU runs a whole step of a copy in one call. A GPU gives each agent a thread
 function over agents is a launch of its own, and sees all that the earlier ones wrote.
 """
 
-import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from workbench.errors import InputError, suggest
 
 ARRAY_PREFIX = "its_"  # so that no array hides a function
 COPIES = "wb_copies"
+_MOST_UNROLLED, _SMALL_COPY = 8, 300  # calls and numbers; beyond, unrolling only slows the build
 _DECLARED = C_TYPES | {torch.bool: "bool", torch.int64: "long long"}
 _SPELLINGS = {"i64": "long long"}
 
@@ -53,8 +53,10 @@ class Program:
         if not spread:
             return [(self._kernel(phases, 1), 1)]
         groups: list[list[Phase]] = []
-        for alone, together in itertools.groupby(phases, lambda phase: phase.calls > 1):
-            groups += [[phase] for phase in together] if alone else [list(together)]
+        for phase in phases:
+            if not (groups and phase.calls == groups[-1][0].calls == 1):
+                groups.append([])
+            groups[-1].append(phase)
         return [(self._kernel(group, group[0].calls), group[0].calls) for group in groups]
 
     def _reset(self) -> list[Phase]:
@@ -116,7 +118,9 @@ class Program:
         if name in self.constants:
             raise InputError(f"{problem} is a constant. Use it without listing it.")
         if name not in known:
-            hint = suggest(name, [*known, *self.agents, "time"])
+            hint = suggest(
+                name, [*known, *(a for a in self.agents if not a.endswith("_index")), "time"]
+            )
             raise InputError(f"{problem} is not in the state, the constants or the results. {hint}")
         wanted = _DECLARED[self.arrays[name].dtype]
         if not parameter.is_pointer or _SPELLINGS.get(parameter.type, parameter.type) != wanted:
@@ -131,11 +135,13 @@ class Program:
         return f"{ARRAY_PREFIX}{name}{offset}"
 
     def _kernel(self, phases: list[Phase], items: int) -> Kernel:
-        lines = []
+        own = sum(math.prod(layout.shape) for layout in self.arrays.values() if not layout.shared)
+        lines, small = [], own <= _SMALL_COPY
         for phase in phases:
             guard = f"if ({_own('wb_ended')}) " * phase.when_ended
             each = f"for (int wb_call = 0; wb_call < {phase.calls}; ++wb_call) " * (items == 1)
-            lines.append(f"    {guard}{each}{{ {phase.code} }}")
+            unroll = "WB_UNROLL " * (items == 1 < phase.calls <= _MOST_UNROLLED and small)
+            lines.append(f"    {guard}{{ {unroll}{each}{{ {phase.code} }} }}")
         body = "\n".join(lines)
         if "wb_call" in body and items > 1:
             body = f"    const int wb_call = int(wb_item % {items});\n{body}"
@@ -162,8 +168,7 @@ WB_INLINE void wb_environment(wb::Index wb_item, wb::Index, {declared}) {{
 {body}
 }}
 """
-        own = sum(math.prod(layout.shape) for layout in self.arrays.values() if not layout.shared)
-        arguments = (Scalar(COPIES, torch.int64), *arrays)
+        arguments: tuple[Scalar | Array, ...] = (Scalar(COPIES, torch.int64), *arrays)
         return Kernel(
             self.source.path, "wb_environment", arguments, text=text, work_per_item=own // items + 1
         )

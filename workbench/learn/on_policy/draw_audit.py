@@ -1,6 +1,6 @@
 """Auditing the sampler on the very actions that one role learns from."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,13 @@ _MOST_PROBABILITIES = 2**19  # counted in a rollout; with more, the copies take 
 _NORMAL_BINS = 16
 
 
+class Measured(NamedTuple):
+    """What one rollout adds: sums for each group of heads, and faults that one draw proves."""
+
+    sums: list[DrawSums]
+    found: list[Finding]
+
+
 class DrawAudit:
     """Tensors are [steps, copies, agents, ...]. `shares` counts the run's groups of heads."""
 
@@ -31,10 +38,8 @@ class DrawAudit:
         self._found: dict[str, Finding] = {}
         self._rollouts = 0
 
-    def measure(
-        self, tables: list[torch.Tensor], actions: torch.Tensor
-    ) -> tuple[list[DrawSums], list[Finding]]:
-        """What a rollout adds. `tables` are the log-probabilities of each group of heads."""
+    def measure(self, tables: list[torch.Tensor], actions: torch.Tensor) -> Measured:
+        """`tables` are the log-probabilities of each group of heads."""
         sums, found = [], []
         for group, table in zip(self._heads.groups, tables, strict=True):
             drawn = actions[..., group.heads, None]
@@ -43,13 +48,14 @@ class DrawAudit:
                 found.append(self._impossible(impossible, drawn, group.heads.start))
             copies = self._turn(table)
             sums.append(_sums(table[:, copies].exp().flatten(2, 3), drawn[:, copies].flatten(2, 3)))
-        return sums, found
+        return Measured(sums, found)
 
-    def measure_normal(self, scores: torch.Tensor) -> list[DrawSums]:
+    def measure_normal(self, scores: torch.Tensor) -> Measured:
         """Standard normal numbers are binned into equally likely actions."""
         ranks = torch.special.ndtr(scores[:, self._turn(scores, _NORMAL_BINS)].flatten(2))
         drawn = (ranks * _NORMAL_BINS).long().clamp(0, _NORMAL_BINS - 1)[..., None]
-        return [_sums(ranks.new_full((*ranks.shape, _NORMAL_BINS), 1 / _NORMAL_BINS), drawn)]
+        probs = ranks.new_full((*ranks.shape, _NORMAL_BINS), 1 / _NORMAL_BINS)
+        return Measured([_sums(probs, drawn)], [])
 
     def compare_log_probs(self, claimed: torch.Tensor, true: torch.Tensor) -> list[Finding]:
         wrong = ~((claimed - true).abs() <= 1e-3 + 1e-3 * true.abs()) & (true > -80)
@@ -63,7 +69,7 @@ class DrawAudit:
         fix = "Return the natural logarithm of the drawn action's probability."
         return [Finding("sampler.log-prob", "error", message, fix, Where(index=at[1:]))]
 
-    def add(self, measured: list[tuple[list[DrawSums], list[Finding]]]) -> float:
+    def add(self, measured: list[Measured]) -> float:
         """Takes every rank's measurements. Returns the evidence so far; 1 is the alarm."""
         self._rollouts += 1
         for sums, found in measured:
@@ -74,8 +80,8 @@ class DrawAudit:
                 self._found.setdefault(finding.code, finding)
         judgements = [Judgement(sums, self._shares) for sums in self._sums]
         number = int(np.argmax([judgement.alarm for judgement in judgements]))
-        if not self._found and (finding := judgements[number].finding(self._subject(number))):
-            self._found[finding.code] = finding
+        if not self._found and (fault := judgements[number].finding(self._subject(number))):
+            self._found[fault.code] = fault
         return judgements[number].alarm
 
     @property

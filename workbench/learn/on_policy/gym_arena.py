@@ -21,7 +21,8 @@ _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 class GymArena(Arena):
     def __init__(self, first: Any, make: Callable[[], Any], copies: int, device: torch.device):
         """`first` is what `make` returns: one environment, or a vector of them."""
-        self._device, self._tensors_on = device, None
+        self._device = device
+        self._tensors_on: torch.device | None = None
         with _users_code("Setting it up"):
             self.env = first if hasattr(first, "num_envs") else _vector(first, make, copies)
             self.copies = self.env.num_envs
@@ -119,7 +120,7 @@ def _vector(first: Any, make: Callable[[], Any], copies: int) -> Any:
     if copies > 1 and envs[1] is first:
         raise InputError("The factory returns the same environment each time. Make a new one.")
     makers = [lambda env=env: env for env in envs]
-    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)  # type: ignore[arg-type]
+    return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def _leaves(space: Any) -> list[Any]:

@@ -25,7 +25,7 @@ class Group(NamedTuple):
 
     def of(self, outputs: torch.Tensor) -> torch.Tensor:
         """[..., outputs] to [..., heads, size]"""
-        return outputs[..., self.outputs].unflatten(-1, (-1, self.size))
+        return torch.unflatten(outputs[..., self.outputs], -1, (-1, self.size))
 
 
 class Heads:

@@ -106,5 +106,5 @@ class Networks(nn.Module):
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
     """The weights are not yet set, so that no global generator is touched."""
-    layer: nn.Linear = nn.utils.skip_init(nn.Linear, inputs, outputs)  # type: ignore[assignment]
+    layer: nn.Linear = nn.utils.skip_init(nn.Linear, inputs, outputs)
     return layer

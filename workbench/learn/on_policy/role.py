@@ -34,6 +34,12 @@ class Rollout(NamedTuple):
     next_obs: torch.Tensor
     """[copies, agents, ...], after the last step."""
 
+    @property
+    def from_outside(self) -> list[torch.Tensor]:
+        """The numbers that the environment made."""
+        parts = (self.obs, self.rewards, self.next_obs, self.final_obs)
+        return [part for part in parts if part is not None]
+
 
 class Batch(NamedTuple):
     """Each is [samples, ...]."""
@@ -47,7 +53,7 @@ class Batch(NamedTuple):
     masks: torch.Tensor | None
 
     def select(self, rows: torch.Tensor) -> "Batch":
-        return self._make(part if part is None else part.index_select(0, rows) for part in self)
+        return Batch._make(part if part is None else part.index_select(0, rows) for part in self)
 
 
 class RoleLearner:

@@ -58,12 +58,12 @@ def _nonfinite(arena: Arena, role: Role, what: str, rows: torch.Tensor, step: in
     field = role.fields[column] if role.fields else f"obs[{column}]"
     field = "reward" if what == "reward" else field
     part = "" if what == "reward" else f" in the field '{field}'"
-    state = arena.nonfinite_state(copy)
+    state, who = arena.nonfinite_state(copy), _who(role, copy, agent)
     hidden = f" In that copy's state, {state} is not finite now." if state else ""
     return Finding(
         "value.nan" if value.isnan() else "value.inf",
         "error",
-        f"At step {step:,}, the {what} of {_who(role, copy, agent)} is {float(value)}{part}.{hidden}",
+        f"At step {step:,}, the {what} of {who} is {float(value)}{part}.{hidden}",
         _FIX,
         Where(step=step, index=(copy, agent, column)),
         {"stage": "env", "copy": copy, "role": role.name, "agent": agent, "field": field},

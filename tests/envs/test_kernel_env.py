@@ -1,0 +1,128 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import workbench
+from tests.envs.own import DOORS, doors
+from workbench.samplers.loading import load_function
+
+TEMPLATE = Path(__file__).parents[2] / "examples/own_env/harbour.py"
+STAY = torch.zeros(4, 3, dtype=torch.int32)
+
+
+def test_it_has_gymnasiums_vector_api_with_time_limits_and_masks(tmp_path):
+    env = doors(tmp_path)()
+    obs, info = env.reset()
+    for step in range(1, 11):
+        lit = obs[..., :4].argmax(-1)
+        assert info["action_mask"].sum(-1).unique().tolist() == [3]
+        assert info["action_mask"].gather(-1, lit[..., None]).all()
+        assert obs.numpy() in env.observation_space
+        kept, before = obs, obs.clone()
+        obs, rewards, terminated, truncated, info = env.step(lit)
+        assert (rewards.tolist(), bool(terminated.any())) == ([[1] * 3] * 4, False)
+        assert truncated.tolist() == info["_final_obs"].tolist() == [step % 5 == 0] * 4
+        assert torch.equal(kept, before)
+    assert not torch.equal(info["final_obs"], obs)
+
+
+def test_a_seed_or_a_saved_state_repeats_a_run_whatever_the_number_of_copies(tmp_path):
+    kind = doors(tmp_path)
+    few, many, other = kind(4, 7), kind(300, 7), kind(4, 8)
+    assert torch.equal(few.reset()[0], many.reset()[0][:4])
+    assert not torch.equal(few.reset()[0], other.reset()[0])
+    other.load_state_dict(few.state_dict())
+    assert all(torch.equal(few.step(STAY)[0], other.step(STAY)[0]) for _ in range(7))
+    with pytest.raises(workbench.WorkbenchError, match=r"saved lit is \[4, 3\]"):
+        many.load_state_dict(few.state_dict())
+
+
+def test_every_agent_copy_and_step_has_its_own_uniform_draws(tmp_path):
+    env = doors(tmp_path)(2000)
+    env.reset()
+    lit = np.array([env.step(STAY[:1].expand(2000, 3))[0][..., :4].argmax(-1) for _ in range(20)])
+    assert np.abs(np.bincount(lit.ravel()) / lit.size - 0.25).max() < 0.005
+    for axis in range(3):
+        assert (np.diff(lit, axis=axis) == 0).mean() == pytest.approx(0.25, abs=0.006)
+
+
+def test_an_invalid_action_names_the_agent_and_nothing_moves(tmp_path):
+    env = doors(tmp_path)()
+    with pytest.raises(workbench.WorkbenchError, match="reset"):
+        env.step(STAY)
+    env.reset()
+    wrong = STAY.long()
+    wrong[2, 1] = 2**40
+    for actions, message in [
+        (wrong, f"Copy 2, agent 1, got action {2**40}; the actions are 0 to 3"),
+        (STAY.T, r"shape \[3, 4\]; expected \[4, 3\]"),
+        (STAY.float(), "expected integers"),
+    ]:
+        with pytest.raises(workbench.WorkbenchError, match=message):
+            env.step(actions)
+    assert not env.state["time"].any()
+
+
+def test_a_wrong_head_of_a_role_is_named():
+    env = workbench.make_env("rbc", 2, 0, "cpu")
+    env.reset()
+    actions = env.action_space.sample()
+    actions["consumer"][1, 17, 10] = 5
+    with pytest.raises(workbench.WorkbenchError, match="consumer 17, got action 5 in head 10"):
+        env.step(actions)
+    with pytest.raises(workbench.WorkbenchError, match="dictionary with the keys"):
+        env.step(actions["firm"])
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "message"),
+    [
+        (("const float* fuel,\n", "const float* feul,\n"), {}, "line 17: .*feul.*mean 'fuel'"),
+        (("float* obs,", "double* obs,"), {}, "must be declared as `float\\* obs`"),
+        (("void observe(", "void look("), {}, "no function `__device__ void observe"),
+        (("sqrtf(fuel", "sqrtf(fool"), {}, r"doors.cu:23:.*fool"),
+        ((), {"state": {"lit": "int"}}, "must be float, int or bool"),
+        ((), {"state": {"obs": float}}, "'obs' is taken twice"),
+        ((), {"fields": ["a"]}, "1 names for 5 columns"),
+        ((), {"action_space": spaces.Discrete(4, start=1)}, "start at 0"),
+        ((), {"constants": {"DOORS": float("nan")}}, "no finite float32"),
+        ((), {"agents": 10**8}, "would need about"),
+    ],
+)
+def test_a_mistake_in_the_declaration_or_the_source_is_named(tmp_path, edit, options, message):
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        doors(tmp_path, *edit)(**options)
+
+
+def test_a_write_past_an_array_is_caught_at_the_first_call(tmp_path):
+    env = doors(tmp_path)(observation_space=spaces.Box(0, 1, (4,)), fields=())
+    with pytest.raises(workbench.WorkbenchError, match="past the end of `obs`, of 12 for each"):
+        env.reset()
+
+
+def test_a_source_saved_on_windows_reads_the_same(tmp_path):
+    kind = doors(tmp_path)
+    clean = kind().reset()[0]
+    kind.source.write_bytes(DOORS.replace("\n", "\r\n").encode("utf-16"))
+    assert torch.equal(kind().reset()[0], clean)
+
+
+@pytest.mark.parametrize("target", [f"{TEMPLATE}:Harbour", "tag-grid", "rbc-small"])
+def test_check_env_passes_healthy_ones(target):
+    report = workbench.check_env(target, steps=300)
+    assert [finding for finding in report.findings if finding.severity != "note"] == []
+    assert "env.autoreset" in report.checked
+
+
+def test_check_env_finds_state_that_a_kernel_does_not_reset(tmp_path):
+    template = load_function(f"{TEMPLATE}:Harbour.__call__").__self__
+    text = TEMPLATE.with_suffix(".cu").read_text()
+    (tmp_path / "leaky.cu").write_text(text.replace("*speed = 0.0f;", ""))
+
+    class Leaky(template):
+        source = tmp_path / "leaky.cu"
+
+    assert workbench.check_env(Leaky, steps=300).findings[0].code == "env.reset"

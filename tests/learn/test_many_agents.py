@@ -1,0 +1,208 @@
+"""Tag, the user's own environments, and the audit inside a run."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import workbench
+from tests.envs.own import doors
+from tests.learn.support import codes, curves, finish, job_for, resume, train, weights
+from workbench.learn.on_policy import stepping
+
+QUICK = {"num_envs": 32, "rollout_steps": 8, "epochs": 2, "minibatches": 2, "eval_episodes": 16}
+
+
+@pytest.fixture
+def own(monkeypatch, tmp_path):
+    """Trains on a factory, as if it had been named as file.py:factory."""
+
+    def run(factory, updates=20, **values):
+        monkeypatch.setattr(stepping, "named_factory", lambda name: factory)
+        values = {"env": "own.py:make", "learning_rate": 0.01, **QUICK} | values
+        return train(tmp_path / "runs", total_steps=256 * updates, **values)
+
+    return run
+
+
+def test_taggers_learn_to_catch_a_random_runner(tmp_path):
+    report = train(tmp_path, preset="tag-grid", total_steps=300_000, eval_episodes=300)
+    assert report.findings == []
+    assert 0.2 < report.data["initial_return"] < 1.5
+    assert report.data["final_return"] >= 8
+    last = curves(report.data["run"])[-1]
+    assert ("tagger/entropy" in last, "runner/entropy" in last) == (True, False)
+    assert last["runner/return"] < -3
+    assert workbench.load_policy(report.data["run"])(torch.zeros(7, 21)).shape == (7, 5)
+    with pytest.raises(workbench.WorkbenchError, match="Did you mean 'runner'"):
+        workbench.load_policy(report.data["run"], role="runners")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"preset": "tag-continuous", "algorithm": "a2c", "runners": 20, "taggers": 3, "size": 6}
+        | {"episode_steps": 25, "num_envs": 4, "rollout_steps": 64},
+        {"preset": "tag-grid", "runner": "learns", "sampler": "plain", "normalise": True, **QUICK},
+    ],
+)
+def test_both_roles_learn_and_a_resumed_run_continues_bit_for_bit(tmp_path, values):
+    values = values | {"total_steps": 6 * 256, "eval_episodes": 2}
+    whole = train(tmp_path, **values)
+    resumed = resume(finish(job_for(tmp_path, **values), updates=3))
+    assert whole.data["run"] != resumed.data["run"]
+    assert curves(whole.data["run"]) == curves(resumed.data["run"])
+    assert torch.equal(weights(whole.data["run"]), weights(resumed.data["run"]))
+    assert {"tagger/grad_norm", "runner/grad_norm"} <= curves(whole.data["run"])[-1].keys()
+    assert whole.data["roles"] == resumed.data["roles"]
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "a2c"])
+def test_the_users_kernel_is_learned_under_its_masks(own, tmp_path, algorithm):
+    report = own(doors(tmp_path), algorithm=algorithm, gamma=0.5)
+    assert report.findings == []
+    assert report.data["initial_return"] == pytest.approx(5 / 3, abs=0.5)
+    assert report.data["final_return"] > 4.5
+    assert report.data["audited_draws"] == 20 * 256 * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "code", "said"),
+    [
+        (
+            "fuel[agent] = -1",
+            "value.nan",
+            "observation of agent 2 in copy 0 is nan in the field 'range'",
+        ),
+        ("fuel[agent] = NAN", "value.nan", "In that copy's state, fuel[2] is not finite"),
+        ("reward[agent] = INFINITY", "value.inf", "the reward of agent 2 in copy 0 is inf"),
+    ],
+)
+def test_the_first_nan_stops_the_run_and_is_placed(own, tmp_path, fault, code, said):
+    edit = ("// AFTER_STEP", f"if (agent == 2 && time == 3) {fault};")
+    kind = doors(tmp_path, *edit)
+    kind.source.write_text(
+        kind.source.read_text().replace("float reward[]", "float reward[], int time")
+    )
+    (finding,) = own(kind).findings
+    assert (finding.code, finding.where.step, finding.evidence["agent"]) == (code, 3, 2)
+    assert said in finding.message
+
+
+def test_a_mask_that_forbids_every_action_is_named(own, tmp_path):
+    report = own(doors(tmp_path, "k != locked[agent]", "agent != 1"))
+    assert codes(report) == ["env.mask"]
+    assert "agent 1 in copy 0 forbids every action" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("sampler", "code"),
+    [
+        ("plain", None),
+        ("shared-stream", "stream.duplicate"),
+        ("shifted-stream", "stream.shifted"),
+        ("related-streams", "stream.correlated"),
+        ("frozen-stream", "stream.frozen"),
+        ("stale-stream", "stream.serial"),
+        ("softmax-twice", "sampler.bias"),
+        ("wrong-log-prob", "sampler.log-prob"),
+    ],
+)
+def test_a_broken_sampler_is_caught_inside_a_run_that_goes_on(tmp_path, sampler, code):
+    values = {"total_steps": 12 * 2048, "epochs": 2, "minibatches": 1, "eval_episodes": 4}
+    report = train(tmp_path, sampler=sampler, learning_rate=0.02, **values)
+    assert codes(report) == ([code] if code else [])
+    assert report.data["state"] == "finished"
+
+
+def test_a_drawn_action_that_was_masked_is_caught(own, tmp_path):
+    report = own(doors(tmp_path), updates=3, sampler="softmax-twice")
+    assert (codes(report), report.data["state"]) == (["sampler.impossible-action"], "finished")
+
+
+SAMPLERS = """
+import torch
+generator = torch.Generator().manual_seed(0)
+def noise(probs, shape=None): return torch.rand(shape or probs.shape[:2], generator=generator)
+def search(probs, u): return (probs.cumsum(-1)[..., :-1] <= u[..., None]).sum(-1)
+def healthy(probs): return (probs / -noise(probs, probs.shape).log()).argmax(-1).numpy()
+def sharpened(probs): return search(probs**2 / (probs**2).sum(-1, keepdim=True), noise(probs))
+def one_per_agent(probs): return search(probs, noise(probs, (1, probs.shape[1])))
+def from_one(probs): return search(probs, noise(probs)) + 1
+def floored(probs):
+    kept = probs * (probs > 0.004)
+    return search(kept / kept.sum(-1, keepdim=True), noise(probs))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("healthy", None),
+        ("sharpened", "sampler.bias"),
+        ("one_per_agent", "stream.duplicate"),
+        ("from_one", "sampler.out-of-range"),
+        ("floored", "sampler.tail"),
+    ],
+)
+def test_the_users_own_sampler_is_audited(own, tmp_path, name, code):
+    (tmp_path / "mine.py").write_text(SAMPLERS)
+    chosen = f"{tmp_path / 'mine.py'}:{name}"
+    report = own(doors(tmp_path), updates=50, own_sampler=chosen, gamma=0.5, entropy_coef=0.05)
+    assert codes(report) == ([code] if code else [])
+
+
+class Echo(gymnasium.Env):
+    """Pays for an action that repeats the observation. Episodes have three steps."""
+
+    def __init__(self, kind):
+        self.observation_space = spaces.Dict(
+            cue=spaces.Discrete(2, start=5), noise=spaces.Box(0, 900)
+        )
+        self.action_space = {
+            "discrete": spaces.Discrete(2, start=-1),
+            "nested": spaces.Dict(a=spaces.MultiBinary(2), b=spaces.Tuple([spaces.Discrete(2)])),
+            "box": spaces.Box(10, 20, (1, 1)),
+        }[kind]
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 3
+        return self.look(), {}
+
+    def look(self):
+        self.cue = int(self.np_random.integers(2))
+        return {"cue": 5 + self.cue, "noise": self.np_random.uniform(0, 900, 1).astype("f4")}
+
+    def step(self, action):
+        assert action in self.action_space
+        said = action["b"][0] if isinstance(action, dict) else np.ravel(action)[0]
+        said = (
+            said > 15
+            if np.ndim(action) == 2
+            else said + (np.ndim(action) == 0 and not isinstance(action, dict))
+        )
+        self.left, reward = self.left - 1, 100.0 * (said == self.cue)
+        return self.look(), reward, self.left == 0, False, {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("discrete", None), ("nested", "NextStep"), ("box", "Disabled")]
+)
+def test_any_gymnasium_environment_trains(own, kind, mode):
+    def make(num_envs):
+        makers = [lambda: Echo(kind)] * num_envs
+        return gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode) if mode else Echo(kind)
+
+    report = own(make, updates=12, gamma=0.5)
+    assert report.findings == []
+    assert report.data["initial_return"] < 220 < 270 < report.data["final_return"]
+
+
+def test_a_gymnasium_id_with_masks_trains_and_resumes_with_new_episodes(tmp_path):
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    first = train(tmp_path, env=taxi, total_steps=256, **QUICK | {"eval_episodes": 2})
+    assert first.data["initial_return"] >= -200  # A masked pick-up would cost 10 more.
+    (note,) = resume(first, total_steps=512).findings
+    assert (note.code, note.severity) == ("train.restarted", "note")
