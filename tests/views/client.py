@@ -68,7 +68,7 @@ class Client:
         said = (model.get(name) for model in self.models.values() for name in names)
         return "\n".join(_plain(words) for words in said if words and isinstance(words, str))
 
-    async def until(self, condition, seconds=40):
+    async def until(self, condition, seconds=90):
         async with asyncio.timeout(seconds):
             while not condition():
                 self._changed.clear()

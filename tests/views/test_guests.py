@@ -106,7 +106,8 @@ async def test_a_guests_training_is_bounded_and_harms_nobody_elses(tabs, server,
     hosts = RunWriter.create(server.runs, "train", "the-hosts", {"seed": 0}, "cpu")
     hosts.close()
     other, tab = await tabs("view=training"), await tabs("view=training&threads=2")
-    await tab.sees("guest's job has one thread")
+    await tab.sees("A guest's job has one thread")
+    assert "threads: a guest's job" in tab.text
     other.press("Step")
     await other.sees("2,048 of")
 

@@ -133,6 +133,8 @@ class Link:
         elif not self._trusted:
             rest = changes
         form.fill(rest)
+        # Its control may be folded away.
+        self._remarks += [f"{name}: {problem}" for name, problem in form.errors.items()]
         return held if self._trusted else {}
 
     def _valid(self, settings: Settings, values: dict[str, str]) -> Settings:

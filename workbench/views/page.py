@@ -71,12 +71,14 @@ class Views:
             first.job.step()
 
     def start(self) -> None:
-        self._loaded = True
+        self._loaded, self._connected_at = True, time.monotonic()
 
     def refresh(self, connected: bool) -> None:
         """A slow or hidden browser skips snapshots, rather than showing old ones late."""
-        if not connected:
-            if self._loaded and time.monotonic() - self._connected_at > _GONE_SECONDS:
+        if connected and not self._loaded:
+            return  # The browser has its copy, and Panel drops changes to controls until it loads.
+        if self._loaded and not connected:
+            if time.monotonic() - self._connected_at > _GONE_SECONDS:
                 self.close()
             return
         self._connected_at = time.monotonic()
