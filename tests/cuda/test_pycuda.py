@@ -18,9 +18,9 @@ def on_double(tmp_path_factory):
     folder = tmp_path_factory.mktemp("double")
     driver_double.build(folder)
 
-    def run(tests):
+    def run(*tests):
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+            [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
             env={**os.environ, driver_double.FOLDER_VARIABLE: str(folder)},
             capture_output=True,
             text=True,
@@ -34,7 +34,8 @@ def on_double(tmp_path_factory):
 
 
 def test_the_gpu_tests_pass(on_double):
-    assert re.match(r"\d\d+ passed, 12 skipped", on_double("tests/gpu"))
+    said = on_double("tests/gpu", "--ignore=tests/gpu/test_many_agents.py")
+    assert re.match(r"\d\d+ passed, 12 skipped", said)
 
 
 def test_the_launcher_keeps_the_drivers_rules(on_double):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import workbench
 from tests.envs import economy_reference
+from tests.support import SEEDED
 from workbench.envs.economy import raw_states
 
 ODD = {
@@ -109,7 +110,7 @@ def test_digits_keep_the_sign_and_every_column_has_its_place():
     assert widths == {"consumer": 45, "firm": 56, "government": 43}
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(SEEDED, max_examples=25)
 @given(st.integers(0, 2**32 - 1), st.floats(0, 1e4), st.floats(0, 1e7))
 def test_invariants(seed, stock, budget):
     env, random = make(3), np.random.default_rng(seed)

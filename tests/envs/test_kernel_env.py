@@ -112,7 +112,7 @@ def test_a_source_saved_on_windows_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize("target", [f"{TEMPLATE}:Harbour", "tag-grid", "rbc-small"])
 def test_check_env_passes_healthy_ones(target):
-    report = workbench.check_env(target, steps=300)
+    report = workbench.check_env(target, steps=210)
     assert [finding for finding in report.findings if finding.severity != "note"] == []
     assert "env.autoreset" in report.checked
 

@@ -1,4 +1,4 @@
-"""The multi-agent environments and their training, on a GPU."""
+"""The multi-agent environments and their training, on a real GPU. CI interprets their PTX."""
 
 import json
 import subprocess
@@ -13,12 +13,6 @@ from tests.envs.own import doors
 from tests.learn.support import codes, finish, job_for, resume, train
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _real_gpu(double):
-    if double:
-        pytest.skip("their PTX is interpreted instead")
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,10 @@ class EconomySettings(OnPolicySettings, EconomyRules):
         return self.responder or "consumer"
 
     @property
+    def is_ppo(self) -> bool:
+        return super().is_ppo and not self.responder
+
+    @property
     def subject(self) -> str:
         return f"{self.preset}-{self.responder}-response" if self.responder else self.preset
 

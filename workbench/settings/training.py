@@ -128,6 +128,10 @@ class OnPolicySettings(RunSettings):
         """Whose mean is the return. None is the first."""
         return None
 
+    @property
+    def is_ppo(self) -> bool:
+        return bool(self.algorithm == "ppo")
+
     def plan(self, role: str) -> RolePlan:
         return RolePlan(self.learning_rate, self.reward_scale)
 

@@ -66,7 +66,9 @@ class DrawAudit:
             f"For {self._agent(at)}, the sampler returned the log-probability {claimed[at]:.4g}; "
             f"the policy's is {true[at]:.4g}. PPO's ratio starts from the wrong one."
         )
-        fix = "Return the natural logarithm of the drawn action's probability."
+        fix = (
+            "Draw from the probabilities given, and return the natural logarithm of the drawn one."
+        )
         return [Finding("sampler.log-prob", "error", message, fix, Where(index=at[1:]))]
 
     def add(self, measured: list[Measured]) -> float:
@@ -80,7 +82,8 @@ class DrawAudit:
                 self._found.setdefault(finding.code, finding)
         judgements = [Judgement(sums, self._shares) for sums in self._sums]
         number = int(np.argmax([judgement.alarm for judgement in judgements]))
-        if not self._found and (fault := judgements[number].finding(self._subject(number))):
+        explained = self._found.keys() - {"sampler.log-prob"}  # A bias may be behind that one.
+        if not explained and (fault := judgements[number].finding(self._subject(number))):
             self._found[fault.code] = fault
         return judgements[number].alarm
 

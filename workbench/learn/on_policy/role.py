@@ -98,7 +98,7 @@ class RoleLearner:
         self.optimiser.param_groups[0]["lr"] = self.plan.learning_rate * rate
         batch, measured = self.estimate(rollout), []
         generator = torch.Generator(device).manual_seed(seed)
-        for _ in range(settings.epochs if settings.algorithm == "ppo" else 1):
+        for _ in range(settings.epochs if settings.is_ppo else 1):
             if settings.minibatches == 1:
                 measured.append(self.improve(batch, entropy_weight))
                 continue
@@ -158,7 +158,7 @@ class RoleLearner:
 
     def improve(self, batch: Batch, entropy_weight: float) -> torch.Tensor:
         """One optimiser step. The statistics stay on the device, so nothing waits for it."""
-        settings, is_ppo = self._settings, self._settings.algorithm == "ppo"
+        settings, is_ppo = self._settings, self._settings.is_ppo
         outputs, values = self.networks(batch.obs)
         log_probs, entropy = self.heads.judge(
             outputs, self.networks.log_std, batch.masks, batch.actions
