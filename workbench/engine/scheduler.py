@@ -16,7 +16,7 @@ from workbench.settings.base import Settings, usable_cores
 
 MAX_WORKERS = 4
 MAX_OWN_WORKERS = 8
-SNAPSHOTS_PER_SECOND = 90
+SNAPSHOTS_PER_SECOND = 80
 """Of all live jobs together. The page's one thread must draw them, and still answer controls."""
 _ACTIVE_SECONDS = 2
 _PATROL_SECONDS = 0.25
