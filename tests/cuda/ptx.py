@@ -124,6 +124,8 @@ class Grid:
         if name == "mul.wide":
             wide = f"{kind.kind}{2 * kind.itemsize}"
             return a.astype(wide) * rest[0].astype(wide)
+        if name == "mul.hi":
+            return (a.astype(object) * rest[0].astype(object) >> 8 * kind.itemsize).astype(kind)
         if name in ("shl", "shr"):  # Like a GPU, NumPy shifts everything out beyond the width.
             count = np.minimum(self._get(inputs[1], _TYPES["u32"]), 64).astype(kind)
             return a << count if name == "shl" else a >> count
@@ -177,16 +179,23 @@ class Grid:
 
     def _access(self, operand, kind, value=None):
         addresses = self._address(operand)
-        low, high = int(addresses.min()), int(addresses.max()) + kind.itemsize
-        if not any(start <= low and high <= start + size for start, size in self._spans):
-            raise PtxError(f"{operand} lies outside every tensor")
         if (addresses % kind.itemsize).any():
             raise PtxError(f"{operand} is misaligned")
-        memory = np.frombuffer((ctypes.c_char * (high - low)).from_address(low), kind)
-        if value is None:
-            return memory[(addresses - low) // kind.itemsize]
-        memory[(addresses - low) // kind.itemsize] = value
-        return None
+        loaded, left = np.zeros(len(addresses), kind), np.ones(len(addresses), bool)
+        while left.any():  # Threads may reach into different tensors.
+            first = int(addresses[left.argmax()])
+            spans = (s for s in self._spans if s[0] <= first <= sum(s) - kind.itemsize)
+            start, size = next(spans, (0, 0))
+            if not size:
+                raise PtxError(f"{operand} lies outside every tensor")
+            here = left & (start <= addresses) & (addresses <= start + size - kind.itemsize)
+            memory = (ctypes.c_char * size).from_address(start)
+            memory = np.frombuffer(memory, kind, size // kind.itemsize)
+            places = (addresses[here] - start) // kind.itemsize
+            if value is not None:
+                memory[places] = value[here]
+            loaded[here], left = memory[places], left & ~here
+        return loaded
 
 
 def _convert(opcode, value):
@@ -195,6 +204,8 @@ def _convert(opcode, value):
     if rounding == ["rzi"] and kind.kind in "iu" and kind.itemsize <= 4:
         limits = np.iinfo(kind)
         return np.nan_to_num(value.astype(np.float64)).clip(limits.min, limits.max).astype(kind)
+    if rounding == ["rzi"] and kind.kind == "f":
+        return np.trunc(value)
     if rounding not in ([], ["rn"]):
         raise PtxError(f"unknown instruction {opcode}")
     return value.astype(kind)

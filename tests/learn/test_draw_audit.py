@@ -48,7 +48,7 @@ def test_a_healthy_sampler_stays_well_below_the_alarm(sharpness):
     ],
 )
 def test_a_broken_one_is_named(code, draw):
-    assert audited(draw, 0)[0] == [code]
+    assert audited(draw, 0, rollouts=90)[0] == [code]
 
 
 def test_normal_noise_of_the_wrong_width_is_a_bias():

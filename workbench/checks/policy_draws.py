@@ -54,10 +54,9 @@ class DrawSums(NamedTuple):
     """[2, pairings]: products of the two draws' centred ranks, and their variance."""
 
 
-def _log_evidence(deviation: Floats, variance: Floats, bound: float) -> Floats:
-    """Of terms within ±`bound`, mixed over rates of either sign."""
-    size = np.abs(_RATES)
-    exponents = _RATES * deviation / bound - (np.expm1(size) - size) * variance / bound**2
+def _log_evidence(deviation: Floats, variance: Floats, rates: Floats) -> Floats:
+    """Of terms within ±1. A count may take the rates with their signs, as Poisson's law does."""
+    exponents = _RATES * deviation - (np.expm1(rates) - rates) * variance
     return np.asarray(np.logaddexp.reduce(exponents, axis=0) - math.log(len(_RATES)))
 
 
@@ -70,10 +69,10 @@ class Judgement:
         excess, slack = self._drawn - self._expected, _ROUNDING * self._expected
         counted = excess - np.clip(excess, -slack, slack)
         limit = math.log(2 * shares / ALPHA)
-        evidence = _log_evidence(counted.ravel(), self._expected.ravel(), 1).reshape(excess.shape)
-        self._of_counts = evidence / (limit + math.log(excess.size))
+        evidence = _log_evidence(counted.ravel(), self._expected.ravel(), _RATES)
+        self._of_counts = evidence.reshape(excess.shape) / (limit + math.log(excess.size))
         self._products, self._variances = sums.pairs
-        evidence = _log_evidence(self._products, self._variances, 0.25)
+        evidence = _log_evidence(4 * self._products, 16 * self._variances, np.abs(_RATES))
         self._of_pairs = evidence / (limit + math.log(len(PAIRINGS)))
         self.draws = int(totals[0, 0, 0])
 

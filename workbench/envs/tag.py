@@ -39,8 +39,8 @@ class TagGrid(KernelEnv):
             copy=copy,
         )
 
-    def picture(self) -> dict[str, Any]:
-        """Where the first copy's last step led. Taggers come last, and so lie on top."""
+    def picture(self) -> list[list[int]]:
+        """Where the first copy's last step led."""
         x, y = self.state["trail"][0].flip(1)[:, :MAX_DRAWN] / self.rules.size
         return _picture(x, y, torch.arange(len(x)) > 0, torch.ones(len(x)))
 
@@ -75,7 +75,7 @@ class TagContinuous(KernelEnv):
             copy=copy,
         )
 
-    def picture(self) -> dict[str, Any]:
+    def picture(self) -> list[list[int]]:
         """Where the first copy's last step led."""
         x, y, active = self.state["trail"][0, :, :MAX_DRAWN]
         tags = self.state["is_tagger"][:MAX_DRAWN]
@@ -102,8 +102,8 @@ def _levels(limit: float, count: int) -> list[float]:
 
 def _picture(
     x: torch.Tensor, y: torch.Tensor, tags: torch.Tensor, active: torch.Tensor
-) -> dict[str, Any]:
-    """Places are in thousandths of the side. A kind is 0 if caught, 1 if running, 2 if tagging."""
+) -> list[list[int]]:
+    """x and y in thousandths of the side, and kinds: 0 if caught, 1 if running, 2 if tagging."""
     places = [(1000 * axis).nan_to_num().round().int().tolist() for axis in (x, y)]
     kinds = (active.cpu() * (1 + tags.cpu().float())).nan_to_num().int().tolist()
-    return {"x": places[0], "y": places[1], "kind": kinds}
+    return [*places, kinds]

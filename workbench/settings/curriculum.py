@@ -1,5 +1,6 @@
 """The economy's presets: how it is trained, and what its curriculum allows at each iteration."""
 
+import functools
 import math
 import re
 from typing import Any
@@ -168,32 +169,36 @@ class EconomySettings(OnPolicySettings, EconomyRules):
         decay = math.exp(-since / self.decay_length) if self.decay_length else 1
         return float(self.entropy_coef * max(decay, 0.1))
 
-    def limits(self, iteration: int) -> dict[str, tuple[float, float]]:
-        """The lowest and the highest price, wage and tax that may be chosen."""
-        free = self.responder or not self.curriculum_span
-        progress = 2.0 if free else iteration / self.curriculum_span
-
-        def widened(first: float, most: float) -> tuple[float, float]:
-            share = min(progress, 1)
-            return first * (1 - share), first + (most - first) * share
-
-        return {
-            "price": widened(self.first_price, PRICES[-1]),
-            "wage": widened(self.first_wage, WAGES[-1]),
-            "tax": (0, min(max(progress - 1, 0), 1)),
-        }
+    def allows(self, name: str, value: float, iteration: int) -> bool:
+        """Whether that price, wage or tax may be chosen. Once allowed, it stays so."""
+        if self.responder or not self.curriculum_span:
+            return True
+        progress = iteration / self.curriculum_span
+        if name == "tax":
+            return bool(value <= max(progress - 1, 0) + _SLACK)
+        first, most = (
+            (self.first_price, PRICES[-1]) if name == "price" else (self.first_wage, WAGES[-1])
+        )
+        return bool(
+            -first * progress - _SLACK <= value - first <= (most - first) * progress + _SLACK
+        )
 
     def allowed(self, iteration: int) -> dict[str, list[bool]]:
         """The masks of the firms and the government."""
-        limits = self.limits(iteration)
-
-        def within(name: str, value: float) -> bool:
-            return limits[name][0] - _SLACK <= value <= limits[name][1] + _SLACK
-
+        allows = functools.partial(self.allows, iteration=iteration)
         return {
-            "firm": [within("price", p) and within("wage", w) for p, w in FIRM_ACTIONS],
-            "government": [within("tax", max(taxes)) for taxes in GOVERNMENT_ACTIONS],
+            "firm": [allows("price", p) and allows("wage", w) for p, w in FIRM_ACTIONS],
+            "government": [allows("tax", max(taxes)) for taxes in GOVERNMENT_ACTIONS],
         }
+
+    def pinned_choice(self, name: str) -> str:
+        """The price, the wage or the taxes of a pinned role, in words. Empty if it is free."""
+        action = self.plan("government" if name == "tax" else "firm").pinned
+        if action is None:
+            return ""
+        if name == "tax":
+            return "{:g} and {:g}".format(*GOVERNMENT_ACTIONS[action])
+        return str(FIRM_ACTIONS[action][name == "wage"])
 
     def validate(self) -> None:
         super().validate()

@@ -21,6 +21,8 @@ def same_metric(metric: str, names: Collection[str]) -> str | None:
     """The name among `names` of the series that measures what `metric` does."""
     if metric in names:
         return metric
+    if any(name.endswith("/return") for name in names) and "sampler_evidence" in names:
+        return None  # A run of ours with roles: one role's curve never stands in for another's.
     for aliases in map(str.split, _ALIASES.values()):
         if any(_is(metric, alias) for alias in aliases):
             return next((name for alias in aliases for name in names if _is(name, alias)), None)

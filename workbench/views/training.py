@@ -186,16 +186,15 @@ def _describe(run: RunFollower) -> Verdict:
     status = run.status
     if errors := [found for found in run.findings if found.get("severity") == "error"]:
         finding = errors[0]
-        return (
-            "fail",
-            f"Fail ({finding.get('code')}).",
-            f"{finding.get('message')} {finding.get('fix')}",
-        )
+        said = [f"{found.get('message')} {found.get('fix')}" for found in errors[:2]]
+        return "fail", f"Fail ({finding.get('code')}).", "\n".join(said)
     before, after = status.get("initial_return"), status.get("final_return")
     if isinstance(before, int | float) and isinstance(after, int | float):
         detail = (
             f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
         )
+        if isinstance(draws := status.get("audited_draws"), int):
+            detail += f" The sampler passed its audit on {draws:,} draws."
         if not isinstance(goal := status.get("goal"), int | float):
             return "pass", "Finished.", detail
         detail += f" The goal is {goal:g}."

@@ -1,13 +1,21 @@
 """Which scene goes with which settings."""
 
+from workbench.settings.curriculum import EconomySettings
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
-from workbench.settings.training import TrainSettings
+from workbench.settings.tag import TagSettings
+from workbench.settings.training import OnPolicySettings, TrainSettings
 from workbench.views.scenes.base import Scene
 from workbench.views.scenes.cartpole import CartPoleScene
+from workbench.views.scenes.economy import EconomyScene
+from workbench.views.scenes.roles import RolesScene
+from workbench.views.scenes.tag import TagScene
 
 _SCENES: dict[type[RunSettings], type[Scene]] = {
     TrainSettings: CartPoleScene,
+    TagSettings: TagScene,
+    EconomySettings: EconomyScene,
+    OnPolicySettings: RolesScene,
 }
 
 

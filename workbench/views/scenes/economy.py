@@ -1,0 +1,134 @@
+"""The economy's scene: its markets over an episode and over training, and best responses."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError, figure
+from workbench.runs.folder import MANIFEST, STATUS, list_runs, read_document
+from workbench.runs.follower import RunFollower
+from workbench.settings.curriculum import EconomySettings
+from workbench.settings.presets import settings_from
+from workbench.views.curves import Curve, CurvePlot
+from workbench.views.plots import BLUE, empty_source, new_plot, plot_row, whole_ticks
+from workbench.views.scenes.roles import RolesScene
+from workbench.views.scenes.timeline import Timeline
+from workbench.views.text import Text
+
+_MARKETS = {
+    "price": ("Price", "per unit"),
+    "wage": ("Wage", "per hour"),
+    "income_tax": ("Income tax", "rate"),
+    "corporate_tax": ("Corporate tax", "rate"),
+    "consumption": ("Consumption", "units each"),
+    "hours": ("Hours", "each"),
+}
+_LOOK_SECONDS, _MOST_RUNS = 3, 200
+
+
+class EconomyScene(RolesScene):
+    hint = (
+        "The return is the consumers' mean. A best response trains one role against the others' "
+        "fixed policies: the more it gains, the further the run was from an equilibrium."
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._timeline, self._responses = Timeline(), Text("status")
+        self._training = [
+            CurvePlot(Curve(name, title, unit), height=135)
+            for name, (title, unit) in _MARKETS.items()
+        ]
+        self._episode = empty_source("t", *_MARKETS)
+        self._in_episode = [self._episode_plot(name) for name in _MARKETS]
+        self._run: RunFollower | None = None
+        self._settings: EconomySettings | None = None
+        self._recorded: object = None
+        self._looked_at = -float(_LOOK_SECONDS)
+
+    def own_figures(self) -> list[Any]:
+        return [
+            plot_row(self._timeline.plot),
+            self._responses,
+            Text("hint", "Over training: the mean of each iteration's episodes."),
+            plot_row(*(curve.plot for curve in self._training)),
+            Text("hint", "Over an episode: the mean of fresh ones, played by the latest policies."),
+            plot_row(*self._in_episode),
+        ]
+
+    def display(self, run: RunFollower | None, grew: bool) -> None:
+        super().display(run, grew)
+        if run is not self._run:
+            self._run, self._settings, self._looked_at = run, _settings_of(run), -_LOOK_SECONDS
+            self._timeline.plan(self._settings)
+        if grew:
+            for curve in self._training:
+                curve.display(run, [], redo=False)
+            last = run.series["price"].last if run and "price" in run.series else None
+            self._timeline.move_to(
+                last[0] / self._settings.batch_size if last and self._settings else 0
+            )
+        if (recorded := run and run.episode) is not self._recorded:
+            self._recorded, self._episode.data = recorded, _columns(recorded)
+        if time.monotonic() - self._looked_at >= _LOOK_SECONDS:
+            self._looked_at = time.monotonic()
+            self._show_responses(run)
+
+    def _episode_plot(self, name: str) -> Any:
+        title, unit = _MARKETS[name]
+        plot = new_plot(title, "step of the episode", unit, height=135)
+        plot.name = f"{title} in an episode"
+        plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+        whole_ticks(plot.xaxis)
+        plot.line("t", name, source=self._episode, color=BLUE, line_width=2)
+        plot.scatter("t", 0, source=self._episode, alpha=0)  # so that the axis includes 0
+        return plot
+
+    def _show_responses(self, run: RunFollower | None) -> None:
+        if rows := _responses_to(run.folder) if run else []:
+            headings = ("Role", "Return before", "Gain", "Standard error", "Run")
+            self._responses.show_table("Best responses, on fresh episodes", headings, rows)
+        else:
+            self._responses.show(
+                run
+                and f"No best response yet. Choose a role under “Best response of”, and "
+                f"start from {run.name}."
+                or ""
+            )
+
+
+def _settings_of(run: RunFollower | None) -> EconomySettings | None:
+    try:
+        settings = run and settings_from(run.manifest["settings"])
+    except InputError:
+        return None
+    return settings if isinstance(settings, EconomySettings) else None
+
+
+def _columns(recorded: Any) -> dict[str, Any]:
+    try:
+        table = np.array([recorded["series"][name] for name in _MARKETS], float)
+        steps = np.arange(table.reshape(len(_MARKETS), -1).shape[1])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return {name: [] for name in ("t", *_MARKETS)}
+    return {"t": steps, **dict(zip(_MARKETS, table.reshape(len(_MARKETS), -1), strict=True))}
+
+
+def _responses_to(run: Path) -> list[tuple[str, ...]]:
+    """The finished ones that started from this run, or this run itself if it is one."""
+    rows = []
+    for other in list_runs(run.parent)[:_MOST_RUNS]:
+        if "-response-" not in other.name and other != run:
+            continue
+        try:
+            start = Path(read_document(other / MANIFEST)["settings"]["start_from"])
+            status = read_document(other / STATUS)
+            response = status["best_response"]
+            if other == run or run.name in (start.name, start.parent.name):
+                numbers = (status["initial_return"], response["gain"], response["error"])
+                rows.append((str(response["role"]), *map(figure, numbers), other.name))
+        except (InputError, KeyError, TypeError):
+            continue
+    return rows

@@ -1,0 +1,61 @@
+"""The scene of any on-policy run: a return for each role, and one role's other curves."""
+
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.runs.follower import RunFollower
+from workbench.settings.gallery import OURS
+from workbench.views.curves import Curve, CurvePlot
+from workbench.views.plots import plot_row
+from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
+
+_EVIDENCE = Curve("sampler_evidence", "Against the sampler", "1 is the alarm")
+_MOST_ROLES = 4
+
+
+class RolesScene(Scene):
+    def __init__(self) -> None:
+        self._roles: list[str] = []
+        self._returns: list[CurvePlot] = []
+        self._role = pmui.RadioButtonGroup(size="small", margin=(6, 10), options=[""])
+        self._top, self._bottom = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+
+    def figures(self) -> list[Any]:
+        return [self._top, *self.own_figures(), self._bottom]
+
+    def own_figures(self) -> list[Any]:
+        return []
+
+    def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
+        first, *of_role, speed = ON_POLICY_CURVES
+        settings = run.manifest["settings"] if run else {}
+        is_ours = settings.get("sampler", OURS) == OURS and not settings.get("own_sampler")
+        if not self._roles:
+            return first, *of_role, speed if is_ours else _EVIDENCE
+        role = self._role.value
+        named = (
+            curve._replace(metric=f"{role}/{curve.metric}", title=f"{curve.title}, {role}")
+            for curve in of_role
+            if curve.metric != "clip_fraction"
+        )
+        return first, *named, _EVIDENCE, speed
+
+    def display(self, run: RunFollower | None, grew: bool) -> None:
+        if not grew:
+            return
+        names = run.series if run else ()
+        roles = [name.removesuffix("/return") for name in names if name.endswith("/return")]
+        if roles != self._roles:
+            self._roles = roles
+            self._returns = [
+                CurvePlot(Curve(f"{role}/return", f"Return, {role}", "agents' mean"), height=140)
+                for role in roles[:_MOST_ROLES]
+            ]
+            self._role.param.update(options=roles or [""], value=next(iter(roles), ""))
+            self._role.width = 130 * len(roles)
+            self._top.objects = [plot_row(*(each.plot for each in self._returns))] if roles else []
+            self._bottom.objects = [self._role] if roles else []
+        for plot in self._returns:
+            plot.display(run, [], redo=False)
