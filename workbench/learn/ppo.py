@@ -49,10 +49,11 @@ class PPO(Learner):
         sampler = load_function(settings.own_sampler) if settings.own_sampler else settings.sampler
         seed = derived_seed(settings.seed, "rank", self.ranks.rank)
         self.stepper = Stepper(arena, self.roles, self.target, seed, sampler)
-        self._batch_size = sum(self.ranks.gather(arena.copies)) * settings.rollout_steps
+        all_copies = sum(self.ranks.gather(arena.copies))
+        self._batch_size = all_copies * settings.rollout_steps
         audits = sum(len(learner.heads.groups) or 1 for learner in self.roles.values())
         self._collectors = {
-            name: Collector(name, learner, self.target, arena.copies, audits)
+            name: Collector(name, learner, self.target, arena.copies, all_copies, audits)
             for name, learner in self.roles.items()
         }
         self._scored = (

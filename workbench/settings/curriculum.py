@@ -36,6 +36,7 @@ def _pin(actions: int, label: str, doc: str) -> Any:
 class EconomySettings(OnPolicySettings, EconomyRules):
     preset = "rbc"
     learner = "economy"
+    plain_text = ("exponents", *(f"{role}_turns" for role in ROLES))
     featured = (
         "total_steps",
         "learning_rate",

@@ -20,10 +20,13 @@ from workbench.views.plots import (
     RED,
     add_hover,
     empty_source,
+    explain_plot,
     new_plot,
+    short_ticks,
 )
 
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
+_UNEXPLAINED = "A series that the run logged under this name. A cross marks NaN or infinity."
 
 
 def without_maths(name: str) -> str:
@@ -36,13 +39,21 @@ class Curve(NamedTuple):
     title: str
     unit: str
     steps: str = "steps"
+    explain: str = ""
 
 
 class CurvePlot:
     def __init__(self, curve: Curve, height: int) -> None:
         self.curve = curve
-        self.plot = plot = new_plot(curve.title, curve.steps, curve.unit, height=height)
+        self.plot = plot = new_plot(
+            curve.title,
+            curve.steps,
+            curve.unit,
+            height=height,
+            explain=curve.explain or _UNEXPLAINED,
+        )
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        plot.yaxis.formatter = short_ticks()
         plot.xaxis.major_label_standoff = 0
         plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
         self._earlier = empty_source("xs", "ys", "colour", "run")
@@ -66,6 +77,7 @@ class CurvePlot:
     def switch_to(self, curve: Curve) -> None:
         self.curve = curve
         self.plot.xaxis.axis_label, self.plot.yaxis.axis_label = curve.steps, curve.unit
+        explain_plot(self.plot, curve.explain or _UNEXPLAINED)
 
     def display(self, run: Followed | None, earlier: Sequence[Followed], redo: bool) -> None:
         """`redo` also redraws the earlier runs."""

@@ -4,7 +4,14 @@ from typing import Any
 
 import numpy as np
 import panel as pn
-from bokeh.models import ColorBar, ColumnDataSource, HoverTool, Legend, Range1d
+from bokeh.models import (
+    ColorBar,
+    ColumnDataSource,
+    CustomJSTickFormatter,
+    HoverTool,
+    Legend,
+    Range1d,
+)
 from bokeh.models.dom import HTML
 from bokeh.plotting import figure
 
@@ -82,6 +89,20 @@ def add_legend(
 def add_hover(plot: Any, renderers: list[Any], **fields: str) -> None:
     tips = [(name.replace("_", " "), field) for name, field in fields.items()]
     plot.add_tools(HoverTool(renderers=renderers, tooltips=tips))
+
+
+def short_ticks() -> Any:
+    """1.2M and 0.003, where Bokeh would write 1.200e+6 and 3.000e-3."""
+    return CustomJSTickFormatter(
+        code="""
+        const size = Math.abs(tick), span = Math.abs(ticks.at(-1) - ticks[0])
+        if (size < 1e-9 * span) return "0"
+        const extreme = size >= 1e15 || (size > 0 && size < 1e-4)
+        const notation = extreme ? "scientific" : size >= 1e4 ? "compact" : "standard"
+        const options = {notation, maximumSignificantDigits: 6, useGrouping: false}
+        return new Intl.NumberFormat("en", options).format(tick).replace("-", "−").replace("K", "k")
+        """
+    )
 
 
 def whole_ticks(*axes: Any) -> None:

@@ -65,7 +65,11 @@ class TrainingView(JobView):
             name for name in settings.fields() if name not in (*settings.featured, "seed", "device")
         ]
         more = pmui.Details(
-            *self._rows(folded), title="More settings", collapsed=True, **FULL_WIDTH
+            *self._rows(folded),
+            title="More settings",
+            collapsed=True,
+            fully_expanded=True,
+            **FULL_WIDTH,
         )
         return [
             self._preset,
@@ -194,15 +198,17 @@ def _describe(run: RunFollower) -> Verdict:
         detail = (
             f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
         )
-        if isinstance(draws := status.get("audited_draws"), int):
-            detail += f" The sampler passed its audit on {draws:,} draws."
+        draws = status.get("audited_draws")
+        audit = f" The sampler passed its audit on {draws:,} draws." if type(draws) is int else ""
         if not isinstance(goal := status.get("goal"), int | float):
-            return "pass", "Finished.", detail
-        detail += f" The goal is {goal:g}."
+            return "pass", "Finished.", detail + audit
+        detail += f" The goal is {goal:g}.{audit}"
         return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
     last = run.series["return"].last if "return" in run.series else None
     detail = (
-        f"Return {figure(last[1])} at step {last[0]:,.0f}." if last else "No episode has ended yet."
+        f"Return {figure(last[1])} at step {last[0]:,.0f}."
+        if last
+        else "Too few episodes have ended to tell."
     )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
         return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."

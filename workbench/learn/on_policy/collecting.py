@@ -24,19 +24,28 @@ class Share(NamedTuple):
 
 
 class Collector:
-    """`audits` counts the groups of heads of all roles."""
+    """`all_copies` counts those of all ranks, and `audits` the groups of heads of all roles."""
 
     def __init__(
-        self, name: str, learner: RoleLearner, target: Target, copies: int, audits: int
+        self,
+        name: str,
+        learner: RoleLearner,
+        target: Target,
+        copies: int,
+        all_copies: int,
+        audits: int,
     ) -> None:
         self._name, self._learner, self._target = name, learner, target
+        self._all_copies, self._window = all_copies, max(RECENT_EPISODES, all_copies)
         self.audit = DrawAudit(name, learner.heads, audits)
         self.running_returns = torch.zeros(copies, device=target.device)
-        self.recent_returns: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.recent_returns: deque[float] = deque(maxlen=self._window)
 
     @property
     def mean_return(self) -> float | None:
-        return statistics.fmean(self.recent_returns) if self.recent_returns else None
+        """None until about every copy has ended an episode: the first to end are the short ones."""
+        enough = len(self.recent_returns) >= self._all_copies
+        return statistics.fmean(self.recent_returns) if enough else None
 
     @torch.no_grad()
     def collect(self, steps: list[Step]) -> tuple[Rollout, Share]:
@@ -59,7 +68,7 @@ class Collector:
         measured = None
         if self._learner.plan.pinned is None:
             rollout, measured = self._audited(rollout, steps)
-        return rollout, Share(returns[-RECENT_EPISODES:].tolist(), measured)
+        return rollout, Share(returns[-self._window :].tolist(), measured)
 
     def pool(self, shares: list[Share]) -> float:
         """Takes every rank's. Returns the evidence against the sampler."""
@@ -99,7 +108,7 @@ class Collector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.audit.load_state_dict(state["audit"])
-        self.recent_returns = deque(state["recent"], maxlen=RECENT_EPISODES)
+        self.recent_returns = deque(state["recent"], maxlen=self._window)
 
 
 def _stack(parts: list[Any]) -> torch.Tensor | None:

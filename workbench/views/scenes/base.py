@@ -6,15 +6,60 @@ from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve
 
 ON_POLICY_CURVES = (
-    Curve("return", "Return", "mean of last 100"),
-    Curve("policy_loss", "Policy loss", "clipped objective"),
-    Curve("value_loss", "Value loss", "squared error"),
-    Curve("entropy", "Entropy", "nats"),
-    Curve("kl", "KL", "nats"),
-    Curve("clip_fraction", "Clip fraction", "share of samples"),
-    Curve("explained_variance", "Explained variance", "1 is perfect"),
-    Curve("grad_norm", "Gradient norm", "before clipping"),
-    Curve("steps_per_second", "Speed", "steps per second"),
+    Curve(
+        "return",
+        "Return",
+        "recent episodes",
+        explain="The mean reward that recent episodes collected; it should rise.",
+    ),
+    Curve(
+        "policy_loss",
+        "Policy loss",
+        "objective",
+        explain="What the policy's update lowers. It stays near 0 and does not measure progress.",
+    ),
+    Curve(
+        "value_loss",
+        "Value loss",
+        "error",
+        explain="How far the critic's predictions are from the returns; it can rise as they grow.",
+    ),
+    Curve(
+        "entropy",
+        "Entropy",
+        "nats",
+        explain="How undecided the policy is. If it falls to 0 early, the agent stops exploring.",
+    ),
+    Curve(
+        "kl",
+        "KL",
+        "nats",
+        explain="How far an update moved the policy. Above about 0.05, the steps are too large.",
+    ),
+    Curve(
+        "clip_fraction",
+        "Clip fraction",
+        "share of samples",
+        explain="The share of samples whose probability moved beyond PPO's clip range.",
+    ),
+    Curve(
+        "explained_variance",
+        "Explained variance",
+        "1 is perfect",
+        explain="How much of the returns' variation the critic predicts; 0 is none of it.",
+    ),
+    Curve(
+        "grad_norm",
+        "Gradient norm",
+        "before clipping",
+        explain="The gradient's length before it is capped. Steady growth comes before a NaN.",
+    ),
+    Curve(
+        "steps_per_second",
+        "Speed",
+        "steps per second",
+        explain="Environment steps of all copies per second, with the updates' time included.",
+    ),
 )
 
 

@@ -12,18 +12,18 @@ from workbench.runs.follower import RunFollower
 from workbench.settings.curriculum import EconomySettings
 from workbench.settings.presets import settings_from
 from workbench.views.curves import Curve, CurvePlot
-from workbench.views.plots import BLUE, empty_source, new_plot, plot_row, whole_ticks
+from workbench.views.plots import BLUE, empty_source, new_plot, plot_row, short_ticks, whole_ticks
 from workbench.views.scenes.roles import RolesScene
 from workbench.views.scenes.timeline import Timeline
 from workbench.views.text import Text
 
 _MARKETS = {
-    "price": ("Price", "per unit"),
-    "wage": ("Wage", "per hour"),
-    "income_tax": ("Income tax", "rate"),
-    "corporate_tax": ("Corporate tax", "rate"),
-    "consumption": ("Consumption", "units each"),
-    "hours": ("Hours", "each"),
+    "price": ("Price", "per unit", "What a unit costs, averaged over the firms."),
+    "wage": ("Wage", "per hour", "What an hour of work pays, averaged over the firms."),
+    "income_tax": ("Income tax", "rate", "The share of pay that is taken, and shared out."),
+    "corporate_tax": ("Firms' tax", "rate", "The share of profit that is taken, and shared out."),
+    "consumption": ("Consumption", "units", "What a consumer really gets in a step, of all goods."),
+    "hours": ("Hours", "per step", "How long a consumer works in a step, of at most 1,040."),
 }
 _LOOK_SECONDS, _MOST_RUNS = 3, 200
 
@@ -38,9 +38,11 @@ class EconomyScene(RolesScene):
         super().__init__()
         self._timeline, self._responses = Timeline(), Text("status")
         self._training = [
-            CurvePlot(Curve(name, title, unit), height=135)
-            for name, (title, unit) in _MARKETS.items()
+            CurvePlot(Curve(name, title, unit, explain=explain), height=135)
+            for name, (title, unit, explain) in _MARKETS.items()
         ]
+        for curve in self._training:
+            curve.plot.xaxis.ticker.desired_num_ticks = 2
         self._episode = empty_source("t", *_MARKETS)
         self._in_episode = [self._episode_plot(name) for name in _MARKETS]
         self._run: RunFollower | None = None
@@ -77,10 +79,11 @@ class EconomyScene(RolesScene):
             self._show_responses(run)
 
     def _episode_plot(self, name: str) -> Any:
-        title, unit = _MARKETS[name]
-        plot = new_plot(title, "step of the episode", unit, height=135)
+        title, unit, explain = _MARKETS[name]
+        plot = new_plot(title, "step", unit, height=135, explain=explain)
         plot.name = f"{title} in an episode"
         plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+        plot.yaxis.formatter = short_ticks()
         whole_ticks(plot.xaxis)
         plot.line("t", name, source=self._episode, color=BLUE, line_width=2)
         plot.scatter("t", 0, source=self._episode, alpha=0)  # so that the axis includes 0

@@ -11,7 +11,13 @@ from workbench.views.curves import Curve, CurvePlot
 from workbench.views.plots import plot_row
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
 
-_EVIDENCE = Curve("sampler_evidence", "Against the sampler", "1 is the alarm")
+_EVIDENCE = Curve(
+    "sampler_evidence",
+    "Against the sampler",
+    "1 is the alarm",
+    explain="Evidence that the draws depart from the policy's probabilities, or are dependent.",
+)
+_OF_ROLE = "The reward that one agent of this role collected, on average, in recent episodes."
 _MOST_ROLES = 4
 
 
@@ -50,7 +56,10 @@ class RolesScene(Scene):
         if roles != self._roles:
             self._roles = roles
             self._returns = [
-                CurvePlot(Curve(f"{role}/return", f"Return, {role}", "agents' mean"), height=140)
+                CurvePlot(
+                    Curve(f"{role}/return", f"Return, {role}", "agents' mean", explain=_OF_ROLE),
+                    height=140,
+                )
                 for role in roles[:_MOST_ROLES]
             ]
             self._role.param.update(options=roles or [""], value=next(iter(roles), ""))

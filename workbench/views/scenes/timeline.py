@@ -20,6 +20,7 @@ class Timeline:
             "iteration (the dashed line is now)",
             "",
             height=200,
+            explain="When each role learns, and when each price, wage and tax may first be chosen.",
             x_range=Range1d(0, 1),
             y_range=FactorRange(*reversed(_LANES)),
         )
@@ -27,7 +28,7 @@ class Timeline:
         self._bars = empty_source("lane", "first", "end", "what", "colour")
         self._labels = empty_source("lane", "first", "label")
         bars = plot.hbar(
-            "lane", 0.8, "end", "first", source=self._bars, color="colour", fill_alpha=0.18
+            "lane", 0.8, "end", "first", source=self._bars, color="colour", line_color="white"
         )
         plot.text(
             "first",
@@ -37,7 +38,7 @@ class Timeline:
             x_offset=3,
             text_baseline="middle",
             text_font_size="11px",
-            text_color=BLUE,
+            text_color="white",
         )
         add_hover(plot, [bars], from_iteration="@first{0,0}", what="@what")
         self._now = Span(
@@ -78,7 +79,7 @@ def _turns(settings: EconomySettings) -> list[_Bar]:
 
 
 def _openings(settings: EconomySettings) -> list[_Bar]:
-    """The bars overlap, so a lane darkens as more is allowed."""
+    """Each bar covers the end of the one before."""
     end, bars = settings.iterations, []
     for name, choices in _CHOICES.items():
         lane, pinned = f"{name} allowed", settings.pinned_choice(name)
@@ -91,5 +92,7 @@ def _openings(settings: EconomySettings) -> list[_Bar]:
             opened[bisect.bisect_left(range(end), True, key=allowed)].append(f"{value:g}")
         bars += [(lane, 0, end, f"pinned to {pinned}", BLUE)] if pinned else []
         for first, values in sorted(opened.items()):
-            bars += [(lane, first, end, "+" * bool(first) + " ".join(values), BLUE)] * (first < end)
+            bars += [(lane, first, end, "+ " * bool(first) + ", ".join(values), BLUE)] * (
+                first < end
+            )
     return list(bars)
