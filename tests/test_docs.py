@@ -1,12 +1,14 @@
 """What the manual shows must work, and its tables must match the code."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from workbench.formats.probability_table import read_probability_table
+from workbench.settings.presets import settings_from
 from workbench.settings.training import TrainSettings
 
 ROOT = Path(__file__).parents[1]
@@ -21,6 +23,7 @@ def blocks(page, language):
     blocks("README.md", "python")
     + blocks("docs/api.md", "python")
     + blocks("docs/audit.md", "python")
+    + blocks("docs/tag.md", "python")
     + blocks("docs/watch.md", "python"),
 )
 def test_python_examples_run(code):
@@ -36,9 +39,19 @@ def test_the_example_tables_are_the_same():
 
 
 def test_the_table_of_training_settings_has_every_default():
-    section = (ROOT / "docs/commands.md").read_text().split("## train")[1].split("##")[0]
-    listed = dict(re.findall(r"^\| `(\w+)` \| (\S+) \|", section, re.MULTILINE))
+    section = (ROOT / "docs/training.md").read_text().split("## Settings")[1].split("##")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| (\S*) ?\|", section, re.MULTILINE))
     assert listed == {name: str(value).lower() for name, value in TrainSettings().values().items()}
+
+
+def test_the_template_is_the_example():
+    (source,), (code,) = (blocks("docs/own-environment.md", kind) for kind in ("cuda", "py"))
+    assert source == (ROOT / "examples/own_env/harbour.cu").read_text()
+    assert (ROOT / "examples/own_env/harbour.py").read_text().endswith(code)
+
+
+def test_the_file_of_settings_is_accepted():
+    assert settings_from(tomllib.loads(*blocks("docs/tag.md", "toml"))).hidden == 256
 
 
 def test_every_finding_code_is_explained():

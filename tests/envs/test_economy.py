@@ -140,7 +140,7 @@ def test_invariants(seed, stock, budget):
         )
         assert (sold + exported <= old["stocks"] * (1 + 1e-6) + 1e-30).all()
         orders, short = actions["consumer"][..., :10], new["shortages"] == 1
-        assert ((0 <= new["consumption"]) & (new["consumption"] <= new["demand"])).all()
+        assert ((new["consumption"] >= 0) & (new["consumption"] <= new["demand"])).all()
         assert (new["demand"] <= orders).all()
         np.testing.assert_allclose(sold[short], old["stocks"][short], 1e-5, 1e-30)
         assert not exported[short].any()

@@ -62,7 +62,7 @@ def test_swapping_cells_is_no_catch_and_a_wall_costs():
 
 def test_chasing_greedily_scores_about_9_8():
     env = make("tag-grid", 150)
-    obs, _ = env.reset()
+    env.reset()
     random, total, playing = np.random.default_rng(0), 0, torch.ones(150, dtype=torch.bool)
     while playing.any():
         dx, dy = (env.state[axis][:, -1:] - env.state[axis][:, :-1] for axis in "xy")

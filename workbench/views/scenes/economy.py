@@ -94,12 +94,8 @@ class EconomyScene(RolesScene):
             headings = ("Role", "Return before", "Gain", "Standard error", "Run")
             self._responses.show_table("Best responses, on fresh episodes", headings, rows)
         else:
-            self._responses.show(
-                run
-                and f"No best response yet. Choose a role under “Best response of”, and "
-                f"start from {run.name}."
-                or ""
-            )
+            how = "No best response yet. Choose a role under “Best response of”, and start from"
+            self._responses.show(f"{how} {run.name}." if run else "")
 
 
 def _settings_of(run: RunFollower | None) -> EconomySettings | None:
