@@ -25,6 +25,10 @@ def read_checkpoint(run: Path) -> dict[str, Any]:
     path = run / CHECKPOINT
     if not path.exists():
         raise InputError(f"{run} has no checkpoint yet.")
+    return read_checkpoint_file(path)
+
+
+def read_checkpoint_file(path: Path) -> dict[str, Any]:
     try:
         content = io.BytesIO(path.read_bytes())
         # torch does not verify the archive's checksums, and would load flipped bits as weights.
