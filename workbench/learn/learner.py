@@ -1,13 +1,15 @@
 """What a training run needs from an algorithm."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import nn
 
 from workbench.cuda.devices import choose_device
-from workbench.findings import Finding
+from workbench.findings import Finding, Report
 from workbench.settings.runs import RunSettings
 
 
@@ -24,6 +26,9 @@ class Learner(ABC):
 
     checked: tuple[str, ...] = ()
     """The codes that it looks for, beyond those of every run."""
+
+    watcher: Callable[[], AbstractContextManager[Report]] | None = None
+    """Runs a block under the checks of `workbench watch`. The job lends it."""
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings = settings

@@ -11,6 +11,7 @@ from workbench.runs.folder import runs_folder
 from workbench.settings.base import usable_cores
 from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import Focus, TrainingSnapshot
+from workbench.watching.stretch import watched_stretch
 
 
 class TrainingJob(Job):
@@ -20,6 +21,7 @@ class TrainingJob(Job):
         self._threads = min(settings.threads, usable_cores())
         with cpu_threads(self._threads):
             self._agent = learner_type(type(settings))(settings)
+        self._agent.watcher = watched_stretch
         self._root = runs_folder(root)
         # A new run gets its folder only once it starts, so that trying settings leaves no litter.
         self._run = TrainingRun.resume(self._agent, resume) if resume else None
