@@ -285,3 +285,18 @@ def test_the_birth_is_found_wherever_it_lies_in_a_chain(before, after):
         (x * torch.ones(6, requires_grad=True)).sum().backward()
     (finding,) = report.findings
     assert (finding.evidence["op"], "# blame" in blamed(finding)) == ("sqrt", True)
+
+
+def test_the_trace_may_end_inside_an_inference_mode_block(short_opening):
+    """Leaving such a block restores the dispatch keys that it met, the tracer's among them."""
+    weight = torch.nn.Parameter(torch.ones(3))
+    optimiser = torch.optim.SGD([weight], 0.001)
+    with workbench.watch() as report:
+        for _ in range(20):
+            with torch.inference_mode(False):
+                optimiser.zero_grad()
+                weight.square().sum().backward()
+                optimiser.step()
+            torch.zeros(1)
+    assert (report.findings, report.data["steps"]) == ([], 20)
+    assert report.data["traced_backward_passes"] < 20

@@ -18,6 +18,7 @@ BATCH = 1000
 """Operations between two looks at their results: on a GPU, between two waits."""
 _KEPT_NODES = 200_000
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+_MODE_KEYS = [getattr(torch._C.DispatchKey, name) for name in ("Python", "PythonTLSSnapshot")]
 _next_node_number = torch._C._autograd._get_sequence_nr
 
 
@@ -152,6 +153,14 @@ class Tracer(TorchDispatchMode):
         # Autograd may first detach what it saves for the backward pass.
         near = entries[first : first + 4]
         return site, next((entry for entry in near if entry.op.name != "detach"), None)
+
+
+def leave_inference_mode(original: Callable[..., None], *args: Any) -> None:
+    """torch restores the dispatch keys of the block's start, though the trace may have switched."""
+    original(*args)
+    stacked = torch._C._len_torch_dispatch_stack() > 0
+    for key in _MODE_KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_included(key, stacked)
 
 
 def _hide_from_compiler(function: Any) -> None:

@@ -18,7 +18,7 @@ from workbench.watching.tracing.backward import BackwardTrace
 from workbench.watching.tracing.measure import all_finite, capturing, dense, measurable, unobserved
 from workbench.watching.tracing.schedule import Mode, Schedule
 from workbench.watching.tracing.taint import Taints
-from workbench.watching.tracing.tracer import Tracer
+from workbench.watching.tracing.tracer import Tracer, leave_inference_mode
 
 if TYPE_CHECKING:
     from workbench.watching.session import Session
@@ -44,6 +44,7 @@ class Tracing:
         self._search_at = 1
         sites.on_new_function = session.envs.discovery.see_frame
         session.patches.later(self._end)
+        session.patches.wrap(torch.inference_mode, "__exit__", leave_inference_mode)
         if session.options.trace_from is not None:
             # The tape's entries grow old, and would set off a full collection every few seconds.
             thresholds = gc.get_threshold()
