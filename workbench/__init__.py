@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
     from workbench.learn.checkpoint import load_policy
+    from workbench.learn.sac.agent import SAC
     from workbench.samplers.categorical import Sampler
     from workbench.samplers.gaussian import GaussianSampler
     from workbench.watching.api import log, watch
 
 __version__ = "0.1.0"
 __all__ = [
+    "SAC",
     "DeviceError",
     "Finding",
     "GaussianSampler",
@@ -41,6 +43,7 @@ _HOMES = {
     "Finding": "workbench.findings",
     "GaussianSampler": "workbench.samplers.gaussian",
     "Report": "workbench.findings",
+    "SAC": "workbench.learn.sac.agent",
     "Sampler": "workbench.samplers.categorical",
     "TrainingStoppedError": "workbench.errors",
     "WorkbenchError": "workbench.errors",

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from workbench.envs.cartpole import CartPole
+from workbench.envs.wall import Wall
 from workbench.errors import InputError, InputTypeError, suggest
 
-ENVIRONMENTS = {"cartpole": CartPole}
+ENVIRONMENTS: dict[str, Any] = {"cartpole": CartPole, "wall": Wall}
 
 
 def make_env(
@@ -17,7 +18,7 @@ def make_env(
     seed: int | None = None,
     device: str | torch.device = "auto",
     **options: Any,
-) -> CartPole:
+) -> Any:
     """A built-in environment with Gymnasium's vector API, on torch tensors."""
     if name not in ENVIRONMENTS:
         raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")

@@ -6,10 +6,13 @@ from typing import Any
 from workbench.errors import SettingError, suggest
 from workbench.settings.base import setting_name
 from workbench.settings.runs import RunSettings
+from workbench.settings.sac import SacSettings, WallSettings
 from workbench.settings.training import TrainSettings
 
 _KINDS: tuple[type[RunSettings], ...] = (
     TrainSettings,
+    WallSettings,
+    SacSettings,
 )  # fmt: skip
 PRESETS = {kind.preset: kind for kind in _KINDS}
 

@@ -2,13 +2,6 @@
 // Macros: SQUASH (0 none, 1 tanh, 2 softsign); DRIFTS (1 for Ornstein-Uhlenbeck noise).
 #include "portable.cuh"
 
-// Box-Muller. The radius keeps all 32 bits near 0, so draws reach 6.7 deviations.
-WB_INLINE float standard_normal(wb::u32 first, wb::u32 second) {
-    const float uniform = (float(int(first >> 1)) + (first & 1 ? 0.75f : 0.25f)) * 0x1p-31f;
-    const float radius = wb::sqrt(wb::abs(2.f * wb::log(uniform)));
-    return radius * wb::sincos(6.28318531f * wb::open_unit(second)).cosine;
-}
-
 // The evidence is 1 for a mean, and 2 for a log_std, that is not finite or is out of range.
 WB_INLINE wb::Fault sample_gaussian(wb::Index i, wb::Draws<2> draws, const float* mean,
                                     const float* log_std, float low, float high, float keep,
@@ -19,7 +12,7 @@ WB_INLINE wb::Fault sample_gaussian(wb::Index i, wb::Draws<2> draws, const float
                                     float* actions, float* log_probs) {
     const wb::Fault fault = !(wb::abs(mean[i]) <= 1e30f) ? 1 : !(wb::abs(log_std[i]) <= 60.f) ? 2 : 0;
     const float log_scale = fault ? 0.f : log_std[i] + log_root_dt;
-    const float normal = standard_normal(draws.word[0], draws.word[1]);
+    const float normal = wb::standard_normal(draws.word[0], draws.word[1]);
     float noise = wb::exp(log_scale) * normal;
 #if DRIFTS
     drift[i] = noise += keep * drift[i];

@@ -69,4 +69,11 @@ WB_INLINE SineCosine sincos(float x) {
             from_bits(to_bits(swap ? s : c) ^ (((quadrant + 1) & 2) << 30))};
 }
 
+// Box-Muller. The radius keeps all 32 bits near 0, so draws reach 6.7 deviations.
+WB_INLINE float standard_normal(u32 first, u32 second) {
+    const float uniform = (float(int(first >> 1)) + (first & 1 ? 0.75f : 0.25f)) * 0x1p-31f;
+    const float radius = sqrt(abs(2.f * log(uniform)));
+    return radius * sincos(6.28318531f * open_unit(second)).cosine;
+}
+
 }  // namespace wb

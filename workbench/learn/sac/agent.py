@@ -1,0 +1,346 @@
+"""`workbench.SAC`: one policy for any number of agents, driven from the caller's own loop."""
+
+import operator
+import os
+import secrets
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.cuda.devices import choose_device
+from workbench.cuda.memory import require_memory
+from workbench.errors import InputError, InputTypeError
+from workbench.files import replace_file
+from workbench.findings import Finding
+from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint_file
+from workbench.learn.sac.export import torchscript
+from workbench.learn.sac.inputs import Inputs, fault
+from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
+from workbench.learn.sac.noise import EXPLORING, Noise
+from workbench.learn.sac.replay import Replay
+from workbench.learn.sac.update import Networks, Update
+from workbench.runs.folder import CHECKPOINT
+from workbench.settings.sac import AgentSettings
+
+FORMAT = 1
+_MAX_SIZE = 10**6
+_BOUNDS_SLACK = 1e-3  # of the range: room for a host's rounding
+
+
+class SAC:
+    """Soft actor-critic. States are [E, state_size] and actions [E, action_size], for E agents.
+
+    Arrays may be NumPy's or torch's, and results come back as the states came. `policy` replaces
+    the built-in network: a module from normalised states to the mean and ln σ, each [E, A].
+    The other keywords are the settings in docs/sac.md.
+    """
+
+    _update_type = Update
+
+    def __init__(
+        self,
+        state_size: int,
+        action_size: int,
+        low: Any = -1.0,
+        high: Any = 1.0,
+        *,
+        seed: int | None = None,
+        device: str | torch.device = "auto",
+        policy: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        self.state_size = _size("state_size", state_size)
+        self.action_size = _size("action_size", action_size)
+        self._low, self._high = _bounds(low, high, self.action_size)
+        if not isinstance(policy, nn.Module | None):
+            raise InputTypeError(f"policy must be a torch module, not a {type(policy).__name__}.")
+        settings["seed"] = secrets.randbits(63) if seed is None else seed
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
+        self._settings = AgentSettings.from_values(plain)
+        self._target, self.why_not_gpu = choose_device(device)
+        self.device = self._target.device
+        self._own_policy = policy is not None
+        self._require_memory()
+        with torch.inference_mode(False):
+            self._networks = self._new_networks(policy).to(self.device).eval()
+        self._doubts: dict[str, Finding] = {}
+        methods = ("warm_up", "predict", "explore", "value", "store")
+        self._inputs = {name: Inputs(self.device, self._doubts) for name in methods}
+        self._noise = Noise(self._target, self._settings.seed, EXPLORING)
+        self._replay = Replay(self._target, self.state_size, self.action_size, self._settings)
+        self._update = self._update_type(self._networks, self._replay, self._settings, self._target)
+
+    @property
+    def policy(self) -> Actor:
+        """The live module behind `predict`: float32 states to actions, unchecked."""
+        return self._networks.actor
+
+    @property
+    def ready(self) -> bool:
+        """Whether enough is stored for `train`."""
+        return self._replay.steps >= self._replay.steps_needed
+
+    @property
+    def updates(self) -> int:
+        return self._update.count
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The doubts about its inputs, each of which was also given as a warning."""
+        return list(self._doubts.values())
+
+    def warm_up(self, states: Any = None, rewards: Any = None) -> None:
+        """Adds to the means and deviations that normalise whichever is given."""
+        if self.updates:
+            raise InputError("The normalisation is frozen: warm_up() comes before any train().")
+        inputs = self._inputs["warm_up"]
+        rows = None if states is None else inputs.rows("states", states, self.state_size)
+        if rewards is not None:
+            column = inputs.rewards(rewards, None if rows is None else len(rows))[:, None]
+            self._networks.standardise_rewards.see(column)
+        if rows is not None:
+            self.policy.standardise.see(rows)
+
+    @torch.no_grad()
+    def predict(self, states: Any) -> Any:
+        """The squashed mean."""
+        rows = self._inputs["predict"].rows("states", states, self.state_size)
+        return self._as_actions(self.policy(rows), states)
+
+    @torch.no_grad()
+    def explore(self, states: Any) -> Any:
+        """A squashed sample, independent for each agent."""
+        rows = self._inputs["explore"].rows("states", states, self.state_size)
+        noise = self._noise.normal(torch.Size([len(rows), self.action_size]))
+        squashed, _ = self.policy.draw(self.policy.standardise(rows), noise)
+        return self._as_actions(self.policy.physical(squashed), states)
+
+    @torch.no_grad()
+    def value(self, states: Any, actions: Any) -> Any:
+        """The first critic's Q [E]."""
+        inputs = self._inputs["value"]
+        rows = inputs.rows("states", states, self.state_size)
+        squashed = self._squashed(inputs.rows("actions", actions, self.action_size, len(rows)))
+        return _like(self._networks.critics(self.policy.standardise(rows), squashed)[0], states)
+
+    def store(
+        self,
+        states: Any,
+        actions: Any,
+        next_states: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any = False,
+    ) -> None:
+        """Copies one step of all agents. `next_states` is where the actions led, before any reset.
+
+        A time limit is `truncated`, not `terminated`. A refused step stores nothing.
+        """
+        inputs = self._inputs["store"]
+        rows = inputs.rows("states", states, self.state_size, self._replay.agents)
+        agents = len(rows)
+        self._replay.add(
+            rows,
+            self._squashed(inputs.rows("actions", actions, self.action_size, agents)),
+            inputs.rows("next_states", next_states, self.state_size, agents),
+            inputs.rewards(rewards, agents),
+            inputs.flags("terminated", terminated, agents),
+            inputs.flags("truncated", truncated, agents),
+        )
+
+    def train(self) -> dict[str, float]:
+        """One update. Gives policy_loss, critic_loss, alpha, and the batch's log_prob and q."""
+        if not self.ready:
+            raise InputError(
+                f"The agent is not ready: {self._replay.size:,} transitions are stored, and "
+                f"min_buffer_size is {self._settings.min_buffer_size:,}. Ask `if agent.ready`."
+            )
+        with torch.inference_mode(False), torch.enable_grad():
+            return self._update.run()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Everything, with the buffer. The file is replaced atomically."""
+        state = {"settings": self._settings.values(), "agent": {"sac": self.state_dict()}}
+        _write(path, checkpoint_bytes(state))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str | torch.device = "auto",
+        policy: nn.Module | None = None,
+    ) -> Self:
+        """From `save`'s file, or a SAC run's folder. It carries on exactly where that was."""
+        return cls.from_state_dict(_read(path), device, policy)
+
+    def load_weights(self, path: str | os.PathLike[str]) -> None:
+        """Only the networks and their normalisation. The targets copy the critics."""
+        own = self._networks.state_dict()
+        saved = _read(path)["networks"]
+        saved |= {name: own[name] for name in ("log_alpha", "actor.low", "actor.high")}
+        self._load_networks(saved)
+        self._networks.targets.load_state_dict(self._networks.critics.state_dict())
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """`predict` as TorchScript, with the normalisation and the bounds inside."""
+        _write(path, torchscript(self.policy))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "sizes": [self.state_size, self.action_size],
+            "bounds": [self._low.tolist(), self._high.tolist()],
+            "settings": {k: v for k, v in self._settings.values().items() if k != "device"},
+            "own_policy": self._own_policy,
+            **{name: part.state_dict() for name, part in self._parts().items()},
+            "networks": self._networks.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load_networks(state["networks"])
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+
+    @classmethod
+    def from_state_dict(
+        cls, state: dict[str, Any], device: str | torch.device, policy: nn.Module | None = None
+    ) -> Self:
+        if state["own_policy"] and policy is None:
+            raise InputError("This agent has a policy of your own. Pass a like one as policy=.")
+        agent = cls(
+            *state["sizes"], *state["bounds"], device=device, policy=policy, **state["settings"]
+        )
+        agent.load_state_dict(state)
+        return agent
+
+    def _parts(self) -> dict[str, Any]:
+        return {"noise": self._noise, "replay": self._replay, "update": self._update}
+
+    def _load_networks(self, saved: dict[str, Tensor]) -> None:
+        """Checked first: torch would load the parts that fit before it complained."""
+        ours, theirs = (
+            {name: list(tensor.shape) for name, tensor in tensors.items()}
+            for tensors in (self._networks.state_dict(), saved)
+        )
+        for name in sorted(ours | theirs):
+            if ours.get(name) != theirs.get(name):
+                raise InputError(
+                    f"The saved networks do not fit: {name} is {theirs.get(name, 'absent')} there, "
+                    f"and {ours.get(name, 'absent')} here."
+                )
+        self._networks.load_state_dict(saved)
+
+    def _new_networks(self, policy: nn.Module | None) -> Networks:
+        settings = self._settings
+        generator = torch.Generator().manual_seed(settings.seed)
+        hidden = [settings.hidden] * settings.layers
+        if policy is None:
+            policy = GaussianNetwork([self.state_size, *hidden, self.action_size], generator)
+        elif not any(weight.requires_grad for weight in policy.parameters()):
+            raise InputError("policy has no weights to learn.")
+        elif odd := {weight.dtype for weight in policy.parameters()} - {torch.float32}:
+            raise InputTypeError(f"policy has {odd.pop()} weights; expected float32.")
+        actor = Actor(policy, self.state_size, self._low, self._high, settings.squash)
+        sizes = [self.state_size + self.action_size, *hidden]
+        return Networks(actor, Critics(settings.num_critics, sizes, generator), settings.alpha)
+
+    def _require_memory(self) -> None:
+        settings = self._settings
+        width = self.state_size + self.action_size + settings.layers * settings.hidden
+        # Weights come with gradients, Adam's moments, a target and a checkpoint's copy.
+        weights = (settings.num_critics + 1) * width * settings.hidden * 4 * 8
+        batch = settings.batch_size * (
+            (settings.num_critics + 1) * width * 12 + settings.nstep * 64
+        )
+        what = f"batches of {settings.batch_size:,} with {settings.hidden:,} hidden units"
+        largest = "hidden" if weights > batch else "batch_size"
+        require_memory(self._target, weights + batch, what, largest)
+
+    def _squashed(self, actions: Tensor) -> Tensor:
+        """The critics learn from what they are later asked about: actions scaled to ±1."""
+        low, high = self.policy.low, self.policy.high
+        outside = (actions - actions.clamp(low, high)).abs() > _BOUNDS_SLACK * (high - low)
+        if outside.any():
+            agent, component = outside.nonzero()[0].tolist()
+            raise InputError(
+                f"actions[{agent}, {component}] is {actions[agent, component]:g}; expected "
+                f"{low[component]:g} to {high[component]:g}. {int(outside.sum()):,} of "
+                f"{outside.numel():,} are outside. Pass the actions as explore() gave them."
+            )
+        return self.policy.squashed(actions)
+
+    def _as_actions(self, actions: Tensor, states: Any) -> Any:
+        if actions.sum().isnan():
+            agents = actions.isnan().any(-1).nonzero()
+            raise fault(
+                "value.nan",
+                f"The policy gave NaN for {len(agents):,} of {len(actions):,} agents, first for "
+                f"agent {int(agents[0])}, although their states are finite.",
+                "Find where it is born: run the script under `workbench watch`.",
+            )
+        return _like(actions, states, (self._low, self._high))
+
+
+def _like(result: Tensor, states: Any, bounds: tuple[Tensor, Tensor] | None = None) -> Any:
+    """In the library, precision and place of `states`, and without an axis that it left out."""
+    given = states if isinstance(states, Tensor) else np.asarray(states)
+    if given.dtype.itemsize == 8:
+        result = result.double()
+        if bounds:  # 1.1 in float32 is above 1.1.
+            result = result.clamp(*(bound.to(result.device) for bound in bounds))
+    result = result[0] if given.ndim == 1 else result
+    return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()
+
+
+def _size(name: str, value: Any) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise InputTypeError(f"{name} must be a whole number, not {value!r}.") from None
+    if not 1 <= size <= _MAX_SIZE:
+        raise InputError(f"{name} must be from 1 to {_MAX_SIZE:,}, not {size:,}.")
+    return size
+
+
+def _bounds(low: Any, high: Any, size: int) -> tuple[Tensor, Tensor]:
+    try:
+        lows, highs = (
+            torch.as_tensor(bound, dtype=torch.float64).detach().cpu().expand(size).clone()
+            for bound in (low, high)
+        )
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"low and high must each be one number, or {size:,} of them.") from None
+    usable = (lows.float() < highs.float()) & (lows.abs() < 1e30) & (highs.abs() < 1e30)
+    if not usable.all():
+        first = int((~usable).nonzero()[0])
+        raise InputError(
+            f"low must be below high, and both finite; for component {first} they are "
+            f"{lows[first]:g} and {highs[first]:g}."
+        )
+    return lows, highs
+
+
+def _write(path: str | os.PathLike[str], content: bytes) -> None:
+    file = Path(path).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file.resolve(), content)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = Path(path).expanduser()
+    file = file / CHECKPOINT if file.is_dir() else file
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    state: dict[str, Any] | None = read_checkpoint_file(file)["agent"].get("sac")
+    if state is None:
+        raise InputError(f"{file} holds another kind of agent than SAC.")
+    if state["format"] > FORMAT:
+        raise InputError(f"{file} has format {state['format']}. Upgrade the workbench to read it.")
+    return state

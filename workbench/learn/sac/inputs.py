@@ -1,0 +1,170 @@
+"""What a simulation hands the agent: checked, and turned into float32 tensors on its device."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.checks.arrays.check import check_array
+from workbench.errors import InputError, InputTypeError
+from workbench.findings import Finding
+from workbench.formats.stored import in_memory
+
+CHECKED = ("shape.mismatch", "bytes.dtype", "bytes.order", "bytes.layout")
+_FEWEST_JUDGED = 6  # Fewer values say too little about their bytes.
+
+
+class InputWarning(UserWarning):
+    """Evidence of a fault that falls short of proof."""
+
+
+class FaultError(InputError):
+    """A fault that has a finding's code."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return f"{self.finding.message} {self.finding.fix}".strip()
+
+
+def fault(code: str, message: str, fix: str = "", **evidence: Any) -> FaultError:
+    return FaultError(Finding(code, "error", message, fix, evidence=evidence))
+
+
+class Inputs:
+    """Of one of the agent's methods. Each argument's bytes are judged at calls 1, 2, 4, 8…"""
+
+    def __init__(self, device: torch.device, doubts: dict[str, Finding]) -> None:
+        self._device, self._doubts = device, doubts
+        self._calls: Counter[str] = Counter()
+
+    def rows(self, name: str, value: Any, width: int, agents: int | None = None) -> Tensor:
+        """[agents, width]. A single agent may leave its axis out."""
+        given = _numbers(name, value)
+        if not given.is_floating_point():
+            raise InputTypeError(f"{name} is {_type(given)}; expected float32 or float64.")
+        rows = given[None] if given.shape == (width,) else given
+        fits = rows.dim() == 2 and rows.shape[1] == width and len(rows) > 0
+        if not fits or agents not in (None, len(rows)):
+            raise _wrong_rows(name, list(given.shape), width, agents)
+        self._judge_bytes(name, rows)
+        return self._finite(name, rows)
+
+    def rewards(self, value: Any, agents: int | None) -> Tensor:
+        given = _numbers("rewards", value)
+        rewards = _per_agent("rewards", given, agents or max(1, given.numel()))
+        if rewards.is_floating_point():
+            self._judge_bytes("rewards", rewards)
+        return self._finite("rewards", rewards)
+
+    def flags(self, name: str, value: Any, agents: int) -> Tensor:
+        """One flag may stand for all agents."""
+        given = _numbers(name, value)
+        given = _per_agent(name, given if given.dim() else given.expand(agents), agents)
+        if (
+            given.dtype is not torch.bool
+            and (odd := ((given != 0) & (given != 1)).nonzero()).numel()
+        ):
+            first = int(odd[0])
+            raise InputError(f"{name}[{first}] is {given[first].item()}; expected true or false.")
+        return given.to(self._device, torch.float32)
+
+    def _finite(self, name: str, given: Tensor) -> Tensor:
+        tensor = given.to(self._device, torch.float32)
+        if not (tensor * 0).sum():  # NaN, unless all are finite
+            return tensor
+        for finding in check_array(name, in_memory(_on_host(given))).findings:
+            if finding.severity == "error":
+                raise FaultError(finding)
+        index = tensor.isfinite().logical_not().nonzero()[0].tolist()
+        message = f"{name}{index} is {given[tuple(index)].item():g}, which is infinite in float32."
+        raise fault("value.inf", message, "Scale it, or look for a simulation that has diverged.")
+
+    def _judge_bytes(self, name: str, rows: Tensor) -> None:
+        """Misread memory is mostly finite, and of the right shape."""
+        self._calls[name] += 1
+        if self._calls[name].bit_count() > 1 or rows.numel() < _FEWEST_JUDGED:
+            return
+        for finding in check_array(name, in_memory(_on_host(rows))).findings:
+            if finding.code.startswith("bytes."):
+                if finding.severity == "error":
+                    raise FaultError(finding)
+                if finding.code not in self._doubts:
+                    self._doubts[finding.code] = finding
+                    warnings.warn(f"{finding.message} {finding.fix}", InputWarning, stacklevel=4)
+
+
+def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
+    """A lone tensor for two agents would unpack without complaint."""
+    parts = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+    if len(parts) == 2 and all(isinstance(x, Tensor) and x.shape == shape for x in parts):
+        return
+    got = [f"{list(x.shape)}" if isinstance(x, Tensor) else f"a {type(x).__name__}" for x in parts]
+    message = (
+        f"The policy returned {'only ' * (len(parts) == 1)}{' and '.join(got) or 'nothing'}; "
+        f"expected the mean and ln σ, each of shape {list(shape)}."
+    )
+    fix = "Its ln σ output seems to be missing. " * (len(parts) == 1)
+    fix += "End its forward with `return mean, log_std.expand_as(mean)`."
+    raise fault("shape.mismatch", message, fix, expected=list(shape))
+
+
+def _numbers(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        if value.is_complex() or value.layout is not torch.strided:
+            raise InputTypeError(f"{name} must be a dense tensor of real numbers.")
+        return value.detach()
+    try:
+        array = np.asarray(value)
+        # A copy, since torch takes no reversed, read-only or big-endian array.
+        plain = array.astype(array.dtype.newbyteorder("="), order="C")
+        if plain.dtype.kind in "biuf":
+            return torch.from_numpy(plain)
+        why = f"it holds {array.dtype}" if array.ndim else f"it is a {type(value).__name__}"
+    except (TypeError, ValueError, RuntimeError) as error:
+        why = str(error).split(". ")[0]
+    raise InputTypeError(f"{name} must be an array or a tensor of real numbers, but {why}.")
+
+
+def _on_host(tensor: Tensor) -> Any:
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).cpu().numpy()
+
+
+def _type(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _per_agent(name: str, given: Tensor, agents: int) -> Tensor:
+    if given.shape == (agents,) or (agents == 1 and not given.dim()):
+        return given.reshape(agents)
+    shape = list(given.shape)
+    message = f"{name} has shape {shape}; expected [{agents}], one for each agent."
+    fix = ""
+    if given.numel() == agents:
+        fix = f"Flatten it: a column beside a row would broadcast to [{agents}, {agents}]."
+    raise fault("shape.mismatch", message, fix, shapes=[shape, [agents]])
+
+
+def _wrong_rows(name: str, shape: list[int], width: int, agents: int | None) -> FaultError:
+    message = f"{name} has shape {shape}; expected [{agents or 'agents'}, {width}]."
+    transposed = len(shape) == 2 and shape[0] == width and agents in (None, shape[1])
+    fix = ""
+    if transposed:
+        message += " This looks transposed."
+        fix = (
+            f"A Fortran array ({width}, {shape[1]}) already is [{shape[1]}, {width}] in memory, so "
+            "pass its pointer as it is. From NumPy or torch, pass .T; a reshape would scramble it."
+        )
+    elif len(shape) == 3 and width in shape[1:]:
+        turn = ".swapaxes(1, 2)" * (shape[2] != width)
+        fix = f"Make each agent a row: {name}{turn}.reshape(-1, {width})."
+    elif len(shape) == 1 and shape[0] and shape[0] % width == 0:
+        fix = f"Give each agent a row: {name}.reshape(-1, {width})."
+    elif len(shape) == 2 and shape[1] == width and agents:
+        fix = f"Every step has the same {agents:,} agents."
+    return fault("shape.mismatch", message, fix, shapes=[shape], transpose_fits=transposed)

@@ -1,0 +1,224 @@
+"""`workbench.SAC` in a training run: the loop that a user would write, with its simulation."""
+
+import json
+import statistics
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.errors import InputError
+from workbench.files import strict_json
+from workbench.findings import Finding, Report
+from workbench.learn.learner import Learner, UnsoundError
+from workbench.learn.sac import inputs
+from workbench.learn.sac.agent import SAC
+from workbench.learn.sac.export import torchscript
+from workbench.learn.sac.inputs import FaultError
+from workbench.learn.sac.noise import PROBING, WARMING_UP, Noise
+from workbench.learn.sac.pictures import at_bounds, pictures
+from workbench.learn.sac.pitfalls import PITFALLS, Pitfall
+from workbench.learn.sac.simulations import Simulation, simulations_of
+from workbench.learn.sac.update import Update
+from workbench.settings.sac import PICTURES, WALL, AgentSettings, SacSettings
+
+POLICY = "policy.pt"
+UPDATES_PER_SLICE = 96
+RECENT_EPISODES = 10
+MOST_EVALUATION_STEPS = 10_000
+_OTHER_SEED = 0x9E3779B97F4A7C15  # so that no episode was met in training
+_WATCH_GAP = 16  # Each watched slice starts after this many times the updates of the one before.
+_WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", "value.growth")
+_PICTURED_NODES, _GYMNASIUM_EVALUATORS = 256, 10
+
+
+class _Agent(SAC):
+    def __init__(
+        self, settings: SacSettings, simulation: Simulation, pitfall: Pitfall, device: str
+    ) -> None:
+        sizes = [simulation.state_size, len(simulation.low)]
+        generator = torch.Generator().manual_seed(settings.seed)
+        policy = pitfall.network and pitfall.network(sizes, generator)
+        own = {name: getattr(settings, name) for name in AgentSettings.fields()}
+        self._update_type = pitfall.update
+        bounds = simulation.low, simulation.high
+        super().__init__(sizes[0], sizes[1], *bounds, policy=policy, **own | {"device": device})
+        self._replay.allocate(settings.num_envs)
+
+    @property
+    def update(self) -> Update:
+        return self._update
+
+
+class SacLearner(Learner):
+    settings: SacSettings
+
+    def __init__(self, settings: SacSettings) -> None:
+        super().__init__(settings)
+        self.checked = inputs.CHECKED + _WATCHED * settings.watch
+        self._on_wall, self._pitfall = settings.env == WALL, PITFALLS[settings.pitfall]
+        simulation = simulations_of(settings.env, self.target)
+        self._simulation = simulation(settings.num_envs)
+        self.agent = _Agent(settings, self._simulation, self._pitfall, self.target.name)
+        self._simulation.restart(settings.seed)
+        together = settings.eval_episodes if self._on_wall else _GYMNASIUM_EVALUATORS
+        self._evaluated = simulation(min(settings.eval_episodes, together))
+        self._pictured = simulation(_PICTURED_NODES if self._on_wall else 1)
+        self._noise = Noise(self.target, settings.seed, WARMING_UP)
+        self._running = torch.zeros(settings.num_envs, device=self.target.device)
+        self._recent = self._running[:0]
+        self._found: list[Finding] = []
+        self._watch_from = 0
+
+    @property
+    def mean_return(self) -> float | None:
+        """Of the last episodes: as many as there are agents, and at least RECENT_EPISODES."""
+        return float(self._recent.mean()) if len(self._recent) else None
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return list(self.agent.update.networks.parameters())
+
+    def findings(self) -> list[Finding]:
+        return [*self._found, *self.agent.findings]
+
+    def iterate(self) -> dict[str, float]:
+        settings, measured = self.settings, []
+        left = -(-(settings.total_steps - self.step) // settings.num_envs)
+        with self._checks(watched=self._is_due()):
+            for _ in range(min(left, max(1, UPDATES_PER_SLICE // settings.updates_per_step))):
+                measured += self._advance()
+        metrics = {} if self.mean_return is None else {"return": self.mean_return}
+        for name in measured[0] if measured else ():
+            metrics[name] = statistics.fmean(update[name] for update in measured)
+        return metrics
+
+    def _advance(self) -> list[dict[str, float]]:
+        """One step of all agents: explore, advance, store, and train if ready."""
+        settings, agent, simulation = self.settings, self.agent, self._simulation
+        warming_up = self.step < settings.warm_up_steps * settings.num_envs
+        states = self._pitfall.hand_over(simulation.states)
+        actions = self._warm_up_actions() if warming_up else agent.explore(states)
+        next_states, rewards, terminated, truncated = simulation.step(actions)
+        if warming_up and settings.normalize_states:
+            agent.warm_up(states)
+        if warming_up and settings.normalize_rewards:
+            agent.warm_up(rewards=rewards)
+        next_states = self._pitfall.hand_over(next_states)
+        agent.store(states, actions, next_states, rewards, terminated, truncated)
+        self.step += settings.num_envs
+        self._count_returns(rewards, terminated | truncated)
+        if warming_up or not agent.ready:
+            return []
+        saturation = {"saturation": float(at_bounds(agent.policy.squashed(actions)))}
+        return [agent.train() | saturation for _ in range(settings.updates_per_step)]
+
+    def _warm_up_actions(self) -> Tensor:
+        shape = torch.Size([self.settings.num_envs, self.agent.action_size])
+        if self._on_wall:
+            return torch.ones(shape, device=self.target.device)
+        return self.agent.policy.physical(self._noise.normal(shape).div(2**0.5).erf())  # uniform
+
+    def _count_returns(self, rewards: Tensor, ended: Tensor) -> None:
+        self._running = self._running + rewards
+        if ended.any():
+            kept = max(RECENT_EPISODES, self.settings.num_envs)
+            self._recent = torch.cat([self._recent, self._running[ended]])[-kept:].clone()
+            self._running = self._running.masked_fill(ended, 0)
+
+    def _is_due(self) -> bool:
+        """For the watcher: the first slice, the first of training alone, and then ever fewer."""
+        settings, updates = self.settings, self.agent.updates
+        trains = self.step >= settings.warm_up_steps * settings.num_envs and self.agent.ready
+        if trains and updates >= self._watch_from:
+            self._watch_from = _WATCH_GAP * max(updates, UPDATES_PER_SLICE)
+            return bool(settings.watch)
+        return bool(settings.watch and not self.step)
+
+    @contextmanager
+    def _checks(self, watched: bool = False) -> Iterator[None]:
+        """What the agent refuses ends the run. The watcher may know where that came from."""
+        report = Report("watch", "", "")
+        watching = self.watcher() if watched and self.watcher else nullcontext(report)
+        try:
+            with watching as report, warnings.catch_warnings():
+                warnings.simplefilter("ignore", inputs.InputWarning)  # The run reports them.
+                yield
+        except FaultError as error:
+            births = (f for f in report.findings if f.evidence.get("located"))
+            raise UnsoundError(next(births, error.finding)) from error
+        self._found += [
+            finding
+            for finding in report.findings
+            if finding.severity != "note" and all(finding.code != f.code for f in self._found)
+        ]
+
+    def evaluate(self) -> float:
+        """With `predict`. Each copy plays whole episodes, so short ones do not count more."""
+        simulation, wanted = self._evaluated, self.settings.eval_episodes
+        returns: list[float] = []
+        with self._checks():
+            while len(returns) < wanted:
+                simulation.restart((self.settings.seed ^ _OTHER_SEED) + len(returns) & 2**64 - 1)
+                returns += self._play(simulation).tolist()
+        return statistics.fmean(returns[:wanted])
+
+    def _play(self, simulation: Simulation) -> Tensor:
+        total = torch.zeros_like(simulation.states[:, 0])
+        playing = torch.ones_like(total, dtype=torch.bool)
+        for _ in range(MOST_EVALUATION_STEPS):
+            _, rewards, terminated, truncated = simulation.step(
+                self.agent.predict(simulation.states)
+            )
+            total += torch.where(playing, rewards, 0)
+            playing &= ~(terminated | truncated)
+            if not playing.any():
+                break
+        return total
+
+    def documents(self) -> dict[str, dict[str, Any]]:
+        self._pictured.restart(self.settings.seed ^ _OTHER_SEED)
+        noise = Noise(self.target, self.settings.seed, PROBING)
+        drawn = pictures(self.agent.update, self._pictured, noise, self._on_wall)
+        return {PICTURES: {"step": self.step, "updates": self.agent.updates, **drawn}}
+
+    def files(self, final: bool) -> dict[str, bytes]:
+        return {POLICY: torchscript(self.agent.policy)} if final else {}
+
+    def results(self) -> dict[str, Any]:
+        return {"updates": self.agent.updates}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "sac": self.agent.state_dict(),
+            "simulation": self._simulation.state_dict(),
+            "noise": self._noise.state_dict(),
+            "running": self._running,
+            "recent": self._recent,
+            "watch_from": self._watch_from,
+            "found": strict_json(Report("train", "", "", self.findings()).to_dict()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self._watch_from = state["step"], state["watch_from"]
+        self.agent.load_state_dict(state["sac"])
+        self._simulation.load_state_dict(state["simulation"])
+        self._noise.load_state_dict(state["noise"])
+        self._running = state["running"].to(self.target.device)
+        self._recent = state["recent"].to(self.target.device)
+        self._found = Report.from_dict(json.loads(state["found"])).findings
+
+    @staticmethod
+    def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
+        if role is not None:
+            raise InputError(f"A SAC run has one policy, and no role {role!r}.")
+        without_buffer = state["sac"] | {"replay": {"added": 0, "rows": None}}
+        return SAC.from_state_dict(without_buffer, "cpu").policy
+
+    def close(self) -> None:
+        for simulation in (self._simulation, self._evaluated, self._pictured):
+            simulation.close()

@@ -1,0 +1,45 @@
+"""SAC's randomness: Philox streams, so the same on every device, and saved as two integers."""
+
+import torch
+from torch import Tensor
+
+from workbench.cuda.devices import RANDOM_WORDS
+from workbench.cuda.launch import Control, Launch
+from workbench.cuda.target import Target
+from workbench.samplers.gaussian import gaussian_kernel
+
+EXPLORING, UPDATING, WARMING_UP, PROBING = 21, 22, 23, 24
+"""Philox purposes."""
+
+_PLAIN = {"low": -1.0, "high": 1.0, "keep": 0.0, "log_root_dt": 0.0}
+
+
+class Noise:
+    def __init__(self, target: Target, seed: int, purpose: int) -> None:
+        self._target, self._control = target, Control(target, seed, purpose)
+        self._normal: tuple[torch.Size, Launch] | None = None
+
+    def normal(self, shape: torch.Size) -> Tensor:
+        if self._normal is None or self._normal[0] != shape:
+            zeros, unused = self._new(shape), self._new(shape)
+            fixed = {"mean": zeros, "log_std": zeros, "log_probs": unused, **_PLAIN}
+            kernel = gaussian_kernel(None, False)
+            self._normal = shape, Launch(kernel, self._target, shape, self._control, **fixed)
+        draws = self._new(shape)
+        self._normal[1](draws)
+        return draws
+
+    def below(self, limit: int, count: int) -> Tensor:
+        """Whole numbers from 0 to limit − 1, for a limit under 2³¹."""
+        words = torch.empty(count, dtype=torch.int32, device=self._target.device)
+        Launch(RANDOM_WORDS, self._target, [count], self._control)(words)
+        return ((words.long() & 0xFFFFFFFF) * limit) >> 32
+
+    def state_dict(self) -> dict[str, int]:
+        return self._control.state_dict()
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._control.load_state_dict(state)
+
+    def _new(self, shape: torch.Size) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self._target.device)

@@ -1,0 +1,106 @@
+"""What the page draws of a SAC agent, from fresh episodes in which it explores."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.envs.wall import optimal_actions, stress_ratio
+from workbench.learn.sac.noise import Noise
+from workbench.learn.sac.simulations import Simulation
+from workbench.learn.sac.update import Update
+
+BINS, POINTS, MOST_STEPS = 40, 400, 1000
+MARGIN = 0.01
+"""Of a squashed action: this near to ±1 is at the bound."""
+MOST_BORROWED = 0.25
+"""Past a time limit only the critic knows the return. Steps that lean more on it are left out."""
+
+
+class Play(NamedTuple):
+    """Each is [steps, copies, ...]. `playing` is false after a copy's first episode."""
+
+    states: Tensor
+    squashed: Tensor
+    log_probs: Tensor
+    values: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    playing: Tensor
+    next_values: Tensor
+
+
+def at_bounds(squashed: Tensor) -> Tensor:
+    return (squashed.abs() >= 1 - MARGIN).float().mean()
+
+
+@torch.no_grad()
+def pictures(update: Update, simulation: Simulation, noise: Noise, on_wall: bool) -> dict[str, Any]:
+    play, actor = _play(update, simulation, noise), update.networks.actor
+    squashed = play.squashed[play.playing]
+    realised, borrowed = realised_returns(update, play)
+    shown = play.playing & (borrowed <= borrowed[0].clamp(min=MOST_BORROWED))
+    counts = torch.histc(squashed.nan_to_num().cpu(), BINS, -1, 1)
+    same_bounds = len(actor.low.unique()) == len(actor.high.unique()) == 1
+    document = {
+        "bounds": _listed(torch.stack([actor.low[0], actor.high[0]])) if same_bounds else None,
+        "shares": _listed(counts / counts.sum()),
+        "q": _listed(play.values[shown]),
+        "realised": _listed(realised[shown]),
+    }
+    if on_wall:
+        states = play.states[0]
+        document["policy"] = {
+            "z": _listed(stress_ratio(states)),
+            "learned": _listed(actor(states)[:, 0]),
+            "optimal": _listed(optimal_actions(states)[:, 0]),
+        }
+    return document
+
+
+def realised_returns(update: Update, play: Play) -> tuple[Tensor, Tensor]:
+    """What each Q predicts, entropy bonus included; and the weight of the critic's part in it."""
+    settings, alpha = update.settings, update.alpha
+    discounts = sum(settings.gamma**k for k in range(settings.nstep))
+    divisors = {"sum": 1, "mean": settings.nstep, "weighted_mean": discounts}
+    rewards = update.networks.standardise_rewards(play.rewards)
+    rewards = rewards / divisors[settings.nstep_reward_reduction]
+    realised, borrowed = torch.zeros_like(rewards), torch.zeros_like(rewards)
+    for t in reversed(range(len(rewards))):
+        future, weight = play.next_values[t], torch.ones_like(rewards[t])
+        if t + 1 < len(rewards):
+            goes_on = play.playing[t + 1]
+            future = torch.where(goes_on, realised[t + 1] - alpha * play.log_probs[t + 1], future)
+            weight = torch.where(goes_on, borrowed[t + 1], weight)
+        discount = settings.gamma * ~play.terminated[t]
+        realised[t], borrowed[t] = rewards[t] + discount * future, discount * weight
+    return realised, borrowed
+
+
+def _play(update: Update, simulation: Simulation, noise: Noise) -> Play:
+    actor, critics = update.networks.actor, update.networks.critics
+    shape = torch.Size([len(simulation.states), len(actor.low)])
+    playing = torch.ones(shape[0], dtype=torch.bool, device=actor.low.device)
+    steps: list[tuple[Tensor, ...]] = []
+    while playing.any() and len(steps) < MOST_STEPS:
+        states = simulation.states
+        squashed, log_probs = actor.draw(actor.standardise(states), noise.normal(shape))
+        next_states, rewards, terminated, truncated = simulation.step(
+            actor.physical(squashed.nan_to_num())
+        )
+        steps.append((states, squashed, log_probs, rewards, terminated, playing, next_states))
+        playing = playing & ~(terminated | truncated)
+    states, squashed, log_probs, rewards, terminated, playing, next_states = map(
+        torch.stack, zip(*steps, strict=True)
+    )
+    values = critics(actor.standardise(states.flatten(0, 1)), squashed.flatten(0, 1))[0]
+    following = actor.standardise(next_states.flatten(0, 1))
+    drawn, next_log_probs = actor.draw(following, noise.normal(squashed.flatten(0, 1).shape))
+    next_values = critics(following, drawn)[0] - update.alpha * next_log_probs
+    values, next_values = values.view_as(rewards), next_values.view_as(rewards)
+    return Play(states, squashed, log_probs, values, rewards, terminated, playing, next_values)
+
+
+def _listed(values: Tensor) -> list[float]:
+    """At most POINTS, evenly spread."""
+    return [float(f"{x:.5g}") for x in values[:: -(-len(values) // POINTS)].tolist()]

@@ -1,0 +1,192 @@
+"""What a SAC run drives: the wall model, or copies of a Gymnasium environment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from workbench.cuda.target import Target
+from workbench.envs.wall import HIGH, LOW, Wall
+from workbench.errors import InputError, SettingError, WorkbenchError
+from workbench.learn.sac.opening import single_env_factory
+from workbench.samplers.loading import describe_with_line
+from workbench.settings.sac import WALL
+
+
+class Outcome(NamedTuple):
+    """`next_states` is where the actions led, before any reset."""
+
+    next_states: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+
+class Simulation(ABC):
+    """Copies that start their next episode by themselves. All tensors are on the run's device."""
+
+    state_size: int
+    low: Any
+    high: Any
+    states: Tensor
+
+    @abstractmethod
+    def restart(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def step(self, actions: Tensor) -> Outcome: ...
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what is not just memory."""
+
+
+def simulations_of(env: str, target: Target) -> Callable[[int], Simulation]:
+    """Makes simulations with a given number of copies. The user's file is loaded only once."""
+    if env == WALL:
+        return lambda copies: WallSimulation(copies, target)
+    factory = single_env_factory(env)
+    return lambda copies: GymnasiumSimulation(factory, copies, target)
+
+
+class WallSimulation(Simulation):
+    state_size, low, high = 3, [LOW], [HIGH]
+
+    def __init__(self, copies: int, target: Target) -> None:
+        self._env = Wall(copies, 0, target.name)
+
+    def restart(self, seed: int) -> None:
+        self.states, _ = self._env.reset(seed=seed)
+
+    def step(self, actions: Tensor) -> Outcome:
+        self.states, rewards, terminated, truncated, info = self._env.step(actions)
+        return Outcome(info["final_obs"], rewards, terminated, truncated)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"env": self._env.state_dict(), "states": self.states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._env.load_state_dict(state["env"])
+        self.states = state["states"].to(self._env.device)
+
+
+class GymnasiumSimulation(Simulation):
+    """Such an environment cannot be saved without pickling. So each episode has a seed of its
+    own, and loading plays the current episodes' actions again.
+    """
+
+    def __init__(self, factory: Callable[[], Any], copies: int, target: Target) -> None:
+        first = factory()
+        self._observations = getattr(first, "observation_space", None)
+        self._actions: Any = getattr(first, "action_space", None)
+        _require_spaces(self._observations, self._actions)
+        self._envs = [first, *(factory() for _ in range(copies - 1))]
+        if len(set(map(id, self._envs))) < copies:
+            raise SettingError("env", "its factory must make a new environment at each call.")
+        self._device = target.device
+        self.state_size = spaces.flatdim(self._observations)
+        self.low, self.high = (x.ravel().tolist() for x in (self._actions.low, self._actions.high))
+
+    def restart(self, seed: int) -> None:
+        self._seed, self._episodes = seed, [0] * len(self._envs)
+        self._played: list[list[Any]] = [[] for _ in self._envs]
+        with _users_code():
+            self.states = self._tensor([self._reset(copy) for copy in range(len(self._envs))])
+
+    def step(self, actions: Tensor) -> Outcome:
+        outcomes, states = [], []
+        with _users_code():
+            for copy, action in enumerate(actions.cpu().numpy()):
+                outcomes.append(self._advance(copy, action))
+                state, _, terminated, truncated = outcomes[-1]
+                if terminated or truncated:
+                    self._episodes[copy] += 1
+                    state = self._reset(copy)
+                states.append(state)
+        self.states = self._tensor(states)
+        next_states, rewards, terminations, truncations = zip(*outcomes, strict=True)
+        flags = (self._tensor(flag, bool) for flag in (terminations, truncations))
+        return Outcome(self._tensor(next_states), self._tensor(rewards), *flags)
+
+    def state_dict(self) -> dict[str, Any]:
+        played = [torch.from_numpy(np.array(actions, np.float32)) for actions in self._played]
+        return {"seed": self._seed, "episodes": list(self._episodes), "played": played}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._seed, self._episodes, states = state["seed"], list(state["episodes"]), []
+        with _users_code():
+            for copy, actions in enumerate(state["played"]):
+                states.append(self._reset(copy))
+                for action in actions.numpy():
+                    states[-1], _, terminated, truncated = self._advance(copy, action)
+                    if terminated or truncated:  # Its seed does not decide all that happens.
+                        states[-1] = self._reset(copy)
+                        break
+        self.states = self._tensor(states)
+
+    def close(self) -> None:
+        for env in self._envs:
+            if callable(getattr(env, "close", None)):
+                env.close()
+
+    def _reset(self, copy: int) -> Any:
+        seed = np.random.SeedSequence(self._seed, spawn_key=(copy, self._episodes[copy]))
+        self._played[copy] = []
+        result = self._envs[copy].reset(seed=int(seed.generate_state(1)[0]))
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise InputError("The environment's reset() must return the observation and info.")
+        return self._flat(result[0])
+
+    def _advance(self, copy: int, action: Any) -> tuple[Any, float, bool, bool]:
+        space = self._actions
+        self._played[copy].append(action)
+        given = action.reshape(space.shape).astype(space.dtype).clip(space.low, space.high)
+        result = self._envs[copy].step(given)
+        if not (isinstance(result, tuple) and len(result) == 5):
+            raise InputError(
+                "The environment's step() must return obs, reward, terminated, truncated and info."
+            )
+        obs, reward, terminated, truncated, _ = result
+        return self._flat(obs), np.asarray(reward).item(), bool(terminated), bool(truncated)
+
+    def _flat(self, obs: Any) -> Any:
+        flat = np.array(spaces.flatten(self._observations, obs))
+        if flat.shape != (self.state_size,):
+            raise InputError(
+                f"The environment gave an observation of {flat.size:,} values, and its space "
+                f"declares {self.state_size:,}. `workbench check-env` says more."
+            )
+        return flat
+
+    def _tensor(self, values: Any, dtype: Any = np.float32) -> Tensor:
+        with np.errstate(over="ignore"):  # The agent names what is infinite.
+            return torch.from_numpy(np.array(values, dtype)).to(self._device)
+
+
+def _require_spaces(observations: Any, actions: Any) -> None:
+    if not (isinstance(actions, spaces.Box) and actions.dtype.kind == "f"):
+        raise SettingError("env", f"SAC needs a Box of float actions, and these are {actions}.")
+    if not actions.is_bounded():
+        raise SettingError("env", f"SAC squashes actions between finite bounds, not {actions}.")
+    if not (isinstance(observations, spaces.Space) and observations.is_np_flattenable):
+        raise SettingError("env", f"its observations, {observations}, do not make one vector.")
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    try:
+        yield
+    except WorkbenchError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"The environment raised {describe_with_line(error)}.") from error

@@ -1,0 +1,124 @@
+"""One SAC update: the temperature, the critics, the policy, and then the target critics."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.cuda.target import Target
+from workbench.learn.sac.inputs import fault
+from workbench.learn.sac.networks import Actor, Critics, Standardiser
+from workbench.learn.sac.noise import UPDATING, Noise
+from workbench.learn.sac.replay import Batch, Replay
+from workbench.settings.sac import AgentSettings
+
+_DIVERGED_FIX = "Lower the learning rate, or normalise the states and rewards with a warm-up."
+
+
+class Networks(nn.Module):
+    def __init__(self, actor: Actor, critics: Critics, alpha: float) -> None:
+        super().__init__()
+        self.actor, self.critics = actor, critics
+        self.targets = copy.deepcopy(critics).requires_grad_(False)
+        self.standardise_rewards = Standardiser(1)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha or 1), dtype=torch.float32))
+
+
+class Update:
+    def __init__(
+        self, networks: Networks, replay: Replay, settings: AgentSettings, target: Target
+    ) -> None:
+        self.networks, self.replay, self.settings = networks, replay, settings
+        self.noise = Noise(target, settings.seed, UPDATING)
+        self.count = 0
+        self._action_size = len(networks.actor.low)
+        entropy = settings.target_entropy
+        self._target_entropy = -self._action_size if entropy is None else entropy
+        self._targets = list(networks.targets.parameters())
+        self._weights = {
+            "alpha": [networks.log_alpha],
+            "critic": list(networks.critics.parameters()),
+            "policy": [weight for weight in networks.actor.parameters() if weight.requires_grad],
+        }
+        self._optimisers = {
+            name: torch.optim.Adam(weights, settings.learning_rate, fused=True)
+            for name, weights in self._weights.items()
+        }
+
+    @property
+    def alpha(self) -> Tensor:
+        log_alpha = self.networks.log_alpha.detach()
+        if self.settings.learn_alpha:
+            return log_alpha.exp()
+        return torch.full_like(log_alpha, self.settings.alpha)
+
+    def run(self) -> dict[str, float]:
+        networks = self.networks
+        batch = self.replay.batch(self.places(), networks.standardise_rewards)
+        states = networks.actor.standardise(batch.states)
+        squashed, log_prob = self.draw(states)
+        mean_log_prob = log_prob.detach().mean()
+        if self.settings.learn_alpha:
+            self._descend("alpha", -networks.log_alpha * (mean_log_prob + self._target_entropy))
+        alpha = self.alpha
+
+        with torch.no_grad():
+            next_states = networks.actor.standardise(batch.next_states)
+            next_squashed, next_log_prob = self.draw(next_states)
+            next_values = networks.targets(next_states, next_squashed).amin(0)
+            targets = self.targets(batch, next_values - alpha * next_log_prob)
+        values = networks.critics(states, batch.squashed)
+        critic_loss = self._descend("critic", self.critic_loss(values, targets))
+
+        lowest = networks.critics(states, squashed).min(0).values
+        policy_loss = self._descend("policy", (alpha * log_prob - lowest).mean())
+
+        with torch.no_grad():
+            for kept, learned in zip(self._targets, self._weights["critic"], strict=True):
+                kept.lerp_(learned, 1 - self.settings.rho)
+            measured = torch.stack([alpha, mean_log_prob, values.mean()]).tolist()
+        self.count += 1
+        losses = {"policy_loss": policy_loss, "critic_loss": critic_loss}
+        return losses | dict(zip(("alpha", "log_prob", "q"), measured, strict=True))
+
+    def places(self) -> Tensor:
+        return self.noise.below(self.replay.size, self.settings.batch_size)
+
+    def draw(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        noise = self.noise.normal(torch.Size([len(states), self._action_size]))
+        return self.networks.actor.draw(states, noise)
+
+    def targets(self, batch: Batch, soft_values: Tensor) -> Tensor:
+        return batch.rewards + batch.discounts * soft_values
+
+    def critic_loss(self, values: Tensor, targets: Tensor) -> Tensor:
+        """The sum of the critics' mean squared errors."""
+        errors = [(value - targets).square().mean() for value in values]
+        return sum(errors[1:], errors[0])
+
+    def _descend(self, name: str, loss: Tensor) -> float:
+        """Only that network's weights get a gradient, so the critics are frozen for the policy."""
+        value, weights = loss.item(), self._weights[name]
+        if not math.isfinite(value):
+            raise fault(
+                "value.nan" if math.isnan(value) else "value.inf",
+                f"The {name} loss is {value} at update {self.count:,}, so its step was not taken.",
+                _DIVERGED_FIX,
+            )
+        for weight in weights:
+            weight.grad = None
+        loss.backward(inputs=weights)
+        self._optimisers[name].step()
+        return value
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {name: optimiser.state_dict() for name, optimiser in self._optimisers.items()}
+        return {"count": self.count, "noise": self.noise.state_dict(), **saved}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
+        self.noise.load_state_dict(state["noise"])
+        for name, optimiser in self._optimisers.items():
+            optimiser.load_state_dict(copy.deepcopy(state[name]))  # Adam would share its tensors.
