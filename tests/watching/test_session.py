@@ -292,11 +292,11 @@ def test_the_trace_may_end_inside_an_inference_mode_block(short_opening):
     weight = torch.nn.Parameter(torch.ones(3))
     optimiser = torch.optim.SGD([weight], 0.001)
     with workbench.watch() as report:
-        for _ in range(20):
+        for _ in range(100):
             with torch.inference_mode(False):
                 optimiser.zero_grad()
                 weight.square().sum().backward()
                 optimiser.step()
             torch.zeros(1)
-    assert (report.findings, report.data["steps"]) == ([], 20)
-    assert report.data["traced_backward_passes"] < 20
+    assert (report.findings, report.data["steps"]) == ([], 100)
+    assert report.data["traced_backward_passes"] < 100

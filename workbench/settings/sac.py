@@ -120,7 +120,7 @@ class SacSettings(AgentSettings, RunSettings):
     watch = param.Boolean(
         True, label="Watch", doc="Runs a few stretches under the checks of `workbench watch`."
     )
-    total_steps = param.Integer(10_000)
+    total_steps = param.Integer(8000)
     checkpoint_seconds = param.Number(2.0)
 
     @classmethod
@@ -169,7 +169,7 @@ class WallSettings(SacSettings):
 
     env = param.String(WALL)
     num_envs = param.Integer(11_664)
-    total_steps = param.Integer(1024 * 11_664)
+    total_steps = param.Integer(640 * 11_664)
     updates_per_step = param.Integer(3)
     warm_up_steps = param.Integer(32)
     normalize_states = param.Boolean(True)

@@ -17,7 +17,7 @@ from workbench.files import replace_file
 from workbench.findings import Finding
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint_file
 from workbench.learn.sac.export import torchscript
-from workbench.learn.sac.inputs import Inputs, fault
+from workbench.learn.sac.inputs import NAN_FIX, Inputs, fault
 from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
 from workbench.learn.sac.noise import EXPLORING, Noise
 from workbench.learn.sac.replay import Replay
@@ -280,7 +280,7 @@ class SAC:
                 "value.nan",
                 f"The policy gave NaN for {len(agents):,} of {len(actions):,} agents, first for "
                 f"agent {int(agents[0])}, although their states are finite.",
-                "Find where it is born: run the script under `workbench watch`.",
+                NAN_FIX,
             )
         return _like(actions, states, (self._low, self._high))
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from workbench.findings import Finding
 from workbench.formats.stored import in_memory
 
 CHECKED = ("shape.mismatch", "bytes.dtype", "bytes.order", "bytes.layout")
+NAN_FIX = "Clipping passes a NaN on, so mend it where it is born, which `workbench watch` finds."
 _FEWEST_JUDGED = 6  # Fewer values say too little about their bytes.
 
 
@@ -79,6 +81,8 @@ class Inputs:
         if not (tensor * 0).sum():  # NaN, unless all are finite
             return tensor
         for finding in check_array(name, in_memory(_on_host(given))).findings:
+            if finding.code == "value.nan":
+                raise FaultError(replace(finding, fix=NAN_FIX))
             if finding.severity == "error":
                 raise FaultError(finding)
         index = tensor.isfinite().logical_not().nonzero()[0].tolist()

@@ -2,12 +2,15 @@
 
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
+from workbench.settings.sac import SacSettings
 from workbench.settings.training import TrainSettings
 from workbench.views.scenes.base import Scene
 from workbench.views.scenes.cartpole import CartPoleScene
+from workbench.views.scenes.sac import SacScene
 
 _SCENES: dict[type[RunSettings], type[Scene]] = {
     TrainSettings: CartPoleScene,
+    SacSettings: SacScene,
 }
 
 
