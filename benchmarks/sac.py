@@ -95,9 +95,10 @@ def race(training):
     for steps, predict in training:
         spent += [time.perf_counter(), time.process_time()] - start
         if (reached := mean_return(predict)) >= GOAL or steps == MOST_STEPS:
-            training.close()
-            return steps, *spent, reached
+            break
         start = np.array([time.perf_counter(), time.process_time()])
+    training.close()
+    return steps, *spent, reached
 
 
 def pendulum(seeds, folder, quick):

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A ring of steps. A row is s, y, the next s, the reward, and whether it terminated and ended."""
+    """A ring of steps. A row is s, y, the next s, the reward, and the flags terminated, ended."""
 
     def __init__(
         self, target: Target, state_size: int, action_size: int, settings: AgentSettings

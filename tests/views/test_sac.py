@@ -1,0 +1,46 @@
+"""SAC in the Training view."""
+
+import json
+
+import pytest
+
+from tests.support import wait_until
+from workbench.runs.follower import RunFollower
+from workbench.runs.writer import RunWriter
+from workbench.views.scenes.sac import SacScene
+
+
+@pytest.mark.browser
+def test_a_run_is_drawn_and_planted_pitfalls_are_named(visit, server):
+    tab = visit(server.url)
+    tab.open("Training", "Is the agent learning")
+    tab.choose("Preset", "wall-sac")
+    tab.wait_for("Paused · 0 of 7,464,960")
+    tab.type("Agents", "1000")
+    tab.type("Total steps", "36000")
+    tab.choose("Plant a pitfall", "column-major")
+    tab.wait_for("Paused · 0 of 36,000")
+    tab.press("Run")
+    tab.sees(r"Warning \(bytes.layout\)")
+    tab.sees("Fresh episodes after 12 updates")
+    bars, bounds = tab.data("Actions against their bounds")
+    assert (sum(bars["share"]), bounds["x"]) == (pytest.approx(1, abs=1e-3), [0.9, 1.1])
+    assert len(tab.data("Q against realised return")[0]["q"]) > 100
+    assert len(tab.data("Policy beside the optimum")[0]["optimal"]) == 256
+    wait_until(lambda: tab.data("Saturation")[1]["y"] and tab.data("Log-probability")[1]["y"])
+
+    tab.choose("Plant a pitfall", "broadcast")
+    tab.wait_for("Paused · 0 of")
+    tab.press("Run")
+    tab.sees(r"Fail \(shape.broadcast\)")
+
+
+@pytest.mark.parametrize("value", [None, 3, "text", [], [[1]], ["nan", 1], {"z": 1}, [10**400]])
+def test_a_malformed_document_draws_nothing_or_what_it_can(runs, value):
+    writer = RunWriter.create(runs, "train", "sac", {"seed": 0}, "CPU")
+    names = ("bounds", "shares", "q", "realised", "policy", "updates")
+    (writer.folder / "sac.json").write_text(json.dumps(dict.fromkeys(names, value)))
+    writer.close()
+    scene = SacScene()
+    scene.display(RunFollower(writer.folder), True)
+    assert list(scene._pairs.data["q"]) == ([1] if value == ["nan", 1] else [])
