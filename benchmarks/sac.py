@@ -47,7 +47,7 @@ def wall(seeds, folder):
 
 
 def ours(settings, folder):
-    """As `workbench train` runs it: with its first evaluation, checkpoints and watcher."""
+    """As `workbench train` runs it: with its checkpoints, pictures and watcher."""
     job = TrainingJob(settings, root=Path(folder))
     try:
         for steps in range(LOOK_EVERY, MOST_STEPS + 1, LOOK_EVERY):
@@ -111,6 +111,7 @@ def pendulum(seeds, folder, quick):
         results = {"workbench": [], "Stable-Baselines3": []}
         for seed in seeds:
             values = {"seed": seed, "device": "cpu", "total_steps": MOST_STEPS, **changes}
+            values["eval_episodes"] = 1  # Evaluation is timed for neither.
             for who, train in zip(results, (ours, theirs), strict=True):
                 steps, seconds, cpu, reached = race(train(SacSettings.from_values(values), folder))
                 results[who].append((steps, seconds, 1000 * seconds / steps))

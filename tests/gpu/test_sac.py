@@ -1,5 +1,7 @@
 """The wall model and SAC, on the GPU against the CPU."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -29,7 +31,7 @@ def test_sac_takes_the_same_first_steps_and_moves_between_devices(tmp_path):
     for device in ("cpu", "cuda"):
         agent = agents[device] = workbench.SAC(3, 2, -2, 1, seed=0, device=device, nstep=2)
         agent.warm_up(states[0], states[0, :, 0])
-        for now, then in zip(states, states[1:], strict=False):
+        for now, then in pairwise(states):
             actions = agent.explore(now)
             agent.store(now, actions, then, -abs(actions[:, 0]), now[:, 0] > 1)
             losses[device] = agent.train()

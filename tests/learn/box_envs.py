@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 
 class Reach(gymnasium.Env):
-    """A point steers to the origin, with unequal bounds. The episode ends there, or after 8 steps."""
+    """A point steers to the origin, with unequal bounds. It ends there, or after 8 steps."""
 
     observation_space = spaces.Dict({"at": spaces.Box(-50, 50, (2,)), "odd": spaces.Discrete(2)})
     action_space = spaces.Box(np.array([[-1.0, -2.0]]), np.array([[3.0, 2.0]]), dtype=np.float64)

@@ -128,14 +128,16 @@ def test_another_environment_brings_its_defaults_and_needs_trust():
     settings = settings_from({"preset": "wall-sac", "env": " Ant-v5", "gamma": 0.5})
     assert (settings.env, settings.num_envs, settings.gamma) == ("Ant-v5", 1, 0.5)
     assert settings.names_server_files
-    assert not (WallSettings().names_server_files or SacSettings().names_server_files)
+    assert not any(kind().names_server_files for kind in (WallSettings, SacSettings))
     with pytest.raises(workbench.WorkbenchError, match="at most 1,024 copies"):
         WallSettings().changed({"env": "Pendulum-v1"})
 
 
 def test_the_manual_has_every_default():
     manual = (Path(__file__).parents[2] / "docs/sac.md").read_text().split("## Settings")[1]
-    rows = re.findall(r"^\| `(\w+)` \| (\S+) \| (\S*) ?\|", manual.split("\n## ")[0], re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \| (\S+) \| ([^\s|]*) ?\|", manual.split("\n## ")[0], re.MULTILINE
+    )
     for kind, column in ((SacSettings, 0), (WallSettings, 1)):
         listed = {name: (cells[column] or cells[0]).lower() for name, *cells in rows}
         defaults = {name: str(value).lower() for name, value in kind().values().items()}

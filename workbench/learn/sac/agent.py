@@ -104,27 +104,28 @@ class SAC:
         if rows is not None:
             self.policy.standardise.see(rows)
 
-    @torch.no_grad()
     def predict(self, states: Any) -> Any:
         """The squashed mean."""
         rows = self._inputs["predict"].rows("states", states, self.state_size)
-        return self._as_actions(self.policy(rows), states)
+        with torch.no_grad():
+            return self._as_actions(self.policy(rows), states)
 
-    @torch.no_grad()
     def explore(self, states: Any) -> Any:
         """A squashed sample, independent for each agent."""
         rows = self._inputs["explore"].rows("states", states, self.state_size)
         noise = self._noise.normal(torch.Size([len(rows), self.action_size]))
-        squashed, _ = self.policy.draw(self.policy.standardise(rows), noise)
+        with torch.no_grad():
+            squashed, _ = self.policy.draw(self.policy.standardise(rows), noise)
         return self._as_actions(self.policy.physical(squashed), states)
 
-    @torch.no_grad()
     def value(self, states: Any, actions: Any) -> Any:
         """The first critic's Q [E]."""
         inputs = self._inputs["value"]
         rows = inputs.rows("states", states, self.state_size)
         squashed = self._squashed(inputs.rows("actions", actions, self.action_size, len(rows)))
-        return _like(self._networks.critics(self.policy.standardise(rows), squashed)[0], states)
+        with torch.no_grad():
+            values = self._networks.critics(self.policy.standardise(rows), squashed)
+        return _like(values[0], states)
 
     def store(
         self,

@@ -27,6 +27,7 @@ from workbench.settings.sac import PICTURES, WALL, AgentSettings, SacSettings
 
 POLICY = "policy.pt"
 UPDATES_PER_SLICE = 96
+WATCHED_STEPS = 16
 RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
 _OTHER_SEED = 0x9E3779B97F4A7C15  # so that no episode was met in training
@@ -88,9 +89,12 @@ class SacLearner(Learner):
     def iterate(self) -> dict[str, float]:
         settings, measured = self.settings, []
         left = -(-(settings.total_steps - self.step) // settings.num_envs)
-        with self._checks(watched=self._is_due()):
-            for _ in range(min(left, max(1, UPDATES_PER_SLICE // settings.updates_per_step))):
-                measured += self._advance()
+        steps = min(left, max(1, UPDATES_PER_SLICE // settings.updates_per_step))
+        watched = min(steps, WATCHED_STEPS) if self._is_due() else 0
+        for count, closely in ((watched, watched > 0), (steps - watched, False)):
+            with self._checks(closely):
+                for _ in range(count):
+                    measured += self._advance()
         metrics = {} if self.mean_return is None else {"return": self.mean_return}
         for name in measured[0] if measured else ():
             metrics[name] = statistics.fmean(update[name] for update in measured)

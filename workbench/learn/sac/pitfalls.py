@@ -16,6 +16,9 @@ class BroadcastTargets(Update):
         rewards = batch.rewards.reshape(-1, 1)
         return rewards + batch.discounts * soft_values
 
+    def critic_loss(self, values: Tensor, targets: Tensor) -> Tensor:
+        return torch.stack([(value - targets).square().mean() for value in values]).sum()
+
 
 class JointAction(Update):
     """As convolutions over [1, S, E] do: a sample is a whole step, and all agents one action."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from workbench.cuda.target import Target
 from workbench.learn.sac.inputs import fault
@@ -60,8 +61,10 @@ class Update:
         states = networks.actor.standardise(batch.states)
         squashed, log_prob = self.draw(states)
         mean_log_prob = log_prob.detach().mean()
-        if self.settings.learn_alpha:
-            self._descend("alpha", -networks.log_alpha * (mean_log_prob + self._target_entropy))
+        if self.settings.learn_alpha:  # The loss is −ln α × (mean ln p + target entropy).
+            networks.log_alpha.grad = -self._target_entropy - mean_log_prob
+            self._require_finite("temperature", networks.log_alpha.grad)
+            self._optimisers["alpha"].step()
         alpha = self.alpha
 
         with torch.no_grad():
@@ -76,8 +79,7 @@ class Update:
         policy_loss = self._descend("policy", (alpha * log_prob - lowest).mean())
 
         with torch.no_grad():
-            for kept, learned in zip(self._targets, self._weights["critic"], strict=True):
-                kept.lerp_(learned, 1 - self.settings.rho)
+            torch._foreach_lerp_(self._targets, self._weights["critic"], 1 - self.settings.rho)
             measured = torch.stack([alpha, mean_log_prob, values.mean()]).tolist()
         self.count += 1
         losses = {"policy_loss": policy_loss, "critic_loss": critic_loss}
@@ -95,22 +97,25 @@ class Update:
 
     def critic_loss(self, values: Tensor, targets: Tensor) -> Tensor:
         """The sum of the critics' mean squared errors."""
-        errors = [(value - targets).square().mean() for value in values]
-        return sum(errors[1:], errors[0])
+        return functional.mse_loss(values, targets.expand_as(values)) * self.settings.num_critics
 
     def _descend(self, name: str, loss: Tensor) -> float:
         """Only that network's weights get a gradient, so the critics are frozen for the policy."""
-        value, weights = loss.item(), self._weights[name]
+        value, weights = self._require_finite(name, loss), self._weights[name]
+        for weight in weights:
+            weight.grad = None
+        loss.backward(inputs=weights)
+        self._optimisers[name].step()
+        return value
+
+    def _require_finite(self, name: str, loss: Tensor) -> float:
+        value = loss.item()
         if not math.isfinite(value):
             raise fault(
                 "value.nan" if math.isnan(value) else "value.inf",
                 f"The {name} loss is {value} at update {self.count:,}, so its step was not taken.",
                 _DIVERGED_FIX,
             )
-        for weight in weights:
-            weight.grad = None
-        loss.backward(inputs=weights)
-        self._optimisers[name].step()
         return value
 
     def state_dict(self) -> dict[str, Any]:
