@@ -304,7 +304,9 @@ def test_weights_load_alone_and_bad_files_are_refused(tmp_path):
         *(n.state_dict() for n in (fresh._networks.targets, trained._networks.critics))
     )
     assert (fresh.ready, fresh.updates) == (False, 0)
-    with pytest.raises(WorkbenchError, match=r"do not fit: .* is \[16\] there, and \[8\] here"):
+    with pytest.raises(
+        WorkbenchError, match=r"do not fit: .* is \[1, 16\] there, and \[1, 8\] here"
+    ):
         new_agent(hidden=8).load_weights(path)
     with pytest.raises(WorkbenchError, match="There is no file"):
         workbench.SAC.load(tmp_path / "absent.pt")

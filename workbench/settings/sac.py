@@ -121,7 +121,7 @@ class SacSettings(AgentSettings, RunSettings):
         True, label="Watch", doc="Runs a few stretches under the checks of `workbench watch`."
     )
     total_steps = param.Integer(8000)
-    checkpoint_seconds = param.Number(2.0)
+    checkpoint_seconds = param.Number(4.0)
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
@@ -178,3 +178,4 @@ class WallSettings(SacSettings):
     alpha = param.Number(0.01)
     buffer_size = param.Integer(32 * 11_664)
     eval_episodes = param.Integer(11_664)
+    checkpoint_seconds = param.Number(2.0)

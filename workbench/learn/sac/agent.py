@@ -115,8 +115,7 @@ class SAC:
         rows = self._inputs["explore"].rows("states", states, self.state_size)
         noise = self._noise.normal(torch.Size([len(rows), self.action_size]))
         with torch.no_grad():
-            squashed, _ = self.policy.draw(self.policy.standardise(rows), noise)
-        return self._as_actions(self.policy.physical(squashed), states)
+            return self._as_actions(self.policy.explore(rows, noise), states)
 
     def value(self, states: Any, actions: Any) -> Any:
         """The first critic's Q [E]."""

@@ -1,6 +1,6 @@
 """SAC's networks. They draw their first weights from a generator of their own."""
 
-import math
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.learn.sac.inputs import require_distribution
-from workbench.learn.sac.squashing import SQUASHES, squashed_draw
+from workbench.learn.sac.squashing import SQUASHES, squashed_draw, unsquashed_draw
 
 _CONSTANT = 1e-8
 
@@ -43,49 +43,48 @@ class Standardiser(nn.Module):
         return (rows - self.mean) / self.scale
 
 
-def _first_weights(inputs: int, shape: tuple[int, ...], generator: torch.Generator) -> nn.Parameter:
-    """As torch's own linear layers start."""
-    bound = 1 / math.sqrt(inputs)
-    values = torch.empty(shape, dtype=torch.float32, device="cpu")
-    return nn.Parameter(values.uniform_(-bound, bound, generator=generator))
+class _Perceptrons(nn.Module):
+    """ReLU layers, with weights [*stack, inputs, outputs] that start as torch's own do."""
+
+    def __init__(self, stack: tuple[int, ...], sizes: list[int], generator: torch.Generator):
+        super().__init__()
+        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
+        for inputs, outputs in pairwise(sizes):
+            for held, rows in ((self.weights, inputs), (self.biases, 1)):
+                values = torch.empty(*stack, rows, outputs, dtype=torch.float32, device="cpu")
+                held.append(values.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator))
+        # At these sizes, calling a module for each layer would cost as much as its product.
+        self._layers = list(zip(self.weights, self.biases, strict=True))
+
+    def _run(self, affine: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+        *hidden, (last, last_bias) = self._layers
+        for weight, bias in hidden:
+            x = affine(bias, x, weight).relu_()
+        return affine(last_bias, x, last)
 
 
-class GaussianNetwork(nn.Module):
-    """A ReLU trunk with two heads: states [E, S] to the mean and ln σ, each [E, A]."""
+class GaussianNetwork(_Perceptrons):
+    """States [E, S] to the mean and ln σ, each [E, A]."""
 
     def __init__(self, sizes: list[int], generator: torch.Generator) -> None:
-        super().__init__()
-        self.layers = nn.Sequential()
-        for inputs, outputs in pairwise([*sizes[:-1], 2 * sizes[-1]]):
-            layer = nn.Linear(inputs, outputs, device="meta")
-            layer.weight = _first_weights(inputs, (outputs, inputs), generator)
-            layer.bias = _first_weights(inputs, (outputs,), generator)
-            self.layers.extend([layer, nn.ReLU(inplace=True)])
-        del self.layers[-1]
-        for weight in layer.parameters():  # Start mid-range, far from saturation.
+        super().__init__((), [*sizes[:-1], 2 * sizes[-1]], generator)
+        for weight in self._layers[-1]:  # Start mid-range, far from saturation.
             weight.detach().mul_(0.01)
 
     def forward(self, states: Tensor) -> Any:
-        return self.layers(states).chunk(2, -1)
+        return self._run(torch.addmm, states).chunk(2, -1)
 
 
-class Critics(nn.Module):
+class Critics(_Perceptrons):
     """All critics in one batched product per layer: states and squashed actions to Q [C, B]."""
 
     def __init__(self, count: int, sizes: list[int], generator: torch.Generator) -> None:
-        super().__init__()
-        self.weights, self.biases = nn.ParameterList(), nn.ParameterList()
-        for inputs, outputs in pairwise([*sizes, 1]):
-            self.weights.append(_first_weights(inputs, (count, inputs, outputs), generator))
-            self.biases.append(_first_weights(inputs, (count, 1, outputs), generator))
-        self._layers = list(zip(self.weights, self.biases, strict=True))  # quicker to walk
+        super().__init__((count,), [*sizes, 1], generator)
+        self._count = count
 
     def forward(self, states: Tensor, squashed: Tensor) -> Tensor:
-        *hidden, (last, last_bias) = self._layers
-        x = torch.cat([states, squashed], -1).expand(len(last), -1, -1)
-        for weight, bias in hidden:
-            x = torch.baddbmm(bias, x, weight).relu_()
-        return torch.baddbmm(last_bias, x, last).squeeze(-1)
+        x = torch.cat([states, squashed], -1).expand(self._count, -1, -1)
+        return self._run(torch.baddbmm, x).squeeze(-1)
 
 
 class Actor(nn.Module):
@@ -93,6 +92,8 @@ class Actor(nn.Module):
 
     low: Tensor
     high: Tensor
+    _middle: Tensor
+    _half: Tensor
 
     def __init__(
         self, network: nn.Module, state_size: int, low: Tensor, high: Tensor, squash: str
@@ -101,6 +102,8 @@ class Actor(nn.Module):
         self.standardise, self.network, self._squash = Standardiser(state_size), network, squash
         self.register_buffer("low", low.float())
         self.register_buffer("high", high.float())
+        self.register_buffer("_middle", ((high + low) / 2).float(), persistent=False)
+        self.register_buffer("_half", ((high - low) / 2).float(), persistent=False)
 
     def forward(self, states: Tensor) -> Tensor:
         mean, _ = self._distribution(self.standardise(states))
@@ -110,13 +113,16 @@ class Actor(nn.Module):
         """Squashed actions [E, A] in ±1, and their log-densities [E]."""
         return squashed_draw(SQUASHES[self._squash], *self._distribution(standardised), noise)
 
+    def explore(self, states: Tensor, noise: Tensor) -> Tensor:
+        """The same draw as an action, without the cost of its density."""
+        u, _ = unsquashed_draw(*self._distribution(self.standardise(states)), noise)
+        return self.physical(SQUASHES[self._squash].apply(u))
+
     def physical(self, squashed: Tensor) -> Tensor:
-        middle, half = (self.high + self.low) / 2, (self.high - self.low) / 2
-        return (middle + half * squashed).clamp(self.low, self.high)
+        return torch.addcmul(self._middle, self._half, squashed).clamp(self.low, self.high)
 
     def squashed(self, physical: Tensor) -> Tensor:
-        middle, half = (self.high + self.low) / 2, (self.high - self.low) / 2
-        return ((physical - middle) / half).clamp(-1, 1)
+        return ((physical - self._middle) / self._half).clamp(-1, 1)
 
     def _distribution(self, standardised: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.network(standardised)

@@ -18,6 +18,7 @@ class Noise:
     def __init__(self, target: Target, seed: int, purpose: int) -> None:
         self._target, self._control = target, Control(target, seed, purpose)
         self._normal: tuple[torch.Size, Launch] | None = None
+        self._words: dict[int, Launch] = {}
 
     def normal(self, shape: torch.Size) -> Tensor:
         if self._normal is None or self._normal[0] != shape:
@@ -32,7 +33,9 @@ class Noise:
     def below(self, limit: int, count: int) -> Tensor:
         """Whole numbers from 0 to limit − 1, for a limit under 2³¹."""
         words = torch.empty(count, dtype=torch.int32, device=self._target.device)
-        Launch(RANDOM_WORDS, self._target, [count], self._control)(words)
+        if count not in self._words:
+            self._words[count] = Launch(RANDOM_WORDS, self._target, [count], self._control)
+        self._words[count](words)
         return ((words.long() & 0xFFFFFFFF) * limit) >> 32
 
     def state_dict(self) -> dict[str, int]:

@@ -83,21 +83,25 @@ def _play(update: Update, simulation: Simulation, noise: Noise) -> Play:
     playing = torch.ones(shape[0], dtype=torch.bool, device=actor.low.device)
     steps: list[tuple[Tensor, ...]] = []
     while playing.any() and len(steps) < MOST_STEPS:
-        states = simulation.states
-        squashed, log_probs = actor.draw(actor.standardise(states), noise.normal(shape))
+        states, draws = simulation.states, noise.normal(shape)
         next_states, rewards, terminated, truncated = simulation.step(
-            actor.physical(squashed.nan_to_num())
+            actor.explore(states, draws).nan_to_num()
         )
-        steps.append((states, squashed, log_probs, rewards, terminated, playing, next_states))
+        steps.append((states, draws, rewards, terminated, playing, next_states))
         playing = playing & ~(terminated | truncated)
-    states, squashed, log_probs, rewards, terminated, playing, next_states = map(
+    states, draws, rewards, terminated, playing, next_states = map(
         torch.stack, zip(*steps, strict=True)
     )
-    values = critics(actor.standardise(states.flatten(0, 1)), squashed.flatten(0, 1))[0]
-    following = actor.standardise(next_states.flatten(0, 1))
-    drawn, next_log_probs = actor.draw(following, noise.normal(squashed.flatten(0, 1).shape))
-    next_values = critics(following, drawn)[0] - update.alpha * next_log_probs
-    values, next_values = values.view_as(rewards), next_values.view_as(rewards)
+
+    def judge(states: Tensor, draws: Tensor) -> list[Tensor]:
+        standardised = actor.standardise(states.flatten(0, 1))
+        squashed, log_probs = actor.draw(standardised, draws.flatten(0, 1))
+        results = squashed, log_probs, critics(standardised, squashed)[0]
+        return [result.unflatten(0, rewards.shape) for result in results]
+
+    _, next_log_probs, next_values = judge(next_states, noise.normal(draws.shape))
+    next_values = next_values - update.alpha * next_log_probs
+    squashed, log_probs, values = judge(states, draws)
     return Play(states, squashed, log_probs, values, rewards, terminated, playing, next_values)
 
 

@@ -24,11 +24,16 @@ SQUASHES = {
 }
 
 
+def unsquashed_draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """u, and the ln σ that it was drawn with."""
+    log_std = log_std.clamp(*LOG_STD_RANGE)
+    return torch.addcmul(mean, log_std.exp(), noise), log_std
+
+
 def squashed_draw(
     squash: Squash, mean: Tensor, log_std: Tensor, noise: Tensor
 ) -> tuple[Tensor, Tensor]:
     """y [..., A] and ln p(y) [...]: summed over one agent's components, never over agents."""
-    log_std = log_std.clamp(*LOG_STD_RANGE)
-    u = torch.addcmul(mean, log_std.exp(), noise)
-    log_normal = -0.5 * noise.square() - log_std - _HALF_LOG_TAU
+    u, log_std = unsquashed_draw(mean, log_std, noise)
+    log_normal = -0.5 * noise * noise - _HALF_LOG_TAU - log_std
     return squash.apply(u), (log_normal - squash.log_slope(u)).sum(-1)
