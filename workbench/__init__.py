@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from workbench.engine.auditor import audit
     from workbench.engine.inspector import check_env, check_rollout, inspect
+    from workbench.envs.kernel.base import KernelEnv
     from workbench.envs.registry import make_env
     from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
@@ -24,6 +25,7 @@ __all__ = [
     "DeviceError",
     "Finding",
     "GaussianSampler",
+    "KernelEnv",
     "Report",
     "Sampler",
     "TrainingStoppedError",
@@ -42,6 +44,7 @@ _HOMES = {
     "DeviceError": "workbench.errors",
     "Finding": "workbench.findings",
     "GaussianSampler": "workbench.samplers.gaussian",
+    "KernelEnv": "workbench.envs.kernel.base",
     "Report": "workbench.findings",
     "SAC": "workbench.learn.sac.agent",
     "Sampler": "workbench.samplers.categorical",

@@ -1,15 +1,25 @@
 """`workbench.make_env`, and the list of built-in environments."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from workbench.envs.cartpole import CartPole
+from workbench.envs.economy import Economy, SmallEconomy
+from workbench.envs.tag import TagContinuous, TagGrid
 from workbench.envs.wall import Wall
 from workbench.errors import InputError, InputTypeError, suggest
 
-ENVIRONMENTS: dict[str, Any] = {"cartpole": CartPole, "wall": Wall}
+ENVIRONMENTS: dict[str, Callable[..., Any]] = {
+    "cartpole": CartPole,
+    "tag-grid": TagGrid,
+    "tag-continuous": TagContinuous,
+    "rbc": Economy,
+    "rbc-small": SmallEconomy,
+    "wall": Wall,
+}
 
 
 def make_env(
@@ -23,6 +33,7 @@ def make_env(
     if name not in ENVIRONMENTS:
         raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")
     accepted = inspect.signature(ENVIRONMENTS[name]).parameters
-    for option in options.keys() - accepted.keys():
-        raise InputTypeError(f"{name} has no option {option!r}. {suggest(option, accepted)}")
+    if "options" not in accepted:  # Else its rules check them.
+        for option in options.keys() - accepted.keys():
+            raise InputTypeError(f"{name} has no option {option!r}. {suggest(option, accepted)}")
     return ENVIRONMENTS[name](num_envs=num_envs, seed=seed, device=device, **options)

@@ -10,10 +10,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import Control, Fault, Launch
+from workbench.cuda.launch import Control, Fault, Launch, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.cartpole import _positive
 from workbench.errors import InputError, InputTypeError
 
 PURPOSE = 20
@@ -77,8 +76,8 @@ class Wall(VectorEnv[torch.Tensor, Any, Any]):
         device: str | torch.device,
         max_episode_steps: int = 32,
     ) -> None:
-        self.num_envs = nodes = _positive("num_envs", num_envs)
-        self.max_episode_steps = _positive("max_episode_steps", max_episode_steps)
+        self.num_envs = nodes = require_count("num_envs", num_envs)
+        self.max_episode_steps = require_count("max_episode_steps", max_episode_steps)
         target, self.why_not_gpu = choose_device(device)
         self.device = target.device
         require_memory(target, nodes * BYTES_PER_NODE, f"{nodes:,} nodes", "num_envs")
