@@ -19,6 +19,7 @@ _ARITHMETIC = {
     "neg": np.negative,
     "abs": np.abs,
     "sqrt.rn": np.sqrt,
+    "rcp.rn": np.reciprocal,
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,

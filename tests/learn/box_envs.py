@@ -4,6 +4,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+import workbench
+
 
 class Reach(gymnasium.Env):
     """A point steers to the origin, with unequal bounds. It ends there, or after 8 steps."""
@@ -39,6 +41,22 @@ class NanReward(Reach):
     def step(self, action):
         obs, _, *rest = super().step(action)
         return obs, np.nan, *rest
+
+
+class Swarm(workbench.KernelEnv):
+    source = "swarm.cu"
+
+    def __init__(self, num_envs, device):
+        box = spaces.Box(-1, 1, (1,))
+        super().__init__(
+            num_envs,
+            device=device,
+            observation_space=box,
+            action_space=box,
+            state={"at": (float, 5)},
+            agents=5,
+            max_episode_steps=4,
+        )
 
 
 def unbounded():

@@ -79,6 +79,7 @@ def test_each_pitfall_is_caught_and_its_absence_passes(pitfall, monkeypatch):
     [
         {"num_envs": 50, "buffer_size": 250, "normalize_rewards": True, "total_steps": 600},
         {"env": f"{ENVS}:Reach", "num_envs": 3, "buffer_size": 20, "total_steps": 36},
+        {"env": f"{ENVS}:Swarm", "num_envs": 2, "buffer_size": 50, "total_steps": 120},
     ],
 )
 def test_a_resumed_run_is_the_uninterrupted_one(values):
@@ -88,7 +89,9 @@ def test_a_resumed_run_is_the_uninterrupted_one(values):
     run = Path(train(values, slices=1).data["run"])  # in the warm-up
     assert train(values, run, slices=2).data["state"] == "stopped"
     assert train(values, run).data["final_return"] == whole["final_return"]
-    ours, theirs = (read_checkpoint(Path(r))["agent"]["sac"] for r in (run, whole["run"]))
+    ours, theirs = (
+        read_checkpoint(Path(r, "checkpoint.pt"))["agent"]["sac"] for r in (run, whole["run"])
+    )
     for part in ("networks", "replay"):
         torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
 
@@ -105,10 +108,11 @@ def test_it_learns_a_users_gymnasium_environment():
     ("env", "message"),
     [
         ("CartPole-v1", r"needs a Box of float actions, and these are Discrete\(2\)"),
+        ("tag-grid", "several roles"),
         ("pendulum", "Did you mean 'Pendulum-v1'"),
         ("Nothing-v3", "Nothing"),
         (f"{ENVS}:unbounded", "finite bounds"),
-        (f"{ENVS}:vector", "one environment"),
+        (f"{ENVS}:vector", "a vector of environments"),
         (f"{ENVS}:absent", "has no function 'absent'"),
         (f"{ENVS}:Crashes", r"ZeroDivisionError.*box_envs.py, line \d+"),
     ],
@@ -116,6 +120,13 @@ def test_it_learns_a_users_gymnasium_environment():
 def test_an_unusable_environment_is_named(env, message):
     with pytest.raises(workbench.WorkbenchError, match=message):
         train({"env": env})
+
+
+def test_each_agent_of_a_users_kernel_learns_from_its_own_reward():
+    values = {"env": f"{ENVS}:Swarm", "num_envs": 8, "total_steps": 6000, "batch_size": 64}
+    report = train(values | {"warm_up_steps": 4, "gamma": 0.5, "learning_rate": 0.01})
+    assert (report.findings, report.data["updates"]) == ([], 6000 // 40 - 5)
+    assert report.data["initial_return"] < -1.5 < -0.4 < report.data["final_return"]
 
 
 def test_a_nan_from_the_environment_fails_the_run():
@@ -130,7 +141,7 @@ def test_another_environment_brings_its_defaults_and_needs_trust():
     assert settings.names_server_files
     assert not any(kind().names_server_files for kind in (WallSettings, SacSettings))
     with pytest.raises(workbench.WorkbenchError, match="at most 1,024 copies"):
-        WallSettings().changed({"env": "Pendulum-v1"})
+        TrainingJob(WallSettings().changed({"env": "Pendulum-v1"}))
 
 
 def test_the_manual_has_every_default():

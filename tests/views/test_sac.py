@@ -9,14 +9,18 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.writer import RunWriter
 from workbench.views.scenes.sac import SacScene
 
+DRAWN_CURVES = """() => [...Bokeh.documents[0].all_models]
+    .filter((plot) => plot.title && plot.renderers?.[1]?.data_source?.data.y?.length)
+    .map((plot) => plot.title.text)"""
+
 
 @pytest.mark.browser
-def test_a_run_is_drawn_and_planted_pitfalls_are_named(visit, server):
+def test_a_run_is_drawn_and_a_planted_pitfall_is_named(visit, server):
     tab = visit(server.url)
     tab.open("Training", "Is the agent learning")
     tab.choose("Preset", "wall-sac")
     tab.wait_for("Paused · 0 of 7,464,960")
-    tab.type("Agents", "1000")
+    tab.type("Copies", "1000")
     tab.type("Total steps", "36000")
     tab.choose("Plant a pitfall", "column-major")
     tab.wait_for("Paused · 0 of 36,000")
@@ -27,12 +31,7 @@ def test_a_run_is_drawn_and_planted_pitfalls_are_named(visit, server):
     assert (sum(bars["share"]), bounds["x"]) == (pytest.approx(1, abs=1e-3), [0.9, 1.1])
     assert len(tab.data("Q against realised return")[0]["q"]) > 100
     assert len(tab.data("Policy beside the optimum")[0]["optimal"]) == 256
-    wait_until(lambda: tab.data("Saturation")[1]["y"] and tab.data("Log-probability")[1]["y"])
-
-    tab.choose("Plant a pitfall", "broadcast")
-    tab.wait_for("Paused · 0 of")
-    tab.press("Run")
-    tab.sees(r"Fail \(shape.broadcast\)")
+    wait_until(lambda: {"Saturation", "Log-probability"} <= {*tab.page.evaluate(DRAWN_CURVES)})
 
 
 @pytest.mark.parametrize("value", [None, 3, "text", [], [[1]], ["nan", 1], {"z": 1}, [10**400]])

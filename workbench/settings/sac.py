@@ -1,7 +1,7 @@
 """Settings of `workbench.SAC`, and of the presets that train it."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import param
 
@@ -11,7 +11,6 @@ from workbench.settings.runs import RunSettings
 
 WALL, PENDULUM = "wall", "Pendulum-v1"
 PICTURES = "sac.json"
-MAX_GYMNASIUM_COPIES = 1024
 PITFALLS = (
     "none",
     "broadcast",
@@ -88,13 +87,13 @@ class SacSettings(AgentSettings, RunSettings):
 
     preset = "pendulum-sac"
     learner = "sac"
-    featured: tuple[str, ...] = ("env", "total_steps", "learning_rate", "squash")
+    featured: ClassVar[tuple[str, ...]] = ("env", "total_steps", "learning_rate", "squash")
 
     env = param.String(
         PENDULUM, label="Environment", doc="wall, a Gymnasium id, or file.py:factory."
     )
     num_envs = param.Integer(
-        1, bounds=(1, 10**8), label="Agents", doc="Nodes or copies. They share one policy."
+        1, bounds=(1, 10**8), label="Copies", doc="On the wall, nodes. All share one policy."
     )
     updates_per_step = param.Integer(
         1, bounds=(1, 1000), label="Updates per step", doc="After each step of all agents."
@@ -120,7 +119,7 @@ class SacSettings(AgentSettings, RunSettings):
     watch = param.Boolean(
         True, label="Watch", doc="Runs a few stretches under the checks of `workbench watch`."
     )
-    total_steps = param.Integer(8000)
+    total_steps = param.Integer(8000, doc="Summed over all agents.")
     checkpoint_seconds = param.Number(4.0)
 
     @classmethod
@@ -148,17 +147,6 @@ class SacSettings(AgentSettings, RunSettings):
         super().validate()
         if not self.env:
             raise SettingError("env", f"must be {WALL}, a Gymnasium id, or file.py:factory.")
-        if self.env != WALL and self.num_envs > MAX_GYMNASIUM_COPIES:
-            raise SettingError(
-                "num_envs",
-                f"a Gymnasium environment has at most {MAX_GYMNASIUM_COPIES:,} copies. "
-                f"The preset {SacSettings.preset} suits one.",
-            )
-        if self.buffer_size < self.num_envs * self.nstep:
-            raise SettingError(
-                "buffer_size",
-                f"must hold {self.nstep:,} × {self.num_envs:,} transitions (n-step × agents).",
-            )
         if (self.normalize_states or self.normalize_rewards) and not self.warm_up_steps:
             raise SettingError("warm_up_steps", "must be above 0 for normalising.")
 

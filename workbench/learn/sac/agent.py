@@ -1,6 +1,5 @@
 """`workbench.SAC`: one policy for any number of agents, driven from the caller's own loop."""
 
-import operator
 import os
 import secrets
 from pathlib import Path
@@ -11,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.errors import InputError, InputTypeError
 from workbench.files import replace_file
 from workbench.findings import Finding
-from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint_file
+from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.sac.export import torchscript
 from workbench.learn.sac.inputs import NAN_FIX, Inputs, fault
 from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
@@ -26,7 +26,6 @@ from workbench.runs.folder import CHECKPOINT
 from workbench.settings.sac import AgentSettings
 
 FORMAT = 1
-_MAX_SIZE = 10**6
 _BOUNDS_SLACK = 1e-3  # of the range: room for a host's rounding
 
 
@@ -52,9 +51,8 @@ class SAC:
         policy: nn.Module | None = None,
         **settings: Any,
     ) -> None:
-        self.state_size = _size("state_size", state_size)
-        self.action_size = _size("action_size", action_size)
-        self._low, self._high = _bounds(low, high, self.action_size)
+        self.state_size = require_count("state_size", state_size)
+        self.action_size = require_count("action_size", action_size)
         if not isinstance(policy, nn.Module | None):
             raise InputTypeError(f"policy must be a torch module, not a {type(policy).__name__}.")
         settings["seed"] = secrets.randbits(63) if seed is None else seed
@@ -64,6 +62,7 @@ class SAC:
         self.device = self._target.device
         self._own_policy = policy is not None
         self._require_memory()
+        self._low, self._high = _bounds(low, high, self.action_size)
         with torch.inference_mode(False):
             self._networks = self._new_networks(policy).to(self.device).eval()
         self._doubts: dict[str, Finding] = {}
@@ -296,16 +295,6 @@ def _like(result: Tensor, states: Any, bounds: tuple[Tensor, Tensor] | None = No
     return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()
 
 
-def _size(name: str, value: Any) -> int:
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise InputTypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if not 1 <= size <= _MAX_SIZE:
-        raise InputError(f"{name} must be from 1 to {_MAX_SIZE:,}, not {size:,}.")
-    return size
-
-
 def _bounds(low: Any, high: Any, size: int) -> tuple[Tensor, Tensor]:
     try:
         lows, highs = (
@@ -338,7 +327,7 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     file = file / CHECKPOINT if file.is_dir() else file
     if not file.is_file():
         raise InputError(f"There is no file {file}.")
-    state: dict[str, Any] | None = read_checkpoint_file(file)["agent"].get("sac")
+    state: dict[str, Any] | None = read_checkpoint(file)["agent"].get("sac")
     if state is None:
         raise InputError(f"{file} holds another kind of agent than SAC.")
     if state["format"] > FORMAT:

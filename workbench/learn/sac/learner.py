@@ -19,10 +19,11 @@ from workbench.learn.sac.agent import SAC
 from workbench.learn.sac.export import torchscript
 from workbench.learn.sac.inputs import FaultError
 from workbench.learn.sac.noise import PROBING, WARMING_UP, Noise
-from workbench.learn.sac.pictures import at_bounds, pictures
+from workbench.learn.sac.pictures import MOST_AGENTS, at_bounds, pictures
 from workbench.learn.sac.pitfalls import PITFALLS, Pitfall
 from workbench.learn.sac.simulations import Simulation, simulations_of
 from workbench.learn.sac.update import Update
+from workbench.learn.seeds import derived_seed
 from workbench.settings.sac import PICTURES, WALL, AgentSettings, SacSettings
 
 POLICY = "policy.pt"
@@ -30,10 +31,9 @@ UPDATES_PER_SLICE = 96
 WATCHED_STEPS = 16
 RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
-_OTHER_SEED = 0x9E3779B97F4A7C15  # so that no episode was met in training
 _WATCH_GAP = 16  # Each watched slice starts after this many times the updates of the one before.
 _WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", "value.growth")
-_PICTURED_NODES, _GYMNASIUM_EVALUATORS = 256, 10
+_EVALUATED_COPIES = 10
 
 
 class _Agent(SAC):
@@ -47,7 +47,7 @@ class _Agent(SAC):
         self._update_type = pitfall.update
         bounds = simulation.low, simulation.high
         super().__init__(sizes[0], sizes[1], *bounds, policy=policy, **own | {"device": device})
-        self._replay.allocate(settings.num_envs)
+        self._replay.allocate(simulation.agents)
 
     @property
     def update(self) -> Update:
@@ -63,13 +63,14 @@ class SacLearner(Learner):
         self._on_wall, self._pitfall = settings.env == WALL, PITFALLS[settings.pitfall]
         simulation = simulations_of(settings.env, self.target)
         self._simulation = simulation(settings.num_envs)
+        self._agents = self._simulation.agents
         self.agent = _Agent(settings, self._simulation, self._pitfall, self.target.name)
         self._simulation.restart(settings.seed)
-        together = settings.eval_episodes if self._on_wall else _GYMNASIUM_EVALUATORS
+        together = settings.eval_episodes if self._on_wall else _EVALUATED_COPIES
         self._evaluated = simulation(min(settings.eval_episodes, together))
-        self._pictured = simulation(_PICTURED_NODES if self._on_wall else 1)
+        self._pictured = simulation(MOST_AGENTS if self._on_wall else 1)
         self._noise = Noise(self.target, settings.seed, WARMING_UP)
-        self._running = torch.zeros(settings.num_envs, device=self.target.device)
+        self._running = torch.zeros(self._agents, device=self.target.device)
         self._recent = self._running[:0]
         self._found: list[Finding] = []
         self._watch_from = 0
@@ -88,7 +89,7 @@ class SacLearner(Learner):
 
     def iterate(self) -> dict[str, float]:
         settings, measured = self.settings, []
-        left = -(-(settings.total_steps - self.step) // settings.num_envs)
+        left = -(-(settings.total_steps - self.step) // self._agents)
         steps = min(left, max(1, UPDATES_PER_SLICE // settings.updates_per_step))
         watched = min(steps, WATCHED_STEPS) if self._is_due() else 0
         for count, closely in ((watched, watched > 0), (steps - watched, False)):
@@ -103,7 +104,7 @@ class SacLearner(Learner):
     def _advance(self) -> list[dict[str, float]]:
         """One step of all agents: explore, advance, store, and train if ready."""
         settings, agent, simulation = self.settings, self.agent, self._simulation
-        warming_up = self.step < settings.warm_up_steps * settings.num_envs
+        warming_up = self.step < settings.warm_up_steps * self._agents
         states = self._pitfall.hand_over(simulation.states)
         actions = self._warm_up_actions() if warming_up else agent.explore(states)
         next_states, rewards, terminated, truncated = simulation.step(actions)
@@ -113,7 +114,7 @@ class SacLearner(Learner):
             agent.warm_up(rewards=rewards)
         next_states = self._pitfall.hand_over(next_states)
         agent.store(states, actions, next_states, rewards, terminated, truncated)
-        self.step += settings.num_envs
+        self.step += self._agents
         self._count_returns(rewards, terminated | truncated)
         if warming_up or not agent.ready:
             return []
@@ -121,7 +122,7 @@ class SacLearner(Learner):
         return [agent.train() | saturation for _ in range(settings.updates_per_step)]
 
     def _warm_up_actions(self) -> Tensor:
-        shape = torch.Size([self.settings.num_envs, self.agent.action_size])
+        shape = torch.Size([self._agents, self.agent.action_size])
         if self._on_wall:
             return torch.ones(shape, device=self.target.device)
         return self.agent.policy.physical(self._noise.normal(shape).div(2**0.5).erf())  # uniform
@@ -129,14 +130,14 @@ class SacLearner(Learner):
     def _count_returns(self, rewards: Tensor, ended: Tensor) -> None:
         self._running = self._running + rewards
         if ended.any():
-            kept = max(RECENT_EPISODES, self.settings.num_envs)
+            kept = max(RECENT_EPISODES, self._agents)
             self._recent = torch.cat([self._recent, self._running[ended]])[-kept:].clone()
             self._running = self._running.masked_fill(ended, 0)
 
     def _is_due(self) -> bool:
         """For the watcher: the first slice, the first of training alone, and then ever fewer."""
         settings, updates = self.settings, self.agent.updates
-        trains = self.step >= settings.warm_up_steps * settings.num_envs and self.agent.ready
+        trains = self.step >= settings.warm_up_steps * self._agents and self.agent.ready
         if trains and updates >= self._watch_from:
             self._watch_from = _WATCH_GAP * max(updates, UPDATES_PER_SLICE)
             return bool(settings.watch)
@@ -166,7 +167,7 @@ class SacLearner(Learner):
         returns: list[float] = []
         with self._checks():
             while len(returns) < wanted:
-                simulation.restart((self.settings.seed ^ _OTHER_SEED) + len(returns) & 2**64 - 1)
+                simulation.restart(derived_seed(self.settings.seed, "evaluation", len(returns)))
                 returns += self._play(simulation).tolist()
         return statistics.fmean(returns[:wanted])
 
@@ -184,7 +185,7 @@ class SacLearner(Learner):
         return total
 
     def documents(self) -> dict[str, dict[str, Any]]:
-        self._pictured.restart(self.settings.seed ^ _OTHER_SEED)
+        self._pictured.restart(derived_seed(self.settings.seed, "pictures"))
         noise = Noise(self.target, self.settings.seed, PROBING)
         drawn = pictures(self.agent.update, self._pictured, noise, self._on_wall)
         return {PICTURES: {"step": self.step, "updates": self.agent.updates, **drawn}}

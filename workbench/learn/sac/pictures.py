@@ -10,7 +10,7 @@ from workbench.learn.sac.noise import Noise
 from workbench.learn.sac.simulations import Simulation
 from workbench.learn.sac.update import Update
 
-BINS, POINTS, MOST_STEPS = 40, 400, 1000
+BINS, POINTS, MOST_STEPS, MOST_AGENTS = 40, 400, 1000, 256
 MARGIN = 0.01
 """Of a squashed action: this near to ±1 is at the bound."""
 MOST_BORROWED = 0.25
@@ -79,7 +79,7 @@ def realised_returns(update: Update, play: Play) -> tuple[Tensor, Tensor]:
 
 def _play(update: Update, simulation: Simulation, noise: Noise) -> Play:
     actor, critics = update.networks.actor, update.networks.critics
-    shape = torch.Size([len(simulation.states), len(actor.low)])
+    shape = torch.Size([simulation.agents, len(actor.low)])
     playing = torch.ones(shape[0], dtype=torch.bool, device=actor.low.device)
     steps: list[tuple[Tensor, ...]] = []
     while playing.any() and len(steps) < MOST_STEPS:
@@ -87,7 +87,8 @@ def _play(update: Update, simulation: Simulation, noise: Noise) -> Play:
         next_states, rewards, terminated, truncated = simulation.step(
             actor.explore(states, draws).nan_to_num()
         )
-        steps.append((states, draws, rewards, terminated, playing, next_states))
+        step = states, draws, rewards, terminated, playing, next_states
+        steps.append(tuple(part[:MOST_AGENTS].clone() for part in step))
         playing = playing & ~(terminated | truncated)
     states, draws, rewards, terminated, playing, next_states = map(
         torch.stack, zip(*steps, strict=True)

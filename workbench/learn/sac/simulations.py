@@ -1,4 +1,4 @@
-"""What a SAC run drives: the wall model, or copies of a Gymnasium environment."""
+"""What a SAC run drives: a kernel such as the wall model, or copies of a Gymnasium environment."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -11,11 +11,16 @@ from gymnasium import spaces
 from torch import Tensor
 
 from workbench.cuda.target import Target
-from workbench.envs.wall import HIGH, LOW, Wall
+from workbench.envs.kernel.base import KernelEnv
+from workbench.envs.opening import Factory, factory_for, named_factory
+from workbench.envs.wall import Wall
 from workbench.errors import InputError, SettingError, WorkbenchError
-from workbench.learn.sac.opening import single_env_factory
+from workbench.learn.on_policy.arena import KernelArena
+from workbench.learn.seeds import derived_seed
 from workbench.samplers.loading import describe_with_line
-from workbench.settings.sac import WALL
+from workbench.settings.sac import SacSettings
+
+MAX_GYMNASIUM_COPIES = 1024
 
 
 class Outcome(NamedTuple):
@@ -30,6 +35,7 @@ class Outcome(NamedTuple):
 class Simulation(ABC):
     """Copies that start their next episode by themselves. All tensors are on the run's device."""
 
+    agents: int
     state_size: int
     low: Any
     high: Any
@@ -50,34 +56,71 @@ class Simulation(ABC):
     def close(self) -> None:  # noqa: B027
         """Frees what is not just memory."""
 
+    def _use_spaces(self, observations: Any, actions: Any) -> None:
+        if not (isinstance(actions, spaces.Box) and actions.dtype.kind == "f"):
+            raise SettingError("env", f"SAC needs a Box of float actions, and these are {actions}.")
+        if not actions.is_bounded():
+            raise SettingError("env", f"SAC squashes actions between finite bounds, not {actions}.")
+        if not (isinstance(observations, spaces.Space) and observations.is_np_flattenable):
+            raise SettingError("env", f"its observations, {observations}, do not make one vector.")
+        self.state_size = spaces.flatdim(observations)
+        self.low, self.high = actions.low.ravel().tolist(), actions.high.ravel().tolist()
 
-def simulations_of(env: str, target: Target) -> Callable[[int], Simulation]:
+
+def simulations_of(name: str, target: Target) -> Callable[[int], Simulation]:
     """Makes simulations with a given number of copies. The user's file is loaded only once."""
-    if env == WALL:
-        return lambda copies: WallSimulation(copies, target)
-    factory = single_env_factory(env)
-    return lambda copies: GymnasiumSimulation(factory, copies, target)
+    maker = named_factory(name)
+
+    def simulation(copies: int) -> Simulation:
+        factory = factory_for(maker, copies, target.name)
+        first = factory()
+        if isinstance(first, KernelEnv | Wall):
+            return KernelSimulation(first, target)
+        if hasattr(first, "num_envs"):
+            raise SettingError(
+                "env",
+                f"{name} is a vector of environments, but no KernelEnv with Box actions. Name a "
+                "single one, or drive workbench.SAC from your own loop.",
+            )
+        return GymnasiumSimulation(first, factory, copies, target)
+
+    return simulation
 
 
-class WallSimulation(Simulation):
-    state_size, low, high = 3, [LOW], [HIGH]
+class KernelSimulation(Simulation):
+    """Each agent of each copy is a row."""
 
-    def __init__(self, copies: int, target: Target) -> None:
-        self._env = Wall(copies, 0, target.name)
+    def __init__(self, env: Any, target: Target) -> None:
+        self._arena, self._device = KernelArena(env), target.device
+        self._role, *others = self._arena.roles
+        if others:
+            raise SettingError("env", "SAC trains one policy, and this has several roles.")
+        self._use_spaces(self._role.observation_space, self._role.action_space)
+        self.agents = self._arena.copies * (self._role.agents or 1)
 
     def restart(self, seed: int) -> None:
-        self.states, _ = self._env.reset(seed=seed)
+        self.states = self._rows(self._arena.reset(seed).obs)
 
     def step(self, actions: Tensor) -> Outcome:
-        self.states, rewards, terminated, truncated, info = self._env.step(actions)
-        return Outcome(info["final_obs"], rewards, terminated, truncated)
+        outcome = self._arena.step({self._role.name: actions})
+        self.states = self._rows(outcome.sight.obs)
+        final = self._rows(outcome.final_obs) if outcome.final_obs else self.states
+        flags = (
+            flag.repeat_interleave(self._role.agents or 1).to(self._device)
+            for flag in (outcome.terminated, outcome.truncated)
+        )
+        return Outcome(final, self._rows(outcome.rewards), *flags)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"env": self._env.state_dict(), "states": self.states}
+        self._arena.check()
+        return {"env": self._arena.state_dict(), "states": self.states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._env.load_state_dict(state["env"])
-        self.states = state["states"].to(self._env.device)
+        self._arena.load_state_dict(state["env"])
+        self.states = state["states"].to(self._device)
+
+    def _rows(self, by_role: dict[str, Tensor]) -> Tensor:
+        return by_role[self._role.name].flatten(0, 1).to(self._device)
 
 
 class GymnasiumSimulation(Simulation):
@@ -85,17 +128,20 @@ class GymnasiumSimulation(Simulation):
     own, and loading plays the current episodes' actions again.
     """
 
-    def __init__(self, factory: Callable[[], Any], copies: int, target: Target) -> None:
-        first = factory()
+    def __init__(self, first: Any, factory: Factory, copies: int, target: Target) -> None:
         self._observations = getattr(first, "observation_space", None)
         self._actions: Any = getattr(first, "action_space", None)
-        _require_spaces(self._observations, self._actions)
+        self._use_spaces(self._observations, self._actions)
+        if copies > MAX_GYMNASIUM_COPIES:
+            raise SettingError(
+                "num_envs",
+                f"a Gymnasium environment has at most {MAX_GYMNASIUM_COPIES:,} copies. "
+                f"The preset {SacSettings.preset} suits one.",
+            )
         self._envs = [first, *(factory() for _ in range(copies - 1))]
         if len(set(map(id, self._envs))) < copies:
             raise SettingError("env", "its factory must make a new environment at each call.")
-        self._device = target.device
-        self.state_size = spaces.flatdim(self._observations)
-        self.low, self.high = (x.ravel().tolist() for x in (self._actions.low, self._actions.high))
+        self.agents, self._device = copies, target.device
 
     def restart(self, seed: int) -> None:
         self._seed, self._episodes = seed, [0] * len(self._envs)
@@ -140,9 +186,9 @@ class GymnasiumSimulation(Simulation):
                 env.close()
 
     def _reset(self, copy: int) -> Any:
-        seed = np.random.SeedSequence(self._seed, spawn_key=(copy, self._episodes[copy]))
+        seed = derived_seed(self._seed, copy, self._episodes[copy]) % 2**31
         self._played[copy] = []
-        result = self._envs[copy].reset(seed=int(seed.generate_state(1)[0]))
+        result = self._envs[copy].reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("The environment's reset() must return the observation and info.")
         return self._flat(result[0])
@@ -171,15 +217,6 @@ class GymnasiumSimulation(Simulation):
     def _tensor(self, values: Any, dtype: Any = np.float32) -> Tensor:
         with np.errstate(over="ignore"):  # The agent names what is infinite.
             return torch.from_numpy(np.array(values, dtype)).to(self._device)
-
-
-def _require_spaces(observations: Any, actions: Any) -> None:
-    if not (isinstance(actions, spaces.Box) and actions.dtype.kind == "f"):
-        raise SettingError("env", f"SAC needs a Box of float actions, and these are {actions}.")
-    if not actions.is_bounded():
-        raise SettingError("env", f"SAC squashes actions between finite bounds, not {actions}.")
-    if not (isinstance(observations, spaces.Space) and observations.is_np_flattenable):
-        raise SettingError("env", f"its observations, {observations}, do not make one vector.")
 
 
 @contextmanager
