@@ -104,12 +104,14 @@ class KernelSimulation(Simulation):
     def step(self, actions: Tensor) -> Outcome:
         outcome = self._arena.step({self._role.name: actions})
         self.states = self._rows(outcome.sight.obs)
-        final = self._rows(outcome.final_obs) if outcome.final_obs else self.states
-        flags = (
+        terminated, truncated = (
             flag.repeat_interleave(self._role.agents or 1).to(self._device)
             for flag in (outcome.terminated, outcome.truncated)
         )
-        return Outcome(final, self._rows(outcome.rewards), *flags)
+        led_to = self.states  # After a termination, it is never looked at.
+        if outcome.final_obs:
+            led_to = torch.where(truncated[:, None], self._rows(outcome.final_obs), led_to)
+        return Outcome(led_to, self._rows(outcome.rewards), terminated, truncated)
 
     def state_dict(self) -> dict[str, Any]:
         self._arena.check()
