@@ -128,7 +128,8 @@ class SacSettings(AgentSettings, RunSettings):
         given = {setting_name(key): value for key, value in values.items()}
         if isinstance(env := given.get("env"), str):
             given["env"] = env = WALL if env.strip().lower() == WALL else env.strip()
-            given = (WallSettings if env == WALL else SacSettings)().values() | given
+            defaults = (WallSettings if env == WALL else SacSettings).fields()
+            given = {name: field.default for name, field in defaults.items()} | given
         return super().from_values(given)
 
     @property
@@ -147,6 +148,8 @@ class SacSettings(AgentSettings, RunSettings):
         super().validate()
         if not self.env:
             raise SettingError("env", f"must be {WALL}, a Gymnasium id, or file.py:factory.")
+        if self.pitfall != "none" and self.env != WALL:
+            raise SettingError("pitfall", f"can be planted only where env is {WALL}.")
         if (self.normalize_states or self.normalize_rewards) and not self.warm_up_steps:
             raise SettingError("warm_up_steps", "must be above 0 for normalising.")
 

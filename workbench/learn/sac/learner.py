@@ -44,9 +44,10 @@ class _Agent(SAC):
         generator = torch.Generator().manual_seed(settings.seed)
         policy = pitfall.network and pitfall.network(sizes, generator)
         own = {name: getattr(settings, name) for name in AgentSettings.fields()}
+        own["device"] = device
         self._update_type = pitfall.update
         bounds = simulation.low, simulation.high
-        super().__init__(sizes[0], sizes[1], *bounds, policy=policy, **own | {"device": device})
+        super().__init__(sizes[0], sizes[1], *bounds, policy=policy, **own)
         self._replay.allocate(simulation.agents)
 
     @property

@@ -126,7 +126,7 @@ class Actor(nn.Module):
 
     def _distribution(self, standardised: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.network(standardised)
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             require_distribution(outputs, (*standardised.shape[:-1], len(self.low)))
         mean, log_std = outputs
         return mean, log_std

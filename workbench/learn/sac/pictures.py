@@ -42,7 +42,7 @@ def pictures(update: Update, simulation: Simulation, noise: Noise, on_wall: bool
     shown = play.playing & (borrowed <= borrowed[0].clamp(min=MOST_BORROWED))
     counts = torch.histc(squashed.nan_to_num().cpu(), BINS, -1, 1)
     same_bounds = len(actor.low.unique()) == len(actor.high.unique()) == 1
-    document = {
+    document: dict[str, Any] = {
         "bounds": _listed(torch.stack([actor.low[0], actor.high[0]])) if same_bounds else None,
         "shares": _listed(counts / counts.sum()),
         "q": _listed(play.values[shown]),

@@ -131,7 +131,7 @@ class GymnasiumSimulation(Simulation):
     """
 
     def __init__(self, first: Any, factory: Factory, copies: int, target: Target) -> None:
-        self._observations = getattr(first, "observation_space", None)
+        self._observations: Any = getattr(first, "observation_space", None)
         self._actions: Any = getattr(first, "action_space", None)
         self._use_spaces(self._observations, self._actions)
         if copies > MAX_GYMNASIUM_COPIES:

@@ -37,8 +37,8 @@ class Update:
         self._action_size = len(networks.actor.low)
         entropy = settings.target_entropy
         self._target_entropy = -self._action_size if entropy is None else entropy
-        self._targets = list(networks.targets.parameters())
-        self._weights = {
+        self._targets: list[Tensor] = list(networks.targets.parameters())
+        self._weights: dict[str, list[Tensor]] = {
             "alpha": [networks.log_alpha],
             "critic": list(networks.critics.parameters()),
             "policy": [weight for weight in networks.actor.parameters() if weight.requires_grad],
