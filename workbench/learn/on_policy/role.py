@@ -34,6 +34,12 @@ class Rollout(NamedTuple):
     next_obs: torch.Tensor
     """[copies, agents, ...], after the last step."""
 
+    @property
+    def from_outside(self) -> list[torch.Tensor]:
+        """The numbers that the environment made."""
+        parts = (self.obs, self.rewards, self.next_obs, self.final_obs)
+        return [part for part in parts if part is not None]
+
 
 class Batch(NamedTuple):
     """Each is [samples, ...]."""
@@ -47,7 +53,7 @@ class Batch(NamedTuple):
     masks: torch.Tensor | None
 
     def select(self, rows: torch.Tensor) -> "Batch":
-        return self._make(part if part is None else part.index_select(0, rows) for part in self)
+        return Batch._make(part if part is None else part.index_select(0, rows) for part in self)
 
 
 class RoleLearner:
@@ -92,7 +98,7 @@ class RoleLearner:
         self.optimiser.param_groups[0]["lr"] = self.plan.learning_rate * rate
         batch, measured = self.estimate(rollout), []
         generator = torch.Generator(device).manual_seed(seed)
-        for _ in range(settings.epochs if settings.algorithm == "ppo" else 1):
+        for _ in range(settings.epochs if settings.is_ppo else 1):
             if settings.minibatches == 1:
                 measured.append(self.improve(batch, entropy_weight))
                 continue
@@ -152,7 +158,7 @@ class RoleLearner:
 
     def improve(self, batch: Batch, entropy_weight: float) -> torch.Tensor:
         """One optimiser step. The statistics stay on the device, so nothing waits for it."""
-        settings, is_ppo = self._settings, self._settings.algorithm == "ppo"
+        settings, is_ppo = self._settings, self._settings.is_ppo
         outputs, values = self.networks(batch.obs)
         log_probs, entropy = self.heads.judge(
             outputs, self.networks.log_std, batch.masks, batch.actions
