@@ -11,7 +11,7 @@ from workbench.errors import InputError
 from workbench.findings import Report
 from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
-from workbench.views.finding_cards import cards
+from workbench.views.finding_cards import cards, without_source
 from workbench.views.form import CONTROL
 from workbench.views.job_view import Verdict
 from workbench.views.layer_health import LayerHealth
@@ -28,6 +28,8 @@ class WatchedSection:
     def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
         self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
+        self.linked = {"run": self._select}
+        self._guest = engine.guest
         self._is_watched: dict[str, bool] = {}
         self._names: list[str] = []
         self._run: RunFollower | None = None
@@ -36,7 +38,7 @@ class WatchedSection:
         self._status, self._verdict = Text("status"), Text("verdict")
         self._findings, self._coverage = Text("findings"), Text("coverage")
         self._files = Text("hint")
-        self._health = LayerHealth()
+        self._health, self._layers = LayerHealth(), pn.Column(sizing_mode="stretch_width")
 
     def refresh(self) -> None:
         if time.monotonic() - self._polled_at < _POLL_SECONDS:
@@ -75,6 +77,8 @@ class WatchedSection:
     def _draw(self, run: RunFollower | None) -> None:
         stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
         report = Report.from_dict(stored) if stored else None
+        if report and self._guest:
+            report = without_source(report)
         if run and report:
             self._status.show(progress_of(run, report))
             self._verdict.show_verdict(*verdict_of_watched(report))
@@ -96,12 +100,14 @@ class WatchedSection:
             )
         if health is not self._drawn[1]:
             self._health.display(health or {})
+        if bool(run) != bool(self._layers.objects):
+            self._layers.objects = [self._health] if run else []
         self._drawn = stored, health
 
     def __panel__(self) -> pn.viewable.Viewable:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
-        main = [question, self._status, self._verdict, self._findings, self._health, self._coverage]
+        main = [question, self._status, self._verdict, self._findings, self._layers, self._coverage]
         return pn.Row(
             pn.Column(self._select, hint, self._files, width=290, margin=(6, 4, 0, 6)),
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
