@@ -26,14 +26,49 @@ from workbench.views.text import Text
 
 MAX_POINTS = 2000
 _CURVES = (
-    Curve("return", "Return", "while exploring"),
-    Curve("saturation", "Saturation", "share at a bound"),
-    Curve("log_prob", "Log-probability", "nats, one agent"),
-    Curve("alpha", "Temperature α", "reward per nat"),
-    Curve("q", "Mean Q", "of the batch"),
-    Curve("critic_loss", "Critic loss", "squared error"),
-    Curve("policy_loss", "Policy loss", "α ln p − Q"),
-    Curve("steps_per_second", "Speed", "steps per second"),
+    Curve(
+        "return",
+        "Return",
+        "while exploring",
+        explain="Of the latest episodes; it should rise, and then level off.",
+    ),
+    Curve(
+        "saturation",
+        "Saturation",
+        "share at a bound",
+        explain="Actions at a bound pass almost no gradient, so near 1 is trouble.",
+    ),
+    Curve(
+        "log_prob",
+        "Log-probability",
+        "nats, one agent",
+        explain="With α learned, it settles near minus the target entropy.",
+    ),
+    Curve(
+        "alpha",
+        "Temperature α",
+        "reward per nat",
+        explain="It rises while the policy explores too little, and else falls.",
+    ),
+    Curve("q", "Mean Q", "of the batch", explain="It should level off near the discounted return."),
+    Curve(
+        "critic_loss",
+        "Critic loss",
+        "squared error",
+        explain="Of Q against its targets; steady growth means divergence.",
+    ),
+    Curve(
+        "policy_loss",
+        "Policy loss",
+        "α ln p − Q",
+        explain="It mostly mirrors Q, and need not go to 0.",
+    ),
+    Curve(
+        "steps_per_second",
+        "Speed",
+        "steps per second",
+        explain="Over all agents; it dips where the watcher looks on.",
+    ),
 )
 
 
@@ -47,7 +82,13 @@ class SacScene(Scene):
         self._drawn: object = None
         self._warnings, self._reading = Text("verdict"), Text("hint")
         self._bars, self._bounds = empty_source("left", "right", "share"), empty_source("x")
-        self._actions = plot = new_plot("Actions against their bounds", "action", "share", 215)
+        self._actions = plot = new_plot(
+            "Actions against their bounds",
+            "action",
+            "share",
+            215,
+            "Actions should not pile up at a bound, unless that is best.",
+        )
         bars = plot.quad("left", "right", "share", 0, source=self._bars, color=BLUE)
         plot.extra_y_ranges = {"full": Range1d(0, 1)}
         bounds = plot.segment(
@@ -58,14 +99,24 @@ class SacScene(Scene):
         add_hover(plot, [bars], share="@share{0.0%}")
 
         self._pairs, self._diagonal = empty_source("realised", "q"), empty_source("x")
-        self._values = plot = new_plot("Q against realised return", "realised return", "Q", 215)
+        self._values = plot = new_plot(
+            "Q against realised return",
+            "realised return",
+            "Q",
+            215,
+            "A sound critic lies near the diagonal; above it, it overestimates.",
+        )
         pairs = plot.scatter("realised", "q", source=self._pairs, color=BLUE, size=4, alpha=0.5)
         diagonal = plot.line("x", "x", source=self._diagonal, color=GREY, line_width=2)
         add_legend(plot, {"one step": pairs, "equal": diagonal})
 
         self._choices = empty_source("z", "learned", "optimal")
         self._policy = plot = new_plot(
-            "Policy beside the optimum", "modelled / true stress", "action", 215
+            "Policy beside the optimum",
+            "modelled / true stress",
+            "action",
+            215,
+            "Once it has learned, the dots lie on the line.",
         )
         optimal = plot.line("z", "optimal", source=self._choices, color=ORANGE, line_width=3)
         learned = plot.scatter("z", "learned", source=self._choices, color=BLUE, size=4, alpha=0.6)
