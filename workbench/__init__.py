@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
     from workbench.learn.checkpoint import load_policy
+    from workbench.learn.sac.agent import SAC
     from workbench.samplers.categorical import Sampler
     from workbench.samplers.gaussian import GaussianSampler
     from workbench.watching.api import log, watch
 
 __version__ = "0.1.0"
 __all__ = [
+    "SAC",
     "DeviceError",
     "Finding",
     "GaussianSampler",
@@ -44,6 +46,7 @@ _HOMES = {
     "GaussianSampler": "workbench.samplers.gaussian",
     "KernelEnv": "workbench.envs.kernel.base",
     "Report": "workbench.findings",
+    "SAC": "workbench.learn.sac.agent",
     "Sampler": "workbench.samplers.categorical",
     "TrainingStoppedError": "workbench.errors",
     "WorkbenchError": "workbench.errors",

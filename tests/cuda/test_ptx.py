@@ -120,6 +120,14 @@ def cartpole(target):
         yield from env.step((noise > 0.3).to(torch.int32 if step % 2 else torch.int64))[:4]
 
 
+def wall(target):
+    env = workbench.make_env("wall", ROWS, 2, "cpu", max_episode_steps=3)
+    yield env.reset()[0]
+    for noise in uniform(4, ROWS, 1):
+        *results, info = env.step(0.8 + 0.4 * noise)
+        yield from (*results, info["final_obs"])
+
+
 def actions(target):
     for dtype, shape in ((torch.int32, (1,)), (torch.int64, (12,))):
         taken, control = torch.empty(shape, dtype=torch.int32), Control(target, 0, 0)
@@ -147,7 +155,7 @@ def reductions(target):
     yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
 
 
-SCENARIOS = [categorical, gaussian, gallery, cartpole, actions, many_agents, reductions]
+SCENARIOS = [categorical, gaussian, gallery, cartpole, wall, actions, many_agents, reductions]
 
 
 def test_every_kernel_gives_the_cpus_results():

@@ -9,6 +9,7 @@ import torch
 from workbench.envs.cartpole import CartPole
 from workbench.envs.economy import Economy, SmallEconomy
 from workbench.envs.tag import TagContinuous, TagGrid
+from workbench.envs.wall import Wall
 from workbench.errors import InputError, InputTypeError, suggest
 
 ENVIRONMENTS: dict[str, Callable[..., Any]] = {
@@ -17,6 +18,7 @@ ENVIRONMENTS: dict[str, Callable[..., Any]] = {
     "tag-continuous": TagContinuous,
     "rbc": Economy,
     "rbc-small": SmallEconomy,
+    "wall": Wall,
 }
 
 

@@ -7,6 +7,7 @@ from workbench.errors import SettingError, suggest
 from workbench.settings.base import setting_name
 from workbench.settings.curriculum import CurriculumSettings, EconomySettings, SmallEconomySettings
 from workbench.settings.runs import RunSettings
+from workbench.settings.sac import SacSettings, WallSettings
 from workbench.settings.tag import TagContinuousSettings, TagGridSettings
 from workbench.settings.training import OwnEnvSettings, TrainSettings
 
@@ -18,6 +19,8 @@ _KINDS: tuple[type[RunSettings], ...] = (
     CurriculumSettings,
     EconomySettings,
     OwnEnvSettings,
+    WallSettings,
+    SacSettings,
 )  # fmt: skip
 PRESETS = {kind.preset: kind for kind in _KINDS}
 
