@@ -1,6 +1,6 @@
 """What each role learns in rbc-curriculum, and how much each gains by a best response.
 
-python -m benchmarks.economy [--seeds 3] [--iterations 200]
+python -m benchmarks.economy [SEED ...] [--iterations 200]
 """
 
 import argparse
@@ -28,10 +28,10 @@ def train(settings, root):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--iterations", type=int, default=200, help="of each best response")
     asked = parser.parse_args()
-    for seed in range(asked.seeds):
+    for seed in asked.seeds:
         with tempfile.TemporaryDirectory() as root:
             settings = settings_from({"preset": "rbc-curriculum", "seed": seed, "device": "cpu"})
             data = train(settings, Path(root))
