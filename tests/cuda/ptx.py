@@ -1,4 +1,4 @@
-"""A small PTX interpreter for kernels whose threads never meet. What it does not know, it refuses.
+"""A small PTX interpreter for kernels without barriers. What it does not know, it refuses.
 
 All threads run at once, as NumPy arrays. Where they part, those furthest behind run first.
 """
@@ -109,6 +109,11 @@ class Grid:
             value = self._access(inputs[0], kind)
             assert len(set(self._address(inputs[0]))) == 1
             self._access(inputs[0], kind, np.minimum(value, self._get(inputs[1], kind).min()))
+        elif name == "shfl.sync.bfly":
+            partners = self._on ^ self._get(inputs[1], kind)
+            if not np.isin(partners, self._on).all():
+                raise PtxError("a shuffle reads a thread that is elsewhere")
+            value, out = self._registers[inputs[0]][partners].astype(kind), out.partition("|")[0]
         elif words[0] == "cvt":
             value = _convert(opcode, self._get(inputs[0], kind))
         else:

@@ -49,9 +49,8 @@ class InterpretedTarget(CpuTarget):
     def runner(self, kernel, count):
         def run(count, control, *values):
             self.executed.add(kernel)
-            self._run(
-                kernel, ENTRY, -(-count // BLOCK), BLOCK, kernel.format, count, control, *values
-            )
+            blocks = -(-count * kernel.gpu_threads_per_item // BLOCK)
+            self._run(kernel, ENTRY, blocks, BLOCK, kernel.format, count, control, *values)
             if not kernel.needs_control:
                 return NO_FAULT
             words = self.tensors[control]
@@ -87,7 +86,7 @@ def uniform(*shape):
 
 def categorical(target):
     sampler = workbench.Sampler(2**63 + 5, "cpu")
-    yield from (sampler.sample(uniform(ROWS, width)) for width in (1, 64))
+    yield from (sampler.sample(uniform(ROWS, width)) for width in (1, 64, 1200))
     for width in (5, 70):
         rows = uniform(ROWS, width)
         mask = rows >= rows.median(-1, keepdim=True).values

@@ -76,6 +76,14 @@ def test_sampler(gpu, shape, name, dtype, masked, options):
     assert torch.equal(*results)
 
 
+def test_an_invalid_value_anywhere_in_a_wide_row_is_reported(gpu):
+    sampler, rows = workbench.Sampler(0, "cuda"), torch.ones(9, 200, device=gpu.device)
+    rows[5, 177] = torch.nan
+    assert sampler.sample(rows)[5] == 0
+    with pytest.raises(ValueError, match="row 5 holds NaN"):
+        sampler.check()
+
+
 def test_an_invalid_row_is_reported_by_a_later_call(gpu):
     sampler = workbench.Sampler(0, "cuda")
     good = torch.ones(4, 300, 3, device=gpu.device)

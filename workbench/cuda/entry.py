@@ -12,10 +12,12 @@ def gpu_source(kernel: Kernel) -> str:
         else ""
     )
     generator = "wb::generator_of(wb_control)" if kernel.draws else "wb::Generator{}"
-    return f"""{_shared_source(kernel)}
+    threads = kernel.gpu_threads_per_item
+    return f"""#define WB_WARP_PER_ITEM {int(kernel.warp_per_item)}
+{_shared_source(kernel)}
 extern "C" __global__ void {ENTRY}(wb::Index wb_count, wb::Control* wb_control,
         {_declarations(kernel)}) {{
-    const wb::Index wb_item = wb::thread_index();
+    const wb::Index wb_item = wb::thread_index() / {threads};
     if (wb_item >= wb_count) return;
     {guard}
     wb::report(wb_control, wb_tile(wb_item, 1, {generator}, {_names(kernel)}));

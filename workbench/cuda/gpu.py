@@ -108,7 +108,7 @@ class GpuTarget:
             for function, layout in zip(loaded, (kernel.format, "Pqi"), strict=True):
                 function.prepare(layout)
         functions = self._functions[kernel]
-        grid = (-(-count // BLOCK), 1, 1)
+        grid = (-(-count * kernel.gpu_threads_per_item // BLOCK), 1, 1)
         needs_control, advance = kernel.needs_control, int(kernel.draws)
 
         def run(count: int, control: int, *values: float) -> int:

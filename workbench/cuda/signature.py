@@ -84,6 +84,12 @@ class Kernel:
     guard: str | None = None
     work_per_item: int = 1
     """Roughly in array elements. Small launches stay on one CPU thread."""
+    warp_per_item: bool = False
+    """On a GPU, so that the loads along a wide row coalesce. See `wb::LANES`."""
+
+    @property
+    def gpu_threads_per_item(self) -> int:
+        return 32 if self.warp_per_item else 1
 
     def read_source(self) -> str:
         text = self.text or self.source.read_text(encoding="utf-8")

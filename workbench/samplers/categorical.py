@@ -56,6 +56,7 @@ def categorical_kernel(
         ),
         faults=True,
         work_per_item=compiled or 4 * _MAX_COMPILED_WIDTH,
+        warp_per_item=not compiled,
     )
 
 

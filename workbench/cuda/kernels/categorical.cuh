@@ -30,7 +30,7 @@ typedef Row<u8, WIDTH> Mask;
 constexpr float UNIT = 0x1p44f;  // 65,536 of them fit 64 bits
 typedef const Real* Values;
 typedef const u8* Mask;
-#define EACH_ACTION(k) for (int k = 0; k < width; ++k)
+#define EACH_ACTION(k) for (int k = lane(); k < width; k += LANES)
 #endif
 
 WB_INLINE Real impossible() { return LOGITS ? Real(-infinity()) : Real(0); }
@@ -61,7 +61,7 @@ struct Distribution {
             const Key key = key_of(value(k));
             top = key > top ? key : top;
         }
-        peak = value_of(top);
+        peak = value_of(across_lanes(top, [](Key a, Key b) { return a > b ? a : b; }));
         // A tiny peak is lifted first, or its reciprocal would overflow.
         constexpr bool single = sizeof(Real) == 4;
         lift = peak < Real(single ? 0x1p-60 : 0x1p-500) ? Real(single ? 0x1p96 : 0x1p700) : Real(1);
@@ -92,7 +92,7 @@ struct Distribution {
             const int candidate = value(k) == peak ? k : width;
             best = candidate < best ? candidate : best;
         }
-        return best;
+        return across_lanes(best, [](int a, int b) { return a < b ? a : b; });
     }
 
 #if WIDTH
@@ -108,20 +108,31 @@ struct Distribution {
     // Adding 2^52 leaves the nearest whole number in the low bits.
     WB_INLINE u64 whole(int k) const { return to_bits(double(weight(k)) + 0x1p52) - to_bits(0x1p52); }
 
+    WB_INLINE static u64 sum_of_lanes(u64 own) {
+        return across_lanes(own, [](u64 a, u64 b) { return a + b; });
+    }
+
+    // Passes over whole groups that end before the point: their sums vectorise, and a search does not.
+    template <int GROUP>
+    WB_INLINE void skip(int& action, u64& point) const {
+        for (; action + GROUP < width; action += GROUP) {
+            u64 sum = 0;
+            for (int k = 0; k < GROUP; k += LANES) sum += whole(action + k + lane());
+            sum = sum_of_lanes(sum);
+            if (sum > point) break;
+            point -= sum;
+        }
+    }
+
     WB_INLINE int draw(u32 word) const {
         if (fault()) return 0;
         u64 total = 0;
         EACH_ACTION(k) total += whole(k);
+        total = sum_of_lanes(total);
         u64 point = (total >> 32) * word + (product(total, word) >> 32);
-        // Skip whole groups first: their sums vectorise, and a search does not.
-        constexpr int GROUP = 32;
         int action = 0;
-        for (; action + GROUP < width; action += GROUP) {
-            u64 sum = 0;
-            for (int k = 0; k < GROUP; ++k) sum += whole(action + k);
-            if (sum > point) break;
-            point -= sum;
-        }
+        if (LANES > 1) skip<16 * 32>(action, point);
+        skip<32>(action, point);
         for (; whole(action) <= point; ++action) point -= whole(action);
         return action;
     }

@@ -23,6 +23,12 @@ namespace wb {
 
 constexpr int TILE = 128;
 
+// An item has one thread here. A GPU may give it a warp.
+constexpr int LANES = 1;
+WB_INLINE int lane() { return 0; }
+template <class T, class Combine>
+WB_INLINE T across_lanes(T value, Combine) { return value; }
+
 template <class To, class From>
 WB_INLINE To load_as(const From* from) {
     To to;

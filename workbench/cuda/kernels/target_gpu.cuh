@@ -40,6 +40,25 @@ struct DrawTile {
     WB_INLINE Draws<W> operator[](int) const { return draws; }
 };
 
+// With WB_WARP_PER_ITEM, a warp's threads all call the kernel for one item, and share its loops.
+#if WB_WARP_PER_ITEM && defined(__CUDA_ARCH__)
+constexpr int LANES = 32;
+
+// Combines every lane's value, and gives each the result. The order must not matter.
+template <class T, class Combine>
+WB_INLINE T across_lanes(T value, Combine combine) {
+    WB_UNROLL
+    for (int apart = 16; apart; apart /= 2) value = combine(value, __shfl_xor_sync(~0u, value, apart));
+    return value;
+}
+#else
+constexpr int LANES = 1;
+
+template <class T, class Combine>
+WB_INLINE T across_lanes(T value, Combine) { return value; }
+#endif
+WB_INLINE int lane() { return threadIdx.x % LANES; }
+
 WB_INLINE Index thread_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 WB_INLINE Generator generator_of(const Control* control) {

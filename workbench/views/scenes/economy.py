@@ -36,7 +36,7 @@ class EconomyScene(RolesScene):
 
     def __init__(self) -> None:
         super().__init__()
-        self._timeline, self._responses = Timeline(), Text("status")
+        self._timeline, self._responses = Timeline(), Text("hint")
         self._training = [
             CurvePlot(Curve(name, title, unit, explain=explain), height=135)
             for name, (title, unit, explain) in _MARKETS.items()
