@@ -10,7 +10,7 @@ from workbench.auditing.counting import TALLY
 from workbench.cuda.devices import RANDOM_WORDS
 from workbench.cuda.nvrtc import compile_cubin
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.envs import cartpole
+from workbench.envs import cartpole, catch
 from workbench.learn.returns import ADVANTAGES, EPISODE_RETURNS
 from workbench.samplers.categorical import categorical_kernel
 from workbench.samplers.gallery import gallery_kernel
@@ -25,6 +25,9 @@ KERNELS = [
     cartpole.RESET,
     cartpole.step_kernel(torch.int32),
     cartpole.step_kernel(torch.int64),
+    catch.RESET,
+    catch.step_kernel(torch.int32),
+    catch.step_kernel(torch.int64),
     *(gallery_kernel(name) for name in (PLAIN, *BROKEN)),
     *(gaussian_kernel(squash, drifts) for squash in SQUASHES for drifts in (False, True)),
     categorical_kernel(1),

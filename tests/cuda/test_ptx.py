@@ -112,6 +112,14 @@ def cartpole(target):
         yield from env.step((noise > 0.3).to(torch.int32 if step % 2 else torch.int64))[:4]
 
 
+def catch(target):
+    env = workbench.make_env("catch", ROWS, 2, "cpu", noise=0.3)
+    yield env.reset()[0]
+    for step, noise in enumerate(uniform(11, ROWS)):
+        *results, info = env.step((3 * noise).to(torch.int32 if step % 2 else torch.int64))
+        yield from (*results, info["final_obs"])
+
+
 def reductions(target):
     rewards, values, following, ends = uniform(4, 16, ROWS)
     yield advantages(target, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)
@@ -122,7 +130,7 @@ def reductions(target):
     yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
 
 
-SCENARIOS = [categorical, gaussian, gallery, cartpole, reductions]
+SCENARIOS = [categorical, gaussian, gallery, cartpole, catch, reductions]
 
 
 def test_every_kernel_gives_the_cpus_results():

@@ -1,14 +1,17 @@
 """`workbench.make_env`, and the list of built-in environments."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from workbench.envs.cartpole import CartPole
+from workbench.envs.catch import Catch
+from workbench.envs.discrete import DiscreteEnv
 from workbench.errors import InputError, InputTypeError, suggest
 
-ENVIRONMENTS = {"cartpole": CartPole}
+ENVIRONMENTS: dict[str, Callable[..., DiscreteEnv]] = {"cartpole": CartPole, "catch": Catch}
 
 
 def make_env(
@@ -17,7 +20,7 @@ def make_env(
     seed: int | None = None,
     device: str | torch.device = "auto",
     **options: Any,
-) -> CartPole:
+) -> DiscreteEnv:
     """A built-in environment with Gymnasium's vector API, on torch tensors."""
     if name not in ENVIRONMENTS:
         raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")
