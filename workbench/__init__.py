@@ -12,13 +12,18 @@ if TYPE_CHECKING:
     from workbench.envs.registry import make_env
     from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
     from workbench.findings import Finding, Report
+    from workbench.formats.datasets.dataset import Dataset
+    from workbench.formats.datasets.loading import load_dataset
     from workbench.learn.checkpoint import load_policy
+    from workbench.learn.offline.judging import evaluate_offline
+    from workbench.learn.offline.recording import record_dataset
     from workbench.samplers.categorical import Sampler
     from workbench.samplers.gaussian import GaussianSampler
     from workbench.watching.api import log, watch
 
 __version__ = "0.1.0"
 __all__ = [
+    "Dataset",
     "DeviceError",
     "Finding",
     "GaussianSampler",
@@ -29,14 +34,18 @@ __all__ = [
     "audit",
     "check_env",
     "check_rollout",
+    "evaluate_offline",
     "inspect",
+    "load_dataset",
     "load_policy",
     "log",
     "make_env",
+    "record_dataset",
     "watch",
 ]
 
 _HOMES = {
+    "Dataset": "workbench.formats.datasets.dataset",
     "DeviceError": "workbench.errors",
     "Finding": "workbench.findings",
     "GaussianSampler": "workbench.samplers.gaussian",
@@ -47,10 +56,13 @@ _HOMES = {
     "audit": "workbench.engine.auditor",
     "check_env": "workbench.engine.inspector",
     "check_rollout": "workbench.engine.inspector",
+    "evaluate_offline": "workbench.learn.offline.judging",
     "inspect": "workbench.engine.inspector",
+    "load_dataset": "workbench.formats.datasets.loading",
     "load_policy": "workbench.learn.checkpoint",
     "log": "workbench.watching.api",
     "make_env": "workbench.envs.registry",
+    "record_dataset": "workbench.learn.offline.recording",
     "watch": "workbench.watching.api",
 }
 

@@ -37,6 +37,10 @@ class Finding:
         return f"{self.severity} {self.code}: {self.located_message}{fix}"
 
 
+def by_severity(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity))
+
+
 @dataclass
 class Report:
     command: str

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.errors import InputError
+from workbench.errors import InputError, suggest
 from workbench.findings import Finding
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, MAX_TEXT_BYTES, require_at_most
 from workbench.formats.stored import Stored
@@ -67,6 +67,20 @@ class Source:
         if not looks_like_text(self.head):
             return None
         return read_text(self.path, MAX_TEXT_BYTES, drop_nuls=True)
+
+
+def existing(given: str) -> Path:
+    path = Path(given).expanduser()
+    try:
+        if given and path.exists():
+            return path
+        names = sorted(entry.name for entry in path.parent.iterdir())[:1000]
+    except (OSError, ValueError):
+        names = []
+    hint = suggest(path.name, names) if given and names else ""
+    raise InputError(
+        f"There is no file or folder {given!r}. {hint * hint.startswith('Did')}".strip()
+    )
 
 
 def optional_library(name: str, purpose: str) -> Any:

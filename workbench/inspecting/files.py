@@ -11,9 +11,9 @@ from workbench.checks.rollout.arrays import role_of
 from workbench.checks.rollout.check import CODES as ROLLOUT_CODES
 from workbench.checks.rollout.check import judge_rollout
 from workbench.checks.rollout.judgement import Judgement
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError
 from workbench.findings import Finding, Report
-from workbench.formats.contents import Contents, Source
+from workbench.formats.contents import Contents, Source, existing
 from workbench.formats.log_folder import LogFolder, files_under
 from workbench.formats.readers import registry
 from workbench.formats.readers.raw import read_raw
@@ -133,20 +133,6 @@ class Inspection:
 
     def _skip_rollout(self, why: str) -> None:
         self.report.not_checked |= dict.fromkeys(ROLLOUT_CODES, why.rstrip("."))
-
-
-def existing(given: str) -> Path:
-    path = Path(given).expanduser()
-    try:
-        if given and path.exists():
-            return path
-        names = sorted(entry.name for entry in path.parent.iterdir())[:1000]
-    except (OSError, ValueError):
-        names = []
-    hint = suggest(path.name, names) if given and names else ""
-    raise InputError(
-        f"There is no file or folder {given!r}. {hint * hint.startswith('Did')}".strip()
-    )
 
 
 def add_series(report: Report, contents: Contents, is_log: bool) -> None:

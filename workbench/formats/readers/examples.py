@@ -4,49 +4,94 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from workbench.findings import Finding, Where
 from workbench.formats.contents import Contents, Source, optional_library
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.readers.tfrecord import RecordReader, is_tfrecord
+from workbench.formats.stored import Array
 
 _LISTS = {"bytes_list": "TYPE_BYTES", "float_list": "TYPE_FLOAT", "int64_list": "TYPE_INT64"}
+_MOST_REMEMBERED = 20_000
 
 
 def read_examples(source: Source) -> Contents | None:
     if not is_tfrecord(source):
         return None
-    parse, records = _example_type().FromString, RecordReader(source.path)
-    undecodable = optional_library("google.protobuf.message", "TFRecord files").DecodeError
-    features: dict[str, dict[str, Any]] = {}
+    reader, records = FeatureReader(), RecordReader(source.path)
     contents, others, flagged = Contents("TFRecord"), 0, set()
     for number, record in enumerate(records):
-        try:
-            entries = parse(record).features.entries
-        except undecodable:
-            entries = []
-        others += not entries
-        for entry in entries:
-            kind = next((kind for kind in _LISTS if entry.feature.HasField(kind)), "float_list")
-            values = getattr(entry.feature, kind).values
-            seen = features.setdefault(entry.name, {"type": kind, "lengths": [len(values)] * 2})
-            seen["lengths"] = [
-                min(seen["lengths"][0], len(values)),
-                max(seen["lengths"][1], len(values)),
-            ]
-            if (
-                kind == "float_list"
-                and entry.name not in flagged
-                and not math.isfinite(sum(values))
-            ):
-                flagged.add(entry.name)
-                contents.notes.append(_nonfinite(entry.name, number, values))
-        require_at_most(len(features), MAX_NAMES, "it holds at least {} features")
-    contents.data = {"records": records.count, "features": dict(sorted(features.items()))}
+        features = reader.read(record)
+        others += not features
+        for name, values in features.items():
+            if name not in flagged and values.dtype.kind == "f" and not np.isfinite(values).all():
+                flagged.add(name)
+                contents.notes.append(_nonfinite(name, number, values.tolist()))
+    contents.data = {"records": records.count, "features": reader.seen()}
     if others:
         contents.note("file.skipped", f"{others:,} records are not tf.Example, and only counted.")
     if records.cut_off:
         contents.note("file.cut-off", f"The last record is cut off; {records.count:,} are kept.")
     return contents
+
+
+class FeatureReader:
+    """Most of a record's features repeat an earlier one's, byte for byte, and are remembered."""
+
+    def __init__(self) -> None:
+        self._example, self._entry = (_message(name).FromString for name in ("Example", "Entry"))
+        self._undecodable = optional_library(
+            "google.protobuf.message", "TFRecord files"
+        ).DecodeError
+        self._known: dict[bytes, tuple[str, Array]] = {}
+        self._seen: dict[str, dict[str, Any]] = {}
+
+    def read(self, record: bytes) -> dict[str, Array]:
+        """Empty if it is no tf.Example. Of a list of bytes, only the length is kept."""
+        known = self._known.get
+        try:
+            entries = self._example(record).features.entries
+            return dict([known(entry) or self._decode(entry) for entry in entries])
+        except self._undecodable:
+            return {}
+
+    def seen(self) -> dict[str, dict[str, Any]]:
+        """Each feature's type, and its least and greatest length."""
+        return dict(sorted(self._seen.items()))
+
+    def _decode(self, content: bytes) -> tuple[str, Array]:
+        entry = self._entry(content)
+        name, feature = entry.name, entry.feature
+        kind = next((kind for kind in _LISTS if feature.HasField(kind)), "float_list")
+        listed = getattr(feature, kind)
+        count = len(listed.values)
+        values: Array
+        if kind == "float_list":
+            listed.DiscardUnknownFields()
+            packed = listed.SerializeToString()  # Packed, however they came: the floats end it.
+            values = np.frombuffer(packed, "<f4", count, len(packed) - 4 * count)
+        else:
+            values = (
+                np.array(listed.values, np.int64) if kind == "int64_list" else np.zeros(count, bool)
+            )
+        lengths = self._seen.setdefault(name, {"type": kind, "lengths": [count] * 2})["lengths"]
+        lengths[:] = min(lengths[0], count), max(lengths[1], count)
+        require_at_most(len(self._seen), MAX_NAMES, "it holds at least {} features")
+        if len(self._known) < _MOST_REMEMBERED and len(content) < 512:
+            self._known[content] = name, values
+        return name, values
+
+
+def example_bytes(features: dict[str, Array]) -> bytes:
+    example, entry_type = _message("Example")(), _message("Entry")
+    for name, values in features.items():
+        entry = entry_type(name=name)
+        listed = entry.feature.float_list if values.dtype.kind == "f" else entry.feature.int64_list
+        listed.SetInParent()
+        listed.values.extend(np.ravel(values + 0).tolist())  # Adding makes flags whole numbers.
+        example.features.entries.append(entry.SerializeToString())
+    return bytes(example.SerializeToString())
 
 
 def _nonfinite(name: str, record: int, values: Any) -> Finding:
@@ -62,11 +107,17 @@ def _nonfinite(name: str, record: int, values: Any) -> Finding:
 
 
 @functools.cache
-def _example_type() -> Any:
+def _message(name: str) -> Any:
+    factory = optional_library("google.protobuf.message_factory", "TFRecord files")
+    return factory.GetMessageClass(_declarations().FindMessageTypeByName(name))
+
+
+@functools.cache
+def _declarations() -> Any:
     """tf.Example's wire format, declared here so as not to need TensorFlow."""
-    descriptors, pools, factory = (
+    descriptors, pools = (
         optional_library(f"google.protobuf.{name}", "TFRecord files")
-        for name in ("descriptor_pb2", "descriptor_pool", "message_factory")
+        for name in ("descriptor_pb2", "descriptor_pool")
     )
     file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
 
@@ -81,8 +132,8 @@ def _example_type() -> Any:
         declare(name, True, values=kind)
     declare("Feature", False, **{name: f".{name}" for name in _LISTS})
     declare("Entry", False, name="TYPE_STRING", feature=".Feature")
-    declare("Features", True, entries=".Entry")
+    declare("Features", True, entries="TYPE_BYTES")  # Each is an Entry, left for later.
     declare("Example", False, features=".Features")
     pool = pools.DescriptorPool()
     pool.Add(file)
-    return factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return pool

@@ -21,12 +21,19 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SLAB_BYTES = 64 << 20
 
 
-def read_hdf5(source: Source) -> Contents | None:
+def open_hdf5(source: Source) -> Any:
+    """None for any other file."""
     if not any(source.head.startswith(_SIGNATURE, at) for at in (0, 512, 1024, 2048)):
         return None
     h5py = optional_library("h5py", "HDF5")
     # Unlocked, so that a file which a run is still writing can be read.
-    file = source.resources.enter_context(h5py.File(source.path, "r", locking=False))
+    return source.resources.enter_context(h5py.File(source.path, "r", locking=False))
+
+
+def read_hdf5(source: Source) -> Contents | None:
+    if (file := open_hdf5(source)) is None:
+        return None
+    h5py = optional_library("h5py", "HDF5")
     contents, slab = Contents("HDF5"), _Slab()
 
     def visit(name: str, node: Any) -> None:

@@ -1,8 +1,11 @@
 """TFRecord's framing: length, its checksum, data, its checksum."""
 
+import gzip
 import struct
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from workbench.errors import InputError
 from workbench.formats.contents import Source, optional_library
@@ -10,14 +13,26 @@ from workbench.formats.limits import MAX_IN_MEMORY_BYTES, require_at_most
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 _CHUNK_BYTES = 8 << 20
+_GZIP = b"\x1f\x8b\x08"
 
 
 def _masked(checksum: int) -> int:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def framed(record: bytes) -> bytes:
+    crc32c = optional_library("google_crc32c", "TFRecord files").value
+    header = _HEADER.pack(len(record), _masked(crc32c(len(record).to_bytes(8, "little"))))
+    return header + record + _FOOTER.pack(_masked(crc32c(record)))
+
+
 def is_tfrecord(source: Source) -> bool:
     head = source.head
+    if head.startswith(_GZIP):
+        try:
+            head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, 64)
+        except zlib.error:
+            return False
     if len(head) < _HEADER.size or any(head[4:8]) or not any(head[:4]):
         return False
     if head[21:23] == b"\x1a\x0d" and head[23:34] == b"brain.Event":
@@ -27,21 +42,23 @@ def is_tfrecord(source: Source) -> bool:
 
 
 class RecordReader:
-    """Each pass gives the whole records that were added since the last."""
+    """Each pass gives the whole records that were added since the last. It may be gzip."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self.offset = 0
         self.count = 0
         self.cut_off = False
+        self._gzip_error: Exception | None = None
 
     def __iter__(self) -> Iterator[bytes]:
         crc32c = optional_library("google_crc32c", "TFRecord files").value
         known: dict[bytes, int] = {}  # A log has few distinct headers.
-        with self._path.open("rb") as file:
+        with self._path.open("rb") as raw:
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(3).startswith(_GZIP) else raw
             file.seek(self.offset)
             buffer, at = b"", 0
-            while chunk := file.read(max(_CHUNK_BYTES, len(buffer) - at)):
+            while chunk := self._read(file, max(_CHUNK_BYTES, len(buffer) - at)):
                 buffer, at = buffer[at:] + chunk, 0
                 while len(header := buffer[at : at + 12]) == 12:
                     if (length := known.get(header)) is None:
@@ -65,7 +82,23 @@ class RecordReader:
                     self.offset += length + 16
                     self.count += 1
                     yield record
-            self.cut_off = at < len(buffer)
+            self.cut_off = at < len(buffer) or isinstance(self._gzip_error, EOFError)
+            if self._gzip_error and not isinstance(self._gzip_error, EOFError):
+                raise InputError(
+                    f"it is corrupt: it cannot be unpacked from record {self.count:,} on "
+                    f"({self._gzip_error})."
+                )
+
+    def _read(self, file: Any, count: int) -> bytes:
+        """In pieces, so that the records before any damage to the compression still count."""
+        pieces = []
+        try:
+            while count > 0 and not self._gzip_error and (piece := file.read1(count)):
+                pieces.append(piece)
+                count -= len(piece)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            self._gzip_error = error
+        return b"".join(pieces)
 
     def _corrupt(self) -> InputError:
         return InputError(

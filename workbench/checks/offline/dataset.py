@@ -1,0 +1,215 @@
+"""What a dataset holds, and the rows that nothing should learn from."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from workbench.findings import Finding, Where, by_severity
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.order import same_states
+from workbench.formats.stored import BLOCK_BYTES, Array
+
+CODES = (
+    *("value.nan", "value.inf", "dataset.action", "dataset.probability", "dataset.broken"),
+    *("dataset.aliased", "dataset.coverage"),
+)
+_BINS = 21
+
+
+def state_numbers(states: Array) -> Array:
+    """Equal states get equal numbers, counted from 0. They are told apart by a 64-bit hash."""
+    flat = np.ascontiguousarray(states).reshape(len(states), -1).view(np.uint8)
+    mixers = np.random.default_rng(0).integers(2**64, size=flat.shape[1], dtype=np.uint64)
+    blocks = np.array_split(flat, math.ceil(flat.nbytes * 8 / BLOCK_BYTES))
+    return np.unique(np.concatenate([block @ mixers for block in blocks]), return_inverse=True)[1]
+
+
+def states_repeat(numbers: Array) -> bool:
+    """Often enough for a table: fewer than 1 visit in 20 is a state's only one."""
+    return bool((np.bincount(numbers) == 1).sum() < len(numbers) / 20)
+
+
+def describe_dataset(dataset: Dataset) -> dict[str, Any]:
+    count, returns = dataset.action_count, dataset.returns
+    facts: dict[str, Any] = {
+        "format": dataset.format,
+        "transitions": len(dataset),
+        "episodes": dataset.episodes,
+        "terminated": int(dataset.terminated.sum()),
+        "truncated": int(dataset.truncated.sum()),
+        "ordered": dataset.ordered,
+        "dropped": dataset.dropped,
+        "broken": sum(f.evidence["count"] for f in dataset.notes if f.code == "dataset.broken"),
+        "observation_shape": list(dataset.states.shape[1:]),
+        "action_count": count,
+        "probabilities": dataset.probabilities is not None,
+        "metrics": list(dataset.metrics),
+        "rewards": _spread(dataset.rewards),
+        "returns": None if returns is None else _spread(returns),
+        "lengths": None if returns is None else _spread(dataset.lengths),
+    }
+    if count:
+        valid = (dataset.actions >= 0) & (dataset.actions < count)
+        numbers = state_numbers(dataset.states)[dataset.at]
+        facts["action_counts"] = np.bincount(dataset.actions[valid], minlength=count).tolist()
+        if states_repeat(numbers):
+            visited, first = np.unique(numbers, return_index=True)
+            legal = len(visited) * count if dataset.masks is None else dataset.masks[first].sum()
+            tried = len(np.unique((numbers * count + dataset.actions)[valid]))
+            facts["coverage"] = {"states": len(visited), "pairs": int(legal), "tried": tried}
+    return facts
+
+
+def _spread(values: Array) -> dict[str, Any] | None:
+    finite = values[np.abs(values) < 1e150].astype(np.float64)
+    if not len(finite):
+        return None
+    low, high = float(finite.min()), float(finite.max())
+    room = (
+        max(high - low, 1e-6 * abs(high)) / (2 * _BINS - 2) if high > low else max(0.5, abs(high))
+    )
+    counts, edges = np.histogram(finite, _BINS, (low - room, high + room))
+    histogram = {"counts": counts.tolist(), "edges": edges.tolist()}
+    return {"mean": float(finite.mean()), "min": low, "max": high, "histogram": histogram}
+
+
+def check_dataset(dataset: Dataset) -> list[Finding]:
+    """Errors first. Rows are numbered as in the file."""
+    found = [*_nonfinite(dataset), *_aliased(dataset), *_ranges(dataset)]
+    notes = list(dataset.notes)
+    if any(finding.code == "dataset.aliased" for finding in found):
+        notes = [note for note in notes if note.code != "dataset.broken"]
+    elif not dataset.ordered:
+        notes.append(_UNORDERED)
+    if dataset.action_count:
+        wrong = _actions(dataset, dataset.action_count)
+        found += [*wrong, *_probabilities(dataset, judge_sums=not wrong)]
+        found += [] if wrong else _unused_actions(dataset, dataset.action_count)
+    for reason, count in dataset.dropped.items():
+        message = f"Left out {count:,} {'row' if count == 1 else 'rows'} where {reason}."
+        notes.append(Finding("dataset.dropped", "note", message, evidence={"count": count}))
+    return by_severity([*found, *notes])
+
+
+_UNORDERED = Finding(
+    "dataset.order",
+    "note",
+    "Most rows do not lead to the following one, so the episodes cannot be told apart. That does "
+    "for training and for per-step estimates, but not for returns.",
+    "If it was not shuffled on purpose, look at how the next observation is stored.",
+)
+
+
+def _rows(dataset: Dataset, bad: Array, code: str, what: str, fix: str) -> list[Finding]:
+    """`what` describes the first bad row."""
+    count, row = int(bad.sum()), int(dataset.source_rows[bad.argmax()])
+    more = f" Likewise in {count - 1:,} more of {len(dataset):,} rows." * (count > 1)
+    message = f"In row {row:,}, {what}.{more}"
+    return [Finding(code, "error", message, fix, Where(index=(row,)), {"count": count})] * (
+        count > 0
+    )
+
+
+def _nonfinite(dataset: Dataset) -> list[Finding]:
+    columns = {"the reward": dataset.rewards, "the action": dataset.actions}
+    columns |= {f"the metric {name}": values for name, values in dataset.metrics.items()}
+    sums = {name: _zero_if_finite(values) for name, values in columns.items()}
+    states = _zero_if_finite(dataset.states)
+    sums["the observation"] = states[dataset.at]
+    if not sums["the observation"].any():  # A terminal row's next one is never used.
+        sums["the next observation"] = np.where(dataset.terminated, 0, states[dataset.next_at])
+    fix = "Mend the code that logged it, or leave those episodes out."
+    return [
+        finding
+        for name, values in sums.items()
+        for finding in (
+            *_rows(dataset, np.isnan(values), "value.nan", f"{name} is NaN", fix),
+            *_rows(dataset, np.isinf(values), "value.inf", f"{name} is infinite", fix),
+        )
+    ]
+
+
+def _zero_if_finite(values: Array) -> Array:
+    """For each row: NaN if it has one, else infinity if it has one, else 0."""
+    flat = values.reshape(len(values), -1)
+    blocks = np.array_split(flat, math.ceil(flat.nbytes / BLOCK_BYTES))
+    peaks = np.concatenate([np.abs(block.astype(np.float64)).max(1) for block in blocks])
+    return np.where(np.isfinite(peaks), 0, peaks)
+
+
+def _aliased(dataset: Dataset) -> list[Finding]:
+    """No step changes the observation, and yet it changes between the steps of an episode."""
+    inner = np.flatnonzero(~dataset.ended[:-1])[:10_000]
+    states, at = dataset.states, dataset.at
+    if len(inner) < 20 or not same_states(states, at[inner], dataset.next_at[inner]).all():
+        return []
+    if same_states(states, at[inner], at[inner + 1]).mean() > 0.5:
+        return []
+    message = "Each next observation equals its own row's observation, so no action has an effect."
+    fix = "Copy an observation before stepping: the environment may overwrite it in place."
+    return [Finding("dataset.aliased", "error", message, fix)]
+
+
+def _ranges(dataset: Dataset) -> list[Finding]:
+    found = []
+    for name, values, most in (
+        ("discount", dataset.discounts, 1),
+        ("time difference", dataset.time_diffs, np.finfo(float).max),
+    ):
+        if values is not None:
+            bad = ~((values >= 0) & (values <= most))
+            what = f"the {name} is {values[bad.argmax()]:g}"
+            fix = "A discount is from 0 to 1, and a time difference is 0 or more."
+            found += _rows(dataset, bad, "dataset.discount", what, fix)
+    return found
+
+
+def _actions(dataset: Dataset, count: int) -> list[Finding]:
+    actions = dataset.actions
+    outside = (actions < 0) | (actions >= count)
+    what = f"the action is {actions[outside.argmax()]}, but the actions are 0 to {count - 1}"
+    found = _rows(dataset, outside, "dataset.action", what, "Log each action's index, from 0.")
+    if dataset.masks is not None:
+        illegal = ~outside & ~dataset.masks[np.arange(len(actions)), actions.clip(0, count - 1)]
+        what = f"the logged action, {actions[illegal.argmax()]}, is illegal by that row's mask"
+        fix = "Log the mask of the state in which the action was taken, true where it is legal."
+        found += _rows(dataset, illegal, "dataset.action", what, fix)
+    return found
+
+
+def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
+    if (logged := dataset.probabilities) is None:
+        return []
+    bad = ~((logged > 0) & (logged <= 1 + 1e-5))
+    if bad.any():
+        first = logged[bad.argmax()]
+        what = f"the logged action's probability is {first:g}"
+        what += ", yet it was taken" if first == 0 else ""
+        fix = "Log the probability of the action that was taken, exploration included."
+        if (logged <= 0).all() and logged.any():
+            fix = "These look like logarithms. Name them `log_probs`."
+        return _rows(dataset, bad, "dataset.probability", what, fix)
+    if not judge_sums:
+        return []
+    # Weighted by 1 / probability, an action counts at most once a row, whatever the policy was.
+    with np.errstate(over="ignore", invalid="ignore"):
+        sums, squares = (np.bincount(dataset.actions, logged**-power) for power in (1.0, 2.0))
+        excess = np.nan_to_num((sums - len(logged)) / np.sqrt(squares + 1))
+    if excess[action := int(excess.argmax())] < 5:
+        return []
+    times = sums[action] / len(logged)
+    message = f"Action {action} was taken {times:.3g} times as often as its probabilities allow."
+    fix = "Log the behaviour policy's probability, after any masking, exploration or argmax."
+    return [Finding("dataset.probability", "warning", message, fix, evidence={"action": action})]
+
+
+def _unused_actions(dataset: Dataset, count: int) -> list[Finding]:
+    unused = np.bincount(dataset.actions, minlength=count) == 0
+    unused &= True if dataset.masks is None else dataset.masks.any(0)
+    if not unused.any():
+        return []
+    listed = ", ".join(map(str, np.flatnonzero(unused)[:10])) + ", …" * int(unused.sum() > 10)
+    message = f"Of the {count:,} actions, these are never taken: {listed}."
+    fix = "Their values can only be guessed. Log with some exploration, or mask them."
+    return [Finding("dataset.coverage", "warning", message, fix)]

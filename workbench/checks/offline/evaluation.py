@@ -1,0 +1,115 @@
+"""Every estimate of one policy, and whether the data can support them."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from workbench.checks.offline import estimators
+from workbench.checks.offline.estimators import Episodes, Estimate, Scores
+from workbench.findings import Finding
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.stored import Array
+
+CODES = ("ope.support", "ope.few-episodes")
+ENOUGH_EPISODES = 30
+_NEGLIGIBLE_DISCOUNT = 0.05
+
+Origin = Literal["logged", "estimated", "absent"]
+
+
+def estimate_all(
+    dataset: Dataset,
+    ratios: Array | None,
+    origin: Origin,
+    step_discounts: Array,
+    scores: Sequence[Scores],
+    seed: int,
+    resamples: int = estimators.RESAMPLES,
+) -> dict[str, Any]:
+    """`scores` has the reward's, then each metric's. The result goes in a report's data."""
+    episodes, random = Episodes(dataset.lengths), np.random.default_rng(seed)
+    discounts, parts = episodes.discounts(step_discounts), []
+    for each in scores:
+        logged = {"step": float(each.rewards.mean())}
+        found = {"step": estimators.step_estimates(episodes, ratios, each, random, resamples)}
+        if dataset.ordered:
+            logged["episode"] = float(episodes.sums(discounts * each.rewards).mean())
+            found["episode"] = estimators.episode_estimates(
+                episodes, ratios, discounts, each, random, resamples
+            )
+        described = {
+            name: _described(estimate, unit, logged[unit])
+            for unit, estimates in found.items()
+            for name, estimate in estimates.items()
+        }
+        parts.append({"estimates": described, "logged": logged})
+    return {
+        **parts[0],
+        "metrics": dict(zip(dataset.metrics, parts[1:], strict=True)),
+        "confidence": estimators.CONFIDENCE,
+        "support": {
+            "probabilities": origin,
+            "transitions": len(dataset),
+            "episodes": episodes.count if dataset.ordered else None,
+            **({} if ratios is None else _weights(episodes, ratios, discounts, dataset.ordered)),
+        },
+    }
+
+
+def _described(estimate: Estimate, unit: str, logged: float) -> dict[str, Any]:
+    # A ratio to a baseline at or below 0 would rank policies backwards.
+    normalised = estimate.value / logged if logged > 1e-6 else None
+    return {**estimate._asdict(), "per": unit, "normalised": normalised}
+
+
+@np.errstate(all="ignore")
+def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool) -> dict[str, Any]:
+    counted = episodes.sums(discounts >= _NEGLIGIBLE_DISCOUNT).astype(int)
+    logs = episodes.log_products(ratios)[episodes.starts + counted - 1]
+    return {
+        "mean_ratio": float(ratios.mean()),
+        "mean_ratio_error": float(ratios.std() / len(ratios) ** 0.5),
+        "effective_transitions": estimators.effective_size(np.log(ratios)),
+        "effective_episodes": estimators.effective_size(logs) if ordered else None,
+    }
+
+
+def support_findings(support: dict[str, Any]) -> list[Finding]:
+    if support["probabilities"] == "absent":
+        return [_NO_PROBABILITIES]
+    found = []
+    # The ratios' mean is the share of the policy's probability on actions that could be logged.
+    if (covered := support["mean_ratio"]) + 4 * support["mean_ratio_error"] < 0.97:
+        message = (
+            f"The data cannot support this policy: about {1 - covered:.0%} of its probability is "
+            "on actions that the logs do not try in those states. Every estimate guesses there."
+        )
+        fix = "Log with more exploration, or keep the policy nearer to the logged one."
+        found.append(Finding("ope.support", "warning", message, fix, evidence=support))
+    noun = "transitions" if support["episodes"] is None else "episodes"
+    if (effective := support[f"effective_{noun}"]) < ENOUGH_EPISODES:
+        message = (
+            f"The data can hardly test this policy: weighted by how well they follow it, "
+            f"{support[noun]:,} {noun} count as {effective:.1f}. The estimates of its "
+            f"{'return' if noun == 'episodes' else 'reward'} rest on the models, and their "
+            "intervals leave out the models' error."
+        )
+        fix = "Log more episodes, or log with a policy that is nearer to this one."
+        found.append(Finding("ope.few-episodes", "warning", message, fix, evidence=support))
+    return found + [_ESTIMATED] * (support["probabilities"] == "estimated")
+
+
+_NO_PROBABILITIES = Finding(
+    "ope.no-probabilities",
+    "warning",
+    "The dataset has no usable action probabilities, so only the models' own estimates are given, "
+    "and nothing tests them.",
+    "Log `action_probabilities`, or set estimate_behaviour to have them estimated from the data.",
+)
+_ESTIMATED = Finding(
+    "ope.estimated-behaviour",
+    "note",
+    "The behaviour policy is estimated from the data, not logged. The weighted estimates are "
+    "biased if it saw anything that the observations leave out.",
+)

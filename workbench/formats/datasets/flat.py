@@ -1,0 +1,270 @@
+"""A dataset from arrays with a row for each step, as D4RL and most people's own code save them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.findings import Finding
+from workbench.formats.datasets.budget import ROW_BYTES, Budget
+from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
+from workbench.formats.datasets.names import METRICS, required_roles
+from workbench.formats.datasets.order import in_episodes
+from workbench.formats.limits import require_at_most
+from workbench.formats.stored import Array, Stored
+
+NO_NEXT = "no next observation was logged"
+
+
+def from_arrays(
+    arrays: Mapping[str, Stored],
+    name: str,
+    format: str,
+    budget: Budget,
+    max_episode_steps: int | None = None,
+) -> Dataset:
+    columns = _Columns(arrays, budget)
+    states, next_at = columns.states()
+    actions, count = columns.actions()
+    rows = np.arange(columns.rows)
+    terminated, truncated = columns.ends()
+    dataset = Dataset(
+        name=name,
+        format=format,
+        states=states,
+        at=rows,
+        next_at=rows if next_at is None else next_at,
+        actions=actions,
+        rewards=columns.numbers(columns.roles["rewards"][0]),
+        terminated=terminated,
+        truncated=truncated,
+        source_rows=rows,
+        action_count=count,
+        metrics=columns.metrics(),
+        **columns.optional(actions, count),
+    )
+    order, starts = columns.order(dataset.ended)
+    dataset = dataset if order is None else dataset.take(order)
+    if max_episode_steps:
+        dataset = _with_time_limit(dataset, starts, max_episode_steps)
+    if next_at is None:
+        if not (max_episode_steps or columns.has_time_limits or terminated.all()):
+            dataset = dataset.noting(_NO_TIME_LIMITS)
+        dataset, starts = _leading_to_following_rows(dataset, starts)
+    return in_episodes(dataset, starts, sorted_={"episode_ids", "steps"} <= columns.roles.keys())
+
+
+_NO_TIME_LIMITS = Finding(
+    "dataset.time-limit",
+    "note",
+    "It has neither time-outs nor next observations, so a time limit would go unnoticed.",
+    "If the environment had one, give it as max_episode_steps.",
+)
+
+
+class _Columns:
+    """Arrays by role. Rewards are [rows], or have two axes, of which one counts the copies."""
+
+    def __init__(self, arrays: Mapping[str, Stored], budget: Budget) -> None:
+        self._arrays, self._budget = arrays, budget
+        self.roles = required_roles(arrays)
+        shape = arrays[self.roles["rewards"][0]].shape
+        self._leading = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
+        if len(self._leading) not in (1, 2):
+            raise InputError(f"its rewards are {list(shape)}; expected [rows] or [steps, copies].")
+        self.rows = math.prod(self._leading)
+        if not self.rows:
+            raise InputError("it holds no transitions.")
+        budget.spend(self.rows * ROW_BYTES)
+        self.has_time_limits = bool(
+            self.roles.keys() & {"truncated", "dones", "starts", "episode_ids"}
+        )
+
+    def states(self) -> tuple[Array, Array | None]:
+        """And where each row's next one is among them, if the file says."""
+        now, later = (self.roles.get(role, []) for role in ("observations", "next_observations"))
+        one_more = not later and self._arrays[now[0]].shape[:1] == (self._leading[0] + 1,)
+        leading = (self._leading[0] + one_more, *self._leading[1:])
+        shapes = [[self._each(name, leading) for name in names] for names in (now, later)]
+        if later and shapes[0] != shapes[1]:
+            listed = [", ".join(str(list(shape)) for shape in each) for each in shapes]
+            raise InputError(f"an observation is {listed[0]}, but a next one is {listed[1]}.")
+        widths = [math.prod(shape) for shape in shapes[0]]
+        if not sum(widths):
+            raise InputError(f"{now[0]} is empty.")
+        dtype = np.result_type(*(self._dtype(name) for name in (*now, *later)))
+        count = math.prod(leading)
+        self._budget.spend(count * sum(widths) * dtype.itemsize * (2 if later else 1))
+        states = np.empty((2 if later else 1, count, sum(widths)), dtype)
+        for half, names in zip(states, (now, later), strict=False):
+            for name, part in zip(names, np.split(half, np.cumsum(widths)[:-1], 1), strict=True):
+                _fill(part, self._arrays[name])
+        states = states.reshape(-1, *(shapes[0][0] if len(now) == 1 else [sum(widths)]))
+        ahead = self.rows if later else count - self.rows
+        return states, np.arange(self.rows) + ahead if ahead else None
+
+    def actions(self) -> tuple[Array, int | None]:
+        actions, count = discrete_or_not(self._read(self.roles["actions"][0]))
+        if count is None:
+            return actions, None
+        if "action_count" in self.roles:
+            stated = self._arrays[self.roles["action_count"][0]]
+            if stated.size != 1 or not 1 <= stated.whole().item() <= MAX_ACTIONS:
+                raise InputError(f"action_count must be one number from 1 to {MAX_ACTIONS:,}.")
+            return actions, int(stated.whole().item())
+        for role in ("masks", "probabilities", "log_probabilities"):
+            for name in self.roles.get(role, []):
+                if (width := math.prod(self._each(name))) > 1:
+                    return actions, width
+        require_at_most(count, MAX_ACTIONS, "it has {} actions")
+        return actions, count
+
+    def ends(self) -> tuple[Array, Array]:
+        timeouts, dones = self._flags("truncated"), self._flags("dones")
+        terminated = self._flags("terminated") if "terminated" in self.roles else dones & ~timeouts
+        if "not_terminal" in self.roles:
+            terminated = terminated | ~self._flags("not_terminal")
+        return terminated, (timeouts | dones) & ~terminated
+
+    def optional(self, actions: Array, count: int | None) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for role in ("discounts", "time_diffs"):
+            for name in self.roles.get(role, []):
+                if self._arrays[name].size > 1:  # One number is a setting, not a column.
+                    found[role] = self.numbers(name)
+        if count is None:
+            return found
+        for role in ("masks", "next_masks"):
+            for name in self.roles.get(role, []):
+                if self._each(name) == (count,):
+                    found[role] = self._read(name) != 0
+                elif math.prod(self._each(name)) > 1:  # One flag a row masks something else.
+                    raise self._misfit(name, [*self._leading, count])
+        for name in self.roles.get("next_actions", []):
+            following, width = discrete_or_not(self._read(name))
+            found["next_actions"] = None if width is None else following
+        for role in ("log_probabilities", "probabilities"):
+            for name in self.roles.get(role, []):
+                if math.prod(self._each(name)) not in (1, count):
+                    raise self._misfit(name, list(self._leading))
+                found["probabilities"] = logged_probabilities(self._read(name), actions, role)
+        return found
+
+    def metrics(self) -> dict[str, Array]:
+        names = self.roles.get(METRICS, [])
+        require_at_most(len(names), MAX_METRICS, "it has {} metrics")
+        return {name.split("/", 1)[1]: self.numbers(name) for name in names}
+
+    def order(self, ended: Array) -> tuple[Array | None, Array]:
+        """The rows by episode or copy, and which of them start one."""
+        keys = []
+        if len(self._leading) == 2:
+            by_episode = ended.reshape(self._leading)[:, -1].all()
+            keys.append(np.indices(self._leading)[0 if by_episode else 1].ravel())
+        for name in self.roles.get("episode_ids", []):
+            keys.append(self._single(name, self._read(name, numeric=False)))
+        starts = self._flags("starts")
+        if not keys:
+            return None, starts
+        steps = [self._single(name, self._read(name)) for name in self.roles.get("steps", [])]
+        order = np.lexsort([*steps, *keys[::-1]])
+        if steps and not (np.diff(steps[0][order]) != 0)[~ended[order][:-1]].all():
+            order = np.lexsort(keys[::-1])  # An id that spans episodes, whose steps start again.
+        starts = starts[order]
+        for key in keys:
+            starts[1:] |= key[order[1:]] != key[order[:-1]]
+        return order, starts
+
+    def numbers(self, name: str) -> Array:
+        return self._single(name, self._read(name)).astype(np.float64)
+
+    def _flags(self, role: str) -> Array:
+        if role not in self.roles:
+            return np.zeros(self.rows, bool)
+        name = self.roles[role][0]
+        flags = self._single(name, self._read(name))
+        if len(odd := np.flatnonzero((flags != 0) & (flags != 1))):
+            raise InputError(f"{name} is {flags[odd[0]]} in row {odd[0]:,}; a flag is 0 or 1.")
+        return flags.astype(bool)
+
+    def _single(self, name: str, values: Array) -> Array:
+        if values.size != self.rows:
+            raise self._misfit(name, list(self._leading))
+        return values.ravel()
+
+    def _read(self, name: str, numeric: bool = True) -> Array:
+        stored, each = self._arrays[name], self._each(name)
+        if numeric:
+            self._dtype(name)
+        self._budget.spend(stored.size * max(stored.element.width, 2))
+        return stored.whole().reshape(self.rows, *each)
+
+    def _each(self, name: str, leading: tuple[int, ...] = ()) -> tuple[int, ...]:
+        shape, leading = self._arrays[name].shape, leading or self._leading
+        if shape[: len(leading)] != leading:
+            raise self._misfit(name, [*leading, "…"])
+        return shape[len(leading) :]
+
+    def _dtype(self, name: str) -> np.dtype[Any]:
+        element = self._arrays[name].element
+        if element.storage.kind not in "biuf":
+            raise InputError(f"{name} holds {element.name}; expected real numbers.")
+        return element.values(np.empty(0, element.storage)).dtype.newbyteorder("=")
+
+    def _misfit(self, name: str, wanted: list[Any]) -> InputError:
+        return InputError(
+            f"{name} is {list(self._arrays[name].shape)}; to go with its {self.rows:,} rewards, "
+            f"it should be [{', '.join(map(str, wanted))}]."
+        )
+
+
+def _fill(target: Array, stored: Stored) -> None:
+    if stored.column_major or not target.flags.c_contiguous:
+        target[:] = stored.whole().reshape(target.shape)
+        return
+    flat = target.reshape(-1)
+    for start, block in stored.blocks():
+        flat[start : start + len(block)] = stored.element.values(block)
+
+
+def discrete_or_not(actions: Array) -> tuple[Array, int | None]:
+    """Whole numbers, or one-hot rows, become indices. The count is None for any other actions."""
+    rows = actions.reshape(len(actions), -1)
+    if rows.shape[1] == 1 and (np.abs(rows) < 2.0**53).all() and (rows == rows // 1).all():
+        return rows.ravel().astype(np.int64), max(int(rows.max()) + 1, 1)
+    if rows.shape[1] > 1 and ((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all():
+        return rows.argmax(1), rows.shape[1]
+    return actions, None
+
+
+def logged_probabilities(values: Array, actions: Array, role: str) -> Array:
+    """`values` are those of the logged actions, or of every action."""
+    rows = values.reshape(len(actions), -1)
+    chosen = rows[np.arange(len(rows)), actions.clip(0, rows.shape[1] - 1)].astype(np.float64)
+    with np.errstate(over="ignore"):
+        return np.exp(chosen) if role == "log_probabilities" else chosen
+
+
+def _with_time_limit(dataset: Dataset, starts: Array, limit: int) -> Dataset:
+    rows = np.arange(len(dataset))
+    first = np.maximum.accumulate(rows * (starts | np.append(True, dataset.ended[:-1])))
+    timed_out = ((rows - first + 1) % limit == 0) & ~dataset.terminated
+    return replace(dataset, truncated=dataset.truncated | timed_out)
+
+
+def _leading_to_following_rows(dataset: Dataset, starts: Array) -> tuple[Dataset, Array]:
+    """The row after a cut belongs to another episode. A terminal row needs no next observation."""
+    lost = (dataset.truncated | np.append(starts[1:], True)) & ~dataset.terminated
+    if lost.all():
+        raise InputError(f"it holds no transitions: for each row, {NO_NEXT}.")
+    following = {"next_at": np.where(dataset.terminated, dataset.at, np.roll(dataset.at, -1))}
+    for name, own in (("next_masks", dataset.masks), ("next_actions", dataset.actions)):
+        if getattr(dataset, name) is None and own is not None and dataset.action_count:
+            following[name] = np.roll(own, -1, 0)
+    dataset = replace(
+        dataset, dropped={NO_NEXT: int(lost.sum())} if lost.any() else {}, **following
+    )  # type: ignore[arg-type]
+    return dataset.take(np.flatnonzero(~lost)), (starts | np.roll(lost, 1))[~lost]

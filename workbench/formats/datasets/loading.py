@@ -1,0 +1,95 @@
+"""`workbench.load_dataset`: recognising a dataset's layout from its content, and reading it."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError, InputTypeError
+from workbench.findings import Finding
+from workbench.formats.contents import Source, existing, leaves
+from workbench.formats.datasets import minari, unplugged
+from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.flat import from_arrays
+from workbench.formats.readers.examples import read_examples
+from workbench.formats.readers.registry import TENSOR_READERS, blaming, read_file
+from workbench.formats.stored import Stored, in_memory
+
+DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]
+
+_LAYOUTS = "RL Unplugged shards, a Minari dataset, or arrays in HDF5, .npz, .pt or safetensors"
+
+
+def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -> Dataset:
+    """Reads a file, a folder, the prefix of a set of shards, or a mapping of arrays.
+
+    `max_episode_steps` is the time limit, for arrays that do not flag it.
+    """
+    if max_episode_steps is not None and not (
+        isinstance(max_episode_steps, int | np.integer) and max_episode_steps > 0
+    ):
+        raise InputError(f"max_episode_steps must be 1 or more, not {max_episode_steps!r}.")
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, Mapping):
+        found = leaves(source, lambda node: not isinstance(node, Mapping))
+        arrays = {name: _stored(name, value) for name, value in found.items() if value is not None}
+        with blaming("The dataset"):
+            return from_arrays(arrays, "arrays", "arrays", Budget(), max_episode_steps)
+    if not isinstance(source, str | os.PathLike):
+        raise InputTypeError(
+            f"Expected a path or a mapping of arrays, not {type(source).__name__}."
+        )
+    return read_dataset(os.fspath(source), os.fspath(source), Budget(), max_episode_steps)
+
+
+def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int | None) -> Dataset:
+    with blaming(name):
+        if found := in_own_layout(given, name, budget):
+            return found[0]
+    path = existing(given)
+    with blaming(name), ExitStack() as resources:
+        if path.is_dir():
+            raise InputError(f"it is a folder without a dataset. Expected {_LAYOUTS}.")
+        contents = read_file(Source(path, resources), (*TENSOR_READERS, read_examples))
+        if contents is None:
+            raise InputError(f"it is not recognised. Expected {_LAYOUTS}.")
+        if "features" in contents.data:
+            raise InputError(
+                "its records are not RL Unplugged's, which hold two steps of observation, action "
+                f"and step_type, and a reward. They hold: {', '.join(contents.data['features'])}."
+            )
+        return from_arrays(contents.arrays, name, contents.format, budget, max_episode_steps)
+
+
+def in_own_layout(given: str, name: str, budget: Budget) -> tuple[Dataset, dict[str, Any]] | None:
+    """A dataset that is no plain set of arrays, with facts about its files."""
+    path = Path(given).expanduser()
+    if not given or "\0" in given:
+        return None
+    if main := minari.minari_file(path):
+        return minari.read_minari(main, name, budget), {}
+    if not path.is_file():
+        shards = unplugged.shards_of(path)
+        return unplugged.read_shards(shards, name, budget) if shards else None
+    if not unplugged.is_shard(path):
+        return None
+    dataset, facts = unplugged.read_shards([path], name, budget)
+    if (found := unplugged.SHARD_NAME.fullmatch(path.name)) and int(found[3]) > 1:
+        missing = unplugged.missing_beside(path)
+        message = f"Only this shard of {int(found[3]):,} was read. {missing}".strip()
+        fix = f"For all of them, name their prefix, {found[1]}, or their folder."
+        severity: Any = "warning" if missing else "note"
+        dataset = dataset.noting(Finding("dataset.shards", severity, message, fix))
+    return dataset, facts
+
+
+def _stored(name: str, value: Any) -> Stored:
+    try:
+        return in_memory(np.asarray(value.detach().cpu() if hasattr(value, "detach") else value))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputTypeError(f"{name} is not an array: {error}") from error

@@ -1,0 +1,1 @@
+"""Learning from logs: recording them, DQN, and the models that counterfactual estimates use."""

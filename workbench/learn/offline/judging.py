@@ -1,0 +1,120 @@
+"""`workbench.evaluate_offline`: what logs say of a policy that did not make them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.checks.offline import dataset as dataset_checks
+from workbench.checks.offline import evaluation
+from workbench.checks.offline.evaluation import Origin, estimate_all, support_findings
+from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import require_seed
+from workbench.cuda.memory import require_memory
+from workbench.envs.discrete import positive
+from workbench.errors import InputError
+from workbench.findings import Finding, Report, by_severity
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.loading import DatasetLike, load_dataset
+from workbench.formats.stored import Array
+from workbench.learn.offline.models import cross_fitted, estimated_behaviour, scores_of
+from workbench.learn.offline.policies import Policy
+from workbench.learn.offline.recording import opened, record_dataset
+from workbench.learn.offline.truth import require_fit, true_values
+
+OTHER_SEED = 0x9E3779B97F4A7C15  # so that no episode is one of those recorded with the same seed
+
+
+def evaluate_offline(
+    policy: Any,
+    dataset: DatasetLike,
+    *,
+    gamma: float = 0.99,
+    estimate_behaviour: bool = False,
+    env: Any = None,
+    episodes: int = 1000,
+    updates: int = 2000,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+) -> Report:
+    """Estimates the policy's reward and discounted return, with intervals, in `data["estimates"]`.
+
+    With an `env`, it also plays `episodes` there, for `data["true"]`. Where states do not repeat,
+    the models are networks, which are fitted for `updates` steps.
+    """
+    if not (isinstance(gamma, int | float | np.floating) and 0 <= gamma <= 1):
+        raise InputError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
+    updates, episodes = positive("updates", updates), positive("episodes", episodes)
+    seed, logged, target = require_seed(seed), load_dataset(dataset), choose_device(device).target
+    asked = Policy(policy, require_discrete(logged), logged.states.shape[1:])
+    report = Report("evaluate", logged.name, target.kind, dataset_checks.check_dataset(logged))
+    report.checked = list(dataset_checks.CODES)
+    report.data = {"dataset": dataset_checks.describe_dataset(logged), "gamma": float(gamma)}
+    if unusable(report.findings):
+        report.not_checked = dict.fromkeys(evaluation.CODES, "the dataset has errors")
+        return report
+    needed = 3 * logged.states.nbytes + 64 * logged.quantities.size * asked.action_count
+    require_memory(target, needed, f"{len(logged):,} transitions", "dataset")
+
+    chances = asked(logged.observations, logged.masks)
+    going, masks = ~logged.terminated, logged.following_masks()
+    next_chances = np.zeros_like(chances)
+    next_chances[going] = asked(
+        logged.states[logged.next_at[going]], None if masks is None else masks[going]
+    )
+    if asked.draws:
+        raise InputError(
+            "The policy returns different actions for the same observations. Have it return each "
+            "action's probability instead, or make it deterministic."
+        )
+    if env is not None:
+        with opened(env, episodes, target.name) as copies:
+            require_fit(copies, logged)
+            played = record_dataset(copies, asked, episodes=episodes, seed=seed ^ OTHER_SEED)
+            report.data["true"] = true_values(copies, played, gamma, logged, chances)
+
+    discounts = logged.step_discounts(gamma)
+    *models, kind = cross_fitted(logged, next_chances, discounts, updates, seed, target.device)
+    behaviour, origin = behaviour_of(
+        logged, report.findings, estimate_behaviour, seed, target.device
+    )
+    ratios = ratios_of(logged, chances, behaviour)
+    scores = scores_of(logged, chances, *models)
+    report.data |= {"models": kind, **estimate_all(logged, ratios, origin, discounts, scores, seed)}
+    doubts = support_findings(report.data["support"])
+    report.findings = by_severity([*report.findings, *doubts])
+    report.conclusive = all(doubt.severity == "note" for doubt in doubts)
+    if origin == "absent":
+        report.not_checked = dict.fromkeys(evaluation.CODES, "there are no action probabilities")
+    else:
+        report.checked += evaluation.CODES
+    return report
+
+
+def require_discrete(dataset: Dataset) -> int:
+    if dataset.action_count is None:
+        raise InputError(
+            f"{dataset.name}: its actions are continuous, or are not all whole numbers. DQN and "
+            "the estimators need one index for each row."
+        )
+    return dataset.action_count
+
+
+def unusable(findings: list[Finding]) -> list[Finding]:
+    """Wrong probabilities only rule out the estimates that use them."""
+    return [f for f in findings if f.severity == "error" and f.code != "dataset.probability"]
+
+
+def behaviour_of(
+    dataset: Dataset, findings: list[Finding], estimate: bool, seed: int, device: torch.device
+) -> tuple[Array | None, Origin]:
+    if estimate:
+        return estimated_behaviour(dataset, seed, device), "estimated"
+    if dataset.probabilities is None or any(f.severity == "error" for f in findings):
+        return None, "absent"
+    return dataset.probabilities, "logged"
+
+
+def ratios_of(dataset: Dataset, chances: Array, behaviour: Array | None) -> Array | None:
+    taken = chances[np.arange(len(dataset)), dataset.actions]
+    return None if behaviour is None else taken / behaviour

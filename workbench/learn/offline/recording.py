@@ -1,0 +1,174 @@
+"""`workbench.record_dataset`: playing whole episodes with any policy, and logging them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium.vector import SyncVectorEnv
+
+from workbench.checks.rollout.arrays import as_array
+from workbench.cuda.launch import require_seed
+from workbench.envs.discrete import positive
+from workbench.envs.registry import ENVIRONMENTS, make_env
+from workbench.errors import InputError, suggest
+from workbench.formats.datasets.budget import ROW_BYTES, Budget
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.stored import Array
+from workbench.learn.offline.policies import Policy
+from workbench.samplers.categorical import Sampler
+
+_MOST_KERNEL_COPIES, _MOST_PYTHON_COPIES = 4096, 32
+
+
+def record_dataset(
+    env: Any,
+    policy: Any = None,
+    *,
+    episodes: int = 1000,
+    epsilon: float = 0.0,
+    seed: int = 0,
+    max_episode_steps: int = 10_000,
+) -> Dataset:
+    """`env` is a built-in name, a Gymnasium id, or an environment, single or vector.
+
+    `policy` maps a batch of observations to probabilities or to actions; None is uniform. With
+    probability `epsilon` a uniform action is taken instead.
+    """
+    episodes, limit = (
+        positive("episodes", episodes),
+        positive("max_episode_steps", max_episode_steps),
+    )
+    if not (isinstance(epsilon, int | float | np.floating) and 0 <= epsilon <= 1):
+        raise InputError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
+    with opened(env, episodes) as copies:
+        count = int(copies.single_action_space.n)
+        asked = policy if isinstance(policy, Policy | None) else Policy(policy, count)
+        recorder = _Recorder(copies, asked, epsilon, require_seed(seed), limit)
+        for start in range(0, episodes, copies.num_envs):
+            recorder.play(min(copies.num_envs, episodes - start), seed if start == 0 else None)
+    return recorder.dataset(env if isinstance(env, str) else type(env).__name__)
+
+
+@contextlib.contextmanager
+def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iterator[Any]:
+    """A vector environment. Only one that is made here is closed."""
+    with contextlib.ExitStack() as resources:
+        if isinstance(env, str) and env in ENVIRONMENTS:
+            copies: Any = make_env(env, min(episodes, _MOST_KERNEL_COPIES), 0, device, **options)
+        elif isinstance(env, str):
+            copies = _from_gymnasium(env, min(episodes, _MOST_PYTHON_COPIES))
+            resources.callback(copies.close)
+        elif isinstance(env, gymnasium.Env):
+            copies = SyncVectorEnv([lambda: _Borrowed(env)])
+        elif not hasattr(copies := env, "single_action_space"):
+            raise InputError(f"Expected a Gymnasium environment, not a {type(env).__name__}.")
+        actions, observations = copies.single_action_space, copies.single_observation_space
+        if not isinstance(actions, gymnasium.spaces.Discrete) or actions.start:
+            raise InputError(f"The actions must be Discrete, from 0; these are {actions}.")
+        if observations.shape is None:
+            raise InputError(
+                f"An observation must be one array, not a {type(observations).__name__}. "
+                "Wrap the environment in gymnasium.wrappers.FlattenObservation."
+            )
+        yield copies
+
+
+class _Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def close(self) -> None:
+        """Its owner does that."""
+
+
+def _from_gymnasium(name: str, copies: int) -> Any:
+    try:
+        return gymnasium.make_vec(name, copies, "sync")
+    except (gymnasium.error.Error, ImportError) as error:
+        hint = suggest(name, [*ENVIRONMENTS, *gymnasium.registry])
+        why = hint if hint.startswith("Did") else str(error)
+        raise InputError(f"The environment {name!r} cannot be made. {why}") from error
+
+
+class _Recorder:
+    """Each copy plays one episode from a reset, so the way that it resets itself is no matter."""
+
+    def __init__(
+        self, env: Any, policy: Policy | None, epsilon: float, seed: int, limit: int
+    ) -> None:
+        self._env, self._policy, self._epsilon, self._limit = env, policy, epsilon, limit
+        self._count = int(env.single_action_space.n)
+        self._sampler, self._budget = Sampler(seed, "cpu"), Budget()
+        self._steps: list[dict[str, Array]] = []
+        self._states: list[Array] = []
+        self._episodes = self._stored = 0
+
+    def play(self, episodes: int, seed: int | None) -> None:
+        given, info = self._env.reset(seed=seed)
+        obs, masks, playing = as_array(given), self._masks(info), np.arange(episodes)
+        at = self._keep(obs[playing])
+        for step in range(1, self._limit + 1):
+            legal = np.ones((len(obs), self._count), bool) if masks is None else masks
+            weights = self._weights(obs[playing], legal[playing])
+            actions = legal.argmax(1)
+            actions[playing] = self._sampler.sample(torch.from_numpy(weights)).numpy()
+            sent = torch.tensor(actions, device=given.device) if torch.is_tensor(given) else actions
+            given, rewards, terminated, truncated, info = self._env.step(sent)
+            obs, next_masks = as_array(given), self._masks(info)
+            terminated = as_array(terminated)[playing] != 0
+            ended = terminated | (as_array(truncated)[playing] != 0)
+            led_to = obs[playing]
+            if "final_obs" in info and ended.any():
+                led_to[ended] = np.stack(list(as_array(info["final_obs"])[playing[ended]]))
+            ended |= step == self._limit
+            row = {
+                "episode": self._episodes + playing,
+                "at": at,
+                "next_at": self._keep(led_to),
+                "actions": actions[playing],
+                "probabilities": weights[np.arange(len(playing)), actions[playing]],
+                "rewards": as_array(rewards)[playing].astype(np.float64),
+                "terminated": terminated,
+                "truncated": ended & ~terminated,
+            }
+            if masks is not None and next_masks is not None:
+                row |= {"masks": masks[playing], "next_masks": next_masks[playing] | ended[:, None]}
+            self._steps.append(row)
+            playing, at, masks = playing[~ended], row["next_at"][~ended], next_masks
+            if not len(playing):
+                break
+        self._episodes += episodes
+
+    def dataset(self, name: str) -> Dataset:
+        names = set.intersection(*map(set, self._steps))
+        rows: dict[str, Any] = {k: np.concatenate([step[k] for step in self._steps]) for k in names}
+        order = np.argsort(rows.pop("episode"), kind="stable")
+        if self._policy and self._policy.draws:  # It drew its own actions, with unknown odds.
+            del rows["probabilities"]
+        return Dataset(
+            name=name,
+            format="recorded",
+            states=np.concatenate(self._states),
+            source_rows=np.arange(len(order)),
+            action_count=self._count,
+            **{key: values[order] for key, values in rows.items()},
+        )
+
+    def _weights(self, obs: Array, legal: Array) -> Array:
+        uniform: Array = legal / np.maximum(legal.sum(1, keepdims=True), 1)
+        if self._policy is None:
+            return uniform
+        return (1 - self._epsilon) * self._policy(obs, legal) + self._epsilon * uniform
+
+    def _masks(self, info: Any) -> Array | None:
+        masks = as_array(info.get("action_mask", ()))
+        return masks != 0 if masks.shape == (self._env.num_envs, self._count) else None
+
+    def _keep(self, obs: Array) -> Array:
+        try:
+            self._budget.spend(2 * (obs.nbytes + len(obs) * ROW_BYTES))  # It is joined at the end.
+        except InputError as error:
+            raise InputError(f"Record fewer episodes: {error}") from error
+        self._states.append(obs)
+        self._stored += len(obs)
+        return np.arange(self._stored - len(obs), self._stored)
