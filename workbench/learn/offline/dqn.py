@@ -1,0 +1,219 @@
+"""DQN from logs, with the reward and evaluation networks that its estimates need."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from workbench.checks.offline import dataset as dataset_checks
+from workbench.checks.offline import evaluation
+from workbench.cuda.memory import require_memory
+from workbench.errors import InputError, SettingError
+from workbench.findings import Finding
+from workbench.learn.learner import Learner
+from workbench.learn.offline.assessment import Assessor
+from workbench.learn.offline.batches import Logs, RowPicker, Steps, multi_step
+from workbench.learn.offline.models import Critics, Loss
+from workbench.learn.offline.networks import NetworkMaker, Tempered, ValueNetwork, follow
+from workbench.learn.offline.source import Source, shaped_rewards
+from workbench.runs.folder import DATASET
+from workbench.settings.offline import OfflineSettings
+
+_LOSSES: dict[str, Loss] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
+_METRICS = ("td_loss", "mean_q", "reward_loss", "evaluation_loss")
+_ILLEGAL = -1e9
+_MOST_UPDATES_A_SLICE, _PRODUCTS_A_SLICE = 50, 200_000_000
+_MOST_HISTORY = 400
+
+
+class DQN(Learner):
+    settings: OfflineSettings
+    checked = (*dataset_checks.CODES[2:], *evaluation.CODES, "ope.overestimate")
+
+    def __init__(self, settings: OfflineSettings) -> None:
+        super().__init__(settings)
+        self.source = source = Source(settings, self.target)
+        dataset, device = source.dataset, self.target.device
+        second_relu = settings.network == "relu"
+        maker = NetworkMaker(dataset, settings.hidden, settings.normalise, second_relu, settings.seed)
+        self._require_memory(maker)
+        self.q = maker.make(maker.sizes[:1]).to(device)
+        self.q_target = copy.deepcopy(self.q).requires_grad_(False)
+        self.critics = Critics(maker).to(device) if settings.estimates else None
+        # Adam treats each weight by itself, so this is the same as an optimiser for each network.
+        trained = [*self.q.parameters(), *(self.critics.parameters() if self.critics else ())]
+        self._weights: list[torch.Tensor] = [weight for weight in trained if weight.requires_grad]
+        self.optimiser = torch.optim.Adam(self._weights, settings.learning_rate, fused=True)
+
+        self.logs = Logs(dataset, device)
+        self._notes: list[Finding] = []
+        discounts = dataset.step_discounts(settings.gamma, settings.discount_by_time)
+        self._one_step = self.logs.steps(dataset.quantities, discounts)
+        *summed, last = multi_step(
+            dataset, shaped_rewards(dataset, settings), discounts, settings.multi_steps
+        )
+        self._q_steps = self.logs.steps(summed[0], summed[1], last)
+        self.picker = RowPicker(self._usable_rows(last), settings.seed, settings.buffers)
+
+        self._assessor = Assessor(settings, source, self.logs, self.q, self.critics)
+        self._latest: dict[str, Any] = {}
+        self._finished = False
+        self.history: list[dict[str, float]] = []
+
+    @property
+    def mean_return(self) -> float | None:
+        return self.history[-1].get("return") if self.history else None
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [*self._weights]
+
+    def iterate(self) -> dict[str, float]:
+        settings = self.settings
+        products = settings.batch_size * settings.accumulate * sum(map(torch.numel, self._weights))
+        updates = min(
+            max(1, min(_MOST_UPDATES_A_SLICE, _PRODUCTS_A_SLICE // products)),
+            settings.total_steps - self.step,
+            settings.evaluate_every - self.step % settings.evaluate_every,
+        )
+        measured = [self.update() for _ in range(updates)]
+        metrics = dict(zip(_METRICS, torch.stack(measured).mean(0).tolist(), strict=False))
+        if self.step % settings.evaluate_every == 0 and all(map(math.isfinite, metrics.values())):
+            metrics |= self._assess(final=False)
+        return metrics
+
+    def update(self) -> torch.Tensor:
+        """One optimiser step. The statistics stay on the device, so nothing waits for it."""
+        settings, measured = self.settings, []
+        self.optimiser.zero_grad()
+        for rows in self.picker.pick(settings.accumulate, settings.batch_size).to(self.logs.device):
+            td_loss, mean_q, *others = self.losses(rows)
+            (sum(others, td_loss) / settings.accumulate).backward()
+            measured.append(torch.stack([td_loss, mean_q, *others]).detach())
+        self.optimiser.step()
+        if not settings.target_period or self.step % settings.target_period == 0:
+            tau = 1.0 if settings.target_period else settings.tau
+            follow(self.q_target, self.q, tau)
+            if self.critics:
+                follow(self.critics.target, self.critics.value, tau)
+        self.step += 1
+        return torch.stack(measured).mean(0)
+
+    def losses(self, rows: torch.Tensor) -> list[torch.Tensor]:
+        """In the order of the metrics."""
+        logs, loss = self.logs, _LOSSES[self.settings.loss]
+        steps = self._q_steps.take(rows)
+        with torch.no_grad():
+            ahead = self.q_target(logs.states[steps.next_at])
+            online = self._next_values(steps)
+            ranked = self._legal(ahead, steps) if self.settings.backup == "max" else online
+            goal = steps.earned + steps.discounts * ahead.gather(1, ranked.argmax(1, True))[:, 0]
+        values = self.q(logs.states[logs.at[rows]]).gather(1, logs.actions[rows, None])[:, 0]
+        losses = [loss(values, goal), values.mean()]
+        if self.critics:
+            # Always one step: rewards further on follow the logged policy, not the learned one.
+            steps = self._one_step.take(rows)
+            online = online if self.settings.multi_steps == 1 else self._next_values(steps)
+            chances = ((online - online.amax(1, True)) / self.settings.temperature).softmax(1)
+            chances = chances * steps.next_masks.any(1, True)
+            losses += self.critics.losses(logs, rows, steps, chances, loss)
+        return losses
+
+    @torch.no_grad()
+    def _next_values(self, steps: Steps) -> torch.Tensor:
+        return self._legal(self.q(self.logs.states[steps.next_at]), steps)
+
+    def _legal(self, values: torch.Tensor, steps: Steps) -> torch.Tensor:
+        masks = steps.next_masks
+        if self.settings.backup == "sarsa":
+            masks = steps.next_actions[:, None] == torch.arange(values.shape[1], device=values.device)
+        return torch.where(masks, values, values + _ILLEGAL)
+
+    def evaluate(self) -> float | None:
+        self._finished = self.step >= self.settings.total_steps
+        return self._assess(self._finished).get("return")
+
+    def _assess(self, final: bool) -> dict[str, float]:
+        self._latest, metrics = self._assessor.assess(final)
+        kept = [point for point in self.history if point["step"] != self.step]
+        self.history = [*kept[:: 1 + (len(kept) >= _MOST_HISTORY)], {"step": self.step, **metrics}]
+        return metrics
+
+    def findings(self) -> list[Finding]:
+        """What a policy that is still learning does is no finding."""
+        doubts = self._assessor.findings(self._latest) if self._finished else []
+        return [*self.source.findings, *self._notes, *doubts]
+
+    def results(self) -> dict[str, Any]:
+        return {"dataset": self.source.facts, "gamma": self.settings.gamma, **self._latest}
+
+    def documents(self) -> dict[str, dict[str, Any]]:
+        return {}
+
+    def files(self, final: bool) -> dict[str, bytes]:
+        return {DATASET: self.source.npz()} if final and not self.settings.dataset else {}
+
+    def close(self) -> None:
+        self._assessor.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            **{name: part.state_dict() for name, part in self._parts().items()},
+            "shape": self.q.shape,
+            "temperature": self.settings.temperature,
+            "checksum": self.source.checksum,
+            "latest": self._latest,
+            "history": self.history,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["checksum"] != self.source.checksum:
+            raise InputError(f"{self.settings.subject} has changed since the run was saved.")
+        self.step, self._latest, self.history = state["step"], state["latest"], state["history"]
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+
+    @staticmethod
+    def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
+        network = ValueNetwork(*state["shape"])
+        network.load_state_dict(state["q"])
+        return Tempered(network, state["temperature"])
+
+    def _parts(self) -> dict[str, Any]:
+        names = ("q", "q_target", "critics", "optimiser", "picker")
+        return {name: part for name in names if (part := getattr(self, name)) is not None}
+
+    def _usable_rows(self, last: np.ndarray) -> np.ndarray:
+        dataset, rows = self.source.dataset, self.source.training_rows
+        if self.settings.backup != "sarsa":
+            return rows
+        following = dataset.following_actions()
+        known = dataset.terminated | ((following >= 0) & (following < (dataset.action_count or 0)))
+        usable: np.ndarray = rows[known[last[rows]]]
+        if not len(usable) or (dataset.next_actions is None and not dataset.ordered):
+            raise SettingError("backup", "SARSA needs the next actions, which the dataset lacks.")
+        if count := len(rows) - len(usable):
+            message = f"SARSA leaves out {count:,} rows whose next action was not logged."
+            self._notes.append(Finding("dataset.unused", "note", message, evidence={"count": count}))
+        return usable
+
+    def _require_memory(self, maker: NetworkMaker) -> None:
+        settings, dataset = self.settings, self.source.dataset
+        inputs = maker.categories or dataset.states[0].size
+        outputs = len(maker.sizes) * (dataset.action_count or 0)
+        needs = {
+            # Three networks, with targets, gradients, Adam's moments and a checkpoint's copy.
+            "hidden": 120 * settings.hidden * (inputs + settings.hidden + outputs),
+            "batch_size": 48 * settings.batch_size * (inputs + settings.hidden + outputs),
+            "dataset": dataset.states.nbytes + len(dataset) * (300 + 64 * outputs),
+        }
+        what, total = f"Learning from {len(dataset):,} transitions", sum(needs.values())
+        largest = max(needs, key=lambda name: needs[name])
+        require_memory(self.target, total, what, largest)
+        if settings.max_megabytes and total > 4e6 * settings.max_megabytes:
+            limit = f"the limit is {4 * settings.max_megabytes:,} MB"
+            raise SettingError(largest, f"{what} would need {total / 1e6:,.0f} MB; {limit}.")
