@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
 from rich.text import Text
 
 from workbench.errors import InputError, briefly
@@ -27,6 +28,16 @@ class Output:
 
     def say(self, text: str | Text) -> None:
         self.console.print(text, soft_wrap=True)
+
+    def show_tables(self, tables: dict[str, tuple[list[str], list[list[str]]]]) -> None:
+        for title, (headings, rows) in tables.items():
+            table = Table(box=None, pad_edge=False)
+            table.add_column(title, overflow="fold")
+            for heading in headings:
+                table.add_column(heading, justify="right", overflow="fold")
+            for row in rows:
+                table.add_row(*row)
+            self.console.print(table)
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[float, str], None]]:

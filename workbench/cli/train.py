@@ -65,6 +65,11 @@ def train(
             f"{results['final_return']:.4g} after {snapshot.step:,} steps "
             f"({results['seconds']:.1f} s on {snapshot.device})."
         )
+    if "dataset" in results:
+        from workbench.inspecting.tables import dataset_summary, dataset_tables
+
+        output.say(dataset_summary(results["dataset"]))
+        output.show_tables(dataset_tables(results, facts=False))
     status = output.finish(snapshot.report, snapshot.why_not_gpu)
     return 128 + stopped_by if stopped_by else status
 

@@ -45,8 +45,11 @@ class Learner(ABC):
         """A bounded slice of training, which raises `step`. Returns its metrics."""
 
     @abstractmethod
-    def evaluate(self) -> float:
-        """The mean return of fresh episodes. Training goes on as if this had not been called."""
+    def evaluate(self) -> float | None:
+        """The mean return of fresh episodes, or None if there is no environment to play them in.
+
+        Training goes on as if this had not been called.
+        """
 
     @abstractmethod
     def documents(self) -> dict[str, dict[str, Any]]:

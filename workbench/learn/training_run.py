@@ -81,7 +81,7 @@ class TrainingRun:
     def advance(self) -> None:
         """One update; before the first and after the last, an evaluation."""
         try:
-            if self.initial_return is None:
+            if self.initial_return is None and self.agent.step == 0:
                 self.initial_return = self.agent.evaluate()
                 self._save()
             if self.agent.step < self.agent.settings.total_steps:
@@ -131,7 +131,7 @@ class TrainingRun:
         self.final_return, goal = self.agent.evaluate(), self.agent.settings.goal
         self.state = "finished"
         self._note_new_findings()
-        if goal is not None and self.final_return < goal:
+        if goal is not None and self.final_return is not None and self.final_return < goal:
             message = f"The return is {self.final_return:.4g}; the goal is {goal:g}."
             self._note(Finding("train.unsolved", "warning", message))
         self._write_due_files(final=True)

@@ -197,6 +197,8 @@ def _describe(run: RunFollower) -> Verdict:
             return "pass", "Finished.", detail
         detail += f" The goal is {goal:g}."
         return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
+    if status.get("state") == "finished":
+        return "pass", "Finished.", "There was no environment to play fresh episodes in."
     last = run.series["return"].last if "return" in run.series else None
     detail = (
         f"Return {last[1]:.3g} at step {last[0]:,.0f}." if last else "No episode has ended yet."
