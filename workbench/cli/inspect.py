@@ -1,13 +1,10 @@
 """`workbench inspect`"""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from workbench.cli import options
-
-if TYPE_CHECKING:
-    from workbench.cli.output import Output
 
 
 @click.command()
@@ -22,9 +19,12 @@ if TYPE_CHECKING:
 )
 @click.option("--gamma", metavar="X", help="A rollout's discount. [default: the file's, or fitted]")
 @click.option("--gae-lambda", metavar="X", help="A rollout's λ. [default: the file's, or fitted]")
+@click.option(
+    "--max-episode-steps", metavar="N", help="The time limit of a dataset that does not flag it."
+)
 @options.json_option
 def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: Any) -> int:
-    """Check a file or a folder: tensors, raw bytes, gdb's output, a rollout, or logs.
+    """Check a file or folder: tensors, raw bytes, gdb's output, a rollout, logs or a dataset.
 
     The format is recognised from the content. A PATH of - reads standard input.
     """
@@ -35,6 +35,7 @@ def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: A
 
     from workbench.cli.output import Output
     from workbench.inspecting.files import Inspection
+    from workbench.inspecting.tables import summary, tables
     from workbench.settings.inspection import InspectSettings
 
     values = options.changes((), path=path, order=",".join(order), **flags)
@@ -46,22 +47,7 @@ def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: A
         name = "standard input" if path == "-" else path
         inspection = Inspection(InspectSettings.from_values(values), name)
         inspection.resources.close()
-    output = Output(json_path)
-    _show_contents(output, inspection.report.target, inspection.report.data)
-    return output.finish(inspection.report)
-
-
-def _show_contents(output: "Output", target: str, data: dict[str, Any]) -> None:
-    from rich.table import Table
-
-    from workbench.inspecting.tables import summary, tables
-
-    output.say(f"{target}: {summary(data)}")
-    for title, (headings, rows) in tables(data).items():
-        table = Table(box=None, pad_edge=False)
-        table.add_column(title, overflow="fold")
-        for heading in headings:
-            table.add_column(heading, justify="right", overflow="fold")
-        for row in rows:
-            table.add_row(*row)
-        output.console.print(table)
+    report, output = inspection.report, Output(json_path)
+    output.say(f"{report.target}: {summary(report.data)}")
+    output.show_tables(tables(report.data))
+    return output.finish(report)

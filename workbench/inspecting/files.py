@@ -7,6 +7,8 @@ from typing import Any
 
 from workbench.checks.arrays.check import CheckedArray, check_array
 from workbench.checks.metrics import check_metrics, describe_series, has_metrics
+from workbench.checks.offline.dataset import CODES as DATASET_CODES
+from workbench.checks.offline.dataset import check_dataset, describe_dataset
 from workbench.checks.rollout.arrays import role_of
 from workbench.checks.rollout.check import CODES as ROLLOUT_CODES
 from workbench.checks.rollout.check import judge_rollout
@@ -14,6 +16,11 @@ from workbench.checks.rollout.judgement import Judgement
 from workbench.errors import InputError
 from workbench.findings import Finding, Report
 from workbench.formats.contents import Contents, Source, existing
+from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.flat import from_arrays
+from workbench.formats.datasets.loading import in_own_layout
+from workbench.formats.datasets.names import is_dataset
 from workbench.formats.log_folder import LogFolder, files_under
 from workbench.formats.readers import registry
 from workbench.formats.readers.raw import read_raw
@@ -30,17 +37,34 @@ _MOST_OF_A_KIND = 5
 class Inspection:
     """The arrays can be read until it is closed."""
 
-    def __init__(self, settings: InspectSettings, name: str | None = None) -> None:
+    def __init__(
+        self,
+        settings: InspectSettings,
+        name: str | None = None,
+        max_dataset_bytes: int | None = None,
+    ) -> None:
         self._settings = settings
         self.resources = ExitStack()
         self.report = Report("inspect", name or settings.path, "cpu")
         self.checked: dict[str, CheckedArray] = {}
         self.rollout: Judgement | None = None
-        path = existing(settings.path)
+        self.dataset: Dataset | None = None
+        self._budget = Budget(max_dataset_bytes)
+        with registry.blaming(self.report.target):
+            own = self._read_dataset()
+        path = Path(settings.path) if own else existing(settings.path)
         with self.resources as resources, registry.blaming(self.report.target):
-            self.contents = self._read_folder(path) if path.is_dir() else self._read_file(path)
+            read = self._read_folder if path.is_dir() else self._read_file
+            self.contents = own or read(path)
             self._check()
             self.resources = resources.pop_all()
+
+    def _read_dataset(self) -> Contents | None:
+        found = in_own_layout(self._settings.path, self.report.target, self._budget)
+        if found is None:
+            return None
+        self.dataset, facts = found
+        return Contents(self.dataset.format, data=facts)
 
     def _read_file(self, path: Path) -> Contents:
         source = Source(path, self.resources)
@@ -85,18 +109,20 @@ class Inspection:
             self.checked[name] = check_array(name, array, judge_bytes=name not in guessed)
             if not (is_log and array.columns):
                 report.findings += _unless_placeholders(name, self.checked[name].findings)
-        if contents.arrays or contents.series is None:
+        if contents.arrays or (contents.series is None and self.dataset is None):
             report.data["arrays"] = {name: checked.facts for name, checked in self.checked.items()}
             report.checked += [] if is_log else _ARRAY_CODES
         if contents.series is not None:
             add_series(report, contents, is_log)
-        elif not contents.arrays and "records" not in contents.data:
+        elif not contents.arrays and "records" not in contents.data and self.dataset is None:
             contents.note("file.no-data", "The file is sound, but holds no arrays.")
             report.conclusive = False
         if rollout is not None:
             self._check_rollout(rollout)
         elif problem:
             self._skip_rollout(str(problem))
+        elif self.dataset is not None or is_dataset(contents.arrays):
+            self._check_dataset()
         report.checked = list(dict.fromkeys(report.checked))
         report.findings = ranked([*report.findings, *contents.notes])
 
@@ -130,6 +156,24 @@ class Inspection:
         report.not_checked |= judged.not_checked
         report.data |= judged.data
         report.conclusive = judged.conclusive
+
+    def _check_dataset(self) -> None:
+        report, arrays = self.report, self.contents.arrays
+        try:
+            if any(f.code.startswith("bytes.") and f.severity == "error" for f in report.findings):
+                raise InputError("its bytes are misread")
+            limit, format = self._settings.max_episode_steps, self.contents.format
+            self.dataset = self.dataset or from_arrays(
+                arrays, report.target, format, self._budget, limit
+            )
+        except InputError as error:
+            report.not_checked |= dict.fromkeys(DATASET_CODES[2:], str(error).rstrip("."))
+            return
+        # The arrays' own findings already name each NaN.
+        found = check_dataset(self.dataset)
+        report.findings += [f for f in found if not (arrays and f.code.startswith("value."))]
+        report.checked += DATASET_CODES
+        report.data["dataset"] = describe_dataset(self.dataset)
 
     def _skip_rollout(self, why: str) -> None:
         self.report.not_checked |= dict.fromkeys(ROLLOUT_CODES, why.rstrip("."))

@@ -7,11 +7,21 @@ from typing import Any
 
 from workbench.findings import Report
 from workbench.formats.text import printable
+from workbench.settings.snapshots import counted
 
 MAX_ROWS = 60
 
 Table = tuple[list[str], list[list[str]]]
 
+ESTIMATORS = {
+    "dm": "DM",
+    "ips": "IPS",
+    "dr": "DR",
+    "episode_dm": "Episode DM",
+    "sequential_dr": "Sequential DR",
+    "weighted_dr": "Weighted DR",
+    "magic": "MAGIC",
+}
 _KINDS = {
     "series": ("count", "nonfinite", "last", "last_step"),
     "arrays": ("shape", "dtype", "min", "max", "nan", "inf"),
@@ -27,7 +37,66 @@ def summary(data: dict[str, Any]) -> str:
         for noun, count in counts.items()
         if count
     ]
-    return ", ".join([data["format"], *parts]) + "."
+    words = ", ".join([data["format"], *parts]) + "."
+    return f"{words} {dataset_summary(data['dataset'])}" if "dataset" in data else words
+
+
+def dataset_summary(facts: dict[str, Any]) -> str:
+    returns, dropped = facts["returns"], sum(facts["dropped"].values())
+    words = (
+        f"{counted(facts['transitions'], 'transition')} in {counted(facts['episodes'], 'episode')}"
+    )
+    words += f", with a mean return of {returns['mean']:.4g}" if returns else ""
+    return words + f"; {counted(dropped, 'row')} left out" * bool(dropped) + "."
+
+
+def dataset_tables(data: dict[str, Any], facts: bool = True) -> dict[str, Table]:
+    found: dict[str, Table] = {}
+    if facts and "dataset" in data:
+        found["dataset"] = [""], [list(row) for row in _dataset_rows(data["dataset"]).items()]
+    if "estimates" in data:
+        guessed = data["support"]["probabilities"] == "estimated"
+        label = " (estimated behaviour)" * guessed
+        found[f"estimates{label}"] = _estimate_table(data, data.get("true", {}))
+        for name, metric in data["metrics"].items():
+            found[f"metric {_cell(name)}{label}"] = _estimate_table(metric, {})
+    return found
+
+
+def _dataset_rows(facts: dict[str, Any]) -> dict[str, str]:
+    rows = {"episodes": f"{facts['terminated']:,} terminated, {facts['truncated']:,} cut short"}
+    for name in ("lengths", "returns", "rewards"):
+        if spread := facts[name]:
+            rows[name] = f"{spread['min']:.4g} to {spread['max']:.4g}, mean {spread['mean']:.4g}"
+    rows["observation"] = str(facts["observation_shape"])
+    counts = facts.get("action_counts", [])
+    shares = [f"{a}: {count / facts['transitions']:.1%}" for a, count in enumerate(counts[:12])]
+    rows["actions"] = ", ".join(shares) + ", …" * (len(counts) > 12) or "continuous"
+    if "coverage" in facts:
+        rows["coverage"] = coverage_summary(facts["coverage"])
+    rows["action probabilities"] = "logged" if facts["probabilities"] else "not logged"
+    rows["broken transitions"] = f"{facts['broken']:,}" if facts["ordered"] else "not in order"
+    return rows
+
+
+def coverage_summary(coverage: dict[str, int]) -> str:
+    states = counted(coverage["states"], "state")
+    return f"{coverage['tried']:,} of {coverage['pairs']:,} actions tried in {states}"
+
+
+def _estimate_table(data: dict[str, Any], true: dict[str, Any]) -> Table:
+    rows = [
+        [
+            ESTIMATORS[name],
+            each["per"],
+            f"{each['value']:.4g}",
+            f"{each['low']:.4g} to {each['high']:.4g}",
+            *([f"{true[each['per']]['value']:.4g}" if each["per"] in true else ""] if true else []),
+            f"{data['logged'][each['per']]:.4g}",
+        ]
+        for name, each in data["estimates"].items()
+    ]
+    return ["per", "value", "90% interval", *["true"] * bool(true), "logged"], rows
 
 
 def env_summary(report: Report) -> str:
@@ -44,7 +113,7 @@ def env_summary(report: Report) -> str:
 
 
 def tables(data: dict[str, Any]) -> dict[str, Table]:
-    found = {}
+    found = dataset_tables(data)
     for kind in _kinds(data):
         entries = list(data[kind].items())
         rows = [

@@ -8,6 +8,7 @@ from workbench.settings.runs import RunSettings
 # Named rather than imported, so that one algorithm does not wait for another's libraries.
 _LEARNERS = {
     "on-policy": ("ppo", "PPO"),
+    "offline": ("offline.dqn", "DQN"),
 }
 
 

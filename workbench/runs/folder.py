@@ -15,6 +15,7 @@ METRICS = "metrics.jsonl"
 FINDINGS = "findings.jsonl"
 EPISODE = "episode.json"
 CHECKPOINT = "checkpoint.pt"
+DATASET = "dataset.npz"
 # Of watched runs
 REPORT = "report.json"
 HEALTH = "health.json"

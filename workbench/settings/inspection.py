@@ -20,6 +20,9 @@ class InspectSettings(Settings):
     order = param.String("", label="Order", doc="Of raw bytes: C or F, and little or big.")
     gamma = param.Number(None, bounds=(0, 1), label="γ", doc="A rollout's discount. Empty: fitted.")
     gae_lambda = param.Number(None, bounds=(0, 1), label="λ", doc="A rollout's λ. Empty: fitted.")
+    max_episode_steps = param.Integer(
+        None, bounds=(1, 10**9), label="Time limit", doc="Of a dataset that does not flag it."
+    )
 
     @property
     def names_server_files(self) -> bool:

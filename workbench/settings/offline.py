@@ -13,6 +13,9 @@ from workbench.errors import SettingError
 from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import TrainingSnapshot
 
+MAX_PAGE_DATASET_MB = 500
+"""In memory. A small upload can unpack to far more."""
+
 _BUILT_IN = ("", "catch", "cartpole")
 _MOST_BUFFERED = 100_000
 
@@ -146,10 +149,10 @@ class CatchSettings(OfflineSettings):
 
     episodes = param.Integer(2000, bounds=(4, 20_000), label="Episodes", doc="To record.")
     epsilon = param.Number(
-        1.0, bounds=(0, 1), label="Random share", doc="Of the recorded actions. The rest are optimal."
+        1.0, bounds=(0, 1), label="Random share", doc="Of recorded actions. The rest are optimal."
     )
     noise = param.Number(
-        0.0, bounds=(0, 1), label="Action noise", doc="How often Catch takes a random action instead."
+        0.0, bounds=(0, 1), label="Action noise", doc="How often Catch swaps in a random action."
     )
     env = param.String("catch")
     holdout = param.Number(0.0)

@@ -5,11 +5,15 @@ from typing import Any
 
 from workbench.errors import SettingError, suggest
 from workbench.settings.base import setting_name
+from workbench.settings.offline import CatchSettings, OfflineSettings, UnpluggedSettings
 from workbench.settings.runs import RunSettings
 from workbench.settings.training import TrainSettings
 
 _KINDS: tuple[type[RunSettings], ...] = (
     TrainSettings,
+    CatchSettings,
+    UnpluggedSettings,
+    OfflineSettings,
 )  # fmt: skip
 PRESETS = {kind.preset: kind for kind in _KINDS}
 

@@ -14,6 +14,7 @@ from workbench.formats.stored import Array
 CODES = ("ope.support", "ope.few-episodes")
 ENOUGH_EPISODES = 30
 _NEGLIGIBLE_DISCOUNT = 0.05
+_TOLERATED_EXCESS = 0.3  # of a return's usual size
 
 Origin = Literal["logged", "estimated", "absent"]
 
@@ -75,7 +76,32 @@ def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool)
     }
 
 
-def support_findings(support: dict[str, Any]) -> list[Finding]:
+def doubts_about(data: dict[str, Any]) -> list[Finding]:
+    """Why the estimates in a report's data, or its Q-values, should not be believed."""
+    found = _overestimate(data["q"]) if "q" in data else []
+    return found + (_support(data["support"]) if "support" in data else [])
+
+
+def _overestimate(q: dict[str, Any]) -> list[Finding]:
+    if "realised" in q:
+        actual, noise = q["realised"], 4 * q["standard_error"]
+        against = f"running the policy earns {actual:.3g}"
+    elif q["most"] is not None:
+        actual, noise = q["most"], 0
+        against = f"the logged rewards allow at most {actual:.3g}"
+    else:
+        return []
+    if not q["predicted"] - actual > noise + _TOLERATED_EXCESS * max(q["scale"], abs(actual)):
+        return []
+    message = f"Q predicts a discounted return of {q['predicted']:.3g}, but {against}."
+    fix = (
+        "The maximum in the target picks up the errors of rarely logged actions. Log with more "
+        "exploration, or try backup=sarsa."
+    )
+    return [Finding("ope.overestimate", "warning", message, fix, evidence=q)]
+
+
+def _support(support: dict[str, Any]) -> list[Finding]:
     if support["probabilities"] == "absent":
         return [_NO_PROBABILITIES]
     found = []

@@ -17,6 +17,7 @@ from workbench.inspecting.curves import rollout_picture, thinned
 from workbench.inspecting.files import Inspection, add_series, ranked
 from workbench.inspecting.slices import default_selection, picture_of
 from workbench.settings.inspection import BrowseSettings, FollowSettings, InspectSettings
+from workbench.settings.offline import MAX_PAGE_DATASET_MB
 from workbench.settings.pictures import BrowseSnapshot, FollowSnapshot, LogPicture, SlicePicture
 from workbench.settings.snapshots import Focus
 
@@ -35,7 +36,7 @@ class BrowseJob(Job):
         if key not in _inspections:
             while _inspections:
                 _inspections.popitem()[1].resources.close()
-            _inspections[key] = Inspection(settings, settings.title)
+            _inspections[key] = Inspection(settings, settings.title, MAX_PAGE_DATASET_MB * 10**6)
         inspection = _inspections[key]
         rollout = inspection.rollout if inspection.report.conclusive else None
         curves = rollout_picture(rollout, settings.copy) if rollout else None

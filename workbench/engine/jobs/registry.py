@@ -8,6 +8,7 @@ from workbench.engine.jobs.base import Job
 from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
 from workbench.settings.inspection import BrowseSettings, EnvSettings, FollowSettings
+from workbench.settings.offline import OfflineSettings
 from workbench.settings.runs import RunSettings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
@@ -21,6 +22,7 @@ _JOBS: dict[type[Settings], tuple[str, str]] = {
     FollowSettings: ("inspection", "FollowJob"),
     EnvSettings: ("environment", "EnvJob"),
     TimingSettings: ("timing", "TimingJob"),
+    OfflineSettings: ("offline", "OfflineJob"),
     RunSettings: ("training", "TrainingJob"),
 }
 

@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from workbench.checks.offline.estimators import RESAMPLES, Episodes
-from workbench.checks.offline.evaluation import Origin, doubts_about, estimate_all
+from workbench.checks.offline.evaluation import Origin, estimate_all
 from workbench.envs.catch import are_boards
 from workbench.envs.discrete import DiscreteEnv
 from workbench.errors import InputError, SettingError
@@ -18,7 +19,7 @@ from workbench.learn.offline.batches import Logs
 from workbench.learn.offline.judging import OTHER_SEED, behaviour_of, ratios_of
 from workbench.learn.offline.models import Critics, outputs, scores_of
 from workbench.learn.offline.networks import Tempered, ValueNetwork
-from workbench.learn.offline.policies import Logits, Policy
+from workbench.learn.offline.policies import Logits, Policy, softmax
 from workbench.learn.offline.recording import opened, record_dataset
 from workbench.learn.offline.source import Source, shaped_rewards
 from workbench.learn.offline.truth import discounted_returns, require_fit, true_values
@@ -44,6 +45,7 @@ class Assessor:
         self._settings, self._source, self._logs = settings, source, logs
         self._q, self._critics = q, critics
         self._resources = ExitStack()
+        self._least_episodes = _CATCH_EPISODES if settings.env == "catch" else 1
         self._env = self._open_env()
 
     def assess(self, final: bool) -> tuple[dict[str, Any], dict[str, float]]:
@@ -54,7 +56,7 @@ class Assessor:
             rows = rows[: ends[min(np.searchsorted(ends, _ROUGH_ROWS), len(ends) - 1)]]
         judged, policy = self._source.dataset.take(rows), self._policy(settings.temperature)
         values = outputs(self._q, self._logs, judged.at)
-        chances = policy.from_logits(values / settings.temperature, judged.masks)
+        chances = softmax(values / settings.temperature, judged.masks)
         starts = Episodes(judged.lengths).starts
         q = {"predicted": float((values * chances).sum(1)[starts].mean()), **self._limits}
         data: dict[str, Any] = {"rough": not final, "q": q}
@@ -77,15 +79,12 @@ class Assessor:
             cheap = final or isinstance(self._env, DiscreteEnv)
             episodes = min(settings.eval_episodes, 10**9 if cheap else _ROUGH_EPISODES)
             greedy = self._play(self._policy(_GREEDY), episodes)
-            played = self._play(policy, max(episodes, _CATCH_EPISODES * (settings.env == "catch")))
+            played = self._play(policy, max(episodes, self._least_episodes))
             data["true"] = true_values(self._env, played, settings.gamma, judged, chances)
             q |= self._realised(played)
             metrics["return"] = float(greedy.rewards.sum() / episodes)
             metrics["realised_return"] = q["realised"]
         return data, metrics | {"predicted_q": q["predicted"]}
-
-    def findings(self, data: dict[str, Any]) -> list[Finding]:
-        return doubts_about(data)
 
     def close(self) -> None:
         self._resources.close()
@@ -125,7 +124,9 @@ class Assessor:
         }
 
     def _values(self, observations: Array) -> Array:
-        return Policy(Logits(self._q), self._q.shape[2]).output(observations)
+        with torch.no_grad():
+            values: Array = self._q(self._logs.tensor(observations)).double().cpu().numpy()
+        return values
 
     def _policy(self, temperature: float) -> Policy:
         return Policy(Logits(Tempered(self._q, temperature)), self._q.shape[2])
@@ -144,9 +145,11 @@ class Assessor:
                 return None
         if not name:
             return None
-        copies = max(settings.eval_episodes, _CATCH_EPISODES * (name == "catch"))
+        copies = max(settings.eval_episodes, self._least_episodes)
         try:
-            env = self._resources.enter_context(opened(name, copies, str(self._logs.device), **options))
+            env = self._resources.enter_context(
+                opened(name, copies, self._source.device, **options)
+            )
             require_fit(env, dataset)
         except InputError as error:
             raise SettingError("env", str(error)) from error
@@ -157,5 +160,5 @@ _NOT_CATCH = Finding(
     "ope.no-truth",
     "note",
     "The dataset is not of Catch, so the policy was not run.",
-    "Set env to its environment, for the true value. The preset offline-dqn suits other data better.",
+    "Set env to its environment, for the true value. The preset offline-dqn suits it better.",
 )

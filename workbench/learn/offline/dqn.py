@@ -38,7 +38,9 @@ class DQN(Learner):
         self.source = source = Source(settings, self.target)
         dataset, device = source.dataset, self.target.device
         second_relu = settings.network == "relu"
-        maker = NetworkMaker(dataset, settings.hidden, settings.normalise, second_relu, settings.seed)
+        maker = NetworkMaker(
+            dataset, settings.hidden, settings.normalise, second_relu, settings.seed
+        )
         self._require_memory(maker)
         self.q = maker.make(maker.sizes[:1]).to(device)
         self.q_target = copy.deepcopy(self.q).requires_grad_(False)
@@ -129,7 +131,9 @@ class DQN(Learner):
     def _legal(self, values: torch.Tensor, steps: Steps) -> torch.Tensor:
         masks = steps.next_masks
         if self.settings.backup == "sarsa":
-            masks = steps.next_actions[:, None] == torch.arange(values.shape[1], device=values.device)
+            masks = steps.next_actions[:, None] == torch.arange(
+                values.shape[1], device=values.device
+            )
         return torch.where(masks, values, values + _ILLEGAL)
 
     def evaluate(self) -> float | None:
@@ -144,7 +148,7 @@ class DQN(Learner):
 
     def findings(self) -> list[Finding]:
         """What a policy that is still learning does is no finding."""
-        doubts = self._assessor.findings(self._latest) if self._finished else []
+        doubts = evaluation.doubts_about(self._latest) if self._finished else []
         return [*self.source.findings, *self._notes, *doubts]
 
     def results(self) -> dict[str, Any]:
@@ -198,7 +202,9 @@ class DQN(Learner):
             raise SettingError("backup", "SARSA needs the next actions, which the dataset lacks.")
         if count := len(rows) - len(usable):
             message = f"SARSA leaves out {count:,} rows whose next action was not logged."
-            self._notes.append(Finding("dataset.unused", "note", message, evidence={"count": count}))
+            self._notes.append(
+                Finding("dataset.unused", "note", message, evidence={"count": count})
+            )
         return usable
 
     def _require_memory(self, maker: NetworkMaker) -> None:

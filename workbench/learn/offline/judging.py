@@ -7,7 +7,7 @@ import torch
 
 from workbench.checks.offline import dataset as dataset_checks
 from workbench.checks.offline import evaluation
-from workbench.checks.offline.evaluation import Origin, estimate_all, support_findings
+from workbench.checks.offline.evaluation import Origin, doubts_about, estimate_all
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import require_seed
 from workbench.cuda.memory import require_memory
@@ -81,7 +81,7 @@ def evaluate_offline(
     ratios = ratios_of(logged, chances, behaviour)
     scores = scores_of(logged, chances, *models)
     report.data |= {"models": kind, **estimate_all(logged, ratios, origin, discounts, scores, seed)}
-    doubts = support_findings(report.data["support"])
+    doubts = doubts_about(report.data)
     report.findings = by_severity([*report.findings, *doubts])
     report.conclusive = all(doubt.severity == "note" for doubt in doubts)
     if origin == "absent":

@@ -46,6 +46,18 @@ class ValueNetwork(nn.Module):
         return values
 
 
+class Tempered(nn.Module):
+    """The logits of the policy that a Q network stands for."""
+
+    def __init__(self, q: ValueNetwork, temperature: float) -> None:
+        super().__init__()
+        self.q, self.temperature = q, temperature
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        values: torch.Tensor = self.q(observations)
+        return values / self.temperature
+
+
 class NetworkMaker:
     """Networks for one dataset. With `normalise`, their inputs and outputs start at its scales."""
 

@@ -74,9 +74,7 @@ class Policy:
                 f"or actions [{shape[0]}]."
             )
         elif self._gives_logits:
-            logits = output if masks is None else np.where(masks, output, -1e300)
-            with np.errstate(invalid="ignore"):  # Its trainer reports weights that have diverged.
-                rows = np.exp(logits - logits.max(1, keepdims=True))
+            rows = softmax(output, masks)
         else:
             rows = _distributions(output)
         rows = rows if masks is None else rows * masks
@@ -117,6 +115,13 @@ class Policy:
             return tensor.float() if tensor.is_floating_point() else tensor
         dtype = self._weight.dtype if tensor.is_floating_point() else None
         return tensor.to(self._weight.device, dtype)
+
+
+def softmax(logits: Array, masks: Array | None) -> Array:
+    logits = logits if masks is None else np.where(masks, logits, -1e300)
+    with np.errstate(invalid="ignore"):  # A trainer reports weights that have diverged.
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        return np.divide(weights, weights.sum(1, keepdims=True))
 
 
 def _distributions(rows: Array) -> Array:

@@ -24,6 +24,7 @@ from workbench.settings.offline import CatchSettings, OfflineSettings
 class Source:
     def __init__(self, settings: OfflineSettings, target: Target) -> None:
         self.dataset = dataset = _dataset(settings, target)
+        self.device = target.name
         require_discrete(dataset)
         self.findings = check_dataset(dataset)
         if errors := unusable(self.findings):
@@ -33,7 +34,9 @@ class Source:
 
         episodes = Episodes(dataset.lengths)
         count = min(round(settings.holdout * episodes.count), episodes.count - 1)
-        held = (np.random.default_rng(settings.seed).permutation(episodes.count) < count)[episodes.of_row]
+        held = (np.random.default_rng(settings.seed).permutation(episodes.count) < count)[
+            episodes.of_row
+        ]
         self.training_rows = np.flatnonzero(~held)
         self.judged_rows = np.flatnonzero(held if count else ~held)
         self.facts = describe_dataset(dataset) | {"held_out": int(held.sum())}
