@@ -12,6 +12,7 @@ from workbench.views.assets import ASSETS
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
+from workbench.views.offline import OfflineView
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.text import Text
@@ -24,6 +25,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
     "Timing": TimingView,
     "Training": TrainingView,
     "Debug": DebugView,
+    "Offline": OfflineView,
 }
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100

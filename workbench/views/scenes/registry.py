@@ -1,13 +1,16 @@
 """Which scene goes with which settings."""
 
+from workbench.settings.offline import OfflineSettings
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
 from workbench.settings.training import TrainSettings
 from workbench.views.scenes.base import Scene
 from workbench.views.scenes.cartpole import CartPoleScene
+from workbench.views.scenes.offline import OfflineScene
 
 _SCENES: dict[type[RunSettings], type[Scene]] = {
     TrainSettings: CartPoleScene,
+    OfflineSettings: OfflineScene,
 }
 
 

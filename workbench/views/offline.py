@@ -1,0 +1,216 @@
+"""The Offline view: a dataset, a policy learned from it, and what the data can say of that."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import panel as pn
+import panel_material_ui as pmui
+import param
+
+from workbench.engine.pool import Engine
+from workbench.inspecting.tables import coverage_summary, dataset_summary, dataset_tables
+from workbench.settings.base import Settings
+from workbench.settings.offline import (
+    MAX_PAGE_DATASET_MB,
+    CatchSettings,
+    OfflineSettings,
+    OfflineSnapshot,
+    UnpluggedSettings,
+)
+from workbench.views.estimate_plots import EstimatePlot
+from workbench.views.file_choice import FileChoice
+from workbench.views.finding_cards import cards
+from workbench.views.form import CONTROL, FULL_WIDTH, SettingsForm
+from workbench.views.job_view import JobView, Verdict
+from workbench.views.plots import (
+    BLUE,
+    GREEN,
+    ORANGE,
+    add_hover,
+    add_legend,
+    empty_source,
+    new_plot,
+    plot_row,
+    whole_ticks,
+)
+from workbench.views.text import Text
+from workbench.views.visitors import may_run_code
+
+_YOURS = "Your dataset"
+_CHOICES: dict[str, tuple[type[OfflineSettings], dict[str, Any]]] = {
+    "Catch, random play": (CatchSettings, {}),
+    "Catch, good play": (CatchSettings, {"epsilon": 0.3}),
+    "Catch, perfect play": (CatchSettings, {"epsilon": 0.0}),
+    "Catch, the notebook's DQN": (UnpluggedSettings, {}),
+    _YOURS: (OfflineSettings, {}),
+}
+_NOT_IN_THE_FORM = ("seed", "device", "dataset", "max_megabytes")
+_LINES = {
+    "predicted_q": ("predicted Q", BLUE, "solid"),
+    "realised_return": ("realised", ORANGE, "solid"),
+    "weighted_dr": ("weighted DR", GREEN, "dashed"),
+}
+_MOST_BARS = 200
+
+
+class OfflineView(JobView):
+    question = "What can these logs say of a new policy?"
+    settings_type = CatchSettings
+    runs_unasked = False
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._path: Path | None = None
+        self._megabytes = None if may_run_code() else MAX_PAGE_DATASET_MB
+        self._choice = pmui.Select(label="Data", options=list(_CHOICES)[:-1], **CONTROL)
+        self._choice.value = self._choice.options[0]
+        self._choice.param.watch(self._choose, "value")
+        self._file = FileChoice("dataset", self._open)
+        self._estimates = [EstimatePlot(per, 215) for per in ("episode", "step")]
+        self._history = empty_source("step", *_LINES)
+        self._q = new_plot("Predicted Q beside realised return", "updates", "discounted", 230)
+        lines = {
+            label: self._q.line(
+                "step", name, source=self._history, color=c, line_dash=d, line_width=2
+            )
+            for name, (label, c, d) in _LINES.items()
+        }
+        add_legend(self._q, lines)
+        self._actions = _Bars("Logged actions", "action", "transitions")
+        self._returns = _Bars("Logged returns", "sum of rewards", "episodes")
+        whole_ticks(self._actions.plot.xaxis)
+        self._findings, self._table = Text("findings"), Text("contents")
+        self._shown: object = None
+
+    def controls(self) -> list[Any]:
+        settings = self.form.asked
+        assert isinstance(settings, OfflineSettings)
+        names = [name for name in settings.fields() if name not in _NOT_IN_THE_FORM]
+        featured = [name for name in settings.featured if name in names]
+        folded = self._rows([name for name in names if name not in featured])
+        more = pmui.Details(*folded, title="More settings", collapsed=True, **FULL_WIDTH)
+        hint = "It reads .npz, D4RL or Minari HDF5, and RL Unplugged shards."
+        return [self._choice, *self._rows(featured), more, self._file, Text("hint", hint)]
+
+    def figures(self) -> list[Any]:
+        small = plot_row(self._actions.plot, self._returns.plot)
+        return [
+            plot_row(*(each.plot for each in self._estimates)),
+            pn.Row(plot_row(self._q), small, sizing_mode="stretch_width"),
+            self._findings,
+            self._table,
+        ]
+
+    def progress(self, snapshot: OfflineSnapshot) -> str:
+        return f"{snapshot.step:,} of {snapshot.total_steps:,} updates"
+
+    def draw(self, snapshot: OfflineSnapshot) -> None:
+        results, history = snapshot.results, snapshot.history
+        self._findings.show_elements(*cards(snapshot.report.findings))
+        if (shown := (results["dataset"], results.get("estimates"), history)) == self._shown:
+            return
+        self._shown = shown
+        for plot in self._estimates:
+            plot.display(results)
+        self._history.data = {
+            name: np.array([point.get(name, np.nan) for point in history], float)
+            for name in self._history.data
+        }
+        counts = results["dataset"]["action_counts"][:_MOST_BARS]
+        self._actions.display(counts, np.arange(len(counts) + 1) - 0.5)
+        returns = results["dataset"]["returns"]
+        self._returns.display(**returns["histogram"] if returns else {"counts": [], "edges": [0]})
+        title, (headings, rows) = next(iter(dataset_tables(results, False).items()), ("", ([], [])))
+        self._table.show_table(title.capitalize(), ["estimator", *headings], rows)
+
+    def verdict(self, snapshot: OfflineSnapshot) -> Verdict:
+        results, findings = snapshot.results, snapshot.report.findings
+        facts = results["dataset"]
+        data = f"{Path(snapshot.report.target).name}: {dataset_summary(facts)}"
+        data += f" {coverage_summary(facts['coverage'])}." if "coverage" in facts else ""
+        if snapshot.report.verdict == "fail":
+            return "fail", f"Fail ({findings[0].code}).", f"{findings[0].message}\n{data}"
+        if not snapshot.history:
+            return "open", "Press Run to learn from these logs.", data
+        detail = f"{_outcome(results, snapshot.mean_return)}\n{data}"
+        if not snapshot.report.conclusive:
+            return "open", "Learning; the estimates are rough.", detail
+        doubts = {finding.code for finding in findings if finding.severity == "warning"}
+        for code, headline in _HEADLINES.items():
+            if code in doubts:
+                return "warn", headline, detail
+        if doubts:
+            return "warn", f"Finished, with a warning ({', '.join(sorted(doubts))}).", detail
+        return (
+            "pass",
+            "The data supports these estimates." if "support" in results else "Done.",
+            detail,
+        )
+
+    def _rows(self, names: Sequence[str]) -> list[Any]:
+        """Numbers go two to a row, before the controls that need the whole width."""
+        fields = self.form.asked.fields()
+        numbers = [name for name in names if isinstance(fields[name], param.Number)]
+        pairs = [self.pair(*numbers[i : i + 2]) for i in range(0, len(numbers), 2)]
+        return [*pairs, *(self.pair(name) for name in names if name not in numbers)]
+
+    def _open(self, path: Path, title: str) -> None:
+        self._path, self._choice.options = path, list(_CHOICES)
+        if self._choice.value == _YOURS:
+            self._configure(self.form.asked)
+        self._choice.value = _YOURS
+
+    def _choose(self, event: Any) -> None:
+        kind, changes = _CHOICES[event.new]
+        kept = {name: getattr(self.form.asked, name) for name in ("seed", "device")}
+        self.form = SettingsForm(kind.from_values(kept | changes), self._configure)
+        self._configure(self.form.asked)
+        self._lay_out_side()
+
+    def _configure(self, settings: Settings) -> None:
+        """The path stays out of the form: only FileChoice, which knows whom to trust, gives one."""
+        if self._choice.value == _YOURS:
+            settings = settings.changed(
+                {"dataset": str(self._path), "max_megabytes": self._megabytes}
+            )
+        self.job.configure(settings)
+
+
+_HEADLINES = {
+    "ope.support": "The data cannot support this policy.",
+    "ope.overestimate": "Q promises more than the policy earns.",
+    "ope.no-probabilities": "Without action probabilities, nothing tests the models.",
+    "ope.few-episodes": "Too few logged episodes follow this policy to test it.",
+}
+
+
+def _outcome(results: dict[str, Any], greedy: float | None) -> str:
+    estimates, words = results.get("estimates", {}), []
+    if each := estimates.get("weighted_dr"):
+        words.append(
+            f"Weighted DR says {each['value']:.3g} ({each['low']:.3g} to {each['high']:.3g})."
+        )
+    words.append(f"Q predicts {results['q']['predicted']:.3g}.")
+    if true := results.get("true"):
+        words.append(
+            f"The true value is {true['episode']['value']:.3g}; greedy play returns {greedy:.3g}."
+        )
+    else:
+        words.append("Name an environment to see the true value.")
+    return " ".join(words)
+
+
+class _Bars:
+    def __init__(self, title: str, x: str, y: str) -> None:
+        self.plot = new_plot(title, x, y, 230)
+        self.plot.y_range.start = 0
+        self.plot.xaxis.ticker.desired_num_ticks = 4
+        self._source = empty_source("x", "width", "count")
+        bars = self.plot.vbar("x", "width", "count", source=self._source, color=BLUE)
+        add_hover(self.plot, [bars], at="@x", count="@count{0,0}")
+
+    def display(self, counts: Any, edges: Any) -> None:
+        widths = np.diff(edges)
+        self._source.data = {"x": edges[:-1] + widths / 2, "width": 0.85 * widths, "count": counts}

@@ -1,0 +1,44 @@
+"""A run that learns from logs: its estimates, beside the true value."""
+
+from typing import Any
+
+from workbench.runs.follower import RunFollower
+from workbench.views.curves import Curve
+from workbench.views.estimate_plots import EstimatePlot
+from workbench.views.plots import plot_row
+from workbench.views.scenes.base import Scene
+
+_CURVES = tuple(
+    Curve(*curve, steps="updates")
+    for curve in (
+        ("return", "Return", "greedy episodes"),
+        ("td_loss", "TD loss", "of Q"),
+        ("predicted_q", "Predicted Q", "at the start"),
+        ("realised_return", "Realised return", "discounted"),
+        ("weighted_dr", "Weighted DR", "discounted"),
+        ("effective_episodes", "Effective episodes", "count"),
+        ("reward_loss", "Reward loss", "squared error"),
+        ("evaluation_loss", "Evaluation loss", "of F"),
+        ("steps_per_second", "Speed", "updates per second"),
+    )
+)
+
+
+class OfflineScene(Scene):
+    hint = "The Offline tab shows the dataset too, and takes uploads."
+
+    def __init__(self) -> None:
+        self._plots = [EstimatePlot(per, 200) for per in ("episode", "step")]
+        self._status: object = None
+
+    def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
+        return _CURVES
+
+    def figures(self) -> list[Any]:
+        return [plot_row(*(each.plot for each in self._plots))]
+
+    def display(self, run: RunFollower | None, grew: bool) -> None:
+        if (status := run.status if run else None) is not self._status:
+            self._status = status
+            for plot in self._plots:
+                plot.display(status or {})
