@@ -36,6 +36,7 @@ cuda: .venv/.cuda
 
 .venv/.dev: .venv/.app
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps bsuite
 	@touch $@
 
 .venv/.cuda: .venv/.app

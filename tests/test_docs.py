@@ -21,6 +21,7 @@ def blocks(page, language):
     blocks("README.md", "python")
     + blocks("docs/api.md", "python")
     + blocks("docs/audit.md", "python")
+    + blocks("docs/offline.md", "python")
     + blocks("docs/watch.md", "python"),
 )
 def test_python_examples_run(code):
@@ -45,9 +46,9 @@ def test_every_finding_code_is_explained():
     source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
     kinds = (
         "sampler|stream|value|timing|device|train|kernel|audit|shape|grad|target|ppo|policy|script"
-        "|watch|rollout|bytes|env|log|array"
+        "|watch|rollout|bytes|env|log|array|dataset|ope"
     )
-    codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp"|o")[a-z-]+)"', source))
+    codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp"|o"|npz")[a-z-]+)"', source))
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in manual} == set()

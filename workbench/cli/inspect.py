@@ -17,13 +17,26 @@ from workbench.cli import options
     multiple=True,
     help="Of raw bytes: C or F for the axes, little or big for the bytes; repeatable.",
 )
-@click.option("--gamma", metavar="X", help="A rollout's discount. [default: the file's, or fitted]")
+@click.option(
+    "--gamma", metavar="X", help="The discount. [default: a rollout's own; 0.99 for --policy]"
+)
 @click.option("--gae-lambda", metavar="X", help="A rollout's λ. [default: the file's, or fitted]")
 @click.option(
     "--max-episode-steps", metavar="N", help="The time limit of a dataset that does not flag it."
 )
+@click.option(
+    "--policy", metavar="POLICY", help="file.py:function or a run, to judge from a dataset."
+)
+@click.option("--estimate-behaviour", is_flag=True, help="With --policy, if none was logged.")
 @options.json_option
-def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: Any) -> int:
+def inspect(
+    path: str,
+    order: tuple[str, ...],
+    policy: str | None,
+    estimate_behaviour: bool,
+    json_path: str | None,
+    **flags: Any,
+) -> int:
     """Check a file or folder: tensors, raw bytes, gdb's output, a rollout, logs or a dataset.
 
     The format is recognised from the content. A PATH of - reads standard input.
@@ -48,6 +61,8 @@ def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: A
         inspection = Inspection(InspectSettings.from_values(values), name)
         inspection.resources.close()
     report, output = inspection.report, Output(json_path)
+    if policy is not None:
+        inspection.judge(policy, estimate_behaviour)
     output.say(f"{report.target}: {summary(report.data)}")
     output.show_tables(tables(report.data))
     return output.finish(report)

@@ -59,6 +59,25 @@ class Inspection:
             self._check()
             self.resources = resources.pop_all()
 
+    def judge(self, policy: str, estimate_behaviour: bool) -> None:
+        """Adds what the dataset says of a policy to the report."""
+        from workbench.learn.offline.judging import evaluate_offline  # It brings in torch.
+
+        report, gamma = self.report, self._settings.gamma
+        if self.dataset is None:
+            why = report.not_checked.get("dataset.action", "it lacks the arrays of one")
+            raise InputError(f"--policy needs a dataset, and {report.target} is none: {why}.")
+        stated: dict[str, Any] = {} if gamma is None else {"gamma": gamma}
+        judged = evaluate_offline(
+            policy, self.dataset, estimate_behaviour=estimate_behaviour, **stated
+        )
+        doubts = [finding for finding in judged.findings if finding.code.startswith("ope.")]
+        report.findings = ranked([*report.findings, *doubts])
+        report.checked = list(dict.fromkeys([*report.checked, *judged.checked]))
+        report.not_checked |= judged.not_checked
+        report.data |= judged.data
+        report.device, report.conclusive = judged.device, judged.conclusive
+
     def _read_dataset(self) -> Contents | None:
         found = in_own_layout(self._settings.path, self.report.target, self._budget)
         if found is None:

@@ -26,8 +26,8 @@ def state_numbers(states: Array) -> Array:
 
 
 def states_repeat(numbers: Array) -> bool:
-    """Often enough for a table: fewer than 1 visit in 20 is a state's only one."""
-    return bool((np.bincount(numbers) == 1).sum() < len(numbers) / 20)
+    """Often enough for a table: fewer than 1 visit in 4 is a state's only one."""
+    return bool((np.bincount(numbers) == 1).sum() < len(numbers) / 4)
 
 
 def describe_dataset(dataset: Dataset) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from workbench.checks.rollout.arrays import as_array
 from workbench.cuda.launch import require_seed
@@ -115,8 +115,8 @@ class _Recorder:
             sent = torch.tensor(actions, device=given.device) if torch.is_tensor(given) else actions
             given, rewards, terminated, truncated, info = self._env.step(sent)
             obs, next_masks = as_array(given), self._masks(info)
-            terminated = as_array(terminated)[playing] != 0
-            ended = terminated | (as_array(truncated)[playing] != 0)
+            over = (as_array(terminated) != 0) | (as_array(truncated) != 0)
+            terminated, ended = as_array(terminated)[playing] != 0, over[playing]
             led_to = obs[playing]
             if "final_obs" in info and ended.any():
                 led_to[ended] = np.stack(list(as_array(info["final_obs"])[playing[ended]]))
@@ -137,6 +137,8 @@ class _Recorder:
             playing, at, masks = playing[~ended], row["next_at"][~ended], next_masks
             if not len(playing):
                 break
+            if over.any() and self._env.metadata.get("autoreset_mode") is AutoresetMode.DISABLED:
+                self._env.reset(options={"reset_mask": over})
         self._episodes += episodes
 
     def dataset(self, name: str) -> Dataset:
