@@ -302,7 +302,8 @@ def test_other_names_and_layouts_read_alike(logs):
     order = np.random.default_rng(0).permutation(270)
     numbered = {"mdp_id": np.char.mod("e%03d", np.arange(270) // 9), "step": np.arange(270) % 9}
     by_copy = {
-        name: np.asarray(x).reshape(5, 54, *x.shape[1:]).swapaxes(0, 1) for name, x in columns.items()
+        name: np.asarray(x).reshape(5, 54, *x.shape[1:]).swapaxes(0, 1)
+        for name, x in columns.items()
     }
     for arrays in (
         columns,

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from workbench.cuda.launch import require_count
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.discrete import STEP_FLAGS, DiscreteEnv, positive
+from workbench.envs.discrete import STEP_FLAGS, DiscreteEnv
 from workbench.errors import InputError
 
 _SOURCE = KERNEL_FOLDER / "cartpole.cu"
@@ -61,7 +62,7 @@ class CartPole(DiscreteEnv):
         max_episode_steps: int = 500,
         copy: bool = True,
     ) -> None:
-        self.max_episode_steps = positive("max_episode_steps", max_episode_steps)
+        self.max_episode_steps = require_count("max_episode_steps", max_episode_steps)
         bound = np.array([4.8, np.inf, math.radians(24), np.inf], dtype=np.float32)
         super().__init__(num_envs, seed, device, spaces.Box(-bound, bound, dtype=np.float32), copy)
         with torch.inference_mode(False):

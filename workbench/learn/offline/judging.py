@@ -9,9 +9,8 @@ from workbench.checks.offline import dataset as dataset_checks
 from workbench.checks.offline import evaluation
 from workbench.checks.offline.evaluation import Origin, doubts_about, estimate_all
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import require_seed
+from workbench.cuda.launch import require_count, require_seed
 from workbench.cuda.memory import require_memory
-from workbench.envs.discrete import positive
 from workbench.errors import InputError
 from workbench.findings import Finding, Report, by_severity
 from workbench.formats.datasets.dataset import Dataset
@@ -44,7 +43,7 @@ def evaluate_offline(
     """
     if not (isinstance(gamma, int | float | np.floating) and 0 <= gamma <= 1):
         raise InputError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
-    updates, episodes = positive("updates", updates), positive("episodes", episodes)
+    updates, episodes = require_count("updates", updates), require_count("episodes", episodes)
     seed, logged, target = require_seed(seed), load_dataset(dataset), choose_device(device).target
     asked = Policy(policy, require_discrete(logged), logged.states.shape[1:])
     report = Report("evaluate", logged.name, target.kind, dataset_checks.check_dataset(logged))

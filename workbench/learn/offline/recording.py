@@ -10,8 +10,7 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from workbench.checks.rollout.arrays import as_array
-from workbench.cuda.launch import require_seed
-from workbench.envs.discrete import positive
+from workbench.cuda.launch import require_count, require_seed
 from workbench.envs.registry import ENVIRONMENTS, make_env
 from workbench.errors import InputError, suggest
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
@@ -38,8 +37,8 @@ def record_dataset(
     probability `epsilon` a uniform action is taken instead.
     """
     episodes, limit = (
-        positive("episodes", episodes),
-        positive("max_episode_steps", max_episode_steps),
+        require_count("episodes", episodes),
+        require_count("max_episode_steps", max_episode_steps),
     )
     if not (isinstance(epsilon, int | float | np.floating) and 0 <= epsilon <= 1):
         raise InputError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
