@@ -294,19 +294,16 @@ def test_a_time_limit_that_is_not_flagged(inspect):
 def test_other_names_and_layouts_read_alike(logs):
     columns = {
         "obs": logs.observations,
-        "nextObs": torch.tensor(logs.next_observations).double(),
+        "nextObs": logs.next_observations.astype(float),
         "action": np.eye(3)[logs.actions],
         "reward": logs.rewards[:, None],
         "done": logs.terminated.astype(np.float32),
     }
     order = np.random.default_rng(0).permutation(270)
     numbered = {"mdp_id": np.char.mod("e%03d", np.arange(270) // 9), "step": np.arange(270) % 9}
-    by_copy = {
-        name: np.asarray(x).reshape(5, 54, *x.shape[1:]).swapaxes(0, 1)
-        for name, x in columns.items()
-    }
+    by_copy = {name: x.reshape(5, 54, *x.shape[1:]).swapaxes(0, 1) for name, x in columns.items()}
     for arrays in (
-        columns,
+        columns | {"obs": torch.tensor(logs.observations)},
         {name: x[order] for name, x in (columns | numbered).items()},
         by_copy,
         {name: x.reshape(270, *x.shape[2:]) for name, x in by_copy.items()},

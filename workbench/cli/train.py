@@ -129,9 +129,9 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
             gain = f"{figure(response['gain'])} ± {figure(response['error'])}"
             output.say(f"Best-response gain of the {response['role']} role: {gain}")
     if "dataset" in results:
-        from workbench.inspecting.tables import dataset_summary, dataset_tables
+        from workbench.inspecting.tables import dataset_tables, offline_summary
 
-        output.say(dataset_summary(results["dataset"]))
+        output.say(offline_summary(results))
         output.show_tables(dataset_tables(results, facts=False))
 
 

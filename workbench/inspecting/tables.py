@@ -38,7 +38,11 @@ def summary(data: dict[str, Any]) -> str:
         if count
     ]
     words = ", ".join([data["format"], *parts]) + "."
-    return f"{words} {dataset_summary(data['dataset'])}" if "dataset" in data else words
+    return f"{words} {offline_summary(data)}" if "dataset" in data else words
+
+
+def offline_summary(data: dict[str, Any]) -> str:
+    return f"{dataset_summary(data['dataset'])} {support_summary(data)}".strip()
 
 
 def dataset_summary(facts: dict[str, Any]) -> str:
@@ -48,6 +52,16 @@ def dataset_summary(facts: dict[str, Any]) -> str:
     )
     words += f", with a mean return of {returns['mean']:.4g}" if returns else ""
     return words + f"; {counted(dropped, 'row')} left out" * bool(dropped) + "."
+
+
+def support_summary(data: dict[str, Any]) -> str:
+    support = data.get("support", {})
+    sizes = [
+        f"{size:,.0f} of {support[noun]:,} {noun}"
+        for noun in ("episodes", "transitions")
+        if (size := support.get(f"effective_{noun}")) is not None
+    ]
+    return f"Effective sample size: {', '.join(sizes)}." if sizes else ""
 
 
 def dataset_tables(data: dict[str, Any], facts: bool = True) -> dict[str, Table]:
@@ -79,9 +93,9 @@ def _dataset_rows(facts: dict[str, Any]) -> dict[str, str]:
     return rows
 
 
-def coverage_summary(coverage: dict[str, int]) -> str:
+def coverage_summary(coverage: dict[str, Any]) -> str:
     states = counted(coverage["states"], "state")
-    return f"{coverage['tried']:,} of {coverage['pairs']:,} actions tried in {states}"
+    return f"{coverage['tried']:,} of {coverage['pairs']:,} actions are tried, in {states}"
 
 
 def _estimate_table(data: dict[str, Any], true: dict[str, Any]) -> Table:

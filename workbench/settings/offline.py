@@ -27,7 +27,7 @@ class OfflineSettings(RunSettings):
 
     dataset = param.String("", label="Dataset", doc="A file, a folder, or the prefix of shards.")
     env = param.String(
-        "", label="Environment", doc="For the true value: a built-in name or a Gymnasium id."
+        "", label="Environment", doc="For the true value: a name, an id or file.py:factory."
     )
     max_episode_steps = param.Integer(
         None, bounds=(1, 10**9), label="Time limit", doc="In steps, if the file does not flag it."

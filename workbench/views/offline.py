@@ -9,8 +9,14 @@ import panel as pn
 import panel_material_ui as pmui
 import param
 
+from workbench.checks.offline.dataset import TRIES
 from workbench.engine.pool import Engine
-from workbench.inspecting.tables import coverage_summary, dataset_summary, dataset_tables
+from workbench.inspecting.tables import (
+    coverage_summary,
+    dataset_summary,
+    dataset_tables,
+    support_summary,
+)
 from workbench.settings.base import Settings
 from workbench.settings.offline import (
     MAX_PAGE_DATASET_MB,
@@ -80,6 +86,9 @@ class OfflineView(JobView):
         add_legend(self._q, lines)
         self._actions = _Bars("Logged actions", "action", "transitions")
         self._returns = _Bars("Logged returns", "sum of rewards", "episodes")
+        self._tries = _Bars("Coverage", "times tried", "state–action pairs")
+        self._tries.plot.xaxis.ticker = list(range(len(TRIES)))
+        self._tries.plot.xaxis.major_label_overrides = dict(enumerate(map(str, TRIES)))
         whole_ticks(self._actions.plot.xaxis)
         self._findings, self._table = Text("findings"), Text("contents")
         self._shown: object = None
@@ -95,12 +104,16 @@ class OfflineView(JobView):
         return [self._choice, *self._rows(featured), more, self._file, Text("hint", hint)]
 
     def figures(self) -> list[Any]:
-        small = plot_row(self._actions.plot, self._returns.plot)
+        returns = pn.Column(plot_row(self._returns.plot), width=250)
         return [
             plot_row(*(each.plot for each in self._estimates)),
-            pn.Row(plot_row(self._q), small, sizing_mode="stretch_width"),
+            pn.Row(
+                plot_row(self._q),
+                plot_row(self._actions.plot, self._tries.plot),
+                sizing_mode="stretch_width",
+            ),
             self._findings,
-            self._table,
+            pn.Row(self._table, returns, sizing_mode="stretch_width"),
         ]
 
     def progress(self, snapshot: OfflineSnapshot) -> str:
@@ -120,6 +133,9 @@ class OfflineView(JobView):
         }
         counts = results["dataset"]["action_counts"][:_MOST_BARS]
         self._actions.display(counts, np.arange(len(counts) + 1) - 0.5)
+        tries = results["dataset"].get("coverage", {}).get("tries", [])
+        self._tries.display(tries, np.arange(len(tries) + 1) - 0.5)
+        self._tries.plot.title.text = "Coverage" if tries else "States do not repeat"
         returns = results["dataset"]["returns"]
         self._returns.display(**returns["histogram"] if returns else {"counts": [], "edges": [0]})
         title, (headings, rows) = next(iter(dataset_tables(results, False).items()), ("", ([], [])))
@@ -132,9 +148,13 @@ class OfflineView(JobView):
         data += f" {coverage_summary(facts['coverage'])}." if "coverage" in facts else ""
         if snapshot.report.verdict == "fail":
             return "fail", f"Fail ({findings[0].code}).", f"{findings[0].message}\n{data}"
-        if not snapshot.history:
-            return "open", "Press Run to learn from these logs.", data
-        detail = f"{_outcome(results, snapshot.mean_return)}\n{data}"
+        if snapshot.run is None:
+            return (
+                "open",
+                "Press Run to learn from these logs.",
+                f"So far the policy is untrained.\n{data}",
+            )
+        detail = f"{_outcome(results, snapshot.mean_return)}\n{data} {support_summary(results)}"
         if not snapshot.report.conclusive:
             return "open", "Learning; the estimates are rough.", detail
         doubts = {finding.code for finding in findings if finding.severity == "warning"}
@@ -208,7 +228,7 @@ class _Bars:
         self.plot.y_range.start = 0
         self.plot.xaxis.ticker.desired_num_ticks = 4
         self._source = empty_source("x", "width", "count")
-        bars = self.plot.vbar("x", "width", "count", source=self._source, color=BLUE)
+        bars = self.plot.vbar("x", "width", "count", source=self._source, color=BLUE, line_alpha=0)
         add_hover(self.plot, [bars], at="@x", count="@count{0,0}")
 
     def display(self, counts: Any, edges: Any) -> None:

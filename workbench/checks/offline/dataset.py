@@ -14,6 +14,8 @@ CODES = (
     *("value.nan", "value.inf", "dataset.action", "dataset.probability", "dataset.broken"),
     *("dataset.aliased", "dataset.coverage"),
 )
+TRIES = (0, 1, 3, 10, 30, 100)
+"""Pairs of a state and an action are counted by how often they were tried: from each of these."""
 _BINS = 21
 
 
@@ -56,8 +58,15 @@ def describe_dataset(dataset: Dataset) -> dict[str, Any]:
         if states_repeat(numbers):
             visited, first = np.unique(numbers, return_index=True)
             legal = len(visited) * count if dataset.masks is None else dataset.masks[first].sum()
-            tried = len(np.unique((numbers * count + dataset.actions)[valid]))
-            facts["coverage"] = {"states": len(visited), "pairs": int(legal), "tried": tried}
+            visits = np.unique((numbers * count + dataset.actions)[valid], return_counts=True)[1]
+            tries = np.bincount(np.searchsorted(TRIES, visits, "right") - 1, minlength=len(TRIES))
+            tries[0] = max(0, legal - len(visits))
+            facts["coverage"] = {
+                "states": len(visited),
+                "pairs": int(legal),
+                "tried": len(visits),
+                "tries": tries.tolist(),
+            }
     return facts
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -11,8 +12,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from workbench.checks.rollout.arrays import as_array
 from workbench.cuda.launch import require_count, require_seed
+from workbench.envs.opening import factory_for
 from workbench.envs.registry import ENVIRONMENTS, make_env
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
@@ -31,7 +33,7 @@ def record_dataset(
     seed: int = 0,
     max_episode_steps: int = 10_000,
 ) -> Dataset:
-    """`env` is a built-in name, a Gymnasium id, or an environment, single or vector.
+    """`env` is an environment, single or vector, or whatever `check_env` takes.
 
     `policy` maps a batch of observations to probabilities or to actions; None is uniform. With
     probability `epsilon` a uniform action is taken instead.
@@ -53,17 +55,23 @@ def record_dataset(
 
 @contextlib.contextmanager
 def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iterator[Any]:
-    """A vector environment. Only one that is made here is closed."""
+    """A vector environment. Only one that is made from a name is closed."""
     with contextlib.ExitStack() as resources:
         if isinstance(env, str) and env in ENVIRONMENTS:
-            copies: Any = make_env(env, min(episodes, _MOST_KERNEL_COPIES), 0, device, **options)
-        elif isinstance(env, str):
-            copies = _from_gymnasium(env, min(episodes, _MOST_PYTHON_COPIES))
-            resources.callback(copies.close)
-        elif isinstance(env, gymnasium.Env):
-            copies = SyncVectorEnv([lambda: _Borrowed(env)])
-        elif not hasattr(copies := env, "single_action_space"):
-            raise InputError(f"Expected a Gymnasium environment, not a {type(env).__name__}.")
+            copies = make_env(env, min(episodes, _MOST_KERNEL_COPIES), 0, device, **options)
+        else:
+            count = min(episodes, _MOST_PYTHON_COPIES)
+            make = factory_for(env, count, device)
+            made = [copies := make()]
+            if isinstance(copies, gymnasium.Env):
+                # A factory may return one and the same environment each time.
+                made += [other for _ in range(count - 1) if (other := make()) is not copies]
+                copies = SyncVectorEnv([partial(_Borrowed, each) for each in made])
+            for each in made:
+                if isinstance(env, str) and hasattr(each, "close"):
+                    resources.callback(each.close)
+        if not hasattr(copies, "single_action_space"):
+            raise InputError(f"Expected a Gymnasium environment, not a {type(copies).__name__}.")
         actions, observations = copies.single_action_space, copies.single_observation_space
         if not isinstance(actions, gymnasium.spaces.Discrete) or actions.start:
             raise InputError(f"The actions must be Discrete, from 0; these are {actions}.")
@@ -78,15 +86,6 @@ def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iter
 class _Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         """Its owner does that."""
-
-
-def _from_gymnasium(name: str, copies: int) -> Any:
-    try:
-        return gymnasium.make_vec(name, copies, "sync")
-    except (gymnasium.error.Error, ImportError) as error:
-        hint = suggest(name, [*ENVIRONMENTS, *gymnasium.registry])
-        why = hint if hint.startswith("Did") else str(error)
-        raise InputError(f"The environment {name!r} cannot be made. {why}") from error
 
 
 class _Recorder:

@@ -1,0 +1,106 @@
+"""The figures of docs/offline.md. Run it as `python -m benchmarks.offline`."""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import workbench
+from tests.offline.logs import GAMMA, catch_logs, exact_values, mostly_optimal
+
+LOAD = """
+import sys, time, psutil
+from workbench import load_dataset
+before, began = psutil.Process().memory_info().rss, time.process_time()
+logs = load_dataset(sys.argv[1])
+peak = 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+arrays = {id(x): x.nbytes for x in vars(logs).values() if hasattr(x, "nbytes")}
+print(f"{len(logs):,} transitions, {time.process_time() - began:.1f} s of CPU, "
+      f"peak {(peak - before) / 1e6:.0f} MB for {sum(arrays.values()) / 1e6:.0f} MB of arrays")
+"""
+
+
+def coverage(quick: bool) -> None:
+    found, count = defaultdict(list), 5 if quick else 200
+    for seed in range(count):
+        logs = catch_logs(500, seed=seed)
+        report = workbench.evaluate_offline(
+            mostly_optimal, logs, gamma=GAMMA, seed=seed, device="cpu"
+        )
+        for name, each in report.data["estimates"].items():
+            true = exact_values()[each["per"]]
+            held, width = each["low"] <= true <= each["high"], each["high"] - each["low"]
+            found[name].append((held, width, (each["value"] - true) ** 2))
+        print(f"{seed + 1} of {count} datasets", end="\r", file=sys.stderr, flush=True)
+    print(f"True values: {exact_values()}")
+    for name, rows in found.items():
+        held, width, error = np.mean(rows, 0)
+        print(f"{name}: held {held:.1%}, mean width {width:.3g}, RMS error {error**0.5:.3g}")
+
+
+def loading(quick: bool) -> None:
+    logs, copies = catch_logs(1112 if quick else 11_112), 10
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        [shard] = logs.save(folder / "one", shards=1)
+        for copy in range(copies):
+            shutil.copy(shard, folder / f"0_full-{copy:05d}-of-{copies:05d}")
+        logs = logs.take(np.tile(np.arange(len(logs)), copies))
+        logs.save(folder / "catch.npz")
+        columns = {
+            "observations": logs.observations,
+            "actions": logs.actions,
+            "rewards": logs.rewards,
+        }
+        with h5py.File(folder / "d4rl.hdf5", "w") as file:
+            file.update(columns | {"terminals": logs.terminated, "timeouts": logs.truncated})
+        for length in (200, 9):
+            with h5py.File(folder / f"minari-{length}.hdf5", "w") as file:
+                flags = {
+                    "terminations": np.arange(length) == length - 1,
+                    "truncations": [False] * length,
+                }
+                for number in range(len(logs) // length):
+                    rows = np.arange(length + 1) + number * length
+                    episode = {key: values[rows[:-1]] for key, values in columns.items()}
+                    episode["observations"] = columns["observations"].take(rows, 0, mode="clip")
+                    file.create_group(f"episode_{number}").update(episode | flags)
+        for file_name in ("0_full", "catch.npz", "d4rl.hdf5", "minari-200.hdf5", "minari-9.hdf5"):
+            print(f"{file_name}: ", end="", flush=True)
+            subprocess.run([sys.executable, "-c", LOAD, folder / file_name], check=True)
+
+
+def presets(quick: bool) -> None:
+    for preset in ("catch-offline", "catch-unplugged"):
+        for seed in range(1 if quick else 5):
+            with tempfile.TemporaryDirectory() as runs:
+                command = [sys.executable, "-m", "workbench", "train", preset, "--seed", str(seed)]
+                command += ["--device", "cpu", "--runs", runs, "--json", "-"]
+                began = time.perf_counter()
+                report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+            data, seconds = report["data"], time.perf_counter() - began
+            warned = [found["code"] for found in report["findings"] if found["severity"] != "note"]
+            print(
+                f"{preset}, seed {seed}: return {data['final_return']:.3g} in {seconds:.1f} s; "
+                f"weighted DR {data['estimates']['weighted_dr']['value']:.3g}, "
+                f"true {data['true']['episode']['value']:.3g}; {warned}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (coverage, loading, presets)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=list(parts))
+    parser.add_argument("--quick", action="store_true")
+    arguments = parser.parse_args()
+    for part in [parts[arguments.part]] if arguments.part else parts.values():
+        part(arguments.quick)
