@@ -85,7 +85,7 @@ def _require_own(group: Any, name: bytes) -> None:
 
 
 class _Episodes:
-    """Through h5py's low-level calls, as the others take four times as long for a short episode."""
+    """Through h5py's low-level calls, since a million steps may be half a million arrays."""
 
     def __init__(self, file: Any, first: str, budget: Budget) -> None:
         self._h5, self._file, self._budget = optional_library("h5py", "HDF5"), file, budget
@@ -104,6 +104,7 @@ class _Episodes:
         self._parts |= {role: infos[role][:1] for role in _INFOS if role in infos}
         self._columns = {kind: bytearray() for kind in self._parts}
         self._kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        self._types: dict[str, tuple[Any, np.dtype[Any], Any]] = {}
         self._lengths: list[int] = []
         self._empty = 0
 
@@ -157,19 +158,23 @@ class _Episodes:
         h5, layout = self._h5, node.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == h5.h5d.VIRTUAL:
             raise InputError(f"{name} is kept in other files, and was not read.")
-        shape, dtype = node.shape, node.dtype
+        shape, stored = node.shape, node.get_type()
+        if name not in self._types or self._types[name][0] != stored:
+            dtype = stored.dtype.newbyteorder("=")
+            self._types[name] = stored, dtype, h5.h5t.py_create(dtype)
+        _, dtype, in_memory = self._types[name]
         if layout.get_layout() == h5.h5d.CHUNKED:
             chunk_bytes = math.prod(layout.get_chunk()) * dtype.itemsize
             require_at_most(chunk_bytes, MAX_IN_MEMORY_BYTES, "one chunk has {} bytes")
-        ragged = dtype.kind == "O" and h5.check_vlen_dtype(dtype) == np.uint8
+        ragged = dtype.kind == "O" and h5.check_vlen_dtype(node.dtype) == np.uint8
         if not shape or not (ragged or dtype.kind in "biuf"):
             raise InputError(f"{name} must hold numbers for each step. Text cannot be read.")
         self._budget.spend(math.prod(shape) * dtype.itemsize)
         if ragged:
             return self._pictures(h5.Dataset(node))
-        values = np.empty(shape, dtype.newbyteorder("="))
+        values = np.empty(shape, dtype)
         if values.size:
-            node.read(h5.h5s.ALL, h5.h5s.ALL, values)
+            node.read(h5.h5s.ALL, h5.h5s.ALL, values, in_memory)
         jpeg = dtype == np.uint8 and len(shape) == 2 and shape[1] > 100 and values.size
         return self._pictures(values) if jpeg and (values[:, :2] == (255, 216)).all() else values
 
