@@ -38,7 +38,7 @@ class OfflineSettings(RunSettings):
     holdout = param.Number(
         0.2, bounds=(0, 0.9), label="Held out", doc="Share of episodes kept for the estimates."
     )
-    total_steps = param.Integer(5000, label="Updates", doc="Steps of the optimiser.")
+    total_steps = param.Integer(3000, label="Updates", doc="Steps of the optimiser.")
     batch_size = param.Integer(1024, bounds=(1, 16_384), label="Batch", doc="Rows in a minibatch.")
     accumulate = param.Integer(
         1, bounds=(1, 64), label="Accumulate", doc="Minibatches whose gradients make one update."
@@ -68,7 +68,7 @@ class OfflineSettings(RunSettings):
     target_period = param.Integer(
         0, bounds=(0, 10**9), label="Target period", doc="Updates between copies. 0: soft, by τ."
     )
-    tau = param.Number(0.01, bounds=(0, 1), label="Soft update τ", doc="With a period of 0.")
+    tau = param.Number(0.02, bounds=(0, 1), label="Soft update τ", doc="With a period of 0.")
     temperature = param.Number(
         0.01, bounds=(1e-6, 1e6), label="Temperature", doc="The policy is softmax(Q / this)."
     )
