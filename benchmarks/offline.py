@@ -40,7 +40,9 @@ def coverage(quick: bool) -> None:
             held, width = each["low"] <= true <= each["high"], each["high"] - each["low"]
             found[name].append((held, width, (each["value"] - true) ** 2))
         print(f"{seed + 1} of {count} datasets", end="\r", file=sys.stderr, flush=True)
-    print(f"True values: {exact_values()}")
+    print(
+        f"True values: { {per: round(float(value), 4) for per, value in exact_values().items()} }"
+    )
     for name, rows in found.items():
         held, width, error = np.mean(rows, 0)
         print(f"{name}: held {held:.1%}, mean width {width:.3g}, RMS error {error**0.5:.3g}")

@@ -190,7 +190,11 @@ def test_damaged_and_missing_shards_are_named(logs, tmp_path):
         workbench.inspect(tmp_path / "0_full")
     alone = workbench.inspect(third)
     assert (codes(alone), alone.data["records"]) == (["dataset.shards"], 90)
-    logs.save(tmp_path / "0_full_valid", shards=1)
+    [other] = logs.save(tmp_path / "0_full_valid", shards=1)
+    plain = gzip.decompress(other.read_bytes())
+    other.write_bytes(gzip.compress(plain[:20] + b"?" + plain[21:]))
+    with refused(f"shard {other.name}: .* record 0,"):
+        workbench.load_dataset(tmp_path / "0_full_valid")
     with refused("2 sets of shards. Name one"):
         workbench.load_dataset(first.parent)
 
@@ -368,6 +372,7 @@ def test_healthy_twins_pass(inspect):
     assert codes(inspect(changed("rewards", 17, 0))) == []
     continuous = inspect(walk() | {"actions": np.random.default_rng(0).normal(size=(124, 2))})
     assert (codes(continuous), continuous.data["dataset"]["action_count"]) == ([], None)
+    assert codes(inspect(walk() | {"actions": walk()["actions"] - 1})) == []
     shuffled = {name: x[np.random.default_rng(0).permutation(124)] for name, x in walk().items()}
     assert codes(inspect(shuffled)) == []
 

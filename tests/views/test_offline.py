@@ -12,7 +12,7 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
     tab.press("Pause")
     tab.open("Offline", "What can these logs say")
-    tab.sees(r"5\d\d of 555 actions are tried")
+    tab.sees(r"5\d\d of 585 actions are tried")
     tab.choose("Data", "Catch, perfect play")
     tab.sees("45 of 135 actions are tried")
     tab.type("Episodes", "20")

@@ -55,7 +55,7 @@ class Catch(DiscreteEnv):
         if not (isinstance(noise, numbers.Real) and 0 <= noise <= 1):
             raise InputError(f"noise must be a number from 0 to 1, not {noise!r}.")
         super().__init__(num_envs, seed, device, spaces.Box(0, 1, BOARD, np.float32), copy)
-        self.noise = float(noise)
+        self.noise: float = float(noise)
 
     def state_showing(self, observations: torch.Tensor) -> torch.Tensor:
         return _states(observations)

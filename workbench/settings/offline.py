@@ -13,7 +13,7 @@ from workbench.errors import SettingError
 from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import TrainingSnapshot
 
-MAX_PAGE_DATASET_MB = 500
+MAX_PAGE_DATASET_MB = 200
 """In memory. A small upload can unpack to far more."""
 
 _BUILT_IN = ("", "catch", "cartpole")
@@ -23,6 +23,7 @@ _MOST_BUFFERED = 100_000
 class OfflineSettings(RunSettings):
     preset = "offline-dqn"
     learner = "offline"
+    plain_text = ("shuffle_buffers", "reward_boosts")
     featured = ("dataset", "env", "total_steps", "gamma", "learning_rate", "estimate_behaviour")
 
     dataset = param.String("", label="Dataset", doc="A file, a folder, or the prefix of shards.")
@@ -109,6 +110,11 @@ class OfflineSettings(RunSettings):
     @property
     def names_server_files(self) -> bool:
         return bool(self.dataset) or self.env not in _BUILT_IN
+
+    @property
+    def files_read(self) -> tuple[str, ...]:
+        small = (self.max_megabytes or math.inf) <= MAX_PAGE_DATASET_MB
+        return (self.dataset,) if self.dataset and small and self.env in _BUILT_IN else ()
 
     @property
     def subject(self) -> str:

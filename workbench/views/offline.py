@@ -73,6 +73,7 @@ class OfflineView(JobView):
         self._choice = pmui.Select(label="Data", options=list(_CHOICES)[:-1], **CONTROL)
         self._choice.value = self._choice.options[0]
         self._choice.param.watch(self._choose, "value")
+        self.linked = {"data": self._choice}
         self._file = FileChoice("dataset", self._open)
         self._estimates = [EstimatePlot(per, 215) for per in ("episode", "step")]
         self._history = empty_source("step", *_LINES)

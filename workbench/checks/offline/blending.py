@@ -54,4 +54,4 @@ def least_on_simplex(matrix: Array) -> Array:
             point += reach.min() * (goal - point)
             free[blocked[reach.argmin()]] = False
         point = goal
-    return point / point.sum()
+    return np.asarray(point / point.sum())

@@ -216,7 +216,7 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
 def _unused_actions(dataset: Dataset, count: int) -> list[Finding]:
     unused = np.bincount(dataset.actions, minlength=count) == 0
     unused &= True if dataset.masks is None else dataset.masks.any(0)
-    if not unused.any():
+    if not unused.any() or len(dataset) < 20 * count:  # A short log may miss one by chance.
         return []
     listed = ", ".join(map(str, np.flatnonzero(unused)[:10])) + ", …" * int(unused.sum() > 10)
     message = f"Of the {count:,} actions, these are never taken: {listed}."

@@ -233,7 +233,9 @@ def _fill(target: Array, stored: Stored) -> None:
 def discrete_or_not(actions: Array) -> tuple[Array, int | None]:
     """Whole numbers, or one-hot rows, become indices. The count is None for any other actions."""
     rows = actions.reshape(len(actions), -1)
-    if rows.shape[1] == 1 and (np.abs(rows) < 2.0**53).all() and (rows == rows // 1).all():
+    whole = rows.shape[1] == 1 and (np.abs(rows) < 2.0**53).all() and (rows == rows // 1).all()
+    # A stray negative one is a fault. Many are a way of numbering, such as -1, 0 and 1.
+    if whole and np.count_nonzero(rows < 0) <= len(rows) / 10:
         return rows.ravel().astype(np.int64), max(int(rows.max()) + 1, 1)
     if rows.shape[1] > 1 and ((rows == 0) | (rows == 1)).all() and (rows.sum(1) == 1).all():
         return rows.argmax(1), rows.shape[1]
@@ -243,7 +245,9 @@ def discrete_or_not(actions: Array) -> tuple[Array, int | None]:
 def logged_probabilities(values: Array, actions: Array, role: str) -> Array:
     """`values` are those of the logged actions, or of every action."""
     rows = values.reshape(len(actions), -1)
-    chosen = rows[np.arange(len(rows)), actions.clip(0, rows.shape[1] - 1)].astype(np.float64)
+    chosen: Array = rows[np.arange(len(rows)), actions.clip(0, rows.shape[1] - 1)].astype(
+        np.float64
+    )
     with np.errstate(over="ignore"):
         return np.exp(chosen) if role == "log_probabilities" else chosen
 
@@ -260,11 +264,13 @@ def _leading_to_following_rows(dataset: Dataset, starts: Array) -> tuple[Dataset
     lost = (dataset.truncated | np.append(starts[1:], True)) & ~dataset.terminated
     if lost.all():
         raise InputError(f"it holds no transitions: for each row, {NO_NEXT}.")
-    following = {"next_at": np.where(dataset.terminated, dataset.at, np.roll(dataset.at, -1))}
+    following: dict[str, Any] = {
+        "next_at": np.where(dataset.terminated, dataset.at, np.roll(dataset.at, -1))
+    }
     for name, own in (("next_masks", dataset.masks), ("next_actions", dataset.actions)):
         if getattr(dataset, name) is None and own is not None and dataset.action_count:
             following[name] = np.roll(own, -1, 0)
     dataset = replace(
         dataset, dropped={NO_NEXT: int(lost.sum())} if lost.any() else {}, **following
-    )  # type: ignore[arg-type]
+    )
     return dataset.take(np.flatnonzero(~lost)), (starts | np.roll(lost, 1))[~lost]

@@ -196,10 +196,10 @@ class _Episodes:
         at = rows + np.repeat(np.arange(len(lengths)), lengths)
         actions, count = self._column("actions"), None
         if space.get("type", "Discrete") == "Discrete":
-            actions, count = discrete_or_not(actions)
+            actions, count = discrete_or_not(actions - int(space.get("start", 0)))
         optional: dict[str, Any] = {}
         if count is not None:
-            actions, count = actions - int(space.get("start", 0)), int(space.get("n", count))
+            count = int(space.get("n", count))
             require_at_most(count, MAX_ACTIONS, "it has {} actions")
             for role in self._parts.keys() & _INFOS:
                 column = self._column(role)

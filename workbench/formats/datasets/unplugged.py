@@ -28,6 +28,7 @@ FORMAT = "RL Unplugged"
 FIRST, MID, LAST = 0, 1, 2
 SHARD_NAME = re.compile(r"(.+)-(\d{5})-of-(\d{5})((?:\.\w+)*)")
 
+_MOST_RECORD_BYTES = 16_000_000
 _NEEDED = ("observation", "action", "reward", "step_type")
 # Ours. The public shards have none of these.
 _SHAPE, _COUNT, _METRIC = "observation_shape", "action_count", "metrics/"
@@ -39,21 +40,21 @@ _EXTRAS = {
 }
 
 
-def is_shard(path: Path) -> bool:
+def is_shard(path: Path, if_damaged: bool = False) -> bool:
     """Other libraries use these names too, but for one step to a record."""
     with ExitStack() as resources:
         if not is_tfrecord(Source(path, resources)):
             return False
     reader = FeatureReader()
     try:
-        for record in itertools.islice(RecordReader(path), 100):
+        for record in itertools.islice(RecordReader(path, _MOST_RECORD_BYTES), 100):
             found = reader.read(record)
             if not found.keys() >= set(_NEEDED) or found["action"].dtype != np.int64:
                 return False
             if len(found["step_type"]) == 2:
                 return True
     except InputError:
-        return False
+        return if_damaged
     return False
 
 
@@ -65,7 +66,7 @@ def shards_of(path: Path) -> list[Path]:
     for file in sorted(folder.iterdir()) if folder.is_dir() else []:
         if (found := SHARD_NAME.fullmatch(file.name)) and prefix in (None, found[1]):
             sets.setdefault((found[1], found[3], found[4]), []).append(file)
-    sets = {key: files for key, files in sets.items() if any(map(is_shard, files))}
+    sets = {key: files for key, files in sets.items() if any(is_shard(f, True) for f in files)}
     if len(sets) > 1:
         listed = ", ".join(f"{folder / stem} ({int(count)} shards)" for stem, count, _ in sets)
         raise InputError(f"it holds {len(sets)} sets of shards. Name one: {listed}.")
@@ -88,7 +89,7 @@ def read_shards(paths: list[Path], name: str, budget: Budget) -> tuple[Dataset, 
     """Also the count of records, and their features."""
     rows, records, cut_off = _Rows(budget), 0, []
     for path in paths:
-        reader = RecordReader(path)
+        reader = RecordReader(path, _MOST_RECORD_BYTES)
         try:
             if not path.stat().st_size:
                 raise InputError("it is empty (0 bytes).")
@@ -112,6 +113,7 @@ class _Rows:
         self.features, self._budget = FeatureReader(), budget
         self._dropped: Counter[str] = Counter()
         self._stated: dict[str, Array] = {}
+        self._extras: dict[str, tuple[int, array.array[float]]]
         self._start_again(0)
 
     def add(self, record: bytes, number: int, row: int) -> None:
@@ -158,7 +160,7 @@ class _Rows:
     def _start_again(self, length: int) -> None:
         self._length, self._states = length, bytearray()
         self._whole, self._real = array.array("q"), array.array("d")
-        self._extras: dict[str, tuple[int, array.array[float]]] = {}
+        self._extras = {}
         self._row_bytes = ROW_BYTES
 
     def _fits(self, pair: Array, kinds: list[int], number: int) -> bool:

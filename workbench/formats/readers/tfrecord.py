@@ -44,8 +44,8 @@ def is_tfrecord(source: Source) -> bool:
 class RecordReader:
     """Each pass gives the whole records that were added since the last. It may be gzip."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, most_bytes: int = MAX_IN_MEMORY_BYTES) -> None:
+        self._path, self._most_bytes = path, most_bytes
         self.offset = 0
         self.count = 0
         self.cut_off = False
@@ -70,7 +70,7 @@ class RecordReader:
                             return
                         if _masked(crc32c(header[:8])) != checksum:
                             raise self._corrupt()
-                        require_at_most(length, MAX_IN_MEMORY_BYTES, "a record has {} bytes")
+                        require_at_most(length, self._most_bytes, "a record has {} bytes")
                         known[header] = length
                     end = at + 12 + length
                     if end + 4 > len(buffer):

@@ -53,7 +53,7 @@ class Assessor:
         settings, rows = self._settings, self._source.judged_rows
         if not final:
             ends = np.cumsum(self._source.dataset.take(rows).lengths)
-            rows = rows[: ends[min(np.searchsorted(ends, _ROUGH_ROWS), len(ends) - 1)]]
+            rows = rows[: ends[min(int(np.searchsorted(ends, _ROUGH_ROWS)), len(ends) - 1)]]
         judged, policy = self._source.dataset.take(rows), self._policy(settings.temperature)
         values = outputs(self._q, self._logs, judged.at)
         chances = softmax(values / settings.temperature, judged.masks)

@@ -93,7 +93,7 @@ def evaluate_offline(
 def require_discrete(dataset: Dataset) -> int:
     if dataset.action_count is None:
         raise InputError(
-            f"{dataset.name}: its actions are continuous, or are not all whole numbers. DQN and "
+            f"{dataset.name}: its actions are continuous, or are not whole numbers from 0. DQN and "
             "the estimators need one index for each row."
         )
     return dataset.action_count

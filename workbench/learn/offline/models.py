@@ -185,7 +185,8 @@ def estimated_behaviour(dataset: Dataset, seed: int, device: torch.device) -> Ar
 
     _fit(network, loss, RowPicker(np.arange(len(dataset)), seed), _BEHAVIOUR_UPDATES, device)
     chances = (torch.tensor(outputs(network, logs, dataset.at)) + barred.cpu()).softmax(1).numpy()
-    return np.maximum(chances[np.arange(len(dataset)), dataset.actions], _LEAST_PROBABILITY)
+    taken: Array = chances[np.arange(len(dataset)), dataset.actions]
+    return taken.clip(_LEAST_PROBABILITY)
 
 
 def _fit(

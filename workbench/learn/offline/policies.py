@@ -14,6 +14,7 @@ from workbench.formats.stored import Array
 from workbench.learn.checkpoint import load_policy
 from workbench.samplers.loading import describe_with_line, load_function
 
+MORE_ACTIONS = "If the logs never take the last actions, save `action_count` with them."
 _BLOCK_VALUES = 1 << 21
 
 
@@ -68,10 +69,11 @@ class Policy:
                 )
             rows = (output.reshape(-1, 1) == np.arange(shape[1])).astype(np.float64)
         elif output.shape != shape:
+            hint = f" {MORE_ACTIONS}" if output.shape[:-1] == shape[:1] else ""
             raise InputError(
                 f"For observations {list(observations.shape)} the policy returned "
                 f"{list(output.shape)}; expected probabilities {list(shape)}, "
-                f"or actions [{shape[0]}]."
+                f"or actions [{shape[0]}].{hint}"
             )
         elif self._gives_logits:
             rows = softmax(output, masks)
@@ -82,7 +84,7 @@ class Policy:
         if masks is not None and (stuck := (totals[:, 0] == 0) & masks.any(1)).any():
             legal = np.flatnonzero(masks[stuck.argmax()])[:20].tolist()
             raise InputError(f"The policy chose only illegal actions where {legal} were legal.")
-        return np.divide(rows, np.where(totals == 0, 1, totals))
+        return np.asarray(rows / np.where(totals == 0, 1, totals))
 
     @torch.no_grad()
     def _output(self, observations: Array) -> Array:
@@ -121,7 +123,7 @@ def softmax(logits: Array, masks: Array | None) -> Array:
     logits = logits if masks is None else np.where(masks, logits, -1e300)
     with np.errstate(invalid="ignore"):  # A trainer reports weights that have diverged.
         weights = np.exp(logits - logits.max(1, keepdims=True))
-        return np.divide(weights, weights.sum(1, keepdims=True))
+        return np.asarray(weights / weights.sum(1, keepdims=True))
 
 
 def _distributions(rows: Array) -> Array:

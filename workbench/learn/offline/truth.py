@@ -10,6 +10,7 @@ from workbench.envs.discrete import DiscreteEnv
 from workbench.errors import InputError
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
+from workbench.learn.offline.policies import MORE_ACTIONS
 
 
 def require_fit(env: Any, dataset: Dataset) -> None:
@@ -18,7 +19,7 @@ def require_fit(env: Any, dataset: Dataset) -> None:
     if np.prod(theirs[0]) != np.prod(ours[0]) or theirs[1] != ours[1]:
         raise InputError(
             f"The environment has observations {theirs[0]} and {theirs[1]} actions, but the "
-            f"dataset has {ours[0]} and {ours[1]}."
+            f"dataset has {ours[0]} and {ours[1]}." + f" {MORE_ACTIONS}" * (theirs[1] > ours[1])
         )
 
 
