@@ -35,8 +35,8 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     upload(action_probs=np.zeros(124))
     tab.sees("probability is 0, yet it was taken")
     assert tab.data("Logged actions")[0]["count"] == np.bincount(walk()["actions"]).tolist()
-    tab.type("Environment", "secret.py:make")
-    tab.sees("Only a trusted visitor")
     tab.page.get_by_label("Estimate the behaviour").click()
     wait_until(lambda: len(tab.data(RETURNS)[-1]["name"]) == 4)
+    tab.type("Environment", "secret.py:make")
+    tab.sees("Only a trusted visitor")
     assert tab.page.get_by_text("Path of a dataset").count() == 0
