@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from workbench.learn.checkpoint import load_policy
     from workbench.learn.offline.judging import evaluate_offline
     from workbench.learn.offline.recording import record_dataset
+    from workbench.learn.sac.agent import SAC
     from workbench.samplers.categorical import Sampler
     from workbench.samplers.gaussian import GaussianSampler
     from workbench.watching.api import log, watch
 
 __version__ = "0.1.0"
 __all__ = [
+    "SAC",
     "Dataset",
     "DeviceError",
     "Finding",
@@ -53,6 +55,7 @@ _HOMES = {
     "GaussianSampler": "workbench.samplers.gaussian",
     "KernelEnv": "workbench.envs.kernel.base",
     "Report": "workbench.findings",
+    "SAC": "workbench.learn.sac.agent",
     "Sampler": "workbench.samplers.categorical",
     "TrainingStoppedError": "workbench.errors",
     "WorkbenchError": "workbench.errors",

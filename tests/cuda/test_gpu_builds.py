@@ -12,7 +12,7 @@ from workbench.auditing.counting import TALLY
 from workbench.cuda.devices import RANDOM_WORDS
 from workbench.cuda.nvrtc import compile_cubin
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.envs import cartpole, catch
+from workbench.envs import cartpole, catch, wall
 from workbench.envs.kernel.actions import take_kernel
 from workbench.envs.registry import ENVIRONMENTS
 from workbench.learn.returns import ADVANTAGES, EPISODE_RETURNS
@@ -31,6 +31,8 @@ KERNELS = [
     cartpole.RESET,
     cartpole.step_kernel(torch.int32),
     cartpole.step_kernel(torch.int64),
+    wall.RESET,
+    wall.STEP,
     catch.RESET,
     catch.step_kernel(torch.int32),
     catch.step_kernel(torch.int64),

@@ -10,6 +10,7 @@ from workbench.envs.cartpole import CartPole
 from workbench.envs.catch import Catch
 from workbench.envs.economy import Economy, SmallEconomy
 from workbench.envs.tag import TagContinuous, TagGrid
+from workbench.envs.wall import Wall
 from workbench.errors import InputError, InputTypeError, suggest
 
 ENVIRONMENTS: dict[str, Callable[..., Any]] = {
@@ -19,6 +20,7 @@ ENVIRONMENTS: dict[str, Callable[..., Any]] = {
     "tag-continuous": TagContinuous,
     "rbc": Economy,
     "rbc-small": SmallEconomy,
+    "wall": Wall,
 }
 
 

@@ -1,6 +1,8 @@
 """What a training run needs from an algorithm."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 from workbench.cuda.devices import choose_device
 from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.findings import Finding, Report
 from workbench.learn.ranks import current_ranks
 from workbench.settings.runs import RunSettings
 
@@ -27,6 +29,9 @@ class Learner(ABC):
     checked: tuple[str, ...] = ()
     """The codes that it looks for, beyond those of every run."""
     spans_ranks = False
+
+    watcher: Callable[[], AbstractContextManager[Report]] | None = None
+    """Runs a block under the checks of `workbench watch`. The job lends it."""
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings, self.ranks = settings, current_ranks()

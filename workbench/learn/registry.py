@@ -9,6 +9,7 @@ from workbench.settings.runs import RunSettings
 _LEARNERS = {
     "on-policy": ("ppo", "PPO"),
     "economy": ("economy", "EconomyTrainer"),
+    "sac": ("sac.learner", "SacLearner"),
     "offline": ("offline.dqn", "DQN"),
 }
 

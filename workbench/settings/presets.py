@@ -8,6 +8,7 @@ from workbench.settings.base import setting_name
 from workbench.settings.curriculum import CurriculumSettings, EconomySettings, SmallEconomySettings
 from workbench.settings.offline import CatchSettings, OfflineSettings, UnpluggedSettings
 from workbench.settings.runs import RunSettings
+from workbench.settings.sac import SacSettings, WallSettings
 from workbench.settings.tag import TagContinuousSettings, TagGridSettings
 from workbench.settings.training import OwnEnvSettings, TrainSettings
 
@@ -19,6 +20,8 @@ _KINDS: tuple[type[RunSettings], ...] = (
     CurriculumSettings,
     EconomySettings,
     OwnEnvSettings,
+    WallSettings,
+    SacSettings,
     CatchSettings,
     UnpluggedSettings,
     OfflineSettings,

@@ -30,10 +30,15 @@ class DebugView:
         self._engine = engine
         self._opened: dict[str, View] = {}
         self._choice = pmui.RadioButtonGroup(
-            options=list(SECTIONS), size="small", margin=(4, 10, 0, 10), width=480
+            options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
         )
         self._holder = pn.Column(sizing_mode="stretch_width")
         self._shown: str | None = None
+
+    @property
+    def linked(self) -> dict[str, Any]:
+        section = self._opened.get(str(self._choice.value))
+        return {"section": self._choice, **getattr(section, "linked", {})}
 
     def refresh(self) -> None:
         name = str(self._choice.value)

@@ -77,7 +77,14 @@ class OfflineView(JobView):
         self._file = FileChoice("dataset", self._open)
         self._estimates = [EstimatePlot(per, 215) for per in ("episode", "step")]
         self._history = empty_source("step", *_LINES)
-        self._q = new_plot("Predicted Q beside realised return", "updates", "discounted", 230)
+        self._q = new_plot(
+            "Predicted Q beside realised return",
+            "updates",
+            "discounted",
+            230,
+            "What Q promises at an episode's start, beside what the policy earns; a gap that "
+            "lasts means that Q extrapolates.",
+        )
         lines = {
             label: self._q.line(
                 "step", name, source=self._history, color=c, line_dash=d, line_width=2
@@ -85,9 +92,21 @@ class OfflineView(JobView):
             for name, (label, c, d) in _LINES.items()
         }
         add_legend(self._q, lines)
-        self._actions = _Bars("Logged actions", "action", "transitions")
-        self._returns = _Bars("Logged returns", "sum of rewards", "episodes")
-        self._tries = _Bars("Coverage", "times tried", "state–action pairs")
+        self._actions = _Bars(
+            "Logged actions",
+            "action",
+            "transitions",
+            "Nothing can be learned of an action that the logs never take.",
+        )
+        self._returns = _Bars(
+            "Logged returns", "sum of rewards", "episodes", "What each logged episode earned."
+        )
+        self._tries = _Bars(
+            "Coverage",
+            "times tried",
+            "state–action pairs",
+            "The values of actions that were never tried in a state can only be guessed.",
+        )
         self._tries.plot.xaxis.ticker = list(range(len(TRIES)))
         self._tries.plot.xaxis.major_label_overrides = dict(enumerate(map(str, TRIES)))
         whole_ticks(self._actions.plot.xaxis)
@@ -224,8 +243,8 @@ def _outcome(results: dict[str, Any], greedy: float | None) -> str:
 
 
 class _Bars:
-    def __init__(self, title: str, x: str, y: str) -> None:
-        self.plot = new_plot(title, x, y, 230)
+    def __init__(self, title: str, x: str, y: str, explain: str) -> None:
+        self.plot = new_plot(title, x, y, 230, explain)
         self.plot.y_range.start = 0
         self.plot.xaxis.ticker.desired_num_ticks = 4
         self._source = empty_source("x", "width", "count")

@@ -1,5 +1,6 @@
 """Builds one browser tab's page."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,17 @@ from workbench.views.assets import ASSETS
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
+from workbench.views.links import VIEW, Link, requested, state_of
 from workbench.views.offline import OfflineView
+from workbench.views.outbox import in_one_message
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
+from workbench.views.seats import Ticket, shared_seats
 from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
+from workbench.views.tuning import tune
+from workbench.views.visitors import address, may_run_code
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
@@ -30,6 +36,8 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
 
+_GONE_SECONDS = 5
+_MAKE_ROOM = "Closing any other tabs of yours makes room."
 _THEME = {
     "light": {"palette": {"primary": {"main": "#14639b"}}},
     "dark": {"palette": {"primary": {"main": "#2f86c4"}}},
@@ -39,58 +47,112 @@ _THEME = {
 class Views:
     """A view, and its job, exist from the moment that its tab is first opened."""
 
-    def __init__(self) -> None:
-        self.echo = Echo()
+    def __init__(self, engine: Engine) -> None:
+        self.echo, self.link = Echo(), Link()
+        self._engine, self._address = engine, address()
+        self._ticket: Ticket | None = None
+        self._connected_at = time.monotonic()
         self._opened: dict[int, View] = {}
+        self._started: set[int] = set()
+        self._loaded = False
+        self._queue = Text("verdict")
         self._holders = [
             pn.Column(Text("hint", "Opening…"), sizing_mode="stretch_width") for _ in VIEWS
         ]
-        self.tabs = pmui.Tabs(*zip(VIEWS, self._holders, strict=True), sizing_mode="stretch_width")
-        self.tabs.param.watch(self.start, "active")
-        self._started: set[int] = set()
+        self._asked = requested()
+        name = self.link.choose(VIEW, self._asked.pop(VIEW, next(iter(VIEWS))), list(VIEWS))
+        self._asked_of: int | None = list(VIEWS).index(name) if name else 0
+        self.tabs = pmui.Tabs(
+            *zip(VIEWS, self._holders, strict=True),
+            active=self._asked_of,
+            sizing_mode="stretch_width",
+        )
         # One draw is there by the first paint. The rest wait until somebody can see them.
-        if isinstance(first := self._active(), JobView):
+        first = self._active() if self._is_seated() else None
+        if isinstance(first, JobView) and first.runs_unasked:
             first.job.step()
 
-    def start(self, *_: object) -> None:
-        view = self._active()
-        first_time = self.tabs.active not in self._started
-        if isinstance(view, JobView) and view.runs_unasked and first_time:
-            self._started.add(self.tabs.active)
-            view.job.run()
+    def start(self) -> None:
+        self._loaded, self._connected_at = True, time.monotonic()
 
-    def refresh(self, document: Any) -> None:
-        """A slow browser skips snapshots, rather than showing old ones late."""
-        # Not pn.io.hold, which does not wait for its writes: a stalled socket would fill memory.
-        document.hold("combine")
-        try:
-            if self.echo.may_send():
-                self._active().refresh()
-        finally:
-            document.unhold()
+    def refresh(self, connected: bool) -> None:
+        """A slow or hidden browser skips snapshots, rather than showing old ones late."""
+        if connected and not self._loaded:
+            return  # The browser has its copy, and Panel drops changes to controls until it loads.
+        if self._loaded and not connected:
+            if time.monotonic() - self._connected_at > _GONE_SECONDS:
+                self.close()
+            return
+        self._connected_at = time.monotonic()
+        if not self._is_seated() or (self._loaded and not self.echo.may_send()):
+            return
+        view, index = self._active(), self.tabs.active
+        if self._loaded and index not in self._started:
+            self._started.add(index)
+            if isinstance(view, JobView) and view.runs_unasked:
+                view.job.run()
+        view.refresh()
+        if self._loaded:
+            self.link.write(self._state())
 
     def close(self) -> None:
-        for view in self._opened.values():
-            view.close()
+        self._close_views()
+        if self._ticket:
+            shared_seats().leave(self._ticket)
+        self._ticket = None
+
+    def _state(self) -> dict[str, str]:
+        return {VIEW: list(VIEWS)[self.tabs.active].lower(), **state_of(self._active())}
+
+    def _is_seated(self) -> bool:
+        if not self._engine.guest:
+            return True
+        self._ticket = self._ticket or shared_seats().join(self._address)
+        if place := shared_seats().place_in_queue(self._ticket):
+            self._close_views()
+            detail = f"This tab is number {place} in the queue, and starts by itself. {_MAKE_ROOM}"
+            self._queue.show_verdict("warn", "The server is full.", detail)
+            for holder in self._holders:
+                if holder.objects != [self._queue.__panel__()]:
+                    holder.objects = [self._queue.__panel__()]
+        return not place
 
     def _active(self) -> View:
         index = self.tabs.active
         if index not in self._opened:
-            self._opened[index] = list(VIEWS.values())[index](shared_engine())
-            self._opened[index].refresh()
-            self._holders[index].objects = [self._opened[index]]
+            self._opened[index] = view = list(VIEWS.values())[index](self._engine)
+            view.refresh()
+            if index == self._asked_of:
+                self._asked_of = None
+                self.link.follow(view, self._asked)
+            self._holders[index].objects = [view]
         return self._opened[index]
+
+    def _close_views(self) -> None:
+        """They open again when they can, the one in front with the settings that it had."""
+        if not self._opened:
+            return
+        if front := self._opened.get(self.tabs.active):
+            self._asked, self._asked_of = state_of(front), self.tabs.active
+        for view in self._opened.values():
+            view.close()
+        self._engine.close()
+        self._opened, self._started = {}, set()
 
 
 def build_page() -> Any:
+    tune()
     pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
-    views = Views()
+    guest = not may_run_code()
+    if guest and shared_seats().queue_is_full:
+        return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
+    views = Views(shared_engine().for_tab(guest, address()))
     logo = str(ASSETS / "logo.svg")
     page = pmui.Page(
         title="RL workbench",
         logo=logo,
         favicon=logo,
-        main=[views.tabs, views.echo],
+        main=[views.link, views.tabs, views.echo],
         theme_config=_THEME,
         busy_indicator=None,
     )
@@ -98,8 +160,12 @@ def build_page() -> Any:
     with edit_readonly(page):
         page.busy = False
     if document := pn.state.curdoc:
+
+        async def poll() -> None:
+            await in_one_message(document, views.refresh)
+
         # Not pn.state.add_periodic_callback, which toggles that flag on every call.
-        document.add_periodic_callback(lambda: views.refresh(document), POLL_MILLISECONDS)
+        document.add_periodic_callback(poll, POLL_MILLISECONDS)
         pn.state.onload(views.start)
         document.on_session_destroyed(lambda _: views.close())
     return page

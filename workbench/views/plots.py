@@ -4,10 +4,19 @@ from typing import Any
 
 import numpy as np
 import panel as pn
-from bokeh.models import ColorBar, ColumnDataSource, HoverTool, Legend, Range1d
+from bokeh.models import (
+    ColorBar,
+    ColumnDataSource,
+    CustomJSTickFormatter,
+    HoverTool,
+    Legend,
+    Range1d,
+)
+from bokeh.models.dom import HTML
 from bokeh.plotting import figure
 
 from workbench.settings.snapshots import Array, PooledMap
+from workbench.views.text import HELP_STYLE, element, help_mark
 
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
 SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
@@ -15,21 +24,34 @@ SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
 _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
 
 
-def new_plot(title: str, x: str, y: str, height: int = 235, **options: Any) -> Any:
+def new_plot(
+    title: str, x: str, y: str, height: int = 235, explain: str = "", **options: Any
+) -> Any:
+    """`explain` says in one sentence what is drawn, and what is healthy."""
+    # `height` suits a window of 720 pixels, of which 240 are above the plots. It grows with it.
+    grows = f":host {{ min-height: calc(min(100vh - 240px, 840px) * {height / 480:.3f}); }}"
     # The page's theme sets colours, and sizes in proportion to this font size.
-    return figure(
+    plot = figure(
         title=title,
         name=title,
         x_axis_label=x,
         y_axis_label=y,
         height=height,
         sizing_mode="stretch_width",
-        stylesheets=[_SMALL_TEXT],
+        stylesheets=[_SMALL_TEXT + HELP_STYLE + grows],
         frame_align=False,
         tools="",
         toolbar_location=None,
         **options,
     )
+    explain_plot(plot, explain)
+    return plot
+
+
+def explain_plot(plot: Any, sentence: str) -> None:
+    """Puts a question mark in its corner, in place of any earlier one."""
+    corner = element("div", "in-plot", help_mark(sentence))
+    plot.elements = [HTML(html=corner.html)] if sentence else []
 
 
 def log_axes(axes: str) -> dict[str, Any]:
@@ -67,6 +89,20 @@ def add_legend(
 def add_hover(plot: Any, renderers: list[Any], **fields: str) -> None:
     tips = [(name.replace("_", " "), field) for name, field in fields.items()]
     plot.add_tools(HoverTool(renderers=renderers, tooltips=tips))
+
+
+def short_ticks() -> Any:
+    """1.2M and 0.003, where Bokeh would write 1.200e+6 and 3.000e-3."""
+    return CustomJSTickFormatter(
+        code="""
+        const size = Math.abs(tick), span = Math.abs(ticks.at(-1) - ticks[0])
+        if (size < 1e-9 * span) return "0"
+        const extreme = size >= 1e15 || (size > 0 && size < 1e-4)
+        const notation = extreme ? "scientific" : size >= 1e4 ? "compact" : "standard"
+        const options = {notation, maximumSignificantDigits: 6, useGrouping: false}
+        return new Intl.NumberFormat("en", options).format(tick).replace("-", "−").replace("K", "k")
+        """
+    )
 
 
 def whole_ticks(*axes: Any) -> None:

@@ -4,6 +4,7 @@ from workbench.settings.curriculum import EconomySettings
 from workbench.settings.offline import OfflineSettings
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
+from workbench.settings.sac import SacSettings
 from workbench.settings.tag import TagSettings
 from workbench.settings.training import OnPolicySettings, TrainSettings
 from workbench.views.scenes.base import Scene
@@ -11,6 +12,7 @@ from workbench.views.scenes.cartpole import CartPoleScene
 from workbench.views.scenes.economy import EconomyScene
 from workbench.views.scenes.offline import OfflineScene
 from workbench.views.scenes.roles import RolesScene
+from workbench.views.scenes.sac import SacScene
 from workbench.views.scenes.tag import TagScene
 
 _SCENES: dict[type[RunSettings], type[Scene]] = {
@@ -18,6 +20,7 @@ _SCENES: dict[type[RunSettings], type[Scene]] = {
     TagSettings: TagScene,
     EconomySettings: EconomyScene,
     OnPolicySettings: RolesScene,
+    SacSettings: SacScene,
     OfflineSettings: OfflineScene,
 }
 

@@ -1,0 +1,136 @@
+"""What guests, the visitors who may not run code, may use. docs/teaching.md has the same table.
+
+The server decides here, from what jobs report; `confinement` holds a worker to it.
+"""
+
+import functools
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from workbench.errors import InputError, SettingError
+from workbench.runs.folder import runs_folder
+from workbench.settings.base import Settings
+
+MB = 1_000_000
+
+JOB_MEMORY = 400 * MB
+SMALL_JOB_MEMORY = 10 * MB
+"""A job of this size starts however full the server is."""
+SLICE_CPU_SECONDS = 10.0
+JOB_CPU_SECONDS = 900.0
+TAB_DISK, ADDRESS_DISK, SERVER_DISK = 200 * MB, 1000 * MB, 4000 * MB
+LEAST_RUN_BYTES = MB
+"""What even an empty run counts as, so that their number is bounded too."""
+FREE_DISK = 1000 * MB
+
+UNTRUSTED = "Only a trusted visitor may load code or files."
+
+
+@dataclass(frozen=True, eq=False)
+class Account:
+    """One browser tab."""
+
+    guest: bool = False
+    address: str = ""
+
+
+Claims = list[tuple[Account, int]]
+"""The memory of each of the other jobs."""
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """For one request of one job."""
+
+    memory: int
+    memory_now: int
+    """A job that needs more than this, but no more than `memory`, waits."""
+    disk: int
+    slice_seconds: float
+    job_seconds: float
+
+
+class Quotas:
+    def __init__(self) -> None:
+        self.memory = psutil.virtual_memory().total // 4
+        """For all guests' jobs together."""
+        self._runs: dict[Path, tuple[Account, int]] = {}
+
+    def record(self, account: Account, run: Path, size: int) -> None:
+        self._runs[run] = account, max(size, LEAST_RUN_BYTES)
+
+    def memory_now(self, account: Account, claims: Claims) -> int:
+        """One address can take only half, so that it cannot keep everybody else queued."""
+        server, address = self.memory, max(self.memory // 2, JOB_MEMORY)
+        for owner, size in claims:
+            server -= size
+            address -= size * (owner.address == account.address)
+        return max(SMALL_JOB_MEMORY, min(server, address))
+
+    def allowance(self, account: Account, claims: Claims, run: Path | None) -> Allowance:
+        """`run` is the job's own folder, if it has one."""
+        tab, address, server = TAB_DISK, ADDRESS_DISK, SERVER_DISK
+        for folder, (owner, size) in self._runs.items():
+            if folder != run:
+                tab -= size * (owner is account)
+                address -= size * (owner.address == account.address)
+                server -= size
+        return Allowance(
+            memory=min(JOB_MEMORY, self.memory),
+            memory_now=self.memory_now(account, claims),
+            disk=min(tab, address, server),
+            slice_seconds=SLICE_CPU_SECONDS,
+            job_seconds=JOB_CPU_SECONDS,
+        )
+
+
+def admit(account: Account, settings: Settings, typed: bool = False) -> Settings:
+    """Every job's settings pass through here. Raises SettingError if they are not allowed.
+
+    If the visitor `typed` them, they may name no file at all: the page names uploads itself.
+    """
+    if not account.guest:
+        return settings
+    if settings.names_server_files and (typed or not _reads_only_public_files(settings)):
+        raise SettingError(_cause_of_naming(settings), UNTRUSTED)
+    threads = getattr(settings, "threads", 1)
+    if threads not in (1, None):
+        raise SettingError("threads", "a guest's job has one thread.")
+    return settings if threads else settings.changed({"threads": 1})
+
+
+def _cause_of_naming(settings: Settings) -> str:
+    """The setting to blame for `names_server_files`, or "" if no single one is."""
+    for name, field in settings.fields().items():
+        values = settings.values() | {name: field.default}
+        if not type(settings)(**values).names_server_files:
+            return name
+    return ""
+
+
+def require_free_disk(place: Path) -> None:
+    existing = next(folder for folder in (place, *place.parents) if folder.exists())
+    if shutil.disk_usage(existing).free < FREE_DISK:
+        raise InputError("The server's disk is nearly full.")
+
+
+@functools.cache
+def _uploads() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="workbench-uploads-")
+
+
+def uploads_folder() -> Path:
+    """It goes when the server does."""
+    return Path(_uploads().name).resolve()
+
+
+def _reads_only_public_files(settings: Settings) -> bool:
+    roots = uploads_folder(), runs_folder()
+    paths = [Path(name).absolute() for name in settings.files_read]
+    return bool(paths) and all(
+        ".." not in path.parts and any(map(path.is_relative_to, roots)) for path in paths
+    )
