@@ -9,17 +9,17 @@ from workbench.views.plots import plot_row
 from workbench.views.scenes.base import Scene
 
 _CURVES = tuple(
-    Curve(*curve, steps="updates")
-    for curve in (
-        ("return", "Return", "greedy episodes"),
-        ("td_loss", "TD loss", "of Q"),
-        ("predicted_q", "Predicted Q", "at the start"),
-        ("realised_return", "Realised return", "discounted"),
-        ("weighted_dr", "Weighted DR", "discounted"),
-        ("effective_episodes", "Effective episodes", "count"),
-        ("reward_loss", "Reward loss", "squared error"),
-        ("evaluation_loss", "Evaluation loss", "of F"),
-        ("steps_per_second", "Speed", "updates per second"),
+    Curve(metric, title, unit, "updates", explain)
+    for metric, title, unit, explain in (
+        ("return", "Return", "greedy episodes", "What greedy play earns in the environment."),
+        ("td_loss", "TD loss", "of Q", "It can be small while the policy is bad."),
+        ("predicted_q", "Predicted Q", "at the start", "It should meet the realised return."),
+        ("realised_return", "Realised return", "discounted", "What the policy earns when run."),
+        ("weighted_dr", "Weighted DR", "discounted", "That return, estimated from the logs alone."),
+        ("effective_episodes", "Effective episodes", "count", "Below 30, estimates are unsure."),
+        ("reward_loss", "Reward loss", "squared error", "Of the estimates' model of the reward."),
+        ("evaluation_loss", "Evaluation loss", "of F", "Of their model of the policy's value."),
+        ("steps_per_second", "Speed", "updates per second", "It dips at each evaluation."),
     )
 )
 
