@@ -112,6 +112,14 @@ def gallery(target):
         yield from (*sampler.sample(uniform(5, 30, 4) / 4), *sampler.sample(uniform(5, 30, 4)))
 
 
+def catch(target):
+    env = workbench.make_env("catch", ROWS, 2, "cpu", noise=0.3)
+    yield env.reset()[0]
+    for step, noise in enumerate(uniform(11, ROWS)):
+        *results, info = env.step((3 * noise).to(torch.int32 if step % 2 else torch.int64))
+        yield from (*results, info["final_obs"])
+
+
 def cartpole(target):
     env = workbench.make_env("cartpole", ROWS, 2, "cpu")
     yield env.reset()[0]
@@ -154,7 +162,17 @@ def reductions(target):
     yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
 
 
-SCENARIOS = [categorical, gaussian, gallery, cartpole, wall, actions, many_agents, reductions]
+SCENARIOS = [
+    categorical,
+    gaussian,
+    gallery,
+    cartpole,
+    catch,
+    wall,
+    actions,
+    many_agents,
+    reductions,
+]
 
 
 def test_every_kernel_gives_the_cpus_results():

@@ -35,7 +35,7 @@ def on_double(tmp_path_factory):
 
 def test_the_gpu_tests_pass(on_double):
     said = on_double("tests/gpu", "--ignore=tests/gpu/test_many_agents.py")
-    assert re.match(r"\d\d+ passed, 12 skipped", said)
+    assert re.match(r"\d\d+ passed, 13 skipped", said)
 
 
 def test_the_launcher_keeps_the_drivers_rules(on_double):

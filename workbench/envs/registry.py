@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from workbench.envs.cartpole import CartPole
+from workbench.envs.catch import Catch
 from workbench.envs.economy import Economy, SmallEconomy
 from workbench.envs.tag import TagContinuous, TagGrid
 from workbench.envs.wall import Wall
@@ -14,6 +15,7 @@ from workbench.errors import InputError, InputTypeError, suggest
 
 ENVIRONMENTS: dict[str, Callable[..., Any]] = {
     "cartpole": CartPole,
+    "catch": Catch,
     "tag-grid": TagGrid,
     "tag-continuous": TagContinuous,
     "rbc": Economy,

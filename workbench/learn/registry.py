@@ -10,6 +10,7 @@ _LEARNERS = {
     "on-policy": ("ppo", "PPO"),
     "economy": ("economy", "EconomyTrainer"),
     "sac": ("sac.learner", "SacLearner"),
+    "offline": ("offline.dqn", "DQN"),
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from workbench.errors import SettingError, suggest
 from workbench.settings.base import setting_name
 from workbench.settings.curriculum import CurriculumSettings, EconomySettings, SmallEconomySettings
+from workbench.settings.offline import CatchSettings, OfflineSettings, UnpluggedSettings
 from workbench.settings.runs import RunSettings
 from workbench.settings.sac import SacSettings, WallSettings
 from workbench.settings.tag import TagContinuousSettings, TagGridSettings
@@ -21,6 +22,9 @@ _KINDS: tuple[type[RunSettings], ...] = (
     OwnEnvSettings,
     WallSettings,
     SacSettings,
+    CatchSettings,
+    UnpluggedSettings,
+    OfflineSettings,
 )  # fmt: skip
 PRESETS = {kind.preset: kind for kind in _KINDS}
 

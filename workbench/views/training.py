@@ -204,6 +204,8 @@ def _describe(run: RunFollower) -> Verdict:
             return "pass", "Finished.", detail + audit
         detail += f" The goal is {goal:g}.{audit}"
         return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
+    if status.get("state") == "finished":
+        return "pass", "Finished.", "There was no environment to play fresh episodes in."
     last = run.series["return"].last if "return" in run.series else None
     detail = (
         f"Return {figure(last[1])} at step {last[0]:,.0f}."

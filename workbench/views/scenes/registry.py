@@ -1,6 +1,7 @@
 """Which scene goes with which settings."""
 
 from workbench.settings.curriculum import EconomySettings
+from workbench.settings.offline import OfflineSettings
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
 from workbench.settings.sac import SacSettings
@@ -9,6 +10,7 @@ from workbench.settings.training import OnPolicySettings, TrainSettings
 from workbench.views.scenes.base import Scene
 from workbench.views.scenes.cartpole import CartPoleScene
 from workbench.views.scenes.economy import EconomyScene
+from workbench.views.scenes.offline import OfflineScene
 from workbench.views.scenes.roles import RolesScene
 from workbench.views.scenes.sac import SacScene
 from workbench.views.scenes.tag import TagScene
@@ -19,6 +21,7 @@ _SCENES: dict[type[RunSettings], type[Scene]] = {
     EconomySettings: EconomyScene,
     OnPolicySettings: RolesScene,
     SacSettings: SacScene,
+    OfflineSettings: OfflineScene,
 }
 
 
