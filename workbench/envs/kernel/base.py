@@ -133,7 +133,7 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
             self._use_seed(seed)
         self._run(self._resets, first=not self._started)
         self._started = True
-        obs, *_, info = self._returned
+        obs, info = self._returned[0], self._returned[-1]
         masks = {key: value for key, value in info.items() if key == "action_mask"}
         first, masks = _given([obs, masks], self.copy)
         return first, masks

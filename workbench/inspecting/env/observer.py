@@ -72,7 +72,7 @@ class Observer:
 
     def per_copy(self, name: str, value: Any) -> Floats:
         if isinstance(value, Mapping) and value and self._has_agents:
-            return np.stack([self.per_copy(name, part) for part in value.values()]).sum(0)
+            return np.asarray(sum(self.per_copy(name, part) for part in value.values()))
         array = numbers(name, value)
         self._hold(name, value, array)
         if array.shape[: 1 if self._has_agents else None] != self._leading:
