@@ -405,3 +405,83 @@ def test_a_million_transitions_take_little_more_memory_than_their_arrays(tmp_pat
         tracemalloc.stop()
     with refused("the limit is 100 MB"):
         read_dataset(str(tmp_path / "big.npz"), "big", Budget(10**8), None)
+
+
+def as_tuples(arrays):
+    return {
+        "o_t": arrays["observations"],
+        "a_t": arrays["actions"],
+        "r_t": arrays["rewards"],
+        "d_t": 1.0 - arrays["terminals"],
+        "o_tp1": arrays["next_observations"],
+        "episode_id": np.cumsum(np.r_[0, (arrays["terminals"] | arrays["timeouts"])[:-1]]),
+    }
+
+
+def test_short_names_masks_of_ends_and_settings_read_alike():
+    arrays, wanted = walk(), workbench.load_dataset(walk())
+    s, s2, a, r, terminals, timeouts, _ = arrays.values()
+    short = {"s": s, "a": a, "r": r, "s2": s2}
+    for named in (
+        as_tuples(arrays),
+        short | {"d": terminals | timeouts, "timeouts": timeouts},
+        short | {"dones_float": 1.0 * (terminals | timeouts), "masks": 1.0 - terminals},
+        short | {"done": terminals | timeouts, "not_terminal": ~terminals},
+        arrays | {"episodes": 20, "discount": 0.99, "steps": 124},
+    ):
+        assert_same(workbench.load_dataset(named), wanted)
+    with refused("nothing says where its episodes end"):
+        workbench.load_dataset(short | {"discount": 0.99})
+
+
+def test_shards_with_a_transition_in_each_record(tmp_path):
+    def write(shard, rows, arrays):
+        writer = tfrecord.TFRecordWriter(str(tmp_path / f"run_1-0000{shard}-of-00002"))
+        kinds = {name: "int" if x.dtype.kind == "i" else "float" for name, x in arrays.items()}
+        for row in rows:
+            writer.write({name: (x[row].tolist(), kinds[name]) for name, x in arrays.items()})
+        writer.close()
+
+    arrays = as_tuples(walk())
+    write(0, range(60), arrays)
+    with refused("run_1-00001-of-00002 is missing"):
+        workbench.inspect(tmp_path)
+    write(1, range(60, 124), arrays)
+    assert_same(workbench.load_dataset(tmp_path / "run_1"), workbench.load_dataset(walk()))
+    assert workbench.inspect(tmp_path).data["dataset"]["episodes"] == 20
+    write(1, range(60, 124), arrays | {"o_t": arrays["o_t"][:, :2]})
+    with refused("shard run_1-00001-of-00002: record 0 has 2 of float32 in o_t"):
+        workbench.load_dataset(tmp_path)
+
+
+def test_gymnasiums_transition_probability_is_not_the_actions():
+    arrays = walk()
+    arrays["infos"] = {"prob": arrays.pop("action_probs")}
+    assert workbench.load_dataset(arrays).probabilities is None
+
+
+def test_inspect_says_why_arrays_are_no_dataset(inspect):
+    short = inspect(walk() | {"rewards": walk()["rewards"][1:]})
+    assert (codes(short), short.conclusive) == (["shape.mismatch"], False)
+    unflagged = inspect({name: x for name, x in walk().items() if name[0] != "t"})
+    assert "where its episodes end" in unflagged.not_checked["dataset.broken"]
+
+
+@pytest.mark.parametrize(("shift", "when"), [(1, "one row late"), (-1, "one row early")])
+def test_flags_that_are_a_row_off(inspect, shift, when):
+    flags = {name: np.roll(walk()[name], shift) for name in ("terminals", "timeouts")}
+    [finding] = inspect(walk() | flags).findings
+    assert (finding.code, when in finding.message) == ("dataset.broken", True)
+
+
+def test_a_reset_stored_at_time_limits(inspect):
+    arrays = walk() | {"next_observations": np.roll(walk()["observations"], -1, 0)}
+    assert codes(inspect(arrays)) == ["dataset.time-limit"]
+    assert codes(inspect(arrays | {"terminals": np.zeros(124)})) == []  # One run, in pieces.
+
+
+def test_a_stray_action_is_found_without_a_stated_count(inspect):
+    arrays = walk()
+    arrays["actions"][17] = 99
+    [finding] = inspect(arrays).findings
+    assert "action 99, first in row 17" in finding.fix

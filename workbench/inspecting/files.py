@@ -18,7 +18,7 @@ from workbench.findings import Finding, Report
 from workbench.formats.contents import Contents, Source, existing
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
-from workbench.formats.datasets.flat import from_arrays
+from workbench.formats.datasets.flat import MisfitError, from_arrays
 from workbench.formats.datasets.loading import in_own_layout
 from workbench.formats.datasets.names import is_dataset
 from workbench.formats.log_folder import LogFolder, files_under
@@ -79,7 +79,8 @@ class Inspection:
         report.device, report.conclusive = judged.device, judged.conclusive
 
     def _read_dataset(self) -> Contents | None:
-        found = in_own_layout(self._settings.path, self.report.target, self._budget)
+        path, limit = self._settings.path, self._settings.max_episode_steps
+        found = in_own_layout(path, self.report.target, self._budget, limit)
         if found is None:
             return None
         self.dataset, facts = found
@@ -187,6 +188,10 @@ class Inspection:
             )
         except InputError as error:
             report.not_checked |= dict.fromkeys(DATASET_CODES[2:], str(error).rstrip("."))
+            if isinstance(error, MisfitError):
+                fix = "Log one row of each array for each step."
+                report.findings.append(Finding("shape.mismatch", "warning", str(error), fix))
+                report.conclusive = False
             return
         # The arrays' own findings already name each NaN.
         found = check_dataset(self.dataset)

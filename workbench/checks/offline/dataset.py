@@ -89,7 +89,9 @@ def check_dataset(dataset: Dataset) -> list[Finding]:
     notes = list(dataset.notes)
     if any(finding.code == "dataset.aliased" for finding in found):
         notes = [note for note in notes if note.code != "dataset.broken"]
-    elif not dataset.ordered:
+    elif dataset.ordered:
+        notes += _resets_at_time_limits(dataset)
+    elif not any(note.code == "dataset.broken" for note in notes):
         notes.append(_UNORDERED)
     if dataset.action_count:
         wrong = _actions(dataset, dataset.action_count)
@@ -160,6 +162,24 @@ def _aliased(dataset: Dataset) -> list[Finding]:
     return [Finding("dataset.aliased", "error", message, fix)]
 
 
+def _resets_at_time_limits(dataset: Dataset) -> list[Finding]:
+    """Terminal rows show that resets are stored. Without them, it may be one run in pieces."""
+    states, at, next_at = dataset.states, dataset.at, dataset.next_at
+    for flags in (dataset.terminated, dataset.truncated):
+        rows = np.flatnonzero(flags[:-1])
+        if len(rows) < 5 or same_states(states, next_at[rows], at[rows]).all():
+            return []
+        if (stored := same_states(states, next_at[rows], at[rows + 1])).mean() < 0.95:
+            return []
+    row = int(dataset.source_rows[rows[stored.argmax()]])
+    message = (
+        f"At {stored.sum():,} time limits, the first in row {row:,}, the next observation is the "
+        "following episode's first. Values there are bootstrapped from the wrong state."
+    )
+    fix = "Log the observation from before the reset, which a vector environment puts in `info`."
+    return [Finding("dataset.time-limit", "warning", message, fix, Where(index=(row,)))]
+
+
 def _ranges(dataset: Dataset) -> list[Finding]:
     found = []
     for name, values, most in (
@@ -198,6 +218,8 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
         fix = "Log the probability of the action that was taken, exploration included."
         if (logged <= 0).all() and logged.any():
             fix = "These look like logarithms. Name them `log_probs`."
+        elif ((logged > 1) & (logged < 2.72)).all():
+            fix = "If these are probabilities under the name of logarithms, name them `probs`."
         return _rows(dataset, bad, "dataset.probability", what, fix)
     if not judge_sums:
         return []
@@ -214,11 +236,20 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
 
 
 def _unused_actions(dataset: Dataset, count: int) -> list[Finding]:
-    unused = np.bincount(dataset.actions, minlength=count) == 0
+    taken = np.bincount(dataset.actions, minlength=count)
+    unused = taken == 0
     unused &= True if dataset.masks is None else dataset.masks.any(0)
-    if not unused.any() or len(dataset) < 20 * count:  # A short log may miss one by chance.
+    # A short log may miss one by chance.
+    if not unused.any() or len(dataset) < 20 * (np.count_nonzero(taken) + 1):
         return []
     listed = ", ".join(map(str, np.flatnonzero(unused)[:10])) + ", …" * int(unused.sum() > 10)
     message = f"Of the {count:,} actions, these are never taken: {listed}."
     fix = "Their values can only be guessed. Log with some exploration, or mask them."
+    if count > 2 and unused[-2] and 0 < taken[-1] < len(dataset) / 100:
+        row = dataset.source_rows[dataset.actions.argmax()]
+        fix = (
+            f"Is the rare action {count - 1}, first in row {row:,}, a fault? It sets their number."
+        )
+    elif unused[0] and not unused[1:].any():
+        fix += " If they are numbered from 1, subtract 1."
     return [Finding("dataset.coverage", "warning", message, fix)]

@@ -11,12 +11,16 @@ from workbench.errors import InputError
 from workbench.findings import Finding
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
-from workbench.formats.datasets.names import METRICS, required_roles
+from workbench.formats.datasets.names import ENDS, METRICS, required_roles, roles_in
 from workbench.formats.datasets.order import in_episodes
 from workbench.formats.limits import require_at_most
 from workbench.formats.stored import Array, Stored
 
 NO_NEXT = "no next observation was logged"
+
+
+class MisfitError(InputError):
+    """Arrays that go together have nearly, but not quite, the same number of rows."""
 
 
 def from_arrays(
@@ -70,7 +74,7 @@ class _Columns:
 
     def __init__(self, arrays: Mapping[str, Stored], budget: Budget) -> None:
         self._arrays, self._budget = arrays, budget
-        self.roles = required_roles(arrays)
+        self.roles = required_roles(_without_settings(arrays))
         shape = arrays[self.roles["rewards"][0]].shape
         self._leading = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
         if len(self._leading) not in (1, 2):
@@ -124,17 +128,34 @@ class _Columns:
 
     def ends(self) -> tuple[Array, Array]:
         timeouts, dones = self._flags("truncated"), self._flags("dones")
-        terminated = self._flags("terminated") if "terminated" in self.roles else dones & ~timeouts
+        if "terminated" in self.roles:
+            terminated = self._flags("terminated")
+        elif "not_terminal" in self.roles:
+            terminated = np.zeros(self.rows, bool)
+        elif (alive := self._alive(dones)) is not None:
+            terminated = ~alive
+        else:
+            terminated = dones & ~timeouts
         if "not_terminal" in self.roles:
             terminated = terminated | ~self._flags("not_terminal")
         return terminated, (timeouts | dones) & ~terminated
+
+    def _alive(self, dones: Array) -> Array | None:
+        """Without a flag for it, a discount or a mask of 0 may say which rows are terminal."""
+        if "discounts" in self.roles and not self.roles.keys() & set(ENDS):
+            return np.not_equal(self.numbers(self.roles["discounts"][0]), 0)
+        for name in self.roles.get("masks", []):
+            if self._arrays[name].size == self.rows:
+                alive: Array = self.numbers(name) != 0
+                if not alive.all() and dones[~alive].all():
+                    return alive
+        return None
 
     def optional(self, actions: Array, count: int | None) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for role in ("discounts", "time_diffs"):
             for name in self.roles.get(role, []):
-                if self._arrays[name].size > 1:  # One number is a setting, not a column.
-                    found[role] = self.numbers(name)
+                found[role] = self.numbers(name)
         if count is None:
             return found
         for role in ("masks", "next_masks"):
@@ -215,10 +236,22 @@ class _Columns:
         return element.values(np.empty(0, element.storage)).dtype.newbyteorder("=")
 
     def _misfit(self, name: str, wanted: list[Any]) -> InputError:
-        return InputError(
-            f"{name} is {list(self._arrays[name].shape)}; to go with its {self.rows:,} rewards, "
+        shape, rows = self._arrays[name].shape, self._leading[0]
+        near = bool(shape) and shape[0] != rows and rows / 2 < shape[0] < rows * 2
+        return (MisfitError if near else InputError)(
+            f"{name} is {list(shape)}; to go with its {self.rows:,} rewards, "
             f"it should be [{', '.join(map(str, wanted))}]."
         )
+
+
+def _without_settings(arrays: Mapping[str, Stored]) -> list[str]:
+    """One number, such as `discount` or `episodes`, is a setting and not a column."""
+    roles = roles_in(arrays)
+    if all(arrays[name].size == 1 for name in roles.get("rewards", [])):
+        return list(arrays)
+    optional = ("discounts", "time_diffs", "episode_ids", "steps")
+    settings = {name for role in optional for name in roles.get(role, []) if arrays[name].size == 1}
+    return [name for name in arrays if name not in settings]
 
 
 def _fill(target: Array, stored: Stored) -> None:

@@ -49,7 +49,7 @@ def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -
 
 def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int | None) -> Dataset:
     with blaming(name):
-        if found := in_own_layout(given, name, budget):
+        if found := in_own_layout(given, name, budget, max_episode_steps):
             return found[0]
     path = existing(given)
     with blaming(name), ExitStack() as resources:
@@ -60,13 +60,16 @@ def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int |
             raise InputError(f"it is not recognised. Expected {_LAYOUTS}.")
         if "features" in contents.data:
             raise InputError(
-                "its records are not RL Unplugged's, which hold two steps of observation, action "
-                f"and step_type, and a reward. They hold: {', '.join(contents.data['features'])}."
+                "its records are not transitions in numbers: two steps of observation, action and "
+                "step_type with a reward, or else o_t, a_t, r_t, d_t and o_tp1. Encoded pictures "
+                f"are not read. They hold: {', '.join(contents.data['features'])}."
             )
         return from_arrays(contents.arrays, name, contents.format, budget, max_episode_steps)
 
 
-def in_own_layout(given: str, name: str, budget: Budget) -> tuple[Dataset, dict[str, Any]] | None:
+def in_own_layout(
+    given: str, name: str, budget: Budget, max_episode_steps: int | None
+) -> tuple[Dataset, dict[str, Any]] | None:
     """A dataset that is no plain set of arrays, with facts about its files."""
     path = Path(given).expanduser()
     if not given or "\0" in given:
@@ -75,10 +78,10 @@ def in_own_layout(given: str, name: str, budget: Budget) -> tuple[Dataset, dict[
         return minari.read_minari(main, name, budget), {}
     if not path.is_file():
         shards = unplugged.shards_of(path)
-        return unplugged.read_shards(shards, name, budget) if shards else None
+        return unplugged.read_shards(shards, name, budget, max_episode_steps) if shards else None
     if not unplugged.is_shard(path):
         return None
-    dataset, facts = unplugged.read_shards([path], name, budget)
+    dataset, facts = unplugged.read_shards([path], name, budget, max_episode_steps)
     if (found := unplugged.SHARD_NAME.fullmatch(path.name)) and int(found[3]) > 1:
         missing = unplugged.missing_beside(path)
         message = f"Only this shard of {int(found[3]):,} was read. {missing}".strip()

@@ -7,16 +7,16 @@ from workbench.formats.contents import words_of
 
 # Without the plural s, which `_key` drops. Of two names for one role, the earlier wins.
 _ALIASES = {
-    "observations": "observation ob state",
+    "observations": "observation ob state o_t s_t o s",
     "next_observations": "next_observation next_ob new_ob ob_next observation_next ob_2 next_state "
-    "new_state state_next",
-    "actions": "action act",
-    "next_actions": "next_action",
-    "rewards": "reward rew",
+    "new_state state_next o_tp_1 s_tp_1 o_2 s_2 s_next next_s s_prime",
+    "actions": "action act a_t a",
+    "next_actions": "next_action a_tp_1",
+    "rewards": "reward rew r_t r",
     "terminated": "terminated termination terminal is_terminal",
     "not_terminal": "not_terminal not_done",
     "truncated": "truncated truncation timeout time_out",
-    "dones": "done is_last",
+    "dones": "done is_last done_float d",
     "starts": "episode_start is_first",
     "probabilities": "action_probability action_prob propensity pscore behaviour_probability "
     "behavior_probability behaviour_prob behavior_prob logged_prob probability prob mu",
@@ -25,7 +25,7 @@ _ALIASES = {
     "masks": "action_mask legal_action legal_action_mask legal_mask possible_action_mask mask",
     "next_masks": "next_action_mask next_legal_action next_legal_action_mask next_legal_mask "
     "possible_next_action_mask next_mask",
-    "discounts": "discount",
+    "discounts": "discount d_t",
     "time_diffs": "time_diff",
     "episode_ids": "episode_id episode episode_index ep_id mdp_id trajectory_id traj_id env_id",
     "steps": "sequence_number step_index step timestep time_step t",
@@ -38,7 +38,8 @@ _ROLES = {
 }
 _NESTED = ("observations", "next_observations")
 NEEDED = ("observations", "actions", "rewards")
-BOUNDARIES = ("terminated", "not_terminal", "truncated", "dones", "starts", "episode_ids")
+ENDS = ("terminated", "not_terminal", "dones")
+BOUNDARIES = (*ENDS, "truncated", "starts", "episode_ids", "discounts")
 METRICS = "metrics"
 
 
@@ -54,7 +55,7 @@ def roles_in(names: Iterable[str]) -> dict[str, list[str]]:
 def is_dataset(names: Iterable[str]) -> bool:
     roles = roles_in(names)
     single = all(len(roles.get(role, ())) == 1 for role in ("actions", "rewards"))
-    return single and "observations" in roles and bool(roles.keys() & set(BOUNDARIES))
+    return single and "observations" in roles
 
 
 def required_roles(names: Iterable[str]) -> dict[str, list[str]]:
@@ -74,6 +75,8 @@ def required_roles(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _role(parts: list[str]) -> tuple[str, tuple[int, int]] | None:
+    if parts[-2:] in (["info", "prob"], ["infos", "prob"]):
+        return None  # Gymnasium's own: the transition's probability, not the action's.
     for depth, key in enumerate(map(_key, parts)):
         last = depth == len(parts) - 1
         if key == "metric" and not last:
@@ -88,7 +91,7 @@ def _role(parts: list[str]) -> tuple[str, tuple[int, int]] | None:
 
 def _key(name: str) -> str:
     words = (word[:-3] + "y" if word.endswith("ies") else word for word in words_of(name))
-    return "_".join(word if word == "is" else word.removesuffix("s") for word in words)
+    return "_".join(word if word in ("is", "s") else word.removesuffix("s") for word in words)
 
 
 def _in_numeric_order(name: str) -> list[str]:

@@ -31,6 +31,8 @@ def in_episodes(dataset: Dataset, starts: Array | None = None, sorted_: bool = F
     """`starts` flags first rows. Rows that were `sorted_` by episode and step stay as they are."""
     starts = np.zeros(len(dataset), bool) if starts is None else starts
     breaks, share = _breaks(dataset, starts)
+    if misplaced := _misplaced_flags(dataset, breaks):
+        return replace(dataset, ordered=False).noting(misplaced)
     if share > _MOST_BROKEN and not sorted_:
         if not (copies := _interleaved_copies(dataset)):
             return replace(dataset, ordered=False)
@@ -54,6 +56,27 @@ def _breaks(dataset: Dataset, starts: Array) -> tuple[Array, float]:
     breaks[inner] = ~same_states(dataset.states, dataset.next_at[inner], dataset.at[inner + 1])
     # A few breaks in a short log are no sign of shuffling.
     return breaks, float(breaks.sum() / max(len(inner), 8))
+
+
+def _misplaced_flags(dataset: Dataset, breaks: Array) -> Finding | None:
+    """Nearly every break has a flag right beside it, and most flags have a break."""
+    ended = dataset.ended
+    if min(breaks.sum(), (~(breaks | ended)).sum()) < 8:
+        return None
+    for shift, when in ((-1, "late, on the next episode's first row"), (1, "early")):
+        beside = np.roll(ended, shift)
+        if beside[breaks].mean() > 0.9 and breaks[beside & ~ended].mean() > 0.7:
+            count, row = int(breaks.sum()), int(dataset.source_rows[breaks.argmax()])
+            return Finding(
+                "dataset.broken",
+                "warning",
+                f"The flags that end episodes are one row {when}: the observations jump "
+                f"{count:,} times, first after row {row:,}.",
+                "Flag the row whose action ended the episode.",
+                Where(index=(row,)),
+                {"count": count},
+            )
+    return None
 
 
 def _interleaved_copies(dataset: Dataset) -> int:

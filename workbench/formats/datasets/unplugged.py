@@ -19,6 +19,7 @@ from workbench.formats.contents import Source
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
 from workbench.formats.datasets.order import in_episodes
+from workbench.formats.datasets.records import NamedRows, is_transition
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.readers.examples import FeatureReader, example_bytes
 from workbench.formats.readers.tfrecord import RecordReader, framed, is_tfrecord
@@ -49,6 +50,8 @@ def is_shard(path: Path, if_damaged: bool = False) -> bool:
     try:
         for record in itertools.islice(RecordReader(path, _MOST_RECORD_BYTES), 100):
             found = reader.read(record)
+            if is_transition(found):
+                return True
             if not found.keys() >= set(_NEEDED) or found["action"].dtype != np.int64:
                 return False
             if len(found["step_type"]) == 2:
@@ -85,15 +88,20 @@ def missing_beside(shard: Path) -> str:
     return f"The shard {missing[0]} is missing{more}." if missing else ""
 
 
-def read_shards(paths: list[Path], name: str, budget: Budget) -> tuple[Dataset, dict[str, Any]]:
+def read_shards(
+    paths: list[Path], name: str, budget: Budget, max_episode_steps: int | None
+) -> tuple[Dataset, dict[str, Any]]:
     """Also the count of records, and their features."""
-    rows, records, cut_off = _Rows(budget), 0, []
+    rows: _Rows | NamedRows = _Rows(budget)
+    records, cut_off = 0, []
     for path in paths:
         reader = RecordReader(path, _MOST_RECORD_BYTES)
         try:
             if not path.stat().st_size:
                 raise InputError("it is empty (0 bytes).")
             for number, record in enumerate(reader):
+                if not records + number and is_transition(FeatureReader().read(record)):
+                    rows = NamedRows(budget, max_episode_steps)
                 rows.add(record, number, records + number)
         except InputError as error:
             raise type(error)(f"shard {path.name}: {error}") from error

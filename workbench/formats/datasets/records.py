@@ -1,0 +1,54 @@
+"""TFRecords with a whole transition in each tf.Example, under names such as o_t and o_tp1."""
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.flat import from_arrays
+from workbench.formats.datasets.names import is_dataset, roles_in
+from workbench.formats.readers.examples import FeatureReader
+from workbench.formats.stored import Array, in_memory
+
+
+def is_transition(features: dict[str, Array]) -> bool:
+    names = _numeric(features)
+    return is_dataset(names) and "next_observations" in roles_in(names)
+
+
+def _numeric(features: dict[str, Array]) -> list[str]:
+    return [name for name, values in features.items() if values.dtype != bool]
+
+
+class NamedRows:
+    """Each feature that has a role becomes an array."""
+
+    def __init__(self, budget: Budget, max_episode_steps: int | None) -> None:
+        self.features, self._budget, self._limit = FeatureReader(), budget, max_episode_steps
+        self._first: dict[str, Array] = {}
+        self._columns: dict[str, bytearray] = {}
+
+    def add(self, record: bytes, number: int, row: int) -> None:
+        found = self.features.read(record)
+        if not row:
+            roles = roles_in(name for name in _numeric(found) if len(found[name]))
+            roles.pop("action_count", None)
+            self._first = {name: found[name] for names in roles.values() for name in names}
+            self._columns = {name: bytearray() for name in self._first}
+        for name, first in self._first.items():
+            if (values := found.get(name)) is None:
+                raise InputError(f"record {number:,} has no {name}.")
+            if len(values) != len(first) or values.dtype != first.dtype:
+                raise InputError(
+                    f"record {number:,} has {len(values):,} of {values.dtype} in {name}, where the "
+                    f"first has {len(first):,} of {first.dtype}."
+                )
+            self._budget.spend(values.nbytes)
+            self._columns[name] += values.data
+
+    def dataset(self, name: str) -> Dataset:
+        arrays = {
+            key: in_memory(np.frombuffer(self._columns[key], first.dtype).reshape(-1, len(first)))
+            for key, first in self._first.items()
+        }
+        return from_arrays(arrays, name, "TFRecord", self._budget, self._limit)
