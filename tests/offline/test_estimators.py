@@ -215,3 +215,29 @@ def test_networks_model_states_that_never_repeat():
 def test_an_unusable_policy_is_named(policy, message):
     with pytest.raises(workbench.WorkbenchError, match=message):
         workbench.evaluate_offline(policy, walk(), device="cpu")
+
+
+def test_estimates_stop_at_a_time_limit_or_say_that_they_do_not():
+    random, steps = np.random.default_rng(0), np.arange(600) % 6
+    arrays = {
+        "obs": np.zeros((600, 1)),
+        "next_obs": np.zeros((600, 1)),
+        "actions": random.integers(2, size=600),
+        "rewards": np.ones(600),
+        "timeouts": steps == 5,
+        "probs": np.full(600, 0.5),
+    }
+
+    def judged(**changes):
+        return workbench.evaluate_offline(
+            lambda obs: np.tile([0.4, 0.6], (len(obs), 1)), arrays | changes, gamma=0.9, updates=1
+        )
+
+    report = judged()
+    values = [each["value"] for each in report.data["estimates"].values()]
+    assert values[3:] == pytest.approx([(1 - 0.9**6) / 0.1] * 4)
+    assert codes(report, "note") == []
+    states = random.normal(size=(601, 1))
+    assert codes(judged(obs=states[:-1], next_obs=states[1:]), "note") == ["ope.time-limit"]
+    too_low = judged(probs=np.full(600, 0.42))
+    assert (codes(too_low), too_low.conclusive) == (["ope.support"], False)

@@ -45,6 +45,7 @@ def estimate_all(
             for name, estimate in estimates.items()
         }
         parts.append({"estimates": described, "logged": logged})
+    cut = dataset.truncated & dataset.ordered
     return {
         **parts[0],
         "metrics": dict(zip(dataset.metrics, parts[1:], strict=True)),
@@ -53,6 +54,7 @@ def estimate_all(
             "probabilities": origin,
             "transitions": len(dataset),
             "episodes": episodes.count if dataset.ordered else None,
+            "beyond_cuts": float((discounts * step_discounts)[cut].sum() / episodes.count),
             **({} if ratios is None else _weights(episodes, ratios, discounts, dataset.ordered)),
         },
     }
@@ -79,7 +81,10 @@ def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool)
 def doubts_about(data: dict[str, Any]) -> list[Finding]:
     """Why the estimates in a report's data, or its Q-values, should not be believed."""
     found = _overestimate(data["q"]) if "q" in data else []
-    return found + (_support(data["support"]) if "support" in data else [])
+    if "support" not in data:
+        return found
+    blind = data.get("models") != "table" and data["support"].get("beyond_cuts", 0) > 0.05
+    return found + _support(data["support"]) + [_PAST_THE_LIMIT] * blind
 
 
 def _overestimate(q: dict[str, Any]) -> list[Finding]:
@@ -113,6 +118,13 @@ def _support(support: dict[str, Any]) -> list[Finding]:
         )
         fix = "Log with more exploration, or keep the policy nearer to the logged one."
         found.append(Finding("ope.support", "warning", message, fix, evidence=support))
+    elif support["probabilities"] == "logged" and covered - 4 * support["mean_ratio_error"] > 1.03:
+        message = (
+            f"The ratios of the policy's probabilities to the logged ones average {covered:.3g}, "
+            "but true ones average at most 1. The weighted estimates are wrong."
+        )
+        fix = "Log the probability of the action that was taken, in that action's own row."
+        found.append(Finding("ope.support", "warning", message, fix, evidence=support))
     noun = "transitions" if support["episodes"] is None else "episodes"
     if (effective := support[f"effective_{noun}"]) < ENOUGH_EPISODES:
         message = (
@@ -132,6 +144,13 @@ _NO_PROBABILITIES = Finding(
     "The dataset has no usable action probabilities, so only the models' own estimates are given, "
     "and nothing tests them.",
     "Log `action_probabilities`, or set estimate_behaviour to have them estimated from the data.",
+)
+_PAST_THE_LIMIT = Finding(
+    "ope.time-limit",
+    "note",
+    "Episodes are cut short while much of the discount is left. Episode DM, and in part MAGIC, "
+    "count rewards past the cut; the other estimates and the true value stop there.",
+    "Go by weighted DR, or lower gamma.",
 )
 _ESTIMATED = Finding(
     "ope.estimated-behaviour",

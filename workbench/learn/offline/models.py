@@ -22,7 +22,7 @@ Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 _TABLE_FOLDS, _NETWORK_FOLDS = 5, 2
 _HIDDEN, _BATCH, _LEARNING_RATE, _TAU = 64, 256, 3e-3, 0.2
 _BEHAVIOUR_UPDATES, _LEAST_PROBABILITY = 600, 1e-3
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS, _MOST_SWEEPS = 4096, 2000
 
 
 class Critics(nn.Module):
@@ -94,13 +94,14 @@ def cross_fitted(
     folds = min(_TABLE_FOLDS if tabular else _NETWORK_FOLDS, episode[-1] + 1)
     shape = (len(dataset), 1 + len(dataset.metrics), next_chances.shape[1])
     rewards, values = np.empty(shape), np.empty(shape)
+    left = _steps_left(dataset)
     logs = None if tabular else Logs(dataset, device)
     for fold in range(folds):
         held = episode % folds == fold
         fitted = np.flatnonzero(~held if folds > 1 else held)
         if logs is None:
-            tables = _tables(dataset.take(fitted), numbers, next_chances[fitted], discounts[fitted])
-            rewards[held], values[held] = (table[numbers[dataset.at[held]]] for table in tables)
+            known = dataset.take(fitted), numbers, next_chances[fitted], discounts[fitted]
+            rewards[held], values[held] = _tables(*known, numbers[dataset.at[held]], left[held])
         else:
             picker = RowPicker(fitted, seed)
             critics = _critics(dataset, logs, picker, next_chances, discounts, updates, seed)
@@ -108,10 +109,27 @@ def cross_fitted(
     return rewards, values, "table" if tabular else "network"
 
 
+def _steps_left(dataset: Dataset) -> Array:
+    """Before the time limit, with each row's own. There is one if the longest episodes were cut."""
+    lengths = dataset.lengths
+    # Without next observations, an episode that was cut has lost its last row.
+    if dataset.ordered and (lengths[dataset.truncated[dataset.ended]] >= lengths.max() - 1).any():
+        return np.subtract(lengths.max(), Episodes(lengths).steps)
+    return np.full(len(dataset), _MOST_SWEEPS)
+
+
 def _tables(
-    dataset: Dataset, numbers: Array, next_chances: Array, discounts: Array
+    dataset: Dataset,
+    numbers: Array,
+    next_chances: Array,
+    discounts: Array,
+    asked: Array,
+    left: Array,
 ) -> tuple[Array, Array]:
-    """An action that was never tried in a state gets the state's mean."""
+    """R and F at the `asked` states, with so many steps `left`.
+
+    An action that was never tried in a state gets the state's mean.
+    """
     shape = (numbers.max() + 1, next_chances.shape[1])
     state, following = numbers[dataset.at], numbers[dataset.next_at]
     # Rows that are alike count as one, with a weight.
@@ -132,16 +150,23 @@ def _tables(
         by_state[state_visits == 0] = sums.sum() / visits.sum()
         return np.where(visits > 0, sums / np.maximum(visits, 1), by_state)
 
+    order = np.argsort(left)
+    bounds = np.searchsorted(left[order], np.arange(_MOST_SWEEPS + 1), "right")
     rewards, values = [], []
     for logged in dataset.quantities.T:
         earned = np.bincount(alike, logged) / weights
         value = reward = means(earned)
-        for _ in range(2000):
+        found = np.empty((len(asked), shape[1]))
+        for steps in range(1, min(left.max(), _MOST_SWEEPS) + 1):
+            due = order[bounds[steps - 1] : bounds[steps]]
+            found[due] = value[asked[due]]
             before, value = value, means(earned + (reach * value[following]).sum(1))
             if np.abs(value - before).max() <= 1e-6 * np.abs(value).max():
                 break
-        rewards.append(reward)
-        values.append(value)
+        later = order[bounds[steps] :]
+        found[later] = value[asked[later]]
+        rewards.append(reward[asked])
+        values.append(found)
     return np.stack(rewards, 1), np.stack(values, 1)
 
 

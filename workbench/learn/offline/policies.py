@@ -130,8 +130,10 @@ def _distributions(rows: Array) -> Array:
     sound = (rows >= 0).all(1) & (np.abs(rows.sum(1) - 1) < 0.02)
     if not sound.all():
         shown = ", ".join(f"{value:.3g}" for value in rows[sound.argmin()][:8])
+        fix = "Apply softmax to logits, or argmax to Q-values."
+        if np.isnan(rows[sound.argmin()]).any():
+            fix = "`workbench watch` finds where a NaN is born."
         raise InputError(
-            f"The policy returned [{shown}], which are not probabilities that sum to 1. "
-            "Apply softmax to logits, or argmax to Q-values."
+            f"The policy returned [{shown}], which are not probabilities that sum to 1. {fix}"
         )
     return rows
