@@ -356,3 +356,42 @@ def test_a_policy_of_ones_own_trains_saves_and_must_give_its_deviation(tmp_path)
     policy.mean.bias.data[0] = torch.nan
     with pytest.raises(WorkbenchError, match="The policy gave NaN for 40 of 40"):
         agent.predict(states_of(0))
+
+
+def test_states_that_are_stepped_in_place_are_doubted():
+    def findings(copied, terminated=False):
+        agent, states = new_agent(), states_of(0)
+        for step in range(1, 7):
+            before, actions = states.copy() if copied else states, agent.explore(states)
+            states[:] = states_of(step)
+            agent.store(before, actions, states, np.zeros(E), terminated)
+        return [finding.code for finding in agent.findings]
+
+    assert findings(copied=True) == findings(copied=False, terminated=True) == []
+    with pytest.warns(UserWarning, match="Copy the states") as caught:
+        assert findings(copied=False) == ["dataset.aliased"]
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.load")
+def test_saved_and_exported_files_in_other_hands(tmp_path):
+    agent, states = new_agent(), torch.tensor(states_of(0))
+    agent.save(tmp_path / "agent.pt")
+    agent.export(tmp_path / "policy.pt")
+    exported, wanted = torch.jit.load(tmp_path / "policy.pt"), agent.predict(states.float())
+    assert torch.allclose(exported(states), wanted)
+    assert torch.allclose(workbench.load_policy(tmp_path / "agent.pt")(states.float()), wanted)
+    with pytest.raises(RuntimeError, match="invalid for input"):
+        exported(states[:, :1])
+    with pytest.raises(WorkbenchError, match="is an exported policy"):
+        workbench.SAC.load(tmp_path / "policy.pt")
+
+
+def test_plain_numbers_a_tuple_and_bounds_too_close():
+    agent = workbench.SAC(1, 1, device="cpu", min_buffer_size=1)
+    agent.store(0.5, agent.explore(0.5).item(), 0.6, 1, False)
+    assert agent.ready
+    with pytest.raises(WorkbenchError, match="Unpack it"):
+        agent.explore((np.zeros(1), {}))
+    with pytest.raises(WorkbenchError, match=r"101325 and 101325\.001, are equal in float32"):
+        workbench.SAC(1, 1, 101325, 101325.001)

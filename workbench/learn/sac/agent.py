@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import zipfile
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from workbench.files import replace_file
 from workbench.findings import Finding
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.sac.export import torchscript
-from workbench.learn.sac.inputs import NAN_FIX, Inputs, fault
+from workbench.learn.sac.inputs import NAN_FIX, Inputs, Stillness, fault
 from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
 from workbench.learn.sac.noise import EXPLORING, Noise
 from workbench.learn.sac.replay import Replay
@@ -68,6 +69,7 @@ class SAC:
         self._doubts: dict[str, Finding] = {}
         methods = ("warm_up", "predict", "explore", "value", "store")
         self._inputs = {name: Inputs(self.device, self._doubts) for name in methods}
+        self._stillness = Stillness(self._doubts)
         self._noise = Noise(self._target, self._settings.seed, EXPLORING)
         self._replay = Replay(self._target, self.state_size, self.action_size, self._settings)
         self._update = self._update_type(self._networks, self._replay, self._settings, self._target)
@@ -141,14 +143,14 @@ class SAC:
         inputs = self._inputs["store"]
         rows = inputs.rows("states", states, self.state_size, self._replay.agents)
         agents = len(rows)
-        self._replay.add(
-            rows,
-            self._squashed(inputs.rows("actions", actions, self.action_size, agents)),
-            inputs.rows("next_states", next_states, self.state_size, agents),
-            inputs.rewards(rewards, agents),
-            inputs.flags("terminated", terminated, agents),
-            inputs.flags("truncated", truncated, agents),
-        )
+        squashed = self._squashed(inputs.rows("actions", actions, self.action_size, agents))
+        following = inputs.rows("next_states", next_states, self.state_size, agents)
+        earned = inputs.rewards(rewards, agents)
+        terminal = inputs.flags("terminated", terminated, agents)
+        cut = inputs.flags("truncated", truncated, agents)
+        if self._settings.gamma:  # At 0 the next states are never used.
+            self._stillness.see(rows, following, terminal + cut)
+        self._replay.add(rows, squashed, following, earned, terminal, cut)
 
     def train(self) -> dict[str, float]:
         """One update. Gives policy_loss, critic_loss, alpha, and the batch's log_prob and q."""
@@ -291,7 +293,7 @@ def _like(result: Tensor, states: Any, bounds: tuple[Tensor, Tensor] | None = No
         result = result.double()
         if bounds:  # 1.1 in float32 is above 1.1.
             result = result.clamp(*(bound.to(result.device) for bound in bounds))
-    result = result[0] if given.ndim == 1 else result
+    result = result[0] if given.ndim <= 1 else result
     return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()
 
 
@@ -306,6 +308,11 @@ def _bounds(low: Any, high: Any, size: int) -> tuple[Tensor, Tensor]:
     usable = (lows.float() < highs.float()) & (lows.abs() < 1e30) & (highs.abs() < 1e30)
     if not usable.all():
         first = int((~usable).nonzero()[0])
+        if -1e30 < lows[first] < highs[first] < 1e30:
+            raise InputError(
+                f"The bounds of component {first}, {lows[first]:.15g} and {highs[first]:.15g}, are "
+                "equal in float32. Let the action be the offset from their middle."
+            )
         raise InputError(
             f"low must be below high, and both finite; for component {first} they are "
             f"{lows[first]:g} and {highs[first]:g}."
@@ -322,11 +329,23 @@ def _write(path: str | os.PathLike[str], content: bytes) -> None:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from error
 
 
+def _is_torchscript(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except Exception:  # read_checkpoint names the damage.
+        return False
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     file = Path(path).expanduser()
     file = file / CHECKPOINT if file.is_dir() else file
     if not file.is_file():
         raise InputError(f"There is no file {file}.")
+    if _is_torchscript(file):
+        raise InputError(
+            f"{file} is an exported policy, which torch.jit.load reads. Name save()'s file instead."
+        )
     state: dict[str, Any] | None = read_checkpoint(file)["agent"].get("sac")
     if state is None:
         raise InputError(f"{file} holds another kind of agent than SAC.")

@@ -5,9 +5,22 @@ import io
 import warnings
 
 import torch
+from torch import Tensor, nn
 
 from workbench.errors import InputError
 from workbench.learn.sac.networks import Actor
+
+
+class _Hosted(nn.Module):
+    """Takes a host's doubles too, and refuses a single column, which would broadcast."""
+
+    def __init__(self, actor: Actor) -> None:
+        super().__init__()
+        self.actor, self._width = actor, len(actor.standardise.mean)
+
+    def forward(self, states: Tensor) -> Tensor:
+        actions: Tensor = self.actor(states.float().reshape(states.size(0), self._width))
+        return actions
 
 
 def torchscript(actor: Actor) -> bytes:
@@ -20,7 +33,7 @@ def torchscript(actor: Actor) -> bytes:
     with warnings.catch_warnings():
         # torch prefers torch.export, but TorchScript is what these hosts load.
         warnings.filterwarnings("ignore", r"`torch\.jit\.\w+` is deprecated")
-        traced = torch.jit.trace(policy, example, check_trace=False)
+        traced = torch.jit.trace(_Hosted(policy).eval(), example, check_trace=False)
         try:
             actions = traced(other)
             agrees = actions.shape == expected.shape and torch.allclose(

@@ -17,6 +17,7 @@ from workbench.formats.stored import in_memory
 CHECKED = ("shape.mismatch", "bytes.dtype", "bytes.order", "bytes.layout")
 NAN_FIX = "Clipping passes a NaN on, so mend it where it is born, which `workbench watch` finds."
 _FEWEST_JUDGED = 6  # Fewer values say too little about their bytes.
+_ALIASED_STEPS = 4
 
 
 class InputWarning(UserWarning):
@@ -50,7 +51,8 @@ class Inputs:
         given = _numbers(name, value)
         if not given.is_floating_point():
             raise InputTypeError(f"{name} is {_type(given)}; expected float32 or float64.")
-        rows = given[None] if given.shape == (width,) else given
+        alone = given.shape == (width,) or (width == 1 and not given.dim())
+        rows = given.reshape(1, width) if alone else given
         fits = rows.dim() == 2 and rows.shape[1] == width and len(rows) > 0
         if not fits or agents not in (None, len(rows)):
             raise _wrong_rows(name, list(given.shape), width, agents)
@@ -98,9 +100,41 @@ class Inputs:
             if finding.code.startswith("bytes."):
                 if finding.severity == "error":
                     raise FaultError(finding)
-                if finding.code not in self._doubts:
-                    self._doubts[finding.code] = finding
-                    warnings.warn(f"{finding.message} {finding.fix}", InputWarning, stacklevel=4)
+                _doubt(self._doubts, finding, depth=5)
+
+
+class Stillness:
+    """A simulation that steps its array in place hands over the same values twice."""
+
+    def __init__(self, doubts: dict[str, Finding]) -> None:
+        self._doubts, self._jumps, self._settled = doubts, 0, False
+        self._last: Tensor | None = None
+
+    def see(self, states: Tensor, next_states: Tensor, ended: Tensor) -> None:
+        if self._settled:
+            return
+        if self._last is not None and not torch.equal(self._last, states):
+            self._jumps += 1
+        self._last = None if ended.any() else next_states.clone()
+        if not torch.equal(states, next_states):
+            self._settled, self._last = True, None
+        elif self._jumps == _ALIASED_STEPS:
+            self._settled, self._last = True, None
+            _doubt(self._doubts, _ALIASED, depth=4)
+
+
+_ALIASED = Finding(
+    "dataset.aliased",
+    "warning",
+    "next_states equals states at every step, though the states change between steps.",
+    "Copy the states before stepping: the simulation may overwrite them in place.",
+)
+
+
+def _doubt(doubts: dict[str, Finding], finding: Finding, depth: int) -> None:
+    if finding.code not in doubts:
+        doubts[finding.code] = finding
+        warnings.warn(f"{finding.message} {finding.fix}", InputWarning, stacklevel=depth)
 
 
 def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
@@ -123,6 +157,8 @@ def _numbers(name: str, value: Any) -> Tensor:
         if value.is_complex() or value.layout is not torch.strided:
             raise InputTypeError(f"{name} must be a dense tensor of real numbers.")
         return value.detach()
+    if isinstance(value, tuple) and value and isinstance(value[-1], dict):
+        raise InputTypeError(f"{name} is a tuple, as reset() and step() return. Unpack it first.")
     try:
         array = np.asarray(value)
         # A copy, since torch takes no reversed, read-only or big-endian array.
@@ -171,4 +207,5 @@ def _wrong_rows(name: str, shape: list[int], width: int, agents: int | None) -> 
         fix = f"Give each agent a row: {name}.reshape(-1, {width})."
     elif len(shape) == 2 and shape[1] == width and agents:
         fix = f"Every step has the same {agents:,} agents."
+        fix += " For another number, make a new SAC and call load_weights." * (name == "states")
     return fault("shape.mismatch", message, fix, shapes=[shape], transpose_fits=transposed)
