@@ -13,6 +13,7 @@ from workbench.errors import InputError
 from workbench.learn.registry import learner_type
 from workbench.runs.folder import CHECKPOINT, find_run, read_manifest, runs_folder
 from workbench.settings.presets import settings_from
+from workbench.settings.sac import SacSettings
 
 
 def checkpoint_bytes(state: dict[str, Any]) -> bytes:
@@ -52,5 +53,6 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 def load_policy(run: str | os.PathLike[str], role: str | None = None) -> nn.Module:
     """A run's latest policy, on the CPU: float32 observations [..., S] to logits [..., K]."""
     checkpoint = read_checkpoint(find_checkpoint(run))
-    kind = learner_type(type(settings_from(checkpoint["settings"])))
+    is_sac = "sac" in checkpoint["agent"]  # `SAC.save` stores no run's settings.
+    kind = learner_type(SacSettings if is_sac else type(settings_from(checkpoint["settings"])))
     return kind.saved_policy(checkpoint["agent"], role).requires_grad_(False).eval()
