@@ -18,6 +18,7 @@ import workbench
 from tests.offline.logs import catch_logs, codes, mostly_optimal, walk
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.loading import read_dataset
+from workbench.formats.datasets.twins import Twins
 from workbench.formats.readers.tfrecord import RecordReader, framed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::UserWarning")
@@ -485,3 +486,39 @@ def test_a_stray_action_is_found_without_a_stated_count(inspect):
     arrays["actions"][17] = 99
     [finding] = inspect(arrays).findings
     assert "action 99, first in row 17" in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("file_options", "options", "order", "direct"),
+    [
+        ({}, {}, "=", True),
+        ({"track_order": True}, {"chunks": True}, "=", True),
+        ({}, {"chunks": True, "compression": "gzip"}, "=", False),
+        ({}, {"chunks": True, "shuffle": True}, "=", False),
+        ({}, {}, ">", True),
+        ({"libver": "latest"}, {"chunks": True}, "=", False),
+        ({"userblock_size": 512}, {}, "=", False),
+    ],
+)
+def test_minaris_arrays_read_alike_however_they_are_stored(
+    tmp_path, monkeypatch, file_options, options, order, direct
+):
+    logs, answers, read = workbench.load_dataset(walk()), [], Twins.read
+    monkeypatch.setattr(Twins, "read", lambda *given: answers.append(read(*given)) or answers[-1])
+    with h5py.File(tmp_path / "main_data.hdf5", "w", **file_options) as file:
+        for number, episode in enumerate(as_episodes(logs)):
+            group = file.create_group(f"episode_{number}")
+            episode["infos/action_prob"] = episode.pop("infos")["action_prob"]
+            for name, values in episode.items():
+                stored = np.asarray(values, np.asarray(values).dtype.newbyteorder(order))
+                pieces = {"chunks": (2, 2)} if name == "observations" and number > 9 else {}
+                if stored.any():
+                    group.create_dataset(name, data=stored, **options | pieces)
+                else:  # Never written, so it has no address.
+                    group.create_dataset(name, stored.shape, stored.dtype, **options)
+    assert_same(workbench.load_dataset(tmp_path), logs, (*COLUMNS, "probabilities"))
+    assert any(answer is not None for answer in answers) == direct
+    with h5py.File(tmp_path / "main_data.hdf5", "a") as file:
+        del file["episode_7/rewards"]
+    with refused("episode_7: it has no rewards"):
+        workbench.load_dataset(tmp_path)

@@ -17,6 +17,7 @@ from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, Dataset
 from workbench.formats.datasets.flat import discrete_or_not, logged_probabilities
 from workbench.formats.datasets.names import roles_in
+from workbench.formats.datasets.twins import Twins
 from workbench.formats.limits import MAX_IN_MEMORY_BYTES, MAX_TEXT_BYTES, require_at_most
 from workbench.formats.readers.hdf5_files import open_hdf5
 from workbench.formats.stored import Array
@@ -57,7 +58,9 @@ def read_minari(path: Path, name: str, budget: Budget) -> Dataset:
         numbered = [(int(key[8:]), key) for key in file if re.fullmatch(r"episode_\d+", key)]
         if not numbered:
             raise InputError("it holds no episodes.")
-        episodes = _Episodes(file, min(numbered)[1], budget)
+        plain = not file.userblock_size and file.id.get_create_plist().get_sizes() == (8, 8)
+        twins = Twins(resources.enter_context(path.open("rb"))) if plain else None
+        episodes = _Episodes(file, min(numbered)[1], budget, twins)
         for _, key in sorted(numbered):
             episodes.add(key)
     dataset = episodes.dataset(name, json.loads(metadata.get("action_space") or "{}"))
@@ -76,18 +79,24 @@ def _metadata(folder: Path) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _require_own(group: Any, name: bytes) -> None:
-    """An upload must not read the server's files, through a link to another."""
-    if not group.links.exists(name):
-        raise InputError(f"it has no {name.decode()}.")
-    if group.links.get_info(name).type != 0:  # H5L_TYPE_HARD
+def _require_own(group: Any, name: bytes) -> int:
+    """Its address. An upload must not read the server's files, through a link to another."""
+    try:
+        link = group.links.get_info(name)
+    except (KeyError, RuntimeError):
+        if group.links.exists(name):
+            raise
+        raise InputError(f"it has no {name.decode()}.") from None
+    if link.type != 0:  # H5L_TYPE_HARD
         raise InputError(f"its {name.decode()} is a link to elsewhere, and was not read.")
+    return int(link.u)
 
 
 class _Episodes:
     """Through h5py's low-level calls, since a million steps may be half a million arrays."""
 
-    def __init__(self, file: Any, first: str, budget: Budget) -> None:
+    def __init__(self, file: Any, first: str, budget: Budget, twins: Twins | None) -> None:
+        self._twins = twins
         self._h5, self._file, self._budget = optional_library("h5py", "HDF5"), file, budget
         _require_own(file.id, first.encode())
         names: list[str] = []
@@ -130,7 +139,8 @@ class _Episodes:
         wanted = (steps + (kind not in _PER_STEP), *shape)
         if values.shape != wanted:
             raise InputError(f"its {kind} are {list(values.shape)}; expected {list(wanted)}.")
-        if not np.can_cast(values.dtype, dtype):  # Rewards may be whole numbers in one episode.
+        # Rewards may be whole numbers in one episode.
+        if values.dtype != dtype and not np.can_cast(values.dtype, dtype):
             wider = np.result_type(dtype, values.dtype)
             self._columns[kind] = bytearray(self._column(kind).astype(wider).data)
             dtype, self._kinds[kind] = wider, (wider, shape)
@@ -147,14 +157,27 @@ class _Episodes:
         return node
 
     def _joined(self, episode: Any, names: list[str]) -> Array:
-        parts = [self._read(self._open(episode, name), name) for name in names]
+        parts = [self._values(episode, name) for name in names]
         if len(parts) == 1:
             return parts[0]
         if len({len(part) for part in parts}) != 1:
             raise InputError(f"{', '.join(names[:5])} differ in length.")
         return np.concatenate([p.reshape(len(p), math.prod(p.shape[1:])) for p in parts], 1)
 
-    def _read(self, node: Any, name: str) -> Array:
+    def _values(self, episode: Any, name: str) -> Array:
+        folder, _, last = name.rpartition("/")
+        group = self._open(episode, folder) if folder else episode
+        address = _require_own(group, last.encode())
+        if self._twins and (values := self._twins.read(name, address)) is not None:
+            self._budget.spend(values.nbytes)
+        else:
+            values = self._read(self._h5.h5o.open(group, last.encode()), name, address)
+        jpeg = values.ndim == 2 and values.shape[1] > 100 and values.dtype == np.uint8
+        if jpeg and values.size and (values[:, :2] == (255, 216)).all():
+            return self._pictures(values)
+        return values
+
+    def _read(self, node: Any, name: str, address: int) -> Array:
         h5, layout = self._h5, node.get_create_plist()
         if layout.get_external_count() or layout.get_layout() == h5.h5d.VIRTUAL:
             raise InputError(f"{name} is kept in other files, and was not read.")
@@ -175,8 +198,9 @@ class _Episodes:
         values = np.empty(shape, dtype)
         if values.size:
             node.read(h5.h5s.ALL, h5.h5s.ALL, values, in_memory)
-        jpeg = dtype == np.uint8 and len(shape) == 2 and shape[1] > 100 and values.size
-        return self._pictures(values) if jpeg and (values[:, :2] == (255, 216)).all() else values
+        if self._twins and stored == in_memory:
+            self._twins.learn(name, address, values)
+        return values
 
     def _pictures(self, encoded: Any) -> Array:
         frames = []

@@ -1,0 +1,100 @@
+"""Reading HDF5 arrays whose header repeats that of one which h5py has read.
+
+HDF5 takes about 90 µs to open and read an array, however small. If two headers differ only in the
+address of the values, the second array needs no more than that address. Anything else is left to
+h5py: newer headers, attributes, filters, and several chunks.
+"""
+
+import os
+import struct
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from workbench.formats.stored import Array
+
+_PREFIX = struct.Struct("<B7xI4x")  # An object header's version, and its messages' size
+_MESSAGE = struct.Struct("<HH4x")  # type, size
+_LAYOUT = 8
+_PLAIN = {0, 1, 3, 4, 5, _LAYOUT}  # Padding, the shape, the type and two of fill values
+_CONTIGUOUS, _CHUNKED = b"\3\1", b"\3\2"
+_ONLY_LEAF = b"TREE\1\0\1\0" + b"\xff" * 16  # of chunks, with one entry and no siblings
+_MOST_HEADER_BYTES, _MOST_ARRAY_BYTES, _MOST_KNOWN = 1024, 1 << 16, 10_000
+
+
+class _Form(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+    size: int
+    index: bytes
+    """What the index of its one chunk starts with. Empty if it is contiguous."""
+
+
+class Twins:
+    """For a file with 8-byte addresses that count from its start."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._end = file, os.fstat(file.fileno()).st_size
+        self._places: dict[str, int] = {}
+        self._forms: dict[tuple[bytes, bytes], _Form] = {}
+
+    def learn(self, name: str, address: int, values: Array) -> None:
+        """`values` are what h5py read there, without converting them."""
+        if not 0 < values.nbytes <= _MOST_ARRAY_BYTES or len(self._forms) >= _MOST_KNOWN:
+            return
+        header = self._header(address)
+        if not (start := _layout_in(header)):
+            return
+        place, index = start + 2, b""
+        if header.startswith(_CHUNKED, start):
+            place, axes = start + 3, values.ndim + 1
+            chunk = struct.pack(f"<{axes}I", *values.shape, values.itemsize)
+            if not header.startswith(chunk, place + 8):
+                return
+            index = _ONLY_LEAF + struct.pack("<I", values.nbytes) + bytes(4 + 8 * axes)
+        elif not header.startswith(_CONTIGUOUS, start):
+            return
+        self._places[name] = place
+        form = _Form(values.shape, values.dtype, values.nbytes, index)
+        self._forms[header[:place], header[place + 8 :]] = form
+
+    def read(self, name: str, address: int) -> Array | None:
+        if (place := self._places.get(name)) is None:
+            return None
+        header = self._header(address)
+        if (form := self._forms.get((header[:place], header[place + 8 :]))) is None:
+            return None
+        address = int.from_bytes(header[place : place + 8], "little")
+        if form.index:
+            node = self._bytes(address, len(form.index) + 8)
+            if not node.startswith(form.index):
+                return None
+            address = int.from_bytes(node[-8:], "little")
+        content = self._bytes(address, form.size)
+        return np.ndarray(form.shape, form.dtype, content) if content else None
+
+    def _header(self, address: int) -> bytes:
+        if not (prefix := self._bytes(address, _PREFIX.size)):
+            return b""
+        version, size = _PREFIX.unpack(prefix)
+        return self._file.read(size) if version == 1 and size <= _MOST_HEADER_BYTES else b""
+
+    def _bytes(self, address: int, count: int) -> bytes:
+        """Empty unless all are there. An array that was never written has no valid address."""
+        if address + count > self._end:
+            return b""
+        self._file.seek(address)
+        content = self._file.read(count)
+        return content if len(content) == count else b""
+
+
+def _layout_in(header: bytes) -> int:
+    """Where the layout message's content starts, or 0 if the header is not plain."""
+    at = found = 0
+    while at + _MESSAGE.size <= len(header):
+        kind, size = _MESSAGE.unpack_from(header, at)
+        if kind not in _PLAIN:
+            return 0
+        found = at + _MESSAGE.size if kind == _LAYOUT else found
+        at += _MESSAGE.size + size
+    return found
