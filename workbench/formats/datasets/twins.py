@@ -26,7 +26,7 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
     size: int
-    index: bytes
+    leaf: bytes
     """What the index of its one chunk starts with. Empty if it is contiguous."""
 
 
@@ -45,17 +45,17 @@ class Twins:
         header = self._header(address)
         if not (start := _layout_in(header)):
             return
-        place, index = start + 2, b""
+        place, leaf = start + 2, b""
         if header.startswith(_CHUNKED, start):
             place, axes = start + 3, values.ndim + 1
             chunk = struct.pack(f"<{axes}I", *values.shape, values.itemsize)
             if not header.startswith(chunk, place + 8):
                 return
-            index = _ONLY_LEAF + struct.pack("<I", values.nbytes) + bytes(4 + 8 * axes)
+            leaf = _ONLY_LEAF + struct.pack("<I", values.nbytes) + bytes(4 + 8 * axes)
         elif not header.startswith(_CONTIGUOUS, start):
             return
         self._places[name] = place
-        form = _Form(values.shape, values.dtype, values.nbytes, index)
+        form = _Form(values.shape, values.dtype, values.nbytes, leaf)
         self._forms[header[:place], header[place + 8 :]] = form
 
     def read(self, name: str, address: int) -> Array | None:
@@ -65,9 +65,9 @@ class Twins:
         if (form := self._forms.get((header[:place], header[place + 8 :]))) is None:
             return None
         address = int.from_bytes(header[place : place + 8], "little")
-        if form.index:
-            node = self._bytes(address, len(form.index) + 8)
-            if not node.startswith(form.index):
+        if form.leaf:
+            node = self._bytes(address, len(form.leaf) + 8)
+            if not node.startswith(form.leaf):
                 return None
             address = int.from_bytes(node[-8:], "little")
         content = self._bytes(address, form.size)
