@@ -45,7 +45,7 @@ def test_every_finding_code_is_explained():
     source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
     kinds = (
         "sampler|stream|value|timing|device|train|kernel|audit|shape|grad|target|ppo|policy|script"
-        "|watch|rollout|bytes|env|log|array"
+        "|rank|watch|rollout|bytes|env|log|array"
     )
     codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp"|o")[a-z-]+)"', source))
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))

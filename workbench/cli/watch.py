@@ -1,5 +1,6 @@
 """`workbench watch`"""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,6 +70,8 @@ def watch(
     from workbench.watching import replay as replaying
     from workbench.watching.coverage import require_codes
     from workbench.watching.options import Options
+    from workbench.watching.ranks import gathering
+    from workbench.watching.ranks.team import place_in_job
     from workbench.watching.supervisor import run_watched, store_report
 
     if module is None and not arguments:
@@ -77,13 +80,26 @@ def watch(
     chosen = Options(keep_going, 0 if trace else trace_from, command, require_codes(ignore))
     # The script's own output keeps standard output to itself.
     output = Output(json_path, to_stderr=True)
-    report = run_watched(runs_folder(runs), chosen, json_path == "-")
+    if replay and place_in_job():
+        raise InputError(
+            "--replay cannot restart a job of several ranks. Run it without; a finding that "
+            "needs a second run gives the command."
+        )
+    report, team = run_watched(runs_folder(runs), chosen, json_path == "-")
+    if team:
+        own = report.data
+        report, last = gathering.leave(team, report, chosen.ignore, 0)
+        if not last:  # It will speak for all. Any status but 0 makes the launcher end the others.
+            if own["state"] in ("failed", "stopped"):
+                output.say(f"Rank {team.rank} {own['state']}. Run: {team.folder}")
+            return int(own["state"] != "finished")
     interrupted = report.data["state"] == "interrupted"
     if replay and not interrupted and (fault := replaying.unlocated(report)):
         output.say(f"Replaying, traced from optimiser step {fault.evidence['trace_from']:,}.")
         replaying.replay(report, chosen, json_path == "-")
     try:
-        store_report(report)
+        if not team:
+            store_report(report)
     except InputError as error:
         output.say(str(error))
     _summarise(report, output)
@@ -93,12 +109,13 @@ def watch(
 
 def _summarise(report: "Report", output: "Output") -> None:
     data = report.data
+    ranks = f"{len(data['ranks'])} ranks; the first took " if "ranks" in data else ""
     output.say(
-        f"Watched {data.get('steps', 0):,} optimiser steps and {data.get('env_steps', 0):,} "
+        f"Watched {ranks}{data.get('steps', 0):,} optimiser steps and {data.get('env_steps', 0):,} "
         f"environment steps on {report.device}. Run: {data['run']}"
     )
     if "weights" in data.get("recorder", {}):
-        names = ", ".join(Path(path).name for path in data["recorder"].values())
+        names = ", ".join(os.path.relpath(path, data["run"]) for path in data["recorder"].values())
         output.say(
             f"Saved there: recent statistics, the batch and the last finite weights ({names})."
         )

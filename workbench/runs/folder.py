@@ -22,6 +22,7 @@ SEEDS = "seeds.json"
 RECORDER = "recorder.json"
 BATCH = "batch.pt"
 WEIGHTS = "weights.pt"
+RANKS = "ranks"
 
 MAX_DOCUMENT_BYTES = 16_000_000
 

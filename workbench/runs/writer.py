@@ -26,7 +26,7 @@ class RunWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._lock = filelock.FileLock(folder / ".lock", thread_local=False)
-        with _writing(folder):
+        with writing(folder):
             try:
                 self._lock.acquire(timeout=0)
             except filelock.Timeout:
@@ -45,7 +45,7 @@ class RunWriter:
         """A new folder under `root`. An existing one is never reused."""
         now = datetime.now().astimezone()
         stem = f"{now:%Y%m%d-%H%M%S}-{name}"
-        with _writing(root):
+        with writing(root):
             root.mkdir(parents=True, exist_ok=True)
             for attempt in itertools.count(1):
                 folder = root / (stem if attempt == 1 else f"{stem}-{attempt}")
@@ -74,11 +74,11 @@ class RunWriter:
 
     def add_points(self, records: list[dict[str, float]]) -> None:
         """Each has a `step`, in any order: a watched script's curves count in their own ways."""
-        with _writing(self.folder):
+        with writing(self.folder):
             self._metrics.append(*records)
 
     def add_finding(self, finding: Finding) -> None:
-        with _writing(self.folder):
+        with writing(self.folder):
             self._findings.append(asdict(finding))
 
     def write_document(self, name: str, document: dict[str, Any], passing: bool = False) -> None:
@@ -87,7 +87,7 @@ class RunWriter:
         self.write_file(name, text.encode(), durable=not passing)
 
     def write_file(self, name: str, content: bytes, durable: bool = True) -> None:
-        with _writing(self.folder):
+        with writing(self.folder):
             replace_file(self.folder / name, content, durable)
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ def _conditions(settings: dict[str, Any], device: str) -> dict[str, Any]:
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -13,7 +13,11 @@ from workbench.runs.folder import runs_folder
 from workbench.watching import session
 from workbench.watching.coverage import require_codes
 from workbench.watching.options import Options, Stop
+from workbench.watching.ranks import gathering
 from workbench.watching.sites import here
+
+# Seconds for which a rank waits for the others at the end of its block.
+_AFTER_FINISHING, _AFTER_FAILING = 30.0, 3.0
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def watch(
     """Watches the training inside the block. The report that it gives is complete afterwards.
 
     Raises TrainingStoppedError if an optimiser was about to write NaN into the weights.
-    Inside another watch, it joins that one.
+    Inside another watch, it joins that one. Under torchrun, the report is of all ranks.
     """
     if trace_from is not None and (type(trace_from) is not int or trace_from < 0):
         raise InputError(f"trace_from is an optimiser step, 0 or more, not {trace_from!r}.")
@@ -37,8 +41,8 @@ def watch(
         return
     options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
     target = here().where().file or "python"
-    writer = session.new_run(runs_folder(Path(runs) if runs else None), target, options)
-    watching = session.Session(writer, target, options)
+    writer, team = session.open_run(runs_folder(Path(runs) if runs else None), target, options)
+    watching = session.Session(writer, target, options, team)
     try:
         yield watching.report
     except BaseException as error:
@@ -48,9 +52,17 @@ def watch(
         if not isinstance(error, Stop):
             raise
     finally:
-        report = watching.finish()
-        if told := [str(finding) for finding in report.findings if finding.severity != "note"]:
-            print(*told, f"Run: {writer.folder}", sep="\n", file=sys.stderr)
+        report, speaks = watching.finish(), True
+        if team:
+            patience = _AFTER_FINISHING if watching.state == "finished" else _AFTER_FAILING
+            with watching.ledger.guard("gathering the ranks"):
+                common, last = gathering.leave(team, report, options.ignore, patience)
+                vars(report).update(vars(common))
+                # When a rank fails, the launcher may end the others before they can speak.
+                speaks = last or any(rank["state"] == "running" for rank in report.data["ranks"])
+        told = [str(finding) for finding in report.findings if finding.severity != "note"]
+        if told and speaks:
+            print(*told, f"Run: {report.data['run']}", sep="\n", file=sys.stderr)
     if watching.state == "stopped":
         raise TrainingStoppedError(report)
 

@@ -20,16 +20,21 @@ _REASONS = {
     "policy.collapse": "no action was drawn through torch.distributions or torch.multinomial",
     "policy.saturated": "no continuous action with bounds was seen",
 }
+RANK_REASONS = {
+    "rank.duplicate": "fewer than two ranks were seen to train",
+    "rank.diverged": "no parameter was in an optimiser on two ranks",
+}
 _OTHER_FRAMEWORKS = ("jax", "tensorflow")
 
 
 def require_codes(codes: Iterable[str]) -> list[str]:
     """Those of checks that can be ignored."""
     codes = [codes] if isinstance(codes, str) else list(codes)
+    known = _REASONS | RANK_REASONS
     for code in codes:
-        if code not in _REASONS:
+        if code not in known:
             raise InputError(
-                f"{code!r} is no check that can be ignored. {suggest(str(code), _REASONS)}"
+                f"{code!r} is no check that can be ignored. {suggest(str(code), known)}"
             )
     return codes
 

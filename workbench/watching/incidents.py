@@ -168,7 +168,9 @@ class Incidents:
         if not self._options.arguments:
             return f"workbench.watch(trace_from={incident.trace_from})"
         flag = ["--trace-from", str(incident.trace_from)]
-        return shlex.join(["workbench", "watch", *flag, *self._options.arguments])
+        team = self._options.team
+        launcher = ["torchrun", f"--nproc-per-node={team[2]}", "-m"] if team else []
+        return shlex.join([*launcher, "workbench", "watch", *flag, *self._options.arguments])
 
 
 def _opening(birth: Birth, module: str | None) -> str:

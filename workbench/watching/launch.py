@@ -19,6 +19,7 @@ from workbench.runs.writer import RunWriter
 from workbench.watching import session
 from workbench.watching.failure import Failure
 from workbench.watching.options import Options, Stop
+from workbench.watching.ranks.team import Team
 
 ORDERS, LAST_WORDS = ".orders.json", ".last-words.txt"
 STOPPED = 1
@@ -30,7 +31,8 @@ def main(folder: Path) -> None:
     if not faulthandler.is_enabled():
         faulthandler.enable(os.open(folder / LAST_WORDS, os.O_WRONLY | os.O_CREAT, 0o644))
     target = arguments[1] if arguments[0] == "-m" else arguments[0]
-    watching = session.Session(RunWriter(folder), target, options)
+    team = Team(Path(options.team[0]), *options.team[1:]) if options.team else None
+    watching = session.Session(RunWriter(folder), target, options, team)
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.
     atexit.register(_finish, watching)
     watching.patches.wrap(os, "_exit", _exit_at_once)

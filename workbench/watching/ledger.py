@@ -18,6 +18,16 @@ _SEVERITIES = ("error", "warning", "note")
 _ROOT_CAUSES = ("value.nan", "value.inf", "shape.", "rollout.", "ppo.", "grad.")
 
 
+def in_order(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
+    def place(finding: Finding) -> tuple[int, int]:
+        kinds = (i for i, start in enumerate(_ROOT_CAUSES) if finding.code.startswith(start))
+        return _SEVERITIES.index(finding.severity), next(kinds, len(_ROOT_CAUSES))
+
+    return sorted(
+        (replace(f, severity="note") if f.code in ignored else f for f in found), key=place
+    )
+
+
 class Ledger:
     def __init__(self, ignored: Collection[str]) -> None:
         self._ignored = ignored
@@ -32,14 +42,7 @@ class Ledger:
 
     @property
     def findings(self) -> list[Finding]:
-        def rank(finding: Finding) -> tuple[int, int]:
-            kinds = (i for i, start in enumerate(_ROOT_CAUSES) if finding.code.startswith(start))
-            return _SEVERITIES.index(finding.severity), next(kinds, len(_ROOT_CAUSES))
-
-        found = list(self._findings.values())
-        return sorted(
-            (replace(f, severity="note") if f.code in self._ignored else f for f in found), key=rank
-        )
+        return in_order(list(self._findings.values()), self._ignored)
 
     def get(self, code: str, key: Any) -> Finding | None:
         return self._findings.get((code, key))

@@ -43,6 +43,9 @@ class Models:
         name: str = self._names[thing]
         return name
 
+    def variable(self, thing: Any) -> str | None:
+        return next((name for name, value in _variables([]) if value is thing), None)
+
     def search(self) -> None:
         """Through all objects, since a deep copy or a loaded model passes no hook."""
         if self._searches >= MAX_SEARCHES:

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import wrapt
@@ -40,7 +40,7 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, around: Around) -> None:
         original, switch = vars(owner)[name], _Switch(around)
-        if original in self._wrappers:
+        if isinstance(original, FunctionType) and original in self._wrappers:
             return
 
         @functools.wraps(original)

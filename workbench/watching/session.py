@@ -1,5 +1,6 @@
 """One watched run, from its hooks going in to its final report."""
 
+import itertools
 import os
 import re
 import sys
@@ -20,6 +21,9 @@ from workbench.watching.metrics import Metrics
 from workbench.watching.numpy_warnings import NumpyWarnings
 from workbench.watching.options import Options, Stop
 from workbench.watching.patches import Patches, ask_torch_about_compiling
+from workbench.watching.ranks import gathering
+from workbench.watching.ranks.draws import Draws
+from workbench.watching.ranks.team import Team, place_in_job
 from workbench.watching.rules.growth import Growth
 from workbench.watching.seeds import Seeds
 
@@ -29,6 +33,7 @@ if TYPE_CHECKING:
 WRITE_SECONDS = 2.0
 
 current: "Session | None" = None
+_turns = itertools.count()
 
 
 def new_run(root: Path, target: str, options: Options) -> RunWriter:
@@ -41,19 +46,27 @@ def new_run(root: Path, target: str, options: Options) -> RunWriter:
         "trace_from": options.trace_from,
         "ignore": options.ignore,
     }
+    if place := place_in_job():
+        settings["ranks"] = place[1]
     return RunWriter.create(root, "watch", name, settings, "the script's own device")
 
 
+def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, Team | None]:
+    """A new run or, in a distributed job, this rank's part of the common one."""
+    team = Team.join(root, next(_turns), lambda: new_run(root, target, options))
+    return RunWriter(team.own_folder) if team else new_run(root, target, options), team
+
+
 class Session:
-    def __init__(self, writer: RunWriter, target: str, options: Options) -> None:
+    def __init__(self, writer: RunWriter, target: str, options: Options, team: Team | None) -> None:
         global current
-        self.writer, self.options = writer, options
+        self.writer, self.options, self.team = writer, options, team
         self.report = Report("watch", target, "cpu")
         self.state, self.exit_status = "running", 0
         self.crash_frames: list[FrameType] = []
         self.training: Training | None = None
         self._started = time.monotonic()
-        self._write_at = 0.0
+        self._write_at = self._gather_at = 0.0
         self.is_stored = False
 
         self.ledger, self.patches = ledger, patches = Ledger(options.ignore), Patches()
@@ -72,6 +85,9 @@ class Session:
             options.trace_from,
         )
         self.envs.on_step = self._on_env_step
+        self.draws = Draws(patches, ledger) if team else None
+        if self.draws:
+            self.envs.on_reset = self.draws.see_reset
         ledger.on_change = self._write_soon
         self._write()
         current = self
@@ -88,6 +104,8 @@ class Session:
 
     def _on_env_step(self) -> None:
         self.incidents.rollout_step = self.ledger.step
+        if self.draws:
+            self.draws.see_env_step()
         if self.training and not self.training.tracing.resting:
             self.training.tracing.on_env_step()
         if time.monotonic() >= self._write_at:
@@ -126,6 +144,8 @@ class Session:
             if self.training:
                 self.training.tracing.pause()
                 self.training.rules.finish()
+                if self.training.replicas:
+                    self.training.replicas.finish()
                 if not self.incidents:
                     self.training.recorder.write_recent()
             self.incidents.settle()
@@ -134,8 +154,8 @@ class Session:
         self._write()
         with self.ledger.guard("writing the run folder"):
             self.writer.write_document(SEEDS, self._seeds.recorded())
-            # Under the command, the supervisor does this: it may yet add to them.
-            for finding in [] if self.options.arguments else self.report.findings:
+            # The supervisor, or the last of several ranks, may yet add to them.
+            for finding in [] if self.options.arguments or self.team else self.report.findings:
                 self.writer.add_finding(finding)
         self.writer.close()
         return self.report
@@ -148,11 +168,22 @@ class Session:
         with self.ledger.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()
-            self.writer.write_document(REPORT, self.report.to_dict(), passing)
-            self.writer.write_document(
-                STATUS, {"state": self.state, "step": self.ledger.step}, passing
-            )
+            if self.team and self.draws:
+                self._tell_team(self.team, self.draws)
+            else:
+                self.writer.write_document(REPORT, self.report.to_dict(), passing)
+                status = {"state": self.state, "step": self.ledger.step}
+                self.writer.write_document(STATUS, status, passing)
             self.is_stored = True
+
+    def _tell_team(self, team: Team, draws: Draws) -> None:
+        team.give_account({"report": self.report.to_dict(), "draws": draws.recorded()})
+        if team.rank == 0 and self.state == "running" and time.monotonic() >= self._gather_at:
+            with team.alone():
+                started = time.monotonic()
+                gathering.publish(team, gathering.gather(team, self.report, self.options.ignore))
+            # Every rank waits for this one, so gathering gets a fiftieth of its time.
+            self._gather_at = started + 50 * (time.monotonic() - started)
 
     def _update_report(self) -> None:
         ledger, report, training = self.ledger, self.report, self.training

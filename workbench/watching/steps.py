@@ -13,6 +13,7 @@ from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.losses import LossSentinel
 from workbench.watching.optimisers import Optimised, gradient_of, step_account
 from workbench.watching.options import Stop
+from workbench.watching.ranks.replicas import Replicas
 from workbench.watching.recorder import Recorder
 from workbench.watching.rules.all import Rules
 from workbench.watching.sites import here
@@ -36,7 +37,9 @@ class StepSentinel:
         rules: Rules,
         recorder: Recorder,
         losses: LossSentinel,
+        replicas: Replicas | None,
     ) -> None:
+        self._replicas = replicas
         self._session, self._ledger, self._incidents = session, session.ledger, session.incidents
         self._tracing, self._rules, self._recorder, self._losses = tracing, rules, recorder, losses
         self._guard = self._ledger.guard("checking an optimiser step")
@@ -72,6 +75,9 @@ class StepSentinel:
         """Returns whether to stop. With a closure, the gradients are yet to be computed."""
         optimised = self.optimised.get(optimiser) or self._meet(optimiser)
         optimised.look_at_gradients(optimiser)
+        if self._replicas:
+            with self._ledger.guard("fingerprinting the weights"):
+                self._replicas.before_step(optimiser, optimised, self._losses.value)
         if not judged:
             return False
         step, norm, label = self._ledger.step, optimised.gradient_norm, optimised.site.label
@@ -132,6 +138,8 @@ class StepSentinel:
 
     def _see_weights(self, optimiser: Any, optimised: Optimised) -> bool:
         optimised.steps += 1
+        if self._replicas:
+            self._replicas.after_step(optimised)
         weight = None if self._incidents.weights_ruined else optimised.look_at_weights()
         if weight is None:
             return False

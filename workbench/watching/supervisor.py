@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from workbench.authors import AUTHORS, Author
 from workbench.findings import Finding, Report
@@ -15,7 +16,8 @@ from workbench.runs.writer import RunWriter
 from workbench.watching.crash import exit_finding
 from workbench.watching.launch import LAST_WORDS, ORDERS
 from workbench.watching.options import Options
-from workbench.watching.session import new_run
+from workbench.watching.ranks.team import Team
+from workbench.watching.session import open_run
 from workbench.watching.signals import die_with_parent, relaying_signals
 from workbench.watching.sites import site_at
 from workbench.watching.target import require_target
@@ -28,10 +30,13 @@ _LAUNCH = (
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
-def run_watched(root: Path, options: Options, output_to_stderr: bool) -> Report:
+def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[Report, Team | None]:
+    """In a distributed job, the report is this rank's own."""
     target = require_target(options.arguments)
-    writer = new_run(root, target, options)
+    writer, team = open_run(root, target, options)
     folder = writer.folder
+    if team:
+        options = replace(options, team=(str(team.folder), team.rank, team.size))
     writer.write_file(ORDERS, json.dumps(asdict(options)).encode(), durable=False)
     writer.close()
     home = str(Path(__file__).parents[2])
@@ -43,16 +48,24 @@ def run_watched(root: Path, options: Options, output_to_stderr: bool) -> Report:
             preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
         status = relay.wait(process)
+    if team:  # The launcher ends all ranks when one fails, but this one may have to report that.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        return _gathered(folder, target, status, relay.received)
+        if team:
+            stored = team.account(team.rank).get("report")
+        else:
+            stored = read_document(folder / REPORT) if (folder / REPORT).is_file() else None
+        return _completed(stored, folder, target, status, relay.received), team
     finally:
         for name in (ORDERS, LAST_WORDS):
             (folder / name).unlink(missing_ok=True)
 
 
-def _gathered(folder: Path, target: str, status: int, received: set[int]) -> Report:
-    if (folder / REPORT).is_file():
-        report = Report.from_dict(read_document(folder / REPORT))
+def _completed(
+    stored: dict[str, Any] | None, folder: Path, target: str, status: int, received: set[int]
+) -> Report:
+    if stored:
+        report = Report.from_dict(stored)
     else:
         report = Report("watch", target, "cpu", data={"run": str(folder), "state": "running"})
     data = report.data

@@ -4,13 +4,17 @@ import importlib.machinery
 import importlib.util
 import os
 import pkgutil
+import shlex
 from pathlib import Path
 
 from workbench.errors import InputError, suggest
 
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+
 
 def require_target(arguments: list[str]) -> str:
     """`arguments` are what would follow `python`. Returns the script or the module."""
+    _refuse_launcher(arguments)
     if arguments[0] == "-m":
         _require_module(arguments[1])
         return arguments[1]
@@ -26,6 +30,23 @@ def require_target(arguments: list[str]) -> str:
     if not os.access(script, os.R_OK):
         raise InputError(f"Cannot read {script}: permission denied.")
     return arguments[0]
+
+
+def _refuse_launcher(arguments: list[str]) -> None:
+    """Watching it would see none of the training, which happens in its children."""
+    if arguments[0] == "-m" and arguments[1] in _LAUNCHERS:
+        rest = arguments[2:]
+    elif Path(arguments[0]).name == "torchrun":
+        rest = arguments[1:]
+    else:
+        return
+    starts = (
+        i for i, word in enumerate(rest) if word in ("-m", "--module") or word.endswith(".py")
+    )
+    at = next(starts, len(rest))
+    script = [word.replace("--module", "-m") for word in rest[at : at + 1]] or ["train.py"]
+    command = ["torchrun", *rest[:at], "-m", "workbench", "watch", *script, *rest[at + 1 :]]
+    raise InputError(f"Put the launcher first, so that each rank is watched: {shlex.join(command)}")
 
 
 def _require_module(name: str) -> None:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from workbench.watching.births import Birth
 from workbench.watching.losses import LossSentinel
+from workbench.watching.ranks.replicas import Replicas
 from workbench.watching.recorder import Recorder
 from workbench.watching.rules.all import Rules
 from workbench.watching.sites import calling_frames
@@ -22,7 +23,14 @@ class Training:
         self.recorder = Recorder(session.writer, self.tracing.models)
         self.rules = Rules(session, self.tracing)
         self.losses = LossSentinel(session, self.tracing, self.rules, self.recorder)
-        self._steps = StepSentinel(session, self.tracing, self.rules, self.recorder, self.losses)
+        self.replicas = None
+        if session.team and session.draws:
+            self.replicas = Replicas(
+                session, self.tracing, session.team.weights_path, session.draws
+            )
+        self._steps = StepSentinel(
+            session, self.tracing, self.rules, self.recorder, self.losses, self.replicas
+        )
         session.incidents.on_first.append(self._save_fault)
 
     def _save_fault(self, birth: Birth) -> None:

@@ -45,6 +45,7 @@ class _Call(threading.local):
     depth = 0
     stepped = 0
     """Layers that have returned a step so far."""
+    resets = 0
     spoilt: Spoilt | None = None
     placed: Trail | None = None
     """From the innermost layer with copies: a normaliser further out spoils them all."""
@@ -69,6 +70,8 @@ class EnvSentinel:
         self._guard = ledger.guard("checking an environment")
         self.torch: Torch | None = None
         self.on_step: Callable[[], None] = lambda: None
+        self.on_reset: Callable[[Any, Any], None] = lambda env, observation: None
+        """Told of the innermost environments."""
         self.lines = LineTracer(ledger)
         self.episodes = Episodes(metrics)
         self.saturation = Saturation(ledger)
@@ -100,7 +103,7 @@ class EnvSentinel:
                 self._begin(
                     steps, owner, env, args[0] if args else next(iter(kwargs.values()), None)
                 )
-        stepped = call.stepped
+        stepped, resets = call.stepped, call.resets
         call.depth += 1
         try:
             result = method(env, *args, **kwargs)
@@ -116,7 +119,8 @@ class EnvSentinel:
                 call.stepped += 1
                 self._stepped(method, env, result, innermost, outermost)
             elif not steps:
-                self._was_reset(method, env, result, outermost)
+                self._was_reset(method, env, result, call.resets == resets, outermost)
+                call.resets += 1
         return result
 
     def _stand_back(self, owner: type, name: str) -> None:
@@ -185,13 +189,16 @@ class EnvSentinel:
                 self.episodes.keep_ends(result)
             self.on_step()
 
-    def _was_reset(self, method: Any, env: Any, result: Any, outermost: bool) -> None:
+    def _was_reset(
+        self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
+    ) -> None:
         self.episodes.restart(env)
         paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        observation = result[0] if paired else result
         with self._quietly():
-            self._check(
-                method, env, {"observation": result[0] if paired else result}, False, outermost
-            )
+            self._check(method, env, {"observation": observation}, False, outermost)
+            if innermost:
+                self.on_reset(env, observation)
 
     def _check(
         self, method: Any, env: Any, parts: dict[str, Any], steps: bool, outermost: bool

@@ -44,7 +44,7 @@ class Rules:
         self._ends = session.envs.episodes.ends
         self._rollouts = Rollouts(session.patches, ledger)
         self._examined: dict[str, tuple[int, int]] = {}
-        tracing.tracer.on_batch = self._see_entries
+        tracing.tracer.on_batch.append(self._see_entries)
 
     def _see_entries(self, entries: list[Entry]) -> None:
         for rule in (self._ratio, self.targets, self._policy):

@@ -33,6 +33,7 @@ class Op(NamedTuple):
     reads: bool
     """False if it takes only a shape from its argument."""
     pointwise: bool
+    draws: bool
     run: Any
 
 
@@ -50,7 +51,7 @@ def _described(function: Any) -> Op:
     schema = getattr(function, "_schema", None)
     name = function.__name__.partition(".")[0].removeprefix("_foreach_").rstrip("_")
     if schema is None:  # a higher-order operator
-        return Op(name, False, False, False, False, True, False, function)
+        return Op(name, False, False, False, False, True, False, False, function)
     writes = schema.is_mutable and torch.Tag.inplace_view not in function.tags
     # Under inference mode `to` and `reshape` arrive whole, and may copy.
     composite = function.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
@@ -60,7 +61,8 @@ def _described(function: Any) -> Op:
     reads = not (name.endswith("_like") or name.startswith("new_"))
     moves, pointwise = writes and name in _MOVES, torch.Tag.pointwise in function.tags
     run = function._op if type(function) is torch._ops.OpOverload else function
-    return Op(name, writes, view, name in _BLANK, moves, reads, pointwise, run)
+    draws = torch.Tag.nondeterministic_seeded in function.tags
+    return Op(name, writes, view, name in _BLANK, moves, reads, pointwise, draws, run)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

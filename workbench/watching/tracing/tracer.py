@@ -33,7 +33,8 @@ class Tracer(TorchDispatchMode):
         self.count_at_last_own = 0
         """When the user's own line last ran one, with no library in between."""
         self.failure: tuple[BaseException, Entry] | None = None
-        self.on_batch: Callable[[list[Entry]], None] = lambda entries: None
+        self.on_batch: list[Callable[[list[Entry]], None]] = []
+        self.on_draw: Callable[[Entry], None] = lambda entry: None
         self.on_progress: Callable[[], None] = lambda: None
         self._guard = ledger.guard("tracing operations")
         self.owner: int | None = None
@@ -110,6 +111,8 @@ class Tracer(TorchDispatchMode):
             self.count += 1
             self.tape.add(entry)
             self._fresh.append(entry)
+            if op.draws:
+                self.on_draw(entry)
             if self.count >= self._progress_at or self.tape.bytes > KEPT_BYTES:
                 self._progress_at = self.count + min(3 * self.count, BATCH)
                 self.examine()
@@ -129,7 +132,8 @@ class Tracer(TorchDispatchMode):
             return
         with self._guard, unobserved():
             self.taints.examine(fresh)
-            self.on_batch(fresh)
+            for see in self.on_batch:
+                see(fresh)
             for entry in fresh:
                 if entry.before:
                     entry.before = {}

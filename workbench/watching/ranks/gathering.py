@@ -1,0 +1,211 @@
+"""Joins the ranks' own reports into one, and compares the ranks."""
+
+import itertools
+import re
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import asdict, replace
+from typing import Any
+
+from workbench.files import replace_file, strict_json
+from workbench.findings import Finding, Report
+from workbench.runs.folder import FINDINGS, REPORT, STATUS
+from workbench.watching.coverage import RANK_REASONS
+from workbench.watching.crash import exit_finding
+from workbench.watching.ledger import in_order
+from workbench.watching.ranks import diverged, duplicate
+from workbench.watching.ranks.team import Team
+
+JOIN_SECONDS = 10.0
+_STATES = ("stopped", "failed", "running", "interrupted", "finished")
+_LOST_PEER = re.compile(
+    r"gloo|nccl|Dist(Backend|Network|Store)Error|by (remote )?peer", re.IGNORECASE
+)
+_ALL_PAIRS_UP_TO = 16
+
+
+def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
+    """Call it with the team `alone`."""
+    accounts = {rank: team.account(rank) for rank in team.joined()}
+    reports = {rank: _report_of(team, rank, account, own) for rank, account in accounts.items()}
+    state = min((report.data["state"] for report in reports.values()), key=_STATES.index)
+    compared, checked = _compare(team, accounts, state == "running")
+    checked |= {code for report in reports.values() for code in report.checked}
+    not_checked = {
+        k: why for r in reports.values() for k, why in r.not_checked.items() if k not in checked
+    }
+    not_checked |= {code: why for code, why in RANK_REASONS.items() if code not in checked}
+    if absent := [rank for rank in range(team.size) if rank not in reports]:
+        not_checked["watch.ranks"] = (
+            f"{_named(absent).lower()} did not join this run; watch every rank, and on several "
+            "machines give --runs a folder that they share"
+        )
+    first = next(iter(reports.values()))
+    ended = next(report for report in reports.values() if report.data["state"] == state)
+    kept = ("state", "exit_status", "steps", "env_steps")
+    ranks = [
+        {"rank": rank} | {key: r.data.get(key, 0) for key in kept} for rank, r in reports.items()
+    ]
+    data = first.data | {"run": str(team.folder), "state": state, "ranks": ranks}
+    data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
+    findings = in_order([*_own_findings(reports), *compared], ignore)
+    device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
+    conclusive = any(report.conclusive for report in reports.values())
+    return Report(
+        "watch", own.target, device, findings, sorted(checked), not_checked, data, conclusive
+    )
+
+
+def publish(team: Team, report: Report) -> None:
+    """Replaces the run's files, since any rank may turn out to be the last."""
+    status = {"state": report.data["state"], "step": report.data.get("steps", 0)}
+    files = {REPORT: strict_json(report.to_dict()) + "\n", STATUS: strict_json(status) + "\n"}
+    if status["state"] != "running":
+        files[FINDINGS] = "".join(strict_json(asdict(found)) + "\n" for found in report.findings)
+    for name, text in files.items():
+        replace_file(team.folder / name, text.encode(), durable=status["state"] != "running")
+
+
+def leave(team: Team, own: Report, ignore: Collection[str], patience: float) -> tuple[Report, bool]:
+    """Gives the common report, and whether this rank is the last. The others get `patience`
+    seconds to finish and no more, since they may be waiting for this one.
+    """
+    started = time.monotonic()
+    # A rank that failed must not keep the launcher from ending the job.
+    while own.data["state"] == "finished" and len(team.joined()) < team.size:
+        if time.monotonic() - started > JOIN_SECONDS:
+            break
+        time.sleep(0.05)
+    with team.alone():
+        team.give_account(team.account(team.rank) | {"report": own.to_dict()})
+        team.leave()
+        last = not any(map(team.is_alive, team.joined()))
+        publish(team, report := gather(team, own, ignore))
+    complete = last
+    while not complete and time.monotonic() - started < patience:
+        time.sleep(0.05)
+        with team.alone():
+            if complete := not any(map(team.is_alive, team.joined())):
+                publish(team, report := gather(team, own, ignore))
+    if last:
+        team.close_meeting()
+    return report, last
+
+
+def _report_of(team: Team, rank: int, account: dict[str, Any], own: Report) -> Report:
+    if "report" in account:
+        report = Report.from_dict(account["report"])
+    else:
+        report = Report(
+            "watch", own.target, own.device, data={"state": "running"}, conclusive=False
+        )
+    if report.data["state"] == "running" and rank != team.rank and not team.is_alive(rank):
+        report.data |= {"state": "failed", "exit_status": 1}
+        words = "The process was killed, or left without finishing its report."
+        report.findings.append(exit_finding(1, words))
+    return report
+
+
+def _named(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"Rank {ranks[0]}"
+    if len(ranks) > 2 and ranks == list(range(ranks[0], ranks[-1] + 1)):
+        return f"Ranks {ranks[0]} to {ranks[-1]}"
+    return f"Ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+
+
+def _own_findings(reports: dict[int, Report]) -> list[Finding]:
+    """What several ranks found is told once, and what one rank did to the others goes under it."""
+    groups: dict[Any, tuple[Finding, list[int]]] = {}
+    for rank, report in reports.items():
+        for found in report.findings:
+            placed = found.code != "script.error" and found.where.file
+            what = str([found.evidence.get(key) for key in ("stage", "op", "parameters")])
+            key = found.code, found.severity, found.where.file, found.where.line
+            ranks = groups.setdefault((*key, what if placed else found.message), (found, []))[1]
+            ranks += [rank] * (rank not in ranks)
+    causes = [pair for pair in groups.values() if not _is_caught_from_another(pair[0])]
+    told = []
+    for found, ranks in groups.values():
+        root = _root_of(found, ranks, causes)
+        if root is not None:
+            root.evidence.setdefault("other_ranks", []).append(
+                {"ranks": ranks, "code": found.code, "message": found.message}
+            )
+            continue
+        message = f"{_named(ranks)}: {found.message}"
+        if found.code == "script.error" and _is_caught_from_another(found):
+            early = [rank for rank, report in reports.items() if report.data["state"] == "finished"]
+            if early:
+                steps = reports[early[0]].data.get("steps", 0)
+                message += (
+                    f" {_named(early)} had already finished, after {steps:,} optimiser steps."
+                )
+        found.evidence.update(rank=ranks[0], ranks=ranks)
+        told.append(replace(found, message=message))
+    return told
+
+
+def _is_caught_from_another(found: Finding) -> bool:
+    """A collective fails when a peer is gone, and carries a peer's NaN into the gradients."""
+    if found.code == "script.error":
+        return bool(_LOST_PEER.search(found.message))
+    operation = str(found.evidence.get("op"))
+    collective = any(word in operation for word in ("reduce", "gather", "broadcast", "recv"))
+    reached = next(iter(found.evidence.get("consequences", [])), {}).get("what", "")
+    unseen = "count" not in found.evidence and reached.startswith(("the gradient", "the weights"))
+    return found.code in ("value.nan", "value.inf") and (collective or unseen)
+
+
+def _root_of(
+    found: Finding, ranks: list[int], causes: list[tuple[Finding, list[int]]]
+) -> Finding | None:
+    kinds = ("value.nan", "value.inf")
+    kinds += ("script.error", "shape.mismatch") if found.code == "script.error" else ()
+    roots = (f for f, of in causes if f.code in kinds and f.severity == "error" and of != ranks)
+    return next(roots, None) if _is_caught_from_another(found) else None
+
+
+def _compare(
+    team: Team, accounts: dict[int, dict[str, Any]], running: bool
+) -> tuple[list[Finding], set[str]]:
+    draws = {rank: account["draws"] for rank, account in accounts.items() if "draws" in account}
+    ranks = list(draws)
+    pairs = list(itertools.combinations(ranks, 2))
+    if len(ranks) > _ALL_PAIRS_UP_TO:  # Neighbours, and each with the first.
+        pairs = [(a, b) for a, b in pairs if a == ranks[0] or b == a + 1]
+    found: list[Finding] = []
+    checked = set()
+    split = False
+    for pair in pairs:
+        ours, theirs = (draws[rank] for rank in pair)
+        if pair[0] == ranks[0]:
+            weights = [team.weights(rank) for rank in pair]
+            parameters = diverged.compare(weights[0], weights[1], pair)
+            checked |= {"rank.diverged"} if parameters else set()
+            # Other weights give the same loss only as parts of one model, with one batch.
+            own = any(not (p.started_equal or p.shares_gradients) for p in parameters)
+            split |= own and bool(duplicate.same_losses(ours, theirs))
+            latest = [records[-1] for records in weights if records]
+            found += diverged.judge(parameters, pair, latest, running)
+        if all(any(record.values()) for record in (ours, theirs)):
+            checked.add("rank.duplicate")
+            found += duplicate.judge(ours, theirs, pair)
+    replicated = ("started_equal", "same_gradients")
+    return _once(f for f in found if not split or all(map(f.evidence.get, replicated))), checked
+
+
+def _once(findings: Iterable[Finding]) -> list[Finding]:
+    """The first pair of ranks stands for all that show the same."""
+    groups: dict[Any, list[Finding]] = {}
+    for found in findings:
+        key = found.code, found.severity, found.fix, found.evidence.get("generator")
+        groups.setdefault(key, []).append(found)
+    told = []
+    for first, *others in groups.values():
+        ranks = sorted({rank for found in (first, *others) for rank in found.evidence["ranks"]})
+        more = f" In all it concerns {_named(ranks).lower()}." if len(ranks) > 2 else ""
+        told.append(
+            replace(first, message=first.message + more, evidence=first.evidence | {"ranks": ranks})
+        )
+    return told

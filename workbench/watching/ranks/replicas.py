@@ -1,0 +1,165 @@
+"""Fingerprints of one rank's weights and gradients, and its draws from torch's generators."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed
+
+from workbench.runs.lines import LineWriter
+from workbench.watching.optimisers import Optimised, gradient_of
+from workbench.watching.ranks.draws import Draws
+from workbench.watching.tracing.measure import dense, fetch, sizes, unobserved
+from workbench.watching.tracing.tape import Entry, memory_of
+from workbench.watching.tracing.tracing import Tracing
+
+if TYPE_CHECKING:
+    from workbench.watching.session import Session
+
+DENSE_STEPS = 64
+"""An optimiser's first steps are all fingerprinted; later ones an eighth of the run apart."""
+MAX_OPTIMISERS, MAX_PARAMETERS = 16, 512
+_SAMPLED = 4096
+_EXCHANGES = ("broadcast", "reduce", "gather", "scatter", "alltoall", "to_all", "send", "recv")
+_ORDERS = ("randperm", "_scaled_dot_product")
+_DROPOUT = ("native_dropout", "bernoulli")
+_SLICES = ("slice", "select", "split", "split_with_sizes", "unbind", "narrow", "chunk")
+
+
+@dataclass
+class _Followed:
+    number: int
+    optimised: Optimised
+    weights: list[torch.Tensor]
+    due: int = 0
+    norms: list[float] = field(default_factory=list)
+    """As its latest step left them."""
+    rewritten: dict[int, int] = field(default_factory=dict)
+    """For each weight, the latest step before which something else had changed it."""
+
+
+class Replicas:
+    def __init__(self, session: "Session", tracing: Tracing, path: Path, draws: Draws) -> None:
+        self._ledger, self._models, self._draws = session.ledger, tracing.models, draws
+        patches = session.patches
+        tracing.tracer.on_draw = self._see_draw
+        tracing.tracer.on_batch.append(self._see_entries)
+        draws.name_of = tracing.models.variable
+        self._file = LineWriter(path)
+        self._followed: dict[Optimised, _Followed] = {}
+        self._drawn: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
+        self._grouped = self._exchanged = False
+        patches.later(self._file.close)
+        if torch.distributed.is_available():
+            group = torch.distributed.ProcessGroup
+            for name, method in list(vars(group).items()):
+                if callable(method) and any(word in name for word in _EXCHANGES):
+                    patches.wrap(group, name, self._exchange)
+
+    def _exchange(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._exchanged = True
+        return original(*args, **kwargs)
+
+    def _see_draw(self, entry: Entry) -> None:
+        name, through = entry.op.name, entry.site.through
+        caller = through.co_filename if through else ""
+        if name.startswith(_ORDERS) or Path(caller).parent.name == "data" or not entry.outputs:
+            return  # A sampler of a data set shares one order among the ranks on purpose.
+        drawn = entry.outputs[0]
+        generator = entry.kwargs.get("generator")
+        if generator is None and drawn.is_cuda:
+            generator = torch.cuda.default_generators[drawn.device.index]
+        source = "a torch.Generator" if entry.kwargs.get("generator") else "torch's generator"
+        acts = name == "multinomial" or Path(caller).parent.name == "distributions"
+        kind = "action" if acts else "dropout" if through and name in _DROPOUT else "other"
+        seed = (generator or torch.default_generator).initial_seed()
+        record = self._draws.see_draw(source, seed, kind, entry.site)
+        if record and kind == "other" and self._ledger.step < DENSE_STEPS:
+            self._drawn[id(record)] = drawn, record
+
+    def _see_entries(self, entries: list[Entry]) -> None:
+        """Notes which part of a draw is used: ranks may each take their own from a common one."""
+        drawn = {memory_of(tensor): record for tensor, record in self._drawn.values()}
+        for entry in entries if drawn else ():
+            record = drawn.get(memory_of(entry.args[0])) if entry.op.name in _SLICES else None
+            if record is not None and "part" not in record:
+                offsets = [part.storage_offset() for part in entry.outputs]
+                record["part"] = offsets[0] if len(offsets) == 1 else "any"
+        self._drawn = {}
+
+    def before_step(self, optimiser: Any, optimised: Optimised, loss: float) -> None:
+        self._draws.see_step(loss)
+        self._grouped |= torch.distributed.is_available() and torch.distributed.is_initialized()
+        followed = self._followed.get(optimised) or self._follow(optimised)
+        if followed is None:
+            return
+        if followed.norms:
+            pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
+            followed.rewritten |= {i: optimised.steps for i, (old, new) in pairs if old != new}
+        if optimised.steps >= followed.due:
+            followed.due = optimised.steps + max(
+                1, (optimised.steps >= DENSE_STEPS) * followed.due // 8
+            )
+            gradients = [gradient_of(weight) for weight in followed.weights]
+            settings = [
+                {name: value for name, value in group.items() if type(value) is float}
+                for group in optimiser.param_groups
+            ]
+            self._record(followed, gradients=_fingerprints(gradients), settings=settings)
+
+    def after_step(self, optimised: Optimised) -> None:
+        if followed := self._followed.get(optimised):
+            followed.norms = sizes(followed.weights)
+
+    def finish(self) -> None:
+        with unobserved():
+            for followed in self._followed.values():
+                followed.weights = [weight for weight in followed.weights if dense(weight)]
+                if len(followed.weights) == len(followed.norms):
+                    self._record(followed)
+
+    def _follow(self, optimised: Optimised) -> _Followed | None:
+        if len(self._followed) >= MAX_OPTIMISERS or not optimised.weights:
+            return None
+        weights = optimised.weights[:MAX_PARAMETERS]
+        followed = self._followed[optimised] = _Followed(len(self._followed), optimised, weights)
+        parameters = [
+            {
+                "name": self._models.name(w),
+                "shape": list(w.shape),
+                "constant": bool(w.min() == w.max()),
+            }
+            for w in weights
+        ]
+        self._file.append(
+            {"optimiser": followed.number, "parameters": parameters, **optimised.site.describe()}
+        )
+        return followed
+
+    def _record(self, followed: _Followed, **more: Any) -> None:
+        record = {"optimiser": followed.number, "own_step": followed.optimised.steps}
+        record |= {
+            "step": self._ledger.step,
+            "grouped": self._grouped,
+            "exchanged": self._exchanged,
+        }
+        weights = _fingerprints(list(followed.weights))
+        self._file.append(
+            {**record, "weights": weights, "rewritten": list(followed.rewritten.items()), **more}
+        )
+
+
+def _fingerprints(tensors: list[torch.Tensor | None]) -> list[list[float] | None]:
+    """The norm, and a sum under a fixed wave, which tells signs and places apart."""
+    present = [tensor for tensor in tensors if tensor is not None]
+    if not present:
+        return [None] * len(tensors)
+    wave = torch.arange(2 * _SAMPLED, device=present[0].device).float().cos()
+    samples = [t.detach().flatten()[:: max(1, t.numel() // _SAMPLED)].to(wave) for t in present]
+    sums = fetch(torch.stack([sample @ wave[: len(sample)] for sample in samples]))
+    found = zip(sizes(present), sums, strict=True)
+    pairs = [None if tensor is None else list(next(found)) for tensor in tensors]
+    return [pair if pair and math.isfinite(sum(pair)) else None for pair in pairs]
