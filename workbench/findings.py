@@ -1,7 +1,7 @@
 """What every check returns, and the report that every command prints."""
 
-import html
 from dataclasses import asdict, dataclass, field
+from importlib import import_module
 from typing import Any, Literal
 
 REPORT_FORMAT = 1
@@ -66,7 +66,8 @@ class Report:
         return "\n".join([heading, *map(str, self.findings), *skipped])
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
+        # By name, and only now: the page's libraries are slow to load, and stand above this file.
+        return str(import_module("workbench.views.sharing.pages").notebook_html(self))
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":

@@ -51,10 +51,14 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
     from workbench.settings.audit import AuditSettings
 
     settings = AuditSettings.of_target(target, options.changes((), **flags))
-    output = Output(json_path)
+    output = Output(json_path, settings=settings)
     with output.progress() as show:
         snapshot = run_isolated(settings, show)
     report = snapshot.report
     if "draws" in report.data:
         output.say(f"{report.target}: {report.data['draws']:,} draws, on {snapshot.device}.")
+    if output.html_path:
+        from workbench.views.sharing import figures
+
+        output.figures += figures.of_audit(settings, report)
     return output.finish(report)

@@ -38,7 +38,7 @@ def bench(
 
     from workbench.engine.jobs.timing import TimingJob
 
-    job, output = TimingJob(settings), Output(json_path)
+    job, output = TimingJob(settings), Output(json_path, settings=settings)
     with output.progress() as show:
         while not job.finished:
             job.advance()
@@ -46,6 +46,10 @@ def bench(
             show(now.progress, now.summary)
     output.say(f"Ours on {now.device}; {now.threads} CPU threads for both sides.")
     output.console.print(_timings(now), _comparisons(now))
+    if output.html_path:
+        from workbench.views.sharing import figures
+
+        output.figures += figures.of_timing(now)
     return output.finish(now.report, now.why_not_gpu)
 
 

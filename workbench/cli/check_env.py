@@ -30,7 +30,7 @@ def check_env(target: str, json_path: str | None, **flags: Any) -> int:
     from workbench.settings.inspection import EnvSettings
 
     settings = EnvSettings.from_values(options.changes((), own=target, **flags))
-    output = Output(json_path)
+    output = Output(json_path, settings=settings)
     with output.progress() as show:
         report = run_env_check(settings, show)
     if "steps" in report.data:

@@ -45,8 +45,12 @@ def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: A
                 shutil.copyfileobj(sys.stdin.buffer, file)
         name = "standard input" if path == "-" else path
         inspection = Inspection(InspectSettings.from_values(values), name)
+        output = Output(json_path)
+        if output.html_path:
+            from workbench.views.sharing import figures
+
+            output.figures += figures.of_inspection(inspection)
         inspection.resources.close()
-    output = Output(json_path)
     _show_contents(output, inspection.report.target, inspection.report.data)
     return output.finish(inspection.report)
 

@@ -8,8 +8,10 @@ from workbench import __version__
 from workbench.cli.audit import audit
 from workbench.cli.bench import bench
 from workbench.cli.check_env import check_env
+from workbench.cli.compare import compare
 from workbench.cli.doctor import doctor
 from workbench.cli.inspect import inspect
+from workbench.cli.report import report
 from workbench.cli.serve import serve
 from workbench.cli.train import train
 from workbench.cli.watch import watch
@@ -28,7 +30,7 @@ def workbench() -> None:
     """
 
 
-for command in (serve, doctor, audit, watch, inspect, check_env, train, bench):
+for command in (serve, doctor, audit, watch, inspect, check_env, train, bench, report, compare):
     workbench.add_command(command)
 
 

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,13 @@ import click
 
 from workbench.errors import InputError
 
+HTML_PATH = "html_path"
+
 
 def _writable(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
     """Checked before the work, so that its result is not lost."""
+    if value == "" or (value == "-" and not getattr(option.type, "allow_dash", False)):
+        raise click.BadParameter("it needs the name of a file.")
     if value not in (None, "-"):
         folder = Path(str(value)).absolute().parent
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
@@ -18,13 +23,26 @@ def _writable(context: click.Context, option: click.Parameter, value: str | None
     return value
 
 
-json_option = click.option(
-    "--json",
-    "json_path",
-    metavar="FILE",
-    type=click.Path(dir_okay=False, writable=True, allow_dash=True),
-    callback=_writable,
-    help="Also write the report as JSON; - is standard output.",
+def file_option(flag: str, words: str, dash: bool = False, **more: Any) -> Callable[[Any], Any]:
+    """A file to write. `--out` becomes the argument `out_path`."""
+    kind = click.Path(dir_okay=False, writable=True, allow_dash=dash)
+    known: dict[str, Any] = {"metavar": "FILE", "type": kind, "callback": _writable, "help": words}
+    return click.option(flag, f"{flag[2:]}_path", **known | more)
+
+
+def _keep_for_output(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    context.meta[HTML_PATH] = _writable(context, option, value)
+
+
+def json_option(command: Any) -> Any:
+    """With it comes `--html`, which `Output` takes from the context: commands need not pass it."""
+    words = "Also write it as one HTML file that opens offline."
+    html = file_option("--html", words, expose_value=False, callback=_keep_for_output)
+    return only_json_option(html(command))
+
+
+only_json_option = file_option(
+    "--json", "Also write the report as JSON; - is standard output.", True
 )
 runs_option = click.option(
     "--runs",

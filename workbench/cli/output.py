@@ -1,26 +1,41 @@
 """Printing reports. Text for people moves to standard error when JSON takes standard output."""
 
+import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from workbench.cli.options import HTML_PATH
 from workbench.errors import InputError, briefly
 from workbench.files import strict_json
 from workbench.findings import Finding, Report
+from workbench.runs.folder import MANIFEST
+from workbench.runs.writer import versions
+from workbench.settings.base import Settings
 
 _REDRAW_SECONDS = 0.1
+_WRITTEN = ("--json", "--html")
 _COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
 class Output:
-    def __init__(self, json_path: str | None, to_stderr: bool = False) -> None:
-        self._json_path = json_path
+    def __init__(
+        self, json_path: str | None, to_stderr: bool = False, settings: Settings | None = None
+    ) -> None:
+        self._json_path, self._settings = json_path, settings
+        context = click.get_current_context(silent=True)
+        self.html_path: str | None = context.meta.get(HTML_PATH) if context else None
+        self.figures: list[Any] = []
+        """For the HTML file, if there is one. A run's curves are found without them."""
         # No markup: users' paths and messages stay text.
         stderr = to_stderr or json_path == "-"
         self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -47,7 +62,7 @@ class Output:
             yield show
 
     def finish(self, report: Report, why_not_gpu: str = "") -> int:
-        """Prints the findings, writes the JSON, and returns the exit status."""
+        """Prints the findings, writes the files, and returns the exit status."""
         if why_not_gpu:
             report.findings.append(
                 Finding("device.no-gpu", "note", f"Using the CPU. {briefly(why_not_gpu)}")
@@ -63,14 +78,52 @@ class Output:
             codes = [code for code, reason in report.not_checked.items() if reason == why]
             self.say(f"not checked {', '.join(codes)}: {why}")
         self.say(f"Verdict: {report.verdict}")
-        self._write_json(strict_json(report.to_dict(), indent=2))
-        return int(report.verdict == "fail")
-
-    def _write_json(self, text: str) -> None:
+        if self._settings:  # So that a saved report can be compared, and made again.
+            report.data |= {"settings": self._settings.values(), "versions": versions()}
+            report.data["command_line"] = command_line()
+        text = strict_json(report.to_dict(), indent=2)
         if self._json_path == "-":
             click.echo(text)
         elif self._json_path:
-            try:
-                Path(self._json_path).write_text(text + "\n", encoding="utf-8")
-            except OSError as error:
-                raise InputError(f"Cannot write {self._json_path}: {error.strerror}.") from error
+            _write(self._json_path, f"{text}\n".encode())
+        if self.html_path:
+            self.write(self.html_path, self._html(report))
+        return int(report.verdict == "fail")
+
+    def write(self, path: str | Path, content: bytes) -> None:
+        _write(path, content)
+        self.say(f"Wrote {path}")
+
+    def _html(self, report: Report) -> bytes:
+        from workbench.runs.record import Record, read_run
+        from workbench.views.sharing.pages import record_sheet
+
+        record = Record("", report, versions=versions(), command=command_line())
+        if self._settings:
+            record.settings = self._settings.values()
+        elif (Path(str(report.data.get("run"))) / MANIFEST).is_file():
+            record = replace(read_run(Path(report.data["run"])), report=report)
+        else:
+            given = click.get_current_context().params.items()
+            record.settings = {
+                name: value for name, value in given if value and name != "json_path"
+            }
+        return record_sheet(record, self.figures).html()
+
+
+def command_line() -> str:
+    """As it was typed, less the files to write."""
+    words, kept = iter(sys.argv[1:]), ["workbench"]
+    for word in words:
+        if word in _WRITTEN:
+            next(words, None)
+        elif word.partition("=")[0] not in _WRITTEN:
+            kept.append(word)
+    return shlex.join(kept)
+
+
+def _write(path: str | Path, content: bytes) -> None:
+    try:
+        Path(path).write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -74,7 +74,7 @@ def optional_library(name: str, purpose: str) -> Any:
         return importlib.import_module(name)
     except ImportError as error:
         raise InputError(
-            f"reading {purpose} needs {error.name or name}. "
+            f"reading or writing {purpose} needs {error.name or name}. "
             "Install it with: pip install 'rl-workbench[formats]'"
         ) from error
 

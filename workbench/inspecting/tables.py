@@ -2,10 +2,10 @@
 
 import csv
 import io
-import re
 from typing import Any
 
 from workbench.findings import Report
+from workbench.formats.exports import as_text_cell
 from workbench.formats.text import printable
 
 MAX_ROWS = 60
@@ -64,8 +64,7 @@ def as_csv(data: dict[str, Any]) -> str:
     for kind in _kinds(data):
         writer.writerow([kind, *_KINDS[kind]])
         for name, facts in data[kind].items():
-            safe = re.sub(r"^(?=\s*[-=+@])", "'", printable(name))
-            writer.writerow([safe, *(facts[key] for key in _KINDS[kind])])
+            writer.writerow([as_text_cell(name), *(facts[key] for key in _KINDS[kind])])
     return text.getvalue()
 
 

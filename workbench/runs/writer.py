@@ -96,13 +96,17 @@ class RunWriter:
         self._lock.release()
 
 
+def versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium")}
+    return {"workbench": __version__, "python": platform.python_version(), **libraries}
+
+
 def _conditions(settings: dict[str, Any], device: str) -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium")}
     return {
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
         "settings": settings,
         "device": device,
-        "versions": {"workbench": __version__, "python": platform.python_version(), **versions},
+        "versions": versions(),
     }
 
 

@@ -58,7 +58,9 @@ def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, Team
 
 
 class Session:
-    def __init__(self, writer: RunWriter, target: str, options: Options, team: Team | None = None) -> None:
+    def __init__(
+        self, writer: RunWriter, target: str, options: Options, team: Team | None = None
+    ) -> None:
         global current
         self.writer, self.options, self.team = writer, options, team
         self.report = Report("watch", target, "cpu")

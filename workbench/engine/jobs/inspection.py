@@ -19,7 +19,13 @@ from workbench.inspecting.curves import rollout_picture, thinned
 from workbench.inspecting.files import Inspection, add_series, ranked
 from workbench.inspecting.slices import default_selection, picture_of
 from workbench.settings.inspection import BrowseSettings, FollowSettings, InspectSettings
-from workbench.settings.pictures import BrowseSnapshot, FollowSnapshot, LogPicture, SlicePicture
+from workbench.settings.pictures import (
+    BrowseSnapshot,
+    FollowSnapshot,
+    LogPicture,
+    RolloutPicture,
+    SlicePicture,
+)
 from workbench.settings.snapshots import Focus
 
 MAX_DRAWN_SERIES = 500
@@ -46,9 +52,7 @@ class BrowseJob(Job):
                 _inspections.popitem()[1].resources.close()
             _inspections[key] = Inspection(settings, settings.title)
         inspection = _inspections[key]
-        rollout = inspection.rollout if inspection.report.conclusive else None
-        curves = rollout_picture(rollout, settings.copy) if rollout else None
-        part = _slice(inspection, settings)
+        part, curves = pictures_of(inspection, settings)
         self._snapshot = BrowseSnapshot("cpu", "", inspection.report, "", part, curves)
 
     def advance(self) -> None:
@@ -56,6 +60,14 @@ class BrowseJob(Job):
 
     def snapshot(self, focus: Focus = (0, 0)) -> BrowseSnapshot:
         return self._snapshot
+
+
+def pictures_of(
+    inspection: Inspection, settings: BrowseSettings
+) -> tuple[SlicePicture | None, RolloutPicture | None]:
+    rollout = inspection.rollout if inspection.report.conclusive else None
+    curves = rollout_picture(rollout, settings.copy) if rollout else None
+    return _slice(inspection, settings), curves
 
 
 def _slice(inspection: Inspection, settings: BrowseSettings) -> SlicePicture | None:

@@ -1,7 +1,7 @@
 """TFRecord's framing: length, its checksum, data, its checksum."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from workbench.errors import InputError
@@ -14,6 +14,13 @@ _CHUNK_BYTES = 8 << 20
 
 def _masked(checksum: int) -> int:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def framed(records: Iterable[bytes]) -> Iterator[bytes]:
+    crc32c = optional_library("google_crc32c", "TFRecord files").value
+    for record in records:
+        header = _HEADER.pack(len(record), _masked(crc32c(len(record).to_bytes(8, "little"))))
+        yield header + record + _FOOTER.pack(_masked(crc32c(record)))
 
 
 def is_tfrecord(source: Source) -> bool:

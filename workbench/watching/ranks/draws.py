@@ -170,7 +170,7 @@ class Draws:
 
     def _search(self) -> None:
         """Once training has begun. Generators are C objects, whose creation passes no hook."""
-        self._shuffles["random"] = _Generator("Python's random", random._inst, True)  # type: ignore[attr-defined]
+        self._shuffles["random"] = _Generator("Python's random", random._inst, True)
         kinds: set[type] = {random.Random}
         if numpy := sys.modules.get("numpy.random"):
             kinds |= {numpy.Generator, numpy.RandomState}

@@ -152,7 +152,7 @@ def _is_caught_from_another(found: Finding) -> bool:
         return bool(_LOST_PEER.search(found.message))
     operation = str(found.evidence.get("op"))
     collective = any(word in operation for word in ("reduce", "gather", "broadcast", "recv"))
-    reached = next(iter(found.evidence.get("consequences", [])), {}).get("what", "")
+    reached = (found.evidence.get("consequences") or [{}])[0].get("what", "")
     unseen = "count" not in found.evidence and reached.startswith(("the gradient", "the weights"))
     return found.code in ("value.nan", "value.inf") and (collective or unseen)
 
@@ -160,8 +160,8 @@ def _is_caught_from_another(found: Finding) -> bool:
 def _root_of(
     found: Finding, ranks: list[int], causes: list[tuple[Finding, list[int]]]
 ) -> Finding | None:
-    kinds = ("value.nan", "value.inf")
-    kinds += ("script.error", "shape.mismatch") if found.code == "script.error" else ()
+    kinds = ["value.nan", "value.inf"]
+    kinds += ["script.error", "shape.mismatch"] if found.code == "script.error" else []
     roots = (f for f, of in causes if f.code in kinds and f.severity == "error" and of != ranks)
     return next(roots, None) if _is_caught_from_another(found) else None
 

@@ -1,0 +1,93 @@
+"""`workbench compare`"""
+
+import glob
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from workbench.cli import options
+from workbench.errors import InputError
+
+if TYPE_CHECKING:
+    from workbench.cli.output import Output
+    from workbench.runs.comparison import Comparison, Side
+
+MAX_RUNS = 100
+
+
+@click.command()
+@click.argument("names", metavar="BEFORE AFTER", nargs=-1)
+@options.file_option("--html", "Also write the comparison, with its curves, as one HTML file.")
+@options.runs_option
+@options.only_json_option
+def compare(
+    names: tuple[str, ...], html_path: str | None, runs: Path | None, json_path: str | None
+) -> int:
+    """Show which findings came and went, which settings differ, and how the curves end.
+
+    Each side is a run, a report that --json saved, or several seeds: a folder of runs, or a
+    pattern in quotes. More than two runs are sorted into two sides by their settings.
+    The exit status is 1 if an error came.
+    """
+    from workbench.cli.output import Output, command_line
+    from workbench.runs.comparison import Comparison, split_by_settings
+    from workbench.runs.folder import runs_folder
+
+    if len(names) < 2:
+        raise InputError("Name two runs or reports, as in `workbench compare old.json new.json`.")
+    sides = [_side(name, runs_folder(runs)) for name in names]
+    if len(sides) > 2:
+        sides = list(split_by_settings([record for side in sides for record in side]))
+    comparison, output = Comparison(*sides), Output(json_path)
+    _show(comparison, output)
+    if html_path:
+        from workbench.views.sharing.pages import comparison_sheet
+
+        output.write(html_path, comparison_sheet(comparison, command_line()).html())
+    output.say("Came:" if comparison.came else "No finding came.")
+    return output.finish(comparison.report())
+
+
+def _side(name: str, root: Path) -> "Side":
+    from workbench.runs.folder import MANIFEST, list_runs
+    from workbench.runs.record import open_record
+
+    path, paths = Path(name).expanduser(), []
+    if path.is_dir() and not (path / MANIFEST).is_file():
+        paths = list_runs(path)
+    elif not path.exists() and not (root / name).exists():
+        found = glob.glob(str(path)) or glob.glob(name, root_dir=root)  # noqa: PTH207
+        paths = [Path(match) for match in found]
+    if len(paths) > MAX_RUNS:
+        raise InputError(f"{name} names {len(paths):,} runs; the limit is {MAX_RUNS} on a side.")
+    return [open_record(each, root) for each in sorted(paths) or [path]]
+
+
+def _show(comparison: "Comparison", output: "Output") -> None:
+    from rich.table import Table
+
+    from workbench.formats.text import printable
+
+    def ending(end: dict[str, float] | None) -> str:
+        if end is None:
+            return ""
+        spread = f" ({end['lowest']:.4g} to {end['highest']:.4g})" if end["runs"] > 1 else ""
+        return f"{end['mean']:.4g}{spread}"
+
+    output.say("Before: {}\nAfter:  {}".format(*map(printable, comparison.names)))
+    curves = comparison.report().data["curves"]
+    ends = {name: tuple(map(ending, sides.values())) for name, sides in curves.items()}
+    for title, rows in (("Setting", comparison.differences), ("Last value", ends)):
+        table = Table(box=None, pad_edge=False)
+        for heading in (title, "Before", "After"):
+            table.add_column(heading, overflow="fold")
+        for name, pair in rows.items():
+            table.add_row(*(printable(cell)[:200] for cell in (name, *pair)))
+        if rows:
+            output.console.print(table)
+    changes = {"went": comparison.went, "not checked again": comparison.unchecked}
+    for change, findings in (changes | {"stayed": comparison.stayed}).items():
+        for found in findings:
+            if found.severity != "note":
+                output.say(f"{change}: {found.severity} {found.code}: {found.located_message}")

@@ -1,0 +1,75 @@
+"""`workbench report`"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from workbench.cli import options
+from workbench.errors import InputError
+
+if TYPE_CHECKING:
+    from workbench.runs.record import Record
+
+
+@click.command()
+@click.argument("run")
+@options.file_option("--out", "Where to write the HTML. [default: NAME.html, if it is new]")
+@options.file_option("--csv", "Write every point of the run's curves as CSV.")
+@click.option(
+    "--tensorboard",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write them as TensorBoard events, in DIR/NAME.",
+)
+@options.runs_option
+@options.only_json_option
+def report(
+    run: str,
+    out_path: str | None,
+    csv_path: str | None,
+    tensorboard: Path | None,
+    runs: Path | None,
+    json_path: str | None,
+) -> int:
+    """Write a run, or a report that --json saved, as one HTML file that opens offline."""
+    from workbench.cli.output import Output
+    from workbench.formats.exports import csv_bytes
+    from workbench.runs.folder import runs_folder
+    from workbench.runs.record import all_points, open_record
+
+    record, output = open_record(run, runs_folder(runs)), Output(json_path)
+    if csv_path or tensorboard:
+        if record.folder is None:
+            raise InputError(f"{run} is a report without curves. Only a run can be exported.")
+        if csv_path:
+            output.write(
+                csv_path, csv_bytes([("series", "step", "value"), *all_points(record.folder)])
+            )
+        if tensorboard:
+            output.write(*_events(record, record.folder, tensorboard))
+    if out_path or not (csv_path or tensorboard or json_path):
+        from workbench.views.sharing.pages import record_sheet
+
+        output.write(out_path or _new_name(record), record_sheet(record).html())
+    return output.finish(record.report)
+
+
+def _new_name(record: "Record") -> str:
+    name = f"{record.name.removesuffix('.json')}.html"
+    if Path(name).exists():
+        raise InputError(f"{name} exists already. To replace it, give --out {name}.")
+    return name
+
+
+def _events(record: "Record", run: Path, root: Path) -> tuple[Path, bytes]:
+    """The name stays the same, so that exporting again does not double the points."""
+    from workbench.formats.exports import event_bytes
+    from workbench.runs.folder import MANIFEST
+    from workbench.runs.record import all_points
+    from workbench.runs.writer import writing
+
+    content = event_bytes(all_points(run), (run / MANIFEST).stat().st_mtime)
+    with writing(root):
+        (root / record.name).mkdir(parents=True, exist_ok=True)
+    return root / record.name / "events.out.tfevents.0.workbench", content

@@ -1,0 +1,147 @@
+"""What changed between two runs, two sets of seeds, or two reports."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.errors import InputError
+from workbench.findings import Finding, Report
+from workbench.runs.record import Record
+
+_GRID = 200
+_UNSET = "(none)"
+
+Side = list[Record]
+
+
+class Band(NamedTuple):
+    """Over the steps that all of a side's runs have."""
+
+    steps: NDArray[np.float64]
+    mean: NDArray[np.float64]
+    lowest: NDArray[np.float64]
+    highest: NDArray[np.float64]
+    runs: int
+
+
+@dataclass
+class Comparison:
+    before: Side
+    after: Side
+
+    def __post_init__(self) -> None:
+        kinds = sorted({str(record.report.command) for record in (*self.before, *self.after)})
+        if len(kinds) > 1 and set(kinds) != {"train", "watch"}:
+            raise InputError(
+                f"Results of {' and '.join(kinds)} cannot be compared with each other."
+            )
+        old, new = _findings(self.before), _findings(self.after)
+        self.came = [found for key, found in new.items() if key not in old]
+        self.stayed = [found for key, found in new.items() if key in old]
+        gone = [found for key, found in old.items() if key not in new]
+        skipped = {code for record in self.after for code in record.report.not_checked}
+        self.went = [found for found in gone if found.code not in skipped]
+        self.unchecked = [found for found in gone if found.code in skipped]
+        """They are gone only because their check did not run."""
+
+    @property
+    def names(self) -> tuple[str, str]:
+        return _name(self.before), _name(self.after)
+
+    @property
+    def differences(self) -> dict[str, tuple[str, str]]:
+        old, new = _conditions(self.before), _conditions(self.after)
+        pairs = {name: (old.get(name, _UNSET), new.get(name, _UNSET)) for name in old | new}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+    @property
+    def bands(self) -> dict[str, tuple[Band | None, Band | None]]:
+        names = dict.fromkeys(name for run in (*self.before, *self.after) for name in run.series)
+        pairs = {name: (_band(self.before, name), _band(self.after, name)) for name in names}
+        return {name: pair for name, pair in pairs.items() if any(pair)}
+
+    def report(self) -> Report:
+        """Its findings are those that came, so a new error fails it."""
+
+        def last(band: Band | None) -> dict[str, Any] | None:
+            if band is None:
+                return None
+            keys = ("step", "mean", "lowest", "highest")
+            ends = {key: float(column[-1]) for key, column in zip(keys, band[:4], strict=True)}
+            return ends | {"runs": band.runs}
+
+        def sides(before: Any, after: Any) -> dict[str, Any]:
+            return {"before": before, "after": after}
+
+        data = sides(*([record.name for record in side] for side in (self.before, self.after)))
+        for change in ("came", "went", "stayed", "unchecked"):
+            data[change] = [asdict(found) for found in getattr(self, change)]
+        data["settings"] = {name: sides(*pair) for name, pair in self.differences.items()}
+        data["curves"] = {name: sides(*map(last, pair)) for name, pair in self.bands.items()}
+        device = str(self.after[0].report.device)
+        return Report("compare", " → ".join(self.names), device, list(self.came), data=data)
+
+
+def split_by_settings(records: list[Record]) -> tuple[Side, Side]:
+    """Runs that differ only in their seed go together."""
+    groups: dict[str, Side] = {}
+    for record in records:
+        key = sorted(
+            (name, str(value)) for name, value in record.settings.items() if name != "seed"
+        )
+        groups.setdefault(str(key), []).append(record)
+    if len(groups) != 2:
+        raise InputError(
+            f"Apart from seeds, these {len(records)} have {len(groups)} sets of settings, not two. "
+            "Give two arguments: each may be a folder of runs, or a pattern in quotes."
+        )
+    before, after = groups.values()
+    return before, after
+
+
+def _name(side: Side) -> str:
+    return side[0].name + (f" and {len(side) - 1} more" if len(side) > 1 else "")
+
+
+def _findings(side: Side) -> dict[Any, Finding]:
+    """Lines move and counts change, so a finding is known by its code and what it is about."""
+    seen: dict[Any, tuple[Finding, set[int]]] = {}
+    for number, record in enumerate(side):
+        for found in record.report.findings:
+            about = [str(found.evidence.get(key)) for key in ("source", "array", "series")]
+            seen.setdefault((found.code, found.severity, *about), (found, set()))[1].add(number)
+    if len(side) == 1:
+        return {key: found for key, (found, _) in seen.items()}
+    return {
+        key: replace(found, message=f"In {len(runs)} of {len(side)} runs: {found.message}")
+        for key, (found, runs) in seen.items()
+    }
+
+
+def _conditions(side: Side) -> dict[str, str]:
+    values: dict[str, dict[str, None]] = {}
+    for record in side:
+        versions = {f"version of {name}": version for name, version in record.versions.items()}
+        known = {"target": record.report.target, "ran on": record.report.device}
+        for name, value in (known | record.settings | versions).items():
+            values.setdefault(name, {})[_UNSET if value in (None, "", []) else str(value)] = None
+    return {
+        name: ", ".join(sorted(seen, key=lambda v: (len(v), v))) for name, seen in values.items()
+    }
+
+
+def _band(side: Side, name: str) -> Band | None:
+    curves = [run.series[name].points() for run in side if name in run.series]
+    arrays = [np.array(points, dtype=np.float64).T for points in curves if points]
+    if not arrays:
+        return None
+    first, last = max(x[0] for x, _ in arrays), min(x[-1] for x, _ in arrays)
+    if first > last:
+        return None
+    steps = np.unique(np.concatenate([x[(x >= first) & (x <= last)] for x, _ in arrays]))
+    if len(steps) > _GRID and len(arrays) > 1:
+        steps = np.linspace(first, last, _GRID)
+    values = np.array([np.interp(steps, x, y) for x, y in arrays])
+    return Band(steps, values.mean(0), values.min(0), values.max(0), len(arrays))

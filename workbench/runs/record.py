@@ -1,0 +1,136 @@
+"""All that is known of a finished or running piece of work: a run folder, or a saved report."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import InputError
+from workbench.findings import REPORT_FORMAT, Report
+from workbench.runs.folder import (
+    HEALTH,
+    MANIFEST,
+    METRICS,
+    REPORT,
+    find_run,
+    read_document,
+)
+from workbench.runs.follower import RunFollower
+from workbench.runs.lines import LineReader
+from workbench.runs.series import ThinnedSeries
+from workbench.settings.commands import command_for
+from workbench.settings.presets import settings_from
+
+_DAMAGE = (KeyError, TypeError, ValueError, AttributeError, IndexError)
+
+
+@dataclass
+class Record:
+    name: str
+    report: Report
+    settings: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, Any] = field(default_factory=dict)
+    command: str = ""
+    folder: Path | None = None
+    series: dict[str, ThinnedSeries] = field(default_factory=dict)
+    health: dict[str, Any] = field(default_factory=dict)
+
+
+def open_record(name: str | Path, root: Path) -> Record:
+    """A report that `--json` wrote, or a run as `find_run` takes it."""
+    path = Path(name).expanduser()
+    beside_a_run = (path.parent / MANIFEST).is_file() and path.suffix != ".json"
+    if not path.is_file() or path.name == MANIFEST or beside_a_run:
+        return read_run(find_run(name, root))
+    report = _report_in(read_document(path), path)
+    run = Path(str(report.data.get("run")))
+    if (run / MANIFEST).is_file():
+        return read_run(run)
+    settings, versions = (_mapping(report.data.get(key)) for key in ("settings", "versions"))
+    return Record(path.name, report, settings, versions, str(report.data.get("command_line", "")))
+
+
+def read_run(folder: Path) -> Record:
+    run = RunFollower(folder)
+    while run.poll():
+        pass
+    return record_of(run)
+
+
+def record_of(run: RunFollower) -> Record:
+    """As far as it has been followed."""
+    resumes = run.manifest.get("resumes")
+    latest = _mapping(resumes[-1]) if isinstance(resumes, list) and resumes else run.manifest
+    settings = _mapping(latest.get("settings"))
+    stored = run.document(REPORT) or {
+        "format": REPORT_FORMAT,
+        "command": run.manifest.get("command"),
+        "target": settings.get("target") or settings.get("preset") or settings.get("env"),
+        "device": latest.get("device"),
+        "verdict": "pass" if run.status.get("state") == "finished" else "inconclusive",
+        "findings": list(run.findings),
+        "checked": [],
+        "not_checked": [],
+        "data": {"run": str(run.folder), **run.status},
+    }
+    report = _report_in(stored, run.folder)
+    if run.damaged_lines:
+        report.data = report.data | {"damaged_lines": run.damaged_lines}
+    command = _command(report.command, settings)
+    versions = _mapping(latest.get("versions"))
+    return Record(
+        run.name, report, settings, versions, command, run.folder, run.series, run.document(HEALTH)
+    )
+
+
+def all_points(folder: Path) -> Iterator[tuple[str, float, float]]:
+    """Name, step and value, in the order of the file. Nothing is thinned."""
+    reader = LineReader(folder / METRICS)
+    while records := reader.read():
+        for record in records:
+            step = record.pop("step", None)
+            for name, value in record.items() if isinstance(step, int | float) else ():
+                try:
+                    yield name, step, float(value)  # type: ignore[misc]
+                except (TypeError, ValueError, OverflowError):
+                    continue
+
+
+def _report_in(stored: dict[str, Any], path: Path) -> Report:
+    version = stored.get("format")
+    if isinstance(version, int) and version > REPORT_FORMAT:
+        raise InputError(f"{path} has report format {version}. Upgrade the workbench.")
+    try:
+        report = Report.from_dict(stored)
+        report.data = dict(report.data)
+        report.checked = [str(code) for code in report.checked]
+        for found in report.findings:
+            ("error", "warning", "note").index(found.severity)
+            if not (isinstance(found.evidence, dict) and isinstance(found.code, str)):
+                raise TypeError
+    except _DAMAGE:
+        raise InputError(f"{path} is not a report of the workbench, or is damaged.") from None
+    return report
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _command(command: str, settings: dict[str, Any]) -> str:
+    try:
+        if command == "train":
+            return command_for(settings_from(settings))
+        if command != "watch":
+            return ""
+        ranks = settings.get("ranks")
+        words = ["torchrun", f"--nproc-per-node={ranks}", "-m"] if ranks else []
+        if not settings["arguments"]:  # It used `workbench.watch()`.
+            return shlex.join([*(words[:2] or ["python"]), settings["target"]])
+        words += ["workbench", "watch", *["--keep-going"] * bool(settings["keep_going"])]
+        words += [f"--trace-from={settings['trace_from']}"] * (settings["trace_from"] is not None)
+        words += [f"--ignore={code}" for code in settings["ignore"]]
+        return shlex.join([*words, *settings["arguments"]])
+    except _DAMAGE:  # Another version's settings. They are still listed.
+        return ""

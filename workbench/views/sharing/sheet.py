@@ -1,0 +1,144 @@
+"""One HTML file with everything in it: styles, plots, their data, and the code that draws them."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from html import escape
+from typing import Any
+
+import panel as pn
+from bokeh.embed import json_item
+from bokeh.models import Plot
+from bokeh.resources import Resources
+from panel.layout.base import ListLike
+
+from workbench import __version__
+from workbench.formats.exports import csv_bytes
+from workbench.formats.text import printable
+from workbench.views.assets import ASSETS
+from workbench.views.sharing.plot_data import has_data, rows_of
+from workbench.views.text import Element, element
+
+_STYLE_FILES = ("text.css", "help.css", "sheet.css")
+# Whatever a report holds, opening it fetches nothing.
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; "
+    "img-src data: blob:"
+)
+_DRAW = """
+for (const item of JSON.parse(document.getElementById("plots").textContent))
+    Bokeh.embed.embed_item(item)
+"""
+
+
+def style() -> str:
+    """Nested under one class, so that it leaves a notebook's own page alone."""
+    rules = "".join((ASSETS / name).read_text(encoding="utf-8") for name in _STYLE_FILES)
+    return f"<style>.workbench-report {{ {rules.replace(':host', '&')} }}</style>"
+
+
+def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Element | None:
+    def line(tag: str, cells: Sequence[Any]) -> Element:
+        return element("tr", "", *(element(tag, "", str(cell)) for cell in cells))
+
+    body = [line("td", row) for row in rows]
+    top = element("caption", "", title), line("th", headings) if headings else None
+    return element("table", "", *top, *body) if body else None
+
+
+class Sheet:
+    def __init__(self, title: str) -> None:
+        self.title = title
+        self.plots: list[Any] = []
+        self._parts: list[Element | None] = [element("h1", "", title)]
+
+    @property
+    def has_cards(self) -> bool:
+        return any('<div class="card ' in part.html for part in self._parts if part)
+
+    def add(self, *parts: Element | None) -> None:
+        self._parts += parts
+
+    def add_section(self, heading: str, *parts: Element | None) -> None:
+        if any(parts):
+            self.add(element("h2", "", heading), *parts)
+
+    def add_figures(self, figures: Iterable[Any]) -> None:
+        """Plots, texts and layouts of them, as a view has them. Controls are left out."""
+        self.add(*map(self._copied, figures))
+
+    def add_provenance(
+        self, command: str, settings: Mapping[str, Any], versions: Mapping[str, Any], link: str = ""
+    ) -> None:
+        def listed(values: Mapping[str, Any]) -> Element | None:
+            pairs = [(name, value) for name, value in values.items() if value not in (None, "", [])]
+            cells = [
+                element("div", "", element("dt", "", n), element("dd", "", str(v)))
+                for n, v in pairs
+            ]
+            return element("dl", "", *cells) if cells else None
+
+        ways = [element("div", "code", command) if command else None]
+        if link:
+            ways += [
+                element("p", "", "In the page, add to its address:"),
+                element("div", "code", link),
+            ]
+        self.add_section("To reproduce it", *ways)
+        self.add_section("Settings", listed(settings))
+        self.add_section("Versions", listed(versions))
+
+    def csv(self) -> bytes:
+        return csv_bytes(rows_of(self.plots))
+
+    def html(self) -> bytes:
+        made = (
+            f"Made by workbench {__version__} on {datetime.now().astimezone():%Y-%m-%d %H:%M %Z}."
+        )
+        body = element(
+            "main", "workbench-report", *self._parts, *self._data_link(), element("p", "hint", made)
+        )
+        head = (
+            '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+            f'<link rel="icon" href="data:,"><title>{escape(printable(self.title))}</title>{style()}'
+        )
+        page = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>{body.html}{self._scripts()}</body></html>\n'
+        return page.encode(errors="replace")
+
+    def _copied(self, thing: Any) -> Element | None:
+        thing = thing.__panel__() if hasattr(thing, "__panel__") else thing
+        if not getattr(thing, "visible", True):
+            return None
+        if isinstance(thing, pn.pane.HTML):  # Only `Text` makes these, and it has escaped them.
+            return Element(str(thing.object)) if thing.object else None
+        if isinstance(thing, pn.pane.Bokeh):
+            return self._copied(thing.object)
+        if isinstance(thing, Plot) and has_data(thing):
+            self.plots.append(thing)
+            return Element(f'<div class="plot" id="plot-{len(self.plots)}"></div>')
+        if not isinstance(thing, ListLike) or is_side_bar(thing):
+            return None
+        parts = list(filter(None, map(self._copied, thing.objects)))
+        return element("div", "row" * isinstance(thing, pn.Row), *parts) if parts else None
+
+    def _data_link(self) -> list[Element]:
+        if not self.plots:
+            return []
+        content = base64.b64encode(self.csv()).decode()
+        link = f'<a download="plots.csv" href="data:text/csv;base64,{content}">'
+        return [Element(f"<p>{link}Download the plots' data as CSV</a></p>")]
+
+    def _scripts(self) -> str:
+        if not self.plots:
+            return ""
+        items = [json_item(plot, f"plot-{n}") for n, plot in enumerate(self.plots, 1)]
+        data = json.dumps(items).replace("<", "\\u003c")
+        library = Resources(mode="inline", components=["bokeh"]).render_js()
+        return f'{library}<script id="plots" type="application/json">{data}</script><script>{_DRAW}</script>'
+
+
+def is_side_bar(layout: Any) -> bool:
+    """The column of controls is the only one with a fixed width."""
+    return isinstance(layout, pn.Column) and layout.width is not None
