@@ -7,8 +7,10 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
+from workbench.runs.record import Record
 from workbench.views.env_section import EnvSection
 from workbench.views.file_section import FileSection
+from workbench.views.sharing.buttons import record_of_view
 from workbench.views.watched import WatchedSection
 
 
@@ -39,6 +41,9 @@ class DebugView:
     def linked(self) -> dict[str, Any]:
         section = self._opened.get(str(self._choice.value))
         return {"section": self._choice, **getattr(section, "linked", {})}
+
+    def record(self) -> Record | None:
+        return record_of_view(self._opened.get(str(self._choice.value)))
 
     def refresh(self) -> None:
         name = str(self._choice.value)

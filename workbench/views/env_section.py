@@ -3,20 +3,22 @@
 import panel as pn
 import panel_material_ui as pmui
 
-from workbench.engine.handle import JobHandle
+from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.errors import SettingError
 from workbench.inspecting.tables import env_summary
+from workbench.runs.record import Record
 from workbench.settings.inspection import EnvSettings
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
+from workbench.views.sharing.buttons import job_record
 
 
 class EnvSection:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._trusted = engine, not engine.guest
         self._job: JobHandle | None = None
-        self._drawn: object = None
+        self._drawn: Status | None = None
         fields = EnvSettings.fields()
         self._inputs = {
             name: pmui.TextInput(
@@ -50,6 +52,9 @@ class EnvSection:
             self._report.wait("Checking.", doing or "Loading it.")
             return
         self.close()
+
+    def record(self) -> Record | None:
+        return job_record(self._drawn)
 
     def close(self) -> None:
         if self._job:

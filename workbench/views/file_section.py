@@ -11,6 +11,7 @@ from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.errors import SettingError
 from workbench.inspecting.tables import as_csv, summary, tables
+from workbench.runs.record import Record
 from workbench.settings.inspection import BrowseSettings
 from workbench.settings.pictures import BrowseSnapshot
 from workbench.views.file_choice import FileChoice
@@ -18,6 +19,7 @@ from workbench.views.followed_logs import open_in_training
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
 from workbench.views.rollout_plot import RolloutPlot
+from workbench.views.sharing.buttons import job_record
 from workbench.views.slice_plots import SlicePlots
 from workbench.views.text import Text
 
@@ -82,6 +84,9 @@ class FileSection:
             self._show(status)
         for name, control in self._inputs.items():
             control.param.update(error_state=name in refused, helper_text=refused.get(name, ""))
+
+    def record(self) -> Record | None:
+        return job_record(self._job.status) if self._job and self._drawn else None
 
     def close(self) -> None:
         if self._job:

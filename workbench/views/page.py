@@ -14,11 +14,12 @@ from workbench.views.assets import ASSETS
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
-from workbench.views.links import VIEW, Link, requested, state_of
+from workbench.views.links import VIEW, Link, query_of, requested, state_of
 from workbench.views.outbox import in_one_message
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.seats import Ticket, shared_seats
+from workbench.views.sharing.buttons import Downloads, Shown
 from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
@@ -88,6 +89,13 @@ class Views:
         if self._ticket:
             shared_seats().leave(self._ticket)
 
+    def shown(self) -> Shown | None:
+        index = self.tabs.active
+        if index not in self._opened:
+            return None
+        query = query_of(self._state())
+        return list(VIEWS)[index], self._opened[index], self._holders[index], query
+
     def _state(self) -> dict[str, str]:
         return {VIEW: list(VIEWS)[self.tabs.active].lower(), **state_of(self._active())}
 
@@ -142,6 +150,7 @@ def build_page() -> Any:
         title="RL workbench",
         logo=logo,
         favicon=logo,
+        header=[Downloads(views.shown).__panel__()],
         main=[views.link, views.tabs, views.echo],
         theme_config=_THEME,
         busy_indicator=None,

@@ -14,6 +14,7 @@ from workbench.engine.pool import Engine
 from workbench.findings import Report
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
+from workbench.runs.record import Record, record_of
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import TrainingSnapshot
@@ -115,6 +116,12 @@ class TrainingView(JobView):
         if run.damaged_lines:
             source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
         return tone, headline, f"{detail}\n{source} {self._runs.problem}"
+
+    def record(self) -> Record | None:
+        run = self._runs.shown
+        if isinstance(run, LogFollower) and run.report:
+            return Record(run.name, run.report)
+        return record_of(run) if isinstance(run, RunFollower) else None
 
     def close(self) -> None:
         self._runs.logs.close()

@@ -12,6 +12,7 @@ from workbench.errors import InputError
 from workbench.findings import Report
 from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
+from workbench.runs.record import Record, record_of
 from workbench.views.finding_cards import cards
 from workbench.views.form import CONTROL
 from workbench.views.job_view import Verdict
@@ -59,6 +60,9 @@ class WatchedSection:
             self._verdict.show_verdict(
                 "warn", "That run cannot be shown.", f"It is damaged: {error}"
             )
+
+    def record(self) -> Record | None:
+        return record_of(self._run) if self._run else None
 
     def close(self) -> None:
         pass

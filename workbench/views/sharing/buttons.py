@@ -4,72 +4,78 @@ A view says what it shows through `record()`. A `JobView` need not: its job tell
 """
 
 import io
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import panel as pn
 import panel_material_ui as pmui
 
-from workbench.findings import Report
+from workbench.engine.handle import Status
+from workbench.errors import InputError
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
-from workbench.settings.base import Settings
 from workbench.settings.commands import command_for
 from workbench.views.job_view import JobView
 from workbench.views.sharing.pages import finding_cards, in_full
 from workbench.views.sharing.sheet import Sheet
 from workbench.views.visitors import may_run_code
 
-_REST_SECONDS = 1.0
+_REST_MILLISECONDS = 1000
+_BUTTONS = {"html": ("HTML report", 130), "csv": ("Plot data as CSV", 155)}
 
 Shown = tuple[str, Any, Any, str]
 """The view's name, the view, its layout, and the query that opens it."""
 
 
-def job_record(report: Report, settings: Settings) -> Record:
-    return Record("", report, settings.values(), versions(), command_for(settings))
+def job_record(status: Status | None) -> Record | None:
+    if not (status and status.snapshot and status.settings):
+        return None
+    values = status.settings.values()
+    values.pop("path", None)  # An upload's place on the server is no use to a reader.
+    return Record("", status.snapshot.report, values, versions(), command_for(status.settings))
 
 
 def record_of_view(view: Any) -> Record | None:
-    if hasattr(view, "record") and (record := view.record()):
-        return record if isinstance(record, Record) else None
-    status = view.job.status if isinstance(view, JobView) else None
-    if status and status.snapshot and status.settings:
-        return job_record(status.snapshot.report, status.settings)
-    return None
+    try:
+        record: Record | None = view.record() if hasattr(view, "record") else None
+    except InputError:  # The view already says that the run is damaged.
+        return None
+    return record or (job_record(view.job.status) if isinstance(view, JobView) else None)
 
 
 class Downloads:
     def __init__(self, shown: Callable[[], Shown | None]) -> None:
         self._shown, self._trusted = shown, may_run_code()
-        self._made: dict[str, tuple[float, object, bytes]] = {}
-        self.buttons = [
-            self._button("Report", "html", "This view as one HTML file that opens offline."),
-            self._button("CSV", "csv", "The numbers behind this view's plots."),
-        ]
+        self._made: dict[str, bytes] = {}
+        self._buttons = {
+            suffix: pmui.FileDownload(
+                label=label,
+                filename=f"workbench.{suffix}",
+                callback=partial(self._file, suffix),
+                variant="outlined",
+                size="small",
+                margin=(0, 4),
+                width=width,
+                sx={"color": "white", "borderColor": "#ffffff99", "whiteSpace": "nowrap"},
+            )
+            for suffix, (label, width) in _BUTTONS.items()
+        }
 
-    def _button(self, label: str, suffix: str, description: str) -> Any:
-        return pmui.FileDownload(
-            label=label,
-            filename=f"workbench.{suffix}",
-            callback=lambda: io.BytesIO(self._content(suffix)),
-            description=description,
-            variant="outlined",
-            size="small",
-            align="center",
-            margin=(0, 4),
-            sx={"color": "white", "borderColor": "#ffffff99"},
-        )
-
-    def _content(self, suffix: str) -> bytes:
-        """A repeated click gets the same file, so that nobody keeps the server busy with these."""
-        shown = self._shown()
-        at, of, content = self._made.get(suffix, (0.0, None, b""))
-        if not content or of != (shown and shown[3]) or time.monotonic() - at > _REST_SECONDS:
+    def _file(self, suffix: str) -> io.BytesIO:
+        """Clicks in quick succession make one file, so that nobody keeps the server busy."""
+        if suffix not in self._made:
+            shown = self._shown()
             sheet = self._sheet(*shown) if shown else Sheet("This tab is still in the queue.")
-            content = sheet.html() if suffix == "html" else sheet.csv()
-            self._made[suffix] = time.monotonic(), shown and shown[3], content
-        return content
+            self._made[suffix] = sheet.html() if suffix == "html" else sheet.csv()
+            document: Any = pn.state.curdoc
+            document.add_timeout_callback(partial(self._forget, suffix), _REST_MILLISECONDS)
+        return io.BytesIO(self._made[suffix])
+
+    def _forget(self, suffix: str) -> None:
+        """The button downloads only when its data changes."""
+        del self._made[suffix]
+        self._buttons[suffix].data = None
 
     def _sheet(self, name: str, view: Any, layout: Any, query: str) -> Sheet:
         sheet, record = Sheet(f"RL workbench: {name}"), record_of_view(view)
@@ -85,3 +91,8 @@ class Downloads:
         sheet.add_provenance(command, settings, record.versions, f"?{query}")
         sheet.add(in_full(record.report) if self._trusted else None)
         return sheet
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return pn.Row(
+            pn.HSpacer(), *self._buttons.values(), sizing_mode="stretch_width", align="center"
+        )

@@ -1,6 +1,6 @@
 """What goes on the sheet of a report, a run, or a comparison."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bokeh.models import NumeralTickFormatter
@@ -54,7 +54,7 @@ def record_sheet(record: Record, figures: Sequence[Any] = ()) -> Sheet:
 
 def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
     before, after = comparison.names
-    sheet = Sheet(f"Before: {before}. After: {after}.")
+    sheet = Sheet(f"{before} → {after}")
     groups = {
         "Findings that came": comparison.came,
         "Findings that went": comparison.went,
@@ -76,7 +76,7 @@ def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
             "A line is the mean over a side's runs, and its band spans the lowest to the highest."
         )
         sheet.add_section("Curves", element("p", "hint", hint))
-        plots = [_band_plot(name, pair) for name, pair in list(bands.items())[:MAX_CURVES]]
+        plots = [_band_plot(name, bands[name]) for name in _first(bands)]
         sheet.add_figures(_in_rows(plots))
         sheet.add(_left_out(len(bands)))
     runs = [
@@ -91,7 +91,7 @@ def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
 def curve_rows(series: Mapping[str, Any]) -> list[Any]:
     """Of thinned series, from a run or from another program's log."""
     plots = []
-    for name in list(series)[:MAX_CURVES]:
+    for name in _first(series):
         curve = CurvePlot(_curve(name), height=200)
         curve.display(_Curves(series), [], redo=False)  # type: ignore[arg-type]
         plots.append(curve.plot)
@@ -155,6 +155,10 @@ def _coverage(report: Report) -> Iterator[Element | None]:
 def _left_out(curves: int) -> Element | None:
     words = f"These are the first {MAX_CURVES} curves. The CSV of `--csv` has all."
     return element("p", "hint", words) if curves > MAX_CURVES else None
+
+
+def _first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: "return" not in name)[:MAX_CURVES]
 
 
 def _curve(name: str) -> Curve:

@@ -8,7 +8,7 @@ from html import escape
 from typing import Any
 
 import panel as pn
-from bokeh.embed import json_item
+from bokeh.embed.util import OutputDocumentFor
 from bokeh.models import Plot
 from bokeh.resources import Resources
 from panel.layout.base import ListLike
@@ -27,8 +27,10 @@ _POLICY = (
     "img-src data: blob:"
 )
 _DRAW = """
-for (const item of JSON.parse(document.getElementById("plots").textContent))
-    Bokeh.embed.embed_item(item)
+const sheet = JSON.parse(document.getElementById("plots").textContent)
+const root_ids = sheet.roots.map((root) => root.id)
+const roots = Object.fromEntries(root_ids.map((id, at) => [id, `plot-${at + 1}`]))
+Bokeh.embed.embed_items({sheet}, [{docid: "sheet", roots, root_ids}])
 """
 
 
@@ -102,9 +104,11 @@ class Sheet:
         head = (
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-            f'<link rel="icon" href="data:,"><title>{escape(printable(self.title))}</title>{style()}'
+            '<link rel="icon" href="data:,">'
+            f"<title>{escape(printable(self.title))}</title>{style()}"
         )
-        page = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head><body>{body.html}{self._scripts()}</body></html>\n'
+        top = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>'
+        page = f"{top}<body>{body.html}{self._scripts()}</body></html>\n"
         return page.encode(errors="replace")
 
     def _copied(self, thing: Any) -> Element | None:
@@ -115,7 +119,7 @@ class Sheet:
             return Element(str(thing.object)) if thing.object else None
         if isinstance(thing, pn.pane.Bokeh):
             return self._copied(thing.object)
-        if isinstance(thing, Plot) and has_data(thing):
+        if isinstance(thing, Plot) and has_data(thing) and thing not in self.plots:
             self.plots.append(thing)
             return Element(f'<div class="plot" id="plot-{len(self.plots)}"></div>')
         if not isinstance(thing, ListLike) or is_side_bar(thing):
@@ -133,10 +137,14 @@ class Sheet:
     def _scripts(self) -> str:
         if not self.plots:
             return ""
-        items = [json_item(plot, f"plot-{n}") for n, plot in enumerate(self.plots, 1)]
-        data = json.dumps(items).replace("<", "\\u003c")
-        library = Resources(mode="inline", components=["bokeh"]).render_js()
-        return f'{library}<script id="plots" type="application/json">{data}</script><script>{_DRAW}</script>'
+        # A passing document, so that a live page keeps its plots.
+        with OutputDocumentFor(self.plots, always_new=True) as document:
+            data = json.dumps(document.to_json(deferred=False)).replace("<", "\\u003c")
+        # Only Bokeh's own code: its tags would also link to Panel's.
+        codes = Resources(mode="inline", components=["bokeh"]).js_raw
+        library = "".join(f"<script>{code}</script>" for code in codes)
+        stored = f'<script id="plots" type="application/json">{data}</script>'
+        return f"{library}{stored}<script>{_DRAW}</script>"
 
 
 def is_side_bar(layout: Any) -> bool:

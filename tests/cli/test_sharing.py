@@ -1,0 +1,115 @@
+"""Reports, exports and comparisons, from runs and saved reports."""
+
+import csv
+import json
+import math
+import shlex
+
+import pytest
+from click.testing import CliRunner
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from workbench.cli.main import workbench
+from workbench.errors import InputError
+from workbench.findings import Finding, Report
+from workbench.runs.writer import RunWriter
+from workbench.settings.audit import AuditSettings
+from workbench.settings.commands import command_for
+from workbench.settings.training import TrainSettings
+
+HOSTILE = "=1+1</script><img src=x onerror=alert(1)>"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        options = {"standalone_mode": False, "catch_exceptions": False}
+        return CliRunner().invoke(workbench, list(map(str, arguments)), **options).return_value
+
+    return invoke
+
+
+def make_run(root, seed, *findings, **changes):
+    settings = TrainSettings(seed=seed, **changes)
+    writer = RunWriter.create(root, "train", f"seed{seed}", settings.stored(), "CPU")
+    for step in range(3):
+        writer.log(step, {"return": 10.0 * step + seed, HOSTILE: (0.5, -math.inf, math.nan)[step]})
+    for finding in findings:
+        writer.add_finding(finding)
+    writer.write_document("status.json", {"state": "finished"})
+    writer.close()
+    return writer.folder
+
+
+def test_a_run_is_exported_whole(run, runs, tmp_path):
+    folder = make_run(runs, 3, Finding("value.nan", "error", HOSTILE), clip=0.5)
+    for _ in range(2):
+        files = "--out", "run.html", "--csv", "run.csv", "--tensorboard", "tb"
+        assert run("report", folder.name, *files) == 1
+    page = (tmp_path / "run.html").read_text()
+    assert "workbench train cartpole --seed 3 --set clip=0.5" in page
+    assert "value.nan" in page
+    assert "<img src=x" not in page
+    rows = list(csv.reader((tmp_path / "run.csv").read_text("utf-8-sig").splitlines()))
+    assert [row[2] for row in rows if row[0] == f"'{HOSTILE}"] == ["0.5", "'-inf", "nan"]
+    events = EventAccumulator(str(tmp_path / "tb" / folder.name)).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("return")] == [(0, 3), (1, 13), (2, 23)]
+    assert math.isnan(events.Scalars(HOSTILE)[2].value)
+
+
+def test_seeds_are_compared_with_a_band(run, runs, tmp_path):
+    old, new = Finding("train.unsolved", "warning", "Low."), Finding("value.nan", "error", "NaN.")
+    folders = [make_run(runs, seed, old) for seed in (0, 4)]
+    folders += [make_run(runs, seed, *[new][:seed], clip=0.5) for seed in (0, 1)]
+    assert run("compare", *folders, "--json", "c.json", "--html", "c.html") == 1
+    data = json.loads((tmp_path / "c.json").read_text())["data"]
+    assert [[f["message"] for f in data[key]] for key in ("came", "went", "stayed")] == [
+        ["In 1 of 2 runs: NaN."],
+        ["In 2 of 2 runs: Low."],
+        [],
+    ]
+    assert data["settings"].keys() == {"clip", "seed"}
+    band = {"step": 2, "mean": 22, "lowest": 20, "highest": 24, "runs": 2}
+    assert data["curves"]["return"]["before"] == band
+    assert "VArea" in (tmp_path / "c.html").read_text().partition('id="plots"')[2]
+    assert run("compare", "*seed1", "*seed4") == 0
+
+
+def test_a_check_that_did_not_run_has_not_gone(run, tmp_path):
+    findings = [Finding(code, "error", "") for code in ("sampler.bias", "sampler.log-prob")]
+    before = Report("audit", "a", "cpu", findings, data={"settings": {"dtype": "float16"}})
+    after = Report("audit", "a", "cpu", not_checked={"sampler.log-prob": "none returned"})
+    for name, report in (("a.json", before), ("b.json", after)):
+        (tmp_path / name).write_text(json.dumps(report.to_dict()))
+    assert run("compare", "a.json", "b.json", "--json", "c.json") == 0
+    data = json.loads((tmp_path / "c.json").read_text())["data"]
+    assert [data[key][0]["code"] for key in ("went", "unchecked")] == [f.code for f in findings]
+    assert data["settings"] == {"dtype": {"before": "float16", "after": "(none)"}}
+    run("report", "a.json")
+    with pytest.raises(InputError, match="exists already"):
+        run("report", "a.json")
+    with pytest.raises(InputError, match="Only a run"):
+        run("report", "a.json", "--csv", "a.csv")
+    (tmp_path / "a.json").write_text('{"findings": 3}')
+    with pytest.raises(InputError, match="not a report"):
+        run("compare", "a.json", "b.json")
+
+
+def test_the_command_in_a_report_gives_its_settings_again():
+    values = {"own": "my file.cu:k", "define": "A=1 'B=2 3'", "logits": True, "low": -2, "seed": 4}
+    settings = AuditSettings.from_values(values)
+    _, name, *words = shlex.split(command_for(settings))
+    given = workbench.commands[name].make_context(name, words).params
+    flags = {key: value for key, value in given.items() if value and key != "target"}
+    assert AuditSettings.of_target(given["target"], flags).values() == settings.values()
+
+
+def test_a_notebook_shows_cards_and_keeps_text_as_text():
+    shown = Report(
+        "audit", HOSTILE, "cpu", [Finding("sampler.bias", "error", HOSTILE)]
+    )._repr_html_()
+    assert 'class="card fail"' in shown
+    assert "<img" not in shown
+    assert "script>" not in shown

@@ -1,0 +1,48 @@
+"""Reports from the page and from a command draw their plots offline."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.browser
+
+
+def open_offline(browser, path, plots):
+    page, problems = browser.new_context(offline=True).new_page(), []
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("request", lambda request: request.url != path.as_uri() and problems.append(request))
+    page.goto(path.as_uri())
+    page.wait_for_function("() => Bokeh.documents[0]?.is_idle")
+    assert (page.locator(".plot .bk-Figure").count(), problems) == (plots, [])
+    text = page.inner_text("main")
+    page.context.close()
+    return text
+
+
+def test_a_view_downloads_as_it_is_drawn(start_server, visit, browser, tmp_path):
+    tab = visit(start_server().url + "?sampler=softmax-twice&seed=7")
+    tab.sees(r"Fail \(sampler.bias\)")
+    with tab.page.expect_download() as download:
+        tab.press("HTML report")
+    download.value.save_as(tmp_path / "view.html")
+    text = open_offline(browser, tmp_path / "view.html", plots=4)
+    for words in ("sampler.bias", "workbench audit softmax-twice --seed=7", "torch", "seed=7"):
+        assert words in text
+    tab.wait_for_change("Error against number of draws")
+    tab.press("Pause")
+    tab.wait_for("Paused")
+    with tab.page.expect_download() as download:
+        tab.press("Plot data as CSV")
+    rows = csv.DictReader(Path(download.value.path()).read_text("utf-8-sig").splitlines())
+    targets = [float(row["value"]) for row in rows if row["column"] == "target"]
+    assert targets[:3] == pytest.approx([1 / 3] * 3)
+
+
+def test_an_audit_writes_its_plots(cli, browser, tmp_path):
+    done = cli("audit", "shared-stream", "--draws", "50000", "--html", "audit.html")
+    assert done.returncode == 1
+    text = open_offline(browser, tmp_path / "audit.html", plots=10)
+    assert "stream.duplicate" in text
+    assert "workbench audit shared-stream --draws 50000\n" in text
