@@ -44,4 +44,4 @@ def event_bytes(points: Iterable[tuple[str, float, float]], wall_time: float) ->
                 value = value * math.inf if abs(value) > _FLOAT32_MAX else value
                 event.summary.value.add(tag=printable(name), simple_value=value)
             records.append(event.SerializeToString())
-    return b"".join(framed(records))
+    return b"".join(map(framed, records))
