@@ -36,7 +36,7 @@ def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: A
     from workbench.cli.output import Output
     from workbench.inspecting.files import Inspection
     from workbench.inspecting.tables import summary, tables
-    from workbench.settings.inspection import InspectSettings
+    from workbench.settings.inspection import BrowseSettings, InspectSettings
 
     values = options.changes((), path=path, order=",".join(order), **flags)
     with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
@@ -48,9 +48,11 @@ def inspect(path: str, order: tuple[str, ...], json_path: str | None, **flags: A
         inspection = Inspection(InspectSettings.from_values(values), name)
         output = Output(json_path)
         if output.html_path:
+            from workbench.engine.jobs.inspection import pictures_of
             from workbench.views.sharing import figures
 
-            output.figures += figures.of_inspection(inspection)
+            pictures = pictures_of(inspection, BrowseSettings())
+            output.figures += figures.of_inspection(inspection.contents, *pictures)
         inspection.resources.close()
     report = inspection.report
     output.say(f"{report.target}: {summary(report.data)}")

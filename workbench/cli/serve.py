@@ -19,6 +19,7 @@ _PASSWORD = "WORKBENCH_PASSWORD"
 @click.option("--show", is_flag=True, help="Open the page in a browser.")
 @click.option("--allow-code", is_flag=True, help="Let all who know the password run code, as you.")
 @click.option("--no-code", is_flag=True, help="Let nobody load code or name a file from the page.")
+@click.option("--lessons", metavar="DIR", type=Path, help="A folder of your own lessons.")
 @options.runs_option
 def serve(
     address: str,
@@ -27,14 +28,17 @@ def serve(
     show: bool,
     allow_code: bool,
     no_code: bool,
+    lessons: Path | None,
     runs: Path | None,
 ) -> int:
     """Serve the page. Port 0 takes any free one."""
     from workbench.engine.pool import shared_engine
+    from workbench.formats.lessons import use_lessons
     from workbench.runs.folder import runs_folder
 
     address = "127.0.0.1" if address == "localhost" else address
     _require_safe(address, password, allow_code, no_code)
+    use_lessons(lessons)
     os.environ.pop(_PASSWORD, None)  # Workers have no use for it.
     os.environ["WORKBENCH_RUNS"] = str(runs_folder(runs))
     if no_code or allow_code:

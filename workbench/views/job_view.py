@@ -18,7 +18,7 @@ from workbench.views.text import Text, Tone
 
 Verdict = tuple[Tone, str, str]
 
-_STATES = {
+STATES = {
     "starting": "Starting (a kernel's first build takes a moment)",
     "waiting": "Waiting while a timing run has the machine",
     "queued": "Queued: the server is full, and this starts once there is room",
@@ -78,7 +78,7 @@ class JobView(ABC):
     def refresh(self) -> None:
         status = self.job.status
         snapshot = status.snapshot
-        parts = [_STATES[status.state]]
+        parts = [STATES[status.state]]
         if status.state == "running" and status.rivals:
             parts[0] += f", in turn with {counted(status.rivals, 'other job')}"
         if snapshot is not None:

@@ -13,6 +13,7 @@ from workbench.views.assets import ASSETS
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
+from workbench.views.lessons.view import LessonsView
 from workbench.views.links import VIEW, Link, query_of, requested, state_of
 from workbench.views.offline import OfflineView
 from workbench.views.outbox import in_one_message
@@ -33,6 +34,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
     "Training": TrainingView,
     "Debug": DebugView,
     "Offline": OfflineView,
+    "Lessons": LessonsView,
 }
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100

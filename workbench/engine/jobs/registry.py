@@ -8,6 +8,7 @@ from workbench.engine.jobs.base import Job
 from workbench.settings.audit import AuditSettings
 from workbench.settings.base import Settings
 from workbench.settings.inspection import BrowseSettings, EnvSettings, FollowSettings
+from workbench.settings.labs import LabSettings
 from workbench.settings.offline import OfflineSettings
 from workbench.settings.runs import RunSettings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
@@ -23,6 +24,7 @@ _JOBS: dict[type[Settings], tuple[str, str]] = {
     EnvSettings: ("environment", "EnvJob"),
     TimingSettings: ("timing", "TimingJob"),
     OfflineSettings: ("offline", "OfflineJob"),
+    LabSettings: ("lab", "LabJob"),
     RunSettings: ("training", "TrainingJob"),
 }
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from workbench.engine.jobs.inspection import pictures_of
 from workbench.engine.pool import Engine
 from workbench.findings import Report
+from workbench.formats.contents import Contents
 from workbench.inspecting.curves import thinned
-from workbench.inspecting.files import Inspection
 from workbench.settings.audit import AuditSettings
-from workbench.settings.inspection import BrowseSettings
+from workbench.settings.pictures import RolloutPicture, SlicePicture
 from workbench.settings.sampling import DrawSettings
 from workbench.settings.snapshots import TimingSnapshot
 from workbench.views.job_view import JobView
@@ -69,13 +68,14 @@ def of_timing(snapshot: TimingSnapshot) -> list[Any]:
         return view.figures()
 
 
-def of_inspection(inspection: Inspection) -> Iterator[Any]:
-    part, rollout = pictures_of(inspection, BrowseSettings())
+def of_inspection(
+    contents: Contents, part: SlicePicture | None, rollout: RolloutPicture | None
+) -> Iterator[Any]:
     if rollout:
         yield (plot := RolloutPlot())
         plot.display(rollout)
     if part:
         yield (plots := SlicePlots())
         plots.display(part)
-    series = list((inspection.contents.series or {}).items())[:MAX_CURVES]
+    series = list((contents.series or {}).items())[:MAX_CURVES]
     yield from curve_rows({name: thinned(points) for name, points in series if len(points.values)})

@@ -1,0 +1,95 @@
+"""A running experiment, with only the controls that a lesson shows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.handle import Status
+from workbench.engine.pool import Engine
+from workbench.settings.base import Settings
+from workbench.views.job_view import STATES
+from workbench.views.lessons.experiments import VIEW_OF
+from workbench.views.text import Text
+
+
+class Bench:
+    """It runs again whenever a control changes."""
+
+    def __init__(
+        self, engine: Engine, settings: Settings, controls: Mapping[str, list[Any]], judged: bool
+    ) -> None:
+        """Unless it is `judged`, nothing but its plots tells what is wrong."""
+        self.view = view = VIEW_OF[type(settings)](engine)
+        self.judged = judged
+        view.form.fill(settings.values())
+        widgets = [view.form.widgets[name] for name in controls]
+        for widget, options in zip(widgets, controls.values(), strict=True):
+            if options:
+                labels = {value: label for label, value in widget.options.items()}
+                widget.options = {labels[value]: value for value in options}
+        self._started_with: Settings | None = None
+        self._again = pmui.Button(
+            label="Run again",
+            variant="outlined",
+            size="small",
+            margin=(8, 4),
+            width=100,
+            on_click=self._restart,
+        )
+        self._status, self._verdict = Text("status"), Text("verdict")
+        self._difference = Text("code")
+        self._layout = pn.Column(
+            pn.Row(*widgets, self._again, sizing_mode="stretch_width", margin=(2, 4, 0, 4)),
+            self._status,
+            self._verdict,
+            self._difference,
+            *view.figures(),
+            sizing_mode="stretch_width",
+        )
+        self.status: Status = view.job.status
+        """As it is drawn."""
+
+    @property
+    def measures(self) -> dict[str, float]:
+        """Empty unless they are of the settings that the controls show."""
+        status = self.status
+        current = status.settings and status.settings.values() == self.view.form.asked.values()
+        known = current and status.snapshot and status.state != "starting"
+        return self.view.measures(status.snapshot) if known else {}
+
+    def refresh(self) -> None:
+        view = self.view
+        if view.form.asked is not self._started_with:
+            self._started_with = view.form.asked
+            view.job.run()
+        status, drawn = view.job.status, self.status.snapshot
+        self.status, snapshot = status, status.snapshot
+        parts = [STATES[status.state]]
+        if snapshot:
+            if snapshot is not drawn:
+                view.draw(snapshot)
+            parts += [view.progress(snapshot), snapshot.device]
+        self._status.show(" · ".join(filter(None, parts)))
+        refused = {status.problem.setting: status.problem.message} if status.problem else {}
+        view.form.mark(refused | view.form.errors)
+        self._difference.show(view.difference() if self.judged else "")
+        if status.problem:
+            self._verdict.show_verdict("warn", "That did not run.", status.problem.message)
+        elif not self.judged:
+            self._verdict.show("")
+        elif snapshot is None or status.state == "starting":
+            self._verdict.show_verdict("open", "Starting.", "")
+        else:
+            self._verdict.show_verdict(*view.verdict(snapshot))
+
+    def close(self) -> None:
+        self.view.close()
+
+    def _restart(self, _: object) -> None:
+        self.view.job.configure(self.view.form.asked)
+        self.view.job.run()
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return self._layout

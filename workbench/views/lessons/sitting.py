@@ -1,0 +1,149 @@
+"""One learner's way through one lesson: a prediction, and then a goal at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.pool import Engine
+from workbench.runs.record import Record
+from workbench.settings.lessons import EXPERIMENTS, Condition, Lesson
+from workbench.views.lessons.bench import Bench
+from workbench.views.lessons.markdown import markdown, plain
+from workbench.views.sharing.buttons import job_record
+from workbench.views.text import Element, Text, element, help_mark
+
+BUTTON: dict[str, Any] = {"size": "small", "margin": (6, 8), "sizing_mode": "stretch_width"}
+_SIGNS = {"=": "is", "!=": "is not", "<": "below", "<=": "at most", ">": "above", ">=": "at least"}
+
+
+def choices_of(options: dict[str, Any]) -> Any:
+    small = {"& .MuiTypography-root": {"fontSize": 14}, "& .MuiRadio-root": {"padding": "4px 8px"}}
+    return pmui.RadioBoxGroup(
+        options=options,
+        value=None,
+        inline=False,
+        margin=(2, 12),
+        sx=small,
+        sizing_mode="stretch_width",
+    )
+
+
+class Sitting:
+    def __init__(self, lesson: Lesson, engine: Engine, on_done: Callable[[], None]) -> None:
+        self._lesson, self._engine, self._on_done = lesson, engine, on_done
+        self._bench: Bench | None = None
+        self._at, self._met = 0, False
+        self._text, self._goal, self._measured = Text("lesson"), Text("goal"), Text("measured")
+        self._outcome = Text("verdict")
+        self._choices = choices_of({plain(words): i for i, words in enumerate(lesson.choices)})
+        self._button = pmui.Button(
+            label="Run it and see", disabled=True, on_click=self._go_on, **BUTTON
+        )
+        self._question = pn.Column(self._choices, sizing_mode="stretch_width")
+        parts = self._text, self._question, self._goal, self._outcome, self._button, self._measured
+        self.side = pn.Column(*parts, sizing_mode="stretch_width")
+        waiting = Text("verdict")
+        waiting.show_verdict("open", "Predict first.", "The experiment then runs here.")
+        self.main = pn.Column(waiting, sizing_mode="stretch_width")
+        heading = element("h3", "", lesson.steps[0].heading)
+        self._text.show_elements(markdown(lesson.introduction), heading, markdown(lesson.question))
+
+    def refresh(self) -> None:
+        if self._bench is None:
+            self._button.disabled = self._choices.value is None
+            return
+        self._bench.refresh()
+        measures, status = self._bench.measures, self._bench.status
+        self._measured.show_elements(*self._listed(measures))
+        if self._met:
+            return
+        goal = self._lesson.steps[self._at].goal
+        held = [False] * len(goal)
+        if measures and status.snapshot and status.settings:
+            facts = status.settings.values() | measures
+            held = [condition.holds(status.snapshot.report, facts) for condition in goal]
+        self._met = all(held) and (bool(measures) or self._at > 0)
+        self._goal.show_elements(*map(self._described, goal, held))
+        if self._met:
+            self._on_met()
+
+    def record(self) -> Record | None:
+        return job_record(self._bench.status) if self._bench else None
+
+    def close(self) -> None:
+        if self._bench:
+            self._bench.close()
+
+    def _go_on(self, _: object) -> None:
+        lesson = self._lesson
+        if self._bench is None and self._choices.value is not None:
+            self._bench = Bench(self._engine, lesson.settings, lesson.controls, judged=True)
+            self.main.objects, self._question.objects = [self._bench], []
+            self._show_step(lesson.question)
+            self._outcome.show_verdict("open", "You predicted:", self._choice(self._choices.value))
+        elif self._met and self._at + 1 < len(lesson.steps):
+            self._at, self._met = self._at + 1, False
+            self._show_step(lesson.steps[self._at].text)
+            self._outcome.show("")
+
+    def _show_step(self, text: str) -> None:
+        steps = self._lesson.steps
+        heading = f"{steps[self._at].heading} (step {self._at + 1} of {len(steps)})"
+        self._text.show_elements(element("h3", "", heading), markdown(text))
+        self._button.param.update(label="Next step", disabled=True)
+
+    def _on_met(self) -> None:
+        lesson, last = self._lesson, self._at + 1 == len(self._lesson.steps)
+        if self._at == 0:
+            self._show_step(lesson.steps[0].text or lesson.question)
+            answer = self._choice(lesson.answer)
+            if self._choices.value == lesson.answer:
+                self._outcome.show_verdict("pass", "As you predicted:", answer)
+            else:
+                detail = f"{answer}\nYou predicted: {self._choice(self._choices.value)}"
+                self._outcome.show_verdict("warn", "A surprise:", detail)
+        elif last:
+            self._outcome.show_verdict(
+                "pass", "Lesson complete.", "The experiment stays yours to play with."
+            )
+        elif lesson.steps[self._at].goal:
+            self._outcome.show_verdict("pass", "Measured: you did it.", "Look before you go on.")
+        self._button.param.update(disabled=last, label="Done" if last else "Next step")
+        if last:
+            self._on_done()
+
+    def _choice(self, number: int) -> str:
+        return plain(self._lesson.choices[number])
+
+    def _described(self, condition: Condition, holds: bool) -> Element:
+        name, value = condition.name, condition.value
+        if name in ("clean", "finding"):
+            words = f"the checks find {value or 'nothing, and are sure'}"
+        else:
+            field = self._lesson.settings.fields().get(name)
+            if isinstance(value, bool):
+                value = "on" if value else "off"
+            elif hasattr(field, "get_range"):
+                value = {option: label for label, option in field.get_range().items()}[value]
+            elif isinstance(value, int | float):
+                value = f"{value:,g}"
+            label = (
+                field.label if field and name not in self._explanations else name.replace("_", " ")
+            )
+            words = f"{label} {_SIGNS[condition.comparison]} {value}"
+        return element("div", "met" * holds, f"{'✓ Met' if holds else '○ Goal'}: {words}")
+
+    @property
+    def _explanations(self) -> dict[str, str]:
+        return EXPERIMENTS[self._lesson.experiment].measures
+
+    def _listed(self, measures: dict[str, float]) -> Iterator[Element]:
+        for name, sentence in self._explanations.items():
+            value = measures.get(name)
+            shown = (
+                "…" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+            )
+            label = element("span", "", name.replace("_", " "), help_mark(sentence))
+            yield element("div", "", label, element("b", "", shown))

@@ -1,0 +1,83 @@
+"""The Lessons tab: the built-in lessons, an instructor's, and mystery mode."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.pool import Engine
+from workbench.formats.lessons import FOLDER_VARIABLE, read_lessons
+from workbench.runs.record import Record
+from workbench.settings.lessons import Lesson
+from workbench.views.assets import ASSETS
+from workbench.views.form import CONTROL
+from workbench.views.lessons.mystery import Mystery
+from workbench.views.lessons.sitting import Sitting
+from workbench.views.text import Text
+
+BUILT_IN = ASSETS.parent / "lessons"
+MYSTERY = "mystery"
+
+
+def all_lessons() -> tuple[dict[str, Lesson], list[str]]:
+    """An instructor's come last. One with a built-in lesson's file name takes its place."""
+    lessons, problems = read_lessons(BUILT_IN)
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        own, faults = read_lessons(Path(folder).expanduser())
+        lessons, problems = lessons + own, problems + faults
+    return {lesson.name: lesson for lesson in lessons}, problems
+
+
+class LessonsView:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lessons, problems = all_lessons()
+        self._done: set[str] = set()
+        self._select = pmui.Select(label="Lesson", options=self._options(), **CONTROL)
+        self._select.value = self._select.values[0]
+        self.linked = {"lesson": self._select}
+        self._name: str | None = None
+        self._current: Sitting | Mystery | None = None
+        self._side, self._main = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self._problems = Text("verdict")
+        if problems:
+            self._problems.show_verdict("warn", "Left out:", "\n".join(problems[:5]))
+
+    def refresh(self) -> None:
+        name = str(self._select.value)
+        if name != self._name or self._current is None:
+            self.close()
+            if lesson := self._lessons.get(name):
+                self._current = Sitting(lesson, self._engine, partial(self._tick, name))
+            else:
+                self._current = Mystery(self._engine)
+            self._name = name
+            self._side.objects, self._main.objects = [self._current.side], [self._current.main]
+        self._current.refresh()
+
+    def record(self) -> Record | None:
+        return self._current.record() if self._current else None
+
+    def close(self) -> None:
+        if self._current:
+            self._current.close()
+
+    def _options(self) -> dict[str, str]:
+        options = {
+            f"{number}. {lesson.title}{' ✓' * (name in self._done)}": name
+            for number, (name, lesson) in enumerate(self._lessons.items(), 1)
+        }
+        return options | {"Mystery: find a hidden fault": MYSTERY}
+
+    def _tick(self, name: str) -> None:
+        self._done.add(name)
+        self._select.param.update(options=self._options(), value=name)
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return pn.Row(
+            pn.Column(self._select, self._side, width=400, margin=(6, 4, 0, 6)),
+            pn.Column(self._problems, self._main, sizing_mode="stretch_width", margin=(4, 8, 0, 0)),
+            sizing_mode="stretch_width",
+        )
