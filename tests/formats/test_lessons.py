@@ -19,7 +19,7 @@ def read(folder, text, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_lesson_reads_alike_however_it_was_saved(tmp_path, encoding):
-    typed = EXAMPLE.replace("\n", " \r\n").replace("- [x]", "* [X]").replace("1000", "1,000")
+    typed = EXAMPLE.replace("\n", " \r\n").replace("- [x]", "* [X]").replace("100", "1,000")
     (lesson,), problems = read(tmp_path, "\n" + typed, encoding)
     assert (problems, lesson.answer, lesson.choices[1]) == ([], 0, "Its neighbour's actions")
     assert lesson.controls == {"sampler": ["frozen-stream", "plain"], "agents": []}
@@ -40,7 +40,7 @@ def test_a_lesson_reads_alike_however_it_was_saved(tmp_path, encoding):
         ("plain]", "plan]", "Did you mean 'plain'"),
         ("stream.frozen", "stream.froze", "Did you mean 'stream.frozen'"),
         ("draws >=", "drwas >=", "Did you mean 'draws'"),
-        ("draws >= 1000", "sampler > plain", "no number"),
+        ("draws >= 100", "sampler > plain", "no number"),
         ("clean,", "pass,", "is not `clean`"),
         ("## Mend it", "## Mend", "has no `## ` section"),
         ("[x]", "[ ]", "2, with 0 marked"),

@@ -24,8 +24,8 @@ WAYS = {
     "03-ends": [{"Sampler": "can be 1"}, {"Sampler": "workbench.Sampler"}],
     "04-timing": [
         {"Rows": "250,000"},
-        {"Wait for the device": None},
-        {"Warm up": None, "Like for like": None, "Wait for the device": None},
+        {"Synchronise": None},
+        {"Warm up": None, "Like for like": None, "Synchronise": None},
     ],
     "05-curves": [{"Learning rate": rate} for rate in ("0.1", "0.0001", "0.004")],
     "06-broadcast": [{"Loss": "squeeze"}, {"Loss": "mse_loss"}],
@@ -59,9 +59,7 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
     server = start_server("workbench", "--no-code", "--lessons", str(own))
     tab = visit(f"{server.url}?view=lessons", status=None)
     onward = tab.page.get_by_role("button", name="Next step")
-    for number, lesson in enumerate(lessons):
-        if number:
-            tab.choose("Lesson", lesson.title)
+    for lesson in lessons:
         tab.sees(re.escape(lesson.choices[0].replace("`", "")))
         tab.page.get_by_role("radio").nth(0).check()
         tab.press("Run it and see")
@@ -74,15 +72,16 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
             for label, value in controls.items():
                 set_control(tab, label, value)
             tab.sees("Measured: you did it|Lesson complete")
-        tab.sees(rf"{re.escape(lesson.title)} ✓")
+        tab.press("Next lesson")
+    tab.sees("That is my diagnosis")
 
     frames = []
     tab.page.on("websocket", lambda socket: socket.on("framereceived", frames.append))
     tab.page.goto(f"{server.url}?view=lessons&lesson=mystery")
-    tab.wait_for(r"Running · \d{3}")
+    tab.wait_for(r"Running · [\d,]{3}")
     tab.press("Streams")
     tab.sees("Environments")
-    tab.wait_for(r"Running · \d{3}")
+    tab.wait_for(r"Running · [\d,]{3}")
     with tab.page.expect_download() as download:
         tab.press("HTML report")
     report = Path(download.value.path()).read_text().partition("<main")[2].partition("</main>")[0]

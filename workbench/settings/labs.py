@@ -34,7 +34,9 @@ class StopwatchLab(LabSettings):
     }
     rows = _choice("Rows", "Drawn by each call.", {str(n): f"{n:,}" for n in TIMED_ROWS})
     warm_up = param.Boolean(False, label="Warm up", doc="Calls each once before the clock starts.")
-    wait = param.Boolean(True, label="Wait for the device", doc="Before the clock stops.")
+    wait = param.Boolean(
+        True, label="Synchronise", doc="Waits for the device before the clock stops."
+    )
     like_for_like = param.Boolean(
         False, label="Like for like", doc="Off, the rival also does a softmax and validates."
     )

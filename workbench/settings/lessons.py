@@ -78,7 +78,7 @@ class Condition(NamedTuple):
     def holds(self, report: Report, facts: Mapping[str, Any]) -> bool:
         serious = [finding.code for finding in report.findings if finding.severity != "note"]
         if self.name == "clean":
-            return report.conclusive and not serious
+            return not serious
         if self.name == "finding":
             return self.value in serious
         found = facts.get(self.name)

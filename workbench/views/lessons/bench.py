@@ -26,6 +26,8 @@ class Bench:
         view.form.fill(settings.values())
         widgets = [view.form.widgets[name] for name in controls]
         for widget, options in zip(widgets, controls.values(), strict=True):
+            if isinstance(widget, pmui.TextAreaInput):
+                widget.param.update(rows=1, auto_grow=True, max_rows=6)
             if options:
                 labels = {value: label for label, value in widget.options.items()}
                 widget.options = {labels[value]: value for value in options}

@@ -31,8 +31,8 @@ def choices_of(options: dict[str, Any]) -> Any:
 
 
 class Sitting:
-    def __init__(self, lesson: Lesson, engine: Engine, on_done: Callable[[], None]) -> None:
-        self._lesson, self._engine, self._on_done = lesson, engine, on_done
+    def __init__(self, lesson: Lesson, engine: Engine, on_leave: Callable[[], None]) -> None:
+        self._lesson, self._engine, self._on_leave = lesson, engine, on_leave
         self._bench: Bench | None = None
         self._at, self._met = 0, False
         self._text, self._goal, self._measured = Text("lesson"), Text("goal"), Text("measured")
@@ -87,6 +87,8 @@ class Sitting:
             self._at, self._met = self._at + 1, False
             self._show_step(lesson.steps[self._at].text)
             self._outcome.show("")
+        elif self._met:
+            self._on_leave()
 
     def _show_step(self, text: str) -> None:
         steps = self._lesson.steps
@@ -97,7 +99,7 @@ class Sitting:
     def _on_met(self) -> None:
         lesson, last = self._lesson, self._at + 1 == len(self._lesson.steps)
         if self._at == 0:
-            self._show_step(lesson.steps[0].text or lesson.question)
+            self._show_step(f"{lesson.question}\n\n{lesson.steps[0].text}")
             answer = self._choice(lesson.answer)
             if self._choices.value == lesson.answer:
                 self._outcome.show_verdict("pass", "As you predicted:", answer)
@@ -110,9 +112,7 @@ class Sitting:
             )
         elif lesson.steps[self._at].goal:
             self._outcome.show_verdict("pass", "Measured: you did it.", "Look before you go on.")
-        self._button.param.update(disabled=last, label="Done" if last else "Next step")
-        if last:
-            self._on_done()
+        self._button.param.update(disabled=False, label="Next lesson" if last else "Next step")
 
     def _choice(self, number: int) -> str:
         return plain(self._lesson.choices[number])
@@ -120,7 +120,7 @@ class Sitting:
     def _described(self, condition: Condition, holds: bool) -> Element:
         name, value = condition.name, condition.value
         if name in ("clean", "finding"):
-            words = f"the checks find {value or 'nothing, and are sure'}"
+            words = f"the checks find {value or 'nothing'}"
         else:
             field = self._lesson.settings.fields().get(name)
             if isinstance(value, bool):

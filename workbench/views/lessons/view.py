@@ -1,7 +1,6 @@
 """The Lessons tab: the built-in lessons, an instructor's, and mystery mode."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 import panel as pn
@@ -34,7 +33,6 @@ class LessonsView:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lessons, problems = all_lessons()
-        self._done: set[str] = set()
         self._select = pmui.Select(label="Lesson", options=self._options(), **CONTROL)
         self._select.value = self._select.values[0]
         self.linked = {"lesson": self._select}
@@ -50,7 +48,7 @@ class LessonsView:
         if name != self._name or self._current is None:
             self.close()
             if lesson := self._lessons.get(name):
-                self._current = Sitting(lesson, self._engine, partial(self._tick, name))
+                self._current = Sitting(lesson, self._engine, self._open_next)
             else:
                 self._current = Mystery(self._engine)
             self._name = name
@@ -66,14 +64,14 @@ class LessonsView:
 
     def _options(self) -> dict[str, str]:
         options = {
-            f"{number}. {lesson.title}{' ✓' * (name in self._done)}": name
+            f"{number}. {lesson.title}": name
             for number, (name, lesson) in enumerate(self._lessons.items(), 1)
         }
         return options | {"Mystery: find a hidden fault": MYSTERY}
 
-    def _tick(self, name: str) -> None:
-        self._done.add(name)
-        self._select.param.update(options=self._options(), value=name)
+    def _open_next(self) -> None:
+        names = self._select.values
+        self._select.value = names[names.index(self._name) + 1]
 
     def __panel__(self) -> pn.viewable.Viewable:
         return pn.Row(
