@@ -1,7 +1,6 @@
 """What CartPole and Catch share: Gymnasium's vector API around a reset and a step kernel."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import MAX_ITEMS, Control, Fault, Launch
+from workbench.cuda.launch import Control, Fault, Launch, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
 from workbench.errors import InputError, InputTypeError
@@ -49,7 +48,7 @@ class DiscreteEnv(VectorEnv[torch.Tensor, Any, Any]):
         observations: spaces.Box,
         copy: bool,
     ) -> None:
-        self.num_envs = count = positive("num_envs", num_envs)
+        self.num_envs = count = require_count("num_envs", num_envs)
         self._target, self.why_not_gpu = choose_device(device)
         self.device = self._target.device
         require_memory(self._target, count * self.bytes_per_copy, f"{count:,} copies", "num_envs")
@@ -176,13 +175,3 @@ class DiscreteEnv(VectorEnv[torch.Tensor, Any, Any]):
             f"Copy {fault.item} got action {action}{beyond}{when}; "
             f"the actions are {self._listed_actions('and')}."
         )
-
-
-def positive(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise InputTypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if not 1 <= number <= MAX_ITEMS:
-        raise InputError(f"{name} must be from 1 to {MAX_ITEMS:,}, not {number:,}.")
-    return number

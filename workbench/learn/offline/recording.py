@@ -2,18 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from workbench.checks.rollout.arrays import as_array
-from workbench.cuda.launch import require_seed
-from workbench.envs.discrete import positive
+from workbench.cuda.launch import require_count, require_seed
+from workbench.envs.opening import factory_for
 from workbench.envs.registry import ENVIRONMENTS, make_env
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
@@ -32,14 +33,14 @@ def record_dataset(
     seed: int = 0,
     max_episode_steps: int = 10_000,
 ) -> Dataset:
-    """`env` is a built-in name, a Gymnasium id, or an environment, single or vector.
+    """`env` is an environment, single or vector, or whatever `check_env` takes.
 
     `policy` maps a batch of observations to probabilities or to actions; None is uniform. With
     probability `epsilon` a uniform action is taken instead.
     """
     episodes, limit = (
-        positive("episodes", episodes),
-        positive("max_episode_steps", max_episode_steps),
+        require_count("episodes", episodes),
+        require_count("max_episode_steps", max_episode_steps),
     )
     if not (isinstance(epsilon, int | float | np.floating) and 0 <= epsilon <= 1):
         raise InputError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
@@ -54,17 +55,23 @@ def record_dataset(
 
 @contextlib.contextmanager
 def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iterator[Any]:
-    """A vector environment. Only one that is made here is closed."""
+    """A vector environment. Only one that is made from a name is closed."""
     with contextlib.ExitStack() as resources:
         if isinstance(env, str) and env in ENVIRONMENTS:
-            copies: Any = make_env(env, min(episodes, _MOST_KERNEL_COPIES), 0, device, **options)
-        elif isinstance(env, str):
-            copies = _from_gymnasium(env, min(episodes, _MOST_PYTHON_COPIES))
-            resources.callback(copies.close)
-        elif isinstance(env, gymnasium.Env):
-            copies = SyncVectorEnv([lambda: _Borrowed(env)])
-        elif not hasattr(copies := env, "single_action_space"):
-            raise InputError(f"Expected a Gymnasium environment, not a {type(env).__name__}.")
+            copies = make_env(env, min(episodes, _MOST_KERNEL_COPIES), 0, device, **options)
+        else:
+            count = min(episodes, _MOST_PYTHON_COPIES)
+            make = factory_for(env, count, device)
+            made = [copies := make()]
+            if isinstance(copies, gymnasium.Env):
+                # A factory may return one and the same environment each time.
+                made += [other for _ in range(count - 1) if (other := make()) is not copies]
+                copies = SyncVectorEnv([partial(_Borrowed, each) for each in made])
+            for each in made:
+                if isinstance(env, str) and hasattr(each, "close"):
+                    resources.callback(each.close)
+        if not hasattr(copies, "single_action_space"):
+            raise InputError(f"Expected a Gymnasium environment, not a {type(copies).__name__}.")
         actions, observations = copies.single_action_space, copies.single_observation_space
         if not isinstance(actions, gymnasium.spaces.Discrete) or actions.start:
             raise InputError(f"The actions must be Discrete, from 0; these are {actions}.")
@@ -79,15 +86,6 @@ def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iter
 class _Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         """Its owner does that."""
-
-
-def _from_gymnasium(name: str, copies: int) -> Any:
-    try:
-        return gymnasium.make_vec(name, copies, "sync")
-    except (gymnasium.error.Error, ImportError) as error:
-        hint = suggest(name, [*ENVIRONMENTS, *gymnasium.registry])
-        why = hint if hint.startswith("Did") else str(error)
-        raise InputError(f"The environment {name!r} cannot be made. {why}") from error
 
 
 class _Recorder:
@@ -115,8 +113,8 @@ class _Recorder:
             sent = torch.tensor(actions, device=given.device) if torch.is_tensor(given) else actions
             given, rewards, terminated, truncated, info = self._env.step(sent)
             obs, next_masks = as_array(given), self._masks(info)
-            terminated = as_array(terminated)[playing] != 0
-            ended = terminated | (as_array(truncated)[playing] != 0)
+            over = (as_array(terminated) != 0) | (as_array(truncated) != 0)
+            terminated, ended = as_array(terminated)[playing] != 0, over[playing]
             led_to = obs[playing]
             if "final_obs" in info and ended.any():
                 led_to[ended] = np.stack(list(as_array(info["final_obs"])[playing[ended]]))
@@ -137,6 +135,8 @@ class _Recorder:
             playing, at, masks = playing[~ended], row["next_at"][~ended], next_masks
             if not len(playing):
                 break
+            if over.any() and self._env.metadata.get("autoreset_mode") is AutoresetMode.DISABLED:
+                self._env.reset(options={"reset_mask": over})
         self._episodes += episodes
 
     def dataset(self, name: str) -> Dataset:
