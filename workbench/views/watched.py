@@ -1,7 +1,6 @@
 """What `workbench watch` found in a script, while it runs and afterwards."""
 
 import time
-from dataclasses import replace
 from typing import Any
 
 import panel as pn
@@ -13,7 +12,7 @@ from workbench.findings import Report
 from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.finding_cards import cards
+from workbench.views.finding_cards import cards, without_source
 from workbench.views.form import CONTROL
 from workbench.views.job_view import Verdict
 from workbench.views.layer_health import LayerHealth
@@ -22,7 +21,6 @@ from workbench.views.text import Text
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
-_PUBLIC = ("path", "inputs", "operands", "result")
 _NEWEST = "The newest"
 _HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
 
@@ -41,7 +39,7 @@ class WatchedSection:
         self._status, self._verdict = Text("status"), Text("verdict")
         self._findings, self._coverage = Text("findings"), Text("coverage")
         self._files = Text("hint")
-        self._health = LayerHealth()
+        self._health, self._layers = LayerHealth(), pn.Column(sizing_mode="stretch_width")
 
     def refresh(self) -> None:
         if time.monotonic() - self._polled_at < _POLL_SECONDS:
@@ -84,7 +82,7 @@ class WatchedSection:
         stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
         report = Report.from_dict(stored) if stored else None
         if report and self._guest:
-            report = _without_source(report)
+            report = without_source(report)
         if run and report:
             self._status.show(progress_of(run, report))
             self._verdict.show_verdict(*verdict_of_watched(report))
@@ -106,28 +104,19 @@ class WatchedSection:
             )
         if health is not self._drawn[1]:
             self._health.display(health or {})
+        if bool(run) != bool(self._layers.objects):
+            self._layers.objects = [self._health] if run else []
         self._drawn = stored, health
 
     def __panel__(self) -> pn.viewable.Viewable:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
-        main = [question, self._status, self._verdict, self._findings, self._health, self._coverage]
+        main = [question, self._status, self._verdict, self._findings, self._layers, self._coverage]
         return pn.Row(
             pn.Column(self._select, hint, self._files, width=290, margin=(6, 4, 0, 6)),
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
             sizing_mode="stretch_width",
         )
-
-
-def _without_source(report: Report) -> Report:
-    """For guests: the script is the host's, and its lines may hold a key or an exam's answer."""
-    findings = []
-    for finding in report.findings:
-        evidence = {name: finding.evidence[name] for name in _PUBLIC if name in finding.evidence}
-        if "path" in evidence:
-            evidence["path"] = [stop | {"source": ""} for stop in evidence["path"]]
-        findings.append(replace(finding, evidence=evidence))
-    return replace(report, findings=findings)
 
 
 def progress_of(run: RunFollower, report: Report) -> str:
