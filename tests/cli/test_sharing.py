@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import shlex
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -12,10 +13,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from workbench.cli.main import workbench
 from workbench.errors import InputError
 from workbench.findings import Finding, Report
+from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
 from workbench.settings.audit import AuditSettings
 from workbench.settings.commands import command_for
 from workbench.settings.training import TrainSettings
+from workbench.views.sharing import buttons
+from workbench.watching.options import Options
+from workbench.watching.session import new_run
 
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)>"
 
@@ -113,3 +118,15 @@ def test_a_notebook_shows_cards_and_keeps_text_as_text():
     assert 'class="card fail"' in shown
     assert "<img" not in shown
     assert "script>" not in shown
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_a_guests_download_has_nothing_of_the_hosts_script(runs, monkeypatch, trusted):
+    writer = new_run(runs, "train.py", Options(arguments=["train.py", "--key=SECRET"]))
+    context = {"context": {"first": 1, "lines": ["SECRET"]}, "source": "SECRET"}
+    writer.add_finding(Finding("script.error", "error", "It failed.", evidence=context))
+    writer.close()
+    monkeypatch.setattr(buttons, "may_run_code", lambda: trusted)
+    view = SimpleNamespace(record=lambda: read_run(writer.folder))
+    page = buttons.Downloads(lambda: None).sheet("Training", view, None, "").html().decode()
+    assert ("It failed." in page, "SECRET" in page) == (True, trusted)

@@ -64,7 +64,7 @@ def inspect(
             from workbench.engine.jobs.inspection import pictures_of
             from workbench.views.sharing import figures
 
-            pictures = pictures_of(inspection, BrowseSettings())
+            pictures = pictures_of(inspection, BrowseSettings.from_values({}))
             output.figures += figures.of_inspection(inspection.contents, *pictures)
         inspection.resources.close()
     report = inspection.report

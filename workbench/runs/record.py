@@ -92,7 +92,7 @@ def all_points(folder: Path) -> Iterator[tuple[str, float, float]]:
             step = record.pop("step", None)
             for name, value in record.items() if isinstance(step, int | float) else ():
                 try:
-                    yield name, step, float(value)  # type: ignore[misc]
+                    yield name, step, float(value)
                 except (TypeError, ValueError, OverflowError):
                     continue
 

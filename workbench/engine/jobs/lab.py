@@ -3,6 +3,8 @@
 from dataclasses import replace
 from importlib import import_module
 
+import torch
+
 from workbench.cuda.devices import choose_device
 from workbench.engine.jobs.base import Job
 from workbench.findings import Report
@@ -31,7 +33,9 @@ class LabJob(Job):
     def advance(self) -> None:
         module, name = _LABS[type(self._settings)]
         run = getattr(import_module(f"workbench.engine.labs.{module}"), name)
-        outcome = run(self._settings, self._target)
+        # Other students' jobs share this process, and its generators.
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            outcome = run(self._settings, self._target)
         self._snapshot, self.finished = replace(self._snapshot, **vars(outcome)), True
 
     def snapshot(self, focus: Focus = (0, 0)) -> LabSnapshot:

@@ -24,7 +24,7 @@ def run(settings: BytesLab, target: Target) -> Outcome:
     read = np.frombuffer(written.tobytes(), np.dtype(settings.read).newbyteorder("little"))
     with tempfile.TemporaryDirectory() as folder:
         np.save(path := Path(folder, "state.npy"), read)
-        inspection = Inspection(InspectSettings(path=str(path)), "state")
+        inspection = Inspection(InspectSettings.from_values({"path": str(path)}), "state")
         inspection.resources.close()
     with np.errstate(all="ignore"):
         seen = read.astype(np.float64)[: len(written)]

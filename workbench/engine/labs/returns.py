@@ -26,9 +26,8 @@ def run(settings: ReturnsLab, target: Target) -> Outcome:
     falls, limits = (rollout[name].sum(0) for name in ("terminated", "truncated"))
     summary = f"{falls.sum()} episodes ended in a fall, and {limits.sum()} at the time limit."
     copy = int(np.minimum(falls, limits).argmax())
-    return Outcome(
-        report, summary, measures, rollout=judgement and rollout_picture(judgement, copy)
-    )
+    picture = rollout_picture(judgement, copy) if judgement else None
+    return Outcome(report, summary, measures, rollout=picture)
 
 
 def _value(obs: torch.Tensor) -> torch.Tensor:

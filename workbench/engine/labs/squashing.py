@@ -35,7 +35,9 @@ def run(settings: SquashingLab, target: Target) -> Outcome:
         u = sampler.sample(mean, log_std)[0]
         return u.tanh(), _log_prob(settings.log_prob, u, mean, log_std)
 
-    audited = AuditSettings(own="the lesson's policy", kind="tanh", seed=settings.seed)
+    audited = AuditSettings.from_values(
+        {"own": "a function", "kind": "tanh", "seed": settings.seed}
+    )
     finding = open_subject(audited, Choice(target, ""), policy).check_log_probs(8, 64, 0)
     report = Report(
         "lesson", "policy", target.kind, [finding] if finding else [], ["sampler.log-prob"]

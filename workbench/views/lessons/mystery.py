@@ -86,10 +86,12 @@ class Mystery:
     def _open(self, name: str) -> Bench:
         hidden = {"sampler": self._fault, "seed": self._seed}
         if name == _VIEWS[0]:
-            settings = SamplerSettings(table=_TABLE, envs=4, agents=4, **hidden)
+            settings = SamplerSettings.from_values(
+                {"table": _TABLE, "envs": 4, "agents": 4, **hidden}
+            )
             return Bench(self._engine, settings, {"envs": [], "agents": []}, self._answered)
         controls: dict[str, list[str]] = {"envs": [], "agents": [], "actions": []}
-        streams = RandomnessSettings(envs=4, agents=6, **hidden)
+        streams = RandomnessSettings.from_values({"envs": 4, "agents": 6, **hidden})
         return Bench(self._engine, streams, controls, self._answered)
 
     def _go_on(self, _: object) -> None:

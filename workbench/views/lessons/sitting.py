@@ -122,7 +122,7 @@ class Sitting:
         if name in ("clean", "finding"):
             words = f"the checks find {value or 'nothing'}"
         else:
-            field = self._lesson.settings.fields().get(name)
+            field: Any = self._lesson.settings.fields().get(name)
             if isinstance(value, bool):
                 value = "on" if value else "off"
             elif hasattr(field, "get_range"):

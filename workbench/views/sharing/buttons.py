@@ -4,7 +4,9 @@ A view says what it shows through `record()`. A `JobView` need not: its job tell
 """
 
 import io
+import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +18,7 @@ from workbench.errors import InputError
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.settings.commands import command_for
+from workbench.views.finding_cards import without_source
 from workbench.views.job_view import JobView
 from workbench.views.sharing.pages import finding_cards, in_full
 from workbench.views.sharing.sheet import Sheet
@@ -66,7 +69,7 @@ class Downloads:
         """Clicks in quick succession make one file, so that nobody keeps the server busy."""
         if suffix not in self._made:
             shown = self._shown()
-            sheet = self._sheet(*shown) if shown else Sheet("This tab is still in the queue.")
+            sheet = self.sheet(*shown) if shown else Sheet("This tab is still in the queue.")
             self._made[suffix] = sheet.html() if suffix == "html" else sheet.csv()
             document: Any = pn.state.curdoc
             document.add_timeout_callback(partial(self._forget, suffix), _REST_MILLISECONDS)
@@ -77,18 +80,17 @@ class Downloads:
         del self._made[suffix]
         self._buttons[suffix].data = None
 
-    def _sheet(self, name: str, view: Any, layout: Any, query: str) -> Sheet:
+    def sheet(self, name: str, view: Any, layout: Any, query: str) -> Sheet:
         sheet, record = Sheet(f"RL workbench: {name}"), record_of_view(view)
         sheet.add_figures([layout])
         if record is None:
             sheet.add_provenance("", {}, versions(), f"?{query}")
             return sheet
+        if not self._trusted and record.folder:
+            record = _for_a_guest(record)
         if not sheet.has_cards:
             sheet.add_section("Findings", *finding_cards(record.report.findings))
-        # The page shows a guest no script's arguments, which may hold a key.
-        private = record.report.command == "watch" and not self._trusted
-        command, settings = ("", {}) if private else (record.command, record.settings)
-        sheet.add_provenance(command, settings, record.versions, f"?{query}")
+        sheet.add_provenance(record.command, record.settings, record.versions, f"?{query}")
         sheet.add(in_full(record.report) if self._trusted else None)
         return sheet
 
@@ -96,3 +98,10 @@ class Downloads:
         return pn.Row(
             pn.HSpacer(), *self._buttons.values(), sizing_mode="stretch_width", align="center"
         )
+
+
+def _for_a_guest(run: Record) -> Record:
+    """The page shows a guest none of the host's source lines, arguments or paths."""
+    run = replace(run, report=without_source(run.report))
+    private = run.report.command == "watch" or re.search(r"[/\\]", run.command)
+    return replace(run, command="", settings={}) if private or not run.command else run

@@ -1,0 +1,38 @@
+"""The lessons' experiments find on a GPU what they find on the CPU."""
+
+import pytest
+
+from workbench.engine.jobs.registry import start_job
+from workbench.settings import labs
+
+pytestmark = pytest.mark.gpu
+
+
+def outcome(kind, **values):
+    job = start_job(kind.from_values(values))
+    job.advance()
+    return job.snapshot()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        labs.BroadcastLab,
+        labs.NanLab,
+        labs.BytesLab,
+        labs.SquashingLab,
+        labs.ReturnsLab,
+        labs.LogsLab,
+    ],
+)
+def test_a_lab_finds_the_same(kind):
+    on_cpu, on_gpu = (outcome(kind, device=device) for device in ("cpu", "cuda"))
+    assert [f.code for f in on_gpu.report.findings] == [f.code for f in on_cpu.report.findings]
+    assert on_gpu.measures.keys() == kind.measures.keys()
+
+
+def test_the_stopwatch_reads_the_gpus_queue(double):
+    # The double has no streams to ask.
+    timed = outcome(labs.StopwatchLab, device="cuda", rows="250000", wait=bool(double))
+    assert 0 <= timed.measures["finished"] <= 1
+    assert "second thread" not in timed.summary
