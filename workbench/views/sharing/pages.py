@@ -172,7 +172,7 @@ def _in_rows(plots: list[Any]) -> Iterator[Any]:
 
 def _band_plot(name: str, sides: tuple[Band | None, Band | None]) -> Any:
     curve = _curve(name)
-    plot = new_plot(without_maths(curve.title), curve.steps, curve.unit)
+    plot = new_plot(without_maths(curve.title), curve.steps, curve.unit, explain=curve.explain)
     lines = {}
     looks = ("before", ORANGE, "dashed"), ("after", BLUE, "solid")
     for band, (label, colour, dash) in zip(sides, looks, strict=True):
