@@ -61,7 +61,8 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
     onward = tab.page.get_by_role("button", name="Next step")
     for lesson in lessons:
         tab.sees(re.escape(lesson.choices[0].replace("`", "")))
-        tab.page.get_by_role("radio").nth(0).check()
+        expect(tab.page.get_by_role("button", name="Run it and see")).to_be_disabled()
+        tab.page.get_by_role("radio").nth(1).check()
         tab.press("Run it and see")
         tab.sees("As you predicted" if lesson.answer == 0 else "A surprise")
         for step, controls in zip(lesson.steps[1:], WAYS[lesson.name], strict=True):

@@ -13,7 +13,7 @@ from workbench.settings.gallery import BROKEN, PLAIN
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.views.lessons.bench import Bench
 from workbench.views.lessons.markdown import markdown
-from workbench.views.lessons.sitting import BUTTON, choices_of
+from workbench.views.lessons.sitting import BUTTON, UNDECIDED, choices_of
 from workbench.views.text import Text
 
 TELLS = {
@@ -23,10 +23,10 @@ TELLS = {
     "frozen-stream": "Streams: each row of the raster keeps one colour for ever.",
     "stale-stream": "Streams: the autocorrelation leaves its band at lag 1 alone.",
     "softmax-twice": "Frequencies: the bars are far flatter than the target.",
-    "coarse-noise": "Frequencies: the bars look right, but the rarest action is never drawn.",
+    "coarse-noise": "Frequencies: the rarest action is never drawn, and in the end leaves its band.",
     PLAIN: "In both views everything stays within its band.",
 }
-_TABLE = "(.6, .3, .09, .009, .001)"
+_TABLE = "(.6, .3, .0981, .0019)"
 _INTRODUCTION = """\
 This sampler may have one wrong line. The checks keep quiet until you have answered, so read both \
 sets of plots, and let them run: some faults show only after thousands of draws."""
@@ -65,7 +65,7 @@ class Mystery:
         bench.refresh()
         if bench is not self._shown:
             self._shown, self._holder.objects = bench, [bench]
-        self._button.disabled = self._choices.value is None
+        self._button.disabled = self._choices.value == UNDECIDED
 
     def record(self) -> None:
         """Its settings and findings would give the answer away."""
@@ -79,7 +79,7 @@ class Mystery:
         # With a known seed, the plots could be matched against the Sampler view's.
         self._fault, self._seed = secrets.choice(list(TELLS)), secrets.randbits(63)
         self._answered = False
-        self._choices.param.update(value=None, disabled=False)
+        self._choices.param.update(value=UNDECIDED, disabled=False)
         self._button.param.update(label="That is my diagnosis", disabled=True)
         self._outcome.show("")
 
@@ -97,7 +97,7 @@ class Mystery:
     def _go_on(self, _: object) -> None:
         if self._answered:
             self._begin()
-        elif self._choices.value is not None:
+        elif self._choices.value != UNDECIDED:
             right = list(TELLS)[self._choices.value] == self._fault
             self._answered, self._choices.disabled = True, True
             self._solved, self._tried = self._solved + right, self._tried + 1

@@ -15,14 +15,16 @@ from workbench.views.sharing.buttons import job_record
 from workbench.views.text import Element, Text, element, help_mark
 
 BUTTON: dict[str, Any] = {"size": "small", "margin": (6, 8), "sizing_mode": "stretch_width"}
+UNDECIDED = -1
+"""A choice of its own, because the widget replaces no choice by the first."""
 _SIGNS = {"=": "is", "!=": "is not", "<": "below", "<=": "at most", ">": "above", ">=": "at least"}
 
 
 def choices_of(options: dict[str, Any]) -> Any:
     small = {"& .MuiTypography-root": {"fontSize": 14}, "& .MuiRadio-root": {"padding": "4px 8px"}}
     return pmui.RadioBoxGroup(
-        options=options,
-        value=None,
+        options={"Not decided yet": UNDECIDED, **options},
+        value=UNDECIDED,
         inline=False,
         margin=(2, 12),
         sx=small,
@@ -52,7 +54,7 @@ class Sitting:
 
     def refresh(self) -> None:
         if self._bench is None:
-            self._button.disabled = self._choices.value is None
+            self._button.disabled = self._choices.value == UNDECIDED
             return
         self._bench.refresh()
         measures, status = self._bench.measures, self._bench.status
@@ -78,7 +80,7 @@ class Sitting:
 
     def _go_on(self, _: object) -> None:
         lesson = self._lesson
-        if self._bench is None and self._choices.value is not None:
+        if self._bench is None and self._choices.value != UNDECIDED:
             self._bench = Bench(self._engine, lesson.settings, lesson.controls, judged=True)
             self.main.objects, self._question.objects = [self._bench], []
             self._show_step(lesson.question)
