@@ -44,7 +44,7 @@ def _refuse_launcher(arguments: list[str]) -> None:
         i for i, word in enumerate(rest) if word in ("-m", "--module") or word.endswith(".py")
     )
     at = next(starts, len(rest))
-    script = [word.replace("--module", "-m") for word in rest[at : at + 1]] or ["train.py"]
+    script = [word.replace("--module", "-m") for word in rest[at : at + 1]] or ["my_script.py"]
     command = ["torchrun", *rest[:at], "-m", "workbench", "watch", *script, *rest[at + 1 :]]
     raise InputError(f"Put the launcher first, so that each rank is watched: {shlex.join(command)}")
 

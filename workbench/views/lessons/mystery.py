@@ -23,7 +23,7 @@ TELLS = {
     "frozen-stream": "Streams: each row of the raster keeps one colour for ever.",
     "stale-stream": "Streams: the autocorrelation leaves its band at lag 1 alone.",
     "softmax-twice": "Frequencies: the bars are far flatter than the target.",
-    "coarse-noise": "Frequencies: the rarest action is never drawn, and in the end leaves its band.",
+    "coarse-noise": "Frequencies: the rarest action is never drawn, and at last leaves its band.",
     PLAIN: "In both views everything stays within its band.",
 }
 _TABLE = "(.6, .3, .0981, .0019)"

@@ -36,12 +36,12 @@ class Sitting:
     def __init__(self, lesson: Lesson, engine: Engine, on_leave: Callable[[], None]) -> None:
         self._lesson, self._engine, self._on_leave = lesson, engine, on_leave
         self._bench: Bench | None = None
-        self._at, self._met = 0, False
+        self._at, self._met, self._clicked = 0, False, False
         self._text, self._goal, self._measured = Text("lesson"), Text("goal"), Text("measured")
         self._outcome = Text("verdict")
         self._choices = choices_of({plain(words): i for i, words in enumerate(lesson.choices)})
         self._button = pmui.Button(
-            label="Run it and see", disabled=True, on_click=self._go_on, **BUTTON
+            label="Run it and see", disabled=True, on_click=self._note_click, **BUTTON
         )
         self._question = pn.Column(self._choices, sizing_mode="stretch_width")
         parts = self._text, self._question, self._goal, self._outcome, self._button, self._measured
@@ -53,6 +53,9 @@ class Sitting:
         self._text.show_elements(markdown(lesson.introduction), heading, markdown(lesson.question))
 
     def refresh(self) -> None:
+        if self._clicked:
+            self._clicked = False
+            self._go_on()
         if self._bench is None:
             self._button.disabled = self._choices.value == UNDECIDED
             return
@@ -78,7 +81,11 @@ class Sitting:
         if self._bench:
             self._bench.close()
 
-    def _go_on(self, _: object) -> None:
+    def _note_click(self, _: object) -> None:
+        """Plots made here could reach the browser after the refresh that first fills them."""
+        self._clicked = True
+
+    def _go_on(self) -> None:
         lesson = self._lesson
         if self._bench is None and self._choices.value != UNDECIDED:
             self._bench = Bench(self._engine, lesson.settings, lesson.controls, judged=True)
