@@ -34,7 +34,8 @@ def on_double(tmp_path_factory):
 
 
 def test_the_gpu_tests_pass(on_double):
-    said = on_double("tests/gpu", "--ignore=tests/gpu/test_many_agents.py")
+    for_real_gpus = (f"--ignore=tests/gpu/test_{name}.py" for name in ("many_agents", "watch"))
+    said = on_double("tests/gpu", *for_real_gpus)
     assert re.match(r"\d\d+ passed, 13 skipped", said)
 
 
