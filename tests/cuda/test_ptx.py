@@ -49,9 +49,8 @@ class InterpretedTarget(CpuTarget):
     def runner(self, kernel, count):
         def run(count, control, *values):
             self.executed.add(kernel)
-            self._run(
-                kernel, ENTRY, -(-count // BLOCK), BLOCK, kernel.format, count, control, *values
-            )
+            blocks = -(-count * kernel.gpu_threads_per_item // BLOCK)
+            self._run(kernel, ENTRY, blocks, BLOCK, kernel.format, count, control, *values)
             if not kernel.needs_control:
                 return NO_FAULT
             words = self.tensors[control]
@@ -87,7 +86,7 @@ def uniform(*shape):
 
 def categorical(target):
     sampler = workbench.Sampler(2**63 + 5, "cpu")
-    yield from (sampler.sample(uniform(ROWS, width)) for width in (1, 64))
+    yield from (sampler.sample(uniform(ROWS, width)) for width in (1, 64, 1200))
     for width in (5, 70):
         rows = uniform(ROWS, width)
         mask = rows >= rows.median(-1, keepdim=True).values
@@ -128,6 +127,14 @@ def cartpole(target):
         yield from env.step((noise > 0.3).to(torch.int32 if step % 2 else torch.int64))[:4]
 
 
+def wall(target):
+    env = workbench.make_env("wall", ROWS, 2, "cpu", max_episode_steps=3)
+    yield env.reset()[0]
+    for noise in uniform(4, ROWS, 1):
+        *results, info = env.step(0.8 + 0.4 * noise)
+        yield from (*results, info["final_obs"])
+
+
 def actions(target):
     for dtype, shape in ((torch.int32, (1,)), (torch.int64, (12,))):
         taken, control = torch.empty(shape, dtype=torch.int32), Control(target, 0, 0)
@@ -155,7 +162,17 @@ def reductions(target):
     yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
 
 
-SCENARIOS = [categorical, gaussian, gallery, cartpole, catch, actions, many_agents, reductions]
+SCENARIOS = [
+    categorical,
+    gaussian,
+    gallery,
+    cartpole,
+    catch,
+    wall,
+    actions,
+    many_agents,
+    reductions,
+]
 
 
 def test_every_kernel_gives_the_cpus_results():

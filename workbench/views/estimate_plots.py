@@ -16,6 +16,12 @@ _UNITS = {
         ("episode_dm", "sequential_dr", "weighted_dr", "magic"),
     ),
 }
+_EXPLANATIONS = {
+    "step": "Each estimate of the reward for one action of the policy in a logged state; the "
+    "intervals of IPS and DR should cross the true value.",
+    "episode": "Each estimate of the policy's discounted return, beside the true value; episode DM "
+    "and MAGIC lean on the models, so their intervals are too narrow.",
+}
 
 
 class EstimatePlot:
@@ -25,7 +31,9 @@ class EstimatePlot:
         self._per = per
         self._title, unit, self._names = _UNITS[per]
         labels = FactorRange(*[ESTIMATORS[name] for name in reversed(self._names)])
-        self.plot = plot = new_plot(self._title, unit, "", height, y_range=labels)
+        self.plot = plot = new_plot(
+            self._title, unit, "", height, _EXPLANATIONS[per], y_range=labels
+        )
         plot.ygrid.visible = False
         plot.xaxis.ticker.desired_num_ticks = 5
         self._estimates = empty_source("name", "value", "low", "high")
