@@ -101,7 +101,11 @@ def _compile(compiler: Compiler, source: str, kernel: Kernel) -> bytes:
             )
             if done.returncode != 0:
                 said = done.stderr.strip()[:4000] or f"It said nothing (status {done.returncode})."
-                raise DeviceError(f"{failure}; CXX can name another compiler.\n{said}")
+                in_source = (
+                    f"{kernel.source.name}:" in said and kernel.source.parent != KERNEL_FOLDER
+                )
+                hint = ":" if in_source else "; CXX can name another compiler."
+                raise DeviceError(f"{failure}{hint}\n{said}")
             return library.read_bytes()
     except OSError as error:
         raise DeviceError(f"{failure}: {error}") from error
