@@ -1,8 +1,10 @@
 """`workbench train`"""
 
+import faulthandler
 import re
 import shlex
 import signal
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,6 +69,8 @@ def train(
         saved = read_checkpoint(path)["settings"] if preset_or_file is None else {}
         settings = settings_from(saved | {"start_from": str(path)} | values)
     settings = settings or resumed_settings(Path(str(run)), values)
+    if sys.__stderr__ and not faulthandler.is_enabled():
+        faulthandler.enable(sys.__stderr__, all_threads=False)  # The user's kernel may crash.
     with joined_ranks(settings.device) as ranks:
         try:
             job = TrainingJob(settings, run, runs)
@@ -96,16 +100,19 @@ def _values_of(name: str) -> dict[str, Any]:
         return {"env": name}
     if not Path(name).exists():
         raise InputError(f"{name} is neither a preset nor a file. {suggest(name, PRESETS)}")
-    return read_config(Path(name))
+    return _anchored(read_config(Path(name)), Path(name).parent)
 
 
-def _anchored(values: dict[str, Any]) -> dict[str, Any]:
-    """With whole paths for file.py:name, so that the run resumes from any folder."""
+def _anchored(values: dict[str, Any], beside: Path = Path()) -> dict[str, Any]:
+    """With whole paths for file.py:name, so that the run resumes from any folder.
+
+    A file is looked for in the working folder, and then in `beside`.
+    """
 
     def whole(value: Any) -> Any:
         file, _, name = str(value).rpartition(":")
-        is_code = file.endswith(".py") and Path(file).expanduser().is_file()
-        return f"{Path(file).expanduser().resolve()}:{name}" if is_code else value
+        paths = (Path(file).expanduser(), beside / file) if file.endswith(".py") else ()
+        return next((f"{path.resolve()}:{name}" for path in paths if path.is_file()), value)
 
     return {key: whole(value) for key, value in values.items()}
 
@@ -124,15 +131,20 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
         )
         for role, own in results.get("roles", {}).items():
             before, after = (figure(own[f"{when}_return"]) for when in ("initial", "final"))
-            output.say(f"  {role}: {before} before, {after} ± {figure(own['final_error'])} after")
+            output.say(f"  {role}: {before} before, {after}{_error(own['final_error'])} after")
         if response := results.get("best_response"):
-            gain = f"{figure(response['gain'])} ± {figure(response['error'])}"
+            gain = f"{figure(response['gain'])}{_error(response['error'])}"
             output.say(f"Best-response gain of the {response['role']} role: {gain}")
     if "dataset" in results:
         from workbench.inspecting.tables import dataset_tables, offline_summary
 
         output.say(offline_summary(results))
         output.show_tables(dataset_tables(results, facts=False))
+
+
+def _error(error: float) -> str:
+    """One episode has no spread to tell, and "± 0" would claim certainty."""
+    return f" ± {figure(error)}" if error else ""
 
 
 def _drive(job: "TrainingJob", output: "Output | None") -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 
+from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.registry import ENVIRONMENTS, make_env
 from workbench.errors import InputError, WorkbenchError, suggest
 from workbench.samplers.loading import describe_with_line, load_function
@@ -82,4 +83,6 @@ def _make(factory: Callable[..., Any], offered: dict[str, Any]) -> Any:
         raise InputError(f"Calling {name} raised {describe_with_line(error)}.") from error
     if not _is_environment(env):
         raise InputError(f"{name} returned {type(env).__name__}, which has no reset() and step().")
+    if isinstance(env, KernelEnv) and not hasattr(env, "state"):
+        raise InputError(f"The __init__ of {type(env).__name__} must call super().__init__(...).")
     return env

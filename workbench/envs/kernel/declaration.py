@@ -17,6 +17,7 @@ from workbench.errors import InputError, InputTypeError
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _PLAIN_TYPES: dict[Any, torch.dtype] = {float: torch.float32, int: torch.int32, bool: torch.bool}
+_PLAIN_TYPES |= {torch.empty(0, dtype=dtype).numpy().dtype.type: dtype for dtype in C_TYPES}
 
 
 def read_roles(agents: Any, observation_space: Any, action_space: Any, fields: Any) -> list[Role]:
@@ -38,7 +39,7 @@ def read_roles(agents: Any, observation_space: Any, action_space: Any, fields: A
                 f"The action_space{whose} must be a float32 Box, or Discrete, MultiDiscrete or "
                 f"MultiBinary and start at 0: {acted}"
             )
-        columns = tuple(map(str, _of_role("fields", fields, name)))
+        columns = tuple(map(str, _of_role("fields", fields or (), name)))
         if columns and len(columns) != (width := math.prod(observed.shape)):
             raise InputError(f"fields{whose} has {len(columns)} names for {width} columns.")
         count = None if agents is None else require_count(f"agents{whose}", count)
@@ -50,7 +51,7 @@ def _of_role(what: str, value: Any, role: str) -> Any:
     """A dictionary holds one for each role. Anything else is for all."""
     if not (role and isinstance(value, Mapping)):
         return value
-    if role not in value:
+    if role not in list(value):  # To a Dict space, `in` asks whether it is a sample.
         raise InputError(f"{what} has no entry for the role {role!r}.")
     return value[role]
 
@@ -67,6 +68,7 @@ def read_state(state: Mapping[str, Any]) -> dict[str, Layout]:
     for name, declared in state.items():
         require_name("state", name)
         kind, *shape = declared if isinstance(declared, Sequence) else (declared,)
+        shape = list(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         dtype = _PLAIN_TYPES.get(kind, kind) if isinstance(kind, type | torch.dtype) else None
         if dtype not in C_TYPES:
             raise InputTypeError(

@@ -87,11 +87,6 @@ class Actor:
         sample = self._chosen if callable(self._chosen) else self._samplers[number].sample
         try:
             result = sample(probs)
-            drawn, *rest = result if isinstance(result, tuple) else (result,)
-            drawn, *rest = (
-                torch.as_tensor(part, device=probs.device).reshape(probs.shape[:2])
-                for part in (drawn, *rest[:1])
-            )
         except WorkbenchError:
             raise
         except Exception as error:
@@ -99,7 +94,23 @@ class Actor:
                 f"Given probabilities {list(probs.shape)}, your sampler must return actions "
                 f"{list(probs.shape[:2])}. That raised {describe_with_line(error)}."
             ) from error
-        return drawn.int().contiguous(), rest[0].float().contiguous() if rest else None
+        first, *rest = result if isinstance(result, tuple) and result else (result,)
+        drawn = _for_each_row(first, probs, "actions")
+        if drawn.is_floating_point() and len(odd := drawn[drawn != drawn.round()]):
+            raise InputError(f"Your sampler returned the action {odd[0]:g}, not a whole number.")
+        what = "as its second result the log-probabilities of its actions,"
+        return drawn.int(), _for_each_row(rest[0], probs, what).float() if rest else None
+
+
+def _for_each_row(returned: Any, probs: torch.Tensor, what: str) -> torch.Tensor:
+    try:
+        return torch.as_tensor(returned, device=probs.device).reshape(probs.shape[:2]).contiguous()
+    except (RuntimeError, TypeError, ValueError):
+        found = list(returned.shape) if hasattr(returned, "shape") else type(returned).__name__
+        raise InputError(
+            f"Given probabilities {list(probs.shape)}, your sampler must return {what} "
+            f"{list(probs.shape[:2])}, not {found}."
+        ) from None
 
 
 class UnusableOutputError(Exception):

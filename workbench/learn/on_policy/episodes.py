@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from workbench.learn.learner import UnsoundError
 from workbench.learn.on_policy.stepping import Step, Stepper
 
 _MOST_COPIES, _MOST_AGENTS = 1000, 20_000  # at a time
@@ -27,6 +29,11 @@ def mean_returns(
         for number in range(math.ceil(episodes / stepper.arena.copies)):
             stepper.restart(number)
             played.append(_one_each(stepper, most_steps))
+    except UnsoundError as error:
+        message = (
+            f"{error.finding.message} That was in a fresh episode, played to measure the return."
+        )
+        raise UnsoundError(replace(error.finding, message=message)) from error
     finally:
         stepper.arena.close()
     returns = {name: torch.cat([part[name] for part in played])[:episodes] for name in played[0]}

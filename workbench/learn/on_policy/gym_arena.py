@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.roles import Role, head_sizes
 from workbench.errors import InputError, WorkbenchError
 from workbench.learn.on_policy.arena import Arena, ByRole, Outcome, Sight
-from workbench.samplers.loading import describe_with_line
+from workbench.samplers.loading import describe_with_line, users_line
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -23,7 +25,15 @@ class GymArena(Arena):
         """`first` is what `make` returns: one environment, or a vector of them."""
         self._device = device
         self._tensors_on: torch.device | None = None
-        with _users_code("Setting it up"):
+        if (
+            isinstance(inner := getattr(first, "unwrapped", 0), KernelEnv)
+            and "agents" in inner.metadata
+        ):
+            raise InputError(
+                f"{type(first).__name__} hides the agents of the environment that it wraps. "
+                "Return the KernelEnv itself, and do the wrapper's work in its source."
+            )
+        with _users_code("The set-up"):
             self.env = first if hasattr(first, "num_envs") else _vector(first, make, copies)
             self.copies = self.env.num_envs
             self._observed = self.env.single_observation_space
@@ -32,7 +42,8 @@ class GymArena(Arena):
             if not self._observed.is_np_flattenable:
                 raise InputError(f"Observations in {self._observed} have no fixed size.")
             flat = spaces.Box(-np.inf, np.inf, (spaces.flatdim(self._observed),))
-        self.roles = [Role("", None, flat, _one_row(self._acted))]
+        self.roles = [Role("", None, flat, _one_row(self._acted), tuple(_fields(self._observed)))]
+        self._choices = sum(head_sizes(self.roles[0].action_space))
         self._ended = np.zeros(self.copies, bool)
 
     def reset(self, seed: int) -> Sight:
@@ -54,7 +65,10 @@ class GymArena(Arena):
                 final = self._final(info.get("final_obs"), rows)
             if self._ended.any() and self._mode is AutoresetMode.DISABLED:
                 obs, fresh = self.env.reset(options={"reset_mask": self._ended.copy()})
-                rows, info = self._flat(obs), _merged_masks(info, fresh, self._ended)
+                rows = self._flat(obs)
+                if self._choices and ("action_mask" in info or "action_mask" in fresh):
+                    masks = np.where(self._ended[:, None], self._masks(fresh), self._masks(info))
+                    info = {"action_mask": masks}
             return Outcome(
                 self._sight(rows, info),
                 {"": self._tensor(rewards)},
@@ -65,19 +79,30 @@ class GymArena(Arena):
             )
 
     def _sight(self, rows: np.ndarray, info: Mapping[str, Any]) -> Sight:
-        obs, choices = (
-            {"": self._tensor(rows[:, None])},
-            sum(head_sizes(self.roles[0].action_space)),
-        )
-        if "action_mask" not in info or not choices:
+        obs = {"": self._tensor(rows[:, None])}
+        if "action_mask" not in info or not self._choices:
             return Sight(obs, {})
-        mask = _array(info["action_mask"]).astype(bool).reshape(self.copies, 1, -1)
-        if mask.shape[-1] != choices:
-            raise InputError(f"info['action_mask'] has {mask.shape[-1]} entries, not {choices}.")
-        mask[~_array(info.get("_action_mask", [True] * self.copies))] = True
+        mask = self._masks(info)[:, None]
         if self._mode is AutoresetMode.NEXT_STEP:
             mask[self._ended] = True  # A last state may allow nothing, and its action is ignored.
         return Sight(obs, {"": self._tensor(mask)})
+
+    def _masks(self, info: Mapping[str, Any]) -> np.ndarray:
+        """[copies, choices]. A copy that gives no mask may do anything."""
+        given = info.get("action_mask")
+        having = _array(info.get("_action_mask", [given is not None] * self.copies))
+        masks = np.ones((self.copies, self._choices), bool)
+        if getattr(given, "shape", None) == masks.shape and having.all():
+            return _array(given).astype(bool)
+        for copy in np.flatnonzero(having):
+            row = _mask_row(self._acted, _of_copy(given, int(copy)))
+            if row.size != self._choices:
+                raise InputError(
+                    f"info['action_mask'] has {row.size} entries, but {self._acted} has "
+                    f"{self._choices} choices."
+                )
+            masks[copy] = row
+        return masks
 
     def _flat(self, obs: Any) -> np.ndarray:
         if isinstance(self._observed, spaces.Box):
@@ -119,7 +144,7 @@ def _vector(first: Any, make: Callable[[], Any], copies: int) -> Any:
     envs = [first, *(make() for _ in range(copies - 1))]
     if copies > 1 and envs[1] is first:
         raise InputError("The factory returns the same environment each time. Make a new one.")
-    makers = [lambda env=env: env for env in envs]
+    makers = [lambda env=env: _Checked(env) for env in envs]
     return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
@@ -146,10 +171,81 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(value.detach().cpu() if torch.is_tensor(value) else value)
 
 
-def _merged_masks(info: Any, fresh: Any, ended: np.ndarray) -> dict[str, Any]:
-    if "action_mask" not in info or "action_mask" not in fresh:
-        return {}
-    return {"action_mask": np.where(ended[:, None], fresh["action_mask"], info["action_mask"])}
+def _mask_row(space: Any, mask: Any) -> np.ndarray:
+    """One copy's mask: flat, or nested as `space.sample(mask)` takes it."""
+    if isinstance(mask, Mapping):
+        return np.hstack([_mask_row(space[key], mask[key]) for key in space])
+    if isinstance(mask, tuple | list):
+        parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else None
+        return np.hstack([_mask_row(parts and parts[k], part) for k, part in enumerate(mask)])
+    return _array(mask).ravel()
+
+
+def _of_copy(batched: Any, copy: int) -> Any:
+    if isinstance(batched, Mapping):
+        return {key: _of_copy(part, copy) for key, part in batched.items()}
+    if isinstance(batched, tuple):
+        return tuple(_of_copy(part, copy) for part in batched)
+    return batched[copy]
+
+
+def _fields(space: Any, name: str = "obs") -> list[str]:
+    """A name for each column that `spaces.flatten` makes."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return [field for key, part in parts for field in _fields(part, f"{name}[{key}]")]
+    return [f"{name}[{column}]" for column in range(spaces.flatdim(space))]
+
+
+class _Checked(gymnasium.Env[Any, Any]):
+    """Says what is wrong with one copy's results, which Gymnasium's batching would obscure."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env  # It need not be a gymnasium.Env, which a Wrapper would demand.
+        self.metadata = {}  # The vector environment writes its mode here.
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
+
+    def reset(self, **given: Any) -> Any:
+        obs, info = _parts("reset", self.env.reset(**given), "obs", "info")
+        return self._shaped("reset", obs), info
+
+    def step(self, action: Any) -> Any:
+        names = ("obs", "reward", "terminated", "truncated", "info")
+        obs, *numbers, info = _parts("step", self.env.step(action), *names)
+        for k, number in enumerate(numbers):
+            if not isinstance(number, float | int):
+                if (array := _array(number)).size != 1 or array.dtype.kind not in "biuf":
+                    raise InputError(
+                        f"step() returned {number!r} as `{names[k + 1]}`, not a number."
+                    )
+                numbers[k] = array.item()
+        return self._shaped("step", obs), *numbers, info
+
+    def _shaped(self, call: str, obs: Any) -> Any:
+        space = self.observation_space
+        if not isinstance(space, spaces.Box):
+            return obs
+        array = _array(obs)
+        if array.dtype == object or array.squeeze().shape != tuple(
+            n for n in space.shape if n != 1
+        ):
+            found = type(obs).__name__ if array.dtype == object else f"shape {array.shape}"
+            raise InputError(
+                f"{call}() returned an observation of {found}, but observation_space has the "
+                f"shape {space.shape}."
+            )
+        return array.reshape(space.shape)
+
+
+def _parts(call: str, result: Any, *names: str) -> Any:
+    is_sequence = isinstance(result, tuple | list)
+    if not (is_sequence and len(result) == len(names) and isinstance(result[-1], Mapping)):
+        found = ", ".join(type(part).__name__ for part in (result if is_sequence else [result])[:6])
+        raise InputError(f"{call}() must return ({', '.join(names)}), but returned ({found}).")
+    return result
 
 
 @contextmanager
@@ -159,7 +255,6 @@ def _users_code(doing: str) -> Iterator[None]:
     except WorkbenchError:
         raise
     except Exception as error:
-        raise InputError(
-            f"{doing} of the environment raised {describe_with_line(error)}. It must follow "
-            "Gymnasium's API; `workbench check-env` looks closer."
-        ) from error
+        said = f"{doing} of the environment raised {describe_with_line(error).rstrip('.')}."
+        advice = " It must follow Gymnasium's API; `workbench check-env` looks closer."
+        raise InputError(said if users_line(error).file else said + advice) from error

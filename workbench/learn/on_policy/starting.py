@@ -18,8 +18,14 @@ def load_networks(
     checkpoint = read_checkpoint(find_checkpoint(settings.start_from))
     saved, roles = checkpoint["settings"], checkpoint["agent"].get("roles", {})
     if roles.keys() != learners.keys():
+        theirs, ours = (
+            f"the roles {', '.join(names)}" if any(names) else "no roles"
+            for names in (roles, learners)
+        )
         raise SettingError(
-            "start_from", f"it is from a run of {saved.get('preset')}, whose agents are others."
+            "start_from",
+            f"it is from a run of {saved.get('env') or saved.get('preset')}, whose agents are "
+            f"others: it has {theirs}, and this environment has {ours}.",
         )
     for name, asked in settings.environment[1].items() if same_rules else ():
         if saved.get(name) != asked:
