@@ -7,6 +7,9 @@ from gymnasium import spaces
 
 import workbench
 from tests.envs.own import DOORS, doors
+from workbench.envs.kernel.declaration import read_roles
+from workbench.envs.kernel.races import find_race
+from workbench.envs.opening import factory_for
 from workbench.samplers.loading import load_function
 
 TEMPLATE = Path(__file__).parents[2] / "examples/own_env/harbour.py"
@@ -84,6 +87,8 @@ def test_a_wrong_head_of_a_role_is_named():
         (("float* obs,", "double* obs,"), {}, "must be declared as `float\\* obs`"),
         (("void observe(", "void look("), {}, "no function `__device__ void observe"),
         (("sqrtf(fuel", "sqrtf(fool"), {}, r"doors.cu:23:.*fool"),
+        (("__device__ void observe", "__global__ void observe"), {}, "line 17: .*not __global__"),
+        (("reset(int agent, wb::Random&", "reset(int agent, wb::Random"), {}, "as `wb::Random& "),
         ((), {"state": {"lit": "int"}}, "must be float, int or bool"),
         ((), {"state": {"obs": float}}, "'obs' is taken twice"),
         ((), {"fields": ["a"]}, "1 names for 5 columns"),
@@ -101,6 +106,29 @@ def test_a_write_past_an_array_is_caught_at_the_first_call(tmp_path):
     env = doors(tmp_path)(observation_space=spaces.Box(0, 1, (4,)), fields=())
     with pytest.raises(workbench.WorkbenchError, match="past the end of `obs`, of 12 for each"):
         env.reset()
+
+
+def test_other_usual_spellings_declare_the_same_environment(tmp_path):
+    clean = doors(tmp_path)().reset()[0]
+    kind = doors(tmp_path, "/* void step(not this one) { */", "#include <cuda_runtime.h>")
+    state = {"lit": (np.int32, (3,)), "locked": (int, [3]), "fuel": (np.float32, 3)}
+    assert torch.equal(kind(state=state, fields=None).reset()[0], clean)
+    roles = read_roles({"ant": 2}, spaces.Dict(ant=spaces.Box(0, 1)), spaces.Discrete(2), ())
+    assert roles[0].observation_space == spaces.Box(0, 1)
+
+
+def test_a_mistake_in_the_class_is_named(tmp_path):
+    class Inline(doors(tmp_path)):
+        source = DOORS
+
+    class Forgetful(workbench.KernelEnv):
+        def __init__(self):
+            pass
+
+    with pytest.raises(workbench.WorkbenchError, match="`source` names a file"):
+        Inline()
+    with pytest.raises(workbench.WorkbenchError, match="Forgetful must call super"):
+        factory_for(Forgetful, 1, "cpu")()
 
 
 def test_a_source_saved_on_windows_reads_the_same(tmp_path):
@@ -126,3 +154,27 @@ def test_check_env_finds_state_that_a_kernel_does_not_reset(tmp_path):
         source = tmp_path / "leaky.cu"
 
     assert workbench.check_env(Leaky, steps=300).findings[0].code == "env.reset"
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ("*fuel += 1.0f;", "Several calls of step write `fuel[0]`."),
+        ("if (agent == 2) reward[2] = lit[0];", "leaves in `reward[2]` depends on another call."),
+        ("*fuel = 2.0f;", None),
+    ],
+)
+def test_check_env_finds_calls_that_would_race_on_a_gpu(tmp_path, code, said):
+    report = workbench.check_env(doors(tmp_path, "// AFTER_STEP", code)(), steps=20, num_envs=4)
+    races = [finding for finding in report.findings if finding.code == "kernel.race"]
+    assert "kernel.race" in report.checked
+    assert [(said in race.message, race.where.line) for race in races] == [(True, 11)] * bool(said)
+
+
+@pytest.mark.parametrize("name", ["tag-grid", "tag-continuous", "rbc-small"])
+def test_built_in_ones_have_no_race_and_the_search_leaves_their_state(name):
+    env = workbench.make_env(name, 4, 0, "cpu")
+    env.reset()
+    before = env.state_dict()
+    assert find_race(env) is None
+    torch.testing.assert_close(env.state_dict(), before, rtol=0, atol=0)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 import workbench
 from tests.envs.own import doors
 from tests.learn.support import codes, curves, finish, job_for, resume, train, weights
+from workbench.cli.train import _values_of
 from workbench.learn.on_policy import stepping
 
 QUICK = {"num_envs": 32, "rollout_steps": 8, "epochs": 2, "minibatches": 2, "eval_episodes": 16}
@@ -202,3 +203,91 @@ def test_a_gymnasium_id_with_masks_trains_and_resumes_with_new_episodes(tmp_path
     assert first.data["initial_return"] >= -200  # A masked pick-up would cost 10 more.
     (note,) = resume(first, total_steps=512).findings
     assert (note.code, note.severity) == ("train.restarted", "note")
+
+
+def test_a_race_that_only_a_gpu_would_show_is_a_warning_on_a_cpu(own, tmp_path):
+    (race,) = own(
+        doors(tmp_path, "// AFTER_STEP", "*fuel += 1.0f;"), updates=1, device="cpu"
+    ).findings
+    assert (race.code, race.severity) == ("kernel.race", "warning")
+
+
+class Scripted(gymnasium.Env):
+    """Its steps give `result`. It refuses the actions 0, if it gives a mask."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+
+    def __init__(self, result, action_space=None, mask=None):
+        self.result, self.action_space = result, action_space or spaces.Discrete(2)
+        self.info = {} if mask is None else {"action_mask": mask}
+
+    def reset(self, seed=None, options=None):
+        return self.observation_space.sample(), self.info
+
+    def step(self, action):
+        assert not self.info or np.all(list(action.values()) if type(action) is dict else action)
+        return (*self.result, self.info)
+
+
+SEEN, NOT_FIRST = np.zeros(2, "f4"), np.int8([0, 1])
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.Discrete(2), [False, True]),
+        (spaces.MultiDiscrete([2, 3]), (NOT_FIRST, np.int8([0, 1, 1]))),
+        (spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(2)), {"b": NOT_FIRST, "a": [0, 0, 1]}),
+    ],
+)
+def test_masks_are_obeyed_in_every_form_and_a_reward_may_be_an_array(own, space, mask):
+    report = own(lambda: Scripted((SEEN, np.ones(1), True, False), space, mask), updates=1)
+    assert (report.findings, report.data["final_return"]) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("result", "said"),
+    [
+        ((SEEN, 1.0, True), r"must return \(obs, .*returned \(ndarray, float, bool, dict\)"),
+        ((SEEN, None, True, False), "returned None as `reward`"),
+        ((np.zeros(3), 1.0, True, False), r"of shape \(3,\), but observation_space has .*\(2,\)"),
+    ],
+)
+def test_a_malformed_step_is_named(own, result, said):
+    with pytest.raises(workbench.WorkbenchError, match=said):
+        own(lambda: Scripted(result), updates=1)
+
+
+def test_a_nan_in_a_nested_observation_is_named_by_its_key(own):
+    def make():
+        env = Scripted(({"a": SEEN, "b": np.float32([0, np.nan])}, 1.0, False, False))
+        env.observation_space = spaces.Dict(a=env.observation_space, b=env.observation_space)
+        return env
+
+    (found,) = own(make, updates=1, eval_steps=5).findings
+    assert "in the field 'obs[b][1]'" in found.message
+
+
+def test_a_wrapper_that_hides_the_agents_is_refused(own, tmp_path):
+    with pytest.raises(workbench.WorkbenchError, match="VectorWrapper hides the agents"):
+        own(lambda: gymnasium.vector.VectorWrapper(doors(tmp_path)()))
+
+
+@pytest.mark.parametrize(
+    ("returned", "said"),
+    [
+        ("None", "not NoneType"),
+        ("p.argmax(-1), p", "second result"),
+        ("p[..., 0] / 2 + 0.1", "whole"),
+    ],
+)
+def test_what_an_own_sampler_wrongly_returns_is_named(own, tmp_path, returned, said):
+    (tmp_path / "mine.py").write_text(f"def draw(p):\n    return {returned}\n")
+    with pytest.raises(workbench.WorkbenchError, match=said):
+        own(doors(tmp_path), own_sampler=f"{tmp_path / 'mine.py'}:draw")
+
+
+def test_a_config_file_finds_the_code_beside_it(tmp_path):
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "run.toml").write_text('env = "mine.py:make"')
+    assert _values_of(str(tmp_path / "run.toml")) == {"env": f"{tmp_path / 'mine.py'}:make"}

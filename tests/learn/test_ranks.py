@@ -18,6 +18,7 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 # Each rank holds a part of one batch. Together they must take the step that one process takes.
 UNEQUAL_RANKS = """
 import torch
+from workbench.errors import InputError
 from workbench.learn.on_policy.role import Batch
 from workbench.learn.ppo import PPO
 from workbench.learn.ranks import joined_ranks
@@ -42,6 +43,12 @@ with joined_ranks("cpu") as ranks:
     assert (rollouts[0].actions[:, :2] == rollouts[1].actions).float().mean() < 0.75
     assert not torch.equal(rollouts[0].obs[:, :2], rollouts[1].obs)
     assert torch.equal(*ranks.gather(torch.cat([w.detach().flatten() for w in trainer.weights])))
+    try:
+        PPO(settings_from({"device": "cpu", "env": ["CartPole-v1", "Acrobot-v1"][ranks.rank]}))
+    except InputError as error:
+        assert "rank 1's has its agent with 6 inputs and [3] actions" in str(error)
+    else:
+        raise AssertionError("Unlike environments were accepted.")
 """
 
 

@@ -18,7 +18,7 @@ from workbench.learn.on_policy.networks import Networks
 from workbench.learn.on_policy.role import RoleLearner, Rollout
 from workbench.learn.on_policy.sizing import require_room
 from workbench.learn.on_policy.starting import load_networks
-from workbench.learn.on_policy.stepping import Step, Stepper, arena_opener
+from workbench.learn.on_policy.stepping import Step, Stepper, arena_opener, first_look
 from workbench.learn.seeds import derived_seed
 from workbench.runs.folder import EPISODE
 from workbench.samplers.loading import load_function
@@ -39,6 +39,7 @@ class PPO(Learner):
         self._open = arena_opener(settings, self.target)
         copies = self.ranks.share_of(settings.num_envs)
         sample = self._open(1)
+        self._notes = first_look(sample, settings, self.ranks)
         sample.close()
         require_room(self.target, settings, sample.roles, copies)
         arena = self._open(copies)
@@ -60,7 +61,6 @@ class PPO(Learner):
             next(iter(self.roles)) if settings.scored_role is None else settings.scored_role
         )
         self._evaluations: list[dict[str, tuple[float, float]]] = []
-        self._notes: list[Finding] = []
 
     @property
     def iteration(self) -> int:

@@ -19,6 +19,7 @@ from torch.autograd.graph import increment_version
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import Launch, require_count, require_seed
 from workbench.cuda.memory import require_memory
+from workbench.cuda.target import Target
 from workbench.envs.kernel.actions import ActionIntake
 from workbench.envs.kernel.declaration import read_constants, read_roles, read_state
 from workbench.envs.kernel.fenced import FencedArrays
@@ -250,3 +251,7 @@ def _result_layouts(roles: list[Role], named: set[str]) -> dict[str, Layout]:
 
 def roles_of(env: KernelEnv) -> list[Role]:
     return env._roles
+
+
+def internals_of(env: KernelEnv) -> tuple[Program, dict[str, torch.Tensor], Target]:
+    return env._program, env._arrays, env._target

@@ -6,7 +6,7 @@ function over agents is a launch of its own, and sees all that the earlier ones 
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from workbench.envs.kernel.source import Function, Parameter, Source
 from workbench.errors import InputError, suggest
 
 ARRAY_PREFIX = "its_"  # so that no array hides a function
-COPIES = "wb_copies"
+COPIES, CHOICE = "wb_copies", "wb_choice"
 _MOST_UNROLLED, _SMALL_COPY = 8, 300  # calls and numbers; beyond, unrolling only slows the build
 _DECLARED = C_TYPES | {torch.bool: "bool", torch.int64: "long long"}
 _SPELLINGS = {"i64": "long long"}
@@ -35,6 +35,7 @@ class Phase(NamedTuple):
     """For each copy."""
     code: str
     when_ended: bool = False
+    function: Function | None = None
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Program:
 
     def kernels(self, stepping: bool, spread: bool) -> list[tuple[Kernel, int]]:
         """Each with its items per copy. With `spread`, agents are items too."""
-        phases = self._step() if stepping else self._reset()
+        phases = self.phases(stepping)
         if not spread:
             return [(self._kernel(phases, 1), 1)]
         groups: list[list[Phase]] = []
@@ -58,6 +59,20 @@ class Program:
                 groups.append([])
             groups[-1].append(phase)
         return [(self._kernel(group, group[0].calls), group[0].calls) for group in groups]
+
+    def phases(self, stepping: bool) -> list[Phase]:
+        return self._step() if stepping else self._reset()
+
+    def choosing(self, phases: list[Phase]) -> Kernel:
+        """Runs only phase `CHOICE[0]`, and of it the calls with `call & CHOICE[1] == CHOICE[2]`."""
+        choice = ARRAY_PREFIX + CHOICE
+        chosen = f"(wb_call & {choice}[1]) == {choice}[2]"
+        guarded = [
+            phase._replace(code=f"if ({choice}[0] == {number} && {chosen}) {{ {phase.code} }}")
+            for number, phase in enumerate(phases)
+        ]
+        arrays = {**self.arrays, CHOICE: Layout(torch.int32, (3,), shared=True)}
+        return replace(self, arrays=arrays)._kernel(guarded, 1)
 
     def _reset(self) -> list[Phase]:
         begin = Phase(1, f"{_own('time')} = 0; ++{_own('wb_tick')};")
@@ -99,7 +114,7 @@ class Program:
                 stream = f"{2 * number + final}, wb_copy * {calls} + wb_call"
                 keys = f"*{ARRAY_PREFIX}wb_seed, {_own('wb_tick')}"
                 code = f"wb::Random wb_random({keys}, {stream}); {code}"
-            phases.append(Phase(calls, code))
+            phases.append(Phase(calls, code, function=function))
         return phases
 
     def _is_index(self, parameter: Parameter) -> bool:

@@ -13,6 +13,8 @@ from workbench.checks.env.autoreset import FEWEST_ENDS, autoreset_findings, real
 from workbench.checks.env.duplicates import duplicate_findings
 from workbench.checks.env.leftovers import ASSIGN, surviving_clock, surviving_nan, surviving_state
 from workbench.checks.env.trace import Mode, Trace, Trials, restarts
+from workbench.envs.kernel.base import KernelEnv
+from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for
 from workbench.errors import InputError
 from workbench.findings import Finding, Report, Where
@@ -39,7 +41,9 @@ class EnvCheck:
         self._reference = against and factory_for(against, self._driver.copies, settings.device)
         self._observed = self._driver.observer.findings
         self._owns_env = self._driver.env is not target
-        self._not_checked = dict.fromkeys(_CODES, "the check stopped before it came to this")
+        self._is_kernel = isinstance(self._driver.env, KernelEnv)
+        self._codes = (*_CODES, *["kernel.race"] * self._is_kernel)
+        self._not_checked = dict.fromkeys(self._codes, "the check stopped before it came to this")
         self._data: dict[str, Any] = {"num_envs": self._driver.copies}
         self.stage, self.progress, self.finished = "starting", 0.0, False
         self._work = self._stages()
@@ -70,7 +74,12 @@ class EnvCheck:
     def report(self) -> Report:
         found = [*self._observed.values(), *self._findings]
         found.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
-        codes = ["value.nan", "value.inf", *_CODES, *["env.differs"] * ("against" in self._data)]
+        codes = [
+            "value.nan",
+            "value.inf",
+            *self._codes,
+            *["env.differs"] * ("against" in self._data),
+        ]
         device = self._driver.device
         return Report(
             "check-env",
@@ -111,6 +120,10 @@ class EnvCheck:
         trials = yield from self._during("resetting", (0.7, 0.8), recorder.trials(seed))
         with np.errstate(all="ignore"):
             mode = self._judge(trace, trials)
+        if self._is_kernel:
+            race = find_race(driver.env)
+            self._findings += [race] if race else []
+            del self._not_checked["kernel.race"]
         if self._reference:
             yield from self._during("comparing", (0.8, 0.9), self._compare(seed, steps))
         self._observed = dict(self._observed)  # What follows is invalid on purpose.

@@ -1,6 +1,7 @@
 """Agents acting in an arena, for training or for fresh episodes."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,15 +9,19 @@ from gymnasium import spaces
 
 from workbench.cuda.target import Target
 from workbench.envs.kernel.base import KernelEnv
+from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for, named_factory
 from workbench.envs.registry import ENVIRONMENTS, make_env
+from workbench.envs.roles import head_sizes
 from workbench.errors import InputError, RowError
+from workbench.findings import Finding
 from workbench.learn.learner import UnsoundError
 from workbench.learn.on_policy.actors import Actor, Draw, UnusableOutputError
-from workbench.learn.on_policy.arena import Arena, ByRole, KernelArena, Outcome, Sight
+from workbench.learn.on_policy.arena import Arena, ByRole, KernelArena, Outcome, Sight, width
 from workbench.learn.on_policy.gym_arena import GymArena
 from workbench.learn.on_policy.role import RoleLearner
 from workbench.learn.on_policy.unsound import first_unsound
+from workbench.learn.ranks import Ranks
 from workbench.learn.seeds import derived_seed
 from workbench.settings.gallery import OURS
 from workbench.settings.training import OnPolicySettings
@@ -49,6 +54,25 @@ def arena_opener(settings: OnPolicySettings, target: Target) -> Callable[[int], 
         return KernelArena(env)
 
     return open_own
+
+
+def first_look(arena: Arena, settings: OnPolicySettings, ranks: Ranks) -> list[Finding]:
+    """What is amiss with the environment before training. A race is harmless on a CPU."""
+    mine = "; ".join(
+        f"{role.name or 'its agent'} with {width(role)} inputs and "
+        f"{head_sizes(role.action_space) or role.action_space.shape} actions"
+        for role in arena.roles
+    )
+    for rank, theirs in enumerate(everyones := ranks.gather(mine)):
+        if theirs != everyones[0]:
+            raise InputError(
+                f"The ranks train the same networks, but rank 0's environment has {everyones[0]}, "
+                f"and rank {rank}'s has {theirs}. Only the numbers of agents may differ."
+            )
+    is_own_kernel = isinstance(arena.env, KernelEnv) and settings.environment[0] not in ENVIRONMENTS
+    if not (is_own_kernel and (race := find_race(arena.env))):
+        return []
+    return [replace(race, severity="warning") if arena.env.device.type == "cpu" else race]
 
 
 class Stepper:
