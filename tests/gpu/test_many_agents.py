@@ -11,6 +11,7 @@ import workbench
 from tests.envs.episodes import MULTI_AGENT, episodes
 from tests.envs.own import doors
 from tests.learn.support import codes, finish, job_for, resume, train
+from workbench.envs.kernel.races import find_race
 
 pytestmark = pytest.mark.gpu
 
@@ -40,6 +41,12 @@ def test_the_users_kernel_draws_as_on_the_cpu_and_its_mistakes_are_reported(tmp_
     env.step(torch.tensor([[0, 0, 0], [0, 0, 9], [0, 0, 0], [0, 0, 0]]))
     with pytest.raises(workbench.WorkbenchError, match="Copy 1, agent 2, got an invalid action"):
         env.check()
+
+
+def test_a_race_is_found_on_the_gpu_too(tmp_path):
+    assert find_race(doors(tmp_path)(device="cuda")) is None
+    race = find_race(doors(tmp_path, "// AFTER_STEP", "*fuel += 1.0f;")(device="cuda"))
+    assert race.message == "Several calls of step write `fuel[0]`."
 
 
 def test_a_step_replays_as_a_graph():

@@ -104,7 +104,7 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
         if len(masks := self._results_by_role("mask")):
             info["action_mask"] = masks
         obs, rewards = self._results_by_role("obs"), self._results_by_role("reward")
-        self._returned = [obs, rewards, terminated, truncated, info]
+        self._returned: list[Any] = [obs, rewards, terminated, truncated, info]
         self._use_seed(secrets.randbits(63) if seed is None else seed)
         self._started = self._stepped = False
 
