@@ -13,13 +13,12 @@ import numpy as np
 from workbench.checks.sequential import ALPHA, Floats
 from workbench.findings import Finding
 
-BANDS = (1.0, 2**-2, 2**-4, 2**-7, 2**-10)
+BANDS = (1.0, 0.49, 2**-2, 2**-3, 2**-4, 2**-7, 2**-10)
 """Actions are counted again among the rows where their probability is at most each of these."""
 _RARE = 2**-7
 _LAGS = (1, 2, 3, 4)
 _ROUNDING = 1e-5  # of an expected count, from float32
 _RATES = np.outer([-1, 1], 2.0 ** np.arange(-16, 2)).reshape(-1, 1)
-_STANDS_OUT = 4
 
 
 class Pairing(NamedTuple):
@@ -82,14 +81,14 @@ class Judgement:
         return max(0.0, float(self._of_counts.max()), float(self._of_pairs.max()))
 
     def finding(self, subject: str) -> Finding | None:
-        """The likelier cause only: dependent streams skew the counts, and a bias the pairs."""
-        scores = np.abs(self._products) / np.sqrt(self._variances + 1e-9)
-        stands_out = scores.max() > _STANDS_OUT * np.median(scores)
-        if self._of_pairs.max() >= 1 and (stands_out or self._of_counts.max() < 1):
-            return self._dependence(subject, scores)
-        return self._bias(subject) if self._of_counts.max() >= 1 else None
+        """The likelier cause only. A fault shows in the other sums too, but more weakly."""
+        if self.alarm < 1:
+            return None
+        dependent = self._of_pairs.max() > self._of_counts.max()
+        return self._dependence(subject) if dependent else self._bias(subject)
 
-    def _dependence(self, subject: str, scores: Floats) -> Finding:
+    def _dependence(self, subject: str) -> Finding:
+        scores = np.abs(self._products) / np.sqrt(self._variances + 1e-9)
         # The first of those that are about as strong: with one agent, a copy is a thread.
         number = int((scores > 0.8 * scores.max()).argmax())
         pairing = PAIRINGS[number]

@@ -148,7 +148,7 @@ class OnPolicySettings(RunSettings):
         if self.batch_size < 2 * self.minibatches:
             raise SettingError(
                 "minibatches",
-                f"{self.minibatches} minibatches need at least {2 * self.minibatches} samples, "
+                f"there must be at least {2 * self.minibatches} samples, two for each, "
                 f"but copies × rollout steps is {self.batch_size}.",
             )
 
