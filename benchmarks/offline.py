@@ -1,12 +1,10 @@
 """The figures of docs/offline.md. Run it as `python -m benchmarks.offline`."""
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -80,26 +78,8 @@ def loading(quick: bool) -> None:
             subprocess.run([sys.executable, "-c", LOAD, folder / file_name], check=True)
 
 
-def presets(quick: bool) -> None:
-    for preset in ("catch-offline", "catch-unplugged"):
-        for seed in range(1 if quick else 5):
-            with tempfile.TemporaryDirectory() as runs:
-                command = [sys.executable, "-m", "workbench", "train", preset, "--seed", str(seed)]
-                command += ["--device", "cpu", "--runs", runs, "--json", "-"]
-                began = time.perf_counter()
-                report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-            data, seconds = report["data"], time.perf_counter() - began
-            warned = [found["code"] for found in report["findings"] if found["severity"] != "note"]
-            print(
-                f"{preset}, seed {seed}: return {data['final_return']:.3g} in {seconds:.1f} s; "
-                f"weighted DR {data['estimates']['weighted_dr']['value']:.3g}, "
-                f"true {data['true']['episode']['value']:.3g}; {warned}",
-                flush=True,
-            )
-
-
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (coverage, loading, presets)}
+    parts = {part.__name__: part for part in (coverage, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts))
     parser.add_argument("--quick", action="store_true")

@@ -1,13 +1,10 @@
-"""SAC: the wall model's goal, and a race with Stable-Baselines3 to −200 on Pendulum-v1.
+"""SAC's race with Stable-Baselines3 to −200 on Pendulum-v1.
 
-python -m benchmarks.sac wall|pendulum [--quick]
+python -m benchmarks.sac [--quick]
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -32,18 +29,6 @@ SETTINGS = {
         "min_buffer_size": 100,
     },
 }
-
-
-def wall(seeds, folder):
-    """The whole command, from Python's start to its end."""
-    for seed in seeds:
-        command = f"workbench train wall-sac --device cpu --seed {seed} --json - --runs".split()
-        start = time.perf_counter()
-        done = subprocess.run([sys.executable, "-m", *command, folder], capture_output=True)
-        seconds, report = time.perf_counter() - start, json.loads(done.stdout)
-        codes = [found["code"] for found in report["findings"] if found["severity"] != "note"]
-        result = f"return {report['data']['final_return']:.3f} in {seconds:.1f} s"
-        print(f"seed {seed}: {result}; findings: {codes or 'none'}", flush=True)
 
 
 def ours(settings, folder):
@@ -127,9 +112,7 @@ def pendulum(seeds, folder, quick):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("which", choices=["wall", "pendulum"])
-    parser.add_argument("--quick", action="store_true", help="one seed, and only our settings")
+    parser.add_argument("--quick", action="store_true", help="only our settings")
     asked = parser.parse_args()
-    chosen = SEEDS[:1] if asked.quick else SEEDS
     with tempfile.TemporaryDirectory() as runs:
-        wall(chosen, runs) if asked.which == "wall" else pendulum(chosen, runs, asked.quick)
+        pendulum(SEEDS, runs, asked.quick)
