@@ -49,7 +49,7 @@ def inspect(
     from workbench.cli.output import Output
     from workbench.inspecting.files import Inspection
     from workbench.inspecting.tables import summary, tables
-    from workbench.settings.inspection import InspectSettings
+    from workbench.settings.inspection import BrowseSettings, InspectSettings
 
     values = options.changes((), path=path, order=",".join(order), **flags)
     with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
@@ -59,8 +59,15 @@ def inspect(
                 shutil.copyfileobj(sys.stdin.buffer, file)
         name = "standard input" if path == "-" else path
         inspection = Inspection(InspectSettings.from_values(values), name)
+        output = Output(json_path)
+        if output.html_path:
+            from workbench.engine.jobs.inspection import pictures_of
+            from workbench.views.sharing import figures
+
+            pictures = pictures_of(inspection, BrowseSettings.from_values({}))
+            output.figures += figures.of_inspection(inspection.contents, *pictures)
         inspection.resources.close()
-    report, output = inspection.report, Output(json_path)
+    report = inspection.report
     if policy is not None:
         inspection.judge(policy, estimate_behaviour)
     output.say(f"{report.target}: {summary(report.data)}")

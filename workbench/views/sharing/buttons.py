@@ -1,0 +1,107 @@
+"""The page's two download buttons. They copy whichever view is open, as it is drawn.
+
+A view says what it shows through `record()`. A `JobView` need not: its job tells.
+"""
+
+import io
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import panel as pn
+import panel_material_ui as pmui
+
+from workbench.engine.handle import Status
+from workbench.errors import InputError
+from workbench.runs.record import Record
+from workbench.runs.writer import versions
+from workbench.settings.commands import command_for
+from workbench.views.finding_cards import without_source
+from workbench.views.job_view import JobView
+from workbench.views.sharing.pages import finding_cards, in_full
+from workbench.views.sharing.sheet import Sheet
+from workbench.views.visitors import may_run_code
+
+_REST_MILLISECONDS = 1000
+_BUTTONS = {"html": ("HTML report", 130), "csv": ("Plot data as CSV", 155)}
+
+Shown = tuple[str, Any, Any, str]
+"""The view's name, the view, its layout, and the query that opens it."""
+
+
+def job_record(status: Status | None) -> Record | None:
+    if not (status and status.snapshot and status.settings):
+        return None
+    values = status.settings.values()
+    values.pop("path", None)  # An upload's place on the server is no use to a reader.
+    return Record("", status.snapshot.report, values, versions(), command_for(status.settings))
+
+
+def record_of_view(view: Any) -> Record | None:
+    try:
+        record: Record | None = view.record() if hasattr(view, "record") else None
+    except InputError:  # The view already says that the run is damaged.
+        return None
+    return record or (job_record(view.job.status) if isinstance(view, JobView) else None)
+
+
+class Downloads:
+    def __init__(self, shown: Callable[[], Shown | None]) -> None:
+        self._shown, self._trusted = shown, may_run_code()
+        self._made: dict[str, bytes] = {}
+        self._buttons = {
+            suffix: pmui.FileDownload(
+                label=label,
+                filename=f"workbench.{suffix}",
+                callback=partial(self._file, suffix),
+                variant="outlined",
+                size="small",
+                margin=(0, 4),
+                width=width,
+                sx={"color": "white", "borderColor": "#ffffff99", "whiteSpace": "nowrap"},
+            )
+            for suffix, (label, width) in _BUTTONS.items()
+        }
+
+    def _file(self, suffix: str) -> io.BytesIO:
+        """Clicks in quick succession make one file, so that nobody keeps the server busy."""
+        if suffix not in self._made:
+            shown = self._shown()
+            sheet = self.sheet(*shown) if shown else Sheet("This tab is still in the queue.")
+            self._made[suffix] = sheet.html() if suffix == "html" else sheet.csv()
+            document: Any = pn.state.curdoc
+            document.add_timeout_callback(partial(self._forget, suffix), _REST_MILLISECONDS)
+        return io.BytesIO(self._made[suffix])
+
+    def _forget(self, suffix: str) -> None:
+        """The button downloads only when its data changes."""
+        del self._made[suffix]
+        self._buttons[suffix].data = None
+
+    def sheet(self, name: str, view: Any, layout: Any, query: str) -> Sheet:
+        sheet, record = Sheet(f"RL workbench: {name}"), record_of_view(view)
+        sheet.add_figures([layout])
+        if record is None:
+            sheet.add_provenance("", {}, versions(), f"?{query}")
+            return sheet
+        if not self._trusted and record.folder:
+            record = _for_a_guest(record)
+        if not sheet.has_cards:
+            sheet.add_section("Findings", *finding_cards(record.report.findings))
+        sheet.add_provenance(record.command, record.settings, record.versions, f"?{query}")
+        sheet.add(in_full(record.report) if self._trusted else None)
+        return sheet
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return pn.Row(
+            pn.HSpacer(), *self._buttons.values(), sizing_mode="stretch_width", align="center"
+        )
+
+
+def _for_a_guest(run: Record) -> Record:
+    """The page shows a guest none of the host's source lines, arguments or paths."""
+    run = replace(run, report=without_source(run.report))
+    private = run.report.command == "watch" or re.search(r"[/\\]", run.command)
+    return replace(run, command="", settings={}) if private or not run.command else run
