@@ -114,7 +114,7 @@ def _steps_left(dataset: Dataset) -> Array:
     lengths = dataset.lengths
     # Without next observations, an episode that was cut has lost its last row.
     if dataset.ordered and (lengths[dataset.truncated[dataset.ended]] >= lengths.max() - 1).any():
-        return int(lengths.max()) - Episodes(lengths).steps
+        return np.asarray(lengths.max() - Episodes(lengths).steps)
     return np.full(len(dataset), _MOST_SWEEPS)
 
 
