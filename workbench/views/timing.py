@@ -5,7 +5,7 @@ from typing import Any
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
-from workbench.settings.snapshots import CaseResult, TimingSnapshot, duration
+from workbench.settings.snapshots import CaseResult, TimingSnapshot, counted, duration
 from workbench.settings.timing import (
     BY_ACTIONS,
     BY_COPIES,
@@ -100,7 +100,7 @@ class TimingView(JobView):
         return [self._bar, plots, self._comparisons, self._details]
 
     def progress(self, snapshot: TimingSnapshot) -> str:
-        return " · ".join(filter(None, [snapshot.summary, f"{snapshot.threads} CPU threads"]))
+        return " · ".join(filter(None, [snapshot.summary, counted(snapshot.threads, "CPU thread")]))
 
     def verdict(self, snapshot: TimingSnapshot) -> Verdict:
         if self.job.exclusive:

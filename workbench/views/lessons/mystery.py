@@ -105,3 +105,6 @@ class Mystery:
             detail = f"{TELLS[self._fault]} You have solved {self._solved} of {self._tried}."
             self._outcome.show_verdict("pass" if right else "warn", headline, detail)
             self._button.label = "Another mystery"
+            # The other view would call this sampler healthy, right beside the answer.
+            if (telling := TELLS[self._fault].partition(":")[0]) in _VIEWS:
+                self._view.value = telling
