@@ -1,8 +1,9 @@
 """Controls made from a settings class."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import panel as pn
 import panel_material_ui as pmui
 import param
 
@@ -71,6 +72,23 @@ class SettingsForm:
         if settings.values() != self.asked.values():
             self.asked = settings
             self._apply(settings)
+
+
+def more_settings(rows: Iterable[Any]) -> Any:
+    """Folded away. Not `pmui.Details`, which the keyboard cannot open."""
+    compact = {
+        "& .MuiAccordionSummary-root": {"minHeight": 36, "padding": "0 8px 0 14px"},
+        "& .MuiAccordionSummary-content": {"margin": 0},
+        "& .MuiAccordionDetails-root": {"padding": 0},
+    }
+    return pmui.Accordion(
+        ("More settings", pn.Column(*rows, sizing_mode="stretch_width")),
+        disable_gutters=True,
+        title_variant="body1",
+        variant="outlined",
+        sx=compact,
+        **FULL_WIDTH,
+    )
 
 
 def _widget(field: Any, value: Any) -> Any:

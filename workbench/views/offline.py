@@ -28,7 +28,7 @@ from workbench.settings.offline import (
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.file_choice import FileChoice
 from workbench.views.finding_cards import cards
-from workbench.views.form import CONTROL, FULL_WIDTH, SettingsForm
+from workbench.views.form import CONTROL, SettingsForm, more_settings
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import (
     BLUE,
@@ -119,7 +119,7 @@ class OfflineView(JobView):
         names = [name for name in settings.fields() if name not in _NOT_IN_THE_FORM]
         featured = [name for name in settings.featured if name in names]
         folded = self._rows([name for name in names if name not in featured])
-        more = pmui.Details(*folded, title="More settings", collapsed=True, **FULL_WIDTH)
+        more = more_settings(folded)
         hint = "It reads .npz, D4RL or Minari HDF5, and RL Unplugged shards."
         return [self._choice, *self._rows(featured), more, self._file, Text("hint", hint)]
 

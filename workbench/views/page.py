@@ -41,10 +41,17 @@ POLL_MILLISECONDS = 100
 
 _GONE_SECONDS = 5
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
+_DEEP_BLUE, _PALE_BLUE = "#14639b", "#7cc0f0"
+# Material marks the keyboard's focus by a faint ripple alone.
+_RING = {"&.Mui-focusVisible": {"outline": "2px solid", "outlineOffset": -3}}
 _THEME = {
-    "light": {"palette": {"primary": {"main": "#14639b"}}},
-    "dark": {"palette": {"primary": {"main": "#2f86c4"}}},
+    name: {
+        "palette": {"primary": {"main": colour}},
+        "components": {"MuiButtonBase": {"styleOverrides": {"root": _RING}}},
+    }
+    for name, colour in (("light", _DEEP_BLUE), ("dark", _PALE_BLUE))
 }
+_HEADER = {"& .header": {"background": _DEEP_BLUE, "color": "white"}}
 
 
 class Views:
@@ -165,6 +172,7 @@ def build_page() -> Any:
         header=[Downloads(views.shown).__panel__()],
         main=[views.link, views.tabs, views.echo],
         theme_config=_THEME,
+        sx=_HEADER,
         busy_indicator=None,
     )
     # Panel's busy flag is global: left linked, one tab's click would redraw every other tab.
