@@ -28,6 +28,9 @@ def test_tag_and_the_economy_show_their_roles_scenes_and_alarms(visit, start_ser
 
     tab.choose("Preset", "rbc-curriculum")
     tab.wait_for("Paused · 0 of 768,000")
+    tab.sees("Press Run to train")  # not the verdict on Tag
+    tab.page.get_by_role("button", name="More settings").press("Enter")
+    tab.sees("CPU threads")
     tab.type("Curriculum span", "4")
     train(tab, 3200)
     tab.sees("The sampler passed its audit")

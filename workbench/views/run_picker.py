@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
 from workbench.errors import InputError
-from workbench.runs.folder import list_runs, runs_folder
+from workbench.runs.folder import list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import OVERLAY_COLOURS
 from workbench.views.file_choice import FileChoice
@@ -33,6 +33,14 @@ def _experiment(name: str) -> str:
     return re.sub(r"(-seed\d+)?(-\d+)?$", "", _STARTED.sub(r"\2", name), count=1)
 
 
+def _preset_of(run: Path) -> str | None:
+    try:
+        settings = read_manifest(run).get("settings")
+    except InputError:
+        return None
+    return settings.get("preset") if isinstance(settings, dict) else None
+
+
 class RunPicker:
     def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
@@ -50,10 +58,16 @@ class RunPicker:
         self._listed_at = -_LIST_SECONDS
         self._suggested: list[str] | None = []
         self._own: Path | None = None
+        self._passed_over: set[str] = set()
         self._followers: dict[str, Followed] = {}
         self.shown: Followed | None = None
         self.earlier: list[Followed] = []
         self.problem = ""
+
+    def prefer(self, preset: str) -> None:
+        """Earlier runs of anything else are no longer shown unasked."""
+        runs = list_runs(self._root)[:LISTED_RUNS]
+        self._passed_over = {run.name for run in runs if _preset_of(run) != preset}
 
     def poll(self, own: Path | None) -> tuple[bool, bool]:
         """`own` is this tab's run. Says whether the shown run, and the earlier ones, changed."""
@@ -64,7 +78,8 @@ class RunPicker:
             self._select.value = opened
         name: Any = self._select.value
         if name not in self._names:
-            name = own.name if own else next(iter(self._names), None)
+            fitting = (name for name in self._names if name not in self._passed_over)
+            name = own.name if own else next(fitting, None)
         self._suggest_overlays(name)
         others = [other for other in self._overlay.value if other != name][: len(OVERLAY_COLOURS)]
         self._follow([n for n in (name, *others) if n in self._names])

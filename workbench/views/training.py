@@ -23,7 +23,7 @@ from workbench.settings.training import TrainSettings
 from workbench.views.curve_choice import NO_CURVE, CurveChoice
 from workbench.views.curves import Curve, CurvePlot
 from workbench.views.followed_logs import Followed, LogFollower
-from workbench.views.form import CONTROL, FULL_WIDTH
+from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import add_legend, plot_row
 from workbench.views.report_pane import headline_of
@@ -35,6 +35,7 @@ from workbench.views.watched import progress_of, verdict_of_watched
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
+_LEARNING = "Learning."
 
 
 class TrainingView(JobView):
@@ -48,7 +49,7 @@ class TrainingView(JobView):
         self._preset = pmui.Select(
             label="Preset", value=TrainSettings.preset, options=list(PRESETS), **CONTROL
         )
-        self._preset.param.watch(lambda event: self.switch_to(PRESETS[event.new]()), "value")
+        self._preset.param.watch(self._choose_preset, "value")
         self.linked = {"preset": self._preset}
         self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
@@ -65,17 +66,10 @@ class TrainingView(JobView):
         folded = [
             name for name in settings.fields() if name not in (*settings.featured, "seed", "device")
         ]
-        more = pmui.Details(
-            *self._rows(folded),
-            title="More settings",
-            collapsed=True,
-            fully_expanded=True,
-            **FULL_WIDTH,
-        )
         return [
             self._preset,
             *self._rows(settings.featured),
-            more,
+            more_settings(self._rows(folded)),
             *self._runs.controls,
             self._choice.control,
             Text("hint", f"{hint} {scene_type(settings.preset).hint}"),
@@ -85,6 +79,10 @@ class TrainingView(JobView):
         plots = [curve.plot for curve in self._curves]
         top = pn.Row(plot_row(self._return.plot), self._beside, sizing_mode="stretch_width")
         return [top, self._below, plot_row(*plots[:4]), plot_row(*plots[4:])]
+
+    def _choose_preset(self, event: Any) -> None:
+        self._runs.prefer(event.new)
+        self.switch_to(PRESETS[event.new]())
 
     def _rows(self, names: Sequence[str]) -> list[Any]:
         """Numbers go two to a row. The other controls need the whole width."""
@@ -117,7 +115,11 @@ class TrainingView(JobView):
         if run.manifest.get("command") == "watch":
             return _describe_watched(run)
         tone, headline, detail = _describe(run)
-        whose = "Your run" if run.folder == snapshot.run else "Not this tab's run, but"
+        whose = "Your run"
+        if run.folder != snapshot.run:
+            whose, headline = "It is", f"Not this tab's run. {headline}"
+        elif headline == _LEARNING and self.job.status.state == "paused":
+            headline = "Paused."
         source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
         if run.damaged_lines:
             source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
@@ -221,4 +223,4 @@ def _describe(run: RunFollower) -> Verdict:
     )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
         return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
-    return "open", "Learning.", detail
+    return "open", _LEARNING, detail
