@@ -30,8 +30,10 @@ def test_a_fault_is_hidden_until_the_diagnosis(monkeypatch):
         sent = str(document.to_json(deferred=False))
         for secret in (fault, code, BROKEN[fault].wrong, mystery.TELLS[fault], "987654321"):
             assert secret not in sent
+        view._view.value = "Frequencies"  # where this fault's tell is not
         view._choices.value = list(mystery.TELLS).index(fault)
         view._button.clicks += 1
+        assert view._view.value == "Streams"
         view.refresh()
         sent = str(document.to_json(deferred=False))
         for answer in ("Right: the state is not stored.", code, BROKEN[fault].wrong):

@@ -17,10 +17,12 @@ _UNITS = {
     ),
 }
 _EXPLANATIONS = {
-    "step": "Each estimate of the reward for one action of the policy in a logged state; the "
-    "intervals of IPS and DR should cross the true value.",
-    "episode": "Each estimate of the policy's discounted return, beside the true value; episode DM "
-    "and MAGIC lean on the models, so their intervals are too narrow.",
+    "step": "Each estimate of the reward for one action of the policy in a logged state. DM "
+    "(direct method) asks a model, IPS (inverse propensity score) reweights the logs, and DR "
+    "(doubly robust) does both. The intervals of IPS and DR should cross the true value.",
+    "episode": "Each estimate of the policy's discounted return, beside the true value. DM "
+    "(direct method) asks a model, DR (doubly robust) corrects it by the logs, and MAGIC blends "
+    "the two. Episode DM and MAGIC lean on the models, so their intervals are too narrow.",
 }
 
 

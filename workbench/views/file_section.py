@@ -186,7 +186,7 @@ class FileSection:
 
     def __panel__(self) -> pn.viewable.Viewable:
         inputs = [self._inputs[name] for name in _READING]
-        rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:3], inputs[3:])]
+        rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:2], inputs[2:])]
         hint = Text("hint", "Type, shape and order are for raw bytes; γ and λ for rollouts.")
         side = [self._choice, self._paste, self._controls, hint, *rows]
         return beside(side, [self._report, self._figures])

@@ -54,7 +54,7 @@ class Timeline:
         labels = [
             (lane, first, what)
             for (lane, first, _, what, _), after in zip(bars, [*bars[1:], None], strict=False)
-            if not after or after[0] != lane or after[1] - first > end * len(what) / 120
+            if not after or after[0] != lane or after[1] - first > end * len(what) / 150
         ]
         self._labels.data = {
             name: [x[i] for x in labels] for i, name in enumerate(self._labels.data)
