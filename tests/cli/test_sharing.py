@@ -17,6 +17,7 @@ from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
 from workbench.settings.audit import AuditSettings
 from workbench.settings.commands import command_for
+from workbench.settings.presets import PRESETS
 from workbench.settings.training import TrainSettings
 from workbench.views.sharing import buttons
 from workbench.watching.options import Options
@@ -62,6 +63,26 @@ def test_a_run_is_exported_whole(run, runs, tmp_path):
     events = EventAccumulator(str(tmp_path / "tb" / folder.name)).Reload()
     assert [(e.step, e.value) for e in events.Scalars("return")] == [(0, 3), (1, 13), (2, 23)]
     assert math.isnan(events.Scalars(HOSTILE)[2].value)
+
+
+@pytest.mark.parametrize(
+    ("preset", "metric", "words"),
+    [
+        ("pendulum-sac", "policy_loss", "It mostly mirrors Q"),
+        ("catch-offline", "td_loss", "TD loss"),
+        ("catch-offline", "sequential_dr", "Sequential DR"),
+        ("tag-grid", "runner/entropy", "Entropy, runner"),
+        ("rbc-small", "corporate_tax", "The share of profit"),
+    ],
+)
+def test_a_report_explains_curves_as_its_preset_does(run, runs, tmp_path, preset, metric, words):
+    writer = RunWriter.create(runs, "train", preset, PRESETS[preset]().stored(), "CPU")
+    writer.log(1, {metric: 1.0})
+    writer.close()
+    run("report", writer.folder, "--out", "run.html")
+    run("compare", writer.folder, writer.folder, "--html", "both.html")
+    for name in ("run.html", "both.html"):
+        assert words in (tmp_path / name).read_text("utf-8")
 
 
 def test_seeds_are_compared_with_a_band(run, runs, tmp_path):

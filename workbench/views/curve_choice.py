@@ -41,9 +41,9 @@ class CurveChoice:
         chosen = [name for name in self.control.value if name in names]
         if run is None or run.manifest.get("command") == "train":
             named = {curve.metric: curve for curve in ours}
-            curves = [named.get(name) or _curve_of(name) for name in chosen] or list(ours)
+            curves = [named.get(name) or curve_of(name) for name in chosen] or list(ours)
         else:
-            curves = [_curve_of(name) for name in chosen or names]
+            curves = [curve_of(name) for name in chosen or names]
         return [*curves, *[NO_CURVE] * PLOTS][:PLOTS]
 
 
@@ -52,7 +52,7 @@ def _rank(name: str) -> int:
     return next(words, len(_INTERESTING))
 
 
-def _curve_of(name: str) -> Curve:
+def curve_of(name: str) -> Curve:
     kind, at, place = name.partition("@")
     if at and kind in _WATCHERS:
         title, unit, steps = _WATCHERS[kind]

@@ -1,5 +1,6 @@
 """The scene of a run that has no pictures of its own, and the base of the others."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from workbench.runs.follower import RunFollower
@@ -63,11 +64,20 @@ ON_POLICY_CURVES = (
 )
 
 
+def curve_among(curves: Iterable[Curve], metric: str) -> Curve | None:
+    return next((curve for curve in curves if curve.metric == metric), None)
+
+
 class Scene:
     """Builds its figures once, and then only receives data."""
 
     hint = ""
     """Shown under the settings."""
+
+    @classmethod
+    def describe(cls, metric: str) -> Curve | None:
+        """The title, units and explanation of one of the run's series."""
+        return curve_among(ON_POLICY_CURVES, metric)
 
     def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
         """At most nine, the large one first."""

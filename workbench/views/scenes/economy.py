@@ -34,6 +34,13 @@ class EconomyScene(RolesScene):
         "fixed policies: the more it gains, the further the run was from an equilibrium."
     )
 
+    @classmethod
+    def describe(cls, metric: str) -> Curve | None:
+        if metric not in _MARKETS:
+            return super().describe(metric)
+        title, unit, explain = _MARKETS[metric]
+        return Curve(metric, title, unit, explain=explain)
+
     def __init__(self) -> None:
         super().__init__()
         self._timeline, self._responses = Timeline(), Text("hint")

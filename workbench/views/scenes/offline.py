@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from workbench.inspecting.tables import ESTIMATORS
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.plots import plot_row
-from workbench.views.scenes.base import Scene
+from workbench.views.scenes.base import Scene, curve_among
 
 _CURVES = tuple(
     Curve(metric, title, unit, "updates", explain)
@@ -22,6 +23,8 @@ _CURVES = tuple(
         ("steps_per_second", "Speed", "updates per second", "It dips at each evaluation."),
     )
 )
+_MEAN_Q = Curve("mean_q", "Mean Q", "of the batch", "updates", "Steady growth means divergence.")
+_OF_ESTIMATE = "What this estimator makes of the policy at each evaluation, from the logs alone."
 
 
 class OfflineScene(Scene):
@@ -30,6 +33,13 @@ class OfflineScene(Scene):
     def __init__(self) -> None:
         self._plots = [EstimatePlot(per, 200) for per in ("episode", "step")]
         self._status: object = None
+
+    @classmethod
+    def describe(cls, metric: str) -> Curve | None:
+        if metric in ESTIMATORS:
+            estimate = Curve(metric, ESTIMATORS[metric], "estimate", "updates", _OF_ESTIMATE)
+            return curve_among(_CURVES, metric) or estimate
+        return curve_among((*_CURVES, _MEAN_Q), metric)
 
     def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
         return _CURVES

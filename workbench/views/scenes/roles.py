@@ -9,7 +9,7 @@ from workbench.runs.follower import RunFollower
 from workbench.settings.gallery import OURS
 from workbench.views.curves import Curve, CurvePlot
 from workbench.views.plots import plot_row
-from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
+from workbench.views.scenes.base import ON_POLICY_CURVES, Scene, curve_among
 
 _EVIDENCE = Curve(
     "sampler_evidence",
@@ -19,6 +19,10 @@ _EVIDENCE = Curve(
 )
 _OF_ROLE = "The reward that one agent of this role collected, on average, in recent episodes."
 _MOST_ROLES = 4
+
+
+def _of_role(curve: Curve, role: object) -> Curve:
+    return curve._replace(metric=f"{role}/{curve.metric}", title=f"{curve.title}, {role}")
 
 
 class RolesScene(Scene):
@@ -34,6 +38,12 @@ class RolesScene(Scene):
     def own_figures(self) -> list[Any]:
         return []
 
+    @classmethod
+    def describe(cls, metric: str) -> Curve | None:
+        role, _, name = metric.rpartition("/")
+        curve = curve_among((*ON_POLICY_CURVES, _EVIDENCE), name)
+        return _of_role(curve, role) if curve and role else curve
+
     def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
         first, *of_role, speed = ON_POLICY_CURVES
         settings = run.manifest["settings"] if run else {}
@@ -41,11 +51,7 @@ class RolesScene(Scene):
         if not self._roles:
             return first, *of_role, speed if is_ours else _EVIDENCE
         role = self._role.value
-        named = (
-            curve._replace(metric=f"{role}/{curve.metric}", title=f"{curve.title}, {role}")
-            for curve in of_role
-            if curve.metric != "clip_fraction"
-        )
+        named = (_of_role(curve, role) for curve in of_role if curve.metric != "clip_fraction")
         return first, *named, _EVIDENCE, speed
 
     def display(self, run: RunFollower | None, grew: bool) -> None:

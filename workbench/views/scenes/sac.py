@@ -21,7 +21,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.scenes.base import Scene
+from workbench.views.scenes.base import Scene, curve_among
 from workbench.views.text import Text
 
 MAX_POINTS = 2000
@@ -123,6 +123,10 @@ class SacScene(Scene):
         add_legend(plot, {"learned": learned, "optimal": optimal})
         for plot in (self._actions, self._values, self._policy):
             plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+
+    @classmethod
+    def describe(cls, metric: str) -> Curve | None:
+        return curve_among(_CURVES, metric)
 
     def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
         return _CURVES

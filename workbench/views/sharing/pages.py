@@ -10,18 +10,18 @@ from workbench.findings import Finding, Report
 from workbench.inspecting.tables import tables
 from workbench.runs.comparison import Band, Comparison
 from workbench.runs.record import Record
+from workbench.views.curve_choice import curve_of
 from workbench.views.curves import Curve, CurvePlot, without_maths
 from workbench.views.finding_cards import cards
 from workbench.views.layer_health import LayerHealth
 from workbench.views.plots import BLUE, ORANGE, add_legend, new_plot, plot_row
 from workbench.views.report_pane import headline_of
-from workbench.views.scenes.base import ON_POLICY_CURVES
+from workbench.views.scenes.registry import scene_type
 from workbench.views.sharing.sheet import Sheet, style, table
 from workbench.views.text import Element, element
 
 MAX_CURVES = 60
 _IN_A_ROW = 3
-_KNOWN_CURVES = {curve.metric: curve for curve in ON_POLICY_CURVES}
 _ODD_EVIDENCE = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
 
@@ -36,7 +36,7 @@ def record_sheet(record: Record, figures: Sequence[Any] = ()) -> Sheet:
     report = record.report
     sheet = Sheet(_title(report))
     sheet.add(_verdict(report), *finding_cards(report.findings))
-    sheet.add_figures([*figures, *curve_rows(record.series)])
+    sheet.add_figures([*figures, *curve_rows(record.series, record.settings.get("preset"))])
     sheet.add(_left_out(len(record.series)))
     if record.health:
         health = LayerHealth()
@@ -76,7 +76,8 @@ def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
             "A line is the mean over a side's runs, and its band spans the lowest to the highest."
         )
         sheet.add_section("Curves", element("p", "hint", hint))
-        plots = [_band_plot(name, bands[name]) for name in _first(bands)]
+        preset = comparison.after[0].settings.get("preset")
+        plots = [_band_plot(_curve(name, preset), bands[name]) for name in _first(bands)]
         sheet.add_figures(_in_rows(plots))
         sheet.add(_left_out(len(bands)))
     runs = [
@@ -88,11 +89,11 @@ def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
     return sheet
 
 
-def curve_rows(series: Mapping[str, Any]) -> list[Any]:
+def curve_rows(series: Mapping[str, Any], preset: object = None) -> list[Any]:
     """Of thinned series, from a run or from another program's log."""
     plots = []
     for name in _first(series):
-        curve = CurvePlot(_curve(name), height=200)
+        curve = CurvePlot(_curve(name, preset), height=200)
         curve.display(_Curves(series), [], redo=False)  # type: ignore[arg-type]
         plots.append(curve.plot)
     return list(_in_rows(plots))
@@ -161,8 +162,8 @@ def _first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: "return" not in name)[:MAX_CURVES]
 
 
-def _curve(name: str) -> Curve:
-    return _KNOWN_CURVES.get(name) or Curve(name, name, "value", "step")
+def _curve(name: str, preset: object) -> Curve:
+    return scene_type(preset).describe(name) or curve_of(name)
 
 
 def _in_rows(plots: list[Any]) -> Iterator[Any]:
@@ -170,8 +171,7 @@ def _in_rows(plots: list[Any]) -> Iterator[Any]:
         yield plot_row(*plots[first : first + _IN_A_ROW])
 
 
-def _band_plot(name: str, sides: tuple[Band | None, Band | None]) -> Any:
-    curve = _curve(name)
+def _band_plot(curve: Curve, sides: tuple[Band | None, Band | None]) -> Any:
     plot = new_plot(without_maths(curve.title), curve.steps, curve.unit, explain=curve.explain)
     lines = {}
     looks = ("before", ORANGE, "dashed"), ("after", BLUE, "solid")
