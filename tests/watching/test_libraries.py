@@ -71,7 +71,7 @@ def ours():
     agent = PPO(TrainSettings.from_values({"num_envs": 8, "device": "cpu"}))
     for _ in range(4):
         agent.iterate()
-    return agent.policy
+    return agent.roles[""].networks
 
 
 ROLLOUT = {"ppo.ratio", "rollout.returns"}
