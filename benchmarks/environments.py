@@ -1,9 +1,10 @@
 """Each multi-agent step kernel beside vectorised NumPy, and how it grows with ten times the copies.
 
-    python -m benchmarks.environments [--device cuda] [NAME ...]
+    python -m benchmarks.environments [--device cuda] [--threads N] [NAME ...]
 
 A contender's time is the mean step of whole episodes, resets included: the median of five rounds,
-in which the contenders take turns. Both sides have one CPU thread and the same random actions.
+in which the contenders take turns. Both sides get the same random actions. NumPy uses one thread,
+however many it may.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 import workbench
 from tests.envs import economy_reference, tag_reference
 from workbench.cuda.devices import choose_device
+from workbench.settings.base import usable_cores
 from workbench.settings.presets import PRESETS
 
 # The copies of each preset, and those with which the games' authors train.
@@ -86,10 +88,11 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", default=list(SIZES))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=usable_cores())
     asked = parser.parse_args()
-    torch.set_num_threads(1)
+    torch.set_num_threads(asked.threads)
     target = choose_device(asked.device).target
-    print(f"Ours on {target.label}; NumPy on the CPU.")
+    print(f"Ours on {target.label}, with {asked.threads} CPU threads; NumPy on the CPU.")
     for name in asked.names:
         for copies in sorted(SIZES[name]):
             env, *reusing = ours(name, copies, asked.device)

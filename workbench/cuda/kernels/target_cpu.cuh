@@ -21,7 +21,12 @@
 
 namespace wb {
 
-constexpr int TILE = 128;
+// Threads share out whole tiles, so a kernel with few, heavy items asks for small ones.
+// One with Draws needs a multiple of 32.
+#ifndef WB_TILE_ITEMS
+#define WB_TILE_ITEMS 128
+#endif
+constexpr int TILE = WB_TILE_ITEMS;
 
 // An item has one thread here. A GPU may give it a warp.
 constexpr int LANES = 1;

@@ -18,6 +18,7 @@ from workbench.errors import InputError, suggest
 ARRAY_PREFIX = "its_"  # so that no array hides a function
 COPIES, CHOICE = "wb_copies", "wb_choice"
 _MOST_UNROLLED, _SMALL_COPY = 8, 300  # calls and numbers; beyond, unrolling only slows the build
+_TILE_WORK = 10_000
 _DECLARED = C_TYPES | {torch.bool: "bool", torch.int64: "long long"}
 _SPELLINGS = {"i64": "long long"}
 
@@ -184,8 +185,10 @@ WB_INLINE void wb_environment(wb::Index wb_item, wb::Index, {declared}) {{
 }}
 """
         arguments: tuple[Scalar | Array, ...] = (Scalar(COPIES, torch.int64), *arrays)
+        work = own // items + 1
+        tile = (("WB_TILE_ITEMS", min(128, _TILE_WORK // work + 1)),)
         return Kernel(
-            self.source.path, "wb_environment", arguments, text=text, work_per_item=own // items + 1
+            self.source.path, "wb_environment", arguments, tile, text=text, work_per_item=work
         )
 
 
