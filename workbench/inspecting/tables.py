@@ -95,7 +95,8 @@ def _dataset_rows(facts: dict[str, Any]) -> dict[str, str]:
 
 def coverage_summary(coverage: dict[str, Any]) -> str:
     states = counted(coverage["states"], "state")
-    return f"{coverage['tried']:,} of {coverage['pairs']:,} pairs of a state and an action are tried, in {states}"
+    pairs = f"{coverage['tried']:,} of {coverage['pairs']:,} pairs of a state and an action"
+    return f"{pairs} are tried, in {states}"
 
 
 def _estimate_table(data: dict[str, Any], true: dict[str, Any]) -> Table:
