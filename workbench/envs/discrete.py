@@ -7,14 +7,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import Control, Fault, Launch, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
+from workbench.envs.vector import SameStepEnv
 from workbench.errors import InputError, InputTypeError
 
 STEP_FLAGS = (
@@ -24,14 +23,13 @@ STEP_FLAGS = (
 """A step kernel's last arguments, after `obs` and `final_obs`."""
 
 
-class DiscreteEnv(VectorEnv[torch.Tensor, Any, Any]):
+class DiscreteEnv(SameStepEnv):
     """Copies that end an episode reset in the same step. `info["final_obs"]` holds the
     observation that each action led to, and `info["_final_obs"]` says which copies ended.
 
     With `copy=False` every step returns the same tensors, overwritten.
     """
 
-    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}  # noqa: RUF012
     action_count: ClassVar[int]
     purpose: ClassVar[int]
     bytes_per_copy: ClassVar[int]
@@ -65,15 +63,6 @@ class DiscreteEnv(VectorEnv[torch.Tensor, Any, Any]):
             )
         self._was_reset = False
         self._step_launches: dict[torch.dtype, Launch] = {}
-
-    # Gymnasium takes seconds to batch a space for millions of copies, so these wait for a reader.
-    @functools.cached_property
-    def observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_observation_space, self.num_envs)
-
-    @functools.cached_property
-    def action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_action_space, self.num_envs)
 
     @property
     def state(self) -> torch.Tensor:

@@ -1,18 +1,16 @@
 """The wall-model surrogate as a kernel. Each copy is one node, with a reward of its own."""
 
-import functools
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import Control, Fault, Launch, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
+from workbench.envs.vector import SameStepEnv
 from workbench.errors import InputError, InputTypeError
 
 PURPOSE = 20
@@ -62,12 +60,10 @@ def optimal_actions(obs: torch.Tensor) -> torch.Tensor:
     return stress_ratio(obs).reciprocal().clamp(LOW, HIGH).unsqueeze(-1)
 
 
-class Wall(VectorEnv[torch.Tensor, Any, Any]):
+class Wall(SameStepEnv):
     """Nodes that reach the time limit reset in the same step. `info["final_obs"]` holds the
     observation that each action led to, and `info["_final_obs"]` says which nodes ended.
     """
-
-    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}  # noqa: RUF012
 
     def __init__(
         self,
@@ -93,14 +89,6 @@ class Wall(VectorEnv[torch.Tensor, Any, Any]):
             STEP, target, [nodes], self._control, max_steps=self.max_episode_steps, **fixed
         )
         self._started = False
-
-    @functools.cached_property
-    def observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_observation_space, self.num_envs)
-
-    @functools.cached_property
-    def action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_action_space, self.num_envs)
 
     @property
     def state(self) -> torch.Tensor:

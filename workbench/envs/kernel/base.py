@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
@@ -26,13 +25,14 @@ from workbench.envs.kernel.fenced import FencedArrays
 from workbench.envs.kernel.program import ARRAY_PREFIX, COPIES, Layout, Program
 from workbench.envs.kernel.source import read_source
 from workbench.envs.roles import Role, head_sizes
+from workbench.envs.vector import SameStepEnv
 from workbench.errors import InputError
 
 _CLOCKS = {"time": Layout(torch.int32, ()), "wb_tick": Layout(torch.int64, ())}
 _FLAGS = ("terminated", "wb_truncated", "wb_ended")
 
 
-class KernelEnv(VectorEnv[Any, Any, Any]):
+class KernelEnv(SameStepEnv):
     """Many copies of an environment whose reset, step and observe functions are CUDA C++.
 
     It has Gymnasium's vector API on torch tensors, and a copy that ends is reset in the same step.
@@ -57,7 +57,7 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
         max_episode_steps: int | None = None,
         copy: bool = True,
     ) -> None:
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}
+        self.metadata = dict(SameStepEnv.metadata)
         self.num_envs, self.copy = require_count("num_envs", num_envs), copy
         if max_episode_steps is not None:
             require_count("max_episode_steps", max_episode_steps)
@@ -116,14 +116,6 @@ class KernelEnv(VectorEnv[Any, Any, Any]):
     @functools.cached_property
     def single_action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
         return self._space_of_copy([role.action_space for role in self._roles])
-
-    @functools.cached_property
-    def observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_observation_space, self.num_envs)
-
-    @functools.cached_property
-    def action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return batch_space(self.single_action_space, self.num_envs)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
