@@ -43,8 +43,12 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        found = wait_until(lambda: re.search(r"http://\S+:(\d+)(\S*)", self._log.read_text()))
+        found = wait_until(self._announcement)
         self.url = f"http://127.0.0.1:{found[1]}{found[2]}"
+
+    def _announcement(self):
+        assert self.process.poll() is None, self._log.read_text()
+        return re.search(r"http://\S+:(\d+)(\S*)", self._log.read_text())
 
     def workers(self):
         return psutil.Process(self.process.pid).children()

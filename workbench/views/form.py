@@ -16,6 +16,18 @@ from workbench.views.visitors import may_run_code
 FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}
 CONTROL: dict[str, Any] = {"size": "small", **FULL_WIDTH}
 _COMPACT = {"& input": {"padding": "6px 14px"}}  # as high as a Select
+_HALF_ROW_LETTERS = 16
+
+
+class _Widgets(dict[str, Any]):
+    """Each is made when first asked for, since most are never shown."""
+
+    def __init__(self, make: Callable[[str], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, name: str) -> Any:
+        self[name] = self._make(name)
+        return self[name]
 
 
 class SettingsForm:
@@ -25,20 +37,20 @@ class SettingsForm:
         self.asked, self._apply = settings, apply
         self._filling, self._visitor = False, Account(guest=not may_run_code())
         self.errors: dict[str | None, str] = {}
-        self.widgets = {
-            name: _widget(field, getattr(settings, name))
-            for name, field in settings.fields().items()
-        }
-        for widget in self.widgets.values():
-            widget.param.watch(self._changed, "value")
+        self.widgets = _Widgets(self._make_widget)
+        self._fields = settings.fields()
+        self._unshown = {name: self._as_shown(name, v) for name, v in settings.values().items()}
+        """The values that have no widget yet."""
 
     def fill(self, values: Mapping[str, Any]) -> None:
         """Changes several controls as one change."""
         nested, self._filling = self._filling, True
         try:
             for name, value in values.items():
-                widget = self.widgets[name]
-                widget.value = _as_text(value) if isinstance(widget.value, str) else value
+                if name in self._unshown:
+                    self._unshown[name] = self._as_shown(name, value)
+                else:
+                    self.widgets[name].value = self._as_shown(name, value)
         finally:
             self._filling = nested
         self._changed()
@@ -52,13 +64,27 @@ class SettingsForm:
                 text = message[:1].upper() + message[1:]
                 if widget.helper_text != text:
                     widget.param.update(error_state=bool(text), helper_text=text)
-        return list(left.values())
+        return [
+            f"{self._fields[name].label}: {message}" if name in self._fields else message
+            for name, message in left.items()
+        ]
+
+    def _make_widget(self, name: str) -> Any:
+        widget = _widget(self._fields[name], self._unshown.pop(name))
+        widget.param.watch(self._changed, "value")
+        return widget
+
+    def _as_shown(self, name: str, value: Any) -> Any:
+        if isinstance(self._fields[name], param.Selector | param.Boolean):
+            return value
+        return "" if value is None else str(value)
 
     def _changed(self, *_: object) -> None:
         """A wrong field keeps its last good value, so that the others can still be changed."""
         if self._filling:
             return
-        values, self.errors = {name: widget.value for name, widget in self.widgets.items()}, {}
+        given = self._unshown | {name: widget.value for name, widget in self.widgets.items()}
+        values, self.errors = {name: given[name] for name in self._fields}, {}
         while True:
             try:
                 settings = self.asked.changed(values)
@@ -74,21 +100,35 @@ class SettingsForm:
             self._apply(settings)
 
 
-def more_settings(rows: Iterable[Any]) -> Any:
-    """Folded away. Not `pmui.Details`, which the keyboard cannot open."""
+def side_by_side(*widgets: Any) -> Any:
+    """Or one above the other, if half of the side bar would cut a label off."""
+    fits = len(widgets) < 2 or all(len(widget.label) <= _HALF_ROW_LETTERS for widget in widgets)
+    return (pn.Row if fits else pn.Column)(*widgets, sizing_mode="stretch_width")
+
+
+def more_settings(rows: Callable[[], Iterable[Any]]) -> Any:
+    """Made when first unfolded. Not `pmui.Details`, which the keyboard cannot open."""
+    inside = pn.Column(sizing_mode="stretch_width")
+
+    def unfold(_: object) -> None:
+        if not inside.objects:
+            inside.objects = list(rows())
+
     compact = {
         "& .MuiAccordionSummary-root": {"minHeight": 36, "padding": "0 8px 0 14px"},
         "& .MuiAccordionSummary-content": {"margin": 0},
         "& .MuiAccordionDetails-root": {"padding": 0},
     }
-    return pmui.Accordion(
-        ("More settings", pn.Column(*rows, sizing_mode="stretch_width")),
+    folder = pmui.Accordion(
+        ("More settings", inside),
         disable_gutters=True,
         title_variant="body1",
         variant="outlined",
         sx=compact,
         **FULL_WIDTH,
     )
+    folder.param.watch(unfold, "active")
+    return folder
 
 
 def _widget(field: Any, value: Any) -> Any:
@@ -107,8 +147,4 @@ def _widget(field: Any, value: Any) -> Any:
             **common,
         )
     # Numbers are typed as text: a number input would silently clamp or drop a wrong one.
-    return pmui.TextInput(value=_as_text(value), sx=_COMPACT, **common)
-
-
-def _as_text(value: Any) -> str:
-    return "" if value is None else str(value)
+    return pmui.TextInput(value=value, sx=_COMPACT, **common)

@@ -13,7 +13,7 @@ from workbench.errors import briefly
 from workbench.findings import Report
 from workbench.settings.base import Settings
 from workbench.settings.snapshots import counted
-from workbench.views.form import SettingsForm
+from workbench.views.form import SettingsForm, side_by_side
 from workbench.views.text import Text, Tone
 
 Verdict = tuple[Tone, str, str]
@@ -120,8 +120,8 @@ class JobView(ABC):
     def _lay_out_side(self) -> None:
         self._side.objects = [self.pair("seed", "device"), *self.controls(), self._device]
 
-    def pair(self, *names: str) -> pn.Row:
-        return pn.Row(*(self.form.widgets[name] for name in names), sizing_mode="stretch_width")
+    def pair(self, *names: str) -> Any:
+        return side_by_side(*(self.form.widgets[name] for name in names))
 
     def __panel__(self) -> pn.viewable.Viewable:
         self._lay_out_side()

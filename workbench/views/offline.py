@@ -118,8 +118,8 @@ class OfflineView(JobView):
         assert isinstance(settings, OfflineSettings)
         names = [name for name in settings.fields() if name not in _NOT_IN_THE_FORM]
         featured = [name for name in settings.featured if name in names]
-        folded = self._rows([name for name in names if name not in featured])
-        more = more_settings(folded)
+        folded = [name for name in names if name not in featured]
+        more = more_settings(lambda: self._rows(folded))
         hint = "It reads .npz, D4RL or Minari HDF5, and RL Unplugged shards."
         return [self._choice, *self._rows(featured), more, self._file, Text("hint", hint)]
 

@@ -12,6 +12,7 @@ from workbench.engine.pool import Engine, shared_engine
 from workbench.views.assets import ASSETS
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
+from workbench.views.intake import restrict_browsers
 from workbench.views.job_view import JobView
 from workbench.views.lessons.view import LessonsView
 from workbench.views.links import VIEW, Link, query_of, requested, state_of
@@ -24,7 +25,7 @@ from workbench.views.sharing.buttons import Downloads, Shown
 from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
-from workbench.views.tuning import tune
+from workbench.views.tuning.shortcuts import tune
 from workbench.views.visitors import address, may_run_code
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
@@ -55,7 +56,11 @@ _HEADER = {"& .header": {"background": _DEEP_BLUE, "color": "white"}}
 
 
 class Views:
-    """A view, and its job, exist from the moment that its tab is first opened."""
+    """A view, and its job, exist from the moment that its tab is first opened.
+
+    The page's frame, a view and its models are each made in a turn of their own, so that other
+    browser tabs are served in between.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.echo, self.link = Echo(), Link()
@@ -63,12 +68,11 @@ class Views:
         self._ticket: Ticket | None = None
         self._connected_at = time.monotonic()
         self._opened: dict[int, View] = {}
+        self._placed: set[int] = set()
         self._started: set[int] = set()
         self._loaded = False
         self._queue = Text("verdict")
-        self._holders = [
-            pn.Column(Text("hint", "Opening…"), sizing_mode="stretch_width") for _ in VIEWS
-        ]
+        self._holders = [pn.Column(sizing_mode="stretch_width") for _ in VIEWS]
         self._asked = requested()
         name = self.link.choose(VIEW, self._asked.pop(VIEW, next(iter(VIEWS))), list(VIEWS))
         self._asked_of: int | None = list(VIEWS).index(name) if name else 0
@@ -77,10 +81,8 @@ class Views:
             active=self._asked_of,
             sizing_mode="stretch_width",
         )
-        # One draw is there by the first paint. The rest wait until somebody can see them.
-        first = self._active() if self._is_seated() else None
-        if isinstance(first, JobView) and first.runs_unasked:
-            first.job.step()
+        self._holders[self.tabs.active].append(Text("hint", "Opening…"))
+        self._is_seated()
 
     def start(self) -> None:
         self._loaded, self._connected_at = True, time.monotonic()
@@ -96,7 +98,14 @@ class Views:
         self._connected_at = time.monotonic()
         if not self._is_seated() or (self._loaded and not self.echo.may_send()):
             return
-        view, index = self._active(), self.tabs.active
+        if (index := self.tabs.active) not in self._opened:
+            self._open(index)
+            return
+        view = self._opened[index]
+        if index not in self._placed:
+            self._placed.add(index)
+            view.refresh()
+            self._holders[index].objects = [view]
         if self._loaded and index not in self._started:
             self._started.add(index)
             if isinstance(view, JobView) and view.runs_unasked:
@@ -113,13 +122,14 @@ class Views:
 
     def shown(self) -> Shown | None:
         index = self.tabs.active
-        if index not in self._opened:
+        if index not in self._placed:
             return None
         query = query_of(self._state())
         return list(VIEWS)[index], self._opened[index], self._holders[index], query
 
     def _state(self) -> dict[str, str]:
-        return {VIEW: list(VIEWS)[self.tabs.active].lower(), **state_of(self._active())}
+        index = self.tabs.active
+        return {VIEW: list(VIEWS)[index].lower(), **state_of(self._opened[index])}
 
     def _is_seated(self) -> bool:
         if not self._engine.guest:
@@ -134,16 +144,15 @@ class Views:
                     holder.objects = [self._queue.__panel__()]
         return not place
 
-    def _active(self) -> View:
-        index = self.tabs.active
-        if index not in self._opened:
-            self._opened[index] = view = list(VIEWS.values())[index](self._engine)
-            view.refresh()
-            if index == self._asked_of:
-                self._asked_of = None
-                self.link.follow(view, self._asked)
-            self._holders[index].objects = [view]
-        return self._opened[index]
+    def _open(self, index: int) -> None:
+        self._opened[index] = view = list(VIEWS.values())[index](self._engine)
+        view.refresh()
+        if index == self._asked_of:
+            self._asked_of = None
+            self.link.follow(view, self._asked)
+        # One draw is there by the first paint. The rest wait until somebody can see them.
+        if isinstance(view, JobView) and view.runs_unasked:
+            view.job.step()
 
     def _close_views(self) -> None:
         """They open again when they can, the one in front with the settings that it had."""
@@ -154,14 +163,16 @@ class Views:
         for view in self._opened.values():
             view.close()
         self._engine.close()
-        self._opened, self._started = {}, set()
+        self._opened, self._placed, self._started = {}, set(), set()
 
 
 def build_page() -> Any:
-    tune()
+    if pn.state.curdoc:
+        tune()
+        restrict_browsers()
     pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
     guest = not may_run_code()
-    if guest and shared_seats().queue_is_full:
+    if guest and shared_seats().turns_away(address()):
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
     views = Views(shared_engine().for_tab(guest, address()))
     logo = str(ASSETS / "logo.svg")

@@ -23,9 +23,10 @@ class Seats:
         self._seated: list[Ticket] = []
         self._queue: list[Ticket] = []
 
-    @property
-    def queue_is_full(self) -> bool:
-        return len(self._queue) >= max(self.count, DEFAULT_SEATS)
+    def turns_away(self, address: str) -> bool:
+        """A full queue still takes an address's first few, or one could shut out the rest."""
+        held = sum(ticket.address == address for ticket in (*self._seated, *self._queue))
+        return held >= SAFE_SEATS and len(self._queue) >= max(self.count, DEFAULT_SEATS)
 
     def join(self, address: str) -> Ticket:
         self._queue.append(ticket := Ticket(address))

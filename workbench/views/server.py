@@ -14,10 +14,12 @@ from panel.io.server import get_server
 
 from workbench.errors import InputError
 from workbench.views.assets import ASSETS
+from workbench.views.intake import MAX_MESSAGE_BYTES
 from workbench.views.page import build_page
 from workbench.views.seats import shared_seats
+from workbench.views.tuning.shortcuts import tune
 
-_MAX_MESSAGE_BYTES = 10_000_000  # The longest paste, at four bytes to a character, fits.
+_MAX_BODY_BYTES = 100_000  # Only the login form has one. Tornado would gather 100 MB from anybody.
 
 
 def serve_page(
@@ -31,7 +33,8 @@ def serve_page(
         address=address,
         port=port,
         websocket_origin=[f"{host}:{port}" for host in (*hosts, "localhost")],
-        websocket_max_message_size=_MAX_MESSAGE_BYTES,
+        websocket_max_message_size=MAX_MESSAGE_BYTES,
+        http_server_kwargs={"max_body_size": _MAX_BODY_BYTES},
         # When a whole class arrives at once, a page may wait this long for its websocket.
         unused_session_lifetime_milliseconds=45_000,
         **_login(password),
@@ -39,6 +42,7 @@ def serve_page(
     loop: Any = server.io_loop
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.asyncio_loop.call_soon_threadsafe(loop.stop))
+    tune()
     server.start()
     urls = [f"http://{host}:{port}/" for host in hosts]
     announce(urls)

@@ -69,7 +69,7 @@ class TrainingView(JobView):
         return [
             self._preset,
             *self._rows(settings.featured),
-            more_settings(self._rows(folded)),
+            more_settings(lambda: self._rows(folded)),
             *self._runs.controls,
             self._choice.control,
             Text("hint", f"{hint} {scene_type(settings.preset).hint}"),

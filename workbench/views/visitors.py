@@ -8,15 +8,23 @@ from urllib.parse import urlsplit
 import panel as pn
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
+_SESSION_ARGUMENTS = {"bokeh-session-id", "bokeh-token"}
 
 
 def may_run_code() -> bool:
     """Loading Python and naming a file are for local visitors, or logged-in ones if allowed."""
-    if _is_on("WORKBENCH_NO_CODE"):
+    if _is_on("WORKBENCH_NO_CODE") or _may_be_shared():
         return False
     has_login = bool(pn.config.basic_auth or pn.config.oauth_provider)
     logged_in = has_login and pn.state.user not in (None, "", "guest")
     return is_local() or (logged_in and _is_on("WORKBENCH_ALLOW_CODE"))
+
+
+def _may_be_shared() -> bool:
+    """Whoever wrote a link that names its session, or embeds the page, can join that session."""
+    request = _request()
+    named = _SESSION_ARGUMENTS & set(getattr(request, "query_arguments", ()))
+    return bool(named) or str(getattr(request, "path", "")).endswith("/autoload.js")
 
 
 def _is_on(variable: str) -> bool:
