@@ -1,18 +1,23 @@
+import gc
 import itertools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 
 from workbench.cuda.devices import cpu_target
+from workbench.engine import worker
 from workbench.engine.jobs.drawing import History, pool
 from workbench.engine.jobs.registry import start_job
+from workbench.engine.messages import Request
 from workbench.engine.timing import race
 from workbench.engine.timing.cases import Contender, list_cases
 from workbench.engine.timing.measure import measure
 from workbench.errors import SettingError
 from workbench.settings.sampling import TARGET_PRESETS, RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
+from workbench.settings.training import TrainSettings
 
 
 def run_to(draws, kind, **values):
@@ -28,6 +33,29 @@ def finish(steps):
             next(steps)
     except StopIteration as end:
         return end.value
+
+
+@pytest.mark.parametrize("kind", [SamplerSettings, RandomnessSettings, TrainSettings])
+def test_a_worker_keeps_nothing_of_a_job_that_was_replaced_or_dropped(kind):
+    jobs, remains = {}, []
+    for seed in range(2):
+        settings = kind(seed=seed, device="cpu")
+        worker._answer(jobs, Request(0, settings=settings))
+        snapshot = worker._answer(jobs, Request(0, advance=True)).snapshot
+        parts = [settings, snapshot, jobs[0].job, *vars(jobs[0].job).values()]
+        remains += [weakref.ref(part) for part in parts if is_the_jobs_own(part)]
+    worker._answer(jobs, Request(0, drop=True))
+    del settings, snapshot, parts
+    gc.collect()
+    assert len(remains) >= 8
+    assert [part() for part in remains if part() is not None] == []
+
+
+def is_the_jobs_own(part):
+    """All jobs share the compiled kernels and their device."""
+    home = type(part).__module__
+    ours = home.startswith("workbench.") and not home.startswith("workbench.cuda")
+    return (ours and hasattr(part, "__weakref__")) or isinstance(part, np.ndarray)
 
 
 def test_the_default_table_passes_once_there_are_enough_draws():

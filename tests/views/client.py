@@ -5,7 +5,8 @@ import html
 import itertools
 import json
 import re
-from urllib.parse import urlsplit
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode, urlsplit
 
 from tornado.httpclient import AsyncHTTPClient, HTTPRequest
 from tornado.websocket import websocket_connect
@@ -13,6 +14,22 @@ from tornado.websocket import websocket_connect
 GUEST = {"Host": "classroom.test"}
 """The connection stays on loopback. The name alone makes the visitor remote."""
 _PATIENT = {"connect_timeout": 120, "request_timeout": 120}
+
+
+def run(work):
+    """Playwright may have a loop running on this thread."""
+    with ThreadPoolExecutor() as apart:
+        return apart.submit(asyncio.run, work).result()
+
+
+async def log_in(url, password):
+    """Returns the headers of a guest who has."""
+    form = {"method": "POST", "body": urlencode({"username": "student", "password": password})}
+    address = f"http://{urlsplit(url).netloc}/login"
+    request = HTTPRequest(address, headers=GUEST, follow_redirects=False, **form, **_PATIENT)
+    reply = await AsyncHTTPClient().fetch(request, raise_error=False)
+    cookies = (cookie.split(";")[0] for cookie in reply.headers.get_list("Set-Cookie"))
+    return GUEST | {"Cookie": "; ".join(cookies)}
 
 
 class Client:
@@ -85,6 +102,20 @@ class Client:
 
     def set(self, label, value):
         self._change(self._labelled(label)["data"]["id"], "value", value)
+
+    def change(self, component, name, value):
+        """Sets a property of the newest Material component of that class."""
+        model = next(m for m in reversed(self.models.values()) if m.get("class_name") == component)
+        self._change(model["data"]["id"], name, value)
+
+    async def send_buffers(self, *buffers):
+        """As parts of one message that never ends. Returns once the server has hung up."""
+        for part in ({"msgid": "0", "msgtype": "PATCH-DOC", "num_buffers": 10**6}, {}, {}):
+            self._socket.write_message(json.dumps(part))
+        for number, buffer in enumerate(buffers):
+            self._socket.write_message(json.dumps({"id": str(number)}))
+            self._socket.write_message(buffer, binary=True)
+        await asyncio.wait_for(self._listening, 90)
 
     def press(self, label):
         self._event("dom_event", model={"id": self._labelled(label)["id"]}, node="click", data={})

@@ -1,15 +1,25 @@
 """Any console error, outside request or server traceback fails the test."""
 
+import shutil
+
 import pytest
 
 from tests.views.harness import Server, launch_chromium
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
     server = Server("panel", tmp_path_factory.mktemp("server"))
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="module")
+def server(shared_server):
+    """Each module finds its runs folder empty."""
+    shutil.rmtree(shared_server.runs, ignore_errors=True)
+    yield shared_server
+    shared_server.check_log()
 
 
 @pytest.fixture

@@ -12,14 +12,15 @@ from collections import Counter
 from gc import collect
 from pathlib import Path
 
+import panel as pn
+
 from workbench.cli.main import main
 from workbench.engine import quota
 from workbench.files import replace_file
+from workbench.views import page
 
 
 async def take_census():
-    import panel as pn
-
     ((server, *_),) = pn.state._servers.values()
     for application in server._tornado._applications.values():
         await application._cleanup_sessions(0)
@@ -38,4 +39,5 @@ if hasattr(signal, "SIGUSR1"):
 os.environ["WORKBENCH_SEATS"] = "3"
 quota.TAB_DISK = 2 * quota.LEAST_RUN_BYTES
 quota.SLICE_CPU_SECONDS = 2
+page._GONE_SECONDS = 0.5
 main()

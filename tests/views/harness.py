@@ -59,6 +59,9 @@ class Server:
             self.process.send_signal(how)
             self.process.wait(60)
             wait_until(lambda: not any(map(_lives, family)), seconds=20)
+        self.check_log()
+
+    def check_log(self):
         assert "Traceback" not in self._log.read_text(), self._log.read_text()
 
 

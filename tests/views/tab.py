@@ -84,6 +84,12 @@ class Tab:
         found = re.search(r"· ([\d,]+) (draw|of)", self.status.inner_text())
         return int(found[1].replace(",", "")) if found else 0
 
+    def draws_until_it_passes(self):
+        """A slow machine draws less at a time, so only a failure or a standstill ends the wait."""
+        while not (verdict := self.verdict.inner_text()).startswith("Pass."):
+            assert not verdict.startswith("Fail"), verdict
+            wait_until(lambda before=self.count(): self.count() != before)  # noqa: B008
+
     def data(self, plot):
         """What the browser holds for each of the plot's glyphs."""
         return self.page.evaluate(_PLOT_DATA, plot)

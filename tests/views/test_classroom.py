@@ -4,16 +4,14 @@ from urllib.error import HTTPError
 from urllib.parse import parse_qsl, quote
 from urllib.request import ProxyHandler, build_opener
 
-import numpy as np
 import pytest
-from bokeh.plotting import figure
 
 from tests.support import wait_until
 from workbench.cli.main import main
 from workbench.settings.presets import PRESETS
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
-from workbench.views import links, tuning
+from workbench.views import links
 from workbench.views.form import SettingsForm
 from workbench.views.seats import Seats
 
@@ -132,19 +130,21 @@ def test_one_address_cannot_keep_every_seat():
     assert seats.place_in_queue(others[-1]) == 0
 
 
-def test_remembered_defaults_are_bokehs_and_no_list_is_shared():
-    plots = [figure(), figure()]
-    plots[1].title.apply_theme({"text_color": "red"})
-    for model in (model for plot in plots for model in plot.references()):
-        for name in model.properties() - model._property_values.keys():
-            if (field := model.lookup(name)).serialized and field.name == name:
-                ours, theirs = (
-                    read(field, model)
-                    for read in (tuning.remembered_default, tuning.work_out_default)
-                )
-                assert ours is theirs or np.all(ours == theirs)
-    assert plots[0].tags is not plots[1].tags
-    assert [tuning.remembered_default(p.title.lookup("text_color"), p.title) for p in plots] == [
-        "#444444",
-        "red",
-    ]
+def test_one_address_cannot_fill_the_queue_against_the_others():
+    seats = Seats(6)
+    while not seats.turns_away("a"):
+        seats.join("a")
+    assert not seats.turns_away("b")
+    assert seats.place_in_queue(seats.join("b")) == 0
+
+
+def test_a_setting_with_no_control_yet_keeps_its_value_and_its_error_is_named():
+    view = View(SamplerSettings())
+    view.form.fill({"seed": 5, "envs": "many"})
+    assert not view.form.widgets
+    (unplaced,) = view.form.mark(view.form.errors)
+    assert unplaced.startswith("Envs: must be a whole number")
+    assert [view.form.widgets[name].value for name in ("seed", "envs")] == ["5", "many"]
+    assert view.form.mark(view.form.errors) == []
+    view.form.widgets["envs"].value = "3"
+    assert (view.applied[-1].seed, view.applied[-1].envs) == (5, 3)

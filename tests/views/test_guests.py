@@ -2,13 +2,15 @@
 
 import asyncio
 import io
+import json
 import re
+import signal
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 
-from tests.views.client import Client
+from tests.views.client import GUEST, Client, log_in, run
 from tests.views.harness import Server
 from workbench.findings import Finding, Report, Where
 from workbench.runs.writer import RunWriter
@@ -27,7 +29,7 @@ def cramped(tmp_path_factory):
 def with_tabs(test):
     """Gives an async test `tabs`, which opens one on the cramped server."""
 
-    async def run(server, tmp_path):
+    async def with_cleanup(server, tmp_path):
         opened = []
 
         async def tabs(query="", seated=True, **options):
@@ -44,8 +46,7 @@ def with_tabs(test):
             await asyncio.sleep(0.1)
 
     def wrapper(cramped, tmp_path):
-        with ThreadPoolExecutor() as apart:  # Playwright may have a loop running on this thread.
-            apart.submit(asyncio.run, run(cramped, tmp_path)).result()
+        run(with_cleanup(cramped, tmp_path))
 
     return wrapper
 
@@ -106,8 +107,10 @@ async def test_a_guests_training_is_bounded_and_harms_nobody_elses(tabs, server,
     hosts = RunWriter.create(server.runs, "train", "the-hosts", {"seed": 0}, "cpu")
     hosts.close()
     other, tab = await tabs("view=training"), await tabs("view=training&threads=2")
-    await tab.sees("A guest's job has one thread")
+    await tab.sees("Not applied: CPU threads: a guest's job has one thread")
     assert "threads: a guest's job" in tab.text
+    tab.change("Accordion", "active", [0])
+    await tab.sees("(?m)^A guest's job has one thread")
     other.press("Step")
     await other.sees("2,048 of")
 
@@ -180,3 +183,80 @@ async def test_only_the_host_sees_the_lines_of_a_watched_script(tabs, server, tm
         await tab.sees("NaN born")
     assert re.search("sesame", host.text)
     assert "sesame" not in str(guest.models)
+
+
+@with_tabs
+async def test_a_browser_sets_only_what_a_control_can(tabs, server, tmp_path):
+    (tmp_path / "private.svg").write_text("<svg xmlns='http://www.w3.org/2000/svg'/>")
+    tab = await tabs()
+    logos = [model["logo"] for model in tab.models.values() if "logo" in model]
+    tab.change("Page", "logo", str(tmp_path / "private.svg"))
+    tab.set("Seed", "8")
+    await tab.until(lambda: "seed=8" in tab.query)
+    assert [model["logo"] for model in tab.models.values() if "logo" in model] == logos != []
+
+
+@with_tabs
+async def test_no_message_or_form_can_fill_the_servers_memory(tabs, server, tmp_path):
+    for buffers in ([bytes(6_000_000)] * 2, [b"x"] * 17):
+        await (await tabs()).send_buffers(*buffers)
+    with pytest.raises((HTTPClientError, OSError), match=r"400|[Cc]losed|reset|pipe"):
+        await AsyncHTTPClient().fetch(server.url, method="POST", body=bytes(200_000))
+
+
+@with_tabs
+async def test_a_link_that_names_its_session_is_a_guests_even_for_the_host(tabs, server, tmp_path):
+    """Its author could join that session."""
+    for query, trusted in (("", True), ("&bokeh-session-id=chosen", False)):
+        tab = await tabs(f"view=debug&section=files{query}", headers=HOST)
+        assert tab.has("Path of a file or folder on the server") == trusted
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="it asks for the census by a signal")
+@with_tabs
+async def test_a_closed_tab_leaves_nothing_in_the_server(tabs, server, tmp_path):
+    async def census():
+        (written := server.runs.with_name("census.json")).unlink(missing_ok=True)
+        server.process.send_signal(signal.SIGUSR1)
+        while not written.exists():
+            await asyncio.sleep(0.05)
+        return json.loads(written.read_text())
+
+    of_a_tab = re.compile(r"\.(Document|ServerSession|Views|JobHandle|\w+View|figure|Column)$")
+    for view in ("sampler", "randomness", "timing", "training", "debug", "offline", "lessons"):
+        (await tabs(f"view={view}")).close()
+    (last := await tabs("view=debug&section=files")).hide(True)
+    assert "workbench.views.page.Views" in await census()
+    last.close()
+    for _ in range(100):  # A worker may be in the middle of a slice.
+        if not (left := list(filter(of_a_tab.search, await census()))):
+            break
+    assert left == []
+
+
+@pytest.mark.parametrize(
+    ("command", "variable", "local", "trusted"),
+    [
+        ("panel", "WORKBENCH_ALLOW_CODE=1", False, False),
+        ("panel", "WORKBENCH_NO_CODE=1", True, False),
+        ("login", "WORKBENCH_ALLOW_CODE=0", False, False),
+        ("login", "WORKBENCH_ALLOW_CODE=1", False, True),
+    ],
+)
+def test_code_needs_a_local_visitor_or_both_a_login_and_the_hosts_leave(
+    start_server, tmp_path, monkeypatch, command, variable, local, trusted
+):
+    async def load(url):
+        headers = await log_in(url, "class") if command == "login" else HOST if local else GUEST
+        tab = await Client.open(url, headers)
+        await tab.until(lambda: "view=" in tab.query)
+        tab.set("Your own sampler", True)
+        await tab.until(lambda: tab.has("file.py:function"))
+        tab.set("file.py:function", f"{tmp_path}/mine.py:f")
+        await tab.sees("mine.py" if trusted else "Only a trusted visitor may load")
+        tab.close()
+
+    (tmp_path / "mine.py").write_text(SCRIPT)
+    monkeypatch.setenv(*variable.split("="))
+    run(load(start_server(command).url))
+    assert (tmp_path / "loaded").exists() == trusted

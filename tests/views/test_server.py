@@ -6,6 +6,7 @@ import panel as pn
 import pytest
 
 from tests.support import wait_until
+from tests.views.client import Client, run
 from workbench.engine.pool import Engine
 from workbench.views import page
 
@@ -22,17 +23,19 @@ def test_the_page_outlives_its_workers(visit, start_server):
     wait_until(lambda: tab.count() > 100)
 
 
-@pytest.mark.browser
 @pytest.mark.parametrize(
     ("command", "how"),
     [("workbench", signal.SIGINT), ("panel", signal.SIGINT), ("panel", signal.SIGKILL)],
 )
-def test_no_process_outlives_the_server(visit, start_server, command, how):
+def test_no_process_outlives_the_server(start_server, command, how):
+    async def sample():
+        tab = await Client.open(server.url)
+        await tab.until(lambda: tab.count > 1)
+        tab.close()
+
     server = start_server(command)
-    tab = visit(server.url)
-    wait_until(lambda: tab.count() > 1)
+    run(sample())
     assert server.workers()
-    tab.page.context.close()
     server.stop(how)  # fails if any of them lives on
 
 

@@ -16,13 +16,15 @@ def open_offline(browser, path, plots):
     page.goto(path.as_uri())
     page.wait_for_function("() => Bokeh.documents[0]?.is_idle")
     assert (page.locator(".plot .bk-Figure").count(), problems) == (plots, [])
+    backgrounds = "Bokeh.documents[0].roots().map((plot) => plot.background_fill_color)"
+    assert set(page.evaluate(backgrounds)) <= {"#ffffff", "white"}
     text = page.inner_text("main")
     page.context.close()
     return text
 
 
-def test_a_view_downloads_as_it_is_drawn(start_server, visit, browser, tmp_path):
-    tab = visit(start_server().url + "?sampler=softmax-twice&seed=7")
+def test_a_view_downloads_as_it_is_drawn(server, visit, browser, tmp_path):
+    tab = visit(server.url + "?sampler=softmax-twice&seed=7&theme=dark")
     tab.sees(r"Fail \(sampler.bias\)")
     with tab.page.expect_download() as download:
         tab.press("HTML report")

@@ -101,7 +101,8 @@ def _describe(error: Exception) -> Problem:
 
 def _drop(jobs: dict[int, _Held], number: int) -> None:
     if held := jobs.pop(number, None):
-        with contextlib.suppress(WorkbenchError):  # Nobody is left to tell; the checkpoint stands.
+        # Nobody is left to tell, and the last checkpoint stands.
+        with contextlib.suppress(WorkbenchError, OSError):
             held.job.close()
 
 

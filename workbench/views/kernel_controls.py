@@ -57,7 +57,7 @@ class KernelControls:
         if self._editor and self.switch.value:
             self._editor.display(self.refusal, findings)
         guessed = next((f.evidence for f in findings if f.code == "kernel.guess"), {})
-        for name in ("kernel", "args", "init", "init_args") if any(self._shown) else ():
+        for name in ("kernel", "args", "init", "init_args"):
             widget, label = self._form.widgets[name], asked.fields()[name].label
             widget.label = f"{label}: {guessed[name]}" if name in guessed else label
 

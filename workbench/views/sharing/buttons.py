@@ -56,7 +56,6 @@ class Downloads:
                 label=label,
                 filename=f"workbench.{suffix}",
                 callback=partial(self._file, suffix),
-                variant="outlined",
                 size="small",
                 margin=(0, 4),
                 width=width,
@@ -64,6 +63,8 @@ class Downloads:
             )
             for suffix, (label, width) in _BUTTONS.items()
         }
+        for button in self._buttons.values():
+            button.variant = "outlined"  # Given above, it would bring a deprecation warning.
 
     def _file(self, suffix: str) -> io.BytesIO:
         """Clicks in quick succession make one file, so that nobody keeps the server busy."""

@@ -11,6 +11,7 @@ import panel as pn
 from bokeh.embed.util import OutputDocumentFor
 from bokeh.models import Plot
 from bokeh.resources import Resources
+from bokeh.themes import Theme
 from panel.layout.base import ListLike
 
 from workbench import __version__
@@ -137,8 +138,8 @@ class Sheet:
     def _scripts(self) -> str:
         if not self.plots:
             return ""
-        # A passing document, so that a live page keeps its plots.
-        with OutputDocumentFor(self.plots, always_new=True) as document:
+        # A passing document, so that a live page keeps its plots. No theme, since ours is white.
+        with OutputDocumentFor(self.plots, Theme(json={}), always_new=True) as document:
             data = json.dumps(document.to_json(deferred=False)).replace("<", "\\u003c")
         # Only Bokeh's own code: its tags would also link to Panel's.
         codes = Resources(mode="inline", components=["bokeh"]).js_raw

@@ -130,7 +130,9 @@ _value_types: dict[int, tuple[Any, Any]] = {}
 
 def _value_or_field(spec: Any, model: Any, name: str, given: Any) -> Any:
     """Bokeh builds the type of a glyph's plain values anew for each that it sends."""
-    if id(spec) not in _value_types:  # A spec has no hash. It is kept, so that its id stays its own.
+    if (
+        id(spec) not in _value_types
+    ):  # A spec has no hash. It is kept, so that its id stays its own.
         _value_types[id(spec)] = spec, spec.value_type.replace(String, Nothing())
     if _value_types[id(spec)][1].is_valid(given):
         return Value(given)

@@ -10,6 +10,8 @@ from panel.util import classproperty
 from panel_material_ui.base import MaterialComponent
 from param import parameterized
 
+from workbench.views.intake import SET_BY_VISITORS
+
 _find_resources = Resources.extra_resources
 _resources: dict[tuple[Any, ...], list[str]] = {}
 _slot = object.__getattribute__
@@ -56,6 +58,11 @@ def _initial_values(component: Any) -> dict[str, Any]:
     return {name: value for name, value in values if value is not None}
 
 
+def _linked_properties(component: Any) -> tuple[str, ...]:
+    """Panel would listen to every one, though a browser can change only these."""
+    return tuple(name for name in SET_BY_VISITORS if name in component._data_model.properties())
+
+
 def _material(name: str) -> Any:
     return classmethod(_per_class(getattr(MaterialComponent, name).__func__))
 
@@ -69,6 +76,7 @@ SHORTCUTS: list[tuple[Any, str, Any]] = [
         "_bundle_css",
         classproperty(_per_class(vars(MaterialComponent)["_bundle_css"].f)),
     ),
+    (MaterialComponent, "_linked_properties", property(_linked_properties)),
     (Syncable, "_init_params", _initial_values),
     (parameterized, "_instantiate_param_obj", _own_parameter),
 ]
