@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
@@ -58,3 +59,13 @@ def test_too_many_items_are_refused():
 def test_an_unknown_device_lists_the_known_ones(name):
     with pytest.raises(ValueError, match='"auto", "cpu", "cuda"'):
         choose_device(name)
+
+
+@pytest.mark.parametrize("bins", [2, 8, 9])
+def test_tally_agrees_with_numpy_over_more_rounds_than_a_byte_holds(bins):
+    actions = torch.randint(-1, bins + 1, (600, 150), generator=torch.Generator().manual_seed(0))
+    actions[:, 0] = 0
+    counts = torch.ones(150, bins, dtype=torch.int64)
+    Launch(TALLY, cpu_target(), [150], rounds=600, threads=150, bins=bins)(actions.int(), counts)
+    binned = np.where(actions < 0, bins - 1, np.minimum(actions.numpy(), bins - 1))
+    assert (counts - 1).tolist() == [np.bincount(own, minlength=bins).tolist() for own in binned.T]

@@ -16,11 +16,12 @@ from tests import references
 from tests.support import SEEDED
 from workbench.cuda.cpu import cpu_threads
 from workbench.cuda.devices import cpu_target
-from workbench.cuda.launch import Launch
+from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import Array
 from workbench.samplers.categorical import categorical_kernel
 
 WIDTHS = [1, 2, 3, 4, 5, 18, 64, 65, 1000, 65_536]
+ODD_VALUES = [0.5, 0.0, -0.0, -1.0, 1e-30, 1e-44, 3e38, -3e38, np.inf, -np.inf, np.nan, -np.nan]
 
 
 def sampler(seed=0):
@@ -272,3 +273,22 @@ def test_a_wrong_argument_is_named(arguments, message):
 def test_a_wrong_seed_is_refused(seed):
     with pytest.raises(ValueError, match="seed must be"):
         sampler(seed)
+
+
+@pytest.mark.parametrize("width", [3, 18])
+@pytest.mark.parametrize("variant", [{}, {"logits": True, "masked": True}, {"tempered": True}])
+@given(rows=st.integers(1, 600), seed=st.integers(0, 2**32), odd=st.sampled_from(ODD_VALUES))
+@SEEDED
+def test_the_shortcut_gives_exactly_the_plain_kernels_result(width, variant, rows, seed, odd):
+    fast = categorical_kernel(width, **variant)
+    plain = dataclasses.replace(fast, defines=(*(dict(fast.defines) | {"IN_TILES": 0}).items(),))
+    values = sparse_rows(rows, width, seed)
+    values[seed % rows, : 1 + seed % width] = odd
+    masks = [values != 0] if "masked" in variant else []
+    results = []
+    for kernel in (fast, plain):
+        control = Control(cpu_target(), seed, 0)
+        launch = Launch(kernel, cpu_target(), [rows], control, width=width)
+        fault, (actions,) = launch.with_new_outputs(values, *masks, 1.3)
+        results.append((fault, actions.tolist()))
+    assert results[0] == results[1]

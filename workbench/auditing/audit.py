@@ -28,6 +28,7 @@ from workbench.samplers.calling import MisbehavedError
 from workbench.settings.audit import LAST_STAGE, AuditSettings
 
 _SAMPLE_DRAWS = 2**22
+_MANY_DRAWS = 2**27  # enough for each of four times the threads, which share a call's cost
 _LEAST_TAIL_WIDTH = 64
 _LEAST_STREAM_ROUNDS = 32  # fewer cannot tell one stream fault from another
 _STATISTICAL_TESTS = 10  # alpha is split evenly among them
@@ -137,6 +138,8 @@ class Audit:
         own = yield from self._count(targets.own_rows(wide[0] * wide[1], wide[2]), wide, 0.08)
 
         self.stage = "zeros first, middle and last"
+        if self._effort.affords(_MANY_DRAWS, self._counting_rate):
+            shape = self._shape(256, 64, 4)
         rows = targets.hard_rows(shape[2])
         hard = yield from self._count(rows, shape, self._effort.rest(0.6))
         pooled = self._pool(hard, len(rows))

@@ -59,6 +59,10 @@ class Effort:
         """The last probe takes its share of the draws, or all the time that is left."""
         return share if self._draws else max(share / 2, 1 - self.progress)
 
+    def affords(self, draws: int, rate: float) -> bool:
+        """Whether the whole effort comes to that many, at `rate` draws a second."""
+        return (self._draws or self._seconds * rate) >= draws
+
     def spend(
         self,
         draw: Draw,

@@ -48,6 +48,9 @@ WB_EXPORT wb::FirstFault {ENTRY}(const wb_Launch* launch) {{
     {guard}
     const wb::Generator generator = {generator};
     return wb::for_each_tile(a.wb_count, a.wb_parallel_for, [&](wb::Index first, int size) {{
+#ifdef WB_SHORTCUT  // A faster way through most tiles. It says whether it took this one.
+        if (WB_SHORTCUT(first, size, generator, {_names(kernel, prefix="a.")})) return wb::NO_FAULT;
+#endif
         return wb_tile(first, size, generator, {_names(kernel, prefix="a.")});
     }});
 }}
@@ -56,7 +59,6 @@ WB_EXPORT wb::FirstFault {ENTRY}(const wb_Launch* launch) {{
 
 def _shared_source(kernel: Kernel) -> str:
     defines = "".join(f"#define {name} {value}\n" for name, value in kernel.defines)
-    types = ", ".join(_item_type(argument) for argument in kernel.arguments)
     items = ", ".join(_item(argument) for argument in kernel.arguments)
     stages = "\n    ".join(filter(None, map(_stage, kernel.arguments)))
     call = f"{kernel.function}(wb_first + wb_j, {items})"
@@ -66,14 +68,13 @@ def _shared_source(kernel: Kernel) -> str:
 #line 1 "generated entry point"
 template <class A, class B> struct wb_Same {{ static constexpr bool value = false; }};
 template <class A> struct wb_Same<A, A> {{ static constexpr bool value = true; }};
-static_assert(wb_Same<decltype({kernel.function}),
-                      {"wb::Fault" if kernel.faults else "void"}(wb::Index, {types})>::value,
-              "{kernel.function} does not have its declared signature");
+{_signature_check(kernel)}
+{_signature_check(kernel.sequel) if kernel.sequel else ""}
 
 WB_TILE wb::FirstFault wb_tile(wb::Index wb_first, int wb_size, wb::Generator wb_generator,
         {_declarations(kernel)}) {{
     {stages}
-    {_loop(call, kernel.faults)}
+    {_loop_with_sequel(call, kernel.sequel) if kernel.sequel else _loop(call, kernel.faults)}
 }}
 """
     if kernel.guard:
@@ -84,6 +85,28 @@ WB_TILE wb::FirstFault wb_guard(wb::Index wb_first, int wb_size, {_c_type(first)
 }}
 """
     return source
+
+
+def _signature_check(kernel: Kernel) -> str:
+    result = "wb::Fault" if kernel.faults else "bool" if kernel.sequel else "void"
+    types = ", ".join(_item_type(argument) for argument in kernel.arguments)
+    return f"""static_assert(
+    wb_Same<decltype({kernel.function}), {result}(wb::Index, {types})>::value,
+    "{kernel.function} does not have its declared signature");"""
+
+
+def _loop_with_sequel(call: str, sequel: Kernel) -> str:
+    items = ", ".join(
+        f"wb::draws_of<{a.words}>(wb_generator, wb_i)" if isinstance(a, Draws) else a.name
+        for a in sequel.arguments
+    )
+    return f"""int wb_flags[wb::TILE];
+    WB_EACH_ITEM(wb_j, wb_size) wb_flags[wb_j] = {call};
+    wb::for_each_flagged(wb_flags, wb_size, [&](int wb_j) {{
+        const wb::Index wb_i = wb_first + wb_j;
+        {sequel.function}(wb_i, {items});
+    }});
+    return wb::NO_FAULT;"""
 
 
 def _loop(call: str, faults: bool) -> str:

@@ -1,5 +1,6 @@
 """Launching a kernel: every tensor is checked against the signature, then passed by pointer."""
 
+import functools
 import math
 import operator
 import secrets
@@ -14,6 +15,8 @@ from workbench.errors import InputError, InputTypeError
 
 MAX_ITEMS = 2**31 - 1
 _WORD = 2**64
+_Slot = tuple[int, torch.dtype | None, torch.Size | None]
+"""An argument's place among a launch's values, and for a tensor its dtype and shape."""
 
 
 class Fault(NamedTuple):
@@ -108,7 +111,7 @@ class Launch:
         self._kernel, self._device = kernel, target.device
         self._held = (control, fixed)  # Their addresses are used for as long as this lives.
         self._values: list[Any] = [self._count, control.words.data_ptr() if control else 0]
-        self._open: list[tuple[int, torch.dtype | None, torch.Size | None]] = []
+        self._open: list[_Slot] = []
         for slot, parameter in enumerate(kernel.parameters, start=2):
             is_scalar = isinstance(parameter, Scalar)
             expected = None if isinstance(parameter, Scalar) else _shape(parameter, shape, fixed)
@@ -122,8 +125,34 @@ class Launch:
         self._run = target.runner(kernel, self._count)
 
     def __call__(self, *arguments: Any) -> Fault | None:
+        word = self._run(*self._checked(arguments, self._open))
+        return None if word == NO_FAULT else _fault(word, self._count)
+
+    def with_new_outputs(self, *inputs: Any) -> tuple[Fault | None, list[torch.Tensor]]:
+        """Makes the arrays that the kernel writes from its signature, so they need no check."""
+        read, written = self._read_and_written
+        values, outputs = self._checked(inputs, read), []
+        for slot, pattern in written:
+            outputs.append(output := torch.empty_like(pattern))
+            values[slot] = output.data_ptr()
+        word = self._run(*values)
+        return None if word == NO_FAULT else _fault(word, self._count), outputs
+
+    @functools.cached_property
+    def _read_and_written(self) -> tuple[list[_Slot], list[tuple[int, torch.Tensor]]]:
+        read, patterns = [], []
+        for slot, dtype, shape in self._open:
+            if shape is not None and getattr(self._kernel.parameters[slot - 2], "writes", False):
+                # torch.empty_like is the cheapest way to allocate, and this takes no memory.
+                one = torch.empty((), dtype=dtype, device=self._device)
+                patterns.append((slot, one.expand(shape)))
+            else:
+                read.append((slot, dtype, shape))
+        return read, patterns
+
+    def _checked(self, arguments: tuple[Any, ...], slots: list[_Slot]) -> list[Any]:
         values = self._values.copy()
-        for argument, (slot, dtype, shape) in zip(arguments, self._open, strict=True):
+        for argument, (slot, dtype, shape) in zip(arguments, slots, strict=True):
             if dtype is None:
                 values[slot] = argument
                 continue
@@ -135,8 +164,7 @@ class Launch:
             ):
                 self._require(self._kernel.parameters[slot - 2], argument, shape)
             values[slot] = argument.data_ptr()
-        word = self._run(*values)
-        return None if word == NO_FAULT else _fault(word, self._count)
+        return values
 
     def _require(self, parameter: Parameter, tensor: Any, shape: torch.Size | None) -> None:
         name = parameter.name

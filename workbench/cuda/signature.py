@@ -82,6 +82,8 @@ class Kernel:
     """Generated from the source, and built in its place."""
     faults: bool = False
     guard: str | None = None
+    sequel: "Kernel | None" = None
+    """Of the same source, for rare work: it runs for each item whose function returns true."""
     work_per_item: int = 1
     """Roughly in array elements. Small launches stay on one CPU thread."""
     warp_per_item: bool = False
@@ -100,11 +102,15 @@ class Kernel:
     @property
     def parameters(self) -> list[Parameter]:
         """The arguments that a launch supplies."""
-        return [argument for argument in self.arguments if not isinstance(argument, Draws)]
+        return [argument for argument in self._all_arguments if not isinstance(argument, Draws)]
 
     @property
     def draws(self) -> bool:
-        return any(isinstance(argument, Draws) for argument in self.arguments)
+        return any(isinstance(argument, Draws) for argument in self._all_arguments)
+
+    @property
+    def _all_arguments(self) -> list[Parameter | Draws]:
+        return [*dict.fromkeys(self.arguments + (self.sequel.arguments if self.sequel else ()))]
 
     @property
     def needs_control(self) -> bool:

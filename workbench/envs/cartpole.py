@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from workbench.cuda.launch import require_count
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.discrete import STEP_FLAGS, DiscreteEnv
+from workbench.envs.discrete import DiscreteEnv
+from workbench.envs.single_agent import STEP_FLAGS
 from workbench.errors import InputError
 
 _SOURCE = KERNEL_FOLDER / "cartpole.cu"
@@ -31,16 +32,15 @@ def step_kernel(action_type: torch.dtype) -> Kernel:
         "cartpole_step",
         (
             Array("actions", action_type),
-            Draws(4),
             *_STATE,
             Scalar("max_steps", torch.int32),
-            *_RANGE,
             _OBS,
             Array("final_obs", torch.float32, (ITEMS, 4), writes=True),
             *STEP_FLAGS,
         ),
-        defines=(("ACTION", C_TYPES[action_type]),),
+        defines=(("ACTION", C_TYPES[action_type]), ("WB_TILE_ITEMS", 512)),
         guard="cartpole_check",
+        sequel=RESET,
         work_per_item=16,
     )
 
@@ -52,7 +52,8 @@ class CartPole(DiscreteEnv):
     purpose = 1
     bytes_per_copy = 160
     state_type = (4, torch.float32)
-    reset_kernel, step_kernel = RESET, staticmethod(step_kernel)
+    reset_kernel = RESET
+    _step_kernel = staticmethod(step_kernel)
 
     def __init__(
         self,
@@ -64,17 +65,15 @@ class CartPole(DiscreteEnv):
     ) -> None:
         self.max_episode_steps = require_count("max_episode_steps", max_episode_steps)
         bound = np.array([4.8, np.inf, math.radians(24), np.inf], dtype=np.float32)
-        super().__init__(num_envs, seed, device, spaces.Box(-bound, bound, dtype=np.float32), copy)
-        with torch.inference_mode(False):
-            self._steps = torch.zeros(self.num_envs, dtype=torch.int32, device=self.device)
+        seen, actions = spaces.Box(-bound, bound, dtype=np.float32), spaces.Discrete(2)
+        super().__init__(num_envs, seed, device, seen, actions, copy, self.max_episode_steps)
         self._start: dict[str, float] | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"steps": self._steps.cpu().clone(), "start": self._start}
+        return super().state_dict() | {"start": self._start}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         super().load_state_dict(saved)
-        self._steps.copy_(saved["steps"])
         self._start, self._was_reset = saved["start"], saved["start"] is not None
 
     def _use_options(self, options: dict[str, Any]) -> None:
@@ -86,4 +85,4 @@ class CartPole(DiscreteEnv):
         self._start = start
 
     def _constants(self) -> dict[str, Any]:
-        return {"steps": self._steps, "max_steps": self.max_episode_steps, **(self._start or {})}
+        return {**(self._start or {})}

@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.discrete import STEP_FLAGS, DiscreteEnv
+from workbench.envs.discrete import DiscreteEnv
+from workbench.envs.single_agent import STEP_FLAGS
 from workbench.errors import InputError
 
 ROWS, COLUMNS = BOARD = (10, 5)
@@ -42,7 +43,8 @@ class Catch(DiscreteEnv):
     purpose = 30
     bytes_per_copy = 1000
     state_type = (3, torch.int32)
-    reset_kernel, step_kernel = RESET, staticmethod(step_kernel)
+    reset_kernel = RESET
+    _step_kernel = staticmethod(step_kernel)
 
     def __init__(
         self,
@@ -54,7 +56,8 @@ class Catch(DiscreteEnv):
     ) -> None:
         if not (isinstance(noise, numbers.Real) and 0 <= noise <= 1):
             raise InputError(f"noise must be a number from 0 to 1, not {noise!r}.")
-        super().__init__(num_envs, seed, device, spaces.Box(0, 1, BOARD, np.float32), copy)
+        boards, actions = spaces.Box(0, 1, BOARD, np.float32), spaces.Discrete(self.action_count)
+        super().__init__(num_envs, seed, device, boards, actions, copy)
         self.noise: float = float(noise)
 
     def state_showing(self, observations: torch.Tensor) -> torch.Tensor:

@@ -35,6 +35,7 @@ def categorical_kernel(
     argmax: bool = False,
 ) -> Kernel:
     compiled = width if width <= _MAX_COMPILED_WIDTH else 0
+    in_tiles = bool(compiled) and dtype is torch.float32 and not argmax
     return Kernel(
         KERNEL_FOLDER / "categorical.cu",
         "sample_categorical",
@@ -53,6 +54,8 @@ def categorical_kernel(
             ("TEMPERED", int(tempered and not logits and not argmax)),
             ("MASKED", int(masked)),
             ("ARGMAX", int(argmax)),
+            ("IN_TILES", int(in_tiles)),
+            ("WB_TILE_ITEMS", 256 if in_tiles else 128),
         ),
         faults=True,
         work_per_item=compiled or 4 * _MAX_COMPILED_WIDTH,

@@ -27,11 +27,10 @@ WB_INLINE wb::Fault cartpole_check(wb::Index i, const ACTION* actions) {
     return clamped == 1 ? 0 : clamped;
 }
 
-// A copy whose episode ends starts its next one at once: `obs` is then the new episode's first
+// True if the episode ends. cartpole_reset then follows, and `obs` becomes the next episode's first
 // observation. `final_obs` is always the state that the action led to.
-WB_INLINE void cartpole_step(wb::Index i, const ACTION* actions, wb::Draws<4> draws,
-                             wb::Index copies, float* state, int* steps, int max_steps,
-                             float low, float high, float* obs, float* final_obs, float* reward,
+WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index copies, float* state,
+                             int* steps, int max_steps, float* obs, float* final_obs, float* reward,
                              wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
     using namespace cartpole;
     constexpr float per_mass = 1.f / (CART_MASS + POLE_MASS), moment = POLE_MASS * HALF_LENGTH;
@@ -53,14 +52,11 @@ WB_INLINE void cartpole_step(wb::Index i, const ACTION* actions, wb::Draws<4> dr
     const int fell = int(wb::abs(next[0]) > MAX_POSITION) | int(wb::abs(next[2]) > MAX_ANGLE);
     const int timed_out = age >= max_steps, over = fell | timed_out;
     WB_UNROLL
-    for (int k = 0; k < 4; ++k) {
-        const float fresh = start(draws.word[k], low, high);
-        final_obs[4 * i + k] = next[k];
-        obs[4 * i + k] = state[k * copies + i] = over ? fresh : next[k];
-    }
-    steps[i] = over ? 0 : age;
+    for (int k = 0; k < 4; ++k) obs[4 * i + k] = final_obs[4 * i + k] = state[k * copies + i] = next[k];
+    steps[i] = age;
     reward[i] = 1.f;
     terminated[i] = fell;
     truncated[i] = timed_out;
     ended[i] = over;
+    return over;
 }

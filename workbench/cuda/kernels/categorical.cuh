@@ -47,6 +47,19 @@ WB_INLINE Real value_of(Key key) {
     return from_bits(LOGITS ? Key(key ^ (key & SIGN ? SIGN : ~Key(0))) : key);
 }
 
+// From 0 to about UNIT. A `scale` of UNIT / peak serves for plain probabilities.
+WB_INLINE float weight_of(Real value, Real peak, Real scale, float inverse_temperature) {
+    if (LOGITS) return UNIT * wb::exp(float((value - peak) * inverse_temperature));
+    if (TEMPERED) return UNIT * wb::exp(wb::log(value / peak) * inverse_temperature);
+    return float(value * scale);
+}
+
+WB_INLINE u32 rounded(float weight) { return u32(int(weight + 0.5f)); }
+
+// A peak below this is lifted first, or its reciprocal would overflow.
+constexpr Real TINY = Real(sizeof(Real) == 4 ? 0x1p-60 : 0x1p-500);
+constexpr Real LIFT = Real(sizeof(Real) == 4 ? 0x1p96 : 0x1p700);
+
 struct Distribution {
     Values values;
     Mask mask;
@@ -62,9 +75,7 @@ struct Distribution {
             top = key > top ? key : top;
         }
         peak = value_of(across_lanes(top, [](Key a, Key b) { return a > b ? a : b; }));
-        // A tiny peak is lifted first, or its reciprocal would overflow.
-        constexpr bool single = sizeof(Real) == 4;
-        lift = peak < Real(single ? 0x1p-60 : 0x1p-500) ? Real(single ? 0x1p96 : 0x1p700) : Real(1);
+        lift = !LOGITS && !TEMPERED && peak < TINY ? LIFT : Real(1);
         scale = Real(UNIT) / (peak * lift);
     }
 
@@ -78,11 +89,8 @@ struct Distribution {
         return valid ? 0 : peak == impossible() ? NO_ACTION : to_bits(float(peak));
     }
 
-    // From 0 to about UNIT.
     WB_INLINE float weight(int k) const {
-        if (LOGITS) return UNIT * wb::exp(float((value(k) - peak) * inverse_temperature));
-        if (TEMPERED) return UNIT * wb::exp(wb::log(value(k) / peak) * inverse_temperature);
-        return float(value(k) * lift * scale);
+        return weight_of(value(k) * lift, peak, scale, inverse_temperature);
     }
 
     // The first of the likeliest actions.
@@ -98,7 +106,7 @@ struct Distribution {
 #if WIDTH
     WB_INLINE int draw(u32 word) const {
         u32 ends[WIDTH], total = 0;
-        EACH_ACTION(k) ends[k] = total += u32(int(weight(k) + 0.5f));
+        EACH_ACTION(k) ends[k] = total += rounded(weight(k));
         const int point = int((u64(word) * total) >> 32);
         int action = WIDTH;
         EACH_ACTION(k) action -= int(ends[k]) > point;

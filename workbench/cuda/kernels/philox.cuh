@@ -16,9 +16,23 @@ WB_INLINE u64 product(u64 a, u32 b) { return u64(u32(a)) * b; }
 typedef u64 u64x4 __attribute__((vector_size(32)));
 typedef int i32x8 __attribute__((vector_size(32)));
 
-WB_INLINE u64x4 product(u64x4 a, u32 b) {
-    return (u64x4)__builtin_ia32_pmuludq256((i32x8)a, (i32x8)(u64x4{} + b));
+WB_INLINE u64x4 product(u64x4 a, u64x4 b) {
+    return (u64x4)__builtin_ia32_pmuludq256((i32x8)a, (i32x8)b);
 }
+
+// Sixteen lanes. Working on four vectors in step hides the multiplier's latency.
+struct Chains { u64x4 chain[4]; };
+#define WB_EACH_CHAIN(signature, result) \
+    WB_INLINE Chains signature { \
+        WB_UNROLL for (int n = 0; n < 4; ++n) a.chain[n] = result; \
+        return a; \
+    }
+WB_EACH_CHAIN(product(Chains a, u32 b), product(a.chain[n], u64x4{} + b))
+WB_EACH_CHAIN(operator+(Chains a, u64 b), a.chain[n] + b)
+WB_EACH_CHAIN(operator>>(Chains a, int b), a.chain[n] >> b)
+WB_EACH_CHAIN(operator^(Chains a, u64 b), a.chain[n] ^ b)
+WB_EACH_CHAIN(operator^(Chains a, Chains b), a.chain[n] ^ b.chain[n])
+#undef WB_EACH_CHAIN
 #endif
 
 // Words are held in 64-bit lanes, scalar or vector. Only their low halves have meaning.
@@ -63,5 +77,18 @@ struct Draws {
     u32 word[W];
     Generator generator;
 };
+
+template <int W>
+WB_INLINE Draws<W> draws_of(Generator generator, Index item) {
+    Draws<W> draws;
+    draws.generator = generator;
+    u64 block[4];
+    WB_UNROLL
+    for (int w = 0; w < W; ++w) {
+        if (W % 4 == 0 && w % 4 == 0) generator.block(u64(item) * (W / 4) + w / 4, block);
+        draws.word[w] = W % 4 == 0 ? u32(block[w % 4]) : generator.word(item * W + w);
+    }
+    return draws;
+}
 
 }  // namespace wb

@@ -22,7 +22,7 @@
 namespace wb {
 
 // Threads share out whole tiles, so a kernel with few, heavy items asks for small ones.
-// One with Draws needs a multiple of 32.
+// One with Draws needs a multiple of 64.
 #ifndef WB_TILE_ITEMS
 #define WB_TILE_ITEMS 128
 #endif
@@ -60,8 +60,8 @@ struct Row {
 };
 
 #ifdef __AVX2__
-// Moves four columns of eight rows, of any 32-bit type.
-template <class T>
+// Moves four columns of eight rows, of any 32-bit type, to columns of HEIGHT.
+template <int HEIGHT, class T>
 WB_INLINE void transpose_8x4(const T* from, int stride, T* to) {
     typedef int i32x4 __attribute__((vector_size(16)));
     i32x8 r[4];
@@ -84,13 +84,13 @@ WB_INLINE void transpose_8x4(const T* from, int stride, T* to) {
                               WB_SHUFFLE(high01, high23, 0, 1, 8, 9, 4, 5, 12, 13),
                               WB_SHUFFLE(high01, high23, 2, 3, 10, 11, 6, 7, 14, 15)};
     WB_UNROLL
-    for (int k = 0; k < 4; ++k) __builtin_memcpy(to + k * TILE, &columns[k], sizeof(i32x8));
+    for (int k = 0; k < 4; ++k) __builtin_memcpy(to + k * HEIGHT, &columns[k], sizeof(i32x8));
 }
 #endif
 
-template <class T, int K>
+template <class T, int K, int HEIGHT = TILE>
 struct RowTile {
-    alignas(64) typename Staged<T>::Type columns[K][TILE];
+    alignas(64) typename Staged<T>::Type columns[K][HEIGHT];
 
     RowTile() = default;
     WB_INLINE RowTile(const T* rows, Index first, int size) { stage(rows + first * K, size); }
@@ -103,7 +103,7 @@ struct RowTile {
                 WB_UNROLL
                 for (int k = 0; k < K; k += 4) {
                     const int at = k + 4 <= K ? k : K - 4;  // the last group may overlap
-                    transpose_8x4(rows + j * K + at, K, &columns[at][j]);
+                    transpose_8x4<HEIGHT>(rows + j * K + at, K, &columns[at][j]);
                 }
             }
         }
@@ -115,21 +115,23 @@ struct RowTile {
     WB_INLINE Row<T, K> operator[](int j) const { return {columns, j}; }
 };
 
-// Writes at least `count` words, starting at a block's first, rounded up to 32 words.
+// Writes at least `count` words, starting at a block's first, rounded up to 64 words.
 WB_INLINE void fill_words(Generator generator, u64 block, int count, u32* __restrict__ out) {
 #ifdef __AVX2__
-    for (int n = 0; n < count; n += 32) {
-        // Two independent chains hide the multiplier's latency.
+    constexpr Chains PLACES = {{{0, 2, 1, 3}, {4, 6, 5, 7}, {8, 10, 9, 11}, {12, 14, 13, 15}}};
+    Chains index = PLACES + block;
+    for (int n = 0; n < count; n += 64, index = index + 16) {
+        Chains words[4];
+        generator.block(index, words);
         WB_UNROLL
-        for (int half = 0; half < 32; half += 16) {
-            u64x4 w[4];
-            generator.block(u64x4{0, 2, 1, 3} + (block + (n + half) / 4), w);
-            const i32x8 low = WB_SHUFFLE((i32x8)w[0], (i32x8)w[1], 0, 8, 2, 10, 4, 12, 6, 14);
-            const i32x8 high = WB_SHUFFLE((i32x8)w[2], (i32x8)w[3], 0, 8, 2, 10, 4, 12, 6, 14);
+        for (int c = 0; c < 4; ++c) {
+            const auto w = [&](int k) { return (i32x8)words[k].chain[c]; };
+            const i32x8 low = WB_SHUFFLE(w(0), w(1), 0, 8, 2, 10, 4, 12, 6, 14);
+            const i32x8 high = WB_SHUFFLE(w(2), w(3), 0, 8, 2, 10, 4, 12, 6, 14);
             const i32x8 blocks[2] = {WB_SHUFFLE(low, high, 0, 1, 8, 9, 4, 5, 12, 13),
                                      WB_SHUFFLE(low, high, 2, 3, 10, 11, 6, 7, 14, 15)};
-            __builtin_memcpy(out + n + half, &blocks[0], 32);
-            __builtin_memcpy(out + n + half + 8, &blocks[1], 32);
+            __builtin_memcpy(out + n + 16 * c, &blocks[0], 32);
+            __builtin_memcpy(out + n + 16 * c + 8, &blocks[1], 32);
         }
     }
 #else
@@ -164,6 +166,25 @@ struct DrawTile {
         return draws;
     }
 };
+
+// Calls run(j) for each of a tile's few flags that are 1.
+template <class Run>
+WB_INLINE void for_each_flagged(const int* flags, int size, Run run) {
+    int flagged[TILE + 4], count = 0, first = 0;
+    for (; first + 32 <= size; first += 32) {
+        u32 bits = 0;
+        WB_VECTOR for (int j = 0; j < 32; ++j) bits |= u32(flags[first + j]) << j;
+        int* next = flagged + count;
+        count += __builtin_popcount(bits);
+        // Four at a time, needed or not: a branch for each would be mispredicted.
+        do {
+            WB_UNROLL
+            for (int n = 0; n < 4; ++n, bits &= bits - 1) *next++ = first + __builtin_ctz(bits | 1u << 31);
+        } while (bits);
+    }
+    for (; first < size; ++first) flagged[count] = first, count += flags[first];
+    for (int n = 0; n < count; ++n) run(flagged[n]);
+}
 
 // Takes this launch's counter, even if several threads launch at once.
 WB_INLINE Generator claim_generator(Control* control) {

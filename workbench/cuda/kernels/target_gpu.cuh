@@ -31,14 +31,14 @@ struct RowTile {
 template <int W>
 struct DrawTile {
     Draws<W> draws;
-    WB_INLINE DrawTile(Generator generator, Index first, int) {
-        draws.generator = generator;
-        // The compiler merges the calls that share a block.
-        WB_UNROLL
-        for (int w = 0; w < W; ++w) draws.word[w] = generator.word(first * W + w);
-    }
+    WB_INLINE DrawTile(Generator generator, Index first, int) : draws(draws_of<W>(generator, first)) {}
     WB_INLINE Draws<W> operator[](int) const { return draws; }
 };
+
+template <class Run>
+WB_INLINE void for_each_flagged(const int* flags, int, Run run) {
+    if (flags[0]) run(0);
+}
 
 // With WB_WARP_PER_ITEM, a warp's threads all call the kernel for one item, and share its loops.
 #if WB_WARP_PER_ITEM && defined(__CUDA_ARCH__)

@@ -1,0 +1,171 @@
+"""Gymnasium's vector API around a reset and a step kernel, with one item for each copy."""
+
+import functools
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch.autograd.graph import increment_version
+
+from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import Control, Fault, Launch, require_count
+from workbench.cuda.memory import require_memory
+from workbench.cuda.signature import Array, Kernel
+from workbench.envs.vector import SameStepEnv
+from workbench.errors import InputError, InputTypeError
+
+STEP_FLAGS = (
+    Array("reward", torch.float32, writes=True),
+    *(Array(name, torch.bool, writes=True) for name in ("terminated", "truncated", "ended")),
+)
+"""A step kernel's last arguments, after `obs` and `final_obs`."""
+
+
+class SingleAgentEnv(SameStepEnv):
+    """Copies that end an episode reset in the same step. `info["final_obs"]` holds the
+    observation that each action led to, and `info["_final_obs"]` says which copies ended.
+
+    With `copy=False` every step returns the same tensors, overwritten.
+    """
+
+    purpose: ClassVar[int]
+    bytes_per_copy: ClassVar[int]
+    """State, two steps' results, and the batched spaces."""
+    state_type: ClassVar[tuple[int, torch.dtype]]
+    reset_kernel: Kernel
+
+    def __init__(
+        self,
+        num_envs: int,
+        seed: int | None,
+        device: str | torch.device,
+        observations: spaces.Box,
+        actions: spaces.Space[Any],
+        copy: bool,
+        max_episode_steps: int | None = None,
+    ) -> None:
+        self.num_envs = count = require_count("num_envs", num_envs)
+        self._target, self.why_not_gpu = choose_device(device)
+        self.device = self._target.device
+        require_memory(self._target, count * self.bytes_per_copy, f"{count:,} copies", "num_envs")
+        self.single_observation_space = observations
+        self.single_action_space = actions
+        self._copy = copy
+        self._control = Control(self._target, seed, self.purpose)
+        with torch.inference_mode(False):
+            zeros = functools.partial(torch.zeros, device=self.device)
+            self._state = zeros(self.state_type[0], count, dtype=self.state_type[1])
+            self._results = [
+                *(zeros(count, *observations.shape, dtype=torch.float32) for _ in range(2)),
+                *(zeros(count, dtype=array.dtype) for array in STEP_FLAGS),
+            ]
+            self._time_limit: dict[str, Any] = {}
+            if max_episode_steps is not None:
+                steps = zeros(count, dtype=torch.int32)
+                self._time_limit = {"steps": steps, "max_steps": max_episode_steps}
+        self._was_reset = False
+        self._step_launches: dict[torch.dtype, Launch] = {}
+
+    @property
+    def state(self) -> torch.Tensor:
+        """A live view [copies, components]. Assign to it to step from a state of your choice."""
+        return self._state.T
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        state, wanted = torch.as_tensor(state), list(self.state.shape)
+        if list(state.shape) != wanted:
+            raise InputError(f"state has shape {list(state.shape)}; expected {wanted}.")
+        self.state.copy_(state.detach())
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[torch.Tensor, dict[str, Any]]:
+        self._use_options(options or {})
+        if seed is not None:
+            self._control.load_state_dict({"seed": seed, "counter": 0})
+        self._was_reset = True
+        self._step_launches.clear()
+        obs = torch.empty_like(self._results[0]) if self._copy else self._results[0]
+        self._bind(self.reset_kernel)(obs)
+        increment_version(obs)
+        return obs, {}
+
+    def step(
+        self, actions: Any
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, Any]]:
+        """An invalid action raises an error that names the copy, and nothing moves.
+
+        A GPU is not waited for: there it acts as a valid one, and a later step or `check()` raises.
+        """
+        if late := self._control.late_fault():
+            raise self._action_error(late, " in an earlier step")
+        if not (isinstance(actions, torch.Tensor) and actions.dtype in self._step_launches):
+            actions = self._prepare(actions)
+        if actions.device != self.device:
+            actions = actions.to(self.device)
+        launch = self._step_launches[actions.dtype]
+        if self._copy:
+            fault, results = launch.with_new_outputs(actions.contiguous())
+        else:
+            fault, results = launch(actions.contiguous(), *self._results), self._results
+            increment_version(results)  # so that autograd sees they were overwritten
+        if fault:
+            raise self._action_error(fault)
+        obs, final_obs, reward, terminated, truncated, ended = results
+        info = {"final_obs": final_obs, "_final_obs": ended, "final_info": {}, "_final_info": ended}
+        return obs, reward, terminated, truncated, info
+
+    def check(self) -> None:
+        """Waits for the GPU, and raises the error of any invalid action not yet reported."""
+        if late := self._control.late_fault(wait=True):
+            raise self._action_error(late, " in an earlier step")
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {"state": self.state.cpu().clone(), "random": self._control.state_dict()}
+        if self._time_limit:
+            saved["steps"] = self._time_limit["steps"].cpu().clone()
+        return saved
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.state, self._was_reset = saved["state"], True
+        self._step_launches.clear()
+        self._control.load_state_dict(saved["random"])
+        if self._time_limit:
+            self._time_limit["steps"].copy_(saved["steps"])
+
+    def _use_options(self, options: dict[str, Any]) -> None:
+        if options:
+            raise InputError(f"reset() has no option {min(options)!r}; it takes none.")
+
+    def _constants(self) -> dict[str, Any]:
+        """The kernels' own arguments that stay the same from one reset to the next."""
+        return {}
+
+    def _bind(self, kernel: Kernel) -> Launch:
+        if not self._was_reset:
+            raise InputError("Call reset() before step().")
+        fixed = {"copies": self.num_envs, "state": self._state}
+        fixed |= self._time_limit | self._constants()
+        return Launch(kernel, self._target, [self.num_envs], self._control, **fixed)
+
+    def _step_kernel(self, action_type: torch.dtype) -> Kernel:
+        raise NotImplementedError
+
+    def _typed(self, actions: torch.Tensor) -> torch.Tensor:
+        """In a type that the step kernel takes, or else an error."""
+        raise NotImplementedError
+
+    def _action_error(self, fault: Fault, when: str = "") -> InputError:
+        raise NotImplementedError
+
+    def _prepare(self, actions: Any) -> torch.Tensor:
+        try:
+            tensor = actions if torch.is_tensor(actions) else torch.from_numpy(np.array(actions))
+        except (TypeError, ValueError) as error:
+            raise InputTypeError(f"actions must be a tensor or an array: {error}") from error
+        tensor = self._typed(tensor)
+        if tensor.dtype not in self._step_launches:
+            self._step_launches[tensor.dtype] = self._bind(self._step_kernel(tensor.dtype))
+        return tensor
