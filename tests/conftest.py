@@ -25,9 +25,10 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """In CI only a missing GPU, or missing sample logs, may skip a test."""
+    """In CI only a missing GPU, sample logs or heavy peers may skip a test."""
     report = yield
-    excused = item.get_closest_marker("gpu") or "WORKBENCH_SAMPLES" in str(report.longrepr)
+    excused = any(map(item.get_closest_marker, ("gpu", "peers")))
+    excused = excused or "WORKBENCH_SAMPLES" in str(report.longrepr)
     if report.skipped and os.environ.get("CI") and not excused:
         report.outcome, report.longrepr = "failed", f"Skipped in CI: {report.longrepr}"
     return report

@@ -51,17 +51,19 @@ def test_an_explicit_cuda_never_falls_back(cli, command):
 
 def test_bench_reports_every_contender_with_its_device(cli, tmp_path):
     settings = ("--set", "max_elements=50000", "--set", "rounds=3", "--set", "ppo_seeds=0")
+    settings += ("--set", "peers=false")
     done = cli("bench", "--device", "cpu", "--threads", 1, *settings, "--json", "out.json")
     data = json.loads((tmp_path / "out.json").read_text())["data"]
     assert done.returncode == 0
     assert "Sample 2×5×3" in done.stdout
     results = {result["work"]: result["timings"] for result in data["results"]}
-    assert len(results["Sample 10000×5"]) == 6
+    assert len(results["Sample 10000×5"]) == 7
+    assert f"counted {data['audit_draws_per_second'] / 1e6:.0f} million" in done.stdout
     for timing in (timing for timings in results.values() for timing in timings):
         assert 0 < timing["low"] <= timing["median"] <= timing["high"]
         assert timing["device"] == cpu_target().label
     comparison = next(c for c in data["comparisons"] if c["work"] == "Sample 10000×5")
-    ours, *_, torch_sum, numpy_sum = (timing["median"] for timing in results["Sample 10000×5"])
+    ours, *_, torch_sum, _, numpy_sum = (timing["median"] for timing in results["Sample 10000×5"])
     assert comparison["ratio"] == min(torch_sum, numpy_sum) / ours
 
 

@@ -8,7 +8,7 @@ from workbench.cuda.devices import cpu_target
 from workbench.engine.jobs.drawing import History, pool
 from workbench.engine.jobs.registry import start_job
 from workbench.engine.timing import race
-from workbench.engine.timing.cases import Contender, list_cases
+from workbench.engine.timing.cases import READING, Contender, list_cases
 from workbench.engine.timing.measure import measure
 from workbench.errors import SettingError
 from workbench.settings.sampling import TARGET_PRESETS, RandomnessSettings, SamplerSettings
@@ -137,7 +137,7 @@ def test_contenders_are_interleaved_and_the_first_call_is_kept_apart():
 
 def test_every_timed_sampler_does_the_same_work():
     case = next(c for c in list_cases(TimingSettings(), cpu_target()) if c.work == "Sample 10000×5")
-    for contender in case.contenders():
+    for contender in (c for c in case.contenders() if c.name != READING):
         shares = np.bincount(np.asarray(contender.call()).ravel(), minlength=5)[:5] / 10_000
         np.testing.assert_allclose(shares, 0.2, atol=0.02, err_msg=contender.name)
 

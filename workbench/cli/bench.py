@@ -27,14 +27,14 @@ def bench(
 ) -> int:
     """Time our kernels beside their peers, in one run.
 
-    Settings: rounds, max_elements, samplers, cartpole, ppo_seeds. Each PPO race against
-    Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
+    Settings: rounds, max_elements, samplers, cartpole, audit, peers, ppo_seeds. Each PPO race
+    against Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
     """
     from workbench.cli.output import Output
-    from workbench.settings.timing import TimingSettings
+    from workbench.settings.timing import BenchSettings
 
     given = options.changes(assignments, seed=seed, device=device, threads=threads)
-    settings = TimingSettings.from_values({"ppo_seeds": 1, **given})
+    settings = BenchSettings.from_values(given)
 
     from workbench.engine.jobs.timing import TimingJob
 
@@ -46,6 +46,8 @@ def bench(
             show(now.progress, now.summary)
     output.say(f"Ours on {now.device}; {now.threads} CPU threads for both sides.")
     output.console.print(_timings(now), _comparisons(now))
+    if rate := now.report.data["audit_draws_per_second"]:
+        output.say(f"The audit drew and counted {rate / 1e6:.0f} million actions a second.")
     if output.html_path:
         from workbench.views.sharing import figures
 

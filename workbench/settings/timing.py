@@ -43,6 +43,17 @@ class TimingSettings(Settings):
         doc="Seeds to race against Stable-Baselines3, about a minute each.",
     )
 
+    audit = peers = False  # Only the command has these.
+
     def validate(self) -> None:
-        if not (self.samplers or self.cartpole or self.ppo_seeds):
+        if not (self.samplers or self.cartpole or self.audit or self.ppo_seeds):
             raise SettingError("samplers", "nothing is left to time.")
+
+
+class BenchSettings(TimingSettings):
+    """The command times all that has a goal."""
+
+    max_elements = param.Integer(100_000 * 64)
+    ppo_seeds = param.Integer(1)
+    audit = param.Boolean(True, doc="How many draws a second the audit counts.")
+    peers = param.Boolean(True, doc="JAX, gymnax and EnvPool, if they are installed.")

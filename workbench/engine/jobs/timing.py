@@ -11,16 +11,19 @@ import torch
 from workbench.cuda.cpu import cpu_threads
 from workbench.cuda.devices import choose_device
 from workbench.cuda.memory import require_memory
+from workbench.engine.jobs.audit import audit_job
 from workbench.engine.jobs.base import Job
-from workbench.engine.timing import race
+from workbench.engine.timing import peers, race
 from workbench.engine.timing.cases import Goal, list_cases
 from workbench.engine.timing.measure import measure
 from workbench.findings import Finding, Report
+from workbench.settings.audit import AuditSettings
 from workbench.settings.base import usable_cores
 from workbench.settings.snapshots import CaseResult, Comparison, Focus, Timing, TimingSnapshot
-from workbench.settings.timing import TimingSettings
+from workbench.settings.timing import OURS, TimingSettings
 
 SLICE_SECONDS = 0.2
+AUDIT_SECONDS, AUDIT_GOAL = 4, 200e6  # draws a second, on a CPU
 BUSY_CORES = 0.5  # other programs' share at which timings are no longer the code's own
 
 
@@ -36,6 +39,7 @@ class TimingJob(Job):
         self._results: list[CaseResult] = []
         self._comparisons: list[Comparison] = []
         self._findings: list[Finding] = []
+        self._audit_rate: float | None = None
         self._doing = ""
         self._seconds = self._others_cpu_seconds = 0.0
         self._work = self._run()
@@ -68,7 +72,9 @@ class TimingJob(Job):
         for case in self._cases:
             self._doing = case.work
             timings = yield from measure(case.contenders(), settings.rounds)
-            self._record(CaseResult(case.work, case.sweeps, timings), case.goal)
+            self._record(CaseResult(case.work, case.sweeps, timings), *case.goals)
+        if settings.audit:
+            yield from self._time_audit()
         if self._races:
             self._doing = race.WORK
             seeds = [(settings.seed + n) % 2**64 for n in range(settings.ppo_seeds)]
@@ -79,13 +85,29 @@ class TimingJob(Job):
                 self._findings.append(Finding("timing.unsolved", "warning", str(error)))
         self._doing = ""
 
-    def _record(self, result: CaseResult, goal: Goal | None) -> None:
+    def _time_audit(self) -> Iterator[None]:
+        self._doing = "Audit of our sampler"
+        options = {"seconds": AUDIT_SECONDS, "seed": self._settings.seed}
+        job = audit_job(AuditSettings.of_target(OURS, {**options, "device": self._target.kind}))
+        while not job.finished:
+            job.advance()
+            yield
+        self._audit_rate = rate = job.snapshot().report.data["draws_per_second"]
+        if self._target.kind == "cpu" and rate < AUDIT_GOAL:
+            message = (
+                f"{self._doing}: {rate / 1e6:.0f} million draws a second, "
+                f"short of the goal of {AUDIT_GOAL / 1e6:.0f} million."
+            )
+            self._findings.append(Finding("timing.slow", "warning", message))
+
+    def _record(self, result: CaseResult, *goals: Goal) -> None:
         self._results.append(result)
-        if goal is None:
-            return
-        ours: Timing = result.timings[0]
-        rivals = [timing for timing in result.timings if timing.contender in goal.rivals]
-        wanted = goal.ratio if self._target.kind == "cpu" else None
+        for goal in goals:
+            if rivals := [timing for timing in result.timings if timing.contender in goal.rivals]:
+                self._compare(result, rivals, goal.ratio if self._target.kind == "cpu" else None)
+
+    def _compare(self, result: CaseResult, rivals: list[Timing], wanted: float | None) -> None:
+        ours = result.timings[0]
         comparison = Comparison(result.work, ours, min(rivals, key=lambda t: t.median), wanted)
         self._comparisons.append(comparison)
         if wanted and comparison.ratio < wanted:
@@ -99,7 +121,7 @@ class TimingJob(Job):
         others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
         report = Report("bench", "built-in kernels", self._target.kind, [*self._findings])
         report.checked = ["timing.slow", "timing.busy"]
-        report.conclusive = self.finished and bool(self._results)
+        report.conclusive = self.finished and bool(self._results or self._audit_rate)
         if others >= BUSY_CORES and others + self._threads > usable_cores():
             message = f"Other programs kept {others:.1f} of {usable_cores()} cores busy meanwhile."
             fix = "Close them, or time on fewer threads."
@@ -108,11 +130,16 @@ class TimingJob(Job):
             report.not_checked["timing.race"] = (
                 f"{race.WORK} needs {race.RIVAL}: run `pip install stable-baselines3`."
             )
+        if self._settings.peers and (absent := peers.missing()):
+            report.not_checked["timing.peers"] = (
+                f"{', '.join(absent)} not installed: in the project, run `pip install '.[peers]'`."
+            )
         report.data = {
             "hardware": self._target.label,
             "threads": self._threads,
             "rounds": self._settings.rounds,
             "other_programs_cores": others,
+            "audit_draws_per_second": self._audit_rate,
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
             "comparisons": [
                 {"work": c.work, "against": c.theirs.contender, "ratio": c.ratio, "goal": c.goal}

@@ -12,6 +12,7 @@ from torch.distributions import Categorical
 
 from workbench.cuda.devices import cpu_target
 from workbench.cuda.target import Target
+from workbench.engine.timing import peers
 from workbench.envs.registry import make_env
 from workbench.samplers.categorical import Sampler
 from workbench.settings.timing import (
@@ -28,6 +29,7 @@ from workbench.settings.timing import (
     TimingSettings,
 )
 
+READING = "Only reading the input"
 _BYTES_PER_PROBABILITY = 40
 
 
@@ -43,7 +45,8 @@ class Goal:
     """Ours should be `ratio` times as fast as the fastest of `rivals`, on a CPU."""
 
     rivals: tuple[str, ...]
-    ratio: float
+    ratio: float | None
+    """None only reports the comparison."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Case:
     contenders: Callable[[], list[Contender]]
     memory: int
     sweeps: dict[str, int] = field(default_factory=dict)
-    goal: Goal | None = None
+    goals: tuple[Goal, ...] = ()
 
 
 def list_cases(settings: TimingSettings, target: Target) -> list[Case]:
@@ -68,12 +71,12 @@ def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
     )
     by_threads = [*((10**n, 4) for n in range(1, 6)), million, *larger]
     by_actions = [(10_000, width) for width in (2, 4, 5, 18, 64, 256)]
-    goals: dict[tuple[int, ...], Goal] = {
-        (2, 5, 3): Goal((CATEGORICAL,), 6),
-        million: Goal((CATEGORICAL,), 30),
+    goals: dict[tuple[int, ...], tuple[Goal, ...]] = {
+        (2, 5, 3): (Goal((CATEGORICAL,), 10),),
+        million: (Goal((CATEGORICAL,), 100), Goal((READING,), None)),
         **dict.fromkeys(
-            itertools.product((10_000, 100_000), (4, 5, 18)),
-            Goal((TORCH_CUMSUM, NUMPY_CUMSUM), 1.5),
+            itertools.product((10_000, 100_000), (4, 5, 18, 64)),
+            (Goal((TORCH_CUMSUM, NUMPY_CUMSUM), 5), Goal((peers.JAX_SEARCH, peers.JAX_COUNT), 3)),
         ),
     }
     cases = []
@@ -83,13 +86,14 @@ def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
         sweeps |= {BY_ACTIONS: shape[-1]} if shape in by_actions else {}
         if size <= settings.max_elements:
             work = "Sample " + "×".join(map(str, shape))
-            contenders = partial(_samplers, shape, settings.seed, target)
+            contenders = partial(_samplers, shape, settings, target)
             memory = size * _BYTES_PER_PROBABILITY
-            cases.append(Case(work, contenders, memory, sweeps, goals.get(shape)))
+            cases.append(Case(work, contenders, memory, sweeps, goals.get(shape, ())))
     return cases
 
 
-def _samplers(shape: tuple[int, ...], seed: int, target: Target) -> list[Contender]:
+def _samplers(shape: tuple[int, ...], settings: TimingSettings, target: Target) -> list[Contender]:
+    seed = settings.seed
     numpy_random = np.random.default_rng(seed)
     table = numpy_random.random(shape, dtype=np.float32) + np.float32(0.01)
     table /= table.sum(-1, keepdims=True)
@@ -103,32 +107,39 @@ def _samplers(shape: tuple[int, ...], seed: int, target: Target) -> list[Contend
     def numpy_cumsum() -> object:
         return (table.cumsum(-1) > numpy_random.random(column, dtype=np.float32)).argmax(-1)
 
-    calls: dict[str, Callable[[], object]] = {
+    calls: peers.Calls = {
         OURS: lambda: sampler.sample(probs),
         CATEGORICAL: lambda: Categorical(probs).sample(),
         UNVALIDATED: lambda: Categorical(probs, validate_args=False).sample(),
         MULTINOMIAL: lambda: torch.multinomial(probs.view(-1, shape[-1]), 1),
         TORCH_CUMSUM: torch_cumsum,
+        READING: probs.sum,
     }
-    on_target = [Contender(name, target, call) for name, call in calls.items()]
-    return [*on_target, Contender(NUMPY_CUMSUM, cpu_target(), numpy_cumsum)]
+    on_cpu = {NUMPY_CUMSUM: numpy_cumsum, **(peers.samplers(table, seed) if settings.peers else {})}
+    return _on(target, calls) + _on(cpu_target(), on_cpu)
+
+
+def _on(target: Target, calls: peers.Calls) -> list[Contender]:
+    return [Contender(name, target, call) for name, call in calls.items()]
 
 
 def _cartpole_cases(settings: TimingSettings, target: Target) -> list[Case]:
+    goals = Goal((GYMNASIUM,), 12), Goal((peers.GYMNAX,), 1), Goal((peers.ENVPOOL,), 1)
     return [
         Case(
             f"CartPole step, {copies:,} copies",
-            partial(_cartpoles, copies, settings.seed, target),
+            partial(_cartpoles, copies, settings, target),
             copies * 1000,
             {BY_COPIES: copies},
-            Goal((GYMNASIUM,), 5) if copies == 4096 else None,
+            goals if copies == 4096 else (),
         )
         for copies in (16, 256, 4096, 65_536)
         if 4 * copies <= max(settings.max_elements, 64)
     ]
 
 
-def _cartpoles(copies: int, seed: int, target: Target) -> list[Contender]:
+def _cartpoles(copies: int, settings: TimingSettings, target: Target) -> list[Contender]:
+    seed = settings.seed
     ours = make_env("cartpole", copies, seed, target.name)
     # Its NumPy implementation, not a loop over single environments.
     theirs = gymnasium.make_vec("CartPole-v1", copies, vectorization_mode="vector_entry_point")
@@ -140,4 +151,5 @@ def _cartpoles(copies: int, seed: int, target: Target) -> list[Contender]:
     return [
         Contender(OURS, target, lambda: ours.step(next(our_actions))),
         Contender(GYMNASIUM, cpu_target(), lambda: theirs.step(next(their_actions))),
+        *_on(cpu_target(), peers.cartpoles(actions, seed) if settings.peers else {}),
     ]

@@ -18,7 +18,7 @@ from workbench.settings.training import SOLVED_RETURN, TrainSettings
 
 WORK = f"PPO to {SOLVED_RETURN} on CartPole"
 RIVAL = "Stable-Baselines3"
-GOAL = Goal((RIVAL,), 5)
+GOAL = Goal((RIVAL,), 15)
 MAX_STEPS = 1_000_000
 
 Learner = Iterator[bool]
