@@ -36,7 +36,7 @@ def on_double(tmp_path_factory):
 def test_the_gpu_tests_pass(on_double):
     for_real_gpus = (f"--ignore=tests/gpu/test_{name}.py" for name in ("many_agents", "watch"))
     said = on_double("tests/gpu", *for_real_gpus)
-    assert re.match(r"\d\d+ passed, 13 skipped", said)
+    assert re.match(r"\d\d+ passed, 14 skipped", said)
 
 
 def test_the_launcher_keeps_the_drivers_rules(on_double):

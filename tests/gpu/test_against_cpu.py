@@ -227,3 +227,24 @@ def test_the_audit_finds_noise_that_a_graph_freezes(real_gpu):
     finding = workbench.audit(indexes_on_the_host, draws=1_000_000, device="cuda").findings[0]
     assert finding.code == "stream.frozen"
     assert "CUDA-graph replay" in finding.message
+
+
+def test_a_whole_rollout_replays_as_one_graph(real_gpu):
+    def player(device):
+        env, sampler = workbench.make_env("cartpole", 500, 0, device), workbench.Sampler(1, device)
+        obs = env.reset()[0]
+
+        def rollout():
+            for _ in range(16):
+                obs.copy_(env.step(sampler.sample(logits=4 * obs[:, 2:]))[0])
+            return obs
+
+        rollout()
+        return rollout
+
+    on_gpu, on_cpu = player("cuda"), player("cpu")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        obs = on_gpu()
+    for _ in range(3):
+        graph.replay()
+        assert torch.equal(obs.cpu(), on_cpu())
