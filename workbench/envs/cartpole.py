@@ -72,9 +72,9 @@ class CartPole(DiscreteEnv):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"start": self._start}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        super().load_state_dict(saved)
-        self._start, self._was_reset = saved["start"], saved["start"] is not None
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._start, self._was_reset = state["start"], state["start"] is not None
 
     def _use_options(self, options: dict[str, Any]) -> None:
         if unknown := options.keys() - _START.keys():

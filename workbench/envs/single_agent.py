@@ -128,12 +128,12 @@ class SingleAgentEnv(SameStepEnv):
             saved["steps"] = self._time_limit["steps"].cpu().clone()
         return saved
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.state, self._was_reset = saved["state"], True
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state, self._was_reset = state["state"], True
         self._step_launches.clear()
-        self._control.load_state_dict(saved["random"])
+        self._control.load_state_dict(state["random"])
         if self._time_limit:
-            self._time_limit["steps"].copy_(saved["steps"])
+            self._time_limit["steps"].copy_(state["steps"])
 
     def _use_options(self, options: dict[str, Any]) -> None:
         if options:

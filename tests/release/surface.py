@@ -1,7 +1,8 @@
-"""The public surface as text, one promise to a line. `python -m tests.surface` prints it."""
+"""The public surface as text, one promise to a line. `python -m tests.release.surface` prints it."""
 
 import dataclasses
 import inspect
+import re
 
 import click
 
@@ -12,6 +13,10 @@ from workbench.settings.audit import AuditSettings
 from workbench.settings.gallery import BROKEN, CONTINUOUS, OURS, PLAIN
 from workbench.settings.presets import PRESETS
 from workbench.settings.timing import BenchSettings
+
+# A Dataset is only ever returned. Its other members serve our own learners.
+OF_DATASET = """episodes lengths returns action_count metrics dropped observations actions rewards
+next_observations terminated truncated probabilities save"""
 
 
 def arguments(name, function):
@@ -40,6 +45,10 @@ def python_names():
         value = getattr(workbench, name)
         if inspect.isclass(value) and issubclass(value, Exception):
             yield from (f"{name} is {base.__name__}" for base in value.__mro__[1:-2])
+            continue
+        if name == "Dataset":
+            public = OF_DATASET.split()
+            yield from (x for x in members(name, value) if re.split(r"\W", x)[1] in public)
             continue
         yield from arguments(name, value)
         if inspect.isclass(value):
