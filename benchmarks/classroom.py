@@ -3,6 +3,7 @@
 Two thirds watch the Sampler and a third Randomness. First all stay open; then, for fifteen
 minutes, one closes and another opens every five seconds. Controls are worked throughout.
 The clients speak the page's protocol and draw nothing. Exits with 1 if a goal is missed.
+Memory needs three minutes to reach its level, so only a full run can judge its growth.
 """
 
 import argparse
@@ -80,7 +81,24 @@ def judge(what: str, measured: str, met: bool) -> bool:
 def judge_controls(when: str, waits: list[float]) -> bool:
     median, high = statistics.median(waits), percentile_95(waits)
     measured = f"median {median * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms"
+    measured += f", longest {max(waits) * 1000:.0f} ms"
     return judge(f"{len(waits)} controls, {when}", measured, high <= ANSWER_SECONDS)
+
+
+def judge_updates(when: str, rates: list[float]) -> bool:
+    measured = f"slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}"
+    return judge(f"Updates a second, {when}", measured, min(rates) >= UPDATES_PER_SECOND)
+
+
+async def time_openings(room: Classroom) -> None:
+    """On an idle server, from the request to the second figures. The first three warm it up."""
+    costs = []
+    for _ in range(9):
+        before = room.cpu_seconds()[0]
+        await room.open_tab()
+        costs.append(room.cpu_seconds()[0] - before)
+        room.tabs.pop().close()
+    print(f"Opening a page takes {statistics.mean(costs[3:]):.2f} s of the server's CPU")
 
 
 async def steady(room: Classroom, seconds: float) -> list[bool]:
@@ -95,44 +113,55 @@ async def steady(room: Classroom, seconds: float) -> list[bool]:
     spent = [(now - then) / seconds for now, then in zip(room.cpu_seconds(), cpu, strict=True)]
     for name, cores in zip(("server", "workers", "clients"), spent, strict=True):
         print(f"       {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
-    measured = f"slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}"
-    return [
-        judge("Updates a second", measured, min(rates) >= UPDATES_PER_SECOND),
-        judge_controls("all tabs open", waits),
-    ]
+    return [judge_updates("all tabs open", rates), judge_controls("all tabs open", waits)]
+
+
+def judge_growth(name: str, sizes: list[float]) -> bool:
+    """The first fifth is left out: closed tabs linger a while, so memory first rises to a level."""
+    fifth = max(2, len(sizes) // 5)
+    early, late = statistics.mean(sizes[fifth : 2 * fifth]), statistics.mean(sizes[-fifth:])
+    slope = statistics.linear_regression(range(fifth, len(sizes)), sizes[fifth:]).slope
+    change = f"{late / early - 1:+.1%}; noise is {GROWTH:.0%}; trend {slope * 1000:+.0f} kB a tab"
+    return judge(
+        f"Memory of {name}, second fifth to last",
+        f"{early:.0f} MB to {late:.0f} MB ({change})",
+        late <= early * (1 + GROWTH),
+    )
 
 
 async def turnover(room: Classroom, minutes: float) -> list[bool]:
     waits: list[float] = []
-    controls, sizes = asyncio.create_task(room.work_controls(waits)), []
+    controls, sizes, servers = asyncio.create_task(room.work_controls(waits)), [], []
+    seen, rates = {tab: (time.monotonic(), tab.updates) for tab in room.tabs}, []
     for turn in range(round(minutes * 60 / TURNOVER_SECONDS)):
         leaving = next(tab for tab in room.tabs if tab is not room.in_use)
         room.tabs.remove(leaving)
         leaving.close()
+        since, updates = seen.pop(leaving)
+        if (stayed := time.monotonic() - since) > 4 * TURNOVER_SECONDS:
+            rates.append((leaving.updates - updates) / stayed)
         await asyncio.gather(room.open_tab(), asyncio.sleep(TURNOVER_SECONDS))
+        seen[room.tabs[-1]] = time.monotonic(), room.tabs[-1].updates
         sizes.append(sum(each := room.megabytes()))
+        servers.append(each[0])
         if turn % 12 == 11:
             parts = " + ".join(f"{size:.0f}" for size in each)
             print(f"       after {turn + 1} tabs came and went: {parts} MB", flush=True)
     if controls.done():
         controls.result()
     controls.cancel()
-    # The first fifth is left out: closed tabs linger a moment, so memory first rises to a level.
-    fifth = max(1, len(sizes) // 5)
-    early, late = statistics.mean(sizes[fifth : 2 * fifth]), statistics.mean(sizes[-fifth:])
     return [
+        judge_updates("tabs coming and going", rates),
         judge_controls("tabs coming and going", waits),
         judge("Most memory", f"{max(sizes):.0f} MB", max(sizes) < MEGABYTES),
-        judge(
-            "Memory, second fifth to last",
-            f"{early:.0f} MB to {late:.0f} MB ({late / early - 1:+.1%}; noise is {GROWTH:.0%})",
-            late <= early * (1 + GROWTH),
-        ),
+        judge_growth("all processes", sizes),
+        judge_growth("the server", servers),
     ]
 
 
 async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool:
     room = Classroom(server)
+    await time_openings(room)
     await room.open_tab()
     began, cpu = time.monotonic(), room.cpu_seconds()[0]
     await asyncio.gather(*(room.open_tab() for _ in range(tabs - 1)))

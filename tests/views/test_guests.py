@@ -222,7 +222,7 @@ async def test_a_closed_tab_leaves_nothing_in_the_server(tabs, server, tmp_path)
             await asyncio.sleep(0.05)
         return json.loads(written.read_text())
 
-    of_a_tab = re.compile(r"\.(Document|ServerSession|Views|JobHandle|\w+View|figure|Column)$")
+    of_a_tab = re.compile(r"\.(ServerSession|Views|JobHandle|\w+View|figure|Column)$")
     for view in ("sampler", "randomness", "timing", "training", "debug", "offline", "lessons"):
         (await tabs(f"view={view}")).close()
     (last := await tabs("view=debug&section=files")).hide(True)

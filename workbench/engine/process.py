@@ -27,30 +27,32 @@ class Death(NamedTuple):
     """The user's line that was running, if any was."""
 
 
+def _start_worker(last_words: str) -> subprocess.Popen[bytes]:
+    home = str(Path(workbench.__file__).parents[1])
+    path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        # -P: a file in the user's folder, such as random.py, must not shadow a library.
+        [sys.executable, "-P", "-m", "workbench.engine.worker", str(os.getpid()), last_words],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": path},
+        start_new_session=True,  # Ctrl-C is for the server, which then stops us in order.
+    )
+
+
 class WorkerProcess:
     """Create it on a thread that lives as long as it should: on Linux it dies with that thread."""
 
     def __init__(self) -> None:
-        home = str(Path(workbench.__file__).parents[1])
-        path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
         descriptor, self._last_words_path = tempfile.mkstemp(prefix="workbench-worker-")
         self._last_words = os.fdopen(descriptor, errors="replace")
         self._death: Death | None = None
-        self._process = subprocess.Popen(
-            # -P: a file in the user's folder, such as random.py, must not shadow a library.
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "workbench.engine.worker",
-                str(os.getpid()),
-                self._last_words_path,
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": path},
-            start_new_session=True,  # Ctrl-C is for the server, which then stops us in order.
-        )
+        try:
+            self._process = _start_worker(self._last_words_path)
+        except OSError:
+            self._last_words.close()
+            Path(self._last_words_path).unlink()
+            raise
         assert self._process.stdin and self._process.stdout  # noqa: PT018
         self._requests, self._replies = self._process.stdin, self._process.stdout
         self.pid = self._process.pid

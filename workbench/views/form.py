@@ -16,7 +16,7 @@ from workbench.views.visitors import may_run_code
 FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}
 CONTROL: dict[str, Any] = {"size": "small", **FULL_WIDTH}
 _COMPACT = {"& input": {"padding": "6px 14px"}}  # as high as a Select
-_HALF_ROW_LETTERS = 16
+_HALF_ROW_LETTERS, _EMPTY_HALF_ROW_LETTERS = 14, 11  # An empty field's label is larger.
 
 
 class _Widgets(dict[str, Any]):
@@ -102,7 +102,10 @@ class SettingsForm:
 
 def side_by_side(*widgets: Any) -> Any:
     """Or one above the other, if half of the side bar would cut a label off."""
-    fits = len(widgets) < 2 or all(len(widget.label) <= _HALF_ROW_LETTERS for widget in widgets)
+    fits = len(widgets) < 2 or all(
+        len(widget.label) <= (_EMPTY_HALF_ROW_LETTERS if widget.value == "" else _HALF_ROW_LETTERS)
+        for widget in widgets
+    )
     return (pn.Row if fits else pn.Column)(*widgets, sizing_mode="stretch_width")
 
 

@@ -44,6 +44,7 @@ class JobView(ABC):
         """Controls that a link sets, by name, before it fills the form."""
         self._side = pn.Column(width=290, margin=(6, 4, 0, 6))
         self._drawn: object = None
+        self._state = ""
         self._status, self._device = Text("status"), Text("hint")
         self._notice, self._verdict = Text("verdict"), Text("verdict")
         self._buttons = {
@@ -90,8 +91,10 @@ class JobView(ABC):
                 snapshot.why_not_gpu and f"Not on a GPU: {briefly(snapshot.why_not_gpu)}"
             )
         self._status.show(" · ".join(filter(None, parts)))
-        self._buttons["Run"].disabled = status.state == "running"
-        self._buttons["Pause"].disabled = status.state in ("paused", "finished", "failed")
+        if status.state != self._state:
+            self._state = status.state
+            self._buttons["Run"].disabled = status.state == "running"
+            self._buttons["Pause"].disabled = status.state in ("paused", "finished", "failed")
         self._show_trouble(status)
 
     def _show_trouble(self, status: Status) -> None:

@@ -1,6 +1,7 @@
 """Builds one browser tab's page."""
 
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -190,12 +191,18 @@ def build_page() -> Any:
     with edit_readonly(page):
         page.busy = False
     if document := pn.state.curdoc:
-
-        async def poll() -> None:
-            await in_one_message(document, views.refresh)
-
-        # Not pn.state.add_periodic_callback, which toggles that flag on every call.
-        document.add_periodic_callback(poll, POLL_MILLISECONDS)
-        pn.state.onload(views.start)
-        document.on_session_destroyed(lambda _: views.close())
+        _keep_refreshed(views, document)
     return page
+
+
+def _keep_refreshed(views: Views, document: Any) -> None:
+    # A timer that Panel starts keeps its document, and with it `poll`, after the session's end.
+    while_it_lasts = weakref.proxy(views)
+
+    async def poll() -> None:
+        await in_one_message(document, while_it_lasts.refresh)
+
+    # Not pn.state.add_periodic_callback, which toggles the busy flag on every call.
+    document.add_periodic_callback(poll, POLL_MILLISECONDS)
+    pn.state.onload(views.start)
+    document.on_session_destroyed(lambda _: views.close())

@@ -12,7 +12,11 @@ from param import parameterized
 
 from workbench.views.intake import SET_BY_VISITORS
 
+_GATHER_MILLISECONDS = 10
+"""How long a control's change waits for others. Panel's 50 is a good part of the answer's time."""
+
 _find_resources = Resources.extra_resources
+_make_model = MaterialComponent._get_model
 _resources: dict[tuple[Any, ...], list[str]] = {}
 _slot = object.__getattribute__
 
@@ -58,6 +62,16 @@ def _initial_values(component: Any) -> dict[str, Any]:
     return {name: value for name, value in values if value is not None}
 
 
+def _model(component: Any, *arguments: Any, **named: Any) -> Any:
+    """Panel only reads the parameters here, but Param would copy each for the component."""
+    private = type(component)._param__private
+    before, private.disable_instance_params = private.disable_instance_params, True
+    try:
+        return _make_model(component, *arguments, **named)
+    finally:
+        private.disable_instance_params = before
+
+
 def _linked_properties(component: Any) -> tuple[str, ...]:
     """Panel would listen to every one, though a browser can change only these."""
     return tuple(name for name in SET_BY_VISITORS if name in component._data_model.properties())
@@ -77,6 +91,8 @@ SHORTCUTS: list[tuple[Any, str, Any]] = [
         classproperty(_per_class(vars(MaterialComponent)["_bundle_css"].f)),
     ),
     (MaterialComponent, "_linked_properties", property(_linked_properties)),
+    (MaterialComponent, "_get_model", _model),
+    (MaterialComponent, "_debounce", _GATHER_MILLISECONDS),
     (Syncable, "_init_params", _initial_values),
     (parameterized, "_instantiate_param_obj", _own_parameter),
 ]
