@@ -25,6 +25,9 @@ def blocks(page, language):
     + blocks("docs/audit.md", "python")
     + blocks("docs/tag.md", "python")
     + blocks("docs/offline.md", "python")
+    + blocks("docs/check-env.md", "python")
+    + blocks("docs/inspect.md", "python")
+    + blocks("docs/rollouts.md", "python")
     + blocks("docs/watch.md", "python"),
 )
 def test_python_examples_run(code):
@@ -65,3 +68,23 @@ def test_every_finding_code_is_explained():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in manual} == set()
+
+
+def test_links_between_pages_lead_somewhere():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {name}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}

@@ -1,4 +1,4 @@
-"""The public surface as text, one promise to a line. `python -m tests.release.surface` prints it."""
+"""The public surface, one promise to a line: `python -m tests.release.surface`."""
 
 import dataclasses
 import inspect

@@ -102,7 +102,7 @@ def test_a_git_url_gives_the_same_wheel(wheel, tmp_path):
     "command",
     [
         "train --json - tag-grid --set total_steps=8192",
-        "audit --json - my.py:sample --draws 400000",
+        "audit --json - my.py:sample --draws 2000000",
         "watch --json - train.py",
     ],
 )

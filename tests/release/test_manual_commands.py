@@ -24,7 +24,7 @@ SHORTER = {
     "train": "--set total_steps=64 --set eval_episodes=4",
 }
 SHORTER_STILL = {
-    "wall-sac": "--set num_envs=64",
+    "wall-sac": "--set num_envs=64 --set total_steps=4096",
     "catch-offline": "--set episodes=50 --set estimates=no",
     "offline-dqn": "--set estimates=no",
 }
@@ -51,6 +51,7 @@ def folder(tmp_path_factory):
     shutil.copy(ROOT / "workbench/cuda/example.cu", home / "my.cu")
     (home / "my_settings.toml").write_text('preset = "cartpole"\nhidden = 16\n')
     (home / "my-lessons").mkdir()
+    shutil.copy(ROOT / "assets/lessons/01-chance.md", home / "my-lessons")
     for name in ("app.py", "assets", "examples"):
         (home / name).symlink_to(ROOT / name)
     write_data(home)
