@@ -15,7 +15,7 @@ from workbench.views.intake import SET_BY_VISITORS
 _GATHER_MILLISECONDS = 10
 """How long a control's change waits for others. Panel's 50 is a good part of the answer's time."""
 
-_find_resources = Resources.extra_resources
+_find_resources: Any = Resources.extra_resources
 _make_model = MaterialComponent._get_model
 _resources: dict[tuple[Any, ...], list[str]] = {}
 _slot = object.__getattribute__
@@ -25,7 +25,8 @@ def _extra_resources(self: Any, files: list[str], kind: str) -> None:
     """Panel looks on disk for the files of every component that it has imported."""
     key = (self.mode, kind, state.rel_path, *(state._extensions or ()))
     if key not in _resources:
-        _find_resources(self, found := [], kind)  # type: ignore[var-annotated]
+        found: list[str] = []
+        _find_resources(self, found, kind)
         _resources[key] = found
     files += [name for name in _resources[key] if name not in files]
 
