@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import warnings
 
 import numpy as np
@@ -12,6 +13,14 @@ import workbench
 def strict_watcher(monkeypatch):
     """A fault in the watcher fails the test, instead of becoming a warning."""
     monkeypatch.setenv("WORKBENCH_WATCH_RAISE", "1")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_objects():
+    """Each watch searches all objects for networks. Those made before are no script's."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

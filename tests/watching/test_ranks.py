@@ -31,7 +31,9 @@ def test_each_fault_is_named_and_each_healthy_script_passes(tmp_path, runs):
         assert [found["code"] for found in serious] == [code] * bool(code), name
         assert [rank["rank"] for rank in reports[name]["data"]["ranks"]] == [0, 1]
         for words in says:
-            assert words in f"{serious[0]['message']} {serious[0]['evidence'].get('source')}", name
+            (found,) = serious
+            told = f"{found['severity']} {found['message']} {found['evidence'].get('source')}"
+            assert words in told, name
 
 
 def test_a_rank_that_dies_ends_the_job_with_one_report(tmp_path, runs):

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributions import Categorical, Normal
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -381,3 +382,71 @@ def less_usual_autograd():
         torch.func.vmap(torch.func.grad(lambda row: network(row).sum()))(obs.detach())
         torch.fft.rfft(obs.detach()).abs(), torch.eye(3).to_sparse() @ obs.detach().T
         torch.empty(3, device="meta") + 1, nn.Parameter(torch.zeros(2)).as_subclass(torch.Tensor)
+
+
+@case
+def rows_that_are_meant():
+    def loss(out):
+        score, other = out[:, :1], torch.randn(B)
+        turned = (score - torch.randn(B, 1).T).pow(2)
+        ranking = functional.softplus(score - other.unsqueeze(0))
+        kernel = (score - other[None]).pow(2).neg().exp().sum(1)
+        centred = out - out.mean(0, keepdim=True) * out.mean(1, keepdim=True)
+        outer = score * out[:1]
+        return sum(x.pow(2).mean() for x in (turned, ranking, kernel, centred, outer))
+
+    from_outputs(loss)
+
+
+@case
+def features_as_many_as_samples():
+    network, embedding, scale = mlp(3, B), mlp(B, 1), torch.rand(B)
+
+    def loss(_):
+        out = network(torch.randn(B, 3))
+        standardised = (out - out.mean(0)) / (out.std(0) + 1)
+        of_actions = out + embedding(torch.eye(B)).squeeze(1)
+        by_column = out.T / out.exp().sum(1) + (out @ out.T) * out[:, 0]
+        chosen = out * scale[torch.randperm(B)] + out[0]
+        return sum(x.pow(2).mean() for x in (standardised, of_actions, by_column, chosen))
+
+    fit(loss, network, embedding)
+
+
+@case
+def a_scale_that_keeps_growing():
+    critic = mlp(3, 1)
+    optimiser = torch.optim.Adam(critic.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+    for _ in range(24):
+        optimiser.zero_grad()
+        (scaler.scale(critic(torch.randn(B, 3)).pow(2).mean()) / 2).backward()
+        scaler.step(optimiser)
+        scaler.update()
+
+
+@case
+def tensors_without_memory():
+    def loss(out):
+        with forward_ad.dual_level():
+            forward_ad.make_dual(torch.ones(3), torch.ones(3)) * torch.ones(3)
+        (torch.ones(64) + 1).untyped_storage().resize_(0)  # as FSDP frees a gathered weight
+        return out.pow(2).mean()
+
+    from_outputs(loss)
+
+
+class Pushing:
+    def reset(self):
+        return torch.zeros(2)
+
+    def step(self, state, action):
+        return state + action, (state * action).sum(), (state > 1).any(), {}
+
+
+@case
+def an_environment_under_vmap():
+    policy, env = mlp(2, 2), Pushing()
+    env.reset()
+    rewards = torch.func.vmap(lambda state: env.step(state, policy(state))[1])
+    fit(lambda _: rewards(torch.randn(B, 2)).mean(), policy)

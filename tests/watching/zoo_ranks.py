@@ -238,6 +238,41 @@ def a_fault_on_one_rank(rank):
     optimiser.step()
 
 
+@case()
+def best_weights_loaded_on_one_rank(rank):
+    model = network(0, rank + 1)
+    fit(model)
+    if rank == 0:
+        model.load_state_dict(network(1, 1).state_dict())
+
+
+@case()
+def uneven_numbers_of_steps(rank):
+    model = DistributedDataParallel(network(rank, rank + 1))
+    with model.join():
+        fit(model, shared=[], steps=5 + 3 * rank)
+
+
+@case()
+def common_noise_for_the_weights(rank):
+    model, common = network(0, rank + 1), torch.Generator().manual_seed(7)
+
+    def perturb(step):
+        for weight in model.parameters():
+            weight.data += 0.001 * torch.randn(weight.shape, generator=common)
+
+    fit(model, after=perturb)
+
+
+@case("rank.duplicate", "learn from the same data", "warning")
+def one_gathered_batch(rank):
+    def batch():
+        dist.all_gather(parts := [torch.empty(8, 4), torch.empty(8, 4)], torch.randn(8, 4))
+        return torch.cat(parts)
+
+    fit(network(0, rank + 1), batch, shared=[])
+
+
 def spoiled_gradient(wrap, shared, rank):
     model = wrap(network(0, rank))
     optimiser = torch.optim.SGD(model.parameters(), 0.01)

@@ -459,3 +459,78 @@ def cleanrl_style_advantages_use_the_wrong_flags(broken):
         optimiser.zero_grad()
         (critic(obs)[..., 0] - returns).pow(2).mean().backward()
         optimiser.step()
+
+
+@case("shape.broadcast", "[1, 16]")
+def returns_made_a_row(broken):
+    critic = mlp(3, 1)
+
+    def loss(_):
+        returns = torch.randn(16).unsqueeze(0 if broken else 1)
+        return (critic(torch.randn(16, 3)) - returns).pow(2).mean()  # blame
+
+    fit(loss, critic)
+
+
+@case("shape.broadcast", "[1, 16]")
+def advantages_in_a_nested_list(broken):
+    policy = mlp(3, 2)
+
+    def loss(_):
+        gains = np.random.randn(16).tolist()
+        gains = torch.tensor([gains] if broken else [[gain] for gain in gains])
+        chosen = policy(torch.randn(16, 3)).log_softmax(-1).gather(1, torch.randint(2, (16, 1)))
+        return -(chosen * gains).mean()  # blame
+
+    fit(loss, policy)
+
+
+@case("shape.broadcast", "keepdim")
+def as_many_actions_as_samples(broken):
+    policy = mlp(3, 4)
+
+    def loss(_):
+        scores = policy(torch.randn(4, 3)).exp()
+        probs = scores / scores.sum(1, keepdim=not broken)  # blame
+        return -(probs[:, 0].log() * torch.randn(4)).mean()
+
+    fit(loss, policy)
+
+
+@case("shape.broadcast", "4 of both")
+def advantages_along_the_components(broken):
+    policy, obs, gains = mlp(3, 4), torch.randn(64, 3), torch.randn(64)
+
+    def loss(_):
+        rows = np.random.permutation(64)[:4]
+        log_prob = Normal(policy(obs[rows]), 1.0).log_prob(torch.randn(4, 4))
+        return -(log_prob * column(gains[rows], not broken)).mean()  # blame
+
+    fit(loss, policy)
+
+
+@case("grad.missing", "detached")
+def detached_inside_a_closure(broken):
+    encoder, head = mlp(3, 3), mlp(3, 1)
+    optimiser = torch.optim.Adam([*encoder.parameters(), *head.parameters()])
+
+    def closure():
+        features = encoder(torch.randn(16, 3))
+        features = features.detach() if broken else features  # blame
+        optimiser.zero_grad()
+        head(features).pow(2).mean().backward()
+
+    for _ in range(8):
+        optimiser.step(closure)
+
+
+@case("shape.broadcast")
+def after_steps_inside_the_backward_pass(broken):
+    critic = mlp(3, 1)
+    optimisers = {weight: torch.optim.SGD([weight], 0.01) for weight in critic.parameters()}
+    for weight in optimisers:
+        weight.register_post_accumulate_grad_hook(lambda weight: optimisers[weight].step())
+    for step in range(4):
+        critic.zero_grad()
+        returns = column(torch.randn(16), not broken or step < 2)
+        (critic(torch.randn(16, 3)) - returns).pow(2).mean().backward()  # blame

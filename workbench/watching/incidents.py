@@ -10,6 +10,7 @@ from workbench.watching.births import WORDS, Account, Birth, Kind, Trail
 from workbench.watching.ledger import Ledger
 from workbench.watching.options import Options
 from workbench.watching.sites import Site
+from workbench.watching.skips import Skips
 
 MAX_INCIDENTS = 5
 MAX_CONSEQUENCES = 12
@@ -39,6 +40,7 @@ class Incidents:
         self._ledger, self._options = ledger, options
         self._incidents: list[_Incident] = []
         self._harmed = False
+        self.skips = Skips()
         self.weights_ruined = False
         """From then on everything is NaN, and none of it is news."""
         self.outside_torch: Birth | None = None
@@ -137,6 +139,12 @@ class Incidents:
             severity = "warning"
             place = f" at {birth.replaced_at.label}" if birth.replaced_at else ""
             sentences.append(f"The script seems to deal with it{place}: it went no further.")
+        elif self._is_skipped(incident):
+            severity = "warning"
+            sentences.append(
+                f"No optimiser stepped on its gradients: training went on without "
+                f"{self.skips.count:,} such update{'s' * (self.skips.count > 1)}."
+            )
         if incident.stopped and not self.weights_ruined:
             sentences.append("Training was stopped with the weights still finite.")
         if not birth.located and not self._traced_from(incident.trace_from):
@@ -160,6 +168,10 @@ class Incidents:
         }
         usual = incident.kind == "inf" or sum(each.times for each in self._incidents) >= _USUAL
         return bool(birth.replaced_at) or (survived and usual and not self._harmed)
+
+    def _is_skipped(self, incident: _Incident) -> bool:
+        went_on = self._ledger.step > incident.trail.birth.step and self.skips.harmless
+        return went_on and {what for what, _ in incident.reached} == {"the loss"}
 
     def _traced_from(self, step: int) -> bool:
         return self._options.trace_from is not None and self._options.trace_from <= step

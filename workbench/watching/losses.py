@@ -1,6 +1,5 @@
 """The sentinel at each backward pass."""
 
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -8,12 +7,13 @@ import torch
 
 from workbench.watching.arrays import kind_of
 from workbench.watching.births import Account, Birth, Kind, Stage, Trail
+from workbench.watching.optimisers import gradient_of
 from workbench.watching.recorder import Recorder
 from workbench.watching.rules.all import Rules
 from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site, here
-from workbench.watching.tracing.backward import BackwardTrace
-from workbench.watching.tracing.measure import measurable, unobserved
+from workbench.watching.tracing.backward import BackwardTrace, nodes_of
+from workbench.watching.tracing.measure import all_finite, in_backward, measurable, unobserved
 from workbench.watching.tracing.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 
 # A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
 _PASSES_WITHOUT_STEP = 16
-
-
-class _Thread(threading.local):
-    depth = 0
 
 
 class LossSentinel:
@@ -36,7 +32,7 @@ class LossSentinel:
         self.value, self.site = 0.0, Site()
         """Of the latest loss."""
         self.traced: tuple[Update | None, BackwardTrace | None] = None, None
-        self._thread = _Thread()
+        self._has_scaler = False
         self._unscaled: tuple[Any, Any] | None = None
         self._passes_since_step = 0
         # Both `backward` and `grad` go through this one, however they were imported.
@@ -51,6 +47,7 @@ class LossSentinel:
         scaled = original(scaler, outputs)
         with self._guard:
             self._unscaled = scaled, outputs
+            self._has_scaler |= scaler.is_enabled()
             stuck = self._passes_since_step >= _PASSES_WITHOUT_STEP
             if stuck and not self._incidents and scaler.is_enabled() and scaler.get_scale() < 1:
                 self._always_skipped()
@@ -62,19 +59,12 @@ class LossSentinel:
         self._incidents.reached(what, self.site, self._tracing.last_gradient_kind, trail)
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        transformed = torch._C._are_functorch_transforms_active()
-        if (
-            self._thread.depth
-            or transformed
-            or not all(map(measurable, roots))
-            or self._tracing.blind()
-        ):
+        if in_backward() or not (roots and all(map(measurable, roots))) or self._tracing.blind():
             return original(roots, *args, **kwargs)
         accumulates = kwargs.get("accumulate_grad", True)
         trace = None
         with self._guard:
             trace = self._before_backward(roots, accumulates)
-        self._thread.depth += 1
         try:
             gradients = original(roots, *args, **kwargs)
         except BaseException as error:
@@ -83,18 +73,27 @@ class LossSentinel:
             self._tracing.resume()
             raise
         finally:
-            self._thread.depth -= 1
             if trace:
                 trace.close()
         with self._guard:
             if trace:
                 self._tracing.after_backward(trace, None if accumulates else gradients)
                 self._rules.after_backward()
+            if accumulates and kind_of(self.value):
+                self._see_whether_it_shows(roots)
             self._tracing.schedule.on_update(trace is not None)
             self._passes_since_step += 1
             self._tracing.resume()
         self._session.tick()
         return gradients
+
+    def _see_whether_it_shows(self, roots: Any) -> None:
+        """Scripts and scalers skip a non-finite loss by its gradients."""
+        if not (self._incidents.weights_ruined or self._incidents.skips.unnoticed):
+            leaves = [node.variable for node in nodes_of(roots) if hasattr(node, "variable")]
+            with unobserved():
+                gradients = [g for leaf in leaves if (g := gradient_of(leaf)) is not None]
+                self._incidents.skips.unnoticed = all_finite(gradients)
 
     def _see_anomaly(self, error: BaseException, trace: BackwardTrace | None) -> None:
         """With `detect_anomaly` on, torch raises at the first NaN, so no optimiser sees it."""
@@ -105,16 +104,16 @@ class LossSentinel:
             self._incidents.reached("a gradient", self.site, "nan", trail, kind_of(self.value))
 
     def _before_backward(self, roots: Any, accumulates: bool) -> BackwardTrace | None:
-        site, loss = here(), roots[0]
+        site, loss, scaled = here(), roots[0], self._has_scaler
         if self._unscaled and self._unscaled[0] is loss:
-            loss = self._unscaled[1]
+            loss, scaled = self._unscaled[1], False
         self._unscaled = None
         traced = self._tracing.pause()
         update = None
         with unobserved():
             self.devices.add(loss.device.type)
             if loss.numel() == 1:
-                self._see_loss(loss, site, accumulates)
+                self._see_loss(loss, site, accumulates, scaled)
             if rollout_steps := self._tracing.schedule.steps_since_update:
                 self._rules.see_rollout(rollout_steps)
             if traced:
@@ -125,15 +124,19 @@ class LossSentinel:
         self.traced = update, trace
         return trace
 
-    def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool) -> None:
+    def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool, scaled: bool) -> None:
+        """If it may be `scaled`, its growth may be the scaler's."""
         value = loss.item()
-        self.value, self.site = value, site
+        self.value, self.site, kind = value, site, kind_of(value)
+        if kind or self._incidents:
+            self._incidents.skips.see(site.key, kind is None)
         self._ledger.checked |= {"value.nan", "value.inf"}
         if accumulates:
             self._session.metrics.sample(f"loss@{site.label}", self._ledger.step, value)
-        if accumulates or not self._ledger.step:  # Else it is a penalty's or a solver's by-product.
+        # Without accumulating, it is a penalty's or a solver's by-product.
+        if (accumulates or not self._ledger.step) and not scaled:
             self._session.growth.see("the loss", site.label, value, site)
-        if kind := kind_of(value):
+        if kind:
             self._recorder.recent.append(
                 {"step": self._ledger.step, "loss": value, "at": site.label}
             )

@@ -1,6 +1,5 @@
 """The script's networks, and the names that it knows them by."""
 
-import gc
 import sys
 import traceback
 import weakref
@@ -14,6 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.authors import AUTHORS, Author
+from workbench.watching.instances import instances_of
 
 MAX_SEARCHES = 12
 
@@ -51,8 +51,7 @@ class Models:
         if self._searches >= MAX_SEARCHES:
             return
         self._searches += 1
-        classes = _subclasses(nn.Module)
-        modules = [o for o in gc.get_objects() if type(o) in classes and "_modules" in vars(o)]
+        modules = [m for m in instances_of(_subclasses(nn.Module)) if "_modules" in vars(m)]
         children = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in children]
         variables: dict[int, str] = {}

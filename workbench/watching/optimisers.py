@@ -1,6 +1,7 @@
 """Looks at one optimiser's gradients and weights, and keeps its last finite weights."""
 
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,14 +26,14 @@ class Optimised:
     gradient_norm: float = 0.0
     farewell: Any = None
     """Runs when the script drops the optimiser."""
-    _listed: int = 0
+    _listed: list[torch.Tensor] = field(default_factory=list)
     _backup: list[torch.Tensor] | torch.Tensor | None = None
     """The weights after the latest step that left them finite; flat, if they are small."""
 
     def look_at_gradients(self, optimiser: torch.optim.Optimizer) -> None:
-        groups = optimiser.param_groups
-        if (listed := sum(len(group["params"]) for group in groups)) != self._listed:
-            self.weights = [w for group in groups for w in group["params"] if measurable(w)]
+        listed = [weight for group in optimiser.param_groups for weight in group["params"]]
+        if len(listed) != len(self._listed) or any(map(operator.is_not, listed, self._listed)):
+            self.weights = list(filter(measurable, listed))
             self._listed, self._backup = listed, None
             self.look_at_weights()
         flat = joined(
@@ -42,6 +43,8 @@ class Optimised:
         if self.gradient_norm == math.inf:
             present = [size for size in self.gradient_sizes() if size]
             self.gradient_norm = math.nan if any(map(math.isnan, present)) else math.hypot(*present)
+        if (scale := getattr(optimiser, "grad_scale", None)) is not None:
+            self.gradient_norm /= float(scale) or 1.0  # A fused step unscales by itself.
 
     def gradient_sizes(self) -> list[float | None]:
         """For each weight; None without a gradient."""

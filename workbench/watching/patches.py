@@ -12,14 +12,14 @@ import wrapt
 Around = Callable[..., Any]
 """Called with the original function, and then the caller's arguments."""
 
+_compiling: Callable[[], bool] = bool
+"""Whether torch.compile is tracing the caller, which must then leave no mark."""
+
 
 class _Switch:
     """A wrapper's only tie to the watcher. Pickling cuts it, so that a class which is sent to a
     subprocess or saved in a checkpoint goes unwatched, and loads without the workbench.
     """
-
-    compiling: Callable[[], bool] = bool
-    """Whether torch.compile is tracing the caller, which must then leave no mark."""
 
     def __init__(self, around: Around) -> None:
         self.around: Around | None = around
@@ -29,7 +29,8 @@ class _Switch:
 
 
 def ask_torch_about_compiling(is_compiling: Callable[[], bool]) -> None:
-    _Switch.compiling = staticmethod(is_compiling)
+    global _compiling
+    _compiling = is_compiling
 
 
 class Patches:
@@ -45,10 +46,12 @@ class Patches:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if switch.around is None or switch.compiling():
+            if _compiling() or (hook := wrapper.switch.around) is None:  # type: ignore[attr-defined]
                 return original(*args, **kwargs)
-            return switch.around(original, *args, **kwargs)
+            return hook(original, *args, **kwargs)
 
+        # Not in its closure, where the compiler would meet it and break its graph.
+        wrapper.switch = switch  # type: ignore[attr-defined]
         self._wrappers.add(wrapper)
         self.replace(owner, name, wrapper)
         self.later(lambda: setattr(switch, "around", None))

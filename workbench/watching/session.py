@@ -20,7 +20,7 @@ from workbench.watching.ledger import Ledger
 from workbench.watching.metrics import Metrics
 from workbench.watching.numpy_warnings import NumpyWarnings
 from workbench.watching.options import Options, Stop
-from workbench.watching.patches import Patches, ask_torch_about_compiling
+from workbench.watching.patches import Patches
 from workbench.watching.ranks import gathering
 from workbench.watching.ranks.draws import Draws
 from workbench.watching.ranks.team import Team, place_in_job
@@ -99,7 +99,6 @@ class Session:
         with self.ledger.guard("hooking into torch"):
             from workbench.watching.training import Training
 
-            ask_torch_about_compiling(torch.compiler.is_dynamo_compiling)
             self.training = Training(self)
             self.envs.torch = self.training.tracing
             self.training.tracing.resume()

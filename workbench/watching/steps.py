@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 class _Thread(threading.local):
     stepping: Any = None
     """An optimiser's subclass passes the hooks twice when it calls its parent's step."""
+    has_closure = False
 
 
 class StepSentinel:
@@ -66,20 +67,22 @@ class StepSentinel:
                 if skipped is not None and skipped.item():
                     self._tracing.resume()
                     return
-                self._thread.stepping = optimiser
-                stop = self._see_gradients(optimiser, judged=closure is None)
+                self._thread.stepping, self._thread.has_closure = optimiser, closure is not None
+                optimised = self._look(optimiser)
+                stop = closure is None and self._judge_gradients(optimised)
         if stop:
             self._stop()
 
-    def _see_gradients(self, optimiser: Any, judged: bool) -> bool:
-        """Returns whether to stop. With a closure, the gradients are yet to be computed."""
+    def _look(self, optimiser: Any) -> Optimised:
         optimised = self.optimised.get(optimiser) or self._meet(optimiser)
         optimised.look_at_gradients(optimiser)
         if self._replicas:
             with self._ledger.guard("fingerprinting the weights"):
                 self._replicas.before_step(optimiser, optimised, self._losses.value)
-        if not judged:
-            return False
+        return optimised
+
+    def _judge_gradients(self, optimised: Optimised) -> bool:
+        """Returns whether to stop."""
         step, norm, label = self._ledger.step, optimised.gradient_norm, optimised.site.label
         kind = kind_of(norm)
         self._session.metrics.sample(f"grad_norm@{label}", step, norm)
@@ -137,6 +140,10 @@ class StepSentinel:
         self._session.tick()
 
     def _see_weights(self, optimiser: Any, optimised: Optimised) -> bool:
+        if self._thread.has_closure:  # Only now are there gradients, unless the step cleared them.
+            optimised.look_at_gradients(optimiser)
+            if 0 < optimised.gradient_norm < math.inf:
+                self._judge_gradients(optimised)
         optimised.steps += 1
         if self._replicas:
             self._replicas.after_step(optimised)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from workbench.watching.births import Birth
+from workbench.watching.compiler import hide_from_compiler
 from workbench.watching.losses import LossSentinel
 from workbench.watching.ranks.replicas import Replicas
 from workbench.watching.recorder import Recorder
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class Training:
     def __init__(self, session: "Session") -> None:
         self._session = session
+        hide_from_compiler(session.patches)
         self.tracing = Tracing(session)
         self.recorder = Recorder(session.writer, self.tracing.models)
         self.rules = Rules(session, self.tracing)

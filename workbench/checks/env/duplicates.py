@@ -29,8 +29,9 @@ def duplicate_findings(trials: Trials, trace: Trace, again: Restarts | None) -> 
         or (again and _repeated_restarts(trials, again))
         or _shared_component(trials, trace)
         or _dependent_components(trials, trace)
-        or _shared_noise(trials, trace)
     )
+    if not found or found.severity == "note":
+        found = _shared_noise(trials, trace) or found
     if found:
         return [found]
     if fixed:
@@ -114,6 +115,11 @@ def _shared_component(trials: Trials, trace: Trace) -> Finding | None:
     if not (found := _locked(trials.starts)):
         return None
     name, first, second = trace.components[found[0]], *found[1:]
+    sums = trials.starts[:, first] + trials.starts[:, second]
+    if (sums.std(0) <= 1e-5 * trials.starts[:, first].std(0))[found[0]]:
+        message = f"At a reset, copy {second}'s {name} is the mirror image of copy {first}'s."
+        fix = f"That is right for antithetic pairs. Otherwise: {_OWN_STREAM}"
+        return _finding(message, fix, (first, second), "warning")
     message = f"At a reset, copies {first} and {second} draw {name} from the same random number."
     return _finding(message, _OWN_STREAM, (first, second))
 
@@ -135,10 +141,21 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
     varied = [c for c in range(starts.shape[1]) if len(np.unique(starts[:, c])) >= fewest]
     if not varied or len(starts) < 24 or not np.isfinite(starts).all():
         return None
-    tied = np.abs(np.atleast_2d(np.corrcoef(starts[:, varied].T))) > 1 - 1e-9
+    correlation = np.atleast_2d(np.corrcoef(starts[:, varied].T))
+    tied, spread = np.abs(correlation) > 1 - 1e-9, starts[:, varied].std(0)
+    # Two sides of a mirror agree in some components, and are opposite in at least one.
+    paired = tied & (tied.sum(0) == 2) & np.isclose(spread[:, None], spread, 1e-4, 0)
+    mirrored, note = paired & (paired & (correlation < 0)).any(), None
     for i, j in np.argwhere(np.triu(tied, 1))[:200]:
         first, second = varied[i], varied[j]
         if _stay_related(trace, first, second) or _stay_related(trace, second, first):
+            continue
+        if mirrored[i, j]:
+            names = trace.components[first], trace.components[second]
+            message = f"At a reset, {names[1]} is the mirror image of {names[0]}."
+            fix = "That is right for a symmetric start. Otherwise draw a number for each."
+            if correlation[i, j] < 0:
+                note = note or _finding(message, fix, (first, second), "note")
             continue
         moves = (trace.after != trace.before)[trace.ordinary][:, [first, second]].any(0)
         return _finding(
@@ -158,7 +175,7 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
             names = trace.components[varied[i]], trace.components[varied[j]]
             message = f"At a reset, each copy's {names[0]} decides the next copy's {names[1]}."
             return _finding(message, f"Their streams overlap. {_OWN_STREAM}", (0, 1))
-    return None
+    return note
 
 
 def _stay_related(trace: Trace, first: int, second: int) -> bool:

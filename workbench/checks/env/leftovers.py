@@ -23,7 +23,10 @@ def surviving_nan(again: Restarts, components: list[str]) -> Finding | None:
     )
 
 
-def surviving_state(trace: Trace, trials: Trials, again: Restarts) -> Finding | None:
+def surviving_state(
+    trace: Trace, trials: Trials, again: Restarts, has_curriculum: bool
+) -> Finding | None:
+    """A curriculum moves starts and ends together, so with one only an exact copy counts."""
     sound = np.isfinite(again.starts).all(-1) & np.isfinite(again.lasts).all(-1)
     if sound.sum() < 5:
         return None
@@ -43,7 +46,8 @@ def surviving_state(trace: Trace, trials: Trials, again: Restarts) -> Finding | 
     drifts = (trials.starts == trials.starts[0]).all((0, 1)) & (
         (np.abs(starts) > 1e-6).mean(0) > 0.5
     )
-    kept = np.flatnonzero(moves & ((follows & rich) | drifts))
+    survives = follows & rich & exact if has_curriculum else (follows & rich) | drifts
+    kept = np.flatnonzero(moves & survives)
     if not len(kept):
         return None
     names = ", ".join(trace.components[component] for component in kept[:4])

@@ -17,8 +17,9 @@ from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for
 from workbench.errors import InputError
-from workbench.findings import Finding, Report, Where
+from workbench.findings import Finding, Report, Severity, Where, by_severity
 from workbench.inspecting.env.comparison import Comparison
+from workbench.inspecting.env.curriculum import Trial
 from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.fields import MalformedError
 from workbench.inspecting.env.poison import nan_after_reset
@@ -41,6 +42,7 @@ class EnvCheck:
         self._reference = against and factory_for(against, self._driver.copies, settings.device)
         self._observed = self._driver.observer.findings
         self._owns_env = self._driver.env is not target
+        self._has_curriculum = False
         self._is_kernel = isinstance(self._driver.env, KernelEnv)
         self._codes = (*_CODES, *["kernel.race"] * self._is_kernel)
         self._not_checked = dict.fromkeys(self._codes, "the check stopped before it came to this")
@@ -72,12 +74,12 @@ class EnvCheck:
                 self._driver.close()
 
     def report(self) -> Report:
-        found = [*self._observed.values(), *self._findings]
-        found.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+        found = by_severity([*self._observed.values(), *self._findings])
         codes = [
             "value.nan",
             "value.inf",
             *self._codes,
+            *["env.mask"] * self._driver.legal.seen,
             *["env.differs"] * ("against" in self._data),
         ]
         device = self._driver.device
@@ -154,17 +156,26 @@ class EnvCheck:
         rounding = math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-9)
         if (env := self._make()) is not self._driver.env:
             fresh = Recorder(Driver(env), len(trace.reward))
-            if not first_difference(trace, (yield from fresh.run(seed, step + 1))):
+            repeats = not first_difference(trace, (yield from fresh.run(seed, step + 1)))
+            fresh.driver.close()
+            if repeats:
                 message = (
                     "State survives a reset, or the seed is ignored: a new environment repeats "
                     f"the first run, but a used one does not; {detail}."
                 )
                 fix, rounding = f"{ASSIGN} Seed its generator there too.", False
-            fresh.driver.close()
-        if rounding:
+                trial = Trial(self._make, trace, seed)
+                self._has_curriculum = yield from trial.is_curriculum(step + 1)
+        if self._has_curriculum:
+            message = (
+                "It changes as it is used, in stages and in one direction, as with a curriculum. "
+                f"So a seed repeats a run only in a new environment; {detail}."
+            )
+            fix = f"If that is meant, save that state with your checkpoints. If not: {ASSIGN}"
+        elif rounding:
             fix = "So small a difference is rounding, as from sums in no fixed order on a GPU."
         where = Where(step=step, index=(copy,))
-        severity: Any = "warning" if rounding else "error"
+        severity: Severity = "warning" if rounding or self._has_curriculum else "error"
         self._findings.append(Finding("env.reset", severity, message, fix, where, {"field": field}))
 
     def _judge(self, trace: Trace, trials: Trials) -> Mode | None:
@@ -188,14 +199,15 @@ class EnvCheck:
         if mode:
             again = restarts(trace, mode)
             leftover = surviving_nan(again, trace.components) or surviving_state(
-                trace, trials, again
+                trace, trials, again, self._has_curriculum
             )
             if leftover := leftover or surviving_clock(trace, mode):
                 # It names the part that survives, which a failed replay cannot.
                 self._findings = [leftover, *(f for f in self._findings if f.code != "env.reset")]
                 self._not_checked.pop("env.reset", None)
                 again = None
-        self._findings += duplicate_findings(trials, trace, again)
+        # An early stage of a curriculum may have few starts.
+        self._findings += duplicate_findings(trials, trace, None if self._has_curriculum else again)
         del self._not_checked["env.duplicate"]
         return mode
 

@@ -16,6 +16,7 @@ from workbench.checks.env.trace import Flags, Floats, Mode
 from workbench.errors import InputError
 from workbench.formats.stored import Array
 from workbench.inspecting.env.fields import MalformedError, fields, numbers
+from workbench.inspecting.env.legal import Legal
 from workbench.inspecting.env.observer import Observer
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation", "terminal_obs")
@@ -67,6 +68,7 @@ class Driver:
         for layer in layers:  # A normaliser's running statistics are meant to outlive a reset.
             if hasattr(layer, "obs_rms") or hasattr(layer, "return_rms"):
                 setattr(layer, "training" if self._is_sb3 else "update_running_mean", False)
+        self.legal = Legal(env, self.action_space, self.copies if self.is_vector else None)
         self.device: torch.device | None = None
         self._sends_tensors = True
         self.steps, self.seconds = 0, 0.0
@@ -87,8 +89,8 @@ class Driver:
         self._actions.seed(seed)
 
     def random_actions(self) -> Any:
-        """For a vector, with a leading axis of copies."""
-        return self._actions.sample()
+        """Those that the mask allows. For a vector, with a leading axis of copies."""
+        return self.legal.allowed(self._actions.sample())
 
     def reset(self, seed: int | None = None) -> Floats:
         if seed is not None and not self._takes_seed and self.can_seed:
@@ -102,7 +104,9 @@ class Driver:
         for _, value, _ in fields(obs, self.observation_space):
             self.device = value.device if torch.is_tensor(value) else None
         self.observer.look_back("reset()")
-        return self.observer.observation(obs, None)
+        rows = self.observer.observation(obs, None)
+        self._see_mask(obs, result[1] if paired else None, np.zeros(self.copies, bool), None)
+        return rows
 
     def step(self, actions: Any) -> Step:
         given = map_arrays(self._as_given, actions)
@@ -132,8 +136,14 @@ class Driver:
         rows = watch.observation(obs, watch.step)
         final, has_final = self._final(info, terminated | truncated, rows)
         step = Step(rows, watch.per_copy("reward", reward), terminated, truncated, final, has_final)
+        self._see_mask(obs, info, step.ended, watch.step)
         watch.step += 1
         return step
+
+    def _see_mask(self, obs: Any, info: Any, ended: Flags, step: int | None) -> None:
+        self.legal.read(obs, info)
+        if finding := self.legal.dead_end(ended, step):
+            self.observer.findings.setdefault((finding.code, ""), finding)
 
     def _as_given(self, action: Any) -> Any:
         """A copy, which the environment may change."""

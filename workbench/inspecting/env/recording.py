@@ -70,7 +70,7 @@ class Recorder:
             weights = rng.uniform(1, 2, start.shape[1]) if weights is None else weights
             steps, path, alive = [], np.zeros(driver.copies), np.ones(driver.copies, bool)
             for action in actions if driver.is_vector else actions[:1]:
-                steps.append(step := driver.step(action))
+                steps.append(step := driver.step(driver.legal.allowed(action)))
                 path = np.where(
                     alive, 1.5 * path + (step.final * weights).sum(1) + step.reward, path
                 )

@@ -1,21 +1,20 @@
 """Any Gymnasium environment as an arena. Everything crosses to the host and back, so it is slow."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from workbench.envs.foreign import CheckedEnv, on_host, users_code
 from workbench.envs.kernel.base import KernelEnv
+from workbench.envs.masks import leaves, masks_in
 from workbench.envs.roles import Role, head_sizes
-from workbench.errors import InputError, WorkbenchError
+from workbench.errors import InputError
 from workbench.learn.on_policy.arena import Arena, ByRole, Outcome, Sight
-from workbench.samplers.loading import describe_with_line, users_line
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -33,7 +32,7 @@ class GymArena(Arena):
                 f"{type(first).__name__} hides the agents of the environment that it wraps. "
                 "Return the KernelEnv itself, and do the wrapper's work in its source."
             )
-        with _users_code("The set-up"):
+        with users_code("The set-up"):
             self.env = first if hasattr(first, "num_envs") else _vector(first, make, copies)
             self.copies = self.env.num_envs
             self._observed = self.env.single_observation_space
@@ -48,17 +47,17 @@ class GymArena(Arena):
 
     def reset(self, seed: int) -> Sight:
         self._ended[:] = False
-        with _users_code("reset()"):
+        with users_code("reset()"):
             obs, info = self.env.reset(seed=seed % 2**31)
             self._tensors_on = obs.device if torch.is_tensor(obs) else None
             return self._sight(self._flat(obs), info)
 
     def step(self, actions: ByRole) -> Outcome:
         given = self._nested(self._acted, actions[""][:, 0].cpu().numpy())
-        with _users_code("step()"):
+        with users_code("step()"):
             obs, rewards, *flags, info = self.env.step(given)
-            terminated, truncated = (_array(flag).astype(bool).reshape(-1) for flag in flags)
-            rewards = _array(rewards).astype(np.float32).reshape(self.copies, 1)
+            terminated, truncated = (on_host(flag).astype(bool).reshape(-1) for flag in flags)
+            rewards = on_host(rewards).astype(np.float32).reshape(self.copies, 1)
             idle, self._ended = self._ended, terminated | truncated
             rows = final = self._flat(obs)
             if self._ended.any() and self._mode is AutoresetMode.SAME_STEP:
@@ -88,26 +87,12 @@ class GymArena(Arena):
         return Sight(obs, {"": self._tensor(mask)})
 
     def _masks(self, info: Mapping[str, Any]) -> np.ndarray:
-        """[copies, choices]. A copy that gives no mask may do anything."""
-        given = info.get("action_mask")
-        having = _array(info.get("_action_mask", [given is not None] * self.copies))
-        masks = np.ones((self.copies, self._choices), bool)
-        if getattr(given, "shape", None) == masks.shape and having.all():
-            return _array(given).astype(bool)
-        for copy in np.flatnonzero(having):
-            row = _mask_row(self._acted, _of_copy(given, int(copy)))
-            if row.size != self._choices:
-                raise InputError(
-                    f"info['action_mask'] has {row.size} entries, but {self._acted} has "
-                    f"{self._choices} choices."
-                )
-            masks[copy] = row
-        return masks
+        return masks_in(info, self._acted, self.copies, self._choices)
 
     def _flat(self, obs: Any) -> np.ndarray:
         if isinstance(self._observed, spaces.Box):
             return (
-                _array(obs).astype(np.float32).reshape(self.copies, spaces.flatdim(self._observed))
+                on_host(obs).astype(np.float32).reshape(self.copies, spaces.flatdim(self._observed))
             )
         each = iterate(batch_space(self._observed, self.copies), obs)
         return np.array([spaces.flatten(self._observed, one) for one in each], np.float32)
@@ -126,7 +111,7 @@ class GymArena(Arena):
         """From a row for each copy to what the space takes."""
         if isinstance(space, spaces.Dict | spaces.Tuple):
             parts = list(space.values()) if isinstance(space, spaces.Dict) else list(space)
-            ends = np.cumsum([sum(int(np.prod(x.shape)) for x in _leaves(p)) for p in parts])
+            ends = np.cumsum([sum(int(np.prod(x.shape)) for x in leaves(p)) for p in parts])
             values = map(self._nested, parts, np.split(rows, ends[:-1], axis=1))
             is_dict = isinstance(space, spaces.Dict)
             return dict(zip(space, values, strict=True)) if is_dict else tuple(values)
@@ -144,19 +129,12 @@ def _vector(first: Any, make: Callable[[], Any], copies: int) -> Any:
     envs = [first, *(make() for _ in range(copies - 1))]
     if copies > 1 and envs[1] is first:
         raise InputError("The factory returns the same environment each time. Make a new one.")
-    makers = [lambda env=env: _Checked(env) for env in envs]
+    makers = [lambda env=env: CheckedEnv(env) for env in envs]
     return SyncVectorEnv(makers, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
-def _leaves(space: Any) -> list[Any]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.values() if isinstance(space, spaces.Dict) else space
-        return [leaf for part in parts for leaf in _leaves(part)]
-    return [space]
-
-
 def _one_row(space: Any) -> spaces.Space[Any]:
-    leaves = _leaves(space)
+    leaves = leaves(space)
     if all(isinstance(leaf, _DISCRETE) for leaf in leaves):
         return spaces.MultiDiscrete([size for leaf in leaves for size in head_sizes(leaf)])
     if all(isinstance(leaf, spaces.Box) for leaf in leaves):
@@ -167,94 +145,9 @@ def _one_row(space: Any) -> spaces.Space[Any]:
     raise InputError(f"Actions must be all discrete or all continuous, unlike {space}.")
 
 
-def _array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if torch.is_tensor(value) else value)
-
-
-def _mask_row(space: Any, mask: Any) -> np.ndarray:
-    """One copy's mask: flat, or nested as `space.sample(mask)` takes it."""
-    if isinstance(mask, Mapping):
-        return np.hstack([_mask_row(space[key], mask[key]) for key in space])
-    if isinstance(mask, tuple | list):
-        parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else None
-        return np.hstack([_mask_row(parts and parts[k], part) for k, part in enumerate(mask)])
-    return _array(mask).ravel()
-
-
-def _of_copy(batched: Any, copy: int) -> Any:
-    if isinstance(batched, Mapping):
-        return {key: _of_copy(part, copy) for key, part in batched.items()}
-    if isinstance(batched, tuple):
-        return tuple(_of_copy(part, copy) for part in batched)
-    return batched[copy]
-
-
 def _fields(space: Any, name: str = "obs") -> list[str]:
     """A name for each column that `spaces.flatten` makes."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         return [field for key, part in parts for field in _fields(part, f"{name}[{key}]")]
     return [f"{name}[{column}]" for column in range(spaces.flatdim(space))]
-
-
-class _Checked(gymnasium.Env[Any, Any]):
-    """Says what is wrong with one copy's results, which Gymnasium's batching would obscure."""
-
-    def __init__(self, env: Any) -> None:
-        self.env = env  # It need not be a gymnasium.Env, which a Wrapper would demand.
-        self.metadata = {}  # The vector environment writes its mode here.
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-
-    def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
-
-    def reset(self, **given: Any) -> Any:
-        obs, info = _parts("reset", self.env.reset(**given), "obs", "info")
-        return self._shaped("reset", obs), info
-
-    def step(self, action: Any) -> Any:
-        names = ("obs", "reward", "terminated", "truncated", "info")
-        obs, *numbers, info = _parts("step", self.env.step(action), *names)
-        for k, number in enumerate(numbers):
-            if not isinstance(number, float | int):
-                if (array := _array(number)).size != 1 or array.dtype.kind not in "biuf":
-                    raise InputError(
-                        f"step() returned {number!r} as `{names[k + 1]}`, not a number."
-                    )
-                numbers[k] = array.item()
-        return self._shaped("step", obs), *numbers, info
-
-    def _shaped(self, call: str, obs: Any) -> Any:
-        space = self.observation_space
-        if not isinstance(space, spaces.Box):
-            return obs
-        array = _array(obs)
-        if array.dtype == object or array.squeeze().shape != tuple(
-            n for n in space.shape if n != 1
-        ):
-            found = type(obs).__name__ if array.dtype == object else f"shape {array.shape}"
-            raise InputError(
-                f"{call}() returned an observation of {found}, but observation_space has the "
-                f"shape {space.shape}."
-            )
-        return array.reshape(space.shape)
-
-
-def _parts(call: str, result: Any, *names: str) -> Any:
-    is_sequence = isinstance(result, tuple | list)
-    if not (is_sequence and len(result) == len(names) and isinstance(result[-1], Mapping)):
-        found = ", ".join(type(part).__name__ for part in (result if is_sequence else [result])[:6])
-        raise InputError(f"{call}() must return ({', '.join(names)}), but returned ({found}).")
-    return result
-
-
-@contextmanager
-def _users_code(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except WorkbenchError:
-        raise
-    except Exception as error:
-        said = f"{doing} of the environment raised {describe_with_line(error).rstrip('.')}."
-        advice = " It must follow Gymnasium's API; `workbench check-env` looks closer."
-        raise InputError(said if users_line(error).file else said + advice) from error

@@ -1,8 +1,7 @@
 """What a SAC run drives: a kernel such as the wall model, or copies of a Gymnasium environment."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +10,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from workbench.cuda.target import Target
+from workbench.envs.foreign import CheckedEnv, users_code
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.opening import Factory, factory_for, named_factory
 from workbench.envs.wall import Wall
-from workbench.errors import InputError, SettingError, WorkbenchError
+from workbench.errors import InputError, SettingError
 from workbench.learn.on_policy.arena import KernelArena
 from workbench.learn.seeds import derived_seed
-from workbench.samplers.loading import describe_with_line
 from workbench.settings.sac import SacSettings
 
 MAX_GYMNASIUM_COPIES = 1024
@@ -140,20 +139,21 @@ class GymnasiumSimulation(Simulation):
                 f"a Gymnasium environment has at most {MAX_GYMNASIUM_COPIES:,} copies. "
                 f"The preset {SacSettings.preset} suits one.",
             )
-        self._envs = [first, *(factory() for _ in range(copies - 1))]
-        if len(set(map(id, self._envs))) < copies:
+        envs = [first, *(factory() for _ in range(copies - 1))]
+        if len(set(map(id, envs))) < copies:
             raise SettingError("env", "its factory must make a new environment at each call.")
+        self._envs = [CheckedEnv(env) for env in envs]
         self.agents, self._device = copies, target.device
 
     def restart(self, seed: int) -> None:
         self._seed, self._episodes = seed, [0] * len(self._envs)
         self._played: list[list[Any]] = [[] for _ in self._envs]
-        with _users_code():
+        with users_code("reset()"):
             self.states = self._tensor([self._reset(copy) for copy in range(len(self._envs))])
 
     def step(self, actions: Tensor) -> Outcome:
         outcomes, states = [], []
-        with _users_code():
+        with users_code("step()"):
             for copy, action in enumerate(actions.cpu().numpy()):
                 outcomes.append(self._advance(copy, action))
                 state, _, terminated, truncated = outcomes[-1]
@@ -172,7 +172,7 @@ class GymnasiumSimulation(Simulation):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._seed, self._episodes, states = state["seed"], list(state["episodes"]), []
-        with _users_code():
+        with users_code("The replay"):
             for copy, actions in enumerate(state["played"]):
                 states.append(self._reset(copy))
                 for action in actions.numpy():
@@ -184,28 +184,19 @@ class GymnasiumSimulation(Simulation):
 
     def close(self) -> None:
         for env in self._envs:
-            if callable(getattr(env, "close", None)):
-                env.close()
+            env.close()
 
     def _reset(self, copy: int) -> Any:
         seed = derived_seed(self._seed, copy, self._episodes[copy]) % 2**31
         self._played[copy] = []
-        result = self._envs[copy].reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise InputError("The environment's reset() must return the observation and info.")
-        return self._flat(result[0])
+        return self._flat(self._envs[copy].reset(seed=seed)[0])
 
     def _advance(self, copy: int, action: Any) -> tuple[Any, float, bool, bool]:
         space = self._actions
         self._played[copy].append(action)
         given = action.reshape(space.shape).astype(space.dtype).clip(space.low, space.high)
-        result = self._envs[copy].step(given)
-        if not (isinstance(result, tuple) and len(result) == 5):
-            raise InputError(
-                "The environment's step() must return obs, reward, terminated, truncated and info."
-            )
-        obs, reward, terminated, truncated, _ = result
-        return self._flat(obs), np.asarray(reward).item(), bool(terminated), bool(truncated)
+        obs, reward, terminated, truncated, _ = self._envs[copy].step(given)
+        return self._flat(obs), reward, bool(terminated), bool(truncated)
 
     def _flat(self, obs: Any) -> Any:
         flat = np.array(spaces.flatten(self._observations, obs))
@@ -219,13 +210,3 @@ class GymnasiumSimulation(Simulation):
     def _tensor(self, values: Any, dtype: Any = np.float32) -> Tensor:
         with np.errstate(over="ignore"):  # The agent names what is infinite.
             return torch.from_numpy(np.array(values, dtype)).to(self._device)
-
-
-@contextmanager
-def _users_code() -> Iterator[None]:
-    try:
-        yield
-    except WorkbenchError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise InputError(f"The environment raised {describe_with_line(error)}.") from error

@@ -26,7 +26,13 @@ class Episodes:
         known = not is_tensor(flags[0]) and all(hasattr(flag, "__add__") for flag in flags)
         self.ends.append(flags[0] + flags[-1] if known else None)
 
-    def restart(self, env: object) -> None:
+    def restart(self, env: object, some_copies: bool) -> None:
+        """A single environment does not hear of a wrapper's time limit, but for the reset."""
+        running = self._running.get(id(env))
+        if type(running) is float:
+            self._metrics.sample(SERIES, self.samples, running)
+        elif some_copies:  # Those that ended start from 0 already.
+            return
         self._running.pop(id(env), None)
 
     def add(self, env: object, result: tuple[Any, ...]) -> None:

@@ -34,6 +34,7 @@ class _Role(Enum):
 class Torch(Protocol):
     """What this needs from the tracer, once the script has imported torch."""
 
+    def blind(self) -> bool: ...
     def unobserved(self) -> AbstractContextManager[object]: ...
     def trail_of(self, value: Any, kind: Kind) -> Trail | None: ...
     def mark(self, value: Any, trail: Trail) -> None: ...
@@ -42,16 +43,18 @@ class Torch(Protocol):
 class _Call(threading.local):
     """One step of the outermost environment, through all its wrappers."""
 
-    depth = 0
     stepped = 0
     """Layers that have returned a step so far."""
     resets = 0
     spoilt: Spoilt | None = None
     placed: Trail | None = None
     """From the innermost layer with copies: a normaliser further out spoils them all."""
-    env: Any = None
     traced = False
     warnings_before = 0
+
+    def __init__(self) -> None:
+        self.layers: list[Any] = []
+        """Those that have been called and have not returned, outermost first."""
 
 
 class EnvSentinel:
@@ -90,10 +93,11 @@ class EnvSentinel:
         self, owner: type, name: str, method: Any, env: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         call, steps = self._call, name != "reset"
-        role, outermost = self._roles.get(type(env)), call.depth == 0
-        if role is _Role.STRANGER:
+        role, layers = self._roles.get(type(env)), call.layers
+        outermost = not layers
+        if role is _Role.STRANGER or (outermost and self.torch and self.torch.blind()):
             return method(env, *args, **kwargs)
-        if not outermost and env is call.env and name == "step_wait":  # the rest of its `step`
+        if name == "step_wait" and not outermost and env is layers[0]:  # the rest of its `step`
             return method(env, *args, **kwargs)
         if role is _Role.RELAY and not (outermost or call.traced):
             self._stand_back(owner, name)
@@ -104,21 +108,21 @@ class EnvSentinel:
                     steps, owner, env, args[0] if args else next(iter(kwargs.values()), None)
                 )
         stepped, resets = call.stepped, call.resets
-        call.depth += 1
+        layers.append(env)
         try:
             result = method(env, *args, **kwargs)
         finally:
-            call.depth -= 1
-            if outermost:
-                call.env = None
-                if call.traced:
-                    self.lines.stop()
+            layers.pop()
+            if outermost and call.traced:
+                self.lines.stop()
         with self._guard:
             innermost = call.stepped == stepped
             if steps and (role or self._meet(method, env, result, innermost)):
                 call.stepped += 1
                 self._stepped(method, env, result, innermost, outermost)
             elif not steps:
+                if not any(layer is env for layer in layers):
+                    self.episodes.restart(env, _resets_some(args, kwargs))
                 self._was_reset(method, env, result, call.resets == resets, outermost)
                 call.resets += 1
         return result
@@ -153,7 +157,7 @@ class EnvSentinel:
     def _begin(self, steps: bool, owner: type, env: Any, action: Any) -> None:
         call = self._call
         call.spoilt, call.stepped, call.warnings_before = None, 0, self._warnings.count
-        call.env, call.placed, call.traced = env, None, False
+        call.placed, call.traced = None, False
         self._outermost.add(owner)
         if steps and not plainly_whole(action) and self._is_environment(env):
             with self._quietly():
@@ -192,7 +196,6 @@ class EnvSentinel:
     def _was_reset(
         self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
     ) -> None:
-        self.episodes.restart(env)
         paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         observation = result[0] if paired else result
         with self._quietly():
@@ -231,3 +234,8 @@ class EnvSentinel:
                     self.torch.mark(value, trail)
                 self._incidents.reached(f"the {part}", here(), kind, trail)
             return
+
+
+def _resets_some(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a vector is told which copies to reset. Gymnasium takes `reset_mask` out of options."""
+    return bool(args or kwargs.keys() - {"seed", "options"}) or kwargs.get("options") is not None

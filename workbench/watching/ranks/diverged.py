@@ -62,6 +62,10 @@ def _parameters(
     settings = next(filter(None, (_other_settings(*pair, ranks) for pair in pairs)), "")
     for i, (one, twin) in enumerate(zip(head["parameters"], other["parameters"], strict=False)):
         seen = [(a, b) for a, b in pairs if a["weights"][i] and b["weights"][i]]
+        # After training, one rank may load its best weights, or all may average theirs.
+        changed = seen and any(i in record.get("afterwards", ()) for record in seen[-1])
+        if changed and len(seen) > 2 and _close(*(record["weights"][i] for record in seen[-2])):
+            seen.pop()
         if (one["name"], one["shape"]) != (twin["name"], twin["shape"]) or len(seen) < 2:
             continue
         equal = [_close(a["weights"][i], b["weights"][i]) for a, b in seen]

@@ -1,6 +1,5 @@
 """Notes where one rank's randomness comes from. It reads generators, and never draws."""
 
-import gc
 import hashlib
 import random
 import sys
@@ -10,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from workbench.watching.arrays import as_numpy, is_array, leaves
+from workbench.watching.instances import instances_of
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches
 from workbench.watching.sites import Site, here
@@ -76,6 +76,8 @@ class Draws:
         self._patches, self._ledger = patches, ledger
         self._guard = ledger.guard("noting this rank's randomness")
         self.name_of: Callable[[Any], str | None] = lambda generator: None
+        self.gathers = False
+        """Whether it has gathered the other ranks' tensors, which may be their batches."""
         self._sites: dict[Any, dict[str, Any]] = {}
         self._generators: list[_Generator] = []
         self._envs: dict[int, dict[str, Any]] = {}
@@ -169,7 +171,7 @@ class Draws:
             known.look(self._ledger.step, occasion)
 
     def _search(self) -> None:
-        """Once training has begun. Generators are C objects, whose creation passes no hook."""
+        """Once training has begun."""
         self._shuffles["random"] = _Generator("Python's random", random._inst, True)
         kinds: set[type] = {random.Random}
         if numpy := sys.modules.get("numpy.random"):
@@ -178,7 +180,7 @@ class Draws:
         self._generators = list(self._shuffles.values())
         taken = {id(known.generator) for known in self._generators}
         taken |= {id(env["generator"]) for env in self._envs.values()}
-        others = [o for o in gc.get_objects() if type(o) in kinds and id(o) not in taken]
+        others = [other for other in instances_of(kinds) if id(other) not in taken]
         for other in others[:_MAX_GENERATORS]:
             name = self.name_of(other)
             words = f"the generator `{name}`" if name else f"a {type(other).__name__} object"
@@ -190,6 +192,7 @@ class Draws:
             "generators": [known.record for known in self._generators],
             "copies": [copy for env in list(self._envs.values()) for copy in _copies(env)],
             "losses": self._losses,
+            "gathers": self.gathers,
         }
 
 

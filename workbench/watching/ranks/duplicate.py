@@ -29,7 +29,10 @@ def judge(ours: Record, theirs: Record, ranks: tuple[int, int]) -> Iterator[Find
     ]
     if steps and not causes:
         fix = "Give each rank its own data: add the rank to the seed that makes it, or use a "
-        causes = [("error", "learn from the same data", fix + "DistributedSampler.", {})]
+        fix += "DistributedSampler."
+        if ours["gathers"]:
+            fix += " If each is meant to learn from all that they gather, ignore this."
+        causes = [("warning" if ours["gathers"] else "error", "learn from the same data", fix, {})]
     effect = f" Their losses are identical at all {steps} steps compared." if steps else ""
     for severity, words, fix, evidence in causes:
         place = evidence.pop("place", {})

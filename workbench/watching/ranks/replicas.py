@@ -1,8 +1,8 @@
 """Fingerprints of one rank's weights and gradients, and its draws from torch's generators."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ import torch.distributed
 from workbench.runs.lines import LineWriter
 from workbench.watching.optimisers import Optimised, gradient_of
 from workbench.watching.ranks.draws import Draws
-from workbench.watching.tracing.measure import dense, fetch, sizes, unobserved
+from workbench.watching.tracing.measure import capturing, dense, fetch, sizes, unobserved
 from workbench.watching.tracing.tape import Entry, memory_of
 from workbench.watching.tracing.tracing import Tracing
 
@@ -57,10 +57,11 @@ class Replicas:
             group = torch.distributed.ProcessGroup
             for name, method in list(vars(group).items()):
                 if callable(method) and any(word in name for word in _EXCHANGES):
-                    patches.wrap(group, name, self._exchange)
+                    patches.wrap(group, name, partial(self._exchange, name))
 
-    def _exchange(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _exchange(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._exchanged = True
+        self._draws.gathers |= "gather" in name
         return original(*args, **kwargs)
 
     def _see_draw(self, entry: Entry) -> None:
@@ -68,6 +69,8 @@ class Replicas:
         caller = through.co_filename if through else ""
         if name.startswith(_ORDERS) or Path(caller).parent.name == "data" or not entry.outputs:
             return  # A sampler of a data set shares one order among the ranks on purpose.
+        if capturing():  # A generator's seed cannot be read then.
+            return
         drawn = entry.outputs[0]
         generator = entry.kwargs.get("generator")
         if generator is None and drawn.is_cuda:
@@ -81,9 +84,19 @@ class Replicas:
             self._drawn[id(record)] = drawn, record
 
     def _see_entries(self, entries: list[Entry]) -> None:
-        """Notes which part of a draw is used: ranks may each take their own from a common one."""
+        """A common draw is meant if each rank takes its own part, or it goes into the replicas."""
         drawn = {memory_of(tensor): record for tensor, record in self._drawn.values()}
+        followed = self._followed.values() if drawn else ()
+        weights = {memory_of(weight) for each in followed for weight in each.weights}
+        carried = dict(drawn)
         for entry in entries if drawn else ():
+            if entry.op.pointwise or entry.op.writes:
+                source = next(filter(None, (carried.get(memory_of(t)) for t in entry.inputs)), None)
+                for memory in map(memory_of, entry.outputs if source else ()):
+                    if source and memory in weights:
+                        source["part"] = "any"
+                    elif source:
+                        carried[memory] = source
             record = drawn.get(memory_of(entry.args[0])) if entry.op.name in _SLICES else None
             if record is not None and "part" not in record:
                 offsets = [part.storage_offset() for part in entry.outputs]
@@ -119,7 +132,8 @@ class Replicas:
             for followed in self._followed.values():
                 followed.weights = [weight for weight in followed.weights if dense(weight)]
                 if len(followed.weights) == len(followed.norms):
-                    self._record(followed)
+                    pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
+                    self._record(followed, afterwards=[i for i, (old, new) in pairs if old != new])
 
     def _follow(self, optimised: Optimised) -> _Followed | None:
         if len(self._followed) >= MAX_OPTIMISERS or not optimised.weights:

@@ -11,6 +11,7 @@ from workbench.watching.rules.gradients import Gradients
 from workbench.watching.rules.policy import Policy
 from workbench.watching.rules.ratio import Ratio
 from workbench.watching.rules.rollouts import Rollouts
+from workbench.watching.rules.square_batch import see_square_batches
 from workbench.watching.rules.targets import STEPS_APART, Targets
 from workbench.watching.rules.update import Update
 from workbench.watching.rules.wide_target import see_wide_targets
@@ -66,6 +67,7 @@ class Rules:
         self._examined[site.label] = times + 1, due_at
         with self._ledger.guard("checking shapes"):
             see_wide_targets(update, self._ledger, self._broadcast.see(update))
+            see_square_batches(update, self._ledger)
         for rule in (self._ratio, self.targets, self._policy):
             with self._ledger.guard(f"checking {type(rule).__name__.lower()}"):
                 rule.see(update)

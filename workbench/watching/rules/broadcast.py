@@ -33,7 +33,7 @@ _SEVERITIES = ("note", "warning", "error")
 
 @dataclass
 class Crossing:
-    """`low` has fewer axes than `high`, so its first one lands on another."""
+    """`low` has fewer axes than `high`, or is a row, so its samples land on another axis."""
 
     entries: tuple[Entry, ...]
     low: torch.Tensor
@@ -41,7 +41,11 @@ class Crossing:
 
     @property
     def size(self) -> int:
-        return self.low.shape[0]
+        return self.high.shape[0]
+
+    @property
+    def has_row(self) -> bool:
+        return self.low.dim() == self.high.dim()
 
     def spans(self, tensor: torch.Tensor) -> bool:
         most = min(list(side.shape).count(self.size) for side in (self.low, self.high))
@@ -90,10 +94,11 @@ class Broadcast:
 
 def _crossings(update: Update) -> Iterator[Crossing]:
     def cross(entries: tuple[Entry, ...], *pair: torch.Tensor) -> Iterator[Crossing]:
-        low, high = sorted(pair, key=torch.Tensor.dim)
+        low, high = sorted(pair, key=lambda tensor: (tensor.dim(), tensor.shape[:1]))
         gap = high.dim() - low.dim()
         same_batch = gap and low.dim() and 1 < low.shape[0] == high.shape[0]
-        if same_batch and (high.shape[gap] == 1 or high.shape == (*low.shape, 1)):
+        shifted = same_batch and (high.shape[gap] == 1 or high.shape == (*low.shape, 1))
+        if shifted or _is_row_for_column(update, low, high):
             yield Crossing(entries, low, high)
 
     for entry in update.entries:
@@ -107,6 +112,23 @@ def _crossings(update: Update) -> Iterator[Crossing]:
         together = first.site.through and first.site[:2] == second.site[:2]
         if together and second.index - first.index <= 2:
             yield from cross((first, second), first.inputs[0], second.inputs[0])
+
+
+def _is_row_for_column(update: Update, row: torch.Tensor, column: torch.Tensor) -> bool:
+    """[1, B] beside [B, 1]. Whoever wants all pairs gives both an axis, or transposes one."""
+    size = column.numel()
+    if size < 2 or column.shape != (size, 1) or row.shape != (1, size):
+        return False
+    makers = list(update.tape.behind_views(row))
+    # A network's output for one sample, or a statistic of a batch, is a row of features.
+    given = any(_adds_an_axis(entry) or entry.op.name == "lift_fresh" for entry in makers)
+    turned = any(entry.op.name in ("t", "transpose", "permute") for entry in makers)
+    return given and not (turned or _given_an_axis(update, column))
+
+
+def _adds_an_axis(entry: Entry) -> bool:
+    reshapes = bool(entry.inputs) and (entry.op.view or entry.op.name in CONVERSIONS)
+    return reshapes and entry.outputs[0].dim() > entry.inputs[0].dim()
 
 
 def _picks_for_every_row(entry: Entry) -> bool:
@@ -128,7 +150,7 @@ def _both_hold_samples(update: Update, crossing: Crossing) -> bool:
 
 def _is_fixed(update: Update, tensor: torch.Tensor) -> bool:
     if not tensor.requires_grad and not tensor.is_meta and tensor.numel() > 4:
-        steps = tensor.flatten().double().diff()
+        steps = tensor.flatten().cpu().double().diff()
         if steps[0] != 0 and torch.allclose(steps, steps.mean(), rtol=1e-2):
             return True
     ancestry = update.tape.ancestry(tensor)
@@ -178,6 +200,9 @@ def _judge(update: Update, crossing: Crossing, fate: _Fate) -> Severity | None:
     first = crossing.entries[0]
     along_one_axis = any(entry.outputs[0].numel() > 1 for entry in fate.reductions)
     asked_for = first.op.name != "expand" and _given_an_axis(update, crossing.high)
+    pairwise_function = first.op.name == "sub" and not fate.polynomial and not fate.meets_samples
+    if crossing.has_row and (pairwise_function or along_one_axis):
+        return None
     if asked_for and first.site.through is None:
         features = crossing.low.numel() > crossing.size
         if features or (along_one_axis and not fate.meets_samples):
@@ -190,15 +215,13 @@ def _judge(update: Update, crossing: Crossing, fate: _Fate) -> Severity | None:
     if not summed and (fate.linear or (uniform and not fate.meets_samples)):
         return "note"
     inline = asked_for and update.tape.maker(crossing.high).site.key == first.site.key  # type: ignore[union-attr]
-    pairwise_function = first.op.name == "sub" and not fate.polynomial and not fate.meets_samples
     return "warning" if inline and pairwise_function else "error"
 
 
 def _given_an_axis(update: Update, tensor: torch.Tensor) -> bool:
     """As by `x[:, None]`, outside torch's own functions."""
     for entry in update.tape.behind_views(tensor):
-        reshapes = entry.inputs and (entry.op.view or entry.op.name in CONVERSIONS)
-        if reshapes and entry.outputs[0].dim() > entry.inputs[0].dim():
+        if _adds_an_axis(entry):
             return entry.site.through is None
     return False
 
@@ -237,8 +260,9 @@ def _finding(
     else:
         message += "That changes the loss or its gradient."
     low, high = shape_text(crossing.low.shape), shape_text(crossing.high.shape)
+    turn = "transpose" if crossing.has_row else "unsqueeze"
     fix = (
-        f"Give both the same axes first: squeeze the {high} or unsqueeze the {low}. "
+        f"Give both the same axes first: squeeze the {high} or {turn} the {low}. "
         "If all pairs are meant, say so with a[:, None] and b[None, :]."
     )
     fix = "Pick one column for each row: .gather(1, index[:, None]).squeeze(1)." if picked else fix

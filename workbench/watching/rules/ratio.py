@@ -89,10 +89,10 @@ class Ratio:
         """Only samples that move the loss count: padding is masked out after the ratio."""
         if hook:
             hook.remove()
-        key, gap = ratio.entry.site.key, ratio.entry.outputs[0].double().log().flatten()
+        key, gap = ratio.entry.site.key, ratio.entry.outputs[0].cpu().double().log().flatten()
         if slopes and measurable(slopes[0]):
-            gap = gap[slopes[0].flatten() != 0]
-        if not len(gap) or gap.isnan().any() or not _differs(gap, ratio):
+            gap = gap[slopes[0].cpu().flatten() != 0]
+        if not len(gap) or gap.isnan().any() or not _differs(gap, ratio, path):
             self._matches[key] += 1
             return
         if not ratio.clipped or _is_perturbed(update, path):
@@ -208,9 +208,18 @@ def _rounding(ratio: _Ratio, epsilon: float) -> float:
     return 16 * epsilon * max(1.0, float(ratio.old.nan_to_num(0, 0, 0).abs().max()))
 
 
-def _differs(gap: torch.Tensor, ratio: _Ratio) -> bool:
+def uses_tf32(operations: set[str]) -> bool:
+    """On a GPU. cuDNN's convolutions and recurrent layers do so unless told not to."""
+    backends: Any = torch.backends
+    used = [backends.cuda.matmul]
+    used += [backends.cudnn.conv] * any("conv" in name for name in operations)
+    used += [backends.cudnn.rnn] * bool(operations & {"_cudnn_rnn", "lstm", "gru"})
+    return any(backend.fp32_precision == "tf32" for backend in used)
+
+
+def _differs(gap: torch.Tensor, ratio: _Ratio, path: list[Entry]) -> bool:
     coarse = max(torch.finfo(side.dtype).eps for side in (ratio.new, ratio.old))
-    tf32 = gap.is_cuda and torch.get_float32_matmul_precision() != "highest"
+    tf32 = ratio.new.is_cuda and uses_tf32({entry.op.name for entry in path})
     typical = _MEDIAN_WITH_TF32 if tf32 else MEDIAN_SAMPLE
     fine = _rounding(ratio, torch.finfo(torch.float32).eps)
     sizes = gap.abs()

@@ -1,7 +1,7 @@
 """Traces one backward pass, node by node. Torch runs its usual formulas, outside the mode."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,18 +33,11 @@ class BackwardTrace:
         self._trails: dict[Any, Trail] = {}
         self._followed = self._bytes = 0
         self._hooks = []
-        waiting = [root.grad_fn for root in roots if root.grad_fn]
-        seen = set(waiting)
-        while waiting:
-            node = waiting.pop()
+        for node in nodes_of(roots):
             if hasattr(node, "variable"):
                 self.leaves[node] = node.variable
-                continue
-            self._hooks.append(node.register_hook(partial(self._passed, node)))
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen:
-                    seen.add(following)
-                    waiting.append(following)
+            else:
+                self._hooks.append(node.register_hook(partial(self._passed, node)))
 
     def _passed(self, node: Any, outgoing: Any, incoming: Any) -> None:
         self.flows.append(Flow(node, incoming, outgoing))
@@ -107,6 +100,18 @@ class BackwardTrace:
         birth = Birth("backward", kind, self._step, site or self._site, name, account, bool(site))
         birth.tensors = {"inputs": inputs, "incoming_gradient": incoming, "output": result}
         return birth
+
+
+def nodes_of(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
+    """All of autograd's graph. A node with a `variable` stands for that leaf."""
+    waiting = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        yield (node := waiting.pop())
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                waiting.append(following)
 
 
 def op_name(node: Any) -> str:

@@ -47,12 +47,26 @@ def dense(value: Any) -> bool:
 
 
 def measurable(value: Any) -> TypeGuard[torch.Tensor]:
-    return dense(value) and value.dtype in _FLOATS and value.numel() > 0
+    """To read one without memory would end the process: forward-mode autograd's zeros have none,
+    and FSDP frees a tensor's while the tape still holds it.
+    """
+    return (
+        dense(value)
+        and value.dtype in _FLOATS
+        and value.numel() > 0
+        and value.untyped_storage().nbytes() > 0
+        and not value._is_zerotensor()
+    )
 
 
 def capturing() -> bool:
     """Nothing may wait for the GPU while a CUDA graph is being recorded."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def in_backward() -> bool:
+    """Also in autograd's own threads, where a GPU's backward pass runs."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -63,15 +77,17 @@ def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
         flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
     except (RuntimeError, TypeError):
         return None
-    return (flat.clone() if len(tensors) == 1 else flat) if measurable(flat) else None
+    usable = dense(flat) and flat.dtype in _FLOATS
+    return (flat.clone() if len(tensors) == 1 else flat) if usable else None
 
 
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
     """Quick, and may say no when a sum merely overflows."""
+    tensors = list(filter(measurable, tensors))
     flat = joined(tensors)
     if flat is not None:
         return math.isfinite(fetch(flat.sum()))
-    return math.isfinite(sum(_norms([tensor for tensor in tensors if measurable(tensor)], 2)))
+    return math.isfinite(sum(_norms(tensors, 2)))
 
 
 def sizes(tensors: Sequence[torch.Tensor]) -> list[float]:

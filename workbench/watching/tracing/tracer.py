@@ -6,7 +6,12 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from workbench.watching.ledger import Ledger
 from workbench.watching.sites import Site, site_of
@@ -40,7 +45,6 @@ class Tracer(TorchDispatchMode):
         self._guard = ledger.guard("tracing operations")
         self.owner: int | None = None
         """The thread whose operations are being recorded."""
-        self._stacked_in: set[int] = set()
         self._fresh: list[Entry] = []
         self._progress_at = 1
         self._nodes: dict[int, tuple[Site, int]] = {}
@@ -52,26 +56,28 @@ class Tracer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Its wrapper costs a third of an operation; see the end of this file.
+        return False  # Its wrapper costs a third of an operation; see compiler.py.
 
     @property
     def recording(self) -> bool:
-        return self.owner == get_ident()
+        return self.owner == get_ident() and self.stacked
 
     @property
     def stacked(self) -> bool:
-        return get_ident() in self._stacked_in
+        """In this thread. Inside an operation torch has taken the mode off for the moment."""
+        return (
+            torch._C._len_torch_dispatch_stack() > 0 and self in _get_current_dispatch_mode_stack()
+        )
 
     def switch(self, on: bool) -> None:
         """Never from inside an operation. A mode of the script's own must be left on top."""
-        thread = get_ident()
-        if on and not self.stacked and torch._C._len_torch_dispatch_stack() == 0:
-            self.__enter__()  # type: ignore[no-untyped-call]
-            self._stacked_in.add(thread)
-        elif not on and self.stacked and _get_current_dispatch_mode() is self:
-            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-            self._stacked_in.discard(thread)
-        self.owner = thread if on and self.stacked else None
+        # Not `__enter__`: it sets flags for the whole process, which a thread that ends leaves set.
+        modes = _get_current_dispatch_mode_stack()
+        if on and not modes:
+            _push_mode(self)
+        elif not on and modes and modes[-1] is self:
+            _pop_mode()
+        self.owner = get_ident() if on and self.stacked else None
 
     def mute(self) -> None:
         """The next best to switching off, from inside an operation."""
@@ -93,7 +99,7 @@ class Tracer(TorchDispatchMode):
                 self._nodes[number] = entry.site, self.count
             if entry.site.library is None:
                 self.count_at_last_own = self.count
-            if op.writes:
+            if op.writes and not capturing():
                 self.tape.bytes += entry.keep_what_it_overwrites()
         except Exception:
             with self._guard:
@@ -165,12 +171,3 @@ def leave_inference_mode(original: Callable[..., None], *args: Any) -> None:
     stacked = torch._C._len_torch_dispatch_stack() > 0
     for key in _MODE_KEYS:
         torch._C._dispatch_tls_set_dispatch_key_included(key, stacked)
-
-
-def _hide_from_compiler(function: Any) -> None:
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-_hide_from_compiler(Tracer.__torch_dispatch__)

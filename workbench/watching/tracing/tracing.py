@@ -15,7 +15,14 @@ from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.models import Models
 from workbench.watching.optimisers import gradient_of
 from workbench.watching.tracing.backward import BackwardTrace
-from workbench.watching.tracing.measure import all_finite, capturing, dense, measurable, unobserved
+from workbench.watching.tracing.measure import (
+    all_finite,
+    capturing,
+    dense,
+    in_backward,
+    measurable,
+    unobserved,
+)
 from workbench.watching.tracing.schedule import Mode, Schedule
 from workbench.watching.tracing.taint import Taints
 from workbench.watching.tracing.tracer import Tracer, leave_inference_mode
@@ -58,9 +65,11 @@ class Tracing:
         return unobserved()
 
     def blind(self) -> bool:
-        if blind := capturing():
+        """Whether values cannot be read just now: in a CUDA graph's capture, or in `torch.func`."""
+        if capturing():
             self._ledger.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
-        return blind
+            return True
+        return torch._C._are_functorch_transforms_active()
 
     def alarm(self) -> None:
         self.schedule.alarm(self.tracer.count)
@@ -88,11 +97,12 @@ class Tracing:
         self.resting = stays_off and not self.schedule.nearly_due
         if stays_off:
             return
-        if self._session.patches.active:
+        # A hook may step an optimiser inside a backward pass, which restores the modes as it ends.
+        if self._session.patches.active and not in_backward():
             tracer.switch(mode == "on")
-            self._enter(mode)
+            self._enter(mode, tracer.stacked)
 
-    def _enter(self, mode: Mode) -> None:
+    def _enter(self, mode: Mode, stacked: bool) -> None:
         if mode != "on" and self._mode == "on":
             self.tracer.examine()
             self.tracer.forget()
@@ -101,7 +111,7 @@ class Tracing:
             lines = self._session.envs.lines
             lines.events_left = max(lines.events_left, _LINE_EVENTS_PER_STRETCH)
         self._mode = mode
-        self._wait(mode == "waiting" or (mode == "off" and self.tracer.stacked))
+        self._wait(mode == "waiting" or (mode == "off" and stacked))
 
     def _wait(self, waiting: bool) -> None:
         if waiting and self._waiting is None:
@@ -115,7 +125,7 @@ class Tracing:
             torch.is_grad_enabled() or self.tracer.stacked
         ):
             with self._guard:
-                if torch._C._current_autograd_node() is None:
+                if not in_backward():
                     if torch.is_grad_enabled():
                         self.schedule.wake(self.tracer.count)
                     self.resume()
@@ -131,7 +141,7 @@ class Tracing:
         )
         if mode != "on":
             tracer.mute()
-            self._enter(mode)
+            self._enter(mode, stacked=True)
 
     def _end(self) -> None:
         self.tracer.switch(False)
