@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.checks.thresholds import ENTROPY_OF_ITS_START, GROWTH_IN_A_LOG
 from workbench.findings import Finding, Severity, Where
 from workbench.formats.contents import Series, words_of
 
@@ -33,7 +34,6 @@ _FACTORS = {"weight", "cost", "bonus", "factor", "multiplier", "lambda"}
 _NOT_THE_MEAN = {"min", "std", "var", "variance"}
 _CLOCKS = {"time", "ms", "step", "steps", "updates", "count", "fps"}
 
-GROWTH = 1000
 KL_SPIKE = 0.15
 
 
@@ -148,10 +148,10 @@ def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
     sizes = _steady(np.abs(series.values))
     early = sizes[: max(2, len(sizes) // 10)]
     usual = max(float(np.quantile(early, 0.9)), 1.0)
-    beyond = sizes > GROWTH * usual
+    beyond = sizes > GROWTH_IN_A_LOG * usual
     # A loss that rose once rewards were found, and has settled since, is healthy.
     late = sizes[-max(2, len(sizes) // 10) :].max()
-    if not beyond.any() or (late < 0.1 * sizes.max() and sizes.max() < GROWTH**2 * usual):
+    if not beyond.any() or (late < 0.1 * sizes.max() and sizes.max() < GROWTH_IN_A_LOG**2 * usual):
         return None
     return _finding(
         "value.growth",
@@ -159,7 +159,7 @@ def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
         name,
         series.steps[beyond.argmax()],
         f"explodes: from about {np.median(early):.3g} to {sizes.max():.3g}, passing "
-        f"{GROWTH * usual:.3g} at STEP",
+        f"{GROWTH_IN_A_LOG * usual:.3g} at STEP",
         "Lower the learning rate, clip the gradients, and check the scale of the rewards.",
     )
 
@@ -171,7 +171,7 @@ def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
     if words_of(name)[-1] == "loss" and values[0] < 0:  # Stable-Baselines3 logs its negative.
         values = -values
     start = float(values[: max(2, len(values) // 10)].max())
-    gone = values < min(0.05 * start, max(0.03, 0.01 * start))
+    gone = values < min(ENTROPY_OF_ITS_START * start, max(0.03, 0.01 * start))
     # A density's entropy goes below 0 in good health; that of discrete actions cannot.
     if start < 0.1 or not gone[-2:].all() or values.min() < -0.01:
         return None

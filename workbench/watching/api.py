@@ -12,6 +12,7 @@ from workbench.findings import Report
 from workbench.runs.folder import runs_folder
 from workbench.watching import session
 from workbench.watching.coverage import require_codes
+from workbench.watching.folders import open_run
 from workbench.watching.options import Options, Stop
 from workbench.watching.ranks import gathering
 from workbench.watching.sites import here
@@ -41,7 +42,7 @@ def watch(
         return
     options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
     target = here().where().file or "python"
-    writer, team = session.open_run(runs_folder(Path(runs) if runs else None), target, options)
+    writer, team = open_run(runs_folder(Path(runs) if runs else None), target, options)
     watching = session.Session(writer, target, options, team)
     try:
         yield watching.report

@@ -8,6 +8,7 @@ from workbench.findings import Finding
 from workbench.watching.arrays import is_tensor, nonfinite, offending
 from workbench.watching.births import Account, Birth, Kind, Trail
 from workbench.watching.failure import Failure
+from workbench.watching.ledger import exit_finding
 from workbench.watching.rules.mismatch import is_about_shapes, mismatch, named_operands
 
 if TYPE_CHECKING:
@@ -18,14 +19,6 @@ _ABOUT_VALUES = re.compile(
     re.IGNORECASE,
 )
 _FROM_VALUES = (ValueError, RuntimeError, AssertionError, ArithmeticError)
-
-
-def exit_finding(status: int, words: str, failure: Failure | None = None) -> Finding:
-    finding = Finding("script.error", "error", words, evidence={"exit_status": status})
-    if failure is None:
-        return finding
-    evidence = finding.evidence | {"traceback": failure.text} | failure.site.describe()
-    return replace(finding, where=failure.site.where(), evidence=evidence)
 
 
 def record_crash(session: "Session", error: BaseException, status: int) -> None:
@@ -42,8 +35,8 @@ def record_crash(session: "Session", error: BaseException, status: int) -> None:
     words = f"The script failed with {failure.summary}."
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         words = f"The script exited with status {status}."
-    finding = exit_finding(status, words, failure)
-    ledger.put(None, replace(finding, where=replace(finding.where, step=ledger.step)))
+    evidence, where = ending | failure.site.describe(), failure.site.where(ledger.step)
+    ledger.put(None, replace(exit_finding(status, words), where=where, evidence=evidence))
 
 
 def _failed_entry(session: "Session", failure: Failure) -> Any:

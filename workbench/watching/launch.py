@@ -18,10 +18,10 @@ from workbench import authors
 from workbench.runs.writer import RunWriter
 from workbench.watching import session
 from workbench.watching.failure import Failure
+from workbench.watching.folders import LAST_WORDS, ORDERS
 from workbench.watching.options import Options, Stop
 from workbench.watching.ranks.team import Team
 
-ORDERS, LAST_WORDS = ".orders.json", ".last-words.txt"
 STOPPED = 1
 
 

@@ -28,6 +28,10 @@ def in_order(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
     )
 
 
+def exit_finding(status: int, words: str) -> Finding:
+    return Finding("script.error", "error", words, evidence={"exit_status": status})
+
+
 class Ledger:
     def __init__(self, ignored: Collection[str]) -> None:
         self._ignored = ignored

@@ -1,11 +1,8 @@
 """One watched run, from its hooks going in to its final report."""
 
-import itertools
 import os
-import re
 import sys
 import time
-from pathlib import Path
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +20,7 @@ from workbench.watching.options import Options, Stop
 from workbench.watching.patches import Patches
 from workbench.watching.ranks import gathering
 from workbench.watching.ranks.draws import Draws
-from workbench.watching.ranks.team import Team, place_in_job
+from workbench.watching.ranks.team import Team
 from workbench.watching.rules.growth import Growth
 from workbench.watching.seeds import Seeds
 
@@ -33,28 +30,6 @@ if TYPE_CHECKING:
 WRITE_SECONDS = 2.0
 
 current: "Session | None" = None
-_turns = itertools.count()
-
-
-def new_run(root: Path, target: str, options: Options) -> RunWriter:
-    name = re.sub(r"[^\w.-]+", "_", Path(target).name.removesuffix(".py"))[:60]
-    settings = {
-        "seed": None,
-        "target": target,
-        "arguments": options.arguments,
-        "keep_going": options.keep_going,
-        "trace_from": options.trace_from,
-        "ignore": options.ignore,
-    }
-    if place := place_in_job():
-        settings["ranks"] = place[1]
-    return RunWriter.create(root, "watch", name, settings, "the script's own device")
-
-
-def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, Team | None]:
-    """A new run or, in a distributed job, this rank's part of the common one."""
-    team = Team.join(root, next(_turns), lambda: new_run(root, target, options))
-    return RunWriter(team.own_folder) if team else new_run(root, target, options), team
 
 
 class Session:

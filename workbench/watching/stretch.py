@@ -9,13 +9,15 @@ from pathlib import Path
 
 from workbench.authors import AUTHORS, Author
 from workbench.findings import Report
-from workbench.watching import session
 from workbench.watching.options import Options
 
 
 @contextmanager
 def watched_stretch() -> Iterator[Report]:
     """The report is complete once the block ends. Inside another watch it stays empty."""
+    # Only now: most learners are never watched.
+    from workbench.watching import folders, session
+
     if session.current:
         yield Report("watch", "stretch", "cpu")
         return
@@ -24,7 +26,7 @@ def watched_stretch() -> Iterator[Report]:
     callers = [file for file in files if AUTHORS[file] is Author.USER]
     options = Options(keep_going=True)
     with tempfile.TemporaryDirectory() as folder:
-        writer = session.new_run(Path(folder), "stretch", options)
+        writer = folders.new_run(Path(folder), "stretch", options)
         watching = session.Session(writer, "stretch", options)
         AUTHORS.update(dict.fromkeys(callers, Author.PLUMBING))
         try:

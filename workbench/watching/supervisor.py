@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench.authors import users_last_line
-from workbench.findings import Finding, Report
+from workbench.findings import Finding, Report, by_severity
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.writer import RunWriter
-from workbench.watching.crash import exit_finding
-from workbench.watching.launch import LAST_WORDS, ORDERS
+from workbench.watching.folders import LAST_WORDS, ORDERS, open_run
+from workbench.watching.ledger import exit_finding
 from workbench.watching.options import Options
 from workbench.watching.ranks.team import Team
-from workbench.watching.session import open_run
 from workbench.watching.signals import die_with_parent, relaying_signals
 from workbench.watching.sites import site_at
 from workbench.watching.target import require_target
@@ -78,8 +77,7 @@ def _completed(
         data |= {"state": "interrupted", "exit_status": 128 - status}
     else:
         data |= {"state": "failed", "exit_status": status}
-        report.findings.append(_death(folder, status, data.get("steps")))
-        report.findings.sort(key=lambda finding: finding.severity != "error")
+        report.findings = by_severity([*report.findings, _death(folder, status, data.get("steps"))])
     return report
 
 

@@ -19,6 +19,7 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import Launch, require_count, require_seed
 from workbench.cuda.memory import require_memory
 from workbench.cuda.target import Target
+from workbench.envs.kernel import crashes
 from workbench.envs.kernel.actions import ActionIntake
 from workbench.envs.kernel.declaration import read_constants, read_roles, read_state
 from workbench.envs.kernel.fenced import FencedArrays
@@ -70,6 +71,8 @@ class KernelEnv(SameStepEnv):
             self.metadata["agents"] = agents
 
         source = read_source(self._source_path())
+        if self.device.type == "cpu":
+            crashes.guard(source.path)
         numbers, tables = read_constants(constants or {})
         named = {parameter.name for f in source.functions for parameter in f.parameters}
         own, results = read_state(state), _result_layouts(self._roles, named)

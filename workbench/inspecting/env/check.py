@@ -19,7 +19,7 @@ from workbench.envs.opening import factory_for
 from workbench.errors import InputError
 from workbench.findings import Finding, Report, Severity, Where, by_severity
 from workbench.inspecting.env.comparison import Comparison
-from workbench.inspecting.env.curriculum import Trial
+from workbench.inspecting.env.curriculum import Experiments
 from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.fields import MalformedError
 from workbench.inspecting.env.poison import nan_after_reset
@@ -164,8 +164,8 @@ class EnvCheck:
                     f"the first run, but a used one does not; {detail}."
                 )
                 fix, rounding = f"{ASSIGN} Seed its generator there too.", False
-                trial = Trial(self._make, trace, seed)
-                self._has_curriculum = yield from trial.is_curriculum(step + 1)
+                experiments = Experiments(self._make, trace, seed)
+                self._has_curriculum = yield from experiments.is_curriculum(step + 1)
         if self._has_curriculum:
             message = (
                 "It changes as it is used, in stages and in one direction, as with a curriculum. "

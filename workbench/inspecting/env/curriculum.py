@@ -13,12 +13,13 @@ from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.recording import Recorder, Work, first_difference
 
 _RESETS, _HISTORIES, _STAGES = 24, 3, 3
+_LEAST_STEPS = 300  # for a kept step counter to bring a time limit forward
 _SLIGHT = 0.02
 """Of a component's spread: what a few more steps may do to a curriculum that counts them."""
 
 
-class Trial:
-    """Experiments on new environments. `first` is the run of a new one with `seed`."""
+class Experiments:
+    """On new environments. `first` is the run of a new one with `seed`."""
 
     def __init__(self, make: Callable[[], Any], first: Trace, seed: int) -> None:
         self._make, self._first, self._seed = make, first, seed
@@ -53,44 +54,44 @@ class Trial:
         return not (np.minimum((changes > 0).sum(0), (changes < 0).sum(0)) > 2).any()
 
     def _forgets_unfinished_episodes(self, steps: int) -> Work[bool]:
-        steps = max(steps, min(len(self._first.reward), 300))
-        recorder = self._new()
-        recorder.driver.reset(self._seed + 1)
-        untouched = yield from recorder.run(self._seed, steps)
-        seeds = [self._seed + 1000 * number for number in range(1, _HISTORIES + 1)]
-        for seed in seeds:
-            ends = np.flatnonzero((yield from self._new().run(seed, steps)).ended.any(1))
-            if (length := int(ends[0]) if len(ends) else steps) == 0:
+        steps = max(steps, min(len(self._first.reward), _LEAST_STEPS))
+        lengths = {}
+        for seed in range(self._seed + 1000, self._seed + 1000 * (_HISTORIES + 1), 1000):
+            ended = (yield from self._new().run(seed, steps)).ended.any(1)
+            lengths[seed] = int(ended.argmax()) if ended.any() else steps
+        longest, common = max(lengths, key=lengths.__getitem__), min(lengths.values())
+        if not common:
+            return False
+        # A curriculum may count the steps, but what happened in them must not matter.
+        first = yield from self._after(longest, common, steps)
+        for seed in lengths.keys() - {longest}:
+            if first_difference(first, (yield from self._after(seed, common, steps))):
                 return False
-            recorder = self._new()
-            yield from recorder.run(seed, length)
-            after = yield from recorder.run(self._seed, steps)
-            if not first_difference(untouched, after):
-                continue
-            # Then it counts steps, and only their number may matter.
-            recorder = self._new()
-            other = yield from recorder.run(seed + 1, length)
-            twin = yield from recorder.run(self._seed, steps)
-            if not self._is_slight(untouched, after) or (
-                first_difference(after, twin) and not other.ended.any()
-            ):
-                return False
-            if not other.ended.any():
-                return True
-            seeds += [seed + 1] * (len(seeds) < 4 * _HISTORIES)
-        return len(seeds) < 4 * _HISTORIES
+        untouched = yield from self._after(longest, 0, steps)
+        return self._hardly_differ(
+            untouched, (yield from self._after(longest, lengths[longest], steps))
+        )
 
-    def _is_slight(self, one: Trace, other: Trace) -> bool:
-        difference = first_difference(one, other)
-        assert difference
+    def _after(self, seed: int, length: int, steps: int) -> Work[Trace]:
+        """A new environment's run, after so many steps of another."""
+        recorder = self._new()
+        if length:
+            yield from recorder.run(seed, length)
+        else:
+            recorder.driver.reset(seed)
+        return (yield from recorder.run(self._seed, steps))
+
+    def _hardly_differ(self, one: Trace, other: Trace) -> bool:
+        if not (difference := first_difference(one, other)):
+            return True
         _, _, field, ours, theirs = difference
         if field in ("terminated", "truncated"):
             return False
-        first = self._first
-        values = (
-            first.reward if field == "reward" else first.after[..., first.components.index(field)]
+        trace = self._first
+        seen = (
+            trace.reward if field == "reward" else trace.after[..., trace.components.index(field)]
         )
-        return bool(abs(ours - theirs) <= _SLIGHT * np.std(values))
+        return bool(abs(ours - theirs) <= _SLIGHT * np.std(seen))
 
     def _has_stages(self, steps: int) -> Work[bool]:
         """A flag that is never cleared has two."""

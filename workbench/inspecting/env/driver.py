@@ -141,7 +141,7 @@ class Driver:
         return step
 
     def _see_mask(self, obs: Any, info: Any, ended: Flags, step: int | None) -> None:
-        self.legal.read(obs, info)
+        self.legal.read(obs, info, ended)
         if finding := self.legal.dead_end(ended, step):
             self.observer.findings.setdefault((finding.code, ""), finding)
 

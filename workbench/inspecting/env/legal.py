@@ -29,13 +29,13 @@ class Legal:
         """[copies, choices], for the whole action under None, or else for each of its keys."""
         self.seen = self._has_ones = False
 
-    def read(self, obs: Any, info: Any) -> None:
+    def read(self, obs: Any, info: Any, ended: Flags) -> None:
         if isinstance(info, list | tuple):  # Stable-Baselines3's, one for each copy
             rows = [each.get(_KEY) if isinstance(each, Mapping) else None for each in info]
             having = [row is not None for row in rows]
             info = {_KEY: rows, f"_{_KEY}": having} if any(having) else {}
         holder = next((h for h in (info, obs) if isinstance(h, Mapping) and _KEY in h), None)
-        if holder is None and callable(self._ask):
+        if holder is None and callable(self._ask) and not ended.all():
             holder = {_KEY: self._ask()}
         self._masks = {}
         if holder is None:

@@ -134,13 +134,11 @@ def _vector(first: Any, make: Callable[[], Any], copies: int) -> Any:
 
 
 def _one_row(space: Any) -> spaces.Space[Any]:
-    leaves = leaves(space)
-    if all(isinstance(leaf, _DISCRETE) for leaf in leaves):
-        return spaces.MultiDiscrete([size for leaf in leaves for size in head_sizes(leaf)])
-    if all(isinstance(leaf, spaces.Box) for leaf in leaves):
-        low, high = (
-            np.hstack([getattr(x, end).ravel() for x in leaves]) for end in ("low", "high")
-        )
+    parts = leaves(space)
+    if all(isinstance(leaf, _DISCRETE) for leaf in parts):
+        return spaces.MultiDiscrete([size for leaf in parts for size in head_sizes(leaf)])
+    if all(isinstance(leaf, spaces.Box) for leaf in parts):
+        low, high = (np.hstack([getattr(x, end).ravel() for x in parts]) for end in ("low", "high"))
         return spaces.Box(low.astype(np.float32), high.astype(np.float32))
     raise InputError(f"Actions must be all discrete or all continuous, unlike {space}.")
 

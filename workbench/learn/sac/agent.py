@@ -2,8 +2,6 @@
 
 import os
 import secrets
-import zipfile
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,20 +12,17 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.errors import InputError, InputTypeError
-from workbench.files import replace_file
 from workbench.findings import Finding
-from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
+from workbench.learn.checkpoint import checkpoint_bytes
+from workbench.learn.sac.bounds import read_bounds, require_within
 from workbench.learn.sac.export import torchscript
+from workbench.learn.sac.files import FORMAT, read_agent, write_file
 from workbench.learn.sac.inputs import NAN_FIX, Inputs, Stillness, fault
 from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
 from workbench.learn.sac.noise import EXPLORING, Noise
 from workbench.learn.sac.replay import Replay
 from workbench.learn.sac.update import Networks, Update
-from workbench.runs.folder import CHECKPOINT
 from workbench.settings.sac import AgentSettings
-
-FORMAT = 1
-_BOUNDS_SLACK = 1e-3  # of the range: room for a host's rounding
 
 
 class SAC:
@@ -63,7 +58,7 @@ class SAC:
         self.device = self._target.device
         self._own_policy = policy is not None
         self._require_memory()
-        self._low, self._high = _bounds(low, high, self.action_size)
+        self._low, self._high = read_bounds(low, high, self.action_size)
         with torch.inference_mode(False):
             self._networks = self._new_networks(policy).to(self.device).eval()
         self._doubts: dict[str, Finding] = {}
@@ -165,7 +160,7 @@ class SAC:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Everything, with the buffer. The file is replaced atomically."""
         state = {"settings": self._settings.values(), "agent": {"sac": self.state_dict()}}
-        _write(path, checkpoint_bytes(state))
+        write_file(path, checkpoint_bytes(state))
 
     @classmethod
     def load(
@@ -176,19 +171,19 @@ class SAC:
         policy: nn.Module | None = None,
     ) -> Self:
         """From `save`'s file, or a SAC run's folder. It carries on exactly where that was."""
-        return cls.from_state_dict(_read(path), device, policy)
+        return cls.from_state_dict(read_agent(path), device, policy)
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
         """Only the networks and their normalisation. The targets copy the critics."""
         own = self._networks.state_dict()
-        saved = _read(path)["networks"]
+        saved = read_agent(path)["networks"]
         saved |= {name: own[name] for name in ("log_alpha", "actor.low", "actor.high")}
         self._load_networks(saved)
         self._networks.targets.load_state_dict(self._networks.critics.state_dict())
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """`predict` as TorchScript, with the normalisation and the bounds inside."""
-        _write(path, torchscript(self.policy))
+        write_file(path, torchscript(self.policy))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -263,15 +258,7 @@ class SAC:
 
     def _squashed(self, actions: Tensor) -> Tensor:
         """The critics learn from what they are later asked about: actions scaled to ±1."""
-        low, high = self.policy.low, self.policy.high
-        outside = (actions - actions.clamp(low, high)).abs() > _BOUNDS_SLACK * (high - low)
-        if outside.any():
-            agent, component = outside.nonzero()[0].tolist()
-            raise InputError(
-                f"actions[{agent}, {component}] is {actions[agent, component]:g}; expected "
-                f"{low[component]:g} to {high[component]:g}. {int(outside.sum()):,} of "
-                f"{outside.numel():,} are outside. Pass the actions as explore() gave them."
-            )
+        require_within(actions, self.policy.low, self.policy.high)
         return self.policy.squashed(actions)
 
     def _as_actions(self, actions: Tensor, states: Any) -> Any:
@@ -295,60 +282,3 @@ def _like(result: Tensor, states: Any, bounds: tuple[Tensor, Tensor] | None = No
             result = result.clamp(*(bound.to(result.device) for bound in bounds))
     result = result[0] if given.ndim <= 1 else result
     return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()
-
-
-def _bounds(low: Any, high: Any, size: int) -> tuple[Tensor, Tensor]:
-    try:
-        lows, highs = (
-            torch.as_tensor(bound, dtype=torch.float64).detach().cpu().expand(size).clone()
-            for bound in (low, high)
-        )
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"low and high must each be one number, or {size:,} of them.") from None
-    usable = (lows.float() < highs.float()) & (lows.abs() < 1e30) & (highs.abs() < 1e30)
-    if not usable.all():
-        first = int((~usable).nonzero()[0])
-        if -1e30 < lows[first] < highs[first] < 1e30:
-            raise InputError(
-                f"The bounds of component {first}, {lows[first]:.15g} and {highs[first]:.15g}, are "
-                "equal in float32. Let the action be the offset from their middle."
-            )
-        raise InputError(
-            f"low must be below high, and both finite; for component {first} they are "
-            f"{lows[first]:g} and {highs[first]:g}."
-        )
-    return lows, highs
-
-
-def _write(path: str | os.PathLike[str], content: bytes) -> None:
-    file = Path(path).expanduser()
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(file.resolve(), content)
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
-
-
-def _is_torchscript(file: Path) -> bool:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return any(name.endswith("/constants.pkl") for name in archive.namelist())
-    except Exception:  # read_checkpoint names the damage.
-        return False
-
-
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    file = Path(path).expanduser()
-    file = file / CHECKPOINT if file.is_dir() else file
-    if not file.is_file():
-        raise InputError(f"There is no file {file}.")
-    if _is_torchscript(file):
-        raise InputError(
-            f"{file} is an exported policy, which torch.jit.load reads. Name save()'s file instead."
-        )
-    state: dict[str, Any] | None = read_checkpoint(file)["agent"].get("sac")
-    if state is None:
-        raise InputError(f"{file} holds another kind of agent than SAC.")
-    if state["format"] > FORMAT:
-        raise InputError(f"{file} has format {state['format']}. Upgrade the workbench to read it.")
-    return state

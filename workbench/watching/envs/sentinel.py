@@ -237,5 +237,5 @@ class EnvSentinel:
 
 
 def _resets_some(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a vector is told which copies to reset. Gymnasium takes `reset_mask` out of options."""
+    """Whether a vector is told which copies to reset. Gymnasium empties `options`."""
     return bool(args or kwargs.keys() - {"seed", "options"}) or kwargs.get("options") is not None

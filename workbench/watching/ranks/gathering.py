@@ -11,8 +11,7 @@ from workbench.files import replace_file, strict_json
 from workbench.findings import Finding, Report
 from workbench.runs.folder import FINDINGS, REPORT, STATUS
 from workbench.watching.coverage import RANK_REASONS
-from workbench.watching.crash import exit_finding
-from workbench.watching.ledger import in_order
+from workbench.watching.ledger import exit_finding, in_order
 from workbench.watching.ranks import diverged, duplicate
 from workbench.watching.ranks.team import Team
 

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.checks.thresholds import GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH
 from workbench.findings import Finding
 from workbench.watching.arrays import is_array, leaves
 from workbench.watching.ledger import Ledger
 from workbench.watching.sites import Site, here
 
-FACTOR = 1e4
-FLOOR = 1e6
 # A jump to a new level, as when the first reward is found, is no explosion.
 CLIMBS, CLIMB = 4, 2.0
 _MAX_QUANTITIES = 1000
@@ -51,7 +50,8 @@ class Growth:
         elif size > CLIMB * record.highest:
             record.highest = size
             record.climbs += 1
-            if record.climbs >= CLIMBS and size >= max(FLOOR, FACTOR * record.start):
+            limit = max(GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH * record.start)
+            if record.climbs >= CLIMBS and size >= limit:
                 self._warn(what, record, site or here())
 
     def _warn(self, what: str, record: _Record, site: Site) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributions import Categorical, Normal
 
+from workbench.checks.thresholds import ENTROPY_OF_UNIFORM
 from workbench.findings import Finding
 from workbench.watching.arrays import as_numpy, shape_text
 from workbench.watching.ledger import Ledger
@@ -20,8 +21,6 @@ from workbench.watching.sites import Site, here
 from workbench.watching.tracing.measure import capturing, measurable, unobserved
 from workbench.watching.tracing.tape import Entry
 
-ENTROPY_SHARE = 0.02
-"""Of a uniform choice among the legal actions."""
 DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
 LOOKS = 8
 SUMMED_TERMS = 1000
@@ -89,7 +88,7 @@ class Policy:
         # Probabilities that underflow to 0 look masked, so the most that were ever legal count.
         spread.widest = max(spread.widest, legal, math.log(2))
         mean = sum(spread.recent) / LOOKS
-        if len(spread.recent) == LOOKS and mean < ENTROPY_SHARE * spread.widest:
+        if len(spread.recent) == LOOKS and mean < ENTROPY_OF_UNIFORM * spread.widest:
             words = f"entropy is {mean:.2g} nats, of at most {spread.widest:.2g}"
             self._warn(site, words, {"entropy": mean, "uniform_entropy": spread.widest})
 

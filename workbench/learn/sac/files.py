@@ -1,0 +1,47 @@
+"""Writing and reading the files of `workbench.SAC`."""
+
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import InputError
+from workbench.files import replace_file
+from workbench.learn.checkpoint import read_checkpoint
+from workbench.runs.folder import CHECKPOINT
+
+FORMAT = 1
+
+
+def write_file(path: str | os.PathLike[str], content: bytes) -> None:
+    file = Path(path).expanduser()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file.resolve(), content)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
+
+
+def _is_torchscript(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except Exception:  # read_checkpoint names the damage.
+        return False
+
+
+def read_agent(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = Path(path).expanduser()
+    file = file / CHECKPOINT if file.is_dir() else file
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    if _is_torchscript(file):
+        raise InputError(
+            f"{file} is an exported policy, which torch.jit.load reads. Name save()'s file instead."
+        )
+    state: dict[str, Any] | None = read_checkpoint(file)["agent"].get("sac")
+    if state is None:
+        raise InputError(f"{file} holds another kind of agent than SAC.")
+    if state["format"] > FORMAT:
+        raise InputError(f"{file} has format {state['format']}. Upgrade the workbench to read it.")
+    return state

@@ -1,0 +1,34 @@
+"""Makes a watched run's folder, and names what the supervisor and the script leave there."""
+
+import itertools
+import re
+from pathlib import Path
+
+from workbench.runs.writer import RunWriter
+from workbench.watching.options import Options
+from workbench.watching.ranks.team import Team, place_in_job
+
+ORDERS, LAST_WORDS = ".orders.json", ".last-words.txt"
+
+_turns = itertools.count()
+
+
+def new_run(root: Path, target: str, options: Options) -> RunWriter:
+    name = re.sub(r"[^\w.-]+", "_", Path(target).name.removesuffix(".py"))[:60]
+    settings = {
+        "seed": None,
+        "target": target,
+        "arguments": options.arguments,
+        "keep_going": options.keep_going,
+        "trace_from": options.trace_from,
+        "ignore": options.ignore,
+    }
+    if place := place_in_job():
+        settings["ranks"] = place[1]
+    return RunWriter.create(root, "watch", name, settings, "the script's own device")
+
+
+def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, Team | None]:
+    """A new run or, in a distributed job, this rank's part of the common one."""
+    team = Team.join(root, next(_turns), lambda: new_run(root, target, options))
+    return RunWriter(team.own_folder) if team else new_run(root, target, options), team
