@@ -60,6 +60,8 @@ def train(
     settings = settings_from(values) if run is None and start is None else None
 
     from workbench.engine.jobs.training import TrainingJob
+    from workbench.envs.kernel.crashes import on_kernel_crash
+    from workbench.findings import Report
     from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
     from workbench.learn.ranks import RankLostError, joined_ranks
     from workbench.learn.training_run import resumed_settings
@@ -71,6 +73,9 @@ def train(
     settings = settings or resumed_settings(Path(str(run)), values)
     if sys.__stderr__ and not faulthandler.is_enabled():
         faulthandler.enable(sys.__stderr__, all_threads=False)  # The user's kernel may crash.
+    on_kernel_crash(
+        lambda found: Output(json_path).finish(Report("train", settings.subject, "cpu", [found]))
+    )
     with joined_ranks(settings.device) as ranks:
         try:
             job = TrainingJob(settings, run, runs)

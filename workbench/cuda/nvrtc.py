@@ -12,7 +12,8 @@ from workbench.cuda.signature import KERNEL_FOLDER, Kernel
 from workbench.errors import DeviceError
 
 # Without fused multiply-adds the GPU rounds exactly as the CPU build does.
-FLAGS = ("--std=c++17", "--fmad=false")
+# The CPU's build takes a function without __device__, so this one must too.
+FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
 class Compiled(NamedTuple):
