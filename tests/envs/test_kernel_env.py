@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ from gymnasium import spaces
 
 import workbench
 from tests.envs.own import DOORS, doors
+from workbench.cuda.nvrtc import compile_cubin
+from workbench.envs.kernel.base import internals_of
 from workbench.envs.kernel.declaration import read_roles
 from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for
@@ -178,3 +181,21 @@ def test_built_in_ones_have_no_race_and_the_search_leaves_their_state(name):
     before = env.state_dict()
     assert find_race(env) is None
     torch.testing.assert_close(env.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_helper_without_device_builds_for_the_gpu_too(tmp_path):
+    env = doors(tmp_path, "__device__ void deal", "static void deal")()
+    for kernel, _ in internals_of(env)[0].kernels(stepping=False, spread=True):
+        assert compile_cubin(kernel, "sm_80")[0]
+
+
+def test_a_wild_write_ends_training_with_the_kernel_named(tmp_path, cli):
+    source = TEMPLATE.with_suffix(".cu").read_text()
+    wild = source.replace("*speed = 0.0f;", "speed[1LL << 44] = 0.0f;")
+    (tmp_path / "harbour.cu").write_text(wild)
+    (tmp_path / "harbour.py").write_text(TEMPLATE.read_text())
+    done = cli("train", "harbour.py:Harbour", "--device", "cpu", "--json", "-")
+    (finding,) = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["code"]) == (1, "kernel.crash")
+    assert "harbour.cu" in finding["message"]
+    assert "check-env" in done.stderr
