@@ -41,9 +41,8 @@ RELEASED = {
     for area, names in re.findall(r"(\w+): (.*)", _RELEASED)
     for name in names.split()
 }
-ROWS = re.findall(
-    r"(?m)^\| `(.*?)` \|.*\]\((.*)#(.*)\) \|$", (ROOT / "docs/findings.md").read_text()
-)
+TABLE = (ROOT / "docs/findings.md").read_text()
+ROWS = re.findall(r"(?m)^\| `(.*?)` \|.*\]\((.*)#(.*)\) \|$", TABLE)
 
 
 def codes_in(path):

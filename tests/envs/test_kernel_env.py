@@ -12,7 +12,7 @@ from workbench.cuda.nvrtc import compile_cubin
 from workbench.envs.kernel.base import internals_of
 from workbench.envs.kernel.declaration import read_roles
 from workbench.envs.kernel.races import find_race
-from workbench.envs.opening import factory_for
+from workbench.envs.opening import factory_for, named_factory
 from workbench.samplers.loading import load_function
 
 TEMPLATE = Path(__file__).parents[2] / "examples/own_env/harbour.py"
@@ -143,7 +143,7 @@ def test_a_source_saved_on_windows_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize("target", [f"{TEMPLATE}:Harbour", "tag-grid", "rbc-small"])
 def test_check_env_passes_healthy_ones(target):
-    report = workbench.check_env(target, steps=210)
+    report = workbench.check_env(named_factory(target), steps=210)  # in this process
     assert [finding for finding in report.findings if finding.severity != "note"] == []
     assert "env.autoreset" in report.checked
 

@@ -86,5 +86,5 @@ def test_a_bad_action_is_refused_and_nothing_moves():
 
 
 def test_check_env_finds_nothing():
-    report = workbench.check_env("wall", steps=100, device="cpu")
+    report = workbench.check_env(lambda: workbench.make_env("wall", 64, 0, "cpu"), steps=100)
     assert (report.verdict, report.findings) == ("pass", [])

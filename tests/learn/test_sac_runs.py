@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import workbench
+from tests.learn.support import finish
 from workbench.engine.jobs.training import TrainingJob
 from workbench.learn.checkpoint import read_checkpoint
 from workbench.learn.sac import pitfalls
@@ -19,14 +20,8 @@ ENVS = Path(__file__).with_name("box_envs.py")
 SMALL = {"preset": "wall-sac", "device": "cpu", "eval_episodes": 30, "checkpoint_seconds": 100}
 
 
-def train(values, resume=None, slices=10**6):
-    job = TrainingJob(settings_from(SMALL | values), resume)
-    try:
-        while not job.finished and (slices := slices - 1) >= 0:
-            job.advance()
-    finally:
-        job.close()
-    return job.snapshot().report
+def train(values, resume=None, slices=None):
+    return finish(TrainingJob(settings_from(SMALL | values), resume), slices)
 
 
 def test_the_preset_reaches_its_goal_with_no_finding(cli):

@@ -211,9 +211,9 @@ LATE = """
     import numpy as np, torch
     critic = torch.nn.Linear(3, 1)
     optimiser = torch.optim.SGD(critic.parameters(), 0.01)
-    filler = torch.zeros(1)
-    for _ in range(100_000):
-        filler.t()
+    from workbench.watching.tracing import schedule
+
+    schedule.OPENING_OPS = 300  # so that the fault comes after the opening
     draws = random.random(), np.random.rand(), np.random.default_rng().random(), torch.rand(1)
     bad = 60 + int(1000 * sum(draws)) % 200
     if {only_once} and pathlib.Path("ran").exists():

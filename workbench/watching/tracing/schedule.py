@@ -6,7 +6,7 @@ from workbench.watching.ledger import Ledger
 
 OPENING_OPS = 100_000
 # Where only a library computes, with none of the user's lines, the opening ends this soon.
-LIBRARY_OPS = 12_000
+LIBRARY_OPS = 6000
 OPENING_UPDATES = 12
 STRETCH_UPDATES = 8
 GAP_UPDATES = 512
