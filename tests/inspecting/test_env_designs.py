@@ -92,6 +92,19 @@ def test_a_curriculum_is_only_a_warning(rule):
     assert found(lambda: Teaching(rule)) == [("env.reset", "warning")]
 
 
+class Widening(Swarm):
+    calls = 0
+
+    def draw(self, restart):
+        self.calls += 1
+        return super().draw(restart) * min(1 + self.calls // 40, 7)
+
+
+def test_so_is_a_vectors_whose_stages_count_its_steps():
+    assert found(Widening, 120) == [("env.reset", "warning")]
+    assert found(lambda: Widening("velocity kept"), 120) == [("env.reset", "error")]
+
+
 @pytest.mark.parametrize(
     ("rule", "fault"),
     [

@@ -1,6 +1,7 @@
 """The hooks, among the less usual things that torch and Gymnasium let a script do."""
 
 import math
+import sys
 import threading
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 import workbench
 from tests.watching.parts import blamed, fit, mlp
 from workbench.watching import session
+from workbench.watching.instances import instances_of
 from workbench.watching.rules.ratio import uses_tf32
 from workbench.watching.tracing import tracing
 
@@ -192,3 +194,25 @@ def test_the_documented_exceptions_to_bit_identity_stay_within_rounding(watched)
     (exact, close), (watched_exact, watched_close) = results
     assert all(map(torch.equal, exact, watched_exact))
     torch.testing.assert_close(watched_close, close, rtol=1e-5, atol=1e-6)
+
+
+def test_a_search_of_all_objects_lets_another_thread_finish_its_tuple():
+    done, errors, interval = threading.Event(), [], sys.getswitchinterval()
+
+    def build():
+        while not done.is_set():
+            try:
+                tuple(number for number in range(500))
+            except SystemError as error:
+                errors.append(error)
+
+    thread = threading.Thread(target=build)
+    sys.setswitchinterval(1e-5)
+    thread.start()
+    try:
+        assert all(thread in instances_of({threading.Thread}) for _ in range(100))
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert errors == []

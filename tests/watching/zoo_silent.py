@@ -509,6 +509,18 @@ def advantages_along_the_components(broken):
     fit(loss, policy)
 
 
+@case("shape.broadcast", "ignore this", "warning")
+def a_baseline_along_the_components(broken):
+    policy, critic = mlp(3, 4), mlp(3, 1)
+
+    def loss(_):
+        obs = torch.randn(4, 3)
+        gains = column(torch.randn(4) - critic(obs).squeeze(1).detach(), not broken)
+        return -(Normal(policy(obs), 1.0).log_prob(torch.randn(4, 4)) * gains).mean()  # blame
+
+    fit(loss, policy)
+
+
 @case("grad.missing", "detached")
 def detached_inside_a_closure(broken):
     encoder, head = mlp(3, 3), mlp(3, 1)

@@ -1,13 +1,17 @@
 """Finds the objects of given classes, whose creation passes no hook."""
 
 import gc
-from itertools import chain, compress, starmap, tee
+from itertools import chain, compress, starmap
 from typing import Any
 
 
 def instances_of(classes: set[type]) -> list[Any]:
-    """In one call, which no other thread interrupts. While the list of all objects is held, a
-    tuple that another thread is building cannot grow, and that thread gets a SystemError.
+    """In one call that runs no Python code, so that no other thread runs meanwhile. A tuple that
+    one is building cannot grow while the list of all objects holds it: it gets a SystemError.
     """
-    objects, same = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(classes.__contains__, map(type, same))))
+    held: list[Any] = []
+    # All lazy. Classes go by their id, since a metaclass may hash in Python.
+    fill = map(held.extend, starmap(gc.get_objects, [()]))
+    found = compress(held, map(set(map(id, classes)).__contains__, map(id, map(type, held))))
+    release = starmap(held.clear, [()])
+    return list(chain(fill, found, release))[1:-1]

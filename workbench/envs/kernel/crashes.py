@@ -12,7 +12,6 @@ from workbench.findings import Finding
 
 _FATAL = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _SECONDS_TO_TELL = 10
-_Handler = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
 _tell: Callable[[Finding], object] | None = None
 _source: Path | None = None
@@ -32,10 +31,9 @@ def guard(source: Path) -> None:
     _source, library = source, ctypes.CDLL(None)
     for name in _FATAL:
         # Python's own handlers run only after the faulting code has returned, which it never does.
-        library.signal(int(getattr(signal, name)), _crashed)
+        library.signal(int(getattr(signal, name)), _HANDLER)
 
 
-@_Handler
 def _crashed(number: int) -> None:
     signal.alarm(_SECONDS_TO_TELL)  # Memory may be damaged, or a lock held: this may not end.
     try:
@@ -56,3 +54,6 @@ def _crashed(number: int) -> None:
         sys.stdout.flush()
     finally:
         os._exit(1)
+
+
+_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_crashed)

@@ -84,9 +84,11 @@ class Experiments:
     def _hardly_differ(self, one: Trace, other: Trace) -> bool:
         if not (difference := first_difference(one, other)):
             return True
-        _, _, field, ours, theirs = difference
+        step, copy, field, ours, theirs = difference
         if field in ("terminated", "truncated"):
             return False
+        if step and other.ended[step - 1 : step + 1, copy].any():
+            return True  # A later episode starts otherwise: the next stage has come sooner.
         trace = self._first
         seen = (
             trace.reward if field == "reward" else trace.after[..., trace.components.index(field)]

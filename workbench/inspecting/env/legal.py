@@ -106,7 +106,7 @@ def _firsts(sizes: Any) -> Any:
 def _allowed(actions: Any, space: Any, mask: Flags) -> Any:
     start, firsts = np.ravel(space.start), _firsts(head_sizes(space))
     chosen = np.reshape(actions, (len(mask), -1)) - start
-    before = np.cumsum(mask, 1) - mask  # allowed choices to the left of each
+    before: Any = np.cumsum(mask, 1) - mask  # allowed choices to the left of each
     counts = np.add.reduceat(mask, firsts, axis=1, dtype=np.intp)
     copies, heads = np.nonzero(~np.take_along_axis(mask, firsts + chosen, 1) & (counts > 0))
     # Among all the allowed choices of all copies, in order.

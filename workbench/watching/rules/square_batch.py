@@ -4,10 +4,11 @@ By its shape the [B] could be a bias. So both are followed back to the batch tha
 """
 
 from itertools import permutations
+from typing import NamedTuple
 
 import torch
 
-from workbench.findings import Finding
+from workbench.findings import Finding, Severity
 from workbench.watching.arrays import shape_text
 from workbench.watching.ledger import Ledger
 from workbench.watching.rules.mismatch import with_origin
@@ -18,6 +19,12 @@ from workbench.watching.tracing.tape import CONVERSIONS, Entry
 _SAME_ROWS = {"_softmax", "_log_softmax", "gather", "native_layer_norm", "detach", "alias"}
 _RESHAPING = {"view", "squeeze", "unsqueeze", *CONVERSIONS}
 _ALONG_AN_AXIS = {"sum", "mean", "max", "min", "amax", "amin", "logsumexp", "std", "var", "select"}
+
+
+class _Batch(NamedTuple):
+    address: int
+    """Tensors made from one NumPy array share it."""
+    is_index: bool
 
 
 def see_square_batches(update: Update, ledger: Ledger) -> None:
@@ -32,12 +39,15 @@ def see_square_batches(update: Update, ledger: Ledger) -> None:
     for entry, table, vector in suspects:
         shared = batches.get(id(table), set()) & batches.get(id(vector), set())
         if shared and not ledger.get("shape.broadcast", entry.site.key):
-            ledger.put(entry.site.key, _finding(update, entry, table, vector, ledger.step))
+            # Rows may be agents that score each other, and then a number for each is a column's.
+            reduced = any(t is table for e in update.tape.ancestry(vector) for t in e.inputs)
+            certain = reduced or any(batch.is_index for batch in shared)
+            ledger.put(entry.site.key, _finding(update, entry, table, vector, certain, ledger.step))
 
 
-def _batches(update: Update) -> dict[int, set[int]]:
+def _batches(update: Update) -> dict[int, set[_Batch]]:
     """By a tensor's id, the batches whose samples are known to lie along its first axis."""
-    batches: dict[int, set[int]] = {}
+    batches: dict[int, set[_Batch]] = {}
     for entry in update.entries:
         for output in entry.outputs:
             if output.dim() and (found := _batches_of(update, entry, output, batches)):
@@ -46,17 +56,17 @@ def _batches(update: Update) -> dict[int, set[int]]:
 
 
 def _batches_of(
-    update: Update, entry: Entry, output: torch.Tensor, batches: dict[int, set[int]]
-) -> set[int]:
+    update: Update, entry: Entry, output: torch.Tensor, batches: dict[int, set[_Batch]]
+) -> set[_Batch]:
     name, inputs = entry.op.name, entry.inputs
     if name in ("addmm", "mm"):  # A layer: its input's rows are samples.
         maker = update.computed_by(inputs[-1])
         turned = maker and (maker.op.view or maker.op.name in CONVERSIONS)
         if not is_weight(maker.inputs[0] if maker and turned else inputs[-1]):
             return set()
-        return batches.get(id(inputs[-2])) or _named(inputs[-2])
+        return batches.get(id(inputs[-2])) or _named(inputs[-2], False)
     if name == "index" and len(entry.args[1]) == 1 and inputs[1].dim() == 1:  # A minibatch.
-        return _named(inputs[1]) if len(inputs[0]) > len(output) else set()
+        return _named(inputs[1], True) if len(inputs[0]) > len(output) else set()
     if entry.op.pointwise:
         inputs = [tensor for tensor in inputs if tensor.shape == output.shape]
     elif name in _SAME_ROWS or name in _RESHAPING or _reduces_features(entry):
@@ -73,13 +83,17 @@ def _reduces_features(entry: Entry) -> bool:
     return bool(axes) and all(type(a) is int and a % entry.inputs[0].dim() for a in axes)
 
 
-def _named(batch: torch.Tensor) -> set[int]:
-    """By its address, which tensors made from one NumPy array share."""
-    return {batch.data_ptr()} if dense(batch) and not is_weight(batch) else set()
+def _named(batch: torch.Tensor, is_index: bool) -> set[_Batch]:
+    return {_Batch(batch.data_ptr(), is_index)} if dense(batch) and not is_weight(batch) else set()
 
 
 def _finding(
-    update: Update, entry: Entry, table: torch.Tensor, vector: torch.Tensor, step: int
+    update: Update,
+    entry: Entry,
+    table: torch.Tensor,
+    vector: torch.Tensor,
+    certain: bool,
+    step: int,
 ) -> Finding:
     operands = [operand(update.tape, tensor) for tensor in (table, vector)]
     message = (
@@ -88,6 +102,8 @@ def _finding(
         f"fits because there are {len(vector):,} of both."
     )
     fix = f"Make the {shape_text(vector.shape)} a column, with [:, None] or keepdim=True."
+    fix += "" if certain else " If the columns stand for the samples too, ignore this."
+    severity: Severity = "error" if certain else "warning"
     evidence = {"op": entry.op.name, "operands": operands, "result": list(table.shape)}
     evidence |= {"shapes": [item["shape"] for item in operands], **entry.site.describe()}
-    return Finding("shape.broadcast", "error", message, fix, entry.site.where(step), evidence)
+    return Finding("shape.broadcast", severity, message, fix, entry.site.where(step), evidence)
