@@ -1,7 +1,9 @@
 """Errors whose message is meant for the user: shown as it is, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -33,6 +35,10 @@ class SettingError(InputError):
         return f"{self.setting}: {self.problem}"
 
 
+class WriteError(InputError):
+    """A full disk, or a place that may not be written."""
+
+
 class DeviceError(WorkbenchError, RuntimeError):
     """Kernels cannot be built or run on the device. The message says how to mend that."""
 
@@ -46,6 +52,26 @@ class TrainingStoppedError(WorkbenchError):
 
     def __str__(self) -> str:
         return str(self.report.findings[0])
+
+
+@contextmanager
+def writing(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"Cannot write to {place}: {error.strerror or error}.") from error
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def require_known_format(found: int, newest: int, what: object) -> None:
+    if found > newest:
+        raise InputError(
+            f"{what} has format {found}, and this version reads up to {newest}. "
+            "Upgrade the workbench."
+        )
 
 
 def briefly(why_not_gpu: str) -> str:

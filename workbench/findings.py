@@ -1,6 +1,6 @@
 """What every check returns, and the report that every command prints."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from importlib import import_module
 from typing import Any, Literal
 
@@ -27,6 +27,12 @@ class Finding:
     where: Where = Where()
     evidence: dict[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Finding":
+        where = _known(Where, stored["where"])
+        where["index"] = where["index"] and (*where["index"],)
+        return cls(**_known(cls, stored) | {"where": Where(**where)})
+
     @property
     def located_message(self) -> str:
         file, line = self.where.file, self.where.line
@@ -35,6 +41,11 @@ class Finding:
     def __str__(self) -> str:
         fix = f"\n  Fix: {self.fix}" if self.fix else ""
         return f"{self.severity} {self.code}: {self.located_message}{fix}"
+
+
+def _known(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """A later version may add keys without a new format."""
+    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:
@@ -75,17 +86,11 @@ class Report:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":
-        findings = []
-        for found in stored["findings"]:
-            where = found["where"] | {
-                "index": found["where"]["index"] and (*found["where"]["index"],)
-            }
-            findings.append(Finding(**found | {"where": Where(**where)}))
         return cls(
             command=stored["command"],
             target=stored["target"],
             device=stored["device"],
-            findings=findings,
+            findings=[Finding.from_dict(found) for found in stored["findings"]],
             checked=stored["checked"],
             not_checked={item["code"]: item["why"] for item in stored["not_checked"]},
             data=stored["data"],

@@ -70,5 +70,5 @@ def test_a_manifest_that_cannot_be_read_says_why(runs, content, message):
 
 def test_a_place_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(InputError, match=r"Cannot write in .*file/runs"):
+    with pytest.raises(InputError, match=r"Cannot write to .*file/runs"):
         create(tmp_path / "file" / "runs")

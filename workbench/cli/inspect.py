@@ -43,16 +43,17 @@ def inspect(
     """
     import shutil
     import sys
-    import tempfile
+    from contextlib import nullcontext
     from pathlib import Path
 
     from workbench.cli.output import Output
     from workbench.inspecting.files import Inspection
     from workbench.inspecting.tables import summary, tables
+    from workbench.scratch import ScratchFolder
     from workbench.settings.inspection import BrowseSettings, InspectSettings
 
     values = options.changes((), path=path, order=",".join(order), **flags)
-    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+    with ScratchFolder("input") if path == "-" else nullcontext("") as folder:
         if path == "-":
             values["path"] = str(Path(folder, "input"))
             with Path(values["path"]).open("wb") as file:

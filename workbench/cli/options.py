@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from workbench.errors import InputError
+from workbench.errors import InputError, writing
+from workbench.files import is_stream
 
 HTML_PATH = "html_path"
 
@@ -17,7 +18,11 @@ def _writable(context: click.Context, option: click.Parameter, value: str | None
     if value == "" or (value == "-" and not getattr(option.type, "allow_dash", False)):
         raise click.BadParameter("it needs the name of a file.")
     if value not in (None, "-"):
-        folder = Path(str(value)).absolute().parent
+        path = Path(str(value))
+        with writing(path):
+            if is_stream(path):
+                return value
+        folder = path.absolute().parent
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise click.BadParameter(f"the folder {folder} is missing or not writable.")
     return value

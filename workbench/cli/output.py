@@ -16,8 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from workbench.cli.options import HTML_PATH
-from workbench.errors import InputError, briefly
-from workbench.files import strict_json
+from workbench.errors import briefly
+from workbench.files import saving, strict_json
 from workbench.findings import Finding, Report
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
@@ -134,7 +134,5 @@ def command_line() -> str:
 
 
 def _write(path: str | Path, content: bytes) -> None:
-    try:
-        Path(path).write_bytes(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    with saving(Path(path)) as file:
+        file.write(content)

@@ -1,18 +1,20 @@
 """`workbench train`"""
 
 import faulthandler
+import os
 import re
 import shlex
 import signal
 import sys
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError, figure, suggest
+from workbench.errors import InputError, WriteError, figure, suggest
+from workbench.files import user_path
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
@@ -48,7 +50,7 @@ def train(
     """
     from workbench.cli.output import Output
     from workbench.runs.folder import find_run, runs_folder
-    from workbench.settings.presets import PRESETS, settings_from
+    from workbench.settings.presets import PRESETS, settings_from, stored_settings
 
     if preset_or_file is None and resume is None and start is None:
         raise InputError(f"Name a preset ({', '.join(PRESETS)}), a config file or an environment.")
@@ -66,7 +68,9 @@ def train(
 
     if start is not None:
         path = find_checkpoint(start, runs)
-        saved = read_checkpoint(path)["settings"] if preset_or_file is None else {}
+        saved = {}
+        if preset_or_file is None:
+            saved = stored_settings(read_checkpoint(path)["settings"], path).stored()
         settings = settings_from(saved | {"start_from": str(path)} | values)
     settings = settings or resumed_settings(Path(str(run)), values)
     if sys.__stderr__ and not faulthandler.is_enabled():
@@ -74,10 +78,7 @@ def train(
     with joined_ranks(settings.device) as ranks:
         try:
             job = TrainingJob(settings, run, runs)
-            try:
-                stopped_by = _drive(job, Output(json_path) if ranks.leads else None)
-            finally:
-                job.close()
+            stopped_by = _drive(job, Output(json_path) if ranks.leads else None)
         except RankLostError as error:
             raise InputError(f"Another rank ended before training began ({error}).") from error
     snapshot = job.snapshot()
@@ -96,9 +97,10 @@ def _values_of(name: str) -> dict[str, Any]:
 
     if name.lower() in PRESETS:
         return {"preset": name.lower()}
-    if name.endswith(".py") or (not Path(name).exists() and re.search(r":\w|-v\d+$", name)):
+    exists = os.path.exists(name)  # noqa: PTH110 (Path's raises on a name that is too long.)
+    if name.endswith(".py") or (not exists and re.search(r":\w|-v\d+$", name)):
         return {"env": name}
-    if not Path(name).exists():
+    if not exists:
         raise InputError(f"{name} is neither a preset nor a file. {suggest(name, PRESETS)}")
     return _anchored(read_config(Path(name)), Path(name).parent)
 
@@ -111,7 +113,7 @@ def _anchored(values: dict[str, Any], beside: Path = Path()) -> dict[str, Any]:
 
     def whole(value: Any) -> Any:
         file, _, name = str(value).rpartition(":")
-        paths = (Path(file).expanduser(), beside / file) if file.endswith(".py") else ()
+        paths = (user_path(file), beside / file) if file.endswith(".py") else ()
         return next((f"{path.resolve()}:{name}" for path in paths if path.is_file()), value)
 
     return {key: whole(value) for key, value in values.items()}
@@ -121,8 +123,7 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
     results = snapshot.report.data
     output.say(f"Run: {snapshot.run}")
     if stopped_by:
-        again = f"workbench train --resume {shlex.quote(str(snapshot.run))}"
-        output.say(f"Stopped at step {snapshot.step:,}. To carry on: {again}")
+        output.say(f"Stopped at step {snapshot.step:,}. To carry on: {_again(snapshot.run)}")
     elif results["final_return"] is not None:
         output.say(
             f"Mean return of fresh episodes: {figure(results['initial_return'])} before, "
@@ -142,12 +143,28 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
         output.show_tables(dataset_tables(results, facts=False))
 
 
+def _again(run: Path | None) -> str:
+    return f"workbench train --resume {shlex.quote(str(run))}"
+
+
 def _error(error: float) -> str:
     """One episode has no spread to tell, and "± 0" would claim certainty."""
     return f" ± {figure(error)}" if error else ""
 
 
 def _drive(job: "TrainingJob", output: "Output | None") -> int:
+    try:
+        with closing(job):
+            return _advance_to_end(job, output)
+    except WriteError as error:
+        if job.saved_in is None:
+            raise
+        raise WriteError(
+            f"{error} The last checkpoint is sound. Once that is mended: {_again(job.saved_in)}"
+        ) from error
+
+
+def _advance_to_end(job: "TrainingJob", output: "Output | None") -> int:
     """Returns the signal that stopped it early, or 0. The update in progress is finished first."""
     received: list[int] = []
 

@@ -4,20 +4,31 @@ import atexit
 import functools
 import hashlib
 import os
-import shutil
-import tempfile
+import re
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.errors import DeviceError
-from workbench.files import replace_file
+from workbench.errors import DeviceError, WriteError
+from workbench.files import PARTIALS, replace_file, user_path
+from workbench.scratch import ScratchFolder, remove_abandoned
+
+MAX_BYTES = 500_000_000
+MAX_FILES = 10_000
+_OURS = re.compile(r".+(-[0-9a-f]{20}){2}\.\w+")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("rl-workbench"))
+    if chosen := os.environ.get("WORKBENCH_CACHE"):
+        return user_path(chosen).absolute()
+    with suppress(RuntimeError):
+        if (usual := Path(platformdirs.user_cache_dir("rl-workbench"))).is_absolute():
+            return usual
+    return Path(_spare_folder().name)  # This user has no home.
 
 
 def cached_build(
@@ -27,31 +38,59 @@ def cached_build(
 
     A file's name ends with the digest of its content, so a damaged one is never loaded.
     """
-    stem = f"{name}-{_digest((source + toolchain + _headers()).encode())}"
+    stem = f"{name}-{_digest(_encoded(source + toolchain + _headers()))}"
     folder = cache_folder() / "kernels"
-    for path in folder.glob(f"{stem}-*{suffix}"):
-        if _is_intact(path):
+    spares = [Path(_spare_folder().name)] if _spare_folder.cache_info().currsize else []
+    for place in (folder, *spares):
+        if path := _find(place, f"{stem}-*{suffix}"):
             return path
     content = build()
     file_name = f"{stem}-{_digest(content)}{suffix}"
-    try:
+    with suppress(OSError):  # A read-only or full cache costs only a rebuild next time.
         return _store(folder / file_name, content, source)
-    except OSError:
-        pass  # A read-only or full cache costs only a rebuild next time.
     try:
-        return _store(_spare_folder() / file_name, content, source)
-    except OSError as error:
+        return _store(Path(_spare_folder().name, file_name), content, source)
+    except (OSError, WriteError) as error:
         raise DeviceError(
             f"Cannot store a built kernel in {folder} or in the temporary folder: "
-            f"{error.strerror}. Set WORKBENCH_CACHE to a folder with free space."
+            f"{getattr(error, 'strerror', 'no room')}. "
+            "Set WORKBENCH_CACHE to a folder with free space."
         ) from error
+
+
+def _find(folder: Path, pattern: str) -> Path | None:
+    with suppress(OSError):
+        for path in folder.glob(pattern):
+            if _is_intact(path):
+                with suppress(OSError):  # Many disks do not note by themselves when a file is read.
+                    os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+                return path
+    return None
 
 
 def _store(path: Path, content: bytes, source: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(path.with_suffix(".cu"), source.encode())  # for debuggers and profilers
+    text = _encoded(source)
+    _make_room(path.parent, len(content) + len(text))
     replace_file(path, content)
+    with suppress(OSError):
+        replace_file(path.with_suffix(".cu"), text, durable=False)  # for debuggers and profilers
     return path
+
+
+def _make_room(folder: Path, needed: int) -> None:
+    """For two more files. Those unused for longest go first, and only ours."""
+    remove_abandoned(folder, PARTIALS)
+    files = []
+    for entry in list(os.scandir(folder)):
+        if _OURS.fullmatch(entry.name):
+            with suppress(OSError):  # Another process may be doing the same.
+                files.append((entry.stat().st_atime_ns, entry.stat().st_size, entry.name))
+    for count, (_, size, name) in enumerate(sorted(files, reverse=True), start=3):
+        needed += size
+        if needed > MAX_BYTES or count > MAX_FILES:
+            with suppress(OSError):
+                (folder / name).unlink()
 
 
 def _is_intact(path: Path) -> bool:
@@ -59,6 +98,11 @@ def _is_intact(path: Path) -> bool:
         return path.stem.endswith(_digest(path.read_bytes()))
     except OSError:
         return False
+
+
+def _encoded(text: str) -> bytes:
+    """A path in it need not be valid Unicode."""
+    return text.encode(errors="backslashreplace")
 
 
 def _digest(content: bytes) -> str:
@@ -71,7 +115,7 @@ def _headers() -> str:
 
 
 @functools.cache
-def _spare_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="workbench-kernels-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def _spare_folder() -> ScratchFolder:
+    folder = ScratchFolder("kernels")
+    atexit.register(folder.cleanup)
+    return folder

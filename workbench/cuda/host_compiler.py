@@ -1,5 +1,6 @@
 """Builds a kernel for this CPU, as a shared library."""
 
+import errno
 import functools
 import importlib.util
 import os
@@ -8,17 +9,19 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.cuda.cache import cached_build
-from workbench.cuda.entry import cpu_source
+from workbench.cuda.entry import ENTRY, cpu_source
 from workbench.cuda.signature import KERNEL_FOLDER, Kernel
 from workbench.errors import DeviceError
+from workbench.scratch import ScratchFolder
 
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
+_ANOTHER = "CXX can name another compiler."
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+BUILD_SECONDS = 600  # Zig's first build also makes its own C library.
 FLAGS = (
     "-std=c++17",
     "-O3",
@@ -46,12 +49,12 @@ class Compiler:
 
 
 def find_compiler() -> Compiler:
-    if chosen := shlex.split(os.environ.get("CXX", "")):
-        if program := shutil.which(chosen[0]):
+    if chosen := _chosen_command():
+        if program := _which(chosen[0]):
             return Compiler((program, *chosen[1:]), Path(program))
         raise DeviceError(f"CXX names the compiler {chosen[0]!r}, which is not found. Unset CXX.")
     for name in ("c++", "g++", "clang++"):
-        if program := shutil.which(name):
+        if program := _which(name):
             return Compiler((program,), Path(program))
     zig = importlib.util.find_spec("ziglang")
     if zig and zig.origin:
@@ -61,6 +64,21 @@ def find_compiler() -> Compiler:
         "install the system's: `sudo apt-get install g++` (Debian, Ubuntu), "
         "`xcode-select --install` (macOS)."
     )
+
+
+def _chosen_command() -> list[str]:
+    """CXX is a program's path, perhaps with spaces, or a command as a shell would read it."""
+    text = os.environ.get("CXX", "").strip()
+    try:
+        return [text] if text and _which(text) else shlex.split(text)
+    except ValueError as error:
+        raise DeviceError(f"CXX is {text!r}, which is no command ({error}). Unset CXX.") from None
+
+
+def _which(name: str) -> str | None:
+    """A whole path, since builds run in a folder of their own."""
+    found = shutil.which(name)
+    return found and str(Path(found).absolute())
 
 
 @functools.cache
@@ -87,25 +105,31 @@ def build_library(kernel: Kernel) -> Path:
 
 def _compile(compiler: Compiler, source: str, kernel: Kernel) -> bytes:
     failure = f"{compiler.program} could not build {kernel.source.name}"
-    try:
-        with tempfile.TemporaryDirectory(prefix="workbench-build-") as folder:
-            Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
-            library = Path(folder, "kernel" + _SUFFIX)
+    with ScratchFolder("build") as folder:
+        Path(folder, "kernel.cpp").write_text(source, "utf-8", "backslashreplace")
+        library = Path(folder, "kernel" + _SUFFIX)
+        try:
             done = subprocess.run(
                 [*compiler.command, *FLAGS, f"-I{KERNEL_FOLDER}", "kernel.cpp", "-o", library.name],
                 cwd=folder,
+                env=os.environ | {"TMPDIR": folder},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
                 errors="replace",
+                timeout=BUILD_SECONDS,
             )
-            if done.returncode != 0:
-                said = done.stderr.strip()[:4000] or f"It said nothing (status {done.returncode})."
-                in_source = (
-                    f"{kernel.source.name}:" in said and kernel.source.parent != KERNEL_FOLDER
-                )
-                hint = ":" if in_source else "; CXX can name another compiler."
-                raise DeviceError(f"{failure}{hint}\n{said}")
-            return library.read_bytes()
-    except OSError as error:
-        raise DeviceError(f"{failure}: {error}") from error
+        except OSError as error:
+            raise DeviceError(f"{failure}: {error.strerror}. {_ANOTHER}") from error
+        except subprocess.TimeoutExpired:
+            raise DeviceError(f"{failure} within {BUILD_SECONDS} s. {_ANOTHER}") from None
+        if done.returncode == 0:
+            content = library.read_bytes() if library.is_file() else b""
+            if ENTRY.encode() not in content:
+                raise DeviceError(f"{failure}: it wrote no library. {_ANOTHER}")
+            return content
+    said = done.stderr.strip()[:4000] or f"It said nothing (status {done.returncode})."
+    if os.strerror(errno.ENOSPC) in said:
+        raise DeviceError(f"{failure}: the disk of {Path(folder).parent} (TMPDIR) is full.")
+    in_source = f"{kernel.source.name}:" in said and kernel.source.parent != KERNEL_FOLDER
+    raise DeviceError(f"{failure}:\n{said}" if in_source else f"{failure}. {_ANOTHER}\n{said}")

@@ -72,7 +72,9 @@ def compile_kernel(kernel: Kernel, architecture: str, *more_flags: str) -> Compi
 def compile_source(source: str, flags: Sequence[str], kernels: Sequence[str] = ()) -> Compiled:
     """`kernels` are C++ expressions, such as `&sample<4>`."""
     nvrtc = _library()
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    _, program = nvrtc.nvrtcCreateProgram(
+        source.encode(errors="backslashreplace"), b"kernel.cu", 0, [], []
+    )
     try:
         for kernel in kernels:
             nvrtc.nvrtcAddNameExpression(program, kernel.encode())

@@ -9,22 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.errors import InputError
+from workbench.errors import InputError, require_known_format
+from workbench.files import user_path
 from workbench.learn.registry import learner_type
 from workbench.runs.folder import CHECKPOINT, find_run, read_manifest, runs_folder
-from workbench.settings.presets import settings_from
+from workbench.settings.presets import preset_named
 from workbench.settings.sac import SacSettings
+
+CHECKPOINT_FORMAT = 1
 
 
 def checkpoint_bytes(state: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
-    torch.save(state, buffer)
+    torch.save({"format": CHECKPOINT_FORMAT, **state}, buffer)
     return buffer.getvalue()
 
 
 def find_checkpoint(name: str | os.PathLike[str], root: Path | None = None) -> Path:
     """A file of networks, or else the checkpoint of the run that `name` stands for."""
-    given = Path(name).expanduser()
+    given = user_path(name)
     if given.suffix == ".pt" and given.is_file():
         return given.resolve()
     folder = find_run(given, runs_folder(root))
@@ -42,11 +45,19 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             raise ValueError(f"wrong checksum in {damaged}")
         content.seek(0)
         state = torch.load(content, map_location="cpu", weights_only=True)
-        if not {"settings", "agent"} <= state.keys():
+        version = int(state.get("format", 1))
+        if version <= CHECKPOINT_FORMAT and not all(
+            isinstance(state.get(part), dict) for part in ("settings", "agent")
+        ):
             raise ValueError("not a checkpoint of ours")
+    except PermissionError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except MemoryError:
+        raise
     except Exception as error:  # What a damaged archive raises depends on where the damage is.
         reason = str(error).split("\n")[0][:120]
         raise InputError(f"{path} is damaged and cannot be loaded ({reason}).") from error
+    require_known_format(version, CHECKPOINT_FORMAT, path)
     return dict(state)
 
 
@@ -54,5 +65,6 @@ def load_policy(run: str | os.PathLike[str], role: str | None = None) -> nn.Modu
     """A run's latest policy, on the CPU: float32 observations [..., S] to logits [..., K]."""
     checkpoint = read_checkpoint(find_checkpoint(run))
     is_sac = "sac" in checkpoint["agent"]  # `SAC.save` stores no run's settings.
-    kind = learner_type(SacSettings if is_sac else type(settings_from(checkpoint["settings"])))
+    preset = SacSettings if is_sac else preset_named(checkpoint["settings"].get("preset"))
+    kind = learner_type(preset)
     return kind.saved_policy(checkpoint["agent"], role).requires_grad_(False).eval()

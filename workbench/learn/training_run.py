@@ -1,22 +1,25 @@
 """A learner together with its run folder: metrics, checkpoints, evaluation and resuming."""
 
+import json
 import math
 import re
 import shlex
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from workbench.errors import InputError, RowError, SettingError
+from workbench.errors import InputError, RowError, SettingError, WorkbenchError
+from workbench.files import strict_json
 from workbench.findings import Finding, Where
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.learner import Learner, UnsoundError
 from workbench.learn.ranks import RankLostError
-from workbench.runs.folder import CHECKPOINT, STATUS, read_manifest
-from workbench.runs.writer import RunWriter
-from workbench.settings.presets import settings_from
+from workbench.runs.folder import CHECKPOINT, STATUS, latest_start, read_manifest
+from workbench.runs.writer import IdleWriter, RunWriter
+from workbench.settings.presets import settings_from, stored_settings
 from workbench.settings.runs import RunSettings
 
 _DIVERGED_FIX = "Lower the learning rate or the scale of the rewards, and start a new run."
@@ -26,7 +29,7 @@ def saved_settings(run: Path) -> RunSettings:
     manifest = read_manifest(run)
     if manifest.get("command") != "train":
         raise InputError(f"{run} was not made by `workbench train`, so it has no checkpoint.")
-    return settings_from([manifest, *manifest.get("resumes", [])][-1]["settings"])
+    return stored_settings(latest_start(manifest)["settings"], run)
 
 
 def resumed_settings(run: Path, changes: dict[str, Any]) -> RunSettings:
@@ -53,10 +56,10 @@ def _require_same(name: str, saved: Any, asked: Any, settings: RunSettings) -> N
 
 
 class TrainingRun:
-    """Every rank has one, and all decide alike. Only the first has a writer."""
+    """Every rank has one, and all do alike. Only the first one's writer writes."""
 
-    def __init__(self, agent: Learner, folder: Path, writer: RunWriter | None) -> None:
-        self.agent, self.folder, self._writer = agent, folder, writer
+    def __init__(self, agent: Learner, writer: RunWriter) -> None:
+        self.agent, self.folder, self._writer = agent, writer.folder, writer
         self.state = "running"
         self.findings: list[Finding] = []
         self.seconds = 0.0
@@ -70,23 +73,24 @@ class TrainingRun:
         settings = agent.settings
         subject = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", settings.subject)[-1])[:60]
         name = f"{subject}-seed{settings.seed}"
-        writer = None
-        if agent.ranks.leads:
-            writer = RunWriter.create(root, "train", name, settings.stored(), agent.target.label)
-        return cls(agent, agent.ranks.gather(writer.folder if writer else root)[0], writer)
+        if not agent.ranks.leads:
+            return cls(agent, IdleWriter(agent.ranks.gather(root)[0]))
+        writer = RunWriter.create(root, "train", name, settings.stored(), agent.target.label)
+        agent.ranks.gather(writer.folder)
+        return cls(agent, writer)
 
     @classmethod
     def resume(cls, agent: Learner, folder: Path) -> "TrainingRun":
-        writer = RunWriter(folder) if agent.ranks.leads else None
-        run = cls(agent, folder, writer)
+        writer = RunWriter(folder) if agent.ranks.leads else IdleWriter(folder)
+        run = cls(agent, writer)
         try:
             if (folder / CHECKPOINT).exists():  # Else it died before its first: start it again.
                 run._restore(read_checkpoint(folder / CHECKPOINT))
-            if writer:
-                writer.note_resume(agent.step, agent.settings.stored(), agent.target.label)
+            writer.note_resume(agent.step, agent.settings.stored(), agent.target.label)
+            writer.write_findings(run.findings)
+            run._write_status()
         except BaseException:
-            if writer:
-                writer.close()
+            writer.close()
             raise
         return run
 
@@ -131,8 +135,7 @@ class TrainingRun:
         except RankLostError as error:
             self.lose_rank(error)
         finally:
-            if self._writer:
-                self._writer.close()
+            self._writer.close()
 
     def _update(self) -> None:
         agent = self.agent
@@ -140,9 +143,8 @@ class TrainingRun:
         metrics = agent.iterate()
         elapsed = time.perf_counter() - start
         self.seconds += elapsed
-        if self._writer:
-            speed = (agent.step - before) / elapsed
-            self._writer.log(agent.step, metrics | {"steps_per_second": speed})
+        speed = (agent.step - before) / elapsed
+        self._writer.log(agent.step, metrics | {"steps_per_second": speed})
         self._note_new_findings()
         metrics["a weight"] = float(torch.nn.utils.get_total_norm(agent.weights, math.inf))
         bad = {name: value for name, value in metrics.items() if not math.isfinite(value)}
@@ -159,12 +161,13 @@ class TrainingRun:
     def _finish(self) -> None:
         self.final_return, goal = self.agent.evaluate(), self.agent.settings.goal
         self.state = "finished"
+        lasting = list(self.findings)  # The verdict on the result would not hold for a longer run.
         self._note_new_findings()
         if goal is not None and self.final_return is not None and self.final_return < goal:
             message = f"The return is {self.final_return:.4g}; the goal is {goal:g}."
             self._note(Finding("train.unsolved", "warning", message))
         self._write_due_files(final=True)
-        self._save()
+        self._save(lasting)
 
     def _diverged(self, code: str, message: str) -> None:
         self._fail(Finding(code, "error", message, _DIVERGED_FIX, Where(step=self.agent.step)))
@@ -183,39 +186,40 @@ class TrainingRun:
 
     def _note(self, finding: Finding) -> None:
         self.findings.append(finding)
-        if self._writer:
-            self._writer.add_finding(finding)
+        self._writer.write_findings(self.findings)
 
     def _write_due_files(self, final: bool) -> None:
-        if self._writer:
-            for name, content in self.agent.files(final).items():
-                self._writer.write_file(name, content)
+        for name, content in self.agent.files(final).items():
+            self._writer.write_file(name, content)
 
-    def _save(self) -> None:
-        agent = self.agent
+    def _save(self, findings: list[Finding] | None = None) -> None:
+        agent, kept = self.agent, self.findings if findings is None else findings
         checkpoint = {
             "settings": agent.settings.stored(),
             "agent": agent.state_dict(),
             "seconds": self.seconds,
             "initial_return": self.initial_return,
+            "findings": strict_json([asdict(finding) for finding in kept]),
         }
-        if self._writer:
-            documents = agent.documents()
-            self._writer.write_file(CHECKPOINT, checkpoint_bytes(checkpoint))
-            for name, document in documents.items():
-                self._writer.write_document(name, document, passing=self.state == "running")
+        documents = agent.documents()
+        self._writer.write_file(CHECKPOINT, checkpoint_bytes(checkpoint))
+        for name, document in documents.items():
+            self._writer.write_document(name, document, passing=self.state == "running")
         self._write_status()
         self._saved_at = time.monotonic()
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
         _require_same_run(checkpoint["settings"], self.agent.settings)
         total, step = self.agent.settings.total_steps, checkpoint["agent"].get("step", 0)
-        if total < min(step, checkpoint["settings"]["total_steps"]):
+        if total < min(step, checkpoint["settings"].get("total_steps", step)):
             raise SettingError("total_steps", f"the run is already at step {step:,}.")
         try:
             self.agent.load_state_dict(checkpoint["agent"])
             self.seconds, self.initial_return = checkpoint["seconds"], checkpoint["initial_return"]
-        except (KeyError, RuntimeError, TypeError) as error:
+            self.findings = [Finding.from_dict(each) for each in json.loads(checkpoint["findings"])]
+        except WorkbenchError:
+            raise
+        except (LookupError, RuntimeError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{self.folder / CHECKPOINT} does not fit its run: {error}") from error
 
     def results(self) -> dict[str, Any]:
@@ -231,5 +235,4 @@ class TrainingRun:
         }
 
     def _write_status(self) -> None:
-        if self._writer:
-            self._writer.write_document(STATUS, self.results())
+        self._writer.write_document(STATUS, self.results())

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError, suggest
+from workbench.errors import InputError, require_known_format, suggest
+from workbench.files import user_path
 
 RUN_FORMAT = 1
 
@@ -16,6 +17,8 @@ FINDINGS = "findings.jsonl"
 EPISODE = "episode.json"
 CHECKPOINT = "checkpoint.pt"
 DATASET = "dataset.npz"
+LOCK = ".lock"
+WRITER = ".writer"
 # Of watched runs
 REPORT = "report.json"
 HEALTH = "health.json"
@@ -29,9 +32,8 @@ MAX_DOCUMENT_BYTES = 16_000_000
 
 
 def runs_folder(chosen: Path | None = None) -> Path:
-    return (
-        Path(chosen or os.environ.get("WORKBENCH_RUNS") or "workbench-runs").expanduser().resolve()
-    )
+    given = user_path(chosen or os.environ.get("WORKBENCH_RUNS") or "workbench-runs")
+    return Path(os.path.realpath(given))
 
 
 def list_runs(root: Path) -> list[Path]:
@@ -39,6 +41,8 @@ def list_runs(root: Path) -> list[Path]:
     found = []
     try:
         for folder in root.iterdir():
+            if folder.name.startswith("."):  # still being made
+                continue
             try:
                 found.append(((folder / MANIFEST).stat().st_mtime_ns, folder))
             except OSError:
@@ -50,10 +54,13 @@ def list_runs(root: Path) -> list[Path]:
 
 def find_run(name: str | Path, root: Path) -> Path:
     """A run given by its path, a file inside it, or its name under `root`."""
-    given = Path(name).expanduser()
-    for folder in (given.parent if given.is_file() else given, root / given):
-        if (folder / MANIFEST).is_file():
-            return folder.resolve()
+    given = user_path(name)
+    try:
+        for folder in (given.parent if given.is_file() else given, root / given):
+            if (folder / MANIFEST).is_file():
+                return folder.resolve()
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from error
     names = [run.name for run in list_runs(root)[:10]]
     hint = suggest(given.name, names) if names else f"There are no runs in {root}."
     raise InputError(f"{name} is not a run folder: it has no {MANIFEST}. {hint}")
@@ -77,12 +84,19 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def read_manifest(run: Path) -> dict[str, Any]:
     manifest = read_document(run / MANIFEST)
-    version = manifest.get("format")
-    if not isinstance(version, int) or not isinstance(manifest.get("settings"), dict):
-        raise InputError(f"{run / MANIFEST} is damaged: it lacks its format or its settings.")
-    if version > RUN_FORMAT:
-        raise InputError(
-            f"{run} has format {version}, and this version reads up to {RUN_FORMAT}. "
-            "Upgrade the workbench."
-        )
-    return manifest
+    version, resumes = manifest.get("format"), manifest.get("resumes", [])
+    if isinstance(version, int):  # First, since a later format may be laid out otherwise.
+        require_known_format(version, RUN_FORMAT, run)
+        if isinstance(resumes, list) and all(map(_has_settings, [manifest, *resumes])):
+            return manifest
+    raise InputError(f"{run / MANIFEST} is damaged: it lacks its format or its settings.")
+
+
+def latest_start(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The `settings`, `device` and `versions` with which the run last started or resumed."""
+    latest: dict[str, Any] = [manifest, *manifest.get("resumes", [])][-1]
+    return latest
+
+
+def _has_settings(start: Any) -> bool:
+    return isinstance(start, dict) and isinstance(start.get("settings"), dict)

@@ -1,17 +1,27 @@
 """Follows a run folder while it grows, whichever process or machine writes it."""
 
 import time
-from collections import deque
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError
-from workbench.runs.folder import EPISODE, FINDINGS, METRICS, STATUS, read_document, read_manifest
+from workbench.runs.folder import (
+    EPISODE,
+    FINDINGS,
+    METRICS,
+    REPORT,
+    STATUS,
+    read_document,
+    read_manifest,
+)
 from workbench.runs.lines import LineReader
+from workbench.runs.liveness import is_abandoned
 from workbench.runs.series import ThinnedSeries
 
 MAX_SERIES = 200
 MAX_FINDINGS = 50
+
+_Version = tuple[int, int, int] | None
 
 
 class RunFollower:
@@ -19,11 +29,11 @@ class RunFollower:
         self.folder, self.name = folder, folder.name
         self.manifest = read_manifest(folder)
         self.series: dict[str, ThinnedSeries] = {}
-        self.findings: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS)
+        self.findings: list[dict[str, Any]] = []
         self._metrics = LineReader(folder / METRICS)
-        self._findings = LineReader(folder / FINDINGS)
+        self._findings_version: _Version = None
         self._stepless = 0
-        self._documents: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._documents: dict[str, tuple[_Version, dict[str, Any]]] = {}
 
     @property
     def status(self) -> dict[str, Any]:
@@ -39,11 +49,14 @@ class RunFollower:
 
     @property
     def seconds_idle(self) -> float:
-        return time.time() - max(self._modified(METRICS), self._modified(STATUS)) / 1e9
+        versions = filter(None, map(self._version, (METRICS, STATUS)))
+        return time.time() - max((modified for modified, _, _ in versions), default=0) / 1e9
 
     def poll(self) -> bool:
         """Reads a bounded amount, and says whether any curve changed."""
-        self.findings.extend(self._findings.read())
+        if (version := self._version(FINDINGS)) != self._findings_version:
+            self._findings_version = version
+            self.findings = LineReader(self.folder / FINDINGS).read()[:MAX_FINDINGS]
         records = self._metrics.read()
         for record in records:
             step = record.pop("step", None)
@@ -61,18 +74,33 @@ class RunFollower:
                     self.series[name].add(step, number)
         return bool(records)
 
-    def _modified(self, name: str) -> int:
-        try:
-            return (self.folder / name).stat().st_mtime_ns
-        except OSError:
-            return 0
-
     def document(self, name: str) -> dict[str, Any]:
-        """Empty while the file is missing or unreadable. The same object until it changes."""
-        modified = self._modified(name)
-        if name not in self._documents or self._documents[name][0] != modified:
+        """Empty while the file is missing or unreadable. The same object until it changes.
+
+        The `state` of a run whose writer has died is `interrupted`, whatever the file says.
+        """
+        version = self._version(name)
+        if name not in self._documents or self._documents[name][0] != version:
             try:
-                self._documents[name] = modified, read_document(self.folder / name)
+                self._documents[name] = version, read_document(self.folder / name)
             except InputError:
-                self._documents[name] = modified, {}
-        return self._documents[name][1]
+                self._documents[name] = version, {}
+        document = self._documents[name][1]
+        facts = document.get("data") if name == REPORT else document if name == STATUS else None
+        if (
+            isinstance(facts, dict)
+            and facts.get("state") == "running"
+            and is_abandoned(self.folder, self.seconds_idle)
+            and self._version(name) == version  # Else it has just ended in good order.
+        ):
+            facts = facts | {"state": "interrupted"}
+            document = document | {"data": facts} if name == REPORT else facts
+            self._documents[name] = version, document
+        return document
+
+    def _version(self, name: str) -> _Version:
+        try:
+            facts = (self.folder / name).stat()
+        except OSError:
+            return None
+        return facts.st_mtime_ns, facts.st_ino, facts.st_size

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,14 @@ class LineWriter:
         """The last record that an earlier writer left."""
 
     def append(self, *records: dict[str, Any]) -> None:
-        lines = memoryview("".join(strict_json(record) + "\n" for record in records).encode())
-        while lines:
-            lines = lines[self._file.write(lines) :]
+        lines = memoryview(as_lines(records))
+        written = 0
+        try:
+            while written < len(lines):
+                written += self._file.write(lines[written:])
+        except OSError:  # Once the disk has room again, the next line must not join half of this.
+            self._file.truncate(self._file.seek(0, os.SEEK_END) - written)
+            raise
 
     def close(self) -> None:
         self._file.close()
@@ -52,6 +58,10 @@ class LineReader:
         records = [_parse(line) for line in chunk[:end].split(b"\n") if line.strip()]
         self.damaged += records.count(None)
         return [record for record in records if record is not None]
+
+
+def as_lines(records: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(strict_json(record) + "\n" for record in records).encode()
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -1,19 +1,23 @@
 """All that is known of a finished or running piece of work: a run folder, or a saved report."""
 
+import os
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.errors import InputError, require_known_format
+from workbench.files import user_path
 from workbench.findings import REPORT_FORMAT, Report
 from workbench.runs.folder import (
     HEALTH,
     MANIFEST,
     METRICS,
     REPORT,
+    STATUS,
     find_run,
+    latest_start,
     read_document,
 )
 from workbench.runs.follower import RunFollower
@@ -39,13 +43,13 @@ class Record:
 
 def open_record(name: str | Path, root: Path) -> Record:
     """A report that `--json` wrote, or a run as `find_run` takes it."""
-    path = Path(name).expanduser()
-    beside_a_run = (path.parent / MANIFEST).is_file() and path.suffix != ".json"
-    if not path.is_file() or path.name == MANIFEST or beside_a_run:
+    path = user_path(name)
+    of_a_run = path.suffix != ".json" or path.name in (MANIFEST, REPORT, STATUS)
+    if not os.path.isfile(path) or (of_a_run and (path.parent / MANIFEST).is_file()):  # noqa: PTH113
         return read_run(find_run(name, root))
     report = _report_in(read_document(path), path)
     run = Path(str(report.data.get("run")))
-    if (run / MANIFEST).is_file():
+    if os.path.isfile(run / MANIFEST):  # noqa: PTH113
         return read_run(run)
     settings, versions = (_mapping(report.data.get(key)) for key in ("settings", "versions"))
     return Record(path.name, report, settings, versions, str(report.data.get("command_line", "")))
@@ -60,9 +64,8 @@ def read_run(folder: Path) -> Record:
 
 def record_of(run: RunFollower) -> Record:
     """As far as it has been followed."""
-    resumes = run.manifest.get("resumes")
-    latest = _mapping(resumes[-1]) if isinstance(resumes, list) and resumes else run.manifest
-    settings = _mapping(latest.get("settings"))
+    latest = latest_start(run.manifest)
+    settings = latest["settings"]
     stored = run.document(REPORT) or {
         "format": REPORT_FORMAT,
         "command": run.manifest.get("command"),
@@ -72,11 +75,12 @@ def record_of(run: RunFollower) -> Record:
         "findings": list(run.findings),
         "checked": [],
         "not_checked": [],
-        "data": {"run": str(run.folder), **run.status},
+        "data": run.status,
     }
     report = _report_in(stored, run.folder)
+    report.data["run"] = str(run.folder)  # It may have moved since it was written.
     if run.damaged_lines:
-        report.data = report.data | {"damaged_lines": run.damaged_lines}
+        report.data["damaged_lines"] = run.damaged_lines
     command = _command(report.command, settings)
     versions = _mapping(latest.get("versions"))
     return Record(
@@ -99,8 +103,8 @@ def all_points(folder: Path) -> Iterator[tuple[str, float, float]]:
 
 def _report_in(stored: dict[str, Any], path: Path) -> Report:
     version = stored.get("format")
-    if isinstance(version, int) and version > REPORT_FORMAT:
-        raise InputError(f"{path} has report format {version}. Upgrade the workbench.")
+    if isinstance(version, int):
+        require_known_format(version, REPORT_FORMAT, path)
     try:
         report = Report.from_dict(stored)
         report.data = dict(report.data)

@@ -2,8 +2,8 @@
 
 import itertools
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from contextlib import ExitStack
 from dataclasses import asdict
 from datetime import datetime
 from importlib import metadata
@@ -13,11 +13,23 @@ from typing import Any
 import filelock
 
 from workbench import __version__
-from workbench.errors import InputError
-from workbench.files import replace_file, strict_json
+from workbench.errors import InputError, writing
+from workbench.files import PARTIALS, partial_beside, replace_file, strict_json
 from workbench.findings import Finding
-from workbench.runs.folder import FINDINGS, MANIFEST, METRICS, RUN_FORMAT, read_manifest
-from workbench.runs.lines import LineWriter
+from workbench.runs.folder import (
+    FINDINGS,
+    LOCK,
+    MANIFEST,
+    METRICS,
+    RUN_FORMAT,
+    WRITER,
+    read_manifest,
+)
+from workbench.runs.lines import LineWriter, as_lines
+from workbench.runs.liveness import machine_mark
+from workbench.scratch import remove_abandoned
+
+_LOCK_SECONDS = 0.5  # A reader takes the lock for an instant, to see whether it is free.
 
 
 class RunWriter:
@@ -25,16 +37,18 @@ class RunWriter:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lock = filelock.FileLock(folder / ".lock", thread_local=False)
-        with writing(folder):
+        with writing(folder), ExitStack() as opened:
+            lock = filelock.FileLock(folder / LOCK, thread_local=False)
             try:
-                self._lock.acquire(timeout=0)
+                lock.acquire(timeout=_LOCK_SECONDS)
             except filelock.Timeout:
                 raise InputError(f"Another process is still writing the run {folder}.") from None
-            for leftover in folder.glob(".*.partial"):
-                leftover.unlink()
+            opened.callback(lock.release)
+            for leftover in folder.glob(PARTIALS):
+                leftover.unlink(missing_ok=True)
             self._metrics = LineWriter(folder / METRICS)
-            self._findings = LineWriter(folder / FINDINGS)
+            opened.callback(self._metrics.close)
+            self._opened = opened.pop_all()
         step = (self._metrics.last or {}).get("step")
         self._logged_step = step if isinstance(step, int) else -1
 
@@ -42,26 +56,28 @@ class RunWriter:
     def create(
         cls, root: Path, command: str, name: str, settings: dict[str, Any], device: str
     ) -> "RunWriter":
-        """A new folder under `root`. An existing one is never reused."""
-        now = datetime.now().astimezone()
-        stem = f"{now:%Y%m%d-%H%M%S}-{name}"
-        with writing(root):
-            root.mkdir(parents=True, exist_ok=True)
-            for attempt in itertools.count(1):
-                folder = root / (stem if attempt == 1 else f"{stem}-{attempt}")
-                try:
-                    folder.mkdir()
-                    break
-                except FileExistsError:
-                    continue
-        writer = cls(folder)
+        """A new folder under `root`. It appears with its manifest, or not at all."""
+        stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}"
         manifest = {"format": RUN_FORMAT, "command": command, "seed": settings["seed"]}
-        writer.write_document(MANIFEST, manifest | _conditions(settings, device))
-        return writer
+        content = _document(manifest | _conditions(settings, device))
+        draft = partial_beside(root / stem)
+        with writing(root):
+            remove_abandoned(root, PARTIALS)
+            try:
+                draft.mkdir(parents=True)
+                replace_file(draft / MANIFEST, content)
+                (draft / WRITER).write_bytes(machine_mark())
+                for empty in (LOCK, METRICS, FINDINGS):
+                    (draft / empty).touch()
+                folder = _move_to_new_name(draft, stem)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        return cls(folder)
 
     def note_resume(self, step: int, settings: dict[str, Any], device: str) -> None:
         manifest = read_manifest(self.folder)
         resume = {"step": step} | _conditions(settings, device)
+        self.write_file(WRITER, machine_mark(), durable=False)
         self.write_document(
             MANIFEST, manifest | {"resumes": [*manifest.get("resumes", []), resume]}
         )
@@ -77,23 +93,36 @@ class RunWriter:
         with writing(self.folder):
             self._metrics.append(*records)
 
-    def add_finding(self, finding: Finding) -> None:
-        with writing(self.folder):
-            self._findings.append(asdict(finding))
+    def write_findings(self, findings: list[Finding]) -> None:
+        """All that hold, in place of any earlier ones."""
+        self.write_file(FINDINGS, as_lines(map(asdict, findings)))
 
     def write_document(self, name: str, document: dict[str, Any], passing: bool = False) -> None:
         """A `passing` one is rewritten every few seconds, so it is written the quickest way."""
-        text = strict_json(document, None if passing else 1) + "\n"
-        self.write_file(name, text.encode(), durable=not passing)
+        self.write_file(name, _document(document, passing), durable=not passing)
 
     def write_file(self, name: str, content: bytes, durable: bool = True) -> None:
         with writing(self.folder):
             replace_file(self.folder / name, content, durable)
 
     def close(self) -> None:
-        self._metrics.close()
-        self._findings.close()
-        self._lock.release()
+        self._opened.close()
+
+
+class IdleWriter(RunWriter):
+    """For a process that shares a run which another one writes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._logged_step, self._opened = folder, -1, ExitStack()
+
+    def note_resume(self, step: int, settings: dict[str, Any], device: str) -> None:
+        pass
+
+    def add_points(self, records: list[dict[str, float]]) -> None:
+        pass
+
+    def write_file(self, name: str, content: bytes, durable: bool = True) -> None:
+        pass
 
 
 def versions() -> dict[str, str]:
@@ -110,9 +139,18 @@ def _conditions(settings: dict[str, Any], device: str) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}.") from error
+def _document(document: dict[str, Any], compact: bool = False) -> bytes:
+    return (strict_json(document, None if compact else 1) + "\n").encode()
+
+
+def _move_to_new_name(draft: Path, stem: str) -> Path:
+    """Renaming fails if another run has taken the name meanwhile, since that is never empty."""
+    for attempt in itertools.count(1):
+        folder = draft.with_name(stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            draft.rename(folder)
+            break
+        except OSError:
+            if not folder.exists():
+                raise
+    return folder

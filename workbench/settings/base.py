@@ -145,6 +145,8 @@ def _number(name: str, field: Any, value: Any) -> int | float:
     except InvalidOperation:
         number = Decimal(math.nan)
     low, high = field.bounds
+    if isinstance(value, list | tuple) or re.fullmatch(r"[\[(].*[\])]", text):
+        raise SettingError(name, f"takes one number, not a list. {field.doc or ''}".strip())
     if not (number.is_finite() and low <= float(number) <= float(high)) or (
         whole and (number != int(number) or number > high)
     ):
@@ -159,6 +161,6 @@ def _number(name: str, field: Any, value: Any) -> int | float:
 
 def _show(value: Any) -> str:
     if not isinstance(value, str | int | float | None):
-        return f"a {type(value).__name__}"
+        return "a table" if isinstance(value, Mapping) else f"a {type(value).__name__}"
     text = repr(value)
     return text if len(text) <= 40 else text[:37] + "..."

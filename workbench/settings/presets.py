@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.errors import SettingError, suggest
+from workbench.errors import InputError, SettingError, suggest
 from workbench.settings.base import setting_name
 from workbench.settings.curriculum import CurriculumSettings, EconomySettings, SmallEconomySettings
 from workbench.settings.offline import CatchSettings, OfflineSettings, UnpluggedSettings
@@ -36,8 +36,24 @@ def settings_from(values: Mapping[str, Any]) -> RunSettings:
     if "preset" not in keys and str(values.get(keys.get("env", ""))).strip().lower() in PRESETS:
         keys["preset"] = keys["env"]
     name = (OwnEnvSettings if "env" in keys else TrainSettings).preset
-    if "preset" in keys:
-        name = str(changes.pop(keys["preset"])).strip().lower()
+    return preset_named(changes.pop(keys["preset"]) if "preset" in keys else name).from_values(
+        changes
+    )
+
+
+def preset_named(given: object) -> type[RunSettings]:
+    name = str(given).strip().lower()
     if name not in PRESETS:
         raise SettingError("preset", f"{name!r} is unknown. {suggest(name, PRESETS)}")
-    return PRESETS[name].from_values(changes)
+    return PRESETS[name]
+
+
+def stored_settings(stored: Mapping[str, Any], source: object) -> RunSettings:
+    """A setting that is newer than the file has its default, which must do what was done before."""
+    try:
+        return settings_from(stored)
+    except SettingError as error:
+        raise InputError(
+            f"{source} has settings that this version cannot use ({error}) "
+            "If a later version wrote it, upgrade the workbench."
+        ) from error
