@@ -42,8 +42,7 @@ def make_run(root, seed, *findings, **changes):
     writer = RunWriter.create(root, "train", f"seed{seed}", settings.stored(), "CPU")
     for step in range(3):
         writer.log(step, {"return": 10.0 * step + seed, HOSTILE: (0.5, -math.inf, math.nan)[step]})
-    for finding in findings:
-        writer.add_finding(finding)
+    writer.write_findings(findings)
     writer.write_document("status.json", {"state": "finished"})
     writer.close()
     return writer.folder
@@ -145,7 +144,7 @@ def test_a_notebook_shows_cards_and_keeps_text_as_text():
 def test_a_guests_download_has_nothing_of_the_hosts_script(runs, monkeypatch, trusted):
     writer = new_run(runs, "train.py", Options(arguments=["train.py", "--key=SECRET"]))
     context = {"context": {"first": 1, "lines": ["SECRET"]}, "source": "SECRET"}
-    writer.add_finding(Finding("script.error", "error", "It failed.", evidence=context))
+    writer.write_findings([Finding("script.error", "error", "It failed.", evidence=context)])
     writer.close()
     monkeypatch.setattr(buttons, "may_run_code", lambda: trusted)
     view = SimpleNamespace(record=lambda: read_run(writer.folder))

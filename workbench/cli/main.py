@@ -11,6 +11,7 @@ from workbench.cli.check_env import check_env
 from workbench.cli.compare import compare
 from workbench.cli.doctor import doctor
 from workbench.cli.inspect import inspect
+from workbench.cli.process import plain_failures
 from workbench.cli.report import report
 from workbench.cli.serve import serve
 from workbench.cli.train import train
@@ -36,7 +37,8 @@ for command in (serve, doctor, audit, watch, inspect, check_env, train, bench, r
 
 def main() -> None:
     try:
-        sys.exit(workbench(prog_name="workbench", standalone_mode=False))
+        with plain_failures():
+            sys.exit(workbench(prog_name="workbench", standalone_mode=False))
     except click.ClickException as error:
         error.show()
         sys.exit(UNUSABLE)

@@ -67,9 +67,6 @@ def _events(record: "Record", run: Path, root: Path) -> tuple[Path, bytes]:
     from workbench.formats.exports import event_bytes
     from workbench.runs.folder import MANIFEST
     from workbench.runs.record import all_points
-    from workbench.runs.writer import writing
 
     content = event_bytes(all_points(run), (run / MANIFEST).stat().st_mtime)
-    with writing(root):
-        (root / record.name).mkdir(parents=True, exist_ok=True)
     return root / record.name / "events.out.tfevents.0.workbench", content

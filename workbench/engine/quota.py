@@ -5,7 +5,6 @@ The server decides here, from what jobs report; `confinement` holds a worker to 
 
 import functools
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import psutil
 
 from workbench.errors import InputError, SettingError
 from workbench.runs.folder import runs_folder
+from workbench.scratch import ScratchFolder
 from workbench.settings.base import Settings
 
 MB = 1_000_000
@@ -119,8 +119,8 @@ def require_free_disk(place: Path) -> None:
 
 
 @functools.cache
-def _uploads() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="workbench-uploads-")
+def _uploads() -> ScratchFolder:
+    return ScratchFolder("uploads")
 
 
 def uploads_folder() -> Path:

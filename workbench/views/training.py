@@ -221,6 +221,6 @@ def _describe(run: RunFollower) -> Verdict:
         if last
         else "Too few episodes have ended to tell."
     )
-    if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
+    if status.get("state") in ("stopped", "interrupted") or run.seconds_idle > _IDLE_SECONDS:
         return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
     return "open", _LEARNING, detail

@@ -157,8 +157,8 @@ class Session:
         with self.ledger.guard("writing the run folder"):
             self.writer.write_document(SEEDS, self._seeds.recorded())
             # The supervisor, or the last of several ranks, may yet add to them.
-            for finding in [] if self.options.arguments or self.team else self.report.findings:
-                self.writer.add_finding(finding)
+            if not (self.options.arguments or self.team):
+                self.writer.write_findings(self.report.findings)
         self.writer.close()
         return self.report
 

@@ -1,7 +1,6 @@
 """Watching a stretch of one of our own training runs, which has a folder and a report already."""
 
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from workbench.authors import AUTHORS, Author
 from workbench.findings import Report
+from workbench.scratch import ScratchFolder
 from workbench.watching import session
 from workbench.watching.options import Options
 
@@ -23,7 +23,7 @@ def watched_stretch() -> Iterator[Report]:
     files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
     callers = [file for file in files if AUTHORS[file] is Author.USER]
     options = Options(keep_going=True)
-    with tempfile.TemporaryDirectory() as folder:
+    with ScratchFolder("stretch") as folder:
         writer = session.new_run(Path(folder), "stretch", options)
         watching = session.Session(writer, "stretch", options)
         AUTHORS.update(dict.fromkeys(callers, Author.PLUMBING))

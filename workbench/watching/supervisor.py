@@ -90,8 +90,7 @@ def store_report(report: Report) -> None:
         writer.write_document(REPORT, report.to_dict())
         status = {"state": report.data["state"], "step": report.data.get("steps", 0)}
         writer.write_document(STATUS, status)
-        for finding in report.findings:
-            writer.add_finding(finding)
+        writer.write_findings(report.findings)
     finally:
         writer.close()
 

@@ -1,10 +1,10 @@
 """Builds a kernel into a program: its own code, instrumented, and the emulator's runtime."""
 
 import functools
+import os
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +16,7 @@ from workbench.cuda.source.headers import find_header
 from workbench.cuda.source.program import Program
 from workbench.cuda.source.tools import CompileError, compile_error, run_tool
 from workbench.errors import DeviceError
+from workbench.scratch import ScratchFolder
 
 HERE = Path(__file__).parent
 _COMMON = ("-std=c++17", "-w", "-pipe", "-fno-exceptions", "-fno-rtti", "-fno-pie")
@@ -57,7 +58,7 @@ def build_program(program: Program) -> Path:
 
     def build() -> bytes:
         runtime, prelude = _prebuilt(compiler, flags, toolchain)
-        with tempfile.TemporaryDirectory(prefix="workbench-build-") as name:
+        with ScratchFolder("build") as name:
             folder = Path(name)
             (folder / "kernel.cpp").write_text(source, encoding="utf-8")
             # Should the compiler reject the precompiled header, it reads the plain one.
@@ -72,7 +73,8 @@ def build_program(program: Program) -> Path:
             return (folder / "a.out").read_bytes()
 
     path = cached_build("emulated", ".run", source, toolchain, build)
-    path.chmod(0o755)
+    if not os.access(path, os.X_OK):  # The cache may be read-only.
+        path.chmod(0o755)
     return path
 
 
@@ -95,13 +97,12 @@ def _own_sources() -> str:
     return "".join(path.read_text("utf-8") for path in files)
 
 
-@functools.cache
 def _prebuilt(compiler: Compiler, flags: Sequence[str], toolchain: str) -> list[Path]:
     """The runtime and the precompiled header, which every kernel shares."""
 
     def build(name: str, suffix: str, arguments: list[str | Path]) -> Path:
         def run() -> bytes:
-            with tempfile.TemporaryDirectory(prefix="workbench-build-") as folder:
+            with ScratchFolder("build") as folder:
                 done = run_tool([*compiler.command, *arguments, "-o", "out"], Path(folder))
                 if done.returncode:
                     raise DeviceError(f"g++ could not build the emulator:\n{done.stderr[:4000]}")

@@ -2,13 +2,13 @@
 
 import linecache
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.cuda.host_compiler import find_compiler
 from workbench.cuda.source.tools import CompileError, compile_error, run_tool
+from workbench.scratch import ScratchFolder
 
 MAX_EXPANDED_BYTES = 4_000_000
 # Either target has what these declare, even if an -I folder holds the toolkit's own.
@@ -42,7 +42,7 @@ class Expanded:
 def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Expanded:
     lines = source.text.splitlines(keepends=True)
     linecache.cache[source.name] = (len(source.text), None, lines, source.name)  # for quoting
-    with tempfile.TemporaryDirectory(prefix="workbench-source-") as name:
+    with ScratchFolder("source") as name:
         folder, stubs = Path(name), Path(name, "stubs")
         quoted = source.name.replace("\\", "\\\\").replace('"', '\\"')
         Path(name, "source").mkdir()

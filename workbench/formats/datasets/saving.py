@@ -6,7 +6,7 @@ from typing import IO, Any
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.files import replacing
+from workbench.files import saving
 from workbench.formats.datasets import unplugged
 from workbench.formats.datasets.dataset import Dataset
 
@@ -28,16 +28,12 @@ def save(dataset: Dataset, path: Path, shards: int | None) -> list[Path]:
     paths = [path] if shards is None else unplugged.shard_paths(path, shards)
     if len(paths) > len(dataset):
         raise InputError(f"{len(dataset):,} transitions cannot fill {len(paths):,} shards.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for each, rows in zip(paths, _shares(dataset, len(paths)), strict=True):
-            with replacing(each) as file:
-                if shards is None:
-                    write_npz(dataset, file)
-                else:
-                    unplugged.write_shard(dataset, rows, file)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    for each, rows in zip(paths, _shares(dataset, len(paths)), strict=True):
+        with saving(each) as file:
+            if shards is None:
+                write_npz(dataset, file)
+            else:
+                unplugged.write_shard(dataset, rows, file)
     return paths
 
 

@@ -1,7 +1,6 @@
 """Recognising a file from its content, and reading it."""
 
 import gzip
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +20,7 @@ from workbench.formats.readers.numpy_files import read_npy, read_npz
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.readers.safetensors_files import read_safetensors
 from workbench.formats.readers.torch_files import read_torch
+from workbench.scratch import ScratchFolder
 
 Reader = Callable[[Source], Contents | None]
 """Returns None for a file that is not of its format."""
@@ -78,7 +78,7 @@ def _brief(error: Exception) -> str:
 
 
 def _unpacked(source: Source) -> tuple[Source, bool]:
-    folder = source.resources.enter_context(tempfile.TemporaryDirectory(prefix="workbench-"))
+    folder = source.resources.enter_context(ScratchFolder("unpacked"))
     path, cut_off = Path(folder) / (source.path.stem or "data"), False
     with source.path.open("rb") as raw, gzip.open(raw) as packed, path.open("wb") as unpacked:
         try:

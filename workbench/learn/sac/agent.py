@@ -14,7 +14,7 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.errors import InputError, InputTypeError
-from workbench.files import replace_file
+from workbench.files import saving, user_path
 from workbench.findings import Finding
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.sac.export import torchscript
@@ -321,12 +321,8 @@ def _bounds(low: Any, high: Any, size: int) -> tuple[Tensor, Tensor]:
 
 
 def _write(path: str | os.PathLike[str], content: bytes) -> None:
-    file = Path(path).expanduser()
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(file.resolve(), content)
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
+    with saving(user_path(path)) as file:
+        file.write(content)
 
 
 def _is_torchscript(file: Path) -> bool:

@@ -13,11 +13,11 @@ from typing import Any
 
 import filelock
 
-from workbench.errors import InputError
+from workbench.errors import InputError, writing
 from workbench.files import replace_file, strict_json
 from workbench.runs.folder import RANKS, read_document
 from workbench.runs.lines import LineReader
-from workbench.runs.writer import RunWriter, writing
+from workbench.runs.writer import RunWriter
 
 _STALE_SECONDS = 600
 _JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT")
