@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -64,6 +65,16 @@ def writing(place: object) -> Iterator[None]:
 
 def is_out_of_room(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def shortage_behind(error: BaseException) -> WorkbenchError | None:
+    """What to tell the user, if the machine's memory or disk ran out. That can happen anywhere."""
+    if isinstance(error, OSError) and is_out_of_room(error):
+        return WriteError(f"Cannot write to {error.filename or 'the output'}: {error.strerror}.")
+    from_torch = re.search("can't allocate memory|out of memory|std::bad_alloc", str(error))
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and from_torch):
+        return WorkbenchError("Memory ran out. Ask for a smaller size, or free some.")
+    return None
 
 
 def require_known_format(found: int, newest: int, what: object) -> None:

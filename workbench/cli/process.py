@@ -3,14 +3,11 @@
 import codecs
 import io
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from workbench.errors import WorkbenchError, WriteError, is_out_of_room
-
-_NO_MEMORY = re.compile("can't allocate memory|out of memory|std::bad_alloc")
+from workbench.errors import WorkbenchError, shortage_behind
 
 
 @contextmanager
@@ -21,22 +18,16 @@ def plain_failures() -> Iterator[None]:
             stream.reconfigure(errors="workbench")
     try:
         yield
-    except OSError as error:
-        if not is_out_of_room(error):
+    except WorkbenchError:
+        raise
+    except Exception as error:
+        if (shortage := shortage_behind(error)) is None:
             raise
         try:
             sys.stdout.flush()
         except OSError:  # Python would try again as it exits, and change the exit status.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise WriteError(
-            f"Cannot write {error.filename or 'the output'}: {error.strerror}."
-        ) from None
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, WorkbenchError) or not (
-            isinstance(error, MemoryError) or _NO_MEMORY.search(str(error))
-        ):
-            raise
-        raise WorkbenchError("Memory ran out. Ask for a smaller size, or free some.") from None
+        raise shortage from error
 
 
 def _spell_somehow(error: UnicodeError) -> tuple[str | bytes, int]:

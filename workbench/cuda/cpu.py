@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from workbench.cuda.entry import ENTRY
@@ -17,6 +16,7 @@ from workbench.cuda.host_compiler import build_library, processor
 from workbench.cuda.signature import Kernel
 from workbench.cuda.target import Runner
 from workbench.errors import DeviceError
+from workbench.settings.memory import free_memory
 
 # Below this many elements (some 60 µs), other threads save little, and cost much if cores are busy.
 _PARALLEL_WORK = 100_000
@@ -48,12 +48,7 @@ class CpuTarget:
         return time.perf_counter() - start
 
     def free_memory(self) -> int:
-        available = psutil.virtual_memory().available
-        try:  # A container sees the whole machine's memory, but is killed at its own limit.
-            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        except (OSError, ValueError):
-            return available
-        return min(available, limit)
+        return free_memory()
 
 
 @contextmanager

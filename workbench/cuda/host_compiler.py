@@ -66,6 +66,27 @@ def find_compiler() -> Compiler:
     )
 
 
+def working_compiler() -> Compiler:
+    """For a user's source, whose errors must not be mistaken for those of a broken CXX."""
+    compiler = find_compiler()
+    if _chosen_command():
+        _require_cpp(compiler)
+    return compiler
+
+
+@functools.cache
+def _require_cpp(compiler: Compiler) -> None:
+    command = [*compiler.command, "-x", "c++", "-std=c++17", "-E", "-"]
+    try:
+        done = subprocess.run(command, input=b"__cplusplus", capture_output=True, timeout=60)
+        if done.returncode == 0 and b"201703L" in done.stdout:
+            return
+        said = done.stderr.decode(errors="replace").strip()[:400] or "it said nothing"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        said = str(error)
+    raise DeviceError(f"CXX names {compiler.program}, which does not read C++ ({said}). Unset CXX.")
+
+
 def _chosen_command() -> list[str]:
     """CXX is a program's path, perhaps with spaces, or a command as a shell would read it."""
     text = os.environ.get("CXX", "").strip()

@@ -14,7 +14,7 @@ from workbench.engine.confinement import Usage, confined, folder_bytes, require_
 from workbench.engine.jobs.base import Job
 from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Problem, Progress, Reply, Request
-from workbench.errors import DeviceError, SettingError, WorkbenchError
+from workbench.errors import DeviceError, SettingError, WorkbenchError, shortage_behind
 from workbench.settings.base import Settings
 from workbench.watching.signals import die_with_parent
 
@@ -95,6 +95,8 @@ def _describe(error: Exception) -> Problem:
         return Problem(error.problem, error.setting)
     if isinstance(error, WorkbenchError):
         return Problem(str(error), "device" if isinstance(error, DeviceError) else None)
+    if shortage := shortage_behind(error):
+        return Problem(str(shortage))
     traceback.print_exception(error)
     return Problem(f"{type(error).__name__}: {error}. The server's log has the traceback.")
 

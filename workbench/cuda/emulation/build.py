@@ -63,7 +63,7 @@ def build_program(program: Program) -> Path:
             (folder / "kernel.cpp").write_text(source, encoding="utf-8")
             # Should the compiler reject the precompiled header, it reads the plain one.
             (folder / "prelude.h.gch").symlink_to(prelude)
-            (folder / "prelude.h").write_text(f'#include "{HERE / "device/prelude.h"}"\n')
+            (folder / "prelude.h").write_bytes(b'#include "%s/device/prelude.h"\n' % bytes(HERE))
             command = [*compiler.command, *flags, "-include", "prelude.h", "-c", "kernel.cpp"]
             if (done := run_tool(command, folder)).returncode:
                 raise _explained(done.stderr, program)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.cuda.host_compiler import find_compiler
+from workbench.cuda.host_compiler import working_compiler
 from workbench.cuda.source.tools import CompileError, compile_error, run_tool
 from workbench.scratch import ScratchFolder
 
@@ -50,7 +50,7 @@ def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Exp
             f'#line 1 "{quoted}"\n{source.text}\n', encoding="utf-8", errors="replace"
         )
         command = [
-            *find_compiler().command,
+            *working_compiler().command,
             *("-x", "c++", "-std=c++17", "-nostdinc", "-w", "source/main", "-o", "out"),
             *("-D__CUDACC__", "-D__NVCC__", "-DCUDART_VERSION=13000", "-D__CUDACC_VER_MAJOR__=13"),
             f"-D__CUDA_ARCH__={architecture}0",

@@ -1,8 +1,7 @@
 """How much memory a dataset may take. Readers ask before they allocate."""
 
-import psutil
-
 from workbench.errors import InputError
+from workbench.settings.memory import free_memory
 
 ROW_BYTES = 64
 """What a row takes apart from its observations: indices, action, reward and flags."""
@@ -14,7 +13,7 @@ class TooLargeError(InputError):
 
 class Budget:
     def __init__(self, limit: int | None = None) -> None:
-        free = psutil.virtual_memory().available // 2
+        free = free_memory() // 2
         self._limit, self._spent = min(limit or free, free), 0
 
     def spend(self, count: int) -> None:

@@ -6,17 +6,21 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 
+from workbench.cuda.devices import cpu_target
+from workbench.cuda.memory import require_memory
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.roles import Role, head_sizes
 from workbench.errors import InputError, WorkbenchError
 from workbench.learn.on_policy.arena import Arena, ByRole, Outcome, Sight
 from workbench.samplers.loading import describe_with_line, users_line
 
+_WEIGHED_COPIES = 16  # What these take tells what the others will.
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -141,7 +145,12 @@ class GymArena(Arena):
 
 
 def _vector(first: Any, make: Callable[[], Any], copies: int) -> Any:
-    envs = [first, *(make() for _ in range(copies - 1))]
+    before = psutil.Process().memory_info().rss
+    envs = [first, *(make() for _ in range(min(copies - 1, _WEIGHED_COPIES)))]
+    if rest := copies - len(envs):
+        each = (psutil.Process().memory_info().rss - before) // _WEIGHED_COPIES
+        require_memory(cpu_target(), rest * each, f"{copies:,} copies", "num_envs")
+        envs += [make() for _ in range(rest)]
     if copies > 1 and envs[1] is first:
         raise InputError("The factory returns the same environment each time. Make a new one.")
     makers = [lambda env=env: _Checked(env) for env in envs]
