@@ -1,16 +1,21 @@
 import json
 import signal
-import subprocess
-import sys
 
 import gymnasium
 import pytest
 import torch
 
 import workbench
+from benchmarks.strain.common import require_works
+from tests import forked
 from tests.support import wait_until
 
 SHORT = ("--device", "cpu", "--set", "total_steps=120000", "--set", "checkpoint_seconds=0.3")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return lambda *arguments: require_works(forked.run(*arguments, cwd=tmp_path), [0, 1, 2])
 
 
 def metrics(run):
@@ -47,11 +52,11 @@ def test_an_interrupted_and_then_killed_run_resumes_bit_for_bit(cli, runs, tmp_p
     (whole,) = (tmp_path / "whole").iterdir()
 
     def stop_after(lines, how, *arguments):
-        command = [sys.executable, "-m", "workbench", "train", *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        process = forked.Command("train", *arguments, cwd=tmp_path)
         wait_until(lambda: any(f.read_text().count("\n") >= lines for f in runs.glob("*/metrics*")))
         process.send_signal(how)
-        return process.communicate()[0], process.returncode
+        done = process.wait()
+        return done.stdout, done.returncode
 
     said, status = stop_after(5, signal.SIGINT, "cartpole", *SHORT)
     (run,) = runs.iterdir()
@@ -76,6 +81,7 @@ def test_resuming_takes_more_steps_but_no_other_settings_and_no_damaged_checkpoi
     (run,) = runs.iterdir()
     assert cli("train", "--resume", run, "--set", "total_steps=4096").returncode == 0
     assert [record["step"] for record in metrics(run)] == [2048, 4096]
+    assert (run / "findings.jsonl").read_text().count("train.unsolved") == 1
 
     assert "already at step 4,096" in cli("train", "--resume", run, "--set", "total_steps=9").stderr
     refused = cli("train", "--resume", run, "--set", "hidden=8")
@@ -90,6 +96,16 @@ def test_resuming_takes_more_steps_but_no_other_settings_and_no_damaged_checkpoi
     assert refused.returncode == 2
     assert "checkpoint.pt is damaged" in refused.stderr
     assert (run / "checkpoint.pt").read_bytes() == content
+
+
+def test_a_finding_outlives_a_resumption_once(cli, runs):
+    cli("train", "cartpole", "--set", "sampler=shared-stream", "--set", "total_steps=8192")
+    (run,) = runs.iterdir()
+    found = [json.loads(line) for line in (run / "findings.jsonl").read_text().splitlines()]
+    report = json.loads(cli("train", "--resume", run, "--set=total_steps=9999", "--json=-").stdout)
+    assert found[0]["severity"] == "error"
+    assert report["findings"][0] == found[0]
+    assert (run / "findings.jsonl").read_text().count(found[0]["code"]) == 1
 
 
 def test_divergence_is_a_finding_and_the_checkpoint_stays_sound(cli, runs):
@@ -109,6 +125,7 @@ def test_divergence_is_a_finding_and_the_checkpoint_stays_sound(cli, runs):
         (["cartpol"], "Did you mean 'cartpole'"),
         (["cartpole", "--set", "gama=1"], "Did you mean 'gamma'"),
         (["cartpole", "--set", "gamma"], "KEY=VALUE"),
+        (["cartpole", "--set", "hidden=[64,64]"], "one number, not a list. In each of two layers"),
         (["cartpole", "--seed", "-1"], "seed: must be a whole number"),
         (["cartpole", "--set", "num_envs=1e9"], "would need about"),
         (["cartpole", "--json", "missing/out.json"], "is missing or not writable"),

@@ -1,10 +1,12 @@
 """The build cache and the choice of compiler, each in a new process."""
 
 import os
-import subprocess
-import sys
+import shutil
 
 import pytest
+
+from tests.forked import Command
+from workbench.cuda import cache as kernel_cache
 
 DRAW = """
 import torch, workbench
@@ -15,13 +17,16 @@ print(hash(tuple(sampler.sample(logits=probs, mask=probs > 0.001).tolist())))
 
 
 def start(cache, code=DRAW, **env):
-    env = {**os.environ, "WORKBENCH_CACHE": str(cache), **env}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, "-c", code], env=env, **pipes)
+    return Command("-c", code, cwd=os.curdir, env={"WORKBENCH_CACHE": cache, **env})
+
+
+def said(command):
+    done = command.wait()
+    return done.stdout + done.stderr
 
 
 def draw(cache, **options):
-    return start(cache, **options).communicate()[0]
+    return said(start(cache, **options))
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +36,7 @@ def expected(tmp_path_factory):
 
 def test_two_processes_build_at_once_and_a_damaged_build_is_replaced(tmp_path, expected):
     cache = tmp_path / "caché with spaces"
-    assert [p.communicate()[0] for p in [start(cache), start(cache)]] == [expected] * 2
+    assert [said(p) for p in [start(cache), start(cache)]] == [expected] * 2
     (library,) = cache.glob("kernels/*.so")
     built = library.stat().st_mtime_ns
     assert draw(cache) == expected
@@ -60,3 +65,32 @@ def test_no_compiler_at_all_says_what_to_install(tmp_path):
     output = draw(tmp_path, code=without_zig, PATH="", CXX="")
     assert "DeviceError: No C++ compiler" in output
     assert "pip install ziglang" in output
+
+
+@pytest.mark.parametrize("command", ["missing", "false", "true", "'g++", "g++ --no-such-flag"])
+def test_a_broken_compiler_is_named_and_nothing_is_cached(tmp_path, command):
+    assert "CXX" in draw(tmp_path, CXX=command).rpartition("DeviceError")[2]
+    assert not list(tmp_path.glob("kernels/*"))
+
+
+def test_the_compilers_path_may_have_spaces(tmp_path, expected):
+    (tmp_path / "my g++").symlink_to(shutil.which("g++"))
+    assert draw(tmp_path, CXX=tmp_path / "my g++") == expected
+
+
+@pytest.mark.parametrize(("bound", "most"), [("MAX_BYTES", 3500), ("MAX_FILES", 6)])
+def test_the_cache_drops_what_was_unused_for_longest(tmp_path, monkeypatch, bound, most):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr(kernel_cache, bound, most)
+    (tmp_path / "kernels").mkdir()
+    (own := tmp_path / "kernels/mine.cu").write_bytes(bytes(9000))
+    built = []
+
+    def use(name):
+        kernel_cache.cached_build(name, ".so", "", "", lambda: built.append(name) or bytes(1000))
+
+    for name in "abacadaeaf":
+        use(name)
+    assert built == list("abcdef")
+    kept = {path.name[0] for path in tmp_path.glob("kernels/*.so")}
+    assert ({"a", "f"} <= kept, "b" in kept, own.exists()) == (True, False, True)

@@ -1,10 +1,12 @@
 import json
 import math
+import os
 
 import pytest
 
 from workbench.errors import InputError
-from workbench.runs.folder import MANIFEST, METRICS, find_run, list_runs
+from workbench.findings import Finding
+from workbench.runs.folder import MANIFEST, METRICS, REPORT, STATUS, WRITER, find_run, list_runs
 from workbench.runs.follower import RunFollower
 from workbench.runs.writer import RunWriter
 
@@ -72,3 +74,33 @@ def test_a_place_that_cannot_be_written_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=r"Cannot write to .*file/runs"):
         create(tmp_path / "file" / "runs")
+
+
+def test_a_run_without_a_writer_is_not_running(runs):
+    writer = create(runs)
+    writer.write_document(STATUS, {"state": "running"})
+    writer.write_document(REPORT, {"data": {"state": "running"}})
+    follower = RunFollower(writer.folder)
+    assert follower.status["state"] == "running"
+    writer.close()
+    assert follower.status["state"] == follower.document(REPORT)["data"]["state"] == "interrupted"
+
+
+def test_another_machines_run_is_running_until_it_has_long_been_silent(runs):
+    writer = create(runs)
+    writer.write_document(STATUS, {"state": "running"})
+    writer.write_file(WRITER, b"another")
+    writer.close()
+    assert RunFollower(writer.folder).status["state"] == "running"
+    for name in (STATUS, METRICS):
+        os.utime(writer.folder / name, (0, 0))
+    assert RunFollower(writer.folder).status["state"] == "interrupted"
+
+
+def test_a_follower_drops_findings_that_no_longer_hold(runs):
+    writer = create(runs)
+    follower = RunFollower(writer.folder)
+    for codes in (["rank.lost"], [], ["value.nan", "env.mask"]):
+        writer.write_findings([Finding(code, "error", "") for code in codes])
+        follower.poll()
+        assert [found["code"] for found in follower.findings] == codes
