@@ -6,6 +6,7 @@ Names start with `past`, `largest`, `file` or `tenfold`. Each process has a cap 
 """
 
 import json
+import re
 import resource
 import shutil
 import signal
@@ -39,7 +40,11 @@ _STARTS = SMALL | {
     "own": _BRIEF | {"env": "CartPole-v1"},
     "pendulum-sac": SMALL["wall-sac"] | {"total_steps": 32, "num_envs": 1, "eval_episodes": 1},
 }
-_NO_SIZES = ("seed", "layout", "firm_action", "government_action", "ppo_seeds")
+# Names, durations and counts of repetitions, none of which takes memory.
+_NO_SIZE = re.compile(
+    r".* (seed|layout|\w+_action|ppo_seeds|threads|total_steps|eval_steps|epochs|minibatches|draws"
+    r"|rounds|\w+_(every|period|span|length)|updates_per_step|max_episode_steps|max_megabytes)"
+)
 
 
 def capped(arguments, folder, cpu_seconds=600, memory=MEMORY_BYTES):
@@ -70,7 +75,10 @@ def numeric_settings():
 
 
 def _training(preset, start, name, value):
-    return train_arguments(preset, **start | {name: value})
+    changes = {"total_steps": 64 if "sac" in preset else 1, name: value}
+    if preset == "rbc-small" and name == "episode_steps":
+        changes["rollout_steps"] = value  # They must be equal.
+    return train_arguments(preset, **start | changes)
 
 
 def _flagged(words, flag, value):
@@ -292,7 +300,7 @@ CASES = {
     **{
         f"largest {name}": partial(largest_accepted, field.bounds[1], make)
         for name, field, make in _SETTINGS
-        if isinstance(field, param.Integer) and name.split()[1] not in _NO_SIZES
+        if isinstance(field, param.Integer) and not _NO_SIZE.fullmatch(name)
     },
     "largest audit shape": partial(
         largest_accepted, 10**9, lambda n: ["audit", "workbench", f"--shape={n},1,4", "--draws=9"]

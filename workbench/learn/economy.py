@@ -70,7 +70,8 @@ class EconomyTrainer(PPO):
         return metrics
 
     def documents(self) -> dict[str, dict[str, Any]]:
-        means = episode_means(self._episode(self.fresh_stepper(_SHOWN_COPIES)))
+        copies = min(_SHOWN_COPIES, self.stepper.arena.copies)  # Only so many are known to fit.
+        means = episode_means(self._episode(self.fresh_stepper(copies)))
         series = {name: values.tolist() for name, values in means.items()}
         return {EPISODE: {"env": "rbc", "step": self.step, "series": series}}
 
