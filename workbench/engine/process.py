@@ -33,7 +33,7 @@ class WorkerProcess:
     def __init__(self) -> None:
         home = str(Path(workbench.__file__).parents[1])
         path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
-        descriptor, self._last_words_path = tempfile.mkstemp(prefix="workbench-worker-")
+        descriptor, self._last_words_path = tempfile.mkstemp(".scratch", "workbench-worker-")
         self._last_words = os.fdopen(descriptor, errors="replace")
         self._death: Death | None = None
         self._process = subprocess.Popen(
