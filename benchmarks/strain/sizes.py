@@ -109,6 +109,7 @@ def largest_accepted(most, command, folder):
         value = value * 2 // 3
     # The system sends this signal at the cap on time. A worker that meets it counts as crashed.
     require_works(done, [0, 1, -signal.SIGKILL])
+    assert "Memory" not in done.stdout, done.stdout  # as a finding against a built-in
     return f"{value:,} {'still works at the cap' if done.returncode < 0 else 'works'}. {why}"
 
 

@@ -10,10 +10,11 @@ import time
 import pytest
 
 from benchmarks.strain import sizes
-from benchmarks.strain.common import require_refusal, require_works, train_arguments
+from benchmarks.strain.common import SMALL, require_refusal, require_works, train_arguments
 from benchmarks.strain.kills import Ordeal, partials, require_same_run
 from benchmarks.strain.machine import ODD, TINY
 from tests.forked import run
+from tests.learn.support import finish, job_for, resume
 from workbench.errors import SettingError
 from workbench.files import PARTIALS, partial_beside, saving
 from workbench.scratch import GRACE_SECONDS, ScratchFolder
@@ -60,6 +61,12 @@ def test_a_kill_inside_each_of_the_first_writes_loses_nothing(tmp_path, runs, wh
         assert partials(runs.iterdir())
         require_works(run("train", "--resume", *runs.iterdir(), cwd=tmp_path))
     require_same_run(*runs.iterdir(), whole)
+
+
+def test_an_economy_stopped_after_its_last_update_still_logs_that_episode(runs):
+    report = resume(finish(job_for(runs, preset="rbc-small", **SMALL["rbc-small"]), updates=8))
+    assert report.data["state"] == "finished"
+    assert list(runs.glob("*/dense-0000008.npz"))
 
 
 def test_a_full_disk_stops_a_run_which_then_resumes(tmp_path, runs, whole):

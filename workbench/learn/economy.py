@@ -77,6 +77,8 @@ class EconomyTrainer(PPO):
 
     def files(self, final: bool) -> dict[str, bytes]:
         settings, iteration, files = self.settings, self.iteration, {}
+        # Already at the last update: its episode is in no checkpoint, so a kill would lose it.
+        final = self.step >= settings.total_steps
         every = min(settings.networks_every, 100) if settings.responder else settings.networks_every
         if every and (final or iteration % every == 0):
             roles = {name: learner.saved_networks() for name, learner in self.roles.items()}
