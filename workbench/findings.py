@@ -31,7 +31,9 @@ class Finding:
     def from_dict(cls, stored: dict[str, Any]) -> "Finding":
         where = _known(Where, stored["where"])
         where["index"] = where["index"] and (*where["index"],)
-        return cls(**_known(cls, stored) | {"where": Where(**where)})
+        known = _known(cls, stored)
+        known["where"] = Where(**where)
+        return cls(**known)
 
     @property
     def located_message(self) -> str:

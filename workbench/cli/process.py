@@ -35,4 +35,4 @@ def _spell_somehow(error: UnicodeError) -> tuple[str | bytes, int]:
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.backslashreplace_errors(error)
+        return codecs.lookup_error("backslashreplace")(error)
