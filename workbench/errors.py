@@ -1,7 +1,10 @@
 """Errors whose message is meant for the user: shown as it is, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -33,6 +36,10 @@ class SettingError(InputError):
         return f"{self.setting}: {self.problem}"
 
 
+class WriteError(InputError):
+    """A full disk, or a place that may not be written."""
+
+
 class DeviceError(WorkbenchError, RuntimeError):
     """Kernels cannot be built or run on the device. The message says how to mend that."""
 
@@ -46,6 +53,36 @@ class TrainingStoppedError(WorkbenchError):
 
     def __str__(self) -> str:
         return str(self.report.findings[0])
+
+
+@contextmanager
+def writing(place: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"Cannot write to {place}: {error.strerror or error}.") from error
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def shortage_behind(error: BaseException) -> WorkbenchError | None:
+    """What to tell the user, if the machine's memory or disk ran out. That can happen anywhere."""
+    if isinstance(error, OSError) and is_out_of_room(error):
+        return WriteError(f"Cannot write to {error.filename or 'the output'}: {error.strerror}.")
+    from_torch = re.search("can't allocate memory|out of memory|std::bad_alloc", str(error))
+    if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and from_torch):
+        return WorkbenchError("Memory ran out. Ask for a smaller size, or free some.")
+    return None
+
+
+def require_known_format(found: int, newest: int, what: object) -> None:
+    if found > newest:
+        raise InputError(
+            f"{what} has format {found}, and this version reads up to {newest}. "
+            "Upgrade the workbench."
+        )
 
 
 def briefly(why_not_gpu: str) -> str:

@@ -44,7 +44,7 @@ class WorkerProcess:
     """Create it on a thread that lives as long as it should: on Linux it dies with that thread."""
 
     def __init__(self) -> None:
-        descriptor, self._last_words_path = tempfile.mkstemp(prefix="workbench-worker-")
+        descriptor, self._last_words_path = tempfile.mkstemp(".scratch", "workbench-worker-")
         self._last_words = os.fdopen(descriptor, errors="replace")
         self._death: Death | None = None
         try:

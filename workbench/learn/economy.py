@@ -70,12 +70,15 @@ class EconomyTrainer(PPO):
         return metrics
 
     def documents(self) -> dict[str, dict[str, Any]]:
-        means = episode_means(self._episode(self.fresh_stepper(_SHOWN_COPIES)))
+        copies = min(_SHOWN_COPIES, self.stepper.arena.copies)  # Only so many are known to fit.
+        means = episode_means(self._episode(self.fresh_stepper(copies)))
         series = {name: values.tolist() for name, values in means.items()}
         return {EPISODE: {"env": "rbc", "step": self.step, "series": series}}
 
     def files(self, final: bool) -> dict[str, bytes]:
         settings, iteration, files = self.settings, self.iteration, {}
+        # Already at the last update: its episode is in no checkpoint, so a kill would lose it.
+        final = self.step >= settings.total_steps
         every = min(settings.networks_every, 100) if settings.responder else settings.networks_every
         if every and (final or iteration % every == 0):
             roles = {name: learner.saved_networks() for name, learner in self.roles.items()}

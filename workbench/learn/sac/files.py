@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError
-from workbench.files import replace_file
+from workbench.files import saving, user_path
 from workbench.learn.checkpoint import read_checkpoint
 from workbench.runs.folder import CHECKPOINT
 
@@ -14,12 +14,8 @@ FORMAT = 1
 
 
 def write_file(path: str | os.PathLike[str], content: bytes) -> None:
-    file = Path(path).expanduser()
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(file.resolve(), content)
-    except OSError as error:
-        raise InputError(f"Cannot write {file}: {error.strerror}.") from error
+    with saving(user_path(path)) as file:
+        file.write(content)
 
 
 def _is_torchscript(file: Path) -> bool:
@@ -31,7 +27,7 @@ def _is_torchscript(file: Path) -> bool:
 
 
 def read_agent(path: str | os.PathLike[str]) -> dict[str, Any]:
-    file = Path(path).expanduser()
+    file = user_path(path)
     file = file / CHECKPOINT if file.is_dir() else file
     if not file.is_file():
         raise InputError(f"There is no file {file}.")
