@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.errors import InputError
 from workbench.findings import Finding
+from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
@@ -18,7 +19,7 @@ from workbench.formats.readers.csv_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.json_files import read_json
 from workbench.formats.readers.numpy_files import read_npz
-from workbench.formats.readers.registry import blaming, read_file
+from workbench.formats.readers.registry import read_file
 
 _LOG_READERS = (read_npz, read_events, read_json, read_csv)
 _EVENTS = "TensorBoard events"

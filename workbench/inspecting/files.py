@@ -15,6 +15,7 @@ from workbench.checks.rollout.check import judge_rollout
 from workbench.checks.rollout.judgement import Judgement
 from workbench.errors import InputError
 from workbench.findings import Finding, Report
+from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Source, existing
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
@@ -50,10 +51,10 @@ class Inspection:
         self.rollout: Judgement | None = None
         self.dataset: Dataset | None = None
         self._budget = Budget(max_dataset_bytes)
-        with registry.blaming(self.report.target):
+        with blaming(self.report.target):
             own = self._read_dataset()
         path = Path(settings.path) if own else existing(settings.path)
-        with self.resources as resources, registry.blaming(self.report.target):
+        with self.resources as resources, blaming(self.report.target):
             read = self._read_folder if path.is_dir() else self._read_file
             self.contents = own or read(path)
             self._check()
@@ -106,7 +107,7 @@ class Inspection:
         contents = Contents("folder of arrays")
         for path in files_under(folder):
             name = path.relative_to(folder).with_suffix("").as_posix()
-            with registry.blaming(path.name):
+            with blaming(path.name):
                 source = Source(path, self.resources)
                 found = registry.read_file(source, registry.TENSOR_READERS) if source.size else None
             for key, array in found.arrays.items() if found else ():

@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 from workbench.engine.jobs.base import Job
 from workbench.errors import InputError
 from workbench.findings import Report
+from workbench.formats.blame import blaming
 from workbench.formats.log_folder import LogFolder
-from workbench.formats.readers.registry import blaming
 from workbench.inspecting.curves import rollout_picture, thinned
 from workbench.inspecting.files import Inspection, add_series, ranked
 from workbench.inspecting.slices import default_selection, picture_of

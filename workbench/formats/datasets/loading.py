@@ -10,13 +10,14 @@ import numpy as np
 
 from workbench.errors import InputError, InputTypeError
 from workbench.findings import Finding
+from workbench.formats.blame import blaming
 from workbench.formats.contents import Source, existing, leaves
 from workbench.formats.datasets import minari, unplugged
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import from_arrays
 from workbench.formats.readers.examples import read_examples
-from workbench.formats.readers.registry import TENSOR_READERS, blaming, read_file
+from workbench.formats.readers.registry import TENSOR_READERS, read_file
 from workbench.formats.stored import Stored, in_memory
 
 DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]

@@ -2,8 +2,7 @@
 
 import gzip
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,26 +54,6 @@ def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents |
     if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
         contents.note("file.cut-off", "The compressed file is cut off; the rest is kept.")
     return contents
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Names the file in whatever goes wrong. Each format's library has errors of its own."""
-    try:
-        yield
-    except InputError as error:
-        named = str(error).startswith((name, "Cannot read"))
-        raise InputError(str(error) if named else f"{name}: {error}") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or _brief(error)}.") from error
-    except MemoryError as error:
-        raise InputError(f"{name}: it needs more memory than is free.") from error
-    except Exception as error:
-        raise InputError(f"{name}: it is corrupt or cut off ({_brief(error)}).") from error
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
 
 
 def _unpacked(source: Source) -> tuple[Source, bool]:

@@ -1,0 +1,214 @@
+"""Each parser, reached as a command or the page reaches it. Every case is a file."""
+
+import contextlib
+import functools
+import io
+import json
+import shutil
+import zlib
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.fuzz import seeds
+from benchmarks.fuzz.runner import Parser
+from workbench.cli.main import workbench as command
+from workbench.cli.options import changes
+from workbench.cuda.emulation.translate import translate
+from workbench.cuda.machine import CType
+from workbench.cuda.source.outline import Outline
+from workbench.cuda.source.program import Program, find_kernel
+from workbench.engine.jobs.inspection import pictures_of
+from workbench.errors import InputError
+from workbench.files import strict_json
+from workbench.formats.config import read_config
+from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.loading import read_dataset
+from workbench.formats.datasets.twins import Twins
+from workbench.formats.draws import read_recording
+from workbench.formats.lessons import read_lessons
+from workbench.formats.limits import UNPACKING_RATION
+from workbench.formats.probability_table import read_probability_table
+from workbench.inspecting.curves import thinned
+from workbench.inspecting.files import Inspection
+from workbench.inspecting.tables import as_csv, summary, tables
+from workbench.samplers.kernel.guessing import guess_init
+from workbench.samplers.kernel.loading import KernelFile
+from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles
+from workbench.samplers.kernel.sizes import Shape, geometry_for
+from workbench.settings.audit import AuditSettings
+from workbench.settings.commands import command_for
+from workbench.settings.inspection import BrowseSettings
+from workbench.settings.presets import PRESETS, settings_from
+from workbench.views.form import SettingsForm
+from workbench.views.links import Link, query_of, state_of
+from workbench.views.page import VIEWS
+
+# Low, as a guest's are: within the usual limits a small file may rightly take a minute.
+_RATION_BYTES = 20_000_000
+_SHAPE = Shape(8, 16, 4)
+_LINKED = PRESETS | {
+    name: view.settings_type for name, view in VIEWS.items() if hasattr(view, "settings_type")
+}
+
+
+def inspect(path, **options):
+    UNPACKING_RATION.set(_RATION_BYTES)
+    settings = BrowseSettings.from_values(options | {"path": str(path)})
+    inspection = Inspection(settings, max_dataset_bytes=_RATION_BYTES)
+    with inspection.resources:
+        pictures_of(inspection, settings)
+    for series in (inspection.contents.series or {}).values():
+        thinned(series)
+    report = inspection.report
+    assert json.loads(strict_json(report.to_dict()))["verdict"] == report.verdict
+    f"{report} {summary(report.data)} {tables(report.data)}".encode()
+    as_csv(report.data).encode()
+
+
+def untyped(path):
+    options = ({}, {"dtype": "float32"}, {"dtype": "f16", "shape": "-1,3", "order": "F big"})
+    inspect(path, **options[zlib.crc32(path.read_bytes()) % 3])
+
+
+def twins(path):
+    """With the shortcut and without it, the same dataset or a refusal."""
+
+    def read():
+        with contextlib.suppress(InputError):
+            dataset = read_dataset(str(path), "it", Budget(_RATION_BYTES), None)
+            return {
+                name: (array.dtype, array.shape, array.tobytes())
+                for name, array in vars(dataset).items()
+                if isinstance(array, np.ndarray)
+            }
+
+    quick = read()
+    with mock.patch.object(Twins, "learn"):
+        slow = read()
+    assert (quick is None) == (slow is None), f"h5py {'reads' if slow else 'refuses'} it"
+    assert quick == slow
+    inspect(path)
+
+
+def _empty_folder(beside):
+    shutil.rmtree(folder := beside.with_name("folder"), ignore_errors=True)
+    folder.mkdir()
+    return folder
+
+
+_minari_file = functools.cache(lambda: seeds.minari()[0].content)
+
+
+def minari_metadata(path):
+    shutil.copy(path, (folder := _empty_folder(path)) / "metadata.json")
+    (folder / "main_data.hdf5").write_bytes(_minari_file())
+    inspect(folder)
+
+
+def lessons(path):
+    shutil.copy(path, (folder := _empty_folder(path)) / "lesson.md")
+    if problems := read_lessons(folder)[1]:
+        raise InputError(problems[0])
+
+
+def runs(path):
+    folder, files = _empty_folder(path), json.loads(path.read_bytes())
+    for name, tree in files.items() if isinstance(files, dict) else ():
+        rows = tree if name.endswith(".jsonl") and isinstance(tree, list) else [tree]
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    out = [path.with_name(f"out.{kind}") for kind in ("csv", "json", "html")]
+    page = ["--out", out[2]] * (zlib.crc32(path.read_bytes()) % 4 == 0)
+    for words in (
+        ["report", folder, "--csv", out[0], "--tensorboard", folder, *page],
+        ["compare", folder, folder],
+    ):
+        with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")):
+            command([*map(str, words), "--json", str(out[1])], standalone_mode=False)
+        json.loads(out[1].read_bytes())
+
+
+def _text(path):
+    return path.read_bytes().decode(errors="replace")
+
+
+def _values(path):
+    return changes(tuple(filter(None, _text(path).split("\n"))))
+
+
+@functools.cache
+def _form(name):
+    return SettingsForm(_LINKED[name](), lambda _: None)
+
+
+def link(path):
+    values, link = _values(path), Link()
+    if name := link.choose("view", values.pop("view", ""), list(_LINKED)):
+        view = SimpleNamespace(form=_form(name))
+        view.form.fill(_LINKED[name]().values())
+        link.follow(view, values)
+        query_of(state_of(view))
+
+
+def options(path):
+    values = _values(path)
+    np.linspace(0, 1, 72, dtype="f4").tofile(data := path.with_name("data"))
+    inspect(data, **{name: value for name, value in values.items() if name != "path"})
+
+
+def roles(path):
+    settings = AuditSettings.from_values(_values(path))
+    geometry_for(settings, _SHAPE)
+    given = split_roles(settings.args)
+    array, real, whole = CType("f", 4, 4), CType("f", 4, -1), CType("i", 4, -1)
+    types = [array if role in ARRAYS else real if role.endswith("f") else whole for role in given]
+    for argument in bind_roles("kernel", given, types, given, "args"):
+        if argument.role not in ARRAYS:
+            argument.word(_SHAPE, 0, "args")
+
+
+def cuda(path):
+    values = {"source": _text(path), "include": str(seeds.KERNELS / "include")}
+    values["kernel"] = "gumbel_max<{k}>" * ("gumbel_max" in values["source"])
+    translate(KernelFile(AuditSettings.from_values(values)).program(_SHAPE, 80))
+
+
+def outline(path):
+    """From the preprocessor's output on, which is a hundred times as quick."""
+    found = Outline(f'#line 1 "a.cu"\n{_text(path)}')
+    for kernel in found.kernels[:3]:
+        entry = find_kernel(found, kernel.name + "<4>" * ("template" in kernel.words), "a.cu")
+        _ = guess_init(found, kernel), kernel.parameter_names, kernel.most_threads
+        translate(Program(found, ["curand_kernel.h"], [entry]))
+
+
+PARSERS = {
+    "npy": Parser(seeds.npy, inspect),
+    "npz": Parser(seeds.npz, inspect),
+    "torch": Parser(seeds.pt, inspect),
+    "safetensors": Parser(seeds.safe, inspect),
+    "hdf5": Parser(seeds.hdf5, inspect),
+    "minari": Parser(seeds.minari, twins),
+    "metadata": Parser(seeds.minari_metadata, minari_metadata),
+    "events": Parser(seeds.events, inspect),
+    "examples": Parser(seeds.examples, inspect),
+    "csv": Parser(seeds.csv, inspect),
+    "json": Parser(seeds.json_files, inspect),
+    "gdb": Parser(seeds.gdb, inspect),
+    "fortran-raw": Parser(lambda: seeds.fortran() + seeds.raw(), untyped),
+    "draws": Parser(seeds.draws, read_recording),
+    "table": Parser(seeds.table, lambda path: read_probability_table(_text(path))),
+    "config": Parser(seeds.config, lambda path: settings_from(read_config(path))),
+    "lessons": Parser(seeds.lessons, lessons),
+    "runs": Parser(seeds.runs, runs),
+    "set": Parser(
+        lambda: seeds.assignments(PRESETS, "preset"),
+        lambda path: command_for(settings_from(_values(path))),
+    ),
+    "links": Parser(lambda: seeds.assignments(_LINKED, "view"), link),
+    "options": Parser(seeds.options, options),
+    "roles": Parser(seeds.roles, roles),
+    "preprocess": Parser(seeds.cuda, cuda),
+    "outline": Parser(seeds.expanded_cuda, outline),
+}
