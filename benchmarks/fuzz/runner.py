@@ -65,7 +65,7 @@ def fuzz(name, parser, seed, cases, seconds):
             parser.parse(path)
 
         def work(finds, deadline):
-            _cap_memory()
+            cap_memory()
             signal.signal(signal.SIGPROF, _hang)
             tempfile.tempdir = folder
             while progress.cases < cases and _cpu_seconds() < deadline:
@@ -136,7 +136,7 @@ def _hang(*_):
     raise Hang
 
 
-def _cap_memory():
+def cap_memory():
     most = psutil.Process().memory_info().vms + CASE_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

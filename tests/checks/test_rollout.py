@@ -253,3 +253,29 @@ def test_one_odd_step_of_one_copy_is_not_taken_for_a_seam():
     advantages = gae(data)
     data["rewards"][63] += 1
     assert check_rollout(data | {"advantages": advantages}).verdict == "fail"
+
+
+def test_copies_first_without_last_values():
+    data = collect()
+    data["advantages"] = gae(data)
+    last = data.pop("last_values")
+    turned = {name: array.T for name, array in data.items()}
+    longer = turned | {"values": np.c_[turned["values"], last]}
+    for arrays in (turned, longer):
+        report = check_rollout(arrays)
+        assert [finding.code for finding in report.findings] == ["rollout.formula"]
+        assert "read as [copies, steps]" in report.findings[0].message
+    late = gae(data, last_values=last, rewards=later(data["rewards"]))
+    report = check_rollout(turned | {"advantages": late.T})
+    assert report.findings[0].evidence["formula"] == "rewards-late"
+
+
+@pytest.mark.parametrize("smooth_axis", [None, 0, 1])
+def test_a_right_sum_along_the_second_axis_is_wrong_unless_that_is_time(smooth_axis):
+    data = collect(steps=8, copies=64)
+    if smooth_axis is not None:
+        data["values"] = (data["values"] - 2).cumsum(1 - smooth_axis)
+    data["advantages"] = gae(data)
+    del data["last_values"]
+    report = check_rollout({name: array.T for name, array in data.items()})
+    assert report.data["rollout"]["formula"] == ("gae" if smooth_axis == 1 else "wrong-axis")

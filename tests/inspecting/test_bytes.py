@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.io import FortranFile
+from scipy.ndimage import gaussian_filter
 
 import workbench
 from tests.inspecting.dumps import GDB_DUMP
@@ -60,6 +61,9 @@ def misreadings(content, dtype):
         (">f4", "float32", DATA),
         (">f8", "float64", DATA),
         ("float32", "int32", DATA),
+        ("float64", "int32", DATA),
+        ("float64", "int64", DATA),
+        ("float32", "int64", DATA),
         ("float16", "bfloat16", ["normal", "small", "uniform"]),
         ("bfloat16", "float16", ["normal", "small", "uniform"]),
         ("int32", "float32", ["counts", "flags"]),
@@ -92,9 +96,25 @@ def test_honest_integers_are_not_accused(dtype):
         assert misreadings(encoded(values, dtype), dtype) == []
 
 
-def test_unsorted_timestamps_are_no_error():
-    stamps = 1_100_000_000 + np.random.default_rng(0).integers(10**7, size=N)
-    assert [f.severity for f in misreadings(encoded(stamps, "int32"), "int32")] == ["warning"]
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_unsorted_ids_near_a_billion_are_not_accused(dtype):
+    rng = np.random.default_rng(0)
+    for values in (
+        10**9 + rng.integers(1000, size=20),
+        1_100_000_000 + rng.integers(10**7, size=N),
+        rng.integers(9 * 10**8, 12 * 10**8, N),
+        rng.normal(1.03e9, 3e7, N),
+        np.c_[rng.integers(2**31, size=N), rng.integers(10**9, 11 * 10**8, N)],
+    ):
+        assert misreadings(encoded(values, dtype), dtype) == []
+    few = rng.integers(1_023_400_000, 1_023_900_000, 20)
+    assert [f.severity for f in misreadings(encoded(few, dtype), dtype)] == ["warning"]
+
+
+def test_unsigned_multiples_of_2_to_the_24_are_no_error():
+    assert misreadings(encoded(np.arange(100) << 24, "uint32"), "uint32") == []
+    [found] = misreadings(encoded(np.arange(100) % 4, ">u4"), "uint32")
+    assert (found.code, found.severity) == ("bytes.order", "warning")
 
 
 def test_a_nan_that_comes_from_a_misreading_is_not_reported_as_one(tmp_path):
@@ -118,6 +138,16 @@ def test_layout(tmp_path):
         assert codes(report, "warning") == ["bytes.layout"] * has_structure
         if has_structure:
             assert report.findings[0].evidence["values"] == array[0, :8].tolist()
+
+
+@pytest.mark.parametrize("shape", [(40, 30, 20), (16, 32, 64), (64, 32, 16), (8, 10, 12, 6)])
+def test_the_layout_of_a_field(shape, tmp_path):
+    noise = np.random.default_rng(0).normal(size=shape)
+    field = gaussian_filter(noise, 2)
+    for honest in (field, noise, noise.cumsum(0), noise.cumsum(-1)):
+        assert codes(inspect_text(tmp_path, honest.tobytes(), dtype="f8", shape=shape)) == []
+    report = inspect_text(tmp_path, field.tobytes("F"), dtype="f8", shape=shape)
+    assert codes(report) == ["bytes.layout"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", ">f4", ">f8", "int32", "int64", "float16"])

@@ -241,3 +241,13 @@ def test_estimates_stop_at_a_time_limit_or_say_that_they_do_not():
     assert codes(judged(obs=states[:-1], next_obs=states[1:]), "note") == ["ope.time-limit"]
     too_low = judged(probs=np.full(600, 0.42))
     assert (codes(too_low), too_low.conclusive) == (["ope.support"], False)
+
+
+def test_logs_that_lack_the_rare_heavy_episodes_are_doubted():
+    report = workbench.evaluate_offline(mostly_optimal, catch_logs(200, epsilon=0.1, seed=3))
+    support = report.data["support"]
+    assert report.data["estimates"]["weighted_dr"]["low"] > exact_values()["episode"]
+    assert support["effective_episodes"] > 60
+    exact = 200 / (0.8**2 / (1 - 0.2 / 3) + 2 * 0.1**2 / (0.1 / 3)) ** 9
+    assert support["expected_effective_episodes"] == pytest.approx(exact, rel=0.3)
+    assert codes(report) == ["ope.few-episodes"]

@@ -1,10 +1,10 @@
-"""Recorded draws with their target, from .npz, .pt or CSV."""
+"""Recorded draws with their target, from a file of tensors or a CSV."""
 
 import csv
 import io
-import pickle
 import re
-import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.errors import InputError
+from workbench.formats.blame import blaming
+from workbench.formats.contents import Source
+from workbench.formats.limits import require_at_most
+from workbench.formats.readers.registry import TENSOR_READERS, read_file
+from workbench.formats.stored import Stored
 from workbench.formats.text import read_text
 
 MAX_ARRAY_BYTES = 1_000_000_000
@@ -35,40 +40,27 @@ class Recording:
     log_probs: NDArray[Any] | None
 
 
+@np.errstate(all="ignore")
 def read_recording(path: Path) -> Recording:
     """The format is recognised from the content."""
-    try:
-        arrays = _from_archive(path) if zipfile.is_zipfile(path) else _from_csv(path)
-        return _recording({name.lower(): array for name, array in arrays.items()})
-    except InputError as error:
-        raise InputError(str(error) if str(path) in str(error) else f"{path}: {error}") from error
-    except pickle.UnpicklingError as error:
-        raise InputError(
-            f"{path} holds code. Save a dictionary of plain tensors instead."
-        ) from error
-    except (OSError, ValueError, RuntimeError, EOFError, zipfile.BadZipFile, csv.Error) as error:
-        raise InputError(f"{path} cannot be read: {str(error).splitlines()[0]}") from error
+    with blaming(str(path)), ExitStack() as resources:
+        tensors = read_file(Source(path, resources), TENSOR_READERS)
+        arrays = _from_tensors(tensors.arrays) if tensors else _from_csv(path)
+        return _recording(arrays)
 
 
-def _from_archive(path: Path) -> dict[str, Any]:
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-    if sum(member.file_size for member in members) > MAX_ARRAY_BYTES:
-        raise InputError(f"it unpacks to more than the limit of {MAX_ARRAY_BYTES:,} bytes.")
-    if not any(member.filename.endswith("data.pkl") for member in members):
-        with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
-    import torch  # Only here: the web server may use this package, and never imports torch.
-
-    saved = torch.load(path, map_location="cpu", weights_only=True)
-    tensors = (
-        {k: v.detach() for k, v in saved.items() if torch.is_tensor(v)}
-        if isinstance(saved, dict)
-        else {}
-    )
-    return {
-        str(k): (v.double() if v.is_floating_point() else v).numpy() for k, v in tensors.items()
-    }
+def _from_tensors(stored: dict[str, Stored]) -> dict[str, Any]:
+    """The others are None: they are only listed, if the right ones are missing."""
+    known = (*_ACTIONS, *_PROBS, *_LOG_PROBS, "logits", "mask")
+    wanted = {name: array for name, array in stored.items() if name.lower() in known}
+    for name, array in wanted.items():
+        if array.element.storage.kind not in "biuf":
+            raise InputError(f"{name} must hold numbers, not {array.element.name}.")
+    size = sum(array.size * array.element.width for array in wanted.values())
+    require_at_most(size, MAX_ARRAY_BYTES, "its arrays have {} bytes")
+    arrays = {name.lower(): array.whole() for name, array in wanted.items()}
+    native = {name: a.astype(a.dtype.newbyteorder("=")) for name, a in arrays.items()}
+    return dict.fromkeys(map(str.lower, stored)) | native
 
 
 def _from_csv(path: Path) -> dict[str, Any]:
@@ -79,12 +71,10 @@ def _from_csv(path: Path) -> dict[str, Any]:
             "expected an .npz or .pt file, or a CSV with the columns action, p0, p1, …"
         )
     delimiter = max(",;\t|", key=header.group().count)
-    reader = csv.reader(
-        io.StringIO(text[header.start() :]), delimiter=delimiter, skipinitialspace=True
-    )
-    names = [name.strip().lower() for name in next(reader)]
+    reader = _rows(text, header.start(), delimiter)
+    names = [name.strip().lower() for name in next(reader)[1]]
     numbered = {
-        int(m[1]): n for n in names if (m := re.fullmatch(r"(?:p|probs?)[_ \[]?(\d+)\]?", n))
+        int(m[1]): n for n in names if (m := re.fullmatch(r"(?:p|probs?)[_ \[]?(\d{1,9})\]?", n))
     }
     if not numbered or max(numbered) - min(numbered) + 1 != len(numbered):
         raise InputError(
@@ -92,21 +82,31 @@ def _from_csv(path: Path) -> dict[str, Any]:
         )
     known = (*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values())
     used = {name: names.index(name) for name in names if name in known}
-    rows, first_line = [], text.count("\n", 0, header.start())
-    for cells in reader:
+    rows = []
+    for line, cells in reader:
         # A comment or a Markdown fence, but not a spreadsheet's #N/A.
         if not any(cell.strip() for cell in cells) or re.match(r"```|#(?![A-Z/]{3})", cells[0]):
             continue
         try:
             rows.append([float(cells[at].replace(",", ".")) for at in used.values()])
         except (ValueError, IndexError):
-            line = first_line + reader.line_num
             raise InputError(f"line {line} lacks a number in one of: {', '.join(used)}.") from None
     if not rows:
         raise InputError("it has no draws.")
     columns = dict(zip(used, np.array(rows).T, strict=True))
     columns["probs"] = np.stack([columns[numbered[n]] for n in sorted(numbered)], -1)
     return _by_thread(columns)
+
+
+def _rows(text: str, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """From `start` on, each with the number of its line."""
+    before = text.count("\n", 0, start)
+    reader = csv.reader(io.StringIO(text[start:]), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield before + reader.line_num, cells
+    except csv.Error as error:
+        raise InputError(f"line {before + reader.line_num} cannot be read: {error}.") from None
 
 
 def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
@@ -132,11 +132,21 @@ def _first(arrays: dict[str, Any], names: tuple[str, ...], otherwise: Any = None
     return next((arrays[name] for name in names if name in arrays), otherwise)
 
 
+def _masked(probs: NDArray[Any], mask: Any, draws: tuple[int, ...]) -> NDArray[Any]:
+    if mask is None:
+        return probs
+    whole = (*draws, probs.shape[-1])
+    pairs = zip(mask.shape[::-1], whole[::-1], strict=False)
+    if mask.ndim > len(whole) or any(own not in (1, length) for own, length in pairs):
+        raise InputError(f"mask is {list(mask.shape)}; expected {list(whole)}, or its last axes.")
+    return np.asarray(probs * mask)
+
+
 def _recording(arrays: dict[str, Any]) -> Recording:
     actions, probs, logits = _first(arrays, _ACTIONS), _first(arrays, _PROBS), arrays.get("logits")
     if probs is None and logits is not None:
-        with np.errstate(invalid="ignore"):
-            probs = np.exp(logits - logits.max(-1, keepdims=True).astype(np.float64))
+        logits = logits.astype(np.float64)
+        probs = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf))
     if actions is None or probs is None:
         raise InputError(
             f"expected arrays 'actions' and 'probs' or 'logits'; it has {list(arrays)}."
@@ -156,7 +166,7 @@ def _recording(arrays: dict[str, Any]) -> Recording:
             f"actions is {list(actions.shape)} and probs {list(probs.shape)}. Expected "
             "[steps, envs, agents], with probs [K], [envs, agents, K] or [steps, envs, agents, K]."
         )
-    probs = probs.astype(np.float64) * arrays.get("mask", 1)
+    probs = _masked(probs.astype(np.float64), arrays.get("mask"), actions.shape)
     totals = probs.sum(-1, keepdims=True)
     if (bad := ~((probs >= 0).all(-1) & np.isfinite(totals[..., 0]) & (totals[..., 0] > 0))).any():
         row = f"target row {np.argwhere(bad)[0].tolist()}" if bad.ndim else "the target"
@@ -166,6 +176,8 @@ def _recording(arrays: dict[str, Any]) -> Recording:
     actions, probs = np.expand_dims(actions, missing), np.expand_dims(probs, missing)
     probs = probs[:1] if (probs == probs[:1]).all() else probs
     log_probs = _first(arrays, _LOG_PROBS)
+    if log_probs is not None and log_probs.size != actions.size:
+        raise InputError(f"log_probs is {list(log_probs.shape)}; expected one for each action.")
     return Recording(
         actions,
         np.broadcast_to(probs, (len(probs), *actions.shape[1:], probs.shape[-1])),

@@ -13,6 +13,7 @@ UNPACKING_RATION = ContextVar("unpacking", default=MAX_UNPACKED_BYTES)
 MAX_IN_MEMORY_BYTES = 1_000_000_000
 """For the few things that cannot be read a block at a time, such as one record."""
 MAX_NESTING = 64
+MAX_AXES = 32
 MAX_NAMES = 20_000
 """Arrays, series or columns in one file; files in one folder."""
 

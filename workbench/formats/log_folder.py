@@ -109,12 +109,16 @@ class LogFolder:
                 # A resumed run starts another event file beside the first.
                 parts[path.parent if log.format == _EVENTS else path, name].append(series)
         owners: dict[tuple[Path, str], dict[Path, Series]] = defaultdict(dict)
+        by_format: dict[tuple[Path, str], dict[str, list[Series]]] = defaultdict(dict)
         for (owner, name), pieces in parts.items():
             steps, values = zip(*((piece.steps, piece.values) for piece in pieces), strict=True)
             series = Series(np.concatenate(steps), np.concatenate(values), name)
-            beside = owners[owner.parent if owner in logs else owner, name]
-            if not any(_same(series, other) for other in beside.values()):
-                beside[owner] = series
+            folder, kind = (owner.parent, logs[owner].format) if owner in logs else (owner, _EVENTS)
+            formats = by_format[folder, name]
+            others = (other for its, each in formats.items() if its != kind for other in each)
+            if not any(_same(series, other) for other in others):
+                owners[folder, name][owner] = series
+                formats.setdefault(kind, []).append(series)
         uses = Counter(name for (_, name), beside in owners.items() for _ in beside)
         merged = {}
         for (folder, name), beside in owners.items():

@@ -96,16 +96,16 @@ def _from_lines(text: str) -> Table:
     env_label = None
     for number, line in enumerate(lines, start=1):
         cells = _cells(line, delimiter)
-        started = any(table)
+        started = bool(table[0])
         if not any(cell.strip("/") for cell in cells):
-            if not set(headings) & set(_ENV_HEADINGS):
+            if table[-1] and not set(headings) & set(_ENV_HEADINGS):
                 table.append([])
         elif not started and _is_heading(cells):
             headings = [cell.lower() for cell in cells]
         else:
             by_column = list(zip(headings, cells, strict=False)) if len(headings) > 1 else []
             label = [cell for heading, cell in by_column if heading in _ENV_HEADINGS]
-            if label != env_label:
+            if table[-1] and label != env_label:
                 table.append([])
             env_label = label
             skipped = {i for i, (heading, _) in enumerate(by_column) if heading in _LABEL_HEADINGS}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,31 @@ def in_file(
         return block
 
     return Stored(shape, element, read, column_major)
+
+
+def by_field(name: str, stored: Stored) -> dict[str, Stored]:
+    """Each field of a structured array is an array of its own."""
+    record = stored.element.storage
+    if not record.names:
+        return {name: stored}
+    found: dict[str, Stored] = {}
+    for field in record.names:
+        dtype = record[field]
+        while dtype.base.shape:  # An array of arrays.
+            dtype = np.dtype((dtype.base.base, dtype.shape + dtype.base.shape))
+        each = max(math.prod(dtype.shape), 1)
+
+        def read(start: int, stop: int, field: str = field, each: int = each) -> Array:
+            values = stored.read(start // each, -(-stop // each))[field]
+            return values.ravel()[start % each :][: stop - start]
+
+        # The field's own axes are the fastest in memory.
+        shape = (
+            dtype.shape[::-1] + stored.shape if stored.column_major else stored.shape + dtype.shape
+        )
+        part = replace(stored, shape=shape, element=Element.of(dtype.base), read=read)
+        found |= by_field(f"{name}/{field}", part)
+    return found
 
 
 def require_present(shape: tuple[int, ...], element: Element, present: int) -> None:

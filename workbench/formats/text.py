@@ -13,10 +13,11 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 
+MAX_NUMBER_CHARACTERS = 400
 # What str() and repr() make of a scalar that was logged without .item().
 WRAPPED_NUMBER = re.compile(
     r"(?i)^(?:(?:tf\.)?tensor\(|array\(|np\.(?:float|u?int)\d*\(|(?=\[))\[{0,4} ?"
-    r"([-+]?(?:nan|inf|\d+\.?\d*(?:e[-+]?\d+)?)) ?(?:\]{1,4}|\]{0,4}(?:, ?[a-z_]+=.{0,200})?\))$"
+    r"([-+]?(?:nan|inf|\d++\.?\d*+(?:e[-+]?\d+)?)) ?(?:\]{1,4}|\]{0,4}(?:, ?[a-z_]+=.{0,200})?\))$"
 )
 
 

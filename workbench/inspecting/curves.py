@@ -36,6 +36,7 @@ def thinned(series: Series) -> Thinned:
     )
 
 
+@np.errstate(all="ignore")
 def rollout_picture(judgement: Judgement, copy: int | None) -> RolloutPicture:
     """`copy` defaults to the first that is wrong, or else the one with the most ends."""
     subject, ends = judgement.subject, judgement.ends

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from workbench.checks.arrays.check import CheckedArray, check_array
 from workbench.checks.metrics import check_metrics, describe_series, has_metrics
 from workbench.checks.offline.dataset import CODES as DATASET_CODES
@@ -15,6 +17,7 @@ from workbench.checks.rollout.check import judge_rollout
 from workbench.checks.rollout.judgement import Judgement
 from workbench.errors import InputError
 from workbench.findings import Finding, Report
+from workbench.formats.array_folder import read_array_folder
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Source, existing
 from workbench.formats.datasets.budget import Budget
@@ -22,7 +25,8 @@ from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import MisfitError, from_arrays
 from workbench.formats.datasets.loading import in_own_layout
 from workbench.formats.datasets.names import is_dataset
-from workbench.formats.log_folder import LogFolder, files_under
+from workbench.formats.datasets.records import EncodedError
+from workbench.formats.log_folder import LogFolder
 from workbench.formats.readers import registry
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.text import printable
@@ -38,6 +42,7 @@ _MOST_OF_A_KIND = 5
 class Inspection:
     """The arrays can be read until it is closed."""
 
+    @np.errstate(all="ignore")  # A file may hold any number, and a sum of them may overflow.
     def __init__(
         self,
         settings: InspectSettings,
@@ -81,7 +86,13 @@ class Inspection:
 
     def _read_dataset(self) -> Contents | None:
         path, limit = self._settings.path, self._settings.max_episode_steps
-        found = in_own_layout(path, self.report.target, self._budget, limit)
+        try:
+            found = in_own_layout(path, self.report.target, self._budget, limit)
+        except EncodedError as error:
+            if not Path(path).expanduser().is_file():
+                raise
+            self.report.not_checked |= dict.fromkeys(DATASET_CODES[2:], str(error).rstrip("."))
+            return None  # Its records can still be counted.
         if found is None:
             return None
         self.dataset, facts = found
@@ -102,19 +113,7 @@ class Inspection:
     def _read_folder(self, folder: Path) -> Contents:
         logs = LogFolder(folder)
         logs.catch_up()
-        if contents := logs.contents():
-            return contents
-        contents = Contents("folder of arrays")
-        for path in files_under(folder):
-            name = path.relative_to(folder).with_suffix("").as_posix()
-            with blaming(path.name):
-                source = Source(path, self.resources)
-                found = registry.read_file(source, registry.TENSOR_READERS) if source.size else None
-            for key, array in found.arrays.items() if found else ():
-                contents.arrays[name if key == path.stem else f"{name}/{key}"] = array
-        if not contents.arrays:
-            raise InputError("it is a folder with no logs or tensors in it.")
-        return contents
+        return logs.contents() or read_array_folder(folder, self.resources)
 
     def _check(self) -> None:
         contents, report = self.contents, self.report

@@ -53,6 +53,7 @@ def _indices(selection: str, shape: tuple[int, ...]) -> list[int | range]:
     return indices
 
 
+@np.errstate(invalid="ignore")  # Misread bytes may be a signalling NaN.
 def take(array: Stored, selection: str) -> Array:
     """As rows and columns."""
     indices = _indices(selection, array.shape)

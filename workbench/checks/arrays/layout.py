@@ -42,11 +42,21 @@ class LayoutProbe:
         others = some(size // stride) * stride
         others = others[np.minimum(others % column, -others % column) >= width]
         window = np.arange(-width, width)
+        # For each slower axis: the lag to a neighbour as read, as reversed, and half of that off.
+        turned = [math.prod(shape[:axis]) for axis in range(1, len(shape))]
+        neighbours = np.array(
+            [
+                [own, lag, lag - lag // 2, lag + lag // 2]
+                for own, lag in zip(self._strides[::-1], turned, strict=True)
+            ]
+        )
+        neighbours = np.append(0, neighbours if len(shape) > 2 else []).astype(np.int64)
         self._groups = [
             some(size - lags.max())[:, None] + lags,
             (some(column - 1)[:, None] + 1) * last + np.arange(-2, 2),
             seams[:, None] + window,
             others[:, None] + window,
+            some(size - neighbours.max())[:, None] + neighbours,
         ]
         self.places = np.concatenate([group.ravel() for group in self._groups])
 
@@ -57,6 +67,8 @@ class LayoutProbe:
             return None
         views = [self._split(_ranks(channel)) for channel in (sample, np.abs(sample))]
         gaps = [np.abs(view[0][:, 1:] - view[0][:, :1]).mean(0) for view in views]
+        if self._is_smoother_reversed(views[0][4]):
+            return "its neighbouring values are far more alike with the axes reversed"
         divides = self._last % self._first == 0
         for (*_, last, shorter, longer), view in zip(gaps, views, strict=True):
             before, across, after = np.abs(np.diff(view[1])).mean(0)
@@ -72,10 +84,19 @@ class LayoutProbe:
             return None
         # A buffer that is only partly filled jumps too.
         unfilled = not self._split(sample)[2][:, self._width :].any()
-        for *_, seams, others in views:
+        for _, _, seams, others, _ in views:
             if len(seams) and len(others) >= 5 and not unfilled and self._jumps(seams, others):
                 return "in memory, its values jump wherever a column-major column would end"
         return None
+
+    def _is_smoother_reversed(self, neighbours: Array) -> bool:
+        """A field of three axes or more. Lags that are merely shorter would be smoother too."""
+        if neighbours.shape[1] == 1 or len(neighbours) < 100:
+            return False
+        gaps = np.abs(neighbours[:, 1:] - neighbours[:, :1]).mean(0).reshape(-1, 4)
+        own, turned, beside = gaps[:, 0], gaps[:, 1], gaps[:, 2:].min(1)
+        smoother = (turned < 1.1 * own).all() and turned.sum() < 0.65 * own.sum()
+        return bool(smoother and (turned < 0.7 * beside).any() and (turned < beside).all())
 
     def _split(self, sample: Array) -> list[Array]:
         pieces = np.split(sample, np.cumsum([group.size for group in self._groups]))

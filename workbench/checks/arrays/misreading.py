@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.checks.arrays.large_integers import Fit, floats_or_integers
 from workbench.checks.arrays.readings import CANDIDATES, Reading, is_judged
 from workbench.formats.elements import Element
 from workbench.formats.stored import Array, Stored
@@ -39,7 +40,11 @@ def right_reading(sample: Array, declared: Element) -> tuple[Element, bool] | No
         fitting = [other for other in others if _explains(other, theirs)]
         if fitting:
             best = min(fitting, key=_price)
-            return best.element, not _may_be_large_integers(best, theirs)
+            fit = _better_fit(best, theirs)
+            element = best.element
+            if f"u{element.name}" == declared.name and best.values.min() >= 0:
+                element = Element.named(declared.name, element.byte_order == "big")
+            return None if fit == "theirs" else (element, fit == "other")
         if declared.is_float and declared.width == 2:
             return _other_half(sample.tobytes(), declared)
     return None
@@ -109,7 +114,10 @@ def _explains_integers(other: Reading, theirs: Reading, gain: float) -> bool:
     if theirs.wild < 0.5 or element.width == 2:
         return False
     if element.is_float and element.width != theirs.element.width:
-        return False
+        if element.byte_order != theirs.element.byte_order:
+            return False
+        if element.width == 8 and not _has_low_halves_of_doubles(theirs):
+            return False
     largest = np.abs(other.values).max()
     if other.is_telling and (element.is_float or largest < 128 or _is_dense(other.values)):
         return True
@@ -117,12 +125,30 @@ def _explains_integers(other: Reading, theirs: Reading, gain: float) -> bool:
     return varied and not theirs.counts_up and gain > max(40, len(theirs.values))
 
 
-def _may_be_large_integers(other: Reading, theirs: Reading) -> bool:
-    """Timestamps or ids near 10⁹ have the very bits of floats within a factor of 3."""
-    if theirs.element.is_float or not other.element.is_float or other.is_telling:
-        return False
-    narrow = len(other.exponents) and np.ptp(other.exponents) < 1.5
-    return bool(narrow and theirs.values.min() * theirs.values.max() > 0)
+def _has_low_halves_of_doubles(theirs: Reading) -> bool:
+    """They are 0, or anything at all, where a table's column would have a size of its own."""
+    low = theirs.lane(0 if theirs.element.byte_order == "little" else 1, 2).bits
+    return bool(not low.any() or np.ptp(low) > 2**31)
+
+
+def _better_fit(other: Reading, theirs: Reading) -> Fit:
+    """Honest integers can leave the trace of another type."""
+    if theirs.element.is_float:
+        return "other"
+    if not other.element.is_float:
+        # Unsigned ones often hold fields of bits, of which only the top byte may be in use.
+        largest = np.abs(other.values).max()
+        if theirs.element.storage.kind == "u" and largest < 256:
+            return "either" if largest < 32 else "theirs"
+        return "other"
+    if other.is_telling:
+        return "other"
+    integers = theirs.values
+    if other.element.width > theirs.element.width:
+        integers = theirs.lane(1 if theirs.element.byte_order == "little" else 0, 2).values
+    elif other.element.width < theirs.element.width:
+        return "other"
+    return floats_or_integers(other.values, integers)
 
 
 def _is_dense(values: Array) -> bool:

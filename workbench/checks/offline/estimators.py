@@ -193,6 +193,16 @@ def effective_size(logs: Array) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
+def expected_effective_size(episodes: Episodes, ratios: Array) -> float:
+    """From each step's spread of ratios. Kish's is far too hopeful while the rare episodes that
+    would carry most of the weight are missing from the logs.
+    """
+    ended = episodes.count - np.bincount(episodes.steps)
+    sums, squares = (np.bincount(episodes.steps, ratios**power) + ended for power in (1, 2))
+    shares = np.divide(sums**2, episodes.count * squares, np.zeros(len(sums)), where=squares > 0)
+    return float(episodes.count * shares.prod())
+
+
 def _means(
     sums: dict[str, Array], sizes: Array, random: Any, resamples: int
 ) -> dict[str, Estimate]:

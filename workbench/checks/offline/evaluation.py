@@ -68,13 +68,15 @@ def _described(estimate: Estimate, unit: str, logged: float) -> dict[str, Any]:
 
 @np.errstate(all="ignore")
 def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool) -> dict[str, Any]:
-    counted = episodes.sums(discounts >= _NEGLIGIBLE_DISCOUNT).astype(int)
+    counted = episodes.sums(matters := discounts >= _NEGLIGIBLE_DISCOUNT).astype(int)
     logs = episodes.log_products(ratios)[episodes.starts + counted - 1]
+    expected = estimators.expected_effective_size(episodes, np.where(matters, ratios, 1))
     return {
         "mean_ratio": float(ratios.mean()),
         "mean_ratio_error": float(ratios.std() / len(ratios) ** 0.5),
         "effective_transitions": estimators.effective_size(np.log(ratios)),
         "effective_episodes": estimators.effective_size(logs) if ordered else None,
+        "expected_effective_episodes": expected if ordered else None,
     }
 
 
@@ -126,7 +128,10 @@ def _support(support: dict[str, Any]) -> list[Finding]:
         fix = "Log the probability of the action that was taken, in that action's own row."
         found.append(Finding("ope.support", "warning", message, fix, evidence=support))
     noun = "transitions" if support["episodes"] is None else "episodes"
-    if (effective := support[f"effective_{noun}"]) < ENOUGH_EPISODES:
+    effective = support[f"effective_{noun}"]
+    if effective >= ENOUGH_EPISODES and support.get("expected_effective_episodes") is not None:
+        effective = support["expected_effective_episodes"]
+    if effective < ENOUGH_EPISODES:
         message = (
             f"The data can hardly test this policy: weighted by how well they follow it, "
             f"{support[noun]:,} {noun} count as {effective:.1f}. The estimates of its "

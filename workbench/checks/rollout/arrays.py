@@ -169,7 +169,7 @@ class _Grid:
         if array.shape == (steps * copies, 1):
             # Stable-Baselines3 flattens copy by copy, and CleanRL step by step.
             return array.reshape(self.shape, order="F" if "episode_starts" in self.found else "C")
-        if len(self._given) > 2 and array.shape == self._given[:2]:
+        if len(self._given) > 2 and array.shape == self._given[:2] and not self._copies_first:
             return np.repeat(array, copies // array.shape[1], axis=1)
         raise InputError(
             f"{role} has shape {list(self.found[role].shape)}, but rewards has "

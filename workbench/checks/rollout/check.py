@@ -10,8 +10,14 @@ from workbench.checks.rollout.arrays import Ends, Floats, Rollout, by_role, read
 from workbench.checks.rollout.fitting import Subject, looks_standardised, rounding_of
 from workbench.checks.rollout.flattened import Folding, likely_foldings, stated_foldings
 from workbench.checks.rollout.judgement import Judgement, judge
+from workbench.checks.rollout.transposed import (
+    Transposition,
+    seems_copies_first,
+    states_copies_first,
+)
 from workbench.findings import Finding, Report, Where
 
+Reshaping = Folding | Transposition
 _Record = TypeVar("_Record", Rollout, Ends)
 
 CODES = ("rollout.returns", "rollout.boundary")
@@ -28,7 +34,9 @@ def check_rollout(arrays: Mapping[str, Any], target: str = "rollout") -> Report:
 
 def judge_rollout(arrays: Mapping[str, Any], target: str) -> tuple[Report, Judgement | None]:
     report = Report("inspect", target, "cpu", checked=["value.nan", "value.inf"])
-    stated = stated_foldings(found := by_role(arrays))
+    stated: list[Reshaping] = [*stated_foldings(found := by_role(arrays))]
+    if states_copies_first(found) and "last_values" not in found:
+        stated = [Transposition()]
     rollout = read_rollout(stated[0].applied(found) if stated else found)
     if nonfinite := _first_nonfinite(found):
         report.findings.append(nonfinite)
@@ -49,12 +57,18 @@ def judge_rollout(arrays: Mapping[str, Any], target: str) -> tuple[Report, Judge
 
 
 def _judge_in_shape(
-    found: dict[str, Floats], rollout: Rollout, stated: list[Folding]
-) -> tuple[list[Judgement], Folding | None]:
-    """As given, unless the arrays are flat and follow the formula only as several copies."""
+    found: dict[str, Floats], rollout: Rollout, stated: list[Reshaping]
+) -> tuple[list[Judgement], Reshaping | None]:
+    """As given, unless the arrays follow the formula only in another shape."""
     first = _judge_each(rollout)
-    if errors := [error for judgement in first for error in judgement.errors]:
-        for folding in stated[1:] or likely_foldings(found, errors):
+    errors = [error for judgement in first for error in judgement.errors]
+    if errors or not all(judgement.ends_checked for judgement in first):
+        shapes: list[Reshaping] = []
+        if errors:
+            shapes += stated[1:] or likely_foldings(found, errors)
+        if not stated and seems_copies_first(found):
+            shapes.append(Transposition())
+        for folding in shapes:
             others = _judge_each(read_rollout(folding.applied(found)))
             if all(other.conclusive for other in others) and _misfit(others) < _misfit(first):
                 return others, folding

@@ -265,6 +265,8 @@ def _fill(target: Array, stored: Stored) -> None:
 
 def discrete_or_not(actions: Array) -> tuple[Array, int | None]:
     """Whole numbers, or one-hot rows, become indices. The count is None for any other actions."""
+    if not actions.size:
+        raise InputError("its actions are empty.")
     rows = actions.reshape(len(actions), -1)
     whole = rows.shape[1] == 1 and (np.abs(rows) < 2.0**53).all() and (rows == rows // 1).all()
     # A stray negative one is a fault. Many are a way of numbering, such as -1, 0 and 1.

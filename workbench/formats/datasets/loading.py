@@ -25,6 +25,7 @@ DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]
 _LAYOUTS = "RL Unplugged shards, a Minari dataset, or arrays in HDF5, .npz, .pt or safetensors"
 
 
+@np.errstate(all="ignore")
 def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -> Dataset:
     """Reads a file, a folder, the prefix of a set of shards, or a mapping of arrays.
 
@@ -48,6 +49,7 @@ def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -
     return read_dataset(os.fspath(source), os.fspath(source), Budget(), max_episode_steps)
 
 
+@np.errstate(all="ignore")
 def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int | None) -> Dataset:
     with blaming(name):
         if found := in_own_layout(given, name, budget, max_episode_steps):
@@ -62,8 +64,8 @@ def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int |
         if "features" in contents.data:
             raise InputError(
                 "its records are not transitions in numbers: two steps of observation, action and "
-                "step_type with a reward, or else o_t, a_t, r_t, d_t and o_tp1. Encoded pictures "
-                f"are not read. They hold: {', '.join(contents.data['features'])}."
+                "step_type with a reward, or else o_t, a_t, r_t, d_t and o_tp1. "
+                f"They hold: {', '.join(contents.data['features'])}."
             )
         return from_arrays(contents.arrays, name, contents.format, budget, max_episode_steps)
 

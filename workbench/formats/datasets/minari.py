@@ -4,9 +4,9 @@ import io
 import json
 import math
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from workbench.formats.datasets.dataset import MAX_ACTIONS, Dataset
 from workbench.formats.datasets.flat import discrete_or_not, logged_probabilities
 from workbench.formats.datasets.names import roles_in
 from workbench.formats.datasets.twins import Twins
-from workbench.formats.limits import MAX_IN_MEMORY_BYTES, MAX_TEXT_BYTES, require_at_most
-from workbench.formats.readers.hdf5_files import open_hdf5
+from workbench.formats.limits import MAX_TEXT_BYTES, require_at_most
+from workbench.formats.readers.hdf5_files import as_text, open_hdf5, why_unreadable
 from workbench.formats.stored import Array
 from workbench.formats.text import read_text
 
@@ -27,7 +27,13 @@ FORMAT = "Minari"
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
 _PER_STEP = ("actions", "rewards", "terminations", "truncations")
+_EPISODE = re.compile(r"episode_([0-9]{1,18})")
 _INFOS = ("probabilities", "log_probabilities", "masks")
+
+
+class _Discrete(NamedTuple):
+    start: int
+    actions: int | None
 
 
 def minari_file(path: Path) -> Path | None:
@@ -41,8 +47,8 @@ def minari_file(path: Path) -> Path | None:
         return None
     with ExitStack() as resources:
         file = open_hdf5(Source(path, resources))
-        first = next(iter(file), "") if file else ""
-        if not re.fullmatch(r"episode_\d+", first):
+        first = as_text(next(iter(file), "")) if file else ""
+        if not _EPISODE.fullmatch(first):
             return None
         _require_own(file.id, first.encode())
         names = set(file[first]) if hasattr(file[first], "keys") else set()
@@ -53,9 +59,13 @@ def read_minari(path: Path, name: str, budget: Budget) -> Dataset:
     with ExitStack() as resources:
         if not (file := open_hdf5(Source(path, resources))):
             raise InputError(f"{path.name} is empty, or not HDF5.")
-        # Older releases keep the metadata in the file's attributes.
-        metadata = dict(file.attrs) | (_metadata(path.parent) if path.name == _MAIN else {})
-        numbered = [(int(key[8:]), key) for key in file if re.fullmatch(r"episode_\d+", key)]
+        metadata = _metadata(path.parent) if path.name == _MAIN else {}
+        # Older releases keep it in the file's attributes.
+        for key in {"action_space", "total_steps"} - metadata.keys():
+            metadata[key] = file.attrs.get(key)
+        space = _discrete_space(metadata["action_space"])
+        keys = filter(None, map(_EPISODE.fullmatch, map(as_text, file)))
+        numbered = [(int(key[1]), key[0]) for key in keys]
         if not numbered:
             raise InputError("it holds no episodes.")
         plain = not file.userblock_size and file.id.get_create_plist().get_sizes() == (8, 8)
@@ -63,8 +73,8 @@ def read_minari(path: Path, name: str, budget: Budget) -> Dataset:
         episodes = _Episodes(file, min(numbered)[1], budget, twins)
         for _, key in sorted(numbered):
             episodes.add(key)
-    dataset = episodes.dataset(name, json.loads(metadata.get("action_space") or "{}"))
-    if (stated := metadata.get("total_steps", len(dataset))) != len(dataset):
+    dataset, stated = episodes.dataset(name, space), metadata["total_steps"]
+    if isinstance(stated, int | np.integer) and stated != len(dataset):
         message = f"Its metadata counts {stated} steps, but its episodes hold {len(dataset):,}."
         dataset = dataset.noting(Finding("file.cut-off", "warning", message, "Copy it again."))
     return dataset
@@ -74,9 +84,24 @@ def _metadata(folder: Path) -> dict[str, Any]:
     path = folder / _METADATA
     try:
         found = json.loads(read_text(path, MAX_TEXT_BYTES)) if path.is_file() else {}
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def _discrete_space(described: Any) -> _Discrete | None:
+    """None for any other kind. Without a description, the actions will show what they are."""
+    if not isinstance(described, str | bytes) or not described:
+        return _Discrete(0, None)
+    with suppress(ValueError, RecursionError):
+        if isinstance(space := json.loads(described), dict):
+            if space.get("type", "Discrete") != "Discrete":
+                return None
+            start, count = space.get("start", 0), space.get("n")
+            counts = count is None or (type(count) is int and count > 0)
+            if counts and type(start) is int and abs(start) < 2**53:
+                return _Discrete(start, count)
+    raise InputError(f"the action_space in its metadata is corrupt: {described[:100]!r}")
 
 
 def _require_own(group: Any, name: bytes) -> int:
@@ -100,7 +125,8 @@ class _Episodes:
         self._h5, self._file, self._budget = optional_library("h5py", "HDF5"), file, budget
         _require_own(file.id, first.encode())
         names: list[str] = []
-        file[first].visititems(lambda name, x: names.append(name) if hasattr(x, "shape") else None)
+        if isinstance(group := file[first], self._h5.Group):
+            group.visititems(lambda n, x: names.append(as_text(n)) if hasattr(x, "shape") else None)
         self._parts = {
             kind: roles_in(n for n in names if n.split("/")[0] == kind).get(kind, [])
             for kind in ("observations", "actions")
@@ -108,6 +134,8 @@ class _Episodes:
         if not self._parts["observations"]:
             raise InputError(f"{first} has no observations.")
         self._parts["actions"] = [n for n in names if n.split("/")[0] == "actions"]
+        if not self._parts["actions"]:
+            raise InputError(f"{first} has no actions.")
         self._parts |= {kind: [kind] for kind in _PER_STEP[1:]}
         infos = roles_in(name for name in names if name.startswith("infos/"))
         self._parts |= {role: infos[role][:1] for role in _INFOS if role in infos}
@@ -137,6 +165,10 @@ class _Episodes:
             values = np.concatenate(ends if kind == "masks" else ends[::-1])
         dtype, shape = self._kinds.setdefault(kind, (values.dtype, values.shape[1:]))
         wanted = (steps + (kind not in _PER_STEP), *shape)
+        if kind in _PER_STEP[1:] and math.prod(shape) != 1:
+            wanted = (steps,)
+        if not values.size and kind not in _INFOS:
+            raise InputError(f"its {kind} are empty.")
         if values.shape != wanted:
             raise InputError(f"its {kind} are {list(values.shape)}; expected {list(wanted)}.")
         # Rewards may be whole numbers in one episode.
@@ -148,12 +180,15 @@ class _Episodes:
 
     def _column(self, kind: str) -> Array:
         dtype, shape = self._kinds[kind]
-        return np.frombuffer(self._columns[kind], dtype).reshape(-1, *shape)
+        flat = np.frombuffer(self._columns[kind], dtype)
+        return flat.reshape(len(flat) // max(math.prod(shape), 1), *shape)
 
     def _open(self, node: Any, name: str) -> Any:
         for part in name.encode().split(b"/"):
             _require_own(node, part)
             node = self._h5.h5o.open(node, part)
+            if not isinstance(node, self._h5.h5g.GroupID):
+                raise InputError(f"its {part.decode()} is not a group.")
         return node
 
     def _joined(self, episode: Any, names: list[str]) -> Array:
@@ -178,18 +213,21 @@ class _Episodes:
         return values
 
     def _read(self, node: Any, name: str, address: int) -> Array:
-        h5, layout = self._h5, node.get_create_plist()
-        if layout.get_external_count() or layout.get_layout() == h5.h5d.VIRTUAL:
-            raise InputError(f"{name} is kept in other files, and was not read.")
+        h5 = self._h5
+        if not isinstance(node, h5.h5d.DatasetID):
+            raise InputError(f"its {name} is not an array.")
+        if problem := why_unreadable(node):
+            raise InputError(f"{name} {problem}")
         shape, stored = node.shape, node.get_type()
         if name not in self._types or self._types[name][0] != stored:
             dtype = stored.dtype.newbyteorder("=")
             self._types[name] = stored, dtype, h5.h5t.py_create(dtype)
         _, dtype, in_memory = self._types[name]
-        if layout.get_layout() == h5.h5d.CHUNKED:
-            chunk_bytes = math.prod(layout.get_chunk()) * dtype.itemsize
-            require_at_most(chunk_bytes, MAX_IN_MEMORY_BYTES, "one chunk has {} bytes")
-        ragged = dtype.kind == "O" and h5.check_vlen_dtype(node.dtype) == np.uint8
+        ragged = (
+            dtype.kind == "O"
+            and len(shape or ()) == 1
+            and h5.check_vlen_dtype(node.dtype) == np.uint8
+        )
         if not shape or not (ragged or dtype.kind in "biuf"):
             raise InputError(f"{name} must hold numbers for each step. Text cannot be read.")
         self._budget.spend(math.prod(shape) * dtype.itemsize)
@@ -210,26 +248,30 @@ class _Episodes:
             )
             self._budget.spend(image.width * image.height * len(image.getbands()))
             frames.append(np.asarray(image))
+        if len({frame.shape for frame in frames}) != 1:
+            raise InputError("its pictures are missing, or differ in size.")
         return np.stack(frames)
 
-    def dataset(self, name: str, space: dict[str, Any]) -> Dataset:
+    def dataset(self, name: str, space: _Discrete | None) -> Dataset:
         if not self._lengths:
             raise InputError("it holds no transitions.")
         lengths = np.array(self._lengths)
         rows = np.arange(lengths.sum())
         at = rows + np.repeat(np.arange(len(lengths)), lengths)
         actions, count = self._column("actions"), None
-        if space.get("type", "Discrete") == "Discrete":
-            actions, count = discrete_or_not(actions - int(space.get("start", 0)))
+        if space:
+            actions, count = discrete_or_not(
+                actions - np.int64(space.start) if space.start else actions
+            )
         optional: dict[str, Any] = {}
-        if count is not None:
-            count = int(space.get("n", count))
+        if space and count is not None:
+            count = space.actions or count
             require_at_most(count, MAX_ACTIONS, "it has {} actions")
             for role in self._parts.keys() & _INFOS:
                 column = self._column(role)
                 if role == "masks" and column.shape[1:] == (count,):
                     optional |= {"masks": column[at] != 0, "next_masks": column[at + 1] != 0}
-                elif role != "masks" and column[0].size in (1, count):
+                elif role != "masks" and math.prod(column.shape[1:]) in (1, count):
                     optional["probabilities"] = logged_probabilities(column[at + 1], actions, role)
         terminated, truncated = (self._column(kind).ravel() != 0 for kind in _PER_STEP[2:])
         truncated[np.cumsum(lengths) - 1] = True

@@ -11,13 +11,22 @@ from workbench.formats.readers.examples import FeatureReader
 from workbench.formats.stored import Array, in_memory
 
 
+class EncodedError(InputError):
+    """Sound transitions, whose observations are bytes."""
+
+
 def is_transition(features: dict[str, Array]) -> bool:
-    names = _numeric(features)
-    return is_dataset(names) and "next_observations" in roles_in(names)
+    roles = roles_in(features)
+    numeric = [
+        _is_numeric(features[name])
+        for role in ("actions", "rewards")
+        for name in roles.get(role, [])
+    ]
+    return is_dataset(features) and all(numeric) and "next_observations" in roles
 
 
-def _numeric(features: dict[str, Array]) -> list[str]:
-    return [name for name, values in features.items() if values.dtype != bool]
+def _is_numeric(values: Array) -> bool:
+    return bool(values.dtype != bool)
 
 
 class NamedRows:
@@ -31,7 +40,13 @@ class NamedRows:
     def add(self, record: bytes, number: int, row: int) -> None:
         found = self.features.read(record)
         if not row:
-            roles = roles_in(name for name in _numeric(found) if len(found[name]))
+            roles = roles_in(name for name, v in found.items() if len(v) and _is_numeric(v))
+            name = roles_in(found)["observations"][0]
+            if "observations" not in roles and not _is_numeric(found[name]):
+                raise EncodedError(
+                    f"{name} holds encoded pictures or other bytes, as RL Unplugged's Atari "
+                    "records do, and those are not read. Decode them, and save arrays in an .npz."
+                )
             roles.pop("action_count", None)
             self._first = {name: found[name] for names in roles.values() for name in names}
             self._columns = {name: bytearray() for name in self._first}

@@ -28,6 +28,8 @@ class _Form(NamedTuple):
     size: int
     leaf: bytes
     """What the index of its one chunk starts with. Empty if it is contiguous."""
+    bound: bytes
+    """What follows the chunk's address there."""
 
 
 class Twins:
@@ -45,17 +47,20 @@ class Twins:
         header = self._header(address)
         if not (start := _layout_in(header)):
             return
-        place, leaf = start + 2, b""
+        place, leaf, bound = start + 2, b"", b""
         if header.startswith(_CHUNKED, start):
             place, axes = start + 3, values.ndim + 1
             chunk = struct.pack(f"<{axes}I", *values.shape, values.itemsize)
             if not header.startswith(chunk, place + 8):
                 return
             leaf = _ONLY_LEAF + struct.pack("<I", values.nbytes) + bytes(4 + 8 * axes)
+            index = int.from_bytes(header[place : place + 8], "little")
+            if not (bound := self._bytes(index + len(leaf) + 8, 8 + 8 * axes)):
+                return
         elif not header.startswith(_CONTIGUOUS, start):
             return
         self._places[name] = place
-        form = _Form(values.shape, values.dtype, values.nbytes, leaf)
+        form = _Form(values.shape, values.dtype, values.nbytes, leaf, bound)
         self._forms[header[:place], header[place + 8 :]] = form
 
     def read(self, name: str, address: int) -> Array | None:
@@ -66,10 +71,10 @@ class Twins:
             return None
         address = int.from_bytes(header[place : place + 8], "little")
         if form.leaf:
-            node = self._bytes(address, len(form.leaf) + 8)
-            if not node.startswith(form.leaf):
+            node = self._bytes(address, len(form.leaf) + 8 + len(form.bound))
+            if not (node.startswith(form.leaf) and node.endswith(form.bound)):
                 return None
-            address = int.from_bytes(node[-8:], "little")
+            address = int.from_bytes(node[len(form.leaf) :][:8], "little")
         content = self._bytes(address, form.size)
         return np.ndarray(form.shape, form.dtype, content) if content else None
 
@@ -77,7 +82,8 @@ class Twins:
         if not (prefix := self._bytes(address, _PREFIX.size)):
             return b""
         version, size = _PREFIX.unpack(prefix)
-        return self._file.read(size) if version == 1 and size <= _MOST_HEADER_BYTES else b""
+        plain = version == 1 and size <= _MOST_HEADER_BYTES
+        return prefix + self._file.read(size) if plain else b""
 
     def _bytes(self, address: int, count: int) -> bytes:
         """Empty unless all are there. An array that was never written has no valid address."""
@@ -90,7 +96,7 @@ class Twins:
 
 def _layout_in(header: bytes) -> int:
     """Where the layout message's content starts, or 0 if the header is not plain."""
-    at = found = 0
+    at, found = _PREFIX.size, 0
     while at + _MESSAGE.size <= len(header):
         kind, size = _MESSAGE.unpack_from(header, at)
         if kind not in _PLAIN:

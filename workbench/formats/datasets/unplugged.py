@@ -20,7 +20,7 @@ from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
 from workbench.formats.datasets.order import in_episodes
 from workbench.formats.datasets.records import NamedRows, is_transition
-from workbench.formats.limits import MAX_NAMES, require_at_most
+from workbench.formats.limits import MAX_AXES, MAX_NAMES, require_at_most
 from workbench.formats.readers.examples import FeatureReader, example_bytes
 from workbench.formats.readers.tfrecord import RecordReader, framed, is_tfrecord
 from workbench.formats.stored import Array
@@ -138,10 +138,12 @@ class _Rows:
             self._dropped["a record has one observation"] += 1
             return
         if _COUNT in found or _SHAPE in found:
-            self._stated = found
+            self._stated = {k: v for k, v in found.items() if v.dtype == np.int64}
         if len(pair) != self._length and not self._fits(pair, kinds, number):
             return
-        if not (kinds and taken) or actions.dtype != np.int64:
+        if not (kinds and taken and len(pair)):
+            raise InputError(f"record {number:,} has an empty observation, action or step_type.")
+        if not actions.dtype == types.dtype == np.int64:
             raise InputError(f"record {number:,} needs whole numbers in action and step_type.")
         if kinds[0] == LAST:
             self._dropped["a record spans two episodes"] += 1
@@ -151,7 +153,7 @@ class _Rows:
             self._extras = {
                 name: (len(values), array.array("d"))
                 for name, values in found.items()
-                if name in _EXTRAS or name.startswith(_METRIC)
+                if len(values) and (name in _EXTRAS or name.startswith(_METRIC))
             }
             require_at_most(len(self._extras), MAX_METRICS + len(_EXTRAS), "it has {} metrics")
             self._row_bytes = ROW_BYTES + sum(8 * width for width, _ in self._extras.values())
@@ -193,10 +195,12 @@ class _Rows:
         rows, actions, following, first, second = np.array(self._whole).reshape(-1, 5).T.copy()
         rewards, discounts = np.array(self._real).reshape(-1, 2).T.copy()
         self._whole, self._real = array.array("q"), array.array("d")
-        shape = self._stated.get(_SHAPE, np.empty(0)).astype(int).tolist()
-        if _SHAPE not in self._stated or math.prod(shape) != self._length // 2:
+        shape = self._stated.get(_SHAPE, np.empty(0)).tolist()
+        sound = _SHAPE in self._stated and len(shape) < MAX_AXES and min(shape, default=1) > 0
+        if not sound or math.prod(shape) != self._length // 2:
             shape = [self._length // 2]
-        count = int(max(1, *self._stated.get(_COUNT, [actions.max() + 1])))
+        stated = self._stated.get(_COUNT, ())
+        count = max(1, int(stated[0]) if len(stated) else int(actions.max()) + 1)
         require_at_most(count, MAX_ACTIONS, "it has {} actions")
         optional: dict[str, Any] = {"metrics": {}}
         for feature, (width, values) in self._extras.items():

@@ -56,9 +56,10 @@ def from_columns(
     if steps is None and (clock := step_name(list(columns))):
         values = columns[clock].values
         last_known = np.maximum.accumulate(np.where(np.isfinite(values), np.arange(rows), 0))
-        steps = np.nan_to_num(values[last_known], nan=0, posinf=0, neginf=0)
+        steps = values[last_known]
     contents = Contents(kind, is_log=steps is not None or not rows)
     steps = np.arange(rows, dtype=float) if steps is None else steps
+    steps = np.where(np.isfinite(steps), steps, 0)
     contents.series = {
         label: Series(steps[column.present], column.values[column.present])
         for label, column in columns.items()

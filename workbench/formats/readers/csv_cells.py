@@ -1,13 +1,12 @@
 """Cells of text as numbers, whichever marks they use for decimals and thousands."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import InputError
 from workbench.formats.readers.columns import Column
-from workbench.formats.text import WRAPPED_NUMBER
+from workbench.formats.text import MAX_NUMBER_CHARACTERS, WRAPPED_NUMBER
 
 _ABSENT = ("", "-", "--", "–", "—", "na", "n/a", "#n/a", "none", "null", "<na>")
 _SPELLINGS = {"true": "1", "false": "0", "∞": "inf", "-∞": "-inf"}
@@ -15,36 +14,46 @@ _NAN = r"[-+]?nan(?:\(\w*\))?|#num!|#div/0!|-?1\.#(?:ind|qnan)0*"
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+"
 
 
-def decimal_mark(columns: Iterable[Any], has_points: bool, delimiter: str) -> str:
-    """One mark for the whole table. `has_points`: another column was read with decimal points."""
-    undecided = None
-    for cells in columns:
-        marked = cells[cells.str.fullmatch(r"[-+]?[\d. ']*,[\d,]*\d(?:\.\d+|e[-+]?\d+)? ?%?")]
-        thousands = marked.str.fullmatch(_GROUPED.format(",") + r"(?:\.\d+)?")
-        if (~thousands & (marked.str.count(",") == 1)).any():
-            return ","
-        if thousands.any():
-            undecided = marked[thousands].iloc[0]
-            has_points |= bool(marked.str.contains(r"\.|,.*,").any())
-        has_points |= bool(cells.str.fullmatch(r"[-+]?\d*\.\d+(?:e[-+]?\d+)?").any())
-    if undecided is None or has_points:
+def read_cells(cells: Any, has_points: bool, delimiter: str) -> tuple[Column, Any]:
+    """An array of any shape. Also returns which cells hold something that is no number.
+
+    `has_points`: other cells of the table were read with decimal points.
+    """
+    import pandas as pd
+
+    places, distinct = pd.factorize(cells.ravel(), use_na_sentinel=False)
+    texts, places = _tidied(pd.Series(distinct, dtype=object)), places.reshape(cells.shape)
+    column, unreadable = _to_column(texts, _decimal_mark(texts, has_points, delimiter))
+    return Column(column.values[places], column.present[places]), unreadable[places]
+
+
+def _decimal_mark(cells: Any, has_points: bool, delimiter: str) -> str:
+    """One mark for the whole table."""
+    marked = cells[cells.str.fullmatch(r"[-+]?[\d. ']*,[\d,]*\d(?:\.\d+|e[-+]?\d+)? ?%?")]
+    thousands = marked.str.fullmatch(_GROUPED.format(",") + r"(?:\.\d+)?")
+    if (~thousands & (marked.str.count(",") == 1)).any():
+        return ","
+    if has_points or not thousands.any() or marked.str.contains(r"\.|,.*,").any():
+        return "."
+    if cells.str.fullmatch(r"[-+]?\d*\.\d+(?:e[-+]?\d+)?").any():
         return "."
     if delimiter == ";":
         return ","
     raise InputError(
-        f"{undecided} is ambiguous: its comma may mark decimals or thousands. Save the file with "
-        "decimal points and without thousands separators."
+        f"{marked[thousands].iloc[0]} is ambiguous: its comma may mark decimals or thousands. "
+        "Save the file with decimal points and without thousands separators."
     )
 
 
-def tidied(cells: Any) -> Any:
-    cells = cells.fillna("").astype(str).str.normalize("NFKC").str.strip().str.lower()
+def _tidied(cells: Any) -> Any:
+    cells = cells.fillna("").astype(str).str.strip()
+    cells = cells.mask(cells.str.len() > MAX_NUMBER_CHARACTERS, "text")
+    cells = cells.str.normalize("NFKC").str.strip().str.lower()
     cells = cells.str.replace(WRAPPED_NUMBER, r"\1", regex=True)
     return cells.str.replace(r"^\(([\d.,]+)\)$|^([\d.,]+)-$", r"-\1\2", regex=True)  # Negatives.
 
 
-def to_column(cells: Any, mark: str) -> tuple[Column, Any]:
-    """Also returns which cells hold something that is no number."""
+def _to_column(cells: Any, mark: str) -> tuple[Column, Any]:
     import pandas as pd
 
     absent, nan = cells.isin(_ABSENT), cells.str.fullmatch(_NAN)

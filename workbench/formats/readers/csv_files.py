@@ -11,7 +11,7 @@ from workbench.errors import InputError
 from workbench.formats.contents import Contents, Series, Source, unused_name
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.readers.columns import Column, from_columns, step_name
-from workbench.formats.readers.csv_cells import decimal_mark, tidied, to_column
+from workbench.formats.readers.csv_cells import read_cells
 from workbench.formats.readers.csv_layout import COMMENT, Layout, find_layout, split
 from workbench.formats.stored import in_memory
 
@@ -52,7 +52,8 @@ def read_csv(source: Source) -> Contents | None:
     if skipped:
         contents.note("file.skipped", f"{skipped} They were left out.")
     empty = [name for name, column in columns.items() if len(frame) and not column.present.any()]
-    if empty := [name for name in empty if header is None or name in header]:
+    headed = set(header or empty)
+    if empty := [name for name in empty if name in headed]:
         contents.note("file.skipped", f"These columns hold no value: {', '.join(empty[:10])}.")
     return contents
 
@@ -119,20 +120,26 @@ def _columns(
     frame: Any, names: list[str | None], layout: Layout
 ) -> tuple[dict[str, Column], dict[str, Any], str]:
     """Columns of numbers, columns of text, and what was left out."""
-    cells = {name: frame[at] for at, name in enumerate(names) if name is not None}
-    texts = {name: tidied(c) for name, c in cells.items() if c.dtype.kind not in "biuf"}
-    has_points = any(c.dtype.kind == "f" and (c.dropna() % 1 != 0).any() for c in cells.values())
-    mark = decimal_mark(texts.values(), has_points, layout.delimiter)
-    columns, labels, unreadable = {}, {}, {}
-    for name, column in cells.items():
-        if name not in texts:
-            columns[name] = Column(column.to_numpy(float), column.notna().to_numpy())
-            continue
-        converted, odd = to_column(texts[name], mark)
-        if converted.present.sum() >= odd.sum():
-            columns[name], unreadable[name] = converted, odd
+    places = {name: at for at, name in enumerate(names) if name is not None}
+    are_text = [dtype.kind not in "biuf" for dtype in frame.dtypes]
+    # All columns at once: pandas takes milliseconds over each, however short.
+    plain, texts = (
+        [at for at in places.values() if are_text[at] == kind] for kind in (False, True)
+    )
+    numbers, cells = frame[plain].to_numpy(float).T, frame[texts].to_numpy(object).T
+    found = {at: Column(row, ~np.isnan(row)) for at, row in zip(plain, numbers, strict=True)}
+    columns, labels, unreadable, odd_cells = {}, {}, {}, {}
+    if texts:
+        read, odd = read_cells(cells, bool((numbers % 1 > 0).any()), layout.delimiter)
+    rows = {at: row for row, at in enumerate(texts)}
+    for name, at in places.items():
+        if (row := rows.get(at)) is None:
+            columns[name] = found[at]
+        elif read.present[row].sum() < odd[row].sum():
+            labels[name] = cells[row]
         else:
-            labels[name] = column
+            columns[name], unreadable[name] = Column(read.values[row], read.present[row]), odd[row]
+            odd_cells |= {name: cells[row][odd[row]]} if odd[row].any() else {}
     # A total, a footnote or the header again: no row of data.
     clock = step_name(list(columns))
     kept = np.zeros(len(frame), bool)
@@ -143,13 +150,12 @@ def _columns(
     elif unreadable and len(kept):
         first = next(iter(columns))
         kept[-1] &= not (first in unreadable and unreadable[first][-1])
-    odd_cells = {name: texts[name][odd] for name, odd in unreadable.items() if odd.any()}
     skipped = ""
     if odd_cells:
-        name, odd = next(iter(odd_cells.items()))
+        name, strays = next(iter(odd_cells.items()))
         skipped = (
             f"{sum(map(len, odd_cells.values())):,} cells hold no number; "
-            f"one is {odd.iloc[0][:40]!r} under {name}."
+            f"one is {str(strays[0]).strip()[:40]!r} under {name}."
         )
     columns = {name: Column(c.values[kept], c.present[kept]) for name, c in columns.items()}
     return columns, {name: c[kept] for name, c in labels.items() if columns}, skipped
@@ -158,7 +164,9 @@ def _columns(
 def _contents(
     name: str, columns: dict[str, Column], labels: dict[str, Any], named: bool
 ) -> Contents:
-    if not named or (columns and all(label.isdecimal() for label in columns)):
+    import pandas as pd
+
+    if columns and (not named or all(label.isdecimal() for label in columns)):
         kept = list(columns.values())
         while len(kept) > 1 and not kept[-1].present.any():  # After a delimiter that ends a line.
             kept.pop()
@@ -173,7 +181,7 @@ def _contents(
         # One row for each point, with a column that names its series.
         label = next(label for label in columns if label.lower() == "value")
         points = contents.series.get(label, Series(np.empty(0), np.empty(0)))
-        tags = tags[lowered["value"].present]
+        tags = pd.Series(tags[columns[label].present])
         groups = tags.groupby(tags, sort=False).indices
         require_at_most(len(groups), MAX_NAMES, "it holds {} series")
         contents.series = {

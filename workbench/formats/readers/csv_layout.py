@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from workbench.formats.readers.columns import step_name
-from workbench.formats.text import WRAPPED_NUMBER
+from workbench.formats.text import MAX_NUMBER_CHARACTERS, WRAPPED_NUMBER
 
 _HEAD_CHARACTERS = 1_000_000
 _HEAD_ROWS = 60
@@ -30,7 +30,7 @@ class Layout:
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) < 400 and bool(_NUMBER.fullmatch(cell) or _is_wrapped(cell))
+    return len(cell) <= MAX_NUMBER_CHARACTERS and bool(_NUMBER.fullmatch(cell) or _is_wrapped(cell))
 
 
 def _is_wrapped(cell: str) -> bool:

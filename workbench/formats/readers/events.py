@@ -17,10 +17,16 @@ _TYPES = {
     1: ("float32", "float_val"),
     2: ("float64", "double_val"),
     3: ("int32", "int_val"),
+    4: ("uint8", "int_val"),
+    5: ("int16", "int_val"),
+    6: ("int8", "int_val"),
     9: ("int64", "int64_val"),
     10: ("bool", "bool_val"),
     14: ("bfloat16", "half_val"),
+    17: ("uint16", "int_val"),
     19: ("float16", "half_val"),
+    22: ("uint32", "uint32_val"),
+    23: ("uint64", "uint64_val"),
 }
 
 
@@ -29,6 +35,7 @@ class _Events:
         self.head = source.head[:64]
         self.records = RecordReader(source.path)
         self.points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+        self.plugins: dict[str, str] = {}
 
     def catch_up(self) -> None:
         event = optional_library("tensorboard.compat.proto.event_pb2", "event files").Event
@@ -38,7 +45,11 @@ class _Events:
             for value in parsed.summary.value:
                 number = value.simple_value
                 if not number and not value.HasField("simple_value"):
-                    number = _scalar(value)
+                    # TensorFlow names a tag's plugin only beside its first value.
+                    if plugin := value.metadata.plugin_data.plugin_name:
+                        self.plugins[value.tag] = plugin
+                    is_scalar = self.plugins.get(value.tag, "scalars") == "scalars"
+                    number = _scalar(value.tensor) if is_scalar else None
                 if number is not None:
                     points[value.tag].extend((parsed.step, number))
             if len(points) > MAX_NAMES:
@@ -46,8 +57,10 @@ class _Events:
 
 
 def read_events(source: Source) -> Contents | None:
-    # An event starts with its wall time, where a tf.Example starts with its features.
-    if not (is_tfrecord(source) and re.match(rb"(?s).{12}(\x09|\x10|\x1a.brain|$)", source.head)):
+    # An event starts with its time, step or summary, where a tf.Example starts with its features.
+    if not (
+        is_tfrecord(source) and re.match(rb"(?s).{12}(\x09|\x10|\x2a|\x1a.brain|$)", source.head)
+    ):
         return None
     events = source.memory.get(source.path)
     if not (
@@ -63,17 +76,14 @@ def read_events(source: Source) -> Contents | None:
     return contents
 
 
-def _scalar(value: Any) -> float | None:
+def _scalar(tensor: Any) -> float | None:
     """TensorFlow 2 and torch's `new_style` write a scalar as a tensor of one element."""
-    tensor = value.tensor
     if tensor.dtype not in _TYPES or any(axis.size != 1 for axis in tensor.tensor_shape.dim):
-        return None
-    if value.metadata.plugin_data.plugin_name not in ("", "scalars"):
         return None
     name, field = _TYPES[tensor.dtype]
     listed = getattr(tensor, field)
     if listed and field != "half_val":
         return float(listed[0])
     element = Element.named(name)
-    content = listed[0].to_bytes(2, "little") if listed else tensor.tensor_content
-    return float(element.values(element.from_bytes(content.ljust(8, b"\0")))[0])
+    content = (listed[0] & 0xFFFF).to_bytes(2, "little") if listed else tensor.tensor_content
+    return float(element.values(element.from_bytes(content[:8].ljust(8, b"\0")))[0])

@@ -1,7 +1,7 @@
 """Fortran's unformatted sequential files: each record lies between two copies of its length."""
 
 import struct
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,12 @@ MAX_RECORDS = 2_000_000
 _LISTED_RECORDS = 100
 _MARKERS = tuple(map(struct.Struct, ("<q", ">q", "<i", ">i")))
 
-Extent = tuple[int, int]
+
+class Extent(NamedTuple):
+    start: int
+    length: int
+    piece: int
+    """A record of over 2 GB lies in pieces of this length, each between markers of its own."""
 
 
 def read_fortran(source: Source) -> Contents | None:
@@ -23,10 +28,10 @@ def read_fortran(source: Source) -> Contents | None:
         for marker in _MARKERS:
             records, problem = _walk(file, source.size, marker)
             # One short record may be chance, in a file of small integers.
-            convincing = len(records) > 2 or sum(length for _, length in records) >= 32
+            convincing = len(records) > 2 or sum(record.length for record in records) >= 32
             first = source.head[: marker.size]
             constant = source.head.startswith(first * 3)
-            if records and records[0][1] and not constant and (convincing or not problem):
+            if records and records[0].length and not constant and (convincing or not problem):
                 break
         else:
             return None
@@ -39,46 +44,56 @@ def read_fortran(source: Source) -> Contents | None:
     groups: dict[str, list[Extent]] = {}
     for number, record in enumerate(records):
         many = len(records) > _LISTED_RECORDS
-        name = f"records of {record[1]} bytes" if many else f"record {number}"
+        name = f"records of {record.length} bytes" if many else f"record {number}"
         groups.setdefault(name, []).append(record)
     require_at_most(len(groups), MAX_NAMES, "it holds records of {} lengths")
-    contents.untyped = {name: _stacked(source, group) for name, group in groups.items()}
+    contents.untyped = {
+        name: _stacked(source, group, marker.size) for name, group in groups.items()
+    }
     return contents
 
 
 def _walk(file: BinaryIO, size: int, marker: struct.Struct) -> tuple[list[Extent], str]:
     records: list[Extent] = []
-    at = 0
+    at = pieces = 0
+    begun = None
     while at < size:
         if at + marker.size > size:
             return records, "cut off"
         file.seek(at)
-        # A negative length marks a piece of a record of over 2 GB.
-        length = abs(marker.unpack(file.read(marker.size))[0])
-        if at + length + 2 * marker.size > size:
+        (before,) = marker.unpack(file.read(marker.size))
+        if at + (length := abs(before)) + 2 * marker.size > size:
             return records, "cut off"
         file.seek(at + marker.size + length)
-        if abs(marker.unpack(file.read(marker.size))[0]) != length or not (length or records):
+        # The first marker is negative if more pieces follow, and the second if others came before.
+        (after,) = marker.unpack(file.read(marker.size))
+        uneven = begun and (length > begun.piece or 0 > before != -begun.piece)
+        if after != (-length if begun else length) or uneven or not (length or records):
             return records, "corrupt"
-        records.append((at + marker.size, length))
-        require_at_most(len(records), MAX_RECORDS, "it holds at least {} records")
+        start, so_far, piece = begun or (at + marker.size, 0, length)
+        begun = Extent(start, so_far + length, piece)
+        if before >= 0:
+            records.append(begun)
+            begun = None
+        require_at_most(pieces := pieces + 1, MAX_RECORDS, "it holds at least {} records")
         at += length + 2 * marker.size
-    return records, ""
+    return records, "cut off" if begun else ""
 
 
-def _stacked(source: Source, records: list[Extent]) -> Stored:
-    length = records[0][1]
+def _stacked(source: Source, records: list[Extent], marker_bytes: int) -> Stored:
+    length = records[0].length
 
     def read(start: int, stop: int) -> Array:
-        pieces = []
+        parts = []
         with source.path.open("rb") as file:
             while start < stop:
                 number, within = divmod(start, length)
-                file.seek(records[number][0] + within)
-                wanted = min(stop - start, length - within)
-                pieces.append(file.read(wanted))
+                first, _, piece = records[number]
+                file.seek(first + within + within // piece * 2 * marker_bytes)
+                wanted = min(stop - start, length - within, piece - within % piece)
+                parts.append(file.read(wanted))
                 start += wanted
-        return np.frombuffer(b"".join(pieces), np.uint8)
+        return np.frombuffer(b"".join(parts), np.uint8)
 
     shape = (len(records), length) if len(records) > 1 else (length,)
     return Stored(shape, Element.named("uint8"), read)

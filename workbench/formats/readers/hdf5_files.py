@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.errors import InputError
 from workbench.formats.contents import Contents, Source, optional_library
 from workbench.formats.elements import Element
 from workbench.formats.limits import (
@@ -15,49 +16,104 @@ from workbench.formats.limits import (
     require_at_most,
     require_unpackable,
 )
-from workbench.formats.stored import Array, Stored, in_memory
+from workbench.formats.stored import Array, Stored, by_field, in_memory
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SLAB_BYTES = 64 << 20
+_MOST_LINKS = 5 * MAX_NAMES
 
 
 def open_hdf5(source: Source) -> Any:
     """None for any other file."""
-    if not any(source.head.startswith(_SIGNATURE, at) for at in (0, 512, 1024, 2048)):
+    if not _is_hdf5(source):
         return None
     h5py = optional_library("h5py", "HDF5")
-    # Unlocked, so that a file which a run is still writing can be read.
-    return source.resources.enter_context(h5py.File(source.path, "r", locking=False))
+    try:  # Unlocked, so that a file which a run is still writing can be read.
+        file = h5py.File(source.path, "r", locking=False)
+    except OSError as error:
+        if "already open for write" not in str(error):
+            raise
+        try:
+            file = h5py.File(source.path, "r", locking=False, swmr=True)
+        except OSError:
+            raise InputError(
+                "it is still being written, or its writer never closed it. If that has ended, "
+                "mend a copy with: h5clear -s FILE"
+            ) from None
+    return source.resources.enter_context(file)
+
+
+def _is_hdf5(source: Source) -> bool:
+    """A block of the user's own may come first, of 512 bytes or any power of 2 above."""
+    with source.path.open("rb", buffering=0) as file:
+        for start in (0, *(1 << power for power in range(9, source.size.bit_length()))):
+            file.seek(start)
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                return True
+    return False
+
+
+def why_unreadable(dataset: Any) -> str:
+    """Takes h5py's low-level dataset. Empty if it may be read."""
+    h5py, layout = optional_library("h5py", "HDF5"), dataset.get_create_plist()
+    # An upload must not read the server's files.
+    if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
+        return "is kept in other files, and was not read."
+    if layout.get_layout() != h5py.h5d.CHUNKED:
+        return ""
+    chunk_bytes = math.prod(layout.get_chunk()) * dataset.get_type().get_size()
+    require_at_most(chunk_bytes, MAX_IN_MEMORY_BYTES, "one chunk has {} bytes")
+    for code, *_ in map(layout.get_filter, range(layout.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            return (
+                f"is compressed with a plugin (filter {code}), and was not read. Use gzip or lzf."
+            )
+    return ""
+
+
+def as_text(name: str | bytes) -> str:
+    """h5py gives a name as bytes if it is not UTF-8."""
+    return name if isinstance(name, str) else name.decode("latin-1")
 
 
 def read_hdf5(source: Source) -> Contents | None:
     if (file := open_hdf5(source)) is None:
         return None
     h5py = optional_library("h5py", "HDF5")
-    contents, slab = Contents("HDF5"), _Slab()
+    contents, slab, links = Contents("HDF5"), _Slab(), []
 
-    def visit(name: str, node: Any) -> None:
-        require_at_most(name.count("/"), MAX_NESTING, "it is nested at least {} levels deep")
+    def listed(name: bytes, link: Any) -> bool | None:
+        links.append((name, link.type))
+        return len(links) > _MOST_LINKS or name.count(b"/") >= MAX_NESTING or None  # True ends it.
+
+    file.id.links.visit(listed, info=True)
+    require_at_most(len(links), _MOST_LINKS, "it holds at least {} arrays and groups")
+    for path, kind in [(b"/", h5py.h5l.TYPE_HARD), *links]:
+        name = as_text(path).strip("/")
+        require_at_most(name.count("/") + 1, MAX_NESTING, "it is nested at least {} levels deep")
+        if kind == h5py.h5l.TYPE_EXTERNAL:
+            contents.note("file.skipped", f"{name} is a link to another file, and was not read.")
+        if kind != h5py.h5l.TYPE_HARD:  # A soft link's target has a name of its own.
+            continue
+        node = file[path]
+        for key, number in _numbers_in(node.attrs):
+            contents.arrays[f"{name}/{key}".lstrip("/")] = in_memory(number, from_text=True)
+        if isinstance(node, h5py.Dataset) and node.shape is not None:
+            if problem := why_unreadable(node.id):
+                contents.note("file.skipped", f"{name} {problem}")
+            else:
+                contents.arrays |= _arrays(name, node, slab)
         require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
-        for key in node.attrs:
-            if node.attrs.get_id(key).shape == () and node.attrs.get_id(key).dtype.kind == "f":
-                number = in_memory(np.asarray(node.attrs[key]), from_text=True)
-                contents.arrays[f"{name}/{key}".lstrip("/")] = number
-        if not isinstance(node, h5py.Dataset) or node.shape is None:
-            return
-        if node.is_virtual or node.external:  # An upload must not read the server's files.
-            contents.note("file.skipped", f"{name} is kept in other files, and was not read.")
-            return
-        chunk_bytes = math.prod(node.chunks or ()) * node.dtype.itemsize
-        require_at_most(chunk_bytes, MAX_IN_MEMORY_BYTES, "one chunk has {} bytes")
-        for field in node.dtype.names or [None]:
-            label = f"{name}/{field}" if field else name
-            contents.arrays[label] = _stored(node, field, slab)
-
-    visit("", file)
-    file.visititems(visit)
     require_unpackable(sum(a.size * a.element.width for a in contents.arrays.values()), source.size)
     return contents
+
+
+def _numbers_in(attributes: Any) -> Iterator[tuple[str, Array]]:
+    h5t = optional_library("h5py", "HDF5").h5t
+    for key in attributes:
+        attribute = attributes.get_id(key)
+        if attribute.shape == () and attribute.get_type().get_class() == h5t.FLOAT:
+            yield as_text(key), np.asarray(attributes[key])
 
 
 class _Slab:
@@ -68,26 +124,36 @@ class _Slab:
     values: Array = np.empty(0)
 
 
-def _stored(dataset: Any, field: str | None, slab: _Slab) -> Stored:
-    shape, dtype = dataset.shape, dataset.dtype[field] if field else dataset.dtype
-    view = dataset.fields(field) if field else dataset
+def _arrays(name: str, dataset: Any, slab: _Slab) -> dict[str, Stored]:
+    shape, dtype = dataset.shape, dataset.dtype
+    require_at_most(dtype.itemsize, MAX_IN_MEMORY_BYTES, "one element takes {} bytes")
+    if dtype.hasobject and dtype.names:  # Its texts are left where they are.
+        dtype = np.dtype([(n, dtype[n]) for n in dtype.names if not dtype[n].hasobject])
+        view = dataset.fields(list(dtype.names or ()))
+    else:
+        view = dataset
+    # An element that is itself an array is read as a record of one field.
+    record = np.dtype([("own", dtype)]) if dtype.shape and not dtype.hasobject else dtype
     size = math.prod(shape)
     span = dataset.chunks[0] * math.prod(shape[1:]) if dataset.chunks else 1
     span = max(1, min(span, _SLAB_BYTES // max(dtype.itemsize, 1)))
 
     def read(start: int, stop: int) -> Array:
-        if slab.owner is not read or not slab.start <= start <= stop <= slab.start + len(
-            slab.values
-        ):
+        held = slab.owner is read and slab.start <= start <= stop <= slab.start + len(slab.values)
+        if not held:
             first, last = start - start % span, min(size, -(-stop // span) * span)
             parts = [np.ravel(view[box]) for box in _boxes(shape, first, last)]
+            parts = [part.view(record) for part in parts] if dtype.shape else parts
             slab.owner, slab.start = read, first
             slab.values = (
-                parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
+                parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, record), *parts])
             )
         return slab.values[start - slab.start : stop - slab.start]
 
-    return Stored(shape, Element.of(dtype), read)
+    fields = by_field("", Stored(shape, Element.of(record), read))
+    return {
+        name + (key.removeprefix("/own") if dtype.shape else key): a for key, a in fields.items()
+    }
 
 
 def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[int | slice, ...]]:

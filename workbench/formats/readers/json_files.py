@@ -73,6 +73,8 @@ def _documents(text: str, mended: bool = False) -> tuple[list[Any], bool]:
             if documents and "\n" not in text[at:].rstrip():
                 return documents, True
             raise InputError(f"it is not valid JSON at line {error.lineno}: {error.msg}.") from None
+        except ValueError:
+            raise InputError("it holds a number with thousands of digits.") from None
         documents.append(document)
         at = _skip(text, at)
     return documents, False

@@ -1,7 +1,8 @@
 """NumPy's .npy and .npz, among them Stable-Baselines3's evaluations.npz."""
 
+import io
+import warnings
 import zipfile
-from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -11,12 +12,15 @@ from workbench.errors import InputError
 from workbench.formats.contents import Contents, Series, Source, unused_name
 from workbench.formats.elements import Element
 from workbench.formats.limits import (
+    MAX_AXES,
     MAX_IN_MEMORY_BYTES,
     MAX_NAMES,
     require_at_most,
     require_unpackable,
 )
-from workbench.formats.stored import Array, Stored, in_file, require_present
+from workbench.formats.stored import Array, Stored, by_field, in_file, require_present
+
+MAX_HEADER_BYTES = 100_000
 
 
 def read_npy(source: Source) -> Contents | None:
@@ -25,7 +29,7 @@ def read_npy(source: Source) -> Contents | None:
     with source.path.open("rb") as file:
         shape, element, column_major = _header(file, "it")
         stored = in_file(source.path, file.tell(), shape, element, column_major)
-    return Contents("NumPy array", _by_field(source.path.stem, stored))
+    return Contents("NumPy array", by_field(source.path.stem, stored))
 
 
 def read_npz(source: Source) -> Contents | None:
@@ -36,7 +40,7 @@ def read_npz(source: Source) -> Contents | None:
     for member in archive.infolist():
         if member.filename.endswith(".npy"):
             name = unused_name(member.filename.removesuffix(".npy"), contents.arrays)
-            contents.arrays |= _by_field(name, _member(source, archive, member))
+            contents.arrays |= by_field(name, _member(source, archive, member))
     if not contents.arrays:
         names = ", ".join(archive.namelist()[:8]) or "nothing"
         raise InputError(f"it is a zip archive without arrays. Unpack it first; it holds {names}.")
@@ -57,9 +61,21 @@ def open_archive(source: Source) -> zipfile.ZipFile:
 
 
 def _header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], Element, bool]:
-    old = npy.read_magic(file) == (1, 0)
-    read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-    shape, column_major, dtype = read(file)
+    major, minor = npy.read_magic(file)
+    if major not in (1, 2, 3) or minor:
+        raise InputError(f"{name} is corrupt, or in an unknown version {major}.{minor} of .npy.")
+    length = int.from_bytes(file.read(2 if major == 1 else 4), "little")
+    require_at_most(length, MAX_HEADER_BYTES, "an array's header has {} bytes")
+    # NumPy's public reader of headers takes only Latin-1, and version 3 is in UTF-8.
+    text = file.read(length).decode("utf-8" if major == 3 else "latin-1", "replace")
+    header = text.encode("latin-1", "backslashreplace")
+    whole = io.BytesIO(max(length, len(header)).to_bytes(4, "little") + header)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # That Python 2 wrote it.
+            shape, column_major, dtype = npy.read_array_header_2_0(whole, len(header))
+    except MemoryError:  # How Python's parser says that brackets are nested too deeply.
+        raise InputError(f"{name} has a corrupt header.") from None
+    require_at_most(len(shape), MAX_AXES, "an array has {} axes")
     if dtype.hasobject:
         raise InputError(
             f"{name} holds pickled Python objects, and loading those could run code. Save plain "
@@ -78,36 +94,19 @@ def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
     def read(start: int, stop: int) -> Array:
         if file.tell() != offset + start * element.width:
             file.seek(offset + start * element.width)
-        length = (stop - start) * element.width
-        return np.frombuffer(file.read(length), element.storage, stop - start)
+        content = file.read((stop - start) * element.width)
+        require_present((stop - start,), element, len(content))
+        return np.ndarray(stop - start, element.storage, content)
 
     return Stored(shape, element, read, column_major)
-
-
-def _by_field(name: str, stored: Stored) -> dict[str, Stored]:
-    """Each field of a structured array is an array of its own."""
-    fields = stored.element.storage.fields
-    if not fields or (stored.column_major and any(f[0].shape for f in fields.values())):
-        return {name: stored}
-    found: dict[str, Stored] = {}
-    for field, (dtype, *_) in fields.items():
-        each = dtype.itemsize // max(dtype.base.itemsize, 1)
-
-        def read(start: int, stop: int, field: str = field, each: int = each) -> Array:
-            records = stored.read(start // each, -(-stop // each))
-            return records[field].ravel()[start % each :][: stop - start]
-
-        part = replace(
-            stored, shape=stored.shape + dtype.shape, element=Element.of(dtype.base), read=read
-        )
-        found |= _by_field(f"{name}/{field}", part)
-    return found
 
 
 def _evaluations(arrays: dict[str, Stored]) -> dict[str, Series] | None:
     """A row of episodes for each evaluation becomes a series of their means."""
     steps = arrays.get("timesteps")
     if steps is None or "results" not in arrays or len(steps.shape) != 1:
+        return None
+    if not steps.element.is_numeric:
         return None
     return {
         name: Series(

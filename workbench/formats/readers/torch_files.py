@@ -1,11 +1,12 @@
 """What `torch.save` writes, and Stable-Baselines3's archives of such files. No code is run."""
 
 import io
+import os
 import pickle
 import re
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from workbench.errors import InputError
 from workbench.formats.contents import Contents, Source, leaves
 from workbench.formats.elements import Element
 from workbench.formats.limits import (
+    MAX_AXES,
     MAX_IN_MEMORY_BYTES,
     MAX_NAMES,
     MAX_TEXT_BYTES,
@@ -35,7 +37,8 @@ def read_torch(source: Source) -> Contents | None:
     mapped = False
     if _OLD_FORMAT in source.head[:32]:
         require_at_most(source.size, MAX_IN_MEMORY_BYTES, "in torch's old format, it has {} bytes")
-        saved = _load(source.path, mapped)
+        with _Bounded(io.FileIO(source.path)) as file:
+            saved = _load(file, mapped)
     elif source.head.startswith(b"PK"):
         archive = open_archive(source)
         members = archive.infolist()
@@ -78,6 +81,13 @@ def _ends_as_pickle(source: Source) -> bool:
         return file.read() == b"."
 
 
+class _Bounded(io.BufferedReader):
+    """A read allocates all that it asks for, and a damaged pickle may ask for gigabytes."""
+
+    def read(self, count: int | None = -1, /) -> bytes:
+        return super().read(count and min(count, os.fstat(self.fileno()).st_size))
+
+
 class _Dtype:
     """Stands in for NumPy's own unpickling, which can be made to forge pointers."""
 
@@ -103,10 +113,16 @@ def _scalar(element: _Dtype, content: bytes) -> Any:
     return np.frombuffer(content, element.dtype)[0] if element.dtype.kind in "biufc" else None
 
 
-def _load(file: Path | io.BytesIO, mapped: bool) -> Any:
+def _no_bytes() -> bytes:
+    """How an empty NumPy array's content is pickled."""
+    return b""
+
+
+def _load(file: Path | IO[bytes], mapped: bool) -> Any:
     import torch  # Only now, for it takes a second.
 
     stand_ins: list[Any] = [(_Dtype, "numpy.dtype"), (_Array, "numpy.ndarray")]
+    stand_ins += [(_no_bytes, "builtins.bytes")]
     for module in ("numpy.core.multiarray", "numpy._core.multiarray"):
         stand_ins += [(_Array, f"{module}._reconstruct"), (_scalar, f"{module}.scalar")]
     try:
@@ -141,13 +157,20 @@ def _stored(leaf: Any, path: Path, mappings: list[Mapping]) -> Stored | None:
     tensor, name = leaf.detach(), str(leaf.dtype).removeprefix("torch.")
     if tensor.is_meta:
         return None
-    if tensor.layout != torch.strided:
-        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    if tensor.layout != torch.strided or tensor.is_nested:
+        # Not coalesced: that would trust the file's indices.
+        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+    require_at_most(tensor.ndim, MAX_AXES, "a tensor has {} axes")
+    require_unpackable(tensor.numel(), 4 * path.stat().st_size)  # A stride may be 0.
     if tensor.is_quantized or name.startswith("float8"):
         tensor = tensor.dequantize() if tensor.is_quantized else tensor.float()
         element = Element(name, np.dtype(np.float32))
-    else:
+    elif name == "complex32":
+        tensor, element = tensor.to(torch.complex64), Element(name, np.dtype(np.complex64))
+    elif name in (*np.sctypeDict, "bfloat16"):
         element = Element.named(name)
+    else:  # Several numbers to a byte.
+        return in_file(path, 0, tuple(tensor.shape), Element(name, np.dtype("V0")))
     if name == "bfloat16":
         tensor = tensor.view(torch.uint16)
     array = tensor.resolve_conj().resolve_neg().numpy()
