@@ -170,7 +170,8 @@ def roles(path):
 
 def cuda(path):
     values = {"source": _text(path), "include": str(seeds.KERNELS / "include")}
-    values["kernel"] = "gumbel_max<{k}>" * ("gumbel_max" in values["source"])
+    names = {"gumbel_max(": "gumbel_max<{k}>", "free_generators(": "draw"}
+    values["kernel"] = next((name for word, name in names.items() if word in values["source"]), "")
     translate(KernelFile(AuditSettings.from_values(values)).program(_SHAPE, 80))
 
 

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import tempfile
+import warnings
 from pathlib import Path
 
 import h5py
@@ -89,9 +90,11 @@ def npz():
 
 def pt():
     table = torch.tensor(_TABLE)
+    with warnings.catch_warnings(action="ignore"):  # That it is in beta.
+        compressed = table.to_sparse_csr()
     mixed = {
         "views": [table.T, table[::2], table.bfloat16(), torch.nn.Parameter(table)],
-        "sparse": [table.to_sparse(), table.to_sparse_csr()],
+        "sparse": [table.to_sparse(), compressed],
         "numpy": (_TABLE, np.float32(1), [1, 2.5]),
     }
     content = _saved(lambda file, tree: torch.save(tree, file))(mixed)

@@ -22,10 +22,10 @@ import safetensors.numpy
 import torch
 from tensorboard.compat.proto.event_pb2 import Event
 
-import workbench
 from benchmarks.fuzz.mutations import zipped
 from benchmarks.fuzz.runner import cap_memory
 from tests.offline.logs import walk
+from workbench import inspect, load_dataset
 from workbench.errors import InputError
 from workbench.formats.config import read_config
 from workbench.formats.draws import read_recording
@@ -168,14 +168,14 @@ LARGE = {
     "2,000 Monitor files": lambda p: folder(p, MANY, monitor, ".monitor.csv"),
     "2,000 npz files": lambda p: folder(p, MANY, lambda file, _: npz(file, named(1)), ".npz"),
 }
-READERS = {"dataset's": workbench.load_dataset, "draws": read_recording, "config": read_config}
+READERS = {"dataset's": load_dataset, "draws": read_recording, "config": read_config}
 
 
 def read(name, path):
     cap_memory()
     before, began = psutil.Process().memory_info().rss, time.process_time()
     try:
-        report = READERS.get(name.split()[0], workbench.inspect)(path)
+        report = READERS.get(name.split()[0], inspect)(path)
         outcome = " ".join([report.verdict, *list(report.not_checked.values())[:1]])
     except InputError as error:
         outcome = str(error).replace(str(path), "")
@@ -188,7 +188,7 @@ def read(name, path):
 
 
 def main(words):
-    failed, _ = [], workbench.inspect
+    failed = []
     for name, write in (LIMITS | LARGE).items():
         if not words or any(word in name for word in words):
             with tempfile.TemporaryDirectory(prefix="fuzz-") as place:

@@ -141,6 +141,7 @@ class Inspection:
             self._check_rollout(rollout)
         elif problem:
             self._skip_rollout(str(problem))
+            report.conclusive = False
         elif self.dataset is not None or is_dataset(contents.arrays):
             self._check_dataset()
         report.checked = list(dict.fromkeys(report.checked))

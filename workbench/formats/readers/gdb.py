@@ -18,7 +18,7 @@ _PRINTED = re.compile(
 )
 # What stands before the values of a C++ container or of a struct's field.
 _LABEL = re.compile(r"std::[^\n={]{0,80}=|(?<!\w)\w++ =")
-_REPEATS = re.compile(r"(?<!\S)(\S++) <repeats (\d{1,12}) times>")
+_REPEATS = re.compile(r"(?<!\S)(\S{1,60}+) <repeats (\d{1,12}) times>")
 _NAN = re.compile(r"(-?)nan(?:\(0x([0-9a-f]+)\))?")
 _NAME = "memory"
 
@@ -35,14 +35,16 @@ def read_gdb(source: Source) -> Contents | None:
         return None
     if not cells:
         raise InputError("it looks like gdb's output, but holds no values.")
-    require_at_most(len(cells), MAX_VALUES, "it holds {} values")
+    require_at_most(len(cells), MAX_VALUES, "it holds at least {} values")
     contents = Contents("gdb output")
     try:
         if all(cell.startswith("0x") for cell in cells):
             width = width or max(1, (len(cells[0]) - 2) // 2)
             content = b"".join(int(cell, 16).to_bytes(width, "little") for cell in cells)
             contents.untyped[_NAME] = in_memory(np.frombuffer(content, np.uint8))
-        elif all(re.fullmatch(r"-?\d+", c) for c in cells) and not re.search(r"x ?/\w*f", text):
+        elif all(re.fullmatch(r"-?\d+", c) for c in cells) and not re.search(
+            r"x ?/\w{0,20}f", text
+        ):
             contents.arrays[_NAME] = in_memory(_integers(cells, width))
         else:
             contents.arrays[_NAME] = in_memory(_floats(cells, width))
@@ -55,12 +57,12 @@ def read_gdb(source: Source) -> Contents | None:
 
 def _examined(text: str) -> tuple[list[str], int | None]:
     """The values, and their width as the addresses show it."""
-    lines = [
-        (int(address, 16), rest.partition("Cannot access")[0].lower().split())
-        for address, rest in _LINE.findall(text)
-    ]
-    lines = [line for line in lines if line[1]]
-    cells = [cell for _, values in lines for cell in values]
+    lines, cells = [], []
+    for found in _LINE.finditer(text):
+        if values := found[2].partition("Cannot access")[0].lower().split(None, MAX_VALUES):
+            cells += values
+            lines += [(int(found[1], 16), values)] * (len(lines) < 2)
+            require_at_most(len(cells), MAX_VALUES, "it holds at least {} values")
     if len(lines) < 2:
         unit = re.search(r"x ?/\d*[a-z]?([bhwg])", text)
         return cells, 2 ** "bhwg".index(unit[1]) if unit else None
@@ -81,7 +83,7 @@ def _printed(text: str) -> list[str]:
         raise InputError("gdb folded repeated rows. Print again after: set print repeats unlimited")
     text = re.sub(r"[{}(),]|\.\.\.", " ", text).replace("[", "(").replace("]", ")")
     require_at_most(sum(int(n) for _, n in _REPEATS.findall(text)), MAX_VALUES, "it has {} values")
-    return _REPEATS.sub(lambda found: f"{found[1]} " * int(found[2]), text).split()
+    return _REPEATS.sub(lambda found: f"{found[1]} " * int(found[2]), text).split(None, MAX_VALUES)
 
 
 def _integers(cells: list[str], width: int | None) -> Array:

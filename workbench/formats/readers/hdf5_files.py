@@ -88,6 +88,11 @@ def read_hdf5(source: Source) -> Contents | None:
 
     file.id.links.visit(listed, info=True)
     require_at_most(len(links), _MOST_LINKS, "it holds at least {} arrays and groups")
+    own = (path for path, kind in links if kind == h5py.h5l.TYPE_HARD)
+    kinds = (
+        [h5py.h5o.get_info(file.id, path).type for path in own] if len(links) > MAX_NAMES else []
+    )
+    require_at_most(kinds.count(h5py.h5o.TYPE_DATASET), MAX_NAMES, "it holds {} arrays")
     for path, kind in [(b"/", h5py.h5l.TYPE_HARD), *links]:
         name = as_text(path).strip("/")
         require_at_most(name.count("/") + 1, MAX_NESTING, "it is nested at least {} levels deep")

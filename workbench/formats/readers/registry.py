@@ -8,7 +8,7 @@ from pathlib import Path
 
 from workbench.errors import InputError
 from workbench.formats.contents import Contents, Source
-from workbench.formats.limits import MAX_FILE_BYTES, require_at_most, require_unpackable
+from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
 from workbench.formats.readers.csv_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.examples import read_examples
@@ -51,6 +51,7 @@ def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents |
     if source.head.startswith(b"\x1f\x8b\x08"):
         source, cut_off = _unpacked(source)
     contents = next(filter(None, (read(source) for read in readers)), None)
+    require_at_most(len(contents.arrays) if contents else 0, MAX_NAMES, "it holds {} arrays")
     if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
         contents.note("file.cut-off", "The compressed file is cut off; the rest is kept.")
     return contents

@@ -65,7 +65,7 @@ def read_torch(source: Source) -> Contents | None:
     for name, leaf in leaves(saved, _is_list_of_numbers).items():
         if stored := _stored(leaf, source.path, mappings):
             contents.arrays[name or source.path.stem] = stored
-    require_at_most(len(contents.arrays), MAX_NAMES, "it holds {} arrays")
+        require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
     require_unpackable(sum(array.size for array in contents.arrays.values()), 4 * source.size)
     return contents
 
