@@ -107,7 +107,8 @@ def _report_in(stored: dict[str, Any], path: Path) -> Report:
         report.checked = [str(code) for code in report.checked]
         for found in report.findings:
             ("error", "warning", "note").index(found.severity)
-            if not (isinstance(found.evidence, dict) and isinstance(found.code, str)):
+            texts = (found.code, found.message, found.fix)
+            if not (isinstance(found.evidence, dict) and all(isinstance(t, str) for t in texts)):
                 raise TypeError
     except _DAMAGE:
         raise InputError(f"{path} is not a report of the workbench, or is damaged.") from None

@@ -43,7 +43,8 @@ class AuditSettings(DrawSettings):
         if not self.shape.strip():
             return None
         sizes = [
-            int(n) if n.isdecimal() else 0 for n in re.split(r"[,x×\s]+", self.shape.strip("()[] "))
+            int(n) if n.isdecimal() and len(n) < 20 else 0
+            for n in re.split(r"[,x×\s]+", self.shape.strip("()[] "))
         ]
         least = 2 if self.sampler_kind == "categorical" else 1
         if len(sizes) != 3 or min(sizes) < 1 or not least <= sizes[2] <= 65_536:

@@ -33,7 +33,11 @@ def settings_from(values: Mapping[str, Any]) -> RunSettings:
     """The key `preset` names the one to start from, or else `env` does. The others change it."""
     changes = dict(values)
     keys = {setting_name(key): key for key in values}
-    if "preset" not in keys and str(values.get(keys.get("env", ""))).strip().lower() in PRESETS:
+    if (
+        "preset" not in keys
+        and "env" in keys
+        and str(values[keys["env"]]).strip().lower() in PRESETS
+    ):
         keys["preset"] = keys["env"]
     name = (OwnEnvSettings if "env" in keys else TrainSettings).preset
     if "preset" in keys:
