@@ -1,6 +1,7 @@
 """Each parser, reached as a command or the page reaches it. Every case is a file."""
 
 import contextlib
+import contextvars
 import functools
 import io
 import json
@@ -54,9 +55,10 @@ _LINKED = PRESETS | {
 
 
 def inspect(path, **options):
-    UNPACKING_RATION.set(_RATION_BYTES)
     settings = BrowseSettings.from_values(options | {"path": str(path)})
-    inspection = Inspection(settings, max_dataset_bytes=_RATION_BYTES)
+    rationed = contextvars.copy_context()
+    rationed.run(UNPACKING_RATION.set, _RATION_BYTES)
+    inspection = rationed.run(Inspection, settings, max_dataset_bytes=_RATION_BYTES)
     with inspection.resources:
         pictures_of(inspection, settings)
     for series in (inspection.contents.series or {}).values():
@@ -124,7 +126,7 @@ def runs(path):
         ["report", folder, "--csv", out[0], "--tensorboard", folder, *page],
         ["compare", folder, folder],
     ):
-        with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8")):
+        with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", "replace")):
             command([*map(str, words), "--json", str(out[1])], standalone_mode=False)
         json.loads(out[1].read_bytes())
 

@@ -108,7 +108,7 @@ def _attempt(parser, path):
         with warnings.catch_warnings(record=True, action="always") as said:
             parser.parse(path)
     except (Exception, Hang) as error:
-        return False, _problem_in(error)
+        return False, problem_in(error)
     finally:
         for timer in (signal.ITIMER_PROF, signal.ITIMER_VIRTUAL, signal.ITIMER_REAL):
             signal.setitimer(timer, 0)
@@ -119,7 +119,7 @@ def _attempt(parser, path):
     return True, None
 
 
-def _problem_in(error):
+def problem_in(error):
     """A message does not excuse what lies behind it, if that is a mistake or all the memory."""
     while isinstance(error, WorkbenchError) and not isinstance(error, UnforeseenError):
         error = error.__cause__

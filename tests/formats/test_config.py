@@ -7,6 +7,7 @@ from workbench.settings.training import TrainSettings
 TEXTS = [
     "# réglages\nlearning_rate = 1e-3\ntotal_steps = 10_000\nanneal = false\n",
     '{"learning_rate": 0.001, "total_steps": 1e4, "anneal": false}',
+    '```json\n// low\n{"learning_rate": 0.001, "total_steps": 1e4, "anneal": false}\n```\n',
     "Learning-Rate: 1e-3\nTOTAL_STEPS:\t10000\nanneal: No  # off\n",
 ]
 

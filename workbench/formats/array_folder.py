@@ -10,7 +10,7 @@ from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Source, unused_name
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.log_folder import files_under
-from workbench.formats.readers.registry import TENSOR_READERS, read_file
+from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Array
 
 
@@ -42,7 +42,7 @@ class _Opener:
             self._resources.close()
             with blaming(path.name):
                 source = Source(path, self._resources)
-                found = read_file(source, TENSOR_READERS) if source.size else None
+                found = read_file(source, "tensors") if source.size else None
             self._open = {path: found or Contents("other")}
         return self._open[path]
 

@@ -1,6 +1,7 @@
 """Config files: a flat table of settings in TOML, JSON or YAML."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,7 +21,7 @@ def read_config(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_CONFIG_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty.")
-    problems = {}
+    text, problems = re.sub(r"(?m)^```.*", "", text), {}  # A Markdown fence, pasted with it.
     for name, parse in _PARSERS.items():
         try:
             pairs = parse(text)
@@ -36,7 +37,7 @@ Pairs = Iterable[tuple[Any, Any]]
 
 
 def _json(text: str) -> Pairs:
-    pairs = json.loads(text, object_pairs_hook=tuple)
+    pairs = json.loads(re.sub(r"(?m)^ *(//|#).*", "", text), object_pairs_hook=tuple)
     if not isinstance(pairs, tuple):
         raise ValueError("expected an object of settings")
     return pairs

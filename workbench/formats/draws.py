@@ -16,7 +16,7 @@ from workbench.errors import InputError
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Source
 from workbench.formats.limits import require_at_most
-from workbench.formats.readers.registry import TENSOR_READERS, read_file
+from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Stored
 from workbench.formats.text import read_text
 
@@ -44,7 +44,7 @@ class Recording:
 def read_recording(path: Path) -> Recording:
     """The format is recognised from the content."""
     with blaming(str(path)), ExitStack() as resources:
-        tensors = read_file(Source(path, resources), TENSOR_READERS)
+        tensors = read_file(Source(path, resources), "tensors")
         arrays = _from_tensors(tensors.arrays) if tensors else _from_csv(path)
         return _recording(arrays)
 

@@ -15,13 +15,8 @@ from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
-from workbench.formats.readers.csv_files import read_csv
-from workbench.formats.readers.events import read_events
-from workbench.formats.readers.json_files import read_json
-from workbench.formats.readers.numpy_files import read_npz
 from workbench.formats.readers.registry import read_file
 
-_LOG_READERS = (read_npz, read_events, read_json, read_csv)
 _EVENTS = "TensorBoard events"
 
 
@@ -88,7 +83,7 @@ class LogFolder:
                 source = Source(path, resources, self._memory)
                 if not source.size:  # Its writer has not flushed yet.
                     return Contents("empty", series={}) if expected and path != self._root else None
-                log = read_file(source, _LOG_READERS)
+                log = read_file(source, "logs")
         except InputError as error:
             if not expected:
                 return None

@@ -14,6 +14,8 @@ _TOKEN = re.compile(
     r"""(?ms)^\#[^\n]*|(R"(\w*)\(.*?\)\2"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|"""
     r"""\d[\w.']*|\w+|<<<|::|->|\S)"""
 )
+_LINE = re.compile(r'(?m)^#line (\d{1,10}) "(.*)"$')
+_MOST_OPEN = 256
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 ATTRIBUTES = {
     "__launch_bounds__",
@@ -68,7 +70,7 @@ class Definition:
     @property
     def most_threads(self) -> int | None:
         found = re.search(
-            r"__launch_bounds__ [( ]+(\d+) [,)]", " ".join(self.words[: self.name_at])
+            r"__launch_bounds__ [( ]+(\d{1,9}) [,)]", " ".join(self.words[: self.name_at])
         )
         return int(found[1]) if found else None
 
@@ -99,9 +101,7 @@ class Outline:
         return error_at(*self.line_of(token), text)
 
     def line_of(self, token: Token) -> tuple[str, int]:
-        directive = self.text.rfind("#line ", 0, token.start)
-        found = re.compile(r'#line (\d+) "(.*)"').match(self.text, directive)
-        assert found
+        *_, found = _LINE.finditer(self.text, 0, token.start)
         line = int(found[1]) + self.text.count("\n", found.end(), token.start) - 1
         return re.sub(r"\\(.)", r"\1", found[2]), line
 
@@ -111,6 +111,9 @@ class Outline:
         for token in tokens:
             if token.text in _CLOSERS:
                 opened.append(token)
+                if len(opened) > _MOST_OPEN:
+                    problem = f"more than {_MOST_OPEN} brackets are open here"
+                    raise CompileError(self.error(token, problem))
             elif token.text in _CLOSERS.values():
                 if not opened or _CLOSERS[opened[-1].text] != token.text:
                     stray = token if not opened or opened[-1].text == "{" else None

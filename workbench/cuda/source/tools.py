@@ -63,7 +63,9 @@ def run_tool(command: Sequence[str | Path], folder: Path) -> subprocess.Complete
 
 
 def error_at(file: str, line: int, text: str) -> str:
-    quoted = linecache.getline(file, line).strip()[:160]
+    # A #line may name anything, such as a device that never ends.
+    quotable = file in linecache.cache or os.path.isfile(file)  # noqa: PTH113
+    quoted = linecache.getline(file, line).strip()[:160] if quotable else ""
     return f"{file}:{line}: error: {text}" + (f"\n    {quoted}" if quoted else "")
 
 

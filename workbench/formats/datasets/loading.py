@@ -16,8 +16,7 @@ from workbench.formats.datasets import minari, unplugged
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import from_arrays
-from workbench.formats.readers.examples import read_examples
-from workbench.formats.readers.registry import TENSOR_READERS, read_file
+from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Stored, in_memory
 
 DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]
@@ -58,7 +57,7 @@ def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int |
     with blaming(name), ExitStack() as resources:
         if path.is_dir():
             raise InputError(f"it is a folder without a dataset. Expected {_LAYOUTS}.")
-        contents = read_file(Source(path, resources), (*TENSOR_READERS, read_examples))
+        contents = read_file(Source(path, resources), "tensors", "records")
         if contents is None:
             raise InputError(f"it is not recognised. Expected {_LAYOUTS}.")
         if "features" in contents.data:

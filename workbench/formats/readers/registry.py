@@ -2,9 +2,10 @@
 
 import gzip
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from workbench.errors import InputError
 from workbench.formats.contents import Contents, Source
@@ -24,24 +25,30 @@ from workbench.formats.readers.torch_files import read_torch
 Reader = Callable[[Source], Contents | None]
 """Returns None for a file that is not of its format."""
 
-TENSOR_READERS: tuple[Reader, ...] = (read_npy, read_torch, read_npz, read_hdf5, read_safetensors)
-# Those with a signature come first.
-READERS: tuple[Reader, ...] = (
-    *TENSOR_READERS,
-    read_events,
-    read_examples,
-    read_gdb,
-    read_json,
-    read_csv,
-    read_fortran,
-    read_raw,
-)
+Kind = Literal["tensors", "logs", "records"]
+
+# With what each may hold, for those who look for one kind. Those with a signature come first.
+READERS: dict[Reader, tuple[Kind, ...]] = {
+    read_npy: ("tensors",),
+    read_torch: ("tensors",),
+    read_npz: ("tensors", "logs"),
+    read_hdf5: ("tensors",),
+    read_safetensors: ("tensors",),
+    read_events: ("logs",),
+    read_examples: ("records",),
+    read_gdb: (),
+    read_json: ("logs",),
+    read_csv: ("logs",),
+    read_fortran: (),
+    read_raw: (),
+}
 
 MAX_GZIP_RATIO = 200
 _ANY_RATIO_BYTES = 256_000_000
 
 
-def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents | None:
+def read_file(source: Source, *kinds: Kind) -> Contents | None:
+    """None if it is of no format that holds one of these kinds. Without any, all are tried."""
     if not source.path.is_file():
         raise InputError("it is not a regular file. Save its output to a file first.")
     if not source.size:
@@ -50,6 +57,7 @@ def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents |
     cut_off = False
     if source.head.startswith(b"\x1f\x8b\x08"):
         source, cut_off = _unpacked(source)
+    readers = (read for read, holds in READERS.items() if not kinds or {*kinds} & {*holds})
     contents = next(filter(None, (read(source) for read in readers)), None)
     require_at_most(len(contents.arrays) if contents else 0, MAX_NAMES, "it holds {} arrays")
     if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
