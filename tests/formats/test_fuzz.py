@@ -98,6 +98,7 @@ def npy(header):
         ("npy", b"\x93NUMPY\2\0\xff\xff\xff\xff{", "header has 4,294,967,295 bytes"),
         ("json", b'{"a": [' + b"9" * 5000 + b"]}", "thousands of digits"),
         ("json", json.dumps({n: [1] for n in range(20_001)}).encode(), "20,001 arrays"),
+        ("csv", b"," * 45_000 + b"0,1\n0,0.5,1\n1,2,3\n", "first row has more"),
         ("examples", shard() + shard(step_type=[1.0, 1.0]), "needs whole numbers"),
         ("examples", shard(observation=[]), "record 0 has"),
         *(
@@ -132,6 +133,12 @@ def test_a_damaged_input_is_refused_with_its_cause(tmp_path, parser, content, wo
 def test_a_shard_does_without_its_damaged_extras(tmp_path, content):
     facts = inspect_text(tmp_path, content).data["dataset"]
     assert (facts["action_count"], facts["observation_shape"]) == (1, [1])
+
+
+def test_thousands_of_columns_of_text_are_read_together(tmp_path):
+    lines = ([f"a{n}" for n in range(3000)], ["0,5"] * 3000, ["1,5"] * 3000)
+    series = inspect_text(tmp_path, "\n".join(map(";".join, lines))).data["series"]
+    assert [facts["last"] for facts in series.values()] == [1.5] * 3000
 
 
 def test_an_endless_episode_in_a_monitor_file(tmp_path):

@@ -104,6 +104,8 @@ def test_unsorted_ids_near_a_billion_are_not_accused(dtype):
         1_100_000_000 + rng.integers(10**7, size=N),
         rng.integers(9 * 10**8, 12 * 10**8, N),
         rng.normal(1.03e9, 3e7, N),
+        1e9 + rng.exponential(3e7, N),
+        1e9 + rng.integers(10**5, size=(N, 2)) + [0, 5e7],
         np.c_[rng.integers(2**31, size=N), rng.integers(10**9, 11 * 10**8, N)],
     ):
         assert misreadings(encoded(values, dtype), dtype) == []

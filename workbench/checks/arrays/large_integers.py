@@ -27,13 +27,19 @@ def floats_or_integers(floats: Array, integers: Array) -> Fit:
     bits = powers + 2 * fractions  # As the integers are, in units of one power of 2.
     if (span := np.ptp(bits)) < 1.5 and _is_at_a_round_number(integers, digits=2):
         return "theirs"
-    if span and _is_flat_or_normal(bits):
-        as_floats = max(_fit(sizes), _fit(np.log(sizes)) - np.log(sizes).sum())
-        odds = as_floats + (powers - 1).sum() * math.log(2) - _fit(bits)
+    if not span:
+        return "either"
+    against = _fit(bits) - (powers - 1).sum() * math.log(2)
+    by_value = _fit(sizes) - against
+    odds = max(by_value, _fit(np.log(sizes)) - np.log(sizes).sum() - against)
+    if _is_flat_or_normal(bits):
         if odds > _CLEARLY_FLOATS:
             return "other"
         is_round = _is_at_a_round_number(integers, digits=1)
         return "theirs" if odds < _CLEARLY_INTEGERS or is_round else "either"
+    # Neither spread describes them, so only long odds count against ids that start at 10⁹.
+    if 0 <= integers.min() - 1e9 < 1e6 and by_value < _CLEARLY_FLOATS + 0.1 * len(bits):
+        return "theirs"
     return "either" if span < 1.5 else "other"
 
 

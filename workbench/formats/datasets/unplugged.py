@@ -199,7 +199,7 @@ class _Rows:
         sound = _SHAPE in self._stated and len(shape) < MAX_AXES and min(shape, default=1) > 0
         if not sound or math.prod(shape) != self._length // 2:
             shape = [self._length // 2]
-        stated = self._stated.get(_COUNT, ())
+        stated = self._stated.get(_COUNT, np.empty(0))
         count = max(1, int(stated[0]) if len(stated) else int(actions.max()) + 1)
         require_at_most(count, MAX_ACTIONS, "it has {} actions")
         optional: dict[str, Any] = {"metrics": {}}

@@ -75,6 +75,10 @@ def _frame(text: str, layout: Layout, as_text: bool = False) -> Any:
     start = 0
     for _ in range(layout.lines_before):
         start = text.find("\n", start) + 1 or len(text)
+    too_long = InputError(f"its first row has more than the {layout.width} cells of the others.")
+    # pandas would make an index of each cell too many, which is slow for thousands.
+    if layout.first_width > layout.width + 100:
+        raise too_long
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
@@ -90,7 +94,7 @@ def _frame(text: str, layout: Layout, as_text: bool = False) -> Any:
         problem = str(error).rpartition("error: ")[2].strip()
         raise InputError(f"its rows do not line up: {problem}.") from None
     if not isinstance(frame.index, pd.RangeIndex) and len(frame):
-        raise InputError(f"its first row has more than the {layout.width} cells of the others.")
+        raise too_long
     if not as_text and layout.delimiter != "," and re.search(r"\d,\d", text):
         return _frame(text, layout, as_text=True)  # Beside decimal commas, 1.000 is a thousand.
     return frame.dropna(how="all")
@@ -128,7 +132,8 @@ def _columns(
     )
     numbers, cells = frame[plain].to_numpy(float).T, frame[texts].to_numpy(object).T
     found = {at: Column(row, ~np.isnan(row)) for at, row in zip(plain, numbers, strict=True)}
-    columns, labels, unreadable, odd_cells = {}, {}, {}, {}
+    columns, labels, unreadable = {}, {}, {}
+    odd_cells: dict[str, Any] = {}
     if texts:
         read, odd = read_cells(cells, bool((numbers % 1 > 0).any()), layout.delimiter)
     rows = {at: row for row, at in enumerate(texts)}
@@ -154,7 +159,7 @@ def _columns(
     if odd_cells:
         name, strays = next(iter(odd_cells.items()))
         skipped = (
-            f"{sum(map(len, odd_cells.values())):,} cells hold no number; "
+            f"{sum(len(each) for each in odd_cells.values()):,} cells hold no number; "
             f"one is {str(strays[0]).strip()[:40]!r} under {name}."
         )
     columns = {name: Column(c.values[kept], c.present[kept]) for name, c in columns.items()}

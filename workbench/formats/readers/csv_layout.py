@@ -27,6 +27,7 @@ class Layout:
     header: list[str] | None
     lines_before: int
     numeric_share: float
+    first_width: int = 0
 
 
 def is_number(cell: str) -> bool:
@@ -95,7 +96,9 @@ def _try(head: str, delimiter: str) -> Layout | None:
     share = sum(_share(cells) for _, cells in body) / len(body)
     if share < (0.8 if header is None or delimiter == " " else 0.05) or first > len(body) + 10:
         return None
-    return Layout(delimiter, max(width, len(header or ())), header, body[0][0], share)
+    return Layout(
+        delimiter, max(width, len(header or ())), header, body[0][0], share, len(body[0][1])
+    )
 
 
 def _follows_header(rows: list[tuple[int, list[str]]], at: int, width: int) -> bool:

@@ -57,7 +57,8 @@ def read_gdb(source: Source) -> Contents | None:
 
 def _examined(text: str) -> tuple[list[str], int | None]:
     """The values, and their width as the addresses show it."""
-    lines, cells = [], []
+    lines: list[tuple[int, list[str]]] = []
+    cells: list[str] = []
     for found in _LINE.finditer(text):
         if values := found[2].partition("Cannot access")[0].lower().split(None, MAX_VALUES):
             cells += values
