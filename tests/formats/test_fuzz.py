@@ -187,9 +187,10 @@ def test_a_minari_episode_of_another_form(tmp_path, name, value, words):
     refused(workbench.load_dataset, tmp_path / "a", words)
 
 
-def test_a_twin_whose_chunk_index_is_damaged_is_left_to_h5py(tmp_path):
+@pytest.mark.parametrize("part", ["chunk index", "base address"])
+def test_twins_are_left_to_h5py_in_a_damaged_file(tmp_path, part):
     content = bytearray(seeds.minari()[1].content)
     bound = content.rindex(struct.pack("<3Q", 4, 3, 4))  # Of the last episode's observations.
-    content[bound + 16] += 1
+    content[bound + 16 if part == "chunk index" else 24] += 127
     (tmp_path / "a").write_bytes(content)
     refused(workbench.load_dataset, tmp_path / "a", "Cannot read")

@@ -68,8 +68,7 @@ def read_minari(path: Path, name: str, budget: Budget) -> Dataset:
         numbered = [(int(key[1]), key[0]) for key in keys]
         if not numbered:
             raise InputError("it holds no episodes.")
-        plain = not file.userblock_size and file.id.get_create_plist().get_sizes() == (8, 8)
-        twins = Twins(resources.enter_context(path.open("rb"))) if plain else None
+        twins = Twins(resources.enter_context(path.open("rb")))
         episodes = _Episodes(file, min(numbered)[1], budget, twins)
         for _, key in sorted(numbered):
             episodes.add(key)
@@ -120,7 +119,7 @@ def _require_own(group: Any, name: bytes) -> int:
 class _Episodes:
     """Through h5py's low-level calls, since a million steps may be half a million arrays."""
 
-    def __init__(self, file: Any, first: str, budget: Budget, twins: Twins | None) -> None:
+    def __init__(self, file: Any, first: str, budget: Budget, twins: Twins) -> None:
         self._twins = twins
         self._h5, self._file, self._budget = optional_library("h5py", "HDF5"), file, budget
         _require_own(file.id, first.encode())
@@ -203,7 +202,7 @@ class _Episodes:
         folder, _, last = name.rpartition("/")
         group = self._open(episode, folder) if folder else episode
         address = _require_own(group, last.encode())
-        if self._twins and (values := self._twins.read(name, address)) is not None:
+        if (values := self._twins.read(name, address)) is not None:
             self._budget.spend(values.nbytes)
         else:
             values = self._read(self._h5.h5o.open(group, last.encode()), name, address)
@@ -236,7 +235,7 @@ class _Episodes:
         values = np.empty(shape, dtype)
         if values.size:
             node.read(h5.h5s.ALL, h5.h5s.ALL, values, in_memory)
-        if self._twins and stored == in_memory:
+        if stored == in_memory:
             self._twins.learn(name, address, values)
         return values
 

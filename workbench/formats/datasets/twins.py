@@ -13,6 +13,11 @@ import numpy as np
 
 from workbench.formats.stored import Array
 
+# By version: where the sizes of addresses stand, and the base address, which the end's follows.
+_SUPERBLOCKS = {
+    b"\x89HDF\r\n\x1a\n%c" % version: places
+    for version, places in enumerate([(13, 24), (13, 28), (9, 12), (9, 12)])
+}
 _PREFIX = struct.Struct("<B7xI4x")  # An object header's version, and its messages' size
 _MESSAGE = struct.Struct("<HH4x")  # type, size
 _LAYOUT = 8
@@ -33,16 +38,23 @@ class _Form(NamedTuple):
 
 
 class Twins:
-    """For a file with 8-byte addresses that count from its start."""
+    """Learns nothing unless the file has 8-byte addresses, from its start to its very end."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._end = file, os.fstat(file.fileno()).st_size
+        file.seek(0)
+        head = file.read(64)
+        sizes, base = _SUPERBLOCKS.get(head[:9], (0, 0))
+        bounds = head[base : base + 8], head[base + 16 : base + 24]
+        whole = bounds == (bytes(8), self._end.to_bytes(8, "little"))
+        self._is_plain = whole and head[sizes : sizes + 2] == b"\x08\x08"
         self._places: dict[str, int] = {}
         self._forms: dict[tuple[bytes, bytes], _Form] = {}
 
     def learn(self, name: str, address: int, values: Array) -> None:
         """`values` are what h5py read there, without converting them."""
-        if not 0 < values.nbytes <= _MOST_ARRAY_BYTES or len(self._forms) >= _MOST_KNOWN:
+        small = 0 < values.nbytes <= _MOST_ARRAY_BYTES
+        if not (self._is_plain and small and len(self._forms) < _MOST_KNOWN):
             return
         header = self._header(address)
         if not (start := _layout_in(header)):
