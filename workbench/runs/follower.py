@@ -47,7 +47,7 @@ class RunFollower:
         records = self._metrics.read()
         for record in records:
             step = record.pop("step", None)
-            if not (isinstance(step, int | float) and abs(step) < 1e300):
+            if not (isinstance(step, int | float) and abs(step) < 2**53):
                 self._stepless += 1
                 continue
             for name, value in record.items():

@@ -105,6 +105,7 @@ def _report_in(stored: dict[str, Any], path: Path) -> Report:
         report = Report.from_dict(stored)
         report.data = dict(report.data)
         report.checked = [str(code) for code in report.checked]
+        report.not_checked = {str(code): str(why) for code, why in report.not_checked.items()}
         for found in report.findings:
             ("error", "warning", "note").index(found.severity)
             texts = (found.code, found.message, found.fix)
