@@ -23,6 +23,7 @@ from workbench.formats.blame import UnforeseenError, blaming
 from workbench.formats.draws import read_recording
 from workbench.formats.readers.examples import example_bytes
 from workbench.formats.readers.tfrecord import framed
+from workbench.runs.record import read_run
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -139,6 +140,19 @@ def test_thousands_of_columns_of_text_are_read_together(tmp_path):
     lines = ([f"a{n}" for n in range(3000)], ["0,5"] * 3000, ["1,5"] * 3000)
     series = inspect_text(tmp_path, "\n".join(map(";".join, lines))).data["series"]
     assert [facts["last"] for facts in series.values()] == [1.5] * 3000
+
+
+def test_a_json_column_without_a_name(tmp_path):
+    assert "file" in inspect_text(tmp_path, '{"step": [1, 2], "": [3, 4]}').data["series"]
+
+
+def test_a_run_with_an_absurd_step_and_a_number_for_a_code(tmp_path):
+    report = workbench.Report("train", "a", "cpu", not_checked={7: 8}).to_dict()
+    rows = [{"step": step, "return": 1} for step in (1, 2**64)]
+    files = DAMAGED_RUN | {"report.json": report, "metrics.jsonl": rows}
+    (tmp_path / "a").write_text(json.dumps(files))
+    parsers.runs(tmp_path / "a")
+    assert read_run(tmp_path / "folder").series["return"].count == 1
 
 
 def test_an_endless_episode_in_a_monitor_file(tmp_path):

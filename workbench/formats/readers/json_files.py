@@ -85,8 +85,9 @@ def _is_rows(value: Any) -> bool:
 
 
 def _from_one(document: Any, name: str) -> Contents | None:
-    found = leaves(document, lambda node: isinstance(node, list))
-    arrays = {key or name: a for key, leaf in found.items() if (a := _array(leaf)) is not None}
+    tree = leaves(document, lambda node: isinstance(node, list))
+    found = {key or name: leaf for key, leaf in tree.items()}
+    arrays = {key: a for key, leaf in found.items() if (a := _array(leaf)) is not None}
     lists = {key: values for key, values in arrays.items() if values.ndim}
     if tables := [rows for rows in found.values() if _is_rows(rows)]:
         return from_columns("JSON", name, _columns(max(tables, key=len)))
