@@ -11,16 +11,12 @@ import numpy as np
 
 from workbench.errors import InputError
 from workbench.findings import Finding
+from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
-from workbench.formats.readers.csv_files import read_csv
-from workbench.formats.readers.events import read_events
-from workbench.formats.readers.json_files import read_json
-from workbench.formats.readers.numpy_files import read_npz
-from workbench.formats.readers.registry import blaming, read_file
+from workbench.formats.readers.registry import read_file
 
-_LOG_READERS = (read_npz, read_events, read_json, read_csv)
 _EVENTS = "TensorBoard events"
 
 
@@ -87,7 +83,7 @@ class LogFolder:
                 source = Source(path, resources, self._memory)
                 if not source.size:  # Its writer has not flushed yet.
                     return Contents("empty", series={}) if expected and path != self._root else None
-                log = read_file(source, _LOG_READERS)
+                log = read_file(source, "logs")
         except InputError as error:
             if not expected:
                 return None
@@ -108,12 +104,16 @@ class LogFolder:
                 # A resumed run starts another event file beside the first.
                 parts[path.parent if log.format == _EVENTS else path, name].append(series)
         owners: dict[tuple[Path, str], dict[Path, Series]] = defaultdict(dict)
+        by_format: dict[tuple[Path, str], dict[str, list[Series]]] = defaultdict(dict)
         for (owner, name), pieces in parts.items():
             steps, values = zip(*((piece.steps, piece.values) for piece in pieces), strict=True)
             series = Series(np.concatenate(steps), np.concatenate(values), name)
-            beside = owners[owner.parent if owner in logs else owner, name]
-            if not any(_same(series, other) for other in beside.values()):
-                beside[owner] = series
+            folder, kind = (owner.parent, logs[owner].format) if owner in logs else (owner, _EVENTS)
+            formats = by_format[folder, name]
+            others = (other for its, each in formats.items() if its != kind for other in each)
+            if not any(_same(series, other) for other in others):
+                owners[folder, name][owner] = series
+                formats.setdefault(kind, []).append(series)
         uses = Counter(name for (_, name), beside in owners.items() for _ in beside)
         merged = {}
         for (folder, name), beside in owners.items():

@@ -109,9 +109,11 @@ def _report_in(stored: dict[str, Any], path: Path) -> Report:
         report = Report.from_dict(stored)
         report.data = dict(report.data)
         report.checked = [str(code) for code in report.checked]
+        report.not_checked = {str(code): str(why) for code, why in report.not_checked.items()}
         for found in report.findings:
             ("error", "warning", "note").index(found.severity)
-            if not (isinstance(found.evidence, dict) and isinstance(found.code, str)):
+            texts = (found.code, found.message, found.fix)
+            if not (isinstance(found.evidence, dict) and all(isinstance(t, str) for t in texts)):
                 raise TypeError
     except _DAMAGE:
         raise InputError(f"{path} is not a report of the workbench, or is damaged.") from None

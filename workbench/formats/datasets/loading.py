@@ -10,13 +10,13 @@ import numpy as np
 
 from workbench.errors import InputError, InputTypeError
 from workbench.findings import Finding
+from workbench.formats.blame import blaming
 from workbench.formats.contents import Source, existing, leaves
 from workbench.formats.datasets import minari, unplugged
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import from_arrays
-from workbench.formats.readers.examples import read_examples
-from workbench.formats.readers.registry import TENSOR_READERS, blaming, read_file
+from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Stored, in_memory
 
 DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]
@@ -24,6 +24,7 @@ DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]
 _LAYOUTS = "RL Unplugged shards, a Minari dataset, or arrays in HDF5, .npz, .pt or safetensors"
 
 
+@np.errstate(all="ignore")
 def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -> Dataset:
     """Reads a file, a folder, the prefix of a set of shards, or a mapping of arrays.
 
@@ -47,6 +48,7 @@ def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -
     return read_dataset(os.fspath(source), os.fspath(source), Budget(), max_episode_steps)
 
 
+@np.errstate(all="ignore")
 def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int | None) -> Dataset:
     with blaming(name):
         if found := in_own_layout(given, name, budget, max_episode_steps):
@@ -55,14 +57,14 @@ def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int |
     with blaming(name), ExitStack() as resources:
         if path.is_dir():
             raise InputError(f"it is a folder without a dataset. Expected {_LAYOUTS}.")
-        contents = read_file(Source(path, resources), (*TENSOR_READERS, read_examples))
+        contents = read_file(Source(path, resources), "tensors", "records")
         if contents is None:
             raise InputError(f"it is not recognised. Expected {_LAYOUTS}.")
         if "features" in contents.data:
             raise InputError(
                 "its records are not transitions in numbers: two steps of observation, action and "
-                "step_type with a reward, or else o_t, a_t, r_t, d_t and o_tp1. Encoded pictures "
-                f"are not read. They hold: {', '.join(contents.data['features'])}."
+                "step_type with a reward, or else o_t, a_t, r_t, d_t and o_tp1. "
+                f"They hold: {', '.join(contents.data['features'])}."
             )
         return from_arrays(contents.arrays, name, contents.format, budget, max_episode_steps)
 

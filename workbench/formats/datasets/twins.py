@@ -13,6 +13,11 @@ import numpy as np
 
 from workbench.formats.stored import Array
 
+# By version: where the sizes of addresses stand, and the base address, which the end's follows.
+_SUPERBLOCKS = {
+    b"\x89HDF\r\n\x1a\n%c" % version: places
+    for version, places in enumerate([(13, 24), (13, 28), (9, 12), (9, 12)])
+}
 _PREFIX = struct.Struct("<B7xI4x")  # An object header's version, and its messages' size
 _MESSAGE = struct.Struct("<HH4x")  # type, size
 _LAYOUT = 8
@@ -28,34 +33,46 @@ class _Form(NamedTuple):
     size: int
     leaf: bytes
     """What the index of its one chunk starts with. Empty if it is contiguous."""
+    bound: bytes
+    """What follows the chunk's address there."""
 
 
 class Twins:
-    """For a file with 8-byte addresses that count from its start."""
+    """Learns nothing unless the file has 8-byte addresses, from its start to its very end."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._end = file, os.fstat(file.fileno()).st_size
+        file.seek(0)
+        head = file.read(64)
+        sizes, base = _SUPERBLOCKS.get(head[:9], (0, 0))
+        bounds = head[base : base + 8], head[base + 16 : base + 24]
+        whole = bounds == (bytes(8), self._end.to_bytes(8, "little"))
+        self._is_plain = whole and head[sizes : sizes + 2] == b"\x08\x08"
         self._places: dict[str, int] = {}
         self._forms: dict[tuple[bytes, bytes], _Form] = {}
 
     def learn(self, name: str, address: int, values: Array) -> None:
         """`values` are what h5py read there, without converting them."""
-        if not 0 < values.nbytes <= _MOST_ARRAY_BYTES or len(self._forms) >= _MOST_KNOWN:
+        small = 0 < values.nbytes <= _MOST_ARRAY_BYTES
+        if not (self._is_plain and small and len(self._forms) < _MOST_KNOWN):
             return
         header = self._header(address)
         if not (start := _layout_in(header)):
             return
-        place, leaf = start + 2, b""
+        place, leaf, bound = start + 2, b"", b""
         if header.startswith(_CHUNKED, start):
             place, axes = start + 3, values.ndim + 1
             chunk = struct.pack(f"<{axes}I", *values.shape, values.itemsize)
             if not header.startswith(chunk, place + 8):
                 return
             leaf = _ONLY_LEAF + struct.pack("<I", values.nbytes) + bytes(4 + 8 * axes)
+            index = int.from_bytes(header[place : place + 8], "little")
+            if not (bound := self._bytes(index + len(leaf) + 8, 8 + 8 * axes)):
+                return
         elif not header.startswith(_CONTIGUOUS, start):
             return
         self._places[name] = place
-        form = _Form(values.shape, values.dtype, values.nbytes, leaf)
+        form = _Form(values.shape, values.dtype, values.nbytes, leaf, bound)
         self._forms[header[:place], header[place + 8 :]] = form
 
     def read(self, name: str, address: int) -> Array | None:
@@ -66,10 +83,10 @@ class Twins:
             return None
         address = int.from_bytes(header[place : place + 8], "little")
         if form.leaf:
-            node = self._bytes(address, len(form.leaf) + 8)
-            if not node.startswith(form.leaf):
+            node = self._bytes(address, len(form.leaf) + 8 + len(form.bound))
+            if not (node.startswith(form.leaf) and node.endswith(form.bound)):
                 return None
-            address = int.from_bytes(node[-8:], "little")
+            address = int.from_bytes(node[len(form.leaf) :][:8], "little")
         content = self._bytes(address, form.size)
         return np.ndarray(form.shape, form.dtype, content) if content else None
 
@@ -77,7 +94,8 @@ class Twins:
         if not (prefix := self._bytes(address, _PREFIX.size)):
             return b""
         version, size = _PREFIX.unpack(prefix)
-        return self._file.read(size) if version == 1 and size <= _MOST_HEADER_BYTES else b""
+        plain = version == 1 and size <= _MOST_HEADER_BYTES
+        return prefix + self._file.read(size) if plain else b""
 
     def _bytes(self, address: int, count: int) -> bytes:
         """Empty unless all are there. An array that was never written has no valid address."""
@@ -90,7 +108,7 @@ class Twins:
 
 def _layout_in(header: bytes) -> int:
     """Where the layout message's content starts, or 0 if the header is not plain."""
-    at = found = 0
+    at, found = _PREFIX.size, 0
     while at + _MESSAGE.size <= len(header):
         kind, size = _MESSAGE.unpack_from(header, at)
         if kind not in _PLAIN:

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from workbench.formats.readers.columns import step_name
-from workbench.formats.text import WRAPPED_NUMBER
+from workbench.formats.text import MAX_NUMBER_CHARACTERS, WRAPPED_NUMBER
 
 _HEAD_CHARACTERS = 1_000_000
 _HEAD_ROWS = 60
@@ -27,10 +27,11 @@ class Layout:
     header: list[str] | None
     lines_before: int
     numeric_share: float
+    first_width: int = 0
 
 
 def is_number(cell: str) -> bool:
-    return len(cell) < 400 and bool(_NUMBER.fullmatch(cell) or _is_wrapped(cell))
+    return len(cell) <= MAX_NUMBER_CHARACTERS and bool(_NUMBER.fullmatch(cell) or _is_wrapped(cell))
 
 
 def _is_wrapped(cell: str) -> bool:
@@ -95,7 +96,9 @@ def _try(head: str, delimiter: str) -> Layout | None:
     share = sum(_share(cells) for _, cells in body) / len(body)
     if share < (0.8 if header is None or delimiter == " " else 0.05) or first > len(body) + 10:
         return None
-    return Layout(delimiter, max(width, len(header or ())), header, body[0][0], share)
+    return Layout(
+        delimiter, max(width, len(header or ())), header, body[0][0], share, len(body[0][1])
+    )
 
 
 def _follows_header(rows: list[tuple[int, list[str]]], at: int, width: int) -> bool:

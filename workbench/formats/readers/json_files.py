@@ -73,6 +73,8 @@ def _documents(text: str, mended: bool = False) -> tuple[list[Any], bool]:
             if documents and "\n" not in text[at:].rstrip():
                 return documents, True
             raise InputError(f"it is not valid JSON at line {error.lineno}: {error.msg}.") from None
+        except ValueError:
+            raise InputError("it holds a number with thousands of digits.") from None
         documents.append(document)
         at = _skip(text, at)
     return documents, False
@@ -83,8 +85,9 @@ def _is_rows(value: Any) -> bool:
 
 
 def _from_one(document: Any, name: str) -> Contents | None:
-    found = leaves(document, lambda node: isinstance(node, list))
-    arrays = {key or name: a for key, leaf in found.items() if (a := _array(leaf)) is not None}
+    tree = leaves(document, lambda node: isinstance(node, list))
+    found = {key or name: leaf for key, leaf in tree.items()}
+    arrays = {key: a for key, leaf in found.items() if (a := _array(leaf)) is not None}
     lists = {key: values for key, values in arrays.items() if values.ndim}
     if tables := [rows for rows in found.values() if _is_rows(rows)]:
         return from_columns("JSON", name, _columns(max(tables, key=len)))

@@ -1,14 +1,14 @@
 """Recognising a file from its content, and reading it."""
 
 import gzip
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from workbench.errors import InputError
 from workbench.formats.contents import Contents, Source
-from workbench.formats.limits import MAX_FILE_BYTES, require_at_most, require_unpackable
+from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
 from workbench.formats.readers.csv_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.examples import read_examples
@@ -25,24 +25,30 @@ from workbench.scratch import ScratchFolder
 Reader = Callable[[Source], Contents | None]
 """Returns None for a file that is not of its format."""
 
-TENSOR_READERS: tuple[Reader, ...] = (read_npy, read_torch, read_npz, read_hdf5, read_safetensors)
-# Those with a signature come first.
-READERS: tuple[Reader, ...] = (
-    *TENSOR_READERS,
-    read_events,
-    read_examples,
-    read_gdb,
-    read_json,
-    read_csv,
-    read_fortran,
-    read_raw,
-)
+Kind = Literal["tensors", "logs", "records"]
+
+# With what each may hold, for those who look for one kind. Those with a signature come first.
+READERS: dict[Reader, tuple[Kind, ...]] = {
+    read_npy: ("tensors",),
+    read_torch: ("tensors",),
+    read_npz: ("tensors", "logs"),
+    read_hdf5: ("tensors",),
+    read_safetensors: ("tensors",),
+    read_events: ("logs",),
+    read_examples: ("records",),
+    read_gdb: (),
+    read_json: ("logs",),
+    read_csv: ("logs",),
+    read_fortran: (),
+    read_raw: (),
+}
 
 MAX_GZIP_RATIO = 200
 _ANY_RATIO_BYTES = 256_000_000
 
 
-def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents | None:
+def read_file(source: Source, *kinds: Kind) -> Contents | None:
+    """None if it is of no format that holds one of these kinds. Without any, all are tried."""
     if not source.path.is_file():
         raise InputError("it is not a regular file. Save its output to a file first.")
     if not source.size:
@@ -51,30 +57,12 @@ def read_file(source: Source, readers: Sequence[Reader] = READERS) -> Contents |
     cut_off = False
     if source.head.startswith(b"\x1f\x8b\x08"):
         source, cut_off = _unpacked(source)
+    readers = (read for read, holds in READERS.items() if not kinds or {*kinds} & {*holds})
     contents = next(filter(None, (read(source) for read in readers)), None)
+    require_at_most(len(contents.arrays) if contents else 0, MAX_NAMES, "it holds {} arrays")
     if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
         contents.note("file.cut-off", "The compressed file is cut off; the rest is kept.")
     return contents
-
-
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Names the file in whatever goes wrong. Each format's library has errors of its own."""
-    try:
-        yield
-    except InputError as error:
-        named = str(error).startswith((name, "Cannot read"))
-        raise InputError(str(error) if named else f"{name}: {error}") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror or _brief(error)}.") from error
-    except MemoryError as error:
-        raise InputError(f"{name}: it needs more memory than is free.") from error
-    except Exception as error:
-        raise InputError(f"{name}: it is corrupt or cut off ({_brief(error)}).") from error
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
 
 
 def _unpacked(source: Source) -> tuple[Source, bool]:
