@@ -13,6 +13,7 @@ from workbench.settings.gallery import GALLERY
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.training import TrainSettings
 
+MYSTERY = "mystery"
 COMPARISONS = {
     "=": operator.eq,
     "!=": operator.ne,
@@ -81,7 +82,9 @@ class Condition(NamedTuple):
             return not serious
         if self.name == "finding":
             return self.value in serious
-        found = facts.get(self.name)
+        return self.accepts(facts.get(self.name))
+
+    def accepts(self, found: Any) -> bool:
         return found is not None and bool(COMPARISONS[self.comparison](found, self.value))
 
 

@@ -7,10 +7,11 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
+from workbench.formats.lesson_text import UNDECIDED_CHOICE, plain
 from workbench.runs.record import Record
 from workbench.settings.lessons import EXPERIMENTS, Condition, Lesson
 from workbench.views.lessons.bench import Bench
-from workbench.views.lessons.markdown import markdown, plain
+from workbench.views.lessons.markdown import markdown
 from workbench.views.sharing.buttons import job_record
 from workbench.views.text import Element, Text, element, help_mark
 
@@ -23,7 +24,7 @@ _SIGNS = {"=": "is", "!=": "is not", "<": "below", "<=": "at most", ">": "above"
 def choices_of(options: dict[str, Any]) -> Any:
     small = {"& .MuiTypography-root": {"fontSize": 14}, "& .MuiRadio-root": {"padding": "4px 8px"}}
     return pmui.RadioBoxGroup(
-        options={"Not decided yet": UNDECIDED, **options},
+        options={UNDECIDED_CHOICE: UNDECIDED, **options},
         value=UNDECIDED,
         inline=False,
         margin=(2, 12),

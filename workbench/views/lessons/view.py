@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 from workbench.engine.pool import Engine
 from workbench.formats.lessons import FOLDER_VARIABLE, read_lessons
 from workbench.runs.record import Record
-from workbench.settings.lessons import Lesson
+from workbench.settings.lessons import MYSTERY, Lesson
 from workbench.views.assets import ASSETS
 from workbench.views.form import CONTROL
 from workbench.views.lessons.mystery import Mystery
@@ -17,7 +17,7 @@ from workbench.views.lessons.sitting import Sitting
 from workbench.views.text import Text
 
 BUILT_IN = ASSETS.parent / "lessons"
-MYSTERY = "mystery"
+_MOST_PROBLEMS = 5
 
 
 def all_lessons() -> tuple[dict[str, Lesson], list[str]]:
@@ -41,7 +41,9 @@ class LessonsView:
         self._side, self._main = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
         self._problems = Text("verdict")
         if problems:
-            self._problems.show_verdict("warn", "Left out:", "\n".join(problems[:5]))
+            more = len(problems) - _MOST_PROBLEMS
+            lines = problems[:_MOST_PROBLEMS] + [f"… and {more} more."] * (more > 0)
+            self._problems.show_verdict("warn", "Left out:", "\n".join(lines))
 
     def refresh(self) -> None:
         name = str(self._select.value)
