@@ -20,13 +20,13 @@ function isDark(el) {
 
 export function render({model, el}) {
   el.innerHTML = `<style>${STYLE}</style><div class="code"></div>
-    <div class="bar"><button disabled>Compile and run</button><span>Ctrl+Enter</span></div>`
+    <div class="bar"><button disabled>Compile and run</button><span>Ctrl+Enter compiles. Esc and then Tab leaves the editor.</span></div>`
   const [box, button] = [".code", "button"].map((s) => el.querySelector(s))
 
   loadAce(model.ace_url).then(() => {
     const editor = ace.edit(box, {
       value: model.text, mode: "ace/mode/c_cpp", fontSize: 12.5, showPrintMargin: false,
-      useWorker: false, textInputAriaLabel: "CUDA source",
+      useWorker: false, textInputAriaLabel: "CUDA source", enableKeyboardAccessibility: true,
     })
     editor.renderer.attachToShadowRoot()
     const compile = () => model.send_msg(editor.getValue())

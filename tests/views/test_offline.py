@@ -21,7 +21,7 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     tab.press("Run")
     tab.sees("The data cannot support this policy")
     tab.wait_for("Finished")
-    _, true, logged, intervals, _ = tab.data(RETURNS)
+    _, true, logged, intervals, *_ = tab.data(RETURNS)
     assert np.isclose(logged["value"][0], 0.99**8)
     assert true["value"][0] < 0.8
     assert intervals["name"] == ["Episode DM", "Sequential DR", "Weighted DR", "MAGIC"]
@@ -36,7 +36,7 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     tab.sees("probability is 0, yet it was taken")
     assert tab.data("Logged actions")[0]["count"] == np.bincount(walk()["actions"]).tolist()
     tab.page.get_by_label("Estimate the behaviour").click()
-    wait_until(lambda: len(tab.data(RETURNS)[-1]["name"]) == 4)
+    wait_until(lambda: len(tab.data(RETURNS)[3]["name"]) == 4)
     tab.type("Environment", "secret.py:make")
     tab.sees("Only a trusted visitor")
     assert tab.page.get_by_text("Path of a dataset").count() == 0

@@ -162,7 +162,7 @@ def test_training_follows_a_run_from_elsewhere_and_keeps_its_spike_and_its_nan(v
         writer.log(step, {"value_loss": {7_777: 1e6, 12_345: math.nan}.get(step, step % 7)})
     tab.sees(re.escape(f"on {MARKUP}"))
     wait_until(lambda: tab.data("Value loss")[1]["x"][-1:] == [19_999])
-    _, curve, marks, _ = tab.data("Value loss")
+    _, curve, marks, *_ = tab.data("Value loss")
     assert (len(curve["y"]) <= 801, max(curve["y"])) == (True, 1e6)
     assert (marks["x"], marks["value"]) == ([12_345], ["nan"])
     assert json.loads((writer.folder / "manifest.json").read_text())["device"] == MARKUP

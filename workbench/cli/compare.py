@@ -73,7 +73,8 @@ def _show(comparison: "Comparison", output: "Output") -> None:
         if end is None:
             return ""
         spread = f" ({end['lowest']:.4g} to {end['highest']:.4g})" if end["runs"] > 1 else ""
-        return f"{end['mean']:.4g}{spread}"
+        spoiled = f", without {end['nonfinite']:,} NaN or inf" if end["nonfinite"] else ""
+        return f"{end['mean']:.4g}{spread}{spoiled}"
 
     output.say("Before: {}\nAfter:  {}".format(*map(printable, comparison.names)))
     curves = comparison.report().data["curves"]

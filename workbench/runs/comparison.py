@@ -1,6 +1,8 @@
 """What changed between two runs, two sets of seeds, or two reports."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,8 @@ class Band(NamedTuple):
     lowest: NDArray[np.float64]
     highest: NDArray[np.float64]
     runs: int
+    nonfinite: int
+    """How many of the runs' points were NaN or infinite, and so are not in it."""
 
 
 @dataclass
@@ -42,6 +46,8 @@ class Comparison:
         self.stayed = [found for key, found in new.items() if key in old]
         gone = [found for key, found in old.items() if key not in new]
         skipped = {code for record in self.after for code in record.report.not_checked}
+        if all(record.folder and not record.report.conclusive for record in self.after):
+            skipped |= {found.code for found in gone}  # A run that has not ended may yet get them.
         self.went = [found for found in gone if found.code not in skipped]
         self.unchecked = [found for found in gone if found.code in skipped]
         """They are gone only because their check did not run."""
@@ -56,7 +62,7 @@ class Comparison:
         pairs = {name: (old.get(name, _UNSET), new.get(name, _UNSET)) for name in old | new}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    @property
+    @cached_property
     def bands(self) -> dict[str, tuple[Band | None, Band | None]]:
         names = dict.fromkeys(name for run in (*self.before, *self.after) for name in run.series)
         pairs = {name: (_band(self.before, name), _band(self.after, name)) for name in names}
@@ -70,7 +76,7 @@ class Comparison:
                 return None
             keys = ("step", "mean", "lowest", "highest")
             ends = {key: float(column[-1]) for key, column in zip(keys, band[:4], strict=True)}
-            return ends | {"runs": band.runs}
+            return ends | {"runs": band.runs, "nonfinite": band.nonfinite}
 
         def sides(before: Any, after: Any) -> dict[str, Any]:
             return {"before": before, "after": after}
@@ -84,14 +90,16 @@ class Comparison:
         return Report("compare", " → ".join(self.names), device, list(self.came), data=data)
 
 
+def apart_from_seed(settings: Mapping[str, Any]) -> str:
+    """Equal for the seeds of one experiment."""
+    return str(sorted((name, str(value)) for name, value in settings.items() if name != "seed"))
+
+
 def split_by_settings(records: list[Record]) -> tuple[Side, Side]:
     """Runs that differ only in their seed go together."""
     groups: dict[str, Side] = {}
     for record in records:
-        key = sorted(
-            (name, str(value)) for name, value in record.settings.items() if name != "seed"
-        )
-        groups.setdefault(str(key), []).append(record)
+        groups.setdefault(apart_from_seed(record.settings), []).append(record)
     if len(groups) != 2:
         raise InputError(
             f"Apart from seeds, these {len(records)} have {len(groups)} sets of settings, not two. "
@@ -133,7 +141,8 @@ def _conditions(side: Side) -> dict[str, str]:
 
 
 def _band(side: Side, name: str) -> Band | None:
-    curves = [run.series[name].points() for run in side if name in run.series]
+    series = [run.series[name] for run in side if name in run.series]
+    curves, nonfinite = (each.points() for each in series), sum(each.nonfinite for each in series)
     arrays = [np.array(points, dtype=np.float64).T for points in curves if points]
     if not arrays:
         return None
@@ -144,4 +153,4 @@ def _band(side: Side, name: str) -> Band | None:
     if len(steps) > _GRID and len(arrays) > 1:
         steps = np.linspace(first, last, _GRID)
     values = np.array([np.interp(steps, x, y) for x, y in arrays])
-    return Band(steps, values.mean(0), values.min(0), values.max(0), len(arrays))
+    return Band(steps, values.mean(0), values.min(0), values.max(0), len(arrays), nonfinite)

@@ -1,5 +1,7 @@
 """Which of a run's series the Training view draws."""
 
+from collections.abc import Iterable
+
 import panel_material_ui as pmui
 
 from workbench.views.curves import Curve
@@ -36,15 +38,23 @@ class CurveChoice:
         names = list(dict.fromkeys([*filter(None, known), *ranked]))
         if run and run.manifest.get("command") == "watch":
             names = ranked
-        if names != self.control.options:
-            self.control.options = names
-        chosen = [name for name in self.control.value if name in names]
+        chosen = self._offer(names)
         if run is None or run.manifest.get("command") == "train":
             named = {curve.metric: curve for curve in ours}
             curves = [named.get(name) or curve_of(name) for name in chosen] or list(ours)
         else:
             curves = [curve_of(name) for name in chosen or names]
         return [*curves, *[NO_CURVE] * PLOTS][:PLOTS]
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        ranked = sorted(names, key=_rank)
+        return (self._offer(ranked) or ranked)[:PLOTS]
+
+    def _offer(self, names: list[str]) -> list[str]:
+        """Returns those that are chosen."""
+        if names != self.control.options:
+            self.control.options = names
+        return [name for name in self.control.value if name in names]
 
 
 def _rank(name: str) -> int:

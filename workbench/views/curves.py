@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from bokeh.models import NumeralTickFormatter, Range1d
+from bokeh.models import Range1d
 
 from workbench.runs.series import ThinnedSeries
 from workbench.settings.pictures import Thinned
@@ -21,8 +21,10 @@ from workbench.views.plots import (
     add_hover,
     empty_source,
     explain_plot,
+    keep_axes,
     new_plot,
     short_ticks,
+    whole_ticks,
 )
 
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
@@ -42,20 +44,20 @@ class Curve(NamedTuple):
     explain: str = ""
 
 
+def curve_axes(curve: Curve, height: int) -> Any:
+    explain = curve.explain or _UNEXPLAINED
+    plot = new_plot(without_maths(curve.title), curve.steps, curve.unit, height, explain)
+    plot.xaxis.formatter = plot.yaxis.formatter = short_ticks()
+    whole_ticks(plot.xaxis)
+    plot.xaxis.major_label_standoff = 0
+    plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+    return plot
+
+
 class CurvePlot:
     def __init__(self, curve: Curve, height: int) -> None:
         self.curve = curve
-        self.plot = plot = new_plot(
-            curve.title,
-            curve.steps,
-            curve.unit,
-            height=height,
-            explain=curve.explain or _UNEXPLAINED,
-        )
-        plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
-        plot.yaxis.formatter = short_ticks()
-        plot.xaxis.major_label_standoff = 0
-        plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+        self.plot = plot = curve_axes(curve, height)
         self._earlier = empty_source("xs", "ys", "colour", "run")
         self._shown = empty_source("x", "y")
         self._marks = empty_source("x", "value", "count", "run")
@@ -70,6 +72,7 @@ class CurvePlot:
         self._newest = empty_source("x", "y")
         plot.scatter("x", "y", source=self._newest, color=BLUE, size=5)
         plot.y_range.renderers = [self.overlays, self.line]
+        keep_axes(plot, empty=True)
         add_hover(plot, [self.line], step="@x{0,0}", value="@y")
         add_hover(plot, [self.overlays], run="@run")
         add_hover(plot, [marks], run="@run", step="@x{0,0}", value="@value", points="@count")
@@ -92,6 +95,7 @@ class CurvePlot:
                 "colour": list(OVERLAY_COLOURS[: len(earlier)]),
                 "run": [other.name for other in earlier],
             }
+        keep_axes(self.plot, empty=not (len(x) or any(map(len, self._earlier.data["xs"]))))
         marks = [
             (step, str(value), count, source.name)
             for source in filter(None, (run, *earlier))

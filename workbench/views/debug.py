@@ -11,6 +11,7 @@ from workbench.runs.record import Record
 from workbench.views.env_section import EnvSection
 from workbench.views.file_section import FileSection
 from workbench.views.sharing.buttons import record_of_view
+from workbench.views.stack import Stack
 from workbench.views.watched import WatchedSection
 
 
@@ -34,8 +35,7 @@ class DebugView:
         self._choice = pmui.RadioButtonGroup(
             options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
         )
-        self._holder = pn.Column(sizing_mode="stretch_width")
-        self._shown: str | None = None
+        self._holder = Stack()
 
     @property
     def linked(self) -> dict[str, Any]:
@@ -50,8 +50,7 @@ class DebugView:
         if name not in self._opened:
             self._opened[name] = SECTIONS[name](self._engine)
         self._opened[name].refresh()
-        if name != self._shown:
-            self._shown, self._holder.objects = name, [self._opened[name]]
+        self._holder.show(self._opened[name])
 
     def close(self) -> None:
         for section in self._opened.values():

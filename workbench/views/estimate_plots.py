@@ -6,7 +6,16 @@ import numpy as np
 from bokeh.models import FactorRange
 
 from workbench.inspecting.tables import ESTIMATORS
-from workbench.views.plots import BLUE, GREY, ORANGE, add_hover, add_legend, empty_source, new_plot
+from workbench.views.plots import (
+    BLUE,
+    GREY,
+    ORANGE,
+    add_hover,
+    add_legend,
+    empty_source,
+    keep_axes,
+    new_plot,
+)
 
 _UNITS = {
     "step": ("Reward of one step", "mean at the logged states", ("dm", "ips", "dr")),
@@ -51,6 +60,7 @@ class EstimatePlot:
         dots = plot.scatter("value", "name", source=self._estimates, color=BLUE, size=9)
         add_legend(plot, {"90% interval": dots, "true": true, "logs": logged})
         add_hover(plot, [dots], estimate="@value", interval="@low to @high")
+        keep_axes(plot, empty=True)
 
     def display(self, results: dict[str, Any]) -> None:
         """`results` is a run's status. One of the wrong shape shows nothing."""
@@ -65,6 +75,7 @@ class EstimatePlot:
             "name": [ESTIMATORS[name] for name in found],
             **{k: _finite([each[k] for each in found.values()]) for k in ("value", "low", "high")},
         }
+        keep_axes(self.plot, empty=not found)
         true = [each for per, each in results.get("true", {}).items() if per == self._per]
         value, error = (_finite([each[k] for each in true]) for k in ("value", "standard_error"))
         self._true.data = {

@@ -21,6 +21,8 @@ from workbench.views.report_pane import ReportPane, beside
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sharing.buttons import job_record
 from workbench.views.slice_plots import SlicePlots
+from workbench.views.stack import Stack
+from workbench.views.tables import listed
 from workbench.views.text import Text
 
 MAX_PASTED_CHARACTERS = 2_000_000
@@ -71,9 +73,8 @@ class FileSection:
         )
         self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
         self._slice, self._rollout = SlicePlots(), RolloutPlot()
-        self._panes = {shown: shown.__panel__() for shown in (self._slice, self._rollout)}
-        self._tables = [Text("contents") for _ in range(2)]
-        self._figures, self._controls = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self._tables = Text("contents")
+        self._figures, self._controls = Stack(), pn.Column(sizing_mode="stretch_width")
 
     def refresh(self) -> None:
         status = self._job.status if self._job else None
@@ -148,12 +149,14 @@ class FileSection:
             return
         self._drawn = snapshot
         figures, controls = self._parts(snapshot) if snapshot else ([], [])
-        for holder, parts in ((self._figures, figures), (self._controls, controls)):
-            if holder.objects != parts:
-                holder.objects = parts
+        self._figures.show(*figures)
+        self._tables.show_elements(*listed(tables(snapshot.report.data) if snapshot else {}))
+        if self._controls.objects != controls:
+            self._controls.objects = controls
 
     def _parts(self, snapshot: BrowseSnapshot) -> tuple[list[Any], list[Any]]:
-        report, figures, controls = snapshot.report, [], []
+        report, controls = snapshot.report, []
+        figures: list[Any] = []
         words = f"{report.target}: {summary(report.data)}"
         if report.data.get("series"):
             words += " Its curves are in the Training tab."
@@ -163,11 +166,11 @@ class FileSection:
         self._report.display(report, words)
         if snapshot.rollout:
             self._rollout.display(snapshot.rollout)
-            figures.append(self._panes[self._rollout])
+            figures.append(self._rollout)
             controls.append(self._inputs["copy"])
         if picture := snapshot.slice:
             self._slice.display(picture)
-            figures.append(self._panes[self._slice])
+            figures.append(self._slice)
             self._filling = True
             self._array.options = list(report.data["arrays"])
             self._fill({self._array: picture.array, self._inputs["selection"]: picture.selection})
@@ -176,9 +179,6 @@ class FileSection:
                 self._inputs["selection"],
                 *[self._mended] * picture.can_be_mended,
             ]
-        for text, (title, table) in zip(self._tables, tables(report.data).items(), strict=False):
-            text.show_table(title.capitalize(), ["name", *table[0]], table[1])
-            figures.append(text.__panel__())
         return figures, [*controls, self._export]
 
     def _csv(self) -> io.StringIO:
@@ -189,4 +189,4 @@ class FileSection:
         rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:2], inputs[2:])]
         hint = Text("hint", "Type, shape and order are for raw bytes; γ and λ for rollouts.")
         side = [self._choice, self._paste, self._controls, hint, *rows]
-        return beside(side, [self._report, self._figures])
+        return beside(side, [self._report, self._figures, self._tables])

@@ -7,7 +7,10 @@ from pathlib import PurePath
 from typing import Any
 
 from workbench.findings import Finding, Report
-from workbench.views.text import Element, element
+from workbench.views.text import Element, element, prose
+
+OPEN_CARDS, MAX_CARDS = 3, 200
+ODD_EVIDENCE = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
 _TONES = {"error": "fail", "warning": "warn", "note": "open"}
 _ROLES = {
@@ -22,7 +25,25 @@ _PUBLIC = ("path", "inputs", "operands", "result")
 
 
 def cards(findings: Sequence[Finding]) -> list[Element]:
-    return [_card(finding) for finding in findings]
+    """A stored finding's evidence may be of any shape. Its words are shown all the same."""
+
+    def card(found: Finding) -> Element:
+        try:
+            return _card(found)
+        except ODD_EVIDENCE:
+            return _card(Finding(found.code, found.severity, str(found.message), str(found.fix)))
+
+    return [card(found) for found in findings]
+
+
+def folded_cards(findings: Sequence[Finding]) -> list[Element]:
+    """So that many findings do not push the plots out of sight."""
+    if len(findings) <= OPEN_CARDS + 1:
+        return cards(findings)
+    rest = findings[OPEN_CARDS:MAX_CARDS]
+    cut = f", of which the first {len(rest)} are here" * (len(findings) > MAX_CARDS)
+    summary = element("summary", "", f"{len(findings) - OPEN_CARDS:,} more findings{cut}")
+    return [*cards(findings[:OPEN_CARDS]), element("details", "", summary, *cards(rest))]
 
 
 def without_source(report: Report) -> Report:
@@ -41,9 +62,9 @@ def _card(finding: Finding) -> Element:
     place = f" · {PurePath(where.file).name}, line {where.line}" if where.file else ""
     parts = [
         element("b", "", f"{finding.severity.capitalize()}: {finding.code}{place}"),
-        element("p", "", finding.message),
+        element("p", "", prose(finding.message)),
         _source(evidence, where.line),
-        element("p", "fix", element("b", "", "Fix: "), finding.fix) if finding.fix else None,
+        element("p", "fix", element("b", "", "Fix: "), prose(finding.fix)) if finding.fix else None,
         _broadcast(evidence) if finding.code == "shape.broadcast" else None,
         _path(evidence["path"]) if evidence.get("path") else None,
         _inputs(evidence["inputs"]) if evidence.get("inputs") else None,

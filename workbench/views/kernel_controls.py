@@ -17,6 +17,7 @@ from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
 _SHARED_FIELDS = ("source", "kernel", *KERNEL_OPTIONS)
+_GUESSED = ("kernel", "args", "init", "init_args")
 _ROWS = [
     ("args",),
     ("init",),
@@ -36,6 +37,7 @@ class KernelControls:
         self._followed: dict[str, str] = {}
         self._editor: KernelEditor | None = None
         self._shown: tuple[bool, bool] = (False, False)
+        self._guesses = Text("hint")
         self.wants_an_audit = False
         self.switch = pmui.Switch(label="Edit a CUDA kernel", size="small", margin=(2, 4))
         self.switch.param.watch(self._switched, "value")
@@ -57,9 +59,8 @@ class KernelControls:
         if self._editor and self.switch.value:
             self._editor.display(self.refusal, findings)
         guessed = next((f.evidence for f in findings if f.code == "kernel.guess"), {})
-        for name in ("kernel", "args", "init", "init_args"):
-            widget, label = self._form.widgets[name], asked.fields()[name].label
-            widget.label = f"{label}: {guessed[name]}" if name in guessed else label
+        lines = [f"{asked.fields()[n].label}: `{guessed[n]}`" for n in _GUESSED if guessed.get(n)]
+        self._guesses.show("\n".join(["Guessed from the source:", *lines]) if lines else "")
 
     def _switched(self, event: Any) -> None:
         if not self._trusted:
@@ -101,7 +102,8 @@ class KernelControls:
         if self._shown != (editing, from_file):
             self._shown = editing, from_file
             rows = [("kernel",), *_ROWS] if editing else _ROWS if from_file else []
-            self.options.objects = [
+            fields = [
                 pn.Row(*(self._form.widgets[name] for name in row), sizing_mode="stretch_width")
                 for row in rows
             ]
+            self.options.objects = [self._guesses, *fields] if fields else []

@@ -44,7 +44,8 @@ def requested() -> dict[str, str]:
 
 def state_of(view: object) -> dict[str, str]:
     """Its controls, and the settings that differ from their defaults."""
-    state = {name: _text(control.value) for name, control in _controls(view).items()}
+    texts = {name: _text(control.value) for name, control in _controls(view).items()}
+    state = {name: text for name, text in texts.items() if text}
     if form := _form(view):
         for name, field in form.asked.fields().items():
             if (value := getattr(form.asked, name)) != field.default:

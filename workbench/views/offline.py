@@ -27,7 +27,7 @@ from workbench.settings.offline import (
 )
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.file_choice import FileChoice
-from workbench.views.finding_cards import cards
+from workbench.views.finding_cards import folded_cards
 from workbench.views.form import CONTROL, SettingsForm, more_settings
 from workbench.views.job_view import JobView, Verdict
 from workbench.views.plots import (
@@ -41,6 +41,7 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
+from workbench.views.tables import listed
 from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
@@ -85,6 +86,7 @@ class OfflineView(JobView):
             "What Q promises at an episode's start, beside what the policy earns; a gap that "
             "lasts means that Q extrapolates.",
         )
+        self._q.x_range.start = 0
         lines = {
             label: self._q.line(
                 "step", name, source=self._history, color=c, line_dash=d, line_width=2
@@ -124,7 +126,7 @@ class OfflineView(JobView):
         return [self._choice, *self._rows(featured), more, self._file, Text("hint", hint)]
 
     def figures(self) -> list[Any]:
-        returns = pn.Column(plot_row(self._returns.plot), width=250)
+        returns = pn.Row(plot_row(self._returns.plot), width=250)
         return [
             plot_row(*(each.plot for each in self._estimates)),
             pn.Row(
@@ -141,7 +143,7 @@ class OfflineView(JobView):
 
     def draw(self, snapshot: OfflineSnapshot) -> None:
         results, history = snapshot.results, snapshot.history
-        self._findings.show_elements(*cards(snapshot.report.findings))
+        self._findings.show_elements(*folded_cards(snapshot.report.findings))
         if (shown := (results["dataset"], results.get("estimates"), history)) == self._shown:
             return
         self._shown = shown
@@ -158,8 +160,7 @@ class OfflineView(JobView):
         self._tries.plot.title.text = "Coverage" if tries else "States do not repeat"
         returns = results["dataset"]["returns"]
         self._returns.display(**returns["histogram"] if returns else {"counts": [], "edges": [0]})
-        title, (headings, rows) = next(iter(dataset_tables(results, False).items()), ("", ([], [])))
-        self._table.show_table(title.capitalize(), ["estimator", *headings], rows)
+        self._table.show_elements(*listed(dataset_tables(results, False)))
 
     def verdict(self, snapshot: OfflineSnapshot) -> Verdict:
         results, findings = snapshot.results, snapshot.report.findings

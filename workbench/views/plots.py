@@ -1,5 +1,6 @@
 """The look that all plots share. Colours follow Okabe and Ito's, for colour blindness."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from workbench.views.text import HELP_STYLE, element, help_mark
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
 SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
 
+_FRAME = "frame"
 _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
 
 
@@ -44,6 +46,10 @@ def new_plot(
         toolbar_location=None,
         **options,
     )
+    for axis_range in (plot.x_range, plot.y_range):
+        # Sent back to the server, the browser's automatic limits would become fixed ones
+        # whenever the plot is shown again.
+        axis_range.syncable = False
     explain_plot(plot, explain)
     return plot
 
@@ -68,6 +74,20 @@ def fit_log(axis_range: Any, *columns: Any) -> None:
         # Across less than two decades, Bokeh crowds the axis with evenly spaced numbers.
         widen = max(1, 110 * low / high) ** 0.5
         axis_range.update(start=low / widen, end=high * widen)
+
+
+def keep_axes(plot: Any, empty: bool) -> None:
+    """Bokeh draws no axes without data, so an `empty` plot gets two points that are never seen.
+
+    Call it first when the plot is built, after all of its glyphs.
+    """
+    if plot.renderers[-1].name != _FRAME:
+        frame = plot.scatter("x", "y", source=empty_source("x", "y"), visible=False, name=_FRAME)
+        if getattr(plot.y_range, "renderers", None):
+            plot.y_range.renderers = [*plot.y_range.renderers, frame]
+    source = plot.renderers[-1].data_source
+    if empty != bool(source.data["x"]):
+        source.data = {axis: [0, 1] * empty for axis in "xy"}
 
 
 def add_legend(
@@ -117,6 +137,10 @@ def empty_source(*columns: str) -> ColumnDataSource:
 def plot_row(*plots: Any) -> pn.Row:
     panes = (pn.pane.Bokeh(plot, sizing_mode="stretch_width", margin=(2, 6)) for plot in plots)
     return pn.Row(*panes, sizing_mode="stretch_width")
+
+
+def plot_rows(plots: Sequence[Any], across: int = 3) -> list[pn.Row]:
+    return [plot_row(*plots[first : first + across]) for first in range(0, len(plots), across)]
 
 
 class HeatMap:

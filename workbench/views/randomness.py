@@ -58,7 +58,7 @@ class RandomnessView(DrawingView):
             explain="The correlation r of each pair of threads' actions, with full colour at the "
             "most that chance allows; it should look like faint noise.",
         )
-        self._lags = BandPlot(
+        self._lags = ChancePlot(
             "Autocorrelation by lag",
             "lag (draws)",
             "r",
@@ -67,7 +67,7 @@ class RandomnessView(DrawingView):
             explain="How well a thread's action predicts its own action that many draws later, for "
             "the worst thread and on average; it should stay in the grey band.",
         )
-        self._means = BandPlot(
+        self._means = ChancePlot(
             "Mean of each thread",
             "thread",
             "mean action",
@@ -75,7 +75,7 @@ class RandomnessView(DrawingView):
             explain="Each thread's average action, which tends to the middle one when all are "
             "equally likely.",
         )
-        self._uniformity = BandPlot(
+        self._uniformity = ChancePlot(
             "Uniformity of each thread",
             "thread",
             "share of the band",
@@ -126,7 +126,7 @@ class RandomnessView(DrawingView):
         self._spread.display(snapshot)
 
 
-class BandPlot:
+class ChancePlot:
     """Dots over the band that chance allows, and optionally a line."""
 
     def __init__(

@@ -1,9 +1,11 @@
 """A job's report in the page: its verdict, its findings, and what was not checked."""
 
+from collections.abc import Sequence
+
 import panel as pn
 
 from workbench.findings import Report
-from workbench.views.finding_cards import cards
+from workbench.views.finding_cards import folded_cards
 from workbench.views.text import Text, Tone
 
 
@@ -33,13 +35,13 @@ class ReportPane:
             codes = [code for code, reason in report.not_checked.items() if reason == why]
             lines.append(f"Not checked, {', '.join(codes)}: {why}.")
         self._verdict.show_verdict(*headline_of(report), "\n".join(filter(None, lines)))
-        self._findings.show_elements(*cards(report.findings))
+        self._findings.show_elements(*folded_cards(report.findings))
 
     def __panel__(self) -> pn.viewable.Viewable:
         return pn.Column(self._question, self._verdict, self._findings, sizing_mode="stretch_width")
 
 
-def beside(controls: list[object], main: list[object]) -> pn.Row:
+def beside(controls: Sequence[object], main: Sequence[object]) -> pn.Row:
     return pn.Row(
         pn.Column(*controls, width=290, margin=(6, 4, 0, 6)),
         pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),

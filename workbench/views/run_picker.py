@@ -28,17 +28,16 @@ def label_of(name: str) -> str:
     return _STARTED.sub(r"\2 · \1", name)
 
 
-def _experiment(name: str) -> str:
+def experiment_of(name: str) -> str:
     """The same for runs of one script or environment."""
     return re.sub(r"(-seed\d+)?(-\d+)?$", "", _STARTED.sub(r"\2", name), count=1)
 
 
-def _preset_of(run: Path) -> str | None:
+def settings_of(run: Path) -> dict[str, Any]:
     try:
-        settings = read_manifest(run).get("settings")
+        return dict(read_manifest(run)["settings"])
     except InputError:
-        return None
-    return settings.get("preset") if isinstance(settings, dict) else None
+        return {}
 
 
 class RunPicker:
@@ -54,6 +53,8 @@ class RunPicker:
             **FULL_WIDTH,
         )
         self.controls = [self._select, self._overlay, self._opener]
+        self.runs: list[str] = []
+        """The names of those that are run folders, newest first."""
         self._names: list[str] = []
         self._listed_at = -_LIST_SECONDS
         self._suggested: list[str] | None = []
@@ -67,7 +68,7 @@ class RunPicker:
     def prefer(self, preset: str) -> None:
         """Earlier runs of anything else are no longer shown unasked."""
         runs = list_runs(self._root)[:LISTED_RUNS]
-        self._passed_over = {run.name for run in runs if _preset_of(run) != preset}
+        self._passed_over = {run.name for run in runs if settings_of(run).get("preset") != preset}
 
     def poll(self, own: Path | None) -> tuple[bool, bool]:
         """`own` is this tab's run. Says whether the shown run, and the earlier ones, changed."""
@@ -89,15 +90,20 @@ class RunPicker:
         self.earlier = [self._followers[other] for other in others if other in self._followers]
         shown_grew = bool(self.shown and self.shown.poll())
         earlier_grew = [run.poll() for run in self.earlier]
-        return shown_grew or self.shown is not before[0], any(
-            earlier_grew
-        ) or self.earlier != before[1]
+        shown_changed = shown_grew or self.shown is not before[0]
+        return shown_changed, any(earlier_grew) or self.earlier != before[1]
 
     def _list(self, own: Path | None) -> None:
         if own and own != self._own:
             self._select.value = _AUTOMATIC
         self._listed_at, self._own = time.monotonic(), own
-        names = [run.name for run in list_runs(self._root)[:LISTED_RUNS]] + self.logs.names()
+        found = list_runs(self._root)
+        self.runs = [run.name for run in found[:LISTED_RUNS]]
+        if own and own.name not in self.runs and own in found:
+            self.runs.append(own.name)
+        cut = f"The newest {LISTED_RUNS} of {len(found):,} runs are listed."
+        self._select.helper_text = cut * (len(found) > LISTED_RUNS)
+        names = self.runs + self.logs.names()
         if names != self._names:
             self._names = names
             labels = {label_of(name): name for name in names}
@@ -106,12 +112,11 @@ class RunPicker:
 
     def _suggest_overlays(self, shown: str | None) -> None:
         """Until the viewer makes a choice of their own."""
-        if self._suggested is None or set(self._overlay.value) != {*self._suggested} & {
-            *self._names
-        }:
+        listed = set(self._names)
+        if self._suggested is None or set(self._overlay.value) != listed & set(self._suggested):
             self._suggested = None
             return
-        alike = [name for name in self._names if _experiment(name) == _experiment(shown or "")]
+        alike = [name for name in self._names if experiment_of(name) == experiment_of(shown or "")]
         self._suggested = [name for name in alike if name != shown][:DEFAULT_OVERLAYS]
         self._overlay.value = list(self._suggested)
 

@@ -17,7 +17,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.text import Text
+from workbench.views.text import Text, table
 
 _MAX_MARKS = 2000
 
@@ -68,13 +68,16 @@ class SlicePlots:
         for source, places in zip(self._marks.values(), (picture.nan, picture.inf), strict=True):
             places = places[:: 1 + len(places) // _MAX_MARKS]
             source.data = {"x": places[:, 1], "y": places[:, 0]}
+        # The legend would name a mark without showing it.
+        for item, source in zip(self._map.plot.legend[0].items, self._marks.values(), strict=True):
+            item.visible = bool(len(source.data["x"]))
         edges = picture.edges
         self._bars.data = {"left": edges[:-1], "right": edges[1:], "count": picture.counts}
         self._histogram.x_range.update(start=float(edges[0]), end=float(edges[-1]))
         self._caption.show(picture.caption)
         headings = ["row", *map(str, range(len(picture.corner[0])))]
         rows = [[str(number), *row] for number, row in enumerate(picture.corner)]
-        self._corner.show_table("The slice's first values", headings, rows)
+        self._corner.show_elements(table("The slice's first values", headings, rows))
 
     def __panel__(self) -> pn.viewable.Viewable:
         plots = plot_row(self._map.plot, self._histogram)

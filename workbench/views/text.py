@@ -1,5 +1,6 @@
 """The one way that text reaches the page. Whatever it holds, it stays text."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any, Literal, NamedTuple
@@ -27,6 +28,24 @@ def element(tag: str, style: str, *children: "Element | str | None") -> Element:
     return Element(f'<{tag} class="{escape(style)}">{"".join(inside)}</{tag}>')
 
 
+def prose(text: str) -> Element:
+    """Messages mark a command or a name with backticks, for the terminal."""
+    return Element(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(str(text))))
+
+
+def table(
+    title: str,
+    headings: Sequence[str],
+    rows: Iterable[Sequence[Any]],
+    explain: Mapping[str, str] | None = None,
+) -> Element | None:
+    """None without rows. `explain` has a sentence for each heading that needs one."""
+    body = [element("tr", "", *(element("td", "", prose(cell)) for cell in row)) for row in rows]
+    head = [element("th", "", name, help_mark((explain or {}).get(name, ""))) for name in headings]
+    top = element("caption", "", title), element("tr", "", *head) if head else None
+    return element("table", "", *top, *body) if body else None
+
+
 def help_mark(sentence: str) -> Element:
     """A question mark that shows `sentence` under the pointer, or when the keyboard reaches it."""
     words = escape(sentence)
@@ -51,31 +70,15 @@ class Text:
         self.show(text)
 
     def show(self, text: str) -> None:
-        self._set(text and f'<div class="{self._style}">{escape(text)}</div>')
+        words = escape(text) if self._style == "code" else prose(text).html
+        self._set(text and f'<div class="{self._style}">{words}</div>')
 
     def show_verdict(self, tone: Tone, headline: str, detail: str) -> None:
-        words = f"<b>{escape(headline)}</b> {escape(detail)}"
+        words = f"<b>{escape(headline)}</b> {prose(detail).html}"
         self._set(f'<div class="{self._style} {tone}">{words}</div>')
 
-    def show_elements(self, *elements: Element) -> None:
-        self._set(element("div", self._style, *elements).html if elements else "")
-
-    def show_table(
-        self,
-        title: str,
-        headings: Sequence[str],
-        rows: Iterable[Sequence[str]],
-        explain: Mapping[str, str] | None = None,
-    ) -> None:
-        """`explain` has a sentence for each heading that needs one."""
-
-        def line(tag: str, cells: Iterable[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>"
-
-        head = (escape(name) + help_mark((explain or {}).get(name, "")).html for name in headings)
-        body = "".join(line("td", map(escape, row)) for row in rows)
-        top = f'<table class="{self._style}"><caption>{escape(title)}</caption>'
-        self._set(body and f"{top}{line('th', head)}{body}</table>")
+    def show_elements(self, *elements: Element | None) -> None:
+        self._set(element("div", self._style, *elements).html if any(elements) else "")
 
     def _set(self, html: str) -> None:
         html = html and f'<div class="margin">{html}</div>'

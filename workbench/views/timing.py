@@ -30,7 +30,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.text import Text, Tone
+from workbench.views.text import Text, Tone, table
 from workbench.views.visitors import is_local
 
 _LOOKS = (
@@ -91,7 +91,9 @@ class TimingView(JobView):
             Text(
                 "hint",
                 "Contenders take turns. Dots are medians and whiskers quartiles. The first call, "
-                "which compiles or loads, and a warm-up are not counted.",
+                "which compiles or loads, and a warm-up are not counted.\n\n`Categorical` and "
+                "`multinomial` are torch's own samplers; a cumsum compares a uniform number with "
+                "each row's running sum.",
             ),
         ]
 
@@ -126,7 +128,7 @@ class TimingView(JobView):
         for sweep in self._sweeps:
             sweep.display(snapshot.results)
         label = snapshot.device + ("" if self.job.exclusive else ", contended")
-        self._comparisons.show_table(
+        comparisons = table(
             f"Speed-ups on {label}",
             ("Work", "Ours", "Against", "Theirs", "Speed-up", "Goal"),
             (
@@ -142,7 +144,7 @@ class TimingView(JobView):
             ),
             _COLUMNS,
         )
-        self._details.show_table(
+        details = table(
             "Every timing",
             ("Work", "Contender", "On", "Median", "Quartiles", "First call"),
             (
@@ -159,6 +161,8 @@ class TimingView(JobView):
             ),
             _COLUMNS,
         )
+        self._comparisons.show_elements(comparisons)
+        self._details.show_elements(details)
 
 
 class SweepPlot:

@@ -1,6 +1,7 @@
 """The Training view. Its curves come from run folders, and from other programs' logs."""
 
 import itertools
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from workbench.engine.pool import Engine
 from workbench.errors import figure
 from workbench.findings import Report
 from workbench.runs.folder import REPORT
-from workbench.runs.follower import RunFollower
+from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
@@ -25,16 +26,19 @@ from workbench.views.curves import Curve, CurvePlot
 from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView, Verdict
-from workbench.views.plots import add_legend, plot_row
+from workbench.views.plots import add_legend, plot_row, plot_rows
 from workbench.views.report_pane import headline_of
-from workbench.views.run_picker import RunPicker
+from workbench.views.run_comparison import CompareSwitch, RunComparison
+from workbench.views.run_picker import RunPicker, label_of
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
 from workbench.views.scenes.registry import scene_type
+from workbench.views.stack import Stack
 from workbench.views.text import Text
 from workbench.views.watched import progress_of, verdict_of_watched
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
+_LABEL = 30
 _LEARNING = "Learning."
 
 
@@ -50,16 +54,22 @@ class TrainingView(JobView):
             label="Preset", value=TrainSettings.preset, options=list(PRESETS), **CONTROL
         )
         self._preset.param.watch(self._choose_preset, "value")
-        self.linked = {"preset": self._preset}
+        self._compare = CompareSwitch(engine.guest, self._runs)
+        self.linked = {"preset": self._preset, "compare": self._compare}
+        self._comparing: RunComparison | None = None
         self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
         self._curves = [CurvePlot(curve, height=148) for curve in ON_POLICY_CURVES[1:]]
         self._choice = CurveChoice()
         self._scene = Scene()
         self._beside, self._below = pn.Column(), pn.Column(sizing_mode="stretch_width")
+        self._live, self._figures = self._lay_out_curves(), Stack()
+        self._figures.show(self._live)
         self._polled_at = 0.0
 
     def controls(self) -> list[Any]:
+        if self._comparing:
+            return [self._compare.switch, *self._comparing.controls]
         settings = self.form.asked
         assert isinstance(settings, RunSettings)
         hint = "Changing a setting saves the run and prepares a new one."
@@ -67,6 +77,7 @@ class TrainingView(JobView):
             name for name in settings.fields() if name not in (*settings.featured, "seed", "device")
         ]
         return [
+            self._compare.switch,
             self._preset,
             *self._rows(settings.featured),
             more_settings(self._rows(folded)),
@@ -76,9 +87,12 @@ class TrainingView(JobView):
         ]
 
     def figures(self) -> list[Any]:
+        return [self._figures]
+
+    def _lay_out_curves(self) -> pn.Column:
         plots = [curve.plot for curve in self._curves]
         top = pn.Row(plot_row(self._return.plot), self._beside, sizing_mode="stretch_width")
-        return [top, self._below, plot_row(*plots[:4]), plot_row(*plots[4:])]
+        return pn.Column(top, self._below, *plot_rows(plots, 4), sizing_mode="stretch_width")
 
     def _choose_preset(self, event: Any) -> None:
         self._runs.prefer(event.new)
@@ -102,9 +116,12 @@ class TrainingView(JobView):
         if time.monotonic() - self._polled_at >= _POLL_SECONDS:
             self._polled_at = time.monotonic()
             self._follow_runs()
+            self._follow_comparison()
         super().refresh()
 
     def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
+        if self._comparing:
+            return self._comparing.verdict
         run = self._runs.shown
         if run is None and self._runs.problem:
             return "warn", "That run cannot be shown.", self._runs.problem
@@ -121,11 +138,15 @@ class TrainingView(JobView):
         elif headline == _LEARNING and self.job.status.state == "paused":
             headline = "Paused."
         source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
+        if len(run.series) >= MAX_SERIES:
+            source += f" Only its first {MAX_SERIES} series are read."
         if run.damaged_lines:
             source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
         return tone, headline, f"{detail}\n{source} {self._runs.problem}"
 
     def record(self) -> Record | None:
+        if self._comparing:
+            return self._comparing.record()
         run = self._runs.shown
         if isinstance(run, LogFollower) and run.report:
             return Record(run.name, run.report)
@@ -150,6 +171,13 @@ class TrainingView(JobView):
         if shown_changed or earlier_changed:
             self._name_curves(run, earlier)
 
+    def _follow_comparison(self) -> None:
+        if (comparing := self._compare.poll()) is not self._comparing:
+            self._figures.forget(self._comparing)
+            self._comparing = comparing
+            self._figures.show(comparing or self._live)
+            self._lay_out_side()
+
     def _show_scene(self, run: Followed | None, grew: bool) -> tuple[Curve, ...]:
         """Returns the curves that suit the run."""
         ours = (
@@ -169,9 +197,17 @@ class TrainingView(JobView):
         if names != [item.name for item in legend.items]:
             drawn_by = [(self._return.line, None), *((self._return.overlays, i) for i in range(9))]
             legend.items = [
-                LegendItem(label={"value": name}, name=name, renderers=[renderer], index=index)
+                LegendItem(
+                    label={"value": _short(name)}, name=name, renderers=[renderer], index=index
+                )
                 for name, (renderer, index) in zip(names, drawn_by, strict=False)
             ]
+
+
+def _short(name: str) -> str:
+    """For the legend, which takes its width from the plot. Runs differ most at their ends."""
+    label = re.sub(r" · \d{8}-(\d\d)(\d\d)(\d\d)$", r" · \1:\2:\3", label_of(name))
+    return label if len(label) <= _LABEL else f"…{label[1 - _LABEL :]}"
 
 
 def _describe_log(log: LogFollower) -> Verdict:
@@ -222,5 +258,9 @@ def _describe(run: RunFollower) -> Verdict:
         else "Too few episodes have ended to tell."
     )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
-        return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
+        return (
+            "open",
+            "Not running.",
+            f"{detail} `workbench train --resume {run.name}` carries it on.",
+        )
     return "open", _LEARNING, detail

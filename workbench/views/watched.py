@@ -12,12 +12,14 @@ from workbench.findings import Report
 from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.finding_cards import cards, without_source
+from workbench.views.finding_cards import folded_cards, without_source
 from workbench.views.form import CONTROL
 from workbench.views.job_view import Verdict
 from workbench.views.layer_health import LayerHealth
+from workbench.views.report_pane import beside
 from workbench.views.run_picker import LISTED_RUNS, label_of
-from workbench.views.text import Text
+from workbench.views.stack import Stack
+from workbench.views.text import Text, table
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
@@ -39,7 +41,7 @@ class WatchedSection:
         self._status, self._verdict = Text("status"), Text("verdict")
         self._findings, self._coverage = Text("findings"), Text("coverage")
         self._files = Text("hint")
-        self._health, self._layers = LayerHealth(), pn.Column(sizing_mode="stretch_width")
+        self._health, self._layers = LayerHealth(), Stack()
 
     def refresh(self) -> None:
         if time.monotonic() - self._polled_at < _POLL_SECONDS:
@@ -90,33 +92,25 @@ class WatchedSection:
             self._status.show("")
             self._verdict.show_verdict("open", "Starting." if run else "No script yet.", _HOW)
         if stored is not self._drawn[0]:
-            self._findings.show_elements(*cards(report.findings if report else []))
+            self._findings.show_elements(*folded_cards(report.findings if report else []))
             reasons: dict[str, list[str]] = {}
             for code, why in report.not_checked.items() if report else ():
                 reasons.setdefault(why, []).append(code)
             rows = [(", ".join(codes), why) for why, codes in reasons.items()]
-            self._coverage.show_table("Not checked", ("What", "Why"), rows)
+            self._coverage.show_elements(table("Not checked", ("What", "Why"), rows))
             saved = report.data.get("recorder", {}) if report else {}
-            self._files.show(
-                f"The flight recorder's {', '.join(saved)} are in the run's folder."
-                if "weights" in saved
-                else ""
-            )
+            kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"
+            self._files.show(f"{kept}, `{run.name}`." if run and "weights" in saved else "")
         if health is not self._drawn[1]:
             self._health.display(health or {})
-        if bool(run) != bool(self._layers.objects):
-            self._layers.objects = [self._health] if run else []
+        self._layers.show(*[self._health] * bool(run))
         self._drawn = stored, health
 
     def __panel__(self) -> pn.viewable.Viewable:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
         main = [question, self._status, self._verdict, self._findings, self._layers, self._coverage]
-        return pn.Row(
-            pn.Column(self._select, hint, self._files, width=290, margin=(6, 4, 0, 6)),
-            pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
-            sizing_mode="stretch_width",
-        )
+        return beside([self._select, hint, self._files], main)
 
 
 def progress_of(run: RunFollower, report: Report) -> str:

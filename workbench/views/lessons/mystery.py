@@ -14,6 +14,7 @@ from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.views.lessons.bench import Bench
 from workbench.views.lessons.markdown import markdown
 from workbench.views.lessons.sitting import BUTTON, UNDECIDED, choices_of
+from workbench.views.stack import Stack
 from workbench.views.text import Text
 
 TELLS = {
@@ -41,7 +42,6 @@ class Mystery:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._benches: dict[str, Bench] = {}
-        self._shown: Bench | None = None
         self._solved = self._tried = 0
         self._outcome, introduction = Text("verdict"), Text("lesson")
         introduction.show_elements(markdown(_INTRODUCTION))
@@ -50,7 +50,7 @@ class Mystery:
         self._view = pmui.RadioButtonGroup(
             options=list(_VIEWS), size="small", width=300, margin=(6, 8, 0, 8)
         )
-        self._holder = pn.Column(sizing_mode="stretch_width")
+        self._holder = Stack()
         parts = introduction, self._choices, self._outcome, self._button
         self.side = pn.Column(*parts, sizing_mode="stretch_width")
         self.main = pn.Column(self._view, self._holder, sizing_mode="stretch_width")
@@ -63,8 +63,7 @@ class Mystery:
         bench = self._benches[name]
         bench.judged = self._answered
         bench.refresh()
-        if bench is not self._shown:
-            self._shown, self._holder.objects = bench, [bench]
+        self._holder.show(bench)
         self._button.disabled = self._choices.value == UNDECIDED
 
     def record(self) -> None:
@@ -72,7 +71,9 @@ class Mystery:
 
     def close(self) -> None:
         while self._benches:
-            self._benches.popitem()[1].close()
+            _, bench = self._benches.popitem()
+            bench.close()
+            self._holder.forget(bench)
 
     def _begin(self) -> None:
         self.close()

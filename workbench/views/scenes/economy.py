@@ -12,10 +12,18 @@ from workbench.runs.follower import RunFollower
 from workbench.settings.curriculum import EconomySettings
 from workbench.settings.presets import settings_from
 from workbench.views.curves import Curve, CurvePlot
-from workbench.views.plots import BLUE, empty_source, new_plot, plot_row, short_ticks, whole_ticks
+from workbench.views.plots import (
+    BLUE,
+    empty_source,
+    keep_axes,
+    new_plot,
+    plot_row,
+    short_ticks,
+    whole_ticks,
+)
 from workbench.views.scenes.roles import RolesScene
 from workbench.views.scenes.timeline import Timeline
-from workbench.views.text import Text
+from workbench.views.text import Text, table
 
 _MARKETS = {
     "price": ("Price", "per unit", "What a unit costs, averaged over the firms."),
@@ -24,6 +32,10 @@ _MARKETS = {
     "corporate_tax": ("Firms' tax", "rate", "The share of profit that is taken, and shared out."),
     "consumption": ("Consumption", "units", "What a consumer really gets in a step, of all goods."),
     "hours": ("Hours", "per step", "How long a consumer works in a step, of at most 1,040."),
+}
+_COLUMNS = {
+    "Gain": "How much more the role earns by training alone; at an equilibrium, nothing.",
+    "Standard error": "The gain's uncertainty; a gain below twice this may be chance.",
 }
 _LOOK_SECONDS, _MOST_RUNS = 3, 200
 
@@ -81,6 +93,8 @@ class EconomyScene(RolesScene):
             )
         if (recorded := run and run.episode) is not self._recorded:
             self._recorded, self._episode.data = recorded, _columns(recorded)
+            for plot in self._in_episode:
+                keep_axes(plot, empty=not len(self._episode.data["t"]))
         if time.monotonic() - self._looked_at >= _LOOK_SECONDS:
             self._looked_at = time.monotonic()
             self._show_responses(run)
@@ -94,12 +108,14 @@ class EconomyScene(RolesScene):
         whole_ticks(plot.xaxis)
         plot.line("t", name, source=self._episode, color=BLUE, line_width=2)
         plot.scatter("t", 0, source=self._episode, alpha=0)  # so that the axis includes 0
+        keep_axes(plot, empty=True)
         return plot
 
     def _show_responses(self, run: RunFollower | None) -> None:
         if rows := _responses_to(run.folder) if run else []:
             headings = ("Role", "Return before", "Gain", "Standard error", "Run")
-            self._responses.show_table("Best responses, on fresh episodes", headings, rows)
+            title = "Best responses, on fresh episodes"
+            self._responses.show_elements(table(title, headings, rows, _COLUMNS))
         else:
             how = "No best response yet. Choose a role under “Best response of”, and start from"
             self._responses.show(f"{how} {run.name}." if run else "")
@@ -115,11 +131,11 @@ def _settings_of(run: RunFollower | None) -> EconomySettings | None:
 
 def _columns(recorded: Any) -> dict[str, Any]:
     try:
-        table = np.array([recorded["series"][name] for name in _MARKETS], float)
-        steps = np.arange(table.reshape(len(_MARKETS), -1).shape[1])
+        series = np.array([recorded["series"][name] for name in _MARKETS], float)
+        steps = np.arange(series.reshape(len(_MARKETS), -1).shape[1])
     except (KeyError, TypeError, ValueError, OverflowError):
         return {name: [] for name in ("t", *_MARKETS)}
-    return {"t": steps, **dict(zip(_MARKETS, table.reshape(len(_MARKETS), -1), strict=True))}
+    return {"t": steps, **dict(zip(_MARKETS, series.reshape(len(_MARKETS), -1), strict=True))}
 
 
 def _responses_to(run: Path) -> list[tuple[str, ...]]:

@@ -7,6 +7,8 @@ from workbench.settings.runs import RunSettings
 from workbench.settings.sac import SacSettings
 from workbench.settings.tag import TagSettings
 from workbench.settings.training import OnPolicySettings, TrainSettings
+from workbench.views.curve_choice import curve_of
+from workbench.views.curves import Curve
 from workbench.views.scenes.base import Scene
 from workbench.views.scenes.cartpole import CartPoleScene
 from workbench.views.scenes.economy import EconomyScene
@@ -28,3 +30,7 @@ _SCENES: dict[type[RunSettings], type[Scene]] = {
 def scene_type(preset: object) -> type[Scene]:
     kinds = PRESETS[str(preset)].mro() if str(preset) in PRESETS else []
     return next((_SCENES[kind] for kind in kinds if kind in _SCENES), Scene)
+
+
+def described(metric: str, preset: object) -> Curve:
+    return scene_type(preset).describe(metric) or curve_of(metric)

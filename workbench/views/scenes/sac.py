@@ -18,6 +18,7 @@ from workbench.views.plots import (
     add_hover,
     add_legend,
     empty_source,
+    keep_axes,
     new_plot,
     plot_row,
 )
@@ -123,6 +124,7 @@ class SacScene(Scene):
         add_legend(plot, {"learned": learned, "optimal": optimal})
         for plot in (self._actions, self._values, self._policy):
             plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+            keep_axes(plot, empty=True)
 
     @classmethod
     def describe(cls, metric: str) -> Curve | None:
@@ -159,6 +161,7 @@ class SacScene(Scene):
         bounds = np.array([-1.0, 1.0]) if scaled else bounds
         edges = np.linspace(bounds[0], bounds[1], len(shares) + 1)
         self._bars.data = {"left": edges[:-1], "right": edges[1:], "share": shares}
+        keep_axes(self._actions, empty=not len(shares))
         self._bounds.data = {"x": bounds if len(shares) else []}
         self._actions.xaxis.axis_label = "action, scaled to ±1" if scaled else "action"
         updates = document.get("updates")
@@ -167,6 +170,7 @@ class SacScene(Scene):
     def _draw_values(self, document: dict[str, Any]) -> str:
         realised, q = _columns(document, "realised", "q")
         self._pairs.data = {"realised": realised, "q": q}
+        keep_axes(self._values, empty=not len(q))
         if not len(q):
             self._diagonal.data = {"x": []}
             return ""
@@ -181,6 +185,7 @@ class SacScene(Scene):
         z, learned, optimal = _columns(document.get("policy"), "z", "learned", "optimal")
         order = z.argsort()
         self._choices.data = {"z": z[order], "learned": learned[order], "optimal": optimal[order]}
+        keep_axes(self._policy, empty=not len(z))
         self._policy.visible = "policy" in document or not document
         if not len(z):
             return ""

@@ -18,9 +18,9 @@ from workbench.errors import InputError
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.settings.commands import command_for
-from workbench.views.finding_cards import without_source
+from workbench.views.finding_cards import cards, without_source
 from workbench.views.job_view import JobView
-from workbench.views.sharing.pages import finding_cards, in_full
+from workbench.views.sharing.pages import in_full
 from workbench.views.sharing.sheet import Sheet
 from workbench.views.visitors import may_run_code
 
@@ -87,9 +87,9 @@ class Downloads:
             sheet.add_provenance("", {}, versions(), f"?{query}")
             return sheet
         if not self._trusted and record.folder:
-            record = _for_a_guest(record)
+            record = for_a_guest(record)
         if not sheet.has_cards:
-            sheet.add_section("Findings", *finding_cards(record.report.findings))
+            sheet.add_section("Findings", *cards(record.report.findings))
         sheet.add_provenance(record.command, record.settings, record.versions, f"?{query}")
         sheet.add(in_full(record.report) if self._trusted else None)
         return sheet
@@ -100,7 +100,7 @@ class Downloads:
         )
 
 
-def _for_a_guest(run: Record) -> Record:
+def for_a_guest(run: Record) -> Record:
     """The page shows a guest none of the host's source lines, arguments or paths."""
     run = replace(run, report=without_source(run.report))
     private = run.report.command == "watch" or re.search(r"[/\\]", run.command)

@@ -16,8 +16,7 @@ def rows_of(plots: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
         for item in (item for legend in plot.legend for item in legend.items):
             for renderer in item.renderers:
                 labels.setdefault(renderer.data_source, []).append(_label(item))
-        sources = dict.fromkeys(r.data_source for r in plot.renderers if hasattr(r, "data_source"))
-        for number, source in enumerate(sources, 1):
+        for number, source in enumerate(_sources(plot), 1):
             series = ", ".join(filter(None, labels.get(source, []))) or str(number)
             for column, values in source.data.items():
                 for row, name, value in _cells(column, values):
@@ -25,8 +24,12 @@ def rows_of(plots: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
 
 
 def has_data(plot: Any) -> bool:
-    sources = (r.data_source for r in plot.renderers if hasattr(r, "data_source"))
-    return any(len(values) for source in sources for values in source.data.values())
+    return any(len(values) for source in _sources(plot) for values in source.data.values())
+
+
+def _sources(plot: Any) -> Iterable[Any]:
+    drawn = (each for each in plot.renderers if each.visible and hasattr(each, "data_source"))
+    return dict.fromkeys(renderer.data_source for renderer in drawn)
 
 
 def _label(item: Any) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from html import escape
 from typing import Any
@@ -38,15 +38,6 @@ def style() -> str:
     """Nested under one class, so that it leaves a notebook's own page alone."""
     rules = "".join((ASSETS / name).read_text(encoding="utf-8") for name in _STYLE_FILES)
     return f"<style>.workbench-report {{ {rules.replace(':host', '&')} }}</style>"
-
-
-def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> Element | None:
-    def line(tag: str, cells: Sequence[Any]) -> Element:
-        return element("tr", "", *(element(tag, "", str(cell)) for cell in cells))
-
-    body = [line("td", row) for row in rows]
-    top = element("caption", "", title), line("th", headings) if headings else None
-    return element("table", "", *top, *body) if body else None
 
 
 class Sheet:
