@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
-from workbench.views.assets import ASSETS
+from workbench.views.assets import ASSETS, inline_script
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.job_view import JobView
@@ -159,7 +159,8 @@ class Views:
 
 def build_page() -> Any:
     tune()
-    pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
+    # Without this call, the browser loads every extension that Panel has imported.
+    pn.extension(js_files={"layout": inline_script("layout.js")})
     guest = not may_run_code()
     if guest and shared_seats().queue_is_full:
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()

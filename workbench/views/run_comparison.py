@@ -169,10 +169,8 @@ class CompareSwitch:
             self._comparison = None
             return None
         names, shown = self._runs.runs, self._runs.shown
-        fresh, self._comparison = (
-            not self._comparison,
-            self._comparison or RunComparison(self._guest),
-        )
+        fresh = self._comparison is None
+        self._comparison = self._comparison or RunComparison(self._guest)
         self._comparison.offer(names)
         if fresh:
             self._comparison.choose(_likely_sides(names, shown.name if shown else ""))
