@@ -10,20 +10,19 @@ import pytest
 from click.testing import CliRunner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from tests.runs.made_up import HOSTILE, make_run
 from workbench.cli.main import workbench
 from workbench.errors import InputError
 from workbench.findings import Finding, Report
+from workbench.runs.comparison import Comparison
 from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
 from workbench.settings.audit import AuditSettings
 from workbench.settings.commands import command_for
 from workbench.settings.presets import PRESETS
-from workbench.settings.training import TrainSettings
 from workbench.views.sharing import buttons
 from workbench.watching.options import Options
 from workbench.watching.session import new_run
-
-HOSTILE = "=1+1</script><img src=x onerror=alert(1)>"
 
 
 @pytest.fixture
@@ -35,18 +34,6 @@ def run(tmp_path, monkeypatch):
         return CliRunner().invoke(workbench, list(map(str, arguments)), **options).return_value
 
     return invoke
-
-
-def make_run(root, seed, *findings, **changes):
-    settings = TrainSettings(seed=seed, **changes)
-    writer = RunWriter.create(root, "train", f"seed{seed}", settings.stored(), "CPU")
-    for step in range(3):
-        writer.log(step, {"return": 10.0 * step + seed, HOSTILE: (0.5, -math.inf, math.nan)[step]})
-    for finding in findings:
-        writer.add_finding(finding)
-    writer.write_document("status.json", {"state": "finished"})
-    writer.close()
-    return writer.folder
 
 
 def test_a_run_is_exported_whole(run, runs, tmp_path):
@@ -102,6 +89,13 @@ def test_seeds_are_compared_with_a_band(run, runs, tmp_path):
     assert data["curves"]["return"]["before"] == band
     assert "VArea" in (tmp_path / "c.html").read_text().partition('id="plots"')[2]
     assert run("compare", "*seed1", "*seed4") == 0
+
+
+def test_a_finding_has_not_gone_from_a_run_that_has_not_ended(runs):
+    before = make_run(runs, 0, Finding("train.unsolved", "warning", "Low."))
+    (after := make_run(runs, 1)).joinpath("status.json").write_text('{"state": "running"}')
+    comparison = Comparison([read_run(before)], [read_run(after)])
+    assert (comparison.went, len(comparison.unchecked)) == ([], 1)
 
 
 def test_a_check_that_did_not_run_has_not_gone(run, tmp_path):

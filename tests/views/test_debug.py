@@ -31,8 +31,8 @@ def test_a_watched_script_is_followed_from_its_curves_to_its_crash(start_server,
     server = start_server()
     (tmp_path / "train.py").write_text(SCRIPT)
     command = ["workbench", "watch", "--keep-going", "--runs", server.runs, "train.py"]
-    tab = visit(server.url)
-    tab.open("Debug", "No script yet")
+    tab = visit(f"{server.url}?view=debug", status=None)
+    tab.sees("No script yet. In a terminal, run workbench watch")
     script = subprocess.Popen(
         [sys.executable, "-m", *command], cwd=tmp_path, stderr=subprocess.DEVNULL
     )

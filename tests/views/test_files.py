@@ -10,14 +10,11 @@ from tests.checks.rollouts import GAMMA, LAMBDA, collect, gae, shifted_flags
 from tests.inspecting.dumps import GDB_DUMP
 from tests.support import wait_until
 
+FILES = "?view=debug&section=files"
 ROLLOUT_PLOT = "Yours beside the right values"
+HISTOGRAM = "Histogram of the finite values"
+Y_END = "name => Bokeh.documents[0].get_model_by_name(name).y_range.end"
 HOSTILE = "=1+<img src=x onerror=console.error(1)>$$x$$"
-
-
-def open_files(tab):
-    tab.open("Debug", "go wrong")
-    tab.press("Files")
-    tab.sees("What is in this file")
 
 
 def upload(tab, path):
@@ -25,8 +22,8 @@ def upload(tab, path):
 
 
 def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
-    tab = visit(server.url)
-    open_files(tab)
+    tab = visit(server.url + FILES, status=None)
+    tab.sees("What is in this file")
     obs = np.random.default_rng(0).normal(size=(1000, 5, 30))
     obs[700, 3, 12], obs[20, 3, 4] = np.nan, np.inf
     np.savez(tmp_path / "batch.npz", obs=obs, **{HOSTILE: np.ones(3)})
@@ -37,7 +34,7 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     tab.type("Slice", "700, :, 10:20")
     tab.sees("1 NaN · 0 infinite")
     assert tab.data("Heat map")[1] == {"x": [2], "y": [3]}
-    assert sum(tab.data("Histogram of the finite values")[0]["count"]) == 49
+    assert sum(tab.data(HISTOGRAM)[0]["count"]) == 49
     tab.type("Slice", "1000")
     tab.sees("outside an axis of length 1,000")
     tab.sees("<img src=x")
@@ -51,6 +48,9 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     tab.sees(r"memory\[:\] as float64")
     tab.page.get_by_label("As it should be read").click()
     tab.sees(r"memory\[:\] as float32")
+    # The plots were out of sight between the two files, and must not keep the first one's limits.
+    highest = max(tab.data(HISTOGRAM)[0]["count"])
+    wait_until(lambda: tab.page.evaluate(Y_END, HISTOGRAM) < 1.2 * highest)
 
     data = collect()
     np.savez(tmp_path / "r.npz", **data, advantages=shifted_flags(data, 1), gamma=GAMMA, lam=LAMBDA)
@@ -80,8 +80,7 @@ def test_a_log_is_followed_while_it_grows_and_lies_over_another(visit, server, t
         writer.add_scalar("losses/value_loss", 1 / (1 + step), step)
         writer.add_scalar(HOSTILE, step, step)
     writer.flush()
-    tab = visit(server.url)
-    tab.open("Training", "Is the agent learning")
+    tab = visit(f"{server.url}?view=training", status=None)
     tab.sees(r"runs/sb3 \(log\): 2 series")
     tab.type("Path of a log", str(tmp_path / "cleanrl"))
     tab.sees(r"cleanrl \(log\): 3 series")
@@ -98,8 +97,8 @@ def test_a_log_is_followed_while_it_grows_and_lies_over_another(visit, server, t
 
 
 def test_a_remote_visitor_uploads_but_names_no_path(visit, server, tmp_path):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
-    open_files(tab)
+    tab = visit(server.url.replace("127.0.0.1", "classroom.test") + FILES, status=None)
+    tab.sees("What is in this file")
     assert not tab.page.get_by_text("on the server").count()
     (tmp_path / "log.csv").write_text("step,loss\n1,0.5\n2,0.25\n")
     upload(tab, tmp_path / "log.csv")

@@ -1,4 +1,5 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.support import wait_until
 from workbench.settings.kernels import example_source
@@ -19,6 +20,10 @@ def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     tab.wait_for("emulating CUDA")
     tab.wait_for_change("Sampled beside target")
     tab.sees("Arguments: state,probs,actions,threads,k")
+    tab.page.locator(".ace_editor:visible").click()
+    for key in ("Escape", "Tab", "Tab"):  # The second Tab passes the marks in the gutter.
+        tab.page.keyboard.press(key)
+    expect(tab.page.get_by_role("button", name="Compile and run")).to_be_focused()
 
     def edit(right, wrong):
         tab.compile(example_source().replace(right, wrong))

@@ -9,9 +9,7 @@ RETURNS = "Return of an episode"
 
 
 def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
-    tab.press("Pause")
-    tab.open("Offline", "What can these logs say")
+    tab = visit(server.url.replace("127.0.0.1", "classroom.test") + "?view=offline", status=None)
     tab.sees(r"5\d\d of 585 pairs of a state and an action are tried")
     tab.choose("Data", "Catch, perfect play")
     tab.sees("45 of 135 pairs of a state and an action are tried")
@@ -25,6 +23,9 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     assert np.isclose(logged["value"][0], 0.99**8)
     assert true["value"][0] < 0.8
     assert intervals["name"] == ["Episode DM", "Sequential DR", "Weighted DR", "MAGIC"]
+    with tab.page.expect_download() as download:
+        tab.press("Plot data as CSV")
+    assert b"Logged returns" in download.value.path().read_bytes()
 
     def upload(**arrays):
         np.savez(tmp_path / "mine.npz", **walk() | arrays)

@@ -16,13 +16,10 @@ DRAWN_CURVES = """() => [...Bokeh.documents[0].all_models]
 
 @pytest.mark.browser
 def test_a_run_is_drawn_and_a_planted_pitfall_is_named(visit, server):
-    tab = visit(server.url)
-    tab.open("Training", "Is the agent learning")
-    tab.choose("Preset", "wall-sac")
-    tab.wait_for("Paused · 0 of 7,464,960")
-    tab.type("Copies", "1000")
-    tab.type("Total steps", "36000")
+    link = "?view=training&preset=wall-sac&num_envs=1000&total_steps=3000"
+    tab = visit(server.url + link, status="Paused · 0 of 3,000")
     tab.choose("Plant a pitfall", "column-major")
+    tab.type("Total steps", "36000")
     tab.wait_for("Paused · 0 of 36,000")
     tab.press("Run")
     tab.sees(r"Warning \(bytes.layout\)")

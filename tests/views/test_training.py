@@ -16,11 +16,8 @@ def train(tab, total):
 
 def test_tag_and_the_economy_show_their_roles_scenes_and_alarms(visit, start_server):
     server = start_server()
-    tab = visit(server.url)
-    tab.open("Training", "Is the agent learning")
-    tab.choose("Preset", "tag-grid")
-    tab.wait_for("Paused · 0 of 600,000")
-    tab.choose("Sampler", "shared-stream")
+    link = "?view=training&preset=tag-grid&sampler=shared-stream"
+    tab = visit(server.url + link, status="Paused · 0 of 600,000")
     train(tab, 40_000)
     tab.sees(r"Fail \(stream\.duplicate\).*tagger role")
     tab.sees(r"Policy after 40,960 steps: step \d+")

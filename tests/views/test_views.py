@@ -3,15 +3,22 @@
 import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 
+from tests.runs.made_up import make_run
 from tests.support import wait_until
+from workbench.findings import Finding
 from workbench.runs.writer import RunWriter
 
 pytestmark = pytest.mark.browser
 
 BARS, MAP = "Sampled beside target", "Each thread's worst share of its band (click one)"
+Y_AXIS = """name => {
+    const {start, end} = Bokeh.documents[0].get_model_by_name(name).y_range
+    return [start, end]
+}"""
 MARKUP = "<img src=x onerror=console.error(1)>"
 
 
@@ -62,29 +69,33 @@ def test_sampler_drills_in_and_takes_targets(tab):
     tab.sees("each of 2,000 threads")
 
 
-@pytest.mark.parametrize(
-    ("control", "wrong", "message", "right"),
-    [
+def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
+    cases = [
         ("Seed", "abc", "Must be a whole number from 0", "5"),
         ("Target", f"(.5, {MARKUP[:12]}>)", "'<img src=x o>' is not a number", "(1, 2)"),
         ("Envs", "1e9", r"would need about [\d,.]+ GB of memory; the limit", "3"),
         ("Device", "cuda", "driver|CUDA", "cpu"),
-    ],
-)
-def test_a_wrong_setting_gets_a_message_and_the_job_carries_on(tab, control, wrong, message, right):
-    enter = tab.choose if control == "Device" else tab.type
+    ]
+
+    def enter(control, value, message, shown):
+        (tab.choose if control == "Device" else tab.type)(control, value)
+        wait_until(lambda: bool(re.search(message, tab.control(control).inner_text())) == shown)
+
     wait_until(lambda: tab.count() > 200)
-    before = tab.count()
-    enter(control, wrong)
-    wait_until(lambda: re.search(message, tab.control(control).inner_text()))
-    assert tab.count() >= before
-    tab.wait_for_change(BARS)
-    enter(control, right)
-    wait_until(lambda: not re.search(message, tab.control(control).inner_text()))
+    for control, wrong, message, _ in cases:
+        before = tab.count()
+        enter(control, wrong, message, shown=True)
+        tab.wait_for_change(BARS)
+        assert tab.count() >= before
+        if control == "Envs":  # The form refuses the two before it, and the job this one.
+            for earlier in cases[:2]:
+                assert re.search(earlier[2], tab.control(earlier[0]).inner_text())
+    for control, _, message, right in reversed(cases):
+        enter(control, right, message, shown=False)
 
 
-def test_randomness_passes_ours_and_fails_the_shared_stream(tab):
-    tab.open("Randomness", "stream of its own")
+def test_randomness_passes_ours_and_fails_the_shared_stream(visit, server):
+    tab = visit(f"{server.url}?view=randomness")
     tab.sees("each of 64 threads")
     plots = ["Latest actions", "Correlation between threads", "Autocorrelation by lag"]
     for plot in [
@@ -101,15 +112,13 @@ def test_randomness_passes_ours_and_fails_the_shared_stream(tab):
     wait_until(lambda: "All 8 environments draw the same actions" in tab.verdict.inner_text())
 
 
-def test_a_local_timing_pauses_other_tabs(tab, visit, server):
-    other = visit(server.url)
-    tab.open("Timing", "How fast")
-    tab.type("Rounds", "200")
-    tab.wait_for("Paused")
+def test_a_local_timing_pauses_other_tabs(visit, server):
+    tab, other = visit(f"{server.url}?view=timing&rounds=200", status="Paused"), visit(server.url)
     tab.press("Run")
     other.wait_for("Waiting while a timing run")
     tab.press("Pause")
     other.wait_for_change(BARS)
+    other.page.context.close()
 
     tab.type("Rounds", "3")
     tab.type("Largest input", "50000")
@@ -123,17 +132,16 @@ def test_a_local_timing_pauses_other_tabs(tab, visit, server):
 
 @pytest.mark.parametrize("route", ["another name", "a proxy"])
 def test_any_other_timing_is_labelled_contended(visit, server, route):
+    url = f"{server.url}?view=timing"
     if route == "a proxy":
-        tab = visit(server.url, extra_http_headers={"X-Forwarded-For": "127.0.0.1"})
+        tab = visit(url, status=None, extra_http_headers={"X-Forwarded-For": "127.0.0.1"})
     else:
-        tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
-    tab.open("Timing", "How fast")
+        tab = visit(url.replace("127.0.0.1", "classroom.test"), status=None)
     tab.sees("Contended: other jobs keep running")
 
 
-def test_training_learns_live_and_overlays_the_earlier_run(tab):
-    tab.open("Training", "Is the agent learning")
-    tab.wait_for("Paused · 0 of")
+def test_training_learns_live_and_overlays_the_earlier_run(visit, server):
+    tab = visit(f"{server.url}?view=training", status="Paused · 0 of")
     tab.press("Step")
     tab.wait_for("Paused · 2,048 of")
     tab.press("Run")
@@ -153,10 +161,11 @@ def test_training_learns_live_and_overlays_the_earlier_run(tab):
     assert returns in tab.data("Return")[0]["ys"]
 
 
-def test_training_follows_a_run_from_elsewhere_and_keeps_its_spike_and_its_nan(visit, start_server):
+def test_runs_from_elsewhere_keep_their_spikes_and_nans_and_are_compared(visit, start_server):
     server = start_server()
-    tab = visit(server.url)
-    tab.open("Training", "Press Run to train")
+    tab = visit(f"{server.url}?view=training", status="Paused")
+    tab.sees("Press Run to train")
+    assert tab.page.evaluate(Y_AXIS, "Value loss") == pytest.approx([-0.05, 1.05])
     writer = RunWriter.create(server.runs, "train", MARKUP, {"seed": 0}, MARKUP)
     for step in range(20_000):
         writer.log(step, {"value_loss": {7_777: 1e6, 12_345: math.nan}.get(step, step % 7)})
@@ -167,12 +176,22 @@ def test_training_follows_a_run_from_elsewhere_and_keeps_its_spike_and_its_nan(v
     assert (marks["x"], marks["value"]) == ([12_345], ["nan"])
     assert json.loads((writer.folder / "manifest.json").read_text())["device"] == MARKUP
 
-
-def test_each_wrong_field_gets_its_own_message(tab):
-    tab.type("Seed", "-1")
-    tab.type("Agents", "1e9")
-    tab.sees("Must be a whole number")
-    tab.sees("would need about")
+    for seed, clip in ((0, 0.1), (4, 0.1), (1, 0.5)):
+        findings = [Finding("train.unsolved", "warning", MARKUP)] * (clip == 0.1)
+        make_run(server.runs, seed, *findings, clip=clip)
+    tab.sees("seed1, on CPU")
+    tab.page.get_by_label("Compare runs").press("Space")
+    tab.sees("0 came, 1 went, 0 stayed. The return ends at 22 before and 21 after")
+    tab.sees(r"clip\s*0.1\s*0.5")
+    wait_until(lambda: "compare=" in tab.page.url)
+    tab.page.reload()
+    tab.sees(re.escape(f"In 2 of 2 runs: {MARKUP}"))
+    with tab.page.expect_download() as download:
+        tab.press("HTML report")
+    report = Path(download.value.path()).read_text()
+    assert re.search(r"workbench compare \S+seed4 \S+seed0 \S+seed1<", report)
+    tab.page.get_by_label("Compare runs").click()
+    tab.sees("Total steps")
 
 
 def test_a_browser_that_falls_behind_is_sent_no_backlog(tab):

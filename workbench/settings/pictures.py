@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from workbench.findings import Report
 from workbench.settings.snapshots import Array, Snapshot
 
+MAX_DRAWN_SERIES = 500
+
 
 @dataclass(frozen=True)
 class SlicePicture:

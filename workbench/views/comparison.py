@@ -4,7 +4,7 @@ from typing import Any
 
 from workbench.runs.comparison import Band, Comparison
 from workbench.settings.snapshots import counted
-from workbench.views.curves import Curve, curve_axes, without_maths
+from workbench.views.curves import Curve, curve_axes, entitle
 from workbench.views.finding_cards import folded_cards
 from workbench.views.job_view import Verdict
 from workbench.views.plots import BLUE, ORANGE, add_hover, add_legend, empty_source
@@ -73,5 +73,4 @@ class BandPlot:
             label = f"{side}, {counted(band.runs, 'run')}" if band else f"{side}: none"
             self.plot.legend[0].items[at].label = {"value": label}
             spoiled += [f"{band.nonfinite:,} {side}"] if band and band.nonfinite else []
-        remark = f" (NaN or ∞: {', '.join(spoiled)})" if spoiled else ""
-        self.plot.title.text = without_maths(self.curve.title) + remark
+        entitle(self.plot, self.curve, f"NaN or ∞: {', '.join(spoiled)}" if spoiled else "")

@@ -13,12 +13,33 @@ PLOTS = 9
 NO_CURVE = Curve("", "", "", "")
 # With more series than plots, those whose names hold one of these words are drawn first.
 _INTERESTING = ("return", "rew", "loss", "grad", "entropy", "kl")
+_STEPS = "optimiser steps"
 _WATCHERS = {
-    "episode_return": ("Episode return", "sum of rewards", "environment steps"),
-    "loss": ("Loss", "value", "optimiser steps"),
-    "grad_norm": ("Gradient norm", "at the step", "optimiser steps"),
-    "entropy": ("Entropy", "nats", "optimiser steps"),
-    "deviation": ("Policy's σ", "geometric mean", "optimiser steps"),
+    "episode_return": (
+        "Episode return",
+        "sum of rewards",
+        "environment steps",
+        "What each episode collected, as the environment gave it; it should rise.",
+    ),
+    "loss": ("Loss", "value", _STEPS, "What this line called backward on; in RL it need not fall."),
+    "grad_norm": (
+        "Gradient norm",
+        "at the step",
+        _STEPS,
+        "The length of the gradient that the optimiser used. Steady growth comes before a NaN.",
+    ),
+    "entropy": (
+        "Entropy",
+        "nats",
+        _STEPS,
+        "How undecided the policy is. If it falls to 0 early, the agent stops exploring.",
+    ),
+    "deviation": (
+        "Policy's σ",
+        "geometric mean",
+        _STEPS,
+        "The size of the policy's noise. If it falls to 0 early, the agent stops exploring.",
+    ),
 }
 
 
@@ -30,9 +51,17 @@ class CurveChoice:
             visual_size="small",
             **FULL_WIDTH,
         )
+        self._asked: object = None
+        self._curves: list[Curve] = []
 
     def curves(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
         """One for each plot, the large one first."""
+        asked = run, run and len(run.series), ours, list(self.control.value)
+        if asked != self._asked:  # Among hundreds of series, this is too slow for every poll.
+            self._asked, self._curves = asked, self._choose(run, ours)
+        return self._curves
+
+    def _choose(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
         known = [same_metric(curve.metric, run.series) for curve in ours] if run else []
         ranked = sorted(run.series, key=_rank) if run else []
         names = list(dict.fromkeys([*filter(None, known), *ranked]))
@@ -65,6 +94,6 @@ def _rank(name: str) -> int:
 def curve_of(name: str) -> Curve:
     kind, at, place = name.partition("@")
     if at and kind in _WATCHERS:
-        title, unit, steps = _WATCHERS[kind]
-        return Curve(name, title if place == "env" else f"{title}, {place}", unit, steps)
+        title, *rest = _WATCHERS[kind]
+        return Curve(name, title if place == "env" else f"{title}, {place}", *rest)
     return Curve(name, name, "value")

@@ -28,12 +28,12 @@ from workbench.views.plots import (
 )
 
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
-_UNEXPLAINED = "A series that the run logged under this name. A cross marks NaN or infinity."
 
 
-def without_maths(name: str) -> str:
-    """Bokeh would typeset a title that has TeX's delimiters in it."""
-    return re.sub(r"([$\\])", "\\1\u200b", name)
+def shortened(name: str, most: int = 30) -> str:
+    """For a title or an axis, which would cut off the end, where names differ most."""
+    name = name if len(name) <= most else f"{name[:6]}…{name[7 - most :]}"
+    return re.sub(r"([$\\])", "\\1\u200b", name)  # Bokeh would typeset what looks like TeX.
 
 
 class Curve(NamedTuple):
@@ -43,15 +43,23 @@ class Curve(NamedTuple):
     steps: str = "steps"
     explain: str = ""
 
+    @property
+    def explanation(self) -> str:
+        return self.explain or f"What the run logged as {self.metric}. A cross marks NaN or ∞."
+
 
 def curve_axes(curve: Curve, height: int) -> Any:
-    explain = curve.explain or _UNEXPLAINED
-    plot = new_plot(without_maths(curve.title), curve.steps, curve.unit, height, explain)
+    plot = new_plot(shortened(curve.title), curve.steps, curve.unit, height, curve.explanation)
     plot.xaxis.formatter = plot.yaxis.formatter = short_ticks()
     whole_ticks(plot.xaxis)
     plot.xaxis.major_label_standoff = 0
     plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
     return plot
+
+
+def entitle(plot: Any, curve: Curve, remark: str) -> None:
+    plot.title.text = shortened(curve.title) + f" ({remark})" * bool(remark)
+    plot.title.tags = [curve.title]  # in full, for the CSV
 
 
 class CurvePlot:
@@ -80,7 +88,7 @@ class CurvePlot:
     def switch_to(self, curve: Curve) -> None:
         self.curve = curve
         self.plot.xaxis.axis_label, self.plot.yaxis.axis_label = curve.steps, curve.unit
-        explain_plot(self.plot, curve.explain or _UNEXPLAINED)
+        explain_plot(self.plot, curve.explanation)
 
     def display(self, run: Followed | None, earlier: Sequence[Followed], redo: bool) -> None:
         """`redo` also redraws the earlier runs."""
@@ -103,9 +111,7 @@ class CurvePlot:
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
         count = self._series(run).nonfinite
-        self.plot.title.text = without_maths(self.curve.title) + (
-            f" ({count:,} NaN or ∞)" if count else ""
-        )
+        entitle(self.plot, self.curve, f"{count:,} NaN or ∞" if count else "")
 
     def _series(self, run: Followed | None) -> ThinnedSeries | Thinned:
         name = run and same_metric(self.curve.metric, run.series)

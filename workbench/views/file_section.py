@@ -26,6 +26,7 @@ from workbench.views.tables import listed
 from workbench.views.text import Text
 
 MAX_PASTED_CHARACTERS = 2_000_000
+LISTED_ARRAYS = 200
 
 _PASTED = "pasted text"
 _READING = ("dtype", "shape", "order", "gamma", "gae_lambda")
@@ -58,6 +59,8 @@ class FileSection:
             for name in (*_READING, "selection", "copy")
         }
         self._array = pmui.Select(label="Array", options=[""], value="", **CONTROL)
+        self._find = pmui.TextInput(label="Part of an array's name", **CONTROL)
+        self._find.param.watch(self._offer_arrays, "value")
         self._mended = pmui.Switch(label=fields["mended"].label, value=True, **CONTROL)
         for control in self._inputs.values():
             control.param.watch(self._ask, "value")
@@ -171,15 +174,27 @@ class FileSection:
         if picture := snapshot.slice:
             self._slice.display(picture)
             figures.append(self._slice)
-            self._filling = True
-            self._array.options = list(report.data["arrays"])
-            self._fill({self._array: picture.array, self._inputs["selection"]: picture.selection})
+            self._offer_arrays()
+            self._fill({self._inputs["selection"]: picture.selection})
+            controls += [self._find] * (len(report.data["arrays"]) > LISTED_ARRAYS)
             controls += [
                 self._array,
                 self._inputs["selection"],
                 *[self._mended] * picture.can_be_mended,
             ]
         return figures, [*controls, self._export]
+
+    def _offer_arrays(self, *_: object) -> None:
+        """A menu of thousands would freeze the browser."""
+        if not (self._drawn and self._drawn.slice):
+            return
+        names, shown = self._drawn.report.data["arrays"], self._drawn.slice.array
+        wanted = str(self._find.value).strip().lower() if len(names) > LISTED_ARRAYS else ""
+        found = [name for name in names if wanted in name.lower()][:LISTED_ARRAYS]
+        self._find.helper_text = f"“Array” lists {len(found)} of {len(names):,}."
+        self._filling = True
+        self._array.options = found if shown in found else [shown, *found]
+        self._fill({self._array: shown})
 
     def _csv(self) -> io.StringIO:
         return io.StringIO(as_csv(self._drawn.report.data) if self._drawn else "")

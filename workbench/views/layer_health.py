@@ -1,5 +1,6 @@
 """Gradient and weight sizes of each layer, over the steps of a watched run."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import panel as pn
 from bokeh.models import ColorBar, FactorRange, LogColorMapper, NumeralTickFormatter
 from bokeh.palettes import Viridis256
 
+from workbench.views.curves import shortened
 from workbench.views.plots import (
     GREY,
     RED,
@@ -40,9 +42,12 @@ class LayerHealth:
 
     def display(self, health: dict[str, Any]) -> None:
         layers = [str(layer) for layer in health.get("layers", [])]
+        rows = _rows_to_draw(len(layers), health.get("gradient", []))
         for name, heat_map in self._maps.items():
-            heat_map.display(health.get("steps", []), layers[:MAX_ROWS], health.get(name, []))
-        more = f" The first {MAX_ROWS} of {len(layers)} layers." if len(layers) > MAX_ROWS else ""
+            table = health.get(name, [])
+            drawn = [table[row] for row in rows if row < len(table)]
+            heat_map.display(health.get("steps", []), [layers[row] for row in rows], drawn)
+        more = f" These are {len(rows)} of {len(layers):,} layers." * (len(rows) < len(layers))
         self._hint.show(
             f"Grey: no gradient, or exactly 0. Red with a cross: NaN or ∞.{more}"
             if layers
@@ -52,6 +57,23 @@ class LayerHealth:
     def __panel__(self) -> pn.viewable.Viewable:
         plots = plot_row(*(heat_map.plot for heat_map in self._maps.values()))
         return pn.Column(plots, self._hint, sizing_mode="stretch_width")
+
+
+def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:
+    """Spread evenly over the network, with room for those whose gradient was not finite."""
+
+    def spread(rows: list[int], most: int) -> list[int]:
+        places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
+        return [rows[place] for place in places]
+
+    spoiled = [
+        row
+        for row, sizes in enumerate(gradients[:count])
+        if not all(size is None or math.isfinite(float(size)) for size in sizes)
+    ]
+    first = spread(spoiled, MAX_ROWS // 2)
+    others = [row for row in range(count) if row not in first]
+    return sorted(first + spread(others, MAX_ROWS - len(first)))
 
 
 class _Map:
@@ -93,6 +115,7 @@ class _Map:
         if sizes := [cell[3] for cell in sound if cell[3] > 0]:
             self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
         self.plot.y_range.factors = layers[::-1]
+        self.plot.yaxis.major_label_overrides = {layer: shortened(layer, 26) for layer in layers}
         self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
         for source, rows in ((self._cells, sound), (self._spoiled, spoiled)):
             source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}

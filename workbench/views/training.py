@@ -17,12 +17,13 @@ from workbench.findings import Report
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
+from workbench.settings.pictures import MAX_DRAWN_SERIES
 from workbench.settings.presets import PRESETS
 from workbench.settings.runs import RunSettings
 from workbench.settings.snapshots import TrainingSnapshot
 from workbench.settings.training import TrainSettings
 from workbench.views.curve_choice import NO_CURVE, CurveChoice
-from workbench.views.curves import Curve, CurvePlot
+from workbench.views.curves import Curve, CurvePlot, shortened
 from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView, Verdict
@@ -38,7 +39,6 @@ from workbench.views.watched import progress_of, verdict_of_watched
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
-_LABEL = 30
 _LEARNING = "Learning."
 
 
@@ -205,9 +205,8 @@ class TrainingView(JobView):
 
 
 def _short(name: str) -> str:
-    """For the legend, which takes its width from the plot. Runs differ most at their ends."""
-    label = re.sub(r" · \d{8}-(\d\d)(\d\d)(\d\d)$", r" · \1:\2:\3", label_of(name))
-    return label if len(label) <= _LABEL else f"…{label[1 - _LABEL :]}"
+    """For the legend, which takes its width from the plot."""
+    return shortened(re.sub(r" · \d{8}-(\d\d)(\d\d)(\d\d)$", r" · \1:\2:\3", label_of(name)))
 
 
 def _describe_log(log: LogFollower) -> Verdict:
@@ -220,6 +219,8 @@ def _describe_log(log: LogFollower) -> Verdict:
     growing = (
         "It is growing." if log.seconds_idle < _IDLE_SECONDS else "It is followed if it grows."
     )
+    if len(log.series) >= MAX_DRAWN_SERIES:
+        growing += " No more than these can be drawn, though all are checked."
     return tone, headline, "\n".join([f"{log.name}: {len(log.series):,} series. {growing}", *lines])
 
 

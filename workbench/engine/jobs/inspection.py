@@ -21,6 +21,7 @@ from workbench.inspecting.slices import default_selection, picture_of
 from workbench.settings.inspection import BrowseSettings, FollowSettings, InspectSettings
 from workbench.settings.offline import MAX_PAGE_DATASET_MB
 from workbench.settings.pictures import (
+    MAX_DRAWN_SERIES,
     BrowseSnapshot,
     FollowSnapshot,
     LogPicture,
@@ -28,8 +29,6 @@ from workbench.settings.pictures import (
     SlicePicture,
 )
 from workbench.settings.snapshots import Focus
-
-MAX_DRAWN_SERIES = 500
 
 
 @dataclass

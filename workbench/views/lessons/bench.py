@@ -13,6 +13,8 @@ from workbench.views.job_view import STATES
 from workbench.views.lessons.experiments import VIEW_OF
 from workbench.views.text import Text
 
+_ACROSS = 4
+
 
 class Bench:
     """It runs again whenever a control changes."""
@@ -42,8 +44,10 @@ class Bench:
         )
         self._status, self._verdict = Text("status"), Text("verdict")
         self._difference = Text("code")
+        rows = [widgets[at : at + _ACROSS] for at in range(0, len(widgets), _ACROSS)] or [[]]
+        rows[0].append(self._again)
         self._layout = pn.Column(
-            pn.Row(*widgets, self._again, sizing_mode="stretch_width", margin=(2, 4, 0, 4)),
+            *(pn.Row(*row, sizing_mode="stretch_width", margin=(2, 4, 0, 4)) for row in rows),
             self._status,
             self._verdict,
             self._difference,

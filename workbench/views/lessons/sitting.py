@@ -138,7 +138,7 @@ class Sitting:
             elif hasattr(field, "get_range"):
                 value = {option: label for label, option in field.get_range().items()}[value]
             elif isinstance(value, int | float):
-                value = f"{value:,g}"
+                value = f"{value:,.12g}"
             label = (
                 field.label if field and name not in self._explanations else name.replace("_", " ")
             )

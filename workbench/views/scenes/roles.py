@@ -10,6 +10,7 @@ from workbench.settings.gallery import OURS
 from workbench.views.curves import Curve, CurvePlot
 from workbench.views.plots import plot_row
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene, curve_among
+from workbench.views.text import Text
 
 _EVIDENCE = Curve(
     "sampler_evidence",
@@ -18,7 +19,7 @@ _EVIDENCE = Curve(
     explain="Evidence that the draws depart from the policy's probabilities, or are dependent.",
 )
 _OF_ROLE = "The reward that one agent of this role collected, on average, in recent episodes."
-_MOST_ROLES = 4
+_MOST_ROLES, _MOST_BUTTONS = 4, 6
 
 
 def _of_role(curve: Curve, role: object) -> Curve:
@@ -68,9 +69,12 @@ class RolesScene(Scene):
                 )
                 for role in roles[:_MOST_ROLES]
             ]
-            self._role.param.update(options=roles or [""], value=next(iter(roles), ""))
-            self._role.width = 130 * len(roles)
+            offered = roles[:_MOST_BUTTONS] or [""]
+            self._role.param.update(options=offered, value=offered[0], width=130 * len(offered))
             self._top.objects = [plot_row(*(each.plot for each in self._returns))] if roles else []
             self._bottom.objects = [self._role] if roles else []
+            if len(roles) > _MOST_ROLES:
+                more = f"There are {len(roles)} roles. “Curves” has the series of the others."
+                self._bottom.append(Text("hint", more))
         for plot in self._returns:
             plot.display(run, [], redo=False)

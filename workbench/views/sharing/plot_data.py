@@ -12,6 +12,7 @@ def rows_of(plots: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     """One value a row, since a plot's series differ in their columns and lengths."""
     yield HEADINGS
     for plot in plots:
+        title = next(iter(plot.title.tags), plot.title.text)
         labels: dict[Any, list[str]] = {}
         for item in (item for legend in plot.legend for item in legend.items):
             for renderer in item.renderers:
@@ -20,7 +21,7 @@ def rows_of(plots: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
             series = ", ".join(filter(None, labels.get(source, []))) or str(number)
             for column, values in source.data.items():
                 for row, name, value in _cells(column, values):
-                    yield plot.title.text.replace("\u200b", ""), series, row, name, value
+                    yield title, series, row, name, value
 
 
 def has_data(plot: Any) -> bool:

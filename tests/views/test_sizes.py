@@ -1,0 +1,131 @@
+"""Views at ten times their usual size: what they send is bounded, and they say what they leave out.
+
+No browser is needed for that, so a view is read as its HTML report would copy it.
+"""
+
+import json
+import re
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+from bokeh.document import Document
+from panel.io.state import set_curdoc
+
+from tests.runs.made_up import HOSTILE, make_run
+from tests.support import wait_until
+from workbench.engine.pool import Engine
+from workbench.findings import Finding, Report
+from workbench.runs.writer import RunWriter
+from workbench.settings.training import TrainSettings
+from workbench.views.file_section import LISTED_ARRAYS, FileSection
+from workbench.views.finding_cards import MAX_CARDS, OPEN_CARDS
+from workbench.views.randomness import RandomnessView
+from workbench.views.run_comparison import MAX_SIDE, RunComparison
+from workbench.views.run_picker import LISTED_RUNS
+from workbench.views.sampler import SamplerView
+from workbench.views.sharing.plot_data import rows_of
+from workbench.views.sharing.sheet import Sheet
+from workbench.views.training import TrainingView
+from workbench.views.watched import WatchedSection
+from workbench.watching.options import Options
+from workbench.watching.session import new_run
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with closing(Engine(workers=1)) as engine:
+        yield engine
+
+
+def once_it_says(view, words):
+    """Its text, and its plots."""
+    layout = view.__panel__()
+
+    def copy():
+        view.refresh()
+        sheet = Sheet("")
+        sheet.add_figures([layout])
+        text = "".join(part.html for part in sheet._parts if part)
+        return re.search(words, text) and (text, sheet.plots)
+
+    return wait_until(copy)
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "threads"),
+    [
+        (SamplerView, {"table": "1 " * 640, "envs": 200, "agents": 50}, "10,000"),
+        (RandomnessView, {"envs": 80, "agents": 50, "actions": 40}, "4,000"),
+    ],
+)
+def test_many_threads_and_actions_are_pooled(engine, kind, values, threads):
+    with closing(kind(engine)) as view:
+        view.form.fill(values)
+        view.job.run()
+        _, plots = once_it_says(view, f"each of {threads} threads")
+    assert sum(1 for _ in rows_of(plots)) < 70_000
+
+
+def test_training_among_many_runs_series_and_points(engine, runs):
+    first = make_run(runs, 0)
+    for number in range(LISTED_RUNS + 50):
+        (runs / f"old{number}").mkdir()
+        shutil.copy2(first / "manifest.json", runs / f"old{number}")
+    writer = RunWriter.create(runs, "train", "wide", TrainSettings().stored(), "CPU")
+    names = [f"agents/group/member_of_a_large_team_{n}" for n in range(300)]
+    writer.log(0, {f"{name}/return": 1.0 for name in names})
+    writer.add_points([{"step": n, f"{names[0]}/return": n % 97} for n in range(1, 20_000)])
+    writer.close()
+    with set_curdoc(Document()), closing(TrainingView(engine)) as view:
+        text, plots = once_it_says(view, "Only its first 200 series are read")
+        assert view._runs.controls[0].helper_text == "The newest 200 of 252 runs are listed."
+    assert "There are 200 roles" in text
+    assert max(len(plot.title.text) for plot in plots) <= 30
+    rows = list(rows_of(plots))
+    assert (f"Return, {names[3]}" in {row[0] for row in rows}, len(rows) < 4000) == (True, True)
+
+
+def test_a_watched_run_with_many_findings_and_layers(engine, runs):
+    writer = new_run(runs, "train.py", Options(arguments=["train.py"]))
+    findings = [Finding("grad.none", "warning", f"`layer{n}` is <i>dead") for n in range(500)]
+    writer.write_document("report.json", Report("watch", "train.py", "cpu", findings).to_dict())
+    sizes = [[1.0, "nan" if layer == 333 else 2.0] for layer in range(400)]
+    layers = [f"encoder.layers.{n}.self_attention.query" for n in range(400)]
+    health = {"steps": [0, 1], "layers": layers, "gradient": sizes, "weight": sizes}
+    (writer.folder / "health.json").write_text(json.dumps(health))
+    writer.close()
+    text, plots = once_it_says(WatchedSection(engine), "40 of 400 layers")
+    unfolded = text.partition("<details")[0]
+    assert [part.count('"card ') for part in (unfolded, text)] == [OPEN_CARDS, MAX_CARDS]
+    assert "497 more findings" in text
+    assert "<code>layer0</code> is &lt;i&gt;dead" in text
+    assert {layers[0], layers[333], layers[-1]} <= set(plots[0].y_range.factors)
+
+
+def test_any_of_many_arrays_can_be_found(engine, tmp_path):
+    np.savez(tmp_path / "many.npz", **{f"layer{n}": np.full(2, n) for n in range(600)})
+    with closing(FileSection(engine)) as view:
+        view._open(tmp_path / "many.npz", "many.npz")
+        once_it_says(view, "and 540 more")
+        assert len(view._array.options) == LISTED_ARRAYS
+        view._find.value = "R599"
+        view._array.value = view._array.options[-1]
+        once_it_says(view, r"layer599\[:\]")
+
+
+@pytest.mark.parametrize("guest", [False, True])
+def test_a_comparison_has_a_limit_and_keeps_the_hosts_script_from_guests(runs, guest):
+    writer = new_run(runs, "train.py", Options(arguments=["train.py", "--key=SECRET"]))
+    context = {"context": {"first": 1, "lines": ["SECRET"]}}
+    writer.add_finding(Finding("script.error", "error", HOSTILE, evidence=context))
+    writer.close()
+    seeds = [make_run(runs, seed).name for seed in range(MAX_SIDE + 2)]
+    view = RunComparison(guest)
+    view.offer([*seeds, writer.folder.name])
+    view.choose([seeds, [writer.folder.name, "../elsewhere"]])
+    text, plots = once_it_says(view, "Findings that came")
+    assert view.chosen == [seeds[:MAX_SIDE], [writer.folder.name]]
+    assert list(plots[0].renderers[0].data_source.data["highest"]) == [9, 19, 29]
+    assert ("SECRET" in f"{text}{view.record()}", "<img" in text) == (not guest, False)
