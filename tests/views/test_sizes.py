@@ -18,7 +18,7 @@ from tests.support import wait_until
 from workbench.engine.pool import Engine
 from workbench.findings import Finding, Report
 from workbench.runs.writer import RunWriter
-from workbench.settings.training import TrainSettings
+from workbench.settings.tag import TagGridSettings
 from workbench.views.file_section import LISTED_ARRAYS, FileSection
 from workbench.views.finding_cards import MAX_CARDS, OPEN_CARDS
 from workbench.views.randomness import RandomnessView
@@ -73,7 +73,7 @@ def test_training_among_many_runs_series_and_points(engine, runs):
     for number in range(LISTED_RUNS + 50):
         (runs / f"old{number}").mkdir()
         shutil.copy2(first / "manifest.json", runs / f"old{number}")
-    writer = RunWriter.create(runs, "train", "wide", TrainSettings().stored(), "CPU")
+    writer = RunWriter.create(runs, "train", "wide", TagGridSettings().stored(), "CPU")
     names = [f"agents/group/member_of_a_large_team_{n}" for n in range(300)]
     writer.log(0, {f"{name}/return": 1.0 for name in names})
     writer.add_points([{"step": n, f"{names[0]}/return": n % 97} for n in range(1, 20_000)])

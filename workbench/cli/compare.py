@@ -36,6 +36,8 @@ def compare(
 
     if len(names) < 2:
         raise InputError("Name two runs or reports, as in `workbench compare old.json new.json`.")
+    if len(names) > 2 * MAX_RUNS:
+        raise InputError(f"These are {len(names):,} runs; the limit is {MAX_RUNS} on a side.")
     sides = [_side(name, runs_folder(runs)) for name in names]
     if len(sides) > 2:
         sides = list(split_by_settings([record for side in sides for record in side]))

@@ -160,7 +160,7 @@ class Views:
 def build_page() -> Any:
     tune()
     # Without this call, the browser loads every extension that Panel has imported.
-    pn.extension(js_files={"layout": inline_script("layout.js")})
+    pn.extension(js_files={"workbench": inline_script("bokeh.js")})
     guest = not may_run_code()
     if guest and shared_seats().queue_is_full:
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()

@@ -152,6 +152,8 @@ class HeatMap:
         self.plot = new_plot(title, x, y, x_range=Range1d(0, 1), y_range=Range1d(1, 0), **options)
         self.plot.grid.visible = False
         whole_ticks(self.plot.xaxis, self.plot.yaxis)
+        self.plot.xaxis.ticker.desired_num_ticks = 4
+        self.plot.xaxis.formatter = self.plot.yaxis.formatter = short_ticks()
         self._source = empty_source("image", "width", "height")
         image = self.plot.image(
             "image",

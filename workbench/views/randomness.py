@@ -20,6 +20,7 @@ from workbench.views.plots import (
     add_legend,
     empty_source,
     fit_log,
+    keep_axes,
     log_axes,
     new_plot,
     plot_row,
@@ -182,6 +183,7 @@ class SpreadPlot:
             for name, (colour, dash) in looks.items()
         }
         add_legend(plot, lines)
+        keep_axes(plot, empty=True)
 
     def display(self, snapshot: RandomnessSnapshot) -> None:
         self._source.data = {
@@ -191,3 +193,4 @@ class SpreadPlot:
             "theory": np.full(len(snapshot.spreads), snapshot.expected_spread),
         }
         fit_log(self.plot.x_range, snapshot.spread_draws)
+        keep_axes(self.plot, empty=not len(snapshot.spreads))

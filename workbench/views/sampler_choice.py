@@ -51,6 +51,9 @@ class DrawingView(JobView):
     def verdict(self, snapshot: Any) -> Verdict:
         if self._kernel.refusal:
             return "warn", "Not run: see below.", "The plots still show the last sampler that ran."
+        if not snapshot.draws and not snapshot.report.findings:
+            waiting = self.job.status.state == "paused"
+            return "open", "Nothing is drawn yet.", "Press Run or Step." * waiting
         return super().verdict(snapshot)
 
     def refresh(self) -> None:

@@ -24,7 +24,7 @@ from workbench.views.report_pane import headline_of
 from workbench.views.scenes.registry import described
 from workbench.views.sharing.sheet import Sheet, style
 from workbench.views.tables import listed
-from workbench.views.text import Element, element, table
+from workbench.views.text import Element, element, prose, table
 
 MAX_CURVES = 60
 
@@ -129,8 +129,8 @@ def _coverage(report: Report) -> Iterator[Element | None]:
 
 
 def _left_out(curves: int) -> Element | None:
-    words = f"These are the first {MAX_CURVES} curves. The CSV of `--csv` has all."
-    return element("p", "hint", words) if curves > MAX_CURVES else None
+    words = f"These are the first {MAX_CURVES} curves. `workbench report --csv` saves all."
+    return element("p", "hint", prose(words)) if curves > MAX_CURVES else None
 
 
 def _first(names: Iterable[str]) -> list[str]:

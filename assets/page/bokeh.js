@@ -27,3 +27,13 @@
     }
   }
 }
+
+// A plot's canvas takes no keys and has no name, so the Tab key passes on to its question mark.
+{
+  const {prototype} = Bokeh.require("models/canvas/canvas").CanvasView
+  const {initialize} = prototype
+  prototype.initialize = function () {
+    initialize.call(this)
+    this.events_el.tabIndex = -1
+  }
+}
