@@ -95,8 +95,8 @@ def _within_reach(
     if isinstance(field, param.Boolean):
         return [False, True], why
     if isinstance(field, param.Number):
-        low, high = field.bounds or (None, None)
-        return [start, *(v for v in _around(tests) if low <= v <= high)], why
+        bounds: Any = field.bounds
+        return [start, *(v for v in _around(tests) if bounds[0] <= v <= bounds[1])], why
     return [start, *(test.value for test in tests), object()], why
 
 

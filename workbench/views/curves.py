@@ -110,8 +110,8 @@ class CurvePlot:
             for step, value, count in self._series(source).marks()
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
-        count = self._series(run).nonfinite
-        entitle(self.plot, self.curve, f"{count:,} NaN or ∞" if count else "")
+        count, missing = self._series(run).nonfinite, bool(run and not len(x))
+        entitle(self.plot, self.curve, f"{count:,} NaN or ∞" if count else "no points" * missing)
 
     def _series(self, run: Followed | None) -> ThinnedSeries | Thinned:
         name = run and same_metric(self.curve.metric, run.series)

@@ -13,9 +13,9 @@ from workbench.formats.log_places import log_folders
 from workbench.runs.follower import RunFollower
 from workbench.settings.inspection import FollowSettings
 from workbench.settings.pictures import FollowSnapshot, LogPicture
+from workbench.views.listings import logs_in
 
 LISTED_LOGS = 200
-_SEARCH_SECONDS = 3.0
 
 _opened: weakref.WeakKeyDictionary[Any, list[dict[str, Path]]] = weakref.WeakKeyDictionary()
 
@@ -61,7 +61,6 @@ class FollowedLogs:
         self._engine, self._root = engine, root
         self._own: dict[str, Path] = {}
         self._found: dict[str, Path] = {}
-        self._searched_at = -_SEARCH_SECONDS
         self._followers: dict[str, LogFollower] = {}
         self._job: JobHandle | None = None
         self._paths = ""
@@ -74,10 +73,8 @@ class FollowedLogs:
         return name
 
     def names(self) -> list[str]:
-        if time.monotonic() - self._searched_at >= _SEARCH_SECONDS:
-            self._searched_at, above = time.monotonic(), self._root.parent
-            folders = log_folders(self._root)[:LISTED_LOGS]
-            self._found = {f"{path.relative_to(above).as_posix()} (log)": path for path in folders}
+        above, folders = self._root.parent, logs_in(self._root)[:LISTED_LOGS]
+        self._found = {f"{path.relative_to(above).as_posix()} (log)": path for path in folders}
         return list(self._own | self._found)
 
     def follow(self, names: list[str]) -> dict[str, LogFollower]:

@@ -180,6 +180,7 @@ def build_page() -> Any:
     with edit_readonly(page):
         page.busy = False
     if document := pn.state.curdoc:
+        document.title = page.title
 
         async def poll() -> None:
             await in_one_message(document, views.refresh)

@@ -15,6 +15,7 @@ from workbench.views.curves import OVERLAY_COLOURS
 from workbench.views.file_choice import FileChoice
 from workbench.views.followed_logs import Followed, FollowedLogs, open_in_training
 from workbench.views.form import CONTROL, FULL_WIDTH
+from workbench.views.listings import runs_in
 
 LISTED_RUNS = 200
 DEFAULT_OVERLAYS = 2
@@ -97,10 +98,10 @@ class RunPicker:
         if own and own != self._own:
             self._select.value = _AUTOMATIC
         self._listed_at, self._own = time.monotonic(), own
-        found = list_runs(self._root)
+        found = runs_in(self._root)
         self.runs = [run.name for run in found[:LISTED_RUNS]]
-        if own and own.name not in self.runs and own in found:
-            self.runs.append(own.name)
+        if own and own.name not in self.runs and own.is_dir():
+            self.runs.insert(0, own.name)
         cut = f"The newest {LISTED_RUNS} of {len(found):,} runs are listed."
         self._select.helper_text = cut * (len(found) > LISTED_RUNS)
         names = self.runs + self.logs.names()

@@ -9,13 +9,14 @@ import panel_material_ui as pmui
 from workbench.engine.pool import Engine
 from workbench.errors import InputError
 from workbench.findings import Report
-from workbench.runs.folder import HEALTH, REPORT, list_runs, read_manifest, runs_folder
+from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.views.finding_cards import folded_cards, without_source
 from workbench.views.form import CONTROL
 from workbench.views.job_view import Verdict
 from workbench.views.layer_health import LayerHealth
+from workbench.views.listings import runs_in
 from workbench.views.report_pane import beside
 from workbench.views.run_picker import LISTED_RUNS, label_of
 from workbench.views.stack import Stack
@@ -68,7 +69,7 @@ class WatchedSection:
         pass
 
     def _list(self) -> None:
-        listed = list_runs(self._root)[:LISTED_RUNS]
+        listed = runs_in(self._root)[:LISTED_RUNS]
         for folder in listed:
             if folder.name not in self._is_watched:
                 try:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import InputError, figure
-from workbench.runs.folder import MANIFEST, STATUS, list_runs, read_document
+from workbench.runs.folder import MANIFEST, STATUS, read_document
 from workbench.runs.follower import RunFollower
 from workbench.settings.curriculum import EconomySettings
 from workbench.settings.presets import settings_from
 from workbench.views.curves import Curve, CurvePlot
+from workbench.views.listings import runs_in
 from workbench.views.plots import (
     BLUE,
     empty_source,
@@ -141,7 +142,7 @@ def _columns(recorded: Any) -> dict[str, Any]:
 def _responses_to(run: Path) -> list[tuple[str, ...]]:
     """The finished ones that started from this run, or this run itself if it is one."""
     rows = []
-    for other in list_runs(run.parent)[:_MOST_RUNS]:
+    for other in runs_in(run.parent)[:_MOST_RUNS]:
         if "-response-" not in other.name and other != run:
             continue
         try:
