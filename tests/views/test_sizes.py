@@ -101,7 +101,7 @@ def test_a_watched_run_with_many_findings_and_layers(engine, runs):
     assert [part.count('"card ') for part in (unfolded, text)] == [OPEN_CARDS, MAX_CARDS]
     assert "497 more findings" in text
     assert "<code>layer0</code> is &lt;i&gt;dead" in text
-    assert {layers[0], layers[333], layers[-1]} <= set(plots[0].y_range.factors)
+    assert {f"enco.laye.{n}.self_atte.query" for n in (0, 333, 399)} <= {*plots[0].y_range.factors}
 
 
 def test_any_of_many_arrays_can_be_found(engine, tmp_path):

@@ -31,7 +31,11 @@ OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
 
 
 def shortened(name: str, most: int = 30) -> str:
-    """For a title or an axis, which would cut off the end, where names differ most."""
+    """For a title or an axis. Long names differ in their numbers and their ends, which stay."""
+    path, last = re.split(r"(?s)(?=[^./]*\Z)", name[-500:], maxsplit=1)
+    for letters in (4, 2, 1):
+        if len(name) > most:
+            name = re.sub(rf"([^\W\d_]{{{letters}}})[^\W\d_]+", r"\1", path) + last
     name = name if len(name) <= most else f"{name[:6]}…{name[7 - most :]}"
     return re.sub(r"([$\\])", "\\1\u200b", name)  # Bokeh would typeset what looks like TeX.
 

@@ -22,7 +22,7 @@ from workbench.views.text import Text
 
 MAX_ROWS = 40
 _ROW_PIXELS, _FRAME_PIXELS = 18, 110
-_COLUMNS = ("left", "right", "layer", "size", "text", "middle")
+_COLUMNS = ("left", "right", "layer", "size", "text", "middle", "name")
 
 
 class LayerHealth:
@@ -100,13 +100,15 @@ class _Map:
             line_width=3,
         )
         plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
-        add_hover(plot, [cells, spoiled], layer="@layer", step="@left{0,0}", norm="@text")
+        add_hover(plot, [cells, spoiled], layer="@name", step="@left{0,0}", norm="@text")
 
     def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
         ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
+        labels = [shortened(layer) for layer in layers]
+        labels = labels if len(set(labels)) == len(labels) else layers
         cells = [
-            (left, right, layer, float(size), str(size), (left + right) / 2)
-            for layer, row in zip(layers, table, strict=False)
+            (left, right, label, float(size), str(size), (left + right) / 2, layer)
+            for label, layer, row in zip(labels, layers, table, strict=False)
             for left, right, size in zip(steps, ends, row, strict=False)
             if size is not None
         ]
@@ -114,8 +116,7 @@ class _Map:
         spoiled = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
         if sizes := [cell[3] for cell in sound if cell[3] > 0]:
             self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
-        self.plot.y_range.factors = layers[::-1]
-        self.plot.yaxis.major_label_overrides = {layer: shortened(layer, 26) for layer in layers}
+        self.plot.y_range.factors = labels[::-1]
         self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
         for source, rows in ((self._cells, sound), (self._spoiled, spoiled)):
             source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}
