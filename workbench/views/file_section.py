@@ -20,6 +20,7 @@ from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sharing.buttons import job_record
+from workbench.views.sharing.download import Download
 from workbench.views.slice_plots import SlicePlots
 from workbench.views.stack import Stack
 from workbench.views.tables import listed
@@ -66,14 +67,14 @@ class FileSection:
             control.param.watch(self._ask, "value")
         for control in (self._array, self._mended):
             control.param.watch(self._turn_to, "value")
-        self._export = pmui.FileDownload(
+        self._export = Download(
             label="Export the table as CSV",
             filename="inspection.csv",
             callback=self._csv,
-            variant="outlined",
             size="small",
             **FULL_WIDTH,
         )
+        self._export.variant = "outlined"  # Given above, it would bring a deprecation warning.
         self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
         self._slice, self._rollout = SlicePlots(), RolloutPlot()
         self._tables = Text("contents")

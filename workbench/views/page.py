@@ -39,6 +39,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
 
+_TITLE = "RL workbench"
 _GONE_SECONDS = 5
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
 _DEEP_BLUE, _PALE_BLUE = "#14639b", "#7cc0f0"
@@ -159,15 +160,17 @@ class Views:
 
 def build_page() -> Any:
     tune()
-    # Without this call, the browser loads every extension that Panel has imported.
-    pn.extension(js_files={"workbench": inline_script("bokeh.js")})
+    pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
     guest = not may_run_code()
     if guest and shared_seats().queue_is_full:
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
     views = Views(shared_engine().for_tab(guest, address()))
     logo = str(ASSETS / "logo.svg")
+    pn.config.js_files = {"workbench": inline_script("bokeh.js")}
+    if pn.state.curdoc:
+        pn.state.curdoc.title = _TITLE
     page = pmui.Page(
-        title="RL workbench",
+        title=_TITLE,
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],
@@ -180,7 +183,6 @@ def build_page() -> Any:
     with edit_readonly(page):
         page.busy = False
     if document := pn.state.curdoc:
-        document.title = page.title
 
         async def poll() -> None:
             await in_one_message(document, views.refresh)

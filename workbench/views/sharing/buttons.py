@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import panel as pn
-import panel_material_ui as pmui
 
 from workbench.engine.handle import Status
 from workbench.errors import InputError
@@ -20,6 +19,7 @@ from workbench.runs.writer import versions
 from workbench.settings.commands import command_for
 from workbench.views.finding_cards import cards, without_source
 from workbench.views.job_view import JobView
+from workbench.views.sharing.download import Download
 from workbench.views.sharing.pages import in_full
 from workbench.views.sharing.sheet import Sheet
 from workbench.views.visitors import may_run_code
@@ -52,7 +52,7 @@ class Downloads:
         self._shown, self._trusted = shown, may_run_code()
         self._made: dict[str, bytes] = {}
         self._buttons = {
-            suffix: pmui.FileDownload(
+            suffix: Download(
                 label=label,
                 filename=f"workbench.{suffix}",
                 callback=partial(self._file, suffix),
