@@ -62,7 +62,9 @@ def curve_axes(curve: Curve, height: int) -> Any:
 
 
 def entitle(plot: Any, curve: Curve, remark: str) -> None:
-    plot.title.text = shortened(curve.title) + f" ({remark})" * bool(remark)
+    is_as_logged = curve.title == curve.metric
+    title = shortened(curve.title, 25) if is_as_logged else shortened(curve.title)
+    plot.title.text = title + f" ({remark})" * bool(remark)
     plot.title.tags = [curve.title]  # in full, for the CSV
 
 

@@ -49,7 +49,7 @@ class LayerHealth:
             heat_map.display(health.get("steps", []), [layers[row] for row in rows], drawn)
         more = f" These are {len(rows)} of {len(layers):,} layers." * (len(rows) < len(layers))
         self._hint.show(
-            f"Grey: no gradient, or exactly 0. Red with a cross: NaN or ∞.{more}"
+            f"Grey: no gradient, or exactly 0. Red, from a cross on: NaN or ∞.{more}"
             if layers
             else "Layers appear after the first optimiser step."
         )
@@ -85,7 +85,7 @@ class _Map:
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
         whole_ticks(plot.xaxis)
         self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
-        self._cells, self._spoiled = empty_source(*_COLUMNS), empty_source(*_COLUMNS)
+        self._cells, self._spoiled, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
         bar = {"y": "layer", "left": "left", "right": "right", "height": 1, "line_width": 0.5}
         colour = {"field": "size", "transform": self._colours}
         cells = plot.hbar(source=self._cells, color=colour, **bar)
@@ -93,7 +93,7 @@ class _Map:
         plot.scatter(
             "middle",
             "layer",
-            source=self._spoiled,
+            source=self._crosses,
             marker="x",
             color="white",
             size=13,
@@ -118,5 +118,10 @@ class _Map:
             self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
         self.plot.y_range.factors = labels[::-1]
         self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
-        for source, rows in ((self._cells, sound), (self._spoiled, spoiled)):
+        first = list({cell[2]: cell for cell in reversed(spoiled)}.values())  # of each layer
+        for source, rows in (
+            (self._cells, sound),
+            (self._spoiled, spoiled),
+            (self._crosses, first),
+        ):
             source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}
