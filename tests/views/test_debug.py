@@ -33,6 +33,7 @@ def test_a_watched_script_is_followed_from_its_curves_to_its_crash(start_server,
     command = ["workbench", "watch", "--keep-going", "--runs", server.runs, "train.py"]
     tab = visit(f"{server.url}?view=debug", status=None)
     tab.sees("No script yet. In a terminal, run workbench watch")
+    assert tab.page.title() == "RL workbench"
     script = subprocess.Popen(
         [sys.executable, "-m", *command], cwd=tmp_path, stderr=subprocess.DEVNULL
     )

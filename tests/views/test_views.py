@@ -30,7 +30,6 @@ def tab(visit, server):
 def test_sampler_opens_sampling_and_its_buttons_act(tab):
     tab.wait_for(r"draws per thread · CPU \(")
     tab.sees("Not on a GPU: ")
-    assert tab.page.title() == "RL workbench"
     for plot in (BARS, MAP, "Error against number of draws"):
         tab.wait_for_change(plot)
     tab.sees(r"^Pass\.")

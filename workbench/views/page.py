@@ -39,7 +39,6 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
 
-_TITLE = "RL workbench"
 _GONE_SECONDS = 5
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
 _DEEP_BLUE, _PALE_BLUE = "#14639b", "#7cc0f0"
@@ -167,10 +166,8 @@ def build_page() -> Any:
     views = Views(shared_engine().for_tab(guest, address()))
     logo = str(ASSETS / "logo.svg")
     pn.config.js_files = {"workbench": inline_script("bokeh.js")}
-    if pn.state.curdoc:
-        pn.state.curdoc.title = _TITLE
     page = pmui.Page(
-        title=_TITLE,
+        title="RL workbench",
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],

@@ -28,6 +28,7 @@ def serve_page(
     hosts, port = _hosts_at(address), _free_port(address, port)
     server = get_server(
         {"/": build_page},
+        title="RL workbench",
         address=address,
         port=port,
         websocket_origin=[f"{host}:{port}" for host in (*hosts, "localhost")],
