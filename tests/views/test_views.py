@@ -82,16 +82,16 @@ def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
         wait_until(lambda: bool(re.search(message, tab.control(control).inner_text())) == shown)
 
     wait_until(lambda: tab.count() > 200)
-    for control, wrong, message, _ in cases:
-        before = tab.count()
-        enter(control, wrong, message, shown=True)
-        tab.wait_for_change(BARS)
-        assert tab.count() >= before
-        if control == "Envs":  # The form refuses the two before it, and the job this one.
-            for earlier in cases[:2]:
-                assert re.search(earlier[2], tab.control(earlier[0]).inner_text())
-    for control, _, message, right in reversed(cases):
-        enter(control, right, message, shown=False)
+    for together in (cases[:3], cases[3:]):  # A job names only its first reason to refuse.
+        for control, wrong, message, _ in together:
+            before = tab.count()
+            enter(control, wrong, message, shown=True)
+            tab.wait_for_change(BARS)
+            assert tab.count() >= before
+        for control, _, message, right in together:
+            assert re.search(message, tab.control(control).inner_text())
+            enter(control, right, message, shown=False)
+        tab.sees("each of 3 threads")
 
 
 def test_randomness_passes_ours_and_fails_the_shared_stream(visit, server):
