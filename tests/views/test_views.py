@@ -72,8 +72,8 @@ def test_sampler_drills_in_and_takes_targets(tab):
 def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
     cases = [
         ("Seed", "abc", "Must be a whole number from 0", "5"),
-        ("Target", f"(.5, {MARKUP[:12]}>)", "'<img src=x o>' is not a number", "(1, 2)"),
         ("Envs", "1e9", r"would need about [\d,.]+ GB of memory; the limit", "3"),
+        ("Target", f"(.5, {MARKUP[:12]}>)", "'<img src=x o>' is not a number", "(1, 2)"),
         ("Device", "cuda", "driver|CUDA", "cpu"),
     ]
 
@@ -82,7 +82,8 @@ def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
         wait_until(lambda: bool(re.search(message, tab.control(control).inner_text())) == shown)
 
     wait_until(lambda: tab.count() > 200)
-    for together in (cases[:3], cases[3:]):  # A job names only its first reason to refuse.
+    # The form refuses the first, and the job the others, naming one reason at a time.
+    for together, threads in ((cases[:2], 15), (cases[2:3], 3), (cases[3:], 3)):
         for control, wrong, message, _ in together:
             before = tab.count()
             enter(control, wrong, message, shown=True)
@@ -91,7 +92,7 @@ def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
         for control, _, message, right in together:
             assert re.search(message, tab.control(control).inner_text())
             enter(control, right, message, shown=False)
-        tab.sees("each of 3 threads")
+        tab.sees(f"each of {threads} threads")
 
 
 def test_randomness_passes_ours_and_fails_the_shared_stream(visit, server):
