@@ -259,9 +259,5 @@ def _describe(run: RunFollower) -> Verdict:
         else "Too few episodes have ended to tell."
     )
     if status.get("state") == "stopped" or run.seconds_idle > _IDLE_SECONDS:
-        return (
-            "open",
-            "Not running.",
-            f"{detail} `workbench train --resume {run.name}` carries it on.",
-        )
+        return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
     return "open", _LEARNING, detail
