@@ -36,6 +36,8 @@ def compare(
 
     if len(names) < 2:
         raise InputError("Name two runs or reports, as in `workbench compare old.json new.json`.")
+    if len(names) > 2 * MAX_RUNS:
+        raise InputError(f"These are {len(names):,} runs; the limit is {MAX_RUNS} on a side.")
     sides = [_side(name, runs_folder(runs)) for name in names]
     if len(sides) > 2:
         sides = list(split_by_settings([record for side in sides for record in side]))
@@ -73,7 +75,8 @@ def _show(comparison: "Comparison", output: "Output") -> None:
         if end is None:
             return ""
         spread = f" ({end['lowest']:.4g} to {end['highest']:.4g})" if end["runs"] > 1 else ""
-        return f"{end['mean']:.4g}{spread}"
+        spoiled = f", without {end['nonfinite']:,} NaN or inf" if end["nonfinite"] else ""
+        return f"{end['mean']:.4g}{spread}{spoiled}"
 
     output.say("Before: {}\nAfter:  {}".format(*map(printable, comparison.names)))
     curves = comparison.report().data["curves"]

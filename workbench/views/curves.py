@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from bokeh.models import NumeralTickFormatter, Range1d
+from bokeh.models import Range1d
 
 from workbench.runs.series import ThinnedSeries
 from workbench.settings.pictures import Thinned
@@ -21,17 +21,23 @@ from workbench.views.plots import (
     add_hover,
     empty_source,
     explain_plot,
+    keep_axes,
     new_plot,
     short_ticks,
+    whole_ticks,
 )
 
 OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
-_UNEXPLAINED = "A series that the run logged under this name. A cross marks NaN or infinity."
 
 
-def without_maths(name: str) -> str:
-    """Bokeh would typeset a title that has TeX's delimiters in it."""
-    return re.sub(r"([$\\])", "\\1\u200b", name)
+def shortened(name: str, most: int = 30) -> str:
+    """For a title or an axis. Long names differ in their numbers and their ends, which stay."""
+    path, last = re.split(r"(?s)(?=[^./]*\Z)", name[-500:], maxsplit=1)
+    for letters in (4, 2, 1):
+        if len(name) > most:
+            name = re.sub(rf"([^\W\d_]{{{letters}}})[^\W\d_]+", r"\1", path) + last
+    name = name if len(name) <= most else f"{name[:6]}…{name[7 - most :]}"
+    return re.sub(r"([$\\])", "\\1\u200b", name)  # Bokeh would typeset what looks like TeX.
 
 
 class Curve(NamedTuple):
@@ -41,21 +47,31 @@ class Curve(NamedTuple):
     steps: str = "steps"
     explain: str = ""
 
+    @property
+    def explanation(self) -> str:
+        return self.explain or f"What the run logged as {self.metric}. A cross marks NaN or ∞."
+
+
+def curve_axes(curve: Curve, height: int) -> Any:
+    plot = new_plot(shortened(curve.title), curve.steps, curve.unit, height, curve.explanation)
+    plot.xaxis.formatter = plot.yaxis.formatter = short_ticks()
+    whole_ticks(plot.xaxis)
+    plot.xaxis.major_label_standoff = 0
+    plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+    return plot
+
+
+def entitle(plot: Any, curve: Curve, remark: str) -> None:
+    is_as_logged = curve.title == curve.metric
+    title = shortened(curve.title, 25) if is_as_logged else shortened(curve.title)
+    plot.title.text = title + f" ({remark})" * bool(remark)
+    plot.title.tags = [curve.title]  # in full, for the CSV
+
 
 class CurvePlot:
     def __init__(self, curve: Curve, height: int) -> None:
         self.curve = curve
-        self.plot = plot = new_plot(
-            curve.title,
-            curve.steps,
-            curve.unit,
-            height=height,
-            explain=curve.explain or _UNEXPLAINED,
-        )
-        plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
-        plot.yaxis.formatter = short_ticks()
-        plot.xaxis.major_label_standoff = 0
-        plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
+        self.plot = plot = curve_axes(curve, height)
         self._earlier = empty_source("xs", "ys", "colour", "run")
         self._shown = empty_source("x", "y")
         self._marks = empty_source("x", "value", "count", "run")
@@ -70,6 +86,7 @@ class CurvePlot:
         self._newest = empty_source("x", "y")
         plot.scatter("x", "y", source=self._newest, color=BLUE, size=5)
         plot.y_range.renderers = [self.overlays, self.line]
+        keep_axes(plot, empty=True)
         add_hover(plot, [self.line], step="@x{0,0}", value="@y")
         add_hover(plot, [self.overlays], run="@run")
         add_hover(plot, [marks], run="@run", step="@x{0,0}", value="@value", points="@count")
@@ -77,7 +94,7 @@ class CurvePlot:
     def switch_to(self, curve: Curve) -> None:
         self.curve = curve
         self.plot.xaxis.axis_label, self.plot.yaxis.axis_label = curve.steps, curve.unit
-        explain_plot(self.plot, curve.explain or _UNEXPLAINED)
+        explain_plot(self.plot, curve.explanation)
 
     def display(self, run: Followed | None, earlier: Sequence[Followed], redo: bool) -> None:
         """`redo` also redraws the earlier runs."""
@@ -92,16 +109,15 @@ class CurvePlot:
                 "colour": list(OVERLAY_COLOURS[: len(earlier)]),
                 "run": [other.name for other in earlier],
             }
+        keep_axes(self.plot, empty=not (len(x) or any(map(len, self._earlier.data["xs"]))))
         marks = [
             (step, str(value), count, source.name)
             for source in filter(None, (run, *earlier))
             for step, value, count in self._series(source).marks()
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
-        count = self._series(run).nonfinite
-        self.plot.title.text = without_maths(self.curve.title) + (
-            f" ({count:,} NaN or ∞)" if count else ""
-        )
+        count, missing = self._series(run).nonfinite, bool(run and not len(x))
+        entitle(self.plot, self.curve, f"{count:,} NaN or ∞" if count else "no points" * missing)
 
     def _series(self, run: Followed | None) -> ThinnedSeries | Thinned:
         name = run and same_metric(self.curve.metric, run.series)

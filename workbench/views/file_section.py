@@ -20,10 +20,14 @@ from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sharing.buttons import job_record
+from workbench.views.sharing.download import Download
 from workbench.views.slice_plots import SlicePlots
+from workbench.views.stack import Stack
+from workbench.views.tables import listed
 from workbench.views.text import Text
 
 MAX_PASTED_CHARACTERS = 2_000_000
+LISTED_ARRAYS = 200
 
 _PASTED = "pasted text"
 _READING = ("dtype", "shape", "order", "gamma", "gae_lambda")
@@ -56,24 +60,25 @@ class FileSection:
             for name in (*_READING, "selection", "copy")
         }
         self._array = pmui.Select(label="Array", options=[""], value="", **CONTROL)
+        self._find = pmui.TextInput(label="Part of an array's name", **CONTROL)
+        self._find.param.watch(self._offer_arrays, "value")
         self._mended = pmui.Switch(label=fields["mended"].label, value=True, **CONTROL)
         for control in self._inputs.values():
             control.param.watch(self._ask, "value")
         for control in (self._array, self._mended):
             control.param.watch(self._turn_to, "value")
-        self._export = pmui.FileDownload(
+        self._export = Download(
             label="Export the table as CSV",
             filename="inspection.csv",
             callback=self._csv,
-            variant="outlined",
             size="small",
             **FULL_WIDTH,
         )
+        self._export.variant = "outlined"  # Given above, it would bring a deprecation warning.
         self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
         self._slice, self._rollout = SlicePlots(), RolloutPlot()
-        self._panes = {shown: shown.__panel__() for shown in (self._slice, self._rollout)}
-        self._tables = [Text("contents") for _ in range(2)]
-        self._figures, self._controls = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self._tables = Text("contents")
+        self._figures, self._controls = Stack(), pn.Column(sizing_mode="stretch_width")
 
     def refresh(self) -> None:
         status = self._job.status if self._job else None
@@ -148,12 +153,14 @@ class FileSection:
             return
         self._drawn = snapshot
         figures, controls = self._parts(snapshot) if snapshot else ([], [])
-        for holder, parts in ((self._figures, figures), (self._controls, controls)):
-            if holder.objects != parts:
-                holder.objects = parts
+        self._figures.show(*figures)
+        self._tables.show_elements(*listed(tables(snapshot.report.data) if snapshot else {}))
+        if self._controls.objects != controls:
+            self._controls.objects = controls
 
     def _parts(self, snapshot: BrowseSnapshot) -> tuple[list[Any], list[Any]]:
-        report, figures, controls = snapshot.report, [], []
+        report, controls = snapshot.report, []
+        figures: list[Any] = []
         words = f"{report.target}: {summary(report.data)}"
         if report.data.get("series"):
             words += " Its curves are in the Training tab."
@@ -163,23 +170,32 @@ class FileSection:
         self._report.display(report, words)
         if snapshot.rollout:
             self._rollout.display(snapshot.rollout)
-            figures.append(self._panes[self._rollout])
+            figures.append(self._rollout)
             controls.append(self._inputs["copy"])
         if picture := snapshot.slice:
             self._slice.display(picture)
-            figures.append(self._panes[self._slice])
-            self._filling = True
-            self._array.options = list(report.data["arrays"])
-            self._fill({self._array: picture.array, self._inputs["selection"]: picture.selection})
+            figures.append(self._slice)
+            self._offer_arrays()
+            self._fill({self._inputs["selection"]: picture.selection})
+            controls += [self._find] * (len(report.data["arrays"]) > LISTED_ARRAYS)
             controls += [
                 self._array,
                 self._inputs["selection"],
                 *[self._mended] * picture.can_be_mended,
             ]
-        for text, (title, table) in zip(self._tables, tables(report.data).items(), strict=False):
-            text.show_table(title.capitalize(), ["name", *table[0]], table[1])
-            figures.append(text.__panel__())
         return figures, [*controls, self._export]
+
+    def _offer_arrays(self, *_: object) -> None:
+        """A menu of thousands would freeze the browser."""
+        if not (self._drawn and self._drawn.slice):
+            return
+        names, shown = self._drawn.report.data["arrays"], self._drawn.slice.array
+        wanted = str(self._find.value).strip().lower() if len(names) > LISTED_ARRAYS else ""
+        found = [name for name in names if wanted in name.lower()][:LISTED_ARRAYS]
+        self._find.helper_text = f"“Array” lists {len(found)} of {len(names):,}."
+        self._filling = True
+        self._array.options = found if shown in found else [shown, *found]
+        self._fill({self._array: shown})
 
     def _csv(self) -> io.StringIO:
         return io.StringIO(as_csv(self._drawn.report.data) if self._drawn else "")
@@ -189,4 +205,4 @@ class FileSection:
         rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:2], inputs[2:])]
         hint = Text("hint", "Type, shape and order are for raw bytes; γ and λ for rollouts.")
         side = [self._choice, self._paste, self._controls, hint, *rows]
-        return beside(side, [self._report, self._figures])
+        return beside(side, [self._report, self._figures, self._tables])

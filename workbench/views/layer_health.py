@@ -1,5 +1,6 @@
 """Gradient and weight sizes of each layer, over the steps of a watched run."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import panel as pn
 from bokeh.models import ColorBar, FactorRange, LogColorMapper, NumeralTickFormatter
 from bokeh.palettes import Viridis256
 
+from workbench.views.curves import shortened
 from workbench.views.plots import (
     GREY,
     RED,
@@ -20,7 +22,7 @@ from workbench.views.text import Text
 
 MAX_ROWS = 40
 _ROW_PIXELS, _FRAME_PIXELS = 18, 110
-_COLUMNS = ("left", "right", "layer", "size", "text", "middle")
+_COLUMNS = ("left", "right", "layer", "size", "text", "middle", "name")
 
 
 class LayerHealth:
@@ -40,11 +42,14 @@ class LayerHealth:
 
     def display(self, health: dict[str, Any]) -> None:
         layers = [str(layer) for layer in health.get("layers", [])]
+        rows = _rows_to_draw(len(layers), health.get("gradient", []))
         for name, heat_map in self._maps.items():
-            heat_map.display(health.get("steps", []), layers[:MAX_ROWS], health.get(name, []))
-        more = f" The first {MAX_ROWS} of {len(layers)} layers." if len(layers) > MAX_ROWS else ""
+            table = health.get(name, [])
+            drawn = [table[row] for row in rows if row < len(table)]
+            heat_map.display(health.get("steps", []), [layers[row] for row in rows], drawn)
+        more = f" These are {len(rows)} of {len(layers):,} layers." * (len(rows) < len(layers))
         self._hint.show(
-            f"Grey: no gradient, or exactly 0. Red with a cross: NaN or ∞.{more}"
+            f"Grey: no gradient, or exactly 0. Red, from a cross on: NaN or ∞.{more}"
             if layers
             else "Layers appear after the first optimiser step."
         )
@@ -52,6 +57,23 @@ class LayerHealth:
     def __panel__(self) -> pn.viewable.Viewable:
         plots = plot_row(*(heat_map.plot for heat_map in self._maps.values()))
         return pn.Column(plots, self._hint, sizing_mode="stretch_width")
+
+
+def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:
+    """Spread evenly over the network, with room for those whose gradient was not finite."""
+
+    def spread(rows: list[int], most: int) -> list[int]:
+        places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
+        return [rows[place] for place in places]
+
+    spoiled = [
+        row
+        for row, sizes in enumerate(gradients[:count])
+        if not all(size is None or math.isfinite(float(size)) for size in sizes)
+    ]
+    first = spread(spoiled, MAX_ROWS // 2)
+    others = [row for row in range(count) if row not in first]
+    return sorted(first + spread(others, MAX_ROWS - len(first)))
 
 
 class _Map:
@@ -63,7 +85,7 @@ class _Map:
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
         whole_ticks(plot.xaxis)
         self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
-        self._cells, self._spoiled = empty_source(*_COLUMNS), empty_source(*_COLUMNS)
+        self._cells, self._spoiled, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
         bar = {"y": "layer", "left": "left", "right": "right", "height": 1, "line_width": 0.5}
         colour = {"field": "size", "transform": self._colours}
         cells = plot.hbar(source=self._cells, color=colour, **bar)
@@ -71,20 +93,22 @@ class _Map:
         plot.scatter(
             "middle",
             "layer",
-            source=self._spoiled,
+            source=self._crosses,
             marker="x",
             color="white",
             size=13,
             line_width=3,
         )
         plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
-        add_hover(plot, [cells, spoiled], layer="@layer", step="@left{0,0}", norm="@text")
+        add_hover(plot, [cells, spoiled], layer="@name", step="@left{0,0}", norm="@text")
 
     def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
         ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
+        labels = [shortened(layer) for layer in layers]
+        labels = labels if len(set(labels)) == len(labels) else layers
         cells = [
-            (left, right, layer, float(size), str(size), (left + right) / 2)
-            for layer, row in zip(layers, table, strict=False)
+            (left, right, label, float(size), str(size), (left + right) / 2, layer)
+            for label, layer, row in zip(labels, layers, table, strict=False)
             for left, right, size in zip(steps, ends, row, strict=False)
             if size is not None
         ]
@@ -92,7 +116,12 @@ class _Map:
         spoiled = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
         if sizes := [cell[3] for cell in sound if cell[3] > 0]:
             self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
-        self.plot.y_range.factors = layers[::-1]
+        self.plot.y_range.factors = labels[::-1]
         self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
-        for source, rows in ((self._cells, sound), (self._spoiled, spoiled)):
+        first = list({cell[2]: cell for cell in reversed(spoiled)}.values())  # of each layer
+        for source, rows in (
+            (self._cells, sound),
+            (self._spoiled, spoiled),
+            (self._crosses, first),
+        ):
             source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}
