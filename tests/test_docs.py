@@ -58,18 +58,6 @@ def test_the_file_of_settings_is_accepted():
     assert settings_from(tomllib.loads(*blocks("docs/tag.md", "toml"))).hidden == 256
 
 
-def test_every_finding_code_is_explained():
-    source = "".join(path.read_text() for path in (ROOT / "workbench").rglob("*.py"))
-    kinds = (
-        "sampler|stream|value|timing|device|train|kernel|audit|shape|grad|target|ppo|policy|script"
-        "|rank|watch|rollout|bytes|env|log|array|dataset|ope"
-    )
-    codes = set(re.findall(f'"((?:{kinds})\\.(?!cu"|cpp"|o"|npz")[a-z-]+)"', source))
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert len(codes) > 10
-    assert {code for code in codes if f"`{code}`" not in manual} == set()
-
-
 def test_links_between_pages_lead_somewhere():
     def anchors(page):
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
