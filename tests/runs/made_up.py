@@ -1,8 +1,6 @@
 """A small finished run, without training one."""
 
-import json
 import math
-from dataclasses import asdict
 
 from workbench.runs.writer import RunWriter
 from workbench.settings.training import TrainSettings
@@ -10,17 +8,12 @@ from workbench.settings.training import TrainSettings
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)>"
 
 
-def store_findings(folder, *findings):
-    lines = (json.dumps(asdict(finding)) + "\n" for finding in findings)
-    (folder / "findings.jsonl").write_text("".join(lines))
-
-
 def make_run(root, seed, *findings, **changes):
     settings = TrainSettings(seed=seed, **changes)
     writer = RunWriter.create(root, "train", f"cartpole-seed{seed}", settings.stored(), "CPU")
     for step in range(3):
         writer.log(step, {"return": 10.0 * step + seed, HOSTILE: (0.5, -math.inf, math.nan)[step]})
-    store_findings(writer.folder, *findings)
+    writer.write_findings(findings)
     writer.write_document("status.json", {"state": "finished"})
     writer.close()
     return writer.folder

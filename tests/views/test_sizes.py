@@ -13,7 +13,7 @@ import pytest
 from bokeh.document import Document
 from panel.io.state import set_curdoc
 
-from tests.runs.made_up import HOSTILE, make_run, store_findings
+from tests.runs.made_up import HOSTILE, make_run
 from tests.support import wait_until
 from workbench.engine.pool import Engine
 from workbench.findings import Finding, Report
@@ -119,7 +119,7 @@ def test_any_of_many_arrays_can_be_found(engine, tmp_path):
 def test_a_comparison_has_a_limit_and_keeps_the_hosts_script_from_guests(runs, guest):
     writer = new_run(runs, "train.py", Options(arguments=["train.py", "--key=SECRET"]))
     context = {"context": {"first": 1, "lines": ["SECRET"]}}
-    store_findings(writer.folder, Finding("script.error", "error", HOSTILE, evidence=context))
+    writer.write_findings([Finding("script.error", "error", HOSTILE, evidence=context)])
     writer.close()
     seeds = [make_run(runs, seed).name for seed in range(MAX_SIDE + 2)]
     view = RunComparison(guest)

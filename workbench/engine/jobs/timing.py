@@ -127,7 +127,7 @@ class TimingJob(Job):
             fix = "Close them, or time on fewer threads."
             report.findings.insert(0, Finding("timing.busy", "warning", message, fix))
         if self._settings.ppo_seeds and not self._races:
-            report.not_checked["timing.race"] = (
+            report.not_checked["timing.unsolved"] = (
                 f"{race.WORK} needs {race.RIVAL}: run `pip install stable-baselines3`."
             )
         if self._settings.peers and (absent := peers.missing()):
