@@ -31,7 +31,7 @@ script: error
 shape: broadcast mismatch
 stream: correlated duplicate frozen graph-replay serial shifted wide-launch
 target: stale
-timing: busy peers race slow unsolved
+timing: busy peers slow unsolved
 train: restarted unsolved
 value: growth inf nan
 watch: compiled cuda-graph fault framework native ranks replay untraced

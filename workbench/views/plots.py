@@ -20,7 +20,7 @@ from workbench.settings.snapshots import Array, PooledMap
 from workbench.views.text import HELP_STYLE, element, help_mark
 
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
-SKY, RED, GREY = "#56b4e9", "#d55e00", "#8a939b"
+RED, GREY = "#d55e00", "#8a939b"
 
 _FRAME = "frame"
 _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
