@@ -103,10 +103,13 @@ class Client:
     def set(self, label, value):
         self._change(self._labelled(label)["data"]["id"], "value", value)
 
-    def change(self, component, name, value):
-        """Sets a property of the newest Material component of that class."""
+    def newest(self, component):
+        """The properties of the newest Material component of that class."""
         model = next(m for m in reversed(self.models.values()) if m.get("class_name") == component)
-        self._change(model["data"]["id"], name, value)
+        return self.models[model["data"]["id"]]
+
+    def change(self, component, name, value):
+        self._change(self.newest(component)["id"], name, value)
 
     async def send_buffers(self, *buffers):
         """As parts of one message that never ends. Returns once the server has hung up."""

@@ -194,6 +194,9 @@ async def test_a_browser_sets_only_what_a_control_can(tabs, server, tmp_path):
     tab.set("Seed", "8")
     await tab.until(lambda: "seed=8" in tab.query)
     assert [model["logo"] for model in tab.models.values() if "logo" in model] == logos != []
+    tab.newest("TextInput")["disabled"] = True
+    tab.change("TextInput", "disabled", True)
+    await tab.until(lambda: tab.newest("TextInput").get("disabled") is False)
 
 
 @with_tabs

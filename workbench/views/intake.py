@@ -12,7 +12,7 @@ _MOST_BUFFERS = 16
 
 SET_BY_VISITORS = ("value", "value_input", "value_throttled", "active", "clicks", "dark_theme")
 """Of a Material component. Panel would also take the path of the logo, and send that file."""
-_ACCEPTED = (*SET_BY_VISITORS, "tags")  # They answer a ping.
+_ACCEPTED = (*SET_BY_VISITORS, "disabled", "tags")  # For `put_back`, and to answer a ping.
 
 _consume = Receiver.consume
 
@@ -20,6 +20,12 @@ _consume = Receiver.consume
 @functools.cache
 def restrict_browsers() -> None:
     Receiver.consume = _consume_what_is_allowed
+
+
+def put_back(event: Any) -> None:
+    """A slow browser may undo the second of two quick changes to `disabled`, and says so."""
+    if getattr(event, "attr", None) == "disabled" and event.setter is not None:
+        event.model.disabled = not event.new
 
 
 async def _consume_what_is_allowed(receiver: Any, frame: str | bytes) -> Any:

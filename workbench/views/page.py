@@ -13,7 +13,7 @@ from workbench.engine.pool import Engine, shared_engine
 from workbench.views.assets import ASSETS, inline_script
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
-from workbench.views.intake import restrict_browsers
+from workbench.views.intake import put_back, restrict_browsers
 from workbench.views.job_view import JobView
 from workbench.views.lessons.view import LessonsView
 from workbench.views.links import VIEW, Link, query_of, requested, state_of
@@ -205,5 +205,6 @@ def _keep_refreshed(views: Views, document: Any) -> None:
 
     # Not pn.state.add_periodic_callback, which toggles the busy flag on every call.
     document.add_periodic_callback(poll, POLL_MILLISECONDS)
+    document.on_change(put_back)
     pn.state.onload(views.start)
     document.on_session_destroyed(lambda _: views.close())
