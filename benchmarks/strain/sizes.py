@@ -183,8 +183,16 @@ def _many_runs(folder, count):
     return ["compare", "one", "many", "--html=page.html"]
 
 
-def _rollout(steps):
-    return dict.fromkeys(("rewards", "returns", "dones"), np.zeros((steps, 1), np.float32))
+def long_rollout(folder):
+    """Past its limit the arrays are still inspected, and the report says what was left out."""
+    write = _arrays(
+        lambda n: dict.fromkeys(("rewards", "returns", "dones"), np.zeros((n, 1), np.float32))
+    )
+    past = require_works(capped(write(folder, 20_000_001), folder, REFUSAL_SECONDS)).stdout
+    assert re.search(r"(?s)limit of 20,000,000.*Verdict: inconclusive", past), past
+    done = require_works(capped(write(folder, 20_000_000), folder, 30), [0, 2, -signal.SIGKILL])
+    assert "over the limit" not in done.stdout
+    return f"at the limit: status {done.returncode}. {done.stderr.strip()}"
 
 
 def _transitions(**extras):
@@ -235,7 +243,6 @@ FILES = {
         2 * 10**6,
         "2,000,000",
     ),
-    "steps of a rollout": (_arrays(_rollout), 20_000_000, "20,000,000"),
     "actions of a dataset": (
         _arrays(lambda n: _transitions(action_count=n), *_LEARN),
         65_536,
@@ -307,6 +314,7 @@ CASES = {
         largest_accepted, 10**9, lambda n: ["audit", "workbench", f"--shape={n},1,4", "--draws=9"]
     ),
     **{f"file {name}": partial(both_sides, *case) for name, case in FILES.items()},
+    "file steps of a rollout": long_rollout,
     **{f"tenfold {name}": partial(tenfold, arguments) for name, arguments in _TENFOLD.items()},
     "tenfold bench": partial(tenfold, _BENCH, memory=4 * MEMORY_BYTES),
     "tenfold steps": tenfold_run,
