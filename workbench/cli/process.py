@@ -32,6 +32,7 @@ def plain_failures() -> Iterator[None]:
 
 def _spell_somehow(error: UnicodeError) -> tuple[str | bytes, int]:
     """A file's name gets its own bytes back. Any other character becomes an escape."""
+    assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
