@@ -6,12 +6,15 @@ from tests.offline.logs import walk
 from tests.support import wait_until
 
 RETURNS = "Return of an episode"
+# As a slow browser does by itself. If it were sent, the server would drop the connection.
+SEND_A_FILE_BACK = """() => {
+    const button = [...Bokeh.documents[0].all_models].find((m) => m.filename == "workbench.csv")
+    button.data = `data:text/csv;base64,${"A".repeat(22e6)}`
+}"""
 
 
 def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
-    tab.press("Pause")
-    tab.open("Offline", "What can these logs say")
+    tab = visit(server.url.replace("127.0.0.1", "classroom.test") + "?view=offline", status=None)
     tab.sees(r"5\d\d of 585 pairs of a state and an action are tried")
     tab.choose("Data", "Catch, perfect play")
     tab.sees("45 of 135 pairs of a state and an action are tried")
@@ -21,10 +24,14 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     tab.press("Run")
     tab.sees("The data cannot support this policy")
     tab.wait_for("Finished")
-    _, true, logged, intervals, _ = tab.data(RETURNS)
+    _, true, logged, intervals, *_ = tab.data(RETURNS)
     assert np.isclose(logged["value"][0], 0.99**8)
     assert true["value"][0] < 0.8
     assert intervals["name"] == ["Episode DM", "Sequential DR", "Weighted DR", "MAGIC"]
+    with tab.page.expect_download() as download:
+        tab.press("Plot data as CSV")
+    assert b"Logged returns" in download.value.path().read_bytes()
+    tab.page.evaluate(SEND_A_FILE_BACK)
 
     def upload(**arrays):
         np.savez(tmp_path / "mine.npz", **walk() | arrays)
@@ -36,7 +43,7 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     tab.sees("probability is 0, yet it was taken")
     assert tab.data("Logged actions")[0]["count"] == np.bincount(walk()["actions"]).tolist()
     tab.page.get_by_label("Estimate the behaviour").click()
-    wait_until(lambda: len(tab.data(RETURNS)[-1]["name"]) == 4)
+    wait_until(lambda: len(tab.data(RETURNS)[3]["name"]) == 4)
     tab.type("Environment", "secret.py:make")
     tab.sees("Only a trusted visitor")
     assert tab.page.get_by_text("Path of a dataset").count() == 0

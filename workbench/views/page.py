@@ -10,7 +10,7 @@ import panel_material_ui as pmui
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
-from workbench.views.assets import ASSETS
+from workbench.views.assets import ASSETS, inline_script
 from workbench.views.debug import DebugView, View
 from workbench.views.echo import Echo
 from workbench.views.intake import restrict_browsers
@@ -177,6 +177,7 @@ def build_page() -> Any:
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
     views = Views(shared_engine().for_tab(guest, address()))
     logo = str(ASSETS / "logo.svg")
+    pn.config.js_files = {"workbench": inline_script("bokeh.js")}
     page = pmui.Page(
         title="RL workbench",
         logo=logo,
