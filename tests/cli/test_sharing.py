@@ -21,8 +21,8 @@ from workbench.settings.audit import AuditSettings
 from workbench.settings.commands import command_for
 from workbench.settings.presets import PRESETS
 from workbench.views.sharing import buttons
+from workbench.watching.folders import new_run
 from workbench.watching.options import Options
-from workbench.watching.session import new_run
 
 
 @pytest.fixture

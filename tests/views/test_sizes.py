@@ -29,8 +29,8 @@ from workbench.views.sharing.plot_data import rows_of
 from workbench.views.sharing.sheet import Sheet
 from workbench.views.training import TrainingView
 from workbench.views.watched import WatchedSection
+from workbench.watching.folders import new_run
 from workbench.watching.options import Options
-from workbench.watching.session import new_run
 
 
 @pytest.fixture(scope="module")

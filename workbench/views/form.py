@@ -60,7 +60,7 @@ class SettingsForm:
         left = dict(messages)
         for name, widget in self.widgets.items():
             if "helper_text" in widget.param:
-                message = left.pop(name, "")
+                message = left.pop(name, "").replace("`", "")
                 text = message[:1].upper() + message[1:]
                 if widget.helper_text != text:
                     widget.param.update(error_state=bool(text), helper_text=text)
