@@ -3,6 +3,7 @@ import pickle
 import pytest
 
 from workbench.errors import SettingError
+from workbench.settings.sac import SacSettings
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
 from workbench.settings.training import TrainSettings
@@ -49,6 +50,12 @@ def test_a_wrong_value_names_its_setting(name, text, message):
     with pytest.raises(SettingError, match=message) as caught:
         TrainSettings.from_values({name: text})
     assert caught.value.setting == name
+
+
+def test_a_name_takes_either_spelling():
+    assert TrainSettings.from_values({"normalize": "true"}).normalise
+    for value in (True, False):
+        assert SacSettings.from_values({"normalise_states": value}).normalize_states is value
 
 
 def test_settings_that_do_not_fit_together():

@@ -55,7 +55,7 @@ class Settings(param.Parameterized):
         """Takes values of the declared types, or text as a person would type it."""
         fields, converted = cls.fields(), {}
         for key, value in values.items():
-            name = setting_name(key)
+            name = _as_declared(setting_name(key), fields)
             if name not in fields:
                 raise SettingError(str(key), f"there is no such setting. {suggest(name, fields)}")
             converted[name] = _convert(name, fields[name], value)
@@ -104,6 +104,16 @@ def _plain(value: Any) -> Any:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _as_declared(name: str, fields: Mapping[str, Any]) -> str:
+    """SAC's names are TorchFort's, and spelt the American way. Either way works for all."""
+
+    def american(text: str) -> str:
+        return text.replace("ise", "ize").replace("our", "or")
+
+    same = (field for field in fields if american(field) == american(name))
+    return name if name in fields else next(same, name)
 
 
 def setting_name(key: object) -> str:
