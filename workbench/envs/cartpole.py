@@ -66,7 +66,7 @@ class CartPole(DiscreteEnv):
         self.max_episode_steps = require_count("max_episode_steps", max_episode_steps)
         bound = np.array([4.8, np.inf, math.radians(24), np.inf], dtype=np.float32)
         seen, actions = spaces.Box(-bound, bound, dtype=np.float32), spaces.Discrete(2)
-        super().__init__(num_envs, seed, device, seen, actions, copy, self.max_episode_steps)
+        super().__init__(num_envs, seed, device, seen, actions, copy)
         self._start: dict[str, float] | None = None
 
     def state_dict(self) -> dict[str, Any]:

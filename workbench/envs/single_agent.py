@@ -34,6 +34,7 @@ class SingleAgentEnv(SameStepEnv):
     """State, two steps' results, and the batched spaces."""
     state_type: ClassVar[tuple[int, torch.dtype]]
     reset_kernel: Kernel
+    max_episode_steps: int | None = None
 
     def __init__(
         self,
@@ -43,7 +44,6 @@ class SingleAgentEnv(SameStepEnv):
         observations: spaces.Box,
         actions: spaces.Space[Any],
         copy: bool,
-        max_episode_steps: int | None = None,
     ) -> None:
         self.num_envs = count = require_count("num_envs", num_envs)
         self._target, self.why_not_gpu = choose_device(device)
@@ -60,10 +60,8 @@ class SingleAgentEnv(SameStepEnv):
                 *(zeros(count, *observations.shape, dtype=torch.float32) for _ in range(2)),
                 *(zeros(count, dtype=array.dtype) for array in STEP_FLAGS),
             ]
-            self._time_limit: dict[str, Any] = {}
-            if max_episode_steps is not None:
-                steps = zeros(count, dtype=torch.int32)
-                self._time_limit = {"steps": steps, "max_steps": max_episode_steps}
+            limited = self.max_episode_steps is not None
+            self._steps = zeros(count, dtype=torch.int32) if limited else None
         self._was_reset = False
         self._step_launches: dict[torch.dtype, Launch] = {}
 
@@ -124,16 +122,16 @@ class SingleAgentEnv(SameStepEnv):
 
     def state_dict(self) -> dict[str, Any]:
         saved = {"state": self.state.cpu().clone(), "random": self._control.state_dict()}
-        if self._time_limit:
-            saved["steps"] = self._time_limit["steps"].cpu().clone()
+        if self._steps is not None:
+            saved["steps"] = self._steps.cpu().clone()
         return saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.state, self._was_reset = state["state"], True
         self._step_launches.clear()
         self._control.load_state_dict(state["random"])
-        if self._time_limit:
-            self._time_limit["steps"].copy_(state["steps"])
+        if self._steps is not None:
+            self._steps.copy_(state["steps"])
 
     def _use_options(self, options: dict[str, Any]) -> None:
         if options:
@@ -147,7 +145,7 @@ class SingleAgentEnv(SameStepEnv):
         if not self._was_reset:
             raise InputError("Call reset() before step().")
         fixed = {"copies": self.num_envs, "state": self._state}
-        fixed |= self._time_limit | self._constants()
+        fixed |= {"steps": self._steps, "max_steps": self.max_episode_steps, **self._constants()}
         return Launch(kernel, self._target, [self.num_envs], self._control, **fixed)
 
     def _step_kernel(self, action_type: torch.dtype) -> Kernel:

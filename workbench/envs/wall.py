@@ -72,7 +72,7 @@ class Wall(SingleAgentEnv):
         self.max_episode_steps = require_count("max_episode_steps", max_episode_steps)
         seen = spaces.Box(-np.inf, np.inf, (3,), np.float32)
         actions = spaces.Box(LOW, HIGH, (1,), np.float32)
-        super().__init__(num_envs, seed, device, seen, actions, copy, self.max_episode_steps)
+        super().__init__(num_envs, seed, device, seen, actions, copy)
 
     def _step_kernel(self, action_type: torch.dtype) -> Kernel:
         return STEP
