@@ -20,6 +20,16 @@ def _masked(checksum: int) -> int:
     return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def _short_crc32c(data: bytes) -> int:
+    """Without the optional library: any file that starts with a small int64 is tested with it."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
+    return crc ^ 0xFFFFFFFF
+
+
 def framed(record: bytes) -> bytes:
     crc32c = optional_library("google_crc32c", "TFRecord files").value
     header = _HEADER.pack(len(record), _masked(crc32c(len(record).to_bytes(8, "little"))))
@@ -37,8 +47,7 @@ def is_tfrecord(source: Source) -> bool:
         return False
     if head[21:23] == b"\x1a\x0d" and head[23:34] == b"brain.Event":
         return True  # So that a damaged first length is called corrupt.
-    crc32c = optional_library("google_crc32c", "what may be a TFRecord file").value
-    return bool(_masked(crc32c(head[:8])) == _HEADER.unpack_from(head)[1])
+    return bool(_masked(_short_crc32c(head[:8])) == _HEADER.unpack_from(head)[1])
 
 
 class RecordReader:
