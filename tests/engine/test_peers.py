@@ -44,3 +44,4 @@ def test_missing_peers_are_left_out_and_named(monkeypatch):
     snapshot = job.snapshot()
     assert [t.contender for t in snapshot.results[-1].timings] == ["workbench", "Gymnasium"]
     assert "jax, gymnax, envpool" in snapshot.report.not_checked["timing.peers"]
+    assert "pip install envpool gymnax jax" in snapshot.report.not_checked["timing.peers"]

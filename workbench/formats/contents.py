@@ -83,13 +83,23 @@ def existing(given: str) -> Path:
     )
 
 
+# Each format's packages are named together, so that one command is enough.
+_PACKAGES = {
+    "google_crc32c": "google-crc32c tensorboard",
+    "tensorboard": "google-crc32c tensorboard",
+    "google": "google-crc32c protobuf",
+    "PIL": "pillow",
+}
+
+
 def optional_library(name: str, purpose: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
+        library = name.partition(".")[0]
         raise InputError(
-            f"reading or writing {purpose} needs {error.name or name}. "
-            "Install it with: pip install 'rl-workbench[formats]'"
+            f"a library for {purpose} did not load ({error}). "
+            f"Run `pip install {_PACKAGES.get(library, library)}`."
         ) from error
 
 

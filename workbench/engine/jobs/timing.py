@@ -132,7 +132,7 @@ class TimingJob(Job):
             )
         if self._settings.peers and (absent := peers.missing()):
             report.not_checked["timing.peers"] = (
-                f"{', '.join(absent)} not installed: in the project, run `pip install '.[peers]'`."
+                f"{', '.join(absent)} not installed: run `pip install {peers.PACKAGES}`."
             )
         report.data = {
             "hardware": self._target.label,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 JAX_SEARCH, JAX_COUNT = "JAX cumsum, argmax", "JAX cumsum, count"
 GYMNAX, ENVPOOL = "gymnax", "EnvPool"
+PACKAGES = "envpool gymnax jax six"  # gymnax forgets to ask for six
 Calls = dict[str, Callable[[], object]]
 
 
