@@ -271,3 +271,13 @@ def test_real_logs_give_what_independent_readers_gave():
                 assert series[name][fact] == pytest.approx(float(stated[1]))
                 compared += 1
     assert compared > len(sections) > 10
+
+
+def test_settings_beside_a_log_are_no_curves_but_a_first_row_of_nan_is(tmp_path):
+    (tmp_path / "a.json").write_text('{"total_timesteps": 9000, "max_grad_norm": Infinity}')
+    assert "max_grad_norm" in workbench.inspect(tmp_path).data["series"]
+    (tmp_path / "progress.csv").write_text(CLEAN)
+    report = workbench.inspect(tmp_path)
+    assert (report.data["series"], report.findings) == (SERIES, [])
+    (tmp_path / "b.json").write_text('{"step": 1, "critic_loss": NaN}')
+    assert "critic_loss" in workbench.inspect(tmp_path).data["series"]

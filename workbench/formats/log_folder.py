@@ -67,6 +67,7 @@ class LogFolder:
             if damaged := next((note for note in notes if note.severity == "warning"), None):
                 raise InputError(damaged.message)
             return None
+        readable = {p: log for p, log in readable.items() if not _is_settings(p, log)} or readable
         files = {self._name(path): log.format for path, log in readable.items()}
         series = self._merged(readable)
         return Contents("folder of logs", {}, {}, series, True, notes, {"files": files})
@@ -122,6 +123,17 @@ class LogFolder:
                 bare = uses[name] == 1 or place == self._root
                 merged[name if bare else f"{self._name(place)}/{name}"] = series
         return merged
+
+
+def _is_settings(path: Path, log: Contents) -> bool:
+    """Settings or a status look like one row of a log if a key is named as a count of steps."""
+    return (
+        log.format.startswith("JSON")
+        and not is_named_like_a_log(path.name)
+        and all(
+            len(s.values) == 1 and not np.isnan(s.values[0]) for s in (log.series or {}).values()
+        )
+    )
 
 
 def _same(first: Series, second: Series) -> bool:
