@@ -300,3 +300,18 @@ def test_the_trace_may_end_inside_an_inference_mode_block(short_opening):
             torch.zeros(1)
     assert (report.findings, report.data["steps"]) == ([], 100)
     assert report.data["traced_backward_passes"] < 100
+
+
+def test_the_advice_for_a_masked_entropy_mends_it(watched):
+    def train(entropy):
+        policy = mlp(3, 4)
+
+        def loss(_):
+            logits = policy(torch.randn(8, 3)).masked_fill(torch.arange(4) == 0, -math.inf)
+            return -entropy(torch.distributions.Categorical(logits=logits)).mean()
+
+        fit(loss, policy, steps=2)
+
+    report = watched(train, lambda choice: -(choice.probs * choice.probs.log()).sum(-1))
+    assert "Categorical.entropy()" in report.findings[0].fix
+    assert not watched(train, lambda choice: choice.entropy()).findings

@@ -112,7 +112,13 @@ def _forward_reason(
         return why, "Skip normalising a batch of one, or drop the last short minibatch."
     if op in _LOGS:
         why = f"It takes the logarithm of {first}."
-        return why, "Clamp the argument above 0, add an epsilon, or use log_softmax or softplus."
+        fix = "Clamp the argument above 0, add an epsilon, or use log_softmax or softplus."
+        if op == "log" and at and at[0] == 0:
+            fix += (
+                " For a masked action log_softmax gives −∞ too: take the entropy from "
+                "Categorical.entropy(), or mask with torch.finfo(dtype).min as well."
+            )
+        return why, fix
     if op in _INVERSES:
         why = f"{op} is infinite at ±1 and undefined beyond; the input is {first}."
         return why, "Keep the value from before tanh, or clamp to ±(1 − 1e-6) first."
