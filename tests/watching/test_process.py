@@ -246,3 +246,8 @@ def test_a_replay_that_differs_says_so_and_leaves_the_command(write, watch):
     command = ["workbench", "watch", "--trace-from", start, "my train.py", "--lr", "1"]
     assert shlex.join(command) in done.stderr
     assert (second["code"], "did not reproduce" in second["message"]) == ("watch.replay", True)
+
+
+def test_an_option_after_the_script_that_it_refuses_is_pointed_out(write, cli):
+    script = write("import argparse; argparse.ArgumentParser().parse_args()")
+    assert "--replay went to the script" in cli("watch", script, "--replay").stderr

@@ -103,8 +103,15 @@ def watch(
     except InputError as error:
         output.say(str(error))
     _summarise(report, output)
+    if report.data.get("exit_status") == 2 and (misplaced := _our_options(arguments)):
+        output.say(f"{misplaced[0]} went to the script. If it is for watch, put it before.")
     status = output.finish(report)
     return int(report.data["exit_status"]) if interrupted else status
+
+
+def _our_options(arguments: tuple[str, ...]) -> list[str]:
+    ours = {name for option in watch.params for name in option.opts if name.startswith("--")}
+    return [name for word in arguments if (name := word.partition("=")[0]) in ours]
 
 
 def _summarise(report: "Report", output: "Output") -> None:
