@@ -5,8 +5,10 @@ import sys
 
 import pytest
 
+from workbench.cli.output import Output
 from workbench.cuda.devices import cpu_target
 from workbench.engine.doctor import examine
+from workbench.errors import InputError
 from workbench.settings.sampling import DrawSettings
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -72,3 +74,13 @@ def test_serve_says_when_its_port_is_taken(cli):
         done = cli("serve", "--port", taken.getsockname()[1])
     assert done.returncode == 2
     assert "is in use" in done.stderr
+
+
+def test_a_refusal_leaves_no_progress_bar(capsys):
+    with pytest.raises(InputError), Output(None).progress():
+        raise InputError("No.")
+    assert not capsys.readouterr().err.strip()
+
+
+def test_an_unknown_name_to_train_mentions_gymnasium(cli):
+    assert "Gymnasium id needs its version" in cli("train", "Acrobot").stderr

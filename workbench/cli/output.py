@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from workbench.cli.options import HTML_PATH
-from workbench.errors import briefly
+from workbench.errors import WorkbenchError, briefly
 from workbench.files import saving, strict_json
 from workbench.findings import Finding, Report
 from workbench.runs.folder import MANIFEST
@@ -70,7 +70,11 @@ class Output:
                     bar.refresh()
                     drawn_at = time.monotonic()
 
-            yield show
+            try:
+                yield show
+            except WorkbenchError:
+                bar.update(task, visible=False)  # The refusal is the whole message.
+                raise
 
     def finish(self, report: Report, why_not_gpu: str = "") -> int:
         """Prints the findings, writes the files, and returns the exit status."""

@@ -106,7 +106,10 @@ def _values_of(name: str) -> dict[str, Any]:
     if name.endswith(".py") or (not exists and re.search(r":\w|-v\d+$", name)):
         return {"env": name}
     if not exists:
-        raise InputError(f"{name} is neither a preset nor a file. {suggest(name, PRESETS)}")
+        raise InputError(
+            f"{name} is neither a preset nor a file. {suggest(name, PRESETS)} "
+            "A Gymnasium id needs its version, as in Acrobot-v1."
+        )
     return _anchored(read_config(Path(name)), Path(name).parent)
 
 

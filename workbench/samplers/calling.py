@@ -97,8 +97,8 @@ class Caller:
             "error",
             f"Given {arguments[0].dtype} of shape {shape}, it raised {describe(error)}",
             "It is given [envs, agents, K]; reshape inside it if need be. If it is written for "
-            "other input, say so: the options are shape, numpy, logits, mask, "
-            "dtype and kind.",
+            "other input, say so with --shape, --numpy, --logits, --mask, --dtype or --kind "
+            "(keywords in Python).",
             where if where.file else definition_of(self.function),
             {"shape": shape, "exception": type(error).__name__},
         )
