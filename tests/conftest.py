@@ -40,6 +40,15 @@ def runs(tmp_path, monkeypatch):
     return tmp_path / "runs"
 
 
+@pytest.fixture(scope="session")
+def browser():
+    from tests.views.harness import launch_chromium
+
+    playwright = pytest.importorskip("playwright.sync_api")
+    with playwright.sync_playwright() as driver:
+        yield launch_chromium(driver) or pytest.skip("no Chromium; `make test` installs one")
+
+
 @pytest.fixture
 def double():
     return DOUBLE

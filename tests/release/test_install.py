@@ -14,10 +14,9 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
-from playwright.sync_api import sync_playwright
 
 from tests.support import wait_until
-from tests.views.harness import ROOT, launch_chromium
+from tests.views.harness import ROOT
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 SHIPPED = ("workbench", "assets/page", "assets/lessons")
@@ -113,12 +112,11 @@ def test_the_installed_commands_work(start, command):
 
 
 @pytest.mark.browser
-def test_the_installed_page_samples_and_has_its_lessons(start, tmp_path):
-    with (log := tmp_path / "log").open("w") as file, sync_playwright() as playwright:
+def test_the_installed_page_samples_and_has_its_lessons(start, browser, tmp_path):
+    with (log := tmp_path / "log").open("w") as file, browser.new_page() as page:
         server = start("serve", "--port", "0", stdout=file, stderr=file)
         try:
             url = wait_until(lambda: re.search(r"http://\S+", log.read_text()))[0]
-            page = (launch_chromium(playwright) or pytest.skip("no Chromium")).new_page()
             page.set_default_timeout(90_000)
             page.goto(url)
             page.get_by_text("Pass").first.wait_for()

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.views.harness import Server, launch_chromium
+from tests.views.harness import Server
 
 
 @pytest.fixture(scope="session")
@@ -33,13 +33,6 @@ def start_server(tmp_path):
     yield start
     for server in servers:
         server.stop()
-
-
-@pytest.fixture(scope="session")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    with playwright.sync_playwright() as driver:
-        yield launch_chromium(driver) or pytest.skip("no Chromium; `make test` installs one")
 
 
 @pytest.fixture
