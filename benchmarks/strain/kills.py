@@ -231,8 +231,10 @@ def partials(folders):
 
 
 def _lives(process):
+    """It shows as a zombie once its first thread has ended, but its last one holds its locks."""
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return process.is_running() and not ended
     return False
 
 
