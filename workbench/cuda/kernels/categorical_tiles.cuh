@@ -11,7 +11,7 @@ typedef float f32x8 __attribute__((vector_size(32)));
 typedef u32 u32x8 __attribute__((vector_size(32)));
 
 constexpr int VECTORS = 4, BATCH = 8 * VECTORS;
-constexpr int FETCH_AHEAD = 4096;  // floats; left alone, the processor stops fetching in mid-batch
+constexpr int FETCH_AHEAD = 2048, CACHE_LINE = 16;  // in floats
 typedef RowTile<float, WIDTH, BATCH> Batch;
 #define EACH_VECTOR(v) WB_UNROLL for (int v = 0; v < VECTORS; ++v)
 #define EACH_COLUMN(k, count) _Pragma("GCC unroll 8") for (int k = 0; k < count; ++k)
@@ -21,10 +21,12 @@ WB_INLINE f32x8 column(const Batch& batch, int k, int v) {
 }
 
 // False if a row is invalid, has a tiny peak, or holds a probability of -0.
-WB_INLINE bool find_peaks(const Batch& batch, f32x8 (&peak)[VECTORS]) {
+// This phase and the next each fetch half of an upcoming batch, or memory would idle meanwhile.
+WB_INLINE bool find_peaks(const Batch& batch, f32x8 (&peak)[VECTORS], const float* upcoming) {
     i32x8 odd = {};
     EACH_VECTOR(v) peak[v] = column(batch, 0, v);
     EACH_COLUMN(k, WIDTH) EACH_VECTOR(v) {
+        if (v == 0) __builtin_prefetch(upcoming + k * CACHE_LINE);
         const f32x8 value = column(batch, k, v);
         const u32x8 bits = (u32x8)value, top = (u32x8)peak[v];
         if (LOGITS) odd |= value != value;
@@ -51,14 +53,13 @@ WB_INLINE i32x8 high_half_of_product(u32x8 a, u32x8 b) {
 WB_INLINE bool draw_batch(Batch& batch, const u32* words, float inverse_temperature,
                           const float* upcoming, int* actions) {
     f32x8 peak[VECTORS], scale[VECTORS];
-    if (!find_peaks(batch, peak)) return false;
+    if (!find_peaks(batch, peak, upcoming)) return false;
     if (LOGITS || TEMPERED) weigh(batch, peak, inverse_temperature);
     EACH_VECTOR(v) scale[v] = LOGITS || TEMPERED ? f32x8{} + 1.f : UNIT / peak[v];
 
     i32x8 ends[WIDTH][VECTORS], total[VECTORS] = {}, point[VECTORS], action[VECTORS];
     EACH_COLUMN(k, WIDTH) {
-        __builtin_prefetch(upcoming + k * BATCH);
-        __builtin_prefetch(upcoming + k * BATCH + BATCH / 2);
+        __builtin_prefetch(upcoming + (WIDTH + k) * CACHE_LINE);
         EACH_VECTOR(v) ends[k][v] = total[v] +=
             __builtin_convertvector(column(batch, k, v) * scale[v] + 0.5f, i32x8);
     }
