@@ -157,13 +157,13 @@ class KernelEnv(SameStepEnv):
     def state_dict(self) -> dict[str, Any]:
         return {name: self._arrays[name].cpu().clone() for name in self._saved}
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in self._saved:
             wanted = list(self._arrays[name].shape)
-            if (found := list(saved[name].shape) if name in saved else "missing") != wanted:
+            if (found := list(state[name].shape) if name in state else "missing") != wanted:
                 raise InputError(f"The saved {name} is {found}; this environment's is {wanted}.")
         for name in self._saved:
-            self._arrays[name].copy_(saved[name])
+            self._arrays[name].copy_(state[name])
         self._started = True
 
     def _source_path(self) -> Path:
