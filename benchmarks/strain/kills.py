@@ -16,17 +16,15 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlencode
 
-import psutil
 import torch
 
 import workbench
 from benchmarks.strain.common import SMALL, require_works, train_arguments
 from tests.forked import Command, family_of, run
-from tests.support import wait_until
+from tests.support import lives, wait_until
 from tests.views.client import Client
 from tests.views.harness import Server
 from workbench.engine.pool import Engine
@@ -180,7 +178,7 @@ class Ordeal:
             folders = folders or self._new_runs()
 
     def _after_kill(self, family):
-        wait_until(lambda: not any(map(_lives, family)), seconds=60)
+        wait_until(lambda: not any(map(lives, family)), seconds=60)
         self.counts["inside a write"] += bool(partials(self._new_runs()))
 
     def _require_opens(self, folder):
@@ -228,14 +226,6 @@ def require_same_run(folder, reference):
 
 def partials(folders):
     return [path for folder in folders for path in folder.glob(".*.partial")]
-
-
-def _lives(process):
-    """It shows as a zombie once its first thread has ended, but its last one holds its locks."""
-    with suppress(psutil.NoSuchProcess):
-        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-        return process.is_running() and not ended
-    return False
 
 
 def main():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import wait_until
+from tests.support import lives, wait_until
 
 ROOT = Path(__file__).parents[2]
 QUIET_BROWSER = [
@@ -58,18 +58,11 @@ class Server:
             family = psutil.Process(self.process.pid).children(recursive=True)
             self.process.send_signal(how)
             self.process.wait(60)
-            wait_until(lambda: not any(map(_lives, family)), seconds=20)
+            wait_until(lambda: not any(map(lives, family)), seconds=20)
         self.check_log()
 
     def check_log(self):
         assert "Traceback" not in self._log.read_text(), self._log.read_text()
-
-
-def _lives(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def launch_chromium(playwright):

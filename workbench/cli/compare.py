@@ -8,6 +8,7 @@ import click
 
 from workbench.cli import options
 from workbench.errors import InputError
+from workbench.files import user_path
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
@@ -55,7 +56,7 @@ def _side(name: str, root: Path) -> "Side":
     from workbench.runs.folder import MANIFEST, list_runs
     from workbench.runs.record import open_record
 
-    path, paths = Path(name).expanduser(), []
+    path, paths = user_path(name), []
     if path.is_dir() and not (path / MANIFEST).is_file():
         paths = list_runs(path)
     elif not path.exists() and not (root / name).exists():

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.errors import InputError, suggest
+from workbench.files import user_path
 from workbench.findings import Finding
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, MAX_TEXT_BYTES, require_at_most
 from workbench.formats.stored import Stored
@@ -70,7 +71,7 @@ class Source:
 
 
 def existing(given: str) -> Path:
-    path = Path(given).expanduser()
+    path = user_path(given)
     try:
         if given and path.exists():
             return path

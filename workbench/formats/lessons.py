@@ -9,6 +9,7 @@ from typing import Any
 import param
 
 from workbench.errors import InputError, SettingError, suggest
+from workbench.files import user_path
 from workbench.formats.lesson_goals import read_goal
 from workbench.formats.lesson_text import (
     Entry,
@@ -57,7 +58,7 @@ def read_lessons(folder: Path) -> tuple[list[Lesson], list[str]]:
 def use_lessons(folder: Path | None) -> None:
     """Checks an instructor's folder, or the variable's, and names it for the page."""
     if chosen := folder or os.environ.get(FOLDER_VARIABLE):
-        path = Path(chosen).expanduser().resolve()
+        path = user_path(chosen).resolve()
         if problems := read_lessons(path)[1]:
             raise InputError("\n".join([f"In {path}:", *problems]))
         os.environ[FOLDER_VARIABLE] = str(path)

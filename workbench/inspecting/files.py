@@ -16,6 +16,7 @@ from workbench.checks.rollout.check import CODES as ROLLOUT_CODES
 from workbench.checks.rollout.check import judge_rollout
 from workbench.checks.rollout.judgement import Judgement
 from workbench.errors import InputError
+from workbench.files import user_path
 from workbench.findings import Finding, Report
 from workbench.formats.array_folder import read_array_folder
 from workbench.formats.blame import blaming
@@ -89,7 +90,7 @@ class Inspection:
         try:
             found = in_own_layout(path, self.report.target, self._budget, limit)
         except EncodedError as error:
-            if not Path(path).expanduser().is_file():
+            if not user_path(path).is_file():
                 raise
             self.report.not_checked |= dict.fromkeys(DATASET_CODES[2:], str(error).rstrip("."))
             return None  # Its records can still be counted.

@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench.authors import AUTHORS, Author
 from workbench.errors import InputError, suggest
+from workbench.files import user_path
 from workbench.findings import Where
 
 
@@ -22,7 +23,7 @@ def load_function(target: str) -> Callable[..., Any]:
         place, name = target, ""
     is_file = place.endswith(".py") or "/" in place or Path(place).is_file()
     try:
-        module = _run_file(Path(place).expanduser()) if is_file else _import(place)
+        module = _run_file(user_path(place)) if is_file else _import(place)
     except InputError:
         raise
     except (Exception, SystemExit) as error:

@@ -1,13 +1,13 @@
 """The job behind `workbench audit`, `workbench.audit` and the page's Audit button."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from workbench.auditing.audit import Audit
 from workbench.auditing.opening import choose_device_for, open_subject
 from workbench.auditing.recorded import audit_recording
 from workbench.engine.jobs.base import Job
+from workbench.files import user_path
 from workbench.settings.audit import AuditSettings
 from workbench.settings.snapshots import AuditSnapshot, Focus
 
@@ -37,7 +37,7 @@ class RecordingJob(Job):
     finished = True
 
     def __init__(self, settings: AuditSettings) -> None:
-        self._report = audit_recording(Path(settings.own).expanduser(), settings.alpha)
+        self._report = audit_recording(user_path(settings.own), settings.alpha)
 
     def advance(self) -> None:
         """It was all done at once."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from workbench.files import user_path
 from workbench.findings import Finding
 from workbench.formats.stored import Array
 
@@ -121,4 +122,4 @@ class Dataset:
         """Writes an .npz, or with `shards`, RL Unplugged's files `path-00000-of-0000N`."""
         from workbench.formats.datasets.saving import save  # It reads this module.
 
-        return save(self, Path(path).expanduser(), shards)
+        return save(self, user_path(path), shards)

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import InputError, InputTypeError
+from workbench.files import user_path
 from workbench.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Source, existing, leaves
@@ -73,7 +73,7 @@ def in_own_layout(
     given: str, name: str, budget: Budget, max_episode_steps: int | None
 ) -> tuple[Dataset, dict[str, Any]] | None:
     """A dataset that is no plain set of arrays, with facts about its files."""
-    path = Path(given).expanduser()
+    path = user_path(given)
     if not given or "\0" in given:
         return None
     if main := minari.minari_file(path):

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.errors import InputError, require_known_format
 from workbench.files import saving, user_path
 from workbench.learn.checkpoint import read_checkpoint
 from workbench.runs.folder import CHECKPOINT
@@ -38,6 +38,5 @@ def read_agent(path: str | os.PathLike[str]) -> dict[str, Any]:
     state: dict[str, Any] | None = read_checkpoint(file)["agent"].get("sac")
     if state is None:
         raise InputError(f"{file} holds another kind of agent than SAC.")
-    if state["format"] > FORMAT:
-        raise InputError(f"{file} has format {state['format']}. Upgrade the workbench to read it.")
+    require_known_format(state["format"], FORMAT, file)
     return state

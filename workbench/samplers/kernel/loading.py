@@ -5,13 +5,13 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from workbench.cuda.machine import MAX_BLOCK, CType, Machine
 from workbench.cuda.source.outline import Outline
 from workbench.cuda.source.preprocess import Source, preprocess
 from workbench.cuda.source.program import Entry, Program, find_kernel
 from workbench.errors import InputError, SettingError
+from workbench.files import user_path
 from workbench.findings import Finding
 from workbench.formats.text import read_text, tidy
 from workbench.samplers.kernel.guessing import guess_init, guess_kernel, guess_roles, lone_size
@@ -120,7 +120,7 @@ class KernelFile:
 
 
 def _read(settings: DrawSettings) -> tuple[Source, str]:
-    folders = [Path(name).expanduser().absolute() for name in _words(settings.include, "include")]
+    folders = [user_path(name).absolute() for name in _words(settings.include, "include")]
     for folder in folders:
         if not folder.is_dir():
             raise SettingError("include", f"there is no folder {folder}.")
@@ -131,7 +131,7 @@ def _read(settings: DrawSettings) -> tuple[Source, str]:
         text = example_source().replace(broken.right, broken.wrong)
         return Source(f"{settings.sampler}.cu", text, ()), ""
     file, name = settings.kernel_file
-    path = Path(file).expanduser().absolute()
+    path = user_path(file).absolute()
     if not path.is_file():
         names = ", ".join(sorted(other.name for other in path.parent.glob("*.cu"))[:30])
         there = f"Its folder has: {names}." if names else "Its folder has no .cu file."

@@ -1,12 +1,12 @@
 """The Lessons tab: the built-in lessons, an instructor's, and mystery mode."""
 
 import os
-from pathlib import Path
 
 import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
+from workbench.files import user_path
 from workbench.formats.lessons import FOLDER_VARIABLE, read_lessons
 from workbench.runs.record import Record
 from workbench.settings.lessons import MYSTERY, Lesson
@@ -24,7 +24,7 @@ def all_lessons() -> tuple[dict[str, Lesson], list[str]]:
     """An instructor's come last. One with a built-in lesson's file name takes its place."""
     lessons, problems = read_lessons(BUILT_IN)
     if folder := os.environ.get(FOLDER_VARIABLE):
-        own, faults = read_lessons(Path(folder).expanduser())
+        own, faults = read_lessons(user_path(folder))
         lessons, problems = lessons + own, problems + faults
     return {lesson.name: lesson for lesson in lessons}, problems
 
