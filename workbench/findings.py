@@ -9,6 +9,9 @@ REPORT_FORMAT = 1
 Severity = Literal["error", "warning", "note"]
 Verdict = Literal["pass", "fail", "inconclusive"]
 
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+_UNSTATED_REASON = "There was too little to judge."
+
 
 @dataclass(frozen=True)
 class Where:
@@ -63,7 +66,12 @@ class Report:
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)  # code -> why
     data: dict[str, Any] = field(default_factory=dict)
-    conclusive: bool = True
+    reason: str = ""
+    """Why too little was seen for a `pass`, in a sentence. Empty when enough was seen."""
+
+    @property
+    def conclusive(self) -> bool:
+        return not self.reason
 
     @property
     def verdict(self) -> Verdict:
@@ -72,15 +80,23 @@ class Report:
         return "pass" if self.conclusive else "inconclusive"
 
     def raise_for_errors(self) -> None:
-        """For a test: raises AssertionError, with the findings, if the verdict is `fail`."""
+        """For a test: raises AssertionError, with the report, unless the verdict is `pass`."""
         __tracebackhide__ = True
-        if self.verdict == "fail":
+        if self.verdict != "pass":
             raise AssertionError(str(self))
 
     def __str__(self) -> str:
         heading = f"{self.command} {self.target} on {self.device}: {self.verdict}"
-        skipped = (f"not checked {code}: {why}" for code, why in self.not_checked.items())
-        return "\n".join([heading, *map(str, self.findings), *skipped])
+        reason = [self.reason] if self.verdict == "inconclusive" else []
+        return "\n".join([heading, *reason, *map(str, self.findings), *self.not_checked_lines()])
+
+    def not_checked_lines(self) -> list[str]:
+        """One line for each cause, with all its codes. The verdict's reason is not repeated."""
+        codes: dict[str, list[str]] = {}
+        for code, why in self.not_checked.items():
+            if why != self.reason or self.verdict == "fail":
+                codes.setdefault(why, []).append(code)
+        return [f"not checked {', '.join(names)}: {why}" for why, names in codes.items()]
 
     def _repr_html_(self) -> str:
         # By name, and only now: the page's libraries are slow to load, and stand above this file.
@@ -88,6 +104,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":
+        unstated = _UNSTATED_REASON if stored["verdict"] == "inconclusive" else ""
         return cls(
             command=stored["command"],
             target=stored["target"],
@@ -96,7 +113,7 @@ class Report:
             checked=stored["checked"],
             not_checked={item["code"]: item["why"] for item in stored["not_checked"]},
             data=stored["data"],
-            conclusive=stored["verdict"] != "inconclusive",
+            reason=stored.get("reason") or unstated,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -106,6 +123,7 @@ class Report:
             "target": self.target,
             "device": self.device,
             "verdict": self.verdict,
+            **({"reason": self.reason} if self.reason else {}),
             "findings": [asdict(finding) for finding in self.findings],
             "checked": self.checked,
             "not_checked": [{"code": code, "why": why} for code, why in self.not_checked.items()],

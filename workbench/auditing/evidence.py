@@ -53,7 +53,10 @@ class Evidence:
         )
         report.findings += sorted(self.remarks, key=lambda f: f.severity == "note")
         report.not_checked = dict(self.not_checked)
-        report.conclusive = finished and self.smallest_bias <= CONCLUSIVE_BIAS
+        if not finished:
+            report.reason = "The audit has not finished."
+        elif not self.smallest_bias <= CONCLUSIVE_BIAS:
+            report.reason = f"{self.draws:,} draws cannot rule out a bias of {CONCLUSIVE_BIAS}."
         # Three expected hits are missed once in twenty.
         rarest = min(1.0, 3 / self.draws_with_zeros) if self.draws_with_zeros else None
         power = {

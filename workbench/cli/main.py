@@ -27,7 +27,8 @@ INTERRUPTED = 130
 def workbench() -> None:
     """Is my RL code doing what I think it does, and if not, where does it go wrong?
 
-    Exit status: 0 with no error finding, 1 with one, 2 when the call or its input is unusable.
+    Exit status: 0 for a pass, 1 with an error finding, 2 when the call or its input is unusable,
+    3 when too little was seen to judge.
     """
 
 

@@ -18,7 +18,7 @@ from rich.text import Text
 from workbench.cli.options import HTML_PATH
 from workbench.errors import WorkbenchError, briefly
 from workbench.files import saving, strict_json
-from workbench.findings import Finding, Report
+from workbench.findings import EXIT_STATUS, Finding, Report
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
 from workbench.settings.base import Settings
@@ -82,6 +82,8 @@ class Output:
             report.findings.append(
                 Finding("device.no-gpu", "note", f"Using the CPU. {briefly(why_not_gpu)}")
             )
+        if report.verdict == "inconclusive":
+            self.say(Text.assemble(("Inconclusive: ", _COLOURS["warning"]), report.reason))
         for finding in report.findings:
             label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
             self.say(Text.assemble(label, finding.located_message))
@@ -89,9 +91,8 @@ class Output:
                 self.say(f"    {source}")
             if finding.fix:
                 self.say(f"  Fix: {finding.fix}")
-        for why in dict.fromkeys(report.not_checked.values()):
-            codes = [code for code, reason in report.not_checked.items() if reason == why]
-            self.say(f"not checked {', '.join(codes)}: {why}")
+        for line in report.not_checked_lines():
+            self.say(line)
         self.say(f"Verdict: {report.verdict}")
         if self._settings:  # So that a saved report can be compared, and made again.
             report.data |= {"settings": self._settings.values(), "versions": versions()}
@@ -103,7 +104,7 @@ class Output:
             _write(self._json_path, f"{text}\n".encode())
         if self.html_path:
             self.write(self.html_path, self._html(report))
-        return int(report.verdict == "fail")
+        return EXIT_STATUS[report.verdict]
 
     def write(self, path: str | Path, content: bytes) -> None:
         _write(path, content)

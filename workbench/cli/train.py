@@ -63,7 +63,7 @@ def train(
 
     from workbench.engine.jobs.training import TrainingJob
     from workbench.envs.kernel.crashes import on_kernel_crash
-    from workbench.findings import Report
+    from workbench.findings import EXIT_STATUS, Report
     from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
     from workbench.learn.ranks import RankLostError, joined_ranks
     from workbench.learn.training_run import resumed_settings
@@ -93,7 +93,7 @@ def train(
         output.finish(snapshot.report, snapshot.why_not_gpu)
     elif lost := [found for found in snapshot.report.findings if found.code == "rank.lost"]:
         click.echo(str(lost[0]), err=True)  # The one that died may be the one that reports.
-    return 128 + stopped_by if stopped_by else int(snapshot.report.verdict == "fail")
+    return 128 + stopped_by if stopped_by else EXIT_STATUS[snapshot.report.verdict]
 
 
 def _values_of(name: str) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Inspection:
         report.checked = list(dict.fromkeys([*report.checked, *judged.checked]))
         report.not_checked |= judged.not_checked
         report.data |= judged.data
-        report.device, report.conclusive = judged.device, judged.conclusive
+        report.device, report.reason = judged.device, judged.reason
 
     def _read_dataset(self) -> Contents | None:
         path, limit = self._settings.path, self._settings.max_episode_steps
@@ -137,12 +137,12 @@ class Inspection:
             add_series(report, contents, is_log)
         elif not contents.arrays and "records" not in contents.data and self.dataset is None:
             contents.note("file.no-data", "The file is sound, but holds no arrays.")
-            report.conclusive = False
+            report.reason = "The file holds no arrays."
         if rollout is not None:
             self._check_rollout(rollout)
         elif problem:
             self._skip_rollout(str(problem))
-            report.conclusive = False
+            report.reason = f"The rollout was not checked. {problem}"
         elif self.dataset is not None or is_dataset(contents.arrays):
             self._check_dataset()
         report.checked = list(dict.fromkeys(report.checked))
@@ -177,7 +177,7 @@ class Inspection:
         report.checked += judged.checked
         report.not_checked |= judged.not_checked
         report.data |= judged.data
-        report.conclusive = judged.conclusive
+        report.reason = judged.reason
 
     def _check_dataset(self) -> None:
         report, arrays = self.report, self.contents.arrays
@@ -193,7 +193,7 @@ class Inspection:
             if isinstance(error, MisfitError):
                 fix = "Log one row of each array for each step."
                 report.findings.append(Finding("shape.mismatch", "warning", str(error), fix))
-                report.conclusive = False
+                report.reason = "The dataset was not checked: its arrays do not fit together."
             return
         # The arrays' own findings already name each NaN.
         found = check_dataset(self.dataset)
@@ -213,7 +213,7 @@ def add_series(report: Report, contents: Contents, is_log: bool) -> None:
         report.checked += _LOG_CODES
     if not series:
         report.findings.append(Finding("file.no-data", "note", "The log has no points yet."))
-        report.conclusive = False
+        report.reason = "The log has no points yet."
 
 
 def _unless_placeholders(name: str, findings: list[Finding]) -> list[Finding]:

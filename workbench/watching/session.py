@@ -183,7 +183,8 @@ class Session:
             if training and training.losses.devices
             else "cpu"
         )
-        report.conclusive = bool(data["backward_passes"] or ledger.env_steps or ledger.step)
+        seen = data["backward_passes"] or ledger.env_steps or ledger.step
+        report.reason = "" if seen else "No training was seen."
         checked = ledger.checked | ({"shape.mismatch"} if report.conclusive else set())
         report.checked = sorted(checked)
         report.not_checked = not_checked(checked, data, sys.modules) | ledger.not_checked

@@ -72,7 +72,7 @@ def _completed(
         message = "The final report was not written: the disk is full, the folder is gone, or "
         message += "the script replaced its process."
         report.findings.append(Finding("watch.fault", "warning", message))
-        data["state"], report.conclusive = "finished", False
+        data["state"], report.reason = "finished", message
     elif -status in received or -status in (signal.SIGINT, signal.SIGTERM):
         data |= {"state": "interrupted", "exit_status": 128 - status}
     else:

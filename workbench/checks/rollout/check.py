@@ -189,8 +189,8 @@ def _describe(report: Report, judgement: Judgement) -> None:
     subject, using, ends = judgement.subject, judgement.parameters, judgement.ends
     rollout = subject.rollout
     if not judgement.conclusive:
-        report.conclusive = False
         why = "too few steps to fit γ and λ; give gamma and gae_lambda, or a longer rollout"
+        report.reason = f"The rollout has {why}."
         report.not_checked = dict.fromkeys(CODES, why)
         return
     report.checked.append("rollout.returns")

@@ -70,7 +70,7 @@ class DrawingJob(Job):
             self.target.kind,
             [*self._findings, *self.subject.remarks()],
             checked=codes,
-            conclusive=conclusive,
+            reason="" if conclusive else "There are too few draws so far.",
         )
 
 

@@ -27,7 +27,7 @@ class LabJob(Job):
     def __init__(self, settings: LabSettings) -> None:
         self._settings = settings
         self._target, why_not_gpu = choose_device(settings.device)
-        waiting = Report("lesson", "", self._target.kind, conclusive=False)
+        waiting = Report("lesson", "", self._target.kind, reason="The experiment has not run.")
         self._snapshot = LabSnapshot(self._target.label, why_not_gpu, waiting, "")
 
     def advance(self) -> None:

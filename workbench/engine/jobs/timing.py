@@ -121,7 +121,10 @@ class TimingJob(Job):
         others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
         report = Report("bench", "built-in kernels", self._target.kind, [*self._findings])
         report.checked = ["timing.slow", "timing.busy"]
-        report.conclusive = self.finished and bool(self._results or self._audit_rate)
+        if not self.finished:
+            report.reason = "The timing has not finished."
+        elif not (self._results or self._audit_rate):
+            report.reason = "The settings leave nothing to time."
         if others >= BUSY_CORES and others + self._threads > usable_cores():
             message = f"Other programs kept {others:.1f} of {usable_cores()} cores busy meanwhile."
             fix = "Close them, or time on fewer threads."

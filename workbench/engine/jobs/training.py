@@ -57,7 +57,7 @@ class TrainingJob(Job):
             list(run.findings) if run else [],
             checked=["value.nan", "value.inf", "train.unsolved", *agent.checked],
             data={"run": str(run.folder), **run.results()} if run else {},
-            conclusive=self.finished,
+            reason="" if self.finished else "Training has not finished.",
         )
         return TrainingSnapshot(
             device=agent.target.label,

@@ -82,7 +82,7 @@ def evaluate_offline(
     report.data |= {"models": kind, **estimate_all(logged, ratios, origin, discounts, scores, seed)}
     doubts = doubts_about(report.data)
     report.findings = by_severity([*report.findings, *doubts])
-    report.conclusive = all(doubt.severity == "note" for doubt in doubts)
+    report.reason = next((doubt.message for doubt in doubts if doubt.severity != "note"), "")
     if origin == "absent":
         report.not_checked = dict.fromkeys(evaluation.CODES, "there are no action probabilities")
     else:

@@ -49,10 +49,8 @@ def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
     data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
     findings = in_order([*_own_findings(reports), *compared], ignore)
     device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
-    conclusive = any(report.conclusive for report in reports.values())
-    return Report(
-        "watch", own.target, device, findings, sorted(checked), not_checked, data, conclusive
-    )
+    reason = "" if any(report.conclusive for report in reports.values()) else first.reason
+    return Report("watch", own.target, device, findings, sorted(checked), not_checked, data, reason)
 
 
 def publish(team: Team, report: Report) -> None:
@@ -96,7 +94,11 @@ def _report_of(team: Team, rank: int, account: dict[str, Any], own: Report) -> R
         report = Report.from_dict(account["report"])
     else:
         report = Report(
-            "watch", own.target, own.device, data={"state": "running"}, conclusive=False
+            "watch",
+            own.target,
+            own.device,
+            data={"state": "running"},
+            reason="It has not reported.",
         )
     if report.data["state"] == "running" and rank != team.rank and not team.is_alive(rank):
         report.data |= {"state": "failed", "exit_status": 1}
