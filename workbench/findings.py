@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field, fields
 from importlib import import_module
 from typing import Any, Literal
 
+from workbench.credentials import mask, masked
+
 REPORT_FORMAT = 1
 
 Severity = Literal["error", "warning", "note"]
@@ -29,6 +31,11 @@ class Finding:
     fix: str = ""
     where: Where = Where()
     evidence: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Masks credentials here, so that no way of storing or showing a finding can forget to."""
+        texts = masked({"message": self.message, "fix": self.fix, "evidence": self.evidence})
+        vars(self).update(texts)
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Finding":
@@ -87,7 +94,7 @@ class Report:
 
     def __str__(self) -> str:
         heading = f"{self.command} {self.target} on {self.device}: {self.verdict}"
-        reason = [self.reason] if self.verdict == "inconclusive" else []
+        reason = [mask(self.reason)] if self.verdict == "inconclusive" else []
         return "\n".join([heading, *reason, *map(str, self.findings), *self.not_checked_lines()])
 
     def not_checked_lines(self) -> list[str]:
@@ -96,7 +103,7 @@ class Report:
         for code, why in self.not_checked.items():
             if why != self.reason or self.verdict == "fail":
                 codes.setdefault(why, []).append(code)
-        return [f"not checked {', '.join(names)}: {why}" for why, names in codes.items()]
+        return [f"not checked {', '.join(names)}: {mask(why)}" for why, names in codes.items()]
 
     def _repr_html_(self) -> str:
         # By name, and only now: the page's libraries are slow to load, and stand above this file.
@@ -123,9 +130,9 @@ class Report:
             "target": self.target,
             "device": self.device,
             "verdict": self.verdict,
-            **({"reason": self.reason} if self.reason else {}),
+            **({"reason": mask(self.reason)} if self.reason else {}),
             "findings": [asdict(finding) for finding in self.findings],
             "checked": self.checked,
-            "not_checked": [{"code": code, "why": why} for code, why in self.not_checked.items()],
+            "not_checked": masked([{"code": c, "why": why} for c, why in self.not_checked.items()]),
             "data": self.data,
         }

@@ -16,6 +16,7 @@ from workbench.cli.report import report
 from workbench.cli.serve import serve
 from workbench.cli.train import train
 from workbench.cli.watch import watch
+from workbench.credentials import mask
 from workbench.errors import WorkbenchError
 
 UNUSABLE = 2
@@ -44,7 +45,7 @@ def main() -> None:
         error.show()
         sys.exit(UNUSABLE)
     except WorkbenchError as error:
-        click.echo(f"Error: {error}", err=True)
+        click.echo(mask(f"Error: {error}"), err=True)
         sys.exit(UNUSABLE)
     except click.Abort:
         sys.exit(INTERRUPTED)

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from workbench.cli.options import HTML_PATH
+from workbench.credentials import mask, mask_arguments, masked
 from workbench.errors import WorkbenchError, briefly
 from workbench.files import saving, strict_json
 from workbench.findings import EXIT_STATUS, Finding, Report
@@ -83,7 +84,7 @@ class Output:
                 Finding("device.no-gpu", "note", f"Using the CPU. {briefly(why_not_gpu)}")
             )
         if report.verdict == "inconclusive":
-            self.say(Text.assemble(("Inconclusive: ", _COLOURS["warning"]), report.reason))
+            self.say(Text.assemble(("Inconclusive: ", _COLOURS["warning"]), mask(report.reason)))
         for finding in report.findings:
             label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
             self.say(Text.assemble(label, finding.located_message))
@@ -95,7 +96,7 @@ class Output:
             self.say(line)
         self.say(f"Verdict: {report.verdict}")
         if self._settings:  # So that a saved report can be compared, and made again.
-            report.data |= {"settings": self._settings.values(), "versions": versions()}
+            report.data |= {"settings": masked(self._settings.values()), "versions": versions()}
             report.data["command_line"] = command_line()
         text = strict_json(report.to_dict(), indent=2)
         if self._json_path == "-":
@@ -135,7 +136,7 @@ def command_line() -> str:
             next(words, None)
         elif word.partition("=")[0] not in _WRITTEN:
             kept.append(word)
-    return shlex.join(kept)
+    return shlex.join(mask_arguments(kept))
 
 
 def _write(path: str | Path, content: bytes) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.credentials import mask
 from workbench.engine.quota import Allowance
 from workbench.settings.base import Settings
 from workbench.settings.snapshots import Focus, Snapshot
@@ -45,6 +46,9 @@ class Problem:
     disk: int = 0
     needs_memory: int = 0
     """If set, the same settings will do once that much is free."""
+
+    def __post_init__(self) -> None:
+        vars(self).update(message=mask(self.message))  # It may quote the user's source.
 
 
 Reply = Progress | Problem | None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbench.credentials import masked
 from workbench.errors import InputError, require_known_format
 from workbench.files import user_path
 from workbench.findings import REPORT_FORMAT, Report
@@ -65,7 +66,7 @@ def read_run(folder: Path) -> Record:
 def record_of(run: RunFollower) -> Record:
     """As far as it has been followed."""
     latest = latest_start(run.manifest)
-    settings = latest["settings"]
+    settings = masked(latest["settings"])  # Format 1 stored credentials as they were given.
     stored = run.document(REPORT) or {
         "format": REPORT_FORMAT,
         "command": run.manifest.get("command"),

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from workbench.authors import AUTHORS, Author
+from workbench.credentials import mask, remember_source
 from workbench.errors import InputError, suggest
 from workbench.files import user_path
 from workbench.findings import Where
@@ -60,7 +61,9 @@ def _run_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent))
     sys.argv = [str(path)]
     # From the source, not a cached .pyc: the file may have been edited within this second.
-    exec(compile(path.read_bytes(), str(path.resolve()), "exec"), vars(module))
+    source = path.read_bytes()
+    remember_source(source.decode(errors="replace"))
+    exec(compile(source, str(path.resolve()), "exec"), vars(module))
     return module
 
 
@@ -78,7 +81,7 @@ def _import(name: str) -> ModuleType:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+    return f"{type(error).__name__}: {' '.join(mask(str(error)).split())[:300]}".removesuffix(": ")
 
 
 def describe_with_line(error: BaseException) -> str:

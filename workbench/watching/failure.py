@@ -9,8 +9,9 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from workbench.authors import AUTHORS, Author
+from workbench.credentials import mask
 from workbench.watching.arrays import is_array, leaves
-from workbench.watching.sites import Line, Site, here
+from workbench.watching.sites import Line, Site, here, remember_credentials_in
 
 _MISSING = object()
 
@@ -20,10 +21,12 @@ class Failure:
         self.error = error
         self.steps = list(_steps(error.__traceback__))
         """Outermost first, without the watcher's frames."""
+        for file in {step.tb_frame.f_code.co_filename for step in self.steps}:
+            remember_credentials_in(file)
 
     @property
     def summary(self) -> str:
-        words = " ".join(str(self.error).split())
+        words = " ".join(mask(str(self.error)).split())
         words = words if len(words) <= 240 else words[:240] + "…"
         return f"{type(self.error).__name__}: {words}".removesuffix(": ").removesuffix(".")
 
@@ -54,7 +57,7 @@ class Failure:
 
     @property
     def text(self) -> str:
-        return "".join(traceback.format_exception(self.as_python_shows_it()))[-20_000:]
+        return mask("".join(traceback.format_exception(self.as_python_shows_it())))[-20_000:]
 
     def operands(self) -> Iterator[list[tuple[str, Any]]]:
         """For each frame from the innermost out, the arrays that its failing expression names."""

@@ -4,6 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
+from workbench.credentials import mask_arguments
 from workbench.runs.writer import RunWriter
 from workbench.watching.options import Options
 from workbench.watching.ranks.team import Team, place_in_job
@@ -18,7 +19,7 @@ def new_run(root: Path, target: str, options: Options) -> RunWriter:
     settings = {
         "seed": None,
         "target": target,
-        "arguments": options.arguments,
+        "arguments": mask_arguments(options.arguments),
         "keep_going": options.keep_going,
         "trace_from": options.trace_from,
         "ignore": options.ignore,

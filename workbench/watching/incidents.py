@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.credentials import mask_arguments
 from workbench.findings import Finding, Severity
 from workbench.watching.births import WORDS, Account, Birth, Kind, Trail
 from workbench.watching.ledger import Ledger
@@ -182,7 +183,8 @@ class Incidents:
         flag = ["--trace-from", str(incident.trace_from)]
         team = self._options.team
         launcher = ["torchrun", f"--nproc-per-node={team[2]}", "-m"] if team else []
-        return shlex.join([*launcher, "workbench", "watch", *flag, *self._options.arguments])
+        arguments = mask_arguments(self._options.arguments)
+        return shlex.join([*launcher, "workbench", "watch", *flag, *arguments])
 
 
 def _opening(birth: Birth, module: str | None) -> str:

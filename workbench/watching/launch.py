@@ -25,9 +25,9 @@ from workbench.watching.ranks.team import Team
 STOPPED = 1
 
 
-def main(folder: Path) -> None:
-    options = Options(**json.loads((folder / ORDERS).read_text(encoding="utf-8")))
-    arguments = options.arguments
+def main(folder: Path, arguments: list[str]) -> None:
+    orders = json.loads((folder / ORDERS).read_text(encoding="utf-8"))
+    options = Options(**orders | {"arguments": arguments})
     if not faulthandler.is_enabled():
         faulthandler.enable(os.open(folder / LAST_WORDS, os.O_WRONLY | os.O_CREAT, 0o644))
     target = arguments[1] if arguments[0] == "-m" else arguments[0]

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from workbench.authors import AUTHORS, Author, inside_packages
+from workbench.credentials import mask, remember_source
 from workbench.findings import Where
 
 _USER, _LIBRARY, _TORCH = Author.USER, Author.LIBRARY, Author.TORCH
@@ -54,7 +55,7 @@ class Site(NamedTuple):
 
     def describe(self) -> dict[str, Any]:
         where = self.where()
-        source = linecache.getline(where.file or "", where.line or 0).strip()[:300]
+        source = _quote(where.file, where.line or 0, where.line or 0).strip()[:300]
         described = {"file": where.file, "line": where.line, "source": source}
         if self.own and self.library:
             path = Path(self.library.file)
@@ -69,12 +70,23 @@ def _label(place: Line) -> str:
 
 def context_of(where: Where) -> dict[str, Any]:
     """The lines around it, kept with the finding: the file may change, or be on another machine."""
-    lines = linecache.getlines(where.file or "")
-    if not where.line or where.line > len(lines):
+    if not where.line or not linecache.getline(where.file or "", where.line):
         return {}
     first = max(1, where.line - 2)
-    shown = textwrap.dedent("".join(lines[first - 1 : where.line + 1])).splitlines()
+    shown = textwrap.dedent(_quote(where.file, first, where.line + 1)).splitlines()
     return {"context": {"first": first, "lines": [line[:300] for line in shown]}}
+
+
+def _quote(file: str | None, first: int, last: int) -> str:
+    """Lines of a source file, without their credentials."""
+    remember_credentials_in(file or "")
+    return mask("".join(linecache.getlines(file or "")[max(first, 1) - 1 : last]))
+
+
+def remember_credentials_in(file: str) -> None:
+    """The user's whole file is read: a key may be named on one line and turn up on another."""
+    if AUTHORS[file] is _USER:
+        remember_source("".join(linecache.getlines(file)))
 
 
 def here(module_call: CodeType | None = None) -> Site:

@@ -23,7 +23,8 @@ from workbench.watching.target import require_target
 # The script's folder joins the path only afterwards, so that nothing there can shadow our imports.
 _LAUNCH = (
     "import sys; sys.path.append(sys.argv[2]); "
-    "from workbench.watching.launch import main, Path; sys.path.pop(); main(Path(sys.argv[1]))"
+    "from workbench.watching.launch import main, Path; sys.path.pop(); "
+    "main(Path(sys.argv[1]), sys.argv[3:])"
 )
 
 
@@ -34,12 +35,14 @@ def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[R
     folder = writer.folder
     if team:
         options = replace(options, team=(str(team.folder), team.rank, team.size))
-    writer.write_file(ORDERS, json.dumps(asdict(options)).encode(), durable=False)
+    # The arguments may hold a credential, so they are never written down.
+    orders = asdict(replace(options, arguments=[]))
+    writer.write_file(ORDERS, json.dumps(orders).encode(), durable=False)
     writer.close()
     home = str(Path(__file__).parents[2])
     with relaying_signals() as relay:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _LAUNCH, str(folder), home],
+            [sys.executable, "-P", "-c", _LAUNCH, str(folder), home, *options.arguments],
             stdout=sys.stderr if output_to_stderr else None,
             close_fds=False,
             preexec_fn=die_with_parent if sys.platform == "linux" else None,

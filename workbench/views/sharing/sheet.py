@@ -15,6 +15,7 @@ from bokeh.themes import Theme
 from panel.layout.base import ListLike
 
 from workbench import __version__
+from workbench.credentials import mask, masked
 from workbench.formats.exports import csv_bytes
 from workbench.formats.text import printable
 from workbench.views.assets import ASSETS
@@ -66,18 +67,22 @@ class Sheet:
         self, command: str, settings: Mapping[str, Any], versions: Mapping[str, Any], link: str = ""
     ) -> None:
         def listed(values: Mapping[str, Any]) -> Element | None:
-            pairs = [(name, value) for name, value in values.items() if value not in (None, "", [])]
+            pairs = [
+                (name, value)
+                for name, value in masked(dict(values)).items()
+                if value not in (None, "", [])
+            ]
             cells = [
                 element("div", "", element("dt", "", n), element("dd", "", str(v)))
                 for n, v in pairs
             ]
             return element("dl", "", *cells) if cells else None
 
-        ways = [element("div", "code", command) if command else None]
+        ways = [element("div", "code", mask(command)) if command else None]
         if link:
             ways += [
                 element("p", "", "In the page, add to its address:"),
-                element("div", "code", link),
+                element("div", "code", mask(link)),
             ]
         self.add_section("To reproduce it", *ways)
         self.add_section("Settings", listed(settings))
