@@ -25,7 +25,7 @@ import workbench
 from benchmarks.strain.common import SMALL, require_works, train_arguments
 from tests.forked import Command, family_of, run
 from tests.support import lives, wait_until
-from tests.views.client import Client
+from tests.views.client import HOST, Client
 from tests.views.harness import Server
 from workbench.engine.pool import Engine
 from workbench.runs.follower import RunFollower
@@ -104,7 +104,7 @@ class Ordeal:
 
         async def start_and_kill():
             query = urlencode({"view": "training", "preset": preset} | SMALL[preset])
-            client = await Client.open(f"{server.url}?{query}", headers={})
+            client = await Client.open(f"{server.url}?{query}", headers=HOST)
             await client.until(lambda: f"0 of {SMALL[preset]['total_steps']:,}" in client.status)
             client.press("Run")
             await asyncio.to_thread(wait_until, self._new_runs)

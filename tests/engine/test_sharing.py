@@ -15,6 +15,7 @@ from workbench.engine.pool import Engine
 from workbench.engine.quota import Account, Quotas, admit, uploads_folder
 from workbench.engine.turns import Turns
 from workbench.errors import InputError, SettingError
+from workbench.runs.sharing import set_shared
 from workbench.settings.inspection import BrowseSettings, EnvSettings, FollowSettings
 from workbench.settings.sampling import SamplerSettings
 from workbench.settings.training import TrainSettings
@@ -22,7 +23,9 @@ from workbench.settings.training import TrainSettings
 GUEST = Account(guest=True)
 
 
-def test_a_guest_reads_only_uploads_and_runs(runs):
+def test_a_guest_reads_only_uploads_and_shared_logs(runs):
+    runs.mkdir()
+    set_shared(runs, runs / "sb3", True)
     upload, elsewhere = uploads_folder() / "a" / "x.npy", runs.parent / "secret.npy"
     admit(GUEST, BrowseSettings(path=str(upload)))
     admit(GUEST, FollowSettings(paths=f"{upload}\n{runs}/sb3"))
@@ -30,6 +33,7 @@ def test_a_guest_reads_only_uploads_and_runs(runs):
         admit(GUEST, BrowseSettings(path=str(upload)), typed=True)
     for settings in (
         BrowseSettings(path=str(elsewhere)),
+        FollowSettings(paths=f"{runs}/private"),
         BrowseSettings(path=f"{runs}/../secret.npy"),
         FollowSettings(paths=f"{upload}\n{elsewhere}"),
         SamplerSettings(own=f"{upload}:f"),

@@ -120,7 +120,7 @@ def test_the_installed_page_samples_and_has_its_lessons(start, browser, tmp_path
             page.set_default_timeout(90_000)
             page.goto(url)
             page.get_by_text("Pass").first.wait_for()
-            page.goto(f"{url}?view=lessons")
+            page.goto(f"{url}&view=lessons")
             page.get_by_text("Predict").first.wait_for()
         finally:
             server.terminate()

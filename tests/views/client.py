@@ -11,7 +11,11 @@ from urllib.parse import urlencode, urlsplit
 from tornado.httpclient import AsyncHTTPClient, HTTPRequest
 from tornado.websocket import websocket_connect
 
-GUEST = {"Host": "classroom.test"}
+from tests.views.harness import TOKEN
+
+GUEST = {}
+HOST = {"Cookie": f"workbench-token-={TOKEN}"}
+REMOTE = {"Host": "classroom.test"}
 """The connection stays on loopback. The name alone makes the visitor remote."""
 _PATIENT = {"connect_timeout": 120, "request_timeout": 120}
 
@@ -23,13 +27,13 @@ def run(work):
 
 
 async def log_in(url, password):
-    """Returns the headers of a guest who has."""
+    """Returns the headers of a remote visitor who has."""
     form = {"method": "POST", "body": urlencode({"username": "student", "password": password})}
     address = f"http://{urlsplit(url).netloc}/login"
-    request = HTTPRequest(address, headers=GUEST, follow_redirects=False, **form, **_PATIENT)
+    request = HTTPRequest(address, headers=REMOTE, follow_redirects=False, **form, **_PATIENT)
     reply = await AsyncHTTPClient().fetch(request, raise_error=False)
     cookies = (cookie.split(";")[0] for cookie in reply.headers.get_list("Set-Cookie"))
-    return GUEST | {"Cookie": "; ".join(cookies)}
+    return REMOTE | {"Cookie": "; ".join(cookies)}
 
 
 class Client:
@@ -96,6 +100,9 @@ class Client:
             await self.until(lambda: re.search(pattern, self.text))
         except TimeoutError:
             raise AssertionError(f"never saw {pattern!r} in:\n{self.text}") from None
+
+    def options(self):
+        return [model["options"] for model in self.models.values() if "options" in model]
 
     def has(self, label):
         return any(model.get("label") == label for model in self.models.values())

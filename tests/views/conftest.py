@@ -26,8 +26,8 @@ def server(shared_server):
 def start_server(tmp_path):
     servers = []
 
-    def start(command="workbench", *options):
-        servers.append(Server(command, tmp_path, *options))
+    def start(command="workbench", *options, **more):
+        servers.append(Server(command, tmp_path, *options, **more))
         return servers[-1]
 
     yield start

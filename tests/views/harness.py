@@ -13,12 +13,14 @@ import psutil
 from tests.support import lives, wait_until
 
 ROOT = Path(__file__).parents[2]
+TOKEN = "the-tests-own-token"
 QUIET_BROWSER = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-quic",
     "--disable-sync",
-    "--host-resolver-rules=MAP classroom.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP *.test 127.0.0.1, MAP localhost 127.0.0.1, "
+    "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 COMMANDS = {
     "workbench": ["workbench", "serve", "--port", "0"],
@@ -31,10 +33,12 @@ COMMANDS["class"] = [*COMMANDS["workbench"], "--password", "class"]
 
 
 class Server:
-    def __init__(self, command, folder, *options):
+    """A `Tab` at its `url` brings the token. At `guest_url` it is a local visitor without."""
+
+    def __init__(self, command, folder, *options, token=TOKEN):
         self.runs, self._log = folder / "runs", folder / "server.log"
         variables = {"WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""}
-        variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder)}
+        variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "WORKBENCH_TOKEN": token}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", *COMMANDS[command], *options],
@@ -45,10 +49,14 @@ class Server:
             )
         found = wait_until(self._announcement)
         self.url = f"http://127.0.0.1:{found[1]}{found[2]}"
+        self.guest_url = self.url.replace("127.0.0.1", "localhost")
+
+    def printed_link(self):
+        return wait_until(lambda: re.search(r"http://\S+token=\S+", self._log.read_text()))[0]
 
     def _announcement(self):
         assert self.process.poll() is None, self._log.read_text()
-        return re.search(r"http://\S+:(\d+)(\S*)", self._log.read_text())
+        return re.search(r"http://\S+:(\d+)([^\s?]*)", self._log.read_text())
 
     def workers(self):
         return psutil.Process(self.process.pid).children()

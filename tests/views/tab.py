@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect
 
 from tests.support import wait_until
+from tests.views.harness import TOKEN
 
 expect.set_options(timeout=60_000)
 
@@ -25,6 +26,9 @@ _PLOT_POINT = """([name, x, y]) => {
 class Tab:
     def __init__(self, browser, url, password=None, status="Running", **options):
         context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
+        if urlsplit(url).hostname == "127.0.0.1" and "token=" not in url:
+            cookie = {"name": "workbench-token-", "value": TOKEN}
+            context.add_cookies([cookie | {"domain": "127.0.0.1", "path": "/"}])
         self.page = page = context.new_page()
         page.set_default_timeout(45_000)
         self.problems = []

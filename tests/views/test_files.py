@@ -97,7 +97,7 @@ def test_a_log_is_followed_while_it_grows_and_lies_over_another(visit, server, t
 
 
 def test_a_remote_visitor_uploads_but_names_no_path(visit, server, tmp_path):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test") + FILES, status=None)
+    tab = visit(server.guest_url + FILES, status=None)
     tab.sees("What is in this file")
     assert not tab.page.get_by_text("on the server").count()
     (tmp_path / "log.csv").write_text("step,loss\n1,0.5\n2,0.25\n")

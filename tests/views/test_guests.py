@@ -10,12 +10,13 @@ import zipfile
 import pytest
 from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 
-from tests.views.client import GUEST, Client, log_in, run
+from tests import forked
+from tests.views.client import HOST, Client, run
 from tests.views.harness import Server
 from workbench.findings import Finding, Report, Where
 from workbench.runs.writer import RunWriter
+from workbench.views.run_picker import label_of
 
-HOST = {}
 SCRIPT = "import pathlib\npathlib.Path(__file__).with_name('loaded').touch()\n"
 
 
@@ -165,7 +166,7 @@ async def test_an_upload_is_refused_as_it_arrives_and_cannot_unpack_without_end(
 
 
 @with_tabs
-async def test_only_the_host_sees_the_lines_of_a_watched_script(tabs, server, tmp_path):
+async def test_a_watched_run_is_seen_once_shared_and_without_its_lines(tabs, server, tmp_path):
     line = "key = 'sesame'"
     evidence = {
         "source": line,
@@ -174,15 +175,51 @@ async def test_only_the_host_sees_the_lines_of_a_watched_script(tabs, server, tm
         "path": [{"role": "birth", "what": "NaN born", "source": line}],
         "consequences": [{"traceback": line}],
     }
-    finding = Finding("value.nan", "error", "A NaN was born.", "", Where("train.py", 1), evidence)
+    evidence["command"] = "workbench watch --trace-from 4 train.py --answer sesame"
+    fix = f"Run: {evidence['command']}"
+    finding = Finding("value.nan", "error", "A NaN was born.", fix, Where("train.py", 1), evidence)
     writer = RunWriter.create(server.runs, "watch", "train", {"seed": 0}, "cpu")
     writer.write_document("report.json", Report("watch", "train.py", "cpu", [finding]).to_dict())
     writer.close()
     guest, host = await tabs("view=debug"), await tabs("view=debug", headers=HOST)
-    for tab in (guest, host):
-        await tab.sees("NaN born")
-    assert re.search("sesame", host.text)
+    await host.sees("key = 'sesame'")
+    await guest.sees("A guest sees only the runs that the host shares")
+    assert writer.folder.name[:15] not in str(guest.models)
+    assert not guest.has("Share with guests")
+
+    host.set("Share with guests", True)
+    await guest.sees("NaN born")
     assert "sesame" not in str(guest.models)
+    host.set("Share with guests", False)
+    await guest.until(lambda: "NaN born" not in guest.text)
+
+
+@with_tabs
+async def test_a_guest_sees_their_own_runs_again_and_nobody_elses(tabs, server, tmp_path):
+    def browser(letter):
+        return {"Cookie": f"workbench-browser={letter * 32}"}
+
+    hosts = RunWriter.create(server.runs, "train", "private", {"seed": 0}, "cpu")
+    hosts.close()
+    (server.runs / "sb3").mkdir()
+    (server.runs / "sb3/progress.csv").write_text("step,loss\n1,0.5\n")
+    tab = await tabs("view=training&seed=4711", headers=browser("a"))
+    tab.press("Step")
+    await tab.sees(r"Your run \S+seed4711")
+    tab.close()
+    (own,) = server.runs.glob("*seed4711")
+    await (await tabs("view=training", headers=browser("a"))).sees(own.name)
+
+    other = await tabs(
+        f"view=training&compare={own.name}/{hosts.folder.name}", headers=browser("b")
+    )
+    await other.sees("Nothing to compare yet")
+    other.change("MultiChoice", "value", [label_of(own.name), own.name])
+    other.set("Compare runs", False)
+    await other.sees("Press Run to train")
+    assert not re.search("seed4711|private|sb3", other.text + str(other.options()))
+    assert forked.run("share", "sb3", "--runs", server.runs, cwd=tmp_path).stdout.endswith("sb3\n")
+    await other.sees(r"sb3 \(log\): \d series")
 
 
 @with_tabs
@@ -235,31 +272,3 @@ async def test_a_closed_tab_leaves_nothing_in_the_server(tabs, server, tmp_path)
         if not (left := list(filter(of_a_tab.search, await census()))):
             break
     assert left == []
-
-
-@pytest.mark.parametrize(
-    ("command", "variable", "local", "trusted"),
-    [
-        ("panel", "WORKBENCH_ALLOW_CODE=1", False, False),
-        ("panel", "WORKBENCH_NO_CODE=1", True, False),
-        ("login", "WORKBENCH_ALLOW_CODE=0", False, False),
-        ("login", "WORKBENCH_ALLOW_CODE=1", False, True),
-    ],
-)
-def test_code_needs_a_local_visitor_or_both_a_login_and_the_hosts_leave(
-    start_server, tmp_path, monkeypatch, command, variable, local, trusted
-):
-    async def load(url):
-        headers = await log_in(url, "class") if command == "login" else HOST if local else GUEST
-        tab = await Client.open(url, headers)
-        await tab.until(lambda: "view=" in tab.query)
-        tab.set("Your own sampler", True)
-        await tab.until(lambda: tab.has("file.py:function"))
-        tab.set("file.py:function", f"{tmp_path}/mine.py:f")
-        await tab.sees("mine.py" if trusted else "Only a trusted visitor may load")
-        tab.close()
-
-    (tmp_path / "mine.py").write_text(SCRIPT)
-    monkeypatch.setenv(*variable.split("="))
-    run(load(start_server(command).url))
-    assert (tmp_path / "loaded").exists() == trusted

@@ -54,7 +54,7 @@ def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
 
 
 def test_an_untrusted_visitor_gets_the_gallery_but_no_editor(visit, server):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
+    tab = visit(server.guest_url)
     tab.page.get_by_label("Edit a CUDA kernel").check()
     tab.sees("Only a trusted visitor may compile code")
     assert tab.page.locator(".ace_editor").count() == 0

@@ -14,7 +14,7 @@ SEND_A_FILE_BACK = """() => {
 
 
 def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test") + "?view=offline", status=None)
+    tab = visit(server.guest_url + "?view=offline", status=None)
     tab.sees(r"5\d\d of 585 pairs of a state and an action are tried")
     tab.choose("Data", "Catch, perfect play")
     tab.sees("45 of 135 pairs of a state and an action are tried")

@@ -71,7 +71,7 @@ def test_a_broken_sampler_shows_its_line_and_a_continuous_one_its_density(visit,
 
 
 def test_a_guest_loads_no_code_and_audits_the_built_in_sampler(visit, server, script):
-    tab = visit(server.url.replace("127.0.0.1", "classroom.test"))
+    tab = visit(server.guest_url)
     load(tab, f"{script}:warm")
     tab.sees("Only a trusted visitor")
     tab.press("Audit it fully")

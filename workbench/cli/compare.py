@@ -47,7 +47,7 @@ def compare(
     if html_path:
         from workbench.views.sharing.pages import comparison_sheet
 
-        output.write(html_path, comparison_sheet(comparison, command_line()).html())
+        output.html = comparison_sheet(comparison, command_line()).html()
     output.say("Came:" if comparison.came else "No finding came.")
     return output.finish(comparison.report())
 

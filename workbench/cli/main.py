@@ -11,9 +11,11 @@ from workbench.cli.check_env import check_env
 from workbench.cli.compare import compare
 from workbench.cli.doctor import doctor
 from workbench.cli.inspect import inspect
+from workbench.cli.options import guarding_files
 from workbench.cli.process import plain_failures
 from workbench.cli.report import report
 from workbench.cli.serve import serve
+from workbench.cli.share import share
 from workbench.cli.train import train
 from workbench.cli.watch import watch
 from workbench.credentials import mask
@@ -33,7 +35,10 @@ def workbench() -> None:
     """
 
 
-for command in (serve, doctor, audit, watch, inspect, check_env, train, bench, report, compare):
+_CHECKS = doctor, audit, watch, inspect, check_env, train, bench
+for command in (serve, *_CHECKS, report, compare, share):
+    assert command.callback
+    command.callback = guarding_files(command.callback)
     workbench.add_command(command)
 
 

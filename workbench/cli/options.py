@@ -7,16 +7,20 @@ from typing import Any
 
 import click
 
+from workbench.cli.destinations import require_harmless
 from workbench.errors import InputError, writing
 from workbench.files import is_stream
 
-HTML_PATH = "html_path"
+OUTPUTS = "outputs"
+"""In click's `context.meta`: the files to write, by option."""
 
 
 def _writable(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
     """Checked before the work, so that its result is not lost."""
     if value == "" or (value == "-" and not getattr(option.type, "allow_dash", False)):
         raise click.BadParameter("it needs the name of a file.")
+    if value is not None:
+        context.meta.setdefault(OUTPUTS, {})[option.opts[0]] = value
     if value not in (None, "-"):
         path = Path(str(value))
         with writing(path):
@@ -35,14 +39,28 @@ def file_option(flag: str, words: str, dash: bool = False, **more: Any) -> Calla
     return click.option(flag, f"{flag[2:]}_path", **known | more)
 
 
-def _keep_for_output(context: click.Context, option: click.Parameter, value: str | None) -> None:
-    context.meta[HTML_PATH] = _writable(context, option, value)
+def guarding_files(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a command, so that it starts only if the files that it will write harm nothing."""
+
+    def guarded(**given: Any) -> Any:
+        context = click.get_current_context()
+        if outputs := context.meta.get(OUTPUTS):
+            words = [
+                word
+                for name, value in given.items()
+                if f"--{name.removesuffix('_path')}" not in outputs
+                for word in (value if isinstance(value, tuple) else [value])
+            ]
+            require_harmless(outputs, (word for word in words if isinstance(word, str)))
+        return run(**given)
+
+    return guarded
 
 
 def json_option(command: Any) -> Any:
     """With it comes `--html`, which `Output` takes from the context: commands need not pass it."""
     words = "Also write it as one HTML file that opens offline."
-    html = file_option("--html", words, expose_value=False, callback=_keep_for_output)
+    html = file_option("--html", words, expose_value=False)
     return only_json_option(html(command))
 
 

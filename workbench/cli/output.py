@@ -15,10 +15,11 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from workbench.cli.options import HTML_PATH
+from workbench.cli.destinations import write_output
+from workbench.cli.options import OUTPUTS
 from workbench.credentials import mask, mask_arguments, masked
 from workbench.errors import WorkbenchError, briefly
-from workbench.files import saving, strict_json
+from workbench.files import strict_json
 from workbench.findings import EXIT_STATUS, Finding, Report
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
@@ -35,9 +36,12 @@ class Output:
     ) -> None:
         self._json_path, self._settings = json_path, settings
         context = click.get_current_context(silent=True)
-        self.html_path: str | None = context.meta.get(HTML_PATH) if context else None
+        outputs = context.meta.get(OUTPUTS, {}) if context else {}
+        self.html_path: str | None = outputs.get("--html")
         self.figures: list[Any] = []
         """For the HTML file, if there is one. A run's curves are found without them."""
+        self.html = b""
+        """That whole file, for a command that lays it out by itself."""
         # No markup: users' paths and messages stay text.
         stderr = to_stderr or json_path == "-"
         self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -102,13 +106,13 @@ class Output:
         if self._json_path == "-":
             click.echo(text)
         elif self._json_path:
-            _write(self._json_path, f"{text}\n".encode())
+            write_output("--json", self._json_path, f"{text}\n".encode())
         if self.html_path:
-            self.write(self.html_path, self._html(report))
+            self.write("--html", self.html_path, self.html or self._html(report))
         return EXIT_STATUS[report.verdict]
 
-    def write(self, path: str | Path, content: bytes) -> None:
-        _write(path, content)
+    def write(self, flag: str, path: str, content: bytes) -> None:
+        write_output(flag, path, content)
         self.say(f"Wrote {path}")
 
     def _html(self, report: Report) -> bytes:
@@ -137,8 +141,3 @@ def command_line() -> str:
         elif word.partition("=")[0] not in _WRITTEN:
             kept.append(word)
     return shlex.join(mask_arguments(kept))
-
-
-def _write(path: str | Path, content: bytes) -> None:
-    with saving(Path(path)) as file:
-        file.write(content)

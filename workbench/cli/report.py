@@ -7,6 +7,7 @@ import click
 
 from workbench.cli import options
 from workbench.errors import InputError
+from workbench.files import saving
 
 if TYPE_CHECKING:
     from workbench.runs.record import Record
@@ -43,30 +44,32 @@ def report(
         if record.folder is None:
             raise InputError(f"{run} is a report without curves. Only a run can be exported.")
         if csv_path:
-            output.write(
-                csv_path, csv_bytes([("series", "step", "value"), *all_points(record.folder)])
-            )
+            rows = [("series", "step", "value"), *all_points(record.folder)]
+            output.write("--csv", csv_path, csv_bytes(rows))
         if tensorboard:
-            output.write(*_events(record, record.folder, tensorboard))
+            output.say(f"Wrote {_write_events(record, record.folder, tensorboard)}")
     if out_path or not (csv_path or tensorboard or json_path):
         from workbench.views.sharing.pages import record_sheet
 
-        output.write(out_path or _new_name(record), record_sheet(record).html())
+        output.write("--out", out_path or _new_name(record), record_sheet(record).html())
     return output.finish(record.report)
 
 
 def _new_name(record: "Record") -> str:
     name = f"{record.name.removesuffix('.json')}.html"
     if Path(name).exists():
-        raise InputError(f"{name} exists already. To replace it, give --out {name}.")
+        raise InputError(f"{name} exists already. Name the file to write with --out.")
     return name
 
 
-def _events(record: "Record", run: Path, root: Path) -> tuple[Path, bytes]:
+def _write_events(record: "Record", run: Path, root: Path) -> Path:
     """The name stays the same, so that exporting again does not double the points."""
     from workbench.formats.exports import event_bytes
     from workbench.runs.folder import MANIFEST
     from workbench.runs.record import all_points
 
     content = event_bytes(all_points(run), (run / MANIFEST).stat().st_mtime)
-    return root / record.name / "events.out.tfevents.0.workbench", content
+    path = root / record.name / "events.out.tfevents.0.workbench"
+    with saving(path) as file:
+        file.write(content)
+    return path

@@ -31,7 +31,7 @@ def serve(
     lessons: Path | None,
     runs: Path | None,
 ) -> int:
-    """Serve the page. Port 0 takes any free one."""
+    """Serve the page, and print the link with its token. Port 0 takes any free one."""
     from workbench.engine.pool import shared_engine
     from workbench.formats.lessons import use_lessons
     from workbench.runs.folder import runs_folder
@@ -69,5 +69,6 @@ def _require_safe(address: str, password: str | None, allow_code: bool, no_code:
 
 def _announce(urls: list[str]) -> None:
     click.echo(f"The workbench is at {urls[0]} (Ctrl-C stops it).")
+    click.echo("Keep that link to yourself: its token lets a visitor run code as you.")
     for url in urls[1:]:
         click.echo(f"From another machine: {url}")

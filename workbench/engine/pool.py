@@ -2,11 +2,13 @@
 
 import copy
 import threading
+from pathlib import Path
 from typing import Self
 
 from workbench.engine.handle import JobHandle
 from workbench.engine.quota import Account
 from workbench.engine.scheduler import Scheduler
+from workbench.runs.sharing import shared_folders
 from workbench.settings.base import Settings
 
 
@@ -26,11 +28,18 @@ class Engine:
     def worker_pids(self) -> list[int]:
         return self.scheduler.worker_pids
 
-    def for_tab(self, guest: bool, address: str = "") -> Self:
+    def for_tab(self, guest: bool, address: str = "", browser: str = "") -> Self:
         """The same workers, with turns and quotas of its own."""
         share = copy.copy(self)
-        share._account = Account(guest, address)
+        share._account = Account(guest, address, browser)
         return share
+
+    def visible(self, root: Path, folders: list[Path]) -> list[Path]:
+        """Of these folders in the runs folder, a guest sees their own and those that are shared."""
+        if not self.guest:
+            return folders
+        allowed = shared_folders(root) | self.scheduler.runs_of(self._account)
+        return [folder for folder in folders if folder in allowed]
 
     def submit(self, settings: Settings, exclusive: bool = False) -> JobHandle:
         """The job starts paused. While an exclusive one runs, all others wait; a guest has none."""

@@ -12,6 +12,7 @@ import psutil
 
 from workbench.errors import InputError, SettingError
 from workbench.runs.folder import runs_folder
+from workbench.runs.sharing import shared_folders
 from workbench.scratch import ScratchFolder
 from workbench.settings.base import Settings
 
@@ -36,6 +37,8 @@ class Account:
 
     guest: bool = False
     address: str = ""
+    browser: str = ""
+    """A random name that all tabs of one browser share."""
 
 
 Claims = list[tuple[Account, int]]
@@ -62,6 +65,10 @@ class Quotas:
 
     def record(self, account: Account, run: Path, size: int) -> None:
         self._runs[run] = account, max(size, LEAST_RUN_BYTES)
+
+    def runs_of(self, browser: str) -> set[Path]:
+        """The runs that guests' tabs in that browser have made."""
+        return {run for run, (owner, _) in self._runs.items() if owner.browser == browser}
 
     def memory_now(self, account: Account, claims: Claims) -> int:
         """One address can take only half, so that it cannot keep everybody else queued."""
@@ -129,8 +136,9 @@ def uploads_folder() -> Path:
 
 
 def _reads_only_public_files(settings: Settings) -> bool:
-    roots = uploads_folder(), runs_folder()
+    shared = shared_folders(runs_folder())
     paths = [Path(name).absolute() for name in settings.files_read]
     return bool(paths) and all(
-        ".." not in path.parts and any(map(path.is_relative_to, roots)) for path in paths
+        ".." not in path.parts and (path in shared or path.is_relative_to(uploads_folder()))
+        for path in paths
     )

@@ -6,6 +6,7 @@ import logging
 import threading
 import time
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem, Progress, Reply, Request
@@ -153,6 +154,11 @@ class Scheduler:
                 allowance = self.quotas.allowance(job.account, self._claims(job), job.saved_in)
                 request = replace(request, allowance=allowance)
             return job, request
+
+    def runs_of(self, account: Account) -> set[Path]:
+        """The runs that a guest has made, in this tab or another of the same browser."""
+        with self._changed:
+            return self.quotas.runs_of(account.browser)
 
     def _claims(self, asking: JobHandle) -> Claims:
         return [(job.account, job.memory) for job in self.jobs if job is not asking]

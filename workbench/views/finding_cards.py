@@ -53,7 +53,9 @@ def without_source(report: Report) -> Report:
         evidence = {name: finding.evidence[name] for name in _PUBLIC if name in finding.evidence}
         if "path" in evidence:
             evidence["path"] = [stop | {"source": ""} for stop in evidence["path"]]
-        findings.append(replace(finding, evidence=evidence))
+        command = finding.evidence.get("command")  # It holds the script's arguments.
+        fix = finding.fix.replace(command, "workbench watch …") if command else finding.fix
+        findings.append(replace(finding, fix=fix, evidence=evidence))
     return replace(report, findings=findings)
 
 

@@ -28,8 +28,8 @@ def open_in_training(path: Path, name: str) -> None:
 
 
 class LogFollower:
-    def __init__(self, name: str, path: Path) -> None:
-        self.name, self.path = name, path
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
         self.manifest = {"command": "log"}
         self._changed = False
         self._show(LogPicture(-1, 0, "", None, {}))
@@ -73,7 +73,7 @@ class FollowedLogs:
         return name
 
     def names(self) -> list[str]:
-        above, folders = self._root.parent, logs_in(self._root)[:LISTED_LOGS]
+        above, folders = self._root.parent, logs_in(self._root, self._engine)[:LISTED_LOGS]
         self._found = {f"{path.relative_to(above).as_posix()} (log)": path for path in folders}
         return list(self._own | self._found)
 
@@ -81,12 +81,12 @@ class FollowedLogs:
         known, before = self._found | self._own, self._followers
         self._followers = {
             name: before[name]
-            if name in before and before[name].path == known[name]
+            if name in before and before[name].folder == known[name]
             else LogFollower(name, known[name])
             for name in names
             if name in known
         }
-        paths = "\n".join(sorted(str(log.path) for log in self._followers.values()))
+        paths = "\n".join(sorted(str(log.folder) for log in self._followers.values()))
         if paths != self._paths:
             self._ask(paths)
         status = self._job.status if self._job else None
@@ -94,7 +94,7 @@ class FollowedLogs:
             if status and status.problem:
                 log.take(LogPicture(-2, 0, status.problem.message, None, {}))
             elif status and isinstance(status.snapshot, FollowSnapshot):
-                log.take(status.snapshot.logs.get(str(log.path), LogPicture(-1, 0, "", None, {})))
+                log.take(status.snapshot.logs.get(str(log.folder), LogPicture(-1, 0, "", None, {})))
         return self._followers
 
     def close(self) -> None:

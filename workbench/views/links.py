@@ -16,13 +16,14 @@ from bokeh.models import CustomJS, Spacer
 from workbench.engine.quota import UNTRUSTED
 from workbench.errors import SettingError, suggest
 from workbench.settings.base import Settings, setting_name
+from workbench.views.access import TOKEN_ARGUMENT
 from workbench.views.form import SettingsForm
 from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
 MAX_QUERY_CHARACTERS = 6000
 VIEW, OMITTED = "view", "omitted"
-_NOT_OURS = ("theme", "next", "bokeh_", "utm_")
+_NOT_OURS = (TOKEN_ARGUMENT, "theme", "next", "bokeh_", "utm_")
 _MOST_REMARKS = 5
 
 # Replaced rather than pushed: each change of a setting would otherwise be a step of Back.

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from workbench.engine.pool import Engine
 from workbench.formats.log_places import log_folders
 from workbench.runs.folder import list_runs
 
@@ -17,13 +18,14 @@ class _Listing:
         self._found: list[Path] = []
         self._until = 0.0
 
-    def __call__(self, root: Path) -> list[Path]:
+    def __call__(self, root: Path, engine: Engine) -> list[Path]:
+        """Those that the visitor whose `engine` it is may see."""
         if root != self._root or time.monotonic() >= self._until:
             began = time.thread_time()
             self._root, self._found = root, self._look(root)
             rest = max(self._seconds, _REST * (time.thread_time() - began))
             self._until = time.monotonic() + rest
-        return self._found
+        return engine.visible(root, self._found)
 
 
 runs_in = _Listing(list_runs, 0.4)

@@ -27,7 +27,8 @@ from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
 from workbench.views.tuning.shortcuts import tune
-from workbench.views.visitors import address, may_run_code
+from workbench.views.visitors import address, may_run_code, may_visit, remember_browser
+from workbench.views.welcome import guests_notice, refusal
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
@@ -172,10 +173,12 @@ def build_page() -> Any:
         tune()
         restrict_browsers()
     pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
+    if not may_visit():
+        return refusal().__panel__()
     guest = not may_run_code()
     if guest and shared_seats().turns_away(address()):
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
-    views = Views(shared_engine().for_tab(guest, address()))
+    views = Views(shared_engine().for_tab(guest, address(), remember_browser()))
     logo = str(ASSETS / "logo.svg")
     pn.config.js_files = {"workbench": inline_script("bokeh.js")}
     page = pmui.Page(
@@ -183,7 +186,7 @@ def build_page() -> Any:
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],
-        main=[views.link, views.tabs, views.echo],
+        main=[*guests_notice(), views.link, views.tabs, views.echo],
         theme_config=_THEME,
         sx=_HEADER,
         busy_indicator=None,

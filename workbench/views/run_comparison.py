@@ -59,12 +59,13 @@ class RunComparison:
 
     @property
     def chosen(self) -> list[list[str]]:
-        return [list(side.value)[:MAX_SIDE] for side in self._sides]
+        return [[n for n in side.value if n in side.values][:MAX_SIDE] for side in self._sides]
 
     def offer(self, names: Sequence[str]) -> None:
-        """A chosen run stays on offer, even once newer ones have pushed it off the list."""
+        """For the host, a chosen run stays on offer once newer ones have pushed it off the list."""
         for side in self._sides:
-            labels = {label_of(name): name for name in (*names, *side.value)}
+            kept = [] if self._guest else side.value
+            labels = {label_of(name): name for name in (*names, *kept)}
             if labels != side.options:
                 side.options = labels
 

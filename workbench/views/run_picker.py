@@ -16,6 +16,7 @@ from workbench.views.file_choice import FileChoice
 from workbench.views.followed_logs import Followed, FollowedLogs, open_in_training
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.listings import runs_in
+from workbench.views.share_switch import ShareSwitch
 
 LISTED_RUNS = 200
 DEFAULT_OVERLAYS = 2
@@ -43,7 +44,7 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 class RunPicker:
     def __init__(self, engine: Engine) -> None:
-        self._root = runs_folder()
+        self._engine, self._root = engine, runs_folder()
         self.logs = FollowedLogs(engine, self._root)
         self._opener = FileChoice("log", open_in_training)
         self._select = pmui.Select(label="Show run", options=[_AUTOMATIC], **CONTROL)
@@ -53,7 +54,8 @@ class RunPicker:
             visual_size="small",
             **FULL_WIDTH,
         )
-        self.controls = [self._select, self._overlay, self._opener]
+        self._share = ShareSwitch(engine, self._root)
+        self.controls = [self._select, *self._share.controls, self._overlay, self._opener]
         self.runs: list[str] = []
         """The names of those that are run folders, newest first."""
         self._names: list[str] = []
@@ -88,6 +90,7 @@ class RunPicker:
 
         before = self.shown, self.earlier
         self.shown = self._followers.get(name)
+        self._share.follow(self.shown.folder if self.shown else None)
         self.earlier = [self._followers[other] for other in others if other in self._followers]
         shown_grew = bool(self.shown and self.shown.poll())
         earlier_grew = [run.poll() for run in self.earlier]
@@ -98,7 +101,7 @@ class RunPicker:
         if own and own != self._own:
             self._select.value = _AUTOMATIC
         self._listed_at, self._own = time.monotonic(), own
-        found = runs_in(self._root)
+        found = runs_in(self._root, self._engine)
         self.runs = [run.name for run in found[:LISTED_RUNS]]
         if own and own.name not in self.runs and own.is_dir():
             self.runs.insert(0, own.name)

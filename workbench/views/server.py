@@ -5,14 +5,19 @@ import secrets
 import signal
 import socket
 import webbrowser
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import panel as pn
 import psutil
+from panel.auth import BasicAuthProvider
 from panel.io.server import get_server
 
 from workbench.errors import InputError
+from workbench.views.access import carries_token, server_token, with_token
 from workbench.views.assets import ASSETS
 from workbench.views.intake import MAX_MESSAGE_BYTES
 from workbench.views.page import build_page
@@ -20,13 +25,14 @@ from workbench.views.seats import shared_seats
 from workbench.views.tuning.shortcuts import tune
 
 _MAX_BODY_BYTES = 100_000  # Only the login form has one. Tornado would gather 100 MB from anybody.
+_OPENING_SECONDS = 120
 
 
 def serve_page(
     address: str, port: int, password: str, show: bool, announce: Callable[[list[str]], None]
 ) -> None:
     """Returns after Ctrl-C or SIGTERM."""
-    shared_seats()  # A wrong number is refused now, not at the first visit.
+    shared_seats(), server_token()  # Wrong values are refused now, not at the first visit.
     hosts, port = _hosts_at(address), _free_port(address, port)
     server = get_server(
         {"/": build_page},
@@ -46,10 +52,26 @@ def serve_page(
     tune()
     server.start()
     urls = [f"http://{host}:{port}/" for host in hosts]
-    announce(urls)
-    if show:
-        webbrowser.open(urls[0])
-    loop.start()
+    link = with_token(urls[0])
+    announce([link, *urls[1:]])
+    with ExitStack() as opening:
+        if show:
+            with suppress(OSError):  # The link is printed, too.
+                webbrowser.open(opening.enter_context(_forwarding_page(link)).as_uri())
+            loop.call_later(_OPENING_SECONDS, opening.close)
+        loop.start()
+
+
+@contextmanager
+def _forwarding_page(link: str) -> Iterator[Path]:
+    """A private file that leads to the link, since any account can read a browser's arguments.
+
+    It lies in the home folder, because a browser from a snap cannot read the temporary one.
+    """
+    with NamedTemporaryFile("w", prefix="workbench-", suffix=".html", dir=Path.home()) as file:
+        file.write(f'<!DOCTYPE html><meta http-equiv="refresh" content="0; url={link}">')
+        file.flush()
+        yield Path(file.name)
 
 
 def _hosts_at(address: str) -> list[str]:
@@ -77,9 +99,20 @@ def _login(password: str) -> dict[str, Any]:
     # As `panel serve` does. It tells `visitors` of the login.
     pn.config.basic_auth = password  # type: ignore[misc]
     form = str(ASSETS / "login.html")  # Panel's own fetches its pictures from the internet.
-    return {
-        "basic_auth": password,
-        "cookie_secret": secrets.token_urlsafe(32),
-        "login_template": form,
-        "logout_template": form,
-    }
+    login = _PasswordOrToken(login_template=form, logout_template=form)  # type: ignore[no-untyped-call]
+    return {"auth_provider": login, "cookie_secret": secrets.token_urlsafe(32)}
+
+
+class _PasswordOrToken(BasicAuthProvider):
+    """Panel's login form, which the holder of the token need not fill in."""
+
+    @property
+    def get_user(self) -> Callable[[Any], str | None]:
+        logged_in = super().get_user
+
+        def user_of(handler: Any) -> str | None:
+            cookies = {name: cookie.value for name, cookie in handler.request.cookies.items()}
+            is_host = carries_token(handler.request.arguments, cookies)
+            return logged_in(handler) or ("host" if is_host else None)
+
+        return user_of

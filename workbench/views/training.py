@@ -188,6 +188,7 @@ class TrainingView(JobView):
         if type(self._scene) is not kind:
             self._scene, grew = kind(), True
             self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
+        self._scene.listed_runs = self._runs.runs
         self._scene.display(ours, grew)
         return self._scene.curves(ours)
 

@@ -2,22 +2,78 @@
 
 import ipaddress
 import os
+import re
+import secrets
 from typing import Any
 from urllib.parse import urlsplit
 
 import panel as pn
+from bokeh.models import CustomJS
+
+from workbench.views.access import TOKEN_ARGUMENT, TOKEN_COOKIE, carries_token, server_token
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _SESSION_ARGUMENTS = {"bokeh-session-id", "bokeh-token"}
+_BROWSER_COOKIE = "workbench-browser"
+
+# `panel serve` lets an app set no header, so the browser sets the cookies itself.
+_REMEMBER = f"""
+const secure = location.protocol == "https:" ? "; Secure" : ""
+const keep = (name, value) => {{
+  document.cookie = `${{name}}=${{value}}; Path=${{location.pathname}}; SameSite=Lax${{secure}}`
+}}
+keep("{_BROWSER_COOKIE}", browser)
+if (token) keep(`{TOKEN_COOKIE}${{location.port}}`, token)
+const url = new URL(location)
+if (url.searchParams.has("{TOKEN_ARGUMENT}")) {{
+  url.searchParams.delete("{TOKEN_ARGUMENT}")
+  history.replaceState(null, "", url)
+}}
+"""
+
+
+def may_visit() -> bool:
+    """A visitor from another machine needs the token or the password."""
+    return _request() is None or is_local() or has_token() or _is_logged_in()
 
 
 def may_run_code() -> bool:
-    """Loading Python and naming a file are for local visitors, or logged-in ones if allowed."""
-    if _is_on("WORKBENCH_NO_CODE") or _may_be_shared():
+    """Loading code and naming a file need the token, or a login if the host allows that."""
+    if not allows_code() or _may_be_shared():
         return False
+    return has_token() or (_is_logged_in() and _is_on("WORKBENCH_ALLOW_CODE"))
+
+
+def allows_code() -> bool:
+    return not _is_on("WORKBENCH_NO_CODE")
+
+
+def has_token() -> bool:
+    request = _request()
+    return request is not None and carries_token(request.arguments, request.cookies)
+
+
+def offers_token() -> bool:
+    """Whether the link holds one, right or wrong."""
+    return TOKEN_ARGUMENT in getattr(_request(), "arguments", ())
+
+
+def remember_browser() -> str:
+    """Leaves cookies, so that trust and a guest's runs outlast a reload, and takes the token out
+    of the address bar, from where links are copied. Returns this browser's random name.
+    """
+    given = getattr(_request(), "cookies", {}).get(_BROWSER_COOKIE, "")
+    browser = given if re.fullmatch("[0-9a-f]{32}", given) else secrets.token_hex(16)
+    if document := pn.state.curdoc:
+        token = server_token() if has_token() and not _may_be_shared() else ""
+        script = CustomJS(args={"browser": browser, "token": token}, code=_REMEMBER)
+        document.js_on_event("document_ready", script)
+    return browser
+
+
+def _is_logged_in() -> bool:
     has_login = bool(pn.config.basic_auth or pn.config.oauth_provider)
-    logged_in = has_login and pn.state.user not in (None, "", "guest")
-    return is_local() or (logged_in and _is_on("WORKBENCH_ALLOW_CODE"))
+    return has_login and pn.state.user not in (None, "", "guest")
 
 
 def _may_be_shared() -> bool:
@@ -36,17 +92,29 @@ def address() -> str:
     return str(getattr(_request(), "remote_ip", ""))
 
 
+def own_url() -> str:
+    """The page's address, from the server's own socket: a Host header could name any site."""
+    request = _request()
+    try:
+        host, port = request.connection.stream.socket.getsockname()[:2]
+    except (AttributeError, OSError, ValueError):  # No request, a websocket or a Unix socket.
+        return ""
+    host = f"[{host}]" if ":" in host else host
+    return f"{request.connection.context.protocol}://{host}:{port}{request.path}"
+
+
 def _request() -> Any:
     context = pn.state.curdoc.session_context if pn.state.curdoc else None
     return getattr(context, "request", None)
 
 
 def is_local() -> bool:
-    """On this machine, under a local name, and through no proxy.
+    """On this machine, under a local name, and through no proxy that shows itself.
 
-    The name defeats DNS rebinding. Proxies and tunnels connect from loopback, but say so.
+    The name defeats DNS rebinding. No browser speaks HTTP/1.0, but nginx does by default. A proxy
+    can still pass for local, so this gives no more than a guest's rights.
     """
-    if (request := _request()) is None:
+    if (request := _request()) is None or request.version == "HTTP/1.0":
         return False
     if any(name.lower().startswith(_FORWARDING_HEADERS) for name in request.headers):
         return False

@@ -19,6 +19,7 @@ from workbench.views.layer_health import LayerHealth
 from workbench.views.listings import runs_in
 from workbench.views.report_pane import beside
 from workbench.views.run_picker import LISTED_RUNS, label_of
+from workbench.views.share_switch import ShareSwitch
 from workbench.views.stack import Stack
 from workbench.views.text import Text, table
 
@@ -26,6 +27,7 @@ _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
 _NEWEST = "The newest"
 _HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
+_HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
 
 
 class WatchedSection:
@@ -33,7 +35,7 @@ class WatchedSection:
         self._root = runs_folder()
         self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
         self.linked = {"run": self._select}
-        self._guest = engine.guest
+        self._engine, self._share = engine, ShareSwitch(engine, self._root)
         self._is_watched: dict[str, bool] = {}
         self._names: list[str] = []
         self._run: RunFollower | None = None
@@ -55,6 +57,7 @@ class WatchedSection:
             if name != (self._run and self._run.folder.name):
                 self._run = None
                 self._run = RunFollower(self._root / name) if name else None
+            self._share.follow(self._run.folder if self._run else None)
             self._draw(self._run)
         except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
             self._draw(None)
@@ -69,7 +72,7 @@ class WatchedSection:
         pass
 
     def _list(self) -> None:
-        listed = runs_in(self._root)[:LISTED_RUNS]
+        listed = runs_in(self._root, self._engine)[:LISTED_RUNS]
         for folder in listed:
             if folder.name not in self._is_watched:
                 try:
@@ -84,14 +87,15 @@ class WatchedSection:
     def _draw(self, run: RunFollower | None) -> None:
         stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
         report = Report.from_dict(stored) if stored else None
-        if report and self._guest:
+        if report and self._engine.guest:
             report = without_source(report)
         if run and report:
             self._status.show(progress_of(run, report))
             self._verdict.show_verdict(*verdict_of_watched(report))
         else:
             self._status.show("")
-            self._verdict.show_verdict("open", "Starting." if run else "No script yet.", _HOW)
+            how = _HOW_FOR_GUESTS if self._engine.guest else _HOW
+            self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
         if stored is not self._drawn[0]:
             self._findings.show_elements(*folded_cards(report.findings if report else []))
             reasons: dict[str, list[str]] = {}
@@ -111,7 +115,7 @@ class WatchedSection:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
         main = [question, self._status, self._verdict, self._findings, self._layers, self._coverage]
-        return beside([self._select, hint, self._files], main)
+        return beside([self._select, *self._share.controls, hint, self._files], main)
 
 
 def progress_of(run: RunFollower, report: Report) -> str:

@@ -1,6 +1,6 @@
 """The scene of a run that has no pictures of its own, and the base of the others."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from workbench.runs.follower import RunFollower
@@ -73,6 +73,8 @@ class Scene:
 
     hint = ""
     """Shown under the settings."""
+    listed_runs: Sequence[str] = ()
+    """The names of the runs that this visitor may see, newest first."""
 
     @classmethod
     def describe(cls, metric: str) -> Curve | None:

@@ -1,6 +1,7 @@
 """The economy's scene: its markets over an episode and over training, and best responses."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,6 @@ from workbench.runs.follower import RunFollower
 from workbench.settings.curriculum import EconomySettings
 from workbench.settings.presets import settings_from
 from workbench.views.curves import Curve, CurvePlot
-from workbench.views.listings import runs_in
 from workbench.views.plots import (
     BLUE,
     empty_source,
@@ -38,7 +38,7 @@ _COLUMNS = {
     "Gain": "How much more the role earns by training alone; at an equilibrium, nothing.",
     "Standard error": "The gain's uncertainty; a gain below twice this may be chance.",
 }
-_LOOK_SECONDS, _MOST_RUNS = 3, 200
+_LOOK_SECONDS = 3
 
 
 class EconomyScene(RolesScene):
@@ -113,7 +113,7 @@ class EconomyScene(RolesScene):
         return plot
 
     def _show_responses(self, run: RunFollower | None) -> None:
-        if rows := _responses_to(run.folder) if run else []:
+        if rows := _responses_to(run.folder, self.listed_runs) if run else []:
             headings = ("Role", "Return before", "Gain", "Standard error", "Run")
             title = "Best responses, on fresh episodes"
             self._responses.show_elements(table(title, headings, rows, _COLUMNS))
@@ -139,10 +139,10 @@ def _columns(recorded: Any) -> dict[str, Any]:
     return {"t": steps, **dict(zip(_MARKETS, series.reshape(len(_MARKETS), -1), strict=True))}
 
 
-def _responses_to(run: Path) -> list[tuple[str, ...]]:
+def _responses_to(run: Path, names: Sequence[str]) -> list[tuple[str, ...]]:
     """The finished ones that started from this run, or this run itself if it is one."""
     rows = []
-    for other in runs_in(run.parent)[:_MOST_RUNS]:
+    for other in map(run.with_name, names):
         if "-response-" not in other.name and other != run:
             continue
         try:
