@@ -8,6 +8,9 @@ from gymnasium import spaces
 
 from workbench.envs.foreign import on_host
 from workbench.errors import InputError
+from workbench.formats.masks import allowed_by
+
+_NAME = "info['action_mask']"
 
 
 def masks_in(info: Mapping[str, Any], space: Any, copies: int, choices: int) -> np.ndarray:
@@ -16,13 +19,11 @@ def masks_in(info: Mapping[str, Any], space: Any, copies: int, choices: int) -> 
     having = on_host(info.get("_action_mask", [given is not None] * copies))
     masks = np.ones((copies, choices), bool)
     if getattr(given, "shape", None) == masks.shape and having.all():
-        return on_host(given).astype(bool)
+        return allowed_by(on_host(given), _NAME)
     for copy in np.flatnonzero(having):
         row = mask_row(space, _of_copy(given, int(copy)))
         if row.size != choices:
-            raise InputError(
-                f"info['action_mask'] has {row.size} entries, but {space} has {choices} choices."
-            )
+            raise InputError(f"{_NAME} has {row.size} entries, but {space} has {choices} choices.")
         masks[copy] = row
     return masks
 
@@ -41,7 +42,7 @@ def mask_row(space: Any, mask: Any) -> np.ndarray:
     if isinstance(mask, tuple | list):
         parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else None
         return np.hstack([mask_row(parts and parts[k], part) for k, part in enumerate(mask)])
-    return on_host(mask).ravel()
+    return allowed_by(on_host(mask), _NAME).ravel()
 
 
 def _of_copy(batched: Any, copy: int) -> Any:

@@ -28,6 +28,7 @@ from workbench.formats.datasets.loading import in_own_layout
 from workbench.formats.datasets.names import is_dataset
 from workbench.formats.datasets.records import EncodedError
 from workbench.formats.log_folder import LogFolder
+from workbench.formats.masks import AdditiveMaskError
 from workbench.formats.readers import registry
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.text import printable
@@ -194,6 +195,8 @@ class Inspection:
                 fix = "Log one row of each array for each step."
                 report.findings.append(Finding("shape.mismatch", "warning", str(error), fix))
                 report.reason = "The dataset was not checked: its arrays do not fit together."
+            elif isinstance(error, AdditiveMaskError):
+                report.reason = f"The dataset was not checked: {error}"
             return
         # The arrays' own findings already name each NaN.
         found = check_dataset(self.dataset)

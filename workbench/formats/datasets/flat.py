@@ -14,6 +14,7 @@ from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
 from workbench.formats.datasets.names import ENDS, METRICS, required_roles, roles_in
 from workbench.formats.datasets.order import in_episodes
 from workbench.formats.limits import require_at_most
+from workbench.formats.masks import allowed_by
 from workbench.formats.stored import Array, Stored
 
 NO_NEXT = "no next observation was logged"
@@ -161,7 +162,7 @@ class _Columns:
         for role in ("masks", "next_masks"):
             for name in self.roles.get(role, []):
                 if self._each(name) == (count,):
-                    found[role] = self._read(name) != 0
+                    found[role] = allowed_by(self._read(name), name)
                 elif math.prod(self._each(name)) > 1:  # One flag a row masks something else.
                     raise self._misfit(name, [*self._leading, count])
         for name in self.roles.get("next_actions", []):

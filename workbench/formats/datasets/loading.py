@@ -35,6 +35,8 @@ def load_dataset(source: DatasetLike, *, max_episode_steps: int | None = None) -
     ):
         raise InputError(f"max_episode_steps must be 1 or more, not {max_episode_steps!r}.")
     if isinstance(source, Dataset):
+        if max_episode_steps is not None:
+            raise InputError("max_episode_steps is for a file or arrays: a Dataset has its ends.")
         return source
     if isinstance(source, Mapping):
         found = leaves(source, lambda node: not isinstance(node, Mapping))

@@ -19,6 +19,7 @@ from workbench.formats.datasets.flat import discrete_or_not, logged_probabilitie
 from workbench.formats.datasets.names import roles_in
 from workbench.formats.datasets.twins import Twins
 from workbench.formats.limits import MAX_TEXT_BYTES, require_at_most
+from workbench.formats.masks import allowed_by
 from workbench.formats.readers.hdf5_files import as_text, open_hdf5, why_unreadable
 from workbench.formats.stored import Array
 from workbench.formats.text import read_text
@@ -269,7 +270,8 @@ class _Episodes:
             for role in self._parts.keys() & _INFOS:
                 column = self._column(role)
                 if role == "masks" and column.shape[1:] == (count,):
-                    optional |= {"masks": column[at] != 0, "next_masks": column[at + 1] != 0}
+                    masks = allowed_by(column, "The action mask")
+                    optional |= {"masks": masks[at], "next_masks": masks[at + 1]}
                 elif role != "masks" and math.prod(column.shape[1:]) in (1, count):
                     optional["probabilities"] = logged_probabilities(column[at + 1], actions, role)
         terminated, truncated = (self._column(kind).ravel() != 0 for kind in _PER_STEP[2:])

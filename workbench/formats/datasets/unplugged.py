@@ -21,6 +21,7 @@ from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
 from workbench.formats.datasets.order import in_episodes
 from workbench.formats.datasets.records import NamedRows, is_transition
 from workbench.formats.limits import MAX_AXES, MAX_NAMES, require_at_most
+from workbench.formats.masks import allowed_by
 from workbench.formats.readers.examples import FeatureReader, example_bytes
 from workbench.formats.readers.tfrecord import RecordReader, framed, is_tfrecord
 from workbench.formats.stored import Array
@@ -206,7 +207,7 @@ class _Rows:
         for feature, (width, values) in self._extras.items():
             column = np.frombuffer(values).reshape(-1, width)
             if feature.endswith("mask"):
-                optional[_EXTRAS[feature]] = column != 0 if width == count else None
+                optional[_EXTRAS[feature]] = allowed_by(column, feature) if width == count else None
             elif feature in _EXTRAS:
                 optional[_EXTRAS[feature]] = column[:, 0]
             else:

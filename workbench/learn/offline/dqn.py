@@ -183,6 +183,8 @@ class DQN(Learner):
 
     @staticmethod
     def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
+        if role is not None:
+            raise InputError(f"An offline run has one policy, and no role {role!r}.")
         network = ValueNetwork(*state["shape"])
         network.load_state_dict(state["q"])
         return Tempered(network, state["temperature"])
