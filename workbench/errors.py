@@ -11,6 +11,10 @@ from typing import Any
 class WorkbenchError(Exception):
     """A call or its input is unusable. The message names the cause."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Skips `__init__`, whose arguments in a subclass need not be those kept in `args`."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class InputError(WorkbenchError, ValueError):
     """A wrong value, shape or file."""
@@ -42,6 +46,10 @@ class WriteError(InputError):
 
 class DeviceError(WorkbenchError, RuntimeError):
     """Kernels cannot be built or run on the device. The message says how to mend that."""
+
+
+class TracingError(WorkbenchError, RuntimeError):
+    """A kernel was called where torch records or transforms operations, and would miss it."""
 
 
 class TrainingStoppedError(WorkbenchError):

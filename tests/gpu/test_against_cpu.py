@@ -1,6 +1,8 @@
 """The GPU must give the CPU's results, bit for bit. CI runs these on the driver double."""
 
+import copy
 import itertools
+import pickle
 import threading
 
 import pytest
@@ -11,6 +13,7 @@ from workbench.cuda.devices import choose_device, cpu_target, random_words
 from workbench.engine.doctor import examine
 from workbench.engine.jobs.registry import start_job
 from workbench.learn.ppo import PPO
+from workbench.samplers import categorical
 from workbench.settings.sampling import RandomnessSettings, SamplerSettings
 from workbench.settings.timing import TimingSettings
 from workbench.settings.training import TrainSettings
@@ -39,6 +42,29 @@ def test_auto_picks_the_gpu_and_the_doctor_passes_it(gpu):
     report = examine("cuda")
     assert (report.verdict, report.device, report.not_checked) == ("pass", "cuda", {})
     assert len(report.data["self_check"]) == 7
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_stays_on_the_gpu_and_has_its_own_faults(gpu, duplicate):
+    env, actions = workbench.make_env("cartpole", 4, 0, "cuda"), torch.ones(4).int().to(gpu.device)
+    env.reset()
+    env.step(actions)
+    twin = duplicate(env)
+    assert torch.equal(twin.step(actions)[0], env.step(actions)[0])
+    twin.step(7 * actions)
+    env.check()
+    with pytest.raises(ValueError, match="action 7 in an earlier step"):
+        twin.check()
+
+
+def test_an_additive_integer_mask_is_reported_without_a_wait(gpu, monkeypatch):
+    monkeypatch.setattr(categorical, "_on_host", lambda tensor: False)  # for the double's sake
+    sampler, logits = workbench.Sampler(0, "cuda"), torch.zeros(9, 3, device=gpu.device)
+    assert (sampler.sample(logits=logits, mask=torch.tensor([0, 2, 0]).to(gpu.device)) == 1).all()
+    sampler.check()
+    sampler.sample(logits=logits, mask=torch.tensor([0, 0, -(10**9)]).to(gpu.device))
+    with pytest.raises(ValueError, match="one to add to the logits"):
+        sampler.check()
 
 
 def test_a_gpu_that_is_not_there_is_refused():

@@ -269,6 +269,33 @@ def test_a_wrong_argument_is_named(arguments, message):
         sampler().sample(**{"probs": torch.ones(2, 4), **arguments})
 
 
+@pytest.mark.parametrize(
+    "mask",
+    [
+        [0, 0, -(10**9), -(10**9)],
+        torch.tensor([0, -1, 0, 0], dtype=torch.int8),
+        torch.tensor([[1, 1, 1, 1], [0, 0, 0, -(2**63)]]),
+        np.uint32([0, 0, 10**9, 10**9]),
+    ],
+)
+def test_an_additive_integer_mask_is_refused_before_any_draw(mask):
+    ours = sampler()
+    with pytest.raises(workbench.WorkbenchError, match="added to the logits, pass `mask == 0`"):
+        ours.sample(logits=torch.zeros(2, 4), mask=mask)
+    assert ours.state_dict()["counter"] == 0
+
+
+@SEEDED
+@given(
+    st.lists(st.integers(0, 127), min_size=4, max_size=4).filter(any),
+    st.sampled_from(["i1", "u1", "i2", "u2", "i4", "u8", "i8"]),
+)
+def test_counts_in_any_integer_type_mask_as_booleans_do(counts, dtype):
+    logits, mask = torch.zeros(50, 4), np.array(counts, dtype)
+    wanted = sampler().sample(logits=logits, mask=mask != 0)
+    assert torch.equal(sampler().sample(logits=logits, mask=mask), wanted)
+
+
 @pytest.mark.parametrize("seed", [-1, 2**64, 1.5, "1"])
 def test_a_wrong_seed_is_refused(seed):
     with pytest.raises(ValueError, match="seed must be"):

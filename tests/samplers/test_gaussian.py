@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,43 @@ def test_ornstein_uhlenbeck_noise_follows_its_recurrence():
         actions, log_probs = drifting.sample(mean, log_std)
         torch.testing.assert_close(actions, mean + noise)
         torch.testing.assert_close(log_probs, plain_log_probs - 2 * np.log(0.2))
+
+
+def test_the_saved_state_holds_the_noise_as_plain_numbers():
+    mean, log_std = parameters(5, 2)
+    ours, other = (workbench.GaussianSampler(seed, "cpu", theta=0.1) for seed in (0, 1))
+    other.sample(*parameters(3, 3))
+    for _ in range(10):
+        ours.sample(mean, log_std)
+    other.load_state_dict(json.loads(json.dumps(state := ours.state_dict())))
+    assert torch.equal(other.sample(mean, log_std)[0], ours.sample(mean, log_std)[0])
+    with pytest.raises(ValueError, match="Pass theta"):
+        workbench.GaussianSampler(0, "cpu").load_state_dict(state)
+
+
+def test_a_state_without_noise_starts_it_from_zero():
+    mean, log_std = parameters(5, 2)
+    used, fresh = (workbench.GaussianSampler(0, "cpu", theta=0.1) for _ in range(2))
+    used.sample(mean, log_std)
+    used.load_state_dict({"seed": 0, "counter": 0})
+    assert torch.equal(used.sample(mean, log_std)[0], fresh.sample(mean, log_std)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"low": 0.9, "high": 1.1}, "bound only a squashed action"),
+        ({"low": -1.0, "high": 1.0}, "bound only a squashed action"),
+        ({"high": 2, "theta": 0.1}, "bound only a squashed action"),
+        ({"dt": 0.01}, "Pass theta too"),
+        ({"squash": "tanh", "low": 1}, "low must be below high"),
+        ({"squash": "tanh", "low": 1, "high": 1 + 1e-9}, "in float32"),
+        ({"squash": "tanh", "low": np.zeros(2)}, "one number"),
+    ],
+)
+def test_an_option_that_would_not_be_obeyed_is_refused(options, message):
+    with pytest.raises(workbench.WorkbenchError, match=message):
+        workbench.GaussianSampler(**options)
 
 
 def test_wrong_input_is_named():

@@ -14,7 +14,7 @@ import torch
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.host_compiler import build_library, processor
 from workbench.cuda.signature import Kernel
-from workbench.cuda.target import Runner
+from workbench.cuda.target import Runner, Target
 from workbench.errors import DeviceError
 from workbench.settings.memory import free_memory
 
@@ -22,7 +22,7 @@ from workbench.settings.memory import free_memory
 _PARALLEL_WORK = 100_000
 
 
-class CpuTarget:
+class CpuTarget(Target):
     thread_per_item = False
 
     def __init__(self) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from workbench.cuda import gpu
 from workbench.cuda.cpu import CpuTarget
+from workbench.cuda.eager import require_eager
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel
 from workbench.cuda.target import Target
@@ -30,6 +31,7 @@ class Choice(NamedTuple):
 
 def choose_device(device: str | torch.device) -> Choice:
     """Takes cpu, cuda, cuda:N, or auto: the GPU if it works, else the CPU and the reason."""
+    require_eager("A new sampler, environment or agent")
     kind, colon, index = str(device).strip().lower().partition(":")
     if kind == "cpu" and index in ("", "0"):
         return Choice(cpu_target())

@@ -16,7 +16,7 @@ from workbench.cuda.entry import ENTRY
 from workbench.cuda.machine import Triple
 from workbench.cuda.nvrtc import build_cubin
 from workbench.cuda.signature import Kernel
-from workbench.cuda.target import NO_FAULT, Runner
+from workbench.cuda.target import NO_FAULT, Runner, Target
 from workbench.errors import DeviceError
 
 BLOCK = 256
@@ -79,7 +79,7 @@ def _tensor_device(index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-class GpuTarget:
+class GpuTarget(Target):
     thread_per_item = True
 
     def __init__(self, index: int) -> None:

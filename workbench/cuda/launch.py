@@ -3,18 +3,19 @@
 import functools
 import math
 import operator
-import secrets
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from workbench.cuda.seeds import Seed, require_seed, sent_to_worker, this_process
 from workbench.cuda.signature import ITEMS, Array, Kernel, Parameter, Rows, Scalar
 from workbench.cuda.target import NO_FAULT, Target
 from workbench.errors import InputError, InputTypeError
 
 MAX_ITEMS = 2**31 - 1
 _WORD = 2**64
+_TENSOR = torch.Tensor
 _Slot = tuple[int, torch.dtype | None, torch.Size | None]
 """An argument's place among a launch's values, and for a tensor its dtype and shape."""
 
@@ -31,16 +32,6 @@ def _fault(word: int, items: int) -> Fault:
     return Fault(word >> 32, word & 0xFFFFFFFF, items)
 
 
-def require_seed(seed: Any) -> int:
-    try:
-        number = operator.index(seed)
-    except TypeError:
-        raise InputTypeError(f"seed must be a whole number, not {seed!r}.") from None
-    if not 0 <= number < _WORD:
-        raise InputError(f"seed must be from 0 to 2**64 - 1, not {number}.")
-    return number
-
-
 def require_count(name: str, value: Any) -> int:
     try:
         number = operator.index(value)
@@ -49,6 +40,12 @@ def require_count(name: str, value: Any) -> int:
     if not 1 <= number <= MAX_ITEMS:
         raise InputError(f"{name} must be from 1 to {MAX_ITEMS:,}, not {number:,}.")
     return number
+
+
+def brought(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if tensor.is_meta:
+        raise InputError(f"{name} is on meta, so it has no values.")
+    return tensor.to(device)
 
 
 class Control:
@@ -65,17 +62,31 @@ class Control:
             address = 0 if mailbox is None else mailbox.data_ptr()
             self.words = torch.tensor([0, 0, purpose, NO_FAULT, address], device=target.device)
         self._mailbox = None if mailbox is None else mailbox.numpy()
-        self.load_state_dict({"seed": secrets.randbits(63) if seed is None else seed, "counter": 0})
+        self.seed = Seed(self.words, seed)
 
     def state_dict(self) -> dict[str, int]:
         seed, counter = self.words[:2].tolist()
-        return {"seed": seed % _WORD, "counter": counter % _WORD}
+        state = {"seed": seed % _WORD, "counter": counter % _WORD}
+        return state | {"unseeded": True} if self.seed.unseeded else state
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if not {"seed", "counter"} <= state.keys():
             raise InputError(f"A saved state has 'seed' and 'counter', not {list(state)}.")
         unsigned = [require_seed(state["seed"]), state["counter"]]
         self.words[:2] = torch.tensor(unsigned, dtype=torch.uint64, device="cpu").view(torch.int64)
+        self.seed.unseeded = bool(state.get("unseeded"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is made anew, because `words` holds the address of this one's mailbox."""
+        return Control, (self._target, 0, int(self.words[2])), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.state_dict(), "process": this_process()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+        if self.seed.unseeded and sent_to_worker(state["process"]):
+            self.seed.use(None)
 
     def late_fault(self, wait: bool = False) -> Fault | None:
         """A fault that a GPU launch has reported since it returned. Reading it clears it."""
@@ -92,6 +103,8 @@ class Launch:
 
     Call it with the other arguments, in their declared order. It returns the first fault of
     this launch, if that is known at once; on a GPU, ask the Control later.
+
+    A bound tensor's memory may move between calls, as in `share_memory_()`, and is then followed.
     """
 
     def __init__(
@@ -109,9 +122,11 @@ class Launch:
         if kernel.needs_control and control is None:
             raise TypeError(f"{kernel.function} needs a Control")
         self._kernel, self._device = kernel, target.device
-        self._held = (control, fixed)  # Their addresses are used for as long as this lives.
+        self._control = control  # Nobody else sees its words, so their address never changes.
         self._values: list[Any] = [self._count, control.words.data_ptr() if control else 0]
         self._open: list[_Slot] = []
+        self._bound: list[tuple[int, torch.Size | None]] = []
+        self._tensors: list[torch.Tensor] = []
         for slot, parameter in enumerate(kernel.parameters, start=2):
             is_scalar = isinstance(parameter, Scalar)
             expected = None if isinstance(parameter, Scalar) else _shape(parameter, shape, fixed)
@@ -119,14 +134,29 @@ class Launch:
             if value is None:
                 self._open.append((slot, None if is_scalar else parameter.dtype, expected))
             elif not is_scalar:
-                self._require(parameter, value, expected)
-                value = value.data_ptr()
+                self._bound.append((slot, expected))
+                self._tensors.append(value)
             self._values.append(value)
+        self._take_addresses()
         self._run = target.runner(kernel, self._count)
 
     def __call__(self, *arguments: Any) -> Fault | None:
         word = self._run(*self._checked(arguments, self._open))
         return None if word == NO_FAULT else _fault(word, self._count)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Launch holds addresses, so it cannot be copied. Keep it in a LaunchCache."
+        )
+
+    @staticmethod
+    def in_turn(launches: Sequence["Launch"]) -> None:
+        """Runs launches whose arguments are all bound to the same tensors, checked once."""
+        if launches[0]._has_moved():
+            for launch in launches:
+                launch._take_addresses()
+        for launch in launches:
+            launch._run(*launch._values)
 
     def with_new_outputs(self, *inputs: Any) -> tuple[Fault | None, list[torch.Tensor]]:
         """Makes the arrays that the kernel writes from its signature, so they need no check."""
@@ -150,20 +180,36 @@ class Launch:
                 read.append((slot, dtype, shape))
         return read, patterns
 
+    def _has_moved(self) -> bool:
+        return list(map(_TENSOR.data_ptr, self._tensors)) != self._addresses
+
+    def _take_addresses(self) -> None:
+        for tensor, (slot, shape) in zip(self._tensors, self._bound, strict=True):
+            self._require(self._kernel.parameters[slot - 2], tensor, shape)
+            self._values[slot] = tensor.data_ptr()
+        self._addresses = [self._values[slot] for slot, _ in self._bound]
+
     def _checked(self, arguments: tuple[Any, ...], slots: list[_Slot]) -> list[Any]:
+        if self._tensors and self._has_moved():
+            self._take_addresses()
+        if len(arguments) != len(slots):  # zip's own check costs as much as a tensor's.
+            raise TypeError(f"{self._kernel.function} takes {len(slots)} more arguments.")
         values = self._values.copy()
-        for argument, (slot, dtype, shape) in zip(arguments, slots, strict=True):
+        for argument, (slot, dtype, shape) in zip(arguments, slots):  # noqa: B905
             if dtype is None:
                 values[slot] = argument
-                continue
-            if not (
-                argument.dtype is dtype
+            elif (
+                type(argument) is _TENSOR
+                and argument.dtype is dtype
                 and argument.shape == shape
                 and argument.is_contiguous()
                 and argument.device == self._device
+                and (address := argument.data_ptr())
             ):
+                values[slot] = address
+            else:
                 self._require(self._kernel.parameters[slot - 2], argument, shape)
-            values[slot] = argument.data_ptr()
+                values[slot] = argument.data_ptr()
         return values
 
     def _require(self, parameter: Parameter, tensor: Any, shape: torch.Size | None) -> None:
@@ -180,6 +226,26 @@ class Launch:
             )
         if not tensor.is_contiguous():
             raise InputError(f"{name} is a strided view; expected a contiguous tensor.")
+        if tensor.numel() and not _has_memory(tensor):
+            raise InputError(
+                f"{name} is a {type(tensor).__name__} without memory of its own, as a fake, "
+                "distributed or freed tensor is. A kernel needs an ordinary one."
+            )
+
+
+class LaunchCache(dict[Any, Any]):
+    """Launches that are kept for reuse. A copy of it is empty, so its owner binds its own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LaunchCache, ()
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """A subclass that dispatches its own operations keeps its values elsewhere, or has none."""
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return False
+    end = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
+    return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() >= end
 
 
 def _shape(parameter: Array | Rows, items: Sequence[int], fixed: dict[str, Any]) -> torch.Size:

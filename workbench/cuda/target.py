@@ -1,7 +1,7 @@
 """What the rest of the runtime needs from a place where kernels run."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -14,6 +14,8 @@ Runner = Callable[..., int]
 
 
 class Target(Protocol):
+    """A process has one for each device, so a copy or a pickle holds only its name."""
+
     kind: str
     """Either cpu or cuda."""
     name: str
@@ -37,3 +39,12 @@ class Target(Protocol):
         """How long the device takes over what `work` launches."""
 
     def free_memory(self) -> int: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+
+def _named(name: str) -> Target:
+    from workbench.cuda.devices import choose_device  # It reads this module.
+
+    return choose_device(name).target

@@ -9,7 +9,8 @@ from gymnasium import spaces
 from torch.autograd.graph import increment_version
 
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import Control, Fault, Launch, require_count
+from workbench.cuda.eager import eager
+from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
 from workbench.envs.vector import SameStepEnv
@@ -63,7 +64,7 @@ class SingleAgentEnv(SameStepEnv):
             limited = self.max_episode_steps is not None
             self._steps = zeros(count, dtype=torch.int32) if limited else None
         self._was_reset = False
-        self._step_launches: dict[torch.dtype, Launch] = {}
+        self._step_launches = LaunchCache()
 
     @property
     def state(self) -> torch.Tensor:
@@ -77,6 +78,7 @@ class SingleAgentEnv(SameStepEnv):
             raise InputError(f"state has shape {list(state.shape)}; expected {wanted}.")
         self.state.copy_(state.detach())
 
+    @eager
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[torch.Tensor, dict[str, Any]]:
@@ -90,6 +92,7 @@ class SingleAgentEnv(SameStepEnv):
         increment_version(obs)
         return obs, {}
 
+    @eager
     def step(
         self, actions: Any
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, dict[str, Any]]:
@@ -102,7 +105,7 @@ class SingleAgentEnv(SameStepEnv):
         if not (isinstance(actions, torch.Tensor) and actions.dtype in self._step_launches):
             actions = self._prepare(actions)
         if actions.device != self.device:
-            actions = actions.to(self.device)
+            actions = brought("actions", actions, self.device)
         launch = self._step_launches[actions.dtype]
         if self._copy:
             fault, results = launch.with_new_outputs(actions.contiguous())

@@ -7,8 +7,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from workbench.cuda.copying import Independent
 
-class SameStepEnv(VectorEnv[Any, Any, Any]):
+
+class SameStepEnv(Independent, VectorEnv[Any, Any, Any]):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}  # noqa: RUF012
 
     # Gymnasium takes seconds to batch a space for millions of copies, so these wait for a reader.

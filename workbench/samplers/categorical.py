@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import Control, Fault, Launch
+from workbench.cuda.eager import eager
+from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
 from workbench.errors import InputError, InputTypeError, RowError
+from workbench.formats.masks import SMALLEST_PENALTY, require_flags
 
 MAX_ACTIONS = 65_536
 PURPOSE = 0
@@ -22,6 +25,7 @@ PURPOSE = 0
 _MAX_COMPILED_WIDTH = 64
 _NO_ACTION = 1  # categorical::NO_ACTION
 _KEPT_LAUNCHES = 64
+_HOST = torch.device("cpu")
 _LARGE_CALL = 2**24  # elements; smaller calls are not worth asking the system about memory
 
 
@@ -63,7 +67,7 @@ def categorical_kernel(
     )
 
 
-class Sampler:
+class Sampler(Independent):
     """Draws one action per row, each row from its own Philox stream.
 
     Results depend only on the seed, the number of earlier draws and the row's position, not on
@@ -75,9 +79,12 @@ class Sampler:
         self._requested = device
         self.device = self._target.device
         self._control = Control(self._target, seed, PURPOSE)
-        self._launches: dict[tuple[Any, ...], tuple[Launch, torch.Tensor]] = {}
+        self._launches = LaunchCache()
+        self._mask_on_gpu = False
+        """Whether an integer mask has been judged on the GPU, whose faults say less."""
         self._last_call: tuple[str, torch.Size] = ("probs", torch.Size())
 
+    @eager
     def sample(
         self,
         probs: Any = None,
@@ -109,12 +116,12 @@ class Sampler:
         key = (name, values.shape, values.dtype, mask is not None, tempered, argmax)
         launch, like_actions = self._launches.get(key) or self._prepare(*key)
         home = values.device
-        if home != self.device:
+        if away := home != self.device:
             values = self._bring(name, values)
         if values.dtype is not torch.float32 or not values.is_contiguous():
             values = self._packed(name, values)
         inverse = _inverse_temperature(temperature) if tempered else 1.0
-        direct = out is not None and _check_out(out, like_actions, home) and home == self.device
+        direct = out is not None and _check_out(out, like_actions, home) and not away
         actions = out if direct and out is not None else torch.empty_like(like_actions)
 
         self._last_call = (name, key[1])
@@ -125,7 +132,7 @@ class Sampler:
         if fault:
             raise self._error(fault)
         if out is None:
-            return actions if home == self.device else actions.to(home)
+            return actions.to(home) if away else actions
         if not direct:
             return out.copy_(actions)
         torch.autograd.graph.increment_version(out)  # so that autograd sees it was overwritten
@@ -143,11 +150,15 @@ class Sampler:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._control.load_state_dict(state)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (0, self._requested), self.state_dict()
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the device, so that "auto" chooses again where the pickle is loaded."""
+        return vars(self) | {"_target": None, "_control": self._control.__getstate__()}
 
-    def __setstate__(self, state: dict[str, int]) -> None:
-        self.load_state_dict(state)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_control" in state:  # A pickle of version 0.1 holds only the seed and the counter.
+            super().__setstate__(state)
+            Sampler.__init__(self, 0, self._requested)
+        self._control.__setstate__(state.get("_control", state))
 
     def _prepare(
         self,
@@ -195,21 +206,35 @@ class Sampler:
         return tensor.detach().to(self.device)
 
     def _full_mask(self, mask: Any, shape: torch.Size) -> torch.Tensor:
-        allowed = mask if isinstance(mask, torch.Tensor) else _as_tensor("mask", mask, self.device)
+        allowed = mask if isinstance(mask, torch.Tensor) else _as_tensor("mask", mask, _HOST)
+        if allowed.dtype is not torch.bool:
+            allowed = self._as_flags(allowed)
         if allowed.device != self.device:
-            allowed = self._bring("mask", allowed)
-        if allowed.is_floating_point() or allowed.is_complex():
-            # An additive mask of 0 and -inf would be read the wrong way round.
-            raise InputTypeError(
-                f"mask is {allowed.dtype}; expected bool or integers, true where an action "
-                "is allowed. For ones and zeros, pass mask.bool()."
-            )
+            is_tensor = isinstance(mask, torch.Tensor)
+            allowed = self._bring("mask", allowed) if is_tensor else allowed.to(self.device)
         try:
-            return allowed.bool().expand(shape).contiguous()
+            return allowed.expand(shape).contiguous()
         except RuntimeError:
             raise InputError(
                 f"mask has shape {list(allowed.shape)}, which does not broadcast to {list(shape)}."
             ) from None
+
+    def _as_flags(self, mask: torch.Tensor) -> torch.Tensor:
+        """Refuses an additive mask, whose 0 for allowed would be read the wrong way round."""
+        if mask.is_floating_point() or mask.is_complex():
+            raise InputTypeError(
+                f"mask is {mask.dtype}; expected bool or integers, true where an action "
+                "is allowed. For ones and zeros, pass mask.bool()."
+            )
+        if mask.dtype is torch.uint8 or not mask.numel():
+            return mask.bool()
+        lowest, highest = mask.long().aminmax()
+        if _on_host(mask):
+            require_flags(int(lowest), int(highest), "mask")
+            return mask.bool()
+        # A GPU is not waited for: there such a mask allows nothing, which the kernel reports.
+        self._mask_on_gpu = True
+        return mask.bool() & ((lowest >= 0) & (highest < SMALLEST_PENALTY))
 
     def _error(self, fault: Fault, earlier: bool = False) -> RowError:
         name, shape = self._last_call
@@ -219,6 +244,8 @@ class Sampler:
         (value,) = struct.unpack("f", struct.pack("I", fault.evidence))
         if fault.evidence == _NO_ACTION:
             problem = "allows no action: it is all zero probabilities, -inf logits or masked"
+            if self._mask_on_gpu:
+                problem += ", or the mask is one to add to the logits: then pass `mask == 0`"
         elif math.isnan(value):
             problem = "holds NaN"
         elif value == math.inf:
@@ -231,6 +258,10 @@ class Sampler:
 def _kernel_type(dtype: torch.dtype) -> torch.dtype:
     """Shorter floats convert to float32 exactly."""
     return dtype if dtype is torch.float64 else torch.float32
+
+
+def _on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
 
 
 def _as_tensor(name: str, values: Any, device: torch.device) -> torch.Tensor:

@@ -82,16 +82,13 @@ def built_in(
     if name == OURS:
         sampler = Sampler(seed, target.name)
     elif name in CONTINUOUS:
-        low, high = settings.bounds or (-1.0, 1.0)
-        sampler = GaussianSampler(
-            seed,
-            target.name,
-            squash=name if name in SQUASHES else None,
-            low=low,
-            high=high,
-            theta=settings.theta if name == "ou" else None,
-            dt=settings.dt,
-        )
+        options: dict[str, Any] = {}
+        if name in SQUASHES:
+            low, high = settings.bounds or (-1.0, 1.0)
+            options = {"squash": name, "low": low, "high": high}
+        elif name == "ou":
+            options = {"theta": settings.theta, "dt": settings.dt}
+        sampler = GaussianSampler(seed, target.name, **options)
     else:
         sampler = GallerySampler(name, target, seed)
     return sampler.sample, sampler.check

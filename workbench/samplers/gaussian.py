@@ -2,12 +2,15 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 import torch
 
+from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import Control, Fault, Launch
+from workbench.cuda.eager import eager
+from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.errors import InputError, InputTypeError, RowError
 
@@ -33,7 +36,14 @@ def gaussian_kernel(squash: str | None, drifts: bool) -> Kernel:
     )
 
 
-class GaussianSampler:
+class _Default(float):
+    """A bound that the caller did not give."""
+
+
+_LOW, _HIGH = _Default(-1), _Default(1)
+
+
+class GaussianSampler(Independent):
     """Draws u = mean + noise, optionally squashed into [low, high] by "tanh" or "softsign".
 
     The noise is exp(log_std) ξ. With `theta` it is an Ornstein–Uhlenbeck process instead:
@@ -46,26 +56,35 @@ class GaussianSampler:
         device: str | torch.device = "auto",
         *,
         squash: str | None = None,
-        low: float = -1.0,
-        high: float = 1.0,
+        low: float = _LOW,
+        high: float = _HIGH,
         theta: float | None = None,
         dt: float = 1.0,
     ) -> None:
         if squash not in SQUASHES:
             raise InputError(f"squash must be None, 'tanh' or 'softsign', not {squash!r}.")
-        if not -1e30 <= low < high <= 1e30:
-            raise InputError(f"low must be below high, and both finite; they are {low} and {high}.")
+        if squash is None and not (low is _LOW and high is _HIGH):
+            raise InputError(
+                "low and high bound only a squashed action. Pass squash='tanh' or 'softsign', or "
+                "leave them out."
+            )
+        low, high = _read_bounds(low, high)
+        if theta is None and dt != 1:
+            raise InputError("dt is the time step of Ornstein–Uhlenbeck noise. Pass theta too.")
         if theta is not None and not (1e-9 <= dt <= 1e9 and 0 <= theta * dt <= 1):
             raise InputError(f"theta × dt must be from 0 to 1, with dt > 0; not {theta} × {dt}.")
         self._target, self.why_not_gpu = choose_device(device)
         self.device = self._target.device
         self._control = Control(self._target, seed, PURPOSE)
-        self._kernel = gaussian_kernel(squash, theta is not None)
         keep, log_root_dt = (0.0, 0.0) if theta is None else (1 - theta * dt, math.log(dt) / 2)
         self._constants = {"low": low, "high": high, "keep": keep, "log_root_dt": log_root_dt}
-        self._drifts = theta is not None
-        self._bound: tuple[torch.Size, Launch] | None = None
+        self._squash, self._drifts = squash, theta is not None
+        self._shape = torch.Size()
+        """Of the latest call."""
+        self._drift: torch.Tensor | None = None
+        self._launches = LaunchCache()
 
+    @eager
     def sample(
         self, mean: torch.Tensor, log_std: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,39 +103,66 @@ class GaussianSampler:
         except RuntimeError:
             shapes = f"{list(log_std.shape)}, which does not broadcast to {list(mean.shape)}"
             raise InputError(f"log_std has shape {shapes}.") from None
-        if self._bound is None or self._bound[0] != mean.shape:
-            self._bound = mean.shape, self._bind(mean.shape)
+        launch = self._launches.get(mean.shape) or self._bind(mean.shape)
         inputs = [x.detach().float().contiguous() for x in (mean, log_std)]
         actions, log_probs = (torch.empty_like(inputs[0]) for _ in range(2))
-        if fault := self._bound[1](*inputs, actions, log_probs):
+        if fault := launch(*inputs, actions, log_probs):
             raise self._error(fault)
         return actions, log_probs.sum(-1)
 
     def reset(self) -> None:
         """Sets Ornstein–Uhlenbeck noise back to 0."""
-        self._bound = None
+        if self._drift is not None:
+            self._drift.zero_()
 
     def check(self) -> None:
         """Waits for the GPU, and raises the error of any invalid input not yet reported."""
         if late := self._control.late_fault(wait=True):
             raise self._error(late)
 
-    def state_dict(self) -> dict[str, int]:
-        return self._control.state_dict()
+    def state_dict(self) -> dict[str, Any]:
+        """The seed, the counter and any Ornstein–Uhlenbeck noise, all as plain numbers."""
+        noise = {} if self._drift is None else {"noise": self._drift.tolist()}
+        return self._control.state_dict() | noise
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "noise" in state and not self._drifts:
+            raise InputError("The saved state has Ornstein–Uhlenbeck noise. Pass theta here too.")
         self._control.load_state_dict(state)
+        if "noise" in state:
+            noise = torch.as_tensor(state["noise"], dtype=torch.float32, device=self.device)
+            self._drift_for(noise.shape).copy_(noise)
+        else:
+            self.reset()
+
+    def _drift_for(self, shape: torch.Size) -> torch.Tensor:
+        if self._drift is None or self._drift.shape != shape:
+            self._launches.clear()
+            with torch.inference_mode(False):
+                self._drift = torch.zeros(shape, dtype=torch.float32, device=self.device)
+        return self._drift
 
     def _bind(self, shape: torch.Size) -> Launch:
-        drift = (
-            torch.zeros(shape, dtype=torch.float32, device=self.device) if self._drifts else None
-        )
-        return Launch(
-            self._kernel, self._target, shape, self._control, drift=drift, **self._constants
-        )
+        kernel = gaussian_kernel(self._squash, self._drifts)
+        drift = self._drift_for(shape) if self._drifts else None
+        launch = Launch(kernel, self._target, shape, self._control, drift=drift, **self._constants)
+        self._shape, self._launches = shape, LaunchCache({shape: launch})
+        return launch
 
     def _error(self, fault: Fault) -> RowError:
-        shape = self._bound[0] if self._bound else torch.Size()
+        shape = self._shape
         place = np.unravel_index(fault.item, shape if shape.numel() == fault.items else fault.items)
         name, limit = ("mean", "1e30") if fault.evidence == 1 else ("log_std", "60")
         return RowError(f"{name}{[int(i) for i in place]} is NaN, or beyond ±{limit}.")
+
+
+def _read_bounds(low: Any, high: Any) -> tuple[float, float]:
+    try:
+        low, high = float(low), float(high)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputTypeError("low and high must each be one number, for all components.") from None
+    if not (-1e30 <= low < high <= 1e30 and np.float32(low) < np.float32(high)):
+        raise InputError(
+            f"low must be below high in float32, and both finite; they are {low} and {high}."
+        )
+    return low, high

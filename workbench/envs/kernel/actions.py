@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from workbench.cuda.launch import Control, Fault, Launch
+from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Kernel
 from workbench.cuda.target import Target
 from workbench.envs.roles import Role, head_sizes
@@ -38,7 +38,7 @@ class ActionIntake:
         self._shape, self._device = taken.shape, taken.device
         self._discrete = not isinstance(role.action_space, spaces.Box)
         self._control = Control(target, 0, purpose=0)
-        self._launches: dict[torch.dtype, Launch] = {}
+        self._launches = LaunchCache()
 
     def take(self, actions: Any) -> None:
         if late := self._control.late_fault():
@@ -70,6 +70,7 @@ class ActionIntake:
             raise InputError(
                 f"{self._name} has shape {list(tensor.shape)}; expected {list(self._taken.shape)}."
             )
+        tensor = brought(self._name, tensor, self._device)
         if not self._discrete:
             return tensor
         if tensor.is_floating_point() or tensor.is_complex():
@@ -85,7 +86,7 @@ class ActionIntake:
                 sizes=torch.tensor(sizes, dtype=torch.int32, device=self._target.device),
                 taken=self._taken,
             )
-        return tensor.to(self._device)
+        return tensor
 
     def _error(self, fault: Fault, what: str) -> InputError:
         role, sizes, head = self._role, head_sizes(self._role.action_space), fault.evidence - 1

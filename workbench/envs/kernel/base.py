@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 import os
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -16,8 +15,10 @@ from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import Launch, require_count, require_seed
+from workbench.cuda.eager import eager
+from workbench.cuda.launch import Launch, LaunchCache, require_count
 from workbench.cuda.memory import require_memory
+from workbench.cuda.seeds import Seed
 from workbench.cuda.target import Target
 from workbench.envs.kernel import crashes
 from workbench.envs.kernel.actions import ActionIntake
@@ -27,7 +28,7 @@ from workbench.envs.kernel.program import ARRAY_PREFIX, COPIES, Layout, Program
 from workbench.envs.kernel.source import read_source
 from workbench.envs.roles import Role, head_sizes
 from workbench.envs.vector import SameStepEnv
-from workbench.errors import InputError
+from workbench.errors import InputError, InputTypeError, suggest
 
 _CLOCKS = {"time": Layout(torch.int32, ()), "wb_tick": Layout(torch.int64, ())}
 _FLAGS = ("terminated", "wb_truncated", "wb_ended")
@@ -66,7 +67,7 @@ class KernelEnv(SameStepEnv):
         self._target, self.why_not_gpu = choose_device(device)
         self.device = self._target.device
         self._roles = read_roles(agents, observation_space, action_space, fields)
-        self._role_names = dict.fromkeys(role.name for role in self._roles).keys()
+        self._role_names = dict.fromkeys(role.name for role in self._roles)
         if agents is not None:
             self.metadata["agents"] = agents
 
@@ -84,18 +85,20 @@ class KernelEnv(SameStepEnv):
         with torch.inference_mode(False):
             self._fenced = FencedArrays(layouts, self.num_envs, self.device)
             tables["wb_seed"] = torch.zeros(1, dtype=torch.int64)
-            tables = {name: table.to(self.device) for name, table in tables.items()}
+            tables = {name: table.to(self.device, copy=True) for name, table in tables.items()}
         self._arrays = self._fenced.arrays | tables
         self._saved = [*own, *_CLOCKS, *tables]
-        self.state = MappingProxyType({n: self._arrays[n] for n in self._saved if n[:3] != "wb_"})
-        """By name, the live state, `time` and the tables. Write into them to change them."""
+        self._live = {name: self._arrays[name] for name in self._saved if name[:3] != "wb_"}
+        vars(self)["state"] = self._live  # check-env looks for arrays among the attributes.
 
         layouts |= {n: Layout(t.dtype, tuple(t.shape), shared=True) for n, t in tables.items()}
         counts = {role.name: role.agents or 1 for role in self._roles if role.name}
         counts["agent"] = counts.get("agent") or sum(role.agents or 1 for role in self._roles)
         counts |= {f"{name}_index": math.prod(part.shape) for name, part in own.items()}
         self._program = Program(source, numbers, layouts, counts, max_episode_steps)
-        self._resets, self._steps = (self._launches(stepping) for stepping in (False, True))
+        self._launches = LaunchCache()
+        for stepping in (False, True):  # now, so that an error in the source shows at once
+            self._bind(stepping)
         self._intakes = [
             ActionIntake(self._target, role, self._arrays[role.key("actions")])
             for role in self._roles
@@ -108,8 +111,26 @@ class KernelEnv(SameStepEnv):
             info["action_mask"] = masks
         obs, rewards = self._results_by_role("obs"), self._results_by_role("reward")
         self._returned: list[Any] = [obs, rewards, terminated, truncated, info]
-        self._use_seed(secrets.randbits(63) if seed is None else seed)
+        self._seed = Seed(self._arrays["wb_seed"], seed)
         self._started = self._stepped = False
+
+    @property
+    def state(self) -> Mapping[str, torch.Tensor]:
+        """By name, the live state, `time` and the tables.
+
+        Write into them to change them, or assign a dictionary of some of them, which is copied.
+        """
+        return MappingProxyType(self._live)
+
+    @state.setter
+    def state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise InputTypeError(f"state takes a dictionary, not a {type(state).__name__}.")
+        for name in state.keys() - self.state.keys():
+            raise InputError(f"There is no state {name!r}. {suggest(str(name), self.state)}")
+        # Copies, because one of them may be another of the live tensors.
+        given = {name: torch.as_tensor(value).detach().clone() for name, value in state.items()}
+        self._overwrite(list(given), given, "given")
 
     # Gymnasium takes seconds to batch a space for millions of agents, so these wait for a reader.
     @functools.cached_property
@@ -120,20 +141,23 @@ class KernelEnv(SameStepEnv):
     def single_action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
         return self._space_of_copy([role.action_space for role in self._roles])
 
+    @eager
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         if options:
             raise InputError(f"reset() has no option {min(options)!r}.")
         if seed is not None:
-            self._use_seed(seed)
-        self._run(self._resets, first=not self._started)
+            self._seed.use(seed)
+            self._arrays["wb_tick"].zero_()
+        self._run(stepping=False, first=not self._started)
         self._started = True
         obs, info = self._returned[0], self._returned[-1]
         masks = {key: value for key, value in info.items() if key == "action_mask"}
         first, masks = _given([obs, masks], self.copy)
         return first, masks
 
+    @eager
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """An action outside its space raises an error that names the agent, and nothing moves.
 
@@ -143,7 +167,7 @@ class KernelEnv(SameStepEnv):
             raise InputError("Call reset() before step().")
         for intake, given in zip(self._intakes, self._by_role(actions), strict=True):
             intake.take(given)
-        self._run(self._steps, first=not self._stepped)
+        self._run(stepping=True, first=not self._stepped)
         self._stepped = True
         obs, rewards, terminated, truncated, info = _given(self._returned, self.copy)
         return obs, rewards, terminated, truncated, info
@@ -155,16 +179,25 @@ class KernelEnv(SameStepEnv):
         self._fenced.check(self._program.source.path)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: self._arrays[name].cpu().clone() for name in self._saved}
+        saved = {name: self._arrays[name].cpu().clone() for name in self._saved}
+        return saved | {"wb_unseeded": torch.tensor(True)} if self._seed.unseeded else saved
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name in self._saved:
+        self._overwrite(self._saved, state, "saved")
+        self._seed.unseeded, self._started = "wb_unseeded" in state, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A subclass's views of the state stay views, which pickle alone would copy apart."""
+        arrays = {array.untyped_storage(): array for array in self._arrays.values()}
+        return {name: _as_view(value, arrays) for name, value in vars(self).items()}
+
+    def _overwrite(self, names: list[str], state: Mapping[str, Any], origin: str) -> None:
+        for name in names:
             wanted = list(self._arrays[name].shape)
             if (found := list(state[name].shape) if name in state else "missing") != wanted:
-                raise InputError(f"The saved {name} is {found}; this environment's is {wanted}.")
-        for name in self._saved:
+                raise InputError(f"The {origin} {name} is {found}; this environment's is {wanted}.")
+        for name in names:
             self._arrays[name].copy_(state[name])
-        self._started = True
 
     def _source_path(self) -> Path:
         owner = next((kind for kind in type(self).mro() if "source" in vars(kind)), None)
@@ -175,27 +208,23 @@ class KernelEnv(SameStepEnv):
         except (TypeError, OSError):  # A notebook's classes have no file.
             return Path(self.source)
 
-    def _launches(self, stepping: bool) -> list[Launch]:
+    def _bind(self, stepping: bool) -> list[Launch]:
         fixed = {ARRAY_PREFIX + name: array for name, array in self._arrays.items()}
-        return [
+        self._launches[stepping] = launches = [
             Launch(kernel, self._target, [self.num_envs, items], **fixed, **{COPIES: self.num_envs})
             for kernel, items in self._program.kernels(stepping, self._target.thread_per_item)
         ]
+        return launches
 
-    def _run(self, launches: list[Launch], first: bool) -> None:
-        for launch in launches:
-            launch()
+    def _run(self, stepping: bool, first: bool) -> None:
+        Launch.in_turn(self._launches.get(stepping) or self._bind(stepping))
         if first:
             self._fenced.check(self._program.source.path)
         if not self.copy:
             increment_version(self._results)  # so that autograd sees they were overwritten
 
-    def _use_seed(self, seed: int) -> None:
-        self._arrays["wb_seed"].fill_((require_seed(seed) + 2**63) % 2**64 - 2**63)
-        self._arrays["wb_tick"].zero_()
-
     def _by_role(self, actions: Any) -> list[Any]:
-        names = self._role_names
+        names = self._role_names.keys()
         if "" in names:
             return [actions]
         if not isinstance(actions, dict | Mapping) or actions.keys() != names:
@@ -216,6 +245,23 @@ class KernelEnv(SameStepEnv):
             for role, space in zip(self._roles, of_agents, strict=True)
         }
         return parts[""] if "" in parts else spaces.Dict(list(parts.items()))
+
+
+class _View:
+    """Copies and unpickles as the same view of its array's copy."""
+
+    def __init__(self, array: torch.Tensor, view: torch.Tensor) -> None:
+        self._arguments = (array, view.shape, view.stride(), view.storage_offset())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.as_strided, self._arguments
+
+
+def _as_view(value: Any, arrays: Mapping[torch.UntypedStorage, torch.Tensor]) -> Any:
+    if type(value) is not torch.Tensor or value.layout is not torch.strided:
+        return value
+    array = arrays.get(value.untyped_storage(), value)
+    return _View(array, value) if array is not value and array.dtype is value.dtype else value
 
 
 def _given(results: list[Any], copy: bool) -> list[Any]:

@@ -9,8 +9,9 @@ from workbench.checks.offline import dataset as dataset_checks
 from workbench.checks.offline import evaluation
 from workbench.checks.offline.evaluation import Origin, doubts_about, estimate_all
 from workbench.cuda.devices import choose_device
-from workbench.cuda.launch import require_count, require_seed
+from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
+from workbench.cuda.seeds import require_seed
 from workbench.errors import InputError
 from workbench.findings import Finding, Report, by_severity
 from workbench.formats.datasets.dataset import Dataset

@@ -11,12 +11,14 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from workbench.checks.rollout.arrays import as_array
-from workbench.cuda.launch import require_count, require_seed
+from workbench.cuda.launch import require_count
+from workbench.cuda.seeds import require_seed
 from workbench.envs.opening import factory_for
 from workbench.envs.registry import ENVIRONMENTS, make_env
 from workbench.errors import InputError
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.masks import allowed_by
 from workbench.formats.stored import Array
 from workbench.learn.offline.policies import Policy
 from workbench.samplers.categorical import Sampler
@@ -162,7 +164,8 @@ class _Recorder:
 
     def _masks(self, info: Any) -> Array | None:
         masks = as_array(info.get("action_mask", ()))
-        return masks != 0 if masks.shape == (self._env.num_envs, self._count) else None
+        fits = masks.shape == (self._env.num_envs, self._count)
+        return allowed_by(masks, "info['action_mask']") if fits else None
 
     def _keep(self, obs: Array) -> Array:
         try:

@@ -1,16 +1,18 @@
 """`workbench.SAC`: one policy for any number of agents, driven from the caller's own loop."""
 
 import os
-import secrets
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
+from workbench.cuda.eager import eager
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
+from workbench.cuda.seeds import system_seed
 from workbench.errors import InputError, InputTypeError
 from workbench.findings import Finding
 from workbench.learn.checkpoint import checkpoint_bytes
@@ -25,7 +27,7 @@ from workbench.learn.sac.update import Networks, Update
 from workbench.settings.sac import AgentSettings
 
 
-class SAC:
+class SAC(Independent):
     """Soft actor-critic. States are [E, state_size] and actions [E, action_size], for E agents.
 
     Arrays may be NumPy's or torch's, and results come back as the states came. `policy` replaces
@@ -51,7 +53,7 @@ class SAC:
         self.action_size = require_count("action_size", action_size)
         if not isinstance(policy, nn.Module | None):
             raise InputTypeError(f"policy must be a torch module, not a {type(policy).__name__}.")
-        settings["seed"] = secrets.randbits(63) if seed is None else seed
+        settings["seed"] = system_seed() if seed is None else seed
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
         self._settings = AgentSettings.from_values(plain)
         self._target, self.why_not_gpu = choose_device(device)
@@ -68,6 +70,9 @@ class SAC:
         self._noise = Noise(self._target, self._settings.seed, EXPLORING)
         self._replay = Replay(self._target, self.state_size, self.action_size, self._settings)
         self._update = self._update_type(self._networks, self._replay, self._settings, self._target)
+        if seed is None:
+            self._noise.mark_unseeded()
+            self._update.noise.mark_unseeded()
 
     @property
     def policy(self) -> Actor:
@@ -106,6 +111,7 @@ class SAC:
         with torch.no_grad():
             return self._as_actions(self.policy(rows), states)
 
+    @eager
     def explore(self, states: Any) -> Any:
         """A squashed sample, independent for each agent."""
         rows = self._inputs["explore"].rows("states", states, self.state_size)
@@ -147,6 +153,7 @@ class SAC:
             self._stillness.see(rows, following, terminal + cut)
         self._replay.add(rows, squashed, following, earned, terminal, cut)
 
+    @eager
     def train(self) -> dict[str, float]:
         """One update. Gives policy_loss, critic_loss, alpha, and the batch's log_prob and q."""
         if not self.ready:

@@ -1,5 +1,6 @@
 """What a simulation hands the agent: checked, and turned into float32 tensors on its device."""
 
+import sys
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from workbench.checks.arrays.check import check_array
 from workbench.errors import InputError, InputTypeError
@@ -18,6 +20,7 @@ CHECKED = ("shape.mismatch", "bytes.dtype", "bytes.order", "bytes.layout")
 NAN_FIX = "Clipping passes a NaN on, so mend it where it is born, which `workbench watch` finds."
 _FEWEST_JUDGED = 6  # Fewer values say too little about their bytes.
 _ALIASED_STEPS = 4
+_OWN_MODULES = (__name__, "workbench.learn.sac.agent", "workbench.cuda.eager")
 
 
 class InputWarning(UserWarning):
@@ -100,7 +103,7 @@ class Inputs:
             if finding.code.startswith("bytes."):
                 if finding.severity == "error":
                     raise FaultError(finding)
-                _doubt(self._doubts, finding, depth=5)
+                _doubt(self._doubts, finding)
 
 
 class Stillness:
@@ -120,7 +123,7 @@ class Stillness:
             self._settled, self._last = True, None
         elif self._jumps == _ALIASED_STEPS:
             self._settled, self._last = True, None
-            _doubt(self._doubts, _ALIASED, depth=4)
+            _doubt(self._doubts, _ALIASED)
 
 
 _ALIASED = Finding(
@@ -131,10 +134,18 @@ _ALIASED = Finding(
 )
 
 
-def _doubt(doubts: dict[str, Finding], finding: Finding, depth: int) -> None:
+def _doubt(doubts: dict[str, Finding], finding: Finding) -> None:
     if finding.code not in doubts:
         doubts[finding.code] = finding
-        warnings.warn(f"{finding.message} {finding.fix}", InputWarning, stacklevel=depth)
+        warnings.warn(f"{finding.message} {finding.fix}", InputWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` that takes a warning from our caller to the first line outside the agent."""
+    level = 1
+    while sys._getframe(level).f_globals.get("__name__") in _OWN_MODULES:
+        level += 1
+    return level
 
 
 def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
@@ -156,6 +167,8 @@ def _numbers(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         if value.is_complex() or value.layout is not torch.strided:
             raise InputTypeError(f"{name} must be a dense tensor of real numbers.")
+        if value.is_meta or isinstance(value, FakeTensor):
+            raise InputError(f"{name} is a meta or fake tensor, which has no values.")
         return value.detach()
     if isinstance(value, tuple) and value and isinstance(value[-1], dict):
         raise InputTypeError(f"{name} is a tuple, as reset() and step() return. Unpack it first.")

@@ -53,11 +53,12 @@ class _Perceptrons(nn.Module):
             for held, rows in ((self.weights, inputs), (self.biases, 1)):
                 values = torch.empty(*stack, rows, outputs, dtype=torch.float32, device="cpu")
                 held.append(values.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator))
-        # At these sizes, calling a module for each layer would cost as much as its product.
-        self._layers = list(zip(self.weights, self.biases, strict=True))
 
     def _run(self, affine: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
-        *hidden, (last, last_bias) = self._layers
+        # At these sizes, calling modules or indexing the lists would cost as much as the products.
+        weights: Any = self.weights._parameters.values()
+        biases: Any = self.biases._parameters.values()
+        *hidden, (last, last_bias) = zip(weights, biases, strict=True)
         for weight, bias in hidden:
             x = affine(bias, x, weight).relu_()
         return affine(last_bias, x, last)
@@ -68,7 +69,7 @@ class GaussianNetwork(_Perceptrons):
 
     def __init__(self, sizes: list[int], generator: torch.Generator) -> None:
         super().__init__((), [*sizes[:-1], 2 * sizes[-1]], generator)
-        for weight in self._layers[-1]:  # Start mid-range, far from saturation.
+        for weight in (self.weights[-1], self.biases[-1]):  # Start mid-range, far from saturation.
             weight.detach().mul_(0.01)
 
     def forward(self, states: Tensor) -> Any:

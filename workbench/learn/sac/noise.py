@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from workbench.cuda.devices import RANDOM_WORDS
-from workbench.cuda.launch import Control, Launch
+from workbench.cuda.launch import Control, Launch, LaunchCache
 from workbench.cuda.target import Target
 from workbench.samplers.gaussian import gaussian_kernel
 
@@ -17,17 +17,21 @@ _PLAIN = {"low": -1.0, "high": 1.0, "keep": 0.0, "log_root_dt": 0.0}
 class Noise:
     def __init__(self, target: Target, seed: int, purpose: int) -> None:
         self._target, self._control = target, Control(target, seed, purpose)
-        self._normal: tuple[torch.Size, Launch] | None = None
-        self._words: dict[int, Launch] = {}
+        self._normal, self._words = LaunchCache(), LaunchCache()
+
+    def mark_unseeded(self) -> None:
+        """Says that the system chose the seed, so that a worker process takes another."""
+        self._control.seed.unseeded = True
 
     def normal(self, shape: torch.Size) -> Tensor:
-        if self._normal is None or self._normal[0] != shape:
+        if shape not in self._normal:
             zeros, unused = self._new(shape), self._new(shape)
             fixed = {"mean": zeros, "log_std": zeros, "log_probs": unused, **_PLAIN}
             kernel = gaussian_kernel(None, False)
-            self._normal = shape, Launch(kernel, self._target, shape, self._control, **fixed)
+            self._normal.clear()
+            self._normal[shape] = Launch(kernel, self._target, shape, self._control, **fixed)
         draws = self._new(shape)
-        self._normal[1](draws)
+        self._normal[shape](draws)
         return draws
 
     def below(self, limit: int, count: int) -> Tensor:

@@ -116,5 +116,15 @@ class Replay:
             self.allocate(rows.shape[1])
             self._rows[: self.steps] = rows
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Holds only the rows that are filled: the rest is large, and uninitialised."""
+        return vars(self) | {"_rows": self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, _rows=torch.empty(0, 0, sum(state["_widths"]), dtype=torch.float32)
+        )
+        self.load_state_dict(state["_rows"])
+
     def _step(self, number: int) -> Tensor:
         return self._rows[number % len(self._rows)]

@@ -1,0 +1,19 @@
+"""A call that torch.compile leaves out of its graph.
+
+It has a module of its own because the decorator imports the compiler, which takes over a second.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_WHY = (
+    "The workbench's samplers, environments and agents run kernels that no graph can hold. "
+    "Call them outside, or use torch.compile without fullgraph=True."
+)
+
+
+@torch.compiler.disable(reason=_WHY)  # type: ignore[untyped-decorator]
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
