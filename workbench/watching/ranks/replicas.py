@@ -45,7 +45,7 @@ class Replicas:
     def __init__(self, session: "Session", tracing: Tracing, path: Path, draws: Draws) -> None:
         self._ledger, self._models, self._draws = session.ledger, tracing.models, draws
         patches = session.patches
-        tracing.tracer.on_draw = self._see_draw
+        tracing.tracer.on_draw.append(self._see_draw)
         tracing.tracer.on_batch.append(self._see_entries)
         draws.name_of = tracing.models.variable
         self._file = LineWriter(path)

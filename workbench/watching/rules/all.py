@@ -37,7 +37,7 @@ class Rules:
         stepped = self.stepped.__contains__
         self._tracer = tracing.tracer
         self._broadcast = Broadcast(ledger)
-        self._ratio = Ratio(ledger, stepped)
+        self._ratio = Ratio(ledger, tracing, stepped)
         learning = WeakIdKeyDictionary()  # the weights that have had a gradient
         self.targets = Targets(ledger, tracing.models, stepped, learning.__contains__)
         self._gradients = Gradients(ledger, tracing, learning, self.targets.holds)

@@ -1,5 +1,6 @@
 """ppo.ratio: the probability ratio is not 1 although no weight has changed since the rollout."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,16 +10,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.findings import Finding, Severity
 from workbench.watching.ledger import Ledger
-from workbench.watching.rules.update import Update, is_weight
+from workbench.watching.rules.normalisers import Normaliser, Normalisers, same_state
+from workbench.watching.rules.ratio_designs import Design, explain, jitters_in
+from workbench.watching.rules.rescoring import BATCH_NORMS, Changes, Rescoring
+from workbench.watching.rules.update import Update, is_copy, is_weight
 from workbench.watching.sites import Site
 from workbench.watching.tracing.measure import measurable
 from workbench.watching.tracing.tape import Entry
+from workbench.watching.tracing.tracing import Tracing
 
 # In nats, beyond rounding: for any one sample, and for the median sample.
 ANY_SAMPLE, MEDIAN_SAMPLE = 0.02, 5e-5
 _MEDIAN_WITH_TF32 = 3e-3
 _NOISY = {"bernoulli": "dropout", "native_dropout": "dropout", "rrelu_with_noise": "RReLU"}
-_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit"}
 _DENSITIES = {"_log_softmax", "_softmax", "logsumexp", "log", "pow", "nll_loss_forward", "log1p"}
 _HALVES = (torch.float16, torch.bfloat16)
 _FIRST_UPDATES = 64
@@ -32,8 +36,17 @@ class _Ratio(NamedTuple):
 
 
 class Ratio:
-    def __init__(self, ledger: Ledger, stepped: Callable[[torch.Tensor], bool]) -> None:
-        self._ledger, self._stepped = ledger, stepped
+    def __init__(
+        self, ledger: Ledger, tracing: Tracing, stepped: Callable[[torch.Tensor], bool]
+    ) -> None:
+        self._ledger, self._tracing, self._stepped = ledger, tracing, stepped
+        self._normalisers = Normalisers(ledger, tracing.tracer.tape)
+        self._first_states: dict[Any, tuple[int, Changes]] = {}
+        """By ratio: its index on the tape, and the statistics of its first rollout."""
+        self._in_variables: set[Any] = set()
+        """The ratios whose normaliser works outside the tape."""
+        self._first_draws: dict[Any, int] = {}
+        tracing.tracer.on_draw.append(self._see_draw)
         self._first_uses: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._half_precision: Site | None = None
         self._dropout: Site | None = None
@@ -41,8 +54,14 @@ class Ratio:
         self._updates = 0
         self._waiting: list[Callable[[], None]] = []
 
+    def _see_draw(self, entry: Entry) -> None:
+        self._first_draws.setdefault(entry.site.key, entry.index)
+        self._normalisers.see_draw(entry)
+
     def see_entries(self, entries: list[Entry]) -> None:
         """Notes what the first rollout ran, which may be off the tape by the first update."""
+        if self._matches or self._updates < _FIRST_UPDATES:
+            self._normalisers.see_entries(entries)
         for entry in entries if self._updates < _FIRST_UPDATES and not self._matches else ():
             for value in entry.args:
                 if type(value) is torch.nn.Parameter and not entry.op.writes:
@@ -57,16 +76,18 @@ class Ratio:
         self._updates += 1
         for ratio in _ratios(update):
             key = ratio.entry.site.key
-            if self._ledger.get("ppo.ratio", key) or (
-                key in self._matches and not update.after_rollout
-            ):
+            known = self._ledger.get("ppo.ratio", key)
+            if known and known.severity != "note":
+                continue
+            if key in self._first_states:
+                self._see_whether_left_behind(update, ratio)
+            if key in self._matches and not update.after_rollout:
                 continue
             path = update.differentiated(ratio.new)
             severity = self._standing(update, ratio, path, key)
             self._matches.setdefault(key, 0)
             if severity is None:
                 continue
-            self._ledger.checked.add("ppo.ratio")
             slopes: list[Any] = []
             node = ratio.entry.outputs[0].grad_fn
             hook = node and node.register_prehook(slopes.extend)
@@ -76,6 +97,8 @@ class Ratio:
         waiting, self._waiting = self._waiting, []
         for judge in waiting:
             judge()
+        if self._matches:
+            self._normalisers.reads_left = math.inf if self._in_variables else 0
 
     def _judge(
         self,
@@ -89,15 +112,119 @@ class Ratio:
         """Only samples that move the loss count: padding is masked out after the ratio."""
         if hook:
             hook.remove()
-        key, gap = ratio.entry.site.key, ratio.entry.outputs[0].cpu().double().log().flatten()
+        key, output = ratio.entry.site.key, ratio.entry.outputs[0]
+        known = self._ledger.get("ppo.ratio", key)
+        if known and known.severity != "note":
+            return
+        counted = torch.ones(output.numel(), dtype=torch.bool, device="cpu")
         if slopes and measurable(slopes[0]):
-            gap = gap[slopes[0].cpu().flatten() != 0]
-        if not len(gap) or gap.isnan().any() or not _differs(gap, ratio, path):
+            counted = slopes[0].cpu().flatten() != 0
+        rescoring = Rescoring(update, output, counted)
+        gap = rescoring.gap
+        if not len(gap) or gap.isnan().any():
             self._matches[key] += 1
             return
-        if not ratio.clipped or _is_perturbed(update, path):
-            severity = "warning"  # as in an importance weight, or with noise added on purpose
-        self._ledger.put(key, self._finding(update, ratio, path, gap, severity))
+        differs = partial(_differs, ratio=ratio, path=path)
+        if not differs(gap):
+            self._matches[key] += 1
+            self._ledger.checked.add("ppo.ratio")
+            return
+        steps = self._tracing.schedule.steps_since_update
+        on_tape = self._normalisers.on_tape(path, steps)
+        guesses = self._normalisers.in_variables(path, steps)
+        jitters = jitters_in(update.tape, rescoring.entries)
+        design = explain(rescoring, on_tape, guesses, jitters, differs)
+        if design.outcome == "explains" or (
+            design.outcome == "may explain" and not self._random_layer(update, path)
+        ):
+            self._excuse(ratio, gap, design)
+            return
+        if known and "normaliser" in known.evidence and not self._normalisers.saw(path, steps):
+            return  # Too little of this later rollout was traced to say.
+        draws = [jitter.drawn_by for jitter in jitters if jitter.drawn_by.op.draws]
+        draws = [draw for draw in draws if draw.index > path[0].index]
+        if not ratio.clipped or any(self._first_draws[d.site.key] < path[0].index for d in draws):
+            severity = "warning"  # as in an importance weight, or with noise in both passes
+        self._ledger.checked.add("ppo.ratio")
+        self._ledger.not_checked.pop("ppo.ratio", None)
+        self._ledger.put(key, self._finding(update, ratio, path, design, severity))
+
+    def _excuse(self, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
+        """Notes the normaliser or the jitter that accounts for the difference."""
+        key, normaliser = ratio.entry.site.key, design.normaliser
+        self._matches[key] += 1
+        if design.outcome == "explains":
+            self._ledger.checked.add("ppo.ratio")
+            self._ledger.not_checked.pop("ppo.ratio", None)
+            proof = "With that undone, the ratio is 1."
+        else:
+            proof = "That may be all, but the rollout could not be scored again to prove it."
+            if "ppo.ratio" not in self._ledger.checked:
+                self._ledger.not_checked["ppo.ratio"] = (
+                    "a moving normaliser or added noise could hide another fault; "
+                    "turn it off for one run"
+                )
+        if self._ledger.get("ppo.ratio", key):
+            return
+        if normaliser and normaliser.variables:
+            self._in_variables.add(key)
+        elif normaliser and len(normaliser.states) == 1:
+            self._first_states[key] = ratio.entry.index, normaliser.states[0]
+        message = (
+            f"The probability ratio starts at {float(gap.min().exp()):.4g} to "
+            f"{float(gap.max().exp()):.4g}, not at 1: {self._describe(design)}. {proof}"
+        )
+        fix = "Nothing, if that is meant."
+        if normaliser:
+            fix += " For a ratio of exactly 1, update the statistics after the last epoch."
+        site = (
+            normaliser.site
+            if normaliser
+            else design.jitter.site
+            if design.jitter
+            else ratio.entry.site
+        )
+        evidence: dict[str, Any] = {"largest_log_ratio": float(gap[gap.abs().argmax()])}
+        evidence |= {"samples": len(gap)} | site.describe() | {"ratio": ratio.entry.site.describe()}
+        evidence |= {"normaliser": self._name(normaliser)} if normaliser else {}
+        evidence |= {"jitter": design.jitter.site.describe()} if design.jitter else {}
+        where = site.where(self._ledger.step)
+        self._ledger.put(key, Finding("ppo.ratio", "note", message, fix, where, evidence))
+
+    def _describe(self, design: Design) -> str:
+        causes = []
+        if design.normaliser:
+            causes.append(f"the normaliser {self._name(design.normaliser)} moved after acting")
+        if design.jitter:
+            causes.append(f"{design.jitter.site.label} adds noise in the update")
+        return ", and ".join(causes)
+
+    def _name(self, normaliser: Normaliser) -> str:
+        site = normaliser.site
+        if normaliser.variables:
+            return f"in {' and '.join(normaliser.variables)}"
+        module = f"{self._tracing.models.name(site.module)} " if site.module is not None else ""
+        return f"{module}at {site.label}"
+
+    def _see_whether_left_behind(self, update: Update, ratio: _Ratio) -> None:
+        """A running normaliser has moved on by the next rollout. A second, forgotten one has not."""
+        key = ratio.entry.site.key
+        normaliser = self._normalisers.on_tape(update.differentiated(ratio.new), 0)
+        noted_at, first = self._first_states[key]
+        if normaliser is None or normaliser.since < noted_at:
+            return
+        if all(same_state(state, first) for state in normaliser.states):
+            message = (
+                "The probability ratio does not start at 1, because the rollouts keep their first "
+                f"statistics, and the update uses other ones {self._name(normaliser)}."
+            )
+            fix = "Give both passes one normaliser, or copy its statistics with the weights."
+            site = normaliser.site
+            evidence = site.describe() | {"ratio": ratio.entry.site.describe()}
+            where = site.where(self._ledger.step)
+            severity: Severity = "error" if ratio.clipped else "warning"
+            self._ledger.put(key, Finding("ppo.ratio", severity, message, fix, where, evidence))
+        del self._first_states[key]
 
     def _standing(
         self, update: Update, ratio: _Ratio, path: list[Entry], key: Any
@@ -106,7 +233,8 @@ class Ratio:
         if not ratio.clipped and not any(entry.op.name in _DENSITIES for entry in path):
             return None
         if key in self._matches:  # Replaying older rollouts would differ from the second on.
-            return "warning" if self._matches[key] >= 2 and ratio.clipped else None
+            proven = self._matches[key] >= 2 or key in self._in_variables
+            return "warning" if proven and ratio.clipped else None
         weights = [t for entry in path for t in entry.inputs if t.requires_grad and t.is_leaf]
         untouched = self._updates == 1 or (
             self._ledger.step and not any(map(self._stepped, weights))
@@ -123,21 +251,17 @@ class Ratio:
         if any(weight is used for weight in weights for used in earlier):
             return True
         largest = max(weights, key=torch.Tensor.numel)
-        return is_weight(largest) and any(
-            used.shape == largest.shape
-            and measurable(used)
-            and torch.allclose(used.to(largest), largest, rtol=1e-2, atol=1e-4)
-            for used in earlier
-        )
+        return is_weight(largest) and any(is_copy(used, largest) for used in earlier)
 
     def _finding(
         self,
         update: Update,
         ratio: _Ratio,
         path: list[Entry],
-        gap: torch.Tensor,
+        design: Design,
         severity: Severity,
     ) -> Finding:
+        gap, undone = design.gap, design.outcome == "does not explain" and self._describe(design)
         rounding = _rounding(ratio, torch.finfo(torch.float32).eps)
         moved = gap[gap.abs() > max(MEDIAN_SAMPLE, rounding)]
         cause, fix, source = self._cause(update, ratio, path, gap, moved)
@@ -147,6 +271,8 @@ class Ratio:
             f"of the {len(gap):,} in the loss differ, from "
             f"{float(gap.min().exp()):.4g} to {float(gap.max().exp()):.4g}. {cause}"
         )
+        if undone:
+            message += f" These figures allow for the fact that {undone}."
         if severity == "warning":
             message += " If these samples are meant to come from another policy, ignore this."
         site = ratio.entry.site
@@ -157,17 +283,23 @@ class Ratio:
         evidence |= {"cause": source.describe()} if source else {}
         return Finding("ppo.ratio", severity, message, fix, site.where(self._ledger.step), evidence)
 
-    def _cause(
-        self, update: Update, ratio: _Ratio, path: list[Entry], gap: Any, moved: Any
-    ) -> tuple[str, str, Site | None]:
+    def _random_layer(self, update: Update, path: list[Entry]) -> tuple[str, str, Site] | None:
+        """One that gives the same observation another output at each pass."""
         noise = [e for entry in path for t in entry.inputs for e in update.tape.ancestry(t)[-3:]]
         dropout = next((e.site for e in (*path, *noise) if e.op.name in _NOISY), self._dropout)
         if dropout:
             words = f"Dropout at {dropout.label} gives each pass another network."
             return words, "Remove it from the policy, or call .eval() for both passes.", dropout
-        if norm := next((entry.site for entry in path if entry.op.name in _BATCH_NORMS), None):
+        if norm := next((entry.site for entry in path if entry.op.name in BATCH_NORMS), None):
             words = f"Batch normalisation at {norm.label} depends on the rest of the batch."
             return words, "Use layer normalisation, or .eval() for both passes.", norm
+        return None
+
+    def _cause(
+        self, update: Update, ratio: _Ratio, path: list[Entry], gap: Any, moved: Any
+    ) -> tuple[str, str, Site | None]:
+        if layer := self._random_layer(update, path):
+            return layer
         half = next((e.site for e in path if e.outputs[0].dtype in _HALVES), self._half_precision)
         if half and float(gap.abs().max()) < 0.5:
             words = f"One pass seems to run in half precision ({half.label}), and not the other."
@@ -188,14 +320,6 @@ class Ratio:
             "the same in both, and that stored values line up with their observations."
         )
         return words, fix, None
-
-
-def _is_perturbed(update: Update, path: list[Entry]) -> bool:
-    """Whether the script's own line adds fresh noise to what the network gives."""
-    added = [t for entry in path if entry.op.name == "add" for t in entry.inputs]
-    sources = [e for t in added if not t.requires_grad for e in update.tape.ancestry(t)[-3:]]
-    fresh = [entry for entry in sources if entry.index > path[0].index and not entry.site.through]
-    return any(entry.op.name.startswith(("uniform", "normal", "rand")) for entry in fresh)
 
 
 def _is_discrete(path: list[Entry]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from workbench.watching.sites import Site
+from workbench.watching.tracing.measure import measurable
 from workbench.watching.tracing.tape import CONVERSIONS, Entry, Tape
 
 
@@ -61,6 +62,12 @@ class Update:
 
 def is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
+
+
+def is_copy(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two weights are equal, but for the rounding of a lower precision."""
+    alike = one.shape == other.shape and measurable(one) and measurable(other)
+    return alike and torch.allclose(one.to(other), other, rtol=1e-2, atol=1e-4)
 
 
 def operand(tape: Tape, tensor: Any, name: str | None = None) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Taints:
             self._marked = False
 
     def _follow(self, entries: list[Entry]) -> None:
-        past = _Past(entries)
+        past = Past(entries)
         working = [e for e in entries if e.op.name in _LEAVING or not (e.op.view or e.op.blank)]
         wanted = [(past.inputs(entry), past.outputs(entry)) for entry in working]
         known = {id(v): v for pair in wanted for side in pair for _, v in side if v is not None}
@@ -180,7 +180,7 @@ class Taints:
         return Trail(birth)
 
 
-class _Past:
+class Past:
     """Tensors' values as they were at an entry, before later entries overwrote them."""
 
     def __init__(self, entries: list[Entry]) -> None:
@@ -192,13 +192,13 @@ class _Past:
     def inputs(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
         read = entry.inputs[1:] if entry.op.moves else entry.inputs
         fresh = entry.op.name.startswith("lift_fresh") or entry.op.name in _RANDOM_FILLS
-        return [] if fresh else [(t, self._at(t, entry.index)) for t in read if measurable(t)]
+        return [] if fresh else [(t, self.at(t, entry.index)) for t in read if measurable(t)]
 
     def outputs(self, entry: Entry) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
         made = [] if entry.op.moves else entry.outputs
-        return [(t, self._at(t, entry.index + 1)) for t in made if measurable(t)]
+        return [(t, self.at(t, entry.index + 1)) for t in made if measurable(t)]
 
-    def _at(self, tensor: torch.Tensor, index: int) -> torch.Tensor | None:
+    def at(self, tensor: torch.Tensor, index: int) -> torch.Tensor | None:
         memory = memory_of(tensor)
         writer = next((e for e in self._overwritten.get(memory, ()) if e.index >= index), None)
         if writer is None:

@@ -40,7 +40,7 @@ class Tracer(TorchDispatchMode):
         """When the user's own line last ran one, with no library in between."""
         self.failure: tuple[BaseException, Entry] | None = None
         self.on_batch: list[Callable[[list[Entry]], None]] = []
-        self.on_draw: Callable[[Entry], None] = lambda entry: None
+        self.on_draw: list[Callable[[Entry], None]] = []
         self.on_progress: Callable[[], None] = lambda: None
         self._guard = ledger.guard("tracing operations")
         self.owner: int | None = None
@@ -119,7 +119,8 @@ class Tracer(TorchDispatchMode):
             self.tape.add(entry)
             self._fresh.append(entry)
             if op.draws:
-                self.on_draw(entry)
+                for see in self.on_draw:
+                    see(entry)
             if self.count >= self._progress_at or self.tape.bytes > KEPT_BYTES:
                 self._progress_at = self.count + min(3 * self.count, BATCH)
                 self.examine()

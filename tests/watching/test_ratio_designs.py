@@ -1,0 +1,209 @@
+"""A running normaliser and RPO's noise get a note, and hide no fault of the ratio."""
+
+import copy
+import linecache
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.distributions import Normal, Uniform
+
+from tests.watching.parts import blamed, mlp
+
+
+class InPlace(nn.Module):
+    def __init__(self, width=3):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(1, width))
+        self.register_buffer("spread", torch.ones(1, width))
+
+    def learn(self, x):
+        self.centre.lerp_(x.mean(0), 0.3)
+        self.spread.copy_(0.7 * self.spread + 0.3 * (x - self.centre).abs().mean(0))
+
+    def forward(self, x):
+        return ((x - self.centre) / (self.spread + 0.01)).clamp(-5, 5)  # design
+
+
+class Rebound:
+    """Plain tensors in double precision."""
+
+    def __init__(self):
+        self.a, self.b, self.n = torch.zeros(3).double(), torch.ones(3).double(), 1
+
+    def learn(self, x):
+        share, self.n = len(x) / (self.n + len(x)), self.n + len(x)
+        self.a = self.a + share * (x.mean(0) - self.a)
+        self.b = self.b + share * ((x - self.a).pow(2).mean(0) - self.b)
+
+    def __call__(self, x):
+        return self.b.rsqrt().float() * (x - self.a.float())  # design
+
+
+class InNumpy:
+    def __init__(self):
+        self.a, self.b, self.n = np.zeros(3), np.ones(3), 1
+
+    def learn(self, x):
+        x = x.numpy()
+        share, self.n = len(x) / (self.n + len(x)), self.n + len(x)
+        self.a += share * (x.mean(0) - self.a)
+        self.b = self.b + share * (((x - self.a) ** 2).mean(0) - self.b)
+
+    def __call__(self, x):
+        scaled = np.clip((x.numpy() - self.a) / np.sqrt(self.b + 1e-8), -10, 10)
+        return torch.tensor(scaled, dtype=torch.float32)  # design
+
+
+class Unchanged:
+    def learn(self, x):
+        pass
+
+    def __call__(self, x):
+        return x
+
+
+def uniform(mean):
+    return mean + torch.empty(mean.shape).uniform_(-0.5, 0.5)  # design
+
+
+def rescaled(mean):
+    return mean - 0.3 * (2 * torch.rand_like(mean) - 1)  # design
+
+
+def from_a_distribution(mean):
+    mean += Uniform(-0.1, 0.1).sample(mean.shape)  # design
+    return mean
+
+
+def from_numpy(mean):
+    return torch.as_tensor(np.random.uniform(-1, 1, mean.shape)).float() + mean  # design
+
+
+def train(normaliser, jitter=None, fault=None, learns="in the update", steps=4, copies=8):
+    layers = {"dropout": nn.Dropout(0.2), "batch norm": nn.BatchNorm1d(16)}
+    policy = mlp(3, 2, layers.get(fault, nn.Identity()))
+    optimiser = torch.optim.Adam(policy.parameters(), 1e-3)
+    acting = copy.deepcopy(normaliser) if fault == "a second normaliser" else normaliser
+    envs = gym.make_vec("Pendulum-v1", copies)
+    obs = torch.tensor(envs.reset(seed=0)[0])
+    for _ in range(2):
+        rows = []
+        for _ in range(steps):
+            if learns == "at each step":
+                normaliser.learn(obs)
+            with torch.no_grad():
+                law = Normal(policy(obs if fault == "raw in the rollout" else acting(obs)), 0.7)
+                action = law.sample()
+                kept = action.clamp(-1, 1) if fault == "clipped action" else action
+                rows.append((obs, kept, law.log_prob(action).sum(1)))
+            obs = torch.tensor(envs.step(action[:, :1].numpy())[0])
+        seen, actions, old = map(torch.cat, zip(*rows, strict=True))
+        old = old.roll(1) if fault == "wrong old values" else old
+        seen = seen.roll(copies, 0) if fault == "observations a step late" else seen
+        for chosen in torch.randperm(len(old)).chunk(2):
+            x = seen[chosen]
+            if learns == "in the update":
+                normaliser.learn(x)
+            mean = policy(x if fault == "raw in the update" else normaliser(x))
+            law = Normal(jitter(mean) if jitter else mean, 0.8 if fault == "another σ" else 0.7)
+            ratio = (law.log_prob(actions[chosen]).sum(1) - old[chosen]).exp()
+            gain = torch.randn(len(chosen))
+            optimiser.zero_grad()
+            (-torch.min(ratio * gain, ratio.clamp(0.8, 1.2) * gain).mean()).backward()
+            optimiser.step()
+    return policy
+
+
+def only(report):
+    (finding,) = report.findings
+    assert finding.code == "ppo.ratio"
+    return finding
+
+
+NORMALISERS = [InPlace, Rebound, InNumpy]
+FAULTS = ["dropout", "batch norm", "clipped action", "wrong old values", "another σ"]
+FAULTS += ["observations a step late"]
+
+
+@pytest.mark.parametrize("learns", ["in the update", "at each step"])
+@pytest.mark.parametrize("kind", NORMALISERS)
+def test_a_running_normaliser_gets_a_note_at_its_line(watched, kind, learns):
+    report = watched(lambda: train(kind(), learns=learns))
+    assert (only(report).severity, "ppo.ratio" in report.checked) == ("note", True)
+    assert "# design" in blamed(only(report))
+    assert only(report).evidence["normaliser"] in only(report).message
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, "raw in the update", "raw in the rollout"])
+@pytest.mark.parametrize(
+    ("kind", "learns"),
+    [(InPlace, "in the update"), (Rebound, "at each step"), (InNumpy, "at each step")],
+)
+def test_a_fault_beside_a_normaliser_is_still_an_error(watched, kind, learns, fault):
+    finding = only(watched(lambda: train(kind(), fault=fault, learns=learns)))
+    assert finding.severity == "error"
+    says = {"dropout": "Dropout", "batch norm": "Batch normalisation"}
+    assert says.get(fault, "should be 1") in finding.message
+
+
+def test_a_rollout_that_keeps_its_first_statistics_is_found_at_the_second(watched):
+    finding = only(watched(lambda: train(InPlace(), fault="a second normaliser")))
+    assert (finding.severity, "keep their first" in finding.message) == ("error", True)
+    finding = only(watched(lambda: train(InNumpy(), fault="raw in the rollout")))
+    assert finding.severity == "warning"
+
+
+def test_statistics_of_the_batch_alone_are_no_running_normaliser(watched):
+    class OfTheBatch(Unchanged):
+        def __call__(self, x):
+            return (x - x.mean(0)) / (x.std(0) + 1e-8)
+
+    assert only(watched(lambda: train(OfTheBatch()))).severity == "error"
+
+
+@pytest.mark.parametrize("kind", [Rebound, InNumpy])
+def test_a_rollout_too_long_to_score_again_is_listed_as_not_checked(watched, kind):
+    report = watched(lambda: train(kind(), learns="at each step", steps=300, copies=1))
+    assert only(report).severity == "note"
+    assert ("ppo.ratio" in report.checked, "ppo.ratio" in report.not_checked) == (False, True)
+
+
+@pytest.mark.parametrize("jitter", [uniform, rescaled, from_a_distribution, from_numpy])
+def test_jitter_gets_a_note_at_its_line(watched, jitter):
+    finding = only(watched(lambda: train(Unchanged(), jitter)))
+    assert (finding.severity, "# design" in blamed(finding)) == ("note", True)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_beside_jitter_is_an_error(watched, fault):
+    assert only(watched(lambda: train(Unchanged(), uniform, fault))).severity == "error"
+
+
+def test_an_offset_in_the_update_alone_is_no_jitter(watched):
+    def offset(mean):
+        return mean + torch.tensor(np.full(mean.shape, 0.2, "f"))
+
+    assert only(watched(lambda: train(Unchanged(), offset))).severity == "error"
+
+
+@settings(max_examples=6, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(NORMALISERS), st.integers(2, 5), st.integers(2, 6))
+def test_both_designs_are_named_and_scoring_again_changes_nothing(watched, kind, steps, copies):
+    weights = []
+
+    def run():
+        torch.manual_seed(0)
+        policy = train(kind(), uniform, steps=steps, copies=copies)
+        weights.append(nn.utils.parameters_to_vector(policy.parameters()).tolist())
+
+    run()
+    finding = only(watched(run))
+    jitter = finding.evidence["jitter"]
+    assert (finding.severity, "normaliser" in finding.evidence) == ("note", True)
+    assert "uniform_" in linecache.getline(jitter["file"], jitter["line"])
+    assert weights[0] == weights[1]
