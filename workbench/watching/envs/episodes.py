@@ -1,5 +1,6 @@
 """Adds rewards up into the returns of episodes."""
 
+from collections.abc import Callable
 from typing import Any
 
 from workbench.watching.arrays import as_numpy, is_array, is_tensor
@@ -19,6 +20,8 @@ class Episodes:
         self.ends: list[Any] = []
         self.samples = 0
         """Steps, summed over copies."""
+        self.on_returns: Callable[[Any], None] = lambda returns: None
+        """Told of the return of each episode that ends, or of an array of them."""
 
     def keep_ends(self, result: tuple[Any, ...]) -> None:
         """Of the first steps of a NumPy environment, to tell what a script's `dones` mean."""
@@ -30,7 +33,7 @@ class Episodes:
         """A single environment does not hear of a wrapper's time limit, but for the reset."""
         running = self._running.get(id(env))
         if type(running) is float:
-            self._metrics.sample(SERIES, self.samples, running)
+            self._ended(running, running)
         elif some_copies:  # Those that ended start from 0 already.
             return
         self._running.pop(id(env), None)
@@ -44,7 +47,7 @@ class Episodes:
                 self.samples += 1
                 total = self._running.pop(id(env), 0.0) + float(reward)
                 if (ends[0] is not False or ends[-1] is not False) and any(map(_is_set, ends)):
-                    self._metrics.sample(SERIES, self.samples, total)
+                    self._ended(total, total)
                 else:
                     self._running[id(env)] = total
             return
@@ -52,6 +55,10 @@ class Episodes:
 
         with np.errstate(all="ignore"):  # The script may have asked NumPy to warn, or to raise.
             self._add_batch(env, reward, ends)
+
+    def _ended(self, returns: Any, mean: float) -> None:
+        self._metrics.sample(SERIES, self.samples, mean)
+        self.on_returns(returns)
 
     def _add_batch(self, env: object, reward: Any, ends: tuple[Any, ...]) -> None:
         import numpy as np
@@ -67,7 +74,7 @@ class Episodes:
         )
         chosen = np.broadcast_to(np.greater(ended, 0), totals.shape)
         if chosen.any():
-            self._metrics.sample(SERIES, self.samples, float(totals[chosen].mean()))
+            self._ended(totals[chosen], float(totals[chosen].mean()))
             totals[chosen] = 0.0
         self._running[id(env)] = totals
 

@@ -42,6 +42,7 @@ class Rules:
         self.targets = Targets(ledger, tracing.models, stepped, learning.__contains__)
         self._gradients = Gradients(ledger, tracing, learning, self.targets.holds)
         self._policy = Policy(session.patches, ledger, session.metrics, session.envs.saturation)
+        session.envs.episodes.on_returns = self._policy.progress.see_returns
         self._ends = session.envs.episodes.ends
         self._rollouts = Rollouts(session.patches, ledger)
         self._examined: dict[str, tuple[int, int]] = {}
@@ -87,6 +88,8 @@ class Rules:
         if self._ledger.step % STEPS_APART == 0:
             with self._ledger.guard("checking targets"), unobserved():
                 self.targets.review()
+            with self._ledger.guard("checking policy"):
+                self._policy.judge()
 
     def forget(self, optimised: Optimised) -> None:
         with self._ledger.guard("checking gradients"), unobserved():
@@ -97,3 +100,5 @@ class Rules:
             self._gradients.finish()
         with self._ledger.guard("checking targets"), unobserved():
             self.targets.judge()
+        with self._ledger.guard("checking policy"):
+            self._policy.judge()

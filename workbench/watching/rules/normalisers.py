@@ -33,7 +33,7 @@ _SELECTIONS = {"index", "index_select", "gather", *CONVERSIONS}
 _REDUCTIONS = {"mean", "std", "var", "sum", "std_mean", "var_mean", "amax", "amin", "max", "min"}
 _NO_ACTIONS = {"randperm", "randint", "random", "native_dropout"}
 _MAX_DEPTH = 16
-_KEPT_PASSES = 128
+_KEPT_PASSES, _MAX_PIXELS = 128, 32_768
 # The variables are read at this many draws of a rollout, and then ever more seldom.
 _EVERY_DRAW_UNTIL = 64
 _READS_BEFORE_A_RATIO = 100
@@ -134,7 +134,8 @@ class Normalisers:
                 states += [{}] * (number == len(states))
                 for place, (entry, at) in scalings.items():
                     then, now = state.get(place), entry.args[at]
-                    if then is not None and then.numel() == now.numel():
+                    is_shared = now.numel() < entry.outputs[0].numel() and len(entry.outputs[0]) > 1
+                    if is_shared and then is not None and then.numel() == now.numel():
                         then = then.to(now).reshape(now.shape)
                         if not torch.equal(then, now):
                             states[number] = states[number] | {(entry.index, at): then}
@@ -261,6 +262,7 @@ def _scalings(
             at = int((inputs[1].numel(), inputs[1].dim()) <= (inputs[0].numel(), inputs[0].dim()))
             statistic, tensor = inputs[at], inputs[1 - at]
             per_feature = statistic.dim() < max(2, tensor.dim()) or len(statistic) == 1
+            per_feature &= statistic.numel() <= _MAX_PIXELS
             if not (per_feature and measurable(statistic)) or statistic.requires_grad:
                 break
             place = (*place, op.name)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributions import Categorical, Normal
@@ -15,6 +15,7 @@ from workbench.watching.arrays import as_numpy, shape_text
 from workbench.watching.ledger import Ledger
 from workbench.watching.metrics import Metrics
 from workbench.watching.patches import Patches
+from workbench.watching.rules.progress import Progress
 from workbench.watching.rules.saturation import Saturation
 from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site, here
@@ -35,6 +36,13 @@ class _Spread:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=LOOKS))
 
 
+class _Collapse(NamedTuple):
+    step: int
+    site: Site
+    words: str
+    evidence: dict[str, Any]
+
+
 class Policy:
     def __init__(
         self, patches: Patches, ledger: Ledger, metrics: Metrics, saturation: Saturation
@@ -43,6 +51,8 @@ class Policy:
         self._guard = ledger.guard("measuring the policy's entropy")
         self._draws = self._look_at = 0
         self._spreads: dict[Any, _Spread] = {}
+        self._collapse: _Collapse | None = None
+        self.progress = Progress(ledger)
         patches.wrap(Categorical, "sample", self._draw)
         patches.wrap(Normal, "sample", self._draw)
         patches.wrap(Normal, "rsample", self._draw)
@@ -60,6 +70,8 @@ class Policy:
         return drawn
 
     def see(self, update: Update) -> None:
+        if self._spreads:
+            self.progress.see(update)
         for entry in update.entries:
             if entry.op.name == "sum" and entry.outputs[0].requires_grad:
                 self._see_sum(update, entry)
@@ -90,7 +102,7 @@ class Policy:
         mean = sum(spread.recent) / LOOKS
         if len(spread.recent) == LOOKS and mean < ENTROPY_OF_UNIFORM * spread.widest:
             words = f"entropy is {mean:.2g} nats, of at most {spread.widest:.2g}"
-            self._warn(site, words, {"entropy": mean, "uniform_entropy": spread.widest})
+            self._collapsed(site, words, {"entropy": mean, "uniform_entropy": spread.widest})
 
     def _see_deviation(self, deviation: float, site: Site) -> None:
         if math.isfinite(deviation):
@@ -99,7 +111,7 @@ class Policy:
             limit = max(DEVIATION_FLOOR, DEVIATION_SHARE * spread.widest)
             if len(spread.recent) == LOOKS and max(spread.recent) < limit:
                 words = f"standard deviation is {deviation:.2g}, and was {spread.widest:.2g}"
-                self._warn(site, words, {"deviation": deviation, "widest": spread.widest})
+                self._collapsed(site, words, {"deviation": deviation, "widest": spread.widest})
 
     def _note(self, site: Site, what: str, value: float) -> _Spread:
         key = what, site.key if len(self._spreads) < _MAX_SITES else None
@@ -109,19 +121,31 @@ class Policy:
         self._metrics.sample(f"{what}@{site.label}", self._ledger.step, value)
         return spread
 
-    def _warn(self, site: Site, words: str, evidence: dict[str, Any]) -> None:
-        if not self._ledger.get("policy.collapse", None):
-            step = self._ledger.step
-            message = f"The policy has stopped exploring: at optimiser step {step:,} its {words}."
-            fix = (
-                "Unless the task is solved: add an entropy bonus, lower the learning rate, "
-                "normalise the advantages, or bound the logits or the log-deviation."
-            )
-            evidence |= site.describe()
-            finding = Finding(
-                "policy.collapse", "warning", message, fix, site.where(step), evidence
-            )
-            self._ledger.put(None, finding)
+    def _collapsed(self, site: Site, words: str, evidence: dict[str, Any]) -> None:
+        if self._collapse is None:
+            self._collapse = _Collapse(self._ledger.step, site, words, evidence)
+            self.judge()
+
+    def judge(self) -> None:
+        """A policy may stop exploring once its task is solved, which later returns can change."""
+        if self._collapse is None:
+            return
+        step, site, words, evidence = self._collapse
+        standing = self.progress.standing(step)
+        if standing.solved:
+            self._ledger.withdraw("policy.collapse", None)
+            return
+        message = (
+            f"The policy has stopped exploring: at optimiser step {step:,} its {words}. "
+            f"{standing.words}"
+        )
+        fix = (
+            "Unless the task is solved: add an entropy bonus, lower the learning rate, "
+            "normalise the advantages, or bound the logits or the log-deviation."
+        )
+        evidence = evidence | site.describe()
+        finding = Finding("policy.collapse", "warning", message, fix, site.where(step), evidence)
+        self._ledger.put(None, finding)
 
     def _see_sum(self, update: Update, entry: Entry) -> None:
         summed, total = entry.inputs[0], entry.outputs[0]

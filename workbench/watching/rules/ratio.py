@@ -132,7 +132,7 @@ class Ratio:
         steps = self._tracing.schedule.steps_since_update
         on_tape = self._normalisers.on_tape(path, steps)
         guesses = self._normalisers.in_variables(path, steps)
-        jitters = jitters_in(update.tape, rescoring.entries)
+        jitters = jitters_in(update, rescoring.entries)
         design = explain(rescoring, on_tape, guesses, jitters, differs)
         if design.outcome == "explains" or (
             design.outcome == "may explain" and not self._random_layer(update, path)

@@ -11,10 +11,10 @@ import torch
 
 from workbench.watching.rules.normalisers import Normaliser
 from workbench.watching.rules.rescoring import Changes, Rescoring
-from workbench.watching.rules.update import is_weight
+from workbench.watching.rules.update import Update, is_weight
 from workbench.watching.sites import Site
 from workbench.watching.tracing.measure import measurable
-from workbench.watching.tracing.tape import Entry, Tape
+from workbench.watching.tracing.tape import Entry
 
 # Where the statistics are only guessed at, this share of the samples must agree. A normaliser's
 # clipping cannot be undone from its output.
@@ -98,7 +98,7 @@ def _undo(
     return Design("does not explain", left, normaliser, jitter)
 
 
-def jitters_in(tape: Tape, entries: list[Entry]) -> list[Jitter]:
+def jitters_in(update: Update, entries: list[Entry]) -> list[Jitter]:
     """Each sum of a tensor that has gradients and of noise alone, and then all of them at once."""
     found = []
     for entry in entries:
@@ -107,7 +107,7 @@ def jitters_in(tape: Tape, entries: list[Entry]) -> list[Jitter]:
         for at, noise in enumerate(entry.inputs):
             if noise.requires_grad or not entry.inputs[1 - at].requires_grad:
                 continue
-            if draw := _draw_behind(tape, noise, entry.index):
+            if draw := _draw_behind(update, noise, entry.index):
                 found.append(Jitter(entry.site, draw, {(entry.index, at): torch.zeros_like(noise)}))
     found = found[:_MAX_JITTERS]
     if len(found) > 1:
@@ -116,14 +116,15 @@ def jitters_in(tape: Tape, entries: list[Entry]) -> list[Jitter]:
     return found
 
 
-def _draw_behind(tape: Tape, noise: torch.Tensor, before: int) -> Entry | None:
+def _draw_behind(update: Update, noise: torch.Tensor, before: int) -> Entry | None:
     """Where it was drawn or came from NumPy, if it is noise about 0 that no network shaped."""
-    made = tape.ancestry(noise, before)
+    made = update.tape.ancestry(noise, before)
     if not measurable(noise) or len(made) > _MAX_NOISE_OPS:
         return None
     if any(is_weight(read) for entry in made for read in entry.inputs):
         return None
-    if draw := next((entry for entry in made if entry.op.draws), None):
+    parts = [noise, *(read for entry in made for read in entry.inputs)]
+    if draw := next(filter(None, map(update.draw_of, parts)), None):
         return draw
     # Unlike a mask or an offset, noise has another value in each place.
     varied = noise.numel() > 3 and len(noise.unique()) > 0.9 * noise.numel()

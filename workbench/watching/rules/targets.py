@@ -11,8 +11,9 @@ from torch import nn
 from workbench.findings import Finding
 from workbench.watching.ledger import Ledger
 from workbench.watching.models import Models
+from workbench.watching.rules.frozen import Use, use_of
 from workbench.watching.rules.probe import Probe
-from workbench.watching.rules.update import Update, is_weight
+from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site
 from workbench.watching.tracing.measure import measurable
 from workbench.watching.tracing.tape import Entry, memory_of
@@ -20,6 +21,7 @@ from workbench.watching.tracing.tape import Entry, memory_of
 MIN_STEPS = 20
 STEPS_APART = 64
 MAX_PAIRS = 64
+_MAX_LOOKS = 4
 # A copy differs from its original by less than this share.
 _COPY = 0.3
 
@@ -34,8 +36,10 @@ class _Pair:
     """By parameter name: the target's, and its twin's."""
     used_at: Site
     since: int
-    teacher: bool
-    """It is given the learner's own inputs, as a reference policy or a distillation target is."""
+    twin: weakref.ref[nn.Module]
+    use: Use = "unknown"
+    looks: int = 0
+    """The updates in which its use was examined."""
     written_at: Site | None = None
     healthy: bool = False
     memories: set[int] = field(default_factory=set)
@@ -54,6 +58,15 @@ class Targets:
 
     def see(self, update: Update) -> None:
         used = {entry.site.module: entry.site for entry in update.entries if entry.site.module}
+        self._find_pairs(used)
+        for pair in self._pairs:
+            target, twin = pair.module(), pair.twin()
+            if target is None or twin is None or pair.healthy or pair.use != "unknown":
+                continue
+            if pair.looks < _MAX_LOOKS and any(part in used for part in target.modules()):
+                pair.use, pair.looks = use_of(update, target, twin), pair.looks + 1
+
+    def _find_pairs(self, used: dict[nn.Module, Site]) -> None:
         fresh = [module for module in used if module not in self._considered]
         if not self._ledger.step or not fresh:
             return
@@ -67,7 +80,7 @@ class Targets:
                 if len(self._pairs) < MAX_PAIRS and all(
                     p.module() is not target for p in self._pairs
                 ):
-                    self._adopt(update, target, twin, used)
+                    self._adopt(target, twin, used)
 
     def see_entries(self, entries: list[Entry]) -> None:
         doubtful = [pair for pair in self._pairs if not pair.healthy]
@@ -97,7 +110,7 @@ class Targets:
             stale = [
                 n for n, (_, twin) in pair.probes.items() if n not in moved and twin.moved(steps)
             ]
-            excused = pair.teacher and not moved and not pair.written_at
+            excused = pair.use == "reference" and not moved and not pair.written_at
             if stale and not pair.healthy and not excused:
                 self._ledger.put(id(pair), self._finding(pair, stale, moved, steps))
             else:
@@ -124,7 +137,7 @@ class Targets:
         for child in module.children():
             yield from self._twins(child, learning, used, False)
 
-    def _adopt(self, update: Update, target: nn.Module, twin: nn.Module, used: Any) -> None:
+    def _adopt(self, target: nn.Module, twin: nn.Module, used: Any) -> None:
         site = next(used[part] for part in target.modules() if part in used)
         for earlier in self._pairs:
             replaced = earlier.module()
@@ -136,8 +149,7 @@ class Targets:
         own = [(name, weight) for name, weight in target.named_parameters() if measurable(weight)]
         probes = {name: (Probe(weight), Probe(theirs[name])) for name, weight in own}
         names = str(self._models.name(target)), str(self._models.name(twin))
-        teacher = bool(_fed(update, target, False) & _fed(update, twin, True))
-        pair = _Pair(weakref.ref(target), names, probes, site, self._ledger.step, teacher)
+        pair = _Pair(weakref.ref(target), names, probes, site, self._ledger.step, weakref.ref(twin))
         pair.memories = {memory_of(weight) for _, weight in own}
         self._pairs.append(pair)
 
@@ -153,6 +165,7 @@ class Targets:
         else:
             message = f"{target} has not moved {seen}."
             fix = f"Copy {twin} into it now and then. If you do, but more rarely, ignore this."
+            fix += " So too if it is meant to stay frozen." * (pair.use == "unknown")
         site = pair.written_at or pair.used_at
         evidence = {"target": target, "twin": twin, "steps": steps, "parameters": stale[:100]}
         where = site.where(self._ledger.step)
@@ -167,16 +180,3 @@ def _distance(one: nn.Module, other: nn.Module) -> float:
     """Of their first parameters, in proportion."""
     mine, theirs = (next(filter(measurable, module.parameters())) for module in (one, other))
     return float((mine - theirs.to(mine)).norm() / mine.norm().clamp_min(1e-12))
-
-
-def _fed(update: Update, module: nn.Module, with_gradients: bool) -> set[Any]:
-    """The data that its layers were given."""
-    parts = set(module.modules())
-    return {
-        (memory_of(tensor), tensor.storage_offset(), tensor.shape)
-        for entry in update.entries
-        if entry.site.module in parts and entry.outputs and not entry.op.view
-        if not with_gradients or entry.outputs[0].requires_grad
-        for tensor in entry.inputs
-        if not is_weight(tensor) and measurable(tensor)
-    }

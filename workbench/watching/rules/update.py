@@ -7,7 +7,7 @@ import torch
 
 from workbench.watching.sites import Site
 from workbench.watching.tracing.measure import measurable
-from workbench.watching.tracing.tape import CONVERSIONS, Entry, Tape
+from workbench.watching.tracing.tape import CONVERSIONS, Entry, Tape, memory_of
 
 
 class Update:
@@ -23,6 +23,17 @@ class Update:
                 for source in self.tape.sources(tensor, entry.index):
                     readers.setdefault(source.index, []).append(entry)
         return readers
+
+    @cached_property
+    def _draws(self) -> dict[int, Entry]:
+        drawn = (entry for entry in self.tape.entries if entry.op.draws and entry.outputs)
+        return {memory_of(entry.outputs[0]): entry for entry in drawn}
+
+    def draw_of(self, tensor: torch.Tensor) -> Entry | None:
+        """The random draw that filled it. `maker` misses `torch.randn` and its like, which return
+        another tensor than the trace saw, on the same memory.
+        """
+        return self._draws.get(memory_of(tensor))
 
     def readers(self, entry: Entry) -> list[Entry]:
         """Those that use its result on the way to the loss, looking through mere reshaping."""

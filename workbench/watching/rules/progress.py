@@ -1,0 +1,168 @@
+"""Tells whether a policy has solved its task, from the returns that it has earned so far.
+
+They are the environment's. A script without one, such as a bandit, shows its rewards only as the
+weights of its log-probabilities.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.watching.ledger import Ledger
+from workbench.watching.rules.update import Update
+from workbench.watching.tracing.measure import measurable
+from workbench.watching.tracing.tape import CONVERSIONS, Entry
+
+STANDARD_ERRORS = 3.5
+"""By how many the return must have risen."""
+_FEWEST, _RECENT = 3, 32
+_KEPT_BATCHES, _KEPT_OF_A_BATCH = 2048, 256
+# Early returns that beat the recent ones by this share of the rise show that a better policy was
+# passed by, if at their rate this many would have come again.
+_MARGIN, _MISSED = 0.1, 10
+_LOG_PROBABILITIES = {"_log_softmax", "logsumexp", "log", "pow", "nll_loss_forward"}
+_SELECTIONS = {"index", "index_select", "repeat", *CONVERSIONS}
+
+
+class Standing(NamedTuple):
+    solved: bool
+    words: str
+    """What the returns did, in a sentence."""
+
+
+class _Returns:
+    """Batches of returns with their optimiser steps. Of a long run, only every nth is kept."""
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[int, Any]] = []
+        self._offered, self._every = 0, 1
+
+    def add(self, step: int, values: Any) -> None:
+        self._offered += 1
+        if self._offered % self._every == 0:
+            values = np.array(values, float, ndmin=1)
+            values = values[np.isfinite(values)][:: 1 + values.size // (_KEPT_OF_A_BATCH + 1)]
+            self.batches += [(step, values)] * (len(values) > 0)
+        if len(self.batches) > _KEPT_BATCHES:
+            del self.batches[2 * _RECENT :: 2]
+            self._every *= 2
+
+
+class Progress:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._episodes, self._rewards = _Returns(), _Returns()
+
+    def see_returns(self, returns: float | Sequence[float]) -> None:
+        self._episodes.add(self._ledger.step, returns)
+
+    def see(self, update: Update) -> None:
+        if len(self._episodes.batches) < _RECENT and (rewards := _rewards(update)) is not None:
+            self._rewards.add(self._ledger.step, rewards.detach().flatten().cpu().double().numpy())
+
+    def standing(self, collapsed_at: int) -> Standing:
+        """Compares the latest returns with those before the optimiser step `collapsed_at`."""
+        for kind, batches in (
+            ("return", self._episodes.batches),
+            ("reward", self._rewards.batches),
+        ):
+            if len(batches) >= 2 and sum(len(values) for _, values in batches) >= 2 * _FEWEST:
+                return _standing(kind, batches, collapsed_at)
+        return Standing(False, "Too few returns were seen to tell whether the task is solved.")
+
+
+def _standing(kind: str, batches: list[tuple[int, Any]], collapsed_at: int) -> Standing:
+    if all(len(v) > 2 and abs(v.mean()) <= 1e-4 * v.std() + 1e-7 for _, v in batches):
+        return _standing_of_advantages([values for _, values in batches])
+    values = np.concatenate([values for _, values in batches])
+    before = sum(len(values) for step, values in batches if step < collapsed_at)
+    before = int(np.clip(before, _FEWEST, len(values) - _FEWEST))
+    since = len(values) - before
+    earlier, recent = values[:before], values[-max(min(since, _RECENT), since // 2) :]
+    # Learning may be quick or slow, so the start is taken at several lengths.
+    starts = [earlier[: max(_FEWEST, before // parts)] for parts in (64, 16, 4, 1)]
+    start = max(
+        starts, key=lambda start: _rise(start, recent) if len(start) >= min(8, before) else -np.inf
+    )
+    rise, top = recent.mean() - start.mean(), recent.max()
+    stays_at_top = rise > 0 and recent.min() >= values.max() - 1e-6 * abs(top)
+    course = f"The mean {kind} went from {start.mean():.3g} to {recent.mean():.3g}"
+    if not stays_at_top and not _rise(start, recent) > STANDARD_ERRORS:
+        return Standing(False, f"{course}, which is no clear rise.")
+    bar = np.quantile(recent, 0.98) + _MARGIN * rise + recent.std() * (len(recent) < _RECENT)
+    if any(_passes_more_often(each, recent, bar) for each in starts):
+        return Standing(
+            False, f"{course}, but it no longer reaches the {earlier.max():.3g} it did."
+        )
+    best = max(np.array_split(values, max(1, len(values) // len(recent))), key=np.mean)
+    if best.mean() - recent.mean() > 0.25 * rise and _rise(recent, best) > STANDARD_ERRORS:
+        return Standing(False, f"{course}, but it has fallen from {best.mean():.3g}.")
+    return Standing(True, f"{course}.")
+
+
+def _standing_of_advantages(batches: list[Any]) -> Standing:
+    """They are centred, so they show only whether the last few other choices did any better."""
+    last = [values for values in batches if values.std() > 1e-6][-8:]
+    if len(last) >= _FEWEST and all(np.median(v) >= v.max() - 1e-6 * v.std() for v in last):
+        return Standing(True, "Its usual choice was the best of each batch.")
+    return Standing(False, "Only advantages were seen, which do not show the task to be solved.")
+
+
+def _passes_more_often(early: Any, recent: Any, bar: float) -> bool:
+    count, by_chance = (early > bar).sum(), (recent > bar).mean() * len(early)
+    beyond_chance = count >= _FEWEST + 2 * by_chance + STANDARD_ERRORS * np.sqrt(by_chance)
+    return bool(beyond_chance and count / len(early) * len(recent) >= _MISSED)
+
+
+def _rise(start: Any, end: Any) -> float:
+    """In standard errors. A few equal values are no proof that the start had no spread."""
+    spread = max(start.var(), end.var()) / len(start) + end.var() / len(end)
+    return float((end.mean() - start.mean()) / (np.sqrt(spread) + 1e-9 * abs(end.mean()) + 1e-300))
+
+
+def _rewards(update: Update) -> torch.Tensor | None:
+    """What the update weights its log-probabilities with, before a baseline or a scale."""
+    found, scored = None, set()
+    path = update.differentiated(update.loss)
+    for entry in path:
+        reads = any(update.comes_from(read, entry, scored) for read in entry.inputs)
+        if reads or entry.op.name in _LOG_PROBABILITIES:
+            scored.add(entry.index)
+        if entry.op.name == "mul" and reads and not entry.site.through:
+            for weight in (t for t in entry.inputs if measurable(t) and not t.requires_grad):
+                rewards, centred = _behind_baseline(update, weight, entry)
+                if centred:
+                    return rewards
+                found = rewards if found is None else found
+    return _pathwise_rewards(update) if found is None else found
+
+
+def _behind_baseline(
+    update: Update, weight: torch.Tensor, product: Entry
+) -> tuple[torch.Tensor, bool]:
+    """The reward from which a baseline was taken, and true; or else the weight as it is."""
+    tensor = weight
+    while (entry := update.tape.maker(tensor)) and entry.inputs and entry.inputs[0] is not tensor:
+        name, first = entry.op.name, entry.inputs[0]
+        if name == "sub" and measurable(first) and first.numel() == tensor.numel():
+            return first, True
+        if name == "neg" and entry.site.key == product.site.key:  # the sign of the loss
+            weight = first
+        elif not (entry.op.view or name in _SELECTIONS or name == "div"):
+            break
+        tensor = first
+    return weight, False
+
+
+def _pathwise_rewards(update: Update) -> torch.Tensor | None:
+    """Minus the losses of the samples, if the loss is only their mean and has a draw in it."""
+    entry, sign = update.computed_by(update.loss), -1
+    if entry and entry.op.name == "neg":
+        entry, sign = update.computed_by(entry.inputs[0]), 1
+    if entry is None or entry.op.name not in ("mean", "sum") or not measurable(entry.inputs[0]):
+        return None
+    draws = (update.draw_of(read) for each in update.entries for read in each.inputs)
+    drawn = any(draw and draw.op.name.startswith(("normal", "randn")) for draw in draws)
+    return sign * entry.inputs[0] if drawn else None
