@@ -47,6 +47,23 @@ def named_factory(name: str) -> Any:
     return getattr(found, "__self__", found)
 
 
+def batched_layer(env: Any) -> Any:
+    """The environment itself, or the one inside its wrappers, that has `num_envs`; else None.
+
+    `gymnasium.make` puts a simulator that steps many environments, as Isaac Lab's does, in wrappers
+    that hide this. A wrapper that takes the batch's axis off the actions makes it a single one.
+    """
+    layer = env
+    while not hasattr(layer, "num_envs"):
+        if not isinstance(layer, gymnasium.Wrapper):
+            return None
+        layer = layer.env
+    outer, inner = (getattr(each, "action_space", None) for each in (env, layer))
+    has_axis = (getattr(outer, "shape", None) or ())[:1] == (layer.num_envs,)
+    is_batch = hasattr(layer, "single_action_space") or layer.num_envs > 1
+    return layer if layer is env or (is_batch and (outer is inner or has_axis)) else None
+
+
 def _from_gymnasium(name: str) -> Any:
     try:
         return gymnasium.make(name, disable_env_checker=True)

@@ -17,6 +17,11 @@ _KEEP_FINAL = (
 )
 
 
+def fewest_ends(copies: int) -> int:
+    """So many episodes must end for a verdict on what follows an end."""
+    return FEWEST_ENDS if copies > 2 else 1
+
+
 def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
     """The declared one, unless most of the ends contradict it."""
     t, n = trace.ends

@@ -5,14 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from workbench.checks.env.trace import Floats, Restarts, Trace, Trials, correlations, distinct
+from workbench.checks.env.trace import (
+    Flags,
+    Floats,
+    Restarts,
+    Trace,
+    Trials,
+    correlations,
+    distinct,
+)
 from workbench.findings import Finding, Severity, Where
 
 _OWN_STREAM = (
     "Give each copy its own random stream: draw one number for each copy, or mix the copy's "
     "index into the seed."
 )
-_MAX_LAG = 8
+_MAX_LAG, _STEPS_FOR_FRAMES = 8, 1000
 
 
 def _finding(
@@ -106,6 +114,9 @@ def _locked(values: Floats) -> tuple[int, int, int] | None:
     for copy in range(1, copies if varied and trials >= 24 else 0):
         for other in {0, copy - 1}:
             strength = np.abs(correlations(values[:, other, varied], values[:, copy, varied]))
+            # A curriculum's next stage moves all copies at once, but only between two trials.
+            changes = np.sign(np.diff(values[:, [other, copy]][..., varied], axis=0))
+            strength *= np.abs((changes[:, 0] * changes[:, 1]).mean(0)) > 0.6
             if strength.max() > 0.97:
                 return varied[int(strength.argmax())], other, copy
     return None
@@ -143,6 +154,9 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
         return None
     correlation = np.atleast_2d(np.corrcoef(starts[:, varied].T))
     tied, spread = np.abs(correlation) > 1 - 1e-9, starts[:, varied].std(0)
+    # A history starts filled with its first frame. Its newest frame stands for the others.
+    older = _older_frames(trace, starts, varied, tied)
+    tied[older] = tied[:, older] = False
     # Two sides of a mirror agree in some components, and are opposite in at least one.
     paired = tied & (tied.sum(0) == 2) & np.isclose(spread[:, None], spread, 1e-4, 0)
     mirrored, note = paired & (paired & (correlation < 0)).any(), None
@@ -167,8 +181,9 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
         )
     # A counter that overlaps hands one copy's second number to the next copy as its first.
     pairs = trials.starts[:, :-1, varied], trials.starts[:, 1:, varied]
-    left, right = ((p - p.mean(0)).reshape(-1, len(varied)) for p in pairs)
+    left, right = (np.diff(p, axis=0).reshape(-1, len(varied)) for p in pairs)
     if len(left) >= 24:
+        left, right = (np.clip(p, *np.quantile(p, [0.05, 0.95], axis=0)) for p in (left, right))
         across = np.nan_to_num(np.abs(np.corrcoef(left.T, right.T)[: len(varied), len(varied) :]))
         if across.max() > 0.97:
             i, j = np.unravel_index(across.argmax(), across.shape)
@@ -178,12 +193,59 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
     return note
 
 
+def _older_frames(trace: Trace, starts: Floats, varied: list[int], tied: Flags) -> list[int]:
+    """Among `varied`, those that start as another component does, and then repeat its past."""
+    rows, ordinary = trace.before[:_STEPS_FOR_FRAMES, :4], trace.ordinary[:_STEPS_FOR_FRAMES, :4]
+    # The step after an end may or may not be a start, so ages count from the one after that.
+    steps, fresh = np.arange(len(rows))[:, None], ~np.roll(ordinary, 1, 0)
+    fresh |= trace.was_reset[: len(rows), None]
+    ages = steps - np.maximum.accumulate(np.where(fresh, steps, 0))
+    older: list[int] = []
+    grouped: set[int] = set()
+    for first in range(len(varied)):
+        if first in grouped:
+            continue
+        equal = [
+            n
+            for n in np.flatnonzero(tied[first]).tolist()
+            if np.allclose(starts[:, varied[n]], starts[:, varied[first]], 1e-6, 0)
+        ]
+        grouped |= set(equal)
+        changes = {
+            n: (np.diff(rows[..., varied[n]], axis=0) != 0)[ages[1:] > 0].sum() for n in equal
+        }
+        if len(equal) < 2:
+            continue
+        newest = max(equal, key=changes.__getitem__)
+        lags = {
+            n: _lag(rows[..., varied[newest]], rows[..., varied[n]], ages)
+            for n in equal
+            if n != newest and (changes[n] or not changes[newest])
+        }
+        older += [n for n, lag in lags.items() if lag is not None]
+        if 2 * max((lag or 0 for lag in lags.values()), default=0) >= ages.max():
+            # The history is longer than an episode, so its oldest frames never change.
+            older += [n for n in equal if n != newest and not changes[n]]
+    return older
+
+
+def _lag(newer: Floats, older: Floats, ages: Any) -> int | None:
+    """By how many steps one component trails another. All three are [steps, copies]."""
+    step, copy = np.unravel_index(ages.argmax(), ages.shape)
+    past = newer[step - ages.max() : step + 1, copy][::-1]
+    for lag in np.flatnonzero(np.isclose(past, older[step, copy], 1e-6, 0)).tolist():
+        within = ages[lag:] >= lag
+        if np.allclose(older[lag:][within], newer[: len(newer) - lag][within], 1e-6, 0):
+            return int(lag)
+    return None
+
+
 def _stay_related(trace: Trace, first: int, second: int) -> bool:
-    """As a feature and its rescaling are, or the frames of a stack."""
+    """As a feature and its rescaling are, also some steps apart."""
     usable = trace.ordinary & np.isfinite(trace.after[..., [first, second]]).all(-1)
     for lag in range(min(_MAX_LAG + 1, len(usable))):
         if lag:
-            usable = usable[1:] & usable[:-1]
+            usable = usable[1:] & usable[:-1] & ~trace.was_reset[lag:, None]
         cause = trace.after[: len(usable), :, first][usable][:5000]
         effect = trace.after[lag:, :, second][usable][:5000]
         if len(cause) < 20:

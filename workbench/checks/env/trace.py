@@ -1,6 +1,6 @@
 """What is recorded of an environment. Observations are flat rows of numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -72,6 +72,22 @@ class Restarts:
     copies: NDArray[np.intp]
     starts: Floats
     lasts: Floats
+
+
+def finite_readings(rows: Floats, components: list[str], sensors: set[str]) -> Floats:
+    """With −1 for the +∞ of those components, so that statistics can be taken of them."""
+    chosen = np.array([name in sensors for name in components], bool)
+    return np.where((rows == np.inf) & chosen, -1.0, rows)
+
+
+def with_finite_readings(trace: Trace, sensors: set[str]) -> Trace:
+    if not sensors:
+        return trace
+    before, after, final = (
+        finite_readings(rows, trace.components, sensors)
+        for rows in (trace.before, trace.after, trace.final)
+    )
+    return replace(trace, before=before, after=after, final=final)
 
 
 def restarts(trace: Trace, mode: Mode) -> Restarts:

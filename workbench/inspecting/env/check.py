@@ -9,10 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from workbench.checks.env.autoreset import FEWEST_ENDS, autoreset_findings, real_mode
+from workbench.checks.env.autoreset import FEWEST_ENDS, autoreset_findings, fewest_ends, real_mode
 from workbench.checks.env.duplicates import duplicate_findings
 from workbench.checks.env.leftovers import ASSIGN, surviving_clock, surviving_nan, surviving_state
-from workbench.checks.env.trace import Mode, Trace, Trials, restarts
+from workbench.checks.env.trace import (
+    Mode,
+    Trace,
+    Trials,
+    finite_readings,
+    restarts,
+    with_finite_readings,
+)
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for
@@ -27,9 +34,12 @@ from workbench.inspecting.env.recording import Recorder, Result, Work, first_dif
 from workbench.samplers.loading import describe, users_line
 from workbench.settings.inspection import NAN_STAGE, EnvSettings
 
+_VALUES = ("value.nan", "value.inf")
 _CODES = ("env.space", "env.aliased", "env.duplicate", "env.autoreset", "env.reset")
 _SLICE_SECONDS = 0.2
-_REPLAYED_STEPS = 1100  # Past the usual time limit of 1,000.
+_PAST_THE_USUAL_LIMIT = 1100
+_NO_ARRAYS = "its observations hold no arrays"
+_STOPPED = "the check stopped before it came to this"
 
 
 class EnvCheck:
@@ -40,12 +50,16 @@ class EnvCheck:
         against = settings.against or None if against is None else against
         self._driver = Driver(self._make())
         self._reference = against and factory_for(against, self._driver.copies, settings.device)
-        self._observed = self._driver.observer.findings
+        self._observed: list[Finding] | None = None
+        """The observer's findings, once it is shown what is invalid on purpose."""
+        self._reason = ""
         self._owns_env = self._driver.env is not target
         self._has_curriculum = False
         self._is_kernel = isinstance(self._driver.env, KernelEnv)
-        self._codes = (*_CODES, *["kernel.race"] * self._is_kernel)
-        self._not_checked = dict.fromkeys(self._codes, "the check stopped before it came to this")
+        self._codes = (*_VALUES, *_CODES, *["kernel.race"] * self._is_kernel)
+        self._not_checked = dict.fromkeys(self._codes, _STOPPED)
+        if self._reference:
+            self._not_checked["env.differs"] = _STOPPED
         self._data: dict[str, Any] = {"num_envs": self._driver.copies}
         self.stage, self.progress, self.finished = "starting", 0.0, False
         self._work = self._stages()
@@ -74,10 +88,15 @@ class EnvCheck:
                 self._driver.close()
 
     def report(self) -> Report:
-        found = by_severity([*self._observed.values(), *self._findings])
+        observer = self._driver.observer
+        observed = observer.all_findings() if self._observed is None else self._observed
+        found = by_severity([*observed, *self._findings])
+        # A check that found something has run, even if it did not get to its end.
+        ran = {finding.code for finding in found}
+        not_checked = {
+            c: why for c, why in self._not_checked.items() if c not in ran or why != _STOPPED
+        }
         codes = [
-            "value.nan",
-            "value.inf",
             *self._codes,
             *["env.mask"] * self._driver.legal.seen,
             *["env.differs"] * ("against" in self._data),
@@ -88,9 +107,10 @@ class EnvCheck:
             self._settings.own,
             "cpu" if device is None else device.type,
             found,
-            [code for code in codes if code not in self._not_checked],
-            dict(self._not_checked),
+            [code for code in codes if code not in not_checked],
+            not_checked,
             self._data | {"stage": self.stage} if not self.finished else dict(self._data),
+            self._reason if self.finished else "The check has not finished.",
         )
 
     def _during(self, stage: str, span: tuple[float, float], work: Work[Result]) -> Work[Result]:
@@ -107,19 +127,27 @@ class EnvCheck:
     def _stages(self) -> Iterator[float]:
         driver, seed, steps = self._driver, self._settings.seed % 2**30, self._settings.steps
         recorder = Recorder(driver, steps)
-        trace = yield from self._during("stepping", (0, 0.5), recorder.run(seed, steps))
+        run = recorder.run(seed, steps, at_most=_PAST_THE_USUAL_LIMIT)
+        trace = yield from self._during("stepping", (0, 0.5), run)
         self._data |= {
-            "steps": steps,
+            "steps": len(trace.reward),
             "episodes": int(trace.ended.sum()),
             "steps_per_second": driver.steps * driver.copies / max(driver.seconds, 1e-9),
         }
-        del self._not_checked["env.aliased"], self._not_checked["env.space"]
+        for code in (*_VALUES, "env.aliased", "env.space"):
+            del self._not_checked[code]
         if driver.observation_space is None:
             self._not_checked["env.space"] = "it declares no observation_space"
+        if not trace.components:
+            self._reason = "Its observations hold no arrays, so little could be checked."
+            self._not_checked |= dict.fromkeys(("env.space", "env.aliased"), _NO_ARRAYS)
         yield from self._during(
             "replaying the seed", (0.5, 0.7), self._replay(recorder, trace, seed)
         )
         trials = yield from self._during("resetting", (0.7, 0.8), recorder.trials(seed))
+        sensors = driver.observer.sensor_components()
+        trace = with_finite_readings(trace, sensors)
+        trials = replace(trials, starts=finite_readings(trials.starts, trace.components, sensors))
         with np.errstate(all="ignore"):
             mode = self._judge(trace, trials)
         if self._is_kernel:
@@ -128,7 +156,7 @@ class EnvCheck:
             del self._not_checked["kernel.race"]
         if self._reference:
             yield from self._during("comparing", (0.8, 0.9), self._compare(seed, steps))
-        self._observed = dict(self._observed)  # What follows is invalid on purpose.
+        self._observed = driver.observer.all_findings()  # What follows is invalid on purpose.
         if self._owns_env and not self._has("env.reset", "value.nan", "value.inf"):
             work = nan_after_reset(recorder, trace, mode, seed)
             if survivor := (yield from self._during(NAN_STAGE, (0.9, 1), work)):
@@ -141,7 +169,7 @@ class EnvCheck:
         if not self._driver.can_seed:
             self._not_checked["env.reset"] = "reset() takes no seed, so no run can be repeated"
             return
-        steps = min(len(trace.reward), _REPLAYED_STEPS)
+        steps = min(len(trace.reward), _PAST_THE_USUAL_LIMIT)
         again = yield from recorder.run(seed, steps)
         del self._not_checked["env.reset"]
         if not (difference := first_difference(trace, again)):
@@ -182,11 +210,10 @@ class EnvCheck:
         """Returns how it really resets, if episodes ended and it does."""
         driver, mode, again = self._driver, None, None
         if not trace.components:
-            self._not_checked["env.autoreset"] = "its observations hold no arrays"
-            self._not_checked["env.duplicate"] = "its observations hold no arrays"
+            self._not_checked |= dict.fromkeys(("env.autoreset", "env.duplicate"), _NO_ARRAYS)
             return None
-        if len(trace.ends[0]) < (FEWEST_ENDS if trace.ended.shape[1] > 2 else 1):
-            self._not_checked["env.autoreset"] = "too few episodes ended; raise --steps"
+        if len(trace.ends[0]) < fewest_ends(trace.ended.shape[1]):
+            self._too_few_ends(trace)
         else:
             del self._not_checked["env.autoreset"]
             mode = driver.mode
@@ -209,7 +236,19 @@ class EnvCheck:
         # An early stage of a curriculum may have few starts.
         self._findings += duplicate_findings(trials, trace, None if self._has_curriculum else again)
         del self._not_checked["env.duplicate"]
+        if not (np.isfinite(trials.start_prints).all() and np.isfinite(trials.starts).all()):
+            self._not_checked["env.duplicate"] = "its starts are not all finite"
         return mode
+
+    def _too_few_ends(self, trace: Trace) -> None:
+        ends = ("No episode", "Only one episode", "Only two episodes")[len(trace.ends[0])]
+        self._reason = (
+            f"{ends} ended in {len(trace.reward):,} steps, too few to check what follows an end. "
+            "Raise --steps, or give the environment a time limit."
+        )
+        self._not_checked["env.autoreset"] = self._reason
+        if not any(finding.code == "env.reset" for finding in self._findings):
+            self._not_checked.setdefault("env.reset", self._reason)
 
     def _compare(self, seed: int, steps: int) -> Work[None]:
         comparison = Comparison(self._driver, self._reference)
@@ -219,6 +258,7 @@ class EnvCheck:
         finally:
             comparison.close()
         self._findings[:0] = [finding] if finding else []
+        del self._not_checked["env.differs"]
         self._data["against"] = {
             "transitions": comparison.transitions,
             "largest_error": comparison.largest_error,

@@ -1,6 +1,6 @@
 """Tells a curriculum from state that a reset forgot. Either keeps a seed from repeating a run.
 
-A curriculum moves one way, in several stages, and an unfinished episode leaves it nothing.
+A curriculum moves one way, in several stages or after many episodes, and an unfinished episode leaves it nothing.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,10 @@ class Experiments:
             return (
                 (yield from self._moves_one_way(shows_within))
                 and (yield from self._forgets_unfinished_episodes(shows_within))
-                and (yield from self._has_stages(shows_within))
+                and (
+                    (yield from self._has_stages(shows_within))
+                    or (yield from self._takes_many_episodes(shows_within))
+                )
             )
         finally:
             self._close()
@@ -93,7 +96,7 @@ class Experiments:
         seen = (
             trace.reward if field == "reward" else trace.after[..., trace.components.index(field)]
         )
-        return bool(abs(ours - theirs) <= _SLIGHT * np.std(seen))
+        return bool(abs(ours - theirs) <= _SLIGHT * np.std(seen[np.isfinite(seen)]))
 
     def _has_stages(self, steps: int) -> Work[bool]:
         """A flag that is never cleared has two."""
@@ -106,8 +109,25 @@ class Experiments:
                 return True
         return False
 
+    def _takes_many_episodes(self, steps: int) -> Work[bool]:
+        """A second stage has to be earned. A flag that is never cleared is set by one episode."""
+        total, ended = len(self._first.reward), self._first.ended
+        length = int(np.clip(ended.size // max(1, ended.sum()), 1, total))
+        recorder = self._new()
+        for seed in range(self._seed + 1, self._seed + 2 + 3 * total // (length + steps)):
+            if (yield from self._changes(recorder, seed, length, steps)):
+                return not (yield from self._changes(self._new(), seed, length, steps))
+        return False
+
+    def _changes(self, recorder: Recorder, seed: int, length: int, steps: int) -> Work[bool]:
+        """Whether the first run no longer repeats, after about an episode of another."""
+        before = yield from recorder.run(self._seed, steps)
+        yield from recorder.run(seed, length)
+        after = yield from recorder.run(self._seed, steps)
+        return any(first_difference(self._first, run) for run in (before, after))
+
 
 def _by_copy(trace: Trace) -> Any:
     """[copies, numbers]: a run's start and its last step."""
     last = (trace.reward[-1], trace.terminated[-1], trace.truncated[-1])
-    return np.column_stack([trace.before[0], trace.after[-1], *last])
+    return np.nan_to_num(np.column_stack([trace.before[0], trace.after[-1], *last]), posinf=-1)

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from workbench.checks.env.trace import Flags, Floats, Mode
+from workbench.envs.opening import batched_layer
 from workbench.errors import InputError
 from workbench.formats.stored import Array
 from workbench.inspecting.env.fields import MalformedError, fields, numbers
@@ -41,8 +42,10 @@ class Step:
 class Driver:
     def __init__(self, env: Any) -> None:
         self.env = env
-        self.is_vector = hasattr(env, "num_envs")
-        self.copies = int(env.num_envs) if self.is_vector else 1
+        self._batched = batched_layer(env)
+        self.is_vector = self._batched is not None
+        self.copies = int(self._batched.num_envs) if self.is_vector else 1
+        self._just_ended = np.zeros(self.copies, bool)
         self.observation_space = self._single_space("observation_space")
         self.action_space = self._single_space("action_space")
         if not isinstance(self.action_space, spaces.Space):
@@ -52,7 +55,7 @@ class Driver:
             self._actions = batch_space(self._actions, self.copies)
         self._is_sb3 = hasattr(env, "step_async") and hasattr(env, "env_method")
         metadata = getattr(env, "metadata", None) or {}
-        stated = metadata.get("autoreset_mode", getattr(env, "autoreset_mode", None))
+        stated = metadata.get("autoreset_mode", getattr(self._batched, "autoreset_mode", None))
         mode = _MODES.get(str(getattr(stated, "value", stated)).lower()[:4])
         mode = "same-step" if self._is_sb3 else mode
         self.states_mode = mode is not None
@@ -75,14 +78,24 @@ class Driver:
 
     def _single_space(self, name: str) -> Any:
         single = getattr(self.env, f"single_{name}", None)
+        space = getattr(self.env, name, None)
+        if single is None and space is getattr(
+            self._batched, name, None
+        ):  # as no wrapper changed it
+            single = getattr(self._batched, f"single_{name}", None)
         if single is not None and self.is_vector:
             return single
-        space = getattr(self.env, name, None)
+        return self._unbatched(space)
+
+    def _unbatched(self, space: Any) -> Any:
+        """One copy's share of a space that may have been declared for the whole batch."""
         if self.is_vector and not hasattr(self.env, "env_method"):
             if isinstance(space, spaces.Box) and space.shape[1:] and space.shape[0] == self.copies:
                 return spaces.Box(space.low[0], space.high[0], dtype=space.dtype.type)
             if isinstance(space, spaces.MultiDiscrete) and space.shape == (self.copies,):
                 return space[0]
+            if isinstance(space, spaces.Dict):
+                return spaces.Dict({key: self._unbatched(part) for key, part in space.items()})
         return space if isinstance(space, spaces.Space) else None
 
     def seed_actions(self, seed: int) -> None:
@@ -104,7 +117,8 @@ class Driver:
         for _, value, _ in fields(obs, self.observation_space):
             self.device = value.device if torch.is_tensor(value) else None
         self.observer.look_back("reset()")
-        rows = self.observer.observation(obs, None)
+        rows = self.observer.observation(obs, None, np.zeros(self.copies, bool))
+        self._just_ended = np.zeros(self.copies, bool)
         self._see_mask(obs, result[1] if paired else None, np.zeros(self.copies, bool), None)
         return rows
 
@@ -133,7 +147,10 @@ class Driver:
         else:
             truncated = terminated & self._timed_out(info)
             terminated = terminated & ~truncated
-        rows = watch.observation(obs, watch.step)
+        # A vector may show the next episode's start at an end, or a step later.
+        restarted = (self._just_ended | terminated | truncated) & self.is_vector
+        rows = watch.observation(obs, watch.step, ~restarted)
+        self._just_ended = terminated | truncated
         final, has_final = self._final(info, terminated | truncated, rows)
         step = Step(rows, watch.per_copy("reward", reward), terminated, truncated, final, has_final)
         self._see_mask(obs, info, step.ended, watch.step)

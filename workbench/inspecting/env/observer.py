@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from workbench.checks.env.trace import Flags, Floats
 from workbench.findings import Finding, Where
 from workbench.formats.contents import words_of
 from workbench.formats.stored import Array
 from workbench.inspecting.env.fields import MalformedError, fields, numbers, space_problem
+from workbench.inspecting.env.ranges import Ranges
 
 _KEPT_CALLS = 3  # A pair of buffers that take turns is found too.
 
@@ -25,6 +27,7 @@ class Observer:
         self._copies = leading[0] if leading else 1
         self._returned: deque[list[tuple[str, Any, bytes]]] = deque([[]], _KEPT_CALLS)
         self._shapes: dict[str, tuple[int, ...]] = {}
+        self._ranges: dict[str, Ranges | None] = {}
         self.findings: dict[tuple[str, str], Finding] = {}
         self.step = 0
 
@@ -37,13 +40,13 @@ class Observer:
             number -= size
         return "obs"
 
-    def observation(self, obs: Any, step: int | None) -> Floats:
-        """`step` is None for a reset."""
+    def observation(self, obs: Any, step: int | None, goes_on: Flags) -> Floats:
+        """`step` is None for a reset. `goes_on` marks the copies that are in mid-episode."""
         rows = []
         for name, value, space in fields(obs, self._space):
             array = numbers(name, value)
             self._hold(name, value, array)
-            self._judge(name, value, array, space, self._leading, step)
+            self._judge(name, value, array, space, self._leading, step, goes_on)
             if array.size % self._copies:
                 raise MalformedError(
                     f"{name} has shape {list(array.shape)}, for {self._copies} copies."
@@ -113,7 +116,14 @@ class Observer:
             self._returned[-1].append((name, value, array.tobytes()))
 
     def _judge(
-        self, name: str, value: Any, array: Array, space: Any, leading: Any, step: int | None
+        self,
+        name: str,
+        value: Any,
+        array: Array,
+        space: Any,
+        leading: Any,
+        step: int | None,
+        goes_on: Flags | None = None,
     ) -> None:
         subject = name.removeprefix("the final ")
         if ("env.space", subject) not in self.findings and (
@@ -124,7 +134,45 @@ class Observer:
                 subject, replace(problem, message=message, where=replace(problem.where, step=step))
             )
         if array.size and not array.size % (copies := leading[0] if leading else 1):
-            self._nonfinite(name, array.reshape(copies, -1), step)
+            rows = array.reshape(copies, -1)
+            if subject not in self._ranges:
+                unbounded = isinstance(space, spaces.Box) and np.isposinf(space.high).any()
+                self._ranges[subject] = Ranges(space.low, space.high) if unbounded else None
+            ranges = self._ranges[subject]
+            if ranges and rows.dtype.kind == "f" and rows.shape[1] == len(ranges.allowed):
+                ranges.see(rows, step, goes_on)
+                if ranges.first:  # These are judged once it is known what becomes of them.
+                    rows = np.where((rows == np.inf) & ranges.allowed, 0, rows)
+            self._nonfinite(name, rows, step)
+
+    def all_findings(self) -> list[Finding]:
+        """With a verdict on the infinities that the space allows, from what has been seen so far."""
+        found, notes = list(self.findings.values()), []
+        blown_up = []
+        for name, ranges in self._ranges.items():
+            if not ranges or not ranges.first:
+                continue
+            sensors = ranges.sensors()
+            if faults := [column for column in ranges.first if not sensors[column]]:
+                step, copy = first = ranges.first[faults[0]]
+                columns = [column for column in faults if ranges.first[column] == first][:20]
+                blown_up.append(_nonfinite_finding(name, np.inf, step, copy, columns, len(sensors)))
+            if readings := [column for column in ranges.first if sensors[column]]:
+                notes.append(_sensor_note(name, readings, *ranges.first[readings[0]]))
+        # What is not finite spreads, so only the first is told.
+        values = [*blown_up, *(finding for finding in found if finding.code.startswith("value."))]
+        earliest = sorted(values, key=lambda f: -1 if f.where.step is None else f.where.step)[:1]
+        return [*(finding for finding in found if finding not in values), *earliest, *notes]
+
+    def sensor_components(self) -> set[str]:
+        """The components in which +∞ is a range sensor's reading."""
+        names, offset = set(), 0
+        for name, shape in self._shapes.items():
+            if (ranges := self._ranges.get(name)) and ranges.first:
+                sensors = ranges.sensors()
+                names |= {self.component(offset + n) for n in ranges.first if sensors[n]}
+            offset += int(np.prod(shape))
+        return names
 
     def _nonfinite(self, name: str, rows: Array, step: int | None) -> None:
         if rows.dtype.kind != "f" or np.isfinite(rows).all():
@@ -137,20 +185,41 @@ class Observer:
         copy = int(bad.any(1).argmax())
         columns = np.flatnonzero(bad[copy])[:20].tolist()
         value = rows[copy, columns[0]]
-        place = f", in column{'s' * (len(columns) > 1)} {', '.join(map(str, columns))}"
-        finding = Finding(
-            "value.nan" if np.isnan(value) else "value.inf",
-            "error",
-            f"{_when(step)}, {name} of copy {copy} is {value}{place * (rows.shape[1] > 1)}.",
-            "Look for a division by 0, a root or logarithm of a negative number, or physics that "
-            "blows up. The actions were valid.",
-            Where(step=step, index=(copy, columns[0])),
-            {"stage": "env", "field": name, "copy": copy, "columns": columns},
-        )
-        self._add("", finding)
+        self._add("", _nonfinite_finding(name, value, step, copy, columns, rows.shape[1]))
 
     def _add(self, subject: str, finding: Finding) -> None:
         self.findings.setdefault((finding.code, subject), finding)
+
+
+def _nonfinite_finding(
+    name: str, value: float, step: int | None, copy: int, columns: list[int], width: int
+) -> Finding:
+    return Finding(
+        "value.nan" if np.isnan(value) else "value.inf",
+        "error",
+        f"{_when(step)}, {name} of copy {copy} is {value}{f', in {_listed(columns)}' * (width > 1)}.",
+        "Look for a division by 0, a root or logarithm of a negative number, or physics that "
+        "blows up. The actions were valid.",
+        Where(step=step, index=(copy, columns[0])),
+        {"stage": "env", "field": name, "copy": copy, "columns": columns},
+    )
+
+
+def _sensor_note(name: str, columns: list[int], step: int | None, copy: int) -> Finding:
+    shown = sorted(columns)[:20]
+    return Finding(
+        "value.inf",
+        "note",
+        f"{name} reads inf at times, in {_listed(shown)}. Its space allows that, and it behaves "
+        "like a range sensor that hits nothing, though a division by 0 can look the same.",
+        "Clip it before it reaches a network or a normaliser.",
+        Where(step=step, index=(copy, columns[0])),
+        {"stage": "env", "field": name, "copy": copy, "columns": shown},
+    )
+
+
+def _listed(columns: list[int]) -> str:
+    return f"column{'s' * (len(columns) > 1)} {', '.join(map(str, columns))}"
 
 
 def _when(step: int | None) -> str:

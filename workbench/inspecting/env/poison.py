@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from workbench.checks.env.leftovers import ASSIGN, surviving_nan
-from workbench.checks.env.trace import Mode, Trace, restarts
+from workbench.checks.env.trace import Mode, Trace, restarts, with_finite_readings
 from workbench.findings import Finding
 from workbench.inspecting.env.driver import Driver
 from workbench.inspecting.env.recording import Recorder, Work
@@ -24,6 +24,7 @@ def nan_after_reset(
     limits = np.flatnonzero(clean.truncated.any(1))
     steps = min(int(limits[0]) + 3, _MOST_STEPS) if len(limits) else 20
     driver, before = recorder.driver, {}
+    sensors = driver.observer.sensor_components()
     changing: dict[str, None] = {}
 
     def in_action(step: int, actions: Any) -> Any:
@@ -51,6 +52,7 @@ def nan_after_reset(
             after = yield from recorder.run(seed, 3)
         except Exception:
             continue  # To refuse a NaN is fine.
+        spoilt, after = (with_finite_readings(trace, sensors) for trace in (spoilt, after))
         finding = surviving_nan(restarts(spoilt, mode), spoilt.components) if mode else None
         if not finding and not np.isfinite(after.after).all():
             part = after.components[np.argwhere(~np.isfinite(after.after))[0][2]]

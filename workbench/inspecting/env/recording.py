@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench.checks.env.autoreset import fewest_ends
 from workbench.checks.env.trace import Floats, Trace, Trials
 from workbench.inspecting.env.driver import Driver, for_all, map_arrays
 
@@ -33,15 +34,23 @@ class Recorder:
         return rows[: self._copies, self._columns]
 
     def run(
-        self, seed: int, steps: int, spoil: Callable[[int, Any], Any] | None = None
+        self,
+        seed: int,
+        steps: int,
+        spoil: Callable[[int, Any], Any] | None = None,
+        at_most: int = 0,
     ) -> Work[Trace]:
-        """Random actions, which the seed decides. `spoil` may replace a step's actions."""
+        """Random actions, which the seed decides. `spoil` may replace a step's actions.
+
+        While too few episodes have ended, it goes on for up to `at_most` steps in all.
+        """
         driver, rows = self.driver, []
         driver.seed_actions(seed)
         driver.observer.step = 0
         before, was_reset = self._part(driver.reset(seed)), True
         kept = slice(self._copies)
-        for number in range(steps):
+        ends = 0
+        for number in range(max(steps, at_most)):
             actions = driver.random_actions()
             step = driver.step(spoil(number, actions) if spoil else actions)
             after = self._part(step.obs)
@@ -51,7 +60,11 @@ class Recorder:
             )
             was_reset = driver.mode == "disabled" and bool(step.ended.any())
             before = self._part(driver.reset()) if was_reset else after
-            yield (number + 1) / steps
+            yield min(1, (number + 1) / steps)
+            # An end counts once the step after it has been seen.
+            if number + 1 >= steps and ends >= fewest_ends(self._copies):
+                break
+            ends += int(step.ended[kept].sum())
         columns: list[Any] = [np.array(column) for column in zip(*rows, strict=True)]
         names = [driver.observer.component(int(column)) for column in self._columns]
         return Trace(*columns, components=names)  # type: ignore[misc]
@@ -72,16 +85,23 @@ class Recorder:
             for action in actions if driver.is_vector else actions[:1]:
                 steps.append(step := driver.step(driver.legal.allowed(action)))
                 path = np.where(
-                    alive, 1.5 * path + (step.final * weights).sum(1) + step.reward, path
+                    alive, 1.5 * path + (_capped(step.final) * weights).sum(1) + step.reward, path
                 )
                 alive &= ~step.ended
                 if driver.mode == "disabled" and step.ended.any():
                     break
             first = steps[0]
-            moves = self._part(first.final - start)
-            rows.append((self._part(start), first.reward, moves, (start * weights).sum(1), path))
+            moves = self._part(_capped(first.final) - _capped(start))
+            rows.append(
+                (self._part(start), first.reward, moves, (_capped(start) * weights).sum(1), path)
+            )
             yield len(rows) / count
         return Trials(*(np.array(column) for column in zip(*rows, strict=True)))
+
+
+def _capped(rows: Floats) -> Floats:
+    """A range sensor's +∞ would swallow every other number of a sum."""
+    return np.where(rows == np.inf, -1.0, rows)
 
 
 def first_difference(one: Trace, other: Trace) -> tuple[int, int, str, float, float] | None:
