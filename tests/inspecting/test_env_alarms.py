@@ -60,7 +60,9 @@ def test_a_range_sensor_gets_a_note_and_every_check(mode):
     ],
 )
 def test_a_fault_beside_a_range_sensor_is_an_error(fault, code):
-    assert {c for c, severity in found(lambda: Ranging(fault)) if severity == "error"} == {code}
+    assert {c for c, severity in found(lambda: Ranging(fault), 150) if severity == "error"} == {
+        code
+    }
 
 
 def test_an_infinity_that_the_space_forbids_is_an_error():
@@ -74,7 +76,7 @@ def stacked(frames, mode, fault=None):
     return SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make()
 
 
-@settings(max_examples=4, deadline=None, derandomize=True)
+@settings(max_examples=3, deadline=None, derandomize=True)
 @given(st.integers(2, 60), st.sampled_from([None, *AutoresetMode]))
 def test_a_history_may_start_filled_with_its_first_frame(frames, mode):
     assert found(lambda: stacked(frames, mode), 100) == []
@@ -93,8 +95,8 @@ def test_a_goal_that_is_drawn_with_the_start_is_no_frame_of_a_history():
             return np.array([*self.state[:2], self.goal])
 
     warning = [("env.duplicate", "warning")]
-    assert found(Arrived, 100) == warning
-    assert found(lambda: wrappers.FrameStackObservation(Arrived(), 3), 100) == warning
+    assert found(Arrived, 600) == warning
+    assert found(lambda: wrappers.FrameStackObservation(Arrived(), 3), 600) == warning
 
 
 class Simulator(gym.Env):

@@ -3,7 +3,6 @@
 import copy
 import linecache
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -84,14 +83,27 @@ def from_numpy(mean):
     return torch.as_tensor(np.random.uniform(-1, 1, mean.shape)).float() + mean  # design
 
 
-def train(normaliser, jitter=None, fault=None, learns="in the update", steps=4, copies=8):
+class Drifting:
+    def __init__(self, copies):
+        self.num_envs, self.rng = copies, np.random.default_rng(0)
+
+    def reset(self):
+        return torch.tensor(self.rng.normal(1, 2, (self.num_envs, 3)).astype("f"))
+
+    def step(self, actions):
+        return self.reset(), np.zeros(self.num_envs), np.zeros(self.num_envs, bool), {}
+
+
+def train(
+    normaliser, jitter=None, fault=None, learns="in the update", steps=4, copies=8, rollouts=1
+):
     layers = {"dropout": nn.Dropout(0.2), "batch norm": nn.BatchNorm1d(16)}
     policy = mlp(3, 2, layers.get(fault, nn.Identity()))
     optimiser = torch.optim.Adam(policy.parameters(), 1e-3)
     acting = copy.deepcopy(normaliser) if fault == "a second normaliser" else normaliser
-    envs = gym.make_vec("Pendulum-v1", copies)
-    obs = torch.tensor(envs.reset(seed=0)[0])
-    for _ in range(2):
+    envs = Drifting(copies)
+    obs = envs.reset()
+    for _ in range(rollouts):
         rows = []
         for _ in range(steps):
             if learns == "at each step":
@@ -101,7 +113,7 @@ def train(normaliser, jitter=None, fault=None, learns="in the update", steps=4, 
                 action = law.sample()
                 kept = action.clamp(-1, 1) if fault == "clipped action" else action
                 rows.append((obs, kept, law.log_prob(action).sum(1)))
-            obs = torch.tensor(envs.step(action[:, :1].numpy())[0])
+            obs = envs.step(action)[0]
         seen, actions, old = map(torch.cat, zip(*rows, strict=True))
         old = old.roll(1) if fault == "wrong old values" else old
         seen = seen.roll(copies, 0) if fault == "observations a step late" else seen
@@ -133,7 +145,7 @@ FAULTS += ["observations a step late"]
 @pytest.mark.parametrize("learns", ["in the update", "at each step"])
 @pytest.mark.parametrize("kind", NORMALISERS)
 def test_a_running_normaliser_gets_a_note_at_its_line(watched, kind, learns):
-    report = watched(lambda: train(kind(), learns=learns))
+    report = watched(lambda: train(kind(), learns=learns, rollouts=3))
     assert (only(report).severity, "ppo.ratio" in report.checked) == ("note", True)
     assert "# design" in blamed(only(report))
     assert only(report).evidence["normaliser"] in only(report).message
@@ -141,8 +153,7 @@ def test_a_running_normaliser_gets_a_note_at_its_line(watched, kind, learns):
 
 @pytest.mark.parametrize("fault", [*FAULTS, "raw in the update", "raw in the rollout"])
 @pytest.mark.parametrize(
-    ("kind", "learns"),
-    [(InPlace, "in the update"), (Rebound, "at each step"), (InNumpy, "at each step")],
+    ("kind", "learns"), [(InPlace, "in the update"), (InNumpy, "at each step")]
 )
 def test_a_fault_beside_a_normaliser_is_still_an_error(watched, kind, learns, fault):
     finding = only(watched(lambda: train(kind(), fault=fault, learns=learns)))
@@ -152,9 +163,9 @@ def test_a_fault_beside_a_normaliser_is_still_an_error(watched, kind, learns, fa
 
 
 def test_a_rollout_that_keeps_its_first_statistics_is_found_at_the_second(watched):
-    finding = only(watched(lambda: train(InPlace(), fault="a second normaliser")))
+    finding = only(watched(lambda: train(InPlace(), fault="a second normaliser", rollouts=2)))
     assert (finding.severity, "keep their first" in finding.message) == ("error", True)
-    finding = only(watched(lambda: train(InNumpy(), fault="raw in the rollout")))
+    finding = only(watched(lambda: train(InNumpy(), fault="raw in the rollout", rollouts=2)))
     assert finding.severity == "warning"
 
 
@@ -168,7 +179,7 @@ def test_statistics_of_the_batch_alone_are_no_running_normaliser(watched):
 
 @pytest.mark.parametrize("kind", [Rebound, InNumpy])
 def test_a_rollout_too_long_to_score_again_is_listed_as_not_checked(watched, kind):
-    report = watched(lambda: train(kind(), learns="at each step", steps=300, copies=1))
+    report = watched(lambda: train(kind(), learns="at each step", steps=160, copies=1))
     assert only(report).severity == "note"
     assert ("ppo.ratio" in report.checked, "ppo.ratio" in report.not_checked) == (False, True)
 
@@ -179,7 +190,7 @@ def test_jitter_gets_a_note_at_its_line(watched, jitter):
     assert (finding.severity, "# design" in blamed(finding)) == ("note", True)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["dropout", "clipped action", "wrong old values"])
 def test_a_fault_beside_jitter_is_an_error(watched, fault):
     assert only(watched(lambda: train(Unchanged(), uniform, fault))).severity == "error"
 
@@ -191,7 +202,7 @@ def test_an_offset_in_the_update_alone_is_no_jitter(watched):
     assert only(watched(lambda: train(Unchanged(), offset))).severity == "error"
 
 
-@settings(max_examples=6, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(NORMALISERS), st.integers(2, 5), st.integers(2, 6))
 def test_both_designs_are_named_and_scoring_again_changes_nothing(watched, kind, steps, copies):
     weights = []

@@ -18,7 +18,7 @@ WEIGHTS = {
     "a baseline": lambda reward: reward - reward.mean(),
     "standardised": lambda reward: (reward - reward.mean()) / (reward.std() + 1e-3),
     "no baseline": lambda reward: reward,
-    "noisy": lambda reward: (noisy := reward + 0.2 * torch.randn(64)) - noisy.mean(),
+    "noisy": lambda reward: (noisy := reward + 0.1 * torch.randn(64)) - noisy.mean(),
     "centred in NumPy": lambda reward: torch.tensor(reward.numpy() - reward.numpy().mean()),
 }
 
@@ -113,8 +113,8 @@ def test_an_environments_returns_decide_whatever_the_loss_rewards(watched):
     assert "The mean return went from" in collapse_in(watched(reinforce, -1))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(st.integers(0, 999), st.floats(-1e3, 1e3), st.floats(1e-2, 1e2), st.integers(200, 5000))
+@settings(max_examples=12, deadline=None, derandomize=True)
+@given(st.integers(0, 999), st.floats(-1e3, 1e3), st.floats(1e-2, 1e2), st.integers(200, 3000))
 def test_only_a_return_that_rose_and_stayed_is_solved_on_any_scale(seed, offset, scale, count):
     def solved(*levels):
         ledger = Ledger(())

@@ -19,6 +19,7 @@ from workbench.watching.tracing.tape import Entry
 # Where the statistics are only guessed at, this share of the samples must agree. A normaliser's
 # clipping cannot be undone from its output.
 _MOST = 0.9
+_STATES_FOR_A_RANGE = 16
 _MAX_NOISE_OPS, _MAX_JITTERS = 12, 4
 
 
@@ -57,6 +58,8 @@ def explain(
             if normaliser and normaliser.variables and design.outcome == "does not explain":
                 continue  # a wrong guess
             best = min(best, design, key=_doubt)
+        if normaliser and not normaliser.complete and best.outcome == "may explain":
+            break
     return best
 
 
@@ -71,7 +74,10 @@ def _undo(
     differs: Callable[[torch.Tensor], bool],
 ) -> Design:
     removal = jitter.removal if jitter else {}
-    trials = [state | removal for state in (normaliser.states if normaliser else [{}])]
+    states = normaliser.states if normaliser else [{}]
+    if normaliser and not normaliser.complete:
+        states = states[:: 1 + len(states) // _STATES_FOR_A_RANGE]
+    trials = [state | removal for state in states]
     guessed = bool(normaliser and normaliser.variables)
     gaps = []
     if rescoring.is_faithful(max(trials, key=len)):
