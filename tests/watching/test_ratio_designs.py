@@ -79,6 +79,10 @@ def from_a_distribution(mean):
     return mean
 
 
+def in_both_passes(mean):
+    return mean + 0.02 * torch.randn_like(mean)  # design
+
+
 def from_numpy(mean):
     return torch.as_tensor(np.random.uniform(-1, 1, mean.shape)).float() + mean  # design
 
@@ -109,7 +113,8 @@ def train(
             if learns == "at each step":
                 normaliser.learn(obs)
             with torch.no_grad():
-                law = Normal(policy(obs if fault == "raw in the rollout" else acting(obs)), 0.7)
+                mean = policy(obs if fault == "raw in the rollout" else acting(obs))
+                law = Normal(jitter(mean) if jitter is in_both_passes else mean, 0.7)
                 action = law.sample()
                 kept = action.clamp(-1, 1) if fault == "clipped action" else action
                 rows.append((obs, kept, law.log_prob(action).sum(1)))
@@ -193,6 +198,15 @@ def test_jitter_gets_a_note_at_its_line(watched, jitter):
 @pytest.mark.parametrize("fault", ["dropout", "clipped action", "wrong old values"])
 def test_a_fault_beside_jitter_is_an_error(watched, fault):
     assert only(watched(lambda: train(Unchanged(), uniform, fault))).severity == "error"
+
+
+def test_jitter_in_both_passes_is_listed_as_not_checked_and_hides_no_large_fault(watched):
+    report = watched(lambda: train(InPlace(), in_both_passes))
+    assert (only(report).severity, "ppo.ratio" in report.not_checked) == ("note", True)
+    for fault in ("dropout", "wrong old values"):
+        assert (
+            only(watched(lambda f=fault: train(InPlace(), in_both_passes, f))).severity == "error"
+        )
 
 
 def test_an_offset_in_the_update_alone_is_no_jitter(watched):

@@ -1,6 +1,7 @@
 """Tells a curriculum from state that a reset forgot. Either keeps a seed from repeating a run.
 
-A curriculum moves one way, in several stages or after many episodes, and an unfinished episode leaves it nothing.
+A curriculum moves one way, in several stages or after many episodes, and an unfinished episode
+leaves it nothing.
 """
 
 from collections.abc import Callable

@@ -146,7 +146,7 @@ class Observer:
             self._nonfinite(name, rows, step)
 
     def all_findings(self) -> list[Finding]:
-        """With a verdict on the infinities that the space allows, from what has been seen so far."""
+        """With a verdict on the infinities that the space allows, from what was seen so far."""
         found, notes = list(self.findings.values()), []
         blown_up = []
         for name, ranges in self._ranges.items():
@@ -194,10 +194,11 @@ class Observer:
 def _nonfinite_finding(
     name: str, value: float, step: int | None, copy: int, columns: list[int], width: int
 ) -> Finding:
+    place = f", in {_listed(columns)}" if width > 1 else ""
     return Finding(
         "value.nan" if np.isnan(value) else "value.inf",
         "error",
-        f"{_when(step)}, {name} of copy {copy} is {value}{f', in {_listed(columns)}' * (width > 1)}.",
+        f"{_when(step)}, {name} of copy {copy} is {value}{place}.",
         "Look for a division by 0, a root or logarithm of a negative number, or physics that "
         "blows up. The actions were valid.",
         Where(step=step, index=(copy, columns[0])),

@@ -27,10 +27,7 @@ def use_of(update: Update, frozen: nn.Module, twin: nn.Module) -> Use:
     own, twins = (_entries_of(update, module) for module in (frozen, twin))
     inside = {entry.index for entry in own}
     derived, learned = _derived(update, own), _derived(update, twins)
-    outputs = [e for e in own if any(r.index not in inside for r in update.readers(e))]
-    outputs = [
-        entry for entry in outputs if not any(map(is_weight, entry.inputs[:1])) or not entry.op.view
-    ]
+    outputs = [e for e in own if not _is_weight(update, e.outputs[0])]
     if _is_bootstrapped(update, outputs, inside, derived, learned):
         return "target"
     only_drawn_from = update.entries[-1].index not in derived
@@ -132,13 +129,19 @@ def _given(update: Update, entries: list[Entry], module: list[Entry]) -> list[to
     inside = {entry.index for entry in module if not entry.op.view}
 
     def is_data(tensor: torch.Tensor) -> bool:
-        behind = list(update.tape.behind_views(tensor))
-        if any(e.index in inside or any(map(is_weight, e.inputs)) and e.op.view for e in behind):
-            return False
-        return dense(tensor) and not is_weight(tensor) and tensor.dim() > 0
+        made_inside = any(entry.index in inside for entry in update.tape.behind_views(tensor))
+        return (
+            dense(tensor) and tensor.dim() > 0 and not (made_inside or _is_weight(update, tensor))
+        )
 
     read = (tensor for entry in entries if not entry.op.view for tensor in entry.inputs)
     return list({id(tensor): tensor for tensor in read if is_data(tensor)}.values())
+
+
+def _is_weight(update: Update, tensor: torch.Tensor) -> bool:
+    """Also if it is a view of one, such as a linear layer's transpose."""
+    views = (entry for entry in update.tape.behind_views(tensor) if entry.op.view)
+    return is_weight(tensor) or any(is_weight(entry.inputs[0]) for entry in views)
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:

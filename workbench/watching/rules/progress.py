@@ -91,8 +91,9 @@ def _standing(kind: str, batches: list[tuple[int, Any]], collapsed_at: int) -> S
     course = f"The mean {kind} went from {start.mean():.3g} to {recent.mean():.3g}"
     if not stays_at_top and not _rise(start, recent) > STANDARD_ERRORS:
         return Standing(False, f"{course}, which is no clear rise.")
-    bar = np.quantile(recent, 0.98) + _MARGIN * rise + recent.std() * (len(recent) < _RECENT)
-    if any(_passes_more_often(each, recent, bar) for each in starts):
+    margin = _MARGIN * rise + recent.std() * (len(recent) < _RECENT)
+    bars = np.quantile(recent, [0.9, 0.98, 1]) + margin
+    if any(_passes_more_often(each, recent, bar) for each in starts for bar in bars):
         return Standing(
             False, f"{course}, but it no longer reaches the {earlier.max():.3g} it did."
         )

@@ -132,7 +132,7 @@ class Ratio:
         steps = self._tracing.schedule.steps_since_update
         on_tape = self._normalisers.on_tape(path, steps)
         guesses = self._normalisers.in_variables(path, steps)
-        jitters = jitters_in(update, rescoring.entries)
+        jitters = jitters_in(update, rescoring.entries, partial(self._drew_before, path[0].index))
         design = explain(rescoring, on_tape, guesses, jitters, differs)
         if design.outcome == "explains" or (
             design.outcome == "may explain" and not self._random_layer(update, path)
@@ -141,13 +141,16 @@ class Ratio:
             return
         if known and "normaliser" in known.evidence and not self._normalisers.saw(path, steps):
             return  # Too little of this later rollout was traced to say.
-        draws = [jitter.drawn_by for jitter in jitters if jitter.drawn_by.op.draws]
-        draws = [draw for draw in draws if draw.index > path[0].index]
-        if not ratio.clipped or any(self._first_draws[d.site.key] < path[0].index for d in draws):
-            severity = "warning"  # as in an importance weight, or with noise in both passes
+        if not ratio.clipped:
+            severity = "warning"  # as in an importance weight
         self._ledger.checked.add("ppo.ratio")
         self._ledger.not_checked.pop("ppo.ratio", None)
         self._ledger.put(key, self._finding(update, ratio, path, design, severity))
+
+    def _drew_before(self, index: int, draw: Entry) -> bool:
+        """Whether a line that draws in the pass starting at that index had done so before it."""
+        first = self._first_draws.get(draw.site.key, index)
+        return first < index < draw.index
 
     def _excuse(self, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
         """Notes the normaliser or the jitter that accounts for the difference."""
@@ -196,7 +199,7 @@ class Ratio:
         if design.normaliser:
             causes.append(f"the normaliser {self._name(design.normaliser)} moved after acting")
         if design.jitter:
-            causes.append(f"{design.jitter.site.label} adds noise in the update")
+            causes.append(f"{design.jitter.site.label} adds noise to the policy's output")
         return ", and ".join(causes)
 
     def _name(self, normaliser: Normaliser) -> str:
@@ -207,7 +210,7 @@ class Ratio:
         return f"{module}at {site.label}"
 
     def _see_whether_left_behind(self, update: Update, ratio: _Ratio) -> None:
-        """A running normaliser has moved on by the next rollout. A second, forgotten one has not."""
+        """By the next rollout a running normaliser has moved on, and a forgotten one has not."""
         key = ratio.entry.site.key
         normaliser = self._normalisers.on_tape(update.differentiated(ratio.new), 0)
         noted_at, first = self._first_states[key]

@@ -20,6 +20,7 @@ from workbench.watching.tracing.tape import Entry
 # clipping cannot be undone from its output.
 _MOST = 0.9
 _STATES_FOR_A_RANGE = 16
+_ALIKE = 3
 _MAX_NOISE_OPS, _MAX_JITTERS = 12, 4
 
 
@@ -29,6 +30,8 @@ class Jitter(NamedTuple):
     site: Site
     drawn_by: Entry
     removal: Changes
+    in_rollout: bool
+    """Whether that line also drew noise while acting, which cannot be undone."""
 
 
 class Design(NamedTuple):
@@ -101,10 +104,17 @@ def _undo(
         table = table if present is None else torch.cat([table, present[None]])
         if (left.abs() <= table.amax(0) - table.amin(0)).float().mean() >= _MOST:
             return Design("may explain", left, normaliser, jitter)
+    if jitter and jitter.in_rollout and not guessed:
+        # What is left should be about as large as the effect of the update's own noise.
+        noisy = rescoring.gap_with(states[0]) if states[0] else rescoring.gap
+        if noisy is not None and left.abs().mean() <= _ALIKE * (noisy - gaps[0]).abs().mean():
+            return Design("may explain", left, normaliser, jitter)
     return Design("does not explain", left, normaliser, jitter)
 
 
-def jitters_in(update: Update, entries: list[Entry]) -> list[Jitter]:
+def jitters_in(
+    update: Update, entries: list[Entry], drew_before: Callable[[Entry], bool]
+) -> list[Jitter]:
     """Each sum of a tensor that has gradients and of noise alone, and then all of them at once."""
     found = []
     for entry in entries:
@@ -114,7 +124,8 @@ def jitters_in(update: Update, entries: list[Entry]) -> list[Jitter]:
             if noise.requires_grad or not entry.inputs[1 - at].requires_grad:
                 continue
             if draw := _draw_behind(update, noise, entry.index):
-                found.append(Jitter(entry.site, draw, {(entry.index, at): torch.zeros_like(noise)}))
+                removal = {(entry.index, at): torch.zeros_like(noise)}
+                found.append(Jitter(entry.site, draw, removal, drew_before(draw)))
     found = found[:_MAX_JITTERS]
     if len(found) > 1:
         removal = {key: zeros for jitter in found for key, zeros in jitter.removal.items()}
