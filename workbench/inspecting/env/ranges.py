@@ -55,4 +55,4 @@ class Ranges:
         plausible &= self.allowed
         proven = plausible & self._comes_and_goes
         beside = np.convolve(proven, np.ones(3))[1:-1] > 0
-        return proven | (plausible & beside & (proven.sum() >= _FEWEST_RAYS))
+        return np.asarray(proven | (plausible & beside & (proven.sum() >= _FEWEST_RAYS)))

@@ -337,5 +337,5 @@ def _is_row(array: Any) -> bool:
     if not array.ndim or array.shape[-1] > _MAX_FEATURES or any(n != 1 for n in array.shape[:-1]):
         return False
     if isinstance(array, np.ndarray):
-        return array.dtype.kind == "f"
+        return bool(array.dtype.kind == "f")
     return measurable(array) and not array.requires_grad

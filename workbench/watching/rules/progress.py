@@ -125,7 +125,7 @@ def _rise(start: Any, end: Any) -> float:
 
 def _rewards(update: Update) -> torch.Tensor | None:
     """What the update weights its log-probabilities with, before a baseline or a scale."""
-    found, scored = None, set()
+    found, scored = None, set[int]()
     path = update.differentiated(update.loss)
     for entry in path:
         reads = any(update.comes_from(read, entry, scored) for read in entry.inputs)

@@ -86,9 +86,10 @@ def _undo(
     if rescoring.is_faithful(max(trials, key=len)):
         gaps = [gap for changes in trials if (gap := rescoring.gap_with(changes)) is not None]
     if len(gaps) < len(trials):
-        sure = not guessed and (not jitter or jitter.drawn_by.op.draws)
-        outcome = "may explain" if sure else "does not explain"
-        return Design(outcome, rescoring.gap, normaliser, jitter)
+        is_there = not guessed and (not jitter or jitter.drawn_by.op.draws)
+        return Design(
+            "may explain" if is_there else "does not explain", rescoring.gap, normaliser, jitter
+        )
     # Statistics may move at each step of a rollout, so each sample gets the state that suits it.
     table = torch.stack(gaps).nan_to_num(torch.inf)
     left = table.gather(0, table.abs().argmin(0, keepdim=True))[0]
