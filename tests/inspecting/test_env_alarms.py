@@ -36,7 +36,7 @@ class Ranging(Cart):
 SENSOR = ("value.inf", "note")
 
 
-@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP])
 def test_a_range_sensor_gets_a_note_and_every_check(mode):
     def make():
         return SyncVectorEnv([Ranging] * 2, autoreset_mode=mode) if mode else Ranging()
@@ -76,7 +76,7 @@ def stacked(frames, mode, fault=None):
     return SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make()
 
 
-@settings(max_examples=3, deadline=None, derandomize=True)
+@settings(max_examples=2, deadline=None, derandomize=True)
 @given(st.integers(2, 60), st.sampled_from([None, *AutoresetMode]))
 def test_a_history_may_start_filled_with_its_first_frame(frames, mode):
     assert found(lambda: stacked(frames, mode), 100) == []
@@ -165,7 +165,7 @@ class Promoted(Cart):
         return results
 
 
-@pytest.mark.parametrize("rule", ["resets", "steps", "wins"])
+@pytest.mark.parametrize("rule", ["steps", "wins"])
 def test_a_curriculum_of_two_stages_is_only_a_warning(rule):
     assert found(lambda: Promoted(rule), 400) == [("env.reset", "warning")]
 

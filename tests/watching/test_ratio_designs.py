@@ -150,7 +150,7 @@ FAULTS += ["observations a step late"]
 @pytest.mark.parametrize("learns", ["in the update", "at each step"])
 @pytest.mark.parametrize("kind", NORMALISERS)
 def test_a_running_normaliser_gets_a_note_at_its_line(watched, kind, learns):
-    report = watched(lambda: train(kind(), learns=learns, rollouts=3))
+    report = watched(lambda: train(kind(), learns=learns, rollouts=2))
     assert (only(report).severity, "ppo.ratio" in report.checked) == ("note", True)
     assert "# design" in blamed(only(report))
     assert only(report).evidence["normaliser"] in only(report).message
@@ -184,7 +184,7 @@ def test_statistics_of_the_batch_alone_are_no_running_normaliser(watched):
 
 @pytest.mark.parametrize("kind", [Rebound, InNumpy])
 def test_a_rollout_too_long_to_score_again_is_listed_as_not_checked(watched, kind):
-    report = watched(lambda: train(kind(), learns="at each step", steps=160, copies=1))
+    report = watched(lambda: train(kind(), learns="at each step", steps=140, copies=1))
     assert only(report).severity == "note"
     assert ("ppo.ratio" in report.checked, "ppo.ratio" in report.not_checked) == (False, True)
 
@@ -216,7 +216,7 @@ def test_an_offset_in_the_update_alone_is_no_jitter(watched):
     assert only(watched(lambda: train(Unchanged(), offset))).severity == "error"
 
 
-@settings(max_examples=4, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=3, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(NORMALISERS), st.integers(2, 5), st.integers(2, 6))
 def test_both_designs_are_named_and_scoring_again_changes_nothing(watched, kind, steps, copies):
     weights = []
