@@ -62,7 +62,7 @@ def test_a_script_sees_what_it_would_under_python(tmp_path, write, watch, target
         [sys.executable, *arguments], cwd=tmp_path, input="typed", text=True, capture_output=True
     )
     done = watch(*arguments, stdin="typed")
-    assert (done.returncode, plain.returncode) == (0, 0)
+    assert (done.returncode, plain.returncode) == (3, 0)
     assert done.stdout == plain.stdout
     assert done.report["verdict"] == "inconclusive"
 
@@ -97,7 +97,7 @@ def test_however_it_ends_the_status_is_reported(write, watch, runs, ending, stat
     done = watch(write(f"import ctypes, os, sys\n{ending}\n"))
     found = [(f["code"], f["evidence"]["exit_status"]) for f in done.report["findings"]]
     assert found == [("script.error", status)] * bool(status)
-    assert done.returncode == bool(status)
+    assert done.returncode == (1 if status else 3)
     assert all(finding["where"]["line"] == 2 for finding in done.report["findings"])
     (run,) = runs.iterdir()
     assert len((run / "findings.jsonl").read_text().splitlines()) == len(found)

@@ -157,8 +157,7 @@ def test_memory_stays_bounded_when_everything_is_traced(monkeypatch):
 
 
 def test_shapes_are_still_judged_when_tensors_are_too_large_to_keep(watched, monkeypatch):
-    for module in (tape, tracer):
-        monkeypatch.setattr(module, "KEPT_BYTES", 100_000)
+    monkeypatch.setattr(tape, "KEPT_BYTES", 100_000)
     critic = mlp(3, 1)
 
     def loss(_):

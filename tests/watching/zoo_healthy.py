@@ -342,6 +342,7 @@ def wrapper_that_mends_its_environment():
     env.reset(seed=0)
     for step in range(8):
         env.step(step % 2)
+    from_outputs(lambda out: out.pow(2).mean())
 
 
 class Trainer:

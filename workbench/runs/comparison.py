@@ -45,12 +45,13 @@ class Comparison:
         self.came = [found for key, found in new.items() if key not in old]
         self.stayed = [found for key, found in new.items() if key in old]
         gone = [found for key, found in old.items() if key not in new]
-        skipped = {code for record in self.after for code in record.report.not_checked}
-        if all(record.folder and not record.report.conclusive for record in self.after):
-            skipped |= {found.code for found in gone}  # A run that has not ended may yet get them.
-        self.went = [found for found in gone if found.code not in skipped]
-        self.unchecked = [found for found in gone if found.code in skipped]
-        """They are gone only because their check did not run."""
+        ran_before = {code for record in self.before for code in record.report.checked}
+        self.went: list[Finding] = []
+        self.unchecked: list[Finding] = []
+        """They are absent, but a later run could not have shown them."""
+        for found in gone:
+            shown = all(_could_show(run.report, found, ran_before) for run in self.after)
+            (self.went if shown else self.unchecked).append(found)
 
     @property
     def names(self) -> tuple[str, str]:
@@ -69,7 +70,7 @@ class Comparison:
         return {name: pair for name, pair in pairs.items() if any(pair)}
 
     def report(self) -> Report:
-        """Its findings are those that came, so a new error fails it."""
+        """Its findings are those that came. It cannot pass if a later run is inconclusive."""
 
         def last(band: Band | None) -> dict[str, Any] | None:
             if band is None:
@@ -87,7 +88,23 @@ class Comparison:
         data["settings"] = {name: sides(*pair) for name, pair in self.differences.items()}
         data["curves"] = {name: sides(*map(last, pair)) for name, pair in self.bands.items()}
         device = str(self.after[0].report.device)
-        return Report("compare", " → ".join(self.names), device, list(self.came), data=data)
+        report = Report("compare", " → ".join(self.names), device, list(self.came), data=data)
+        if unsure := next(
+            (run for run in self.after if run.report.verdict == "inconclusive"), None
+        ):
+            report.reason = f"{unsure.name} is inconclusive. {unsure.report.reason}"
+        return report
+
+
+def _could_show(report: Report, found: Finding, ran_before: set[str]) -> bool:
+    """Whether that run would have the finding, if its fault were still there."""
+    if not report.conclusive or report.data.get("state", "finished") != "finished":
+        return False
+    step, steps = found.evidence.get("optimizer_step"), report.data.get("steps")
+    if isinstance(step, int) and isinstance(steps, int) and steps <= step:
+        return False
+    dropped = report.checked and found.code in ran_before and found.code not in report.checked
+    return not (dropped or found.code in report.not_checked)
 
 
 def apart_from_seed(settings: Mapping[str, Any]) -> str:

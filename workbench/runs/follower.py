@@ -17,6 +17,7 @@ from workbench.runs.folder import (
 from workbench.runs.lines import LineReader
 from workbench.runs.liveness import is_abandoned
 from workbench.runs.series import ThinnedSeries
+from workbench.runs.verdict import rejudged
 
 MAX_SERIES = 200
 MAX_FINDINGS = 50
@@ -77,12 +78,14 @@ class RunFollower:
     def document(self, name: str) -> dict[str, Any]:
         """Empty while the file is missing or unreadable. The same object until it changes.
 
-        The `state` of a run whose writer has died is `interrupted`, whatever the file says.
+        The `state` of a run whose writer has died is `interrupted`, whatever the file says, and
+        a report has the verdict that its state allows.
         """
         version = self._version(name)
         if name not in self._documents or self._documents[name][0] != version:
             try:
-                self._documents[name] = version, read_document(self.folder / name)
+                stored = read_document(self.folder / name)
+                self._documents[name] = version, rejudged(stored) if name == REPORT else stored
             except InputError:
                 self._documents[name] = version, {}
         document = self._documents[name][1]
@@ -94,7 +97,7 @@ class RunFollower:
             and self._version(name) == version  # Else it has just ended in good order.
         ):
             facts = facts | {"state": "interrupted"}
-            document = document | {"data": facts} if name == REPORT else facts
+            document = rejudged(document | {"data": facts}) if name == REPORT else facts
             self._documents[name] = version, document
         return document
 

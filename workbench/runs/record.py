@@ -24,6 +24,7 @@ from workbench.runs.folder import (
 from workbench.runs.follower import RunFollower
 from workbench.runs.lines import LineReader
 from workbench.runs.series import ThinnedSeries
+from workbench.runs.verdict import rejudged
 from workbench.settings.commands import command_for
 from workbench.settings.presets import settings_from
 
@@ -107,7 +108,7 @@ def _report_in(stored: dict[str, Any], path: Path) -> Report:
     if isinstance(version, int):
         require_known_format(version, REPORT_FORMAT, path)
     try:
-        report = Report.from_dict(stored)
+        report = Report.from_dict(rejudged(stored))
         report.data = dict(report.data)
         report.checked = [str(code) for code in report.checked]
         report.not_checked = {str(code): str(why) for code, why in report.not_checked.items()}

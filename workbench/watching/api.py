@@ -13,7 +13,7 @@ from workbench.runs.folder import runs_folder
 from workbench.watching import session
 from workbench.watching.coverage import require_codes
 from workbench.watching.folders import open_run
-from workbench.watching.options import Options, Stop
+from workbench.watching.options import Options
 from workbench.watching.ranks import gathering
 from workbench.watching.sites import here
 
@@ -32,7 +32,7 @@ def watch(
 ) -> Iterator[Report]:
     """Watches the training inside the block. The report that it gives is complete afterwards.
 
-    Raises TrainingStoppedError if an optimiser was about to write NaN into the weights.
+    Raises TrainingStoppedError if an optimiser's step, in any thread, spoiled the weights.
     Inside another watch, it joins that one. Under torchrun, the report is of all ranks.
     """
     if trace_from is not None and (type(trace_from) is not int or trace_from < 0):
@@ -50,7 +50,7 @@ def watch(
         trace_before = error.__traceback__
         watching.ended_by(error)
         error.__traceback__ = trace_before
-        if not isinstance(error, Stop):
+        if watching.state != "stopped":
             raise
     finally:
         report, speaks = watching.finish(), True

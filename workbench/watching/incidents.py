@@ -34,6 +34,7 @@ class _Incident:
     reached: dict[tuple[str, Any], dict[str, Any]] = field(default_factory=dict)
     stopped: bool = False
     times: int = 0
+    remark: str = ""
 
 
 class Incidents:
@@ -82,6 +83,11 @@ class Incidents:
     def stopped(self) -> None:
         self._incidents[-1].stopped = True
         self._publish(self._incidents[-1])
+
+    def remark(self, words: str) -> None:
+        """Adds to the first finding what the flight recorder could not save."""
+        self._incidents[0].remark = words
+        self._publish(self._incidents[0])
 
     def settle(self) -> None:
         for incident in self._incidents:
@@ -148,6 +154,7 @@ class Incidents:
             )
         if incident.stopped and not self.weights_ruined:
             sentences.append("Training was stopped with the weights still finite.")
+        sentences.append(incident.remark)
         if not birth.located and not self._traced_from(incident.trace_from):
             evidence |= {"trace_from": incident.trace_from, "command": self._command(incident)}
             fix = f"To find the line, run: {evidence['command']}\n{fix}".strip()

@@ -10,6 +10,7 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -36,6 +37,7 @@ def main(folder: Path, arguments: list[str]) -> None:
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.
     atexit.register(_finish, watching)
     watching.patches.wrap(os, "_exit", _exit_at_once)
+    watching.stopper.on_refusal = _end_process
     sys.orig_argv[1:] = arguments
     try:
         _run(arguments)
@@ -87,6 +89,13 @@ def _finish(watching: session.Session) -> None:
     report = watching.finish()
     if not watching.is_stored:  # A full disk: the supervisor will not get these findings.
         print(*report.findings, sep="\n", file=sys.stderr)
+
+
+def _end_process() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, RuntimeError):
+            stream.flush()
+    os._exit(STOPPED)
 
 
 def _exit_at_once(original: Callable[[int], NoReturn], status: int) -> NoReturn:

@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from workbench.findings import Finding
+from workbench.runs.verdict import Doubt
 from workbench.watching.sites import context_of
 
 MAX_PER_CODE = 10
@@ -39,6 +40,10 @@ class Ledger:
         """Optimiser steps that have been completed."""
         self.env_steps = 0
         """Calls of an environment's `step`, whatever its number of copies."""
+        self.trained = False
+        """Whether the gradients and weights of a real update have been checked."""
+        self.doubts: dict[str, Doubt] = {}
+        """Parts of the training that went unseen, so that the run cannot pass."""
         self.checked: set[str] = set()
         self.not_checked: dict[str, str] = {}
         self.on_change: Callable[[], None] = lambda: None

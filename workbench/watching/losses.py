@@ -7,13 +7,20 @@ import torch
 
 from workbench.watching.arrays import kind_of
 from workbench.watching.births import Account, Birth, Kind, Stage, Trail
-from workbench.watching.optimisers import gradient_of
+from workbench.watching.optimisers import UNREADABLE, gradient_of, kind_of_tensor
 from workbench.watching.recorder import Recorder
 from workbench.watching.rules.all import Rules
 from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site, here
 from workbench.watching.tracing.backward import BackwardTrace, nodes_of
-from workbench.watching.tracing.measure import all_finite, in_backward, measurable, unobserved
+from workbench.watching.tracing.measure import (
+    all_finite,
+    dense,
+    in_backward,
+    measurable,
+    unobserved,
+    values_of,
+)
 from workbench.watching.tracing.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -59,22 +66,24 @@ class LossSentinel:
         self._incidents.reached(what, self.site, self._tracing.last_gradient_kind, trail)
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if in_backward() or not (roots and all(map(measurable, roots))) or self._tracing.blind():
-            return original(roots, *args, **kwargs)
         accumulates = kwargs.get("accumulate_grad", True)
-        trace = None
+        seen, trace = False, None
         with self._guard:
-            trace = self._before_backward(roots, accumulates)
+            if seen := not in_backward() and self._is_readable(roots, accumulates):
+                trace = self._before_backward(roots, accumulates)
+        if not seen:
+            return original(roots, *args, **kwargs)
         try:
             gradients = original(roots, *args, **kwargs)
         except BaseException as error:
             with self._guard:
                 self._see_anomaly(error, trace)
-            self._tracing.resume()
+                self._tracing.resume()
             raise
         finally:
             if trace:
-                trace.close()
+                with self._guard:
+                    trace.close()
         with self._guard:
             if trace:
                 self._tracing.after_backward(trace, None if accumulates else gradients)
@@ -87,13 +96,24 @@ class LossSentinel:
         self._session.tick()
         return gradients
 
+    def _is_readable(self, roots: Any, accumulates: bool) -> bool:
+        if not roots or self._tracing.blind():
+            return False
+        with unobserved():
+            hidden = [root for root in roots if not measurable(values_of(root))]
+        # The compiler differentiates made-up tensors, but never accumulates their gradients.
+        if accumulates and hidden and isinstance(hidden[0], torch.Tensor) and hidden[0].numel():
+            why = f"a loss of type {kind_of_tensor(hidden[0])} cannot be read"
+            self._ledger.not_checked.setdefault(UNREADABLE, why)
+        return not hidden
+
     def _see_whether_it_shows(self, roots: Any) -> None:
         """Scripts and scalers skip a non-finite loss by its gradients."""
         if not (self._incidents.weights_ruined or self._incidents.skips.unnoticed):
             leaves = [node.variable for node in nodes_of(roots) if hasattr(node, "variable")]
             with unobserved():
                 gradients = [g for leaf in leaves if (g := gradient_of(leaf)) is not None]
-                self._incidents.skips.unnoticed = all_finite(gradients)
+                self._incidents.skips.unnoticed = bool(gradients) and all_finite(gradients)
 
     def _see_anomaly(self, error: BaseException, trace: BackwardTrace | None) -> None:
         """With `detect_anomaly` on, torch raises at the first NaN, so no optimiser sees it."""
@@ -112,11 +132,11 @@ class LossSentinel:
         update = None
         with unobserved():
             self.devices.add(loss.device.type)
-            if loss.numel() == 1:
-                self._see_loss(loss, site, accumulates, scaled)
+            if (values := values_of(loss)) is not None and values.numel() == 1:
+                self._see_loss(values, site, accumulates, scaled)
             if rollout_steps := self._tracing.schedule.steps_since_update:
                 self._rules.see_rollout(rollout_steps)
-            if traced:
+            if traced and dense(loss):
                 update = self._rules.see_update(loss, site, rollout_steps > 0)
         trace = (
             BackwardTrace(self._tracing.tracer, roots, self._ledger.step, site) if traced else None

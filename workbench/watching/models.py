@@ -24,12 +24,19 @@ class Models:
         self._past_frames = past_frames
         self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
-        self._searches = 0
+        self._held: dict[str, weakref.ref[nn.Module]] = {}
+        self.searches = 0
 
     @property
     def roots(self) -> list[nn.Module]:
         """The modules that are part of no other."""
         return [root for reference in self._roots if (root := reference()) is not None]
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        """The roots, and the parts that a variable holds, such as a model inside its wrapper."""
+        held = {name: part for name, ref in self._held.items() if (part := ref()) is not None}
+        return held | {self._names[root]: root for root in self.roots}
 
     def name(self, thing: Any) -> str | None:
         """Of a module or a parameter, as in `agent.critic.0.weight`."""
@@ -48,9 +55,9 @@ class Models:
 
     def search(self) -> None:
         """Through all objects, since a deep copy or a loaded model passes no hook."""
-        if self._searches >= MAX_SEARCHES:
+        if self.searches >= MAX_SEARCHES:
             return
-        self._searches += 1
+        self.searches += 1
         modules = [m for m in instances_of(_subclasses(nn.Module)) if "_modules" in vars(m)]
         children = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in children]
@@ -60,6 +67,8 @@ class Models:
             if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
                 self._names.setdefault(value, name)
         self._roots = [weakref.ref(root) for root in roots]
+        parts = [module for module in modules if id(module) in children and id(module) in variables]
+        self._held = {variables[id(part)]: weakref.ref(part) for part in parts}
         taken: Counter[str] = Counter()
         for root in sorted(roots, key=lambda root: id(root) not in variables):
             stem = variables.get(id(root), type(root).__name__)

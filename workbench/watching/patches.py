@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -34,7 +34,9 @@ def ask_torch_about_compiling(is_compiling: Callable[[], bool]) -> None:
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, guard: Callable[[str], AbstractContextManager[object]]) -> None:
+        """`guard` keeps a failure in the named part from reaching the script."""
+        self._guard = guard
         self.active = True
         self._undo = ExitStack()
         self._wrappers: set[Callable[..., Any]] = set()
@@ -82,13 +84,18 @@ class Patches:
         """Nothing is imported early: a script may first set variables that torch reads."""
         waiting = [hook]
         self.later(waiting.clear)
+
+        def run(module: ModuleType) -> None:
+            for each in waiting if self.active else ():
+                with self._guard(f"hooking into {name}"):
+                    each(module)
+
         if name in sys.modules:
-            hook(sys.modules[name])
+            run(sys.modules[name])
         else:
-            wrapt.register_post_import_hook(
-                lambda module: self.active and [run(module) for run in waiting], name
-            )
+            wrapt.register_post_import_hook(run, name)
 
     def undo(self) -> None:
         self.active = False
-        self._undo.close()
+        with self._guard("taking the hooks out"):
+            self._undo.close()

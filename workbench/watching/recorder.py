@@ -14,9 +14,10 @@ from workbench.runs.folder import BATCH, HEALTH, RECORDER, WEIGHTS
 from workbench.runs.writer import RunWriter
 from workbench.watching.arrays import is_array, members
 from workbench.watching.births import Birth
+from workbench.watching.last_weights import LastWeights
 from workbench.watching.models import Models
 from workbench.watching.optimisers import Optimised
-from workbench.watching.tracing.measure import dense, measurable, sizes
+from workbench.watching.tracing.measure import dense, sizes
 
 RECENT_STEPS = 200
 MAX_COLUMNS, MAX_LAYERS = 100, 120
@@ -31,6 +32,7 @@ class Recorder:
         self._stride, self._column_at = 1, -1
         self._latest: dict[str, tuple[float, float]] = {}
         self._sampled: set[Optimised] = set()
+        self.weights = LastWeights(models)
         self.saved: dict[str, str] = {}
 
     def see_layers(self, optimised: Optimised, step: int, urgent: bool) -> None:
@@ -45,7 +47,7 @@ class Recorder:
         self._sampled.add(optimised)
         layers: dict[str, tuple[float, float]] = {}
         rows = zip(
-            optimised.weights, optimised.gradient_sizes(), sizes(optimised.weights), strict=True
+            optimised.weights, optimised.gradient_sizes(), sizes(optimised.values), strict=True
         )
         for weight, gradient, size in rows:
             name = str(self._models.name(weight))
@@ -72,27 +74,16 @@ class Recorder:
         self._writer.write_document(RECORDER, {"steps": list(self.recent)})
         self.saved["statistics"] = str(self._writer.folder / RECORDER)
 
-    def save_fault(self, birth: Birth, frames: list[FrameType], known: list[Optimised]) -> None:
-        backups = {key: kept for optimised in known for key, kept in optimised.backed_up().items()}
+    def save_batch(self, birth: Birth, frames: list[FrameType]) -> None:
         self.write_recent()
         operation = {name: _on_cpu(value) for name, value in birth.tensors.items()}
         self._save("batch", BATCH, {"variables": _batch(frames), "operation": operation})
-        self._models.search()
-        weights = {}
-        states = {
-            str(self._models.name(r)): r.state_dict(keep_vars=True) for r in self._models.roots
-        }
-        housed = {id(value) for state in states.values() for value in state.values()}
-        loose = [w for optimised in known for w in optimised.weights if id(w) not in housed]
-        states["other parameters"] = {str(self._models.name(weight)): weight for weight in loose}
-        for owner, state in states.items():
-            tensors = {name: value for name, value in state.items() if dense(value)}
-            if not all(_finite(value) for value in tensors.values()):
-                tensors = {name: backups.get(id(value), value) for name, value in tensors.items()}
-            finite = {name: _on_cpu(value) for name, value in tensors.items() if _finite(value)}
-            if finite:
-                weights[owner] = finite
-        self._save("weights", WEIGHTS, weights)
+
+    def save_weights(self, known: list[Optimised]) -> str:
+        """Returns what the user must be told about them, if anything."""
+        states, remark = self.weights.state_dicts(known)
+        self._save("weights", WEIGHTS, states)
+        return remark
 
     def _save(self, key: str, name: str, content: dict[str, Any]) -> None:
         buffer = io.BytesIO()
@@ -103,10 +94,6 @@ class Recorder:
 
 def _joined(one: float, other: float) -> float:
     return float((one * one + other * other) ** 0.5)
-
-
-def _finite(value: torch.Tensor) -> bool:
-    return not measurable(value) or bool(value.isfinite().all())
 
 
 def _on_cpu(value: Any) -> Any:

@@ -2,16 +2,22 @@
 
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from workbench.findings import Report
 from workbench.runs.folder import REPORT, SEEDS, STATUS
+from workbench.runs.verdict import RUNNING, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
-from workbench.watching.coverage import not_checked
+from workbench.watching.children import listen_to_children, report_training
+from workbench.watching.coverage import IN_CHILD, coverage, why_no_training
 from workbench.watching.crash import record_crash
 from workbench.watching.envs.sentinel import EnvSentinel
+from workbench.watching.folders import CHILD_TRAINED
 from workbench.watching.incidents import Incidents
 from workbench.watching.ledger import Ledger
 from workbench.watching.metrics import Metrics
@@ -23,6 +29,7 @@ from workbench.watching.ranks.draws import Draws
 from workbench.watching.ranks.team import Team
 from workbench.watching.rules.growth import Growth
 from workbench.watching.seeds import Seeds
+from workbench.watching.stopping import Stopper
 
 if TYPE_CHECKING:
     from workbench.watching.training import Training
@@ -38,15 +45,22 @@ class Session:
     ) -> None:
         global current
         self.writer, self.options, self.team = writer, options, team
-        self.report = Report("watch", target, "cpu")
+        self.report = Report("watch", target, "cpu", reason=RUNNING.reason)
         self.state, self.exit_status = "running", 0
         self.crash_frames: list[FrameType] = []
         self.training: Training | None = None
         self._started = time.monotonic()
         self._write_at = self._gather_at = 0.0
         self.is_stored = False
+        self.child_marker = writer.folder / CHILD_TRAINED
+        self._learner = threading.local()
+        """Has the attribute `trains` in each thread that has trained or logged."""
 
-        self.ledger, self.patches = ledger, patches = Ledger(options.ignore), Patches()
+        self.ledger = ledger = Ledger(options.ignore)
+        self.patches = patches = Patches(ledger.guard)
+        self.stopper = Stopper(patches)
+        patches.wrap(threading, "excepthook", self._thread_failed)
+        listen_to_children(patches, str(self.child_marker))
         self.incidents = Incidents(ledger, options)
         self.growth = Growth(ledger)
         self.metrics = Metrics(writer, patches, ledger)
@@ -71,14 +85,29 @@ class Session:
         patches.when_imported("torch", self._on_torch)
 
     def _on_torch(self, torch: ModuleType) -> None:
-        with self.ledger.guard("hooking into torch"):
-            from workbench.watching.training import Training
+        from workbench.watching.training import Training
 
-            self.training = Training(self)
-            self.envs.torch = self.training.tracing
-            self.training.tracing.resume()
+        self.training = Training(self)
+        self.envs.torch = self.training.tracing
+        self.training.tracing.resume()
+
+    def _thread_failed(self, original: Callable[[Any], object], ended: Any) -> None:
+        """A learner's thread that dies leaves the script's exit status at 0."""
+        if isinstance(ended.exc_value, Stop):
+            return
+        original(ended)
+        if isinstance(ended.exc_value, Exception) and hasattr(self._learner, "trains"):
+            self._record_crash(ended.exc_value, 1)
+
+    def _record_crash(self, error: BaseException, status: int) -> None:
+        with self.ledger.guard("explaining the script's failure"):
+            if self.training:
+                self.training.tracing.pause()
+            record_crash(self, error, status)
+        self.crash_frames = []
 
     def _on_env_step(self) -> None:
+        self.stopper.follow()
         self.incidents.rollout_step = self.ledger.step
         if self.draws:
             self.draws.see_env_step()
@@ -91,34 +120,35 @@ class Session:
         self._write_at = 0.0
 
     def tick(self) -> None:
+        self._learner.trains = True
+        self.stopper.follow()
         if time.monotonic() >= self._write_at:
             self._write()
         if self.options.stop_after is not None and self.ledger.step > self.options.stop_after:
-            raise Stop
+            self.stopper.stop()
 
     def ended_by(self, error: BaseException) -> None:
         """Call it while the script's frames are still there to be read."""
-        if isinstance(error, Stop):
+        if isinstance(error, Stop) or self.stopper.from_elsewhere:
             self.state = "stopped"
         elif isinstance(error, KeyboardInterrupt):
             self.state, self.exit_status = "interrupted", 130
         elif not (isinstance(error, SystemExit) and error.code in (0, None)):
             code = error.code if isinstance(error, SystemExit) else 1
             self.state, self.exit_status = "failed", code if isinstance(code, int) else 1
-            if self.training:
-                self.training.tracing.pause()
-            record_crash(self, error, self.exit_status)
-            self.crash_frames = []
+            self._record_crash(error, self.exit_status)
         self._write()
 
     def finish(self) -> Report:
         global current
+        self.stopper.release()
         if current is not self:
             return self.report
         current = None
         with self.ledger.guard("finishing"):
             if self.training:
                 self.training.tracing.pause()
+                self.training.steps.finish()
                 self.training.rules.finish()
                 if self.training.replicas:
                     self.training.replicas.finish()
@@ -126,8 +156,11 @@ class Session:
                     self.training.recorder.write_recent()
             self.incidents.settle()
         self.patches.undo()
-        self.state = "finished" if self.state == "running" else self.state
+        if self.state == "running":
+            self.state = "stopped" if self.stopper.from_elsewhere else "finished"
         self._write()
+        with suppress(OSError):
+            self.child_marker.unlink()
         with self.ledger.guard("writing the run folder"):
             self.writer.write_document(SEEDS, self._seeds.recorded())
             # The supervisor, or the last of several ranks, may yet add to them.
@@ -139,7 +172,8 @@ class Session:
     def _write(self) -> None:
         self._write_at = time.monotonic() + WRITE_SECONDS
         self.metrics.flush()
-        self._update_report()
+        with self.ledger.guard("updating the report"):
+            self._update_report()
         self.is_stored, passing = False, self.state == "running"
         with self.ledger.guard("writing the run folder"):
             if self.training:
@@ -183,19 +217,23 @@ class Session:
             if training and training.losses.devices
             else "cpu"
         )
-        seen = data["backward_passes"] or ledger.env_steps or ledger.step
-        report.reason = "" if seen else "No training was seen."
-        checked = ledger.checked | ({"shape.mismatch"} if report.conclusive else set())
-        report.checked = sorted(checked)
-        report.not_checked = not_checked(checked, data, sys.modules) | ledger.not_checked
+        compiled = bool(training and training.compiler.ran)
+        report.checked, reasons = coverage(set(ledger.checked), compiled, data, sys.modules)
+        doubts = [why_unfinished(report), *list(ledger.doubts.values())]
+        doubts += [IN_CHILD] * self.child_marker.exists()
+        doubts += [] if ledger.trained else [why_no_training(data, sys.modules)]
+        report.reason, report.not_checked = "", reasons | ledger.not_checked
+        if doubt := next(filter(None, doubts), None):
+            mark_inconclusive(report, doubt)
 
 
 def _leave_child_alone() -> None:
     """A forked worker must not write in its parent's run."""
     global current
     if current:
-        current.patches.undo()
-        current = None
+        parent, current = current, None
+        parent.patches.undo()
+        report_training(str(parent.child_marker))
 
 
 if hasattr(os, "register_at_fork"):

@@ -11,6 +11,7 @@ from typing import Any
 from workbench.authors import users_last_line
 from workbench.findings import Finding, Report, by_severity
 from workbench.runs.folder import REPORT, STATUS, read_document
+from workbench.runs.verdict import KILLED, UNFINISHED, Doubt, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
 from workbench.watching.folders import LAST_WORDS, ORDERS, open_run
 from workbench.watching.ledger import exit_finding
@@ -25,6 +26,16 @@ _LAUNCH = (
     "import sys; sys.path.append(sys.argv[2]); "
     "from workbench.watching.launch import main, Path; sys.path.pop(); "
     "main(Path(sys.argv[1]), sys.argv[3:])"
+)
+_NO_FINAL_REPORT = (
+    "The final report was not written: the script left through C's exit() or replaced its "
+    "process, the disk is full, or the folder is gone."
+)
+_UNREPORTED = Doubt(
+    UNFINISHED,
+    "The script's process ended without its last steps and its final checks being reported. If a "
+    "library ends the process, put `with workbench.watch():` around the training and run it with "
+    "python.",
 )
 
 
@@ -71,13 +82,15 @@ def _completed(
     data = report.data
     if data["state"] not in ("running", "finished") or (data["state"], status) == ("finished", 0):
         return report
+    if data["state"] == "running":
+        mark_inconclusive(report, KILLED if status else _UNREPORTED)
     if (data["state"], status) == ("running", 0):
-        message = "The final report was not written: the disk is full, the folder is gone, or "
-        message += "the script replaced its process."
-        report.findings.append(Finding("watch.fault", "warning", message))
-        data["state"], report.reason = "finished", message
+        report.findings.append(Finding("watch.fault", "warning", _NO_FINAL_REPORT))
+        data["state"] = "finished"
     elif -status in received or -status in (signal.SIGINT, signal.SIGTERM):
         data |= {"state": "interrupted", "exit_status": 128 - status}
+        if doubt := why_unfinished(report):
+            mark_inconclusive(report, doubt)
     else:
         data |= {"state": "failed", "exit_status": status}
         report.findings = by_severity([*report.findings, _death(folder, status, data.get("steps"))])

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from workbench.watching.births import Birth
-from workbench.watching.compiler import hide_from_compiler
+from workbench.watching.compiler import Compiler
 from workbench.watching.losses import LossSentinel
 from workbench.watching.ranks.replicas import Replicas
 from workbench.watching.recorder import Recorder
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class Training:
     def __init__(self, session: "Session") -> None:
         self._session = session
-        hide_from_compiler(session.patches)
         self.tracing = Tracing(session)
+        self.compiler = Compiler(session.patches, session.ledger, self.tracing.tracer)
         self.recorder = Recorder(session.writer, self.tracing.models)
         self.rules = Rules(session, self.tracing)
         self.losses = LossSentinel(session, self.tracing, self.rules, self.recorder)
@@ -30,12 +30,20 @@ class Training:
             self.replicas = Replicas(
                 session, self.tracing, session.team.weights_path, session.draws
             )
-        self._steps = StepSentinel(
-            session, self.tracing, self.rules, self.recorder, self.losses, self.replicas
+        self.steps = StepSentinel(
+            session,
+            self.tracing,
+            self.compiler,
+            self.rules,
+            self.recorder,
+            self.losses,
+            self.replicas,
         )
         session.incidents.on_first.append(self._save_fault)
 
     def _save_fault(self, birth: Birth) -> None:
         with self._session.ledger.guard("saving the flight recorder"), unobserved():
             frames = self._session.crash_frames or calling_frames()
-            self.recorder.save_fault(birth, frames, list(self._steps.optimised.values()))
+            self.recorder.save_batch(birth, frames)
+            known = list(self.steps.optimised.values())
+            self._session.incidents.remark(self.recorder.save_weights(known))

@@ -100,7 +100,8 @@ class EnvSentinel:
         if name == "step_wait" and not outermost and env is layers[0]:  # the rest of its `step`
             return method(env, *args, **kwargs)
         if role is _Role.RELAY and not (outermost or call.traced):
-            self._stand_back(owner, name)
+            with self._guard:
+                self._stand_back(owner, name)
             return method(env, *args, **kwargs)
         if outermost:
             with self._guard:

@@ -61,14 +61,13 @@ class _Generator:
             if record["moves"] <= _KEPT:
                 record["marks"] += marks
 
-    def overlook(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    @property
+    def unmoved(self) -> bool:
+        return self._marks()[0] == self._state
+
+    def overlook(self) -> None:
         """Ranks may well shuffle in the same order: their data differs, or they share it out."""
-        unmoved = self._marks()[0] == self._state
-        try:
-            return original(*args, **kwargs)
-        finally:
-            if unmoved:
-                self._state = self._marks()[0]
+        self._state = self._marks()[0]
 
 
 class Draws:
@@ -95,7 +94,14 @@ class Draws:
             known = self._shuffles.get(module.__name__)
             if known is None or self._ledger.step > LOOKS**2:
                 return original(*args, **kwargs)
-            return known.overlook(original, *args, **kwargs)
+            unmoved = False
+            with self._guard:
+                unmoved = known.unmoved
+            result = original(*args, **kwargs)
+            with self._guard:
+                if unmoved:
+                    known.overlook()
+            return result
 
         for name in {"shuffle", "permutation"} & vars(module).keys():
             self._patches.wrap(module, name, shuffle)

@@ -10,7 +10,14 @@ from typing import Any
 from workbench.files import replace_file, strict_json
 from workbench.findings import Finding, Report
 from workbench.runs.folder import FINDINGS, REPORT, STATUS
-from workbench.watching.coverage import RANK_REASONS
+from workbench.runs.verdict import (
+    KILLED,
+    RUNNING,
+    UNSEEN,
+    Doubt,
+    mark_inconclusive,
+)
+from workbench.watching.coverage import IN_CHILD, RANK_REASONS
 from workbench.watching.ledger import exit_finding, in_order
 from workbench.watching.ranks import diverged, duplicate
 from workbench.watching.ranks.team import Team
@@ -31,7 +38,10 @@ def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
     compared, checked = _compare(team, accounts, state == "running")
     checked |= {code for report in reports.values() for code in report.checked}
     not_checked = {
-        k: why for r in reports.values() for k, why in r.not_checked.items() if k not in checked
+        code: why
+        for report in reports.values()
+        for code, why in report.not_checked.items()
+        if code not in checked and why != report.reason
     }
     not_checked |= {code: why for code, why in RANK_REASONS.items() if code not in checked}
     if absent := [rank for rank in range(team.size) if rank not in reports]:
@@ -49,8 +59,28 @@ def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
     data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
     findings = in_order([*_own_findings(reports), *compared], ignore)
     device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
-    reason = "" if any(report.conclusive for report in reports.values()) else first.reason
-    return Report("watch", own.target, device, findings, sorted(checked), not_checked, data, reason)
+    report = Report("watch", own.target, device, findings, sorted(checked), not_checked, data)
+    if doubt := _doubt_about(reports, absent):
+        mark_inconclusive(report, doubt)
+    return report
+
+
+def _doubt_about(reports: dict[int, Report], absent: list[int]) -> Doubt | None:
+    """One rank that was not seen is enough, unless it only acts for others that learn."""
+    trained = any(report.conclusive for report in reports.values())
+    for report in reports.values():
+        data = report.data
+        acts = data.get("env_steps") and not (data.get("steps") or data.get("backward_passes"))
+        code = next((code for code, why in report.not_checked.items() if why == report.reason), "")
+        excused = trained and acts and code == UNSEEN and report.reason != IN_CHILD.reason
+        if report.reason and not excused:
+            alike = [each for each, other in reports.items() if other.reason == report.reason]
+            whose = f"{_named(alike)}: " * (len(alike) < len(reports))
+            return Doubt(code or UNSEEN, whose + report.reason)
+    if absent:
+        why = "did not join this run. Watch every rank, with one --runs folder that they share."
+        return Doubt(UNSEEN, f"{_named(absent)} {why}")
+    return None
 
 
 def publish(team: Team, report: Report) -> None:
@@ -93,17 +123,13 @@ def _report_of(team: Team, rank: int, account: dict[str, Any], own: Report) -> R
     if "report" in account:
         report = Report.from_dict(account["report"])
     else:
-        report = Report(
-            "watch",
-            own.target,
-            own.device,
-            data={"state": "running"},
-            reason="It has not reported.",
-        )
+        report = Report("watch", own.target, own.device, data={"state": "running"})
+        mark_inconclusive(report, RUNNING)
     if report.data["state"] == "running" and rank != team.rank and not team.is_alive(rank):
         report.data |= {"state": "failed", "exit_status": 1}
         words = "The process was killed, or left without finishing its report."
         report.findings.append(exit_finding(1, words))
+        mark_inconclusive(report, KILLED)
     return report
 
 

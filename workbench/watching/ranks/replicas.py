@@ -12,7 +12,14 @@ import torch.distributed
 from workbench.runs.lines import LineWriter
 from workbench.watching.optimisers import Optimised, gradient_of
 from workbench.watching.ranks.draws import Draws
-from workbench.watching.tracing.measure import capturing, dense, fetch, sizes, unobserved
+from workbench.watching.tracing.measure import (
+    capturing,
+    dense,
+    fetch,
+    measurable,
+    sizes,
+    unobserved,
+)
 from workbench.watching.tracing.tape import Entry, memory_of
 from workbench.watching.tracing.tracing import Tracing
 
@@ -136,9 +143,12 @@ class Replicas:
                     self._record(followed, afterwards=[i for i, (old, new) in pairs if old != new])
 
     def _follow(self, optimised: Optimised) -> _Followed | None:
-        if len(self._followed) >= MAX_OPTIMISERS or not optimised.weights:
+        if len(self._followed) >= MAX_OPTIMISERS:
             return None
-        weights = optimised.weights[:MAX_PARAMETERS]
+        # Not DTensors: their shards are meant to differ.
+        weights = list(filter(measurable, optimised.weights))[:MAX_PARAMETERS]
+        if not weights:
+            return None
         followed = self._followed[optimised] = _Followed(len(self._followed), optimised, weights)
         parameters = [
             {

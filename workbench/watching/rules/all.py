@@ -65,6 +65,8 @@ class Rules:
         update = Update(self._tracer.tape, loss, site, after_rollout)
         due_at = self._tracer.count + _OPS_PER_EXAMINED * len(update.entries)
         self._examined[site.label] = times + 1, due_at
+        if not update.entries:  # The loss was computed out of the trace's sight.
+            return update
         with self._ledger.guard("checking shapes"):
             see_wide_targets(update, self._ledger, self._broadcast.see(update))
             see_square_batches(update, self._ledger)

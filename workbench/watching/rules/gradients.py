@@ -14,7 +14,7 @@ from workbench.watching.rules.probe import Probe
 from workbench.watching.rules.update import Update
 from workbench.watching.sites import Site
 from workbench.watching.tracing.backward import BackwardTrace, op_name
-from workbench.watching.tracing.measure import measurable
+from workbench.watching.tracing.measure import is_shard, measurable
 from workbench.watching.tracing.tape import Entry, memory_of
 from workbench.watching.tracing.tracing import Tracing
 
@@ -66,14 +66,15 @@ class Gradients:
     def see(
         self, optimised: Optimised, loss: float, update: Update | None, trace: BackwardTrace | None
     ) -> None:
-        if optimised.steps >= STEPS_FOR_NONE:
+        if optimised.steps >= STEPS_FOR_NONE and optimised.weights:
             self._ledger.checked.add("grad.missing")
         if self._settled.get(optimised) == len(optimised.weights):
             return
         record = self._records.setdefault(optimised, _Record())
         record.any_loss |= loss != 0
         for weight, size in zip(optimised.weights, optimised.gradient_sizes(), strict=True):
-            if size:
+            # One rank's shard of a gradient may be all zeros while the rest is not.
+            if size or (size is not None and is_shard(weight)):
                 self._learning[weight] = True
             if weight in self._learning:
                 record.idle.pop(id(weight), None)

@@ -22,6 +22,7 @@ class _Record:
     start_step: int
     highest: float
     climbs: int = 0
+    looks: int = 0
 
 
 class Growth:
@@ -45,9 +46,12 @@ class Growth:
             return
         record = self._records.get((what, key))
         if record is None:
-            self._ledger.checked.add("value.growth")
             self._records[what, key] = _Record(size, step, max(size, 1.0))
-        elif size > CLIMB * record.highest:
+            return
+        record.looks += 1
+        if record.looks == CLIMBS:
+            self._ledger.checked.add("value.growth")
+        if size > CLIMB * record.highest:
             record.highest = size
             record.climbs += 1
             limit = max(GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH * record.start)

@@ -2,6 +2,8 @@
 
 import torch
 
+from workbench.watching.tracing.measure import values_of
+
 _SAMPLE = 4096
 
 
@@ -11,9 +13,9 @@ class Probe:
         self._start = self._sample().clone()
 
     def _sample(self) -> torch.Tensor:
-        return (
-            self.weight.detach().flatten()[:: max(1, self.weight.numel() // _SAMPLE)].float().cpu()
-        )
+        values = values_of(self.weight)
+        assert values is not None
+        return values.detach().flatten()[:: max(1, values.numel() // _SAMPLE)].float().cpu()
 
     def moved(self, steps: int) -> bool:
         # Averaging a weight with itself can shift it by a rounding error each time.

@@ -49,12 +49,14 @@ class Saturation:
         with np.errstate(all="ignore"):
             margin = np.where(np.isfinite(high - low) & (high > low), (high - low) * MARGIN, np.nan)
             at_bound = ((rows <= low + margin) | (rows >= high - margin)).sum(0)
-        self._ledger.checked.add("policy.saturated")
+        if np.isnan(margin).all():
+            return
         window = self._windows.setdefault((key, rows.shape[1]), _Window())
         window.at_bound = window.at_bound + at_bound
         window.actions += len(rows)
         window.looks += 1
         if window.looks >= LOOKS and window.actions >= ACTIONS:
+            self._ledger.checked.add("policy.saturated")
             del self._windows[key, rows.shape[1]]
             shares = window.at_bound / window.actions
             if shares.max() >= SHARE and not self._ledger.get("policy.saturated", "bounds"):

@@ -11,7 +11,7 @@ from workbench.watching.arrays import kind_of
 from workbench.watching.births import Birth, Kind, Trail
 from workbench.watching.sites import Site
 from workbench.watching.tracing.explain import backward_account
-from workbench.watching.tracing.measure import measurable, sizes, unobserved
+from workbench.watching.tracing.measure import dense, measurable, sizes, unobserved
 from workbench.watching.tracing.taint import keep
 from workbench.watching.tracing.tape import KEPT_BYTES
 from workbench.watching.tracing.tracer import Tracer
@@ -40,14 +40,14 @@ class BackwardTrace:
                 self._hooks.append(node.register_hook(partial(self._passed, node)))
 
     def _passed(self, node: Any, outgoing: Any, incoming: Any) -> None:
-        self.flows.append(Flow(node, incoming, outgoing))
-        for gradient in outgoing:
-            if gradient is not None and gradient.layout is torch.strided:
+        with self._tracer.guard:
+            self.flows.append(Flow(node, incoming, outgoing))
+            for gradient in filter(dense, outgoing):
                 self._bytes += gradient.nbytes
-        if self._bytes > KEPT_BYTES:
-            with unobserved():
-                self._follow()
-            self.flows, self._followed, self._bytes = [], 0, 0
+            if self._bytes > KEPT_BYTES:
+                with unobserved():
+                    self._follow()
+                self.flows, self._followed, self._bytes = [], 0, 0
 
     def close(self) -> None:
         for hook in self._hooks:
@@ -61,6 +61,11 @@ class BackwardTrace:
         ]
         fallback = next(reversed(self._trails.values()), None) if leaf is None else None
         return next((trail for variable, trail in trails if variable is leaf), fallback)
+
+    def trail_to_any(self) -> Trail | None:
+        """The origin of a non-finite gradient that reached some leaf."""
+        self._follow()
+        return next((self._trails[node] for node in self.leaves if node in self._trails), None)
 
     def _follow(self) -> None:
         flows, self._followed = self.flows[self._followed :], len(self.flows)

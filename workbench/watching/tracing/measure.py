@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
@@ -12,6 +13,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Below this size on average, copying tensors into one costs less than a reduction each.
 _SMALL = 8192
+_PYTHON = torch._C.DispatchKey.Python
 _OBSERVERS = functools.reduce(
     operator.or_,
     (
@@ -57,6 +59,34 @@ def measurable(value: Any) -> TypeGuard[torch.Tensor]:
         and value.untyped_storage().nbytes() > 0
         and not value._is_zerotensor()
     )
+
+
+def values_of(tensor: Any) -> torch.Tensor | None:
+    """Gives an ordinary real tensor on the same memory, or None if there is no way to read it.
+
+    Of a DTensor that is this rank's shard, so no collective is needed.
+    """
+    if type(tensor) not in _PLAIN:
+        if is_distributed(tensor):
+            return values_of(tensor._local_tensor)
+        if not isinstance(tensor, torch.Tensor) or torch._C._dispatch_keys(tensor).has(_PYTHON):
+            return None  # Only its own `__torch_dispatch__` knows what it holds.
+        with torch._C.DisableTorchFunction():
+            tensor = tensor.detach().as_subclass(torch.Tensor)
+    if not dense(tensor):
+        return None
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor if tensor.dtype in _FLOATS else None
+
+
+def is_distributed(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_shard(tensor: Any) -> bool:
+    """Whether other ranks hold a part of it."""
+    return is_distributed(tensor) and tensor._local_tensor.shape != tensor.shape
 
 
 def capturing() -> bool:

@@ -32,7 +32,7 @@ class Taints:
         self._trails: weakref.WeakKeyDictionary[Any, Trail] = weakref.WeakKeyDictionary()
         self._blank: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._left_torch: Trail | None = None
-        self._left_at = 0
+        self._left_at = self._copied = 0
         self._marked = False
         self._unbroken = True
         """Everything so far was traced, so a second run would show no more."""
@@ -55,7 +55,9 @@ class Taints:
             self._trails[tensor.untyped_storage()] = trail
             self._marked = True
 
-    def examine(self, entries: list[Entry]) -> None:
+    def examine(self, entries: list[Entry]) -> int:
+        """Returns how many bytes it copied as evidence, which live as long as their tensors."""
+        self._copied = 0
         results: list[torch.Tensor] = []
         constants = False
         for entry in entries:
@@ -78,6 +80,7 @@ class Taints:
         if marked or constants or not all_finite(results):
             self._follow(entries)
             self._marked = False
+        return self._copied
 
     def _follow(self, entries: list[Entry]) -> None:
         past = _Past(entries)
@@ -143,6 +146,7 @@ class Taints:
         kept = [keep(value) for value in inputs]
         result = None if entry.op.moves else keep(output)
         tensors = {"inputs": kept, "output": result}
+        self._copied += sum(copy.nbytes for copy in (*kept, result) if dense(copy))  # type: ignore[union-attr]
 
         def account() -> Account:
             return forward_account(name, kept, numbers, result, kind, constant, birth.cause)

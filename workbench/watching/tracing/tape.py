@@ -1,17 +1,20 @@
 """The latest operations, with what each one read and wrote."""
 
-from collections.abc import Iterable, Iterator
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.watching.sites import Site
-from workbench.watching.tracing.measure import dense
+from workbench.watching.tracing.measure import capturing, dense, unobserved
 
 KEPT_OPS = 4000
 KEPT_BYTES = 256_000_000
 _SMALL_BYTES = 65_536
+_HOLDERS = (torch.Tensor, torch.UntypedStorage, list, tuple)
 
 _BLANK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"}
 _MOVES = {
@@ -97,6 +100,11 @@ class Entry:
         return tensors_in((*self.args, *named))
 
     @property
+    def values(self) -> tuple[Any, ...]:
+        """All that it was given."""
+        return (*self.args, *self.kwargs.values()) if self.kwargs else tuple(self.args)
+
+    @property
     def targets(self) -> list[torch.Tensor]:
         return tensors_in([self.kwargs["out"]] if "out" in self.kwargs else self.args[:1])
 
@@ -105,34 +113,95 @@ class Entry:
         for target in filter(dense, self.targets):
             memory = target.untyped_storage()
             own = 0 if self.op.moves else 4 * target.numel() * target.element_size()
-            cheap = memory.nbytes() <= max(_SMALL_BYTES, own)
+            cheap = memory.nbytes() <= max(_SMALL_BYTES, min(own, KEPT_BYTES // 4))
             self.before[memory._cdata] = memory.clone() if cheap else None
         return sum(kept.nbytes() for kept in self.before.values() if kept is not None)
 
 
 class Tape:
+    """Holds its entries' tensors until they take `KEPT_BYTES`, and then only their shapes.
+
+    A tensor counts with its whole storage, whoever made it: a view keeps all of that alive.
+    """
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
-        self.bytes = 0
+        self.copied_bytes = self.evidence_bytes = 0
+        """In copies of what unexamined entries overwrote, and of non-finite values' origins."""
         self._made: dict[int, Entry] = {}
         self._written: dict[int, list[Entry]] = {}
         self._stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._held: dict[int, int] = {}
+        """The size of each memory, other than a weight's."""
+        self._held_bytes = 0
+        self._counted: set[int] = set()
+        """The ids of the tensors whose memory is counted."""
+        self._weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._weight_bytes = 0
+        """Of weights first met since the tape was last empty. The script holds the older ones."""
+        self._swept = 0
+        """So many of the first entries hold no large memory."""
+        self._borrowed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """The memories that belong to compiled code, each with its copy once there is one."""
+
+    @property
+    def overfull(self) -> bool:
+        copies = self.copied_bytes + self.evidence_bytes
+        return self._held_bytes + self._weight_bytes + copies > KEPT_BYTES
 
     def add(self, entry: Entry) -> None:
+        if self._borrowed and any(map(self._is_borrowed, tensors_in(entry.values))):
+            self._copy_borrowed(entry)
+        self._append(entry)
+
+    def borrow(self, tensors: list[torch.Tensor]) -> None:
+        """Marks results of compiled code. Its next call may reuse their memory, so only copies of
+        them go on the tape.
+        """
+        for tensor in filter(dense, tensors):
+            self._borrowed[tensor.untyped_storage()] = None
+            self.evidence_bytes += tensor.untyped_storage().nbytes()  # Autograd may hold it.
+
+    def _append(self, entry: Entry) -> None:
         self.entries.append(entry)
-        if entry.op.writes:
-            for target in entry.outputs:
-                self._written.setdefault(memory_of(target), []).append(entry)
-            return
+        self._index(entry)
+        counted = self._counted
+        for value in entry.values:
+            if isinstance(value, _HOLDERS) and id(value) not in counted:
+                self._count(value)
+        if entry.op.view:
+            counted.update(map(id, entry.outputs))
+        else:  # Also one that is counted: `out=` may have resized it.
+            for output in entry.outputs:
+                self._count(output)
+
+    def _index(self, entry: Entry) -> None:
         for output in entry.outputs:
-            self._made.setdefault(id(output), entry)
-            if not entry.op.view:
-                self.bytes += 4 * output.numel()  # near enough, and sparse ones have no `nbytes`
+            if entry.op.writes:
+                self._written.setdefault(memory_of(output), []).append(entry)
+            else:
+                self._made.setdefault(id(output), entry)
+
+    def _count(self, value: Any) -> None:
+        if isinstance(value, list | tuple):
+            for item in value:
+                if isinstance(item, torch.Tensor) and id(item) not in self._counted:
+                    self._count(item)
+            return
+        self._counted.add(id(value))
+        if type(value) is torch.nn.Parameter and dense(value):
+            if (weights := value.untyped_storage()) not in self._weights:
+                self._weights.add(weights)
+                self._weight_bytes += weights.nbytes()
+            return
+        memory, size = _memory_and_size(value)
+        self._held_bytes += size - self._held.get(memory, 0)
+        self._held[memory] = size
 
     def maker(self, tensor: torch.Tensor) -> Entry | None:
         entry = self._made.get(id(tensor))
         if entry is None and self._stand_ins and tensor in self._stand_ins:
-            return self._made.get(id(self._stand_ins[tensor]))
+            return self.maker(self._stand_ins[tensor])
         return entry
 
     def writers(self, tensor: torch.Tensor) -> list[Entry]:
@@ -165,38 +234,138 @@ class Tape:
                 return
             tensor, limit = entry.inputs[0], entry.index
 
-    def trim(self) -> None:
-        """Keeps memory bounded. Call it only once the entries have been examined."""
-        if self.bytes > KEPT_BYTES:
-            self._rebuild([self._lightened(entry) for entry in self.entries[-KEPT_OPS:]])
-            self.bytes = 0
-        elif len(self.entries) > 3 * KEPT_OPS:
+    def trim(self, examined: list[Entry]) -> bool:
+        """Keeps memory bounded, at the least loss. Returns False if it had to forget weights."""
+        for entry in examined:
+            if entry.before:
+                entry.before = {}
+        self.copied_bytes = 0
+        if len(self.entries) > 3 * KEPT_OPS:
             self._rebuild(self.entries[-KEPT_OPS:])
+        if self._weight_bytes > KEPT_BYTES // 2:  # The script may be making network after network.
+            self.clear()
+            return False
+        if self.overfull:
+            self._drop_large()
+            if self._is_crowded():
+                self._drop_values()
+            while self.entries and self._is_crowded():
+                self._rebuild(self.entries[(len(self.entries) + 1) // 2 :])
+        return True
 
     def clear(self) -> None:
         self._rebuild([])
+        self.copied_bytes = self.evidence_bytes = self._weight_bytes = 0
+
+    def _is_crowded(self) -> bool:
+        return self._held_bytes + self.evidence_bytes > (KEPT_BYTES - self._weight_bytes) // 2
 
     def _rebuild(self, entries: list[Entry]) -> None:
-        self.entries, self.bytes, self._made, self._written = [], 0, {}, {}
+        self.entries, self._made, self._written = [], {}, {}
+        self._held, self._held_bytes, self._counted, self._swept = {}, 0, set(), 0
         for entry in entries:
-            self.add(entry)
+            self._append(entry)
 
-    def _lightened(self, entry: Entry) -> Entry:
-        """The same links and shapes, without large values or autograd's graph."""
+    def _drop_large(self) -> None:
+        """A replay buffer may fill the tape at each use, so this passes each entry only once."""
+        limit = max(_SMALL_BYTES, KEPT_BYTES // 16)
+        recent, self._swept = self.entries[self._swept :], len(self.entries)
+        large = set()
 
         def light(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [light(item) for item in value]
-            if not dense(value) or isinstance(value, torch.nn.Parameter):
+            memory, size = _memory_and_size(value)
+            if size <= limit or isinstance(value, torch.nn.Parameter):
                 return value
-            small = value.untyped_storage().nbytes() <= _SMALL_BYTES
+            large.add(memory)
+            self._counted.discard(id(value))
+            self._made.pop(id(value), None)
+            return self._stand_in(value, _shape_of)
+
+        for entry in recent:
+            outputs = entry.outputs
+            _replace_tensors(entry, light)
+            if any(map(operator.is_not, outputs, entry.outputs)):
+                self._index(entry)
+        for memory in large:
+            self._held_bytes -= self._held.pop(memory, 0)
+            self._written.pop(memory, None)
+
+    def _drop_values(self) -> None:
+        """Leaves the same links and shapes, with only small values and without autograd's graph."""
+
+        def light(value: Any) -> Any:
+            if isinstance(value, torch.nn.Parameter) or getattr(value, "is_meta", False):
+                return value
+            small = dense(value) and _memory_and_size(value)[1] <= _SMALL_BYTES
             if small and value.grad_fn is None and value not in self._stand_ins:
                 return value
-            if value not in self._stand_ins:
-                stand_in = value.detach() if small else torch.empty_like(value, device="meta")
-                self._stand_ins[value] = stand_in.requires_grad_(value.requires_grad)
-            return self._stand_ins[value]
+            return self._stand_in(value, torch.Tensor.detach if small else _shape_of)
 
-        entry.args, entry.outputs = light(entry.args), light(entry.outputs)
-        entry.kwargs = {name: light(value) for name, value in entry.kwargs.items()}
-        return entry
+        entries = self.entries[-KEPT_OPS:]
+        for entry in entries:
+            _replace_tensors(entry, light)
+        self._rebuild(entries)
+        self.evidence_bytes = 0
+
+    def _stand_in(self, value: Any, make: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        """The same one each time, since entries are linked by their tensors' identity."""
+        if not isinstance(value, torch.Tensor):  # a bare storage, as when a file is loaded
+            return None
+        if value not in self._stand_ins:
+            self._stand_ins[value] = make(value)
+        stand_in = self._stand_ins[value]
+        # An operation's result learns only afterwards that it requires a gradient.
+        if value.requires_grad and not (stand_in.requires_grad or stand_in.is_inference()):
+            stand_in.requires_grad_()
+        return stand_in
+
+    def _is_borrowed(self, value: Any) -> bool:
+        return dense(value) and value.untyped_storage() in self._borrowed
+
+    def _copy_borrowed(self, entry: Entry) -> None:
+        def view(value: torch.Tensor) -> torch.Tensor:
+            memory = value.untyped_storage()
+            if capturing() or memory.nbytes() > KEPT_BYTES // 16:
+                return _shape_of(value)
+            if self._borrowed[memory] is None:
+                self._borrowed[memory] = memory.clone()
+            place = value.storage_offset(), value.shape, value.stride()
+            return value.new_empty(0).set_(self._borrowed[memory], *place)
+
+        def copied(value: Any) -> Any:
+            return self._stand_in(value, view) if self._is_borrowed(value) else value
+
+        with unobserved():
+            for output in filter(dense, entry.outputs) if entry.op.writes else ():
+                memory = output.untyped_storage()
+                if (copy := self._borrowed.get(memory)) is not None:
+                    entry.before[copy._cdata] = entry.before.pop(memory._cdata, None)
+                    copy.copy_(memory)
+            _replace_tensors(entry, copied)
+
+
+def _memory_and_size(value: Any) -> tuple[int, int]:
+    """Identifies the memory that a tensor or a storage keeps alive, and gives its bytes."""
+    if not isinstance(value, torch.Tensor):
+        return value._cdata, value.nbytes()
+    if torch._C._has_storage(value):
+        memory = value.untyped_storage()
+        return memory._cdata, 0 if value.is_meta else memory.nbytes()
+    stored = value.numel() if value.layout in (torch.strided, torch._mkldnn) else value._nnz()  # type: ignore[attr-defined]
+    return id(value), stored * (value.element_size() + 8 * value.dim())
+
+
+def _shape_of(tensor: torch.Tensor) -> torch.Tensor:
+    if dense(tensor) and not tensor.is_quantized:
+        return torch.empty_like(tensor, device="meta")
+    return torch.empty(0 if tensor.is_nested else tensor.shape, device="meta")
+
+
+def _replace_tensors(entry: Entry, replace: Callable[[Any], Any]) -> None:
+    def replaced(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [replaced(item) for item in value]
+        return replace(value) if isinstance(value, _HOLDERS) else value
+
+    entry.args, entry.outputs = replaced(entry.args), replaced(entry.outputs)
+    entry.kwargs = {name: replaced(value) for name, value in entry.kwargs.items()}

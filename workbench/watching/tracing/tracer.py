@@ -17,7 +17,7 @@ from workbench.watching.ledger import Ledger
 from workbench.watching.sites import Site, site_of
 from workbench.watching.tracing.measure import capturing, unobserved
 from workbench.watching.tracing.taint import Taints
-from workbench.watching.tracing.tape import KEPT_BYTES, OPS, Entry, Tape, op_of, tensors_in
+from workbench.watching.tracing.tape import OPS, Entry, Tape, op_of, tensors_in
 
 BATCH = 1000
 """Operations between two looks at their results: on a GPU, between two waits."""
@@ -42,7 +42,7 @@ class Tracer(TorchDispatchMode):
         self.on_batch: list[Callable[[list[Entry]], None]] = []
         self.on_draw: Callable[[Entry], None] = lambda entry: None
         self.on_progress: Callable[[], None] = lambda: None
-        self._guard = ledger.guard("tracing operations")
+        self.guard = ledger.guard("tracing operations")
         self.owner: int | None = None
         """The thread whose operations are being recorded."""
         self._fresh: list[Entry] = []
@@ -100,9 +100,9 @@ class Tracer(TorchDispatchMode):
             if entry.site.library is None:
                 self.count_at_last_own = self.count
             if op.writes and not capturing():
-                self.tape.bytes += entry.keep_what_it_overwrites()
+                self.tape.copied_bytes += entry.keep_what_it_overwrites()
         except Exception:
-            with self._guard:
+            with self.guard:
                 raise
             return func(*args, **kwargs)
         try:
@@ -120,12 +120,12 @@ class Tracer(TorchDispatchMode):
             self._fresh.append(entry)
             if op.draws:
                 self.on_draw(entry)
-            if self.count >= self._progress_at or self.tape.bytes > KEPT_BYTES:
+            if self.count >= self._progress_at or self.tape.overfull:
                 self._progress_at = self.count + min(3 * self.count, BATCH)
                 self.examine()
                 self.on_progress()
         except Exception:
-            with self._guard:
+            with self.guard:
                 raise
         return result
 
@@ -137,14 +137,13 @@ class Tracer(TorchDispatchMode):
         if capturing():
             self.tape.clear()
             return
-        with self._guard, unobserved():
-            self.taints.examine(fresh)
+        with self.guard, unobserved():
+            self.tape.evidence_bytes += self.taints.examine(fresh)
             for see in self.on_batch:
                 see(fresh)
-            for entry in fresh:
-                if entry.before:
-                    entry.before = {}
-            self.tape.trim()
+        with self.guard, unobserved():
+            if not self.tape.trim(fresh):  # A line's module would keep a dropped network alive.
+                self._nodes = {n: (s._replace(module=None), i) for n, (s, i) in self._nodes.items()}
             if len(self._nodes) > 2 * _KEPT_NODES:
                 self._nodes = dict(list(self._nodes.items())[-_KEPT_NODES:])
 
@@ -165,9 +164,8 @@ class Tracer(TorchDispatchMode):
         return site, next((entry for entry in near if entry.op.name != "detach"), None)
 
 
-def leave_inference_mode(original: Callable[..., None], *args: Any) -> None:
-    """torch restores the dispatch keys of the block's start, though the trace may have switched."""
-    original(*args)
+def restore_mode_keys() -> None:
+    """Leaving inference mode restores the keys of its start, though the trace may have switched."""
     stacked = torch._C._len_torch_dispatch_stack() > 0
     for key in _MODE_KEYS:
         torch._C._dispatch_tls_set_dispatch_key_included(key, stacked)

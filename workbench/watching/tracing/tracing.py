@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ from workbench.watching.tracing.measure import (
 )
 from workbench.watching.tracing.schedule import Mode, Schedule
 from workbench.watching.tracing.taint import Taints
-from workbench.watching.tracing.tracer import Tracer, leave_inference_mode
+from workbench.watching.tracing.tracer import Tracer, restore_mode_keys
 
 if TYPE_CHECKING:
     from workbench.watching.session import Session
@@ -51,7 +51,7 @@ class Tracing:
         self._search_at = 1
         sites.on_new_function = session.envs.discovery.see_frame
         session.patches.later(self._end)
-        session.patches.wrap(torch.inference_mode, "__exit__", leave_inference_mode)
+        session.patches.wrap(torch.inference_mode, "__exit__", self._leave_inference_mode)
         if session.options.trace_from is not None:
             # The tape's entries grow old, and would set off a full collection every few seconds.
             thresholds = gc.get_threshold()
@@ -61,15 +61,21 @@ class Tracing:
         session.incidents.on_first.append(lambda birth: self.alarm())
         session.growth.on_warning = self.alarm
 
+    def _leave_inference_mode(self, original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        with self._guard:
+            restore_mode_keys()
+
     def unobserved(self) -> AbstractContextManager[object]:
         return unobserved()
 
     def blind(self) -> bool:
         """Whether values cannot be read just now: in a CUDA graph's capture, or in `torch.func`."""
-        if capturing():
+        with self._guard:
+            if not capturing():
+                return torch._C._are_functorch_transforms_active()
             self._ledger.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
-            return True
-        return torch._C._are_functorch_transforms_active()
+        return True
 
     def alarm(self) -> None:
         self.schedule.alarm(self.tracer.count)
@@ -181,6 +187,9 @@ class Tracing:
             else:
                 pairs = [(None, gradient) for gradient in returned]
             found = [(leaf, gradient) for leaf, gradient in pairs if measurable(gradient)]
+            if returned is None and any(leaf.grad is None for leaf in trace.leaves.values()):
+                # A hook has taken them, as FSDP does to share them out.
+                self.last_gradient_trail = trace.trail_to_any() or self.last_gradient_trail
             if all_finite([gradient for _, gradient in found]):
                 return
             for leaf, gradient in found:

@@ -1,0 +1,72 @@
+"""Decides from a watched run's state whether its report may say `pass`.
+
+The watcher asks while it writes, and readers ask again: a killed run cannot correct its own report.
+"""
+
+from typing import Any, NamedTuple
+
+from workbench.findings import Report
+
+UNFINISHED, UNSEEN = "watch.unfinished", "watch.unseen"
+_CTRL_C = 130
+
+
+class Doubt(NamedTuple):
+    """Why a run is inconclusive, and the code under which `not_checked` lists that."""
+
+    code: str
+    reason: str
+
+
+RUNNING = Doubt(
+    UNFINISHED,
+    "The run had not ended when this was written, so its final checks were still to come. "
+    "Wait for it to end or, if it was killed, run it again.",
+)
+KILLED = Doubt(
+    UNFINISHED,
+    "The run was killed before it ended, so its last steps and its final checks are missing. "
+    "Run it again, and let it finish or end it with Ctrl-C.",
+)
+_CUT_SHORT = Doubt(
+    UNFINISHED,
+    "The script did not reach its end, because of a finding that is ignored or only a warning. "
+    "Mend that, or use --keep-going if the watcher stopped it.",
+)
+_NO_STEP = Doubt(UNSEEN, "No optimiser step was seen. Watch the process that trains.")
+
+
+def mark_inconclusive(report: Report, doubt: Doubt) -> None:
+    """Makes the doubt the report's reason and its first unchecked entry, in place of any other."""
+    others = {code: why for code, why in report.not_checked.items() if why != report.reason}
+    others.pop(doubt.code, None)
+    report.reason, report.not_checked = doubt.reason, {doubt.code: doubt.reason} | others
+
+
+def why_unfinished(report: Report) -> Doubt | None:
+    """Ctrl-C is an orderly end: the watcher has then made its final checks."""
+    state = report.data.get("state")
+    if state == "running":
+        return RUNNING
+    if state == "interrupted" and report.data.get("exit_status") != _CTRL_C:
+        return KILLED
+    return _CUT_SHORT if state in ("stopped", "failed") and report.verdict != "fail" else None
+
+
+def rejudged(stored: dict[str, Any]) -> dict[str, Any]:
+    """Gives a stored report with the verdict that its state allows. A damaged one is unchanged."""
+    try:
+        report = Report.from_dict(stored)
+        if report.command != "watch" or "state" not in report.data:
+            return stored
+        doubt = why_unfinished(report)
+        if not doubt and report.verdict == "pass":
+            ranks = report.data.get("ranks") or [report.data]
+            doubt = None if any(rank.get("steps") != 0 for rank in ranks) else _NO_STEP
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return stored
+    if doubt is None:
+        return stored
+    mark_inconclusive(report, doubt)
+    judged = report.to_dict()
+    return stored | {key: judged[key] for key in ("verdict", "reason", "not_checked")}
