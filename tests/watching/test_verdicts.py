@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -112,6 +113,24 @@ def test_a_child_that_only_acts_leaves_the_pass(watched, method):
     assert watched(with_child, method, act).verdict == "pass"
 
 
+def test_a_python_subprocess_is_heard_and_sees_what_it_would_unwatched(watched, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('customised')")
+    look = "import os, sys; print(sys.path, sorted(os.environ.items()))"
+    step = "import torch; torch.optim.SGD([torch.ones(1)]).step()"
+    seen = []
+
+    def script(source, **options):
+        learn()
+        done = subprocess.run([sys.executable, "-c", source], capture_output=True, **options)
+        seen.append((done.returncode, done.stdout, done.stderr))
+
+    for variables in ({}, {"PYTHONPATH": str(tmp_path)}):
+        script(look, env=variables)
+        assert watched(lambda: script(look, env=variables)).verdict == "pass"  # noqa: B023
+        assert seen[-1] == seen[-2]
+    assert "stepped in a child" in watched(script, step).reason
+
+
 def test_another_framework_is_named(watched, monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", type(sys)("jax"))
     assert "JAX" in watched(act).reason
@@ -205,15 +224,15 @@ SHARDED = """
 import json, torch, torch.distributed as dist, workbench
 from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import nn
 
 def train(shard):
     torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
     spare = torch.nn.Linear(2, 2)
     for part in (model[0], model, spare):
         shard(part)
-    optimiser = torch.optim.SGD([*model[2].parameters(), model[0].weight, *spare.parameters()], 0.01)
+    optimiser = torch.optim.SGD([*model[2].parameters(), model[0].weight, *spare.parameters()])
     try:
         with workbench.watch() as report:
             for step in range(9):

@@ -9,7 +9,7 @@ from workbench.runs.writer import RunWriter
 from workbench.watching.options import Options
 from workbench.watching.ranks.team import Team, place_in_job
 
-ORDERS, LAST_WORDS, CHILD_TRAINED = ".orders.json", ".last-words.txt", ".child-trained"
+ORDERS, LAST_WORDS, CHILDREN = ".orders.json", ".last-words.txt", ".children"
 
 _turns = itertools.count()
 

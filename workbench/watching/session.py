@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,11 @@ from workbench.findings import Report
 from workbench.runs.folder import REPORT, SEEDS, STATUS
 from workbench.runs.verdict import RUNNING, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
-from workbench.watching.children import listen_to_children, report_training
+from workbench.watching.children import Children, report_training
 from workbench.watching.coverage import IN_CHILD, coverage, why_no_training
 from workbench.watching.crash import record_crash
 from workbench.watching.envs.sentinel import EnvSentinel
-from workbench.watching.folders import CHILD_TRAINED
+from workbench.watching.folders import CHILDREN
 from workbench.watching.incidents import Incidents
 from workbench.watching.ledger import Ledger
 from workbench.watching.metrics import Metrics
@@ -52,7 +51,6 @@ class Session:
         self._started = time.monotonic()
         self._write_at = self._gather_at = 0.0
         self.is_stored = False
-        self.child_marker = writer.folder / CHILD_TRAINED
         self._learner = threading.local()
         """Has the attribute `trains` in each thread that has trained or logged."""
 
@@ -60,7 +58,7 @@ class Session:
         self.patches = patches = Patches(ledger.guard)
         self.stopper = Stopper(patches)
         patches.wrap(threading, "excepthook", self._thread_failed)
-        listen_to_children(patches, str(self.child_marker))
+        self.children = Children(patches, writer.folder / CHILDREN)
         self.incidents = Incidents(ledger, options)
         self.growth = Growth(ledger)
         self.metrics = Metrics(writer, patches, ledger)
@@ -159,8 +157,7 @@ class Session:
         if self.state == "running":
             self.state = "stopped" if self.stopper.from_elsewhere else "finished"
         self._write()
-        with suppress(OSError):
-            self.child_marker.unlink()
+        self.children.close()
         with self.ledger.guard("writing the run folder"):
             self.writer.write_document(SEEDS, self._seeds.recorded())
             # The supervisor, or the last of several ranks, may yet add to them.
@@ -220,7 +217,7 @@ class Session:
         compiled = bool(training and training.compiler.ran)
         report.checked, reasons = coverage(set(ledger.checked), compiled, data, sys.modules)
         doubts = [why_unfinished(report), *list(ledger.doubts.values())]
-        doubts += [IN_CHILD] * self.child_marker.exists()
+        doubts += [IN_CHILD] * self.children.trained
         doubts += [] if ledger.trained else [why_no_training(data, sys.modules)]
         report.reason, report.not_checked = "", reasons | ledger.not_checked
         if doubt := next(filter(None, doubts), None):
@@ -233,7 +230,7 @@ def _leave_child_alone() -> None:
     if current:
         parent, current = current, None
         parent.patches.undo()
-        report_training(str(parent.child_marker))
+        report_training(parent.children.folder)
 
 
 if hasattr(os, "register_at_fork"):

@@ -105,7 +105,8 @@ class Policy:
         key = what, site.key if len(self._spreads) < _MAX_SITES else None
         spread = self._spreads.setdefault(key, _Spread())
         spread.recent.append(value)
-        self._ledger.checked.add("policy.collapse")
+        if len(spread.recent) == LOOKS:
+            self._ledger.checked.add("policy.collapse")
         self._metrics.sample(f"{what}@{site.label}", self._ledger.step, value)
         return spread
 
