@@ -34,7 +34,7 @@ target: stale
 timing: busy peers slow unsolved
 train: restarted unsolved
 value: growth inf nan
-watch: compiled cuda-graph fault framework native ranks replay untraced
+watch: compiled cuda-graph fault framework native ranks replay unfinished unreadable unseen untraced
 """
 RELEASED = {
     f"{area}.{name}"

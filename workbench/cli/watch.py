@@ -31,7 +31,7 @@ class _PythonLike(click.Command):
 
 @click.command(cls=_PythonLike, context_settings={"allow_interspersed_args": False})
 @click.option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does.")
-@click.option("--keep-going", is_flag=True, help="Do not stop before NaN reaches the weights.")
+@click.option("--keep-going", is_flag=True, help="Do not stop when a step spoils the weights.")
 @click.option("--trace", is_flag=True, help="Trace every operation; several times slower.")
 @click.option(
     "--trace-from",

@@ -85,8 +85,8 @@ class StepSentinel:
         self._tracing, self._rules, self._recorder, self._losses = tracing, rules, recorder, losses
         self._guard = self._ledger.guard("checking an optimiser step")
         self.optimised: weakref.WeakKeyDictionary[Any, Optimised] = weakref.WeakKeyDictionary()
-        self._skipping: dict[Any, tuple[int, _BadGradient]] = {}
-        """By a step's line: how many in a row the optimiser has skipped, and why the first."""
+        self._skipping: dict[Optimised, tuple[int, _BadGradient]] = {}
+        """How many steps in a row each optimiser has skipped, and why the first."""
         self._thread = _Thread()
         patches = session.patches
         patches.later(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
@@ -250,7 +250,7 @@ class StepSentinel:
         if step.bad:
             self._see_survival(step, step.bad, applied)
         elif self._skipping:
-            self._skipping.pop(optimised.site.key, None)
+            self._skipping.pop(optimised, None)
         self._recorder.weights.keep_buffers()
         return False
 
@@ -300,9 +300,9 @@ class StepSentinel:
             what = f"the optimiser's state ({', '.join(names)})"
             self._incidents.reached(*bad)
             self._incidents.reached(what, bad.site, bad.kind, bad.trail, follows=True)
-        count, first = self._skipping.pop(bad.site.key, (0, bad))
+        count, first = self._skipping.pop(optimised, (0, bad))
         if not applied:
-            self._skipping[bad.site.key] = count + 1, first
+            self._skipping[optimised] = count + 1, first
             return
         optimised.look_at_gradients(step.optimiser)
         if optimised.has_gradients and math.isfinite(optimised.gradient_norm):
