@@ -53,7 +53,7 @@ class TracingError(WorkbenchError, RuntimeError):
 
 
 class TrainingStoppedError(WorkbenchError):
-    """`workbench.watch` ended training before an optimiser wrote NaN into the weights."""
+    """`workbench.watch` ended training at an optimiser step that spoiled the weights."""
 
     def __init__(self, report: Any) -> None:
         super().__init__(report)

@@ -1,6 +1,7 @@
 """Puts together state dictionaries that hold the last finite weights and buffers, and that load."""
 
 import copy
+import math
 import sys
 import weakref
 from collections import OrderedDict
@@ -34,11 +35,11 @@ class LastWeights:
         if self._searches != self._models.searches:
             self._find_buffers()
         for key, (layout, buffers) in self._groups().items():
-            flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
+            flat = torch._C._nn.flatten_dense_tensors(buffers)  # a view, if there is only one
             known = self._kept.get(key)
-            if known and known[0] == layout:  # Without a wait for the device.
-                flat = torch.where(flat.isfinite(), flat, known[1])
-            self._kept[key] = layout, flat
+            earlier = known[1] if known and known[0] == layout else flat
+            # Chosen on the device, without a wait for it.
+            self._kept[key] = layout, torch.where(flat.abs() < math.inf, flat, earlier)
 
     def restore_buffers(self) -> None:
         kept = self._kept_buffers()
@@ -77,7 +78,7 @@ class LastWeights:
     def _groups(self) -> dict[Any, tuple[list[Any], list[torch.Tensor]]]:
         groups: dict[Any, tuple[list[Any], list[torch.Tensor]]] = {}
         for slot in self._slots:
-            if measurable(buffer := _buffer_in(slot)):
+            if type(buffer := _buffer_in(slot)) is torch.Tensor and not buffer.is_meta:
                 layout, buffers = groups.setdefault((buffer.device, buffer.dtype), ([], []))
                 layout.append((slot, buffer.shape))
                 buffers.append(buffer)

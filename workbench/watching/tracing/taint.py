@@ -146,7 +146,7 @@ class Taints:
         kept = [keep(value) for value in inputs]
         result = None if entry.op.moves else keep(output)
         tensors = {"inputs": kept, "output": result}
-        self._copied += sum(copy.nbytes for copy in (*kept, result) if dense(copy))  # type: ignore[union-attr]
+        self._copied += sum(c.nbytes for c in (*kept, result) if c is not None and not c.is_meta)
 
         def account() -> Account:
             return forward_account(name, kept, numbers, result, kind, constant, birth.cause)
