@@ -271,6 +271,19 @@ def test_the_weights_are_those_of_the_stop_and_not_of_an_earlier_skip(watched):
     torch.testing.assert_close(saved, critic.state_dict(), rtol=0, atol=0)
 
 
+def test_a_nan_that_the_script_writes_into_an_unused_weight_fails_without_a_stop(watched):
+    table = nn.Embedding(3, 2)
+
+    def loss(step):
+        if step == 3:
+            table.weight.data[2] = math.nan  # blame
+        return table(torch.arange(2)).sum()
+
+    report = watched(lambda: fit(loss, table))
+    assert (report.data["state"], "# blame" in blamed(report.findings[0])) == ("finished", True)
+    assert torch.load(report.data["recorder"]["weights"])["table"]["weight"].isfinite().all()
+
+
 def learner():
     train(torch.optim.SGD)
 
@@ -369,6 +382,11 @@ def read(buffer):
     return buffer
 
 
+def differentiated(buffer, rows=None):
+    (buffer[:rows] * torch.ones(1, requires_grad=True)).sum().tanh()
+    return buffer
+
+
 def run(network):
     network(torch.ones(network.in_features))
     return network.weight
@@ -382,6 +400,8 @@ USES = {
     "in a list": lambda size: (torch.cat([buffer := outside(size)]), buffer)[1],
     "resized by out=": lambda size: torch.add(outside(size), 1, out=torch.empty(0).double()),
     "a bare storage": lambda size: torch.empty(0).set_(torch.UntypedStorage(8 * size)),
+    "saved by a graph": lambda size: differentiated(outside(size)),
+    "a slice saved by a graph": lambda size: differentiated(outside(size), 2),
     "a dropped network": lambda size: run(nn.Linear(2 * size, 1)),
 }
 

@@ -51,7 +51,9 @@ class LastWeights:
     def state_dicts(self, known: list[Optimised]) -> tuple[dict[str, Any], str]:
         """Gives one for each network, by its name, and a remark on what is missing from them."""
         self._models.search()
-        backups = {key: kept for optimised in known for key, kept in optimised.backed_up().items()}
+        backups = {
+            key: kept for optimised in known for key, kept in optimised.last_finite().items()
+        }
         networks = self._models.networks
         states = {name: _state_of(network) for name, network in networks.items()}
         housed = {id(value) for state in states.values() for value in state.values()}

@@ -55,6 +55,8 @@ class Optimised:
     _plain: bool = True
     _backup: list[torch.Tensor] | torch.Tensor | None = None
     """The weights before the step under way, or as last seen; flat, if they are small."""
+    _finite: torch.Tensor | None = None
+    """A flat copy from after the latest step that left them all finite, if they are small."""
     _sizes: list[float] = field(default_factory=list)
     """Their norms before the step, in place of a backup that would be too large."""
     _state: dict[Any, Any] | None = None
@@ -70,7 +72,7 @@ class Optimised:
             self.weights = [weight for weight in listed if measurable(values_of(weight))]
             self._others = [weight for weight in listed if values_of(weight) is None]
             self._plain = all(map(measurable, self.weights))
-            self._listed, self._backup = listed, None
+            self._listed, self._backup, self._finite = listed, None, None
         gradients = [gradient for weight in self.weights if (gradient := weight.grad) is not None]
         self.has_gradients = bool(gradients)
         usual = self._plain and set(map(type, gradients)) == {torch.Tensor}
@@ -120,7 +122,7 @@ class Optimised:
         values = self.values
         flat = joined(values)
         if flat is not None and math.isfinite(fetch(flat.sum())):
-            self._backup = flat
+            self._backup = self._finite = flat
             return []
         found, backup = [], None
         for i, size in enumerate(sizes(values)):
@@ -155,7 +157,15 @@ class Optimised:
 
     def backed_up(self) -> dict[int, torch.Tensor]:
         """By the id of each weight."""
-        kept: Any = self._backup
+        return self._by_weight(self._backup)
+
+    def last_finite(self) -> dict[int, torch.Tensor]:
+        """As `backed_up`, but older where the script itself wrote NaN before the step."""
+        latest = self.backed_up()
+        sound = {key: kept for key, kept in latest.items() if not kept.isnan().any()}
+        return latest | self._by_weight(self._finite) | sound
+
+    def _by_weight(self, kept: Any) -> dict[int, torch.Tensor]:
         values = self.values
         if isinstance(kept, torch.Tensor):
             kept = kept.split([value.numel() for value in values])

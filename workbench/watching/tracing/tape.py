@@ -141,13 +141,15 @@ class Tape:
         """Of weights first met since the tape was last empty. The script holds the older ones."""
         self._swept = 0
         """So many of the first entries hold no large memory."""
+        self._reserve = 0
+        """Room for what was dropped from a graph that later entries extend, and so keep alive."""
         self._borrowed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """The memories that belong to compiled code, each with its copy once there is one."""
 
     @property
     def overfull(self) -> bool:
-        copies = self.copied_bytes + self.evidence_bytes
-        return self._held_bytes + self._weight_bytes + copies > KEPT_BYTES
+        others = self.copied_bytes + self.evidence_bytes + self._reserve
+        return self._held_bytes + self._weight_bytes + others > KEPT_BYTES
 
     def add(self, entry: Entry) -> None:
         if self._borrowed and any(map(self._is_borrowed, tensors_in(entry.values))):
@@ -255,10 +257,11 @@ class Tape:
 
     def clear(self) -> None:
         self._rebuild([])
-        self.copied_bytes = self.evidence_bytes = self._weight_bytes = 0
+        self.copied_bytes = self.evidence_bytes = self._weight_bytes = self._reserve = 0
 
     def _is_crowded(self) -> bool:
-        return self._held_bytes + self.evidence_bytes > (KEPT_BYTES - self._weight_bytes) // 2
+        room = max(0, KEPT_BYTES - self._weight_bytes - self._reserve)
+        return self._held_bytes + self.evidence_bytes > room // 2
 
     def _rebuild(self, entries: list[Entry]) -> None:
         self.entries, self._made, self._written = [], {}, {}
@@ -267,19 +270,32 @@ class Tape:
             self._append(entry)
 
     def _drop_large(self) -> None:
-        """A replay buffer may fill the tape at each use, so this passes each entry only once."""
+        """Drops large tensors, and autograd's graph if that may have saved them.
+
+        A replay buffer may fill the tape at each use, so this passes only the new entries.
+        """
         limit = max(_SMALL_BYTES, KEPT_BYTES // 16)
-        recent, self._swept = self.entries[self._swept :], len(self.entries)
+        # The latest entry is passed again, since its result is not yet part of a graph.
+        recent, self._swept = self.entries[self._swept :], max(0, len(self.entries) - 1)
         large = set()
 
+        def is_large(value: Any) -> bool:
+            return _memory_and_size(value)[1] > limit and not isinstance(value, torch.nn.Parameter)
+
+        learning = (e for e in recent if any(read.requires_grad for read in e.inputs))
+        in_graph = any(is_large(t) for e in learning for t in (*e.inputs, *e.outputs))
+        cuts, self._reserve = in_graph or self._reserve, in_graph * KEPT_BYTES // 2
+
         def light(value: Any) -> Any:
-            memory, size = _memory_and_size(value)
-            if size <= limit or isinstance(value, torch.nn.Parameter):
+            if is_large(value):
+                large.add(_memory_and_size(value)[0])
+            elif not (cuts and dense(value) and value.grad_fn):
                 return value
-            large.add(memory)
+            stand_in = self._stand_in(value, _shape_of if is_large(value) else torch.Tensor.detach)
             self._counted.discard(id(value))
-            self._made.pop(id(value), None)
-            return self._stand_in(value, _shape_of)
+            if maker := self._made.pop(id(value), None):
+                self._made[id(stand_in)] = maker
+            return stand_in
 
         for entry in recent:
             outputs = entry.outputs
@@ -297,6 +313,8 @@ class Tape:
             if isinstance(value, torch.nn.Parameter) or getattr(value, "is_meta", False):
                 return value
             small = dense(value) and _memory_and_size(value)[1] <= _SMALL_BYTES
+            if not small and dense(self._stand_ins.get(value)):
+                return self._stand_in(self._stand_ins[value], _shape_of)
             if small and value.grad_fn is None and value not in self._stand_ins:
                 return value
             return self._stand_in(value, torch.Tensor.detach if small else _shape_of)
