@@ -190,7 +190,7 @@ class Ordeal:
         for document in folder.glob("*.json"):
             json.loads(document.read_text())
         arguments = "report", folder, "--out", "page.html", "--json", "-"
-        report = json.loads(require_works(run(*arguments, cwd=self.folder), [0, 1]).stdout)
+        report = json.loads(require_works(run(*arguments, cwd=self.folder), [0, 1, 3]).stdout)
         assert report["data"].get("state") != "running"
         require_works(run("inspect", folder, cwd=self.folder), [0, 1])
         self.counts["run folders opened"] += 1

@@ -70,7 +70,11 @@ class Comparison:
         return {name: pair for name, pair in pairs.items() if any(pair)}
 
     def report(self) -> Report:
-        """Its findings are those that came. It cannot pass if a later run is inconclusive."""
+        """Its findings are those that came, so a new error fails it.
+
+        It cannot pass on a watched run that nobody checked, or while an inconclusive run leaves
+        an earlier finding open. The curves of a stopped training run are still worth comparing.
+        """
 
         def last(band: Band | None) -> dict[str, Any] | None:
             if band is None:
@@ -89,9 +93,8 @@ class Comparison:
         data["curves"] = {name: sides(*map(last, pair)) for name, pair in self.bands.items()}
         device = str(self.after[0].report.device)
         report = Report("compare", " → ".join(self.names), device, list(self.came), data=data)
-        if unsure := next(
-            (run for run in self.after if run.report.verdict == "inconclusive"), None
-        ):
+        judged = (run for run in self.after if self.unchecked or run.report.command == "watch")
+        if unsure := next((run for run in judged if run.report.verdict == "inconclusive"), None):
             report.reason = f"{unsure.name} is inconclusive. {unsure.report.reason}"
         return report
 
