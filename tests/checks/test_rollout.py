@@ -271,11 +271,12 @@ def test_copies_first_without_last_values():
 
 
 @pytest.mark.parametrize("smooth_axis", [None, 0, 1])
-def test_a_right_sum_along_the_second_axis_is_wrong_unless_that_is_time(smooth_axis):
+def test_a_right_sum_along_the_second_axis_is_wrong_if_the_first_is_time(smooth_axis):
     data = collect(steps=8, copies=64)
     if smooth_axis is not None:
         data["values"] = (data["values"] - 2).cumsum(1 - smooth_axis)
     data["advantages"] = gae(data)
     del data["last_values"]
     report = check_rollout({name: array.T for name, array in data.items()})
-    assert report.data["rollout"]["formula"] == ("gae" if smooth_axis == 1 else "wrong-axis")
+    assert report.data["rollout"]["formula"] == ("wrong-axis" if smooth_axis == 0 else "gae")
+    assert ("If their first axis is time" in report.findings[0].message) == (smooth_axis != 0)

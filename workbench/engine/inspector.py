@@ -2,12 +2,15 @@
 
 import difflib
 import os
+from argparse import Namespace
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from workbench.checks.rollout import check as rollout
 from workbench.checks.rollout.arrays import ROLES, role_of
+from workbench.checks.rollout.factors import factor_of
 from workbench.engine.isolation import run_isolated
 from workbench.errors import InputTypeError
 from workbench.findings import Report
@@ -33,12 +36,20 @@ def check_rollout(rollout_or_buffer: Any = None, /, **arrays: Any) -> Report:
     They come by name, in a mapping, or as the attributes of a library's buffer.
     """
     for name in arrays:  # Other arrays are ignored, but a misspelt one would be missed.
-        if not role_of(name) and (meant := difflib.get_close_matches(name, ROLES, 1, 0.85)):
+        if not (role_of(name) or factor_of(name)) and (
+            meant := difflib.get_close_matches(name, ROLES, 1, 0.85)
+        ):
             raise InputTypeError(f"There is no argument {name!r}. Did you mean {meant[0]!r}?")
     given = {} if rollout_or_buffer is None else rollout_or_buffer
     if not (isinstance(given, Mapping) or hasattr(given, "__dict__")):
         raise InputTypeError("Give the arrays by name, as in check_rollout(rewards=…, values=…).")
-    return rollout.check_rollout({**(given if hasattr(given, "keys") else vars(given)), **arrays})
+    stored = {**(given if hasattr(given, "keys") else vars(given))}
+    for key, held in list(stored.items()):  # γ and λ may be among its settings.
+        if isinstance(held, Mapping | Namespace | SimpleNamespace) or is_dataclass(held):
+            settings = held if isinstance(held, Mapping) else getattr(held, "__dict__", {})
+            stored |= {f"{key}/{n}": value for n, value in settings.items() if factor_of(str(n))}
+    stated = {name: arrays.pop(name) for name in list(arrays) if factor_of(name)}
+    return rollout.check_rollout(stored | arrays, stated)
 
 
 def check_env(target: Any, against: Any = None, **options: Any) -> Report:

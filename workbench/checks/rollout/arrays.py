@@ -16,14 +16,14 @@ Flags = NDArray[np.bool_]
 
 # Without the plural s, which `role_of` drops.
 _ALIASES = {
-    "rewards": "reward rew",
+    "rewards": "reward rew token_level_reward",
     "values": "value val value_pred vf_pred vpred state_value",
     "advantages": "advantage adv gae",
     "returns": "return ret value_target discounted_return",
-    "terminated": "terminated termination terminal term",
+    "terminated": "terminated termination terminal term is_terminal",
     "truncated": "truncated truncation trunc",
     "time_outs": "time_out timeout",
-    "dones": "done",
+    "dones": "done is_last",
     "episode_starts": "episode_start is_first",
     "last_dones": "last_done next_done",
     "last_values": "last_value last_val bootstrap_value",
@@ -48,6 +48,8 @@ class Ends:
     complete: bool = True
     """False when a kind of end has no array, so that unflagged steps may have ended too."""
     convention: str | None = None
+    from_starts: bool = False
+    """The flags that were given mark the first step of an episode."""
 
     @property
     def ended(self) -> Flags:
@@ -70,6 +72,9 @@ class Rollout:
     has_values: bool
     library_folds_time_limits: bool
     """Stable-Baselines3 and rsl_rl add a time limit's bootstrap to that step's reward."""
+    has_extra_rewards: bool = False
+    """The rewards came with one row more than there are steps."""
+    mask: Flags | None = None
 
 
 def role_of(name: str) -> str | None:
@@ -98,7 +103,9 @@ def by_role(arrays: Mapping[str, Any]) -> dict[str, Floats]:
     found: dict[str, Floats] = {}
     for name, value in arrays.items():
         role = role_of(name)
-        if role is None or value is None or (role in found and name != role):
+        if role in ("gamma", "gae_lambda") or role is None or value is None:
+            continue
+        if role in found and name != role:
             continue
         try:
             found[role] = as_array(value).astype(np.float64)
@@ -129,6 +136,7 @@ def read_rollout(found: dict[str, Floats]) -> Rollout:
     finals = grid.steps("final_values")
     rewards = grid.steps("rewards")
     assert rewards is not None
+    gamma, gae_lambda = (float(found[n]) if n in found else None for n in ("gamma", "gae_lambda"))
     return Rollout(
         rewards,
         values,
@@ -137,10 +145,12 @@ def read_rollout(found: dict[str, Floats]) -> Rollout:
         grid.steps("advantages"),
         grid.steps("returns"),
         _readings(grid),
-        _fraction(found, "gamma"),
-        _fraction(found, "gae_lambda"),
+        gamma,
+        gae_lambda,
         has_values,
         bool(found.keys() & {"episode_starts", "time_outs"}),
+        grid.extra_row("rewards") is not None,
+        grid.flags("mask"),
     )
 
 
@@ -153,14 +163,13 @@ class _Grid:
         if not shape or not all(shape):
             raise InputError(f"rewards has shape {list(shape)}; expected [steps, copies].")
         self._given = shape
-        rest = math.prod(shape[1:])
-        last = found.get("last_values")
-        self._copies_first = last is not None and 1 < rest != last.size == shape[0]
-        self.shape = (rest, shape[0]) if self._copies_first else (shape[0], rest)
+        results = [found[role].shape for role in ("advantages", "returns") if role in found]
+        steps = shape[0] - ((shape[0] - 1, *shape[1:]) in results and shape[0] > 1)
+        self.shape = (steps, math.prod(shape[1:]))
         self.copies = self.shape[1]
 
     def steps(self, role: str) -> Floats | None:
-        array = self._time_first(role)
+        array = self._as_table(role)
         if array is None:
             return None
         steps, copies = self.shape
@@ -169,7 +178,7 @@ class _Grid:
         if array.shape == (steps * copies, 1):
             # Stable-Baselines3 flattens copy by copy, and CleanRL step by step.
             return array.reshape(self.shape, order="F" if "episode_starts" in self.found else "C")
-        if len(self._given) > 2 and array.shape == self._given[:2] and not self._copies_first:
+        if len(self._given) > 2 and array.shape == self._given[:2]:
             return np.repeat(array, copies // array.shape[1], axis=1)
         raise InputError(
             f"{role} has shape {list(self.found[role].shape)}, but rewards has "
@@ -192,15 +201,14 @@ class _Grid:
         return None if array is None else np.broadcast_to(array.ravel(), (1, self.copies))
 
     def extra_row(self, role: str) -> Floats | None:
-        array = self._time_first(role)
+        array = self._as_table(role)
         return array[-1:] if array is not None and len(array) == self.shape[0] + 1 else None
 
-    def _time_first(self, role: str) -> Floats | None:
+    def _as_table(self, role: str) -> Floats | None:
         if role not in self.found:
             return None
         array = np.atleast_1d(self.found[role])
-        array = array.reshape(len(array), math.prod(array.shape[1:]))
-        return array.T if self._copies_first else array
+        return array.reshape(len(array), math.prod(array.shape[1:]))
 
 
 def _readings(grid: _Grid) -> tuple[Ends, ...]:
@@ -233,13 +241,4 @@ def _from_starts(grid: _Grid, role: str, last: Floats | None, convention: str | 
         last = source if last is None else last
     none = np.zeros(grid.shape, dtype=bool)
     ended = np.vstack([starts[1:], none[:1] if last is None else last != 0])
-    return Ends(none, none, ended, last_known=last is not None, convention=convention)
-
-
-def _fraction(found: dict[str, Floats], role: str) -> float | None:
-    if role not in found:
-        return None
-    distinct = np.unique(found[role])
-    if len(distinct) != 1 or not 0 <= distinct[0] <= 1:
-        raise InputError(f"{role} must be one number from 0 to 1, not {distinct[:5].tolist()}.")
-    return float(distinct[0])
+    return Ends(none, none, ended, last is not None, convention=convention, from_starts=True)

@@ -131,7 +131,7 @@ class Boundaries:
     def _next_row_is_final(self) -> bool:
         """With next-step autoreset the row after an end holds its final observation, unrewarded."""
         after = self._rollout.rewards[moved(self._ends.ended, 1)]
-        return bool(np.isnan(self._rollout.final_values).all() and not after.any())
+        return bool(np.isnan(self._rollout.final_values).all() and not np.nan_to_num(after).any())
 
     def _time_limits(self) -> Finding | None:
         stopped = self._judged & self._ends.truncated & self._stops

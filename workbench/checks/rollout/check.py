@@ -7,13 +7,23 @@ from typing import Any, TypeVar
 import numpy as np
 
 from workbench.checks.rollout.arrays import Ends, Floats, Rollout, by_role, read_rollout
+from workbench.checks.rollout.factors import choose_factors
 from workbench.checks.rollout.fitting import Subject, looks_standardised, rounding_of
 from workbench.checks.rollout.flattened import Folding, likely_foldings, stated_foldings
 from workbench.checks.rollout.judgement import Judgement, judge
+from workbench.checks.rollout.tokens import (
+    Masking,
+    group_size,
+    is_token_mask,
+    mask_in,
+    one_for_each_sequence,
+    padding_in,
+)
 from workbench.checks.rollout.transposed import (
     Transposition,
-    seems_copies_first,
+    may_be_copies_first,
     states_copies_first,
+    sums_along_second_axis,
 )
 from workbench.findings import Finding, Report, Where
 
@@ -27,32 +37,48 @@ _CONVENTIONS = {
 }
 
 
-def check_rollout(arrays: Mapping[str, Any], target: str = "rollout") -> Report:
+def check_rollout(arrays: Mapping[str, Any], stated: Mapping[str, Any] | None = None) -> Report:
     """Names that it does not know are ignored. Unusable arrays raise `InputError`."""
-    return judge_rollout(arrays, target)[0]
+    return judge_rollout(arrays, "rollout", stated)[0]
 
 
-def judge_rollout(arrays: Mapping[str, Any], target: str) -> tuple[Report, Judgement | None]:
+def judge_rollout(
+    arrays: Mapping[str, Any], target: str, stated: Mapping[str, Any] | None = None
+) -> tuple[Report, Judgement | None]:
+    """`stated` has the γ and λ that were asked for, which win over any among the arrays."""
     report = Report("inspect", target, "cpu", checked=["value.nan", "value.inf"])
-    stated: list[Reshaping] = [*stated_foldings(found := by_role(arrays))]
-    if states_copies_first(found) and "last_values" not in found:
-        stated = [Transposition()]
-    rollout = read_rollout(stated[0].applied(found) if stated else found)
-    if nonfinite := _first_nonfinite(found):
+    found = by_role(arrays)
+    factors, unused = choose_factors(arrays, stated or {})
+    found |= {name: np.array(value) for name, value in factors.items()}
+    mask = mask_in(arrays, found["rewards"].shape)
+    if mask is not None or (mask := padding_in(found)) is not None:
+        found["mask"] = mask
+    shapes: list[Reshaping] = [*stated_foldings(found)]
+    if states_copies_first(found):
+        shapes = [Transposition(stated=True)]
+    nonfinite = _first_nonfinite(found)
+    if not (shapes or nonfinite) and may_be_copies_first(found) and sums_along_second_axis(found):
+        shapes = [Transposition(stated=False)]
+    rollout = read_rollout(shapes[0].applied(found) if shapes else found)
+    if nonfinite:
         report.findings.append(nonfinite)
         report.not_checked = dict.fromkeys(CODES, "the rollout holds non-finite values")
         return report, None
     with np.errstate(all="ignore"):
-        judgements, folding = _judge_in_shape(found, rollout, stated)
+        judgements, folding = _judge_in_shape(found, rollout, shapes)
+        if not all(j.is_clean for j in judgements) and _judge_outcomes(report, found):
+            return report, None
     main = next((judgement for judgement in judgements if judgement.errors), judgements[0])
     for judgement in sorted(judgements, key=lambda judgement: judgement is not main):
         seen = {(finding.code, finding.severity) for finding in report.findings}
         report.findings += [f for f in judgement.findings if (f.code, f.severity) not in seen]
     report.findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
     _describe(report, main)
-    if folding and report.findings:
+    if report.findings:
         first = report.findings[0]
-        report.findings[0] = replace(first, message=f"{first.message} {folding}")
+        words = filter(None, (first.message, folding and str(folding), main.reading))
+        report.findings[0] = replace(first, message=" ".join(words))
+    report.findings += unused
     return report, main
 
 
@@ -60,25 +86,75 @@ def _judge_in_shape(
     found: dict[str, Floats], rollout: Rollout, stated: list[Reshaping]
 ) -> tuple[list[Judgement], Reshaping | None]:
     """As given, unless the arrays follow the formula only in another shape."""
-    first = _judge_each(rollout)
+    first = _judge_with_mask(rollout)
     errors = [error for judgement in first for error in judgement.errors]
-    if errors or not all(judgement.ends_checked for judgement in first):
+    if not all(judgement.is_clean for judgement in first):
         shapes: list[Reshaping] = []
         if errors:
             shapes += stated[1:] or likely_foldings(found, errors)
-        if not stated and seems_copies_first(found):
-            shapes.append(Transposition())
+        if not stated and may_be_copies_first(found):
+            shapes.append(Transposition(stated=False))
         for folding in shapes:
-            others = _judge_each(read_rollout(folding.applied(found)))
+            others = _judge_with_mask(read_rollout(folding.applied(found)))
             if all(other.conclusive for other in others) and _misfit(others) < _misfit(first):
                 return others, folding
     return first, stated[0] if stated else None
 
 
-def _misfit(judgements: list[Judgement]) -> tuple[bool, bool, bool]:
+def _misfit(judgements: list[Judgement]) -> tuple[bool, ...]:
     """A slip at the ends is nearer than one everywhere, and a known slip nearer than none."""
-    slips = {error.evidence["formula"] for judgement in judgements for error in judgement.errors}
-    return not all(j.ends_checked for j in judgements), "none" in slips, bool(slips)
+    findings = [finding for judgement in judgements for finding in judgement.findings]
+    slips = {finding.evidence.get("formula") for finding in findings}
+    return (
+        not all(judgement.ends_checked for judgement in judgements),
+        "none" in slips,
+        "unflagged-ends" in slips and any(finding.severity != "note" for finding in findings),
+        any(judgement.errors for judgement in judgements),
+        "unflagged-ends" in slips,
+    )
+
+
+def _judge_with_mask(rollout: Rollout) -> list[Judgement]:
+    """At every step, unless the arrays make more sense without the masked ones."""
+    if rollout.mask is None or not is_token_mask(rollout.mask):
+        return _judge_each(rollout)
+    masked = Masking(rollout, rollout.mask).judged(_judge_each)
+    slips = {error.evidence["formula"]: error for j in masked for error in j.errors}
+    if not all(judgement.is_clean for judgement in masked):
+        plain = _judge_each(rollout)
+        if all(judgement.is_clean for judgement in plain):
+            has_ends = any(ends.ended.any() for ends in rollout.readings)
+            if (leak := slips.get("padding-leaks")) and not has_ends:
+                # The padding may begin with a value to bootstrap from.
+                plain[0].findings.append(replace(leak, severity="warning"))
+            return plain
+        if not ("mask-cuts" in slips or _misfit(masked) <= _misfit(plain)):
+            return plain
+    for judgement in masked:
+        judgement.reading = f"Masked steps were left out. {judgement.reading}".strip()
+    return masked
+
+
+def _judge_outcomes(report: Report, found: dict[str, Floats]) -> bool:
+    """Reports on advantages that are no sum over time, if they are such, and says whether so."""
+    if (outcomes := one_for_each_sequence(found)) is None:
+        return False
+    if size := group_size(*outcomes):
+        message = (
+            f"The advantages are each sequence's reward less the mean of its group of {size}, "
+            "perhaps scaled, as in GRPO."
+        )
+        facts = {"formula": "group-relative", "group_size": size}
+        report.findings.append(Finding("rollout.formula", "note", message, evidence=facts))
+        report.checked.append("rollout.returns")
+        report.data["rollout"] = facts
+    elif found["rewards"].ndim > 1:
+        report.reason = (
+            "Each sequence has one advantage for all its steps, and its baseline is not the mean "
+            "reward of its neighbours in the batch. No other such formula is known."
+        )
+        report.not_checked = dict.fromkeys(CODES, report.reason)
+    return bool(size or report.reason)
 
 
 def _first_nonfinite(found: dict[str, Floats]) -> Finding | None:

@@ -93,7 +93,8 @@ def _descend(
     """Gauss-Newton, on the share of the steps that fit best."""
     for _ in range(_ROUNDS):
         missed = miss(using)
-        kept = judged & (np.abs(missed) <= np.quantile(np.abs(missed[judged]), kept_share))
+        sizes = np.sort(np.abs(missed[judged]))
+        kept = judged & (np.abs(missed) <= sizes[int(kept_share * (len(sizes) - 1))])
         nudged = (using._replace(**{name: getattr(using, name) + 1e-6}) for name in free)
         slopes = np.stack([(miss(other) - missed) / 1e-6 for other in nudged], 1)[kept]
         if not (np.isfinite(slopes).all() and kept.any()):

@@ -49,7 +49,7 @@ def likely_foldings(found: dict[str, Floats], errors: list[Finding]) -> list[Fol
     step = errors[0].where.step
     if step is None:
         counts = [n for n in _divisors(size) if 1 < n <= size // _FEWEST_STEPS]
-        counts.sort(key=lambda copies: _miss_at_stride(found, copies))
+        counts.sort(key=lambda copies: miss_at_stride(found, copies))
         return [Folding(size // copies, copies, "C") for copies in counts[:_TRIED]]
     # Copy by copy, only the seams miss: all of them but those where an episode ends.
     missed = errors[0].evidence["steps"]
@@ -67,12 +67,13 @@ def _divisors(number: int) -> list[int]:
     return sorted({*low, *(number // n for n in low)})
 
 
-def _miss_at_stride(found: dict[str, Floats], stride: int) -> float:
+def miss_at_stride(found: dict[str, Floats], stride: int) -> float:
     """Whatever γ and λ are, a result is linear in its own step and its copy's next one."""
     rewards = found["rewards"].ravel()
     theirs = found["advantages" if "advantages" in found else "returns"].ravel()
     values = found.get("values", rewards).ravel()
-    at = np.random.default_rng(0).integers(len(rewards) - stride, size=_SAMPLED)
+    counted = np.flatnonzero(found.get("mask", np.ones(len(rewards))).ravel()[:-stride])
+    at = np.random.default_rng(0).choice(counted if len(counted) else 1, _SAMPLED)
     terms = [rewards[at], values[at], values[at + stride], theirs[at + stride], np.ones(len(at))]
     table, kept = np.stack(terms, 1), np.ones(len(at), bool)
     for _ in range(3):  # The ends of episodes do not fit, and are left out.

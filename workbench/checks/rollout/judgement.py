@@ -5,6 +5,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from workbench.checks.rollout.arrays import Ends, Flags, Rollout
+from workbench.checks.rollout.arrivals import (
+    as_arrivals,
+    flags_a_step_earlier,
+    severity_of_early_rewards,
+    shifted,
+    shows_arrivals,
+)
 from workbench.checks.rollout.boundaries import Boundaries, moved
 from workbench.checks.rollout.fitting import Fit, Subject
 from workbench.checks.rollout.formulas import (
@@ -22,6 +29,10 @@ USUAL = Parameters(0.99, 0.95)
 _BOTH = ("gamma", "gae_lambda")
 _MOST = 0.75
 _FEWEST_STEPS = 8
+_ARRIVALS = (
+    "Row t was read as holding the reward{} that came with its observation. If it holds those of "
+    "its action, they are used one step early."
+)
 
 
 @dataclass
@@ -36,36 +47,73 @@ class Judgement:
     conclusive: bool = True
     then_standardised: bool = False
     """The returns were judged, and the advantages are returns − values, standardised."""
+    reading: str = ""
+    """A sentence on how the rows were read, if not as one step each."""
 
     @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "error"]
 
+    @property
+    def is_clean(self) -> bool:
+        """Whether every step follows the formula, with no end that the flags do not show."""
+        slips = {finding.evidence.get("formula") for finding in self.findings}
+        return self.ends_checked and not self.errors and "unflagged-ends" not in slips
+
 
 def judge(subject: Subject) -> Judgement:
     """Under the reading of the flags, and the alignment of the rewards, that fits best."""
     first = _under_best_reading(subject, name_formula=False)
+    if first.is_clean or not first.conclusive:
+        return first
+    if len(subject.theirs) > 3 and (realigned := _realigned(subject, bool(first.errors))):
+        return realigned
     if not first.errors:
         return first
-    for by, when in ((1, "late"), (-1, "early")):
-        rewards = np.roll(subject.rollout.rewards, by, axis=0)
-        rewards[0 if by == 1 else -1] = np.nan
-        rollout = replace(subject.rollout, rewards=rewards)
-        other = Subject(rollout, subject.name, subject.theirs, subject.standardised)
-        realigned = _under_best_reading(other, name_formula=False)
-        if realigned.conclusive and not realigned.errors and len(rewards) > 3:
-            finding = _wrong(
-                subject,
-                f"rewards-{when}",
-                f"the rewards arrive one step {when}, so step t is paid r[t{-by:+}]",
-                "Store each reward at the index of the action that earned it.",
-            )
-            return replace(
-                realigned, subject=subject, formula=f"rewards-{when}", findings=[finding]
-            )
     if all(finding.code == "rollout.boundary" for finding in first.errors):
         return first
-    return _under_best_reading(subject, name_formula=True)
+    named = _under_best_reading(subject, name_formula=True)
+    if named.formula == "none" and shows_arrivals(subject.rollout):
+        other = Subject(
+            as_arrivals(subject.rollout), subject.name, subject.theirs, subject.standardised
+        )
+        if (arrived := _under_best_reading(other, name_formula=True)).formula != "none":
+            arrived.reading = _ARRIVALS.format(" and the flags")
+            return arrived
+    return named
+
+
+def _realigned(subject: Subject, is_wrong: bool) -> Judgement | None:
+    """Tries the rewards one step off: by a slip, or as they are stored beside an observation."""
+    stored = subject.rollout
+
+    def fitting(rollout: Rollout) -> Judgement | None:
+        other = Subject(rollout, subject.name, subject.theirs, subject.standardised)
+        judgement = _under_best_reading(other, name_formula=False)
+        fits = judgement.is_clean or (is_wrong and judgement.conclusive and not judgement.errors)
+        return judgement if fits else None
+
+    def blamed(judgement: Judgement, when: str, paid: str, severity: Severity) -> Judgement:
+        words = f"the rewards arrive one step {when}, so step t is paid {paid}"
+        fix = "Store each reward at the index of the action that earned it."
+        fix += " If row t holds the reward that came with its observation, all is well." * (
+            severity != "error"
+        )
+        findings = [_wrong(subject, f"rewards-{when}", words, fix, severity)]
+        return replace(judgement, subject=subject, formula=f"rewards-{when}", findings=findings)
+
+    if is_wrong and (late := fitting(replace(stored, rewards=shifted(stored.rewards, 1)))):
+        return blamed(late, "late", "r[t-1]", "error")
+    alone = fitting(replace(stored, rewards=shifted(stored.rewards, -1)))
+    if not (early := alone or fitting(as_arrivals(stored))):
+        return None
+    # Rewards that are all alike fit in any row, and say nothing for flags that are a step off.
+    flags_too = not alone and not fitting(flags_a_step_earlier(stored))
+    severity = severity_of_early_rewards(stored, early.ends, flags_too)
+    if severity != "note":
+        return blamed(early, "early", "r[t+1]", severity) if alone and is_wrong else None
+    early.reading = _ARRIVALS.format("" if alone else " and the flags")
+    return early
 
 
 def _under_best_reading(subject: Subject, name_formula: bool) -> Judgement:
