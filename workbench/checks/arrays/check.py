@@ -7,9 +7,10 @@ import numpy as np
 
 from workbench.checks.arrays.layout import LayoutProbe
 from workbench.checks.arrays.misreading import right_reading, sample_places
+from workbench.checks.arrays.readings import is_judged
 from workbench.checks.arrays.scan import Scan, scan
 from workbench.checks.arrays.values import column_notes, column_places, nonfinite_findings
-from workbench.findings import Finding
+from workbench.findings import Finding, Severity
 from workbench.formats.elements import Element
 from workbench.formats.stored import Array, Stored
 
@@ -21,9 +22,14 @@ class CheckedArray:
     facts: dict[str, Any]
     findings: list[Finding] = field(default_factory=list)
     as_it_should_be: Stored | None = None
+    codes: list[str] = field(default_factory=list)
+    """The checks that had something to judge."""
 
 
-def check_array(name: str, array: Stored, judge_bytes: bool = True) -> CheckedArray:
+def check_array(
+    name: str, array: Stored, judge_bytes: bool = True, is_typed: bool = False
+) -> CheckedArray:
+    """`is_typed`: its file states its type, as raw bytes do not."""
     element = array.element
     facts = {"shape": list(array.shape), "dtype": element.name, "nan": 0, "inf": 0}
     if not element.is_numeric or not array.size:
@@ -31,14 +37,18 @@ def check_array(name: str, array: Stored, judge_bytes: bool = True) -> CheckedAr
     probe = LayoutProbe(array.memory_shape)
     seen = scan(array, sample_places(array), probe.places, column_places(array))
     facts |= {"nan": seen.nan.count, "inf": seen.inf.count, "min": seen.low, "max": seen.high}
-    checked = CheckedArray(facts)
+    checked = CheckedArray(facts, codes=["value.nan", "value.inf"])
     runs, probed, table = seen.samples
     with np.errstate(all="ignore"):
-        found = right_reading(*_bytes_of(array, runs)) if judge_bytes else None
+        sample, declared = _bytes_of(array, runs)
+        judged = judge_bytes and sample.size > 1 and is_judged(declared)
+        checked.codes += ["bytes.dtype", "bytes.order"] * judged
+        checked.codes += ["bytes.layout"] * bool(probe.places.size and not array.columns)
+        found = right_reading(sample, declared, is_typed) if judge_bytes else None
         if found:
             checked.as_it_should_be = reread(array, found[0])
             checked.findings.append(_misread(name, array, checked.as_it_should_be, found[1], seen))
-            if found[1]:
+            if found[1] == "error":
                 return checked
         checked.findings += nonfinite_findings(name, array, seen)
         if not array.columns and (evidence := probe.evidence(element.values(probed))):
@@ -93,7 +103,7 @@ def spelt(values: list[Any]) -> str:
     )
 
 
-def _misread(name: str, array: Stored, right: Stored, proven: bool, seen: Scan) -> Finding:
+def _misread(name: str, array: Stored, right: Stored, severity: Severity, seen: Scan) -> Finding:
     element, values = right.element, first_values(right)
     declared = Element.named("float32") if array.from_text else array.element
     nonfinite = seen.nan.count + seen.inf.count
@@ -104,6 +114,7 @@ def _misread(name: str, array: Stored, right: Stored, proven: bool, seen: Scan) 
         "byte_order": element.byte_order,
         "values": values,
     }
+    proven = severity == "error"
     doubt = "" if proven else "probably "
     if element.name == declared.name:
         code, problem = (
@@ -121,9 +132,14 @@ def _misread(name: str, array: Stored, right: Stored, proven: bool, seen: Scan) 
             "a cast of the pointer or a view does not."
         )
     message = f"{name} {problem}: {spelt(values)}, …"
+    if severity == "note":
+        message = (
+            f"{name} may be ids, as it says, but its bytes also fit {element}: {spelt(values)}, …"
+        )
+        fix = f"If it should hold such values: {fix[0].lower()}{fix[1:]}"
     if nonfinite and proven:
         message += f" Its {nonfinite:,} non-finite values come from this misreading."
-    return Finding(code, "error" if proven else "warning", message, fix, evidence=evidence)
+    return Finding(code, severity, message, fix, evidence=evidence)
 
 
 def _transposed(name: str, right: Stored, evidence: str) -> Finding:

@@ -5,11 +5,13 @@ from numpy.typing import NDArray
 
 from workbench.checks.arrays.large_integers import Fit, floats_or_integers
 from workbench.checks.arrays.readings import CANDIDATES, Reading, is_judged
+from workbench.findings import Severity
 from workbench.formats.elements import Element
 from workbench.formats.stored import Array, Stored
 
 _WINDOWS, _WINDOW_BYTES = 8, 2048
 _VARIED = 8
+_SEVERITIES: dict[Fit, Severity] = {"either": "note", "likely other": "warning", "other": "error"}
 
 
 def sample_places(array: Stored) -> NDArray[np.int64]:
@@ -26,8 +28,13 @@ def _distinct(content: bytes) -> bytes:
     return np.unique(np.frombuffer(content, np.uint64, len(content) // 8)).tobytes() or content
 
 
-def right_reading(sample: Array, declared: Element) -> tuple[Element, bool] | None:
-    """The likelier type, and whether the evidence amounts to proof."""
+def right_reading(
+    sample: Array, declared: Element, is_typed: bool = False
+) -> tuple[Element, Severity] | None:
+    """Returns another type that fits: as an error if that is proven, as a note if both fit.
+
+    `is_typed`: the file itself states the type, which then gets the benefit of the doubt.
+    """
     if not is_judged(declared) or not sample.size:
         return None
     content = _distinct(sample.tobytes())
@@ -44,9 +51,11 @@ def right_reading(sample: Array, declared: Element) -> tuple[Element, bool] | No
             element = best.element
             if f"u{element.name}" == declared.name and best.values.min() >= 0:
                 element = Element.named(declared.name, element.byte_order == "big")
-            return None if fit == "theirs" else (element, fit == "other")
-        if declared.is_float and declared.width == 2:
-            return _other_half(sample.tobytes(), declared)
+            fit = "likely other" if fit == "either" and not is_typed else fit
+            return None if fit == "theirs" else (element, _SEVERITIES[fit])
+        is_half = declared.is_float and declared.width == 2
+        if is_half and (half := _other_half(sample.tobytes(), declared)):
+            return half[0], "error" if half[1] else "warning"
     return None
 
 
@@ -136,19 +145,36 @@ def _better_fit(other: Reading, theirs: Reading) -> Fit:
     if theirs.element.is_float:
         return "other"
     if not other.element.is_float:
-        # Unsigned ones often hold fields of bits, of which only the top byte may be in use.
-        largest = np.abs(other.values).max()
-        if theirs.element.storage.kind == "u" and largest < 256:
-            return "either" if largest < 32 else "theirs"
-        return "other"
+        return _integers_or_fields(other, theirs)
     if other.is_telling:
         return "other"
     integers = theirs.values
     if other.element.width > theirs.element.width:
         integers = theirs.lane(1 if theirs.element.byte_order == "little" else 0, 2).values
     elif other.element.width < theirs.element.width:
-        return "other"
+        # Numbers that fit in 32 bits leave the upper half of 64 empty.
+        return "theirs" if np.abs(integers).max() < 2**32 else "other"
     return floats_or_integers(other.values, integers)
+
+
+def _integers_or_fields(other: Reading, theirs: Reading) -> Fit:
+    """Ids are often fields of bits, of which the upper ones may be the only ones in use."""
+    largest = np.abs(other.values).max()
+    if other.element.width < theirs.element.width:
+        sizes = sorted(np.abs(other.values[lane::2]).max() for lane in (0, 1))
+        return "either" if sizes[1] > 3 * max(sizes[0], 1) else "other"
+    if other.element.width > theirs.element.width:
+        return "other"
+    used = int(np.bitwise_or.reduce(theirs.bits))
+    field = int(theirs.bits.max()) // (used & -used) if used % 256 == 0 else np.inf
+    if field > 2 * largest:
+        return "other"
+    if (theirs.element.storage.kind == "u" and largest >= 32) or 4 * field < largest:
+        return "theirs"
+    # Flags and a few actions are much commoner than so small a field.
+    if largest < 8:
+        return "likely other" if theirs.element.storage.kind == "u" else "other"
+    return "either"
 
 
 def _is_dense(values: Array) -> bool:
