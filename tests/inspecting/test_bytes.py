@@ -241,3 +241,40 @@ def test_gdb_output(tmp_path):
     assert integers.findings[0].evidence["values"] == [3, -2, 7, 0]
     report = inspect_text(tmp_path, "$2 = {0.5, 0 <repeats 12 times>, nan(0x400000)}")
     assert (codes(report), report.findings[0].where.index) == (["value.nan"], (13,))
+
+
+@pytest.mark.parametrize("count", [200, 5000])
+def test_whole_numbers_in_a_typed_file_are_not_accused(count, tmp_path):
+    rng = np.random.default_rng(0)
+
+    def clusters(low, high, sources, width):
+        return rng.choice(rng.integers(low, high, sources), count) + rng.integers(width, size=count)
+
+    ids = {
+        "two": clusters(10**9, 12 * 10**8, 2, 10**4).astype("i4"),
+        "thirty": clusters(10**9, 12 * 10**8, 30, 100).astype("u4"),
+        "one": clusters(1_073_000_000, 1_073_000_001, 1, 50_000).astype("u4"),
+        "wide": clusters(46 * 10**17, 465 * 10**16, 5, 10**6),
+        "top byte": (rng.integers(128, size=count) << 24).astype("i4"),
+        "top half": (rng.integers(1000, size=count) << 16).astype("i4"),
+        "two fields": (rng.integers(100, size=count) << 32) + rng.integers(1000, size=count),
+        "addresses": 0xC0A80000 + rng.integers(2**16, size=count),
+    }
+    np.savez(tmp_path / "ids.npz", **ids)
+    assert codes(workbench.inspect(tmp_path / "ids.npz")) == []
+    for misread in (
+        rng.normal(size=count).astype("f4").view("u4"),
+        rng.random(count).astype("f4").view("i4"),
+        rng.integers(1000, size=count).astype("i4").view("i8"),
+        rng.integers(1000, size=count).astype(">i4").view("<i4"),
+        rng.integers(4, size=count).astype(">i4").view("<i4"),
+    ):
+        np.save(tmp_path / "x.npy", misread)
+        assert workbench.inspect(tmp_path / "x.npy").verdict == "fail"
+
+
+def test_bytes_that_fit_two_types_are_a_note_if_typed_and_a_warning_if_raw(tmp_path):
+    ids = np.arange(100, dtype="i4") << 24
+    np.save(tmp_path / "x.npy", ids)
+    assert codes(workbench.inspect(tmp_path / "x.npy"), "note") == ["bytes.order"]
+    assert codes(inspect_text(tmp_path, ids.tobytes(), dtype="int32"), "warning") == ["bytes.order"]

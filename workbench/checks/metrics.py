@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from workbench.checks.empty_cells import EVALUATION, EmptyCells, is_bookkeeping
 from workbench.checks.thresholds import ENTROPY_OF_ITS_START, GROWTH_IN_A_LOG
 from workbench.findings import Finding, Severity, Where
-from workbench.formats.contents import Series, words_of
+from workbench.formats.contents import Series, Table, words_of
+from workbench.formats.readers.columns import LOSSES
 
-_LOSSES = {"loss", "losses", "surrogate", "objective"}
 _GRADIENTS = {"grad", "grads", "gradient", "gradients", "gnorm"}
 _ESTIMATES = {"q", "qf", "value", "values", "td", "weight", "weights", "norm"}
 _INTERNALS = {"entropy", "kl", "std", "obs", "observation", "action", "actions", "logits", "ratio"}
@@ -33,6 +34,10 @@ _FACTORS = {"weight", "cost", "bonus", "factor", "multiplier", "lambda"}
 # Some states leave no choice, so these reach 0 while the policy still explores.
 _NOT_THE_MEAN = {"min", "std", "var", "variance"}
 _CLOCKS = {"time", "ms", "step", "steps", "updates", "count", "fps"}
+_CONFIGURATION = {"config", "hparams", "args", "clip", "decay"}
+_ADVANTAGES = {"advantage", "advantages", "adv"}
+_OUTCOMES = {"reward", "rewards", "rew", "return", "returns", "score", "success"}
+_WATCH = "Find where it is born: run the script under `workbench watch`."
 
 KL_SPIKE = 0.15
 
@@ -49,33 +54,82 @@ def describe_series(series: Series) -> dict[str, Any]:
 
 def has_metrics(names: Iterable[str]) -> bool:
     """Whether a table without a column of steps is a log all the same."""
-    return any(set(words_of(name)) & (_LOSSES | _STATISTICS | {"entropy", "kl"}) for name in names)
+    return any(set(words_of(name)) & (LOSSES | _STATISTICS | {"entropy", "kl"}) for name in names)
+
+
+def is_statistic(name: str) -> bool:
+    """Whether it describes episodes, and so is NaN until one has ended."""
+    words = set(words_of(name))
+    return bool(words & (_STATISTICS | _RETURNS)) and not words & LOSSES
 
 
 def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
     """One finding for each code and severity: the earliest, with the rest named under it."""
     groups: dict[tuple[str, str], list[Finding]] = {}
-    # A run's folder may be called kl_0.1 or huber_loss, which says nothing of its series.
-    own_names = {name: points.own_name or name for name, points in series.items()}
-    is_data = not has_metrics(own_names.values())  # A trajectory, say, with a column of steps.
-    # TensorBoard's download calls any series Value.
-    is_download = {"Wall time", "Value"} <= set(own_names.values())
-    for name, points in series.items():
-        own = own_names[name]
-        words = set() if is_download and own == "Value" else set(words_of(own))
-        leaf = set(words_of(own.rpartition("/")[2]))
-        finite = np.isfinite(points.values)
+    # A trajectory, say, with a column of steps.
+    is_data = not has_metrics(points.own_name or name for name, points in series.items())
+    tables: dict[Table, EmptyCells] = {}
+    for name, words in _words(series).items():
+        points = series[name]
         found = [_nonfinite(name, words, points, is_data)]
-        if finite.sum() >= 4 and not leaf & (_SETTINGS | _CLOCKS):
-            sound = Series(points.steps[finite], points.values[finite])
-            found += [check(name, words, sound) for check in _TRENDS]
+        if points.cells and not (found[0] and found[0].severity == "error"):
+            cells = tables.setdefault(points.cells[0], EmptyCells(points.cells[0]))
+            found.append(_empty(name, words, points, cells, is_data))
+        for code in _trends(name, words, points):
+            finding = _TRENDS[code](name, words, _finite(points))
+            if finding and code == "policy.collapse":
+                finding = _unless_solved(finding, name, series)
+            found.append(finding)
         for finding in filter(None, found):
             groups.setdefault((finding.code, finding.severity), []).append(finding)
     return sorted(map(_folded, groups.values()), key=_urgency)
 
 
+def codes_checked(series: Mapping[str, Series]) -> list[str]:
+    """Returns the codes that these series give something to judge for. A clock gives nothing."""
+    codes = []
+    for name, words in _words(series).items():
+        points = series[name]
+        if len(points.values) and not is_bookkeeping(points.own_name or name):
+            codes += ["value.nan", "value.inf", *_trends(name, words, points)]
+    return list(dict.fromkeys(codes))
+
+
+def _words(series: Mapping[str, Series]) -> dict[str, set[str]]:
+    """A run's folder may be called kl_0.1 or huber_loss, which says nothing of its series."""
+    own_names = {name: points.own_name or name for name, points in series.items()}
+    # TensorBoard's download calls any series Value.
+    is_download = {"Wall time", "Value"} <= set(own_names.values())
+    return {
+        name: set() if is_download and own == "Value" else set(words_of(own))
+        for name, own in own_names.items()
+    }
+
+
+def _leaf(name: str, series: Series) -> set[str]:
+    return set(words_of((series.own_name or name).rpartition("/")[2]))
+
+
+def _finite(series: Series) -> Series:
+    finite = np.isfinite(series.values)
+    return Series(series.steps[finite], series.values[finite])
+
+
+def _trends(name: str, words: set[str], series: Series) -> list[str]:
+    """Returns the codes that judge the course of this series."""
+    if np.isfinite(series.values).sum() < 4 or _leaf(name, series) & (_SETTINGS | _CLOCKS):
+        return []
+    applies = {
+        "value.growth": words & (LOSSES | _GRADIENTS | _ESTIMATES)
+        and not words & {"explained", "episode"},
+        "policy.collapse": "entropy" in words and not words & {"cross", *_FACTORS, *_NOT_THE_MEAN},
+        "policy.kl-spike": "kl" in words and not words & _FACTORS,
+    }
+    return [code for code in applies if applies[code]]
+
+
 def _urgency(finding: Finding) -> tuple[int, int, bool]:
-    is_loss = bool(set(words_of(finding.evidence["series"])) & _LOSSES)
+    is_loss = bool(set(words_of(finding.evidence["series"])) & LOSSES)
     rank = ("error", "warning", "note").index(finding.severity)
     return rank, finding.where.step or 0, not is_loss
 
@@ -101,7 +155,7 @@ def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Fin
     if not bad.any():
         return None
     nan, started = np.isnan(series.values), np.logical_or.accumulate(~bad)
-    is_loss = bool(words & _LOSSES) and "explained" not in words
+    is_loss = bool(words & LOSSES) and "explained" not in words
     # Before its first value, a series is often NaN, and a running extreme infinite.
     counts = bad & started if started[-1] or not is_loss else bad
     counts = counts & ~(nan & _between_turns(nan))
@@ -122,9 +176,58 @@ def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Fin
     else:
         vital = is_data or is_loss or words & (_GRADIENTS | _ESTIMATES | _INTERNALS | _RETURNS)
         severity = "error" if vital else "warning"
-        fix = "Find where it is born: run the script under `workbench watch`."
+        fix = _WATCH
     tally = f"{int(bad.sum()):,} of its {len(bad):,} points are not finite"
     return _finding(code, severity, name, step, f"is first {value} at STEP; {tally}", fix)
+
+
+def _empty(
+    name: str, words: set[str], series: Series, cells: EmptyCells, is_data: bool
+) -> Finding | None:
+    """Judges the empty cells of a series' column, for pandas writes NaN as one."""
+    assert series.cells
+    table, column = series.cells
+    is_loss = bool(words & LOSSES) and "explained" not in words
+    is_setting = _leaf(name, series) & (_SETTINGS - {"alpha"} if is_loss else _SETTINGS)
+    if is_setting or words & _CONFIGURATION or is_bookkeeping(column):
+        return None
+    of_episodes = not is_loss and bool(words & (_STATISTICS | _RETURNS | EVALUATION))
+    vital = not of_episodes and bool(words & (_GRADIENTS | _ESTIMATES | _INTERNALS | _ADVANTAGES))
+    fix = f"pandas writes NaN as an empty cell or null. {_WATCH}"
+    severity: Severity
+    if not len(series.values):
+        if not (is_loss or vital) or words & EVALUATION:
+            return None
+        severity = "error" if is_loss and len(table.steps) > 2 else "warning"
+        message = "is empty in every row, from STEP on"
+        fix = f"Unless training has yet to begin, it is NaN: {fix}"
+        return _finding("value.nan", severity, name, table.steps[0], message, fix)
+    if len(series.values) < (1 if is_loss and not words & EVALUATION else 3):
+        return None
+    gaps = cells.gaps(column)
+    count = int(gaps.lost.sum())
+    if not count:
+        if not (gaps.uneven and is_loss):
+            return None
+        message = (
+            "has empty cells at uneven intervals after STEP, so a NaN among them would not show"
+        )
+        fix = 'Have NaN written out, as with to_csv(na_rep="nan") for a loss that is in every row.'
+        return _finding("value.nan", "note", name, series.steps[0], message, fix)
+    step = table.steps[gaps.lost.argmax()]
+    if gaps.to_the_end and count > 1 + gaps.spells:
+        message = f"stops while the log goes on: from STEP, it lacks {count:,} values"
+        severity = "error" if gaps.certain and (is_loss or vital) else "warning"
+        severity = "note" if of_episodes else severity
+    elif is_loss or (vital and not words & _GRADIENTS) or (is_data and not of_episodes):
+        message = f"is empty where a value was due: first at STEP, in {count:,} of its rows"
+        sure = is_loss and gaps.certain and 0 < gaps.spells <= 3 and not words & EVALUATION
+        severity = "error" if sure else "warning"
+    else:
+        return None
+    if severity != "error":
+        fix = f"If it was not left out on purpose, it is NaN: {fix}"
+    return _finding("value.nan", severity, name, step, message, fix)
 
 
 def _between_turns(nan: Any) -> Any:
@@ -143,8 +246,6 @@ def _steady(values: Any) -> Any:
 
 
 def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
-    if not words & (_LOSSES | _GRADIENTS | _ESTIMATES) or words & {"explained", "episode"}:
-        return None
     sizes = _steady(np.abs(series.values))
     early = sizes[: max(2, len(sizes) // 10)]
     usual = max(float(np.quantile(early, 0.9)), 1.0)
@@ -165,8 +266,6 @@ def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
 
 
 def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
-    if "entropy" not in words or words & {"cross", *_FACTORS, *_NOT_THE_MEAN}:
-        return None
     values = _steady(series.values)
     if words_of(name)[-1] == "loss" and values[0] < 0:  # Stable-Baselines3 logs its negative.
         values = -values
@@ -186,9 +285,39 @@ def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
     )
 
 
+def _unless_solved(collapse: Finding, entropy: str, series: Mapping[str, Series]) -> Finding:
+    """Makes it a note if the same run's return has risen and stays at its top."""
+
+    def run_of(name: str) -> str:
+        return name.removesuffix(series[name].own_name or name)
+
+    outcomes = {
+        name: _finite(series[name]).values
+        for name, words in _words(series).items()
+        if words & _OUTCOMES and run_of(name) == run_of(entropy)
+        if not words & (LOSSES | _NOT_THE_MEAN | _CONFIGURATION | _FACTORS | {"max", "best", "len"})
+    }
+    courses = {name: _course(values) for name, values in outcomes.items() if len(values) >= 4}
+    risen = [name for name, course in courses.items() if course == "top"]
+    if not risen or "fallen" in courses.values():
+        return collapse
+    message = f"{collapse.message} {risen[0]} has risen and stays at its top, as in a solved task."
+    fix = "If a higher return is possible, raise the entropy bonus."
+    return replace(collapse, severity="note", message=message, fix=fix)
+
+
+def _course(returns: Any) -> str:
+    """Says whether they end at the `top` after a rise, have `fallen` from it, or are `flat`."""
+    width = max(1, len(returns) // 10)
+    means = np.convolve(returns, np.ones(width) / width, "valid")
+    noise = 3 * float(np.abs(np.diff(returns)).mean()) / np.sqrt(width)
+    start = min(means[0], float(returns[: max(1, width // 2)].mean()))
+    if means.max() - means[-1] > max(0.1 * np.ptp(means), noise):
+        return "fallen"
+    return "top" if means[-1] - start > noise else "flat"
+
+
 def _kl_spike(name: str, words: set[str], series: Series) -> Finding | None:
-    if "kl" not in words or words & _FACTORS:
-        return None
     usual = float(np.median(np.abs(series.values)))
     spikes = series.values > max(KL_SPIKE, 10 * usual)
     if not spikes.any():
@@ -204,8 +333,8 @@ def _kl_spike(name: str, words: set[str], series: Series) -> Finding | None:
     )
 
 
-_TRENDS: tuple[Callable[[str, set[str], Series], Finding | None], ...] = (
-    _explosion,
-    _collapse,
-    _kl_spike,
-)
+_TRENDS: dict[str, Callable[[str, set[str], Series], Finding | None]] = {
+    "value.growth": _explosion,
+    "policy.collapse": _collapse,
+    "policy.kl-spike": _kl_spike,
+}

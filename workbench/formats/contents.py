@@ -21,6 +21,34 @@ from workbench.formats.text import looks_like_text, read_text
 
 HEAD_BYTES = 4096
 
+# Why something was not read, where several readers have the same reason.
+TEXT, SETTINGS, NO_VALUES = "text", "settings", "no values"
+
+
+class ForeignError(InputError):
+    """A file that may be sound, but is not of a kind that is read: prose, say, or a pickle."""
+
+
+@dataclass(frozen=True)
+class Column:
+    values: NDArray[np.float64]
+    present: NDArray[np.bool_]
+    """The rows that hold a number, which may be a written NaN."""
+    omitted: NDArray[np.bool_] | None = None
+    """The rows of JSON that lack its key. Other rows without a number are empty or null."""
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The rows that series came from. They show where a series has no value and others do."""
+
+    steps: NDArray[np.float64]
+    columns: dict[str, Column]
+    clock: str | None = None
+    """The column that gave the steps."""
+    labels: dict[str, NDArray[np.object_]] = field(default_factory=dict)
+    """The columns of text."""
+
 
 @dataclass(frozen=True)
 class Series:
@@ -28,6 +56,8 @@ class Series:
     values: NDArray[np.float64]
     own_name: str | None = None
     """As it was logged, where the name of its run or file has been put in front."""
+    cells: tuple[Table, str] | None = None
+    """Its table and its column there. Only a series with these can be without points."""
 
 
 @dataclass
@@ -41,6 +71,10 @@ class Contents:
     """Its series are metrics over time, where a NaN may only mean that there is no value yet."""
     notes: list[Finding] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
+    unread: dict[str, str] = field(default_factory=dict)
+    """Each key, column, array or file that was left out, and why."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Single values that are no data to check, but may give a rollout's γ and λ."""
 
     def note(self, code: str, message: str) -> None:
         self.notes.append(Finding(code, "note", message))

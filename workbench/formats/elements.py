@@ -1,5 +1,6 @@
-"""The type of an array's elements: NumPy's dtypes, and bfloat16, which NumPy lacks."""
+"""The type of an array's elements: NumPy's dtypes, and the narrow floats that NumPy lacks."""
 
+import functools
 import sys
 from dataclasses import dataclass
 from typing import Any, Self
@@ -25,13 +26,21 @@ _SPELLINGS = {
     "int": "int32",
     "integer": "int32",
 }
+# Under torch's names: the bits of the mantissa, the exponent's bias, and the bytes that are NaN.
+FLOAT8 = {
+    "float8_e4m3fn": (3, 7, [0x7F, 0xFF]),
+    "float8_e4m3fnuz": (3, 8, [0x80]),
+    "float8_e5m2": (2, 15, [0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]),
+    "float8_e5m2fnuz": (2, 16, [0x80]),
+    "float8_e8m0fnu": (0, 127, [0xFF]),
+}
 
 
 @dataclass(frozen=True)
 class Element:
     name: str
     storage: np.dtype[Any]
-    """With the byte order. Unsigned integers for bfloat16."""
+    """With the byte order. Unsigned integers for bfloat16 and float8."""
 
     @classmethod
     def of(cls, dtype: np.dtype[Any]) -> Self:
@@ -76,7 +85,28 @@ class Element:
         """Real numbers: complex ones become their magnitude."""
         if self.name == "bfloat16":
             return (stored.astype(np.uint32) << 16).view(np.float32)
+        if self.name in FLOAT8:
+            return np.asarray(_float8_values(self.name)[stored])
         return np.abs(stored) if self.storage.kind == "c" else stored
 
     def from_bytes(self, content: bytes) -> NDArray[Any]:
         return np.frombuffer(content, self.storage, len(content) // self.width)
+
+
+@functools.cache
+def _float8_values(name: str) -> NDArray[np.float32]:
+    """Returns the number that each of the 256 bytes stands for."""
+    mantissa_bits, bias, nan = FLOAT8[name]
+    codes = np.arange(256)
+    if mantissa_bits:
+        exponents, mantissas = np.divmod(codes % 128, 1 << mantissa_bits)
+        values = np.ldexp(
+            (exponents > 0) + mantissas / (1 << mantissa_bits), np.maximum(exponents, 1) - bias
+        )
+        values[128:] *= -1
+    else:  # Powers of 2, without a sign.
+        values = np.ldexp(1.0, codes - bias)
+    values[nan] = np.nan
+    if name == "float8_e5m2":
+        values[[0x7C, 0xFC]] = np.inf, -np.inf
+    return np.asarray(values, np.float32)

@@ -12,23 +12,41 @@ import numpy as np
 from workbench.errors import InputError
 from workbench.findings import Finding
 from workbench.formats.blame import blaming
-from workbench.formats.contents import Contents, Series, Source
+from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
+from workbench.formats.readers.columns import has_loss
 from workbench.formats.readers.registry import read_file
 
 _EVENTS = "TensorBoard events"
 
 
-def files_under(root: Path) -> list[Path]:
+def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
+    """Returns the regular files. What is passed over goes into `unread`, with the reason."""
     found: list[Path] = []
-    for folder, folders, names in os.walk(root):
+    unread = {} if unread is None else unread
+
+    def kept(path: Path, why: str = "") -> bool:
+        if path.name.startswith("."):
+            why = "hidden"
+        elif path.is_symlink() and path.is_dir():
+            why = "a link to a folder"
+        elif not (path.is_dir() or path.is_file()):
+            why = "no regular file"
+        if why:
+            unread[path.relative_to(root).as_posix()] = why
+        return not why
+
+    def refused(error: OSError) -> None:
+        kept(Path(error.filename), error.strerror or "unreadable")
+
+    for folder, folders, names in os.walk(root, onerror=refused):
         depth = len(Path(folder).relative_to(root).parts)
         require_at_most(depth, MAX_NESTING, "it is nested at least {} folders deep")
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
+        folders[:] = [name for name in sorted(folders) if kept(Path(folder, name))]
+        found += [path for name in sorted(names) if kept(path := Path(folder, name))]
         require_at_most(len(found), MAX_NAMES, "it holds at least {} files")
-    return [path for path in found if path.is_file()]
+    return found
 
 
 class LogFolder:
@@ -38,11 +56,12 @@ class LogFolder:
         self._root = root
         self._memory: dict[Path, Any] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
-        self._logs: dict[Path, Contents] = {}
+        self.files: dict[Path, Contents] = {}
+        """What each log holds. Of its arrays, only those parsed from text are kept."""
 
     @property
     def modified(self) -> float:
-        return max((self._stamps[path][1] / 1e9 for path in self._logs), default=0)
+        return max((self._stamps[path][1] / 1e9 for path in self.files), default=0)
 
     def catch_up(self) -> bool:
         """Reads the files that changed, and says whether any log did."""
@@ -56,11 +75,11 @@ class LogFolder:
             if self._stamps.get(path) != (stamp := (status.st_size, status.st_mtime_ns)):
                 self._stamps[path] = stamp
                 if log := self._read(path):
-                    self._logs[path], changed = log, True
+                    self.files[path], changed = log, True
         return changed
 
     def contents(self) -> Contents | None:
-        logs = dict(sorted(self._logs.items()))
+        logs = dict(sorted(self.files.items()))
         notes = [note for log in logs.values() for note in log.notes]
         readable = {path: log for path, log in logs.items() if log.series is not None}
         if not readable:
@@ -70,14 +89,19 @@ class LogFolder:
         readable = {p: log for p, log in readable.items() if not _is_settings(p, log)} or readable
         files = {self._name(path): log.format for path, log in readable.items()}
         series = self._merged(readable)
-        return Contents("folder of logs", {}, {}, series, True, notes, {"files": files})
+        unread = {
+            f"{self._name(path)}: {key}": why
+            for path, log in readable.items()
+            for key, why in log.unread.items()
+        }
+        return Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
 
     def _name(self, path: Path) -> str:
         return path.name if path == self._root else path.relative_to(self._root).as_posix()
 
     def _read(self, path: Path) -> Contents | None:
         name = self._name(path)
-        # Most files are not logs, and deserve no word if they cannot be read as one.
+        # Most files are not logs, and are not damaged if they cannot be read as one.
         expected = path == self._root or is_named_like_a_log(path.name)
         try:
             with blaming(name), ExitStack() as resources:
@@ -86,16 +110,18 @@ class LogFolder:
                     return Contents("empty", series={}) if expected and path != self._root else None
                 log = read_file(source, "logs")
         except InputError as error:
-            if not expected:
+            if not expected or (isinstance(error.__cause__, ForeignError) and path != self._root):
                 return None
-            note = Finding("file.skipped", "warning", str(error))
-            return replace(self._logs.get(path, Contents("damaged")), notes=[note])
+            note = Finding("file.skipped", "warning", str(error), evidence={"file": name})
+            return replace(self.files.get(path, Contents("damaged")), notes=[note])
         if log is None or log.series is None:
             return None
-        if not (expected or log.format == "NumPy archive" or (log.is_log and log.series)):
+        named = log.series and (log.is_log or has_loss(list(log.series)))
+        if not (expected or log.format == "NumPy archive" or named):
             return None
         notes = [replace(note, message=f"{name}: {note.message}") for note in log.notes]
-        return replace(log, arrays={}, notes=notes)
+        arrays = {key: array for key, array in log.arrays.items() if array.from_text}
+        return replace(log, arrays=arrays, notes=notes)
 
     def _merged(self, logs: dict[Path, Contents]) -> dict[str, Series]:
         """A name that several folders or files use gets theirs in front."""
@@ -105,16 +131,17 @@ class LogFolder:
                 # A resumed run starts another event file beside the first.
                 parts[path.parent if log.format == _EVENTS else path, name].append(series)
         owners: dict[tuple[Path, str], dict[Path, Series]] = defaultdict(dict)
-        by_format: dict[tuple[Path, str], dict[str, list[Series]]] = defaultdict(dict)
+        kinds = {path: log.format for path, log in logs.items()}
         for (owner, name), pieces in parts.items():
             steps, values = zip(*((piece.steps, piece.values) for piece in pieces), strict=True)
-            series = Series(np.concatenate(steps), np.concatenate(values), name)
-            folder, kind = (owner.parent, logs[owner].format) if owner in logs else (owner, _EVENTS)
-            formats = by_format[folder, name]
-            others = (other for its, each in formats.items() if its != kind for other in each)
-            if not any(_same(series, other) for other in others):
-                owners[folder, name][owner] = series
-                formats.setdefault(kind, []).append(series)
+            own, cells = pieces[0].own_name or name, pieces[0].cells
+            series = Series(np.concatenate(steps), np.concatenate(values), own, cells)
+            beside = owners[owner.parent if owner in logs else owner, name]
+            others = (other for other in beside if kinds.get(other) != kinds.get(owner))
+            twin = next((other for other in others if _same(series, beside[other])), None)
+            # Of two copies, the one that goes further may show what the other does not.
+            if twin is None or _reach(series) > _reach(beside[twin]):
+                beside[twin or owner] = series
         uses = Counter(name for (_, name), beside in owners.items() for _ in beside)
         merged = {}
         for (folder, name), beside in owners.items():
@@ -131,12 +158,19 @@ def _is_settings(path: Path, log: Contents) -> bool:
         log.format.startswith("JSON")
         and not is_named_like_a_log(path.name)
         and all(
-            len(s.values) == 1 and not np.isnan(s.values[0]) for s in (log.series or {}).values()
+            len(s.cells[0].steps if s.cells else s.steps) == 1 and not np.isnan(s.values).any()
+            for s in (log.series or {}).values()
         )
     )
+
+
+def _reach(series: Series) -> tuple[int, int]:
+    """Returns how many points it has, and how many rows its table has."""
+    return len(series.values), len(series.cells[0].steps) if series.cells else 0
 
 
 def _same(first: Series, second: Series) -> bool:
     """Loggers write one series in several formats, and flush them at different times."""
     shared = min(len(first.values), len(second.values))
-    return np.allclose(first.values[:shared], second.values[:shared], 1e-5, 0, equal_nan=True)
+    same = np.allclose(first.values[:shared], second.values[:shared], 1e-5, 0, equal_nan=True)
+    return same and bool(shared or len(first.values) == len(second.values))

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 
 from workbench.checks.arrays.check import CheckedArray, check_array
-from workbench.checks.metrics import check_metrics, describe_series, has_metrics
+from workbench.checks.metrics import (
+    check_metrics,
+    codes_checked,
+    describe_series,
+    has_metrics,
+    is_statistic,
+)
 from workbench.checks.offline.dataset import CODES as DATASET_CODES
 from workbench.checks.offline.dataset import check_dataset, describe_dataset
 from workbench.checks.rollout.arrays import role_of
@@ -18,26 +24,27 @@ from workbench.checks.rollout.judgement import Judgement
 from workbench.errors import InputError
 from workbench.files import user_path
 from workbench.findings import Finding, Report
-from workbench.formats.array_folder import read_array_folder
 from workbench.formats.blame import blaming
-from workbench.formats.contents import Contents, Source, existing
+from workbench.formats.contents import NO_VALUES, Contents, Source, existing
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import MisfitError, from_arrays
 from workbench.formats.datasets.loading import in_own_layout
+from workbench.formats.datasets.minari import OWN_FILES
 from workbench.formats.datasets.names import is_dataset
 from workbench.formats.datasets.records import EncodedError
-from workbench.formats.log_folder import LogFolder
+from workbench.formats.datasets.unplugged import SHARD_NAME
+from workbench.formats.log_folder import files_under
 from workbench.formats.masks import AdditiveMaskError
 from workbench.formats.readers import registry
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.text import printable
-from workbench.inspecting.rollouts import rollout_in
+from workbench.inspecting.folders import read_folder
+from workbench.inspecting.rollouts import StoredRollout, rollouts_in
 from workbench.inspecting.untyped import give_types
 from workbench.settings.inspection import InspectSettings
 
-_ARRAY_CODES = ["value.nan", "value.inf", "bytes.dtype", "bytes.order", "bytes.layout"]
-_LOG_CODES = ["value.nan", "value.inf", "value.growth", "policy.collapse", "policy.kl-spike"]
+_MOST_ROLLOUTS, _MOST_NAMES = 100, 20
 _MOST_OF_A_KIND = 5
 
 
@@ -62,8 +69,9 @@ class Inspection:
             own = self._read_dataset()
         path = Path(settings.path) if own else existing(settings.path)
         with self.resources as resources, blaming(self.report.target):
-            read = self._read_folder if path.is_dir() else self._read_file
-            self.contents = own or read(path)
+            self.contents = own or (
+                read_folder(path, resources) if path.is_dir() else self._read_file(path)
+            )
             self._check()
             self.resources = resources.pop_all()
 
@@ -98,7 +106,14 @@ class Inspection:
         if found is None:
             return None
         self.dataset, facts = found
-        return Contents(self.dataset.format, data=facts)
+        contents = Contents(self.dataset.format, data=facts)
+        folder = user_path(path)
+        for file in files_under(folder, contents.unread) if folder.is_dir() else ():
+            if not (
+                file.name in OWN_FILES or (file.parent == folder and SHARD_NAME.match(file.name))
+            ):
+                contents.unread[file.relative_to(folder).as_posix()] = "beside a dataset"
+        return contents
 
     def _read_file(self, path: Path) -> Contents:
         source = Source(path, self.resources)
@@ -112,73 +127,95 @@ class Inspection:
         assert contents is not None
         return contents
 
-    def _read_folder(self, folder: Path) -> Contents:
-        logs = LogFolder(folder)
-        logs.catch_up()
-        return logs.contents() or read_array_folder(folder, self.resources)
-
     def _check(self) -> None:
         contents, report = self.contents, self.report
         guessed = give_types(contents, self._settings)
         report.data = {"format": contents.format, **contents.data}
-        rollout, problem = None, None
-        try:
-            rollout = rollout_in(contents)
-        except InputError as error:
-            problem = error
-        is_log = rollout is None and (contents.is_log or has_metrics(contents.series or {}))
+        rollouts, series = rollouts_in(contents), contents.series or {}
+        in_rollouts = {name for rollout in rollouts for name in rollout.arrays}
+        is_one = "folder" not in contents.format and len(contents.arrays) == 1
+        is_log = not (rollouts and is_one) and (contents.is_log or has_metrics(series))
         for name, array in contents.arrays.items():
-            self.checked[name] = check_array(name, array, judge_bytes=name not in guessed)
-            if not (is_log and array.columns):
-                report.findings += _unless_placeholders(name, self.checked[name].findings)
+            is_typed = name not in contents.untyped and contents.format != "gdb output"
+            checked = self.checked[name] = check_array(name, array, name not in guessed, is_typed)
+            if not array.element.is_numeric:
+                contents.unread[name] = f"of type {array.element.name}"
+            elif name in in_rollouts or not (is_log and array.columns) or "files" in contents.data:
+                is_logged = is_log and array.from_text and name not in in_rollouts
+                report.findings += _relevant(name, checked.findings, is_logged)
+                report.checked += checked.codes
         if contents.arrays or (contents.series is None and self.dataset is None):
             report.data["arrays"] = {name: checked.facts for name, checked in self.checked.items()}
-            report.checked += [] if is_log else _ARRAY_CODES
         if contents.series is not None:
             add_series(report, contents, is_log)
-        elif not contents.arrays and "records" not in contents.data and self.dataset is None:
-            contents.note("file.no-data", "The file is sound, but holds no arrays.")
-            report.reason = "The file holds no arrays."
-        if rollout is not None:
-            self._check_rollout(rollout)
-        elif problem:
-            self._skip_rollout(str(problem))
-            report.reason = f"The rollout was not checked. {problem}"
-        elif self.dataset is not None or is_dataset(contents.arrays):
+        features = contents.data.get("features", {}).values()
+        if any(feature["type"] != "bytes_list" for feature in features):
+            report.checked += ["value.nan", "value.inf"]
+        for rollout in rollouts[:_MOST_ROLLOUTS]:
+            self._check_rollout(rollout, named=len(rollouts) > 1)
+        if more := [rollout.name for rollout in rollouts[_MOST_ROLLOUTS:]]:
+            contents.unread |= dict.fromkeys(more, "a rollout whose formula was not checked")
+            report.reason = (
+                f"Only the first {_MOST_ROLLOUTS} of {len(rollouts):,} rollouts were checked."
+            )
+        if not rollouts and (self.dataset is not None or is_dataset(contents.arrays)):
             self._check_dataset()
         report.checked = list(dict.fromkeys(report.checked))
+        self._admit_what_was_missed()
         report.findings = ranked([*report.findings, *contents.notes])
 
-    def _check_rollout(self, arrays: dict[str, Any]) -> None:
-        report = self.report
-        broken = [f for f in report.findings if f.severity == "error"]
-        if any(f.code.startswith("bytes.") and f.evidence["array"] in arrays for f in broken):
-            report.not_checked |= dict.fromkeys(ROLLOUT_CODES, "its bytes are misread")
+    def _admit_what_was_missed(self) -> None:
+        contents, report = self.contents, self.report
+        if contents.unread:
+            report.data["unread"] = dict(contents.unread)
+            report.not_checked["file.skipped"] = _listing(contents.unread)
+        if damaged := [note.evidence["file"] for note in contents.notes if "file" in note.evidence]:
+            more = f" and {len(damaged) - 1:,} more" * (len(damaged) > 1)
+            report.reason = printable(f"{damaged[0]}{more} could not be read.")
+        elif not report.checked and not report.reason:
+            if contents.series is not None:
+                report.reason = "The log has no metric with a value."
+            else:
+                report.reason = "It holds no numbers that could be read."
+            if not (contents.series or contents.unread or contents.notes):
+                contents.note("file.no-data", "The file is sound, but holds no numbers yet.")
+
+    def _check_rollout(self, rollout: StoredRollout, named: bool) -> None:
+        report, arrays = self.report, rollout.arrays
+        own = [f for f in report.findings if f.evidence.get("array") in arrays]
+        broken = [f for f in own if f.severity == "error"]
+        label = f"{rollout.name or 'At the top'}: " * named
+        if any(f.code.startswith("bytes.") for f in broken):
+            self._skip_rollout(f"{label}its bytes are misread")
             return
         stated = {"gamma": self._settings.gamma, "gae_lambda": self._settings.gae_lambda}
+        given = None
         try:
-            judged, self.rollout = judge_rollout(arrays | stated, report.target)
+            judged, judgement = judge_rollout(given := rollout.read(), report.target, stated)
         except InputError as error:
-            if not broken and {"values", "advantages"} <= set(map(role_of, arrays)):
+            is_sure = {"values", "advantages"} <= set(map(role_of, given or ()))
+            if is_sure and not (broken or named or self.contents.is_log):
                 raise
-            self._skip_rollout(str(error))
+            self._skip_rollout(f"{label}{error}")
+            if is_sure or given is None:
+                report.reason = f"The rollout was not checked. {label}{error}"
             return
         # Its columns are copies, not features.
-        report.findings = [
-            f for f in report.findings if f.severity != "note" or f.evidence["array"] not in arrays
-        ]
-        if self.rollout is None:  # It names the source of a NaN, and the other arrays inherit it.
-            inherits = ("advantages", "returns", judged.findings[0].evidence["array"])
-            source = [f for f in broken if role_of(f.evidence["array"]) == inherits[-1]]
-            spread = [f for f in broken if role_of(f.evidence["array"]) in inherits]
-            rest = [f for f in report.findings if f not in spread]
-            report.findings = [*(source or ([] if broken else judged.findings)), *rest]
-        else:
-            report.findings[:0] = judged.findings
+        dropped = [f for f in own if f.severity == "note" and not f.code.startswith("bytes.")]
+        found = [replace(f, message=label + f.message) for f in judged.findings]
+        if judgement is None and found:  # The source of a NaN, which the other arrays inherit.
+            source = found[0].evidence["array"]
+            later = {"advantages", "returns"} - {source}
+            dropped += [f for f in broken if role_of(f.evidence["array"]) in later]
+            found = [] if broken else found
+        report.findings = [*found, *(f for f in report.findings if f not in dropped)]
         report.checked += judged.checked
-        report.not_checked |= judged.not_checked
-        report.data |= judged.data
-        report.reason = judged.reason
+        report.not_checked |= {code: label + why for code, why in judged.not_checked.items()}
+        report.reason = report.reason or (judged.reason and label + judged.reason)
+        # The page draws one rollout: the first that is wrong, or else the first.
+        if judgement and not (self.rollout and (self.rollout.errors or not judgement.errors)):
+            self.rollout = judgement
+            report.data |= judged.data
 
     def _check_dataset(self) -> None:
         report, arrays = self.report, self.contents.arrays
@@ -209,19 +246,50 @@ class Inspection:
 
 
 def add_series(report: Report, contents: Contents, is_log: bool) -> None:
+    """Judges the series, and then moves those without a point among what was not read."""
     series = contents.series or {}
-    report.data["series"] = {name: describe_series(points) for name, points in series.items()}
-    if is_log:
-        report.findings += check_metrics(series)
-        report.checked += _LOG_CODES
-    if not series:
+    filled = {name: points for name, points in series.items() if len(points.values)}
+    report.data["series"] = {name: describe_series(points) for name, points in filled.items()}
+    empty = {name: points for name, points in series.items() if name not in filled}
+    contents.series = filled
+    contents.unread |= dict.fromkeys(empty, NO_VALUES)
+    # A table that is no log is judged as an array, which lacks its empty columns.
+    report.findings += check_metrics(series if is_log else empty)
+    report.checked += codes_checked(series) if is_log else []
+    if not series and not contents.arrays:
         report.findings.append(Finding("file.no-data", "note", "The log has no points yet."))
         report.reason = "The log has no points yet."
 
 
-def _unless_placeholders(name: str, findings: list[Finding]) -> list[Finding]:
-    """`final_values` is often NaN wherever no episode was cut short."""
-    return [f for f in findings if not (role_of(name) == "final_values" and f.code == "value.nan")]
+def _listing(unread: dict[str, str]) -> str:
+    """Returns the names that were not read, grouped by their reason."""
+    groups: dict[str, list[str]] = {}
+    files: dict[str, str] = {}
+    for name, why in unread.items():
+        file, _, key = name.rpartition(": ")  # A file is named once for its keys.
+        groups.setdefault(why, []).append((key if files.get(why) == file else name)[:200])
+        files[why] = file
+    parts = [
+        ", ".join(names[:_MOST_NAMES])
+        + f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+        + f" ({why})"
+        for why, names in groups.items()
+    ]
+    return printable("; ".join(parts))
+
+
+def _relevant(name: str, findings: list[Finding], is_logged: bool) -> list[Finding]:
+    """Returns an array's findings. `is_logged`: it is a list or a single value beside a log."""
+    if role_of(name) == "final_values":  # Often NaN wherever no episode was cut short.
+        return [finding for finding in findings if finding.code != "value.nan"]
+    if not is_logged:
+        return findings
+    undefined = is_statistic(name.rpartition("/")[2])
+    return [
+        replace(finding, severity="note") if undefined and finding.code == "value.nan" else finding
+        for finding in findings
+        if not finding.code.startswith("column.")  # No network reads these.
+    ]
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

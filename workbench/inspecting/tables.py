@@ -154,7 +154,7 @@ def as_csv(data: dict[str, Any]) -> str:
 
 def _kinds(data: dict[str, Any]) -> list[str]:
     """A table's one array would only repeat its series."""
-    repeats = data.get("series") and len(data.get("arrays", ())) == 1
+    repeats = data.get("series") and len(data.get("arrays", ())) == 1 and "files" not in data
     return [kind for kind in _KINDS if data.get(kind) and not (repeats and kind == "arrays")]
 
 

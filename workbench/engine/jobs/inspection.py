@@ -73,7 +73,9 @@ def pictures_of(
 def _slice(inspection: Inspection, settings: BrowseSettings) -> SlicePicture | None:
     arrays = inspection.contents.arrays
     names = [name for name, array in arrays.items() if array.size and array.element.is_numeric]
-    if not names or (inspection.contents.is_log and not inspection.rollout):
+    if inspection.contents.is_log and not inspection.rollout:  # Its table is drawn as curves.
+        names = [name for name in names if not arrays[name].columns]
+    if not names:
         return None
     findings = [f for f in inspection.report.findings if f.evidence.get("array") in names]
     first = findings[0].evidence["array"] if findings else max(names, key=lambda n: arrays[n].size)

@@ -27,6 +27,7 @@ from workbench.formats.text import read_text
 FORMAT = "Minari"
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
+OWN_FILES = (_MAIN, _METADATA)
 _PER_STEP = ("actions", "rewards", "terminations", "truncations")
 _EPISODE = re.compile(r"episode_([0-9]{1,18})")
 _INFOS = ("probabilities", "log_probabilities", "masks")

@@ -1,12 +1,17 @@
 """Named columns of numbers, from CSV or JSON, as a log or as an array."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.formats.contents import Contents, Series, words_of
-from workbench.formats.stored import in_memory
+from workbench.formats.contents import TEXT, Column, Contents, Series, Table, unused_name, words_of
+from workbench.formats.limits import MAX_NAMES, require_at_most
+from workbench.formats.stored import Array, Stored, in_memory
+
+LOSSES = {"loss", "losses", "surrogate", "objective"}
+_TAG_NAMES = ("tag", "metric", "name", "key", "series", "variable")
 
 # The best first: environment steps compare across runs, and iterations do not.
 _STEP_NAMES = (
@@ -36,36 +41,90 @@ _STEP_NAMES = (
 )
 
 
-@dataclass(frozen=True)
-class Column:
-    values: NDArray[np.float64]
-    present: NDArray[np.bool_]
-    """An empty cell is no point at all, while a written NaN is one."""
-
-
 def step_name(names: list[str]) -> str | None:
     by_words = {" ".join(words_of(name.rpartition("/")[2])): name for name in reversed(names)}
     return next((by_words[words] for words in _STEP_NAMES if words in by_words), None)
 
 
+def has_loss(names: list[str]) -> bool:
+    return any(LOSSES.intersection(words_of(name)) for name in names)
+
+
 def from_columns(
-    kind: str, name: str, columns: dict[str, Column], steps: NDArray[np.float64] | None = None
+    kind: str,
+    name: str,
+    columns: dict[str, Column],
+    labels: dict[str, NDArray[np.object_]],
+    steps: NDArray[np.float64] | None = None,
 ) -> Contents:
-    """Without a column of steps the rows are counted, and it may as well be an array."""
-    rows = len(next(iter(columns.values())).values) if columns else 0
-    if steps is None and (clock := step_name(list(columns))):
+    """Returns a table as series, and as one matrix. `labels` are its columns of text.
+
+    Without a column of steps the rows are counted, and it may as well be an array.
+    """
+    rows, clock = len(next(iter(columns.values())).values) if columns else 0, None
+    if steps is None and (clock := step_name([n for n, c in columns.items() if c.present.any()])):
         values = columns[clock].values
         last_known = np.maximum.accumulate(np.where(np.isfinite(values), np.arange(rows), 0))
         steps = values[last_known]
     contents = Contents(kind, is_log=steps is not None or not rows)
     steps = np.arange(rows, dtype=float) if steps is None else steps
-    steps = np.where(np.isfinite(steps), steps, 0)
-    contents.series = {
-        label: Series(steps[column.present], column.values[column.present])
-        for label, column in columns.items()
-        if column.present.any()
-    }
-    if contents.series:
-        matrix = np.stack([columns[label].values for label in contents.series], axis=1)
-        contents.arrays[name] = in_memory(matrix, columns=tuple(contents.series), from_text=True)
+    table = Table(np.where(np.isfinite(steps), steps, 0), columns, clock, labels)
+    contents.series = {label: _series(table, label) for label in columns if rows}
+    contents.unread = dict.fromkeys(labels, TEXT)
+    if filled := {label: c.values for label, c in columns.items() if c.present.any()}:
+        matrix = np.stack(list(filled.values()), axis=1)
+        contents.arrays[name] = in_memory(matrix, columns=tuple(filled), from_text=True)
+    tag = next((label for label in labels if label.lower() in _TAG_NAMES), None)
+    value = next((label for label in columns if label.lower() == "value"), None)
+    if tag and value and clock:  # One row for each point, with a column that names its series.
+        del contents.unread[tag]
+        others = (label for label in columns if label not in (value, clock))
+        contents.unread |= dict.fromkeys(others, f"beside {value}")
+        contents.series = _by_tag(table.steps, labels[tag], columns[value])
     return contents
+
+
+def _series(table: Table, label: str) -> Series:
+    column = table.columns[label]
+    own = label.rpartition(" - ")[2]  # W&B puts the run's name in front.
+    return Series(table.steps[column.present], column.values[column.present], own, (table, label))
+
+
+def _by_tag(steps: Array, tags: Array, column: Column) -> dict[str, Series]:
+    import pandas as pd
+
+    names = pd.Series(tags).map(str)
+    groups = names.groupby(names, sort=False).indices
+    require_at_most(len(groups), MAX_NAMES, "it holds {} series")
+    found = {}
+    for tag, at in groups.items():
+        own = {str(tag): Column(column.values[at], column.present[at])}
+        found[str(tag)] = _series(Table(steps[at], own), str(tag))
+    return found
+
+
+def from_lists(name: str, lists: list[Array]) -> dict[str, Stored]:
+    """Returns the lists in a column's cells as one array, end to end if their shapes differ."""
+    if len({each.shape for each in lists}) > 1:
+        name, lists = f"{name} (joined)", [np.concatenate([each.ravel() for each in lists])]
+    return {name: in_memory(np.stack(lists) if lists[1:] else lists[0], from_text=True)}
+
+
+def merged(kind: str, parts: list[tuple[str, Contents]]) -> Contents:
+    """Returns a file's parts as one. A series that several of them have gets their key in front."""
+    whole, series = Contents(kind), dict[str, Series]()
+    uses = Counter(name for _, part in parts for name in part.series or ())
+    for key, part in parts:
+        for name, points in (part.series or {}).items():
+            generic = name.lower() in ("value", "y")  # Then the key says what it is.
+            full = f"{key}/{name}" if key and (uses[name] > 1 or generic) else name
+            own = full if generic else points.own_name or name
+            series[unused_name(full, series)] = replace(points, own_name=own)
+        for name, array in part.arrays.items():
+            whole.arrays[unused_name(name, whole.arrays)] = array
+        whole.unread |= part.unread
+        whole.settings |= part.settings
+        whole.is_log |= part.is_log
+    require_at_most(len(series), MAX_NAMES, "it holds {} series")
+    whole.series = series or None
+    return whole

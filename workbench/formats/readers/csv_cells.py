@@ -1,17 +1,24 @@
 """Cells of text as numbers, whichever marks they use for decimals and thousands."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.formats.readers.columns import Column
+from workbench.formats.contents import Column
+from workbench.formats.limits import require_at_most
+from workbench.formats.stored import Array
 from workbench.formats.text import MAX_NUMBER_CHARACTERS, WRAPPED_NUMBER
 
 _ABSENT = ("", "-", "--", "–", "—", "na", "n/a", "#n/a", "none", "null", "<na>")
 _SPELLINGS = {"true": "1", "false": "0", "∞": "inf", "-∞": "-inf"}
 _NAN = r"[-+]?nan(?:\(\w*\))?|#num!|#div/0!|-?1\.#(?:ind|qnan)0*"
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}(?:{0}\d{{3}})+"
+_LIST = re.compile(r"(?i)\s*+(?:(?:tf\.)?tensor\(|array\()?[\[(]([^{'\"]*)[\])]")
+_NUMBER = r"[-+]?(?:nan|inf|(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d+)?)"
+_LISTED = re.compile(rf"(?i)(?<![\w.]){_NUMBER}")
+_LOSS = re.compile(rf"(?i)['\"](\w{{0,40}}loss)['\"]: ?(?:[\w.]{{1,20}}\()?({_NUMBER})")
 
 
 def read_cells(cells: Any, has_points: bool, delimiter: str) -> tuple[Column, Any]:
@@ -25,6 +32,32 @@ def read_cells(cells: Any, has_points: bool, delimiter: str) -> tuple[Column, An
     texts, places = _tidied(pd.Series(distinct, dtype=object)), places.reshape(cells.shape)
     column, unreadable = _to_column(texts, _decimal_mark(texts, has_points, delimiter))
     return Column(column.values[places], column.present[places]), unreadable[places]
+
+
+def read_lists(cells: Any) -> list[Array]:
+    """Returns the numbers of each cell, if all are lists as Python, NumPy or torch print them."""
+    lists = []
+    for cell in cells:
+        if isinstance(cell, str):
+            if not (found := _LIST.match(cell)):
+                return []
+            lists.append(np.array(_LISTED.findall(found[1]), float))
+    return [each for each in lists if each.size]
+
+
+def read_losses(cells: Any) -> dict[str, Column]:
+    """Returns the losses in cells that are printed dictionaries, as RLlib's `info` is."""
+    columns: dict[str, Column] = {}
+    for row, cell in enumerate(cells):
+        for key, number in _LOSS.findall(cell) if isinstance(cell, str) and cell[:1] == "{" else ():
+            if key not in columns:
+                require_at_most(len(columns) + 1, 1000, "a column holds at least {} losses")
+                absent = np.zeros(len(cells), bool)
+                columns[key] = Column(np.full(len(cells), np.nan), absent, ~absent)
+            column = columns[key]
+            if not column.present[row] or not np.isfinite(float(number)):  # Of several policies.
+                column.values[row], column.present[row] = float(number), True
+    return columns
 
 
 def _decimal_mark(cells: Any, has_points: bool, delimiter: str) -> str:

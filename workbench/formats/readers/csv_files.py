@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.formats.contents import Contents, Series, Source, unused_name
+from workbench.formats.contents import TEXT, Column, Contents, ForeignError, Source, unused_name
 from workbench.formats.limits import MAX_NAMES, require_at_most
-from workbench.formats.readers.columns import Column, from_columns, step_name
-from workbench.formats.readers.csv_cells import read_cells
+from workbench.formats.readers.columns import from_columns, from_lists, has_loss, step_name
+from workbench.formats.readers.csv_cells import read_cells, read_lists, read_losses
 from workbench.formats.readers.csv_layout import COMMENT, Layout, find_layout, split
 from workbench.formats.stored import in_memory
 
-_TAG_NAMES = ("tag", "metric", "name", "key")
+_UNNAMED = re.compile(r"column \d+")
 
 
 def read_csv(source: Source) -> Contents | None:
@@ -28,7 +28,7 @@ def read_csv(source: Source) -> Contents | None:
         return Contents("Monitor CSV", series={}, is_log=True)
     layout = find_layout(text)
     if layout is None:
-        raise InputError(
+        raise ForeignError(
             "its format is not recognised: it is text, but not a table of numbers, JSON or "
             "gdb's output."
         )
@@ -40,10 +40,24 @@ def read_csv(source: Source) -> Contents | None:
     text, cut_off = _without_torn_row(text, layout)
     frame = _frame(text, layout)
     names = _names(header, layout, frame)
+    # Spreadsheets leave rows of empty cells, and so does pandas where all of a row is NaN.
+    blank, titled = frame.isna().all(axis=1), [name for name in names if name]
+    if layout.width == 1 or (None not in names and has_loss(titled) and not step_name(titled)):
+        blank[:] = False
+    frame = frame[~blank]
     columns, labels, skipped = _columns(frame, names, layout)
     if len(frame) and not columns:
-        raise InputError("it is a table, but no column holds numbers.")
+        raise ForeignError("it is a table, but no column holds numbers.")
+    for name, cells in labels.items() if header else ():
+        columns |= {f"{name}/{key}": column for key, column in read_losses(cells).items()}
     contents = _contents(source.path.stem, columns, labels, named=header is not None)
+    contents.unread |= {f"line {number}": "above the table" for number in layout.titles}
+    if blank.any() and not contents.is_log:
+        contents.unread[f"{blank.sum():,} of the rows"] = "only empty cells"
+    for name, cells in labels.items():
+        if lists := read_lists(cells):
+            contents.arrays |= from_lists(unused_name(name, contents.arrays), lists)
+            contents.unread.pop(name, None)
     if cut_off:
         contents.note("file.cut-off", f"The last row is cut off; {len(frame):,} rows are kept.")
     has_gaps = any(c.present.any() and not c.present.all() for c in columns.values())
@@ -51,10 +65,6 @@ def read_csv(source: Source) -> Contents | None:
         raise InputError(f"{skipped} Write nan where a value is missing.")
     if skipped:
         contents.note("file.skipped", f"{skipped} They were left out.")
-    empty = [name for name, column in columns.items() if len(frame) and not column.present.any()]
-    headed = set(header or empty)
-    if empty := [name for name in empty if name in headed]:
-        contents.note("file.skipped", f"These columns hold no value: {', '.join(empty[:10])}.")
     return contents
 
 
@@ -97,7 +107,7 @@ def _frame(text: str, layout: Layout, as_text: bool = False) -> Any:
         raise too_long
     if not as_text and layout.delimiter != "," and re.search(r"\d,\d", text):
         return _frame(text, layout, as_text=True)  # Beside decimal commas, 1.000 is a thousand.
-    return frame.dropna(how="all")
+    return frame
 
 
 def _names(header: list[str] | None, layout: Layout, frame: Any) -> list[str | None]:
@@ -140,14 +150,18 @@ def _columns(
     for name, at in places.items():
         if (row := rows.get(at)) is None:
             columns[name] = found[at]
-        elif read.present[row].sum() < odd[row].sum():
+        elif read.present[row].sum() < (odd[row].any() if has_loss([name]) else odd[row].sum()):
             labels[name] = cells[row]
         else:
             columns[name], unreadable[name] = Column(read.values[row], read.present[row]), odd[row]
             odd_cells |= {name: cells[row][odd[row]]} if odd[row].any() else {}
     # A total, a footnote or the header again: no row of data.
     clock = step_name(list(columns))
-    kept = np.zeros(len(frame), bool)
+    kept = np.ones(len(frame), bool)
+    for strays in unreadable.values():
+        kept &= ~strays
+    if labels and layout.width > 2 and len(kept):
+        kept[-1] &= frame.iloc[-1, 1:].notna().any()
     for column in columns.values():
         kept |= column.present
     if clock in unreadable:
@@ -157,11 +171,13 @@ def _columns(
         kept[-1] &= not (first in unreadable and unreadable[first][-1])
     skipped = ""
     if odd_cells:
-        name, strays = next(iter(odd_cells.items()))
+        name, *more = odd_cells
+        strays = odd_cells[name]
         skipped = (
             f"{sum(len(each) for each in odd_cells.values()):,} cells hold no number; "
-            f"one is {str(strays[0]).strip()[:40]!r} under {name}."
+            f"one is {str(strays[0]).strip()[:40]!r} under {name}"
         )
+        skipped += f", and others are under {', '.join(more)}." if more else "."
     columns = {name: Column(c.values[kept], c.present[kept]) for name, c in columns.items()}
     return columns, {name: c[kept] for name, c in labels.items() if columns}, skipped
 
@@ -169,27 +185,19 @@ def _columns(
 def _contents(
     name: str, columns: dict[str, Column], labels: dict[str, Any], named: bool
 ) -> Contents:
-    import pandas as pd
-
     if columns and (not named or all(label.isdecimal() for label in columns)):
         kept = list(columns.values())
         while len(kept) > 1 and not kept[-1].present.any():  # After a delimiter that ends a line.
             kept.pop()
         matrix = np.stack([column.values for column in kept], axis=1)
-        return Contents("CSV", {name: in_memory(matrix, from_text=True)})
+        return Contents(
+            "CSV",
+            {name: in_memory(matrix, from_text=True)},
+            unread={f"column {label}": TEXT for label in labels},
+        )
     lowered = {label.lower(): column for label, column in columns.items()}
     if lowered.keys() >= {"r", "l", "t"}:
-        return from_columns("Monitor CSV", name, columns, np.nancumsum(lowered["l"].values))
-    contents = from_columns("CSV", name, columns)
-    tags = next((cells for label, cells in labels.items() if label.lower() in _TAG_NAMES), None)
-    if tags is not None and "value" in lowered and contents.is_log and contents.series:
-        # One row for each point, with a column that names its series.
-        label = next(label for label in columns if label.lower() == "value")
-        points = contents.series.get(label, Series(np.empty(0), np.empty(0)))
-        tags = pd.Series(tags[columns[label].present])
-        groups = tags.groupby(tags, sort=False).indices
-        require_at_most(len(groups), MAX_NAMES, "it holds {} series")
-        contents.series = {
-            str(tag): Series(points.steps[at], points.values[at]) for tag, at in groups.items()
-        }
-    return contents
+        return from_columns("Monitor CSV", name, columns, labels, np.nancumsum(lowered["l"].values))
+    # A delimiter at the end of each line makes a column without a name or a value.
+    columns = {n: c for n, c in columns.items() if c.present.any() or not _UNNAMED.fullmatch(n)}
+    return from_columns("CSV", name, columns, labels)

@@ -28,6 +28,10 @@ class Layout:
     lines_before: int
     numeric_share: float
     first_width: int = 0
+    usual_width: int = 0
+    """Of its rows, which may have fewer cells than its header."""
+    titles: tuple[int, ...] = ()
+    """The numbers of the lines above its first row, other than the header."""
 
 
 def is_number(cell: str) -> bool:
@@ -44,8 +48,9 @@ def find_layout(text: str) -> Layout | None:
     layouts = [layout for delimiter in ",;\t| " if (layout := _try(head, delimiter))]
 
     def merit(layout: Layout) -> tuple[float, bool, int]:
-        named = layout.header is not None and len(layout.header) == layout.width
-        return round(layout.numeric_share, 1), named, layout.width
+        width = layout.usual_width or layout.width
+        named = layout.header is not None and len(layout.header) == width
+        return round(layout.numeric_share, 1), named, width
 
     return max(layouts, key=merit, default=None)
 
@@ -91,14 +96,14 @@ def _try(head: str, delimiter: str) -> Layout | None:
     above = [cells for _, cells in rows[:first] if sum(map(bool, cells)) >= (width + 1) // 2]
     header = max(above[-3:][::-1], key=lambda cells: _header_merit(cells, width), default=None)
     body = rows[first:]
+    titles = tuple(before + 1 for before, cells in rows[:first] if cells is not header)
     if header is not None and len(header) < width - 1 and not any(body[0][1][len(header) :]):
         header = header + [""] * (width - len(header))
     share = sum(_share(cells) for _, cells in body) / len(body)
     if share < (0.8 if header is None or delimiter == " " else 0.05) or first > len(body) + 10:
         return None
-    return Layout(
-        delimiter, max(width, len(header or ())), header, body[0][0], share, len(body[0][1])
-    )
+    widest = max(width, len(header or ()))
+    return Layout(delimiter, widest, header, body[0][0], share, len(body[0][1]), width, titles)
 
 
 def _follows_header(rows: list[tuple[int, list[str]]], at: int, width: int) -> bool:

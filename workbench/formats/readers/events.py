@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.formats.contents import Contents, Series, Source, optional_library
+from workbench.formats.contents import SETTINGS, TEXT, Contents, Series, Source, optional_library
 from workbench.formats.elements import Element
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.readers.tfrecord import RecordReader, is_tfrecord
@@ -28,6 +28,7 @@ _TYPES = {
     22: ("uint32", "uint32_val"),
     23: ("uint64", "uint64_val"),
 }
+_NOT_SCALARS = {"text": TEXT, "hparams": SETTINGS, "histo": "histogram", "histograms": "histogram"}
 
 
 class _Events:
@@ -36,6 +37,7 @@ class _Events:
         self.records = RecordReader(source.path)
         self.points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
         self.plugins: dict[str, str] = {}
+        self.unread: dict[str, str] = {}
 
     def catch_up(self) -> None:
         event = optional_library("tensorboard.compat.proto.event_pb2", "event files").Event
@@ -52,6 +54,9 @@ class _Events:
                     number = _scalar(value.tensor) if is_scalar else None
                 if number is not None:
                     points[value.tag].extend((parsed.step, number))
+                else:
+                    kind = self.plugins.get(value.tag) or value.WhichOneof("value")
+                    self.unread[value.tag] = _NOT_SCALARS.get(kind, "no scalar")
             if len(points) > MAX_NAMES:
                 require_at_most(len(points), MAX_NAMES, "it holds at least {} series")
 
@@ -71,6 +76,7 @@ def read_events(source: Source) -> Contents | None:
     series = {tag: Series(*np.array(flat).reshape(-1, 2).T) for tag, flat in events.points.items()}
     count = events.records.count
     contents = Contents("TensorBoard events", series=series, is_log=True, data={"records": count})
+    contents.unread = dict(events.unread)
     if events.records.cut_off:
         contents.note("file.cut-off", f"The last record is cut off; {count:,} are kept.")
     return contents

@@ -29,6 +29,10 @@ def read_examples(source: Source) -> Contents | None:
                 flagged.add(name)
                 contents.notes.append(_nonfinite(name, number, values.tolist()))
     contents.data = {"records": records.count, "features": reader.seen()}
+    kinds = ((name, facts["type"]) for name, facts in reader.seen().items())
+    contents.unread = {name: "bytes" for name, kind in kinds if kind == "bytes_list"}
+    if reader.has_sequences:
+        contents.unread["feature_lists"] = "of a tf.SequenceExample"
     if others:
         contents.note("file.skipped", f"{others:,} records are not tf.Example, and only counted.")
     if records.cut_off:
@@ -46,12 +50,15 @@ class FeatureReader:
         ).DecodeError
         self._known: dict[bytes, tuple[str, Array]] = {}
         self._seen: dict[str, dict[str, Any]] = {}
+        self.has_sequences = False
 
     def read(self, record: bytes) -> dict[str, Array]:
         """Empty if it is no tf.Example. Of a list of bytes, only the length is kept."""
         known = self._known.get
         try:
-            entries = self._example(record).features.entries
+            example = self._example(record)
+            self.has_sequences |= bool(example.feature_lists)
+            entries = example.features.entries
             return dict([known(entry) or self._decode(entry) for entry in entries])
         except self._undecodable:
             return {}
@@ -133,7 +140,7 @@ def _declarations() -> Any:
     declare("Feature", False, **{name: f".{name}" for name in _LISTS})
     declare("Entry", False, name="TYPE_STRING", feature=".Feature")
     declare("Features", True, entries="TYPE_BYTES")  # Each is an Entry, left for later.
-    declare("Example", False, features=".Features")
+    declare("Example", False, features=".Features", feature_lists="TYPE_BYTES")
     pool = pools.DescriptorPool()
     pool.Add(file)
     return pool

@@ -27,16 +27,20 @@ def read_gdb(source: Source) -> Contents | None:
     text = source.text
     if text is None:
         return None
+    others = re.findall(r"(?m)^[ \t]{0,16}(\$\d+) = ", text)
     if _LINE.search(text[:100_000]):
         cells, width = _examined(text)
     elif printed := _PRINTED.search(text[:100_000]):
         cells, width = _printed(text[printed.start(1) :]), None
+        others.remove(printed[0].split()[0])
     else:
         return None
     if not cells:
         raise InputError("it looks like gdb's output, but holds no values.")
     require_at_most(len(cells), MAX_VALUES, "it holds at least {} values")
-    contents = Contents("gdb output")
+    contents = Contents("gdb output", unread=dict.fromkeys(others, "another command's output"))
+    if re.search(r"\.\.\. ?[})]", text):
+        contents.unread["the values after ..."] = "left out by gdb: set print elements unlimited"
     try:
         if all(cell.startswith("0x") for cell in cells):
             width = width or max(1, (len(cells[0]) - 2) // 2)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.formats.contents import Contents, Source, optional_library
+from workbench.formats.contents import SETTINGS, TEXT, Contents, Source, optional_library
 from workbench.formats.elements import Element
 from workbench.formats.limits import (
     MAX_IN_MEMORY_BYTES,
@@ -101,24 +101,30 @@ def read_hdf5(source: Source) -> Contents | None:
         if kind != h5py.h5l.TYPE_HARD:  # A soft link's target has a name of its own.
             continue
         node = file[path]
-        for key, number in _numbers_in(node.attrs):
-            contents.arrays[f"{name}/{key}".lstrip("/")] = in_memory(number, from_text=True)
+        _take_attributes(contents, name, node.attrs)
         if isinstance(node, h5py.Dataset) and node.shape is not None:
             if problem := why_unreadable(node.id):
                 contents.note("file.skipped", f"{name} {problem}")
             else:
                 contents.arrays |= _arrays(name, node, slab)
+                texts = (field for field in node.dtype.names or () if node.dtype[field].hasobject)
+                contents.unread |= {f"{name}/{field}": "of varying length" for field in texts}
         require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
     require_unpackable(sum(a.size * a.element.width for a in contents.arrays.values()), source.size)
     return contents
 
 
-def _numbers_in(attributes: Any) -> Iterator[tuple[str, Array]]:
+def _take_attributes(contents: Contents, owner: str, attributes: Any) -> None:
     h5t = optional_library("h5py", "HDF5").h5t
     for key in attributes:
-        attribute = attributes.get_id(key)
-        if attribute.shape == () and attribute.get_type().get_class() == h5t.FLOAT:
-            yield as_text(key), np.asarray(attributes[key])
+        attribute, name = attributes.get_id(key), f"{owner}/{as_text(key)}".lstrip("/")
+        kind = attribute.get_type().get_class()
+        if kind == h5t.FLOAT and attribute.shape is not None:
+            contents.arrays[name] = in_memory(np.asarray(attributes[key]), from_text=True)
+        elif kind == h5t.INTEGER and attribute.shape == ():
+            contents.settings[name], contents.unread[name] = attributes[key], SETTINGS
+        else:
+            contents.unread[name] = TEXT if kind == h5t.STRING else SETTINGS
 
 
 class _Slab:

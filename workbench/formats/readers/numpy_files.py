@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from workbench.errors import InputError
-from workbench.formats.contents import Contents, Series, Source, unused_name
+from workbench.formats.contents import Contents, ForeignError, Series, Source, unused_name
 from workbench.formats.elements import Element
 from workbench.formats.limits import (
     MAX_AXES,
@@ -26,10 +26,21 @@ MAX_HEADER_BYTES = 100_000
 def read_npy(source: Source) -> Contents | None:
     if not source.head.startswith(npy.MAGIC_PREFIX):
         return None
+    contents = Contents("NumPy array")
     with source.path.open("rb") as file:
-        shape, element, column_major = _header(file, "it")
-        stored = in_file(source.path, file.tell(), shape, element, column_major)
-    return Contents("NumPy array", by_field(source.path.stem, stored))
+        # np.save may be called again and again on one open file.
+        while True:
+            shape, element, column_major = _header(file, "it")
+            stored = in_file(source.path, file.tell(), shape, element, column_major)
+            contents.arrays |= by_field(unused_name(source.path.stem, contents.arrays), stored)
+            require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
+            end = file.seek(stored.size * element.width, io.SEEK_CUR)
+            if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
+                break
+            file.seek(end)
+    if end < source.size:
+        contents.unread[f"the last {source.size - end:,} bytes"] = "beyond the array's shape"
+    return contents
 
 
 def read_npz(source: Source) -> Contents | None:
@@ -41,9 +52,13 @@ def read_npz(source: Source) -> Contents | None:
         if member.filename.endswith(".npy"):
             name = unused_name(member.filename.removesuffix(".npy"), contents.arrays)
             contents.arrays |= by_field(name, _member(source, archive, member))
+        elif not member.is_dir():
+            contents.unread[member.filename] = "no .npy file"
     if not contents.arrays:
         names = ", ".join(archive.namelist()[:8]) or "nothing"
-        raise InputError(f"it is a zip archive without arrays. Unpack it first; it holds {names}.")
+        raise ForeignError(
+            f"it is a zip archive without arrays. Unpack it first; it holds {names}."
+        )
     contents.series = _evaluations(contents.arrays)
     return contents
 
@@ -77,7 +92,7 @@ def _header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], Element, bool]
         raise InputError(f"{name} has a corrupt header.") from None
     require_at_most(len(shape), MAX_AXES, "an array has {} axes")
     if dtype.hasobject:
-        raise InputError(
+        raise ForeignError(
             f"{name} holds pickled Python objects, and loading those could run code. Save plain "
             "arrays instead, one for each name: np.savez(path, **arrays)."
         )

@@ -1,7 +1,6 @@
 """Bytes with no header."""
 
-from workbench.errors import InputError
-from workbench.formats.contents import Contents, Source
+from workbench.formats.contents import Contents, ForeignError, Source
 from workbench.formats.elements import Element
 from workbench.formats.stored import in_file
 
@@ -26,6 +25,6 @@ _OTHER_FORMATS = {
 def read_raw(source: Source, whatever_it_is: bool = False) -> Contents:
     for signature, what in _OTHER_FORMATS.items():
         if source.head.startswith(signature) and not whatever_it_is:
-            raise InputError(f"its format is not recognised: it is {what}.")
+            raise ForeignError(f"its format is not recognised: it is {what}.")
     stored = in_file(source.path, 0, (source.size,), Element.named("uint8"))
     return Contents("raw bytes", untyped={source.path.stem: stored})

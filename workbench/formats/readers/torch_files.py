@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.formats.contents import Contents, Source, leaves
-from workbench.formats.elements import Element
+from workbench.formats.contents import NO_VALUES, TEXT, Contents, ForeignError, Source, leaves
+from workbench.formats.elements import FLOAT8, Element
 from workbench.formats.limits import (
     MAX_AXES,
     MAX_IN_MEMORY_BYTES,
@@ -34,7 +34,7 @@ _RESAVE = (
 
 
 def read_torch(source: Source) -> Contents | None:
-    mapped = False
+    contents, mapped = Contents("PyTorch file"), False
     if _OLD_FORMAT in source.head[:32]:
         require_at_most(source.size, MAX_IN_MEMORY_BYTES, "in torch's old format, it has {} bytes")
         with _Bounded(io.FileIO(source.path)) as file:
@@ -55,19 +55,31 @@ def read_torch(source: Source) -> Contents | None:
         elif nested:
             _require_fits(nested)
             saved = {m.filename[:-4]: _load(io.BytesIO(archive.read(m)), False) for m in nested}
+            others = (m.filename for m in members if m not in nested and not m.is_dir())
+            contents.unread = dict.fromkeys(others, "no tensors")
         else:
             return None
     else:
         if re.match(rb"\x80[\2-\5][\x95}\]c(]", source.head) and _ends_as_pickle(source):
-            raise InputError(f"it is a pickle, and loading one could run code. {_RESAVE}")
+            raise ForeignError(f"it is a pickle, and loading one could run code. {_RESAVE}")
         return None
-    contents, mappings = Contents("PyTorch file"), _mappings(source.path) if mapped else []
+    mappings = _mappings(source.path) if mapped else []
     for name, leaf in leaves(saved, _is_list_of_numbers).items():
         if stored := _stored(leaf, source.path, mappings):
             contents.arrays[name or source.path.stem] = stored
+        elif not (leaf is None or (_is_list_of_numbers(leaf) and not leaf)):
+            contents.unread[name or source.path.stem] = _why_unread(leaf)
         require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
     require_unpackable(sum(array.size for array in contents.arrays.values()), 4 * source.size)
     return contents
+
+
+def _why_unread(leaf: Any) -> str:
+    if isinstance(leaf, str | bytes):
+        return TEXT
+    if isinstance(leaf, _Array):
+        return "a NumPy array of objects, text or records"
+    return NO_VALUES if getattr(leaf, "is_meta", False) else f"of type {type(leaf).__name__}"
 
 
 def _require_fits(members: list[Any]) -> None:
@@ -110,7 +122,8 @@ class _Array:
 
 
 def _scalar(element: _Dtype, content: bytes) -> Any:
-    return np.frombuffer(content, element.dtype)[0] if element.dtype.kind in "biufc" else None
+    """Returns a NumPy scalar's number, or empty text in place of any other value."""
+    return np.frombuffer(content, element.dtype)[0] if element.dtype.kind in "biufc" else ""
 
 
 def _no_bytes() -> bytes:
@@ -131,11 +144,12 @@ def _load(file: Path | IO[bytes], mapped: bool) -> Any:
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
         what = f"needs {needed[1]}" if needed else "is corrupt, or needs Python's own unpickler"
-        raise InputError(f"it {what}, and loading that could run code. {_RESAVE}") from error
+        refusal = ForeignError if needed else InputError
+        raise refusal(f"it {what}, and loading that could run code. {_RESAVE}") from error
     except RuntimeError as error:
         if "TorchScript" not in str(error):
             raise
-        raise InputError(f"it is a TorchScript program, which is code. {_RESAVE}") from error
+        raise ForeignError(f"it is a TorchScript program, which is code. {_RESAVE}") from error
 
 
 def _is_list_of_numbers(node: Any) -> bool:
@@ -162,9 +176,10 @@ def _stored(leaf: Any, path: Path, mappings: list[Mapping]) -> Stored | None:
         tensor = tensor._values() if tensor.is_sparse else tensor.values()
     require_at_most(tensor.ndim, MAX_AXES, "a tensor has {} axes")
     require_unpackable(tensor.numel(), 4 * path.stat().st_size)  # A stride may be 0.
-    if tensor.is_quantized or name.startswith("float8"):
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor.float()
-        element = Element(name, np.dtype(np.float32))
+    if tensor.is_quantized:
+        tensor, element = tensor.dequantize(), Element(name, np.dtype(np.float32))
+    elif name in FLOAT8:
+        tensor, element = tensor.view(torch.uint8), Element(name, np.dtype(np.uint8))
     elif name == "complex32":
         tensor, element = tensor.to(torch.complex64), Element(name, np.dtype(np.complex64))
     elif name in (*np.sctypeDict, "bfloat16"):
