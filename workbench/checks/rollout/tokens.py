@@ -36,8 +36,8 @@ def mask_in(arrays: Mapping[str, Any], shape: tuple[int, ...]) -> Floats | None:
 
 def padding_in(found: Mapping[str, Floats]) -> Floats | None:
     """Returns the mask that was not saved, if values, rewards and advantages are 0 together."""
-    arrays = [found.get(role) for role in ("values", "rewards", "advantages")]
-    zeros = [array == 0 for array in arrays if np.shape(array) == found["rewards"].shape]
+    arrays = [found[role] for role in ("values", "rewards", "advantages") if role in found]
+    zeros: list[Flags] = [array == 0 for array in arrays if array.shape == found["rewards"].shape]
     if len(zeros) < 3 or not 0 < zeros[0].mean() < 1:
         return None
     return np.asarray(~zeros[0], float) if (zeros[1] & zeros[2])[zeros[0]].all() else None
