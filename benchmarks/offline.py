@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 import workbench
+from tests.offline import families
 from tests.offline.logs import GAMMA, catch_logs, exact_values, mostly_optimal
 
 LOAD = """
@@ -27,6 +28,33 @@ print(f"{len(logs):,} transitions, {time.process_time() - began:.1f} s of CPU, "
 
 
 def coverage(quick: bool) -> None:
+    """How often each interval is given, and holds, in families of logs with known values."""
+    count = 5 if quick else 400
+    parts = {
+        "tuned": families.TUNED,
+        "held out": families.HELD_OUT,
+        "beyond reach": {"any": families.BEYOND_REACH},
+    }
+    print(f"{count} datasets each. For each estimator: given, held, and median width over the")
+    print("width that 90% of its errors need. Then the warnings.")
+    for part, kinds in parts.items():
+        for kind, members in kinds.items():
+            print(f"\n{part}: {kind}")
+            for name, family in members.items():
+                warned, found = families.measure(family, name, count)
+                cells = [_summary(key, rows, count) for key, rows in found.items()]
+                print(f"  {name}: {'; '.join([*cells, f'warned {warned:.0%}'])}", flush=True)
+
+
+def _summary(key: str, rows: np.ndarray, count: int) -> str:
+    held, widths, errors = rows.T
+    needed = 2 * np.quantile(np.abs(errors), 0.9)
+    width = f"{np.median(widths) / needed:.1f}×" if needed > 1e-9 else "exact"
+    return f"{key} {len(rows) / count:.0%} {held.mean():.1%} {width}"
+
+
+def catch(quick: bool) -> None:
+    """The same on Catch, through the public function."""
     found, count = defaultdict(list), 5 if quick else 200
     for seed in range(count):
         logs = catch_logs(500, seed=seed)
@@ -42,8 +70,13 @@ def coverage(quick: bool) -> None:
         f"True values: { {per: round(float(value), 4) for per, value in exact_values().items()} }"
     )
     for name, rows in found.items():
-        held, width, error = np.mean(rows, 0)
-        print(f"{name}: held {held:.1%}, mean width {width:.3g}, RMS error {error**0.5:.3g}")
+        held, widths, errors = np.transpose(rows)
+        words = (
+            f"{name}: RMS error {errors.mean() ** 0.5:.3g}, {np.isfinite(widths).sum()} intervals"
+        )
+        if (given := np.isfinite(widths)).any():
+            words += f", held {held[given].mean():.1%}, mean width {widths[given].mean():.3g}"
+        print(words)
 
 
 def loading(quick: bool) -> None:
@@ -79,7 +112,7 @@ def loading(quick: bool) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (coverage, loading)}
+    parts = {part.__name__: part for part in (coverage, catch, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts))
     parser.add_argument("--quick", action="store_true")

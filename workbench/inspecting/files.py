@@ -10,7 +10,7 @@ import numpy as np
 from workbench.checks.arrays.check import CheckedArray, check_array
 from workbench.checks.metrics import check_metrics, describe_series, has_metrics
 from workbench.checks.offline.dataset import CODES as DATASET_CODES
-from workbench.checks.offline.dataset import check_dataset, describe_dataset
+from workbench.checks.offline.dataset import check_dataset, describe_dataset, not_checked
 from workbench.checks.rollout.arrays import role_of
 from workbench.checks.rollout.check import CODES as ROLLOUT_CODES
 from workbench.checks.rollout.check import judge_rollout
@@ -201,7 +201,9 @@ class Inspection:
         # The arrays' own findings already name each NaN.
         found = check_dataset(self.dataset)
         report.findings += [f for f in found if not (arrays and f.code.startswith("value."))]
-        report.checked += DATASET_CODES
+        skipped = not_checked(self.dataset, found)
+        report.checked += [code for code in DATASET_CODES if code not in skipped]
+        report.not_checked |= skipped
         report.data["dataset"] = describe_dataset(self.dataset)
 
     def _skip_rollout(self, why: str) -> None:

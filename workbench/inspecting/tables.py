@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 from typing import Any
 
 from workbench.findings import Report
@@ -22,6 +23,7 @@ ESTIMATORS = {
     "weighted_dr": "Weighted DR",
     "magic": "MAGIC",
 }
+_MODEL_ONLY = ("dm", "episode_dm", "magic")
 _KINDS = {
     "series": ("count", "nonfinite", "last", "last_step"),
     "arrays": ("shape", "dtype", "min", "max", "nan", "inf"),
@@ -99,13 +101,30 @@ def coverage_summary(coverage: dict[str, Any]) -> str:
     return f"{pairs} are tried, in {states}"
 
 
+def why_no_interval(name: str, estimate: dict[str, Any]) -> str | None:
+    """None if it has one. A stored run may give a model's estimate one, which does not hold."""
+    return "model only" if name in _MODEL_ONLY else estimate.get("no_interval")
+
+
+def interval_text(name: str, estimate: dict[str, Any], digits: int) -> str:
+    """An estimate's interval, or why it has none. In JSON, a NaN is the string "nan"."""
+    low, high, why = (
+        float(estimate["low"]),
+        float(estimate["high"]),
+        why_no_interval(name, estimate),
+    )
+    if why or not math.isfinite(high - low):
+        return f"no interval: {_cell(why)}" if why else "no interval"
+    return f"{low:.{digits}g} to {high:.{digits}g}"
+
+
 def _estimate_table(data: dict[str, Any], true: dict[str, Any]) -> Table:
     rows = [
         [
             ESTIMATORS[name],
             each["per"],
             f"{each['value']:.4g}",
-            f"{each['low']:.4g} to {each['high']:.4g}",
+            interval_text(name, each, 4),
             *([f"{true[each['per']]['value']:.4g}" if each["per"] in true else ""] if true else []),
             f"{data['logged'][each['per']]:.4g}",
         ]

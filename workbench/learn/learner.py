@@ -73,6 +73,10 @@ class Learner(ABC):
         """All that hold so far. The run records each code once, and trains on."""
         return []
 
+    def not_checked(self) -> dict[str, str]:
+        """By code, why one that it looks for could not be checked, so far."""
+        return {}
+
     def results(self) -> dict[str, Any]:
         """Joins the run's status and the report's data."""
         return {}

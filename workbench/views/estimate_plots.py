@@ -1,11 +1,11 @@
-"""Each estimate with its interval, beside the true value and the logged one."""
+"""Each estimate with its interval, if it has one, beside the true value and the logged one."""
 
 from typing import Any
 
 import numpy as np
 from bokeh.models import FactorRange
 
-from workbench.inspecting.tables import ESTIMATORS
+from workbench.inspecting.tables import ESTIMATORS, interval_text, why_no_interval
 from workbench.views.plots import (
     BLUE,
     GREY,
@@ -28,10 +28,10 @@ _UNITS = {
 _EXPLANATIONS = {
     "step": "Each estimate of the reward for one action of the policy in a logged state. DM "
     "(direct method) asks a model, IPS (inverse propensity score) reweights the logs, and DR "
-    "(doubly robust) does both. The intervals of IPS and DR should cross the true value.",
+    "(doubly robust) does both. A hollow dot has no interval; hover over it for the reason.",
     "episode": "Each estimate of the policy's discounted return, beside the true value. DM "
     "(direct method) asks a model, DR (doubly robust) corrects it by the logs, and MAGIC blends "
-    "the two. Episode DM and MAGIC lean on the models, so their intervals are too narrow.",
+    "the two. A hollow dot has no interval; hover over it for the reason.",
 }
 
 
@@ -47,19 +47,28 @@ class EstimatePlot:
         )
         plot.ygrid.visible = False
         plot.xaxis.ticker.desired_num_ticks = 5
-        self._estimates = empty_source("name", "value", "low", "high")
+        self._estimates = empty_source("name", "value", "low", "high", "interval", "fill")
         self._true, self._logged = empty_source("value", "low", "high"), empty_source("value")
         plot.vstrip("low", "high", source=self._true, color=ORANGE, alpha=0.2, line_color=None)
         true = plot.vspan("value", source=self._true, color=ORANGE, line_width=2.5)
         logged = plot.vspan(
             "value", source=self._logged, color=GREY, line_dash="dashed", line_width=2
         )
-        plot.segment(
+        bars = plot.segment(
             "low", "name", "high", "name", source=self._estimates, color=BLUE, line_width=3
         )
-        dots = plot.scatter("value", "name", source=self._estimates, color=BLUE, size=9)
-        add_legend(plot, {"90% interval": dots, "true": true, "logs": logged})
-        add_hover(plot, [dots], estimate="@value", interval="@low to @high")
+        dots = plot.scatter(
+            "value",
+            "name",
+            source=self._estimates,
+            line_color=BLUE,
+            fill_color=BLUE,
+            fill_alpha="fill",
+            line_width=2,
+            size=9,
+        )
+        add_legend(plot, {"90% interval": bars, "true": true, "logs": logged})
+        add_hover(plot, [dots], estimate="@value", interval="@interval")
         keep_axes(plot, empty=True)
 
     def display(self, results: dict[str, Any]) -> None:
@@ -71,22 +80,27 @@ class EstimatePlot:
 
     def _display(self, results: dict[str, Any]) -> None:
         found = {n: e for n, e in results.get("estimates", {}).items() if n in self._names}
+        bounded = np.array([not why_no_interval(*each) for each in found.items()], bool)
+        columns = _columns(list(found.values()))
         self._estimates.data = {
             "name": [ESTIMATORS[name] for name in found],
-            **{k: _finite([each[k] for each in found.values()]) for k in ("value", "low", "high")},
+            "value": columns["value"],
+            **{end: np.where(bounded, columns[end], np.nan) for end in ("low", "high")},
+            "interval": [interval_text(name, each, 3) for name, each in found.items()],
+            "fill": (bounded & np.isfinite(columns["low"])).astype(float),
         }
         keep_axes(self.plot, empty=not found)
         true = [each for per, each in results.get("true", {}).items() if per == self._per]
-        value, error = (_finite([each[k] for each in true]) for k in ("value", "standard_error"))
-        self._true.data = {
-            "value": value,
-            "low": value - 1.645 * error,
-            "high": value + 1.645 * error,
-        }
+        self._true.data = _columns(true)
         logged = [each for per, each in results.get("logged", {}).items() if per == self._per]
         self._logged.data = {"value": _finite(logged)}
         guessed = results.get("support", {}).get("probabilities") == "estimated"
         self.plot.title.text = self._title + " (estimated behaviour)" * guessed
+
+
+def _columns(estimates: list[dict[str, Any]]) -> dict[str, Any]:
+    keys = ("value", "low", "high")
+    return {key: _finite([each.get(key, np.nan) for each in estimates]) for key in keys}
 
 
 def _finite(values: list[Any]) -> np.ndarray:

@@ -15,6 +15,7 @@ from workbench.inspecting.tables import (
     coverage_summary,
     dataset_summary,
     dataset_tables,
+    interval_text,
     support_summary,
 )
 from workbench.settings.base import Settings
@@ -184,11 +185,8 @@ class OfflineView(JobView):
                 return "warn", headline, detail
         if doubts:
             return "warn", f"Finished, with a warning ({', '.join(sorted(doubts))}).", detail
-        return (
-            "pass",
-            "The data supports these estimates." if "support" in results else "Done.",
-            detail,
-        )
+        bounded = any(not each.get("no_interval") for each in results.get("estimates", {}).values())
+        return "pass", "The data supports these estimates." if bounded else "Done.", detail
 
     def _rows(self, names: Sequence[str]) -> list[Any]:
         """Numbers go two to a row, before the controls that need the whole width."""
@@ -230,9 +228,8 @@ _HEADLINES = {
 def _outcome(results: dict[str, Any], greedy: float | None) -> str:
     estimates, words = results.get("estimates", {}), []
     if each := estimates.get("weighted_dr"):
-        words.append(
-            f"Weighted DR says {each['value']:.3g} ({each['low']:.3g} to {each['high']:.3g})."
-        )
+        interval = interval_text("weighted_dr", each, 3)
+        words.append(f"Weighted DR says {each['value']:.3g} ({interval}).")
     words.append(f"Q predicts {results['q']['predicted']:.3g}.")
     if true := results.get("true"):
         words.append(

@@ -10,7 +10,7 @@ _COLUMNS = {
     "nan": "How many of its values are NaN; min and max leave them out.",
     "inf": "How many of its values are infinite; min and max leave them out.",
     "per": "Whether it estimates the reward of one step, or the discounted return of an episode.",
-    "90% interval": "What chance alone allows; it knows nothing of actions that the logs lack.",
+    "90% interval": "Where the true value lies 9 times in 10 or more, or why the logs cannot tell.",
     "true": "What the policy earns when it is run in the environment.",
     "logged": "What the policy that made the logs earned.",
 }

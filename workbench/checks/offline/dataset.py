@@ -16,7 +16,7 @@ CODES = (
 )
 TRIES = (0, 1, 3, 10, 30, 100)
 """Pairs of a state and an action are counted by how often they were tried: from each of these."""
-_BINS = 21
+_BINS, _LEAST_INNER_ROWS = 21, 20
 
 
 def state_numbers(states: Array) -> Array:
@@ -30,6 +30,15 @@ def state_numbers(states: Array) -> Array:
 def states_repeat(numbers: Array) -> bool:
     """Often enough for a table: fewer than 1 visit in 4 is a state's only one."""
     return bool((np.bincount(numbers) == 1).sum() < len(numbers) / 4)
+
+
+def outcomes_are_fixed(dataset: Dataset) -> bool:
+    """Whether pairs of a state and an action repeat, each with one reward and one next state."""
+    numbers = state_numbers(dataset.states)
+    pairs = state_numbers(np.c_[numbers[dataset.at], dataset.actions])
+    outcomes = np.c_[dataset.rewards, np.where(dataset.terminated, -1, numbers[dataset.next_at])]
+    first = np.unique(pairs, return_index=True)[1]
+    return states_repeat(pairs) and bool((outcomes == outcomes[first][pairs]).all())
 
 
 def describe_dataset(dataset: Dataset) -> dict[str, Any]:
@@ -103,6 +112,28 @@ def check_dataset(dataset: Dataset) -> list[Finding]:
     return by_severity([*found, *notes])
 
 
+def not_checked(dataset: Dataset, findings: list[Finding]) -> dict[str, str]:
+    """By code, why `check_dataset`, which gave these findings, could not look for that fault."""
+    found, inner = {finding.code for finding in findings}, np.count_nonzero(~dataset.ended[:-1])
+    skipped = {}
+    if not dataset.ordered:
+        skipped["dataset.broken"] = "the rows are not in order"
+    elif not inner or "dataset.aliased" in found:
+        skipped["dataset.broken"] = "no row leads to another"
+    if inner < _LEAST_INNER_ROWS:
+        skipped["dataset.aliased"] = "too few rows lead to another"
+    if not dataset.action_count:
+        codes = ("dataset.action", "dataset.probability", "dataset.coverage")
+        return skipped | dict.fromkeys(codes, "the actions are continuous")
+    if dataset.probabilities is None:
+        skipped["dataset.probability"] = "there are no action probabilities"
+    if "dataset.action" in found:
+        skipped["dataset.coverage"] = "some actions are invalid"
+    elif _may_miss_an_action(dataset, dataset.action_count):
+        skipped["dataset.coverage"] = "so few rows may miss an action by chance"
+    return {code: why for code, why in skipped.items() if code not in found}
+
+
 _UNORDERED = Finding(
     "dataset.order",
     "note",
@@ -153,7 +184,10 @@ def _aliased(dataset: Dataset) -> list[Finding]:
     """No step changes the observation, and yet it changes between the steps of an episode."""
     inner = np.flatnonzero(~dataset.ended[:-1])[:10_000]
     states, at = dataset.states, dataset.at
-    if len(inner) < 20 or not same_states(states, at[inner], dataset.next_at[inner]).all():
+    if (
+        len(inner) < _LEAST_INNER_ROWS
+        or not same_states(states, at[inner], dataset.next_at[inner]).all()
+    ):
         return []
     if same_states(states, at[inner], at[inner + 1]).mean() > 0.5:
         return []
@@ -235,17 +269,25 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
     return [Finding("dataset.probability", "warning", message, fix, evidence={"action": action})]
 
 
+def _never_taken(dataset: Dataset, count: int) -> Array:
+    unused = np.bincount(dataset.actions, minlength=count) == 0
+    return np.logical_and(unused, True if dataset.masks is None else dataset.masks.any(0))
+
+
+def _may_miss_an_action(dataset: Dataset, count: int) -> bool:
+    """Whether an action is never taken, in a log so short that chance could be the cause."""
+    short = len(dataset) < 20 * (len(np.unique(dataset.actions)) + 1)
+    return short and bool(_never_taken(dataset, count).any())
+
+
 def _unused_actions(dataset: Dataset, count: int) -> list[Finding]:
-    taken = np.bincount(dataset.actions, minlength=count)
-    unused = taken == 0
-    unused &= True if dataset.masks is None else dataset.masks.any(0)
-    # A short log may miss one by chance.
-    if not unused.any() or len(dataset) < 20 * (np.count_nonzero(taken) + 1):
+    unused = _never_taken(dataset, count)
+    if not unused.any() or _may_miss_an_action(dataset, count):
         return []
     listed = ", ".join(map(str, np.flatnonzero(unused)[:10])) + ", …" * int(unused.sum() > 10)
     message = f"Of the {count:,} actions, these are never taken: {listed}."
     fix = "Their values can only be guessed. Log with some exploration, or mask them."
-    if count > 2 and unused[-2] and 0 < taken[-1] < len(dataset) / 100:
+    if count > 2 and unused[-2] and 0 < (dataset.actions == count - 1).sum() < len(dataset) / 100:
         row = dataset.source_rows[dataset.actions.argmax()]
         fix = (
             f"Is the rare action {count - 1}, first in row {row:,}, a fault? It sets their number."

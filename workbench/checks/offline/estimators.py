@@ -1,23 +1,18 @@
-"""Counterfactual estimates of a policy's reward and value, with intervals over episodes.
+"""Counterfactual estimates of a policy's reward and value, and each episode's part in them.
 
 Episodes lie end to end, unpadded. One that has ended keeps its weight, as if padded with a ratio
 of 1. Weights are held as logarithms, since a long episode's product overflows.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from workbench.checks.offline.blending import blend, horizons_for, student_interval
 from workbench.formats.stored import Array
 
-CONFIDENCE = 0.9
-RESAMPLES = 1000
-# A resample of these two goes over every row, and MAGIC's finds its blend again.
-_MOST_MAGIC_RESAMPLES, _LEAST_RESAMPLES, _MOST_RESAMPLED_ROWS = 200, 100, 20_000_000
 _MOST_GROUPS = 25
 
 
@@ -37,9 +32,11 @@ class Scores:
 
 class Estimate(NamedTuple):
     value: float
-    low: float
-    high: float
-    standard_error: float
+    influences: Array | None = None
+    """How far each episode moves the value, to first order. They sum to 0.
+
+    An estimate that trusts a model has none: the model's error does not show in them.
+    """
 
 
 class Episodes:
@@ -84,18 +81,25 @@ class Weighted:
     def horizon(self) -> int:
         return int(self.episodes.lengths.max())
 
-    def take(self, chosen: Array) -> "Weighted":
-        new = Episodes(self.episodes.lengths[chosen])
-        rows = self.episodes.starts[chosen][new.of_row] + new.steps
-        return Weighted(new, self.logs[rows], self.errors[rows], self.values[rows])
-
     def sequential(self) -> Array:
         """Each episode's Z at its start."""
         before = np.exp(self.episodes.earlier(self.logs))
         return self.episodes.sums(np.exp(self.logs) * self.errors + before * self.values)
 
-    def weighted(self) -> float:
-        return float(sum(terms.sum() for terms in self._terms))
+    def weighted(self) -> Estimate:
+        episodes, total = self.episodes, self._totals(np.zeros(self.episodes.count, int))[0]
+        steps, first = episodes.steps, self.values[episodes.starts]
+        # A step's weight multiplies its own error and the next step's value.
+        terms = self.errors + np.roll(np.where(steps == 0, 0, self.values), -1)
+        total = np.where(total == -np.inf, np.inf, total)  # Weights that all vanish move nothing.
+        weights = np.exp(self.logs - total[steps])
+        means = np.bincount(steps, weights * terms, len(total))
+        influences = episodes.sums(weights * (terms - means[steps]))
+        for sign in (1, -1):  # An episode that has ended keeps its weight, with terms of 0.
+            later = np.logaddexp.accumulate((np.log((sign * means).clip(0)) - total)[::-1])[::-1]
+            influences -= sign * np.exp(self._final_logs + later[episodes.lengths])
+        value = float(sum(part.sum() for part in self._terms))
+        return Estimate(value, influences + (first - first.mean()) / episodes.count)
 
     def partial_returns(self, horizons: Array) -> Array:
         """[episodes, horizons]: each one's share of g(j)."""
@@ -118,17 +122,22 @@ class Weighted:
     def _terms(self) -> tuple[Array, Array]:
         return self._terms_within(np.zeros(self.episodes.count, int))
 
+    @cached_property
+    def _final_logs(self) -> Array:
+        return np.take(self.logs, self.episodes.starts + self.episodes.lengths - 1)
+
+    def _totals(self, group: Array) -> Array:
+        """[groups, steps + 1]: the logarithm of the sum of each step's weights."""
+        episodes, shape = self.episodes, (group.max() + 1, self.horizon + 1)
+        going = _log_sums(group[episodes.of_row] * shape[1] + episodes.steps, self.logs, shape)
+        ended = _log_sums(group * shape[1] + episodes.lengths, self._final_logs, shape)
+        totals: Array = np.logaddexp(going, np.logaddexp.accumulate(ended, 1))
+        return totals
+
     def _terms_within(self, group: Array) -> tuple[Array, Array]:
         """With each step's weights summing to 1 in each group, or equal if all have vanished."""
-        episodes, sizes = self.episodes, np.bincount(group)
-        shape = (len(sizes), self.horizon + 1)
-        places = group[episodes.of_row] * shape[1] + episodes.steps
-        finals = self.logs[episodes.starts + episodes.lengths - 1]
-        ended = _log_sums(group * shape[1] + episodes.lengths, finals, shape)
-        totals = np.logaddexp(
-            _log_sums(places, self.logs, shape), np.logaddexp.accumulate(ended, 1)
-        )
-        equal, total = 1 / sizes[group][episodes.of_row], totals.ravel()[places]
+        episodes, own = self.episodes, group[self.episodes.of_row]
+        equal, total = 1 / np.bincount(group)[own], self._totals(group)[own, episodes.steps]
         weights = np.where(total == -np.inf, equal, np.exp(self.logs - total))
         before = np.where(episodes.steps == 0, equal, np.roll(weights, 1))
         return weights * self.errors, before * self.values
@@ -142,40 +151,35 @@ def _log_sums(places: Array, logs: Array, shape: tuple[int, int]) -> Array:
 
 
 @np.errstate(all="ignore")
-def step_estimates(
-    episodes: Episodes, ratios: Array | None, scores: Scores, random: Any, resamples: int
-) -> dict[str, Estimate]:
+def step_estimates(episodes: Episodes, ratios: Array | None, scores: Scores) -> dict[str, Estimate]:
     """The mean reward for one action of the policy, at the logged states."""
-    terms = {"dm": scores.policy_reward}
+    found = {"dm": Estimate(float(episodes.sums(scores.policy_reward).sum() / len(scores.rewards)))}
     if ratios is not None:
-        terms["ips"] = ratios * scores.rewards
-        terms["dr"] = scores.policy_reward + ratios * (scores.rewards - scores.logged_reward)
-    sums = {name: episodes.sums(values) for name, values in terms.items()}
-    return _means(sums, episodes.lengths, random, resamples)
+        corrected = scores.policy_reward + ratios * (scores.rewards - scores.logged_reward)
+        found["ips"] = mean_of(episodes.sums(ratios * scores.rewards), episodes.lengths)
+        found["dr"] = mean_of(episodes.sums(corrected), episodes.lengths)
+    return found
 
 
 @np.errstate(all="ignore")
 def episode_estimates(
-    episodes: Episodes,
-    ratios: Array | None,
-    discounts: Array,
-    scores: Scores,
-    random: Any,
-    resamples: int,
-    magic: bool = True,
+    episodes: Episodes, ratios: Array | None, discounts: Array, scores: Scores
 ) -> dict[str, Estimate]:
     """The policy's discounted return. `discounts` are from the episode's start."""
-    sums, ones = {"episode_dm": scores.policy_value[episodes.starts]}, np.ones(episodes.count)
-    if ratios is None:
-        return _means(sums, ones, random, resamples)
-    whole = weighted_terms(episodes, ratios, discounts, scores)
-    found = _means(sums | {"sequential_dr": whole.sequential()}, ones, random, resamples)
-    affordable = min(resamples, max(_LEAST_RESAMPLES, _MOST_RESAMPLED_ROWS // len(ratios)))
-    found["weighted_dr"] = _resampled(Weighted.weighted, whole, random, affordable)
-    if magic and episodes.count >= 4:
-        fewer = min(affordable, _MOST_MAGIC_RESAMPLES)
-        found["magic"] = _resampled(Weighted.magic, whole, random, fewer)
+    found = {"episode_dm": Estimate(float(scores.policy_value[episodes.starts].mean()))}
+    if ratios is not None:
+        whole = weighted_terms(episodes, ratios, discounts, scores)
+        found["sequential_dr"] = mean_of(whole.sequential(), np.ones(episodes.count))
+        found["weighted_dr"] = whole.weighted()
+        if episodes.count >= 4:
+            found["magic"] = Estimate(whole.magic())
     return found
+
+
+def mean_of(sums: Array, sizes: Array) -> Estimate:
+    """The mean of some terms, from their sum and their number in each episode."""
+    value = float(sums.sum() / sizes.sum())
+    return Estimate(value, (sums - value * sizes) / sizes.sum())
 
 
 def weighted_terms(episodes: Episodes, ratios: Array, discounts: Array, scores: Scores) -> Weighted:
@@ -193,39 +197,13 @@ def effective_size(logs: Array) -> float:
     return float(weights.sum() ** 2 / (weights**2).sum())
 
 
-def expected_effective_size(episodes: Episodes, ratios: Array) -> float:
-    """From each step's spread of ratios. Kish's is far too hopeful while the rare episodes that
-    would carry most of the weight are missing from the logs.
+def expected_effective_sizes(episodes: Episodes, ratios: Array) -> Array:
+    """The effective size after each step, from each step's spread of ratios.
+
+    Kish's is far too hopeful while the rare episodes that would carry most of the weight are
+    missing from the logs.
     """
     ended = episodes.count - np.bincount(episodes.steps)
     sums, squares = (np.bincount(episodes.steps, ratios**power) + ended for power in (1, 2))
     shares = np.divide(sums**2, episodes.count * squares, np.zeros(len(sums)), where=squares > 0)
-    return float(episodes.count * shares.prod())
-
-
-def _means(
-    sums: dict[str, Array], sizes: Array, random: Any, resamples: int
-) -> dict[str, Estimate]:
-    table, count = np.stack([*sums.values(), sizes]), len(sizes)
-    drawn = np.empty((resamples, len(table)))
-    for totals in drawn:
-        totals[:] = table @ np.bincount(random.integers(count, size=count), minlength=count)
-    return {
-        name: _estimate(values.sum() / sizes.sum(), drawn[:, column] / drawn[:, -1], count)
-        for column, (name, values) in enumerate(sums.items())
-    }
-
-
-def _resampled(
-    statistic: Callable[[Weighted], float], whole: Weighted, random: Any, resamples: int
-) -> Estimate:
-    count = whole.episodes.count
-    drawn = [statistic(whole.take(random.integers(count, size=count))) for _ in range(resamples)]
-    return _estimate(statistic(whole), np.array(drawn), count)
-
-
-def _estimate(value: float, drawn: Array, episodes: int) -> Estimate:
-    if episodes < 2:  # Its resamples are all alike.
-        return Estimate(float(value), np.nan, np.nan, np.nan)
-    low, high = np.quantile(drawn, [0.5 - CONFIDENCE / 2, 0.5 + CONFIDENCE / 2], method="weibull")
-    return Estimate(float(value), float(low), float(high), float(drawn.std(ddof=1)))
+    return np.cumprod(shares) * episodes.count

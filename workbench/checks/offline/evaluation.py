@@ -5,15 +5,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from workbench.checks.offline import estimators
-from workbench.checks.offline.estimators import Episodes, Estimate, Scores
+from workbench.checks.offline import estimators, intervals
+from workbench.checks.offline.estimators import Episodes, Scores
+from workbench.checks.offline.intervals import ENOUGH_EPISODES, Allowance, Refusal
 from workbench.findings import Finding
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
 
-CODES = ("ope.support", "ope.few-episodes")
-ENOUGH_EPISODES = 30
+CODES = ("ope.support", "ope.few-episodes", "ope.no-interval")
 _NEGLIGIBLE_DISCOUNT = 0.05
+_CONTRADICTION = 2.5  # half-widths of a 90% interval: over 4 standard errors
 _TOLERATED_EXCESS = 0.3  # of a return's usual size
 
 Origin = Literal["logged", "estimated", "absent"]
@@ -25,59 +26,89 @@ def estimate_all(
     origin: Origin,
     step_discounts: Array,
     scores: Sequence[Scores],
-    seed: int,
-    resamples: int = estimators.RESAMPLES,
+    refusal: Refusal | None = None,
 ) -> dict[str, Any]:
-    """`scores` has the reward's, then each metric's. The result goes in a report's data."""
-    episodes, random = Episodes(dataset.lengths), np.random.default_rng(seed)
-    discounts, parts = episodes.discounts(step_discounts), []
+    """Every estimate and its support, as a report's data has them.
+
+    `scores` has the reward's, then each metric's. A `refusal` is a reason to give no intervals
+    that these numbers cannot show.
+    """
+    episodes = Episodes(dataset.lengths)
+    discounts, cut = episodes.discounts(step_discounts), dataset.truncated & dataset.ordered
+    support = {
+        "probabilities": origin,
+        "transitions": len(dataset),
+        "episodes": episodes.count if dataset.ordered else None,
+        "beyond_cuts": float((discounts * step_discounts)[cut].sum() / episodes.count),
+        **({} if ratios is None else _weights(episodes, ratios, discounts, dataset.ordered)),
+    }
+
+    def allowance(per: str, rewards: Array) -> Allowance | Refusal:
+        if ratios is None:
+            return "model only"
+        if fault := _ratio_fault(support):
+            return fault
+        if per == "step":
+            found = intervals.step_allowance(episodes, ratios, rewards)
+        elif _effective(support) < ENOUGH_EPISODES:
+            return "few episodes"
+        else:
+            found = intervals.episode_allowance(dataset, episodes, ratios, discounts, rewards)
+        return found if isinstance(found, str) else refusal or found
+
+    parts = []
     for each in scores:
         logged = {"step": float(each.rewards.mean())}
-        found = {"step": estimators.step_estimates(episodes, ratios, each, random, resamples)}
+        found = {"step": estimators.step_estimates(episodes, ratios, each)}
         if dataset.ordered:
             logged["episode"] = float(episodes.sums(discounts * each.rewards).mean())
-            found["episode"] = estimators.episode_estimates(
-                episodes, ratios, discounts, each, random, resamples
-            )
-        described = {
-            name: _described(estimate, unit, logged[unit])
-            for unit, estimates in found.items()
-            for name, estimate in estimates.items()
-        }
+            found["episode"] = estimators.episode_estimates(episodes, ratios, discounts, each)
+        described = {}
+        for per, estimates in found.items():
+            allowed = allowance(per, each.rewards)
+            for name, estimate in estimates.items():
+                # A ratio to a baseline at or below 0 would rank policies backwards.
+                normalised = estimate.value / logged[per] if logged[per] > 1e-6 else None
+                bounded = intervals.with_interval(estimate, allowed)
+                described[name] = {**bounded, "per": per, "normalised": normalised}
         parts.append({"estimates": described, "logged": logged})
-    cut = dataset.truncated & dataset.ordered
     return {
         **parts[0],
         "metrics": dict(zip(dataset.metrics, parts[1:], strict=True)),
-        "confidence": estimators.CONFIDENCE,
-        "support": {
-            "probabilities": origin,
-            "transitions": len(dataset),
-            "episodes": episodes.count if dataset.ordered else None,
-            "beyond_cuts": float((discounts * step_discounts)[cut].sum() / episodes.count),
-            **({} if ratios is None else _weights(episodes, ratios, discounts, dataset.ordered)),
-        },
+        "confidence": intervals.CONFIDENCE,
+        "support": support,
     }
-
-
-def _described(estimate: Estimate, unit: str, logged: float) -> dict[str, Any]:
-    # A ratio to a baseline at or below 0 would rank policies backwards.
-    normalised = estimate.value / logged if logged > 1e-6 else None
-    return {**estimate._asdict(), "per": unit, "normalised": normalised}
 
 
 @np.errstate(all="ignore")
 def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool) -> dict[str, Any]:
     counted = episodes.sums(matters := discounts >= _NEGLIGIBLE_DISCOUNT).astype(int)
     logs = episodes.log_products(ratios)[episodes.starts + counted - 1]
-    expected = estimators.expected_effective_size(episodes, np.where(matters, ratios, 1))
+    expected = estimators.expected_effective_sizes(episodes, np.where(matters, ratios, 1))
     return {
         "mean_ratio": float(ratios.mean()),
         "mean_ratio_error": float(ratios.std() / len(ratios) ** 0.5),
         "effective_transitions": estimators.effective_size(np.log(ratios)),
         "effective_episodes": estimators.effective_size(logs) if ordered else None,
-        "expected_effective_episodes": expected if ordered else None,
+        "expected_effective_episodes": float(expected[-1]) if ordered else None,
     }
+
+
+def _ratio_fault(support: dict[str, Any]) -> Refusal | None:
+    """The ratios' mean is the share of the policy's probability on actions that could be logged."""
+    covered, noise = support["mean_ratio"], 4 * support["mean_ratio_error"]
+    if covered + noise < 0.97:
+        return "unsupported actions"
+    too_high = support["probabilities"] == "logged" and covered - noise > 1.03
+    return "wrong probabilities" if too_high else None
+
+
+def _effective(support: dict[str, Any]) -> float:
+    """The effective number of episodes, or of transitions if those are not in order."""
+    if support["episodes"] is None:
+        return float(support["effective_transitions"])
+    seen, expected = support["effective_episodes"], support.get("expected_effective_episodes")
+    return float(seen if seen < ENOUGH_EPISODES or expected is None else expected)
 
 
 def doubts_about(data: dict[str, Any]) -> list[Finding]:
@@ -86,12 +117,16 @@ def doubts_about(data: dict[str, Any]) -> list[Finding]:
     if "support" not in data:
         return found
     blind = data.get("models") != "table" and data["support"].get("beyond_cuts", 0) > 0.05
-    return found + _support(data["support"]) + [_PAST_THE_LIMIT] * blind
+    guessed = data["support"]["probabilities"] == "estimated"
+    found += _support(data["support"]) or _refusals(data["estimates"]) or _contradiction(data)
+    return found + [_ESTIMATED] * guessed + [_PAST_THE_LIMIT] * blind
 
 
 def _overestimate(q: dict[str, Any]) -> list[Finding]:
     if "realised" in q:
-        actual, noise = q["realised"], 4 * q["standard_error"]
+        # A few episodes may all miss an outcome, and then their spread does not show it.
+        unseen = 3 * q["scale"] / q.get("episodes", np.inf)
+        actual, noise = q["realised"], 4 * q["standard_error"] + unseen
         against = f"running the policy earns {actual:.3g}"
     elif q["most"] is not None:
         actual, noise = q["most"], 0
@@ -111,16 +146,14 @@ def _overestimate(q: dict[str, Any]) -> list[Finding]:
 def _support(support: dict[str, Any]) -> list[Finding]:
     if support["probabilities"] == "absent":
         return [_NO_PROBABILITIES]
-    found = []
-    # The ratios' mean is the share of the policy's probability on actions that could be logged.
-    if (covered := support["mean_ratio"]) + 4 * support["mean_ratio_error"] < 0.97:
+    found, fault, covered = [], _ratio_fault(support), support["mean_ratio"]
+    if fault == "unsupported actions":
         message = (
             f"The data cannot support this policy: about {1 - covered:.0%} of its probability is "
             "on actions that the logs do not try in those states. Every estimate guesses there."
         )
-        fix = "Log with more exploration, or keep the policy nearer to the logged one."
-        found.append(Finding("ope.support", "warning", message, fix, evidence=support))
-    elif support["probabilities"] == "logged" and covered - 4 * support["mean_ratio_error"] > 1.03:
+        found.append(Finding("ope.support", "warning", message, _EXPLORE, evidence=support))
+    elif fault:
         message = (
             f"The ratios of the policy's probabilities to the logged ones average {covered:.3g}, "
             "but true ones average at most 1. The weighted estimates are wrong."
@@ -128,20 +161,103 @@ def _support(support: dict[str, Any]) -> list[Finding]:
         fix = "Log the probability of the action that was taken, in that action's own row."
         found.append(Finding("ope.support", "warning", message, fix, evidence=support))
     noun = "transitions" if support["episodes"] is None else "episodes"
-    effective = support[f"effective_{noun}"]
-    if effective >= ENOUGH_EPISODES and support.get("expected_effective_episodes") is not None:
-        effective = support["expected_effective_episodes"]
-    if effective < ENOUGH_EPISODES:
+    if (effective := _effective(support)) < ENOUGH_EPISODES:
         message = (
             f"The data can hardly test this policy: weighted by how well they follow it, "
             f"{support[noun]:,} {noun} count as {effective:.1f}. The estimates of its "
-            f"{'return' if noun == 'episodes' else 'reward'} rest on the models, and their "
-            "intervals leave out the models' error."
+            f"{'return' if noun == 'episodes' else 'reward'} rest on the models, and have no "
+            "intervals."
         )
-        fix = "Log more episodes, or log with a policy that is nearer to this one."
-        found.append(Finding("ope.few-episodes", "warning", message, fix, evidence=support))
-    return found + [_ESTIMATED] * (support["probabilities"] == "estimated")
+        found.append(Finding("ope.few-episodes", "warning", message, _LOG_MORE, evidence=support))
+    return found
 
+
+def _refusals(estimates: dict[str, Any]) -> list[Finding]:
+    """The finding for the reason that the return, or else a step's reward, has no interval."""
+    reason = (estimates.get("weighted_dr") or estimates["dr"]).get("no_interval")
+    return [_FOR_REFUSAL[reason]] if reason in _FOR_REFUSAL else []
+
+
+def _contradiction(data: dict[str, Any]) -> list[Finding]:
+    """Where the policy was also run, a gap far beyond both intervals shows that the logs mislead."""
+    pair = data["estimates"].get("weighted_dr", {}), data.get("true", {}).get("episode", {})
+    noise = _CONTRADICTION * np.hypot(
+        *(each.get("high", np.nan) - each.get("value", 0) for each in pair)
+    )
+    if np.isnan(noise) or abs(pair[0]["value"] - pair[1]["value"]) <= noise:
+        return []
+    message = (
+        f"Weighted DR says {pair[0]['value']:.3g}, but running the policy earns "
+        f"{pair[1]['value']:.3g}, far outside its interval. The logs do not fit this environment."
+    )
+    fix = "Compare their time limits, first states and rewards, and check the logged probabilities."
+    return [Finding("ope.support", "warning", message, fix)]
+
+
+def not_checked(data: dict[str, Any]) -> dict[str, str]:
+    """By code, why the data of a report did not allow that check."""
+    skipped = {}
+    if "support" not in data:
+        skipped = dict.fromkeys(CODES, "no estimates were made")
+    elif data["support"]["probabilities"] == "absent":
+        skipped = dict.fromkeys(CODES, "there are no action probabilities")
+    if "q" in data and "realised" not in data["q"] and data["q"]["most"] is None:
+        skipped["ope.overestimate"] = "the policy was not run, and at gamma 1 returns have no bound"
+    return skipped
+
+
+_EXPLORE = "Log with more exploration, or keep the policy nearer to the logged one."
+_LOG_MORE = "Log more episodes, or log with a policy that is nearer to this one."
+_FOR_REFUSAL: dict[Refusal, Finding] = {
+    "unsupported actions": Finding(
+        "ope.support",
+        "warning",
+        "The data cannot support an interval for this policy's return: over "
+        f"{intervals.MOST_MISSING:.0%} of its episodes take an action that the logs do not try.",
+        _EXPLORE,
+    ),
+    "wrong probabilities": Finding(
+        "ope.support",
+        "warning",
+        "The logged probabilities do not fit the logged actions, so the weighted estimates are "
+        "wrong, and have no intervals.",
+        "Mend the probabilities, or set estimate_behaviour to have them estimated from the data.",
+    ),
+    "few episodes": Finding(
+        "ope.few-episodes",
+        "warning",
+        "The data cannot support an interval: too few logged episodes follow this policy as far "
+        "as their rewards.",
+        _LOG_MORE,
+    ),
+    "rare rewards": Finding(
+        "ope.no-interval",
+        "warning",
+        f"The data cannot support an interval: fewer than {intervals.LEAST_REWARDED} logged "
+        "episodes earn a reward that sets them apart, so they hardly show what can be earned.",
+        "Log more episodes, or log with a policy that reaches the reward more often.",
+    ),
+    "cut early": Finding(
+        "ope.no-interval",
+        "warning",
+        "The data cannot support an interval for the return: episodes that are cut earlier than "
+        f"others lack over {intervals.MOST_MISSING:.0%} of the rewards, which count as 0.",
+        "Log each episode to its end, or to one time limit.",
+    ),
+    "overflow": Finding(
+        "ope.no-interval",
+        "warning",
+        "An estimate or its error is not finite, so it has no interval.",
+        "Scale the rewards down, and look for a model that has diverged.",
+    ),
+    "training data": Finding(
+        "ope.no-interval",
+        "note",
+        "The policy learned from the episodes that judge it, luck included, so the estimates may "
+        "flatter it, and have no intervals.",
+        "Set holdout above 0.",
+    ),
+}
 
 _NO_PROBABILITIES = Finding(
     "ope.no-probabilities",

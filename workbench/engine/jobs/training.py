@@ -50,12 +50,15 @@ class TrainingJob(Job):
 
     def snapshot(self, focus: Focus = (0, 0)) -> TrainingSnapshot:
         agent, run = self._agent, self._run
+        codes = ["value.nan", "value.inf", "train.unsolved", *agent.checked]
+        skipped = agent.not_checked()
         report = Report(
             "train",
             agent.settings.subject,
             agent.target.kind,
             list(run.findings) if run else [],
-            checked=["value.nan", "value.inf", "train.unsolved", *agent.checked],
+            checked=[code for code in codes if code not in skipped],
+            not_checked=skipped,
             data={"run": str(run.folder), **run.results()} if run else {},
             reason="" if self.finished else "Training has not finished.",
         )

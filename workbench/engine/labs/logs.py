@@ -5,6 +5,7 @@ import torch
 from workbench.cuda.target import Target
 from workbench.engine.labs.outcome import Outcome
 from workbench.envs.catch import optimal_actions
+from workbench.inspecting.tables import interval_text
 from workbench.learn.offline.judging import evaluate_offline
 from workbench.learn.offline.recording import record_dataset
 from workbench.settings.labs import LogsLab
@@ -40,7 +41,7 @@ def run(settings: LogsLab, target: Target) -> Outcome:
         "error": abs(estimate["value"] - true["value"]),
     }
     summary = (
-        "From the logs: {value:.2f} ({low:.2f} to {high:.2f}). ".format(**estimate)
-        + f"From playing {_TRUE_EPISODES:,} episodes: {true['value']:.2f}."
+        f"From the logs: {estimate['value']:.2f} ({interval_text('weighted_dr', estimate, 2)}). "
+        f"From playing {_TRUE_EPISODES:,} episodes: {true['value']:.2f}."
     )
     return Outcome(report, summary, measures)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.checks.offline.estimators import RESAMPLES, Episodes
-from workbench.checks.offline.evaluation import Origin, estimate_all
+from workbench.checks.offline.dataset import outcomes_are_fixed
+from workbench.checks.offline.estimators import Episodes
+from workbench.checks.offline.evaluation import estimate_all
 from workbench.envs.catch import are_boards
 from workbench.envs.discrete import DiscreteEnv
 from workbench.errors import InputError, SettingError
@@ -16,7 +17,7 @@ from workbench.findings import Finding
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
 from workbench.learn.offline.batches import Logs
-from workbench.learn.offline.judging import OTHER_SEED, behaviour_of, ratios_of
+from workbench.learn.offline.judging import OTHER_SEED, Behaviour, behaviour_of, ratios_of
 from workbench.learn.offline.models import Critics, outputs, scores_of
 from workbench.learn.offline.networks import Tempered, ValueNetwork
 from workbench.learn.offline.policies import Logits, Policy, softmax
@@ -25,8 +26,8 @@ from workbench.learn.offline.source import Source, shaped_rewards
 from workbench.learn.offline.truth import discounted_returns, require_fit, true_values
 from workbench.settings.offline import CatchSettings, OfflineSettings
 
-# While it trains, an assessment takes a part of the data and few resamples.
-_ROUGH_ROWS, _ROUGH_RESAMPLES, _ROUGH_EPISODES = 20_000, 50, 16
+# While it trains, an assessment takes a part of the data.
+_ROUGH_ROWS, _ROUGH_EPISODES = 20_000, 16
 _CATCH_EPISODES = 2000  # They are cheap, and the true value should be surer than its estimates.
 _GREEDY = 1e-9
 
@@ -62,15 +63,14 @@ class Assessor:
         data: dict[str, Any] = {"rough": not final, "q": q}
         metrics = {}
         if self._critics:
-            behaviour, origin = self._behaviour
+            behaviour, origin, refusal = self._behaviour
             data |= estimate_all(
                 judged,
                 ratios_of(judged, chances, None if behaviour is None else behaviour[rows]),
                 origin,
                 judged.step_discounts(settings.gamma, settings.discount_by_time),
                 scores_of(judged, chances, *self._critics.predict(self._logs, judged.at)),
-                settings.seed,
-                RESAMPLES if final else _ROUGH_RESAMPLES,
+                refusal or ("training data" if self._may_flatter else None),
             )
             curves = {name: each["value"] for name, each in data["estimates"].items()}
             curves["effective_episodes"] = data["support"].get("effective_episodes")
@@ -90,10 +90,16 @@ class Assessor:
         self._resources.close()
 
     @cached_property
-    def _behaviour(self) -> tuple[Array | None, Origin]:
+    def _behaviour(self) -> Behaviour:
         source, settings = self._source, self._settings
         estimate, device = settings.estimate_behaviour, self._logs.device
         return behaviour_of(source.dataset, source.findings, estimate, settings.seed, device)
+
+    @cached_property
+    def _may_flatter(self) -> bool:
+        """Whether the policy is judged on episodes whose lucky outcomes it may have learned."""
+        source = self._source
+        return not source.facts["held_out"] and not outcomes_are_fixed(source.dataset)
 
     @cached_property
     def _limits(self) -> dict[str, Any]:
@@ -121,6 +127,7 @@ class Assessor:
             "predicted": float(values[np.arange(len(first)), played.actions[first]].mean()),
             "realised": float(returns.mean()),
             "standard_error": float(returns.std() / len(returns) ** 0.5),
+            "episodes": len(returns),
         }
 
     def _values(self, observations: Array) -> Array:

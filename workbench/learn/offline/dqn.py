@@ -151,6 +151,15 @@ class DQN(Learner):
         doubts = evaluation.doubts_about(self._latest) if self._finished else []
         return [*self.source.findings, *self._notes, *doubts]
 
+    def not_checked(self) -> dict[str, str]:
+        skipped = dataset_checks.not_checked(self.source.dataset, self.source.findings)
+        if not self._finished:
+            codes = (*evaluation.CODES, "ope.overestimate", "train.unsolved")
+            return skipped | dict.fromkeys(codes, "only the final policy is judged")
+        if self.mean_return is None:
+            skipped["train.unsolved"] = "the policy was not run"
+        return skipped | evaluation.not_checked(self._latest)
+
     def results(self) -> dict[str, Any]:
         return {"dataset": self.source.facts, "gamma": self.settings.gamma, **self._latest}
 

@@ -1,6 +1,6 @@
 """`workbench.evaluate_offline`: what logs say of a policy that did not make them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torch
 from workbench.checks.offline import dataset as dataset_checks
 from workbench.checks.offline import evaluation
 from workbench.checks.offline.evaluation import Origin, doubts_about, estimate_all
+from workbench.checks.offline.intervals import Refusal
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
@@ -37,8 +38,9 @@ def evaluate_offline(
     seed: int = 0,
     device: str | torch.device = "auto",
 ) -> Report:
-    """Estimates the policy's reward and discounted return, with intervals, in `data["estimates"]`.
+    """Estimates the policy's reward and discounted return, in `data["estimates"]`.
 
+    Where the data cannot support an interval, its ends are NaN, and `no_interval` says why.
     With an `env`, it also plays `episodes` there, for `data["true"]`. Where states do not repeat,
     the models are networks, which are fitted for `updates` steps.
     """
@@ -48,10 +50,11 @@ def evaluate_offline(
     seed, logged, target = require_seed(seed), load_dataset(dataset), choose_device(device).target
     asked = Policy(policy, require_discrete(logged), logged.states.shape[1:])
     report = Report("evaluate", logged.name, target.kind, dataset_checks.check_dataset(logged))
-    report.checked = list(dataset_checks.CODES)
+    report.not_checked = dataset_checks.not_checked(logged, report.findings)
+    report.checked = [code for code in dataset_checks.CODES if code not in report.not_checked]
     report.data = {"dataset": dataset_checks.describe_dataset(logged), "gamma": float(gamma)}
     if unusable(report.findings):
-        report.not_checked = dict.fromkeys(evaluation.CODES, "the dataset has errors")
+        report.not_checked |= dict.fromkeys(evaluation.CODES, "the dataset has errors")
         return report
     needed = 3 * logged.states.nbytes + 64 * logged.quantities.size * asked.action_count
     require_memory(target, needed, f"{len(logged):,} transitions", "dataset")
@@ -75,19 +78,20 @@ def evaluate_offline(
 
     discounts = logged.step_discounts(gamma)
     *models, kind = cross_fitted(logged, next_chances, discounts, updates, seed, target.device)
-    behaviour, origin = behaviour_of(
-        logged, report.findings, estimate_behaviour, seed, target.device
+    behaviour = behaviour_of(logged, report.findings, estimate_behaviour, seed, target.device)
+    ratios, scores = (
+        ratios_of(logged, chances, behaviour.taken),
+        scores_of(logged, chances, *models),
     )
-    ratios = ratios_of(logged, chances, behaviour)
-    scores = scores_of(logged, chances, *models)
-    report.data |= {"models": kind, **estimate_all(logged, ratios, origin, discounts, scores, seed)}
+    report.data["models"] = kind
+    report.data |= estimate_all(
+        logged, ratios, behaviour.origin, discounts, scores, behaviour.refusal
+    )
     doubts = doubts_about(report.data)
     report.findings = by_severity([*report.findings, *doubts])
     report.reason = next((doubt.message for doubt in doubts if doubt.severity != "note"), "")
-    if origin == "absent":
-        report.not_checked = dict.fromkeys(evaluation.CODES, "there are no action probabilities")
-    else:
-        report.checked += evaluation.CODES
+    report.not_checked |= evaluation.not_checked(report.data)
+    report.checked += [code for code in evaluation.CODES if code not in report.not_checked]
     return report
 
 
@@ -105,14 +109,27 @@ def unusable(findings: list[Finding]) -> list[Finding]:
     return [f for f in findings if f.severity == "error" and f.code != "dataset.probability"]
 
 
+class Behaviour(NamedTuple):
+    """What is known of the policy that made the logs."""
+
+    taken: Array | None
+    """Its probability of each logged action."""
+    origin: Origin
+    refusal: Refusal | None = None
+    """Why these probabilities allow no intervals."""
+
+
 def behaviour_of(
     dataset: Dataset, findings: list[Finding], estimate: bool, seed: int, device: torch.device
-) -> tuple[Array | None, Origin]:
+) -> Behaviour:
     if estimate:
-        return estimated_behaviour(dataset, seed, device), "estimated"
+        taken, kind = estimated_behaviour(dataset, seed, device)
+        # A network's misfit biases every weight, and no spread of episodes shows that.
+        return Behaviour(taken, "estimated", "estimated behaviour" if kind == "network" else None)
     if dataset.probabilities is None or any(f.severity == "error" for f in findings):
-        return None, "absent"
-    return dataset.probabilities, "logged"
+        return Behaviour(None, "absent")
+    wrong = any(f.code == "dataset.probability" for f in findings)
+    return Behaviour(dataset.probabilities, "logged", "wrong probabilities" if wrong else None)
 
 
 def ratios_of(dataset: Dataset, chances: Array, behaviour: Array | None) -> Array | None:

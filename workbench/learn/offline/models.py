@@ -191,14 +191,14 @@ def _critics(
     return critics
 
 
-def estimated_behaviour(dataset: Dataset, seed: int, device: torch.device) -> Array:
-    """The probability of each logged action, going by how often it follows such a state."""
+def estimated_behaviour(dataset: Dataset, seed: int, device: torch.device) -> tuple[Array, str]:
+    """Each logged action's probability, by how often it follows such a state; the kind of model."""
     numbers = state_numbers(dataset.states)[dataset.at]
     if states_repeat(numbers):
         pairs = np.unique(
             numbers * (dataset.action_count or 1) + dataset.actions, return_inverse=True
         )[1]
-        return np.divide(np.bincount(pairs)[pairs], np.bincount(numbers)[numbers])
+        return np.divide(np.bincount(pairs)[pairs], np.bincount(numbers)[numbers]), "table"
     logs = Logs(dataset, device)
     network = NetworkMaker(dataset, _HIDDEN, True, True, seed).make([1.0]).to(device)
     masks = np.ones((len(dataset), 1), bool) if dataset.masks is None else dataset.masks
@@ -211,7 +211,7 @@ def estimated_behaviour(dataset: Dataset, seed: int, device: torch.device) -> Ar
     _fit(network, loss, RowPicker(np.arange(len(dataset)), seed), _BEHAVIOUR_UPDATES, device)
     chances = (torch.tensor(outputs(network, logs, dataset.at)) + barred.cpu()).softmax(1).numpy()
     taken: Array = chances[np.arange(len(dataset)), dataset.actions]
-    return taken.clip(_LEAST_PROBABILITY)
+    return taken.clip(_LEAST_PROBABILITY), "network"
 
 
 def _fit(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from workbench.checks.offline.estimators import Episodes
+from workbench.checks.offline.intervals import mean_with_interval
 from workbench.envs.discrete import DiscreteEnv
 from workbench.errors import InputError
 from workbench.formats.datasets.dataset import Dataset
@@ -37,15 +38,12 @@ def true_values(
     The per-step value needs an environment that can be put in each logged state.
     """
     returns = discounted_returns(played, gamma)
-    true = {"episode": _mean(returns)}
+    error = float(returns.std() / max(len(returns) - 1, 1) ** 0.5)
+    true = {"episode": mean_with_interval(returns) | {"standard_error": error}}
     if isinstance(env, DiscreteEnv):
-        true["step"] = _mean(_rewards_at(env, logged, chances), sampled=False)
+        value = float(_rewards_at(env, logged, chances).mean())
+        true["step"] = {"value": value, "standard_error": 0.0}
     return true
-
-
-def _mean(values: Array, sampled: bool = True) -> dict[str, float]:
-    error = values.std() / max(len(values) - 1, 1) ** 0.5
-    return {"value": float(values.mean()), "standard_error": float(error) if sampled else 0.0}
 
 
 def _rewards_at(env: DiscreteEnv, logged: Dataset, chances: Array) -> Array:

@@ -17,7 +17,7 @@ _CURVES = tuple(
         ("predicted_q", "Predicted Q", "at the start", "It should meet the realised return."),
         ("realised_return", "Realised return", "discounted", "What the policy earns when run."),
         ("weighted_dr", "Weighted DR", "discounted", "That return, estimated from the logs alone."),
-        ("effective_episodes", "Effective episodes", "count", "Below 30, estimates are unsure."),
+        ("effective_episodes", "Effective episodes", "count", "Below 30, there is no interval."),
         ("reward_loss", "Reward loss", "squared error", "Of the estimates' model of the reward."),
         ("evaluation_loss", "Evaluation loss", "of F", "Of their model of the policy's value."),
         ("steps_per_second", "Speed", "updates per second", "It dips at each evaluation."),
