@@ -29,7 +29,7 @@ print(f"{len(logs):,} transitions, {time.process_time() - began:.1f} s of CPU, "
 
 def coverage(quick: bool) -> None:
     """How often each interval is given, and holds, in families of logs with known values."""
-    count = 5 if quick else 400
+    count = 5 if quick else 200
     parts = {
         "tuned": families.TUNED,
         "held out": families.HELD_OUT,

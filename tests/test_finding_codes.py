@@ -20,7 +20,8 @@ env: aliased autoreset differs duplicate mask reset space
 file: cut-off no-data skipped
 grad: missing
 kernel: barrier crash guess hang limit out-of-bounds race undefined unwritten
-ope: estimated-behaviour few-episodes no-probabilities no-truth overestimate support time-limit
+ope: estimated-behaviour few-episodes no-interval no-probabilities no-truth overestimate support
+ope: time-limit
 policy: collapse kl-spike saturated
 ppo: ratio
 rank: diverged duplicate lost

@@ -41,6 +41,9 @@ def rare(chance, then=lambda random, means: means):
     )
 
 
+NOISELESS = gaussian(0)
+
+
 @dataclass(frozen=True)
 class Family:
     moves: np.ndarray
@@ -52,7 +55,7 @@ class Family:
     horizon: int
     episodes: int = 300
     gamma: float = 1.0
-    noise: Callable = gaussian(0)
+    noise: Callable = NOISELESS
     """Draws rewards with the given means."""
     model: str = "table"
     """`table` is fitted as `evaluate_offline` does; `zero` and `wrong` ignore the data."""

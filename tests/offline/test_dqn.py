@@ -148,6 +148,8 @@ def test_catch_is_learned_from_random_play():
     assert data["true"]["episode"]["value"] == pytest.approx(0.99**8, abs=0.01)
     for name in ("episode_dm", "sequential_dr", "weighted_dr", "magic"):
         assert data["estimates"][name]["value"] == pytest.approx(0.99**8, abs=0.03)
+    each = data["estimates"]["weighted_dr"]
+    assert each["low"] < data["true"]["episode"]["value"] < each["high"]
     assert len(workbench.load_dataset(run.run / "dataset.npz")) == 18_000
     played = workbench.record_dataset("catch", run.run, episodes=50)
     assert played.returns.mean() > 0.9
@@ -158,6 +160,8 @@ def test_catch_is_learned_from_random_play():
     [
         ({"realised": 0.9}, False),
         ({"realised": -0.2}, True),
+        ({"realised": -0.2, "episodes": 400}, True),
+        ({"realised": -0.2, "episodes": 2, "standard_error": 0}, False),
         ({"most": 0.5}, True),
         ({"most": None}, False),
     ],
@@ -179,7 +183,7 @@ def test_a_resumed_run_is_bit_for_bit_the_same(settings, changes):
     states = [torch.load(run.run / "checkpoint.pt")["agent"] for run in (whole, resumed)]
     for part in ("q", "q_target", "critics"):
         torch.testing.assert_close(states[0][part], states[1][part], rtol=0, atol=0)
-    assert whole.report.data["estimates"] == resumed.report.data["estimates"]
+    np.testing.assert_equal(whole.report.data["estimates"], resumed.report.data["estimates"])
     settings(walk(seed=1))
     with pytest.raises(workbench.WorkbenchError, match="has changed since"):
         finish(resumed_settings(stopped.run, {}), stopped.run)
@@ -201,6 +205,32 @@ def test_a_resumed_run_is_bit_for_bit_the_same(settings, changes):
 def test_what_cannot_be_learned_is_refused(settings, arrays, changes, message):
     with pytest.raises(workbench.WorkbenchError, match=message):
         DQN(settings(arrays, **changes))
+
+
+def test_a_policy_gets_no_interval_from_the_luck_that_it_learned(settings):
+    arrays = walk((2,) * 300)
+    own, held = (
+        finish(settings(arrays, total_steps=2, temperature=10, holdout=share)).report
+        for share in (0, 0.5)
+    )
+    assert own.data["estimates"]["weighted_dr"]["no_interval"] == "training data"
+    assert "ope.no-interval" in codes(own, "note")
+    assert held.data["estimates"]["weighted_dr"]["no_interval"] is None
+    assert "ope.no-interval" not in codes(held, "note")
+
+
+def test_a_run_lists_only_the_checks_that_it_made(settings):
+    def skipped(slices=10**9, **changes):
+        chosen = settings(walk(), total_steps=4, evaluate_every=2, **changes)
+        report = finish(chosen, slices=slices).report
+        assert not set(report.checked) & set(report.not_checked)
+        return set(report.not_checked) - {"train.unsolved"}
+
+    estimates = {"ope.support", "ope.few-episodes", "ope.no-interval"}
+    assert skipped() == set()
+    assert skipped(estimates=False) == estimates
+    assert skipped(gamma=1) == {"ope.overestimate"}
+    assert skipped(slices=1) == estimates | {"ope.overestimate"}
 
 
 def test_zero_probabilities_and_divergence_fail_the_run(settings):
@@ -225,9 +255,8 @@ def test_the_commands_take_a_users_dataset_and_policy(cli, tmp_path):
     )
     report = json.loads(done.stdout)
     assert (done.returncode, report["data"]["final_return"]) == (0, None)
-    assert (
-        report["data"]["estimates"]["magic"]["low"] < report["data"]["estimates"]["magic"]["high"]
-    )
+    assert report["data"]["estimates"]["magic"]["low"] == "nan"
+    assert "no interval: model only" in done.stderr
     assert all(words in done.stderr for words in ("Weighted DR", "ope.no-truth"))
 
     catch_logs(40).save(tmp_path / "catch", shards=2)

@@ -7,19 +7,19 @@ import workbench
 from tests.offline.logs import GAMMA, catch_logs, codes, exact_values, mostly_optimal, walk
 from workbench.checks.offline import blending, estimators
 from workbench.checks.offline.estimators import Episodes, Scores
+from workbench.checks.offline.evaluation import estimate_all
+from workbench.checks.offline.intervals import Allowance, with_interval
 from workbench.envs.catch import optimal_actions
 from workbench.learn.offline.models import cross_fitted, scores_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-def estimate(lengths, ratios, scores, gamma, resamples=2, **options):
-    episodes, random = Episodes(np.array(lengths)), np.random.default_rng(0)
+def estimate(lengths, ratios, scores, gamma):
+    episodes = Episodes(np.array(lengths))
     discounts = episodes.discounts(np.full(len(ratios), gamma))
-    found = estimators.step_estimates(episodes, ratios, scores, random, resamples)
-    found |= estimators.episode_estimates(
-        episodes, ratios, discounts, scores, random, resamples, **options
-    )
+    found = estimators.step_estimates(episodes, ratios, scores)
+    found |= estimators.episode_estimates(episodes, ratios, discounts, scores)
     return found, estimators.weighted_terms(episodes, ratios, discounts, scores)
 
 
@@ -95,15 +95,14 @@ def test_a_long_episodes_weight_does_not_overflow():
 
 def test_the_error_is_that_of_whole_episodes():
     rewards = np.repeat(np.random.default_rng(0).normal(size=400), 5)
-    found, _ = estimate(
-        [5] * 400, np.ones(2000), Scores(rewards, *np.zeros((4, 2000))), 1, 500, magic=False
-    )
-    assert found["ips"].standard_error == pytest.approx(rewards.std() / 400**0.5, rel=0.1)
+    found, _ = estimate([5] * 400, np.ones(2000), Scores(rewards, *np.zeros((4, 2000))), 1)
+    error = with_interval(found["ips"], Allowance(0, 0))["standard_error"]
+    assert error == pytest.approx(rewards.std() / 400**0.5, rel=0.01)
 
 
 def test_the_intervals_hold_the_true_value_as_often_as_they_claim():
     """benchmarks/offline.py measures every estimator, through the public function."""
-    everything, held = catch_logs(200 * 300), {"dr": 0, "sequential_dr": 0, "weighted_dr": 0}
+    everything, held = catch_logs(200 * 300), {"dr": [], "sequential_dr": [], "weighted_dr": []}
     for rows in np.arange(len(everything)).reshape(200, -1):
         part = everything.take(rows)
         names = ("observations", "next_observations", "actions", "rewards", "terminated")
@@ -114,13 +113,15 @@ def test_the_intervals_hold_the_true_value_as_often_as_they_claim():
         )
         *models, _ = cross_fitted(logs, later, logs.step_discounts(GAMMA), 0, 0, "cpu")
         ratios = now[np.arange(len(logs)), logs.actions] / part.probabilities
-        found, _ = estimate(
-            logs.lengths, ratios, scores_of(logs, now, *models)[0], GAMMA, 60, magic=False
-        )
+        scores = scores_of(logs, now, *models)
+        found = estimate_all(logs, ratios, "logged", logs.step_discounts(GAMMA), scores)
         for name in held:
-            true = exact_values()["step" if name == "dr" else "episode"]
-            held[name] += found[name].low <= true <= found[name].high
-    assert all(168 <= count <= 192 for count in held.values()), held  # 180 ± 2.8 deviations
+            each = found["estimates"][name]
+            error = abs(each["value"] - exact_values()[each["per"]])
+            held[name].append((error, each["high"] - each["value"]))
+    for errors, halves in map(np.transpose, held.values()):
+        assert (errors <= halves).sum() >= 170
+        assert halves.mean() < 1.6 * np.quantile(errors, 0.9)  # Not by being far too wide.
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +200,7 @@ def test_networks_model_states_that_never_repeat():
     assert (report.data["models"], codes(report)) == ("network", [])
     for each in report.data["estimates"].values():
         assert each["value"] == pytest.approx(100, abs=12)
+        assert each["no_interval"] in ("model only", "estimated behaviour")
 
 
 @pytest.mark.parametrize(
@@ -246,7 +248,9 @@ def test_estimates_stop_at_a_time_limit_or_say_that_they_do_not():
 def test_logs_that_lack_the_rare_heavy_episodes_are_doubted():
     report = workbench.evaluate_offline(mostly_optimal, catch_logs(200, epsilon=0.1, seed=3))
     support = report.data["support"]
-    assert report.data["estimates"]["weighted_dr"]["low"] > exact_values()["episode"]
+    each = report.data["estimates"]["weighted_dr"]
+    assert each["value"] > exact_values()["episode"] + 0.1
+    assert each["no_interval"] == "few episodes"
     assert support["effective_episodes"] > 60
     exact = 200 / (0.8**2 / (1 - 0.2 / 3) + 2 * 0.1**2 / (0.1 / 3)) ** 9
     assert support["expected_effective_episodes"] == pytest.approx(exact, rel=0.3)

@@ -179,7 +179,7 @@ def _refusals(estimates: dict[str, Any]) -> list[Finding]:
 
 
 def _contradiction(data: dict[str, Any]) -> list[Finding]:
-    """Where the policy was also run, a gap far beyond both intervals shows that the logs mislead."""
+    """Where the policy was also run, a gap far beyond both intervals shows misleading logs."""
     pair = data["estimates"].get("weighted_dr", {}), data.get("true", {}).get("episode", {})
     noise = _CONTRADICTION * np.hypot(
         *(each.get("high", np.nan) - each.get("value", 0) for each in pair)
