@@ -41,6 +41,11 @@ def rare(chance, then=lambda random, means: means):
     )
 
 
+def fined(chance, size):
+    """Takes `size` from a few rewards, and adds what that costs on average to all."""
+    return lambda random, means: means + size * (chance - (random.random(means.shape) < chance))
+
+
 NOISELESS = gaussian(0)
 
 
@@ -196,6 +201,7 @@ TUNED = {
         "goal in 1%, step cost": climb(10, 9, 0.65, cost=0.01, episodes=200),
         "goal hardly ever": climb(10, 10, 0.65, episodes=100),
         "goal in 3%, noisy steps": climb(8, 7, 0.6, episodes=500, noise=gaussian(0.01)),
+        "rare crashes": maze(25, 5, 0.2, noise=lambda random, m: 2 * m - rare(0.002)(random, m)),
         "clicks": bandit(6, 0.7, episodes=1000, noise=rare(0.005)),
         "jackpots amid noise": bandit(7, 0.5, episodes=1000, noise=rare(0.005, gaussian(1))),
     },
@@ -236,7 +242,8 @@ HELD_OUT = {
         "corridor, wrong model": corridor(8, 16, 0.6, episodes=400, model="wrong"),
         "goal in 2%, estimated": climb(12, 10, 0.6, episodes=400, estimated=True),
         "goal that the policy avoids": climb(8, 7, 0.35, episodes=400),
-        "rare crashes": maze(25, 5, 0.2, noise=lambda random, m: 2 * m - rare(0.002)(random, m)),
+        "rare fines": maze(39, 8, 0.15, episodes=250, noise=fined(0.002, 200)),
+        "rare fines, bandit": bandit(40, 0.6, episodes=700, noise=fined(0.01, 50)),
         "rare large payments": maze(26, 3, 0.3, episodes=800, noise=rare(0.01, lognormal(1))),
     },
     "heavy-tailed rewards": {

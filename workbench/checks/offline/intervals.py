@@ -66,7 +66,9 @@ def with_interval(estimate: Estimate, allowance: Allowance | Refusal) -> dict[st
         return {"value": value, **_NO_INTERVAL, "no_interval": why}
     count, sizes = len(influences), np.abs(influences)
     error = float(np.sqrt((sizes**2).sum() * count / (count - 1)))
-    unseen = max(sizes.max(), allowance.unseen) / (1 - allowance.tail)
+    # An unseen episode may outdo the largest, if the tail is heavy or that one stands alone.
+    growth = np.fmax(1 / (1 - allowance.tail), 1 + (sizes.max() / error) ** 2)
+    unseen = growth * max(sizes.max(), allowance.unseen)
     # The count of such episodes is taken to have a mean and a variance of 1, on either side.
     factor = STUDENT[count - 2] if count - 2 < len(STUDENT) else _NORMAL * (1 + 1 / count)
     half = float(unseen + factor * np.hypot(error, unseen) + allowance.bias)
