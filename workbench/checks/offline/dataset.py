@@ -270,8 +270,9 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
 
 
 def _never_taken(dataset: Dataset, count: int) -> Array:
-    unused = np.bincount(dataset.actions, minlength=count) == 0
-    return np.logical_and(unused, True if dataset.masks is None else dataset.masks.any(0))
+    unused: Array = np.bincount(dataset.actions, minlength=count) == 0
+    unused &= True if dataset.masks is None else dataset.masks.any(0)
+    return unused
 
 
 def _may_miss_an_action(dataset: Dataset, count: int) -> bool:

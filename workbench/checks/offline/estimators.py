@@ -124,7 +124,7 @@ class Weighted:
 
     @cached_property
     def _final_logs(self) -> Array:
-        return np.take(self.logs, self.episodes.starts + self.episodes.lengths - 1)
+        return np.asarray(np.take(self.logs, self.episodes.starts + self.episodes.lengths - 1))
 
     def _totals(self, group: Array) -> Array:
         """[groups, steps + 1]: the logarithm of the sum of each step's weights."""

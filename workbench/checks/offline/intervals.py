@@ -162,7 +162,7 @@ def _too_alike(values: Array) -> Refusal | None:
 
 
 def _unusual(values: Array) -> Array:
-    return np.logical_not(np.isclose(values, np.median(values), rtol=1e-6, atol=0))
+    return np.asarray(~np.isclose(values, np.median(values), rtol=1e-6, atol=0))
 
 
 def _reach(values: Array) -> float:
