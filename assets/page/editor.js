@@ -1,4 +1,5 @@
-// Panel's own copy of Ace, fetched only once an editor is shown. Text is sent when it is compiled.
+// Panel's own copy of Ace, fetched only once an editor is shown.
+const REPORT_MILLISECONDS = 200
 const STYLE = `
   .code { height: 250px; border: 1px solid #8a939b66; border-radius: 4px; }
   .bar { display: flex; gap: 12px; align-items: center; padding-top: 4px; font-size: 12.5px; }
@@ -29,7 +30,21 @@ export function render({model, el}) {
       useWorker: false, textInputAriaLabel: "CUDA source", enableKeyboardAccessibility: true,
     })
     editor.renderer.attachToShadowRoot()
-    const compile = () => model.send_msg(editor.getValue())
+
+    // The server hears of each edit, so that no verdict stands beside text that it has not seen.
+    let compiled = editor.getValue()
+    let pending = null
+    const report = () => {
+      clearTimeout(pending)
+      pending = null
+      const text = editor.getValue()
+      model.send_msg({typed: text == compiled ? null : text})
+    }
+    editor.on("change", () => { pending ??= setTimeout(report, REPORT_MILLISECONDS) })
+    editor.on("blur", () => pending && report())
+    report()
+
+    const compile = () => model.send_msg(compiled = editor.getValue())
     editor.commands.addCommand({name: "compile", bindKey: "Ctrl-Enter|Cmd-Enter", exec: compile})
     Object.assign(button, {onclick: compile, disabled: false})
 
@@ -43,7 +58,11 @@ export function render({model, el}) {
     }
     mark()
     model.on("marks", mark)
-    model.on("text", () => model.text == editor.getValue() || editor.setValue(model.text, -1))
+    model.on("text", () => {
+      if (model.text == compiled) return  // What was typed since then stays.
+      if (model.text != editor.getValue()) editor.setValue(model.text, -1)
+      compiled = editor.getValue()
+    })
 
     const follow = () => {
       if (!el.isConnected) return
@@ -52,6 +71,6 @@ export function render({model, el}) {
     }
     follow()
     const timer = setInterval(follow, 500)
-    model.on("remove", () => { clearInterval(timer); editor.destroy() })
+    model.on("remove", () => { clearInterval(timer); clearTimeout(pending); editor.destroy() })
   })
 }

@@ -141,7 +141,7 @@ def _values(path):
 
 @functools.cache
 def _form(name):
-    return SettingsForm(_LINKED[name](), lambda _: None)
+    return SettingsForm(_LINKED[name](), lambda _: None, lambda _: None)
 
 
 def link(path):

@@ -52,14 +52,19 @@ def test_run_pause_step_reset_and_refusal(engine):
     wait_until(lambda: job.status.snapshot.focus == (1, 3))
     job.configure(SamplerSettings(table="(1, 2) (3)"))
     status = wait_until(lambda: (now := job.status).problem and now)
-    assert (status.problem.setting, status.state, status.snapshot.draws) == ("table", "paused", 2)
+    assert (status.problem.setting, status.state, status.snapshot) == ("table", "failed", None)
+    for again in (job.run, job.step, job.reset):
+        again()
+        status = reaches(job, "failed")
+        assert (status.problem.setting, status.snapshot) == ("table", None)
 
+    job.configure(SamplerSettings())
     job.run()
     wait_until(lambda: draws(job) > 10)
     job.pause()
     job.reset()
-    status = wait_until(lambda: (now := job.status).snapshot.draws == 0 and now)
-    assert (status.problem, status.snapshot.shape) == (None, (2, 5, 3))
+    status = reaches(job, "paused")
+    assert (status.problem, status.snapshot.draws, status.snapshot.shape) == (None, 0, (2, 5, 3))
 
 
 def test_other_jobs_wait_for_an_exclusive_one_but_not_for_a_shared_one(engine):

@@ -50,7 +50,6 @@ def test_a_lesson_reads_alike_however_it_was_saved(tmp_path, encoding):
         ("draws >=", "drwas >=", 11, "Did you mean 'draws'"),
         ("100", "nan", 11, "no number"),
         ("draws >=", "draws =", 11, "rises in leaps"),
-        (", draws >= 100", "", 11, "at the first draw"),
         ("clean,", "sampler > plain,", 11, "no number"),
         ("clean,", "pass,", 11, "is not `clean`"),
         ("clean,", "clean, finding stream.frozen,", 11, "cannot hold at once"),

@@ -84,8 +84,8 @@ def test_serve_refuses_what_would_be_unsafe(options, message, capsys, monkeypatc
 
 class View:
     def __init__(self, settings):
-        self.applied = []
-        self.form = SettingsForm(settings, self.applied.append)
+        self.applied, self.held = [], []
+        self.form = SettingsForm(settings, self.applied.append, self.held.append)
 
 
 @pytest.fixture
@@ -142,9 +142,8 @@ def test_a_setting_with_no_control_yet_keeps_its_value_and_its_error_is_named():
     view = View(SamplerSettings())
     view.form.fill({"seed": 5, "envs": "many"})
     assert not view.form.widgets
-    (unplaced,) = view.form.mark(view.form.errors)
-    assert unplaced.startswith("Envs: must be a whole number")
+    assert view.held[-1].message.startswith("Envs: must be a whole number")
     assert [view.form.widgets[name].value for name in ("seed", "envs")] == ["5", "many"]
-    assert view.form.mark(view.form.errors) == []
+    assert view.applied == []
     view.form.widgets["envs"].value = "3"
     assert (view.applied[-1].seed, view.applied[-1].envs) == (5, 3)

@@ -37,6 +37,7 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     assert sum(tab.data(HISTOGRAM)[0]["count"]) == 49
     tab.type("Slice", "1000")
     tab.sees("outside an axis of length 1,000")
+    tab.type("Slice", "700")
     tab.sees("<img src=x")
     with tab.page.expect_download() as download:
         tab.press("Export the table as CSV")

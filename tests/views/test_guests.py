@@ -68,8 +68,10 @@ async def test_a_guest_runs_no_code_and_takes_no_more_than_a_guests_memory(tabs,
     await tab.sees("(?m)^Only a trusted visitor may load")
     tab.set("Edit a CUDA kernel", True)
     await tab.sees("Only a trusted visitor may compile")
+    tab.set("file.py:function", "")
     tab.set("Envs", "400000")
     await tab.sees("the limit for a guest is 400.0 MB")
+    tab.set("Envs", "4")
     await advances(tab)
     assert not (tmp_path / "loaded").exists()
 
@@ -108,13 +110,14 @@ async def test_a_guests_training_is_bounded_and_harms_nobody_elses(tabs, server,
     hosts = RunWriter.create(server.runs, "train", "the-hosts", {"seed": 0}, "cpu")
     hosts.close()
     other, tab = await tabs("view=training"), await tabs("view=training&threads=2")
-    await tab.sees("Not applied: CPU threads: a guest's job has one thread")
+    await tab.sees("Not run. CPU threads: a guest's job has one thread")
     assert "threads: a guest's job" in tab.text
     tab.change("Accordion", "active", [0])
     await tab.sees("(?m)^A guest's job has one thread")
     other.press("Step")
     await other.sees("2,048 of")
 
+    tab.set("CPU threads", "1")
     tab.set("Copies", "1000000")
     await tab.sees("the limit for a guest")
     for label, value in (("Copies", "64"), ("Epochs", "100"), ("Minibatches", "1024")):

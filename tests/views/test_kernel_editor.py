@@ -66,8 +66,9 @@ def test_the_server_refuses_source_that_an_untrusted_visitor_sends_anyway():
     from workbench.settings.sampling import SamplerSettings
     from workbench.views.form import SettingsForm
 
-    applied = []
-    form = SettingsForm(SamplerSettings(), applied.append)  # With no request, nobody is trusted.
+    applied, held = [], []
+    # With no request, nobody is trusted.
+    form = SettingsForm(SamplerSettings(), applied.append, held.append)
     form.fill({"source": example_source(), "seed": 3})
-    assert [(settings.source, settings.seed) for settings in applied] == [("", 3)]
+    assert (applied, form.asked.source, held[-1].refused) == ([], "", True)
     assert "trusted" in form.errors["source"]

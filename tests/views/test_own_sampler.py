@@ -35,7 +35,7 @@ def test_the_users_function_is_watched_and_audited_and_cannot_take_the_page_down
     tab, other = visit(server.url), visit(server.url)
     load(tab, f"{script}:nothing")
     tab.sees("It defines: warm, crashes")
-    tab.wait_for_change("Sampled beside target")
+    tab.wait_for("^Stopped$")
 
     load(tab, f"{script}:warm")
     tab.sees(r"Fail \(sampler.bias\)")
@@ -74,6 +74,8 @@ def test_a_guest_loads_no_code_and_audits_the_built_in_sampler(visit, server, sc
     tab = visit(server.guest_url)
     load(tab, f"{script}:warm")
     tab.sees("Only a trusted visitor")
+    tab.wait_for("^Stopped$")
+    load(tab, "")
     tab.press("Audit it fully")
     wait_until(lambda: tab.count() > 1000)
     tab.sees("Audit passed")

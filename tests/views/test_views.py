@@ -69,7 +69,7 @@ def test_sampler_drills_in_and_takes_targets(tab):
     tab.sees("each of 2,000 threads")
 
 
-def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
+def test_each_wrong_setting_gets_its_own_message_and_nothing_runs_until_it_is_mended(tab):
     cases = [
         ("Seed", "abc", "Must be a whole number from 0", "5"),
         ("Envs", "1e9", r"would need about [\d,.]+ GB of memory; the limit", "3"),
@@ -81,18 +81,13 @@ def test_each_wrong_setting_gets_its_own_message_and_the_job_carries_on(tab):
         (tab.choose if control == "Device" else tab.type)(control, value)
         wait_until(lambda: bool(re.search(message, tab.control(control).inner_text())) == shown)
 
-    wait_until(lambda: tab.count() > 200)
-    # The form refuses the first, and the job the others, naming one reason at a time.
-    for together, threads in ((cases[:2], 15), (cases[2:3], 3), (cases[3:], 3)):
-        for control, wrong, message, _ in together:
-            before = tab.count()
-            enter(control, wrong, message, shown=True)
-            tab.wait_for_change(BARS)
-            assert tab.count() >= before
-        for control, _, message, right in together:
-            assert re.search(message, tab.control(control).inner_text())
-            enter(control, right, message, shown=False)
+    for (control, wrong, message, right), threads in zip(cases, (10, 15, 3, 3), strict=True):
+        enter(control, wrong, message, shown=True)
+        tab.wait_for("^Stopped$")
+        assert tab.verdict.inner_text().startswith("Not run.")
+        enter(control, right, message, shown=False)
         tab.sees(f"each of {threads} threads")
+        tab.wait_for_change(BARS)
 
 
 def test_randomness_passes_ours_and_fails_the_shared_stream(visit, server):

@@ -1,4 +1,8 @@
-"""A view's grip on its job. Every method returns at once; the answer comes through `status`."""
+"""A view's grip on its job. Every method returns at once; the answer comes through `status`.
+
+A result belongs to the inputs that were last asked for. After other inputs, accepted or refused,
+`status` no longer has it, and the job behind it never advances again.
+"""
 
 import threading
 import time
@@ -6,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from workbench.engine.input_files import ChangedFiles, InputFiles
 from workbench.engine.isolation import after_death, death_finding
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.engine.process import Death
@@ -25,12 +30,31 @@ State = Literal["starting", "waiting", "queued", "running", "paused", "finished"
 class Status:
     state: State
     snapshot: Snapshot | None
+    """None unless it is of the settings that were last asked for."""
     settings: Settings | None
-    """The last that were accepted."""
+    """Those of the snapshot."""
     problem: Problem | None
     notice: str
     rivals: int = 0
     """The jobs with which it takes turns, if it would otherwise run flat out."""
+    changed_files: tuple[str, ...] = ()
+    """The files that have changed since the snapshot, or the problem, was made from them."""
+    attempt: int = 0
+    """Counts the job's fresh starts."""
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a current result is still to come."""
+        return self.state not in ("finished", "failed") and not self.changed_files
+
+    def says_the_same_as(self, other: "Status | None") -> bool:
+        """Not `==`, which would compare the arrays of two snapshots."""
+        return (
+            other is not None
+            and other.snapshot is self.snapshot
+            and (other.state, other.problem) == (self.state, self.problem)
+            and other.changed_files == self.changed_files
+        )
 
 
 class JobHandle:
@@ -46,18 +70,26 @@ class JobHandle:
         self.needs_memory = self.rivals = 0
         self.closed = False
         self._changed = changed
-        self._settings: Settings | None = None
+        self._asked: Settings | None = None
+        """The newest settings, even if they were refused."""
         self._wanted: Settings | None = None
+        """Those that are yet to be sent to a worker."""
+        self._current = False
+        """Whether `_progress` is of `_asked`."""
+        self._superseded = False
+        """Whether other settings were asked for after the last request was sent."""
+        self._objection: Problem | None = None
+        self._files, self._reload = ChangedFiles(), False
         self._resume: Path | None = None
         self._progress: Progress | None = None
         self._problem: Problem | None = None
         self._notice = ""
         self._in_worker = False
         self._running = False
-        self._steps = 0
+        self._steps = self._attempt = 0
         self._focus: Focus = (0, 0)
         self._focus_moved = False
-        self._unseen = self._moved_out = False
+        self._unseen = False
         self._starting = False
         self._deaths: list[float] = []
 
@@ -68,30 +100,50 @@ class JobHandle:
             if self._unseen:
                 self._unseen = False
                 self._changed.notify_all()
-            progress = self._progress
-            snapshot = progress.snapshot if progress else None
-            rivals = 0 if progress and progress.period else self.rivals
+            self._check_files()
+            progress = self._progress if self._current and not self._objection else None
             return Status(
-                self._state(), snapshot, self._settings, self._problem, self._notice, rivals
+                self._state(),
+                progress.snapshot if progress else None,
+                self._asked if progress else None,
+                self._objection or self._problem,
+                self._notice,
+                0 if progress and progress.period else self.rivals,
+                () if self._objection or self._superseded else self._files.paths,
+                self._attempt,
             )
 
     def configure(self, settings: Settings) -> None:
-        """Starts afresh with `settings`. If they are refused, the job carries on as it was."""
+        """Starts afresh with `settings`. If they are refused, nothing runs."""
         with self._changed:
-            try:
-                settings = admit(self.account, settings)
-            except SettingError as error:
-                self._problem = Problem(error.problem, error.setting)
-                return
-            self._wanted, self._resume, self._problem = settings, None, None
+            self._files.check(at_once=True)
+            self._reload |= bool(self._files.paths) or _may_name_other_code(self._asked, settings)
+            self._asked, self._wanted, self._resume, self._problem = settings, None, None, None
+            self._current, self._superseded, self._attempt = False, True, self._attempt + 1
             self._steps, self._notice, self.needs_memory = 0, "", 0
             self._running &= not self.pauses_on_restart
+            try:
+                self._asked = self._wanted = admit(self.account, settings)
+            except SettingError as error:
+                self._problem = Problem(error.problem, error.setting, refused=True)
             self._wake()
 
-    def reset(self) -> None:
+    def hold(self, objection: Problem | None) -> None:
+        """Stops the job and hides its result while the view has an input that it cannot pass on.
+
+        With None the job goes on from where it was, so a typing error costs no training run.
+        """
         with self._changed:
-            if settings := self._wanted or self._settings:
-                self.configure(settings)
+            if objection != self._objection:
+                self._objection, self._steps = objection, 0
+                self._wake()
+
+    def reset(self) -> None:
+        """Tries the newest settings again, and reads their files again."""
+        with self._changed:
+            if self._asked and not self._objection:
+                self._reload = True
+                self.configure(self._asked)
 
     def run(self) -> None:
         with self._changed:
@@ -108,7 +160,7 @@ class JobHandle:
         with self._changed:
             self._restart_if_over()
             self._running = False
-            self._steps += 1
+            self._steps += not self._objection
             self._wake()
 
     def look_at(self, focus: Focus) -> None:
@@ -126,7 +178,8 @@ class JobHandle:
     @property
     def wants_to_advance(self) -> bool:
         asked = (self._running and not self._unseen) or self._steps > 0
-        return asked and not (self.is_over or self.closed or self.queued)
+        stopped = self.is_over or self._objection or self._is_obsolete
+        return asked and not (stopped or self.closed or self.queued)
 
     @property
     def is_held(self) -> bool:
@@ -139,6 +192,15 @@ class JobHandle:
     @property
     def wanted(self) -> Settings | None:
         return self._wanted
+
+    @property
+    def follows_files(self) -> bool:
+        return bool(self._asked and self._asked.follows_files)
+
+    @property
+    def needs_a_new_process(self) -> bool:
+        """Whether its worker holds modules of the user's that must be loaded again."""
+        return self._reload and self._files.files.ran_code
 
     @property
     def memory(self) -> int:
@@ -154,43 +216,47 @@ class JobHandle:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.closed or self._wanted or (self._in_worker and self._wants_a_slice))
+        return bool(self.closed or self._wanted or self._wants_a_slice)
 
     def next_request(self) -> Request:
         self.asked_at = self.due = time.monotonic()
-        self._focus_moved = False
+        self._focus_moved = self._superseded = False
         if self.closed:
             return Request(self.number, drop=True)
         if self._wanted:
             settings, self._wanted, self._starting = self._wanted, None, True
+            self._reload = False
+            self._files.follow(InputFiles())
             return Request(
                 self.number, self._focus, settings, self._resume, time_limit=settings.time_limit
             )
         advance = self.wants_to_advance
         self._steps = max(0, self._steps - 1)
-        assert self._settings
-        limit = self._settings.time_limit
+        assert self._asked
+        limit = self._asked.time_limit
         return Request(self.number, self._focus, advance=advance, time_limit=limit)
 
     def take_reply(self, request: Request, reply: Reply) -> None:
         self._starting, self.needs_memory = False, 0
+        if reply:
+            self._files.follow(reply.files)
         if isinstance(reply, Progress):
             self._progress, self._in_worker = reply, True
-            self._settings = request.settings or self._settings
-            self._unseen, self._moved_out = request.advance and reply.period > 0, False
+            self._current = not self._superseded
+            self._unseen = request.advance and reply.period > 0
             if request.advance and self.due and not self._steps:
                 self.due = self.asked_at + reply.period
         elif isinstance(reply, Problem) and reply.needs_memory:
-            if self._wanted is None:
+            if not self._superseded:
                 self._wanted, self.needs_memory = request.settings, reply.needs_memory
         elif isinstance(reply, Problem):
-            self._in_worker &= request.settings is not None
-            self._problem = None if self._wanted else reply
-            if request.settings and self._moved_out and not self._wanted:
-                # The last good job was left behind in another worker, so it starts again.
-                self._wanted, self._moved_out = self._settings, False
+            self._in_worker = False
+            if not self._superseded:
+                self._problem = reply
         if self.is_over:
-            self._running, self._steps = False, 0
+            # A job that was running goes on once a refused setting is mended.
+            self._running &= bool(self._problem and self._problem.refused)
+            self._steps = 0
 
     def lose_worker(self, death: Death, request: Request | None) -> None:
         """`request` is this job's own, if the worker died over it."""
@@ -198,22 +264,23 @@ class JobHandle:
         was_in_worker, self._in_worker, self._starting = self._in_worker, False, False
         if not (was_in_worker or request):
             return
-        culprit = request and (request.settings or self._settings)
-        if request and culprit and culprit.names_server_files:
-            self._blame(culprit, request, death)
+        if request and self._asked and self._asked.names_server_files:
+            if not self._superseded:
+                self._blame(self._asked, request, death)
             return
         self._notice = f"The worker process died ({death.how}) and was replaced."
         now = time.monotonic()
         self._deaths = [when for when in self._deaths if now - when < DEATH_MEMORY_SECONDS]
         self._deaths += [now] if request else []
+        if self._superseded:
+            return
         if len(self._deaths) >= MAX_DEATHS:
             self._deaths, self._running, self._steps = [], False, 0
-            self._settings = self._settings or (request.settings if request else None)
             self._problem = Problem(f"This job lost {MAX_DEATHS} workers in a minute, and stopped.")
-        elif self._wanted is None and request and request.settings:
+        elif request and request.settings:
             self._wanted = request.settings
         elif self._wanted is None and not finished:
-            self._wanted = self._settings
+            self._wanted = self._asked
             self._resume = self._progress.saved_in if self._progress else None
             self._notice += (
                 " The run resumed from its checkpoint."
@@ -224,34 +291,46 @@ class JobHandle:
     def leave_worker(self) -> bool:
         """Says whether it leaves a job behind."""
         was_in_worker, self._in_worker = self._in_worker, False
-        self._moved_out |= was_in_worker and self._wanted is not None
+        if self._wanted:
+            self._files.follow(InputFiles())
         return was_in_worker
 
     def _blame(self, settings: Settings, request: Request, death: Death) -> None:
         """The user's code ended its process. Running it again would only do the same."""
-        if self._wanted:
-            return
-        self._settings, self._running, self._steps = settings, False, 0
-        self._moved_out = False
+        self._running, self._steps = False, 0
         if isinstance(settings, AuditSettings):
             last = self._progress.snapshot if self._progress and not request.settings else None
             self._progress = Progress(after_death(settings, last, death), True, 0, None)
+            self._current = True
         else:
             self._progress = None
             self._problem = Problem(str(death_finding(death, settings.time_limit)))
 
+    def _check_files(self, at_once: bool = False) -> None:
+        before = self._files.paths
+        self._files.check(at_once)
+        if self._files.paths != before:
+            self._changed.notify_all()
+
+    @property
+    def _is_obsolete(self) -> bool:
+        """Whether its files have changed. A training run under way is worth finishing even so."""
+        return bool(self._files.paths) and not (self._wanted or self._starting or self.saved_in)
+
     @property
     def _wants_a_slice(self) -> bool:
-        return self._focus_moved or self.wants_to_advance
+        return self._in_worker and self._current and (self._focus_moved or self.wants_to_advance)
 
     @property
     def is_over(self) -> bool:
         if self._wanted or self._starting:
             return False
-        return not self._in_worker or bool(self._progress and self._progress.finished)
+        finished = bool(self._progress and self._progress.finished)
+        return finished or not (self._in_worker and self._current)
 
     def _restart_if_over(self) -> None:
-        if self.is_over:
+        self._check_files(at_once=True)
+        if self.is_over or self._is_obsolete:
             self.reset()
 
     def _wake(self) -> None:
@@ -259,6 +338,8 @@ class JobHandle:
         self._changed.notify_all()
 
     def _state(self) -> State:
+        if self._objection or self._problem:
+            return "failed"
         if self.waiting and self.has_work:
             return "waiting"
         if self.queued:
@@ -269,4 +350,13 @@ class JobHandle:
             return "finished"
         if not self._in_worker:
             return "failed"
-        return "running" if self._running else "paused"
+        return "running" if self._running and not self._is_obsolete else "paused"
+
+
+def _may_name_other_code(before: Settings | None, after: Settings) -> bool:
+    """Whether a text has changed that could name a file or a module."""
+    return any(
+        isinstance(value, str) and value != getattr(before, name, None)
+        for name, value in after.values().items()
+        if name not in after.plain_text
+    )

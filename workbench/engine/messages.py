@@ -1,9 +1,10 @@
 """What the server and a worker say to each other: one request, then one reply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench.credentials import mask
+from workbench.engine.input_files import InputFiles
 from workbench.engine.quota import Allowance
 from workbench.settings.base import Settings
 from workbench.settings.snapshots import Focus, Snapshot
@@ -16,7 +17,7 @@ class Request:
     job: int
     focus: Focus = (0, 0)
     settings: Settings | None = None
-    """Replaces the job, unless they are refused."""
+    """They replace the job. If they are refused, there is none."""
     saved_in: Path | None = None
     advance: bool = False
     drop: bool = False
@@ -25,6 +26,8 @@ class Request:
     """Of the worker's time, among the jobs that want some."""
     allowance: Allowance | None = None
     """A guest's."""
+    records_files: bool = False
+    """Whether replies list the user's files that were read. The worker must have no other job."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Progress:
     disk: int = 0
     memory: int = 0
     """Like `disk`, in bytes, and counted only for guests."""
+    files: InputFiles = field(default_factory=InputFiles)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,9 @@ class Problem:
     disk: int = 0
     needs_memory: int = 0
     """If set, the same settings will do once that much is free."""
+    refused: bool = False
+    """Whether the job never started, rather than failed on its way."""
+    files: InputFiles = field(default_factory=InputFiles)
 
     def __post_init__(self) -> None:
         vars(self).update(message=mask(self.message))  # It may quote the user's source.

@@ -150,6 +150,8 @@ class Scheduler:
             job, slot.busy = slot.turns.choose(due), True
             job.rivals = sum(other is not job for other in slot.active())
             request = replace(job.next_request(), share=1 / (1 + job.rivals))
+            if "own" in slot.lanes:
+                request = replace(request, records_files=not job.follows_files)
             if job.account.guest:
                 allowance = self.quotas.allowance(job.account, self._claims(job), job.saved_in)
                 request = replace(request, allowance=allowance)
@@ -178,6 +180,8 @@ class Scheduler:
             job.queued = sum("own" in other.lanes for other in self._slots) >= MAX_OWN_WORKERS
             if not job.queued:
                 self._move(job, slot, _Slot(("own",)))
+        elif lane == "own" and job.needs_a_new_process:
+            self._move(job, slot, _Slot(("own",)))
         elif lane not in slot.lanes:
             self._move(job, slot, self._shared_slot(lane))
         elif job.needs_memory:

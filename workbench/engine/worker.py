@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import functools
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
 from workbench.engine.confinement import Usage, confined, folder_bytes, require_room
+from workbench.engine.file_recorder import FileRecorder
 from workbench.engine.jobs.base import Job
 from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Problem, Progress, Reply, Request
@@ -32,7 +34,7 @@ def serve(requests: BinaryIO, replies: BinaryIO, last_words: TextIO) -> None:
             request = pickle.load(requests)
             # This timer needs no GIL, so it also ends a kernel that never returns.
             faulthandler.dump_traceback_later(request.time_limit, file=last_words, exit=True)
-            reply = _answer(jobs, request)
+            reply = (_answer_with_files if request.records_files else _answer)(jobs, request)
             faulthandler.cancel_dump_traceback_later()
             pickle.dump(reply, replies)
             replies.flush()
@@ -41,6 +43,17 @@ def serve(requests: BinaryIO, replies: BinaryIO, last_words: TextIO) -> None:
     finally:
         for number in list(jobs):
             _drop(jobs, number)
+
+
+_recorder = functools.cache(FileRecorder)
+
+
+def _answer_with_files(jobs: dict[int, _Held], request: Request) -> Reply:
+    recorder = _recorder()
+    if request.settings is not None:
+        recorder.begin(request.settings.data_files)
+    reply = _answer(jobs, request)
+    return reply and replace(reply, files=recorder.files())
 
 
 def _answer(jobs: dict[int, _Held], request: Request) -> Reply:
@@ -59,9 +72,9 @@ def _answer(jobs: dict[int, _Held], request: Request) -> Reply:
         return _work(jobs[request.job], request)
     except Exception as error:
         _exit_if_gpu_is_broken()
-        if request.settings is not None or held is None:
-            return _describe(error)
         _drop(jobs, request.job)
+        if request.settings is not None or held is None:
+            return replace(_describe(error), refused=True)
         run = held.job.saved_in
         return replace(_describe(error), saved_in=run, disk=folder_bytes(run) if run else 0)
 

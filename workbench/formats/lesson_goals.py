@@ -33,8 +33,6 @@ def read_goal(
         counts = [each.comparison for each in goal if each.name == "draws"]
         if {*counts} - {">", ">="}:
             raise InputError("draws rises in leaps, so compare it with >= or >.")
-        if "clean" in names and not counts:
-            raise InputError("`clean` would hold at the first draw. Add, say, `draws >= 200`.")
     for name in dict.fromkeys(each.name for each in goal if each.comparison):
         tests = [each for each in goal if each.name == name]
         if name in experiment.measures:

@@ -20,6 +20,8 @@ class Settings(param.Parameterized):
 
     plain_text: ClassVar[tuple[str, ...]] = ()
     """Text settings that never reach a compiler or name a file, so that a link may set them."""
+    alternatives: ClassVar[tuple[str, ...]] = ()
+    """Settings that choose the same thing. A later one that is not empty overrides the earlier."""
 
     seed = param.Integer(
         0, bounds=(0, 2**64 - 1), label="Seed", doc="The same seed gives the same draws."
@@ -40,6 +42,16 @@ class Settings(param.Parameterized):
     def files_read(self) -> tuple[str, ...]:
         """If it only reads files as data, all of them. Guests may then use it on their uploads."""
         return ()
+
+    @property
+    def data_files(self) -> tuple[str, ...]:
+        """The files and folders of data that it names. A change in one outdates the result."""
+        return self.files_read
+
+    @property
+    def follows_files(self) -> bool:
+        """Whether the job keeps up with its files as they change, and so is never out of date."""
+        return False
 
     @property
     def time_limit(self) -> float:

@@ -64,7 +64,6 @@ class BrowseSettings(InspectSettings):
     """An inspection in the page, with the part of it that the viewer is looking at."""
 
     title = param.String("", doc="What to call the file.")
-    reading = param.Integer(0, bounds=(0, 2**53), doc="The file is read again when this changes.")
     array = param.String("", label="Array")
     selection = param.String("", label="Slice", doc="As in NumPy, such as 0, :, 10:20.")
     mended = param.Boolean(True, label="As it should be read")
@@ -81,6 +80,10 @@ class FollowSettings(Settings):
     @property
     def files_read(self) -> tuple[str, ...]:
         return tuple(self.paths.split("\n"))
+
+    @property
+    def follows_files(self) -> bool:
+        return True
 
 
 class EnvSettings(Settings):

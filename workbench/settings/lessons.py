@@ -40,7 +40,11 @@ _DRAWS = {"draws": "How many actions each thread has drawn."}
 EXPERIMENTS = {
     "sampler": Experiment(
         SamplerSettings,
-        _DRAWS | {"error": "The root of the mean squared gap between frequencies and targets."},
+        {
+            **_DRAWS,
+            "error": "The root of the mean squared gap between frequencies and targets.",
+            "softmax_gap": "The most that a softmax would change a probability of the target.",
+        },
         ("sampler.bias", "sampler.impossible-action", "sampler.out-of-range"),
     ),
     "randomness": Experiment(
@@ -79,7 +83,7 @@ class Condition(NamedTuple):
     def holds(self, report: Report, facts: Mapping[str, Any]) -> bool:
         serious = [finding.code for finding in report.findings if finding.severity != "note"]
         if self.name == "clean":
-            return not serious
+            return report.conclusive and not serious
         if self.name == "finding":
             return self.value in serious
         return self.accepts(facts.get(self.name))

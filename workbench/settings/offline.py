@@ -117,6 +117,10 @@ class OfflineSettings(RunSettings):
         return (self.dataset,) if self.dataset and small and self.env in _BUILT_IN else ()
 
     @property
+    def data_files(self) -> tuple[str, ...]:
+        return (self.dataset,) if self.dataset else ()
+
+    @property
     def subject(self) -> str:
         return str(self.dataset or self.preset)
 

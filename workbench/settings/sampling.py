@@ -36,6 +36,8 @@ TARGET_PRESETS = {
 
 
 class DrawSettings(Settings):
+    alternatives = ("sampler", "own", "source")
+
     sampler: param.Selector[str] = param.Selector(
         default=OURS,
         objects={label: name for name, label in SAMPLERS.items()},

@@ -54,6 +54,8 @@ class SamplerSnapshot(Snapshot):
     error_draws: Array
     errors: Array
     error_at_one_draw: float
+    softmax_gap: float
+    """The most that a softmax would change a probability of the target."""
     edges: tuple[Array, Array, str] | None
     """For a continuous sampler: the bars' edges as values and as noise, and the values' name."""
 

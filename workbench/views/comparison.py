@@ -6,10 +6,9 @@ from workbench.runs.comparison import Band, Comparison
 from workbench.settings.snapshots import counted
 from workbench.views.curves import Curve, curve_axes, entitle
 from workbench.views.finding_cards import folded_cards
-from workbench.views.job_view import Verdict
 from workbench.views.plots import BLUE, ORANGE, add_hover, add_legend, empty_source
-from workbench.views.report_pane import headline_of
-from workbench.views.text import Element, element, table
+from workbench.views.report_pane import headline_of, reason_of
+from workbench.views.text import Element, Verdict, element, table
 
 BANDS = "A line is the mean over a side's runs, and its band spans the lowest to the highest."
 
@@ -19,14 +18,15 @@ _COLUMNS = ("steps", "mean", "lowest", "highest")
 
 def verdict_of_comparison(comparison: Comparison) -> Verdict:
     came, went, stayed = map(len, (comparison.came, comparison.went, comparison.stayed))
-    tone, _ = headline_of(comparison.report())
+    report = comparison.report()
     headline = f"Findings: {came} came, {went} went, {stayed} stayed."
     ends = [
         f"{band.mean[-1]:.4g} {side}"
         for side, band in zip(_LOOKS, comparison.bands.get("return", ()), strict=False)
         if band
     ]
-    return tone, headline, f"The return ends at {' and '.join(ends)}." if ends else ""
+    detail = [reason_of(report), f"The return ends at {' and '.join(ends)}." * bool(ends)]
+    return headline_of(report)[0], headline, " ".join(filter(None, detail))
 
 
 def differences(comparison: Comparison) -> Element:

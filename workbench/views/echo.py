@@ -1,9 +1,15 @@
-"""Tells whether the browser keeps up, and shows the tab. Its buffers hide that from the socket."""
+"""A heartbeat between the server and the browser.
+
+It tells the server whether the browser keeps up and shows the tab, which the socket's buffers
+hide. It tells the browser that the server is still there.
+"""
 
 import time
 
 import panel as pn
 from bokeh.models import CustomJS, Spacer
+
+from workbench.views.assets import ASSETS
 
 _MOST_UNANSWERED = 2
 _PING_SECONDS = 0.3
@@ -14,6 +20,7 @@ const reply = () => { if (!document.hidden) answer.tags = cb_obj.tags }
 document.onvisibilitychange = reply
 setTimeout(reply)
 """
+_WATCH_CONNECTION = (ASSETS / "connection.js").read_text(encoding="utf-8")
 
 
 class Echo:
@@ -22,6 +29,7 @@ class Echo:
         self._ping = Spacer(name="ping", tags=[0], visible=False)
         self._answer = Spacer(name="answer", tags=[0])
         self._ping.js_on_change("tags", CustomJS(args={"answer": self._answer}, code=_ANSWER))
+        self._ping.js_on_change("tags", CustomJS(code=_WATCH_CONNECTION))
 
     def may_send(self) -> bool:
         """Call it at each poll, once the page has loaded."""

@@ -12,6 +12,9 @@ from workbench.settings.inspection import EnvSettings
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
 from workbench.views.sharing.buttons import job_record
+from workbench.views.validity import in_place_of_result
+
+_CHECK = "Check it"
 
 
 class EnvSection:
@@ -29,8 +32,10 @@ class EnvSection:
             )
             for name in ("own", "against", "steps", "seed")
         }
+        for field in self._inputs.values():
+            field.param.watch(self._changed, "value")
         self.linked = self._inputs  # A link only fills them in. The button is the visitor's say.
-        self._button = pmui.Button(label="Check it", on_click=self._toggle, **FULL_WIDTH)
+        self._button = pmui.Button(label=_CHECK, on_click=self._toggle, **FULL_WIDTH)
         invitation = "Name an environment, and press Check it. It runs in a process of its own."
         if not self._trusted:
             invitation = (
@@ -40,45 +45,54 @@ class EnvSection:
 
     def refresh(self) -> None:
         status = self._job.status if self._job else None
-        self._button.label = "Stop" if self._job else "Check it"
-        if status is None or status == self._drawn:
+        self._button.label = "Stop" if self._is_checking() else _CHECK
+        if status is None or status.says_the_same_as(self._drawn):
             return
         self._drawn, snapshot = status, status.snapshot
-        if status.problem:
-            self._report.wait("The check could not finish.", status.problem.message, "warn")
+        if withheld := in_place_of_result(status, _CHECK):
+            self._report.withhold(*withheld)
         elif snapshot and status.state == "finished":
             report = snapshot.report
-            self._report.display(report, env_summary(report) if "steps" in report.data else "")
-        else:
-            doing = (
-                f"{getattr(snapshot, 'progress', 0):.0%}: {snapshot.summary}" if snapshot else ""
-            )
-            self._report.wait("Checking.", doing or "Loading it.")
-            return
-        self.close()
+            summary = env_summary(report) if "steps" in report.data else ""
+            self._report.display(report, f"`{report.target}`. {summary}")
+        elif snapshot:
+            doing = f"{getattr(snapshot, 'progress', 0):.0%}: {snapshot.summary}"
+            self._report.withhold("open", "Checking.", doing)
+        if self._job and status.state in ("finished", "failed"):
+            self._job.close()  # Its process ends. Its status still tells when a file changes.
 
     def record(self) -> Record | None:
-        return job_record(self._drawn)
+        return job_record(self._job.status) if self._job else None
 
     def close(self) -> None:
         if self._job:
             self._job.close()
-        self._job = None
+        self._job = self._drawn = None
 
-    def _toggle(self, _: object) -> None:
+    def _is_checking(self) -> bool:
+        status = self._job.status if self._job else None
+        return bool(status and status.is_under_way)
+
+    def _changed(self, _: object) -> None:
         if self._job:
             self.close()
-            self._report.wait("Stopped.", "Press Check it to start again.")
+            self._report.withhold("open", "Not checked yet.", f"Press {_CHECK}.")
+
+    def _toggle(self, _: object) -> None:
+        was_checking = self._is_checking()
+        self.close()
+        if was_checking:
+            self._report.withhold("open", "Stopped.", f"Press {_CHECK} to start again.")
         elif not self._trusted:
             detail = "Run `workbench check-env` on your own machine."
-            self._report.wait("Only a trusted visitor may load an environment.", detail, "warn")
+            self._report.withhold("warn", "Only a trusted visitor may load an environment.", detail)
         else:
             try:
                 values = {name: str(field.value).strip() for name, field in self._inputs.items()}
                 self._job = self._engine.submit(EnvSettings.from_values(values))
                 self._job.run()
             except SettingError as error:
-                self._report.wait("Not started.", str(error), "warn")
+                self._report.withhold("warn", "Not run.", str(error))
 
     def __panel__(self) -> pn.viewable.Viewable:
         return beside([*self._inputs.values(), self._button], [self._report])

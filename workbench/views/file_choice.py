@@ -35,9 +35,19 @@ class ChunkInput(pmui.FileInput):  # type: ignore[misc]
 
 
 class FileChoice:
-    """Calls `chosen` with the file's path and what to call it."""
+    """Calls `chosen` with the file's path and what to call it.
 
-    def __init__(self, noun: str, chosen: Callable[[Path, str], None]) -> None:
+    When a file is refused or taken back, it calls `withdrawn` with the reason: the file before it
+    is then no longer the visitor's choice.
+    """
+
+    def __init__(
+        self,
+        noun: str,
+        chosen: Callable[[Path, str], None],
+        withdrawn: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._withdrawn, self._is_named = withdrawn, False
         self._chosen, self._trusted = chosen, may_run_code()
         self._limit = MAX_UPLOAD_BYTES if self._trusted else MAX_GUEST_UPLOAD_BYTES
         self._kept: list[tuple[tempfile.TemporaryDirectory[str], Path]] = []
@@ -79,7 +89,8 @@ class FileChoice:
 
     def _begin(self) -> None:
         self._refuse("")
-        self._refused = False
+        self._refused = self._is_named = False
+        self._path.value = ""
 
     def _append(self, name: str, piece: bytes) -> None:
         if self._refused:
@@ -100,7 +111,7 @@ class FileChoice:
         if arrived:
             self._chosen(arrived[0], arrived[1][-200:].replace("/", "_"))
         elif not self._refused:
-            self._problem.show("That file is empty.")
+            self._refuse("That file is empty.")
         return arrived is not None
 
     def _refuse(self, why: str) -> None:
@@ -108,6 +119,8 @@ class FileChoice:
             self._kept.pop()[0].cleanup()
         self._arriving, self._refused = None, True
         self._problem.show(why)
+        if why:
+            self._withdrawn(why)
 
     def _new_file(self, name: str) -> Path:
         self._forget((_KEPT_UPLOADS - 1) * self._limit)
@@ -127,10 +140,13 @@ class FileChoice:
         given = str(event.new).strip().strip("\"'")
         self._problem.show("")
         if given and not self._trusted:
-            self._problem.show("Only a trusted visitor may name a path. Upload the file instead.")
+            self._refuse("Only a trusted visitor may name a path. Upload the file instead.")
         elif given:
             path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
             self._chosen(path, path.name or given)
+        elif self._is_named:
+            self._withdrawn("No file is chosen.")
+        self._is_named = bool(given)
 
     def __panel__(self) -> pn.viewable.Viewable:
         controls = [self._upload, *([self._path] if self._trusted else []), self._problem]

@@ -8,6 +8,7 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.handle import JobHandle, Status
+from workbench.engine.messages import Problem
 from workbench.engine.pool import Engine
 from workbench.errors import SettingError
 from workbench.inspecting.tables import as_csv, summary, tables
@@ -25,11 +26,13 @@ from workbench.views.slice_plots import SlicePlots
 from workbench.views.stack import Stack
 from workbench.views.tables import listed
 from workbench.views.text import Text
+from workbench.views.validity import Figures, in_place_of_result
 
 MAX_PASTED_CHARACTERS = 2_000_000
 LISTED_ARRAYS = 200
 
 _PASTED = "pasted text"
+_AGAIN = "Read it again"
 _READING = ("dtype", "shape", "order", "gamma", "gae_lambda")
 _INVITATION = (
     "Upload tensors, raw bytes, a saved rollout or a log, or paste gdb's output or a table. "
@@ -41,11 +44,12 @@ class FileSection:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._job: JobHandle | None = None
-        self._file: dict[str, Any] = {"reading": 0}
+        self._file: dict[str, Any] = {}
         self._drawn: BrowseSnapshot | None = None
-        self._refusal: SettingError | None = None
+        self._refusal: Problem | None = None
+        self._shown: Status | None = None
         self._filling = self._in_training = False
-        self._choice = FileChoice("file", self._open)
+        self._choice = FileChoice("file", self._open, self._withdraw)
         self._paste = pmui.TextAreaInput(
             label="Or paste gdb's output, CSV or JSON",
             rows=3,
@@ -75,37 +79,53 @@ class FileSection:
             **FULL_WIDTH,
         )
         self._export.variant = "outlined"  # Given above, it would bring a deprecation warning.
+        self._again = pmui.Button(
+            label=_AGAIN, variant="outlined", size="small", on_click=self._ask, **FULL_WIDTH
+        )
         self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
         self._slice, self._rollout = SlicePlots(), RolloutPlot()
         self._tables = Text("contents")
         self._figures, self._controls = Stack(), pn.Column(sizing_mode="stretch_width")
+        self._results = Figures(self._figures, self._tables)
 
     def refresh(self) -> None:
-        status = self._job.status if self._job else None
-        refused = {self._refusal.setting: self._refusal.problem} if self._refusal else {}
-        if status and status.problem and status.problem.setting in self._inputs:
-            refused[str(status.problem.setting)] = status.problem.message
-        elif status:
+        status = self._status()
+        if status and not status.says_the_same_as(self._shown):
             self._show(status)
+        self._shown, problem = status, status.problem if status else None
         for name, control in self._inputs.items():
-            control.param.update(error_state=name in refused, helper_text=refused.get(name, ""))
+            message = problem.message if problem and problem.setting == name else ""
+            message = message.removeprefix(f"{control.label}: ")
+            control.param.update(error_state=bool(message), helper_text=message)
 
     def record(self) -> Record | None:
-        return job_record(self._job.status) if self._job and self._drawn else None
+        return job_record(self._status())
 
     def close(self) -> None:
         if self._job:
             self._job.close()
 
+    def _status(self) -> Status | None:
+        if self._refusal:
+            return Status("failed", None, None, self._refusal, "")
+        return self._job.status if self._job else None
+
     def _pasted(self, event: Any) -> None:
         if len(event.new) > MAX_PASTED_CHARACTERS:
-            limit = f"It is longer than {MAX_PASTED_CHARACTERS:,} characters. Upload it instead."
-            self._report.wait("That cannot be inspected.", limit, "warn")
+            self._withdraw(
+                f"It is longer than {MAX_PASTED_CHARACTERS:,} characters. Upload it instead."
+            )
         elif event.new.strip():
             self._choice.save(_PASTED, event.new.encode(errors="replace"))
+        elif self._file.get("title") == _PASTED:
+            self._withdraw("No file is chosen.")
+
+    def _withdraw(self, why: str) -> None:
+        self._file, self._refusal = {}, Problem(why, refused=True)
+        self._draw(None)
 
     def _open(self, path: Path, title: str) -> None:
-        self._file = {"path": str(path), "title": title, "reading": self._file["reading"] + 1}
+        self._file = {"path": str(path), "title": title}
         self._in_training = False
         self._fill({self._array: "", self._inputs["selection"]: "", self._inputs["copy"]: ""})
         self._fill({} if title == _PASTED else {self._paste: ""})
@@ -133,24 +153,23 @@ class FileSection:
         try:
             settings, self._refusal = BrowseSettings.from_values(values | self._file), None
         except SettingError as error:
-            self._refusal = error
+            label = BrowseSettings.fields()[error.setting].label
+            self._refusal = Problem(f"{label}: {error.problem}", error.setting, refused=True)
             return
         if self._job:
             self._job.configure(settings)
         self._job = self._job or self._engine.submit(settings)
 
     def _show(self, status: Status) -> None:
-        if status.problem:
-            self._draw(None)
-            self._report.wait("That cannot be inspected.", status.problem.message, "warn")
-        elif status.state == "starting" and self._drawn is None:
-            self._report.wait("Reading.", self._file["title"])
-        elif status.state == "finished" and isinstance(status.snapshot, BrowseSnapshot):
+        """The controls stay after a refusal, since one of them may be what is wrong."""
+        self._results.follow(status)
+        self._export.disabled = bool(withheld := in_place_of_result(status, _AGAIN))
+        if withheld:
+            self._report.withhold(*withheld)
+        elif isinstance(status.snapshot, BrowseSnapshot):
             self._draw(status.snapshot)
 
     def _draw(self, snapshot: BrowseSnapshot | None) -> None:
-        if snapshot is self._drawn:
-            return
         self._drawn = snapshot
         figures, controls = self._parts(snapshot) if snapshot else ([], [])
         self._figures.show(*figures)
@@ -204,5 +223,5 @@ class FileSection:
         inputs = [self._inputs[name] for name in _READING]
         rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:2], inputs[2:])]
         hint = Text("hint", "Type, shape and order are for raw bytes; γ and λ for rollouts.")
-        side = [self._choice, self._paste, self._controls, hint, *rows]
-        return beside(side, [self._report, self._figures, self._tables])
+        side = [self._choice, self._paste, self._again, self._controls, hint, *rows]
+        return beside(side, [self._report, self._results])

@@ -7,6 +7,7 @@ import panel as pn
 import panel_material_ui as pmui
 import param
 
+from workbench.engine.messages import Problem
 from workbench.engine.quota import Account, admit
 from workbench.errors import SettingError
 from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
@@ -31,16 +32,52 @@ class _Widgets(dict[str, Any]):
 
 
 class SettingsForm:
-    """Calls `apply` with each valid change. An invalid one only gets a message."""
+    """Calls `apply` with each valid change, and `hold` with what is wrong, or None.
 
-    def __init__(self, settings: Settings, apply: Callable[[Settings], None]) -> None:
-        self.asked, self._apply = settings, apply
+    While any input is refused, nothing is applied: the rest would be settings that are not on
+    screen.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        apply: Callable[[Settings], None],
+        hold: Callable[[Problem | None], None],
+    ) -> None:
+        self.asked, self._apply, self._hold = settings, apply, hold
+        """The valid part of what the controls show."""
+        self._applied: Settings | None = settings
+        self._objection = ""
         self._filling, self._visitor = False, Account(guest=not may_run_code())
         self.errors: dict[str | None, str] = {}
         self.widgets = _Widgets(self._make_widget)
         self._fields = settings.fields()
         self._unshown = {name: self._as_shown(name, v) for name, v in settings.values().items()}
         """The values that have no widget yet."""
+        self._chosen = {name: self.shown(name) for name in settings.alternatives}
+
+    @property
+    def is_refused(self) -> bool:
+        return bool(self.errors or self._objection)
+
+    def shown(self, name: str) -> Any:
+        return self._unshown[name] if name in self._unshown else self.widgets[name].value
+
+    def submit(self, values: Mapping[str, Any] | None = None, objection: str = "") -> None:
+        """Does `fill` and `object_to` as one change, and applies even the same settings again."""
+        self._applied, self._objection = None, objection
+        self.fill(values or {})
+
+    def object_to(self, why: str) -> None:
+        """Refuses an input that the view keeps outside the form, until `why` is empty."""
+        if why != self._objection:
+            self._objection = why
+            self._changed()
+
+    def forget_errors(self, *names: str) -> None:
+        """For controls that leave the screen, where nobody could mend them."""
+        if wrong := [name for name in names if name in self.errors]:
+            self.fill({name: getattr(self.asked, name) for name in wrong})
 
     def fill(self, values: Mapping[str, Any]) -> None:
         """Changes several controls as one change."""
@@ -55,19 +92,18 @@ class SettingsForm:
             self._filling = nested
         self._changed()
 
-    def mark(self, messages: Mapping[str | None, str]) -> list[str]:
-        """Shows each message under its control. Returns those that have no place there."""
-        left = dict(messages)
+    def mark(self, problem: Problem | None) -> None:
+        """Shows each error, and the job's problem, under its control."""
+        messages = ({problem.setting: problem.message} if problem else {}) | self.errors
         for name, widget in self.widgets.items():
             if "helper_text" in widget.param:
-                message = left.pop(name, "").replace("`", "")
+                message = messages.get(name, "").replace("`", "")
                 text = message[:1].upper() + message[1:]
                 if widget.helper_text != text:
                     widget.param.update(error_state=bool(text), helper_text=text)
-        return [
-            f"{self._fields[name].label}: {message}" if name in self._fields else message
-            for name, message in left.items()
-        ]
+
+    def _labelled(self, name: str | None, message: str) -> str:
+        return f"{self._fields[name].label}: {message}" if name in self._fields else message
 
     def _make_widget(self, name: str) -> Any:
         widget = _widget(self._fields[name], self._unshown.pop(name))
@@ -80,11 +116,30 @@ class SettingsForm:
         return "" if value is None else str(value)
 
     def _changed(self, *_: object) -> None:
-        """A wrong field keeps its last good value, so that the others can still be changed."""
         if self._filling:
             return
-        given = self._unshown | {name: widget.value for name, widget in self.widgets.items()}
-        values, self.errors = {name: given[name] for name in self._fields}, {}
+        if overridden := self._overridden():
+            self.fill(dict.fromkeys(overridden, ""))
+            return
+        self._validate()
+        messages = [self._labelled(*error) for error in self.errors.items()]
+        refusal = "\n".join(filter(None, [*messages, self._objection]))
+        if not refusal and not (self._applied and self._applied.values() == self.asked.values()):
+            self._applied = self.asked
+            self._apply(self.asked)
+        self._hold(Problem(refusal, refused=True) if refusal else None)
+
+    def _overridden(self) -> list[str]:
+        """The typed alternatives that give way to the one that has just been chosen."""
+        before, self._chosen = self._chosen, {name: self.shown(name) for name in self._chosen}
+        given = [name for name, value in self._chosen.items() if value]
+        new = [name for name in given if self._chosen[name] != before[name]]
+        typed = [name for name in given if isinstance(self._fields[name], param.String)]
+        return [name for name in typed if name != new[-1]] if new else []
+
+    def _validate(self) -> None:
+        """A wrong field is left out and the rest tried again, so that each gets its message."""
+        values, self.errors = {name: self.shown(name) for name in self._fields}, {}
         while True:
             try:
                 settings = self.asked.changed(values)
@@ -97,7 +152,6 @@ class SettingsForm:
                 values.pop(error.setting, None)
         if settings.values() != self.asked.values():
             self.asked = settings
-            self._apply(settings)
 
 
 def side_by_side(*widgets: Any) -> Any:

@@ -14,9 +14,8 @@ from workbench.findings import Report
 from workbench.settings.base import Settings
 from workbench.settings.snapshots import counted
 from workbench.views.form import SettingsForm, side_by_side
-from workbench.views.text import Text, Tone
-
-Verdict = tuple[Tone, str, str]
+from workbench.views.text import Text, Verdict
+from workbench.views.validity import Figures, in_place_of_result
 
 STATES = {
     "starting": "Starting (a kernel's first build takes a moment)",
@@ -34,11 +33,13 @@ class JobView(ABC):
     settings_type: ClassVar[type[Settings]]
     runs_unasked: ClassVar[bool] = True
     """Cheap jobs run as soon as they are seen, and keep running through a change of settings."""
+    draws_its_job: ClassVar[bool] = True
+    """Whether the figures are its job's, and so are withheld with that job's result."""
 
     def __init__(self, engine: Engine, exclusive: bool = False) -> None:
         settings = self.settings_type()
         self.job: JobHandle = engine.submit(settings, exclusive)
-        self.form = SettingsForm(settings, self.job.configure)
+        self.form = SettingsForm(settings, self.job.configure, self.job.hold)
         self.job.pauses_on_restart = not self.runs_unasked
         self.linked: dict[str, Any] = {}
         """Controls that a link sets, by name, before it fills the form."""
@@ -47,11 +48,12 @@ class JobView(ABC):
         self._state = ""
         self._status, self._device = Text("status"), Text("hint")
         self._notice, self._verdict = Text("verdict"), Text("verdict")
+        self._figures_of_job = Figures()
         self._buttons = {
-            "Run": _button("Run", "play_arrow", self.job.run, variant="contained"),
+            "Run": _button("Run", "play_arrow", self.run, variant="contained"),
             "Pause": _button("Pause", "pause", self.job.pause),
-            "Step": _button("Step", "skip_next", self.job.step),
-            "Reset": _button("Reset", "replay", self.job.reset),
+            "Step": _button("Step", "skip_next", self.step),
+            "Reset": _button("Reset", "replay", self.reset),
         }
 
     @abstractmethod
@@ -67,11 +69,23 @@ class JobView(ABC):
     def banners(self) -> list[Any]:
         return []
 
+    def run(self) -> None:
+        self.job.run()
+
+    def step(self) -> None:
+        self.job.step()
+
+    def reset(self) -> None:
+        self.job.reset()
+
     def close(self) -> None:
         self.job.close()
 
     def verdict(self, snapshot: Any) -> Verdict:
         return verdict_of(snapshot.report, snapshot.summary)
+
+    def verdict_now(self, status: Status) -> Verdict:
+        return in_place_of_result(status, "Reset") or self.verdict(status.snapshot)
 
     def progress(self, snapshot: Any) -> str:
         return f"{counted(snapshot.draws, 'draw')} per thread"
@@ -95,29 +109,19 @@ class JobView(ABC):
             self._state = status.state
             self._buttons["Run"].disabled = status.state == "running"
             self._buttons["Pause"].disabled = status.state in ("paused", "finished", "failed")
-        self._show_trouble(status)
-
-    def _show_trouble(self, status: Status) -> None:
-        refused = {status.problem.setting: status.problem.message} if status.problem else {}
-        unplaced = self.form.mark(refused | self.form.errors)
-        if status.state == "failed":
-            message = " ".join(refused.values())
-            self._verdict.show_verdict("fail", "Stopped.", f"{message}\nPress Run to try again.")
-        elif status.snapshot is None:
-            self._verdict.show_verdict("open", "Starting.", "The first figures follow shortly.")
-        else:
-            self._verdict.show_verdict(*self.verdict(status.snapshot))
-        if unplaced and status.state != "failed":
-            self._notice.show_verdict("warn", "Not applied:", " ".join(unplaced))
-        elif status.notice:
+        self.form.mark(status.problem)
+        self._verdict.show_verdict(*self.verdict_now(status))
+        if self.draws_its_job:
+            self._figures_of_job.follow(status)
+        if status.notice:
             self._notice.show_verdict("warn", "Notice:", status.notice)
         else:
             self._notice.show("")
 
     def switch_to(self, settings: Settings) -> None:
         """For settings of another class, which need other controls."""
-        self.form = SettingsForm(settings, self.job.configure)
-        self.job.configure(settings)
+        self.form = SettingsForm(settings, self.job.configure, self.job.hold)
+        self.form.submit()
         self._lay_out_side()
 
     def _lay_out_side(self) -> None:
@@ -132,7 +136,8 @@ class JobView(ABC):
             Text("question", self.question), self._status, sizing_mode="stretch_width"
         )
         top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
-        main = [top, self._notice, self._verdict, *self.banners(), *self.figures()]
+        self._figures_of_job.layout.objects = self.figures()
+        main = [top, self._notice, self._verdict, *self.banners(), self._figures_of_job]
         return pn.Row(
             self._side,
             pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),

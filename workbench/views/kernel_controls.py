@@ -18,6 +18,7 @@ from workbench.views.visitors import may_run_code
 
 _SHARED_FIELDS = ("source", "kernel", *KERNEL_OPTIONS)
 _GUESSED = ("kernel", "args", "init", "init_args")
+_EDITED = "The editor's text has changed. Press Compile and run."
 _ROWS = [
     ("args",),
     ("init",),
@@ -38,6 +39,8 @@ class KernelControls:
         self._editor: KernelEditor | None = None
         self._shown: tuple[bool, bool] = (False, False)
         self._guesses = Text("hint")
+        self._typed: str | None = None
+        """The editor's text, if it is not the text that was last compiled."""
         self.wants_an_audit = False
         self.switch = pmui.Switch(label="Edit a CUDA kernel", size="small", margin=(2, 4))
         self.switch.param.watch(self._switched, "value")
@@ -50,11 +53,16 @@ class KernelControls:
         problem = self._job.status.problem
         return problem if problem and problem.setting == "source" else None
 
+    def take_typed_text(self) -> None:
+        """Whatever starts a job starts it on the text that is on screen."""
+        if self._typed is not None:
+            self._submit(self._typed or "\n")
+
     def refresh(self, findings: list[Finding]) -> None:
         self._share_the_draft()
         asked: Any = self._form.asked
-        if asked.source:  # A link may have set it.
-            self.switch.value = True
+        if self._trusted:  # A link may have set it, or another choice of sampler emptied it.
+            self.switch.value = bool(self._form.shown("source"))
         self._show_options(editing=bool(asked.source), from_file=bool(asked.kernel_file))
         if self._editor and self.switch.value:
             self._editor.display(self.refusal, findings)
@@ -67,31 +75,43 @@ class KernelControls:
             refusal = Text("hint", "Only a trusted visitor may compile code.")
             self.editor.objects = [refusal] if event.new else []
         elif event.new:
-            self._editor = self._editor or KernelEditor(example_source(), self._compile)
+            self._editor = self._editor or KernelEditor(
+                example_source(), self._compile, self._edited
+            )
             self.editor.objects = [self._editor]
-            self._run(self._form.widgets["source"].value or self._editor.box.text)
+            self._run(self._form.shown("source") or self._editor.box.text)
         else:
             self.editor.objects = []
-            self._run("")
+            if self._form.shown("source"):
+                self._run("")
+            self._edited(None)
+
+    def _edited(self, typed: str | None) -> None:
+        self._typed = typed if self.switch.value else None
+        self._form.object_to("" if self._typed is None else _EDITED)
 
     def _compile(self, text: str) -> None:
         self.wants_an_audit = True
         self._run(text or "\n")  # An empty source would choose the built-in sampler.
 
     def _run(self, source: str) -> None:
+        self._submit(source)
+        self._job.run()
+
+    def _submit(self, source: str) -> None:
         if source and self._editor:
             self._editor.box.text = source
-        before = self._form.asked
-        self._form.fill({"source": source})
-        if self._form.asked is before and not self._form.errors:
-            self._job.configure(before)
-        self._job.run()
+        self._typed = None
+        self._form.submit({"source": source})
 
     def _share_the_draft(self) -> None:
         if self._draft != self._followed:  # Another view has changed it.
+            is_new_text = self._draft["source"] != self._form.shown("source")
             self._form.fill(self._draft)
-            if self.switch.value == bool(self._draft["source"]):
-                self._run(self._draft["source"])
+            if self.switch.value and self._draft["source"]:
+                if is_new_text:
+                    self._submit(self._draft["source"])
+                self._job.run()
             self.switch.value = bool(self._draft["source"])
         mine = {name: getattr(self._form.asked, name) for name in _SHARED_FIELDS}
         if mine["source"] or self._draft.get("source"):

@@ -27,22 +27,31 @@ class CodeBox(JSComponent):
 
     _esm = (ASSETS / "editor.js").read_text(encoding="utf-8")
 
-    def __init__(self, text: str, submit: Callable[[str], None]) -> None:
+    def __init__(
+        self, text: str, submit: Callable[[str], None], edited: Callable[[str | None], None]
+    ) -> None:
         ace = next(_PANEL_FILES.glob("bundled/aceplot/*/*/ace.js")).relative_to(_PANEL_FILES)
         url = f"{pn.state.rel_path or '.'}/static/extensions/panel/{ace.as_posix()}"
         super().__init__(text=text, ace_url=url, sizing_mode="stretch_width", margin=(4, 8))  # type: ignore[no-untyped-call]
-        self._submit = submit
+        self._submit, self._edited = submit, edited
 
     def _handle_msg(self, data: Any) -> None:
-        self._submit(str(data))
+        if isinstance(data, dict):
+            typed = data.get("typed")
+            self._edited(None if typed is None else str(typed))
+        else:
+            self._submit(str(data))
 
 
 class KernelEditor:
-    def __init__(self, text: str, submit: Callable[[str], None]) -> None:
-        self.box, self._errors = CodeBox(text, submit), Text("code")
+    """Calls `submit` to compile, and `edited` with text that is not compiled yet, or None."""
+
+    def __init__(
+        self, text: str, submit: Callable[[str], None], edited: Callable[[str | None], None]
+    ) -> None:
+        self.box, self._errors = CodeBox(text, submit, edited), Text("code")
 
     def display(self, refusal: Problem | None, findings: Iterable[Finding]) -> None:
-        """With a refusal, the findings are an earlier version's, and their lines may have moved."""
         if refusal:
             found = re.findall(
                 rf"(?m)^{re.escape(EDITOR_FILE)}:(\d+): error: (.*)", refusal.message

@@ -30,7 +30,7 @@ from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.file_choice import FileChoice
 from workbench.views.finding_cards import folded_cards
 from workbench.views.form import CONTROL, SettingsForm, more_settings
-from workbench.views.job_view import JobView, Verdict
+from workbench.views.job_view import JobView
 from workbench.views.plots import (
     BLUE,
     GREEN,
@@ -43,7 +43,7 @@ from workbench.views.plots import (
     whole_ticks,
 )
 from workbench.views.tables import listed
-from workbench.views.text import Text
+from workbench.views.text import Text, Verdict
 from workbench.views.visitors import may_run_code
 
 _YOURS = "Your dataset"
@@ -71,12 +71,13 @@ class OfflineView(JobView):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._path: Path | None = None
+        self._why_no_dataset = ""
         self._megabytes = None if may_run_code() else MAX_PAGE_DATASET_MB
         self._choice = pmui.Select(label="Data", options=list(_CHOICES)[:-1], **CONTROL)
         self._choice.value = self._choice.options[0]
         self._choice.param.watch(self._choose, "value")
         self.linked = {"data": self._choice}
-        self._file = FileChoice("dataset", self._open)
+        self._file = FileChoice("dataset", self._open, self._withdraw)
         self._estimates = [EstimatePlot(per, 215) for per in ("episode", "step")]
         self._history = empty_source("step", *_LINES)
         self._q = new_plot(
@@ -195,18 +196,26 @@ class OfflineView(JobView):
         pairs = [self.pair(*numbers[i : i + 2]) for i in range(0, len(numbers), 2)]
         return [*pairs, *(self.pair(name) for name in names if name not in numbers)]
 
-    def _open(self, path: Path, title: str) -> None:
+    def _open(self, path: Path | None, title: str) -> None:
+        """Without a path, `title` says why there is no dataset."""
         self._path, self._choice.options = path, list(_CHOICES)
+        self._why_no_dataset = "" if path else title
         if self._choice.value == _YOURS:
-            self._configure(self.form.asked)
+            self._submit()
         self._choice.value = _YOURS
+
+    def _withdraw(self, why: str) -> None:
+        self._open(None, why)
 
     def _choose(self, event: Any) -> None:
         kind, changes = _CHOICES[event.new]
         kept = {name: getattr(self.form.asked, name) for name in ("seed", "device")}
-        self.form = SettingsForm(kind.from_values(kept | changes), self._configure)
-        self._configure(self.form.asked)
+        self.form = SettingsForm(kind.from_values(kept | changes), self._configure, self.job.hold)
+        self._submit()
         self._lay_out_side()
+
+    def _submit(self) -> None:
+        self.form.submit(objection=self._why_no_dataset if self._choice.value == _YOURS else "")
 
     def _configure(self, settings: Settings) -> None:
         """The path stays out of the form: only FileChoice, which knows whom to trust, gives one."""

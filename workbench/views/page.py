@@ -98,7 +98,8 @@ class Views:
                 self.close()
             return
         self._connected_at = time.monotonic()
-        if not self._is_seated() or (self._loaded and not self.echo.may_send()):
+        keeps_up = not self._loaded or self.echo.may_send()  # A queued tab needs its heartbeat too.
+        if not (self._is_seated() and keeps_up):
             return
         if (index := self.tabs.active) not in self._opened:
             self._open(index)

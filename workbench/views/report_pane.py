@@ -8,29 +8,46 @@ from workbench.findings import Report
 from workbench.views.finding_cards import folded_cards
 from workbench.views.text import Text, Tone
 
+_UNFINISHED = {
+    "running": "The run has not finished.",
+    "interrupted": "The run was interrupted before it finished.",
+}
+
+
+def reason_of(report: Report) -> str:
+    """Why a report without errors is no pass, if it is none. Only a finished run can pass."""
+    if report.verdict == "fail":
+        return ""
+    state = report.data.get("state", "finished")
+    unfinished = _UNFINISHED.get(str(state), "The run ended early.") * (state != "finished")
+    return report.reason or unfinished
+
 
 def headline_of(report: Report) -> tuple[Tone, str]:
     serious = [finding.code for finding in report.findings if finding.severity != "note"]
     codes = ", ".join(dict.fromkeys(serious))
     if report.verdict == "fail":
         return "fail", f"Fail ({codes})."
-    if serious:
-        return "warn", f"No error, but a warning ({codes})."
-    return ("pass", "No fault.") if report.conclusive else ("open", "Too little to judge.")
+    if reason_of(report):
+        warned: tuple[Tone, str] = "warn", f"Inconclusive, with a warning ({codes})."
+        return warned if serious else ("open", "Inconclusive.")
+    return ("warn", f"No error, but a warning ({codes}).") if serious else ("pass", "No fault.")
 
 
 class ReportPane:
     def __init__(self, question: str, invitation: str) -> None:
         self._question = Text("question", question)
         self._verdict, self._findings = Text("verdict"), Text("findings")
-        self.wait("Nothing yet.", invitation)
+        self.withhold("open", "Nothing yet.", invitation)
 
-    def wait(self, headline: str, detail: str, tone: Tone = "open") -> None:
+    def withhold(self, tone: Tone, headline: str, detail: str) -> None:
+        """Shows these words in place of a report."""
         self._verdict.show_verdict(tone, headline, detail)
         self._findings.show_elements()
 
     def display(self, report: Report, summary: str) -> None:
-        lines = [summary, f"Checked: {', '.join(report.checked)}." * bool(report.checked)]
+        checked = f"Checked: {', '.join(report.checked)}." * bool(report.checked)
+        lines = [reason_of(report), summary, checked]
         for why in dict.fromkeys(report.not_checked.values()):
             codes = [code for code, reason in report.not_checked.items() if reason == why]
             lines.append(f"Not checked, {', '.join(codes)}: {why}.")

@@ -24,12 +24,11 @@ from workbench.views.comparison import (
 )
 from workbench.views.curve_choice import CurveChoice
 from workbench.views.form import FULL_WIDTH
-from workbench.views.job_view import Verdict
 from workbench.views.plots import plot_rows
 from workbench.views.run_picker import RunPicker, experiment_of, label_of, settings_of
 from workbench.views.scenes.registry import described
 from workbench.views.sharing.buttons import for_a_guest
-from workbench.views.text import Text
+from workbench.views.text import Text, Verdict
 
 MAX_SIDE = 10
 _READ_SECONDS = 0.05  # at a time, so that other tabs are served meanwhile

@@ -68,6 +68,10 @@ class RunPicker:
         self.earlier: list[Followed] = []
         self.problem = ""
 
+    @property
+    def is_automatic(self) -> bool:
+        return self._select.value not in self._names
+
     def prefer(self, preset: str) -> None:
         """Earlier runs of anything else are no longer shown unasked."""
         runs = list_runs(self._root)[:LISTED_RUNS]

@@ -84,6 +84,7 @@ class SamplerView(DrawingView):
         self._target, self._top = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
         self._plots: FrequencyPlots | DensityPlots | None = None
         self._show_kind(continuous=False)
+        self._offer_target(continuous=False)
 
     def controls(self) -> list[Any]:
         return [
@@ -100,6 +101,13 @@ class SamplerView(DrawingView):
 
     def figures(self) -> list[Any]:
         return [self._top, plot_row(self._map.plot, self._errors.plot)]
+
+    def refresh(self) -> None:
+        """The target's controls follow the settings, so that a refused one can be mended."""
+        super().refresh()
+        continuous = getattr(self.form.asked, "sampler_kind", "") != "categorical"
+        if continuous != self._offers_mean:
+            self._offer_target(continuous)
 
     def draw(self, snapshot: SamplerSnapshot) -> None:
         self._show_kind(continuous=snapshot.edges is not None)
@@ -123,8 +131,13 @@ class SamplerView(DrawingView):
         if not isinstance(self._plots, kind):
             self._plots = plots = kind()
             self._top.objects = [plot_row(*plots.plots)]
-            table = [self._preset, self.form.widgets["table"]]
-            self._target.objects = [self.pair("mean", "log_std")] if continuous else table
+
+    def _offer_target(self, continuous: bool) -> None:
+        self._offers_mean = continuous
+        table = [self._preset, self.form.widgets["table"]]
+        self._target.objects = [self.pair("mean", "log_std")] if continuous else table
+        if not continuous:
+            self.form.forget_errors("mean", "log_std")
 
     def _use_preset(self, event: Any) -> None:
         if event.new in TARGET_PRESETS:

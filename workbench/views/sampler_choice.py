@@ -1,5 +1,7 @@
 """What the Sampler and Randomness views share: choosing a sampler, and auditing it."""
 
+from dataclasses import replace
+from pathlib import PurePath
 from typing import Any
 
 import panel as pn
@@ -7,19 +9,31 @@ import panel_material_ui as pmui
 
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
+from workbench.findings import Report, by_severity
+from workbench.runs.record import Record
 from workbench.settings.audit import AuditSettings
 from workbench.settings.gallery import GALLERY
-from workbench.settings.sampling import DrawSettings
 from workbench.views.form import FULL_WIDTH
-from workbench.views.job_view import JobView, Verdict
+from workbench.views.job_view import JobView
 from workbench.views.kernel_controls import KernelControls
-from workbench.views.text import Text, Tone
+from workbench.views.sharing.buttons import job_record
+from workbench.views.text import Text, Tone, Verdict
+from workbench.views.validity import in_place_of_result, is_current
 
 _HEADLINES: dict[str, tuple[Tone, str]] = {
     "pass": ("pass", "Audit passed."),
     "fail": ("fail", "Audit failed."),
     "inconclusive": ("open", "Audit inconclusive."),
 }
+_AUDIT = "Audit it fully"
+_OWN_ROWS = [
+    ("own",),
+    ("kind", "dtype"),
+    ("logits", "numpy"),
+    ("mask", "timeout"),
+    ("low", "high"),
+    ("theta", "dt"),
+]
 
 
 class DrawingView(JobView):
@@ -29,8 +43,9 @@ class DrawingView(JobView):
         self._audit: JobHandle | None = None
         self._audited: dict[str, Any] = {}
         self._difference, self._result = Text("code"), Text("verdict")
+        self._replaced = Text("hint")
         self._button = pmui.Button(
-            label="Audit it fully",
+            label=_AUDIT,
             variant="outlined",
             size="small",
             on_click=self._toggle,
@@ -43,42 +58,75 @@ class DrawingView(JobView):
 
     def sampler_controls(self) -> list[Any]:
         own = [self._more, self._own, self._kernel.switch, self._kernel.options]
-        return [self.form.widgets["sampler"], self._difference, *own, self._button]
+        return [self.form.widgets["sampler"], self._replaced, self._difference, *own, self._button]
 
     def banners(self) -> list[Any]:
         return [self._kernel.editor, self._result]
 
+    def run(self) -> None:
+        self._kernel.take_typed_text()
+        super().run()
+
+    def step(self) -> None:
+        self._kernel.take_typed_text()
+        super().step()
+
+    def reset(self) -> None:
+        self._stop_audit()
+        self._kernel.take_typed_text()
+        super().reset()
+
     def verdict(self, snapshot: Any) -> Verdict:
-        if self._kernel.refusal:
-            return "warn", "Not run: see below.", "The plots still show the last sampler that ran."
+        tone, headline, detail = super().verdict(snapshot)
+        audit = self._audit_report()
         if not snapshot.draws and not snapshot.report.findings:
             waiting = self.job.status.state == "paused"
-            return "open", "Nothing is drawn yet.", "Press Run or Step." * waiting
-        return super().verdict(snapshot)
+            tone, headline, detail = "open", "Nothing is drawn yet.", "Press Run or Step." * waiting
+        elif tone != "fail" and audit and audit.verdict == "fail":
+            tone, headline = "warn", "These draws show no fault, but the audit found one."
+        return tone, headline, f"{detail}\nSampler: `{snapshot.report.target}`"
+
+    def verdict_now(self, status: Status) -> Verdict:
+        if self._kernel.refusal and not status.changed_files:
+            return "warn", "Not run.", "The reason is under the editor."
+        return super().verdict_now(status)
+
+    def record(self) -> Record | None:
+        """The live draws' report and the audit's as one, which fails if either does."""
+        live = job_record(self.job.status)
+        audit = job_record(self._audit.status) if self._audit else None
+        if not (live and audit and is_current(self.job.status)):
+            return audit or live
+        drawn, audited = live.report, audit.report
+        report = replace(
+            audited,
+            target=drawn.target,
+            findings=by_severity([*audited.findings, *drawn.findings]),
+            checked=list(dict.fromkeys([*audited.checked, *drawn.checked])),
+        )
+        return replace(live, report=report)
 
     def refresh(self) -> None:
+        if self._audit and (self.form.is_refused or self._chosen().values() != self._audited):
+            self._stop_audit()
         super().refresh()
         live = self.job.status
-        if getattr(self.form.asked, "own", ""):  # A link may have set it.
+        asked: Any = self.form.asked
+        if asked.own:  # A link may have set it.
             self._more.value = True
-        settings = live.settings
-        if not isinstance(settings, DrawSettings):
-            return
-        broken = None if settings.names_server_files else GALLERY.get(settings.sampler)
+        broken = None if asked.names_server_files else GALLERY.get(asked.sampler)
         self._difference.show(f"− {broken.right}\n+ {broken.wrong}" if broken else "")
-        if self._audit and self._chosen().values() != self._audited:
-            self._stop_audit()
+        replaced = f"`{PurePath(asked.target_name).name}` runs in its place."
+        self._replaced.show(replaced if asked.names_server_files else "")
         # Only once the kernel has drawn, so that the two do not compete for the first result.
-        if self._kernel.wants_an_audit and live.state in ("running", "finished"):
+        if self._kernel.wants_an_audit and live.state in ("running", "finished", "failed"):
             self._kernel.wants_an_audit = False
-            if not live.problem:
-                self._stop_audit()
-                self._toggle()
+            if is_current(live):
+                self._start_audit()
         status = self._audit.status if self._audit else None
-        snapshots = filter(None, [status.snapshot if status else None, live.snapshot])
-        self._kernel.refresh([finding for shot in snapshots for finding in shot.report.findings])
-        busy = status and status.state not in ("finished", "failed")
-        self._button.label = "Stop the audit" if busy else "Audit it fully"
+        snapshots = [each.snapshot for each in (status, live) if each and is_current(each)]
+        self._kernel.refresh([f for shot in snapshots if shot for f in shot.report.findings])
+        self._button.label = "Stop the audit" if self._is_auditing() else _AUDIT
         if status:
             self._result.show_verdict(*_describe(status))
         else:
@@ -92,10 +140,23 @@ class DrawingView(JobView):
         """What was last asked for, even if it cannot run live, as a file of draws cannot."""
         return AuditSettings.of_sampler(self.form.asked)
 
+    def _audit_report(self) -> Report | None:
+        status = self._audit.status if self._audit else None
+        return status.snapshot.report if status and status.snapshot and is_current(status) else None
+
+    def _is_auditing(self) -> bool:
+        return bool(self._audit and self._audit.status.is_under_way)
+
     def _toggle(self, *_: object) -> None:
-        busy = self._audit and self._audit.status.state not in ("finished", "failed")
+        if self._is_auditing():
+            self._stop_audit()
+        else:
+            self._kernel.take_typed_text()
+            self._start_audit()
+
+    def _start_audit(self) -> None:
         self._stop_audit()
-        if not busy:
+        if not self.form.is_refused:
             settings = self._chosen()
             self._audit, self._audited = self._engine.submit(settings), settings.values()
             self._audit.run()
@@ -107,28 +168,22 @@ class DrawingView(JobView):
 
     def _show_own_controls(self, event: Any) -> None:
         """Built only when asked for, so that the page opens sooner."""
-        rows = [
-            ("own",),
-            ("kind", "dtype"),
-            ("logits", "numpy"),
-            ("mask", "timeout"),
-            ("low", "high"),
-            ("theta", "dt"),
-        ]
-        self._own.objects = [self.pair(*names) for names in rows] if event.new else []
+        self._own.objects = [self.pair(*names) for names in _OWN_ROWS] if event.new else []
         if not event.new:
             self.form.fill({"own": ""})
+            self.form.forget_errors(*(name for row in _OWN_ROWS for name in row))
 
 
 def _describe(status: Status) -> Verdict:
+    if withheld := in_place_of_result(status, _AUDIT):
+        tone, headline, detail = withheld
+        return tone, f"Audit {headline.lower()}", detail
     snapshot: Any = status.snapshot
-    if status.problem:
-        return "warn", "The audit could not run.", status.problem.message
-    if snapshot is None:
-        return "open", "Auditing.", "Starting."
     report = snapshot.report
     lines = [f"{f.code}: {f.located_message} {f.fix}".strip() for f in report.findings]
     if status.state != "finished":
         doing = f"{snapshot.progress:.0%}, {report.data['draws']:,} draws: {snapshot.summary}"
         return "open", "Auditing.", "\n".join([doing, *lines])
-    return *_HEADLINES[report.verdict], "\n".join([f"On {snapshot.device}.", *lines])
+    reason = report.reason if report.verdict == "inconclusive" else ""
+    lines = [reason, f"`{report.target}`, on {snapshot.device}.", *lines]
+    return *_HEADLINES[report.verdict], "\n".join(filter(None, lines))

@@ -10,6 +10,8 @@ import panel as pn
 from workbench.views.assets import ASSETS
 
 Tone = Literal["pass", "fail", "warn", "open"]
+Verdict = tuple[Tone, str, str]
+"""The colour, the headline and the detail."""
 
 HELP_STYLE = (ASSETS / "help.css").read_text(encoding="utf-8")
 _STYLE = (ASSETS / "text.css").read_text(encoding="utf-8") + HELP_STYLE

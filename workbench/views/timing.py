@@ -14,7 +14,7 @@ from workbench.settings.timing import (
     SAMPLER_CONTENDERS,
     TimingSettings,
 )
-from workbench.views.job_view import JobView, Verdict
+from workbench.views.job_view import JobView
 from workbench.views.plots import (
     BLUE,
     GREEN,
@@ -30,7 +30,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.text import Text, Tone, table
+from workbench.views.text import Text, Tone, Verdict, table
 from workbench.views.visitors import is_local
 
 _LOOKS = (
@@ -116,9 +116,9 @@ class TimingView(JobView):
         notes = [*(finding.message for finding in report.findings), *report.not_checked.values()]
         goals = [row.ratio >= row.goal for row in snapshot.comparisons if row.goal]
         headline = f"{sum(goals)} of {len(goals)} speed goals met." if goals else "Timed."
-        clean = self.job.exclusive and not notes
+        clean = self.job.exclusive and all(goals) and not notes
         tone: Tone = "warn" if not clean else "pass" if report.conclusive else "open"
-        return tone, headline, " ".join([conditions, *notes])
+        return tone, headline, " ".join(filter(None, [report.reason, conditions, *notes]))
 
     def draw(self, snapshot: TimingSnapshot) -> None:
         if snapshot.results == self._results:

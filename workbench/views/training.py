@@ -4,6 +4,7 @@ import itertools
 import re
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import panel as pn
@@ -11,6 +12,7 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import LegendItem
 
+from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.errors import figure
 from workbench.findings import Report
@@ -26,15 +28,17 @@ from workbench.views.curve_choice import NO_CURVE, CurveChoice
 from workbench.views.curves import Curve, CurvePlot, shortened
 from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
-from workbench.views.job_view import JobView, Verdict
+from workbench.views.job_view import JobView
 from workbench.views.plots import add_legend, plot_row, plot_rows
-from workbench.views.report_pane import headline_of
+from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.run_comparison import CompareSwitch, RunComparison
 from workbench.views.run_picker import RunPicker, label_of
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
 from workbench.views.scenes.registry import scene_type
+from workbench.views.sharing.buttons import job_record
 from workbench.views.stack import Stack
-from workbench.views.text import Text
+from workbench.views.text import Text, Verdict
+from workbench.views.validity import is_current
 from workbench.views.watched import progress_of, verdict_of_watched
 
 _POLL_SECONDS = 0.18
@@ -45,7 +49,7 @@ _LEARNING = "Learning."
 class TrainingView(JobView):
     question = "Is the agent learning?"
     settings_type = TrainSettings
-    runs_unasked = False
+    runs_unasked = draws_its_job = False
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -66,6 +70,7 @@ class TrainingView(JobView):
         self._live, self._figures = self._lay_out_curves(), Stack()
         self._figures.show(self._live)
         self._polled_at = 0.0
+        self._own_runs: set[Path] = set()
 
     def controls(self) -> list[Any]:
         if self._comparing:
@@ -119,7 +124,13 @@ class TrainingView(JobView):
             self._follow_comparison()
         super().refresh()
 
-    def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
+    def verdict_now(self, status: Status) -> Verdict:
+        """Changed files outdate this tab's run, and say nothing of another that is shown."""
+        if status.snapshot and not status.problem and self._shows_a_choice:
+            return self.verdict(status.snapshot)
+        return super().verdict_now(status)
+
+    def verdict(self, snapshot: Any) -> Verdict:
         if self._comparing:
             return self._comparing.verdict
         run = self._runs.shown
@@ -132,8 +143,17 @@ class TrainingView(JobView):
         if run.manifest.get("command") == "watch":
             return _describe_watched(run)
         tone, headline, detail = _describe(run)
+        warned = [str(f.get("code")) for f in run.findings if f.get("severity") == "warning"]
+        if warned and tone == "pass":
+            tone, detail = (
+                "warn",
+                f"{detail} It has a warning ({', '.join(dict.fromkeys(warned))}).",
+            )
         whose = "Your run"
-        if run.folder != snapshot.run:
+        if self._shows_an_earlier_run:
+            whose, tone, headline = "The curves are of", "open", "Press Run to train."
+            detail = "Nothing has run with these settings yet."
+        elif run.folder != snapshot.run:
             whose, headline = "It is", f"Not this tab's run. {headline}"
         elif headline == _LEARNING and self.job.status.state == "paused":
             headline = "Paused."
@@ -147,6 +167,8 @@ class TrainingView(JobView):
     def record(self) -> Record | None:
         if self._comparing:
             return self._comparing.record()
+        if self._shows_an_earlier_run or not (self._shows_a_choice or is_current(self.job.status)):
+            return job_record(self.job.status)
         run = self._runs.shown
         if isinstance(run, LogFollower) and run.report:
             return Record(run.name, run.report)
@@ -156,8 +178,23 @@ class TrainingView(JobView):
         self._runs.logs.close()
         super().close()
 
-    def _follow_runs(self) -> None:
+    @property
+    def _shows_a_choice(self) -> bool:
+        """Whether the visitor has chosen to look at something other than this tab's run."""
         own = getattr(self.job.status.snapshot, "run", None)
+        is_own = own and own == getattr(self._runs.shown, "folder", None)
+        return bool(self._comparing) or not (self._runs.is_automatic or is_own)
+
+    @property
+    def _shows_an_earlier_run(self) -> bool:
+        """Whether the curves are left over from settings that this tab had before."""
+        folder = getattr(self._runs.shown, "folder", None)
+        is_own = folder == getattr(self.job.status.snapshot, "run", None)
+        return self._runs.is_automatic and folder in self._own_runs and not is_own
+
+    def _follow_runs(self) -> None:
+        if own := getattr(self.job.status.snapshot, "run", None):
+            self._own_runs.add(own)
         shown_changed, earlier_changed = self._runs.poll(own)
         run, earlier = self._runs.shown, self._runs.earlier
         curves = self._choice.curves(run, self._show_scene(run, shown_changed))
@@ -217,12 +254,14 @@ def _describe_log(log: LogFollower) -> Verdict:
         return "open", "Reading the log.", log.name
     tone, headline = headline_of(log.report)
     lines = [finding.message for finding in log.report.findings[:3]]
-    growing = (
-        "It is growing." if log.seconds_idle < _IDLE_SECONDS else "It is followed if it grows."
-    )
+    is_growing = log.seconds_idle < _IDLE_SECONDS
+    if is_growing and tone == "pass":
+        tone, headline = "open", "No fault so far."
+    growing = "It is growing." if is_growing else "It is followed if it grows."
     if len(log.series) >= MAX_DRAWN_SERIES:
         growing += " No more than these can be drawn, though all are checked."
-    return tone, headline, "\n".join([f"{log.name}: {len(log.series):,} series. {growing}", *lines])
+    lines = [reason_of(log.report), f"{log.name}: {len(log.series):,} series. {growing}", *lines]
+    return tone, headline, "\n".join(filter(None, lines))
 
 
 def _describe_watched(run: RunFollower) -> Verdict:
@@ -231,7 +270,8 @@ def _describe_watched(run: RunFollower) -> Verdict:
     except (KeyError, TypeError):
         return "open", "A watched script is starting.", run.folder.name
     tone, headline, _ = verdict_of_watched(report)
-    return tone, headline, f"The Debug tab has the details.\n{progress_of(run, report)}"
+    detail = f"{reason_of(report)} The Debug tab has the details.".lstrip()
+    return tone, headline, f"{detail}\n{progress_of(run, report)}"
 
 
 def _describe(run: RunFollower) -> Verdict:
@@ -241,7 +281,8 @@ def _describe(run: RunFollower) -> Verdict:
         said = [f"{found.get('message')} {found.get('fix')}" for found in errors[:2]]
         return "fail", f"Fail ({finding.get('code')}).", "\n".join(said)
     before, after = status.get("initial_return"), status.get("final_return")
-    if isinstance(before, int | float) and isinstance(after, int | float):
+    finished = status.get("state") == "finished"
+    if finished and isinstance(before, int | float) and isinstance(after, int | float):
         detail = (
             f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
         )
@@ -251,7 +292,7 @@ def _describe(run: RunFollower) -> Verdict:
             return "pass", "Finished.", detail + audit
         detail += f" The goal is {goal:g}.{audit}"
         return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
-    if status.get("state") == "finished":
+    if finished:
         return "pass", "Finished.", "There was no environment to play fresh episodes in."
     last = run.series["return"].last if "return" in run.series else None
     detail = (

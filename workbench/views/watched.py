@@ -14,14 +14,13 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.views.finding_cards import folded_cards, without_source
 from workbench.views.form import CONTROL
-from workbench.views.job_view import Verdict
 from workbench.views.layer_health import LayerHealth
 from workbench.views.listings import runs_in
-from workbench.views.report_pane import beside
+from workbench.views.report_pane import beside, headline_of, reason_of
 from workbench.views.run_picker import LISTED_RUNS, label_of
 from workbench.views.share_switch import ShareSwitch
 from workbench.views.stack import Stack
-from workbench.views.text import Text, table
+from workbench.views.text import Text, Verdict, table
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
@@ -128,15 +127,9 @@ def progress_of(run: RunFollower, report: Report) -> str:
 
 
 def verdict_of_watched(report: Report) -> Verdict:
-    serious = [finding for finding in report.findings if finding.severity != "note"]
-    codes = ", ".join(dict.fromkeys(finding.code for finding in serious))
+    tone, headline = headline_of(report)
     if report.verdict == "fail":
-        first = serious[0]
-        place = f"{first.where.file}, line {first.where.line}" if first.where.file else ""
-        return "fail", f"Fail ({codes}).", place and f"Start at {place}."
-    if serious:
-        return "warn", f"No error, but a warning ({codes}).", ""
-    if report.verdict == "inconclusive":
-        return "open", "Nothing to judge yet.", "No environment step or backward pass was seen."
-    so_far = " so far" if report.data.get("state") == "running" else ""
-    return "pass", f"No fault{so_far}.", f"Checked: {', '.join(report.checked)}."
+        where = next(f.where for f in report.findings if f.severity != "note")
+        return tone, headline, f"Start at {where.file}, line {where.line}." if where.file else ""
+    checked = f"Checked: {', '.join(report.checked)}." * bool(report.checked)
+    return tone, headline, "\n".join(filter(None, [reason_of(report), checked]))

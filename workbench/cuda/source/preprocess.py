@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -74,6 +75,8 @@ def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Exp
                 f"With its headers, {source.name} is larger than {MAX_EXPANDED_BYTES:,} bytes."
             )
         text = Path(name, "out").read_text("utf-8", "replace")
+    for included in set(re.findall(r'(?m)^# 1 "(.*)" 1', text)):
+        sys.audit("workbench.include", included)  # The page watches it for changes.
     libraries = tuple(dict.fromkeys(re.findall(f'{_MARK} "(.*)"', text)))
     text = re.sub(f'(?m)^(# 0 "|# \\d+ "{re.escape(name)}|{_MARK}).*\n', "", text)
     return Expanded(re.sub(r'(?m)^# (\d+ ".*")[ \d]*$', r"#line \1", text), libraries)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from workbench.engine.input_files import stamp_of
 from workbench.engine.jobs.base import Job
 from workbench.errors import InputError
 from workbench.findings import Report
@@ -46,7 +47,8 @@ class BrowseJob(Job):
     finished = True
 
     def __init__(self, settings: BrowseSettings) -> None:
-        key = (settings.reading, *(getattr(settings, name) for name in InspectSettings.fields()))
+        options = (getattr(settings, name) for name in InspectSettings.fields())
+        key = (stamp_of(settings.path), *options)
         if key not in _inspections:
             while _inspections:
                 _inspections.popitem()[1].resources.close()

@@ -43,6 +43,10 @@ class SamplerJob(DrawingJob):
         self._frequencies = Frequencies(*self._counts.read(), self._wanted, 0)
         self._errors = History(2)
         self._error_at_one_draw = float(np.sqrt(np.mean(self._wanted * (1 - self._wanted))))
+        typed = self._wanted[: len(table), : table.shape[1]]
+        weights = np.exp(typed)
+        gap = np.abs(weights / weights.sum(-1, keepdims=True) - typed).max()
+        self._softmax_gap = round(float(gap), 12)
 
     def count(self, actions: torch.Tensor) -> list[Finding]:
         self._counts.add(actions)
@@ -73,6 +77,7 @@ class SamplerJob(DrawingJob):
             error_draws=error_draws,
             errors=errors,
             error_at_one_draw=self._error_at_one_draw,
+            softmax_gap=self._softmax_gap,
             edges=self._edges,
         )
 

@@ -12,8 +12,10 @@ from workbench.settings.base import Settings
 from workbench.views.job_view import STATES
 from workbench.views.lessons.experiments import VIEW_OF
 from workbench.views.text import Text
+from workbench.views.validity import Figures, in_place_of_result, is_current
 
 _ACROSS = 4
+_AGAIN = "Run again"
 
 
 class Bench:
@@ -35,7 +37,7 @@ class Bench:
                 widget.options = {labels[value]: value for value in options}
         self._started_with: Settings | None = None
         self._again = pmui.Button(
-            label="Run again",
+            label=_AGAIN,
             variant="outlined",
             size="small",
             margin=(8, 4),
@@ -44,6 +46,7 @@ class Bench:
         )
         self._status, self._verdict = Text("status"), Text("verdict")
         self._difference = Text("code")
+        self._figures = Figures(*view.figures())
         rows = [widgets[at : at + _ACROSS] for at in range(0, len(widgets), _ACROSS)] or [[]]
         rows[0].append(self._again)
         self._layout = pn.Column(
@@ -51,7 +54,7 @@ class Bench:
             self._status,
             self._verdict,
             self._difference,
-            *view.figures(),
+            self._figures,
             sizing_mode="stretch_width",
         )
         self.status: Status = view.job.status
@@ -60,10 +63,7 @@ class Bench:
     @property
     def measures(self) -> dict[str, float]:
         """Empty unless they are of the settings that the controls show."""
-        status = self.status
-        current = status.settings and status.settings.values() == self.view.form.asked.values()
-        known = current and status.snapshot and status.state != "starting"
-        return self.view.measures(status.snapshot) if known else {}
+        return self.view.measures(self.status.snapshot) if is_current(self.status) else {}
 
     def refresh(self) -> None:
         view = self.view
@@ -78,23 +78,21 @@ class Bench:
                 view.draw(snapshot)
             parts += [view.progress(snapshot), snapshot.device]
         self._status.show(" · ".join(filter(None, parts)))
-        refused = {status.problem.setting: status.problem.message} if status.problem else {}
-        view.form.mark(refused | view.form.errors)
+        view.form.mark(status.problem)
+        self._figures.follow(status)
         self._difference.show(view.difference() if self.judged else "")
-        if status.problem:
-            self._verdict.show_verdict("warn", "That did not run.", status.problem.message)
-        elif not self.judged:
-            self._verdict.show("")
-        elif snapshot is None or status.state == "starting":
-            self._verdict.show_verdict("open", "Starting.", "")
+        if self.judged or status.problem:
+            self._verdict.show_verdict(
+                *in_place_of_result(status, _AGAIN) or view.verdict(snapshot)
+            )
         else:
-            self._verdict.show_verdict(*view.verdict(snapshot))
+            self._verdict.show("")
 
     def close(self) -> None:
         self.view.close()
 
     def _restart(self, _: object) -> None:
-        self.view.job.configure(self.view.form.asked)
+        self.view.job.reset()
         self.view.job.run()
 
     def __panel__(self) -> pn.viewable.Viewable:

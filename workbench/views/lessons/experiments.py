@@ -16,15 +16,15 @@ from workbench.settings.training import TrainSettings
 from workbench.views.curves import CurvePlot
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.finding_cards import cards
-from workbench.views.job_view import JobView, Verdict
+from workbench.views.job_view import JobView
 from workbench.views.lessons.charts import ChartPlot
 from workbench.views.plots import plot_row
 from workbench.views.randomness import RandomnessView
-from workbench.views.report_pane import headline_of
+from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sampler import SamplerView
 from workbench.views.scenes.base import ON_POLICY_CURVES
-from workbench.views.text import Text
+from workbench.views.text import Text, Verdict
 
 _CURVES = ("return", "entropy", "kl", "clip_fraction")
 
@@ -47,7 +47,10 @@ class Experiment(JobView):
 
 class Sampling(SamplerView, Experiment):
     def measures(self, snapshot: Any) -> dict[str, float]:
-        return {"draws": snapshot.draws, "error": snapshot.errors[-1]} if snapshot.draws else {}
+        if not snapshot.draws:
+            return {}
+        error, gap = snapshot.errors[-1], snapshot.softmax_gap
+        return {"draws": snapshot.draws, "error": error, "softmax_gap": gap}
 
 
 class Streams(RandomnessView, Experiment):
@@ -73,7 +76,7 @@ class Auditing(Experiment):
     def verdict(self, snapshot: AuditSnapshot) -> Verdict:
         if snapshot.progress < 1:
             return "open", "Auditing.", snapshot.summary
-        return *headline_of(snapshot.report), ""
+        return *headline_of(snapshot.report), reason_of(snapshot.report)
 
     def measures(self, snapshot: AuditSnapshot) -> dict[str, float]:
         return {"all_draws": snapshot.report.data["draws"]} if snapshot.progress == 1 else {}
@@ -169,7 +172,8 @@ class Lab(Experiment):
             return "open", "Measuring.", ""
         if not snapshot.report.checked:
             return "open", "Measured.", snapshot.summary
-        return *headline_of(snapshot.report), snapshot.summary
+        detail = f"{reason_of(snapshot.report)} {snapshot.summary}".strip()
+        return *headline_of(snapshot.report), detail
 
     def measures(self, snapshot: LabSnapshot) -> dict[str, float]:
         return snapshot.measures

@@ -38,6 +38,8 @@ class Sitting:
         self._lesson, self._engine, self._on_leave = lesson, engine, on_leave
         self._bench: Bench | None = None
         self._at, self._met, self._clicked = 0, False, False
+        self._met_by = 0
+        """The `Status.attempt` that met the step's goal."""
         self._text, self._goal, self._measured = Text("lesson"), Text("goal"), Text("measured")
         self._outcome = Text("verdict")
         self._choices = choices_of({plain(words): i for i, words in enumerate(lesson.choices)})
@@ -63,17 +65,24 @@ class Sitting:
         self._bench.refresh()
         measures, status = self._bench.measures, self._bench.status
         self._measured.show_elements(*self._listed(measures))
-        if self._met:
-            return
         goal = self._lesson.steps[self._at].goal
+        if self._met and not (goal and self._at):
+            return
         held = [False] * len(goal)
         if measures and status.snapshot and status.settings:
             facts = status.settings.values() | measures
             held = [condition.holds(status.snapshot.report, facts) for condition in goal]
-        self._met = all(held) and (bool(measures) or self._at > 0)
         self._goal.show_elements(*map(self._described, goal, held))
-        if self._met:
+        if all(held) and (measures or self._at > 0):
+            self._met_by = status.attempt
             self._on_met()
+        elif self._met and measures and status.attempt == self._met_by:
+            # More draws have overturned it.
+            self._met, self._button.disabled = False, True
+            self._outcome.show("")
+        elif self._met:
+            detail = "The experiment now on screen does not meet it."
+            self._outcome.show_verdict("open", "You met this goal earlier.", detail)
 
     def record(self) -> Record | None:
         return job_record(self._bench.status) if self._bench else None
@@ -108,6 +117,7 @@ class Sitting:
 
     def _on_met(self) -> None:
         lesson, last = self._lesson, self._at + 1 == len(self._lesson.steps)
+        self._met = True
         if self._at == 0:
             self._show_step(f"{lesson.question}\n\n{lesson.steps[0].text}")
             answer = self._choice(lesson.answer)
@@ -117,9 +127,10 @@ class Sitting:
                 detail = f"{answer}\nYou predicted: {self._choice(self._choices.value)}"
                 self._outcome.show_verdict("warn", "A surprise:", detail)
         elif last:
-            self._outcome.show_verdict(
-                "pass", "Lesson complete.", "The experiment stays yours to play with."
-            )
+            asked_to_fail = any(each.name == "finding" for each in lesson.steps[-1].goal)
+            detail = "This fault is the one that you were to cause. " * asked_to_fail
+            detail += "The experiment stays yours to play with."
+            self._outcome.show_verdict("pass", "Lesson complete.", detail)
         elif lesson.steps[self._at].goal:
             self._outcome.show_verdict("pass", "Measured: you did it.", "Look before you go on.")
         self._button.param.update(disabled=False, label="Next lesson" if last else "Next step")
@@ -130,7 +141,7 @@ class Sitting:
     def _described(self, condition: Condition, holds: bool) -> Element:
         name, value = condition.name, condition.value
         if name in ("clean", "finding"):
-            words = f"the checks find {value or 'nothing'}"
+            words = f"the checks find {value}" if value else "the checks pass"
         else:
             field: Any = self._lesson.settings.fields().get(name)
             if isinstance(value, bool):

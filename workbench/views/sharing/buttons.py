@@ -14,6 +14,7 @@ import panel as pn
 
 from workbench.engine.handle import Status
 from workbench.errors import InputError
+from workbench.findings import Report
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.settings.commands import command_for
@@ -22,6 +23,7 @@ from workbench.views.job_view import JobView
 from workbench.views.sharing.download import Download
 from workbench.views.sharing.pages import in_full
 from workbench.views.sharing.sheet import Sheet
+from workbench.views.validity import in_place_of_result
 from workbench.views.visitors import may_run_code
 
 _REST_MILLISECONDS = 1000
@@ -32,8 +34,13 @@ Shown = tuple[str, Any, Any, str]
 
 
 def job_record(status: Status | None) -> Record | None:
-    if not (status and status.snapshot and status.settings):
+    """A result that is not of the inputs on screen gives way to the reason for that."""
+    if status is None:
         return None
+    if withheld := in_place_of_result(status):
+        report = Report("page", "", "", reason=" ".join(withheld[1:]))
+        return Record("", report, versions=versions())
+    assert status.snapshot and status.settings  # noqa: PT018
     values = status.settings.values()
     values.pop("path", None)  # An upload's place on the server is no use to a reader.
     return Record("", status.snapshot.report, values, versions(), command_for(status.settings))

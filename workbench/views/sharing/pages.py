@@ -20,7 +20,7 @@ from workbench.views.curves import CurvePlot
 from workbench.views.finding_cards import ODD_EVIDENCE, cards
 from workbench.views.layer_health import LayerHealth
 from workbench.views.plots import plot_rows
-from workbench.views.report_pane import headline_of
+from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.scenes.registry import described
 from workbench.views.sharing.sheet import Sheet, style
 from workbench.views.tables import listed
@@ -108,7 +108,8 @@ def _title(report: Report) -> str:
 def _verdict(report: Report) -> Element:
     tone, headline = headline_of(report)
     state = report.data.get("state")
-    detail = f" The run is {state}." if state else ""
+    detail = f" {reason}" if (reason := reason_of(report)) else ""
+    detail += f" The run is {state}." if state and not reason else ""
     return element("div", f"verdict {tone}", element("b", "", headline), detail)
 
 

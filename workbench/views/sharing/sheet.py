@@ -21,6 +21,7 @@ from workbench.formats.text import printable
 from workbench.views.assets import ASSETS
 from workbench.views.sharing.plot_data import has_data, rows_of
 from workbench.views.text import Element, element
+from workbench.views.validity import WITHHELD
 
 _STYLE_FILES = ("text.css", "help.css", "sheet.css")
 # Whatever a report holds, opening it fetches nothing.
@@ -110,7 +111,7 @@ class Sheet:
 
     def _copied(self, thing: Any) -> Element | None:
         thing = thing.__panel__() if hasattr(thing, "__panel__") else thing
-        if not getattr(thing, "visible", True):
+        if not getattr(thing, "visible", True) or WITHHELD in getattr(thing, "css_classes", ()):
             return None
         if isinstance(thing, pn.pane.HTML):  # Only `Text` makes these, and it has escaped them.
             return Element(str(thing.object)) if thing.object else None
