@@ -11,10 +11,12 @@ from torch.utils.tensorboard import SummaryWriter
 import workbench
 from tests.inspecting.helpers import codes, inspect_text
 from workbench.checks.metrics import check_metrics
+from workbench.engine.jobs.inspection import FollowJob
 from workbench.errors import InputError
 from workbench.formats.contents import Series
 from workbench.formats.log_folder import LogFolder
 from workbench.inspecting.curves import thinned
+from workbench.settings.inspection import FollowSettings
 
 CLEAN = "step,loss,reward\n1000,0.5,-1200.5\n2000,0.25,\n3000,0.125,30\n"
 SERIES = {
@@ -281,3 +283,15 @@ def test_settings_beside_a_log_are_no_curves_but_a_first_row_of_nan_is(tmp_path)
     assert (report.data["series"], report.findings) == (SERIES, [])
     (tmp_path / "b.json").write_text('{"step": 1, "critic_loss": NaN}')
     assert "critic_loss" in workbench.inspect(tmp_path).data["series"]
+
+
+def test_a_followed_log_that_is_deleted_or_emptied_loses_its_report(tmp_path):
+    log = tmp_path / "progress.csv"
+    job = FollowJob(FollowSettings(paths=str(log)))
+    for remove in (log.unlink, lambda: log.write_text("")):
+        log.write_text("step,loss\n1,0.5\n2,0.4\n")
+        job.advance()
+        assert job.snapshot().logs[str(log)].report.verdict == "pass"
+        remove()
+        job.advance()
+        assert job.snapshot().logs[str(log)].report is None

@@ -64,19 +64,23 @@ class LogFolder:
         return max((self._stamps[path][1] / 1e9 for path in self.files), default=0)
 
     def catch_up(self) -> bool:
-        """Reads the files that changed, and says whether any log did."""
+        """Reads the files that changed, and says whether any log changed, came or went."""
         paths = files_under(self._root) if self._root.is_dir() else [self._root]
-        changed = False
+        before, stamps, logs = self.files, {}, {}
         for path in paths:
             try:
                 status = path.stat()
             except OSError:
                 continue
-            if self._stamps.get(path) != (stamp := (status.st_size, status.st_mtime_ns)):
-                self._stamps[path] = stamp
-                if log := self._read(path):
-                    self.files[path], changed = log, True
-        return changed
+            stamps[path] = status.st_size, status.st_mtime_ns
+            if (
+                log := before.get(path)
+                if self._stamps.get(path) == stamps[path]
+                else self._read(path)
+            ):
+                logs[path] = log
+        self._stamps, self.files = stamps, logs
+        return logs.keys() != before.keys() or any(logs[p] is not before[p] for p in logs)
 
     def contents(self) -> Contents | None:
         logs = dict(sorted(self.files.items()))

@@ -53,7 +53,7 @@ class TrainingView(JobView):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._runs = RunPicker(engine)
+        self._runs, self._guest = RunPicker(engine), engine.guest
         self._preset = pmui.Select(
             label="Preset", value=TrainSettings.preset, options=list(PRESETS), **CONTROL
         )
@@ -137,7 +137,8 @@ class TrainingView(JobView):
         if run is None and self._runs.problem:
             return "warn", "That run cannot be shown.", self._runs.problem
         if run is None:
-            return "open", "Press Run to train.", "Runs started in a terminal appear here too."
+            others = "that the host shares" if self._guest else "started in a terminal"
+            return "open", "Press Run to train.", f"Runs {others} appear here too."
         if isinstance(run, LogFollower):
             return _describe_log(run)
         if run.manifest.get("command") == "watch":

@@ -90,13 +90,15 @@ def _slice(inspection: Inspection, settings: BrowseSettings) -> SlicePicture | N
     return picture_of(name, array, selection, mended is not None)
 
 
+_NO_LOG = LogPicture(0, 0, "There is no log there yet.", None, {})
+
+
 class FollowJob(Job):
     period = 0.5
 
     def __init__(self, settings: FollowSettings) -> None:
-        waiting = LogPicture(0, 0, "There is no log there yet.", None, {})
         self._logs = {
-            path: _logs.setdefault(path, _Log(LogFolder(Path(path)), waiting))
+            path: _logs.setdefault(path, _Log(LogFolder(Path(path)), _NO_LOG))
             for path in settings.files_read
         }
         self.advance()
@@ -107,7 +109,7 @@ class FollowJob(Job):
             try:
                 with blaming(Path(path).name):
                     if log.folder.catch_up():
-                        log.picture = _log_picture(log.folder) or log.picture
+                        log.picture = _log_picture(log.folder)
             except InputError as error:
                 log.picture = LogPicture(next(_versions), 0, str(error), None, {})
         # A large table is read whole each time that it grows, so it is read less often.
@@ -118,9 +120,9 @@ class FollowJob(Job):
         return FollowSnapshot("cpu", "", Report("inspect", "logs", "cpu"), "", logs)
 
 
-def _log_picture(folder: LogFolder) -> LogPicture | None:
+def _log_picture(folder: LogFolder) -> LogPicture:
     if (contents := folder.contents()) is None:
-        return None
+        return _NO_LOG
     report = Report("inspect", "", "cpu")
     add_series(report, contents, is_log=True)
     report.findings, report.data = ranked([*report.findings, *contents.notes]), {}

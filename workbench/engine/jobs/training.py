@@ -50,7 +50,8 @@ class TrainingJob(Job):
 
     def snapshot(self, focus: Focus = (0, 0)) -> TrainingSnapshot:
         agent, run = self._agent, self._run
-        codes = ["value.nan", "value.inf", "train.unsolved", *agent.checked]
+        judged = run and run.final_return is not None and agent.settings.goal is not None
+        codes = ["value.nan", "value.inf", *["train.unsolved"] * bool(judged), *agent.checked]
         skipped = agent.not_checked()
         report = Report(
             "train",
