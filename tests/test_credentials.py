@@ -40,6 +40,8 @@ VALUE = "Zq81xT0pLm4"
         "headers = {{'X': 'Bearer {}'}}",
         "login('hf_{0}{0}{0}')",
         "comet_api_key: {}",
+        'post(url, auth=("alice", "{}"))',
+        "HTTPBasicAuth(user, '{}')",
     ],
 )
 def test_a_value_beside_the_name_of_a_credential_is_masked(text):
@@ -62,6 +64,7 @@ def test_a_value_beside_the_name_of_a_credential_is_masked(text):
         "t.py --max-tokens 512 --obs-key observation --tokenizer gpt2 --monkey business",
         "error: the following arguments are required: --api-key",
         "KeyError: 'observation'",
+        'env.set_key("reward", "episode_reward"); td.get(key=("agents", "action"))',
         "It was born in a backward pass: optimiser1234",
         "see http://127.0.0.1:5006/app and mail me@example.test",
     ],
@@ -74,6 +77,9 @@ def test_arguments_lose_only_their_credentials():
     given = "t.py --token a --lr 1 --Password=-x +wandb.key=b --use-token --obs-key obs c --key"
     kept = "t.py --token *** --lr 1 --Password=*** +wandb.key=*** --use-token --obs-key obs c --key"
     assert mask_arguments(given.split()) == kept.split()
+    given = "t.py auth login --kwargs api_key:a lr:1 WANDB.API_KEY b --set=db.password=c,d"
+    kept = "t.py auth login --kwargs api_key:*** lr:1 WANDB.API_KEY *** --set=db.password=***"
+    assert mask_arguments(given.split()) == kept.split()
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
@@ -82,6 +88,7 @@ def test_any_value_of_such_a_variable_is_masked_wherever_it_turns_up(value, othe
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MY_SERVICE_PASSWORD", value)
         assert value not in mask(f"{other} {value} {other}")
+        assert repr(value)[1:-1] not in mask(f"{other} {value!r}")
 
 
 def test_a_password_that_is_an_everyday_word_spoils_no_path_or_code(monkeypatch):

@@ -5,12 +5,14 @@ source line assigns a string to. Its value is masked beside that name, and also 
 turns up, as in an exception's message.
 """
 
+import json
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
+from urllib.parse import quote
 
 MASK = "***"
 
@@ -38,11 +40,14 @@ _EVERYDAY_WORDS = re.compile(r"(?:[a-z]{1,12}(?:[_/. ]|$)){1,4}|[<\[].*[>\]]")
 
 _NAME = rf"(?<![\w.-])(?P<name>[\w.-]{{0,60}}?(?:{_ENDINGS}|keys|key_id)_?\d{{0,3}})"
 _QUOTED = r"""[bfru]{0,2}(?P<quote>"{3}|'{3}|["'])(?P<value>[^\n]+?)(?:(?P=quote)|$)"""
+_WRAPPED = r"(?:\((?![^\n)]*,)\s*)?"
 _IN_CODE = [
     re.compile(pattern, re.IGNORECASE | re.MULTILINE)
     for pattern in (
         # api_key = "…", api_key: str = "…", {"token": "…"}, environ["HF_TOKEN"] = "…"
-        rf"""{_NAME}(?:["']\]?)?[ \t]*(?::[\w \[\]|]{{1,30}}=|==?|:)\s*\(?\s*{_QUOTED}""",
+        rf"""{_NAME}(?:["']\]?)?[ \t]*(?::[\w \[\]|]{{1,30}}=|==?|:)\s*{_WRAPPED}{_QUOTED}""",
+        # auth=("me", "…"), HTTPBasicAuth("me", "…")
+        rf"""{_NAME}\s*=?\s*\(\s*(?:["'][^"'\n]*["']|[\w.]+)\s*,\s*{_QUOTED}""",
         # getenv("HF_TOKEN", "…"), environ.get("HF_TOKEN") or "…", ["--token", "…"]
         rf"""(?:(?<=\(["'])|(?<=["'])(?=--)){_NAME}["'](?:,|\)\s*or)\s*(?!["']-){_QUOTED}""",
         # add_argument("--token", type=str, default="…")
@@ -60,6 +65,10 @@ _RECOGNISABLE = re.compile(
     r"|(?<![\w-])(?=(?:hf_|sk-|gh[opsu]_|github_pat_|wandb_v1_)[\w-]{30}|AKIA[A-Z0-9]{16}))"
     r"(?P<value>[^\s\"'@]+)"
 )
+# In one word of a command line: --token=X, logger.token=X, token:X, --set=token=X.
+_ASSIGNMENT = re.compile(r"(?:^|(?<=[=,]))(?=(?P<name>[-+~\w./]+)[=:](?P<value>.+))", re.DOTALL)
+# A word whose value is the next one: --token X, or WANDB.TOKEN X as yacs takes it.
+_OPTION = re.compile(r"-[\w.-]+|\w+[._][\w.]+")
 _MENTION = re.compile(_ENDINGS, re.IGNORECASE)
 # What programs act on. A password that is also an everyday word must not spoil a path or a code.
 _STRUCTURAL = frozenset(["file", "code", "severity", "role", "stage", "run", "recorder", "state"])
@@ -76,7 +85,8 @@ def names_a_credential(name: str) -> bool:
 
 def mask_arguments(arguments: Sequence[str]) -> list[str]:
     """A command line without the values of `--token X`, `--token=X` and `logger.token=X`."""
-    values = {at: value for at, _, value in _values_in_arguments(arguments)}
+    # Each value runs to the end of its word, so the first in a word covers any other.
+    values = {at: value for at, _, value in reversed([*_values_in_arguments(arguments)])}
     return [
         word.removesuffix(values[at]) + MASK if at in values else mask(word)
         for at, word in enumerate(arguments)
@@ -151,14 +161,12 @@ def _is_credential(name: str, value: str) -> bool:
 def _values_in_arguments(arguments: Sequence[str]) -> Iterator[tuple[int, str, str]]:
     """The position, name and value of each that is named like a credential."""
     for at, word in enumerate(arguments):
-        name, equals, value = word.partition("=")
-        if not (re.fullmatch(r"[-+~]*[\w./-]+", name) and names_a_credential(name)):
-            continue
-        if value:
-            yield at, name, value
-        elif word.startswith("-") and not equals:
-            following = arguments[at + 1 : at + 2]
-            yield from ((at + 1, name, word) for word in following if word and word[:2] != "--")
+        for found in _ASSIGNMENT.finditer(word):
+            if names_a_credential(found["name"]):
+                yield at, found["name"], found["value"]
+        following = arguments[at + 1] if at + 1 < len(arguments) else ""
+        if _OPTION.fullmatch(word) and names_a_credential(word) and following[:2] not in ("", "--"):
+            yield at + 1, word, following
 
 
 def _known_values() -> re.Pattern[str]:
@@ -171,7 +179,17 @@ def _known_values() -> re.Pattern[str]:
 
 @lru_cache(maxsize=8)
 def _pattern_of(values: frozenset[str]) -> re.Pattern[str]:
-    long = sorted((value for value in values if len(value) >= _SHORTEST), key=len, reverse=True)
+    """Matches each value, also as Python, JSON or a URL would escape it."""
+    spellings = {
+        spelling
+        for value in values
+        if len(value) >= _SHORTEST
+        for spelling in (
+            *(value, value.strip("'\""), repr(value)[1:-1], json.dumps(value)[1:-1]),
+            quote(value, safe="", errors="replace"),
+        )
+    }
+    long = sorted((text for text in spellings if len(text) >= _SHORTEST), key=len, reverse=True)
     # An everyday word is masked only where it stands alone.
     parts = [rf"\b{v}\b" if v.isalpha() else re.escape(v) for v in long if not v.isspace()]
     return re.compile("|".join(parts) or "(?!)")
