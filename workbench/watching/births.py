@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from workbench.watching.sites import Site
 
 Kind = Literal["nan", "inf"]
-Stage = Literal["env", "forward", "backward", "optimizer"]
+Stage = Literal["env", "forward", "backward", "optimizer", "network"]
 
 MAX_HOPS = 10
 MAX_INDICES = 16
@@ -35,6 +35,8 @@ class Birth:
     """False if `site` is only where the value was first seen."""
     intended: bool = False
     """An infinity that was written on purpose, or that serves as a mask."""
+    literal: bool = False
+    """It was written as a constant, or came as one of Python's numbers."""
     replaced_at: Site | None = None
     absorbed: bool = False
     """An operation such as tanh made it finite again, without selecting it away."""

@@ -69,7 +69,7 @@ def why_no_training(data: dict[str, Any], modules: Mapping[str, Any]) -> Doubt:
     elif steps:
         why = (
             f"None of the {steps:,} optimiser steps was seen to update a weight. See that each "
-            "follows a backward pass, and is not skipped."
+            "follows a backward pass, is not skipped, and has a learning rate above 0."
         )
     elif passes:
         why = (

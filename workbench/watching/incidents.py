@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.credentials import mask_arguments
@@ -16,12 +16,14 @@ from workbench.watching.skips import Skips
 MAX_INCIDENTS = 5
 MAX_CONSEQUENCES = 12
 _LEAD_STEPS = 20
+_HELD = "held"
 _SURVIVED_STEPS, _USUAL = 5, 3
 _STAGES = {
     "env": "the environment",
     "forward": "the forward pass",
     "backward": "the backward pass",
     "optimizer": "the optimiser",
+    "network": "a network",
 }
 
 
@@ -56,6 +58,11 @@ class Incidents:
         return bool(self._incidents)
 
     @property
+    def harmful(self) -> bool:
+        """Whether one of them is an error."""
+        return not all(self._is_handled(i) or self._is_skipped(i) for i in self._incidents)
+
+    @property
     def oldest_recent_step(self) -> int:
         """Values from this optimiser step on may still be in the current batch."""
         step = self._ledger.step - 1
@@ -75,6 +82,23 @@ class Incidents:
         if first:
             for tell in self.on_first:
                 tell(trail.birth)
+
+    def held(
+        self, names: list[str], site: Site, trail: Trail, since: int, severity: Severity, why: str
+    ) -> None:
+        """Tensors of a network hold a NaN, from after step `since`, that training has not met.
+
+        It is no incident to the other sentinels, which go on as in a sound run.
+        """
+        what = names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
+        incident = _Incident(trail, "nan", trail.birth.account(), since, remark=why)
+        self._add(incident, "value.nan", f"NaN reached {what}", site, what=what)
+        finding = replace(self._finding(incident), severity=severity)
+        finding.evidence["tensors"] = names[:100]
+        self._ledger.put(_HELD, finding)
+
+    def withdraw_held(self) -> None:
+        self._ledger.withdraw("value.nan", _HELD)
 
     def crashed(self, summary: str, site: Site, evidence: dict[str, Any]) -> None:
         message = f"The script failed with {summary}"
@@ -113,17 +137,25 @@ class Incidents:
         return _Incident(trail, kind, birth.account(), start)
 
     def _follow(self, incident: _Incident, code: str, words: str, site: Site, **more: Any) -> None:
+        if self._add(incident, code, words, site, **more):
+            self._publish(incident)
+
+    def _add(self, incident: _Incident, code: str, words: str, site: Site, **more: Any) -> bool:
+        """Returns whether that consequence is new."""
         key = more.get("what", code), site.key
         room = len(incident.reached) < MAX_CONSEQUENCES or code == "script.error"
-        if key not in incident.reached and room:
+        if new := key not in incident.reached and room:
             place = site.describe() | {
                 "step": self._ledger.step,
                 "env_step": self._ledger.env_steps,
             }
             incident.reached[key] = {"code": code, "message": f"{words}."} | place | more
-            self._publish(incident)
+        return new
 
     def _publish(self, incident: _Incident) -> None:
+        self._ledger.put(self._incidents.index(incident), self._finding(incident))
+
+    def _finding(self, incident: _Incident) -> Finding:
         birth, account = incident.trail.birth, incident.account
         module = self.name_module(birth.site.module)
         reached = list(incident.reached.values())
@@ -163,8 +195,7 @@ class Incidents:
             evidence.get("env_step", birth.step), tuple(indices[0]) if indices else None
         )
         message = " ".join(filter(None, sentences))
-        finding = Finding(f"value.{incident.kind}", severity, message, fix, where, evidence)
-        self._ledger.put(self._incidents.index(incident), finding)
+        return Finding(f"value.{incident.kind}", severity, message, fix, where, evidence)
 
     def _is_handled(self, incident: _Incident) -> bool:
         """As with a range sensor's ∞ that is clipped, or a mask. One NaN may just lie unused."""

@@ -50,6 +50,11 @@ class Models:
         name: str = self._names[thing]
         return name
 
+    def known_name(self, thing: Any) -> str | None:
+        """As `name`, but without a search."""
+        name: str | None = self._names.get(thing)
+        return name
+
     def variable(self, thing: Any) -> str | None:
         return next((name for name, value in _variables([]) if value is thing), None)
 
@@ -58,7 +63,7 @@ class Models:
         if self.searches >= MAX_SEARCHES:
             return
         self.searches += 1
-        modules = [m for m in instances_of(_subclasses(nn.Module)) if "_modules" in vars(m)]
+        modules = all_modules()
         children = {id(child) for module in modules for child in module._modules.values()}
         roots = [module for module in modules if id(module) not in children]
         variables: dict[int, str] = {}
@@ -76,6 +81,11 @@ class Models:
             label = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
             for name, part in (*root.named_modules(), *root.named_parameters()):
                 self._names[part] = f"{label}.{name}" if name else label
+
+
+def all_modules() -> list[nn.Module]:
+    """Those of the whole process, garbage included."""
+    return [m for m in instances_of(_subclasses(nn.Module)) if "_modules" in vars(m)]
 
 
 def _subclasses(root: type) -> set[type]:

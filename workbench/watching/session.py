@@ -153,6 +153,8 @@ class Session:
                 if not self.incidents:
                     self.training.recorder.write_recent()
             self.incidents.settle()
+            if self.training:
+                self.training.steps.networks.finish()
         self.patches.undo()
         if self.state == "running":
             self.state = "stopped" if self.stopper.from_elsewhere else "finished"

@@ -21,6 +21,7 @@ from workbench.watching.births import Account, Birth, Kind, Trail
 from workbench.watching.compiler import Compiler
 from workbench.watching.coverage import CAPTURED_STEP
 from workbench.watching.losses import LossSentinel
+from workbench.watching.networks import NetworkSentinel
 from workbench.watching.optimisers import (
     UNREADABLE,
     Change,
@@ -88,6 +89,7 @@ class StepSentinel:
         self._skipping: dict[Optimised, tuple[int, _BadGradient]] = {}
         """How many steps in a row each optimiser has skipped, and why the first."""
         self._thread = _Thread()
+        self.networks = NetworkSentinel(session, tracing)
         patches = session.patches
         patches.later(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         self._post_hook = optimizers.register_optimizer_step_post_hook(self._after_step)
@@ -156,6 +158,7 @@ class StepSentinel:
         optimised.farewell = weakref.finalize(optimiser, self._rules.forget, optimised)
         self._rules.stepped.update(dict.fromkeys(weights_of(optimiser), True))
         self._rules.targets.reconsider()
+        self.networks.meet(optimiser, optimised)
         return optimised
 
     def _see_gradients(self, optimised: Optimised) -> _BadGradient | None:
@@ -219,6 +222,7 @@ class StepSentinel:
                 self._incidents.stopped()
             self._session.stopper.stop()
         with self._guard:
+            self.networks.after_step()
             self._ledger.step += 1
             self._losses.after_step()
             self._rules.after_step()
@@ -237,9 +241,8 @@ class StepSentinel:
             self._replicas.after_step(optimised)
         if self._incidents.weights_ruined:
             return not math.isfinite(optimised.gradient_norm)
-        applied = optimised.has_gradients and not step.bad
-        if not applied and (step.bad or not self._ledger.trained):
-            applied = bool(optimised.weights) and optimised.has_moved()
+        in_doubt = step.bad is not None or not self._ledger.trained
+        applied = not in_doubt or (bool(optimised.weights) and optimised.has_moved())
         if applied and not self._ledger.trained:
             self._ledger.trained = True
             self._ledger.checked |= {"value.nan", "value.inf"}

@@ -153,6 +153,7 @@ class Taints:
 
         birth = Birth("forward", kind, self._ledger.step, entry.site, name, account)
         birth.intended, birth.tensors = constant == "inf", tensors
+        birth.literal = constant is not None or not inputs
         return Trail(birth)
 
     def _arrival(self, entry: Entry, kind: Kind, value: torch.Tensor) -> Trail:
