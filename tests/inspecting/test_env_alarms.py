@@ -28,6 +28,10 @@ class Ranging(Cart):
             ray = np.inf if 12 < self.clock < 20 else 1e3 ** min(self.clock, 12)
         if self.fault == "never recovers":
             ray = np.inf if self.clock > 5 else 1
+        if self.fault == "leaves its range":
+            ray = np.inf if self.clock > 5 else 1 + self.clock
+        if self.fault == "overflows for good":
+            ray = np.inf if self.clock > 5 else 100.0**self.clock
         if self.fault == "a signed value" and self.clock == 5:
             cart[1] = np.inf
         return {"cart": cart, "ray": np.array([ray], "f")}
@@ -50,6 +54,7 @@ def test_a_range_sensor_gets_a_note_and_every_check(mode):
     ("fault", "code"),
     [
         ("overflows", "value.inf"),
+        ("overflows for good", "value.inf"),
         ("never recovers", "value.inf"),
         ("a signed value", "value.inf"),
         ("infinite reward", "value.inf"),
@@ -63,6 +68,15 @@ def test_a_fault_beside_a_range_sensor_is_an_error(fault, code):
     assert {c for c, severity in found(lambda: Ranging(fault), 150) if severity == "error"} == {
         code
     }
+
+
+@pytest.mark.parametrize("mode", [None, AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+def test_a_sensor_may_stay_out_of_range_until_the_episode_ends(mode):
+    def make():
+        return Ranging("leaves its range")
+
+    vector = (lambda: SyncVectorEnv([make] * 2, autoreset_mode=mode)) if mode else make
+    assert found(vector, 100) == [SENSOR]
 
 
 def test_an_infinity_that_the_space_forbids_is_an_error():
@@ -176,6 +190,33 @@ def test_a_curriculum_of_two_stages_is_only_a_warning(rule):
 )
 def test_what_a_reset_forgot_is_no_second_stage(rule, fault):
     assert ("env.reset", "error") in found(lambda: Promoted(rule, fault), 400)
+
+
+class Fuelled(Cart):
+    """Burns fuel that no reset refills. That shows only once it is gone."""
+
+    def __init__(self, burns, then):
+        super().__init__()
+        self.burns, self.then, self.fuel = burns, then, 330.0
+
+    def step(self, action):
+        self.fuel -= 1 if self.burns == "by the step" else 2 * abs(action[0])
+        effect = self.then if self.fuel <= 0 else None
+        obs, reward, ended, *rest = super().step(0 * action if effect == "drifts" else action)
+        return obs, reward - (effect == "pays"), ended or effect == "ends", *rest
+
+
+@pytest.mark.parametrize(
+    ("burns", "then", "severity"),
+    [
+        ("by the step", "drifts", "error"),
+        ("by the step", "ends", "error"),
+        ("by the action", "pays", "error"),
+        ("by the step", "pays", "warning"),  # the same as a penalty that a curriculum brings in
+    ],
+)
+def test_fuel_that_is_never_refilled_is_no_second_stage(burns, then, severity):
+    assert ("env.reset", severity) in found(lambda: Fuelled(burns, then), 200)
 
 
 @pytest.mark.parametrize(("at", "expected"), [(70, [("env.reset", "warning")]), (330, [])])

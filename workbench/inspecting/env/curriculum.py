@@ -1,7 +1,7 @@
 """Tells a curriculum from state that a reset forgot. Either keeps a seed from repeating a run.
 
 A curriculum moves one way, in several stages or after many episodes, and an unfinished episode
-leaves it nothing.
+leaves it nothing. It also leaves a task to solve, which a supply that has run out does not.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from workbench.inspecting.env.recording import Recorder, Work, first_difference
 
 _RESETS, _HISTORIES, _STAGES = 24, 3, 3
 _LEAST_STEPS = 300  # for a kept step counter to bring a time limit forward
+_BRIEF = 10  # steps of an episode that is cut short again and again
 _SLIGHT = 0.02
 """Of a component's spread: what a few more steps may do to a curriculum that counts them."""
 
@@ -31,6 +32,7 @@ class Experiments:
         try:
             return (
                 (yield from self._moves_one_way(shows_within))
+                and not (yield from self._runs_out(shows_within))
                 and (yield from self._forgets_unfinished_episodes(shows_within))
                 and (
                     (yield from self._has_stages(shows_within))
@@ -57,8 +59,26 @@ class Experiments:
         changes = np.diff(runs, axis=0)
         return not (np.minimum((changes > 0).sum(0), (changes < 0).sum(0)) > 2).any()
 
-    def _forgets_unfinished_episodes(self, steps: int) -> Work[bool]:
-        steps = max(steps, min(len(self._first.reward), _LEAST_STEPS))
+    def _runs_out(self, steps: int) -> Work[bool]:
+        """Fuel that each step burns is a count of steps too. But once it is gone, the actions do
+        nothing, or each episode ends at once.
+        """
+        used = self._new()
+        yield from used.run(self._seed, len(self._first.reward))
+        yield from used.run(self._seed, steps)
+        run = yield from used.run(self._seed, 2 * _BRIEF)
+        if run.ended[0].all() and not self._first.ended[0].any():
+            return True
+        if first_difference(run, (yield from self._with_other_actions(used))):
+            return False
+        new = yield from self._with_other_actions(self._new())
+        return first_difference(self._first, new) is not None
+
+    def _with_other_actions(self, recorder: Recorder) -> Work[Trace]:
+        return recorder.run(self._seed, 2 * _BRIEF, lambda *_: recorder.driver.random_actions())
+
+    def _forgets_unfinished_episodes(self, shows_within: int) -> Work[bool]:
+        steps = max(shows_within, min(len(self._first.reward), _LEAST_STEPS))
         lengths = {}
         for seed in range(self._seed + 1000, self._seed + 1000 * (_HISTORIES + 1), 1000):
             ended = (yield from self._new().run(seed, steps)).ended.any(1)
@@ -72,9 +92,26 @@ class Experiments:
             if first_difference(first, (yield from self._after(seed, common, steps))):
                 return False
         untouched = yield from self._after(longest, 0, steps)
-        return self._hardly_differ(
-            untouched, (yield from self._after(longest, lengths[longest], steps))
-        )
+        touched = yield from self._after(longest, lengths[longest], steps)
+        if not self._hardly_differ(untouched, touched):
+            return False
+        # Nor must it add up over many episodes, as fuel does that shows only when it is gone.
+        length, steps = min(common, _BRIEF), max(shows_within, _BRIEF)
+        runs = yield from self._after_each(longest, length, steps)
+        for seed in lengths.keys() - {longest}:
+            others = yield from self._after_each(seed, length, steps)
+            if any(map(first_difference, runs, others)):
+                return False
+        return True
+
+    def _after_each(self, seed: int, length: int, steps: int) -> Work[list[Trace]]:
+        """A new environment's runs, each after one more repeat of the same unfinished episode."""
+        recorder, runs = self._new(), []
+        for _ in range(1 + 2 * len(self._first.reward) // (length + steps)):
+            if (yield from recorder.run(seed, length)).ended.any():
+                break  # A later stage has let it finish.
+            runs.append((yield from recorder.run(self._seed, steps)))
+        return runs
 
     def _after(self, seed: int, length: int, steps: int) -> Work[Trace]:
         """A new environment's run, after so many steps of another."""
