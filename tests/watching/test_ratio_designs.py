@@ -105,6 +105,7 @@ def train(
     policy = mlp(3, 2, layers.get(fault, nn.Identity()))
     optimiser = torch.optim.Adam(policy.parameters(), 1e-3)
     acting = copy.deepcopy(normaliser) if fault == "a second normaliser" else normaliser
+    actor = copy.deepcopy(policy) if fault == "a stale actor" else policy
     envs = Drifting(copies)
     obs = envs.reset()
     for _ in range(rollouts):
@@ -113,7 +114,7 @@ def train(
             if learns == "at each step":
                 normaliser.learn(obs)
             with torch.no_grad():
-                mean = policy(obs if fault == "raw in the rollout" else acting(obs))
+                mean = actor(obs if fault == "raw in the rollout" else acting(obs))
                 law = Normal(jitter(mean) if jitter is in_both_passes else mean, 0.7)
                 action = law.sample()
                 kept = action.clamp(-1, 1) if fault == "clipped action" else action
@@ -167,11 +168,55 @@ def test_a_fault_beside_a_normaliser_is_still_an_error(watched, kind, learns, fa
     assert says.get(fault, "should be 1") in finding.message
 
 
+SQUASHES = {
+    "symlog": lambda z: z.sign() * z.abs().log1p(),
+    "tanh": torch.tanh,
+    "asinh": torch.asinh,
+    "asinh by hand": lambda z: (z + (z * z + 1).sqrt()).log(),
+    "softsign": nn.functional.softsign,
+    "hardtanh": lambda z: nn.functional.hardtanh(z, -2, 2),
+    "two branches": lambda z: torch.where(z > 0, z.abs().log1p(), -z.abs().log1p()),
+}
+
+
+class Squashed:
+    def __init__(self, normaliser, name):
+        self.normaliser, self.learn, self.squash = normaliser, normaliser.learn, SQUASHES[name]
+
+    def __call__(self, x):
+        return self.squash(self.normaliser(x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "copies"),
+    [
+        *((Rebound, name, 8) for name in SQUASHES),
+        (InPlace, "symlog", 1),
+        *((InNumpy, name, 8) for name in ("symlog", "tanh", "asinh")),
+    ],
+)
+def test_an_elementwise_function_may_follow_a_normaliser(watched, kind, name, copies):
+    report = watched(lambda: train(Squashed(kind(), name), copies=copies, rollouts=2))
+    assert (only(report).severity, "ppo.ratio" in report.checked) == ("note", True)
+
+
+@pytest.mark.parametrize("fault", ["clipped action", "raw in the update"])
+@pytest.mark.parametrize("kind", [Rebound, InNumpy])
+def test_symlog_hides_no_fault(watched, kind, fault):
+    assert only(watched(lambda: train(Squashed(kind(), "symlog"), fault=fault))).severity == "error"
+
+
 def test_a_rollout_that_keeps_its_first_statistics_is_found_at_the_second(watched):
     finding = only(watched(lambda: train(InPlace(), fault="a second normaliser", rollouts=2)))
     assert (finding.severity, "keep their first" in finding.message) == ("error", True)
     finding = only(watched(lambda: train(InNumpy(), fault="raw in the rollout", rollouts=2)))
     assert finding.severity == "warning"
+
+
+@pytest.mark.parametrize(("kind", "jitter"), [(Rebound, None), (Unchanged, uniform)])
+def test_a_design_hides_no_actor_that_goes_stale(watched, kind, jitter):
+    finding = only(watched(lambda: train(kind(), jitter, "a stale actor", rollouts=2)))
+    assert (finding.severity, "stale" in finding.message) == ("warning", True)
 
 
 def test_statistics_of_the_batch_alone_are_no_running_normaliser(watched):

@@ -7,6 +7,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.watching.optimisers import Optimised
 from workbench.watching.rules.broadcast import Broadcast
+from workbench.watching.rules.fresh_rollouts import FreshRollouts
 from workbench.watching.rules.gradients import Gradients
 from workbench.watching.rules.policy import Policy
 from workbench.watching.rules.ratio import Ratio
@@ -37,7 +38,8 @@ class Rules:
         stepped = self.stepped.__contains__
         self._tracer = tracing.tracer
         self._broadcast = Broadcast(ledger)
-        self._ratio = Ratio(ledger, tracing, stepped)
+        self._fresh_rollouts = FreshRollouts(ledger, tracing.tracer)
+        self._ratio = Ratio(ledger, tracing, stepped, self._fresh_rollouts)
         learning = WeakIdKeyDictionary()  # the weights that have had a gradient
         self.targets = Targets(ledger, tracing.models, stepped, learning.__contains__)
         self._gradients = Gradients(ledger, tracing, learning, self.targets.holds)
@@ -83,6 +85,7 @@ class Rules:
     def see_step(
         self, optimised: Optimised, loss: float, update: Update | None, trace: BackwardTrace | None
     ) -> None:
+        self._fresh_rollouts.see_step(optimised)
         with self._ledger.guard("checking gradients"):
             self._gradients.see(optimised, loss, update, trace)
 
@@ -94,6 +97,7 @@ class Rules:
                 self._policy.judge()
 
     def forget(self, optimised: Optimised) -> None:
+        self._fresh_rollouts.forget(optimised)
         with self._ledger.guard("checking gradients"), unobserved():
             self._gradients.forget(optimised)
 

@@ -1,13 +1,14 @@
 """Finds running normalisers, and the statistics that they had during a rollout.
 
-A normaliser is a shift or a scale by one number per feature, on the way into a layer. In torch its
-statistics are operands on the tape. Elsewhere, as in NumPy, they are among the script's variables.
+A normaliser is a shift or a scale by one number per feature, on the way into a layer, perhaps
+through an elementwise function. In torch its statistics are operands on the tape. Elsewhere, as in
+NumPy, they are among the script's variables.
 """
 
 import sys
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import permutations
 from types import FunctionType, ModuleType
@@ -39,6 +40,15 @@ _EVERY_DRAW_UNTIL = 64
 _READS_BEFORE_A_RATIO = 100
 _MAX_VARIABLES, _MAX_FEATURES, _MAX_MOVED = 1500, 4096, 6
 
+_Elementwise = Callable[[torch.Tensor], torch.Tensor]
+_SQUASHES: list[tuple[_Elementwise, _Elementwise]] = [
+    (lambda x: x, lambda y: y),
+    (lambda x: x.sign() * x.abs().log1p(), lambda y: y.sign() * y.abs().expm1()),
+    (torch.tanh, torch.atanh),
+    (torch.asinh, torch.sinh),
+]
+"""What may follow a normaliser that works outside the tape, each with its inverse."""
+
 Place = tuple[str | int, ...]
 """The shifts, scales and branches between a layer and a statistic. Two lines of a script that
 normalise alike have the same places."""
@@ -67,6 +77,8 @@ class _History:
     count: int = 0
     of_the_batch: bool = False
     """They are computed from the batch alone, so they are no running statistics."""
+    acts_for: set[int] = field(default_factory=set)
+    """The ids of the weights that its own weight was seen to equal."""
 
     def add(self, index: int, state: dict[Any, Any]) -> None:
         if len(self.states) >= _KEPT_PASSES:
@@ -151,10 +163,15 @@ class Normalisers:
         return any(history and history.covers(steps, self._tape) for history in histories)
 
     def _history(self, weight: torch.Tensor, layer: Entry) -> _History | None:
-        """Of that weight, or else of a copy that acts in its stead."""
+        """Of that weight, or else of a copy that acts in its stead, even if that is now stale."""
+        earlier: list[tuple[torch.Tensor, _History]]
         earlier = [item for item in self._passes.items() if item[1].states[0][0] < layer.index]
         earlier.sort(key=lambda item: item[0] is not weight)
-        return next((history for other, history in earlier if is_copy(other, weight)), None)
+        for other, history in earlier:
+            if is_copy(other, weight):
+                history.acts_for.add(id(weight))
+                return history
+        return next((history for _, history in earlier if id(weight) in history.acts_for), None)
 
     def in_variables(self, path: list[Entry], steps: int) -> Iterator[Normaliser]:
         """Guesses from the arrays that have moved and have a number for each of the features."""
@@ -172,12 +189,17 @@ class Normalisers:
                     moved[key] = name, now, torch.stack(seen)
         complete = self._draws.covers(steps, self._tape)
         entered = next((e.site for e in reversed(self._tape.ancestry(given))), layer.site)
-        for names, shifts, scales in _readings(moved, complete):
-            states = [
-                {(layer.index, at): (given.cpu() * scale + shift).to(given)}
-                for shift, scale in torch.stack([shifts, scales], 1).unique_consecutive(dim=0)
-            ]
-            yield Normaliser(entered, names, states, complete)
+        # Part of a rollout is too weak evidence to choose among functions.
+        for squash, inverse in _SQUASHES if complete else _SQUASHES[:1]:
+            normalised = inverse(given.cpu().double())
+            if normalised.isnan().any():
+                continue
+            for names, shifts, scales in _readings(moved, complete):
+                states = [
+                    {(layer.index, at): squash(normalised * scale + shift).to(given)}
+                    for shift, scale in torch.stack([shifts, scales], 1).unique_consecutive(dim=0)
+                ]
+                yield Normaliser(entered, names, states, complete)
 
 
 def _readings(
@@ -258,7 +280,7 @@ def _scalings(
             for number, part in enumerate(inputs[:_MAX_DEPTH]):
                 found |= _scalings(tape, part, before, (*place, number))
             break
-        if op.name in _ARITHMETIC and len(inputs) == 2:
+        if op.name in _ARITHMETIC and len(inputs) == 2 and not _squashes(tape, entry):
             at = int((inputs[1].numel(), inputs[1].dim()) <= (inputs[0].numel(), inputs[0].dim()))
             statistic, tensor = inputs[at], inputs[1 - at]
             per_feature = statistic.dim() < max(2, tensor.dim()) or len(statistic) == 1
@@ -267,11 +289,28 @@ def _scalings(
                 break
             place = (*place, op.name)
             found[place] = entry, at
-        elif op.view or op.pointwise or op.name in _SELECTIONS:
+        elif op.view or op.pointwise or op.name in _SELECTIONS or op.name in _ARITHMETIC:
             tensor = inputs[0]
         else:
             break
     return found
+
+
+def _squashes(tape: Tape, entry: Entry) -> bool:
+    """Whether both operands are elementwise functions of one tensor, as in symlog's product."""
+
+    def argument(tensor: torch.Tensor, before: int, depth: int) -> int:
+        source = max(tape.sources(tensor, before), key=lambda e: e.index, default=None)
+        if source and depth and (source.op.pointwise or source.op.name in CONVERSIONS):
+            found = {argument(t, source.index, depth - 1) for t in source.inputs if t.dim()}
+            if len(found) == 1:
+                return found.pop()
+        return id(tensor)
+
+    one, other = entry.inputs
+    if one.shape != other.shape:
+        return False
+    return argument(one, entry.index, 6) == argument(other, entry.index, 6)
 
 
 def _is_of_the_batch(tape: Tape, statistic: torch.Tensor, reader: Entry) -> bool:

@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.findings import Finding, Severity
 from workbench.watching.ledger import Ledger
+from workbench.watching.rules.fresh_rollouts import FreshRollouts
 from workbench.watching.rules.normalisers import Normaliser, Normalisers, same_state
 from workbench.watching.rules.ratio_designs import Design, explain, jitters_in
 from workbench.watching.rules.rescoring import BATCH_NORMS, Changes, Rescoring
@@ -26,6 +27,9 @@ _NOISY = {"bernoulli": "dropout", "native_dropout": "dropout", "rrelu_with_noise
 _DENSITIES = {"_log_softmax", "_softmax", "logsumexp", "log", "pow", "nll_loss_forward", "log1p"}
 _HALVES = (torch.float16, torch.bfloat16)
 _FIRST_UPDATES = 64
+# A batch in which this share has a ratio of exactly 1 mixes the last rollout with older ones.
+_FRESH_SHARE = 0.1
+_OFF_POLICY = "later updates use samples of older weights, whose ratio need not be 1"
 
 
 class _Ratio(NamedTuple):
@@ -37,8 +41,13 @@ class _Ratio(NamedTuple):
 
 class Ratio:
     def __init__(
-        self, ledger: Ledger, tracing: Tracing, stepped: Callable[[torch.Tensor], bool]
+        self,
+        ledger: Ledger,
+        tracing: Tracing,
+        stepped: Callable[[torch.Tensor], bool],
+        rollouts: FreshRollouts,
     ) -> None:
+        self._rollouts = rollouts
         self._ledger, self._tracing, self._stepped = ledger, tracing, stepped
         self._normalisers = Normalisers(ledger, tracing.tracer.tape)
         self._first_states: dict[Any, tuple[int, Changes]] = {}
@@ -46,11 +55,15 @@ class Ratio:
         self._in_variables: set[Any] = set()
         """The ratios whose normaliser works outside the tape."""
         self._first_draws: dict[Any, int] = {}
+        self._draws_in_rollouts: dict[Any, bool] = {}
         tracing.tracer.on_draw.append(self._see_draw)
         self._first_uses: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._half_precision: Site | None = None
         self._dropout: Site | None = None
         self._matches: dict[Any, int] = {}
+        """By ratio: after how many rollouts it was 1, or differed by design."""
+        self._off_policy: set[Any] = set()
+        """The ratios that are no longer judged."""
         self._updates = 0
         self._waiting: list[Callable[[], None]] = []
 
@@ -77,13 +90,15 @@ class Ratio:
         for ratio in _ratios(update):
             key = ratio.entry.site.key
             known = self._ledger.get("ppo.ratio", key)
-            if known and known.severity != "note":
+            if (known and known.severity != "note") or key in self._off_policy:
                 continue
             if key in self._first_states:
                 self._see_whether_left_behind(update, ratio)
-            if key in self._matches and not update.after_rollout:
-                continue
             path = update.differentiated(ratio.new)
+            if key in self._matches and not self._rollouts.precede(
+                update, ratio.new, _weights_in(path)
+            ):
+                continue
             severity = self._standing(update, ratio, path, key)
             self._matches.setdefault(key, 0)
             if severity is None:
@@ -114,7 +129,7 @@ class Ratio:
             hook.remove()
         key, output = ratio.entry.site.key, ratio.entry.outputs[0]
         known = self._ledger.get("ppo.ratio", key)
-        if known and known.severity != "note":
+        if (known and known.severity != "note") or key in self._off_policy:
             return
         counted = torch.ones(output.numel(), dtype=torch.bool, device="cpu")
         if slopes and measurable(slopes[0]):
@@ -127,7 +142,8 @@ class Ratio:
         differs = partial(_differs, ratio=ratio, path=path)
         if not differs(gap):
             self._matches[key] += 1
-            self._ledger.checked.add("ppo.ratio")
+            if not self._off_policy:
+                self._ledger.checked.add("ppo.ratio")
             return
         steps = self._tracing.schedule.steps_since_update
         on_tape = self._normalisers.on_tape(path, steps)
@@ -141,24 +157,52 @@ class Ratio:
             return
         if known and "normaliser" in known.evidence and not self._normalisers.saw(path, steps):
             return  # Too little of this later rollout was traced to say.
+        if self._matches[key] and not ratio.clipped:
+            self._stop_judging(key)  # An importance weight allows for an actor that lags.
+            return
+        if self._matches[key] == 1 and not known and _is_partly_fresh(ratio, gap, counted):
+            self._stop_judging(key)
+            self._note_replay(ratio, gap)
+            return
         if not ratio.clipped:
             severity = "warning"  # as in an importance weight
         self._ledger.checked.add("ppo.ratio")
         self._ledger.not_checked.pop("ppo.ratio", None)
         self._ledger.put(key, self._finding(update, ratio, path, design, severity))
 
+    def _stop_judging(self, key: Any) -> None:
+        self._off_policy.add(key)
+        if not any(f.code == "ppo.ratio" and f.severity != "note" for f in self._ledger.findings):
+            self._ledger.checked.discard("ppo.ratio")
+            self._ledger.not_checked["ppo.ratio"] = _OFF_POLICY
+
+    def _note_replay(self, ratio: _Ratio, gap: torch.Tensor) -> None:
+        site = ratio.entry.site
+        message = (
+            "After a later rollout the probability ratio starts at 1 for only some samples. The "
+            "others seem to be replayed from an earlier rollout."
+        )
+        fix = "Nothing, if that is meant. Otherwise empty the buffer after each update."
+        evidence = {"largest_log_ratio": float(gap[gap.abs().argmax()]), "samples": len(gap)}
+        where = site.where(self._ledger.step)
+        finding = Finding("ppo.ratio", "note", message, fix, where, evidence | site.describe())
+        self._ledger.put(site.key, finding)
+
     def _drew_before(self, index: int, draw: Entry) -> bool:
-        """Whether a line that draws in the pass starting at that index had done so before it."""
+        """Whether a line that draws in the pass starting at that index had done so before it.
+        The first answer stands, since by a later rollout it has drawn in the earlier updates.
+        """
         first = self._first_draws.get(draw.site.key, index)
-        return first < index < draw.index
+        return self._draws_in_rollouts.setdefault(draw.site.key, first < index < draw.index)
 
     def _excuse(self, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
         """Notes the normaliser or the jitter that accounts for the difference."""
         key, normaliser = ratio.entry.site.key, design.normaliser
         self._matches[key] += 1
         if design.outcome == "explains":
-            self._ledger.checked.add("ppo.ratio")
-            self._ledger.not_checked.pop("ppo.ratio", None)
+            if not self._off_policy:
+                self._ledger.checked.add("ppo.ratio")
+                self._ledger.not_checked.pop("ppo.ratio", None)
             proof = "With that undone, the ratio is 1."
         else:
             proof = "That may be all, but the rollout could not be scored again to prove it."
@@ -235,10 +279,9 @@ class Ratio:
         """How sure it is that the old values came from these very weights."""
         if not ratio.clipped and not any(entry.op.name in _DENSITIES for entry in path):
             return None
-        if key in self._matches:  # Replaying older rollouts would differ from the second on.
-            proven = self._matches[key] >= 2 or key in self._in_variables
-            return "warning" if proven and ratio.clipped else None
-        weights = [t for entry in path for t in entry.inputs if t.requires_grad and t.is_leaf]
+        if key in self._matches:  # An actor may be meant to lag from the second rollout on.
+            return "warning" if self._matches[key] else None
+        weights = _weights_in(path)
         untouched = self._updates == 1 or (
             self._ledger.step and not any(map(self._stepped, weights))
         )
@@ -269,8 +312,10 @@ class Ratio:
         moved = gap[gap.abs() > max(MEDIAN_SAMPLE, rounding)]
         cause, fix, source = self._cause(update, ratio, path, gap, moved)
         worst = int(gap.abs().argmax())
+        later = self._matches[ratio.entry.site.key]
+        when = "At the first update after a rollout" if later else "Before any weight has changed"
         message = (
-            f"Before any weight has changed, the probability ratio should be 1, but {len(moved):,} "
+            f"{when}, the probability ratio should be 1, but {len(moved):,} "
             f"of the {len(gap):,} in the loss differ, from "
             f"{float(gap.min().exp()):.4g} to {float(gap.max().exp()):.4g}. {cause}"
         )
@@ -303,6 +348,13 @@ class Ratio:
     ) -> tuple[str, str, Site | None]:
         if layer := self._random_layer(update, path):
             return layer
+        if self._matches[ratio.entry.site.key] == 1:
+            words = "It was right after the first rollout, so the old values seem to be stale."
+            fix = (
+                "Store new log-probabilities with each rollout. If a copy of the policy acts or "
+                "scores, give it the new weights after each update."
+            )
+            return words, fix, None
         half = next((e.site for e in path if e.outputs[0].dtype in _HALVES), self._half_precision)
         if half and float(gap.abs().max()) < 0.5:
             words = f"One pass seems to run in half precision ({half.label}), and not the other."
@@ -323,6 +375,19 @@ class Ratio:
             "the same in both, and that stored values line up with their observations."
         )
         return words, fix, None
+
+
+def _weights_in(path: list[Entry]) -> list[torch.Tensor]:
+    return [t for entry in path for t in entry.inputs if t.requires_grad and t.is_leaf]
+
+
+def _is_partly_fresh(ratio: _Ratio, gap: torch.Tensor, counted: torch.Tensor) -> bool:
+    """An action that is forced has a ratio of 1 under any weights, so it proves nothing."""
+    if ratio.old.numel() == len(counted):
+        certain = 0 if ratio.entry.op.name == "exp" else 1
+        gap = gap[(ratio.old.cpu().flatten()[counted] - certain).abs() > ANY_SAMPLE]
+    fresh = gap.abs() <= _rounding(ratio, torch.finfo(torch.float32).eps)
+    return bool(fresh.float().mean() >= _FRESH_SHARE)
 
 
 def _is_discrete(path: list[Entry]) -> bool:

@@ -27,7 +27,7 @@ class Schedule:
     def __init__(self, ledger: Ledger, trace_from: int | None) -> None:
         self._ledger, self._trace_from = ledger, trace_from
         self.updates = self.traced_updates = 0
-        self._steps_at_update = self._rollout_steps = 0
+        self._steps_at_update = self._rollout_steps = self._rollouts = 0
         self._started_at = self._awake_at = 0
         self._until_ops, self._until_update = 0, OPENING_UPDATES
         self._opening = True
@@ -39,11 +39,13 @@ class Schedule:
 
     @property
     def nearly_due(self) -> bool:
-        return self.updates - self._until_update >= GAP_UPDATES
+        """Also during the second rollout, the first whose old values can be stale."""
+        return self.updates - self._until_update >= GAP_UPDATES or self._rollouts == 1
 
     def on_update(self, traced: bool) -> None:
         self.updates += 1
         self.traced_updates += traced
+        self._rollouts += self.steps_since_update > 0
         self._rollout_steps = self.steps_since_update or self._rollout_steps
         self._steps_at_update = self._ledger.env_steps
 
@@ -73,7 +75,7 @@ class Schedule:
 
     def _due(self) -> bool:
         rested = self.updates - self._until_update
-        if rested < GAP_UPDATES:
+        if not self.nearly_due:
             return False
         # The first update after a rollout tells most, so wait for one, but not for ever.
         ending = self.steps_since_update >= max(1, self._rollout_steps - LEAD_STEPS)
