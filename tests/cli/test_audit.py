@@ -72,7 +72,7 @@ def script(tmp_path):
         ("overwrites", "sampler.changes-input", 1),
         ("transposes", "sampler.bad-output", 1),
         ("forgets", "sampler.bad-output", 1),
-        ("dies_on_nan", "sampler.bad-input", 0),
+        ("dies_on_nan", "sampler.bad-input", 3),  # No error, and too few draws for a pass.
     ],
 )
 def test_a_function_that_misbehaves_is_blamed_on_its_own_line(cli, script, name, code, status):

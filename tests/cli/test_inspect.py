@@ -41,3 +41,21 @@ def test_check_env_survives_the_environments_crash(cli, tmp_path):
 def test_check_env_compares_with_a_reference(cli):
     done = cli("check-env", "cartpole", "--against", "CartPole-v1", "--steps", 60, "--num-envs", 8)
     assert (done.returncode, "transitions agree with the reference" in done.stdout) == (0, True)
+
+
+DIES_OF_NAN = """\
+import os
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+class Env(CartPoleEnv):
+    def step(self, action):
+        if np.isnan(self.state).any():
+            os._exit(9)
+        return super().step(action)
+"""
+
+
+def test_an_environment_that_dies_of_the_planted_nan_was_checked_all_the_same(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(DIES_OF_NAN)
+    done = cli("check-env", "mine.py:Env", "--steps", 200)
+    assert (done.returncode, "Once a NaN was planted" in done.stdout) == (0, True)

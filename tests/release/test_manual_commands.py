@@ -18,7 +18,7 @@ from tests.views.harness import ROOT
 from workbench.cli.main import workbench as commands
 
 SHORTER = {
-    "audit": "--draws 400000",
+    "audit": "--draws 2000000",
     "bench": "--set max_elements=64 --set rounds=3 --set ppo_seeds=0 --set audit=no --set peers=no",
     "check-env": "--steps 100",
     "train": "--set total_steps=64 --set eval_episodes=4",
@@ -63,7 +63,7 @@ def folder(tmp_path_factory):
             shutil.move(next(Path("made").iterdir()), "moved")
             shutil.copytree("moved", f"workbench-runs/{seed}")
             os.renames("moved", run)
-        run_here("audit", "workbench", "--draws", "400000", "--json", "audit.json")
+        run_here("audit", "workbench", "--draws", "2000000", "--json", "audit.json")
     for name in ("before.json", "after.json"):
         shutil.copy(home / "audit.json", home / name)
     return home
@@ -83,7 +83,7 @@ def write_data(home):
     torch.save({name: torch.tensor(array) for name, array in rollout.items()}, home / "rollout.pt")
     (home / "logs").mkdir()
     (home / "logs/progress.csv").write_text("step,loss\n0,1.5\n1,1.2\n2,1.1\n")
-    workbench.record_dataset("catch", episodes=40).save(home / "logs.npz")
+    workbench.record_dataset("catch", episodes=200).save(home / "logs.npz")
     with h5py.File(home / "transitions.hdf5", "w") as file, np.load(home / "logs.npz") as logs:
         file.update(logs)
 

@@ -93,6 +93,7 @@ class EnvCheck:
         found = by_severity([*observed, *self._findings])
         # A check that found something has run, even if it did not get to its end.
         ran = {finding.code for finding in found}
+        judged = self.finished or self.stage == NAN_STAGE  # That last one may end the process.
         not_checked = {
             c: why for c, why in self._not_checked.items() if c not in ran or why != _STOPPED
         }
@@ -110,7 +111,7 @@ class EnvCheck:
             [code for code in codes if code not in not_checked],
             not_checked,
             self._data | {"stage": self.stage} if not self.finished else dict(self._data),
-            self._reason if self.finished else "The check has not finished.",
+            self._reason if judged else "The check has not finished.",
         )
 
     def _during(self, stage: str, span: tuple[float, float], work: Work[Result]) -> Work[Result]:
