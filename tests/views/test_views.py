@@ -9,6 +9,7 @@ import pytest
 
 from tests.runs.made_up import make_run
 from tests.support import wait_until
+from tests.views.harness import TOKEN
 from workbench.findings import Finding
 from workbench.runs.writer import RunWriter
 
@@ -132,7 +133,8 @@ def test_any_other_timing_is_labelled_contended(visit, server, route):
     if route == "a proxy":
         tab = visit(url, status=None, extra_http_headers={"X-Forwarded-For": "127.0.0.1"})
     else:
-        tab = visit(url.replace("127.0.0.1", "classroom.test"), status=None)
+        elsewhere = url.replace("127.0.0.1", "classroom.test")
+        tab = visit(f"{elsewhere}&token={TOKEN}", status=None)
     tab.sees("Contended: other jobs keep running")
 
 
