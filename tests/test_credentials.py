@@ -148,3 +148,11 @@ def test_a_run_that_was_stored_with_one_opens_without_it(runs):
     record = read_run(writer.folder)
     assert record.command == "workbench watch t.py --hf-token '***'"
     assert record.report.findings[0].fix == "run: workbench watch t.py --wandb-key ***"
+
+
+def test_no_form_of_a_report_has_one_in_its_reasons():
+    why = f"it failed with token='{VALUE}'"
+    report = Report("audit", "f", "cpu", not_checked={"sampler.tail": why}, reason=f"So {why}.")
+    for form in (str(report), str(report.to_dict()), report._repr_html_()):
+        assert VALUE not in form
+        assert form.count("***") == 2

@@ -64,6 +64,14 @@ def by_severity(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity))
 
 
+def by_cause(not_checked: dict[str, str]) -> list[tuple[str, str]]:
+    """Pairs each cause, without credentials, with the codes that it left unchecked."""
+    codes: dict[str, list[str]] = {}
+    for code, why in not_checked.items():
+        codes.setdefault(why, []).append(code)
+    return [(", ".join(names), mask(why)) for why, names in codes.items()]
+
+
 @dataclass
 class Report:
     command: str
@@ -99,11 +107,9 @@ class Report:
 
     def not_checked_lines(self) -> list[str]:
         """One line for each cause, with all its codes. The verdict's reason is not repeated."""
-        codes: dict[str, list[str]] = {}
-        for code, why in self.not_checked.items():
-            if why != self.reason or self.verdict == "fail":
-                codes.setdefault(why, []).append(code)
-        return [f"not checked {', '.join(names)}: {mask(why)}" for why, names in codes.items()]
+        said = mask(self.reason) if self.verdict != "fail" else None
+        causes = by_cause(self.not_checked)
+        return [f"not checked {codes}: {why}" for codes, why in causes if why != said]
 
     def _repr_html_(self) -> str:
         # By name, and only now: the page's libraries are slow to load, and stand above this file.

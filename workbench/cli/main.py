@@ -35,8 +35,8 @@ def workbench() -> None:
     """
 
 
-_CHECKS = doctor, audit, watch, inspect, check_env, train, bench
-for command in (serve, *_CHECKS, report, compare, share):
+_COMMANDS = serve, doctor, audit, watch, inspect, check_env, train, bench, report, compare, share
+for command in _COMMANDS:
     assert command.callback
     command.callback = guarding_files(command.callback)
     workbench.add_command(command)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import panel as pn
 
-from workbench.findings import Report
+from workbench.credentials import mask
+from workbench.findings import Report, by_cause
 from workbench.views.finding_cards import folded_cards
 from workbench.views.text import Text, Tone
 
@@ -20,7 +21,7 @@ def reason_of(report: Report) -> str:
         return ""
     state = report.data.get("state", "finished")
     unfinished = _UNFINISHED.get(str(state), "The run ended early.") * (state != "finished")
-    return report.reason or unfinished
+    return mask(report.reason) or unfinished
 
 
 def headline_of(report: Report) -> tuple[Tone, str]:
@@ -48,9 +49,7 @@ class ReportPane:
     def display(self, report: Report, summary: str) -> None:
         checked = f"Checked: {', '.join(report.checked)}." * bool(report.checked)
         lines = [reason_of(report), summary, checked]
-        for why in dict.fromkeys(report.not_checked.values()):
-            codes = [code for code, reason in report.not_checked.items() if reason == why]
-            lines.append(f"Not checked, {', '.join(codes)}: {why}.")
+        lines += [f"Not checked, {codes}: {why}." for codes, why in by_cause(report.not_checked)]
         self._verdict.show_verdict(*headline_of(report), "\n".join(filter(None, lines)))
         self._findings.show_elements(*folded_cards(report.findings))
 

@@ -8,7 +8,7 @@ import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
 from workbench.errors import InputError
-from workbench.findings import Report
+from workbench.findings import Report, by_cause
 from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
@@ -97,10 +97,7 @@ class WatchedSection:
             self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
         if stored is not self._drawn[0]:
             self._findings.show_elements(*folded_cards(report.findings if report else []))
-            reasons: dict[str, list[str]] = {}
-            for code, why in report.not_checked.items() if report else ():
-                reasons.setdefault(why, []).append(code)
-            rows = [(", ".join(codes), why) for why, codes in reasons.items()]
+            rows = by_cause(report.not_checked) if report else []
             self._coverage.show_elements(table("Not checked", ("What", "Why"), rows))
             saved = report.data.get("recorder", {}) if report else {}
             kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"

@@ -9,14 +9,16 @@ from workbench.views.visitors import allows_code, has_token, is_local, offers_to
 _WHERE = "open the link with the token, which the server has printed in its terminal."
 _WRONG = "The token in this link is wrong, or from an earlier start of the server."
 
-_printed: set[bool] = set()
+_printed: set[str] = set()
+"""Which forms have been printed: the whole `link`, or only its `query`."""
 
 
 def print_link_once() -> None:
     """For `panel serve`, which runs none of our code before the first visit."""
     url = own_url()
-    if True not in _printed and bool(url) not in _printed:
-        _printed.add(bool(url))
+    form = "link" if url else "query"
+    if not _printed & {"link", form}:
+        _printed.add(form)
         how = "open" if url else "add this to the page's address:"
         print(f"To run your own code in the workbench, {how} {with_token(url)}", flush=True)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from workbench.files import strict_json
-from workbench.findings import Report
+from workbench.findings import Report, by_cause
 from workbench.inspecting.tables import tables
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import Record
@@ -126,7 +126,7 @@ def _results(report: Report) -> Iterator[Element | None]:
 
 def _coverage(report: Report) -> Iterator[Element | None]:
     yield element("p", "hint", f"Checked: {', '.join(report.checked)}.") if report.checked else None
-    yield table("Not checked", ("What", "Why"), report.not_checked.items())
+    yield table("Not checked", ("What", "Why"), by_cause(report.not_checked))
 
 
 def _left_out(curves: int) -> Element | None:
