@@ -8,11 +8,11 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from workbench.engine.jobs.training import TrainingJob
+from workbench.envs.economy_rules import ROLES
+from workbench.learn.job import TrainingJob
+from workbench.learn.presets import settings_from
 from workbench.runs.folder import METRICS
 from workbench.runs.lines import LineReader
-from workbench.settings.economy import ROLES
-from workbench.settings.presets import settings_from
 
 MARKETS = ("price", "wage", "income_tax", "corporate_tax", "consumption", "hours")
 WINDOW = 50

@@ -17,9 +17,9 @@ import torch
 
 import workbench
 from tests.envs import economy_reference, tag_reference
+from workbench.core.settings import usable_cores
 from workbench.cuda.devices import choose_device
-from workbench.settings.base import usable_cores
-from workbench.settings.presets import PRESETS
+from workbench.learn.presets import PRESETS
 
 # The copies of each preset, and those with which the games' authors train.
 SIZES = {

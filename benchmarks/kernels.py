@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from playwright.sync_api import sync_playwright
 
-from tests.kernels.support import audit_here, errors, settings_for
-from tests.kernels.zoo import HEALTHY, written
+from tests.auditing.kernels.support import audit_here, errors, settings_for
+from tests.auditing.kernels.zoo import HEALTHY, written
 from tests.views.harness import Server, launch_chromium
 from tests.views.tab import Tab
 from workbench.auditing.chosen_uniforms import ChosenUniforms
 from workbench.auditing.kernel_subject import CategoricalKernel
 from workbench.cuda.devices import cpu_target
-from workbench.settings.gallery import BROKEN_KERNELS
-from workbench.settings.kernels import example_source
+from workbench.samplers.catalogue import BROKEN_KERNELS
+from workbench.samplers.kernel.examples import example_source
 
 SEEDS = 20
 

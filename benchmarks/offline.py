@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 import workbench
-from tests.offline import families
-from tests.offline.logs import GAMMA, catch_logs, exact_values, mostly_optimal
+from tests.learn.offline import families
+from tests.learn.offline.logs import GAMMA, catch_logs, exact_values, mostly_optimal
 
 LOAD = """
 import sys, time, psutil

@@ -3,7 +3,7 @@
 import torch
 
 import workbench
-from workbench.settings.gallery import BROKEN
+from workbench.samplers.catalogue import BROKEN
 
 SEEDS = 20
 

@@ -13,8 +13,8 @@ import gymnasium
 import numpy as np
 import torch
 
-from workbench.engine.jobs.training import TrainingJob
-from workbench.settings.sac import PENDULUM, SacSettings
+from workbench.learn.job import TrainingJob
+from workbench.learn.sac.settings import PENDULUM, SacSettings
 
 SEEDS = (0, 1, 2)
 GOAL, EPISODES = -200, 50

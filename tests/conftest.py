@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests import driver_double
+from workbench.core.errors import DeviceError
 from workbench.cuda.devices import choose_device
-from workbench.errors import DeviceError
 
 torch.set_num_threads(1)
 DOUBLE = driver_double.Double() if driver_double.FOLDER_VARIABLE in os.environ else None

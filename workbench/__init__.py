@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.engine.auditor import audit
-    from workbench.engine.inspector import check_env, check_rollout, inspect
+    from workbench.auditing.api import audit
+    from workbench.core.errors import DeviceError, TrainingStoppedError, WorkbenchError
+    from workbench.core.findings import Finding, Report
     from workbench.envs.kernel.base import KernelEnv
     from workbench.envs.registry import make_env
-    from workbench.errors import DeviceError, TrainingStoppedError, WorkbenchError
-    from workbench.findings import Finding, Report
     from workbench.formats.datasets.dataset import Dataset
     from workbench.formats.datasets.loading import load_dataset
+    from workbench.inspecting.api import check_env, check_rollout, inspect
     from workbench.learn.checkpoint import load_policy
     from workbench.learn.offline.judging import evaluate_offline
     from workbench.learn.offline.recording import record_dataset
@@ -50,20 +50,20 @@ __all__ = [
 
 _HOMES = {
     "Dataset": "workbench.formats.datasets.dataset",
-    "DeviceError": "workbench.errors",
-    "Finding": "workbench.findings",
+    "DeviceError": "workbench.core.errors",
+    "Finding": "workbench.core.findings",
     "GaussianSampler": "workbench.samplers.gaussian",
     "KernelEnv": "workbench.envs.kernel.base",
-    "Report": "workbench.findings",
+    "Report": "workbench.core.findings",
     "SAC": "workbench.learn.sac.agent",
     "Sampler": "workbench.samplers.categorical",
-    "TrainingStoppedError": "workbench.errors",
-    "WorkbenchError": "workbench.errors",
-    "audit": "workbench.engine.auditor",
-    "check_env": "workbench.engine.inspector",
-    "check_rollout": "workbench.engine.inspector",
+    "TrainingStoppedError": "workbench.core.errors",
+    "WorkbenchError": "workbench.core.errors",
+    "audit": "workbench.auditing.api",
+    "check_env": "workbench.inspecting.api",
+    "check_rollout": "workbench.inspecting.api",
     "evaluate_offline": "workbench.learn.offline.judging",
-    "inspect": "workbench.engine.inspector",
+    "inspect": "workbench.inspecting.api",
     "load_dataset": "workbench.formats.datasets.loading",
     "load_policy": "workbench.learn.checkpoint",
     "log": "workbench.watching.api",

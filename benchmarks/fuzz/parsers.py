@@ -14,34 +14,34 @@ import numpy as np
 
 from benchmarks.fuzz import seeds
 from benchmarks.fuzz.runner import Parser
+from workbench.auditing.settings import AuditSettings
 from workbench.cli.main import workbench as command
 from workbench.cli.options import changes
+from workbench.core.errors import InputError
+from workbench.core.files import strict_json
 from workbench.cuda.emulation.translate import translate
 from workbench.cuda.machine import CType
 from workbench.cuda.source.outline import Outline
 from workbench.cuda.source.program import Program, find_kernel
-from workbench.engine.jobs.inspection import pictures_of
-from workbench.errors import InputError
-from workbench.files import strict_json
 from workbench.formats.config import read_config
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.loading import read_dataset
 from workbench.formats.datasets.twins import Twins
 from workbench.formats.draws import read_recording
-from workbench.formats.lessons import read_lessons
 from workbench.formats.limits import UNPACKING_RATION
 from workbench.formats.probability_table import read_probability_table
 from workbench.inspecting.curves import thinned
 from workbench.inspecting.files import Inspection
+from workbench.inspecting.jobs import pictures_of
+from workbench.inspecting.settings import BrowseSettings
 from workbench.inspecting.tables import as_csv, summary, tables
+from workbench.learn.presets import PRESETS, settings_from
+from workbench.lessons.reader import read_lessons
 from workbench.samplers.kernel.guessing import guess_init
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles
 from workbench.samplers.kernel.sizes import Shape, geometry_for
-from workbench.settings.audit import AuditSettings
-from workbench.settings.commands import command_for
-from workbench.settings.inspection import BrowseSettings
-from workbench.settings.presets import PRESETS, settings_from
+from workbench.views.commands import command_for
 from workbench.views.form import SettingsForm
 from workbench.views.links import Link, query_of, state_of
 from workbench.views.page import VIEWS

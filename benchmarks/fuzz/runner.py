@@ -19,7 +19,7 @@ import psutil
 
 import workbench
 from benchmarks.fuzz.mutations import Seed
-from workbench.errors import WorkbenchError
+from workbench.core.errors import WorkbenchError
 from workbench.formats.blame import UnforeseenError
 
 CASE_SECONDS, CASE_BYTES = 4, 1_500_000_000

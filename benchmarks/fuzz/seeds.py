@@ -19,17 +19,17 @@ from torch.utils.tensorboard import summary
 import workbench
 from benchmarks.fuzz import mutations as m
 from benchmarks.fuzz.mutations import Seed
-from tests.checks.rollouts import collect, gae
 from tests.inspecting.dumps import GDB_DUMP
-from tests.offline.logs import walk
+from tests.inspecting.rollouts import collect, gae
+from tests.learn.offline.logs import walk
 from workbench.cli.main import workbench as command
 from workbench.cuda.source.preprocess import Source, preprocess
 from workbench.formats.readers.examples import example_bytes
 from workbench.formats.readers.tfrecord import framed
-from workbench.settings.kernels import example_source
+from workbench.samplers.kernel.examples import example_source
 
 ROOT = Path(__file__).parents[2]
-KERNELS = ROOT / "tests/kernels/sources"
+KERNELS = ROOT / "tests/auditing/kernels/sources"
 
 _TABLE = np.random.default_rng(0).normal(size=(12, 3))
 _STEPS = collect(steps=10, copies=2)

@@ -24,9 +24,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from benchmarks.fuzz.mutations import zipped
 from benchmarks.fuzz.runner import cap_memory
-from tests.offline.logs import walk
+from tests.learn.offline.logs import walk
 from workbench import inspect, load_dataset
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.config import read_config
 from workbench.formats.draws import read_recording
 from workbench.formats.readers.examples import example_bytes

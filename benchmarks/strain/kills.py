@@ -27,10 +27,10 @@ from tests.forked import Command, family_of, run
 from tests.support import lives, wait_until
 from tests.views.client import HOST, Client
 from tests.views.harness import Server
+from workbench.core.scratch import GRACE_SECONDS, ScratchFolder
 from workbench.engine.pool import Engine
+from workbench.learn.presets import settings_from
 from workbench.runs.follower import RunFollower
-from workbench.scratch import GRACE_SECONDS, ScratchFolder
-from workbench.settings.presets import settings_from
 
 SHARES = {"trainer": 10, "worker": 4, "server": 3, "watch": 3}
 SCRIPT = """

@@ -24,11 +24,11 @@ from benchmarks.strain.common import (
     train_arguments,
 )
 from tests.forked import run
-from workbench.settings.audit import AuditSettings
-from workbench.settings.inspection import EnvSettings, InspectSettings
-from workbench.settings.kernels import example_source
-from workbench.settings.presets import PRESETS
-from workbench.settings.timing import TimingSettings
+from workbench.auditing.settings import AuditSettings
+from workbench.inspecting.settings import EnvSettings, InspectSettings
+from workbench.learn.presets import PRESETS
+from workbench.samplers.kernel.examples import example_source
+from workbench.timing.settings import TimingSettings
 
 MEMORY_BYTES = 2_000_000_000
 REFUSAL_SECONDS = 5

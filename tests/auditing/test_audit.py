@@ -8,7 +8,7 @@ import torch
 import workbench
 from benchmarks.calibration import HEALTHY, alarm_limit, count_alarms
 from tests.auditing import zoo
-from workbench.settings.gallery import BROKEN, CONTINUOUS
+from workbench.samplers.catalogue import BROKEN, CONTINUOUS
 
 ENOUGH = 2_000_000
 

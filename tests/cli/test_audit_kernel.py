@@ -3,7 +3,7 @@ import json
 import pytest
 
 import workbench
-from tests.kernels.zoo import FAULTS, SOURCES, written
+from tests.auditing.kernels.zoo import FAULTS, SOURCES, written
 
 
 def test_a_healthy_kernel_with_macros_and_its_guess(cli):

@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from workbench.cli.output import Output
+from workbench.core.errors import InputError
 from workbench.cuda.devices import cpu_target
-from workbench.engine.doctor import examine
-from workbench.errors import InputError
-from workbench.settings.sampling import DrawSettings
+from workbench.doctor.diagnosis import examine
+from workbench.samplers.settings import DrawSettings
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -11,15 +11,15 @@ from click.testing import CliRunner
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.runs.made_up import HOSTILE, make_run
+from workbench.auditing.settings import AuditSettings
 from workbench.cli.main import workbench
-from workbench.errors import InputError
-from workbench.findings import Finding, Report
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report
+from workbench.learn.presets import PRESETS
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
-from workbench.settings.audit import AuditSettings
-from workbench.settings.commands import command_for
-from workbench.settings.presets import PRESETS
+from workbench.views.commands import command_for
 from workbench.views.sharing import buttons
 from workbench.watching.folders import new_run
 from workbench.watching.options import Options

@@ -16,10 +16,10 @@ from workbench.envs import cartpole, catch, wall
 from workbench.envs.kernel.actions import take_kernel
 from workbench.envs.registry import ENVIRONMENTS
 from workbench.learn.returns import ADVANTAGES, EPISODE_RETURNS
+from workbench.samplers.catalogue import BROKEN, PLAIN
 from workbench.samplers.categorical import categorical_kernel
 from workbench.samplers.gallery import gallery_kernel
 from workbench.samplers.gaussian import SQUASHES, gaussian_kernel
-from workbench.settings.gallery import BROKEN, PLAIN
 
 KERNELS = [
     take_kernel(torch.int32, 1, (1,)),

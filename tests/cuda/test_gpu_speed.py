@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench
 from tests.cuda import ptx
 from tests.cuda.test_ptx import interpreted, uniform
+from workbench.learn.presets import settings_from
 from workbench.learn.registry import learner_type
 from workbench.learn.returns import advantages
-from workbench.settings.presets import settings_from
 
 SECTOR, WARP = 32, 32
 

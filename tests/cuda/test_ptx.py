@@ -23,9 +23,9 @@ from workbench.cuda.nvrtc import compile_kernel
 from workbench.cuda.target import NO_FAULT
 from workbench.envs.kernel.actions import take_kernel
 from workbench.learn.returns import advantages, finished_returns
+from workbench.samplers.catalogue import BROKEN, PLAIN
 from workbench.samplers.gallery import GallerySampler
 from workbench.samplers.gaussian import SQUASHES
-from workbench.settings.gallery import BROKEN, PLAIN
 
 BLOCK, ROWS = 32, 150  # several blocks, and the last is not full
 TYPES = {"q": np.int64, "P": np.int64, "i": np.int32, "f": np.float32}

@@ -10,16 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import wait_until
+from workbench.core.findings import Where
 from workbench.engine.handle import JobHandle
 from workbench.engine.input_files import stamp_of
 from workbench.engine.messages import Problem, Progress
 from workbench.engine.pool import Engine
 from workbench.engine.process import Death
 from workbench.engine.quota import Account
-from workbench.findings import Where
-from workbench.settings.inspection import BrowseSettings
-from workbench.settings.kernels import example_source
-from workbench.settings.sampling import SamplerSettings
+from workbench.inspecting.settings import BrowseSettings
+from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.settings import SamplerSettings
 
 SAMPLER = """\
 import json, pathlib, torch

@@ -6,18 +6,18 @@ import weakref
 import numpy as np
 import pytest
 
+from workbench.auditing.jobs.drawing import History, pool
+from workbench.core.errors import SettingError
+from workbench.core.job import start_job
 from workbench.cuda.devices import cpu_target
 from workbench.engine import worker
-from workbench.engine.jobs.drawing import History, pool
-from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Request
-from workbench.engine.timing import race
-from workbench.engine.timing.cases import READING, Contender, list_cases
-from workbench.engine.timing.measure import measure
-from workbench.errors import SettingError
-from workbench.settings.sampling import TARGET_PRESETS, RandomnessSettings, SamplerSettings
-from workbench.settings.timing import TimingSettings
-from workbench.settings.training import TrainSettings
+from workbench.learn.on_policy.settings import TrainSettings
+from workbench.samplers.settings import TARGET_PRESETS, RandomnessSettings, SamplerSettings
+from workbench.timing import race
+from workbench.timing.cases import READING, Contender, list_cases
+from workbench.timing.measure import measure
+from workbench.timing.settings import TimingSettings
 
 
 def run_to(draws, kind, **values):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from workbench.engine.jobs.timing import TimingJob
-from workbench.engine.timing import peers
-from workbench.settings.timing import BenchSettings
+from workbench.timing import peers
+from workbench.timing.job import TimingJob
+from workbench.timing.settings import BenchSettings
 
 
 def needs_peers(test):

@@ -9,9 +9,9 @@ import pytest
 
 from tests.support import wait_until
 from workbench.engine.pool import Engine
-from workbench.settings.sampling import RandomnessSettings, SamplerSettings
-from workbench.settings.timing import TimingSettings
-from workbench.settings.training import TrainSettings
+from workbench.learn.on_policy.settings import TrainSettings
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
+from workbench.timing.settings import TimingSettings
 
 
 @pytest.fixture

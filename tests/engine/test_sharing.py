@@ -8,17 +8,17 @@ import pytest
 import torch
 
 from tests.support import wait_until
+from workbench.core.errors import InputError, SettingError
 from workbench.engine import quota, scheduler
 from workbench.engine.confinement import Usage, confined, require_room
 from workbench.engine.handle import JobHandle
 from workbench.engine.pool import Engine
 from workbench.engine.quota import Account, Quotas, admit, uploads_folder
 from workbench.engine.turns import Turns
-from workbench.errors import InputError, SettingError
+from workbench.inspecting.settings import BrowseSettings, EnvSettings, FollowSettings
+from workbench.learn.on_policy.settings import TrainSettings
 from workbench.runs.sharing import set_shared
-from workbench.settings.inspection import BrowseSettings, EnvSettings, FollowSettings
-from workbench.settings.sampling import SamplerSettings
-from workbench.settings.training import TrainSettings
+from workbench.samplers.settings import SamplerSettings
 
 GUEST = Account(guest=True)
 

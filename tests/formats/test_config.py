@@ -1,8 +1,8 @@
 import pytest
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.config import read_config
-from workbench.settings.training import TrainSettings
+from workbench.learn.on_policy.settings import TrainSettings
 
 TEXTS = [
     "# réglages\nlearning_rate = 1e-3\ntotal_steps = 10_000\nanneal = false\n",

@@ -15,10 +15,10 @@ import torch
 import workbench
 from benchmarks.fuzz import parsers, seeds
 from benchmarks.fuzz.runner import problem_in
-from tests.checks.rollouts import collect
 from tests.inspecting.helpers import inspect_text
-from tests.offline.logs import walk
-from workbench.errors import InputError
+from tests.inspecting.rollouts import collect
+from tests.learn.offline.logs import walk
+from workbench.core.errors import InputError
 from workbench.formats.blame import UnforeseenError, blaming
 from workbench.formats.draws import read_recording
 from workbench.formats.readers.examples import example_bytes

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from workbench.formats.lessons import MAX_LESSON_BYTES, MAX_LESSONS, read_lessons
-from workbench.settings.lessons import EXPERIMENTS, Condition
+from workbench.lessons.lesson import EXPERIMENTS, Condition
+from workbench.lessons.reader import MAX_LESSON_BYTES, MAX_LESSONS, read_lessons
 
 MANUAL = (Path(__file__).parents[2] / "docs/lessons.md").read_text()
 EXAMPLE = re.search(r"(?s)```markdown\n(.*?)```", MANUAL)[1]

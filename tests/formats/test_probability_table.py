@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from tests.support import SEEDED
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.probability_table import read_probability_table
-from workbench.settings.sampling import DEFAULT_TABLE, TARGET_PRESETS
+from workbench.samplers.settings import DEFAULT_TABLE, TARGET_PRESETS
 
 TABLE = [[[0.2, 0.8], [0.5, 0.5]], [[1.0, 0.0], [0.25, 0.75]]]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import workbench
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.readers.tfrecord import framed
 
 DOUBLES = np.random.default_rng(0).normal(size=100).tobytes()

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import workbench
+from workbench.core.job import start_job
 from workbench.cuda.devices import choose_device, cpu_target, random_words
-from workbench.engine.doctor import examine
-from workbench.engine.jobs.registry import start_job
+from workbench.doctor.diagnosis import examine
+from workbench.learn.on_policy.settings import TrainSettings
 from workbench.learn.ppo import PPO
 from workbench.samplers import categorical
-from workbench.settings.sampling import RandomnessSettings, SamplerSettings
-from workbench.settings.timing import TimingSettings
-from workbench.settings.training import TrainSettings
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
+from workbench.timing.settings import TimingSettings
 
 pytestmark = pytest.mark.gpu
 

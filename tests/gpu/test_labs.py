@@ -2,8 +2,8 @@
 
 import pytest
 
-from workbench.engine.jobs.registry import start_job
-from workbench.settings import labs
+from workbench.core.job import start_job
+from workbench.lessons.experiments import settings as labs
 
 pytestmark = pytest.mark.gpu
 

@@ -7,7 +7,7 @@ import torch
 import workbench
 from workbench.envs.catch import optimal_actions
 from workbench.learn.offline.dqn import DQN
-from workbench.settings.offline import CatchSettings
+from workbench.learn.offline.settings import CatchSettings
 
 pytestmark = pytest.mark.gpu
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.kernels.support import audit_here, errors, sampler_for
-from tests.kernels.zoo import FAULTS, HEALTHY, written
+from tests.auditing.kernels.support import audit_here, errors, sampler_for
+from tests.auditing.kernels.zoo import FAULTS, HEALTHY, written
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import workbench
-from workbench.engine.jobs.training import TrainingJob
-from workbench.settings.sac import WallSettings
+from workbench.learn.job import TrainingJob
+from workbench.learn.sac.settings import WallSettings
 
 pytestmark = pytest.mark.gpu
 

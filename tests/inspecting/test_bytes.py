@@ -7,10 +7,10 @@ from scipy.ndimage import gaussian_filter
 import workbench
 from tests.inspecting.dumps import GDB_DUMP
 from tests.inspecting.helpers import codes, inspect_text
-from workbench.checks.arrays.check import check_array
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.elements import Element
 from workbench.formats.stored import in_memory
+from workbench.inspecting.arrays.check import check_array
 
 RNG = np.random.default_rng(0)
 N = 1200

@@ -7,7 +7,7 @@ import workbench
 from tests.inspecting.env_zoo import MODES, SINGLE_FAULTS, VECTOR_FAULTS, Cart, Swarm
 from tests.inspecting.helpers import codes
 from tests.inspecting.other_envs import GRID_SLIPS, Camera, Drift, Grid, Noise
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 BROKEN = [
     pytest.param(kind, fault, code, id=f"{kind.__name__}: {fault}")

@@ -13,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 import workbench
 from tests.inspecting.helpers import codes, inspect_text
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.readers.examples import example_bytes
 from workbench.formats.readers.tfrecord import framed
 

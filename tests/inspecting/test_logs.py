@@ -10,13 +10,13 @@ from torch.utils.tensorboard import SummaryWriter
 
 import workbench
 from tests.inspecting.helpers import codes, inspect_text
-from workbench.checks.metrics import check_metrics
-from workbench.engine.jobs.inspection import FollowJob
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Series
 from workbench.formats.log_folder import LogFolder
 from workbench.inspecting.curves import thinned
-from workbench.settings.inspection import FollowSettings
+from workbench.inspecting.jobs import FollowJob
+from workbench.inspecting.logs.metrics import check_metrics
+from workbench.inspecting.settings import FollowSettings
 
 CLEAN = "step,loss,reward\n1000,0.5,-1200.5\n2000,0.25,\n3000,0.125,30\n"
 SERIES = {

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import SEEDED
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.stored import in_memory
-from workbench.inspecting.slices import picture_of
+from workbench.inspecting.arrays.slices import picture_of
 
 
 @SEEDED

@@ -12,13 +12,13 @@ import torch
 from safetensors.torch import save_file
 
 import workbench
-from tests.checks.rollouts import GAMMA, LAMBDA, collect, gae, later
 from tests.inspecting.helpers import codes, inspect_text
-from workbench.errors import InputError
+from tests.inspecting.rollouts import GAMMA, LAMBDA, collect, gae, later
+from workbench.core.errors import InputError
 from workbench.formats import limits, stored
+from workbench.inspecting.arrays.slices import take
 from workbench.inspecting.files import Inspection
-from workbench.inspecting.slices import take
-from workbench.settings.inspection import InspectSettings
+from workbench.inspecting.settings import InspectSettings
 
 
 def hdf5(path, array, **options):

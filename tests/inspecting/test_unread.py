@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch.utils.tensorboard import SummaryWriter
 
 import workbench
-from tests.checks.rollouts import GAMMA, LAMBDA, collect, gae
 from tests.inspecting.helpers import codes, inspect_text
+from tests.inspecting.rollouts import GAMMA, LAMBDA, collect, gae
 from workbench.formats.elements import FLOAT8
 
 LOG = "step,reward\n1,2.5\n2,3.5\n"

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import torch
 
-from workbench.engine.jobs.training import TrainingJob
+from workbench.learn.job import TrainingJob
+from workbench.learn.presets import settings_from
 from workbench.learn.training_run import resumed_settings
 from workbench.runs.folder import METRICS
 from workbench.runs.lines import LineReader
-from workbench.settings.presets import settings_from
 
 
 def job_for(root, **values):

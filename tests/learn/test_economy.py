@@ -7,7 +7,7 @@ import torch
 
 import workbench
 from tests.learn.support import codes, curves, finish, job_for, resume, train, weights
-from workbench.settings.presets import settings_from
+from workbench.learn.presets import settings_from
 
 ITERATION = 4 * 10
 SHORT = {

@@ -4,13 +4,13 @@ import torch
 from gymnasium import spaces
 
 from tests import references
+from workbench.core.errors import SettingError
 from workbench.cuda.devices import cpu_target
-from workbench.errors import SettingError
 from workbench.learn.on_policy.heads import Heads
 from workbench.learn.on_policy.objective import value_term
+from workbench.learn.on_policy.settings import TrainSettings
 from workbench.learn.ppo import PPO
 from workbench.learn.returns import advantages, finished_returns
-from workbench.settings.training import TrainSettings
 
 
 def agent(**values):
@@ -39,7 +39,7 @@ def test_episode_returns_carry_over_rollouts():
 @torch.no_grad()
 def test_a_time_limit_bootstraps_from_the_final_observation_and_a_fall_does_not():
     trainer = agent(rollout_steps=64, reward_scale=1)
-    trainer.stepper.arena.env.max_episode_steps = 15
+    trainer.stepper.adapter.env.max_episode_steps = 15
     learner, rollout = trainer.roles[""], trainer.collect()[0][""]
     returns = learner.estimate(rollout).returns.view_as(rollout.rewards)
     timed_out = rollout.truncated & ~rollout.terminated

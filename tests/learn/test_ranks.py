@@ -10,7 +10,7 @@ import torch
 
 from tests.learn.support import curves, resume, weights
 from tests.support import wait_until
-from workbench.findings import Report
+from workbench.core.findings import Report
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
 TORCHRUN += ["--local-addr=127.0.0.1"]
@@ -18,11 +18,11 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 # Each rank holds a part of one batch. Together they must take the step that one process takes.
 UNEQUAL_RANKS = """
 import torch
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.learn.on_policy.role import Batch
 from workbench.learn.ppo import PPO
 from workbench.learn.ranks import joined_ranks
-from workbench.settings.presets import settings_from
+from workbench.learn.presets import settings_from
 
 def gradients(trainer, batch):
     learner = trainer.roles[""]

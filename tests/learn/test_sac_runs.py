@@ -10,11 +10,11 @@ import torch
 
 import workbench
 from tests.learn.support import finish
-from workbench.engine.jobs.training import TrainingJob
 from workbench.learn.checkpoint import read_checkpoint
+from workbench.learn.job import TrainingJob
+from workbench.learn.presets import settings_from
 from workbench.learn.sac import pitfalls
-from workbench.settings.presets import settings_from
-from workbench.settings.sac import PITFALLS, SacSettings, WallSettings
+from workbench.learn.sac.settings import PITFALLS, SacSettings, WallSettings
 
 ENVS = Path(__file__).with_name("box_envs.py")
 SMALL = {"preset": "wall-sac", "device": "cpu", "eval_episodes": 30, "checkpoint_seconds": 100}

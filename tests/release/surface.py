@@ -7,12 +7,12 @@ import re
 import click
 
 import workbench
+from workbench.auditing.settings import AuditSettings
 from workbench.cli.main import workbench as commands
 from workbench.envs.registry import ENVIRONMENTS
-from workbench.settings.audit import AuditSettings
-from workbench.settings.gallery import BROKEN, CONTINUOUS, OURS, PLAIN
-from workbench.settings.presets import PRESETS
-from workbench.settings.timing import BenchSettings
+from workbench.learn.presets import PRESETS
+from workbench.samplers.catalogue import BROKEN, CONTINUOUS, OURS, PLAIN
+from workbench.timing.settings import BenchSettings
 
 # A Dataset is only ever returned. Its other members serve our own learners.
 OF_DATASET = """episodes lengths returns action_count metrics dropped observations actions rewards

@@ -2,8 +2,8 @@
 
 import math
 
+from workbench.learn.on_policy.settings import TrainSettings
 from workbench.runs.writer import RunWriter
-from workbench.settings.training import TrainSettings
 
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)>"
 

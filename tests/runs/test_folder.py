@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding
 from workbench.runs.folder import MANIFEST, METRICS, REPORT, STATUS, WRITER, find_run, list_runs
 from workbench.runs.follower import RunFollower
 from workbench.runs.writer import RunWriter

@@ -15,10 +15,10 @@ from benchmarks.strain.kills import Ordeal, partials, require_same_run
 from benchmarks.strain.machine import ODD, TINY
 from tests.forked import run
 from tests.learn.support import finish, job_for, resume
-from workbench.errors import SettingError
-from workbench.files import PARTIALS, partial_beside, saving
-from workbench.scratch import GRACE_SECONDS, ScratchFolder
-from workbench.settings.presets import PRESETS
+from workbench.core.errors import SettingError
+from workbench.core.files import PARTIALS, partial_beside, saving
+from workbench.core.scratch import GRACE_SECONDS, ScratchFolder
+from workbench.learn.presets import PRESETS
 
 KILLED_AT_A_RENAME = """
 import itertools, os, signal, sys
@@ -121,7 +121,7 @@ def test_saving_keeps_links_and_permissions_and_writes_to_streams(tmp_path, whol
 
 def test_only_abandoned_scratch_folders_are_removed(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    code = "import os, workbench.scratch as s; kept = s.ScratchFolder('a'); os._exit(0)"
+    code = "import os, workbench.core.scratch as s; kept = s.ScratchFolder('a'); os._exit(0)"
     run("-c", code, cwd=tmp_path, env={"TMPDIR": tmp_path})
     (tmp_path / "workbench-runs").mkdir()
     with ScratchFolder("used") as used:

@@ -15,8 +15,8 @@ from pathlib import Path
 import panel as pn
 
 from workbench.cli.main import main
+from workbench.core.files import replace_file
 from workbench.engine import quota
-from workbench.files import replace_file
 from workbench.views import page
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import wait_until
 from workbench.cli.main import main
-from workbench.settings.presets import PRESETS
-from workbench.settings.sampling import RandomnessSettings, SamplerSettings
-from workbench.settings.timing import TimingSettings
+from workbench.learn.presets import PRESETS
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
+from workbench.timing.settings import TimingSettings
 from workbench.views import links
 from workbench.views.form import SettingsForm
 from workbench.views.seats import Seats

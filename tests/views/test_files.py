@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
-from tests.checks.rollouts import GAMMA, LAMBDA, collect, gae, shifted_flags
 from tests.inspecting.dumps import GDB_DUMP
+from tests.inspecting.rollouts import GAMMA, LAMBDA, collect, gae, shifted_flags
 from tests.support import wait_until
 
 FILES = "?view=debug&section=files"

@@ -13,7 +13,7 @@ from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 from tests import forked
 from tests.views.client import HOST, Client, run
 from tests.views.harness import Server
-from workbench.findings import Finding, Report, Where
+from workbench.core.findings import Finding, Report, Where
 from workbench.runs.writer import RunWriter
 from workbench.views.run_picker import label_of
 

@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import wait_until
-from workbench.settings.kernels import example_source
+from workbench.samplers.kernel.examples import example_source
 
 pytestmark = pytest.mark.browser
 
@@ -63,7 +63,7 @@ def test_an_untrusted_visitor_gets_the_gallery_but_no_editor(visit, server):
 
 
 def test_the_server_refuses_source_that_an_untrusted_visitor_sends_anyway():
-    from workbench.settings.sampling import SamplerSettings
+    from workbench.samplers.settings import SamplerSettings
     from workbench.views.form import SettingsForm
 
     applied, held = [], []

@@ -6,7 +6,7 @@ from bokeh.document import Document
 
 from tests.support import wait_until
 from workbench.engine.pool import Engine
-from workbench.settings.gallery import BROKEN
+from workbench.samplers.catalogue import BROKEN
 from workbench.views.lessons import mystery
 
 

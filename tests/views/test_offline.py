@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.offline.logs import walk
+from tests.learn.offline.logs import walk
 from tests.support import wait_until
 
 RETURNS = "Return of an episode"

@@ -15,10 +15,10 @@ from panel.io.state import set_curdoc
 
 from tests.runs.made_up import HOSTILE, make_run
 from tests.support import wait_until
+from workbench.core.findings import Finding, Report
 from workbench.engine.pool import Engine
-from workbench.findings import Finding, Report
+from workbench.learn.on_policy.tag_presets import TagGridSettings
 from workbench.runs.writer import RunWriter
-from workbench.settings.tag import TagGridSettings
 from workbench.views.file_section import LISTED_ARRAYS, FileSection
 from workbench.views.finding_cards import MAX_CARDS, OPEN_CARDS
 from workbench.views.randomness import RandomnessView

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.offline.logs import walk
+from tests.learn.offline.logs import walk
 from tests.support import wait_until
-from workbench.findings import Finding, Report
+from workbench.core.findings import Finding, Report
+from workbench.lessons.lesson import Condition
 from workbench.runs.writer import RunWriter
-from workbench.settings.kernels import example_source
-from workbench.settings.lessons import Condition
+from workbench.samplers.kernel.examples import example_source
 from workbench.views.sharing.pages import notebook_html
 from workbench.views.watched import verdict_of_watched
 

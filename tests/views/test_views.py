@@ -10,7 +10,7 @@ import pytest
 from tests.runs.made_up import make_run
 from tests.support import wait_until
 from tests.views.harness import TOKEN
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.runs.writer import RunWriter
 
 pytestmark = pytest.mark.browser

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from tests.watching import zoo_ranks
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.watching.target import require_target
 
 

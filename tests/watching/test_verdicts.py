@@ -20,7 +20,7 @@ import workbench
 from tests import forked
 from tests.support import wait_until
 from tests.watching.parts import blamed, fit, mlp
-from workbench.findings import Finding, Report
+from workbench.core.findings import Finding, Report
 from workbench.runs.comparison import Comparison
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, open_record, read_run

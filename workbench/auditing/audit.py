@@ -16,16 +16,16 @@ from workbench.auditing.evidence import Evidence
 from workbench.auditing.kernel_probes import check_kernel_bad_input, list_coverage, try_uniforms
 from workbench.auditing.kernel_subject import CategoricalKernel, KernelSubject
 from workbench.auditing.odd_inputs import bind_replayed, check_bad_input, check_layout
+from workbench.auditing.settings import LAST_STAGE, AuditSettings
+from workbench.auditing.statistics import stream_sample
+from workbench.auditing.statistics.bias import Pooled, pool_by
+from workbench.auditing.statistics.frequencies import CODES, Frequencies
+from workbench.auditing.statistics.sequential import Floats
+from workbench.auditing.statistics.tail import check_tail
 from workbench.auditing.subjects import CategoricalSubject, Draw, Shape, Subject
-from workbench.checks import stream_sample
-from workbench.checks.bias import Pooled, pool_by
-from workbench.checks.frequencies import CODES, Frequencies
-from workbench.checks.sequential import Floats
-from workbench.checks.tail import check_tail
+from workbench.core.findings import Finding, Report
 from workbench.cuda.memory import require_memory
-from workbench.findings import Finding, Report
 from workbench.samplers.calling import MisbehavedError
-from workbench.settings.audit import LAST_STAGE, AuditSettings
 
 _SAMPLE_DRAWS = 2**22
 _MANY_DRAWS = 2**27  # enough for each of four times the threads, which share a call's cost

@@ -11,9 +11,9 @@ import numpy as np
 
 from workbench.auditing import targets
 from workbench.auditing.kernel_subject import CategoricalKernel
+from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects import Shape
-from workbench.checks.sequential import Floats
-from workbench.findings import Finding, Where
+from workbench.core.findings import Finding, Where
 from workbench.samplers.kernel.faults import KernelFaultError, show_row
 from workbench.samplers.kernel.session import Array
 

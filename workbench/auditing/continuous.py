@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.auditing.statistics.bias import Pooled
+from workbench.auditing.statistics.frequencies import Frequencies
+from workbench.auditing.statistics.log_probs import check_log_probs, log_prob_finding
+from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects import Draw, Subject
 from workbench.auditing.targets import TAIL_EDGES
-from workbench.checks.bias import Pooled
-from workbench.checks.frequencies import Frequencies
-from workbench.checks.log_probs import check_log_probs, log_prob_finding
-from workbench.checks.sequential import Floats
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 
 _SLIGHT = 0.004
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from workbench.checks.sequential import CONCLUSIVE_BIAS
-from workbench.checks.stream_sample import CODES, StreamVerdict
-from workbench.findings import Finding, Report
+from workbench.auditing.statistics.sequential import CONCLUSIVE_BIAS
+from workbench.auditing.statistics.stream_sample import CODES, StreamVerdict
+from workbench.core.findings import Finding, Report
 
 _GROSS_BIAS = 0.02
 _WRONG_TARGET = 0.1

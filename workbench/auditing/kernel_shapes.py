@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from workbench.core.errors import SettingError
+from workbench.core.findings import Finding
 from workbench.cuda.machine import MAX_BLOCK
-from workbench.errors import SettingError
-from workbench.findings import Finding
 from workbench.samplers.kernel.faults import KernelFaultError
 from workbench.samplers.kernel.sampler import KernelSampler
 from workbench.samplers.kernel.sizes import Shape, geometry_for

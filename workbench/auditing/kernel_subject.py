@@ -8,15 +8,15 @@ import torch
 from workbench.auditing import targets
 from workbench.auditing.continuous import ContinuousSubject
 from workbench.auditing.kernel_shapes import ShapeFinder
+from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.stream_causes import trace_stream_fault
 from workbench.auditing.subjects import CategoricalSubject, Draw, Shape, Subject, whole_actions
-from workbench.checks.sequential import Floats
+from workbench.core.findings import Finding
 from workbench.cuda.target import Target
-from workbench.findings import Finding
 from workbench.samplers.kernel import sizes
 from workbench.samplers.kernel.sampler import KernelSampler
 from workbench.samplers.kernel.session import Array, Session
-from workbench.settings.sampling import DrawSettings
+from workbench.samplers.settings import DrawSettings
 
 
 class KernelSubject(Subject):

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from workbench.auditing import targets
+from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.subjects import CategoricalSubject, Draw
-from workbench.checks.sequential import Floats
-from workbench.errors import RowError
-from workbench.findings import Finding, Where
+from workbench.core.errors import RowError
+from workbench.core.findings import Finding, Where
 from workbench.samplers.calling import MisbehavedError
 
 _PATIENCE_SECONDS = 5

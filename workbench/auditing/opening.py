@@ -10,11 +10,11 @@ import torch
 from workbench.auditing.continuous import ContinuousSubject
 from workbench.auditing.kernel_subject import CategoricalKernel, ContinuousKernel
 from workbench.auditing.subjects import CategoricalSubject, Subject
+from workbench.core.errors import InputError, SettingError
 from workbench.cuda.devices import Choice, choose_device
-from workbench.errors import InputError, SettingError
 from workbench.samplers.gallery import built_in
 from workbench.samplers.loading import load_function
-from workbench.settings.sampling import INPUT_OPTIONS, KERNEL_OPTIONS, DrawSettings
+from workbench.samplers.settings import INPUT_OPTIONS, KERNEL_OPTIONS, DrawSettings
 
 _GALLERY_LAUNCH = {"block": "48", "timeout": 1}
 

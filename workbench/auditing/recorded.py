@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.auditing.evidence import Evidence
-from workbench.checks import stream_sample
-from workbench.checks.bias import Pooled, pool_by
-from workbench.checks.frequencies import CODES, Frequencies, worst_index
-from workbench.checks.log_probs import check_log_probs
-from workbench.checks.sequential import Floats
+from workbench.auditing.statistics import stream_sample
+from workbench.auditing.statistics.bias import Pooled, pool_by
+from workbench.auditing.statistics.frequencies import CODES, Frequencies, worst_index
+from workbench.auditing.statistics.log_probs import check_log_probs
+from workbench.auditing.statistics.sequential import Floats
+from workbench.core.findings import Finding, Report, Where
 from workbench.cuda.devices import cpu_target
 from workbench.cuda.memory import require_memory
-from workbench.findings import Finding, Report, Where
 from workbench.formats.draws import read_recording
 
 _STREAM_DRAWS = 2**22

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.samplers.kernel.session import Session
 
 _SAMPLER, _SET_UP = range(2)

@@ -3,8 +3,8 @@
 import torch
 
 from workbench.auditing.counting import ActionCounts
-from workbench.checks.sequential import ALPHA
-from workbench.checks.streams import LAGS, Streams, scores
+from workbench.auditing.statistics.sequential import ALPHA
+from workbench.auditing.statistics.streams import LAGS, Streams, scores
 from workbench.cuda.target import Target
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.checks.log_probs import check_log_probs
-from workbench.checks.sequential import ROUNDING, Floats
+from workbench.auditing.statistics.log_probs import check_log_probs
+from workbench.auditing.statistics.sequential import ROUNDING, Floats
+from workbench.core.errors import SettingError
+from workbench.core.findings import Finding
 from workbench.cuda.target import Target
-from workbench.errors import SettingError
-from workbench.findings import Finding
 from workbench.samplers.calling import Caller
-from workbench.settings.sampling import DrawSettings
+from workbench.samplers.settings import DrawSettings
 
 Shape = tuple[int, int, int]
 """Environments, agents and actions."""

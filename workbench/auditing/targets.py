@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from workbench.checks.sequential import Floats
+from workbench.auditing.statistics.sequential import Floats
 
 _GRID = 2**23
 # In standard deviations: a continuous sampler's body, and then its tails.

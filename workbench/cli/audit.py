@@ -46,9 +46,9 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
 
     Try: workbench audit shared-stream
     """
+    from workbench.auditing.settings import AuditSettings
     from workbench.cli.output import Output
     from workbench.engine.isolation import run_isolated
-    from workbench.settings.audit import AuditSettings
 
     settings = AuditSettings.of_target(target, options.changes((), **flags))
     output = Output(json_path, settings=settings)

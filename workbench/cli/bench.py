@@ -9,7 +9,7 @@ from workbench.cli import options
 if TYPE_CHECKING:
     from rich.table import Table
 
-    from workbench.settings.snapshots import TimingSnapshot
+    from workbench.timing.results import TimingSnapshot
 
 
 @click.command()
@@ -31,12 +31,12 @@ def bench(
     against Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
     """
     from workbench.cli.output import Output
-    from workbench.settings.timing import BenchSettings
+    from workbench.timing.settings import BenchSettings
 
     given = options.changes(assignments, seed=seed, device=device, threads=threads)
     settings = BenchSettings.from_values(given)
 
-    from workbench.engine.jobs.timing import TimingJob
+    from workbench.timing.job import TimingJob
 
     job, output = TimingJob(settings), Output(json_path, settings=settings)
     with output.progress() as show:
@@ -63,7 +63,7 @@ def _table(*headings: str) -> "Table":
 
 
 def _timings(snapshot: "TimingSnapshot") -> "Table":
-    from workbench.settings.snapshots import duration
+    from workbench.core.snapshots import duration
 
     table = _table("Contender", "On", "Median", "Quartiles", "First call", "÷ ours")
     for result in snapshot.results:

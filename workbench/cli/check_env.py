@@ -25,9 +25,9 @@ def check_env(target: str, json_path: str | None, **flags: Any) -> int:
     Try: workbench check-env cartpole --against CartPole-v1
     """
     from workbench.cli.output import Output
-    from workbench.engine.inspector import run_env_check
+    from workbench.inspecting.api import run_env_check
+    from workbench.inspecting.settings import EnvSettings
     from workbench.inspecting.tables import env_summary
-    from workbench.settings.inspection import EnvSettings
 
     settings = EnvSettings.from_values(options.changes((), own=target, **flags))
     output = Output(json_path, settings=settings)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError
-from workbench.files import user_path
+from workbench.core.errors import InputError
+from workbench.core.files import user_path
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output

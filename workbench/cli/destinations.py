@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from workbench.errors import InputError, writing
-from workbench.files import is_stream, saving, user_path
+from workbench.core.errors import InputError, writing
+from workbench.core.files import is_stream, saving, user_path
 from workbench.runs.folder import MANIFEST, REPORT
 
 _HEAD_BYTES = 64_000

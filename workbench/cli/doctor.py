@@ -14,11 +14,11 @@ def doctor(device: str | None, json_path: str | None) -> int:
     With --device cuda, a GPU that does not work is an error, not a note.
     """
     from workbench.cli.output import Output
-    from workbench.settings.base import Settings
+    from workbench.core.settings import Settings
 
     settings = Settings.from_values(options.changes((), device=device))
 
-    from workbench.engine.doctor import examine
+    from workbench.doctor.diagnosis import examine
 
     report, output = examine(settings.device), Output(json_path)
     for name, value in report.data["installed"].items():

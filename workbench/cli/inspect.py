@@ -47,10 +47,10 @@ def inspect(
     from pathlib import Path
 
     from workbench.cli.output import Output
+    from workbench.core.scratch import ScratchFolder
     from workbench.inspecting.files import Inspection
+    from workbench.inspecting.settings import BrowseSettings, InspectSettings
     from workbench.inspecting.tables import summary, tables
-    from workbench.scratch import ScratchFolder
-    from workbench.settings.inspection import BrowseSettings, InspectSettings
 
     values = options.changes((), path=path, order=",".join(order), **flags)
     with ScratchFolder("input") if path == "-" else nullcontext("") as folder:
@@ -62,7 +62,7 @@ def inspect(
         inspection = Inspection(InspectSettings.from_values(values), name)
         output = Output(json_path)
         if output.html_path:
-            from workbench.engine.jobs.inspection import pictures_of
+            from workbench.inspecting.jobs import pictures_of
             from workbench.views.sharing import figures
 
             pictures = pictures_of(inspection, BrowseSettings.from_values({}))

@@ -18,8 +18,8 @@ from workbench.cli.serve import serve
 from workbench.cli.share import share
 from workbench.cli.train import train
 from workbench.cli.watch import watch
-from workbench.credentials import mask
-from workbench.errors import WorkbenchError
+from workbench.core.credentials import mask
+from workbench.core.errors import WorkbenchError
 
 UNUSABLE = 2
 INTERRUPTED = 130

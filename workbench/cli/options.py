@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from workbench.cli.destinations import require_harmless
-from workbench.errors import InputError, writing
-from workbench.files import is_stream
+from workbench.core.errors import InputError, writing
+from workbench.core.files import is_stream
 
 OUTPUTS = "outputs"
 """In click's `context.meta`: the files to write, by option."""

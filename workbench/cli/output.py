@@ -17,13 +17,13 @@ from rich.text import Text
 
 from workbench.cli.destinations import write_output
 from workbench.cli.options import OUTPUTS
-from workbench.credentials import mask, mask_arguments, masked
-from workbench.errors import WorkbenchError, briefly
-from workbench.files import strict_json
-from workbench.findings import EXIT_STATUS, Finding, Report
+from workbench.core.credentials import mask, mask_arguments, masked
+from workbench.core.errors import WorkbenchError, briefly
+from workbench.core.files import strict_json
+from workbench.core.findings import EXIT_STATUS, Finding, Report
+from workbench.core.settings import Settings
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
-from workbench.settings.base import Settings
 
 _REDRAW_SECONDS = 0.1
 _WRITTEN = ("--json", "--html")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from workbench.errors import WorkbenchError, shortage_behind
+from workbench.core.errors import WorkbenchError, shortage_behind
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError
-from workbench.files import saving
+from workbench.core.errors import InputError
+from workbench.core.files import saving
 
 if TYPE_CHECKING:
     from workbench.runs.record import Record

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 _PASSWORD = "WORKBENCH_PASSWORD"
 
@@ -33,7 +33,7 @@ def serve(
 ) -> int:
     """Serve the page, and print the link with its token. Port 0 takes any free one."""
     from workbench.engine.pool import shared_engine
-    from workbench.formats.lessons import use_lessons
+    from workbench.lessons.reader import use_lessons
     from workbench.runs.folder import runs_folder
 
     address = "127.0.0.1" if address == "localhost" else address

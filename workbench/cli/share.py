@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError
-from workbench.files import user_path
+from workbench.core.errors import InputError
+from workbench.core.files import user_path
 from workbench.formats.log_places import log_folders
 from workbench.runs.folder import find_run, runs_folder
 from workbench.runs.sharing import set_shared, shared_folders

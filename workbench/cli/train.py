@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError, WriteError, figure, suggest
-from workbench.files import user_path
+from workbench.core.errors import InputError, WriteError, figure, suggest
+from workbench.core.files import user_path
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
-    from workbench.engine.jobs.training import TrainingJob
-    from workbench.settings.snapshots import TrainingSnapshot
+    from workbench.learn.job import TrainingJob
+    from workbench.learn.settings import TrainingSnapshot
 
 
 @click.command()
@@ -49,8 +49,8 @@ def train(
     share the copies.
     """
     from workbench.cli.output import Output
+    from workbench.learn.presets import PRESETS, settings_from, stored_settings
     from workbench.runs.folder import find_run, runs_folder
-    from workbench.settings.presets import PRESETS, settings_from, stored_settings
 
     if preset_or_file is None and resume is None and start is None:
         raise InputError(f"Name a preset ({', '.join(PRESETS)}), a config file or an environment.")
@@ -61,10 +61,10 @@ def train(
     run = find_run(resume, runs_folder(runs)) if resume is not None else None
     settings = settings_from(values) if run is None and start is None else None
 
-    from workbench.engine.jobs.training import TrainingJob
+    from workbench.core.findings import EXIT_STATUS, Report
     from workbench.envs.kernel.crashes import on_kernel_crash
-    from workbench.findings import EXIT_STATUS, Report
     from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
+    from workbench.learn.job import TrainingJob
     from workbench.learn.ranks import RankLostError, joined_ranks
     from workbench.learn.training_run import resumed_settings
 
@@ -98,7 +98,7 @@ def train(
 
 def _values_of(name: str) -> dict[str, Any]:
     from workbench.formats.config import read_config
-    from workbench.settings.presets import PRESETS
+    from workbench.learn.presets import PRESETS
 
     if name.lower() in PRESETS:
         return {"preset": name.lower()}

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import click
 
 from workbench.cli import options
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
-    from workbench.findings import Report
+    from workbench.core.findings import Report
 
 
 class _PythonLike(click.Command):

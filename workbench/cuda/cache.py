@@ -12,10 +12,10 @@ from pathlib import Path
 
 import platformdirs
 
+from workbench.core.errors import DeviceError, WriteError
+from workbench.core.files import PARTIALS, replace_file, user_path
+from workbench.core.scratch import ScratchFolder, remove_abandoned
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.errors import DeviceError, WriteError
-from workbench.files import PARTIALS, replace_file, user_path
-from workbench.scratch import ScratchFolder, remove_abandoned
 
 MAX_BYTES = 500_000_000
 MAX_FILES = 10_000

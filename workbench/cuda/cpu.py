@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from workbench.core.errors import DeviceError
+from workbench.core.memory import free_memory
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.host_compiler import build_library, processor
 from workbench.cuda.signature import Kernel
 from workbench.cuda.target import Runner, Target
-from workbench.errors import DeviceError
-from workbench.settings.memory import free_memory
 
 # Below this many elements (some 60 µs), other threads save little, and cost much if cores are busy.
 _PARALLEL_WORK = 100_000

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
+from workbench.core.errors import DeviceError, InputError
 from workbench.cuda import gpu
 from workbench.cuda.cpu import CpuTarget
 from workbench.cuda.eager import require_eager
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel
 from workbench.cuda.target import Target
-from workbench.errors import DeviceError, InputError
 
 RANDOM_WORDS = Kernel(
     KERNEL_FOLDER / "random_words.cu",

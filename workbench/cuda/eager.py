@@ -16,7 +16,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 
-from workbench.errors import TracingError
+from workbench.core.errors import TracingError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Key = torch._C._TorchDispatchModeKey

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import cuda as torch_cuda
 
+from workbench.core.errors import DeviceError
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.machine import Triple
 from workbench.cuda.nvrtc import build_cubin
 from workbench.cuda.signature import Kernel
 from workbench.cuda.target import NO_FAULT, Runner, Target
-from workbench.errors import DeviceError
 
 BLOCK = 256
 _ONE = (1, 1, 1)

@@ -12,11 +12,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.core.errors import DeviceError
+from workbench.core.scratch import ScratchFolder
 from workbench.cuda.cache import cached_build
 from workbench.cuda.entry import ENTRY, cpu_source
 from workbench.cuda.signature import KERNEL_FOLDER, Kernel
-from workbench.errors import DeviceError
-from workbench.scratch import ScratchFolder
 
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 _ANOTHER = "CXX can name another compiler."

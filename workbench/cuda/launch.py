@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.seeds import Seed, require_seed, sent_to_worker, this_process
 from workbench.cuda.signature import ITEMS, Array, Kernel, Parameter, Rows, Scalar
 from workbench.cuda.target import NO_FAULT, Target
-from workbench.errors import InputError, InputTypeError
 
 MAX_ITEMS = 2**31 - 1
 _WORD = 2**64

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.findings import Where
+from workbench.core.findings import Where
 
 MAX_BLOCK = 1024
 UNWRITTEN = 0xA5

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from workbench.errors import InputError, SettingError
+from workbench.core.errors import InputError, SettingError
 
 if TYPE_CHECKING:
     from workbench.cuda.target import Target

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workbench.core.errors import DeviceError
 from workbench.cuda.cache import cached_build
 from workbench.cuda.entry import gpu_source
 from workbench.cuda.signature import KERNEL_FOLDER, Kernel
-from workbench.errors import DeviceError
 
 # Without fused multiply-adds the GPU rounds exactly as the CPU build does.
 # The CPU's build takes a function without __device__, so this one must too.

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from workbench.core.errors import DeviceError
+from workbench.core.findings import Where
 from workbench.cuda.cache import cached_build
 from workbench.cuda.gpu import GpuTarget
 from workbench.cuda.machine import UNWRITTEN, CType, Launches, Outcome, Use
@@ -17,8 +19,6 @@ from workbench.cuda.nvrtc import Compiled, compile_source, nvrtc_version
 from workbench.cuda.source.headers import find_header, nvidia_folders
 from workbench.cuda.source.program import Program
 from workbench.cuda.source.tools import CompileError, compile_error
-from workbench.errors import DeviceError
-from workbench.findings import Where
 
 _HEADERS = Path(__file__).parent / "source"
 _DEVICE_LIBRARIES = r"cub/|cuda/|cooperative_groups|cuda_(fp|bf)|mma\.h|math_constants\.h"

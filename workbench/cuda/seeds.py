@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench.errors import InputError, InputTypeError
+from workbench.core.errors import InputError, InputTypeError
 
 _WORD = 2**64
 _seeds: "weakref.WeakSet[Seed]" = weakref.WeakSet()

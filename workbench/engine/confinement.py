@@ -16,13 +16,13 @@ from types import FrameType
 
 import psutil
 
+from workbench.core.errors import InputError
+from workbench.core.settings import Settings
 from workbench.cuda.memory import Ration, rationing
 from workbench.engine.quota import MB, Allowance, require_free_disk
-from workbench.errors import InputError
 from workbench.formats.limits import UNPACKING_RATION
+from workbench.learn.settings import RunSettings
 from workbench.runs.folder import runs_folder
-from workbench.settings.base import Settings
-from workbench.settings.runs import RunSettings
 
 # Estimates come first. This is for what they miss, and leaves room for libraries that load late.
 _UNESTIMATED_MEMORY = 600 * MB

@@ -8,7 +8,7 @@ from typing import Any
 
 import platformdirs
 
-from workbench.authors import AUTHORS, Author
+from workbench.core.frames import AUTHORS, Author
 from workbench.cuda.cache import cache_folder
 from workbench.engine.input_files import MAX_FILES, InputFiles, Stamp, stamp_of
 from workbench.runs.folder import runs_folder

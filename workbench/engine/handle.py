@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from workbench.auditing.settings import AuditSettings
+from workbench.core.errors import SettingError
+from workbench.core.settings import Settings
+from workbench.core.snapshots import Focus, Snapshot
 from workbench.engine.input_files import ChangedFiles, InputFiles
 from workbench.engine.isolation import after_death, death_finding
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.engine.process import Death
 from workbench.engine.quota import Account, admit
-from workbench.errors import SettingError
-from workbench.settings.audit import AuditSettings
-from workbench.settings.base import Settings
-from workbench.settings.snapshots import Focus, Snapshot
 
 MAX_DEATHS = 3
 DEATH_MEMORY_SECONDS = 60

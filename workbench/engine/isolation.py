@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from workbench.auditing.settings import LAST_STAGE, AuditSettings
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report
+from workbench.core.snapshots import AuditSnapshot, Snapshot
 from workbench.engine.messages import Problem, Progress, Request
 from workbench.engine.process import Death, WorkerDiedError, WorkerProcess
-from workbench.errors import InputError
-from workbench.findings import Finding, Report
-from workbench.settings.audit import LAST_STAGE, AuditSettings
-from workbench.settings.inspection import EnvSettings
-from workbench.settings.snapshots import AuditSnapshot, Snapshot
+from workbench.inspecting.settings import EnvSettings
 
 
 def run_isolated(

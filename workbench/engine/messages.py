@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from workbench.credentials import mask
+from workbench.core.credentials import mask
+from workbench.core.settings import Settings
+from workbench.core.snapshots import Focus, Snapshot
 from workbench.engine.input_files import InputFiles
 from workbench.engine.quota import Allowance
-from workbench.settings.base import Settings
-from workbench.settings.snapshots import Focus, Snapshot
 
 
 @dataclass(frozen=True)

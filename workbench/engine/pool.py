@@ -5,11 +5,11 @@ import threading
 from pathlib import Path
 from typing import Self
 
+from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle
 from workbench.engine.quota import Account
 from workbench.engine.scheduler import Scheduler
 from workbench.runs.sharing import shared_folders
-from workbench.settings.base import Settings
 
 
 class Engine:

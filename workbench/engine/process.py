@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import workbench
-from workbench.authors import users_last_line
+from workbench.core.findings import Where
+from workbench.core.frames import users_last_line
 from workbench.engine.messages import Reply, Request
-from workbench.findings import Where
 
 
 class WorkerDiedError(Exception):

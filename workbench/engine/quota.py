@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from workbench.errors import InputError, SettingError
+from workbench.core.errors import InputError, SettingError
+from workbench.core.scratch import ScratchFolder
+from workbench.core.settings import Settings
 from workbench.runs.folder import runs_folder
 from workbench.runs.sharing import shared_folders
-from workbench.scratch import ScratchFolder
-from workbench.settings.base import Settings
 
 MB = 1_000_000
 

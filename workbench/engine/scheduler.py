@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from workbench.core.settings import Settings, usable_cores
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.engine.process import WorkerDiedError, WorkerProcess
 from workbench.engine.quota import Account, Claims, Quotas
 from workbench.engine.turns import Lane, Turns, lane_of
-from workbench.settings.base import Settings, usable_cores
 
 MAX_WORKERS = 4
 MAX_OWN_WORKERS = 8

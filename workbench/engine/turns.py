@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Literal
 from weakref import WeakKeyDictionary
 
+from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle
 from workbench.engine.quota import Account
-from workbench.settings.base import Settings
-from workbench.settings.sampling import RandomnessSettings, SamplerSettings
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
 Lane = Literal["live", "long", "files", "own"]
 

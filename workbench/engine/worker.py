@@ -11,14 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
+from workbench.core.errors import DeviceError, SettingError, WorkbenchError, shortage_behind
+from workbench.core.job import Job, start_job
+from workbench.core.settings import Settings
+from workbench.core.signals import die_with_parent
 from workbench.engine.confinement import Usage, confined, folder_bytes, require_room
 from workbench.engine.file_recorder import FileRecorder
-from workbench.engine.jobs.base import Job
-from workbench.engine.jobs.registry import start_job
 from workbench.engine.messages import Problem, Progress, Reply, Request
-from workbench.errors import DeviceError, SettingError, WorkbenchError, shortage_behind
-from workbench.settings.base import Settings
-from workbench.watching.signals import die_with_parent
 
 
 class _Held(NamedTuple):

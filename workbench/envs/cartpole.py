@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from workbench.core.errors import InputError
 from workbench.cuda.launch import require_count
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.envs.discrete import DiscreteEnv
 from workbench.envs.single_agent import STEP_FLAGS
-from workbench.errors import InputError
 
 _SOURCE = KERNEL_FOLDER / "cartpole.cu"
 _START = {"low": -0.05, "high": 0.05}

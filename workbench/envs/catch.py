@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from workbench.core.errors import InputError
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.envs.discrete import DiscreteEnv
 from workbench.envs.single_agent import STEP_FLAGS
-from workbench.errors import InputError
 
 ROWS, COLUMNS = BOARD = (10, 5)
 

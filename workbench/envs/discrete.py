@@ -4,9 +4,9 @@ from typing import ClassVar
 
 import torch
 
+from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.launch import Fault
 from workbench.envs.single_agent import SingleAgentEnv
-from workbench.errors import InputError, InputTypeError
 
 
 class DiscreteEnv(SingleAgentEnv):

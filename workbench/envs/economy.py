@@ -8,8 +8,7 @@ import torch
 from gymnasium import spaces
 
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.envs.kernel.base import KernelEnv
-from workbench.settings.economy import (
+from workbench.envs.economy_rules import (
     FIRM_ACTIONS,
     GOVERNMENT_ACTIONS,
     HOUR_LEVELS,
@@ -17,6 +16,7 @@ from workbench.settings.economy import (
     EconomyRules,
     SmallEconomyRules,
 )
+from workbench.envs.kernel.base import KernelEnv
 
 _OF_FIRMS = (
     *("prices", "wages", "stocks", "shortages", "firm_budgets", "capital"),

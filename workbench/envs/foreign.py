@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from workbench.errors import InputError, WorkbenchError
+from workbench.core.errors import InputError, WorkbenchError
 from workbench.samplers.loading import describe_with_line, users_line
 
 

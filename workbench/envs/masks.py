@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from workbench.core.errors import InputError
 from workbench.envs.foreign import on_host
-from workbench.errors import InputError
 from workbench.formats.masks import allowed_by
 
 _NAME = "info['action_mask']"

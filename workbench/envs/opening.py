@@ -8,9 +8,9 @@ from typing import Any
 
 import gymnasium
 
+from workbench.core.errors import InputError, WorkbenchError, suggest
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.registry import ENVIRONMENTS, make_env
-from workbench.errors import InputError, WorkbenchError, suggest
 from workbench.samplers.loading import describe_with_line, load_function
 
 Factory = Callable[[], Any]

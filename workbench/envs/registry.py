@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from workbench.core.errors import InputError, InputTypeError, suggest
 from workbench.envs.cartpole import CartPole
 from workbench.envs.catch import Catch
 from workbench.envs.economy import Economy, SmallEconomy
 from workbench.envs.tag import TagContinuous, TagGrid
 from workbench.envs.wall import Wall
-from workbench.errors import InputError, InputTypeError, suggest
 
 ENVIRONMENTS: dict[str, Callable[..., Any]] = {
     "cartpole": CartPole,

@@ -8,13 +8,13 @@ import torch
 from gymnasium import spaces
 from torch.autograd.graph import increment_version
 
+from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
 from workbench.envs.vector import SameStepEnv
-from workbench.errors import InputError, InputTypeError
 
 STEP_FLAGS = (
     Array("reward", torch.float32, writes=True),

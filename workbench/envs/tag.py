@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from workbench.cuda.signature import KERNEL_FOLDER
 from workbench.envs.kernel.base import KernelEnv
-from workbench.settings.tag import ContinuousRules, GridRules
+from workbench.envs.tag_rules import ContinuousRules, GridRules
 
 MAX_DRAWN = 300  # agents in an animation
 _CONTINUOUS_FEATURES = ("x", "y", "speed", "acceleration", "heading", "type", "active")

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.launch import Fault, require_count
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.envs.single_agent import STEP_FLAGS, SingleAgentEnv
-from workbench.errors import InputError, InputTypeError
 
 LOW, HIGH = 0.9, 1.1
 KAPPA, INTERCEPT = 0.41, 5.2

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 # These report a damaged file by nearly any type of error, and document few of them.
 _LIBRARIES = (

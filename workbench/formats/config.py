@@ -9,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
+from workbench.core.settings import setting_name
 from workbench.formats.text import read_text
-from workbench.settings.base import setting_name
 
 MAX_CONFIG_BYTES = 100_000
 

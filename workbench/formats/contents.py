@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.errors import InputError, suggest
-from workbench.files import user_path
-from workbench.findings import Finding
+from workbench.core.errors import InputError, suggest
+from workbench.core.files import user_path
+from workbench.core.findings import Finding
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, MAX_TEXT_BYTES, require_at_most
 from workbench.formats.stored import Stored
 from workbench.formats.text import looks_like_text, read_text

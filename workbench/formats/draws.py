@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Source
 from workbench.formats.limits import require_at_most

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 MAX_FILE_BYTES = 256_000_000_000
 MAX_TEXT_BYTES = 256_000_000

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most

@@ -1,6 +1,6 @@
 """Telling a mask of allowed actions from a penalty that is meant to be added to the logits."""
 
-from workbench.errors import InputTypeError
+from workbench.core.errors import InputTypeError
 from workbench.formats.stored import Array
 
 SMALLEST_PENALTY = 10_000

@@ -12,7 +12,7 @@ import unicodedata
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.text import tidy
 
 MAX_TABLE_CHARACTERS = 2_000_000

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

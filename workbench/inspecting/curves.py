@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from workbench.checks.rollout.judgement import Judgement
-from workbench.errors import SettingError
+from workbench.core.errors import SettingError
 from workbench.formats.contents import Series
 from workbench.formats.stored import Array
-from workbench.settings.pictures import RolloutPicture, Thinned
+from workbench.inspecting.rollouts.judgement import Judgement
+from workbench.inspecting.snapshots import RolloutPicture, Thinned
 
 _STRETCHES, _DRAWN_STEPS = 400, 512
 

@@ -7,23 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.checks.arrays.check import CheckedArray, check_array
-from workbench.checks.metrics import (
-    check_metrics,
-    codes_checked,
-    describe_series,
-    has_metrics,
-    is_statistic,
-)
-from workbench.checks.offline.dataset import CODES as DATASET_CODES
-from workbench.checks.offline.dataset import check_dataset, describe_dataset, not_checked
-from workbench.checks.rollout.arrays import role_of
-from workbench.checks.rollout.check import CODES as ROLLOUT_CODES
-from workbench.checks.rollout.check import judge_rollout
-from workbench.checks.rollout.judgement import Judgement
-from workbench.errors import InputError
-from workbench.files import user_path
-from workbench.findings import Finding, Report
+from workbench.core.errors import InputError
+from workbench.core.files import user_path
+from workbench.core.findings import Finding, Report
 from workbench.formats.blame import blaming
 from workbench.formats.contents import NO_VALUES, Contents, Source, existing
 from workbench.formats.datasets.budget import Budget
@@ -39,10 +25,24 @@ from workbench.formats.masks import AdditiveMaskError
 from workbench.formats.readers import registry
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.text import printable
+from workbench.inspecting.arrays.check import CheckedArray, check_array
+from workbench.inspecting.arrays.untyped import give_types
+from workbench.inspecting.datasets.check import CODES as DATASET_CODES
+from workbench.inspecting.datasets.check import check_dataset, describe_dataset, not_checked
 from workbench.inspecting.folders import read_folder
-from workbench.inspecting.rollouts import StoredRollout, rollouts_in
-from workbench.inspecting.untyped import give_types
-from workbench.settings.inspection import InspectSettings
+from workbench.inspecting.logs.metrics import (
+    check_metrics,
+    codes_checked,
+    describe_series,
+    has_metrics,
+    is_statistic,
+)
+from workbench.inspecting.rollouts.arrays import role_of
+from workbench.inspecting.rollouts.check import CODES as ROLLOUT_CODES
+from workbench.inspecting.rollouts.check import judge_rollout
+from workbench.inspecting.rollouts.discovery import StoredRollout, rollouts_in
+from workbench.inspecting.rollouts.judgement import Judgement
+from workbench.inspecting.settings import InspectSettings
 
 _MOST_ROLLOUTS, _MOST_NAMES = 100, 20
 _MOST_OF_A_KIND = 5

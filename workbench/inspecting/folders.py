@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.checks.metrics import has_metrics
-from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import SETTINGS, Contents, ForeignError, Source, unused_name
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.log_folder import LogFolder, files_under
 from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Array
-from workbench.inspecting.rollouts import is_rollout_table
+from workbench.inspecting.logs.metrics import has_metrics
+from workbench.inspecting.rollouts.discovery import is_rollout_table
 
 _LONGEST_SETTING = 8
 

@@ -5,10 +5,10 @@ import io
 import math
 from typing import Any
 
-from workbench.findings import Report
+from workbench.core.findings import Report
+from workbench.core.snapshots import counted
 from workbench.formats.exports import as_text_cell
 from workbench.formats.text import printable
-from workbench.settings.snapshots import counted
 
 MAX_ROWS = 60
 

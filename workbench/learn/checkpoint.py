@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.errors import InputError, require_known_format
-from workbench.files import user_path
+from workbench.core.errors import InputError, require_known_format
+from workbench.core.files import user_path
+from workbench.learn.presets import preset_named
 from workbench.learn.registry import learner_type
+from workbench.learn.sac.settings import SacSettings
 from workbench.runs.folder import CHECKPOINT, find_run, read_manifest, runs_folder
-from workbench.settings.presets import preset_named
-from workbench.settings.sac import SacSettings
 
 CHECKPOINT_FORMAT = 1
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from workbench.learn.checkpoint import checkpoint_bytes
+from workbench.learn.curriculum import EconomySettings
 from workbench.learn.economy_records import Played, dense_log, episode_means, snapshot_of
 from workbench.learn.on_policy.stepping import Step, Stepper
 from workbench.learn.ppo import PPO
 from workbench.runs.folder import EPISODE
-from workbench.settings.curriculum import EconomySettings
 
 _DEBTS = {"consumer": "debts", "firm": "firm_debts"}
 _SHOWN_COPIES = 32
@@ -36,7 +36,7 @@ class EconomyTrainer(PPO):
 
     def prepare(self, stepper: Stepper) -> None:
         dials = [self.settings.aversion(self.iteration), *self.multipliers.values()]
-        stepper.arena.env.state["dials"].copy_(torch.tensor(dials))
+        stepper.adapter.env.state["dials"].copy_(torch.tensor(dials))
         stepper.limits = {
             role: torch.tensor([[allowed]], device=self.target.device)
             for role, allowed in self.settings.allowed(self.iteration).items()
@@ -52,10 +52,10 @@ class EconomyTrainer(PPO):
     def iterate(self) -> dict[str, float]:
         settings, iteration = self.settings, self.iteration
         metrics = super().iterate() | {"work_aversion": settings.aversion(iteration)}
-        state, means = self.stepper.arena.env.state, episode_means(self._played)
+        state, means = self.stepper.adapter.env.state, episode_means(self._played)
         debts = {role: state[name].mean() for role, name in _DEBTS.items()}
         values = torch.stack([*(each.mean() for each in means.values()), *debts.values()])
-        self.ranks.average([values], self.stepper.arena.copies)
+        self.ranks.average([values], self.stepper.adapter.num_envs)
         names = [*means, *(f"{role}/debt" for role in debts)]
         metrics |= dict(zip(names, values.tolist(), strict=True))
         for role in _DEBTS:
@@ -70,7 +70,7 @@ class EconomyTrainer(PPO):
         return metrics
 
     def documents(self) -> dict[str, dict[str, Any]]:
-        copies = min(_SHOWN_COPIES, self.stepper.arena.copies)  # Only so many are known to fit.
+        copies = min(_SHOWN_COPIES, self.stepper.adapter.num_envs)  # Only so many are known to fit.
         means = episode_means(self._episode(self.fresh_stepper(copies)))
         series = {name: values.tolist() for name, values in means.items()}
         return {EPISODE: {"env": "rbc", "step": self.step, "series": series}}
@@ -111,7 +111,7 @@ class EconomyTrainer(PPO):
 
     def _episode(self, stepper: Stepper) -> Played:
         """Each step, with the state before it and what was consumed and exported in it."""
-        env, played, length = stepper.arena.env, [], self.settings.episode_steps
+        env, played, length = stepper.adapter.env, [], self.settings.episode_steps
         before = snapshot_of(env)
         for step in stepper.each(length, self.iteration * length):
             traded = {name: env.state[name].clone() for name in ("consumption", "exports")}

@@ -6,8 +6,14 @@ import numpy as np
 import torch
 
 from workbench.envs.economy import Economy, raw_states
+from workbench.envs.economy_rules import (
+    FIRM_ACTIONS,
+    GOVERNMENT_ACTIONS,
+    HOURS,
+    ORDER_LEVELS,
+    ROLES,
+)
 from workbench.learn.on_policy.stepping import Step
-from workbench.settings.economy import FIRM_ACTIONS, GOVERNMENT_ACTIONS, HOURS, ORDER_LEVELS, ROLES
 
 Played = list[tuple[Step, dict[str, torch.Tensor]]]
 

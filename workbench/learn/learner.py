@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report
 from workbench.cuda.devices import choose_device
-from workbench.errors import InputError
-from workbench.findings import Finding, Report
 from workbench.learn.ranks import current_ranks
-from workbench.settings.runs import RunSettings
+from workbench.learn.settings import RunSettings
 
 
 class UnsoundError(Exception):

@@ -7,22 +7,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.errors import InputError, RowError, SettingError, suggest
-from workbench.findings import Finding
+from workbench.core.errors import InputError, RowError, SettingError, suggest
+from workbench.core.findings import Finding
+from workbench.envs.adapter import Observation
 from workbench.learn.learner import Learner, UnsoundError
 from workbench.learn.on_policy import draw_audit
-from workbench.learn.on_policy.arena import Sight
 from workbench.learn.on_policy.collecting import Collector
 from workbench.learn.on_policy.episodes import mean_returns, record_episode
 from workbench.learn.on_policy.networks import Networks
 from workbench.learn.on_policy.role import RoleLearner, Rollout
+from workbench.learn.on_policy.settings import OnPolicySettings
 from workbench.learn.on_policy.sizing import require_room
 from workbench.learn.on_policy.starting import load_networks
-from workbench.learn.on_policy.stepping import Step, Stepper, arena_opener, first_look
+from workbench.learn.on_policy.stepping import Step, Stepper, adapter_opener, first_look
 from workbench.learn.seeds import derived_seed
 from workbench.runs.folder import EPISODE
 from workbench.samplers.loading import load_function
-from workbench.settings.training import OnPolicySettings
 
 
 class PPO(Learner):
@@ -36,25 +36,26 @@ class PPO(Learner):
         super().__init__(settings)
         if settings.num_envs < self.ranks.size:
             raise SettingError("num_envs", f"{self.ranks.size} ranks need a copy each.")
-        self._open = arena_opener(settings, self.target)
+        self._open = adapter_opener(settings, self.target)
         copies = self.ranks.share_of(settings.num_envs)
         sample = self._open(1)
         self._notes = first_look(sample, settings, self.ranks)
         sample.close()
         require_room(self.target, settings, sample.roles, copies)
-        arena = self._open(copies)
+        adapter = self._open(copies)
         self.roles = {
-            role.name: RoleLearner(role, settings, self.target, self.ranks) for role in arena.roles
+            role.name: RoleLearner(role, settings, self.target, self.ranks)
+            for role in adapter.roles
         }
         self.started_from = load_networks(settings, self.roles, self.needs_same_rules)
         sampler = load_function(settings.own_sampler) if settings.own_sampler else settings.sampler
         seed = derived_seed(settings.seed, "rank", self.ranks.rank)
-        self.stepper = Stepper(arena, self.roles, self.target, seed, sampler)
-        all_copies = sum(self.ranks.gather(arena.copies))
+        self.stepper = Stepper(adapter, self.roles, self.target, seed, sampler)
+        all_copies = sum(self.ranks.gather(adapter.num_envs))
         self._batch_size = all_copies * settings.rollout_steps
         audits = sum(len(learner.heads.groups) or 1 for learner in self.roles.values())
         self._collectors = {
-            name: Collector(name, learner, self.target, arena.copies, all_copies, audits)
+            name: Collector(name, learner, self.target, adapter.num_envs, all_copies, audits)
             for name, learner in self.roles.items()
         }
         self._scored = (
@@ -165,7 +166,7 @@ class PPO(Learner):
     def state_dict(self) -> dict[str, Any]:
         stepper = self.stepper
         mine = {
-            "episodes": stepper.arena.state_dict(),
+            "episodes": stepper.adapter.state_dict(),
             "sight": [_on_host(part) for part in stepper.sight],
             "actors": {name: actor.state_dict() for name, actor in stepper.actors.items()},
             "running": {name: own.running_returns.cpu() for name, own in self._collectors.items()},
@@ -196,9 +197,9 @@ class PPO(Learner):
             self._notes.append(Finding("train.restarted", "note", message))
             stepper.restart(self.step)
             return
-        stepper.arena.load_state_dict(mine["episodes"])
+        stepper.adapter.load_state_dict(mine["episodes"])
         parts = ({name: x.to(device) for name, x in part.items()} for part in mine["sight"])
-        stepper.sight = Sight(*parts)
+        stepper.sight = Observation(*parts)
         for name, collector in self._collectors.items():
             collector.running_returns.copy_(mine["running"][name])
 
@@ -213,7 +214,7 @@ class PPO(Learner):
         return networks.policy()
 
     def close(self) -> None:
-        self.stepper.arena.close()
+        self.stepper.adapter.close()
 
 
 def _on_host(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

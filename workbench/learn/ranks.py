@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 Value = TypeVar("Value")
 PATIENCE = timedelta(minutes=10)

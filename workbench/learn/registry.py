@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from workbench.learn.learner import Learner
-from workbench.settings.runs import RunSettings
+from workbench.learn.settings import RunSettings
 
 # Named rather than imported, so that one algorithm does not wait for another's libraries.
 _LEARNERS = {

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 
-from workbench.errors import InputError, RowError, SettingError, WorkbenchError
-from workbench.files import strict_json
-from workbench.findings import Finding, Where
+from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError
+from workbench.core.files import strict_json
+from workbench.core.findings import Finding, Where
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.learner import Learner, UnsoundError
+from workbench.learn.presets import settings_from, stored_settings
 from workbench.learn.ranks import RankLostError
+from workbench.learn.settings import RunSettings
 from workbench.runs.folder import CHECKPOINT, STATUS, latest_start, read_manifest
 from workbench.runs.writer import IdleWriter, RunWriter
-from workbench.settings.presets import settings_from, stored_settings
-from workbench.settings.runs import RunSettings
 
 _DIVERGED_FIX = "Lower the learning rate or the scale of the rewards, and start a new run."
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.errors import InputError
-from workbench.findings import Finding, Report
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report
 from workbench.runs.record import Record
 
 _GRID = 200

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError, require_known_format, suggest
-from workbench.files import user_path
+from workbench.core.errors import InputError, require_known_format, suggest
+from workbench.core.files import user_path
 
 RUN_FORMAT = 1
 

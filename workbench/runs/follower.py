@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.runs.folder import (
     EPISODE,
     FINDINGS,

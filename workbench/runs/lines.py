@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from workbench.files import strict_json
+from workbench.core.files import strict_json
 
 MAX_LINE_BYTES = 1_000_000
 

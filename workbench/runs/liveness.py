@@ -4,8 +4,8 @@ import hashlib
 import platform
 from pathlib import Path
 
+from workbench.core.scratch import may_be_held
 from workbench.runs.folder import LOCK, RANKS, WRITER
-from workbench.scratch import may_be_held
 
 _FOREIGN_SECONDS = 600
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.credentials import masked
-from workbench.errors import InputError, require_known_format
-from workbench.files import user_path
-from workbench.findings import REPORT_FORMAT, Report
+from workbench.core.credentials import masked
+from workbench.core.errors import InputError, require_known_format
+from workbench.core.files import user_path
+from workbench.core.findings import REPORT_FORMAT, Report
+from workbench.learn.presets import settings_from
 from workbench.runs.folder import (
     HEALTH,
     MANIFEST,
@@ -25,8 +26,7 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.lines import LineReader
 from workbench.runs.series import ThinnedSeries
 from workbench.runs.verdict import rejudged
-from workbench.settings.commands import command_for
-from workbench.settings.presets import settings_from
+from workbench.views.commands import command_for
 
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 

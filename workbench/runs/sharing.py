@@ -6,8 +6,8 @@ The list lies in the runs folder, not in the runs, so a run that is copied elsew
 from contextlib import suppress
 from pathlib import Path
 
-from workbench.errors import InputError, writing
-from workbench.files import replace_file, strict_json
+from workbench.core.errors import InputError, writing
+from workbench.core.files import replace_file, strict_json
 from workbench.runs.folder import read_document
 
 SHARED = ".shared.json"

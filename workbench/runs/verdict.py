@@ -5,7 +5,7 @@ The watcher asks while it writes, and readers ask again: a killed run cannot cor
 
 from typing import Any, NamedTuple
 
-from workbench.findings import Report
+from workbench.core.findings import Report
 
 UNFINISHED, UNSEEN = "watch.unfinished", "watch.unseen"
 _CTRL_C = 130

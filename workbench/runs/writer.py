@@ -13,9 +13,10 @@ from typing import Any
 import filelock
 
 from workbench import __version__
-from workbench.errors import InputError, writing
-from workbench.files import PARTIALS, partial_beside, replace_file, strict_json
-from workbench.findings import Finding
+from workbench.core.errors import InputError, writing
+from workbench.core.files import PARTIALS, partial_beside, replace_file, strict_json
+from workbench.core.findings import Finding
+from workbench.core.scratch import remove_abandoned
 from workbench.runs.folder import (
     FINDINGS,
     LOCK,
@@ -27,7 +28,6 @@ from workbench.runs.folder import (
 )
 from workbench.runs.lines import LineWriter, as_lines
 from workbench.runs.liveness import machine_mark
-from workbench.scratch import remove_abandoned
 
 _LOCK_SECONDS = 0.5  # A reader takes the lock for an instant, to see whether it is free.
 

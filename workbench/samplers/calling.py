@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from workbench.errors import InputError
-from workbench.findings import Finding, Where
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Where
 from workbench.samplers.loading import definition_of, describe, innermost_own_line, users_line
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.core.errors import InputError, InputTypeError, RowError
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
-from workbench.errors import InputError, InputTypeError, RowError
 from workbench.formats.masks import SMALLEST_PENALTY, require_flags
 
 MAX_ACTIONS = 65_536

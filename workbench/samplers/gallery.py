@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
+from workbench.core.errors import RowError
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.cuda.target import Target
-from workbench.errors import RowError
+from workbench.samplers.catalogue import BROKEN, CONTINUOUS, OURS
 from workbench.samplers.categorical import PURPOSE, Sampler
 from workbench.samplers.gaussian import SQUASHES, GaussianSampler
-from workbench.settings.gallery import BROKEN, CONTINUOUS, OURS
-from workbench.settings.sampling import DrawSettings
+from workbench.samplers.settings import DrawSettings
 
 
 @functools.cache

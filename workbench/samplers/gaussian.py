@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.core.errors import InputError, InputTypeError, RowError
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.errors import InputError, InputTypeError, RowError
 
 PURPOSE = 2
 SQUASHES = (None, "tanh", "softsign")

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from workbench.authors import AUTHORS, Author
-from workbench.credentials import mask, remember_source
-from workbench.errors import InputError, suggest
-from workbench.files import user_path
-from workbench.findings import Where
+from workbench.core.credentials import mask, remember_source
+from workbench.core.errors import InputError, suggest
+from workbench.core.files import user_path
+from workbench.core.findings import Where
+from workbench.core.frames import AUTHORS, Author
 
 
 def load_function(target: str) -> Callable[..., Any]:

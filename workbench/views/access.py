@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 TOKEN_ARGUMENT = "token"
 TOKEN_COOKIE = "workbench-token-"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from workbench.core.snapshots import counted
 from workbench.runs.comparison import Band, Comparison
-from workbench.settings.snapshots import counted
 from workbench.views.curves import Curve, curve_axes, entitle
 from workbench.views.finding_cards import folded_cards
 from workbench.views.plots import BLUE, ORANGE, add_hover, add_legend, empty_source

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from bokeh.models import Range1d
 
+from workbench.inspecting.snapshots import Thinned
 from workbench.runs.series import ThinnedSeries
-from workbench.settings.pictures import Thinned
 from workbench.views.followed_logs import Followed
 from workbench.views.metric_names import same_metric
 from workbench.views.plots import (

@@ -4,7 +4,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from workbench.settings.snapshots import Array, Bars
+from workbench.auditing.snapshots import Bars
+from workbench.core.snapshots import Array
 from workbench.views.plots import BLUE, GREY, ORANGE, add_legend, empty_source, new_plot
 
 

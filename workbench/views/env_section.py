@@ -3,12 +3,12 @@
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.errors import SettingError
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
-from workbench.errors import SettingError
+from workbench.inspecting.settings import EnvSettings
 from workbench.inspecting.tables import env_summary
 from workbench.runs.record import Record
-from workbench.settings.inspection import EnvSettings
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
 from workbench.views.sharing.buttons import job_record

@@ -10,8 +10,8 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.errors import InputError
 from workbench.engine.quota import MB, require_free_disk, uploads_folder
-from workbench.errors import InputError
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.text import Text
 from workbench.views.visitors import may_run_code

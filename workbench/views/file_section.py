@@ -7,14 +7,14 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.errors import SettingError
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.messages import Problem
 from workbench.engine.pool import Engine
-from workbench.errors import SettingError
+from workbench.inspecting.settings import BrowseSettings
+from workbench.inspecting.snapshots import BrowseSnapshot
 from workbench.inspecting.tables import as_csv, summary, tables
 from workbench.runs.record import Record
-from workbench.settings.inspection import BrowseSettings
-from workbench.settings.pictures import BrowseSnapshot
 from workbench.views.file_choice import FileChoice
 from workbench.views.followed_logs import open_in_training
 from workbench.views.form import CONTROL, FULL_WIDTH

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from workbench.findings import Finding, Report
+from workbench.core.findings import Finding, Report
 from workbench.views.text import Element, element, prose
 
 OPEN_CARDS, MAX_CARDS = 3, 200

@@ -10,9 +10,9 @@ import panel as pn
 from workbench.engine.handle import JobHandle
 from workbench.engine.pool import Engine
 from workbench.formats.log_places import log_folders
+from workbench.inspecting.settings import FollowSettings
+from workbench.inspecting.snapshots import FollowSnapshot, LogPicture
 from workbench.runs.follower import RunFollower
-from workbench.settings.inspection import FollowSettings
-from workbench.settings.pictures import FollowSnapshot, LogPicture
 from workbench.views.listings import logs_in
 
 LISTED_LOGS = 200

@@ -7,11 +7,11 @@ import panel as pn
 import panel_material_ui as pmui
 import param
 
+from workbench.core.errors import SettingError
+from workbench.core.settings import Settings
 from workbench.engine.messages import Problem
 from workbench.engine.quota import Account, admit
-from workbench.errors import SettingError
 from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
-from workbench.settings.base import Settings
 from workbench.views.visitors import may_run_code
 
 FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}

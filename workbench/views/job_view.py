@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.errors import briefly
+from workbench.core.findings import Report
+from workbench.core.settings import Settings
+from workbench.core.snapshots import counted
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
-from workbench.errors import briefly
-from workbench.findings import Report
-from workbench.settings.base import Settings
-from workbench.settings.snapshots import counted
 from workbench.views.form import SettingsForm, side_by_side
 from workbench.views.text import Text, Verdict
 from workbench.views.validity import Figures, in_place_of_result

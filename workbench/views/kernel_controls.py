@@ -6,11 +6,11 @@ from weakref import WeakKeyDictionary
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.findings import Finding
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem
-from workbench.findings import Finding
-from workbench.settings.kernels import example_source
-from workbench.settings.sampling import KERNEL_OPTIONS
+from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.settings import KERNEL_OPTIONS
 from workbench.views.form import SettingsForm
 from workbench.views.kernel_editor import KernelEditor
 from workbench.views.text import Text

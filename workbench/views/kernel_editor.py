@@ -9,9 +9,9 @@ import panel as pn
 import param
 from panel.custom import JSComponent
 
+from workbench.core.findings import Finding
 from workbench.engine.messages import Problem
-from workbench.findings import Finding
-from workbench.settings.kernels import EDITOR_FILE
+from workbench.samplers.kernel.examples import EDITOR_FILE
 from workbench.views.assets import ASSETS
 from workbench.views.text import Text
 

@@ -13,9 +13,9 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import CustomJS, Spacer
 
+from workbench.core.errors import SettingError, suggest
+from workbench.core.settings import Settings, setting_name
 from workbench.engine.quota import UNTRUSTED
-from workbench.errors import SettingError, suggest
-from workbench.settings.base import Settings, setting_name
 from workbench.views.access import TOKEN_ARGUMENT
 from workbench.views.form import SettingsForm
 from workbench.views.text import Text

@@ -9,8 +9,9 @@ import panel as pn
 import panel_material_ui as pmui
 import param
 
-from workbench.checks.offline.dataset import TRIES
+from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
+from workbench.inspecting.datasets.check import TRIES
 from workbench.inspecting.tables import (
     coverage_summary,
     dataset_summary,
@@ -18,8 +19,7 @@ from workbench.inspecting.tables import (
     interval_text,
     support_summary,
 )
-from workbench.settings.base import Settings
-from workbench.settings.offline import (
+from workbench.learn.offline.settings import (
     MAX_PAGE_DATASET_MB,
     CatchSettings,
     OfflineSettings,

@@ -16,7 +16,8 @@ from bokeh.models import (
 from bokeh.models.dom import HTML
 from bokeh.plotting import figure
 
-from workbench.settings.snapshots import Array, PooledMap
+from workbench.auditing.snapshots import PooledMap
+from workbench.core.snapshots import Array
 from workbench.views.text import HELP_STYLE, element, help_mark
 
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"

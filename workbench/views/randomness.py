@@ -6,9 +6,10 @@ import numpy as np
 from bokeh.models import LinearColorMapper
 from bokeh.palettes import Cividis256, interp_palette, linear_palette
 
+from workbench.auditing.snapshots import RandomnessSnapshot
+from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
-from workbench.settings.sampling import RandomnessSettings
-from workbench.settings.snapshots import Array, RandomnessSnapshot
+from workbench.samplers.settings import RandomnessSettings
 from workbench.views.plots import (
     BLUE,
     GREEN,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import panel as pn
 
-from workbench.credentials import mask
-from workbench.findings import Report, by_cause
+from workbench.core.credentials import mask
+from workbench.core.findings import Report, by_cause
 from workbench.views.finding_cards import folded_cards
 from workbench.views.text import Text, Tone
 

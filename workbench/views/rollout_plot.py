@@ -2,7 +2,7 @@
 
 import panel as pn
 
-from workbench.settings.pictures import RolloutPicture
+from workbench.inspecting.snapshots import RolloutPicture
 from workbench.views.plots import (
     BLUE,
     GREEN,

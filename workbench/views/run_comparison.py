@@ -9,7 +9,7 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.runs.comparison import Comparison, Side, apart_from_seed, split_by_settings
 from workbench.runs.folder import runs_folder
 from workbench.runs.follower import RunFollower

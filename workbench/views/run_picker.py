@@ -7,8 +7,8 @@ from typing import Any
 
 import panel_material_ui as pmui
 
+from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
-from workbench.errors import InputError
 from workbench.runs.folder import list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import OVERLAY_COLOURS

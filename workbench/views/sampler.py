@@ -9,9 +9,9 @@ from bokeh.events import Tap
 from bokeh.models import LinearColorMapper
 from bokeh.palettes import interp_palette
 
+from workbench.auditing.snapshots import Bars, PooledMap, SamplerSnapshot
 from workbench.engine.pool import Engine
-from workbench.settings.sampling import TARGET_PRESETS, SamplerSettings
-from workbench.settings.snapshots import Bars, PooledMap, SamplerSnapshot
+from workbench.samplers.settings import TARGET_PRESETS, SamplerSettings
 from workbench.views.density import DensityPlots
 from workbench.views.form import CONTROL
 from workbench.views.plots import (

@@ -7,12 +7,12 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.auditing.settings import AuditSettings
+from workbench.core.findings import Report, by_severity
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
-from workbench.findings import Report, by_severity
 from workbench.runs.record import Record
-from workbench.settings.audit import AuditSettings
-from workbench.settings.gallery import GALLERY
+from workbench.samplers.catalogue import GALLERY
 from workbench.views.form import FULL_WIDTH
 from workbench.views.job_view import JobView
 from workbench.views.kernel_controls import KernelControls

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from dataclasses import dataclass
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 DEFAULT_SEATS = 60
 SAFE_SEATS = 3

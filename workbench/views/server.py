@@ -16,7 +16,7 @@ import psutil
 from panel.auth import BasicAuthProvider
 from panel.io.server import get_server
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.views.access import carries_token, server_token, with_token
 from workbench.views.assets import ASSETS
 from workbench.views.intake import MAX_MESSAGE_BYTES

@@ -5,8 +5,8 @@ from typing import Any
 
 import panel_material_ui as pmui
 
+from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
-from workbench.errors import InputError
 from workbench.runs.sharing import set_shared, shared_folders
 from workbench.views.text import Text
 

@@ -5,7 +5,7 @@ import panel as pn
 from bokeh.models import LinearColorMapper, Range1d
 from bokeh.palettes import Cividis256
 
-from workbench.settings.pictures import SlicePicture
+from workbench.inspecting.snapshots import SlicePicture
 from workbench.views.plots import (
     BLUE,
     PINK,

@@ -4,9 +4,10 @@ from typing import Any
 
 import panel_material_ui as pmui
 
+from workbench.core.snapshots import counted, duration
 from workbench.engine.pool import Engine
-from workbench.settings.snapshots import CaseResult, TimingSnapshot, counted, duration
-from workbench.settings.timing import (
+from workbench.timing.results import CaseResult, TimingSnapshot
+from workbench.timing.settings import (
     BY_ACTIONS,
     BY_COPIES,
     BY_THREADS,

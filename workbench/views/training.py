@@ -12,18 +12,17 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import LegendItem
 
+from workbench.core.errors import figure
+from workbench.core.findings import Report
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
-from workbench.errors import figure
-from workbench.findings import Report
+from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
+from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.presets import PRESETS
+from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.settings.pictures import MAX_DRAWN_SERIES
-from workbench.settings.presets import PRESETS
-from workbench.settings.runs import RunSettings
-from workbench.settings.snapshots import TrainingSnapshot
-from workbench.settings.training import TrainSettings
 from workbench.views.curve_choice import NO_CURVE, CurveChoice
 from workbench.views.curves import Curve, CurvePlot, shortened
 from workbench.views.followed_logs import Followed, LogFollower

@@ -5,8 +5,8 @@ from typing import Any
 
 import panel as pn
 
+from workbench.core.snapshots import counted
 from workbench.engine.handle import Status
-from workbench.settings.snapshots import counted
 from workbench.views.text import Verdict
 
 WITHHELD = "withheld"

@@ -6,9 +6,9 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.errors import InputError
+from workbench.core.findings import Report, by_cause
 from workbench.engine.pool import Engine
-from workbench.errors import InputError
-from workbench.findings import Report, by_cause
 from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of

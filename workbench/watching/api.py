@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError, InputTypeError, TrainingStoppedError
-from workbench.findings import Report
+from workbench.core.errors import InputError, InputTypeError, TrainingStoppedError
+from workbench.core.findings import Report
 from workbench.runs.folder import runs_folder
 from workbench.watching import session
 from workbench.watching.coverage import require_codes

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from workbench.errors import InputError, suggest
+from workbench.core.errors import InputError, suggest
 from workbench.runs.verdict import UNSEEN, Doubt
 
 _NO_UPDATE = "no backward pass was seen"

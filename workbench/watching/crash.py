@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.watching.arrays import is_tensor, nonfinite, offending
 from workbench.watching.births import Account, Birth, Kind, Trail
 from workbench.watching.failure import Failure

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 from typing import Any
 
-from workbench.authors import AUTHORS, Author
-from workbench.credentials import mask
+from workbench.core.credentials import mask
+from workbench.core.frames import AUTHORS, Author
 from workbench.watching.arrays import is_array, leaves
 from workbench.watching.sites import Line, Site, here, remember_credentials_in
 

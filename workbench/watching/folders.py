@@ -4,7 +4,7 @@ import itertools
 import re
 from pathlib import Path
 
-from workbench.credentials import mask_arguments
+from workbench.core.credentials import mask_arguments
 from workbench.runs.writer import RunWriter
 from workbench.watching.options import Options
 from workbench.watching.ranks.team import Team, place_in_job

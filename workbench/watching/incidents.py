@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from workbench.credentials import mask_arguments
-from workbench.findings import Finding, Severity
+from workbench.core.credentials import mask_arguments
+from workbench.core.findings import Finding, Severity
 from workbench.watching.births import WORDS, Account, Birth, Kind, Trail
 from workbench.watching.ledger import Ledger
 from workbench.watching.options import Options

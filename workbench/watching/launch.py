@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from workbench import authors
+from workbench.core import frames as authors
 from workbench.runs.writer import RunWriter
 from workbench.watching import session
 from workbench.watching.failure import Failure

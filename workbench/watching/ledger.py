@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.runs.verdict import Doubt
 from workbench.watching.sites import context_of
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.authors import AUTHORS, Author
+from workbench.core.frames import AUTHORS, Author
 from workbench.watching.instances import instances_of
 
 MAX_SEARCHES = 12

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from workbench.findings import Severity
+from workbench.core.findings import Severity
 from workbench.watching.arrays import offending
 from workbench.watching.births import Account, Birth, Trail
 from workbench.watching.models import all_modules

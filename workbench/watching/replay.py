@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.findings import Finding, Report
+from workbench.core.findings import Finding, Report
 from workbench.runs.folder import SEEDS, read_document
 from workbench.watching.options import Options
 from workbench.watching.supervisor import run_watched

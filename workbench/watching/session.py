@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from workbench.findings import Report
+from workbench.core.findings import Report
 from workbench.runs.folder import REPORT, SEEDS, STATUS
 from workbench.runs.verdict import RUNNING, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter

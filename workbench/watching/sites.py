@@ -9,9 +9,9 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from workbench.authors import AUTHORS, Author, inside_packages
-from workbench.credentials import mask, remember_source
-from workbench.findings import Where
+from workbench.core.credentials import mask, remember_source
+from workbench.core.findings import Where
+from workbench.core.frames import AUTHORS, Author, inside_packages
 
 _USER, _LIBRARY, _TORCH = Author.USER, Author.LIBRARY, Author.TORCH
 # The user's `forward` may call helpers, so their module can be a few frames further up.

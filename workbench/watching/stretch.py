@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from workbench.authors import AUTHORS, Author
-from workbench.findings import Report
-from workbench.scratch import ScratchFolder
+from workbench.core.findings import Report
+from workbench.core.frames import AUTHORS, Author
+from workbench.core.scratch import ScratchFolder
 from workbench.watching.options import Options
 
 

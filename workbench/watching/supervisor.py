@@ -8,8 +8,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.authors import users_last_line
-from workbench.findings import Finding, Report, by_severity
+from workbench.core.findings import Finding, Report, by_severity
+from workbench.core.frames import users_last_line
+from workbench.core.signals import die_with_parent, relaying_signals
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.verdict import KILLED, UNFINISHED, Doubt, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
@@ -17,7 +18,6 @@ from workbench.watching.folders import LAST_WORDS, ORDERS, open_run
 from workbench.watching.ledger import exit_finding
 from workbench.watching.options import Options
 from workbench.watching.ranks.team import Team
-from workbench.watching.signals import die_with_parent, relaying_signals
 from workbench.watching.sites import site_at
 from workbench.watching.target import require_target
 

@@ -7,7 +7,7 @@ import pkgutil
 import shlex
 from pathlib import Path
 
-from workbench.errors import InputError, suggest
+from workbench.core.errors import InputError, suggest
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from workbench.core.errors import DeviceError
+from workbench.core.scratch import ScratchFolder
 from workbench.cuda.cache import cached_build
 from workbench.cuda.emulation.translate import translate
 from workbench.cuda.host_compiler import Compiler, find_compiler
 from workbench.cuda.source.headers import find_header
 from workbench.cuda.source.program import Program
 from workbench.cuda.source.tools import CompileError, compile_error, run_tool
-from workbench.errors import DeviceError
-from workbench.scratch import ScratchFolder
 
 HERE = Path(__file__).parent
 _COMMON = ("-std=c++17", "-w", "-pipe", "-fno-exceptions", "-fno-rtti", "-fno-pie")

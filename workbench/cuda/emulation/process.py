@@ -14,11 +14,11 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.core.errors import DeviceError
+from workbench.core.findings import Where
 from workbench.cuda.emulation.build import HERE
 from workbench.cuda.machine import CType, Launches, Outcome, Use
 from workbench.cuda.source.tools import limited, run_tool
-from workbench.errors import DeviceError
-from workbench.findings import Where
 
 _DESCRIBE, _ALLOCATE, _UPLOAD, _DOWNLOAD, _LAUNCH = range(5)
 

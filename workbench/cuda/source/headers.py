@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from workbench.errors import DeviceError
+from workbench.core.errors import DeviceError
 
 _LIBRARIES = r"[\w/]+$|(torch|ATen|c10|pybind11|thrust|cub|sys)/|cuda|curand|device_|cooperative"
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench.core.scratch import ScratchFolder
 from workbench.cuda.host_compiler import working_compiler
 from workbench.cuda.source.tools import CompileError, compile_error, run_tool
-from workbench.scratch import ScratchFolder
 
 MAX_EXPANDED_BYTES = 4_000_000
 # Either target has what these declare, even if an -I folder holds the toolkit's own.

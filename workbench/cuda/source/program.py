@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from workbench.core.errors import InputError
+from workbench.core.findings import Where
 from workbench.cuda.source.headers import is_a_library_header
 from workbench.cuda.source.outline import (
     Definition,
@@ -13,8 +15,6 @@ from workbench.cuda.source.outline import (
     split_at_commas,
 )
 from workbench.cuda.source.tools import CompileError
-from workbench.errors import InputError
-from workbench.findings import Where
 
 _STANDARD_TYPES = {f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _STANDARD_TYPES |= {"size_t"}

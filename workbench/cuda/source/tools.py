@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from workbench.errors import DeviceError, InputError
+from workbench.core.errors import DeviceError, InputError
 
 TOOL_SECONDS = 30
 MEMORY_BYTES = 4 << 30

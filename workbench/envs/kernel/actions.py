@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Kernel
 from workbench.cuda.target import Target
 from workbench.envs.roles import Role, head_sizes
-from workbench.errors import InputError, InputTypeError
 
 _EARLIER = "an invalid action in an earlier step"
 

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
+from workbench.core.errors import InputError, InputTypeError, suggest
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
 from workbench.cuda.launch import Launch, LaunchCache, require_count
@@ -28,7 +29,6 @@ from workbench.envs.kernel.program import ARRAY_PREFIX, COPIES, Layout, Program
 from workbench.envs.kernel.source import read_source
 from workbench.envs.roles import Role, head_sizes
 from workbench.envs.vector import SameStepEnv
-from workbench.errors import InputError, InputTypeError, suggest
 
 _CLOCKS = {"time": Layout(torch.int32, ()), "wb_tick": Layout(torch.int64, ())}
 _FLAGS = ("terminated", "wb_truncated", "wb_ended")

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from workbench.core.findings import Finding
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.findings import Finding
 
 _FATAL = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _SECONDS_TO_TELL = 10

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.launch import require_count
 from workbench.cuda.signature import C_TYPES
 from workbench.envs.kernel.program import Layout
 from workbench.envs.roles import Role
-from workbench.errors import InputError, InputTypeError
 
 _DISCRETE = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _PLAIN_TYPES: dict[Any, torch.dtype] = {float: torch.float32, int: torch.int32, bool: torch.bool}

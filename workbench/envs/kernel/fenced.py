@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from workbench.core.errors import InputError
 from workbench.envs.kernel.program import Layout
-from workbench.errors import InputError
 
 _FENCE_BYTES, _PAINT = 1024, 0xA5
 

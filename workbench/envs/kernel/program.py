@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from workbench.core.errors import InputError, suggest
 from workbench.cuda.signature import C_TYPES, Array, Kernel, Scalar
 from workbench.envs.kernel.source import Function, Parameter, Source
-from workbench.errors import InputError, suggest
 
 ARRAY_PREFIX = "its_"  # so that no array hides a function
 COPIES, CHOICE = "wb_copies", "wb_choice"

@@ -7,12 +7,12 @@ what another writes, the changes of the halves add up to those of all calls in t
 import torch
 from gymnasium import spaces
 
+from workbench.core.findings import Finding, Where
 from workbench.cuda.launch import Launch
 from workbench.envs.kernel.base import KernelEnv, internals_of, roles_of
 from workbench.envs.kernel.program import ARRAY_PREFIX, CHOICE, COPIES
 from workbench.envs.kernel.source import Function
 from workbench.envs.roles import Role, head_sizes
-from workbench.findings import Finding, Where
 
 Arrays = dict[str, torch.Tensor]
 _STEPS = 32

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.text import read_text
 
 STAGES = ("reset", "step", "observe")

@@ -1,7 +1,7 @@
 """How much memory a dataset may take. Readers ask before they allocate."""
 
-from workbench.errors import InputError
-from workbench.settings.memory import free_memory
+from workbench.core.errors import InputError
+from workbench.core.memory import free_memory
 
 ROW_BYTES = 64
 """What a row takes apart from its observations: indices, action, reward and flags."""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.files import user_path
-from workbench.findings import Finding
+from workbench.core.files import user_path
+from workbench.core.findings import Finding
 from workbench.formats.stored import Array
 
 MAX_ACTIONS = 65_536

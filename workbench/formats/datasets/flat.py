@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
 from workbench.formats.datasets.names import ENDS, METRICS, required_roles, roles_in

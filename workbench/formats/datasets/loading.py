@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError, InputTypeError
-from workbench.files import user_path
-from workbench.findings import Finding
+from workbench.core.errors import InputError, InputTypeError
+from workbench.core.files import user_path
+from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Source, existing, leaves
 from workbench.formats.datasets import minari, unplugged

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding
 from workbench.formats.contents import Source, optional_library
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, Dataset

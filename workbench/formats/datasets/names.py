@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import words_of
 
 # Without the plural s, which `_key` drops. Of two names for one role, the earlier wins.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from workbench.findings import Finding, Where
+from workbench.core.findings import Finding, Where
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import BLOCK_BYTES, Array
 

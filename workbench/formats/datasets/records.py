@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import from_arrays

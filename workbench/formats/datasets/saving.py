@@ -5,8 +5,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from workbench.errors import InputError
-from workbench.files import saving
+from workbench.core.errors import InputError
+from workbench.core.files import saving
 from workbench.formats.datasets import unplugged
 from workbench.formats.datasets.dataset import Dataset
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from workbench.errors import InputError
-from workbench.findings import Finding
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding
 from workbench.formats.contents import Source
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset

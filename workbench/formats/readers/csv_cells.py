@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Column
 from workbench.formats.limits import require_at_most
 from workbench.formats.stored import Array

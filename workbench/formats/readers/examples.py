@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.findings import Finding, Where
+from workbench.core.findings import Finding, Where
 from workbench.formats.contents import Contents, Source, optional_library
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.readers.tfrecord import RecordReader, is_tfrecord

@@ -5,7 +5,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, Source
 from workbench.formats.elements import Element
 from workbench.formats.limits import MAX_NAMES, require_at_most

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, Source
 from workbench.formats.elements import Element
 from workbench.formats.limits import require_at_most

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import SETTINGS, TEXT, Contents, Source, optional_library
 from workbench.formats.elements import Element
 from workbench.formats.limits import (

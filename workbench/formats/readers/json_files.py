@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, ForeignError, Source
 from workbench.formats.limits import MAX_NESTING
 from workbench.formats.readers.json_tables import from_documents

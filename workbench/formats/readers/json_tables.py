@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import SETTINGS, TEXT, Column, Contents, leaves, unused_name
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.readers.columns import from_columns, from_lists, has_loss, merged, step_name

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, ForeignError, Series, Source, unused_name
 from workbench.formats.elements import Element
 from workbench.formats.limits import (

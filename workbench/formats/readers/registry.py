@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
+from workbench.core.scratch import ScratchFolder
 from workbench.formats.contents import Contents, Source
 from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
 from workbench.formats.readers.csv_files import read_csv
@@ -20,7 +21,6 @@ from workbench.formats.readers.numpy_files import read_npy, read_npz
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.readers.safetensors_files import read_safetensors
 from workbench.formats.readers.torch_files import read_torch
-from workbench.scratch import ScratchFolder
 
 Reader = Callable[[Source], Contents | None]
 """Returns None for a file that is not of its format."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import Source, optional_library
 from workbench.formats.limits import MAX_IN_MEMORY_BYTES, require_at_most
 

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.formats.contents import NO_VALUES, TEXT, Contents, ForeignError, Source, leaves
 from workbench.formats.elements import FLOAT8, Element
 from workbench.formats.limits import (

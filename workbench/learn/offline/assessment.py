@@ -7,24 +7,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.checks.offline.dataset import outcomes_are_fixed
-from workbench.checks.offline.estimators import Episodes
-from workbench.checks.offline.evaluation import estimate_all
+from workbench.core.errors import InputError, SettingError
+from workbench.core.findings import Finding
 from workbench.envs.catch import are_boards
 from workbench.envs.discrete import DiscreteEnv
-from workbench.errors import InputError, SettingError
-from workbench.findings import Finding
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
+from workbench.inspecting.datasets.check import outcomes_are_fixed
 from workbench.learn.offline.batches import Logs
+from workbench.learn.offline.estimators import Episodes
+from workbench.learn.offline.evaluation import estimate_all
 from workbench.learn.offline.judging import OTHER_SEED, Behaviour, behaviour_of, ratios_of
 from workbench.learn.offline.models import Critics, outputs, scores_of
 from workbench.learn.offline.networks import Tempered, ValueNetwork
 from workbench.learn.offline.policies import Logits, Policy, softmax
 from workbench.learn.offline.recording import opened, record_dataset
+from workbench.learn.offline.settings import CatchSettings, OfflineSettings
 from workbench.learn.offline.source import Source, shaped_rewards
 from workbench.learn.offline.truth import discounted_returns, require_fit, true_values
-from workbench.settings.offline import CatchSettings, OfflineSettings
 
 # While it trains, an assessment takes a part of the data.
 _ROUGH_ROWS, _ROUGH_EPISODES = 20_000, 16

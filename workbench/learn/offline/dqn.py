@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from workbench.checks.offline import dataset as dataset_checks
-from workbench.checks.offline import evaluation
+from workbench.core.errors import InputError, SettingError
+from workbench.core.findings import Finding
 from workbench.cuda.memory import require_memory
-from workbench.errors import InputError, SettingError
-from workbench.findings import Finding
+from workbench.inspecting.datasets import check as dataset_checks
 from workbench.learn.learner import Learner
+from workbench.learn.offline import evaluation
 from workbench.learn.offline.assessment import Assessor
 from workbench.learn.offline.batches import Logs, RowPicker, Steps, multi_step
 from workbench.learn.offline.models import Critics, Loss
 from workbench.learn.offline.networks import NetworkMaker, Tempered, ValueNetwork, follow
+from workbench.learn.offline.settings import OfflineSettings
 from workbench.learn.offline.source import Source, shaped_rewards
 from workbench.runs.folder import DATASET
-from workbench.settings.offline import OfflineSettings
 
 _LOSSES: dict[str, Loss] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
 _METRICS = ("td_loss", "mean_q", "reward_loss", "evaluation_loss")

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from workbench.checks.offline import dataset as dataset_checks
-from workbench.checks.offline import evaluation
-from workbench.checks.offline.evaluation import Origin, doubts_about, estimate_all
-from workbench.checks.offline.intervals import Refusal
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report, by_severity
 from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import require_seed
-from workbench.errors import InputError
-from workbench.findings import Finding, Report, by_severity
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.loading import DatasetLike, load_dataset
 from workbench.formats.stored import Array
+from workbench.inspecting.datasets import check as dataset_checks
+from workbench.learn.offline import evaluation
+from workbench.learn.offline.evaluation import Origin, doubts_about, estimate_all
+from workbench.learn.offline.intervals import Refusal
 from workbench.learn.offline.models import cross_fitted, estimated_behaviour, scores_of
 from workbench.learn.offline.policies import Policy
 from workbench.learn.offline.recording import opened, record_dataset

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from workbench.checks.offline.dataset import state_numbers, states_repeat
-from workbench.checks.offline.estimators import Episodes, Scores
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
+from workbench.inspecting.datasets.check import state_numbers, states_repeat
 from workbench.learn.offline.batches import Logs, RowPicker, Steps
+from workbench.learn.offline.estimators import Episodes, Scores
 from workbench.learn.offline.networks import NetworkMaker, ValueNetwork, follow
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from workbench.errors import InputError, InputTypeError
+from workbench.core.errors import InputError, InputTypeError
 from workbench.formats.stored import Array
 from workbench.learn.checkpoint import load_policy
 from workbench.samplers.loading import describe_with_line, load_function

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from workbench.checks.rollout.arrays import as_array
+from workbench.core.errors import InputError
 from workbench.cuda.launch import require_count
 from workbench.cuda.seeds import require_seed
 from workbench.envs.opening import factory_for
 from workbench.envs.registry import ENVIRONMENTS, make_env
-from workbench.errors import InputError
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.masks import allowed_by
 from workbench.formats.stored import Array
+from workbench.inspecting.rollouts.arrays import as_array
 from workbench.learn.offline.policies import Policy
 from workbench.samplers.categorical import Sampler
 

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.checks.offline.dataset import check_dataset, describe_dataset
-from workbench.checks.offline.estimators import Episodes
+from workbench.core.errors import InputError, SettingError
 from workbench.cuda.target import Target
 from workbench.envs.catch import optimal_actions
-from workbench.errors import InputError, SettingError
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.loading import read_dataset
 from workbench.formats.datasets.saving import write_npz
 from workbench.formats.stored import Array
+from workbench.inspecting.datasets.check import check_dataset, describe_dataset
+from workbench.learn.offline.estimators import Episodes
 from workbench.learn.offline.judging import require_discrete, unusable
 from workbench.learn.offline.recording import opened, record_dataset
-from workbench.settings.offline import CatchSettings, OfflineSettings
+from workbench.learn.offline.settings import CatchSettings, OfflineSettings
 
 
 class Source:

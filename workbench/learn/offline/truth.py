@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.checks.offline.estimators import Episodes
-from workbench.checks.offline.intervals import mean_with_interval
+from workbench.core.errors import InputError
 from workbench.envs.discrete import DiscreteEnv
-from workbench.errors import InputError
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
+from workbench.learn.offline.estimators import Episodes
+from workbench.learn.offline.intervals import mean_with_interval
 from workbench.learn.offline.policies import MORE_ACTIONS
 
 

@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from workbench.core.errors import InputError, SettingError, WorkbenchError
+from workbench.core.findings import Finding, Where
 from workbench.cuda.target import Target
-from workbench.errors import InputError, SettingError, WorkbenchError
-from workbench.findings import Finding, Where
 from workbench.learn.learner import UnsoundError
 from workbench.learn.on_policy.heads import Heads
 from workbench.learn.seeds import derived_seed
+from workbench.samplers.catalogue import OURS
 from workbench.samplers.categorical import Sampler
 from workbench.samplers.gallery import GallerySampler
 from workbench.samplers.gaussian import GaussianSampler
 from workbench.samplers.loading import describe_with_line
-from workbench.settings.gallery import OURS
 
 
 class Draw(NamedTuple):

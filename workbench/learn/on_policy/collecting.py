@@ -61,7 +61,7 @@ class Collector:
             truncated=torch.stack([outcome.truncated for outcome in outcomes]),
             final_obs=_stack([each.final_obs and each.final_obs[name] for each in outcomes]),
             idle=_stack([outcome.idle for outcome in outcomes]),
-            next_obs=outcomes[-1].sight.obs[name],
+            next_obs=outcomes[-1].observation.obs[name],
         )
         rewards, ended = rollout.rewards.mean(-1), rollout.terminated | rollout.truncated
         returns = finished_returns(self._target, rewards, ended, self.running_returns)

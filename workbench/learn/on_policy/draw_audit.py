@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from workbench.checks.policy_draws import BANDS, PAIRINGS, DrawSums, Judgement
-from workbench.findings import Finding, Where
+from workbench.auditing.statistics.policy_draws import BANDS, PAIRINGS, DrawSums, Judgement
+from workbench.core.findings import Finding, Where
 from workbench.learn.on_policy.heads import Heads
 
 CODES = (

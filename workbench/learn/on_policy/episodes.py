@@ -20,13 +20,13 @@ def mean_returns(
 ) -> dict[str, tuple[float, float]]:
     """By role, the mean and its standard error."""
     stepper = fresh(1)
-    agents = sum(role.agents or 1 for role in stepper.arena.roles)
-    stepper.arena.close()
+    agents = sum(role.agents or 1 for role in stepper.adapter.roles)
+    stepper.adapter.close()
     rounds = math.ceil(episodes / min(_MOST_COPIES, max(1, _MOST_AGENTS // agents)))
     stepper = fresh(math.ceil(episodes / rounds))
     try:
         played = []
-        for number in range(math.ceil(episodes / stepper.arena.copies)):
+        for number in range(math.ceil(episodes / stepper.adapter.num_envs)):
             stepper.restart(number)
             played.append(_one_each(stepper, most_steps))
     except UnsoundError as error:
@@ -35,7 +35,7 @@ def mean_returns(
         )
         raise UnsoundError(replace(error.finding, message=message)) from error
     finally:
-        stepper.arena.close()
+        stepper.adapter.close()
     returns = {name: torch.cat([part[name] for part in played])[:episodes] for name in played[0]}
     return {
         name: (float(each.mean()), float(each.std(correction=0)) / math.sqrt(max(episodes - 1, 1)))
@@ -66,7 +66,7 @@ def _pole(stepper: Stepper, step: Step) -> Any:
 
 
 def _tag(stepper: Stepper, step: Step) -> Any:
-    return stepper.arena.env.picture()
+    return stepper.adapter.env.picture()
 
 
 _PICTURES = {"cartpole": _pole, "tag-grid": _tag, "tag-continuous": _tag}

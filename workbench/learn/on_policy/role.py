@@ -6,15 +6,15 @@ import torch
 from torch import nn
 
 from workbench.cuda.target import Target
+from workbench.envs.adapter import width
 from workbench.envs.roles import Role
-from workbench.learn.on_policy.arena import width
 from workbench.learn.on_policy.heads import Heads
 from workbench.learn.on_policy.networks import Networks, Normaliser, moments
 from workbench.learn.on_policy.objective import policy_term, value_term
+from workbench.learn.on_policy.settings import OnPolicySettings
 from workbench.learn.ranks import Ranks
 from workbench.learn.returns import advantages
 from workbench.learn.seeds import derived_seed
-from workbench.settings.training import OnPolicySettings
 
 _MEASURED = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction", "grad_norm")
 

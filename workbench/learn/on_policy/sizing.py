@@ -2,10 +2,10 @@
 
 from workbench.cuda.memory import require_memory
 from workbench.cuda.target import Target
+from workbench.envs.adapter import width
 from workbench.envs.roles import Role
-from workbench.learn.on_policy.arena import width
 from workbench.learn.on_policy.heads import Heads
-from workbench.settings.training import OnPolicySettings
+from workbench.learn.on_policy.settings import OnPolicySettings
 
 
 def require_room(

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.errors import SettingError
+from workbench.core.errors import SettingError
 from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
 from workbench.learn.on_policy.role import RoleLearner
-from workbench.settings.training import OnPolicySettings
+from workbench.learn.on_policy.settings import OnPolicySettings
 
 
 def load_networks(

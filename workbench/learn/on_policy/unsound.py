@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import torch
 
+from workbench.core.findings import Finding, Where
+from workbench.envs.adapter import EnvAdapter, Observation, Outcome
 from workbench.envs.roles import Role
-from workbench.findings import Finding, Where
-from workbench.learn.on_policy.arena import Arena, Outcome, Sight
 from workbench.learn.on_policy.role import RoleLearner
 
 _FIX = (
@@ -16,16 +16,16 @@ _FIX = (
 
 
 def first_unsound(
-    arena: Arena,
+    adapter: EnvAdapter,
     learners: Mapping[str, RoleLearner],
-    sights: list[Sight],
+    sights: list[Observation],
     outcomes: list[Outcome],
     first_step: int,
 ) -> Finding | None:
     """Each sight comes before its outcome. Steps count those of one copy."""
     for number, sight in enumerate(sights):
         outcome, step = outcomes[number - 1] if number else None, first_step + number
-        for role in arena.roles:
+        for role in adapter.roles:
             values = {"observation": sight.obs[role.name]}
             if outcome and outcome.final_obs:
                 final = outcome.final_obs[role.name]
@@ -34,8 +34,8 @@ def first_unsound(
                 values["reward"] = outcome.rewards[role.name][..., None]
             for what, rows in values.items():
                 if not rows.isfinite().all():
-                    return _nonfinite(arena, role, what, rows, step)
-        for role in arena.roles:
+                    return _nonfinite(adapter, role, what, rows, step)
+        for role in adapter.roles:
             mask, heads = sight.masks.get(role.name), learners[role.name].heads
             for group in heads.groups if mask is not None else ():
                 if mask is not None and len(empty := (~group.of(mask).any(-1)).nonzero()):
@@ -52,13 +52,15 @@ def first_unsound(
     return None
 
 
-def _nonfinite(arena: Arena, role: Role, what: str, rows: torch.Tensor, step: int) -> Finding:
+def _nonfinite(
+    adapter: EnvAdapter, role: Role, what: str, rows: torch.Tensor, step: int
+) -> Finding:
     copy, agent, column = (~rows.isfinite()).nonzero()[0].tolist()
     value = rows[copy, agent, column]
     field = role.fields[column] if role.fields else f"obs[{column}]"
     field = "reward" if what == "reward" else field
     part = "" if what == "reward" else f" in the field '{field}'"
-    state, who = arena.nonfinite_state(copy), _who(role, copy, agent)
+    state, who = adapter.nonfinite_state(copy), _who(role, copy, agent)
     hidden = f" In that copy's state, {state} is not finite now." if state else ""
     return Finding(
         "value.nan" if value.isnan() else "value.inf",

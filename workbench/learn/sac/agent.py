@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.core.errors import InputError, InputTypeError
+from workbench.core.findings import Finding
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import system_seed
-from workbench.errors import InputError, InputTypeError
-from workbench.findings import Finding
 from workbench.learn.checkpoint import checkpoint_bytes
 from workbench.learn.sac.bounds import read_bounds, require_within
 from workbench.learn.sac.export import torchscript
@@ -23,8 +23,8 @@ from workbench.learn.sac.inputs import NAN_FIX, Inputs, Stillness, fault
 from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
 from workbench.learn.sac.noise import EXPLORING, Noise
 from workbench.learn.sac.replay import Replay
+from workbench.learn.sac.settings import AgentSettings
 from workbench.learn.sac.update import Networks, Update
-from workbench.settings.sac import AgentSettings
 
 
 class SAC(Independent):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 
 _BOUNDS_SLACK = 1e-3  # of the range: room for a host's rounding
 

@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import InputError
+from workbench.core.errors import InputError
 from workbench.learn.sac.networks import Actor
 
 

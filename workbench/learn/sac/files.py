@@ -5,8 +5,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError, require_known_format
-from workbench.files import saving, user_path
+from workbench.core.errors import InputError, require_known_format
+from workbench.core.files import saving, user_path
 from workbench.learn.checkpoint import read_checkpoint
 from workbench.runs.folder import CHECKPOINT
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from workbench.checks.arrays.check import check_array
-from workbench.errors import InputError, InputTypeError
-from workbench.findings import Finding
+from workbench.core.errors import InputError, InputTypeError
+from workbench.core.findings import Finding
 from workbench.formats.stored import in_memory
+from workbench.inspecting.arrays.check import check_array
 
 CHECKED = ("shape.mismatch", "bytes.dtype", "bytes.order", "bytes.layout")
 NAN_FIX = "Clipping passes a NaN on, so mend it where it is born, which `workbench watch` finds."

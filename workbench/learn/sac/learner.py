@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.errors import InputError
-from workbench.files import strict_json
-from workbench.findings import Finding, Report
+from workbench.core.errors import InputError
+from workbench.core.files import strict_json
+from workbench.core.findings import Finding, Report
 from workbench.learn.learner import Learner, UnsoundError
 from workbench.learn.sac import inputs
 from workbench.learn.sac.agent import SAC
@@ -21,10 +21,10 @@ from workbench.learn.sac.inputs import FaultError
 from workbench.learn.sac.noise import PROBING, WARMING_UP, Noise
 from workbench.learn.sac.pictures import MOST_AGENTS, at_bounds, pictures
 from workbench.learn.sac.pitfalls import PITFALLS, Pitfall
+from workbench.learn.sac.settings import PICTURES, WALL, AgentSettings, SacSettings
 from workbench.learn.sac.simulations import Simulation, simulations_of
 from workbench.learn.sac.update import Update
 from workbench.learn.seeds import derived_seed
-from workbench.settings.sac import PICTURES, WALL, AgentSettings, SacSettings
 
 POLICY = "policy.pt"
 UPDATES_PER_SLICE = 96

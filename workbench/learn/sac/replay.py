@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from workbench.core.errors import SettingError
 from workbench.cuda.memory import require_memory
 from workbench.cuda.target import Target
-from workbench.errors import SettingError
-from workbench.settings.sac import AgentSettings
+from workbench.learn.sac.settings import AgentSettings
 
 
 class Batch(NamedTuple):

@@ -9,15 +9,15 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from workbench.core.errors import InputError, SettingError
 from workbench.cuda.target import Target
+from workbench.envs.adapter import KernelAdapter
 from workbench.envs.foreign import CheckedEnv, users_code
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.opening import Factory, factory_for, named_factory
 from workbench.envs.wall import Wall
-from workbench.errors import InputError, SettingError
-from workbench.learn.on_policy.arena import KernelArena
+from workbench.learn.sac.settings import SacSettings
 from workbench.learn.seeds import derived_seed
-from workbench.settings.sac import SacSettings
 
 MAX_GYMNASIUM_COPIES = 1024
 
@@ -90,19 +90,19 @@ class KernelSimulation(Simulation):
     """Each agent of each copy is a row."""
 
     def __init__(self, env: Any, target: Target) -> None:
-        self._arena, self._device = KernelArena(env), target.device
-        self._role, *others = self._arena.roles
+        self._adapter, self._device = KernelAdapter(env), target.device
+        self._role, *others = self._adapter.roles
         if others:
             raise SettingError("env", "SAC trains one policy, and this has several roles.")
         self._use_spaces(self._role.observation_space, self._role.action_space)
-        self.agents = self._arena.copies * (self._role.agents or 1)
+        self.agents = self._adapter.num_envs * (self._role.agents or 1)
 
     def restart(self, seed: int) -> None:
-        self.states = self._rows(self._arena.reset(seed).obs)
+        self.states = self._rows(self._adapter.reset(seed).obs)
 
     def step(self, actions: Tensor) -> Outcome:
-        outcome = self._arena.step({self._role.name: actions})
-        self.states = self._rows(outcome.sight.obs)
+        outcome = self._adapter.step({self._role.name: actions})
+        self.states = self._rows(outcome.observation.obs)
         terminated, truncated = (
             flag.repeat_interleave(self._role.agents or 1).to(self._device)
             for flag in (outcome.terminated, outcome.truncated)
@@ -113,11 +113,11 @@ class KernelSimulation(Simulation):
         return Outcome(led_to, self._rows(outcome.rewards), terminated, truncated)
 
     def state_dict(self) -> dict[str, Any]:
-        self._arena.check()
-        return {"env": self._arena.state_dict(), "states": self.states}
+        self._adapter.check()
+        return {"env": self._adapter.state_dict(), "states": self.states}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._arena.load_state_dict(state["env"])
+        self._adapter.load_state_dict(state["env"])
         self.states = state["states"].to(self._device)
 
     def _rows(self, by_role: dict[str, Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from workbench.learn.sac.inputs import fault
 from workbench.learn.sac.networks import Actor, Critics, Standardiser
 from workbench.learn.sac.noise import UPDATING, Noise
 from workbench.learn.sac.replay import Batch, Replay
-from workbench.settings.sac import AgentSettings
+from workbench.learn.sac.settings import AgentSettings
 
 _DIVERGED_FIX = "Lower the learning rate, or normalise the states and rewards with a warm-up."
 

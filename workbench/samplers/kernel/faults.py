@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.core.findings import Finding, Severity, Where
 from workbench.cuda.machine import Geometry, Machine
-from workbench.findings import Finding, Severity, Where
 from workbench.samplers.calling import MisbehavedError
 from workbench.samplers.kernel.roles import Argument
 from workbench.samplers.kernel.sizes import Shape

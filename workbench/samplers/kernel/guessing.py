@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from workbench.core.errors import SettingError
 from workbench.cuda.machine import CType
 from workbench.cuda.source.outline import Definition, Outline
-from workbench.errors import SettingError
 
 # The first that fits wins. Names are in lower case, with _ between their words.
 _ARRAY_NAMES = {

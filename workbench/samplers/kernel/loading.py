@@ -6,21 +6,21 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from workbench.core.errors import InputError, SettingError
+from workbench.core.files import user_path
+from workbench.core.findings import Finding
 from workbench.cuda.machine import MAX_BLOCK, CType, Machine
 from workbench.cuda.source.outline import Outline
 from workbench.cuda.source.preprocess import Source, preprocess
 from workbench.cuda.source.program import Entry, Program, find_kernel
-from workbench.errors import InputError, SettingError
-from workbench.files import user_path
-from workbench.findings import Finding
 from workbench.formats.text import read_text, tidy
+from workbench.samplers.catalogue import BROKEN_KERNELS
+from workbench.samplers.kernel.examples import EDITOR_FILE, MAX_SOURCE_BYTES, example_source
 from workbench.samplers.kernel.guessing import guess_init, guess_kernel, guess_roles, lone_size
 from workbench.samplers.kernel.roles import bind_roles, require_inputs, split_roles
 from workbench.samplers.kernel.session import Call, Plan, Session
 from workbench.samplers.kernel.sizes import Shape, geometry_for
-from workbench.settings.gallery import BROKEN_KERNELS
-from workbench.settings.kernels import EDITOR_FILE, MAX_SOURCE_BYTES, example_source
-from workbench.settings.sampling import DrawSettings
+from workbench.samplers.settings import DrawSettings
 
 
 class KernelFile:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workbench.core.errors import SettingError, suggest
 from workbench.cuda.machine import CType, Use
-from workbench.errors import SettingError, suggest
 from workbench.samplers.kernel.sizes import Shape
 
 ARRAYS: dict[str, Use] = {

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from workbench.core.errors import DeviceError, InputError, SettingError
+from workbench.core.findings import Finding
 from workbench.cuda.emulation.build import build_program
 from workbench.cuda.emulation.process import Emulator
 from workbench.cuda.gpu import GpuTarget
@@ -11,14 +13,12 @@ from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.program import Program
 from workbench.cuda.source.tools import CompileError
 from workbench.cuda.target import Target
-from workbench.errors import DeviceError, InputError, SettingError
-from workbench.findings import Finding
 from workbench.samplers.kernel.faults import KernelFaultError
 from workbench.samplers.kernel.guessing import lone_size
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.session import Array, Drawn, Session
 from workbench.samplers.kernel.sizes import Shape
-from workbench.settings.sampling import DrawSettings
+from workbench.samplers.settings import DrawSettings
 
 _EMULATED_ARCHITECTURE = 75
 _REHEARSALS = 2

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.core.errors import SettingError
+from workbench.core.findings import Finding, Where
 from workbench.cuda.machine import NOT_CHOSEN, UNWRITTEN, Geometry, Launches, Machine, Outcome
-from workbench.errors import SettingError
-from workbench.findings import Finding, Where
 from workbench.samplers.kernel.faults import Event, KernelFaultError, Scene
 from workbench.samplers.kernel.roles import ARRAYS, Argument
 from workbench.samplers.kernel.sizes import Shape

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from workbench.core.errors import SettingError
 from workbench.cuda.machine import MAX_BLOCK, Geometry, Triple
-from workbench.errors import SettingError
-from workbench.settings.sampling import DrawSettings
+from workbench.samplers.settings import DrawSettings
 
 _MAX_LAUNCHED = 2**28
 _OPERATORS: dict[type, Callable[[int, int], int]] = {

@@ -6,9 +6,9 @@ from typing import Any
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.settings import Settings
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
-from workbench.settings.base import Settings
 from workbench.views.job_view import STATES
 from workbench.views.lessons.experiments import VIEW_OF
 from workbench.views.text import Text

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.settings.labs import Chart
+from workbench.lessons.experiments.settings import Chart
 from workbench.views.plots import (
     BLUE,
     ORANGE,

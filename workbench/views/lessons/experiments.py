@@ -4,15 +4,16 @@ from typing import Any, ClassVar
 
 import panel as pn
 
+from workbench.auditing.settings import AuditSettings
+from workbench.core.errors import InputError
+from workbench.core.snapshots import AuditSnapshot
 from workbench.engine.pool import Engine
-from workbench.errors import InputError
+from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.settings import TrainingSnapshot
+from workbench.lessons.experiments import settings as labs
+from workbench.lessons.experiments.settings import LabSnapshot
 from workbench.runs.follower import RunFollower
-from workbench.settings import labs
-from workbench.settings.audit import AuditSettings
-from workbench.settings.gallery import GALLERY
-from workbench.settings.labs import LabSnapshot
-from workbench.settings.snapshots import AuditSnapshot, TrainingSnapshot
-from workbench.settings.training import TrainSettings
+from workbench.samplers.catalogue import GALLERY
 from workbench.views.curves import CurvePlot
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.finding_cards import cards

@@ -1,6 +1,6 @@
 """A lesson's Markdown. HTML in it stays text, and it loads no pictures."""
 
-from workbench.formats.lesson_text import MARKDOWN
+from workbench.lessons.text import MARKDOWN
 from workbench.views.text import Element
 
 

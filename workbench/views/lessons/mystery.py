@@ -9,8 +9,8 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
-from workbench.settings.gallery import BROKEN, PLAIN
-from workbench.settings.sampling import RandomnessSettings, SamplerSettings
+from workbench.samplers.catalogue import BROKEN, PLAIN
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.views.lessons.bench import Bench
 from workbench.views.lessons.markdown import markdown
 from workbench.views.lessons.sitting import BUTTON, UNDECIDED, choices_of

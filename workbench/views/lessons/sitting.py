@@ -7,9 +7,9 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
-from workbench.formats.lesson_text import UNDECIDED_CHOICE, plain
+from workbench.lessons.lesson import EXPERIMENTS, Condition, Lesson
+from workbench.lessons.text import UNDECIDED_CHOICE, plain
 from workbench.runs.record import Record
-from workbench.settings.lessons import EXPERIMENTS, Condition, Lesson
 from workbench.views.lessons.bench import Bench
 from workbench.views.lessons.markdown import markdown
 from workbench.views.sharing.buttons import job_record

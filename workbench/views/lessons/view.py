@@ -5,11 +5,11 @@ import os
 import panel as pn
 import panel_material_ui as pmui
 
+from workbench.core.files import user_path
 from workbench.engine.pool import Engine
-from workbench.files import user_path
-from workbench.formats.lessons import FOLDER_VARIABLE, read_lessons
+from workbench.lessons.lesson import MYSTERY, Lesson
+from workbench.lessons.reader import FOLDER_VARIABLE, read_lessons
 from workbench.runs.record import Record
-from workbench.settings.lessons import MYSTERY, Lesson
 from workbench.views.assets import ASSETS
 from workbench.views.form import CONTROL
 from workbench.views.lessons.mystery import Mystery

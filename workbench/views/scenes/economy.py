@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.errors import InputError, figure
+from workbench.core.errors import InputError, figure
+from workbench.learn.curriculum import EconomySettings
+from workbench.learn.presets import settings_from
 from workbench.runs.folder import MANIFEST, STATUS, read_document
 from workbench.runs.follower import RunFollower
-from workbench.settings.curriculum import EconomySettings
-from workbench.settings.presets import settings_from
 from workbench.views.curves import Curve, CurvePlot
 from workbench.views.plots import (
     BLUE,

@@ -1,12 +1,12 @@
 """Which scene goes with which settings."""
 
-from workbench.settings.curriculum import EconomySettings
-from workbench.settings.offline import OfflineSettings
-from workbench.settings.presets import PRESETS
-from workbench.settings.runs import RunSettings
-from workbench.settings.sac import SacSettings
-from workbench.settings.tag import TagSettings
-from workbench.settings.training import OnPolicySettings, TrainSettings
+from workbench.learn.curriculum import EconomySettings
+from workbench.learn.offline.settings import OfflineSettings
+from workbench.learn.on_policy.settings import OnPolicySettings, TrainSettings
+from workbench.learn.on_policy.tag_presets import TagSettings
+from workbench.learn.presets import PRESETS
+from workbench.learn.sac.settings import SacSettings
+from workbench.learn.settings import RunSettings
 from workbench.views.curve_choice import curve_of
 from workbench.views.curves import Curve
 from workbench.views.scenes.base import Scene

@@ -6,7 +6,7 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.runs.follower import RunFollower
-from workbench.settings.gallery import OURS
+from workbench.samplers.catalogue import OURS
 from workbench.views.curves import Curve, CurvePlot
 from workbench.views.plots import plot_row
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene, curve_among

@@ -6,9 +6,9 @@ import numpy as np
 import panel as pn
 from bokeh.models import Range1d
 
+from workbench.core.snapshots import Array
+from workbench.learn.sac.settings import PICTURES
 from workbench.runs.follower import RunFollower
-from workbench.settings.sac import PICTURES
-from workbench.settings.snapshots import Array
 from workbench.views.curves import Curve
 from workbench.views.plots import (
     BLUE,

@@ -12,12 +12,12 @@ from typing import Any
 
 import panel as pn
 
+from workbench.core.errors import InputError
+from workbench.core.findings import Report
 from workbench.engine.handle import Status
-from workbench.errors import InputError
-from workbench.findings import Report
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
-from workbench.settings.commands import command_for
+from workbench.views.commands import command_for
 from workbench.views.finding_cards import cards, without_source
 from workbench.views.job_view import JobView
 from workbench.views.sharing.download import Download

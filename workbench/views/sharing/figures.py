@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from workbench.auditing.settings import AuditSettings
+from workbench.core.findings import Report
 from workbench.engine.pool import Engine
-from workbench.findings import Report
 from workbench.formats.contents import Contents
 from workbench.inspecting.curves import thinned
-from workbench.settings.audit import AuditSettings
-from workbench.settings.pictures import RolloutPicture, SlicePicture
-from workbench.settings.sampling import DrawSettings
-from workbench.settings.snapshots import TimingSnapshot
+from workbench.inspecting.snapshots import RolloutPicture, SlicePicture
+from workbench.samplers.settings import DrawSettings
+from workbench.timing.results import TimingSnapshot
 from workbench.views.job_view import JobView
 from workbench.views.randomness import RandomnessView
 from workbench.views.rollout_plot import RolloutPlot

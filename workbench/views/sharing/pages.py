@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from workbench.files import strict_json
-from workbench.findings import Report, by_cause
+from workbench.core.files import strict_json
+from workbench.core.findings import Report, by_cause
 from workbench.inspecting.tables import tables
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import Record

@@ -15,7 +15,7 @@ from bokeh.themes import Theme
 from panel.layout.base import ListLike
 
 from workbench import __version__
-from workbench.credentials import mask, masked
+from workbench.core.credentials import mask, masked
 from workbench.formats.exports import csv_bytes
 from workbench.formats.text import printable
 from workbench.views.assets import ASSETS

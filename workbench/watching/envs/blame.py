@@ -4,7 +4,7 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from workbench.authors import AUTHORS, Author
+from workbench.core.frames import AUTHORS, Author
 from workbench.watching.arrays import as_numpy, offending
 from workbench.watching.births import MAX_INDICES, Account, Birth, Kind, Trail
 from workbench.watching.envs.lines import LineTracer

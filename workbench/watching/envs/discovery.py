@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from workbench.authors import AUTHORS, Author
+from workbench.core.frames import AUTHORS, Author
 from workbench.watching.arrays import is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches

@@ -4,7 +4,7 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-from workbench.authors import AUTHORS, Author
+from workbench.core.frames import AUTHORS, Author
 from workbench.watching.arrays import nonfinite
 from workbench.watching.births import Kind
 from workbench.watching.ledger import Ledger

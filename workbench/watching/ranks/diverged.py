@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.findings import Finding, Severity, Where
+from workbench.core.findings import Finding, Severity, Where
 
 TOLERANCE = 1e-5
 """Of a tensor's norm. Sums in another order differ by less."""

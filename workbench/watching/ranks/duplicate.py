@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from workbench.findings import Finding, Severity, Where
+from workbench.core.findings import Finding, Severity, Where
 
 RECURRING = 3
 _USUALLY = 0.9

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
-from workbench.files import replace_file, strict_json
-from workbench.findings import Finding, Report
+from workbench.core.files import replace_file, strict_json
+from workbench.core.findings import Finding, Report
 from workbench.runs.folder import FINDINGS, REPORT, STATUS
 from workbench.runs.verdict import (
     KILLED,

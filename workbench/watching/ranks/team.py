@@ -13,8 +13,8 @@ from typing import Any
 
 import filelock
 
-from workbench.errors import InputError, writing
-from workbench.files import replace_file, strict_json
+from workbench.core.errors import InputError, writing
+from workbench.core.files import replace_file, strict_json
 from workbench.runs.folder import RANKS, read_document
 from workbench.runs.lines import LineReader
 from workbench.runs.writer import RunWriter

@@ -10,7 +10,7 @@ from itertools import combinations, pairwise
 
 import torch
 
-from workbench.findings import Finding, Severity
+from workbench.core.findings import Finding, Severity
 from workbench.watching.arrays import shape_text
 from workbench.watching.ledger import Ledger
 from workbench.watching.rules.mismatch import with_origin

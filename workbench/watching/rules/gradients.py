@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.findings import Finding, Severity
+from workbench.core.findings import Finding, Severity
 from workbench.watching.ledger import Ledger
 from workbench.watching.optimisers import Optimised
 from workbench.watching.rules.probe import Probe

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.checks.thresholds import GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH
-from workbench.findings import Finding
+from workbench.core.findings import Finding
+from workbench.inspecting.logs.thresholds import GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH
 from workbench.watching.arrays import is_array, leaves
 from workbench.watching.ledger import Ledger
 from workbench.watching.sites import Site, here

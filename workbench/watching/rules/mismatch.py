@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.watching.arrays import is_array, shape_text
 from workbench.watching.failure import Failure
 

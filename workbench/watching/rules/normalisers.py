@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.authors import AUTHORS, Author
+from workbench.core.frames import AUTHORS, Author
 from workbench.watching.ledger import Ledger
 from workbench.watching.rules.rescoring import Changes
 from workbench.watching.rules.update import is_copy, is_weight

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributions import Categorical, Normal
 
-from workbench.checks.thresholds import ENTROPY_OF_UNIFORM
-from workbench.findings import Finding
+from workbench.core.findings import Finding
+from workbench.inspecting.logs.thresholds import ENTROPY_OF_UNIFORM
 from workbench.watching.arrays import as_numpy, shape_text
 from workbench.watching.ledger import Ledger
 from workbench.watching.metrics import Metrics

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.findings import Finding, Severity
+from workbench.core.findings import Finding, Severity
 from workbench.watching.ledger import Ledger
 from workbench.watching.rules.fresh_rollouts import FreshRollouts
 from workbench.watching.rules.normalisers import Normaliser, Normalisers, same_state

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench.checks.rollout.arrays import role_of
-from workbench.checks.rollout.check import CODES, check_rollout
-from workbench.errors import InputError
+from workbench.core.errors import InputError
+from workbench.inspecting.rollouts.arrays import role_of
+from workbench.inspecting.rollouts.check import CODES, check_rollout
 from workbench.watching.arrays import as_numpy, is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.patches import Patches

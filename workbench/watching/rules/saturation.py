@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.watching.arrays import as_numpy, is_array
 from workbench.watching.ledger import Ledger
 from workbench.watching.sites import Site, here

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.watching.ledger import Ledger
 from workbench.watching.models import Models
 from workbench.watching.rules.frozen import Use, use_of

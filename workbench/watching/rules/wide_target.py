@@ -2,7 +2,7 @@
 
 import torch
 
-from workbench.findings import Finding
+from workbench.core.findings import Finding
 from workbench.watching.arrays import shape_text
 from workbench.watching.ledger import Ledger
 from workbench.watching.rules.mismatch import with_origin

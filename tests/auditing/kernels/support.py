@@ -1,0 +1,28 @@
+from workbench.auditing.jobs.audit import AuditJob
+from workbench.auditing.settings import AuditSettings, kernel_options_as_text
+from workbench.cuda.devices import choose_device
+from workbench.samplers.kernel.sampler import KernelSampler
+
+
+def settings_for(**options):
+    return AuditSettings.from_values({"device": "cpu", **kernel_options_as_text(options)})
+
+
+def sampler_for(**options):
+    settings = settings_for(**options)
+    return KernelSampler(settings, choose_device(settings.device).target)
+
+
+def audit_here(**options):
+    """The command's own job, without the wait for a worker to import torch."""
+    job = AuditJob(settings_for(**{"draws": 300_000, **options}))
+    try:
+        while not job.finished:
+            job.advance()
+    finally:
+        job.close()
+    return job.snapshot().report
+
+
+def errors(report):
+    return [finding.code for finding in report.findings if finding.severity == "error"]

@@ -1,0 +1,1 @@
+"""The jobs behind the audit, and behind the Sampler and Randomness views."""

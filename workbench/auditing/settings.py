@@ -1,0 +1,73 @@
+"""Settings of an audit."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import param
+
+from workbench.core.errors import SettingError
+from workbench.core.settings import Settings
+from workbench.samplers.settings import KERNEL_OPTIONS, DrawSettings, name_target
+
+LAST_STAGE = "invalid rows"
+
+
+class AuditSettings(DrawSettings):
+    job = "workbench.auditing.jobs.audit:audit_job"
+    seconds = param.Number(10.0, bounds=(0.1, 86_400), label="Seconds", doc="How long to draw for.")
+    draws = param.Integer(
+        None, bounds=(1, 10**15), label="Draws", doc="About how many to make, in place of seconds."
+    )
+    alpha = param.Number(
+        0.001, bounds=(1e-12, 0.5), label="Alpha", doc="The greatest chance of a false alarm."
+    )
+    shape = param.String("", label="Shape", doc="ENVS,AGENTS,K, if the function takes no other.")
+
+    @classmethod
+    def of_sampler(cls, settings: Settings) -> "AuditSettings":
+        shared: dict[str, Any] = {name: getattr(settings, name) for name in DrawSettings.fields()}
+        return cls.from_values(shared)
+
+    @classmethod
+    def of_target(cls, target: str, options: Mapping[str, Any]) -> "AuditSettings":
+        """For what the command, or `workbench.audit`, was given."""
+        settings = cls.from_values(kernel_options_as_text(options) | name_target(target))
+        for name in KERNEL_OPTIONS:
+            if getattr(settings, name) and not settings.kernel_file:
+                raise SettingError(name, f"it is for file.cu:kernel, and {target} is none.")
+        return settings
+
+    @property
+    def fixed_shape(self) -> tuple[int, int, int] | None:
+        if not self.shape.strip():
+            return None
+        sizes = [
+            int(n) if n.isdecimal() and len(n) < 20 else 0
+            for n in re.split(r"[,x×\s]+", self.shape.strip("()[] "))
+        ]
+        least = 2 if self.sampler_kind == "categorical" else 1
+        if len(sizes) != 3 or min(sizes) < 1 or not least <= sizes[2] <= 65_536:
+            problem = f"must be ENVS,AGENTS,K, with K from {least} to 65,536; not {self.shape!r}."
+            raise SettingError("shape", problem)
+        return sizes[0], sizes[1], sizes[2]
+
+    def validate(self) -> None:
+        super().validate()
+        _ = self.fixed_shape
+
+
+def kernel_options_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
+    """A call or a command may give them as numbers, paths, lists or, for macros, a dictionary."""
+    converted = dict(options)
+    for name in KERNEL_OPTIONS:
+        value = options.get(name, "")
+        if isinstance(value, Mapping):
+            value = [f"{macro}={text}" for macro, text in value.items()]
+        if name in options and not isinstance(value, str):
+            parts = map(str, value if isinstance(value, list | tuple) else [value])
+            converted[name] = (
+                shlex.join(parts) if name in ("include", "define") else ",".join(parts)
+            )
+    return converted

@@ -1,0 +1,63 @@
+"""What the Sampler and Randomness jobs send to the page. Each has a bounded size."""
+
+from dataclasses import dataclass
+
+from workbench.core.snapshots import Array, Focus, Snapshot
+
+
+@dataclass(frozen=True)
+class Bars:
+    """One thread's frequencies. Each bar covers `actions_per_bar` neighbouring actions."""
+
+    actions_per_bar: int
+    counts: Array
+    seen: Array
+    target: Array
+    low: Array
+    high: Array
+
+
+@dataclass(frozen=True)
+class PooledMap:
+    """A matrix shrunk by keeping the largest magnitude of each block, and where that was."""
+
+    shape: tuple[int, int]
+    block: tuple[int, int]
+    values: Array
+    rows: Array
+    columns: Array
+
+
+@dataclass(frozen=True)
+class SamplerSnapshot(Snapshot):
+    shape: tuple[int, int, int]
+    draws: int
+    focus: Focus
+    bars: Bars
+    deviations: PooledMap
+    error_draws: Array
+    errors: Array
+    error_at_one_draw: float
+    softmax_gap: float
+    """The most that a softmax would change a probability of the target."""
+    edges: tuple[Array, Array, str] | None
+    """For a continuous sampler: the bars' edges as values and as noise, and the values' name."""
+
+
+@dataclass(frozen=True)
+class RandomnessSnapshot(Snapshot):
+    shape: tuple[int, int, int]
+    draws: int
+    raster: Array
+    means: Array
+    mean_bound: float
+    uniformity: Array
+    correlations: PooledMap
+    correlation_bound: float
+    lag_means: Array
+    lag_extremes: Array
+    lag_bound: float
+    spread_draws: Array
+    spreads: Array
+    numpy_spreads: Array
+    expected_spread: float

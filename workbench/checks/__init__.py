@@ -1,1 +1,0 @@
-"""Arrays in, findings out: no files, no page, no processes."""

@@ -1,1 +1,0 @@
-"""Judging what an environment did: recorded steps and starts in, findings out."""

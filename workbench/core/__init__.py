@@ -1,0 +1,1 @@
+"""What every feature builds on: checks, findings, settings, jobs, errors and files."""

@@ -1,0 +1,144 @@
+"""What every check returns, and the report that every command prints."""
+
+from dataclasses import asdict, dataclass, field, fields
+from importlib import import_module
+from typing import Any, Literal
+
+from workbench.core.credentials import mask, masked
+
+REPORT_FORMAT = 1
+
+Severity = Literal["error", "warning", "note"]
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "inconclusive": 3}
+_UNSTATED_REASON = "There was too little to judge."
+
+
+@dataclass(frozen=True)
+class Where:
+    file: str | None = None
+    line: int | None = None
+    step: int | None = None
+    index: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str
+    fix: str = ""
+    where: Where = Where()
+    evidence: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """Masks credentials here, so that no way of storing or showing a finding can forget to."""
+        texts = masked({"message": self.message, "fix": self.fix, "evidence": self.evidence})
+        vars(self).update(texts)
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Finding":
+        where = _known(Where, stored["where"])
+        where["index"] = where["index"] and (*where["index"],)
+        known = _known(cls, stored)
+        known["where"] = Where(**where)
+        return cls(**known)
+
+    @property
+    def located_message(self) -> str:
+        file, line = self.where.file, self.where.line
+        return f"{file}, line {line}: {self.message}" if file else self.message
+
+    def __str__(self) -> str:
+        fix = f"\n  Fix: {self.fix}" if self.fix else ""
+        return f"{self.severity} {self.code}: {self.located_message}{fix}"
+
+
+def _known(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
+    """A later version may add keys without a new format."""
+    return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
+
+
+def by_severity(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity))
+
+
+def by_cause(not_checked: dict[str, str]) -> list[tuple[str, str]]:
+    """Pairs each cause, without credentials, with the codes that it left unchecked."""
+    codes: dict[str, list[str]] = {}
+    for code, why in not_checked.items():
+        codes.setdefault(why, []).append(code)
+    return [(", ".join(names), mask(why)) for why, names in codes.items()]
+
+
+@dataclass
+class Report:
+    command: str
+    target: str
+    device: str
+    findings: list[Finding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    not_checked: dict[str, str] = field(default_factory=dict)  # code -> why
+    data: dict[str, Any] = field(default_factory=dict)
+    reason: str = ""
+    """Why too little was seen for a `pass`, in a sentence. Empty when enough was seen."""
+
+    @property
+    def conclusive(self) -> bool:
+        return not self.reason
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.severity == "error" for finding in self.findings):
+            return "fail"
+        return "pass" if self.conclusive else "inconclusive"
+
+    def raise_for_errors(self) -> None:
+        """For a test: raises AssertionError, with the report, unless the verdict is `pass`."""
+        __tracebackhide__ = True
+        if self.verdict != "pass":
+            raise AssertionError(str(self))
+
+    def __str__(self) -> str:
+        heading = f"{self.command} {self.target} on {self.device}: {self.verdict}"
+        reason = [mask(self.reason)] if self.verdict == "inconclusive" else []
+        return "\n".join([heading, *reason, *map(str, self.findings), *self.not_checked_lines()])
+
+    def not_checked_lines(self) -> list[str]:
+        """One line for each cause, with all its codes. The verdict's reason is not repeated."""
+        said = mask(self.reason) if self.verdict != "fail" else None
+        causes = by_cause(self.not_checked)
+        return [f"not checked {codes}: {why}" for codes, why in causes if why != said]
+
+    def _repr_html_(self) -> str:
+        # By name, and only now: the page's libraries are slow to load, and stand above this file.
+        return str(import_module("workbench.views.sharing.pages").notebook_html(self))
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Report":
+        unstated = _UNSTATED_REASON if stored["verdict"] == "inconclusive" else ""
+        return cls(
+            command=stored["command"],
+            target=stored["target"],
+            device=stored["device"],
+            findings=[Finding.from_dict(found) for found in stored["findings"]],
+            checked=stored["checked"],
+            not_checked={item["code"]: item["why"] for item in stored["not_checked"]},
+            data=stored["data"],
+            reason=stored.get("reason") or unstated,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format": REPORT_FORMAT,
+            "command": self.command,
+            "target": self.target,
+            "device": self.device,
+            "verdict": self.verdict,
+            **({"reason": mask(self.reason)} if self.reason else {}),
+            "findings": [asdict(finding) for finding in self.findings],
+            "checked": self.checked,
+            "not_checked": masked([{"code": c, "why": why} for c, why in self.not_checked.items()]),
+            "data": self.data,
+        }

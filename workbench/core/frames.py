@@ -1,0 +1,69 @@
+"""Whose code a file is: the user's, or a library's that they should not be sent into."""
+
+import re
+import sysconfig
+from enum import Enum
+from pathlib import Path
+
+_WORKBENCH = Path(__file__).parents[1]
+_STANDARD = Path(sysconfig.get_path("stdlib"))
+_INSTALLED = ("site-packages", "dist-packages")
+_ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
+
+
+class Author(Enum):
+    USER = 1
+    LIBRARY = 2
+    TORCH = 3
+    PLUMBING = 4
+
+
+_USER, _LIBRARY, _TORCH, _PLUMBING = Author
+_own_packages: set[str] = set()
+
+
+class _Authors(dict[str, Author]):
+    def __missing__(self, filename: str) -> Author:
+        self[filename] = author = _author_of(filename)
+        return author
+
+
+AUTHORS = _Authors()
+
+
+def claim_package(name: str) -> None:
+    """The package that was run with -m is the user's, even if it is installed."""
+    _own_packages.add(name)
+    AUTHORS.clear()
+
+
+def _author_of(filename: str) -> Author:
+    path = Path(filename)
+    if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
+        return _PLUMBING
+    if filename == "<string>":  # dataclasses' generated methods, and the launcher
+        return _PLUMBING
+    if path.is_relative_to(_WORKBENCH):
+        return _PLUMBING if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
+    inside = inside_packages(path)
+    if inside is None:
+        return _PLUMBING if path.is_relative_to(_STANDARD) else _USER
+    if inside.parts[0].removesuffix(".py") in _own_packages:
+        return _USER
+    return _TORCH if inside.parts[0] == "torch" else _LIBRARY
+
+
+def users_last_line(trace: str) -> tuple[str, int] | None:
+    """The user's innermost file and line in what `faulthandler` wrote, if any."""
+    own_thread = trace.partition("Current thread")[2] or trace
+    for escaped, line in re.findall(r'(?m)^  File "(.*)", line (\d+)', own_thread):
+        # What is not ASCII is written as escapes.
+        name = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), escaped)
+        if AUTHORS[name] is _USER:
+            return name, int(line)
+    return None
+
+
+def inside_packages(path: Path) -> Path | None:
+    marks = [i for i, part in enumerate(path.parts[:-1]) if part in _INSTALLED]
+    return Path(*path.parts[marks[-1] + 1 :]) if marks else None

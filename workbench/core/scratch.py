@@ -1,0 +1,76 @@
+"""Temporary files that do not pile up, even if their process is killed.
+
+Their owner holds a lock on them, which the system releases however it ends. The next process to
+come by removes those that nobody holds.
+"""
+
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from workbench.core.errors import is_out_of_room, writing
+
+if sys.platform != "win32":
+    import fcntl
+
+GRACE_SECONDS = 60
+"""Covers the moment between making a file and locking it."""
+
+
+class ScratchFolder(tempfile.TemporaryDirectory[str]):
+    def __init__(self, purpose: str) -> None:
+        with writing("the temporary folder (TMPDIR)"):
+            remove_abandoned(Path(tempfile.gettempdir()), "workbench-*.scratch")
+            super().__init__(".scratch", f"workbench-{purpose}-")
+            if sys.platform != "win32":
+                descriptor = os.open(self.name, os.O_RDONLY)
+                weakref.finalize(self, os.close, descriptor)
+                hold(descriptor)
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        if isinstance(error, OSError) and is_out_of_room(error):
+            with writing(f"the temporary folder {Path(self.name).parent} (TMPDIR)"):
+                raise error
+
+
+def hold(descriptor: int) -> None:
+    """Until it is closed. Where locks do not work, `may_be_held` is always true."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def may_be_held(path: Path) -> bool:
+    """Only reads, so it also works on a read-only disk."""
+    if sys.platform == "win32":
+        return True
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def remove_abandoned(folder: Path, pattern: str) -> None:
+    with suppress(OSError):
+        for path in folder.glob(pattern):
+            with suppress(OSError):
+                facts = path.lstat()
+                if time.time() - facts.st_mtime < GRACE_SECONDS or may_be_held(path):
+                    continue
+                if stat.S_ISDIR(facts.st_mode):
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()

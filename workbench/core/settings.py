@@ -1,0 +1,191 @@
+"""Settings are declared once. Widgets, config files, `--set` and validation all read that."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any, ClassVar, Self
+
+import param
+
+from workbench.core.errors import SettingError, suggest
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+class Settings(param.Parameterized):
+    """Treated as immutable: `changed` makes a checked copy."""
+
+    job: ClassVar[str]
+    """The `Job` that serves these settings, as "module:name". It is named, not imported, since
+    the web server holds settings and must not load torch."""
+    plain_text: ClassVar[tuple[str, ...]] = ()
+    """Text settings that never reach a compiler or name a file, so that a link may set them."""
+    alternatives: ClassVar[tuple[str, ...]] = ()
+    """Settings that choose the same thing. A later one that is not empty overrides the earlier."""
+
+    seed = param.Integer(
+        0, bounds=(0, 2**64 - 1), label="Seed", doc="The same seed gives the same draws."
+    )
+    device: param.Selector[str] = param.Selector(
+        default="auto",
+        objects=["auto", "cpu", "cuda"],
+        label="Device",
+        doc="auto takes the GPU when it works; cuda never falls back.",
+    )
+
+    @property
+    def names_server_files(self) -> bool:
+        """Only a trusted visitor may ask for such a job. It gets a process of its own."""
+        return False
+
+    @property
+    def files_read(self) -> tuple[str, ...]:
+        """If it only reads files as data, all of them. Guests may then use it on their uploads."""
+        return ()
+
+    @property
+    def data_files(self) -> tuple[str, ...]:
+        """The files and folders of data that it names. A change in one outdates the result."""
+        return self.files_read
+
+    @property
+    def follows_files(self) -> bool:
+        """Whether the job keeps up with its files as they change, and so is never out of date."""
+        return False
+
+    @property
+    def time_limit(self) -> float:
+        """Seconds for one slice of the job, after which its process is ended."""
+        return 300
+
+    @classmethod
+    def fields(cls) -> dict[str, Any]:
+        return {name: field for name, field in cls.param.objects(False).items() if name != "name"}
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Takes values of the declared types, or text as a person would type it."""
+        fields, converted = cls.fields(), {}
+        for key, value in values.items():
+            name = _as_declared(setting_name(key), fields)
+            if name not in fields:
+                raise SettingError(str(key), f"there is no such setting. {suggest(name, fields)}")
+            converted[name] = _convert(name, fields[name], value)
+        settings = cls(**converted)
+        settings.validate()
+        return settings
+
+    def values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.fields()}
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        return self.from_values({**self.values(), **changes})
+
+    def validate(self) -> None:
+        """Raises SettingError if settings that are each valid do not fit together."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_values, (self.values(),)
+
+
+class Rules(Settings):
+    """The options of a built-in environment. A preset inherits them as settings."""
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        return cls.from_values({name: _plain(value) for name, value in options.items()})
+
+    @classmethod
+    def options_in(cls, settings: Settings) -> dict[str, Any]:
+        names = (name for name in cls.fields() if name not in Settings.fields())
+        return {name: getattr(settings, name) for name in names}
+
+    @classmethod
+    def are_default(cls, settings: Settings) -> bool:
+        return cls.options_in(settings) == cls.options_in(cls())
+
+    def constants(self, *left_out: str) -> dict[str, Any]:
+        """As a kernel's source names them."""
+        options = self.options_in(self)
+        return {name.upper(): value for name, value in options.items() if name not in left_out}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _as_declared(name: str, fields: Mapping[str, Any]) -> str:
+    """SAC's names are TorchFort's, and spelt the American way. Either way works for all."""
+
+    def american(text: str) -> str:
+        return text.replace("ise", "ize").replace("our", "or")
+
+    same = (field for field in fields if american(field) == american(name))
+    return name if name in fields else next(same, name)
+
+
+def setting_name(key: object) -> str:
+    return re.sub(r"[-\s]+", "_", str(key).strip().lower())
+
+
+def _convert(name: str, field: Any, value: Any) -> Any:
+    if isinstance(value, str) and not isinstance(field, param.String):
+        value = value.strip()
+    if field.allow_None and str(value).lower() in ("none", ""):
+        return None
+    if isinstance(field, param.Selector):
+        choice = str(value).lower()
+        if choice not in field.objects:
+            raise SettingError(name, f"{_show(value)} is unknown. {suggest(choice, field.objects)}")
+        return choice
+    if isinstance(field, param.Boolean):
+        if str(value).lower() not in _BOOLEANS:
+            raise SettingError(name, f"must be true or false, not {_show(value)}.")
+        return _BOOLEANS[str(value).lower()]
+    if isinstance(field, param.Number):
+        return _number(name, field, value)
+    if isinstance(value, list | tuple) and all(isinstance(item, int | float) for item in value):
+        return " ".join(map(str, value))
+    if not isinstance(value, str):
+        raise SettingError(name, f"must be text, not {_show(value)}.")
+    return value
+
+
+def _number(name: str, field: Any, value: Any) -> int | float:
+    text = str(value).replace("−", "-") if isinstance(value, str | int | float) else ""
+    whole = isinstance(field, param.Integer)
+    if re.fullmatch(r"[1-9]\d{0,2}([, ]\d{3})+", text) and whole:
+        text = re.sub("[, ]", "", text)
+    elif re.fullmatch(r"[1-9]\d{0,2}" + (r"\." if whole else ",") + r"\d{3}", text):
+        raise SettingError(name, f"{text} is ambiguous. Write it without a thousands separator.")
+    try:
+        number = Decimal(text.replace(",", "."))
+    except InvalidOperation:
+        number = Decimal(math.nan)
+    low, high = field.bounds
+    if isinstance(value, list | tuple) or re.fullmatch(r"[\[(].*[\])]", text):
+        raise SettingError(name, f"takes one number, not a list. {field.doc or ''}".strip())
+    if not (number.is_finite() and low <= float(number) <= float(high)) or (
+        whole and (number != int(number) or number > high)
+    ):
+        span = (
+            f"whole number from {low:,} to {high:,}"
+            if whole
+            else f"number from {low:g} to {high:g}"
+        )
+        raise SettingError(name, f"must be a {span}, not {_show(value)}.")
+    return int(number) if whole else float(number)
+
+
+def _show(value: Any) -> str:
+    if not isinstance(value, str | int | float | None):
+        return "a table" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+    text = repr(value)
+    return text if len(text) <= 40 else text[:37] + "..."

@@ -1,0 +1,1 @@
+"""Finds out which devices and compilers work on this machine."""

@@ -1,0 +1,1 @@
+"""Checks of logged curves, such as returns and losses."""

@@ -1,0 +1,116 @@
+"""Settings of `inspect` and `check-env`, and of following logs."""
+
+import re
+
+import param
+
+from workbench.core.errors import SettingError
+from workbench.core.settings import Settings
+
+NAN_STAGE = "planting a NaN"
+
+_ORDERS = {"c": "C", "row": "C", "f": "F", "fortran": "F", "column": "F"}
+_ORDERS |= {"little": "little", "<": "little", "big": "big", ">": "big"}
+
+
+class InspectSettings(Settings):
+    path = param.String("", label="Path on the server", doc="A file, or a folder of logs.")
+    dtype = param.String("", label="Type", doc="Of raw bytes, such as float64. Empty: a guess.")
+    shape = param.String("", label="Shape", doc="Of raw bytes, such as 100,3 or -1,3.")
+    order = param.String("", label="Order", doc="Of raw bytes: C or F, and little or big.")
+    gamma = param.Number(None, bounds=(0, 1), label="γ", doc="A rollout's discount. Empty: fitted.")
+    gae_lambda = param.Number(None, bounds=(0, 1), label="λ", doc="A rollout's λ. Empty: fitted.")
+    max_episode_steps = param.Integer(
+        None, bounds=(1, 10**9), label="Time limit", doc="Of a dataset that does not flag it."
+    )
+
+    @property
+    def names_server_files(self) -> bool:
+        return True
+
+    @property
+    def files_read(self) -> tuple[str, ...]:
+        return (self.path,)
+
+    @property
+    def time_limit(self) -> float:
+        return 1800
+
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        if not self.shape.strip():
+            return None
+        parts = [part for part in re.split(r"[,x×\s]+", self.shape.strip("()[] ")) if part]
+        valid = all(re.fullmatch(r"-1|[1-9]\d{0,14}", part) for part in parts)
+        if not (valid and 0 < len(parts) <= 32) or parts.count("-1") > 1:
+            problem = f"must be lengths such as 100,3, of which one may be -1; not {self.shape!r}."
+            raise SettingError("shape", problem)
+        return tuple(map(int, parts))
+
+    @property
+    def orders(self) -> set[str]:
+        words = re.findall(r"[a-z]+|[^\s,a-z-]", self.order.lower())
+        found = {_ORDERS.get(word, "") for word in words if word not in ("major", "endian")}
+        if "" in found or found >= {"C", "F"} or found >= {"little", "big"}:
+            problem = f"must be C or F, little or big, or one of each; not {self.order!r}."
+            raise SettingError("order", problem)
+        return found
+
+    def validate(self) -> None:
+        _ = self.sizes, self.orders
+
+
+class BrowseSettings(InspectSettings):
+    """An inspection in the page, with the part of it that the viewer is looking at."""
+
+    job = "workbench.inspecting.jobs:BrowseJob"
+
+    title = param.String("", doc="What to call the file.")
+    array = param.String("", label="Array")
+    selection = param.String("", label="Slice", doc="As in NumPy, such as 0, :, 10:20.")
+    mended = param.Boolean(True, label="As it should be read")
+    copy = param.Integer(None, bounds=(0, 2**53), label="Copy", doc="Whose steps are drawn.")
+
+
+class FollowSettings(Settings):
+    job = "workbench.inspecting.jobs:FollowJob"
+    paths = param.String("", doc="Of logs or their folders, one to a line.")
+
+    @property
+    def names_server_files(self) -> bool:
+        return True
+
+    @property
+    def files_read(self) -> tuple[str, ...]:
+        return tuple(self.paths.split("\n"))
+
+    @property
+    def follows_files(self) -> bool:
+        return True
+
+
+class EnvSettings(Settings):
+    job = "workbench.inspecting.environments.job:EnvJob"
+    own = param.String(
+        "cartpole", label="Environment", doc="A built-in name, a Gymnasium id, or file.py:factory."
+    )
+    against = param.String("", label="Reference", doc="Another, to step with the same actions.")
+    steps = param.Integer(3000, bounds=(10, 100_000), label="Steps", doc="Of each copy.")
+    num_envs = param.Integer(
+        64, bounds=(1, 1_000_000), label="Copies", doc="For a built-in, or a factory that asks."
+    )
+    timeout = param.Number(
+        60.0, bounds=(0.5, 86_400), label="Timeout", doc="Longest wait for loading or a call."
+    )
+
+    @property
+    def names_server_files(self) -> bool:
+        return True
+
+    @property
+    def time_limit(self) -> float:
+        return float(self.timeout)
+
+    @property
+    def target_name(self) -> str:
+        return str(self.own)

@@ -1,0 +1,209 @@
+"""Counterfactual estimates of a policy's reward and value, and each episode's part in them.
+
+Episodes lie end to end, unpadded. One that has ended keeps its weight, as if padded with a ratio
+of 1. Weights are held as logarithms, since a long episode's product overflows.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from workbench.formats.stored import Array
+from workbench.inspecting.datasets.blending import blend, horizons_for, student_interval
+
+_MOST_GROUPS = 25
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each row: the logged reward, and what the two models say of it."""
+
+    rewards: Array
+    logged_reward: Array
+    """R(s, a)"""
+    policy_reward: Array
+    """The mean of R(s, ·) under the policy."""
+    logged_value: Array
+    """F(s, a)"""
+    policy_value: Array
+
+
+class Estimate(NamedTuple):
+    value: float
+    influences: Array | None = None
+    """How far each episode moves the value, to first order. They sum to 0.
+
+    An estimate that trusts a model has none: the model's error does not show in them.
+    """
+
+
+class Episodes:
+    def __init__(self, lengths: Array) -> None:
+        self.lengths, self.count = lengths, len(lengths)
+        self.starts = np.cumsum(lengths) - lengths
+        self.of_row = np.repeat(np.arange(self.count), lengths)
+        self.steps = np.arange(len(self.of_row)) - self.starts[self.of_row]
+
+    def sums(self, values: Array) -> Array:
+        return np.bincount(self.of_row, values, self.count)
+
+    def log_products(self, factors: Array) -> Array:
+        """Of each row's factor and those before it in its episode."""
+        zero = factors == 0
+        logs = self._running(np.log(np.where(zero, 1, factors)))
+        return np.where(self._running(zero) > 0, -np.inf, logs)
+
+    def earlier(self, logs: Array) -> Array:
+        return np.where(self.steps == 0, 0, np.roll(logs, 1))
+
+    def discounts(self, step_discounts: Array) -> Array:
+        """What each row's reward is worth at its episode's start."""
+        return np.exp(self.earlier(self.log_products(step_discounts)))
+
+    def _running(self, values: Array) -> Array:
+        sums = np.cumsum(values)
+        running: Array = sums - (sums - values)[self.starts][self.of_row]
+        return running
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """The discounted terms of the doubly robust sums, and the logarithm of each row's weight."""
+
+    episodes: Episodes
+    logs: Array
+    errors: Array
+    values: Array
+
+    @cached_property
+    def horizon(self) -> int:
+        return int(self.episodes.lengths.max())
+
+    def sequential(self) -> Array:
+        """Each episode's Z at its start."""
+        before = np.exp(self.episodes.earlier(self.logs))
+        return self.episodes.sums(np.exp(self.logs) * self.errors + before * self.values)
+
+    def weighted(self) -> Estimate:
+        episodes, total = self.episodes, self._totals(np.zeros(self.episodes.count, int))[0]
+        steps, first = episodes.steps, self.values[episodes.starts]
+        # A step's weight multiplies its own error and the next step's value.
+        terms = self.errors + np.roll(np.where(steps == 0, 0, self.values), -1)
+        total = np.where(total == -np.inf, np.inf, total)  # Weights that all vanish move nothing.
+        weights = np.exp(self.logs - total[steps])
+        means = np.bincount(steps, weights * terms, len(total))
+        influences = episodes.sums(weights * (terms - means[steps]))
+        for sign in (1, -1):  # An episode that has ended keeps its weight, with terms of 0.
+            later = np.logaddexp.accumulate((np.log((sign * means).clip(0)) - total)[::-1])[::-1]
+            influences -= sign * np.exp(self._final_logs + later[episodes.lengths])
+        value = float(sum(part.sum() for part in self._terms))
+        return Estimate(value, influences + (first - first.mean()) / episodes.count)
+
+    def partial_returns(self, horizons: Array) -> Array:
+        """[episodes, horizons]: each one's share of g(j)."""
+        episodes, width = self.episodes, len(horizons)
+        sums = np.zeros(episodes.count * width)
+        for lead, terms in enumerate(self._terms):
+            first = np.searchsorted(horizons, np.arange(self.horizon) - lead)[episodes.steps]
+            sums += np.bincount(episodes.of_row * width + first, terms, len(sums))
+        return sums.reshape(-1, width).cumsum(1)
+
+    def magic(self) -> float:
+        count = self.episodes.count
+        groups = min(count // 2, _MOST_GROUPS)
+        group = np.arange(count) * groups // count
+        by_group = np.bincount(group[self.episodes.of_row], np.add(*self._terms_within(group)))
+        low, high = student_interval(by_group)
+        return blend(self.partial_returns(horizons_for(self.horizon)), low, high)
+
+    @cached_property
+    def _terms(self) -> tuple[Array, Array]:
+        return self._terms_within(np.zeros(self.episodes.count, int))
+
+    @cached_property
+    def _final_logs(self) -> Array:
+        return np.asarray(np.take(self.logs, self.episodes.starts + self.episodes.lengths - 1))
+
+    def _totals(self, group: Array) -> Array:
+        """[groups, steps + 1]: the logarithm of the sum of each step's weights."""
+        episodes, shape = self.episodes, (group.max() + 1, self.horizon + 1)
+        going = _log_sums(group[episodes.of_row] * shape[1] + episodes.steps, self.logs, shape)
+        ended = _log_sums(group * shape[1] + episodes.lengths, self._final_logs, shape)
+        totals: Array = np.logaddexp(going, np.logaddexp.accumulate(ended, 1))
+        return totals
+
+    def _terms_within(self, group: Array) -> tuple[Array, Array]:
+        """With each step's weights summing to 1 in each group, or equal if all have vanished."""
+        episodes, own = self.episodes, group[self.episodes.of_row]
+        equal, total = 1 / np.bincount(group)[own], self._totals(group)[own, episodes.steps]
+        weights = np.where(total == -np.inf, equal, np.exp(self.logs - total))
+        before = np.where(episodes.steps == 0, equal, np.roll(weights, 1))
+        return weights * self.errors, before * self.values
+
+
+def _log_sums(places: Array, logs: Array, shape: tuple[int, int]) -> Array:
+    peaks = np.full(shape[0] * shape[1], -1e300)
+    np.maximum.at(peaks, places, logs)
+    sums: Array = np.log(np.bincount(places, np.exp(logs - peaks[places]), len(peaks))) + peaks
+    return sums.reshape(shape)
+
+
+@np.errstate(all="ignore")
+def step_estimates(episodes: Episodes, ratios: Array | None, scores: Scores) -> dict[str, Estimate]:
+    """The mean reward for one action of the policy, at the logged states."""
+    found = {"dm": Estimate(float(episodes.sums(scores.policy_reward).sum() / len(scores.rewards)))}
+    if ratios is not None:
+        corrected = scores.policy_reward + ratios * (scores.rewards - scores.logged_reward)
+        found["ips"] = mean_of(episodes.sums(ratios * scores.rewards), episodes.lengths)
+        found["dr"] = mean_of(episodes.sums(corrected), episodes.lengths)
+    return found
+
+
+@np.errstate(all="ignore")
+def episode_estimates(
+    episodes: Episodes, ratios: Array | None, discounts: Array, scores: Scores
+) -> dict[str, Estimate]:
+    """The policy's discounted return. `discounts` are from the episode's start."""
+    found = {"episode_dm": Estimate(float(scores.policy_value[episodes.starts].mean()))}
+    if ratios is not None:
+        whole = weighted_terms(episodes, ratios, discounts, scores)
+        found["sequential_dr"] = mean_of(whole.sequential(), np.ones(episodes.count))
+        found["weighted_dr"] = whole.weighted()
+        if episodes.count >= 4:
+            found["magic"] = Estimate(whole.magic())
+    return found
+
+
+def mean_of(sums: Array, sizes: Array) -> Estimate:
+    """The mean of some terms, from their sum and their number in each episode."""
+    value = float(sums.sum() / sizes.sum())
+    return Estimate(value, (sums - value * sizes) / sizes.sum())
+
+
+def weighted_terms(episodes: Episodes, ratios: Array, discounts: Array, scores: Scores) -> Weighted:
+    errors = discounts * (scores.rewards - scores.logged_value)
+    return Weighted(
+        episodes, episodes.log_products(ratios), errors, discounts * scores.policy_value
+    )
+
+
+def effective_size(logs: Array) -> float:
+    """Kish's: as many equal weights would give the same variance."""
+    if logs.max() == -np.inf:
+        return 0.0
+    weights = np.exp(logs - logs.max())
+    return float(weights.sum() ** 2 / (weights**2).sum())
+
+
+def expected_effective_sizes(episodes: Episodes, ratios: Array) -> Array:
+    """The effective size after each step, from each step's spread of ratios.
+
+    Kish's is far too hopeful while the rare episodes that would carry most of the weight are
+    missing from the logs.
+    """
+    ended = episodes.count - np.bincount(episodes.steps)
+    sums, squares = (np.bincount(episodes.steps, ratios**power) + ended for power in (1, 2))
+    shares = np.divide(sums**2, episodes.count * squares, np.zeros(len(sums)), where=squares > 0)
+    return np.cumprod(shares) * episodes.count

@@ -1,0 +1,64 @@
+"""What the settings of every training run have. Each preset is a subclass."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import param
+
+from workbench.core.settings import Settings
+from workbench.core.snapshots import Snapshot
+
+
+class RunSettings(Settings):
+    job = "workbench.learn.job:TrainingJob"
+    preset: ClassVar[str]
+    learner: ClassVar[str]
+    """A key in `learn/registry.py`."""
+    featured: ClassVar[tuple[str, ...]] = ()
+    """The settings that the page shows first. The rest are folded away."""
+    # The others decide what a checkpoint's tensors mean.
+    changeable_on_resume: ClassVar[tuple[str, ...]] = (
+        "total_steps",
+        "device",
+        "threads",
+        "eval_episodes",
+        "checkpoint_seconds",
+    )
+
+    total_steps = param.Integer(
+        400_000, bounds=(1, 10**12), label="Total steps", doc="Summed over all copies."
+    )
+    threads = param.Integer(
+        1, bounds=(1, 1024), label="CPU threads", doc="More pay off only for large batches."
+    )
+    eval_episodes = param.Integer(
+        100, bounds=(1, 100_000), label="Eval episodes", doc="Played before and after."
+    )
+    checkpoint_seconds = param.Number(
+        1.0, bounds=(0, 86_400), label="Checkpoint every (s)", doc="0 saves after every update."
+    )
+
+    @property
+    def subject(self) -> str:
+        """What is learned: names the run's folder, and is the report's target."""
+        return self.preset
+
+    @property
+    def goal(self) -> float | None:
+        """The return below which a finished run is warned of, if one is known."""
+        return None
+
+    def stored(self) -> dict[str, Any]:
+        """What `settings_from` takes to give these settings again."""
+        return {"preset": self.preset, **self.values()}
+
+
+@dataclass(frozen=True)
+class TrainingSnapshot(Snapshot):
+    """The curves are not here: the page follows the run's folder."""
+
+    run: Path | None
+    step: int
+    total_steps: int
+    mean_return: float | None

@@ -1,0 +1,1 @@
+"""Lessons: reading their texts and goals, and running their experiments."""

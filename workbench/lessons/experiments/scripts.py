@@ -1,0 +1,134 @@
+"""Two training scripts, with one line each for the learner to choose, run under the watcher."""
+
+import contextlib
+import linecache
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.core.findings import Report
+from workbench.cuda.target import Target
+from workbench.lessons.experiments.outcome import Outcome
+from workbench.lessons.experiments.settings import (
+    DISTANCES,
+    LOSSES,
+    BroadcastLab,
+    Chart,
+    NanLab,
+    Trace,
+)
+from workbench.watching.stretch import watched_stretch
+
+_FILE = "lesson.py"
+_BROADCAST = """\
+for step in range(40):
+    obs, returns = batch()  # [64, 4] and [64]
+    values = critic(obs)  # [64, 1]
+    loss = {}
+    update(loss)
+"""
+_NAN = """\
+for step in range(30):
+    obs, goal, alive = batch(step)  # from step 12 on, one row is padding: alive is 0
+    action = Normal(policy(obs), 0.1).rsample()
+    miss = (action - goal) * alive
+    squared = miss.pow(2).sum(-1)
+    distance = {}
+    update(distance.mean())
+"""
+_PADDED_FROM = 12
+
+
+class _Trainer:
+    def __init__(self, outputs: int, seed: int, target: Target) -> None:
+        torch.manual_seed(seed)
+        self.device = target.device
+        self.network = torch.nn.Linear(4, outputs, device=self.device)
+        self.truth = torch.randn(4, outputs, device=self.device)
+        self.losses: list[float] = []
+        self.gradients: list[float] = []
+        self._optimiser = torch.optim.SGD(self.network.parameters(), lr=0.1)
+
+    def batch(self) -> tuple[torch.Tensor, torch.Tensor]:
+        obs = torch.randn(64, 4, device=self.device)
+        return obs, obs @ self.truth + 3
+
+    def update(self, loss: torch.Tensor) -> None:
+        self._optimiser.zero_grad()
+        loss.backward()
+        self._optimiser.step()
+        self.losses.append(loss.item())
+        self.gradients.append(float(np.linalg.norm(self.network.weight.grad.tolist())))  # type: ignore[union-attr]
+
+    def run(self, source: str, **names: Any) -> Report:
+        """`source` is ours: the learner only chose a line of it by name."""
+        linecache.cache[_FILE] = len(source), None, source.splitlines(True), _FILE
+        names |= {"torch": torch, "update": self.update}
+        with (
+            warnings.catch_warnings(action="ignore"),
+            contextlib.suppress(ValueError, RuntimeError),  # The report has the crash.
+            watched_stretch() as report,
+        ):
+            exec(compile(source, _FILE, "exec"), names)
+        findings = [replace(f, evidence=_without_paths(f.evidence)) for f in report.findings]
+        return replace(report, command="lesson", target=_FILE, findings=findings, data={})
+
+    def curve(self, label: str, values: list[float]) -> Trace:
+        return Trace(label, np.arange(len(values)), np.array(values))
+
+
+def _without_paths(evidence: dict[str, Any]) -> dict[str, Any]:
+    """A traceback names folders of the server."""
+    consequences = [item | {"traceback": ""} for item in evidence.get("consequences", [])]
+    return evidence | {"traceback": "", "consequences": consequences}
+
+
+def run_broadcast(settings: BroadcastLab, target: Target) -> Outcome:
+    trainer, source = _Trainer(1, settings.seed, target), _BROADCAST.format(LOSSES[settings.loss])
+
+    def batch() -> tuple[torch.Tensor, torch.Tensor]:
+        obs, returns = trainer.batch()
+        return obs, returns[:, 0]
+
+    loss = torch.nn.functional.mse_loss
+    report = trainer.run(source, batch=batch, critic=trainer.network, mse_loss=loss)
+    obs, wanted = batch()
+    values, returns = trainer.network(obs).detach()[:, 0].cpu().numpy(), wanted.cpu().numpy()
+    explained = float(1 - (returns - values).var() / returns.var())
+    ends = np.array([returns.min(), returns.max()])
+    fit = Trace("the critic", returns, values, "dots"), Trace("perfect", ends, ends)
+    losses = (trainer.curve("loss", trainer.losses),)
+    charts = (
+        Chart("Loss", "step", "loss", "It falls whether or not the critic learns.", losses),
+        Chart("After training", "return", "value", "A good critic's dots lie on the line.", fit),
+    )
+    measures = {"explained": explained, "last_loss": trainer.losses[-1]}
+    return Outcome(report, "", measures, charts, source)
+
+
+def run_nan(settings: NanLab, target: Target) -> Outcome:
+    trainer, source = _Trainer(2, settings.seed, target), _NAN.format(DISTANCES[settings.distance])
+
+    def batch(step: int) -> tuple[torch.Tensor, ...]:
+        alive = torch.ones(64, 1, device=target.device)
+        alive[5] = float(step < _PADDED_FROM)
+        return *trainer.batch(), alive
+
+    normal = torch.distributions.Normal
+    report = trainer.run(source, batch=batch, policy=trainer.network, Normal=normal)
+    bad = np.flatnonzero(~np.isfinite(trainer.gradients))
+    traces = (
+        trainer.curve("loss", trainer.losses),
+        trainer.curve("gradient norm", trainer.gradients),
+        Trace("gradient is NaN", bad, np.zeros(len(bad)), "dots"),
+    )
+    explain = "The loss can be finite at the very step at which its gradient is not."
+    measures = {
+        "steps": float(len(trainer.losses)),
+        "bad_losses": float((~np.isfinite(trainer.losses)).sum()),
+    }
+    chart = Chart("Until the script ended", "step", "size", explain, traces)
+    return Outcome(report, "", measures, (chart,), source)

@@ -1,0 +1,91 @@
+"""Times our sampler against torch's with a learner's stopwatch, and then honestly."""
+
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import torch
+
+from workbench.core.findings import Report
+from workbench.cuda.target import Target
+from workbench.lessons.experiments.outcome import Outcome
+from workbench.lessons.experiments.settings import TIMED_ROWS, Chart, StopwatchLab, Trace
+from workbench.samplers.categorical import Sampler
+
+CALLS, ROUNDS, ACTIONS = 8, 5, 4
+
+Call = Callable[[], object]
+
+
+def run(settings: StopwatchLab, target: Target) -> Outcome:
+    rows = int(settings.rows)
+    contenders = _contenders(rows, settings.like_for_like, target)
+    for call in contenders if settings.warm_up else ():
+        call()
+    (ours, ours_done), (theirs, theirs_done) = (
+        _stopwatch(call, settings.wait, target) for call in contenders
+    )
+    cold = target.seconds(_contenders(rows, True, target)[0])
+    honest = np.array([_medians(_contenders(size, True, target), target) for size in TIMED_ROWS])
+    own, rival = honest[TIMED_ROWS.index(rows)]
+    measures = {
+        "claimed_speed_up": theirs / ours,
+        "honest_speed_up": rival / own,
+        "finished": (ours_done + theirs_done) / (2 * CALLS),
+        "first_call": cold / own,
+        "overhead": honest[0, 0] / own,
+    }
+    sizes = np.array(TIMED_ROWS)
+    traces = (
+        Trace("ours, honestly", sizes, 1e6 * honest[:, 0]),
+        Trace("torch, honestly", sizes, 1e6 * honest[:, 1]),
+        Trace("ours, by your stopwatch", np.array([rows]), np.array([1e6 * ours]), "dots"),
+        Trace("torch, by yours", np.array([rows]), np.array([1e6 * theirs]), "dots"),
+    )
+    explain = (
+        "Where a line is flat, the launch is all that is timed; honest dots lie on their line."
+    )
+    summary = "Other tabs' jobs keep running, so the figures vary from run to run."
+    if target.kind == "cpu" and not settings.wait:
+        summary += " A CPU has no queue of launches, so a second thread stands in for a GPU's."
+    chart = Chart("Time of one call", "rows", "µs", explain, traces, "xy")
+    return Outcome(Report("lesson", "stopwatch", target.kind), summary, measures, (chart,))
+
+
+def _contenders(rows: int, like_for_like: bool, target: Target) -> tuple[Call, Call]:
+    probs = torch.full((rows, ACTIONS), 1 / ACTIONS, device=target.device)
+    logits = probs.log()
+    ours = partial(Sampler(0, target.name).sample, probs)
+    if like_for_like:
+        return ours, partial(torch.multinomial, probs, 1)
+    return ours, lambda: torch.distributions.Categorical(logits=logits).sample()
+
+
+def _medians(calls: tuple[Call, ...], target: Target) -> list[float]:
+    """The first round is the warm-up."""
+    rounds = [[target.seconds(call) for call in calls] for _ in range(1 + ROUNDS)]
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
+
+
+def _stopwatch(call: Call, wait: bool, target: Target) -> tuple[float, int]:
+    """Seconds per call, and how many calls had finished by then."""
+    target.synchronize()
+    with ThreadPoolExecutor(1) as queue:
+        queue.submit(int).result()  # Its thread starts now, before the clock does.
+        finished: list[Callable[[], bool]] = []
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            if wait:
+                call()
+            elif target.kind == "cpu":
+                finished.append(queue.submit(call).done)
+            else:
+                call()
+                finished.append(torch.cuda.current_stream().record_event().query)
+        if wait:
+            target.synchronize()
+        seconds = time.perf_counter() - start
+        return seconds / CALLS, CALLS if wait else sum(has() for has in finished)

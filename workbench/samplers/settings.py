@@ -1,0 +1,198 @@
+"""Settings of the Sampler and Randomness views."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import param
+
+from workbench.core.errors import InputError, SettingError, suggest
+from workbench.core.settings import Settings
+from workbench.samplers.catalogue import BROKEN_KERNELS, CONTINUOUS, OURS, SAMPLERS
+from workbench.samplers.kernel.examples import EDITOR_FILE, MAX_SOURCE_BYTES
+
+DEFAULT_TABLE = """\
+(.333,.333,.333) (.2,.5,.3) (.95,.02,.03) (.02,.95,.03) (.02,.03,.95) /
+(.1,.7,.2) (.7,.2,.1) (.5,.5,0) (0,.5,.5) (.5,0,.5)"""
+
+
+def _row(weights: list[float]) -> str:
+    return "(" + ", ".join(f"{weight:.3g}" for weight in weights) + ")"
+
+
+def _preset(table: str, envs: int | None = None, agents: int | None = None) -> dict[str, Any]:
+    return {"table": table, "envs": envs, "agents": agents}
+
+
+TARGET_PRESETS = {
+    "Mixed, 2×5×3": _preset(DEFAULT_TABLE),
+    "A fair die, 8×8×6": _preset("(1,1,1,1,1,1)", 8, 8),
+    "Zeros first, middle and last": _preset("(0,.4,.6) (.4,0,.6) (.4,.6,0) (0,1,0)", 4),
+    "One rare action": _preset("(.999,.001) (.9999,.0001) (.99999,.00001)", 4),
+    "A long tail, 4×4×32": _preset(_row([1 / rank**2 for rank in range(1, 33)]), 4, 4),
+    "Many agents, 16×2048×4": _preset("(.1,.2,.3,.4) (.4,.3,.2,.1)", 16, 2048),
+}
+
+
+class DrawSettings(Settings):
+    alternatives = ("sampler", "own", "source")
+
+    sampler: param.Selector[str] = param.Selector(
+        default=OURS,
+        objects={label: name for name, label in SAMPLERS.items()},
+        label="Sampler",
+        doc="The built-in kernel under test.",
+    )
+    own = param.String(
+        "",
+        label="file.py:function",
+        doc="Or file.cu:kernel. Used in place of the built-in one. Reset loads it again.",
+    )
+    kind: param.Selector[str] = param.Selector(
+        default="categorical",
+        objects=["categorical", *CONTINUOUS],
+        label="Kind",
+        doc="categorical is fn(probs); the others are fn(mean, log_std).",
+    )
+    dtype: param.Selector[str] = param.Selector(
+        default="float32",
+        objects=["float32", "float64", "float16", "bfloat16"],
+        label="Input type",
+        doc="What the function is given.",
+    )
+    logits = param.Boolean(False, label="Logits", doc="It takes logits, not probabilities.")
+    numpy = param.Boolean(False, label="NumPy", doc="It takes NumPy arrays, not tensors.")
+    mask = param.Boolean(False, label="Mask", doc="It is fn(probs, mask); true means allowed.")
+    low = param.Number(None, bounds=(-1e30, 1e30), label="Low", doc="The lowest continuous action.")
+    high = param.Number(None, bounds=(-1e30, 1e30), label="High", doc="The highest.")
+    theta = param.Number(0.15, bounds=(0, 1e9), label="OU θ", doc="The noise's pull towards 0.")
+    dt = param.Number(1.0, bounds=(1e-9, 1e9), label="OU dt", doc="The noise's time step.")
+    timeout = param.Number(
+        None,
+        bounds=(1, 3600),
+        label="Timeout (s)",
+        doc="The longest wait for loading or a call (30), or for a kernel's block (5).",
+    )
+    source = param.String("", label="CUDA source", doc="A kernel's text, in place of a file.")
+    kernel = param.String("", label="Kernel", doc="Which of the source's. Empty: guessed.")
+    args = param.String("", label="Arguments", doc="Each parameter's role. Empty: guessed.")
+    init = param.String("", label="Set-up kernel", doc="It runs once, first. Empty: guessed.")
+    init_args = param.String("", label="Set-up arguments", doc="Their roles. Empty: guessed.")
+    include = param.String("", label="Include folders", doc="As for -I, with spaces between.")
+    define = param.String("", label="Macros", doc="As for -D, with spaces between: K={k} FAST")
+    block = param.String("", label="Block", doc="Threads in a block. Empty: one for each agent.")
+    grid = param.String("", label="Grid", doc="Blocks. Empty: enough for a thread for each row.")
+    shared = param.String("", label="Shared bytes", doc="For extern __shared__. Empty: 48 KB.")
+
+    @property
+    def names_server_files(self) -> bool:
+        return bool(self.own or self.source)
+
+    @property
+    def target_name(self) -> str:
+        return EDITOR_FILE if self.source else str(self.own or self.sampler)
+
+    @property
+    def kernel_file(self) -> tuple[str, str] | None:
+        """The file and the kernel, if `own` names CUDA source."""
+        found = re.fullmatch(r"(?is)(.*\.cuh?)(?::(.*))?", self.own.strip())
+        return (found[1], found[2] or "") if found else None
+
+    @property
+    def is_plain_cuda(self) -> bool:
+        if self.names_server_files:
+            return bool(self.source or self.kernel_file)
+        return self.sampler in BROKEN_KERNELS
+
+    @property
+    def kernel_patience(self) -> float:
+        return float(self.timeout or 5)
+
+    @property
+    def names_a_recording(self) -> bool:
+        return not (self.own.endswith(".py") or self.is_plain_cuda) and _is_file(self.own)
+
+    @property
+    def time_limit(self) -> float:
+        if not self.names_server_files or self.names_a_recording:
+            return super().time_limit
+        if self.is_plain_cuda:  # The compiler and the emulator have limits of their own.
+            return 60 + 4 * self.kernel_patience
+        return max(self.timeout or 30.0, 5)  # The checks between calls need a moment too.
+
+    @property
+    def sampler_kind(self) -> str:
+        if self.names_server_files:
+            return str(self.kind)
+        return str(self.sampler) if self.sampler in CONTINUOUS else "categorical"
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        if self.low is None and self.high is None:
+            return None
+        return -1.0 if self.low is None else self.low, 1.0 if self.high is None else self.high
+
+    def validate(self) -> None:
+        if len(self.source) > MAX_SOURCE_BYTES:
+            raise SettingError("source", f"it is longer than {MAX_SOURCE_BYTES:,} characters.")
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise SettingError("low", f"must be below high, which is {self.bounds[1]:g}.")
+        if self.theta * self.dt > 1:
+            raise SettingError("theta", "theta × dt must be at most 1.")
+        if self.numpy and (self.dtype == "bfloat16" or self.device == "cuda"):
+            raise SettingError("numpy", "NumPy has neither bfloat16 nor GPU arrays.")
+
+
+INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
+"""They describe the user's function, and mean nothing for a built-in one."""
+KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
+
+
+def _is_file(name: str) -> bool:
+    """Unlike Path's, it never raises, whatever the name."""
+    return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+
+
+def name_target(target: str) -> dict[str, str]:
+    """The setting for what `workbench audit` was given."""
+    if target in SAMPLERS:
+        return {"sampler": target}
+    if ":" in target or target.endswith((".py", ".cu")) or _is_file(target):
+        return {"own": target}
+    if re.search(r"[./]", target):
+        near = sorted(file.name for file in Path(target).parent.glob("*.*"))[:30]
+        raise InputError(
+            f"There is no file {target}. {suggest(Path(target).name, near) if near else ''}"
+        )
+    raise InputError(
+        f"{target!r} is not a built-in sampler, file.py:function or file.cu:kernel. "
+        + suggest(target, SAMPLERS)
+    )
+
+
+class SamplerSettings(DrawSettings):
+    job = "workbench.auditing.jobs.sampler:SamplerJob"
+    plain_text = ("table",)
+
+    table = param.String(
+        DEFAULT_TABLE,
+        label="Target",
+        doc="One row of probabilities per agent, in brackets or on its own line. "
+        "A slash or a blank line starts the next environment.",
+    )
+    envs = param.Integer(
+        None, bounds=(1, 10**9), label="Envs", doc="Repeats the table. Empty: as typed."
+    )
+    agents = param.Integer(
+        None, bounds=(1, 10**9), label="Agents", doc="Repeats the table. Empty: as typed."
+    )
+    mean = param.Number(0.5, bounds=(-3, 3), label="Mean", doc="Before any squash.")
+    log_std = param.Number(-0.5, bounds=(-5, 0.5), label="Log std", doc="Of the noise.")
+
+
+class RandomnessSettings(DrawSettings):
+    job = "workbench.auditing.jobs.randomness:RandomnessJob"
+    envs = param.Integer(8, bounds=(1, 10**9), label="Environments", doc="Copies of the world.")
+    agents = param.Integer(8, bounds=(1, 10**9), label="Agents", doc="One thread each.")
+    actions = param.Integer(4, bounds=(2, 256), label="Actions", doc="All equally likely.")

@@ -1,1 +1,0 @@
-"""Settings and snapshots: all that the views and the engine share. No torch."""

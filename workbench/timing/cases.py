@@ -1,0 +1,155 @@
+"""What is timed. Every contender goes through its public interface, with its own checks on."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import gymnasium
+import numpy as np
+import torch
+from torch.distributions import Categorical
+
+from workbench.cuda.devices import cpu_target
+from workbench.cuda.target import Target
+from workbench.envs.registry import make_env
+from workbench.samplers.categorical import Sampler
+from workbench.timing import peers
+from workbench.timing.settings import (
+    BY_ACTIONS,
+    BY_COPIES,
+    BY_THREADS,
+    CATEGORICAL,
+    GYMNASIUM,
+    MULTINOMIAL,
+    NUMPY_CUMSUM,
+    OURS,
+    TORCH_CUMSUM,
+    UNVALIDATED,
+    TimingSettings,
+)
+
+READING = "Only reading the input"
+_BYTES_PER_PROBABILITY = 40
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    target: Target
+    call: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Ours should be `ratio` times as fast as the fastest of `rivals`, on a CPU."""
+
+    rivals: tuple[str, ...]
+    ratio: float | None
+    """None only reports the comparison."""
+
+
+@dataclass(frozen=True)
+class Case:
+    work: str
+    contenders: Callable[[], list[Contender]]
+    memory: int
+    sweeps: dict[str, int] = field(default_factory=dict)
+    goals: tuple[Goal, ...] = ()
+
+
+def list_cases(settings: TimingSettings, target: Target) -> list[Case]:
+    cases = _sampler_cases(settings, target) if settings.samplers else []
+    return cases + (_cartpole_cases(settings, target) if settings.cartpole else [])
+
+
+def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
+    million = (1024, 1024, 4)
+    larger = itertools.takewhile(
+        lambda shape: shape[0] * 4096 <= settings.max_elements,
+        ((1024 * 4**n, 1024, 4) for n in itertools.count(1)),
+    )
+    by_threads = [*((10**n, 4) for n in range(1, 6)), million, *larger]
+    by_actions = [(10_000, width) for width in (2, 4, 5, 18, 64, 256)]
+    goals: dict[tuple[int, ...], tuple[Goal, ...]] = {
+        (2, 5, 3): (Goal((CATEGORICAL,), 10),),
+        million: (Goal((CATEGORICAL,), 100), Goal((READING,), None)),
+        **dict.fromkeys(
+            itertools.product((10_000, 100_000), (4, 5, 18, 64)),
+            (Goal((TORCH_CUMSUM, NUMPY_CUMSUM), 5), Goal((peers.JAX_SEARCH, peers.JAX_COUNT), 3)),
+        ),
+    }
+    cases = []
+    for shape in dict.fromkeys([(2, 5, 3), *by_threads, *by_actions, *goals]):
+        size = torch.Size(shape).numel()
+        sweeps = {BY_THREADS: size // shape[-1]} if shape in by_threads else {}
+        sweeps |= {BY_ACTIONS: shape[-1]} if shape in by_actions else {}
+        if size <= settings.max_elements:
+            work = "Sample " + "×".join(map(str, shape))
+            contenders = partial(_samplers, shape, settings, target)
+            memory = size * _BYTES_PER_PROBABILITY
+            cases.append(Case(work, contenders, memory, sweeps, goals.get(shape, ())))
+    return cases
+
+
+def _samplers(shape: tuple[int, ...], settings: TimingSettings, target: Target) -> list[Contender]:
+    seed = settings.seed
+    numpy_random = np.random.default_rng(seed)
+    table = numpy_random.random(shape, dtype=np.float32) + np.float32(0.01)
+    table /= table.sum(-1, keepdims=True)
+    probs = torch.from_numpy(table).to(target.device)
+    column = (*shape[:-1], 1)
+    sampler = Sampler(seed, target.name)
+
+    def torch_cumsum() -> torch.Tensor:
+        return torch.searchsorted(probs.cumsum(-1), torch.rand(column, device=target.device))
+
+    def numpy_cumsum() -> object:
+        return (table.cumsum(-1) > numpy_random.random(column, dtype=np.float32)).argmax(-1)
+
+    calls: peers.Calls = {
+        OURS: lambda: sampler.sample(probs),
+        CATEGORICAL: lambda: Categorical(probs).sample(),
+        UNVALIDATED: lambda: Categorical(probs, validate_args=False).sample(),
+        MULTINOMIAL: lambda: torch.multinomial(probs.view(-1, shape[-1]), 1),
+        TORCH_CUMSUM: torch_cumsum,
+        READING: probs.sum,
+    }
+    on_cpu = {NUMPY_CUMSUM: numpy_cumsum, **(peers.samplers(table, seed) if settings.peers else {})}
+    return _on(target, calls) + _on(cpu_target(), on_cpu)
+
+
+def _on(target: Target, calls: peers.Calls) -> list[Contender]:
+    return [Contender(name, target, call) for name, call in calls.items()]
+
+
+def _cartpole_cases(settings: TimingSettings, target: Target) -> list[Case]:
+    goals = Goal((GYMNASIUM,), 12), Goal((peers.GYMNAX,), 1), Goal((peers.ENVPOOL,), 1)
+    return [
+        Case(
+            f"CartPole step, {copies:,} copies",
+            partial(_cartpoles, copies, settings, target),
+            copies * 1000,
+            {BY_COPIES: copies},
+            goals if copies == 4096 else (),
+        )
+        for copies in (16, 256, 4096, 65_536)
+        if 4 * copies <= max(settings.max_elements, 64)
+    ]
+
+
+def _cartpoles(copies: int, settings: TimingSettings, target: Target) -> list[Contender]:
+    seed = settings.seed
+    ours = make_env("cartpole", copies, seed, target.name)
+    # Its NumPy implementation, not a loop over single environments.
+    theirs = gymnasium.make_vec("CartPole-v1", copies, vectorization_mode="vector_entry_point")
+    ours.reset()
+    theirs.reset(seed=seed)
+    actions = np.random.default_rng(seed).integers(2, size=(31, copies))
+    our_actions = itertools.cycle(torch.from_numpy(actions).int().to(target.device).unbind())
+    their_actions = itertools.cycle(list(actions))
+    return [
+        Contender(OURS, target, lambda: ours.step(next(our_actions))),
+        Contender(GYMNASIUM, cpu_target(), lambda: theirs.step(next(their_actions))),
+        *_on(cpu_target(), peers.cartpoles(actions, seed) if settings.peers else {}),
+    ]

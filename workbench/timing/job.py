@@ -1,0 +1,164 @@
+"""The job behind the Timing view and `workbench bench`."""
+
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import psutil
+import torch
+
+from workbench.auditing.jobs.audit import audit_job
+from workbench.auditing.settings import AuditSettings
+from workbench.core.findings import Finding, Report
+from workbench.core.job import Job
+from workbench.core.settings import usable_cores
+from workbench.core.snapshots import Focus
+from workbench.cuda.cpu import cpu_threads
+from workbench.cuda.devices import choose_device
+from workbench.cuda.memory import require_memory
+from workbench.timing import peers, race
+from workbench.timing.cases import Goal, list_cases
+from workbench.timing.measure import measure
+from workbench.timing.results import CaseResult, Comparison, Timing, TimingSnapshot
+from workbench.timing.settings import OURS, TimingSettings
+
+SLICE_SECONDS = 0.2
+AUDIT_SECONDS, AUDIT_GOAL = 4, 200e6  # draws a second, on a CPU
+BUSY_CORES = 0.5  # other programs' share at which timings are no longer the code's own
+
+
+class TimingJob(Job):
+    def __init__(self, settings: TimingSettings) -> None:
+        self._settings = settings
+        self._target, self._why_not_gpu = choose_device(settings.device)
+        self._threads = settings.threads or usable_cores()
+        self._cases = list_cases(settings, self._target)
+        for case in sorted(self._cases, key=lambda case: -case.memory)[:1]:
+            require_memory(self._target, case.memory, case.work, "max_elements")
+        self._races = bool(settings.ppo_seeds) and race.rival_is_installed()
+        self._results: list[CaseResult] = []
+        self._comparisons: list[Comparison] = []
+        self._findings: list[Finding] = []
+        self._audit_rate: float | None = None
+        self._doing = ""
+        self._seconds = self._others_cpu_seconds = 0.0
+        self._work = self._run()
+
+    def advance(self) -> None:
+        start, others = time.monotonic(), _others_cpu_seconds()
+        with cpu_threads(self._threads):
+            for _ in self._work:
+                if time.monotonic() - start > SLICE_SECONDS:
+                    break
+            else:
+                self.finished = True
+        self._seconds += time.monotonic() - start
+        self._others_cpu_seconds += _others_cpu_seconds() - others
+
+    def snapshot(self, focus: Focus = (0, 0)) -> TimingSnapshot:
+        return TimingSnapshot(
+            device=self._target.label,
+            why_not_gpu=self._why_not_gpu,
+            report=self._report(),
+            summary=self._doing,
+            progress=len(self._results) / max(1, len(self._cases) + self._races),
+            threads=self._threads,
+            results=tuple(self._results),
+            comparisons=tuple(self._comparisons),
+        )
+
+    def _run(self) -> Iterator[None]:
+        settings = self._settings
+        for case in self._cases:
+            self._doing = case.work
+            timings = yield from measure(case.contenders(), settings.rounds)
+            self._record(CaseResult(case.work, case.sweeps, timings), *case.goals)
+        if settings.audit:
+            yield from self._time_audit()
+        if self._races:
+            self._doing = race.WORK
+            seeds = [(settings.seed + n) % 2**64 for n in range(settings.ppo_seeds)]
+            try:
+                timings = yield from race.race(seeds, self._target)
+                self._record(CaseResult(race.WORK, {}, timings), race.GOAL)
+            except race.UnsolvedError as error:
+                self._findings.append(Finding("timing.unsolved", "warning", str(error)))
+        self._doing = ""
+
+    def _time_audit(self) -> Iterator[None]:
+        self._doing = "Audit of our sampler"
+        options = {"seconds": AUDIT_SECONDS, "seed": self._settings.seed}
+        job = audit_job(AuditSettings.of_target(OURS, {**options, "device": self._target.kind}))
+        while not job.finished:
+            job.advance()
+            yield
+        self._audit_rate = rate = job.snapshot().report.data["draws_per_second"]
+        if self._target.kind == "cpu" and rate < AUDIT_GOAL:
+            message = (
+                f"{self._doing}: {rate / 1e6:.0f} million draws a second, "
+                f"short of the goal of {AUDIT_GOAL / 1e6:.0f} million."
+            )
+            self._findings.append(Finding("timing.slow", "warning", message))
+
+    def _record(self, result: CaseResult, *goals: Goal) -> None:
+        self._results.append(result)
+        for goal in goals:
+            if rivals := [timing for timing in result.timings if timing.contender in goal.rivals]:
+                self._compare(result, rivals, goal.ratio if self._target.kind == "cpu" else None)
+
+    def _compare(self, result: CaseResult, rivals: list[Timing], wanted: float | None) -> None:
+        ours = result.timings[0]
+        comparison = Comparison(result.work, ours, min(rivals, key=lambda t: t.median), wanted)
+        self._comparisons.append(comparison)
+        if wanted and comparison.ratio < wanted:
+            message = (
+                f"{result.work}: {comparison.ratio:.1f}× {comparison.theirs.contender}, "
+                f"short of the goal of {wanted:g}×."
+            )
+            self._findings.append(Finding("timing.slow", "warning", message))
+
+    def _report(self) -> Report:
+        others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
+        report = Report("bench", "built-in kernels", self._target.kind, [*self._findings])
+        report.checked = ["timing.slow", "timing.busy"]
+        if not self.finished:
+            report.reason = "The timing has not finished."
+        elif not (self._results or self._audit_rate):
+            report.reason = "The settings leave nothing to time."
+        if others >= BUSY_CORES and others + self._threads > usable_cores():
+            message = f"Other programs kept {others:.1f} of {usable_cores()} cores busy meanwhile."
+            fix = "Close them, or time on fewer threads."
+            report.findings.insert(0, Finding("timing.busy", "warning", message, fix))
+        if self._settings.ppo_seeds and not self._races:
+            report.not_checked["timing.unsolved"] = (
+                f"{race.WORK} needs {race.RIVAL}: run `pip install stable-baselines3`."
+            )
+        if self._settings.peers and (absent := peers.missing()):
+            report.not_checked["timing.peers"] = (
+                f"{', '.join(absent)} not installed: run `pip install {peers.PACKAGES}`."
+            )
+        report.data = {
+            "hardware": self._target.label,
+            "threads": self._threads,
+            "rounds": self._settings.rounds,
+            "other_programs_cores": others,
+            "audit_draws_per_second": self._audit_rate,
+            "versions": {"python": platform.python_version(), "torch": torch.__version__},
+            "comparisons": [
+                {"work": c.work, "against": c.theirs.contender, "ratio": c.ratio, "goal": c.goal}
+                for c in self._comparisons
+            ],
+            "results": [
+                {"work": result.work, "timings": [asdict(timing) for timing in result.timings]}
+                for result in self._results
+            ],
+        }
+        return report
+
+
+def _others_cpu_seconds() -> float:
+    """The whole machine's CPU time, less that of this process and its compilers."""
+    machine, ours = psutil.cpu_times(), psutil.Process().cpu_times()
+    busy = machine.user + machine.system + getattr(machine, "nice", 0.0)
+    return busy - (ours.user + ours.system + ours.children_user + ours.children_system)
