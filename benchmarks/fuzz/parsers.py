@@ -41,7 +41,6 @@ from workbench.samplers.kernel.guessing import guess_init
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles
 from workbench.samplers.kernel.sizes import Shape, geometry_for
-from workbench.views.commands import command_for
 from workbench.views.form import SettingsForm
 from workbench.views.links import Link, query_of, state_of
 from workbench.views.page import VIEWS
@@ -207,7 +206,7 @@ PARSERS = {
     "runs": Parser(seeds.runs, runs),
     "set": Parser(
         lambda: seeds.assignments(PRESETS, "preset"),
-        lambda path: command_for(settings_from(_values(path))),
+        lambda path: settings_from(_values(path)).command_line(),
     ),
     "links": Parser(lambda: seeds.assignments(_LINKED, "view"), link),
     "options": Parser(seeds.options, options),

@@ -19,7 +19,6 @@ from workbench.learn.presets import PRESETS
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
-from workbench.views.commands import command_for
 from workbench.views.sharing import buttons
 from workbench.watching.folders import new_run
 from workbench.watching.options import Options
@@ -121,8 +120,8 @@ def test_a_check_that_did_not_run_has_not_gone(run, tmp_path):
 def test_the_command_in_a_report_gives_its_settings_again():
     values = {"own": "my file.cu:k", "define": "A=1 'B=2 3'", "logits": True, "low": -2, "seed": 4}
     settings = AuditSettings.from_values(values)
-    _, name, *words = shlex.split(command_for(settings))
-    given = workbench.commands[name].make_context(name, words).params
+    _, name, *words = shlex.split(settings.command_line())
+    given = workbench.get_command(None, name).make_context(name, words).params
     flags = {key: value for key, value in given.items() if value and key != "target"}
     assert AuditSettings.of_target(given["target"], flags).values() == settings.values()
 

@@ -16,7 +16,7 @@ from workbench.auditing.evidence import Evidence
 from workbench.auditing.kernel_probes import check_kernel_bad_input, list_coverage, try_uniforms
 from workbench.auditing.kernel_subject import CategoricalKernel, KernelSubject
 from workbench.auditing.odd_inputs import bind_replayed, check_bad_input, check_layout
-from workbench.auditing.settings import LAST_STAGE, AuditSettings
+from workbench.auditing.settings import AuditSettings
 from workbench.auditing.statistics import stream_sample
 from workbench.auditing.statistics.bias import Pooled, pool_by
 from workbench.auditing.statistics.frequencies import CODES, Frequencies
@@ -24,6 +24,7 @@ from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.statistics.tail import check_tail
 from workbench.auditing.subjects import CategoricalSubject, Draw, Shape, Subject
 from workbench.core.findings import Finding, Report
+from workbench.core.snapshots import InvalidInput
 from workbench.cuda.memory import require_memory
 from workbench.samplers.calling import MisbehavedError
 
@@ -66,6 +67,7 @@ class Audit:
         self._counting_rate = 0.0
         self._steps = self._run()
         self.stage = "starting"
+        self.invalid_input: InvalidInput | None = None
         self.finished = False
 
     @property
@@ -86,7 +88,7 @@ class Audit:
             "seed": self._settings.seed,
             "hardware": self._subject.hardware,
         }
-        judged = self.finished or self.stage == LAST_STAGE
+        judged = self.finished or self.invalid_input is not None
         return self._evidence.report(self._name, target.kind, judged, data)
 
     def _run(self) -> Steps:
@@ -156,7 +158,9 @@ class Audit:
             why = "an assertion on the GPU would break this process; the command checks it."
             evidence.not_checked["sampler.bad-input"] = why
             return
-        self.stage = LAST_STAGE
+        self.stage = "invalid rows"
+        fix = "Check the rows first, and raise an error that names the row."
+        self.invalid_input = InvalidInput("Given an invalid row", "sampler.bad-input", fix)
         yield  # The report is complete, should this kill the process.
         evidence.add(["sampler.bad-input"], check_bad_input(subject, *small))
 

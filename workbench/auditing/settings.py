@@ -8,17 +8,21 @@ from typing import Any
 import param
 
 from workbench.core.errors import SettingError
+from workbench.core.findings import Report
 from workbench.core.settings import Settings
 from workbench.samplers.settings import KERNEL_OPTIONS, DrawSettings, name_target
-
-LAST_STAGE = "invalid rows"
 
 
 class AuditSettings(DrawSettings):
     job = "workbench.auditing.jobs.audit:audit_job"
+    reports_a_crash = True
+
     seconds = param.Number(10.0, bounds=(0.1, 86_400), label="Seconds", doc="How long to draw for.")
     draws = param.Integer(
-        None, bounds=(1, 10**15), label="Draws", doc="About how many to make, in place of seconds."
+        None,
+        bounds=(1, 10**15),
+        label="Draws",
+        doc="About how many draws to make, in place of seconds.",
     )
     alpha = param.Number(
         0.001, bounds=(1e-12, 0.5), label="Alpha", doc="The greatest chance of a false alarm."
@@ -53,6 +57,16 @@ class AuditSettings(DrawSettings):
             raise SettingError("shape", problem)
         return sizes[0], sizes[1], sizes[2]
 
+    @property
+    def is_live(self) -> bool:
+        return False
+
+    def empty_report(self) -> Report:
+        return Report("audit", self.target_name, "unknown")
+
+    def command_words(self) -> list[str]:
+        return self.audit_words(self.flag_names())
+
     def validate(self) -> None:
         super().validate()
         _ = self.fixed_shape
@@ -68,6 +82,6 @@ def kernel_options_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
         if name in options and not isinstance(value, str):
             parts = map(str, value if isinstance(value, list | tuple) else [value])
             converted[name] = (
-                shlex.join(parts) if name in ("include", "define") else ",".join(parts)
+                shlex.join(parts) if name in AuditSettings.repeatable else ",".join(parts)
             )
     return converted

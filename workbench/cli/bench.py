@@ -1,10 +1,12 @@
 """`workbench bench`"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from workbench.cli import options
+from workbench.cli.flags import flags_of, given, set_option
+from workbench.timing.settings import BenchSettings
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -13,28 +15,18 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@options.seed_option
-@options.device_option
-@click.option("--threads", metavar="N", help="CPU threads for both sides. [default: all]")
-@options.set_option
+@flags_of(BenchSettings, "threads", "seed", "device")
+@set_option
 @options.json_option
-def bench(
-    seed: str | None,
-    device: str | None,
-    threads: str | None,
-    assignments: tuple[str, ...],
-    json_path: str | None,
-) -> int:
+def bench(assignments: tuple[str, ...], json_path: str | None, **flags: Any) -> int:
     """Time our kernels beside their peers, in one run.
 
     Settings: rounds, max_elements, samplers, cartpole, audit, peers, ppo_seeds. Each PPO race
     against Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
     """
     from workbench.cli.output import Output
-    from workbench.timing.settings import BenchSettings
 
-    given = options.changes(assignments, seed=seed, device=device, threads=threads)
-    settings = BenchSettings.from_values(given)
+    settings = BenchSettings.from_values(given(flags, assignments))
 
     from workbench.timing.job import TimingJob
 

@@ -3,10 +3,12 @@
 import click
 
 from workbench.cli import options
+from workbench.cli.flags import flags_of, given
+from workbench.core.settings import Settings
 
 
 @click.command()
-@options.device_option
+@flags_of(Settings, "device")
 @options.json_option
 def doctor(device: str | None, json_path: str | None) -> int:
     """Show what is installed and which device will be used, and run the self-check.
@@ -14,9 +16,8 @@ def doctor(device: str | None, json_path: str | None) -> int:
     With --device cuda, a GPU that does not work is an error, not a note.
     """
     from workbench.cli.output import Output
-    from workbench.core.settings import Settings
 
-    settings = Settings.from_values(options.changes((), device=device))
+    settings = Settings.from_values(given({"device": device}))
 
     from workbench.doctor.diagnosis import examine
 

@@ -5,25 +5,13 @@ from typing import Any
 import click
 
 from workbench.cli import options
+from workbench.cli.flags import flags_of, given
+from workbench.inspecting.settings import BrowseSettings, InspectSettings
 
 
 @click.command()
 @click.argument("path")
-@click.option("--dtype", metavar="TYPE", help="Of raw bytes, such as float64. [default: a guess]")
-@click.option("--shape", metavar="A,B,…", help="Of raw bytes. One length may be -1.")
-@click.option(
-    "--order",
-    metavar="ORDER",
-    multiple=True,
-    help="Of raw bytes: C or F for the axes, little or big for the bytes; repeatable.",
-)
-@click.option(
-    "--gamma", metavar="X", help="The discount. [default: a rollout's own; 0.99 for --policy]"
-)
-@click.option("--gae-lambda", metavar="X", help="A rollout's λ. [default: the file's, or fitted]")
-@click.option(
-    "--max-episode-steps", metavar="N", help="The time limit of a dataset that does not flag it."
-)
+@flags_of(InspectSettings)
 @click.option(
     "--policy", metavar="POLICY", help="file.py:function or a run, to judge from a dataset."
 )
@@ -31,7 +19,6 @@ from workbench.cli import options
 @options.json_option
 def inspect(
     path: str,
-    order: tuple[str, ...],
     policy: str | None,
     estimate_behaviour: bool,
     json_path: str | None,
@@ -49,10 +36,9 @@ def inspect(
     from workbench.cli.output import Output
     from workbench.core.scratch import ScratchFolder
     from workbench.inspecting.files import Inspection
-    from workbench.inspecting.settings import BrowseSettings, InspectSettings
     from workbench.inspecting.tables import summary, tables
 
-    values = options.changes((), path=path, order=",".join(order), **flags)
+    values = given(flags) | {"path": path}
     with ScratchFolder("input") if path == "-" else nullcontext("") as folder:
         if path == "-":
             values["path"] = str(Path(folder, "input"))

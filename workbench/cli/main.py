@@ -1,23 +1,13 @@
 """The `workbench` command. Commands import what they need only when they run."""
 
 import sys
+from pkgutil import resolve_name
 
 import click
 
 from workbench import __version__
-from workbench.cli.audit import audit
-from workbench.cli.bench import bench
-from workbench.cli.check_env import check_env
-from workbench.cli.compare import compare
-from workbench.cli.doctor import doctor
-from workbench.cli.inspect import inspect
 from workbench.cli.options import guarding_files
 from workbench.cli.process import plain_failures
-from workbench.cli.report import report
-from workbench.cli.serve import serve
-from workbench.cli.share import share
-from workbench.cli.train import train
-from workbench.cli.watch import watch
 from workbench.core.credentials import mask
 from workbench.core.errors import WorkbenchError
 
@@ -25,7 +15,33 @@ UNUSABLE = 2
 INTERRUPTED = 130
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+_COMMANDS = (
+    *("serve", "doctor", "audit", "watch", "inspect", "check-env", "train", "bench"),
+    *("report", "compare", "share", "explain"),
+)
+
+
+class _Commands(click.Group):
+    """Imports a command's module only when it is called, so that none waits for another's."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # An unknown name loads them all, so that click can suggest the nearest.
+        for name in {cmd_name} if cmd_name in _COMMANDS else _COMMANDS:
+            if name not in self.commands:
+                module = name.replace("-", "_")
+                command = resolve_name(f"workbench.cli.{module}:{module}")
+                command.callback = guarding_files(command.callback)
+                self.add_command(command)
+        return self.commands.get(cmd_name)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="workbench")
 def workbench() -> None:
     """Is my RL code doing what I think it does, and if not, where does it go wrong?
@@ -33,13 +49,6 @@ def workbench() -> None:
     Exit status: 0 for a pass, 1 with an error finding, 2 when the call or its input is unusable,
     3 when too little was seen to judge.
     """
-
-
-_COMMANDS = serve, doctor, audit, watch, inspect, check_env, train, bench, report, compare, share
-for command in _COMMANDS:
-    assert command.callback
-    command.callback = guarding_files(command.callback)
-    workbench.add_command(command)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The options that say where a command writes: its report, and its runs."""
 
 import os
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from workbench.cli.destinations import require_harmless
-from workbench.core.errors import InputError, writing
+from workbench.core.errors import writing
 from workbench.core.files import is_stream
 
 OUTPUTS = "outputs"
@@ -73,19 +73,3 @@ runs_option = click.option(
     type=click.Path(file_okay=False, path_type=Path),
     help="Where runs are kept. [default: $WORKBENCH_RUNS or ./workbench-runs]",
 )
-seed_option = click.option("--seed", metavar="N", help="[default: 0]")
-device_option = click.option("--device", metavar="auto|cpu|cuda", help="[default: auto]")
-set_option = click.option(
-    "--set", "assignments", metavar="KEY=VALUE", multiple=True, help="Change a setting; repeatable."
-)
-
-
-def changes(assignments: tuple[str, ...], **flags: Any) -> dict[str, Any]:
-    """The settings given by `--set`, and by those flags that were used."""
-    values = {}
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise InputError(f"--set takes KEY=VALUE, not {assignment!r}.")
-        values[key] = value
-    return values | {name: value for name, value in flags.items() if value is not None}

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from workbench.cli import options
+from workbench.cli.flags import flags_of, given, set_option
 from workbench.core.errors import InputError, WriteError, figure, suggest
 from workbench.core.files import user_path
+from workbench.core.settings import Settings
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
@@ -24,9 +26,8 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("preset_or_file", required=False)
-@options.seed_option
-@options.device_option
-@options.set_option
+@flags_of(Settings)
+@set_option
 @click.option("--resume", metavar="RUN", help="Carry on from a run's last checkpoint.")
 @click.option(
     "--from", "start", metavar="RUN", help="Start a new run with a run's settings and networks."
@@ -35,18 +36,17 @@ if TYPE_CHECKING:
 @options.json_option
 def train(
     preset_or_file: str | None,
-    seed: str | None,
-    device: str | None,
     assignments: tuple[str, ...],
     resume: str | None,
     start: str | None,
     runs: Path | None,
     json_path: str | None,
+    **flags: Any,
 ) -> int:
     """Train agents from a preset, or from a TOML, JSON or YAML file of settings.
 
     A Gymnasium id or file.py:factory trains on that environment. Under torchrun, the ranks
-    share the copies.
+    share the environments.
     """
     from workbench.cli.output import Output
     from workbench.learn.presets import PRESETS, settings_from, stored_settings
@@ -57,7 +57,7 @@ def train(
     if resume is not None and start is not None:
         raise InputError("--resume carries a run on and --from starts a new one. Give only one.")
     values = _values_of(preset_or_file) if preset_or_file is not None else {}
-    values = _anchored(values | options.changes(assignments, seed=seed, device=device))
+    values = _anchored(values | given(flags, assignments))
     run = find_run(resume, runs_folder(runs)) if resume is not None else None
     settings = settings_from(values) if run is None and start is None else None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from textwrap import dedent
 from typing import Any, Literal
 
 from workbench.core.findings import Finding, Severity, Where
@@ -43,6 +44,25 @@ class Check:
     """Of both examples."""
     unchecked: str = ""
     """When a report lists it as not checked."""
+
+    @property
+    def area(self) -> str:
+        return self.code.partition(".")[0]
+
+    def entry(self) -> str:
+        """Its entry in the reference, as Markdown that also reads well in a terminal."""
+        kinds = ", ".join(self.severities) or "none; it only names what was not checked"
+        commands = ", ".join(f"`{command}`" for command in self.commands)
+        parts = [
+            f"### `{self.code}`",
+            self.summary,
+            f"Severity: {kinds}. Commands: {commands}.",
+            dedent(self.explanation).strip(),
+            self.unchecked and f"Not checked: {dedent(self.unchecked).strip()}",
+            f"Bad:\n\n```{self.language}\n{dedent(self.bad).strip()}\n```",
+            f"Good:\n\n```{self.language}\n{dedent(self.good).strip()}\n```",
+        ]
+        return "\n\n".join(part.strip() for part in parts if part)
 
     def finding(
         self,

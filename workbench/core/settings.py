@@ -1,22 +1,24 @@
-"""Settings are declared once. Widgets, config files, `--set` and validation all read that."""
+"""Settings are declared once. Widgets, flags, config files and validation all read that."""
 
 import math
 import os
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Any, ClassVar, Self
 
 import param
 
 from workbench.core.errors import SettingError, suggest
+from workbench.core.findings import Report
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 class Settings(param.Parameterized):
-    """Treated as immutable: `changed` makes a checked copy."""
+    """Everything that one job needs to know. Treated as immutable: `changed` makes a copy."""
 
     job: ClassVar[str]
     """The `Job` that serves these settings, as "module:name". It is named, not imported, since
@@ -25,6 +27,14 @@ class Settings(param.Parameterized):
     """Text settings that never reach a compiler or name a file, so that a link may set them."""
     alternatives: ClassVar[tuple[str, ...]] = ()
     """Settings that choose the same thing. A later one that is not empty overrides the earlier."""
+    not_flags: ClassVar[tuple[str, ...]] = ()
+    """Settings that the command takes in some other way. Each of the rest is one of its flags."""
+    repeatable: ClassVar[tuple[str, ...]] = ()
+    """Text settings whose flag may be given several times. Their words are quoted as a shell's."""
+    saves_a_run: ClassVar[bool] = False
+    """Whether the job writes a run folder, which counts against a guest's disk and time."""
+    reports_a_crash: ClassVar[bool] = False
+    """Whether a crash or a hang of the user's code is a finding, added to `empty_report`."""
 
     seed = param.Integer(
         0, bounds=(0, 2**64 - 1), label="Seed", doc="The same seed gives the same draws."
@@ -60,6 +70,46 @@ class Settings(param.Parameterized):
     def time_limit(self) -> float:
         """Seconds for one slice of the job, after which its process is ended."""
         return 300
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the job's slices are short enough to share a worker with the live plots."""
+        return False
+
+    def empty_report(self) -> Report:
+        """The report before anything was checked. Needed only with `reports_a_crash`."""
+        raise NotImplementedError
+
+    def command_words(self) -> list[str]:
+        """What follows `workbench` in the command that does this job. Empty if there is none."""
+        return []
+
+    def command_line(self) -> str:
+        words = self.command_words()
+        return shlex.join(["workbench", *words]) if words else ""
+
+    @classmethod
+    def flag_names(cls) -> list[str]:
+        return [name for name in cls.fields() if name not in cls.not_flags]
+
+    def as_flags(self, names: Iterable[str]) -> list[str]:
+        """Those of the named settings that are not at their default, as `--name=value`."""
+        words = []
+        for name in names:
+            value, flag = getattr(self, name), flag_of(name)
+            if value != self.fields()[name].default:
+                values = shlex.split(value) if name in self.repeatable else [value]
+                words += [flag if one is True else f"{flag}={one}" for one in values]
+        return words
+
+    def as_assignments(self, *always: str) -> list[str]:
+        """The seed, and `--set name=value` for `always` and each setting not at its default."""
+        words = ["--seed", str(self.seed)]
+        for name, field in self.fields().items():
+            value = getattr(self, name)
+            if name in always or (name != "seed" and value != field.default):
+                words += ["--set", f"{name}={'' if value is None else value}"]
+        return words
 
     @classmethod
     def fields(cls) -> dict[str, Any]:
@@ -129,6 +179,10 @@ def _as_declared(name: str, fields: Mapping[str, Any]) -> str:
 
     same = (field for field in fields if american(field) == american(name))
     return name if name in fields else next(same, name)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def setting_name(key: object) -> str:

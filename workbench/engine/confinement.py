@@ -21,7 +21,6 @@ from workbench.core.settings import Settings
 from workbench.cuda.memory import Ration, rationing
 from workbench.engine.quota import MB, Allowance, require_free_disk
 from workbench.formats.limits import UNPACKING_RATION
-from workbench.learn.settings import RunSettings
 from workbench.runs.folder import runs_folder
 
 # Estimates come first. This is for what they miss, and leaves room for libraries that load late.
@@ -72,7 +71,7 @@ def confined(allowance: Allowance | None, usage: Usage, settings: Settings) -> I
 
 def require_room(allowance: Allowance, usage: Usage, settings: Settings, run: Path | None) -> None:
     """Before a job starts and after each slice, unless that was its last."""
-    if not isinstance(settings, RunSettings) and run is None:
+    if not settings.saves_a_run and run is None:
         return
     if usage.cpu_seconds > allowance.job_seconds:
         minutes = allowance.job_seconds / 60
@@ -122,7 +121,7 @@ def _cpu_alarm(seconds: float) -> Iterator[None]:
 @contextlib.contextmanager
 def _memory_ceiling(room: int, settings: Settings) -> Iterator[None]:
     # CUDA's driver maps memory in its own ways, and does not recover from a refusal.
-    only_reads = settings.files_read and not isinstance(settings, RunSettings)
+    only_reads = settings.files_read and not settings.saves_a_run
     if sys.platform != "linux" or (sys.modules["torch"].cuda.is_available() and not only_reads):
         yield
         return

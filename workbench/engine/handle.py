@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from workbench.auditing.settings import AuditSettings
 from workbench.core.errors import SettingError
 from workbench.core.settings import Settings
 from workbench.core.snapshots import Focus, Snapshot
@@ -95,7 +94,7 @@ class JobHandle:
 
     @property
     def status(self) -> Status:
-        """A paced job works for the eye: it goes on only once its snapshot has been taken."""
+        """The job's state now. Reading it lets a paced job go on, so hidden views use no CPU."""
         with self._changed:
             if self._unseen:
                 self._unseen = False
@@ -298,7 +297,7 @@ class JobHandle:
     def _blame(self, settings: Settings, request: Request, death: Death) -> None:
         """The user's code ended its process. Running it again would only do the same."""
         self._running, self._steps = False, 0
-        if isinstance(settings, AuditSettings):
+        if settings.reports_a_crash:
             last = self._progress.snapshot if self._progress and not request.settings else None
             self._progress = Progress(after_death(settings, last, death), True, 0, None)
             self._current = True

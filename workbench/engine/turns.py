@@ -8,7 +8,6 @@ from weakref import WeakKeyDictionary
 from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle
 from workbench.engine.quota import Account
-from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
 Lane = Literal["live", "long", "files", "own"]
 
@@ -19,7 +18,7 @@ def lane_of(settings: Settings, account: Account) -> Lane:
     """Short slices are kept apart from long ones, and both from what might end its process."""
     if settings.names_server_files:
         return "files" if account.guest else "own"
-    if isinstance(settings, SamplerSettings | RandomnessSettings) and not settings.is_plain_cuda:
+    if settings.is_live:
         return "live"
     return "long"
 

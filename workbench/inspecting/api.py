@@ -3,8 +3,8 @@
 import difflib
 import os
 from argparse import Namespace
-from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass, replace
+from collections.abc import Mapping
+from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,7 +15,7 @@ from workbench.inspecting.files import Inspection
 from workbench.inspecting.rollouts import check as rollout
 from workbench.inspecting.rollouts.arrays import ROLES, role_of
 from workbench.inspecting.rollouts.factors import factor_of
-from workbench.inspecting.settings import NAN_STAGE, EnvSettings, InspectSettings
+from workbench.inspecting.settings import EnvSettings, InspectSettings
 
 
 def inspect(path: str | os.PathLike[str], **options: Any) -> Report:
@@ -58,9 +58,8 @@ def check_env(target: Any, against: Any = None, **options: Any) -> Report:
     Names are loaded in a process of their own. Objects run in this one.
     """
     if isinstance(target, str) and isinstance(against or "", str):
-        return run_env_check(
-            EnvSettings.from_values({**options, "own": target, "against": against or ""})
-        )
+        settings = EnvSettings.from_values({**options, "own": target, "against": against or ""})
+        return run_isolated(settings).report
     from workbench.inspecting.environments.check import (
         EnvCheck,  # Only now, for it brings in torch.
     )
@@ -70,14 +69,3 @@ def check_env(target: Any, against: Any = None, **options: Any) -> Report:
     while not check.finished:
         check.advance()
     return check.report()
-
-
-def run_env_check(
-    settings: EnvSettings, show: Callable[[float, str], None] = lambda *_: None
-) -> Report:
-    report = run_isolated(settings, show).report
-    if report.data.pop("stage", None) == NAN_STAGE:  # Its process ended over what we did to it.
-        death, *others = report.findings
-        message = f"Once a NaN was planted in it, i{death.message[1:]}"
-        report.findings = [*others, replace(death, severity="warning", message=message)]
-    return replace(report, command="check-env")

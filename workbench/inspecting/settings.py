@@ -5,23 +5,37 @@ import re
 import param
 
 from workbench.core.errors import SettingError
+from workbench.core.findings import Report
 from workbench.core.settings import Settings
-
-NAN_STAGE = "planting a NaN"
 
 _ORDERS = {"c": "C", "row": "C", "f": "F", "fortran": "F", "column": "F"}
 _ORDERS |= {"little": "little", "<": "little", "big": "big", ">": "big"}
 
 
 class InspectSettings(Settings):
+    not_flags = ("path", "seed", "device")
+    repeatable = ("order",)
+
     path = param.String("", label="Path on the server", doc="A file, or a folder of logs.")
     dtype = param.String("", label="Type", doc="Of raw bytes, such as float64. Empty: a guess.")
     shape = param.String("", label="Shape", doc="Of raw bytes, such as 100,3 or -1,3.")
-    order = param.String("", label="Order", doc="Of raw bytes: C or F, and little or big.")
-    gamma = param.Number(None, bounds=(0, 1), label="γ", doc="A rollout's discount. Empty: fitted.")
-    gae_lambda = param.Number(None, bounds=(0, 1), label="λ", doc="A rollout's λ. Empty: fitted.")
+    order = param.String(
+        "", label="Order", doc="Of raw bytes: C or F for the axes, little or big for the bytes."
+    )
+    gamma = param.Number(
+        None,
+        bounds=(0, 1),
+        label="γ",
+        doc="The discount. Empty: a rollout's own, or fitted; 0.99 to judge a policy.",
+    )
+    gae_lambda = param.Number(
+        None, bounds=(0, 1), label="λ", doc="A rollout's λ. Empty: the file's, or fitted."
+    )
     max_episode_steps = param.Integer(
-        None, bounds=(1, 10**9), label="Time limit", doc="Of a dataset that does not flag it."
+        None,
+        bounds=(1, 10**9),
+        label="Time limit",
+        doc="The time limit of a dataset that does not flag it.",
     )
 
     @property
@@ -49,12 +63,15 @@ class InspectSettings(Settings):
 
     @property
     def orders(self) -> set[str]:
-        words = re.findall(r"[a-z]+|[^\s,a-z-]", self.order.lower())
+        words = re.findall(r"[a-z]+|[^\s,'a-z-]", self.order.lower())
         found = {_ORDERS.get(word, "") for word in words if word not in ("major", "endian")}
         if "" in found or found >= {"C", "F"} or found >= {"little", "big"}:
             problem = f"must be C or F, little or big, or one of each; not {self.order!r}."
             raise SettingError("order", problem)
         return found
+
+    def command_words(self) -> list[str]:
+        return ["inspect", self.path, *self.as_flags(InspectSettings.flag_names())]
 
     def validate(self) -> None:
         _ = self.sizes, self.orders
@@ -70,6 +87,9 @@ class BrowseSettings(InspectSettings):
     selection = param.String("", label="Slice", doc="As in NumPy, such as 0, :, 10:20.")
     mended = param.Boolean(True, label="As it should be read")
     copy = param.Integer(None, bounds=(0, 2**53), label="Copy", doc="Whose steps are drawn.")
+
+    def command_words(self) -> list[str]:
+        return ["inspect", self.title, *self.as_flags(InspectSettings.flag_names())]
 
 
 class FollowSettings(Settings):
@@ -91,16 +111,24 @@ class FollowSettings(Settings):
 
 class EnvSettings(Settings):
     job = "workbench.inspecting.environments.job:EnvJob"
+    not_flags = ("own",)
+    reports_a_crash = True
+
     own = param.String(
         "cartpole", label="Environment", doc="A built-in name, a Gymnasium id, or file.py:factory."
     )
-    against = param.String("", label="Reference", doc="Another, to step with the same actions.")
+    against = param.String(
+        "", label="Reference", doc="A reference environment, stepped with the same actions."
+    )
     steps = param.Integer(3000, bounds=(10, 100_000), label="Steps", doc="Of each copy.")
     num_envs = param.Integer(
         64, bounds=(1, 1_000_000), label="Copies", doc="For a built-in, or a factory that asks."
     )
     timeout = param.Number(
-        60.0, bounds=(0.5, 86_400), label="Timeout", doc="Longest wait for loading or a call."
+        60.0,
+        bounds=(0.5, 86_400),
+        label="Timeout",
+        doc="Longest wait for loading or a call, in seconds.",
     )
 
     @property
@@ -111,6 +139,8 @@ class EnvSettings(Settings):
     def time_limit(self) -> float:
         return float(self.timeout)
 
-    @property
-    def target_name(self) -> str:
-        return str(self.own)
+    def empty_report(self) -> Report:
+        return Report("check-env", self.own, "unknown")
+
+    def command_words(self) -> list[str]:
+        return ["check-env", self.own, *self.as_flags(self.flag_names())]

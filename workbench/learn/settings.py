@@ -12,6 +12,7 @@ from workbench.core.snapshots import Snapshot
 
 class RunSettings(Settings):
     job = "workbench.learn.job:TrainingJob"
+    saves_a_run = True
     preset: ClassVar[str]
     learner: ClassVar[str]
     """A key in `learn/registry.py`."""
@@ -48,6 +49,9 @@ class RunSettings(Settings):
     def goal(self) -> float | None:
         """The return below which a finished run is warned of, if one is known."""
         return None
+
+    def command_words(self) -> list[str]:
+        return ["train", self.preset, *self.as_assignments()]
 
     def stored(self) -> dict[str, Any]:
         """What `settings_from` takes to give these settings again."""

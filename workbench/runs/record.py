@@ -26,7 +26,6 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.lines import LineReader
 from workbench.runs.series import ThinnedSeries
 from workbench.runs.verdict import rejudged
-from workbench.views.commands import command_for
 
 _DAMAGE = (KeyError, TypeError, ValueError, AttributeError, IndexError)
 
@@ -129,7 +128,7 @@ def _mapping(value: Any) -> dict[str, Any]:
 def _command(command: str, settings: dict[str, Any]) -> str:
     try:
         if command == "train":
-            return command_for(settings_from(settings))
+            return settings_from(settings).command_line()
         if command != "watch":
             return ""
         ranks = settings.get("ranks")

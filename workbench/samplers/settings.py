@@ -37,6 +37,8 @@ TARGET_PRESETS = {
 
 class DrawSettings(Settings):
     alternatives = ("sampler", "own", "source")
+    not_flags = ("sampler", "own", "source", "kernel")
+    repeatable = ("include", "define")
 
     sampler: param.Selector[str] = param.Selector(
         default=OURS,
@@ -59,31 +61,53 @@ class DrawSettings(Settings):
         default="float32",
         objects=["float32", "float64", "float16", "bfloat16"],
         label="Input type",
-        doc="What the function is given.",
+        doc="The type that the function is given.",
     )
-    logits = param.Boolean(False, label="Logits", doc="It takes logits, not probabilities.")
-    numpy = param.Boolean(False, label="NumPy", doc="It takes NumPy arrays, not tensors.")
-    mask = param.Boolean(False, label="Mask", doc="It is fn(probs, mask); true means allowed.")
-    low = param.Number(None, bounds=(-1e30, 1e30), label="Low", doc="The lowest continuous action.")
-    high = param.Number(None, bounds=(-1e30, 1e30), label="High", doc="The highest.")
-    theta = param.Number(0.15, bounds=(0, 1e9), label="OU θ", doc="The noise's pull towards 0.")
-    dt = param.Number(1.0, bounds=(1e-9, 1e9), label="OU dt", doc="The noise's time step.")
+    logits = param.Boolean(
+        False, label="Logits", doc="The function takes logits, not probabilities."
+    )
+    numpy = param.Boolean(False, label="NumPy", doc="The function takes NumPy arrays, not tensors.")
+    mask = param.Boolean(
+        False, label="Mask", doc="The function is fn(probs, mask); true means allowed."
+    )
+    low = param.Number(
+        None,
+        bounds=(-1e30, 1e30),
+        label="Low",
+        doc="The lowest continuous action. Empty: -1 if squashed.",
+    )
+    high = param.Number(
+        None,
+        bounds=(-1e30, 1e30),
+        label="High",
+        doc="The highest continuous action. Empty: 1 if squashed.",
+    )
+    theta = param.Number(0.15, bounds=(0, 1e9), label="OU θ", doc="The OU noise's pull towards 0.")
+    dt = param.Number(1.0, bounds=(1e-9, 1e9), label="OU dt", doc="The OU noise's time step.")
     timeout = param.Number(
         None,
         bounds=(1, 3600),
         label="Timeout (s)",
-        doc="The longest wait for loading or a call (30), or for a kernel's block (5).",
+        doc="Longest wait, in seconds. Empty: 30 for loading or a call, 5 for a kernel's block.",
     )
     source = param.String("", label="CUDA source", doc="A kernel's text, in place of a file.")
     kernel = param.String("", label="Kernel", doc="Which of the source's. Empty: guessed.")
-    args = param.String("", label="Arguments", doc="Each parameter's role. Empty: guessed.")
-    init = param.String("", label="Set-up kernel", doc="It runs once, first. Empty: guessed.")
-    init_args = param.String("", label="Set-up arguments", doc="Their roles. Empty: guessed.")
-    include = param.String("", label="Include folders", doc="As for -I, with spaces between.")
-    define = param.String("", label="Macros", doc="As for -D, with spaces between: K={k} FAST")
-    block = param.String("", label="Block", doc="Threads in a block. Empty: one for each agent.")
-    grid = param.String("", label="Grid", doc="Blocks. Empty: enough for a thread for each row.")
-    shared = param.String("", label="Shared bytes", doc="For extern __shared__. Empty: 48 KB.")
+    args = param.String("", label="Arguments", doc="Each kernel parameter's role. Empty: guessed.")
+    init = param.String("", label="Set-up kernel", doc="A set-up kernel, run once. Empty: guessed.")
+    init_args = param.String(
+        "",
+        label="Set-up arguments",
+        doc="The roles of the set-up kernel's parameters. Empty: guessed.",
+    )
+    include = param.String("", label="Include folders", doc="Folders of headers.")
+    define = param.String("", label="Macros", doc="Macros, such as K={k} or FAST.")
+    block = param.String(
+        "", label="Block", doc="Threads in a block, as X[,Y,Z]. Empty: one for each agent."
+    )
+    grid = param.String(
+        "", label="Grid", doc="Blocks, as X[,Y,Z]. Empty: enough for a thread for each row."
+    )
+    shared = param.String("", label="Shared bytes", doc="Bytes of extern __shared__. Empty: 48 KB.")
 
     @property
     def names_server_files(self) -> bool:
@@ -104,6 +128,10 @@ class DrawSettings(Settings):
         if self.names_server_files:
             return bool(self.source or self.kernel_file)
         return self.sampler in BROKEN_KERNELS
+
+    @property
+    def is_live(self) -> bool:
+        return not self.is_plain_cuda
 
     @property
     def kernel_patience(self) -> float:
@@ -132,6 +160,14 @@ class DrawSettings(Settings):
         if self.low is None and self.high is None:
             return None
         return -1.0 if self.low is None else self.low, 1.0 if self.high is None else self.high
+
+    def command_words(self) -> list[str]:
+        """The audit of this sampler."""
+        return self.audit_words(DrawSettings.flag_names())
+
+    def audit_words(self, flags: list[str]) -> list[str]:
+        subject = self.target_name + (f":{self.kernel}" if self.kernel else "")
+        return ["audit", subject, *self.as_flags(flags)]
 
     def validate(self) -> None:
         if len(self.source) > MAX_SOURCE_BYTES:

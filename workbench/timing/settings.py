@@ -46,6 +46,9 @@ class TimingSettings(Settings):
 
     audit = peers = False  # Only the command has these.
 
+    def command_words(self) -> list[str]:
+        return ["bench", *self.as_assignments("ppo_seeds")]
+
     def validate(self) -> None:
         if not (self.samplers or self.cartpole or self.audit or self.ppo_seeds):
             raise SettingError("samplers", "nothing is left to time.")

@@ -27,7 +27,9 @@ class AuditJob(Job):
 
     def snapshot(self, focus: Focus = (0, 0)) -> AuditSnapshot:
         audit, where = self._audit, (self._subject.hardware, self._choice.why_not_gpu)
-        return AuditSnapshot(*where, audit.report(), audit.stage, audit.progress)
+        return AuditSnapshot(
+            *where, audit.report(), audit.stage, audit.progress, if_killed=audit.invalid_input
+        )
 
     def close(self) -> None:
         self._subject.close()

@@ -11,6 +11,7 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Report, Severity, Where, by_severity
+from workbench.core.snapshots import InvalidInput
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for
@@ -41,7 +42,7 @@ from workbench.inspecting.environments.trace import (
     restarts,
     with_finite_readings,
 )
-from workbench.inspecting.settings import NAN_STAGE, EnvSettings
+from workbench.inspecting.settings import EnvSettings
 from workbench.samplers.loading import describe, users_line
 
 _VALUES = ("value.nan", "value.inf")
@@ -72,6 +73,7 @@ class EnvCheck:
             self._not_checked["env.differs"] = _STOPPED
         self._data: dict[str, Any] = {"num_envs": self._driver.copies}
         self.stage, self.progress, self.finished = "starting", 0.0, False
+        self.invalid_input: InvalidInput | None = None
         self._work = self._stages()
 
     def advance(self) -> None:
@@ -103,7 +105,7 @@ class EnvCheck:
         found = by_severity([*observed, *self._findings])
         # A check that found something has run, even if it did not get to its end.
         ran = {finding.code for finding in found}
-        judged = self.finished or self.stage == NAN_STAGE  # That last one may end the process.
+        judged = self.finished or self.invalid_input is not None
         not_checked = {
             c: why for c, why in self._not_checked.items() if c not in ran or why != _STOPPED
         }
@@ -120,7 +122,7 @@ class EnvCheck:
             found,
             [code for code in codes if code not in not_checked],
             not_checked,
-            self._data | {"stage": self.stage} if not self.finished else dict(self._data),
+            dict(self._data),
             self._reason if judged else "The check has not finished.",
         )
 
@@ -170,7 +172,8 @@ class EnvCheck:
         self._observed = driver.observer.all_findings()  # What follows is invalid on purpose.
         if self._owns_env and not self._has("env.reset", "value.nan", "value.inf"):
             work = nan_after_reset(recorder, trace, mode, seed)
-            if survivor := (yield from self._during(NAN_STAGE, (0.9, 1), work)):
+            self.invalid_input = InvalidInput("Once a NaN was planted in it")
+            if survivor := (yield from self._during("planting a NaN", (0.9, 1), work)):
                 self._findings.append(survivor)
 
     def _has(self, *codes: str) -> bool:

@@ -17,5 +17,7 @@ class EnvJob(Job):
         self.finished = self._check.finished
 
     def snapshot(self, focus: Focus = (0, 0)) -> AuditSnapshot:
-        report = self._check.report()
-        return AuditSnapshot(report.device, "", report, self._check.stage, self._check.progress)
+        check, report = self._check, self._check.report()
+        return AuditSnapshot(
+            report.device, "", report, check.stage, check.progress, if_killed=check.invalid_input
+        )

@@ -17,7 +17,6 @@ from workbench.core.findings import Report
 from workbench.engine.handle import Status
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
-from workbench.views.commands import command_for
 from workbench.views.finding_cards import cards, without_source
 from workbench.views.job_view import JobView
 from workbench.views.sharing.download import Download
@@ -43,7 +42,7 @@ def job_record(status: Status | None) -> Record | None:
     assert status.snapshot and status.settings  # noqa: PT018
     values = status.settings.values()
     values.pop("path", None)  # An upload's place on the server is no use to a reader.
-    return Record("", status.snapshot.report, values, versions(), command_for(status.settings))
+    return Record("", status.snapshot.report, values, versions(), status.settings.command_line())
 
 
 def record_of_view(view: Any) -> Record | None:
