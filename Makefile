@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 DESKTOP := $(DISPLAY)$(WAYLAND_DISPLAY)$(filter Darwin,$(shell uname))
 
-.PHONY: serve test lint cuda
+.PHONY: serve test lint reference cuda
 
 serve: .venv/.app
 	@{ command -v c++ || command -v g++ || command -v clang++; } >/dev/null || $(INSTALL) ziglang
@@ -23,6 +23,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/.dev
+	$(BIN)/python scripts/write_reference.py
+	$(BIN)/python -m tests.release.surface
 
 cuda: .venv/.cuda
 

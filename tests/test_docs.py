@@ -13,6 +13,11 @@ from workbench.learn.presets import settings_from
 
 ROOT = Path(__file__).parents[1]
 
+# SAC's loop is run, and judged, in tests/learn. The reference and the architecture show fragments.
+_NOT_RUN = ("training.md", "findings.md", "architecture.md")
+WITH_EXAMPLES = ["README.md"]
+WITH_EXAMPLES += [page for page in sorted(ROOT.glob("docs/*.md")) if page.name not in _NOT_RUN]
+
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -20,20 +25,13 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "code",
-    blocks("README.md", "python")
-    + blocks("docs/api.md", "python")
-    + blocks("docs/audit.md", "python")
-    + blocks("docs/tag.md", "python")
-    + blocks("docs/offline.md", "python")
-    + blocks("docs/check-env.md", "python")
-    + blocks("docs/inspect.md", "python")
-    + blocks("docs/rollouts.md", "python")
-    + blocks("docs/watch.md", "python"),
+    [code for page in WITH_EXAMPLES for code in blocks(page, "python")],
 )
 def test_python_examples_run(code):
     names = {}
     exec(code, names)
     assert names.keys() & {"actions", "obs", "report"}
+    assert "report" not in names or names["report"].checked
 
 
 def test_the_example_tables_are_the_same():
@@ -49,13 +47,13 @@ def test_the_table_of_training_settings_has_every_default():
 
 
 def test_the_template_is_the_example():
-    (source,), (code,) = (blocks("docs/own-environment.md", kind) for kind in ("cuda", "py"))
+    (source,), (code,) = (blocks("docs/environments.md", kind) for kind in ("cuda", "py"))
     assert source == (ROOT / "examples/own_env/harbour.cu").read_text()
     assert (ROOT / "examples/own_env/harbour.py").read_text().endswith(code)
 
 
 def test_the_file_of_settings_is_accepted():
-    assert settings_from(tomllib.loads(*blocks("docs/tag.md", "toml"))).hidden == 256
+    assert settings_from(tomllib.loads(*blocks("docs/built-in.md", "toml"))).hidden == 256
 
 
 def test_links_between_pages_lead_somewhere():

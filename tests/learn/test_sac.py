@@ -152,7 +152,7 @@ def test_n_step_returns_never_span_episodes(n, reduction, endings):
 
 def test_the_manuals_loop_learns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    manual = (Path(__file__).parents[2] / "docs/sac.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
     names = {}
     exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], names)
     env, total = workbench.make_env("wall", 1000, 9, "cpu"), 0

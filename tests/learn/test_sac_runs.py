@@ -140,9 +140,11 @@ def test_another_environment_brings_its_defaults_and_needs_trust():
 
 
 def test_the_manual_has_every_default():
-    manual = (Path(__file__).parents[2] / "docs/sac.md").read_text().split("## Settings")[1]
+    manual = (
+        (Path(__file__).parents[2] / "docs/training.md").read_text().split("## SAC's settings")[1]
+    )
     rows = re.findall(
-        r"^\| `(\w+)` \| (\S+) \| ([^\s|]*) ?\|", manual.split("\n## ")[0], re.MULTILINE
+        r"^\| `(\w+)` \| (\S+) \| ([^\s|]*) ?\|", manual.split("\n##")[0], re.MULTILINE
     )
     for kind, column in ((SacSettings, 0), (WallSettings, 1)):
         listed = {name: (cells[column] or cells[0]).lower() for name, *cells in rows}

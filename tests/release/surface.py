@@ -1,21 +1,29 @@
-"""The public surface, one promise to a line: `python -m tests.release.surface`."""
+"""What the manual promises, one line each. `make reference` adds new lines to surface.txt."""
 
 import dataclasses
 import inspect
 import re
+from functools import cache
+from pathlib import Path
 
 import click
 
 import workbench
 from workbench.auditing.settings import AuditSettings
 from workbench.cli.main import workbench as commands
+from workbench.core.checks import declared_checks
 from workbench.envs.registry import ENVIRONMENTS
 from workbench.learn.presets import PRESETS
 from workbench.samplers.catalogue import BROKEN, CONTINUOUS, OURS, PLAIN
 from workbench.timing.settings import BenchSettings
 
-# A Dataset is only ever returned. Its other members serve our own learners.
-OF_DATASET = """episodes lengths returns action_count metrics dropped observations actions rewards
+ROOT = Path(__file__).parents[2]
+PINNED = Path(__file__).with_name("surface.txt")
+_FOR_MAINTAINERS = ("architecture.md", "benchmarks.md", "strain.md")
+
+
+# Its other members have everyday names, which the manual uses for other things.
+_OF_DATASET = """episodes lengths returns action_count metrics dropped observations actions rewards
 next_observations terminated truncated probabilities save"""
 
 
@@ -46,17 +54,15 @@ def python_names():
         if inspect.isclass(value) and issubclass(value, Exception):
             yield from (f"{name} is {base.__name__}" for base in value.__mro__[1:-2])
             continue
-        if name == "Dataset":
-            public = OF_DATASET.split()
-            yield from (x for x in members(name, value) if re.split(r"\W", x)[1] in public)
-            continue
-        yield from arguments(name, value)
+        # These are only ever returned, so their constructors are not public.
+        yield from [name] if name in ("Dataset", "Finding", "Report") else arguments(name, value)
         if inspect.isclass(value):
             yield from members(name, value)
 
 
 def flags():
-    for name, command in commands.commands.items():
+    for name in commands.list_commands(None):
+        command = commands.get_command(None, name)
         for option in command.params:
             if not isinstance(option, click.Option):
                 yield f"workbench {name} {option.name.upper()}"
@@ -74,8 +80,36 @@ def built_in_names():
 
 
 def surface():
-    return sorted({*python_names(), *flags(), *built_in_names()})
+    """All that a program could reach, whether or not the manual shows it."""
+    codes = (f"code {code}" for code in declared_checks())
+    return {*python_names(), *flags(), *built_in_names(), *codes}
+
+
+@cache
+def words_in_the_manual():
+    """The names that it sets as code."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "".join(page.read_text() for page in pages if page.name not in _FOR_MAINTAINERS)
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))
+    code += " " + code.replace("-", "_")  # A flag is also a keyword.
+    return {
+        word for pattern in (r"\w+", r"[\w-]+", r"[\w.-]+") for word in re.findall(pattern, code)
+    }
+
+
+def is_shown(line):
+    """Whether the manual has the line's names. An argument's name need not be there."""
+    if member := re.match(r"Dataset\.(\w+)", line):
+        return member[1] in _OF_DATASET.split()
+    if " is " in line or line.startswith("workbench "):
+        names = re.findall(r"(?<= )-\S+", line)
+    elif "(" in line or " " not in line:
+        names = line.partition("(")[0].split(".") + re.findall(r"keyword: (\w+)", line)
+    else:
+        names = line.split()[-1:]
+    return words_in_the_manual().issuperset(names)
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    lines = {*PINNED.read_text().splitlines(), *filter(is_shown, surface())}
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(lines)))

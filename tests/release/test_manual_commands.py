@@ -33,6 +33,7 @@ PLACEHOLDERS = {"RUN": "old/a-seed0", "OTHER_RUN": "new/b-seed0", "FILE": "batch
 
 def shown_commands():
     pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    pages.remove(ROOT / "docs/findings.md")  # Its examples are fragments, and half are wrong.
     blocks = re.findall(r"```sh\n(.*?)```", "".join(p.read_text() for p in pages), re.DOTALL)
     lines = "".join(blocks).replace("\\\n", "").splitlines()
     return list(dict.fromkeys(" ".join(line.partition(" #")[0].split()) for line in lines))

@@ -1,15 +1,13 @@
-from pathlib import Path
+from tests.release.surface import PINNED, is_shown, surface
 
-from tests.release.surface import surface
-
-RELEASED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+RELEASED = set(PINNED.read_text().splitlines())
 
 
-def test_nothing_that_was_released_has_gone_or_changed():
+def test_nothing_that_the_manual_promised_has_gone_or_changed():
     """Programs rely on each line. Mend the code, not the list."""
-    assert RELEASED - set(surface()) == set()
+    assert RELEASED - surface() == set()
 
 
-def test_what_is_new_is_public_on_purpose():
-    """To promise it for ever, add its line to surface.txt."""
-    assert set(surface()) - RELEASED == set()
+def test_the_list_has_just_what_the_manual_shows():
+    """`make reference` adds what is new. What is pinned must stay in the manual."""
+    assert set(filter(is_shown, surface())) == RELEASED
