@@ -58,7 +58,7 @@ def guarding_files(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def json_option(command: Any) -> Any:
-    """With it comes `--html`, which `Output` takes from the context: commands need not pass it."""
+    """Adds `--json` and `--html`. `Output` takes the second from click's context."""
     words = "Also write it as one HTML file that opens offline."
     html = file_option("--html", words, expose_value=False)
     return only_json_option(html(command))

@@ -114,7 +114,7 @@ def _values_of(name: str) -> dict[str, Any]:
 
 
 def _anchored(values: dict[str, Any], beside: Path = Path()) -> dict[str, Any]:
-    """With whole paths for file.py:name, so that the run resumes from any folder.
+    """Makes each file.py:name absolute, so that the run resumes from any folder.
 
     A file is looked for in the working folder, and then in `beside`.
     """

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class _PythonLike(click.Command):
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        """As for Python itself, all that follows `-m module` belongs to the module."""
+        """Gives all that follows `-m module` to the module, as Python does."""
         takes_value = {n for p in self.params if not getattr(p, "is_flag", True) for n in p.opts}
         position = 0
         while position < len(args) and args[position].startswith("-") and args[position] != "--":

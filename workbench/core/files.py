@@ -19,7 +19,7 @@ PARTIALS = f".*.{'[0-9a-f]' * 32}.partial"
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. `Path.expanduser` raises where no such home is known."""
+    """A typed path with ~ expanded. `Path.expanduser` would raise where no such home is known."""
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
@@ -34,7 +34,10 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
-    """What will be rewritten in a moment need not be `durable`, which waits for the disk."""
+    """Opens a temporary file that replaces `path` once it is whole.
+
+    `durable` waits for the disk, which is not needed for what will be rewritten in a moment.
+    """
     partial = partial_beside(path)
     try:
         with partial.open("wb") as file:
@@ -58,7 +61,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def saving(path: Path) -> Iterator[IO[bytes]]:
-    """For a file that the user has named. If writing fails, an earlier one stays as it was."""
+    """Opens a file that the user has named. If writing fails, an earlier one stays as it was."""
     with writing(path):
         if is_stream(path):
             with path.open("wb") as file:

@@ -10,7 +10,11 @@ from workbench.core.snapshots import Focus, Snapshot
 
 
 class Job(ABC):
-    """Its constructor refuses unusable settings, and leaves no trace if nothing follows."""
+    """A piece of work that advances in short slices, and can give a snapshot between them.
+
+    A command and a view run the same job. Its constructor refuses unusable settings, and leaves no
+    trace on disk if the job is never advanced.
+    """
 
     period = 0.0
     """Seconds from the start of one slice to the next in the page. 0 runs flat out."""

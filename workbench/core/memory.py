@@ -10,7 +10,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def free_memory() -> int:
-    """In bytes. A container, or a process under `ulimit`, sees more than it may take."""
+    """The bytes that this process may still take, within any container's limit or `ulimit`."""
     free = [psutil.virtual_memory().available]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):

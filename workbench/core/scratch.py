@@ -42,14 +42,14 @@ class ScratchFolder(tempfile.TemporaryDirectory[str]):
 
 
 def hold(descriptor: int) -> None:
-    """Until it is closed. Where locks do not work, `may_be_held` is always true."""
+    """Locks an open file until it is closed. Where locks do not work, it always counts as held."""
     if sys.platform != "win32":
         with suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def may_be_held(path: Path) -> bool:
-    """Only reads, so it also works on a read-only disk."""
+    """Whether a process may hold the file's lock. This only reads, so it needs no write access."""
     if sys.platform == "win32":
         return True
     try:

@@ -48,12 +48,12 @@ class Settings(param.Parameterized):
 
     @property
     def names_server_files(self) -> bool:
-        """Only a trusted visitor may ask for such a job. It gets a process of its own."""
+        """Whether it loads code or files. Such a job needs trust, and gets its own process."""
         return False
 
     @property
     def files_read(self) -> tuple[str, ...]:
-        """If it only reads files as data, all of them. Guests may then use it on their uploads."""
+        """The files that the job reads, if it runs no code. Guests may use it on uploads."""
         return ()
 
     @property

@@ -28,12 +28,15 @@ _UNESTIMATED_MEMORY = 600 * MB
 
 
 class _OutOfTime(BaseException):
-    """Not an Exception, which the job might catch and take for its subject's fault."""
+    """Raised in a job whose slice has used up its CPU time.
+
+    It is not an Exception, which the job might catch and take for its subject's fault.
+    """
 
 
 @dataclass
 class Usage:
-    """Of one job, so far."""
+    """What one guest's job has used so far."""
 
     memory: int = 0
     cpu_seconds: float = 0
@@ -42,6 +45,7 @@ class Usage:
 
 @contextlib.contextmanager
 def confined(allowance: Allowance | None, usage: Usage, settings: Settings) -> Iterator[None]:
+    """Limits the memory and CPU time of the code inside, and adds what it used to `usage`."""
     if allowance is None:
         yield
         return
@@ -70,7 +74,7 @@ def confined(allowance: Allowance | None, usage: Usage, settings: Settings) -> I
 
 
 def require_room(allowance: Allowance, usage: Usage, settings: Settings, run: Path | None) -> None:
-    """Before a job starts and after each slice, unless that was its last."""
+    """Raises if a guest's training run has used up its CPU time or its share of the disk."""
     if not settings.saves_a_run and run is None:
         return
     if usage.cpu_seconds > allowance.job_seconds:

@@ -83,7 +83,7 @@ class FileRecorder:
 
 
 def _absolute(name: object) -> str:
-    """Empty for a descriptor."""
+    """The absolute path of what was opened, or an empty string for a file descriptor."""
     is_path = isinstance(name, str | bytes | os.PathLike)
     return os.path.abspath(os.fsdecode(name)) if is_path else ""  # type: ignore[arg-type]  # noqa: PTH100
 

@@ -27,6 +27,8 @@ State = Literal["starting", "waiting", "queued", "running", "paused", "finished"
 
 @dataclass(frozen=True)
 class Status:
+    """What a view needs to know about its job at one moment."""
+
     state: State
     snapshot: Snapshot | None
     """None unless it is of the settings that were last asked for."""
@@ -47,7 +49,7 @@ class Status:
         return self.state not in ("finished", "failed") and not self.changed_files
 
     def says_the_same_as(self, other: "Status | None") -> bool:
-        """Not `==`, which would compare the arrays of two snapshots."""
+        """Whether there is nothing new to draw. `==` would compare two snapshots' arrays."""
         return (
             other is not None
             and other.snapshot is self.snapshot
@@ -57,6 +59,12 @@ class Status:
 
 
 class JobHandle:
+    """The server's side of one job: what its view has asked for, and the newest reply.
+
+    Views call the first group of methods. The scheduler calls the rest, to learn which request to
+    send to a worker next and to hand over its reply.
+    """
+
     def __init__(
         self, number: int, changed: threading.Condition, account: Account, exclusive: bool
     ) -> None:

@@ -12,7 +12,7 @@ from workbench.engine.quota import Allowance
 
 @dataclass(frozen=True)
 class Request:
-    """With no flag and no settings, it asks for a snapshot alone."""
+    """Tells a worker to start, advance or drop a job, or else only asks for its snapshot."""
 
     job: int
     focus: Focus = (0, 0)
@@ -32,6 +32,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Progress:
+    """A worker's reply while a job is sound: its snapshot, and what it has used."""
+
     snapshot: Snapshot
     finished: bool
     period: float
@@ -44,6 +46,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Problem:
+    """A worker's reply when a job is refused or fails, with the setting to blame, if any."""
+
     message: str
     setting: str | None = None
     saved_in: Path | None = None

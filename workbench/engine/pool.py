@@ -35,7 +35,7 @@ class Engine:
         return share
 
     def visible(self, root: Path, folders: list[Path]) -> list[Path]:
-        """Of these folders in the runs folder, a guest sees their own and those that are shared."""
+        """The run folders that this tab may see. A guest sees their own, and those shared."""
         if not self.guest:
             return folders
         allowed = shared_folders(root) | self.scheduler.runs_of(self._account)

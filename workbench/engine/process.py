@@ -21,6 +21,8 @@ class WorkerDiedError(Exception):
 
 
 class Death(NamedTuple):
+    """How a worker process ended."""
+
     how: str
     hung: bool
     where: Where
@@ -41,7 +43,10 @@ def _start_worker(last_words: str) -> subprocess.Popen[bytes]:
 
 
 class WorkerProcess:
-    """Create it on a thread that lives as long as it should: on Linux it dies with that thread."""
+    """A worker process, which answers one request at a time over a pipe.
+
+    Create it on a thread that lives as long as it should: on Linux it dies with that thread.
+    """
 
     def __init__(self) -> None:
         descriptor, self._last_words_path = tempfile.mkstemp(".scratch", "workbench-worker-")
@@ -90,7 +95,7 @@ class WorkerProcess:
         return self._death
 
     def kill(self) -> None:
-        """Also ends any compiler that it started."""
+        """Kills the worker, and any compiler that it started."""
         with contextlib.suppress(OSError):
             if sys.platform == "win32":
                 self._process.kill()

@@ -33,7 +33,7 @@ UNTRUSTED = "Only a trusted visitor may load code or files."
 
 @dataclass(frozen=True, eq=False)
 class Account:
-    """One browser tab."""
+    """One browser tab, to which the time, memory and disk of its jobs are charged."""
 
     guest: bool = False
     address: str = ""
@@ -47,7 +47,7 @@ Claims = list[tuple[Account, int]]
 
 @dataclass(frozen=True)
 class Allowance:
-    """For one request of one job."""
+    """What a guest's job may use during one request."""
 
     memory: int
     memory_now: int
@@ -58,6 +58,8 @@ class Allowance:
 
 
 class Quotas:
+    """Keeps count of what guests have used, and works out each job's allowance."""
+
     def __init__(self) -> None:
         self.memory = psutil.virtual_memory().total // 4
         """For all guests' jobs together."""
@@ -131,7 +133,7 @@ def _uploads() -> ScratchFolder:
 
 
 def uploads_folder() -> Path:
-    """It goes when the server does."""
+    """The temporary folder for visitors' uploads, which is removed when the server ends."""
     return Path(_uploads().name).resolve()
 
 

@@ -39,7 +39,7 @@ class _Slot:
 
     @property
     def temporary(self) -> bool:
-        """It ends with its last job."""
+        """Whether the worker ends with its last job."""
         return self.lanes[0] in ("files", "own")
 
     def active(self) -> list[JobHandle]:
@@ -48,6 +48,8 @@ class _Slot:
 
 
 class Scheduler:
+    """Places each job in a worker, and runs one thread for each worker to serve its jobs."""
+
     def __init__(self, workers: int | None) -> None:
         self.quotas = Quotas()
         self._changed = threading.Condition()

@@ -15,7 +15,10 @@ _HEAD_START_SECONDS = 0.25
 
 
 def lane_of(settings: Settings, account: Account) -> Lane:
-    """Short slices are kept apart from long ones, and both from what might end its process."""
+    """The kind of worker that a job needs.
+
+    Short slices are kept apart from long ones, and both from code that might end its process.
+    """
     if settings.names_server_files:
         return "files" if account.guest else "own"
     if settings.is_live:
@@ -24,7 +27,7 @@ def lane_of(settings: Settings, account: Account) -> Lane:
 
 
 class Turns:
-    """One worker's. The tab that has had the least of its time goes next."""
+    """Shares one worker's time fairly: the tab that has had the least goes next."""
 
     def __init__(self) -> None:
         self._spent: WeakKeyDictionary[Account, float] = WeakKeyDictionary()

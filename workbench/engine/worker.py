@@ -121,7 +121,7 @@ def _drop(jobs: dict[int, _Held], number: int) -> None:
 
 
 def _exit_if_gpu_is_broken() -> None:
-    """After an illegal access CUDA stays broken until the process ends. A new one takes over."""
+    """Ends this worker after an illegal access, since CUDA stays broken until its process ends."""
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         try:
