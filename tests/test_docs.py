@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from workbench.formats.probability_table import read_probability_table
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.presets import settings_from
 
 ROOT = Path(__file__).parents[1]

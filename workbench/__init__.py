@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from workbench.formats.datasets.loading import load_dataset
     from workbench.inspecting.api import check_env, check_rollout, inspect
     from workbench.learn.checkpoint import load_policy
-    from workbench.learn.offline.judging import evaluate_offline
+    from workbench.learn.offline.evaluation import evaluate_offline
     from workbench.learn.offline.recording import record_dataset
     from workbench.learn.sac.agent import SAC
     from workbench.samplers.categorical import Sampler
@@ -62,7 +62,7 @@ _HOMES = {
     "audit": "workbench.auditing.api",
     "check_env": "workbench.inspecting.api",
     "check_rollout": "workbench.inspecting.api",
-    "evaluate_offline": "workbench.learn.offline.judging",
+    "evaluate_offline": "workbench.learn.offline.evaluation",
     "inspect": "workbench.inspecting.api",
     "load_dataset": "workbench.formats.datasets.loading",
     "load_policy": "workbench.learn.checkpoint",

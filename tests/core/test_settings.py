@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from workbench.core.errors import SettingError
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.sac.settings import SacSettings
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.timing.settings import TimingSettings

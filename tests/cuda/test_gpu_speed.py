@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import workbench
 from tests.cuda import ptx
 from tests.cuda.test_ptx import interpreted, uniform
+from workbench.learn.learner import learner_type
 from workbench.learn.presets import settings_from
-from workbench.learn.registry import learner_type
 from workbench.learn.returns import advantages
 
 SECTOR, WARP = 32, 32
@@ -108,7 +108,7 @@ def waits_in_a_rollout(**values):
     learner = learner_type(type(settings))(settings)
     learner.play()
     with HostWaits() as waits, waits.operations:
-        assert len(list(itertools.islice(learner.stepper.each(9, 0), 8))) == 8
+        assert len(list(itertools.islice(learner.runner.steps(9, 0), 8))) == 8
     return waits.seen
 
 

@@ -12,7 +12,7 @@ from workbench.core.job import start_job
 from workbench.cuda.devices import cpu_target
 from workbench.engine import worker
 from workbench.engine.messages import Request
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.settings import TARGET_PRESETS, RandomnessSettings, SamplerSettings
 from workbench.timing import race
 from workbench.timing.cases import READING, Contender, list_cases

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import wait_until
 from workbench.engine.pool import Engine
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.timing.settings import TimingSettings
 

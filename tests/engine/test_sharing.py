@@ -16,7 +16,7 @@ from workbench.engine.pool import Engine
 from workbench.engine.quota import Account, Quotas, admit, uploads_folder
 from workbench.engine.turns import Turns
 from workbench.inspecting.settings import BrowseSettings, EnvSettings, FollowSettings
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.runs.sharing import set_shared
 from workbench.samplers.settings import SamplerSettings
 

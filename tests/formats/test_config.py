@@ -2,7 +2,7 @@ import pytest
 
 from workbench.core.errors import InputError
 from workbench.formats.config import read_config
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 
 TEXTS = [
     "# réglages\nlearning_rate = 1e-3\ntotal_steps = 10_000\nanneal = false\n",

@@ -12,8 +12,8 @@ import workbench
 from workbench.core.job import start_job
 from workbench.cuda.devices import choose_device, cpu_target, random_words
 from workbench.doctor.diagnosis import examine
-from workbench.learn.on_policy.settings import TrainSettings
-from workbench.learn.ppo import PPO
+from workbench.learn.ppo.settings import TrainSettings
+from workbench.learn.ppo.trainer import PPO
 from workbench.samplers import categorical
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.timing.settings import TimingSettings

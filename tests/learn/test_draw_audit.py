@@ -4,23 +4,23 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from workbench.learn.on_policy.draw_audit import DrawAudit
-from workbench.learn.on_policy.heads import Heads
+from workbench.learn.ppo.checks import DrawAudit
+from workbench.learn.ppo.networks import Heads
 
-STEPS, COPIES, AGENTS, ACTIONS = 8, 24, 5, 6
+STEPS, ENVS, AGENTS, ACTIONS = 8, 24, 5, 6
 
 
 def audited(draw, seed, rollouts=30, sharpness=3):
     generator = torch.Generator().manual_seed(seed)
     audit, alarms = DrawAudit("", Heads(spaces.Discrete(ACTIONS)), 1), []
-    last = torch.zeros(COPIES, AGENTS, 1, dtype=torch.long)
+    last = torch.zeros(ENVS, AGENTS, 1, dtype=torch.long)
     for _ in range(rollouts):
         tables, actions = [], []
         for _ in range(STEPS):
             # All agents think alike, and like to repeat themselves.
             logits = sharpness * torch.randn(ACTIONS, generator=generator)
             tables.append((logits + 2 * (torch.arange(ACTIONS) == last)).log_softmax(-1))
-            noise = torch.rand(COPIES, AGENTS, 1, generator=generator)
+            noise = torch.rand(ENVS, AGENTS, 1, generator=generator)
             actions.append(last := draw(tables[-1].exp(), noise))
         measured = audit.measure([torch.stack(tables)[..., None, :]], torch.stack(actions))
         alarms.append(audit.add([measured]))

@@ -53,7 +53,7 @@ def test_the_curriculum_follows_its_formulas():
     assert settings.aversion(10_000) == pytest.approx(1 - 1 / math.e)
     entropy = [settings.entropy_weight("firm", k) for k in (30_000, 40_000, 90_000)]
     assert entropy == pytest.approx([0.5, 0.5 / math.e, 0.05])
-    assert settings.plan("government").learning_rate == pytest.approx(5e-5)
+    assert settings.role_config("government").learning_rate == pytest.approx(5e-5)
 
 
 @pytest.mark.parametrize(
@@ -151,9 +151,10 @@ def test_what_does_not_fit_is_refused_by_name(short, tmp_path, values, message):
         job_for(tmp_path, **SHORT | responding | values)
 
 
-def test_an_overflow_stops_the_run_with_copy_agent_and_field(tmp_path):
+def test_an_overflow_stops_the_run_with_environment_agent_and_field(tmp_path):
     report = train(tmp_path, **SHORT | {"interest": 1e20})
     assert codes(report) == ["value.nan"]
     assert (
-        "consumer 0 in copy 0 is nan in the field 'budget (digit 1)'" in report.findings[0].message
+        "consumer 0 in environment 0 is nan in the field 'budget (digit 1)'"
+        in report.findings[0].message
     )

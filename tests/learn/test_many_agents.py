@@ -10,7 +10,7 @@ import workbench
 from tests.envs.own import doors
 from tests.learn.support import codes, curves, finish, job_for, resume, train, weights
 from workbench.cli.train import _values_of
-from workbench.learn.on_policy import stepping
+from workbench.learn.ppo import rollout
 
 QUICK = {"num_envs": 32, "rollout_steps": 8, "epochs": 2, "minibatches": 2, "eval_episodes": 16}
 
@@ -20,7 +20,7 @@ def own(monkeypatch, tmp_path):
     """Trains on a factory, as if it had been named as file.py:factory."""
 
     def run(factory, updates=20, **values):
-        monkeypatch.setattr(stepping, "named_factory", lambda name: factory)
+        monkeypatch.setattr(rollout, "named_factory", lambda name: factory)
         values = {"env": "own.py:make", "learning_rate": 0.01, **QUICK} | values
         return train(tmp_path / "runs", total_steps=256 * updates, **values)
 
@@ -74,10 +74,10 @@ def test_the_users_kernel_is_learned_under_its_masks(own, tmp_path, algorithm):
         (
             "fuel[agent] = -1",
             "value.nan",
-            "observation of agent 2 in copy 0 is nan in the field 'range'",
+            "observation of agent 2 in environment 0 is nan in the field 'range'",
         ),
-        ("fuel[agent] = NAN", "value.nan", "In that copy's state, fuel[2] is not finite"),
-        ("reward[agent] = INFINITY", "value.inf", "the reward of agent 2 in copy 0 is inf"),
+        ("fuel[agent] = NAN", "value.nan", "In that environment's state, fuel[2] is not finite"),
+        ("reward[agent] = INFINITY", "value.inf", "the reward of agent 2 in environment 0 is inf"),
     ],
 )
 def test_the_first_nan_stops_the_run_and_is_placed(own, tmp_path, fault, code, said):
@@ -94,7 +94,7 @@ def test_the_first_nan_stops_the_run_and_is_placed(own, tmp_path, fault, code, s
 def test_a_mask_that_forbids_every_action_is_named(own, tmp_path):
     report = own(doors(tmp_path, "k != locked[agent]", "agent != 1"))
     assert codes(report) == ["env.mask"]
-    assert "agent 1 in copy 0 forbids every action" in report.findings[0].message
+    assert "agent 1 in environment 0 forbids every action" in report.findings[0].message
 
 
 @pytest.mark.parametrize(

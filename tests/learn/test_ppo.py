@@ -6,10 +6,9 @@ from gymnasium import spaces
 from tests import references
 from workbench.core.errors import SettingError
 from workbench.cuda.devices import cpu_target
-from workbench.learn.on_policy.heads import Heads
-from workbench.learn.on_policy.objective import value_term
-from workbench.learn.on_policy.settings import TrainSettings
-from workbench.learn.ppo import PPO
+from workbench.learn.ppo.networks import Heads
+from workbench.learn.ppo.settings import TrainSettings
+from workbench.learn.ppo.trainer import PPO
 from workbench.learn.returns import advantages, finished_returns
 
 
@@ -39,12 +38,12 @@ def test_episode_returns_carry_over_rollouts():
 @torch.no_grad()
 def test_a_time_limit_bootstraps_from_the_final_observation_and_a_fall_does_not():
     trainer = agent(rollout_steps=64, reward_scale=1)
-    trainer.stepper.adapter.env.max_episode_steps = 15
-    learner, rollout = trainer.roles[""], trainer.collect()[0][""]
-    returns = learner.estimate(rollout).returns.view_as(rollout.rewards)
+    trainer.runner.adapter.env.max_episode_steps = 15
+    model, rollout = trainer.roles[""], trainer.collect()[0][""]
+    returns = trainer.compute_advantages("", rollout).returns.view_as(rollout.rewards)
     timed_out = rollout.truncated & ~rollout.terminated
     assert min(timed_out.sum(), rollout.terminated.sum()) > 20
-    future = learner.networks.value(rollout.final_obs[timed_out])
+    future = model.networks.value(rollout.final_obs[timed_out])
     torch.testing.assert_close(returns[timed_out], 1 + 0.99 * future)
     torch.testing.assert_close(returns[rollout.terminated], rollout.rewards[rollout.terminated])
     assert (rollout.final_obs[:-1] != rollout.obs[1:]).any(-1)[timed_out[:-1]].all()
@@ -58,10 +57,15 @@ def test_returns_are_discounted_at_every_step():
 
 
 def test_values_are_clipped_sample_by_sample():
-    values = torch.tensor([0.5, -0.3], requires_grad=True)
-    loss = value_term(values, torch.zeros(2), torch.ones(2), "huber", 0.1)
-    loss.backward()
-    assert (loss.item(), values.grad.tolist()) == (pytest.approx(0.6025), [0, -0.5])
+    trainer = agent(
+        value_loss="huber", value_clip=0.1, value_coef=1, epochs=1, minibatches=1, max_grad_norm=1e9
+    )
+    batch = trainer.compute_advantages("", trainer.collect()[0][""]).select(torch.arange(2))
+    old = batch.values - torch.tensor([0.5, -0.3])
+    metrics = trainer.update("", batch._replace(values=old, returns=old + 1))
+    # The first sample takes its clipped loss, which has no gradient.
+    gradient = trainer.roles[""].networks.value_head.bias.grad.item()
+    assert (metrics["value_loss"], gradient) == pytest.approx((0.6025, -0.5), abs=1e-6)
 
 
 def test_heads_add_their_log_probabilities_and_entropies_under_a_mask():
@@ -70,7 +74,7 @@ def test_heads_add_their_log_probabilities_and_entropies_under_a_mask():
     actions = torch.tensor([[1, 2, 4]]).expand(50, 3)
     parts = logits.masked_fill(~mask, -torch.inf).split([3, 3, 20], -1)
     each = [torch.distributions.Categorical(logits=part) for part in parts]
-    log_probs, entropy = heads.judge(logits, None, mask, actions)
+    log_probs, entropy = heads.log_prob_and_entropy(logits, None, mask, actions)
     torch.testing.assert_close(log_probs, sum(map(lambda d, a: d.log_prob(a), each, actions.T)))
     torch.testing.assert_close(entropy, sum(d.entropy() for d in each).mean())
 

@@ -19,19 +19,18 @@ TORCHRUN += ["--local-addr=127.0.0.1"]
 UNEQUAL_RANKS = """
 import torch
 from workbench.core.errors import InputError
-from workbench.learn.on_policy.role import Batch
-from workbench.learn.ppo import PPO
+from workbench.learn.ppo.trainer import PPO
 from workbench.learn.ranks import joined_ranks
 from workbench.learn.presets import settings_from
 
 def gradients(trainer, batch):
-    learner = trainer.roles[""]
-    learner.improve(batch, 0.01)
-    return torch.cat([weight.grad.flatten() for weight in learner.weights])
+    trainer.update("", batch)
+    return torch.cat([weight.grad.flatten() for weight in trainer.weights])
 
-settings = settings_from({"device": "cpu", "num_envs": 5, "max_grad_norm": 1e9})
+one_step = {"epochs": 1, "minibatches": 1, "entropy_coef": 0.01, "max_grad_norm": 1e9}
+settings = settings_from({"device": "cpu", "num_envs": 5} | one_step)
 alone = PPO(settings)
-batch = alone.roles[""].estimate(alone.collect()[0][""])
+batch = alone.compute_advantages("", alone.collect()[0][""])
 wanted = gradients(alone, batch)
 with joined_ranks("cpu") as ranks:
     trainer = PPO(settings)

@@ -19,10 +19,10 @@ import workbench
 from tests.support import SEEDED
 from workbench import WorkbenchError
 from workbench.cuda.devices import cpu_target
+from workbench.learn.sac.networks import SQUASHES, squashed_draw
 from workbench.learn.sac.noise import UPDATING, Noise
 from workbench.learn.sac.replay import Replay
 from workbench.learn.sac.settings import AgentSettings
-from workbench.learn.sac.squashing import SQUASHES, squashed_draw
 
 E, S, A = 40, 3, 2
 LOW, HIGH = [0.9, -5.0], [1.1, 3.0]

@@ -13,7 +13,7 @@ from tests.learn.support import finish
 from workbench.learn.checkpoint import read_checkpoint
 from workbench.learn.job import TrainingJob
 from workbench.learn.presets import settings_from
-from workbench.learn.sac import pitfalls
+from workbench.learn.sac import planted_bugs
 from workbench.learn.sac.settings import PITFALLS, SacSettings, WallSettings
 
 ENVS = Path(__file__).with_name("box_envs.py")
@@ -65,7 +65,7 @@ def test_each_pitfall_is_caught_and_its_absence_passes(pitfall, monkeypatch):
     code, severity, line = CAUGHT[pitfall]
     assert [(f.code, f.severity) for f in found] == [(code, severity)]
     if line:
-        assert found[0].where.file == pitfalls.__file__
+        assert found[0].where.file == planted_bugs.__file__
         assert line in found[0].evidence["source"]
 
 

@@ -2,7 +2,7 @@
 
 import math
 
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.runs.writer import RunWriter
 
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)>"

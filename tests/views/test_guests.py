@@ -118,9 +118,9 @@ async def test_a_guests_training_is_bounded_and_harms_nobody_elses(tabs, server,
     await other.sees("2,048 of")
 
     tab.set("CPU threads", "1")
-    tab.set("Copies", "1000000")
+    tab.set("Environments", "1000000")
     await tab.sees("the limit for a guest")
-    for label, value in (("Copies", "64"), ("Epochs", "100"), ("Minibatches", "1024")):
+    for label, value in (("Environments", "64"), ("Epochs", "100"), ("Minibatches", "1024")):
         tab.set(label, value)
     await tab.until(lambda: "minibatches=1024" in tab.query and "Paused" in tab.status)
     tab.press("Run")

@@ -17,7 +17,7 @@ from tests.runs.made_up import HOSTILE, make_run
 from tests.support import wait_until
 from workbench.core.findings import Finding, Report
 from workbench.engine.pool import Engine
-from workbench.learn.on_policy.tag_presets import TagGridSettings
+from workbench.learn.ppo.settings import TagGridSettings
 from workbench.runs.writer import RunWriter
 from workbench.views.file_section import LISTED_ARRAYS, FileSection
 from workbench.views.finding_cards import MAX_CARDS, OPEN_CARDS

@@ -16,8 +16,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from tensordict import TensorDict
 
 from tests.watching.parts import blamed, serious
-from workbench.learn.on_policy.settings import TrainSettings
-from workbench.learn.ppo import PPO
+from workbench.learn.ppo.settings import TrainSettings
+from workbench.learn.ppo.trainer import PPO
 
 ON_POLICY = {"n_steps": 32, "batch_size": 32, "n_epochs": 2}
 # As many quantiles as samples, so that their axes can be mistaken for each other.

@@ -77,7 +77,7 @@ class Inspection:
 
     def judge(self, policy: str, estimate_behaviour: bool) -> None:
         """Adds what the dataset says of a policy to the report."""
-        from workbench.learn.offline.judging import evaluate_offline  # It brings in torch.
+        from workbench.learn.offline.evaluation import evaluate_offline  # It brings in torch.
 
         report, gamma = self.report, self._settings.gamma
         if self.dataset is None:

@@ -11,8 +11,8 @@ from torch import nn
 
 from workbench.core.errors import InputError, require_known_format
 from workbench.core.files import user_path
+from workbench.learn.learner import learner_type
 from workbench.learn.presets import preset_named
-from workbench.learn.registry import learner_type
 from workbench.learn.sac.settings import SacSettings
 from workbench.runs.folder import CHECKPOINT, find_run, read_manifest, runs_folder
 

@@ -1,22 +1,21 @@
 """What a training run needs from an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import nn
 
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding, Report
+from workbench.core.findings import Finding
 from workbench.cuda.devices import choose_device
 from workbench.learn.ranks import current_ranks
 from workbench.learn.settings import RunSettings
 
 
-class UnsoundError(Exception):
-    """Training must stop, and what it has now must not be saved."""
+class InvalidRunError(Exception):
+    """Training met an invalid value and must stop, without saving its present state."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -24,14 +23,15 @@ class UnsoundError(Exception):
 
 
 class Learner(ABC):
-    """Its constructor refuses unusable settings. Any method may raise UnsoundError."""
+    """A learning algorithm, as a `TrainingRun` drives it.
+
+    The constructor refuses unusable settings, and any method may raise InvalidRunError.
+    """
 
     checked: tuple[str, ...] = ()
     """The codes that it looks for, beyond those of every run."""
     spans_ranks = False
-
-    watcher: Callable[[], AbstractContextManager[Report]] | None = None
-    """Runs a block under the checks of `workbench watch`. The job lends it."""
+    """Whether it can train under `torchrun`."""
 
     def __init__(self, settings: RunSettings) -> None:
         self.settings, self.ranks = settings, current_ranks()
@@ -44,7 +44,7 @@ class Learner(ABC):
     @property
     @abstractmethod
     def mean_return(self) -> float | None:
-        """Of recent episodes, if any has ended."""
+        """The mean return of recent episodes, if any has ended."""
 
     @property
     @abstractmethod
@@ -52,7 +52,7 @@ class Learner(ABC):
 
     @abstractmethod
     def iterate(self) -> dict[str, float]:
-        """A bounded slice of training, which raises `step`. Returns its metrics."""
+        """Trains for a short while, advances `step`, and returns the metrics."""
 
     @abstractmethod
     def evaluate(self) -> float | None:
@@ -63,22 +63,22 @@ class Learner(ABC):
 
     @abstractmethod
     def documents(self) -> dict[str, dict[str, Any]]:
-        """By file name, what the page shows beside the curves. Written at each checkpoint."""
+        """The JSON documents that the page draws, by file name. Written at each checkpoint."""
 
     def files(self, final: bool) -> dict[str, bytes]:
-        """By file name, what has fallen due since the last call."""
+        """The other files that have fallen due since the last call, by name."""
         return {}
 
     def findings(self) -> list[Finding]:
-        """All that hold so far. The run records each code once, and trains on."""
+        """All findings so far. The run records each code once, and trains on."""
         return []
 
     def not_checked(self) -> dict[str, str]:
-        """By code, why one that it looks for could not be checked, so far."""
+        """The codes in `checked` that could not be checked so far, each with the reason."""
         return {}
 
     def results(self) -> dict[str, Any]:
-        """Joins the run's status and the report's data."""
+        """The entries that it adds to the run's status and to the report's data."""
         return {}
 
     @abstractmethod
@@ -94,4 +94,10 @@ class Learner(ABC):
         """The policy in a `state_dict`, for `workbench.load_policy`."""
 
     def close(self) -> None:  # noqa: B027
-        """Frees what is not just memory."""
+        """Closes its environments."""
+
+
+def learner_type(preset: type[RunSettings]) -> type[Learner]:
+    """Imports the learner that a preset names."""
+    kind: type[Learner] = resolve_name(preset.learner)
+    return kind

@@ -5,32 +5,19 @@ from typing import Any
 
 from workbench.core.errors import InputError, SettingError, suggest
 from workbench.core.settings import setting_name
-from workbench.learn.curriculum import CurriculumSettings, EconomySettings, SmallEconomySettings
-from workbench.learn.offline.settings import CatchSettings, OfflineSettings, UnpluggedSettings
-from workbench.learn.on_policy.settings import OwnEnvSettings, TrainSettings
-from workbench.learn.on_policy.tag_presets import TagContinuousSettings, TagGridSettings
-from workbench.learn.sac.settings import SacSettings, WallSettings
+from workbench.learn.offline import settings as offline
+from workbench.learn.ppo import curriculum
+from workbench.learn.ppo import settings as ppo
+from workbench.learn.sac import settings as sac
 from workbench.learn.settings import RunSettings
 
-_KINDS: tuple[type[RunSettings], ...] = (
-    TrainSettings,
-    TagGridSettings,
-    TagContinuousSettings,
-    SmallEconomySettings,
-    CurriculumSettings,
-    EconomySettings,
-    OwnEnvSettings,
-    WallSettings,
-    SacSettings,
-    CatchSettings,
-    UnpluggedSettings,
-    OfflineSettings,
-)  # fmt: skip
-PRESETS = {kind.preset: kind for kind in _KINDS}
+PRESETS: dict[str, type[RunSettings]] = {
+    kind.preset: kind for module in (ppo, curriculum, sac, offline) for kind in module.PRESETS
+}
 
 
 def settings_from(values: Mapping[str, Any]) -> RunSettings:
-    """The key `preset` names the one to start from, or else `env` does. The others change it."""
+    """Starts from the preset that `preset`, or else `env`, names, and applies the other values."""
     changes = dict(values)
     keys = {setting_name(key): key for key in values}
     if (
@@ -39,7 +26,7 @@ def settings_from(values: Mapping[str, Any]) -> RunSettings:
         and str(values[keys["env"]]).strip().lower() in PRESETS
     ):
         keys["preset"] = keys["env"]
-    name = (OwnEnvSettings if "env" in keys else TrainSettings).preset
+    name = (ppo.OwnEnvSettings if "env" in keys else ppo.TrainSettings).preset
     return preset_named(changes.pop(keys["preset"]) if "preset" in keys else name).from_values(
         changes
     )
@@ -53,7 +40,10 @@ def preset_named(given: object) -> type[RunSettings]:
 
 
 def stored_settings(stored: Mapping[str, Any], source: object) -> RunSettings:
-    """A setting that is newer than the file has its default, which must do what was done before."""
+    """Reads a saved run's settings.
+
+    A setting that is newer than the file gets its default, which must keep the old behaviour.
+    """
     try:
         return settings_from(stored)
     except SettingError as error:

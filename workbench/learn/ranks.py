@@ -12,7 +12,7 @@ from torch import distributed
 from workbench.core.errors import InputError
 
 Value = TypeVar("Value")
-PATIENCE = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 
 
 class RankLostError(Exception):
@@ -20,7 +20,7 @@ class RankLostError(Exception):
 
 
 class Ranks:
-    """Every rank must call the same methods in the same order."""
+    """This process's place among the ranks. All must call the same methods in the same order."""
 
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size, self.leads = rank, size, rank == 0
@@ -32,17 +32,17 @@ class Ranks:
         """Every rank's value, in their order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with _talking():
+            with _communicating():
                 distributed.all_gather_object(values, value)
         return values
 
     def average(self, tensors: list[torch.Tensor], samples: int) -> None:
-        """Each is a mean over this rank's `samples`, and becomes that over all ranks'."""
+        """Turns means over this rank's `samples` into means over all ranks' samples, in place."""
         if self.size == 1:
             return
         flat = torch.cat([*(tensor.flatten() for tensor in tensors), tensors[0].new_ones(1)])
         flat = flat * samples if samples else torch.zeros_like(flat)
-        with _talking():
+        with _communicating():
             distributed.all_reduce(flat)
         means = (flat[:-1] / flat[-1].clamp(min=1)).split([tensor.numel() for tensor in tensors])
         for tensor, mean in zip(tensors, means, strict=True):
@@ -64,7 +64,7 @@ def joined_ranks(device: str) -> Iterator[Ranks]:
         yield _current
         return
     try:
-        distributed.init_process_group(_backend(device), timeout=PATIENCE)
+        distributed.init_process_group(_backend(device), timeout=TIMEOUT)
     except (RuntimeError, ValueError) as error:
         raise InputError(f"The ranks could not meet: {str(error).splitlines()[0]}") from error
     _current = Ranks(distributed.get_rank(), distributed.get_world_size())
@@ -76,7 +76,7 @@ def joined_ranks(device: str) -> Iterator[Ranks]:
 
 
 def _backend(device: str) -> str:
-    """Also gives this rank its GPU. NCCL refuses ranks that share one, so Gloo serves those."""
+    """Chooses the backend and this rank's GPU. Ranks that share a GPU need Gloo, not NCCL."""
     gpus = torch.cuda.device_count() if device != "cpu" else 0
     if not gpus:
         return "gloo"
@@ -86,7 +86,7 @@ def _backend(device: str) -> str:
 
 
 @contextmanager
-def _talking() -> Iterator[None]:
+def _communicating() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -6,7 +6,7 @@ from workbench.cuda.launch import Launch
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Kernel, Scalar
 from workbench.cuda.target import Target
 
-_SIZES = (Scalar("steps", torch.int64), Scalar("copies", torch.int64))
+_SIZES = (Scalar("steps", torch.int64), Scalar("num_envs", torch.int64))
 _ROLLOUT = ("steps", ITEMS)
 _OUT = Array("out", torch.float32, _ROLLOUT, writes=True)
 
@@ -47,6 +47,7 @@ def advantages(
     gamma: float,
     gae_lambda: float,
 ) -> torch.Tensor:
+    """Generalised advantage estimation, over tensors [steps, envs]."""
     out = torch.empty_like(rewards)
     _launch(ADVANTAGES, target, rewards)(
         rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
@@ -64,5 +65,5 @@ def finished_returns(
 
 
 def _launch(kernel: Kernel, target: Target, rewards: torch.Tensor) -> Launch:
-    steps, copies = rewards.shape
-    return Launch(kernel, target, [copies], steps=steps, copies=copies)
+    steps, num_envs = rewards.shape
+    return Launch(kernel, target, [num_envs], steps=steps, num_envs=num_envs)

@@ -11,11 +11,13 @@ from workbench.core.snapshots import Snapshot
 
 
 class RunSettings(Settings):
+    """The settings of a training run, whatever its algorithm."""
+
     job = "workbench.learn.job:TrainingJob"
     saves_a_run = True
     preset: ClassVar[str]
     learner: ClassVar[str]
-    """A key in `learn/registry.py`."""
+    """The `Learner` that trains it, as "module:name". Like `job`, it is named, not imported."""
     featured: ClassVar[tuple[str, ...]] = ()
     """The settings that the page shows first. The rest are folded away."""
     # The others decide what a checkpoint's tensors mean.
@@ -28,7 +30,7 @@ class RunSettings(Settings):
     )
 
     total_steps = param.Integer(
-        400_000, bounds=(1, 10**12), label="Total steps", doc="Summed over all copies."
+        400_000, bounds=(1, 10**12), label="Total steps", doc="Summed over all environments."
     )
     threads = param.Integer(
         1, bounds=(1, 1024), label="CPU threads", doc="More pay off only for large batches."
@@ -42,7 +44,7 @@ class RunSettings(Settings):
 
     @property
     def subject(self) -> str:
-        """What is learned: names the run's folder, and is the report's target."""
+        """What is learned. It names the run's folder and the report."""
         return self.preset
 
     @property
@@ -60,7 +62,7 @@ class RunSettings(Settings):
 
 @dataclass(frozen=True)
 class TrainingSnapshot(Snapshot):
-    """The curves are not here: the page follows the run's folder."""
+    """A run's progress. The page reads the curves from the run's folder instead."""
 
     run: Path | None
     step: int

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
 from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Where
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
-from workbench.learn.learner import Learner, UnsoundError
+from workbench.learn.checks import RANK_LOST, UNSOLVED
+from workbench.learn.learner import InvalidRunError, Learner
 from workbench.learn.presets import settings_from, stored_settings
 from workbench.learn.ranks import RankLostError
 from workbench.learn.settings import RunSettings
@@ -56,10 +59,10 @@ def _require_same(name: str, saved: Any, asked: Any, settings: RunSettings) -> N
 
 
 class TrainingRun:
-    """Every rank has one, and all do alike. Only the first one's writer writes."""
+    """Drives a learner, and records it in a run folder. Every rank has one; only rank 0 writes."""
 
-    def __init__(self, agent: Learner, writer: RunWriter) -> None:
-        self.agent, self.folder, self._writer = agent, writer.folder, writer
+    def __init__(self, learner: Learner, writer: RunWriter) -> None:
+        self.learner, self.folder, self._writer = learner, writer.folder, writer
         self.state = "running"
         self.findings: list[Finding] = []
         self.seconds = 0.0
@@ -69,24 +72,24 @@ class TrainingRun:
         self._between_updates = True
 
     @classmethod
-    def create(cls, agent: Learner, root: Path) -> "TrainingRun":
-        settings = agent.settings
+    def create(cls, learner: Learner, root: Path) -> "TrainingRun":
+        settings = learner.settings
         subject = re.sub(r"[^\w.-]+", "-", re.split(r"[/\\]", settings.subject)[-1])[:60]
         name = f"{subject}-seed{settings.seed}"
-        if not agent.ranks.leads:
-            return cls(agent, IdleWriter(agent.ranks.gather(root)[0]))
-        writer = RunWriter.create(root, "train", name, settings.stored(), agent.target.label)
-        agent.ranks.gather(writer.folder)
-        return cls(agent, writer)
+        if not learner.ranks.leads:
+            return cls(learner, IdleWriter(learner.ranks.gather(root)[0]))
+        writer = RunWriter.create(root, "train", name, settings.stored(), learner.target.label)
+        learner.ranks.gather(writer.folder)
+        return cls(learner, writer)
 
     @classmethod
-    def resume(cls, agent: Learner, folder: Path) -> "TrainingRun":
-        writer = RunWriter(folder) if agent.ranks.leads else IdleWriter(folder)
-        run = cls(agent, writer)
+    def resume(cls, learner: Learner, folder: Path) -> "TrainingRun":
+        writer = RunWriter(folder) if learner.ranks.leads else IdleWriter(folder)
+        run = cls(learner, writer)
         try:
             if (folder / CHECKPOINT).exists():  # Else it died before its first: start it again.
                 run._restore(read_checkpoint(folder / CHECKPOINT))
-            writer.note_resume(agent.step, agent.settings.stored(), agent.target.label)
+            writer.note_resume(learner.step, learner.settings.stored(), learner.target.label)
             writer.write_findings(run.findings)
             run._write_status()
         except BaseException:
@@ -95,34 +98,34 @@ class TrainingRun:
         return run
 
     def advance(self) -> None:
-        """One update; before the first and after the last, an evaluation."""
+        """Makes one update. The policy is evaluated before the first and after the last."""
         self._between_updates = False
         try:
-            if self.initial_return is None and self.agent.step == 0:
-                self.initial_return = self.agent.evaluate()
+            if self.initial_return is None and self.learner.step == 0:
+                self.initial_return = self.learner.evaluate()
                 self._save()
-            if self.agent.step < self.agent.settings.total_steps:
+            if self.learner.step < self.learner.settings.total_steps:
                 self._update()
             else:
                 self._finish()
             self._between_updates = True
         except RankLostError as error:
             self.lose_rank(error)
-        except UnsoundError as error:
+        except InvalidRunError as error:
             self._fail(error.finding)
         except RowError as error:
-            self._diverged("value.nan", f"The policy's output is unusable. {error}")
+            self._diverged(NAN, f"The policy's output is unusable. {error}")
 
     def lose_rank(self, error: RankLostError) -> None:
         message = (
-            f"Another rank has died or stopped answering, so rank {self.agent.ranks.rank} ends "
-            f"at step {self.agent.step:,} ({error})."
+            f"Another rank has died or stopped answering, so rank {self.learner.ranks.rank} ends "
+            f"at step {self.learner.step:,} ({error})."
         )
         fix = (
-            "The last checkpoint is sound, and resumes on any number of ranks: "
+            "The last checkpoint is valid, and resumes on any number of ranks: "
             f"workbench train --resume {shlex.quote(str(self.folder))}"
         )
-        self._fail(Finding("rank.lost", "error", message, fix, Where(step=self.agent.step)))
+        self._fail(RANK_LOST.error(message, fix, Where(step=self.learner.step)))
 
     def close(self) -> None:
         try:
@@ -138,49 +141,49 @@ class TrainingRun:
             self._writer.close()
 
     def _update(self) -> None:
-        agent = self.agent
-        before, start = agent.step, time.perf_counter()
-        metrics = agent.iterate()
+        learner = self.learner
+        before, start = learner.step, time.perf_counter()
+        metrics = learner.iterate()
         elapsed = time.perf_counter() - start
         self.seconds += elapsed
-        speed = (agent.step - before) / elapsed
-        self._writer.log(agent.step, metrics | {"steps_per_second": speed})
+        speed = (learner.step - before) / elapsed
+        self._writer.log(learner.step, metrics | {"steps_per_second": speed})
         self._note_new_findings()
-        metrics["a weight"] = float(torch.nn.utils.get_total_norm(agent.weights, math.inf))
+        metrics["a weight"] = float(torch.nn.utils.get_total_norm(learner.weights, math.inf))
         bad = {name: value for name, value in metrics.items() if not math.isfinite(value)}
         if bad:
-            code = "value.nan" if any(map(math.isnan, bad.values())) else "value.inf"
+            check = NAN if any(map(math.isnan, bad.values())) else INF
             listed = ", ".join(f"{name} is {value}" for name, value in bad.items())
-            self._diverged(code, f"Training diverged at step {agent.step:,}: {listed}.")
+            self._diverged(check, f"Training diverged at step {learner.step:,}: {listed}.")
             return
         self._write_due_files(final=False)
-        due = time.monotonic() - self._saved_at >= agent.settings.checkpoint_seconds
-        if agent.ranks.gather(due)[0]:
+        due = time.monotonic() - self._saved_at >= learner.settings.checkpoint_seconds
+        if learner.ranks.gather(due)[0]:
             self._save()
 
     def _finish(self) -> None:
-        self.final_return, goal = self.agent.evaluate(), self.agent.settings.goal
+        self.final_return, goal = self.learner.evaluate(), self.learner.settings.goal
         self.state = "finished"
         lasting = list(self.findings)  # The verdict on the result would not hold for a longer run.
         self._note_new_findings()
         if goal is not None and self.final_return is not None and self.final_return < goal:
             message = f"The return is {self.final_return:.4g}; the goal is {goal:g}."
-            self._note(Finding("train.unsolved", "warning", message))
+            self._note(UNSOLVED.warning(message))
         self._write_due_files(final=True)
         self._save(lasting)
 
-    def _diverged(self, code: str, message: str) -> None:
-        self._fail(Finding(code, "error", message, _DIVERGED_FIX, Where(step=self.agent.step)))
+    def _diverged(self, check: Check, message: str) -> None:
+        self._fail(check.error(message, _DIVERGED_FIX, Where(step=self.learner.step)))
 
     def _fail(self, finding: Finding) -> None:
-        """Nothing is saved, so the checkpoint keeps the last sound weights."""
+        """Ends the run without saving, so that the checkpoint keeps the last valid weights."""
         self._note_new_findings()
         self._note(finding)
         self.state = "failed"
         self._write_status()
 
     def _note_new_findings(self) -> None:
-        for finding in self.agent.findings():
+        for finding in self.learner.findings():
             if all(finding.code != known.code for known in self.findings):
                 self._note(finding)
 
@@ -189,19 +192,19 @@ class TrainingRun:
         self._writer.write_findings(self.findings)
 
     def _write_due_files(self, final: bool) -> None:
-        for name, content in self.agent.files(final).items():
+        for name, content in self.learner.files(final).items():
             self._writer.write_file(name, content)
 
     def _save(self, findings: list[Finding] | None = None) -> None:
-        agent, kept = self.agent, self.findings if findings is None else findings
+        learner, kept = self.learner, self.findings if findings is None else findings
         checkpoint = {
-            "settings": agent.settings.stored(),
-            "agent": agent.state_dict(),
+            "settings": learner.settings.stored(),
+            "agent": learner.state_dict(),
             "seconds": self.seconds,
             "initial_return": self.initial_return,
             "findings": strict_json([asdict(finding) for finding in kept]),
         }
-        documents = agent.documents()
+        documents = learner.documents()
         self._writer.write_file(CHECKPOINT, checkpoint_bytes(checkpoint))
         for name, document in documents.items():
             self._writer.write_document(name, document, passing=self.state == "running")
@@ -209,12 +212,12 @@ class TrainingRun:
         self._saved_at = time.monotonic()
 
     def _restore(self, checkpoint: dict[str, Any]) -> None:
-        _require_same_run(checkpoint["settings"], self.agent.settings)
-        total, step = self.agent.settings.total_steps, checkpoint["agent"].get("step", 0)
+        _require_same_run(checkpoint["settings"], self.learner.settings)
+        total, step = self.learner.settings.total_steps, checkpoint["agent"].get("step", 0)
         if total < min(step, checkpoint["settings"].get("total_steps", step)):
             raise SettingError("total_steps", f"the run is already at step {step:,}.")
         try:
-            self.agent.load_state_dict(checkpoint["agent"])
+            self.learner.load_state_dict(checkpoint["agent"])
             self.seconds, self.initial_return = checkpoint["seconds"], checkpoint["initial_return"]
             self.findings = [Finding.from_dict(each) for each in json.loads(checkpoint["findings"])]
         except WorkbenchError:
@@ -225,13 +228,13 @@ class TrainingRun:
     def results(self) -> dict[str, Any]:
         return {
             "state": self.state,
-            "step": self.agent.step,
-            "total_steps": self.agent.settings.total_steps,
+            "step": self.learner.step,
+            "total_steps": self.learner.settings.total_steps,
             "seconds": self.seconds,
             "initial_return": self.initial_return,
             "final_return": self.final_return,
-            "goal": self.agent.settings.goal,
-            **self.agent.results(),
+            "goal": self.learner.settings.goal,
+            **self.learner.results(),
         }
 
     def _write_status(self) -> None:

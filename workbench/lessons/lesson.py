@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report
 from workbench.core.settings import Settings
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.lessons.experiments import settings as labs
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings

@@ -8,9 +8,9 @@ from typing import Any
 
 from workbench.cuda.devices import cpu_target
 from workbench.cuda.target import Target
-from workbench.learn.on_policy.collecting import RECENT_EPISODES
-from workbench.learn.on_policy.settings import SOLVED_RETURN, TrainSettings
-from workbench.learn.ppo import PPO
+from workbench.learn.ppo.rollout import RECENT_EPISODES
+from workbench.learn.ppo.settings import SOLVED_RETURN, TrainSettings
+from workbench.learn.ppo.trainer import PPO
 from workbench.timing.cases import Goal
 from workbench.timing.measure import summarise
 from workbench.timing.results import Timing

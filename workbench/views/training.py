@@ -17,7 +17,7 @@ from workbench.core.findings import Report
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.runs.folder import REPORT

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from workbench.formats.datasets.dataset import Dataset
-from workbench.learn.offline.evaluation import doubts_about, estimate_all
-from workbench.learn.offline.judging import behaviour_of, ratios_of
+from workbench.learn.offline.checks import findings_about
+from workbench.learn.offline.evaluation import behaviour_of, estimate_all, ratios_of
 from workbench.learn.offline.models import cross_fitted, scores_of
 
 
@@ -131,7 +131,9 @@ class Family:
             ratios_of(logs, chances, behaviour.taken),
             scores_of(logs, chances, *models),
         )
-        data = estimate_all(logs, ratios, behaviour.origin, discounts, scores, behaviour.refusal)
+        data = estimate_all(
+            logs, ratios, behaviour.origin, discounts, scores, behaviour.no_interval
+        )
         step = (chances * self.rewards[logs.at]).sum(1).mean()
         return data, {"step": step, "episode": self.true_return}
 
@@ -283,7 +285,7 @@ def measure(family, name, count):
     rows, warned = defaultdict(list), 0
     for seed in range(count):
         data, true = family.judge([zlib.crc32(name.encode()), seed])
-        warned += any(doubt.severity == "warning" for doubt in doubts_about(data))
+        warned += any(doubt.severity == "warning" for doubt in findings_about(data))
         for key, each in data["estimates"].items():
             low, high, wanted = each["low"], each["high"], true[each["per"]]
             if not np.isnan(low):

@@ -8,9 +8,9 @@ import torch
 import workbench
 from tests.learn.offline.logs import catch_logs, codes, walk
 from workbench.learn.job import TrainingJob
-from workbench.learn.offline.batches import RowPicker
+from workbench.learn.offline.checks import findings_about
+from workbench.learn.offline.data import RowSampler
 from workbench.learn.offline.dqn import DQN
-from workbench.learn.offline.evaluation import doubts_about
 from workbench.learn.presets import settings_from
 from workbench.learn.training_run import resumed_settings
 
@@ -127,13 +127,13 @@ def test_targets_are_copied_or_blended_and_gradients_accumulate(settings):
 def test_the_notebooks_network_and_order():
     agent = DQN(settings_from({"preset": "catch-unplugged", "episodes": 4, "device": "cpu"}))
     first, second, last = (layer.weight for layer in (agent.q.first, agent.q.second, agent.q.last))
-    boards = torch.tensor(agent.source.dataset.observations)
+    boards = torch.tensor(agent.data.dataset.observations)
     assert torch.allclose(
         agent.q(boards), (boards.flatten(1) @ first.T).relu() @ second.T @ last.T, atol=1e-6
     )
     assert (first.shape, first.abs().max() <= 2 / 50**0.5) == ((56, 50), True)
     assert first.std().item() == pytest.approx(0.88 / 50**0.5, rel=0.05)
-    picker = RowPicker(np.arange(10_000), 0, (2, 20))
+    picker = RowSampler(np.arange(10_000), 0, (2, 20))
     rows = torch.cat([picker.pick(2) for _ in range(500)])
     assert len(set(rows.tolist())) == 1000
     assert 0 < (rows - torch.arange(1000)).max() <= 22
@@ -167,7 +167,7 @@ def test_catch_is_learned_from_random_play():
     ],
 )
 def test_q_is_held_against_what_can_be_earned(q, warned):
-    found = doubts_about({"q": {"predicted": 1.0, "scale": 1.0, "standard_error": 0.02, **q}})
+    found = findings_about({"q": {"predicted": 1.0, "scale": 1.0, "standard_error": 0.02, **q}})
     assert [finding.code for finding in found] == ["ope.overestimate"] * warned
 
 

@@ -6,7 +6,6 @@ from scipy import optimize, stats
 import workbench
 from tests.learn.offline.logs import GAMMA, catch_logs, codes, exact_values, mostly_optimal, walk
 from workbench.envs.catch import optimal_actions
-from workbench.inspecting.datasets import blending
 from workbench.learn.offline import estimators
 from workbench.learn.offline.estimators import Episodes, Scores
 from workbench.learn.offline.evaluation import estimate_all
@@ -84,8 +83,10 @@ def test_ragged_episodes_agree_with_the_padded_definitions(longest, zeros):
     assert found["magic"].value == pytest.approx(x @ g / x.sum(), rel=1e-3)
 
 
-def test_students_percentiles():
-    assert pytest.approx(stats.t.ppf(0.95, np.arange(1, 25)), abs=1e-4) == blending.STUDENT
+@pytest.mark.parametrize("samples", [2, 10, 26, 1000])
+def test_students_factor_gives_a_90_percent_interval(samples):
+    half = estimators.student_factor(samples)
+    assert stats.t.cdf(half, samples - 1) - stats.t.cdf(-half, samples - 1) == pytest.approx(0.9)
 
 
 def test_a_long_episodes_weight_does_not_overflow():

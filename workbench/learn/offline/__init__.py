@@ -1,1 +1,1 @@
-"""Learning from logs: recording them, DQN, and the models that counterfactual estimates use."""
+"""Offline RL: DQN from logs is in `dqn.py`, and off-policy evaluation in `evaluation.py`."""

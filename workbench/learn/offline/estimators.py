@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import scipy  # Its subpackages load at their first use.
 
 from workbench.formats.stored import Array
-from workbench.inspecting.datasets.blending import blend, horizons_for, student_interval
 
+CONFIDENCE = 0.9
 _MOST_GROUPS = 25
 
 
@@ -31,6 +32,8 @@ class Scores:
 
 
 class Estimate(NamedTuple):
+    """An estimator's value, with what its standard error is computed from."""
+
     value: float
     influences: Array | None = None
     """How far each episode moves the value, to first order. They sum to 0.
@@ -40,6 +43,8 @@ class Estimate(NamedTuple):
 
 
 class Episodes:
+    """Sums and products over each episode, of arrays whose rows lie episode after episode."""
+
     def __init__(self, lengths: Array) -> None:
         self.lengths, self.count = lengths, len(lengths)
         self.starts = np.cumsum(lengths) - lengths
@@ -50,7 +55,7 @@ class Episodes:
         return np.bincount(self.of_row, values, self.count)
 
     def log_products(self, factors: Array) -> Array:
-        """Of each row's factor and those before it in its episode."""
+        """The log of the product of each row's factor and those before it in its episode."""
         zero = factors == 0
         logs = self._running(np.log(np.where(zero, 1, factors)))
         return np.where(self._running(zero) > 0, -np.inf, logs)
@@ -82,7 +87,7 @@ class Weighted:
         return int(self.episodes.lengths.max())
 
     def sequential(self) -> Array:
-        """Each episode's Z at its start."""
+        """Each episode's sequential doubly robust estimate."""
         before = np.exp(self.episodes.earlier(self.logs))
         return self.episodes.sums(np.exp(self.logs) * self.errors + before * self.values)
 
@@ -102,7 +107,7 @@ class Weighted:
         return Estimate(value, influences + (first - first.mean()) / episodes.count)
 
     def partial_returns(self, horizons: Array) -> Array:
-        """[episodes, horizons]: each one's share of g(j)."""
+        """Each episode's share of the return corrected up to each horizon: [episodes, horizons]."""
         episodes, width = self.episodes, len(horizons)
         sums = np.zeros(episodes.count * width)
         for lead, terms in enumerate(self._terms):
@@ -111,12 +116,20 @@ class Weighted:
         return sums.reshape(-1, width).cumsum(1)
 
     def magic(self) -> float:
+        """MAGIC (Thomas and Brunskill, 2016): the blend of partial returns with the least error.
+
+        A return's bias is taken to be its distance from the interval of weighted DR.
+        """
         count = self.episodes.count
         groups = min(count // 2, _MOST_GROUPS)
         group = np.arange(count) * groups // count
         by_group = np.bincount(group[self.episodes.of_row], np.add(*self._terms_within(group)))
-        low, high = student_interval(by_group)
-        return blend(self.partial_returns(horizons_for(self.horizon)), low, high)
+        half = student_factor(groups) * by_group.std(ddof=1) / groups**0.5
+        shares = self.partial_returns(_horizons(self.horizon))
+        returns = shares.sum(0)
+        bias = np.maximum(0, np.abs(returns - by_group.mean()) - half)
+        errors = count * np.cov(shares.T) + np.outer(bias, bias)
+        return float(_least_on_simplex(errors) @ returns) if np.isfinite(errors).all() else np.nan
 
     @cached_property
     def _terms(self) -> tuple[Array, Array]:
@@ -135,12 +148,36 @@ class Weighted:
         return totals
 
     def _terms_within(self, group: Array) -> tuple[Array, Array]:
-        """With each step's weights summing to 1 in each group, or equal if all have vanished."""
+        """Weights both terms so that each step's sum to 1 in a group, equally if all vanish."""
         episodes, own = self.episodes, group[self.episodes.of_row]
         equal, total = 1 / np.bincount(group)[own], self._totals(group)[own, episodes.steps]
         weights = np.where(total == -np.inf, equal, np.exp(self.logs - total))
         before = np.where(episodes.steps == 0, equal, np.roll(weights, 1))
         return weights * self.errors, before * self.values
+
+
+def student_factor(samples: int) -> float:
+    """The half-width of Student's interval for the mean of so many samples, in standard errors."""
+    return float(scipy.special.stdtrit(samples - 1, (1 + CONFIDENCE) / 2))
+
+
+def _horizons(length: int) -> Array:
+    """The last steps that importance weights correct. At -1 the model stands alone."""
+    if length < 24:
+        return np.arange(-1, length)
+    return np.unique([-1, *(np.arange(1, 24) * (length // 24)), length - 1])
+
+
+def _least_on_simplex(matrix: Array) -> Array:
+    """Finds the x ≥ 0 that sums to 1 and minimises xᵀMx.
+
+    With M = LLᵀ, that is the y ≥ 0 that minimises ‖Lᵀy − L⁻¹1‖, rescaled. A small ridge makes M
+    positive definite.
+    """
+    size = len(matrix)
+    root = np.linalg.cholesky(matrix / (matrix.diagonal().max() or 1) + 1e-11 * np.eye(size))
+    point, _ = scipy.optimize.nnls(root.T, np.linalg.solve(root, np.ones(size)), maxiter=100 * size)
+    return np.asarray(point / point.sum())
 
 
 def _log_sums(places: Array, logs: Array, shape: tuple[int, int]) -> Array:
@@ -190,7 +227,7 @@ def weighted_terms(episodes: Episodes, ratios: Array, discounts: Array, scores: 
 
 
 def effective_size(logs: Array) -> float:
-    """Kish's: as many equal weights would give the same variance."""
+    """Kish's effective sample size: as many equal weights would give the same variance."""
     if logs.max() == -np.inf:
         return 0.0
     weights = np.exp(logs - logs.max())

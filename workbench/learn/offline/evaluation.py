@@ -1,37 +1,173 @@
-"""Every estimate of one policy, and whether the data can support them."""
+"""Off-policy evaluation: every estimate of a policy, beside what it earns when it is run."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 
-from workbench.core.findings import Finding
+from workbench.core.errors import InputError, SettingError
+from workbench.core.findings import Finding, Report, by_severity
+from workbench.cuda.devices import choose_device
+from workbench.cuda.launch import require_count
+from workbench.cuda.memory import require_memory
+from workbench.cuda.seeds import require_seed
+from workbench.envs.catch import are_boards
+from workbench.envs.discrete import DiscreteEnv
 from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.loading import DatasetLike, load_dataset
 from workbench.formats.stored import Array
-from workbench.learn.offline import estimators, intervals
+from workbench.inspecting.datasets import check as dataset_checks
+from workbench.inspecting.datasets.check import outcomes_are_fixed
+from workbench.learn.offline import checks, estimators, intervals
+from workbench.learn.offline.data import (
+    DeviceDataset,
+    TrainingData,
+    blocking_errors,
+    require_discrete,
+    shaped_rewards,
+)
 from workbench.learn.offline.estimators import Episodes, Scores
-from workbench.learn.offline.intervals import ENOUGH_EPISODES, Allowance, Refusal
+from workbench.learn.offline.intervals import (
+    ENOUGH_EPISODES,
+    Allowance,
+    NoInterval,
+    mean_with_interval,
+)
+from workbench.learn.offline.models import (
+    Critics,
+    Tempered,
+    ValueNetwork,
+    cross_fitted,
+    estimated_behaviour,
+    outputs,
+    scores_of,
+)
+from workbench.learn.offline.policies import MORE_ACTIONS, Logits, Policy, softmax
+from workbench.learn.offline.recording import opened, record_dataset
+from workbench.learn.offline.settings import CatchSettings, OfflineSettings
 
-CODES = ("ope.support", "ope.few-episodes", "ope.no-interval")
+_OTHER_SEED = 0x9E3779B97F4A7C15  # so that no episode is one of those recorded with the same seed
 _NEGLIGIBLE_DISCOUNT = 0.05
-_CONTRADICTION = 2.5  # half-widths of a 90% interval: over 4 standard errors
-_TOLERATED_EXCESS = 0.3  # of a return's usual size
+# While it trains, an evaluation takes a part of the data.
+_ROUGH_ROWS, _ROUGH_EPISODES = 20_000, 16
+_CATCH_EPISODES = 2000  # They are cheap, and the true value should be surer than its estimates.
+_GREEDY = 1e-9
 
-Origin = Literal["logged", "estimated", "absent"]
+ProbabilitySource = Literal["logged", "estimated", "absent"]
+
+
+def evaluate_offline(
+    policy: Any,
+    dataset: DatasetLike,
+    *,
+    gamma: float = 0.99,
+    estimate_behaviour: bool = False,
+    env: Any = None,
+    episodes: int = 1000,
+    updates: int = 2000,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+) -> Report:
+    """Estimates the policy's reward and discounted return, in `data["estimates"]`.
+
+    Where the data cannot support an interval, its ends are NaN, and `no_interval` says why.
+    With an `env`, it also plays `episodes` there, for `data["true"]`. Where states do not repeat,
+    the models are networks, which are fitted for `updates` steps.
+    """
+    if not (isinstance(gamma, int | float | np.floating) and 0 <= gamma <= 1):
+        raise InputError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
+    updates, episodes = require_count("updates", updates), require_count("episodes", episodes)
+    seed, logged, target = require_seed(seed), load_dataset(dataset), choose_device(device).target
+    asked = Policy(policy, require_discrete(logged), logged.states.shape[1:])
+    report = Report("evaluate", logged.name, target.kind, dataset_checks.check_dataset(logged))
+    report.not_checked = dataset_checks.not_checked(logged, report.findings)
+    report.checked = [code for code in dataset_checks.CODES if code not in report.not_checked]
+    report.data = {"dataset": dataset_checks.describe_dataset(logged), "gamma": float(gamma)}
+    if blocking_errors(report.findings):
+        report.not_checked |= dict.fromkeys(checks.ESTIMATE_CODES, "the dataset has errors")
+        return report
+    needed = 3 * logged.states.nbytes + 64 * logged.quantities.size * asked.action_count
+    require_memory(target, needed, f"{len(logged):,} transitions", "dataset")
+
+    probs = asked(logged.observations, logged.masks)
+    going, masks = ~logged.terminated, logged.following_masks()
+    next_probs = np.zeros_like(probs)
+    next_probs[going] = asked(
+        logged.states[logged.next_at[going]], None if masks is None else masks[going]
+    )
+    if asked.draws:
+        raise InputError(
+            "The policy returns different actions for the same observations. Have it return each "
+            "action's probability instead, or make it deterministic."
+        )
+    if env is not None:
+        with opened(env, episodes, target.name) as copies:
+            require_fit(copies, logged)
+            played = record_dataset(copies, asked, episodes=episodes, seed=seed ^ _OTHER_SEED)
+            report.data["true"] = true_values(copies, played, gamma, logged, probs)
+
+    discounts = logged.step_discounts(gamma)
+    *models, kind = cross_fitted(logged, next_probs, discounts, updates, seed, target.device)
+    behaviour = behaviour_of(logged, report.findings, estimate_behaviour, seed, target.device)
+    ratios, scores = (
+        ratios_of(logged, probs, behaviour.taken),
+        scores_of(logged, probs, *models),
+    )
+    report.data["models"] = kind
+    report.data |= estimate_all(
+        logged, ratios, behaviour.origin, discounts, scores, behaviour.no_interval
+    )
+    found = checks.findings_about(report.data)
+    report.findings = by_severity([*report.findings, *found])
+    report.reason = next((finding.message for finding in found if finding.severity != "note"), "")
+    report.not_checked |= checks.not_checked(report.data)
+    report.checked += [code for code in checks.ESTIMATE_CODES if code not in report.not_checked]
+    return report
+
+
+class Behaviour(NamedTuple):
+    """What is known of the policy that made the logs."""
+
+    taken: Array | None
+    """Its probability of each logged action."""
+    origin: ProbabilitySource
+    no_interval: NoInterval | None = None
+    """Why these probabilities allow no intervals."""
+
+
+def behaviour_of(
+    dataset: Dataset, findings: list[Finding], estimate: bool, seed: int, device: torch.device
+) -> Behaviour:
+    if estimate:
+        taken, kind = estimated_behaviour(dataset, seed, device)
+        # A network's misfit biases every weight, and no spread of episodes shows that.
+        return Behaviour(taken, "estimated", "estimated behaviour" if kind == "network" else None)
+    if dataset.probabilities is None or any(f.severity == "error" for f in findings):
+        return Behaviour(None, "absent")
+    wrong = any(f.code == "dataset.probability" for f in findings)
+    return Behaviour(dataset.probabilities, "logged", "wrong probabilities" if wrong else None)
+
+
+def ratios_of(dataset: Dataset, probs: Array, behaviour: Array | None) -> Array | None:
+    taken = probs[np.arange(len(dataset)), dataset.actions]
+    return None if behaviour is None else taken / behaviour
 
 
 def estimate_all(
     dataset: Dataset,
     ratios: Array | None,
-    origin: Origin,
+    origin: ProbabilitySource,
     step_discounts: Array,
     scores: Sequence[Scores],
-    refusal: Refusal | None = None,
+    no_interval: NoInterval | None = None,
 ) -> dict[str, Any]:
     """Every estimate and its support, as a report's data has them.
 
-    `scores` has the reward's, then each metric's. A `refusal` is a reason to give no intervals
-    that these numbers cannot show.
+    `scores` has the reward's, then each metric's. `no_interval` is a reason to give no intervals
+    that does not show in these numbers.
     """
     episodes = Episodes(dataset.lengths)
     discounts, cut = episodes.discounts(step_discounts), dataset.truncated & dataset.ordered
@@ -43,18 +179,18 @@ def estimate_all(
         **({} if ratios is None else _weights(episodes, ratios, discounts, dataset.ordered)),
     }
 
-    def allowance(per: str, rewards: Array) -> Allowance | Refusal:
+    def allowance(per: str, rewards: Array) -> Allowance | NoInterval:
         if ratios is None:
             return "model only"
-        if fault := _ratio_fault(support):
+        if fault := checks.ratio_fault(support):
             return fault
         if per == "step":
             found = intervals.step_allowance(episodes, ratios, rewards)
-        elif _effective(support) < ENOUGH_EPISODES:
+        elif checks.effective_sample_size(support) < ENOUGH_EPISODES:
             return "few episodes"
         else:
             found = intervals.episode_allowance(dataset, episodes, ratios, discounts, rewards)
-        return found if isinstance(found, str) else refusal or found
+        return found if isinstance(found, str) else no_interval or found
 
     parts = []
     for each in scores:
@@ -75,7 +211,7 @@ def estimate_all(
     return {
         **parts[0],
         "metrics": dict(zip(dataset.metrics, parts[1:], strict=True)),
-        "confidence": intervals.CONFIDENCE,
+        "confidence": estimators.CONFIDENCE,
         "support": support,
     }
 
@@ -94,188 +230,176 @@ def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool)
     }
 
 
-def _ratio_fault(support: dict[str, Any]) -> Refusal | None:
-    """The ratios' mean is the share of the policy's probability on actions that could be logged."""
-    covered, noise = support["mean_ratio"], 4 * support["mean_ratio_error"]
-    if covered + noise < 0.97:
-        return "unsupported actions"
-    too_high = support["probabilities"] == "logged" and covered - noise > 1.03
-    return "wrong probabilities" if too_high else None
-
-
-def _effective(support: dict[str, Any]) -> float:
-    """The effective number of episodes, or of transitions if those are not in order."""
-    if support["episodes"] is None:
-        return float(support["effective_transitions"])
-    seen, expected = support["effective_episodes"], support.get("expected_effective_episodes")
-    return float(seen if seen < ENOUGH_EPISODES or expected is None else expected)
-
-
-def doubts_about(data: dict[str, Any]) -> list[Finding]:
-    """Why the estimates in a report's data, or its Q-values, should not be believed."""
-    found = _overestimate(data["q"]) if "q" in data else []
-    if "support" not in data:
-        return found
-    blind = data.get("models") != "table" and data["support"].get("beyond_cuts", 0) > 0.05
-    guessed = data["support"]["probabilities"] == "estimated"
-    found += _support(data["support"]) or _refusals(data["estimates"]) or _contradiction(data)
-    return found + [_ESTIMATED] * guessed + [_PAST_THE_LIMIT] * blind
-
-
-def _overestimate(q: dict[str, Any]) -> list[Finding]:
-    if "realised" in q:
-        # A few episodes may all miss an outcome, and then their spread does not show it.
-        unseen = 3 * q["scale"] / q.get("episodes", np.inf)
-        actual, noise = q["realised"], 4 * q["standard_error"] + unseen
-        against = f"running the policy earns {actual:.3g}"
-    elif q["most"] is not None:
-        actual, noise = q["most"], 0
-        against = f"the logged rewards allow at most {actual:.3g}"
-    else:
-        return []
-    if not q["predicted"] - actual > noise + _TOLERATED_EXCESS * max(q["scale"], abs(actual)):
-        return []
-    message = f"Q predicts a discounted return of {q['predicted']:.3g}, but {against}."
-    fix = (
-        "The maximum in the target picks up the errors of rarely logged actions. Log with more "
-        "exploration, or try backup=sarsa."
-    )
-    return [Finding("ope.overestimate", "warning", message, fix, evidence=q)]
-
-
-def _support(support: dict[str, Any]) -> list[Finding]:
-    if support["probabilities"] == "absent":
-        return [_NO_PROBABILITIES]
-    found, fault, covered = [], _ratio_fault(support), support["mean_ratio"]
-    if fault == "unsupported actions":
-        message = (
-            f"The data cannot support this policy: about {1 - covered:.0%} of its probability is "
-            "on actions that the logs do not try in those states. Every estimate guesses there."
+def require_fit(env: Any, dataset: Dataset) -> None:
+    theirs = (list(env.single_observation_space.shape), int(env.single_action_space.n))
+    ours = (list(dataset.states.shape[1:]), dataset.action_count or 0)
+    if np.prod(theirs[0]) != np.prod(ours[0]) or theirs[1] != ours[1]:
+        raise InputError(
+            f"The environment has observations {theirs[0]} and {theirs[1]} actions, but the "
+            f"dataset has {ours[0]} and {ours[1]}." + f" {MORE_ACTIONS}" * (theirs[1] > ours[1])
         )
-        found.append(Finding("ope.support", "warning", message, _EXPLORE, evidence=support))
-    elif fault:
-        message = (
-            f"The ratios of the policy's probabilities to the logged ones average {covered:.3g}, "
-            "but true ones average at most 1. The weighted estimates are wrong."
-        )
-        fix = "Log the probability of the action that was taken, in that action's own row."
-        found.append(Finding("ope.support", "warning", message, fix, evidence=support))
-    noun = "transitions" if support["episodes"] is None else "episodes"
-    if (effective := _effective(support)) < ENOUGH_EPISODES:
-        message = (
-            f"The data can hardly test this policy: weighted by how well they follow it, "
-            f"{support[noun]:,} {noun} count as {effective:.1f}. The estimates of its "
-            f"{'return' if noun == 'episodes' else 'reward'} rest on the models, and have no "
-            "intervals."
-        )
-        found.append(Finding("ope.few-episodes", "warning", message, _LOG_MORE, evidence=support))
-    return found
 
 
-def _refusals(estimates: dict[str, Any]) -> list[Finding]:
-    """The finding for the reason that the return, or else a step's reward, has no interval."""
-    reason = (estimates.get("weighted_dr") or estimates["dr"]).get("no_interval")
-    return [_FOR_REFUSAL[reason]] if reason in _FOR_REFUSAL else []
+def discounted_returns(played: Dataset, gamma: float, rewards: Array | None = None) -> Array:
+    episodes = Episodes(played.lengths)
+    discounts = episodes.discounts(played.step_discounts(gamma))
+    return episodes.sums(discounts * (played.rewards if rewards is None else rewards))
 
 
-def _contradiction(data: dict[str, Any]) -> list[Finding]:
-    """Where the policy was also run, a gap far beyond both intervals shows misleading logs."""
-    pair = data["estimates"].get("weighted_dr", {}), data.get("true", {}).get("episode", {})
-    noise = _CONTRADICTION * np.hypot(
-        *(each.get("high", np.nan) - each.get("value", 0) for each in pair)
-    )
-    if np.isnan(noise) or abs(pair[0]["value"] - pair[1]["value"]) <= noise:
-        return []
-    message = (
-        f"Weighted DR says {pair[0]['value']:.3g}, but running the policy earns "
-        f"{pair[1]['value']:.3g}, far outside its interval. The logs do not fit this environment."
-    )
-    fix = "Compare their time limits, first states and rewards, and check the logged probabilities."
-    return [Finding("ope.support", "warning", message, fix)]
+def true_values(
+    env: Any, played: Dataset, gamma: float, logged: Dataset, probs: Array
+) -> dict[str, Any]:
+    """Measures what the estimators estimate, from the episodes that the policy `played`.
+
+    `probs` are its probabilities at the logged rows. The per-step value needs an environment
+    that can be put in each logged state.
+    """
+    returns = discounted_returns(played, gamma)
+    error = float(returns.std() / max(len(returns) - 1, 1) ** 0.5)
+    true = {"episode": mean_with_interval(returns) | {"standard_error": error}}
+    if isinstance(env, DiscreteEnv):
+        value = float(_rewards_at(env, logged, probs).mean())
+        true["step"] = {"value": value, "standard_error": 0.0}
+    return true
 
 
-def not_checked(data: dict[str, Any]) -> dict[str, str]:
-    """By code, why the data of a report did not allow that check."""
-    skipped = {}
-    if "support" not in data:
-        skipped = dict.fromkeys(CODES, "no estimates were made")
-    elif data["support"]["probabilities"] == "absent":
-        skipped = dict.fromkeys(CODES, "there are no action probabilities")
-    if "q" in data and "realised" not in data["q"] and data["q"]["most"] is None:
-        skipped["ope.overestimate"] = "the policy was not run, and at gamma 1 returns have no bound"
-    return skipped
+def _rewards_at(env: DiscreteEnv, logged: Dataset, probs: Array) -> Array:
+    rewards = np.zeros(len(logged))
+    for start in range(0, len(logged), env.num_envs):
+        rows = np.arange(start, min(start + env.num_envs, len(logged)))
+        observations = logged.states[logged.at[np.resize(rows, env.num_envs)]]
+        state = env.state_showing(torch.tensor(observations, dtype=torch.float32))
+        for action in range(env.action_count):
+            env.state = state
+            reward = env.step(np.full(env.num_envs, action))[1].cpu().numpy()
+            rewards[rows] += probs[rows, action] * reward[: len(rows)]
+    return rewards
 
 
-_EXPLORE = "Log with more exploration, or keep the policy nearer to the logged one."
-_LOG_MORE = "Log more episodes, or log with a policy that is nearer to this one."
-_FOR_REFUSAL: dict[Refusal, Finding] = {
-    "unsupported actions": Finding(
-        "ope.support",
-        "warning",
-        "The data cannot support an interval for this policy's return: over "
-        f"{intervals.MOST_MISSING:.0%} of its episodes take an action that the logs do not try.",
-        _EXPLORE,
-    ),
-    "wrong probabilities": Finding(
-        "ope.support",
-        "warning",
-        "The logged probabilities do not fit the logged actions, so the weighted estimates are "
-        "wrong, and have no intervals.",
-        "Mend the probabilities, or set estimate_behaviour to have them estimated from the data.",
-    ),
-    "few episodes": Finding(
-        "ope.few-episodes",
-        "warning",
-        "The data cannot support an interval: too few logged episodes follow this policy as far "
-        "as their rewards.",
-        _LOG_MORE,
-    ),
-    "rare rewards": Finding(
-        "ope.no-interval",
-        "warning",
-        f"The data cannot support an interval: fewer than {intervals.LEAST_REWARDED} logged "
-        "episodes earn a reward that sets them apart, so they hardly show what can be earned.",
-        "Log more episodes, or log with a policy that reaches the reward more often.",
-    ),
-    "cut early": Finding(
-        "ope.no-interval",
-        "warning",
-        "The data cannot support an interval for the return: episodes that are cut earlier than "
-        f"others lack over {intervals.MOST_MISSING:.0%} of the rewards, which count as 0.",
-        "Log each episode to its end, or to one time limit.",
-    ),
-    "overflow": Finding(
-        "ope.no-interval",
-        "warning",
-        "An estimate or its error is not finite, so it has no interval.",
-        "Scale the rewards down, and look for a model that has diverged.",
-    ),
-    "training data": Finding(
-        "ope.no-interval",
-        "note",
-        "The policy learned from the episodes that judge it, luck included, so the estimates may "
-        "flatter it, and have no intervals.",
-        "Set holdout above 0.",
-    ),
-}
+class PolicyEvaluator:
+    """Evaluates a DQN run's current policy, without touching the training's random streams."""
 
-_NO_PROBABILITIES = Finding(
-    "ope.no-probabilities",
-    "warning",
-    "The dataset has no usable action probabilities, so only the models' own estimates are given, "
-    "and nothing tests them.",
-    "Log `action_probabilities`, or set estimate_behaviour to have them estimated from the data.",
-)
-_PAST_THE_LIMIT = Finding(
-    "ope.time-limit",
-    "note",
-    "Episodes are cut short while much of the discount is left. Episode DM, and in part MAGIC, "
-    "count rewards past the cut; the other estimates and the true value stop there.",
-    "Go by weighted DR, or lower gamma.",
-)
-_ESTIMATED = Finding(
-    "ope.estimated-behaviour",
-    "note",
-    "The behaviour policy is estimated from the data, not logged. The weighted estimates are "
-    "biased if it saw anything that the observations leave out.",
-)
+    def __init__(
+        self,
+        settings: OfflineSettings,
+        data: TrainingData,
+        logs: DeviceDataset,
+        q: ValueNetwork,
+        critics: Critics | None,
+    ) -> None:
+        self._settings, self._data, self._logs = settings, data, logs
+        self._q, self._critics = q, critics
+        self._resources = ExitStack()
+        self._least_episodes = _CATCH_EPISODES if settings.env == "catch" else 1
+        self._env = self._open_env()
+
+    def evaluate(self, final: bool) -> tuple[dict[str, Any], dict[str, float]]:
+        """Returns the entries for the report's data, and the metrics for the curves."""
+        settings, rows = self._settings, self._data.evaluation_rows
+        if not final:
+            ends = np.cumsum(self._data.dataset.take(rows).lengths)
+            rows = rows[: ends[min(int(np.searchsorted(ends, _ROUGH_ROWS)), len(ends) - 1)]]
+        evaluated, policy = self._data.dataset.take(rows), self._policy(settings.temperature)
+        values = outputs(self._q, self._logs, evaluated.at)
+        probs = softmax(values / settings.temperature, evaluated.masks)
+        starts = Episodes(evaluated.lengths).starts
+        q = {"predicted": float((values * probs).sum(1)[starts].mean()), **self._limits}
+        results: dict[str, Any] = {"rough": not final, "q": q}
+        metrics = {}
+        if self._critics:
+            behaviour, origin, no_interval = self._behaviour
+            results |= estimate_all(
+                evaluated,
+                ratios_of(evaluated, probs, None if behaviour is None else behaviour[rows]),
+                origin,
+                evaluated.step_discounts(settings.gamma, settings.discount_by_time),
+                scores_of(evaluated, probs, *self._critics.predict(self._logs, evaluated.at)),
+                no_interval or ("training data" if self._may_flatter else None),
+            )
+            curves = {name: each["value"] for name, each in results["estimates"].items()}
+            curves["effective_episodes"] = results["support"].get("effective_episodes")
+            metrics = {k: v for k, v in curves.items() if v is not None and np.isfinite(v)}
+        if self._env is not None:
+            cheap = final or isinstance(self._env, DiscreteEnv)
+            episodes = min(settings.eval_episodes, 10**9 if cheap else _ROUGH_EPISODES)
+            greedy = self._play(self._policy(_GREEDY), episodes)
+            played = self._play(policy, max(episodes, self._least_episodes))
+            results["true"] = true_values(self._env, played, settings.gamma, evaluated, probs)
+            q |= self._realised(played)
+            metrics["return"] = float(greedy.rewards.sum() / episodes)
+            metrics["realised_return"] = q["realised"]
+        return results, metrics | {"predicted_q": q["predicted"]}
+
+    def close(self) -> None:
+        self._resources.close()
+
+    @cached_property
+    def _behaviour(self) -> Behaviour:
+        data, settings = self._data, self._settings
+        estimate, device = settings.estimate_behaviour, self._logs.device
+        return behaviour_of(data.dataset, data.findings, estimate, settings.seed, device)
+
+    @cached_property
+    def _may_flatter(self) -> bool:
+        """Whether the policy is evaluated on episodes whose lucky outcomes it may have learned."""
+        data = self._data
+        return not data.facts["held_out"] and not outcomes_are_fixed(data.dataset)
+
+    @cached_property
+    def _limits(self) -> dict[str, Any]:
+        """The size of a logged return, and the most that any policy could earn."""
+        settings, dataset = self._settings, self._data.dataset
+        rewards = shaped_rewards(dataset, settings)
+        returns = discounted_returns(dataset, settings.gamma, rewards)
+        going, best = ~dataset.terminated, max(float(rewards.max()), 0)
+        discounts = dataset.step_discounts(settings.gamma, settings.discount_by_time)
+        reach, steady = float(discounts.max()), max(float(rewards[going].max(initial=0)), 0)
+        return {
+            "scale": float(max(np.sqrt((returns**2).mean()), np.abs(rewards).max())),
+            "most": max(best, steady / (1 - reach)) if reach < 1 else None if steady else best,
+        }
+
+    def _realised(self, played: Dataset) -> dict[str, Any]:
+        settings, first = self._settings, Episodes(played.lengths).starts
+        returns = discounted_returns(played, settings.gamma, shaped_rewards(played, settings))
+        # Q expects more after a time limit, so it is credited with that.
+        cut = played.take(np.flatnonzero(played.ended))
+        after = self._values(cut.next_observations).max(1) * cut.truncated
+        returns += settings.gamma**played.lengths * after
+        values = self._values(played.states[played.at[first]])
+        return {
+            "predicted": float(values[np.arange(len(first)), played.actions[first]].mean()),
+            "realised": float(returns.mean()),
+            "standard_error": float(returns.std() / len(returns) ** 0.5),
+            "episodes": len(returns),
+        }
+
+    def _values(self, observations: Array) -> Array:
+        with torch.no_grad():
+            values: Array = self._q(self._logs.tensor(observations)).double().cpu().numpy()
+        return values
+
+    def _policy(self, temperature: float) -> Policy:
+        return Policy(Logits(Tempered(self._q, temperature)), self._q.shape[2])
+
+    def _play(self, policy: Policy, episodes: int) -> Dataset:
+        seed = self._settings.seed ^ _OTHER_SEED
+        return record_dataset(self._env, policy, episodes=episodes, seed=seed)
+
+    def _open_env(self) -> Any:
+        settings, dataset = self._settings, self._data.dataset
+        name, options = settings.env, {}
+        if isinstance(settings, CatchSettings) and name == "catch":
+            options = {"noise": settings.noise}
+            if not are_boards(dataset.states[dataset.at[:1000]]):
+                self._data.findings.append(checks.NOT_CATCH)
+                return None
+        if not name:
+            return None
+        copies = max(settings.eval_episodes, self._least_episodes)
+        try:
+            env = self._resources.enter_context(opened(name, copies, self._data.device, **options))
+            require_fit(env, dataset)
+        except InputError as error:
+            raise SettingError("env", str(error)) from error
+        return env

@@ -13,24 +13,22 @@ import numpy as np
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import NO_NEXT
 from workbench.formats.stored import Array
-from workbench.inspecting.datasets.blending import STUDENT
 from workbench.learn.offline.estimators import (
     Episodes,
     Estimate,
     effective_size,
     expected_effective_sizes,
+    student_factor,
 )
 
-CONFIDENCE = 0.9
 ENOUGH_EPISODES = 30
 """The least effective sample size."""
 LEAST_EPISODES, LEAST_REWARDED = 10, 5
 MOST_MISSING = 0.1
 """The share of the policy's episodes, or of the rewards, that the logs may be known to lack."""
-_NORMAL = 1.645
 _HEAVIEST_TAIL = 0.9
 
-Refusal = Literal[
+NoInterval = Literal[
     "model only",
     "unsupported actions",
     "wrong probabilities",
@@ -42,7 +40,7 @@ Refusal = Literal[
     "training data",
     "overflow",
 ]
-"""Why an estimate has no interval. docs/offline.md explains each."""
+"""Why an estimate has no interval. These are the documented values of a report's `no_interval`."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Allowance:
 
 
 @np.errstate(all="ignore")
-def with_interval(estimate: Estimate, allowance: Allowance | Refusal) -> dict[str, Any]:
+def with_interval(estimate: Estimate, allowance: Allowance | NoInterval) -> dict[str, Any]:
     """An estimate as a report has it. Without an interval, its ends and its error are NaN."""
     value, influences = estimate
     if influences is None or isinstance(allowance, str):
@@ -70,8 +68,7 @@ def with_interval(estimate: Estimate, allowance: Allowance | Refusal) -> dict[st
     growth = np.fmax(1 / (1 - allowance.tail), 1 + (sizes.max() / error) ** 2)
     unseen = growth * max(sizes.max(), allowance.unseen)
     # The count of such episodes is taken to have a mean and a variance of 1, on either side.
-    factor = STUDENT[count - 2] if count - 2 < len(STUDENT) else _NORMAL * (1 + 1 / count)
-    half = float(unseen + factor * np.hypot(error, unseen) + allowance.bias)
+    half = float(unseen + student_factor(count) * np.hypot(error, unseen) + allowance.bias)
     if not np.isfinite(value + half):
         return with_interval(estimate, "overflow")
     ends = {"low": value - half, "high": value + half}
@@ -82,7 +79,7 @@ _NO_INTERVAL = {"low": np.nan, "high": np.nan, "standard_error": np.nan}
 
 
 def _tail_index(values: Array) -> float:
-    """Hill's estimate. Beyond any size, such a tail's mean is that size over 1 − the index."""
+    """Hill's estimate of the tail index. Beyond a size, the tail's mean is size / (1 − index)."""
     sizes = np.sort(np.abs(values - np.median(values))[_unusual(values)])[::-1]
     largest = sizes[: int(len(sizes) ** 0.5) + 1]
     gaps = np.sort(-np.diff(np.log(largest)) * np.arange(1, len(largest)))
@@ -101,13 +98,13 @@ def mean_with_interval(values: Array) -> dict[str, Any]:
 
 
 @np.errstate(all="ignore")
-def step_allowance(episodes: Episodes, ratios: Array, rewards: Array) -> Allowance | Refusal:
+def step_allowance(episodes: Episodes, ratios: Array, rewards: Array) -> Allowance | NoInterval:
     """What the logs may lack of one step's reward, or why they cannot tell."""
     effective = effective_size(np.log(ratios)) / max(ratios.mean(), 1) ** 2  # See `luck` below.
     if episodes.count < LEAST_EPISODES or round(effective, 6) < ENOUGH_EPISODES:
         return "few episodes"
-    if refusal := _too_alike(rewards):
-        return refusal
+    if no_interval := _too_alike(rewards):
+        return no_interval
     surprises = episodes.sums(ratios * (rewards - rewards.mean()))
     unseen = max(_reach(rewards) / effective, _reach(surprises) / len(rewards))
     return Allowance(unseen, _tail_index(rewards), _missing_share(ratios) * _size(rewards))
@@ -116,14 +113,14 @@ def step_allowance(episodes: Episodes, ratios: Array, rewards: Array) -> Allowan
 @np.errstate(all="ignore")
 def episode_allowance(
     dataset: Dataset, episodes: Episodes, ratios: Array, discounts: Array, rewards: Array
-) -> Allowance | Refusal:
+) -> Allowance | NoInterval:
     """What the logs may lack of the return, or why they cannot tell.
 
     `discounts` are from the episode's start.
     """
     returns, earned = episodes.sums(discounts * rewards), np.abs(discounts * rewards)
-    if refusal := _too_alike(returns):
-        return refusal
+    if no_interval := _too_alike(returns):
+        return no_interval
     # Weights grow uneven step by step, so what counts is at which steps the rewards come.
     shares = np.bincount(episodes.steps, earned) / earned.sum()
     # Logs that follow the policy more often than chance would have them do not count for more.
@@ -150,8 +147,8 @@ def episode_allowance(
     return Allowance(unseen, _tail_index(returns), bias)
 
 
-def _too_alike(values: Array) -> Refusal | None:
-    """Values that are nearly all the same do not show what a different one could be.
+def _too_alike(values: Array) -> NoInterval | None:
+    """Refuses values that are nearly all the same, as they do not show what another could be.
 
     A task that nearly always pays in full does show that: the whole of its pay.
     """

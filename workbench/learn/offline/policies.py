@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy  # Its subpackages load at their first use.
 import torch
 from torch import nn
 
@@ -26,7 +27,7 @@ class Logits:
 
 
 class Policy:
-    """A function of a batch of observations. It returns probabilities, or else actions.
+    """Wraps a function from a batch of observations to probabilities, or else to actions.
 
     Each observation is given to it in `shape`, since files and environments may differ in that.
     """
@@ -50,7 +51,7 @@ class Policy:
         self._takes_tensors: bool | None = None
 
     def __call__(self, observations: Array, masks: Array | None = None) -> Array:
-        """[rows, actions], with nothing on an illegal action."""
+        """Returns probabilities [rows, actions], which are 0 for illegal actions."""
         if self._shape is not None:
             observations = observations.reshape(-1, *self._shape)
         size = max(1, _BLOCK_VALUES // max(observations[:1].size, self.action_count, 256))
@@ -122,17 +123,16 @@ class Policy:
 def softmax(logits: Array, masks: Array | None) -> Array:
     logits = logits if masks is None else np.where(masks, logits, -1e300)
     with np.errstate(invalid="ignore"):  # A trainer reports weights that have diverged.
-        weights = np.exp(logits - logits.max(1, keepdims=True))
-        return np.asarray(weights / weights.sum(1, keepdims=True))
+        return np.asarray(scipy.special.softmax(logits, 1))
 
 
 def _distributions(rows: Array) -> Array:
-    sound = (rows >= 0).all(1) & (np.abs(rows.sum(1) - 1) < 0.02)
-    if not sound.all():
-        shown = ", ".join(f"{value:.3g}" for value in rows[sound.argmin()][:8])
+    valid = (rows >= 0).all(1) & (np.abs(rows.sum(1) - 1) < 0.02)
+    if not valid.all():
+        shown = ", ".join(f"{value:.3g}" for value in rows[valid.argmin()][:8])
         fix = "Apply softmax to logits, or argmax to Q-values."
-        if np.isnan(rows[sound.argmin()]).any():
-            fix = "`workbench watch` finds where a NaN is born."
+        if np.isnan(rows[valid.argmin()]).any():
+            fix = "`workbench watch` finds the origin of a NaN."
         raise InputError(
             f"The policy returned [{shown}], which are not probabilities that sum to 1. {fix}"
         )

@@ -20,9 +20,11 @@ _MOST_BUFFERED = 100_000
 
 
 class OfflineSettings(RunSettings):
-    job = "workbench.learn.offline.job:OfflineJob"
+    """The settings of DQN on the user's dataset."""
+
+    job = "workbench.learn.offline.dqn:OfflineJob"
     preset = "offline-dqn"
-    learner = "offline"
+    learner = "workbench.learn.offline.dqn:DQN"
     plain_text = ("shuffle_buffers", "reward_boosts")
     featured = ("dataset", "env", "total_steps", "gamma", "learning_rate", "estimate_behaviour")
 
@@ -152,7 +154,7 @@ class OfflineSettings(RunSettings):
 
 
 class CatchSettings(OfflineSettings):
-    """Records its own data, unless it is given a dataset."""
+    """The preset that records its own data in Catch, unless it is given a dataset."""
 
     preset = "catch-offline"
     featured = ("episodes", "epsilon", "noise", "total_steps", "temperature", "gamma")
@@ -182,7 +184,7 @@ class CatchSettings(OfflineSettings):
 
 
 class UnpluggedSettings(CatchSettings):
-    """The RL Unplugged notebook's."""
+    """The preset with the RL Unplugged notebook's values."""
 
     preset = "catch-unplugged"
 
@@ -200,8 +202,13 @@ class UnpluggedSettings(CatchSettings):
         return None
 
 
+PRESETS = (CatchSettings, UnpluggedSettings, OfflineSettings)
+
+
 @dataclass(frozen=True)
 class OfflineSnapshot(TrainingSnapshot):
+    """What the Offline view shows of a run."""
+
     results: dict[str, Any]
     """The dataset's facts, and the latest estimates."""
     history: list[dict[str, float]]

@@ -1,1 +1,1 @@
-"""Soft actor-critic: the agent that a simulation drives, and the learner that trains it."""
+"""Soft actor-critic. The algorithm is in `update.py`, and the public object in `agent.py`."""

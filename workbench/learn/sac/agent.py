@@ -1,13 +1,17 @@
 """`workbench.SAC`: one policy for any number of agents, driven from the caller's own loop."""
 
 import os
+import zipfile
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.core.errors import InputError, InputTypeError
+from workbench.core.common_checks import NAN
+from workbench.core.errors import InputError, InputTypeError, require_known_format
+from workbench.core.files import saving, user_path
 from workbench.core.findings import Finding
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
@@ -15,16 +19,23 @@ from workbench.cuda.eager import eager
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import system_seed
-from workbench.learn.checkpoint import checkpoint_bytes
-from workbench.learn.sac.bounds import read_bounds, require_within
-from workbench.learn.sac.export import torchscript
-from workbench.learn.sac.files import FORMAT, read_agent, write_file
-from workbench.learn.sac.inputs import NAN_FIX, Inputs, Stillness, fault
-from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork
+from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
+from workbench.learn.sac.inputs import (
+    NAN_FIX,
+    AliasingCheck,
+    InputChecker,
+    fault,
+    read_bounds,
+    require_within,
+)
+from workbench.learn.sac.networks import Actor, Critics, GaussianNetwork, Networks, torchscript
 from workbench.learn.sac.noise import EXPLORING, Noise
 from workbench.learn.sac.replay import Replay
 from workbench.learn.sac.settings import AgentSettings
-from workbench.learn.sac.update import Networks, Update
+from workbench.learn.sac.update import Update
+from workbench.runs.folder import CHECKPOINT
+
+FORMAT = 1
 
 
 class SAC(Independent):
@@ -63,10 +74,10 @@ class SAC(Independent):
         self._low, self._high = read_bounds(low, high, self.action_size)
         with torch.inference_mode(False):
             self._networks = self._new_networks(policy).to(self.device).eval()
-        self._doubts: dict[str, Finding] = {}
+        self._warned: dict[str, Finding] = {}
         methods = ("warm_up", "predict", "explore", "value", "store")
-        self._inputs = {name: Inputs(self.device, self._doubts) for name in methods}
-        self._stillness = Stillness(self._doubts)
+        self._inputs = {name: InputChecker(self.device, self._warned) for name in methods}
+        self._aliasing = AliasingCheck(self._warned)
         self._noise = Noise(self._target, self._settings.seed, EXPLORING)
         self._replay = Replay(self._target, self.state_size, self.action_size, self._settings)
         self._update = self._update_type(self._networks, self._replay, self._settings, self._target)
@@ -90,8 +101,8 @@ class SAC(Independent):
 
     @property
     def findings(self) -> list[Finding]:
-        """The doubts about its inputs, each of which was also given as a warning."""
-        return list(self._doubts.values())
+        """The findings about its inputs, each of which was also given as a warning."""
+        return list(self._warned.values())
 
     def warm_up(self, states: Any = None, rewards: Any = None) -> None:
         """Adds to the means and deviations that normalise whichever is given."""
@@ -101,26 +112,26 @@ class SAC(Independent):
         rows = None if states is None else inputs.rows("states", states, self.state_size)
         if rewards is not None:
             column = inputs.rewards(rewards, None if rows is None else len(rows))[:, None]
-            self._networks.standardise_rewards.see(column)
+            self._networks.standardise_rewards.update(column)
         if rows is not None:
-            self.policy.standardise.see(rows)
+            self.policy.standardise.update(rows)
 
     def predict(self, states: Any) -> Any:
-        """The squashed mean."""
+        """Returns the deterministic actions: the squashed mean."""
         rows = self._inputs["predict"].rows("states", states, self.state_size)
         with torch.no_grad():
             return self._as_actions(self.policy(rows), states)
 
     @eager
     def explore(self, states: Any) -> Any:
-        """A squashed sample, independent for each agent."""
+        """Returns a squashed sample, independent for each agent."""
         rows = self._inputs["explore"].rows("states", states, self.state_size)
         noise = self._noise.normal(torch.Size([len(rows), self.action_size]))
         with torch.no_grad():
             return self._as_actions(self.policy.explore(rows, noise), states)
 
     def value(self, states: Any, actions: Any) -> Any:
-        """The first critic's Q [E]."""
+        """Returns the first critic's Q [E]."""
         inputs = self._inputs["value"]
         rows = inputs.rows("states", states, self.state_size)
         squashed = self._squashed(inputs.rows("actions", actions, self.action_size, len(rows)))
@@ -150,12 +161,12 @@ class SAC(Independent):
         terminal = inputs.flags("terminated", terminated, agents)
         cut = inputs.flags("truncated", truncated, agents)
         if self._settings.gamma:  # At 0 the next states are never used.
-            self._stillness.see(rows, following, terminal + cut)
+            self._aliasing.update(rows, following, terminal + cut)
         self._replay.add(rows, squashed, following, earned, terminal, cut)
 
     @eager
     def train(self) -> dict[str, float]:
-        """One update. Gives policy_loss, critic_loss, alpha, and the batch's log_prob and q."""
+        """Updates once. Returns policy_loss, critic_loss, alpha, and the mean log_prob and q."""
         if not self.ready:
             raise InputError(
                 f"The agent is not ready: {self._replay.size:,} transitions are stored, and "
@@ -165,9 +176,9 @@ class SAC(Independent):
             return self._update.run()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Everything, with the buffer. The file is replaced atomically."""
+        """Saves everything, with the buffer. The file is replaced atomically."""
         state = {"settings": self._settings.values(), "agent": {"sac": self.state_dict()}}
-        write_file(path, checkpoint_bytes(state))
+        _write_file(path, checkpoint_bytes(state))
 
     @classmethod
     def load(
@@ -177,20 +188,20 @@ class SAC(Independent):
         device: str | torch.device = "auto",
         policy: nn.Module | None = None,
     ) -> Self:
-        """From `save`'s file, or a SAC run's folder. It carries on exactly where that was."""
-        return cls.from_state_dict(read_agent(path), device, policy)
+        """Loads `save`'s file, or a SAC run's folder, and carries on exactly where that was."""
+        return cls.from_state_dict(_read_agent(path), device, policy)
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
-        """Only the networks and their normalisation. The targets copy the critics."""
+        """Loads only the networks and their normalisation. The targets copy the critics."""
         own = self._networks.state_dict()
-        saved = read_agent(path)["networks"]
+        saved = _read_agent(path)["networks"]
         saved |= {name: own[name] for name in ("log_alpha", "actor.low", "actor.high")}
         self._load_networks(saved)
         self._networks.targets.load_state_dict(self._networks.critics.state_dict())
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """`predict` as TorchScript, with the normalisation and the bounds inside."""
-        write_file(path, torchscript(self.policy))
+        """Saves `predict` as TorchScript, with the normalisation and the bounds inside."""
+        _write_file(path, torchscript(self.policy))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -224,7 +235,7 @@ class SAC(Independent):
         return {"noise": self._noise, "replay": self._replay, "update": self._update}
 
     def _load_networks(self, saved: dict[str, Tensor]) -> None:
-        """Checked first: torch would load the parts that fit before it complained."""
+        """Checks the shapes first, since torch would load those that fit before it complained."""
         ours, theirs = (
             {name: list(tensor.shape) for name, tensor in tensors.items()}
             for tensors in (self._networks.state_dict(), saved)
@@ -264,7 +275,7 @@ class SAC(Independent):
         require_memory(self._target, weights + batch, what, largest)
 
     def _squashed(self, actions: Tensor) -> Tensor:
-        """The critics learn from what they are later asked about: actions scaled to ±1."""
+        """Scales actions to ±1, which is how the critics take them."""
         require_within(actions, self.policy.low, self.policy.high)
         return self.policy.squashed(actions)
 
@@ -272,7 +283,7 @@ class SAC(Independent):
         if actions.sum().isnan():
             agents = actions.isnan().any(-1).nonzero()
             raise fault(
-                "value.nan",
+                NAN,
                 f"The policy gave NaN for {len(agents):,} of {len(actions):,} agents, first for "
                 f"agent {int(agents[0])}, although their states are finite.",
                 NAN_FIX,
@@ -281,7 +292,7 @@ class SAC(Independent):
 
 
 def _like(result: Tensor, states: Any, bounds: tuple[Tensor, Tensor] | None = None) -> Any:
-    """In the library, precision and place of `states`, and without an axis that it left out."""
+    """Converts a result to the library, precision, device and number of axes of `states`."""
     given = states if isinstance(states, Tensor) else np.asarray(states)
     if given.dtype.itemsize == 8:
         result = result.double()
@@ -289,3 +300,32 @@ def _like(result: Tensor, states: Any, bounds: tuple[Tensor, Tensor] | None = No
             result = result.clamp(*(bound.to(result.device) for bound in bounds))
     result = result[0] if given.ndim <= 1 else result
     return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()
+
+
+def _write_file(path: str | os.PathLike[str], content: bytes) -> None:
+    with saving(user_path(path)) as file:
+        file.write(content)
+
+
+def _is_torchscript(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    except Exception:  # read_checkpoint names the damage.
+        return False
+
+
+def _read_agent(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = user_path(path)
+    file = file / CHECKPOINT if file.is_dir() else file
+    if not file.is_file():
+        raise InputError(f"There is no file {file}.")
+    if _is_torchscript(file):
+        raise InputError(
+            f"{file} is an exported policy, which torch.jit.load reads. Name save()'s file instead."
+        )
+    state: dict[str, Any] | None = read_checkpoint(file)["agent"].get("sac")
+    if state is None:
+        raise InputError(f"{file} holds another kind of agent than SAC.")
+    require_known_format(state["format"], FORMAT, file)
+    return state

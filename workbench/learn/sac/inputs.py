@@ -1,4 +1,4 @@
-"""What a simulation hands the agent: checked, and turned into float32 tensors on its device."""
+"""Checks what the caller hands to `workbench.SAC`, and turns it into float32 tensors."""
 
 import sys
 import warnings
@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.errors import InputError, InputTypeError
 from workbench.core.findings import Finding
 from workbench.formats.stored import in_memory
 from workbench.inspecting.arrays.check import check_array
 
-CHECKED = ("shape.mismatch", "bytes.dtype", "bytes.order", "bytes.layout")
-NAN_FIX = "Clipping passes a NaN on, so mend it where it is born, which `workbench watch` finds."
-_FEWEST_JUDGED = 6  # Fewer values say too little about their bytes.
+CHECKED = (MISMATCH.code, "bytes.dtype", "bytes.order", "bytes.layout")
+NAN_FIX = "Clipping passes a NaN on, so mend it at its origin, which `workbench watch` finds."
+_FEWEST_CHECKED = 6  # Fewer values say too little about their bytes.
 _ALIASED_STEPS = 4
+_BOUNDS_SLACK = 1e-3  # of the range: room for a host's rounding
 _OWN_MODULES = (__name__, "workbench.learn.sac.agent", "workbench.cuda.eager")
 
 
@@ -38,19 +41,22 @@ class FaultError(InputError):
         return f"{self.finding.message} {self.finding.fix}".strip()
 
 
-def fault(code: str, message: str, fix: str = "", **evidence: Any) -> FaultError:
-    return FaultError(Finding(code, "error", message, fix, evidence=evidence))
+def fault(check: Check, message: str, fix: str = "", **evidence: Any) -> FaultError:
+    return FaultError(check.error(message, fix, evidence=evidence))
 
 
-class Inputs:
-    """Of one of the agent's methods. Each argument's bytes are judged at calls 1, 2, 4, 8…"""
+class InputChecker:
+    """Checks the arguments of one of the agent's methods, and converts them.
 
-    def __init__(self, device: torch.device, doubts: dict[str, Finding]) -> None:
-        self._device, self._doubts = device, doubts
+    Shapes and finiteness are checked at every call, and bytes only at calls 1, 2, 4, 8…
+    """
+
+    def __init__(self, device: torch.device, warned: dict[str, Finding]) -> None:
+        self._device, self._warned = device, warned
         self._calls: Counter[str] = Counter()
 
     def rows(self, name: str, value: Any, width: int, agents: int | None = None) -> Tensor:
-        """[agents, width]. A single agent may leave its axis out."""
+        """Returns [agents, width]. A single agent may leave its axis out."""
         given = _numbers(name, value)
         if not given.is_floating_point():
             raise InputTypeError(f"{name} is {_type(given)}; expected float32 or float64.")
@@ -59,18 +65,18 @@ class Inputs:
         fits = rows.dim() == 2 and rows.shape[1] == width and len(rows) > 0
         if not fits or agents not in (None, len(rows)):
             raise _wrong_rows(name, list(given.shape), width, agents)
-        self._judge_bytes(name, rows)
+        self._check_bytes(name, rows)
         return self._finite(name, rows)
 
     def rewards(self, value: Any, agents: int | None) -> Tensor:
         given = _numbers("rewards", value)
         rewards = _per_agent("rewards", given, agents or max(1, given.numel()))
         if rewards.is_floating_point():
-            self._judge_bytes("rewards", rewards)
+            self._check_bytes("rewards", rewards)
         return self._finite("rewards", rewards)
 
     def flags(self, name: str, value: Any, agents: int) -> Tensor:
-        """One flag may stand for all agents."""
+        """Returns [agents] of 0 and 1. One flag may stand for all agents."""
         given = _numbers(name, value)
         given = _per_agent(name, given if given.dim() else given.expand(agents), agents)
         if (
@@ -86,34 +92,34 @@ class Inputs:
         if not (tensor * 0).sum():  # NaN, unless all are finite
             return tensor
         for finding in check_array(name, in_memory(_on_host(given))).findings:
-            if finding.code == "value.nan":
+            if finding.code == NAN.code:
                 raise FaultError(replace(finding, fix=NAN_FIX))
             if finding.severity == "error":
                 raise FaultError(finding)
         index = tensor.isfinite().logical_not().nonzero()[0].tolist()
         message = f"{name}{index} is {given[tuple(index)].item():g}, which is infinite in float32."
-        raise fault("value.inf", message, "Scale it, or look for a simulation that has diverged.")
+        raise fault(INF, message, "Scale it, or look for a simulation that has diverged.")
 
-    def _judge_bytes(self, name: str, rows: Tensor) -> None:
-        """Misread memory is mostly finite, and of the right shape."""
+    def _check_bytes(self, name: str, rows: Tensor) -> None:
+        """Looks for misread memory, which is mostly finite and of the right shape."""
         self._calls[name] += 1
-        if self._calls[name].bit_count() > 1 or rows.numel() < _FEWEST_JUDGED:
+        if self._calls[name].bit_count() > 1 or rows.numel() < _FEWEST_CHECKED:
             return
         for finding in check_array(name, in_memory(_on_host(rows))).findings:
             if finding.code.startswith("bytes."):
                 if finding.severity == "error":
                     raise FaultError(finding)
-                _doubt(self._doubts, finding)
+                _warn_once(self._warned, finding)
 
 
-class Stillness:
-    """A simulation that steps its array in place hands over the same values twice."""
+class AliasingCheck:
+    """Warns if `next_states` always equals `states`, as when an array is stepped in place."""
 
-    def __init__(self, doubts: dict[str, Finding]) -> None:
-        self._doubts, self._jumps, self._settled = doubts, 0, False
+    def __init__(self, warned: dict[str, Finding]) -> None:
+        self._warned, self._jumps, self._settled = warned, 0, False
         self._last: Tensor | None = None
 
-    def see(self, states: Tensor, next_states: Tensor, ended: Tensor) -> None:
+    def update(self, states: Tensor, next_states: Tensor, ended: Tensor) -> None:
         if self._settled:
             return
         if self._last is not None and not torch.equal(self._last, states):
@@ -123,7 +129,7 @@ class Stillness:
             self._settled, self._last = True, None
         elif self._jumps == _ALIASED_STEPS:
             self._settled, self._last = True, None
-            _doubt(self._doubts, _ALIASED)
+            _warn_once(self._warned, _ALIASED)
 
 
 _ALIASED = Finding(
@@ -134,9 +140,9 @@ _ALIASED = Finding(
 )
 
 
-def _doubt(doubts: dict[str, Finding], finding: Finding) -> None:
-    if finding.code not in doubts:
-        doubts[finding.code] = finding
+def _warn_once(warned: dict[str, Finding], finding: Finding) -> None:
+    if finding.code not in warned:
+        warned[finding.code] = finding
         warnings.warn(f"{finding.message} {finding.fix}", InputWarning, stacklevel=_callers_level())
 
 
@@ -148,8 +154,42 @@ def _callers_level() -> int:
     return level
 
 
+def read_bounds(low: Any, high: Any, size: int) -> tuple[Tensor, Tensor]:
+    try:
+        lows, highs = (
+            torch.as_tensor(bound, dtype=torch.float64).detach().cpu().expand(size).clone()
+            for bound in (low, high)
+        )
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"low and high must each be one number, or {size:,} of them.") from None
+    usable = (lows.float() < highs.float()) & (lows.abs() < 1e30) & (highs.abs() < 1e30)
+    if not usable.all():
+        first = int((~usable).nonzero()[0])
+        if -1e30 < lows[first] < highs[first] < 1e30:
+            raise InputError(
+                f"The bounds of component {first}, {lows[first]:.15g} and {highs[first]:.15g}, are "
+                "equal in float32. Let the action be the offset from their middle."
+            )
+        raise InputError(
+            f"low must be below high, and both finite; for component {first} they are "
+            f"{lows[first]:g} and {highs[first]:g}."
+        )
+    return lows, highs
+
+
+def require_within(actions: Tensor, low: Tensor, high: Tensor) -> None:
+    outside = (actions - actions.clamp(low, high)).abs() > _BOUNDS_SLACK * (high - low)
+    if outside.any():
+        agent, component = outside.nonzero()[0].tolist()
+        raise InputError(
+            f"actions[{agent}, {component}] is {actions[agent, component]:g}; expected "
+            f"{low[component]:g} to {high[component]:g}. {int(outside.sum()):,} of "
+            f"{outside.numel():,} are outside. Pass the actions as explore() gave them."
+        )
+
+
 def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
-    """A lone tensor for two agents would unpack without complaint."""
+    """Requires a pair of mean and ln σ. A lone tensor for two agents would unpack silently."""
     parts = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
     if len(parts) == 2 and all(isinstance(x, Tensor) and x.shape == shape for x in parts):
         return
@@ -160,7 +200,7 @@ def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
     )
     fix = "Its ln σ output seems to be missing. " * (len(parts) == 1)
     fix += "End its forward with `return mean, log_std.expand_as(mean)`."
-    raise fault("shape.mismatch", message, fix, expected=list(shape))
+    raise fault(MISMATCH, message, fix, expected=list(shape))
 
 
 def _numbers(name: str, value: Any) -> Tensor:
@@ -200,7 +240,7 @@ def _per_agent(name: str, given: Tensor, agents: int) -> Tensor:
     fix = ""
     if given.numel() == agents:
         fix = f"Flatten it: a column beside a row would broadcast to [{agents}, {agents}]."
-    raise fault("shape.mismatch", message, fix, shapes=[shape, [agents]])
+    raise fault(MISMATCH, message, fix, shapes=[shape, [agents]])
 
 
 def _wrong_rows(name: str, shape: list[int], width: int, agents: int | None) -> FaultError:
@@ -221,4 +261,4 @@ def _wrong_rows(name: str, shape: list[int], width: int, agents: int | None) -> 
     elif len(shape) == 2 and shape[1] == width and agents:
         fix = f"Every step has the same {agents:,} agents."
         fix += " For another number, make a new SAC and call load_weights." * (name == "states")
-    return fault("shape.mismatch", message, fix, shapes=[shape], transpose_fits=transposed)
+    return fault(MISMATCH, message, fix, shapes=[shape], transpose_fits=transposed)

@@ -10,21 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from workbench.core.common_checks import GROWTH
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report
-from workbench.learn.learner import Learner, UnsoundError
+from workbench.learn.learner import InvalidRunError, Learner
 from workbench.learn.sac import inputs
 from workbench.learn.sac.agent import SAC
-from workbench.learn.sac.export import torchscript
 from workbench.learn.sac.inputs import FaultError
+from workbench.learn.sac.networks import torchscript
 from workbench.learn.sac.noise import PROBING, WARMING_UP, Noise
-from workbench.learn.sac.pictures import MOST_AGENTS, at_bounds, pictures
-from workbench.learn.sac.pitfalls import PITFALLS, Pitfall
-from workbench.learn.sac.settings import PICTURES, WALL, AgentSettings, SacSettings
+from workbench.learn.sac.planted_bugs import PLANTED_BUGS, PlantedBug
+from workbench.learn.sac.plots import MOST_AGENTS, at_bounds, plot_data
+from workbench.learn.sac.settings import PLOTS, WALL, AgentSettings, SacSettings
 from workbench.learn.sac.simulations import Simulation, simulations_of
 from workbench.learn.sac.update import Update
 from workbench.learn.seeds import derived_seed
+from workbench.watching.stretch import watched_stretch
 
 POLICY = "policy.pt"
 UPDATES_PER_SLICE = 96
@@ -32,20 +34,22 @@ WATCHED_STEPS = 16
 RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
 _WATCH_GAP = 16  # Each watched slice starts after this many times the updates of the one before.
-_WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", "value.growth")
+_WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", GROWTH.code)
 _EVALUATED_COPIES = 10
 
 
 class _Agent(SAC):
+    """The public agent, with a run's settings and its planted bug."""
+
     def __init__(
-        self, settings: SacSettings, simulation: Simulation, pitfall: Pitfall, device: str
+        self, settings: SacSettings, simulation: Simulation, bug: PlantedBug, device: str
     ) -> None:
         sizes = [simulation.state_size, len(simulation.low)]
         generator = torch.Generator().manual_seed(settings.seed)
-        policy = pitfall.network and pitfall.network(sizes, generator)
+        policy = bug.network and bug.network(sizes, generator)
         own = {name: getattr(settings, name) for name in AgentSettings.fields()}
         own["device"] = device
-        self._update_type = pitfall.update
+        self._update_type = bug.update
         bounds = simulation.low, simulation.high
         super().__init__(sizes[0], sizes[1], *bounds, policy=policy, **own)
         self._replay.allocate(simulation.agents)
@@ -56,16 +60,18 @@ class _Agent(SAC):
 
 
 class SacLearner(Learner):
+    """Trains `workbench.SAC` in a run, and traces a few of its steps as `workbench watch` does."""
+
     settings: SacSettings
 
     def __init__(self, settings: SacSettings) -> None:
         super().__init__(settings)
         self.checked = inputs.CHECKED + _WATCHED * settings.watch
-        self._on_wall, self._pitfall = settings.env == WALL, PITFALLS[settings.pitfall]
+        self._on_wall, self._bug = settings.env == WALL, PLANTED_BUGS[settings.pitfall]
         simulation = simulations_of(settings.env, self.target)
         self._simulation = simulation(settings.num_envs)
         self._agents = self._simulation.agents
-        self.agent = _Agent(settings, self._simulation, self._pitfall, self.target.name)
+        self.agent = _Agent(settings, self._simulation, self._bug, self.target.name)
         self._simulation.restart(settings.seed)
         together = settings.eval_episodes if self._on_wall else _EVALUATED_COPIES
         self._evaluated = simulation(min(settings.eval_episodes, together))
@@ -78,7 +84,7 @@ class SacLearner(Learner):
 
     @property
     def mean_return(self) -> float | None:
-        """Of the last episodes: as many as there are agents, and at least RECENT_EPISODES."""
+        """The mean of as many of the last returns as there are agents, or RECENT_EPISODES."""
         return float(self._recent.mean()) if len(self._recent) else None
 
     @property
@@ -92,7 +98,7 @@ class SacLearner(Learner):
         settings, measured = self.settings, []
         left = -(-(settings.total_steps - self.step) // self._agents)
         steps = min(left, max(1, UPDATES_PER_SLICE // settings.updates_per_step))
-        watched = min(steps, WATCHED_STEPS) if self._is_due() else 0
+        watched = min(steps, WATCHED_STEPS) if self._watch_is_due() else 0
         for count, closely in ((watched, watched > 0), (steps - watched, False)):
             with self._checks(closely):
                 for _ in range(count):
@@ -106,14 +112,14 @@ class SacLearner(Learner):
         """One step of all agents: explore, advance, store, and train if ready."""
         settings, agent, simulation = self.settings, self.agent, self._simulation
         warming_up = self.step < settings.warm_up_steps * self._agents
-        states = self._pitfall.hand_over(simulation.states)
+        states = self._bug.convert_states(simulation.states)
         actions = self._warm_up_actions() if warming_up else agent.explore(states)
         next_states, rewards, terminated, truncated = simulation.step(actions)
         if warming_up and settings.normalize_states:
             agent.warm_up(states)
         if warming_up and settings.normalize_rewards:
             agent.warm_up(rewards=rewards)
-        next_states = self._pitfall.hand_over(next_states)
+        next_states = self._bug.convert_states(next_states)
         agent.store(states, actions, next_states, rewards, terminated, truncated)
         self.step += self._agents
         self._count_returns(rewards, terminated | truncated)
@@ -135,8 +141,8 @@ class SacLearner(Learner):
             self._recent = torch.cat([self._recent, self._running[ended]])[-kept:].clone()
             self._running = self._running.masked_fill(ended, 0)
 
-    def _is_due(self) -> bool:
-        """For the watcher: the first slice, the first of training alone, and then ever fewer."""
+    def _watch_is_due(self) -> bool:
+        """Whether to watch this slice: the first, the first that trains, and then ever fewer."""
         settings, updates = self.settings, self.agent.updates
         trains = self.step >= settings.warm_up_steps * self._agents and self.agent.ready
         if trains and updates >= self._watch_from:
@@ -146,16 +152,16 @@ class SacLearner(Learner):
 
     @contextmanager
     def _checks(self, watched: bool = False) -> Iterator[None]:
-        """What the agent refuses ends the run. The watcher may know where that came from."""
+        """Ends the run on an input that the agent refuses, with its origin if that was traced."""
         report = Report("watch", "", "")
-        watching = self.watcher() if watched and self.watcher else nullcontext(report)
+        watching = watched_stretch() if watched else nullcontext(report)
         try:
             with watching as report, warnings.catch_warnings():
                 warnings.simplefilter("ignore", inputs.InputWarning)  # The run reports them.
                 yield
         except FaultError as error:
-            births = (f for f in report.findings if f.evidence.get("located"))
-            raise UnsoundError(next(births, error.finding)) from error
+            origins = (f for f in report.findings if f.evidence.get("located"))
+            raise InvalidRunError(next(origins, error.finding)) from error
         self._found += [
             finding
             for finding in report.findings
@@ -163,7 +169,7 @@ class SacLearner(Learner):
         ]
 
     def evaluate(self) -> float:
-        """With `predict`. Each copy plays whole episodes, so short ones do not count more."""
+        """Plays with `predict`, a whole episode for each agent, so short ones count no more."""
         simulation, wanted = self._evaluated, self.settings.eval_episodes
         returns: list[float] = []
         with self._checks():
@@ -188,8 +194,8 @@ class SacLearner(Learner):
     def documents(self) -> dict[str, dict[str, Any]]:
         self._pictured.restart(derived_seed(self.settings.seed, "pictures"))
         noise = Noise(self.target, self.settings.seed, PROBING)
-        drawn = pictures(self.agent.update, self._pictured, noise, self._on_wall)
-        return {PICTURES: {"step": self.step, "updates": self.agent.updates, **drawn}}
+        drawn = plot_data(self.agent.update, self._pictured, noise, self._on_wall)
+        return {PLOTS: {"step": self.step, "updates": self.agent.updates, **drawn}}
 
     def files(self, final: bool) -> dict[str, bytes]:
         return {POLICY: torchscript(self.agent.policy)} if final else {}

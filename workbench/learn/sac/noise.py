@@ -15,6 +15,8 @@ _PLAIN = {"low": -1.0, "high": 1.0, "keep": 0.0, "log_root_dt": 0.0}
 
 
 class Noise:
+    """One random stream, of normal numbers or of indices."""
+
     def __init__(self, target: Target, seed: int, purpose: int) -> None:
         self._target, self._control = target, Control(target, seed, purpose)
         self._normal, self._words = LaunchCache(), LaunchCache()

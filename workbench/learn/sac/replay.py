@@ -12,7 +12,7 @@ from workbench.learn.sac.settings import AgentSettings
 
 
 class Batch(NamedTuple):
-    """The target is rewards + discounts × the value of next_states."""
+    """Sampled transitions. The critics' target is rewards + discounts × V(next_states)."""
 
     states: Tensor
     squashed: Tensor
@@ -22,7 +22,10 @@ class Batch(NamedTuple):
 
 
 class Replay:
-    """A ring of steps. A row is s, y, the next s, the reward, and the flags terminated, ended."""
+    """A ring buffer of steps, each with a row for every agent.
+
+    A row holds the state, squashed action, next state, reward, and the flags terminated and ended.
+    """
 
     def __init__(
         self, target: Target, state_size: int, action_size: int, settings: AgentSettings
@@ -35,7 +38,7 @@ class Replay:
 
     @property
     def agents(self) -> int | None:
-        """Known from the first step on."""
+        """The number of agents, which is known once a step is stored."""
         return self._rows.shape[1] or None
 
     @property
@@ -80,10 +83,10 @@ class Replay:
         torch.cat([states, squashed, next_states, last], -1, out=self._step(self.added))
         self.added += 1
 
-    def batch(self, places: Tensor, standardise_rewards: Any) -> Batch:
-        """`places` are below `size`. A return stops at its episode's end, or the newest step."""
+    def batch(self, indices: Tensor, standardise_rewards: Any) -> Batch:
+        """Gathers n-step transitions. A return stops at its episode's end, or the newest step."""
         settings, table = self._settings, self._rows.flatten(0, 1)
-        first = table.index_select(0, places).split(self._widths, -1)
+        first = table.index_select(0, indices).split(self._widths, -1)
         states, squashed, next_states, rewards, terminated, _ = first
         if settings.nstep == 1:
             discounts = settings.gamma * (1 - terminated.squeeze(-1))
@@ -91,10 +94,10 @@ class Replay:
             return Batch(states, squashed, rewards, next_states, discounts)
 
         capacity, agents, _ = self._rows.shape
-        ahead = torch.arange(settings.nstep, device=places.device)[:, None]
-        newer_steps = (self.added - 1 - places // agents) % capacity
+        ahead = torch.arange(settings.nstep, device=indices.device)[:, None]
+        newer_steps = (self.added - 1 - indices // agents) % capacity
         # [n, B]. Past the newest step it repeats that one, so no unwritten row is read.
-        chain = (places + torch.minimum(ahead, newer_steps) * agents) % len(table)
+        chain = (indices + torch.minimum(ahead, newer_steps) * agents) % len(table)
         rewards, _, ended = table[:, -3:][chain].unbind(-1)
         counts = (ahead <= newer_steps) & (ended.cumsum(0) == ended)
         lengths, weights = counts.sum(0), counts * torch.pow(settings.gamma, ahead.float())

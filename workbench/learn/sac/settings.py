@@ -10,7 +10,7 @@ from workbench.core.settings import Settings, setting_name
 from workbench.learn.settings import RunSettings
 
 WALL, PENDULUM = "wall", "Pendulum-v1"
-PICTURES = "sac.json"
+PLOTS = "sac.json"
 PITFALLS = (
     "none",
     "broadcast",
@@ -26,6 +26,8 @@ _GOALS = {WALL: -1.0, PENDULUM: -200.0}
 
 
 class AgentSettings(Settings):
+    """The keyword arguments of `workbench.SAC`."""
+
     learning_rate = param.Number(
         2e-3, bounds=(0, 1e30), label="Learning rate", doc="Of all three Adam optimisers."
     )
@@ -83,17 +85,17 @@ class AgentSettings(Settings):
 
 
 class SacSettings(AgentSettings, RunSettings):
-    """Its defaults suit a small Gymnasium environment."""
+    """The settings of a SAC run. The defaults suit a small Gymnasium environment."""
 
     preset = "pendulum-sac"
-    learner = "sac"
+    learner = "workbench.learn.sac.learner:SacLearner"
     featured: ClassVar[tuple[str, ...]] = ("env", "total_steps", "learning_rate", "squash")
 
     env = param.String(
         PENDULUM, label="Environment", doc="wall, a Gymnasium id, or file.py:factory."
     )
     num_envs = param.Integer(
-        1, bounds=(1, 10**8), label="Copies", doc="On the wall, nodes. All share one policy."
+        1, bounds=(1, 10**8), label="Environments", doc="On the wall, nodes. All share one policy."
     )
     updates_per_step = param.Integer(
         1, bounds=(1, 1000), label="Updates per step", doc="After each step of all agents."
@@ -117,14 +119,14 @@ class SacSettings(AgentSettings, RunSettings):
         doc="Runs faulty code. The checks are not told.",
     )
     watch = param.Boolean(
-        True, label="Watch", doc="Runs a few stretches under the checks of `workbench watch`."
+        True, label="Watch", doc="Runs a few steps under the checks of `workbench watch`."
     )
     total_steps = param.Integer(8000, doc="Summed over all agents.")
     checkpoint_seconds = param.Number(4.0)
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """Another environment brings its own defaults: 11,664 pendulums would suit nobody."""
+        """Takes the defaults that suit `env`, since 11,664 pendulums would suit nobody."""
         given = {setting_name(key): value for key, value in values.items()}
         if isinstance(env := given.get("env"), str):
             given["env"] = env = WALL if env.strip().lower() == WALL else env.strip()
@@ -170,3 +172,6 @@ class WallSettings(SacSettings):
     buffer_size = param.Integer(32 * 11_664)
     eval_episodes = param.Integer(11_664)
     checkpoint_seconds = param.Number(2.0)
+
+
+PRESETS = (WallSettings, SacSettings)

@@ -5,12 +5,13 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
+from workbench.core.common_checks import INF, NAN
 from workbench.cuda.target import Target
 from workbench.learn.sac.inputs import fault
-from workbench.learn.sac.networks import Actor, Critics, Standardiser
+from workbench.learn.sac.networks import Networks
 from workbench.learn.sac.noise import UPDATING, Noise
 from workbench.learn.sac.replay import Batch, Replay
 from workbench.learn.sac.settings import AgentSettings
@@ -18,16 +19,9 @@ from workbench.learn.sac.settings import AgentSettings
 _DIVERGED_FIX = "Lower the learning rate, or normalise the states and rewards with a warm-up."
 
 
-class Networks(nn.Module):
-    def __init__(self, actor: Actor, critics: Critics, alpha: float) -> None:
-        super().__init__()
-        self.actor, self.critics = actor, critics
-        self.targets = copy.deepcopy(critics).requires_grad_(False)
-        self.standardise_rewards = Standardiser(1)
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(alpha or 1), dtype=torch.float32))
-
-
 class Update:
+    """SAC's optimisers and its update. The small methods are what `planted_bugs.py` overrides."""
+
     def __init__(
         self, networks: Networks, replay: Replay, settings: AgentSettings, target: Target
     ) -> None:
@@ -56,28 +50,34 @@ class Update:
         return torch.full_like(log_alpha, self.settings.alpha)
 
     def run(self) -> dict[str, float]:
+        """Updates on one batch from the replay buffer, and returns the metrics."""
         networks = self.networks
-        batch = self.replay.batch(self.places(), networks.standardise_rewards)
+        batch = self.replay.batch(self.sample_indices(), networks.standardise_rewards)
         states = networks.actor.standardise(batch.states)
         squashed, log_prob = self.draw(states)
         mean_log_prob = log_prob.detach().mean()
-        if self.settings.learn_alpha:  # The loss is −ln α × (mean ln p + target entropy).
+
+        # The temperature's loss is −ln α × (mean ln p + target entropy).
+        if self.settings.learn_alpha:
             networks.log_alpha.grad = -self._target_entropy - mean_log_prob
             self._require_finite("temperature", networks.log_alpha.grad)
             self._optimisers["alpha"].step()
         alpha = self.alpha
 
+        # Each critic regresses on r + γ (the lowest target Q − α ln p), at the next state.
         with torch.no_grad():
             next_states = networks.actor.standardise(batch.next_states)
             next_squashed, next_log_prob = self.draw(next_states)
             next_values = networks.targets(next_states, next_squashed).amin(0)
             targets = self.targets(batch, next_values - alpha * next_log_prob)
         values = networks.critics(states, batch.squashed)
-        critic_loss = self._descend("critic", self.critic_loss(values, targets))
+        critic_loss = self._step("critic", self.critic_loss(values, targets))
 
+        # The policy maximises the lowest Q − α ln p, through its reparameterised actions.
         lowest = networks.critics(states, squashed).min(0).values
-        policy_loss = self._descend("policy", (alpha * log_prob - lowest).mean())
+        policy_loss = self._step("policy", (alpha * log_prob - lowest).mean())
 
+        # The target critics follow by Polyak averaging.
         with torch.no_grad():
             torch._foreach_lerp_(self._targets, self._weights["critic"], 1 - self.settings.rho)
             measured = torch.stack([alpha, mean_log_prob, values.mean()]).tolist()
@@ -85,7 +85,7 @@ class Update:
         losses = {"policy_loss": policy_loss, "critic_loss": critic_loss}
         return losses | dict(zip(("alpha", "log_prob", "q"), measured, strict=True))
 
-    def places(self) -> Tensor:
+    def sample_indices(self) -> Tensor:
         return self.noise.below(self.replay.size, self.settings.batch_size)
 
     def draw(self, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,8 +99,8 @@ class Update:
         """The sum of the critics' mean squared errors."""
         return functional.mse_loss(values, targets.expand_as(values)) * self.settings.num_critics
 
-    def _descend(self, name: str, loss: Tensor) -> float:
-        """Only that network's weights get a gradient, so the critics are frozen for the policy."""
+    def _step(self, name: str, loss: Tensor) -> float:
+        """Steps one optimiser. Only its weights get gradients, so the policy moves no critic."""
         value, weights = self._require_finite(name, loss), self._weights[name]
         for weight in weights:
             weight.grad = None
@@ -112,7 +112,7 @@ class Update:
         value = loss.item()
         if not math.isfinite(value):
             raise fault(
-                "value.nan" if math.isnan(value) else "value.inf",
+                NAN if math.isnan(value) else INF,
                 f"The {name} loss is {value} at update {self.count:,}, so its step was not taken.",
                 _DIVERGED_FIX,
             )

@@ -8,7 +8,7 @@ from workbench.auditing.settings import AuditSettings
 from workbench.core.errors import InputError
 from workbench.core.snapshots import AuditSnapshot
 from workbench.engine.pool import Engine
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.settings import TrainingSnapshot
 from workbench.lessons.experiments import settings as labs
 from workbench.lessons.experiments.settings import LabSnapshot

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core.errors import InputError, figure
-from workbench.learn.curriculum import EconomySettings
+from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
 from workbench.runs.folder import MANIFEST, STATUS, read_document
 from workbench.runs.follower import RunFollower

@@ -1,9 +1,8 @@
 """Which scene goes with which settings."""
 
-from workbench.learn.curriculum import EconomySettings
 from workbench.learn.offline.settings import OfflineSettings
-from workbench.learn.on_policy.settings import OnPolicySettings, TrainSettings
-from workbench.learn.on_policy.tag_presets import TagSettings
+from workbench.learn.ppo.curriculum import EconomySettings
+from workbench.learn.ppo.settings import PPOSettings, TagSettings, TrainSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.sac.settings import SacSettings
 from workbench.learn.settings import RunSettings
@@ -21,7 +20,7 @@ _SCENES: dict[type[RunSettings], type[Scene]] = {
     TrainSettings: CartPoleScene,
     TagSettings: TagScene,
     EconomySettings: EconomyScene,
-    OnPolicySettings: RolesScene,
+    PPOSettings: RolesScene,
     SacSettings: SacScene,
     OfflineSettings: OfflineScene,
 }

@@ -7,7 +7,7 @@ import panel as pn
 from bokeh.models import Range1d
 
 from workbench.core.snapshots import Array
-from workbench.learn.sac.settings import PICTURES
+from workbench.learn.sac.settings import PLOTS
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve
 from workbench.views.plots import (
@@ -139,7 +139,7 @@ class SacScene(Scene):
 
     def display(self, run: RunFollower | None, grew: bool) -> None:
         self._show_warnings(run)
-        document = run.document(PICTURES) if run else None
+        document = run.document(PLOTS) if run else None
         if document is not self._drawn:
             self._drawn = document
             parts = (self._draw_actions, self._draw_values, self._draw_policy)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from bokeh.models import FactorRange, NumeralTickFormatter, Range1d, Span
 
 from workbench.envs.economy_rules import PRICES, ROLES, TAXES, WAGES
-from workbench.learn.curriculum import EconomySettings
+from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.views.plots import BLUE, GREEN, ORANGE, add_hover, empty_source, new_plot
 
 _CHOICES = {"price": PRICES, "wage": WAGES, "tax": TAXES}

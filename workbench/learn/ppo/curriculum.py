@@ -18,7 +18,7 @@ from workbench.envs.economy_rules import (
     SmallEconomyRules,
     amount,
 )
-from workbench.learn.on_policy.settings import OnPolicySettings, RolePlan, choice
+from workbench.learn.ppo.settings import PPOSettings, RoleConfig, choice
 
 _SLACK = 1e-9  # so that a limit which equals an action allows it
 _PHASE = re.compile(r"(\d+)\s*[-–]\s*(\d*)")
@@ -33,9 +33,11 @@ def _pin(actions: int, label: str, doc: str) -> Any:
     return param.Integer(None, bounds=(0, actions - 1), allow_None=True, label=label, doc=doc)
 
 
-class EconomySettings(OnPolicySettings, EconomyRules):
+class EconomySettings(PPOSettings, EconomyRules):
+    """The full-size economy's preset. Its methods are the curriculum, by iteration."""
+
     preset = "rbc"
-    learner = "economy"
+    learner = "workbench.learn.ppo.economy:EconomyTrainer"
     plain_text = ("exponents", *(f"{role}_turns" for role in ROLES))
     featured = (
         "total_steps",
@@ -110,7 +112,12 @@ class EconomySettings(OnPolicySettings, EconomyRules):
 
     @property
     def responder(self) -> str | None:
+        """The one role that learns in a best-response run."""
         return None if self.best_response == "none" else str(self.best_response)
+
+    @property
+    def keeps_start_rules(self) -> bool:
+        return self.responder is not None
 
     @property
     def scored_role(self) -> str | None:
@@ -128,16 +135,16 @@ class EconomySettings(OnPolicySettings, EconomyRules):
     def iterations(self) -> int:
         return -(-int(self.total_steps) // self.batch_size)
 
-    def plan(self, role: str) -> RolePlan:
+    def role_config(self, role: str) -> RoleConfig:
         slowed = role == "government" and not self.responder
         scale = getattr(self, f"{role}_reward_scale", self.reward_scale)
         pinned = None if role == self.responder else getattr(self, f"{role}_action", None)
         rate = self.learning_rate * (self.government_rate if slowed else 1)
-        return RolePlan(rate, scale, pinned=pinned)
+        return RoleConfig(rate, scale, pinned=pinned)
 
     def turns(self, role: str) -> tuple[list[tuple[int, float]], int]:
         """The half-open intervals of iterations in which a role learns, and at which period."""
-        if self.plan(role).pinned is not None or self.responder not in (None, role):
+        if self.role_config(role).pinned is not None or self.responder not in (None, role):
             return [], 1
         if self.responder:
             return [(0, math.inf)], 1
@@ -156,13 +163,13 @@ class EconomySettings(OnPolicySettings, EconomyRules):
         return iteration % period == 0 and any(a <= iteration < b for a, b in spans)
 
     def aversion(self, iteration: int) -> float:
-        """κ"""
+        """The work aversion κ, which rises from 0 to 1."""
         if self.responder or not self.decay_length:
             return 1.0
         return 1 - math.exp(-iteration / self.decay_length)
 
     def entropy_weight(self, role: str, iteration: int) -> float:
-        """β"""
+        """The entropy bonus β, which decays to a tenth from the role's first turn on."""
         if self.responder:
             return float(0.1 * self.entropy_coef)
         spans, _ = self.turns(role)
@@ -194,7 +201,7 @@ class EconomySettings(OnPolicySettings, EconomyRules):
 
     def pinned_choice(self, name: str) -> str:
         """The price, the wage or the taxes of a pinned role, in words. Empty if it is free."""
-        action = self.plan("government" if name == "tax" else "firm").pinned
+        action = self.role_config("government" if name == "tax" else "firm").pinned
         if action is None:
             return ""
         if name == "tax":
@@ -272,3 +279,6 @@ class CurriculumSettings(SmallEconomySettings):
     log_every = param.Integer(600)
     firm_action = param.Integer(None, allow_None=True)
     government_action = param.Integer(None, allow_None=True)
+
+
+PRESETS = (SmallEconomySettings, CurriculumSettings, EconomySettings)

@@ -1,4 +1,4 @@
-"""What the page draws of a SAC agent, from fresh episodes in which it explores."""
+"""The data of the page's SAC plots, from new episodes in which the agent explores."""
 
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ from workbench.learn.sac.update import Update
 
 BINS, POINTS, MOST_STEPS, MOST_AGENTS = 40, 400, 1000, 256
 MARGIN = 0.01
-"""Of a squashed action: this near to ±1 is at the bound."""
-MOST_BORROWED = 0.25
+"""A squashed action this near to ±1 counts as saturated."""
+MOST_BOOTSTRAPPED = 0.25
 """Past a time limit only the critic knows the return. Steps that lean more on it are left out."""
 
 
-class Play(NamedTuple):
-    """Each is [steps, copies, ...]. `playing` is false after a copy's first episode."""
+class Episodes(NamedTuple):
+    """Exploring episodes, as [steps, agents, ...]. `playing` is false after an agent's first."""
 
     states: Tensor
     squashed: Tensor
@@ -35,11 +35,13 @@ def at_bounds(squashed: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def pictures(update: Update, simulation: Simulation, noise: Noise, on_wall: bool) -> dict[str, Any]:
+def plot_data(
+    update: Update, simulation: Simulation, noise: Noise, on_wall: bool
+) -> dict[str, Any]:
     play, actor = _play(update, simulation, noise), update.networks.actor
     squashed = play.squashed[play.playing]
-    realised, borrowed = realised_returns(update, play)
-    shown = play.playing & (borrowed <= borrowed[0].clamp(min=MOST_BORROWED))
+    realised, bootstrapped = realised_returns(update, play)
+    shown = play.playing & (bootstrapped <= bootstrapped[0].clamp(min=MOST_BOOTSTRAPPED))
     counts = torch.histc(squashed.nan_to_num().cpu(), BINS, -1, 1)
     same_bounds = len(actor.low.unique()) == len(actor.high.unique()) == 1
     document: dict[str, Any] = {
@@ -58,26 +60,26 @@ def pictures(update: Update, simulation: Simulation, noise: Noise, on_wall: bool
     return document
 
 
-def realised_returns(update: Update, play: Play) -> tuple[Tensor, Tensor]:
-    """What each Q predicts, entropy bonus included; and the weight of the critic's part in it."""
+def realised_returns(update: Update, play: Episodes) -> tuple[Tensor, Tensor]:
+    """Returns the soft return that each Q predicts, and the weight of the bootstrap in it."""
     settings, alpha = update.settings, update.alpha
     discounts = sum(settings.gamma**k for k in range(settings.nstep))
     divisors = {"sum": 1, "mean": settings.nstep, "weighted_mean": discounts}
     rewards = update.networks.standardise_rewards(play.rewards)
     rewards = rewards / divisors[settings.nstep_reward_reduction]
-    realised, borrowed = torch.zeros_like(rewards), torch.zeros_like(rewards)
+    realised, bootstrapped = torch.zeros_like(rewards), torch.zeros_like(rewards)
     for t in reversed(range(len(rewards))):
         future, weight = play.next_values[t], torch.ones_like(rewards[t])
         if t + 1 < len(rewards):
             goes_on = play.playing[t + 1]
             future = torch.where(goes_on, realised[t + 1] - alpha * play.log_probs[t + 1], future)
-            weight = torch.where(goes_on, borrowed[t + 1], weight)
+            weight = torch.where(goes_on, bootstrapped[t + 1], weight)
         discount = settings.gamma * ~play.terminated[t]
-        realised[t], borrowed[t] = rewards[t] + discount * future, discount * weight
-    return realised, borrowed
+        realised[t], bootstrapped[t] = rewards[t] + discount * future, discount * weight
+    return realised, bootstrapped
 
 
-def _play(update: Update, simulation: Simulation, noise: Noise) -> Play:
+def _play(update: Update, simulation: Simulation, noise: Noise) -> Episodes:
     actor, critics = update.networks.actor, update.networks.critics
     shape = torch.Size([simulation.agents, len(actor.low)])
     playing = torch.ones(shape[0], dtype=torch.bool, device=actor.low.device)
@@ -94,18 +96,18 @@ def _play(update: Update, simulation: Simulation, noise: Noise) -> Play:
         torch.stack, zip(*steps, strict=True)
     )
 
-    def judge(states: Tensor, draws: Tensor) -> list[Tensor]:
+    def evaluate(states: Tensor, draws: Tensor) -> list[Tensor]:
         standardised = actor.standardise(states.flatten(0, 1))
         squashed, log_probs = actor.draw(standardised, draws.flatten(0, 1))
         results = squashed, log_probs, critics(standardised, squashed)[0]
         return [result.unflatten(0, rewards.shape) for result in results]
 
-    _, next_log_probs, next_values = judge(next_states, noise.normal(draws.shape))
+    _, next_log_probs, next_values = evaluate(next_states, noise.normal(draws.shape))
     next_values = next_values - update.alpha * next_log_probs
-    squashed, log_probs, values = judge(states, draws)
-    return Play(states, squashed, log_probs, values, rewards, terminated, playing, next_values)
+    squashed, log_probs, values = evaluate(states, draws)
+    return Episodes(states, squashed, log_probs, values, rewards, terminated, playing, next_values)
 
 
 def _listed(values: Tensor) -> list[float]:
-    """At most POINTS, evenly spread."""
+    """Rounds at most POINTS of the values, evenly spread."""
     return [float(f"{x:.5g}") for x in values[:: -(-len(values) // POINTS)].tolist()]

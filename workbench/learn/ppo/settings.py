@@ -1,17 +1,18 @@
-"""Settings of the on-policy trainer, and its presets for one kind of agent."""
+"""The settings of PPO, and its presets for CartPole, Tag and the user's own environment."""
 
 from typing import Any, ClassVar, NamedTuple
 
 import param
 
 from workbench.core.errors import SettingError
+from workbench.envs.tag_rules import ContinuousRules, GridRules
 from workbench.learn.settings import RunSettings
 from workbench.samplers.catalogue import BROKEN, OURS, PLAIN
 
 SOLVED_RETURN = 475  # Gymnasium's threshold for CartPole-v1
 
 
-class RolePlan(NamedTuple):
+class RoleConfig(NamedTuple):
     """How the agents of one role act and learn."""
 
     learning_rate: float
@@ -23,12 +24,14 @@ class RolePlan(NamedTuple):
 
 
 def choice(*objects: str, **options: Any) -> Any:
-    """The first is the default."""
+    """Declares a setting that is one of `objects`. The first is the default."""
     return param.Selector(default=objects[0], objects=list(objects), **options)
 
 
-class OnPolicySettings(RunSettings):
-    learner = "on-policy"
+class PPOSettings(RunSettings):
+    """The settings of PPO and A2C. The defaults suit CartPole, and each preset is a subclass."""
+
+    learner = "workbench.learn.ppo.trainer:PPO"
     featured: ClassVar[tuple[str, ...]] = (
         "total_steps",
         "learning_rate",
@@ -40,10 +43,10 @@ class OnPolicySettings(RunSettings):
     )
 
     num_envs = param.Integer(
-        64, bounds=(1, 10**9), label="Copies", doc="Environments stepped together, by all ranks."
+        64, bounds=(1, 10**9), label="Environments", doc="Stepped together, by all ranks."
     )
     rollout_steps = param.Integer(
-        32, bounds=(1, 10**6), label="Rollout steps", doc="Steps of each copy between updates."
+        32, bounds=(1, 10**6), label="Rollout steps", doc="Of each environment, between updates."
     )
     algorithm = choice(
         "ppo", "a2c", label="Algorithm", doc="a2c is the plain policy gradient, without a ratio."
@@ -112,7 +115,7 @@ class OnPolicySettings(RunSettings):
     own_sampler = param.String(
         "",
         label="Your sampler",
-        doc="file.py:function, of probabilities [copies, agents, actions].",
+        doc="file.py:function, of probabilities [envs, agents, actions].",
     )
     start_from = param.String(
         "", label="Start from", doc="A run, or a file of its networks, whose weights to begin with."
@@ -120,20 +123,25 @@ class OnPolicySettings(RunSettings):
 
     @property
     def environment(self) -> tuple[str, dict[str, Any]]:
-        """Its name, and the options of a built-in one."""
+        """The environment's name, and its options if it is built in."""
         raise NotImplementedError
 
     @property
     def scored_role(self) -> str | None:
-        """Whose mean is the return. None is the first."""
+        """The role whose mean return is the run's. None means the first role."""
         return None
+
+    @property
+    def keeps_start_rules(self) -> bool:
+        """Whether the environment's options must equal those of the run in `start_from`."""
+        return False
 
     @property
     def is_ppo(self) -> bool:
         return bool(self.algorithm == "ppo")
 
-    def plan(self, role: str) -> RolePlan:
-        return RolePlan(self.learning_rate, self.reward_scale)
+    def role_config(self, role: str) -> RoleConfig:
+        return RoleConfig(self.learning_rate, self.reward_scale)
 
     @property
     def names_server_files(self) -> bool:
@@ -149,11 +157,13 @@ class OnPolicySettings(RunSettings):
             raise SettingError(
                 "minibatches",
                 f"there must be at least {2 * self.minibatches} samples, two for each, "
-                f"but copies × rollout steps is {self.batch_size}.",
+                f"but environments × rollout steps is {self.batch_size}.",
             )
 
 
-class TrainSettings(OnPolicySettings):
+class TrainSettings(PPOSettings):
+    """The CartPole preset, which `workbench train` and the page start from."""
+
     preset = "cartpole"
 
     @property
@@ -165,11 +175,84 @@ class TrainSettings(OnPolicySettings):
         return SOLVED_RETURN
 
 
-class OwnEnvSettings(OnPolicySettings):
-    """Cautious values, since nothing is known of the environment."""
+class TagSettings(PPOSettings):
+    """What the presets of both games of Tag share."""
+
+    gamma = param.Number(0.98)
+    runner = choice(
+        "learns", "random", label="Runner", doc="A random one takes every action equally often."
+    )
+    runner_learning_rate = param.Number(
+        5e-3,
+        bounds=(0, 1e30),
+        label="Runner's rate",
+        doc="The other learning rate is the taggers'.",
+    )
+
+    @property
+    def scored_role(self) -> str | None:
+        return "tagger"
+
+    def role_config(self, role: str) -> RoleConfig:
+        if role == "runner":
+            return RoleConfig(self.runner_learning_rate, self.reward_scale, self.runner == "random")
+        return super().role_config(role)
+
+
+class TagGridSettings(TagSettings, GridRules):
+    preset = "tag-grid"
+    featured = ("total_steps", "learning_rate", "taggers", "size", "runner", "sampler")
+
+    total_steps = param.Integer(600_000)
+    num_envs = param.Integer(256)
+    rollout_steps = param.Integer(16)
+    epochs = param.Integer(2)
+    minibatches = param.Integer(4)
+    entropy_coef = param.Number(0.01)
+    reward_scale = param.Number(0.1)
+    shared_layers = param.Boolean(True)
+    activation = choice("relu", "tanh")
+    eval_episodes = param.Integer(1000)
+    runner = choice("random", "learns")
+
+    @property
+    def environment(self) -> tuple[str, dict[str, Any]]:
+        return "tag-grid", GridRules.options_in(self)
+
+    @property
+    def goal(self) -> float | None:
+        return 8 if self.runner == "random" and GridRules.are_default(self) else None
+
+
+class TagContinuousSettings(TagSettings, ContinuousRules):
+    preset = "tag-continuous"
+    featured = ("total_steps", "learning_rate", "taggers", "runners", "runner", "sampler")
+
+    total_steps = param.Integer(60_000)
+    num_envs = param.Integer(8)
+    rollout_steps = param.Integer(32)
+    epochs = param.Integer(2)
+    minibatches = param.Integer(4)
+    learning_rate = param.Number(3e-3)
+    runner_learning_rate = param.Number(3e-3)
+    entropy_coef = param.Number(0.01)
+    reward_scale = param.Number(0.1)
+    hidden = param.Integer(64)
+    shared_layers = param.Boolean(True)
+    activation = choice("relu", "tanh")
+    eval_episodes = param.Integer(16)
+    checkpoint_seconds = param.Number(10.0)
+
+    @property
+    def environment(self) -> tuple[str, dict[str, Any]]:
+        return "tag-continuous", ContinuousRules.options_in(self)
+
+
+class OwnEnvSettings(PPOSettings):
+    """The preset for the user's environment. Its values are cautious, as that is unknown."""
 
     preset = "own"
-    featured = ("env", *OnPolicySettings.featured)
+    featured = ("env", *PPOSettings.featured)
 
     env = param.String(
         "cartpole", label="Environment", doc="A built-in name, a Gymnasium id, or file.py:factory."
@@ -198,3 +281,6 @@ class OwnEnvSettings(OnPolicySettings):
     @property
     def names_server_files(self) -> bool:
         return self.env.strip() != "cartpole" or super().names_server_files
+
+
+PRESETS = (TrainSettings, TagGridSettings, TagContinuousSettings, OwnEnvSettings)

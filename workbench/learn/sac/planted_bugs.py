@@ -1,4 +1,7 @@
-"""Faults from real support threads, as code that really runs. Nothing that checks imports this."""
+"""The bugs that the setting `pitfall` plants: faults from real support threads, as running code.
+
+No check imports this module, so each must find them by their values.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +15,8 @@ from workbench.learn.sac.update import Update
 
 
 class BroadcastTargets(Update):
+    """Adds a column of rewards to a row of values, which broadcasts to [B, B]."""
+
     def targets(self, batch: Batch, soft_values: Tensor) -> Tensor:
         rewards = batch.rewards.reshape(-1, 1)
         return rewards + batch.discounts * soft_values
@@ -21,9 +26,9 @@ class BroadcastTargets(Update):
 
 
 class JointAction(Update):
-    """As convolutions over [1, S, E] do: a sample is a whole step, and all agents one action."""
+    """Treats all agents of a step as one action, as convolutions over [1, S, E] do."""
 
-    def places(self) -> Tensor:
+    def sample_indices(self) -> Tensor:
         agents, step = self.replay.agents or 1, self.noise.below(self.replay.steps, 1)
         return step * agents + torch.arange(agents, device=step.device)
 
@@ -56,20 +61,22 @@ def clipped_logarithm(states: Tensor) -> Tensor:
     return compressed.clamp(-5, 5)
 
 
-class Pitfall(NamedTuple):
-    hand_over: Callable[[Tensor], Tensor] = lambda states: states
-    """What the agent gets, for the simulation's states."""
+class PlantedBug(NamedTuple):
+    """The parts of a run that one bug replaces. The defaults are the healthy ones."""
+
+    convert_states: Callable[[Tensor], Tensor] = lambda states: states
+    """Turns the environment's states into what the agent is given."""
     update: type[Update] = Update
     network: Callable[[list[int], torch.Generator], nn.Module] | None = None
 
 
-PITFALLS = {
-    "none": Pitfall(),
-    "broadcast": Pitfall(update=BroadcastTargets),
-    "summed-log-prob": Pitfall(update=JointAction),
-    "float64-as-float32": Pitfall(doubles_read_as_floats),
-    "transposed": Pitfall(transposed),
-    "column-major": Pitfall(column_major),
-    "no-log-std": Pitfall(network=MeanOnly),
-    "nan-through-clip": Pitfall(clipped_logarithm),
+PLANTED_BUGS = {
+    "none": PlantedBug(),
+    "broadcast": PlantedBug(update=BroadcastTargets),
+    "summed-log-prob": PlantedBug(update=JointAction),
+    "float64-as-float32": PlantedBug(doubles_read_as_floats),
+    "transposed": PlantedBug(transposed),
+    "column-major": PlantedBug(column_major),
+    "no-log-std": PlantedBug(network=MeanOnly),
+    "nan-through-clip": PlantedBug(clipped_logarithm),
 }

@@ -1,1 +1,0 @@
-"""The parts of the on-policy trainer in `learn/ppo.py`."""
