@@ -2,9 +2,8 @@ from pathlib import Path
 
 import torch
 
-from workbench.learn.job import TrainingJob
+from workbench.learn.job import TrainingJob, resumed_settings
 from workbench.learn.presets import settings_from
-from workbench.learn.training_run import resumed_settings
 from workbench.runs.folder import METRICS
 from workbench.runs.lines import LineReader
 

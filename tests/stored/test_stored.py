@@ -14,8 +14,7 @@ from benchmarks.strain.common import SMALL, require_refusal, require_works
 from tests.forked import run
 from tests.learn.support import curves, finish
 from tests.stored.make import observations
-from workbench.learn.job import TrainingJob
-from workbench.learn.training_run import resumed_settings
+from workbench.learn.job import TrainingJob, resumed_settings
 from workbench.runs.folder import list_runs
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import open_record

@@ -64,9 +64,8 @@ def train(
     from workbench.core.findings import EXIT_STATUS, Report
     from workbench.envs.kernel.crashes import on_kernel_crash
     from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
-    from workbench.learn.job import TrainingJob
+    from workbench.learn.job import TrainingJob, resumed_settings
     from workbench.learn.ranks import RankLostError, joined_ranks
-    from workbench.learn.training_run import resumed_settings
 
     if start is not None:
         path = find_checkpoint(start, runs)

@@ -7,12 +7,11 @@ import torch
 
 import workbench
 from tests.learn.offline.logs import catch_logs, codes, walk
-from workbench.learn.job import TrainingJob
+from workbench.learn.job import TrainingJob, resumed_settings
 from workbench.learn.offline.checks import findings_about
 from workbench.learn.offline.data import RowSampler
 from workbench.learn.offline.dqn import DQN
 from workbench.learn.presets import settings_from
-from workbench.learn.training_run import resumed_settings
 
 LEGAL = np.random.default_rng(1).random((2, 124, 3)) < 0.6
 LEGAL[0, np.arange(124), walk()["actions"]] = LEGAL[1, :, 0] = True

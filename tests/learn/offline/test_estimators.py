@@ -89,6 +89,18 @@ def test_students_factor_gives_a_90_percent_interval(samples):
     assert stats.t.cdf(half, samples - 1) - stats.t.cdf(-half, samples - 1) == pytest.approx(0.9)
 
 
+@pytest.mark.parametrize("size", [1, 1e100, 1e-160, 0])
+@pytest.mark.parametrize("rank", [1, 3, 30])
+def test_magics_blend_is_least_also_for_singular_or_vanishing_errors(rank, size):
+    root = size * np.random.default_rng(rank).normal(size=(12, rank))
+    errors = root @ root.T
+    blend = estimators._least_on_simplex(errors)
+    assert (blend.min() >= 0, blend.sum()) == (True, pytest.approx(1))
+    # At the least point no horizon has a lower slope than the blend. Subnormals keep few digits.
+    errors /= errors.max() or 1
+    assert (errors @ blend).min() >= blend @ errors @ blend - (1e-3 if size < 1 else 1e-9)
+
+
 def test_a_long_episodes_weight_does_not_overflow():
     ratios, rewards = np.repeat([3.0, 0.5], 2000), np.repeat([1.0, 0.0], 2000)
     found, _ = estimate([2000, 2000], ratios, Scores(rewards, *np.zeros((4, 4000))), 1)

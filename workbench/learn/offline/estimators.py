@@ -171,12 +171,14 @@ def _horizons(length: int) -> Array:
 def _least_on_simplex(matrix: Array) -> Array:
     """Finds the x ≥ 0 that sums to 1 and minimises xᵀMx.
 
-    With M = LLᵀ, that is the y ≥ 0 that minimises ‖Lᵀy − L⁻¹1‖, rescaled. A small ridge makes M
-    positive definite.
+    With M = RᵀR, that is the y ≥ 0 that minimises ‖Ry − R⁻ᵀ1‖, rescaled. M is often singular, so
+    its eigenvalues get a small ridge.
     """
-    size = len(matrix)
-    root = np.linalg.cholesky(matrix / (matrix.diagonal().max() or 1) + 1e-11 * np.eye(size))
-    point, _ = scipy.optimize.nnls(root.T, np.linalg.solve(root, np.ones(size)), maxiter=100 * size)
+    values, vectors = np.linalg.eigh(matrix / (matrix.diagonal().max() or 1))
+    roots = np.sqrt(values.clip(0) + 1e-11)
+    point, _ = scipy.optimize.nnls(
+        (vectors * roots).T, vectors.sum(0) / roots, maxiter=100 * len(matrix)
+    )
     return np.asarray(point / point.sum())
 
 

@@ -6,7 +6,7 @@ Within the trainer an agent's actions are one row: an index for each head, or fl
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from gymnasium import spaces
@@ -32,15 +32,16 @@ class RoleModel:
 
     def __init__(self, role: Role, settings: PPOSettings, target: Target) -> None:
         self.config, self.heads = settings.role_config(role.name), Heads(role.action_space)
-        self.networks = ActorCritic(
-            width(role),
-            self.heads.outputs,
-            settings.hidden,
-            settings.activation,
-            settings.shared_layers,
-            settings.normalise,
-            self.heads.continuous,
+        design = Design(
+            inputs=width(role),
+            outputs=self.heads.outputs,
+            hidden=settings.hidden,
+            activation=settings.activation,
+            shared_layers=settings.shared_layers,
+            normalise=settings.normalise,
+            continuous=self.heads.continuous,
         )
+        self.networks = ActorCritic(design)
         seed = derived_seed(settings.seed, "weights", role.name)
         self.networks.initialise(torch.Generator().manual_seed(seed))
         self._policy = self.networks.to(target.device).policy()
@@ -75,38 +76,35 @@ class RoleModel:
         self.return_stats.load_state_dict(state["spread"])
 
 
-class ActorCritic(nn.Module):
-    """A policy and a critic of two hidden layers each. `design` holds the arguments, for saving."""
+class Design(TypedDict):
+    """What is needed to build an `ActorCritic`. A checkpoint stores it beside the weights."""
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        hidden: int,
-        activation: str,
-        shared_layers: bool,
-        normalise: bool,
-        continuous: bool,
-    ) -> None:
+    inputs: int
+    outputs: int
+    hidden: int
+    activation: str
+    shared_layers: bool
+    normalise: bool
+    continuous: bool
+
+
+class ActorCritic(nn.Module):
+    """A policy and a critic, each with two hidden layers, which they may share."""
+
+    def __init__(self, design: Design) -> None:
         super().__init__()
-        self.design: dict[str, Any] = {
-            "inputs": inputs,
-            "outputs": outputs,
-            "hidden": hidden,
-            "activation": activation,
-            "shared_layers": shared_layers,
-            "normalise": normalise,
-            "continuous": continuous,
-        }
+        self.design = design
+        inputs, hidden, outputs = design["inputs"], design["hidden"], design["outputs"]
 
         def body() -> nn.Sequential:
-            kind = _ACTIVATIONS[activation]
+            kind = _ACTIVATIONS[design["activation"]]
             return nn.Sequential(_linear(inputs, hidden), kind(), _linear(hidden, hidden), kind())
 
-        self.normaliser = Normaliser(inputs) if normalise else None
+        self.normaliser = Normaliser(inputs) if design["normalise"] else None
         self.body, self.head = body(), _linear(hidden, outputs)
-        self.value_body, self.value_head = None if shared_layers else body(), _linear(hidden, 1)
-        self.log_std = nn.Parameter(torch.full([outputs], -0.5)) if continuous else None
+        self.value_body = None if design["shared_layers"] else body()
+        self.value_head = _linear(hidden, 1)
+        self.log_std = nn.Parameter(torch.full([outputs], -0.5)) if design["continuous"] else None
 
     def initialise(self, generator: torch.Generator) -> None:
         gains = {self.head: 0.01, self.value_head: 1.0}  # small logits: start nearly uniform

@@ -347,7 +347,7 @@ class PPO(Learner):
         if name not in state["roles"]:
             hint = suggest(name, names) if names else "It has no roles."
             raise InputError(f"The run has no role {name!r}. {hint}")
-        networks = ActorCritic(**state["roles"][name]["design"])
+        networks = ActorCritic(state["roles"][name]["design"])
         networks.load_state_dict(state["roles"][name]["weights"])
         return networks.policy()
 
