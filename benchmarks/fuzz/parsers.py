@@ -36,7 +36,7 @@ from workbench.inspecting.jobs import pictures_of
 from workbench.inspecting.settings import BrowseSettings
 from workbench.inspecting.tables import as_csv, summary, tables
 from workbench.learn.presets import PRESETS, settings_from
-from workbench.lessons.reader import read_lessons
+from workbench.lessons.parser import read_lessons
 from workbench.samplers.kernel.guessing import guess_init
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from workbench.lessons.reader import read_lessons
+from workbench.lessons.parser import read_lessons
 from workbench.views.lessons.mystery import TELLS
 from workbench.views.lessons.view import BUILT_IN
 

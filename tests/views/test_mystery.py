@@ -22,7 +22,7 @@ def test_a_fault_is_hidden_until_the_diagnosis(monkeypatch):
 
         def found():
             view.refresh()
-            snapshot = view._benches["Streams"].status.snapshot
+            snapshot = view._experiments["Streams"].status.snapshot
             return snapshot and code in [finding.code for finding in snapshot.report.findings]
 
         wait_until(found)

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from tests.learn.offline.logs import walk
 from tests.support import wait_until
 from workbench.core.findings import Finding, Report
-from workbench.lessons.lesson import Condition
+from workbench.lessons.goals import Condition
 from workbench.runs.writer import RunWriter
 from workbench.samplers.kernel.examples import example_source
 from workbench.views.sharing.pages import notebook_html

@@ -33,7 +33,7 @@ def serve(
 ) -> int:
     """Serve the page, and print the link with its token. Port 0 takes any free one."""
     from workbench.engine.pool import shared_engine
-    from workbench.lessons.reader import use_lessons
+    from workbench.lessons.parser import use_lessons
     from workbench.runs.folder import runs_folder
 
     address = "127.0.0.1" if address == "localhost" else address

@@ -1,18 +1,50 @@
-"""Reading a lesson's goal, and making sure that a learner could meet it."""
+"""A lesson's goals: reading them, making sure that a learner could meet them, and judging them."""
 
 import itertools
 import math
+import operator
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import param
 
 from workbench.core.errors import InputError, SettingError, suggest
+from workbench.core.findings import Report
 from workbench.core.settings import Settings, setting_name
-from workbench.lessons.lesson import COMPARISONS, Condition, Experiment
+from workbench.lessons.experiments.settings import Experiment
 
+COMPARISONS = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 _COMPARISON = re.compile(r"(?s)(.+?)\s*(<=|>=|!=|==?|<|>)\s*(.+)")
+
+
+class Condition(NamedTuple):
+    """One part of a goal.
+
+    `name` is a measure, a setting, "finding" (of the code `value`) or "clean".
+    """
+
+    name: str
+    comparison: str = ""
+    value: Any = None
+
+    def holds(self, report: Report, facts: Mapping[str, Any]) -> bool:
+        serious = [finding.code for finding in report.findings if finding.severity != "note"]
+        if self.name == "clean":
+            return report.conclusive and not serious
+        if self.name == "finding":
+            return self.value in serious
+        return self.accepts(facts.get(self.name))
+
+    def accepts(self, found: Any) -> bool:
+        return found is not None and bool(COMPARISONS[self.comparison](found, self.value))
 
 
 def read_goal(
@@ -21,6 +53,7 @@ def read_goal(
     settings: Settings,
     controls: Mapping[str, list[Any]],
 ) -> tuple[Condition, ...]:
+    """Parses a goal, and refuses one that the lesson's controls could never meet."""
     goal = tuple(_condition(words, experiment, settings) for words in conditions)
     names = [condition.name for condition in goal]
     if not goal:
@@ -83,7 +116,7 @@ def _number(name: str, text: str) -> float:
 def _within_reach(
     name: str, tests: list[Condition], settings: Settings, controls: Mapping[str, list[Any]]
 ) -> tuple[list[Any], str]:
-    """Values of a setting that stand for all that the learner can give it."""
+    """Returns values that represent all that the learner can give a setting, and a refusal."""
     field, start = settings.fields()[name], getattr(settings, name)
     if name not in controls:
         return [start], f"{name} stays {start}, since it is not among the controls."
@@ -99,7 +132,7 @@ def _within_reach(
 
 
 def _around(tests: list[Condition]) -> list[float]:
-    """The numbers that they name, and one in each stretch beside and between those."""
+    """Returns the numbers that the tests name, and one from each interval that those bound."""
     named = sorted({test.value for test in tests if test.value is not None}) or [0]
     between = [(low + high) / 2 for low, high in itertools.pairwise(named)]
     outside = math.nextafter(named[0], -math.inf), math.nextafter(named[-1], math.inf)

@@ -36,8 +36,10 @@ class JobView(ABC):
     draws_its_job: ClassVar[bool] = True
     """Whether the figures are its job's, and so are withheld with that job's result."""
 
-    def __init__(self, engine: Engine, exclusive: bool = False) -> None:
-        settings = self.settings_type()
+    def __init__(
+        self, engine: Engine, settings: Settings | None = None, exclusive: bool = False
+    ) -> None:
+        settings = settings or self.settings_type()
         self.job: JobHandle = engine.submit(settings, exclusive)
         self.form = SettingsForm(settings, self.job.configure, self.job.hold)
         self.job.pauses_on_restart = not self.runs_unasked

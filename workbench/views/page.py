@@ -27,8 +27,14 @@ from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
 from workbench.views.tuning.shortcuts import tune
-from workbench.views.visitors import address, may_run_code, may_visit, remember_browser
-from workbench.views.welcome import guests_notice, refusal
+from workbench.views.visitors import (
+    address,
+    guests_notice,
+    may_run_code,
+    may_visit,
+    refusal,
+    remember_browser,
+)
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,

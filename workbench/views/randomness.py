@@ -7,6 +7,7 @@ from bokeh.models import LinearColorMapper
 from bokeh.palettes import Cividis256, interp_palette, linear_palette
 
 from workbench.auditing.snapshots import RandomnessSnapshot
+from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import RandomnessSettings
@@ -35,8 +36,8 @@ class RandomnessView(DrawingView):
     question = "Does each thread have a random stream of its own?"
     settings_type = RandomnessSettings
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
+        super().__init__(engine, settings)
         self._action_colours = LinearColorMapper(palette=Cividis256)
         self._raster = HeatMap(
             "Latest actions",

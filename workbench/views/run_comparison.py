@@ -22,7 +22,7 @@ from workbench.views.comparison import (
     differences,
     verdict_of_comparison,
 )
-from workbench.views.curve_choice import CurveChoice
+from workbench.views.curves import CurveChoice
 from workbench.views.form import FULL_WIDTH
 from workbench.views.plots import plot_rows
 from workbench.views.run_picker import RunPicker, experiment_of, label_of, settings_of

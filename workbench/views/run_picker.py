@@ -1,4 +1,4 @@
-"""Choosing which runs and logs the Training view follows."""
+"""Choosing which runs and logs a view follows, and which of them guests may see."""
 
 import re
 import time
@@ -11,12 +11,12 @@ from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
 from workbench.runs.folder import list_runs, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
+from workbench.runs.sharing import set_shared, shared_folders
 from workbench.views.curves import OVERLAY_COLOURS
 from workbench.views.file_choice import FileChoice
-from workbench.views.followed_logs import Followed, FollowedLogs, open_in_training
+from workbench.views.followed_logs import Followed, FollowedLogs, open_in_training, runs_in
 from workbench.views.form import CONTROL, FULL_WIDTH
-from workbench.views.listings import runs_in
-from workbench.views.share_switch import ShareSwitch
+from workbench.views.text import Text
 
 LISTED_RUNS = 200
 DEFAULT_OVERLAYS = 2
@@ -137,3 +137,30 @@ class RunPicker:
             except InputError as error:
                 self.problem = str(error)
         self._followers = followers
+
+
+class ShareSwitch:
+    def __init__(self, engine: Engine, root: Path) -> None:
+        self._root, self._guest = root, engine.guest
+        self._folder: Path | None = None
+        self._switch = pmui.Switch(label="Share with guests", size="small", margin=(2, 4))
+        self._switch.param.watch(self._choose, "value")
+        self._problem = Text("hint")
+        self.controls: list[Any] = [] if engine.guest else [self._switch, self._problem]
+
+    def follow(self, folder: Path | None) -> None:
+        """Stands for that run from now on. Only what lies in the runs folder can be shared."""
+        if self._guest:
+            return
+        folder = folder if folder and folder.is_relative_to(self._root) else None
+        self._folder = None  # So that setting the switch changes nothing on disk.
+        self._switch.param.update(value=folder in shared_folders(self._root), disabled=not folder)
+        self._folder = folder
+
+    def _choose(self, event: Any) -> None:
+        if self._folder:
+            try:
+                set_shared(self._root, self._folder, event.new)
+                self._problem.show("")
+            except InputError as error:
+                self._problem.show(str(error))

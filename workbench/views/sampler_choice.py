@@ -9,13 +9,14 @@ import panel_material_ui as pmui
 
 from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report, by_severity
+from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.runs.record import Record
 from workbench.samplers.catalogue import GALLERY
 from workbench.views.form import FULL_WIDTH
 from workbench.views.job_view import JobView
-from workbench.views.kernel_controls import KernelControls
+from workbench.views.kernel_editor import KernelControls
 from workbench.views.sharing.buttons import job_record
 from workbench.views.text import Text, Tone, Verdict
 from workbench.views.validity import in_place_of_result, is_current
@@ -37,8 +38,8 @@ _OWN_ROWS = [
 
 
 class DrawingView(JobView):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
+        super().__init__(engine, settings)
         self._engine = engine
         self._audit: JobHandle | None = None
         self._audited: dict[str, Any] = {}

@@ -17,12 +17,12 @@ from panel.auth import BasicAuthProvider
 from panel.io.server import get_server
 
 from workbench.core.errors import InputError
-from workbench.views.access import carries_token, server_token, with_token
 from workbench.views.assets import ASSETS
 from workbench.views.intake import MAX_MESSAGE_BYTES
 from workbench.views.page import build_page
 from workbench.views.seats import shared_seats
 from workbench.views.tuning.shortcuts import tune
+from workbench.views.visitors import carries_token, server_token, with_token
 
 _MAX_BODY_BYTES = 100_000  # Only the login form has one. Tornado would gather 100 MB from anybody.
 _OPENING_SECONDS = 120

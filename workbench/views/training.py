@@ -23,8 +23,7 @@ from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.curve_choice import NO_CURVE, CurveChoice
-from workbench.views.curves import Curve, CurvePlot, shortened
+from workbench.views.curves import NO_CURVE, Curve, CurveChoice, CurvePlot, shortened
 from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView

@@ -1,16 +1,53 @@
-"""Who is looking at the page. Decided here alone, on the server."""
+"""Who is looking at the page, and what they may do. This is decided here alone, on the server.
 
+Whoever has the server's token is the host, and may run code. An address proves nothing: other
+accounts on the machine, tunnels and proxies all look local.
+"""
+
+import functools
+import hmac
 import ipaddress
 import os
 import re
 import secrets
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 import panel as pn
 from bokeh.models import CustomJS
 
-from workbench.views.access import TOKEN_ARGUMENT, TOKEN_COOKIE, carries_token, server_token
+from workbench.core.errors import InputError
+from workbench.views.text import Text
+
+TOKEN_ARGUMENT = "token"
+TOKEN_COOKIE = "workbench-token-"
+"""The port follows, because browsers send a cookie to all ports of a host."""
+_VARIABLE = "WORKBENCH_TOKEN"
+
+
+@functools.cache
+def server_token() -> str:
+    """New at each start, unless the host has chosen one."""
+    token = os.environ.get(_VARIABLE, "").strip() or secrets.token_hex(24)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{16,}", token):
+        raise InputError(
+            f"{_VARIABLE} must be 16 or more letters, digits, - or _. "
+            "`openssl rand -hex 24` makes one."
+        )
+    return token
+
+
+def with_token(url: str) -> str:
+    return f"{url}?{TOKEN_ARGUMENT}={server_token()}"
+
+
+def carries_token(arguments: Mapping[str, list[bytes]], cookies: Mapping[str, str]) -> bool:
+    """Whether a request has it in its link, or in the cookie that an earlier visit left."""
+    offered = [*arguments.get(TOKEN_ARGUMENT, [])]
+    offered += [text.encode() for name, text in cookies.items() if name.startswith(TOKEN_COOKIE)]
+    return any(hmac.compare_digest(each, server_token().encode()) for each in offered)
+
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _SESSION_ARGUMENTS = {"bokeh-session-id", "bokeh-token"}
@@ -124,3 +161,39 @@ def is_local() -> bool:
         return all(ipaddress.ip_address(name).is_loopback for name in names)
     except ValueError:
         return False
+
+
+_WHERE = "open the link with the token, which the server has printed in its terminal."
+_WRONG = "The token in this link is wrong, or from an earlier start of the server."
+
+_printed: set[str] = set()
+"""Which forms have been printed: the whole `link`, or only its `query`."""
+
+
+def print_link_once() -> None:
+    """For `panel serve`, which runs none of our code before the first visit."""
+    url = own_url()
+    form = "link" if url else "query"
+    if not _printed & {"link", form}:
+        _printed.add(form)
+        how = "open" if url else "add this to the page's address:"
+        print(f"To run your own code in the workbench, {how} {with_token(url)}", flush=True)
+
+
+def guests_notice() -> list[Any]:
+    """For the host who came without the token. A student has no use for it."""
+    if has_token() or not allows_code() or not (is_local() or offers_token()):
+        return []
+    cause = _WRONG if offers_token() else "You are a guest."
+    return [Text("hint", f"{cause} For your own code, files and runs, {_WHERE}").__panel__()]
+
+
+def refusal() -> Text:
+    notice = Text("verdict")
+    notice.show_verdict(
+        "warn",
+        _WRONG if offers_token() else "From another machine, this page needs its token.",
+        f"If you started the server, {_WHERE} Students need a class password: "
+        "see `workbench serve --help`.",
+    )
+    return notice

@@ -1,10 +1,14 @@
-"""What `workbench watch` found in a script, while it runs and afterwards."""
+"""The Debug tab's section on what `workbench watch` found, during a script and afterwards."""
 
+import math
 import time
 from typing import Any
 
+import numpy as np
 import panel as pn
 import panel_material_ui as pmui
+from bokeh.models import ColorBar, FactorRange, LogColorMapper, NumeralTickFormatter
+from bokeh.palettes import Viridis256
 
 from workbench.core.errors import InputError
 from workbench.core.findings import Report, by_cause
@@ -12,13 +16,21 @@ from workbench.engine.pool import Engine
 from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
+from workbench.views.curves import shortened
 from workbench.views.finding_cards import folded_cards, without_source
+from workbench.views.followed_logs import runs_in
 from workbench.views.form import CONTROL
-from workbench.views.layer_health import LayerHealth
-from workbench.views.listings import runs_in
+from workbench.views.plots import (
+    GREY,
+    RED,
+    add_hover,
+    empty_source,
+    new_plot,
+    plot_row,
+    whole_ticks,
+)
 from workbench.views.report_pane import beside, headline_of, reason_of
-from workbench.views.run_picker import LISTED_RUNS, label_of
-from workbench.views.share_switch import ShareSwitch
+from workbench.views.run_picker import LISTED_RUNS, ShareSwitch, label_of
 from workbench.views.stack import Stack
 from workbench.views.text import Text, Verdict, table
 
@@ -130,3 +142,110 @@ def verdict_of_watched(report: Report) -> Verdict:
         return tone, headline, f"Start at {where.file}, line {where.line}." if where.file else ""
     checked = f"Checked: {', '.join(report.checked)}." * bool(report.checked)
     return tone, headline, "\n".join(filter(None, [reason_of(report), checked]))
+
+
+MAX_ROWS = 40
+_ROW_PIXELS, _FRAME_PIXELS = 18, 110
+_COLUMNS = ("left", "right", "layer", "size", "text", "middle", "name")
+
+
+class LayerHealth:
+    def __init__(self) -> None:
+        self._maps = {
+            "gradient": _Map(
+                "Gradient norm by layer",
+                "The length of each layer's gradient over time: a row that goes dark has "
+                "stopped learning, and one that keeps brightening is exploding.",
+            ),
+            "weight": _Map(
+                "Weight norm",
+                "The length of each layer's weights over time, which should change slowly.",
+            ),
+        }
+        self._hint = Text("hint")
+
+    def display(self, health: dict[str, Any]) -> None:
+        layers = [str(layer) for layer in health.get("layers", [])]
+        rows = _rows_to_draw(len(layers), health.get("gradient", []))
+        for name, heat_map in self._maps.items():
+            table = health.get(name, [])
+            drawn = [table[row] for row in rows if row < len(table)]
+            heat_map.display(health.get("steps", []), [layers[row] for row in rows], drawn)
+        more = f" These are {len(rows)} of {len(layers):,} layers." * (len(rows) < len(layers))
+        self._hint.show(
+            f"Grey: no gradient, or exactly 0. Red, from a cross on: NaN or ∞.{more}"
+            if layers
+            else "Layers appear after the first optimiser step."
+        )
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        plots = plot_row(*(heat_map.plot for heat_map in self._maps.values()))
+        return pn.Column(plots, self._hint, sizing_mode="stretch_width")
+
+
+def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:
+    """Spread evenly over the network, with room for those whose gradient was not finite."""
+
+    def spread(rows: list[int], most: int) -> list[int]:
+        places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
+        return [rows[place] for place in places]
+
+    spoiled = [
+        row
+        for row, sizes in enumerate(gradients[:count])
+        if not all(size is None or math.isfinite(float(size)) for size in sizes)
+    ]
+    first = spread(spoiled, MAX_ROWS // 2)
+    others = [row for row in range(count) if row not in first]
+    return sorted(first + spread(others, MAX_ROWS - len(first)))
+
+
+class _Map:
+    def __init__(self, title: str, explain: str) -> None:
+        self.plot = plot = new_plot(
+            title, "optimiser step", "", 150, explain, y_range=FactorRange()
+        )
+        plot.grid.visible, plot.x_range.range_padding = False, 0
+        plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        whole_ticks(plot.xaxis)
+        self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
+        self._cells, self._spoiled, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
+        bar = {"y": "layer", "left": "left", "right": "right", "height": 1, "line_width": 0.5}
+        colour = {"field": "size", "transform": self._colours}
+        cells = plot.hbar(source=self._cells, color=colour, **bar)
+        spoiled = plot.hbar(source=self._spoiled, color=RED, **bar)
+        plot.scatter(
+            "middle",
+            "layer",
+            source=self._crosses,
+            marker="x",
+            color="white",
+            size=13,
+            line_width=3,
+        )
+        plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
+        add_hover(plot, [cells, spoiled], layer="@name", step="@left{0,0}", norm="@text")
+
+    def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
+        ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
+        labels = [shortened(layer) for layer in layers]
+        labels = labels if len(set(labels)) == len(labels) else layers
+        cells = [
+            (left, right, label, float(size), str(size), (left + right) / 2, layer)
+            for label, layer, row in zip(labels, layers, table, strict=False)
+            for left, right, size in zip(steps, ends, row, strict=False)
+            if size is not None
+        ]
+        sound = [(*c[:3], c[3] or np.nan, *c[4:]) for c in cells if np.isfinite(c[3])]
+        spoiled = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
+        if sizes := [cell[3] for cell in sound if cell[3] > 0]:
+            self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
+        self.plot.y_range.factors = labels[::-1]
+        self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
+        first = list({cell[2]: cell for cell in reversed(spoiled)}.values())  # of each layer
+        for source, rows in (
+            (self._cells, sound),
+            (self._spoiled, spoiled),
+            (self._crosses, first),
+        ):
+            source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}

@@ -8,7 +8,7 @@ from workbench.inspecting.tables import interval_text
 from workbench.learn.offline.judging import evaluate_offline
 from workbench.learn.offline.recording import record_dataset
 from workbench.lessons.experiments.outcome import Outcome
-from workbench.lessons.experiments.settings import LogsLab
+from workbench.lessons.experiments.settings import LogsSettings
 
 _RANDOM_SHARE = 0.4
 _TRUE_EPISODES = 4000
@@ -19,7 +19,7 @@ def _new_policy(boards: torch.Tensor) -> torch.Tensor:
     return (1 - _RANDOM_SHARE) * best + _RANDOM_SHARE / 3
 
 
-def run(settings: LogsLab, target: Target) -> Outcome:
+def run(settings: LogsSettings, target: Target) -> Outcome:
     logs = record_dataset(
         "catch",
         optimal_actions,
@@ -44,4 +44,4 @@ def run(settings: LogsLab, target: Target) -> Outcome:
         f"From the logs: {estimate['value']:.2f} ({interval_text('weighted_dr', estimate, 2)}). "
         f"From playing {_TRUE_EPISODES:,} episodes: {true['value']:.2f}."
     )
-    return Outcome(report, summary, measures)
+    return Outcome(report, summary, measures, has_estimates=True)

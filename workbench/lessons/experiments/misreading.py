@@ -9,14 +9,14 @@ from workbench.cuda.target import Target
 from workbench.envs.registry import make_env
 from workbench.inspecting.files import Inspection
 from workbench.inspecting.settings import InspectSettings
-from workbench.lessons.experiments.outcome import Outcome
-from workbench.lessons.experiments.settings import BytesLab, Chart, Trace
+from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
+from workbench.lessons.experiments.settings import BytesSettings
 
-_COPIES, _SHOWN = 16, 24
+_NUM_ENVS, _SHOWN = 16, 24
 
 
-def run(settings: BytesLab, target: Target) -> Outcome:
-    obs = make_env("cartpole", _COPIES, settings.seed, target.name).reset()[0]
+def run(settings: BytesSettings, target: Target) -> Outcome:
+    obs = make_env("cartpole", _NUM_ENVS, settings.seed, target.name).reset()[0]
     states = obs.cpu().numpy().astype(np.float64).ravel()
     written = (states / states.std()).astype(
         np.dtype(settings.written).newbyteorder(settings.order)

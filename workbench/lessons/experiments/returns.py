@@ -9,14 +9,14 @@ from workbench.envs.registry import make_env
 from workbench.inspecting.curves import rollout_picture
 from workbench.inspecting.rollouts.check import judge_rollout
 from workbench.lessons.experiments.outcome import Outcome
-from workbench.lessons.experiments.settings import ReturnsLab
+from workbench.lessons.experiments.settings import ReturnsSettings
 from workbench.samplers.categorical import Sampler
 
 GAMMA, LAMBDA = 0.99, 0.95
-_COPIES, _STEPS, _TIME_LIMIT = 8, 96, 20
+_NUM_ENVS, _STEPS, _TIME_LIMIT = 8, 96, 20
 
 
-def run(settings: ReturnsLab, target: Target) -> Outcome:
+def run(settings: ReturnsSettings, target: Target) -> Outcome:
     rollout = _play(settings.seed, target)
     theirs = _advantages(rollout, settings.at_a_fall, settings.at_the_limit)
     given = rollout | {"advantages": theirs, "gamma": GAMMA, "gae_lambda": LAMBDA}
@@ -25,8 +25,8 @@ def run(settings: ReturnsLab, target: Target) -> Outcome:
     measures = {"wrong": float((np.abs(gaps) > 1e-9).mean()), "bias": float(gaps.mean())}
     falls, limits = (rollout[name].sum(0) for name in ("terminated", "truncated"))
     summary = f"{falls.sum()} episodes ended in a fall, and {limits.sum()} at the time limit."
-    copy = int(np.minimum(falls, limits).argmax())
-    picture = rollout_picture(judgement, copy) if judgement else None
+    shown = int(np.minimum(falls, limits).argmax())
+    picture = rollout_picture(judgement, shown) if judgement else None
     return Outcome(report, summary, measures, rollout=picture)
 
 
@@ -36,8 +36,8 @@ def _value(obs: torch.Tensor) -> torch.Tensor:
 
 
 def _play(seed: int, target: Target) -> dict[str, Array]:
-    env = make_env("cartpole", _COPIES, seed, target.name, max_episode_steps=_TIME_LIMIT)
-    sampler, probs = Sampler(seed, target.name), torch.ones(_COPIES, 2, device=target.device)
+    env = make_env("cartpole", _NUM_ENVS, seed, target.name, max_episode_steps=_TIME_LIMIT)
+    sampler, probs = Sampler(seed, target.name), torch.ones(_NUM_ENVS, 2, device=target.device)
     obs, steps = env.reset()[0], []
     for _ in range(_STEPS):
         values = _value(obs)

@@ -11,15 +11,8 @@ import torch
 
 from workbench.core.findings import Report
 from workbench.cuda.target import Target
-from workbench.lessons.experiments.outcome import Outcome
-from workbench.lessons.experiments.settings import (
-    DISTANCES,
-    LOSSES,
-    BroadcastLab,
-    Chart,
-    NanLab,
-    Trace,
-)
+from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
+from workbench.lessons.experiments.settings import DISTANCES, LOSSES, BroadcastSettings, NanSettings
 from workbench.watching.stretch import watched_stretch
 
 _FILE = "lesson.py"
@@ -64,7 +57,7 @@ class _Trainer:
         self.gradients.append(float(np.linalg.norm(self.network.weight.grad.tolist())))  # type: ignore[union-attr]
 
     def run(self, source: str, **names: Any) -> Report:
-        """`source` is ours: the learner only chose a line of it by name."""
+        """Runs `source` under the watcher. It is ours: the learner only chose a line by name."""
         linecache.cache[_FILE] = len(source), None, source.splitlines(True), _FILE
         names |= {"torch": torch, "update": self.update}
         with (
@@ -81,12 +74,12 @@ class _Trainer:
 
 
 def _without_paths(evidence: dict[str, Any]) -> dict[str, Any]:
-    """A traceback names folders of the server."""
+    """Drops the tracebacks, which name folders of the server."""
     consequences = [item | {"traceback": ""} for item in evidence.get("consequences", [])]
     return evidence | {"traceback": "", "consequences": consequences}
 
 
-def run_broadcast(settings: BroadcastLab, target: Target) -> Outcome:
+def run_broadcast(settings: BroadcastSettings, target: Target) -> Outcome:
     trainer, source = _Trainer(1, settings.seed, target), _BROADCAST.format(LOSSES[settings.loss])
 
     def batch() -> tuple[torch.Tensor, torch.Tensor]:
@@ -102,14 +95,23 @@ def run_broadcast(settings: BroadcastLab, target: Target) -> Outcome:
     fit = Trace("the critic", returns, values, "dots"), Trace("perfect", ends, ends)
     losses = (trainer.curve("loss", trainer.losses),)
     charts = (
-        Chart("Loss", "step", "loss", "It falls whether or not the critic learns.", losses),
-        Chart("After training", "return", "value", "A good critic's dots lie on the line.", fit),
+        Chart(
+            "Loss", "step", "loss", "It falls whether or not the critic learns.", losses, height=200
+        ),
+        Chart(
+            "After training",
+            "return",
+            "value",
+            "A good critic's dots lie on the line.",
+            fit,
+            height=200,
+        ),
     )
     measures = {"explained": explained, "last_loss": trainer.losses[-1]}
     return Outcome(report, "", measures, charts, source)
 
 
-def run_nan(settings: NanLab, target: Target) -> Outcome:
+def run_nan(settings: NanSettings, target: Target) -> Outcome:
     trainer, source = _Trainer(2, settings.seed, target), _NAN.format(DISTANCES[settings.distance])
 
     def batch(step: int) -> tuple[torch.Tensor, ...]:
@@ -130,5 +132,5 @@ def run_nan(settings: NanLab, target: Target) -> Outcome:
         "steps": float(len(trainer.losses)),
         "bad_losses": float((~np.isfinite(trainer.losses)).sum()),
     }
-    chart = Chart("Until the script ended", "step", "size", explain, traces)
+    chart = Chart("Until the script ended", "step", "size", explain, traces, height=170)
     return Outcome(report, "", measures, (chart,), source)

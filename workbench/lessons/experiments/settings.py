@@ -1,13 +1,14 @@
-"""The lessons' own experiments. A learner picks among lines of code, and never writes one."""
+"""The experiments that a lesson can name. A learner picks among lines of code, and writes none."""
 
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, NamedTuple
 
 import param
 
+from workbench.auditing.settings import AuditSettings
 from workbench.core.settings import Settings
-from workbench.core.snapshots import Array, Snapshot
-from workbench.inspecting.snapshots import RolloutPicture
+from workbench.learn.on_policy.settings import TrainSettings
+from workbench.samplers.catalogue import GALLERY
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
 TIMED_ROWS = (1, 100, 10_000, 250_000)
 
@@ -18,14 +19,29 @@ def _choice(label: str, doc: str, options: dict[str, str]) -> Any:
     return param.Selector(default=next(iter(options)), objects=objects, label=label, doc=doc)
 
 
-class LabSettings(Settings):
-    job = "workbench.lessons.job:LabJob"
+class ExperimentSettings(Settings):
+    """The settings of a small program that is written for a lesson.
+
+    A subclass in this module is all that a lesson's header needs to name it.
+    """
+
+    job = "workbench.lessons.experiments.job:ExperimentJob"
+    experiment: ClassVar[str]
+    """Its name in a lesson's header."""
+    runner: ClassVar[str]
+    """The function that runs it, from the settings and a device to an `Outcome`.
+
+    It is named rather than imported, because the web server must not import torch.
+    """
     measures: ClassVar[dict[str, str]]
     """What it measures, each with a sentence."""
     codes: ClassVar[tuple[str, ...]] = ()
+    """The findings that a goal may ask for."""
 
 
-class StopwatchLab(LabSettings):
+class StopwatchSettings(ExperimentSettings):
+    experiment = "stopwatch"
+    runner = "workbench.lessons.experiments.stopwatch:run"
     measures: ClassVar = {
         "claimed_speed_up": "The rival's time over ours, by the stopwatch as you have set it.",
         "honest_speed_up": "The same, warmed up, waited for, like for like, as a median.",
@@ -51,7 +67,9 @@ LOSSES = {
 }
 
 
-class BroadcastLab(LabSettings):
+class BroadcastSettings(ExperimentSettings):
+    experiment = "broadcast"
+    runner = "workbench.lessons.experiments.scripts:run_broadcast"
     measures: ClassVar = {
         "explained": "The share of the returns' variance that the trained critic explains.",
         "last_loss": "What the script would print at its last step.",
@@ -70,7 +88,9 @@ DISTANCES = {
 }
 
 
-class NanLab(LabSettings):
+class NanSettings(ExperimentSettings):
+    experiment = "nan"
+    runner = "workbench.lessons.experiments.scripts:run_nan"
     measures: ClassVar = {
         "steps": "Optimiser steps before the script ended, of 30.",
         "bad_losses": "How many of its losses were NaN or infinite.",
@@ -82,7 +102,9 @@ class NanLab(LabSettings):
 _TYPES = {"float32": "float32", "float64": "float64", "int32": "int32"}
 
 
-class BytesLab(LabSettings):
+class BytesSettings(ExperimentSettings):
+    experiment = "bytes"
+    runner = "workbench.lessons.experiments.misreading:run"
     measures: ClassVar = {
         "nonfinite": "How many of the values that were read are NaN or infinite.",
         "right": "The share of the values that were read as they were written.",
@@ -97,7 +119,9 @@ class BytesLab(LabSettings):
     )
 
 
-class SquashingLab(LabSettings):
+class SquashingSettings(ExperimentSettings):
+    experiment = "squashing"
+    runner = "workbench.lessons.experiments.squashing:run"
     measures: ClassVar = {
         "area": "Under the claimed density, from −1 to 1. A density's is 1.",
         "largest_gap": "Between the claimed density and the draws' own, in any bin.",
@@ -118,7 +142,9 @@ class SquashingLab(LabSettings):
     log_std = param.Number(-0.2, bounds=(-2, 0), label="Log std", doc="Of u.")
 
 
-class ReturnsLab(LabSettings):
+class ReturnsSettings(ExperimentSettings):
+    experiment = "returns"
+    runner = "workbench.lessons.experiments.returns:run"
     measures: ClassVar = {
         "wrong": "The share of the advantages that differ from the right ones.",
         "bias": "The mean of the advantages less that of the right ones.",
@@ -140,7 +166,9 @@ class ReturnsLab(LabSettings):
     )
 
 
-class LogsLab(LabSettings):
+class LogsSettings(ExperimentSettings):
+    experiment = "logs"
+    runner = "workbench.lessons.experiments.logs:run"
     measures: ClassVar = {
         "effective_episodes": "The logs' episodes, weighted by how well they follow the policy.",
         "error": "How far the weighted doubly robust estimate is from the true return.",
@@ -152,29 +180,45 @@ class LogsLab(LabSettings):
     episodes = param.Integer(500, bounds=(10, 2000), label="Episodes", doc="In the logs.")
 
 
-@dataclass(frozen=True)
-class Trace:
-    label: str
-    x: Array
-    y: Array
-    style: Literal["line", "dots"] = "line"
+class Experiment(NamedTuple):
+    """What a lesson can run: its settings, what it measures, and the codes that it can find."""
+
+    settings_type: type[Settings]
+    measures: dict[str, str]
+    codes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Chart:
-    """A lab always gives the same charts, with the same traces."""
+_AUDITED = tuple(dict.fromkeys(broken.code for broken in GALLERY.values()))
+_DRAWS = {"draws": "How many actions each thread has drawn."}
 
-    title: str
-    x: str
-    y: str
-    explain: str
-    traces: tuple[Trace, ...]
-    log_axes: str = ""
-
-
-@dataclass(frozen=True)
-class LabSnapshot(Snapshot):
-    measures: dict[str, float] = field(default_factory=dict)
-    charts: tuple[Chart, ...] = ()
-    listing: str = ""
-    rollout: RolloutPicture | None = None
+EXPERIMENTS = {
+    "sampler": Experiment(
+        SamplerSettings,
+        {
+            **_DRAWS,
+            "error": "The root of the mean squared gap between frequencies and targets.",
+            "softmax_gap": "The most that a softmax would change a probability of the target.",
+        },
+        ("sampler.bias", "sampler.impossible-action", "sampler.out-of-range"),
+    ),
+    "randomness": Experiment(
+        RandomnessSettings,
+        _DRAWS,
+        ("sampler.bias", *(code for code in _AUDITED if code.startswith("stream."))),
+    ),
+    "audit": Experiment(AuditSettings, {"all_draws": "Over all threads and probes."}, _AUDITED),
+    "training": Experiment(
+        TrainSettings,
+        {
+            "final_return": "The mean of fresh episodes, after training.",
+            "largest_kl": "The furthest that one update moved the policy, in nats.",
+            "largest_clip_fraction": "The largest share of a batch that left the clip range.",
+            "least_entropy": "The lowest that the policy's entropy fell, in nats.",
+        },
+        ("train.unsolved", "value.nan", "value.inf"),
+    ),
+    **{
+        kind.experiment: Experiment(kind, kind.measures, kind.codes)
+        for kind in ExperimentSettings.__subclasses__()
+    },
+}

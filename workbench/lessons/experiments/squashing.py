@@ -10,8 +10,8 @@ from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report
 from workbench.cuda.devices import Choice
 from workbench.cuda.target import Target
-from workbench.lessons.experiments.outcome import Outcome
-from workbench.lessons.experiments.settings import Chart, SquashingLab, Trace
+from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
+from workbench.lessons.experiments.settings import SquashingSettings
 from workbench.samplers.gaussian import GaussianSampler
 
 _DRAWS, _BINS, _POINTS_PER_BIN = 400_000, 40, 100
@@ -28,7 +28,7 @@ def _log_prob(
     return (gaussian + _SLOPE_TIMES[formula] * log_slope).sum(-1)
 
 
-def run(settings: SquashingLab, target: Target) -> Outcome:
+def run(settings: SquashingSettings, target: Target) -> Outcome:
     sampler = GaussianSampler(settings.seed, target.name)
 
     def policy(mean: torch.Tensor, log_std: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

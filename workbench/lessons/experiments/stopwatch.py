@@ -11,8 +11,8 @@ import torch
 
 from workbench.core.findings import Report
 from workbench.cuda.target import Target
-from workbench.lessons.experiments.outcome import Outcome
-from workbench.lessons.experiments.settings import TIMED_ROWS, Chart, StopwatchLab, Trace
+from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
+from workbench.lessons.experiments.settings import TIMED_ROWS, StopwatchSettings
 from workbench.samplers.categorical import Sampler
 
 CALLS, ROUNDS, ACTIONS = 8, 5, 4
@@ -20,7 +20,7 @@ CALLS, ROUNDS, ACTIONS = 8, 5, 4
 Call = Callable[[], object]
 
 
-def run(settings: StopwatchLab, target: Target) -> Outcome:
+def run(settings: StopwatchSettings, target: Target) -> Outcome:
     rows = int(settings.rows)
     contenders = _contenders(rows, settings.like_for_like, target)
     for call in contenders if settings.warm_up else ():
@@ -51,7 +51,7 @@ def run(settings: StopwatchLab, target: Target) -> Outcome:
     summary = "Other tabs' jobs keep running, so the figures vary from run to run."
     if target.kind == "cpu" and not settings.wait:
         summary += " A CPU has no queue of launches, so a second thread stands in for a GPU's."
-    chart = Chart("Time of one call", "rows", "µs", explain, traces, "xy")
+    chart = Chart("Time of one call", "rows", "µs", explain, traces, "xy", height=330)
     return Outcome(Report("lesson", "stopwatch", target.kind), summary, measures, (chart,))
 
 
@@ -65,7 +65,7 @@ def _contenders(rows: int, like_for_like: bool, target: Target) -> tuple[Call, C
 
 
 def _medians(calls: tuple[Call, ...], target: Target) -> list[float]:
-    """The first round is the warm-up."""
+    """Returns each call's median time, leaving out a first round that warms up."""
     rounds = [[target.seconds(call) for call in calls] for _ in range(1 + ROUNDS)]
     return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
 

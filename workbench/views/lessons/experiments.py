@@ -1,40 +1,59 @@
-"""The view of each experiment that a lesson can name. A lesson shows its figures, not all of it."""
+"""Shows a lesson's experiment: its figures and verdict, and only the controls that it names."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import numpy as np
 import panel as pn
+import panel_material_ui as pmui
 
 from workbench.auditing.settings import AuditSettings
 from workbench.core.errors import InputError
+from workbench.core.settings import Settings
 from workbench.core.snapshots import AuditSnapshot
+from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.learn.on_policy.settings import TrainSettings
 from workbench.learn.settings import TrainingSnapshot
-from workbench.lessons.experiments import settings as labs
-from workbench.lessons.experiments.settings import LabSnapshot
+from workbench.lessons.experiments.outcome import Chart, ExperimentSnapshot, Outcome
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY
+from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.views.curves import CurvePlot
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.finding_cards import cards
-from workbench.views.job_view import JobView
-from workbench.views.lessons.charts import ChartPlot
-from workbench.views.plots import plot_row
+from workbench.views.job_view import STATES, JobView
+from workbench.views.plots import (
+    BLUE,
+    ORANGE,
+    RED,
+    add_legend,
+    empty_source,
+    fit_log,
+    log_axes,
+    new_plot,
+    plot_row,
+)
 from workbench.views.randomness import RandomnessView
 from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sampler import SamplerView
 from workbench.views.scenes.base import ON_POLICY_CURVES
 from workbench.views.text import Text, Verdict
+from workbench.views.validity import Figures, in_place_of_result, is_current
 
+_CONTROLS_ACROSS = 4
+_AGAIN = "Run again"
 _CURVES = ("return", "entropy", "kl", "clip_fraction")
 
 
-class Experiment(JobView):
+class ExperimentView(JobView):
+    """A view of which a lesson shows only the figures, and whose goals read its measures."""
+
     question = ""
 
     def measures(self, snapshot: Any) -> dict[str, float]:
-        """Those that `settings/lessons.py` lists, once they are known."""
+        """Returns the measures that `EXPERIMENTS` lists, once they are known."""
         return {"draws": snapshot.draws}
 
     def controls(self) -> list[Any]:
@@ -46,7 +65,7 @@ class Experiment(JobView):
         return f"− {broken.right}\n+ {broken.wrong}" if broken else ""
 
 
-class Sampling(SamplerView, Experiment):
+class Sampling(SamplerView, ExperimentView):
     def measures(self, snapshot: Any) -> dict[str, float]:
         if not snapshot.draws:
             return {}
@@ -54,15 +73,13 @@ class Sampling(SamplerView, Experiment):
         return {"draws": snapshot.draws, "error": error, "softmax_gap": gap}
 
 
-class Streams(RandomnessView, Experiment):
+class Streams(RandomnessView, ExperimentView):
     pass
 
 
-class Auditing(Experiment):
-    settings_type = AuditSettings
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+class Auditing(ExperimentView):
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        super().__init__(engine, settings)
         self._findings = Text("findings")
 
     def figures(self) -> list[Any]:
@@ -83,11 +100,9 @@ class Auditing(Experiment):
         return {"all_draws": snapshot.report.data["draws"]} if snapshot.progress == 1 else {}
 
 
-class Training(Experiment):
-    settings_type = TrainSettings
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+class Training(ExperimentView):
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        super().__init__(engine, settings)
         self._plots = [
             CurvePlot(curve, 185) for curve in ON_POLICY_CURVES if curve.metric in _CURVES
         ]
@@ -139,101 +154,180 @@ class Training(Experiment):
         return {name: value for name, value in found.items() if value is not None}
 
 
-class Lab(Experiment):
-    chart_height: ClassVar[int] = 250
+class Program(ExperimentView):
+    """Shows the `Outcome` of any experiment that is written for a lesson."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        super().__init__(engine, settings)
         self._listing, self._findings = Text("code"), Text("findings")
+        self._plots = pn.Column(sizing_mode="stretch_width")
         self._charts: list[ChartPlot] = []
-        self._holder = pn.Column(sizing_mode="stretch_width")
+        self._rollout: RolloutPlot | None = None
+        self._estimates: EstimatePlot | None = None
 
     def figures(self) -> list[Any]:
-        return [self._listing, self._holder, self._findings]
+        return [self._listing, self._plots, self._findings]
 
-    def draw(self, snapshot: LabSnapshot) -> None:
-        """The last result stays until the next one is there."""
-        if snapshot.measures:
-            self._listing.show(snapshot.listing)
-            self._findings.show_elements(*cards(snapshot.report.findings))
-            self.draw_plots(snapshot)
-
-    def draw_plots(self, snapshot: LabSnapshot) -> None:
-        if not self._charts:
-            self._charts = [ChartPlot(chart, self.chart_height) for chart in snapshot.charts]
-            self._holder.objects = [plot_row(*(chart.plot for chart in self._charts))]
-        for plot, chart in zip(self._charts, snapshot.charts, strict=True):
+    def draw(self, snapshot: ExperimentSnapshot) -> None:
+        """The last outcome stays on screen until the next one is there."""
+        if not (outcome := snapshot.outcome):
+            return
+        self._listing.show(outcome.listing)
+        self._findings.show_elements(*cards(outcome.report.findings))
+        if not self._plots.objects:
+            self._build_plots(outcome)
+        for plot, chart in zip(self._charts, outcome.charts, strict=True):
             plot.display(chart)
+        if self._rollout and outcome.rollout:
+            self._rollout.display(outcome.rollout)
+        if self._estimates:
+            self._estimates.display(outcome.report.data)
 
-    def progress(self, snapshot: LabSnapshot) -> str:
+    def _build_plots(self, outcome: Outcome) -> None:
+        self._charts = [ChartPlot(chart) for chart in outcome.charts]
+        if self._charts:
+            self._plots.append(plot_row(*(chart.plot for chart in self._charts)))
+        if outcome.rollout:
+            self._rollout = RolloutPlot()
+            self._plots.append(self._rollout)
+        if outcome.has_estimates:
+            self._estimates = EstimatePlot("episode", height=250)
+            self._plots.append(plot_row(self._estimates.plot))
+
+    def progress(self, snapshot: ExperimentSnapshot) -> str:
         return ""
 
-    def verdict(self, snapshot: LabSnapshot) -> Verdict:
-        if not snapshot.measures:
+    def verdict(self, snapshot: ExperimentSnapshot) -> Verdict:
+        if not snapshot.outcome:
             return "open", "Measuring.", ""
         if not snapshot.report.checked:
             return "open", "Measured.", snapshot.summary
         detail = f"{reason_of(snapshot.report)} {snapshot.summary}".strip()
         return *headline_of(snapshot.report), detail
 
-    def measures(self, snapshot: LabSnapshot) -> dict[str, float]:
-        return snapshot.measures
+    def measures(self, snapshot: ExperimentSnapshot) -> dict[str, float]:
+        return snapshot.outcome.measures if snapshot.outcome else {}
 
 
-class Stopwatch(Lab):
-    settings_type, chart_height = labs.StopwatchLab, 330
+_VIEWS: dict[type[Settings], Callable[[Engine, Settings], ExperimentView]] = {
+    SamplerSettings: Sampling,
+    RandomnessSettings: Streams,
+    AuditSettings: Auditing,
+    TrainSettings: Training,
+}
+"""Of the product's own jobs. Every other experiment is a `Program`."""
 
 
-class Broadcast(Lab):
-    settings_type, chart_height = labs.BroadcastLab, 200
+class ChartPlot:
+    def __init__(self, chart: Chart) -> None:
+        options = log_axes(chart.log_axes)
+        self.plot = plot = new_plot(
+            chart.title, chart.x, chart.y, chart.height, chart.explain, **options
+        )
+        self._sources = [empty_source("x", "y") for _ in chart.traces]
+        colours = (BLUE, ORANGE, RED) if len(chart.traces) % 2 else (BLUE, ORANGE) * 2
+        drawn = {}
+        for at, (trace, source) in enumerate(zip(chart.traces, self._sources, strict=True)):
+            look = {"source": source, "color": colours[at]}
+            if trace.style == "dots":
+                marker = "square" if at % 2 else "circle"
+                drawn[trace.label] = plot.scatter("x", "y", size=8, marker=marker, **look)
+            else:
+                dash = "dashed" if at % 2 else "solid"
+                drawn[trace.label] = plot.line("x", "y", line_width=2, line_dash=dash, **look)
+        add_legend(plot, drawn)
+
+    def display(self, chart: Chart) -> None:
+        for trace, source in zip(chart.traces, self._sources, strict=True):
+            drawable = np.isfinite(trace.y) & ((trace.y > 0) | ("y" not in chart.log_axes))
+            source.data = {"x": trace.x, "y": np.where(drawable, trace.y, np.nan)}
+        for axis in chart.log_axes:
+            columns = (source.data[axis] for source in self._sources)
+            fit_log(getattr(self.plot, f"{axis}_range"), *columns)
 
 
-class Nan(Lab):
-    settings_type, chart_height = labs.NanLab, 170
+class RunningExperiment:
+    """An experiment with the controls that a lesson shows. It runs again when one changes."""
 
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        controls: Mapping[str, list[Any]],
+        shows_verdict: bool,
+    ) -> None:
+        self.view = view = _VIEWS.get(type(settings), Program)(engine, type(settings)())
+        self.shows_verdict = shows_verdict
+        """If not, only the plots tell what is wrong."""
+        view.form.fill(settings.values())
+        widgets = [view.form.widgets[name] for name in controls]
+        for widget, options in zip(widgets, controls.values(), strict=True):
+            if isinstance(widget, pmui.TextAreaInput):
+                widget.param.update(rows=1, auto_grow=True, max_rows=6)
+            if options:
+                labels = {value: label for label, value in widget.options.items()}
+                widget.options = {labels[value]: value for value in options}
+        self._started_with: Settings | None = None
+        self._again = pmui.Button(
+            label=_AGAIN,
+            variant="outlined",
+            size="small",
+            margin=(8, 4),
+            width=100,
+            on_click=self._restart,
+        )
+        self._status, self._verdict = Text("status"), Text("verdict")
+        self._difference = Text("code")
+        self._figures = Figures(*view.figures())
+        rows = [
+            widgets[at : at + _CONTROLS_ACROSS] for at in range(0, len(widgets), _CONTROLS_ACROSS)
+        ] or [[]]
+        rows[0].append(self._again)
+        self._layout = pn.Column(
+            *(pn.Row(*row, sizing_mode="stretch_width", margin=(2, 4, 0, 4)) for row in rows),
+            self._status,
+            self._verdict,
+            self._difference,
+            self._figures,
+            sizing_mode="stretch_width",
+        )
+        self.status: Status = view.job.status
+        """The status that is on screen."""
 
-class Bytes(Lab):
-    settings_type = labs.BytesLab
+    @property
+    def measures(self) -> dict[str, float]:
+        """The measures of the settings on screen, or none while the result is of others."""
+        return self.view.measures(self.status.snapshot) if is_current(self.status) else {}
 
+    def refresh(self) -> None:
+        view = self.view
+        if view.form.asked is not self._started_with:
+            self._started_with = view.form.asked
+            view.job.run()
+        status, drawn = view.job.status, self.status.snapshot
+        self.status, snapshot = status, status.snapshot
+        parts = [STATES[status.state]]
+        if snapshot:
+            if snapshot is not drawn:
+                view.draw(snapshot)
+            parts += [view.progress(snapshot), snapshot.device]
+        self._status.show(" · ".join(filter(None, parts)))
+        view.form.mark(status.problem)
+        self._figures.follow(status)
+        self._difference.show(view.difference() if self.shows_verdict else "")
+        if self.shows_verdict or status.problem:
+            self._verdict.show_verdict(
+                *in_place_of_result(status, _AGAIN) or view.verdict(snapshot)
+            )
+        else:
+            self._verdict.show("")
 
-class Squashing(Lab):
-    settings_type = labs.SquashingLab
+    def close(self) -> None:
+        self.view.close()
 
+    def _restart(self, _: object) -> None:
+        self.view.job.reset()
+        self.view.job.run()
 
-class Returns(Lab):
-    settings_type = labs.ReturnsLab
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._rollout = RolloutPlot()
-        self._holder.objects = [self._rollout]
-
-    def draw_plots(self, snapshot: LabSnapshot) -> None:
-        if snapshot.rollout:
-            self._rollout.display(snapshot.rollout)
-
-
-class Logs(Lab):
-    settings_type = labs.LogsLab
-
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._estimates = EstimatePlot("episode", self.chart_height)
-        self._holder.objects = [plot_row(self._estimates.plot)]
-
-    def draw_plots(self, snapshot: LabSnapshot) -> None:
-        self._estimates.display(snapshot.report.data)
-
-
-_LIVE = (Sampling, Streams, Auditing, Training)
-_VIEWS: tuple[type[Experiment], ...] = (
-    *_LIVE,
-    Stopwatch,
-    Broadcast,
-    Nan,
-    Bytes,
-    Squashing,
-    Returns,
-    Logs,
-)
-VIEW_OF = {view.settings_type: view for view in _VIEWS}
+    def __panel__(self) -> pn.viewable.Viewable:
+        return self._layout

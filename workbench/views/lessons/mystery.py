@@ -11,9 +11,8 @@ import panel_material_ui as pmui
 from workbench.engine.pool import Engine
 from workbench.samplers.catalogue import BROKEN, PLAIN
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
-from workbench.views.lessons.bench import Bench
-from workbench.views.lessons.markdown import markdown
-from workbench.views.lessons.sitting import BUTTON, UNDECIDED, choices_of
+from workbench.views.lessons.experiments import RunningExperiment
+from workbench.views.lessons.session import BUTTON, UNDECIDED, choices_of, markdown
 from workbench.views.stack import Stack
 from workbench.views.text import Text
 
@@ -39,9 +38,11 @@ def _label(fault: str) -> str:
 
 
 class Mystery:
+    """A sampler with one hidden fault, or none, which the learner diagnoses from its plots."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._benches: dict[str, Bench] = {}
+        self._experiments: dict[str, RunningExperiment] = {}
         self._solved = self._tried = 0
         self._outcome, introduction = Text("verdict"), Text("lesson")
         introduction.show_elements(markdown(_INTRODUCTION))
@@ -58,22 +59,22 @@ class Mystery:
 
     def refresh(self) -> None:
         name = str(self._view.value)
-        if name not in self._benches:
-            self._benches[name] = self._open(name)
-        bench = self._benches[name]
-        bench.judged = self._answered
-        bench.refresh()
-        self._holder.show(bench)
+        if name not in self._experiments:
+            self._experiments[name] = self._open(name)
+        experiment = self._experiments[name]
+        experiment.shows_verdict = self._answered
+        experiment.refresh()
+        self._holder.show(experiment)
         self._button.disabled = self._choices.value == UNDECIDED
 
     def record(self) -> None:
-        """Its settings and findings would give the answer away."""
+        """Gives a download nothing, since the settings and findings would reveal the answer."""
 
     def close(self) -> None:
-        while self._benches:
-            _, bench = self._benches.popitem()
-            bench.close()
-            self._holder.forget(bench)
+        while self._experiments:
+            _, experiment = self._experiments.popitem()
+            experiment.close()
+            self._holder.forget(experiment)
 
     def _begin(self) -> None:
         self.close()
@@ -84,16 +85,18 @@ class Mystery:
         self._button.param.update(label="That is my diagnosis", disabled=True)
         self._outcome.show("")
 
-    def _open(self, name: str) -> Bench:
+    def _open(self, name: str) -> RunningExperiment:
         hidden = {"sampler": self._fault, "seed": self._seed}
         if name == _VIEWS[0]:
             settings = SamplerSettings.from_values(
                 {"table": _TABLE, "envs": 4, "agents": 4, **hidden}
             )
-            return Bench(self._engine, settings, {"envs": [], "agents": []}, self._answered)
+            return RunningExperiment(
+                self._engine, settings, {"envs": [], "agents": []}, self._answered
+            )
         controls: dict[str, list[str]] = {"envs": [], "agents": [], "actions": []}
         streams = RandomnessSettings.from_values({"envs": 4, "agents": 6, **hidden})
-        return Bench(self._engine, streams, controls, self._answered)
+        return RunningExperiment(self._engine, streams, controls, self._answered)
 
     def _go_on(self, _: object) -> None:
         if self._answered:

@@ -7,13 +7,12 @@ import panel_material_ui as pmui
 
 from workbench.core.files import user_path
 from workbench.engine.pool import Engine
-from workbench.lessons.lesson import MYSTERY, Lesson
-from workbench.lessons.reader import FOLDER_VARIABLE, read_lessons
+from workbench.lessons.parser import FOLDER_VARIABLE, MYSTERY, Lesson, read_lessons
 from workbench.runs.record import Record
 from workbench.views.assets import ASSETS
 from workbench.views.form import CONTROL
 from workbench.views.lessons.mystery import Mystery
-from workbench.views.lessons.sitting import Sitting
+from workbench.views.lessons.session import LessonSession
 from workbench.views.text import Text
 
 BUILT_IN = ASSETS.parent / "lessons"
@@ -21,7 +20,10 @@ _MOST_PROBLEMS = 5
 
 
 def all_lessons() -> tuple[dict[str, Lesson], list[str]]:
-    """An instructor's come last. One with a built-in lesson's file name takes its place."""
+    """Returns the built-in lessons, then an instructor's, and what is wrong with unusable ones.
+
+    An instructor's lesson with a built-in one's file name takes its place.
+    """
     lessons, problems = read_lessons(BUILT_IN)
     if folder := os.environ.get(FOLDER_VARIABLE):
         own, faults = read_lessons(user_path(folder))
@@ -30,6 +32,8 @@ def all_lessons() -> tuple[dict[str, Lesson], list[str]]:
 
 
 class LessonsView:
+    """The menu of lessons, and the one that is open."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lessons, problems = all_lessons()
@@ -37,7 +41,7 @@ class LessonsView:
         self._select.value = self._select.values[0]
         self.linked = {"lesson": self._select}
         self._name: str | None = None
-        self._current: Sitting | Mystery | None = None
+        self._current: LessonSession | Mystery | None = None
         self._side, self._main = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
         self._problems = Text("verdict")
         if problems:
@@ -50,7 +54,7 @@ class LessonsView:
         if name != self._name or self._current is None:
             self.close()
             if lesson := self._lessons.get(name):
-                self._current = Sitting(lesson, self._engine, self._open_next)
+                self._current = LessonSession(lesson, self._engine, self._open_next)
             else:
                 self._current = Mystery(self._engine)
             self._name = name

@@ -7,15 +7,12 @@ from workbench.learn.on_policy.tag_presets import TagSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.sac.settings import SacSettings
 from workbench.learn.settings import RunSettings
-from workbench.views.curve_choice import curve_of
-from workbench.views.curves import Curve
+from workbench.views.curves import Curve, curve_of
 from workbench.views.scenes.base import Scene
-from workbench.views.scenes.cartpole import CartPoleScene
 from workbench.views.scenes.economy import EconomyScene
 from workbench.views.scenes.offline import OfflineScene
-from workbench.views.scenes.roles import RolesScene
+from workbench.views.scenes.on_policy import CartPoleScene, RolesScene, TagScene
 from workbench.views.scenes.sac import SacScene
-from workbench.views.scenes.tag import TagScene
 
 _SCENES: dict[type[RunSettings], type[Scene]] = {
     TrainSettings: CartPoleScene,

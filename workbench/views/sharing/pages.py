@@ -18,13 +18,13 @@ from workbench.views.comparison import (
 )
 from workbench.views.curves import CurvePlot
 from workbench.views.finding_cards import ODD_EVIDENCE, cards
-from workbench.views.layer_health import LayerHealth
 from workbench.views.plots import plot_rows
 from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.scenes.registry import described
 from workbench.views.sharing.sheet import Sheet, style
 from workbench.views.tables import listed
 from workbench.views.text import Element, element, prose, table
+from workbench.views.watched import LayerHealth
 
 MAX_CURVES = 60
 

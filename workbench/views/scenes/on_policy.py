@@ -1,12 +1,16 @@
-"""The scene of any on-policy run: a return for each role, and one role's other curves."""
+"""The scenes of on-policy runs: a return for each role, and an animation of one episode."""
 
 from typing import Any
 
+import numpy as np
 import panel as pn
 import panel_material_ui as pmui
+import param
+from panel.custom import JSComponent
 
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import OURS
+from workbench.views.assets import ASSETS
 from workbench.views.curves import Curve, CurvePlot
 from workbench.views.plots import plot_row
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene, curve_among
@@ -78,3 +82,79 @@ class RolesScene(Scene):
                 self._bottom.append(Text("hint", more))
         for plot in self._returns:
             plot.display(run, [], redo=False)
+
+
+MAX_FRAMES = 5000
+
+
+class Animation(JSComponent):
+    episode = param.Dict({})
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width=width, margin=(4, 8, 0, 8))  # type: ignore[no-untyped-call]
+        self._recorded: object = None
+
+    def follow(self, run: RunFollower | None) -> None:
+        """An episode file that cannot be played shows nothing."""
+        recorded = run.episode if run else None
+        if recorded is self._recorded:
+            return
+        self._recorded = recorded
+        try:
+            assert recorded
+            frames = self.drawn(np.nan_to_num(np.array(recorded["frames"][:MAX_FRAMES], float)))
+            title = f"Policy after {int(recorded['step']):,} steps"
+        except (AssertionError, KeyError, IndexError, TypeError, ValueError, OverflowError):
+            self.episode = {}
+        else:
+            self.episode = {"title": title, "frames": frames.tolist()}
+
+    def drawn(self, frames: Any) -> Any:
+        """What its script needs of the recorded frames."""
+        raise NotImplementedError
+
+
+class CartPoleAnimation(Animation):
+    _esm = (ASSETS / "cartpole.js").read_text(encoding="utf-8")
+
+    def drawn(self, frames: Any) -> Any:
+        return frames[:, [0, 2]]
+
+
+class TagAnimation(Animation):
+    _esm = (ASSETS / "tag.js").read_text(encoding="utf-8")
+
+    def drawn(self, frames: Any) -> Any:
+        return frames[:, [0, 1, 2], :].clip(0, 1000).astype(int)
+
+
+class CartPoleScene(RolesScene):
+    hint = (
+        "Explained variance falls once the pole stays up: returns are then all alike, with "
+        "nothing left to explain."
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._animation = CartPoleAnimation(width=260)
+
+    def beside(self) -> list[Any]:
+        return [self._animation]
+
+    def display(self, run: RunFollower | None, grew: bool) -> None:
+        self._animation.follow(run)
+
+
+class TagScene(RolesScene):
+    hint = "The return is the taggers' mean. Train once, then again with a broken sampler."
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._animation = TagAnimation(width=260)
+
+    def beside(self) -> list[Any]:
+        return [self._animation]
+
+    def display(self, run: RunFollower | None, grew: bool) -> None:
+        super().display(run, grew)
+        self._animation.follow(run)

@@ -1,4 +1,4 @@
-"""One learner's way through one lesson: a prediction, and then a goal at a time."""
+"""One learner's way through one lesson: a prediction, and then one goal at a time."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,11 +7,11 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.engine.pool import Engine
-from workbench.lessons.lesson import EXPERIMENTS, Condition, Lesson
-from workbench.lessons.text import UNDECIDED_CHOICE, plain
+from workbench.lessons.experiments.settings import EXPERIMENTS
+from workbench.lessons.goals import Condition
+from workbench.lessons.parser import MARKDOWN, UNDECIDED_CHOICE, Lesson, plain
 from workbench.runs.record import Record
-from workbench.views.lessons.bench import Bench
-from workbench.views.lessons.markdown import markdown
+from workbench.views.lessons.experiments import RunningExperiment
 from workbench.views.sharing.buttons import job_record
 from workbench.views.text import Element, Text, element, help_mark
 
@@ -33,10 +33,12 @@ def choices_of(options: dict[str, Any]) -> Any:
     )
 
 
-class Sitting:
+class LessonSession:
+    """One learner's progress through one lesson, with its text beside its experiment."""
+
     def __init__(self, lesson: Lesson, engine: Engine, on_leave: Callable[[], None]) -> None:
         self._lesson, self._engine, self._on_leave = lesson, engine, on_leave
-        self._bench: Bench | None = None
+        self._experiment: RunningExperiment | None = None
         self._at, self._met, self._clicked = 0, False, False
         self._met_by = 0
         """The `Status.attempt` that met the step's goal."""
@@ -59,11 +61,11 @@ class Sitting:
         if self._clicked:
             self._clicked = False
             self._go_on()
-        if self._bench is None:
+        if self._experiment is None:
             self._button.disabled = self._choices.value == UNDECIDED
             return
-        self._bench.refresh()
-        measures, status = self._bench.measures, self._bench.status
+        self._experiment.refresh()
+        measures, status = self._experiment.measures, self._experiment.status
         self._measured.show_elements(*self._listed(measures))
         goal = self._lesson.steps[self._at].goal
         if self._met and not (goal and self._at):
@@ -85,21 +87,23 @@ class Sitting:
             self._outcome.show_verdict("open", "You met this goal earlier.", detail)
 
     def record(self) -> Record | None:
-        return job_record(self._bench.status) if self._bench else None
+        return job_record(self._experiment.status) if self._experiment else None
 
     def close(self) -> None:
-        if self._bench:
-            self._bench.close()
+        if self._experiment:
+            self._experiment.close()
 
     def _note_click(self, _: object) -> None:
-        """Plots made here could reach the browser after the refresh that first fills them."""
+        """Leaves the work to `refresh`: plots made here could arrive after their first data."""
         self._clicked = True
 
     def _go_on(self) -> None:
         lesson = self._lesson
-        if self._bench is None and self._choices.value != UNDECIDED:
-            self._bench = Bench(self._engine, lesson.settings, lesson.controls, judged=True)
-            self.main.objects, self._question.objects = [self._bench], []
+        if self._experiment is None and self._choices.value != UNDECIDED:
+            self._experiment = RunningExperiment(
+                self._engine, lesson.settings, lesson.controls, shows_verdict=True
+            )
+            self.main.objects, self._question.objects = [self._experiment], []
             self._show_step(lesson.question)
             self._outcome.show_verdict("open", "You predicted:", self._choice(self._choices.value))
         elif self._met and self._at + 1 < len(lesson.steps):
@@ -168,3 +172,9 @@ class Sitting:
             )
             label = element("span", "", name.replace("_", " "), help_mark(sentence))
             yield element("div", "", label, element("b", "", shown))
+
+
+def markdown(text: str) -> Element:
+    """Renders a lesson's text. HTML in it stays text, and no picture is loaded."""
+    # In the same tab, a link would end the learner's experiment.
+    return Element(MARKDOWN.render(text).replace("<a ", '<a target="_blank" rel="noopener" '))
