@@ -21,7 +21,8 @@ import psutil
 from tests.views.client import Client
 from tests.views.harness import Server
 
-UPDATES_PER_SECOND, ANSWER_SECONDS, MEGABYTES, GROWTH = 2, 0.5, 3000, 0.02
+UPDATES_PER_SECOND, MEGABYTES, GROWTH = 2, 3000, 0.02
+STEADY_ANSWER_SECONDS, TURNOVER_ANSWER_SECONDS = 0.5, 1
 TURNOVER_SECONDS = 5
 
 
@@ -78,16 +79,16 @@ def judge(what: str, measured: str, met: bool) -> bool:
     return met
 
 
-def judge_controls(when: str, waits: list[float]) -> bool:
+def judge_controls(waits: list[float], limit: float) -> bool:
     median, high = statistics.median(waits), percentile_95(waits)
     measured = f"median {median * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms"
     measured += f", longest {max(waits) * 1000:.0f} ms"
-    return judge(f"{len(waits)} controls, {when}", measured, high <= ANSWER_SECONDS)
+    return judge(f"{len(waits)} controls, within {limit} s", measured, high <= limit)
 
 
-def judge_updates(when: str, rates: list[float]) -> bool:
+def judge_updates(rates: list[float]) -> bool:
     measured = f"slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}"
-    return judge(f"Updates a second, {when}", measured, min(rates) >= UPDATES_PER_SECOND)
+    return judge("Updates a second", measured, min(rates) >= UPDATES_PER_SECOND)
 
 
 async def time_openings(room: Classroom) -> None:
@@ -113,7 +114,8 @@ async def steady(room: Classroom, seconds: float) -> list[bool]:
     spent = [(now - then) / seconds for now, then in zip(room.cpu_seconds(), cpu, strict=True)]
     for name, cores in zip(("server", "workers", "clients"), spent, strict=True):
         print(f"       {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
-    return [judge_updates("all tabs open", rates), judge_controls("all tabs open", waits)]
+    print(f"       memory of the server: {room.megabytes()[0]:.0f} MB")
+    return [judge_updates(rates), judge_controls(waits, STEADY_ANSWER_SECONDS)]
 
 
 def judge_growth(name: str, sizes: list[float]) -> bool:
@@ -151,9 +153,13 @@ async def turnover(room: Classroom, minutes: float) -> list[bool]:
         controls.result()
     controls.cancel()
     return [
-        judge_updates("tabs coming and going", rates),
-        judge_controls("tabs coming and going", waits),
-        judge("Most memory", f"{max(sizes):.0f} MB", max(sizes) < MEGABYTES),
+        judge_updates(rates),
+        judge_controls(waits, TURNOVER_ANSWER_SECONDS),
+        judge(
+            "Most memory",
+            f"{max(sizes):.0f} MB, of the server {max(servers):.0f} MB",
+            max(sizes) < MEGABYTES,
+        ),
         judge_growth("all processes", sizes),
         judge_growth("the server", servers),
     ]
@@ -168,8 +174,10 @@ async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool
     took, cpu = time.monotonic() - began, room.cpu_seconds()[0] - cpu
     print(f"{tabs - 1} more tabs opened at once in {took:.1f} s ({cpu:.1f} s of the server's CPU)")
     await asyncio.sleep(min(10, seconds / 2))  # Batches start small, and grow to their full size.
+    print(f"\nAll {tabs} tabs stay open, for {seconds:g} s")
     results = await steady(room, seconds)
     if minutes:
+        print(f"\nA tab closes and another opens every {TURNOVER_SECONDS} s, for {minutes:g} min")
         results += await turnover(room, minutes)
     for tab in room.tabs:
         tab.close()

@@ -1,4 +1,4 @@
-"""A class with a password, in a real browser; links; and the queue for seats."""
+"""A class with a password, in a real browser; links; and the guests' queue."""
 
 from urllib.error import HTTPError
 from urllib.parse import parse_qsl, quote
@@ -13,7 +13,7 @@ from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.timing.settings import TimingSettings
 from workbench.views import links
 from workbench.views.form import SettingsForm
-from workbench.views.seats import Seats
+from workbench.views.guest_queue import GuestQueue
 
 SCRIPT = """\
 import pathlib
@@ -120,22 +120,22 @@ def test_a_value_too_long_for_a_link_is_named_instead():
     assert links.query_of({"seed": "1", "table": "(1, 2) " * 9000}) == "seed=1&omitted=table"
 
 
-def test_one_address_cannot_keep_every_seat():
-    seats = Seats(6)
-    greedy = [seats.join("a") for _ in range(8)]
-    others = [seats.join(address) for address in "bcde"]
-    assert [seats.place_in_queue(ticket) for ticket in others] == [0, 0, 0, 1]
-    assert sum(seats.place_in_queue(ticket) == 0 for ticket in greedy) == 3
-    seats.leave(greedy[0])
-    assert seats.place_in_queue(others[-1]) == 0
+def test_one_address_cannot_keep_every_place():
+    queue = GuestQueue(6)
+    greedy = [queue.join("a") for _ in range(8)]
+    others = [queue.join(address) for address in "bcde"]
+    assert [queue.place_of(ticket) for ticket in others] == [0, 0, 0, 1]
+    assert sum(queue.place_of(ticket) == 0 for ticket in greedy) == 3
+    queue.leave(greedy[0])
+    assert queue.place_of(others[-1]) == 0
 
 
 def test_one_address_cannot_fill_the_queue_against_the_others():
-    seats = Seats(6)
-    while not seats.turns_away("a"):
-        seats.join("a")
-    assert not seats.turns_away("b")
-    assert seats.place_in_queue(seats.join("b")) == 0
+    queue = GuestQueue(6)
+    while not queue.turns_away("a"):
+        queue.join("a")
+    assert not queue.turns_away("b")
+    assert queue.place_of(queue.join("b")) == 0
 
 
 def test_a_setting_with_no_control_yet_keeps_its_value_and_its_error_is_named():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import panel_material_ui as pmui
-from bokeh.models import Range1d
+from bokeh.models import Line, MultiLine, Range1d, Scatter
 
 from workbench.inspecting.snapshots import Thinned
 from workbench.runs.series import ThinnedSeries
@@ -19,6 +19,7 @@ from workbench.views.plots import (
     ORANGE,
     PINK,
     RED,
+    add_glyph,
     add_hover,
     empty_source,
     explain_plot,
@@ -42,6 +43,8 @@ def shortened(name: str, most: int = 30) -> str:
 
 
 class Curve(NamedTuple):
+    """How to title and explain one metric."""
+
     metric: str
     title: str
     unit: str
@@ -70,22 +73,34 @@ def entitle(plot: Any, curve: Curve, remark: str) -> None:
 
 
 class CurvePlot:
+    """One metric of a run, over the same metric of earlier runs."""
+
     def __init__(self, curve: Curve, height: int) -> None:
         self.curve = curve
         self.plot = plot = curve_axes(curve, height)
         self._earlier = empty_source("xs", "ys", "colour", "run")
         self._shown = empty_source("x", "y")
         self._marks = empty_source("x", "value", "count", "run")
-        self.overlays = plot.multi_line("xs", "ys", source=self._earlier, color="colour", alpha=0.8)
-        self.line = plot.line("x", "y", source=self._shown, color=BLUE, line_width=2)
+        self.overlays = add_glyph(
+            plot, MultiLine, self._earlier, xs="xs", ys="ys", color="colour", alpha=0.8
+        )
+        self.line = add_glyph(plot, Line, self._shown, x="x", y="y", color=BLUE, line_width=2)
         # Non-finite points have no height, so they are marked along the top.
         plot.extra_y_ranges = {"marks": Range1d(0, 1)}
-        marks = plot.scatter(
-            "x", 0.94, source=self._marks, y_range_name="marks", marker="x", color=RED, size=11
+        marks = add_glyph(
+            plot,
+            Scatter,
+            self._marks,
+            x="x",
+            y=0.94,
+            marker="x",
+            color=RED,
+            size=11,
+            line_width=2.5,
         )
-        marks.glyph.line_width = 2.5
+        marks.y_range_name = "marks"
         self._newest = empty_source("x", "y")
-        plot.scatter("x", "y", source=self._newest, color=BLUE, size=5)
+        add_glyph(plot, Scatter, self._newest, x="x", y="y", color=BLUE, size=5)
         plot.y_range.renderers = [self.overlays, self.line]
         keep_axes(plot, empty=True)
         add_hover(plot, [self.line], step="@x{0,0}", value="@y")
@@ -98,7 +113,7 @@ class CurvePlot:
         explain_plot(self.plot, curve.explanation)
 
     def display(self, run: Followed | None, earlier: Sequence[Followed], redo: bool) -> None:
-        """`redo` also redraws the earlier runs."""
+        """Draws the run, and with `redo` the earlier runs too."""
         x, y = self._points(run)
         self._shown.data = {"x": x, "y": y}
         self._newest.data = {"x": x[-1:], "y": y[-1:]}
@@ -164,6 +179,8 @@ _WATCHERS = {
 
 
 class CurveChoice:
+    """Decides which of a run's series are drawn: the visitor's choice, or else the likeliest."""
+
     def __init__(self) -> None:
         self.control = pmui.MultiChoice(
             label="Curves (or else the likeliest)",
@@ -175,7 +192,7 @@ class CurveChoice:
         self._curves: list[Curve] = []
 
     def curves(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
-        """One for each plot, the large one first."""
+        """Returns a curve for each plot, the large one first."""
         asked = run, run and len(run.series), ours, list(self.control.value)
         if asked != self._asked:  # Among hundreds of series, this is too slow for every poll.
             self._asked, self._curves = asked, self._choose(run, ours)
@@ -200,7 +217,7 @@ class CurveChoice:
         return (self._offer(ranked) or ranked)[:PLOTS]
 
     def _offer(self, names: list[str]) -> list[str]:
-        """Returns those that are chosen."""
+        """Offers these series in the control, and returns the chosen ones."""
         if names != self.control.options:
             self.control.options = names
         return [name for name in self.control.value if name in names]
@@ -219,7 +236,8 @@ def curve_of(name: str) -> Curve:
     return Curve(name, name, "value")
 
 
-# The likeliest first. A name matches by its ending, after any slash.
+# What other programs call our metrics, the likeliest first.
+# A name matches by its ending, after any slash.
 _ALIASES = {
     "return": "return ep_rew_mean episodic_return episode_return_mean episode_reward_mean "
     "mean_reward rewards/step averagereturn episode_return@env reward r results",

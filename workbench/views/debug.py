@@ -24,6 +24,8 @@ _CHECK = "Check it"
 
 
 class EnvSection:
+    """Checks the host's environment in a process of its own, as `workbench check-env` does."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._trusted = engine, not engine.guest
         self._job: JobHandle | None = None
@@ -105,6 +107,8 @@ class EnvSection:
 
 
 class View(Protocol):
+    """What the page needs from each tab, and the Debug tab from each section."""
+
     def refresh(self) -> None: ...
     def close(self) -> None: ...
     def __panel__(self) -> Any: ...
@@ -118,6 +122,8 @@ SECTIONS: dict[str, Callable[[Engine], View]] = {
 
 
 class DebugView:
+    """Shows one section at a time. Each is built when it is first chosen."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._opened: dict[str, View] = {}

@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
-from bokeh.models import FactorRange
+from bokeh.models import FactorRange, Scatter, Segment, VSpan, VStrip
 
 from workbench.inspecting.tables import ESTIMATORS, interval_text, why_no_interval
 from workbench.views.plots import (
     BLUE,
     GREY,
     ORANGE,
+    add_glyph,
     add_hover,
     add_legend,
     empty_source,
@@ -36,7 +37,7 @@ _EXPLANATIONS = {
 
 
 class EstimatePlot:
-    """One for each unit, since a step's reward and an episode's return share no axis."""
+    """The estimates of a step's reward or of an episode's return, which share no axis."""
 
     def __init__(self, per: str, height: int) -> None:
         self._per = per
@@ -49,18 +50,30 @@ class EstimatePlot:
         plot.xaxis.ticker.desired_num_ticks = 5
         self._estimates = empty_source("name", "value", "low", "high", "interval", "fill")
         self._true, self._logged = empty_source("value", "low", "high"), empty_source("value")
-        plot.vstrip("low", "high", source=self._true, color=ORANGE, alpha=0.2, line_color=None)
-        true = plot.vspan("value", source=self._true, color=ORANGE, line_width=2.5)
-        logged = plot.vspan(
-            "value", source=self._logged, color=GREY, line_dash="dashed", line_width=2
+        add_glyph(
+            plot, VStrip, self._true, x0="low", x1="high", color=ORANGE, alpha=0.2, line_color=None
         )
-        bars = plot.segment(
-            "low", "name", "high", "name", source=self._estimates, color=BLUE, line_width=3
+        true = add_glyph(plot, VSpan, self._true, x="value", color=ORANGE, line_width=2.5)
+        logged = add_glyph(
+            plot, VSpan, self._logged, x="value", color=GREY, line_dash="dashed", line_width=2
         )
-        dots = plot.scatter(
-            "value",
-            "name",
-            source=self._estimates,
+        bars = add_glyph(
+            plot,
+            Segment,
+            self._estimates,
+            x0="low",
+            y0="name",
+            x1="high",
+            y1="name",
+            color=BLUE,
+            line_width=3,
+        )
+        dots = add_glyph(
+            plot,
+            Scatter,
+            self._estimates,
+            x="value",
+            y="name",
             line_color=BLUE,
             fill_color=BLUE,
             fill_alpha="fill",

@@ -13,6 +13,7 @@ import panel_material_ui as pmui
 from workbench.core.errors import InputError
 from workbench.engine.quota import MB, require_free_disk, uploads_folder
 from workbench.views.form import CONTROL, FULL_WIDTH
+from workbench.views.private_api import ChunkInput
 from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
@@ -22,23 +23,11 @@ _KEPT_UPLOADS = 3  # of the largest size
 _MOST_KEPT = 100
 
 
-class ChunkInput(pmui.FileInput):  # type: ignore[misc]
-    """Hands on each piece as it comes. Its parent gathers them all in memory, however many."""
-
-    def __init__(self, receive: Callable[[dict[str, Any]], str], **params: Any) -> None:
-        super().__init__(**params)
-        self._receive = receive
-
-    def _handle_msg(self, message: dict[str, Any]) -> None:
-        if status := self._receive(message):
-            self._send_msg({"status": status, "error": "It was not uploaded."})
-
-
 class FileChoice:
-    """Calls `chosen` with the file's path and what to call it.
+    """The controls for bringing a file: an upload button and, for the host, a path.
 
-    When a file is refused or taken back, it calls `withdrawn` with the reason: the file before it
-    is then no longer the visitor's choice.
+    It calls `chosen` with the file's path and its title. When a file is refused or taken back, it
+    calls `withdrawn` with the reason, since the file before it is no longer the visitor's choice.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """The Debug tab's inspection of a file, whether uploaded, pasted or named."""
 
 import io
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ from workbench.runs.record import Record
 from workbench.views.file_choice import FileChoice
 from workbench.views.followed_logs import open_in_training
 from workbench.views.form import CONTROL, FULL_WIDTH
+from workbench.views.private_api import Download
 from workbench.views.report_pane import ReportPane, beside
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sharing.buttons import job_record
-from workbench.views.sharing.download import Download
 from workbench.views.slice_plots import SlicePlots
 from workbench.views.stack import Stack
 from workbench.views.tables import listed
@@ -41,6 +42,8 @@ _INVITATION = (
 
 
 class FileSection:
+    """Has a worker inspect the chosen file, and shows its report, tables and plots."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._job: JobHandle | None = None
@@ -83,10 +86,14 @@ class FileSection:
             label=_AGAIN, variant="outlined", size="small", on_click=self._ask, **FULL_WIDTH
         )
         self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
-        self._slice, self._rollout = SlicePlots(), RolloutPlot()
+        self._slice = SlicePlots()
         self._tables = Text("contents")
         self._figures, self._controls = Stack(), pn.Column(sizing_mode="stretch_width")
         self._results = Figures(self._figures, self._tables)
+
+    @cached_property
+    def _rollout(self) -> RolloutPlot:
+        return RolloutPlot()
 
     def refresh(self) -> None:
         status = self._status()

@@ -19,7 +19,14 @@ from workbench.runs.follower import RunFollower
 _REST = 20  # times as long as a look took
 
 
+LISTED_LOGS = 200
+
+_opened: weakref.WeakKeyDictionary[Any, list[dict[str, Path]]] = weakref.WeakKeyDictionary()
+
+
 class _Listing:
+    """A cached look at the runs folder. All tabs share it, as the folder may hold thousands."""
+
     def __init__(self, look: Callable[[Path], list[Path]], seconds: float) -> None:
         self._look, self._seconds = look, seconds
         self._root: Path | None = None
@@ -27,7 +34,7 @@ class _Listing:
         self._until = 0.0
 
     def __call__(self, root: Path, engine: Engine) -> list[Path]:
-        """Those that the visitor whose `engine` it is may see."""
+        """Returns the folders that the visitor of `engine` may see."""
         if root != self._root or time.monotonic() >= self._until:
             began = time.thread_time()
             self._root, self._found = root, self._look(root)
@@ -40,19 +47,16 @@ runs_in = _Listing(list_runs, 0.4)
 logs_in = _Listing(log_folders, 2.0)
 
 
-LISTED_LOGS = 200
-
-_opened: weakref.WeakKeyDictionary[Any, list[dict[str, Path]]] = weakref.WeakKeyDictionary()
-
-
 def open_in_training(path: Path, name: str) -> None:
-    """For this browser tab. Each folder of logs below `path` is a run of its own."""
+    """Offers each folder of logs below `path` in this browser tab's Training view."""
     folders = log_folders(path)[:LISTED_LOGS] or [path]
     named = {Path(name, folder.relative_to(path)).as_posix(): folder for folder in folders}
     _opened.setdefault(pn.state.curdoc, []).append(named)
 
 
 class LogFollower:
+    """Another program's log, as a worker last read it, in the form of a `RunFollower`."""
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         self.manifest = {"command": "log"}
@@ -80,7 +84,7 @@ Followed = RunFollower | LogFollower
 
 
 class FollowedLogs:
-    """Those that the viewer opened, and those that lie among the runs."""
+    """The logs that a tab can show: those that it opened, and those among the runs."""
 
     def __init__(self, engine: Engine, root: Path) -> None:
         self._engine, self._root = engine, root

@@ -21,7 +21,7 @@ _HALF_ROW_LETTERS, _EMPTY_HALF_ROW_LETTERS = 14, 11  # An empty field's label is
 
 
 class _Widgets(dict[str, Any]):
-    """Each is made when first asked for, since most are never shown."""
+    """A form's widgets by name, each made when first asked for, since most are never shown."""
 
     def __init__(self, make: Callable[[str], Any]) -> None:
         self._make = make
@@ -32,10 +32,10 @@ class _Widgets(dict[str, Any]):
 
 
 class SettingsForm:
-    """Calls `apply` with each valid change, and `hold` with what is wrong, or None.
+    """The controls for one settings class, which validates what is typed into them.
 
-    While any input is refused, nothing is applied: the rest would be settings that are not on
-    screen.
+    It calls `apply` with each valid change, and `hold` with what is wrong, or None. While any input
+    is refused, nothing is applied: the rest would be settings that are not on screen.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class SettingsForm:
             self._changed()
 
     def forget_errors(self, *names: str) -> None:
-        """For controls that leave the screen, where nobody could mend them."""
+        """Resets wrong controls that are leaving the screen, where nobody could mend them."""
         if wrong := [name for name in names if name in self.errors]:
             self.fill({name: getattr(self.asked, name) for name in wrong})
 
@@ -138,7 +138,7 @@ class SettingsForm:
         return [name for name in typed if name != new[-1]] if new else []
 
     def _validate(self) -> None:
-        """A wrong field is left out and the rest tried again, so that each gets its message."""
+        """Sets `asked` and `errors`. After each wrong field, it tries again without that one."""
         values, self.errors = {name: self.shown(name) for name in self._fields}, {}
         while True:
             try:
@@ -155,7 +155,7 @@ class SettingsForm:
 
 
 def side_by_side(*widgets: Any) -> Any:
-    """Or one above the other, if half of the side bar would cut a label off."""
+    """Puts widgets in a row, or in a column if half of the side bar would cut a label off."""
     fits = len(widgets) < 2 or all(
         len(widget.label) <= (_EMPTY_HALF_ROW_LETTERS if widget.value == "" else _HALF_ROW_LETTERS)
         for widget in widgets
@@ -164,7 +164,10 @@ def side_by_side(*widgets: Any) -> Any:
 
 
 def more_settings(rows: Callable[[], Iterable[Any]]) -> Any:
-    """Made when first unfolded. Not `pmui.Details`, which the keyboard cannot open."""
+    """Returns a folded section, whose rows are made when it is first unfolded.
+
+    It is not a `pmui.Details`, which the keyboard cannot open.
+    """
     inside = pn.Column(sizing_mode="stretch_width")
 
     def unfold(_: object) -> None:

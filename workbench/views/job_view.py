@@ -29,6 +29,11 @@ STATES = {
 
 
 class JobView(ABC):
+    """A view of one job: a form for its settings, buttons that run it, and its latest snapshot.
+
+    A subclass gives its question, settings, controls and figures, and draws each snapshot.
+    """
+
     question: ClassVar[str]
     settings_type: ClassVar[type[Settings]]
     runs_unasked: ClassVar[bool] = True
@@ -60,7 +65,7 @@ class JobView(ABC):
 
     @abstractmethod
     def controls(self) -> list[Any]:
-        """The view's own, below the seed and the device."""
+        """Returns the view's own controls, which go below the seed and the device."""
 
     @abstractmethod
     def figures(self) -> list[Any]: ...
@@ -121,7 +126,7 @@ class JobView(ABC):
             self._notice.show("")
 
     def switch_to(self, settings: Settings) -> None:
-        """For settings of another class, which need other controls."""
+        """Replaces the form by one for settings of another class, and submits them."""
         self.form = SettingsForm(settings, self.job.configure, self.job.hold)
         self.form.submit()
         self._lay_out_side()

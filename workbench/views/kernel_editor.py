@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,14 +17,27 @@ from workbench.samplers.kernel.examples import EDITOR_FILE, example_source
 from workbench.samplers.settings import KERNEL_OPTIONS
 from workbench.views.assets import ASSETS
 from workbench.views.form import SettingsForm
+from workbench.views.private_api import ace_url
 from workbench.views.text import Text
 from workbench.views.visitors import may_run_code
 
-_PANEL_FILES = Path(pn.__file__).parent / "dist"
+_SHARED_FIELDS = ("source", "kernel", *KERNEL_OPTIONS)
+_GUESSED = ("kernel", "args", "init", "init_args")
+_EDITED = "The editor's text has changed. Press Compile and run."
+_ROWS = [
+    ("args",),
+    ("init",),
+    ("init_args",),
+    ("block", "grid"),
+    ("define", "shared"),
+    ("include",),
+]
+
+_drafts: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
 
 
 class CodeBox(JSComponent):
-    """Not Panel's CodeEditor, whose half megabyte every visitor would load with the first tab."""
+    """An Ace editor with a button that compiles. The browser loads Ace only once it is shown."""
 
     text = param.String("")
     marks = param.List([], item_type=dict)
@@ -36,13 +48,12 @@ class CodeBox(JSComponent):
     def __init__(
         self, text: str, submit: Callable[[str], None], edited: Callable[[str | None], None]
     ) -> None:
-        ace = next(_PANEL_FILES.glob("bundled/aceplot/*/*/ace.js")).relative_to(_PANEL_FILES)
-        url = f"{pn.state.rel_path or '.'}/static/extensions/panel/{ace.as_posix()}"
-        super().__init__(text=text, ace_url=url, sizing_mode="stretch_width", margin=(4, 8))  # type: ignore[no-untyped-call]
+        super().__init__(text=text, ace_url=ace_url(), sizing_mode="stretch_width", margin=(4, 8))  # type: ignore[no-untyped-call]
         self._submit, self._edited = submit, edited
+        self.on_msg(self._receive)
 
-    def _handle_msg(self, data: Any) -> None:
-        if isinstance(data, dict):
+    def _receive(self, event: Any) -> None:
+        if isinstance(data := event.data, dict):
             typed = data.get("typed")
             self._edited(None if typed is None else str(typed))
         else:
@@ -50,7 +61,10 @@ class CodeBox(JSComponent):
 
 
 class KernelEditor:
-    """Calls `submit` to compile, and `edited` with text that is not compiled yet, or None."""
+    """The editor, with errors marked on their lines and listed below it.
+
+    It calls `submit` to compile, and `edited` with text that is not compiled yet, or None.
+    """
 
     def __init__(
         self, text: str, submit: Callable[[str], None], edited: Callable[[str | None], None]
@@ -80,22 +94,9 @@ def _mark(line: int, severity: str, text: str) -> dict[str, Any]:
     return {"row": line - 1, "type": severity, "text": text}
 
 
-_SHARED_FIELDS = ("source", "kernel", *KERNEL_OPTIONS)
-_GUESSED = ("kernel", "args", "init", "init_args")
-_EDITED = "The editor's text has changed. Press Compile and run."
-_ROWS = [
-    ("args",),
-    ("init",),
-    ("init_args",),
-    ("block", "grid"),
-    ("define", "shared"),
-    ("include",),
-]
-
-_drafts: WeakKeyDictionary[Any, dict[str, str]] = WeakKeyDictionary()
-
-
 class KernelControls:
+    """The switch, editor and options with which a view runs the browser tab's kernel."""
+
     def __init__(self, form: SettingsForm, job: JobHandle) -> None:
         self._form, self._job, self._trusted = form, job, may_run_code()
         self._draft = _drafts.setdefault(pn.state.curdoc, {}) if pn.state.curdoc else {}
@@ -118,7 +119,7 @@ class KernelControls:
         return problem if problem and problem.setting == "source" else None
 
     def take_typed_text(self) -> None:
-        """Whatever starts a job starts it on the text that is on screen."""
+        """Submits the editor's text, so that a job always starts on the text that is on screen."""
         if self._typed is not None:
             self._submit(self._typed or "\n")
 

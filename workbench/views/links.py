@@ -73,7 +73,8 @@ class Link:
         self._query.js_on_change("tags", CustomJS(code=_WRITE))
         self._written: dict[str, str] = {}
         self._remarks: list[str] = []
-        self._banner = pn.Column(sizing_mode="stretch_width", margin=0)
+        self._layout = pn.Column(pn.pane.Bokeh(self._query), sizing_mode="stretch_width", margin=0)
+        """The hidden model that writes the URL, and then any banner."""
 
     def write(self, state: dict[str, str]) -> None:
         if state != self._written:
@@ -150,6 +151,8 @@ class Link:
         return settings
 
     def _show(self, form: SettingsForm | None, held: dict[str, Any]) -> None:
+        if not (self._remarks or held):
+            return
         parts: list[Any] = []
         buttons = [self._button("Ignore it" if held else "OK", "outlined", None, {})]
         if self._remarks:
@@ -162,22 +165,21 @@ class Link:
             parts[-2].show_verdict("warn", "This link has more settings.", warning)
             parts[-1].show("\n".join(f"{name} = {value}" for name, value in held.items()))
             buttons.append(self._button("I trust this link", "contained", form, held))
-        self._banner.objects = [*parts, pn.Row(*buttons)] if parts else []
+        self._layout.objects = [self._layout[0], *parts, pn.Row(*buttons)]
         self._remarks = []
 
     def _button(
         self, label: str, variant: str, form: SettingsForm | None, values: dict[str, Any]
     ) -> Any:
         def act(_: object) -> None:
-            self._banner.objects = []
+            self._layout.objects = [self._layout[0]]
             if form:
                 form.fill(values)
 
         return pmui.Button(label=label, variant=variant, size="small", margin=(4, 8), on_click=act)
 
     def __panel__(self) -> pn.viewable.Viewable:
-        writer = pn.pane.Bokeh(self._query, margin=0)
-        return pn.Column(self._banner, writer, sizing_mode="stretch_width", margin=0)
+        return self._layout
 
 
 def _controls(view: object) -> Mapping[str, Any]:

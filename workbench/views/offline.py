@@ -8,6 +8,7 @@ import numpy as np
 import panel as pn
 import panel_material_ui as pmui
 import param
+from bokeh.models import Line, VBar
 
 from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
@@ -35,6 +36,7 @@ from workbench.views.plots import (
     BLUE,
     GREEN,
     ORANGE,
+    add_glyph,
     add_hover,
     add_legend,
     empty_source,
@@ -64,6 +66,8 @@ _MOST_BARS = 200
 
 
 class OfflineView(JobView):
+    """Learns a policy from a dataset, and shows its estimates beside the true value."""
+
     question = "What can these logs say of a new policy?"
     settings_type = CatchSettings
     runs_unasked = False
@@ -90,8 +94,8 @@ class OfflineView(JobView):
         )
         self._q.x_range.start = 0
         lines = {
-            label: self._q.line(
-                "step", name, source=self._history, color=c, line_dash=d, line_width=2
+            label: add_glyph(
+                self._q, Line, self._history, x="step", y=name, color=c, line_dash=d, line_width=2
             )
             for name, (label, c, d) in _LINES.items()
         }
@@ -255,7 +259,16 @@ class _Bars:
         self.plot.y_range.start = 0
         self.plot.xaxis.ticker.desired_num_ticks = 4
         self._source = empty_source("x", "width", "count")
-        bars = self.plot.vbar("x", "width", "count", source=self._source, color=BLUE, line_alpha=0)
+        bars = add_glyph(
+            self.plot,
+            VBar,
+            self._source,
+            x="x",
+            width="width",
+            top="count",
+            color=BLUE,
+            line_alpha=0,
+        )
         add_hover(self.plot, [bars], at="@x", count="@count{0,0}")
 
     def display(self, counts: Any, edges: Any) -> None:

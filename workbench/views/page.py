@@ -1,5 +1,7 @@
 """Builds one browser tab's page."""
 
+import functools
+import gc
 import time
 import weakref
 from collections.abc import Callable
@@ -7,26 +9,30 @@ from typing import Any
 
 import panel as pn
 import panel_material_ui as pmui
+from bokeh.settings import settings
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
-from workbench.views.assets import ASSETS, inline_script
+from workbench.views.assets import ASSETS
 from workbench.views.debug import DebugView, View
-from workbench.views.echo import Echo
-from workbench.views.intake import put_back, restrict_browsers
+from workbench.views.guest_queue import Ticket, shared_queue
+from workbench.views.heartbeat import Heartbeat
 from workbench.views.job_view import JobView
 from workbench.views.lessons.view import LessonsView
 from workbench.views.links import VIEW, Link, query_of, requested, state_of
 from workbench.views.offline import OfflineView
-from workbench.views.outbox import in_one_message
+from workbench.views.private_api import (
+    bokeh_script_url,
+    install_message_filter,
+    restore_disabled,
+    send_as_one_message,
+)
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
-from workbench.views.seats import Ticket, shared_seats
 from workbench.views.sharing.buttons import Downloads, Shown
 from workbench.views.text import Text
 from workbench.views.timing import TimingView
 from workbench.views.training import TrainingView
-from workbench.views.tuning.shortcuts import tune
 from workbench.views.visitors import (
     address,
     guests_notice,
@@ -49,6 +55,8 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
 POLL_MILLISECONDS = 100
 
 _GONE_SECONDS = 5
+_YOUNG_OBJECTS = 100_000
+"""Between collections. A page makes about this many, and next to none of them is garbage."""
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
 _DEEP_BLUE, _PALE_BLUE = "#14639b", "#7cc0f0"
 # Material marks the keyboard's focus by a faint ripple alone.
@@ -64,14 +72,15 @@ _HEADER = {"& .header": {"background": _DEEP_BLUE, "color": "white"}}
 
 
 class Views:
-    """A view, and its job, exist from the moment that its tab is first opened.
+    """The tabs of one browser tab's page, and their views.
 
-    The page's frame, a view and its models are each made in a turn of their own, so that other
-    browser tabs are served in between.
+    A view, and its job, exist from the moment that its tab is first opened. The page's frame, a
+    view and its models are each made in a turn of their own, so that other browser tabs are served
+    in between.
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.echo, self.link = Echo(), Link()
+        self.heartbeat, self.link = Heartbeat(), Link()
         self._engine, self._address = engine, address()
         self._ticket: Ticket | None = None
         self._connected_at = time.monotonic()
@@ -90,22 +99,26 @@ class Views:
             sizing_mode="stretch_width",
         )
         self._holders[self.tabs.active].append(Text("hint", "Opening…"))
-        self._is_seated()
+        self._is_admitted()
 
     def start(self) -> None:
         self._loaded, self._connected_at = True, time.monotonic()
 
-    def refresh(self, connected: bool) -> None:
-        """A slow or hidden browser skips snapshots, rather than showing old ones late."""
+    def refresh(self, session: Any) -> None:
+        """Brings the view in front up to date. A slow or hidden browser skips snapshots."""
+        connected = session.connection_count > 0
         if connected and not self._loaded:
             return  # The browser has its copy, and Panel drops changes to controls until it loads.
         if self._loaded and not connected:
             if time.monotonic() - self._connected_at > _GONE_SECONDS:
                 self.close()
+                session.request_expiration()  # Otherwise it would be polled for up to a minute.
             return
         self._connected_at = time.monotonic()
-        keeps_up = not self._loaded or self.echo.may_send()  # A queued tab needs its heartbeat too.
-        if not (self._is_seated() and keeps_up):
+        keeps_up = (
+            not self._loaded or self.heartbeat.may_send()
+        )  # A queued tab needs its heartbeat too.
+        if not (self._is_admitted() and keeps_up):
             return
         if (index := self.tabs.active) not in self._opened:
             self._open(index)
@@ -126,7 +139,7 @@ class Views:
     def close(self) -> None:
         self._close_views()
         if self._ticket:
-            shared_seats().leave(self._ticket)
+            shared_queue().leave(self._ticket)
         self._ticket = None
 
     def shown(self) -> Shown | None:
@@ -140,11 +153,11 @@ class Views:
         index = self.tabs.active
         return {VIEW: list(VIEWS)[index].lower(), **state_of(self._opened[index])}
 
-    def _is_seated(self) -> bool:
+    def _is_admitted(self) -> bool:
         if not self._engine.guest:
             return True
-        self._ticket = self._ticket or shared_seats().join(self._address)
-        if place := shared_seats().place_in_queue(self._ticket):
+        self._ticket = self._ticket or shared_queue().join(self._address)
+        if place := shared_queue().place_of(self._ticket):
             self._close_views()
             detail = f"This tab is number {place} in the queue, and starts by itself. {_MAKE_ROOM}"
             self._queue.show_verdict("warn", "The server is full.", detail)
@@ -164,7 +177,7 @@ class Views:
             view.job.step()
 
     def _close_views(self) -> None:
-        """They open again when they can, the one in front with the settings that it had."""
+        """Closes the views. They reopen when they can, the one in front with the same settings."""
         if not self._opened:
             return
         if front := self._opened.get(self.tabs.active):
@@ -175,25 +188,40 @@ class Views:
         self._opened, self._placed, self._started = {}, set(), set()
 
 
+@functools.cache
+def prepare_server() -> None:
+    """Sets up the server's process, once. Every tab waits while one page is built or collected."""
+    install_message_filter()
+    # It is the same page, with the same callbacks, every time.
+    settings.perform_document_validation = settings.perform_error_diagnostics = False
+    # Each would be looked up in the environment, for every model or array.
+    settings.compression_level = settings.compression_level()
+    settings.simple_ids = settings.simple_ids()
+    settings.serialize_include_defaults = settings.serialize_include_defaults()
+    gc.collect()
+    gc.freeze()  # Later collections skip the libraries, among which there is no garbage.
+    gc.set_threshold(_YOUNG_OBJECTS)
+
+
 def build_page() -> Any:
+    """Returns the page for the present visitor, or the reason why they get none."""
     if pn.state.curdoc:
-        tune()
-        restrict_browsers()
+        prepare_server()
     pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
     if not may_visit():
         return refusal().__panel__()
     guest = not may_run_code()
-    if guest and shared_seats().turns_away(address()):
+    if guest and shared_queue().turns_away(address()):
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
     views = Views(shared_engine().for_tab(guest, address(), remember_browser()))
     logo = str(ASSETS / "logo.svg")
-    pn.config.js_files = {"workbench": inline_script("bokeh.js")}
+    pn.config.js_files = {"workbench": bokeh_script_url()}
     page = pmui.Page(
         title="RL workbench",
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],
-        main=[*guests_notice(), views.link, views.tabs, views.echo],
+        main=[*guests_notice(), views.link, views.tabs, views.heartbeat],
         theme_config=_THEME,
         sx=_HEADER,
         busy_indicator=None,
@@ -211,10 +239,11 @@ def _keep_refreshed(views: Views, document: Any) -> None:
     while_it_lasts = weakref.proxy(views)
 
     async def poll() -> None:
-        await in_one_message(document, while_it_lasts.refresh)
+        session = document.session_context.session
+        await send_as_one_message(document, lambda: while_it_lasts.refresh(session))
 
     # Not pn.state.add_periodic_callback, which toggles the busy flag on every call.
     document.add_periodic_callback(poll, POLL_MILLISECONDS)
-    document.on_change(put_back)
+    document.on_change(restore_disabled)
     pn.state.onload(views.start)
     document.on_session_destroyed(lambda _: views.close())

@@ -10,8 +10,10 @@ from bokeh.models import (
     ColumnDataSource,
     CustomJSTickFormatter,
     HoverTool,
+    Image,
     Legend,
     Range1d,
+    Scatter,
 )
 from bokeh.models.dom import HTML
 from bokeh.plotting import figure
@@ -30,7 +32,7 @@ _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
 def new_plot(
     title: str, x: str, y: str, height: int = 235, explain: str = "", **options: Any
 ) -> Any:
-    """`explain` says in one sentence what is drawn, and what is healthy."""
+    """Returns an empty figure. `explain` says in a sentence what is drawn, and what is healthy."""
     # `height` suits a window of 720 pixels, of which 240 are above the plots. It grows with it.
     grows = f":host {{ min-height: calc(min(100vh - 240px, 840px) * {height / 480:.3f}); }}"
     # The page's theme sets colours, and sizes in proportion to this font size.
@@ -61,6 +63,25 @@ def explain_plot(plot: Any, sentence: str) -> None:
     plot.elements = [HTML(html=corner.html)] if sentence else []
 
 
+def add_glyph(
+    plot: Any,
+    kind: Any,
+    source: ColumnDataSource,
+    color: Any = None,
+    alpha: float | None = None,
+    **properties: Any,
+) -> Any:
+    """Draws `source` as glyphs of that kind, and returns the renderer.
+
+    A figure's own methods, such as `line`, take twice as long: they also make and send glyphs for
+    unselected and muted data, which no live plot has.
+    """
+    shared = {"line_color": color, "fill_color": color, "line_alpha": alpha, "fill_alpha": alpha}
+    known = kind.properties()
+    look = {name: value for name, value in shared.items() if value is not None and name in known}
+    return plot.add_glyph(source, kind(**look | properties))
+
+
 def log_axes(axes: str) -> dict[str, Any]:
     """Options for `new_plot`. Bokeh cannot range an empty log axis, so `fit_log` does."""
     options: dict[str, Any] = {f"{axis}_axis_type": "log" for axis in axes}
@@ -83,7 +104,8 @@ def keep_axes(plot: Any, empty: bool) -> None:
     Call it first when the plot is built, after all of its glyphs.
     """
     if plot.renderers[-1].name != _FRAME:
-        frame = plot.scatter("x", "y", source=empty_source("x", "y"), visible=False, name=_FRAME)
+        frame = add_glyph(plot, Scatter, empty_source("x", "y"), x="x", y="y")
+        frame.update(visible=False, name=_FRAME)
         if getattr(plot.y_range, "renderers", None):
             plot.y_range.renderers = [*plot.y_range.renderers, frame]
     source = plot.renderers[-1].data_source
@@ -94,7 +116,7 @@ def keep_axes(plot: Any, empty: bool) -> None:
 def add_legend(
     plot: Any, items: dict[str, Any], columns: int | None = None, side: str = "above"
 ) -> None:
-    """Outside the frame, where it hides nothing."""
+    """Adds a legend outside the frame, where it hides nothing."""
     legend = Legend(
         items=[(label, [renderer]) for label, renderer in items.items()],
         ncols=columns or len(items),
@@ -113,7 +135,7 @@ def add_hover(plot: Any, renderers: list[Any], **fields: str) -> None:
 
 
 def short_ticks() -> Any:
-    """1.2M and 0.003, where Bokeh would write 1.200e+6 and 3.000e-3."""
+    """Returns a formatter that writes 1.2M and 0.003 for Bokeh's 1.200e+6 and 3.000e-3."""
     return CustomJSTickFormatter(
         code="""
         const size = Math.abs(tick), span = Math.abs(ticks.at(-1) - ticks[0])
@@ -135,9 +157,12 @@ def empty_source(*columns: str) -> ColumnDataSource:
     return ColumnDataSource({column: [] for column in columns})
 
 
+def plot_panes(*plots: Any) -> list[Any]:
+    return [pn.pane.Bokeh(plot, sizing_mode="stretch_width", margin=(2, 6)) for plot in plots]
+
+
 def plot_row(*plots: Any) -> pn.Row:
-    panes = (pn.pane.Bokeh(plot, sizing_mode="stretch_width", margin=(2, 6)) for plot in plots)
-    return pn.Row(*panes, sizing_mode="stretch_width")
+    return pn.Row(*plot_panes(*plots), sizing_mode="stretch_width")
 
 
 def plot_rows(plots: Sequence[Any], across: int = 3) -> list[pn.Row]:
@@ -156,13 +181,15 @@ class HeatMap:
         self.plot.xaxis.ticker.desired_num_ticks = 4
         self.plot.xaxis.formatter = self.plot.yaxis.formatter = short_ticks()
         self._source = empty_source("image", "width", "height")
-        image = self.plot.image(
-            "image",
+        image = add_glyph(
+            self.plot,
+            Image,
+            self._source,
+            image="image",
             x=-0.5,
             y=-0.5,
             dw="width",
             dh="height",
-            source=self._source,
             color_mapper=colours,
         )
         self.bar = ColorBar(color_mapper=colours, width=10, padding=4)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from bokeh.models import LinearColorMapper
+from bokeh.models import Line, LinearColorMapper, Quad, Scatter
 from bokeh.palettes import Cividis256, interp_palette, linear_palette
 
 from workbench.auditing.snapshots import RandomnessSnapshot
@@ -18,6 +18,7 @@ from workbench.views.plots import (
     ORANGE,
     RED,
     HeatMap,
+    add_glyph,
     add_hover,
     add_legend,
     empty_source,
@@ -33,6 +34,8 @@ from workbench.views.text import Text
 
 
 class RandomnessView(DrawingView):
+    """Shows whether threads' draws are independent of each other and of their own past."""
+
     question = "Does each thread have a random stream of its own?"
     settings_type = RandomnessSettings
 
@@ -138,12 +141,22 @@ class ChancePlot:
         self.plot = plot = new_plot(title, x, y, explain=explain)
         self._band = empty_source("left", "right", "bottom", "top")
         self._values = empty_source("x", "y", "line")
-        band = plot.quad(
-            "left", "right", "top", "bottom", source=self._band, color=GREY, alpha=0.25
+        band = add_glyph(
+            plot,
+            Quad,
+            self._band,
+            left="left",
+            right="right",
+            top="top",
+            bottom="bottom",
+            color=GREY,
+            alpha=0.25,
         )
-        items = {dots: plot.scatter("x", "y", source=self._values, color=BLUE, size=5)}
+        items = {dots: add_glyph(plot, Scatter, self._values, x="x", y="y", color=BLUE, size=5)}
         if line:
-            items[line] = plot.line("x", "line", source=self._values, color=ORANGE, line_width=2)
+            items[line] = add_glyph(
+                plot, Line, self._values, x="x", y="line", color=ORANGE, line_width=2
+            )
         add_legend(plot, {**items, "chance": band})
         add_hover(plot, [items[dots]], **{x: "@x", y: "@y"})
         whole_ticks(plot.xaxis)
@@ -163,6 +176,8 @@ class ChancePlot:
 
 
 class SpreadPlot:
+    """How much one environment's agents differ, beside theory and NumPy's generator."""
+
     def __init__(self) -> None:
         self.plot = plot = new_plot(
             "Spread across agents",
@@ -179,8 +194,15 @@ class SpreadPlot:
             "theory": (ORANGE, "dashed"),
         }
         lines = {
-            name: plot.line(
-                "draws", name, source=self._source, color=colour, line_dash=dash, width=2
+            name: add_glyph(
+                plot,
+                Line,
+                self._source,
+                x="draws",
+                y=name,
+                color=colour,
+                line_dash=dash,
+                line_width=2,
             )
             for name, (colour, dash) in looks.items()
         }

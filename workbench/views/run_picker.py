@@ -26,12 +26,12 @@ _AUTOMATIC = "Mine, or else the newest"
 
 
 def label_of(name: str) -> str:
-    """A narrow control cuts off the end, so the start time goes there."""
+    """Moves a run's start time to the end of its name, which a narrow control cuts off."""
     return _STARTED.sub(r"\2 · \1", name)
 
 
 def experiment_of(name: str) -> str:
-    """The same for runs of one script or environment."""
+    """Returns the part of a name that all runs of one script or environment share."""
     return re.sub(r"(-seed\d+)?(-\d+)?$", "", _STARTED.sub(r"\2", name), count=1)
 
 
@@ -43,6 +43,8 @@ def settings_of(run: Path) -> dict[str, Any]:
 
 
 class RunPicker:
+    """The controls that choose a run and its overlays, and the followers of those runs."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._root = engine, runs_folder()
         self.logs = FollowedLogs(engine, self._root)
@@ -73,12 +75,12 @@ class RunPicker:
         return self._select.value not in self._names
 
     def prefer(self, preset: str) -> None:
-        """Earlier runs of anything else are no longer shown unasked."""
+        """Stops showing earlier runs of other presets, unless they are chosen."""
         runs = list_runs(self._root)[:LISTED_RUNS]
         self._passed_over = {run.name for run in runs if settings_of(run).get("preset") != preset}
 
     def poll(self, own: Path | None) -> tuple[bool, bool]:
-        """`own` is this tab's run. Says whether the shown run, and the earlier ones, changed."""
+        """Says whether the shown run, and the earlier ones, changed. `own` is this tab's run."""
         opened = self.logs.newly_opened()
         if opened or own != self._own or time.monotonic() - self._listed_at >= _LIST_SECONDS:
             self._list(own)
@@ -119,7 +121,7 @@ class RunPicker:
             self._overlay.options = labels
 
     def _suggest_overlays(self, shown: str | None) -> None:
-        """Until the viewer makes a choice of their own."""
+        """Overlays the latest similar runs, until the visitor makes a choice of their own."""
         listed = set(self._names)
         if self._suggested is None or set(self._overlay.value) != listed & set(self._suggested):
             self._suggested = None
@@ -140,6 +142,8 @@ class RunPicker:
 
 
 class ShareSwitch:
+    """The host's switch that shows a run to guests."""
+
     def __init__(self, engine: Engine, root: Path) -> None:
         self._root, self._guest = root, engine.guest
         self._folder: Path | None = None
@@ -149,7 +153,7 @@ class ShareSwitch:
         self.controls: list[Any] = [] if engine.guest else [self._switch, self._problem]
 
     def follow(self, folder: Path | None) -> None:
-        """Stands for that run from now on. Only what lies in the runs folder can be shared."""
+        """Points the switch at this run. Only what lies in the runs folder can be shared."""
         if self._guest:
             return
         folder = folder if folder and folder.is_relative_to(self._root) else None

@@ -7,7 +7,7 @@ import numpy as np
 import panel as pn
 import panel_material_ui as pmui
 from bokeh.events import Tap
-from bokeh.models import LinearColorMapper
+from bokeh.models import ColumnDataSource, Line, LinearColorMapper, Quad, Rect, Scatter
 from bokeh.palettes import interp_palette
 
 from workbench.auditing.snapshots import Bars, PooledMap, SamplerSnapshot
@@ -22,12 +22,14 @@ from workbench.views.plots import (
     ORANGE,
     RED,
     HeatMap,
+    add_glyph,
     add_hover,
     add_legend,
     empty_source,
     fit_log,
     log_axes,
     new_plot,
+    plot_panes,
     plot_row,
     whole_ticks,
 )
@@ -38,6 +40,8 @@ _OWN_TABLE = "Your own"
 
 
 class SamplerView(DrawingView):
+    """Compares each thread's frequencies with its target, live."""
+
     question = "Does each thread draw its actions as often as its target says?"
     settings_type = SamplerSettings
 
@@ -72,18 +76,20 @@ class SamplerView(DrawingView):
         )
         self._map.plot.on_event(Tap, self._drill_in)
         self._outline = empty_source("x", "y", "width", "height")
-        self._map.plot.rect(
-            "x",
-            "y",
-            "width",
-            "height",
-            source=self._outline,
+        add_glyph(
+            self._map.plot,
+            Rect,
+            self._outline,
+            x="x",
+            y="y",
+            width="width",
+            height="height",
             fill_alpha=0,
             color=ORANGE,
             line_width=3,
         )
         self._deviations: PooledMap | None = None
-        self._target, self._top = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self._target, self._top = pn.Column(sizing_mode="stretch_width"), plot_row()
         self._plots: FrequencyPlots | DensityPlots | None = None
         self._show_kind(continuous=False)
         self._offer_target(continuous=False)
@@ -105,7 +111,7 @@ class SamplerView(DrawingView):
         return [self._top, plot_row(self._map.plot, self._errors.plot)]
 
     def refresh(self) -> None:
-        """The target's controls follow the settings, so that a refused one can be mended."""
+        """Also offers the target's controls for the sampler's kind, even if it was refused."""
         super().refresh()
         continuous = getattr(self.form.asked, "sampler_kind", "") != "categorical"
         if continuous != self._offers_mean:
@@ -132,7 +138,7 @@ class SamplerView(DrawingView):
         kind = DensityPlots if continuous else FrequencyPlots
         if not isinstance(self._plots, kind):
             self._plots = plots = kind()
-            self._top.objects = [plot_row(*plots.plots)]
+            self._top.objects = plot_panes(*plots.plots)
 
     def _offer_target(self, continuous: bool) -> None:
         self._offers_mean = continuous
@@ -146,7 +152,7 @@ class SamplerView(DrawingView):
             self.form.fill(TARGET_PRESETS[event.new])
 
     def _name_the_preset(self) -> None:
-        """A link gives the table, and not its name."""
+        """Selects the preset that matches the table, since a link gives only the table."""
         if self._preset.value == _OWN_TABLE:
             asked = self.form.asked.values().items()
             alike = (name for name, preset in TARGET_PRESETS.items() if preset.items() <= asked)
@@ -165,7 +171,7 @@ class SamplerView(DrawingView):
         self.job.look_at((env, agent))
 
     def _drill_in(self, tap: Any) -> None:
-        """Where a cell covers several threads, goes to the worst of them."""
+        """Shows the clicked thread, or the worst of those that the clicked cell covers."""
         pooled = self._deviations
         if pooled is None or tap.x is None or tap.y is None:
             return
@@ -189,9 +195,11 @@ class FrequencyPlots:
             "that it was given; a correct sampler's bar ends inside the grey band.",
         )
         bars.y_range.start = 0
-        seen = bars.quad(left="left", right="x", top="seen", bottom=0, source=source, color=BLUE)
-        target = bars.quad(
-            left="x", right="right", top="target", bottom=0, source=source, color=ORANGE
+        seen = add_glyph(
+            bars, Quad, source, left="left", right="x", top="seen", bottom=0, color=BLUE
+        )
+        target = add_glyph(
+            bars, Quad, source, left="x", right="right", top="target", bottom=0, color=ORANGE
         )
         close = new_plot(
             "The difference, magnified",
@@ -201,10 +209,10 @@ class FrequencyPlots:
             "is what chance allows, and a red triangle lies outside it.",
         )
         shade = {"left": "left", "right": "right", "source": source, "color": GREY, "alpha": 0.35}
-        band = bars.quad(bottom="low", top="high", **shade)
-        close_band = close.quad(bottom="below", top="above", **shade)
-        dots = close.scatter("x", "difference", source=source, color=BLUE, size=8)
-        close.scatter("x", "outside", source=source, color=RED, marker="triangle", size=14)
+        band = add_glyph(bars, Quad, bottom="low", top="high", **shade)
+        close_band = add_glyph(close, Quad, bottom="below", top="above", **shade)
+        dots = add_glyph(close, Scatter, source, x="x", y="difference", color=BLUE, size=8)
+        add_glyph(close, Scatter, source, x="x", y="outside", color=RED, marker="triangle", size=14)
         add_legend(bars, {"sampled": seen, "target": target, "chance allows": band})
         add_legend(close, {"sampled − target": dots, "chance allows": close_band})
         tips = {"action": "@x", "count": "@count{0,0}", "sampled": "@seen", "target": "@target"}
@@ -243,6 +251,8 @@ def _bar_columns(bars: Bars) -> dict[str, Any]:
 
 
 class ErrorPlot:
+    """The error against the number of draws, beside what a correct sampler would have."""
+
     def __init__(self) -> None:
         self._source = empty_source("draws", "error", "expected")
         self.plot = plot = new_plot(
@@ -254,8 +264,10 @@ class ErrorPlot:
             **log_axes("xy"),
         )
         line = {"source": self._source, "line_width": 2}
-        expected = plot.line("draws", "expected", color=ORANGE, line_dash="dashed", **line)
-        measured = plot.line("draws", "error", color=BLUE, **line)
+        expected = add_glyph(
+            plot, Line, x="draws", y="expected", color=ORANGE, line_dash="dashed", **line
+        )
+        measured = add_glyph(plot, Line, x="draws", y="error", color=BLUE, **line)
         add_legend(plot, {"measured": measured, "expected, 1/√n": expected})
 
     def display(self, snapshot: SamplerSnapshot) -> None:
@@ -269,6 +281,8 @@ class ErrorPlot:
 
 
 class DensityPlots:
+    """A continuous sampler's histogram under its density, and a Q–Q plot of its noise."""
+
     def __init__(self) -> None:
         self._bins = bins = empty_source("left", "right", "middle", "seen", "target", "low", "high")
         self._quantiles = empty_source("target", "seen")
@@ -281,9 +295,11 @@ class DensityPlots:
         )
         density.y_range.start = 0
         span = {"left": "left", "right": "right", "source": bins}
-        seen = density.quad(bottom=0, top="seen", color=BLUE, line_alpha=0, **span)
-        band = density.quad(bottom="low", top="high", color=GREY, alpha=0.35, line_alpha=0, **span)
-        target = density.line("middle", "target", source=bins, color=ORANGE, line_width=2)
+        seen = add_glyph(density, Quad, bottom=0, top="seen", color=BLUE, line_alpha=0, **span)
+        band = add_glyph(
+            density, Quad, bottom="low", top="high", color=GREY, alpha=0.35, line_alpha=0, **span
+        )
+        target = add_glyph(density, Line, bins, x="middle", y="target", color=ORANGE, line_width=2)
         add_legend(density, {"sampled": seen, "target": target, "chance allows": band})
         qq = new_plot(
             "Q–Q plot of the noise",
@@ -292,8 +308,11 @@ class DensityPlots:
             explain="Quantiles of the noise, with mean, scale and squash undone, against a "
             "standard normal's; dots off the line mean the wrong shape or tails.",
         )
-        line = qq.line([-4, 4], [-4, 4], color=ORANGE, line_width=2, line_dash="dashed")
-        dots = qq.scatter("target", "seen", source=self._quantiles, color=BLUE, size=6)
+        diagonal = ColumnDataSource({"x": [-4, 4], "y": [-4, 4]})
+        line = add_glyph(
+            qq, Line, diagonal, x="x", y="y", color=ORANGE, line_width=2, line_dash="dashed"
+        )
+        dots = add_glyph(qq, Scatter, self._quantiles, x="target", y="seen", color=BLUE, size=6)
         add_legend(qq, {"sampled": dots, "standard normal": line})
         self.plots = (density, qq)
 

@@ -38,6 +38,8 @@ _OWN_ROWS = [
 
 
 class DrawingView(JobView):
+    """A view of a sampler's live draws, with the controls that choose, edit and audit it."""
+
     def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
         super().__init__(engine, settings)
         self._engine = engine
@@ -138,7 +140,7 @@ class DrawingView(JobView):
         super().close()
 
     def _chosen(self) -> AuditSettings:
-        """What was last asked for, even if it cannot run live, as a file of draws cannot."""
+        """Returns the audit of the sampler on screen, even of one that cannot run live."""
         return AuditSettings.of_sampler(self.form.asked)
 
     def _audit_report(self) -> Report | None:
@@ -168,7 +170,7 @@ class DrawingView(JobView):
         self._audit = None
 
     def _show_own_controls(self, event: Any) -> None:
-        """Built only when asked for, so that the page opens sooner."""
+        """Builds the controls for your own sampler only now, so that the page opens sooner."""
         self._own.objects = [self.pair(*names) for names in _OWN_ROWS] if event.new else []
         if not event.new:
             self.form.fill({"own": ""})

@@ -18,10 +18,9 @@ from panel.io.server import get_server
 
 from workbench.core.errors import InputError
 from workbench.views.assets import ASSETS
-from workbench.views.intake import MAX_MESSAGE_BYTES
-from workbench.views.page import build_page
-from workbench.views.seats import shared_seats
-from workbench.views.tuning.shortcuts import tune
+from workbench.views.guest_queue import shared_queue
+from workbench.views.page import build_page, prepare_server
+from workbench.views.private_api import MAX_MESSAGE_BYTES
 from workbench.views.visitors import carries_token, server_token, with_token
 
 _MAX_BODY_BYTES = 100_000  # Only the login form has one. Tornado would gather 100 MB from anybody.
@@ -31,8 +30,8 @@ _OPENING_SECONDS = 120
 def serve_page(
     address: str, port: int, password: str, show: bool, announce: Callable[[list[str]], None]
 ) -> None:
-    """Returns after Ctrl-C or SIGTERM."""
-    shared_seats(), server_token()  # Wrong values are refused now, not at the first visit.
+    """Serves the page until Ctrl-C or SIGTERM. `announce` is given the links to it."""
+    shared_queue(), server_token()  # Wrong values are refused now, not at the first visit.
     hosts, port = _hosts_at(address), _free_port(address, port)
     server = get_server(
         {"/": build_page},
@@ -49,7 +48,7 @@ def serve_page(
     loop: Any = server.io_loop
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: loop.asyncio_loop.call_soon_threadsafe(loop.stop))
-    tune()
+    prepare_server()
     server.start()
     urls = [f"http://{host}:{port}/" for host in hosts]
     link = with_token(urls[0])
@@ -75,7 +74,7 @@ def _forwarding_page(link: str) -> Iterator[Path]:
 
 
 def _hosts_at(address: str) -> list[str]:
-    """What visitors can type. For 0.0.0.0 that is each address of the machine, loopback first."""
+    """Returns the hosts that visitors can type: for 0.0.0.0, all the machine's, loopback first."""
     if not ipaddress.IPv4Address(address).is_unspecified:
         return [address]
     cards = psutil.net_if_addrs().values()

@@ -6,14 +6,17 @@ import panel as pn
 
 
 class Stack:
-    """The others are hidden, not removed: a plot that comes back keeps its old limits for good."""
+    """Shows some of its parts at a time.
+
+    The others are hidden, not removed: a plot that comes back keeps its old limits for good.
+    """
 
     def __init__(self) -> None:
         self._layout = pn.Column(sizing_mode="stretch_width")
         self._holders: dict[Any, pn.Column] = {}
 
     def show(self, *parts: Any) -> None:
-        """They stand in the order in which they were first shown."""
+        """Shows only these parts, in the order in which each was first shown."""
         for part in parts:
             if part not in self._holders:
                 self._holders[part] = pn.Column(part, sizing_mode="stretch_width")

@@ -6,6 +6,7 @@ from html import escape
 from typing import Any, Literal, NamedTuple
 
 import panel as pn
+from panel.models.markup import HTML
 
 from workbench.views.assets import ASSETS
 
@@ -18,7 +19,7 @@ _STYLE = (ASSETS / "text.css").read_text(encoding="utf-8") + HELP_STYLE
 
 
 class Element(NamedTuple):
-    """Made only by `element`, so all text in it is escaped."""
+    """A piece of HTML in which all text is escaped."""
 
     html: str
 
@@ -31,7 +32,7 @@ def element(tag: str, style: str, *children: "Element | str | None") -> Element:
 
 
 def prose(text: str) -> Element:
-    """Messages mark a command or a name with backticks, for the terminal."""
+    """Escapes a message, and shows as code what it marks with backticks."""
     return Element(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(str(text))))
 
 
@@ -41,7 +42,7 @@ def table(
     rows: Iterable[Sequence[Any]],
     explain: Mapping[str, str] | None = None,
 ) -> Element | None:
-    """None without rows. `explain` has a sentence for each heading that needs one."""
+    """Returns a table, or None without rows. `explain` maps a heading to its help sentence."""
     body = [element("tr", "", *(element("td", "", prose(cell)) for cell in row)) for row in rows]
     head = [element("th", "", name, help_mark((explain or {}).get(name, ""))) for name in headings]
     top = element("caption", "", title), element("tr", "", *head) if head else None
@@ -55,20 +56,19 @@ def help_mark(sentence: str) -> Element:
     return Element(f'{mark}?<span role="tooltip">{words}</span></span>' if sentence else "")
 
 
-class _Markup(pn.pane.HTML):
-    def _update(self, ref: str, model: Any) -> None:
-        """Only the text changes. Panel would work out every property again, at great cost."""
-        model.text = self._transform_object(self.object)["object"]
-
-
 class Text:
+    """A block of text in the page. `style` is one of the classes of text.css."""
+
     def __init__(self, style: str, text: str = "") -> None:
         self._style = style
+        # The bare model, since `pn.pane.HTML` works out all of its properties at each change.
         # The margin is in the stylesheet, so that an empty one takes no room. Hiding it instead
         # throws in the browser if it has not been drawn yet.
-        self._pane = _Markup(  # type: ignore[no-untyped-call]
+        self._model = HTML(
             stylesheets=[_STYLE], disable_math=True, sizing_mode="stretch_width", margin=0
         )
+        self._pane = pn.pane.Bokeh(self._model)
+        self._html = ""
         self.show(text)
 
     def show(self, text: str) -> None:
@@ -84,8 +84,8 @@ class Text:
 
     def _set(self, html: str) -> None:
         html = html and f'<div class="margin">{html}</div>'
-        if html != self._pane.object:
-            self._pane.object = html
+        if html != self._html:
+            self._html, self._model.text = html, escape(html)
 
     def __panel__(self) -> pn.viewable.Viewable:
         return self._pane

@@ -45,6 +45,8 @@ _LEARNING = "Learning."
 
 
 class TrainingView(JobView):
+    """Trains a preset, and draws the curves of its run or of any other run or log."""
+
     question = "Is the agent learning?"
     settings_type = TrainSettings
     runs_unasked = draws_its_job = False

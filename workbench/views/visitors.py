@@ -26,29 +26,6 @@ TOKEN_COOKIE = "workbench-token-"
 _VARIABLE = "WORKBENCH_TOKEN"
 
 
-@functools.cache
-def server_token() -> str:
-    """New at each start, unless the host has chosen one."""
-    token = os.environ.get(_VARIABLE, "").strip() or secrets.token_hex(24)
-    if not re.fullmatch(r"[A-Za-z0-9_-]{16,}", token):
-        raise InputError(
-            f"{_VARIABLE} must be 16 or more letters, digits, - or _. "
-            "`openssl rand -hex 24` makes one."
-        )
-    return token
-
-
-def with_token(url: str) -> str:
-    return f"{url}?{TOKEN_ARGUMENT}={server_token()}"
-
-
-def carries_token(arguments: Mapping[str, list[bytes]], cookies: Mapping[str, str]) -> bool:
-    """Whether a request has it in its link, or in the cookie that an earlier visit left."""
-    offered = [*arguments.get(TOKEN_ARGUMENT, [])]
-    offered += [text.encode() for name, text in cookies.items() if name.startswith(TOKEN_COOKIE)]
-    return any(hmac.compare_digest(each, server_token().encode()) for each in offered)
-
-
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 _SESSION_ARGUMENTS = {"bokeh-session-id", "bokeh-token"}
 _BROWSER_COOKIE = "workbench-browser"
@@ -67,6 +44,36 @@ if (url.searchParams.has("{TOKEN_ARGUMENT}")) {{
   history.replaceState(null, "", url)
 }}
 """
+
+
+_WHERE = "open the link with the token, which the server has printed in its terminal."
+_WRONG = "The token in this link is wrong, or from an earlier start of the server."
+
+_printed: set[str] = set()
+"""Which forms have been printed: the whole `link`, or only its `query`."""
+
+
+@functools.cache
+def server_token() -> str:
+    """Returns the token, which is new at each start unless the host has chosen one."""
+    token = os.environ.get(_VARIABLE, "").strip() or secrets.token_hex(24)
+    if not re.fullmatch(r"[A-Za-z0-9_-]{16,}", token):
+        raise InputError(
+            f"{_VARIABLE} must be 16 or more letters, digits, - or _. "
+            "`openssl rand -hex 24` makes one."
+        )
+    return token
+
+
+def with_token(url: str) -> str:
+    return f"{url}?{TOKEN_ARGUMENT}={server_token()}"
+
+
+def carries_token(arguments: Mapping[str, list[bytes]], cookies: Mapping[str, str]) -> bool:
+    """Whether a request has it in its link, or in the cookie that an earlier visit left."""
+    offered = [*arguments.get(TOKEN_ARGUMENT, [])]
+    offered += [text.encode() for name, text in cookies.items() if name.startswith(TOKEN_COOKIE)]
+    return any(hmac.compare_digest(each, server_token().encode()) for each in offered)
 
 
 def may_visit() -> bool:
@@ -91,7 +98,7 @@ def has_token() -> bool:
 
 
 def offers_token() -> bool:
-    """Whether the link holds one, right or wrong."""
+    """Whether the link holds a token, right or wrong."""
     return TOKEN_ARGUMENT in getattr(_request(), "arguments", ())
 
 
@@ -114,7 +121,7 @@ def _is_logged_in() -> bool:
 
 
 def _may_be_shared() -> bool:
-    """Whoever wrote a link that names its session, or embeds the page, can join that session."""
+    """Whether the link names its session or embeds the page, so that its author could join."""
     request = _request()
     named = _SESSION_ARGUMENTS & set(getattr(request, "query_arguments", ()))
     return bool(named) or str(getattr(request, "path", "")).endswith("/autoload.js")
@@ -125,7 +132,7 @@ def _is_on(variable: str) -> bool:
 
 
 def address() -> str:
-    """As the connection shows it. Everyone behind one proxy has the same."""
+    """Returns the visitor's IP address. Everyone behind one proxy has the same."""
     return str(getattr(_request(), "remote_ip", ""))
 
 
@@ -146,7 +153,7 @@ def _request() -> Any:
 
 
 def is_local() -> bool:
-    """On this machine, under a local name, and through no proxy that shows itself.
+    """Whether the visitor is on this machine, under a local name, with no visible proxy.
 
     The name defeats DNS rebinding. No browser speaks HTTP/1.0, but nginx does by default. A proxy
     can still pass for local, so this gives no more than a guest's rights.
@@ -163,15 +170,8 @@ def is_local() -> bool:
         return False
 
 
-_WHERE = "open the link with the token, which the server has printed in its terminal."
-_WRONG = "The token in this link is wrong, or from an earlier start of the server."
-
-_printed: set[str] = set()
-"""Which forms have been printed: the whole `link`, or only its `query`."""
-
-
 def print_link_once() -> None:
-    """For `panel serve`, which runs none of our code before the first visit."""
+    """Prints the link with the token at the first visit, before which `panel serve` cannot."""
     url = own_url()
     form = "link" if url else "query"
     if not _printed & {"link", form}:
@@ -181,7 +181,7 @@ def print_link_once() -> None:
 
 
 def guests_notice() -> list[Any]:
-    """For the host who came without the token. A student has no use for it."""
+    """Returns a hint for a host who came without the token, and nothing for a student."""
     if has_token() or not allows_code() or not (is_local() or offers_token()):
         return []
     cause = _WRONG if offers_token() else "You are a guest."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import panel as pn
 import panel_material_ui as pmui
-from bokeh.models import ColorBar, FactorRange, LogColorMapper, NumeralTickFormatter
+from bokeh.models import ColorBar, FactorRange, HBar, LogColorMapper, NumeralTickFormatter, Scatter
 from bokeh.palettes import Viridis256
 
 from workbench.core.errors import InputError
@@ -23,6 +23,7 @@ from workbench.views.form import CONTROL
 from workbench.views.plots import (
     GREY,
     RED,
+    add_glyph,
     add_hover,
     empty_source,
     new_plot,
@@ -34,6 +35,9 @@ from workbench.views.run_picker import LISTED_RUNS, ShareSwitch, label_of
 from workbench.views.stack import Stack
 from workbench.views.text import Text, Verdict, table
 
+MAX_ROWS = 40
+_ROW_PIXELS, _FRAME_PIXELS = 18, 110
+_COLUMNS = ("left", "right", "layer", "size", "text", "middle", "name")
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
 _NEWEST = "The newest"
@@ -42,6 +46,8 @@ _HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
 
 
 class WatchedSection:
+    """Follows the folder of one watched run, and shows its findings and its layers."""
+
     def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
         self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
@@ -55,7 +61,8 @@ class WatchedSection:
         self._status, self._verdict = Text("status"), Text("verdict")
         self._findings, self._coverage = Text("findings"), Text("coverage")
         self._files = Text("hint")
-        self._health, self._layers = LayerHealth(), Stack()
+        self._health: LayerHealth | None = None
+        self._layers = Stack()
 
     def refresh(self) -> None:
         if time.monotonic() - self._polled_at < _POLL_SECONDS:
@@ -114,7 +121,8 @@ class WatchedSection:
             saved = report.data.get("recorder", {}) if report else {}
             kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"
             self._files.show(f"{kept}, `{run.name}`." if run and "weights" in saved else "")
-        if health is not self._drawn[1]:
+        if run and (not self._health or health is not self._drawn[1]):
+            self._health = self._health or LayerHealth()
             self._health.display(health or {})
         self._layers.show(*[self._health] * bool(run))
         self._drawn = stored, health
@@ -144,12 +152,9 @@ def verdict_of_watched(report: Report) -> Verdict:
     return tone, headline, "\n".join(filter(None, [reason_of(report), checked]))
 
 
-MAX_ROWS = 40
-_ROW_PIXELS, _FRAME_PIXELS = 18, 110
-_COLUMNS = ("left", "right", "layer", "size", "text", "middle", "name")
-
-
 class LayerHealth:
+    """Heat maps of each layer's gradient and weight norms, over the steps of a watched run."""
+
     def __init__(self) -> None:
         self._maps = {
             "gradient": _Map(
@@ -184,7 +189,7 @@ class LayerHealth:
 
 
 def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:
-    """Spread evenly over the network, with room for those whose gradient was not finite."""
+    """Picks layers evenly over the network, and first those whose gradient was not finite."""
 
     def spread(rows: list[int], most: int) -> list[int]:
         places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
@@ -210,14 +215,22 @@ class _Map:
         whole_ticks(plot.xaxis)
         self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
         self._cells, self._spoiled, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
-        bar = {"y": "layer", "left": "left", "right": "right", "height": 1, "line_width": 0.5}
+        bar: dict[str, Any] = {
+            "y": "layer",
+            "left": "left",
+            "right": "right",
+            "height": 1,
+            "line_width": 0.5,
+        }
         colour = {"field": "size", "transform": self._colours}
-        cells = plot.hbar(source=self._cells, color=colour, **bar)
-        spoiled = plot.hbar(source=self._spoiled, color=RED, **bar)
-        plot.scatter(
-            "middle",
-            "layer",
-            source=self._crosses,
+        cells = add_glyph(plot, HBar, self._cells, color=colour, **bar)
+        spoiled = add_glyph(plot, HBar, self._spoiled, color=RED, **bar)
+        add_glyph(
+            plot,
+            Scatter,
+            self._crosses,
+            x="middle",
+            y="layer",
             marker="x",
             color="white",
             size=13,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import panel as pn
 import panel_material_ui as pmui
+from bokeh.models import Line, Scatter
 
 from workbench.auditing.settings import AuditSettings
 from workbench.core.errors import InputError
@@ -27,6 +28,7 @@ from workbench.views.plots import (
     BLUE,
     ORANGE,
     RED,
+    add_glyph,
     add_legend,
     empty_source,
     fit_log,
@@ -231,10 +233,14 @@ class ChartPlot:
             look = {"source": source, "color": colours[at]}
             if trace.style == "dots":
                 marker = "square" if at % 2 else "circle"
-                drawn[trace.label] = plot.scatter("x", "y", size=8, marker=marker, **look)
+                drawn[trace.label] = add_glyph(
+                    plot, Scatter, x="x", y="y", size=8, marker=marker, **look
+                )
             else:
                 dash = "dashed" if at % 2 else "solid"
-                drawn[trace.label] = plot.line("x", "y", line_width=2, line_dash=dash, **look)
+                drawn[trace.label] = add_glyph(
+                    plot, Line, x="x", y="y", line_width=2, line_dash=dash, **look
+                )
         add_legend(plot, drawn)
 
     def display(self, chart: Chart) -> None:

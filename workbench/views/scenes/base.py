@@ -59,7 +59,7 @@ ON_POLICY_CURVES = (
         "steps_per_second",
         "Speed",
         "steps per second",
-        explain="Environment steps of all copies per second, with the updates' time included.",
+        explain="Steps of all environments per second, with the updates' time included.",
     ),
 )
 
@@ -69,7 +69,10 @@ def curve_among(curves: Iterable[Curve], metric: str) -> Curve | None:
 
 
 class Scene:
-    """Builds its figures once, and then only receives data."""
+    """What the Training view shows of one kind of run, beside its curves.
+
+    A scene builds its figures once, and then only receives data.
+    """
 
     hint = ""
     """Shown under the settings."""
@@ -82,7 +85,7 @@ class Scene:
         return curve_among(ON_POLICY_CURVES, metric)
 
     def curves(self, run: RunFollower | None) -> tuple[Curve, ...]:
-        """At most nine, the large one first."""
+        """Returns the curves to draw: at most nine, the large one first."""
         return ON_POLICY_CURVES
 
     def beside(self) -> list[Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bokeh.models import FactorRange, NumeralTickFormatter, Range1d, Span
+from bokeh.models import FactorRange, HBar, Line, NumeralTickFormatter, Range1d, Scatter, Span
 
 from workbench.core.errors import InputError, figure
 from workbench.envs.economy_rules import PRICES, ROLES, TAXES, WAGES
@@ -21,6 +21,7 @@ from workbench.views.plots import (
     BLUE,
     GREEN,
     ORANGE,
+    add_glyph,
     add_hover,
     empty_source,
     keep_axes,
@@ -45,6 +46,10 @@ _COLUMNS = {
     "Standard error": "The gain's uncertainty; a gain below twice this may be chance.",
 }
 _LOOK_SECONDS = 3
+
+
+_CHOICES = {"price": PRICES, "wage": WAGES, "tax": TAXES}
+_LANES = [*(f"{role} learns" for role in ROLES), *(f"{name} allowed" for name in _CHOICES)]
 
 
 class EconomyScene(RolesScene):
@@ -113,8 +118,8 @@ class EconomyScene(RolesScene):
         plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
         plot.yaxis.formatter = short_ticks()
         whole_ticks(plot.xaxis)
-        plot.line("t", name, source=self._episode, color=BLUE, line_width=2)
-        plot.scatter("t", 0, source=self._episode, alpha=0)  # so that the axis includes 0
+        add_glyph(plot, Line, self._episode, x="t", y=name, color=BLUE, line_width=2)
+        add_glyph(plot, Scatter, self._episode, x="t", y=0, alpha=0)  # so that the axis includes 0
         keep_axes(plot, empty=True)
         return plot
 
@@ -163,11 +168,9 @@ def _responses_to(run: Path, names: Sequence[str]) -> list[tuple[str, ...]]:
     return rows
 
 
-_CHOICES = {"price": PRICES, "wage": WAGES, "tax": TAXES}
-_LANES = [*(f"{role} learns" for role in ROLES), *(f"{name} allowed" for name in _CHOICES)]
-
-
 class Timeline:
+    """The curriculum: when each role learns, and when each action becomes allowed."""
+
     def __init__(self) -> None:
         self.plot = plot = new_plot(
             "Curriculum",
@@ -181,8 +184,16 @@ class Timeline:
         plot.xaxis.formatter, plot.grid.visible = NumeralTickFormatter(format="0.[0]a"), False
         self._bars = empty_source("lane", "first", "end", "what", "colour")
         self._labels = empty_source("lane", "first", "label")
-        bars = plot.hbar(
-            "lane", 0.8, "end", "first", source=self._bars, color="colour", line_color="white"
+        bars = add_glyph(
+            plot,
+            HBar,
+            self._bars,
+            y="lane",
+            height=0.8,
+            right="end",
+            left="first",
+            color="colour",
+            line_color="white",
         )
         plot.text(
             "first",

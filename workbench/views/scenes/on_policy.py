@@ -26,11 +26,16 @@ _OF_ROLE = "The reward that one agent of this role collected, on average, in rec
 _MOST_ROLES, _MOST_BUTTONS = 4, 6
 
 
+MAX_FRAMES = 5000
+
+
 def _of_role(curve: Curve, role: object) -> Curve:
     return curve._replace(metric=f"{role}/{curve.metric}", title=f"{curve.title}, {role}")
 
 
 class RolesScene(Scene):
+    """The scene of any on-policy run: a return for each role, and one role's other curves."""
+
     def __init__(self) -> None:
         self._roles: list[str] = []
         self._returns: list[CurvePlot] = []
@@ -84,10 +89,9 @@ class RolesScene(Scene):
             plot.display(run, [], redo=False)
 
 
-MAX_FRAMES = 5000
-
-
 class Animation(JSComponent):
+    """One episode, which plays in the browser, so that the server sends it only once."""
+
     episode = param.Dict({})
 
     def __init__(self, width: int) -> None:

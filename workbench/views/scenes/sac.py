@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import panel as pn
-from bokeh.models import Range1d
+from bokeh.models import Line, Quad, Range1d, Scatter, Segment
 
 from workbench.core.snapshots import Array
 from workbench.learn.sac.settings import PICTURES
@@ -15,6 +15,7 @@ from workbench.views.plots import (
     GREY,
     ORANGE,
     RED,
+    add_glyph,
     add_hover,
     add_legend,
     empty_source,
@@ -90,11 +91,14 @@ class SacScene(Scene):
             215,
             "Actions should not pile up at a bound, unless that is best.",
         )
-        bars = plot.quad("left", "right", "share", 0, source=self._bars, color=BLUE)
-        plot.extra_y_ranges = {"full": Range1d(0, 1)}
-        bounds = plot.segment(
-            "x", 0, "x", 1, source=self._bounds, y_range_name="full", color=RED, line_width=2
+        bars = add_glyph(
+            plot, Quad, self._bars, left="left", right="right", top="share", bottom=0, color=BLUE
         )
+        plot.extra_y_ranges = {"full": Range1d(0, 1)}
+        bounds = add_glyph(
+            plot, Segment, self._bounds, x0="x", y0=0, x1="x", y1=1, color=RED, line_width=2
+        )
+        bounds.y_range_name = "full"
         plot.y_range.renderers = [bars]
         add_legend(plot, {"explored": bars, "bounds": bounds})
         add_hover(plot, [bars], share="@share{0.0%}")
@@ -107,8 +111,10 @@ class SacScene(Scene):
             215,
             "A sound critic lies near the diagonal; above it, it overestimates.",
         )
-        pairs = plot.scatter("realised", "q", source=self._pairs, color=BLUE, size=4, alpha=0.5)
-        diagonal = plot.line("x", "x", source=self._diagonal, color=GREY, line_width=2)
+        pairs = add_glyph(
+            plot, Scatter, self._pairs, x="realised", y="q", color=BLUE, size=4, alpha=0.5
+        )
+        diagonal = add_glyph(plot, Line, self._diagonal, x="x", y="x", color=GREY, line_width=2)
         add_legend(plot, {"one step": pairs, "equal": diagonal})
 
         self._choices = empty_source("z", "learned", "optimal")
@@ -119,8 +125,12 @@ class SacScene(Scene):
             215,
             "Once it has learned, the dots lie on the line.",
         )
-        optimal = plot.line("z", "optimal", source=self._choices, color=ORANGE, line_width=3)
-        learned = plot.scatter("z", "learned", source=self._choices, color=BLUE, size=4, alpha=0.6)
+        optimal = add_glyph(
+            plot, Line, self._choices, x="z", y="optimal", color=ORANGE, line_width=3
+        )
+        learned = add_glyph(
+            plot, Scatter, self._choices, x="z", y="learned", color=BLUE, size=4, alpha=0.6
+        )
         add_legend(plot, {"learned": learned, "optimal": optimal})
         for plot in (self._actions, self._values, self._policy):
             plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4

@@ -19,7 +19,7 @@ from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.views.finding_cards import cards, without_source
 from workbench.views.job_view import JobView
-from workbench.views.sharing.download import Download
+from workbench.views.private_api import Download
 from workbench.views.sharing.pages import in_full
 from workbench.views.sharing.sheet import Sheet
 from workbench.views.validity import in_place_of_result

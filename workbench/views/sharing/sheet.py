@@ -4,7 +4,7 @@ import base64
 import json
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from html import escape
+from html import escape, unescape
 from typing import Any
 
 import panel as pn
@@ -13,6 +13,7 @@ from bokeh.models import Plot
 from bokeh.resources import Resources
 from bokeh.themes import Theme
 from panel.layout.base import ListLike
+from panel.models.markup import HTML
 
 from workbench import __version__
 from workbench.core.credentials import mask, masked
@@ -113,8 +114,8 @@ class Sheet:
         thing = thing.__panel__() if hasattr(thing, "__panel__") else thing
         if not getattr(thing, "visible", True) or WITHHELD in getattr(thing, "css_classes", ()):
             return None
-        if isinstance(thing, pn.pane.HTML):  # Only `Text` makes these, and it has escaped them.
-            return Element(str(thing.object)) if thing.object else None
+        if isinstance(thing, HTML):  # Only `Text` makes these, and it has escaped what they say.
+            return Element(unescape(thing.text)) if thing.text else None
         if isinstance(thing, pn.pane.Bokeh):
             return self._copied(thing.object)
         if isinstance(thing, Plot) and has_data(thing) and thing not in self.plots:

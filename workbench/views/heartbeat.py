@@ -23,7 +23,9 @@ setTimeout(reply)
 _WATCH_CONNECTION = (ASSETS / "connection.js").read_text(encoding="utf-8")
 
 
-class Echo:
+class Heartbeat:
+    """Pings the browser, which answers while it shows the tab."""
+
     def __init__(self) -> None:
         self._pinged_at = 0.0
         self._ping = Spacer(name="ping", tags=[0], visible=False)
@@ -32,7 +34,7 @@ class Echo:
         self._ping.js_on_change("tags", CustomJS(code=_WATCH_CONNECTION))
 
     def may_send(self) -> bool:
-        """Call it at each poll, once the page has loaded."""
+        """Pings if it is time, and says whether the browser keeps up. Call it at each poll."""
         (sent,), now = self._ping.tags, time.monotonic()
         keeps_up = self._answer.tags in ([sent - behind] for behind in range(_MOST_UNANSWERED))
         # A ping is lost if the connection drops for a moment, so there is always another.
