@@ -23,8 +23,7 @@ from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.curve_choice import NO_CURVE, CurveChoice
-from workbench.views.curves import Curve, CurvePlot, shortened
+from workbench.views.curves import NO_CURVE, Curve, CurveChoice, CurvePlot, shortened
 from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView
@@ -46,6 +45,8 @@ _LEARNING = "Learning."
 
 
 class TrainingView(JobView):
+    """Trains a preset, and draws the curves of its run or of any other run or log."""
+
     question = "Is the agent learning?"
     settings_type = TrainSettings
     runs_unasked = draws_its_job = False
