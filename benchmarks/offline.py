@@ -1,4 +1,4 @@
-"""The figures of docs/offline.md. Run it as `python -m benchmarks.offline`."""
+"""Offline RL's figures, in docs/offline.md and docs/benchmarks.md: python -m benchmarks.offline"""
 
 import argparse
 import shutil

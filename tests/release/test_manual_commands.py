@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +113,10 @@ def test_it_works(line, folder, monkeypatch):
     program, *words = shlex.split(line)
     if program == "make":  # This suite is its test.
         subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
+    elif program == "pip":  # test_install.py installs the package.
+        extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        asked = re.fullmatch(r"install \.\[(.*)\]", " ".join(words))[1].split(",")
+        assert extras["optional-dependencies"].keys() >= set(asked)
     elif "serve" in words:
         serve(line)
     elif program == "tensorboard":

@@ -1,1 +1,1 @@
-"""One small module per command: each parses, calls and prints."""
+"""The command line. Each command is one module, which parses options, runs a job and prints."""

@@ -1,4 +1,4 @@
-"""The files that a command writes. One may replace an earlier output of ours, and nothing else.
+"""Guards the files that a command writes, which may replace only an earlier output of ours.
 
 A slip such as `inspect --json *.json` would otherwise destroy the user's data.
 """
@@ -27,7 +27,7 @@ _KINDS["--out"] = _KINDS["--html"]
 
 
 def require_harmless(outputs: Mapping[str, str], inputs: Iterable[str]) -> None:
-    """Called before the work, so that its result is not lost. `outputs` are paths by option."""
+    """Refuses outputs, given by option, that would replace an input, each other or other data."""
     places: dict[str, str] = {}
     read = [user_path(name) for word in inputs for name in (word, *glob.glob(word))]  # noqa: PTH207
     for flag, name in outputs.items():
@@ -42,7 +42,7 @@ def require_harmless(outputs: Mapping[str, str], inputs: Iterable[str]) -> None:
 
 
 def write_output(flag: str, name: str, content: bytes) -> None:
-    """Looks once more, since a watched script may have made that file meanwhile."""
+    """Checks the path again and writes it. A watched script may have made that file meanwhile."""
     _require_replaceable(flag, Path(name))
     with saving(Path(name)) as file:
         file.write(content)

@@ -62,7 +62,7 @@ def _metavar(field: Any) -> str:
 
 
 def given(flags: dict[str, Any], assignments: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The settings given by `--set`, and by those flags that were used."""
+    """Returns the settings given by `--set`, and by those flags that were used."""
     values = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")

@@ -12,11 +12,11 @@ from workbench.core.errors import writing
 from workbench.core.files import is_stream
 
 OUTPUTS = "outputs"
-"""In click's `context.meta`: the files to write, by option."""
+"""The key in click's `context.meta` under which the files to write are kept, by option."""
 
 
 def _writable(context: click.Context, option: click.Parameter, value: str | None) -> str | None:
-    """Checked before the work, so that its result is not lost."""
+    """Refuses a path that cannot be written, before any work is done and its result lost."""
     if value == "" or (value == "-" and not getattr(option.type, "allow_dash", False)):
         raise click.BadParameter("it needs the name of a file.")
     if value is not None:
@@ -33,14 +33,14 @@ def _writable(context: click.Context, option: click.Parameter, value: str | None
 
 
 def file_option(flag: str, words: str, dash: bool = False, **more: Any) -> Callable[[Any], Any]:
-    """A file to write. `--out` becomes the argument `out_path`."""
+    """Declares an option that names a file to write. `--out` becomes the argument `out_path`."""
     kind = click.Path(dir_okay=False, writable=True, allow_dash=dash)
     known: dict[str, Any] = {"metavar": "FILE", "type": kind, "callback": _writable, "help": words}
     return click.option(flag, f"{flag[2:]}_path", **known | more)
 
 
 def guarding_files(run: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a command, so that it starts only if the files that it will write harm nothing."""
+    """Wraps a command, so that it refuses to start if an output would replace the user's data."""
 
     def guarded(**given: Any) -> Any:
         context = click.get_current_context()

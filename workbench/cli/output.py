@@ -31,6 +31,8 @@ _COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
 class Output:
+    """A command's output: its progress bar, its printed report, and its JSON and HTML files."""
+
     def __init__(
         self, json_path: str | None, to_stderr: bool = False, settings: Settings | None = None
     ) -> None:
@@ -39,9 +41,9 @@ class Output:
         outputs = context.meta.get(OUTPUTS, {}) if context else {}
         self.html_path: str | None = outputs.get("--html")
         self.figures: list[Any] = []
-        """For the HTML file, if there is one. A run's curves are found without them."""
+        """The plots for the HTML file. A run's curves are added without being listed here."""
         self.html = b""
-        """That whole file, for a command that lays it out by itself."""
+        """The whole HTML file, if the command lays it out by itself."""
         # No markup: users' paths and messages stay text.
         stderr = to_stderr or json_path == "-"
         self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -61,7 +63,7 @@ class Output:
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[float, str], None]]:
-        """Gives a function to call with the share that is done, and a few words."""
+        """Shows a progress bar, and yields a function that takes the share done and a label."""
         text = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
         # Redrawn by hand: a background thread would disturb the timings.
@@ -133,7 +135,7 @@ class Output:
 
 
 def command_line() -> str:
-    """As it was typed, less the files to write."""
+    """Returns the command as it was typed, without its output files and its credentials."""
     words, kept = iter(sys.argv[1:]), ["workbench"]
     for word in words:
         if word in _WRITTEN:

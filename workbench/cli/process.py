@@ -1,4 +1,4 @@
-"""What the machine can do to any command: a narrow encoding, a full disk, too little memory."""
+"""Handles what can befall any command: a narrow encoding, a full disk or too little memory."""
 
 import codecs
 import io
@@ -12,6 +12,7 @@ from workbench.core.errors import WorkbenchError, shortage_behind
 
 @contextmanager
 def plain_failures() -> Iterator[None]:
+    """Makes any text printable, and turns a lack of disk or memory into one message."""
     codecs.register_error("workbench", _spell_somehow)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -31,7 +32,7 @@ def plain_failures() -> Iterator[None]:
 
 
 def _spell_somehow(error: UnicodeError) -> tuple[str | bytes, int]:
-    """A file's name gets its own bytes back. Any other character becomes an escape."""
+    """Prints an undecodable file name as its own bytes, and any other character as an escape."""
     assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)

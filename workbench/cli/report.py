@@ -63,7 +63,7 @@ def _new_name(record: "Record") -> str:
 
 
 def _write_events(record: "Record", run: Path, root: Path) -> Path:
-    """The name stays the same, so that exporting again does not double the points."""
+    """Writes the events under a fixed name, so that exporting again replaces them."""
     from workbench.formats.exports import event_bytes
     from workbench.runs.folder import MANIFEST
     from workbench.runs.record import all_points

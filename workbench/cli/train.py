@@ -91,7 +91,7 @@ def train(
         _sum_up(output, snapshot, stopped_by)
         output.finish(snapshot.report, snapshot.why_not_gpu)
     elif lost := [found for found in snapshot.report.findings if found.code == "rank.lost"]:
-        click.echo(str(lost[0]), err=True)  # The one that died may be the one that reports.
+        click.echo(str(lost[0]), err=True)  # Rank 0, which reports, may be the dead one.
     return 128 + stopped_by if stopped_by else EXIT_STATUS[snapshot.report.verdict]
 
 
@@ -155,7 +155,7 @@ def _again(run: Path | None) -> str:
 
 
 def _error(error: float) -> str:
-    """One episode has no spread to tell, and "± 0" would claim certainty."""
+    """Formats a standard error. One episode has none, and "± 0" would claim certainty."""
     return f" ± {figure(error)}" if error else ""
 
 
@@ -172,7 +172,7 @@ def _drive(job: "TrainingJob", output: "Output | None") -> int:
 
 
 def _advance_to_end(job: "TrainingJob", output: "Output | None") -> int:
-    """Returns the signal that stopped it early, or 0. The update in progress is finished first."""
+    """Trains to the end or to a signal, which it returns. The current update is completed."""
     received: list[int] = []
 
     def stop_soon(number: int, frame: object) -> None:

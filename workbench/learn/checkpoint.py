@@ -26,7 +26,7 @@ def checkpoint_bytes(state: dict[str, Any]) -> bytes:
 
 
 def find_checkpoint(name: str | os.PathLike[str], root: Path | None = None) -> Path:
-    """A file of networks, or else the checkpoint of the run that `name` stands for."""
+    """Returns the file of networks that `name` names, or else the checkpoint of that run."""
     given = user_path(name)
     if given.suffix == ".pt" and given.is_file():
         return given.resolve()

@@ -206,7 +206,7 @@ class TrainingRun:
     def _finish(self) -> None:
         self.final_return, goal = self.learner.evaluate(), self.learner.settings.goal
         self.state = "finished"
-        lasting = list(self.findings)  # The verdict on the result would not hold for a longer run.
+        lasting = list(self.findings)  # The checkpoint omits findings that a longer run may undo.
         self._note_new_findings()
         if goal is not None and self.final_return is not None and self.final_return < goal:
             message = f"The return is {self.final_return:.4g}; the goal is {goal:g}."

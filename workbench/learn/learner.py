@@ -66,7 +66,7 @@ class Learner(ABC):
         """The JSON documents that the page draws, by file name. Written at each checkpoint."""
 
     def files(self, final: bool) -> dict[str, bytes]:
-        """The other files that have fallen due since the last call, by name."""
+        """Returns the other files that should be written now, by name."""
         return {}
 
     def findings(self) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""The processes of one training job, as `torchrun` starts them. Alone, a process is rank 0 of 1."""
+"""The ranks of a training job under `torchrun`. A process that runs alone is rank 0 of 1."""
 
 import os
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ class Ranks:
         return count // self.size + (self.rank < count % self.size)
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, in their order."""
+        """Returns every rank's value, in order of rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             with _communicating():
@@ -58,7 +58,7 @@ def current_ranks() -> Ranks:
 
 @contextmanager
 def joined_ranks(device: str) -> Iterator[Ranks]:
-    """Joins the other processes, if the environment says that there are any."""
+    """Joins the process group, if torchrun's environment variables describe one."""
     global _current
     if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
         yield _current

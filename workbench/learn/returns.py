@@ -1,4 +1,4 @@
-"""Advantages and episode returns of a rollout, each in one launch."""
+"""Computes a rollout's advantages and its episodes' returns, each in one kernel launch."""
 
 import torch
 

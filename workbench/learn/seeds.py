@@ -1,4 +1,4 @@
-"""Independent seeds from one."""
+"""Derives independent seeds from a run's seed."""
 
 import hashlib
 

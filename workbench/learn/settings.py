@@ -44,19 +44,19 @@ class RunSettings(Settings):
 
     @property
     def subject(self) -> str:
-        """What is learned. It names the run's folder and the report."""
+        """The name of the task, which names the run's folder and its report's target."""
         return self.preset
 
     @property
     def goal(self) -> float | None:
-        """The return below which a finished run is warned of, if one is known."""
+        """The return that a finished run must reach to avoid a warning, if one is known."""
         return None
 
     def command_words(self) -> list[str]:
         return ["train", self.preset, *self.as_assignments()]
 
     def stored(self) -> dict[str, Any]:
-        """What `settings_from` takes to give these settings again."""
+        """Returns the values from which `settings_from` rebuilds these settings."""
         return {"preset": self.preset, **self.values()}
 
 

@@ -102,7 +102,7 @@ def _require_fit(settings: OfflineSettings, dataset: Dataset) -> None:
 
 
 class Transitions(NamedTuple):
-    """Where each row leads after one step, or after several, and what it earns on the way."""
+    """Each row's transition: its reward, and the state after one step or after several."""
 
     rewards: torch.Tensor
     """[rows, quantities]"""
@@ -174,7 +174,7 @@ class RowSampler:
         self._read = 0
 
     def pick(self, *shape: int) -> torch.Tensor:
-        """On the CPU, so that every device trains on the same batches."""
+        """Picks a batch's rows on the CPU, so that every device trains on the same batches."""
         if not self._sizes:
             return self._rows[torch.randint(len(self._rows), shape, generator=self._generator)]
         count = int(np.prod(shape))

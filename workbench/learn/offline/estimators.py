@@ -19,7 +19,7 @@ _MOST_GROUPS = 25
 
 @dataclass(frozen=True)
 class Scores:
-    """For each row: the logged reward, and what the two models say of it."""
+    """Each row's logged reward, with the predictions of the reward and value models."""
 
     rewards: Array
     logged_reward: Array
@@ -64,7 +64,7 @@ class Episodes:
         return np.where(self.steps == 0, 0, np.roll(logs, 1))
 
     def discounts(self, step_discounts: Array) -> Array:
-        """What each row's reward is worth at its episode's start."""
+        """Returns the discount of each row's reward, counted from its episode's start."""
         return np.exp(self.earlier(self.log_products(step_discounts)))
 
     def _running(self, values: Array) -> Array:
@@ -140,7 +140,7 @@ class Weighted:
         return np.asarray(np.take(self.logs, self.episodes.starts + self.episodes.lengths - 1))
 
     def _totals(self, group: Array) -> Array:
-        """[groups, steps + 1]: the logarithm of the sum of each step's weights."""
+        """Returns the logarithm of the sum of each step's weights, as [groups, steps + 1]."""
         episodes, shape = self.episodes, (group.max() + 1, self.horizon + 1)
         going = _log_sums(group[episodes.of_row] * shape[1] + episodes.steps, self.logs, shape)
         ended = _log_sums(group * shape[1] + episodes.lengths, self._final_logs, shape)

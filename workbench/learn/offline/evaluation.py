@@ -1,4 +1,4 @@
-"""Off-policy evaluation: every estimate of a policy, beside what it earns when it is run."""
+"""Off-policy evaluation: estimates a policy's value from logs, and measures it if it can run."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -341,7 +341,7 @@ class PolicyEvaluator:
 
     @cached_property
     def _may_flatter(self) -> bool:
-        """Whether the policy is evaluated on episodes whose lucky outcomes it may have learned."""
+        """Whether the policy may have overfitted the episodes on which it is evaluated."""
         data = self._data
         return not data.facts["held_out"] and not outcomes_are_fixed(data.dataset)
 

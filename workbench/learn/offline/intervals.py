@@ -45,7 +45,7 @@ NoInterval = Literal[
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the logs may lack, in the estimate's unit."""
+    """The room that an interval leaves for episodes that the logs lack, in the estimate's unit."""
 
     unseen: float
     """The least by which one more episode, unlike the logged ones, could move the estimate."""
@@ -99,7 +99,7 @@ def mean_with_interval(values: Array) -> dict[str, Any]:
 
 @np.errstate(all="ignore")
 def step_allowance(episodes: Episodes, ratios: Array, rewards: Array) -> Allowance | NoInterval:
-    """What the logs may lack of one step's reward, or why they cannot tell."""
+    """Returns the allowance for a one-step estimate, or the reason to give no interval."""
     effective = effective_size(np.log(ratios)) / max(ratios.mean(), 1) ** 2  # See `luck` below.
     if episodes.count < LEAST_EPISODES or round(effective, 6) < ENOUGH_EPISODES:
         return "few episodes"
@@ -114,7 +114,7 @@ def step_allowance(episodes: Episodes, ratios: Array, rewards: Array) -> Allowan
 def episode_allowance(
     dataset: Dataset, episodes: Episodes, ratios: Array, discounts: Array, rewards: Array
 ) -> Allowance | NoInterval:
-    """What the logs may lack of the return, or why they cannot tell.
+    """Returns the allowance for an estimate of the return, or the reason to give no interval.
 
     `discounts` are from the episode's start.
     """
@@ -163,12 +163,12 @@ def _unusual(values: Array) -> Array:
 
 
 def _reach(values: Array) -> float:
-    """The greatest distance from their mean."""
+    """Returns the values' greatest distance from their mean."""
     return float(np.abs(values - values.mean()).max())
 
 
 def _size(values: Array) -> float:
-    """How far off a guess at a missing one could be, whether that guess is their mean or 0."""
+    """Bounds the error of guessing an unseen value, whether the guess is the mean or 0."""
     return max(_reach(values), float(np.abs(values).max()))
 
 
@@ -179,6 +179,6 @@ def _missing_share(ratios: Array) -> float:
 
 
 def _still_to_earn(episodes: Episodes, earned: Array) -> Array:
-    """For each number of steps: the mean of what the longer episodes earn after so many."""
+    """Returns, for each step, the mean reward still to come in the episodes that reach it."""
     later = np.bincount(episodes.steps, earned)[::-1].cumsum()[::-1]
     return np.append(later / np.bincount(episodes.steps), 0)

@@ -62,7 +62,7 @@ class ValueNetwork(nn.Module):
 
 
 class Tempered(nn.Module):
-    """The logits of the policy that a Q network stands for."""
+    """Turns a Q network's values into the logits of its policy."""
 
     def __init__(self, q: ValueNetwork, temperature: float) -> None:
         super().__init__()

@@ -148,7 +148,7 @@ def _who(role: Role, env: int, agent: int) -> str:
 
 
 class Measurement(NamedTuple):
-    """What one rollout adds: sums for each group of heads, and faults that one draw proves."""
+    """One rollout's sums for each group of heads, and the faults that a single draw proves."""
 
     sums: list[DrawSums]
     found: list[Finding]
@@ -237,7 +237,7 @@ class DrawAudit:
         self._rollouts = state["rollouts"]
 
     def _turn(self, values: torch.Tensor, weight: int = 1) -> slice:
-        """The environments whose draws are counted in this rollout."""
+        """Chooses the environments whose draws are counted in this rollout."""
         num_envs = values.shape[1]
         count = min(num_envs, max(2, _MOST_PROBABILITIES * num_envs // (values.numel() * weight)))
         first = self._rollouts * count % (num_envs - count + 1)

@@ -234,6 +234,8 @@ class EconomySettings(PPOSettings, EconomyRules):
 
 
 class SmallEconomySettings(EconomySettings):
+    """The small economy's preset in which only the consumers learn."""
+
     preset = "rbc-small"
 
     consumers = param.Integer(SmallEconomyRules.consumers)
@@ -264,6 +266,8 @@ class SmallEconomySettings(EconomySettings):
 
 
 class CurriculumSettings(SmallEconomySettings):
+    """The small economy's preset in which all three roles learn, one after another."""
+
     preset = "rbc-curriculum"
 
     total_steps = param.Integer(2400 * 32 * 10)

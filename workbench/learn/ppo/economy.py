@@ -87,14 +87,14 @@ class EconomyTrainer(PPO):
         return metrics
 
     def documents(self) -> dict[str, dict[str, Any]]:
-        num_envs = min(_SHOWN_ENVS, self.runner.adapter.num_envs)  # So many are known to fit.
+        num_envs = min(_SHOWN_ENVS, self.runner.adapter.num_envs)  # That many fit in memory.
         means = _episode_means(self._play_episode(self.evaluation_runner(num_envs)))
         series = {name: values.tolist() for name, values in means.items()}
         return {EPISODE: {"env": "rbc", "step": self.step, "series": series}}
 
     def files(self, final: bool) -> dict[str, bytes]:
         settings, iteration, files = self.settings, self.iteration, {}
-        # Already at the last update: its episode is in no checkpoint, so a kill would lose it.
+        # Write at the last update: no checkpoint holds its episode, so a kill would lose it.
         final = self.step >= settings.total_steps
         every = min(settings.networks_every, 100) if settings.responder else settings.networks_every
         if every and (final or iteration % every == 0):
@@ -163,7 +163,7 @@ def _episode_means(episode: Episode) -> dict[str, torch.Tensor]:
 
 
 def _dense_log(episode: Episode) -> bytes:
-    """An .npz whose arrays are [envs, steps, agents, ...]. docs/economy.md lists them."""
+    """Builds an .npz of arrays [envs, steps, agents, ...], which docs/built-in.md lists."""
     states = [raw_states(state) for _, state in episode]
     parts = {name: [state[name] for _, state in episode] for name in ("consumption", "exports")}
     for role in ROLES:

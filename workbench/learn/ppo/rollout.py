@@ -71,13 +71,13 @@ class Rollout(NamedTuple):
 
     @property
     def env_outputs(self) -> list[torch.Tensor]:
-        """The numbers that the environment made."""
+        """The tensors that came from the environment."""
         parts = (self.obs, self.rewards, self.next_obs, self.final_obs)
         return [part for part in parts if part is not None]
 
 
 def adapter_opener(settings: PPOSettings, target: Target) -> Callable[[int], EnvAdapter]:
-    """Returns a function that opens so many environments. The user's file is loaded only once."""
+    """Returns a function that opens `num_envs` environments. The user's file loads only once."""
     name, options = settings.environment
     if name in ENVIRONMENTS:
         return lambda num_envs: KernelAdapter(make_env(name, num_envs, 0, target.name, **options))

@@ -200,6 +200,8 @@ class TagSettings(PPOSettings):
 
 
 class TagGridSettings(TagSettings, GridRules):
+    """The preset for Tag on a grid, in which the taggers chase a random runner."""
+
     preset = "tag-grid"
     featured = ("total_steps", "learning_rate", "taggers", "size", "runner", "sampler")
 
@@ -225,6 +227,8 @@ class TagGridSettings(TagSettings, GridRules):
 
 
 class TagContinuousSettings(TagSettings, ContinuousRules):
+    """The preset for continuous Tag, in which both roles learn. It is sized for a CPU."""
+
     preset = "tag-continuous"
     featured = ("total_steps", "learning_rate", "taggers", "runners", "runner", "sampler")
 
@@ -249,7 +253,7 @@ class TagContinuousSettings(TagSettings, ContinuousRules):
 
 
 class OwnEnvSettings(PPOSettings):
-    """The preset for the user's environment. Its values are cautious, as that is unknown."""
+    """The preset for the user's environment. The task is unknown, so its defaults are cautious."""
 
     preset = "own"
     featured = ("env", *PPOSettings.featured)

@@ -43,7 +43,7 @@ class SAC(Independent):
 
     Arrays may be NumPy's or torch's, and results come back as the states came. `policy` replaces
     the built-in network: a module from normalised states to the mean and ln σ, each [E, A].
-    The other keywords are the settings in docs/sac.md.
+    The other keywords are the settings in docs/training.md.
     """
 
     _update_type = Update

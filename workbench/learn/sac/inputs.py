@@ -27,11 +27,11 @@ _OWN_MODULES = (__name__, "workbench.learn.sac.agent", "workbench.cuda.eager")
 
 
 class InputWarning(UserWarning):
-    """Evidence of a fault that falls short of proof."""
+    """Warns of an input that looks wrong, but cannot be proven so."""
 
 
 class FaultError(InputError):
-    """A fault that has a finding's code."""
+    """Refuses an input, and carries the finding that a training run reports for it."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -189,7 +189,7 @@ def require_within(actions: Tensor, low: Tensor, high: Tensor) -> None:
 
 
 def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
-    """Requires a pair of mean and ln σ. A lone tensor for two agents would unpack silently."""
+    """Requires a pair of mean and ln σ. One tensor with two rows would silently unpack too."""
     parts = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
     if len(parts) == 2 and all(isinstance(x, Tensor) and x.shape == shape for x in parts):
         return

@@ -33,7 +33,7 @@ UPDATES_PER_SLICE = 96
 WATCHED_STEPS = 16
 RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
-_WATCH_GAP = 16  # Each watched slice starts after this many times the updates of the one before.
+_WATCH_GAP = 16  # The updates grow by this factor from one traced iteration to the next.
 _WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", GROWTH.code)
 _EVALUATED_COPIES = 10
 
@@ -142,7 +142,7 @@ class SacLearner(Learner):
             self._running = self._running.masked_fill(ended, 0)
 
     def _watch_is_due(self) -> bool:
-        """Whether to watch this slice: the first, the first that trains, and then ever fewer."""
+        """Whether to trace this iteration: the first, the first that trains, then ever fewer."""
         settings, updates = self.settings, self.agent.updates
         trains = self.step >= settings.warm_up_steps * self._agents and self.agent.ready
         if trains and updates >= self._watch_from:
@@ -169,7 +169,7 @@ class SacLearner(Learner):
         ]
 
     def evaluate(self) -> float:
-        """Plays with `predict`, a whole episode for each agent, so short ones count no more."""
+        """Plays one whole episode per agent with `predict`, so short ones are not favoured."""
         simulation, wanted = self._evaluated, self.settings.eval_episodes
         returns: list[float] = []
         with self._checks():

@@ -151,7 +151,7 @@ class Actor(nn.Module):
         return squashed_draw(SQUASHES[self._squash], *self._distribution(standardised), noise)
 
     def explore(self, states: Tensor, noise: Tensor) -> Tensor:
-        """The same draw as an action, without the cost of its density."""
+        """Draws an action within the bounds, and skips the cost of its log-density."""
         u, _ = unsquashed_draw(*self._distribution(self.standardise(states)), noise)
         return self.physical(SQUASHES[self._squash].apply(u))
 

@@ -22,7 +22,7 @@ class Noise:
         self._normal, self._words = LaunchCache(), LaunchCache()
 
     def mark_unseeded(self) -> None:
-        """Says that the system chose the seed, so that a worker process takes another."""
+        """Records that the system chose the seed, so that a worker process takes a new one."""
         self._control.seed.unseeded = True
 
     def normal(self, shape: torch.Size) -> Tensor:

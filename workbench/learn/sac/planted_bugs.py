@@ -38,6 +38,8 @@ class JointAction(Update):
 
 
 class MeanOnly(GaussianNetwork):
+    """Returns the mean without ln σ, as a deterministic policy would."""
+
     def forward(self, states: Tensor) -> Tensor:
         mean: Tensor = super().forward(states)[0]
         return mean

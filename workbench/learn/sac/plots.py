@@ -18,7 +18,7 @@ MOST_BOOTSTRAPPED = 0.25
 
 
 class Episodes(NamedTuple):
-    """Exploring episodes, as [steps, agents, ...]. `playing` is false after an agent's first."""
+    """Exploring episodes [steps, agents, ...]. `playing` is true in an agent's first episode."""
 
     states: Tensor
     squashed: Tensor

@@ -126,7 +126,7 @@ class SacSettings(AgentSettings, RunSettings):
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """Takes the defaults that suit `env`, since 11,664 pendulums would suit nobody."""
+        """Starts from the defaults that suit `env`, since the wall's sizes fit no other task."""
         given = {setting_name(key): value for key, value in values.items()}
         if isinstance(env := given.get("env"), str):
             given["env"] = env = WALL if env.strip().lower() == WALL else env.strip()
@@ -157,6 +157,8 @@ class SacSettings(AgentSettings, RunSettings):
 
 
 class WallSettings(SacSettings):
+    """The preset for the wall model, whose nodes are agents that share one policy."""
+
     preset = "wall-sac"
     featured = ("pitfall", "total_steps", "learning_rate", "num_envs", "nstep", "squash")
 
