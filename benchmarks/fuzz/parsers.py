@@ -28,15 +28,16 @@ from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.loading import read_dataset
 from workbench.formats.datasets.twins import Twins
 from workbench.formats.draws import read_recording
+from workbench.formats.exports import csv_bytes
 from workbench.formats.limits import UNPACKING_RATION
 from workbench.formats.probability_table import read_probability_table
 from workbench.inspecting.curves import thinned
 from workbench.inspecting.files import Inspection
 from workbench.inspecting.jobs import pictures_of
 from workbench.inspecting.settings import BrowseSettings
-from workbench.inspecting.tables import as_csv, summary, tables
 from workbench.learn.presets import PRESETS, settings_from
 from workbench.lessons.reader import read_lessons
+from workbench.reporting.results import contents_in_full, facts, tables
 from workbench.samplers.kernel.guessing import guess_init
 from workbench.samplers.kernel.loading import KernelFile
 from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles
@@ -64,8 +65,8 @@ def inspect(path, **options):
         thinned(series)
     report = inspection.report
     assert json.loads(strict_json(report.to_dict()))["verdict"] == report.verdict
-    f"{report} {summary(report.data)} {tables(report.data)}".encode()
-    as_csv(report.data).encode()
+    f"{report} {facts(report.to_dict())} {tables(report.to_dict())}".encode()
+    csv_bytes(contents_in_full(report.data))
 
 
 def untyped(path):

@@ -17,7 +17,7 @@ from workbench.engine.quota import Account, Quotas, admit, uploads_folder
 from workbench.engine.turns import Turns
 from workbench.inspecting.settings import BrowseSettings, EnvSettings, FollowSettings
 from workbench.learn.on_policy.settings import TrainSettings
-from workbench.runs.sharing import set_shared
+from workbench.runs.folder import set_shared
 from workbench.samplers.settings import SamplerSettings
 
 GUEST = Account(guest=True)

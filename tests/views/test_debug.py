@@ -52,7 +52,7 @@ def test_a_watched_script_is_followed_from_its_curves_to_its_crash(start_server,
     tab.sees("failed · 8 optimiser steps")
     assert "<img src=x" in tab.page.locator(".blamed").first.inner_text()
     roles = tab.page.locator(".path .role").all_inner_texts()
-    assert roles == ["Birth", "Through", "Reached", "Reached", "Reached", "Crash"]
+    assert roles == ["Origin", "Through", "Reached", "Reached", "Reached", "Crash"]
     wait_until(lambda: tab.data("Gradient norm by layer")[1]["layer"])
     sound, spoiled, _ = tab.data("Gradient norm by layer")
     assert set(sound["layer"]) == {"policy.0", "policy.1"}

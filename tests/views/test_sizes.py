@@ -18,15 +18,14 @@ from tests.support import wait_until
 from workbench.core.findings import Finding, Report
 from workbench.engine.pool import Engine
 from workbench.learn.on_policy.tag_presets import TagGridSettings
+from workbench.reporting.html import MAX_CARDS, OPEN_CARDS
 from workbench.runs.writer import RunWriter
 from workbench.views.file_section import LISTED_ARRAYS, FileSection
-from workbench.views.finding_cards import MAX_CARDS, OPEN_CARDS
 from workbench.views.randomness import RandomnessView
 from workbench.views.run_comparison import MAX_SIDE, RunComparison
 from workbench.views.run_picker import LISTED_RUNS
 from workbench.views.sampler import SamplerView
-from workbench.views.sharing.plot_data import rows_of
-from workbench.views.sharing.sheet import Sheet
+from workbench.views.sharing.sheet import Sheet, rows_of
 from workbench.views.training import TrainingView
 from workbench.views.watched import WatchedSection
 from workbench.watching.folders import new_run

@@ -34,9 +34,9 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
         snapshot = run_isolated(settings, show)
     report = snapshot.report
     if "draws" in report.data:
-        output.say(f"{report.target}: {report.data['draws']:,} draws, on {snapshot.device}.")
+        output.say(f"Device: {snapshot.device}.")
     if output.html_path:
-        from workbench.views.sharing import figures
+        from workbench.views.sharing.pages import audit_figures
 
-        output.figures += figures.of_audit(settings, report)
+        output.figures += audit_figures(settings, report)
     return output.finish(report)

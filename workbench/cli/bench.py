@@ -41,9 +41,9 @@ def bench(assignments: tuple[str, ...], json_path: str | None, **flags: Any) -> 
     if rate := now.report.data["audit_draws_per_second"]:
         output.say(f"The audit drew and counted {rate / 1e6:.0f} million actions a second.")
     if output.html_path:
-        from workbench.views.sharing import figures
+        from workbench.views.sharing.pages import timing_figures
 
-        output.figures += figures.of_timing(now)
+        output.figures += timing_figures(now)
     return output.finish(now.report, now.why_not_gpu)
 
 

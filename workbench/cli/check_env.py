@@ -21,12 +21,9 @@ def check_env(target: str, json_path: str | None, **flags: Any) -> int:
     """
     from workbench.cli.output import Output
     from workbench.engine.isolation import run_isolated
-    from workbench.inspecting.tables import env_summary
 
     settings = EnvSettings.from_values(given(flags) | {"own": target})
     output = Output(json_path, settings=settings)
     with output.progress() as show:
         report = run_isolated(settings, show).report
-    if "steps" in report.data:
-        output.say(f"{target}: {env_summary(report)}")
     return output.finish(report)

@@ -11,8 +11,7 @@ from workbench.core.errors import InputError
 from workbench.core.files import user_path
 
 if TYPE_CHECKING:
-    from workbench.cli.output import Output
-    from workbench.runs.comparison import Comparison, Side
+    from workbench.runs.comparison import Side
 
 MAX_RUNS = 100
 
@@ -43,12 +42,10 @@ def compare(
     if len(sides) > 2:
         sides = list(split_by_settings([record for side in sides for record in side]))
     comparison, output = Comparison(*sides), Output(json_path)
-    _show(comparison, output)
     if html_path:
         from workbench.views.sharing.pages import comparison_sheet
 
         output.html = comparison_sheet(comparison, command_line()).html()
-    output.say("Came:" if comparison.came else "No finding came.")
     return output.finish(comparison.report())
 
 
@@ -65,33 +62,3 @@ def _side(name: str, root: Path) -> "Side":
     if len(paths) > MAX_RUNS:
         raise InputError(f"{name} names {len(paths):,} runs; the limit is {MAX_RUNS} on a side.")
     return [open_record(each, root) for each in sorted(paths) or [path]]
-
-
-def _show(comparison: "Comparison", output: "Output") -> None:
-    from rich.table import Table
-
-    from workbench.formats.text import printable
-
-    def ending(end: dict[str, float] | None) -> str:
-        if end is None:
-            return ""
-        spread = f" ({end['lowest']:.4g} to {end['highest']:.4g})" if end["runs"] > 1 else ""
-        spoiled = f", without {end['nonfinite']:,} NaN or inf" if end["nonfinite"] else ""
-        return f"{end['mean']:.4g}{spread}{spoiled}"
-
-    output.say("Before: {}\nAfter:  {}".format(*map(printable, comparison.names)))
-    curves = comparison.report().data["curves"]
-    ends = {name: tuple(map(ending, sides.values())) for name, sides in curves.items()}
-    for title, rows in (("Setting", comparison.differences), ("Last value", ends)):
-        table = Table(box=None, pad_edge=False)
-        for heading in (title, "Before", "After"):
-            table.add_column(heading, overflow="fold")
-        for name, pair in rows.items():
-            table.add_row(*(printable(cell)[:200] for cell in (name, *pair)))
-        if rows:
-            output.console.print(table)
-    changes = {"went": comparison.went, "not checked again": comparison.unchecked}
-    for change, findings in (changes | {"stayed": comparison.stayed}).items():
-        for found in findings:
-            if found.severity != "note":
-                output.say(f"{change}: {found.severity} {found.code}: {found.located_message}")

@@ -36,7 +36,6 @@ def inspect(
     from workbench.cli.output import Output
     from workbench.core.scratch import ScratchFolder
     from workbench.inspecting.files import Inspection
-    from workbench.inspecting.tables import summary, tables
 
     values = given(flags) | {"path": path}
     with ScratchFolder("input") if path == "-" else nullcontext("") as folder:
@@ -49,14 +48,12 @@ def inspect(
         output = Output(json_path)
         if output.html_path:
             from workbench.inspecting.jobs import pictures_of
-            from workbench.views.sharing import figures
+            from workbench.views.sharing.pages import inspection_figures
 
             pictures = pictures_of(inspection, BrowseSettings.from_values({}))
-            output.figures += figures.of_inspection(inspection.contents, *pictures)
+            output.figures += inspection_figures(inspection.contents, *pictures)
         inspection.resources.close()
     report = inspection.report
     if policy is not None:
         inspection.judge(policy, estimate_behaviour)
-    output.say(f"{report.target}: {summary(report.data)}")
-    output.show_tables(tables(report.data))
     return output.finish(report)

@@ -12,16 +12,16 @@ from typing import Any
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
 from rich.text import Text
 
 from workbench.cli.destinations import write_output
 from workbench.cli.options import OUTPUTS
-from workbench.core.credentials import mask, mask_arguments, masked
+from workbench.core.credentials import mask_arguments, masked
 from workbench.core.errors import WorkbenchError, briefly
 from workbench.core.files import strict_json
 from workbench.core.findings import EXIT_STATUS, Finding, Report
 from workbench.core.settings import Settings
+from workbench.reporting.text import lines
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
 
@@ -31,6 +31,8 @@ _COLOURS = {"error": "bold red", "warning": "yellow", "note": "cyan"}
 
 
 class Output:
+    """Where a command's result goes: the terminal, and the files of `--json` and `--html`."""
+
     def __init__(
         self, json_path: str | None, to_stderr: bool = False, settings: Settings | None = None
     ) -> None:
@@ -39,25 +41,15 @@ class Output:
         outputs = context.meta.get(OUTPUTS, {}) if context else {}
         self.html_path: str | None = outputs.get("--html")
         self.figures: list[Any] = []
-        """For the HTML file, if there is one. A run's curves are found without them."""
+        """The command's own plots, for the HTML file. A run's curves are added without asking."""
         self.html = b""
-        """That whole file, for a command that lays it out by itself."""
+        """The whole HTML file, if the command lays it out by itself."""
         # No markup: users' paths and messages stay text.
         stderr = to_stderr or json_path == "-"
         self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
     def say(self, text: str | Text) -> None:
         self.console.print(text, soft_wrap=True)
-
-    def show_tables(self, tables: dict[str, tuple[list[str], list[list[str]]]]) -> None:
-        for title, (headings, rows) in tables.items():
-            table = Table(box=None, pad_edge=False)
-            table.add_column(title, overflow="fold")
-            for heading in headings:
-                table.add_column(heading, justify="right", overflow="fold")
-            for row in rows:
-                table.add_row(*row)
-            self.console.print(table)
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[float, str], None]]:
@@ -82,22 +74,17 @@ class Output:
                 raise
 
     def finish(self, report: Report, why_not_gpu: str = "") -> int:
-        """Prints the findings, writes the files, and returns the exit status."""
+        """Prints the summary, writes the files, and returns the exit status."""
         if why_not_gpu:
             report.findings.append(
                 Finding("device.no-gpu", "note", f"Using the CPU. {briefly(why_not_gpu)}")
             )
-        if report.verdict == "inconclusive":
-            self.say(Text.assemble(("Inconclusive: ", _COLOURS["warning"]), mask(report.reason)))
-        for finding in report.findings:
-            label = (f"{finding.severity} {finding.code}: ", _COLOURS[finding.severity])
-            self.say(Text.assemble(label, finding.located_message))
-            if source := finding.evidence.get("source"):
-                self.say(f"    {source}")
-            if finding.fix:
-                self.say(f"  Fix: {finding.fix}")
-        for line in report.not_checked_lines():
-            self.say(line)
+        summary = report.summary()
+        for line in lines(summary):
+            self.say(Text.assemble((line.label, _COLOURS.get(line.severity, "")), line.text))
+        if summary.findings:
+            code = summary.findings[0]["code"]
+            self.say(f"For more about a code, run `workbench explain {code}`.")
         self.say(f"Verdict: {report.verdict}")
         if self._settings:  # So that a saved report can be compared, and made again.
             report.data |= {"settings": masked(self._settings.values()), "versions": versions()}
@@ -133,7 +120,7 @@ class Output:
 
 
 def command_line() -> str:
-    """As it was typed, less the files to write."""
+    """Gives the command as it was typed, without credentials and without the files to write."""
     words, kept = iter(sys.argv[1:]), ["workbench"]
     for word in words:
         if word in _WRITTEN:

@@ -8,8 +8,7 @@ from workbench.cli import options
 from workbench.core.errors import InputError
 from workbench.core.files import user_path
 from workbench.formats.log_places import log_folders
-from workbench.runs.folder import find_run, runs_folder
-from workbench.runs.sharing import set_shared, shared_folders
+from workbench.runs.folder import find_run, runs_folder, set_shared, shared_folders
 
 
 @click.command()

@@ -144,11 +144,6 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
         if response := results.get("best_response"):
             gain = f"{figure(response['gain'])}{_error(response['error'])}"
             output.say(f"Best-response gain of the {response['role']} role: {gain}")
-    if "dataset" in results:
-        from workbench.inspecting.tables import dataset_tables, offline_summary
-
-        output.say(offline_summary(results))
-        output.show_tables(dataset_tables(results, facts=False))
 
 
 def _again(run: Path | None) -> str:

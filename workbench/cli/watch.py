@@ -102,7 +102,7 @@ def watch(
             store_report(report)
     except InputError as error:
         output.say(str(error))
-    _summarise(report, output)
+    _say_what_was_saved(report, output)
     if report.data.get("exit_status") == 2 and (misplaced := _our_options(arguments)):
         output.say(f"{misplaced[0]} went to the script. If it is for watch, put it before.")
     status = output.finish(report)
@@ -114,13 +114,9 @@ def _our_options(arguments: tuple[str, ...]) -> list[str]:
     return [name for word in arguments if (name := word.partition("=")[0]) in ours]
 
 
-def _summarise(report: "Report", output: "Output") -> None:
+def _say_what_was_saved(report: "Report", output: "Output") -> None:
     data = report.data
-    ranks = f"{len(data['ranks'])} ranks; the first took " if "ranks" in data else ""
-    output.say(
-        f"Watched {ranks}{data.get('steps', 0):,} optimiser steps and {data.get('env_steps', 0):,} "
-        f"environment steps on {report.device}. Run: {data['run']}"
-    )
+    output.say(f"Run: {data['run']}")
     if "weights" in data.get("recorder", {}):
         names = ", ".join(os.path.relpath(path, data["run"]) for path in data["recorder"].values())
         output.say(

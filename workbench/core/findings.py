@@ -1,10 +1,12 @@
 """What every check returns, and the report that every command prints."""
 
 from dataclasses import asdict, dataclass, field, fields
-from importlib import import_module
 from typing import Any, Literal
 
 from workbench.core.credentials import mask, masked
+from workbench.reporting.html import notebook_html
+from workbench.reporting.summary import SEVERITIES, Summary, summarise
+from workbench.reporting.text import finding_lines, lines, located
 
 REPORT_FORMAT = 1
 
@@ -17,6 +19,8 @@ _UNSTATED_REASON = "There was too little to judge."
 
 @dataclass(frozen=True)
 class Where:
+    """The place of a finding: a source line, a step, or an index into an array."""
+
     file: str | None = None
     line: int | None = None
     step: int | None = None
@@ -25,6 +29,8 @@ class Where:
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that a check found: what is wrong, where, how to mend it, and the evidence."""
+
     code: str
     severity: Severity
     message: str
@@ -47,33 +53,25 @@ class Finding:
 
     @property
     def located_message(self) -> str:
-        file, line = self.where.file, self.where.line
-        return f"{file}, line {line}: {self.message}" if file else self.message
+        return located(self.message, self.where.file, self.where.line)
 
     def __str__(self) -> str:
-        fix = f"\n  Fix: {self.fix}" if self.fix else ""
-        return f"{self.severity} {self.code}: {self.located_message}{fix}"
+        return "\n".join(map(str, finding_lines(asdict(self))))
 
 
 def _known(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
-    """A later version may add keys without a new format."""
+    """Keeps the keys that are fields of `kind`. A later version may store more of them."""
     return {each.name: stored[each.name] for each in fields(kind) if each.name in stored}
 
 
 def by_severity(findings: list[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity))
-
-
-def by_cause(not_checked: dict[str, str]) -> list[tuple[str, str]]:
-    """Pairs each cause, without credentials, with the codes that it left unchecked."""
-    codes: dict[str, list[str]] = {}
-    for code, why in not_checked.items():
-        codes.setdefault(why, []).append(code)
-    return [(", ".join(names), mask(why)) for why, names in codes.items()]
+    return sorted(findings, key=lambda found: SEVERITIES.index(found.severity))
 
 
 @dataclass
 class Report:
+    """The result of a command: its findings, what was and was not checked, and its figures."""
+
     command: str
     target: str
     device: str
@@ -100,20 +98,15 @@ class Report:
         if self.verdict != "pass":
             raise AssertionError(str(self))
 
-    def __str__(self) -> str:
-        heading = f"{self.command} {self.target} on {self.device}: {self.verdict}"
-        reason = [mask(self.reason)] if self.verdict == "inconclusive" else []
-        return "\n".join([heading, *reason, *map(str, self.findings), *self.not_checked_lines()])
+    def summary(self) -> Summary:
+        return summarise(self.to_dict())
 
-    def not_checked_lines(self) -> list[str]:
-        """One line for each cause, with all its codes. The verdict's reason is not repeated."""
-        said = mask(self.reason) if self.verdict != "fail" else None
-        causes = by_cause(self.not_checked)
-        return [f"not checked {codes}: {why}" for codes, why in causes if why != said]
+    def __str__(self) -> str:
+        summary = self.summary()
+        return "\n".join([f"{summary.title}: {summary.verdict}", *map(str, lines(summary))])
 
     def _repr_html_(self) -> str:
-        # By name, and only now: the page's libraries are slow to load, and stand above this file.
-        return str(import_module("workbench.views.sharing.pages").notebook_html(self))
+        return notebook_html(self.summary())
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Report":

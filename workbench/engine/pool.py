@@ -9,7 +9,7 @@ from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle
 from workbench.engine.quota import Account
 from workbench.engine.scheduler import Scheduler
-from workbench.runs.sharing import shared_folders
+from workbench.runs.folder import shared_folders
 
 
 class Engine:

@@ -13,8 +13,7 @@ import psutil
 from workbench.core.errors import InputError, SettingError
 from workbench.core.scratch import ScratchFolder
 from workbench.core.settings import Settings
-from workbench.runs.folder import runs_folder
-from workbench.runs.sharing import shared_folders
+from workbench.runs.folder import runs_folder, shared_folders
 
 MB = 1_000_000
 

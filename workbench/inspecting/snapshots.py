@@ -1,6 +1,7 @@
 """What inspections send to the page. Each has a bounded size, however large the file is."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from workbench.core.findings import Report
 from workbench.core.snapshots import Array, Snapshot
@@ -8,18 +9,32 @@ from workbench.core.snapshots import Array, Snapshot
 MAX_DRAWN_SERIES = 500
 
 
+class SliceAxis(NamedTuple):
+    """The rows or the columns of a slice: the array's axis, and the indices taken along it."""
+
+    name: str
+    indices: range
+
+
 @dataclass(frozen=True)
 class SlicePicture:
+    """A slice of an array, pooled into blocks where it has more cells than a plot has pixels."""
+
     array: str
     selection: str
+    parts: tuple[str, ...]
+    """The selection, with one part for each of the array's axes."""
+    fixed: dict[int, tuple[int, int]]
+    """For each axis that the slice holds fixed, its index and its length."""
     caption: str
     can_be_mended: bool
-    shape: tuple[int, int]
+    rows: SliceAxis
+    columns: SliceAxis
     block: tuple[int, int]
     cells: Array
-    """The mean of each block's finite values."""
+    """The mean of each block's finite values. A block without any is NaN or infinite."""
     nan: Array
-    """Row and column of each block that holds a NaN."""
+    """The row and column, as indices of the array, of the middle of blocks that hold a NaN."""
     inf: Array
     corner: list[list[str]]
     edges: Array

@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Report
+from workbench.reporting.results import side_name
 from workbench.runs.record import Record
+
+BANDS = "A line is the mean over a side's runs, and its band spans the lowest to the highest."
 
 _GRID = 200
 _UNSET = "(none)"
@@ -19,7 +22,7 @@ Side = list[Record]
 
 
 class Band(NamedTuple):
-    """Over the steps that all of a side's runs have."""
+    """One curve's mean and extremes over a side's runs, at the steps that they all have."""
 
     steps: NDArray[np.float64]
     mean: NDArray[np.float64]
@@ -32,6 +35,8 @@ class Band(NamedTuple):
 
 @dataclass
 class Comparison:
+    """Two sides of runs, and the findings that came, went or stayed from one to the other."""
+
     before: Side
     after: Side
 
@@ -48,14 +53,10 @@ class Comparison:
         ran_before = {code for record in self.before for code in record.report.checked}
         self.went: list[Finding] = []
         self.unchecked: list[Finding] = []
-        """They are absent, but a later run could not have shown them."""
+        """Earlier findings that are absent, but that a later run could not have shown."""
         for found in gone:
             shown = all(_could_show(run.report, found, ran_before) for run in self.after)
             (self.went if shown else self.unchecked).append(found)
-
-    @property
-    def names(self) -> tuple[str, str]:
-        return _name(self.before), _name(self.after)
 
     @property
     def differences(self) -> dict[str, tuple[str, str]]:
@@ -70,7 +71,7 @@ class Comparison:
         return {name: pair for name, pair in pairs.items() if any(pair)}
 
     def report(self) -> Report:
-        """Its findings are those that came, so a new error fails it.
+        """Makes a report whose findings are those that came, so that a new error fails it.
 
         It cannot pass on a watched run that nobody checked, or while an inconclusive run leaves
         an earlier finding open. The curves of a stopped training run are still worth comparing.
@@ -92,7 +93,8 @@ class Comparison:
         data["settings"] = {name: sides(*pair) for name, pair in self.differences.items()}
         data["curves"] = {name: sides(*map(last, pair)) for name, pair in self.bands.items()}
         device = str(self.after[0].report.device)
-        report = Report("compare", " → ".join(self.names), device, list(self.came), data=data)
+        target = f"{side_name(data['before'])} → {side_name(data['after'])}"
+        report = Report("compare", target, device, list(self.came), data=data)
         judged = (run for run in self.after if self.unchecked or run.report.command == "watch")
         if unsure := next((run for run in judged if run.report.verdict == "inconclusive"), None):
             report.reason = f"{unsure.name} is inconclusive. {unsure.report.reason}"
@@ -111,12 +113,12 @@ def _could_show(report: Report, found: Finding, ran_before: set[str]) -> bool:
 
 
 def apart_from_seed(settings: Mapping[str, Any]) -> str:
-    """Equal for the seeds of one experiment."""
+    """Gives a key that is equal for all seeds of one experiment."""
     return str(sorted((name, str(value)) for name, value in settings.items() if name != "seed"))
 
 
 def split_by_settings(records: list[Record]) -> tuple[Side, Side]:
-    """Runs that differ only in their seed go together."""
+    """Sorts runs into two sides. Those that differ only in their seed go together."""
     groups: dict[str, Side] = {}
     for record in records:
         groups.setdefault(apart_from_seed(record.settings), []).append(record)
@@ -129,12 +131,8 @@ def split_by_settings(records: list[Record]) -> tuple[Side, Side]:
     return before, after
 
 
-def _name(side: Side) -> str:
-    return side[0].name + (f" and {len(side) - 1} more" if len(side) > 1 else "")
-
-
 def _findings(side: Side) -> dict[Any, Finding]:
-    """Lines move and counts change, so a finding is known by its code and what it is about."""
+    """Keys a side's findings by code and subject, since lines move and counts change."""
     seen: dict[Any, tuple[Finding, set[int]]] = {}
     for number, record in enumerate(side):
         for found in record.report.findings:

@@ -1,12 +1,19 @@
-"""The layout of a run folder, and finding runs. docs/runs.md describes the format."""
+"""Run folders: their layout, how they are found, whether they have a writer, and who sees them.
 
+docs/runs.md describes the format.
+"""
+
+import hashlib
 import json
 import os
+import platform
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from workbench.core.errors import InputError, require_known_format, suggest
-from workbench.core.files import user_path
+from workbench.core.errors import InputError, require_known_format, suggest, writing
+from workbench.core.files import replace_file, strict_json, user_path
+from workbench.core.scratch import may_be_held
 
 RUN_FORMAT = 1
 
@@ -27,8 +34,12 @@ RECORDER = "recorder.json"
 BATCH = "batch.pt"
 WEIGHTS = "weights.pt"
 RANKS = "ranks"
+# In the folder of all runs, so that a run which is copied elsewhere is private
+SHARED = ".shared.json"
 
 MAX_DOCUMENT_BYTES = 16_000_000
+
+_REMOTE_IDLE_SECONDS = 600
 
 
 def runs_folder(chosen: Path | None = None) -> Path:
@@ -37,7 +48,7 @@ def runs_folder(chosen: Path | None = None) -> Path:
 
 
 def list_runs(root: Path) -> list[Path]:
-    """Newest first."""
+    """Lists the run folders in `root`, newest first."""
     found = []
     try:
         for folder in root.iterdir():
@@ -53,7 +64,7 @@ def list_runs(root: Path) -> list[Path]:
 
 
 def find_run(name: str | Path, root: Path) -> Path:
-    """A run given by its path, a file inside it, or its name under `root`."""
+    """Finds a run by its path, a file inside it, or its name under `root`."""
     given = user_path(name)
     try:
         for folder in (given.parent if given.is_file() else given, root / given):
@@ -93,10 +104,45 @@ def read_manifest(run: Path) -> dict[str, Any]:
 
 
 def latest_start(manifest: dict[str, Any]) -> dict[str, Any]:
-    """The `settings`, `device` and `versions` with which the run last started or resumed."""
+    """Gives the `settings`, `device` and `versions` of the run's last start or resumption."""
     latest: dict[str, Any] = [manifest, *manifest.get("resumes", [])][-1]
     return latest
 
 
 def _has_settings(start: Any) -> bool:
     return isinstance(start, dict) and isinstance(start.get("settings"), dict)
+
+
+def machine_mark() -> bytes:
+    """Identifies this machine by a digest, so that a shared run does not give away its name."""
+    return hashlib.sha256(platform.node().encode(errors="replace")).hexdigest()[:16].encode()
+
+
+def is_abandoned(run: Path, seconds_idle: float) -> bool:
+    """Whether the run's writer has gone, which a killed one cannot say itself.
+
+    Another machine's lock may not show here, so its run must also have been idle for long.
+    """
+    if any(map(may_be_held, [run / LOCK, *run.glob(f"{RANKS}/*/.alive")])):
+        return False
+    try:
+        written_here = (run / WRITER).read_bytes() == machine_mark()
+    except OSError:
+        written_here = False
+    return written_here or seconds_idle > _REMOTE_IDLE_SECONDS
+
+
+def shared_folders(root: Path) -> set[Path]:
+    """Gives the runs and log folders that guests may see. An unreadable list shares nothing."""
+    with suppress(InputError):
+        if isinstance(names := read_document(root / SHARED).get("shared"), list):
+            return {root / name for name in names if isinstance(name, str) and name}
+    return set()
+
+
+def set_shared(root: Path, folder: Path, shared: bool) -> None:
+    """Shows `folder`, which lies inside `root`, to the page's guests, or hides it from them."""
+    folders = shared_folders(root) | {folder} if shared else shared_folders(root) - {folder}
+    names = sorted(each.relative_to(root).as_posix() for each in folders)
+    with writing(root):
+        replace_file(root / SHARED, strict_json({"shared": names}, indent=1).encode())

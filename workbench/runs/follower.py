@@ -11,11 +11,11 @@ from workbench.runs.folder import (
     METRICS,
     REPORT,
     STATUS,
+    is_abandoned,
     read_document,
     read_manifest,
 )
 from workbench.runs.lines import LineReader
-from workbench.runs.liveness import is_abandoned
 from workbench.runs.series import ThinnedSeries
 from workbench.runs.verdict import rejudged
 
@@ -26,6 +26,8 @@ _Version = tuple[int, int, int] | None
 
 
 class RunFollower:
+    """A reader of one run folder. `poll` takes in what has been written since the last call."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.name = folder, folder.name
         self.manifest = read_manifest(folder)
@@ -76,10 +78,11 @@ class RunFollower:
         return bool(records)
 
     def document(self, name: str) -> dict[str, Any]:
-        """Empty while the file is missing or unreadable. The same object until it changes.
+        """Reads one of the run's JSON files, or gives {} while it is missing or unreadable.
 
-        The `state` of a run whose writer has died is `interrupted`, whatever the file says, and
-        a report has the verdict that its state allows.
+        The result is the same object until the file changes. The `state` of a run whose writer
+        has died is `interrupted`, whatever the file says, and a report has the verdict that its
+        state allows.
         """
         version = self._version(name)
         if name not in self._documents or self._documents[name][0] != version:

@@ -12,7 +12,7 @@ MAX_LINE_BYTES = 1_000_000
 
 
 class LineWriter:
-    """Unbuffered, so a killed process loses at most the line that it was writing."""
+    """Appends records without a buffer, so that a killed process loses at most one line."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("a+b", buffering=0)
@@ -38,13 +38,15 @@ class LineWriter:
 
 
 class LineReader:
+    """Reads the records of a file that may still grow, and counts its damaged lines."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
         self.damaged = 0
 
     def read(self) -> list[dict[str, Any]]:
-        """The next complete records, a bounded amount at a time."""
+        """Reads the next complete records, a bounded amount at a time."""
         try:
             with self._path.open("rb") as file:
                 file.seek(self._offset)

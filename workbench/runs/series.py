@@ -30,7 +30,9 @@ class _Bucket:
 
 
 class ThinnedSeries:
-    """Neighbouring points share a bucket that keeps their extremes, so no spike is lost.
+    """A curve that is thinned as it grows.
+
+    Neighbouring points share a bucket that keeps their extremes, so no spike is lost.
     Non-finite points are counted in their bucket, and its first is kept as a mark.
     """
 
@@ -63,10 +65,10 @@ class ThinnedSeries:
             bucket.first_nonfinite = bucket.first_nonfinite or point
 
     def points(self) -> list[Point]:
-        """Finite points, in order of step."""
+        """Gives the finite points, in order of step."""
         kept = {point for bucket in self._buckets for point in (bucket.lowest, bucket.highest)}
         return sorted(filter(None, kept | {self._last_finite}))
 
     def marks(self) -> list[tuple[float, float, int]]:
-        """Step, value, and how many non-finite points the mark stands for."""
+        """Gives each mark's step and value, and how many non-finite points it stands for."""
         return [(*b.first_nonfinite, b.nonfinite) for b in self._buckets if b.first_nonfinite]

@@ -44,7 +44,7 @@ def mark_inconclusive(report: Report, doubt: Doubt) -> None:
 
 
 def why_unfinished(report: Report) -> Doubt | None:
-    """Ctrl-C is an orderly end: the watcher has then made its final checks."""
+    """Says why the run lacks its final checks, if it does. They are made after Ctrl-C too."""
     state = report.data.get("state")
     if state == "running":
         return RUNNING

@@ -24,16 +24,16 @@ from workbench.runs.folder import (
     METRICS,
     RUN_FORMAT,
     WRITER,
+    machine_mark,
     read_manifest,
 )
 from workbench.runs.lines import LineWriter, as_lines
-from workbench.runs.liveness import machine_mark
 
 _LOCK_SECONDS = 0.5  # A reader takes the lock for an instant, to see whether it is free.
 
 
 class RunWriter:
-    """The only writer of its folder, until it is closed or its process ends."""
+    """Writes a run folder, and holds its lock until it is closed or its process ends."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -56,7 +56,7 @@ class RunWriter:
     def create(
         cls, root: Path, command: str, name: str, settings: dict[str, Any], device: str
     ) -> "RunWriter":
-        """A new folder under `root`. It appears with its manifest, or not at all."""
+        """Makes a new run under `root`. The folder appears with its manifest, or not at all."""
         stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}"
         manifest = {"format": RUN_FORMAT, "command": command, "seed": settings["seed"]}
         content = _document(manifest | _conditions(settings, device))
@@ -89,16 +89,16 @@ class RunWriter:
             self._logged_step = step
 
     def add_points(self, records: list[dict[str, float]]) -> None:
-        """Each has a `step`, in any order: a watched script's curves count in their own ways."""
+        """Appends records whose `step`s may come in any order, as a watched script's do."""
         with writing(self.folder):
             self._metrics.append(*records)
 
     def write_findings(self, findings: list[Finding]) -> None:
-        """All that hold, in place of any earlier ones."""
+        """Replaces the run's findings."""
         self.write_file(FINDINGS, as_lines(map(asdict, findings)))
 
     def write_document(self, name: str, document: dict[str, Any], passing: bool = False) -> None:
-        """A `passing` one is rewritten every few seconds, so it is written the quickest way."""
+        """Writes a JSON file. One that is `passing` will soon be rewritten, and is not synced."""
         self.write_file(name, _document(document, passing), durable=not passing)
 
     def write_file(self, name: str, content: bytes, durable: bool = True) -> None:
@@ -110,7 +110,7 @@ class RunWriter:
 
 
 class IdleWriter(RunWriter):
-    """For a process that shares a run which another one writes."""
+    """A writer that writes nothing, for a rank whose run is written by another rank."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._logged_step, self._opened = folder, -1, ExitStack()
@@ -144,7 +144,7 @@ def _document(document: dict[str, Any], compact: bool = False) -> bytes:
 
 
 def _move_to_new_name(draft: Path, stem: str) -> Path:
-    """Renaming fails if another run has taken the name meanwhile, since that is never empty."""
+    """Gives the draft the first free name. Renaming onto another run fails, so none is lost."""
     for attempt in itertools.count(1):
         folder = draft.with_name(stem if attempt == 1 else f"{stem}-{attempt}")
         try:

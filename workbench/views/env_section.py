@@ -7,7 +7,6 @@ from workbench.core.errors import SettingError
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.inspecting.settings import EnvSettings
-from workbench.inspecting.tables import env_summary
 from workbench.runs.record import Record
 from workbench.views.form import CONTROL, FULL_WIDTH
 from workbench.views.report_pane import ReportPane, beside
@@ -52,9 +51,7 @@ class EnvSection:
         if withheld := in_place_of_result(status, _CHECK):
             self._report.withhold(*withheld)
         elif snapshot and status.state == "finished":
-            report = snapshot.report
-            summary = env_summary(report) if "steps" in report.data else ""
-            self._report.display(report, f"`{report.target}`. {summary}")
+            self._report.display(snapshot.report)
         elif snapshot:
             doing = f"{getattr(snapshot, 'progress', 0):.0%}: {snapshot.summary}"
             self._report.withhold("open", "Checking.", doing)

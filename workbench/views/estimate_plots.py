@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from bokeh.models import FactorRange
 
-from workbench.inspecting.tables import ESTIMATORS, interval_text, why_no_interval
+from workbench.reporting.results import ESTIMATORS, interval_text, why_no_interval
 from workbench.views.plots import (
     BLUE,
     GREY,

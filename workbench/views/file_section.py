@@ -11,9 +11,11 @@ from workbench.core.errors import SettingError
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.messages import Problem
 from workbench.engine.pool import Engine
+from workbench.formats.exports import csv_bytes
 from workbench.inspecting.settings import BrowseSettings
 from workbench.inspecting.snapshots import BrowseSnapshot
-from workbench.inspecting.tables import as_csv, summary, tables
+from workbench.reporting.html import listed
+from workbench.reporting.results import contents_in_full
 from workbench.runs.record import Record
 from workbench.views.file_choice import FileChoice
 from workbench.views.followed_logs import open_in_training
@@ -22,9 +24,8 @@ from workbench.views.report_pane import ReportPane, beside
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sharing.buttons import job_record
 from workbench.views.sharing.download import Download
-from workbench.views.slice_plots import SlicePlots
+from workbench.views.slice_plots import SlicePlots, SliceSliders
 from workbench.views.stack import Stack
-from workbench.views.tables import listed
 from workbench.views.text import Text
 from workbench.views.validity import Figures, in_place_of_result
 
@@ -84,6 +85,9 @@ class FileSection:
         )
         self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
         self._slice, self._rollout = SlicePlots(), RolloutPlot()
+        self._sliders = SliceSliders(
+            lambda text: self._inputs["selection"].param.update(value=text)
+        )
         self._tables = Text("contents")
         self._figures, self._controls = Stack(), pn.Column(sizing_mode="stretch_width")
         self._results = Figures(self._figures, self._tables)
@@ -173,26 +177,27 @@ class FileSection:
         self._drawn = snapshot
         figures, controls = self._parts(snapshot) if snapshot else ([], [])
         self._figures.show(*figures)
-        self._tables.show_elements(*listed(tables(snapshot.report.data) if snapshot else {}))
+        self._tables.show_elements(*listed(snapshot.report.summary().tables if snapshot else {}))
         if self._controls.objects != controls:
             self._controls.objects = controls
 
     def _parts(self, snapshot: BrowseSnapshot) -> tuple[list[Any], list[Any]]:
         report, controls = snapshot.report, []
         figures: list[Any] = []
-        words = f"{report.target}: {summary(report.data)}"
+        remark = ""
         if report.data.get("series"):
-            words += " Its curves are in the Training tab."
+            remark = "Its curves are in the Training tab."
             if not self._in_training:
                 open_in_training(Path(self._file["path"]), report.target)
             self._in_training = True
-        self._report.display(report, words)
+        self._report.display(report, remark)
         if snapshot.rollout:
             self._rollout.display(snapshot.rollout)
             figures.append(self._rollout)
             controls.append(self._inputs["copy"])
         if picture := snapshot.slice:
             self._slice.display(picture)
+            self._sliders.display(picture)
             figures.append(self._slice)
             self._offer_arrays()
             self._fill({self._inputs["selection"]: picture.selection})
@@ -200,6 +205,7 @@ class FileSection:
             controls += [
                 self._array,
                 self._inputs["selection"],
+                self._sliders.layout,
                 *[self._mended] * picture.can_be_mended,
             ]
         return figures, [*controls, self._export]
@@ -216,8 +222,10 @@ class FileSection:
         self._array.options = found if shown in found else [shown, *found]
         self._fill({self._array: shown})
 
-    def _csv(self) -> io.StringIO:
-        return io.StringIO(as_csv(self._drawn.report.data) if self._drawn else "")
+    def _csv(self) -> io.BytesIO:
+        return io.BytesIO(
+            csv_bytes(contents_in_full(self._drawn.report.data if self._drawn else {}))
+        )
 
     def __panel__(self) -> pn.viewable.Viewable:
         inputs = [self._inputs[name] for name in _READING]

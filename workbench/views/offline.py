@@ -12,13 +12,6 @@ import param
 from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
 from workbench.inspecting.datasets.check import TRIES
-from workbench.inspecting.tables import (
-    coverage_summary,
-    dataset_summary,
-    dataset_tables,
-    interval_text,
-    support_summary,
-)
 from workbench.learn.offline.settings import (
     MAX_PAGE_DATASET_MB,
     CatchSettings,
@@ -26,9 +19,16 @@ from workbench.learn.offline.settings import (
     OfflineSnapshot,
     UnpluggedSettings,
 )
+from workbench.reporting.html import finding_cards, listed
+from workbench.reporting.results import (
+    coverage_summary,
+    dataset_summary,
+    dataset_tables,
+    interval_text,
+    support_summary,
+)
 from workbench.views.estimate_plots import EstimatePlot
 from workbench.views.file_choice import FileChoice
-from workbench.views.finding_cards import folded_cards
 from workbench.views.form import CONTROL, SettingsForm, more_settings
 from workbench.views.job_view import JobView
 from workbench.views.plots import (
@@ -42,7 +42,6 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.tables import listed
 from workbench.views.text import Text, Verdict
 from workbench.views.visitors import may_run_code
 
@@ -145,7 +144,7 @@ class OfflineView(JobView):
 
     def draw(self, snapshot: OfflineSnapshot) -> None:
         results, history = snapshot.results, snapshot.history
-        self._findings.show_elements(*folded_cards(snapshot.report.findings))
+        self._findings.show_elements(*finding_cards(snapshot.report.summary(), fold=True))
         if (shown := (results["dataset"], results.get("estimates"), history)) == self._shown:
             return
         self._shown = shown

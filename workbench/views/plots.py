@@ -18,7 +18,8 @@ from bokeh.plotting import figure
 
 from workbench.auditing.snapshots import PooledMap
 from workbench.core.snapshots import Array
-from workbench.views.text import HELP_STYLE, element, help_mark
+from workbench.reporting.html import element, help_mark
+from workbench.views.text import HELP_STYLE
 
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
 RED, GREY = "#d55e00", "#8a939b"
@@ -31,9 +32,6 @@ def new_plot(
     title: str, x: str, y: str, height: int = 235, explain: str = "", **options: Any
 ) -> Any:
     """`explain` says in one sentence what is drawn, and what is healthy."""
-    # `height` suits a window of 720 pixels, of which 240 are above the plots. It grows with it.
-    grows = f":host {{ min-height: calc(min(100vh - 240px, 840px) * {height / 480:.3f}); }}"
-    # The page's theme sets colours, and sizes in proportion to this font size.
     plot = figure(
         title=title,
         name=title,
@@ -41,18 +39,25 @@ def new_plot(
         y_axis_label=y,
         height=height,
         sizing_mode="stretch_width",
-        stylesheets=[_SMALL_TEXT + HELP_STYLE + grows],
-        frame_align=False,
         tools="",
         toolbar_location=None,
         **options,
     )
+    style_plot(plot, height, explain)
+    return plot
+
+
+def style_plot(plot: Any, height: int, explain: str) -> None:
+    """Gives a Bokeh figure the page's font size, a height that grows, and its question mark."""
+    # `height` suits a window of 720 pixels, of which 240 are above the plots. It grows with it.
+    grows = f":host {{ min-height: calc(min(100vh - 240px, 840px) * {height / 480:.3f}); }}"
+    # The page's theme sets colours, and sizes in proportion to this font size.
+    plot.update(stylesheets=[_SMALL_TEXT + HELP_STYLE + grows], frame_align=False)
     for axis_range in (plot.x_range, plot.y_range):
         # Sent back to the server, the browser's automatic limits would become fixed ones
         # whenever the plot is shown again.
         axis_range.syncable = False
     explain_plot(plot, explain)
-    return plot
 
 
 def explain_plot(plot: Any, sentence: str) -> None:

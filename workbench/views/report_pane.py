@@ -1,41 +1,21 @@
 """A job's report in the page: its verdict, its findings, and what was not checked."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import panel as pn
 
-from workbench.core.credentials import mask
-from workbench.core.findings import Report, by_cause
-from workbench.views.finding_cards import folded_cards
-from workbench.views.text import Text, Tone
+from workbench.core.findings import Report
+from workbench.reporting.html import finding_cards
+from workbench.reporting.summary import Tone
+from workbench.views.text import Text
 
-_UNFINISHED = {
-    "running": "The run has not finished.",
-    "interrupted": "The run was interrupted before it finished.",
-}
-
-
-def reason_of(report: Report) -> str:
-    """Why a report without errors is no pass, if it is none. Only a finished run can pass."""
-    if report.verdict == "fail":
-        return ""
-    state = report.data.get("state", "finished")
-    unfinished = _UNFINISHED.get(str(state), "The run ended early.") * (state != "finished")
-    return mask(report.reason) or unfinished
-
-
-def headline_of(report: Report) -> tuple[Tone, str]:
-    serious = [finding.code for finding in report.findings if finding.severity != "note"]
-    codes = ", ".join(dict.fromkeys(serious))
-    if report.verdict == "fail":
-        return "fail", f"Fail ({codes})."
-    if reason_of(report):
-        warned: tuple[Tone, str] = "warn", f"Inconclusive, with a warning ({codes})."
-        return warned if serious else ("open", "Inconclusive.")
-    return ("warn", f"No error, but a warning ({codes}).") if serious else ("pass", "No fault.")
+_PUBLIC_EVIDENCE = ("path", "inputs", "operands", "result")
 
 
 class ReportPane:
+    """A question, and under it the summary of the report that answers it."""
+
     def __init__(self, question: str, invitation: str) -> None:
         self._question = Text("question", question)
         self._verdict, self._findings = Text("verdict"), Text("findings")
@@ -46,15 +26,27 @@ class ReportPane:
         self._verdict.show_verdict(tone, headline, detail)
         self._findings.show_elements()
 
-    def display(self, report: Report, summary: str) -> None:
-        checked = f"Checked: {', '.join(report.checked)}." * bool(report.checked)
-        lines = [reason_of(report), summary, checked]
-        lines += [f"Not checked, {codes}: {why}." for codes, why in by_cause(report.not_checked)]
-        self._verdict.show_verdict(*headline_of(report), "\n".join(filter(None, lines)))
-        self._findings.show_elements(*folded_cards(report.findings))
+    def display(self, report: Report, remark: str = "") -> None:
+        summary = report.summary()
+        detail = f"{summary.detail}\n{remark}".strip()
+        self._verdict.show_verdict(summary.tone, summary.headline, detail)
+        self._findings.show_elements(*finding_cards(summary, fold=True))
 
     def __panel__(self) -> pn.viewable.Viewable:
         return pn.Column(self._question, self._verdict, self._findings, sizing_mode="stretch_width")
+
+
+def without_source(report: Report) -> Report:
+    """Removes the host's source lines for a guest. They may hold a key or an exam's answer."""
+    public = []
+    for found in report.findings:
+        evidence = {key: found.evidence[key] for key in _PUBLIC_EVIDENCE if key in found.evidence}
+        if "path" in evidence:
+            evidence["path"] = [stop | {"source": ""} for stop in evidence["path"]]
+        command = found.evidence.get("command")  # It holds the script's arguments.
+        fix = found.fix.replace(command, "workbench watch …") if command else found.fix
+        public.append(replace(found, fix=fix, evidence=evidence))
+    return replace(report, findings=public)
 
 
 def beside(controls: Sequence[object], main: Sequence[object]) -> pn.Row:

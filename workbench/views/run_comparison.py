@@ -4,31 +4,28 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import panel as pn
 import panel_material_ui as pmui
 
 from workbench.core.errors import InputError
-from workbench.runs.comparison import Comparison, Side, apart_from_seed, split_by_settings
+from workbench.reporting.html import finding_cards, listed
+from workbench.reporting.results import CHANGED_SETTINGS
+from workbench.runs.comparison import BANDS, Comparison, Side, apart_from_seed, split_by_settings
 from workbench.runs.folder import runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.runs.writer import versions
-from workbench.views.comparison import (
-    BANDS,
-    BandPlot,
-    changed_findings,
-    differences,
-    verdict_of_comparison,
-)
 from workbench.views.curve_choice import CurveChoice
 from workbench.views.form import FULL_WIDTH
-from workbench.views.plots import plot_rows
 from workbench.views.run_picker import RunPicker, experiment_of, label_of, settings_of
 from workbench.views.scenes.registry import described
 from workbench.views.sharing.buttons import for_a_guest
 from workbench.views.text import Text, Verdict
+
+if TYPE_CHECKING:
+    from workbench.views.holoviews_plots import Grid
 
 MAX_SIDE = 10
 _READ_SECONDS = 0.05  # at a time, so that other tabs are served meanwhile
@@ -37,6 +34,8 @@ _HOW = f"Choose a run, or up to {MAX_SIDE} seeds, for each side."
 
 
 class RunComparison:
+    """Two lists of runs to choose from, and their comparison, which follows them as they grow."""
+
     def __init__(self, guest: bool) -> None:
         self._root, self._guest = runs_folder(), guest
         self._sides = [
@@ -46,8 +45,9 @@ class RunComparison:
         self._choice = CurveChoice()
         self.controls = [*self._sides, self._choice.control, Text("hint", f"{_HOW} {BANDS}")]
         self._differences, self._findings = Text("contents"), Text("findings")
-        self._rows = pn.Column(sizing_mode="stretch_width")
-        self._plots: list[BandPlot] = []
+        self._plots = pn.Column(sizing_mode="stretch_width")
+        self._grid: Grid | None = None
+        self._layers: object = None
         self._runs: dict[str, RunFollower] = {}
         self._unread: list[RunFollower] = []
         self._chosen: list[list[str]] = []
@@ -61,7 +61,7 @@ class RunComparison:
         return [[n for n in side.value if n in side.values][:MAX_SIDE] for side in self._sides]
 
     def offer(self, names: Sequence[str]) -> None:
-        """For the host, a chosen run stays on offer once newer ones have pushed it off the list."""
+        """Lists these runs. The host's chosen runs stay listed when newer ones displace them."""
         for side in self._sides:
             kept = [] if self._guest else side.value
             labels = {label_of(name): name for name in (*names, *kept)}
@@ -119,34 +119,47 @@ class RunComparison:
         return sides
 
     def _draw(self, comparison: Comparison) -> None:
-        self._comparison, self.verdict = comparison, verdict_of_comparison(comparison)
+        self._comparison, summary = comparison, comparison.report().summary()
+        self.verdict = summary.tone, summary.headline, summary.detail
         if self._guest and not comparison.after[0].settings:
             self._differences.show("Only the host sees the settings of these runs.")
+        elif changed := summary.tables.get(CHANGED_SETTINGS):
+            self._differences.show_elements(*listed({CHANGED_SETTINGS: changed}))
         else:
-            self._differences.show_elements(differences(comparison))
-        self._findings.show_elements(*changed_findings(comparison))
+            self._differences.show("No setting differs.")
+        self._findings.show_elements(*finding_cards(summary, fold=True))
         self._draw_curves(comparison, changed=True)
 
     def _draw_curves(self, comparison: Comparison, changed: bool = False) -> None:
-        preset = comparison.after[0].settings.get("preset")
-        curves = [described(name, preset) for name in self._choice.among(comparison.bands)]
-        if curves != [each.curve for each in self._plots]:
-            self._plots, changed = [BandPlot(curve) for curve in curves], True
-            self._rows.objects = plot_rows([each.plot for each in self._plots])
-        for each in self._plots if changed else ():
-            each.display(comparison.bands[each.curve.metric])
+        """Builds new plots only if their layers differ, so that growing runs keep the zoom."""
+        from workbench.views.holoviews_plots import comparison_grid
+
+        bands, preset = comparison.bands, comparison.after[0].settings.get("preset")
+        names = self._choice.among(bands)
+        layers = [
+            (n, band and (band.runs, len(band.steps) > 1)) for n in names for band in bands[n]
+        ]
+        if layers != self._layers:
+            curves = [described(name, preset) for name in names]
+            self._layers, self._grid = layers, comparison_grid(curves, bands) if curves else None
+            self._plots.objects = [self._grid] if self._grid else []
+        elif changed and self._grid:
+            self._grid.send(bands)
 
     def _clear(self, *verdict: Any) -> None:
-        self._comparison, self.verdict, self._plots, self._rows.objects = None, verdict, [], []
+        self._comparison, self.verdict, self._plots.objects = None, verdict, []
+        self._grid = self._layers = None
         self._differences.show("")
         self._findings.show("")
 
     def __panel__(self) -> pn.viewable.Viewable:
-        return pn.Column(self._differences, self._findings, self._rows, sizing_mode="stretch_width")
+        return pn.Column(
+            self._differences, self._findings, self._plots, sizing_mode="stretch_width"
+        )
 
 
 class CompareSwitch:
-    """Builds the comparison once it is asked for. As a link has it, its `value` is `A,B/C,D`."""
+    """The switch that builds a comparison on request. Its `value`, for links, is `A,B/C,D`."""
 
     def __init__(self, guest: bool, runs: RunPicker) -> None:
         self.switch = pmui.Switch(label="Compare runs", size="small", margin=(2, 4))
@@ -179,7 +192,7 @@ class CompareSwitch:
 
 
 def _likely_sides(names: Sequence[str], shown: str) -> list[list[str]]:
-    """The shown run and its other seeds, after the newest seeds that had other settings."""
+    """Proposes the newest seeds with other settings, against the shown run and its other seeds."""
     if not names:
         return [[], []]
     latest = shown if shown in names else names[0]
@@ -192,12 +205,12 @@ def _likely_sides(names: Sequence[str], shown: str) -> list[list[str]]:
 
 
 def _stamp(run: RunFollower) -> object:
-    """It changes whenever the run does."""
+    """Gives a value that changes whenever the run does."""
     return sum(each.count for each in run.series.values()), len(run.findings), run.status
 
 
 def _command(comparison: Comparison) -> str:
-    """Empty if the command would sort these runs into other sides."""
+    """Gives the equivalent command, or "" if it would sort these runs into other sides."""
     records = [*comparison.before, *comparison.after]
     try:
         fits = len(records) == 2 or split_by_settings(records)[0] == comparison.before

@@ -11,13 +11,14 @@ from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report, by_severity
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
+from workbench.reporting.summary import Tone
 from workbench.runs.record import Record
 from workbench.samplers.catalogue import GALLERY
 from workbench.views.form import FULL_WIDTH
 from workbench.views.job_view import JobView
 from workbench.views.kernel_controls import KernelControls
 from workbench.views.sharing.buttons import job_record
-from workbench.views.text import Text, Tone, Verdict
+from workbench.views.text import Text, Verdict
 from workbench.views.validity import in_place_of_result, is_current
 
 _HEADLINES: dict[str, tuple[Tone, str]] = {

@@ -7,7 +7,7 @@ import panel_material_ui as pmui
 
 from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
-from workbench.runs.sharing import set_shared, shared_folders
+from workbench.runs.folder import set_shared, shared_folders
 from workbench.views.text import Text
 
 

@@ -1,58 +1,18 @@
 """The one way that text reaches the page. Whatever it holds, it stays text."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import panel as pn
 
-from workbench.views.assets import ASSETS
+from workbench.reporting.html import Element, element, prose, stylesheet, verdict_box
+from workbench.reporting.summary import Tone
 
-Tone = Literal["pass", "fail", "warn", "open"]
 Verdict = tuple[Tone, str, str]
 """The colour, the headline and the detail."""
 
-HELP_STYLE = (ASSETS / "help.css").read_text(encoding="utf-8")
-_STYLE = (ASSETS / "text.css").read_text(encoding="utf-8") + HELP_STYLE
-
-
-class Element(NamedTuple):
-    """Made only by `element`, so all text in it is escaped."""
-
-    html: str
-
-
-def element(tag: str, style: str, *children: "Element | str | None") -> Element:
-    inside = (
-        c.html if isinstance(c, Element) else escape(str(c)) for c in children if c is not None
-    )
-    return Element(f'<{tag} class="{escape(style)}">{"".join(inside)}</{tag}>')
-
-
-def prose(text: str) -> Element:
-    """Messages mark a command or a name with backticks, for the terminal."""
-    return Element(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(str(text))))
-
-
-def table(
-    title: str,
-    headings: Sequence[str],
-    rows: Iterable[Sequence[Any]],
-    explain: Mapping[str, str] | None = None,
-) -> Element | None:
-    """None without rows. `explain` has a sentence for each heading that needs one."""
-    body = [element("tr", "", *(element("td", "", prose(cell)) for cell in row)) for row in rows]
-    head = [element("th", "", name, help_mark((explain or {}).get(name, ""))) for name in headings]
-    top = element("caption", "", title), element("tr", "", *head) if head else None
-    return element("table", "", *top, *body) if body else None
-
-
-def help_mark(sentence: str) -> Element:
-    """A question mark that shows `sentence` under the pointer, or when the keyboard reaches it."""
-    words = escape(sentence)
-    mark = f'<span class="help" tabindex="0" role="note" aria-label="{words}">'
-    return Element(f'{mark}?<span role="tooltip">{words}</span></span>' if sentence else "")
+HELP_STYLE = stylesheet("help")
+_STYLE = stylesheet("text", "help")
 
 
 class _Markup(pn.pane.HTML):
@@ -76,8 +36,7 @@ class Text:
         self._set(text and f'<div class="{self._style}">{words}</div>')
 
     def show_verdict(self, tone: Tone, headline: str, detail: str) -> None:
-        words = f"<b>{escape(headline)}</b> {prose(detail).html}"
-        self._set(f'<div class="{self._style} {tone}">{words}</div>')
+        self._set(verdict_box(tone, headline, detail, self._style).html)
 
     def show_elements(self, *elements: Element | None) -> None:
         self._set(element("div", self._style, *elements).html if any(elements) else "")

@@ -6,6 +6,8 @@ import panel_material_ui as pmui
 
 from workbench.core.snapshots import counted, duration
 from workbench.engine.pool import Engine
+from workbench.reporting.html import table
+from workbench.reporting.summary import Tone
 from workbench.timing.results import CaseResult, TimingSnapshot
 from workbench.timing.settings import (
     BY_ACTIONS,
@@ -31,7 +33,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.text import Text, Tone, Verdict, table
+from workbench.views.text import Text, Verdict
 from workbench.views.visitors import is_local
 
 _LOOKS = (

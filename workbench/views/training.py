@@ -29,7 +29,6 @@ from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView
 from workbench.views.plots import add_legend, plot_row, plot_rows
-from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.run_comparison import CompareSwitch, RunComparison
 from workbench.views.run_picker import RunPicker, label_of
 from workbench.views.scenes.base import ON_POLICY_CURVES, Scene
@@ -38,7 +37,7 @@ from workbench.views.sharing.buttons import job_record
 from workbench.views.stack import Stack
 from workbench.views.text import Text, Verdict
 from workbench.views.validity import is_current
-from workbench.views.watched import progress_of, verdict_of_watched
+from workbench.views.watched import progress_of
 
 _POLL_SECONDS = 0.18
 _IDLE_SECONDS = 15
@@ -252,7 +251,8 @@ def _describe_log(log: LogFollower) -> Verdict:
         return "warn", "That log cannot be shown.", log.problem
     if log.report is None:
         return "open", "Reading the log.", log.name
-    tone, headline = headline_of(log.report)
+    summary = log.report.summary()
+    tone, headline = summary.tone, summary.headline
     lines = [finding.message for finding in log.report.findings[:3]]
     is_growing = log.seconds_idle < _IDLE_SECONDS
     if is_growing and tone == "pass":
@@ -260,7 +260,7 @@ def _describe_log(log: LogFollower) -> Verdict:
     growing = "It is growing." if is_growing else "It is followed if it grows."
     if len(log.series) >= MAX_DRAWN_SERIES:
         growing += " No more than these can be drawn, though all are checked."
-    lines = [reason_of(log.report), f"{log.name}: {len(log.series):,} series. {growing}", *lines]
+    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}", *lines]
     return tone, headline, "\n".join(filter(None, lines))
 
 
@@ -269,9 +269,9 @@ def _describe_watched(run: RunFollower) -> Verdict:
         report = Report.from_dict(run.document(REPORT))
     except (KeyError, TypeError):
         return "open", "A watched script is starting.", run.folder.name
-    tone, headline, _ = verdict_of_watched(report)
-    detail = f"{reason_of(report)} The Debug tab has the details.".lstrip()
-    return tone, headline, f"{detail}\n{progress_of(run, report)}"
+    summary = report.summary()
+    detail = f"{summary.reason} The Debug tab has the details.".lstrip()
+    return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
 
 
 def _describe(run: RunFollower) -> Verdict:

@@ -7,20 +7,20 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.core.errors import InputError
-from workbench.core.findings import Report, by_cause
+from workbench.core.findings import Report
 from workbench.engine.pool import Engine
+from workbench.reporting.html import finding_cards
 from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.finding_cards import folded_cards, without_source
 from workbench.views.form import CONTROL
 from workbench.views.layer_health import LayerHealth
 from workbench.views.listings import runs_in
-from workbench.views.report_pane import beside, headline_of, reason_of
+from workbench.views.report_pane import beside, without_source
 from workbench.views.run_picker import LISTED_RUNS, label_of
 from workbench.views.share_switch import ShareSwitch
 from workbench.views.stack import Stack
-from workbench.views.text import Text, Verdict, table
+from workbench.views.text import Text, Verdict
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 60
@@ -41,7 +41,7 @@ class WatchedSection:
         self._drawn: tuple[object, object] = None, None
         self._polled_at = -_POLL_SECONDS
         self._status, self._verdict = Text("status"), Text("verdict")
-        self._findings, self._coverage = Text("findings"), Text("coverage")
+        self._findings = Text("findings")
         self._files = Text("hint")
         self._health, self._layers = LayerHealth(), Stack()
 
@@ -96,9 +96,9 @@ class WatchedSection:
             how = _HOW_FOR_GUESTS if self._engine.guest else _HOW
             self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
         if stored is not self._drawn[0]:
-            self._findings.show_elements(*folded_cards(report.findings if report else []))
-            rows = by_cause(report.not_checked) if report else []
-            self._coverage.show_elements(table("Not checked", ("What", "Why"), rows))
+            self._findings.show_elements(
+                *finding_cards(report.summary(), fold=True) if report else ()
+            )
             saved = report.data.get("recorder", {}) if report else {}
             kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"
             self._files.show(f"{kept}, `{run.name}`." if run and "weights" in saved else "")
@@ -110,7 +110,7 @@ class WatchedSection:
     def __panel__(self) -> pn.viewable.Viewable:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
-        main = [question, self._status, self._verdict, self._findings, self._layers, self._coverage]
+        main = [question, self._status, self._verdict, self._findings, self._layers]
         return beside([self._select, *self._share.controls, hint, self._files], main)
 
 
@@ -124,9 +124,9 @@ def progress_of(run: RunFollower, report: Report) -> str:
 
 
 def verdict_of_watched(report: Report) -> Verdict:
-    tone, headline = headline_of(report)
+    summary = report.summary()
     if report.verdict == "fail":
-        where = next(f.where for f in report.findings if f.severity != "note")
-        return tone, headline, f"Start at {where.file}, line {where.line}." if where.file else ""
-    checked = f"Checked: {', '.join(report.checked)}." * bool(report.checked)
-    return tone, headline, "\n".join(filter(None, [reason_of(report), checked]))
+        where = summary.findings[0]["where"]
+        start = f"Start at {where['file']}, line {where['line']}." if where["file"] else ""
+        return summary.tone, summary.headline, start
+    return summary.tone, summary.headline, summary.detail

@@ -20,10 +20,10 @@ from tests.learn.offline.families import (
 )
 from tests.learn.offline.logs import catch_logs, codes, mostly_optimal, walk
 from workbench.core.files import strict_json
-from workbench.inspecting.tables import dataset_tables
 from workbench.learn.offline.estimators import Episodes, Scores, weighted_terms
 from workbench.learn.offline.evaluation import estimate_all
 from workbench.learn.offline.intervals import mean_with_interval
+from workbench.reporting.results import dataset_tables
 from workbench.views.estimate_plots import EstimatePlot
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

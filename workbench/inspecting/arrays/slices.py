@@ -7,15 +7,15 @@ import numpy as np
 
 from workbench.core.errors import SettingError
 from workbench.formats.stored import Array, Stored
-from workbench.inspecting.snapshots import SlicePicture
+from workbench.inspecting.snapshots import SliceAxis, SlicePicture
 
 MAX_CELLS = 2_000_000
-_MAP_SIDE, _BINS, _CORNER = 200, 50, (6, 8)
+_MAP_SIDE, _BINS, _CORNER, _MAX_MARKS = 200, 50, (6, 8), 2000
 _PART = re.compile(r"(-?\d{1,18})?(:(-?\d{1,18})?(?::(-?[1-9]\d{0,17})?)?)?")
 
 
 def default_selection(shape: tuple[int, ...], at: tuple[int, ...] | None) -> str:
-    """The first and the last axis, through the cell `at`."""
+    """Selects the first and the last axis, through the cell `at`."""
     at = at if at and len(at) == len(shape) else (0,) * len(shape)
     parts, room = [str(index) for index in at], MAX_CELLS
     for axis in sorted({0, len(shape) - 1}, key=lambda axis: shape[axis]) if shape else ():
@@ -26,7 +26,8 @@ def default_selection(shape: tuple[int, ...], at: tuple[int, ...] | None) -> str
     return ", ".join(parts)
 
 
-def _indices(selection: str, shape: tuple[int, ...]) -> list[int | range]:
+def _parts(selection: str, shape: tuple[int, ...]) -> list[str]:
+    """Splits a selection into one part for each axis."""
     parts = [part for part in re.sub(r"[\s\[\]]", "", selection).split(",") if part]
     if "..." not in parts:
         parts.append("...")
@@ -34,8 +35,12 @@ def _indices(selection: str, shape: tuple[int, ...]) -> list[int | range]:
     parts[at : at + 1] = [":"] * (len(shape) - len(parts) + 1)
     if len(parts) != len(shape):
         raise SettingError("selection", f"has {len(parts)} parts, but the array is {list(shape)}.")
+    return parts
+
+
+def _indices(selection: str, shape: tuple[int, ...]) -> list[int | range]:
     indices: list[int | range] = []
-    for part, length in zip(parts, shape, strict=True):
+    for part, length in zip(_parts(selection, shape), shape, strict=True):
         if not (found := _PART.fullmatch(part)):
             raise SettingError("selection", f"{part[:20]!r} is neither an index nor a range a:b.")
         start, stop, step = (None if found[n] is None else int(found[n]) for n in (1, 3, 4))
@@ -55,7 +60,7 @@ def _indices(selection: str, shape: tuple[int, ...]) -> list[int | range]:
 
 @np.errstate(invalid="ignore")  # Misread bytes may be a signalling NaN.
 def take(array: Stored, selection: str) -> Array:
-    """As rows and columns."""
+    """Reads the selected values, as a matrix."""
     indices = _indices(selection, array.shape)
     axes = [
         np.array([i]) if isinstance(i, int) else np.arange(i.start, i.stop, i.step) for i in indices
@@ -67,7 +72,10 @@ def take(array: Stored, selection: str) -> Array:
 
 
 def picture_of(name: str, array: Stored, selection: str, can_be_mended: bool) -> SlicePicture:
-    values = take(array, selection)
+    values, indices = take(array, selection), _indices(selection, array.shape)
+    drawn_axes = [SliceAxis(f"axis {n}", i) for n, i in enumerate(indices) if isinstance(i, range)]
+    rows = drawn_axes[0] if len(drawn_axes) == 2 else SliceAxis("row", range(1))
+    columns = drawn_axes[-1] if drawn_axes else SliceAxis("column", range(1))
     block = (-(-values.shape[0] // _MAP_SIDE), -(-values.shape[1] // _MAP_SIDE))
 
     def pooled(cells: Array) -> Array:
@@ -76,13 +84,18 @@ def picture_of(name: str, array: Stored, selection: str, can_be_mended: bool) ->
         return cells
 
     def blocks_with(mask: Array) -> Array:
-        return np.asarray((np.argwhere(pooled(mask)) + 0.5) * block - 0.5, np.float32)
+        first = np.argwhere(pooled(mask)) * block
+        first = first[:: 1 + len(first) // _MAX_MARKS]
+        middle = (first + np.minimum(first + block, values.shape) - 1) / 2
+        down, across = rows.indices, columns.indices
+        return np.asarray(middle * (down.step, across.step) + (down.start, across.start))
 
     finite, nan, inf = np.isfinite(values), np.isnan(values), np.isinf(values)
     # The plots work in float32.
     drawn = np.clip(np.where(finite, values, 0), -1e37, 1e37)
     with np.errstate(invalid="ignore"):
-        cells = (pooled(drawn) / pooled(finite)).astype(np.float32)
+        known, others = pooled(finite), pooled(np.where(finite, 0, values))
+        cells = np.where(known, pooled(drawn) / known, others).astype(np.float32)
     low, high = (drawn[finite].min(), drawn[finite].max()) if finite.any() else (0, 1)
     margin = max(abs(low) * 1e-3, 0.5) if high - low <= 1e-9 * abs(low) + 1e-300 else 0
     counts, edges = np.histogram(drawn[finite], _BINS, (low - margin, high + margin))
@@ -91,17 +104,22 @@ def picture_of(name: str, array: Stored, selection: str, can_be_mended: bool) ->
     if block != (1, 1):
         caption += f" · each cell is the mean of {block[0]:,} × {block[1]:,} values"
     corner = [[f"{value:.6g}" for value in row] for row in values[: _CORNER[0], : _CORNER[1]]]
+    fixed = {n: (i, array.shape[n]) for n, i in enumerate(indices) if isinstance(i, int)}
+    parts = _parts(selection, array.shape)
     return SlicePicture(
-        name,
-        selection,
-        caption,
-        can_be_mended,
-        (values.shape[0], values.shape[1]),
-        block,
-        cells,
-        blocks_with(nan),
-        blocks_with(inf),
-        corner,
-        edges,
-        counts,
+        array=name,
+        selection=selection,
+        parts=tuple(str(fixed[n][0]) if n in fixed else part for n, part in enumerate(parts)),
+        fixed=fixed,
+        caption=caption,
+        can_be_mended=can_be_mended,
+        rows=rows,
+        columns=columns,
+        block=block,
+        cells=cells,
+        nan=blocks_with(nan),
+        inf=blocks_with(inf),
+        corner=corner,
+        edges=edges,
+        counts=counts,
     )

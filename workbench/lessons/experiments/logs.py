@@ -4,11 +4,11 @@ import torch
 
 from workbench.cuda.target import Target
 from workbench.envs.catch import optimal_actions
-from workbench.inspecting.tables import interval_text
 from workbench.learn.offline.judging import evaluate_offline
 from workbench.learn.offline.recording import record_dataset
 from workbench.lessons.experiments.outcome import Outcome
 from workbench.lessons.experiments.settings import LogsLab
+from workbench.reporting.results import interval_text
 
 _RANDOM_SHARE = 0.4
 _TRUE_EPISODES = 4000

@@ -12,16 +12,15 @@ from workbench.learn.on_policy.settings import TrainSettings
 from workbench.learn.settings import TrainingSnapshot
 from workbench.lessons.experiments import settings as labs
 from workbench.lessons.experiments.settings import LabSnapshot
+from workbench.reporting.html import finding_cards
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY
 from workbench.views.curves import CurvePlot
 from workbench.views.estimate_plots import EstimatePlot
-from workbench.views.finding_cards import cards
 from workbench.views.job_view import JobView
 from workbench.views.lessons.charts import ChartPlot
 from workbench.views.plots import plot_row
 from workbench.views.randomness import RandomnessView
-from workbench.views.report_pane import headline_of, reason_of
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sampler import SamplerView
 from workbench.views.scenes.base import ON_POLICY_CURVES
@@ -69,7 +68,7 @@ class Auditing(Experiment):
         return [self._findings]
 
     def draw(self, snapshot: AuditSnapshot) -> None:
-        self._findings.show_elements(*cards(snapshot.report.findings))
+        self._findings.show_elements(*finding_cards(snapshot.report.summary()))
 
     def progress(self, snapshot: AuditSnapshot) -> str:
         return f"{snapshot.progress:.0%}"
@@ -77,7 +76,8 @@ class Auditing(Experiment):
     def verdict(self, snapshot: AuditSnapshot) -> Verdict:
         if snapshot.progress < 1:
             return "open", "Auditing.", snapshot.summary
-        return *headline_of(snapshot.report), reason_of(snapshot.report)
+        summary = snapshot.report.summary()
+        return summary.tone, summary.headline, summary.reason
 
     def measures(self, snapshot: AuditSnapshot) -> dict[str, float]:
         return {"all_draws": snapshot.report.data["draws"]} if snapshot.progress == 1 else {}
@@ -116,7 +116,7 @@ class Training(Experiment):
     def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
         report = snapshot.report
         if report.verdict == "fail":
-            return *headline_of(report), report.findings[0].message
+            return "fail", report.summary().headline, report.findings[0].message
         if not report.conclusive:
             return "open", "Learning.", ""
         before, after = report.data["initial_return"], report.data["final_return"]
@@ -155,7 +155,7 @@ class Lab(Experiment):
         """The last result stays until the next one is there."""
         if snapshot.measures:
             self._listing.show(snapshot.listing)
-            self._findings.show_elements(*cards(snapshot.report.findings))
+            self._findings.show_elements(*finding_cards(snapshot.report.summary()))
             self.draw_plots(snapshot)
 
     def draw_plots(self, snapshot: LabSnapshot) -> None:
@@ -173,8 +173,8 @@ class Lab(Experiment):
             return "open", "Measuring.", ""
         if not snapshot.report.checked:
             return "open", "Measured.", snapshot.summary
-        detail = f"{reason_of(snapshot.report)} {snapshot.summary}".strip()
-        return *headline_of(snapshot.report), detail
+        summary = snapshot.report.summary()
+        return summary.tone, summary.headline, f"{summary.reason} {snapshot.summary}".strip()
 
     def measures(self, snapshot: LabSnapshot) -> dict[str, float]:
         return snapshot.measures

@@ -1,7 +1,7 @@
 """A lesson's Markdown. HTML in it stays text, and it loads no pictures."""
 
 from workbench.lessons.text import MARKDOWN
-from workbench.views.text import Element
+from workbench.reporting.html import Element
 
 
 def markdown(text: str) -> Element:

@@ -9,11 +9,12 @@ import panel_material_ui as pmui
 from workbench.engine.pool import Engine
 from workbench.lessons.lesson import EXPERIMENTS, Condition, Lesson
 from workbench.lessons.text import UNDECIDED_CHOICE, plain
+from workbench.reporting.html import Element, element, help_mark
 from workbench.runs.record import Record
 from workbench.views.lessons.bench import Bench
 from workbench.views.lessons.markdown import markdown
 from workbench.views.sharing.buttons import job_record
-from workbench.views.text import Element, Text, element, help_mark
+from workbench.views.text import Text
 
 BUTTON: dict[str, Any] = {"size": "small", "margin": (6, 8), "sizing_mode": "stretch_width"}
 UNDECIDED = -1

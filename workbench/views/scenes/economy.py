@@ -10,6 +10,7 @@ import numpy as np
 from workbench.core.errors import InputError, figure
 from workbench.learn.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
+from workbench.reporting.html import table
 from workbench.runs.folder import MANIFEST, STATUS, read_document
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve, CurvePlot
@@ -24,7 +25,7 @@ from workbench.views.plots import (
 )
 from workbench.views.scenes.roles import RolesScene
 from workbench.views.scenes.timeline import Timeline
-from workbench.views.text import Text, table
+from workbench.views.text import Text
 
 _MARKETS = {
     "price": ("Price", "per unit", "What a unit costs, averaged over the firms."),

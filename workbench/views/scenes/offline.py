@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from workbench.inspecting.tables import ESTIMATORS
+from workbench.reporting.results import ESTIMATORS
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve
 from workbench.views.estimate_plots import EstimatePlot

@@ -1,6 +1,6 @@
 """The page's two download buttons. They copy whichever view is open, as it is drawn.
 
-A view says what it shows through `record()`. A `JobView` need not: its job tells.
+A view gives the report that it shows through `record()`. Without one, its job's report is used.
 """
 
 import io
@@ -15,12 +15,12 @@ import panel as pn
 from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.engine.handle import Status
+from workbench.reporting.html import finding_cards
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
-from workbench.views.finding_cards import cards, without_source
 from workbench.views.job_view import JobView
+from workbench.views.report_pane import without_source
 from workbench.views.sharing.download import Download
-from workbench.views.sharing.pages import in_full
 from workbench.views.sharing.sheet import Sheet
 from workbench.views.validity import in_place_of_result
 from workbench.views.visitors import may_run_code
@@ -33,7 +33,7 @@ Shown = tuple[str, Any, Any, str]
 
 
 def job_record(status: Status | None) -> Record | None:
-    """A result that is not of the inputs on screen gives way to the reason for that."""
+    """Gives the job's result or, if that is not of the inputs on screen, the reason."""
     if status is None:
         return None
     if withheld := in_place_of_result(status):
@@ -54,6 +54,8 @@ def record_of_view(view: Any) -> Record | None:
 
 
 class Downloads:
+    """The buttons that save the open view as an HTML file, and its plots' data as CSV."""
+
     def __init__(self, shown: Callable[[], Shown | None]) -> None:
         self._shown, self._trusted = shown, may_run_code()
         self._made: dict[str, bytes] = {}
@@ -73,7 +75,7 @@ class Downloads:
             button.variant = "outlined"  # Given above, it would bring a deprecation warning.
 
     def _file(self, suffix: str) -> io.BytesIO:
-        """Clicks in quick succession make one file, so that nobody keeps the server busy."""
+        """Makes one file for clicks in quick succession, so that nobody keeps the server busy."""
         if suffix not in self._made:
             shown = self._shown()
             sheet = self.sheet(*shown) if shown else Sheet("This tab is still in the queue.")
@@ -83,7 +85,7 @@ class Downloads:
         return io.BytesIO(self._made[suffix])
 
     def _forget(self, suffix: str) -> None:
-        """The button downloads only when its data changes."""
+        """Clears the button's data, since it downloads only when that changes."""
         del self._made[suffix]
         self._buttons[suffix].data = None
 
@@ -95,10 +97,11 @@ class Downloads:
             return sheet
         if not self._trusted and record.folder:
             record = for_a_guest(record)
-        if not sheet.has_cards:
-            sheet.add_section("Findings", *cards(record.report.findings))
+        if not sheet.has_findings:
+            sheet.add_section("Findings", *finding_cards(record.report.summary()))
         sheet.add_provenance(record.command, record.settings, record.versions, f"?{query}")
-        sheet.add(in_full(record.report) if self._trusted else None)
+        if self._trusted:
+            sheet.add_json(record.report)
         return sheet
 
     def __panel__(self) -> pn.viewable.Viewable:
@@ -108,7 +111,7 @@ class Downloads:
 
 
 def for_a_guest(run: Record) -> Record:
-    """The page shows a guest none of the host's source lines, arguments or paths."""
+    """Removes the host's source lines, arguments and paths, which a guest must not see."""
     run = replace(run, report=without_source(run.report))
     private = run.report.command == "watch" or re.search(r"[/\\]", run.command)
     return replace(run, command="", settings={}) if private or not run.command else run

@@ -1,132 +1,100 @@
-"""What goes on the sheet of a report, a run, or a comparison."""
+"""The HTML files that commands write: of a report, a run or a comparison, each with its plots."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing
+from types import SimpleNamespace
 from typing import Any
 
-from workbench.core.files import strict_json
-from workbench.core.findings import Report, by_cause
-from workbench.inspecting.tables import tables
-from workbench.runs.comparison import Comparison
+from workbench.auditing.settings import AuditSettings
+from workbench.core.findings import Report
+from workbench.engine.pool import Engine
+from workbench.formats.contents import Contents
+from workbench.inspecting.curves import thinned
+from workbench.inspecting.snapshots import RolloutPicture, SlicePicture
+from workbench.reporting import html
+from workbench.reporting.html import Element, element, prose, table
+from workbench.reporting.results import ODD_DATA
+from workbench.reporting.summary import Summary
+from workbench.runs.comparison import BANDS, Comparison
 from workbench.runs.record import Record
-from workbench.views.comparison import (
-    BANDS,
-    BandPlot,
-    changed_findings,
-    differences,
-    verdict_of_comparison,
-)
+from workbench.samplers.settings import DrawSettings
+from workbench.timing.results import TimingSnapshot
 from workbench.views.curves import CurvePlot
-from workbench.views.finding_cards import ODD_EVIDENCE, cards
+from workbench.views.job_view import JobView
 from workbench.views.layer_health import LayerHealth
 from workbench.views.plots import plot_rows
-from workbench.views.report_pane import headline_of, reason_of
+from workbench.views.randomness import RandomnessView
+from workbench.views.rollout_plot import RolloutPlot
+from workbench.views.sampler import SamplerView
 from workbench.views.scenes.registry import described
-from workbench.views.sharing.sheet import Sheet, style
-from workbench.views.tables import listed
-from workbench.views.text import Element, element, prose, table
+from workbench.views.sharing.sheet import Sheet
+from workbench.views.slice_plots import SlicePlots
+from workbench.views.text import Text
+from workbench.views.timing import TimingView
 
 MAX_CURVES = 60
 
-
-def notebook_html(report: Report) -> str:
-    """No script, so that it also shows in a notebook that is not trusted."""
-    heading = element("div", "question", _title(report))
-    parts = heading, _verdict(report), *cards(report.findings), *_coverage(report)
-    return style() + element("div", "workbench-report", *parts).html
+_AUDIT_STEPS = 22
+_FATAL = ("kernel.", "sampler.bad-output")
 
 
 def record_sheet(record: Record, figures: Sequence[Any] = ()) -> Sheet:
-    report = record.report
-    sheet = Sheet(_title(report))
-    sheet.add(_verdict(report), *cards(report.findings))
-    sheet.add_figures([*figures, *curve_rows(record.series, record.settings.get("preset"))])
+    report, summary = record.report, record.report.summary()
+    sheet = _opening(summary)
+    sheet.add_figures([*figures, *_curve_rows(record.series, record.settings.get("preset"))])
     sheet.add(_left_out(len(record.series)))
     if record.health:
         health = LayerHealth()
         try:
             health.display(record.health)
-        except ODD_EVIDENCE:
+        except ODD_DATA:
             sheet.add(element("p", "hint", "The run's health.json is damaged."))
         else:
             sheet.add_figures([health])
-    sheet.add_section("Results", *_results(report), *_coverage(report))
-    sheet.add_provenance(record.command, record.settings, record.versions)
-    sheet.add(in_full(report))
-    return sheet
-
-
-def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
-    before, after = comparison.names
-    sheet = Sheet(f"{before} → {after}")
-    tone, headline, detail = verdict_of_comparison(comparison)
-    sheet.add(element("div", f"verdict {tone}", element("b", "", headline), f" {detail}"))
-    sheet.add(*changed_findings(comparison), differences(comparison))
-    if bands := comparison.bands:
-        sheet.add_section("Curves", element("p", "hint", BANDS))
-        preset = comparison.after[0].settings.get("preset")
-        plots = [BandPlot(described(name, preset)) for name in _first(bands)]
-        for each in plots:
-            each.display(bands[each.curve.metric])
-        sheet.add_figures(plot_rows([each.plot for each in plots]))
-        sheet.add(_left_out(len(bands)))
-    runs = [
-        (side, r.name, r.command) for side in ("before", "after") for r in getattr(comparison, side)
-    ]
-    sheet.add_section("What was compared", table("", ("Side", "Name", "Command"), runs))
-    last = comparison.after[0]
-    sheet.add_provenance(command, last.settings, last.versions)
-    return sheet
-
-
-def curve_rows(series: Mapping[str, Any], preset: object = None) -> list[Any]:
-    """Of thinned series, from a run or from another program's log."""
-    plots = []
-    for name in _first(series):
-        curve = CurvePlot(described(name, preset), height=200)
-        curve.display(_Curves(series), [], redo=False)  # type: ignore[arg-type]
-        plots.append(curve.plot)
-    return plot_rows(plots)
-
-
-class _Curves:
-    name = ""
-
-    def __init__(self, series: Mapping[str, Any]) -> None:
-        self.series = series
-
-
-def in_full(report: Report) -> Element:
-    text = element("div", "code", strict_json(report.to_dict(), indent=1))
-    return element("details", "", element("summary", "", "The whole report, as JSON"), text)
-
-
-def _title(report: Report) -> str:
-    return f"{report.command} {report.target}, on {report.device}"
-
-
-def _verdict(report: Report) -> Element:
-    tone, headline = headline_of(report)
-    state = report.data.get("state")
-    detail = f" {reason}" if (reason := reason_of(report)) else ""
-    detail += f" The run is {state}." if state and not reason else ""
-    return element("div", f"verdict {tone}", element("b", "", headline), detail)
-
-
-def _results(report: Report) -> Iterator[Element | None]:
     numbers = [
         (name.replace("_", " "), f"{value:,}" if isinstance(value, int) else f"{value:.6g}")
         for name, value in report.data.items()
         if type(value) in (int, float)
     ]
-    yield table("", (), numbers)
-    with suppress(*ODD_EVIDENCE):
-        yield from listed(tables(report.data))
+    sheet.add_section("Results", table("", (), numbers), *html.listed(summary.tables))
+    sheet.add_provenance(record.command, record.settings, record.versions)
+    sheet.add_json(report)
+    return sheet
 
 
-def _coverage(report: Report) -> Iterator[Element | None]:
-    yield element("p", "hint", f"Checked: {', '.join(report.checked)}.") if report.checked else None
-    yield table("Not checked", ("What", "Why"), by_cause(report.not_checked))
+def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
+    summary, last = comparison.report().summary(), comparison.after[0]
+    sheet = _opening(summary)
+    if bands := comparison.bands:
+        from workbench.views.holoviews_plots import comparison_grid
+
+        sheet.add_section("Curves", element("p", "hint", BANDS))
+        curves = [described(name, last.settings.get("preset")) for name in _first(bands)]
+        sheet.add_figures([comparison_grid(curves, bands)])
+        sheet.add(_left_out(len(bands)))
+    sheet.add_section("Results", *html.listed(summary.tables))
+    sides = {"before": comparison.before, "after": comparison.after}
+    runs = [(side, run.name, run.command) for side, records in sides.items() for run in records]
+    sheet.add_section("What was compared", table("", ("Side", "Name", "Command"), runs))
+    sheet.add_provenance(command, last.settings, last.versions)
+    return sheet
+
+
+def _opening(summary: Summary) -> Sheet:
+    sheet = Sheet(summary.title)
+    sheet.add(html.verdict_box(summary.tone, summary.headline, summary.detail))
+    sheet.add(*html.finding_cards(summary))
+    return sheet
+
+
+def _curve_rows(series: Mapping[str, Any], preset: object = None) -> list[Any]:
+    """Plots thinned series, from a run or from another program's log."""
+    run: Any = SimpleNamespace(name="", series=series)
+    curves = [CurvePlot(described(name, preset), height=200) for name in _first(series)]
+    for curve in curves:
+        curve.display(run, [], redo=False)
+    return plot_rows([curve.plot for curve in curves])
 
 
 def _left_out(curves: int) -> Element | None:
@@ -136,3 +104,61 @@ def _left_out(curves: int) -> Element | None:
 
 def _first(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: "return" not in name)[:MAX_CURVES]
+
+
+# A command's own plots. A view draws them, as it would in the page.
+
+
+def audit_figures(settings: AuditSettings, report: Report) -> Iterator[Any]:
+    """Runs the sampler again briefly and plots that, since an audit keeps no draws."""
+    if settings.names_a_recording or any(f.code.startswith(_FATAL) for f in report.findings):
+        return
+    values = {name: getattr(settings, name) for name in DrawSettings.fields()}
+    with closing(Engine(workers=1)) as engine:
+        for kind in (SamplerView, RandomnessView):
+            view = kind(engine)
+            view.job.configure(view.settings_type.from_values(values))
+            yield from _after_some_draws(view)
+            view.close()
+
+
+def _after_some_draws(view: JobView) -> Iterator[Any]:
+    seen: list[object] = [None]
+    view.job.step()
+    while len(seen) <= _AUDIT_STEPS:
+        status = view.job.status
+        if status.problem:
+            yield Text("hint", f"{view.question} No plots: {status.problem.message}")
+            return
+        if status.state == "finished":
+            break
+        if status.state == "paused" and status.snapshot is not seen[-1]:
+            seen.append(status.snapshot)
+            view.job.step()
+        time.sleep(0.002)
+    snapshot = view.job.status.snapshot
+    view.draw(snapshot)
+    yield Text("question", view.question)
+    yield Text("hint", f"Drawn afresh for these plots: {view.progress(snapshot)}.")
+    yield from view.figures()
+
+
+def timing_figures(snapshot: TimingSnapshot) -> list[Any]:
+    with closing(Engine(workers=1)) as engine:
+        view = TimingView(engine)
+        view.job.exclusive = True  # The command had the machine to itself.
+        view.draw(snapshot)
+        return view.figures()
+
+
+def inspection_figures(
+    contents: Contents, part: SlicePicture | None, rollout: RolloutPicture | None
+) -> Iterator[Any]:
+    if rollout:
+        yield (plot := RolloutPlot())
+        plot.display(rollout)
+    if part:
+        yield (plots := SlicePlots())
+        plots.display(part)
+    series = list((contents.series or {}).items())[:MAX_CURVES]
+    yield from _curve_rows({name: thinned(points) for name, points in series if len(points.values)})

@@ -2,28 +2,29 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from html import escape
 from typing import Any
 
+import numpy as np
 import panel as pn
 from bokeh.embed.util import OutputDocumentFor
-from bokeh.models import Plot
+from bokeh.models import GridPlot, Plot
 from bokeh.resources import Resources
 from bokeh.themes import Theme
 from panel.layout.base import ListLike
 
 from workbench import __version__
 from workbench.core.credentials import mask, masked
+from workbench.core.files import strict_json
+from workbench.core.findings import Report
 from workbench.formats.exports import csv_bytes
 from workbench.formats.text import printable
-from workbench.views.assets import ASSETS
-from workbench.views.sharing.plot_data import has_data, rows_of
-from workbench.views.text import Element, element
+from workbench.reporting.html import Element, element, scoped_style
 from workbench.views.validity import WITHHELD
 
-_STYLE_FILES = ("text.css", "help.css", "sheet.css")
+_CSV_HEADINGS = ("plot", "series", "row", "column", "value")
 # Whatever a report holds, opening it fetches nothing.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; "
@@ -37,21 +38,18 @@ Bokeh.embed.embed_items({sheet}, [{docid: "sheet", roots, root_ids}])
 """
 
 
-def style() -> str:
-    """Nested under one class, so that it leaves a notebook's own page alone."""
-    rules = "".join((ASSETS / name).read_text(encoding="utf-8") for name in _STYLE_FILES)
-    return f"<style>.workbench-report {{ {rules.replace(':host', '&')} }}</style>"
-
-
 class Sheet:
+    """An HTML file that is put together from texts and plots. It opens offline."""
+
     def __init__(self, title: str) -> None:
         self.title = title
         self.plots: list[Any] = []
+        self._roots: list[Any] = []  # Plots, and grids of them
         self._parts: list[Element | None] = [element("h1", "", title)]
 
     @property
-    def has_cards(self) -> bool:
-        return any('<div class="card ' in part.html for part in self._parts if part)
+    def has_findings(self) -> bool:
+        return any('<div class="findings">' in part.html for part in self._parts if part)
 
     def add(self, *parts: Element | None) -> None:
         self._parts += parts
@@ -61,7 +59,7 @@ class Sheet:
             self.add(element("h2", "", heading), *parts)
 
     def add_figures(self, figures: Iterable[Any]) -> None:
-        """Plots, texts and layouts of them, as a view has them. Controls are left out."""
+        """Copies plots, texts and layouts of them, as a view has them. Controls are left out."""
         self.add(*map(self._copied, figures))
 
     def add_provenance(
@@ -89,6 +87,10 @@ class Sheet:
         self.add_section("Settings", listed(settings))
         self.add_section("Versions", listed(versions))
 
+    def add_json(self, report: Report) -> None:
+        text = element("div", "code", strict_json(report.to_dict(), indent=1))
+        self.add(element("details", "", element("summary", "", "The whole report, as JSON"), text))
+
     def csv(self) -> bytes:
         return csv_bytes(rows_of(self.plots))
 
@@ -103,7 +105,7 @@ class Sheet:
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
             '<link rel="icon" href="data:,">'
-            f"<title>{escape(printable(self.title))}</title>{style()}"
+            f"<title>{escape(printable(self.title))}</title>{scoped_style()}"
         )
         top = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>'
         page = f"{top}<body>{body.html}{self._scripts()}</body></html>\n"
@@ -117,10 +119,13 @@ class Sheet:
             return Element(str(thing.object)) if thing.object else None
         if isinstance(thing, pn.pane.Bokeh):
             return self._copied(thing.object)
-        if isinstance(thing, Plot) and has_data(thing) and thing not in self.plots:
-            self.plots.append(thing)
-            return Element(f'<div class="plot" id="plot-{len(self.plots)}"></div>')
-        if not isinstance(thing, ListLike) or is_side_bar(thing):
+        if isinstance(thing, Plot | GridPlot) and thing not in self._roots:
+            plots = [thing] if isinstance(thing, Plot) else [cell[0] for cell in thing.children]
+            if any(map(_has_data, plots)):
+                self.plots += plots
+                self._roots.append(thing)
+                return Element(f'<div class="plot" id="plot-{len(self._roots)}"></div>')
+        if not isinstance(thing, ListLike) or _is_side_bar(thing):
             return None
         parts = list(filter(None, map(self._copied, thing.objects)))
         return element("div", "row" * isinstance(thing, pn.Row), *parts) if parts else None
@@ -135,8 +140,8 @@ class Sheet:
     def _scripts(self) -> str:
         if not self.plots:
             return ""
-        # A passing document, so that a live page keeps its plots. No theme, since ours is white.
-        with OutputDocumentFor(self.plots, Theme(json={}), always_new=True) as document:
+        # A temporary document, so that a live page keeps its plots. No theme, since ours is white.
+        with OutputDocumentFor(self._roots, Theme(json={}), always_new=True) as document:
             data = json.dumps(document.to_json(deferred=False)).replace("<", "\\u003c")
         # Only Bokeh's own code: its tags would also link to Panel's.
         codes = Resources(mode="inline", components=["bokeh"]).js_raw
@@ -145,6 +150,50 @@ class Sheet:
         return f"{library}{stored}<script>{_DRAW}</script>"
 
 
-def is_side_bar(layout: Any) -> bool:
+def _is_side_bar(layout: Any) -> bool:
     """The column of controls is the only one with a fixed width."""
     return isinstance(layout, pn.Column) and layout.width is not None
+
+
+def rows_of(plots: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    """Yields the plots' numbers, one to a row, since series differ in their columns and lengths."""
+    yield _CSV_HEADINGS
+    for plot in plots:
+        title = next(iter(plot.title.tags), plot.title.text)
+        labels: dict[Any, list[str]] = {}
+        for item in (item for legend in plot.legend for item in legend.items):
+            for renderer in item.renderers:
+                labels.setdefault(renderer.data_source, []).append(_label(item))
+        for number, source in enumerate(_sources(plot), 1):
+            series = ", ".join(filter(None, labels.get(source, []))) or str(number)
+            for column, values in source.data.items():
+                for row, name, value in _cells(column, values):
+                    yield title, series, row, name, value
+
+
+def _has_data(plot: Any) -> bool:
+    return any(len(values) for source in _sources(plot) for values in source.data.values())
+
+
+def _sources(plot: Any) -> Iterable[Any]:
+    drawn = (each for each in plot.renderers if each.visible and hasattr(each, "data_source"))
+    return dict.fromkeys(renderer.data_source for renderer in drawn)
+
+
+def _label(item: Any) -> str:
+    label = item.label
+    return str(
+        label.get("value", "") if isinstance(label, dict) else getattr(label, "value", label)
+    )
+
+
+def _cells(column: str, values: Any) -> Iterator[tuple[int, str, Any]]:
+    for position, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
+        if not isinstance(value, list | tuple | np.ndarray):
+            yield position, column, value.item() if isinstance(value, np.generic) else value
+        elif np.ndim(value) == 2:  # a heat map
+            for row, line in enumerate(np.asarray(value).tolist()):
+                yield from ((row, f"{column}[{at}]", cell) for at, cell in enumerate(line))
+        else:  # one of several lines
+            line = np.asarray(value).tolist()
+            yield from ((row, f"{column}[{position}]", cell) for row, cell in enumerate(line))
