@@ -25,7 +25,10 @@ from workbench.views.plots import BLUE, ORANGE, PINK, RED, short_ticks, style_pl
 Bands = Mapping[str, tuple[Band | None, Band | None]]
 
 _SIDES = {"before": (ORANGE, "dashed"), "after": (BLUE, "solid")}
-_LEGEND = {"location": "top_left", "label_height": 12, "padding": 0, "margin": 2}
+_LEGEND = {
+    "legend_position": "top",
+    "legend_opts": {"location": "top_left", "label_height": 12, "padding": 0, "margin": 2},
+}
 
 
 class Grid:
@@ -59,10 +62,7 @@ def _options(height: int, finish: Callable[[Any], None], explain: str) -> dict[s
             plot.state.xaxis.formatter = plot.state.yaxis.formatter = short_ticks()
         finish(plot.state)
 
-    return {"height": height, "responsive": True, "title": "", "hooks": [hook]} | {
-        "legend_position": "top",
-        "legend_opts": _LEGEND,
-    }
+    return {"height": height, "responsive": True, "title": "", "hooks": [hook]}
 
 
 def _tools(zoom: str, *hover: Any) -> dict[str, Any]:
@@ -119,7 +119,7 @@ def _heat_map(data: SlicePicture) -> Any:
         ylim=_span(rows, len(rows)),
         invert_xaxis=columns.step < 0,
         invert_yaxis=rows.step > 0,
-        **_options(290, finish, explain) | _tools(""),
+        **_options(290, finish, explain) | _tools("") | _LEGEND,
     )
 
 
@@ -142,7 +142,7 @@ def _histogram(data: SlicePicture) -> Any:
     explain = "How many values fall in each range; a lone bar far from the rest is worth a look."
     hover = HoverTool(tooltips=[("from", "@left"), ("to", "@right"), ("count", "@top")])
     options = _options(290, finish, explain) | _tools("", hover)
-    bars = hv.Histogram((data.edges, data.counts), "value", "count")
+    bars = hv.Histogram((data.edges, data.counts), kdims="value", vdims="count")
     return bars.opts(color=BLUE, line_color=BLUE, framewise=True, **options)
 
 
@@ -181,5 +181,5 @@ def _compared(curve: Curve, number: int, data: Bands) -> Any:
         figure.xaxis.ticker.desired_num_ticks = figure.yaxis.ticker.desired_num_ticks = 4
         whole_ticks(figure.xaxis)
 
-    options = _options(215, finish, curve.explanation) | _tools("x")
+    options = _options(215, finish, curve.explanation) | _tools("x") | _LEGEND
     return hv.Overlay(layers).opts(ylabel=curve.unit, apply_ranges=False, show_grid=True, **options)
