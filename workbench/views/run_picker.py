@@ -9,9 +9,8 @@ import panel_material_ui as pmui
 
 from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
-from workbench.runs.folder import list_runs, read_manifest, runs_folder
+from workbench.runs.folder import list_runs, read_manifest, runs_folder, set_shared, shared_folders
 from workbench.runs.follower import RunFollower
-from workbench.runs.sharing import set_shared, shared_folders
 from workbench.views.curves import OVERLAY_COLOURS
 from workbench.views.file_choice import FileChoice
 from workbench.views.followed_logs import Followed, FollowedLogs, open_in_training, runs_in

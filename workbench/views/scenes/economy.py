@@ -14,6 +14,7 @@ from workbench.core.errors import InputError, figure
 from workbench.envs.economy_rules import PRICES, ROLES, TAXES, WAGES
 from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
+from workbench.reporting.html import table
 from workbench.runs.folder import MANIFEST, STATUS, read_document
 from workbench.runs.follower import RunFollower
 from workbench.views.curves import Curve, CurvePlot
@@ -31,7 +32,7 @@ from workbench.views.plots import (
     whole_ticks,
 )
 from workbench.views.scenes.on_policy import RolesScene
-from workbench.views.text import Text, table
+from workbench.views.text import Text
 
 _MARKETS = {
     "price": ("Price", "per unit", "What a unit costs, averaged over the firms."),
