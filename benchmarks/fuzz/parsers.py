@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.fuzz import seeds
 from benchmarks.fuzz.runner import Parser
 from workbench.auditing.settings import AuditSettings
+from workbench.cli.flags import given
 from workbench.cli.main import workbench as command
-from workbench.cli.options import changes
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
 from workbench.cuda.emulation.translate import translate
@@ -136,7 +136,7 @@ def _text(path):
 
 
 def _values(path):
-    return changes(tuple(filter(None, _text(path).split("\n"))))
+    return given({}, tuple(filter(None, _text(path).split("\n"))))
 
 
 @functools.cache

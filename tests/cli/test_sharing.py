@@ -86,7 +86,7 @@ def test_seeds_are_compared_with_a_band(run, runs, tmp_path):
     band = {"step": 2, "mean": 22, "lowest": 20, "highest": 24, "runs": 2, "nonfinite": 0}
     assert data["curves"][HOSTILE]["after"]["nonfinite"] == 4
     assert data["curves"]["return"]["before"] == band
-    assert "VArea" in (tmp_path / "c.html").read_text().partition('id="plots"')[2]
+    assert '"name": "Patch"' in (tmp_path / "c.html").read_text().partition('id="plots"')[2]
     assert run("compare", "*seed1", "*seed4") == 0
 
 

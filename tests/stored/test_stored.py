@@ -19,6 +19,7 @@ from workbench.runs.folder import list_runs
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import open_record
 from workbench.views.sharing.pages import record_sheet
+from workbench.views.sharing.sheet import command_of
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -50,9 +51,9 @@ def test_the_runs_are_listed_followed_reported_and_inspected(stored):
         assert follower.poll()
         assert (follower.status["state"], follower.damaged_lines) == ("stopped", 0)
         record = open_record(folder.name, stored)
-        assert record.command.startswith(("workbench train", "workbench watch"))
+        assert command_of(record).startswith(("workbench train", "workbench watch"))
         assert record.report.data["run"] == str(folder)
-        assert record.command.split()[2].encode() in record_sheet(record).html()
+        assert command_of(record).split()[2].encode() in record_sheet(record).html()
         assert workbench.inspect(folder).data
 
 

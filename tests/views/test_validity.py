@@ -15,7 +15,6 @@ from workbench.core.findings import Finding, Report
 from workbench.lessons.goals import Condition
 from workbench.runs.writer import RunWriter
 from workbench.samplers.kernel.examples import example_source
-from workbench.views.sharing.pages import notebook_html
 from workbench.views.watched import verdict_of_watched
 
 pytestmark = pytest.mark.browser
@@ -185,7 +184,7 @@ def test_only_a_finished_and_conclusive_run_is_green_and_its_reason_comes_first(
     tone, _, detail = verdict_of_watched(report)
     assert (tone == "pass") == (state == "finished" and not reason and not findings)
     assert detail.startswith(reason)
-    assert re.search(f'"verdict {tone}"><b[^<]*</b> ?{reason}', notebook_html(report))
+    assert re.search(f'"verdict {tone}"><b[^<]*</b> ?{reason}', report._repr_html_())
 
 
 def test_training_never_falls_back_on_an_earlier_dataset_or_setting(visit, server, tmp_path):

@@ -11,7 +11,7 @@ from workbench.core.credentials import masked
 from workbench.core.errors import InputError, require_known_format
 from workbench.core.files import user_path
 from workbench.core.findings import REPORT_FORMAT, Report
-from workbench.learn.presets import settings_from
+from workbench.reporting.results import ODD_DATA
 from workbench.runs.folder import (
     HEALTH,
     MANIFEST,
@@ -27,16 +27,17 @@ from workbench.runs.lines import LineReader
 from workbench.runs.series import ThinnedSeries
 from workbench.runs.verdict import rejudged
 
-_DAMAGE = (KeyError, TypeError, ValueError, AttributeError, IndexError)
-
 
 @dataclass
 class Record:
+    """A report, with the settings and versions that made it and, for a run, its curves."""
+
     name: str
     report: Report
     settings: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, Any] = field(default_factory=dict)
     command: str = ""
+    """The command line. It is empty for a training run, whose preset gives the command."""
     folder: Path | None = None
     series: dict[str, ThinnedSeries] = field(default_factory=dict)
     health: dict[str, Any] = field(default_factory=dict)
@@ -82,7 +83,7 @@ def record_of(run: RunFollower) -> Record:
     report.data["run"] = str(run.folder)  # It may have moved since it was written.
     if run.damaged_lines:
         report.data["damaged_lines"] = run.damaged_lines
-    command = _command(report.command, settings)
+    command = _watch_command(settings) if report.command == "watch" else ""
     versions = _mapping(latest.get("versions"))
     return Record(
         run.name, report, settings, versions, command, run.folder, run.series, run.document(HEALTH)
@@ -116,7 +117,7 @@ def _report_in(stored: dict[str, Any], path: Path) -> Report:
             texts = (found.code, found.message, found.fix)
             if not (isinstance(found.evidence, dict) and all(isinstance(t, str) for t in texts)):
                 raise TypeError
-    except _DAMAGE:
+    except ODD_DATA:
         raise InputError(f"{path} is not a report of the workbench, or is damaged.") from None
     return report
 
@@ -125,12 +126,8 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _command(command: str, settings: dict[str, Any]) -> str:
+def _watch_command(settings: dict[str, Any]) -> str:
     try:
-        if command == "train":
-            return settings_from(settings).command_line()
-        if command != "watch":
-            return ""
         ranks = settings.get("ranks")
         words = ["torchrun", f"--nproc-per-node={ranks}", "-m"] if ranks else []
         if not settings["arguments"]:  # It used `workbench.watch()`.
@@ -139,5 +136,5 @@ def _command(command: str, settings: dict[str, Any]) -> str:
         words += [f"--trace-from={settings['trace_from']}"] * (settings["trace_from"] is not None)
         words += [f"--ignore={code}" for code in settings["ignore"]]
         return shlex.join([*words, *settings["arguments"]])
-    except _DAMAGE:  # Another version's settings. They are still listed.
+    except ODD_DATA:  # Another version's settings. They are still listed.
         return ""

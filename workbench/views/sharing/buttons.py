@@ -21,7 +21,7 @@ from workbench.runs.writer import versions
 from workbench.views.job_view import JobView
 from workbench.views.private_api import Download
 from workbench.views.report_pane import without_source
-from workbench.views.sharing.sheet import Sheet
+from workbench.views.sharing.sheet import Sheet, command_of
 from workbench.views.validity import in_place_of_result
 from workbench.views.visitors import may_run_code
 
@@ -99,7 +99,7 @@ class Downloads:
             record = for_a_guest(record)
         if not sheet.has_findings:
             sheet.add_section("Findings", *finding_cards(record.report.summary()))
-        sheet.add_provenance(record.command, record.settings, record.versions, f"?{query}")
+        sheet.add_provenance(command_of(record), record.settings, record.versions, f"?{query}")
         if self._trusted:
             sheet.add_json(record.report)
         return sheet
@@ -113,5 +113,6 @@ class Downloads:
 def for_a_guest(run: Record) -> Record:
     """Removes the host's source lines, arguments and paths, which a guest must not see."""
     run = replace(run, report=without_source(run.report))
-    private = run.report.command == "watch" or re.search(r"[/\\]", run.command)
-    return replace(run, command="", settings={}) if private or not run.command else run
+    command = command_of(run)
+    private = run.report.command == "watch" or re.search(r"[/\\]", command)
+    return replace(run, command="", settings={}) if private or not command else run

@@ -27,7 +27,7 @@ from workbench.views.randomness import RandomnessView
 from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sampler import SamplerView
 from workbench.views.scenes.registry import described
-from workbench.views.sharing.sheet import Sheet
+from workbench.views.sharing.sheet import Sheet, command_of
 from workbench.views.slice_plots import SlicePlots
 from workbench.views.text import Text
 from workbench.views.timing import TimingView
@@ -58,7 +58,7 @@ def record_sheet(record: Record, figures: Sequence[Any] = ()) -> Sheet:
         if type(value) in (int, float)
     ]
     sheet.add_section("Results", table("", (), numbers), *html.listed(summary.tables))
-    sheet.add_provenance(record.command, record.settings, record.versions)
+    sheet.add_provenance(command_of(record), record.settings, record.versions)
     sheet.add_json(report)
     return sheet
 
@@ -75,7 +75,7 @@ def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
         sheet.add(_left_out(len(bands)))
     sheet.add_section("Results", *html.listed(summary.tables))
     sides = {"before": comparison.before, "after": comparison.after}
-    runs = [(side, run.name, run.command) for side, records in sides.items() for run in records]
+    runs = [(side, run.name, command_of(run)) for side, records in sides.items() for run in records]
     sheet.add_section("What was compared", table("", ("Side", "Name", "Command"), runs))
     sheet.add_provenance(command, last.settings, last.versions)
     return sheet

@@ -22,7 +22,10 @@ from workbench.core.files import strict_json
 from workbench.core.findings import Report
 from workbench.formats.exports import csv_bytes
 from workbench.formats.text import printable
+from workbench.learn.presets import settings_from
 from workbench.reporting.html import Element, element, scoped_style
+from workbench.reporting.results import ODD_DATA
+from workbench.runs.record import Record
 from workbench.views.validity import WITHHELD
 
 _CSV_HEADINGS = ("plot", "series", "row", "column", "value")
@@ -149,6 +152,16 @@ class Sheet:
         library = "".join(f"<script>{code}</script>" for code in codes)
         stored = f'<script id="plots" type="application/json">{data}</script>'
         return f"{library}{stored}<script>{_DRAW}</script>"
+
+
+def command_of(record: Record) -> str:
+    """Returns the command that repeats a record, or "" if there is none."""
+    if record.command or record.report.command != "train" or not record.settings:
+        return record.command
+    try:
+        return settings_from(record.settings).command_line()
+    except ODD_DATA:  # They are another version's settings. They are still listed.
+        return ""
 
 
 def _is_side_bar(layout: Any) -> bool:
