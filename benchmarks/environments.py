@@ -1,4 +1,4 @@
-"""Each multi-agent step kernel beside vectorised NumPy, and how it grows with ten times the copies.
+"""Each multi-agent step kernel beside vectorised NumPy, and with ten times the environments.
 
     python -m benchmarks.environments [--device cuda] [--threads N] [NAME ...]
 
@@ -21,7 +21,7 @@ from workbench.core.settings import usable_cores
 from workbench.cuda.devices import choose_device
 from workbench.learn.presets import PRESETS
 
-# The copies of each preset, and those with which the games' authors train.
+# The environments of each preset, and the number with which the games' authors train.
 SIZES = {
     "tag-grid": {PRESETS["tag-grid"].num_envs, 2000},
     "tag-continuous": {PRESETS["tag-continuous"].num_envs, 100},
@@ -42,8 +42,8 @@ def random_actions(env):
         yield chosen
 
 
-def ours(name, copies, device, copy=False):
-    env = workbench.make_env(name, copies, 0, device, copy=copy)
+def ours(name, num_envs, device, copy=False):
+    env = workbench.make_env(name, num_envs, 0, device, copy=copy)
     moves = [
         {role: torch.from_numpy(part).to(env.device) for role, part in chosen.items()}
         for chosen in random_actions(env)
@@ -94,18 +94,18 @@ def main():
     target = choose_device(asked.device).target
     print(f"Ours on {target.label}, with {asked.threads} CPU threads; NumPy on the CPU.")
     for name in asked.names:
-        for copies in sorted(SIZES[name]):
-            env, *reusing = ours(name, copies, asked.device)
-            larger, *tenfold = ours(name, 10 * copies, asked.device)
-            copying = ours(name, copies, asked.device, copy=True)[1:]
+        for num_envs in sorted(SIZES[name]):
+            env, *reusing = ours(name, num_envs, asked.device)
+            larger, *tenfold = ours(name, 10 * num_envs, asked.device)
+            copying = ours(name, num_envs, asked.device, copy=True)[1:]
             contenders = [reusing, copying, tenfold, numpys(name, env)]
             step, copied, large, numpy = seconds_per_step(
                 contenders, STEPS[name], target.synchronize
             )
             print(
-                f"{name}, {copies:,} copies: {step * 1e6:,.0f} µs; NumPy {numpy * 1e6:,.0f} µs, "
+                f"{name}, {num_envs:,} environments: {step * 1e6:,.0f} µs; NumPy {numpy * 1e6:,.0f} µs, "
                 f"{numpy / step:.1f}× ({numpy / copied:.1f}× with copy=True). "
-                f"Ten times the copies: {large / step:.1f}× the time, "
+                f"Ten times as many: {large / step:.1f}× the time, "
                 f"{bytes_held(larger) / bytes_held(env):.1f}× the memory.",
                 flush=True,
             )

@@ -9,15 +9,13 @@ from pathlib import Path
 import torch
 from playwright.sync_api import sync_playwright
 
-from tests.auditing.kernels.support import audit_here, errors, settings_for
+from tests.auditing.kernels.support import audit_here, errors, sampler_for
 from tests.auditing.kernels.zoo import HEALTHY, written
 from tests.views.harness import Server, launch_chromium
 from tests.views.tab import Tab
-from workbench.auditing.chosen_uniforms import ChosenUniforms
-from workbench.auditing.kernel_subject import CategoricalKernel
-from workbench.cuda.devices import cpu_target
-from workbench.samplers.catalogue import BROKEN_KERNELS
-from workbench.samplers.kernel.examples import example_source
+from workbench.auditing.subjects.kernel.arguments import LaunchShape
+from workbench.auditing.subjects.kernel.chosen_uniforms import ChosenUniforms
+from workbench.samplers.catalogue import BROKEN_KERNELS, example_source
 
 SEEDS = 20
 
@@ -25,8 +23,8 @@ SEEDS = 20
 def emulation(folder: Path) -> None:
     kernels = {"example": {"source": example_source()}}
     for file in ("pointer_table", "staged", "block_scan"):
-        target, options = written(folder, file)
-        kernels[file] = {"own": target, **options}
+        subject, options = written(folder, file)
+        kernels[file] = {"own": subject, **options}
     for name, options in kernels.items():
         report = audit_here(draws=None, seconds=3, **options)
         rate = report.data["draws_per_second"] / 1e6
@@ -36,10 +34,9 @@ def emulation(folder: Path) -> None:
 def chosen_uniforms() -> None:
     for name in ("example", "uniform-of-one"):
         edit = BROKEN_KERNELS[name][2:] if name in BROKEN_KERNELS else ("", "")
-        subject = CategoricalKernel(
-            settings_for(source=example_source().replace(*edit)), cpu_target()
-        )
-        search = ChosenUniforms(subject, subject.fit((8, 16, 5), exact=True))
+        sampler, shape = sampler_for(source=example_source().replace(*edit)), LaunchShape(8, 16, 5)
+        sampler.prepare(shape)
+        search = ChosenUniforms(sampler, lambda probs: {"probs": probs}, shape)
         start = time.perf_counter()
         found = search.search()
         milliseconds = 1000 * (time.perf_counter() - start)
@@ -72,8 +69,8 @@ def seeds(folder: Path) -> None:
         right = sum(errors(audit_here(sampler=name, seed=n)) == [broken.code] for n in range(SEEDS))
         print(f"{name}: {broken.code} alone on {right} of {SEEDS} seeds")
     for file in HEALTHY:
-        target, options = written(folder, file)
-        alarms = sum(bool(errors(audit_here(own=target, seed=n, **options))) for n in range(SEEDS))
+        subject, options = written(folder, file)
+        alarms = sum(bool(errors(audit_here(own=subject, seed=n, **options))) for n in range(SEEDS))
         print(f"{file}: {alarms} false alarms in {SEEDS} seeds")
 
 

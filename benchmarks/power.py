@@ -15,8 +15,8 @@ def rarely_impossible(probs: torch.Tensor) -> torch.Tensor:
 
 def main() -> None:
     torch.set_num_threads(1)
-    for target in ("workbench", "slight-bias", rarely_impossible):
-        report = workbench.audit(target, device="cpu")
+    for subject in ("workbench", "slight-bias", rarely_impossible):
+        report = workbench.audit(subject, device="cpu")
         rate, power = report.data["draws_per_second"], report.data["power"]
         print(f"{report.target}: {report.findings[0].code}, {rate / 1e6:.0f} M draws/s, {power}")
     for name, broken in BROKEN.items():

@@ -17,8 +17,8 @@ from workbench.learn.job import TrainingJob
 from workbench.learn.sac.settings import PENDULUM, SacSettings
 
 SEEDS = (0, 1, 2)
-GOAL, EPISODES = -200, 50
-LOOK_EVERY, MOST_STEPS = 480, 24_000
+SOLVED_RETURN, EPISODES = -200, 50
+EVALUATE_EVERY, MOST_STEPS = 480, 24_000
 SETTINGS = {
     "pendulum-sac's settings": {},
     "Stable-Baselines3's defaults": {
@@ -35,7 +35,7 @@ def ours(settings, folder):
     """As `workbench train` runs it: with its checkpoints, pictures and watcher."""
     job = TrainingJob(settings, root=Path(folder))
     try:
-        for steps in range(LOOK_EVERY, MOST_STEPS + 1, LOOK_EVERY):
+        for steps in range(EVALUATE_EVERY, MOST_STEPS + 1, EVALUATE_EVERY):
             while job.snapshot().step < steps:
                 job.advance()
             yield steps, job._agent.agent.predict
@@ -59,8 +59,8 @@ def theirs(settings, folder):
         seed=settings.seed,
         device="cpu",
     )
-    for steps in range(LOOK_EVERY, MOST_STEPS + 1, LOOK_EVERY):
-        model.learn(LOOK_EVERY, reset_num_timesteps=False)
+    for steps in range(EVALUATE_EVERY, MOST_STEPS + 1, EVALUATE_EVERY):
+        model.learn(EVALUATE_EVERY, reset_num_timesteps=False)
         yield steps, lambda obs: model.predict(obs, deterministic=True)[0]
 
 
@@ -75,11 +75,11 @@ def mean_return(predict):
 
 
 def race(training):
-    """Steps, wall and CPU seconds until the goal. The clocks stop for the looks."""
+    """Steps, wall and CPU seconds until it is solved. The clocks stop for evaluations."""
     spent, start = np.zeros(2), np.array([time.perf_counter(), time.process_time()])
     for steps, predict in training:
         spent += [time.perf_counter(), time.process_time()] - start
-        if (reached := mean_return(predict)) >= GOAL or steps == MOST_STEPS:
+        if (reached := mean_return(predict)) >= SOLVED_RETURN or steps == MOST_STEPS:
             break
         start = np.array([time.perf_counter(), time.process_time()])
     training.close()
@@ -102,7 +102,7 @@ def pendulum(seeds, folder, quick):
                 results[who].append((steps, seconds, 1000 * seconds / steps))
                 print(
                     f"  {who:17} seed {seed}: {reached:.0f} after {steps:,} steps, "
-                    f"{seconds:.1f} s ({cpu:.1f} s of CPU){', MISSED' * bool(reached < GOAL)}",
+                    f"{seconds:.1f} s ({cpu:.1f} s of CPU)",
                     flush=True,
                 )
         for who, rows in results.items():

@@ -15,14 +15,22 @@ import numpy as np
 from benchmarks.fuzz import seeds
 from benchmarks.fuzz.runner import Parser
 from workbench.auditing.settings import AuditSettings
+from workbench.auditing.subjects.kernel.arguments import (
+    ARRAYS,
+    LaunchShape,
+    bind_roles,
+    geometry_for,
+    guess_init,
+    split_roles,
+)
+from workbench.auditing.subjects.kernel.sampler import KernelFile
 from workbench.cli.main import workbench as command
 from workbench.cli.options import changes
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
-from workbench.cuda.emulation.translate import translate
+from workbench.cuda.emulation.build import translate
 from workbench.cuda.machine import CType
-from workbench.cuda.source.outline import Outline
-from workbench.cuda.source.program import Program, find_kernel
+from workbench.cuda.source.program import Outline, Program, find_kernel
 from workbench.formats.config import read_config
 from workbench.formats.datasets.budget import Budget
 from workbench.formats.datasets.loading import read_dataset
@@ -37,17 +45,13 @@ from workbench.inspecting.settings import BrowseSettings
 from workbench.inspecting.tables import as_csv, summary, tables
 from workbench.learn.presets import PRESETS, settings_from
 from workbench.lessons.reader import read_lessons
-from workbench.samplers.kernel.guessing import guess_init
-from workbench.samplers.kernel.loading import KernelFile
-from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles
-from workbench.samplers.kernel.sizes import Shape, geometry_for
 from workbench.views.form import SettingsForm
 from workbench.views.links import Link, query_of, state_of
 from workbench.views.page import VIEWS
 
 # Low, as a guest's are: within the usual limits a small file may rightly take a minute.
 _RATION_BYTES = 20_000_000
-_SHAPE = Shape(8, 16, 4)
+_SHAPE = LaunchShape(8, 16, 4)
 _LINKED = PRESETS | {
     name: view.settings_type for name, view in VIEWS.items() if hasattr(view, "settings_type")
 }

@@ -23,10 +23,10 @@ from tests.inspecting.dumps import GDB_DUMP
 from tests.inspecting.rollouts import collect, gae
 from tests.learn.offline.logs import walk
 from workbench.cli.main import workbench as command
-from workbench.cuda.source.preprocess import Source, preprocess
+from workbench.cuda.source.compiler import Source, preprocess
 from workbench.formats.readers.examples import example_bytes
 from workbench.formats.readers.tfrecord import framed
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "tests/auditing/kernels/sources"

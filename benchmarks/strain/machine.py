@@ -24,7 +24,7 @@ from benchmarks.strain.common import (
 )
 from benchmarks.strain.kills import partials, require_same_run
 from tests.forked import Command, Done, run
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 
 FULL = "No space left on device|is full|free space"
 ODD = "l'été à 東京 [1] $x"

@@ -27,7 +27,7 @@ from tests.forked import run
 from workbench.auditing.settings import AuditSettings
 from workbench.inspecting.settings import EnvSettings, InspectSettings
 from workbench.learn.presets import PRESETS
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 from workbench.timing.settings import TimingSettings
 
 MEMORY_BYTES = 2_000_000_000

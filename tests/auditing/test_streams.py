@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from workbench.auditing.counting import StreamSums
 from workbench.auditing.statistics.streams import LAGS, scores
-from workbench.auditing.stream_sums import StreamSums
 from workbench.cuda.devices import cpu_target
 
 SHAPE = (3000, 6, 8)

@@ -123,7 +123,7 @@ def test_the_command_in_a_report_gives_its_settings_again():
     _, name, *words = shlex.split(settings.command_line())
     given = workbench.get_command(None, name).make_context(name, words).params
     flags = {key: value for key, value in given.items() if value and key != "target"}
-    assert AuditSettings.of_target(given["target"], flags).values() == settings.values()
+    assert AuditSettings.of_subject(given["target"], flags).values() == settings.values()
 
 
 def test_a_notebook_shows_cards_and_keeps_text_as_text():

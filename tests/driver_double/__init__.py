@@ -20,7 +20,7 @@ from scripts.build_pycuda import find_toolkit
 from workbench.cuda import gpu
 from workbench.cuda.cache import cache_folder
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.cuda.source.headers import nvidia_folders
+from workbench.cuda.source.compiler import nvidia_folders
 
 HERE = Path(__file__).parent
 FOLDER_VARIABLE = "DRIVER_DOUBLE"

@@ -18,7 +18,7 @@ from workbench.engine.pool import Engine
 from workbench.engine.process import Death
 from workbench.engine.quota import Account
 from workbench.inspecting.settings import BrowseSettings
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 from workbench.samplers.settings import SamplerSettings
 
 SAMPLER = """\

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from workbench.auditing.jobs.drawing import History, pool
+from workbench.auditing.live import History, pool
 from workbench.core.errors import SettingError
 from workbench.core.job import start_job
 from workbench.cuda.devices import cpu_target
@@ -15,8 +15,7 @@ from workbench.engine.messages import Request
 from workbench.learn.on_policy.settings import TrainSettings
 from workbench.samplers.settings import TARGET_PRESETS, RandomnessSettings, SamplerSettings
 from workbench.timing import race
-from workbench.timing.cases import READING, Contender, list_cases
-from workbench.timing.measure import measure
+from workbench.timing.cases import READING, Contender, list_cases, measure
 from workbench.timing.settings import TimingSettings
 
 
@@ -62,7 +61,7 @@ def test_the_default_table_passes_once_there_are_enough_draws():
     assert run_to(100, SamplerSettings).snapshot().report.verdict == "inconclusive"
     snapshot = run_to(100_000, SamplerSettings).snapshot((1, 2))
     assert snapshot.report.verdict == "pass"
-    assert snapshot.bars.target.tolist() == [0.5, 0.5, 0]
+    assert snapshot.bars.expected_probs.tolist() == [0.5, 0.5, 0]
     assert snapshot.bars.counts[2] == 0
     assert (snapshot.bars.low <= snapshot.bars.seen).all()
     assert (snapshot.bars.seen <= snapshot.bars.high).all()

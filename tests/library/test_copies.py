@@ -18,8 +18,8 @@ import workbench
 from tests.envs.own import doors
 from tests.library.subjects import MAKERS, WITHOUT_NOISE, play, used
 from tests.support import SEEDED
+from workbench.auditing.subjects.base import MisbehavedError
 from workbench.core.errors import SettingError
-from workbench.samplers.calling import MisbehavedError
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 

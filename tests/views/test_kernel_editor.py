@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support import wait_until
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 
 pytestmark = pytest.mark.browser
 

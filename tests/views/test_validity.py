@@ -14,7 +14,7 @@ from tests.support import wait_until
 from workbench.core.findings import Finding, Report
 from workbench.lessons.lesson import Condition
 from workbench.runs.writer import RunWriter
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 from workbench.views.sharing.pages import notebook_html
 from workbench.views.watched import verdict_of_watched
 

@@ -1,1 +1,1 @@
-"""Drives a sampler through the checks, counting beside the data."""
+"""The audit of a sampler: probes draw from a subject, and statistics judge the draws."""

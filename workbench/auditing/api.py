@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench.auditing.jobs.audit import AuditJob, audit_job
-from workbench.auditing.opening import seed_global_generators
+from workbench.auditing.job import AuditJob, audit_job
 from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report
 from workbench.core.job import Job
+from workbench.cuda.seeds import seed_global_generators
 from workbench.engine.isolation import run_isolated
 
 
@@ -33,7 +33,7 @@ def audit(target: Callable[..., Any] | str | os.PathLike[str], **options: Any) -
         settings = AuditSettings.from_values({**options, "own": "a function"})
         with _seeded(settings.seed):
             return _finish(AuditJob(settings, target))
-    settings = AuditSettings.of_target(os.fspath(target), options)
+    settings = AuditSettings.of_subject(os.fspath(target), options)
     if settings.names_server_files and not settings.names_a_recording:
         return run_isolated(settings).report
     return _finish(audit_job(settings))

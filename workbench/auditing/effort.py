@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from workbench.auditing.subjects import Draw
+from workbench.auditing.subjects.base import Draw
 
 Steps = Iterator[None]
 """Work that yields wherever it may be paused."""
@@ -17,7 +17,10 @@ _BATCH_DRAWS = 2**18  # stays in the cache between drawing and counting
 
 
 class Effort:
-    """If `draws` is given, the clock decides nothing, and a seed repeats the audit."""
+    """An audit's budget of seconds or draws, and how much of it is spent.
+
+    If `draws` is given, the clock decides nothing, and a seed repeats the audit.
+    """
 
     def __init__(self, seconds: float, draws: int | None) -> None:
         self._seconds, self._draws = seconds, draws
@@ -27,7 +30,7 @@ class Effort:
 
     @property
     def seconds(self) -> float:
-        """Spent working, so a pause costs the audit nothing."""
+        """The time spent working. A pause costs the audit nothing."""
         return self._worked + (time.perf_counter() - self._since if self._since else 0)
 
     @property
@@ -43,8 +46,8 @@ class Effort:
             self._worked, self._since = self.seconds, None
 
     @contextmanager
-    def resting(self) -> Iterator[None]:
-        """For compiling, which is no part of the effort."""
+    def not_counting(self) -> Iterator[None]:
+        """Leaves the time inside uncounted, as for compiling."""
         before = self.seconds
         try:
             yield
@@ -52,11 +55,11 @@ class Effort:
             self._worked -= self.seconds - before
 
     def start_again(self) -> None:
-        """For after the first call, which may have compiled."""
+        """Sets the clock back to 0. Call it after the first call, which may have compiled."""
         self._worked -= self.seconds
 
-    def rest(self, share: float) -> float:
-        """The last probe takes its share of the draws, or all the time that is left."""
+    def last_share(self, share: float) -> float:
+        """Returns the last probe's share: `share` of the draws, or all the time that is left."""
         return share if self._draws else max(share / 2, 1 - self.progress)
 
     def affords(self, draws: int, rate: float) -> bool:
@@ -80,7 +83,7 @@ class Effort:
         if self._draws:
             wanted = math.ceil(self._draws * share / cost / threads)
             left, deadline = min(left, max(wanted, rounds[0])), math.inf
-        batch, rested = 1, self.seconds
+        batch, yielded = 1, self.seconds
         while True:
             start = self.seconds
             take(draw(batch))
@@ -90,7 +93,7 @@ class Effort:
                 break
             affordable = batch * min(SLICE_SECONDS, deadline - now) / (now - start)
             batch = max(1, min(int(affordable), left, _BATCH_DRAWS // threads))
-            if now - rested > SLICE_SECONDS:
+            if now - yielded > SLICE_SECONDS:
                 yield
-                rested = self.seconds
+                yielded = self.seconds
         yield

@@ -1,21 +1,58 @@
 """What an audit has found so far, and how it becomes a report with one finding per cause."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.auditing.statistics.sequential import CONCLUSIVE_BIAS
-from workbench.auditing.statistics.stream_sample import CODES, StreamVerdict
+from workbench.auditing.statistics.streams import StreamVerdict
+from workbench.core.checks import Check
+from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding, Report
+from workbench.samplers.checks import (
+    BAD_OUTPUT,
+    BARRIER,
+    BIAS,
+    CHANGES_INPUT,
+    CORRELATED,
+    DUPLICATE,
+    FROZEN,
+    IMPOSSIBLE_ACTION,
+    LOG_PROB,
+    OUT_OF_BOUNDS,
+    OUT_OF_RANGE,
+    SERIAL,
+    SHIFTED,
+    STREAM_CHECKS,
+    TAIL,
+    UNWRITTEN_OUTPUT,
+)
 
 _GROSS_BIAS = 0.02
-_WRONG_TARGET = 0.1
+_WRONG_DISTRIBUTION = 0.1
 _COARSE_BIAS = 0.005
 _MILD_CAUSES = (None, "epsilon", "coarse-noise")  # these do not displace a more exact finding
-_STREAM_ORDER = ("frozen", "duplicate", "shifted", "serial", "correlated")
+
+POWER = Check(
+    code="audit.power",
+    severities=("note",),
+    commands=("audit",),
+    summary="The audit could have missed faults below this size.",
+    explanation="""
+        An audit that does not fail says what it would have caught 19 times in 20: the smallest
+        bias, the rarest impossible action and the weakest correlations. `data.power` has the
+        numbers. If the draws were too few to catch a bias of 0.01, the verdict is `inconclusive`.
+    """,
+    language="sh",
+    bad="workbench audit my.py:sample --draws 1000  # inconclusive",
+    good="workbench audit my.py:sample --seconds 60",
+)
 
 
 @dataclass
 class Evidence:
+    """The findings, the coverage and the statistical power of one audit so far."""
+
     findings: dict[str, Finding] = field(default_factory=dict)
     checked: list[str] = field(default_factory=list)
     not_checked: dict[str, str] = field(default_factory=dict)
@@ -28,28 +65,32 @@ class Evidence:
     pair_correlation: float = 1.0
     pooled_correlation: float = 1.0
 
-    def add(self, codes: list[str], *findings: Finding | None) -> None:
-        """The first finding of each code is kept."""
-        self.checked += [code for code in codes if code not in self.checked]
+    def add(self, checks: Iterable[Check], *findings: Finding | None) -> None:
+        """Records checks as made, and any findings. The first finding of each code is kept."""
+        self.checked += [check.code for check in checks if check.code not in self.checked]
         for finding in filter(None, findings):
             self.findings.setdefault(finding.code, finding)
 
-    def stop_before(self, *codes: str) -> None:
-        for code in codes:
-            if code in self.findings:
-                self.add([code])
-            elif code not in self.checked:
-                self.not_checked[code] = "the audit stopped at the first finding."
+    def skip(self, why: str, *checks: Check) -> None:
+        self.not_checked |= {check.code: why for check in checks}
+
+    def stop_before(self, *checks: Check) -> None:
+        """Records the checks that an audit which ended early did not get to."""
+        for check in checks:
+            if check.code in self.findings:
+                self.add([check])
+            elif check.code not in self.checked:
+                self.skip("the audit stopped at the first finding.", check)
 
     def add_streams(self, verdict: StreamVerdict, sets_power: bool) -> None:
-        self.add(CODES, verdict.finding)
+        self.add(STREAM_CHECKS, verdict.finding)
         if sets_power:
             self.pooled_correlation = verdict.pooled_correlation
             self.pair_correlation = verdict.pair_correlation or 1.0
 
-    def report(self, target: str, device: str, finished: bool, data: dict[str, Any]) -> Report:
+    def report(self, subject: str, device: str, finished: bool, data: dict[str, Any]) -> Report:
         report = Report(
-            "audit", target, device, self._with_rare(self._ordered()), list(self.checked)
+            "audit", subject, device, self._with_rare(self._ordered()), list(self.checked)
         )
         report.findings += sorted(self.remarks, key=lambda f: f.severity == "note")
         report.not_checked = dict(self.not_checked)
@@ -71,7 +112,7 @@ class Evidence:
         return report
 
     def _with_rare(self, findings: list[Finding]) -> list[Finding]:
-        """It is the proof of a finding with its code, or else the last of the errors."""
+        """Adds `rare` as the proof of a finding with its code, or else as the last error."""
         if not (rare := self.rare):
             return findings
         for at, seen in enumerate(findings):
@@ -82,30 +123,30 @@ class Evidence:
         return sorted([*findings, rare], key=lambda f: f.severity != "error")
 
     def _ordered(self) -> list[Finding]:
-        """The root cause, with what it also upsets folded into its evidence; then the rest."""
+        """Puts the root cause first, with what it also upsets folded into its evidence."""
         left = dict(self.findings)
 
-        def take(*codes: str) -> list[Finding]:
-            return [left.pop(code) for code in codes if code in left]
+        def take(*checks: Check) -> list[Finding]:
+            return [left.pop(check.code) for check in checks if check.code in left]
 
-        stopped = take(*(code for code in left if code.startswith("kernel.")))
-        stopped += take("sampler.bad-output", "sampler.changes-input")
-        streams = take(*(f"stream.{name}" for name in _STREAM_ORDER))
-        stray, impossible = take("sampler.out-of-range"), take("sampler.impossible-action")
-        bias, tail = take("sampler.bias"), take("sampler.tail")
+        stopped = take(OUT_OF_BOUNDS, UNWRITTEN_OUTPUT, BARRIER, RACE, CRASH, HANG)
+        stopped += take(BAD_OUTPUT, CHANGES_INPUT)
+        streams = take(FROZEN, DUPLICATE, SHIFTED, SERIAL, CORRELATED)
+        stray, impossible = take(OUT_OF_RANGE), take(IMPOSSIBLE_ACTION)
+        bias, tail = take(BIAS), take(TAIL)
         found = bias[0].evidence if bias else {}
         size, explained = found.get("largest", 0), found.get("cause") not in _MILD_CAUSES
-        # Memory in a stream cannot move pooled frequencies far; a wrong target can look like it.
-        only_memory = [f.evidence.keys() >= {"lag"} and f.code == "stream.serial" for f in streams]
-        if size > _WRONG_TARGET and only_memory == [True]:
+        # Memory in a stream cannot move pooled frequencies far; a wrong row can look like memory.
+        only_memory = [f.evidence.keys() >= {"lag"} and f.code == SERIAL.code for f in streams]
+        if size > _WRONG_DISTRIBUTION and only_memory == [True]:
             causes = [bias + impossible + tail + streams, stray]
         elif streams:
             # Shared randomness upsets frequencies, but cannot make an impossible action.
             causes = [streams + bias + tail, stray + impossible]
         elif stray:
-            causes = [stray + impossible + bias + tail + take("sampler.log-prob")]
+            causes = [stray + impossible + bias + tail + take(LOG_PROB)]
         elif explained or (size > _GROSS_BIAS and not impossible):
-            causes = [bias + impossible + tail + take("sampler.log-prob")]
+            causes = [bias + impossible + tail + take(LOG_PROB)]
         elif size < _COARSE_BIAS:
             causes = [impossible + tail + bias]
         else:
@@ -117,7 +158,7 @@ class Evidence:
 def _fold(cause: Finding, consequences: list[Finding]) -> Finding:
     also = [{"code": finding.code, "message": finding.message} for finding in consequences]
     explanation = next((f for f in consequences if f.evidence.get("cause") == "epsilon"), None)
-    if explanation and cause.code == "sampler.impossible-action":
+    if explanation and cause.code == IMPOSSIBLE_ACTION.code:
         cause = replace(
             cause, message=f"{cause.message} {explanation.message}", fix=explanation.fix
         )
@@ -138,4 +179,4 @@ def _power_note(report: Report, rarest: float | None, evidence: Evidence) -> Fin
         if report.conclusive
         else f"That is too few to rule out a bias of {CONCLUSIVE_BIAS}: raise draws or seconds."
     )
-    return Finding("audit.power", "note", message, fix)
+    return POWER.note(message, fix)

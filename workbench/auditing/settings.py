@@ -10,11 +10,11 @@ import param
 from workbench.core.errors import SettingError
 from workbench.core.findings import Report
 from workbench.core.settings import Settings
-from workbench.samplers.settings import KERNEL_OPTIONS, DrawSettings, name_target
+from workbench.samplers.settings import KERNEL_OPTIONS, DrawSettings, subject_setting
 
 
 class AuditSettings(DrawSettings):
-    job = "workbench.auditing.jobs.audit:audit_job"
+    job = "workbench.auditing.job:audit_job"
     reports_a_crash = True
 
     seconds = param.Number(10.0, bounds=(0.1, 86_400), label="Seconds", doc="How long to draw for.")
@@ -35,12 +35,12 @@ class AuditSettings(DrawSettings):
         return cls.from_values(shared)
 
     @classmethod
-    def of_target(cls, target: str, options: Mapping[str, Any]) -> "AuditSettings":
-        """For what the command, or `workbench.audit`, was given."""
-        settings = cls.from_values(kernel_options_as_text(options) | name_target(target))
+    def of_subject(cls, subject: str, options: Mapping[str, Any]) -> "AuditSettings":
+        """Returns the settings for what the command, or `workbench.audit`, was given."""
+        settings = cls.from_values(kernel_options_as_text(options) | subject_setting(subject))
         for name in KERNEL_OPTIONS:
             if getattr(settings, name) and not settings.kernel_file:
-                raise SettingError(name, f"it is for file.cu:kernel, and {target} is none.")
+                raise SettingError(name, f"it is for file.cu:kernel, and {subject} is none.")
         return settings
 
     @property
@@ -62,7 +62,7 @@ class AuditSettings(DrawSettings):
         return False
 
     def empty_report(self) -> Report:
-        return Report("audit", self.target_name, "unknown")
+        return Report("audit", self.subject_name, "unknown")
 
     def command_words(self) -> list[str]:
         return self.audit_words(self.flag_names())
@@ -73,7 +73,7 @@ class AuditSettings(DrawSettings):
 
 
 def kernel_options_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
-    """A call or a command may give them as numbers, paths, lists or, for macros, a dictionary."""
+    """Turns a kernel's options into text, from numbers, paths, lists or a dictionary of macros."""
     converted = dict(options)
     for name in KERNEL_OPTIONS:
         value = options.get(name, "")

@@ -12,7 +12,7 @@ class Bars:
     actions_per_bar: int
     counts: Array
     seen: Array
-    target: Array
+    expected_probs: Array
     low: Array
     high: Array
 
@@ -30,6 +30,8 @@ class PooledMap:
 
 @dataclass(frozen=True)
 class SamplerSnapshot(Snapshot):
+    """What the Sampler view draws: one thread's bars, all threads' deviations, and the error."""
+
     shape: tuple[int, int, int]
     draws: int
     focus: Focus
@@ -46,6 +48,8 @@ class SamplerSnapshot(Snapshot):
 
 @dataclass(frozen=True)
 class RandomnessSnapshot(Snapshot):
+    """What the Randomness view draws: recent draws, and each statistic beside its bound."""
+
     shape: tuple[int, int, int]
     draws: int
     raster: Array

@@ -28,7 +28,7 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
     from workbench.cli.output import Output
     from workbench.engine.isolation import run_isolated
 
-    settings = AuditSettings.of_target(target, given(flags))
+    settings = AuditSettings.of_subject(target, given(flags))
     output = Output(json_path, settings=settings)
     with output.progress() as show:
         snapshot = run_isolated(settings, show)

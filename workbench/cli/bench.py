@@ -73,7 +73,7 @@ def _timings(snapshot: "TimingSnapshot") -> "Table":
 
 
 def _comparisons(snapshot: "TimingSnapshot") -> "Table":
-    table = _table("Work", "Against", "Speed-up", "Goal")
+    table = _table("Work", "Against", "Ours is")
     for row in snapshot.comparisons:
-        table.add_row(row.work, row.rival, f"{row.ratio:.1f}×", row.outcome)
+        table.add_row(row.work, row.rival, row.speed)
     return table

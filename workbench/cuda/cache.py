@@ -79,7 +79,7 @@ def _store(path: Path, content: bytes, source: str) -> Path:
 
 
 def _make_room(folder: Path, needed: int) -> None:
-    """For two more files. Those unused for longest go first, and only ours."""
+    """Makes room for two more files, by deleting those of ours that were unused for longest."""
     remove_abandoned(folder, PARTIALS)
     files = []
     for entry in list(os.scandir(folder)):
@@ -101,7 +101,7 @@ def _is_intact(path: Path) -> bool:
 
 
 def _encoded(text: str) -> bytes:
-    """A path in it need not be valid Unicode."""
+    """Encodes text whose paths need not be valid Unicode."""
     return text.encode(errors="backslashreplace")
 
 

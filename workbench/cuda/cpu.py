@@ -14,7 +14,7 @@ import torch
 from workbench.core.errors import DeviceError
 from workbench.core.memory import free_memory
 from workbench.cuda.entry import ENTRY
-from workbench.cuda.host_compiler import build_library, processor
+from workbench.cuda.host_compiler import build_library
 from workbench.cuda.signature import Kernel
 from workbench.cuda.target import Runner, Target
 
@@ -23,12 +23,15 @@ _PARALLEL_WORK = 100_000
 
 
 class CpuTarget(Target):
+    """Runs kernels as shared libraries, on torch's pool of threads."""
+
     thread_per_item = False
 
     def __init__(self) -> None:
         self.kind = self.name = "cpu"
         self.device = torch.device("cpu")
-        self.label = f"CPU ({processor()['model name']})"
+        processor = torch.cpu.get_capabilities()
+        self.label = f"CPU ({processor.get('cpu_name') or processor['architecture']})"
 
     def runner(self, kernel: Kernel, count: int) -> Runner:
         entry = _load(kernel)
@@ -53,7 +56,7 @@ class CpuTarget(Target):
 
 @contextmanager
 def cpu_threads(count: int) -> Iterator[None]:
-    """For torch and our kernels alike: they share one pool."""
+    """Sets the number of threads for torch and our kernels, which share one pool."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -78,7 +81,7 @@ def _load(kernel: Kernel) -> Any:
 
 @functools.cache
 def _torch_parallel_for() -> int:
-    """The address of torch's parallel loop. If a build lacks it, 0: one thread then works."""
+    """Returns the address of torch's parallel loop, or 0 if it has none and one thread must do."""
     for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
         if path.suffix in (".so", ".dylib", ".dll"):
             function = getattr(ctypes.CDLL(str(path)), "torch_parallel_for", None)

@@ -24,6 +24,8 @@ KNOWN_WORDS = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 
 
 class Choice(NamedTuple):
+    """The device that was chosen, and the reason if it is not the GPU."""
+
     target: Target
     why_not_gpu: str = ""
     """Set when "auto" chose the CPU."""
@@ -73,7 +75,7 @@ def random_words(target: Target, count: int, seed: int = 0, counter: int = 0) ->
 
 @functools.cache
 def _open_gpu(index: int) -> Target | str:
-    """The GPU once it has run a kernel correctly, or else what went wrong."""
+    """Returns the GPU once it has run a kernel correctly, or else what went wrong."""
     try:
         target = gpu.GpuTarget(index)
         words = random_words(target, 4)

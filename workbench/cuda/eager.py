@@ -47,7 +47,7 @@ def eager(method: _Method) -> _Method:
 
 
 def require_eager(what: str) -> None:
-    """A mode that only observes, as `workbench watch` has, computes real values and is let be."""
+    """Raises under a tracer. A mode that only observes, as `watch`'s does, is allowed."""
     if not torch.compiler.is_dynamo_compiling() and (tracer := _tracer()):
         raise TracingError(
             f"{what} cannot be used under {tracer}: torch cannot see into its kernels. "

@@ -70,7 +70,7 @@ def import_pycuda() -> Any:
 
 
 def _stream_handle(index: int) -> int:
-    """Of torch's current stream. Triton asks the same way: the public one builds an object."""
+    """Returns torch's current stream, as Triton does: the public call builds an object."""
     raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return int(raw(index) if raw else torch_cuda.current_stream(index).cuda_stream)
 
@@ -80,6 +80,8 @@ def _tensor_device(index: int) -> torch.device:
 
 
 class GpuTarget(Target):
+    """Runs kernels on one GPU, in the context that torch uses."""
+
     thread_per_item = True
 
     def __init__(self, index: int) -> None:
@@ -154,7 +156,7 @@ class GpuTarget(Target):
         return torch_cuda.mem_get_info(self._index)[0] + cached
 
     def load(self, owner: object, cubin: Path, names: Sequence[str]) -> list[Any]:
-        """Keep the list, not its functions: it is emptied when the module must go."""
+        """Loads a module's functions. Keep the list itself, which is emptied on unloading."""
         with self._current():
             module = self._driver.module_from_buffer(cubin.read_bytes())
             self._functions[owner] = [module.get_function(name) for name in names]
@@ -173,7 +175,7 @@ class GpuTarget(Target):
         block: Triple,
         shared_bytes: int = 0,
     ) -> None:
-        """`layout` is the `struct` format of the values."""
+        """Launches a loaded function. `layout` is the `struct` format of the values."""
         stream = self._begin_launch()
         try:
             function.prepare(layout)
@@ -189,7 +191,7 @@ class GpuTarget(Target):
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """PyCUDA aborts the process if a thread ends with a context pushed, so none stays so."""
+        """Pushes the context for a while. PyCUDA aborts if a thread ends with one pushed."""
         try:
             self._context.push()
             try:

@@ -12,6 +12,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from workbench.core.errors import DeviceError
 from workbench.core.scratch import ScratchFolder
 from workbench.cuda.cache import cached_build
@@ -39,6 +41,8 @@ FLAGS = (
 
 @dataclass(frozen=True)
 class Compiler:
+    """A C++ compiler's command, and the file whose size and time tell its version."""
+
     command: tuple[str, ...]
     program: Path
 
@@ -67,7 +71,7 @@ def find_compiler() -> Compiler:
 
 
 def working_compiler() -> Compiler:
-    """For a user's source, whose errors must not be mistaken for those of a broken CXX."""
+    """Finds the compiler and tests CXX, so that its faults are not blamed on the user's source."""
     compiler = find_compiler()
     if _chosen_command():
         _require_cpp(compiler)
@@ -88,7 +92,7 @@ def _require_cpp(compiler: Compiler) -> None:
 
 
 def _chosen_command() -> list[str]:
-    """CXX is a program's path, perhaps with spaces, or a command as a shell would read it."""
+    """Reads CXX: a program's path, perhaps with spaces, or a command as a shell would split it."""
     text = os.environ.get("CXX", "").strip()
     try:
         return [text] if text and _which(text) else shlex.split(text)
@@ -97,27 +101,15 @@ def _chosen_command() -> list[str]:
 
 
 def _which(name: str) -> str | None:
-    """A whole path, since builds run in a folder of their own."""
+    """Finds a program's absolute path, since builds run in a folder of their own."""
     found = shutil.which(name)
     return found and str(Path(found).absolute())
 
 
-@functools.cache
-def processor() -> dict[str, str]:
-    """The first processor's fields in /proc/cpuinfo, where there is one."""
-    try:
-        with Path("/proc/cpuinfo").open(errors="replace") as file:
-            lines = file.read(16384).split("\n\n")[0].splitlines()
-    except OSError:
-        lines = []
-    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    fields.setdefault("model name", platform.processor() or platform.machine())
-    return fields
-
-
 def build_library(kernel: Kernel) -> Path:
     compiler, source = find_compiler(), cpu_source(kernel)
-    cpu = [processor().get(key) for key in ("model name", "flags", "Features", "CPU part")]
+    # A native build depends on the processor's name and instruction sets, but not on its counts.
+    cpu = sorted(item for item in torch.cpu.get_capabilities().items() if type(item[1]) is not int)
     toolchain = f"{compiler.identity} {FLAGS} {cpu}"
     return cached_build(
         kernel.function, _SUFFIX, source, toolchain, lambda: _compile(compiler, source, kernel)

@@ -241,7 +241,7 @@ class LaunchCache(dict[Any, Any]):
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
-    """A subclass that dispatches its own operations keeps its values elsewhere, or has none."""
+    """Whether a tensor owns its values. A subclass with its own dispatch keeps them elsewhere."""
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
         return False
     end = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()

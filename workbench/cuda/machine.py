@@ -48,12 +48,14 @@ class CType(NamedTuple):
 
 
 class Geometry(NamedTuple):
+    """The grid, the block and the shared memory of a launch."""
+
     grid: Triple
     block: Triple
     shared_bytes: int | None
-    """None gives all that a block may have."""
+    """Bytes of dynamic shared memory. With None, a block gets all that it may have."""
     working_threads: int
-    """Those beyond may be there only to fill a block."""
+    """How many threads have a row. Any more are there only to fill a block."""
 
     @property
     def threads(self) -> int:
@@ -62,26 +64,32 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Launches:
+    """A request for a series of launches of one kernel."""
+
     entry: int
     geometry: Geometry
     words: NDArray[np.uint64]
     """A row for each launch: which random number to replace, with what, and then the arguments."""
-    patience: float
+    timeout: float
     """Seconds that one block may take."""
     careful: int = 0
-    """So many launches are also searched for races, which is slower."""
+    """How many of the first launches are also searched for races, which is slower."""
 
 
 @dataclass
 class Outcome:
+    """What a series of launches wrote, and what the machine noticed meanwhile."""
+
     outputs: NDArray[np.uint8] | None
-    """[launches, bytes]: the outputs in the order of their allocation. None after a fault."""
+    """[launches, bytes]: the outputs in the order of their allocation, or None after a fault."""
     events: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What was noticed, by kind, in order. A fault comes last."""
     numbers_drawn: int = 0
 
 
 class Machine(Protocol):
+    """A place where the user's kernel runs, with memory of its own: a GPU, or the emulator."""
+
     def signature(self, entry: int) -> list[CType]: ...
 
     def allocate(self, name: str, use: Use, size: int, element: int) -> int:

@@ -50,7 +50,7 @@ def memory_limit(target: "Target") -> int:
 
 
 def require_memory(target: "Target", needed: int, what: str, setting: str) -> None:
-    """`setting` is the one that the user should lower."""
+    """Refuses work that needs too many bytes. `setting` is the one that the user should lower."""
     limit, whose = memory_limit(target), f"on {target.label}"
     if ration := _ration.get():
         ration.claimed += needed

@@ -17,6 +17,8 @@ FLAGS = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
 
 
 class Compiled(NamedTuple):
+    """What NVRTC made of a source."""
+
     cubin: bytes
     """Empty if it did not compile."""
     ptx: str

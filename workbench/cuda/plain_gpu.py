@@ -16,9 +16,8 @@ from workbench.cuda.cache import cached_build
 from workbench.cuda.gpu import GpuTarget
 from workbench.cuda.machine import UNWRITTEN, CType, Launches, Outcome, Use
 from workbench.cuda.nvrtc import Compiled, compile_source, nvrtc_version
-from workbench.cuda.source.headers import find_header, nvidia_folders
+from workbench.cuda.source.compiler import CompileError, compile_error, find_header, nvidia_folders
 from workbench.cuda.source.program import Program
-from workbench.cuda.source.tools import CompileError, compile_error
 
 _HEADERS = Path(__file__).parent / "source"
 _DEVICE_LIBRARIES = r"cub/|cuda/|cooperative_groups|cuda_(fp|bf)|mma\.h|math_constants\.h"
@@ -83,7 +82,10 @@ def build_module(program: Program, architecture: str) -> tuple[Path, list[str]]:
 
 
 class PlainGpu:
-    """A GPU says little of a fault. Only a write just outside an array is traced, by its guard."""
+    """The `Machine` that runs the user's kernel on a GPU.
+
+    A GPU says little of a fault. Only a write just outside an array is traced, by a guard zone.
+    """
 
     def __init__(self, target: GpuTarget, program: Program) -> None:
         self._target, self._arrays = target, dict[int, _Array]()

@@ -4,10 +4,12 @@ import ctypes
 import multiprocessing
 import operator
 import os
+import random
 import secrets
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.core.errors import InputError, InputTypeError
@@ -30,6 +32,13 @@ def require_seed(seed: Any) -> int:
 
 def system_seed() -> int:
     return secrets.randbits(63)
+
+
+def seed_global_generators(seed: int) -> None:
+    """Seeds the generators of Python, NumPy and torch, which a user's code may draw from."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
 
 
 def this_process() -> str:
@@ -55,7 +64,7 @@ class Seed:
         _seeds.add(self)
 
     def use(self, seed: int | None) -> None:
-        """None takes one from the system."""
+        """Sets the seed. Without one, it is taken from the system."""
         number = system_seed() if seed is None else require_seed(seed)
         self._words[0] = (number + _WORD // 2) % _WORD - _WORD // 2
         self.unseeded = seed is None

@@ -22,6 +22,8 @@ _SCALAR_FORMATS = {torch.int32: "i", torch.int64: "q", torch.float32: "f"}
 
 @dataclass(frozen=True)
 class Scalar:
+    """A number that is passed by value."""
+
     name: str
     dtype: torch.dtype
 

@@ -14,7 +14,10 @@ Runner = Callable[..., int]
 
 
 class Target(Protocol):
-    """A process has one for each device, so a copy or a pickle holds only its name."""
+    """A device that runs our kernels: the CPU or one GPU.
+
+    A process has one for each device, so a copy or a pickle holds only its name.
+    """
 
     kind: str
     """Either cpu or cuda."""

@@ -4,38 +4,59 @@ import platform
 from collections.abc import Callable
 from importlib import metadata
 
+import numpy as np
 import torch
 
 from workbench import __version__
+from workbench.auditing.counting import ActionCounts
+from workbench.auditing.statistics.frequencies import Frequencies
+from workbench.auditing.subjects.opening import open_subject
+from workbench.core.checks import Check
 from workbench.core.errors import DeviceError
-from workbench.core.findings import Finding, Report, Severity
+from workbench.core.findings import Report, Severity
 from workbench.cuda import gpu
 from workbench.cuda.cache import cache_folder
-from workbench.cuda.devices import cpu_target, gpu_target
+from workbench.cuda.devices import KNOWN_WORDS, Choice, cpu_target, gpu_target, random_words
 from workbench.cuda.host_compiler import find_compiler
 from workbench.cuda.nvrtc import nvrtc_version
 from workbench.cuda.target import Target
-from workbench.doctor.self_check import check_against, check_alone
+from workbench.doctor.checks import (
+    BUILD_FAILED,
+    GPU_DIFFERS,
+    GPU_FAILED,
+    NO_COMPILER,
+    NO_DRIVER,
+    NO_GPU,
+    NO_NVRTC,
+    NO_PYCUDA,
+    WRONG_RESULT,
+)
+from workbench.envs.registry import make_env
+from workbench.learn.returns import advantages
+from workbench.samplers.categorical import Sampler
+from workbench.samplers.settings import DrawSettings
+
+_ROWS = 1500  # more than one block, and no multiple of a block or a tile
 
 
 def examine(device: str = "auto") -> Report:
     installed, missing = _survey()
     gpu_device = None
-    if device != "cpu" and not missing.keys() - {"device.no-compiler"}:
+    if device != "cpu" and not missing.keys() - {NO_COMPILER}:
         try:
             gpu_device = gpu_target(None)
         except DeviceError as error:
-            missing["device.gpu-failed"] = str(error)
-    cpu_device = None if "device.no-compiler" in missing else cpu_target()
+            missing[GPU_FAILED] = str(error)
+    cpu_device = None if NO_COMPILER in missing else cpu_target()
     chosen = gpu_device or (cpu_device if device != "cuda" else None)
 
     report = Report("doctor", "this machine", chosen.kind if chosen else "none")
-    for code, message in missing.items():
-        needed = device == "cuda" if code != "device.no-compiler" else device != "cuda"
+    for check, message in missing.items():
+        needed = device == "cuda" if check is not NO_COMPILER else device != "cuda"
         severity: Severity = "error" if needed and not chosen else "note"
         if severity == "note" and device != "cpu" and installed["NVIDIA driver"]:
             severity = "warning"
-        report.findings.append(Finding(code, severity, message))
+        report.findings.append(check.finding(severity, message))
     outcomes = _self_check(report, cpu_device, gpu_device)
     report.findings.sort(key=lambda finding: finding.severity != "error")
     report.data = {
@@ -46,27 +67,27 @@ def examine(device: str = "auto") -> Report:
     return report
 
 
-def _survey() -> tuple[dict[str, str | None], dict[str, str]]:
-    """Each part's version, and for each missing one its finding code and how to mend it."""
+def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
+    """Returns each part's version, and for each missing part its check and how to mend it."""
     installed: dict[str, str | None] = {
         "workbench": __version__,
         "Python": platform.python_version(),
         "torch": torch.__version__,
         "Kernel cache": str(cache_folder()),
     }
-    parts: list[tuple[str, str, Callable[[], str]]] = [
-        ("C++ compiler", "device.no-compiler", lambda: " ".join(find_compiler().command)),
-        ("NVIDIA driver", "device.no-driver", lambda: f"for CUDA {gpu.driver_version()}"),
-        ("GPU in torch", "device.no-gpu", lambda: f"{gpu.torch_gpus()[0]} found"),
-        ("PyCUDA", "device.no-pycuda", lambda: _pycuda(installed["NVIDIA driver"] is not None)),
-        ("NVRTC", "device.no-nvrtc", nvrtc_version),
+    parts: list[tuple[str, Check, Callable[[], str]]] = [
+        ("C++ compiler", NO_COMPILER, lambda: " ".join(find_compiler().command)),
+        ("NVIDIA driver", NO_DRIVER, lambda: f"for CUDA {gpu.driver_version()}"),
+        ("GPU in torch", NO_GPU, lambda: f"{gpu.torch_gpus()[0]} found"),
+        ("PyCUDA", NO_PYCUDA, lambda: _pycuda(installed["NVIDIA driver"] is not None)),
+        ("NVRTC", NO_NVRTC, nvrtc_version),
     ]
     missing = {}
-    for name, code, look in parts:
+    for name, check, look in parts:
         try:
             installed[name] = look()
         except DeviceError as error:
-            installed[name], missing[code] = None, str(error)
+            installed[name], missing[check] = None, str(error)
     return installed, missing
 
 
@@ -84,15 +105,63 @@ def _self_check(report: Report, cpu: Target | None, card: Target | None) -> dict
     outcomes: dict[str, bool] = {}
     try:
         for target in filter(None, (cpu, card)):
-            outcomes |= check_alone(target)
+            outcomes |= _check_alone(target)
         if cpu and card:
-            outcomes |= check_against(card, cpu)
+            outcomes |= _check_against(card, cpu)
     except DeviceError as error:
-        report.findings.append(Finding("device.build-failed", "error", str(error)))
-    report.checked = ["device.wrong-result"] if outcomes else []
+        report.findings.append(BUILD_FAILED.error(str(error)))
+    report.checked = [WRONG_RESULT.code] if outcomes else []
     if not (cpu and card):
-        report.not_checked["device.gpu-differs"] = "this needs a working GPU and a C++ compiler."
+        report.not_checked[GPU_DIFFERS.code] = "this needs a working GPU and a C++ compiler."
     for name in (name for name, passed in outcomes.items() if not passed):
         fix = f"Delete {cache_folder()} and try again. If it stays, report it with this output."
-        report.findings.append(Finding("device.wrong-result", "error", f"Failed: {name}.", fix))
+        report.findings.append(WRONG_RESULT.error(f"Failed: {name}.", fix))
     return outcomes
+
+
+def _check_alone(target: Target) -> dict[str, bool]:
+    return {
+        f"Philox's known answers on {target.label}": random_words(target, 4) == KNOWN_WORDS,
+        f"Sampled frequencies on {target.label}": _frequencies_fit(target),
+    }
+
+
+def _check_against(target: Target, reference: Target) -> dict[str, bool]:
+    """Runs every kind of kernel on both devices. Results must be identical, bit for bit."""
+    scenarios: dict[str, Callable[[Target], torch.Tensor]] = {
+        "Actions": _actions,
+        "CartPole episodes": _episodes,
+        "Advantages": _advantages,
+    }
+    return {
+        f"{name} on {target.label} equal the CPU's": torch.equal(run(target).cpu(), run(reference))
+        for name, run in scenarios.items()
+    }
+
+
+def _frequencies_fit(target: Target) -> bool:
+    probs = np.tile([0.125, 0.0, 0.5, 0.375], (4, 4, 1))
+    counts = ActionCounts(target, *probs.shape)
+    counts.add(open_subject(DrawSettings.from_values({}), Choice(target)).bind(probs)(2000))
+    return not Frequencies(*counts.read(), probs, counts.draws).findings()
+
+
+def _uniform(target: Target, *shape: int) -> torch.Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(target.device)
+
+
+def _actions(target: Target) -> torch.Tensor:
+    sampler = Sampler(1, target.name)
+    narrow, wide = _uniform(target, _ROWS, 4), _uniform(target, _ROWS, 100)
+    return torch.stack([sampler.sample(narrow), sampler.sample(logits=wide, mask=wide > 0.5)])
+
+
+def _episodes(target: Target) -> torch.Tensor:
+    env = make_env("cartpole", _ROWS, 2, target.name)
+    env.reset()
+    return torch.stack([env.step((noise > 0.5).int())[0] for noise in _uniform(target, 50, _ROWS)])
+
+
+def _advantages(target: Target) -> torch.Tensor:
+    rewards, values, following, ends = _uniform(target, 4, 16, _ROWS)
+    return advantages(target, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)

@@ -1,6 +1,26 @@
-"""The samplers that can be chosen by name."""
+"""The samplers that can be chosen by name, and the example kernel that the page's editor shows."""
 
+from pathlib import Path
 from typing import NamedTuple
+
+from workbench.core.common_checks import CRASH, HANG, RACE
+from workbench.samplers.checks import (
+    BAD_INPUT,
+    BARRIER,
+    BIAS,
+    CORRELATED,
+    DUPLICATE,
+    FROZEN,
+    IMPOSSIBLE_ACTION,
+    LAYOUT,
+    LOG_PROB,
+    OUT_OF_BOUNDS,
+    OUT_OF_RANGE,
+    SERIAL,
+    SHIFTED,
+    TAIL,
+    UNWRITTEN_OUTPUT,
+)
 
 OURS = "workbench"
 PLAIN = "plain"
@@ -10,6 +30,10 @@ CONTINUOUS = {
     "softsign": "Gaussian, squashed by softsign",
     "ou": "Ornstein–Uhlenbeck noise",
 }
+
+EDITOR_FILE = "editor.cu"
+MAX_SOURCE_BYTES = 1_000_000
+_EXAMPLE = Path(__file__).parents[1] / "cuda" / "example.cu"
 
 
 class Broken(NamedTuple):
@@ -28,66 +52,64 @@ def _bits(label: str, code: str, wrong: str) -> Broken:
 # Edits of cuda/kernels/gallery.cu.
 BROKEN = {
     "shared-stream": _bits(
-        "environments share a stream", "stream.duplicate", "word(thread % agents, step)"
+        "environments share a stream", DUPLICATE.code, "word(thread % agents, step)"
     ),
-    "shifted-stream": _bits(
-        "one stream, at offsets", "stream.shifted", "word(0, step + 3 * thread)"
-    ),
+    "shifted-stream": _bits("one stream, at offsets", SHIFTED.code, "word(0, step + 3 * thread)"),
     "related-streams": _bits(
         "neighbours mirror each other",
-        "stream.correlated",
+        CORRELATED.code,
         "word(thread, step) % 8 ? word(thread, step) : ~word(thread ^ 1, step)",
     ),
-    "frozen-stream": _bits("the state is not stored", "stream.frozen", "word(thread, step * 0)"),
+    "frozen-stream": _bits("the state is not stored", FROZEN.code, "word(thread, step * 0)"),
     "stale-stream": _bits(
         "a number is sometimes reused",
-        "stream.serial",
+        SERIAL.code,
         "word(thread, step - (word(thread, step) % 8 == 0))",
     ),
     "softmax-twice": Broken(
         "softmax applied twice",
-        "sampler.bias",
+        BIAS.code,
         "return double(at(k));",
         "return double(wb::exp(at(k)));",
     ),
     "slight-bias": Broken(
         "a bias of 0.001",
-        "sampler.bias",
+        BIAS.code,
         "point = uniform * total;",
         "point = (uniform < 0.001 ? 1 - uniform : uniform) * total;",
     ),
     "missing-mass": Broken(
         "assumes that rows sum to 1",
-        "sampler.impossible-action",
+        IMPOSSIBLE_ACTION.code,
         "point = uniform * total;",
         "point = uniform;",
     ),
     "past-the-end": Broken(
         "runs past the last action",
-        "sampler.out-of-range",
+        OUT_OF_RANGE.code,
         "actions[thread] = action;",
         "actions[thread] = uniform < total ? action : width;",
     ),
     "coarse-noise": Broken(
         "eight bits of noise",
-        "sampler.tail",
+        TAIL.code,
         "uniform = (bits + 0.5) * 0x1p-32;",
         "uniform = ((bits >> 24) + 0.5) * 0x1p-8;",
     ),
     "ignores-strides": Broken(
         "ignores strides",
-        "sampler.layout",
+        LAYOUT.code,
         "return probs[thread * row_stride + k * column_stride];",
         "return probs[thread * width + k];",
     ),
     "wrong-log-prob": Broken(
         "returns p for log p",
-        "sampler.log-prob",
+        LOG_PROB.code,
         "log_probs[thread] = wb::log(weight(action) / total);",
         "log_probs[thread] = weight(action) / total;",
     ),
     "unchecked": Broken(
-        "accepts invalid rows", "sampler.bad-input", "return negative || !(total > 0);", "return 0;"
+        "accepts invalid rows", BAD_INPUT.code, "return negative || !(total > 0);", "return 0;"
     ),
 }
 
@@ -95,40 +117,40 @@ BROKEN = {
 BROKEN_KERNELS = {
     "no-bounds-test": Broken(
         "no bounds test",
-        "kernel.out-of-bounds",
+        OUT_OF_BOUNDS.code,
         "if (i >= threads) return;",
         "// every thread runs",
     ),
     "skips-a-write": Broken(
         "action 0 is never stored",
-        "kernel.unwritten",
+        UNWRITTEN_OUTPUT.code,
         "actions[i] = action;",
         "if (action) actions[i] = action;",
     ),
     "split-barrier": Broken(
         "a barrier in a branch",
-        "kernel.barrier",
+        BARRIER.code,
         "states[i] = state;",
         "states[i] = state; if (action) __syncthreads();",
     ),
     "shared-total": Broken(
         "threads share a variable",
-        "kernel.race",
+        RACE.code,
         "float total = 0;",
         "volatile __shared__ float total; total = 0;",
     ),
     "null-pointer": Broken(
         "a null pointer",
-        "kernel.crash",
+        CRASH.code,
         "const float* row = probs + i * k;",
         "const float* row = i ? probs + i * k : nullptr;",
     ),
     "endless-loop": Broken(
-        "an endless loop", "kernel.hang", "sum <= point; ++j) {", "sum <= point; j += row[j] > 0) {"
+        "an endless loop", HANG.code, "sum <= point; ++j) {", "sum <= point; j += row[j] > 0) {"
     ),
     "uniform-of-one": Broken(
         "forgets that a uniform can be 1",
-        "sampler.impossible-action",
+        IMPOSSIBLE_ACTION.code,
         "if (row[j] > 0) action = j;",
         "action = j;",
     ),
@@ -141,3 +163,8 @@ SAMPLERS = {
     **CONTINUOUS,
     **{name: f"Broken: {broken.label}" for name, broken in GALLERY.items()},
 }
+
+
+def example_source() -> str:
+    """A correct kernel: the editor starts with it, and the gallery breaks it."""
+    return _EXAMPLE.read_text(encoding="utf-8")

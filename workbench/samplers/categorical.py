@@ -256,7 +256,7 @@ class Sampler(Independent):
 
 
 def _kernel_type(dtype: torch.dtype) -> torch.dtype:
-    """Shorter floats convert to float32 exactly."""
+    """Returns the type that the kernel reads. Shorter floats convert to float32 exactly."""
     return dtype if dtype is torch.float64 else torch.float32
 
 

@@ -38,7 +38,7 @@ def gallery_kernel(name: str) -> Kernel:
 
 
 class GallerySampler:
-    """Reads its input where it lies, through the strides."""
+    """One of the gallery's kernels. It reads its input where it lies, through the strides."""
 
     def __init__(self, name: str, target: Target, seed: int) -> None:
         self._kernel, self._target = gallery_kernel(name), target

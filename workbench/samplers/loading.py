@@ -17,11 +17,11 @@ from workbench.core.findings import Where
 from workbench.core.frames import AUTHORS, Author
 
 
-def load_function(target: str) -> Callable[..., Any]:
-    """`file.py:function` or `module:function`. The name may be dotted, as in `agent.act`."""
-    place, colon, name = target.rpartition(":")
+def load_function(subject: str) -> Callable[..., Any]:
+    """Loads `file.py:function` or `module:function`. The name may be dotted, as `agent.act` is."""
+    place, colon, name = subject.rpartition(":")
     if not colon:
-        place, name = target, ""
+        place, name = subject, ""
     is_file = place.endswith(".py") or "/" in place or Path(place).is_file()
     try:
         module = _run_file(user_path(place)) if is_file else _import(place)
@@ -97,7 +97,7 @@ def users_line(error: BaseException) -> Where:
 
 
 def innermost_own_line(frames: Iterable[tuple[str, int | None]]) -> Where:
-    """`frames` start with the innermost. Libraries and the workbench are passed over."""
+    """Returns the first of the user's own lines among `frames`, which start with the innermost."""
     return next((Where(*frame) for frame in frames if AUTHORS[frame[0]] is Author.USER), Where())
 
 

@@ -9,8 +9,14 @@ import param
 
 from workbench.core.errors import InputError, SettingError, suggest
 from workbench.core.settings import Settings
-from workbench.samplers.catalogue import BROKEN_KERNELS, CONTINUOUS, OURS, SAMPLERS
-from workbench.samplers.kernel.examples import EDITOR_FILE, MAX_SOURCE_BYTES
+from workbench.samplers.catalogue import (
+    BROKEN_KERNELS,
+    CONTINUOUS,
+    EDITOR_FILE,
+    MAX_SOURCE_BYTES,
+    OURS,
+    SAMPLERS,
+)
 
 DEFAULT_TABLE = """\
 (.333,.333,.333) (.2,.5,.3) (.95,.02,.03) (.02,.95,.03) (.02,.03,.95) /
@@ -36,6 +42,8 @@ TARGET_PRESETS = {
 
 
 class DrawSettings(Settings):
+    """Which sampler to draw from, and how it is called: a built-in, a function or a kernel."""
+
     alternatives = ("sampler", "own", "source")
     not_flags = ("sampler", "own", "source", "kernel")
     repeatable = ("include", "define")
@@ -114,7 +122,7 @@ class DrawSettings(Settings):
         return bool(self.own or self.source)
 
     @property
-    def target_name(self) -> str:
+    def subject_name(self) -> str:
         return EDITOR_FILE if self.source else str(self.own or self.sampler)
 
     @property
@@ -134,7 +142,7 @@ class DrawSettings(Settings):
         return not self.is_plain_cuda
 
     @property
-    def kernel_patience(self) -> float:
+    def kernel_timeout(self) -> float:
         return float(self.timeout or 5)
 
     @property
@@ -146,7 +154,7 @@ class DrawSettings(Settings):
         if not self.names_server_files or self.names_a_recording:
             return super().time_limit
         if self.is_plain_cuda:  # The compiler and the emulator have limits of their own.
-            return 60 + 4 * self.kernel_patience
+            return 60 + 4 * self.kernel_timeout
         return max(self.timeout or 30.0, 5)  # The checks between calls need a moment too.
 
     @property
@@ -162,11 +170,11 @@ class DrawSettings(Settings):
         return -1.0 if self.low is None else self.low, 1.0 if self.high is None else self.high
 
     def command_words(self) -> list[str]:
-        """The audit of this sampler."""
+        """Returns the command that audits this sampler."""
         return self.audit_words(DrawSettings.flag_names())
 
     def audit_words(self, flags: list[str]) -> list[str]:
-        subject = self.target_name + (f":{self.kernel}" if self.kernel else "")
+        subject = self.subject_name + (f":{self.kernel}" if self.kernel else "")
         return ["audit", subject, *self.as_flags(flags)]
 
     def validate(self) -> None:
@@ -181,34 +189,34 @@ class DrawSettings(Settings):
 
 
 INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
-"""They describe the user's function, and mean nothing for a built-in one."""
+"""These describe the user's function, and mean nothing for a built-in one."""
 KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
 
 
 def _is_file(name: str) -> bool:
-    """Unlike Path's, it never raises, whatever the name."""
+    """Whether the name is a file's. Unlike `Path.is_file`, this never raises."""
     return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
 
 
-def name_target(target: str) -> dict[str, str]:
-    """The setting for what `workbench audit` was given."""
-    if target in SAMPLERS:
-        return {"sampler": target}
-    if ":" in target or target.endswith((".py", ".cu")) or _is_file(target):
-        return {"own": target}
-    if re.search(r"[./]", target):
-        near = sorted(file.name for file in Path(target).parent.glob("*.*"))[:30]
+def subject_setting(subject: str) -> dict[str, str]:
+    """Returns the setting and its value for what `workbench audit` was given."""
+    if subject in SAMPLERS:
+        return {"sampler": subject}
+    if ":" in subject or subject.endswith((".py", ".cu")) or _is_file(subject):
+        return {"own": subject}
+    if re.search(r"[./]", subject):
+        near = sorted(file.name for file in Path(subject).parent.glob("*.*"))[:30]
         raise InputError(
-            f"There is no file {target}. {suggest(Path(target).name, near) if near else ''}"
+            f"There is no file {subject}. {suggest(Path(subject).name, near) if near else ''}"
         )
     raise InputError(
-        f"{target!r} is not a built-in sampler, file.py:function or file.cu:kernel. "
-        + suggest(target, SAMPLERS)
+        f"{subject!r} is not a built-in sampler, file.py:function or file.cu:kernel. "
+        + suggest(subject, SAMPLERS)
     )
 
 
 class SamplerSettings(DrawSettings):
-    job = "workbench.auditing.jobs.sampler:SamplerJob"
+    job = "workbench.auditing.live:SamplerJob"
     plain_text = ("table",)
 
     table = param.String(
@@ -228,7 +236,7 @@ class SamplerSettings(DrawSettings):
 
 
 class RandomnessSettings(DrawSettings):
-    job = "workbench.auditing.jobs.randomness:RandomnessJob"
-    envs = param.Integer(8, bounds=(1, 10**9), label="Environments", doc="Copies of the world.")
+    job = "workbench.auditing.live:RandomnessJob"
+    envs = param.Integer(8, bounds=(1, 10**9), label="Environments", doc="Each has its own agents.")
     agents = param.Integer(8, bounds=(1, 10**9), label="Agents", doc="One thread each.")
     actions = param.Integer(4, bounds=(2, 256), label="Actions", doc="All equally likely.")

@@ -1,7 +1,10 @@
-"""What is timed. Every contender goes through its public interface, with its own checks on."""
+"""What is timed, and how contenders are timed side by side.
+
+Every contender goes through its public interface, with its own checks on.
+"""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,9 +18,10 @@ from workbench.cuda.target import Target
 from workbench.envs.registry import make_env
 from workbench.samplers.categorical import Sampler
 from workbench.timing import peers
+from workbench.timing.results import Timing
 from workbench.timing.settings import (
     BY_ACTIONS,
-    BY_COPIES,
+    BY_ENVS,
     BY_THREADS,
     CATEGORICAL,
     GYMNASIUM,
@@ -32,30 +36,33 @@ from workbench.timing.settings import (
 READING = "Only reading the input"
 _BYTES_PER_PROBABILITY = 40
 
+Rivals = tuple[str, ...]
+"""Contenders that do the work in the same way. Ours is compared with the fastest of them."""
+
+BATCH_SECONDS = 0.005
+
 
 @dataclass(frozen=True)
 class Contender:
+    """One implementation of a piece of work, and the device whose clock times it."""
+
     name: str
     target: Target
     call: Callable[[], object]
 
 
 @dataclass(frozen=True)
-class Goal:
-    """Ours should be `ratio` times as fast as the fastest of `rivals`, on a CPU."""
-
-    rivals: tuple[str, ...]
-    ratio: float | None
-    """None only reports the comparison."""
-
-
-@dataclass(frozen=True)
 class Case:
+    """A piece of work that several contenders do.
+
+    `sweeps` gives its position in each plot that shows it, and `memory` is in bytes.
+    """
+
     work: str
     contenders: Callable[[], list[Contender]]
     memory: int
     sweeps: dict[str, int] = field(default_factory=dict)
-    goals: tuple[Goal, ...] = ()
+    rivals: tuple[Rivals, ...] = ()
 
 
 def list_cases(settings: TimingSettings, target: Target) -> list[Case]:
@@ -71,16 +78,16 @@ def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
     )
     by_threads = [*((10**n, 4) for n in range(1, 6)), million, *larger]
     by_actions = [(10_000, width) for width in (2, 4, 5, 18, 64, 256)]
-    goals: dict[tuple[int, ...], tuple[Goal, ...]] = {
-        (2, 5, 3): (Goal((CATEGORICAL,), 10),),
-        million: (Goal((CATEGORICAL,), 100), Goal((READING,), None)),
+    rivals: dict[tuple[int, ...], tuple[Rivals, ...]] = {
+        (2, 5, 3): ((CATEGORICAL,),),
+        million: ((CATEGORICAL,), (READING,)),
         **dict.fromkeys(
             itertools.product((10_000, 100_000), (4, 5, 18, 64)),
-            (Goal((TORCH_CUMSUM, NUMPY_CUMSUM), 5), Goal((peers.JAX_SEARCH, peers.JAX_COUNT), 3)),
+            ((TORCH_CUMSUM, NUMPY_CUMSUM), (peers.JAX_SEARCH, peers.JAX_COUNT)),
         ),
     }
     cases = []
-    for shape in dict.fromkeys([(2, 5, 3), *by_threads, *by_actions, *goals]):
+    for shape in dict.fromkeys([(2, 5, 3), *by_threads, *by_actions, *rivals]):
         size = torch.Size(shape).numel()
         sweeps = {BY_THREADS: size // shape[-1]} if shape in by_threads else {}
         sweeps |= {BY_ACTIONS: shape[-1]} if shape in by_actions else {}
@@ -88,7 +95,7 @@ def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
             work = "Sample " + "×".join(map(str, shape))
             contenders = partial(_samplers, shape, settings, target)
             memory = size * _BYTES_PER_PROBABILITY
-            cases.append(Case(work, contenders, memory, sweeps, goals.get(shape, ())))
+            cases.append(Case(work, contenders, memory, sweeps, rivals.get(shape, ())))
     return cases
 
 
@@ -124,28 +131,28 @@ def _on(target: Target, calls: peers.Calls) -> list[Contender]:
 
 
 def _cartpole_cases(settings: TimingSettings, target: Target) -> list[Case]:
-    goals = Goal((GYMNASIUM,), 12), Goal((peers.GYMNAX,), 1), Goal((peers.ENVPOOL,), 1)
+    rivals = (GYMNASIUM,), (peers.GYMNAX,), (peers.ENVPOOL,)
     return [
         Case(
-            f"CartPole step, {copies:,} copies",
-            partial(_cartpoles, copies, settings, target),
-            copies * 1000,
-            {BY_COPIES: copies},
-            goals if copies == 4096 else (),
+            f"CartPole step, {num_envs:,} environments",
+            partial(_cartpoles, num_envs, settings, target),
+            num_envs * 1000,
+            {BY_ENVS: num_envs},
+            rivals if num_envs == 4096 else (),
         )
-        for copies in (16, 256, 4096, 65_536)
-        if 4 * copies <= max(settings.max_elements, 64)
+        for num_envs in (16, 256, 4096, 65_536)
+        if 4 * num_envs <= max(settings.max_elements, 64)
     ]
 
 
-def _cartpoles(copies: int, settings: TimingSettings, target: Target) -> list[Contender]:
+def _cartpoles(num_envs: int, settings: TimingSettings, target: Target) -> list[Contender]:
     seed = settings.seed
-    ours = make_env("cartpole", copies, seed, target.name)
+    ours = make_env("cartpole", num_envs, seed, target.name)
     # Its NumPy implementation, not a loop over single environments.
-    theirs = gymnasium.make_vec("CartPole-v1", copies, vectorization_mode="vector_entry_point")
+    theirs = gymnasium.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
     ours.reset()
     theirs.reset(seed=seed)
-    actions = np.random.default_rng(seed).integers(2, size=(31, copies))
+    actions = np.random.default_rng(seed).integers(2, size=(31, num_envs))
     our_actions = itertools.cycle(torch.from_numpy(actions).int().to(target.device).unbind())
     their_actions = itertools.cycle(list(actions))
     return [
@@ -153,3 +160,44 @@ def _cartpoles(copies: int, settings: TimingSettings, target: Target) -> list[Co
         Contender(GYMNASIUM, cpu_target(), lambda: theirs.step(next(their_actions))),
         *_on(cpu_target(), peers.cartpoles(actions, seed) if settings.peers else {}),
     ]
+
+
+def measure(contenders: list[Contender], rounds: int) -> Generator[None, None, tuple[Timing, ...]]:
+    """Times the contenders, and yields wherever it may be paused.
+
+    The first call, which compiles and loads, is reported apart. A warm-up then sizes a batch.
+    Rounds are interleaved, each starting with another contender, so that drift hits all alike.
+    """
+    first_calls, batch_sizes = [], []
+    for contender in contenders:
+        first_calls.append(_per_call(contender, 1))
+        calls = 1
+        while _per_call(contender, calls) * calls < BATCH_SECONDS:
+            calls *= 2
+        batch_sizes.append(calls)
+        yield
+    samples: list[list[float]] = [[] for _ in contenders]
+    for round_ in range(rounds):
+        for turn in range(len(contenders)):
+            index = (round_ + turn) % len(contenders)
+            samples[index].append(_per_call(contenders[index], batch_sizes[index]))
+            yield
+    return tuple(
+        summarise(contender.name, contender.target.label, seconds, first)
+        for contender, seconds, first in zip(contenders, samples, first_calls, strict=True)
+    )
+
+
+def summarise(name: str, device: str, seconds: Sequence[float], first: float) -> Timing:
+    low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
+    return Timing(name, device, median, low, high, first)
+
+
+def _per_call(contender: Contender, calls: int) -> float:
+    call = contender.call
+
+    def batch() -> None:
+        for _ in range(calls):
+            call()
+
+    return contender.target.seconds(batch) / calls

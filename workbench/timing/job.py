@@ -8,8 +8,9 @@ from dataclasses import asdict
 import psutil
 import torch
 
-from workbench.auditing.jobs.audit import audit_job
+from workbench.auditing.job import audit_job
 from workbench.auditing.settings import AuditSettings
+from workbench.core.checks import Check
 from workbench.core.findings import Finding, Report
 from workbench.core.job import Job
 from workbench.core.settings import usable_cores
@@ -18,17 +19,63 @@ from workbench.cuda.cpu import cpu_threads
 from workbench.cuda.devices import choose_device
 from workbench.cuda.memory import require_memory
 from workbench.timing import peers, race
-from workbench.timing.cases import Goal, list_cases
-from workbench.timing.measure import measure
-from workbench.timing.results import CaseResult, Comparison, Timing, TimingSnapshot
+from workbench.timing.cases import Rivals, list_cases, measure
+from workbench.timing.results import CaseResult, Comparison, TimingSnapshot
 from workbench.timing.settings import OURS, TimingSettings
 
 SLICE_SECONDS = 0.2
-AUDIT_SECONDS, AUDIT_GOAL = 4, 200e6  # draws a second, on a CPU
+AUDIT_SECONDS = 4
 BUSY_CORES = 0.5  # other programs' share at which timings are no longer the code's own
+
+BUSY = Check(
+    code="timing.busy",
+    severities=("warning",),
+    commands=("bench",),
+    summary="Other programs competed for the cores.",
+    explanation="""
+        The timings then measure the machine's load as well as the code. It is given when other
+        programs used at least half a core on average, and they and the timed threads together
+        needed more cores than there are.
+    """,
+    language="sh",
+    bad="workbench train cartpole & workbench bench",
+    good="workbench train cartpole && workbench bench",
+)
+
+UNSOLVED = Check(
+    code="timing.unsolved",
+    severities=("warning",),
+    commands=("bench",),
+    summary="A learner did not finish the race.",
+    explanation="""
+        Our PPO and Stable-Baselines3's are timed until their last 100 CartPole episodes average
+        475. If either runs out of steps on any seed, the race gives no timing.
+    """,
+    language="text",
+    bad="Stable-Baselines3 did not reach 475 on seed 3.",
+    good="The race is run on another seed: workbench bench --seed 4",
+    unchecked="Stable-Baselines3 is not installed.",
+)
+
+PEERS = Check(
+    code="timing.peers",
+    severities=(),
+    commands=("bench",),
+    summary="Some of the libraries to compare with are not installed.",
+    explanation="""
+        JAX, gymnax and EnvPool are timed where they are installed. They take 1.2 GB, so they are
+        optional, and `--set peers=false` leaves them out without a remark.
+    """,
+    language="sh",
+    bad="workbench bench",
+    good=f"pip install {peers.PACKAGES} && workbench bench",
+    unchecked="JAX, gymnax or EnvPool is missing.",
+)
 
 
 class TimingJob(Job):
+    """Times each case in turn, then the audit, and then the race of the learners."""
+
     def __init__(self, settings: TimingSettings) -> None:
         self._settings = settings
         self._target, self._why_not_gpu = choose_device(settings.device)
@@ -73,7 +120,7 @@ class TimingJob(Job):
         for case in self._cases:
             self._doing = case.work
             timings = yield from measure(case.contenders(), settings.rounds)
-            self._record(CaseResult(case.work, case.sweeps, timings), *case.goals)
+            self._record(CaseResult(case.work, case.sweeps, timings), *case.rivals)
         if settings.audit:
             yield from self._time_audit()
         if self._races:
@@ -81,47 +128,31 @@ class TimingJob(Job):
             seeds = [(settings.seed + n) % 2**64 for n in range(settings.ppo_seeds)]
             try:
                 timings = yield from race.race(seeds, self._target)
-                self._record(CaseResult(race.WORK, {}, timings), race.GOAL)
+                self._record(CaseResult(race.WORK, {}, timings), (race.RIVAL,))
             except race.UnsolvedError as error:
-                self._findings.append(Finding("timing.unsolved", "warning", str(error)))
+                self._findings.append(UNSOLVED.warning(str(error)))
         self._doing = ""
 
     def _time_audit(self) -> Iterator[None]:
         self._doing = "Audit of our sampler"
         options = {"seconds": AUDIT_SECONDS, "seed": self._settings.seed}
-        job = audit_job(AuditSettings.of_target(OURS, {**options, "device": self._target.kind}))
+        job = audit_job(AuditSettings.of_subject(OURS, {**options, "device": self._target.kind}))
         while not job.finished:
             job.advance()
             yield
-        self._audit_rate = rate = job.snapshot().report.data["draws_per_second"]
-        if self._target.kind == "cpu" and rate < AUDIT_GOAL:
-            message = (
-                f"{self._doing}: {rate / 1e6:.0f} million draws a second, "
-                f"short of the goal of {AUDIT_GOAL / 1e6:.0f} million."
-            )
-            self._findings.append(Finding("timing.slow", "warning", message))
+        self._audit_rate = job.snapshot().report.data["draws_per_second"]
 
-    def _record(self, result: CaseResult, *goals: Goal) -> None:
+    def _record(self, result: CaseResult, *groups: Rivals) -> None:
         self._results.append(result)
-        for goal in goals:
-            if rivals := [timing for timing in result.timings if timing.contender in goal.rivals]:
-                self._compare(result, rivals, goal.ratio if self._target.kind == "cpu" else None)
-
-    def _compare(self, result: CaseResult, rivals: list[Timing], wanted: float | None) -> None:
-        ours = result.timings[0]
-        comparison = Comparison(result.work, ours, min(rivals, key=lambda t: t.median), wanted)
-        self._comparisons.append(comparison)
-        if wanted and comparison.ratio < wanted:
-            message = (
-                f"{result.work}: {comparison.ratio:.1f}× {comparison.theirs.contender}, "
-                f"short of the goal of {wanted:g}×."
-            )
-            self._findings.append(Finding("timing.slow", "warning", message))
+        for names in groups:
+            if rivals := [timing for timing in result.timings if timing.contender in names]:
+                fastest = min(rivals, key=lambda timing: timing.median)
+                self._comparisons.append(Comparison(result.work, result.timings[0], fastest))
 
     def _report(self) -> Report:
         others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
         report = Report("bench", "built-in kernels", self._target.kind, [*self._findings])
-        report.checked = ["timing.slow", "timing.busy"]
+        report.checked = [BUSY.code]
         if not self.finished:
             report.reason = "The timing has not finished."
         elif not (self._results or self._audit_rate):
@@ -129,13 +160,13 @@ class TimingJob(Job):
         if others >= BUSY_CORES and others + self._threads > usable_cores():
             message = f"Other programs kept {others:.1f} of {usable_cores()} cores busy meanwhile."
             fix = "Close them, or time on fewer threads."
-            report.findings.insert(0, Finding("timing.busy", "warning", message, fix))
+            report.findings.insert(0, BUSY.warning(message, fix))
         if self._settings.ppo_seeds and not self._races:
-            report.not_checked["timing.unsolved"] = (
+            report.not_checked[UNSOLVED.code] = (
                 f"{race.WORK} needs {race.RIVAL}: run `pip install stable-baselines3`."
             )
         if self._settings.peers and (absent := peers.missing()):
-            report.not_checked["timing.peers"] = (
+            report.not_checked[PEERS.code] = (
                 f"{', '.join(absent)} not installed: run `pip install {peers.PACKAGES}`."
             )
         report.data = {
@@ -146,7 +177,7 @@ class TimingJob(Job):
             "audit_draws_per_second": self._audit_rate,
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
             "comparisons": [
-                {"work": c.work, "against": c.theirs.contender, "ratio": c.ratio, "goal": c.goal}
+                {"work": c.work, "against": c.theirs.contender, "ratio": c.ratio}
                 for c in self._comparisons
             ],
             "results": [

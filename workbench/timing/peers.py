@@ -21,7 +21,7 @@ def missing() -> list[str]:
 
 
 def samplers(table: NDArray[Any], seed: int) -> Calls:
-    """Two ways, because which is faster depends on the number of actions."""
+    """Returns two JAX samplers, because which is faster depends on the number of actions."""
     if not _installed("jax"):
         return {}
     jax = _import_jax()
@@ -41,20 +41,20 @@ def samplers(table: NDArray[Any], seed: int) -> Calls:
 
 
 def cartpoles(actions: NDArray[Any], seed: int) -> Calls:
-    """`actions` is [steps, copies], taken round and round."""
+    """Returns a step of each installed peer. Steps cycle through `actions`, [steps, num_envs]."""
     makers = {GYMNAX: _gymnax, ENVPOOL: _envpool}
     return {name: make(actions, seed) for name, make in makers.items() if _installed(name.lower())}
 
 
 def _gymnax(actions: NDArray[Any], seed: int) -> Callable[[], object]:
-    jax, copies = _import_jax(), actions.shape[1]
+    jax, num_envs = _import_jax(), actions.shape[1]
     env, rules = importlib.import_module("gymnax").make("CartPole-v1")
-    keys = jax.random.split(jax.random.key(seed % 2**32), copies)
+    keys = jax.random.split(jax.random.key(seed % 2**32), num_envs)
     _, state = jax.vmap(env.reset, (0, None))(keys, rules)
     upcoming = itertools.cycle([jax.numpy.asarray(row) for row in actions])
 
     def step_all(key: Any, state: Any, actions: Any) -> Any:
-        keys = jax.random.split(key, copies)
+        keys = jax.random.split(key, num_envs)
         return jax.vmap(env.step, (0, 0, 0, None))(keys, state, actions, rules)
 
     jitted = _with_fresh_keys(step_all, seed)
@@ -82,7 +82,7 @@ def _envpool(actions: NDArray[Any], seed: int) -> Callable[[], object]:
 
 
 def _with_fresh_keys(function: Callable[..., Any], seed: int) -> Callable[..., Any]:
-    """Compiled as one with the split of its key. A call waits for its result."""
+    """Compiles the function together with the split of its key. A call waits for its result."""
     jax = _import_jax()
     key = jax.random.key(seed % 2**32)
 

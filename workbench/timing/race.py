@@ -11,22 +11,20 @@ from workbench.cuda.target import Target
 from workbench.learn.on_policy.collecting import RECENT_EPISODES
 from workbench.learn.on_policy.settings import SOLVED_RETURN, TrainSettings
 from workbench.learn.ppo import PPO
-from workbench.timing.cases import Goal
-from workbench.timing.measure import summarise
+from workbench.timing.cases import summarise
 from workbench.timing.results import Timing
 from workbench.timing.settings import OURS
 
 WORK = f"PPO to {SOLVED_RETURN} on CartPole"
 RIVAL = "Stable-Baselines3"
-GOAL = Goal((RIVAL,), 15)
 MAX_STEPS = 1_000_000
 
 Learner = Iterator[bool]
-"""Does one update at a time, and yields whether it has arrived."""
+"""Does one update at a time, and yields whether it has solved the task."""
 
 
 class UnsolvedError(Exception):
-    pass
+    """A learner used up its steps without solving the task."""
 
 
 def rival_is_installed() -> bool:
@@ -34,7 +32,7 @@ def rival_is_installed() -> bool:
 
 
 def race(seeds: list[int], target: Target) -> Generator[None, None, tuple[Timing, ...]]:
-    """Set-up is on the clock; imports and compiling are not."""
+    """Times both learners on each seed. Set-up is on the clock; imports and compiling are not."""
     # Stable-Baselines3 itself advises the CPU for so small a network.
     learners: list[tuple[str, Target, Callable[[int], Learner]]] = [
         (OURS, target, lambda seed: _ours(seed, target)),

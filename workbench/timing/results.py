@@ -7,7 +7,7 @@ from workbench.core.snapshots import Snapshot, duration
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds per call: the median and quartiles over the rounds."""
+    """One contender's seconds per call: the median and the quartiles over the rounds."""
 
     contender: str
     device: str
@@ -23,7 +23,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class CaseResult:
-    """`sweeps` gives this case's position in each plot that shows it. Ours is the first timing."""
+    """The timings of one piece of work, ours first, and its position in each plot."""
 
     work: str
     sweeps: dict[str, int]
@@ -32,10 +32,11 @@ class CaseResult:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Our timing of one piece of work, beside a rival's."""
+
     work: str
     ours: Timing
     theirs: Timing
-    goal: float | None
 
     @property
     def ratio(self) -> float:
@@ -47,14 +48,15 @@ class Comparison:
         return self.theirs.contender + (f" on {self.theirs.device.split()[0]}" if elsewhere else "")
 
     @property
-    def outcome(self) -> str:
-        if self.goal is None:
-            return ""
-        return f"{self.goal:g}×, {'met' if self.ratio >= self.goal else 'missed'}"
+    def speed(self) -> str:
+        """How many times faster or slower ours is."""
+        return f"{self.ratio:.1f}× faster" if self.ratio >= 1 else f"{1 / self.ratio:.1f}× slower"
 
 
 @dataclass(frozen=True)
 class TimingSnapshot(Snapshot):
+    """The timings so far. `progress` runs from 0 to 1."""
+
     progress: float
     threads: int
     results: tuple[CaseResult, ...]

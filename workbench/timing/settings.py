@@ -8,7 +8,7 @@ from workbench.core.settings import Settings, usable_cores
 # The sweeps, each named after its horizontal axis.
 BY_THREADS = "threads (rows)"
 BY_ACTIONS = "actions K"
-BY_COPIES = "copies"
+BY_ENVS = "environments"
 
 OURS = "workbench"
 CATEGORICAL = "Categorical"
@@ -55,7 +55,7 @@ class TimingSettings(Settings):
 
 
 class BenchSettings(TimingSettings):
-    """The command times all that has a goal."""
+    """The command's settings. By default it times more than the view does."""
 
     max_elements = param.Integer(100_000 * 64)
     ppo_seeds = param.Integer(1)

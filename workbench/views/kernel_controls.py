@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 from workbench.core.findings import Finding
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import example_source
 from workbench.samplers.settings import KERNEL_OPTIONS
 from workbench.views.form import SettingsForm
 from workbench.views.kernel_editor import KernelEditor

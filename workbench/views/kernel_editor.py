@@ -11,7 +11,7 @@ from panel.custom import JSComponent
 
 from workbench.core.findings import Finding
 from workbench.engine.messages import Problem
-from workbench.samplers.kernel.examples import EDITOR_FILE
+from workbench.samplers.catalogue import EDITOR_FILE
 from workbench.views.assets import ASSETS
 from workbench.views.text import Text
 

@@ -222,15 +222,15 @@ class FrequencyPlots:
 def _bar_columns(bars: Bars) -> dict[str, Any]:
     step = bars.actions_per_bar
     x = np.arange(len(bars.seen)) * step + (step - 1) / 2
-    difference = (bars.seen - bars.target) * bars.counts.any()
-    below, above = bars.low - bars.target, bars.high - bars.target
+    difference = (bars.seen - bars.expected_probs) * bars.counts.any()
+    below, above = bars.low - bars.expected_probs, bars.high - bars.expected_probs
     return {
         "x": x,
         "left": x - 0.36 * step,
         "right": x + 0.36 * step,
         "count": bars.counts.astype(np.float64),
         "seen": bars.seen,
-        "target": bars.target,
+        "target": bars.expected_probs,
         "low": bars.low,
         "high": bars.high,
         "difference": difference,

@@ -116,7 +116,7 @@ class DrawingView(JobView):
             self._more.value = True
         broken = None if asked.names_server_files else GALLERY.get(asked.sampler)
         self._difference.show(f"− {broken.right}\n+ {broken.wrong}" if broken else "")
-        replaced = f"`{PurePath(asked.target_name).name}` runs in its place."
+        replaced = f"`{PurePath(asked.subject_name).name}` runs in its place."
         self._replaced.show(replaced if asked.names_server_files else "")
         # Only once the kernel has drawn, so that the two do not compete for the first result.
         if self._kernel.wants_an_audit and live.state in ("running", "finished", "failed"):

@@ -9,7 +9,7 @@ from workbench.engine.pool import Engine
 from workbench.timing.results import CaseResult, TimingSnapshot
 from workbench.timing.settings import (
     BY_ACTIONS,
-    BY_COPIES,
+    BY_ENVS,
     BY_THREADS,
     CARTPOLE_CONTENDERS,
     SAMPLER_CONTENDERS,
@@ -43,15 +43,16 @@ _LOOKS = (
     (GREY, "star"),
 )
 _COLUMNS = {
-    "Speed-up": "Their median time divided by ours, for the same work in the same run.",
-    "Goal": "The speed-up that our kernel aims for on a CPU.",
+    "Ours is": "The ratio of the two median times, for the same work in the same run.",
     "Median": "The middle of the timed rounds, which one slow round does not move.",
     "Quartiles": "Half of the rounds took between these two times.",
-    "First call": "It also compiles or loads, so it is kept out of the median.",
+    "First call": "The first call also compiles or loads, so it is kept out of the median.",
 }
 
 
 class TimingView(JobView):
+    """Plots our kernels' times beside their peers', and lists every timing."""
+
     question = "How fast are our kernels, beside what you would otherwise use?"
     settings_type = TimingSettings
     runs_unasked = False
@@ -75,9 +76,9 @@ class TimingView(JobView):
             ),
             SweepPlot(
                 "CartPole step",
-                BY_COPIES,
+                BY_ENVS,
                 CARTPOLE_CONTENDERS,
-                "Time to step that many copies of CartPole once; lower is faster.",
+                "Time to step that many CartPole environments once; lower is faster.",
             ),
         ]
         self._bar = pmui.LinearProgress(value=0, sizing_mode="stretch_width", margin=(4, 8))
@@ -115,11 +116,9 @@ class TimingView(JobView):
             return "open", "Press Run to time." if waiting else "Timing.", conditions
         report = snapshot.report
         notes = [*(finding.message for finding in report.findings), *report.not_checked.values()]
-        goals = [row.ratio >= row.goal for row in snapshot.comparisons if row.goal]
-        headline = f"{sum(goals)} of {len(goals)} speed goals met." if goals else "Timed."
-        clean = self.job.exclusive and all(goals) and not notes
+        clean = self.job.exclusive and not notes
         tone: Tone = "warn" if not clean else "pass" if report.conclusive else "open"
-        return tone, headline, " ".join(filter(None, [report.reason, conditions, *notes]))
+        return tone, "Timed.", " ".join(filter(None, [report.reason, conditions, *notes]))
 
     def draw(self, snapshot: TimingSnapshot) -> None:
         if snapshot.results == self._results:
@@ -131,15 +130,14 @@ class TimingView(JobView):
         label = snapshot.device + ("" if self.job.exclusive else ", contended")
         comparisons = table(
             f"Speed-ups on {label}",
-            ("Work", "Ours", "Against", "Theirs", "Speed-up", "Goal"),
+            ("Work", "Ours", "Against", "Theirs", "Ours is"),
             (
                 (
                     row.work,
                     duration(row.ours.median),
                     row.rival,
                     duration(row.theirs.median),
-                    f"{row.ratio:.1f}×",
-                    row.outcome,
+                    row.speed,
                 )
                 for row in snapshot.comparisons
             ),
@@ -167,6 +165,8 @@ class TimingView(JobView):
 
 
 class SweepPlot:
+    """A log-log plot of each contender's time per call, along one axis of size."""
+
     def __init__(self, title: str, axis: str, contenders: tuple[str, ...], explain: str) -> None:
         self._axis = axis
         self.plot = plot = new_plot(

@@ -1,7 +1,7 @@
-from workbench.auditing.jobs.audit import AuditJob
+from workbench.auditing.job import AuditJob
 from workbench.auditing.settings import AuditSettings, kernel_options_as_text
+from workbench.auditing.subjects.kernel.sampler import KernelSampler
 from workbench.cuda.devices import choose_device
-from workbench.samplers.kernel.sampler import KernelSampler
 
 
 def settings_for(**options):

@@ -3,8 +3,7 @@ import pytest
 from tests.auditing.kernels.support import audit_here, errors
 from tests.auditing.kernels.zoo import FAULTS, HEALTHY, SOURCES, written
 from workbench.core.errors import SettingError
-from workbench.samplers.catalogue import BROKEN_KERNELS
-from workbench.samplers.kernel.examples import example_source
+from workbench.samplers.catalogue import BROKEN_KERNELS, example_source
 
 SLOW = ("block_scan", "warp_rows")  # many threads to a draw
 LIMITED = {"own_generator", "fixed_width", "staged", "block_scan"}

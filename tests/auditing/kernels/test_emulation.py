@@ -5,8 +5,8 @@ import pytest
 
 from tests.auditing.kernels.support import sampler_for
 from tests.auditing.kernels.zoo import SOURCES
+from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.core.errors import SettingError
-from workbench.samplers.kernel.faults import KernelFaultError
 
 ROWS = {"probs": np.full((4, 64, 2), 0.5)}
 

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from tests.auditing.kernels.support import sampler_for
+from workbench.auditing.subjects.kernel.arguments import guess_roles
+from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.core.errors import SettingError
 from workbench.cuda.machine import CType
-from workbench.samplers.kernel.faults import KernelFaultError
-from workbench.samplers.kernel.guessing import guess_roles
 
 FLOATS, INTS, INT = CType("f", 4, 4), CType("i", 4, 4), CType("i", 4, -1)
 INPUTS = {"probs": np.full((4, 64, 3), 1 / 3, np.float32)}

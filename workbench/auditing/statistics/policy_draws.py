@@ -1,8 +1,8 @@
-"""Judging a sampler by the actions that it drew from a policy whose probabilities kept changing.
+"""Judges a sampler by the actions that it drew from a policy whose probabilities kept changing.
 
 Each statistic is a sum of bounded terms whose mean, given all earlier draws, is 0 for a correct
 sampler. Bennett's exponential of such a sum is a supermartingale, so Ville's inequality lets it be
-watched for a whole run. docs/statistics.md has the details.
+watched for a whole run. docs/audit.md has the details.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 
 from workbench.auditing.statistics.sequential import ALPHA, Floats
 from workbench.core.findings import Finding
+from workbench.samplers.checks import BIAS, CORRELATED, DUPLICATE, FROZEN, SERIAL, SHIFTED, TAIL
 
 BANDS = (1.0, 0.49, 2**-2, 2**-3, 2**-4, 2**-7, 2**-10)
 """Actions are counted again among the rows where their probability is at most each of these."""
@@ -25,13 +26,13 @@ class Pairing(NamedTuple):
     """Two draws that should be independent, by how far apart they are."""
 
     steps: int
-    copies: int
+    envs: int
     threads: int
 
     @property
     def words(self) -> str:
-        if self.copies:
-            return "the same agent in neighbouring copies"
+        if self.envs:
+            return "the same agent in neighbouring environments"
         if not self.steps:
             return "neighbouring threads"
         later = f"{self.steps} step{'s' * (self.steps > 1)} apart"
@@ -47,6 +48,8 @@ PAIRINGS = (
 
 
 class DrawSums(NamedTuple):
+    """The running sums over one group of action heads, from which `Judgement` is made."""
+
     counts: Floats
     """[2, bands, actions]: drawn, and expected."""
     pairs: Floats
@@ -54,13 +57,19 @@ class DrawSums(NamedTuple):
 
 
 def _log_evidence(deviation: Floats, variance: Floats, rates: Floats) -> Floats:
-    """Of terms within ±1. A count may take the rates with their signs, as Poisson's law does."""
+    """Returns the log of Bennett's supermartingale for terms within ±1, averaged over rates.
+
+    A count may take the rates with their signs, as Poisson's law does.
+    """
     exponents = _RATES * deviation - (np.expm1(rates) - rates) * variance
     return np.asarray(np.logaddexp.reduce(exponents, axis=0) - math.log(len(_RATES)))
 
 
 class Judgement:
-    """`shares` counts the run's judgements, which share one chance of a false alarm."""
+    """The evidence that sums of draws hold against their sampler.
+
+    `shares` counts the run's judgements, which share one chance of a false alarm.
+    """
 
     def __init__(self, sums: DrawSums, shares: int) -> None:
         totals = sums.counts.sum(-1, keepdims=True)
@@ -77,11 +86,11 @@ class Judgement:
 
     @property
     def alarm(self) -> float:
-        """At 1, chance is ruled out."""
+        """The strongest evidence, as a share of its limit: at 1, chance is ruled out."""
         return max(0.0, float(self._of_counts.max()), float(self._of_pairs.max()))
 
     def finding(self, subject: str) -> Finding | None:
-        """The likelier cause only. A fault shows in the other sums too, but more weakly."""
+        """Returns only the likelier cause. A fault shows in the other sums too, but more weakly."""
         if self.alarm < 1:
             return None
         dependent = self._of_pairs.max() > self._of_counts.max()
@@ -89,24 +98,24 @@ class Judgement:
 
     def _dependence(self, subject: str) -> Finding:
         scores = np.abs(self._products) / np.sqrt(self._variances + 1e-9)
-        # The first of those that are about as strong: with one agent, a copy is a thread.
+        # The first of those that are about as strong: with one agent, environments are threads.
         number = int((scores > 0.8 * scores.max()).argmax())
         pairing = PAIRINGS[number]
         strength = float(self._products[number] / math.sqrt(self._variances[number] * self.draws))
         same = strength > 0.5
         if not pairing.steps:
-            code = "stream.duplicate" if same else "stream.correlated"
+            check = DUPLICATE if same else CORRELATED
             fix = "Give each thread a stream of its own, from its index in the whole grid."
         elif pairing.threads:
-            code, fix = "stream.shifted", "Give each thread its own subsequence, not an offset."
+            check, fix = SHIFTED, "Give each thread its own subsequence, not an offset."
         else:
-            code = "stream.frozen" if same else "stream.serial"
+            check = FROZEN if same else SERIAL
             fix = "Advance the generator at every draw, and store its state afterwards."
         message = (
             f"In {subject}, the draws of {pairing.words} have a correlation of {strength:.2f}, "
             f"where {self.draws:,} independent draws would have none."
         )
-        return Finding(code, "error", message, fix, evidence={"correlation": strength})
+        return check.error(message, fix, evidence={"correlation": strength})
 
     def _bias(self, subject: str) -> Finding:
         band, action = np.unravel_index(self._of_counts.argmax(), self._of_counts.shape)
@@ -114,9 +123,7 @@ class Judgement:
         which = "actions were" if action == self._drawn.shape[1] - 1 else f"action {action} was"
         when = f" with a probability of at most {BANDS[band]:.2g}" * bool(band)
         only_rare = not (self._of_counts[np.array(BANDS) > _RARE] >= 1).any()
-        return Finding(
-            "sampler.tail" if only_rare else "sampler.bias",
-            "error",
+        return (TAIL if only_rare else BIAS).error(
             f"In {subject}, {which} drawn {drawn:,.0f} times{when}, where the policy's own "
             f"probabilities give {expected:,.1f}.",
             "The update assumes those probabilities, so its gradient is wrong. "

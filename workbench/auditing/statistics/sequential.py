@@ -2,12 +2,13 @@
 
 Each comes from a mixture of likelihood ratios, which under a correct sampler is a martingale.
 By Ville's inequality the chance that it ever reaches 1/alpha is at most alpha.
-docs/statistics.md derives them.
+docs/audit.md derives them.
 """
 
 import math
 
 import numpy as np
+import scipy  # It loads `special` on first use, which spares training a quarter of a second.
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
@@ -28,29 +29,33 @@ _PRIOR_DRAWS = 100.0  # the normal mixture is tightest at some tens of times thi
 
 
 def count_limit(draws: ArrayLike, alpha: float) -> Floats:
-    """What `count_surprise` stays below."""
+    """Returns the limit that `count_surprise` of a correct sampler stays below."""
     return np.asarray(np.log(2 * np.sqrt(np.maximum(draws, 1.0)) / alpha))
 
 
 def count_surprise(
-    counts: ArrayLike, draws: ArrayLike, target: ArrayLike, tolerance: float = ROUNDING
+    counts: ArrayLike, draws: ArrayLike, expected_probs: ArrayLike, tolerance: float = ROUNDING
 ) -> Floats:
-    """The log likelihood ratio of the seen frequency against the target. Exact for small counts."""
+    """Returns the log likelihood ratio of the seen frequency against the expected one.
+
+    It uses no normal approximation, so it also holds for small counts.
+    """
     draws = np.asarray(draws, dtype=np.float64)
     seen = np.asarray(counts, dtype=np.float64) / np.maximum(draws, 1)
-    wanted = np.asarray(target, dtype=np.float64)
+    wanted = np.asarray(expected_probs, dtype=np.float64)
     nearest = np.clip(seen, wanted - tolerance, wanted + tolerance)
     divergence = _x_log_ratio(seen, nearest) + _x_log_ratio(1 - seen, 1 - nearest)
     return np.asarray(np.maximum(draws * divergence, 0))
 
 
-def frequency_band(target: ArrayLike, draws: int, alpha: float) -> tuple[Floats, Floats]:
+def frequency_band(expected_probs: ArrayLike, draws: int, alpha: float) -> tuple[Floats, Floats]:
     """The lowest and the highest frequency that chance allows."""
-    wanted = np.asarray(target, dtype=np.float64)
+    wanted = np.asarray(expected_probs, dtype=np.float64)
     limit = count_limit(draws, alpha)
     inside = np.stack([wanted, wanted])
     outside = np.stack([np.zeros_like(wanted), np.ones_like(wanted)])
-    # Bisection to 40 bits. For few targets NumPy's calls are the cost, so each pass finds five.
+    # Bisection to 40 bits, which is many times as fast here as SciPy's `find_root`. For few
+    # probabilities NumPy's calls are the cost, so each pass then finds five bits.
     bits = 5 if wanted.size <= 64 else 1
     cuts = np.arange(1, 2**bits).reshape(-1, *[1] * inside.ndim)
     for _ in range(40 // bits):
@@ -62,11 +67,12 @@ def frequency_band(target: ArrayLike, draws: int, alpha: float) -> tuple[Floats,
 
 
 def sum_limit(variance: float, alpha: float) -> float:
-    """What the magnitude of a sum of sub-Gaussian terms stays below, given its total variance."""
+    """Returns the limit on the magnitude of a sum of sub-Gaussian terms of this total variance."""
     padded = variance + _PRIOR_DRAWS
     return math.sqrt(padded * math.log(padded / _PRIOR_DRAWS / alpha**2))
 
 
 def _x_log_ratio(x: Floats, y: Floats) -> Floats:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(x > 0, x * np.log(x / y), 0.0)
+    """Returns x log(x / y). `rel_entr` rounds otherwise, which would change seeded reports."""
+    with np.errstate(divide="ignore"):
+        return np.asarray(scipy.special.xlogy(x, x / np.where(x > 0, y, 1)))

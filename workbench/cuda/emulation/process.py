@@ -16,15 +16,18 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import DeviceError
 from workbench.core.findings import Where
-from workbench.cuda.emulation.build import HERE
+from workbench.cuda.emulation.build import ENTRY_FILE, HERE
 from workbench.cuda.machine import CType, Launches, Outcome, Use
-from workbench.cuda.source.tools import limited, run_tool
+from workbench.cuda.source.compiler import limited, run_tool
 
 _DESCRIBE, _ALLOCATE, _UPLOAD, _DOWNLOAD, _LAUNCH = range(5)
 
 
 class Emulator:
-    """A new one has fresh `__device__` variables. After a fault it can only locate lines."""
+    """The `Machine` that runs the user's kernel on the CPU, in a process of its own.
+
+    A new one has fresh `__device__` variables. After a fault it can only locate lines.
+    """
 
     def __init__(self, program: Path) -> None:
         self._program = program
@@ -52,7 +55,7 @@ class Emulator:
         events, data = self._ask(
             *(_LAUNCH, launches.entry, *geometry.grid, *geometry.block),
             *(geometry.shared_bytes is not None, geometry.shared_bytes or 0),
-            *(geometry.working_threads, round(1000 * launches.patience), launches.careful),
+            *(geometry.working_threads, round(1000 * launches.timeout), launches.careful),
             *launches.words.shape,
             data=launches.words.tobytes(),
         )
@@ -116,6 +119,6 @@ def _locate(program: Path, calls: tuple[int, ...]) -> Where:
         ours = file.startswith((str(HERE), "/usr/include/", "??")) or bool(
             re.search(r"/include/curand\w*\.h$", file)
         )
-        if not ours and file.isprintable() and "kernel's name" not in file:
+        if not ours and file.isprintable() and ENTRY_FILE not in file:
             return Where(file, int(line))
     return Where()

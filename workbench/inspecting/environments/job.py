@@ -1,8 +1,8 @@
 """The job behind `workbench check-env`, and the page's check of an environment."""
 
-from workbench.auditing.opening import seed_global_generators
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus
+from workbench.cuda.seeds import seed_global_generators
 from workbench.inspecting.environments.check import EnvCheck
 from workbench.inspecting.settings import EnvSettings
 

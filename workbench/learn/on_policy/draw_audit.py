@@ -147,7 +147,7 @@ def _sums(probs: torch.Tensor, drawn: torch.Tensor) -> DrawSums:
     variances, squares = (1 - (columns**3).sum(0)).clamp(min=0) / 12 + 1e-7, ranks**2
     pairs = []
     for pairing in PAIRINGS:
-        apart = max(1, (pairing.steps * copies + pairing.copies) * threads + pairing.threads)
+        apart = max(1, (pairing.steps * copies + pairing.envs) * threads + pairing.threads)
         pairs += [ranks[apart:] @ ranks[:-apart], variances[apart:] @ squares[:-apart]]
     return DrawSums(
         torch.stack(counts, 1).double().cpu().numpy(),

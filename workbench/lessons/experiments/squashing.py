@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from workbench.auditing.opening import open_subject
 from workbench.auditing.settings import AuditSettings
+from workbench.auditing.subjects.opening import open_subject
 from workbench.core.findings import Report
 from workbench.cuda.devices import Choice
 from workbench.cuda.target import Target

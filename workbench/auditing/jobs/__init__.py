@@ -1,1 +1,0 @@
-"""The jobs behind the audit, and behind the Sampler and Randomness views."""

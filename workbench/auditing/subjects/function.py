@@ -1,0 +1,264 @@
+"""A Python function as a subject of the audit. Whatever goes wrong in a call becomes a finding."""
+
+import contextlib
+import inspect
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from workbench.auditing.evidence import Evidence
+from workbench.auditing.rows import invalid_tables
+from workbench.auditing.statistics.sequential import Floats
+from workbench.auditing.subjects.base import (
+    Call,
+    Draw,
+    MisbehavedError,
+    Shape,
+    Subject,
+    silently_accepted,
+)
+from workbench.core.common_checks import CRASH
+from workbench.core.errors import RowError, SettingError
+from workbench.core.findings import Finding, Where
+from workbench.cuda.target import Target
+from workbench.samplers.checks import BAD_INPUT, CHANGES_INPUT, GRAPH_REPLAY, LAYOUT
+from workbench.samplers.loading import definition_of, describe, innermost_own_line, users_line
+from workbench.samplers.settings import DrawSettings
+
+_INVALID_ROW_SECONDS = 5
+_VIEWS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "a transposed view": lambda x: x.permute(2, 0, 1).contiguous().permute(1, 2, 0),
+    "every other column": lambda x: torch.stack([x, x.roll(1, -1)], -1).flatten(-2)[..., ::2],
+    "a slice of wider rows": lambda x: torch.cat([x, x.roll(1, -1)], -1)[..., : x.shape[-1]],
+}
+
+
+class FunctionSubject(Subject):
+    """A function of tensors or NumPy arrays: the user's own, or a built-in sampler's method.
+
+    `late_errors` waits for the device, and raises the errors that a GPU reports after a call.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        settings: DrawSettings,
+        target: Target,
+        late_errors: Callable[[], None],
+    ) -> None:
+        super().__init__(settings, target)
+        self._function, self._late_errors = function, late_errors
+        takes_one = settings.sampler_kind == "categorical" and not settings.mask
+        if takes_one and _required_parameters(function) == 2:
+            raise SettingError(
+                "kind",
+                "the function takes two arguments. For fn(mean, log_std), set kind to gaussian, "
+                "tanh, softsign or ou; for fn(probs, mask), turn on mask.",
+            )
+
+    @property
+    def definition(self) -> Where:
+        return definition_of(self._function)
+
+    def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
+        arguments = self._arguments(inputs)
+
+        def call() -> tuple[torch.Tensor, torch.Tensor | None]:
+            try:
+                result = self._function(*arguments)
+            except (Exception, SystemExit) as error:
+                raise MisbehavedError(self._crash(error, arguments)) from error
+            if not isinstance(result, tuple):
+                return self._as_actions(result, shape), None
+            if len(result) != 2:
+                what = f"a tuple of {len(result)}, not actions or (actions, log_probs)"
+                raise self.bad_output(what)
+            actions = self._as_actions(result[0], shape)
+            return actions, None if result[1] is None else self._as_tensor(result[1])
+
+        return call
+
+    def require_unchanged(
+        self, given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]
+    ) -> None:
+        if not _same(given, kept):
+            message = "It changes its input, so the caller's own values are wrong afterwards."
+            where = self._line_that_changes(kept) or self.definition
+            fix = "Work on a copy, or use the operation that is not in place."
+            raise MisbehavedError(CHANGES_INPUT.error(message, fix, where))
+
+    def bind_replayed(self, probs: Floats, evidence: Evidence) -> Draw | None:
+        if self.target.device.type != "cuda" or self.settings.numpy:
+            evidence.skip("replay in a CUDA graph needs a GPU.", GRAPH_REPLAY)
+            return None
+        try:
+            inputs, shape = self.inputs(probs), probs.shape[:2]
+            call = self.bind_call(inputs, shape)
+            call()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                actions = call()[0]
+        except (MisbehavedError, RuntimeError):
+            evidence.skip("it cannot be captured in a CUDA graph.", GRAPH_REPLAY)
+            return None
+
+        def draw(rounds: int) -> torch.Tensor:
+            # Made through the input, which must stay alive: the graph reads it on each replay.
+            drawn = inputs[0].new_empty((rounds, *shape), dtype=torch.int32)
+            for out in drawn:
+                graph.replay()
+                out.copy_(actions)
+            return drawn
+
+        return draw
+
+    def check_layout(self, one_hot: Floats, evidence: Evidence) -> None:
+        evidence.add([LAYOUT], self._find_misread_view(one_hot))
+
+    def check_bad_input(self, shape: Shape, evidence: Evidence) -> None:
+        accepted = []
+        fix = "Check the rows, at least in a debug mode, and raise an error that names the row."
+        for name, probs in invalid_tables(*shape, self.settings.logits):
+            try:
+                with _time_limit(), warnings.catch_warnings(), np.errstate(all="ignore"):
+                    warnings.simplefilter("ignore")
+                    self._function(*self._arguments(self.inputs(probs)))
+                    self._late_errors()
+            except _TooSlow:
+                evidence.add([], BAD_INPUT.warning(f"A {name} row makes it hang.", fix))
+                break
+            except (Exception, SystemExit):
+                continue
+            accepted.append(name)
+        evidence.add([BAD_INPUT], silently_accepted(accepted, fix))
+
+    def _find_misread_view(self, one_hot: Floats) -> Finding | None:
+        for name, view in _VIEWS.items():
+            try:
+                actions = self.bind_inputs([view(x) for x in self.inputs(one_hot)])(1)[0]
+                self._late_errors()
+                wrong = int((actions.cpu().numpy() != one_hot.argmax(-1)).sum())
+                outcome = f"{wrong:,} of {actions.numel():,} threads draw an impossible action"
+            except (MisbehavedError, RowError) as error:
+                # A refusal is fine; but our kernels refuse only rows that they have misread.
+                if not isinstance(error.__cause__ or error, RowError):
+                    continue
+                wrong, outcome = 1, "it finds invalid rows where there are none"
+            if wrong:
+                message = f"Given {name}, {outcome}; given a contiguous copy, all is well."
+                fix = "Call .contiguous() before taking the pointer, or index by the strides."
+                return LAYOUT.error(message, fix, evidence={"view": name})
+        return None
+
+    def _arguments(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
+        """NumPy's arrays share the tensors' memory, so that a change to them can be seen."""
+        return [tensor.numpy() for tensor in tensors] if self.settings.numpy else list(tensors)
+
+    def _as_actions(self, result: Any, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self._as_tensor(result)
+        if tensor.shape == shape:
+            return tensor
+        if tensor.shape == (*shape, 1):
+            return tensor[..., 0]
+        raise self.bad_output(f"actions of shape {list(tensor.shape)}; expected {list(shape)}")
+
+    def _as_tensor(self, result: Any) -> torch.Tensor:
+        try:
+            if isinstance(result, np.ndarray | list):
+                result = torch.from_numpy(np.array(result))
+            elif hasattr(result, "__dlpack__") and not isinstance(result, torch.Tensor):
+                result = from_dlpack(result)
+            elif not isinstance(result, torch.Tensor) and hasattr(
+                result, "__cuda_array_interface__"
+            ):
+                result = torch.as_tensor(result, device="cuda")
+        except (TypeError, ValueError, RuntimeError, BufferError) as error:
+            raise self.bad_output(f"an array that cannot be read ({describe(error)})") from error
+        if not isinstance(result, torch.Tensor) or result.is_complex():
+            raise self.bad_output(f"{type(result).__name__}, not an array of real numbers")
+        tensor = result.detach() if result.requires_grad else result
+        device = self.target.device
+        return tensor if tensor.device == device else tensor.to(device)
+
+    def _crash(self, error: BaseException, arguments: Sequence[Any]) -> Finding:
+        shape = list(arguments[0].shape)
+        where = users_line(error)
+        return CRASH.error(
+            f"Given {arguments[0].dtype} of shape {shape}, it raised {describe(error)}",
+            "It is given [envs, agents, K]; reshape inside it if need be. If it is written for "
+            "other input, say so with --shape, --numpy, --logits, --mask, --dtype or --kind "
+            "(keywords in Python).",
+            where if where.file else self.definition,
+            {"shape": shape, "exception": type(error).__name__},
+        )
+
+    def _line_that_changes(self, kept: Sequence[torch.Tensor]) -> Where | None:
+        """Calls the function again, comparing the input after each of the user's lines."""
+        given = [tensor.clone() for tensor in kept]
+        last: list[Where] = []
+
+        def trace(frame: FrameType, event: str, _: object) -> Any:
+            where = innermost_own_line([(frame.f_code.co_filename, frame.f_lineno)])
+            if where.file and event == "line" and _same(given, kept):
+                last[:] = [where]
+            return trace if where.file else None
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with contextlib.suppress(Exception):
+                self._function(*self._arguments(given))
+        finally:
+            sys.settrace(before)
+        return last[0] if last and not _same(given, kept) else None
+
+
+def _same(given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> bool:
+    """Compares up to rounding: rescaling a row that already sums to 1 is harmless."""
+    return all(
+        a.shape == b.shape
+        and (torch.equal(a, b) or torch.allclose(a.double(), b.double(), 2e-3, 0))
+        for a, b in zip(given, kept, strict=True)
+    )
+
+
+def _required_parameters(function: Callable[..., Any]) -> int | None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+class _TooSlow(BaseException):
+    """Interrupts a call. It is no Exception, so that the user's code does not catch it."""
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """Stops a rejection loop, which never ends on a row of zeros, even in the caller's process."""
+    can_interrupt = (
+        hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
+    )
+    if not can_interrupt or signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield
+        return
+
+    def interrupt(*_: object) -> None:
+        raise _TooSlow
+
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, _INVALID_ROW_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)

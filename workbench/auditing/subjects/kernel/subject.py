@@ -1,0 +1,243 @@
+"""The user's CUDA kernel as a subject of the audit."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from workbench.auditing.evidence import Evidence
+from workbench.auditing.rows import hard_rows, invalid_tables, tile
+from workbench.auditing.statistics.sequential import Floats
+from workbench.auditing.subjects.base import (
+    Call,
+    Draw,
+    Shape,
+    Subject,
+    silently_accepted,
+    whole_actions,
+)
+from workbench.auditing.subjects.kernel.arguments import ARRAYS, LaunchShape
+from workbench.auditing.subjects.kernel.chosen_uniforms import ChosenUniforms
+from workbench.auditing.subjects.kernel.faults import REFUSALS, KernelFaultError
+from workbench.auditing.subjects.kernel.sampler import KernelSampler
+from workbench.auditing.subjects.kernel.session import Array, Session
+from workbench.auditing.subjects.kernel.shapes import ShapeFinder
+from workbench.core.common_checks import CRASH, HANG, RACE
+from workbench.core.findings import Finding
+from workbench.cuda.machine import MAX_BLOCK
+from workbench.cuda.target import Target
+from workbench.samplers.checks import (
+    BAD_INPUT,
+    BARRIER,
+    CHOSEN_UNIFORMS,
+    DUPLICATE,
+    FROZEN,
+    GRAPH_REPLAY,
+    GUESS,
+    LAYOUT,
+    OUT_OF_BOUNDS,
+    SERIAL,
+    SHIFTED,
+    STREAM_CHECKS,
+    UNWRITTEN_OUTPUT,
+    WIDE_LAUNCH,
+)
+from workbench.samplers.settings import DrawSettings
+
+_SAMPLER, _SET_UP = range(2)
+
+
+class KernelSubject(Subject):
+    """A `__global__` function from the user's CUDA source, run on a GPU or in the emulator."""
+
+    shares_process = False  # Invalid rows go only to the emulator, which has its own.
+
+    def __init__(self, settings: DrawSettings, target: Target) -> None:
+        super().__init__(settings, target)
+        self._sampler = KernelSampler(settings, target)
+        self._shapes = ShapeFinder(self._sampler, self._try_shape)
+        self._input_roles: list[str] = []
+
+    @property
+    def hardware(self) -> str:
+        return self.target.label + (", emulating CUDA" if self.target.kind == "cpu" else "")
+
+    def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
+        self._build(inputs[0].shape)
+        arrays = self._by_role(inputs)
+
+        def call() -> tuple[torch.Tensor, torch.Tensor | None]:
+            actions, log_probs, _ = self._sampler.draw(arrays, 1)
+            first = self._as_tensor(actions[0])
+            return first, None if log_probs is None else self._as_tensor(log_probs[0])
+
+        return call
+
+    def bind(self, probs: Floats) -> Draw:
+        """Asks for all rounds at once, since each request crosses to another process."""
+        arrays = self._arrays(probs)
+
+        def draw(rounds: int) -> torch.Tensor:
+            actions = self._as_tensor(self._sampler.draw(arrays, rounds).actions)
+            return whole_actions(actions, probs.shape[-1]).int()
+
+        return draw
+
+    def fit(self, shape: Shape, exact: bool) -> Shape:
+        if not exact:
+            return self._shapes.nearest(LaunchShape(*shape))
+        self._try_shape(LaunchShape(*shape))
+        return shape
+
+    def explain(self, finding: Finding) -> Finding:
+        return _trace_stream_fault(finding, self._sampler.emulated)
+
+    def remarks(self) -> list[Finding]:
+        guessed = self._sampler.file.guessed
+        options = " ".join(
+            f"--{name.replace('_', '-')} {guessed[name]}"
+            for name in ("args", "init", "init_args")
+            if name in guessed
+        )
+        kernel = f"the kernel {guessed['kernel']}" if "kernel" in guessed else ""
+        message = f"Guessed from names and types: {', with '.join(filter(None, [kernel, options]))}"
+        note = GUESS.note(message, evidence=dict(guessed))
+        notes = [note] if guessed else []
+        if missing := self._sampler.file.missing_headers:
+            message = f"These headers were not found, and left out: {', '.join(missing)}."
+            fix = "If the device code depends on them, name their folder with -I."
+            notes.append(GUESS.warning(message, fix))
+        return [*notes, *self._sampler.warnings, *self._shapes.remarks]
+
+    def close(self) -> None:
+        self._sampler.close()
+
+    def try_chosen_uniforms(self, shape: Shape, evidence: Evidence) -> None:
+        if self._sampler.why_not_emulated:
+            return
+        chosen = ChosenUniforms(self._sampler, self._arrays, shape)
+        evidence.rare = chosen.search()
+        if chosen.cases_tried:
+            evidence.add([CHOSEN_UNIFORMS])
+        elif chosen.saw_curand:
+            evidence.skip("it goes wrong without them.", CHOSEN_UNIFORMS)
+        else:
+            evidence.skip("only cuRAND's uniforms and words can be chosen.", CHOSEN_UNIFORMS)
+
+    def check_bad_input(self, shape: Shape, evidence: Evidence) -> None:
+        """A kernel cannot raise. It refuses a row by an assertion, or by writing no action."""
+        if self._sampler.why_not_emulated:
+            return
+        accepted: list[str] = []
+        fix = "Check the rows, at least in a debug mode, and assert, or write the action -1."
+        for name, probs in invalid_tables(*shape, self.settings.logits):
+            try:
+                with self._sampler.ignoring_warnings():
+                    session = self._sampler.experiment(self._arrays(probs))
+                    action = session.draw(1).actions[0, -1, -1]
+            except KernelFaultError as error:
+                if error.kind in (*REFUSALS, "unwritten"):
+                    continue
+                message = f"Given an invalid row ({name}): {error.finding.message}"
+                evidence.add([], BAD_INPUT.warning(message, fix, error.finding.where))
+                break
+            if np.isin(action, range(shape[2])):
+                accepted.append(name)
+        evidence.add([BAD_INPUT], silently_accepted(accepted, fix))
+
+    def list_coverage(self, evidence: Evidence, stopped: bool) -> None:
+        watched, emulated = [OUT_OF_BOUNDS, UNWRITTEN_OUTPUT, CRASH, HANG], [BARRIER, RACE]
+        if cause := " ".join(self._sampler.why_not_emulated.split()):
+            why = f"it needs the emulator, as does finding a read outside an argument. {cause}"
+            evidence.skip(why, *emulated, CHOSEN_UNIFORMS, BAD_INPUT)
+        else:
+            watched += emulated
+        if stopped:
+            evidence.stop_before(*watched)
+        else:
+            evidence.add(watched)
+        evidence.skip("a raw pointer has no strides.", LAYOUT)
+        evidence.skip("the audit launches a kernel itself, outside any graph.", GRAPH_REPLAY)
+        if not self.settings.block:
+            why = f"more than {MAX_BLOCK:,} agents do not fit in a block"
+            evidence.skip(f"{why}; --block flattens the launch.", WIDE_LAUNCH)
+
+    def _build(self, shape: tuple[int, ...]) -> None:
+        """Builds the kernel for this shape. Only then is it known which inputs it takes."""
+        session = self._sampler.prepare(LaunchShape(*shape))
+        if not self._input_roles:
+            roles = [argument.role for argument in session.plan.calls[_SAMPLER].arguments]
+            self._input_roles = [r for r, use in ARRAYS.items() if use == "input" and r in roles]
+            logits = self.settings.logits or "logits" in roles
+            self.settings = self.settings.changed({"logits": logits, "mask": "mask" in roles})
+
+    def _arrays(self, probs: Floats) -> dict[str, Array]:
+        self._build(probs.shape)
+        return self._by_role(self.inputs(probs))
+
+    def _by_role(self, inputs: list[torch.Tensor]) -> dict[str, Array]:
+        arrays = (tensor.cpu().numpy() for tensor in inputs)
+        return dict(zip(self._input_roles, arrays, strict=True))
+
+    def _try_shape(self, shape: LaunchShape) -> None:
+        self.bind(tile(hard_rows(shape.k), shape.envs, shape.agents))(3)
+
+    def _as_tensor(self, values: Array) -> torch.Tensor:
+        if values.dtype.kind == "u":  # torch can do little with these
+            values = values.astype(np.int64)
+        return torch.tensor(values, device=self.target.device)
+
+
+def _trace_stream_fault(finding: Finding, session: Session | None) -> Finding:
+    """Adds the line that causes a fault in the streams, from how the emulator saw cuRAND used."""
+    in_streams = any(finding.code == check.code for check in STREAM_CHECKS)
+    if session is None or not in_streams or finding.where.file:
+        return finding
+    for (entry, kind), cause, fix in _causes(finding.code, session):
+        place = session.reporters[entry].locate(session.seen[entry, kind])
+        where = replace(finding.where, file=place.file, line=place.line)
+        message = f"{finding.message} {cause}".strip()
+        if kind == "unseeded" and finding.code == SERIAL.code:
+            # Zeros give a slow ramp. Named as memory, it would be folded into the bias it causes.
+            message = f"{cause} All threads that are not seeded draw the same numbers."
+            return DUPLICATE.error(message, fix, where)
+        return replace(finding, message=message, fix=fix or finding.fix, where=where)
+    return finding
+
+
+def _causes(code: str, session: Session) -> list[tuple[tuple[int, str], str, str]]:
+    """Lists possible causes, the likeliest first: the event, what it means, and the fix."""
+    seen, causes = session.seen, []
+    reseeds = (_SAMPLER, "seeding") in seen
+    if (_SAMPLER, "unseeded") in seen:
+        fix = "Call curand_init for every thread's state, in a kernel named by --init."
+        causes.append(((_SAMPLER, "unseeded"), "This line draws from a state of all zeros.", fix))
+    if code == FROZEN.code and reseeds:
+        fix = (
+            "Seed once, in a set-up kernel, or add a step to the offset. If the host passes a "
+            "new seed to each launch, give that parameter the role step."
+        )
+        causes.append(((_SAMPLER, "seeding"), "Each launch seeds the generator again here.", fix))
+    if code == FROZEN.code and seen.get((_SAMPLER, "draw"), {}).get("local"):
+        fix = "Store the copy back after the last draw, on every path; or draw through a pointer."
+        causes.append(((_SAMPLER, "draw"), "This line advances a local copy of the state.", fix))
+    for entry in (_SAMPLER, _SET_UP):
+        if code != FROZEN.code and (event := seen.get((entry, "same-seeding"))):
+            offsets = event["other_offset"], event["offset"]
+            cause = (
+                f"Threads {event['other']} and {session.reporters[entry].number(event)} both call "
+                f"curand_init here with seed {event['seed']} and subsequence {event['subsequence']}"
+                + ("." if offsets[0] == offsets[1] else ", at offsets {} and {}.".format(*offsets))
+            )
+            fix = "Use the thread's place in the whole launch as the subsequence: "
+            causes.append(
+                ((entry, "same-seeding"), cause, fix + "blockIdx.x * blockDim.x + threadIdx.x.")
+            )
+    if code in (SERIAL.code, SHIFTED.code) and reseeds:
+        fix = "Advance the offset by as many numbers as a launch draws, and keep the subsequence."
+        if any(argument.role == "step" for argument in session.plan.calls[_SAMPLER].arguments):
+            fix += " If the host does that, give the parameter the role offset, in place of step."
+        causes.append(((_SAMPLER, "seeding"), "Each launch seeds the generator here.", fix))
+    if code != FROZEN.code and (_SET_UP, "seeding") in seen:
+        causes.append(((_SET_UP, "seeding"), "The streams are seeded here.", ""))
+    return causes

@@ -1,0 +1,63 @@
+"""Opens the kind of subject that the settings name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from workbench.auditing.subjects.base import Subject
+from workbench.auditing.subjects.continuous import ContinuousSubject
+from workbench.auditing.subjects.function import FunctionSubject
+from workbench.auditing.subjects.kernel.subject import KernelSubject
+from workbench.core.errors import InputError, SettingError
+from workbench.cuda.devices import Choice, choose_device
+from workbench.cuda.seeds import seed_global_generators
+from workbench.cuda.target import Target
+from workbench.samplers.gallery import built_in
+from workbench.samplers.loading import load_function
+from workbench.samplers.settings import INPUT_OPTIONS, KERNEL_OPTIONS, DrawSettings
+
+_GALLERY_LAUNCH = {"block": "48", "timeout": 1}
+
+
+def choose_device_for(settings: DrawSettings) -> Choice:
+    if settings.is_plain_cuda and not settings.names_server_files:
+        return choose_device("cpu")  # The gallery's faults would break a GPU that others share.
+    return choose_device("cpu" if settings.numpy and settings.device == "auto" else settings.device)
+
+
+def open_subject(
+    settings: DrawSettings, choice: Choice, function: Callable[..., Any] | None = None
+) -> Subject:
+    """Opens `function` if it is given, and else the sampler that the settings name."""
+    if function is None and settings.is_plain_cuda:
+        subject = _open_kernel(settings, choice.target)
+    else:
+        subject = _open_function(settings, choice.target, function)
+    return subject if settings.sampler_kind == "categorical" else ContinuousSubject(subject)
+
+
+def _open_function(
+    settings: DrawSettings, target: Target, function: Callable[..., Any] | None
+) -> Subject:
+    late_errors = target.synchronize
+    if function is None and settings.own:
+        if settings.names_a_recording:
+            raise SettingError("own", "A file of draws cannot be watched, but it can be audited.")
+        seed_global_generators(settings.seed)
+        try:
+            function = load_function(settings.own)
+        except InputError as error:
+            raise SettingError("own", str(error)) from error
+    elif function is None:
+        settings = _without(settings, *INPUT_OPTIONS)
+        function, late_errors = built_in(settings, target)
+    return FunctionSubject(function, settings, target, late_errors)
+
+
+def _open_kernel(settings: DrawSettings, target: Target) -> Subject:
+    if not settings.names_server_files:
+        settings = _without(settings, *INPUT_OPTIONS, *KERNEL_OPTIONS).changed(_GALLERY_LAUNCH)
+    return KernelSubject(_without(settings, "numpy"), target)
+
+
+def _without(settings: DrawSettings, *names: str) -> DrawSettings:
+    return settings.changed({name: settings.fields()[name].default for name in names})
