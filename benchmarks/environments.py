@@ -103,7 +103,8 @@ def main():
                 contenders, STEPS[name], target.synchronize
             )
             print(
-                f"{name}, {num_envs:,} environments: {step * 1e6:,.0f} µs; NumPy {numpy * 1e6:,.0f} µs, "
+                f"{name}, {num_envs:,} environments: {step * 1e6:,.0f} µs; "
+                f"NumPy {numpy * 1e6:,.0f} µs, "
                 f"{numpy / step:.1f}× ({numpy / copied:.1f}× with copy=True). "
                 f"Ten times as many: {large / step:.1f}× the time, "
                 f"{bytes_held(larger) / bytes_held(env):.1f}× the memory.",

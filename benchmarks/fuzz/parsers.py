@@ -44,7 +44,7 @@ from workbench.inspecting.jobs import pictures_of
 from workbench.inspecting.settings import BrowseSettings
 from workbench.inspecting.tables import as_csv, summary, tables
 from workbench.learn.presets import PRESETS, settings_from
-from workbench.lessons.reader import read_lessons
+from workbench.lessons.parser import read_lessons
 from workbench.views.form import SettingsForm
 from workbench.views.links import Link, query_of, state_of
 from workbench.views.page import VIEWS

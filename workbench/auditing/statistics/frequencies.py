@@ -86,8 +86,9 @@ class Frequencies:
         if not self.strays.any():
             return None
         env, agent = worst_index(self.strays)
+        last = self.expected_probs.shape[-1] - 1
         return OUT_OF_RANGE.error(
-            f"{int(self.strays.sum()):,} draws lie outside 0 to {self.expected_probs.shape[-1] - 1}, "
+            f"{int(self.strays.sum()):,} draws lie outside 0 to {last}, "
             f"most of them from environment {env}, agent {agent}.",
             "Count actions from 0, and stop the search at the last one even if the uniform "
             "exceeds the row's sum.",
@@ -294,9 +295,10 @@ def check_tail(pooled: Pooled) -> Finding | None:
     if mass.deviations.max() >= 1:
         row = int(mass.deviations.max(1).argmax())
         seen, wanted = float(mass.seen[row, 0]), float(mass.expected_probs[row, 0])
+        each = pooled.expected_probs[row].min()
         message = (
             f"Rare actions are drawn too {'seldom' if seen < wanted else 'often'}: "
-            f"{int(rare[row].sum()):,} actions of probability {pooled.expected_probs[row].min():.2g} "
+            f"{int(rare[row].sum()):,} actions of probability {each:.2g} "
             f"should together get {wanted:.4g} of the draws, and get {seen:.4g}."
         )
         return TAIL.error(message, _TAIL_FIX, evidence={"seen": seen, "target": wanted})
