@@ -13,7 +13,7 @@ from panel.custom import JSComponent
 from workbench.core.findings import Finding
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem
-from workbench.samplers.kernel.examples import EDITOR_FILE, example_source
+from workbench.samplers.catalogue import EDITOR_FILE, example_source
 from workbench.samplers.settings import KERNEL_OPTIONS
 from workbench.views.assets import ASSETS
 from workbench.views.form import SettingsForm
