@@ -46,7 +46,7 @@ from workbench.inspecting.settings import BrowseSettings
 from workbench.learn.presets import PRESETS, settings_from
 from workbench.lessons.parser import read_lessons
 from workbench.reporting.results import contents_in_full, facts, tables
-from workbench.views.form import SettingsForm
+from workbench.views.common.form import SettingsForm
 from workbench.views.links import Link, query_of, state_of
 from workbench.views.page import VIEWS
 

@@ -19,7 +19,7 @@ from workbench.learn.presets import PRESETS
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
-from workbench.views.sharing import buttons
+from workbench.views.export import buttons
 from workbench.watching.folders import new_run
 from workbench.watching.options import Options
 

@@ -18,8 +18,8 @@ from workbench.learn.job import TrainingJob, resumed_settings
 from workbench.runs.folder import list_runs
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import open_record
-from workbench.views.sharing.pages import record_sheet
-from workbench.views.sharing.sheet import command_of
+from workbench.views.export.pages import record_sheet
+from workbench.views.export.sheet import command_of
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 

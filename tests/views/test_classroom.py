@@ -12,7 +12,7 @@ from workbench.learn.presets import PRESETS
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.timing.settings import TimingSettings
 from workbench.views import links
-from workbench.views.form import SettingsForm
+from workbench.views.common.form import SettingsForm
 from workbench.views.guest_queue import GuestQueue
 
 SCRIPT = """\

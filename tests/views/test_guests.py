@@ -15,7 +15,7 @@ from tests.views.client import HOST, Client, run
 from tests.views.harness import Server
 from workbench.core.findings import Finding, Report, Where
 from workbench.runs.writer import RunWriter
-from workbench.views.run_picker import label_of
+from workbench.views.common.run_picker import label_of
 
 SCRIPT = "import pathlib\npathlib.Path(__file__).with_name('loaded').touch()\n"
 

@@ -64,7 +64,7 @@ def test_an_untrusted_visitor_gets_the_gallery_but_no_editor(visit, server):
 
 def test_the_server_refuses_source_that_an_untrusted_visitor_sends_anyway():
     from workbench.samplers.settings import SamplerSettings
-    from workbench.views.form import SettingsForm
+    from workbench.views.common.form import SettingsForm
 
     applied, held = [], []
     # With no request, nobody is trusted.

@@ -24,7 +24,7 @@ from tornado.ioloop import IOLoop
 
 from tests.views.client import run
 from workbench.views import private_api
-from workbench.views.assets import ASSETS
+from workbench.views.common.assets import ASSETS
 
 
 def test_a_receiver_shows_the_message_that_it_is_gathering():

@@ -7,7 +7,7 @@ import pytest
 from tests.support import wait_until
 from workbench.runs.follower import RunFollower
 from workbench.runs.writer import RunWriter
-from workbench.views.scenes.sac import SacScene
+from workbench.views.training.scenes.sac import SacScene
 
 DRAWN_CURVES = """() => [...Bokeh.documents[0].all_models]
     .filter((plot) => plot.title && plot.renderers?.[1]?.data_source?.data.y?.length)

@@ -20,14 +20,14 @@ from workbench.engine.pool import Engine
 from workbench.learn.ppo.settings import TagGridSettings
 from workbench.reporting.html import MAX_CARDS, OPEN_CARDS
 from workbench.runs.writer import RunWriter
-from workbench.views.file_section import LISTED_ARRAYS, FileSection
+from workbench.views.common.run_picker import LISTED_RUNS
+from workbench.views.debug.files import LISTED_ARRAYS, FileSection
+from workbench.views.debug.watched import WatchedSection
+from workbench.views.export.sheet import Sheet, rows_of
 from workbench.views.randomness import RandomnessView
-from workbench.views.run_comparison import MAX_SIDE, RunComparison
-from workbench.views.run_picker import LISTED_RUNS
 from workbench.views.sampler import SamplerView
-from workbench.views.sharing.sheet import Sheet, rows_of
-from workbench.views.training import TrainingView
-from workbench.views.watched import WatchedSection
+from workbench.views.training.comparison import MAX_SIDE, RunComparison
+from workbench.views.training.view import TrainingView
 from workbench.watching.folders import new_run
 from workbench.watching.options import Options
 

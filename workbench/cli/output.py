@@ -104,7 +104,7 @@ class Output:
 
     def _html(self, report: Report) -> bytes:
         from workbench.runs.record import Record, read_run
-        from workbench.views.sharing.pages import record_sheet
+        from workbench.views.export.pages import record_sheet
 
         record = Record("", report, versions=versions(), command=command_line())
         if self._settings:

@@ -9,7 +9,7 @@ import time
 import panel as pn
 from bokeh.models import CustomJS, Spacer
 
-from workbench.views.assets import ASSETS
+from workbench.views.common.assets import ASSETS
 
 _MOST_UNANSWERED = 2
 _PING_SECONDS = 0.3

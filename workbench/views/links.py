@@ -16,8 +16,8 @@ from bokeh.models import CustomJS, Spacer
 from workbench.core.errors import SettingError, suggest
 from workbench.core.settings import Settings, setting_name
 from workbench.engine.quota import UNTRUSTED
-from workbench.views.form import SettingsForm
-from workbench.views.text import Text
+from workbench.views.common.form import SettingsForm
+from workbench.views.common.text import Text
 from workbench.views.visitors import TOKEN_ARGUMENT, may_run_code
 
 MAX_QUERY_CHARACTERS = 6000

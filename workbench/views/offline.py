@@ -28,11 +28,11 @@ from workbench.reporting.results import (
     interval_text,
     support_summary,
 )
-from workbench.views.estimate_plots import EstimatePlot
-from workbench.views.file_choice import FileChoice
-from workbench.views.form import CONTROL, SettingsForm, more_settings
-from workbench.views.job_view import JobView
-from workbench.views.plots import (
+from workbench.views.common.estimate_plots import EstimatePlot
+from workbench.views.common.file_choice import FileChoice
+from workbench.views.common.form import CONTROL, SettingsForm, more_settings
+from workbench.views.common.job_view import JobView
+from workbench.views.common.plots import (
     BLUE,
     GREEN,
     ORANGE,
@@ -44,7 +44,7 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.text import Text, Verdict
+from workbench.views.common.text import Text, Verdict
 from workbench.views.visitors import may_run_code
 
 _YOURS = "Your dataset"

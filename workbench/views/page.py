@@ -13,11 +13,13 @@ from bokeh.settings import settings
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
-from workbench.views.assets import ASSETS
-from workbench.views.debug import DebugView, View
+from workbench.views.common.assets import ASSETS
+from workbench.views.common.job_view import JobView
+from workbench.views.common.text import Text
+from workbench.views.debug.view import DebugView, View
+from workbench.views.export.buttons import Downloads, Shown
 from workbench.views.guest_queue import Ticket, shared_queue
 from workbench.views.heartbeat import Heartbeat
-from workbench.views.job_view import JobView
 from workbench.views.lessons.view import LessonsView
 from workbench.views.links import VIEW, Link, query_of, requested, state_of
 from workbench.views.offline import OfflineView
@@ -29,10 +31,8 @@ from workbench.views.private_api import (
 )
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
-from workbench.views.sharing.buttons import Downloads, Shown
-from workbench.views.text import Text
 from workbench.views.timing import TimingView
-from workbench.views.training import TrainingView
+from workbench.views.training.view import TrainingView
 from workbench.views.visitors import (
     address,
     guests_notice,

@@ -20,7 +20,7 @@ from bokeh.protocol.messages.patch_doc import patch_doc
 from bokeh.protocol.receiver import Receiver
 from panel.io.state import set_curdoc
 
-from workbench.views.assets import ASSETS
+from workbench.views.common.assets import ASSETS
 
 # The message filter
 

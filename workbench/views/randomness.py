@@ -11,7 +11,7 @@ from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import RandomnessSettings
-from workbench.views.plots import (
+from workbench.views.common.plots import (
     BLUE,
     GREEN,
     GREY,
@@ -29,8 +29,8 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.sampler_choice import DrawingView
-from workbench.views.text import Text
+from workbench.views.common.sampler_choice import DrawingView
+from workbench.views.common.text import Text
 
 
 class RandomnessView(DrawingView):

@@ -15,8 +15,8 @@ from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import TARGET_PRESETS, SamplerSettings
-from workbench.views.form import CONTROL
-from workbench.views.plots import (
+from workbench.views.common.form import CONTROL
+from workbench.views.common.plots import (
     BLUE,
     GREY,
     ORANGE,
@@ -33,8 +33,8 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.sampler_choice import DrawingView
-from workbench.views.text import Text
+from workbench.views.common.sampler_choice import DrawingView
+from workbench.views.common.text import Text
 
 _OWN_TABLE = "Your own"
 

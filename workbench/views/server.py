@@ -17,7 +17,7 @@ from panel.auth import BasicAuthProvider
 from panel.io.server import get_server
 
 from workbench.core.errors import InputError
-from workbench.views.assets import ASSETS
+from workbench.views.common.assets import ASSETS
 from workbench.views.guest_queue import shared_queue
 from workbench.views.page import build_page, prepare_server
 from workbench.views.private_api import MAX_MESSAGE_BYTES

@@ -17,8 +17,8 @@ from workbench.timing.settings import (
     SAMPLER_CONTENDERS,
     TimingSettings,
 )
-from workbench.views.job_view import JobView
-from workbench.views.plots import (
+from workbench.views.common.job_view import JobView
+from workbench.views.common.plots import (
     BLUE,
     GREEN,
     GREY,
@@ -33,7 +33,7 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
-from workbench.views.text import Text, Verdict
+from workbench.views.common.text import Text, Verdict
 from workbench.views.visitors import is_local
 
 _LOOKS = (

@@ -18,7 +18,7 @@ import panel as pn
 from bokeh.models import CustomJS
 
 from workbench.core.errors import InputError
-from workbench.views.text import Text
+from workbench.views.common.text import Text
 
 TOKEN_ARGUMENT = "token"
 TOKEN_COOKIE = "workbench-token-"

@@ -24,7 +24,7 @@ from workbench.learn.offline.estimators import Episodes, Scores, weighted_terms
 from workbench.learn.offline.evaluation import estimate_all
 from workbench.learn.offline.intervals import mean_with_interval
 from workbench.reporting.results import dataset_tables
-from workbench.views.estimate_plots import EstimatePlot
+from workbench.views.common.estimate_plots import EstimatePlot
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -21,10 +21,10 @@ from workbench.reporting.html import finding_cards
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
-from workbench.views.curves import CurvePlot
-from workbench.views.estimate_plots import EstimatePlot
-from workbench.views.job_view import STATES, JobView
-from workbench.views.plots import (
+from workbench.views.common.curves import CurvePlot
+from workbench.views.common.estimate_plots import EstimatePlot
+from workbench.views.common.job_view import STATES, JobView
+from workbench.views.common.plots import (
     BLUE,
     ORANGE,
     RED,
@@ -36,12 +36,12 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
+from workbench.views.common.rollout_plot import RolloutPlot
+from workbench.views.common.text import Text, Verdict
+from workbench.views.common.validity import Figures, in_place_of_result, is_current
 from workbench.views.randomness import RandomnessView
-from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sampler import SamplerView
-from workbench.views.scenes.base import ON_POLICY_CURVES
-from workbench.views.text import Text, Verdict
-from workbench.views.validity import Figures, in_place_of_result, is_current
+from workbench.views.training.scenes.base import ON_POLICY_CURVES
 
 _CONTROLS_ACROSS = 4
 _AGAIN = "Run again"

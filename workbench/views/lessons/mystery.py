@@ -11,10 +11,10 @@ import panel_material_ui as pmui
 from workbench.engine.pool import Engine
 from workbench.samplers.catalogue import BROKEN, PLAIN
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
+from workbench.views.common.stack import Stack
+from workbench.views.common.text import Text
 from workbench.views.lessons.experiments import RunningExperiment
 from workbench.views.lessons.session import BUTTON, UNDECIDED, choices_of, markdown
-from workbench.views.stack import Stack
-from workbench.views.text import Text
 
 TELLS = {
     "shared-stream": "Streams: rows of the raster repeat, in stripes of full correlation.",

@@ -12,9 +12,9 @@ from workbench.lessons.goals import Condition
 from workbench.lessons.parser import MARKDOWN, UNDECIDED_CHOICE, Lesson, plain
 from workbench.reporting.html import Element, element, help_mark
 from workbench.runs.record import Record
+from workbench.views.common.text import Text
+from workbench.views.export.buttons import job_record
 from workbench.views.lessons.experiments import RunningExperiment
-from workbench.views.sharing.buttons import job_record
-from workbench.views.text import Text
 
 BUTTON: dict[str, Any] = {"size": "small", "margin": (6, 8), "sizing_mode": "stretch_width"}
 UNDECIDED = -1

@@ -9,11 +9,11 @@ from workbench.core.files import user_path
 from workbench.engine.pool import Engine
 from workbench.lessons.parser import FOLDER_VARIABLE, MYSTERY, Lesson, read_lessons
 from workbench.runs.record import Record
-from workbench.views.assets import ASSETS
-from workbench.views.form import CONTROL
+from workbench.views.common.assets import ASSETS
+from workbench.views.common.form import CONTROL
+from workbench.views.common.text import Text
 from workbench.views.lessons.mystery import Mystery
 from workbench.views.lessons.session import LessonSession
-from workbench.views.text import Text
 
 BUILT_IN = ASSETS.parent / "lessons"
 _MOST_PROBLEMS = 5

@@ -1,0 +1,193 @@
+"""The plots that are drawn on request, with HoloViews: slices of arrays, and comparisons of runs.
+
+Import this module only when such a plot is wanted, since HoloViews is slow to load. Users' names
+never pass through HoloViews, which would read `{}` in a title as a format and `@` as a field.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import holoviews as hv
+import numpy as np
+import panel as pn
+from bokeh.document import Document
+from bokeh.models import CustomJSHover, HoverTool
+from bokeh.palettes import Cividis256
+from holoviews.plotting.bokeh import BokehRenderer
+
+from workbench.inspecting.snapshots import SlicePicture
+from workbench.reporting.words import counted
+from workbench.runs.comparison import Band
+from workbench.views.common.curves import Curve, entitle
+from workbench.views.common.plots import (
+    BLUE,
+    ORANGE,
+    PINK,
+    RED,
+    short_ticks,
+    style_plot,
+    whole_ticks,
+)
+
+Bands = Mapping[str, tuple[Band | None, Band | None]]
+
+_SIDES = {"before": (ORANGE, "dashed"), "after": (BLUE, "solid")}
+_LEGEND = {
+    "legend_position": "top",
+    "legend_opts": {"location": "top_left", "label_height": 12, "padding": 0, "margin": 2},
+}
+
+
+class Grid:
+    """Plots in a grid with one toolbar. Axes of the same dimension zoom together.
+
+    Each of `panels` makes a plot from the data. `send` draws other data in the same plots, which
+    keep the viewer's zoom.
+    """
+
+    def __init__(self, panels: Sequence[Callable[[Any], Any]], data: Any, columns: int) -> None:
+        pipe = hv.streams.Pipe(data=data)
+        layout = hv.Layout([hv.DynamicMap(panel, streams=[pipe]) for panel in panels])
+        layout = layout.cols(columns).opts(sizing_mode="stretch_width", title="", toolbar="right")
+        # `hv.extension` would change Panel's settings for all tabs, and `hv.render` the theme.
+        self._plot = BokehRenderer.instance(theme=None).get_plot(layout, doc=Document())
+        self._plot.state.toolbar.logo = None
+        self._pane = pn.pane.Bokeh(self._plot.state, sizing_mode="stretch_width", margin=(2, 6))
+        self.send = pipe.send
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return self._pane
+
+
+def _options(height: int, finish: Callable[[Any], None], explain: str) -> dict[str, Any]:
+    """Gives a plot the page's look. `finish` adjusts its Bokeh figure at every drawing."""
+
+    def hook(plot: Any, _: Any) -> None:
+        if not plot.state.elements:
+            style_plot(plot.state, height, explain)
+            plot.state.title.text_font_size = "13px"
+            plot.state.xaxis.formatter = plot.state.yaxis.formatter = short_ticks()
+        finish(plot.state)
+
+    return {"height": height, "responsive": True, "title": "", "hooks": [hook]}
+
+
+def _tools(zoom: str, *hover: Any) -> dict[str, Any]:
+    """Dragging zooms. The wheel is off until it is chosen, so that it still scrolls the page."""
+    tools = [f"{zoom}box_zoom", f"{zoom}pan", f"{zoom}wheel_zoom", "reset"]
+    return {"default_tools": tools, "active_tools": tools[:1], "tools": list(hover)}
+
+
+# Slices
+
+
+def slice_grid(picture: SlicePicture) -> Grid:
+    return Grid([_heat_map, _histogram], picture, columns=2)
+
+
+def _heat_map(data: SlicePicture) -> Any:
+    """Draws each cell at its index in the whole array, with the slice's first row on top."""
+    (row_name, rows), (column_name, columns) = data.rows, data.columns
+    axes = [hv.Dimension("x", label=column_name), hv.Dimension("y", label=row_name)]
+    height, width = np.multiply(data.cells.shape, data.block)
+    (left, right), (bottom, top) = _span(columns, width), _span(rows, height)
+    cells = data.cells[:: -np.sign(rows.step), :: np.sign(columns.step)]
+    finite = cells[np.isfinite(cells)]
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+    index = {"$x": _nearest("x", columns), "$y": _nearest("y", rows)}
+    tips = [(row_name, "$y{index}"), (column_name, "$x{index}"), ("value", "@image")]
+    image = hv.Image(cells, axes, "cell", bounds=(left, bottom, right, top)).opts(
+        cmap=list(Cividis256),
+        clim=(low, high if high > low else low + max(abs(low), 1)),
+        clipping_colors={"NaN": RED, "min": PINK, "max": PINK},
+        colorbar=True,
+        colorbar_opts={"width": 10, "padding": 4, "background_fill_alpha": 0},
+        **_tools("", HoverTool(tooltips=tips, formatters=index)),
+    )
+    marks = [
+        hv.Points(places[:, ::-1], axes, label=label).opts(
+            marker=marker, color=colour, line_color="white", size=13, **_tools("")
+        )
+        for label, places, marker, colour in (
+            ("NaN", data.nan, "square", RED),
+            ("±∞", data.inf, "diamond", PINK),
+        )
+    ]
+
+    def finish(figure: Any) -> None:
+        figure.name = figure.title.text = "Heat map"
+        whole_ticks(figure.xaxis, figure.yaxis)
+        for item, places in zip(figure.legend.items, (data.nan, data.inf), strict=True):
+            item.visible = bool(len(places))
+
+    explain = "The chosen slice. NaN and infinity are marked, and left out of the colour scale."
+    return hv.Overlay([image, *marks]).opts(
+        xlim=_span(columns, len(columns)),
+        ylim=_span(rows, len(rows)),
+        invert_xaxis=columns.step < 0,
+        invert_yaxis=rows.step > 0,
+        **_options(290, finish, explain) | _tools("") | _LEGEND,
+    )
+
+
+def _span(indices: range, cells: int) -> tuple[float, float]:
+    """Gives the lower and upper edge of that many cells, each centred on its index."""
+    first, last = (indices.start + indices.step * (edge - 0.5) for edge in (0, cells))
+    return min(first, last), max(first, last)
+
+
+def _nearest(axis: str, indices: range) -> Any:
+    """Formats the pointer's position as the index of the cell under it."""
+    code = f"return `${{start + step * Math.round((special_vars.{axis} - start) / step)}}`"
+    return CustomJSHover(args={"start": indices.start, "step": indices.step}, code=code)
+
+
+def _histogram(data: SlicePicture) -> Any:
+    def finish(figure: Any) -> None:
+        figure.name = figure.title.text = "Histogram of the finite values"
+
+    explain = "How many values fall in each range; a lone bar far from the rest is worth a look."
+    hover = HoverTool(tooltips=[("from", "@left"), ("to", "@right"), ("count", "@top")])
+    options = _options(290, finish, explain) | _tools("", hover)
+    bars = hv.Histogram((data.edges, data.counts), kdims="value", vdims="count")
+    return bars.opts(color=BLUE, line_color=BLUE, framewise=True, **options)
+
+
+# Comparisons
+
+
+def comparison_grid(curves: Sequence[Curve], bands: Bands) -> Grid:
+    """Gives a plot for each curve. Plots that count the same kind of step share that axis."""
+    panels = [partial(_compared, curve, number) for number, curve in enumerate(curves)]
+    return Grid(panels, bands, columns=3)
+
+
+def _compared(curve: Curve, number: int, data: Bands) -> Any:
+    steps = hv.Dimension("steps", label=curve.steps)
+    mean = hv.Dimension("mean", label=f"mean {number}")  # Its own label keeps this axis unlinked.
+    sides = {side: band for side, band in zip(_SIDES, data[curve.metric], strict=True) if band}
+    layers = []
+    for side, band in sides.items():
+        colour, dash = _SIDES[side]
+        if band.runs > 1:
+            area = hv.Area((band.steps, band.lowest, band.highest), steps, [mean, "highest"])
+            layers.append(area.opts(color=colour, alpha=0.2, line_alpha=0, **_tools("x")))
+        points = band[:4], steps, [mean, "lowest", "highest"]
+        label = f"{side}, {counted(band.runs, 'run')}"
+        tips = [("step", "@steps{0,0}"), ("mean", "@mean"), ("band", "@lowest to @highest")]
+        look = _tools("x", HoverTool(tooltips=tips)) | {"color": colour}
+        if len(band.steps) > 1:
+            layers.append(hv.Curve(*points, label=label).opts(line_dash=dash, **look))
+        else:
+            layers.append(hv.Scatter(*points, label=label).opts(size=6, **look))
+
+    def finish(figure: Any) -> None:
+        counts = [f"{band.nonfinite:,} {side}" for side, band in sides.items() if band.nonfinite]
+        entitle(figure, curve, f"NaN or ∞: {', '.join(counts)}" if counts else "")
+        figure.name = curve.title
+        figure.xaxis.ticker.desired_num_ticks = figure.yaxis.ticker.desired_num_ticks = 4
+        whole_ticks(figure.xaxis)
+
+    options = _options(215, finish, curve.explanation) | _tools("x") | _LEGEND
+    return hv.Overlay(layers).opts(ylabel=curve.unit, apply_ranges=False, show_grid=True, **options)

@@ -1,0 +1,1 @@
+"""The Debug tab: watched scripts, files and environments."""

@@ -1,0 +1,264 @@
+"""The Debug tab's section on what `workbench watch` found, during a script and afterwards."""
+
+import math
+import time
+from typing import Any
+
+import numpy as np
+import panel as pn
+import panel_material_ui as pmui
+from bokeh.models import ColorBar, FactorRange, HBar, LogColorMapper, NumeralTickFormatter, Scatter
+from bokeh.palettes import Viridis256
+
+from workbench.core.errors import InputError
+from workbench.core.findings import Report
+from workbench.engine.pool import Engine
+from workbench.reporting.html import finding_cards
+from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
+from workbench.runs.follower import RunFollower
+from workbench.runs.record import Record, record_of
+from workbench.views.common.curves import shortened
+from workbench.views.common.followed_logs import runs_in
+from workbench.views.common.form import CONTROL
+from workbench.views.common.plots import (
+    GREY,
+    RED,
+    add_glyph,
+    add_hover,
+    empty_source,
+    new_plot,
+    plot_row,
+    whole_ticks,
+)
+from workbench.views.common.report_pane import beside, without_source
+from workbench.views.common.run_picker import LISTED_RUNS, ShareSwitch, label_of
+from workbench.views.common.stack import Stack
+from workbench.views.common.text import Text, Verdict
+
+MAX_ROWS = 40
+_ROW_PIXELS, _FRAME_PIXELS = 18, 110
+_COLUMNS = ("left", "right", "layer", "size", "text", "middle", "name")
+_POLL_SECONDS = 0.5
+_IDLE_SECONDS = 60
+_NEWEST = "The newest"
+_HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
+_HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
+
+
+class WatchedSection:
+    """Follows the folder of one watched run, and shows its findings and its layers."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._root = runs_folder()
+        self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
+        self.linked = {"run": self._select}
+        self._engine, self._share = engine, ShareSwitch(engine, self._root)
+        self._is_watched: dict[str, bool] = {}
+        self._names: list[str] = []
+        self._run: RunFollower | None = None
+        self._drawn: tuple[object, object] = None, None
+        self._polled_at = -_POLL_SECONDS
+        self._status, self._verdict = Text("status"), Text("verdict")
+        self._findings = Text("findings")
+        self._files = Text("hint")
+        self._health: LayerHealth | None = None
+        self._layers = Stack()
+
+    def refresh(self) -> None:
+        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+            return
+        self._polled_at = time.monotonic()
+        self._list()
+        chosen: Any = self._select.value
+        name = chosen if chosen in self._names else next(iter(self._names), None)
+        try:
+            if name != (self._run and self._run.folder.name):
+                self._run = None
+                self._run = RunFollower(self._root / name) if name else None
+            self._share.follow(self._run.folder if self._run else None)
+            self._draw(self._run)
+        except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+            self._draw(None)
+            self._verdict.show_verdict(
+                "warn", "That run cannot be shown.", f"It is damaged: {error}"
+            )
+
+    def record(self) -> Record | None:
+        return record_of(self._run) if self._run else None
+
+    def close(self) -> None:
+        pass
+
+    def _list(self) -> None:
+        listed = runs_in(self._root, self._engine)[:LISTED_RUNS]
+        for folder in listed:
+            if folder.name not in self._is_watched:
+                try:
+                    self._is_watched[folder.name] = read_manifest(folder).get("command") == "watch"
+                except InputError:
+                    self._is_watched[folder.name] = False
+        names = [folder.name for folder in listed if self._is_watched[folder.name]]
+        if names != self._names:
+            self._names = names
+            self._select.options = {_NEWEST: _NEWEST, **{label_of(name): name for name in names}}
+
+    def _draw(self, run: RunFollower | None) -> None:
+        stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
+        report = Report.from_dict(stored) if stored else None
+        if report and self._engine.guest:
+            report = without_source(report)
+        if run and report:
+            self._status.show(progress_of(run, report))
+            self._verdict.show_verdict(*verdict_of_watched(report))
+        else:
+            self._status.show("")
+            how = _HOW_FOR_GUESTS if self._engine.guest else _HOW
+            self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
+        if stored is not self._drawn[0]:
+            self._findings.show_elements(
+                *finding_cards(report.summary(), fold=True) if report else ()
+            )
+            saved = report.data.get("recorder", {}) if report else {}
+            kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"
+            self._files.show(f"{kept}, `{run.name}`." if run and "weights" in saved else "")
+        if run and (not self._health or health is not self._drawn[1]):
+            self._health = self._health or LayerHealth()
+            self._health.display(health or {})
+        self._layers.show(*[self._health] * bool(run))
+        self._drawn = stored, health
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
+        question = Text("question", "Where did my training script go wrong?")
+        main = [question, self._status, self._verdict, self._findings, self._layers]
+        return beside([self._select, *self._share.controls, hint, self._files], main)
+
+
+def progress_of(run: RunFollower, report: Report) -> str:
+    state = str(report.data.get("state"))
+    if state == "running" and run.seconds_idle > _IDLE_SECONDS:
+        state = "silent for over a minute"
+    steps, env_steps = (int(report.data.get(name, 0)) for name in ("steps", "env_steps"))
+    counts = f"{steps:,} optimiser steps · {env_steps:,} environment steps"
+    return f"{report.target} · {state} · {counts} · {report.device}"
+
+
+def verdict_of_watched(report: Report) -> Verdict:
+    summary = report.summary()
+    if report.verdict == "fail":
+        where = summary.findings[0]["where"]
+        start = f"Start at {where['file']}, line {where['line']}." if where["file"] else ""
+        return summary.tone, summary.headline, start
+    return summary.tone, summary.headline, summary.detail
+
+
+class LayerHealth:
+    """Heat maps of each layer's gradient and weight norms, over the steps of a watched run."""
+
+    def __init__(self) -> None:
+        self._maps = {
+            "gradient": _Map(
+                "Gradient norm by layer",
+                "The length of each layer's gradient over time: a row that goes dark has "
+                "stopped learning, and one that keeps brightening is exploding.",
+            ),
+            "weight": _Map(
+                "Weight norm",
+                "The length of each layer's weights over time, which should change slowly.",
+            ),
+        }
+        self._hint = Text("hint")
+
+    def display(self, health: dict[str, Any]) -> None:
+        layers = [str(layer) for layer in health.get("layers", [])]
+        rows = _rows_to_draw(len(layers), health.get("gradient", []))
+        for name, heat_map in self._maps.items():
+            table = health.get(name, [])
+            drawn = [table[row] for row in rows if row < len(table)]
+            heat_map.display(health.get("steps", []), [layers[row] for row in rows], drawn)
+        more = f" These are {len(rows)} of {len(layers):,} layers." * (len(rows) < len(layers))
+        self._hint.show(
+            f"Grey: no gradient, or exactly 0. Red, from a cross on: NaN or ∞.{more}"
+            if layers
+            else "Layers appear after the first optimiser step."
+        )
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        plots = plot_row(*(heat_map.plot for heat_map in self._maps.values()))
+        return pn.Column(plots, self._hint, sizing_mode="stretch_width")
+
+
+def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:
+    """Picks layers evenly over the network, and first those whose gradient was not finite."""
+
+    def spread(rows: list[int], most: int) -> list[int]:
+        places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
+        return [rows[place] for place in places]
+
+    spoiled = [
+        row
+        for row, sizes in enumerate(gradients[:count])
+        if not all(size is None or math.isfinite(float(size)) for size in sizes)
+    ]
+    first = spread(spoiled, MAX_ROWS // 2)
+    others = [row for row in range(count) if row not in first]
+    return sorted(first + spread(others, MAX_ROWS - len(first)))
+
+
+class _Map:
+    def __init__(self, title: str, explain: str) -> None:
+        self.plot = plot = new_plot(
+            title, "optimiser step", "", 150, explain, y_range=FactorRange()
+        )
+        plot.grid.visible, plot.x_range.range_padding = False, 0
+        plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        whole_ticks(plot.xaxis)
+        self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
+        self._cells, self._spoiled, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
+        bar: dict[str, Any] = {
+            "y": "layer",
+            "left": "left",
+            "right": "right",
+            "height": 1,
+            "line_width": 0.5,
+        }
+        colour = {"field": "size", "transform": self._colours}
+        cells = add_glyph(plot, HBar, self._cells, color=colour, **bar)
+        spoiled = add_glyph(plot, HBar, self._spoiled, color=RED, **bar)
+        add_glyph(
+            plot,
+            Scatter,
+            self._crosses,
+            x="middle",
+            y="layer",
+            marker="x",
+            color="white",
+            size=13,
+            line_width=3,
+        )
+        plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
+        add_hover(plot, [cells, spoiled], layer="@name", step="@left{0,0}", norm="@text")
+
+    def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
+        ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
+        labels = [shortened(layer) for layer in layers]
+        labels = labels if len(set(labels)) == len(labels) else layers
+        cells = [
+            (left, right, label, float(size), str(size), (left + right) / 2, layer)
+            for label, layer, row in zip(labels, layers, table, strict=False)
+            for left, right, size in zip(steps, ends, row, strict=False)
+            if size is not None
+        ]
+        sound = [(*c[:3], c[3] or np.nan, *c[4:]) for c in cells if np.isfinite(c[3])]
+        spoiled = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
+        if sizes := [cell[3] for cell in sound if cell[3] > 0]:
+            self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
+        self.plot.y_range.factors = labels[::-1]
+        self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
+        first = list({cell[2]: cell for cell in reversed(spoiled)}.values())  # of each layer
+        for source, rows in (
+            (self._cells, sound),
+            (self._spoiled, spoiled),
+            (self._crosses, first),
+        ):
+            source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}

@@ -1,0 +1,164 @@
+"""The HTML files that commands write: of a report, a run or a comparison, each with its plots."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from types import SimpleNamespace
+from typing import Any
+
+from workbench.auditing.settings import AuditSettings
+from workbench.core.findings import Report
+from workbench.engine.pool import Engine
+from workbench.formats.contents import Contents
+from workbench.inspecting.curves import thinned
+from workbench.inspecting.snapshots import RolloutPicture, SlicePicture
+from workbench.reporting import html
+from workbench.reporting.html import Element, element, prose, table
+from workbench.reporting.results import ODD_DATA
+from workbench.reporting.summary import Summary
+from workbench.runs.comparison import BANDS, Comparison
+from workbench.runs.record import Record
+from workbench.samplers.settings import DrawSettings
+from workbench.timing.results import TimingSnapshot
+from workbench.views.common.curves import CurvePlot
+from workbench.views.common.job_view import JobView
+from workbench.views.common.plots import plot_rows
+from workbench.views.common.rollout_plot import RolloutPlot
+from workbench.views.common.text import Text
+from workbench.views.debug.slices import SlicePlots
+from workbench.views.debug.watched import LayerHealth
+from workbench.views.export.sheet import Sheet, command_of
+from workbench.views.randomness import RandomnessView
+from workbench.views.sampler import SamplerView
+from workbench.views.timing import TimingView
+from workbench.views.training.scenes.registry import described
+
+MAX_CURVES = 60
+
+_AUDIT_STEPS = 22
+_FATAL = ("kernel.", "sampler.bad-output")
+
+
+def record_sheet(record: Record, figures: Sequence[Any] = ()) -> Sheet:
+    report, summary = record.report, record.report.summary()
+    sheet = _opening(summary)
+    sheet.add_figures([*figures, *_curve_rows(record.series, record.settings.get("preset"))])
+    sheet.add(_left_out(len(record.series)))
+    if record.health:
+        health = LayerHealth()
+        try:
+            health.display(record.health)
+        except ODD_DATA:
+            sheet.add(element("p", "hint", "The run's health.json is damaged."))
+        else:
+            sheet.add_figures([health])
+    numbers = [
+        (name.replace("_", " "), f"{value:,}" if isinstance(value, int) else f"{value:.6g}")
+        for name, value in report.data.items()
+        if type(value) in (int, float)
+    ]
+    sheet.add_section("Results", table("", (), numbers), *html.listed(summary.tables))
+    sheet.add_provenance(command_of(record), record.settings, record.versions)
+    sheet.add_json(report)
+    return sheet
+
+
+def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
+    summary, last = comparison.report().summary(), comparison.after[0]
+    sheet = _opening(summary)
+    if bands := comparison.bands:
+        from workbench.views.common.holoviews_plots import comparison_grid
+
+        sheet.add_section("Curves", element("p", "hint", BANDS))
+        curves = [described(name, last.settings.get("preset")) for name in _first(bands)]
+        sheet.add_figures([comparison_grid(curves, bands)])
+        sheet.add(_left_out(len(bands)))
+    sheet.add_section("Results", *html.listed(summary.tables))
+    sides = {"before": comparison.before, "after": comparison.after}
+    runs = [(side, run.name, command_of(run)) for side, records in sides.items() for run in records]
+    sheet.add_section("What was compared", table("", ("Side", "Name", "Command"), runs))
+    sheet.add_provenance(command, last.settings, last.versions)
+    return sheet
+
+
+def _opening(summary: Summary) -> Sheet:
+    sheet = Sheet(summary.title)
+    sheet.add(html.verdict_box(summary.tone, summary.headline, summary.detail))
+    sheet.add(*html.finding_cards(summary))
+    return sheet
+
+
+def _curve_rows(series: Mapping[str, Any], preset: object = None) -> list[Any]:
+    """Plots thinned series, from a run or from another program's log."""
+    run: Any = SimpleNamespace(name="", series=series)
+    curves = [CurvePlot(described(name, preset), height=200) for name in _first(series)]
+    for curve in curves:
+        curve.display(run, [], redo=False)
+    return plot_rows([curve.plot for curve in curves])
+
+
+def _left_out(curves: int) -> Element | None:
+    words = f"These are the first {MAX_CURVES} curves. `workbench report --csv` saves all."
+    return element("p", "hint", prose(words)) if curves > MAX_CURVES else None
+
+
+def _first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: "return" not in name)[:MAX_CURVES]
+
+
+# A command's own plots. A view draws them, as it would in the page.
+
+
+def audit_figures(settings: AuditSettings, report: Report) -> Iterator[Any]:
+    """Runs the sampler again briefly and plots that, since an audit keeps no draws."""
+    if settings.names_a_recording or any(f.code.startswith(_FATAL) for f in report.findings):
+        return
+    values = {name: getattr(settings, name) for name in DrawSettings.fields()}
+    with closing(Engine(workers=1)) as engine:
+        for kind in (SamplerView, RandomnessView):
+            view = kind(engine)
+            view.job.configure(view.settings_type.from_values(values))
+            yield from _after_some_draws(view)
+            view.close()
+
+
+def _after_some_draws(view: JobView) -> Iterator[Any]:
+    seen: list[object] = [None]
+    view.job.step()
+    while len(seen) <= _AUDIT_STEPS:
+        status = view.job.status
+        if status.problem:
+            yield Text("hint", f"{view.question} No plots: {status.problem.message}")
+            return
+        if status.state == "finished":
+            break
+        if status.state == "paused" and status.snapshot is not seen[-1]:
+            seen.append(status.snapshot)
+            view.job.step()
+        time.sleep(0.002)
+    snapshot = view.job.status.snapshot
+    view.draw(snapshot)
+    yield Text("question", view.question)
+    yield Text("hint", f"Drawn afresh for these plots: {view.progress(snapshot)}.")
+    yield from view.figures()
+
+
+def timing_figures(snapshot: TimingSnapshot) -> list[Any]:
+    with closing(Engine(workers=1)) as engine:
+        view = TimingView(engine)
+        view.job.exclusive = True  # The command had the machine to itself.
+        view.draw(snapshot)
+        return view.figures()
+
+
+def inspection_figures(
+    contents: Contents, part: SlicePicture | None, rollout: RolloutPicture | None
+) -> Iterator[Any]:
+    if rollout:
+        yield (plot := RolloutPlot())
+        plot.display(rollout)
+    if part:
+        yield (plots := SlicePlots())
+        plots.display(part)
+    series = list((contents.series or {}).items())[:MAX_CURVES]
+    yield from _curve_rows({name: thinned(points) for name, points in series if len(points.values)})
