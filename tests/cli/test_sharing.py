@@ -19,7 +19,7 @@ from workbench.learn.presets import PRESETS
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
-from workbench.views.sharing import buttons
+from workbench.views.export import buttons
 from workbench.watching.folders import new_run
 from workbench.watching.options import Options
 
@@ -86,7 +86,7 @@ def test_seeds_are_compared_with_a_band(run, runs, tmp_path):
     band = {"step": 2, "mean": 22, "lowest": 20, "highest": 24, "runs": 2, "nonfinite": 0}
     assert data["curves"][HOSTILE]["after"]["nonfinite"] == 4
     assert data["curves"]["return"]["before"] == band
-    assert "VArea" in (tmp_path / "c.html").read_text().partition('id="plots"')[2]
+    assert '"name": "Patch"' in (tmp_path / "c.html").read_text().partition('id="plots"')[2]
     assert run("compare", "*seed1", "*seed4") == 0
 
 
@@ -123,7 +123,7 @@ def test_the_command_in_a_report_gives_its_settings_again():
     _, name, *words = shlex.split(settings.command_line())
     given = workbench.get_command(None, name).make_context(name, words).params
     flags = {key: value for key, value in given.items() if value and key != "target"}
-    assert AuditSettings.of_target(given["target"], flags).values() == settings.values()
+    assert AuditSettings.of_subject(given["target"], flags).values() == settings.values()
 
 
 def test_a_notebook_shows_cards_and_keeps_text_as_text():

@@ -28,15 +28,15 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
     from workbench.cli.output import Output
     from workbench.engine.isolation import run_isolated
 
-    settings = AuditSettings.of_target(target, given(flags))
+    settings = AuditSettings.of_subject(target, given(flags))
     output = Output(json_path, settings=settings)
     with output.progress() as show:
         snapshot = run_isolated(settings, show)
     report = snapshot.report
     if "draws" in report.data:
-        output.say(f"{report.target}: {report.data['draws']:,} draws, on {snapshot.device}.")
+        output.say(f"Device: {snapshot.device}.")
     if output.html_path:
-        from workbench.views.sharing import figures
+        from workbench.views.export.pages import audit_figures
 
-        output.figures += figures.of_audit(settings, report)
+        output.figures += audit_figures(settings, report)
     return output.finish(report)

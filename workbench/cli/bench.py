@@ -41,9 +41,9 @@ def bench(assignments: tuple[str, ...], json_path: str | None, **flags: Any) -> 
     if rate := now.report.data["audit_draws_per_second"]:
         output.say(f"The audit drew and counted {rate / 1e6:.0f} million actions a second.")
     if output.html_path:
-        from workbench.views.sharing import figures
+        from workbench.views.export.pages import timing_figures
 
-        output.figures += figures.of_timing(now)
+        output.figures += timing_figures(now)
     return output.finish(now.report, now.why_not_gpu)
 
 
@@ -73,7 +73,7 @@ def _timings(snapshot: "TimingSnapshot") -> "Table":
 
 
 def _comparisons(snapshot: "TimingSnapshot") -> "Table":
-    table = _table("Work", "Against", "Speed-up", "Goal")
+    table = _table("Work", "Against", "Ours is")
     for row in snapshot.comparisons:
-        table.add_row(row.work, row.rival, f"{row.ratio:.1f}×", row.outcome)
+        table.add_row(row.work, row.rival, row.speed)
     return table
