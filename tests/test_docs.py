@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from workbench.cli.main import workbench as commands
 from workbench.formats.probability_table import read_probability_table
 from workbench.learn.ppo.settings import TrainSettings
-from workbench.learn.presets import settings_from
+from workbench.learn.presets import PRESETS, settings_from
 
 ROOT = Path(__file__).parents[1]
 
@@ -58,11 +59,11 @@ def test_the_file_of_settings_is_accepted():
 
 def test_links_between_pages_lead_somewhere():
     def anchors(page):
-        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        titles = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?s)```.*?```", "", page.read_text()))
         return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
     broken = []
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").glob("*.md")):
         prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / name if name else page
@@ -72,5 +73,28 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
-    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
+    table = (ROOT / "README.md").read_text().split("## Manual")[1]
+    listed = re.findall(r"\(docs/([\w-]+\.md)", table)
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_the_source_names_only_pages_that_exist():
+    folders = ("workbench", "benchmarks", "examples", "scripts", "assets")
+    files = [path for name in folders for path in (ROOT / name).rglob("*") if path.is_file()]
+    gone = [
+        f"{path.relative_to(ROOT)}: {page.decode()}"
+        for path in files
+        if path.suffix != ".pyc"
+        for page in re.findall(rb"\bdocs/[\w-]+\.md", path.read_bytes())
+        if not (ROOT / page.decode()).exists()
+    ]
+    assert gone == []
+
+
+def test_the_manual_lists_every_command_and_preset():
+    def first_words(page):
+        return set(re.findall(r"(?m)^\| `([\w-]+)", (ROOT / "docs" / page).read_text()))
+
+    assert first_words("commands.md") >= set(commands.list_commands(None))
+    offline = (ROOT / "docs/offline.md").read_text()
+    assert first_words("training.md") >= {name for name in PRESETS if name not in offline}

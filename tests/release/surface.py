@@ -91,7 +91,7 @@ def words_in_the_manual():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     text = "".join(page.read_text() for page in pages if page.name not in _FOR_MAINTAINERS)
     code = " ".join(re.findall(r"(?s)```.*?```|`[^`]+`", text))
-    code += " " + code.replace("-", "_")  # A flag is also a keyword.
+    code += " " + re.sub(r"(?<=\w)-", "_", code)  # A flag is also a keyword.
     return {
         word for pattern in (r"\w+", r"[\w-]+", r"[\w.-]+") for word in re.findall(pattern, code)
     }
