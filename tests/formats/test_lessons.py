@@ -9,7 +9,7 @@ from workbench.lessons.experiments.settings import EXPERIMENTS
 from workbench.lessons.goals import Condition
 from workbench.lessons.parser import MAX_LESSON_BYTES, MAX_LESSONS, read_lessons
 
-MANUAL = (Path(__file__).parents[2] / "docs/lessons.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/teaching.md").read_text()
 EXAMPLE = re.search(r"(?s)```markdown\n(.*?)```", MANUAL)[1]
 
 

@@ -12,7 +12,7 @@ from workbench.views.lessons.view import BUILT_IN
 
 pytestmark = pytest.mark.browser
 
-MANUAL = (Path(__file__).parents[2] / "docs/lessons.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/teaching.md").read_text()
 # After the prediction: for each step, the controls to set. None flips a switch.
 WAYS = {
     "01-chance": [

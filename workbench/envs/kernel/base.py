@@ -38,7 +38,7 @@ class KernelEnv(SameStepEnv):
     """Many copies of an environment whose reset, step and observe functions are CUDA C++.
 
     It has Gymnasium's vector API on torch tensors, and a copy that ends is reset in the same step.
-    docs/own-environment.md has a template, and what the functions may take.
+    docs/environments.md has a template, and what the functions may take.
     """
 
     source: ClassVar[str | os.PathLike[str]]
