@@ -8,4 +8,4 @@ from workbench.views.page import build_page  # noqa: E402
 from workbench.views.visitors import print_link_once  # noqa: E402
 
 print_link_once()
-build_page().servable()
+build_page().servable(location=False)

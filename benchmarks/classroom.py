@@ -2,7 +2,10 @@
 
 Two thirds watch the Sampler and a third Randomness. First all stay open; then, for fifteen
 minutes, one closes and another opens every five seconds. Controls are worked throughout.
-The clients speak the page's protocol and draw nothing. Exits with 1 if a goal is missed.
+The clients speak the page's protocol and draw nothing.
+
+Exits with 1 unless every tab gets two updates a second, and 95% of the controls are answered within
+500 ms while all tabs stay open and within 1 s while they come and go, in bounded memory.
 Memory needs three minutes to reach its level, so only a full run can judge its growth.
 """
 

@@ -20,7 +20,7 @@ _PROCESSES.set_forkserver_preload(
         *("tests.forked", "torch._dynamo", "workbench.cli.main", "workbench.cli.output"),
         *("workbench.learn.job", "workbench.learn.ppo.economy"),
         *("workbench.learn.sac.learner", "workbench.learn.offline.dqn"),
-        *("workbench.inspecting.files", "workbench.views.export.pages"),
+        *("workbench.inspecting.files", "workbench.views.export.commands"),
     ]
 )
 

@@ -143,5 +143,5 @@ def test_a_guests_download_has_nothing_of_the_hosts_script(runs, monkeypatch, tr
     writer.close()
     monkeypatch.setattr(buttons, "may_run_code", lambda: trusted)
     view = SimpleNamespace(record=lambda: read_run(writer.folder))
-    page = buttons.Downloads(lambda: None).sheet("Training", view, None, "").html().decode()
+    page = buttons.Downloads(lambda: None).html_report("Training", view, None, "").html().decode()
     assert ("It failed." in page, "SECRET" in page) == (True, trusted)

@@ -18,8 +18,8 @@ from workbench.learn.job import TrainingJob, resumed_settings
 from workbench.runs.folder import list_runs
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import open_record
-from workbench.views.export.pages import record_sheet
-from workbench.views.export.sheet import command_of
+from workbench.views.export.commands import html_report_of
+from workbench.views.export.html_report import command_of
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -53,7 +53,7 @@ def test_the_runs_are_listed_followed_reported_and_inspected(stored):
         record = open_record(folder.name, stored)
         assert command_of(record).startswith(("workbench train", "workbench watch"))
         assert record.report.data["run"] == str(folder)
-        assert command_of(record).split()[2].encode() in record_sheet(record).html()
+        assert command_of(record).split()[2].encode() in html_report_of(record).html()
         assert workbench.inspect(folder).data
 
 

@@ -90,7 +90,7 @@ class View:
 
 @pytest.fixture
 def trusted(monkeypatch):
-    for module in ("links", "form"):
+    for module in ("links", "common.form"):
         monkeypatch.setattr(f"workbench.views.{module}.may_run_code", lambda: True)
 
 

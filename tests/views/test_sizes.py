@@ -23,7 +23,7 @@ from workbench.runs.writer import RunWriter
 from workbench.views.common.run_picker import LISTED_RUNS
 from workbench.views.debug.files import LISTED_ARRAYS, FileSection
 from workbench.views.debug.watched import WatchedSection
-from workbench.views.export.sheet import Sheet, rows_of
+from workbench.views.export.html_report import HtmlReport, rows_of
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.training.comparison import MAX_SIDE, RunComparison
@@ -44,10 +44,10 @@ def once_it_says(view, words):
 
     def copy():
         view.refresh()
-        sheet = Sheet("")
-        sheet.add_figures([layout])
-        text = "".join(part.html for part in sheet._parts if part)
-        return re.search(words, text) and (text, sheet.plots)
+        saved = HtmlReport("")
+        saved.add_figures([layout])
+        text = "".join(part.html for part in saved._parts if part)
+        return re.search(words, text) and (text, saved.plots)
 
     return wait_until(copy)
 

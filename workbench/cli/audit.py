@@ -36,7 +36,7 @@ def audit(target: str, json_path: str | None, **flags: Any) -> int:
     if "draws" in report.data:
         output.say(f"Device: {snapshot.device}.")
     if output.html_path:
-        from workbench.views.export.pages import audit_figures
+        from workbench.views.export.commands import audit_figures
 
         output.figures += audit_figures(settings, report)
     return output.finish(report)

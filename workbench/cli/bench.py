@@ -41,7 +41,7 @@ def bench(assignments: tuple[str, ...], json_path: str | None, **flags: Any) -> 
     if rate := now.report.data["audit_draws_per_second"]:
         output.say(f"The audit drew and counted {rate / 1e6:.0f} million actions a second.")
     if output.html_path:
-        from workbench.views.export.pages import timing_figures
+        from workbench.views.export.commands import timing_figures
 
         output.figures += timing_figures(now)
     return output.finish(now.report, now.why_not_gpu)

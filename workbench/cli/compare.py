@@ -43,9 +43,9 @@ def compare(
         sides = list(split_by_settings([record for side in sides for record in side]))
     comparison, output = Comparison(*sides), Output(json_path)
     if html_path:
-        from workbench.views.export.pages import comparison_sheet
+        from workbench.views.export.commands import html_report_of_comparison
 
-        output.html = comparison_sheet(comparison, command_line()).html()
+        output.html = html_report_of_comparison(comparison, command_line()).html()
     return output.finish(comparison.report())
 
 

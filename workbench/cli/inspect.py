@@ -48,7 +48,7 @@ def inspect(
         output = Output(json_path)
         if output.html_path:
             from workbench.inspecting.jobs import pictures_of
-            from workbench.views.export.pages import inspection_figures
+            from workbench.views.export.commands import inspection_figures
 
             pictures = pictures_of(inspection, BrowseSettings.from_values({}))
             output.figures += inspection_figures(inspection.contents, *pictures)

@@ -104,7 +104,7 @@ class Output:
 
     def _html(self, report: Report) -> bytes:
         from workbench.runs.record import Record, read_run
-        from workbench.views.export.pages import record_sheet
+        from workbench.views.export.commands import html_report_of
 
         record = Record("", report, versions=versions(), command=command_line())
         if self._settings:
@@ -116,7 +116,7 @@ class Output:
             record.settings = {
                 name: value for name, value in given if value and name != "json_path"
             }
-        return record_sheet(record, self.figures).html()
+        return html_report_of(record, self.figures).html()
 
 
 def command_line() -> str:

@@ -49,9 +49,9 @@ def report(
         if tensorboard:
             output.say(f"Wrote {_write_events(record, record.folder, tensorboard)}")
     if out_path or not (csv_path or tensorboard or json_path):
-        from workbench.views.export.pages import record_sheet
+        from workbench.views.export.commands import html_report_of
 
-        output.write("--out", out_path or _new_name(record), record_sheet(record).html())
+        output.write("--out", out_path or _new_name(record), html_report_of(record).html())
     return output.finish(record.report)
 
 

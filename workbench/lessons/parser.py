@@ -64,6 +64,8 @@ class Lesson:
 
 
 class LineError(InputError):
+    """A fault in a lesson's text, with its line."""
+
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(problem)
         self.line = line
@@ -95,6 +97,8 @@ class Section(NamedTuple):
 
 
 class Prediction(NamedTuple):
+    """A lesson's opening question, with its choices and the explanation."""
+
     question: str
     choices: tuple[str, ...]
     answer: int

@@ -40,12 +40,15 @@ def lines(summary: Summary) -> Iterator[Line]:
 
 
 def finding_lines(found: FindingData) -> Iterator[Line]:
-    message = located(found["message"], found["where"]["file"], found["where"]["line"])
-    yield Line(message, f"{found['severity']} {found['code']}: ", found["severity"])
+    yield Line(located_message(found), f"{found['severity']} {found['code']}: ", found["severity"])
     if source := found["evidence"].get("source"):
         yield Line(f"    {source}")
     if found["fix"]:
         yield Line(f"  Fix: {found['fix']}")
+
+
+def located_message(found: FindingData) -> str:
+    return located(found["message"], found["where"]["file"], found["where"]["line"])
 
 
 def located(message: str, file: str | None, line: int | None) -> str:

@@ -43,7 +43,7 @@ def requested() -> dict[str, str]:
 
 
 def state_of(view: object) -> dict[str, str]:
-    """Its controls, and the settings that differ from their defaults."""
+    """Returns a view's linked controls, and the settings that differ from their defaults."""
     texts = {name: _text(control.value) for name, control in _controls(view).items()}
     state = {name: text for name, text in texts.items() if text}
     if form := _form(view):
@@ -54,7 +54,7 @@ def state_of(view: object) -> dict[str, str]:
 
 
 def query_of(state: Mapping[str, str]) -> str:
-    """The longest values give way, and are named, until it fits in a URL."""
+    """Encodes a state as a query. The longest values are left out, and named, until it fits."""
     kept, omitted = dict(state), []
     while sum(map(len, kept.values())) > MAX_QUERY_CHARACTERS or (
         len(urlencode(kept)) > MAX_QUERY_CHARACTERS
@@ -81,7 +81,7 @@ class Link:
             self._written, self._query.tags = state, [query_of(state)]
 
     def choose(self, name: str, text: str, options: list[Any]) -> Any:
-        """The option that `text` spells, or else None and a remark."""
+        """Returns the option that `text` spells, or else notes a remark and returns None."""
         by_text = {_text(option).lower(): option for option in options}
         if text.strip().lower() not in by_text:
             self._remarks.append(f"{name}: {text[:40]!r} is unknown. {suggest(text, by_text)}")
@@ -117,7 +117,7 @@ class Link:
                 self._remarks.append(f"{name}: {text[:40]!r} is not allowed here.")
 
     def _fill(self, form: SettingsForm, values: dict[str, str]) -> dict[str, Any]:
-        """Returns what must wait for the visitor's say."""
+        """Fills in the form, and returns the values that the visitor must first confirm."""
         settings = self._valid(form.asked, values)
         changes = {n: v for n, v in settings.values().items() if v != getattr(form.asked, n)}
         fields = settings.fields()
@@ -140,7 +140,7 @@ class Link:
         return held if self._trusted else {}
 
     def _valid(self, settings: Settings, values: dict[str, str]) -> Settings:
-        """A wrong value is left out, so that the others still count."""
+        """Applies the values, leaving out wrong ones so that the others still count."""
         while values:
             try:
                 return settings.changed(values)

@@ -13,6 +13,7 @@ from bokeh.models import Line, VBar
 from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
 from workbench.inspecting.datasets.check import TRIES
+from workbench.learn.offline.checks import FEW_EPISODES, NO_PROBABILITIES, OVERESTIMATE, SUPPORT
 from workbench.learn.offline.settings import (
     MAX_PAGE_DATASET_MB,
     CatchSettings,
@@ -31,7 +32,7 @@ from workbench.reporting.results import (
 from workbench.views.common.estimate_plots import EstimatePlot
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.form import CONTROL, SettingsForm, more_settings
-from workbench.views.common.job_view import JobView
+from workbench.views.common.job_view import JobView, verdict_of_failure
 from workbench.views.common.plots import (
     BLUE,
     GREEN,
@@ -173,7 +174,8 @@ class OfflineView(JobView):
         data = f"{Path(snapshot.report.target).name}: {dataset_summary(facts)}"
         data += f" {coverage_summary(facts['coverage'])}." if "coverage" in facts else ""
         if snapshot.report.verdict == "fail":
-            return "fail", f"Fail ({findings[0].code}).", f"{findings[0].message}\n{data}"
+            tone, headline, error = verdict_of_failure(snapshot.report)
+            return tone, headline, f"{error}\n{data}"
         if snapshot.run is None:
             return (
                 "open",
@@ -193,14 +195,14 @@ class OfflineView(JobView):
         return "pass", "The data supports these estimates." if bounded else "Done.", detail
 
     def _rows(self, names: Sequence[str]) -> list[Any]:
-        """Numbers go two to a row, before the controls that need the whole width."""
+        """Lays out numbers two to a row, before the controls that need the whole width."""
         fields = self.form.asked.fields()
         numbers = [name for name in names if isinstance(fields[name], param.Number)]
         pairs = [self.pair(*numbers[i : i + 2]) for i in range(0, len(numbers), 2)]
         return [*pairs, *(self.pair(name) for name in names if name not in numbers)]
 
     def _open(self, path: Path | None, title: str) -> None:
-        """Without a path, `title` says why there is no dataset."""
+        """Switches to the dataset at `path`. Without a path, `title` says why there is none."""
         self._path, self._choice.options = path, list(_CHOICES)
         self._why_no_dataset = "" if path else title
         if self._choice.value == _YOURS:
@@ -221,7 +223,7 @@ class OfflineView(JobView):
         self.form.submit(objection=self._why_no_dataset if self._choice.value == _YOURS else "")
 
     def _configure(self, settings: Settings) -> None:
-        """The path stays out of the form: only FileChoice, which knows whom to trust, gives one."""
+        """Configures the job. The path comes from `FileChoice`, which knows whom to trust."""
         if self._choice.value == _YOURS:
             settings = settings.changed(
                 {"dataset": str(self._path), "max_megabytes": self._megabytes}
@@ -230,10 +232,10 @@ class OfflineView(JobView):
 
 
 _HEADLINES = {
-    "ope.support": "The data cannot support this policy.",
-    "ope.overestimate": "Q promises more than the policy earns.",
-    "ope.no-probabilities": "Without action probabilities, nothing tests the models.",
-    "ope.few-episodes": "Too few logged episodes follow this policy to test it.",
+    SUPPORT.code: "The data cannot support this policy.",
+    OVERESTIMATE.code: "Q promises more than the policy earns.",
+    NO_PROBABILITIES.code: "Without action probabilities, nothing tests the models.",
+    FEW_EPISODES.code: "Too few logged episodes follow this policy to test it.",
 }
 
 

@@ -115,9 +115,8 @@ class Views:
                 session.request_expiration()  # Otherwise it would be polled for up to a minute.
             return
         self._connected_at = time.monotonic()
-        keeps_up = (
-            not self._loaded or self.heartbeat.may_send()
-        )  # A queued tab needs its heartbeat too.
+        # Before the queue is asked, since a queued tab needs its heartbeat too.
+        keeps_up = not self._loaded or self.heartbeat.may_send()
         if not (self._is_admitted() and keeps_up):
             return
         if (index := self.tabs.active) not in self._opened:
@@ -207,7 +206,8 @@ def build_page() -> Any:
     """Returns the page for the present visitor, or the reason why they get none."""
     if pn.state.curdoc:
         prepare_server()
-    pn.extension()  # Otherwise the browser loads every extension that Panel has imported.
+    # Without this call, the browser loads every extension that Panel has imported.
+    pn.extension(browser_info=False)
     if not may_visit():
         return refusal().__panel__()
     guest = not may_run_code()

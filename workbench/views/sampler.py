@@ -319,9 +319,13 @@ class DensityPlots:
     def display(self, bars: Bars, edges: Array, noise_edges: Array, name: str) -> None:
         """The first and the last bar lie beyond the edges."""
         widths = np.maximum(np.diff(edges), 1e-12)
-        heights = {
-            key: getattr(bars, key)[1:-1] / widths for key in ("seen", "target", "low", "high")
+        probs = {
+            "seen": bars.seen,
+            "target": bars.expected_probs,
+            "low": bars.low,
+            "high": bars.high,
         }
+        heights = {column: values[1:-1] / widths for column, values in probs.items()}
         heights["high"] = np.minimum(heights["high"], 2 * heights["target"].max())
         places = {"left": edges[:-1], "right": edges[1:], "middle": edges[:-1] + widths / 2}
         self._bins.data = places | heights

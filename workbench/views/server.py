@@ -38,6 +38,7 @@ def serve_page(
         title="RL workbench",
         address=address,
         port=port,
+        location=False,  # `Link` keeps the URL, so Panel need not mirror it for each page.
         websocket_origin=[f"{host}:{port}" for host in (*hosts, "localhost")],
         websocket_max_message_size=MAX_MESSAGE_BYTES,
         http_server_kwargs={"max_body_size": _MAX_BODY_BYTES},

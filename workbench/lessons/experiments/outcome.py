@@ -10,6 +10,8 @@ from workbench.inspecting.snapshots import RolloutPicture
 
 @dataclass(frozen=True)
 class Trace:
+    """One series of a chart."""
+
     label: str
     x: Array
     y: Array
@@ -45,4 +47,6 @@ class Outcome:
 
 @dataclass(frozen=True)
 class ExperimentSnapshot(Snapshot):
+    """An experiment's snapshot, which has an outcome once it has run."""
+
     outcome: Outcome | None = None

@@ -36,6 +36,8 @@ _PADDED_FROM = 12
 
 
 class _Trainer:
+    """A linear network, its data and its optimiser, which a lesson's script trains."""
+
     def __init__(self, outputs: int, seed: int, target: Target) -> None:
         torch.manual_seed(seed)
         self.device = target.device

@@ -5,16 +5,20 @@ from typing import Any, ClassVar, NamedTuple
 import param
 
 from workbench.auditing.settings import AuditSettings
+from workbench.core.common_checks import INF, NAN
 from workbench.core.settings import Settings
+from workbench.learn.checks import UNSOLVED
+from workbench.learn.offline.checks import FEW_EPISODES, SUPPORT
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.catalogue import GALLERY
+from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
 TIMED_ROWS = (1, 100, 10_000, 250_000)
 
 
 def _choice(label: str, doc: str, options: dict[str, str]) -> Any:
-    """`options` maps each name to its words. The first is the default."""
+    """Returns a menu. `options` maps each name to its words, and the first is the default."""
     objects = {words: name for name, words in options.items()}
     return param.Selector(default=next(iter(options)), objects=objects, label=label, doc=doc)
 
@@ -95,7 +99,7 @@ class NanSettings(ExperimentSettings):
         "steps": "Optimiser steps before the script ended, of 30.",
         "bad_losses": "How many of its losses were NaN or infinite.",
     }
-    codes = ("value.nan", "value.inf")
+    codes = (NAN.code, INF.code)
     distance = _choice("Distance", "The line under test.", DISTANCES)
 
 
@@ -109,7 +113,7 @@ class BytesSettings(ExperimentSettings):
         "nonfinite": "How many of the values that were read are NaN or infinite.",
         "right": "The share of the values that were read as they were written.",
     }
-    codes = ("bytes.dtype", "bytes.order", "value.nan", "value.inf")
+    codes = ("bytes.dtype", "bytes.order", NAN.code, INF.code)
     written = _choice(
         "The solver writes", "Its type.", {"float64": "float64", "float32": "float32"}
     )
@@ -126,7 +130,7 @@ class SquashingSettings(ExperimentSettings):
         "area": "Under the claimed density, from −1 to 1. A density's is 1.",
         "largest_gap": "Between the claimed density and the draws' own, in any bin.",
     }
-    codes = ("sampler.log-prob",)
+    codes = (LOG_PROB.code,)
     log_prob = _choice(
         "Log-probability",
         "What is returned with action = tanh(u).",
@@ -173,7 +177,7 @@ class LogsSettings(ExperimentSettings):
         "effective_episodes": "The logs' episodes, weighted by how well they follow the policy.",
         "error": "How far the weighted doubly robust estimate is from the true return.",
     }
-    codes = ("ope.support", "ope.few-episodes")
+    codes = (SUPPORT.code, FEW_EPISODES.code)
     random_share = param.Number(
         0.0, bounds=(0, 1), label="Random share of the logs", doc="The other actions are optimal."
     )
@@ -199,12 +203,12 @@ EXPERIMENTS = {
             "error": "The root of the mean squared gap between frequencies and targets.",
             "softmax_gap": "The most that a softmax would change a probability of the target.",
         },
-        ("sampler.bias", "sampler.impossible-action", "sampler.out-of-range"),
+        (BIAS.code, IMPOSSIBLE_ACTION.code, OUT_OF_RANGE.code),
     ),
     "randomness": Experiment(
         RandomnessSettings,
         _DRAWS,
-        ("sampler.bias", *(code for code in _AUDITED if code.startswith("stream."))),
+        (BIAS.code, *(code for code in _AUDITED if code.startswith("stream."))),
     ),
     "audit": Experiment(AuditSettings, {"all_draws": "Over all threads and probes."}, _AUDITED),
     "training": Experiment(
@@ -215,7 +219,7 @@ EXPERIMENTS = {
             "largest_clip_fraction": "The largest share of a batch that left the clip range.",
             "least_entropy": "The lowest that the policy's entropy fell, in nats.",
         },
-        ("train.unsolved", "value.nan", "value.inf"),
+        (UNSOLVED.code, NAN.code, INF.code),
     ),
     **{
         kind.experiment: Experiment(kind, kind.measures, kind.codes)

@@ -12,6 +12,7 @@ from workbench.cuda.devices import Choice
 from workbench.cuda.target import Target
 from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
 from workbench.lessons.experiments.settings import SquashingSettings
+from workbench.samplers.checks import LOG_PROB
 from workbench.samplers.gaussian import GaussianSampler
 
 _DRAWS, _BINS, _POINTS_PER_BIN = 400_000, 40, 100
@@ -39,9 +40,7 @@ def run(settings: SquashingSettings, target: Target) -> Outcome:
         {"own": "a function", "kind": "tanh", "seed": settings.seed}
     )
     finding = open_subject(audited, Choice(target, ""), policy).check_log_probs(8, 64, 0)
-    report = Report(
-        "lesson", "policy", target.kind, [finding] if finding else [], ["sampler.log-prob"]
-    )
+    report = Report("lesson", "policy", target.kind, [finding] if finding else [], [LOG_PROB.code])
 
     mean, log_std = torch.tensor(settings.mean), torch.tensor(settings.log_std)
     actions = policy(mean.expand(_DRAWS, 1).to(target.device), log_std.to(target.device))[0]

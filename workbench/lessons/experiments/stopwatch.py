@@ -71,7 +71,7 @@ def _medians(calls: tuple[Call, ...], target: Target) -> list[float]:
 
 
 def _stopwatch(call: Call, wait: bool, target: Target) -> tuple[float, int]:
-    """Seconds per call, and how many calls had finished by then."""
+    """Returns the seconds per call, and how many calls had finished by then."""
     target.synchronize()
     with ThreadPoolExecutor(1) as queue:
         queue.submit(int).result()  # Its thread starts now, before the clock does.

@@ -33,7 +33,7 @@ OVERLAY_COLOURS = (ORANGE, GREEN, PINK, GREY)
 
 
 def shortened(name: str, most: int = 30) -> str:
-    """For a title or an axis. Long names differ in their numbers and their ends, which stay."""
+    """Shortens a name for a title or an axis. It keeps the numbers and the end, which differ."""
     path, last = re.split(r"(?s)(?=[^./]*\Z)", name[-500:], maxsplit=1)
     for letters in (4, 2, 1):
         if len(name) > most:

@@ -85,7 +85,7 @@ class EstimatePlot:
         keep_axes(plot, empty=True)
 
     def display(self, results: dict[str, Any]) -> None:
-        """`results` is a run's status. One of the wrong shape shows nothing."""
+        """Draws the estimates in a run's status, or nothing if that has the wrong shape."""
         try:
             self._display(results)
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError):

@@ -106,7 +106,7 @@ class SettingsForm:
         return f"{self._fields[name].label}: {message}" if name in self._fields else message
 
     def _make_widget(self, name: str) -> Any:
-        widget = _widget(self._fields[name], self._unshown.pop(name))
+        widget = _widget(self._fields[name], self._unshown.pop(name), help_of(self.asked, name))
         widget.param.watch(self._changed, "value")
         return widget
 
@@ -191,8 +191,14 @@ def more_settings(rows: Callable[[], Iterable[Any]]) -> Any:
     return folder
 
 
-def _widget(field: Any, value: Any) -> Any:
-    common = {"label": field.label, "description": field.doc, **CONTROL}
+def help_of(settings: Settings | type[Settings], name: str) -> str:
+    """Returns a control's help. One field takes all the values of a flag that can be repeated."""
+    several = " For several, put spaces between them." * (name in settings.repeatable)
+    return f"{settings.fields()[name].doc}{several}"
+
+
+def _widget(field: Any, value: Any, description: str) -> Any:
+    common = {"label": field.label, "description": description, **CONTROL}
     if isinstance(field, param.Selector):
         return pmui.Select(value=value, options=field.get_range(), **common)
     if isinstance(field, param.Boolean):

@@ -13,6 +13,7 @@ from workbench.core.settings import Settings
 from workbench.core.snapshots import counted
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
+from workbench.reporting.text import located_message
 from workbench.views.common.form import SettingsForm, side_by_side
 from workbench.views.common.text import Text, Verdict
 from workbench.views.common.validity import Figures, in_place_of_result
@@ -152,10 +153,18 @@ class JobView(ABC):
         )
 
 
+def verdict_of_failure(report: Report) -> Verdict:
+    """Returns the summary's headline and its first error, for a view with no room for cards."""
+    summary = report.summary()
+    error = summary.findings[0]
+    fix = error["fix"] and f"\nFix: {error['fix']}"
+    return summary.tone, summary.headline, located_message(error) + fix
+
+
 def verdict_of(report: Report, summary: str) -> Verdict:
+    """Returns the verdict on draws that go on. `summary` says how many there have been."""
     if report.verdict == "fail":
-        finding = report.findings[0]
-        return "fail", f"Fail ({finding.code}).", f"{finding.located_message}\nFix: {finding.fix}"
+        return verdict_of_failure(report)
     if report.verdict == "pass":
         return "pass", "Pass.", summary
     return "open", "No fault so far, but too few draws to be sure.", summary

@@ -14,6 +14,7 @@ from workbench.core.findings import Finding
 from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem
 from workbench.samplers.catalogue import EDITOR_FILE, example_source
+from workbench.samplers.checks import GUESS
 from workbench.samplers.settings import KERNEL_OPTIONS
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.form import SettingsForm
@@ -131,7 +132,7 @@ class KernelControls:
         self._show_options(editing=bool(asked.source), from_file=bool(asked.kernel_file))
         if self._editor and self.switch.value:
             self._editor.display(self.refusal, findings)
-        guessed = next((f.evidence for f in findings if f.code == "kernel.guess"), {})
+        guessed = next((f.evidence for f in findings if f.code == GUESS.code), {})
         lines = [f"{asked.fields()[n].label}: `{guessed[n]}`" for n in _GUESSED if guessed.get(n)]
         self._guesses.show("\n".join(["Guessed from the source:", *lines]) if lines else "")
 

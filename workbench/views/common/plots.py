@@ -63,7 +63,7 @@ def style_plot(plot: Any, height: int, explain: str) -> None:
 
 
 def explain_plot(plot: Any, sentence: str) -> None:
-    """Puts a question mark in its corner, in place of any earlier one."""
+    """Puts a question mark in the plot's corner, in place of any earlier one."""
     corner = element("div", "in-plot", help_mark(sentence))
     plot.elements = [HTML(html=corner.html)] if sentence else []
 
@@ -104,7 +104,7 @@ def fit_log(axis_range: Any, *columns: Any) -> None:
 
 
 def keep_axes(plot: Any, empty: bool) -> None:
-    """Bokeh draws no axes without data, so an `empty` plot gets two points that are never seen.
+    """Gives an `empty` plot two invisible points, since Bokeh draws no axes without data.
 
     Call it first when the plot is built, after all of its glyphs.
     """

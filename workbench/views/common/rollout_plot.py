@@ -20,6 +20,8 @@ from workbench.views.common.plots import (
 
 
 class RolloutPlot:
+    """The plot of one environment's stored and recomputed values over a rollout."""
+
     def __init__(self) -> None:
         self._plot = plot = new_plot(
             "Yours beside the right values",

@@ -12,7 +12,7 @@ from workbench.core.findings import Report, by_severity
 from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
-from workbench.reporting.summary import Tone
+from workbench.reporting.text import located_message
 from workbench.runs.record import Record
 from workbench.samplers.catalogue import GALLERY
 from workbench.views.common.form import FULL_WIDTH
@@ -22,11 +22,12 @@ from workbench.views.common.text import Text, Verdict
 from workbench.views.common.validity import in_place_of_result, is_current
 from workbench.views.export.buttons import job_record
 
-_HEADLINES: dict[str, tuple[Tone, str]] = {
-    "pass": ("pass", "Audit passed."),
-    "fail": ("fail", "Audit failed."),
-    "inconclusive": ("open", "Audit inconclusive."),
+_HEADLINES = {
+    "pass": "Audit passed.",
+    "fail": "Audit failed.",
+    "inconclusive": "Audit inconclusive.",
 }
+"""They name the audit, since the verdict on the live draws stands beside them."""
 _AUDIT = "Audit it fully"
 _OWN_ROWS = [
     ("own",),
@@ -184,10 +185,10 @@ def _describe(status: Status) -> Verdict:
         return tone, f"Audit {headline.lower()}", detail
     snapshot: Any = status.snapshot
     report = snapshot.report
-    lines = [f"{f.code}: {f.located_message} {f.fix}".strip() for f in report.findings]
+    summary = report.summary()
+    lines = [f"{f['code']}: {located_message(f)} {f['fix']}".strip() for f in summary.findings]
     if status.state != "finished":
         doing = f"{snapshot.progress:.0%}, {report.data['draws']:,} draws: {snapshot.summary}"
         return "open", "Auditing.", "\n".join([doing, *lines])
-    reason = report.reason if report.verdict == "inconclusive" else ""
-    lines = [reason, f"`{report.target}`, on {snapshot.device}.", *lines]
-    return *_HEADLINES[report.verdict], "\n".join(filter(None, lines))
+    lines = [summary.reason, f"`{report.target}`, on {snapshot.device}.", *lines]
+    return summary.tone, _HEADLINES[summary.verdict], "\n".join(filter(None, lines))

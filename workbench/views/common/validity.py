@@ -43,7 +43,7 @@ class Figures:
         self._look = False, False
 
     def follow(self, status: Status) -> None:
-        """While a job starts they only fade, since hiding them would make the page jump."""
+        """Fades or hides the figures. A job that starts only fades them, lest the page jump."""
         hidden = bool(status.problem and not status.snapshot)
         faded = not status.snapshot or bool(status.changed_files)
         if (hidden, faded) != self._look:

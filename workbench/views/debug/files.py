@@ -20,7 +20,7 @@ from workbench.reporting.results import contents_in_full
 from workbench.runs.record import Record
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.followed_logs import open_in_training
-from workbench.views.common.form import CONTROL, FULL_WIDTH
+from workbench.views.common.form import CONTROL, FULL_WIDTH, help_of
 from workbench.views.common.report_pane import ReportPane, beside
 from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.stack import Stack
@@ -64,7 +64,9 @@ class FileSection:
         self._paste.param.watch(self._pasted, "value")
         fields = BrowseSettings.fields()
         self._inputs = {
-            name: pmui.TextInput(label=fields[name].label, description=fields[name].doc, **CONTROL)
+            name: pmui.TextInput(
+                label=fields[name].label, description=help_of(BrowseSettings, name), **CONTROL
+            )
             for name in (*_READING, "selection", "copy")
         }
         self._array = pmui.Select(label="Array", options=[""], value="", **CONTROL)
@@ -86,7 +88,7 @@ class FileSection:
         self._again = pmui.Button(
             label=_AGAIN, variant="outlined", size="small", on_click=self._ask, **FULL_WIDTH
         )
-        self._report = ReportPane("What is in this file, and is it sound?", _INVITATION)
+        self._report = ReportPane("What is in this file, and is it valid?", _INVITATION)
         self._slice = SlicePlots()
         self._sliders = SliceSliders(
             lambda text: self._inputs["selection"].param.update(value=text)
@@ -172,7 +174,7 @@ class FileSection:
         self._job = self._job or self._engine.submit(settings)
 
     def _show(self, status: Status) -> None:
-        """The controls stay after a refusal, since one of them may be what is wrong."""
+        """Shows the result or the refusal. The controls stay, since one of them may be wrong."""
         self._results.follow(status)
         self._export.disabled = bool(withheld := in_place_of_result(status, _AGAIN))
         if withheld:
@@ -218,7 +220,7 @@ class FileSection:
         return figures, [*controls, self._export]
 
     def _offer_arrays(self, *_: object) -> None:
-        """A menu of thousands would freeze the browser."""
+        """Lists the first arrays that match the search. Thousands would freeze the browser."""
         if not (self._drawn and self._drawn.slice):
             return
         names, shown = self._drawn.report.data["arrays"], self._drawn.slice.array

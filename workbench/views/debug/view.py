@@ -41,7 +41,7 @@ class EnvSection:
         }
         for field in self._inputs.values():
             field.param.watch(self._changed, "value")
-        self.linked = self._inputs  # A link only fills them in. The button is the visitor's say.
+        self.linked = self._inputs  # A link only fills them in. Nothing runs without the button.
         self._button = pmui.Button(label=_CHECK, on_click=self._toggle, **FULL_WIDTH)
         invitation = "Name an environment, and press Check it. It runs in a process of its own."
         if not self._trusted:

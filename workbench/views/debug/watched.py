@@ -195,17 +195,19 @@ def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:
         places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
         return [rows[place] for place in places]
 
-    spoiled = [
+    nonfinite = [
         row
         for row, sizes in enumerate(gradients[:count])
         if not all(size is None or math.isfinite(float(size)) for size in sizes)
     ]
-    first = spread(spoiled, MAX_ROWS // 2)
+    first = spread(nonfinite, MAX_ROWS // 2)
     others = [row for row in range(count) if row not in first]
     return sorted(first + spread(others, MAX_ROWS - len(first)))
 
 
 class _Map:
+    """A heat map of one norm, by layer and optimiser step."""
+
     def __init__(self, title: str, explain: str) -> None:
         self.plot = plot = new_plot(
             title, "optimiser step", "", 150, explain, y_range=FactorRange()
@@ -214,7 +216,7 @@ class _Map:
         plot.xaxis.formatter = NumeralTickFormatter(format="0.[0]a")
         whole_ticks(plot.xaxis)
         self._colours = LogColorMapper(Viridis256, low=1e-3, high=1, nan_color=GREY)
-        self._cells, self._spoiled, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
+        self._cells, self._nonfinite, self._crosses = (empty_source(*_COLUMNS) for _ in range(3))
         bar: dict[str, Any] = {
             "y": "layer",
             "left": "left",
@@ -224,7 +226,7 @@ class _Map:
         }
         colour = {"field": "size", "transform": self._colours}
         cells = add_glyph(plot, HBar, self._cells, color=colour, **bar)
-        spoiled = add_glyph(plot, HBar, self._spoiled, color=RED, **bar)
+        nonfinite = add_glyph(plot, HBar, self._nonfinite, color=RED, **bar)
         add_glyph(
             plot,
             Scatter,
@@ -237,7 +239,7 @@ class _Map:
             line_width=3,
         )
         plot.add_layout(ColorBar(color_mapper=self._colours, width=10, padding=4), "right")
-        add_hover(plot, [cells, spoiled], layer="@name", step="@left{0,0}", norm="@text")
+        add_hover(plot, [cells, nonfinite], layer="@name", step="@left{0,0}", norm="@text")
 
     def display(self, steps: list[int], layers: list[str], table: list[list[Any]]) -> None:
         ends = [*steps[1:], steps[-1] + max(1, (steps[-1] - steps[0]) // 50)] if steps else []
@@ -249,16 +251,16 @@ class _Map:
             for left, right, size in zip(steps, ends, row, strict=False)
             if size is not None
         ]
-        sound = [(*c[:3], c[3] or np.nan, *c[4:]) for c in cells if np.isfinite(c[3])]
-        spoiled = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
-        if sizes := [cell[3] for cell in sound if cell[3] > 0]:
+        finite = [(*c[:3], c[3] or np.nan, *c[4:]) for c in cells if np.isfinite(c[3])]
+        nonfinite = [(*c[:3], np.nan, *c[4:]) for c in cells if not np.isfinite(c[3])]
+        if sizes := [cell[3] for cell in finite if cell[3] > 0]:
             self._colours.update(low=min(sizes), high=max(*sizes, 100 * min(sizes)))
         self.plot.y_range.factors = labels[::-1]
         self.plot.height = max(150, _FRAME_PIXELS + _ROW_PIXELS * len(layers))
-        first = list({cell[2]: cell for cell in reversed(spoiled)}.values())  # of each layer
+        first = list({cell[2]: cell for cell in reversed(nonfinite)}.values())  # of each layer
         for source, rows in (
-            (self._cells, sound),
-            (self._spoiled, spoiled),
+            (self._cells, finite),
+            (self._nonfinite, nonfinite),
             (self._crosses, first),
         ):
             source.data = {name: [row[i] for row in rows] for i, name in enumerate(_COLUMNS)}

@@ -21,7 +21,7 @@ from workbench.runs.writer import versions
 from workbench.views.common.job_view import JobView
 from workbench.views.common.report_pane import without_source
 from workbench.views.common.validity import in_place_of_result
-from workbench.views.export.sheet import Sheet, command_of
+from workbench.views.export.html_report import HtmlReport, command_of
 from workbench.views.private_api import Download
 from workbench.views.visitors import may_run_code
 
@@ -78,8 +78,10 @@ class Downloads:
         """Makes one file for clicks in quick succession, so that nobody keeps the server busy."""
         if suffix not in self._made:
             shown = self._shown()
-            sheet = self.sheet(*shown) if shown else Sheet("This tab is still in the queue.")
-            self._made[suffix] = sheet.html() if suffix == "html" else sheet.csv()
+            saved = (
+                self.html_report(*shown) if shown else HtmlReport("This tab is still in the queue.")
+            )
+            self._made[suffix] = saved.html() if suffix == "html" else saved.csv()
             document: Any = pn.state.curdoc
             document.add_timeout_callback(partial(self._forget, suffix), _REST_MILLISECONDS)
         return io.BytesIO(self._made[suffix])
@@ -89,24 +91,27 @@ class Downloads:
         del self._made[suffix]
         self._buttons[suffix].data = None
 
-    def sheet(self, name: str, view: Any, layout: Any, query: str) -> Sheet:
-        sheet, record = Sheet(f"RL workbench: {name}"), record_of_view(view)
-        sheet.add_figures([layout])
+    def html_report(self, name: str, view: Any, layout: Any, query: str) -> HtmlReport:
+        saved, record = HtmlReport(f"RL workbench: {name}"), record_of_view(view)
+        saved.add_figures([layout])
         if record is None:
-            sheet.add_provenance("", {}, versions(), f"?{query}")
-            return sheet
+            saved.add_provenance("", {}, versions(), f"?{query}")
+            return saved
         if not self._trusted and record.folder:
             record = for_a_guest(record)
-        if not sheet.has_findings:
-            sheet.add_section("Findings", *finding_cards(record.report.summary()))
-        sheet.add_provenance(command_of(record), record.settings, record.versions, f"?{query}")
+        if not saved.has_findings:
+            saved.add_section("Findings", *finding_cards(record.report.summary()))
+        saved.add_provenance(command_of(record), record.settings, record.versions, f"?{query}")
         if self._trusted:
-            sheet.add_json(record.report)
-        return sheet
+            saved.add_json(record.report)
+        return saved
 
     def __panel__(self) -> pn.viewable.Viewable:
         return pn.Row(
-            pn.HSpacer(), *self._buttons.values(), sizing_mode="stretch_width", align="center"
+            *self._buttons.values(),
+            sizing_mode="stretch_width",
+            align="center",
+            styles={"justify-content": "flex-end"},
         )
 
 

@@ -23,7 +23,7 @@ from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.views.common.curves import CurvePlot
 from workbench.views.common.estimate_plots import EstimatePlot
-from workbench.views.common.job_view import STATES, JobView
+from workbench.views.common.job_view import STATES, JobView, verdict_of_failure
 from workbench.views.common.plots import (
     BLUE,
     ORANGE,
@@ -67,6 +67,8 @@ class ExperimentView(JobView):
 
 
 class Sampling(SamplerView, ExperimentView):
+    """The Sampler view, as an experiment."""
+
     def measures(self, snapshot: Any) -> dict[str, float]:
         if not snapshot.draws:
             return {}
@@ -75,10 +77,13 @@ class Sampling(SamplerView, ExperimentView):
 
 
 class Streams(RandomnessView, ExperimentView):
-    pass
+    """The Randomness view, as an experiment."""
+
 
 
 class Auditing(ExperimentView):
+    """A full audit of a sampler, as an experiment."""
+
     def __init__(self, engine: Engine, settings: Settings) -> None:
         super().__init__(engine, settings)
         self._findings = Text("findings")
@@ -103,6 +108,8 @@ class Auditing(ExperimentView):
 
 
 class Training(ExperimentView):
+    """A CartPole run, whose curves lie over those of the learner's run before it."""
+
     def __init__(self, engine: Engine, settings: Settings) -> None:
         super().__init__(engine, settings)
         self._plots = [
@@ -133,7 +140,7 @@ class Training(ExperimentView):
     def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
         report = snapshot.report
         if report.verdict == "fail":
-            return "fail", report.summary().headline, report.findings[0].message
+            return verdict_of_failure(report)
         if not report.conclusive:
             return "open", "Learning.", ""
         before, after = report.data["initial_return"], report.data["final_return"]
@@ -221,6 +228,8 @@ _VIEWS: dict[type[Settings], Callable[[Engine, Settings], ExperimentView]] = {
 
 
 class ChartPlot:
+    """The plot that an experiment's `Chart` describes."""
+
     def __init__(self, chart: Chart) -> None:
         options = log_axes(chart.log_axes)
         self.plot = plot = new_plot(

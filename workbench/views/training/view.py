@@ -103,7 +103,7 @@ class TrainingView(JobView):
         self.switch_to(PRESETS[event.new]())
 
     def _rows(self, names: Sequence[str]) -> list[Any]:
-        """Numbers go two to a row. The other controls need the whole width."""
+        """Lays out numbers two to a row. The other controls need the whole width."""
         fields, rows = self.form.asked.fields(), []
         for numeric, run in itertools.groupby(names, lambda n: isinstance(fields[n], param.Number)):
             together, size = list(run), 2 if numeric else 1
@@ -114,7 +114,7 @@ class TrainingView(JobView):
         return f"{snapshot.summary} in this tab"
 
     def draw(self, snapshot: TrainingSnapshot) -> None:
-        """The snapshot only names the folder, which `refresh` follows."""
+        """Does nothing: the snapshot only names the folder, which `refresh` follows."""
 
     def refresh(self) -> None:
         if time.monotonic() - self._polled_at >= _POLL_SECONDS:
@@ -124,7 +124,7 @@ class TrainingView(JobView):
         super().refresh()
 
     def verdict_now(self, status: Status) -> Verdict:
-        """Changed files outdate this tab's run, and say nothing of another that is shown."""
+        """Returns the shown run's verdict. Changed files outdate only this tab's own run."""
         if status.snapshot and not status.problem and self._shows_a_choice:
             return self.verdict(status.snapshot)
         return super().verdict_now(status)
@@ -243,7 +243,7 @@ class TrainingView(JobView):
 
 
 def _short(name: str) -> str:
-    """For the legend, which takes its width from the plot."""
+    """Shortens a run's name for the legend, which takes its width from the plot."""
     return shortened(re.sub(r" · \d{8}-(\d\d)(\d\d)(\d\d)$", r" · \1:\2:\3", label_of(name)))
 
 

@@ -54,6 +54,8 @@ _LANES = [*(f"{role} learns" for role in ROLES), *(f"{name} allowed" for name in
 
 
 class EconomyScene(RolesScene):
+    """The scene of an economy run: its curriculum, markets and best responses."""
+
     hint = (
         "The return is the consumers' mean. A best response trains one role against the others' "
         "fixed policies: the more it gains, the further the run was from an equilibrium."
@@ -152,7 +154,7 @@ def _columns(recorded: Any) -> dict[str, Any]:
 
 
 def _responses_to(run: Path, names: Sequence[str]) -> list[tuple[str, ...]]:
-    """The finished ones that started from this run, or this run itself if it is one."""
+    """Finds the finished best responses to this run, or this run if it is one itself."""
     rows = []
     for other in map(run.with_name, names):
         if "-response-" not in other.name and other != run:
@@ -245,7 +247,7 @@ def _turns(settings: EconomySettings) -> list[_Bar]:
 
 
 def _openings(settings: EconomySettings) -> list[_Bar]:
-    """Each bar covers the end of the one before."""
+    """Returns the bars that show when actions become allowed. Each overlaps the one before."""
     end, bars = settings.iterations, []
     for name, choices in _CHOICES.items():
         lane, pinned = f"{name} allowed", settings.pinned_choice(name)

@@ -28,6 +28,8 @@ _OF_ESTIMATE = "What this estimator makes of the policy at each evaluation, from
 
 
 class OfflineScene(Scene):
+    """The scene of a run that learns from logs."""
+
     hint = "The Offline tab shows the dataset too, and takes uploads."
 
     def __init__(self) -> None:

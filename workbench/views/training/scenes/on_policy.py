@@ -99,7 +99,7 @@ class Animation(JSComponent):
         self._recorded: object = None
 
     def follow(self, run: RunFollower | None) -> None:
-        """An episode file that cannot be played shows nothing."""
+        """Plays the run's latest episode, or nothing if its file cannot be played."""
         recorded = run.episode if run else None
         if recorded is self._recorded:
             return
@@ -133,6 +133,8 @@ class TagAnimation(Animation):
 
 
 class CartPoleScene(RolesScene):
+    """The scene of a CartPole run, which plays its latest episode."""
+
     hint = (
         "Explained variance falls once the pole stays up: returns are then all alike, with "
         "nothing left to explain."
@@ -150,6 +152,8 @@ class CartPoleScene(RolesScene):
 
 
 class TagScene(RolesScene):
+    """The scene of a Tag run, which plays its latest episode."""
+
     hint = "The return is the taggers' mean. Train once, then again with a broken sampler."
 
     def __init__(self) -> None:

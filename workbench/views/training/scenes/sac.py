@@ -7,6 +7,7 @@ import panel as pn
 from bokeh.models import Line, Quad, Range1d, Scatter, Segment
 
 from workbench.core.snapshots import Array
+from workbench.learn.checks import UNSOLVED
 from workbench.learn.sac.settings import PLOTS
 from workbench.runs.follower import RunFollower
 from workbench.views.common.curves import Curve
@@ -75,6 +76,8 @@ _CURVES = (
 
 
 class SacScene(Scene):
+    """The scene of a SAC run, drawn from the plots that it stores at checkpoints."""
+
     hint = (
         "A planted pitfall runs faulty code, and the checks that guard your own scripts find it. "
         "Return is lower while exploring than in the final evaluation."
@@ -109,7 +112,7 @@ class SacScene(Scene):
             "realised return",
             "Q",
             215,
-            "A sound critic lies near the diagonal; above it, it overestimates.",
+            "A good critic lies near the diagonal; above it, it overestimates.",
         )
         pairs = add_glyph(
             plot, Scatter, self._pairs, x="realised", y="q", color=BLUE, size=4, alpha=0.5
@@ -156,10 +159,10 @@ class SacScene(Scene):
             self._reading.show(" ".join(filter(None, (draw(document or {}) for draw in parts))))
 
     def _show_warnings(self, run: RunFollower | None) -> None:
-        """The view's verdict has the errors, and whether the goal was met."""
+        """Shows the first warning. The view's verdict has the errors, and the missed goal."""
         findings = run.findings if run else ()
         warned = (f for f in findings if f.get("severity") == "warning")
-        if found := next((f for f in warned if f.get("code") != "train.unsolved"), None):
+        if found := next((f for f in warned if f.get("code") != UNSOLVED.code), None):
             detail = f"{found.get('message')} {found.get('fix')}"
             self._warnings.show_verdict("warn", f"Warning ({found.get('code')}).", detail)
         else:
@@ -205,7 +208,7 @@ class SacScene(Scene):
 
 
 def _columns(document: Any, *names: str) -> list[Array]:
-    """Equally long, and without non-finite rows. Empty if the document has no such lists."""
+    """Returns the named lists, equally long and without non-finite rows, or else empty ones."""
     try:
         table = np.array([document[name][:MAX_POINTS] for name in names], dtype=np.float64)
     except (KeyError, TypeError, ValueError, OverflowError):

@@ -35,14 +35,14 @@ _POLICY = (
     "img-src data: blob:"
 )
 _DRAW = """
-const sheet = JSON.parse(document.getElementById("plots").textContent)
-const root_ids = sheet.roots.map((root) => root.id)
+const plots = JSON.parse(document.getElementById("plots").textContent)
+const root_ids = plots.roots.map((root) => root.id)
 const roots = Object.fromEntries(root_ids.map((id, at) => [id, `plot-${at + 1}`]))
-Bokeh.embed.embed_items({sheet}, [{docid: "sheet", roots, root_ids}])
+Bokeh.embed.embed_items({plots}, [{docid: "plots", roots, root_ids}])
 """
 
 
-class Sheet:
+class HtmlReport:
     """An HTML file that is put together from texts and plots. It opens offline."""
 
     def __init__(self, title: str) -> None:
@@ -165,7 +165,7 @@ def command_of(record: Record) -> str:
 
 
 def _is_side_bar(layout: Any) -> bool:
-    """The column of controls is the only one with a fixed width."""
+    """Whether this is the column of controls, the only one with a fixed width."""
     return isinstance(layout, pn.Column) and layout.width is not None
 
 

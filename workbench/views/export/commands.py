@@ -18,6 +18,7 @@ from workbench.reporting.results import ODD_DATA
 from workbench.reporting.summary import Summary
 from workbench.runs.comparison import BANDS, Comparison
 from workbench.runs.record import Record
+from workbench.samplers.checks import BAD_OUTPUT
 from workbench.samplers.settings import DrawSettings
 from workbench.timing.results import TimingSnapshot
 from workbench.views.common.curves import CurvePlot
@@ -27,7 +28,7 @@ from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.text import Text
 from workbench.views.debug.slices import SlicePlots
 from workbench.views.debug.watched import LayerHealth
-from workbench.views.export.sheet import Sheet, command_of
+from workbench.views.export.html_report import HtmlReport, command_of
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.timing import TimingView
@@ -36,56 +37,56 @@ from workbench.views.training.scenes.registry import described
 MAX_CURVES = 60
 
 _AUDIT_STEPS = 22
-_FATAL = ("kernel.", "sampler.bad-output")
+_FATAL = ("kernel.", BAD_OUTPUT.code)
 
 
-def record_sheet(record: Record, figures: Sequence[Any] = ()) -> Sheet:
+def html_report_of(record: Record, figures: Sequence[Any] = ()) -> HtmlReport:
     report, summary = record.report, record.report.summary()
-    sheet = _opening(summary)
-    sheet.add_figures([*figures, *_curve_rows(record.series, record.settings.get("preset"))])
-    sheet.add(_left_out(len(record.series)))
+    saved = _opening(summary)
+    saved.add_figures([*figures, *_curve_rows(record.series, record.settings.get("preset"))])
+    saved.add(_left_out(len(record.series)))
     if record.health:
         health = LayerHealth()
         try:
             health.display(record.health)
         except ODD_DATA:
-            sheet.add(element("p", "hint", "The run's health.json is damaged."))
+            saved.add(element("p", "hint", "The run's health.json is damaged."))
         else:
-            sheet.add_figures([health])
+            saved.add_figures([health])
     numbers = [
         (name.replace("_", " "), f"{value:,}" if isinstance(value, int) else f"{value:.6g}")
         for name, value in report.data.items()
         if type(value) in (int, float)
     ]
-    sheet.add_section("Results", table("", (), numbers), *html.listed(summary.tables))
-    sheet.add_provenance(command_of(record), record.settings, record.versions)
-    sheet.add_json(report)
-    return sheet
+    saved.add_section("Results", table("", (), numbers), *html.listed(summary.tables))
+    saved.add_provenance(command_of(record), record.settings, record.versions)
+    saved.add_json(report)
+    return saved
 
 
-def comparison_sheet(comparison: Comparison, command: str) -> Sheet:
+def html_report_of_comparison(comparison: Comparison, command: str) -> HtmlReport:
     summary, last = comparison.report().summary(), comparison.after[0]
-    sheet = _opening(summary)
+    saved = _opening(summary)
     if bands := comparison.bands:
         from workbench.views.common.holoviews_plots import comparison_grid
 
-        sheet.add_section("Curves", element("p", "hint", BANDS))
+        saved.add_section("Curves", element("p", "hint", BANDS))
         curves = [described(name, last.settings.get("preset")) for name in _first(bands)]
-        sheet.add_figures([comparison_grid(curves, bands)])
-        sheet.add(_left_out(len(bands)))
-    sheet.add_section("Results", *html.listed(summary.tables))
+        saved.add_figures([comparison_grid(curves, bands)])
+        saved.add(_left_out(len(bands)))
+    saved.add_section("Results", *html.listed(summary.tables))
     sides = {"before": comparison.before, "after": comparison.after}
     runs = [(side, run.name, command_of(run)) for side, records in sides.items() for run in records]
-    sheet.add_section("What was compared", table("", ("Side", "Name", "Command"), runs))
-    sheet.add_provenance(command, last.settings, last.versions)
-    return sheet
+    saved.add_section("What was compared", table("", ("Side", "Name", "Command"), runs))
+    saved.add_provenance(command, last.settings, last.versions)
+    return saved
 
 
-def _opening(summary: Summary) -> Sheet:
-    sheet = Sheet(summary.title)
-    sheet.add(html.verdict_box(summary.tone, summary.headline, summary.detail))
-    sheet.add(*html.finding_cards(summary))
-    return sheet
+def _opening(summary: Summary) -> HtmlReport:
+    saved = HtmlReport(summary.title)
+    saved.add(html.verdict_box(summary.tone, summary.headline, summary.detail))
+    saved.add(*html.finding_cards(summary))
+    return saved
 
 
 def _curve_rows(series: Mapping[str, Any], preset: object = None) -> list[Any]:
