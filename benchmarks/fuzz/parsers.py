@@ -24,7 +24,7 @@ from workbench.cuda.machine import CType
 from workbench.cuda.source.outline import Outline
 from workbench.cuda.source.program import Program, find_kernel
 from workbench.formats.config import read_config
-from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Budget
 from workbench.formats.datasets.loading import read_dataset
 from workbench.formats.datasets.twins import Twins
 from workbench.formats.draws import read_recording

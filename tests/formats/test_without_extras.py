@@ -16,7 +16,7 @@ HEADER = b'{"w":{"dtype":"F64","shape":[100],"data_offsets":[0,800]}}'
 
 
 def inspect_bare(content, folder, monkeypatch, **options):
-    for name in ("google_crc32c", "h5py", "safetensors", "tensorboard.compat.proto.event_pb2"):
+    for name in ("h5py", "safetensors", "tensorboard.compat.proto.event_pb2"):
         monkeypatch.setitem(sys.modules, name, None)
     (folder / "file").write_bytes(content)
     return workbench.inspect(folder / "file", **options)
@@ -36,7 +36,7 @@ def test_a_file_that_starts_like_a_tfrecord_is_read(content, options, tmp_path, 
     [
         (len(HEADER).to_bytes(8, "little") + HEADER + DOUBLES, "safetensors"),
         (b"\x89HDF\r\n\x1a\n" + bytes(500), "h5py"),
-        (framed(b"a record"), "google-crc32c tensorboard"),
+        (framed(b"a record"), "tensorboard"),
     ],
     ids=["safetensors", "hdf5", "tfrecord"],
 )

@@ -9,7 +9,7 @@ from workbench.core.errors import InputError
 # These report a damaged file by nearly any type of error, and document few of them.
 _LIBRARIES = (
     *("zipfile", "gzip", "zlib", "numpy.lib._format_impl", "numpy.lib.format"),
-    *("torch", "h5py", "safetensors", "google.protobuf", "PIL"),
+    *("h5py", "safetensors", "google.protobuf", "PIL", "pyarrow"),
 )
 
 
@@ -19,6 +19,7 @@ class UnforeseenError(InputError):
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
+    """Turns any error into an `InputError` that names the file, and keeps the first as its cause."""
     try:
         yield
     except InputError as error:

@@ -118,11 +118,9 @@ def existing(given: str) -> Path:
     )
 
 
-# Each format's packages are named together, so that one command is enough.
+# The packages whose names differ from their modules'.
 _PACKAGES = {
-    "google_crc32c": "google-crc32c tensorboard",
-    "tensorboard": "google-crc32c tensorboard",
-    "google": "google-crc32c protobuf",
+    "google": "protobuf",
     "PIL": "pillow",
 }
 

@@ -38,9 +38,11 @@ FLOAT8 = {
 
 @dataclass(frozen=True)
 class Element:
+    """An element type says how an array's numbers are stored, and turns them into values."""
+
     name: str
     storage: np.dtype[Any]
-    """With the byte order. Unsigned integers for bfloat16 and float8."""
+    """The dtype of the bytes, with their order. Unsigned integers for bfloat16 and float8."""
 
     @classmethod
     def of(cls, dtype: np.dtype[Any]) -> Self:
@@ -82,7 +84,7 @@ class Element:
         return f"big-endian {self.name}" if self.byte_order == "big" else self.name
 
     def values(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """Real numbers: complex ones become their magnitude."""
+        """Returns stored elements as real numbers. Complex ones become their magnitude."""
         if self.name == "bfloat16":
             return (stored.astype(np.uint32) << 16).view(np.float32)
         if self.name in FLOAT8:

@@ -9,9 +9,11 @@ MAX_TEXT_BYTES = 256_000_000
 MAX_UNPACKED_BYTES = 8_000_000_000
 """What a file may grow by when it is decompressed."""
 UNPACKING_RATION = ContextVar("unpacking", default=MAX_UNPACKED_BYTES)
-"""Lower, for a guest of the page."""
+"""The same limit for the current job. It is lower for a guest of the page."""
 MAX_IN_MEMORY_BYTES = 1_000_000_000
-"""For the few things that cannot be read a block at a time, such as one record."""
+"""The size of the few things that cannot be read a block at a time, such as one record."""
+MAX_PAGE_DATASET_MB = 200
+"""What a dataset in the page may take in memory. A small upload can unpack to far more."""
 MAX_NESTING = 64
 MAX_AXES = 32
 MAX_NAMES = 20_000

@@ -12,14 +12,14 @@ class AdditiveMaskError(InputTypeError):
 
 
 def allowed_by(mask: Array, name: str) -> Array:
-    """The mask as booleans. An additive one has 0 for allowed, and would be read upside down."""
+    """Returns the mask as booleans. An additive one, with 0 for allowed, is refused."""
     if mask.dtype.kind != "b" and mask.size:
         require_flags(mask.min(), mask.max(), name)
     return mask.astype(bool)
 
 
 def require_flags(lowest: float, highest: float, name: str) -> None:
-    """Takes a mask's smallest and largest value."""
+    """Refuses a mask whose smallest or largest value shows that it is additive."""
     if not (lowest >= 0 and highest < SMALLEST_PENALTY):
         raise AdditiveMaskError(
             f"{name} holds {highest if lowest >= 0 else lowest}; expected bool, or 1 where an "

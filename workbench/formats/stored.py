@@ -1,6 +1,7 @@
 """An array that stays in its file, and is read a block at a time."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,8 @@ BLOCK_BYTES = 1 << 20  # Stays in the processor's cache while it is looked at.
 
 @dataclass(frozen=True)
 class Stored:
+    """An array of any size, whose values are read only when they are asked for."""
+
     shape: tuple[int, ...]
     element: Element
     read: Callable[[int, int], Array]
@@ -27,7 +30,7 @@ class Stored:
     columns: tuple[str, ...] = ()
     """Names along the last axis."""
     from_text: bool = False
-    """Parsed from decimals, so its bytes say nothing of the program that wrote it."""
+    """Whether it was parsed from decimals, so that its bytes say nothing of its writer."""
 
     @property
     def size(self) -> int:
@@ -47,7 +50,7 @@ class Stored:
         return values.reshape(self.shape, order="F" if self.column_major else "C")
 
     def gather(self, places: NDArray[np.int64]) -> Array:
-        """The values at these places in memory. Only the blocks that hold them are read."""
+        """Returns the values at these flat indices. Only the blocks that hold them are read."""
         order = np.argsort(places, axis=None, kind="stable")
         ordered, taken = places.ravel()[order], np.empty(places.size, self.element.storage)
         done = 0
@@ -68,7 +71,7 @@ def in_memory(array: Array, element: Element | None = None, **options: Any) -> S
 def in_file(
     path: Path, offset: int, shape: tuple[int, ...], element: Element, column_major: bool = False
 ) -> Stored:
-    """Read, not mapped: mapped pages would count as this process's memory."""
+    """Returns an array in a file. It is not mapped, since mapped pages count as our memory."""
     require_present(shape, element, path.stat().st_size - offset)
 
     def read(start: int, stop: int) -> Array:
@@ -81,8 +84,23 @@ def in_file(
     return Stored(shape, element, read, column_major)
 
 
+def concatenated(parts: list[Stored]) -> Stored:
+    """Returns arrays of one element type end to end, as one flat array."""
+    starts = np.cumsum([0, *(part.size for part in parts)]).tolist()
+
+    def read(start: int, stop: int) -> Array:
+        pieces = [np.empty(0, parts[0].element.storage)]
+        for at in range(bisect_right(starts, start) - 1, bisect_left(starts, stop)):
+            pieces.append(
+                parts[at].read(max(start - starts[at], 0), min(stop, starts[at + 1]) - starts[at])
+            )
+        return np.concatenate(pieces, dtype=pieces[0].dtype)
+
+    return Stored((starts[-1],), parts[0].element, read, from_text=parts[0].from_text)
+
+
 def by_field(name: str, stored: Stored) -> dict[str, Stored]:
-    """Each field of a structured array is an array of its own."""
+    """Splits a structured array into an array for each field."""
     record = stored.element.storage
     if not record.names:
         return {name: stored}

@@ -12,13 +12,13 @@ from workbench.core.files import user_path
 from workbench.core.findings import Finding, Report
 from workbench.formats.blame import blaming
 from workbench.formats.contents import NO_VALUES, Contents, Source, existing
-from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.flat import MisfitError, from_arrays
 from workbench.formats.datasets.loading import in_own_layout
 from workbench.formats.datasets.minari import OWN_FILES
 from workbench.formats.datasets.names import is_dataset
-from workbench.formats.datasets.records import EncodedError
+from workbench.formats.datasets.unplugged import EncodedError
 from workbench.formats.datasets.unplugged import SHARD_NAME
 from workbench.formats.log_folder import files_under
 from workbench.formats.masks import AdditiveMaskError

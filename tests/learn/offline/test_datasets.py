@@ -16,7 +16,7 @@ from minari.data_collector import EpisodeBuffer
 
 import workbench
 from tests.learn.offline.logs import catch_logs, codes, mostly_optimal, walk
-from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Budget
 from workbench.formats.datasets.loading import read_dataset
 from workbench.formats.datasets.twins import Twins
 from workbench.formats.readers.tfrecord import RecordReader, framed

@@ -1,28 +1,41 @@
-"""Logged transitions in memory, whichever file they came from."""
+"""Logged transitions in memory, whichever file they came from, and the memory they may take."""
 
+from typing import IO, Any
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
 import numpy as np
-
-from workbench.core.files import user_path
+from workbench.core.files import saving, user_path
 from workbench.core.findings import Finding
 from workbench.formats.stored import Array
+from workbench.core.errors import InputError
+from workbench.core.memory import free_memory
 
 MAX_ACTIONS = 65_536
 MAX_METRICS = 32
+ROW_BYTES = 64
+"""What a row takes apart from its observations: indices, action, reward and flags."""
 
 _PER_ROW = (
     *("at", "next_at", "actions", "rewards", "terminated", "truncated", "source_rows"),
     *("probabilities", "masks", "next_masks", "next_actions", "discounts", "time_diffs"),
 )
+_SAVED = {
+    **{name: name for name in ("observations", "actions", "rewards", "next_observations")},
+    **{name: name for name in ("terminated", "truncated", "next_actions", "action_count")},
+    **{name: name for name in ("discounts", "time_diffs")},
+    "action_probabilities": "probabilities",
+    "action_masks": "masks",
+    "next_action_masks": "next_masks",
+}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Dataset:
-    """One row for each transition. Rows point into `states`, so that an observation which is also
-    the last row's next one is held once, and sorting or dropping rows copies none.
+    """A dataset holds logged transitions, as arrays with one row for each.
+
+    `at` and `next_at` are indices into `states`. So an observation that is also the previous row's
+    next one is held once, and sorting or dropping rows copies none.
     """
 
     name: str
@@ -34,13 +47,13 @@ class Dataset:
     rewards: Array
     terminated: Array
     truncated: Array
-    """The episode's last row, though not its end: values are bootstrapped from here."""
+    """Whether the episode was cut short after this row, so that its value is bootstrapped."""
     source_rows: Array
     """Where each row is in its file."""
     action_count: int | None
-    """None if the actions are continuous."""
+    """The number of discrete actions, or None if the actions are continuous."""
     probabilities: Array | None = None
-    """With which the behaviour policy took each logged action."""
+    """The behaviour policy's probability of each logged action."""
     masks: Array | None = None
     next_masks: Array | None = None
     next_actions: Array | None = None
@@ -48,10 +61,11 @@ class Dataset:
     time_diffs: Array | None = None
     metrics: dict[str, Array] = field(default_factory=dict)
     ordered: bool = True
-    """Each episode's rows are together, and in order."""
+    """Whether each episode's rows are together, and in order."""
     dropped: dict[str, int] = field(default_factory=dict)
-    """By reason, the file's rows that are not here."""
+    """How many of the file's rows were left out, for each reason."""
     notes: tuple[Finding, ...] = ()
+    """What was found while the rows were read and sorted."""
 
     def __len__(self) -> int:
         return len(self.at)
@@ -77,7 +91,7 @@ class Dataset:
 
     @property
     def lengths(self) -> Array:
-        """Of the episodes. If their order is lost, each row stands alone."""
+        """The length of each episode. If the order is lost, each row stands alone."""
         if not self.ordered:
             return np.ones(len(self), np.int64)
         return np.diff(np.flatnonzero(self.ended), prepend=-1)
@@ -120,6 +134,41 @@ class Dataset:
 
     def save(self, path: str | os.PathLike[str], shards: int | None = None) -> list[Path]:
         """Writes an .npz, or with `shards`, RL Unplugged's files `path-00000-of-0000N`."""
-        from workbench.formats.datasets.saving import save  # It reads this module.
+        target = user_path(path)
+        if shards is not None:
+            from workbench.formats.datasets.unplugged import save_shards  # It imports this module.
 
-        return save(self, user_path(path), shards)
+            return save_shards(self, target, shards)
+        if target.suffix.lower() != ".npz":
+            raise InputError(f"End {target.name} in .npz, or give shards= for RL Unplugged's format.")
+        with saving(target) as file:
+            write_npz(self, file)
+        return [target]
+
+
+def write_npz(dataset: Dataset, file: IO[bytes]) -> None:
+    arrays: dict[str, Any] = {key: getattr(dataset, name) for key, name in _SAVED.items()}
+    arrays |= {f"metrics/{name}": values for name, values in dataset.metrics.items()}
+    np.savez_compressed(file, **{key: array for key, array in arrays.items() if array is not None})
+
+
+
+
+class TooLargeError(InputError):
+    """A dataset that may be sound, but does not fit."""
+
+
+class Budget:
+    """A budget counts the bytes that a dataset takes. Readers spend them before they allocate."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        free = free_memory() // 2
+        self._limit, self._spent = min(limit or free, free), 0
+
+    def spend(self, count: int) -> None:
+        self._spent += count
+        if self._spent > self._limit:
+            raise TooLargeError(
+                f"it needs at least {self._spent / 1e6:,.0f} MB of memory; "
+                f"the limit is {self._limit / 1e6:,.0f} MB."
+            )

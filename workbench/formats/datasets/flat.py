@@ -1,7 +1,9 @@
 """A dataset from arrays with a row for each step, as D4RL and most people's own code save them."""
 
+import re
+from collections import defaultdict
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +11,128 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding
-from workbench.formats.datasets.budget import ROW_BYTES, Budget
+from workbench.formats.datasets.dataset import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
-from workbench.formats.datasets.names import ENDS, METRICS, required_roles, roles_in
-from workbench.formats.datasets.order import in_episodes
+from workbench.formats.names import Match, Vocabulary, in_numeric_order, spelling
+from workbench.formats.datasets.episodes import TIME_LIMIT, in_episodes
 from workbench.formats.limits import require_at_most
 from workbench.formats.masks import allowed_by
-from workbench.formats.stored import Array, Stored
+from workbench.formats.stored import Array, Stored, in_memory
 
 NO_NEXT = "no next observation was logged"
+
+_NAMES = Vocabulary(
+    *("observations", "next_observations", "actions", "next_actions", "rewards", "terminated"),
+    *("dones", "episode_starts", "discounts", "steps", "time_diffs", "action_count"),
+    *("probabilities", "log_probabilities", "masks", "next_masks"),
+    truncated=("time_outs",),
+    not_terminated=("not_dones",),
+    episode_ids=("env_ids",),
+)
+_ENV_IDS = Vocabulary("env_ids")
+_METRICS = "metrics"
+_NESTED = ("observations", "next_observations")
+_ENDS = ("terminated", "not_terminated", "dones")
+_BOUNDARIES = (*_ENDS, "truncated", "episode_starts", "episode_ids", "discounts")
 
 
 class MisfitError(InputError):
     """Arrays that go together have nearly, but not quite, the same number of rows."""
+
+
+# Which array is which
+
+
+def roles_in(names: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the best names for each role. Only metrics and nested observations have several."""
+    found: dict[str, dict[tuple[bool, int, int], list[str]]] = {}
+    for name in in_numeric_order(names):
+        if located := _match(name.split("/")):
+            depth, match = located
+            ranked = found.setdefault(match.role, {})
+            ranked.setdefault((match.has_affix, depth, match.rank), []).append(name)
+    return {role: ranked[min(ranked)] for role, ranked in found.items()}
+
+
+def _match(parts: list[str]) -> tuple[int, Match] | None:
+    """Returns the first part of a path that has a role, as its depth and its match."""
+    if parts[-2:] in (["info", "prob"], ["infos", "prob"]):
+        return None  # Gymnasium's own: the transition's probability, not the action's.
+    for depth, part in enumerate(parts):
+        last = depth == len(parts) - 1
+        if spelling(part) == "metric" and not last:
+            return depth, Match(False, 0, _METRICS, False)
+        if spelling(part) == "metadata":
+            return None
+        match = _NAMES.match(part)
+        if match and (last or (match.role in _NESTED and not match.has_affix)):
+            return depth, match
+    return None
+
+
+def is_dataset(names: Iterable[str]) -> bool:
+    roles = roles_in(names)
+    single = all(len(roles.get(role, ())) == 1 for role in ("actions", "rewards"))
+    return single and "observations" in roles
+
+
+def _required_roles(arrays: Mapping[str, Stored]) -> dict[str, list[str]]:
+    names = _without_settings(arrays)
+    roles, held = roles_in(names), ", ".join(names[:12]) or "no arrays"
+    if missing := [role for role in ("observations", "actions", "rewards") if role not in roles]:
+        raise InputError(f"it has no {' or '.join(missing)}. It holds: {held}.")
+    if not roles.keys() & set(_BOUNDARIES):
+        raise InputError(
+            "nothing says where its episodes end. Add `terminated` (all true, if each step stands "
+            f"alone), or `episode_ids`. It holds: {held}."
+        )
+    for role, rivals in roles.items():
+        if len(rivals) > 1 and role not in (*_NESTED, _METRICS):
+            raise InputError(f"both {rivals[0]} and {rivals[1]} could be its {role}. Keep one.")
+    return roles
+
+
+def _without_settings(arrays: Mapping[str, Stored]) -> list[str]:
+    """Leaves out what is no column: one number as `discount`, or an `env` of another length."""
+    roles = roles_in(arrays)
+    sizes = {arrays[name].size for name in roles.get("rewards", [])}
+    if sizes <= {1}:
+        return list(arrays)
+    optional = ("discounts", "time_diffs", "episode_ids", "steps")
+    settings = {name for role in optional for name in roles.get(role, []) if arrays[name].size == 1}
+    settings |= {n for n, a in arrays.items() if a.size not in sizes and _ENV_IDS.match_last(n)}
+    return [name for name in arrays if name not in settings]
+
+
+def transitions_in(arrays: Mapping[str, Stored]) -> Mapping[str, Stored]:
+    """Returns the arrays, with a table's columns among them if the table holds transitions.
+
+    Numbered columns, such as `obs_0` and `obs_1`, become one array. A log has rewards too, and
+    perhaps a mean action, so a table must also flag its ends or give the next observations.
+    """
+    tables = [array for array in arrays.values() if array.columns and len(array.shape) == 2]
+    if len(tables) != 1 or is_dataset(arrays):
+        return arrays
+    [table], groups = tables, defaultdict[str, list[int]](list)
+    numbers = {name: number for number, name in enumerate(table.columns)}
+    for name in in_numeric_order(numbers):
+        stem = re.sub(r"[_ ./\[]*\d+\]?$", "", name)
+        # `obs2` and `s2` are next observations, unless they stand in a row of numbered ones.
+        is_part = _NAMES.match(stem) and (stem in groups or not _NAMES.match(name))
+        groups[stem if is_part else name].append(numbers[name])
+    others = {name: array for name, array in arrays.items() if array is not table}
+    roles = roles_in([*groups, *others])
+    has_ends = roles.keys() & {*_ENDS, "truncated", "episode_starts", "next_observations"}
+    if not (has_ends and is_dataset([*groups, *others])):
+        return arrays
+    values = table.whole()
+    return others | {
+        name: in_memory(values[:, group if len(group) > 1 else group[0]], from_text=True)
+        for name, group in groups.items()
+    }
+
+
+# Reading
 
 
 def from_arrays(
@@ -31,6 +142,7 @@ def from_arrays(
     budget: Budget,
     max_episode_steps: int | None = None,
 ) -> Dataset:
+    """Reads arrays under any known names. Raises `InputError` if they make no dataset."""
     columns = _Columns(arrays, budget)
     states, next_at = columns.states()
     actions, count = columns.actions()
@@ -62,34 +174,35 @@ def from_arrays(
     return in_episodes(dataset, starts, sorted_={"episode_ids", "steps"} <= columns.roles.keys())
 
 
-_NO_TIME_LIMITS = Finding(
-    "dataset.time-limit",
-    "note",
+_NO_TIME_LIMITS = TIME_LIMIT.note(
     "It has neither time-outs nor next observations, so a time limit would go unnoticed.",
     "If the environment had one, give it as max_episode_steps.",
 )
 
 
 class _Columns:
-    """Arrays by role. Rewards are [rows], or have two axes, of which one counts the copies."""
+    """Reads the arrays by role, with a row for each transition.
+
+    The rewards set the layout: [rows], [steps, environments] or [episodes, steps].
+    """
 
     def __init__(self, arrays: Mapping[str, Stored], budget: Budget) -> None:
         self._arrays, self._budget = arrays, budget
-        self.roles = required_roles(_without_settings(arrays))
+        self.roles = _required_roles(arrays)
         shape = arrays[self.roles["rewards"][0]].shape
         self._leading = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
         if len(self._leading) not in (1, 2):
-            raise InputError(f"its rewards are {list(shape)}; expected [rows] or [steps, copies].")
+            raise InputError(f"its rewards are {list(shape)}; expected [rows] or [steps, envs].")
         self.rows = math.prod(self._leading)
         if not self.rows:
             raise InputError("it holds no transitions.")
         budget.spend(self.rows * ROW_BYTES)
         self.has_time_limits = bool(
-            self.roles.keys() & {"truncated", "dones", "starts", "episode_ids"}
+            self.roles.keys() & {"truncated", "dones", "episode_starts", "episode_ids"}
         )
 
     def states(self) -> tuple[Array, Array | None]:
-        """And where each row's next one is among them, if the file says."""
+        """Returns the observations, and the index of each row's next one if the file has those."""
         now, later = (self.roles.get(role, []) for role in ("observations", "next_observations"))
         one_more = not later and self._arrays[now[0]].shape[:1] == (self._leading[0] + 1,)
         leading = (self._leading[0] + one_more, *self._leading[1:])
@@ -131,19 +244,19 @@ class _Columns:
         timeouts, dones = self._flags("truncated"), self._flags("dones")
         if "terminated" in self.roles:
             terminated = self._flags("terminated")
-        elif "not_terminal" in self.roles:
+        elif "not_terminated" in self.roles:
             terminated = np.zeros(self.rows, bool)
         elif (alive := self._alive(dones)) is not None:
             terminated = ~alive
         else:
             terminated = dones & ~timeouts
-        if "not_terminal" in self.roles:
-            terminated = terminated | ~self._flags("not_terminal")
+        if "not_terminated" in self.roles:
+            terminated = terminated | ~self._flags("not_terminated")
         return terminated, (timeouts | dones) & ~terminated
 
     def _alive(self, dones: Array) -> Array | None:
         """Without a flag for it, a discount or a mask of 0 may say which rows are terminal."""
-        if "discounts" in self.roles and not self.roles.keys() & set(ENDS):
+        if "discounts" in self.roles and not self.roles.keys() & set(_ENDS):
             return np.not_equal(self.numbers(self.roles["discounts"][0]), 0)
         for name in self.roles.get("masks", []):
             if self._arrays[name].size == self.rows:
@@ -176,19 +289,19 @@ class _Columns:
         return found
 
     def metrics(self) -> dict[str, Array]:
-        names = self.roles.get(METRICS, [])
+        names = self.roles.get(_METRICS, [])
         require_at_most(len(names), MAX_METRICS, "it has {} metrics")
         return {name.split("/", 1)[1]: self.numbers(name) for name in names}
 
     def order(self, ended: Array) -> tuple[Array | None, Array]:
-        """The rows by episode or copy, and which of them start one."""
+        """Returns the rows' order by episode or environment, and which of them start one."""
         keys = []
         if len(self._leading) == 2:
             by_episode = ended.reshape(self._leading)[:, -1].all()
             keys.append(np.indices(self._leading)[0 if by_episode else 1].ravel())
         for name in self.roles.get("episode_ids", []):
             keys.append(self._single(name, self._read(name, numeric=False)))
-        starts = self._flags("starts")
+        starts = self._flags("episode_starts")
         if not keys:
             return None, starts
         steps = [self._single(name, self._read(name)) for name in self.roles.get("steps", [])]
@@ -245,16 +358,6 @@ class _Columns:
         )
 
 
-def _without_settings(arrays: Mapping[str, Stored]) -> list[str]:
-    """One number, such as `discount` or `episodes`, is a setting and not a column."""
-    roles = roles_in(arrays)
-    if all(arrays[name].size == 1 for name in roles.get("rewards", [])):
-        return list(arrays)
-    optional = ("discounts", "time_diffs", "episode_ids", "steps")
-    settings = {name for role in optional for name in roles.get(role, []) if arrays[name].size == 1}
-    return [name for name in arrays if name not in settings]
-
-
 def _fill(target: Array, stored: Stored) -> None:
     if stored.column_major or not target.flags.c_contiguous:
         target[:] = stored.whole().reshape(target.shape)
@@ -265,7 +368,7 @@ def _fill(target: Array, stored: Stored) -> None:
 
 
 def discrete_or_not(actions: Array) -> tuple[Array, int | None]:
-    """Whole numbers, or one-hot rows, become indices. The count is None for any other actions."""
+    """Returns whole numbers or one-hot rows as indices with their count, and others with None."""
     if not actions.size:
         raise InputError("its actions are empty.")
     rows = actions.reshape(len(actions), -1)
@@ -279,7 +382,7 @@ def discrete_or_not(actions: Array) -> tuple[Array, int | None]:
 
 
 def logged_probabilities(values: Array, actions: Array, role: str) -> Array:
-    """`values` are those of the logged actions, or of every action."""
+    """Returns each logged action's probability, from values for that action or for all."""
     rows = values.reshape(len(actions), -1)
     chosen: Array = rows[np.arange(len(rows)), actions.clip(0, rows.shape[1] - 1)].astype(
         np.float64
@@ -296,7 +399,10 @@ def _with_time_limit(dataset: Dataset, starts: Array, limit: int) -> Dataset:
 
 
 def _leading_to_following_rows(dataset: Dataset, starts: Array) -> tuple[Dataset, Array]:
-    """The row after a cut belongs to another episode. A terminal row needs no next observation."""
+    """Takes each next observation from the following row, and drops rows that have none.
+
+    The row after a time limit belongs to another episode. A terminal row needs no next observation.
+    """
     lost = (dataset.truncated | np.append(starts[1:], True)) & ~dataset.terminated
     if lost.all():
         raise InputError(f"it holds no transitions: for each row, {NO_NEXT}.")

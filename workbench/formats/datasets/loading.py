@@ -13,15 +13,17 @@ from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Source, existing, leaves
 from workbench.formats.datasets import minari, unplugged
-from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Budget
 from workbench.formats.datasets.dataset import Dataset
-from workbench.formats.datasets.flat import from_arrays
+from workbench.formats.datasets.flat import from_arrays, transitions_in
 from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Stored, in_memory
 
 DatasetLike = Dataset | str | os.PathLike[str] | Mapping[str, Any]
 
-_LAYOUTS = "RL Unplugged shards, a Minari dataset, or arrays in HDF5, .npz, .pt or safetensors"
+_LAYOUTS = (
+    "RL Unplugged shards, a Minari dataset, a table, or arrays in HDF5, .npz, .pt or safetensors"
+)
 
 
 @np.errstate(all="ignore")
@@ -59,7 +61,7 @@ def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int |
     with blaming(name), ExitStack() as resources:
         if path.is_dir():
             raise InputError(f"it is a folder without a dataset. Expected {_LAYOUTS}.")
-        contents = read_file(Source(path, resources), "tensors", "records")
+        contents = read_file(Source(path, resources), "tensors", "records", "logs")
         if contents is None:
             raise InputError(f"it is not recognised. Expected {_LAYOUTS}.")
         if "features" in contents.data:
@@ -68,31 +70,20 @@ def read_dataset(given: str, name: str, budget: Budget, max_episode_steps: int |
                 "step_type with a reward, or else o_t, a_t, r_t, d_t and o_tp1. "
                 f"They hold: {', '.join(contents.data['features'])}."
             )
-        return from_arrays(contents.arrays, name, contents.format, budget, max_episode_steps)
+        arrays = transitions_in(contents.arrays)
+        return from_arrays(arrays, name, contents.format, budget, max_episode_steps)
 
 
 def in_own_layout(
     given: str, name: str, budget: Budget, max_episode_steps: int | None
 ) -> tuple[Dataset, dict[str, Any]] | None:
-    """A dataset that is no plain set of arrays, with facts about its files."""
+    """Reads a Minari dataset or shards, with facts about their files. None for any other path."""
     path = user_path(given)
     if not given or "\0" in given:
         return None
-    if main := minari.minari_file(path):
-        return minari.read_minari(main, name, budget), {}
-    if not path.is_file():
-        shards = unplugged.shards_of(path)
-        return unplugged.read_shards(shards, name, budget, max_episode_steps) if shards else None
-    if not unplugged.is_shard(path):
-        return None
-    dataset, facts = unplugged.read_shards([path], name, budget, max_episode_steps)
-    if (found := unplugged.SHARD_NAME.fullmatch(path.name)) and int(found[3]) > 1:
-        missing = unplugged.missing_beside(path)
-        message = f"Only this shard of {int(found[3]):,} was read. {missing}".strip()
-        fix = f"For all of them, name their prefix, {found[1]}, or their folder."
-        severity: Any = "warning" if missing else "note"
-        dataset = dataset.noting(Finding("dataset.shards", severity, message, fix))
-    return dataset, facts
+    if dataset := minari.read_minari(path, name, budget):
+        return dataset, {}
+    return unplugged.read_shards(path, name, budget, max_episode_steps)
 
 
 def _stored(name: str, value: Any) -> Stored:

@@ -1,24 +1,26 @@
-"""Minari's HDF5 layout: a group for each episode, with one more observation than actions."""
+"""Minari's datasets: arrays for each episode, with one more observation than actions.
+
+An episode is a group in one HDF5 file, or a folder with a Parquet or Arrow table.
+"""
 
 import io
 import json
 import math
 import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
 from workbench.formats.contents import Source, optional_library
-from workbench.formats.datasets.budget import ROW_BYTES, Budget
-from workbench.formats.datasets.dataset import MAX_ACTIONS, Dataset
-from workbench.formats.datasets.flat import discrete_or_not, logged_probabilities
-from workbench.formats.datasets.names import roles_in
-from workbench.formats.datasets.twins import Twins
-from workbench.formats.limits import MAX_TEXT_BYTES, require_at_most
+from workbench.formats.datasets.dataset import MAX_ACTIONS, ROW_BYTES, Budget, Dataset
+from workbench.formats.datasets.flat import discrete_or_not, logged_probabilities, roles_in
+from workbench.formats.limits import MAX_AXES, MAX_IN_MEMORY_BYTES, MAX_TEXT_BYTES, require_at_most
 from workbench.formats.masks import allowed_by
 from workbench.formats.readers.hdf5_files import as_text, open_hdf5, why_unreadable
 from workbench.formats.stored import Array
@@ -27,9 +29,10 @@ from workbench.formats.text import read_text
 FORMAT = "Minari"
 
 _MAIN, _METADATA = "main_data.hdf5", "metadata.json"
-OWN_FILES = (_MAIN, _METADATA)
+_TABLE_FORMATS = ("parquet", "arrow")
+_TABLE_FILE = re.compile(r"part-([0-9]{1,9})\.(parquet|arrow)")
+_EPISODE_GROUP = re.compile(r"episode_([0-9]{1,18})")
 _PER_STEP = ("actions", "rewards", "terminations", "truncations")
-_EPISODE = re.compile(r"episode_([0-9]{1,18})")
 _INFOS = ("probabilities", "log_probabilities", "masks")
 
 
@@ -38,47 +41,41 @@ class _Discrete(NamedTuple):
     actions: int | None
 
 
-def minari_file(path: Path) -> Path | None:
-    """`path` is the dataset's folder, its `data` folder, or the HDF5 file."""
-    for folder in (path, path / "data") if path.is_dir() else ():
-        if (folder / _MAIN).is_file():
-            return folder / _MAIN
-        if (folder / _METADATA).is_file() and _metadata(folder).get("data_format") == "arrow":
-            raise InputError("it is in Minari's Arrow format. Only its HDF5 format can be read.")
-    if not path.is_file():
-        return None
+class _Episode(NamedTuple):
+    """One episode in its file, whose arrays have names such as `observations/position`."""
+
+    label: str
+    names: Callable[[], list[str]]
+    read: Callable[[str], Array]
+
+
+def read_minari(path: Path, name: str, budget: Budget) -> Dataset | None:
+    """Reads a dataset's folder, its `data` folder, or its HDF5 file. None for any other path."""
+    folders = (path, path / "data") if path.is_dir() else ()
     with ExitStack() as resources:
-        file = open_hdf5(Source(path, resources))
-        first = as_text(next(iter(file), "")) if file else ""
-        if not _EPISODE.fullmatch(first):
+        if folder := next((f for f in folders if (f / _MAIN).is_file() or holds_tables(f)), None):
+            metadata = _metadata(folder)
+            if not (folder / _MAIN).is_file():
+                return _dataset(_tables(folder, metadata, budget), metadata, name, budget)
+            if not (file := open_hdf5(Source(folder / _MAIN, resources))):
+                raise InputError(f"{_MAIN} is empty, or not HDF5.")
+        elif path.is_file() and (file := open_hdf5(Source(path, resources))) and _has_episodes(file):
+            metadata = _metadata(path.parent) if path.name == _MAIN else {}
+        else:
             return None
-        _require_own(file.id, first.encode())
-        names = set(file[first]) if hasattr(file[first], "keys") else set()
-        return path if names >= {"observations", *_PER_STEP} else None
-
-
-def read_minari(path: Path, name: str, budget: Budget) -> Dataset:
-    with ExitStack() as resources:
-        if not (file := open_hdf5(Source(path, resources))):
-            raise InputError(f"{path.name} is empty, or not HDF5.")
-        metadata = _metadata(path.parent) if path.name == _MAIN else {}
-        # Older releases keep it in the file's attributes.
         for key in {"action_space", "total_steps"} - metadata.keys():
-            metadata[key] = file.attrs.get(key)
-        space = _discrete_space(metadata["action_space"])
-        keys = filter(None, map(_EPISODE.fullmatch, map(as_text, file)))
-        numbered = [(int(key[1]), key[0]) for key in keys]
-        if not numbered:
-            raise InputError("it holds no episodes.")
-        twins = Twins(resources.enter_context(path.open("rb")))
-        episodes = _Episodes(file, min(numbered)[1], budget, twins)
-        for _, key in sorted(numbered):
-            episodes.add(key)
-    dataset, stated = episodes.dataset(name, space), metadata["total_steps"]
-    if isinstance(stated, int | np.integer) and stated != len(dataset):
-        message = f"Its metadata counts {stated} steps, but its episodes hold {len(dataset):,}."
-        dataset = dataset.noting(Finding("file.cut-off", "warning", message, "Copy it again."))
-    return dataset
+            metadata[key] = file.attrs.get(key)  # Where older releases keep it.
+        return _dataset(_Groups(file, budget).episodes(), metadata, name, budget)
+
+
+def holds_tables(folder: Path) -> bool:
+    """Whether it is the `data` folder of a dataset in Parquet or Arrow."""
+    return _metadata(folder).get("data_format") in _TABLE_FORMATS
+
+
+def is_own_file(path: Path) -> bool:
+    """Whether a file in a dataset's folder is one that Minari writes."""
+    return path.name in (_MAIN, _METADATA) or bool(_TABLE_FILE.fullmatch(path.name))
 
 
 def _metadata(folder: Path) -> dict[str, Any]:
@@ -91,7 +88,10 @@ def _metadata(folder: Path) -> dict[str, Any]:
 
 
 def _discrete_space(described: Any) -> _Discrete | None:
-    """None for any other kind. Without a description, the actions will show what they are."""
+    """Reads the action space, or returns None if it is not discrete.
+
+    Without a description, the actions will show what they are.
+    """
     if not isinstance(described, str | bytes) or not described:
         return _Discrete(0, None)
     with suppress(ValueError, RecursionError):
@@ -105,153 +105,82 @@ def _discrete_space(described: Any) -> _Discrete | None:
     raise InputError(f"the action_space in its metadata is corrupt: {described[:100]!r}")
 
 
-def _require_own(group: Any, name: bytes) -> int:
-    """Its address. An upload must not read the server's files, through a link to another."""
-    try:
-        link = group.links.get_info(name)
-    except (KeyError, RuntimeError):
-        if group.links.exists(name):
-            raise
-        raise InputError(f"it has no {name.decode()}.") from None
-    if link.type != 0:  # H5L_TYPE_HARD
-        raise InputError(f"its {name.decode()} is a link to elsewhere, and was not read.")
-    return int(link.u)
+# From episodes to a dataset
 
 
-class _Episodes:
-    """Through h5py's low-level calls, since a million steps may be half a million arrays."""
+def _dataset(
+    episodes: Iterator[_Episode], metadata: dict[str, Any], name: str, budget: Budget
+) -> Dataset:
+    space, columns = _discrete_space(metadata.get("action_space")), None
+    for episode in episodes:
+        try:
+            columns = columns or _Columns(episode.names(), budget)
+            columns.add(episode.read)
+        except InputError as error:
+            raise type(error)(f"{episode.label}: {error}") from error
+    if columns is None:
+        raise InputError("it holds no episodes.")
+    dataset, stated = columns.dataset(name, space), metadata.get("total_steps")
+    if isinstance(stated, int | np.integer) and stated != len(dataset):
+        message = f"Its metadata counts {stated} steps, but its episodes hold {len(dataset):,}."
+        dataset = dataset.noting(CUT_OFF.warning(message, "Copy it again."))
+    return dataset
 
-    def __init__(self, file: Any, first: str, budget: Budget, twins: Twins) -> None:
-        self._twins = twins
-        self._h5, self._file, self._budget = optional_library("h5py", "HDF5"), file, budget
-        _require_own(file.id, first.encode())
-        names: list[str] = []
-        if isinstance(group := file[first], self._h5.Group):
-            group.visititems(lambda n, x: names.append(as_text(n)) if hasattr(x, "shape") else None)
+
+class _Columns:
+    """Appends each episode's arrays to one column for each role, which grows in place."""
+
+    def __init__(self, names: list[str], budget: Budget) -> None:
+        """`names` are those of the first episode's arrays."""
+        observed = (name for name in names if name.split("/")[0] == "observations")
         self._parts = {
-            kind: roles_in(n for n in names if n.split("/")[0] == kind).get(kind, [])
-            for kind in ("observations", "actions")
+            "observations": roles_in(observed).get("observations", []),
+            "actions": [name for name in names if name.split("/")[0] == "actions"],
         }
-        if not self._parts["observations"]:
-            raise InputError(f"{first} has no observations.")
-        self._parts["actions"] = [n for n in names if n.split("/")[0] == "actions"]
-        if not self._parts["actions"]:
-            raise InputError(f"{first} has no actions.")
-        self._parts |= {kind: [kind] for kind in _PER_STEP[1:]}
+        for role, parts in self._parts.items():
+            if not parts:
+                raise InputError(f"it has no {role}.")
+        self._parts |= {role: [role] for role in _PER_STEP[1:]}
         infos = roles_in(name for name in names if name.startswith("infos/"))
         self._parts |= {role: infos[role][:1] for role in _INFOS if role in infos}
-        self._columns = {kind: bytearray() for kind in self._parts}
+        self._columns = {role: bytearray() for role in self._parts}
         self._kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
-        self._types: dict[str, tuple[Any, np.dtype[Any], Any]] = {}
         self._lengths: list[int] = []
-        self._empty = 0
+        self._budget, self._empty = budget, 0
 
-    def add(self, key: str) -> None:
-        try:
-            episode = self._open(self._file.id, key)
-            found = {kind: self._joined(episode, names) for kind, names in self._parts.items()}
-            if not (steps := len(found["rewards"])):
-                self._empty += 1
-                return
-            for kind, values in found.items():
-                self._append(kind, values, steps)
-        except InputError as error:
-            raise type(error)(f"{key}: {error}") from error
+    def add(self, read: Callable[[str], Array]) -> None:
+        found = {role: _side_by_side(names, read) for role, names in self._parts.items()}
+        if not (steps := len(found["rewards"])):
+            self._empty += 1
+            return
+        for role, values in found.items():
+            self._append(role, values, steps)
         self._budget.spend(steps * ROW_BYTES)
         self._lengths.append(steps)
 
-    def _append(self, kind: str, values: Array, steps: int) -> None:
-        if kind in _INFOS and len(values) == steps:  # As a rule they start with the reset's.
+    def _append(self, role: str, values: Array, steps: int) -> None:
+        if role in _INFOS and len(values) == steps:  # As a rule they start with the reset's.
             ends = [values, np.ones_like(values[:1])]
-            values = np.concatenate(ends if kind == "masks" else ends[::-1])
-        dtype, shape = self._kinds.setdefault(kind, (values.dtype, values.shape[1:]))
-        wanted = (steps + (kind not in _PER_STEP), *shape)
-        if kind in _PER_STEP[1:] and math.prod(shape) != 1:
+            values = np.concatenate(ends if role == "masks" else ends[::-1])
+        dtype, shape = self._kinds.setdefault(role, (values.dtype, values.shape[1:]))
+        wanted = (steps + (role not in _PER_STEP), *shape)
+        if role in _PER_STEP[1:] and math.prod(shape) != 1:
             wanted = (steps,)
-        if not values.size and kind not in _INFOS:
-            raise InputError(f"its {kind} are empty.")
+        if not values.size and role not in _INFOS:
+            raise InputError(f"its {role} are empty.")
         if values.shape != wanted:
-            raise InputError(f"its {kind} are {list(values.shape)}; expected {list(wanted)}.")
+            raise InputError(f"its {role} are {list(values.shape)}; expected {list(wanted)}.")
         # Rewards may be whole numbers in one episode.
         if values.dtype != dtype and not np.can_cast(values.dtype, dtype):
             wider = np.result_type(dtype, values.dtype)
-            self._columns[kind] = bytearray(self._column(kind).astype(wider).data)
-            dtype, self._kinds[kind] = wider, (wider, shape)
-        self._columns[kind] += np.ascontiguousarray(values, dtype).data
+            self._columns[role] = bytearray(self._column(role).astype(wider).data)
+            dtype, self._kinds[role] = wider, (wider, shape)
+        self._columns[role] += np.ascontiguousarray(values, dtype).data
 
-    def _column(self, kind: str) -> Array:
-        dtype, shape = self._kinds[kind]
-        flat = np.frombuffer(self._columns[kind], dtype)
+    def _column(self, role: str) -> Array:
+        dtype, shape = self._kinds[role]
+        flat = np.frombuffer(self._columns[role], dtype)
         return flat.reshape(len(flat) // max(math.prod(shape), 1), *shape)
-
-    def _open(self, node: Any, name: str) -> Any:
-        for part in name.encode().split(b"/"):
-            _require_own(node, part)
-            node = self._h5.h5o.open(node, part)
-            if not isinstance(node, self._h5.h5g.GroupID):
-                raise InputError(f"its {part.decode()} is not a group.")
-        return node
-
-    def _joined(self, episode: Any, names: list[str]) -> Array:
-        parts = [self._values(episode, name) for name in names]
-        if len(parts) == 1:
-            return parts[0]
-        if len({len(part) for part in parts}) != 1:
-            raise InputError(f"{', '.join(names[:5])} differ in length.")
-        return np.concatenate([p.reshape(len(p), math.prod(p.shape[1:])) for p in parts], 1)
-
-    def _values(self, episode: Any, name: str) -> Array:
-        folder, _, last = name.rpartition("/")
-        group = self._open(episode, folder) if folder else episode
-        address = _require_own(group, last.encode())
-        if (values := self._twins.read(name, address)) is not None:
-            self._budget.spend(values.nbytes)
-        else:
-            values = self._read(self._h5.h5o.open(group, last.encode()), name, address)
-        jpeg = values.ndim == 2 and values.shape[1] > 100 and values.dtype == np.uint8
-        if jpeg and values.size and (values[:, :2] == (255, 216)).all():
-            return self._pictures(values)
-        return values
-
-    def _read(self, node: Any, name: str, address: int) -> Array:
-        h5 = self._h5
-        if not isinstance(node, h5.h5d.DatasetID):
-            raise InputError(f"its {name} is not an array.")
-        if problem := why_unreadable(node):
-            raise InputError(f"{name} {problem}")
-        shape, stored = node.shape, node.get_type()
-        if name not in self._types or self._types[name][0] != stored:
-            dtype = stored.dtype.newbyteorder("=")
-            self._types[name] = stored, dtype, h5.h5t.py_create(dtype)
-        _, dtype, in_memory = self._types[name]
-        ragged = (
-            dtype.kind == "O"
-            and len(shape or ()) == 1
-            and h5.check_vlen_dtype(node.dtype) == np.uint8
-        )
-        if not shape or not (ragged or dtype.kind in "biuf"):
-            raise InputError(f"{name} must hold numbers for each step. Text cannot be read.")
-        self._budget.spend(math.prod(shape) * dtype.itemsize)
-        if ragged:
-            return self._pictures(h5.Dataset(node))
-        values = np.empty(shape, dtype)
-        if values.size:
-            node.read(h5.h5s.ALL, h5.h5s.ALL, values, in_memory)
-        if stored == in_memory:
-            self._twins.learn(name, address, values)
-        return values
-
-    def _pictures(self, encoded: Any) -> Array:
-        frames = []
-        for content in encoded:
-            image = optional_library("PIL.Image", "JPEG").open(
-                io.BytesIO(content), formats=["JPEG"]
-            )
-            self._budget.spend(image.width * image.height * len(image.getbands()))
-            frames.append(np.asarray(image))
-        if len({frame.shape for frame in frames}) != 1:
-            raise InputError("its pictures are missing, or differ in size.")
-        return np.stack(frames)
 
     def dataset(self, name: str, space: _Discrete | None) -> Dataset:
         if not self._lengths:
@@ -275,7 +204,7 @@ class _Episodes:
                     optional |= {"masks": masks[at], "next_masks": masks[at + 1]}
                 elif role != "masks" and math.prod(column.shape[1:]) in (1, count):
                     optional["probabilities"] = logged_probabilities(column[at + 1], actions, role)
-        terminated, truncated = (self._column(kind).ravel() != 0 for kind in _PER_STEP[2:])
+        terminated, truncated = (self._column(role).ravel() != 0 for role in _PER_STEP[2:])
         truncated[np.cumsum(lengths) - 1] = True
         return Dataset(
             name=name,
@@ -292,3 +221,191 @@ class _Episodes:
             dropped={"an episode has no steps": self._empty} if self._empty else {},
             **optional,
         )
+
+
+def _side_by_side(names: list[str], read: Callable[[str], Array]) -> Array:
+    """Reads the parts of a nested observation or action as one array, flat within each step."""
+    parts = list(map(read, names))
+    if len(parts) == 1:
+        return parts[0]
+    if len({len(part) for part in parts}) != 1:
+        raise InputError(f"{', '.join(names[:5])} differ in length.")
+    return np.concatenate([p.reshape(len(p), math.prod(p.shape[1:])) for p in parts], 1)
+
+
+def _decoded(jpegs: Any, budget: Budget) -> Array:
+    frames = []
+    for content in jpegs:
+        image = optional_library("PIL.Image", "JPEG").open(io.BytesIO(content), formats=["JPEG"])
+        budget.spend(image.width * image.height * len(image.getbands()))
+        frames.append(np.asarray(image))
+    if len({frame.shape for frame in frames}) != 1:
+        raise InputError("its pictures are missing, or differ in size.")
+    return np.stack(frames)
+
+
+def _no_numbers(name: str) -> InputError:
+    return InputError(f"{name} must hold numbers for each step. Text cannot be read.")
+
+
+# HDF5
+
+
+def _has_episodes(file: Any) -> bool:
+    first = as_text(next(iter(file), ""))
+    if not _EPISODE_GROUP.fullmatch(first):
+        return False
+    _require_own(file.id, first.encode())
+    return hasattr(file[first], "keys") and set(file[first]) >= {"observations", *_PER_STEP}
+
+
+def _require_own(group: Any, name: bytes) -> None:
+    """Refuses a link, through which an upload could read the server's other files."""
+    try:
+        link = group.links.get_info(name)
+    except (KeyError, RuntimeError):
+        if group.links.exists(name):
+            raise
+        raise InputError(f"it has no {name.decode()}.") from None
+    if link.type != 0:  # H5L_TYPE_HARD
+        raise InputError(f"its {name.decode()} is a link to elsewhere, and was not read.")
+
+
+class _Groups:
+    """Reads the episodes of an HDF5 file.
+
+    A million steps may be half a million arrays, so it uses h5py's low-level API, which opens one
+    in half the time.
+    """
+
+    def __init__(self, file: Any, budget: Budget) -> None:
+        self._h5, self._file, self._budget = optional_library("h5py", "HDF5"), file, budget
+        self._types: dict[str, tuple[Any, np.dtype[Any], Any]] = {}
+
+    def episodes(self) -> Iterator[_Episode]:
+        keys = filter(None, map(_EPISODE_GROUP.fullmatch, map(as_text, self._file)))
+        for _, key in sorted((int(key[1]), key[0]) for key in keys):
+            group = self._open_group(self._file.id, key)
+            yield _Episode(key, partial(self._names, group), partial(self._read, group))
+
+    def _names(self, episode: Any) -> list[str]:
+        found: dict[str | bytes, Any] = {}
+        self._h5.Group(episode).visititems(found.__setitem__)
+        return [as_text(name) for name, node in found.items() if hasattr(node, "shape")]
+
+    def _open(self, group: Any, name: str) -> Any:
+        _require_own(group, name.encode())
+        return self._h5.h5o.open(group, name.encode())
+
+    def _open_group(self, parent: Any, name: str) -> Any:
+        if not isinstance(group := self._open(parent, name), self._h5.h5g.GroupID):
+            raise InputError(f"its {name} is not a group.")
+        return group
+
+    def _read(self, group: Any, name: str) -> Array:
+        h5, (*folders, last) = self._h5, name.split("/")
+        for folder in folders:
+            group = self._open_group(group, folder)
+        if not isinstance(node := self._open(group, last), h5.h5d.DatasetID):
+            raise InputError(f"its {name} is not an array.")
+        if problem := why_unreadable(node):
+            raise InputError(f"{name} {problem}")
+        shape, stored = node.shape, node.get_type()
+        if name not in self._types or self._types[name][0] != stored:
+            dtype = stored.dtype.newbyteorder("=")
+            self._types[name] = stored, dtype, h5.h5t.py_create(dtype)
+        _, dtype, in_memory = self._types[name]
+        ragged = dtype.kind == "O" and h5.check_vlen_dtype(node.dtype) == np.uint8
+        if not shape or not ((ragged and len(shape) == 1) or dtype.kind in "biuf"):
+            raise _no_numbers(name)
+        self._budget.spend(math.prod(shape) * dtype.itemsize)
+        if ragged:
+            return _decoded(h5.Dataset(node), self._budget)
+        values = np.empty(shape, dtype)
+        if values.size:
+            node.read(h5.h5s.ALL, h5.h5s.ALL, values, in_memory)
+        may_be_jpeg = values.ndim == 2 and values.shape[1] > 100 and dtype == np.uint8
+        if may_be_jpeg and values.size and (values[:, :2] == (255, 216)).all():
+            return _decoded(values, self._budget)
+        return values
+
+
+# Parquet and Arrow
+
+
+def _tables(folder: Path, metadata: dict[str, Any], budget: Budget) -> Iterator[_Episode]:
+    shapes = {role: _box_shape(metadata.get(f"{role[:-1]}_space")) for role in ("observations", "actions")}
+    numbers = [e.name for e in folder.iterdir() if e.is_dir() and re.fullmatch("[0-9]+", e.name)]
+    for number in sorted(numbers, key=int):
+        table = _Table(folder / number, shapes, budget)
+        yield _Episode(f"episode {number}", table.names, table.read)
+
+
+def _box_shape(described: Any) -> list[int]:
+    """Returns the shape that a space's description states, which a table has flattened."""
+    with suppress(TypeError, ValueError, KeyError, RecursionError):
+        shape = json.loads(described)["shape"]
+        if len(shape) < MAX_AXES and all(type(length) is int and length > 0 for length in shape):
+            return list(shape)
+    return []
+
+
+class _Table:
+    """Reads one episode's table. It has a row for each observation, so the last is no step."""
+
+    def __init__(self, folder: Path, shapes: dict[str, list[int]], budget: Budget) -> None:
+        self._folder, self._shapes, self._budget = folder, shapes, budget
+        self._arrow = optional_library("pyarrow", "Parquet and Arrow")
+
+    @cached_property
+    def _columns(self) -> dict[str, Any]:
+        files = filter(None, (_TABLE_FILE.fullmatch(file.name) for file in self._folder.iterdir()))
+        parts = [self._part(name) for _, name in sorted((int(f[1]), f[0]) for f in files)]
+        if not parts:
+            raise InputError("its table is missing.")
+        table = self._arrow.concat_tables(parts)
+        table.validate(full=True)
+        return dict(self._leaves("", table.column_names, (c.combine_chunks() for c in table)))
+
+    def _part(self, name: str) -> Any:
+        path = self._folder / name
+        if path.suffix == ".arrow":
+            with self._arrow.OSFile(str(path)) as file:
+                return self._arrow.ipc.open_file(file).read_all()
+        with optional_library("pyarrow.parquet", "Parquet").ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
+            chunks = [group.column(n) for group in groups for n in range(group.num_columns)]
+            size = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
+            require_at_most(size, MAX_IN_MEMORY_BYTES, "its table unpacks to at least {} bytes")
+            return file.read(use_threads=False)
+
+    def _leaves(self, prefix: str, names: Any, columns: Any) -> Iterator[tuple[str, Any]]:
+        for name, column in zip(names, columns, strict=True):
+            if self._arrow.types.is_struct(column.type):
+                fields = [field.name for field in column.type]
+                yield from self._leaves(f"{prefix}{name}/", fields, column.flatten())
+            else:
+                yield prefix + name, column
+
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def read(self, name: str) -> Array:
+        if (column := self._columns.get(name)) is None:
+            raise InputError(f"it has no {name}.")
+        types, shape = self._arrow.types, [len(column)]
+        if types.is_binary(column.type):
+            return _decoded(column.to_pylist(), self._budget)
+        while types.is_fixed_size_list(column.type) or types.is_list(column.type):
+            values = column.flatten()
+            shape.append(len(values) // max(len(column), 1))
+            if len(column) and {*column.value_lengths().to_pylist()} != {shape[-1]}:
+                raise InputError(f"the rows of {name} differ in length.")
+            column = values
+        array: Array = column.to_numpy(zero_copy_only=False)
+        if array.dtype.kind not in "biuf":
+            raise _no_numbers(name)
+        self._budget.spend(array.nbytes)
+        if (stated := self._shapes.get(name)) and math.prod(stated) == math.prod(shape[1:]):
+            shape[1:] = stated
+        return array.reshape(shape)[: -1 if name.split("/")[0] in _PER_STEP else None]

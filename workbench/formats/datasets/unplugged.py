@@ -1,5 +1,12 @@
-"""RL Unplugged's bsuite shards: gzip TFRecords with one transition in each tf.Example."""
+"""Datasets in shards of TFRecords, with one transition in each tf.Example.
 
+RL Unplugged's bsuite records hold two steps under each name. Others have names such as o_t and
+o_tp1. We write the first kind.
+"""
+
+from workbench.core.checks import Check
+from workbench.core.common_checks import CUT_OFF
+from workbench.core.files import saving
 import array
 import gzip
 import itertools
@@ -10,21 +17,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
-
 import numpy as np
-
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding
 from workbench.formats.contents import Source
-from workbench.formats.datasets.budget import ROW_BYTES, Budget
+from workbench.formats.datasets.dataset import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
-from workbench.formats.datasets.order import in_episodes
-from workbench.formats.datasets.records import NamedRows, is_transition
+from workbench.formats.datasets.episodes import TIME_LIMIT, in_episodes
 from workbench.formats.limits import MAX_AXES, MAX_NAMES, require_at_most
 from workbench.formats.masks import allowed_by
 from workbench.formats.readers.examples import FeatureReader, example_bytes
 from workbench.formats.readers.tfrecord import RecordReader, framed, is_tfrecord
 from workbench.formats.stored import Array
+from workbench.formats.datasets.dataset import Budget
+from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.flat import from_arrays
+from workbench.formats.datasets.flat import is_dataset, roles_in
+from workbench.formats.readers.examples import FeatureReader
+from workbench.formats.stored import Array, in_memory
 
 FORMAT = "RL Unplugged"
 FIRST, MID, LAST = 0, 1, 2
@@ -42,8 +52,44 @@ _EXTRAS = {
 }
 
 
-def is_shard(path: Path, if_damaged: bool = False) -> bool:
-    """Other libraries use these names too, but for one step to a record."""
+SHARDS = Check(
+    code="dataset.shards",
+    severities=("warning", "note"),
+    commands=("inspect", "train"),
+    summary="Only one of a set's shards was read.",
+    explanation="""
+        The verdict covers that shard alone. It is a note if the others lie beside it, and a warning
+        if one is missing. A whole set that lacks a shard is refused.
+    """,
+    language="sh",
+    bad="workbench inspect catch/0_full-00000-of-00005",
+    good="workbench inspect catch/0_full",
+)
+
+
+def read_shards(
+    path: Path, name: str, budget: Budget, max_episode_steps: int | None
+) -> tuple[Dataset, dict[str, Any]] | None:
+    """Reads one shard, or the set that `path` is the folder or prefix of. None if it is neither.
+
+    It also returns the count of records, and their features.
+    """
+    if not path.is_file():
+        shards = _shards_of(path)
+        return _read(shards, name, budget, max_episode_steps) if shards else None
+    if not _is_shard(path):
+        return None
+    dataset, facts = _read([path], name, budget, max_episode_steps)
+    if (found := SHARD_NAME.fullmatch(path.name)) and int(found[3]) > 1:
+        missing = _missing_beside(path)
+        message = f"Only this shard of {int(found[3]):,} was read. {missing}".strip()
+        fix = f"For all of them, name their prefix, {found[1]}, or their folder."
+        dataset = dataset.noting(SHARDS.finding("warning" if missing else "note", message, fix))
+    return dataset, facts
+
+
+def _is_shard(path: Path, if_damaged: bool = False) -> bool:
+    """Whether its records are transitions. Other libraries use these names for single steps."""
     with ExitStack() as resources:
         if not is_tfrecord(Source(path, resources)):
             return False
@@ -51,7 +97,7 @@ def is_shard(path: Path, if_damaged: bool = False) -> bool:
     try:
         for record in itertools.islice(RecordReader(path, _MOST_RECORD_BYTES), 100):
             found = reader.read(record)
-            if is_transition(found):
+            if _is_transition(found):
                 return True
             if not found.keys() >= set(_NEEDED) or found["action"].dtype != np.int64:
                 return False
@@ -62,25 +108,25 @@ def is_shard(path: Path, if_damaged: bool = False) -> bool:
     return False
 
 
-def shards_of(path: Path) -> list[Path]:
-    """The whole set in a folder, or with `path` as its prefix. Empty if there is none."""
+def _shards_of(path: Path) -> list[Path]:
+    """Returns the set of shards in a folder, or with `path` as its prefix, if there is one."""
     folder = path if path.is_dir() else path.parent
     prefix = None if path.is_dir() else path.name.rstrip("*").removesuffix("-")
     sets: dict[tuple[str, str, str], list[Path]] = {}
     for file in sorted(folder.iterdir()) if folder.is_dir() else []:
         if (found := SHARD_NAME.fullmatch(file.name)) and prefix in (None, found[1]):
             sets.setdefault((found[1], found[3], found[4]), []).append(file)
-    sets = {key: files for key, files in sets.items() if any(is_shard(f, True) for f in files)}
+    sets = {key: files for key, files in sets.items() if any(_is_shard(f, True) for f in files)}
     if len(sets) > 1:
         listed = ", ".join(f"{folder / stem} ({int(count)} shards)" for stem, count, _ in sets)
         raise InputError(f"it holds {len(sets)} sets of shards. Name one: {listed}.")
     for files in sets.values():
-        if missing := missing_beside(files[0]):
+        if missing := _missing_beside(files[0]):
             raise InputError(f"{missing} To read the others without it, name one shard's file.")
     return next(iter(sets.values()), [])
 
 
-def missing_beside(shard: Path) -> str:
+def _missing_beside(shard: Path) -> str:
     if not (found := SHARD_NAME.fullmatch(shard.name)):
         return ""
     names = [f"{found[1]}-{i:05d}-of-{found[3]}{found[4]}" for i in range(int(found[3]))]
@@ -89,11 +135,10 @@ def missing_beside(shard: Path) -> str:
     return f"The shard {missing[0]} is missing{more}." if missing else ""
 
 
-def read_shards(
+def _read(
     paths: list[Path], name: str, budget: Budget, max_episode_steps: int | None
 ) -> tuple[Dataset, dict[str, Any]]:
-    """Also the count of records, and their features."""
-    rows: _Rows | NamedRows = _Rows(budget)
+    rows: _PairedRows | _NamedRows = _PairedRows(budget)
     records, cut_off = 0, []
     for path in paths:
         reader = RecordReader(path, _MOST_RECORD_BYTES)
@@ -101,8 +146,8 @@ def read_shards(
             if not path.stat().st_size:
                 raise InputError("it is empty (0 bytes).")
             for number, record in enumerate(reader):
-                if not records + number and is_transition(FeatureReader().read(record)):
-                    rows = NamedRows(budget, max_episode_steps)
+                if not records + number and _is_transition(FeatureReader().read(record)):
+                    rows = _NamedRows(budget, max_episode_steps)
                 rows.add(record, number, records + number)
         except InputError as error:
             raise type(error)(f"shard {path.name}: {error}") from error
@@ -111,12 +156,12 @@ def read_shards(
     dataset = rows.dataset(name)
     if cut_off:
         message = f"Cut off, so that the rest is lost: {'; '.join(cut_off[:5])}."
-        dataset = dataset.noting(Finding("file.cut-off", "warning", message, "Copy it again."))
+        dataset = dataset.noting(CUT_OFF.warning(message, "Copy it again."))
     return dataset, {"records": records, "features": rows.features.seen()}
 
 
-class _Rows:
-    """Grows in place, so that the observations are never held twice."""
+class _PairedRows:
+    """Collects records of two steps. Its columns grow in place, so nothing is held twice."""
 
     def __init__(self, budget: Budget) -> None:
         self.features, self._budget = FeatureReader(), budget
@@ -232,20 +277,92 @@ class _Rows:
         )
         if limits := int((terminated & (discounts != 0)).sum()):
             message = f"{limits:,} episodes end with a discount above 0, and count as terminal."
-            dataset = dataset.noting(Finding("dataset.time-limit", "note", message))
+            dataset = dataset.noting(TIME_LIMIT.note(message))
         return in_episodes(dataset, first == FIRST)
 
 
-def shard_paths(prefix: Path, shards: int) -> list[Path]:
+class EncodedError(InputError):
+    """The transitions are sound, but their observations are encoded as bytes."""
+
+
+def _is_transition(features: dict[str, Array]) -> bool:
+    roles = roles_in(features)
+    numeric = [
+        _is_numeric(features[name])
+        for role in ("actions", "rewards")
+        for name in roles.get(role, [])
+    ]
+    return is_dataset(features) and all(numeric) and "next_observations" in roles
+
+
+def _is_numeric(values: Array) -> bool:
+    return bool(values.dtype != bool)
+
+
+class _NamedRows:
+    """Collects records of whole transitions. Each feature that has a role becomes an array."""
+
+    def __init__(self, budget: Budget, max_episode_steps: int | None) -> None:
+        self.features, self._budget, self._limit = FeatureReader(), budget, max_episode_steps
+        self._first: dict[str, Array] = {}
+        self._columns: dict[str, bytearray] = {}
+
+    def add(self, record: bytes, number: int, row: int) -> None:
+        found = self.features.read(record)
+        if not row:
+            roles = roles_in(name for name, v in found.items() if len(v) and _is_numeric(v))
+            name = roles_in(found)["observations"][0]
+            if "observations" not in roles and not _is_numeric(found[name]):
+                raise EncodedError(
+                    f"{name} holds encoded pictures or other bytes, as RL Unplugged's Atari "
+                    "records do, and those are not read. Decode them, and save arrays in an .npz."
+                )
+            roles.pop("action_count", None)
+            self._first = {name: found[name] for names in roles.values() for name in names}
+            self._columns = {name: bytearray() for name in self._first}
+        for name, first in self._first.items():
+            if (values := found.get(name)) is None:
+                raise InputError(f"record {number:,} has no {name}.")
+            if len(values) != len(first) or values.dtype != first.dtype:
+                raise InputError(
+                    f"record {number:,} has {len(values):,} of {values.dtype} in {name}, where the "
+                    f"first has {len(first):,} of {first.dtype}."
+                )
+            self._budget.spend(values.nbytes)
+            self._columns[name] += values.data
+
+    def dataset(self, name: str) -> Dataset:
+        arrays = {
+            key: in_memory(np.frombuffer(self._columns[key], first.dtype).reshape(-1, len(first)))
+            for key, first in self._first.items()
+        }
+        return from_arrays(arrays, name, "TFRecord", self._budget, self._limit)
+
+
+# Writing
+
+
+def save_shards(dataset: Dataset, prefix: Path, shards: int) -> list[Path]:
+    if dataset.action_count is None:
+        raise InputError("Only discrete actions can be written as shards. Write an .npz instead.")
     if not (isinstance(shards, int) and 1 <= shards <= MAX_NAMES):
         raise InputError(f"shards must be a whole number from 1 to {MAX_NAMES:,}, not {shards!r}.")
-    return [prefix.with_name(f"{prefix.name}-{i:05d}-of-{shards:05d}") for i in range(shards)]
+    if shards > len(dataset):
+        raise InputError(f"{len(dataset):,} transitions cannot fill {shards:,} shards.")
+    paths = [prefix.with_name(f"{prefix.name}-{i:05d}-of-{shards:05d}") for i in range(shards)]
+    for path, rows in zip(paths, _shares(dataset, shards), strict=True):
+        with saving(path) as file, gzip.GzipFile("", "wb", 4, file, mtime=0) as packed:
+            for features in _examples(dataset, rows):
+                packed.write(framed(example_bytes(features)))
+    return paths
 
 
-def write_shard(dataset: Dataset, rows: Array, file: IO[bytes]) -> None:
-    with gzip.GzipFile("", "wb", compresslevel=4, fileobj=file, mtime=0) as packed:
-        for features in _examples(dataset, rows):
-            packed.write(framed(example_bytes(features)))
+def _shares(dataset: Dataset, count: int) -> list[Array]:
+    """Splits the rows into whole episodes, if there are enough, so that a shard stands alone."""
+    rows, ends = np.arange(len(dataset)), np.cumsum(dataset.lengths)
+    if len(ends) < count:
+        return np.array_split(rows, count)
+    return np.split(rows, [part[-1] for part in np.array_split(ends, count)[:-1]])
 
 
 def _examples(dataset: Dataset, rows: Array) -> Iterator[dict[str, Array]]:
@@ -271,3 +388,5 @@ def _examples(dataset: Dataset, rows: Array) -> Iterator[dict[str, Array]]:
         pair = dataset.states[[dataset.at[row], dataset.next_at[row]]].astype(np.float32)
         yield {"observation": pair, **{k: values[row] for k, values in columns.items()}, **stated}
         stated = {}
+
+

@@ -1,5 +1,6 @@
 """TFRecord files other than logs: their record count, and the features of each tf.Example."""
 
+from workbench.core.common_checks import CUT_OFF, INF, NAN, SKIPPED
 import functools
 import math
 from typing import Any
@@ -34,14 +35,16 @@ def read_examples(source: Source) -> Contents | None:
     if reader.has_sequences:
         contents.unread["feature_lists"] = "of a tf.SequenceExample"
     if others:
-        contents.note("file.skipped", f"{others:,} records are not tf.Example, and only counted.")
+        message = f"{others:,} records are not tf.Example, and only counted."
+        contents.notes.append(SKIPPED.note(message))
     if records.cut_off:
-        contents.note("file.cut-off", f"The last record is cut off; {records.count:,} are kept.")
+        message = f"The last record is cut off; {records.count:,} are kept."
+        contents.notes.append(CUT_OFF.note(message))
     return contents
 
 
 class FeatureReader:
-    """Most of a record's features repeat an earlier one's, byte for byte, and are remembered."""
+    """Decodes tf.Example records. Most features repeat byte for byte, so they are cached."""
 
     def __init__(self) -> None:
         self._example, self._entry = (_message(name).FromString for name in ("Example", "Entry"))
@@ -53,7 +56,7 @@ class FeatureReader:
         self.has_sequences = False
 
     def read(self, record: bytes) -> dict[str, Array]:
-        """Empty if it is no tf.Example. Of a list of bytes, only the length is kept."""
+        """Returns the features, if it is a tf.Example. Of bytes, only the count is kept."""
         known = self._known.get
         try:
             example = self._example(record)
@@ -103,8 +106,7 @@ def example_bytes(features: dict[str, Array]) -> bytes:
 
 def _nonfinite(name: str, record: int, values: Any) -> Finding:
     at, value = next((at, value) for at, value in enumerate(values) if not math.isfinite(value))
-    return Finding(
-        "value.nan" if math.isnan(value) else "value.inf",
+    return (NAN if math.isnan(value) else INF).finding(
         "warning" if value == -math.inf else "error",  # It may be a masked logit.
         f"{name} is {value}, first at element {at} of record {record:,}.",
         "Look at the code that wrote this record.",

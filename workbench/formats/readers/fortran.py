@@ -1,5 +1,6 @@
 """Fortran's unformatted sequential files: each record lies between two copies of its length."""
 
+from workbench.core.common_checks import CUT_OFF
 import struct
 from typing import BinaryIO, NamedTuple
 
@@ -17,6 +18,8 @@ _MARKERS = tuple(map(struct.Struct, ("<q", ">q", "<i", ">i")))
 
 
 class Extent(NamedTuple):
+    """Where one record's bytes lie in the file."""
+
     start: int
     length: int
     piece: int
@@ -40,7 +43,8 @@ def read_fortran(source: Source) -> Contents | None:
     contents = Contents("Fortran records", data={"records": len(records)})
     contents.data["byte_order"] = "big" if marker.format[0] == ">" else "little"
     if problem:
-        contents.note("file.cut-off", f"The last record is cut off; {len(records):,} are kept.")
+        message = f"The last record is cut off; {len(records):,} are kept."
+        contents.notes.append(CUT_OFF.note(message))
     groups: dict[str, list[Extent]] = {}
     for number, record in enumerate(records):
         many = len(records) > _LISTED_RECORDS

@@ -10,6 +10,7 @@ from workbench.formats.elements import Element
 from workbench.formats.limits import require_at_most
 from workbench.formats.stored import Array, in_memory
 
+FORMAT = "gdb output"
 MAX_VALUES = 2_000_000
 
 _LINE = re.compile(r"(?im)^[ \t>]{0,16}0x([0-9a-f]{1,16})(?:[ \t]<[^\n]{0,300}>)?[ \t]?:(.*)$")
@@ -38,7 +39,7 @@ def read_gdb(source: Source) -> Contents | None:
     if not cells:
         raise InputError("it looks like gdb's output, but holds no values.")
     require_at_most(len(cells), MAX_VALUES, "it holds at least {} values")
-    contents = Contents("gdb output", unread=dict.fromkeys(others, "another command's output"))
+    contents = Contents(FORMAT, unread=dict.fromkeys(others, "another command's output"))
     if re.search(r"\.\.\. ?[})]", text):
         contents.unread["the values after ..."] = "left out by gdb: set print elements unlimited"
     try:

@@ -1,5 +1,6 @@
 """HDF5, as D4RL, Minari and simulations write it."""
 
+from workbench.core.common_checks import SKIPPED
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +25,7 @@ _MOST_LINKS = 5 * MAX_NAMES
 
 
 def open_hdf5(source: Source) -> Any:
-    """None for any other file."""
+    """Returns the open h5py file, or None if it is not HDF5."""
     if not _is_hdf5(source):
         return None
     h5py = optional_library("h5py", "HDF5")
@@ -44,7 +45,7 @@ def open_hdf5(source: Source) -> Any:
 
 
 def _is_hdf5(source: Source) -> bool:
-    """A block of the user's own may come first, of 512 bytes or any power of 2 above."""
+    """Whether it has the signature, perhaps after a user block of 512 bytes or a power of 2."""
     with source.path.open("rb", buffering=0) as file:
         for start in (0, *(1 << power for power in range(9, source.size.bit_length()))):
             file.seek(start)
@@ -54,7 +55,7 @@ def _is_hdf5(source: Source) -> bool:
 
 
 def why_unreadable(dataset: Any) -> str:
-    """Takes h5py's low-level dataset. Empty if it may be read."""
+    """Says why an `h5py.h5d.DatasetID` must not be read, or returns nothing."""
     h5py, layout = optional_library("h5py", "HDF5"), dataset.get_create_plist()
     # An upload must not read the server's files.
     if layout.get_external_count() or layout.get_layout() == h5py.h5d.VIRTUAL:
@@ -72,7 +73,7 @@ def why_unreadable(dataset: Any) -> str:
 
 
 def as_text(name: str | bytes) -> str:
-    """h5py gives a name as bytes if it is not UTF-8."""
+    """Decodes a name, which h5py gives as bytes if it is not UTF-8."""
     return name if isinstance(name, str) else name.decode("latin-1")
 
 
@@ -97,14 +98,15 @@ def read_hdf5(source: Source) -> Contents | None:
         name = as_text(path).strip("/")
         require_at_most(name.count("/") + 1, MAX_NESTING, "it is nested at least {} levels deep")
         if kind == h5py.h5l.TYPE_EXTERNAL:
-            contents.note("file.skipped", f"{name} is a link to another file, and was not read.")
+            message = f"{name} is a link to another file, and was not read."
+            contents.notes.append(SKIPPED.note(message))
         if kind != h5py.h5l.TYPE_HARD:  # A soft link's target has a name of its own.
             continue
         node = file[path]
         _take_attributes(contents, name, node.attrs)
         if isinstance(node, h5py.Dataset) and node.shape is not None:
             if problem := why_unreadable(node.id):
-                contents.note("file.skipped", f"{name} {problem}")
+                contents.notes.append(SKIPPED.note(f"{name} {problem}"))
             else:
                 contents.arrays |= _arrays(name, node, slab)
                 texts = (field for field in node.dtype.names or () if node.dtype[field].hasobject)
@@ -128,7 +130,7 @@ def _take_attributes(contents: Contents, owner: str, attributes: Any) -> None:
 
 
 class _Slab:
-    """The last rows read. It spans whole chunks, or each would be unpacked many times."""
+    """Keeps the rows last read. They span whole chunks, or each would be unpacked many times."""
 
     owner: object = None
     start = 0

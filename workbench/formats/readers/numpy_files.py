@@ -1,9 +1,10 @@
 """NumPy's .npy and .npz, among them Stable-Baselines3's evaluations.npz."""
 
+import mmap
 import io
 import warnings
 import zipfile
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -18,6 +19,7 @@ from workbench.formats.limits import (
     require_at_most,
     require_unpackable,
 )
+from workbench.formats.readers import pickles
 from workbench.formats.stored import Array, Stored, by_field, in_file, require_present
 
 MAX_HEADER_BYTES = 100_000
@@ -31,10 +33,18 @@ def read_npy(source: Source) -> Contents | None:
         # np.save may be called again and again on one open file.
         while True:
             shape, element, column_major = _header(file, "it")
-            stored = in_file(source.path, file.tell(), shape, element, column_major)
-            contents.arrays |= by_field(unused_name(source.path.stem, contents.arrays), stored)
+            name, start = unused_name(source.path.stem, contents.arrays), file.tell()
+            if element.storage.hasobject:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+                    mapped.seek(start)
+                    _add_objects(contents, name, mapped, source.size - start)
+                    length = mapped.tell() - start
+            else:
+                stored = in_file(source.path, start, shape, element, column_major)
+                contents.arrays |= by_field(name, stored)
+                length = stored.size * element.width
             require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
-            end = file.seek(stored.size * element.width, io.SEEK_CUR)
+            end = file.seek(start + length)
             if file.read(len(npy.MAGIC_PREFIX)) != npy.MAGIC_PREFIX:
                 break
             file.seek(end)
@@ -47,18 +57,17 @@ def read_npz(source: Source) -> Contents | None:
     if not source.head.startswith(b"PK"):
         return None
     archive = open_archive(source)
-    contents = Contents("NumPy archive")
-    for member in archive.infolist():
-        if member.filename.endswith(".npy"):
-            name = unused_name(member.filename.removesuffix(".npy"), contents.arrays)
-            contents.arrays |= by_field(name, _member(source, archive, member))
-        elif not member.is_dir():
-            contents.unread[member.filename] = "no .npy file"
-    if not contents.arrays:
+    if not any(name.endswith(".npy") for name in archive.namelist()):
         names = ", ".join(archive.namelist()[:8]) or "nothing"
         raise ForeignError(
             f"it is a zip archive without arrays. Unpack it first; it holds {names}."
         )
+    contents = Contents("NumPy archive")
+    for member in archive.infolist():
+        if member.filename.endswith(".npy"):
+            _add_member(contents, source.resources.enter_context(archive.open(member)), member)
+        elif not member.is_dir():
+            contents.unread[member.filename] = "no .npy file"
     contents.series = _evaluations(contents.arrays)
     return contents
 
@@ -91,19 +100,26 @@ def _header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], Element, bool]
     except MemoryError:  # How Python's parser says that brackets are nested too deeply.
         raise InputError(f"{name} has a corrupt header.") from None
     require_at_most(len(shape), MAX_AXES, "an array has {} axes")
-    if dtype.hasobject:
-        raise ForeignError(
-            f"{name} holds pickled Python objects, and loading those could run code. Save plain "
-            "arrays instead, one for each name: np.savez(path, **arrays)."
-        )
     require_at_most(dtype.itemsize, MAX_IN_MEMORY_BYTES, "one element takes {} bytes")
     return shape, Element.of(dtype), column_major
 
 
-def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Stored:
-    file = source.resources.enter_context(archive.open(member))
+def _add_objects(contents: Contents, name: str, file: Any, size: int) -> None:
+    """Adds the numbers in an array of objects, which is a pickle of at most `size` bytes."""
+    require_at_most(size, MAX_IN_MEMORY_BYTES, "its pickled objects have {} bytes")
+    pickles.add_arrays(contents, {name: pickles.load(file)}, name, size)
+
+
+def _add_member(contents: Contents, file: IO[bytes], member: zipfile.ZipInfo) -> None:
+    name = unused_name(member.filename.removesuffix(".npy"), contents.arrays)
     shape, element, column_major = _header(file, member.filename)
     offset = file.tell()
+    if element.storage.hasobject:
+        if member.file_size > MAX_IN_MEMORY_BYTES:
+            contents.unread[name] = f"pickled objects of over {MAX_IN_MEMORY_BYTES:,} bytes"
+        else:
+            _add_objects(contents, name, io.BytesIO(file.read()), member.file_size)
+        return
     require_present(shape, element, member.file_size - offset)
 
     def read(start: int, stop: int) -> Array:
@@ -113,11 +129,11 @@ def _member(source: Source, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -
         require_present((stop - start,), element, len(content))
         return np.ndarray(stop - start, element.storage, content)
 
-    return Stored(shape, element, read, column_major)
+    contents.arrays |= by_field(name, Stored(shape, element, read, column_major))
 
 
 def _evaluations(arrays: dict[str, Stored]) -> dict[str, Series] | None:
-    """A row of episodes for each evaluation becomes a series of their means."""
+    """Turns Stable-Baselines3's row of episodes for each evaluation into a series of means."""
     steps = arrays.get("timesteps")
     if steps is None or "results" not in arrays or len(steps.shape) != 1:
         return None

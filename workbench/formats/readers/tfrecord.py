@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
+
 from workbench.core.errors import InputError
-from workbench.formats.contents import Source, optional_library
+from workbench.formats.contents import Source
 from workbench.formats.limits import MAX_IN_MEMORY_BYTES, require_at_most
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -16,24 +18,15 @@ _CHUNK_BYTES = 8 << 20
 _GZIP = b"\x1f\x8b\x08"
 
 
-def _masked(checksum: int) -> int:
-    return ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-
-def _short_crc32c(data: bytes) -> int:
-    """Without the optional library: any file that starts with a small int64 is tested with it."""
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
-    return crc ^ 0xFFFFFFFF
+def _checksum(data: bytes) -> int:
+    """Returns the CRC-32C, rotated and offset as TFRecord stores it."""
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def framed(record: bytes) -> bytes:
-    crc32c = optional_library("google_crc32c", "TFRecord files").value
-    header = _HEADER.pack(len(record), _masked(crc32c(len(record).to_bytes(8, "little"))))
-    return header + record + _FOOTER.pack(_masked(crc32c(record)))
+    header = _HEADER.pack(len(record), _checksum(len(record).to_bytes(8, "little")))
+    return header + record + _FOOTER.pack(_checksum(record))
 
 
 def is_tfrecord(source: Source) -> bool:
@@ -47,11 +40,11 @@ def is_tfrecord(source: Source) -> bool:
         return False
     if head[21:23] == b"\x1a\x0d" and head[23:34] == b"brain.Event":
         return True  # So that a damaged first length is called corrupt.
-    return bool(_masked(_short_crc32c(head[:8])) == _HEADER.unpack_from(head)[1])
+    return bool(_checksum(head[:8]) == _HEADER.unpack_from(head)[1])
 
 
 class RecordReader:
-    """Each pass gives the whole records that were added since the last. It may be gzip."""
+    """Iterates over a plain or gzip file's whole records. A later pass gives only the new ones."""
 
     def __init__(self, path: Path, most_bytes: int = MAX_IN_MEMORY_BYTES) -> None:
         self._path, self._most_bytes = path, most_bytes
@@ -61,7 +54,6 @@ class RecordReader:
         self._gzip_error: Exception | None = None
 
     def __iter__(self) -> Iterator[bytes]:
-        crc32c = optional_library("google_crc32c", "TFRecord files").value
         known: dict[bytes, int] = {}  # A log has few distinct headers.
         with self._path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(3).startswith(_GZIP) else raw
@@ -72,12 +64,10 @@ class RecordReader:
                 while len(header := buffer[at : at + 12]) == 12:
                     if (length := known.get(header)) is None:
                         length, checksum = _HEADER.unpack(header)
-                        if not any(header) and not any(
-                            buffer[at:]
-                        ):  # Zeros, as a crash leaves them.
+                        if not any(header) and not any(buffer[at:]):  # As a crash leaves them.
                             self.cut_off = True
                             return
-                        if _masked(crc32c(header[:8])) != checksum:
+                        if _checksum(header[:8]) != checksum:
                             raise self._corrupt()
                         require_at_most(length, self._most_bytes, "a record has {} bytes")
                         known[header] = length
@@ -85,7 +75,7 @@ class RecordReader:
                     if end + 4 > len(buffer):
                         break
                     record = buffer[at + 12 : end]
-                    if _masked(crc32c(record)) != _FOOTER.unpack_from(buffer, end)[0]:
+                    if _checksum(record) != _FOOTER.unpack_from(buffer, end)[0]:
                         raise self._corrupt()
                     at = end + 4
                     self.offset += length + 16
@@ -99,7 +89,7 @@ class RecordReader:
                 )
 
     def _read(self, file: Any, count: int) -> bytes:
-        """In pieces, so that the records before any damage to the compression still count."""
+        """Reads in pieces, so that the records before any damage to the compression still count."""
         pieces = []
         try:
             while count > 0 and not self._gzip_error and (piece := file.read1(count)):

@@ -1,5 +1,6 @@
 """Settings of DQN from logs: the Offline view, and three presets of `workbench train`."""
 
+from workbench.formats.limits import MAX_PAGE_DATASET_MB
 import math
 import os
 import re
@@ -11,9 +12,6 @@ import param
 
 from workbench.core.errors import SettingError
 from workbench.learn.settings import RunSettings, TrainingSnapshot
-
-MAX_PAGE_DATASET_MB = 200
-"""In memory. A small upload can unpack to far more."""
 
 _BUILT_IN = ("", "catch", "cartpole")
 _MOST_BUFFERED = 100_000

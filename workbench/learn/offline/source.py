@@ -9,7 +9,7 @@ import numpy as np
 from workbench.core.errors import InputError, SettingError
 from workbench.cuda.target import Target
 from workbench.envs.catch import optimal_actions
-from workbench.formats.datasets.budget import Budget
+from workbench.formats.datasets.dataset import Budget
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.loading import read_dataset
 from workbench.formats.datasets.saving import write_npz
