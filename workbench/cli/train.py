@@ -64,9 +64,8 @@ def train(
     from workbench.core.findings import EXIT_STATUS, Report
     from workbench.envs.kernel.crashes import on_kernel_crash
     from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
-    from workbench.learn.job import TrainingJob
+    from workbench.learn.job import TrainingJob, resumed_settings
     from workbench.learn.ranks import RankLostError, joined_ranks
-    from workbench.learn.training_run import resumed_settings
 
     if start is not None:
         path = find_checkpoint(start, runs)
@@ -114,7 +113,7 @@ def _values_of(name: str) -> dict[str, Any]:
 
 
 def _anchored(values: dict[str, Any], beside: Path = Path()) -> dict[str, Any]:
-    """With whole paths for file.py:name, so that the run resumes from any folder.
+    """Makes each file.py:name absolute, so that the run resumes from any folder.
 
     A file is looked for in the working folder, and then in `beside`.
     """

@@ -9,13 +9,14 @@ import panel_material_ui as pmui
 
 from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report, by_severity
+from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.runs.record import Record
 from workbench.samplers.catalogue import GALLERY
 from workbench.views.form import FULL_WIDTH
 from workbench.views.job_view import JobView
-from workbench.views.kernel_controls import KernelControls
+from workbench.views.kernel_editor import KernelControls
 from workbench.views.sharing.buttons import job_record
 from workbench.views.text import Text, Tone, Verdict
 from workbench.views.validity import in_place_of_result, is_current
@@ -37,8 +38,10 @@ _OWN_ROWS = [
 
 
 class DrawingView(JobView):
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    """A view of a sampler's live draws, with the controls that choose, edit and audit it."""
+
+    def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
+        super().__init__(engine, settings)
         self._engine = engine
         self._audit: JobHandle | None = None
         self._audited: dict[str, Any] = {}
@@ -137,7 +140,7 @@ class DrawingView(JobView):
         super().close()
 
     def _chosen(self) -> AuditSettings:
-        """What was last asked for, even if it cannot run live, as a file of draws cannot."""
+        """Returns the audit of the sampler on screen, even of one that cannot run live."""
         return AuditSettings.of_sampler(self.form.asked)
 
     def _audit_report(self) -> Report | None:
@@ -167,7 +170,7 @@ class DrawingView(JobView):
         self._audit = None
 
     def _show_own_controls(self, event: Any) -> None:
-        """Built only when asked for, so that the page opens sooner."""
+        """Builds the controls for your own sampler only now, so that the page opens sooner."""
         self._own.objects = [self.pair(*names) for names in _OWN_ROWS] if event.new else []
         if not event.new:
             self.form.fill({"own": ""})

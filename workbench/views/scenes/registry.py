@@ -1,27 +1,23 @@
 """Which scene goes with which settings."""
 
-from workbench.learn.curriculum import EconomySettings
 from workbench.learn.offline.settings import OfflineSettings
-from workbench.learn.on_policy.settings import OnPolicySettings, TrainSettings
-from workbench.learn.on_policy.tag_presets import TagSettings
+from workbench.learn.ppo.curriculum import EconomySettings
+from workbench.learn.ppo.settings import PPOSettings, TagSettings, TrainSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.sac.settings import SacSettings
 from workbench.learn.settings import RunSettings
-from workbench.views.curve_choice import curve_of
-from workbench.views.curves import Curve
+from workbench.views.curves import Curve, curve_of
 from workbench.views.scenes.base import Scene
-from workbench.views.scenes.cartpole import CartPoleScene
 from workbench.views.scenes.economy import EconomyScene
 from workbench.views.scenes.offline import OfflineScene
-from workbench.views.scenes.roles import RolesScene
+from workbench.views.scenes.on_policy import CartPoleScene, RolesScene, TagScene
 from workbench.views.scenes.sac import SacScene
-from workbench.views.scenes.tag import TagScene
 
 _SCENES: dict[type[RunSettings], type[Scene]] = {
     TrainSettings: CartPoleScene,
     TagSettings: TagScene,
     EconomySettings: EconomyScene,
-    OnPolicySettings: RolesScene,
+    PPOSettings: RolesScene,
     SacSettings: SacScene,
     OfflineSettings: OfflineScene,
 }
