@@ -8,7 +8,6 @@ import json
 import shutil
 import zlib
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 
@@ -24,9 +23,6 @@ from workbench.cuda.machine import CType
 from workbench.cuda.source.outline import Outline
 from workbench.cuda.source.program import Program, find_kernel
 from workbench.formats.config import read_config
-from workbench.formats.datasets.dataset import Budget
-from workbench.formats.datasets.loading import read_dataset
-from workbench.formats.datasets.twins import Twins
 from workbench.formats.draws import read_recording
 from workbench.formats.limits import UNPACKING_RATION
 from workbench.formats.probability_table import read_probability_table
@@ -71,26 +67,6 @@ def inspect(path, **options):
 def untyped(path):
     options = ({}, {"dtype": "float32"}, {"dtype": "f16", "shape": "-1,3", "order": "F big"})
     inspect(path, **options[zlib.crc32(path.read_bytes()) % 3])
-
-
-def twins(path):
-    """With the shortcut and without it, the same dataset or a refusal."""
-
-    def read():
-        with contextlib.suppress(InputError):
-            dataset = read_dataset(str(path), "it", Budget(_RATION_BYTES), None)
-            return {
-                name: (array.dtype, array.shape, array.tobytes())
-                for name, array in vars(dataset).items()
-                if isinstance(array, np.ndarray)
-            }
-
-    quick = read()
-    with mock.patch.object(Twins, "learn"):
-        slow = read()
-    assert (quick is None) == (slow is None), f"h5py {'reads' if slow else 'refuses'} it"
-    assert quick == slow
-    inspect(path)
 
 
 def _empty_folder(beside):
@@ -191,7 +167,7 @@ PARSERS = {
     "torch": Parser(seeds.pt, inspect),
     "safetensors": Parser(seeds.safe, inspect),
     "hdf5": Parser(seeds.hdf5, inspect),
-    "minari": Parser(seeds.minari, twins),
+    "minari": Parser(seeds.minari, inspect),
     "metadata": Parser(seeds.minari_metadata, minari_metadata),
     "events": Parser(seeds.events, inspect),
     "examples": Parser(seeds.examples, inspect),

@@ -72,7 +72,7 @@ def test_every_format_gives_the_same_report(tmp_path):
         ({"x": np.zeros(3)}, r"expected arrays 'actions' .* it has \['x'\]"),
         ({"actions": np.zeros((9, 2, 5)), "probs": np.ones((5, 2, 3))}, r"actions is \[9, 2, 5\]"),
         ({"actions": np.zeros(9), "probs": np.array([1, np.nan])}, "not finite"),
-        ({"actions": np.array([{}]), "probs": np.ones(2)}, "pickled Python objects"),
+        ({"actions": np.array([{}]), "probs": np.ones(2)}, "expected arrays .actions."),
         ("", "it is empty"),
         ("a,b", "expected an .npz"),
         ("action,p0,p2\n0,1,0", "none missing"),
@@ -89,5 +89,5 @@ def test_a_wrong_file_names_the_cause(tmp_path, content, message):
 
 def test_pickled_code_is_refused(tmp_path):
     torch.save({"actions": print}, tmp_path / "draws.pt")
-    with pytest.raises(workbench.WorkbenchError, match="could run code"):
+    with pytest.raises(workbench.WorkbenchError, match="actions must hold numbers, but is .*print"):
         workbench.audit(tmp_path / "draws.pt")

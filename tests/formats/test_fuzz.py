@@ -202,7 +202,7 @@ def test_a_minari_episode_of_another_form(tmp_path, name, value, words):
 
 
 @pytest.mark.parametrize("part", ["chunk index", "base address"])
-def test_twins_are_left_to_h5py_in_a_damaged_file(tmp_path, part):
+def test_a_damaged_minari_file_is_refused(tmp_path, part):
     content = bytearray(seeds.minari()[1].content)
     bound = content.rindex(struct.pack("<3Q", 4, 3, 4))  # Of the last episode's observations.
     content[bound + 16 if part == "chunk index" else 24] += 127

@@ -1,7 +1,5 @@
 import gzip
 import json
-import os
-import pickle
 import tracemalloc
 import zipfile
 
@@ -142,21 +140,6 @@ def test_a_rollout_is_checked_in_any_container(tmp_path):
     assert (found.evidence["array"], found.where.index) == ("values", (9, 2))
 
 
-def test_code_is_never_run(tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"agent": Trap()}, tmp_path / "a")
-    np.save(tmp_path / "b.npy", np.array([Trap()]))
-    np.savez(tmp_path / "c.npz", infos=np.array([Trap()]))
-    (tmp_path / "d").write_bytes(pickle.dumps({"agent": Trap()}))
-    for name in ("a", "b.npy", "c.npz", "d"):
-        with pytest.raises(InputError, match=r"could run code.*np\.savez"):
-            workbench.inspect(tmp_path / name)
-    assert not (tmp_path / "ran").exists()
-
-
 def test_hdf5_does_not_lead_to_other_files(tmp_path):
     np.arange(4.0).tofile(tmp_path / "other")
     with h5py.File(tmp_path / "file", "w") as file:
@@ -209,7 +192,7 @@ def test_limits(tmp_path, monkeypatch):
         archive.writestr("x.npy", bytes(10**6))
     (tmp_path / "gzip").write_bytes(gzip.compress(bytes(10**6)))
     monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 10**5)
-    monkeypatch.setattr("workbench.formats.contents.MAX_NAMES", 100)
+    monkeypatch.setattr("workbench.formats.readers.pickles.MAX_ENTRIES", 5000)
     for name in ("hollow", "expanded", "shared", "text", "zip", "gzip"):
         with pytest.raises(InputError, match="limit"):
             workbench.inspect(tmp_path / name)

@@ -45,7 +45,8 @@ def inspect(
             with Path(values["path"]).open("wb") as file:
                 shutil.copyfileobj(sys.stdin.buffer, file)
         name = "standard input" if path == "-" else path
-        inspection = Inspection(InspectSettings.from_values(values), name)
+        settings = InspectSettings.from_values(values)
+        inspection = Inspection(settings, name)
         output = Output(json_path)
         if output.html_path:
             from workbench.inspecting.jobs import pictures_of
@@ -56,7 +57,9 @@ def inspect(
         inspection.resources.close()
     report = inspection.report
     if policy is not None:
-        inspection.judge(policy, estimate_behaviour)
+        from workbench.learn.offline.evaluation import add_estimates  # It brings in torch.
+
+        add_estimates(report, inspection.dataset, policy, settings.gamma, estimate_behaviour)
     output.say(f"{report.target}: {summary(report.data)}")
     output.show_tables(tables(report.data))
     return output.finish(report)

@@ -19,7 +19,7 @@ class UnforeseenError(InputError):
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
-    """Turns any error into an `InputError` that names the file, and keeps the first as its cause."""
+    """Turns any error into an `InputError` that names the file, with the first as its cause."""
     try:
         yield
     except InputError as error:

@@ -67,6 +67,7 @@ class Contents:
     untyped: dict[str, Stored] = field(default_factory=dict)
     """Bytes that do not say what they hold."""
     series: dict[str, Series] | None = None
+    is_folder: bool = False
     is_log: bool = False
     """Its series are metrics over time, where a NaN may only mean that there is no value yet."""
     notes: list[Finding] = field(default_factory=list)

@@ -17,7 +17,7 @@ from workbench.formats.blame import blaming
 from workbench.formats.contents import Source
 from workbench.formats.limits import require_at_most
 from workbench.formats.readers.registry import read_file
-from workbench.formats.stored import Stored
+from workbench.formats.contents import Contents
 from workbench.formats.text import read_text
 
 MAX_ARRAY_BYTES = 1_000_000_000
@@ -45,13 +45,17 @@ def read_recording(path: Path) -> Recording:
     """The format is recognised from the content."""
     with blaming(str(path)), ExitStack() as resources:
         tensors = read_file(Source(path, resources), "tensors")
-        arrays = _from_tensors(tensors.arrays) if tensors else _from_csv(path)
+        arrays = _from_tensors(tensors) if tensors else _from_csv(path)
         return _recording(arrays)
 
 
-def _from_tensors(stored: dict[str, Stored]) -> dict[str, Any]:
+def _from_tensors(contents: Contents) -> dict[str, Any]:
     """The others are None: they are only listed, if the right ones are missing."""
     known = (*_ACTIONS, *_PROBS, *_LOG_PROBS, "logits", "mask")
+    stored = contents.arrays
+    for name, why in contents.unread.items():
+        if name.split("/")[0].lower() in known:
+            raise InputError(f"{name} must hold numbers, but is {why}.")
     wanted = {name: array for name, array in stored.items() if name.lower() in known}
     for name, array in wanted.items():
         if array.element.storage.kind not in "biuf":

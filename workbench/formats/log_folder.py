@@ -13,6 +13,7 @@ from workbench.core.errors import InputError
 from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, ForeignError, Series, Source
+from workbench.formats.datasets.minari import holds_tables
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
 from workbench.formats.readers.columns import has_loss
@@ -33,6 +34,8 @@ def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
             why = "a link to a folder"
         elif not (path.is_dir() or path.is_file()):
             why = "no regular file"
+        elif not why and path.is_dir() and holds_tables(path):
+            why = "a Minari dataset, which is checked when its own folder is named"
         if why:
             unread[path.relative_to(root).as_posix()] = why
         return not why

@@ -13,8 +13,7 @@ from workbench.core.findings import Report
 from workbench.engine.isolation import run_isolated
 from workbench.inspecting.files import Inspection
 from workbench.inspecting.rollouts import check as rollout
-from workbench.inspecting.rollouts.arrays import ROLES, role_of
-from workbench.inspecting.rollouts.factors import factor_of
+from workbench.inspecting.rollouts.arrays import ROLES, factor_of, role_of
 from workbench.inspecting.settings import EnvSettings, InspectSettings
 
 
@@ -31,7 +30,7 @@ def inspect(path: str | os.PathLike[str], **options: Any) -> Report:
 
 
 def check_rollout(rollout_or_buffer: Any = None, /, **arrays: Any) -> Report:
-    """Names the formula that advantages or returns follow. The arrays are [steps, copies].
+    """Names the formula that advantages or returns follow. The arrays are [steps, envs].
 
     They come by name, in a mapping, or as the attributes of a library's buffer.
     """

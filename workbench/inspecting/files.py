@@ -1,34 +1,35 @@
 """`workbench inspect`: reads a file or a folder, and runs every check that applies to it."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, MISMATCH, NAN, SKIPPED
 from workbench.core.errors import InputError
 from workbench.core.files import user_path
 from workbench.core.findings import Finding, Report
 from workbench.formats.blame import blaming
-from workbench.formats.contents import NO_VALUES, Contents, Source, existing
-from workbench.formats.datasets.dataset import Budget
-from workbench.formats.datasets.dataset import Dataset
-from workbench.formats.datasets.flat import MisfitError, from_arrays
+from workbench.formats.contents import NO_VALUES, Contents, ForeignError, Source, existing
+from workbench.formats.datasets import minari
+from workbench.formats.datasets.dataset import Budget, Dataset
+from workbench.formats.datasets.flat import MisfitError, from_arrays, is_dataset, transitions_in
 from workbench.formats.datasets.loading import in_own_layout
-from workbench.formats.datasets.minari import OWN_FILES
-from workbench.formats.datasets.names import is_dataset
-from workbench.formats.datasets.unplugged import EncodedError
-from workbench.formats.datasets.unplugged import SHARD_NAME
+from workbench.formats.datasets.unplugged import SHARD_NAME, EncodedError
 from workbench.formats.log_folder import files_under
 from workbench.formats.masks import AdditiveMaskError
-from workbench.formats.readers import registry
+from workbench.formats.readers import gdb, registry
 from workbench.formats.readers.raw import read_raw
+from workbench.formats.stored import Stored
 from workbench.formats.text import printable
-from workbench.inspecting.arrays.check import CheckedArray, check_array
+from workbench.inspecting.arrays.check import DTYPE, MISREAD_CODES, CheckedArray, check_array
 from workbench.inspecting.arrays.untyped import give_types
-from workbench.inspecting.datasets.check import CODES as DATASET_CODES
-from workbench.inspecting.datasets.check import check_dataset, describe_dataset, not_checked
+from workbench.inspecting.arrays.values import CONSTANT, SCALE
+from workbench.inspecting.datasets import CODES as DATASET_CODES
+from workbench.inspecting.datasets import ROW_CODES, check_dataset, describe_dataset, not_checked
 from workbench.inspecting.folders import read_folder
 from workbench.inspecting.logs.metrics import (
     check_metrics,
@@ -47,9 +48,29 @@ from workbench.inspecting.settings import InspectSettings
 _MOST_ROLLOUTS, _MOST_NAMES = 100, 20
 _MOST_OF_A_KIND = 5
 
+NO_DATA = Check(
+    code="file.no-data",
+    severities=("note",),
+    commands=("inspect",),
+    summary="The file is sound, but empty so far.",
+    explanation="""
+        It has a header and no rows, or no array, as a run's log has before its first flush. Nothing
+        was judged, so the verdict is `inconclusive`.
+    """,
+    language="text",
+    bad="step,loss",
+    good="""
+        step,loss
+        1,0.52
+    """,
+)
+
 
 class Inspection:
-    """The arrays can be read until it is closed."""
+    """An inspection reads one file or folder, checks it, and holds the `report`.
+
+    Its arrays can be read until its `resources` are closed.
+    """
 
     @np.errstate(all="ignore")  # A file may hold any number, and a sum of them may overflow.
     def __init__(
@@ -75,25 +96,6 @@ class Inspection:
             self._check()
             self.resources = resources.pop_all()
 
-    def judge(self, policy: str, estimate_behaviour: bool) -> None:
-        """Adds what the dataset says of a policy to the report."""
-        from workbench.learn.offline.evaluation import evaluate_offline  # It brings in torch.
-
-        report, gamma = self.report, self._settings.gamma
-        if self.dataset is None:
-            why = report.not_checked.get("dataset.action", "it lacks the arrays of one")
-            raise InputError(f"--policy needs a dataset, and {report.target} is none: {why}.")
-        stated: dict[str, Any] = {} if gamma is None else {"gamma": gamma}
-        judged = evaluate_offline(
-            policy, self.dataset, estimate_behaviour=estimate_behaviour, **stated
-        )
-        doubts = [finding for finding in judged.findings if finding.code.startswith("ope.")]
-        report.findings = ranked([*report.findings, *doubts])
-        report.checked = list(dict.fromkeys([*report.checked, *judged.checked]))
-        report.not_checked |= judged.not_checked
-        report.data |= judged.data
-        report.device, report.reason = judged.device, judged.reason
-
     def _read_dataset(self) -> Contents | None:
         path, limit = self._settings.path, self._settings.max_episode_steps
         try:
@@ -101,7 +103,7 @@ class Inspection:
         except EncodedError as error:
             if not user_path(path).is_file():
                 raise
-            self.report.not_checked |= dict.fromkeys(DATASET_CODES[2:], str(error).rstrip("."))
+            self.report.not_checked |= dict.fromkeys(ROW_CODES, str(error).rstrip("."))
             return None  # Its records can still be counted.
         if found is None:
             return None
@@ -110,18 +112,20 @@ class Inspection:
         folder = user_path(path)
         for file in files_under(folder, contents.unread) if folder.is_dir() else ():
             if not (
-                file.name in OWN_FILES or (file.parent == folder and SHARD_NAME.match(file.name))
+                minari.is_own_file(file) or (file.parent == folder and SHARD_NAME.match(file.name))
             ):
                 contents.unread[file.relative_to(folder).as_posix()] = "beside a dataset"
+        if self.dataset.format == minari.FORMAT:
+            contents.unread.pop("data", None)
         return contents
 
     def _read_file(self, path: Path) -> Contents:
         source = Source(path, self.resources)
         try:
             contents = registry.read_file(source)
-        except InputError as error:
+        except ForeignError:
             # Raw bytes can pass for text, or for the start of another format.
-            if not (self._settings.dtype and "not recognised" in str(error)):
+            if not self._settings.dtype:
                 raise
             return read_raw(source, whatever_it_is=True)
         assert contents is not None
@@ -133,10 +137,14 @@ class Inspection:
         report.data = {"format": contents.format, **contents.data}
         rollouts, series = rollouts_in(contents), contents.series or {}
         in_rollouts = {name for rollout in rollouts for name in rollout.arrays}
-        is_one = "folder" not in contents.format and len(contents.arrays) == 1
-        is_log = not (rollouts and is_one) and (contents.is_log or has_metrics(series))
+        is_one = not contents.is_folder and len(contents.arrays) == 1
+        transitions = {} if rollouts else transitions_in(contents.arrays)
+        has_dataset = self.dataset is not None or is_dataset(transitions)
+        is_log = not ((rollouts or has_dataset) and is_one) and (
+            contents.is_log or has_metrics(series)
+        )
         for name, array in contents.arrays.items():
-            is_typed = name not in contents.untyped and contents.format != "gdb output"
+            is_typed = name not in contents.untyped and contents.format != gdb.FORMAT
             checked = self.checked[name] = check_array(name, array, name not in guessed, is_typed)
             if not array.element.is_numeric:
                 contents.unread[name] = f"of type {array.element.name}"
@@ -150,7 +158,7 @@ class Inspection:
             add_series(report, contents, is_log)
         features = contents.data.get("features", {}).values()
         if any(feature["type"] != "bytes_list" for feature in features):
-            report.checked += ["value.nan", "value.inf"]
+            report.checked += [NAN.code, INF.code]
         for rollout in rollouts[:_MOST_ROLLOUTS]:
             self._check_rollout(rollout, named=len(rollouts) > 1)
         if more := [rollout.name for rollout in rollouts[_MOST_ROLLOUTS:]]:
@@ -158,17 +166,17 @@ class Inspection:
             report.reason = (
                 f"Only the first {_MOST_ROLLOUTS} of {len(rollouts):,} rollouts were checked."
             )
-        if not rollouts and (self.dataset is not None or is_dataset(contents.arrays)):
-            self._check_dataset()
+        if has_dataset:
+            self._check_dataset(transitions)
         report.checked = list(dict.fromkeys(report.checked))
-        self._admit_what_was_missed()
+        self._list_unread()
         report.findings = ranked([*report.findings, *contents.notes])
 
-    def _admit_what_was_missed(self) -> None:
+    def _list_unread(self) -> None:
         contents, report = self.contents, self.report
         if contents.unread:
             report.data["unread"] = dict(contents.unread)
-            report.not_checked["file.skipped"] = _listing(contents.unread)
+            report.not_checked[SKIPPED.code] = _listing(contents.unread)
         if damaged := [note.evidence["file"] for note in contents.notes if "file" in note.evidence]:
             more = f" and {len(damaged) - 1:,} more" * (len(damaged) > 1)
             report.reason = printable(f"{damaged[0]}{more} could not be read.")
@@ -178,14 +186,14 @@ class Inspection:
             else:
                 report.reason = "It holds no numbers that could be read."
             if not (contents.series or contents.unread or contents.notes):
-                contents.note("file.no-data", "The file is sound, but holds no numbers yet.")
+                contents.notes.append(NO_DATA.note("The file is sound, but holds no numbers yet."))
 
     def _check_rollout(self, rollout: StoredRollout, named: bool) -> None:
         report, arrays = self.report, rollout.arrays
         own = [f for f in report.findings if f.evidence.get("array") in arrays]
         broken = [f for f in own if f.severity == "error"]
         label = f"{rollout.name or 'At the top'}: " * named
-        if any(f.code.startswith("bytes.") for f in broken):
+        if any(f.code in MISREAD_CODES for f in broken):
             self._skip_rollout(f"{label}its bytes are misread")
             return
         stated = {"gamma": self._settings.gamma, "gae_lambda": self._settings.gae_lambda}
@@ -200,8 +208,8 @@ class Inspection:
             if is_sure or given is None:
                 report.reason = f"The rollout was not checked. {label}{error}"
             return
-        # Its columns are copies, not features.
-        dropped = [f for f in own if f.severity == "note" and not f.code.startswith("bytes.")]
+        # Its columns are environments, not features.
+        dropped = [f for f in own if f.severity == "note" and f.code not in MISREAD_CODES]
         found = [replace(f, message=label + f.message) for f in judged.findings]
         if judgement is None and found:  # The source of a NaN, which the other arrays inherit.
             source = found[0].evidence["array"]
@@ -217,27 +225,27 @@ class Inspection:
             self.rollout = judgement
             report.data |= judged.data
 
-    def _check_dataset(self) -> None:
-        report, arrays = self.report, self.contents.arrays
+    def _check_dataset(self, arrays: Mapping[str, Stored]) -> None:
+        report = self.report
         try:
-            if any(f.code.startswith("bytes.") and f.severity == "error" for f in report.findings):
+            if any(f.code in MISREAD_CODES and f.severity == "error" for f in report.findings):
                 raise InputError("its bytes are misread")
             limit, format = self._settings.max_episode_steps, self.contents.format
             self.dataset = self.dataset or from_arrays(
                 arrays, report.target, format, self._budget, limit
             )
         except InputError as error:
-            report.not_checked |= dict.fromkeys(DATASET_CODES[2:], str(error).rstrip("."))
+            report.not_checked |= dict.fromkeys(ROW_CODES, str(error).rstrip("."))
             if isinstance(error, MisfitError):
                 fix = "Log one row of each array for each step."
-                report.findings.append(Finding("shape.mismatch", "warning", str(error), fix))
+                report.findings.append(MISMATCH.warning(str(error), fix))
                 report.reason = "The dataset was not checked: its arrays do not fit together."
             elif isinstance(error, AdditiveMaskError):
                 report.reason = f"The dataset was not checked: {error}"
             return
         # The arrays' own findings already name each NaN.
         found = check_dataset(self.dataset)
-        report.findings += [f for f in found if not (arrays and f.code.startswith("value."))]
+        report.findings += [f for f in found if not (arrays and f.code in (NAN.code, INF.code))]
         skipped = not_checked(self.dataset, found)
         report.checked += [code for code in DATASET_CODES if code not in skipped]
         report.not_checked |= skipped
@@ -259,7 +267,7 @@ def add_series(report: Report, contents: Contents, is_log: bool) -> None:
     report.findings += check_metrics(series if is_log else empty)
     report.checked += codes_checked(series) if is_log else []
     if not series and not contents.arrays:
-        report.findings.append(Finding("file.no-data", "note", "The log has no points yet."))
+        report.findings.append(NO_DATA.note("The log has no points yet."))
         report.reason = "The log has no points yet."
 
 
@@ -283,23 +291,24 @@ def _listing(unread: dict[str, str]) -> str:
 def _relevant(name: str, findings: list[Finding], is_logged: bool) -> list[Finding]:
     """Returns an array's findings. `is_logged`: it is a list or a single value beside a log."""
     if role_of(name) == "final_values":  # Often NaN wherever no episode was cut short.
-        return [finding for finding in findings if finding.code != "value.nan"]
+        return [finding for finding in findings if finding.code != NAN.code]
     if not is_logged:
         return findings
     undefined = is_statistic(name.rpartition("/")[2])
     return [
-        replace(finding, severity="note") if undefined and finding.code == "value.nan" else finding
+        replace(finding, severity="note") if undefined and finding.code == NAN.code else finding
         for finding in findings
-        if not finding.code.startswith("column.")  # No network reads these.
+        if finding.code not in (CONSTANT.code, SCALE.code)  # No network reads these.
     ]
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
-    """Causes before their effects, and a checkpoint's hundred broken tensors as a few."""
+    """Sorts findings by severity, misread bytes first, and folds many of one kind into a few."""
     severities = ("error", "warning", "note")
     kinds: dict[tuple[str, str], list[Finding]] = {}
     for finding in sorted(
-        findings, key=lambda f: (severities.index(f.severity), f.code[:5] != "bytes")
+        findings,
+        key=lambda f: (severities.index(f.severity), f.code.partition(".")[0] != DTYPE.area),
     ):
         kinds.setdefault((finding.code, finding.severity), []).append(finding)
     kept = []

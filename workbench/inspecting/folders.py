@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from workbench.core.common_checks import SKIPPED
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import SETTINGS, Contents, ForeignError, Source, unused_name
+from workbench.formats.datasets.minari import holds_tables
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.log_folder import LogFolder, files_under
 from workbench.formats.readers.registry import read_file
@@ -26,7 +27,7 @@ def read_folder(folder: Path, resources: ExitStack) -> Contents:
     logs, opener = LogFolder(folder), _Opener(resources.enter_context(ExitStack()))
     logs.catch_up()
     contents = logs.contents() or Contents("folder of arrays")
-    refusal = None
+    contents.is_folder, refusal = True, None
     for path in files_under(folder, contents.unread):
         name, log = path.relative_to(folder).as_posix(), logs.files.get(path)
         if log and log.format == "damaged":
@@ -62,7 +63,10 @@ def read_folder(folder: Path, resources: ExitStack) -> Contents:
                 contents.unread[name] = found.format
         require_at_most(len(contents.arrays), MAX_NAMES, "it holds at least {} arrays")
     if not (contents.arrays or contents.data):
+        datasets = (name for name in contents.unread if holds_tables(folder / name))
         cause = f" {refusal}" if refusal else ""
+        if dataset := next(datasets, None):
+            cause += f" To check the Minari dataset in it, name {folder / dataset}."
         raise InputError(f"it is a folder with no logs or tensors that can be read.{cause}")
     if contents.arrays and contents.series is not None:
         contents.format = "folder of logs and arrays"
@@ -73,9 +77,7 @@ def _refuse(contents: Contents, name: str, error: InputError) -> None:
     if isinstance(error.__cause__, ForeignError):
         contents.unread[name] = str(error.__cause__).partition(". ")[0].rstrip(".")
     else:
-        contents.notes.append(
-            Finding("file.skipped", "warning", str(error), evidence={"file": name})
-        )
+        contents.notes.append(SKIPPED.warning(str(error), evidence={"file": name}))
 
 
 def _holds_settings(found: Contents) -> bool:
@@ -91,7 +93,7 @@ def _holds_settings(found: Contents) -> bool:
 
 
 class _Opener:
-    """Keeps one file open at a time, for a process may have as few as 256."""
+    """An opener keeps one file open at a time, since a process may have as few as 256."""
 
     def __init__(self, resources: ExitStack) -> None:
         self._resources = resources

@@ -16,6 +16,7 @@ from workbench.core.job import Job
 from workbench.core.snapshots import Focus
 from workbench.engine.input_files import stamp_of
 from workbench.formats.blame import blaming
+from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.formats.log_folder import LogFolder
 from workbench.inspecting.arrays.slices import default_selection, picture_of
 from workbench.inspecting.curves import rollout_picture, thinned
@@ -29,7 +30,6 @@ from workbench.inspecting.snapshots import (
     RolloutPicture,
     SlicePicture,
 )
-from workbench.learn.offline.settings import MAX_PAGE_DATASET_MB
 
 
 @dataclass
@@ -44,6 +44,8 @@ _versions = itertools.count(1)
 
 
 class BrowseJob(Job):
+    """The job that inspects a file, and draws the part of it that the viewer has chosen."""
+
     finished = True
 
     def __init__(self, settings: BrowseSettings) -> None:
@@ -58,7 +60,7 @@ class BrowseJob(Job):
         self._snapshot = BrowseSnapshot("cpu", "", inspection.report, "", part, curves)
 
     def advance(self) -> None:
-        """It was all done at once."""
+        """Does nothing, since the constructor did all the work."""
 
     def snapshot(self, focus: Focus = (0, 0)) -> BrowseSnapshot:
         return self._snapshot
@@ -82,7 +84,7 @@ def _slice(inspection: Inspection, settings: BrowseSettings) -> SlicePicture | N
     findings = [f for f in inspection.report.findings if f.evidence.get("array") in names]
     first = findings[0].evidence["array"] if findings else max(names, key=lambda n: arrays[n].size)
     name = settings.array if settings.array in names else first
-    mended = inspection.checked[name].as_it_should_be
+    mended = inspection.checked[name].corrected
     array = mended if mended and settings.mended else arrays[name]
     own = (f for f in findings if f.evidence["array"] == name and f.code.startswith("value."))
     at = next((finding.where.index for finding in own), None)
@@ -94,6 +96,8 @@ _NO_LOG = LogPicture(0, 0, "There is no log there yet.", None, {})
 
 
 class FollowJob(Job):
+    """The job that reads logs again as they grow, and sends their curves and findings."""
+
     period = 0.5
 
     def __init__(self, settings: FollowSettings) -> None:

@@ -12,7 +12,7 @@ from bokeh.models import Line, VBar
 
 from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
-from workbench.inspecting.datasets.check import TRIES
+from workbench.inspecting.datasets import TRIES
 from workbench.inspecting.tables import (
     coverage_summary,
     dataset_summary,

@@ -18,7 +18,6 @@ import workbench
 from tests.learn.offline.logs import catch_logs, codes, mostly_optimal, walk
 from workbench.formats.datasets.dataset import Budget
 from workbench.formats.datasets.loading import read_dataset
-from workbench.formats.datasets.twins import Twins
 from workbench.formats.readers.tfrecord import RecordReader, framed
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::UserWarning")
@@ -204,10 +203,10 @@ def test_damaged_and_missing_shards_are_named(logs, tmp_path):
 def make_minari(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
 
-    def make(episodes, observations, actions):
+    def make(episodes, observations, actions, data_format="hdf5"):
         buffers = [EpisodeBuffer(id=number, **each) for number, each in enumerate(episodes)]
         minari.create_dataset_from_buffers(
-            "ours-v0", buffers, observation_space=observations, action_space=actions
+            "ours-v0", buffers, observation_space=observations, action_space=actions, data_format=data_format
         )
         return tmp_path / "ours-v0"
 
@@ -244,11 +243,59 @@ def test_a_dataset_by_the_minari_package(make_minari):
         workbench.load_dataset(folder)
     (folder / "data/main_data.hdf5").unlink()
     (folder / "data/metadata.json").write_text(json.dumps({"data_format": "arrow"}))
-    with refused("Arrow"):
+    with refused("no episodes"):
         workbench.load_dataset(folder)
 
 
-def test_minaris_nested_and_jpeg_observations(make_minari):
+@pytest.mark.parametrize("data_format", ["parquet", "arrow"])
+def test_minaris_tables_are_a_dataset_and_no_logs(make_minari, data_format):
+    logs, box = workbench.load_dataset(walk()), gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    folder = make_minari(as_episodes(logs), box, gymnasium.spaces.Discrete(3), data_format)
+    for path in (folder, folder / "data"):
+        assert_same(workbench.load_dataset(path), logs, (*COLUMNS, "probabilities"))
+        report = workbench.inspect(path)
+        assert (report.data["format"], report.verdict, codes(report)) == ("Minari", "pass", [])
+        assert "file.skipped" not in report.not_checked
+    with refused("To check the Minari dataset in it, name .*ours-v0"):
+        workbench.inspect(folder.parent)
+    np.save(folder.parent / "weights.npy", np.ones(3))
+    assert "a Minari dataset" in workbench.inspect(folder.parent).data["unread"]["ours-v0/data"]
+    next(folder.glob("data/3/part-*")).write_bytes(b"PAR1")
+    with refused("corrupt"):
+        workbench.inspect(folder)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "parquet", "arrow"])
+def test_a_nan_is_found_in_each_of_minaris_layouts(make_minari, data_format):
+    arrays, box = walk(), gymnasium.spaces.Box(-np.inf, np.inf, (3,))
+    arrays["rewards"][40] = np.nan
+    episodes = as_episodes(workbench.load_dataset(arrays))
+    report = workbench.inspect(make_minari(episodes, box, gymnasium.spaces.Discrete(3), data_format))
+    assert [(f.code, f.where.index) for f in report.findings] == [("value.nan", (40,))]
+
+
+def test_a_table_of_transitions_is_a_dataset(tmp_path):
+    arrays, path = walk(), tmp_path / "steps.csv"
+    columns = {name: arrays[name] for name in ("actions", "rewards", "terminals", "timeouts")}
+    for name in ("observations", "next_observations"):
+        columns |= {f"{name}_{axis}": arrays[name][:, axis] for axis in range(3)}
+
+    def inspected():
+        table = np.column_stack(list(columns.values()))
+        np.savetxt(path, table, delimiter=",", header=",".join(columns), comments="")
+        return workbench.inspect(path)
+
+    report = inspected()
+    assert (report.verdict, report.data["dataset"]["transitions"]) == ("pass", 124)
+    assert_same(workbench.load_dataset(path), workbench.load_dataset(arrays))
+    columns["actions"][17] = -1
+    assert "dataset.action" in codes(inspected())
+    columns["actions"][17], columns["observations_1"][5] = 0, np.nan
+    assert inspected().verdict == "fail"
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "parquet"])
+def test_minaris_nested_and_jpeg_observations(make_minari, data_format):
     def observed(states):
         shades = (128 + 30 * states[:, 0]).astype(np.uint8)
         return {
@@ -260,7 +307,7 @@ def test_minaris_nested_and_jpeg_observations(make_minari):
     parts = spaces.Tuple([spaces.Box(-9, 9, (1,)), spaces.Box(-9, 9, (2,))])
     space = spaces.Dict(a=parts, picture=spaces.Box(0, 255, (32, 32, 3), np.uint8))
     read = workbench.load_dataset(
-        make_minari(as_episodes(logs, observed), space, spaces.Discrete(3))
+        make_minari(as_episodes(logs, observed), space, spaces.Discrete(3), data_format)
     )
     assert np.array_equal(read.observations[:, :3], logs.observations)
     assert np.allclose(read.observations[:, 3:], 128 + 30 * logs.observations[:, :1], atol=3)
@@ -489,22 +536,19 @@ def test_a_stray_action_is_found_without_a_stated_count(inspect):
 
 
 @pytest.mark.parametrize(
-    ("file_options", "options", "order", "direct"),
+    ("file_options", "options", "order"),
     [
-        ({}, {}, "=", True),
-        ({"track_order": True}, {"chunks": True}, "=", True),
-        ({}, {"chunks": True, "compression": "gzip"}, "=", False),
-        ({}, {"chunks": True, "shuffle": True}, "=", False),
-        ({}, {}, ">", True),
-        ({"libver": "latest"}, {"chunks": True}, "=", False),
-        ({"userblock_size": 512}, {}, "=", False),
+        ({}, {}, "="),
+        ({"track_order": True}, {"chunks": True}, "="),
+        ({}, {"chunks": True, "compression": "gzip"}, "="),
+        ({}, {"chunks": True, "shuffle": True}, "="),
+        ({}, {}, ">"),
+        ({"libver": "latest"}, {"chunks": True}, "="),
+        ({"userblock_size": 512}, {}, "="),
     ],
 )
-def test_minaris_arrays_read_alike_however_they_are_stored(
-    tmp_path, monkeypatch, file_options, options, order, direct
-):
-    logs, answers, read = workbench.load_dataset(walk()), [], Twins.read
-    monkeypatch.setattr(Twins, "read", lambda *given: answers.append(read(*given)) or answers[-1])
+def test_minaris_arrays_read_alike_however_they_are_stored(tmp_path, file_options, options, order):
+    logs = workbench.load_dataset(walk())
     with h5py.File(tmp_path / "main_data.hdf5", "w", **file_options) as file:
         for number, episode in enumerate(as_episodes(logs)):
             group = file.create_group(f"episode_{number}")
@@ -517,7 +561,6 @@ def test_minaris_arrays_read_alike_however_they_are_stored(
                 else:  # Never written, so it has no address.
                     group.create_dataset(name, stored.shape, stored.dtype, **options)
     assert_same(workbench.load_dataset(tmp_path), logs, (*COLUMNS, "probabilities"))
-    assert any(answer is not None for answer in answers) == direct
     with h5py.File(tmp_path / "main_data.hdf5", "a") as file:
         del file["episode_7/rewards"]
     with refused("episode_7: it has no rewards"):

@@ -1,15 +1,17 @@
 """Logged transitions in memory, whichever file they came from, and the memory they may take."""
 
-from typing import IO, Any
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO, Any
+
 import numpy as np
+
+from workbench.core.errors import InputError
 from workbench.core.files import saving, user_path
 from workbench.core.findings import Finding
-from workbench.formats.stored import Array
-from workbench.core.errors import InputError
 from workbench.core.memory import free_memory
+from workbench.formats.stored import Array
 
 MAX_ACTIONS = 65_536
 MAX_METRICS = 32
@@ -140,7 +142,9 @@ class Dataset:
 
             return save_shards(self, target, shards)
         if target.suffix.lower() != ".npz":
-            raise InputError(f"End {target.name} in .npz, or give shards= for RL Unplugged's format.")
+            raise InputError(
+                f"End {target.name} in .npz, or give shards= for RL Unplugged's format."
+            )
         with saving(target) as file:
             write_npz(self, file)
         return [target]
@@ -150,8 +154,6 @@ def write_npz(dataset: Dataset, file: IO[bytes]) -> None:
     arrays: dict[str, Any] = {key: getattr(dataset, name) for key, name in _SAVED.items()}
     arrays |= {f"metrics/{name}": values for name, values in dataset.metrics.items()}
     np.savez_compressed(file, **{key: array for key, array in arrays.items() if array is not None})
-
-
 
 
 class TooLargeError(InputError):

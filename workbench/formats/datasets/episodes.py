@@ -1,11 +1,11 @@
 """Finding the episodes among rows, from their flags and from whether each leads to the next."""
 
-from workbench.core.checks import Check
 import math
 from dataclasses import replace
 
 import numpy as np
 
+from workbench.core.checks import Check
 from workbench.core.findings import Finding, Where
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import BLOCK_BYTES, Array

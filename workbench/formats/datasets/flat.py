@@ -1,8 +1,8 @@
 """A dataset from arrays with a row for each step, as D4RL and most people's own code save them."""
 
+import math
 import re
 from collections import defaultdict
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,13 +10,11 @@ from typing import Any
 import numpy as np
 
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
-from workbench.formats.datasets.dataset import ROW_BYTES, Budget
-from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
-from workbench.formats.names import Match, Vocabulary, in_numeric_order, spelling
+from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, ROW_BYTES, Budget, Dataset
 from workbench.formats.datasets.episodes import TIME_LIMIT, in_episodes
 from workbench.formats.limits import require_at_most
 from workbench.formats.masks import allowed_by
+from workbench.formats.names import Match, Vocabulary, in_numeric_order, spelling
 from workbench.formats.stored import Array, Stored, in_memory
 
 NO_NEXT = "no next observation was logged"

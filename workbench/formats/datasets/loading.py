@@ -9,12 +9,10 @@ import numpy as np
 
 from workbench.core.errors import InputError, InputTypeError
 from workbench.core.files import user_path
-from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Source, existing, leaves
 from workbench.formats.datasets import minari, unplugged
-from workbench.formats.datasets.dataset import Budget
-from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.dataset import Budget, Dataset
 from workbench.formats.datasets.flat import from_arrays, transitions_in
 from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Stored, in_memory

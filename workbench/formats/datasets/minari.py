@@ -59,7 +59,9 @@ def read_minari(path: Path, name: str, budget: Budget) -> Dataset | None:
                 return _dataset(_tables(folder, metadata, budget), metadata, name, budget)
             if not (file := open_hdf5(Source(folder / _MAIN, resources))):
                 raise InputError(f"{_MAIN} is empty, or not HDF5.")
-        elif path.is_file() and (file := open_hdf5(Source(path, resources))) and _has_episodes(file):
+        elif (
+            path.is_file() and (file := open_hdf5(Source(path, resources))) and _has_episodes(file)
+        ):
             metadata = _metadata(path.parent) if path.name == _MAIN else {}
         else:
             return None
@@ -334,7 +336,9 @@ class _Groups:
 
 
 def _tables(folder: Path, metadata: dict[str, Any], budget: Budget) -> Iterator[_Episode]:
-    shapes = {role: _box_shape(metadata.get(f"{role[:-1]}_space")) for role in ("observations", "actions")}
+    shapes = {
+        role: _box_shape(metadata.get(f"{role[:-1]}_space")) for role in ("observations", "actions")
+    }
     numbers = [e.name for e in folder.iterdir() if e.is_dir() and re.fullmatch("[0-9]+", e.name)]
     for number in sorted(numbers, key=int):
         table = _Table(folder / number, shapes, budget)

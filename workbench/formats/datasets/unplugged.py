@@ -4,9 +4,6 @@ RL Unplugged's bsuite records hold two steps under each name. Others have names 
 o_tp1. We write the first kind.
 """
 
-from workbench.core.checks import Check
-from workbench.core.common_checks import CUT_OFF
-from workbench.core.files import saving
 import array
 import gzip
 import itertools
@@ -16,24 +13,22 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
 import numpy as np
+
+from workbench.core.checks import Check
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
+from workbench.core.files import saving
 from workbench.formats.contents import Source
-from workbench.formats.datasets.dataset import ROW_BYTES, Budget
-from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, Dataset
+from workbench.formats.datasets.dataset import MAX_ACTIONS, MAX_METRICS, ROW_BYTES, Budget, Dataset
 from workbench.formats.datasets.episodes import TIME_LIMIT, in_episodes
+from workbench.formats.datasets.flat import from_arrays, is_dataset, roles_in
 from workbench.formats.limits import MAX_AXES, MAX_NAMES, require_at_most
 from workbench.formats.masks import allowed_by
 from workbench.formats.readers.examples import FeatureReader, example_bytes
 from workbench.formats.readers.tfrecord import RecordReader, framed, is_tfrecord
-from workbench.formats.stored import Array
-from workbench.formats.datasets.dataset import Budget
-from workbench.formats.datasets.dataset import Dataset
-from workbench.formats.datasets.flat import from_arrays
-from workbench.formats.datasets.flat import is_dataset, roles_in
-from workbench.formats.readers.examples import FeatureReader
 from workbench.formats.stored import Array, in_memory
 
 FORMAT = "RL Unplugged"
@@ -388,5 +383,3 @@ def _examples(dataset: Dataset, rows: Array) -> Iterator[dict[str, Array]]:
         pair = dataset.states[[dataset.at[row], dataset.next_at[row]]].astype(np.float32)
         yield {"observation": pair, **{k: values[row] for k, values in columns.items()}, **stated}
         stated = {}
-
-

@@ -1,12 +1,12 @@
 """TFRecord files other than logs: their record count, and the features of each tf.Example."""
 
-from workbench.core.common_checks import CUT_OFF, INF, NAN, SKIPPED
 import functools
 import math
 from typing import Any
 
 import numpy as np
 
+from workbench.core.common_checks import CUT_OFF, INF, NAN, SKIPPED
 from workbench.core.findings import Finding, Where
 from workbench.formats.contents import Contents, Source, optional_library
 from workbench.formats.limits import MAX_NAMES, require_at_most

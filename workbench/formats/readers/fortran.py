@@ -1,11 +1,11 @@
 """Fortran's unformatted sequential files: each record lies between two copies of its length."""
 
-from workbench.core.common_checks import CUT_OFF
 import struct
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, Source
 from workbench.formats.elements import Element

@@ -11,6 +11,8 @@ from workbench.formats.limits import require_at_most
 from workbench.formats.stored import Array, in_memory
 
 FORMAT = "gdb output"
+
+FORMAT = FORMAT
 MAX_VALUES = 2_000_000
 
 _LINE = re.compile(r"(?im)^[ \t>]{0,16}0x([0-9a-f]{1,16})(?:[ \t]<[^\n]{0,300}>)?[ \t]?:(.*)$")

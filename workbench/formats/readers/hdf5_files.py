@@ -1,12 +1,12 @@
 """HDF5, as D4RL, Minari and simulations write it."""
 
-from workbench.core.common_checks import SKIPPED
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from workbench.core.common_checks import SKIPPED
 from workbench.core.errors import InputError
 from workbench.formats.contents import SETTINGS, TEXT, Contents, Source, optional_library
 from workbench.formats.elements import Element

@@ -1,7 +1,7 @@
 """NumPy's .npy and .npz, among them Stable-Baselines3's evaluations.npz."""
 
-import mmap
 import io
+import mmap
 import warnings
 import zipfile
 from typing import IO, Any

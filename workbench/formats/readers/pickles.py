@@ -312,7 +312,9 @@ class _Collector:
     def visit(self, node: Any, at: _Place) -> None:
         self._visits += 1  # A pickle can name one list a billion times.
         if self._visits > 2 * MAX_INSTRUCTIONS:
-            require_at_most(self._visits, 2 * MAX_INSTRUCTIONS, "its objects have at least {} parts")
+            require_at_most(
+                self._visits, 2 * MAX_INSTRUCTIONS, "its objects have at least {} parts"
+            )
         if at.owner is None:
             self._entries += 1
             require_at_most(self._entries, MAX_ENTRIES, "it holds at least {} entries")
@@ -472,7 +474,7 @@ class _Collector:
         require_at_most(len(arrays) + len(self._rows), MAX_NAMES, "it holds at least {} arrays")
 
     def join_rows(self) -> None:
-        """Stacks what a long sequence's items have alike. Other values go end to end, as `name/*`."""
+        """Stacks what a long sequence's items have alike. The rest goes end to end, as `name/*`."""
         arrays = self._contents.arrays
         for (name, _, rows), parts in self._rows.items():
             joined, shape = concatenated(parts), parts[0].shape

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
 from workbench.core.scratch import ScratchFolder
 from workbench.formats.contents import Contents, Source
@@ -60,8 +61,8 @@ def read_file(source: Source, *kinds: Kind) -> Contents | None:
     readers = (read for read, holds in READERS.items() if not kinds or {*kinds} & {*holds})
     contents = next(filter(None, (read(source) for read in readers)), None)
     require_at_most(len(contents.arrays) if contents else 0, MAX_NAMES, "it holds {} arrays")
-    if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
-        contents.note("file.cut-off", "The compressed file is cut off; the rest is kept.")
+    if contents and cut_off and not any(note.code == CUT_OFF.code for note in contents.notes):
+        contents.notes.append(CUT_OFF.note("The compressed file is cut off; the rest is kept."))
     return contents
 
 

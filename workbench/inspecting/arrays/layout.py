@@ -15,6 +15,8 @@ _STARTS, _SEAMS, _WINDOW = 400, 40, 24
 
 
 class LayoutProbe:
+    """A probe picks the `places` to sample in an array, and judges its order from their values."""
+
     def __init__(self, memory_shape: tuple[int, ...]) -> None:
         shape = [length for length in memory_shape if length > 1]
         size = math.prod(shape)
@@ -61,7 +63,10 @@ class LayoutProbe:
         self.places = np.concatenate([group.ravel() for group in self._groups])
 
     def evidence(self, sample: Array) -> str | None:
-        """From the values at `places`. Their sizes count too, for columns' scales differ."""
+        """Says why the array seems to be in the other order, from the values at `places`.
+
+        Their magnitudes are compared too, since columns often differ in scale.
+        """
         sample = np.nan_to_num(sample.astype(np.float64))
         if len(np.unique(sample)) < 16:
             return None
@@ -90,7 +95,7 @@ class LayoutProbe:
         return None
 
     def _is_smoother_reversed(self, neighbours: Array) -> bool:
-        """A field of three axes or more. Lags that are merely shorter would be smoother too."""
+        """Judges a field of three axes or more, against lags that are merely shorter."""
         if neighbours.shape[1] == 1 or len(neighbours) < 100:
             return False
         gaps = np.abs(neighbours[:, 1:] - neighbours[:, :1]).mean(0).reshape(-1, 4)

@@ -3,10 +3,13 @@
 import math
 from dataclasses import replace
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import SKIPPED
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding
 from workbench.formats.contents import Contents
 from workbench.formats.elements import Element
+from workbench.formats.readers import gdb
 from workbench.formats.stored import Stored
 from workbench.inspecting.arrays.check import first_values, reread, spelt
 from workbench.inspecting.arrays.misreading import rank_guesses, sample_places
@@ -15,16 +18,29 @@ from workbench.inspecting.settings import InspectSettings
 _BYTES = Element.named("uint8")
 _GUESSES_SHOWN = 3
 
+GUESS = Check(
+    code="bytes.guess",
+    severities=("note",),
+    commands=("inspect",),
+    summary="Raw bytes do not say their type, so the likeliest was taken.",
+    explanation="""
+        The finding ranks up to three types, with their first values. A guess cannot show that your
+        code misreads the bytes: to have that checked, give the type that your code uses.
+    """,
+    language="sh",
+    bad="workbench inspect state.bin",
+    good="workbench inspect state.bin --dtype float32 --shape -1,3",
+)
+
 
 def give_types(contents: Contents, settings: InspectSettings) -> set[str]:
     """Moves the untyped bytes among the arrays. Returns the names whose type is a guess."""
     sizes, orders = settings.sizes, settings.orders
-    if contents.format == "gdb output" and not contents.untyped:
+    if contents.format == gdb.FORMAT and not contents.untyped:
         contents.arrays = {name: _retyped(a, settings) for name, a in contents.arrays.items()}
     elif not contents.untyped and (settings.dtype or sizes or orders):
-        contents.note(
-            "file.skipped", f"dtype, shape and order are for raw bytes, not {contents.format}."
-        )
+        message = f"dtype, shape and order are for raw bytes, not {contents.format}."
+        contents.notes.append(SKIPPED.note(message))
     is_fortran = "byte_order" in contents.data
     order = next(iter(orders & {"little", "big"}), contents.data.get("byte_order"))
     column_major = "F" in orders or (is_fortran and "C" not in orders)
@@ -105,9 +121,7 @@ def _guess(name: str, raw: Stored, ranked: list[Element]) -> Finding:
         for element in ranked[:_GUESSES_SHOWN]
     ]
     others = f" Less likely: {'; '.join(readings[1:])}." * (len(readings) > 1)
-    return Finding(
-        "bytes.guess",
-        "note",
+    return GUESS.note(
         f"{name} does not say its type, and is read as {readings[0]}.{others}",
         "Give --dtype, --shape and --order to check the way that your code reads it.",
         evidence={"array": name, **guesses[0], "guesses": guesses},

@@ -1,7 +1,6 @@
 """From arrays under any library's names and shapes to one `Rollout` of [T, N] arrays."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,35 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
+from workbench.formats.names import Vocabulary
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
-# Without the plural s, which `role_of` drops.
-_ALIASES = {
-    "rewards": "reward rew token_level_reward",
-    "values": "value val value_pred vf_pred vpred state_value",
-    "advantages": "advantage adv gae",
-    "returns": "return ret value_target discounted_return",
-    "terminated": "terminated termination terminal term is_terminal",
-    "truncated": "truncated truncation trunc",
-    "time_outs": "time_out timeout",
-    "dones": "done is_last",
-    "episode_starts": "episode_start is_first",
-    "last_dones": "last_done next_done",
-    "last_values": "last_value last_val bootstrap_value",
-    "next_values": "next_value next_state_value",
-    "final_values": "final_value terminal_value",
-    "gamma": "gamma discount_factor",
-    "gae_lambda": "gae_lambda gae_lam lam lambda lmbda",
-}
-ROLES = tuple(_ALIASES)
-_ROLE_BY_ALIAS = {alias: role for role, aliases in _ALIASES.items() for alias in aliases.split()}
+FACTORS = ("gamma", "gae_lambda")
+ROLES = (
+    *("rewards", "values", "advantages", "returns", "terminated", "truncated", "time_outs"),
+    *("dones", "episode_starts", "last_dones", "last_values", "next_values", "final_values"),
+    *FACTORS,
+)
+NAMES = Vocabulary(*ROLES)
 
 
 @dataclass(frozen=True)
 class Ends:
-    """One reading of the flags. Each array says that step t ended its episode."""
+    """Where episodes end, under one reading of the flags. Each array flags last steps."""
 
     terminated: Flags
     truncated: Flags
@@ -58,7 +45,7 @@ class Ends:
 
 @dataclass(frozen=True)
 class Rollout:
-    """What was not given is NaN."""
+    """A rollout holds the user's arrays as [steps, environments]. What was not given is NaN."""
 
     rewards: Floats
     values: Floats
@@ -78,9 +65,15 @@ class Rollout:
 
 
 def role_of(name: str) -> str | None:
-    """`buffer/b_Returns` and `ret_buf` are both `returns`."""
-    leaf = re.sub(r"[\s-]+", "_", re.split(r"[/.]", name)[-1].strip().lower()).strip("_")
-    return _ROLE_BY_ALIAS.get(re.sub(r"^(b|mb)_|_buf(fer)?$", "", leaf).removesuffix("s"))
+    """Returns `returns` for `buffer/b_Returns` or `ret_buf`, and None for a vague name like `r`."""
+    match = NAMES.match_last(name)
+    return match.role if match and not match.is_vague else None
+
+
+def factor_of(name: str) -> str | None:
+    """Returns `gae_lambda` for `config/gaeLambda`, `gamma` for `args.discount`, and so on."""
+    match = NAMES.match_last(name)
+    return match.role if match and match.role in FACTORS else None
 
 
 def is_rollout(names: Iterable[str]) -> bool:
@@ -89,7 +82,7 @@ def is_rollout(names: Iterable[str]) -> bool:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    """Also from a tensor on any device, without importing its library."""
+    """Converts to NumPy, also from a tensor on any device, without importing its library."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if str(value.dtype).endswith("bfloat16") else value
@@ -103,7 +96,7 @@ def by_role(arrays: Mapping[str, Any]) -> dict[str, Floats]:
     found: dict[str, Floats] = {}
     for name, value in arrays.items():
         role = role_of(name)
-        if role in ("gamma", "gae_lambda") or role is None or value is None:
+        if role in FACTORS or role is None or value is None:
             continue
         if role in found and name != role:
             continue
@@ -123,7 +116,7 @@ def read_rollout(found: dict[str, Floats]) -> Rollout:
     grid = _Grid(found)
     values, next_values = grid.steps("values"), grid.row("last_values")
     per_step = None
-    if "next_values" in found and found["next_values"].size == grid.copies:
+    if "next_values" in found and found["next_values"].size == grid.num_envs:
         next_values = grid.row("next_values")
     else:
         per_step = grid.steps("next_values")
@@ -136,7 +129,7 @@ def read_rollout(found: dict[str, Floats]) -> Rollout:
     finals = grid.steps("final_values")
     rewards = grid.steps("rewards")
     assert rewards is not None
-    gamma, gae_lambda = (float(found[n]) if n in found else None for n in ("gamma", "gae_lambda"))
+    gamma, gae_lambda = (float(found[n]) if n in found else None for n in FACTORS)
     return Rollout(
         rewards,
         values,
@@ -155,34 +148,34 @@ def read_rollout(found: dict[str, Floats]) -> Rollout:
 
 
 class _Grid:
-    """Brings each array to the shape of the rewards. Agents count as further copies."""
+    """Brings each array to the shape of the rewards. Agents count as further environments."""
 
     def __init__(self, found: dict[str, Floats]) -> None:
         self.found = found
         shape = found["rewards"].shape
         if not shape or not all(shape):
-            raise InputError(f"rewards has shape {list(shape)}; expected [steps, copies].")
+            raise InputError(f"rewards has shape {list(shape)}; expected [steps, envs].")
         self._given = shape
         results = [found[role].shape for role in ("advantages", "returns") if role in found]
         steps = shape[0] - ((shape[0] - 1, *shape[1:]) in results and shape[0] > 1)
         self.shape = (steps, math.prod(shape[1:]))
-        self.copies = self.shape[1]
+        self.num_envs = self.shape[1]
 
     def steps(self, role: str) -> Floats | None:
         array = self._as_table(role)
         if array is None:
             return None
-        steps, copies = self.shape
-        if array.shape in (self.shape, (steps + 1, copies)):
+        steps, num_envs = self.shape
+        if array.shape in (self.shape, (steps + 1, num_envs)):
             return array[:steps]
-        if array.shape == (steps * copies, 1):
-            # Stable-Baselines3 flattens copy by copy, and CleanRL step by step.
+        if array.shape == (steps * num_envs, 1):
+            # Stable-Baselines3 flattens environment by environment, and CleanRL step by step.
             return array.reshape(self.shape, order="F" if "episode_starts" in self.found else "C")
         if len(self._given) > 2 and array.shape == self._given[:2]:
-            return np.repeat(array, copies // array.shape[1], axis=1)
+            return np.repeat(array, num_envs // array.shape[1], axis=1)
         raise InputError(
             f"{role} has shape {list(self.found[role].shape)}, but rewards has "
-            f"{list(self._given)}. Each should be [steps, copies]."
+            f"{list(self._given)}. Each should be [steps, envs]."
         )
 
     def flags(self, role: str) -> Flags | None:
@@ -193,12 +186,12 @@ class _Grid:
 
     def row(self, role: str) -> Floats | None:
         array = self.found.get(role)
-        if array is not None and array.size not in (1, self.copies):
+        if array is not None and array.size not in (1, self.num_envs):
             raise InputError(
                 f"{role} has shape {list(array.shape)}; expected one value for each of the "
-                f"{self.copies} copies."
+                f"{self.num_envs} environments."
             )
-        return None if array is None else np.broadcast_to(array.ravel(), (1, self.copies))
+        return None if array is None else np.broadcast_to(array.ravel(), (1, self.num_envs))
 
     def extra_row(self, role: str) -> Floats | None:
         array = self._as_table(role)
@@ -217,7 +210,7 @@ def _readings(grid: _Grid) -> tuple[Ends, ...]:
     truncated = grid.flags("time_outs") if truncated is None else truncated
     if terminated is not None and truncated is not None:
         return (Ends(terminated, truncated & ~terminated, none),)
-    if "episode_starts" in found and found.get("dones", none).size in (grid.copies, 1):
+    if "episode_starts" in found and found.get("dones", none).size in (grid.num_envs, 1):
         last = grid.row("dones")
         return (_from_starts(grid, "episode_starts", last, None),)
     dones = grid.flags("dones")

@@ -4,10 +4,46 @@ from functools import cached_property
 
 import numpy as np
 
+from workbench.core.checks import Check
 from workbench.core.findings import Finding, Severity, Where
 from workbench.inspecting.rollouts.arrays import Ends, Flags, Floats
-from workbench.inspecting.rollouts.fitting import Subject
-from workbench.inspecting.rollouts.formulas import Parameters
+from workbench.inspecting.rollouts.formulas import RETURNS, Parameters, Subject
+
+BOUNDARY = Check(
+    code="rollout.boundary",
+    severities=("error", "warning"),
+    commands=("inspect", "watch"),
+    summary="Credit crosses an episode's end, or stops at a time limit.",
+    explanation="""
+        A terminal step takes nothing from the step after it. A time limit takes the value of its
+        final observation, or of its last state, and nothing else. A bootstrap that is folded into
+        the reward passes, as Stable-Baselines3 and rsl_rl make it.
+
+        `evidence.formula` names the mistake. Errors: `flags-early`, `flags-late`, `flags-ignored`,
+        `value-crosses`, `sum-crosses`, `terminal-bootstrap`, `false-ends`, `mask-cuts`,
+        `padding-leaks`. Warnings: `truncation-as-termination`, `unflagged-ends`.
+    """,
+    bad="advantages[t] = delta + gamma * lam * advantages[t + 1]",
+    good="advantages[t] = delta + gamma * lam * (1 - ended[t]) * advantages[t + 1]",
+    unchecked="""
+        No episode ends in the rollout, the formula is wrong between the ends too, or a time limit
+        bootstraps from a value that was not given.
+    """,
+)
+
+DONES = Check(
+    code="rollout.dones",
+    severities=("note",),
+    commands=("inspect",),
+    summary="The end flags are ambiguous or incomplete, and were read as fits best.",
+    explanation="""
+        A bare `dones[t]` says that step t ended its episode in Gymnasium and rsl_rl, and that it
+        starts one in CleanRL. The note says which fits. If yours is the other, the flags are used
+        one step off. It also names steps where the sum is cut though no given array flags an end.
+    """,
+    bad="workbench.check_rollout(rollout, dones=dones)",
+    good="workbench.check_rollout(rollout, terminated=terminated, truncated=truncated)",
+)
 
 _MASK_BOTH = "Multiply both γ·V[t+1] and γλ·A[t+1] by 1 − ended[t]."
 _BOOTSTRAP = (
@@ -17,7 +53,7 @@ _BOOTSTRAP = (
 
 
 def moved(flags: Flags, by: int) -> Flags:
-    """The flags, `by` steps later."""
+    """Returns the flags `by` steps later."""
     result = np.roll(flags, by, axis=0)
     result[slice(by) if by > 0 else slice(by, None)] = False
     return result
@@ -81,18 +117,18 @@ class Boundaries:
         if not self._ends.complete and cut.all():
             message = f"The {self._name} are cut where no end is flagged, as if an episode ended"
             fix = "Give both `terminated` and `truncated` to have these steps checked."
-            return self._finding(broken, message, fix, "unflagged-ends", "note", "rollout.dones")
+            return self._finding(broken, message, fix, "unflagged-ends", "note", DONES)
         if not self._ends.complete and self._ends.ended.any() and broken.mean() < 0.1:
             message = f"Some {self._name} do not follow from the step after; ends may be unflagged"
             fix = "Give both `terminated` and `truncated` to have these steps checked."
             return self._finding(broken, message, fix, "unflagged-ends", "warning")
         if cut.all():
             message = f"The {self._name} are cut where no episode ended"
-            fix = "Check that the mask is built from this rollout's flags, copy by copy."
+            fix = "Check that the mask is built from this rollout's flags, for each environment."
             return self._finding(broken, message, fix, "false-ends")
         message = f"Some {self._name} fit no known formula, though the rest follow the right one"
         fix = "Look for code that changes rewards, values or the result after the sum is made."
-        return self._finding(broken, message, fix, "none", code="rollout.returns")
+        return self._finding(broken, message, fix, "none", check=RETURNS)
 
     def _at_ends(self) -> Finding | None:
         ends, finals = self._ends, self._gamma * self._rollout.final_values
@@ -166,7 +202,7 @@ class Boundaries:
         odd[-1] = np.isfinite(self._value[-1] + self._taken[-1]) & ~self._ends.ended[-1]
         odd &= ~self._continues
         if not (self._ends.last_known and self._ends.complete):
-            # Any copy may have ended there unflagged, though hardly all at once.
+            # Any environment may have ended there unflagged, though hardly all at once.
             odd &= ~self._stops | (odd[-1].all() and odd[-1].size > 1 and self._ends.ended.any())
         if not odd.any():
             return None
@@ -181,7 +217,7 @@ class Boundaries:
             "Start the backward loop from the value of the observation after the last step.",
             name,
             "warning" if name == "own-bootstrap" else "error",
-            "rollout.returns",
+            RETURNS,
         )
 
     def _finding(
@@ -191,15 +227,14 @@ class Boundaries:
         fix: str,
         formula: str,
         severity: Severity = "error",
-        code: str = "rollout.boundary",
+        check: Check = BOUNDARY,
     ) -> Finding:
         t, n = np.argwhere(steps)[0].tolist()
         count = int(steps.sum())
         place = f"{count:,} steps, the first" if count > 1 else "1 step,"
-        return Finding(
-            code,
+        return check.finding(
             severity,
-            f"{message} ({place} at step {t} of copy {n}).",
+            f"{message} ({place} at step {t} of environment {n}).",
             fix,
             Where(step=t, index=(t, n)),
             {"formula": formula, "array": self._name, "steps": count},

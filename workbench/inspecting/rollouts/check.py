@@ -1,17 +1,39 @@
 """The rollout check: named arrays in, a report out."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from workbench.core.findings import Finding, Report, Where
-from workbench.inspecting.rollouts.arrays import Ends, Floats, Rollout, by_role, read_rollout
-from workbench.inspecting.rollouts.factors import choose_factors
-from workbench.inspecting.rollouts.fitting import Subject, looks_standardised, rounding_of
-from workbench.inspecting.rollouts.flattened import Folding, likely_foldings, stated_foldings
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report, Where, by_severity
+from workbench.formats.contents import words_of
+from workbench.inspecting.rollouts.arrays import (
+    FACTORS,
+    NAMES,
+    Ends,
+    Floats,
+    Rollout,
+    as_array,
+    by_role,
+    read_rollout,
+)
+from workbench.inspecting.rollouts.boundaries import BOUNDARY, DONES
+from workbench.inspecting.rollouts.formulas import RETURNS, Subject, looks_standardised, rounding_of
 from workbench.inspecting.rollouts.judgement import Judgement, judge
+from workbench.inspecting.rollouts.layouts import (
+    Folding,
+    Transposition,
+    likely_foldings,
+    may_be_envs_first,
+    stated_foldings,
+    states_envs_first,
+    sums_along_second_axis,
+)
 from workbench.inspecting.rollouts.tokens import (
     Masking,
     group_size,
@@ -20,17 +42,26 @@ from workbench.inspecting.rollouts.tokens import (
     one_for_each_sequence,
     padding_in,
 )
-from workbench.inspecting.rollouts.transposed import (
-    Transposition,
-    may_be_copies_first,
-    states_copies_first,
-    sums_along_second_axis,
-)
 
 Reshaping = Folding | Transposition
 _Record = TypeVar("_Record", Rollout, Ends)
 
-CODES = ("rollout.returns", "rollout.boundary")
+FORMULA = Check(
+    code="rollout.formula",
+    severities=("note",),
+    commands=("inspect",),
+    summary="The right formula that the returns follow, or a stored γ or λ that was not used.",
+    explanation="""
+        A sound rollout gets this note, with its γ and λ. Those that were not given are fitted, and
+        a fit cannot fail: γ and λ that are swapped make a valid GAE with other settings. So compare
+        them with yours, or give them. An argument wins over a stored value, and the note says so if
+        they differ.
+    """,
+    bad="workbench.check_rollout(rollout, gamma=0.9)  # the rollout stores gamma = 0.99",
+    good="workbench.check_rollout(rollout)",
+)
+
+CODES = (RETURNS.code, BOUNDARY.code)
 _CONVENTIONS = {
     "ended": "dones[t] says that step t ended its episode, as in Gymnasium and rsl_rl",
     "starts": "dones[t] says that step t starts a new episode, as in CleanRL",
@@ -38,15 +69,18 @@ _CONVENTIONS = {
 
 
 def check_rollout(arrays: Mapping[str, Any], stated: Mapping[str, Any] | None = None) -> Report:
-    """Names that it does not know are ignored. Unusable arrays raise `InputError`."""
+    """Checks arrays by their names, and ignores unknown ones. Unusable ones raise `InputError`."""
     return judge_rollout(arrays, "rollout", stated)[0]
 
 
 def judge_rollout(
     arrays: Mapping[str, Any], target: str, stated: Mapping[str, Any] | None = None
 ) -> tuple[Report, Judgement | None]:
-    """`stated` has the γ and λ that were asked for, which win over any among the arrays."""
-    report = Report("inspect", target, "cpu", checked=["value.nan", "value.inf"])
+    """Returns the report, and the judgement that a plot can show.
+
+    `stated` has the γ and λ that were asked for, which win over any among the arrays.
+    """
+    report = Report("inspect", target, "cpu", checked=[NAN.code, INF.code])
     found = by_role(arrays)
     factors, unused = choose_factors(arrays, stated or {})
     found |= {name: np.array(value) for name, value in factors.items()}
@@ -54,10 +88,10 @@ def judge_rollout(
     if mask is not None or (mask := padding_in(found)) is not None:
         found["mask"] = mask
     shapes: list[Reshaping] = [*stated_foldings(found)]
-    if states_copies_first(found):
+    if states_envs_first(found):
         shapes = [Transposition(stated=True)]
     nonfinite = _first_nonfinite(found)
-    if not (shapes or nonfinite) and may_be_copies_first(found) and sums_along_second_axis(found):
+    if not (shapes or nonfinite) and may_be_envs_first(found) and sums_along_second_axis(found):
         shapes = [Transposition(stated=False)]
     rollout = read_rollout(shapes[0].applied(found) if shapes else found)
     if nonfinite:
@@ -72,7 +106,7 @@ def judge_rollout(
     for judgement in sorted(judgements, key=lambda judgement: judgement is not main):
         seen = {(finding.code, finding.severity) for finding in report.findings}
         report.findings += [f for f in judgement.findings if (f.code, f.severity) not in seen]
-    report.findings.sort(key=lambda finding: ("error", "warning", "note").index(finding.severity))
+    report.findings = by_severity(report.findings)
     _describe(report, main)
     if report.findings:
         first = report.findings[0]
@@ -85,14 +119,14 @@ def judge_rollout(
 def _judge_in_shape(
     found: dict[str, Floats], rollout: Rollout, stated: list[Reshaping]
 ) -> tuple[list[Judgement], Reshaping | None]:
-    """As given, unless the arrays follow the formula only in another shape."""
+    """Judges the arrays as given, unless they follow the formula only in another shape."""
     first = _judge_with_mask(rollout)
     errors = [error for judgement in first for error in judgement.errors]
     if not all(judgement.is_clean for judgement in first):
         shapes: list[Reshaping] = []
         if errors:
             shapes += stated[1:] or likely_foldings(found, errors)
-        if not stated and may_be_copies_first(found):
+        if not stated and may_be_envs_first(found):
             shapes.append(Transposition(stated=False))
         for folding in shapes:
             others = _judge_with_mask(read_rollout(folding.applied(found)))
@@ -102,33 +136,33 @@ def _judge_in_shape(
 
 
 def _misfit(judgements: list[Judgement]) -> tuple[bool, ...]:
-    """A slip at the ends is nearer than one everywhere, and a known slip nearer than none."""
+    """Ranks judgements: a fault at the ends beats one everywhere, and a known one an unknown."""
     findings = [finding for judgement in judgements for finding in judgement.findings]
-    slips = {finding.evidence.get("formula") for finding in findings}
+    mistakes = {finding.evidence.get("formula") for finding in findings}
     return (
         not all(judgement.ends_checked for judgement in judgements),
-        "none" in slips,
-        "unflagged-ends" in slips and any(finding.severity != "note" for finding in findings),
+        "none" in mistakes,
+        "unflagged-ends" in mistakes and any(finding.severity != "note" for finding in findings),
         any(judgement.errors for judgement in judgements),
-        "unflagged-ends" in slips,
+        "unflagged-ends" in mistakes,
     )
 
 
 def _judge_with_mask(rollout: Rollout) -> list[Judgement]:
-    """At every step, unless the arrays make more sense without the masked ones."""
+    """Judges every step, unless the arrays make more sense without the masked ones."""
     if rollout.mask is None or not is_token_mask(rollout.mask):
         return _judge_each(rollout)
     masked = Masking(rollout, rollout.mask).judged(_judge_each)
-    slips = {error.evidence["formula"]: error for j in masked for error in j.errors}
+    mistakes = {error.evidence["formula"]: error for j in masked for error in j.errors}
     if not all(judgement.is_clean for judgement in masked):
         plain = _judge_each(rollout)
         if all(judgement.is_clean for judgement in plain):
             has_ends = any(ends.ended.any() for ends in rollout.readings)
-            if (leak := slips.get("padding-leaks")) and not has_ends:
+            if (leak := mistakes.get("padding-leaks")) and not has_ends:
                 # The padding may begin with a value to bootstrap from.
                 plain[0].findings.append(replace(leak, severity="warning"))
             return plain
-        if not ("mask-cuts" in slips or _misfit(masked) <= _misfit(plain)):
+        if not ("mask-cuts" in mistakes or _misfit(masked) <= _misfit(plain)):
             return plain
     for judgement in masked:
         judgement.reading = f"Masked steps were left out. {judgement.reading}".strip()
@@ -145,8 +179,8 @@ def _judge_outcomes(report: Report, found: dict[str, Floats]) -> bool:
             "perhaps scaled, as in GRPO."
         )
         facts = {"formula": "group-relative", "group_size": size}
-        report.findings.append(Finding("rollout.formula", "note", message, evidence=facts))
-        report.checked.append("rollout.returns")
+        report.findings.append(FORMULA.note(message, evidence=facts))
+        report.checked.append(RETURNS.code)
         report.data["rollout"] = facts
     elif found["rewards"].ndim > 1:
         report.reason = (
@@ -165,9 +199,7 @@ def _first_nonfinite(found: dict[str, Floats]) -> Finding | None:
             # A sum runs backwards, so its latest bad step is the source.
             index = tuple(places[-1 if role in ("advantages", "returns") else 0].tolist())
             value = found[role][index]
-            return Finding(
-                "value.nan" if np.isnan(value) else "value.inf",
-                "error",
+            return (NAN if np.isnan(value) else INF).error(
                 f"{role} is {value} at {list(index)}; {len(places):,} of {bad.size:,} values "
                 "are not finite.",
                 "Mend it there: the backward sum spreads it to every earlier step.",
@@ -202,9 +234,7 @@ def _judge_each(rollout: Rollout) -> list[Judgement]:
     first = _judge_advantages(rollout, advantages)
     if first.subject.standardised and not first.errors:
         first.findings.append(
-            Finding(
-                "rollout.returns",
-                "error",
+            RETURNS.error(
                 "The returns are wrong: they were made from advantages that had been standardised.",
                 "Compute returns = advantages + values first, and standardise afterwards.",
                 evidence={"formula": "standardised-returns", "array": "returns"},
@@ -221,8 +251,8 @@ def _rescales(scaled: Floats, plain: Floats, slack: Floats) -> bool:
 
 def _judge_advantages(rollout: Rollout, advantages: Floats) -> Judgement:
     if advantages.shape[1] > 1 and looks_standardised(advantages, axis=0):
-        # Each copy has a scale of its own, so one copy is judged.
-        rollout = _one_copy(rollout, int(rollout.readings[0].ended.sum(0).argmax()))
+        # Each environment has a scale of its own, so one environment is judged.
+        rollout = _one_env(rollout, int(rollout.readings[0].ended.sum(0).argmax()))
         assert rollout.advantages is not None
         advantages = rollout.advantages
     return _judge_plain_or_standardised(rollout, "advantages", advantages)
@@ -239,7 +269,7 @@ def _judge_returns(rollout: Rollout, returns: Floats, alone: bool) -> Judgement:
     if alone and rollout.has_values:
         message = f"The returns are plain discounted sums: λ = {rollout.gae_lambda:g} has no part."
         fix = "If λ-returns were meant, use returns = advantages + values."
-        plain.findings.append(Finding("rollout.returns", "warning", message, fix))
+        plain.findings.append(RETURNS.warning(message, fix))
     return plain
 
 
@@ -252,10 +282,10 @@ def _judge_plain_or_standardised(rollout: Rollout, name: str, theirs: Floats) ->
     return judgement
 
 
-def _one_copy(rollout: Rollout, copy: int) -> Rollout:
+def _one_env(rollout: Rollout, env: int) -> Rollout:
     def column(record: _Record) -> _Record:
         fields = vars(record).items()
-        cut: dict[str, Any] = {n: a[:, [copy]] for n, a in fields if isinstance(a, np.ndarray)}
+        cut: dict[str, Any] = {n: a[:, [env]] for n, a in fields if isinstance(a, np.ndarray)}
         return replace(record, **cut)
 
     return replace(column(rollout), readings=tuple(map(column, rollout.readings)))
@@ -269,19 +299,19 @@ def _describe(report: Report, judgement: Judgement) -> None:
         report.reason = f"The rollout has {why}."
         report.not_checked = dict.fromkeys(CODES, why)
         return
-    report.checked.append("rollout.returns")
+    report.checked.append(RETURNS.code)
     if not judgement.ends_checked:
-        report.not_checked["rollout.boundary"] = "the formula is wrong between the ends too"
+        report.not_checked[BOUNDARY.code] = "the formula is wrong between the ends too"
     elif not ends.ended.any():
-        report.not_checked["rollout.boundary"] = "no episode is flagged as ending in this rollout"
+        report.not_checked[BOUNDARY.code] = "no episode is flagged as ending in this rollout"
     elif judgement.unchecked_ends:
-        report.not_checked["rollout.boundary"] = (
+        report.not_checked[BOUNDARY.code] = (
             f"{judgement.unchecked_ends:,} ends bootstrap from a value that was not given; "
             "add final_values"
         )
     else:
-        report.checked.append("rollout.boundary")
-    fitted = [name for name in ("gamma", "gae_lambda") if getattr(rollout, name) is None]
+        report.checked.append(BOUNDARY.code)
+    fitted = [name for name in FACTORS if getattr(rollout, name) is None]
     follows = judgement.ends_checked
     gamma, lam = (round(value, 5) + 0.0 if follows else None for value in using[:2])
     convention = ends.convention if follows and ends.ended.any() else None
@@ -303,9 +333,58 @@ def _describe(report: Report, judgement: Judgement) -> None:
     if fitted and rollout.has_values:
         message += f" Fitted, not given: {', '.join(fitted)}."
         fix = "If these are not your settings, γ or λ is misplaced. Give both to have that checked."
-    report.findings.append(Finding("rollout.formula", "note", message, fix, evidence=facts))
+    report.findings.append(FORMULA.note(message, fix, evidence=facts))
     if convention:
         message = f"`dones` has two conventions. This one fits: {_CONVENTIONS[convention]}."
         fix = "If yours is the other, the flags are used one step off."
         evidence = {"convention": convention}
-        report.findings.append(Finding("rollout.dones", "note", message, fix, evidence=evidence))
+        report.findings.append(DONES.note(message, fix, evidence=evidence))
+
+
+# Which γ and λ to judge by
+
+
+def choose_factors(
+    stored: Mapping[str, Any], stated: Mapping[str, Any]
+) -> tuple[dict[str, float], list[Finding]]:
+    """Returns γ and λ where they are known, and a note on each stored value that is not used."""
+    chosen: dict[str, tuple[float, str]] = {}
+    notes = []
+    for source in (stated, stored):
+        matches = {n: m for n in source if (m := NAMES.match_last(n)) and source[n] is not None}
+        for name in sorted(matches, key=matches.__getitem__):
+            if (factor := matches[name].role) not in FACTORS:
+                continue
+            if "discount" in words_of(name)[-1:] and _is_per_step(source[name]):
+                continue
+            try:
+                value = _fraction(name, source[name])
+            except InputError as error:
+                if source is stated or (name == factor and factor not in chosen):
+                    raise
+                notes.append(_note(f"The stored {name} is not used: {error}", name))
+                continue
+            label = f"the {'given' if source is stated else 'stored'} {name} = {value:.6g}"
+            used, its_label = chosen.setdefault(factor, (value, label))
+            if not math.isclose(used, value, abs_tol=1e-6):
+                notes.append(_note(f"The rollout is judged by {its_label}, not {label}.", name))
+    return {factor: value for factor, (value, _) in chosen.items()}, notes
+
+
+def _is_per_step(discount: Any) -> bool:
+    """dm_env's `discount` is 1 at each step, and 0 where an episode terminates."""
+    return not isinstance(discount, str) and as_array(discount).size > 1
+
+
+def _fraction(name: str, value: Any) -> float:
+    try:
+        distinct = np.unique(as_array(value).astype(np.float64)).tolist()
+    except (TypeError, ValueError):
+        raise InputError(f"{name} must be one number from 0 to 1, not {value!r:.40}.") from None
+    if len(distinct) != 1 or not 0 <= distinct[0] <= 1:
+        raise InputError(f"{name} must be one number from 0 to 1, not {distinct[:5]}.")
+    return float(distinct[0])
+
+
+def _note(message: str, name: str) -> Finding:
+    return FORMULA.note(message, evidence={"unused": name})

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from workbench.core.errors import InputError
-from workbench.formats.contents import Contents, words_of
+from workbench.formats.contents import Contents
+from workbench.formats.names import Vocabulary
 from workbench.formats.stored import Stored
-from workbench.inspecting.rollouts.arrays import is_rollout, role_of
-from workbench.inspecting.rollouts.factors import factor_of
+from workbench.inspecting.rollouts.arrays import factor_of, is_rollout, role_of
 from workbench.inspecting.rollouts.tokens import mask_rank
 
 MAX_ROLLOUT_STEPS = 20_000_000
 
-_COPY_NAMES = (["env"], ["env", "id"], ["env", "index"], ["environment"], ["copy"])
+_ENV_IDS = Vocabulary("env_ids")
 _ENDS = {"terminated", "truncated", "time_outs", "dones", "episode_starts"}
 _LAST_ROW = ("last_values", "last_dones")
 
@@ -38,7 +38,9 @@ class StoredRollout:
             )
         if (largest := max(array.size for array in self.arrays.values())) > MAX_ROLLOUT_STEPS:
             limit = f"the limit of {MAX_ROLLOUT_STEPS:,}"
-            raise InputError(f"the rollout has {largest:,} steps, over {limit}. Save fewer copies.")
+            raise InputError(
+                f"the rollout has {largest:,} steps, over {limit}. Save fewer environments."
+            )
         return {name: array.whole() for name, array in self.arrays.items()} | self.factors
 
 
@@ -58,7 +60,7 @@ def rollouts_in(contents: Contents) -> list[StoredRollout]:
     loose = {n: a for n, a in named.items() if n.rpartition("/")[0] not in found}
     # A network's layer may be called gamma too.
     loose = {n: a for n, a in loose.items() if not factor_of(n)}
-    if not found and is_rollout(loose) and "folder" not in contents.format:
+    if not found and is_rollout(loose) and not contents.is_folder:
         found = {"": loose}  # In several groups, as TorchRL's next/reward is.
     elif not found:
         found = _by_file(loose)
@@ -124,7 +126,7 @@ def is_rollout_table(columns: Iterable[str]) -> bool:
 
 
 def _from_table(columns: dict[str, Any]) -> dict[str, Any]:
-    """One row for each step, and perhaps a column that says which copy took it."""
+    """Reads a row for each step, with perhaps a column that says which environment took it."""
     named = {
         name: column
         for name, column in columns.items()
@@ -133,11 +135,11 @@ def _from_table(columns: dict[str, Any]) -> dict[str, Any]:
     factors = {
         name: column[~np.isnan(column)] for name, column in columns.items() if factor_of(name)
     }
-    copy = next((column for name, column in columns.items() if words_of(name) in _COPY_NAMES), None)
-    if copy is not None:
-        counts = np.unique(copy, return_counts=True)[1]
+    env = next((column for name, column in columns.items() if _ENV_IDS.match(name)), None)
+    if env is not None:
+        counts = np.unique(env, return_counts=True)[1]
         if counts.min() != counts.max():
-            raise InputError("the rollout's copies do not all have the same number of steps.")
-        order = np.argsort(copy, kind="stable")
+            raise InputError("the rollout's environments do not all have the same number of steps.")
+        order = np.argsort(env, kind="stable")
         named = {name: column[order].reshape(len(counts), -1).T for name, column in named.items()}
     return {name: c[-1] if role_of(name) in _LAST_ROW else c for name, c in named.items()} | factors

@@ -1,20 +1,44 @@
-"""The right formula and the known wrong ones, away from the ends of episodes.
+"""The right formula and the known wrong ones, and how closely the user's numbers follow each.
 
-Each is written for one step, in terms of the user's own numbers at the steps beside it. So it
-is tested without a loop, and one wrong step does not spoil the steps before it.
+Each is written for one step away from the ends of episodes, in terms of the user's own numbers at
+the steps beside it. So it is tested without a loop, and one wrong step does not spoil the steps
+before it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.core.checks import Check
 from workbench.inspecting.rollouts.arrays import Flags, Floats, Rollout
+
+RETURNS = Check(
+    code="rollout.returns",
+    severities=("error", "warning"),
+    commands=("inspect", "watch"),
+    summary="Returns or advantages follow a wrong formula, or none.",
+    explanation="""
+        Each step is compared with A[t] = δ[t] + γλ·A[t+1], within 10⁻⁵ of the sizes of its reward,
+        values and result. Standardised results pass, and so do rounded ones.
+
+        `evidence.formula` names the mistake. Errors: `discount-once`, `discount-from-start`,
+        `discounted-present`, `misplaced` (γ or λ), `wrong-axis`, `forwards`, `rewards-late`,
+        `rewards-early`, `same-value`, `no-baseline`, `no-values-added`, `negated`, `no-bootstrap`,
+        `standardised-returns`, or `none` that is known. Warnings: `scaled-rewards`,
+        `own-bootstrap`, and a mistake that the arrays leave in doubt.
+    """,
+    bad="returns[t] = rewards[t] + gamma * rewards[t + 1 :].sum(0)",
+    good="returns[t] = rewards[t] + gamma * (1 - dones[t]) * returns[t + 1]",
+    unchecked="No rollout was seen, it holds a NaN, or it has too few steps to fit γ and λ.",
+)
 
 
 class Parameters(NamedTuple):
+    """The numbers that a formula is fitted with."""
+
     gamma: float
     gae_lambda: float
     spread: float = 1.0
@@ -24,7 +48,7 @@ class Parameters(NamedTuple):
 
 
 class Steps:
-    """Some steps of a rollout. `dt` and `dn` move along time and copies; outside it is NaN."""
+    """Some steps of a rollout. `dt` and `dn` move along its two axes; outside it is NaN."""
 
     def __init__(
         self, rollout: Rollout, theirs: Floats, are_returns: bool, chosen: NDArray[np.intp]
@@ -32,15 +56,15 @@ class Steps:
         self._sources = (rollout.rewards, rollout.values, rollout.next_values, theirs)
         self._are_returns = are_returns
         self._near: dict[tuple[int, int], Floats] = {}
-        self.time, self.copy = np.divmod(chosen, theirs.shape[1])
+        self.time, self.env = np.divmod(chosen, theirs.shape[1])
         self.using = Parameters(1, 1)
 
     def _at(self, dt: int, dn: int) -> Floats:
         if (dt, dn) not in self._near:
-            steps, copies = self._sources[0].shape
-            t, n = self.time + dt, self.copy + dn
-            inside = (t >= 0) & (t < steps) & (n >= 0) & (n < copies)
-            taken = np.stack([source[t % steps, n % copies] for source in self._sources])
+            steps, num_envs = self._sources[0].shape
+            t, n = self.time + dt, self.env + dn
+            inside = (t >= 0) & (t < steps) & (n >= 0) & (n < num_envs)
+            taken = np.stack([source[t % steps, n % num_envs] for source in self._sources])
             self._near[dt, dn] = np.where(inside, taken, np.nan)
         return self._near[dt, dn]
 
@@ -63,6 +87,8 @@ class Steps:
 
 @dataclass(frozen=True)
 class Formula:
+    """A formula is one way to compute advantages, right or wrong, with the words to report it."""
+
     name: str
     words: str
     fix: str
@@ -78,21 +104,21 @@ def gae_through(bootstraps: Floats, carries: Flags) -> Formula:
     """The right formula at every step, given each one's V[t+1] and whether its sum goes on."""
 
     def miss(s: Steps, gamma: float, trace: float) -> Floats:
-        carried = np.where(carries[s.time, s.copy], s.a(1), 0)
-        return s.a() - s.r() - gamma * bootstraps[s.time, s.copy] + s.v() - trace * carried
+        carried = np.where(carries[s.time, s.env], s.a(1), 0)
+        return s.a() - s.r() - gamma * bootstraps[s.time, s.env] + s.v() - trace * carried
 
     return Formula("gae", RIGHT, "", miss)
 
 
 _COMPOUND = "Discount inside the backward loop, so that it compounds: G[t] = r[t] + γ·G[t+1]."
 _TIME_AXIS = (
-    "Loop backwards over the time axis, for all copies at once. If the arrays are "
-    "[copies, steps] by design, transpose them or give last_values."
+    "Loop backwards over the time axis, for all environments at once. If the arrays are "
+    "[envs, steps] by design, transpose them or give last_values."
 )
 _BACKWARDS = "Run the loop from the last step to the first."
 _USE_RIGHT = f"Use {RIGHT}."
 _ONCE = "the discount is applied once, not once for each step: "
-_ACROSS = "they are summed along the wrong axis, across copies and not over time"
+_ACROSS = "they are summed along the wrong axis, across environments and not over time"
 
 WRONG = (
     Formula(
@@ -190,8 +216,8 @@ WRONG = (
 
 
 def misplacement(gamma: float, lam: float, on_value: float, on_trace: float) -> str | None:
-    """Names the slip that puts these two factors on V[t+1] and on A[t+1]."""
-    slips = {
+    """Names the mistake that puts these two factors on V[t+1] and on A[t+1]."""
+    mistakes = {
         "γ and λ are swapped": (lam, gamma * lam),
         "γ is missing from the sum, which decays by λ alone": (gamma, lam),
         "λ is missing from the sum, which decays by γ alone": (gamma, gamma),
@@ -206,4 +232,136 @@ def misplacement(gamma: float, lam: float, on_value: float, on_trace: float) -> 
         "V[t+1] is left out of δ": (0, gamma * lam),
     }
     found = (on_value, on_trace)
-    return next((words for words, pair in slips.items() if np.allclose(pair, found, 0, 2e-4)), None)
+    return next(
+        (words for words, pair in mistakes.items() if np.allclose(pair, found, 0, 2e-4)), None
+    )
+
+
+# Fitting
+
+_FITTED_STEPS = 1500
+_ROUNDS = 12
+_FLOAT32_SLACK = 1e-5
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How well a formula describes the user's numbers, and with which parameters."""
+
+    formula: Formula
+    parameters: Parameters
+    share: float
+    """Of the steps tried, those that follow the formula."""
+
+
+class Subject:
+    """The subject is the array that is judged: the user's advantages or returns."""
+
+    def __init__(self, rollout: Rollout, name: str, theirs: Floats, standardised: bool) -> None:
+        self.rollout, self.name, self.theirs = rollout, name, theirs
+        self.standardised = standardised
+        self._relative, self._absolute = rounding_of(theirs)
+        size = np.abs(rollout.rewards) + np.abs(rollout.values)
+        self._size = np.nan_to_num(size + np.nan_to_num(np.abs(rollout.next_values)))
+        self._typical = float(self._size.mean())
+        self._size += self._typical
+        own = np.abs(theirs)
+        self._own_size = own + np.vstack([own[1:], own[-1:]]) + own.mean()
+
+    def advantages(self, using: Parameters) -> Floats:
+        plain: Floats = self.theirs * using.spread + using.offset
+        return plain - self.rollout.values if self.name == "returns" else plain
+
+    def tolerance(self, using: Parameters, at: Any = ...) -> Floats:
+        spread = abs(using.spread)
+        size: Floats = self._size[at] + spread * self._own_size[at] + abs(using.offset)
+        return self._relative * size + self._absolute * max(spread, 1)
+
+    def fit(self, formula: Formula, among: Flags, start: Parameters, free: Sequence[str]) -> Fit:
+        """Moves the `free` parameters, in a way that a few odd steps do not disturb."""
+        chosen = np.flatnonzero(among)
+        if len(chosen) > _FITTED_STEPS:
+            chosen = np.random.default_rng(0).choice(chosen, _FITTED_STEPS, replace=False)
+        steps = Steps(self.rollout, self.theirs, self.name == "returns", chosen)
+        free = [*free, *(("spread", "offset") if self.standardised else ())]
+        widest = max(1.0, min(len(self.theirs), 1000) * self._typical)
+        collapses = self.standardised and formula.name != "gae"
+        narrowest = collapses * 10 * self._relative * self._typical
+
+        def miss(using: Parameters) -> Floats:
+            steps.using = using
+            return formula.miss(steps, using.gamma, using.gamma * using.gae_lambda)
+
+        def share(using: Parameters) -> float:
+            close = np.abs(miss(using)) <= self.tolerance(using, (steps.time, steps.env))
+            # A fit that ran away would excuse anything.
+            sane = narrowest < using.spread <= widest and abs(using.offset) <= widest
+            return float(close[judged].mean()) if sane else 0.0
+
+        judged = np.isfinite(miss(start))
+        if judged.sum() <= len(free):
+            return Fit(formula, start, 0.0)
+        best = Fit(formula, start, share(start))
+        if best.share == 1 and not self.standardised:
+            return best
+        using = start
+        # On all steps, then on the best of those; last from the start, if the odd ones are huge.
+        for restart, kept_share in ((False, 1.0), (False, 0.7), (True, 0.7)) if free else ():
+            using = _descend(miss, start if restart else using, free, judged, kept_share)
+            if (reached := share(using)) > best.share:
+                best = Fit(formula, using, reached)
+            if best.share == 1 or judged.sum() <= 4 * len(free):
+                break
+        return best
+
+
+def _descend(
+    miss: Callable[[Parameters], Floats],
+    using: Parameters,
+    free: Sequence[str],
+    judged: Flags,
+    kept_share: float,
+) -> Parameters:
+    """Runs Gauss-Newton on the share of the steps that fit best."""
+    for _ in range(_ROUNDS):
+        missed = miss(using)
+        sizes = np.sort(np.abs(missed[judged]))
+        kept = judged & (np.abs(missed) <= sizes[int(kept_share * (len(sizes) - 1))])
+        nudged = (using._replace(**{name: getattr(using, name) + 1e-6}) for name in free)
+        slopes = np.stack([(miss(other) - missed) / 1e-6 for other in nudged], 1)[kept]
+        if not (np.isfinite(slopes).all() and kept.any()):
+            break
+        moves = np.linalg.lstsq(slopes, -missed[kept], rcond=1e-9)[0]
+        moved = zip(free, moves.tolist(), strict=True)
+        using = using._replace(**{name: getattr(using, name) + by for name, by in moved})
+        if np.abs(moves).max() < 1e-7:
+            break
+    return using
+
+
+def rounding_of(array: Floats) -> tuple[float, float]:
+    """Returns the relative and absolute error to allow, from how coarsely numbers were stored."""
+    sample = array.ravel()[:: max(1, array.size // 2000)]
+    sample = np.unique(sample[sample != np.round(sample)])
+    if len(sample) < 8:
+        return _FLOAT32_SLACK, 0.0
+    mantissas = np.frexp(sample)[0]
+    for bits in (8, 11):  # bfloat16 and float16
+        if (mantissas * 2**bits % 1 == 0).all():
+            return 2.0**-bits, 0.0
+    for decimals in range(2, 7):
+        scaled = sample * 10**decimals
+        if (np.abs(scaled - np.round(scaled)) < 0.01).all():
+            return _FLOAT32_SLACK, 3 * 10.0**-decimals
+    return _FLOAT32_SLACK, 0.0
+
+
+def looks_standardised(array: Floats, axis: int | None = None) -> bool:
+    """Whether it is centred or scaled to a deviation of 1, with or without Bessel's correction."""
+    count = array.size if axis is None else array.shape[axis]
+    if count < 2:
+        return False
+    deviation = array.std(axis)
+    centred = np.abs(array.mean(axis)) < 1e-3 * deviation
+    scaled = (deviation < 1.001) & (deviation > 0.999 * np.sqrt(1 - 1 / count))
+    return bool(np.all(centred) or np.all(scaled))

@@ -5,29 +5,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from workbench.core.findings import Finding, Severity
-from workbench.inspecting.rollouts.arrays import Ends, Flags, Rollout
-from workbench.inspecting.rollouts.arrivals import (
-    as_arrivals,
-    flags_a_step_earlier,
-    severity_of_early_rewards,
-    shifted,
-    shows_arrivals,
-)
-from workbench.inspecting.rollouts.boundaries import Boundaries, moved
-from workbench.inspecting.rollouts.fitting import Fit, Subject
+from workbench.inspecting.rollouts.arrays import FACTORS, Ends, Flags, Floats, Rollout
+from workbench.inspecting.rollouts.boundaries import BOUNDARY, Boundaries, moved
 from workbench.inspecting.rollouts.formulas import (
     GAE,
+    RETURNS,
     RIGHT,
     WRONG,
+    Fit,
     Formula,
     Parameters,
+    Subject,
     gae_through,
     misplacement,
 )
 
 USUAL = Parameters(0.99, 0.95)
-_BOTH = ("gamma", "gae_lambda")
 _MOST = 0.75
+_STANDS_OUT = 4  # Standard errors.
 _FEWEST_STEPS = 8
 _ARRIVALS = (
     "Row t was read as holding the reward{} that came with its observation. If it holds those of "
@@ -37,6 +32,8 @@ _ARRIVALS = (
 
 @dataclass
 class Judgement:
+    """A judgement says which formula one array follows, and what is wrong with it."""
+
     subject: Subject
     ends: Ends
     formula: str
@@ -57,12 +54,12 @@ class Judgement:
     @property
     def is_clean(self) -> bool:
         """Whether every step follows the formula, with no end that the flags do not show."""
-        slips = {finding.evidence.get("formula") for finding in self.findings}
-        return self.ends_checked and not self.errors and "unflagged-ends" not in slips
+        mistakes = {finding.evidence.get("formula") for finding in self.findings}
+        return self.ends_checked and not self.errors and "unflagged-ends" not in mistakes
 
 
 def judge(subject: Subject) -> Judgement:
-    """Under the reading of the flags, and the alignment of the rewards, that fits best."""
+    """Judges under the reading of the flags, and the alignment of the rewards, that fits best."""
     first = _under_best_reading(subject, name_formula=False)
     if first.is_clean or not first.conclusive:
         return first
@@ -70,7 +67,7 @@ def judge(subject: Subject) -> Judgement:
         return realigned
     if not first.errors:
         return first
-    if all(finding.code == "rollout.boundary" for finding in first.errors):
+    if all(finding.code == BOUNDARY.code for finding in first.errors):
         return first
     named = _under_best_reading(subject, name_formula=True)
     if named.formula == "none" and shows_arrivals(subject.rollout):
@@ -84,7 +81,7 @@ def judge(subject: Subject) -> Judgement:
 
 
 def _realigned(subject: Subject, is_wrong: bool) -> Judgement | None:
-    """Tries the rewards one step off: by a slip, or as they are stored beside an observation."""
+    """Tries the rewards one step off: by a mistake, or as they are stored beside an observation."""
     stored = subject.rollout
 
     def fitting(rollout: Rollout) -> Judgement | None:
@@ -137,7 +134,7 @@ def _judge(subject: Subject, ends: Ends, name_formula: bool) -> Judgement:
     stated = Parameters(
         USUAL.gamma if gamma is None else gamma, USUAL.gae_lambda if lam is None else lam
     )
-    free = [name for name, given in zip(_BOTH, (gamma, lam), strict=True) if given is None]
+    free = [name for name, given in zip(FACTORS, (gamma, lam), strict=True) if given is None]
     inner = _inner_steps(ends)
     if inner.sum() <= len(free) + 2 * subject.standardised:
         if free or subject.standardised:
@@ -151,10 +148,10 @@ def _judge(subject: Subject, ends: Ends, name_formula: bool) -> Judgement:
     fit = _fit_bounded(subject, GAE, inner, stated, free)
     if fit.share == 1:
         return _with_ends(subject, ends, fit.parameters, [])
-    loose = subject.fit(GAE, inner, stated, _BOTH)
+    loose = subject.fit(GAE, inner, stated, FACTORS)
     rivals = [loose]
     if name_formula:
-        rivals += [subject.fit(formula, inner, stated, _BOTH) for formula in WRONG]
+        rivals += [subject.fit(formula, inner, stated, FACTORS) for formula in WRONG]
         rivals.append(subject.fit(GAE, inner, stated, [*free, "reward_scale"]))
     best = max(rivals, key=lambda rival: rival.share)
     if fit.share >= _MOST and fit.share >= best.share - 0.01 * (best.share < 1):
@@ -173,7 +170,7 @@ def _judge(subject: Subject, ends: Ends, name_formula: bool) -> Judgement:
 
 
 def _inner_steps(ends: Ends) -> Flags:
-    """Steps on which every way to treat an end agrees, if there are enough."""
+    """Flags the steps on which every way to treat an end agrees, if there are enough."""
     inner = ~ends.ended
     inner[-1] = False
     far = inner & ~moved(ends.ended, 1) & ~moved(ends.ended, -1)
@@ -220,15 +217,17 @@ def _other_factors(subject: Subject, found: Parameters) -> Finding:
         return _wrong(subject, "scaled-rewards", words, fix, "warning")
     gamma, lam = subject.rollout.gamma, subject.rollout.gae_lambda
     on_value, on_trace = found.gamma, found.gamma * found.gae_lambda
-    slip = None
+    mistake = None
     if gamma is not None and lam is not None:
-        slip = misplacement(gamma, lam, on_value, on_trace)
+        mistake = misplacement(gamma, lam, on_value, on_trace)
     given = [f"{n} = {v:.4g}" for n, v in (("γ", gamma), ("λ", lam)) if v is not None]
     against = f"not the given {' and '.join(given)}" if given else "but neither may leave 0…1"
     words = f"they follow γ = {found.gamma:.4g} and λ = {found.gae_lambda:.4g}, {against}"
     if not subject.rollout.has_values:
         words = f"each step is discounted by {on_trace:.4g}, {against}"
-    finding = _wrong(subject, "misplaced", f"{slip}: {words}" if slip else words, f"Use {RIGHT}.")
+    finding = _wrong(
+        subject, "misplaced", f"{mistake}: {words}" if mistake else words, f"Use {RIGHT}."
+    )
     finding.evidence.update(gamma=found.gamma, gae_lambda=found.gae_lambda)
     return finding
 
@@ -239,4 +238,82 @@ def _wrong(
     verdict = "are wrong" if severity == "error" else "differ"
     message = f"The {subject.name} {verdict}: {words}."
     evidence = {"formula": formula, "array": subject.name}
-    return Finding("rollout.returns", severity, message, fix, evidence=evidence)
+    return RETURNS.finding(severity, message, fix, evidence=evidence)
+
+
+# Rows that hold what came with their observation, as dm_env's and Dreamer's do
+#
+# Step t is then paid r[t+1] by design. In any other rollout that is a mistake, so the rewards and
+# the flags themselves must tell which it is.
+
+
+def shifted(array: Floats, by: int) -> Floats:
+    """Returns the array `by` steps later, with NaN in the row that this leaves."""
+    result = np.roll(array, by, axis=0)
+    result[0 if by == 1 else -1] = np.nan
+    return result
+
+
+def flags_a_step_earlier(rollout: Rollout) -> Rollout:
+    """Gives each step the flags of the row after it."""
+    readings = tuple(
+        Ends(
+            moved(e.terminated, -1), moved(e.truncated, -1), moved(e.either, -1), False, e.complete
+        )
+        for e in rollout.readings
+        if e.convention != "starts"
+    )
+    return replace(rollout, readings=readings, final_values=shifted(rollout.final_values, -1))
+
+
+def as_arrivals(rollout: Rollout) -> Rollout:
+    """Gives each step the reward and the flags of the row after it."""
+    rollout, rewards = flags_a_step_earlier(rollout), shifted(rollout.rewards, -1)
+    # A final observation may have a row of its own. That is no step, and a start is paid nothing.
+    finals = moved(rollout.readings[0].ended, 1)
+    if not np.nan_to_num(rewards[finals]).any():
+        rewards[finals] = np.nan
+    return replace(rollout, rewards=rewards)
+
+
+def shows_arrivals(rollout: Rollout) -> bool:
+    """Whether the rewards have one row too many, or none is paid at the first observation."""
+    return rollout.has_extra_rewards or _is_unpaid(rollout.rewards, 0)
+
+
+def _is_unpaid(rewards: Floats, rows: int | Flags) -> bool:
+    """Whether these rows are all 0, beyond chance."""
+    unpaid = float((rewards[np.isfinite(rewards)] == 0).mean())
+    return not rewards[rows].any() and unpaid ** rewards[rows].size < 0.05
+
+
+def severity_of_early_rewards(rollout: Rollout, ends: Ends, flags_too: bool) -> Severity:
+    """Says whether paying r[t+1] is the layout (a note), a mistake (an error), or may be either.
+
+    `ends` are those that the sum stops at, and `flags_too` that they are stored a row later.
+    """
+    rewards, ended = rollout.rewards, ends.ended
+    known = np.isfinite(rewards)
+    if shows_arrivals(rollout) or _is_unpaid(rewards, moved(ended, 2)):
+        return "note"
+    # An episode's last reward often stands out, and shows which row it is stored in.
+    own, next_row = (_stands_out(rewards, flags & known) for flags in (ended, moved(ended, 1)))
+    if next_row > max(own, _STANDS_OUT) and rewards[moved(ended, 1)].any():
+        return "note"
+    if own > _STANDS_OUT:
+        return "error"
+    if not ended.any():
+        return "warning"
+    # CleanRL and Stable-Baselines3 keep flags of starts, and one more row of them, beside plain
+    # rewards. Stored with its observation, that row would have a reward too.
+    if ends.from_starts and not ends.last_known:
+        return "warning" if rollout.library_folds_time_limits else "note"
+    return "note" if flags_too else "error"
+
+
+def _stands_out(rewards: Floats, rows: Flags) -> float:
+    if not rows.any():
+        return 0.0
+    distance = abs(rewards[rows].mean() - np.nanmean(rewards))
+    sizes = abs(np.abs(rewards[rows]).mean() - np.nanmean(np.abs(rewards)))
+    return float(max(distance, sizes) * np.sqrt(rows.sum()) / (np.nanstd(rewards) + 1e-12))

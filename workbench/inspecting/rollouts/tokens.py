@@ -7,19 +7,18 @@ from typing import Any
 import numpy as np
 
 from workbench.core.findings import Finding, Where
-from workbench.formats.contents import words_of
+from workbench.formats.names import Vocabulary
 from workbench.inspecting.rollouts.arrays import Ends, Flags, Floats, Rollout, as_array
+from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.judgement import Judgement
 
-# The word before "mask". Of two masks that fit, the earlier wins.
-_KINDS = ("response", "completion", "loss", "action", "token", "eos", "valid", "attention", "")
+_MASKS = Vocabulary("token_masks")
 
 
 def mask_rank(name: str) -> int | None:
-    """Returns None unless the name is that of a mask which is 1 at the steps that count."""
-    *before, last = words_of(name.rpartition("/")[2]) or [""]
-    kind = " ".join(before)
-    return _KINDS.index(kind) if last in ("mask", "masks") and kind in _KINDS else None
+    """Ranks the name of a mask that is 1 at the steps that count. Of two, the lower wins."""
+    match = _MASKS.match_last(name)
+    return None if match is None else match.rank
 
 
 def mask_in(arrays: Mapping[str, Any], shape: tuple[int, ...]) -> Floats | None:
@@ -129,30 +128,31 @@ class Masking:
 
     def _named(self, finding: Finding) -> Finding:
         """Blames the mask for a fault that lies just before masked steps."""
-        if not finding.where.index or finding.code != "rollout.boundary":
+        if not finding.where.index or finding.code != BOUNDARY.code:
             return finding
         at, sequence = finding.where.index
         step, name = int(self._order[at, sequence]), finding.evidence["array"]
         if step + 1 == len(self._mask) or self._mask[step + 1, sequence]:
             return finding
         if self._last[at, sequence]:
-            slip, words = "padding-leaks", "take something from the padding after the last step"
+            mistake, words = "padding-leaks", "take something from the padding after the last step"
             fix = "Set the values and rewards to 0 in the padding before the sum is made."
         elif finding.evidence["formula"] == "false-ends":
-            slip, words = (
+            mistake, words = (
                 "mask-cuts",
                 "are cut at masked steps, so later rewards do not reach earlier steps",
             )
             fix = "Carry the sum across masked steps, and apply the mask only to the result."
         else:
             return finding
-        place = f"{finding.evidence['steps']:,} in all, the first at step {step} of copy {sequence}"
+        count = finding.evidence["steps"]
+        place = f"{count:,} in all, the first at step {step} of environment {sequence}"
         return replace(
             finding,
             message=f"The {name} {words} ({place}).",
             fix=fix,
             where=Where(step=step, index=(step, sequence)),
-            evidence=finding.evidence | {"formula": slip},
+            evidence=finding.evidence | {"formula": mistake},
         )
 
 

@@ -12,12 +12,10 @@ from workbench.core.errors import InputError, SettingError
 from workbench.core.findings import Finding
 from workbench.cuda.target import Target
 from workbench.envs.catch import optimal_actions
-from workbench.formats.datasets.budget import Budget
-from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.dataset import Budget, Dataset, write_npz
 from workbench.formats.datasets.loading import read_dataset
-from workbench.formats.datasets.saving import write_npz
 from workbench.formats.stored import Array
-from workbench.inspecting.datasets.check import check_dataset, describe_dataset
+from workbench.inspecting.datasets import PROBABILITY, check_dataset, describe_dataset
 from workbench.learn.offline.estimators import Episodes
 from workbench.learn.offline.recording import opened, record_dataset
 from workbench.learn.offline.settings import CatchSettings, OfflineSettings
@@ -34,7 +32,7 @@ def require_discrete(dataset: Dataset) -> int:
 
 def blocking_errors(findings: list[Finding]) -> list[Finding]:
     """The errors that rule a dataset out. Wrong probabilities only rule out some estimates."""
-    return [f for f in findings if f.severity == "error" and f.code != "dataset.probability"]
+    return [f for f in findings if f.severity == "error" and f.code != PROBABILITY.code]
 
 
 class TrainingData:

@@ -14,7 +14,7 @@ from workbench.core.errors import InputError, SettingError
 from workbench.core.findings import Finding, by_severity
 from workbench.core.snapshots import Focus
 from workbench.cuda.memory import require_memory
-from workbench.inspecting.datasets import check as dataset_checks
+from workbench.inspecting import datasets as dataset_checks
 from workbench.learn.checks import UNSOLVED
 from workbench.learn.job import TrainingJob
 from workbench.learn.learner import Learner
@@ -50,7 +50,7 @@ class DQN(Learner):
     """Learns Q from a fixed dataset. `update` and `losses` are the algorithm."""
 
     settings: OfflineSettings
-    checked = (*dataset_checks.CODES[2:], *checks.ESTIMATE_CODES, checks.OVERESTIMATE.code)
+    checked = (*dataset_checks.ROW_CODES, *checks.ESTIMATE_CODES, checks.OVERESTIMATE.code)
 
     def __init__(self, settings: OfflineSettings) -> None:
         super().__init__(settings)

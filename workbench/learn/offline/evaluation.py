@@ -19,8 +19,9 @@ from workbench.envs.discrete import DiscreteEnv
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.loading import DatasetLike, load_dataset
 from workbench.formats.stored import Array
-from workbench.inspecting.datasets import check as dataset_checks
-from workbench.inspecting.datasets.check import outcomes_are_fixed
+from workbench.inspecting import datasets as dataset_checks
+from workbench.inspecting.datasets import PROBABILITY, outcomes_are_fixed
+from workbench.inspecting.files import ranked
 from workbench.learn.offline import checks, estimators, intervals
 from workbench.learn.offline.data import (
     DeviceDataset,
@@ -128,6 +129,23 @@ def evaluate_offline(
     return report
 
 
+def add_estimates(
+    report: Report, dataset: Dataset | None, policy: str, gamma: float | None, estimate: bool
+) -> None:
+    """Adds what an inspected dataset says of a policy to its report, for `inspect --policy`."""
+    if dataset is None:
+        why = report.not_checked.get(dataset_checks.ACTION.code, "it lacks the arrays of one")
+        raise InputError(f"--policy needs a dataset, and {report.target} is none: {why}.")
+    stated: dict[str, Any] = {} if gamma is None else {"gamma": gamma}
+    judged = evaluate_offline(policy, dataset, estimate_behaviour=estimate, **stated)
+    doubts = [finding for finding in judged.findings if finding.code.startswith("ope.")]
+    report.findings = ranked([*report.findings, *doubts])
+    report.checked = list(dict.fromkeys([*report.checked, *judged.checked]))
+    report.not_checked |= judged.not_checked
+    report.data |= judged.data
+    report.device, report.reason = judged.device, judged.reason
+
+
 class Behaviour(NamedTuple):
     """What is known of the policy that made the logs."""
 
@@ -147,7 +165,7 @@ def behaviour_of(
         return Behaviour(taken, "estimated", "estimated behaviour" if kind == "network" else None)
     if dataset.probabilities is None or any(f.severity == "error" for f in findings):
         return Behaviour(None, "absent")
-    wrong = any(f.code == "dataset.probability" for f in findings)
+    wrong = any(f.code == PROBABILITY.code for f in findings)
     return Behaviour(dataset.probabilities, "logged", "wrong probabilities" if wrong else None)
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
-from workbench.inspecting.datasets.check import state_numbers, states_repeat
+from workbench.inspecting.datasets import state_numbers, states_repeat
 from workbench.learn.offline.data import DeviceDataset, RowSampler, Transitions
 from workbench.learn.offline.estimators import Episodes, Scores
 

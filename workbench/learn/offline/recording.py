@@ -15,8 +15,7 @@ from workbench.cuda.launch import require_count
 from workbench.cuda.seeds import require_seed
 from workbench.envs.opening import factory_for
 from workbench.envs.registry import ENVIRONMENTS, make_env
-from workbench.formats.datasets.dataset import ROW_BYTES, Budget
-from workbench.formats.datasets.dataset import Dataset
+from workbench.formats.datasets.dataset import ROW_BYTES, Budget, Dataset
 from workbench.formats.masks import allowed_by
 from workbench.formats.stored import Array
 from workbench.inspecting.rollouts.arrays import as_array

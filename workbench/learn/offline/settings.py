@@ -1,6 +1,5 @@
 """Settings of DQN from logs: the Offline view, and three presets of `workbench train`."""
 
-from workbench.formats.limits import MAX_PAGE_DATASET_MB
 import math
 import os
 import re
@@ -11,6 +10,7 @@ from typing import Any, Self
 import param
 
 from workbench.core.errors import SettingError
+from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.learn.settings import RunSettings, TrainingSnapshot
 
 _BUILT_IN = ("", "catch", "cartpole")

@@ -16,9 +16,10 @@ from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.errors import InputError, InputTypeError
 from workbench.core.findings import Finding
 from workbench.formats.stored import in_memory
-from workbench.inspecting.arrays.check import check_array
+from workbench.inspecting.arrays.check import MISREAD_CODES, check_array
+from workbench.inspecting.datasets import ALIASED
 
-CHECKED = (MISMATCH.code, "bytes.dtype", "bytes.order", "bytes.layout")
+CHECKED = (MISMATCH.code, *MISREAD_CODES)
 NAN_FIX = "Clipping passes a NaN on, so mend it at its origin, which `workbench watch` finds."
 _FEWEST_CHECKED = 6  # Fewer values say too little about their bytes.
 _ALIASED_STEPS = 4
@@ -106,7 +107,7 @@ class InputChecker:
         if self._calls[name].bit_count() > 1 or rows.numel() < _FEWEST_CHECKED:
             return
         for finding in check_array(name, in_memory(_on_host(rows))).findings:
-            if finding.code.startswith("bytes."):
+            if finding.code in MISREAD_CODES:
                 if finding.severity == "error":
                     raise FaultError(finding)
                 _warn_once(self._warned, finding)
@@ -132,9 +133,7 @@ class AliasingCheck:
             _warn_once(self._warned, _ALIASED)
 
 
-_ALIASED = Finding(
-    "dataset.aliased",
-    "warning",
+_ALIASED = ALIASED.warning(
     "next_states equals states at every step, though the states change between steps.",
     "Copy the states before stepping: the simulation may overwrite them in place.",
 )

@@ -5,7 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 import param
 
 from workbench.auditing.settings import AuditSettings
+from workbench.core.common_checks import INF, NAN
 from workbench.core.settings import Settings
+from workbench.inspecting.arrays.check import DTYPE, ORDER
+from workbench.inspecting.rollouts.boundaries import BOUNDARY
+from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
@@ -109,7 +113,7 @@ class BytesSettings(ExperimentSettings):
         "nonfinite": "How many of the values that were read are NaN or infinite.",
         "right": "The share of the values that were read as they were written.",
     }
-    codes = ("bytes.dtype", "bytes.order", "value.nan", "value.inf")
+    codes = (DTYPE.code, ORDER.code, NAN.code, INF.code)
     written = _choice(
         "The solver writes", "Its type.", {"float64": "float64", "float32": "float32"}
     )
@@ -149,7 +153,7 @@ class ReturnsSettings(ExperimentSettings):
         "wrong": "The share of the advantages that differ from the right ones.",
         "bias": "The mean of the advantages less that of the right ones.",
     }
-    codes = ("rollout.boundary", "rollout.returns")
+    codes = (BOUNDARY.code, RETURNS.code)
     at_a_fall = _choice(
         "When the pole falls",
         "The episode is terminated.",

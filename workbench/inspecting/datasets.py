@@ -5,22 +5,108 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Where, by_severity
 from workbench.formats.datasets.dataset import Dataset
-from workbench.formats.datasets.order import same_states
+from workbench.formats.datasets.episodes import BROKEN, ORDER, TIME_LIMIT, same_states
 from workbench.formats.stored import BLOCK_BYTES, Array
 
-CODES = (
-    *("value.nan", "value.inf", "dataset.action", "dataset.probability", "dataset.broken"),
-    *("dataset.aliased", "dataset.coverage"),
+ACTION = Check(
+    code="dataset.action",
+    severities=("error",),
+    commands=("inspect", "train"),
+    summary="An action is out of range, or illegal by its mask.",
+    explanation="""
+        Discrete actions are indices from 0. Their number is `action_count`, or the width of the
+        masks or probabilities. An illegal action usually means that the mask is the next state's.
+    """,
+    bad="actions[t], masks[t] = action, next_info['action_mask']",
+    good="actions[t], masks[t] = action, info['action_mask']",
+    unchecked="The actions are continuous.",
 )
+
+PROBABILITY = Check(
+    code="dataset.probability",
+    severities=("error", "warning"),
+    commands=("inspect", "train"),
+    summary="A logged probability is impossible, or does not fit the actions.",
+    explanation="""
+        Weighted estimates divide by it. One outside (0, 1] is an error. It is a warning if an
+        action was taken more often than its probabilities allow, by 5 standard errors, as when they
+        are logged before masking, exploration or an argmax. Training goes on without them.
+    """,
+    bad="probs[t] = policy[action]  # but the action was ε-greedy",
+    good="probs[t] = (1 - epsilon) * policy[action] + epsilon / action_count",
+    unchecked="The actions are continuous, or no probabilities were logged.",
+)
+
+ALIASED = Check(
+    code="dataset.aliased",
+    severities=("error", "warning"),
+    commands=("inspect", "train"),
+    summary="Each next observation equals the one before it.",
+    explanation="""
+        The environment overwrites its observation in place, so both names hold one array and no
+        action seems to have an effect. It is an error in a dataset whose observations do change
+        from row to row. `workbench.SAC` warns of it after four such steps.
+    """,
+    bad="obs, (next_obs, *_) = env.state, env.step(action)",
+    good="obs, (next_obs, *_) = env.state.copy(), env.step(action)",
+    unchecked="Fewer than 20 rows lead to another.",
+)
+
+COVERAGE = Check(
+    code="dataset.coverage",
+    severities=("warning",),
+    commands=("inspect", "train"),
+    summary="An action is never taken.",
+    explanation="""
+        Its value can only be guessed, and Q-learning tends to guess high. An action that every mask
+        forbids does not count. Actions that are numbered from 1 get this too.
+    """,
+    bad='workbench.record_dataset("catch", stay_left)',
+    good='workbench.record_dataset("catch", stay_left, epsilon=0.2)',
+    unchecked="The actions are continuous or invalid, or so few rows may miss one by chance.",
+)
+
+DISCOUNT = Check(
+    code="dataset.discount",
+    severities=("error",),
+    commands=("inspect", "train"),
+    summary="A discount or a time difference is out of range.",
+    explanation="""
+        A row's discount is from 0 to 1, and its time difference is finite and 0 or more. Anything
+        else makes values grow without bound.
+    """,
+    bad="time_diffs = times[:-1] - times[1:]",
+    good="time_diffs = times[1:] - times[:-1]",
+)
+
+DROPPED = Check(
+    code="dataset.dropped",
+    severities=("note",),
+    commands=("inspect", "train"),
+    summary="Some rows form no transition, and were left out.",
+    explanation="""
+        The finding counts them for each reason. Without next observations, the row at a time limit
+        leads nowhere, and its reward is lost with it. A shard's record may hold one observation, or
+        span two episodes.
+    """,
+    bad='np.savez("logs.npz", **steps)  # observations, actions, rewards and flags',
+    good='np.savez("logs.npz", **steps, next_observations=next_observations)',
+)
+
+ROW_CODES = (ACTION.code, PROBABILITY.code, BROKEN.code, ALIASED.code, COVERAGE.code)
+"""The checks that need whole transitions."""
+CODES = (NAN.code, INF.code, *ROW_CODES)
 TRIES = (0, 1, 3, 10, 30, 100)
 """Pairs of a state and an action are counted by how often they were tried: from each of these."""
 _BINS, _LEAST_INNER_ROWS = 21, 20
 
 
 def state_numbers(states: Array) -> Array:
-    """Equal states get equal numbers, counted from 0. They are told apart by a 64-bit hash."""
+    """Numbers the distinct states from 0. They are told apart by a 64-bit hash."""
     flat = np.ascontiguousarray(states).reshape(len(states), -1).view(np.uint8)
     mixers = np.random.default_rng(0).integers(2**64, size=flat.shape[1], dtype=np.uint64)
     blocks = np.array_split(flat, math.ceil(flat.nbytes * 8 / BLOCK_BYTES))
@@ -28,7 +114,7 @@ def state_numbers(states: Array) -> Array:
 
 
 def states_repeat(numbers: Array) -> bool:
-    """Often enough for a table: fewer than 1 visit in 4 is a state's only one."""
+    """Whether they repeat enough for a table: under 1 visit in 4 is a state's only one."""
     return bool((np.bincount(numbers) == 1).sum() < len(numbers) / 4)
 
 
@@ -51,7 +137,7 @@ def describe_dataset(dataset: Dataset) -> dict[str, Any]:
         "truncated": int(dataset.truncated.sum()),
         "ordered": dataset.ordered,
         "dropped": dataset.dropped,
-        "broken": sum(f.evidence["count"] for f in dataset.notes if f.code == "dataset.broken"),
+        "broken": sum(f.evidence["count"] for f in dataset.notes if f.code == BROKEN.code),
         "observation_shape": list(dataset.states.shape[1:]),
         "action_count": count,
         "probabilities": dataset.probabilities is not None,
@@ -93,14 +179,14 @@ def _spread(values: Array) -> dict[str, Any] | None:
 
 
 def check_dataset(dataset: Dataset) -> list[Finding]:
-    """Errors first. Rows are numbered as in the file."""
+    """Returns the findings, errors first. Rows are numbered as in the file."""
     found = [*_nonfinite(dataset), *_aliased(dataset), *_ranges(dataset)]
     notes = list(dataset.notes)
-    if any(finding.code == "dataset.aliased" for finding in found):
-        notes = [note for note in notes if note.code != "dataset.broken"]
+    if any(finding.code == ALIASED.code for finding in found):
+        notes = [note for note in notes if note.code != BROKEN.code]
     elif dataset.ordered:
         notes += _resets_at_time_limits(dataset)
-    elif not any(note.code == "dataset.broken" for note in notes):
+    elif not any(note.code == BROKEN.code for note in notes):
         notes.append(_UNORDERED)
     if dataset.action_count:
         wrong = _actions(dataset, dataset.action_count)
@@ -108,7 +194,7 @@ def check_dataset(dataset: Dataset) -> list[Finding]:
         found += [] if wrong else _unused_actions(dataset, dataset.action_count)
     for reason, count in dataset.dropped.items():
         message = f"Left out {count:,} {'row' if count == 1 else 'rows'} where {reason}."
-        notes.append(Finding("dataset.dropped", "note", message, evidence={"count": count}))
+        notes.append(DROPPED.note(message, evidence={"count": count}))
     return by_severity([*found, *notes])
 
 
@@ -117,40 +203,38 @@ def not_checked(dataset: Dataset, findings: list[Finding]) -> dict[str, str]:
     found, inner = {finding.code for finding in findings}, np.count_nonzero(~dataset.ended[:-1])
     skipped = {}
     if not dataset.ordered:
-        skipped["dataset.broken"] = "the rows are not in order"
-    elif not inner or "dataset.aliased" in found:
-        skipped["dataset.broken"] = "no row leads to another"
+        skipped[BROKEN.code] = "the rows are not in order"
+    elif not inner or ALIASED.code in found:
+        skipped[BROKEN.code] = "no row leads to another"
     if inner < _LEAST_INNER_ROWS:
-        skipped["dataset.aliased"] = "too few rows lead to another"
+        skipped[ALIASED.code] = "too few rows lead to another"
     if not dataset.action_count:
-        codes = ("dataset.action", "dataset.probability", "dataset.coverage")
+        codes = (ACTION.code, PROBABILITY.code, COVERAGE.code)
         return skipped | dict.fromkeys(codes, "the actions are continuous")
     if dataset.probabilities is None:
-        skipped["dataset.probability"] = "there are no action probabilities"
-    if "dataset.action" in found:
-        skipped["dataset.coverage"] = "some actions are invalid"
+        skipped[PROBABILITY.code] = "there are no action probabilities"
+    if ACTION.code in found:
+        skipped[COVERAGE.code] = "some actions are invalid"
     elif _may_miss_an_action(dataset, dataset.action_count):
-        skipped["dataset.coverage"] = "so few rows may miss an action by chance"
+        skipped[COVERAGE.code] = "so few rows may miss an action by chance"
     return {code: why for code, why in skipped.items() if code not in found}
 
 
-_UNORDERED = Finding(
-    "dataset.order",
-    "note",
+_UNORDERED = ORDER.note(
     "Most rows do not lead to the following one, so the episodes cannot be told apart. That does "
     "for training and for per-step estimates, but not for returns.",
     "If it was not shuffled on purpose, look at how the next observation is stored.",
 )
 
 
-def _rows(dataset: Dataset, bad: Array, code: str, what: str, fix: str) -> list[Finding]:
-    """`what` describes the first bad row."""
+def _rows(dataset: Dataset, bad: Array, check: Check, what: str, fix: str) -> list[Finding]:
+    """Returns an error if any row is `bad`. `what` describes the first."""
+    if not bad.any():
+        return []
     count, row = int(bad.sum()), int(dataset.source_rows[bad.argmax()])
     more = f" Likewise in {count - 1:,} more of {len(dataset):,} rows." * (count > 1)
     message = f"In row {row:,}, {what}.{more}"
-    return [Finding(code, "error", message, fix, Where(index=(row,)), {"count": count})] * (
-        count > 0
-    )
+    return [check.error(message, fix, Where(index=(row,)), {"count": count})]
 
 
 def _nonfinite(dataset: Dataset) -> list[Finding]:
@@ -166,8 +250,8 @@ def _nonfinite(dataset: Dataset) -> list[Finding]:
         finding
         for name, values in sums.items()
         for finding in (
-            *_rows(dataset, np.isnan(values), "value.nan", f"{name} is NaN", fix),
-            *_rows(dataset, np.isinf(values), "value.inf", f"{name} is infinite", fix),
+            *_rows(dataset, np.isnan(values), NAN, f"{name} is NaN", fix),
+            *_rows(dataset, np.isinf(values), INF, f"{name} is infinite", fix),
         )
     ]
 
@@ -181,7 +265,7 @@ def _zero_if_finite(values: Array) -> Array:
 
 
 def _aliased(dataset: Dataset) -> list[Finding]:
-    """No step changes the observation, and yet it changes between the steps of an episode."""
+    """Reports observations that no step changes, though they change between steps."""
     inner = np.flatnonzero(~dataset.ended[:-1])[:10_000]
     states, at = dataset.states, dataset.at
     if (
@@ -193,11 +277,14 @@ def _aliased(dataset: Dataset) -> list[Finding]:
         return []
     message = "Each next observation equals its own row's observation, so no action has an effect."
     fix = "Copy an observation before stepping: the environment may overwrite it in place."
-    return [Finding("dataset.aliased", "error", message, fix)]
+    return [ALIASED.error(message, fix)]
 
 
 def _resets_at_time_limits(dataset: Dataset) -> list[Finding]:
-    """Terminal rows show that resets are stored. Without them, it may be one run in pieces."""
+    """Reports time limits whose next observation is from after the reset.
+
+    Terminal rows must show that resets are stored too. Otherwise it may be one run in pieces.
+    """
     states, at, next_at = dataset.states, dataset.at, dataset.next_at
     for flags in (dataset.terminated, dataset.truncated):
         rows = np.flatnonzero(flags[:-1])
@@ -211,7 +298,7 @@ def _resets_at_time_limits(dataset: Dataset) -> list[Finding]:
         "following episode's first. Values there are bootstrapped from the wrong state."
     )
     fix = "Log the observation from before the reset, which a vector environment puts in `info`."
-    return [Finding("dataset.time-limit", "warning", message, fix, Where(index=(row,)))]
+    return [TIME_LIMIT.warning(message, fix, Where(index=(row,)))]
 
 
 def _ranges(dataset: Dataset) -> list[Finding]:
@@ -224,7 +311,7 @@ def _ranges(dataset: Dataset) -> list[Finding]:
             bad = ~((values >= 0) & (values <= most))
             what = f"the {name} is {values[bad.argmax()]:g}"
             fix = "A discount is from 0 to 1, and a time difference is 0 or more."
-            found += _rows(dataset, bad, "dataset.discount", what, fix)
+            found += _rows(dataset, bad, DISCOUNT, what, fix)
     return found
 
 
@@ -232,12 +319,12 @@ def _actions(dataset: Dataset, count: int) -> list[Finding]:
     actions = dataset.actions
     outside = (actions < 0) | (actions >= count)
     what = f"the action is {actions[outside.argmax()]}, but the actions are 0 to {count - 1}"
-    found = _rows(dataset, outside, "dataset.action", what, "Log each action's index, from 0.")
+    found = _rows(dataset, outside, ACTION, what, "Log each action's index, from 0.")
     if dataset.masks is not None:
         illegal = ~outside & ~dataset.masks[np.arange(len(actions)), actions.clip(0, count - 1)]
         what = f"the logged action, {actions[illegal.argmax()]}, is illegal by that row's mask"
         fix = "Log the mask of the state in which the action was taken, true where it is legal."
-        found += _rows(dataset, illegal, "dataset.action", what, fix)
+        found += _rows(dataset, illegal, ACTION, what, fix)
     return found
 
 
@@ -254,7 +341,7 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
             fix = "These look like logarithms. Name them `log_probs`."
         elif ((logged > 1) & (logged < 2.72)).all():
             fix = "If these are probabilities under the name of logarithms, name them `probs`."
-        return _rows(dataset, bad, "dataset.probability", what, fix)
+        return _rows(dataset, bad, PROBABILITY, what, fix)
     if not judge_sums:
         return []
     # Weighted by 1 / probability, an action counts at most once a row, whatever the policy was.
@@ -266,7 +353,7 @@ def _probabilities(dataset: Dataset, judge_sums: bool) -> list[Finding]:
     times = sums[action] / len(logged)
     message = f"Action {action} was taken {times:.3g} times as often as its probabilities allow."
     fix = "Log the behaviour policy's probability, after any masking, exploration or argmax."
-    return [Finding("dataset.probability", "warning", message, fix, evidence={"action": action})]
+    return [PROBABILITY.warning(message, fix, evidence={"action": action})]
 
 
 def _never_taken(dataset: Dataset, count: int) -> Array:
@@ -295,4 +382,4 @@ def _unused_actions(dataset: Dataset, count: int) -> list[Finding]:
         )
     elif unused[0] and not unused[1:].any():
         fix += " If they are numbered from 1, subtract 1."
-    return [Finding("dataset.coverage", "warning", message, fix)]
+    return [COVERAGE.warning(message, fix)]
