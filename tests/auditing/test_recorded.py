@@ -72,7 +72,7 @@ def test_every_format_gives_the_same_report(tmp_path):
         ({"x": np.zeros(3)}, r"expected arrays 'actions' .* it has \['x'\]"),
         ({"actions": np.zeros((9, 2, 5)), "probs": np.ones((5, 2, 3))}, r"actions is \[9, 2, 5\]"),
         ({"actions": np.zeros(9), "probs": np.array([1, np.nan])}, "not finite"),
-        ({"actions": np.array([{}]), "probs": np.ones(2)}, "expected arrays .actions."),
+        ({"actions": np.array([{}]), "probs": np.ones(2)}, "actions must hold numbers"),
         ("", "it is empty"),
         ("a,b", "expected an .npz"),
         ("action,p0,p2\n0,1,0", "none missing"),

@@ -15,8 +15,8 @@ from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import TARGET_PRESETS, SamplerSettings
-from workbench.views.form import CONTROL
-from workbench.views.plots import (
+from workbench.views.common.form import CONTROL
+from workbench.views.common.plots import (
     BLUE,
     GREY,
     ORANGE,
@@ -33,8 +33,8 @@ from workbench.views.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.sampler_choice import DrawingView
-from workbench.views.text import Text
+from workbench.views.common.sampler_choice import DrawingView
+from workbench.views.common.text import Text
 
 _OWN_TABLE = "Your own"
 
@@ -232,15 +232,15 @@ class FrequencyPlots:
 def _bar_columns(bars: Bars) -> dict[str, Any]:
     step = bars.actions_per_bar
     x = np.arange(len(bars.seen)) * step + (step - 1) / 2
-    difference = (bars.seen - bars.target) * bars.counts.any()
-    below, above = bars.low - bars.target, bars.high - bars.target
+    difference = (bars.seen - bars.expected_probs) * bars.counts.any()
+    below, above = bars.low - bars.expected_probs, bars.high - bars.expected_probs
     return {
         "x": x,
         "left": x - 0.36 * step,
         "right": x + 0.36 * step,
         "count": bars.counts.astype(np.float64),
         "seen": bars.seen,
-        "target": bars.target,
+        "target": bars.expected_probs,
         "low": bars.low,
         "high": bars.high,
         "difference": difference,

@@ -388,11 +388,13 @@ class _Collector:
     ) -> None:
         require_at_most(len(shape), MAX_AXES, "an array has {} axes")
         if isinstance(content, list):  # An array of objects.
-            within = at.inside(owner=at.owner or "")
+            found, within = self.values, at.inside(owner=at.owner or "")
             if len(shape) > 1 and _is_numbers(content):
                 self._visit_numbers(content, within, shape)
             else:
                 self.visit(content if shape else content[0], within)
+            if self.values == found:
+                self._skip(at, "an array of objects without numbers")
         elif (values := _numbers(dtype, content)) is None:
             self._skip(at, "a NumPy array of text or records")
         else:

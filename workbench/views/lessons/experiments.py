@@ -17,14 +17,14 @@ from workbench.engine.pool import Engine
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.settings import TrainingSnapshot
 from workbench.lessons.experiments.outcome import Chart, ExperimentSnapshot, Outcome
+from workbench.reporting.html import finding_cards
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
-from workbench.views.curves import CurvePlot
-from workbench.views.estimate_plots import EstimatePlot
-from workbench.views.finding_cards import cards
-from workbench.views.job_view import STATES, JobView
-from workbench.views.plots import (
+from workbench.views.common.curves import CurvePlot
+from workbench.views.common.estimate_plots import EstimatePlot
+from workbench.views.common.job_view import STATES, JobView
+from workbench.views.common.plots import (
     BLUE,
     ORANGE,
     RED,
@@ -36,13 +36,12 @@ from workbench.views.plots import (
     new_plot,
     plot_row,
 )
+from workbench.views.common.rollout_plot import RolloutPlot
+from workbench.views.common.text import Text, Verdict
+from workbench.views.common.validity import Figures, in_place_of_result, is_current
 from workbench.views.randomness import RandomnessView
-from workbench.views.report_pane import headline_of, reason_of
-from workbench.views.rollout_plot import RolloutPlot
 from workbench.views.sampler import SamplerView
-from workbench.views.scenes.base import ON_POLICY_CURVES
-from workbench.views.text import Text, Verdict
-from workbench.views.validity import Figures, in_place_of_result, is_current
+from workbench.views.training.scenes.base import ON_POLICY_CURVES
 
 _CONTROLS_ACROSS = 4
 _AGAIN = "Run again"
@@ -88,7 +87,7 @@ class Auditing(ExperimentView):
         return [self._findings]
 
     def draw(self, snapshot: AuditSnapshot) -> None:
-        self._findings.show_elements(*cards(snapshot.report.findings))
+        self._findings.show_elements(*finding_cards(snapshot.report.summary()))
 
     def progress(self, snapshot: AuditSnapshot) -> str:
         return f"{snapshot.progress:.0%}"
@@ -96,7 +95,8 @@ class Auditing(ExperimentView):
     def verdict(self, snapshot: AuditSnapshot) -> Verdict:
         if snapshot.progress < 1:
             return "open", "Auditing.", snapshot.summary
-        return *headline_of(snapshot.report), reason_of(snapshot.report)
+        summary = snapshot.report.summary()
+        return summary.tone, summary.headline, summary.reason
 
     def measures(self, snapshot: AuditSnapshot) -> dict[str, float]:
         return {"all_draws": snapshot.report.data["draws"]} if snapshot.progress == 1 else {}
@@ -133,7 +133,7 @@ class Training(ExperimentView):
     def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
         report = snapshot.report
         if report.verdict == "fail":
-            return *headline_of(report), report.findings[0].message
+            return "fail", report.summary().headline, report.findings[0].message
         if not report.conclusive:
             return "open", "Learning.", ""
         before, after = report.data["initial_return"], report.data["final_return"]
@@ -175,7 +175,7 @@ class Program(ExperimentView):
         if not (outcome := snapshot.outcome):
             return
         self._listing.show(outcome.listing)
-        self._findings.show_elements(*cards(outcome.report.findings))
+        self._findings.show_elements(*finding_cards(outcome.report.summary()))
         if not self._plots.objects:
             self._build_plots(outcome)
         for plot, chart in zip(self._charts, outcome.charts, strict=True):
@@ -204,8 +204,8 @@ class Program(ExperimentView):
             return "open", "Measuring.", ""
         if not snapshot.report.checked:
             return "open", "Measured.", snapshot.summary
-        detail = f"{reason_of(snapshot.report)} {snapshot.summary}".strip()
-        return *headline_of(snapshot.report), detail
+        summary = snapshot.report.summary()
+        return summary.tone, summary.headline, f"{summary.reason} {snapshot.summary}".strip()
 
     def measures(self, snapshot: ExperimentSnapshot) -> dict[str, float]:
         return snapshot.outcome.measures if snapshot.outcome else {}
