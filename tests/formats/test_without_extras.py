@@ -36,9 +36,9 @@ def test_a_file_that_starts_like_a_tfrecord_is_read(content, options, tmp_path, 
     [
         (len(HEADER).to_bytes(8, "little") + HEADER + DOUBLES, "safetensors"),
         (b"\x89HDF\r\n\x1a\n" + bytes(500), "h5py"),
-        (framed(b"a record"), "tensorboard"),
+        (framed(b"\x09" + bytes(8) + b"\x1a\x0dbrain.Event:2"), "tensorboard"),
     ],
-    ids=["safetensors", "hdf5", "tfrecord"],
+    ids=["safetensors", "hdf5", "events"],
 )
 def test_the_advice_names_the_format_s_own_packages(content, packages, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=re.escape(f"`pip install {packages}`")):

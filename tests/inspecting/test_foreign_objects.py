@@ -13,6 +13,7 @@ import random
 
 import gymnasium
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import distributed
@@ -42,7 +43,7 @@ def in_a_circle():
 
 
 FOREIGN = {
-    "namespace": argparse.Namespace(lr=0.1, best=-np.inf, name="run"),
+    "namespace": argparse.Namespace(lr=0.1, best=-np.inf, target_kl=np.nan, name="run"),
     "path": pathlib.Path("runs/a"),
     "date": datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
     "enum": Phase.TRAIN,
@@ -53,6 +54,8 @@ FOREIGN = {
     "device": torch.device("cpu"),
     "dtype": torch.float16,
     "texts": np.array(["a", "b"]),
+    "records": np.rec.array([(1, 2.0)]),
+    "table": pd.DataFrame({"phase": ["a", "b"], "eval": [np.nan, 1.0]}),
     "generator": np.random.default_rng(0),
     "random": random.Random(0),
     "space": gymnasium.spaces.Box(-np.inf, np.inf, (2, 3), seed=0),

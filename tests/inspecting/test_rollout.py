@@ -241,7 +241,7 @@ def test_a_flattened_rollout_is_put_back_in_shape(order, left_out):
 
     report = flat(gae(data))
     assert complaints(report) == []
-    assert "32 steps of 6 copies" in report.findings[0].message
+    assert "32 steps of 6 environments" in report.findings[0].message
     slips = [f.evidence["formula"] for f in complaints(flat(SLIPS["flags-ignored"][1](data)))]
     assert "flags-ignored" in slips
     assert flat(SLIPS["none"][1](data)).verdict == "fail"
@@ -264,7 +264,7 @@ def test_copies_first_without_last_values():
     for arrays in (turned, longer):
         report = check_rollout(arrays)
         assert [finding.code for finding in report.findings] == ["rollout.formula"]
-        assert "read as [copies, steps]" in report.findings[0].message
+        assert "read as [envs, steps]" in report.findings[0].message
     late = gae(data, last_values=last, rewards=later(data["rewards"]))
     report = check_rollout(turned | {"advantages": late.T})
     assert report.findings[0].evidence["formula"] == "rewards-late"

@@ -122,7 +122,7 @@ def test_a_folder_lists_each_file_that_it_does_not_read(tmp_path):
     (tmp_path / "latest").symlink_to(tmp_path)
     report = workbench.inspect(tmp_path)
     assert (report.verdict, report.findings) == ("pass", [])
-    assert report.data["unread"].keys() == {*others, "agent.pt", "latest"}
+    assert report.data["unread"].keys() == {*others, "agent.pt: args", "latest"}
     assert all(name in str(report) for name in report.data["unread"])
 
     (tmp_path / "cut.pt").write_bytes((tmp_path / "agent.pt").read_bytes()[:200])

@@ -67,7 +67,6 @@ class Contents:
     untyped: dict[str, Stored] = field(default_factory=dict)
     """Bytes that do not say what they hold."""
     series: dict[str, Series] | None = None
-    is_folder: bool = False
     is_log: bool = False
     """Its series are metrics over time, where a NaN may only mean that there is no value yet."""
     notes: list[Finding] = field(default_factory=list)
@@ -76,6 +75,7 @@ class Contents:
     """Each key, column, array or file that was left out, and why."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Single values that are no data to check, but may give a rollout's γ and λ."""
+    is_folder: bool = False
 
     def note(self, code: str, message: str) -> None:
         self.notes.append(Finding(code, "note", message))

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
-from workbench.formats.contents import Source
+from workbench.formats.contents import Contents, Source
 from workbench.formats.limits import require_at_most
 from workbench.formats.readers.registry import read_file
-from workbench.formats.contents import Contents
 from workbench.formats.text import read_text
 
 MAX_ARRAY_BYTES = 1_000_000_000

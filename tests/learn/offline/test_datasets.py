@@ -206,7 +206,11 @@ def make_minari(tmp_path, monkeypatch):
     def make(episodes, observations, actions, data_format="hdf5"):
         buffers = [EpisodeBuffer(id=number, **each) for number, each in enumerate(episodes)]
         minari.create_dataset_from_buffers(
-            "ours-v0", buffers, observation_space=observations, action_space=actions, data_format=data_format
+            "ours-v0",
+            buffers,
+            observation_space=observations,
+            action_space=actions,
+            data_format=data_format,
         )
         return tmp_path / "ours-v0"
 
@@ -270,7 +274,9 @@ def test_a_nan_is_found_in_each_of_minaris_layouts(make_minari, data_format):
     arrays, box = walk(), gymnasium.spaces.Box(-np.inf, np.inf, (3,))
     arrays["rewards"][40] = np.nan
     episodes = as_episodes(workbench.load_dataset(arrays))
-    report = workbench.inspect(make_minari(episodes, box, gymnasium.spaces.Discrete(3), data_format))
+    report = workbench.inspect(
+        make_minari(episodes, box, gymnasium.spaces.Discrete(3), data_format)
+    )
     assert [(f.code, f.where.index) for f in report.findings] == [("value.nan", (40,))]
 
 

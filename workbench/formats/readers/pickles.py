@@ -234,7 +234,7 @@ def _bytes(content: Any) -> Any:
 
 def _numbers(dtype: Any, content: Any) -> Array | None:
     """Returns the values in a NumPy array's bytes, or None if they are text, dates or records."""
-    if _last_name(dtype) != "dtype" or not re.fullmatch(r"[biufc]\d+", dtype.args[0]):
+    if _last_name(dtype) != "dtype" or not re.fullmatch(r"[biufc]\d+", str(dtype.args[0])):
         return None
     return np.frombuffer(_bytes(content), np.dtype(dtype.args[0]).newbyteorder(dtype.state[1]))
 
@@ -359,8 +359,9 @@ class _Collector:
         is_setting = not at.rows and array.size <= _LONGEST_SETTING
         if array.dtype == object:
             self._skip(at, "a whole number of over 64 bits")
-        elif at.owner and is_setting and not np.isnan(array).any():
-            # An object's settings may give a rollout's γ. A scheduler's gamma is another matter.
+        elif at.owner and is_setting:
+            # An object's settings are not judged, since NaN may mean unset. They may give a
+            # rollout's γ, though a scheduler's gamma is another matter.
             if not (is_list or at.owner.startswith("torch.")):
                 self._contents.settings[self._name(at)] = array
         elif array.size:
@@ -395,6 +396,8 @@ class _Collector:
                 self.visit(content if shape else content[0], within)
             if self.values == found:
                 self._skip(at, "an array of objects without numbers")
+            elif any(item is None for item in content):
+                self._skip(at, "an array of objects, of which only the numbers were read")
         elif (values := _numbers(dtype, content)) is None:
             self._skip(at, "a NumPy array of text or records")
         else:
@@ -440,7 +443,8 @@ class _Collector:
 
     def _visit_object(self, node: Pickled, at: _Place) -> None:
         found, within = self.values, at.inside(owner=node.kind or "object")
-        if self._is_new(node, within):
+        # In a table of pandas, NaN is how a missing cell is stored.
+        if self._is_new(node, within) and not node.kind.startswith("pandas."):
             # With __slots__, the state is a pair of dictionaries.
             is_pair = type(node.state) is tuple and len(node.state) == 2
             is_pair = is_pair and isinstance(node.state[1], dict)
