@@ -89,5 +89,7 @@ def test_a_wrong_file_names_the_cause(tmp_path, content, message):
 
 def test_pickled_code_is_refused(tmp_path):
     torch.save({"actions": print}, tmp_path / "draws.pt")
-    with pytest.raises(workbench.WorkbenchError, match=r"actions must hold numbers, but is .*print"):
+    with pytest.raises(
+        workbench.WorkbenchError, match=r"actions must hold numbers, but is .*print"
+    ):
         workbench.audit(tmp_path / "draws.pt")

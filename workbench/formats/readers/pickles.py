@@ -202,9 +202,14 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, element: El
     require_at_most(len(shape), MAX_AXES, "a tensor has {} axes")
     if storage.content is None:
         raise InputError("it is corrupt: a tensor's values are missing.")
-    if element.name == "complex32":  # NumPy has none, so its two parts become a last axis.
-        element, offset = Element(element.name, np.dtype(np.float16)), 2 * offset
-        shape, strides = (*shape, 2), (*(2 * int(stride) for stride in strides), 1)
+    if element.name == "complex32":  # NumPy has none, so its two halves are widened as they come.
+        pairs = _tensor(storage, offset, shape, strides, Element.named("uint32"))
+        half = pairs.element.storage.str[0] + "f2"
+
+        def widened(start: int, stop: int) -> Array:
+            return pairs.read(start, stop).view(half).astype(np.float32).view(np.complex64)
+
+        return replace(pairs, element=Element(element.name, np.dtype(np.complex64)), read=widened)
     if storage.big_endian:
         element = replace(element, storage=element.storage.newbyteorder(">"))
     if not (element.width and all(shape)):
