@@ -75,6 +75,7 @@ class Contents:
     """Each key, column, array or file that was left out, and why."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Single values that are no data to check, but may give a rollout's γ and λ."""
+    is_folder: bool = False
 
     def note(self, code: str, message: str) -> None:
         self.notes.append(Finding(code, "note", message))
@@ -118,11 +119,9 @@ def existing(given: str) -> Path:
     )
 
 
-# Each format's packages are named together, so that one command is enough.
+# The packages whose names differ from their modules'.
 _PACKAGES = {
-    "google_crc32c": "google-crc32c tensorboard",
-    "tensorboard": "google-crc32c tensorboard",
-    "google": "google-crc32c protobuf",
+    "google": "protobuf",
     "PIL": "pillow",
 }
 

@@ -5,6 +5,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, Source
 from workbench.formats.elements import Element
@@ -17,6 +18,8 @@ _MARKERS = tuple(map(struct.Struct, ("<q", ">q", "<i", ">i")))
 
 
 class Extent(NamedTuple):
+    """Where one record's bytes lie in the file."""
+
     start: int
     length: int
     piece: int
@@ -40,7 +43,8 @@ def read_fortran(source: Source) -> Contents | None:
     contents = Contents("Fortran records", data={"records": len(records)})
     contents.data["byte_order"] = "big" if marker.format[0] == ">" else "little"
     if problem:
-        contents.note("file.cut-off", f"The last record is cut off; {len(records):,} are kept.")
+        message = f"The last record is cut off; {len(records):,} are kept."
+        contents.notes.append(CUT_OFF.note(message))
     groups: dict[str, list[Extent]] = {}
     for number, record in enumerate(records):
         many = len(records) > _LISTED_RECORDS
