@@ -10,17 +10,21 @@ from tests.views.harness import TOKEN
 
 expect.set_options(timeout=60_000)
 
-_PLOT_DATA = """name => {
-    const plot = Bokeh.documents[0].get_model_by_name(name)
+# A plot is given by its name or, where two share one, by its id.
+_FIND_PLOT = """
+    const [doc] = Bokeh.documents, plot = doc.get_model_by_id(name) ?? doc.get_model_by_name(name)
+"""
+_PLOT_DATA = """
     const plain = (x) => typeof x == "object" ? Array.from(x, plain) : x
     const columns = (data) => Object.entries(data).map(([key, x]) => [key, plain(x)])
     return plot.renderers.map((r) => Object.fromEntries(columns(r.data_source.data)))
-}"""
-_PLOT_POINT = """([name, x, y]) => {
-    const view = Bokeh.index.find_one(Bokeh.documents[0].get_model_by_name(name))
+"""
+_PLOT_POINT = """
+    const view = Bokeh.index.find_one(plot)
+    view.el.scrollIntoView({block: "nearest"})
     const box = view.canvas_view.el.getBoundingClientRect()
     return [box.left + view.frame.x_scale.compute(x), box.top + view.frame.y_scale.compute(y)]
-}"""
+"""
 
 
 class Tab:
@@ -96,11 +100,26 @@ class Tab:
 
     def data(self, plot):
         """What the browser holds for each of the plot's glyphs."""
-        return self.page.evaluate(_PLOT_DATA, plot)
+        return self._ask(plot, _PLOT_DATA)
+
+    def limits(self, plot, axis):
+        return self._ask(plot, f"return [plot.{axis}_range.start, plot.{axis}_range.end]")
+
+    def wait_for_plot(self, plot):
+        wait_until(lambda: self._ask(plot, "return plot && Bokeh.index.find_one(plot)?.is_idle"))
 
     def wait_for_change(self, plot):
         before = str(self.data(plot))
         wait_until(lambda: str(self.data(plot)) != before)
 
     def click_plot(self, plot, x, y):
-        self.page.mouse.click(*self.page.evaluate(_PLOT_POINT, [plot, x, y]))
+        self.page.mouse.click(*self._ask(plot, _PLOT_POINT, x, y))
+
+    def drag_plot(self, plot, start, end):
+        self.page.mouse.move(*self._ask(plot, _PLOT_POINT, *start))
+        self.page.mouse.down()
+        self.page.mouse.move(*self._ask(plot, _PLOT_POINT, *end), steps=4)
+        self.page.mouse.up()
+
+    def _ask(self, plot, code, x=None, y=None):
+        return self.page.evaluate(f"([name, x, y]) => {{{_FIND_PLOT}{code}}}", [plot, x, y])

@@ -147,3 +147,9 @@ def test_a_setting_with_no_control_yet_keeps_its_value_and_its_error_is_named():
     assert view.applied == []
     view.form.widgets["envs"].value = "3"
     assert (view.applied[-1].seed, view.applied[-1].envs) == (5, 3)
+
+
+def test_a_field_for_a_repeatable_flag_says_how_to_give_several():
+    widgets = View(SamplerSettings()).form.widgets
+    assert "spaces between" in widgets["define"].description
+    assert "spaces between" not in widgets["block"].description

@@ -33,8 +33,8 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     assert tab.data("Heat map")[1] == {"x": [12], "y": [702]}
     tab.type("Slice", "700, :, 10:20")
     tab.sees("1 NaN · 0 infinite")
-    assert tab.data("Heat map")[1] == {"x": [2], "y": [3]}
-    assert sum(tab.data(HISTOGRAM)[0]["count"]) == 49
+    assert tab.data("Heat map")[1] == {"x": [12], "y": [3]}
+    assert sum(tab.data(HISTOGRAM)[0]["top"]) == 49
     tab.type("Slice", "1000")
     tab.sees("outside an axis of length 1,000")
     tab.type("Slice", "700")
@@ -50,7 +50,7 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     tab.page.get_by_label("As it should be read").click()
     tab.sees(r"memory\[:\] as float32")
     # The plots were out of sight between the two files, and must not keep the first one's limits.
-    highest = max(tab.data(HISTOGRAM)[0]["count"])
+    highest = max(tab.data(HISTOGRAM)[0]["top"])
     wait_until(lambda: tab.page.evaluate(Y_END, HISTOGRAM) < 1.2 * highest)
 
     data = collect()

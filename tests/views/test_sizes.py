@@ -126,5 +126,5 @@ def test_a_comparison_has_a_limit_and_keeps_the_hosts_script_from_guests(runs, g
     view.choose([seeds, [writer.folder.name, "../elsewhere"]])
     text, plots = once_it_says(view, "Findings that came")
     assert view.chosen == [seeds[:MAX_SIDE], [writer.folder.name]]
-    assert list(plots[0].renderers[0].data_source.data["highest"]) == [9, 19, 29]
+    assert list(plots[0].renderers[1].data_source.data["highest"]) == [9, 19, 29]
     assert ("SECRET" in f"{text}{view.record()}", "<img" in text) == (not guest, False)

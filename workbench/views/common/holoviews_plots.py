@@ -12,7 +12,7 @@ import holoviews as hv
 import numpy as np
 import panel as pn
 from bokeh.document import Document
-from bokeh.models import CustomJSHover, HoverTool
+from bokeh.models import BoxZoomTool, CustomJSHover, HoverTool
 from bokeh.palettes import Cividis256
 from holoviews.plotting.bokeh import BokehRenderer
 
@@ -52,7 +52,12 @@ class Grid:
         layout = layout.cols(columns).opts(sizing_mode="stretch_width", title="", toolbar="right")
         # `hv.extension` would change Panel's settings for all tabs, and `hv.render` the theme.
         self._plot = BokehRenderer.instance(theme=None).get_plot(layout, doc=Document())
-        self._plot.state.toolbar.logo = None
+        # The merged toolbar would show panning as chosen, while dragging zooms.
+        toolbar = self._plot.state.toolbar
+        zoom = next(
+            t for t in toolbar.tools if isinstance(getattr(t, "tools", [t])[0], BoxZoomTool)
+        )
+        toolbar.update(logo=None, active_drag=zoom)
         self._pane = pn.pane.Bokeh(self._plot.state, sizing_mode="stretch_width", margin=(2, 6))
         self.send = pipe.send
 
@@ -74,7 +79,7 @@ def _options(height: int, finish: Callable[[Any], None], explain: str) -> dict[s
 
 
 def _tools(zoom: str, *hover: Any) -> dict[str, Any]:
-    """Dragging zooms. The wheel is off until it is chosen, so that it still scrolls the page."""
+    """Returns the tools. Dragging zooms; the wheel scrolls the page until its tool is chosen."""
     tools = [f"{zoom}box_zoom", f"{zoom}pan", f"{zoom}wheel_zoom", "reset"]
     return {"default_tools": tools, "active_tools": tools[:1], "tools": list(hover)}
 
@@ -102,6 +107,7 @@ def _heat_map(data: SlicePicture) -> Any:
         clim=(low, high if high > low else low + max(abs(low), 1)),
         clipping_colors={"NaN": RED, "min": PINK, "max": PINK},
         colorbar=True,
+        clabel="",
         colorbar_opts={"width": 10, "padding": 4, "background_fill_alpha": 0},
         **_tools("", HoverTool(tooltips=tips, formatters=index)),
     )

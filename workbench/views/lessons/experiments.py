@@ -80,7 +80,6 @@ class Streams(RandomnessView, ExperimentView):
     """The Randomness view, as an experiment."""
 
 
-
 class Auditing(ExperimentView):
     """A full audit of a sampler, as an experiment."""
 

@@ -125,7 +125,7 @@ class TrainingView(JobView):
 
     def verdict_now(self, status: Status) -> Verdict:
         """Returns the shown run's verdict. Changed files outdate only this tab's own run."""
-        if status.snapshot and not status.problem and self._shows_a_choice:
+        if (status.snapshot or self._comparing) and not status.problem and self._shows_a_choice:
             return self.verdict(status.snapshot)
         return super().verdict_now(status)
 
