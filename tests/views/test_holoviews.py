@@ -1,26 +1,20 @@
 """The plots that HoloViews draws on request, in a real browser: linked zoom, and sliders."""
 
-import os
-
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from tests.runs.made_up import make_run
 from tests.support import wait_until
+from workbench.runs.folder import METRICS
 
 pytestmark = pytest.mark.browser
 
 HEAT_MAP, HISTOGRAM = "Heat map", "Histogram of the finite values"
 COMPARED = """() => {
-    const grid = [...Bokeh.documents[0].all_models].find((model) => model.type == "GridPlot")
+    const grid = [...Bokeh.documents[0].all_models].find((model) => model.type == "GridBox")
     return grid?.children.map(([plot]) => plot.id)
 }"""
-
-
-def shot(tab, name):
-    tab.page.wait_for_timeout(1500)
-    tab.page.screenshot(path=f"/tmp/page-work/{name}.png")
 
 
 def test_a_slider_moves_through_a_further_axis_and_keeps_the_zoom(visit, server, tmp_path):
@@ -31,7 +25,6 @@ def test_a_slider_moves_through_a_further_axis_and_keeps_the_zoom(visit, server,
     tab.type("Path of a file", str(tmp_path / "obs.npy"))
     tab.sees(r"\[:, 3, :\] as float64 · 1 NaN · 1 infinite")
     tab.wait_for_plot(HEAT_MAP)
-    shot(tab, "slice")
     assert tab.limits(HEAT_MAP, "x") == [-0.5, 29.5]
     tab.drag_plot(HEAT_MAP, (5, 5), (20, 25))
     wait_until(lambda: tab.limits(HEAT_MAP, "x") == pytest.approx([5, 20], abs=0.5))
@@ -40,7 +33,6 @@ def test_a_slider_moves_through_a_further_axis_and_keeps_the_zoom(visit, server,
     tab.sees(r"\[:, 2, :\] as float64 · 0 NaN · 0 infinite")
     assert tab.control("Slice").locator("input").input_value() == ":, 2, :"
     image, nans, _ = tab.data(HEAT_MAP)
-    shot(tab, "slice2")
     assert np.sort(np.ravel(image["image"])) == pytest.approx(np.sort(obs[:, 2], axis=None))
     assert nans["x"] == []
     assert tab.limits(HEAT_MAP, "x") == pytest.approx([5, 20], abs=0.5)
@@ -49,7 +41,6 @@ def test_a_slider_moves_through_a_further_axis_and_keeps_the_zoom(visit, server,
     tab.type("Slice", "7, 3, 10:20")
     tab.sees("1 NaN · 0 infinite")
     expect(tab.page.get_by_role("slider")).to_have_count(2)
-    shot(tab, "slice3")
 
 
 def test_zooming_one_curve_of_a_comparison_zooms_the_steps_of_all(visit, server):
@@ -59,19 +50,17 @@ def test_zooming_one_curve_of_a_comparison_zooms_the_steps_of_all(visit, server)
     tab = visit(server.url + link, status=None)
     tab.sees("Findings: 0 came")
     first, other = wait_until(lambda: tab.page.evaluate(COMPARED))
-    shot(tab, "compare")
     tab.wait_for_plot(other)
+    # Each plot has a height of its own, and the steps follow the runs as they grow.
+    assert tab.limits(first, "y") == pytest.approx([0, 29], abs=2)
+    assert tab.limits(other, "y") == pytest.approx([0.5, 0.5], abs=2)
+    for name in after:
+        with (server.runs / name / METRICS).open("a") as metrics:
+            metrics.write('{"step": 10, "return": 50}\n')
+    wait_until(lambda: tab.limits(other, "x")[1] >= 10)
     heights = tab.limits(other, "y")
-    tab.drag_plot(first, (0.5, 15), (1.5, 16))
-    wait_until(lambda: tab.limits(other, "x") == pytest.approx([0.5, 1.5], abs=0.05))
+    tab.drag_plot(first, (2, 15), (6, 16))
+    wait_until(lambda: tab.limits(other, "x") == pytest.approx([2, 6], abs=0.2))
     assert tab.limits(other, "y") == heights != tab.limits(first, "y")
-    shot(tab, "compare2")
-
-
-def test_first(visit, server):
-    tab = visit(server.url)
-    wait_until(lambda: tab.count() > 100)
-    shot(tab, "first")
-    tab = visit(server.url + "?sampler=gaussian")
-    wait_until(lambda: tab.count() > 100)
-    shot(tab, "gauss")
+    tab.page.get_by_title("Reset").click()
+    wait_until(lambda: tab.limits(other, "x")[1] >= 10)

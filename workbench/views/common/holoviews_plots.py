@@ -12,7 +12,7 @@ import holoviews as hv
 import numpy as np
 import panel as pn
 from bokeh.document import Document
-from bokeh.models import BoxZoomTool, CustomJSHover, HoverTool
+from bokeh.models import BoxZoomTool, CustomJSHover, DataRange1d, GridBox, HoverTool, Row
 from bokeh.palettes import Cividis256
 from holoviews.plotting.bokeh import BokehRenderer
 
@@ -32,6 +32,7 @@ from workbench.views.common.plots import (
 
 Bands = Mapping[str, tuple[Band | None, Band | None]]
 
+_STRETCH: dict[str, Any] = {"sizing_mode": "stretch_width"}
 _SIDES = {"before": (ORANGE, "dashed"), "after": (BLUE, "solid")}
 _LEGEND = {
     "legend_position": "top",
@@ -49,16 +50,20 @@ class Grid:
     def __init__(self, panels: Sequence[Callable[[Any], Any]], data: Any, columns: int) -> None:
         pipe = hv.streams.Pipe(data=data)
         layout = hv.Layout([hv.DynamicMap(panel, streams=[pipe]) for panel in panels])
-        layout = layout.cols(columns).opts(sizing_mode="stretch_width", title="", toolbar="right")
+        layout = layout.cols(columns).opts(title="", toolbar="right", **_STRETCH)
         # `hv.extension` would change Panel's settings for all tabs, and `hv.render` the theme.
-        self._plot = BokehRenderer.instance(theme=None).get_plot(layout, doc=Document())
+        self._plot = BokehRenderer.instance(theme=None, webgl=False).get_plot(
+            layout, doc=Document()
+        )
+        plots, toolbar = self._plot.state.children, self._plot.state.toolbar
         # The merged toolbar would show panning as chosen, while dragging zooms.
-        toolbar = self._plot.state.toolbar
         zoom = next(
             t for t in toolbar.tools if isinstance(getattr(t, "tools", [t])[0], BoxZoomTool)
         )
         toolbar.update(logo=None, active_drag=zoom)
-        self._pane = pn.pane.Bokeh(self._plot.state, sizing_mode="stretch_width", margin=(2, 6))
+        # Not HoloViews' own `GridPlot`: BokehJS never lays one out in a view that has other plots.
+        grid = Row(GridBox(children=plots, **_STRETCH), toolbar, **_STRETCH)
+        self._pane = pn.pane.Bokeh(grid, margin=(2, 6), **_STRETCH)
         self.send = pipe.send
 
     def __panel__(self) -> pn.viewable.Viewable:
@@ -189,6 +194,10 @@ def _compared(curve: Curve, number: int, data: Bands) -> Any:
             layers.append(hv.Scatter(*points, label=label).opts(size=6, **look))
 
     def finish(figure: Any) -> None:
+        # These ranges follow growing runs until the viewer zooms. HoloViews links them by `tags`.
+        for axis in ("x_range", "y_range"):
+            if not isinstance(fixed := getattr(figure, axis), DataRange1d):
+                setattr(figure, axis, DataRange1d(tags=fixed.tags, syncable=False))
         counts = [f"{band.nonfinite:,} {side}" for side, band in sides.items() if band.nonfinite]
         entitle(figure, curve, f"NaN or ∞: {', '.join(counts)}" if counts else "")
         figure.name = curve.title

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import panel as pn
 from bokeh.embed.util import OutputDocumentFor
-from bokeh.models import GridPlot, Plot
+from bokeh.models import GridBox, Plot, Row
 from bokeh.resources import Resources
 from bokeh.themes import Theme
 from panel.layout.base import ListLike
@@ -123,8 +123,8 @@ class HtmlReport:
             return Element(unescape(thing.text)) if thing.text else None
         if isinstance(thing, pn.pane.Bokeh):
             return self._copied(thing.object)
-        if isinstance(thing, Plot | GridPlot) and thing not in self._roots:
-            plots = [thing] if isinstance(thing, Plot) else [cell[0] for cell in thing.children]
+        if isinstance(thing, Plot | Row) and thing not in self._roots:
+            plots = _plots_of(thing)
             if any(map(_has_data, plots)):
                 self.plots += plots
                 self._roots.append(thing)
@@ -162,6 +162,15 @@ def command_of(record: Record) -> str:
         return settings_from(record.settings).command_line()
     except ODD_DATA:  # They are another version's settings. They are still listed.
         return ""
+
+
+def _plots_of(root: Any) -> list[Any]:
+    """Returns a single plot, or the plots of a row that holds a grid and its toolbar."""
+    if isinstance(root, Plot):
+        return [root]
+    return [
+        cell[0] for grid in root.children if isinstance(grid, GridBox) for cell in grid.children
+    ]
 
 
 def _is_side_bar(layout: Any) -> bool:
