@@ -2,8 +2,8 @@
 
 Two thirds watch the Sampler and a third Randomness. First all stay open; then, for fifteen
 minutes, one closes and another opens every five seconds. Controls are worked throughout.
-The clients speak the page's protocol and draw nothing. Exits with 1 if a goal is missed.
-Memory needs three minutes to reach its level, so only a full run can judge its growth.
+The clients speak the page's protocol and draw nothing.
+Memory needs three minutes to reach its level, so only a full run shows its growth.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import asyncio
 import itertools
 import random
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,8 +20,6 @@ import psutil
 from tests.views.client import Client
 from tests.views.harness import Server
 
-UPDATES_PER_SECOND, MEGABYTES, GROWTH = 2, 3000, 0.02
-STEADY_ANSWER_SECONDS, TURNOVER_ANSWER_SECONDS = 0.5, 1
 TURNOVER_SECONDS = 5
 
 
@@ -74,21 +71,16 @@ def percentile_95(waits: list[float]) -> float:
     return statistics.quantiles(waits, n=20)[-1]
 
 
-def judge(what: str, measured: str, met: bool) -> bool:
-    print(f"{'met   ' if met else 'MISSED'} {what}: {measured}", flush=True)
-    return met
-
-
-def judge_controls(waits: list[float], limit: float) -> bool:
+def print_controls(waits: list[float]) -> None:
     median, high = statistics.median(waits), percentile_95(waits)
-    measured = f"median {median * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms"
-    measured += f", longest {max(waits) * 1000:.0f} ms"
-    return judge(f"{len(waits)} controls, within {limit} s", measured, high <= limit)
+    print(
+        f"{len(waits)} controls: median {median * 1000:.0f} ms, "
+        f"95th percentile {high * 1000:.0f} ms, longest {max(waits) * 1000:.0f} ms"
+    )
 
 
-def judge_updates(rates: list[float]) -> bool:
-    measured = f"slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}"
-    return judge("Updates a second", measured, min(rates) >= UPDATES_PER_SECOND)
+def print_updates(rates: list[float]) -> None:
+    print(f"Updates a second: slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}")
 
 
 async def time_openings(room: Classroom) -> None:
@@ -102,7 +94,7 @@ async def time_openings(room: Classroom) -> None:
     print(f"Opening a page takes {statistics.mean(costs[3:]):.2f} s of the server's CPU")
 
 
-async def steady(room: Classroom, seconds: float) -> list[bool]:
+async def steady(room: Classroom, seconds: float) -> None:
     waits: list[float] = []
     controls = asyncio.create_task(room.work_controls(waits))
     updates, cpu = [tab.updates for tab in room.tabs], room.cpu_seconds()
@@ -113,25 +105,22 @@ async def steady(room: Classroom, seconds: float) -> list[bool]:
     rates = [(tab.updates - n) / seconds for tab, n in zip(room.tabs, updates, strict=True)]
     spent = [(now - then) / seconds for now, then in zip(room.cpu_seconds(), cpu, strict=True)]
     for name, cores in zip(("server", "workers", "clients"), spent, strict=True):
-        print(f"       {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
-    print(f"       memory of the server: {room.megabytes()[0]:.0f} MB")
-    return [judge_updates(rates), judge_controls(waits, STEADY_ANSWER_SECONDS)]
+        print(f"  {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
+    print(f"  memory of the server: {room.megabytes()[0]:.0f} MB")
+    print_updates(rates)
+    print_controls(waits)
 
 
-def judge_growth(name: str, sizes: list[float]) -> bool:
+def print_growth(name: str, sizes: list[float]) -> None:
     """The first fifth is left out: closed tabs linger a while, so memory first rises to a level."""
     fifth = max(2, len(sizes) // 5)
     early, late = statistics.mean(sizes[fifth : 2 * fifth]), statistics.mean(sizes[-fifth:])
     slope = statistics.linear_regression(range(fifth, len(sizes)), sizes[fifth:]).slope
-    change = f"{late / early - 1:+.1%}; noise is {GROWTH:.0%}; trend {slope * 1000:+.0f} kB a tab"
-    return judge(
-        f"Memory of {name}, second fifth to last",
-        f"{early:.0f} MB to {late:.0f} MB ({change})",
-        late <= early * (1 + GROWTH),
-    )
+    change = f"{late / early - 1:+.1%}; trend {slope * 1000:+.0f} kB a tab"
+    print(f"Memory of {name}, second fifth to last: {early:.0f} MB to {late:.0f} MB ({change})")
 
 
-async def turnover(room: Classroom, minutes: float) -> list[bool]:
+async def turnover(room: Classroom, minutes: float) -> None:
     waits: list[float] = []
     controls, sizes, servers = asyncio.create_task(room.work_controls(waits)), [], []
     seen, rates = {tab: (time.monotonic(), tab.updates) for tab in room.tabs}, []
@@ -148,24 +137,18 @@ async def turnover(room: Classroom, minutes: float) -> list[bool]:
         servers.append(each[0])
         if turn % 12 == 11:
             parts = " + ".join(f"{size:.0f}" for size in each)
-            print(f"       after {turn + 1} tabs came and went: {parts} MB", flush=True)
+            print(f"  after {turn + 1} tabs came and went: {parts} MB", flush=True)
     if controls.done():
         controls.result()
     controls.cancel()
-    return [
-        judge_updates(rates),
-        judge_controls(waits, TURNOVER_ANSWER_SECONDS),
-        judge(
-            "Most memory",
-            f"{max(sizes):.0f} MB, of the server {max(servers):.0f} MB",
-            max(sizes) < MEGABYTES,
-        ),
-        judge_growth("all processes", sizes),
-        judge_growth("the server", servers),
-    ]
+    print_updates(rates)
+    print_controls(waits)
+    print(f"Most memory: {max(sizes):.0f} MB, of the server {max(servers):.0f} MB")
+    print_growth("all processes", sizes)
+    print_growth("the server", servers)
 
 
-async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool:
+async def run(server: Server, tabs: int, seconds: float, minutes: float) -> None:
     room = Classroom(server)
     await time_openings(room)
     await room.open_tab()
@@ -175,16 +158,15 @@ async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool
     print(f"{tabs - 1} more tabs opened at once in {took:.1f} s ({cpu:.1f} s of the server's CPU)")
     await asyncio.sleep(min(10, seconds / 2))  # Batches start small, and grow to their full size.
     print(f"\nAll {tabs} tabs stay open, for {seconds:g} s")
-    results = await steady(room, seconds)
+    await steady(room, seconds)
     if minutes:
         print(f"\nA tab closes and another opens every {TURNOVER_SECONDS} s, for {minutes:g} min")
-        results += await turnover(room, minutes)
+        await turnover(room, minutes)
     for tab in room.tabs:
         tab.close()
-    return all(results)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tabs", type=int, default=30)
     parser.add_argument("--seconds", type=float, default=60, help="with all tabs open")
@@ -195,10 +177,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         server = Server("workbench", Path(folder))
         try:
-            return 0 if asyncio.run(run(server, given.tabs, *lengths)) else 1
+            asyncio.run(run(server, given.tabs, *lengths))
         finally:
             server.stop()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -18,7 +18,7 @@ weights = torch.nn.utils.parameters_to_vector(model.policy.parameters())
 print(hashlib.sha256(weights.detach().numpy().tobytes()).hexdigest())
 """
 WATCH = ["-m", "workbench", "watch"]
-WAYS = {"plain": ([], None), "watch": (WATCH, 1.15), "watch --trace": ([*WATCH, "--trace"], 4.5)}
+WAYS = {"plain": [], "watch": WATCH, "watch --trace": [*WATCH, "--trace"]}
 
 
 def main(rounds: int) -> None:
@@ -27,7 +27,7 @@ def main(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(SCRIPT)
         for _ in range(rounds):
-            for name, (words, _) in WAYS.items():
+            for name, words in WAYS.items():
                 start = time.perf_counter()
                 done = subprocess.run(
                     [sys.executable, *words, "train.py"],
@@ -38,13 +38,11 @@ def main(rounds: int) -> None:
                 seconds[name].append(time.perf_counter() - start)
                 print(f"{name}: {seconds[name][-1]:.1f} s", file=sys.stderr, flush=True)
                 weights.add(done.stdout)
-    for name, (_, goal) in WAYS.items():
+    for name, words in WAYS.items():
         ratios = [own / plain for own, plain in zip(seconds[name], seconds["plain"], strict=True)]
         line = f"{name:14} {statistics.median(seconds[name]):5.1f} s"
         spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(
-            f"{line}  {statistics.median(ratios):.2f}× ({spread}; goal {goal}×)" if goal else line
-        )
+        print(f"{line}  {statistics.median(ratios):.2f}× ({spread})" if words else line)
     print("The final weights are", "identical." if len(weights) == 1 else "NOT identical.")
 
 

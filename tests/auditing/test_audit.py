@@ -13,8 +13,8 @@ from workbench.samplers.catalogue import BROKEN, CONTINUOUS
 ENOUGH = 2_000_000
 
 
-def audit(target, draws=ENOUGH, **options):
-    return workbench.audit(target, draws=draws, device="cpu", **options)
+def audit(subject, draws=ENOUGH, **options):
+    return workbench.audit(subject, draws=draws, device="cpu", **options)
 
 
 def errors(report):
@@ -29,7 +29,7 @@ def test_each_gallery_fault_is_named_first(name):
 
 
 @pytest.mark.parametrize(
-    ("target", "options"),
+    ("subject", "options"),
     [
         *((name, {}) for name in ("workbench", "plain", *CONTINUOUS)),
         ("softsign", {"low": 0.9, "high": 1.1}),
@@ -46,8 +46,8 @@ def test_each_gallery_fault_is_named_first(name):
         (lambda mean, log_std: zoo.clipped(mean, log_std)[0], {"kind": "gaussian", "low": -1}),
     ],
 )
-def test_healthy_samplers_pass_and_say_what_could_have_been_missed(target, options):
-    report = audit(target, **options)
+def test_healthy_samplers_pass_and_say_what_could_have_been_missed(subject, options):
+    report = audit(subject, **options)
     report.raise_for_errors()
     assert report.verdict == "pass"
     assert report.findings[-1].code == "audit.power"

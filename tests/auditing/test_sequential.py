@@ -45,9 +45,9 @@ def test_sums_stay_within_their_limit():
 
 
 def test_the_drawn_band_is_the_tested_one():
-    target, draws, alpha = np.array([0.5, 0.01, 0.9]), 10_000, 0.001
-    for edge in frequency_band(target, draws, alpha):
-        surprise = count_surprise(edge * draws, draws, target)
+    expected_probs, draws, alpha = np.array([0.5, 0.01, 0.9]), 10_000, 0.001
+    for edge in frequency_band(expected_probs, draws, alpha):
+        surprise = count_surprise(edge * draws, draws, expected_probs)
         np.testing.assert_allclose(surprise, count_limit(draws, alpha), rtol=1e-6)
     assert np.array(frequency_band([0, 1], draws, alpha)).tolist() == [[0, 1], [0, 1]]
 

@@ -43,6 +43,6 @@ def test_a_missing_file_exits_2_and_lists_what_is_there(cli, tmp_path):
 
 
 def test_the_python_api_quotes_a_syntax_error(tmp_path):
-    target, options = written(tmp_path, "flat", "state[id] = local;", "state[id] = = local;")
+    subject, options = written(tmp_path, "flat", "state[id] = local;", "state[id] = = local;")
     with pytest.raises(workbench.WorkbenchError, match=r"flat.cu:24: error: .*\n +state\[id\] = ="):
-        workbench.audit(target, **options)
+        workbench.audit(subject, **options)

@@ -27,9 +27,9 @@ __global__ void coin(const float* probs, int* actions, int threads, int k, int s
 
 
 def test_a_gpu_draws_what_the_emulator_draws(tmp_path):
-    target, options = written(tmp_path, "flat")
+    subject, options = written(tmp_path, "flat")
     probs = {"probs": np.full((3, 100, 4), 0.25)}
-    on_gpu, on_cpu = (sampler_for(own=target, device=name, **options) for name in ("cuda", "cpu"))
+    on_gpu, on_cpu = (sampler_for(own=subject, device=name, **options) for name in ("cuda", "cpu"))
     np.testing.assert_array_equal(on_gpu.draw(probs, 20).actions, on_cpu.draw(probs, 20).actions)
     on_gpu.close()
 
@@ -38,15 +38,15 @@ def test_a_gpu_draws_what_the_emulator_draws(tmp_path):
 def test_healthy_kernels_pass(tmp_path, double, file):
     if double and file != "flat":
         pytest.skip("needs more of CUDA than the double has")
-    target, options = written(tmp_path, file)
-    report = audit_here(own=target, device="cuda", draws=2_000_000, **options)
+    subject, options = written(tmp_path, file)
+    report = audit_here(own=subject, device="cuda", draws=2_000_000, **options)
     assert (report.verdict, report.device) == ("pass", "cuda"), report
     assert "emulating" not in report.data["hardware"]
 
 
 def test_a_fault_is_found_by_the_emulator_before_it_can_break_the_gpu(tmp_path):
-    target, options = written(tmp_path, *FAULTS["no bounds test"][:3])
-    finding = audit_here(own=target, device="cuda", **options).findings[0]
+    subject, options = written(tmp_path, *FAULTS["no bounds test"][:3])
+    finding = audit_here(own=subject, device="cuda", **options).findings[0]
     assert (finding.code, finding.evidence["thread"]) == ("kernel.out-of-bounds", 128)
 
 

@@ -14,6 +14,8 @@ from workbench.samplers.settings import KERNEL_OPTIONS, DrawSettings, subject_se
 
 
 class AuditSettings(DrawSettings):
+    """Which sampler to audit, for how long, and at what chance of a false alarm."""
+
     job = "workbench.auditing.job:audit_job"
     reports_a_crash = True
 

@@ -19,8 +19,9 @@ from workbench.cli.options import OUTPUTS
 from workbench.core.credentials import mask_arguments, masked
 from workbench.core.errors import WorkbenchError, briefly
 from workbench.core.files import strict_json
-from workbench.core.findings import EXIT_STATUS, Finding, Report
+from workbench.core.findings import EXIT_STATUS, Report
 from workbench.core.settings import Settings
+from workbench.doctor.checks import NO_GPU
 from workbench.reporting.text import lines
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
@@ -76,9 +77,7 @@ class Output:
     def finish(self, report: Report, why_not_gpu: str = "") -> int:
         """Prints the summary, writes the files, and returns the exit status."""
         if why_not_gpu:
-            report.findings.append(
-                Finding("device.no-gpu", "note", f"Using the CPU. {briefly(why_not_gpu)}")
-            )
+            report.findings.append(NO_GPU.note(f"Using the CPU. {briefly(why_not_gpu)}"))
         summary = report.summary()
         for line in lines(summary):
             self.say(Text.assemble((line.label, _COLOURS.get(line.severity, "")), line.text))

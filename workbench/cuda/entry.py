@@ -1,4 +1,4 @@
-"""Generates the code around a kernel: what runs it over a tile, and each target's entry point."""
+"""Generates the code around a kernel: its loop over a tile, and each backend's entry point."""
 
 from workbench.cuda.signature import C_TYPES, Array, Draws, Kernel, Parameter, Rows, Scalar
 

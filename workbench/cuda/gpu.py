@@ -206,7 +206,7 @@ class GpuTarget(Target):
 
     # Two calls, because context managers would cost more than the launch itself.
     def _begin_launch(self) -> Any:
-        """PyCUDA cannot launch on a stream of torch's, so ours is spliced into it with events."""
+        """Orders our stream within torch's by events, since PyCUDA cannot launch on torch's."""
         stream = self._stream if _stream_handle(self._index) else None
         if stream is not None:
             self._stream_in_torch.wait_stream(torch_cuda.current_stream(self._index))

@@ -47,7 +47,7 @@ def nvrtc_version() -> str:
 
 
 def build_cubin(kernel: Kernel, architecture: str) -> Path:
-    """Machine code for one architecture, such as "sm_90". Drivers refuse PTX newer than they."""
+    """Builds machine code for an architecture such as "sm_90". Older drivers refuse PTX."""
     source = gpu_source(kernel)
     toolchain = f"nvrtc {nvrtc_version()} {FLAGS} {architecture}"
     return cached_build(
@@ -73,7 +73,7 @@ def compile_kernel(kernel: Kernel, architecture: str, *more_flags: str) -> Compi
 
 
 def compile_source(source: str, flags: Sequence[str], kernels: Sequence[str] = ()) -> Compiled:
-    """`kernels` are C++ expressions, such as `&sample<4>`."""
+    """Compiles a source with NVRTC. `kernels` are C++ expressions, such as `&sample<4>`."""
     nvrtc = _library()
     _, program = nvrtc.nvrtcCreateProgram(
         source.encode(errors="backslashreplace"), b"kernel.cu", 0, [], []

@@ -95,7 +95,7 @@ class Sampler(Independent):
         argmax: bool = False,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Floats [..., K] to int32 actions [...].
+        """Draws int32 actions [...] from rows of floats [..., K].
 
         Give `probs`, which need not sum to 1, or `logits`. `mask` is true where an action is
         allowed, and broadcasts. `temperature` divides the log-probabilities. `argmax` takes the

@@ -88,7 +88,7 @@ class GaussianSampler(Independent):
     def sample(
         self, mean: torch.Tensor, log_std: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Float32 actions [..., D], and their log-densities [...] summed over the D components.
+        """Returns float32 actions [..., D], and their log-densities [...] summed over D.
 
         `log_std` broadcasts. The density includes the squash and the scaling to [low, high]; with
         Ornstein–Uhlenbeck noise it is given the previous noise. No gradient flows through either.

@@ -1,4 +1,4 @@
-"""Settings of the Sampler and Randomness views."""
+"""Settings that choose a sampler, and those of the Sampler and Randomness views."""
 
 import os
 import re
@@ -216,6 +216,8 @@ def subject_setting(subject: str) -> dict[str, str]:
 
 
 class SamplerSettings(DrawSettings):
+    """Settings of the Sampler view: a sampler, and the probabilities that it is to follow."""
+
     job = "workbench.auditing.live:SamplerJob"
     plain_text = ("table",)
 
@@ -236,6 +238,8 @@ class SamplerSettings(DrawSettings):
 
 
 class RandomnessSettings(DrawSettings):
+    """Settings of the Randomness view: a sampler, and the size of its uniform draws."""
+
     job = "workbench.auditing.live:RandomnessJob"
     envs = param.Integer(8, bounds=(1, 10**9), label="Environments", doc="Each has its own agents.")
     agents = param.Integer(8, bounds=(1, 10**9), label="Agents", doc="One thread each.")

@@ -51,9 +51,9 @@ UNSOLVED = Check(
         Our PPO and Stable-Baselines3's are timed until their last 100 CartPole episodes average
         475. If either runs out of steps on any seed, the race gives no timing.
     """,
-    language="text",
-    bad="Stable-Baselines3 did not reach 475 on seed 3.",
-    good="The race is run on another seed: workbench bench --seed 4",
+    language="sh",
+    bad="workbench bench --seed 3  # if a learner fails on this seed",
+    good="workbench bench --seed 4",
     unchecked="Stable-Baselines3 is not installed.",
 )
 

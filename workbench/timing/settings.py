@@ -22,6 +22,8 @@ CARTPOLE_CONTENDERS = (OURS, GYMNASIUM)
 
 
 class TimingSettings(Settings):
+    """What the Timing view times, on how many threads, and in how many rounds."""
+
     job = "workbench.timing.job:TimingJob"
     threads = param.Integer(
         None, bounds=(1, usable_cores()), label="CPU threads", doc="For both sides. Empty: all."

@@ -11,8 +11,8 @@ LIMITED = {"own_generator", "fixed_width", "staged", "block_scan"}
 
 @pytest.mark.parametrize("file", HEALTHY)
 def test_a_healthy_kernel_passes(tmp_path, file):
-    target, options = written(tmp_path, file)
-    report = audit_here(own=target, draws=1 if file in SLOW else 2_000_000, **options)
+    subject, options = written(tmp_path, file)
+    report = audit_here(own=subject, draws=1 if file in SLOW else 2_000_000, **options)
     codes = {finding.code for finding in report.findings}
     assert report.verdict == ("inconclusive" if file in SLOW else "pass"), report
     assert codes <= {"audit.power", "kernel.guess", "kernel.limit", "sampler.bad-input"}
@@ -25,8 +25,8 @@ def test_a_healthy_kernel_passes(tmp_path, file):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_gets_its_code_and_its_line(tmp_path, name):
     fault = FAULTS[name]
-    target, options = written(tmp_path, fault.file, fault.right, fault.wrong)
-    report = audit_here(own=target, draws=1, **options)
+    subject, options = written(tmp_path, fault.file, fault.right, fault.wrong)
+    report = audit_here(own=subject, draws=1, **options)
     finding = report.findings[0]
     assert errors(report) == [fault.code], report
     assert not set(report.checked) & set(report.not_checked)
@@ -63,8 +63,8 @@ def test_a_tie_at_an_inner_boundary_is_found():
 
 
 def test_an_overflow_is_a_limit_only_in_a_shape_that_the_audit_chose(tmp_path):
-    target, options = written(tmp_path, "own_generator")
-    assert errors(audit_here(own=target, shape="8,8,9", **options)) == ["kernel.out-of-bounds"]
+    subject, options = written(tmp_path, "own_generator")
+    assert errors(audit_here(own=subject, shape="8,8,9", **options)) == ["kernel.out-of-bounds"]
 
 
 def test_actions_of_one_byte_limit_the_audit_and_are_no_fault():

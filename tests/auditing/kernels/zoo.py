@@ -250,7 +250,7 @@ FAULTS = {
 
 
 def written(folder: Path, file: str, right: str = "", wrong: str = "") -> tuple[str, dict]:
-    """The target and the options for a copy of the file, with an edit."""
+    """The subject and the options for a copy of the file, with an edit."""
     text, (kernel, options) = (SOURCES / f"{file}.cu").read_text(), HEALTHY[file]
     assert not right or text.count(right) == 1
     path = folder / f"{file}.cu"

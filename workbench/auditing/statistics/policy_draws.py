@@ -2,7 +2,7 @@
 
 Each statistic is a sum of bounded terms whose mean, given all earlier draws, is 0 for a correct
 sampler. Bennett's exponential of such a sum is a supermartingale, so Ville's inequality lets it be
-watched for a whole run. docs/audit.md has the details.
+watched for a whole run. "Inside a training run" in docs/audit.md has the details.
 """
 
 import math

@@ -2,7 +2,7 @@
 
 Each comes from a mixture of likelihood ratios, which under a correct sampler is a martingale.
 By Ville's inequality the chance that it ever reaches 1/alpha is at most alpha.
-docs/audit.md derives them.
+"Why a verdict can be trusted" in docs/audit.md derives them.
 """
 
 import math
@@ -17,7 +17,7 @@ ALPHA = 0.001
 """The chance that a healthy sampler ever gets an error finding in one run."""
 
 ROUNDING = 2.0**-22
-"""Probabilities this close to the target are float32 rounding, not bias."""
+"""Probabilities this close to the expected ones are float32 rounding, not bias."""
 
 CONCLUSIVE_BIAS = 0.01
 """With too few draws to catch this, a verdict is inconclusive."""

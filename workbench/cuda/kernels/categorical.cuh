@@ -1,7 +1,7 @@
 // Choosing one action from a row of probabilities or logits.
 //
 // Each weight is rounded to a whole number, so sums are exact and their order is free: every
-// target and any parallel scheme gives the same action. The random word picks a point in
+// backend and any parallel scheme gives the same action. The random word picks a point in
 // [0, total), and an action owns as many points as its weight. Weight 0 owns none, so no word,
 // 0 and 2^32 - 1 included, selects an action of probability 0.
 //

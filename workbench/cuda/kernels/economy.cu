@@ -1,4 +1,5 @@
-// A real-business-cycle economy of consumers, firms and a government. docs/economy.md has the model.
+// A real-business-cycle economy of consumers, firms and a government.
+// docs/built-in.md has the model.
 // A consumer's actions are FIRMS orders, then hours, then an employer. `taxes` holds the income
 // tax and the corporate tax; `dials` holds work aversion's scale and both no-Ponzi multipliers.
 // What `reset` leaves alone describes the last step, and outlives the episode for the logs.

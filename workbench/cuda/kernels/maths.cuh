@@ -1,4 +1,4 @@
-// Our own elementary functions. Library ones differ between targets in the last bit, and stop
+// Our own elementary functions. Library ones differ between backends in the last bit, and stop
 // the CPU's loops from vectorising. These use only +, -, * and /, which both round alike.
 #pragma once
 

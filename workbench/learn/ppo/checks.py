@@ -21,12 +21,23 @@ from workbench.envs.roles import Role, head_sizes
 from workbench.learn.ppo.networks import Heads, RoleModel
 from workbench.learn.ppo.settings import PPOSettings
 from workbench.learn.ranks import Ranks
+from workbench.samplers.checks import (
+    BIAS,
+    CORRELATED,
+    DUPLICATE,
+    FROZEN,
+    IMPOSSIBLE_ACTION,
+    LOG_PROB,
+    OUT_OF_RANGE,
+    SERIAL,
+    SHIFTED,
+    TAIL,
+)
 
 CODES = (
     "env.mask",
-    *("sampler.impossible-action", "sampler.out-of-range", "sampler.log-prob"),
-    *("sampler.bias", "sampler.tail"),
-    *("stream.duplicate", "stream.correlated", "stream.shifted", "stream.frozen", "stream.serial"),
+    *(check.code for check in (IMPOSSIBLE_ACTION, OUT_OF_RANGE, LOG_PROB, BIAS, TAIL)),
+    *(check.code for check in (DUPLICATE, CORRELATED, SHIFTED, FROZEN, SERIAL)),
 )
 _MOST_PROBABILITIES = 2**19  # counted in a rollout; with more, the environments take turns
 _NORMAL_BINS = 16
@@ -202,7 +213,7 @@ class DrawAudit:
         fix = (
             "Draw from the probabilities given, and return the natural logarithm of the drawn one."
         )
-        return [Finding("sampler.log-prob", "error", message, fix, Where(index=at[1:]))]
+        return [LOG_PROB.error(message, fix, Where(index=at[1:]))]
 
     def add(self, measured: list[Measurement]) -> float:
         """Takes every rank's measurements. Returns the evidence so far; 1 is the alarm."""
@@ -215,7 +226,7 @@ class DrawAudit:
                 self._found.setdefault(finding.code, finding)
         judgements = [Judgement(sums, self._audits) for sums in self._sums]
         number = int(np.argmax([judgement.alarm for judgement in judgements]))
-        explained = self._found.keys() - {"sampler.log-prob"}  # A bias may be behind that one.
+        explained = self._found.keys() - {LOG_PROB.code}  # A bias may be behind that one.
         if not explained and (fault := judgements[number].finding(self._subject(number))):
             self._found[fault.code] = fault
         return judgements[number].alarm
@@ -257,9 +268,7 @@ class DrawAudit:
     def _impossible(self, impossible: torch.Tensor, drawn: torch.Tensor, first: int) -> Finding:
         at = tuple(impossible.nonzero()[0].tolist())
         head = f" of head {first + at[3]}" * (self._heads.count > 1)
-        return Finding(
-            "sampler.impossible-action",
-            "error",
+        return IMPOSSIBLE_ACTION.error(
             f"The sampler drew action {int(drawn[at])}{head} for {self._agent(at)}, although it "
             f"was masked. That happened {int(impossible.sum()):,} times in one rollout.",
             "An action with probability 0 must never be drawn: skip those in the search.",
@@ -291,9 +300,7 @@ def _sums(probs: torch.Tensor, drawn: torch.Tensor) -> DrawSums:
 
 def out_of_range(drawn: torch.Tensor, outside: torch.Tensor, size: int) -> Finding:
     env, thread = outside.nonzero()[0].tolist()
-    return Finding(
-        "sampler.out-of-range",
-        "error",
+    return OUT_OF_RANGE.error(
         f"The sampler drew action {int(drawn[env, thread])} for thread {thread} of environment "
         f"{env}; the actions are 0 to {size - 1}.",
         "Stop the search at the last action whose probability is above 0.",

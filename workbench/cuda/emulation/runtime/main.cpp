@@ -34,7 +34,7 @@ namespace wb {
 enum Request { DESCRIBE, ALLOCATE, UPLOAD, DOWNLOAD, LAUNCH };
 constexpr int UNWRITTEN = 0xA5, TICK_MS = 50;
 
-u64 patience_ms;
+u64 timeout_ms;
 volatile bool launching;
 
 u64 next() {
@@ -47,7 +47,7 @@ u64 next() {
 void on_tick(int) {
     static u64 seen, waited;
     waited = launching && seen == blocks_done ? waited + TICK_MS : 0, seen = blocks_done;
-    if (waited && waited >= patience_ms && running != &scheduler && !ending) fail("hang", "");
+    if (waited && waited >= timeout_ms && running != &scheduler && !ending) fail("hang", "");
 }
 
 void on_crash(int number, siginfo_t* info, void*) {
@@ -84,7 +84,7 @@ struct Buffer {
 void launch() {
     struct {
         u64 entry, grid[3], block[3], shared_is_given, shared, working_threads;
-        u64 patience_ms, careful_rounds, rounds, words;
+        u64 timeout_ms, careful_rounds, rounds, words;
     } plan;
     transfer(false, &plan, sizeof plan);
     static Buffer asked, answer;
@@ -96,7 +96,7 @@ void launch() {
     grid_shape = {unsigned(plan.grid[0]), unsigned(plan.grid[1]), unsigned(plan.grid[2])};
     block_shape = {unsigned(plan.block[0]), unsigned(plan.block[1]), unsigned(plan.block[2])};
     dynamic_shared_is_given = plan.shared_is_given, dynamic_shared_bytes = plan.shared;
-    working_threads = plan.working_threads, patience_ms = plan.patience_ms;
+    working_threads = plan.working_threads, timeout_ms = plan.timeout_ms;
     share_out();
 
     size round_bytes = 0;

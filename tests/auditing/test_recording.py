@@ -18,7 +18,7 @@ def first_code(tmp_path, **arrays):
     return workbench.audit(tmp_path / "draws.npz").findings[0].code
 
 
-def test_a_fixed_target(tmp_path):
+def test_fixed_probabilities(tmp_path):
     probs = np.tile(ROWS, (16, 4, 1))
     good = record(probs)
     assert first_code(tmp_path, actions=good, probs=probs) == "audit.power"
@@ -36,7 +36,7 @@ def test_a_fixed_target(tmp_path):
     assert [first_code(tmp_path, actions=x, probs=probs) for x in cases.values()] == list(cases)
 
 
-def test_a_changing_target(tmp_path):
+def test_changing_probabilities(tmp_path):
     logits = np.random.default_rng(1).normal(size=(2000, 8, 8, 5))
     probs, warm = (torch.tensor(logits / t).softmax(-1).numpy() for t in (1, 1.2))
     actions = record(probs, 2000)
