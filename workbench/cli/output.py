@@ -54,7 +54,7 @@ class Output:
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[float, str], None]]:
-        """Gives a function to call with the share that is done, and a few words."""
+        """Shows a progress bar, and yields a function that takes the share done and a label."""
         text = TextColumn("{task.description}", markup=False)
         columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
         # Redrawn by hand: a background thread would disturb the timings.
