@@ -73,6 +73,14 @@ def inspect(path, **options):
     csv_bytes(contents_in_full(report.data))
 
 
+def config(path):
+    """Gives the file the suffix of the format that it started as."""
+    content = path.read_bytes()
+    suffix = ".json" if b"{" in content else ".toml" if b"=" in content else ".yaml"
+    path.with_suffix(suffix).write_bytes(content)
+    settings_from(read_config(path.with_suffix(suffix)))
+
+
 def untyped(path):
     options = ({}, {"dtype": "float32"}, {"dtype": "f16", "shape": "-1,3", "order": "F big"})
     inspect(path, **options[zlib.crc32(path.read_bytes()) % 3])
@@ -206,7 +214,7 @@ PARSERS = {
     "fortran-raw": Parser(lambda: seeds.fortran() + seeds.raw(), untyped),
     "draws": Parser(seeds.draws, read_recording),
     "table": Parser(seeds.table, lambda path: read_probability_table(_text(path))),
-    "config": Parser(seeds.config, lambda path: settings_from(read_config(path))),
+    "config": Parser(seeds.config, config),
     "lessons": Parser(seeds.lessons, lessons),
     "runs": Parser(seeds.runs, runs),
     "set": Parser(

@@ -192,7 +192,7 @@ def main(words):
     for name, write in (LIMITS | LARGE).items():
         if not words or any(word in name for word in words):
             with tempfile.TemporaryDirectory(prefix="fuzz-") as place:
-                write(path := Path(place, "file"))
+                write(path := Path(place, "file.toml" if name == "config" else "file"))
                 reader = multiprocessing.get_context("fork").Process(target=read, args=(name, path))
                 reader.start()
                 reader.join()

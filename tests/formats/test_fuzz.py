@@ -106,7 +106,7 @@ def npy(header):
             ("metadata", json.dumps({"action_space": space}).encode(), "action_space")
             for space in ("{", "[]", '{"n": -1}', '{"n": "x"}', '{"start": 1e999}')
         ),
-        ("draws", b"action,p0\n" + b"1" * 200_000, "line 2 cannot be read"),
+        ("draws", b"action,p0\n" + b"1" * 200_000, "line 2 lacks a number"),
         ("table", b"a b\n" + b"\n" * 30_000 + b"1 x", "'x' is not a number"),
         ("runs", json.dumps(DAMAGED_RUN).encode(), "is damaged"),
         ("config", b'{"": "cartpole"}', "no such setting"),

@@ -15,22 +15,24 @@ from workbench.formats.text import read_text
 
 MAX_CONFIG_BYTES = 100_000
 
+# YAML allows these, but PyYAML does not.
+_TABS_AROUND_A_VALUE = re.compile(r"(?m)^[-\w \t]*+(?::[ \t]*+)?|(?<![ \t])[ \t]++(?=#|$)")
+
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The format is recognised from the content. The suffix only chooses whose error is shown."""
+    """Reads the settings in a file, in the format that its suffix names."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"{path} needs a suffix that names its format: {', '.join(_FORMATS)}.")
+    name, parse = _FORMATS[path.suffix.lower()]
     text = read_text(path, MAX_CONFIG_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty.")
-    text, problems = re.sub(r"(?m)^```.*", "", text), {}  # A Markdown fence, pasted with it.
-    for name, parse in _PARSERS.items():
-        try:
-            pairs = parse(text)
-        except (ValueError, yaml.YAMLError, RecursionError) as error:
-            problems[name] = " ".join(str(error).split())[:300]
-        else:
-            return _by_name(path, pairs)
-    name = {".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}.get(path.suffix.lower(), "TOML")
-    raise InputError(f"{path} is not valid {name}: {problems[name]}")
+    try:
+        pairs = parse(re.sub(r"(?m)^```.*", "", text))  # A Markdown fence, pasted with it.
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).split())[:300]
+        raise InputError(f"{path} is not valid {name}: {problem}") from error
+    return _by_name(path, pairs)
 
 
 Pairs = Iterable[tuple[Any, Any]]
@@ -44,8 +46,9 @@ def _json(text: str) -> Pairs:
 
 
 def _yaml(text: str) -> Pairs:
+    text = _TABS_AROUND_A_VALUE.sub(lambda found: found[0].expandtabs(1), text)
     # Scalars stay text for the settings to convert: YAML itself reads 010 as 8, and 1e-3 as text.
-    node = yaml.compose(text.expandtabs(), yaml.BaseLoader)
+    node = yaml.compose(text, yaml.BaseLoader)
     if not isinstance(node, yaml.MappingNode):
         raise ValueError("expected lines of the form `setting: value`")
     return [
@@ -60,10 +63,11 @@ def _scalar(node: yaml.Node) -> str:
     return str(node.value)
 
 
-_PARSERS: dict[str, Callable[[str], Pairs]] = {
-    "TOML": lambda text: tomllib.loads(text).items(),
-    "JSON": _json,
-    "YAML": _yaml,
+_FORMATS: dict[str, tuple[str, Callable[[str], Pairs]]] = {
+    ".toml": ("TOML", lambda text: tomllib.loads(text).items()),
+    ".json": ("JSON", _json),
+    ".yaml": ("YAML", _yaml),
+    ".yml": ("YAML", _yaml),
 }
 
 

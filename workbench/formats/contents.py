@@ -75,6 +75,8 @@ class Contents:
     """Each key, column, array or file that was left out, and why."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Single values that are no data to check, but may give a rollout's γ and λ."""
+    read_as: list[str] = field(default_factory=list)
+    """Phrases that say how a table was read, such as "decimal commas"."""
 
     def note(self, code: str, message: str) -> None:
         self.notes.append(Finding(code, "note", message))

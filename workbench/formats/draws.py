@@ -1,11 +1,8 @@
-"""Recorded draws with their target, from a file of tensors or a CSV."""
+"""Recorded draws with their target, from a file of tensors or a table."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +11,12 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
-from workbench.formats.contents import Source
+from workbench.formats.contents import Source, words_of
 from workbench.formats.limits import require_at_most
 from workbench.formats.readers.registry import read_file
 from workbench.formats.stored import Stored
+from workbench.formats.tables.layout import find_layout
+from workbench.formats.tables.reader import RawTable, read_table
 from workbench.formats.text import read_text
 
 MAX_ARRAY_BYTES = 1_000_000_000
@@ -29,28 +28,34 @@ _LOG_PROBS = ("log_probs", "log_prob", "logprobs", "logprob", "logp", "actions_l
 _ENVS = ("env", "environment", "env_id", "thread")
 _AGENTS = ("agent", "agent_id")
 _STEPS = ("step", "t", "time", "draw", "round")
+_EXPECTED = "expected an .npz or .pt file, or a table with the columns action, p0, p1, …"
 
 
 @dataclass(frozen=True)
 class Recording:
+    """Draws that were made elsewhere, with the probabilities that they should follow."""
+
     actions: NDArray[Any]
     """[steps, envs, agents], as recorded: possibly out of range, or not whole."""
     probs: NDArray[np.float64]
     """[1 or steps, envs, agents, K], with rows that sum to 1."""
     log_probs: NDArray[Any] | None
+    read_as: str = ""
+    """How its table was read, if it came from one."""
 
 
 @np.errstate(all="ignore")
 def read_recording(path: Path) -> Recording:
-    """The format is recognised from the content."""
+    """Reads a file whose format is recognised from its content."""
     with blaming(str(path)), ExitStack() as resources:
-        tensors = read_file(Source(path, resources), "tensors")
-        arrays = _from_tensors(tensors.arrays) if tensors else _from_csv(path)
-        return _recording(arrays)
+        if tensors := read_file(Source(path, resources), "tensors"):
+            return _recording(_from_tensors(tensors.arrays))
+        table = _csv_table(path)
+        return replace(_recording(_from_table(table)), read_as=", ".join(table.read_as))
 
 
 def _from_tensors(stored: dict[str, Stored]) -> dict[str, Any]:
-    """The others are None: they are only listed, if the right ones are missing."""
+    """Loads the arrays that an audit needs. The others are None, for an error to list."""
     known = (*_ACTIONS, *_PROBS, *_LOG_PROBS, "logits", "mask")
     wanted = {name: array for name, array in stored.items() if name.lower() in known}
     for name, array in wanted.items():
@@ -63,54 +68,46 @@ def _from_tensors(stored: dict[str, Stored]) -> dict[str, Any]:
     return dict.fromkeys(map(str.lower, stored)) | native
 
 
-def _from_csv(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_CSV_BYTES)
-    header = re.search(r"(?im)^(?:.*[,;\t|])?[ \"]*actions?[ \"]*(?:[,;\t|].*)?$", text[:100_000])
-    if not header:
-        raise InputError(
-            "expected an .npz or .pt file, or a CSV with the columns action, p0, p1, …"
-        )
-    delimiter = max(",;\t|", key=header.group().count)
-    reader = _rows(text, header.start(), delimiter)
-    names = [name.strip().lower() for name in next(reader)[1]]
-    numbered = {
-        int(m[1]): n for n in names if (m := re.fullmatch(r"(?:p|probs?)[_ \[]?(\d{1,9})\]?", n))
-    }
+def _csv_table(path: Path) -> RawTable:
+    layout = find_layout(read_text(path, MAX_CSV_BYTES))
+    if layout is None or not set(_ACTIONS) & set(_column_names(layout.header)):
+        raise InputError(_EXPECTED)
+    return read_table(layout)
+
+
+def _column_names(header: list[str] | None) -> list[str]:
+    """Spells `Agent ID` as agent_id, and `p[0]` as p_0."""
+    return ["_".join(words_of(name)) for name in header or ()]
+
+
+def _from_table(table: RawTable) -> dict[str, Any]:
+    """Takes a table with one draw to a row."""
+    names, numbers = _column_names(table.header), table.numbers
+    if not set(_ACTIONS) & set(names):
+        raise InputError(_EXPECTED)
+    found = (re.fullmatch(r"(?:p|probs?)_(\d{1,9})", name) for name in names)
+    numbered = {int(match[1]): match[0] for match in found if match}
     if not numbered or max(numbered) - min(numbered) + 1 != len(numbered):
         raise InputError(
-            f"expected columns p0, p1, … with none missing; it has {', '.join(names)}."
+            "expected columns p0, p1, … with none missing; "
+            f"it has {', '.join(table.header or ())}."
         )
-    known = (*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values())
-    used = {name: names.index(name) for name in names if name in known}
-    rows = []
-    for line, cells in reader:
-        # A comment or a Markdown fence, but not a spreadsheet's #N/A.
-        if not any(cell.strip() for cell in cells) or re.match(r"```|#(?![A-Z/]{3})", cells[0]):
-            continue
-        try:
-            rows.append([float(cells[at].replace(",", ".")) for at in used.values()])
-        except (ValueError, IndexError):
-            raise InputError(f"line {line} lacks a number in one of: {', '.join(used)}.") from None
-    if not rows:
+    known = {*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values()}
+    used = {name: at for at, name in reversed(list(enumerate(names))) if name in known}
+    rows = table.frame.notna().to_numpy().any(1)
+    if not rows.any():
         raise InputError("it has no draws.")
-    columns = dict(zip(used, np.array(rows).T, strict=True))
+    if len(lacking := np.argwhere((rows & ~numbers.present[list(used.values())]).T)):
+        row, column = lacking[0]
+        heading = (table.header or names)[list(used.values())[column]]
+        raise InputError(f"{table.place(row)} lacks a number under {heading}.")
+    columns = {name: numbers.values[at, rows] for name, at in used.items()}
     columns["probs"] = np.stack([columns[numbered[n]] for n in sorted(numbered)], -1)
     return _by_thread(columns)
 
 
-def _rows(text: str, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """From `start` on, each with the number of its line."""
-    before = text.count("\n", 0, start)
-    reader = csv.reader(io.StringIO(text[start:]), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield before + reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"line {before + reader.line_num} cannot be read: {error}.") from None
-
-
 def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
-    """From one row per draw to [steps, envs, agents]."""
+    """Turns one row for each draw into [steps, envs, agents]."""
     nothing = np.zeros(len(columns["probs"]))
     envs, agents, steps = (
         np.unique(_first(columns, names, nothing), return_inverse=True)[1]

@@ -16,12 +16,12 @@ _FLOAT32_MAX = 3.4028234e38
 
 
 def as_text_cell(text: str) -> str:
-    """What a spreadsheet would run as a formula gets a ' in front."""
+    """Puts a ' in front of text that a spreadsheet would run as a formula."""
     return re.sub(r"^(?=\s*[-=+@])", "'", printable(text))
 
 
 def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
-    """With a byte order mark, without which Excel misreads UTF-8."""
+    """Returns a CSV file with a byte order mark, without which Excel misreads UTF-8."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, float) and not math.isfinite(value):
@@ -34,7 +34,7 @@ def csv_bytes(rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def event_bytes(points: Iterable[tuple[str, float, float]], wall_time: float) -> bytes:
-    """A TensorBoard event file of names, steps and values. It holds values as float32."""
+    """Returns a TensorBoard event file of names, steps and values, the last as float32."""
     new_event = optional_library("tensorboard.compat.proto.event_pb2", "event files").Event
     records = [new_event(wall_time=wall_time, file_version="brain.Event:2").SerializeToString()]
     for step, same in itertools.groupby(points, lambda point: point[1]):

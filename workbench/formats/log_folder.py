@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.common_checks import SKIPPED
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
-from workbench.formats.readers.columns import has_loss
+from workbench.formats.tables.headings import has_loss
 from workbench.formats.readers.registry import read_file
 
 _EVENTS = "TensorBoard events"
@@ -50,7 +50,7 @@ def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
 
 
 class LogFolder:
-    """`root` may also be one file."""
+    """The logs in a folder or in one file, each read again only when it has changed."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -98,7 +98,9 @@ class LogFolder:
             for path, log in readable.items()
             for key, why in log.unread.items()
         }
-        return Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
+        contents = Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
+        contents.read_as = [*dict.fromkeys(how for log in readable.values() for how in log.read_as)]
+        return contents
 
     def _name(self, path: Path) -> str:
         return path.name if path == self._root else path.relative_to(self._root).as_posix()
@@ -116,7 +118,7 @@ class LogFolder:
         except InputError as error:
             if not expected or (isinstance(error.__cause__, ForeignError) and path != self._root):
                 return None
-            note = Finding("file.skipped", "warning", str(error), evidence={"file": name})
+            note = SKIPPED.warning(str(error), evidence={"file": name})
             return replace(self.files.get(path, Contents("damaged")), notes=[note])
         if log is None or log.series is None:
             return None
@@ -157,7 +159,7 @@ class LogFolder:
 
 
 def _is_settings(path: Path, log: Contents) -> bool:
-    """Settings or a status look like one row of a log if a key is named as a count of steps."""
+    """Whether a file of one row holds settings, among which may be a count of steps."""
     return (
         log.format.startswith("JSON")
         and not is_named_like_a_log(path.name)
@@ -174,7 +176,7 @@ def _reach(series: Series) -> tuple[int, int]:
 
 
 def _same(first: Series, second: Series) -> bool:
-    """Loggers write one series in several formats, and flush them at different times."""
+    """Whether two are one series, which a logger wrote in two formats and flushed apart."""
     shared = min(len(first.values), len(second.values))
     same = np.allclose(first.values[:shared], second.values[:shared], 1e-5, 0, equal_nan=True)
     return same and bool(shared or len(first.values) == len(second.values))

@@ -8,24 +8,24 @@ from workbench.formats.stored import Array
 from workbench.inspecting.rollouts.judgement import Judgement
 from workbench.inspecting.snapshots import RolloutPicture, Thinned
 
-_STRETCHES, _DRAWN_STEPS = 400, 512
+_BUCKETS, _DRAWN_STEPS = 400, 512
 
 
 def thinned(series: Series) -> Thinned:
-    """Each stretch keeps its extremes, so no spike is lost."""
+    """Thins a series to the lowest and highest point of each bucket, so that no spike is lost."""
     count, finite = len(series.values), np.isfinite(series.values)
-    length = -(-count // _STRETCHES)
+    length = -(-count // _BUCKETS)
     starts = np.arange(0, count, length)
 
-    def by_stretch(values: Array, padding: float) -> Array:
+    def by_bucket(values: Array, padding: float) -> Array:
         return np.pad(values, (0, -count % length), constant_values=padding).reshape(-1, length)
 
-    lows = by_stretch(np.where(finite, series.values, np.inf), np.inf).argmin(1)
-    highs = by_stretch(np.where(finite, series.values, -np.inf), -np.inf).argmax(1)
+    lows = by_bucket(np.where(finite, series.values, np.inf), np.inf).argmin(1)
+    highs = by_bucket(np.where(finite, series.values, -np.inf), -np.inf).argmax(1)
     kept = np.unique(np.concatenate([starts + lows, starts + highs, np.flatnonzero(finite)[-1:]]))
     kept = kept[finite[kept]]
     kept = kept[np.argsort(series.steps[kept], kind="stable")]
-    bad = by_stretch(~finite, False)
+    bad = by_bucket(~finite, False)
     marks = [
         (float(series.steps[at]), float(series.values[at]), int(many))
         for at, many in zip(starts + bad.argmax(1), bad.sum(1), strict=True)

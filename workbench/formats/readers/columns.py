@@ -1,53 +1,20 @@
-"""Named columns of numbers, from CSV or JSON, as a log or as an array."""
+"""Named columns of numbers, from a table or JSON, as a log or as an array."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.formats.contents import TEXT, Column, Contents, Series, Table, unused_name, words_of
+from workbench.formats.contents import TEXT, Column, Contents, Series, Table, unused_name
 from workbench.formats.limits import MAX_NAMES, require_at_most
 from workbench.formats.stored import Array, Stored, in_memory
+from workbench.formats.tables.headings import metric_name, step_name
 
-LOSSES = {"loss", "losses", "surrogate", "objective"}
 _TAG_NAMES = ("tag", "metric", "name", "key", "series", "variable")
-
-# The best first: environment steps compare across runs, and iterations do not.
-_STEP_NAMES = (
-    "total timesteps",
-    "timesteps total",
-    "num env steps sampled lifetime",
-    "num env steps sampled",
-    "global step",
-    "total env interacts",
-    "total steps",
-    "env steps",
-    "env step",
-    "timesteps",
-    "timestep",
-    "time step",
-    "step",
-    "steps",
-    "frames",
-    "frame",
-    "training iteration",
-    "iteration",
-    "iterations",
-    "iter",
-    "update",
-    "epoch",
-    "episode",
-)
-
-
-def step_name(names: list[str]) -> str | None:
-    by_words = {" ".join(words_of(name.rpartition("/")[2])): name for name in reversed(names)}
-    return next((by_words[words] for words in _STEP_NAMES if words in by_words), None)
-
-
-def has_loss(names: list[str]) -> bool:
-    return any(LOSSES.intersection(words_of(name)) for name in names)
+_RUN_NAMES = ("run", "dir_name")
+_DOWNLOAD = {"Wall time", "Step", "Value"}
 
 
 def from_columns(
@@ -80,20 +47,38 @@ def from_columns(
         del contents.unread[tag]
         others = (label for label in columns if label not in (value, clock))
         contents.unread |= dict.fromkeys(others, f"beside {value}")
-        contents.series = _by_tag(table.steps, labels[tag], columns[value])
+        run = next((label for label in labels if label.lower() in _RUN_NAMES), None)
+        contents.series = _by_tag(table.steps, labels[tag], labels.get(run or ""), columns[value])
+        contents.unread.pop(run or "", None)
+        contents.read_as.append(f"one series for each name under {tag}")
+    elif rows and columns.keys() == _DOWNLOAD:
+        _name_download(contents, contents.series, name)
     return contents
 
 
 def _series(table: Table, label: str) -> Series:
     column = table.columns[label]
-    own = label.rpartition(" - ")[2]  # W&B puts the run's name in front.
-    return Series(table.steps[column.present], column.values[column.present], own, (table, label))
+    steps, values = table.steps[column.present], column.values[column.present]
+    return Series(steps, values, metric_name(label), (table, label))
 
 
-def _by_tag(steps: Array, tags: Array, column: Column) -> dict[str, Series]:
+def _name_download(contents: Contents, series: dict[str, Series], stem: str) -> None:
+    """Names the curve that TensorBoard downloads as `Value`. Only the file's name has its tag."""
+    found = re.fullmatch(r"(?:.*-)?tag-(.+?)(?: ?\(\d+\))?", stem)
+    if found and found[1] not in series:
+        series[found[1]] = replace(series.pop("Value"), own_name=found[1])
+    else:
+        series["Value"] = replace(series["Value"], own_name="unnamed")  # It is no critic's value.
+        contents.read_as.append("a curve of unknown kind (name the file like tag-loss.csv)")
+
+
+def _by_tag(steps: Array, tags: Array, runs: Array | None, column: Column) -> dict[str, Series]:
     import pandas as pd
 
-    names = pd.Series(tags).map(str)
+    # An export puts ' before a name that a spreadsheet would run.
+    names = pd.Series(tags).map(str).str.replace(r"^'(?=\s*[-=+@])", "", regex=True)
+    if runs is not None and len(set(map(str, runs))) > 1:
+        names = pd.Series(runs).map(str) + " - " + names
     groups = names.groupby(names, sort=False).indices
     require_at_most(len(groups), MAX_NAMES, "it holds {} series")
     found = {}
@@ -124,6 +109,7 @@ def merged(kind: str, parts: list[tuple[str, Contents]]) -> Contents:
             whole.arrays[unused_name(name, whole.arrays)] = array
         whole.unread |= part.unread
         whole.settings |= part.settings
+        whole.read_as += part.read_as
         whole.is_log |= part.is_log
     require_at_most(len(series), MAX_NAMES, "it holds {} series")
     whole.series = series or None

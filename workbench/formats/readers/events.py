@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.formats.contents import SETTINGS, TEXT, Contents, Series, Source, optional_library
 from workbench.formats.elements import Element
 from workbench.formats.limits import MAX_NAMES, require_at_most
@@ -78,7 +79,7 @@ def read_events(source: Source) -> Contents | None:
     contents = Contents("TensorBoard events", series=series, is_log=True, data={"records": count})
     contents.unread = dict(events.unread)
     if events.records.cut_off:
-        contents.note("file.cut-off", f"The last record is cut off; {count:,} are kept.")
+        contents.notes.append(CUT_OFF.note(f"The last record is cut off; {count:,} are kept."))
     return contents
 
 

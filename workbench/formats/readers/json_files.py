@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, ForeignError, Source
 from workbench.formats.limits import MAX_NESTING
@@ -31,7 +32,7 @@ def read_json(source: Source) -> Contents | None:
         contents.unread[f"the text above line {skipped + 1}"] = "no JSON"
     if cut_off:
         kept = f"{len(documents):,} rows are kept"
-        contents.note("file.cut-off", f"The last line is cut off; {kept}.")
+        contents.notes.append(CUT_OFF.note(f"The last line is cut off; {kept}."))
     return contents
 
 

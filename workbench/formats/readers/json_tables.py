@@ -10,9 +10,10 @@ import numpy as np
 from workbench.core.errors import InputError
 from workbench.formats.contents import SETTINGS, TEXT, Column, Contents, leaves, unused_name
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
-from workbench.formats.readers.columns import from_columns, from_lists, has_loss, merged, step_name
+from workbench.formats.readers.columns import from_columns, from_lists, merged
 from workbench.formats.stored import Array, in_memory
-from workbench.formats.text import WRAPPED_NUMBER
+from workbench.formats.tables.headings import has_loss, step_name
+from workbench.formats.tables.numbers import WRAPPED_NUMBER
 
 MAX_CELLS = 100_000_000
 

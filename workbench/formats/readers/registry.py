@@ -10,7 +10,7 @@ from workbench.core.errors import InputError
 from workbench.core.scratch import ScratchFolder
 from workbench.formats.contents import Contents, Source
 from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
-from workbench.formats.readers.csv_files import read_csv
+from workbench.formats.readers.table_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.examples import read_examples
 from workbench.formats.readers.fortran import read_fortran

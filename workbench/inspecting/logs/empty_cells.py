@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.formats.contents import Table, words_of
-from workbench.formats.readers.columns import LOSSES, step_name
+from workbench.formats.tables.headings import LOSSES, leaf_words, metric_name, step_name
 
 Rows = NDArray[np.bool_]
 
@@ -31,11 +31,13 @@ _LATE, _VERY_LATE = 3, 5
 
 @dataclass(frozen=True)
 class Gaps:
+    """The values that one column has lost."""
+
     lost: Rows
     """The rows where a value was due."""
     to_the_end: bool = False
     """Its last values are lost."""
-    spells: int = 0
+    recoveries: int = 0
     """How many times it came back."""
     certain: bool = True
     """False when only its rhythm says so, or when its key is gone and not null."""
@@ -44,7 +46,7 @@ class Gaps:
 
 
 class EmptyCells:
-    """The pattern of one table's filled cells."""
+    """Finds the lost values of a table's columns, from the pattern of its filled cells."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -58,7 +60,7 @@ class EmptyCells:
 
     @cached_property
     def _words(self) -> list[set[str]]:
-        return [set(words_of(name)) for name in self._names]
+        return [set(words_of(metric_name(name))) for name in self._names]
 
     @cached_property
     def _runs(self) -> NDArray[np.str_]:
@@ -138,13 +140,13 @@ class EmptyCells:
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a column holds a count, a time or a learning rate."""
-    words = words_of(name.rpartition("/")[2])
-    named = step_name([name]) or _BOOKKEEPING.fullmatch(" ".join(words))
+    words = leaf_words(name)
+    named = step_name([metric_name(name)]) or _BOOKKEEPING.fullmatch(" ".join(words))
     return bool(named) and not LOSSES.intersection(words)
 
 
 def _run_of(name: str) -> str:
-    """Runs side by side, as in W&B's `RUN - loss` or in `loss_seed2`, may differ in length."""
+    """Returns the run in a name such as `RUN - loss` or `loss_seed2`. Runs differ in length."""
     return found[0] if (found := _RUN.search(name)) else ""
 
 

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import COLLAPSE, GROWTH, INF, NAN
 from workbench.core.findings import Finding, Severity, Where
 from workbench.formats.contents import Series, Table, words_of
-from workbench.formats.readers.columns import LOSSES
+from workbench.formats.tables.headings import LOSSES, leaf_words, metric_name
 from workbench.inspecting.logs.empty_cells import EVALUATION, EmptyCells, is_bookkeeping
 from workbench.inspecting.logs.thresholds import ENTROPY_OF_ITS_START, GROWTH_IN_A_LOG
 
@@ -37,9 +39,24 @@ _CLOCKS = {"time", "ms", "step", "steps", "updates", "count", "fps"}
 _CONFIGURATION = {"config", "hparams", "args", "clip", "decay"}
 _ADVANTAGES = {"advantage", "advantages", "adv"}
 _OUTCOMES = {"reward", "rewards", "rew", "return", "returns", "score", "success"}
-_WATCH = "Find where it is born: run the script under `workbench watch`."
+_WATCH = "Find its origin: run the script under `workbench watch`."
 
-KL_SPIKE = 0.15
+_KL_LIMIT, _KL_RATIO = 0.15, 10
+
+KL_SPIKE = Check(
+    code="policy.kl-spike",
+    severities=("warning",),
+    commands=("inspect",),
+    summary="One update moved the policy far.",
+    explanation="""
+        PPO's samples describe the policy that collected them, so an update that goes far from it
+        follows a poor estimate, and the return often falls afterwards. A logged KL divergence
+        spikes where it is above 0.15 and 10 times its median. It needs four points. Settings such
+        as `target_kl` and `kl_coef` are not judged.
+    """,
+    bad='model = PPO("MlpPolicy", env, learning_rate=1e-2, n_epochs=50)',
+    good='model = PPO("MlpPolicy", env, learning_rate=3e-4, n_epochs=10, target_kl=0.03)',
+)
 
 
 def describe_series(series: Series) -> dict[str, Any]:
@@ -54,7 +71,8 @@ def describe_series(series: Series) -> dict[str, Any]:
 
 def has_metrics(names: Iterable[str]) -> bool:
     """Whether a table without a column of steps is a log all the same."""
-    return any(set(words_of(name)) & (LOSSES | _STATISTICS | {"entropy", "kl"}) for name in names)
+    telling = LOSSES | _STATISTICS | {"entropy", "kl"}
+    return any(telling.intersection(words_of(metric_name(name))) for name in names)
 
 
 def is_statistic(name: str) -> bool:
@@ -64,7 +82,7 @@ def is_statistic(name: str) -> bool:
 
 
 def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
-    """One finding for each code and severity: the earliest, with the rest named under it."""
+    """Returns the earliest finding of each code and severity, with the other series named."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     # A trajectory, say, with a column of steps.
     is_data = not has_metrics(points.own_name or name for name, points in series.items())
@@ -75,9 +93,9 @@ def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
         if points.cells and not (found[0] and found[0].severity == "error"):
             cells = tables.setdefault(points.cells[0], EmptyCells(points.cells[0]))
             found.append(_empty(name, words, points, cells, is_data))
-        for code in _trends(name, words, points):
-            finding = _TRENDS[code](name, words, _finite(points))
-            if finding and code == "policy.collapse":
+        for check in _trends(name, words, points):
+            finding = _TRENDS[check](name, _finite(points))
+            if finding and check is COLLAPSE:
                 finding = _unless_solved(finding, name, series)
             found.append(finding)
         for finding in filter(None, found):
@@ -87,49 +105,43 @@ def check_metrics(series: Mapping[str, Series]) -> list[Finding]:
 
 def codes_checked(series: Mapping[str, Series]) -> list[str]:
     """Returns the codes that these series give something to judge for. A clock gives nothing."""
-    codes = []
+    checks = []
     for name, words in _words(series).items():
         points = series[name]
         if len(points.values) and not is_bookkeeping(points.own_name or name):
-            codes += ["value.nan", "value.inf", *_trends(name, words, points)]
-    return list(dict.fromkeys(codes))
+            checks += [NAN, INF, *_trends(name, words, points)]
+    return list(dict.fromkeys(check.code for check in checks))
 
 
 def _words(series: Mapping[str, Series]) -> dict[str, set[str]]:
-    """A run's folder may be called kl_0.1 or huber_loss, which says nothing of its series."""
-    own_names = {name: points.own_name or name for name, points in series.items()}
-    # TensorBoard's download calls any series Value.
-    is_download = {"Wall time", "Value"} <= set(own_names.values())
-    return {
-        name: set() if is_download and own == "Value" else set(words_of(own))
-        for name, own in own_names.items()
-    }
+    """Returns the words of each series' own name. Its run may be called kl_0.1 or huber_loss."""
+    return {name: set(words_of(points.own_name or name)) for name, points in series.items()}
 
 
 def _leaf(name: str, series: Series) -> set[str]:
-    return set(words_of((series.own_name or name).rpartition("/")[2]))
+    return set(leaf_words(series.own_name or name))
 
 
 def _finite(series: Series) -> Series:
     finite = np.isfinite(series.values)
-    return Series(series.steps[finite], series.values[finite])
+    return Series(series.steps[finite], series.values[finite], series.own_name)
 
 
-def _trends(name: str, words: set[str], series: Series) -> list[str]:
-    """Returns the codes that judge the course of this series."""
+def _trends(name: str, words: set[str], series: Series) -> list[Check]:
+    """Returns the checks that judge the course of this series."""
     if np.isfinite(series.values).sum() < 4 or _leaf(name, series) & (_SETTINGS | _CLOCKS):
         return []
     applies = {
-        "value.growth": words & (LOSSES | _GRADIENTS | _ESTIMATES)
+        GROWTH: words & (LOSSES | _GRADIENTS | _ESTIMATES)
         and not words & {"explained", "episode"},
-        "policy.collapse": "entropy" in words and not words & {"cross", *_FACTORS, *_NOT_THE_MEAN},
-        "policy.kl-spike": "kl" in words and not words & _FACTORS,
+        COLLAPSE: "entropy" in words and not words & {"cross", *_FACTORS, *_NOT_THE_MEAN},
+        KL_SPIKE: "kl" in words and not words & _FACTORS,
     }
-    return [code for code in applies if applies[code]]
+    return [check for check in applies if applies[check]]
 
 
 def _urgency(finding: Finding) -> tuple[int, int, bool]:
-    is_loss = bool(set(words_of(finding.evidence["series"])) & LOSSES)
+    is_loss = bool(set(words_of(metric_name(finding.evidence["series"]))) & LOSSES)
     rank = ("error", "warning", "note").index(finding.severity)
     return rank, finding.where.step or 0, not is_loss
 
@@ -144,10 +156,10 @@ def _folded(findings: list[Finding]) -> Finding:
 
 
 def _finding(
-    code: str, severity: Severity, name: str, step: float, message: str, fix: str
+    check: Check, severity: Severity, name: str, step: float, message: str, fix: str
 ) -> Finding:
     words = f"{name} {message.replace('STEP', f'step {step:,.0f}')}."
-    return Finding(code, severity, words, fix, Where(step=int(step)), {"series": name})
+    return check.finding(severity, words, fix, Where(step=int(step)), {"series": name})
 
 
 def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Finding | None:
@@ -160,9 +172,9 @@ def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Fin
     counts = bad & started if started[-1] or not is_loss else bad
     counts = counts & ~(nan & _between_turns(nan))
     at = int((counts if counts.any() else bad).argmax())
-    code = "value.nan" if nan[at] else "value.inf"
+    check = NAN if nan[at] else INF
     value, step = series.values[at], series.steps[at]
-    spells = int((np.diff(counts.astype(int), prepend=0) == 1).sum())
+    outages = int((np.diff(counts.astype(int), prepend=0) == 1).sum())
     recovers = not bad[-3:].all()
     severity: Severity = "note"
     if not counts.any():
@@ -171,14 +183,14 @@ def _nonfinite(name: str, words: set[str], series: Series, is_data: bool) -> Fin
         fix = "A mixed-precision scaler skips such steps. Without one, clip the gradients."
     elif not is_loss and (words & _STATISTICS or (words & _RETURNS and nan[at])):
         fix = "Loggers write this when it is undefined, as when no episode has finished."
-    elif spells > 3 and recovers and nan[counts].all():
+    elif outages > 3 and recovers and nan[counts].all():
         severity, fix = "warning", "It recovers each time, so NaN may only mean no update there."
     else:
         vital = is_data or is_loss or words & (_GRADIENTS | _ESTIMATES | _INTERNALS | _RETURNS)
         severity = "error" if vital else "warning"
         fix = _WATCH
     tally = f"{int(bad.sum()):,} of its {len(bad):,} points are not finite"
-    return _finding(code, severity, name, step, f"is first {value} at STEP; {tally}", fix)
+    return _finding(check, severity, name, step, f"is first {value} at STEP; {tally}", fix)
 
 
 def _empty(
@@ -201,7 +213,7 @@ def _empty(
         severity = "error" if is_loss and len(table.steps) > 2 else "warning"
         message = "is empty in every row, from STEP on"
         fix = f"Unless training has yet to begin, it is NaN: {fix}"
-        return _finding("value.nan", severity, name, table.steps[0], message, fix)
+        return _finding(NAN, severity, name, table.steps[0], message, fix)
     if len(series.values) < (1 if is_loss and not words & EVALUATION else 3):
         return None
     gaps = cells.gaps(column)
@@ -213,25 +225,25 @@ def _empty(
             "has empty cells at uneven intervals after STEP, so a NaN among them would not show"
         )
         fix = 'Have NaN written out, as with to_csv(na_rep="nan") for a loss that is in every row.'
-        return _finding("value.nan", "note", name, series.steps[0], message, fix)
+        return _finding(NAN, "note", name, series.steps[0], message, fix)
     step = table.steps[gaps.lost.argmax()]
-    if gaps.to_the_end and count > 1 + gaps.spells:
+    if gaps.to_the_end and count > 1 + gaps.recoveries:
         message = f"stops while the log goes on: from STEP, it lacks {count:,} values"
         severity = "error" if gaps.certain and (is_loss or vital) else "warning"
         severity = "note" if of_episodes else severity
     elif is_loss or (vital and not words & _GRADIENTS) or (is_data and not of_episodes):
         message = f"is empty where a value was due: first at STEP, in {count:,} of its rows"
-        sure = is_loss and gaps.certain and 0 < gaps.spells <= 3 and not words & EVALUATION
+        sure = is_loss and gaps.certain and 0 < gaps.recoveries <= 3 and not words & EVALUATION
         severity = "error" if sure else "warning"
     else:
         return None
     if severity != "error":
         fix = f"If it was not left out on purpose, it is NaN: {fix}"
-    return _finding("value.nan", severity, name, step, message, fix)
+    return _finding(NAN, severity, name, step, message, fix)
 
 
 def _between_turns(nan: Any) -> Any:
-    """Rows without a value by design, as for a loss that is computed at every tenth only."""
+    """Finds the rows without a value by design, as where a loss comes at every tenth only."""
     given = np.flatnonzero(~nan)
     gaps = np.diff(given)
     period = int(np.gcd.reduce(gaps)) if len(gaps) >= 3 else 1
@@ -239,13 +251,13 @@ def _between_turns(nan: Any) -> Any:
 
 
 def _steady(values: Any) -> Any:
-    """A running median of three, which one odd point does not move."""
+    """Returns a running median of three, which one odd point does not move."""
     padded = np.concatenate([values[:1], values, values[-1:]])
     before, here, after = padded[:-2], padded[1:-1], padded[2:]
     return np.maximum(np.minimum(before, here), np.minimum(np.maximum(before, here), after))
 
 
-def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
+def _explosion(name: str, series: Series) -> Finding | None:
     sizes = _steady(np.abs(series.values))
     early = sizes[: max(2, len(sizes) // 10)]
     usual = max(float(np.quantile(early, 0.9)), 1.0)
@@ -255,7 +267,7 @@ def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
     if not beyond.any() or (late < 0.1 * sizes.max() and sizes.max() < GROWTH_IN_A_LOG**2 * usual):
         return None
     return _finding(
-        "value.growth",
+        GROWTH,
         "warning",
         name,
         series.steps[beyond.argmax()],
@@ -265,9 +277,9 @@ def _explosion(name: str, words: set[str], series: Series) -> Finding | None:
     )
 
 
-def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
+def _collapse(name: str, series: Series) -> Finding | None:
     values = _steady(series.values)
-    if words_of(name)[-1] == "loss" and values[0] < 0:  # Stable-Baselines3 logs its negative.
+    if leaf_words(series.own_name or name)[-1:] == ["loss"] and values[0] < 0:  # Stable-Baselines3 logs its negative.
         values = -values
     start = float(values[: max(2, len(values) // 10)].max())
     gone = values < min(ENTROPY_OF_ITS_START * start, max(0.03, 0.01 * start))
@@ -275,7 +287,7 @@ def _collapse(name: str, words: set[str], series: Series) -> Finding | None:
     if start < 0.1 or not gone[-2:].all() or values.min() < -0.01:
         return None
     return _finding(
-        "policy.collapse",
+        COLLAPSE,
         "warning",
         name,
         series.steps[len(gone) - gone[::-1].argmin()],
@@ -317,13 +329,13 @@ def _course(returns: Any) -> str:
     return "top" if means[-1] - start > noise else "flat"
 
 
-def _kl_spike(name: str, words: set[str], series: Series) -> Finding | None:
+def _kl_spike(name: str, series: Series) -> Finding | None:
     usual = float(np.median(np.abs(series.values)))
-    spikes = series.values > max(KL_SPIKE, 10 * usual)
+    spikes = series.values > max(_KL_LIMIT, _KL_RATIO * usual)
     if not spikes.any():
         return None
     return _finding(
-        "policy.kl-spike",
+        KL_SPIKE,
         "warning",
         name,
         series.steps[spikes.argmax()],
@@ -333,8 +345,8 @@ def _kl_spike(name: str, words: set[str], series: Series) -> Finding | None:
     )
 
 
-_TRENDS: dict[str, Callable[[str, set[str], Series], Finding | None]] = {
-    "value.growth": _explosion,
-    "policy.collapse": _collapse,
-    "policy.kl-spike": _kl_spike,
+_TRENDS: dict[Check, Callable[[str, Series], Finding | None]] = {
+    GROWTH: _explosion,
+    COLLAPSE: _collapse,
+    KL_SPIKE: _kl_spike,
 }

@@ -31,7 +31,7 @@ from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.compiler import CompileError, Source, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
 from workbench.cuda.target import Target
-from workbench.formats.text import read_text, tidy
+from workbench.formats.text import read_text, with_newlines
 from workbench.samplers.catalogue import (
     BROKEN_KERNELS,
     EDITOR_FILE,
@@ -270,7 +270,8 @@ def _read(settings: DrawSettings) -> tuple[Source, str]:
         if not folder.is_dir():
             raise SettingError("include", f"there is no folder {folder}.")
     if settings.source:
-        return Source(EDITOR_FILE, tidy(settings.source), tuple(folders)), settings.kernel.strip()
+        source = Source(EDITOR_FILE, with_newlines(settings.source), tuple(folders))
+        return source, settings.kernel.strip()
     if not settings.kernel_file:
         broken = BROKEN_KERNELS[settings.sampler]
         text = example_source().replace(broken.right, broken.wrong)
