@@ -7,7 +7,10 @@ from workbench.learn.ppo.settings import TrainSettings
 TEXTS = [
     ("toml", "# réglages\nlearning_rate = 1e-3\ntotal_steps = 10_000\nanneal = false\n"),
     ("json", '{"learning_rate": 0.001, "total_steps": 1e4, "anneal": false}'),
-    ("JSON", '```json\n// low\n{"learning_rate": 0.001, "total_steps": 1e4, "anneal": false}\n```\n'),
+    (
+        "JSON",
+        '```json\n// low\n{"learning_rate": 0.001, "total_steps": 1e4, "anneal": false}\n```\n',
+    ),
     ("yml", "Learning-Rate: 1e-3\nTOTAL_STEPS:\t10000\nanneal: No  # off\n"),
 ]
 

@@ -89,8 +89,7 @@ def _from_table(table: RawTable) -> dict[str, Any]:
     numbered = {int(match[1]): match[0] for match in found if match}
     if not numbered or max(numbered) - min(numbered) + 1 != len(numbered):
         raise InputError(
-            "expected columns p0, p1, … with none missing; "
-            f"it has {', '.join(table.header or ())}."
+            f"expected columns p0, p1, … with none missing; it has {', '.join(table.header or ())}."
         )
     known = {*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values()}
     used = {name: at for at, name in reversed(list(enumerate(names))) if name in known}

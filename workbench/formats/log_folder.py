@@ -15,8 +15,8 @@ from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
-from workbench.formats.tables.headings import has_loss
 from workbench.formats.readers.registry import read_file
+from workbench.formats.tables.headings import has_loss
 
 _EVENTS = "TensorBoard events"
 
@@ -99,8 +99,19 @@ class LogFolder:
             for key, why in log.unread.items()
         }
         contents = Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
-        contents.read_as = [*dict.fromkeys(how for log in readable.values() for how in log.read_as)]
+        contents.read_as = self._readings(readable)
         return contents
+
+    def _readings(self, logs: dict[Path, Contents]) -> list[str]:
+        """Says how the tables were read, once for all the files that were read alike."""
+        alike: dict[str, list[str]] = defaultdict(list)
+        for path, log in logs.items():
+            alike[", ".join(log.read_as)].append(self._name(path))
+        return [
+            f"{how} ({names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)})"
+            for how, names in alike.items()
+            if how
+        ]
 
     def _name(self, path: Path) -> str:
         return path.name if path == self._root else path.relative_to(self._root).as_posix()

@@ -60,7 +60,7 @@ def read_probability_table(text: str) -> NDArray[np.float64]:
     if not rows:
         raise InputError("The table has no numbers. Type a row such as (.2, .5, .3).")
     values = _numbers(rows, delimiter)
-    if {len(row) for row in values} == {len(headings)}:
+    if headings and {len(row) for row in values} == {len(headings)}:
         values = _without_totals(np.array(values), headings, rows).tolist()
     envs: dict[int | str, list[list[float]]] = {}
     for row, probabilities in zip(rows, values, strict=True):
@@ -198,7 +198,9 @@ def _label_columns(headings: list[str], rows: list[list[str]]) -> tuple[int | No
             continue  # Choosing `agent 2` is an action.
         if nouns and nouns <= _ENVS and env_column is None:
             env_column = at
-        is_text = len(cells) > 1 and all(re.match(r"[^\W\d]{2}", c) and not is_number(c) for c in cells)
+        is_text = len(cells) > 1 and all(
+            re.match(r"[^\W\d]{2}", c) and not is_number(c) for c in cells
+        )
         if (
             (nouns and nouns <= _ENVS | _LABELS)
             or words & {"id", "idx", "index"}

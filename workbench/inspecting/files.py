@@ -131,6 +131,8 @@ class Inspection:
         contents, report = self.contents, self.report
         guessed = give_types(contents, self._settings)
         report.data = {"format": contents.format, **contents.data}
+        if contents.read_as:
+            report.data["read_as"] = ", ".join(contents.read_as)
         rollouts, series = rollouts_in(contents), contents.series or {}
         in_rollouts = {name for rollout in rollouts for name in rollout.arrays}
         is_one = "folder" not in contents.format and len(contents.arrays) == 1

@@ -50,6 +50,8 @@ def facts(report: Mapping[str, Any]) -> str:
             words = _watch_facts(data, device)
         case _:
             words = _file_facts(data) if "format" in data else ""
+    if "read_as" in data:
+        words += f" Read as: {printable(str(data['read_as']))[: MAX_CELL * 2]}."
     if "dataset" in data:
         words = f"{words} {dataset_summary(data['dataset'])} {support_summary(data)}".strip()
     return words and f"{printable(str(report['target']))}: {words}"

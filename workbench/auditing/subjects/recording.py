@@ -72,7 +72,9 @@ def audit_recording(path: Path, alpha: float) -> Report:
         given = [np.moveaxis(x, 0, -1) for x in (recording.log_probs.astype(np.float64), right)]
         evidence.add([LOG_PROB], check_log_probs(given[0], given[1:], [], 5e-3))
     evidence.skip("it needs the sampler itself.", LAYOUT, BAD_INPUT)
-    return evidence.report(str(path), "cpu", True, {"alpha": alpha, "shape": actions.shape})
+    data = {"alpha": alpha, "shape": actions.shape}
+    read_as = {"read_as": recording.read_as} if recording.read_as else {}
+    return evidence.report(str(path), "cpu", True, data | read_as)
 
 
 def _invalid(recorded: Floats, valid: NDArray[np.bool_], own: Floats, width: int) -> list[Finding]:

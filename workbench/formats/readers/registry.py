@@ -10,7 +10,6 @@ from workbench.core.errors import InputError
 from workbench.core.scratch import ScratchFolder
 from workbench.formats.contents import Contents, Source
 from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
-from workbench.formats.readers.table_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.examples import read_examples
 from workbench.formats.readers.fortran import read_fortran
@@ -20,6 +19,7 @@ from workbench.formats.readers.json_files import read_json
 from workbench.formats.readers.numpy_files import read_npy, read_npz
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.readers.safetensors_files import read_safetensors
+from workbench.formats.readers.table_files import read_csv
 from workbench.formats.readers.torch_files import read_torch
 
 Reader = Callable[[Source], Contents | None]

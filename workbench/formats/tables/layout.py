@@ -74,7 +74,9 @@ def split_rows(text: str, delimiter: str) -> Iterator[Row]:
 
 def is_number(cell: str) -> bool:
     """Whether a cell looks like data. A row of units may hold [1], and a target may hold 1/3."""
-    return cell != "[1]" and (readings(cell) != (None, None) or bool(re.fullmatch(r"\d+/\d+", cell)))
+    return cell != "[1]" and (
+        readings(cell) != (None, None) or bool(re.fullmatch(r"\d+/\d+", cell))
+    )
 
 
 def find_layout(text: str, min_width: int = 1) -> Layout | None:

@@ -8,7 +8,6 @@ import math
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +35,14 @@ _GRAMMAR = (
     r"|(?=[.,]?\d)\d*+(?:{fraction})?(?:[ed][-+]?\d+)?)) ?(%?)"
 )
 # Each grammar has a translation into Python's. Fortran writes its exponents with a d.
-_POINT = re.compile(_GRAMMAR.format(thousands=",", fraction=r"\.\d*")), str.maketrans("d", "e", ", '")
-_COMMA = re.compile(_GRAMMAR.format(thousands=".", fraction=r",\d+")), str.maketrans("d,", "e.", ". '")
+_POINT = (
+    re.compile(_GRAMMAR.format(thousands=",", fraction=r"\.\d*")),
+    str.maketrans("d", "e", ", '"),
+)
+_COMMA = (
+    re.compile(_GRAMMAR.format(thousands=".", fraction=r",\d+")),
+    str.maketrans("d,", "e.", ". '"),
+)
 
 Readings = tuple[float | None, float | None]
 

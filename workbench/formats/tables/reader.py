@@ -52,7 +52,8 @@ def read_table(layout: Layout, may_be_growing: bool = False) -> RawTable:
     read_as = [
         f"{DELIMITERS[layout.delimiter]} between cells" if layout.width > 1 else "one column",
         "decimal commas" if numbers.has_decimal_commas else "decimal points",
-        f"rows from line {layout.first_line} " + ("under a header" if layout.header else "with no header"),
+        f"rows from line {layout.first_line} "
+        + ("under a header" if layout.header else "with no header"),
     ]
 
     def place(row: int) -> str:
@@ -90,7 +91,10 @@ def _frame(body: str, layout: Layout, as_text: list[int]) -> Any:
     import pandas as pd
 
     # pandas would make an index of each cell too many, silently and slowly.
-    if any(len(cells) > layout.width for _, cells in islice(split_rows(body[:10**6], layout.delimiter), 1)):
+    if any(
+        len(cells) > layout.width
+        for _, cells in islice(split_rows(body[: 10**6], layout.delimiter), 1)
+    ):
         raise InputError(f"its first row has more than the {layout.width} cells of the others.")
     try:
         return pd.read_csv(
@@ -101,7 +105,6 @@ def _frame(body: str, layout: Layout, as_text: list[int]) -> Any:
             keep_default_na=False,  # A written NaN is a value, and an empty cell is none.
             na_values=[""],
             dtype=dict.fromkeys(as_text, object),
-            float_precision="round_trip",
             low_memory=False,  # Otherwise the type of a column may change half-way down.
         )
     except pd.errors.ParserError as error:

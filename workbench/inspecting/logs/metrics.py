@@ -132,8 +132,7 @@ def _trends(name: str, words: set[str], series: Series) -> list[Check]:
     if np.isfinite(series.values).sum() < 4 or _leaf(name, series) & (_SETTINGS | _CLOCKS):
         return []
     applies = {
-        GROWTH: words & (LOSSES | _GRADIENTS | _ESTIMATES)
-        and not words & {"explained", "episode"},
+        GROWTH: words & (LOSSES | _GRADIENTS | _ESTIMATES) and not words & {"explained", "episode"},
         COLLAPSE: "entropy" in words and not words & {"cross", *_FACTORS, *_NOT_THE_MEAN},
         KL_SPIKE: "kl" in words and not words & _FACTORS,
     }
@@ -279,7 +278,9 @@ def _explosion(name: str, series: Series) -> Finding | None:
 
 def _collapse(name: str, series: Series) -> Finding | None:
     values = _steady(series.values)
-    if leaf_words(series.own_name or name)[-1:] == ["loss"] and values[0] < 0:  # Stable-Baselines3 logs its negative.
+    if (
+        leaf_words(series.own_name or name)[-1:] == ["loss"] and values[0] < 0
+    ):  # Stable-Baselines3 logs its negative.
         values = -values
     start = float(values[: max(2, len(values) // 10)].max())
     gone = values < min(ENTROPY_OF_ITS_START * start, max(0.03, 0.01 * start))
