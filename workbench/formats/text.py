@@ -6,8 +6,8 @@ from pathlib import Path
 from workbench.core.errors import InputError
 
 _CONTROL = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
-# What Windows-1252 makes of the bytes from 127 on.
-_ANY_HIGH_BYTE = re.compile(r"[\x7f-\u02dc\u2013-\u2122]")
+# Escapes, and what Windows-1252 makes of the bytes from 127 on.
+_RARE = re.compile(r"[\x1a\x1b\x7f-\u02dc\u2013-\u2122]")
 _HALF_A_CHARACTER = re.compile(rb"[\xc2-\xf4][\x80-\xbf]{0,2}\Z")
 
 
@@ -55,7 +55,7 @@ def looks_like_text(head: bytes) -> bool:
     lines = text.rstrip("\0")  # A crash leaves NULs at the end, and an export may leave a few.
     if "\n" in lines and lines.count("\0") <= len(lines) / 50:
         text = lines.replace("\0", "")
-    return not _CONTROL.search(text) and len(_ANY_HIGH_BYTE.findall(text)) <= 0.2 * len(text)
+    return not _CONTROL.search(text) and len(_RARE.findall(text)) <= 0.2 * len(text)
 
 
 def printable(text: str) -> str:

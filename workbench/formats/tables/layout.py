@@ -186,7 +186,8 @@ def _first_row(rows: list[Row], shares: list[float], width: int) -> int:
 def _numbers_its_columns(first: list[str], second: list[str]) -> bool:
     """Whether a row is 0, 1, 2, …, which pandas puts above columns without names."""
     numbers = [cell for cell in first if is_number(cell)]
-    if len(numbers) < 2 or numbers != [str(number) for number in range(len(numbers))]:
+    counts = len(numbers) > 1 and numbers == [str(number) for number in range(len(numbers))]
+    if not counts or len(first) > len(second) + 1:
         return False
     heads_labels = first[0] == "" or (first[0] != "0" and is_number(second[0]))
     return heads_labels or not all(cell.isdecimal() for cell in second if is_number(cell))
