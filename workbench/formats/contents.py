@@ -77,9 +77,7 @@ class Contents:
     """Single values that are no data to check, but may give a rollout's γ and λ."""
     read_as: list[str] = field(default_factory=list)
     """Phrases that say how a table was read, such as "decimal commas"."""
-
-    def note(self, code: str, message: str) -> None:
-        self.notes.append(Finding(code, "note", message))
+    is_folder: bool = False
 
 
 @dataclass
@@ -120,11 +118,9 @@ def existing(given: str) -> Path:
     )
 
 
-# Each format's packages are named together, so that one command is enough.
+# The packages whose names differ from their modules'.
 _PACKAGES = {
-    "google_crc32c": "google-crc32c tensorboard",
-    "tensorboard": "google-crc32c tensorboard",
-    "google": "google-crc32c protobuf",
+    "google": "protobuf",
     "PIL": "pillow",
 }
 

@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
-from workbench.formats.contents import Source, words_of
+from workbench.formats.contents import Contents, Source, words_of
 from workbench.formats.limits import require_at_most
 from workbench.formats.readers.registry import read_file
-from workbench.formats.stored import Stored
 from workbench.formats.tables.layout import find_layout
 from workbench.formats.tables.reader import RawTable, read_table
 from workbench.formats.text import read_text
@@ -49,14 +48,18 @@ def read_recording(path: Path) -> Recording:
     """Reads a file whose format is recognised from its content."""
     with blaming(str(path)), ExitStack() as resources:
         if tensors := read_file(Source(path, resources), "tensors"):
-            return _recording(_from_tensors(tensors.arrays))
+            return _recording(_from_tensors(tensors))
         table = _csv_table(path)
         return replace(_recording(_from_table(table)), read_as=", ".join(table.read_as))
 
 
-def _from_tensors(stored: dict[str, Stored]) -> dict[str, Any]:
+def _from_tensors(contents: Contents) -> dict[str, Any]:
     """Loads the arrays that an audit needs. The others are None, for an error to list."""
     known = (*_ACTIONS, *_PROBS, *_LOG_PROBS, "logits", "mask")
+    stored = contents.arrays
+    for name, why in contents.unread.items():
+        if name.split("/")[0].lower() in known:
+            raise InputError(f"{name} must hold numbers, but is {why}.")
     wanted = {name: array for name, array in stored.items() if name.lower() in known}
     for name, array in wanted.items():
         if array.element.storage.kind not in "biuf":
