@@ -106,7 +106,7 @@ def npy(header):
             ("metadata", json.dumps({"action_space": space}).encode(), "action_space")
             for space in ("{", "[]", '{"n": -1}', '{"n": "x"}', '{"start": 1e999}')
         ),
-        ("draws", b"action,p0\n" + b"1" * 200_000, "line 2 cannot be read"),
+        ("draws", b"action,p0\n" + b"1" * 200_000, "line 2 lacks a number"),
         ("table", b"a b\n" + b"\n" * 30_000 + b"1 x", "'x' is not a number"),
         ("runs", json.dumps(DAMAGED_RUN).encode(), "is damaged"),
         ("config", b'{"": "cartpole"}', "no such setting"),
@@ -202,7 +202,7 @@ def test_a_minari_episode_of_another_form(tmp_path, name, value, words):
 
 
 @pytest.mark.parametrize("part", ["chunk index", "base address"])
-def test_twins_are_left_to_h5py_in_a_damaged_file(tmp_path, part):
+def test_a_damaged_minari_file_is_refused(tmp_path, part):
     content = bytearray(seeds.minari()[1].content)
     bound = content.rindex(struct.pack("<3Q", 4, 3, 4))  # Of the last episode's observations.
     content[bound + 16 if part == "chunk index" else 24] += 127

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
 from workbench.core.scratch import ScratchFolder
 from workbench.formats.contents import Contents, Source
 from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
-from workbench.formats.readers.csv_files import read_csv
 from workbench.formats.readers.events import read_events
 from workbench.formats.readers.examples import read_examples
 from workbench.formats.readers.fortran import read_fortran
@@ -20,6 +20,7 @@ from workbench.formats.readers.json_files import read_json
 from workbench.formats.readers.numpy_files import read_npy, read_npz
 from workbench.formats.readers.raw import read_raw
 from workbench.formats.readers.safetensors_files import read_safetensors
+from workbench.formats.readers.table_files import read_csv
 from workbench.formats.readers.torch_files import read_torch
 
 Reader = Callable[[Source], Contents | None]
@@ -60,8 +61,8 @@ def read_file(source: Source, *kinds: Kind) -> Contents | None:
     readers = (read for read, holds in READERS.items() if not kinds or {*kinds} & {*holds})
     contents = next(filter(None, (read(source) for read in readers)), None)
     require_at_most(len(contents.arrays) if contents else 0, MAX_NAMES, "it holds {} arrays")
-    if contents and cut_off and not any(note.code == "file.cut-off" for note in contents.notes):
-        contents.note("file.cut-off", "The compressed file is cut off; the rest is kept.")
+    if contents and cut_off and not any(note.code == CUT_OFF.code for note in contents.notes):
+        contents.notes.append(CUT_OFF.note("The compressed file is cut off; the rest is kept."))
     return contents
 
 
