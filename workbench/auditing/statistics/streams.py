@@ -8,6 +8,7 @@ threads and pairs.
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -281,7 +282,7 @@ class Streams:
 
     counts: NDArray[np.int64]
     strays: NDArray[np.int64]
-    pairs: Floats
+    pairs: NDArray[np.floating[Any]]
     lags: Floats
     draws: int
     alpha: float = ALPHA
@@ -309,7 +310,7 @@ class Streams:
         return sum_limit(self.draws, self.alpha / _TESTS / self._threads) / self._n
 
     @cached_property
-    def correlations(self) -> Floats:
+    def correlations(self) -> NDArray[np.floating[Any]]:
         """[threads, threads], with 0 on the diagonal."""
         correlations = self.pairs / self._n
         np.fill_diagonal(correlations, 0)
