@@ -37,44 +37,44 @@ def thinned(series: Series) -> Thinned:
 
 
 @np.errstate(all="ignore")
-def rollout_picture(judgement: Judgement, copy: int | None) -> RolloutPicture:
-    """`copy` defaults to the first that is wrong, or else the one with the most ends."""
+def rollout_picture(judgement: Judgement, env: int | None) -> RolloutPicture:
+    """`env` defaults to the first that is wrong, or else the one with the most ends."""
     subject, ends = judgement.subject, judgement.ends
-    steps, copies = subject.theirs.shape
+    steps, num_envs = subject.theirs.shape
     blamed = next((f.where.index for f in judgement.findings if f.where.index), None)
-    if copy is None:
-        copy = blamed[1] if blamed else int(ends.ended.sum(0).argmax())
-    if copy >= copies:
-        raise SettingError("copy", f"the rollout has copies 0 to {copies - 1:,}.")
-    theirs, right = subject.theirs[:, copy], _right_advantages(judgement, copy)
+    if env is None:
+        env = blamed[1] if blamed else int(ends.ended.sum(0).argmax())
+    if env >= num_envs:
+        raise SettingError("env", f"the rollout has environments 0 to {num_envs - 1:,}.")
+    theirs, right = subject.theirs[:, env], _right_advantages(judgement, env)
     using = judgement.parameters
-    right = right + subject.rollout.values[:, copy] if subject.name == "returns" else right
+    right = right + subject.rollout.values[:, env] if subject.name == "returns" else right
     if subject.standardised and judgement.ends_checked:
         right = (right - using.offset) / using.spread
     elif subject.standardised:
         right = (right - right.mean()) / (right.std() + 1e-12) * theirs.std() + theirs.mean()
     start = max(0, min((blamed[0] if blamed else 0) - _DRAWN_STEPS // 2, steps - _DRAWN_STEPS))
     drawn = np.arange(start, min(steps, start + _DRAWN_STEPS))
-    stopped = (ends.terminated | ends.either)[drawn, copy]
-    marks = drawn[stopped], drawn[ends.truncated[drawn, copy]]
-    return RolloutPicture(subject.name, copy, drawn, theirs[drawn], right[drawn], *marks)
+    stopped = (ends.terminated | ends.either)[drawn, env]
+    marks = drawn[stopped], drawn[ends.truncated[drawn, env]]
+    return RolloutPicture(subject.name, env, drawn, theirs[drawn], right[drawn], *marks)
 
 
-def _right_advantages(judgement: Judgement, copy: int) -> Array:
+def _right_advantages(judgement: Judgement, env: int) -> Array:
     """Where the value to bootstrap from was not given, and no fault was found, theirs stands."""
     rollout, ends, using = judgement.subject.rollout, judgement.ends, judgement.parameters
     gamma = min(using.gamma, 1) if rollout.gamma is None else rollout.gamma
     lam = min(using.gae_lambda, 1) if rollout.gae_lambda is None else rollout.gae_lambda
-    values, finals = rollout.values[:, copy], rollout.final_values[:, copy]
-    ended, truncated = ends.ended[:, copy], ends.truncated[:, copy]
-    following = np.where(ended, 0, rollout.next_values[:, copy])
+    values, finals = rollout.values[:, env], rollout.final_values[:, env]
+    ended, truncated = ends.ended[:, env], ends.truncated[:, env]
+    following = np.where(ended, 0, rollout.next_values[:, env])
     following[truncated] = np.where(np.isnan(finals), values, finals)[truncated]
-    deltas = rollout.rewards[:, copy] + gamma * following - values
+    deltas = rollout.rewards[:, env] + gamma * following - values
     trusted = np.isnan(deltas)
     trusted[-1] |= not ends.last_known
     if not any(finding.severity != "note" for finding in judgement.findings):
-        trusted |= ended & ~ends.terminated[:, copy]
-    deltas = np.where(trusted, judgement.subject.advantages(using)[:, copy], deltas)
+        trusted |= ended & ~ends.terminated[:, env]
+    deltas = np.where(trusted, judgement.subject.advantages(using)[:, env], deltas)
     right, carried = deltas.tolist(), 0.0
     for step, stops in reversed(list(enumerate(ended.tolist()))):
         right[step] = carried = right[step] + (0 if stops else gamma * lam * carried)

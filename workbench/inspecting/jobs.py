@@ -70,7 +70,7 @@ def pictures_of(
     inspection: Inspection, settings: BrowseSettings
 ) -> tuple[SlicePicture | None, RolloutPicture | None]:
     rollout = inspection.rollout if inspection.report.conclusive else None
-    curves = rollout_picture(rollout, settings.copy) if rollout else None
+    curves = rollout_picture(rollout, settings.env) if rollout else None
     return _slice(inspection, settings), curves
 
 

@@ -13,6 +13,8 @@ _ORDERS |= {"little": "little", "<": "little", "big": "big", ">": "big"}
 
 
 class InspectSettings(Settings):
+    """The settings of `workbench inspect`: a path, and how to read what does not say itself."""
+
     not_flags = ("path", "seed", "device")
     repeatable = ("order",)
 
@@ -86,13 +88,15 @@ class BrowseSettings(InspectSettings):
     array = param.String("", label="Array")
     selection = param.String("", label="Slice", doc="As in NumPy, such as 0, :, 10:20.")
     mended = param.Boolean(True, label="As it should be read")
-    copy = param.Integer(None, bounds=(0, 2**53), label="Copy", doc="Whose steps are drawn.")
+    env = param.Integer(None, bounds=(0, 2**53), label="Environment", doc="The one that is drawn.")
 
     def command_words(self) -> list[str]:
         return ["inspect", self.title, *self.as_flags(InspectSettings.flag_names())]
 
 
 class FollowSettings(Settings):
+    """The logs that the page follows while they grow."""
+
     job = "workbench.inspecting.jobs:FollowJob"
     paths = param.String("", doc="Of logs or their folders, one to a line.")
 

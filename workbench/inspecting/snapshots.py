@@ -18,6 +18,8 @@ class SliceAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class SlicePicture:
+    """A slice of an array, reduced to a heat map and a histogram."""
+
     """A slice of an array, pooled into blocks where it has more cells than a plot has pixels."""
 
     array: str
@@ -43,8 +45,10 @@ class SlicePicture:
 
 @dataclass(frozen=True)
 class RolloutPicture:
+    """One environment's advantages or returns, beside the right ones."""
+
     name: str
-    copy: int
+    env: int
     steps: Array
     theirs: Array
     right: Array
@@ -75,6 +79,8 @@ class Thinned:
 
 @dataclass(frozen=True)
 class LogPicture:
+    """A followed log's curves and findings. Its `version` changes whenever they do."""
+
     version: int
     modified: float
     problem: str

@@ -52,7 +52,7 @@ class RolloutPlot:
             "right": picture.right,
         }
         self._ended.data, self._limited.data = {"x": picture.terminated}, {"x": picture.truncated}
-        self._plot.yaxis.axis_label = f"{picture.name} of environment {picture.copy:,}"
+        self._plot.yaxis.axis_label = f"{picture.name} of environment {picture.env:,}"
 
     def __panel__(self) -> pn.viewable.Viewable:
         return plot_row(self._plot)

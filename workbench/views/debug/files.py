@@ -65,7 +65,7 @@ class FileSection:
         fields = BrowseSettings.fields()
         self._inputs = {
             name: pmui.TextInput(label=fields[name].label, description=fields[name].doc, **CONTROL)
-            for name in (*_READING, "selection", "copy")
+            for name in (*_READING, "selection", "env")
         }
         self._array = pmui.Select(label="Array", options=[""], value="", **CONTROL)
         self._find = pmui.TextInput(label="Part of an array's name", **CONTROL)
@@ -138,7 +138,7 @@ class FileSection:
     def _open(self, path: Path, title: str) -> None:
         self._file = {"path": str(path), "title": title}
         self._in_training = False
-        self._fill({self._array: "", self._inputs["selection"]: "", self._inputs["copy"]: ""})
+        self._fill({self._array: "", self._inputs["selection"]: "", self._inputs["env"]: ""})
         self._fill({} if title == _PASTED else {self._paste: ""})
         self._draw(None)
         self._ask()
@@ -201,7 +201,7 @@ class FileSection:
         if snapshot.rollout:
             self._rollout.display(snapshot.rollout)
             figures.append(self._rollout)
-            controls.append(self._inputs["copy"])
+            controls.append(self._inputs["env"])
         if picture := snapshot.slice:
             self._slice.display(picture)
             self._sliders.display(picture)
