@@ -1,6 +1,7 @@
 """Recorded draws with their target, from a file of tensors or a table."""
 
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Source, words_of
 from workbench.formats.limits import require_at_most
+from workbench.formats.names import Vocabulary
 from workbench.formats.readers.registry import read_file
 from workbench.formats.tables.layout import find_layout
 from workbench.formats.tables.reader import RawTable, read_table
@@ -21,12 +23,14 @@ from workbench.formats.text import read_text
 MAX_ARRAY_BYTES = 1_000_000_000
 MAX_CSV_BYTES = 200_000_000
 
-_ACTIONS = ("actions", "action", "draws", "samples")
-_PROBS = ("probs", "prob", "probabilities", "target", "p")
-_LOG_PROBS = ("log_probs", "log_prob", "logprobs", "logprob", "logp", "actions_log_prob")
-_ENVS = ("env", "environment", "env_id", "thread")
-_AGENTS = ("agent", "agent_id")
-_STEPS = ("step", "t", "time", "draw", "round")
+_NAMES = Vocabulary(
+    *("expected_probs", "logits", "log_probabilities", "agent_ids"),
+    actions=("draws",),
+    env_ids=("threads",),
+    steps=("draw_numbers",),
+)
+_PER_DRAW = ("actions", "log_probabilities")
+_POSITIONS = ("env_ids", "agent_ids", "steps")
 _EXPECTED = "expected an .npz or .pt file, or a table with the columns action, p0, p1, …"
 
 
@@ -53,27 +57,34 @@ def read_recording(path: Path) -> Recording:
         return replace(_recording(_from_table(table)), read_as=", ".join(table.read_as))
 
 
+def _by_role(names: Iterable[str], roles: tuple[str, ...]) -> dict[str, str]:
+    """Returns the best name for each of these roles. Nothing would bear out a vague `a`."""
+    matches = [(m, name) for name in names if (m := _NAMES.match(name)) and m.role in roles]
+    usable = (pair for pair in matches if not (pair[0].is_vague and pair[0].role == "actions"))
+    return {match.role: name for match, name in sorted(usable, reverse=True)}
+
+
 def _from_tensors(contents: Contents) -> dict[str, Any]:
-    """Loads the arrays that an audit needs. The others are None, for an error to list."""
-    known = (*_ACTIONS, *_PROBS, *_LOG_PROBS, "logits", "mask")
-    stored = contents.arrays
-    for name, why in contents.unread.items():
-        if name.split("/")[0].lower() in known:
-            raise InputError(f"{name} must hold numbers, but is {why}.")
-    wanted = {name: array for name, array in stored.items() if name.lower() in known}
-    for name, array in wanted.items():
-        if array.element.storage.kind not in "biuf":
-            raise InputError(f"{name} must hold numbers, not {array.element.name}.")
-    size = sum(array.size * array.element.width for array in wanted.values())
+    """Loads the arrays that an audit needs, by role."""
+    stored, unread = contents.arrays, contents.unread
+    names = _by_role([*stored, *unread], (*_PER_DRAW, "expected_probs", "logits"))
+    names |= {name.lower(): name for name in (*stored, *unread) if name.lower() == "mask"}
+    for name in names.values():
+        if name not in stored:
+            raise InputError(f"{name} must hold numbers, but is {unread[name]}.")
+        if stored[name].element.storage.kind not in "biuf":
+            raise InputError(f"{name} must hold numbers, not {stored[name].element.name}.")
+    if "actions" not in names or not names.keys() & {"expected_probs", "logits"}:
+        raise InputError(f"expected arrays 'actions' and 'probs' or 'logits'; it has {[*stored]}.")
+    size = sum(stored[name].size * stored[name].element.width for name in names.values())
     require_at_most(size, MAX_ARRAY_BYTES, "its arrays have {} bytes")
-    arrays = {name.lower(): array.whole() for name, array in wanted.items()}
-    native = {name: a.astype(a.dtype.newbyteorder("=")) for name, a in arrays.items()}
-    return dict.fromkeys(map(str.lower, stored)) | native
+    arrays = {role: stored[name].whole() for role, name in names.items()}
+    return {role: a.astype(a.dtype.newbyteorder("=")) for role, a in arrays.items()}
 
 
 def _csv_table(path: Path) -> RawTable:
     layout = find_layout(read_text(path, MAX_CSV_BYTES))
-    if layout is None or not set(_ACTIONS) & set(_column_names(layout.header)):
+    if layout is None or not _by_role(_column_names(layout.header), ("actions",)):
         raise InputError(_EXPECTED)
     return read_table(layout)
 
@@ -86,7 +97,8 @@ def _column_names(header: list[str] | None) -> list[str]:
 def _from_table(table: RawTable) -> dict[str, Any]:
     """Takes a table with one draw to a row."""
     names, numbers = _column_names(table.header), table.numbers
-    if not set(_ACTIONS) & set(names):
+    roles = _by_role(names, (*_PER_DRAW, *_POSITIONS))
+    if "actions" not in roles:
         raise InputError(_EXPECTED)
     found = (re.fullmatch(r"(?:p|probs?)_(\d{1,9})", name) for name in names)
     numbered = {int(match[1]): match[0] for match in found if match}
@@ -94,7 +106,7 @@ def _from_table(table: RawTable) -> dict[str, Any]:
         raise InputError(
             f"expected columns p0, p1, … with none missing; it has {', '.join(table.header or ())}."
         )
-    known = {*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values()}
+    known = {*roles.values(), *numbered.values()}
     used = {name: at for at, name in reversed(list(enumerate(names))) if name in known}
     rows = table.frame.notna().to_numpy().any(1)
     if not rows.any():
@@ -104,16 +116,17 @@ def _from_table(table: RawTable) -> dict[str, Any]:
         heading = (table.header or names)[list(used.values())[column]]
         raise InputError(f"{table.place(row)} lacks a number under {heading}.")
     columns = {name: numbers.values[at, rows] for name, at in used.items()}
-    columns["probs"] = np.stack([columns[numbered[n]] for n in sorted(numbered)], -1)
-    return _by_thread(columns)
+    probs = np.stack([columns[numbered[n]] for n in sorted(numbered)], -1)
+    return _by_thread(
+        {role: columns[name] for role, name in roles.items()} | {"expected_probs": probs}
+    )
 
 
 def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
     """Turns one row for each draw into [steps, envs, agents]."""
-    nothing = np.zeros(len(columns["probs"]))
+    nothing = np.zeros(len(columns["actions"]))
     envs, agents, steps = (
-        np.unique(_first(columns, names, nothing), return_inverse=True)[1]
-        for names in (_ENVS, _AGENTS, _STEPS)
+        np.unique(columns.get(role, nothing), return_inverse=True)[1] for role in _POSITIONS
     )
     shape = (envs.max() + 1, agents.max() + 1)
     sizes = np.unique(envs * shape[1] + agents, return_counts=True)[1]
@@ -123,12 +136,8 @@ def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
     return {
         name: np.moveaxis(values[order].reshape(*shape, -1, *values.shape[1:]), 2, 0)
         for name, values in columns.items()
-        if name in (*_ACTIONS, "probs", *_LOG_PROBS)
+        if name not in _POSITIONS
     }
-
-
-def _first(arrays: dict[str, Any], names: tuple[str, ...], otherwise: Any = None) -> Any:
-    return next((arrays[name] for name in names if name in arrays), otherwise)
 
 
 def _masked(probs: NDArray[Any], mask: Any, draws: tuple[int, ...]) -> NDArray[Any]:
@@ -142,14 +151,10 @@ def _masked(probs: NDArray[Any], mask: Any, draws: tuple[int, ...]) -> NDArray[A
 
 
 def _recording(arrays: dict[str, Any]) -> Recording:
-    actions, probs, logits = _first(arrays, _ACTIONS), _first(arrays, _PROBS), arrays.get("logits")
-    if probs is None and logits is not None:
-        logits = logits.astype(np.float64)
+    actions, probs = arrays["actions"], arrays.get("expected_probs")
+    if probs is None:
+        logits = arrays["logits"].astype(np.float64)
         probs = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf))
-    if actions is None or probs is None:
-        raise InputError(
-            f"expected arrays 'actions' and 'probs' or 'logits'; it has {list(arrays)}."
-        )
     if (
         actions.dtype.kind not in "iuf"
         or probs.dtype.kind not in "iuf"
@@ -174,7 +179,7 @@ def _recording(arrays: dict[str, Any]) -> Recording:
     missing = tuple(range(actions.ndim, 3))
     actions, probs = np.expand_dims(actions, missing), np.expand_dims(probs, missing)
     probs = probs[:1] if (probs == probs[:1]).all() else probs
-    log_probs = _first(arrays, _LOG_PROBS)
+    log_probs = arrays.get("log_probabilities")
     if log_probs is not None and log_probs.size != actions.size:
         raise InputError(f"log_probs is {list(log_probs.shape)}; expected one for each action.")
     return Recording(

@@ -1,7 +1,7 @@
-"""The names that libraries and people give to the arrays of datasets and rollouts.
+"""The names that libraries and people give to the arrays of datasets, rollouts and recorded draws.
 
-An array's role is what it holds, such as the rewards. To teach both datasets and rollouts another
-name, add it to `_SPELLINGS`.
+An array's role is what it holds, such as the rewards. To teach every reader another name, add it to
+`_SPELLINGS`.
 """
 
 import re
@@ -53,8 +53,16 @@ _SPELLINGS = {
     "discount",
     "gae_lambda": "gae_lambda lambda_gae gae_lam lam_gae gae_lmbda gaeλ gae_λ td_lambda "
     "trace_decay lambda λ lam lmbda | lambd lamda lmbd",
+    # A sampler's recorded draws
+    "draws": "draws sample",
+    "expected_probs": "prob probability target p",
+    "logits": "logit",
+    "threads": "thread",
+    "agent_ids": "agent agent_id",
+    "draw_numbers": "time draw round",
 }
-_NOT_PLURALS = ("is", "s", "gammas", "lambdas")  # Several gammas are not the discount.
+# Several gammas are not the discount, and `draws` are actions where `draw` counts them.
+_NOT_PLURALS = ("is", "s", "gammas", "lambdas", "draws", "targets", "agents", "envs")
 
 
 class Match(NamedTuple):
