@@ -10,7 +10,7 @@ import pytest
 
 from tests.watching import zoo_ranks
 from workbench.core.errors import InputError
-from workbench.watching.target import require_target
+from workbench.watching.supervisor import require_target
 
 
 def torchrun(folder, *arguments):

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from tests.watching.parts import fit
-from workbench.watching.ledger import Ledger
-from workbench.watching.rules.progress import Progress
+from workbench.watching.findings import Ledger
+from workbench.watching.rules.collapse import Progress
 
 PAYS = torch.tensor([0.0, 0.6, 1.0, 0.1])
 WEIGHTS = {

@@ -71,7 +71,7 @@ def watch(
     from workbench.watching.coverage import require_codes
     from workbench.watching.options import Options
     from workbench.watching.ranks import gathering
-    from workbench.watching.ranks.team import place_in_job
+    from workbench.watching.ranks.group import place_in_job
     from workbench.watching.supervisor import run_watched, store_report
 
     if module is None and not arguments:

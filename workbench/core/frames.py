@@ -11,43 +11,43 @@ _INSTALLED = ("site-packages", "dist-packages")
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
-class Author(Enum):
+class FrameKind(Enum):
     USER = 1
     LIBRARY = 2
     TORCH = 3
-    PLUMBING = 4
+    INTERNAL = 4
 
 
-_USER, _LIBRARY, _TORCH, _PLUMBING = Author
+_USER, _LIBRARY, _TORCH, _INTERNAL = FrameKind
 _own_packages: set[str] = set()
 
 
-class _Authors(dict[str, Author]):
-    def __missing__(self, filename: str) -> Author:
-        self[filename] = author = _author_of(filename)
-        return author
+class _FrameKinds(dict[str, FrameKind]):
+    def __missing__(self, filename: str) -> FrameKind:
+        self[filename] = kind = _kind_of(filename)
+        return kind
 
 
-AUTHORS = _Authors()
+FRAME_KINDS = _FrameKinds()
 
 
 def claim_package(name: str) -> None:
     """The package that was run with -m is the user's, even if it is installed."""
     _own_packages.add(name)
-    AUTHORS.clear()
+    FRAME_KINDS.clear()
 
 
-def _author_of(filename: str) -> Author:
+def _kind_of(filename: str) -> FrameKind:
     path = Path(filename)
     if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
-        return _PLUMBING
+        return _INTERNAL
     if filename == "<string>":  # dataclasses' generated methods, and the launcher
-        return _PLUMBING
+        return _INTERNAL
     if path.is_relative_to(_WORKBENCH):
-        return _PLUMBING if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
+        return _INTERNAL if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
     inside = inside_packages(path)
     if inside is None:
-        return _PLUMBING if path.is_relative_to(_STANDARD) else _USER
+        return _INTERNAL if path.is_relative_to(_STANDARD) else _USER
     if inside.parts[0].removesuffix(".py") in _own_packages:
         return _USER
     return _TORCH if inside.parts[0] == "torch" else _LIBRARY
@@ -59,7 +59,7 @@ def users_last_line(trace: str) -> tuple[str, int] | None:
     for escaped, line in re.findall(r'(?m)^  File "(.*)", line (\d+)', own_thread):
         # What is not ASCII is written as escapes.
         name = _ESCAPE.sub(lambda found: chr(int(found[0][2:], 16)), escaped)
-        if AUTHORS[name] is _USER:
+        if FRAME_KINDS[name] is _USER:
             return name, int(line)
     return None
 

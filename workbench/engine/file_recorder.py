@@ -8,7 +8,7 @@ from typing import Any
 
 import platformdirs
 
-from workbench.core.frames import AUTHORS, Author
+from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.cuda.cache import cache_folder
 from workbench.engine.input_files import MAX_FILES, InputFiles, Stamp, stamp_of
 from workbench.runs.folder import runs_folder
@@ -73,7 +73,7 @@ class FileRecorder:
 
     def _read(self, name: object, is_code: bool = False) -> None:
         path = _absolute(name)
-        if not path or AUTHORS[path] is not Author.USER or not os.path.isfile(path):  # noqa: PTH113
+        if not path or FRAME_KINDS[path] is not FrameKind.USER or not os.path.isfile(path):  # noqa: PTH113
             return
         if path.startswith(self._ignored) or path.endswith(".pyc") or ".scratch/" in path:
             return
@@ -90,4 +90,4 @@ def _absolute(name: object) -> str:
 
 def _in_users_code() -> bool:
     frames = traceback.walk_stack(sys._getframe())
-    return any(AUTHORS[frame.f_code.co_filename] is Author.USER for frame, _ in frames)
+    return any(FRAME_KINDS[frame.f_code.co_filename] is FrameKind.USER for frame, _ in frames)

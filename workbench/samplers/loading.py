@@ -14,7 +14,7 @@ from workbench.core.credentials import mask, remember_source
 from workbench.core.errors import InputError, suggest
 from workbench.core.files import user_path
 from workbench.core.findings import Where
-from workbench.core.frames import AUTHORS, Author
+from workbench.core.frames import FRAME_KINDS, FrameKind
 
 
 def load_function(subject: str) -> Callable[..., Any]:
@@ -98,7 +98,7 @@ def users_line(error: BaseException) -> Where:
 
 def innermost_own_line(frames: Iterable[tuple[str, int | None]]) -> Where:
     """Returns the first of the user's own lines among `frames`, which start with the innermost."""
-    return next((Where(*frame) for frame in frames if AUTHORS[frame[0]] is Author.USER), Where())
+    return next((Where(*frame) for frame in frames if FRAME_KINDS[frame[0]] is FrameKind.USER), Where())
 
 
 def definition_of(function: Callable[..., Any]) -> Where:

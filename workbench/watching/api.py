@@ -17,6 +17,17 @@ from workbench.watching.options import Options
 from workbench.watching.ranks import gathering
 from workbench.watching.sites import here
 
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.core.findings import Report
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.core.scratch import ScratchFolder
+from workbench.watching.options import Options
+
 # Seconds for which a rank waits for the others at the end of its block.
 _AFTER_FINISHING, _AFTER_FAILING = 30.0, 3.0
 
@@ -42,8 +53,8 @@ def watch(
         return
     options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
     target = here().where().file or "python"
-    writer, team = open_run(runs_folder(Path(runs) if runs else None), target, options)
-    watching = session.Session(writer, target, options, team)
+    writer, group = open_run(runs_folder(Path(runs) if runs else None), target, options)
+    watching = session.Session(writer, target, options, group)
     try:
         yield watching.report
     except BaseException as error:
@@ -54,10 +65,10 @@ def watch(
             raise
     finally:
         report, speaks = watching.finish(), True
-        if team:
+        if group:
             patience = _AFTER_FINISHING if watching.state == "finished" else _AFTER_FAILING
-            with watching.ledger.guard("gathering the ranks"):
-                common, last = gathering.leave(team, report, options.ignore, patience)
+            with watching.findings.guard("gathering the ranks"):
+                common, last = gathering.leave(group, report, options.ignore, patience)
                 vars(report).update(vars(common))
                 # When a rank fails, the launcher may end the others before they can speak.
                 speaks = last or any(rank["state"] == "running" for rank in report.data["ranks"])
@@ -85,7 +96,7 @@ def log(values: Mapping[str, Any], step: int | None = None) -> None:
         except (TypeError, ValueError, RuntimeError, OverflowError):
             # Hours of training are not worth one curve.
             warnings.warn(f"workbench.log skipped {name!r}: it is not one number.", stacklevel=2)
-    given: Any = numbers.pop("step", watching.ledger.step) if step is None else step
+    given: Any = numbers.pop("step", watching.clock.step) if step is None else step
     try:
         at = int(given)
     except (TypeError, ValueError, RuntimeError, OverflowError):
@@ -100,3 +111,32 @@ def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
             yield from _flattened(value, f"{prefix}{name}/")
         elif value is not None:
             yield f"{prefix}{name}", value
+
+
+
+
+@contextmanager
+def watch_briefly() -> Iterator[Report]:
+    """The report is complete once the block ends. Inside another watch it stays empty."""
+    # Only now: most learners are never watched.
+    from workbench.watching import folders, session
+
+    if session.current:
+        yield Report("watch", "window", "cpu")
+        return
+    # The launcher of the `workbench` command looks like a user's script, and would get the blame.
+    files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
+    callers = [file for file in files if FRAME_KINDS[file] is FrameKind.USER]
+    options = Options(keep_going=True)
+    with ScratchFolder("window") as folder:
+        writer = folders.new_run(Path(folder), "window", options)
+        watching = session.Session(writer, "window", options)
+        FRAME_KINDS.update(dict.fromkeys(callers, FrameKind.INTERNAL))
+        try:
+            yield watching.report
+        except Exception as error:
+            watching.ended_by(error)
+            raise
+        finally:
+            watching.finish()
+            FRAME_KINDS.update(dict.fromkeys(callers, FrameKind.USER))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from workbench.watching.births import MAX_INDICES, Kind
+from workbench.watching.origins import MAX_INDICES, Kind
 
 # Below this size, Python adds an array's numbers up sooner than NumPy starts to.
 _TINY = 48

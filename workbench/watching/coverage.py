@@ -103,7 +103,7 @@ def coverage(
     untraced = data["backward_passes"] - data["traced_backward_passes"]
     if untraced:
         reasons["watch.untraced"] = (
-            f"{untraced:,} of {data['backward_passes']:,} updates had only the sentinels; "
+            f"{untraced:,} of {data['backward_passes']:,} updates had only the hooks; "
             "--trace traces all"
         )
     if others := [name for name in _OTHER_FRAMEWORKS if name in modules]:

@@ -6,10 +6,141 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.core.findings import Finding
 from workbench.watching.arrays import is_tensor, nonfinite, offending
-from workbench.watching.births import Account, Birth, Kind, Trail
-from workbench.watching.failure import Failure
-from workbench.watching.ledger import exit_finding
-from workbench.watching.rules.mismatch import is_about_shapes, mismatch, named_operands
+from workbench.watching.origins import Explanation, Origin, Kind, Taint
+from workbench.watching.findings import exit_finding
+
+import ast
+import inspect
+import linecache
+import traceback
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+from workbench.core.credentials import mask
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.arrays import is_array, leaves
+from workbench.watching.sites import Line, Site, here, remember_credentials_in
+
+import re
+from pathlib import Path
+from typing import Any
+
+from workbench.core.findings import Finding
+from workbench.watching.arrays import is_array, shape_text
+
+_MISSING = object()
+
+
+class Failure:
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self.steps = list(_steps(error.__traceback__))
+        """Outermost first, without the watcher's frames."""
+        for file in {step.tb_frame.f_code.co_filename for step in self.steps}:
+            remember_credentials_in(file)
+
+    @property
+    def summary(self) -> str:
+        words = " ".join(mask(str(self.error)).split())
+        words = words if len(words) <= 240 else words[:240] + "…"
+        return f"{type(self.error).__name__}: {words}".removesuffix(": ").removesuffix(".")
+
+    @property
+    def frames(self) -> list[FrameType]:
+        """The user's and the libraries', innermost first."""
+        frames = [step.tb_frame for step in reversed(self.steps)]
+        return [f for f in frames if FRAME_KINDS[f.f_code.co_filename] in (FrameKind.USER, FrameKind.LIBRARY)]
+
+    @property
+    def site(self) -> Site:
+        if isinstance(self.error, SyntaxError) and self.error.filename:
+            return Site(Line(self.error.filename, self.error.lineno or 1))
+        library = None
+        for step in reversed(self.steps):
+            place = Line(step.tb_frame.f_code.co_filename, step.tb_lineno)
+            if FRAME_KINDS[place.file] is FrameKind.USER:
+                return Site(place, library)
+            if FRAME_KINDS[place.file] is FrameKind.LIBRARY:
+                library = library or place
+        return Site(None, library) if self.steps else here()
+
+    def as_python_shows_it(self) -> BaseException:
+        trace = None
+        for step in reversed(self.steps):
+            trace = TracebackType(trace, step.tb_frame, step.tb_lasti, step.tb_lineno)
+        return self.error.with_traceback(trace)
+
+    @property
+    def text(self) -> str:
+        return mask("".join(traceback.format_exception(self.as_python_shows_it())))[-20_000:]
+
+    def operands(self) -> Iterator[list[tuple[str, Any]]]:
+        """For each frame from the innermost out, the arrays that its failing expression names."""
+        for step in reversed(self.steps):
+            found: dict[int, tuple[str, Any]] = {}
+            for node in _named(step):
+                for name, leaf in leaves(_look_up(node, step.tb_frame), ast.unparse(node), 1):
+                    if is_array(leaf) or isinstance(leaf, float):
+                        found.setdefault(id(leaf), (name, leaf))
+            yield list(found.values())
+            if FRAME_KINDS[step.tb_frame.f_code.co_filename] is FrameKind.USER:
+                return
+
+
+def _steps(trace: TracebackType | None) -> Iterator[TracebackType]:
+    dispatching = False
+    while trace is not None:
+        code = trace.tb_frame.f_code
+        ours = "watching" in code.co_filename and FRAME_KINDS[code.co_filename] is FrameKind.INTERNAL
+        dispatching |= ours and code.co_name == "__torch_dispatch__"
+        if not (ours or dispatching):
+            yield trace
+        trace = trace.tb_next
+
+
+def _named(step: TracebackType) -> list[ast.expr]:
+    """Names and attributes in the failing expression; for a `raise`, in its condition too."""
+    code = step.tb_frame.f_code
+    try:
+        tree = ast.parse("".join(linecache.getlines(code.co_filename)))
+        first, last, start, end = list(code.co_positions())[step.tb_lasti // 2]
+    except (SyntaxError, ValueError, IndexError):
+        return []
+    span = (first or step.tb_lineno, start or 0), (last or step.tb_lineno, end or 10**6)
+
+    def within(node: Any) -> bool:
+        return bool(
+            span[0] <= (node.lineno, node.col_offset)
+            and (node.end_lineno, node.end_col_offset) <= span[1]
+        )
+
+    roots: list[ast.AST] = [n for n in ast.walk(tree) if isinstance(n, ast.expr) and within(n)]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and any(
+            isinstance(s, ast.Raise) and within(s) for s in node.body
+        ):
+            roots += ast.walk(node.test)
+    named = [node for node in roots if isinstance(node, ast.Name | ast.Attribute)]
+    return sorted(named, key=lambda node: (node.lineno, node.col_offset))
+
+
+def _look_up(node: ast.expr, frame: FrameType) -> Any:
+    """Runs none of the script's code: no properties, no calls."""
+    if isinstance(node, ast.Name):
+        return frame.f_locals.get(node.id, frame.f_globals.get(node.id, _MISSING))
+    if not isinstance(node, ast.Attribute):
+        return _MISSING
+    owner = _look_up(node.value, frame)
+    if isinstance(owner, tuple) and node.attr in getattr(owner, "_fields", ()):
+        return getattr(owner, node.attr)
+    for table in ("_parameters", "_buffers"):
+        held = inspect.getattr_static(owner, table, None)
+        if isinstance(held, dict) and node.attr in held:
+            return held[node.attr]
+    return inspect.getattr_static(owner, node.attr, _MISSING)
+
+
 
 if TYPE_CHECKING:
     from workbench.watching.session import Session
@@ -22,12 +153,12 @@ _FROM_VALUES = (ValueError, RuntimeError, AssertionError, ArithmeticError)
 
 
 def record_crash(session: "Session", error: BaseException, status: int) -> None:
-    failure, ledger = Failure(error), session.ledger
+    failure, findings = Failure(error), session.findings
     session.crash_frames = failure.frames
     ending = {"exit_status": status, "traceback": failure.text}
-    with ledger.guard("explaining the script's failure"):
+    with findings.guard("explaining the script's failure"):
         if is_about_shapes(failure) and (finding := _mismatch(session, failure)):
-            ledger.put(None, replace(finding, evidence=finding.evidence | ending))
+            findings.put(None, replace(finding, evidence=finding.evidence | ending))
             return
         if _caused_by_value(session, failure):
             session.incidents.crashed(failure.summary, failure.site, ending)
@@ -35,8 +166,8 @@ def record_crash(session: "Session", error: BaseException, status: int) -> None:
     words = f"The script failed with {failure.summary}."
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         words = f"The script exited with status {status}."
-    evidence, where = ending | failure.site.describe(), failure.site.where(ledger.step)
-    ledger.put(None, replace(exit_finding(status, words), where=where, evidence=evidence))
+    evidence, where = ending | failure.site.describe(), failure.site.where(clock.step)
+    findings.put(None, replace(exit_finding(status, words), where=where, evidence=evidence))
 
 
 def _failed_entry(session: "Session", failure: Failure) -> Any:
@@ -58,13 +189,13 @@ def _mismatch(session: "Session", failure: Failure) -> Finding | None:
     operands = []
     for value in values:
         if session.training and is_tensor(value):
-            from workbench.watching.rules.update import failed_operand
+            from workbench.watching.backends.torch.update import failed_operand
 
             operands.append(failed_operand(session.training.tracing, value, names.get(id(value))))
         else:
             operands.append({"shape": list(value.shape), "name": names.get(id(value))})
-    session.ledger.checked.add("shape.mismatch")
-    return mismatch(failure, entry and entry.op.name, operands, session.ledger.step)
+    session.findings.checked.add("shape.mismatch")
+    return mismatch(failure, entry and entry.op.name, operands, session.clock.step)
 
 
 def _caused_by_value(session: "Session", failure: Failure) -> bool:
@@ -86,17 +217,107 @@ def _caused_by_value(session: "Session", failure: Failure) -> bool:
     kind, name, value = min(spoiled, key=lambda found: found[0] != "nan")
     if not incidents:
         incidents.reached(
-            "a check that failed", failure.site, kind, _trail(session, failure, name, value, kind)
+            "a check that failed", failure.site, kind, _taint(session, failure, name, value, kind)
         )
     return True
 
 
-def _trail(session: "Session", failure: Failure, name: str, value: Any, kind: Kind) -> Trail:
-    trail = session.training and session.training.tracing.trail_of(value, kind)
+def _taint(session: "Session", failure: Failure, name: str, value: Any, kind: Kind) -> Taint:
+    taint = session.training and session.training.tracing.taint_of(value, kind)
     outside = session.incidents.outside_torch or session.warnings.recent(kind)
-    if trail or outside:
-        return trail or Trail(outside)  # type: ignore[arg-type]
-    why = f"It was first seen in {name}, outside a traced stretch."
-    account = Account(why, "", offending(value, kind))
-    step = session.ledger.step
-    return Trail(Birth("forward", kind, step, failure.site, None, lambda: account, located=False))
+    if taint or outside:
+        return taint or Taint(outside)  # type: ignore[arg-type]
+    why = f"It was first seen in {name}, outside a traced window."
+    explanation = Explanation(why, "", offending(value, kind))
+    step = session.clock.step
+    return Taint(Origin("forward", kind, step, failure.site, None, lambda: explanation, located=False))
+
+
+
+# How torch and NumPy word such errors.
+_ABOUT_SHAPES = re.compile(
+    r"shape|broadcast|sizes? (of|mismatch|does not)|size\(-?\d+\)|(batch_|target |expanded )size"
+    r"|dimensions?\b|\bdims?\b|must be a matrix|inconsistent tensor size|to have \d+ channels"
+    r"|(expected|got) \dD|tensor to be equal size|matrices expected|expected hidden",
+    re.IGNORECASE,
+)
+_PRODUCT = re.compile(r"multiplied|matmul|not aligned|\bmat2?\b|batch2|size mismatch, got")
+_POINTWISE = re.compile(r"broadcast|must match|to be equal size|must be the same as")
+_OUT_OF_RANGE = re.compile(r"index -?\d+ is out of|satisfy the constraint|within the support")
+
+Shape = list[int]
+
+
+def is_about_shapes(failure: Failure) -> bool:
+    words = str(failure.error)
+    if not isinstance(failure.error, RuntimeError | ValueError | IndexError):
+        return False
+    return bool(_ABOUT_SHAPES.search(words)) and not _OUT_OF_RANGE.search(words)
+
+
+def named_operands(failure: Failure) -> list[tuple[str, Any]]:
+    """From the innermost frame that names two arrays, or else one."""
+    frames = [[pair for pair in found if is_array(pair[1])] for found in failure.operands()]
+    return next((found for found in frames if len(found) >= 2), None) or next(
+        filter(None, frames), []
+    )
+
+
+def mismatch(
+    failure: Failure, op: str | None, operands: list[dict[str, Any]], step: int
+) -> Finding:
+    operands = operands[:4]
+    listed = " and ".join(map(with_origin, operands))
+    message = f"{listed} do{'es' * (len(operands) == 1)} not fit{f' in {op}' if op else ''}. "
+    message = (message if operands else "") + f"{failure.summary}."
+    product, pointwise = (bool(kind.search(str(failure.error))) for kind in (_PRODUCT, _POINTWISE))
+    transposed = _transpose_that_fits(operands, product) if product or pointwise else None
+    if transposed is None:
+        fix = "No transpose makes them fit: follow each shape back to the line that made it."
+        fix = fix if len(operands) > 1 else "Follow the shape back to the line that made it."
+    else:
+        chosen = operands[transposed]
+        message += f" It would fit with {shape_text(chosen['shape'])} transposed."
+        name, shape = chosen.get("name") or "that one", shape_text(_swapped(chosen["shape"]))
+        fix = f"Transpose {name} to {shape} with .mT; a reshape would scramble it."
+    evidence: dict[str, Any] = {
+        "op": op,
+        "operands": operands,
+        "shapes": [item["shape"] for item in operands],
+    }
+    evidence |= {"transpose_fits": transposed is not None, "transposed": transposed}
+    site = failure.site
+    return Finding(
+        "shape.mismatch", "error", message, fix, site.where(step), evidence | site.describe()
+    )
+
+
+def with_origin(operand: dict[str, Any]) -> str:
+    words = f"{operand.get('name') or ''} {shape_text(operand['shape'])}".strip()
+    if operand.get("file"):
+        words += f" (from {Path(operand['file']).name}:{operand['line']})"
+    return words
+
+
+def _transpose_that_fits(operands: list[dict[str, Any]], product: bool) -> int | None:
+    if len(operands) < 2:
+        return None
+    shapes = [operand["shape"] for operand in operands[:2]]
+    if operands[1].get("stored_transposed"):
+        shapes[1] = _swapped(shapes[1])
+    for which in (1, 0):
+        if len(shapes[which]) >= 2 and not operands[which].get("weight"):
+            one, other = (_swapped(s) if i == which else s for i, s in enumerate(shapes))
+            if not _fit(shapes[0], shapes[1], product) and _fit(one, other, product):
+                return which
+    return None
+
+
+def _swapped(shape: Shape) -> Shape:
+    return [*shape[:-2], *shape[:-3:-1]]
+
+
+def _fit(one: Shape, other: Shape, product: bool) -> bool:
+    if product:
+        return bool(one and other) and one[-1] == other[-2 if len(other) > 1 else 0]
+    return all(n == m or 1 in (n, m) for n, m in zip(one[::-1], other[::-1], strict=False))

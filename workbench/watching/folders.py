@@ -7,9 +7,9 @@ from pathlib import Path
 from workbench.core.credentials import mask_arguments
 from workbench.runs.writer import RunWriter
 from workbench.watching.options import Options
-from workbench.watching.ranks.team import Team, place_in_job
+from workbench.watching.ranks.group import RankGroup, place_in_job
 
-ORDERS, LAST_WORDS, CHILDREN = ".orders.json", ".last-words.txt", ".children"
+OPTIONS, CRASH_TRACE, CHILDREN = ".orders.json", ".last-words.txt", ".children"
 
 _turns = itertools.count()
 
@@ -29,7 +29,7 @@ def new_run(root: Path, target: str, options: Options) -> RunWriter:
     return RunWriter.create(root, "watch", name, settings, "the script's own device")
 
 
-def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, Team | None]:
+def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, RankGroup | None]:
     """A new run or, in a distributed job, this rank's part of the common one."""
-    team = Team.join(root, next(_turns), lambda: new_run(root, target, options))
-    return RunWriter(team.own_folder) if team else new_run(root, target, options), team
+    group = RankGroup.join(root, next(_turns), lambda: new_run(root, target, options))
+    return RunWriter(group.own_folder) if group else new_run(root, target, options), group

@@ -15,25 +15,25 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from workbench.core import frames as authors
+from workbench.core import frames
 from workbench.runs.writer import RunWriter
 from workbench.watching import session
-from workbench.watching.failure import Failure
-from workbench.watching.folders import LAST_WORDS, ORDERS
+from workbench.watching.crash import Failure
+from workbench.watching.folders import CRASH_TRACE, OPTIONS
 from workbench.watching.options import Options, Stop
-from workbench.watching.ranks.team import Team
+from workbench.watching.ranks.group import RankGroup
 
 STOPPED = 1
 
 
 def main(folder: Path, arguments: list[str]) -> None:
-    orders = json.loads((folder / ORDERS).read_text(encoding="utf-8"))
+    orders = json.loads((folder / OPTIONS).read_text(encoding="utf-8"))
     options = Options(**orders | {"arguments": arguments})
     if not faulthandler.is_enabled():
-        faulthandler.enable(os.open(folder / LAST_WORDS, os.O_WRONLY | os.O_CREAT, 0o644))
+        faulthandler.enable(os.open(folder / CRASH_TRACE, os.O_WRONLY | os.O_CREAT, 0o644))
     target = arguments[1] if arguments[0] == "-m" else arguments[0]
-    team = Team(Path(options.team[0]), *options.team[1:]) if options.team else None
-    watching = session.Session(RunWriter(folder), target, options, team)
+    group = RankGroup(Path(options.group[0]), *options.group[1:]) if options.group else None
+    watching = session.Session(RunWriter(folder), target, options, group)
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.
     atexit.register(_finish, watching)
     watching.patches.wrap(os, "_exit", _exit_at_once)
@@ -56,7 +56,7 @@ def _run(arguments: list[str]) -> None:
     if arguments[0] == "-m":
         sys.argv[:] = ["-m", *arguments[2:]]
         sys.path[:0] = [str(Path.cwd())] * as_python_would
-        authors.claim_package(arguments[1].partition(".")[0])
+        frames.claim_package(arguments[1].partition(".")[0])
         runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
         return
     sys.argv[:] = arguments
@@ -66,7 +66,7 @@ def _run(arguments: list[str]) -> None:
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return
     sys.path[:0] = [str(script.resolve().parent)] * as_python_would
-    authors.AUTHORS[str(script)] = authors.Author.USER
+    frames.FRAME_KINDS[str(script)] = frames.FrameKind.USER
     loader = importlib.machinery.SourceFileLoader("__main__", str(script))
     vars(main).update(__file__=str(script), __cached__=None, __loader__=loader)
     exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), vars(main))

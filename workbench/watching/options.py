@@ -17,7 +17,7 @@ class Options:
     """Those of the run that is being replayed."""
     stop_after: int | None = None
     """The optimiser step beyond which a replay has nothing more to find."""
-    team: tuple[str, int, int] | None = None
+    group: tuple[str, int, int] | None = None
     """In a distributed job: the common run folder, this rank, and the number of ranks."""
 
 

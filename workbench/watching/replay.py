@@ -1,4 +1,4 @@
-"""Runs a script again, traced, to find the line of a value that only a sentinel saw."""
+"""Runs a script again, traced, to find the line of a value that only a hook saw."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +44,7 @@ def replay(report: Report, options: Options, output_to_stderr: bool) -> None:
 
 
 def _first_seen(finding: Finding) -> tuple[int, int | None]:
-    """When a sentinel first saw it. That does not depend on tracing."""
+    """When a hook first saw it. That does not depend on tracing."""
     seen = finding.evidence["consequences"][0]
     return seen["step"], seen["env_step"]
 

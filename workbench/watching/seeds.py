@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from workbench.watching.ledger import Ledger
+from workbench.watching.findings import Findings
 from workbench.watching.patches import Patches
 
 MAX_ENTROPY_DRAWS = 10_000
@@ -15,9 +15,9 @@ MAX_ENTROPY_DRAWS = 10_000
 class Seeds:
     """Recording only reads the generators. A script's own seeding comes later, and wins."""
 
-    def __init__(self, patches: Patches, ledger: Ledger, replayed: dict[str, Any] | None) -> None:
+    def __init__(self, patches: Patches, findings: Findings, replayed: dict[str, Any] | None) -> None:
         self._patches, self._replayed = patches, replayed
-        self._guard = ledger.guard("recording seeds")
+        self._guard = findings.guard("recording seeds")
         self._recorded: dict[str, Any] = {"python": random.getstate(), "numpy_entropy": []}
         if replayed:
             version, state, spare = replayed["python"]

@@ -15,23 +15,23 @@ from workbench.runs.writer import RunWriter
 from workbench.watching.children import Children, report_training
 from workbench.watching.coverage import IN_CHILD, coverage, why_no_training
 from workbench.watching.crash import record_crash
-from workbench.watching.envs.sentinel import EnvSentinel
+from workbench.watching.backends.environments.hooks import EnvHooks
 from workbench.watching.folders import CHILDREN
 from workbench.watching.incidents import Incidents
-from workbench.watching.ledger import Ledger
-from workbench.watching.metrics import Metrics
-from workbench.watching.numpy_warnings import NumpyWarnings
+from workbench.watching.findings import Findings
+from workbench.watching.curves import Curves
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.options import Options, Stop
 from workbench.watching.patches import Patches
 from workbench.watching.ranks import gathering
 from workbench.watching.ranks.draws import Draws
-from workbench.watching.ranks.team import Team
+from workbench.watching.ranks.group import RankGroup
 from workbench.watching.rules.growth import Growth
 from workbench.watching.seeds import Seeds
 from workbench.watching.stopping import Stopper
 
 if TYPE_CHECKING:
-    from workbench.watching.training import Training
+    from workbench.watching.backends.torch.backend import Training
 
 WRITE_SECONDS = 2.0
 
@@ -40,10 +40,10 @@ current: "Session | None" = None
 
 class Session:
     def __init__(
-        self, writer: RunWriter, target: str, options: Options, team: Team | None = None
+        self, writer: RunWriter, target: str, options: Options, group: RankGroup | None = None
     ) -> None:
         global current
-        self.writer, self.options, self.team = writer, options, team
+        self.writer, self.options, self.group = writer, options, group
         self.report = Report("watch", target, "cpu", reason=RUNNING.reason)
         self.state, self.exit_status = "running", 0
         self.crash_frames: list[FrameType] = []
@@ -54,19 +54,19 @@ class Session:
         self._learner = threading.local()
         """Has the attribute `trains` in each thread that has trained or logged."""
 
-        self.ledger = ledger = Ledger(options.ignore)
-        self.patches = patches = Patches(ledger.guard)
+        self.findings = findings = Findings(options.ignore)
+        self.patches = patches = Patches(findings.guard)
         self.stopper = Stopper(patches)
         patches.wrap(threading, "excepthook", self._thread_failed)
         self.children = Children(patches, writer.folder / CHILDREN)
-        self.incidents = Incidents(ledger, options)
-        self.growth = Growth(ledger)
-        self.metrics = Metrics(writer, patches, ledger)
-        self.warnings = NumpyWarnings(patches, ledger, self.incidents)
-        self._seeds = Seeds(patches, ledger, options.seeds)
-        self.envs = EnvSentinel(
+        self.incidents = Incidents(findings, options)
+        self.growth = Growth(findings)
+        self.metrics = Curves(writer, patches, findings)
+        self.warnings = NumpyWarnings(patches, findings, self.incidents)
+        self._seeds = Seeds(patches, findings, options.seeds)
+        self.envs = EnvHooks(
             patches,
-            ledger,
+            findings,
             self.incidents,
             self.metrics,
             self.warnings,
@@ -74,16 +74,16 @@ class Session:
             options.trace_from,
         )
         self.envs.on_step = self._on_env_step
-        self.draws = Draws(patches, ledger) if team else None
+        self.draws = Draws(patches, findings) if group else None
         if self.draws:
             self.envs.on_reset = self.draws.see_reset
-        ledger.on_change = self._write_soon
+        findings.on_change = self._write_soon
         self._write()
         current = self
         patches.when_imported("torch", self._on_torch)
 
     def _on_torch(self, torch: ModuleType) -> None:
-        from workbench.watching.training import Training
+        from workbench.watching.backends.torch.backend import Training
 
         self.training = Training(self)
         self.envs.torch = self.training.tracing
@@ -98,7 +98,7 @@ class Session:
             self._record_crash(ended.exc_value, 1)
 
     def _record_crash(self, error: BaseException, status: int) -> None:
-        with self.ledger.guard("explaining the script's failure"):
+        with self.findings.guard("explaining the script's failure"):
             if self.training:
                 self.training.tracing.pause()
             record_crash(self, error, status)
@@ -106,7 +106,7 @@ class Session:
 
     def _on_env_step(self) -> None:
         self.stopper.follow()
-        self.incidents.rollout_step = self.ledger.step
+        self.incidents.rollout_step = self.clock.step
         if self.draws:
             self.draws.see_env_step()
         if self.training and not self.training.tracing.resting:
@@ -122,7 +122,7 @@ class Session:
         self.stopper.follow()
         if time.monotonic() >= self._write_at:
             self._write()
-        if self.options.stop_after is not None and self.ledger.step > self.options.stop_after:
+        if self.options.stop_after is not None and self.clock.step > self.options.stop_after:
             self.stopper.stop()
 
     def ended_by(self, error: BaseException) -> None:
@@ -143,7 +143,7 @@ class Session:
         if current is not self:
             return self.report
         current = None
-        with self.ledger.guard("finishing"):
+        with self.findings.guard("finishing"):
             if self.training:
                 self.training.tracing.pause()
                 self.training.steps.finish()
@@ -160,10 +160,10 @@ class Session:
             self.state = "stopped" if self.stopper.from_elsewhere else "finished"
         self._write()
         self.children.close()
-        with self.ledger.guard("writing the run folder"):
+        with self.findings.guard("writing the run folder"):
             self.writer.write_document(SEEDS, self._seeds.recorded())
             # The supervisor, or the last of several ranks, may yet add to them.
-            if not (self.options.arguments or self.team):
+            if not (self.options.arguments or self.group):
                 self.writer.write_findings(self.report.findings)
         self.writer.close()
         return self.report
@@ -171,57 +171,57 @@ class Session:
     def _write(self) -> None:
         self._write_at = time.monotonic() + WRITE_SECONDS
         self.metrics.flush()
-        with self.ledger.guard("updating the report"):
+        with self.findings.guard("updating the report"):
             self._update_report()
         self.is_stored, passing = False, self.state == "running"
-        with self.ledger.guard("writing the run folder"):
+        with self.findings.guard("writing the run folder"):
             if self.training:
                 self.training.recorder.write()
-            if self.team and self.draws:
-                self._tell_team(self.team, self.draws)
+            if self.group and self.draws:
+                self._tell_group(self.group, self.draws)
             else:
                 self.writer.write_document(REPORT, self.report.to_dict(), passing)
-                status = {"state": self.state, "step": self.ledger.step}
+                status = {"state": self.state, "step": self.clock.step}
                 self.writer.write_document(STATUS, status, passing)
             self.is_stored = True
 
-    def _tell_team(self, team: Team, draws: Draws) -> None:
-        team.give_account({"report": self.report.to_dict(), "draws": draws.recorded()})
-        if team.rank == 0 and self.state == "running" and time.monotonic() >= self._gather_at:
-            with team.alone():
+    def _tell_group(self, group: RankGroup, draws: Draws) -> None:
+        group.give_account({"report": self.report.to_dict(), "draws": draws.recorded()})
+        if group.rank == 0 and self.state == "running" and time.monotonic() >= self._gather_at:
+            with group.alone():
                 started = time.monotonic()
-                gathering.publish(team, gathering.gather(team, self.report, self.options.ignore))
+                gathering.publish(group, gathering.gather(group, self.report, self.options.ignore))
             # Every rank waits for this one, so gathering gets a fiftieth of its time.
             self._gather_at = started + 50 * (time.monotonic() - started)
 
     def _update_report(self) -> None:
-        ledger, report, training = self.ledger, self.report, self.training
+        findings, report, training = self.findings, self.report, self.training
         schedule = training.tracing.schedule if training else None
         data: dict[str, Any] = {
             "run": str(self.writer.folder),
             "state": self.state,
             "exit_status": self.exit_status,
             "seconds": time.monotonic() - self._started,
-            "steps": ledger.step,
-            "env_steps": ledger.env_steps,
+            "steps": clock.step,
+            "env_steps": clock.env_steps,
             "backward_passes": schedule.updates if schedule else 0,
             "traced_backward_passes": schedule.traced_updates if schedule else 0,
             "traced_operations": training.tracing.tracer.count if training else 0,
             "recorder": dict(training.recorder.saved) if training else {},
             "series": {name: dict(series) for name, series in list(self.metrics.series.items())},
         }
-        report.data, report.findings = data, ledger.findings
+        report.data, report.findings = data, findings.findings
         report.device = (
             "+".join(sorted(training.losses.devices))
             if training and training.losses.devices
             else "cpu"
         )
         compiled = bool(training and training.compiler.ran)
-        report.checked, reasons = coverage(set(ledger.checked), compiled, data, sys.modules)
-        doubts = [why_unfinished(report), *list(ledger.doubts.values())]
+        report.checked, reasons = coverage(set(findings.checked), compiled, data, sys.modules)
+        doubts = [why_unfinished(report), *list(findings.doubts.values())]
         doubts += [IN_CHILD] * self.children.trained
-        doubts += [] if ledger.trained else [why_no_training(data, sys.modules)]
-        report.reason, report.not_checked = "", reasons | ledger.not_checked
+        doubts += [] if findings.trained else [why_no_training(data, sys.modules)]
+        report.reason, report.not_checked = "", reasons | findings.not_checked
         if doubt := next(filter(None, doubts), None):
             mark_inconclusive(report, doubt)
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from workbench.core.credentials import mask, remember_source
 from workbench.core.findings import Where
-from workbench.core.frames import AUTHORS, Author, inside_packages
+from workbench.core.frames import FRAME_KINDS, FrameKind, inside_packages
 
-_USER, _LIBRARY, _TORCH = Author.USER, Author.LIBRARY, Author.TORCH
+_USER, _LIBRARY, _TORCH = FrameKind.USER, FrameKind.LIBRARY, FrameKind.TORCH
 # The user's `forward` may call helpers, so their module can be a few frames further up.
 _FRAMES_TO_MODULE = 6
 
@@ -85,7 +85,7 @@ def _quote(file: str | None, first: int, last: int) -> str:
 
 def remember_credentials_in(file: str) -> None:
     """The user's whole file is read: a key may be named on one line and turn up on another."""
-    if AUTHORS[file] is _USER:
+    if FRAME_KINDS[file] is _USER:
         remember_source("".join(linecache.getlines(file)))
 
 
@@ -102,13 +102,13 @@ def site_of(frame: FrameType | None, module_call: CodeType | None = None) -> Sit
         if module is None and code is module_call:
             module = frame.f_locals["self"]
         if own is None:
-            author = AUTHORS[code.co_filename]
-            if author is _USER:
+            kind = FRAME_KINDS[code.co_filename]
+            if kind is _USER:
                 own = _lines.get((id(code), frame.f_lasti)) or _line_of(frame)
             elif library is None:
-                if author is _TORCH:
+                if kind is _TORCH:
                     through = code
-                elif author is _LIBRARY:
+                elif kind is _LIBRARY:
                     library = _lines.get((id(code), frame.f_lasti)) or _line_of(frame)
         if own is not None:
             beyond -= 1
@@ -132,7 +132,7 @@ def _line_of(frame: FrameType) -> Line:
 
 def site_at(file: str, line: int) -> Site:
     place = Line(file, line)
-    return Site(own=place) if AUTHORS[file] is _USER else Site(library=place)
+    return Site(own=place) if FRAME_KINDS[file] is _USER else Site(library=place)
 
 
 def calling_frames() -> list[FrameType]:
@@ -140,10 +140,10 @@ def calling_frames() -> list[FrameType]:
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        author = AUTHORS[frame.f_code.co_filename]
-        if author in (_USER, _LIBRARY):
+        kind = FRAME_KINDS[frame.f_code.co_filename]
+        if kind in (_USER, _LIBRARY):
             frames.append(frame)
-        if author is _USER:
+        if kind is _USER:
             break
         frame = frame.f_back
     return frames

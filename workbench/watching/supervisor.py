@@ -14,12 +14,20 @@ from workbench.core.signals import die_with_parent, relaying_signals
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.verdict import KILLED, UNFINISHED, Doubt, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
-from workbench.watching.folders import LAST_WORDS, ORDERS, open_run
-from workbench.watching.ledger import exit_finding
+from workbench.watching.folders import CRASH_TRACE, OPTIONS, open_run
+from workbench.watching.findings import exit_finding
 from workbench.watching.options import Options
-from workbench.watching.ranks.team import Team
+from workbench.watching.ranks.group import RankGroup
 from workbench.watching.sites import site_at
-from workbench.watching.target import require_target
+
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import shlex
+from pathlib import Path
+
+from workbench.core.errors import InputError, suggest
 
 # The script's folder joins the path only afterwards, so that nothing there can shadow our imports.
 _LAUNCH = (
@@ -39,16 +47,16 @@ _UNREPORTED = Doubt(
 )
 
 
-def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[Report, Team | None]:
+def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[Report, RankGroup | None]:
     """In a distributed job, the report is this rank's own."""
     target = require_target(options.arguments)
-    writer, team = open_run(root, target, options)
+    writer, group = open_run(root, target, options)
     folder = writer.folder
-    if team:
-        options = replace(options, team=(str(team.folder), team.rank, team.size))
+    if group:
+        options = replace(options, group=(str(group.folder), group.rank, group.size))
     # The arguments may hold a credential, so they are never written down.
     orders = asdict(replace(options, arguments=[]))
-    writer.write_file(ORDERS, json.dumps(orders).encode(), durable=False)
+    writer.write_file(OPTIONS, json.dumps(orders).encode(), durable=False)
     writer.close()
     home = str(Path(__file__).parents[2])
     with relaying_signals() as relay:
@@ -59,16 +67,16 @@ def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[R
             preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
         status = relay.wait(process)
-    if team:  # The launcher ends all ranks when one fails, but this one may have to report that.
+    if group:  # The launcher ends all ranks when one fails, but this one may have to report that.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        if team:
-            stored = team.account(team.rank).get("report")
+        if group:
+            stored = group.account(group.rank).get("report")
         else:
             stored = read_document(folder / REPORT) if (folder / REPORT).is_file() else None
-        return _completed(stored, folder, target, status, relay.received), team
+        return _completed(stored, folder, target, status, relay.received), group
     finally:
-        for name in (ORDERS, LAST_WORDS):
+        for name in (OPTIONS, CRASH_TRACE):
             (folder / name).unlink(missing_ok=True)
 
 
@@ -116,9 +124,64 @@ def _death(folder: Path, status: int, step: int | None) -> Finding:
     finding = exit_finding(status, f"The script's process was ended by signal {-status} ({name}).")
     if -status == signal.SIGKILL:
         return replace(finding, fix="The system does this when memory runs out.")
-    path = folder / LAST_WORDS
+    path = folder / CRASH_TRACE
     trace = path.read_text(errors="replace")[:20_000] if path.is_file() else ""
     own = users_last_line(trace)
     evidence = finding.evidence | {"traceback": trace} | (site_at(*own).describe() if own else {})
     where = site_at(*own).where(step) if own else finding.where
     return replace(finding, where=where, evidence=evidence)
+
+
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
+
+
+def require_target(arguments: list[str]) -> str:
+    """`arguments` are what would follow `python`. Returns the script or the module."""
+    _refuse_launcher(arguments)
+    if arguments[0] == "-m":
+        _require_module(arguments[1])
+        return arguments[1]
+    script = Path(arguments[0])
+    if script.is_dir() and not (script / "__main__.py").is_file():
+        raise InputError(f"{script} is a folder without a __main__.py. Name a script in it.")
+    if not script.exists():
+        names = [file.name for file in sorted(script.parent.glob("*.py"))[:30]]
+        hint = suggest(script.name, names) if names else ""
+        raise InputError(f"There is no file {script}. {hint}")
+    if script.suffix == ".ipynb":
+        raise InputError(f"{script} is a notebook. Inside it, use `with workbench.watch():`.")
+    if not os.access(script, os.R_OK):
+        raise InputError(f"Cannot read {script}: permission denied.")
+    return arguments[0]
+
+
+def _refuse_launcher(arguments: list[str]) -> None:
+    """Watching it would see none of the training, which happens in its children."""
+    if arguments[0] == "-m" and arguments[1] in _LAUNCHERS:
+        rest = arguments[2:]
+    elif Path(arguments[0]).name == "torchrun":
+        rest = arguments[1:]
+    else:
+        return
+    starts = (
+        i for i, word in enumerate(rest) if word in ("-m", "--module") or word.endswith(".py")
+    )
+    at = next(starts, len(rest))
+    script = [word.replace("--module", "-m") for word in rest[at : at + 1]] or ["my_script.py"]
+    command = ["torchrun", *rest[:at], "-m", "workbench", "watch", *script, *rest[at + 1 :]]
+    raise InputError(f"Put the launcher first, so that each rank is watched: {shlex.join(command)}")
+
+
+def _require_module(name: str) -> None:
+    """Without importing its packages, which would run their code."""
+    folders = [str(Path.cwd())]
+    for depth, part in enumerate(name.split(".")):
+        spec = importlib.machinery.PathFinder.find_spec(part, folders) if part else None
+        if spec is None and depth == 0 and part:
+            spec = importlib.util.find_spec(part)
+        if spec is None:
+            names = [module.name for module in pkgutil.iter_modules(folders)][:30]
+            hint = suggest(part, names) if names else ""
+            raise InputError(f"There is no module {name!r}. {hint}")
+        folders = list(spec.submodule_search_locations or [])

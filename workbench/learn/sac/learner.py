@@ -26,7 +26,7 @@ from workbench.learn.sac.settings import PLOTS, WALL, AgentSettings, SacSettings
 from workbench.learn.sac.simulations import Simulation, simulations_of
 from workbench.learn.sac.update import Update
 from workbench.learn.seeds import derived_seed
-from workbench.watching.stretch import watched_stretch
+from workbench.watching.api import watch_briefly
 
 POLICY = "policy.pt"
 UPDATES_PER_SLICE = 96
@@ -154,7 +154,7 @@ class SacLearner(Learner):
     def _checks(self, watched: bool = False) -> Iterator[None]:
         """Ends the run on an input that the agent refuses, with its origin if that was traced."""
         report = Report("watch", "", "")
-        watching = watched_stretch() if watched else nullcontext(report)
+        watching = watch_briefly() if watched else nullcontext(report)
         try:
             with watching as report, warnings.catch_warnings():
                 warnings.simplefilter("ignore", inputs.InputWarning)  # The run reports them.

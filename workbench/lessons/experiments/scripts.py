@@ -13,7 +13,7 @@ from workbench.core.findings import Report
 from workbench.cuda.target import Target
 from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
 from workbench.lessons.experiments.settings import DISTANCES, LOSSES, BroadcastSettings, NanSettings
-from workbench.watching.stretch import watched_stretch
+from workbench.watching.api import watch_briefly
 
 _FILE = "lesson.py"
 _BROADCAST = """\
@@ -63,7 +63,7 @@ class _Trainer:
         with (
             warnings.catch_warnings(action="ignore"),
             contextlib.suppress(ValueError, RuntimeError),  # The report has the crash.
-            watched_stretch() as report,
+            watch_briefly() as report,
         ):
             exec(compile(source, _FILE, "exec"), names)
         findings = [replace(f, evidence=_without_paths(f.evidence)) for f in report.findings]

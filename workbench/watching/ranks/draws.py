@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.watching.arrays import as_numpy, is_array, leaves
 from workbench.watching.instances import instances_of
-from workbench.watching.ledger import Ledger
+from workbench.watching.findings import Findings
 from workbench.watching.patches import Patches
 from workbench.watching.sites import Site, here
 
@@ -71,9 +71,9 @@ class _Generator:
 
 
 class Draws:
-    def __init__(self, patches: Patches, ledger: Ledger) -> None:
-        self._patches, self._ledger = patches, ledger
-        self._guard = ledger.guard("noting this rank's randomness")
+    def __init__(self, patches: Patches, findings: Findings) -> None:
+        self._patches, self._findings = patches, findings
+        self._guard = findings.guard("noting this rank's randomness")
         self.name_of: Callable[[Any], str | None] = lambda generator: None
         self.gathers = False
         """Whether it has gathered the other ranks' tensors, which may be their batches."""
@@ -92,7 +92,7 @@ class Draws:
     def _on_module(self, module: ModuleType) -> None:
         def shuffle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             known = self._shuffles.get(module.__name__)
-            if known is None or self._ledger.step > LOOKS**2:
+            if known is None or self._clock.step > LOOKS**2:
                 return original(*args, **kwargs)
             unmoved = False
             with self._guard:
@@ -107,7 +107,7 @@ class Draws:
             self._patches.wrap(module, name, shuffle)
 
     def _on_sampler(self, name: str, module: ModuleType) -> None:
-        from workbench.watching.tracing.measure import capturing, unobserved
+        from workbench.watching.backends.torch.tensors import capturing, unobserved
 
         def sample(original: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
             if self._sampler_calls < LOOKS and not kwargs.get("argmax"):
@@ -125,9 +125,9 @@ class Draws:
         key = source, site.key
         if key not in self._sites and len(self._sites) < _MAX_SITES:
             self._sites[key] = {"source": source, "kind": kind, "seeds": [], "moment": None}
-            self._sites[key] |= {"step": self._ledger.step, "place": site.describe()}
+            self._sites[key] |= {"step": self._clock.step, "place": site.describe()}
         record = self._sites.get(key)
-        moment = [self._ledger.step, self._ledger.env_steps]
+        moment = [self._clock.step, self._clock.env_steps]
         if (
             record
             and len(record["seeds"]) < _KEPT
@@ -158,13 +158,13 @@ class Draws:
             known["generator"] = getattr(env, "__dict__", {}).get("_np_random")
 
     def see_env_step(self) -> None:
-        if self._ledger.env_steps <= LOOKS:
+        if self._clock.env_steps <= LOOKS:
             with self._guard:
-                self._look("acting" if self._looked_at_step == self._ledger.step else "other")
-                self._looked_at_step = self._ledger.step
+                self._look("acting" if self._looked_at_step == self._clock.step else "other")
+                self._looked_at_step = self._clock.step
 
     def see_step(self, loss: float) -> None:
-        step = self._ledger.step
+        step = self._clock.step
         if step < LOOKS or step % LOOKS == 0:
             self._look("update" if 0 < step < LOOKS else "other")
         if step < LOOKS:
@@ -174,7 +174,7 @@ class Draws:
         if not self._generators:
             self._search()
         for known in self._generators:
-            known.look(self._ledger.step, occasion)
+            known.look(self._clock.step, occasion)
 
     def _search(self) -> None:
         """Once training has begun."""

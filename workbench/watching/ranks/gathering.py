@@ -18,9 +18,9 @@ from workbench.runs.verdict import (
     mark_inconclusive,
 )
 from workbench.watching.coverage import IN_CHILD, RANK_REASONS
-from workbench.watching.ledger import exit_finding, in_order
+from workbench.watching.findings import exit_finding, in_order
 from workbench.watching.ranks import diverged, duplicate
-from workbench.watching.ranks.team import Team
+from workbench.watching.ranks.group import RankGroup
 
 JOIN_SECONDS = 10.0
 _STATES = ("stopped", "failed", "running", "interrupted", "finished")
@@ -30,12 +30,12 @@ _LOST_PEER = re.compile(
 _ALL_PAIRS_UP_TO = 16
 
 
-def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
-    """Call it with the team `alone`."""
-    accounts = {rank: team.account(rank) for rank in team.joined()}
-    reports = {rank: _report_of(team, rank, account, own) for rank, account in accounts.items()}
+def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
+    """Call it with the group `alone`."""
+    accounts = {rank: group.account(rank) for rank in group.joined()}
+    reports = {rank: _report_of(group, rank, account, own) for rank, account in accounts.items()}
     state = min((report.data["state"] for report in reports.values()), key=_STATES.index)
-    compared, checked = _compare(team, accounts, state == "running")
+    compared, checked = _compare(group, accounts, state == "running")
     checked |= {code for report in reports.values() for code in report.checked}
     not_checked = {
         code: why
@@ -44,7 +44,7 @@ def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
         if code not in checked and why != report.reason
     }
     not_checked |= {code: why for code, why in RANK_REASONS.items() if code not in checked}
-    if absent := [rank for rank in range(team.size) if rank not in reports]:
+    if absent := [rank for rank in range(group.size) if rank not in reports]:
         not_checked["watch.ranks"] = (
             f"{_named(absent).lower()} did not join this run; watch every rank, and on several "
             "machines give --runs a folder that they share"
@@ -55,7 +55,7 @@ def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
     ranks = [
         {"rank": rank} | {key: r.data.get(key, 0) for key in kept} for rank, r in reports.items()
     ]
-    data = first.data | {"run": str(team.folder), "state": state, "ranks": ranks}
+    data = first.data | {"run": str(group.folder), "state": state, "ranks": ranks}
     data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
     findings = in_order([*_own_findings(reports), *compared], ignore)
     device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
@@ -83,49 +83,49 @@ def _doubt_about(reports: dict[int, Report], absent: list[int]) -> Doubt | None:
     return None
 
 
-def publish(team: Team, report: Report) -> None:
+def publish(group: RankGroup, report: Report) -> None:
     """Replaces the run's files, since any rank may turn out to be the last."""
     status = {"state": report.data["state"], "step": report.data.get("steps", 0)}
     files = {REPORT: strict_json(report.to_dict()) + "\n", STATUS: strict_json(status) + "\n"}
     if status["state"] != "running":
         files[FINDINGS] = "".join(strict_json(asdict(found)) + "\n" for found in report.findings)
     for name, text in files.items():
-        replace_file(team.folder / name, text.encode(), durable=status["state"] != "running")
+        replace_file(group.folder / name, text.encode(), durable=status["state"] != "running")
 
 
-def leave(team: Team, own: Report, ignore: Collection[str], patience: float) -> tuple[Report, bool]:
+def leave(group: RankGroup, own: Report, ignore: Collection[str], patience: float) -> tuple[Report, bool]:
     """Gives the common report, and whether this rank is the last. The others get `patience`
     seconds to finish and no more, since they may be waiting for this one.
     """
     started = time.monotonic()
     # A rank that failed must not keep the launcher from ending the job.
-    while own.data["state"] == "finished" and len(team.joined()) < team.size:
+    while own.data["state"] == "finished" and len(group.joined()) < group.size:
         if time.monotonic() - started > JOIN_SECONDS:
             break
         time.sleep(0.05)
-    with team.alone():
-        team.give_account(team.account(team.rank) | {"report": own.to_dict()})
-        team.leave()
-        last = not any(map(team.is_alive, team.joined()))
-        publish(team, report := gather(team, own, ignore))
+    with group.alone():
+        group.give_account(group.account(group.rank) | {"report": own.to_dict()})
+        group.leave()
+        last = not any(map(group.is_alive, group.joined()))
+        publish(group, report := gather(group, own, ignore))
     complete = last
     while not complete and time.monotonic() - started < patience:
         time.sleep(0.05)
-        with team.alone():
-            if complete := not any(map(team.is_alive, team.joined())):
-                publish(team, report := gather(team, own, ignore))
+        with group.alone():
+            if complete := not any(map(group.is_alive, group.joined())):
+                publish(group, report := gather(group, own, ignore))
     if last:
-        team.close_meeting()
+        group.close_meeting()
     return report, last
 
 
-def _report_of(team: Team, rank: int, account: dict[str, Any], own: Report) -> Report:
+def _report_of(group: RankGroup, rank: int, account: dict[str, Any], own: Report) -> Report:
     if "report" in account:
         report = Report.from_dict(account["report"])
     else:
         report = Report("watch", own.target, own.device, data={"state": "running"})
         mark_inconclusive(report, RUNNING)
-    if report.data["state"] == "running" and rank != team.rank and not team.is_alive(rank):
+    if report.data["state"] == "running" and rank != group.rank and not group.is_alive(rank):
         report.data |= {"state": "failed", "exit_status": 1}
         words = "The process was killed, or left without finishing its report."
         report.findings.append(exit_finding(1, words))
@@ -194,7 +194,7 @@ def _root_of(
 
 
 def _compare(
-    team: Team, accounts: dict[int, dict[str, Any]], running: bool
+    group: RankGroup, accounts: dict[int, dict[str, Any]], running: bool
 ) -> tuple[list[Finding], set[str]]:
     draws = {rank: account["draws"] for rank, account in accounts.items() if "draws" in account}
     ranks = list(draws)
@@ -207,7 +207,7 @@ def _compare(
     for pair in pairs:
         ours, theirs = (draws[rank] for rank in pair)
         if pair[0] == ranks[0]:
-            weights = [team.weights(rank) for rank in pair]
+            weights = [group.weights(rank) for rank in pair]
             parameters = diverged.compare(weights[0], weights[1], pair)
             checked |= {"rank.diverged"} if parameters else set()
             # Other weights give the same loss only as parts of one model, with one batch.

@@ -10,9 +10,9 @@ import torch
 import torch.distributed
 
 from workbench.runs.lines import LineWriter
-from workbench.watching.optimisers import Optimised, gradient_of
+from workbench.watching.backends.torch.optimisers import OptimiserRecord, gradient_of
 from workbench.watching.ranks.draws import Draws
-from workbench.watching.tracing.measure import (
+from workbench.watching.backends.torch.tensors import (
     capturing,
     dense,
     fetch,
@@ -20,8 +20,8 @@ from workbench.watching.tracing.measure import (
     sizes,
     unobserved,
 )
-from workbench.watching.tracing.tape import Entry, memory_of
-from workbench.watching.tracing.tracing import Tracing
+from workbench.watching.backends.torch.tape import Entry, memory_of
+from workbench.watching.backends.torch.tracing import Tracing
 
 if TYPE_CHECKING:
     from workbench.watching.session import Session
@@ -39,7 +39,7 @@ _SLICES = ("slice", "select", "split", "split_with_sizes", "unbind", "narrow", "
 @dataclass
 class _Followed:
     number: int
-    optimised: Optimised
+    optimised: OptimiserRecord
     weights: list[torch.Tensor]
     due: int = 0
     norms: list[float] = field(default_factory=list)
@@ -50,13 +50,13 @@ class _Followed:
 
 class Replicas:
     def __init__(self, session: "Session", tracing: Tracing, path: Path, draws: Draws) -> None:
-        self._ledger, self._models, self._draws = session.ledger, tracing.models, draws
+        self._findings, self._models, self._draws = session.findings, tracing.models, draws
         patches = session.patches
         tracing.tracer.on_draw.append(self._see_draw)
         tracing.tracer.on_batch.append(self._see_entries)
         draws.name_of = tracing.models.variable
         self._file = LineWriter(path)
-        self._followed: dict[Optimised, _Followed] = {}
+        self._followed: dict[OptimiserRecord, _Followed] = {}
         self._drawn: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
         self._grouped = self._exchanged = False
         patches.later(self._file.close)
@@ -87,7 +87,7 @@ class Replicas:
         kind = "action" if acts else "dropout" if through and name in _DROPOUT else "other"
         seed = (generator or torch.default_generator).initial_seed()
         record = self._draws.see_draw(source, seed, kind, entry.site)
-        if record and kind == "other" and self._ledger.step < DENSE_STEPS:
+        if record and kind == "other" and self._clock.step < DENSE_STEPS:
             self._drawn[id(record)] = drawn, record
 
     def _see_entries(self, entries: list[Entry]) -> None:
@@ -110,7 +110,7 @@ class Replicas:
                 record["part"] = offsets[0] if len(offsets) == 1 else "any"
         self._drawn = {}
 
-    def before_step(self, optimiser: Any, optimised: Optimised, loss: float) -> None:
+    def before_step(self, optimiser: Any, optimised: OptimiserRecord, loss: float) -> None:
         self._draws.see_step(loss)
         self._grouped |= torch.distributed.is_available() and torch.distributed.is_initialized()
         followed = self._followed.get(optimised) or self._follow(optimised)
@@ -130,7 +130,7 @@ class Replicas:
             ]
             self._record(followed, gradients=_fingerprints(gradients), settings=settings)
 
-    def after_step(self, optimised: Optimised) -> None:
+    def after_step(self, optimised: OptimiserRecord) -> None:
         if followed := self._followed.get(optimised):
             followed.norms = sizes(followed.weights)
 
@@ -142,7 +142,7 @@ class Replicas:
                     pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
                     self._record(followed, afterwards=[i for i, (old, new) in pairs if old != new])
 
-    def _follow(self, optimised: Optimised) -> _Followed | None:
+    def _follow(self, optimised: OptimiserRecord) -> _Followed | None:
         if len(self._followed) >= MAX_OPTIMISERS:
             return None
         # Not DTensors: their shards are meant to differ.
@@ -166,7 +166,7 @@ class Replicas:
     def _record(self, followed: _Followed, **more: Any) -> None:
         record = {"optimiser": followed.number, "own_step": followed.optimised.steps}
         record |= {
-            "step": self._ledger.step,
+            "step": self._clock.step,
             "grouped": self._grouped,
             "exchanged": self._exchanged,
         }

@@ -12,10 +12,10 @@ import torch
 
 from workbench.core.findings import Finding, Severity
 from workbench.watching.arrays import shape_text
-from workbench.watching.ledger import Ledger
-from workbench.watching.rules.mismatch import with_origin
-from workbench.watching.rules.update import Update, is_weight, operand
-from workbench.watching.tracing.tape import CONVERSIONS, Entry, memory_of
+from workbench.watching.findings import Findings
+from workbench.watching.crash import with_origin
+from workbench.watching.backends.torch.update import Update, is_weight, operand
+from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of
 
 # Nobody does these to what they take for a vector of samples.
 _TABLE_USES = {
@@ -65,12 +65,12 @@ class _Fate:
 
 
 class Broadcast:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
 
     def see(self, update: Update) -> set[int]:
         """Returns the entries that descend from a crossing."""
-        self._ledger.checked.add("shape.broadcast")
+        self._findings.checked.add("shape.broadcast")
         crossings = list(_crossings(update))
         crossed = {entry.index for crossing in crossings for entry in crossing.entries}
         for entry in update.entries if crossed else ():
@@ -79,7 +79,7 @@ class Broadcast:
         judged = set()
         for crossing in crossings:
             key = crossing.entries[0].site.key
-            known = self._ledger.get("shape.broadcast", key)
+            known = self._findings.get("shape.broadcast", key)
             if key in judged or (known and known.severity == "error"):
                 continue
             judged.add(key)
@@ -88,7 +88,7 @@ class Broadcast:
                 severity = _judge(update, crossing, fate)
                 rank = _SEVERITIES.index
                 if severity and (not known or rank(severity) > rank(known.severity)):
-                    self._ledger.put(key, _finding(update, crossing, fate, severity, self._ledger))
+                    self._findings.put(key, _finding(update, crossing, fate, severity, self._findings))
         return crossed
 
 
@@ -227,7 +227,7 @@ def _given_an_axis(update: Update, tensor: torch.Tensor) -> bool:
 
 
 def _finding(
-    update: Update, crossing: Crossing, fate: _Fate, severity: Severity, ledger: Ledger
+    update: Update, crossing: Crossing, fate: _Fate, severity: Severity, findings: Findings
 ) -> Finding:
     first = crossing.entries[0]
     pair = [t for entry in crossing.entries for t in entry.inputs]
@@ -269,7 +269,7 @@ def _finding(
     evidence = {"op": op, "operands": operands, "result": result, **effect, **first.site.describe()}
     evidence["shapes"] = [item["shape"] for item in operands]
     return Finding(
-        "shape.broadcast", severity, message, fix, first.site.where(ledger.step), evidence
+        "shape.broadcast", severity, message, fix, first.site.where(clock.step), evidence
     )
 
 

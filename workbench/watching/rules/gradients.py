@@ -8,15 +8,15 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.core.findings import Finding, Severity
-from workbench.watching.ledger import Ledger
-from workbench.watching.optimisers import Optimised
-from workbench.watching.rules.probe import Probe
-from workbench.watching.rules.update import Update
+from workbench.watching.findings import Findings
+from workbench.watching.backends.torch.optimisers import OptimiserRecord
+from workbench.watching.backends.torch.tensors import WeightSample
+from workbench.watching.backends.torch.update import Update
 from workbench.watching.sites import Site
-from workbench.watching.tracing.backward import BackwardTrace, op_name
-from workbench.watching.tracing.measure import is_shard, measurable
-from workbench.watching.tracing.tape import Entry, memory_of
-from workbench.watching.tracing.tracing import Tracing
+from workbench.watching.backends.torch.backward import BackwardTrace, op_name
+from workbench.watching.backends.torch.tensors import is_shard, measurable
+from workbench.watching.backends.torch.tape import Entry, memory_of
+from workbench.watching.backends.torch.tracing import Tracing
 
 # Delayed updates skip a few steps, and a layer that starts at zero blocks those before it for one.
 STEPS_FOR_NONE, STEPS_FOR_ZERO = 5, 8
@@ -37,7 +37,7 @@ class _Idle:
 
     weight: torch.Tensor
     name: str
-    probe: Probe
+    probe: WeightSample
     steps: int = 0
     zeros: bool = False
 
@@ -53,21 +53,21 @@ class _Record:
 class Gradients:
     def __init__(
         self,
-        ledger: Ledger,
+        findings: Findings,
         tracing: Tracing,
         learning: WeakIdKeyDictionary,
         is_target: Callable[[torch.Tensor], bool],
     ) -> None:
-        self._ledger, self._models, self._tracer = ledger, tracing.models, tracing.tracer
+        self._findings, self._models, self._tracer = findings, tracing.models, tracing.tracer
         self._learning, self._is_target = learning, is_target
-        self._records: dict[Optimised, _Record] = {}
-        self._settled: dict[Optimised, int] = {}
+        self._records: dict[OptimiserRecord, _Record] = {}
+        self._settled: dict[OptimiserRecord, int] = {}
 
     def see(
-        self, optimised: Optimised, loss: float, update: Update | None, trace: BackwardTrace | None
+        self, optimised: OptimiserRecord, loss: float, update: Update | None, trace: BackwardTrace | None
     ) -> None:
         if optimised.steps >= STEPS_FOR_NONE and optimised.weights:
-            self._ledger.checked.add("grad.missing")
+            self._findings.checked.add("grad.missing")
         if self._settled.get(optimised) == len(optimised.weights):
             return
         record = self._records.setdefault(optimised, _Record())
@@ -81,7 +81,7 @@ class Gradients:
             elif weight.requires_grad:
                 if id(weight) not in record.idle:
                     record.idle[id(weight)] = _Idle(
-                        weight, str(self._models.name(weight)), Probe(weight)
+                        weight, str(self._models.name(weight)), WeightSample(weight)
                     )
                 record.idle[id(weight)].steps += 1
                 record.idle[id(weight)].zeros |= size is not None
@@ -98,7 +98,7 @@ class Gradients:
         if not record.idle or optimised.steps % STEPS_TO_SHOW == STEPS_TO_SHOW - 1:
             self._judge(optimised, record)
 
-    def forget(self, optimised: Optimised) -> None:
+    def forget(self, optimised: OptimiserRecord) -> None:
         if record := self._records.pop(optimised, None):
             self._judge(optimised, record)
         self._settled.pop(optimised, None)
@@ -107,7 +107,7 @@ class Gradients:
         for optimised, record in list(self._records.items()):
             self._judge(optimised, record)
 
-    def _judge(self, optimised: Optimised, record: _Record) -> None:
+    def _judge(self, optimised: OptimiserRecord, record: _Record) -> None:
         groups = _groups(record)
         for zeros, needed in ((False, STEPS_FOR_NONE), (True, STEPS_FOR_ZERO)):
             waited = [idle for idle in groups.get(zeros, []) if idle.steps >= needed]
@@ -117,14 +117,14 @@ class Gradients:
                     e for e in idle if not (e.probe.moved(e.steps) or self._is_target(e.weight))
                 ]
             if idle:
-                self._ledger.put(
+                self._findings.put(
                     (id(optimised), zeros), self._finding(optimised, record, idle, zeros)
                 )
             else:
-                self._ledger.withdraw("grad.missing", (id(optimised), zeros))
+                self._findings.withdraw("grad.missing", (id(optimised), zeros))
 
     def _finding(
-        self, optimised: Optimised, record: _Record, idle: list[_Idle], zeros: bool
+        self, optimised: OptimiserRecord, record: _Record, idle: list[_Idle], zeros: bool
     ) -> Finding:
         names, steps = [each.name for each in idle], max(each.steps for each in idle)
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
@@ -139,12 +139,12 @@ class Gradients:
         message = f"{listed} had {got} of {steps:,} optimiser steps. {cause.why}".strip()
         site = cause.site or optimised.site
         evidence = {"parameters": names[:100], "steps": steps, "always_zero": zeros}
-        where = site.where(self._ledger.step)
+        where = site.where(self._clock.step)
         return Finding(
             "grad.missing", severity, message, cause.fix, where, evidence | site.describe()
         )
 
-    def _is_spare_bias(self, name: str, optimised: Optimised) -> bool:
+    def _is_spare_bias(self, name: str, optimised: OptimiserRecord) -> bool:
         """Whether the rest of its layer learns."""
         layer, _, part = name.rpartition(".")
         learning = (weight for weight in optimised.weights if weight in self._learning)

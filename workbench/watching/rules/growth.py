@@ -8,7 +8,7 @@ from typing import Any
 from workbench.core.findings import Finding
 from workbench.inspecting.logs.thresholds import GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH
 from workbench.watching.arrays import is_array, leaves
-from workbench.watching.ledger import Ledger
+from workbench.watching.findings import Findings
 from workbench.watching.sites import Site, here
 
 # A jump to a new level, as when the first reward is found, is no explosion.
@@ -26,8 +26,8 @@ class _Record:
 
 
 class Growth:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
         self._records: dict[tuple[str, Any], _Record] = {}
         self._warned: dict[str, float] = {}
         self.on_warning: Callable[[], None] = lambda: None
@@ -41,7 +41,7 @@ class Growth:
                     self.see(f"the {name}", None, float(abs(array).max().item()))
 
     def see(self, what: str, key: Any, value: float, site: Site | None = None) -> None:
-        size, step = abs(value), self._ledger.step
+        size, step = abs(value), self._clock.step
         if not math.isfinite(size) or len(self._records) > _MAX_QUANTITIES:
             return
         record = self._records.get((what, key))
@@ -50,7 +50,7 @@ class Growth:
             return
         record.looks += 1
         if record.looks == CLIMBS:
-            self._ledger.checked.add("value.growth")
+            self._findings.checked.add("value.growth")
         if size > CLIMB * record.highest:
             record.highest = size
             record.climbs += 1
@@ -61,11 +61,11 @@ class Growth:
     def _warn(self, what: str, record: _Record, site: Site) -> None:
         """One finding, for whatever exploded first: the rest follows from it."""
         self._warned[what] = record.highest
-        known = self._ledger.get("value.growth", None)
+        known = self._findings.get("value.growth", None)
         if known:
             known.evidence["highest"] = dict(self._warned)
             return
-        step = self._ledger.step
+        step = self._clock.step
         message = (
             f"{what.capitalize()} is exploding: from {record.start:.3g} at optimiser step "
             f"{record.start_step:,} to {record.highest:.3g} at step {step:,}."
@@ -76,7 +76,7 @@ class Growth:
         )
         evidence = {"quantity": what, "start": record.start, "highest": dict(self._warned)}
         where = site.where(step)
-        self._ledger.put(
+        self._findings.put(
             None,
             Finding("value.growth", "warning", message, fix, where, evidence | site.describe()),
         )

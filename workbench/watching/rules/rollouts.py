@@ -12,11 +12,11 @@ from workbench.core.errors import InputError
 from workbench.inspecting.rollouts.arrays import role_of
 from workbench.inspecting.rollouts.check import CODES, check_rollout
 from workbench.watching.arrays import as_numpy, is_array
-from workbench.watching.ledger import Ledger
+from workbench.watching.findings import Findings
 from workbench.watching.patches import Patches
 from workbench.watching.sites import Site, calling_frames, here, site_at
-from workbench.watching.tracing.measure import unobserved
-from workbench.watching.tracing.tape import Tape
+from workbench.watching.backends.torch.tensors import unobserved
+from workbench.watching.backends.torch.tape import Tape
 
 _TABLES = {"rewards", "values", "advantages", "returns", "dones", "terminated", "truncated"}
 # Slips that no estimator has on purpose. Anything else may be a formula of the script's own.
@@ -51,9 +51,9 @@ _LIBRARIES: tuple[tuple[str, str, str, Callable[..., dict[str, Any]]], ...] = (
 
 
 class Rollouts:
-    def __init__(self, patches: Patches, ledger: Ledger) -> None:
-        self._patches, self._ledger = patches, ledger
-        self._guard = ledger.guard("checking a rollout")
+    def __init__(self, patches: Patches, findings: Findings) -> None:
+        self._patches, self._findings = patches, findings
+        self._guard = findings.guard("checking a rollout")
         self._counts = {"library": 0, "script": 0}
         self._inside = self._found = False
         for module, owner, method, read in _LIBRARIES:
@@ -103,7 +103,7 @@ class Rollouts:
         try:
             report = check_rollout(arrays)
         except InputError as error:
-            self._ledger.not_checked["rollout.returns"] = f"the buffer was not understood: {error}"
+            self._findings.not_checked["rollout.returns"] = f"the buffer was not understood: {error}"
             return
         for finding in report.findings:
             formula = finding.evidence.get("formula")
@@ -111,17 +111,17 @@ class Rollouts:
                 continue
             if not certain and formula not in (*_SURE, "misplaced"):
                 why = "the advantages depend on more than the script's rewards, values and dones"
-                self._ledger.not_checked |= dict.fromkeys(CODES, why)
+                self._findings.not_checked |= dict.fromkeys(CODES, why)
                 return
             if not certain and formula == "misplaced":
                 message = f"{finding.message} Those are the values of the script's variables."
                 finding = replace(finding, severity="warning", message=message)
-            where = site.where(self._ledger.step, finding.where.index)
-            self._ledger.put(
+            where = site.where(self._clock.step, finding.where.index)
+            self._findings.put(
                 None, replace(finding, where=where, evidence=finding.evidence | site.describe())
             )
             self._found |= finding.severity == "error"
-        self._ledger.checked.update(code for code in report.checked if code in CODES)
+        self._findings.checked.update(code for code in report.checked if code in CODES)
 
 
 def _disambiguated(arrays: dict[str, Any], ends: list[Any]) -> dict[str, Any]:

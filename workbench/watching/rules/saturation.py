@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.core.findings import Finding
 from workbench.watching.arrays import as_numpy, is_array
-from workbench.watching.ledger import Ledger
+from workbench.watching.findings import Findings
 from workbench.watching.sites import Site, here
 
 MARGIN = 0.005
@@ -24,12 +24,12 @@ class _Window:
 
 
 class Saturation:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
         self._windows: dict[tuple[Any, int], _Window] = {}
 
     def see(self, env: Any, action: Any) -> None:
-        steps = self._ledger.env_steps
+        steps = self._clock.env_steps
         if (steps > _EVERY_STEP_UNTIL and steps % _THEN_EVERY) or not is_array(action):
             return
         if "float" not in str(action.dtype) or 0 in action.shape:
@@ -56,15 +56,15 @@ class Saturation:
         window.actions += len(rows)
         window.looks += 1
         if window.looks >= LOOKS and window.actions >= ACTIONS:
-            self._ledger.checked.add("policy.saturated")
+            self._findings.checked.add("policy.saturated")
             del self._windows[key, rows.shape[1]]
             shares = window.at_bound / window.actions
-            if shares.max() >= SHARE and not self._ledger.get("policy.saturated", "bounds"):
+            if shares.max() >= SHARE and not self._findings.get("policy.saturated", "bounds"):
                 self._warn(shares, window.actions, site or here())
 
     def _warn(self, shares: Any, actions: int, site: Site) -> None:
         stuck = [int(i) for i in (shares >= SHARE).nonzero()[0][:16]]
-        step = self._ledger.step
+        step = self._clock.step
         message = (
             f"Actions are stuck at a bound: {shares.max():.0%} of the last {actions:,} in "
             f"component {int(shares.argmax())}, at optimiser step {step:,}. A squashed or clipped "
@@ -76,4 +76,4 @@ class Saturation:
         )
         evidence = {"components": stuck, "share": float(shares.max()), **site.describe()}
         finding = Finding("policy.saturated", "warning", message, fix, site.where(step), evidence)
-        self._ledger.put("bounds", finding)
+        self._findings.put("bounds", finding)

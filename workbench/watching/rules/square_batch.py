@@ -10,11 +10,11 @@ import torch
 
 from workbench.core.findings import Finding, Severity
 from workbench.watching.arrays import shape_text
-from workbench.watching.ledger import Ledger
-from workbench.watching.rules.mismatch import with_origin
-from workbench.watching.rules.update import Update, is_weight, operand
-from workbench.watching.tracing.measure import dense
-from workbench.watching.tracing.tape import CONVERSIONS, Entry
+from workbench.watching.findings import Findings
+from workbench.watching.crash import with_origin
+from workbench.watching.backends.torch.update import Update, is_weight, operand
+from workbench.watching.backends.torch.tensors import dense
+from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
 
 _SAME_ROWS = {"_softmax", "_log_softmax", "gather", "native_layer_norm", "detach", "alias"}
 _RESHAPING = {"view", "squeeze", "unsqueeze", *CONVERSIONS}
@@ -27,7 +27,7 @@ class _Batch(NamedTuple):
     is_index: bool
 
 
-def see_square_batches(update: Update, ledger: Ledger) -> None:
+def see_square_batches(update: Update, findings: Findings) -> None:
     suspects = [
         (entry, table, vector)
         for entry in update.entries
@@ -38,11 +38,11 @@ def see_square_batches(update: Update, ledger: Ledger) -> None:
     batches = _batches(update) if suspects else {}
     for entry, table, vector in suspects:
         shared = batches.get(id(table), set()) & batches.get(id(vector), set())
-        if shared and not ledger.get("shape.broadcast", entry.site.key):
+        if shared and not findings.get("shape.broadcast", entry.site.key):
             # Rows may be agents that score each other, and then a number for each is a column's.
             reduced = any(t is table for e in update.tape.ancestry(vector) for t in e.inputs)
             certain = reduced or any(batch.is_index for batch in shared)
-            ledger.put(entry.site.key, _finding(update, entry, table, vector, certain, ledger.step))
+            findings.put(entry.site.key, _finding(update, entry, table, vector, certain, clock.step))
 
 
 def _batches(update: Update) -> dict[int, set[_Batch]]:

@@ -4,16 +4,16 @@ import torch
 
 from workbench.core.findings import Finding
 from workbench.watching.arrays import shape_text
-from workbench.watching.ledger import Ledger
-from workbench.watching.rules.mismatch import with_origin
-from workbench.watching.rules.update import Update, operand
-from workbench.watching.tracing.tape import Entry
+from workbench.watching.findings import Findings
+from workbench.watching.crash import with_origin
+from workbench.watching.backends.torch.update import Update, operand
+from workbench.watching.backends.torch.tape import Entry
 
 _LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
 _PENALTIES = {"pow", "abs", "square"}
 
 
-def see_wide_targets(update: Update, ledger: Ledger, explained: set[int]) -> None:
+def see_wide_targets(update: Update, findings: Findings, explained: set[int]) -> None:
     """`explained` are the entries that descend from a broadcast which is known already."""
     for entry in update.entries:
         if entry.index in explained or entry.op.name not in (*_LOSSES, "sub"):
@@ -25,10 +25,10 @@ def see_wide_targets(update: Update, ledger: Ledger, explained: set[int]) -> Non
         leak = _leak(update, target)
         by_loss_function = entry.site.through is not None and target.dim() == 2
         blamed = leak or entry
-        if not ledger.get("shape.broadcast", blamed.site.key) and (
+        if not findings.get("shape.broadcast", blamed.site.key) and (
             leak or by_loss_function or _is_crossed(target)
         ):
-            ledger.put(blamed.site.key, _finding(update, entry, leak, prediction, target, ledger))
+            findings.put(blamed.site.key, _finding(update, entry, leak, prediction, target, findings))
 
 
 def _is_stretched(narrow: torch.Tensor, wide: torch.Tensor) -> bool:
@@ -81,7 +81,7 @@ def _finding(
     leak: Entry | None,
     prediction: torch.Tensor,
     target: torch.Tensor,
-    ledger: Ledger,
+    findings: Findings,
 ) -> Finding:
     blamed = leak or loss
     operands = [operand(update.tape, t) for t in (leak.inputs if leak else (prediction, target))]
@@ -102,5 +102,5 @@ def _finding(
     evidence = {"op": blamed.op.name, "operands": operands, "result": list(target.shape)}
     evidence |= {"shapes": [item["shape"] for item in operands], **blamed.site.describe()}
     return Finding(
-        "shape.broadcast", "error", message, fix, blamed.site.where(ledger.step), evidence
+        "shape.broadcast", "error", message, fix, blamed.site.where(clock.step), evidence
     )

@@ -1,0 +1,1 @@
+"""Hooks into the script's libraries, which turn what the script does into events."""

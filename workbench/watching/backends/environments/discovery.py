@@ -1,0 +1,112 @@
+"""Finds environment classes. Batched ones often have no base class, only `step` and `reset`."""
+
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.arrays import is_array
+from workbench.watching.findings import Findings
+from workbench.watching.patches import Patches
+
+# A subclass of these is taken up as soon as it is defined. Other classes wait for a search.
+_BASES = {
+    "gymnasium": ("Env", "vector.VectorEnv"),
+    "gym": ("Env",),
+    "stable_baselines3": ("common.vec_env.VecEnv",),
+}
+_STEPPING = ("step", "step_wait")
+_STARTING = ("reset", "get_observations")
+
+
+class Discovery:
+    def __init__(self, patches: Patches, findings: Findings, adopt: Callable[[type, str], None]):
+        self._patches, self._adopt = patches, adopt
+        self._guard = findings.guard("looking for environments")
+        self._seen: weakref.WeakSet[type] = weakref.WeakSet()
+        self.bases: tuple[type, ...] = ()
+        for name in _BASES:
+            patches.when_imported(name, self._on_library)
+        self.search()
+
+    def search(self, root: type = object) -> None:
+        with self._guard:
+            waiting = [root]
+            while waiting:
+                owner = waiting.pop()
+                if "step" in owner.__dict__ or "step_wait" in owner.__dict__:
+                    self._consider(owner)
+                    for child in _descendants(owner):
+                        self._consider(child)
+                else:
+                    waiting += type.__subclasses__(owner)
+
+    def see_frame(self, frame: FrameType) -> None:
+        """A class that runs tensor operations is looked at then, without waiting for a search."""
+        if frame.f_code.co_name in ("__init__", "reset", "step"):
+            with self._guard:
+                if (owner := type(frame.f_locals.get("self"))) is not type(None):
+                    self._consider(owner)
+
+    def _on_library(self, module: ModuleType) -> None:
+        with self._guard:
+            for path in _BASES[module.__name__]:
+                base: Any = module
+                for name in path.split("."):
+                    base = getattr(base, name)
+                if base not in self.bases:  # `gym` is often an alias of `gymnasium`
+                    self.bases += (base,)
+                    self._greet_subclasses(base)
+                    self.search(base)
+
+    def _greet_subclasses(self, base: Any) -> None:
+        def greet(owner: Any, /, **options: Any) -> None:
+            super(base, owner).__init_subclass__(**options)
+            with self._guard:
+                self._consider(owner)
+
+        if "__init_subclass__" not in vars(base):
+            self._patches.replace(base, "__init_subclass__", classmethod(greet))
+
+    def _consider(self, owner: type) -> None:
+        package = str(owner.__module__).partition(".")[0]
+        if package == "torch" or package in sys.stdlib_module_names or owner in self._seen:
+            return
+        self._seen.add(owner)
+        methods = {
+            name: held for parent in owner.__mro__[::-1] for name, held in vars(parent).items()
+        }
+        step = methods.get("step")
+        own = isinstance(step, FunctionType) and FRAME_KINDS[step.__code__.co_filename] is FrameKind.USER
+        optimiser = "add_param_group" in methods
+        if methods.keys() & _STEPPING and (own or methods.keys() & _STARTING) and not optimiser:
+            for parent in owner.__mro__:
+                for name in (*_STEPPING, "reset"):
+                    if isinstance(vars(parent).get(name), FunctionType):
+                        self._adopt(parent, name)
+
+
+def _descendants(owner: type) -> list[type]:
+    children: list[type] = type.__subclasses__(owner)
+    return [found for child in children for found in (child, *_descendants(child))]
+
+
+def has_own_subclass(owner: type) -> bool:
+    functions = (f for child in _descendants(owner) for f in vars(child).values())
+    files = (f.__code__.co_filename for f in functions if isinstance(f, FunctionType))
+    return any(FRAME_KINDS[file] is FrameKind.USER for file in files)
+
+
+def is_transition(result: Any) -> bool:
+    """An observation, a reward, and then flags: not a trainer's losses."""
+    if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
+        return False
+    observation, reward, ended = result[:3]
+    dtype = str(getattr(ended, "dtype", ""))
+    flags = isinstance(ended, bool | Mapping) or "bool" in dtype or "int" in dtype
+    if not flags and is_array(ended) and ended.ndim:
+        flags = bool(((ended == 0) | (ended == 1)).all())
+    rewards = hasattr(reward, "__float__") or isinstance(reward, Mapping | list)
+    return flags and rewards and observation is not None

@@ -1,0 +1,45 @@
+"""NumPy's own arithmetic is not traced, but its warnings give the line that made a NaN."""
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from workbench.watching.origins import Explanation, Origin, Kind
+from workbench.watching.incidents import Incidents
+from workbench.watching.findings import Findings
+from workbench.watching.patches import Patches
+from workbench.watching.sites import here
+
+_ARITHMETIC = re.compile(r"(invalid value|divide by zero|overflow) encountered in (.*)")
+_FIXES = {
+    "invalid value": "Guard the inputs: 0/0, ∞−∞, and a root or logarithm below 0 give NaN.",
+    "divide by zero": "Keep the divisor, or the logarithm's argument, away from 0.",
+    "overflow": "Bound the values that go in.",
+}
+
+
+class NumpyWarnings:
+    def __init__(self, patches: Patches, findings: Findings, incidents: Incidents) -> None:
+        self._findings, self._incidents = findings, incidents
+        self._heard: dict[Kind, Origin] = {}
+        self.count = 0
+        if hasattr(warnings, "_showwarnmsg"):  # The one hook that logging and pytest leave alone.
+            patches.wrap(warnings, "_showwarnmsg", self._show)
+
+    def recent(self, kind: Kind) -> Origin | None:
+        """An infinity often turns into NaN later, unannounced."""
+        heard = filter(None, (self._heard.get(kind), self._heard.get("inf")))
+        return next((b for b in heard if b.step >= self._incidents.oldest_recent_step), None)
+
+    def _show(self, original: Callable[[Any], None], warning: Any) -> None:
+        original(warning)
+        with self._findings.guard("reading NumPy's warnings"):
+            found = _ARITHMETIC.match(str(warning.message))
+            if found and warning.category is RuntimeWarning:
+                kind: Kind = "nan" if found[1] == "invalid value" else "inf"
+                explanation = Explanation(f"NumPy warned: {found[0]}.", _FIXES[found[1]], {})
+                op = f"NumPy's {found[2]}"
+                step = self._clock.step
+                self._heard[kind] = Origin("forward", kind, step, here(), op, lambda: explanation)
+                self.count += 1

@@ -1,0 +1,176 @@
+"""The hook at each backward pass."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from workbench.watching.arrays import kind_of
+from workbench.watching.origins import Explanation, Origin, Kind, Stage, Taint
+from workbench.watching.backends.torch.optimisers import UNREADABLE, gradient_of, kind_of_tensor
+from workbench.watching.backends.torch.recorder import Recorder
+from workbench.watching.rules.all import Rules
+from workbench.watching.backends.torch.update import Update
+from workbench.watching.sites import Site, here
+from workbench.watching.backends.torch.backward import BackwardTrace, nodes_of
+from workbench.watching.backends.torch.tensors import (
+    all_finite,
+    dense,
+    in_backward,
+    measurable,
+    unobserved,
+    values_of,
+)
+from workbench.watching.backends.torch.tracing import Tracing
+
+if TYPE_CHECKING:
+    from workbench.watching.session import Session
+
+# A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
+_PASSES_WITHOUT_STEP = 16
+
+
+class BackwardHook:
+    def __init__(self, session: "Session", tracing: Tracing, rules: Rules, recorder: Recorder):
+        self._session, self._findings, self._incidents = session, session.findings, session.incidents
+        self._tracing, self._rules, self._recorder = tracing, rules, recorder
+        self._guard = self._findings.guard("checking a loss")
+        self.devices: set[str] = set()
+        self.value, self.site = 0.0, Site()
+        """Of the latest loss."""
+        self.traced: tuple[Update | None, BackwardTrace | None] = None, None
+        self._has_scaler = False
+        self._unscaled: tuple[Any, Any] | None = None
+        self._passes_since_step = 0
+        # Both `backward` and `grad` go through this one, however they were imported.
+        session.patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        session.patches.wrap(torch.amp.GradScaler, "scale", self._scale)
+
+    def after_step(self) -> None:
+        self._passes_since_step, self.traced = 0, (None, None)
+        self._tracing.last_gradient_taint = None
+
+    def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        with self._guard:
+            self._unscaled = scaled, outputs
+            self._has_scaler |= scaler.is_enabled()
+            stuck = self._passes_since_step >= _PASSES_WITHOUT_STEP
+            if stuck and not self._incidents and scaler.is_enabled() and scaler.get_scale() < 1:
+                self._always_skipped()
+        return scaled
+
+    def _always_skipped(self) -> None:
+        taint = self._tracing.last_gradient_taint or self.unlocated("backward", "nan", self.site)
+        what = "the gradient at every step, so the scaler skips them all"
+        self._incidents.reached(what, self.site, self._tracing.last_gradient_kind, taint)
+
+    def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
+        accumulates = kwargs.get("accumulate_grad", True)
+        seen, trace = False, None
+        with self._guard:
+            if seen := not in_backward() and self._is_readable(roots, accumulates):
+                trace = self._before_backward(roots, accumulates)
+        if not seen:
+            return original(roots, *args, **kwargs)
+        try:
+            gradients = original(roots, *args, **kwargs)
+        except BaseException as error:
+            with self._guard:
+                self._see_anomaly(error, trace)
+                self._tracing.resume()
+            raise
+        finally:
+            if trace:
+                with self._guard:
+                    trace.close()
+        with self._guard:
+            if trace:
+                self._tracing.after_backward(trace, None if accumulates else gradients)
+                self._rules.after_backward()
+            if accumulates and kind_of(self.value):
+                self._see_whether_it_shows(roots)
+            self._tracing.schedule.on_update(trace is not None)
+            self._passes_since_step += 1
+            self._tracing.resume()
+        self._session.tick()
+        return gradients
+
+    def _is_readable(self, roots: Any, accumulates: bool) -> bool:
+        if not roots or self._tracing.blind():
+            return False
+        with unobserved():
+            hidden = [root for root in roots if not measurable(values_of(root))]
+        # The compiler differentiates made-up tensors, but never accumulates their gradients.
+        if accumulates and hidden and isinstance(hidden[0], torch.Tensor) and hidden[0].numel():
+            why = f"a loss of type {kind_of_tensor(hidden[0])} cannot be read"
+            self._findings.not_checked.setdefault(UNREADABLE, why)
+        return not hidden
+
+    def _see_whether_it_shows(self, roots: Any) -> None:
+        """Scripts and scalers skip a non-finite loss by its gradients."""
+        if not (self._incidents.weights_ruined or self._incidents.skips.unnoticed):
+            leaves = [node.variable for node in nodes_of(roots) if hasattr(node, "variable")]
+            with unobserved():
+                gradients = [g for leaf in leaves if (g := gradient_of(leaf)) is not None]
+                self._incidents.skips.unnoticed = bool(gradients) and all_finite(gradients)
+
+    def _see_anomaly(self, error: BaseException, trace: BackwardTrace | None) -> None:
+        """With `detect_anomaly` on, torch raises at the first NaN, so no optimiser sees it."""
+        if "returned nan values" in str(error):
+            with unobserved():
+                taint = trace and trace.taint_to(None)
+            taint = taint or self.unlocated("backward", "nan", self.site)
+            self._incidents.reached("a gradient", self.site, "nan", taint, kind_of(self.value))
+
+    def _before_backward(self, roots: Any, accumulates: bool) -> BackwardTrace | None:
+        site, loss, scaled = here(), roots[0], self._has_scaler
+        if self._unscaled and self._unscaled[0] is loss:
+            loss, scaled = self._unscaled[1], False
+        self._unscaled = None
+        traced = self._tracing.pause()
+        update = None
+        with unobserved():
+            self.devices.add(loss.device.type)
+            if (values := values_of(loss)) is not None and values.numel() == 1:
+                self._see_loss(values, site, accumulates, scaled)
+            if rollout_steps := self._tracing.schedule.steps_since_update:
+                self._rules.see_rollout(rollout_steps)
+            if traced and dense(loss):
+                update = self._rules.see_update(loss, site, rollout_steps > 0)
+        trace = (
+            BackwardTrace(self._tracing.tracer, roots, self._clock.step, site) if traced else None
+        )
+        self.traced = update, trace
+        return trace
+
+    def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool, scaled: bool) -> None:
+        """If it may be `scaled`, its growth may be the scaler's."""
+        value = loss.item()
+        self.value, self.site, kind = value, site, kind_of(value)
+        if kind or self._incidents:
+            self._incidents.skips.see(site.key, kind is None)
+        self._findings.checked |= {"value.nan", "value.inf"}
+        if accumulates:
+            self._session.metrics.sample(f"loss@{site.label}", self._clock.step, value)
+        # Without accumulating, it is a penalty's or a solver's by-product.
+        if (accumulates or not self._clock.step) and not scaled:
+            self._session.growth.see("the loss", site.label, value, site)
+        if kind:
+            self._recorder.recent.append(
+                {"step": self._clock.step, "loss": value, "at": site.label}
+            )
+            taint = self._tracing.taint_of(loss, kind) or self.unlocated("forward", kind, site)
+            self._incidents.reached("the loss", site, kind, taint)
+
+    def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Taint:
+        """All that the hooks know, outside a traced window."""
+        why = {
+            "forward": "This was outside a traced window, so the operation is not known.",
+            "backward": "The loss was finite. This was outside a traced window, so the "
+            "operation is not known.",
+        }[stage]
+        if warning := self._session.warnings.recent(kind):
+            why += f" {warning.explain().why[:-1]}, at {warning.site.label}."
+        explanation = Explanation(why, "", evidence)
+        return Taint(Origin(stage, kind, self._clock.step, site, None, lambda: explanation, False))

@@ -1,0 +1,106 @@
+"""The script's networks, and the names that it knows them by."""
+
+import sys
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.instances import instances_of
+
+MAX_SEARCHES = 12
+
+
+class Models:
+    def __init__(self, past_frames: Callable[[], list[FrameType]]) -> None:
+        """`past_frames` are those of a crash, which are no longer on the stack."""
+        self._past_frames = past_frames
+        self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._held: dict[str, weakref.ref[nn.Module]] = {}
+        self.searches = 0
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        """The modules that are part of no other."""
+        return [root for reference in self._roots if (root := reference()) is not None]
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        """The roots, and the parts that a variable holds, such as a model inside its wrapper."""
+        held = {name: part for name, ref in self._held.items() if (part := ref()) is not None}
+        return held | {self._names[root]: root for root in self.roots}
+
+    def name(self, thing: Any) -> str | None:
+        """Of a module or a parameter, as in `agent.critic.0.weight`."""
+        if thing is None:
+            return None
+        if thing not in self._names:
+            self.search()
+        if thing not in self._names:
+            shape = f"a parameter of shape {list(thing.shape)}" if torch.is_tensor(thing) else None
+            self._names[thing] = shape or type(thing).__name__
+        name: str = self._names[thing]
+        return name
+
+    def known_name(self, thing: Any) -> str | None:
+        """As `name`, but without a search."""
+        name: str | None = self._names.get(thing)
+        return name
+
+    def variable(self, thing: Any) -> str | None:
+        return next((name for name, value in _variables([]) if value is thing), None)
+
+    def search(self) -> None:
+        """Through all objects, since a deep copy or a loaded model passes no hook."""
+        if self.searches >= MAX_SEARCHES:
+            return
+        self.searches += 1
+        modules = all_modules()
+        children = {id(child) for module in modules for child in module._modules.values()}
+        roots = [module for module in modules if id(module) not in children]
+        variables: dict[int, str] = {}
+        for name, value in _variables(self._past_frames()):
+            variables.setdefault(id(value), name)
+            if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
+                self._names.setdefault(value, name)
+        self._roots = [weakref.ref(root) for root in roots]
+        parts = [module for module in modules if id(module) in children and id(module) in variables]
+        self._held = {variables[id(part)]: weakref.ref(part) for part in parts}
+        taken: Counter[str] = Counter()
+        for root in sorted(roots, key=lambda root: id(root) not in variables):
+            stem = variables.get(id(root), type(root).__name__)
+            taken[stem] += 1
+            label = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
+            for name, part in (*root.named_modules(), *root.named_parameters()):
+                self._names[part] = f"{label}.{name}" if name else label
+
+
+def all_modules() -> list[nn.Module]:
+    """Those of the whole process, garbage included."""
+    return [m for m in instances_of(_subclasses(nn.Module)) if "_modules" in vars(m)]
+
+
+def _subclasses(root: type) -> set[type]:
+    return {root}.union(*map(_subclasses, root.__subclasses__()))
+
+
+def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
+    """The script's variables, outermost first, and then their attributes."""
+    frames = [*frames, *(frame for frame, _ in traceback.walk_stack(sys._getframe()))]
+    own = [frame for frame in frames if FRAME_KINDS[frame.f_code.co_filename] is FrameKind.USER]
+    scopes = [scope for frame in own for scope in (frame.f_locals, frame.f_globals)]
+    scopes.append(vars(sys.modules["__main__"]))
+    found = [item for scope in reversed(scopes) for item in list(scope.items())]
+    yield from ((name, value) for name, value in found if name != "self")
+    for name, value in found:
+        if not issubclass(type(value), type | type(sys) | nn.Module) and type(value).__dictoffset__:
+            for attribute, held in list(object.__getattribute__(value, "__dict__").items()):
+                yield (attribute if name == "self" else f"{name}.{attribute}"), held

@@ -1,0 +1,312 @@
+"""The hook at each optimiser step, which takes back a step that spoils the weights.
+
+A non-finite gradient is no reason to stop: the optimiser or one of its hooks may yet skip or
+clean it. So the step is allowed, and judged by what it did.
+"""
+
+import math
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.optim import optimizer as optimizers
+
+from workbench.runs.verdict import Doubt
+from workbench.watching.arrays import kind_of, nonfinite, offending
+from workbench.watching.origins import Explanation, Origin, Kind, Taint
+from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.coverage import CAPTURED_STEP
+from workbench.watching.backends.torch.losses import BackwardHook
+from workbench.watching.backends.torch.networks import NetworkScan
+from workbench.watching.backends.torch.optimisers import (
+    UNREADABLE,
+    Change,
+    OptimiserRecord,
+    gradient_of,
+    kind_of_tensor,
+    explain_step,
+    weights_of,
+)
+from workbench.watching.ranks.replicas import Replicas
+from workbench.watching.backends.torch.recorder import Recorder
+from workbench.watching.rules.all import Rules
+from workbench.watching.sites import Site, here
+from workbench.watching.incidents import MOST_IN_A_ROW
+from workbench.watching.backends.torch.tensors import capturing, unobserved
+from workbench.watching.backends.torch.tracing import Tracing
+
+if TYPE_CHECKING:
+    from workbench.watching.session import Session
+
+
+class _BadGradient(NamedTuple):
+    """A non-finite gradient, as it came to the optimiser."""
+
+    what: str
+    site: Site
+    kind: Kind
+    taint: Taint
+    follows: Kind | None
+    """What the loss was, if that was not finite either."""
+
+
+@dataclass
+class _Step:
+    optimiser: Any
+    optimised: OptimiserRecord
+    caller: FrameType
+    """Torch's frame that calls the hooks before and after it."""
+    has_closure: bool
+    bad: _BadGradient | None = None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        """Those under way, outermost first: one optimiser's step may call another's."""
+
+
+class StepHooks:
+    def __init__(
+        self,
+        session: "Session",
+        tracing: Tracing,
+        compiler: Compiler,
+        rules: Rules,
+        recorder: Recorder,
+        losses: BackwardHook,
+        replicas: Replicas | None,
+    ) -> None:
+        self._replicas, self._compiler = replicas, compiler
+        self._session, self._findings, self._incidents = session, session.findings, session.incidents
+        self._tracing, self._rules, self._recorder, self._losses = tracing, rules, recorder, losses
+        self._guard = self._findings.guard("checking an optimiser step")
+        self.optimised: weakref.WeakKeyDictionary[Any, OptimiserRecord] = weakref.WeakKeyDictionary()
+        self._skipping: dict[OptimiserRecord, tuple[int, _BadGradient]] = {}
+        """How many steps in a row each optimiser has skipped, and why the first."""
+        self._thread = _Thread()
+        self.networks = NetworkScan(session, tracing)
+        patches = session.patches
+        patches.later(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
+        self._post_hook = optimizers.register_optimizer_step_post_hook(self._after_step)
+        patches.later(self._post_hook.remove)
+        patches.later(lambda: [known.finaliser.detach() for known in list(self.optimised.values())])
+
+    def finish(self) -> None:
+        for count, bad in self._skipping.values():
+            if count >= MOST_IN_A_ROW:
+                what = f"{bad.what} at each of the last {count:,} steps, which were all skipped"
+                self._incidents.reached(what, *bad[1:])
+
+    def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        self._session.stopper.follow()
+        with self._guard:
+            if self._tracing.blind():
+                if capturing():
+                    self._findings.doubts["captured"] = CAPTURED_STEP
+                return
+            self._compiler.see_eager_step(optimiser)
+            caller = sys._getframe(1)
+            if self._thread.steps and self._is_nested(optimiser, caller):
+                return
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            skipped = getattr(optimiser, "found_inf", None)  # A fused step skips by itself.
+            self._tracing.pause(keep_on=callable(closure))
+            with unobserved():
+                if skipped is not None and skipped.item():
+                    self._tracing.resume()
+                    return
+                self._begin(_Step(optimiser, self._look(optimiser), caller, callable(closure)))
+
+    def _is_nested(self, optimiser: Any, caller: FrameType) -> bool:
+        """Whether a subclass or a wrapper is stepping these weights, and has the last word."""
+        stack, frame = set(), caller.f_back
+        while frame is not None:
+            stack.add(frame)
+            frame = frame.f_back
+        steps = self._thread.steps
+        steps[:] = [step for step in steps if step.caller in stack]  # The others raised.
+        covered = {id(weight) for step in steps for weight in weights_of(step.optimiser)}
+        return bool(steps) and covered.issuperset(map(id, weights_of(optimiser)))
+
+    def _begin(self, step: _Step) -> None:
+        hooks = self._post_hook.hooks_dict_ref()
+        if hooks and next(reversed(hooks)) != self._post_hook.id:
+            hooks.move_to_end(self._post_hook.id)  # The script's own may yet mend the weights.
+        if not step.has_closure:
+            step.bad = self._see_gradients(step.optimised)
+        if not self._incidents.weights_ruined:
+            step.optimised.back_up(step.optimiser, in_danger=step.bad is not None)
+        self._thread.steps.append(step)
+
+    def _look(self, optimiser: Any) -> OptimiserRecord:
+        optimised = self.optimised.get(optimiser) or self._meet(optimiser)
+        optimised.look_at_gradients(optimiser)
+        if self._replicas:
+            with self._findings.guard("fingerprinting the weights"):
+                self._replicas.before_step(optimiser, optimised, self._losses.value)
+        return optimised
+
+    def _meet(self, optimiser: Any) -> OptimiserRecord:
+        optimised = self.optimised[optimiser] = OptimiserRecord(here())
+        optimised.finaliser = weakref.finalize(optimiser, self._rules.forget, optimised)
+        self._rules.stepped.update(dict.fromkeys(weights_of(optimiser), True))
+        self._rules.targets.reconsider()
+        self.networks.meet(optimiser, optimised)
+        return optimised
+
+    def _see_gradients(self, optimised: OptimiserRecord) -> _BadGradient | None:
+        step, norm, label = self._clock.step, optimised.gradient_norm, optimised.site.label
+        kind = kind_of(norm)
+        if optimised.unreadable is not None:
+            self._cannot_read(optimised.unreadable)
+            if not optimised.has_gradients:
+                return None
+        self._session.metrics.sample(f"grad_norm@{label}", step, norm)
+        self._session.growth.see("the gradient", label, norm, optimised.site)
+        statistics = {"step": step, "loss": self._losses.value, "grad_norm": norm, "at": label}
+        self._recorder.recent.append(statistics | {"env_steps": self._clock.env_steps})
+        self._recorder.see_layers(
+            optimised, step, bool(kind) and not self._incidents.weights_ruined
+        )
+        if kind is None:
+            self._rules.see_step(optimised, self._losses.value, *self._losses.traced)
+        return (
+            self._describe(optimised, kind) if kind and not self._incidents.weights_ruined else None
+        )
+
+    def _cannot_read(self, tensor: torch.Tensor) -> None:
+        if UNREADABLE not in self._findings.doubts:
+            why = (
+                f"Weights or gradients of type {kind_of_tensor(tensor)} cannot be read, so they "
+                "were not checked. Run once with ordinary tensors in their place."
+            )
+            self._findings.doubts[UNREADABLE] = Doubt(UNREADABLE, why)
+            self._findings.not_checked[UNREADABLE] = why
+
+    def _describe(self, optimised: OptimiserRecord, kind: Kind) -> _BadGradient:
+        pairs = zip(optimised.weights, optimised.gradient_sizes(), strict=True)
+        spoiled = [weight for weight, size in pairs if size and not math.isfinite(size)]
+        taints = [self._tracing.taint_of(gradient_of(weight), kind) for weight in spoiled]
+        names = [self._tracing.models.name(weight) for weight in spoiled[:20]]
+        taint = next(filter(None, taints), None) or self._tracing.last_gradient_taint
+        taint = taint or self._losses.unlocated(
+            "backward", kind, self._losses.site, parameters=names
+        )
+        more = f" and {len(spoiled) - 1:,} more" if len(spoiled) > 1 else ""
+        what = f"the gradient of {names[0]}{more}" if names else "the gradient"
+        return _BadGradient(what, optimised.site, kind, taint, kind_of(self._losses.value))
+
+    def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        steps, caller = self._thread.steps, sys._getframe(1)
+        step = next((step for step in steps if step.caller is caller), None)
+        if step is None:
+            return
+        steps[:] = [other for other in steps if other is not step]
+        stop = False
+        with self._guard:
+            self._tracing.pause()
+            with unobserved():
+                stop = self._see_weights(step) and not self._session.options.keep_going
+                step.optimised.end_step()
+        if stop:
+            with self._guard:
+                self._incidents.stopped()
+            self._session.stopper.stop()
+        with self._guard:
+            self.networks.after_step()
+            self._clock.step += 1
+            self._losses.after_step()
+            self._rules.after_step()
+            self._tracing.resume()
+        self._session.tick()
+
+    def _see_weights(self, step: _Step) -> bool:
+        """Returns whether the step spoiled them."""
+        optimised = step.optimised
+        if step.has_closure:  # Only now are there gradients, unless the step cleared them.
+            optimised.look_at_gradients(step.optimiser)
+            if optimised.gradient_norm or optimised.unreadable is not None:
+                step.bad = self._see_gradients(optimised)
+        optimised.steps += 1
+        if self._replicas:
+            self._replicas.after_step(optimised)
+        if self._incidents.weights_ruined:
+            return not math.isfinite(optimised.gradient_norm)
+        in_doubt = step.bad is not None or not self._findings.trained
+        applied = not in_doubt or (bool(optimised.weights) and optimised.has_moved())
+        if applied and not self._findings.trained:
+            self._findings.trained = True
+            self._findings.checked |= {"value.nan", "value.inf"}
+        for change in sorted(optimised.changes(), key=lambda change: not change.by_step):
+            if self._spoils(step, change):
+                self._undo(step, complete=change.by_step)
+                return True
+        if step.bad:
+            self._see_survival(step, step.bad, applied)
+        elif self._skipping:
+            self._skipping.pop(optimised, None)
+        self._recorder.weights.keep_buffers()
+        return False
+
+    def _spoils(self, step: _Step, change: Change) -> bool:
+        """Reports the non-finite weight, and returns whether training is lost by it."""
+        if step.bad:
+            self._incidents.reached(*step.bad)
+            if not self._session.options.keep_going:
+                return True
+        kind, name = nonfinite(change.values) or "nan", self._tracing.models.name(change.weight)
+        if step.bad:
+            taint = step.bad.taint
+        elif change.by_step:
+            explanation = explain_step(step.optimiser, change, name, kind)
+            if explanation is None:
+                return False
+            op = f"{type(step.optimiser).__name__}.step"
+            taint = Taint(Origin("optimizer", kind, self._clock.step, here(), op, lambda: explanation))
+        else:
+            taint = self._tracing.taint_of(change.values, kind) or self._found(change, name)
+        self._incidents.reached(f"the weights ({name})", here(), kind, taint, follows=step.bad)
+        return change.by_step or step.bad is not None
+
+    def _found(self, change: Change, name: str | None) -> Taint:
+        why = f"{name} held it before this step, so other code than the optimiser wrote it."
+        fix = "Look at what loads, copies or edits these weights."
+
+        def explanation() -> Explanation:
+            return Explanation(why, fix, {"parameter": name} | offending(change.values, "nan"))
+
+        return Taint(Origin("optimizer", "nan", self._clock.step, here(), None, explanation, False))
+
+    def _undo(self, step: _Step, complete: bool) -> None:
+        """Unless `complete`, the weights were spoiled before the step."""
+        undone = not self._session.options.keep_going and step.optimised.take_back(step.optimiser)
+        self._incidents.weights_ruined = not (undone and complete)
+        with self._findings.guard("saving the flight recorder"):
+            known = list(self.optimised.values())
+            self._incidents.remark(self._recorder.save_weights(known))
+            if undone:
+                self._recorder.weights.restore_buffers()
+
+    def _see_survival(self, step: _Step, bad: _BadGradient, applied: bool) -> None:
+        """The gradient was not finite, yet the weights are: it was skipped, cleaned or stored."""
+        optimised = step.optimised
+        if names := optimised.spoiled_state(step.optimiser):
+            what = f"the optimiser's state ({', '.join(names)})"
+            self._incidents.reached(*bad)
+            self._incidents.reached(what, bad.site, bad.kind, bad.taint, follows=True)
+        count, first = self._skipping.pop(optimised, (0, bad))
+        if not applied:
+            self._skipping[optimised] = count + 1, first
+            return
+        optimised.look_at_gradients(step.optimiser)
+        if optimised.has_gradients and math.isfinite(optimised.gradient_norm):
+            self._rules.see_step(optimised, self._losses.value, *self._losses.traced)

@@ -1,0 +1,171 @@
+"""Measuring many tensors at once, with one wait for each device."""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import torch
+
+import torch
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+# Below this size on average, copying tensors into one costs less than a reduction each.
+_SMALL = 8192
+_PYTHON = torch._C.DispatchKey.Python
+_OBSERVERS = functools.reduce(
+    operator.or_,
+    (
+        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
+        for name in ("Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA")
+    ),
+)
+
+
+class unobserved:  # noqa: N801
+    """The watcher's own operations reach no mode, no graph and no autocast."""
+
+    __slots__ = ("_guard", "_with_gradients")
+
+    def __enter__(self) -> None:
+        self._guard = torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._guard.__enter__()
+        self._with_gradients = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        torch._C._set_grad_enabled(self._with_gradients)
+        self._guard.__exit__(*error)
+
+
+def dense(value: Any) -> bool:
+    """An ordinary tensor with memory of its own: no subclass, sparse, nested or meta one."""
+    return (
+        type(value) in _PLAIN
+        and torch._C._has_storage(value)
+        and not (value.is_meta or value.is_nested)
+    )
+
+
+def measurable(value: Any) -> TypeGuard[torch.Tensor]:
+    """To read one without memory would end the process: forward-mode autograd's zeros have none,
+    and FSDP frees a tensor's while the tape still holds it.
+    """
+    return (
+        dense(value)
+        and value.dtype in _FLOATS
+        and value.numel() > 0
+        and value.untyped_storage().nbytes() > 0
+        and not value._is_zerotensor()
+    )
+
+
+def values_of(tensor: Any) -> torch.Tensor | None:
+    """Gives an ordinary real tensor on the same memory, or None if there is no way to read it.
+
+    Of a DTensor that is this rank's shard, so no collective is needed.
+    """
+    if type(tensor) not in _PLAIN:
+        if is_distributed(tensor):
+            return values_of(tensor._local_tensor)
+        if not isinstance(tensor, torch.Tensor) or torch._C._dispatch_keys(tensor).has(_PYTHON):
+            return None  # Only its own `__torch_dispatch__` knows what it holds.
+        with torch._C.DisableTorchFunction():
+            tensor = tensor.detach().as_subclass(torch.Tensor)
+    if not dense(tensor):
+        return None
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor if tensor.dtype in _FLOATS else None
+
+
+def is_distributed(tensor: Any) -> bool:
+    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_shard(tensor: Any) -> bool:
+    """Whether other ranks hold a part of it."""
+    return is_distributed(tensor) and tensor._local_tensor.shape != tensor.shape
+
+
+def capturing() -> bool:
+    """Nothing may wait for the GPU while a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def in_backward() -> bool:
+    """Also in autograd's own threads, where a GPU's backward pass runs."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """A flat copy of them all, if they are small and on one device."""
+    if not tensors or sum(map(torch.Tensor.numel, tensors)) > _SMALL * len(tensors):
+        return None
+    try:
+        flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+    except (RuntimeError, TypeError):
+        return None
+    usable = dense(flat) and flat.dtype in _FLOATS
+    return (flat.clone() if len(tensors) == 1 else flat) if usable else None
+
+
+def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    """Quick, and may say no when a sum merely overflows."""
+    tensors = list(filter(measurable, tensors))
+    flat = joined(tensors)
+    if flat is not None:
+        return math.isfinite(fetch(flat.sum()))
+    return math.isfinite(sum(_norms(tensors, 2)))
+
+
+def sizes(tensors: Sequence[torch.Tensor]) -> list[float]:
+    """Euclidean norms. One is NaN or infinite exactly if its tensor holds such a value."""
+    found = _norms(tensors, 2)
+    overflowed = [i for i, size in enumerate(found) if size == math.inf]
+    largest = _norms([tensors[i] for i in overflowed], math.inf)
+    for i, size in zip(overflowed, largest, strict=True):
+        found[i] = size
+    return found
+
+
+def _norms(tensors: Sequence[torch.Tensor], order: float) -> list[float]:
+    by_device: dict[torch.device, list[int]] = {}
+    for i, tensor in enumerate(tensors):
+        by_device.setdefault(tensor.device, []).append(i)
+    found = [0.0] * len(tensors)
+    for chosen in by_device.values():
+        norms = torch._foreach_norm([tensors[i] for i in chosen], order)
+        for i, norm in zip(chosen, fetch(torch.stack(norms)), strict=True):
+            found[i] = norm
+    return found
+
+
+def fetch(norms: torch.Tensor) -> Any:
+    """The one place where tracing waits for a device."""
+    return norms.tolist()
+
+
+
+_SAMPLE = 4096
+
+
+class WeightSample:
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.weight, self._moved = weight, False
+        self._start = self._sample().clone()
+
+    def _sample(self) -> torch.Tensor:
+        values = values_of(self.weight)
+        assert values is not None
+        return values.detach().flatten()[:: max(1, values.numel() // _SAMPLE)].float().cpu()
+
+    def moved(self, steps: int) -> bool:
+        # Averaging a weight with itself can shift it by a rounding error each time.
+        drift = min(1.2e-7 * steps, 1e-3) * self._start.norm()
+        self._moved = self._moved or not (self._sample() - self._start).norm() <= drift
+        return self._moved

@@ -1,0 +1,199 @@
+"""Keeps the tracer on its schedule, and answers the hooks' questions about a value's past."""
+
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from workbench.watching import sites
+from workbench.watching.arrays import leaves, nonfinite
+from workbench.watching.origins import Origin, Kind, Taint
+from workbench.watching.backends.torch.models import Models
+from workbench.watching.backends.torch.optimisers import gradient_of
+from workbench.watching.backends.torch.backward import BackwardTrace
+from workbench.watching.backends.torch.tensors import (
+    all_finite,
+    capturing,
+    dense,
+    in_backward,
+    measurable,
+    unobserved,
+)
+from workbench.watching.backends.torch.schedule import Mode, Schedule
+from workbench.watching.backends.torch.taint import Taints
+from workbench.watching.backends.torch.tracer import Tracer, restore_mode_keys
+
+if TYPE_CHECKING:
+    from workbench.watching.session import Session
+
+_LINE_EVENTS_PER_WINDOW = 2000
+
+
+class Tracing:
+    def __init__(self, session: "Session") -> None:
+        self._session, self._findings = session, session.findings
+        self._guard = self._findings.guard("switching the trace")
+        self.models = Models(lambda: session.crash_frames)
+        self.schedule = Schedule(self._findings, session.options.trace_from)
+        self._taints = Taints(self._findings, self._from_outside)
+        self.tracer = Tracer(self._findings, self._taints)
+        self.tracer.on_progress = self._on_progress
+        self.last_gradient_taint: Taint | None = None
+        self.last_gradient_kind: Kind = "nan"
+        self._mode: Mode = "on"
+        self.resting = False
+        """No environment step can start a window before the next update."""
+        self._waiting: Any = None
+        self._search_at = 1
+        sites.on_new_function = session.envs.discovery.see_frame
+        session.patches.later(self._end)
+        session.patches.wrap(torch.inference_mode, "__exit__", self._leave_inference_mode)
+        if session.options.trace_from is not None:
+            # The tape's entries grow old, and would set off a full collection every few seconds.
+            thresholds = gc.get_threshold()
+            gc.set_threshold(*thresholds[:2], 20 * thresholds[2])
+            session.patches.later(lambda: gc.set_threshold(*thresholds))
+        session.incidents.name_module = self.models.name
+        session.incidents.on_first.append(lambda origin: self.alarm())
+        session.growth.on_warning = self.alarm
+
+    def _leave_inference_mode(self, original: Callable[..., None], *args: Any) -> None:
+        original(*args)
+        with self._guard:
+            restore_mode_keys()
+
+    def unobserved(self) -> AbstractContextManager[object]:
+        return unobserved()
+
+    def blind(self) -> bool:
+        """Whether values cannot be read just now: in a CUDA graph's capture, or in `torch.func`."""
+        with self._guard:
+            if not capturing():
+                return torch._C._are_functorch_transforms_active()
+            self._findings.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
+        return True
+
+    def alarm(self) -> None:
+        self.schedule.alarm(self.tracer.count)
+        self.resting = False
+
+    def on_env_step(self) -> None:
+        if self.tracer.owner in (None, threading.get_ident()):
+            self.resume()
+
+    def pause(self, keep_on: bool = False) -> bool:
+        """For a backward pass or an optimiser step. Returns whether it was recording."""
+        recording = self.tracer.recording
+        if recording:
+            self.tracer.examine()
+            self.tracer.switch(keep_on)
+        return recording
+
+    def resume(self) -> None:
+        """Does as the schedule says."""
+        tracer = self.tracer
+        mode = self.schedule.mode(
+            tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
+        )
+        stays_off = mode == self._mode == "off" and not tracer.stacked
+        self.resting = stays_off and not self.schedule.nearly_due
+        if stays_off:
+            return
+        # A hook may step an optimiser inside a backward pass, which restores the modes as it ends.
+        if self._session.patches.active and not in_backward():
+            tracer.switch(mode == "on")
+            self._enter(mode, tracer.stacked)
+
+    def _enter(self, mode: Mode, stacked: bool) -> None:
+        if mode != "on" and self._mode == "on":
+            self.tracer.examine()
+            self.tracer.forget()
+            self._taints.after_gap()
+        elif mode == "on" and self._mode == "off":
+            lines = self._session.envs.lines
+            lines.events_left = max(lines.events_left, _LINE_EVENTS_PER_WINDOW)
+        self._mode = mode
+        self._wait(mode == "waiting" or (mode == "off" and stacked))
+
+    def _wait(self, waiting: bool) -> None:
+        if waiting and self._waiting is None:
+            self._waiting = register_module_forward_pre_hook(self._on_forward)
+        elif self._waiting is not None and not waiting:
+            self._waiting.remove()
+            self._waiting = None
+
+    def _on_forward(self, module: Any, inputs: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling() and (
+            torch.is_grad_enabled() or self.tracer.stacked
+        ):
+            with self._guard:
+                if not in_backward():
+                    if torch.is_grad_enabled():
+                        self.schedule.wake(self.tracer.count)
+                    self.resume()
+
+    def _on_progress(self) -> None:
+        """Called from inside an operation, now and then."""
+        tracer = self.tracer
+        if tracer.count >= self._search_at:
+            self._search_at = 8 * tracer.count
+            self._session.envs.discovery.search()
+        mode = self.schedule.mode(
+            tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
+        )
+        if mode != "on":
+            tracer.mute()
+            self._enter(mode, stacked=True)
+
+    def _end(self) -> None:
+        self.tracer.switch(False)
+        self._wait(False)
+        self.tracer.forget()
+        sites.on_new_function = None
+
+    def _from_outside(self, kind: Kind) -> Origin | None:
+        from_env, warned = (
+            self._session.incidents.outside_torch,
+            self._session.warnings.recent(kind),
+        )
+        return from_env if from_env and (from_env.kind == kind or not warned) else warned
+
+    def taint_of(self, value: Any, kind: Kind) -> Taint | None:
+        """Of a tensor, or of the NumPy array that shares or copied its values."""
+        self.tracer.examine()
+        for _, leaf in leaves(value, ""):
+            if isinstance(leaf, torch.Tensor):
+                if taint := self._taints.taint_of(leaf):
+                    return taint
+            elif taint := self._taints.recently_left():
+                return taint
+        return None
+
+    def mark(self, value: Any, taint: Taint) -> None:
+        for _, leaf in leaves(value, ""):
+            if dense(leaf):
+                self._taints.mark(leaf, taint)
+
+    def after_backward(self, trace: BackwardTrace, returned: Sequence[Any] | None) -> None:
+        """Notes origins on the gradients. Whether they matter is seen at the optimiser."""
+        with unobserved():
+            pairs: list[tuple[torch.Tensor | None, Any]]
+            if returned is None:
+                pairs = [(leaf, gradient_of(leaf)) for leaf in trace.leaves.values()]
+            else:
+                pairs = [(None, gradient) for gradient in returned]
+            found = [(leaf, gradient) for leaf, gradient in pairs if measurable(gradient)]
+            if returned is None and any(leaf.grad is None for leaf in trace.leaves.values()):
+                # A hook has taken them, as FSDP does to share them out.
+                self.last_gradient_taint = trace.taint_to_any() or self.last_gradient_taint
+            if all_finite([gradient for _, gradient in found]):
+                return
+            for leaf, gradient in found:
+                if not gradient.isfinite().all() and (taint := trace.taint_to(leaf)):
+                    self._taints.mark(gradient, taint)
+                    self.last_gradient_taint = taint
+                    self.last_gradient_kind = nonfinite(gradient) or "nan"

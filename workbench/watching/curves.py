@@ -1,0 +1,88 @@
+"""The curves of a watched run: the script's own, its TensorBoard scalars, and the watcher's."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from workbench.runs.writer import RunWriter
+from workbench.watching.findings import Findings
+from workbench.watching.patches import Patches
+
+MAX_SERIES = 2000
+# The watcher's own curves keep this many points, then every second for as long again, and so on.
+DENSE_POINTS = 2000
+
+
+class Curves:
+    def __init__(self, writer: RunWriter, patches: Patches, findings: Findings) -> None:
+        self.series: dict[str, dict[str, Any]] = {}
+        self._writer, self._patches = writer, patches
+        self._guard = findings.guard("writing curves")
+        self._offered: dict[str, int] = {}
+        self._waiting: deque[tuple[int, dict[str, float]]] = deque()
+        self._lock = threading.RLock()
+        for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+            patches.when_imported(module, self._on_tensorboard)
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        # `step` is the name of the x axis in the file.
+        named = {"step_" if name == "step" else name: value for name, value in values.items()}
+        self._waiting.append((step, named))
+        self.flush()
+
+    def sample(self, name: str, step: int, value: float) -> None:
+        """For the watcher's own curves, which would otherwise fill the disk. Written later."""
+        offered = self._offered[name] = self._offered.get(name, -1) + 1
+        if offered % (1 << (offered // DENSE_POINTS).bit_length()) == 0 or not math.isfinite(value):
+            self._waiting.append((step, {name: value}))
+            if len(self._waiting) > DENSE_POINTS:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._guard, self._lock:
+            records: list[dict[str, float]] = []
+            while self._waiting:
+                step, values = self._waiting.popleft()
+                kept = {name: v for name, v in values.items() if self._count(name, step, v)}
+                if records and records[-1]["step"] == step and not kept.keys() & records[-1].keys():
+                    records[-1] |= kept
+                elif kept:
+                    records.append({"step": step} | kept)
+            self._writer.add_points(records)
+
+    def _count(self, name: str, step: int, value: float) -> bool:
+        if name not in self.series:
+            if len(self.series) >= MAX_SERIES:
+                return False
+            self.series[name] = {"count": 0, "nonfinite": 0}
+        series = self.series[name]
+        series["count"] += 1
+        series["nonfinite"] += not math.isfinite(value)
+        series["last"], series["last_step"] = value, step
+        return True
+
+    def _on_tensorboard(self, module: ModuleType) -> None:
+        with self._guard:
+            self._patches.wrap(module.FileWriter, "add_summary", self._add_summary)
+
+    def _add_summary(
+        self,
+        original: Callable[..., None],
+        writer: Any,
+        summary: Any,
+        global_step: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        original(writer, summary, global_step, *args, **kwargs)
+        with self._guard:
+            scalars = {}
+            for value in summary.value:
+                if value.WhichOneof("value") == "simple_value":
+                    scalars[value.tag] = value.simple_value
+                elif value.metadata.plugin_data.plugin_name == "scalars":
+                    scalars[value.tag] = (value.tensor.float_val or value.tensor.double_val)[0]
+            self.add(int(global_step or 0), scalars)

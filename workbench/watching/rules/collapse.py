@@ -1,0 +1,374 @@
+"""policy.collapse and policy.saturated, from the distributions that actions are drawn from."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributions import Categorical, Normal
+
+from workbench.core.findings import Finding
+from workbench.inspecting.logs.thresholds import ENTROPY_OF_UNIFORM
+from workbench.watching.arrays import as_numpy, shape_text
+from workbench.watching.findings import Findings
+from workbench.watching.curves import Curves
+from workbench.watching.patches import Patches
+from workbench.watching.rules.saturation import Saturation
+from workbench.watching.backends.torch.update import Update
+from workbench.watching.sites import Site, here
+from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
+from workbench.watching.backends.torch.tape import Entry
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.watching.findings import Findings
+from workbench.watching.backends.torch.update import Update
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
+
+DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
+LOOKS = 8
+SUMMED_TERMS = 1000
+_MAX_DRAWS_APART = 499
+_NOISE = ("normal", "randn", "randn_like")
+_MAX_SITES = 100
+
+
+@dataclass
+class _Spread:
+    widest: float = 0.0
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=LOOKS))
+
+
+class _Collapse(NamedTuple):
+    step: int
+    site: Site
+    words: str
+    evidence: dict[str, Any]
+
+
+class Policy:
+    def __init__(
+        self, patches: Patches, findings: Findings, metrics: Curves, saturation: Saturation
+    ) -> None:
+        self._findings, self._metrics, self._saturation = findings, metrics, saturation
+        self._guard = findings.guard("measuring the policy's entropy")
+        self._draws = self._look_at = 0
+        self._spreads: dict[Any, _Spread] = {}
+        self._collapse: _Collapse | None = None
+        self.progress = Progress(findings)
+        patches.wrap(Categorical, "sample", self._draw)
+        patches.wrap(Normal, "sample", self._draw)
+        patches.wrap(Normal, "rsample", self._draw)
+
+    def _draw(self, original: Callable[..., Any], law: Any, /, *args: Any, **kwargs: Any) -> Any:
+        drawn = original(law, *args, **kwargs)
+        self._draws += 1
+        if self._draws >= self._look_at:
+            self._look_at = self._draws + min(1 + self._draws // 32, _MAX_DRAWS_APART)
+            with self._guard, unobserved():
+                if isinstance(law, Categorical):
+                    self._see_probabilities(law.probs, here())
+                elif measurable(law.scale) and not capturing():
+                    self._see_deviation(float(law.scale.float().log().mean().exp()), here())
+        return drawn
+
+    def see(self, update: Update) -> None:
+        if self._spreads:
+            self.progress.see(update)
+        for entry in update.entries:
+            if entry.op.name == "sum" and entry.outputs[0].requires_grad:
+                self._see_sum(update, entry)
+            elif (bounds := _bounds(entry)) and _is_noisy(update, entry.inputs[0], 2):
+                actions = entry.outputs[0]
+                if measurable(actions) and actions.dim():
+                    rows = as_numpy(actions.reshape(-1, actions.shape[-1]))
+                    self._saturation.count(entry.site.key, rows, *bounds, entry.site)
+
+    def see_entries(self, entries: list[Entry]) -> None:
+        """Draws that use no distribution object."""
+        bare = [e for e in entries if e.op.name == "multinomial" and e.site.through is None]
+        for entry in bare[-LOOKS:]:
+            if entry.inputs[0].requires_grad or entry.args[1] == 1:  # not prioritised replay
+                self._see_probabilities(entry.inputs[0], entry.site)
+
+    def _see_probabilities(self, probs: torch.Tensor, site: Site) -> None:
+        if not measurable(probs) or probs.shape[-1] < 2 or capturing():
+            return
+        probs = probs.float() / probs.sum(-1, keepdim=True)
+        entropy = torch.special.entr(probs).sum(-1).mean()
+        entropy, legal = torch.stack([entropy, (probs > 0).sum(-1).float().log().mean()]).tolist()
+        if not math.isfinite(entropy):
+            return
+        spread = self._note(site, "entropy", entropy)
+        # Probabilities that underflow to 0 look masked, so the most that were ever legal count.
+        spread.widest = max(spread.widest, legal, math.log(2))
+        mean = sum(spread.recent) / LOOKS
+        if len(spread.recent) == LOOKS and mean < ENTROPY_OF_UNIFORM * spread.widest:
+            words = f"entropy is {mean:.2g} nats, of at most {spread.widest:.2g}"
+            self._collapsed(site, words, {"entropy": mean, "uniform_entropy": spread.widest})
+
+    def _see_deviation(self, deviation: float, site: Site) -> None:
+        if math.isfinite(deviation):
+            spread = self._note(site, "deviation", deviation)
+            spread.widest = max(spread.widest, deviation)
+            limit = max(DEVIATION_FLOOR, DEVIATION_SHARE * spread.widest)
+            if len(spread.recent) == LOOKS and max(spread.recent) < limit:
+                words = f"standard deviation is {deviation:.2g}, and was {spread.widest:.2g}"
+                self._collapsed(site, words, {"deviation": deviation, "widest": spread.widest})
+
+    def _note(self, site: Site, what: str, value: float) -> _Spread:
+        key = what, site.key if len(self._spreads) < _MAX_SITES else None
+        spread = self._spreads.setdefault(key, _Spread())
+        spread.recent.append(value)
+        if len(spread.recent) == LOOKS:
+            self._findings.checked.add("policy.collapse")
+        self._metrics.sample(f"{what}@{site.label}", self._clock.step, value)
+        return spread
+
+    def _collapsed(self, site: Site, words: str, evidence: dict[str, Any]) -> None:
+        if self._collapse is None:
+            self._collapse = _Collapse(self._clock.step, site, words, evidence)
+            self.judge()
+
+    def judge(self) -> None:
+        """A policy may stop exploring once its task is solved, which later returns can change."""
+        if self._collapse is None:
+            return
+        step, site, words, evidence = self._collapse
+        standing = self.progress.standing(step)
+        if standing.solved:
+            self._findings.withdraw("policy.collapse", None)
+            return
+        message = (
+            f"The policy has stopped exploring: at optimiser step {step:,} its {words}. "
+            f"{standing.words}"
+        )
+        fix = (
+            "Unless the task is solved: add an entropy bonus, lower the learning rate, "
+            "normalise the advantages, or bound the logits or the log-deviation."
+        )
+        evidence = evidence | site.describe()
+        finding = Finding("policy.collapse", "warning", message, fix, site.where(step), evidence)
+        self._findings.put(None, finding)
+
+    def _see_sum(self, update: Update, entry: Entry) -> None:
+        summed, total = entry.inputs[0], entry.outputs[0]
+        terms = summed.numel() // max(1, total.numel())
+        if terms < SUMMED_TERMS or not _is_log_probability(update, summed, 4):
+            return
+        readers = [reader.op.name for reader in update.readers(entry)]
+        # A sum that ends the loss is a sum over the batch, not one joint action.
+        if total.numel() == 1 and not any(
+            not t.requires_grad for r in update.readers(entry) for t in r.inputs
+        ):
+            return
+        if readers and not self._findings.get("policy.saturated", "summed"):
+            message = (
+                f"The log-probability is summed over {terms:,} terms, from "
+                f"{shape_text(summed.shape)}. That treats all agents as one action: it swamps "
+                "the reward in an entropy term, and overflows in a ratio."
+            )
+            fix = "Make each agent a row of the batch, and sum only over one agent's components."
+            evidence = {"terms": terms, **entry.site.describe()}
+            where = entry.site.where(self._clock.step)
+            finding = Finding("policy.saturated", "warning", message, fix, where, evidence)
+            self._findings.put("summed", finding)
+
+
+def _bounds(entry: Entry) -> tuple[float, float] | None:
+    limits = [value for value in entry.args[1:3] if isinstance(value, int | float)]
+    if entry.op.name == "clamp" and len(limits) == 2:
+        return limits[0], limits[1]
+    return (-1.0, 1.0) if entry.op.name == "tanh" else None
+
+
+def _is_noisy(update: Update, tensor: torch.Tensor, depth: int) -> bool:
+    """Whether it is a Gaussian draw: a mean plus scaled noise."""
+    for entry in update.tape.writers(tensor) or filter(None, [update.computed_by(tensor)]):
+        if entry.op.name in _NOISE:
+            return depth < 2 or bool(entry.inputs)
+        if depth and entry.op.name in ("add", "mul", "addcmul"):
+            return any(_is_noisy(update, read, depth - 1) for read in entry.inputs)
+    return False
+
+
+def _is_log_probability(update: Update, tensor: torch.Tensor, depth: int) -> bool:
+    entry = update.computed_by(tensor)
+    if entry is None:
+        return False
+    through = entry.site.through
+    if through and "distributions" in through.co_filename:
+        return through.co_name == "log_prob"
+    if entry.op.name == "gather":
+        return getattr(update.computed_by(entry.inputs[0]), "op", entry.op).name == "_log_softmax"
+    if entry.op.name in ("add", "sub") and any(_is_half_log_tau(value) for value in entry.args):
+        return True
+    passes = entry.op.name in ("add", "sub", "sum") and depth > 0
+    return passes and any(_is_log_probability(update, read, depth - 1) for read in entry.inputs)
+
+
+def _is_half_log_tau(value: Any) -> bool:
+    """The constant of a Gaussian's log-density, as written out by hand."""
+    return isinstance(value, float) and abs(abs(value) - 0.5 * math.log(math.tau)) < 1e-3
+
+
+
+STANDARD_ERRORS = 3.5
+"""By how many the return must have risen."""
+_FEWEST, _RECENT = 3, 32
+_KEPT_BATCHES, _KEPT_OF_A_BATCH = 2048, 256
+# Early returns that beat the recent ones by this share of the rise show that a better policy was
+# passed by, if at their rate this many would have come again.
+_MARGIN, _MISSED = 0.1, 10
+_LOG_PROBABILITIES = {"_log_softmax", "logsumexp", "log", "pow", "nll_loss_forward"}
+_SELECTIONS = {"index", "index_select", "repeat", *CONVERSIONS}
+
+
+class Standing(NamedTuple):
+    solved: bool
+    words: str
+    """What the returns did, in a sentence."""
+
+
+class _Returns:
+    """Batches of returns with their optimiser steps. Of a long run, only every nth is kept."""
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[int, Any]] = []
+        self._offered, self._every = 0, 1
+
+    def add(self, step: int, values: Any) -> None:
+        self._offered += 1
+        if self._offered % self._every == 0:
+            values = np.array(values, float, ndmin=1)
+            values = values[np.isfinite(values)][:: 1 + values.size // (_KEPT_OF_A_BATCH + 1)]
+            self.batches += [(step, values)] * (len(values) > 0)
+        if len(self.batches) > _KEPT_BATCHES:
+            del self.batches[2 * _RECENT :: 2]
+            self._every *= 2
+
+
+class Progress:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._episodes, self._rewards = _Returns(), _Returns()
+
+    def see_returns(self, returns: float | Sequence[float]) -> None:
+        self._episodes.add(self._clock.step, returns)
+
+    def see(self, update: Update) -> None:
+        if len(self._episodes.batches) < _RECENT and (rewards := _rewards(update)) is not None:
+            self._rewards.add(self._clock.step, rewards.detach().flatten().cpu().double().numpy())
+
+    def standing(self, collapsed_at: int) -> Standing:
+        """Compares the latest returns with those before the optimiser step `collapsed_at`."""
+        for kind, batches in (
+            ("return", self._episodes.batches),
+            ("reward", self._rewards.batches),
+        ):
+            if len(batches) >= 2 and sum(len(values) for _, values in batches) >= 2 * _FEWEST:
+                return _standing(kind, batches, collapsed_at)
+        return Standing(False, "Too few returns were seen to tell whether the task is solved.")
+
+
+def _standing(kind: str, batches: list[tuple[int, Any]], collapsed_at: int) -> Standing:
+    if all(len(v) > 2 and abs(v.mean()) <= 1e-4 * v.std() + 1e-7 for _, v in batches):
+        return _standing_of_advantages([values for _, values in batches])
+    values = np.concatenate([values for _, values in batches])
+    before = sum(len(values) for step, values in batches if step < collapsed_at)
+    before = int(np.clip(before, _FEWEST, len(values) - _FEWEST))
+    since = len(values) - before
+    earlier, recent = values[:before], values[-max(min(since, _RECENT), since // 2) :]
+    # Learning may be quick or slow, so the start is taken at several lengths.
+    starts = [earlier[: max(_FEWEST, before // parts)] for parts in (64, 16, 4, 1)]
+    start = max(
+        starts, key=lambda start: _rise(start, recent) if len(start) >= min(8, before) else -np.inf
+    )
+    rise, top = recent.mean() - start.mean(), recent.max()
+    stays_at_top = rise > 0 and recent.min() >= values.max() - 1e-6 * abs(top)
+    course = f"The mean {kind} went from {start.mean():.3g} to {recent.mean():.3g}"
+    if not stays_at_top and not _rise(start, recent) > STANDARD_ERRORS:
+        return Standing(False, f"{course}, which is no clear rise.")
+    margin = _MARGIN * rise + recent.std() * (len(recent) < _RECENT)
+    bars = np.quantile(recent, [0.9, 0.98, 1]) + margin
+    if any(_passes_more_often(each, recent, bar) for each in starts for bar in bars):
+        return Standing(
+            False, f"{course}, but it no longer reaches the {earlier.max():.3g} it did."
+        )
+    best = max(np.array_split(values, max(1, len(values) // len(recent))), key=np.mean)
+    if best.mean() - recent.mean() > 0.25 * rise and _rise(recent, best) > STANDARD_ERRORS:
+        return Standing(False, f"{course}, but it has fallen from {best.mean():.3g}.")
+    return Standing(True, f"{course}.")
+
+
+def _standing_of_advantages(batches: list[Any]) -> Standing:
+    """They are centred, so they show only whether the last few other choices did any better."""
+    last = [values for values in batches if values.std() > 1e-6][-8:]
+    if len(last) >= _FEWEST and all(np.median(v) >= v.max() - 1e-6 * v.std() for v in last):
+        return Standing(True, "Its usual choice was the best of each batch.")
+    return Standing(False, "Only advantages were seen, which do not show the task to be solved.")
+
+
+def _passes_more_often(early: Any, recent: Any, bar: float) -> bool:
+    count, by_chance = (early > bar).sum(), (recent > bar).mean() * len(early)
+    beyond_chance = count >= _FEWEST + 2 * by_chance + STANDARD_ERRORS * np.sqrt(by_chance)
+    return bool(beyond_chance and count / len(early) * len(recent) >= _MISSED)
+
+
+def _rise(start: Any, end: Any) -> float:
+    """In standard errors. A few equal values are no proof that the start had no spread."""
+    spread = max(start.var(), end.var()) / len(start) + end.var() / len(end)
+    return float((end.mean() - start.mean()) / (np.sqrt(spread) + 1e-9 * abs(end.mean()) + 1e-300))
+
+
+def _rewards(update: Update) -> torch.Tensor | None:
+    """What the update weights its log-probabilities with, before a baseline or a scale."""
+    found, scored = None, set[int]()
+    path = update.differentiated(update.loss)
+    for entry in path:
+        reads = any(update.comes_from(read, entry, scored) for read in entry.inputs)
+        if reads or entry.op.name in _LOG_PROBABILITIES:
+            scored.add(entry.index)
+        if entry.op.name == "mul" and reads and not entry.site.through:
+            for weight in (t for t in entry.inputs if measurable(t) and not t.requires_grad):
+                rewards, centred = _behind_baseline(update, weight, entry)
+                if centred:
+                    return rewards
+                found = rewards if found is None else found
+    return _pathwise_rewards(update) if found is None else found
+
+
+def _behind_baseline(
+    update: Update, weight: torch.Tensor, product: Entry
+) -> tuple[torch.Tensor, bool]:
+    """The reward from which a baseline was taken, and true; or else the weight as it is."""
+    tensor = weight
+    while (entry := update.tape.maker(tensor)) and entry.inputs and entry.inputs[0] is not tensor:
+        name, first = entry.op.name, entry.inputs[0]
+        if name == "sub" and measurable(first) and first.numel() == tensor.numel():
+            return first, True
+        if name == "neg" and entry.site.key == product.site.key:  # the sign of the loss
+            weight = first
+        elif not (entry.op.view or name in _SELECTIONS or name == "div"):
+            break
+        tensor = first
+    return weight, False
+
+
+def _pathwise_rewards(update: Update) -> torch.Tensor | None:
+    """Minus the losses of the samples, if the loss is only their mean and has a draw in it."""
+    entry, sign = update.computed_by(update.loss), -1
+    if entry and entry.op.name == "neg":
+        entry, sign = update.computed_by(entry.inputs[0]), 1
+    if entry is None or entry.op.name not in ("mean", "sum") or not measurable(entry.inputs[0]):
+        return None
+    draws = (update.draw_of(read) for each in update.entries for read in each.inputs)
+    drawn = any(draw and draw.op.name.startswith(("normal", "randn")) for draw in draws)
+    return sign * entry.inputs[0] if drawn else None

@@ -1,0 +1,1 @@
+"""The check of PPO's probability ratio, and the healthy designs that it must allow for."""

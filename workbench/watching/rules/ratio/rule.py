@@ -1,0 +1,511 @@
+"""ppo.ratio: the probability ratio is not 1 although no weight has changed since the rollout."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.core.findings import Finding, Severity
+from workbench.watching.findings import Findings
+from workbench.watching.rules.ratio.normalisers import Normaliser, Normalisers, same_state
+from workbench.watching.rules.ratio.designs import Design, explain, jitters_in
+from workbench.watching.rules.ratio.rescoring import BATCH_NORMS, Changes, Rescoring
+from workbench.watching.backends.torch.update import Update, is_copy, is_weight
+from workbench.watching.sites import Site
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.backends.torch.tracing import Tracing
+
+import torch
+
+from workbench.watching.findings import Findings
+from workbench.watching.backends.torch.optimisers import OptimiserRecord
+from workbench.watching.backends.torch.update import Update, is_weight
+from workbench.watching.backends.torch.tracer import Tracer
+
+_ACTION_DRAWS = {"multinomial", "normal", "bernoulli"}
+
+
+class FreshRollouts:
+    def __init__(self, findings: Findings, tracer: Tracer) -> None:
+        self._findings, self._tracer = findings, tracer
+        self._last_steps: dict[OptimiserRecord, tuple[int, int]] = {}
+        """By optimiser: the environment's steps and the traced operations before its last step."""
+
+    def see_step(self, optimised: OptimiserRecord) -> None:
+        self._last_steps[optimised] = self._clock.env_steps, self._tracer.count
+
+    def forget(self, optimised: OptimiserRecord) -> None:
+        self._last_steps.pop(optimised, None)
+
+    def precede(self, update: Update, scores: torch.Tensor, weights: list[torch.Tensor]) -> bool:
+        """Whether the policy has acted since its weights last changed. A critic may have learnt in
+        between. Without an environment, the actions behind the `scores` must be drawn since then.
+        """
+        if update.after_rollout:
+            return True
+        ids = set(map(id, weights))
+        steps = [
+            step
+            for optimised, step in list(self._last_steps.items())
+            if not ids.isdisjoint(map(id, optimised.weights))
+        ]
+        if not steps:
+            return False
+        env_steps, operations = max(steps)
+        if self._clock.env_steps:
+            return self._clock.env_steps > env_steps
+        tape = update.tape
+        for entry in tape.ancestry(scores):
+            if entry.op.name in _ACTION_DRAWS and any(
+                is_weight(read)
+                for given in entry.inputs
+                for earlier in tape.ancestry(given, entry.index)
+                for read in earlier.inputs
+            ):
+                return entry.index >= operations  # It is the oldest draw.
+        return False
+
+
+
+# In nats, beyond rounding: for any one sample, and for the median sample.
+ANY_SAMPLE, MEDIAN_SAMPLE = 0.02, 5e-5
+_MEDIAN_WITH_TF32 = 3e-3
+_NOISY = {"bernoulli": "dropout", "native_dropout": "dropout", "rrelu_with_noise": "RReLU"}
+_DENSITIES = {"_log_softmax", "_softmax", "logsumexp", "log", "pow", "nll_loss_forward", "log1p"}
+_HALVES = (torch.float16, torch.bfloat16)
+_FIRST_UPDATES = 64
+# A batch in which this share has a ratio of exactly 1 mixes the last rollout with older ones.
+_FRESH_SHARE = 0.1
+_OFF_POLICY = "later updates use samples of older weights, whose ratio need not be 1"
+
+
+class _Ratio(NamedTuple):
+    entry: Entry
+    new: torch.Tensor
+    old: torch.Tensor
+    clipped: bool
+
+
+class Ratio:
+    def __init__(
+        self,
+        findings: Findings,
+        tracing: Tracing,
+        stepped: Callable[[torch.Tensor], bool],
+        rollouts: FreshRollouts,
+    ) -> None:
+        self._rollouts = rollouts
+        self._findings, self._tracing, self._stepped = findings, tracing, stepped
+        self._normalisers = Normalisers(findings, tracing.tracer.tape)
+        self._first_states: dict[Any, tuple[int, Changes]] = {}
+        """By ratio: its index on the tape, and the statistics of its first rollout."""
+        self._in_variables: set[Any] = set()
+        """The ratios whose normaliser works outside the tape."""
+        self._first_draws: dict[Any, int] = {}
+        self._draws_in_rollouts: dict[Any, bool] = {}
+        tracing.tracer.on_draw.append(self._see_draw)
+        self._first_uses: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._half_precision: Site | None = None
+        self._dropout: Site | None = None
+        self._matches: dict[Any, int] = {}
+        """By ratio: after how many rollouts it was 1, or differed by design."""
+        self._off_policy: set[Any] = set()
+        """The ratios that are no longer judged."""
+        self._updates = 0
+        self._waiting: list[Callable[[], None]] = []
+
+    def _see_draw(self, entry: Entry) -> None:
+        self._first_draws.setdefault(entry.site.key, entry.index)
+        self._normalisers.see_draw(entry)
+
+    def see_entries(self, entries: list[Entry]) -> None:
+        """Notes what the first rollout ran, which may be off the tape by the first update."""
+        if self._matches or self._updates < _FIRST_UPDATES:
+            self._normalisers.see_entries(entries)
+        for entry in entries if self._updates < _FIRST_UPDATES and not self._matches else ():
+            for value in entry.args:
+                if type(value) is torch.nn.Parameter and not entry.op.writes:
+                    if entry.op.name != "detach" and value not in self._first_uses:
+                        self._first_uses[value] = entry.index
+                    if entry.outputs and entry.outputs[0].dtype in _HALVES:
+                        self._half_precision = entry.site
+            if entry.op.name in _NOISY and entry.site.through:
+                self._dropout = entry.site
+
+    def see(self, update: Update) -> None:
+        self._updates += 1
+        for ratio in _ratios(update):
+            key = ratio.entry.site.key
+            known = self._findings.get("ppo.ratio", key)
+            if (known and known.severity != "note") or key in self._off_policy:
+                continue
+            if key in self._first_states:
+                self._see_whether_left_behind(update, ratio)
+            path = update.differentiated(ratio.new)
+            if key in self._matches and not self._rollouts.precede(
+                update, ratio.new, _weights_in(path)
+            ):
+                continue
+            severity = self._standing(update, ratio, path, key)
+            self._matches.setdefault(key, 0)
+            if severity is None:
+                continue
+            slopes: list[Any] = []
+            node = ratio.entry.outputs[0].grad_fn
+            hook = node and node.register_prehook(slopes.extend)
+            self._waiting.append(partial(self._judge, update, ratio, path, severity, slopes, hook))
+
+    def after_backward(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for judge in waiting:
+            judge()
+        if self._matches:
+            self._normalisers.reads_left = math.inf if self._in_variables else 0
+
+    def _judge(
+        self,
+        update: Update,
+        ratio: _Ratio,
+        path: list[Entry],
+        severity: Severity,
+        slopes: list[Any],
+        hook: Any,
+    ) -> None:
+        """Only samples that move the loss count: padding is masked out after the ratio."""
+        if hook:
+            hook.remove()
+        key, output = ratio.entry.site.key, ratio.entry.outputs[0]
+        known = self._findings.get("ppo.ratio", key)
+        if (known and known.severity != "note") or key in self._off_policy:
+            return
+        counted = torch.ones(output.numel(), dtype=torch.bool, device="cpu")
+        if slopes and measurable(slopes[0]):
+            counted = slopes[0].cpu().flatten() != 0
+        rescoring = Rescoring(update, output, counted)
+        gap = rescoring.gap
+        if not len(gap) or gap.isnan().any():
+            self._matches[key] += 1
+            return
+        differs = partial(_differs, ratio=ratio, path=path)
+        if not differs(gap):
+            self._matches[key] += 1
+            if not self._off_policy:
+                self._findings.checked.add("ppo.ratio")
+            return
+        steps = self._tracing.schedule.steps_since_update
+        on_tape = self._normalisers.on_tape(path, steps)
+        guesses = self._normalisers.in_variables(path, steps)
+        jitters = jitters_in(update, rescoring.entries, partial(self._drew_before, path[0].index))
+        design = explain(rescoring, on_tape, guesses, jitters, differs)
+        if design.outcome == "explains" or (
+            design.outcome == "may explain" and not self._random_layer(update, path)
+        ):
+            self._excuse(ratio, gap, design)
+            return
+        if known and "normaliser" in known.evidence and not self._normalisers.saw(path, steps):
+            return  # Too little of this later rollout was traced to say.
+        if self._matches[key] and not ratio.clipped:
+            self._stop_judging(key)  # An importance weight allows for an actor that lags.
+            return
+        if self._matches[key] == 1 and not known and _is_partly_fresh(ratio, gap, counted):
+            self._stop_judging(key)
+            self._note_replay(ratio, gap)
+            return
+        if not ratio.clipped:
+            severity = "warning"  # as in an importance weight
+        self._findings.checked.add("ppo.ratio")
+        self._findings.not_checked.pop("ppo.ratio", None)
+        self._findings.put(key, self._finding(update, ratio, path, design, severity))
+
+    def _stop_judging(self, key: Any) -> None:
+        self._off_policy.add(key)
+        if not any(f.code == "ppo.ratio" and f.severity != "note" for f in self._findings.findings):
+            self._findings.checked.discard("ppo.ratio")
+            self._findings.not_checked["ppo.ratio"] = _OFF_POLICY
+
+    def _note_replay(self, ratio: _Ratio, gap: torch.Tensor) -> None:
+        site = ratio.entry.site
+        message = (
+            "After a later rollout the probability ratio starts at 1 for only some samples. The "
+            "others seem to be replayed from an earlier rollout."
+        )
+        fix = "Nothing, if that is meant. Otherwise empty the buffer after each update."
+        evidence = {"largest_log_ratio": float(gap[gap.abs().argmax()]), "samples": len(gap)}
+        where = site.where(self._clock.step)
+        finding = Finding("ppo.ratio", "note", message, fix, where, evidence | site.describe())
+        self._findings.put(site.key, finding)
+
+    def _drew_before(self, index: int, draw: Entry) -> bool:
+        """Whether a line that draws in the pass starting at that index had done so before it.
+        The first answer stands, since by a later rollout it has drawn in the earlier updates.
+        """
+        first = self._first_draws.get(draw.site.key, index)
+        return self._draws_in_rollouts.setdefault(draw.site.key, first < index < draw.index)
+
+    def _excuse(self, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
+        """Notes the normaliser or the jitter that accounts for the difference."""
+        key, normaliser = ratio.entry.site.key, design.normaliser
+        self._matches[key] += 1
+        if design.outcome == "explains":
+            if not self._off_policy:
+                self._findings.checked.add("ppo.ratio")
+                self._findings.not_checked.pop("ppo.ratio", None)
+            proof = "With that undone, the ratio is 1."
+        else:
+            proof = "That may be all, but the rollout could not be scored again to prove it."
+            if "ppo.ratio" not in self._findings.checked:
+                self._findings.not_checked["ppo.ratio"] = (
+                    "a moving normaliser or added noise could hide another fault; "
+                    "turn it off for one run"
+                )
+        if self._findings.get("ppo.ratio", key):
+            return
+        if normaliser and normaliser.variables:
+            self._in_variables.add(key)
+        elif normaliser and len(normaliser.states) == 1:
+            self._first_states[key] = ratio.entry.index, normaliser.states[0]
+        message = (
+            f"The probability ratio starts at {float(gap.min().exp()):.4g} to "
+            f"{float(gap.max().exp()):.4g}, not at 1: {self._describe(design)}. {proof}"
+        )
+        fix = "Nothing, if that is meant."
+        if normaliser:
+            fix += " For a ratio of exactly 1, update the statistics after the last epoch."
+        site = (
+            normaliser.site
+            if normaliser
+            else design.jitter.site
+            if design.jitter
+            else ratio.entry.site
+        )
+        evidence: dict[str, Any] = {"largest_log_ratio": float(gap[gap.abs().argmax()])}
+        evidence |= {"samples": len(gap)} | site.describe() | {"ratio": ratio.entry.site.describe()}
+        evidence |= {"normaliser": self._name(normaliser)} if normaliser else {}
+        evidence |= {"jitter": design.jitter.site.describe()} if design.jitter else {}
+        where = site.where(self._clock.step)
+        self._findings.put(key, Finding("ppo.ratio", "note", message, fix, where, evidence))
+
+    def _describe(self, design: Design) -> str:
+        causes = []
+        if design.normaliser:
+            causes.append(f"the normaliser {self._name(design.normaliser)} moved after acting")
+        if design.jitter:
+            causes.append(f"{design.jitter.site.label} adds noise to the policy's output")
+        return ", and ".join(causes)
+
+    def _name(self, normaliser: Normaliser) -> str:
+        site = normaliser.site
+        if normaliser.variables:
+            return f"in {' and '.join(normaliser.variables)}"
+        module = f"{self._tracing.models.name(site.module)} " if site.module is not None else ""
+        return f"{module}at {site.label}"
+
+    def _see_whether_left_behind(self, update: Update, ratio: _Ratio) -> None:
+        """By the next rollout a running normaliser has moved on, and a forgotten one has not."""
+        key = ratio.entry.site.key
+        normaliser = self._normalisers.on_tape(update.differentiated(ratio.new), 0)
+        noted_at, first = self._first_states[key]
+        if normaliser is None or normaliser.since < noted_at:
+            return
+        if all(same_state(state, first) for state in normaliser.states):
+            message = (
+                "The probability ratio does not start at 1, because the rollouts keep their first "
+                f"statistics, and the update uses other ones {self._name(normaliser)}."
+            )
+            fix = "Give both passes one normaliser, or copy its statistics with the weights."
+            site = normaliser.site
+            evidence = site.describe() | {"ratio": ratio.entry.site.describe()}
+            where = site.where(self._clock.step)
+            severity: Severity = "error" if ratio.clipped else "warning"
+            self._findings.put(key, Finding("ppo.ratio", severity, message, fix, where, evidence))
+        del self._first_states[key]
+
+    def _standing(
+        self, update: Update, ratio: _Ratio, path: list[Entry], key: Any
+    ) -> Severity | None:
+        """How sure it is that the old values came from these very weights."""
+        if not ratio.clipped and not any(entry.op.name in _DENSITIES for entry in path):
+            return None
+        if key in self._matches:  # An actor may be meant to lag from the second rollout on.
+            return "warning" if self._matches[key] else None
+        weights = _weights_in(path)
+        untouched = self._updates == 1 or (
+            self._clock.step and not any(map(self._stepped, weights))
+        )
+        if not weights or not (untouched or (update.after_rollout and ratio.clipped)):
+            return None
+        if self._ran_before(weights, path[0].index):
+            return "error"
+        return "warning" if ratio.clipped and untouched else None
+
+    def _ran_before(self, weights: list[torch.Tensor], index: int) -> bool:
+        """These weights, or a copy of them as in `policy_old`."""
+        earlier = [weight for weight, first in self._first_uses.items() if first < index]
+        if any(weight is used for weight in weights for used in earlier):
+            return True
+        largest = max(weights, key=torch.Tensor.numel)
+        return is_weight(largest) and any(is_copy(used, largest) for used in earlier)
+
+    def _finding(
+        self,
+        update: Update,
+        ratio: _Ratio,
+        path: list[Entry],
+        design: Design,
+        severity: Severity,
+    ) -> Finding:
+        gap, undone = design.gap, design.outcome == "does not explain" and self._describe(design)
+        rounding = _rounding(ratio, torch.finfo(torch.float32).eps)
+        moved = gap[gap.abs() > max(MEDIAN_SAMPLE, rounding)]
+        cause, fix, source = self._cause(update, ratio, path, gap, moved)
+        worst = int(gap.abs().argmax())
+        later = self._matches[ratio.entry.site.key]
+        when = "At the first update after a rollout" if later else "Before any weight has changed"
+        message = (
+            f"{when}, the probability ratio should be 1, but {len(moved):,} "
+            f"of the {len(gap):,} in the loss differ, from "
+            f"{float(gap.min().exp()):.4g} to {float(gap.max().exp()):.4g}. {cause}"
+        )
+        if undone:
+            message += f" These figures allow for the fact that {undone}."
+        if severity == "warning":
+            message += " If these samples are meant to come from another policy, ignore this."
+        site = ratio.entry.site
+        if site.library and source and source.own:
+            site = source
+        evidence: dict[str, Any] = {"largest_log_ratio": float(gap[worst]), "differing": len(moved)}
+        evidence |= {"samples": len(gap), **site.describe()}
+        evidence |= {"cause": source.describe()} if source else {}
+        return Finding("ppo.ratio", severity, message, fix, site.where(self._clock.step), evidence)
+
+    def _random_layer(self, update: Update, path: list[Entry]) -> tuple[str, str, Site] | None:
+        """One that gives the same observation another output at each pass."""
+        noise = [e for entry in path for t in entry.inputs for e in update.tape.ancestry(t)[-3:]]
+        dropout = next((e.site for e in (*path, *noise) if e.op.name in _NOISY), self._dropout)
+        if dropout:
+            words = f"Dropout at {dropout.label} gives each pass another network."
+            return words, "Remove it from the policy, or call .eval() for both passes.", dropout
+        if norm := next((entry.site for entry in path if entry.op.name in BATCH_NORMS), None):
+            words = f"Batch normalisation at {norm.label} depends on the rest of the batch."
+            return words, "Use layer normalisation, or .eval() for both passes.", norm
+        return None
+
+    def _cause(
+        self, update: Update, ratio: _Ratio, path: list[Entry], gap: Any, moved: Any
+    ) -> tuple[str, str, Site | None]:
+        if layer := self._random_layer(update, path):
+            return layer
+        if self._matches[ratio.entry.site.key] == 1:
+            words = "It was right after the first rollout, so the old values seem to be stale."
+            fix = (
+                "Store new log-probabilities with each rollout. If a copy of the policy acts or "
+                "scores, give it the new weights after each update."
+            )
+            return words, fix, None
+        half = next((e.site for e in path if e.outputs[0].dtype in _HALVES), self._half_precision)
+        if half and float(gap.abs().max()) < 0.5:
+            words = f"One pass seems to run in half precision ({half.label}), and not the other."
+            return words, "Use one precision for both, or recompute the old values first.", half
+        if len(moved) and ((moved > 0).all() or (moved < 0).all()) and _is_discrete(path):
+            words = "All differ in one direction, as when only one pass masks illegal actions."
+            return words, "Store the mask with the rollout, and apply it in the update too.", None
+        if len(moved) < 0.9 * len(gap) and not _is_discrete(path):
+            words = "Only some differ, as when the stored action was clipped after it was scored."
+            return (
+                words,
+                "Store the action as it was drawn; clip only the environment's copy.",
+                None,
+            )
+        words = "The two passes do not score the same action under the same distribution."
+        fix = (
+            "See that masks, clipping, squashing, temperature and observation statistics are "
+            "the same in both, and that stored values line up with their observations."
+        )
+        return words, fix, None
+
+
+def _weights_in(path: list[Entry]) -> list[torch.Tensor]:
+    return [t for entry in path for t in entry.inputs if t.requires_grad and t.is_leaf]
+
+
+def _is_partly_fresh(ratio: _Ratio, gap: torch.Tensor, counted: torch.Tensor) -> bool:
+    """An action that is forced has a ratio of 1 under any weights, so it proves nothing."""
+    if ratio.old.numel() == len(counted):
+        certain = 0 if ratio.entry.op.name == "exp" else 1
+        gap = gap[(ratio.old.cpu().flatten()[counted] - certain).abs() > ANY_SAMPLE]
+    fresh = gap.abs() <= _rounding(ratio, torch.finfo(torch.float32).eps)
+    return bool(fresh.float().mean() >= _FRESH_SHARE)
+
+
+def _is_discrete(path: list[Entry]) -> bool:
+    return any(
+        entry.op.name in ("_log_softmax", "_softmax", "logsumexp", "gather") for entry in path
+    )
+
+
+def _rounding(ratio: _Ratio, epsilon: float) -> float:
+    return 16 * epsilon * max(1.0, float(ratio.old.nan_to_num(0, 0, 0).abs().max()))
+
+
+def uses_tf32(operations: set[str]) -> bool:
+    """On a GPU. cuDNN's convolutions and recurrent layers do so unless told not to."""
+    backends: Any = torch.backends
+    used = [backends.cuda.matmul]
+    used += [backends.cudnn.conv] * any("conv" in name for name in operations)
+    used += [backends.cudnn.rnn] * bool(operations & {"_cudnn_rnn", "lstm", "gru"})
+    return any(backend.fp32_precision == "tf32" for backend in used)
+
+
+def _differs(gap: torch.Tensor, ratio: _Ratio, path: list[Entry]) -> bool:
+    coarse = max(torch.finfo(side.dtype).eps for side in (ratio.new, ratio.old))
+    tf32 = ratio.new.is_cuda and uses_tf32({entry.op.name for entry in path})
+    typical = _MEDIAN_WITH_TF32 if tf32 else MEDIAN_SAMPLE
+    fine = _rounding(ratio, torch.finfo(torch.float32).eps)
+    sizes = gap.abs()
+    return bool(
+        sizes.max() > ANY_SAMPLE + _rounding(ratio, coarse) or sizes.median() > typical + fine
+    )
+
+
+def _ratios(update: Update) -> Iterator[_Ratio]:
+    """exp(new − old) or new / old, with gradients on one side, that weights the advantages."""
+    for entry in update.entries:
+        if entry.op.name not in ("exp", "div") or not entry.outputs[0].requires_grad:
+            continue
+        comparison: Entry | None = entry
+        if entry.op.name == "exp":
+            comparison = update.computed_by(entry.inputs[0])
+            while comparison and comparison.op.name in ("clamp", "sum", "neg"):
+                comparison = update.computed_by(comparison.inputs[0])
+            if comparison is None or comparison.op.name != "sub":
+                continue
+        sides = sorted(comparison.inputs if comparison else [], key=lambda t: not t.requires_grad)
+        if len(sides) != 2 or sides[1].requires_grad or sides[0].shape != sides[1].shape:
+            continue
+        if not all(map(measurable, (*sides, entry.outputs[0]))) or sides[0].dim() == 0:
+            continue
+        readers = update.readers(entry)
+        clamps = [reader for reader in readers if reader.op.name.startswith("clamp")]
+        clipped = any(map(_is_about_one, clamps))
+        weighs = any(
+            reader.op.name == "mul"
+            and any(not t.requires_grad and t.numel() > 1 for t in reader.inputs)
+            for reader in readers
+        )
+        scored = getattr(update.computed_by(sides[0]), "op", None)
+        probabilities = entry.op.name == "exp" or (
+            scored and scored.name in ("exp", "gather", "index")
+        )
+        if clipped or (weighs and not clamps and probabilities):
+            yield _Ratio(entry, sides[0], sides[1], clipped)
+
+
+def _is_about_one(clamp: Entry) -> bool:
+    bounds = [
+        float(b) for b in clamp.args[1:3] if b is not None and torch.as_tensor(b).numel() == 1
+    ]
+    return len(bounds) == 2 and 0 < bounds[0] < 1 < bounds[1] <= 2
