@@ -20,8 +20,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import workbench
 from tests import forked
 from tests.watching.parts import blamed, fit, mlp, serious
-from workbench.watching import compiler, optimisers, stopping
-from workbench.watching.tracing import backward, tape, tracer
+from workbench.watching import stopping
+from workbench.watching.backends.torch import backward, compiler, optimisers, tape, tracer
 
 
 def weights_of(optimiser):
@@ -463,7 +463,7 @@ def test_no_buffer_of_compiled_code_is_kept_alive(watched):
         (compiler, "_hide"),
         (backward, "dense"),
         (backward.BackwardTrace, "close"),
-        (optimisers.Optimised, "back_up"),
+        (optimisers.OptimiserRecord, "back_up"),
         (tracer.Tape, "trim"),
     ],
 )

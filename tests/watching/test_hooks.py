@@ -15,8 +15,8 @@ import workbench
 from tests.watching.parts import blamed, fit, mlp
 from workbench.watching import session
 from workbench.watching.instances import instances_of
-from workbench.watching.rules.ratio import uses_tf32
-from workbench.watching.tracing import tracing
+from workbench.watching.rules.ratio.rule import uses_tf32
+from workbench.watching.backends.torch import tracing
 
 
 def in_a_thread(function):
@@ -156,7 +156,7 @@ def test_no_value_is_read_while_a_cuda_graph_is_captured(monkeypatch):
         env.reset(seed=0)
         monkeypatch.setattr(tracing, "capturing", lambda: True)
         env.step(0)
-        assert session.current.ledger.env_steps == 0
+        assert session.current.context.clock.env_steps == 0
     assert (report.findings, "watch.cuda-graph" in report.not_checked) == ([], True)
 
 

@@ -8,7 +8,7 @@ from torch.distributions import Categorical
 
 from tests.watching.parts import mlp
 from tests.watching.test_ratio_designs import Drifting, only
-from workbench.watching.tracing import schedule
+from workbench.watching.backends.torch import schedule
 
 
 def train(way, layout="plain", clipped=True, epochs=2):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tests.watching.parts import blamed, fit, mlp
-from workbench.watching import networks
+from workbench.watching.backends.torch import networks
 
 
 def train(critic, between=lambda step: None, steps=12):

@@ -211,7 +211,7 @@ LATE = """
     import numpy as np, torch
     critic = torch.nn.Linear(3, 1)
     optimiser = torch.optim.SGD(critic.parameters(), 0.01)
-    from workbench.watching.tracing import schedule
+    from workbench.watching.backends.torch import schedule
 
     schedule.OPENING_OPS = 300  # so that the fault comes after the opening
     draws = random.random(), np.random.rand(), np.random.default_rng().random(), torch.rand(1)

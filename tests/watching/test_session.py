@@ -21,7 +21,7 @@ from tests.watching.parts import blamed, fit, mlp
 from workbench.runs.follower import RunFollower
 from workbench.watching import session
 from workbench.watching.rules.broadcast import Broadcast
-from workbench.watching.tracing import measure, schedule, tape, tracer
+from workbench.watching.backends.torch import schedule, tape, tensors, tracer
 
 
 @pytest.fixture
@@ -125,8 +125,8 @@ def test_a_fault_that_starts_late_is_met_by_a_later_stretch(watched, short_openi
 
 
 def test_tracing_does_not_wait_for_the_device_at_each_operation(watched, monkeypatch):
-    waits, fetch = [], measure.fetch
-    monkeypatch.setattr(measure, "fetch", lambda norms: waits.append(1) or fetch(norms))
+    waits, fetch = [], tensors.fetch
+    monkeypatch.setattr(tensors, "fetch", lambda norms: waits.append(1) or fetch(norms))
     critic = mlp(3, 1)
 
     def loss(_):
@@ -195,7 +195,7 @@ def test_an_infinite_observation_is_only_a_warning_if_it_is_clipped(watched, cli
 
 def test_a_fault_in_the_watcher_is_a_warning_and_training_goes_on(watched, monkeypatch):
     monkeypatch.delenv("WORKBENCH_WATCH_RAISE")
-    monkeypatch.setattr(Broadcast, "see", lambda *_: 1 / 0)
+    monkeypatch.setattr(Broadcast, "_see_crossings", lambda *_: 1 / 0)
     report = watched(lambda: spoiling(mlp(3, 1), at=6))
     assert [finding.code for finding in report.findings] == ["value.nan", "watch.fault"]
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from tests.watching.parts import fit
-from workbench.watching.findings import Ledger
+from workbench.watching.context import Clock
 from workbench.watching.rules.collapse import Progress
 
 PAYS = torch.tensor([0.0, 0.6, 1.0, 0.1])
@@ -117,10 +117,10 @@ def test_an_environments_returns_decide_whatever_the_loss_rewards(watched):
 @given(st.integers(0, 999), st.floats(-1e3, 1e3), st.floats(1e-2, 1e2), st.integers(200, 3000))
 def test_only_a_return_that_rose_and_stayed_is_solved_on_any_scale(seed, offset, scale, count):
     def solved(*levels):
-        ledger = Ledger(())
-        progress, noise = Progress(ledger), np.random.default_rng(seed).normal(0, 0.1, count)
+        clock = Clock()
+        progress, noise = Progress(clock), np.random.default_rng(seed).normal(0, 0.1, count)
         course = np.interp(np.linspace(0, 4, count), range(5), levels) + noise
-        for ledger.step, value in enumerate(offset + scale * course):
+        for clock.step, value in enumerate(offset + scale * course):
             progress.see_returns(value)
         return progress.standing(count // 2).solved
 

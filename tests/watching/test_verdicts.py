@@ -288,7 +288,7 @@ def ranks(*steps_and_env_steps):
     for rank, (steps, env_steps) in enumerate(steps_and_env_steps):
         reports[rank] = Report("watch", "", "", data={"steps": steps, "env_steps": env_steps})
         if not steps:
-            mark_inconclusive(reports[rank], Doubt(UNSEEN, "Nothing."))
+            mark_inconclusive(reports[rank], Doubt(UNSEEN.code, "Nothing."))
     return reports
 
 

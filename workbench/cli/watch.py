@@ -85,20 +85,20 @@ def watch(
             "--replay cannot restart a job of several ranks. Run it without; a finding that "
             "needs a second run gives the command."
         )
-    report, team = run_watched(runs_folder(runs), chosen, json_path == "-")
-    if team:
+    report, group = run_watched(runs_folder(runs), chosen, json_path == "-")
+    if group:
         own = report.data
-        report, last = gathering.leave(team, report, chosen.ignore, 0)
+        report, last = gathering.leave(group, report, chosen.ignore, 0)
         if not last:  # It will speak for all. Any status but 0 makes the launcher end the others.
             if own["state"] in ("failed", "stopped"):
-                output.say(f"Rank {team.rank} {own['state']}. Run: {team.folder}")
+                output.say(f"Rank {group.rank} {own['state']}. Run: {group.folder}")
             return int(own["state"] != "finished")
     interrupted = report.data["state"] == "interrupted"
     if replay and not interrupted and (fault := replaying.unlocated(report)):
         output.say(f"Replaying, traced from optimiser step {fault.evidence['trace_from']:,}.")
         replaying.replay(report, chosen, json_path == "-")
     try:
-        if not team:
+        if not group:
             store_report(report)
     except InputError as error:
         output.say(str(error))

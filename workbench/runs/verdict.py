@@ -3,11 +3,41 @@
 The watcher asks while it writes, and readers ask again: a killed run cannot correct its own report.
 """
 
+from workbench.core.checks import Check
 from typing import Any, NamedTuple
 
 from workbench.core.findings import Report
 
-UNFINISHED, UNSEEN = "watch.unfinished", "watch.unseen"
+UNFINISHED = Check(
+    code="watch.unfinished",
+    severities=(),
+    commands=("watch",),
+    summary="The run has not reached its final checks.",
+    explanation="""
+        It still goes on; or it was killed, or left through C's `exit`; or it was cut short by a
+        finding that is ignored. Such a run is inconclusive. Ctrl-C is an orderly end.
+    """,
+    language="sh",
+    bad="timeout --signal KILL 60 workbench watch train.py",
+    good="timeout --signal INT 60 workbench watch train.py",
+)
+UNSEEN = Check(
+    code="watch.unseen",
+    severities=(),
+    commands=("watch",),
+    summary="The training itself was not seen, or not all of it.",
+    explanation="""
+        Such a run is inconclusive, and the report's `reason` says which case it is:
+
+        - No `torch.optim` step changed a weight. There were only environment steps, only backward
+          passes, a learning rate of 0 throughout, updates written by hand, or JAX.
+        - An optimiser stepped in a child process, inside `torch.compile` or in a CUDA graph, even
+          if other steps were seen.
+        - A rank did not join, or neither trained nor stepped an environment for ranks that did.
+    """,
+    bad="weight.data -= 0.01 * weight.grad",
+    good="optimiser.step()",
+)
 _CTRL_C = 130
 
 
@@ -19,21 +49,21 @@ class Doubt(NamedTuple):
 
 
 RUNNING = Doubt(
-    UNFINISHED,
+    UNFINISHED.code,
     "The run had not ended when this was written, so its final checks were still to come. "
     "Wait for it to end or, if it was killed, run it again.",
 )
 KILLED = Doubt(
-    UNFINISHED,
+    UNFINISHED.code,
     "The run was killed before it ended, so its last steps and its final checks are missing. "
     "Run it again, and let it finish or end it with Ctrl-C.",
 )
 _CUT_SHORT = Doubt(
-    UNFINISHED,
+    UNFINISHED.code,
     "The script did not reach its end, because of a finding that is ignored or only a warning. "
     "Mend that, or use --keep-going if the watcher stopped it.",
 )
-_NO_STEP = Doubt(UNSEEN, "No optimiser step was seen. Watch the process that trains.")
+_NO_STEP = Doubt(UNSEEN.code, "No optimiser step was seen. Watch the process that trains.")
 
 
 def mark_inconclusive(report: Report, doubt: Doubt) -> None:

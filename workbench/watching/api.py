@@ -1,5 +1,7 @@
 """`workbench.watch` and `workbench.log`."""
 
+from workbench.watching.folders import new_run
+from workbench.watching.events import Tick
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -52,9 +54,9 @@ def watch(
         yield session.current.report
         return
     options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
-    target = here().where().file or "python"
-    writer, group = open_run(runs_folder(Path(runs) if runs else None), target, options)
-    watching = session.Session(writer, target, options, group)
+    subject = here().where().file or "python"
+    writer, group = open_run(runs_folder(Path(runs) if runs else None), subject, options)
+    watching = session.Session(writer, subject, options, group)
     try:
         yield watching.report
     except BaseException as error:
@@ -67,7 +69,7 @@ def watch(
         report, speaks = watching.finish(), True
         if group:
             patience = _AFTER_FINISHING if watching.state == "finished" else _AFTER_FAILING
-            with watching.findings.guard("gathering the ranks"):
+            with watching.context.findings.guard("gathering the ranks"):
                 common, last = gathering.leave(group, report, options.ignore, patience)
                 vars(report).update(vars(common))
                 # When a rank fails, the launcher may end the others before they can speak.
@@ -96,13 +98,13 @@ def log(values: Mapping[str, Any], step: int | None = None) -> None:
         except (TypeError, ValueError, RuntimeError, OverflowError):
             # Hours of training are not worth one curve.
             warnings.warn(f"workbench.log skipped {name!r}: it is not one number.", stacklevel=2)
-    given: Any = numbers.pop("step", watching.clock.step) if step is None else step
+    given: Any = numbers.pop("step", watching.context.clock.step) if step is None else step
     try:
         at = int(given)
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise InputTypeError(f"log's step is a whole number, not {given!r}.") from None
-    watching.metrics.add(at, numbers)
-    watching.tick()
+    watching.curves.add(at, numbers)
+    watching.context.events.emit(Tick(trains=True))
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -117,10 +119,10 @@ def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
 
 @contextmanager
 def watch_briefly() -> Iterator[Report]:
-    """The report is complete once the block ends. Inside another watch it stays empty."""
-    # Only now: most learners are never watched.
-    from workbench.watching import folders, session
+    """Watches a few steps of one of our own runs, which has a folder and a report already.
 
+    The report is complete once the block ends. Inside another watch it stays empty.
+    """
     if session.current:
         yield Report("watch", "window", "cpu")
         return
@@ -129,7 +131,7 @@ def watch_briefly() -> Iterator[Report]:
     callers = [file for file in files if FRAME_KINDS[file] is FrameKind.USER]
     options = Options(keep_going=True)
     with ScratchFolder("window") as folder:
-        writer = folders.new_run(Path(folder), "window", options)
+        writer = new_run(Path(folder), "window", options)
         watching = session.Session(writer, "window", options)
         FRAME_KINDS.update(dict.fromkeys(callers, FrameKind.INTERNAL))
         try:

@@ -1,5 +1,6 @@
 """Looking at NumPy arrays, tensors and numbers alike, without importing either library."""
 
+from pathlib import Path
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,11 @@ _MAX_ITEMS = 256
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def is_numpy(value: Any) -> bool:
+    """Whether it is one of NumPy's plain arrays or numbers."""
+    return type(value).__module__ == "numpy"
 
 
 def is_array(value: Any) -> bool:
@@ -104,3 +110,24 @@ def offending(value: Any, kind: Kind | None = None) -> dict[str, Any]:
 
 def shape_text(shape: Any) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def with_origin(operand: dict[str, Any]) -> str:
+    """Words for an operand, as in `values [64, 1] (from train.py:12)`."""
+    words = f"{operand.get('name') or ''} {shape_text(operand['shape'])}".strip()
+    if operand.get("file"):
+        words += f" (from {Path(operand['file']).name}:{operand['line']})"
+    return words
+
+
+def snapshot(value: Any, depth: int = 3) -> Any:
+    """A copy of the arrays and tensors in a value, which their owner may yet overwrite."""
+    if is_numpy(value):
+        return value.copy() if getattr(value, "ndim", 0) else value
+    if is_tensor(value):
+        return value.detach().clone()
+    if depth and type(value) in (tuple, list):
+        return type(value)(snapshot(item, depth - 1) for item in value)
+    if depth and isinstance(value, dict):
+        return {key: snapshot(item, depth - 1) for key, item in value.items()}
+    return value

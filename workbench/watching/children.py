@@ -41,6 +41,8 @@ _WITHOUT_SITECUSTOMIZE = set("IES")
 
 
 class Children:
+    """Gives each child process a hook that leaves a file at its first optimiser step."""
+
     def __init__(self, patches: Patches, folder: Path) -> None:
         """They leave their mark in `folder`, which is made when the first one needs it."""
         self._patches, self.folder = patches, str(folder.absolute())

@@ -1,60 +1,181 @@
 """What a watched run could not check, and why."""
 
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.errors import InputError, suggest
 from workbench.runs.verdict import UNSEEN, Doubt
+from workbench.watching.findings import Findings
+from workbench.watching.ranks.diverged import DIVERGED
+from workbench.watching.ranks.duplicate import DUPLICATE
+from workbench.watching.rule import Rule, find_rules
+
+UNTRACED = Check(
+    code="watch.untraced",
+    severities=(),
+    commands=("watch",),
+    summary="Some updates were not traced.",
+    explanation="""
+        Tracing is slow, so it covers the start of a run and then short windows. Between them the
+        hooks still see each NaN, but not its line, and shapes, ratios and targets are not judged.
+    """,
+    language="sh",
+    bad="workbench watch train.py",
+    good="workbench watch --trace train.py",
+)
+COMPILED = Check(
+    code="watch.compiled",
+    severities=(),
+    commands=("watch",),
+    summary="`torch.compile` hid its operations.",
+    explanation="""
+        The compiler stays on under watch, and fuses operations out of the tracer's sight. The shape
+        checks still report what they see outside compiled code, but do not count as checked.
+    """,
+    language="sh",
+    bad="workbench watch train.py",
+    good="TORCH_COMPILE_DISABLE=1 workbench watch train.py",
+)
+CUDA_GRAPH = Check(
+    code="watch.cuda-graph",
+    severities=(),
+    commands=("watch",),
+    summary="A CUDA graph hid its operations.",
+    explanation="A CUDA graph replays without Python, and nothing is read while one is captured.",
+    bad="graph.replay()",
+    good="update(batch)  # for one run, without the graph",
+)
+NATIVE = Check(
+    code="watch.native",
+    severities=(),
+    commands=("watch",),
+    summary="Code outside Python and torch is seen only by what it returns.",
+    explanation="""
+        That holds for C++, for CUDA code outside torch, and for other processes, so every report
+        lists it. An environment in a subprocess gets its step, index and columns, but no line.
+    """,
+    bad="envs = gym.vector.AsyncVectorEnv(makers)",
+    good="envs = gym.vector.SyncVectorEnv(makers)",
+)
+FRAMEWORK = Check(
+    code="watch.framework",
+    severities=(),
+    commands=("watch",),
+    summary="Only training in torch is watched.",
+    explanation="""
+        JAX's and TensorFlow's operations are not traced. In a script that never imports torch, only
+        the environments are checked. `workbench inspect` can judge such a run by its log.
+    """,
+    language="sh",
+    bad="workbench watch train_jax.py",
+    good="workbench inspect logs/progress.csv",
+)
+UNREADABLE = Check(
+    code="watch.unreadable",
+    severities=(),
+    commands=("watch",),
+    summary="A weight, a gradient or a loss could not be read.",
+    explanation="""
+        It is of a subclass with its own `__torch_dispatch__`, other than DTensor, or of a type such
+        as float8. Complex weights and sparse COO gradients are read. A run that trains unreadable
+        weights is inconclusive.
+    """,
+    bad="model = model.to(torch.float8_e4m3fn)",
+    good="model = model.to(torch.bfloat16)",
+)
+UNSUPPORTED = Check(
+    code="watch.unsupported",
+    severities=(),
+    commands=("watch",),
+    summary="This release of torch lacks something that the watcher needs.",
+    explanation="""
+        The watcher uses some of torch's private parts, which any release may change. The report
+        names the missing part. The checks that do not need it go on, and the run is inconclusive.
+    """,
+    language="sh",
+    bad="pip install --pre torch",
+    good="pip install torch --constraint constraints.txt",
+)
 
 _NO_UPDATE = "no backward pass was seen"
-_NO_BUFFER = "no rollout buffer that shows this was seen"
-_REASONS = {
-    "value.nan": _NO_UPDATE,
-    "value.inf": _NO_UPDATE,
-    "value.growth": "too few finite losses were seen",
-    "shape.broadcast": "no backward pass was traced",
-    "grad.missing": "no optimiser took enough steps",
-    "target.stale": "no target network was seen beside a learning twin for long enough",
-    "ppo.ratio": "no probability ratio was seen at the first update after a rollout",
-    "rollout.returns": _NO_BUFFER,
-    "rollout.boundary": _NO_BUFFER,
-    "policy.collapse": "too few actions were drawn by torch.distributions or torch.multinomial",
-    "policy.saturated": "too few continuous actions with bounds were seen",
-}
-RANK_REASONS = {
-    "rank.duplicate": "fewer than two ranks were seen to train",
-    "rank.diverged": "no parameter was in an optimiser on two ranks",
-}
 _OTHER_FRAMEWORKS = {"jax": "JAX", "tensorflow": "TensorFlow"}
 _COMPILED = "torch.compile fuses operations out of sight; TORCH_COMPILE_DISABLE=1 shows them"
 _IN_THE_WORKER = "put `with workbench.watch():` around the training in that process"
 
 IN_CHILD = Doubt(
-    UNSEEN,
+    UNSEEN.code,
     "An optimiser stepped in a child process, which is not watched. Run the learner in the main "
     f"process, or {_IN_THE_WORKER}.",
 )
 COMPILED_STEP = Doubt(
-    UNSEEN,
+    UNSEEN.code,
     "An optimiser's step ran inside torch.compile, so its gradients and weights were not checked. "
     "Call step() outside the compiled function, or run with TORCH_COMPILE_DISABLE=1.",
 )
 CAPTURED_STEP = Doubt(
-    UNSEEN,
+    UNSEEN.code,
     "An optimiser's step was captured in a CUDA graph, which replays without Python, so its "
     "gradients and weights were not checked. Run once without the graph.",
 )
 
 
-def require_codes(codes: Iterable[str]) -> list[str]:
-    """Those of checks that can be ignored."""
-    codes = [codes] if isinstance(codes, str) else list(codes)
-    known = _REASONS | RANK_REASONS
-    for code in codes:
-        if code not in known:
-            raise InputError(
-                f"{code!r} is no check that can be ignored. {suggest(str(code), known)}"
+class Coverage:
+    """Makes a report's lists of what was checked and what was not."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._expected = dict.fromkeys((NAN.code, INF.code), _NO_UPDATE)
+        """For each check, the reason to give until it is marked as checked."""
+
+    def expect(self, rule: type[Rule]) -> None:
+        for check in rule.checks:
+            self._expected[check.code] = rule.unchecked or check.unchecked or "too little was seen"
+
+    def lists(
+        self, compiled: bool, data: dict[str, Any], modules: Mapping[str, Any]
+    ) -> tuple[list[str], dict[str, str]]:
+        """Returns the report's `checked` and `not_checked`."""
+        checked = set(self._findings.checked)
+        reasons = {code: why for code, why in list(self._expected.items()) if code not in checked}
+        if compiled:  # Shapes were seen around the compiled code, but not inside it.
+            shapes = {c for c in list(self._expected) if c.startswith(f"{MISMATCH.area}.")}
+            checked -= {*shapes, MISMATCH.code}
+            reasons |= dict.fromkeys([*sorted(shapes), COMPILED.code], _COMPILED)
+        if untraced := data["backward_passes"] - data["traced_backward_passes"]:
+            reasons[UNTRACED.code] = (
+                f"{untraced:,} of {data['backward_passes']:,} updates were outside the traced "
+                "windows; --trace traces all"
             )
+        if others := [name for name in _OTHER_FRAMEWORKS if name in modules]:
+            reasons[FRAMEWORK.code] = f"only torch's operations are traced, not {others[0]}'s"
+        elif "torch" not in modules:
+            reasons[FRAMEWORK.code] = "the checks of training need torch, which was not imported"
+        reasons[NATIVE.code] = (
+            "C++ and CUDA code outside torch, and other processes, are seen only by what they return"
+        )
+        return sorted(checked), reasons | self._findings.not_checked
+
+
+def note_unsupported(findings: Findings, lack: str) -> None:
+    """Makes the run inconclusive, because torch lacks a private part."""
+    why = f"Some checks could not run: {lack}. Use the release of torch in constraints.txt."
+    findings.doubts.setdefault(UNSUPPORTED.code, Doubt(UNSUPPORTED.code, why))
+
+
+def require_codes(codes: Iterable[str]) -> list[str]:
+    """Returns the codes, if each is of a check that can be ignored."""
+    codes = [codes] if isinstance(codes, str) else list(codes)
+    known = [check.code for check in (NAN, INF, DUPLICATE, DIVERGED)]
+    rules = chain(find_rules(need_torch=False), find_rules(need_torch=True))
+    for code in codes:
+        while code not in known:  # Only as far as needed, since the later rules load torch.
+            if (rule := next(rules, None)) is None:
+                hint = suggest(str(code), known)
+                raise InputError(f"{code!r} is no check that can be ignored. {hint}")
+            known += [check.code for check in rule.checks]
     return codes
 
 
@@ -88,27 +209,4 @@ def why_no_training(data: dict[str, Any], modules: Mapping[str, Any]) -> Doubt:
             f"No backward pass or optimiser step was seen{seen}. If the learner runs in a child "
             f"process, {_IN_THE_WORKER}. To test an environment alone, use `workbench check-env`."
         )
-    return Doubt(UNSEEN, why)
-
-
-def coverage(
-    ran: set[str], compiled: bool, data: dict[str, Any], modules: Mapping[str, Any]
-) -> tuple[list[str], dict[str, str]]:
-    """Gives a report's `checked` and `not_checked`, from the checks that `ran` on real data."""
-    checked = ran | ({"shape.mismatch"} if "shape.broadcast" in ran else set())
-    reasons = {code: why for code, why in _REASONS.items() if code not in checked}
-    if compiled:  # Shapes were seen around the compiled code, but not inside it.
-        checked -= {"shape.broadcast", "shape.mismatch"}
-        reasons |= dict.fromkeys(("shape.broadcast", "watch.compiled"), _COMPILED)
-    untraced = data["backward_passes"] - data["traced_backward_passes"]
-    if untraced:
-        reasons["watch.untraced"] = (
-            f"{untraced:,} of {data['backward_passes']:,} updates had only the hooks; "
-            "--trace traces all"
-        )
-    if others := [name for name in _OTHER_FRAMEWORKS if name in modules]:
-        reasons["watch.framework"] = f"only torch's operations are traced, not {others[0]}'s"
-    reasons["watch.native"] = (
-        "C++ and CUDA code outside torch, and other processes, are seen only by what they return"
-    )
-    return sorted(checked), reasons
+    return Doubt(UNSEEN.code, why)

@@ -1,5 +1,12 @@
-"""Turns the script's own failure into a finding, or into the consequence of an earlier one."""
+"""Reads the exception that ended a script, and finds its cause: shapes, a NaN, or neither."""
 
+from workbench.watching.context import Context
+import sys
+from contextlib import suppress
+from workbench.core.common_checks import MISMATCH
+from workbench.watching.arrays import with_origin
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.incidents import Incidents, Sink
 import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -29,10 +36,15 @@ from typing import Any
 from workbench.core.findings import Finding
 from workbench.watching.arrays import is_array, shape_text
 
+if TYPE_CHECKING:
+    from workbench.watching.backends.torch.tracing import Tracing
+
 _MISSING = object()
 
 
 class Failure:
+    """An exception of the script's: the lines that it shows, and the values that it was about."""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
         self.steps = list(_steps(error.__traceback__))
@@ -134,16 +146,13 @@ def _look_up(node: ast.expr, frame: FrameType) -> Any:
     owner = _look_up(node.value, frame)
     if isinstance(owner, tuple) and node.attr in getattr(owner, "_fields", ()):
         return getattr(owner, node.attr)
-    for table in ("_parameters", "_buffers"):
-        held = inspect.getattr_static(owner, table, None)
-        if isinstance(held, dict) and node.attr in held:
-            return held[node.attr]
+    if isinstance(owner, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        with suppress(AttributeError):  # Torch's own, which looks among weights and buffers.
+            return sys.modules["torch.nn"].Module.__getattr__(owner, node.attr)
     return inspect.getattr_static(owner, node.attr, _MISSING)
 
 
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
 
 _ABOUT_VALUES = re.compile(
     r"\bnans?\b|\binf\b|infinit|finite|std >= 0|satisfy the constraint|between 0 and 1",
@@ -152,16 +161,37 @@ _ABOUT_VALUES = re.compile(
 _FROM_VALUES = (ValueError, RuntimeError, AssertionError, ArithmeticError)
 
 
-def record_crash(session: "Session", error: BaseException, status: int) -> None:
-    failure, findings = Failure(error), session.findings
-    session.crash_frames = failure.frames
-    ending = {"exit_status": status, "traceback": failure.text}
+def explain_crash(
+    failure: Failure,
+    status: int,
+    context: Context,
+    incidents: Incidents,
+    warnings: NumpyWarnings,
+    tracing: "Tracing | None",
+) -> None:
+    """Makes the failure a finding, or the consequence of a non-finite value's."""
+    error, findings, clock = failure.error, context.findings, context.clock
+    ending = {"exit_status": status, "traceback": failure.text, "error": failure.summary}
     with findings.guard("explaining the script's failure"):
-        if is_about_shapes(failure) and (finding := _mismatch(session, failure)):
+        if _is_about_shapes(failure) and (finding := _mismatch(failure, tracing, clock.step)):
+            findings.checked.add(MISMATCH.code)
             findings.put(None, replace(finding, evidence=finding.evidence | ending))
             return
-        if _caused_by_value(session, failure):
-            session.incidents.crashed(failure.summary, failure.site, ending)
+        worded = bool(_ABOUT_VALUES.search(str(error)))
+        follows = bool(incidents) and (worded or incidents.weights_ruined)
+        follows &= isinstance(error, _FROM_VALUES)
+        spoiled = None if follows else _spoiled_operand(failure, tracing, worded)
+        if spoiled and not incidents:
+            kind, name, value = spoiled
+            taint = tracing.taint_of(value, kind) if tracing else None
+            taint = taint or Taint(
+                incidents.outside_torch
+                or warnings.recent(kind)
+                or _first_seen(failure, name, value, kind, clock.step)
+            )
+            incidents.reached(Sink.CRASH, failure.site, kind, taint, what="a check that failed")
+        if follows or spoiled:
+            incidents.crashed(failure.summary, failure.site, ending)
             return
     words = f"The script failed with {failure.summary}."
     if isinstance(error, SystemExit) and isinstance(error.code, int):
@@ -170,68 +200,32 @@ def record_crash(session: "Session", error: BaseException, status: int) -> None:
     findings.put(None, replace(exit_finding(status, words), where=where, evidence=evidence))
 
 
-def _failed_entry(session: "Session", failure: Failure) -> Any:
+def _failed_entry(failure: Failure, tracing: "Tracing | None") -> Any:
     """The traced operation that raised, if one did."""
-    failed = session.training and session.training.tracing.tracer.failure
-    if not failed or str(failed[0]) != str(failure.error):
+    failed = tracing.tracer.failure if tracing else None
+    return failed[1] if failed and str(failed[0]) == str(failure.error) else None
+
+
+def _spoiled_operand(
+    failure: Failure, tracing: "Tracing | None", worded: bool
+) -> tuple[Kind, str, Any] | None:
+    """A non-finite value in the failing expression. `worded` is whether the error speaks of one."""
+    if not isinstance(failure.error, (*_FROM_VALUES, SystemExit)):
         return None
-    return failed[1]
-
-
-def _mismatch(session: "Session", failure: Failure) -> Finding | None:
-    entry, named = _failed_entry(session, failure), named_operands(failure)
-    names = {id(value): name for name, value in named}
-    values = [value for _, value in named]
-    if entry:
-        values = entry.inputs[-2:] if entry.op.name in ("addmm", "baddbmm") else entry.inputs
-    if not values and not re.search("torch|numpy", failure.text):
-        return None
-    operands = []
-    for value in values:
-        if session.training and is_tensor(value):
-            from workbench.watching.backends.torch.update import failed_operand
-
-            operands.append(failed_operand(session.training.tracing, value, names.get(id(value))))
-        else:
-            operands.append({"shape": list(value.shape), "name": names.get(id(value))})
-    session.findings.checked.add("shape.mismatch")
-    return mismatch(failure, entry and entry.op.name, operands, session.clock.step)
-
-
-def _caused_by_value(session: "Session", failure: Failure) -> bool:
-    error, incidents = failure.error, session.incidents
-    worded = bool(_ABOUT_VALUES.search(str(error)))
-    if incidents and (worded or incidents.weights_ruined) and isinstance(error, _FROM_VALUES):
-        return True
-    if not isinstance(error, (*_FROM_VALUES, SystemExit)):
-        return False
-    entry = _failed_entry(session, failure)
+    entry = _failed_entry(failure, tracing)
     suspects = [("an input", value) for value in entry.inputs] if entry else []
     frames = list(failure.operands())
     suspects += [pair for found in (frames if worded else frames[:1]) for pair in found]
     spoiled = [(kind, name, value) for name, value in suspects if (kind := nonfinite(value))]
     # An infinity is often a mask, so it is suspected only if the error speaks of such things.
     spoiled = [found for found in spoiled if found[0] == "nan" or worded]
-    if not spoiled:
-        return False
-    kind, name, value = min(spoiled, key=lambda found: found[0] != "nan")
-    if not incidents:
-        incidents.reached(
-            "a check that failed", failure.site, kind, _taint(session, failure, name, value, kind)
-        )
-    return True
+    return min(spoiled, key=lambda found: found[0] != "nan", default=None)
 
 
-def _taint(session: "Session", failure: Failure, name: str, value: Any, kind: Kind) -> Taint:
-    taint = session.training and session.training.tracing.taint_of(value, kind)
-    outside = session.incidents.outside_torch or session.warnings.recent(kind)
-    if taint or outside:
-        return taint or Taint(outside)  # type: ignore[arg-type]
+def _first_seen(failure: Failure, name: str, value: Any, kind: Kind, step: int) -> Origin:
     why = f"It was first seen in {name}, outside a traced window."
     explanation = Explanation(why, "", offending(value, kind))
-    step = session.clock.step
-    return Taint(Origin("forward", kind, step, failure.site, None, lambda: explanation, located=False))
-
+    return Origin("forward", kind, step, failure.site, None, lambda: explanation, located=False)
 
 
 # How torch and NumPy word such errors.
@@ -248,14 +242,14 @@ _OUT_OF_RANGE = re.compile(r"index -?\d+ is out of|satisfy the constraint|within
 Shape = list[int]
 
 
-def is_about_shapes(failure: Failure) -> bool:
+def _is_about_shapes(failure: Failure) -> bool:
     words = str(failure.error)
     if not isinstance(failure.error, RuntimeError | ValueError | IndexError):
         return False
     return bool(_ABOUT_SHAPES.search(words)) and not _OUT_OF_RANGE.search(words)
 
 
-def named_operands(failure: Failure) -> list[tuple[str, Any]]:
+def _named_operands(failure: Failure) -> list[tuple[str, Any]]:
     """From the innermost frame that names two arrays, or else one."""
     frames = [[pair for pair in found if is_array(pair[1])] for found in failure.operands()]
     return next((found for found in frames if len(found) >= 2), None) or next(
@@ -263,10 +257,20 @@ def named_operands(failure: Failure) -> list[tuple[str, Any]]:
     )
 
 
-def mismatch(
-    failure: Failure, op: str | None, operands: list[dict[str, Any]], step: int
-) -> Finding:
-    operands = operands[:4]
+def _mismatch(failure: Failure, tracing: "Tracing | None", step: int) -> Finding | None:
+    entry, named = _failed_entry(failure, tracing), _named_operands(failure)
+    names = {id(value): name for name, value in named}
+    values, op = [value for _, value in named], entry and entry.op.name
+    if entry:
+        values = entry.inputs[-2:] if op in ("addmm", "baddbmm") else entry.inputs
+    if not values and not re.search("torch|numpy", failure.text):
+        return None
+    operands = [
+        tracing.describe_operand(value, names.get(id(value)))
+        if tracing and is_tensor(value)
+        else {"shape": list(value.shape), "name": names.get(id(value))}
+        for value in values[:4]
+    ]
     listed = " and ".join(map(with_origin, operands))
     message = f"{listed} do{'es' * (len(operands) == 1)} not fit{f' in {op}' if op else ''}. "
     message = (message if operands else "") + f"{failure.summary}."
@@ -287,16 +291,9 @@ def mismatch(
     }
     evidence |= {"transpose_fits": transposed is not None, "transposed": transposed}
     site = failure.site
-    return Finding(
-        "shape.mismatch", "error", message, fix, site.where(step), evidence | site.describe()
+    return MISMATCH.error(
+ message, fix, site.where(step), evidence | site.describe()
     )
-
-
-def with_origin(operand: dict[str, Any]) -> str:
-    words = f"{operand.get('name') or ''} {shape_text(operand['shape'])}".strip()
-    if operand.get("file"):
-        words += f" (from {Path(operand['file']).name}:{operand['line']})"
-    return words
 
 
 def _transpose_that_fits(operands: list[dict[str, Any]], product: bool) -> int | None:

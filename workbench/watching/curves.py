@@ -1,5 +1,7 @@
 """The curves of a watched run: the script's own, its TensorBoard scalars, and the watcher's."""
 
+from workbench.watching.context import Context
+from workbench.watching.events import Measurement, on
 import math
 import threading
 from collections import deque
@@ -17,15 +19,16 @@ DENSE_POINTS = 2000
 
 
 class Curves:
-    def __init__(self, writer: RunWriter, patches: Patches, findings: Findings) -> None:
+    """Writes points to the run folder, and keeps a summary of each series for the report."""
+
+    def __init__(self, context: Context, writer: RunWriter) -> None:
         self.series: dict[str, dict[str, Any]] = {}
-        self._writer, self._patches = writer, patches
-        self._guard = findings.guard("writing curves")
+        self._writer = writer
+        self._guard = context.findings.guard("writing curves")
         self._offered: dict[str, int] = {}
         self._waiting: deque[tuple[int, dict[str, float]]] = deque()
         self._lock = threading.RLock()
-        for module in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
-            patches.when_imported(module, self._on_tensorboard)
+        context.events.subscribe(self)
 
     def add(self, step: int, values: dict[str, float]) -> None:
         # `step` is the name of the x axis in the file.
@@ -33,8 +36,10 @@ class Curves:
         self._waiting.append((step, named))
         self.flush()
 
-    def sample(self, name: str, step: int, value: float) -> None:
-        """For the watcher's own curves, which would otherwise fill the disk. Written later."""
+    @on(Measurement)
+    def _add_thinned(self, point: Measurement) -> None:
+        """The watcher's own curves would fill the disk, so they are thinned, and written later."""
+        name, step, value = point.name, point.step, point.value
         offered = self._offered[name] = self._offered.get(name, -1) + 1
         if offered % (1 << (offered // DENSE_POINTS).bit_length()) == 0 or not math.isfinite(value):
             self._waiting.append((step, {name: value}))
@@ -63,26 +68,3 @@ class Curves:
         series["nonfinite"] += not math.isfinite(value)
         series["last"], series["last_step"] = value, step
         return True
-
-    def _on_tensorboard(self, module: ModuleType) -> None:
-        with self._guard:
-            self._patches.wrap(module.FileWriter, "add_summary", self._add_summary)
-
-    def _add_summary(
-        self,
-        original: Callable[..., None],
-        writer: Any,
-        summary: Any,
-        global_step: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        original(writer, summary, global_step, *args, **kwargs)
-        with self._guard:
-            scalars = {}
-            for value in summary.value:
-                if value.WhichOneof("value") == "simple_value":
-                    scalars[value.tag] = value.simple_value
-                elif value.metadata.plugin_data.plugin_name == "scalars":
-                    scalars[value.tag] = (value.tensor.float_val or value.tensor.double_val)[0]
-            self.add(int(global_step or 0), scalars)

@@ -1,5 +1,7 @@
 """What the watcher has found and checked so far, and its own failures."""
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
 import os
 import traceback
 from collections.abc import Callable, Collection
@@ -11,12 +13,39 @@ from workbench.core.findings import Finding
 from workbench.runs.verdict import Doubt
 from workbench.watching.sites import context_of
 
+SCRIPT_ERROR = Check(
+    code="script.error",
+    severities=("error",),
+    commands=("watch",),
+    summary="The script failed.",
+    explanation="""
+        The script, or a thread that trains, raised an exception; or it exited with another status
+        than 0, or was killed. `evidence` has `traceback` and `exit_status`. A failure that follows
+        from a NaN is reported under that `value.nan`, and one about shapes as `shape.mismatch`.
+    """,
+    bad="obs, reward, done, info = env.step(action)",
+    good="obs, reward, terminated, truncated, info = env.step(action)",
+)
+FAULT = Check(
+    code="watch.fault",
+    severities=("warning",),
+    commands=("watch",),
+    summary="The watcher itself failed in one check.",
+    explanation="""
+        Training went on, and so did the other checks, but that one may have missed something. The
+        finding has the traceback. It is also given when the final report could not be written.
+    """,
+    language="sh",
+    bad="workbench watch --runs /a/full/disk train.py",
+    good="workbench watch train.py",
+)
+
 MAX_PER_CODE = 10
 RAISE_VARIABLE = "WORKBENCH_WATCH_RAISE"
 
 _SEVERITIES = ("error", "warning", "note")
 # Among findings of one severity, the likeliest root cause comes first.
-_ROOT_CAUSES = ("value.nan", "value.inf", "shape.", "rollout.", "ppo.", "grad.")
+_ROOT_CAUSES = (NAN.code, INF.code, "shape.", "rollout.", "ppo.", "grad.")
 
 
 def in_order(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
@@ -30,51 +59,50 @@ def in_order(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
 
 
 def exit_finding(status: int, words: str) -> Finding:
-    return Finding("script.error", "error", words, evidence={"exit_status": status})
+    return SCRIPT_ERROR.error(words, evidence={"exit_status": status})
 
 
 class Findings:
+    """The findings of a watched run, each under a key, so that later steps can revise it."""
+
     def __init__(self, ignored: Collection[str]) -> None:
         self._ignored = ignored
-        self.step = 0
-        """Optimiser steps that have been completed."""
-        self.env_steps = 0
-        """Calls of an environment's `step`, whatever its number of copies."""
         self.trained = False
         """Whether the gradients and weights of a real update have been checked."""
         self.doubts: dict[str, Doubt] = {}
         """Parts of the training that went unseen, so that the run cannot pass."""
         self.checked: set[str] = set()
         self.not_checked: dict[str, str] = {}
-        self.on_change: Callable[[], None] = lambda: None
+        """By code: a reason that is more exact than the rule's usual one."""
+        self.has_new = False
+        """Whether one has been added since the report was last written."""
         self._findings: dict[tuple[str, Any], Finding] = {}
 
-    @property
-    def findings(self) -> list[Finding]:
+    def in_order(self) -> list[Finding]:
         return in_order(list(self._findings.values()), self._ignored)
 
-    def get(self, code: str, key: Any) -> Finding | None:
-        return self._findings.get((code, key))
+    def get(self, check: Check, key: Any = None) -> Finding | None:
+        return self._findings.get((check.code, key))
 
     def put(self, key: Any, finding: Finding) -> None:
-        """Replaces the finding of that code and key: later steps can change a verdict."""
-        known = self.get(finding.code, key)
-        if known is None and sum(c == finding.code for c, _ in self._findings) >= MAX_PER_CODE:
+        """Adds the finding, in place of any that has the same code and key."""
+        is_new = (finding.code, key) not in self._findings
+        if is_new and sum(c == finding.code for c, _ in self._findings) >= MAX_PER_CODE:
             return
         finding.evidence.update(context_of(finding.where))
         self._findings[finding.code, key] = finding
-        if known is None:
-            self.on_change()
+        self.has_new |= is_new
 
-    def withdraw(self, code: str, key: Any) -> None:
-        self._findings.pop((code, key), None)
+    def withdraw(self, check: Check, key: Any = None) -> None:
+        self._findings.pop((check.code, key), None)
 
     def guard(self, part: str) -> "Guard":
+        """`part` says what the watcher is doing, as in "checking a loss"."""
         return Guard(self, part)
 
 
 class Guard:
-    """A fault inside it becomes a warning, and training goes on."""
+    """A context in which an exception of the watcher's becomes a warning, and training goes on."""
 
     def __init__(self, findings: Findings, part: str) -> None:
         self._findings, self._part = findings, part
@@ -87,12 +115,12 @@ class Guard:
     ) -> bool:
         if not isinstance(error, Exception) or os.environ.get(RAISE_VARIABLE):
             return False
-        if self._findings.get("watch.fault", self._part) is None:
+        if self._findings.get(FAULT, self._part) is None:
             cause = f"{type(error).__name__}: {str(error)[:300]}"
             message = f"The watcher failed while {self._part} ({cause}). Training went on."
             fix = "The script is not at fault, but that check may have missed something."
             evidence = {"traceback": "".join(traceback.format_exception(error))[-4000:]}
             self._findings.put(
-                self._part, Finding("watch.fault", "warning", message, fix, evidence=evidence)
+                self._part, FAULT.warning(message, fix, evidence=evidence)
             )
         return True

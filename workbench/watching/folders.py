@@ -9,16 +9,16 @@ from workbench.runs.writer import RunWriter
 from workbench.watching.options import Options
 from workbench.watching.ranks.group import RankGroup, place_in_job
 
-OPTIONS, CRASH_TRACE, CHILDREN = ".orders.json", ".last-words.txt", ".children"
+OPTIONS, CRASH_TRACE, CHILDREN = ".options.json", ".crash-trace.txt", ".children"
 
 _turns = itertools.count()
 
 
-def new_run(root: Path, target: str, options: Options) -> RunWriter:
-    name = re.sub(r"[^\w.-]+", "_", Path(target).name.removesuffix(".py"))[:60]
+def new_run(root: Path, subject: str, options: Options) -> RunWriter:
+    name = re.sub(r"[^\w.-]+", "_", Path(subject).name.removesuffix(".py"))[:60]
     settings = {
         "seed": None,
-        "target": target,
+        "target": subject,
         "arguments": mask_arguments(options.arguments),
         "keep_going": options.keep_going,
         "trace_from": options.trace_from,
@@ -29,7 +29,7 @@ def new_run(root: Path, target: str, options: Options) -> RunWriter:
     return RunWriter.create(root, "watch", name, settings, "the script's own device")
 
 
-def open_run(root: Path, target: str, options: Options) -> tuple[RunWriter, RankGroup | None]:
+def open_run(root: Path, subject: str, options: Options) -> tuple[RunWriter, RankGroup | None]:
     """A new run or, in a distributed job, this rank's part of the common one."""
-    group = RankGroup.join(root, next(_turns), lambda: new_run(root, target, options))
-    return RunWriter(group.own_folder) if group else new_run(root, target, options), group
+    group = RankGroup.join(root, next(_turns), lambda: new_run(root, subject, options))
+    return RunWriter(group.own_folder) if group else new_run(root, subject, options), group

@@ -1,5 +1,14 @@
-"""Non-finite values that reached something that matters, each with its consequences."""
+"""Reports each NaN or infinity that reached something that matters, with its consequences."""
 
+from workbench.watching.events import Alarm
+from workbench.watching.context import Context
+from enum import StrEnum
+from typing import TYPE_CHECKING
+from workbench.core.checks import Check
+from workbench.core.common_checks import NAN
+from workbench.watching.events import Finish, FirstNonFinite, TorchLoaded, on
+from workbench.watching.findings import SCRIPT_ERROR
+from workbench.watching.origins import CHECKS
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,6 +24,9 @@ from workbench.watching.sites import Site
 from dataclasses import dataclass
 from typing import Any
 
+if TYPE_CHECKING:
+    from workbench.watching.backends.torch.models import Models
+
 MOST_IN_A_ROW = 16
 
 
@@ -28,6 +40,8 @@ class _Tally:
 
 
 class Skips:
+    """Tells non-finite losses that the script or its scaler drops from those that end learning."""
+
     def __init__(self) -> None:
         self._tallies: dict[Any, _Tally] = {}
         self.unnoticed = False
@@ -68,8 +82,25 @@ _STAGES = {
 }
 
 
+class Sink(StrEnum):
+    """A place where a non-finite value matters."""
+
+    ACTION = "action"
+    OBSERVATION = "observation"
+    REWARD = "reward"
+    LOSS = "loss"
+    GRADIENT = "gradient"
+    WEIGHTS = "weights"
+    OPTIMISER = "optimizer"
+    NETWORK = "network"
+    """A weight or a buffer that training has not met."""
+    CRASH = "crash"
+
+
 @dataclass(eq=False)
 class _Incident:
+    """One origin of a non-finite value, and all that the value reached."""
+
     taint: Taint
     kind: Kind
     explanation: Explanation
@@ -79,21 +110,33 @@ class _Incident:
     times: int = 0
     remark: str = ""
 
+    @property
+    def sinks(self) -> set[Sink]:
+        return {Sink(item["sink"]) for item in self.reached.values()}
+
 
 class Incidents:
-    def __init__(self, findings: Findings, options: Options) -> None:
-        self._findings, self._options = findings, options
+    """Groups the non-finite values that the hooks meet by their origin, one finding for each.
+
+    It is no rule, since the hooks ask it whether to stop the run and what is still news.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._findings, self._clock, self._options = context.findings, context.clock, context.options
+        self._emit = context.events.emit
         self._incidents: list[_Incident] = []
         self._harmed = False
+        self._models: Models | None = None
         self.skips = Skips()
         self.weights_ruined = False
         """From then on everything is NaN, and none of it is news."""
         self.outside_torch: Origin | None = None
         """The latest origin in an environment. NumPy carries such values where no trace can."""
-        self.rollout_step: int | None = None
-        """The optimiser step at which the latest rollout began."""
-        self.on_first: list[Callable[[Origin], None]] = []
-        self.name_module: Callable[[Any], str | None] = lambda module: None
+        context.events.subscribe(self)
+
+    @on(TorchLoaded)
+    def _see_torch(self, event: TorchLoaded) -> None:
+        self._models = event.tracing.models
 
     def __bool__(self) -> bool:
         return bool(self._incidents)
@@ -103,14 +146,20 @@ class Incidents:
         """Whether one of them is an error."""
         return not all(self._is_handled(i) or self._is_skipped(i) for i in self._incidents)
 
-    @property
-    def oldest_recent_step(self) -> int:
-        """Values from this optimiser step on may still be in the current batch."""
-        step = self._clock.step - 1
-        return step if self.rollout_step is None else min(step, self.rollout_step)
+    def reached(
+        self,
+        sink: Sink,
+        site: Site,
+        kind: Kind,
+        taint: Taint,
+        follows: bool = False,
+        what: str = "",
+    ) -> None:
+        """Records that a value has reached the sink, which `what` may name more exactly.
 
-    def reached(self, what: str, site: Site, kind: Kind, taint: Taint, follows: Any = None) -> None:
-        """`what` is a loss, an observation or the like. If it `follows` one, it is no new fault."""
+        If it `follows` from the latest incident, it is no new fault.
+        """
+        what = what or f"the {sink}"
         first = not self._incidents
         incident = self._incidents[-1] if follows and not first else self._incident_of(taint, kind)
         if incident not in self._incidents:
@@ -118,32 +167,36 @@ class Incidents:
         elif incident.taint.origin is taint.origin and not incident.taint.hops:
             incident.taint = taint
         incident.times += 1
-        self._harmed |= what != "the observation"
-        self._follow(incident, f"value.{kind}", f"{WORDS[kind]} reached {what}", site, what=what)
+        self._harmed |= sink is not Sink.OBSERVATION
+        words = f"{WORDS[kind]} reached {what}"
+        if self._add(incident, sink, CHECKS[kind], words, site, what=what):
+            self._publish(incident)
         if first:
-            for tell in self.on_first:
-                tell(taint.origin)
+            self._emit(Alarm())
+            self._emit(FirstNonFinite(taint.origin))
 
     def held(
         self, names: list[str], site: Site, taint: Taint, since: int, severity: Severity, why: str
     ) -> None:
         """Tensors of a network hold a NaN, from after step `since`, that training has not met.
 
-        It is no incident to the other hooks, which go on as in a sound run.
+        It is no incident to the hooks, which go on as in a sound run.
         """
         what = names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
         incident = _Incident(taint, "nan", taint.origin.explain(), since, remark=why)
-        self._add(incident, "value.nan", f"NaN reached {what}", site, what=what)
+        self._add(incident, Sink.NETWORK, NAN, f"NaN reached {what}", site, what=what)
         finding = replace(self._finding(incident), severity=severity)
         finding.evidence["tensors"] = names[:100]
         self._findings.put(_HELD, finding)
 
     def withdraw_held(self) -> None:
-        self._findings.withdraw("value.nan", _HELD)
+        self._findings.withdraw(NAN, _HELD)
 
     def crashed(self, summary: str, site: Site, evidence: dict[str, Any]) -> None:
-        message = f"The script failed with {summary}"
-        self._follow(self._incidents[-1], "script.error", message, site, **evidence)
+        """The script has failed as a consequence of the latest incident."""
+        latest, words = self._incidents[-1], f"The script failed with {summary}"
+        if self._add(latest, Sink.CRASH, SCRIPT_ERROR, words, site, **evidence):
+            self._publish(latest)
 
     def stopped(self) -> None:
         self._incidents[-1].stopped = True
@@ -154,7 +207,9 @@ class Incidents:
         self._incidents[0].remark = words
         self._publish(self._incidents[0])
 
-    def settle(self) -> None:
+    @on(Finish)
+    def _settle(self, event: Finish) -> None:
+        """Later steps may have shown that the script deals with a value."""
         for incident in self._incidents:
             self._publish(incident)
 
@@ -172,25 +227,24 @@ class Incidents:
             if not latest.taint.origin.located and latest.taint.origin.stage == origin.stage:
                 latest.taint, latest.explanation = taint, origin.explain()  # it recurred under trace
                 return latest
-            if origin.stage == "env" and any(key[0] == "the action" for key in latest.reached):
+            if origin.stage == "env" and Sink.ACTION in latest.sinks:
                 return latest
-        start = max(0, min(self.oldest_recent_step, self._clock.step - _LEAD_STEPS))
+        start = max(0, min(self._clock.oldest_recent_step, self._clock.step - _LEAD_STEPS))
         return _Incident(taint, kind, origin.explain(), start)
 
-    def _follow(self, incident: _Incident, code: str, words: str, site: Site, **more: Any) -> None:
-        if self._add(incident, code, words, site, **more):
-            self._publish(incident)
-
-    def _add(self, incident: _Incident, code: str, words: str, site: Site, **more: Any) -> bool:
-        """Returns whether that consequence is new."""
-        key = more.get("what", code), site.key
-        room = len(incident.reached) < MAX_CONSEQUENCES or code == "script.error"
+    def _add(
+        self, incident: _Incident, sink: Sink, check: Check, words: str, site: Site, **more: Any
+    ) -> bool:
+        """Adds a consequence, and returns whether it is new."""
+        key = more.get("what", check.code), site.key
+        room = len(incident.reached) < MAX_CONSEQUENCES or check is SCRIPT_ERROR
         if new := key not in incident.reached and room:
             place = site.describe() | {
                 "step": self._clock.step,
                 "env_step": self._clock.env_steps,
             }
-            incident.reached[key] = {"code": code, "message": f"{words}."} | place | more
+            said = {"code": check.code, "sink": sink.value, "message": f"{words}."}
+            incident.reached[key] = said | place | more
         return new
 
     def _publish(self, incident: _Incident) -> None:
@@ -198,7 +252,7 @@ class Incidents:
 
     def _finding(self, incident: _Incident) -> Finding:
         origin, explanation = incident.taint.origin, incident.explanation
-        module = self.name_module(origin.site.module)
+        module = self._models.name(origin.site.module) if self._models else None
         reached = list(incident.reached.values())
         evidence = {
             "stage": origin.stage,
@@ -236,22 +290,20 @@ class Incidents:
             evidence.get("env_step", origin.step), tuple(indices[0]) if indices else None
         )
         message = " ".join(filter(None, sentences))
-        return Finding(f"value.{incident.kind}", severity, message, fix, where, evidence)
+        return CHECKS[incident.kind].finding(severity, message, fix, where, evidence)
 
     def _is_handled(self, incident: _Incident) -> bool:
         """As with a range sensor's ∞ that is clipped, or a mask. One NaN may just lie unused."""
-        origin, sinks = incident.taint.origin, {what for what, _ in incident.reached}
-        if origin.stage != "env" or not sinks <= {"the observation", "the reward"}:
+        origin, sinks = incident.taint.origin, incident.sinks
+        if origin.stage != "env" or not sinks <= {Sink.OBSERVATION, Sink.REWARD}:
             return False
-        survived = self._clock.step - origin.step >= _SURVIVED_STEPS and sinks == {
-            "the observation"
-        }
+        survived = self._clock.step - origin.step >= _SURVIVED_STEPS and sinks == {Sink.OBSERVATION}
         usual = incident.kind == "inf" or sum(each.times for each in self._incidents) >= _USUAL
         return bool(origin.replaced_at) or (survived and usual and not self._harmed)
 
     def _is_skipped(self, incident: _Incident) -> bool:
         went_on = self._clock.step > incident.taint.origin.step and self.skips.harmless
-        return went_on and {what for what, _ in incident.reached} == {"the loss"}
+        return went_on and incident.sinks == {Sink.LOSS}
 
     def _traced_from(self, step: int) -> bool:
         return self._options.trace_from is not None and self._options.trace_from <= step
@@ -267,7 +319,7 @@ class Incidents:
 
 
 def _opening(origin: Origin, module: str | None) -> str:
-    verb = "was born in" if origin.located or origin.stage == "env" else "appeared in"
+    verb = "originated in" if origin.located or origin.stage == "env" else "appeared in"
     when = "" if origin.stage == "env" else f" at optimiser step {origin.step:,}"
     op = f", in {origin.op}" if origin.op else ""
     inside = f" of {module}" if module and origin.op else ""
@@ -279,23 +331,23 @@ def _opening(origin: Origin, module: str | None) -> str:
 def _sequel(reached: list[dict[str, Any]]) -> str:
     things = list(dict.fromkeys(item["what"] for item in reached if "what" in item))
     words = f"It reached {', then '.join(things[:4])}." if things else ""
-    crash = next((item for item in reached if item["code"] == "script.error"), None)
-    return f"{words} As a consequence, t{crash['message'][1:]}".strip() if crash else words
+    error = next((item["error"] for item in reached if "error" in item), None)
+    return f"{words} As a consequence, the script failed with {error}.".strip() if error else words
 
 
 def _path(incident: _Incident, reached: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """From origin to crash, for the page to draw."""
+    """The lines from the origin to the crash, for the page to draw."""
     origin = incident.taint.origin
     path: list[dict[str, Any]] = []
     if origin.cause:
         path.append({"role": "cause", "what": f"Infinity from {origin.cause.op}"})
         path[0] |= origin.cause.site.describe()
-    what = f"{WORDS[origin.kind]} {'born' if origin.located else 'first seen'}"
+    what = f"{WORDS[origin.kind]} {'made' if origin.located else 'first seen'}"
     what += f" in {origin.op or _STAGES[origin.stage]}"
     path.append({"role": "birth", "what": what, **origin.site.describe()})
     path += [{"role": "through", "what": op, **site.describe()} for site, op in incident.taint.hops]
     for item in reached:
-        role = "crash" if item["code"] == "script.error" else "reached"
+        role = "crash" if item["code"] == SCRIPT_ERROR.code else "reached"
         place = {name: item.get(name) for name in ("file", "line", "source", "library")}
         path.append({"role": role, "what": item["message"].removesuffix("."), **place})
     return path

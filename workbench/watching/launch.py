@@ -1,5 +1,6 @@
 """Runs in the script's process: puts the hooks in, then runs the script as Python would."""
 
+from workbench.watching.stopping import STOPPED
 import atexit
 import builtins
 import faulthandler
@@ -23,21 +24,18 @@ from workbench.watching.folders import CRASH_TRACE, OPTIONS
 from workbench.watching.options import Options, Stop
 from workbench.watching.ranks.group import RankGroup
 
-STOPPED = 1
-
 
 def main(folder: Path, arguments: list[str]) -> None:
-    orders = json.loads((folder / OPTIONS).read_text(encoding="utf-8"))
-    options = Options(**orders | {"arguments": arguments})
+    stored = json.loads((folder / OPTIONS).read_text(encoding="utf-8"))
+    options = Options(**stored | {"arguments": arguments})
     if not faulthandler.is_enabled():
         faulthandler.enable(os.open(folder / CRASH_TRACE, os.O_WRONLY | os.O_CREAT, 0o644))
-    target = arguments[1] if arguments[0] == "-m" else arguments[0]
+    subject = arguments[1] if arguments[0] == "-m" else arguments[0]
     group = RankGroup(Path(options.group[0]), *options.group[1:]) if options.group else None
-    watching = session.Session(RunWriter(folder), target, options, group)
+    watching = session.Session(RunWriter(folder), subject, options, group)
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.
     atexit.register(_finish, watching)
-    watching.patches.wrap(os, "_exit", _exit_at_once)
-    watching.stopper.on_refusal = _end_process
+    watching.context.patches.wrap(os, "_exit", _exit_at_once)
     sys.orig_argv[1:] = arguments
     try:
         _run(arguments)
@@ -89,13 +87,6 @@ def _finish(watching: session.Session) -> None:
     report = watching.finish()
     if not watching.is_stored:  # A full disk: the supervisor will not get these findings.
         print(*report.findings, sep="\n", file=sys.stderr)
-
-
-def _end_process() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, RuntimeError):
-            stream.flush()
-    os._exit(STOPPED)
 
 
 def _exit_at_once(original: Callable[[int], NoReturn], status: int) -> NoReturn:

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of one watched run."""
+
     keep_going: bool = False
     trace_from: int | None = None
     """The optimiser step from which everything is traced."""

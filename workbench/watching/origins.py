@@ -1,5 +1,6 @@
-"""The origin of a non-finite value, and the taint that it leaves."""
+"""Where a NaN or an infinity came from, and the lines that it has passed since."""
 
+from workbench.core.common_checks import INF, NAN
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -12,10 +13,11 @@ Stage = Literal["env", "forward", "backward", "optimizer", "network"]
 MAX_HOPS = 10
 MAX_INDICES = 16
 WORDS = {"nan": "NaN", "inf": "Infinity"}
+CHECKS = {"nan": NAN, "inf": INF}
 
 
 class Explanation(NamedTuple):
-    """What happened, in words and figures."""
+    """Why a value became non-finite, how to mend that, and the figures that show it."""
 
     why: str
     fix: str
@@ -24,12 +26,14 @@ class Explanation(NamedTuple):
 
 @dataclass(eq=False)
 class Origin:
+    """The operation or line at which a non-finite value first appeared."""
+
     stage: Stage
     kind: Kind
     step: int
     site: Site
     op: str | None
-    explanation: Callable[[], Explanation]
+    explain: Callable[[], Explanation]
     """Called only once the value matters: reading it from a GPU is slow."""
     located: bool = True
     """False if `site` is only where the value was first seen."""
@@ -47,6 +51,8 @@ class Origin:
 
 
 class Taint(NamedTuple):
+    """Marks a non-finite value with its origin, and with each line and operation since."""
+
     origin: Origin
     hops: tuple[tuple[Site, str], ...] = ()
 

@@ -34,6 +34,8 @@ def ask_torch_about_compiling(is_compiling: Callable[[], bool]) -> None:
 
 
 class Patches:
+    """Wraps and replaces attributes, and remembers how to put each one back."""
+
     def __init__(self, guard: Callable[[str], AbstractContextManager[object]]) -> None:
         """`guard` keeps a failure in the named part from reaching the script."""
         self._guard = guard

@@ -1,5 +1,7 @@
 """Runs a script again, traced, to find the line of a value that only a hook saw."""
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,6 +9,20 @@ from workbench.core.findings import Finding, Report
 from workbench.runs.folder import SEEDS, read_document
 from workbench.watching.options import Options
 from workbench.watching.supervisor import run_watched
+
+REPLAY = Check(
+    code="watch.replay",
+    severities=("warning",),
+    commands=("watch",),
+    summary="The replay did not reproduce the fault.",
+    explanation="""
+        `--replay` runs the script again from its recorded seeds. This run depends on more than
+        those: the clock, files, other processes, or a GPU's order of sums. `--trace` finds the line
+        whenever the fault comes.
+    """,
+    bad="torch.manual_seed(int(time.time()))",
+    good="torch.manual_seed(args.seed)",
+)
 
 _MARGIN_STEPS = 50
 
@@ -28,7 +44,7 @@ def replay(report: Report, options: Options, output_to_stderr: bool) -> None:
         again = replace(options, trace_from=start, seeds=seeds, stop_after=step + _MARGIN_STEPS)
         second, _ = run_watched(folder / "replays", again, output_to_stderr)
         found = next(
-            (f for f in second.findings if f.code.startswith(("value.nan", "value.inf"))), None
+            (f for f in second.findings if f.code in (NAN.code, INF.code)), None
         )
         same = found is not None and _first_seen(found) == _first_seen(first)
         if not same or (found and found.evidence["located"]):
@@ -59,4 +75,4 @@ def _not_reproduced(second: Report, found: Finding | None, step: int) -> Finding
         "The run depends on more than its recorded seeds: the clock, files, other processes or "
         "a GPU's order of sums. Use --trace to catch the fault whenever it comes."
     )
-    return Finding("watch.replay", "warning", message, fix)
+    return REPLAY.warning(message, fix)

@@ -1,5 +1,6 @@
 """Records the seeds that a script left to chance, so that a replay can start from them."""
 
+from workbench.watching.context import Context
 import random
 import sys
 from collections.abc import Callable
@@ -13,11 +14,15 @@ MAX_ENTROPY_DRAWS = 10_000
 
 
 class Seeds:
-    """Recording only reads the generators. A script's own seeding comes later, and wins."""
+    """Records the generators' first states or, in a replay, restores them.
 
-    def __init__(self, patches: Patches, findings: Findings, replayed: dict[str, Any] | None) -> None:
+    Recording only reads the generators. A script's own seeding comes later, and wins.
+    """
+
+    def __init__(self, context: Context) -> None:
+        patches, replayed = context.patches, context.options.seeds
         self._patches, self._replayed = patches, replayed
-        self._guard = findings.guard("recording seeds")
+        self._guard = context.findings.guard("recording seeds")
         self._recorded: dict[str, Any] = {"python": random.getstate(), "numpy_entropy": []}
         if replayed:
             version, state, spare = replayed["python"]

@@ -31,6 +31,8 @@ _codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
 
 
 class Site(NamedTuple):
+    """The user's line that ran something, the library's line beneath it, and the torch module."""
+
     own: Line | None = None
     library: Line | None = None
     through: CodeType | None = None

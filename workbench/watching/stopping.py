@@ -4,6 +4,7 @@ Only a signal wakes a thread that waits for a lock, and Python handles signals o
 thread. Any other thread gets the exception once it runs Python code again.
 """
 
+import os
 import ctypes
 import signal
 import sys
@@ -17,6 +18,8 @@ from typing import Any, NoReturn
 from workbench.watching.options import Stop
 from workbench.watching.patches import Patches
 
+STOPPED = 1
+"""The exit status of a script that was stopped."""
 PATIENCE_SECONDS = 5.0
 """How long a stopped script may wait for its other threads and processes."""
 _RETRY_SECONDS, _MOST_TRIES = 0.05, 20
@@ -28,10 +31,13 @@ _FRAGILE_MODULES = (__name__.rpartition(".")[0], "contextlib")
 
 
 class Stopper:
-    def __init__(self, patches: Patches) -> None:
-        self.requested = False
-        self.on_refusal: Callable[[], None] = lambda: None
-        """Called when the script swallows the stop again and again, as a bare `except` does."""
+    """Stops training in every thread, by raising `Stop` there."""
+
+    def __init__(self, patches: Patches, owns_process: bool) -> None:
+        """If it `owns_process`, it ends a script that swallows the stop again and again, as a bare
+        `except` does.
+        """
+        self.requested, self._owns_process = False, owns_process
         self._owner = threading.current_thread()
         """The thread that runs the script, or the `with` block."""
         self._earlier = set(threading.enumerate())
@@ -110,8 +116,8 @@ class Stopper:
         exiting = threading._SHUTTING_DOWN  # type: ignore[attr-defined]
         if self.from_elsewhere and not (exiting or _is_handling_stop()):
             self._tries += 1
-            if self._tries > _MOST_TRIES:
-                self.on_refusal()
+            if self._tries > _MOST_TRIES and self._owns_process:
+                _end_process()
             raise Stop
         if time.monotonic() >= self._patient_until and module.startswith(_WAITING_MODULES):
             if exiting:
@@ -133,6 +139,13 @@ class Stopper:
         _end(children)
         if any(thread.is_alive() for thread in threads):
             _leave_quietly()
+
+
+def _end_process() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, RuntimeError):
+            stream.flush()
+    os._exit(STOPPED)
 
 
 def _end(children: list[Any]) -> None:

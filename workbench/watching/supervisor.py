@@ -1,5 +1,6 @@
 """Runs a script under watch in a process of its own, and gathers its report however it ends."""
 
+from workbench.watching.findings import FAULT
 import json
 import signal
 import subprocess
@@ -10,7 +11,8 @@ from typing import Any
 
 from workbench.core.findings import Finding, Report, by_severity
 from workbench.core.frames import users_last_line
-from workbench.core.signals import die_with_parent, relaying_signals
+from workbench.core.signals import die_with_parent
+from workbench.watching.signals import relaying_signals
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.verdict import KILLED, UNFINISHED, Doubt, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
@@ -40,7 +42,7 @@ _NO_FINAL_REPORT = (
     "process, the disk is full, or the folder is gone."
 )
 _UNREPORTED = Doubt(
-    UNFINISHED,
+    UNFINISHED.code,
     "The script's process ended without its last steps and its final checks being reported. If a "
     "library ends the process, put `with workbench.watch():` around the training and run it with "
     "python.",
@@ -49,14 +51,14 @@ _UNREPORTED = Doubt(
 
 def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[Report, RankGroup | None]:
     """In a distributed job, the report is this rank's own."""
-    target = require_target(options.arguments)
-    writer, group = open_run(root, target, options)
+    subject = require_script(options.arguments)
+    writer, group = open_run(root, subject, options)
     folder = writer.folder
     if group:
         options = replace(options, group=(str(group.folder), group.rank, group.size))
     # The arguments may hold a credential, so they are never written down.
-    orders = asdict(replace(options, arguments=[]))
-    writer.write_file(OPTIONS, json.dumps(orders).encode(), durable=False)
+    stored_options = asdict(replace(options, arguments=[]))
+    writer.write_file(OPTIONS, json.dumps(stored_options).encode(), durable=False)
     writer.close()
     home = str(Path(__file__).parents[2])
     with relaying_signals() as relay:
@@ -71,29 +73,29 @@ def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[R
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         if group:
-            stored = group.account(group.rank).get("report")
+            stored = group.summary(group.rank).get("report")
         else:
             stored = read_document(folder / REPORT) if (folder / REPORT).is_file() else None
-        return _completed(stored, folder, target, status, relay.received), group
+        return _completed(stored, folder, subject, status, relay.received), group
     finally:
         for name in (OPTIONS, CRASH_TRACE):
             (folder / name).unlink(missing_ok=True)
 
 
 def _completed(
-    stored: dict[str, Any] | None, folder: Path, target: str, status: int, received: set[int]
+    stored: dict[str, Any] | None, folder: Path, subject: str, status: int, received: set[int]
 ) -> Report:
     if stored:
         report = Report.from_dict(stored)
     else:
-        report = Report("watch", target, "cpu", data={"run": str(folder), "state": "running"})
+        report = Report("watch", subject, "cpu", data={"run": str(folder), "state": "running"})
     data = report.data
     if data["state"] not in ("running", "finished") or (data["state"], status) == ("finished", 0):
         return report
     if data["state"] == "running":
         mark_inconclusive(report, KILLED if status else _UNREPORTED)
     if (data["state"], status) == ("running", 0):
-        report.findings.append(Finding("watch.fault", "warning", _NO_FINAL_REPORT))
+        report.findings.append(FAULT.warning(_NO_FINAL_REPORT))
         data["state"] = "finished"
     elif -status in received or -status in (signal.SIGINT, signal.SIGTERM):
         data |= {"state": "interrupted", "exit_status": 128 - status}
@@ -136,7 +138,7 @@ def _death(folder: Path, status: int, step: int | None) -> Finding:
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")
 
 
-def require_target(arguments: list[str]) -> str:
+def require_script(arguments: list[str]) -> str:
     """`arguments` are what would follow `python`. Returns the script or the module."""
     _refuse_launcher(arguments)
     if arguments[0] == "-m":

@@ -1,5 +1,6 @@
 """NumPy's own arithmetic is not traced, but its warnings give the line that made a NaN."""
 
+from workbench.watching.context import Context
 import re
 import warnings
 from collections.abc import Callable
@@ -20,17 +21,19 @@ _FIXES = {
 
 
 class NumpyWarnings:
-    def __init__(self, patches: Patches, findings: Findings, incidents: Incidents) -> None:
-        self._findings, self._incidents = findings, incidents
+    """Remembers the latest warning about a NaN, and about an infinity, as a possible origin."""
+
+    def __init__(self, context: Context) -> None:
+        self._findings, self._clock = context.findings, context.clock
         self._heard: dict[Kind, Origin] = {}
         self.count = 0
         if hasattr(warnings, "_showwarnmsg"):  # The one hook that logging and pytest leave alone.
-            patches.wrap(warnings, "_showwarnmsg", self._show)
+            context.patches.wrap(warnings, "_showwarnmsg", self._show)
 
     def recent(self, kind: Kind) -> Origin | None:
         """An infinity often turns into NaN later, unannounced."""
         heard = filter(None, (self._heard.get(kind), self._heard.get("inf")))
-        return next((b for b in heard if b.step >= self._incidents.oldest_recent_step), None)
+        return next((b for b in heard if b.step >= self._clock.oldest_recent_step), None)
 
     def _show(self, original: Callable[[Any], None], warning: Any) -> None:
         original(warning)

@@ -1,10 +1,37 @@
-"""rank.diverged: weights that were meant to be replicas, and differ."""
+"""Finds weights that were meant to be replicas on all ranks, and differ."""
 
+from workbench.core.checks import Check
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from workbench.core.findings import Finding, Severity, Where
+
+DIVERGED = Check(
+    code="rank.diverged",
+    severities=("error", "warning", "note"),
+    commands=("watch",),
+    summary="The ranks' copies of a parameter differ.",
+    explanation="""
+        | A parameter differs at the end, and | Verdict |
+        |---|---|
+        | Its gradients are the same, but it was never broadcast, or `lr` differs | Error |
+        | Its gradients are the same, but one rank changed it | Error |
+        | It started equal, but has its own gradients | Error; a warning while the script runs |
+        | It started unequal, in a process group that exchanges nothing | Error |
+        | It started unequal and has its own gradients: a shard, or a separate model | Note |
+        | It is averaged now and then, or one rank changed it after the last step | Nothing |
+        | The ranks are parts of one model, with one loss | Nothing |
+
+        Parameters are matched by optimiser, name and shape (up to 16 optimisers of 512 each), and
+        are equal within 10⁻⁵ of their norm. They are compared at each of the first 64 steps, then
+        at steps an eighth of the run apart, and at the end. DTensors, and weights that no
+        `torch.optim` optimiser steps, are not compared.
+    """,
+    bad="loss = ddp_model.module(obs).mean()  # goes around the wrapper",
+    good="loss = ddp_model(obs).mean()",
+    unchecked="no parameter was in an optimiser on two ranks",
+)
 
 TOLERANCE = 1e-5
 """Of a tensor's norm. Sums in another order differ by less."""
@@ -146,7 +173,7 @@ def _cause(
         why = "Their gradients are the same, so the optimiser's state differs, or something else "
         why += "changes the weights on one rank."
         return "error", why, "Load checkpoints, and change weights, alike on every rank."
-    meant = "If that is meant, use --ignore rank.diverged."
+    meant = f"If that is meant, use --ignore {DIVERGED.code}."
     if not own and others_synced:
         why = "Their gradients differ between the ranks, while other parameters' are averaged."
         return "error", why, f"Include them in the all-reduce, or in the DDP module. {meant}"
@@ -185,4 +212,4 @@ def _finding(
         **first.place,
     }
     where = Where(first.place["file"], first.place["line"], step)
-    return Finding("rank.diverged", severity, message, fix, where, evidence)
+    return DIVERGED.finding(severity, message, fix, where, evidence)

@@ -1,5 +1,8 @@
 """Notes where one rank's randomness comes from. It reads generators, and never draws."""
 
+from workbench.watching.context import Context
+from typing import TYPE_CHECKING
+from workbench.watching.events import BeforeStep, EnvReset, EnvStep, TorchLoaded, on
 import hashlib
 import random
 import sys
@@ -13,6 +16,9 @@ from workbench.watching.instances import instances_of
 from workbench.watching.findings import Findings
 from workbench.watching.patches import Patches
 from workbench.watching.sites import Site, here
+
+if TYPE_CHECKING:
+    from workbench.watching.backends.torch.models import Models
 
 LOOKS = 64
 """Generators are read at this many environment steps, and as many optimiser steps."""
@@ -71,10 +77,13 @@ class _Generator:
 
 
 class Draws:
-    def __init__(self, patches: Patches, findings: Findings) -> None:
-        self._patches, self._findings = patches, findings
-        self._guard = findings.guard("noting this rank's randomness")
-        self.name_of: Callable[[Any], str | None] = lambda generator: None
+    """Records this rank's seeds, generators and first losses, for `duplicate` to compare."""
+
+    def __init__(self, context: Context) -> None:
+        self._patches = patches = context.patches
+        self._clock = context.clock
+        self._guard = context.findings.guard("noting this rank's randomness")
+        self._models: Models | None = None
         self.gathers = False
         """Whether it has gathered the other ranks' tensors, which may be their batches."""
         self._sites: dict[Any, dict[str, Any]] = {}
@@ -88,6 +97,11 @@ class Draws:
             patches.when_imported(module, self._on_module)
         for module, name in _SAMPLERS.items():
             patches.when_imported(f"workbench.samplers.{module}", partial(self._on_sampler, name))
+        context.events.subscribe(self)
+
+    @on(TorchLoaded)
+    def _see_torch(self, event: TorchLoaded) -> None:
+        self._models = event.tracing.models
 
     def _on_module(self, module: ModuleType) -> None:
         def shuffle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -137,8 +151,9 @@ class Draws:
             record["moment"] = moment
         return record
 
-    def see_reset(self, env: Any, observation: Any) -> None:
-        """Of an innermost environment."""
+    @on(EnvReset)
+    def _see_reset(self, reset: EnvReset) -> None:
+        env, observation = reset.env, reset.observation
         known = self._envs.get(id(env))
         if known is None and self._copies < _MAX_COPIES:
             batched = hasattr(env, "num_envs") or not hasattr(env, "observation_space")
@@ -157,14 +172,15 @@ class Draws:
         if known := self._envs.get(id(env)):
             known["generator"] = getattr(env, "__dict__", {}).get("_np_random")
 
-    def see_env_step(self) -> None:
+    @on(EnvStep)
+    def _see_env_step(self, event: EnvStep) -> None:
         if self._clock.env_steps <= LOOKS:
-            with self._guard:
-                self._look("acting" if self._looked_at_step == self._clock.step else "other")
-                self._looked_at_step = self._clock.step
+            self._look("acting" if self._looked_at_step == self._clock.step else "other")
+            self._looked_at_step = self._clock.step
 
-    def see_step(self, loss: float) -> None:
-        step = self._clock.step
+    @on(BeforeStep)
+    def _see_step(self, event: BeforeStep) -> None:
+        step, loss = self._clock.step, event.loss
         if step < LOOKS or step % LOOKS == 0:
             self._look("update" if 0 < step < LOOKS else "other")
         if step < LOOKS:
@@ -188,7 +204,7 @@ class Draws:
         taken |= {id(env["generator"]) for env in self._envs.values()}
         others = [other for other in instances_of(kinds) if id(other) not in taken]
         for other in others[:_MAX_GENERATORS]:
-            name = self.name_of(other)
+            name = self._models.variable(other) if self._models else None
             words = f"the generator `{name}`" if name else f"a {type(other).__name__} object"
             self._generators.append(_Generator(words, other, False))
 
@@ -203,7 +219,7 @@ class Draws:
 
 
 def _starts(observation: Any, batched: bool) -> list[str]:
-    """One for each copy. Whole numbers say nothing: two ranks may start in one cell by chance."""
+    """A digest for each environment. Whole numbers say nothing: two ranks may start in one cell by chance."""
     arrays = [as_numpy(leaf) for _, leaf in leaves(observation, "") if is_array(leaf)]
     arrays = [array for array in arrays if array.dtype.kind == "f" and (array % 0.25 != 0).any()]
     if arrays and batched and all(a.ndim > 1 and len(a) == len(arrays[0]) for a in arrays):

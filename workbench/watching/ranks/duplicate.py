@@ -1,9 +1,36 @@
-"""rank.duplicate: ranks that draw the same randomness while they train."""
+"""Finds ranks that draw the same random numbers while they train."""
 
+from workbench.core.checks import Check
 from collections.abc import Iterator
 from typing import Any
 
 from workbench.core.findings import Finding, Severity, Where
+
+DUPLICATE = Check(
+    code="rank.duplicate",
+    severities=("error", "warning", "note"),
+    commands=("watch",),
+    summary="Two ranks draw the same random numbers.",
+    explanation="""
+        They then collect the same experience, and the second GPU adds nothing. It is an error if
+        they share:
+
+        - the seed of a torch generator or a `workbench.Sampler`, at a line that draws again and
+          again (a warning for dropout alone);
+        - the state of Python's or NumPy's generator, while both draw from it (a note for a
+          generator object that moves seldom, as when it only shuffles);
+        - the seeds or random first observations of all environments, or of some in other
+          positions, as with `seed + rank + i`;
+        - their loss at each of the first 64 steps (a warning if they gather each other's tensors).
+
+        They may share a seed for the initial weights, one that is never drawn from, an order of
+        shuffling, one draw of which each takes its own slice, noise for the weights, and an
+        evaluation environment.
+    """,
+    bad="torch.manual_seed(seed)",
+    good="torch.manual_seed(seed + rank)",
+    unchecked="fewer than two ranks were seen to train",
+)
 
 RECURRING = 3
 _USUALLY = 0.9
@@ -39,7 +66,7 @@ def judge(ours: Record, theirs: Record, ranks: tuple[int, int]) -> Iterator[Find
         where = Where(place.get("file"), place.get("line"), evidence.pop("step", 0))
         message = f"Ranks {ranks[0]} and {ranks[1]} {words}.{effect}"
         evidence |= {"ranks": list(ranks), "identical_losses": steps, **place}
-        yield Finding("rank.duplicate", severity, message, fix, where, evidence)
+        yield DUPLICATE.finding(severity, message, fix, where, evidence)
 
 
 def _environments(
@@ -57,9 +84,9 @@ def _environments(
     how = f"has the seed {copy['seed']}" if "seed" in copy else "starts in the same random state"
     words = (
         f"share the randomness of {len(shared):,} of {len(own):,} environments: rank {ranks[0]}'s "
-        f"copy {i} of {copy['name']} {how}, like rank {ranks[1]}'s copy {j}"
+        f"{copy['name']} number {i} {how}, like rank {ranks[1]}'s number {j}"
     )
-    fix = "Seed the environments with seed + rank × the number of copies on one rank."
+    fix = "Seed the environments with seed + rank × the number of environments on one rank."
     yield (
         "error",
         words,

@@ -1,5 +1,11 @@
 """Joins the ranks' own reports into one, and compares the ranks."""
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, MISMATCH, NAN
+from workbench.watching.findings import SCRIPT_ERROR
+from workbench.watching.incidents import Sink
+from workbench.watching.ranks.diverged import DIVERGED
+from workbench.watching.ranks.duplicate import DUPLICATE
 import itertools
 import re
 import time
@@ -17,10 +23,23 @@ from workbench.runs.verdict import (
     Doubt,
     mark_inconclusive,
 )
-from workbench.watching.coverage import IN_CHILD, RANK_REASONS
 from workbench.watching.findings import exit_finding, in_order
 from workbench.watching.ranks import diverged, duplicate
 from workbench.watching.ranks.group import RankGroup
+
+RANKS = Check(
+    code="watch.ranks",
+    severities=(),
+    commands=("watch",),
+    summary="Some ranks did not join the run.",
+    explanation="""
+        The ranks meet in files, so each must be watched, and on several machines `--runs` must be a
+        folder that they share, with working file locks.
+    """,
+    language="sh",
+    bad="torchrun --nnodes=2 -m workbench watch train.py",
+    good="torchrun --nnodes=2 -m workbench watch --runs /shared/runs train.py",
+)
 
 JOIN_SECONDS = 10.0
 _STATES = ("stopped", "failed", "running", "interrupted", "finished")
@@ -31,21 +50,21 @@ _ALL_PAIRS_UP_TO = 16
 
 
 def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
-    """Call it with the group `alone`."""
-    accounts = {rank: group.account(rank) for rank in group.joined()}
-    reports = {rank: _report_of(group, rank, account, own) for rank, account in accounts.items()}
+    """Call it with the group `locked`."""
+    summaries = {rank: group.summary(rank) for rank in group.joined()}
+    reports = {rank: _report_of(group, rank, summary, own) for rank, summary in summaries.items()}
     state = min((report.data["state"] for report in reports.values()), key=_STATES.index)
-    compared, checked = _compare(group, accounts, state == "running")
+    compared, checked = _compare(group, summaries, state == "running")
     checked |= {code for report in reports.values() for code in report.checked}
     not_checked = {
         code: why
         for report in reports.values()
-        for code, why in report.not_checked.items()
-        if code not in checked and why != report.reason
+        for code, why in list(report.not_checked.items())[bool(report.reason) :]
+        if code not in checked
     }
-    not_checked |= {code: why for code, why in RANK_REASONS.items() if code not in checked}
+    not_checked |= {c.code: c.unchecked for c in (DUPLICATE, DIVERGED) if c.code not in checked}
     if absent := [rank for rank in range(group.size) if rank not in reports]:
-        not_checked["watch.ranks"] = (
+        not_checked[RANKS.code] = (
             f"{_named(absent).lower()} did not join this run; watch every rank, and on several "
             "machines give --runs a folder that they share"
         )
@@ -71,15 +90,15 @@ def _doubt_about(reports: dict[int, Report], absent: list[int]) -> Doubt | None:
     for report in reports.values():
         data = report.data
         acts = data.get("env_steps") and not (data.get("steps") or data.get("backward_passes"))
-        code = next((code for code, why in report.not_checked.items() if why == report.reason), "")
-        excused = trained and acts and code == UNSEEN and report.reason != IN_CHILD.reason
+        code = next(iter(report.not_checked), UNSEEN.code)  # A doubt is listed first.
+        excused = trained and acts and code == UNSEEN.code and not data.get("child_trained")
         if report.reason and not excused:
             alike = [each for each, other in reports.items() if other.reason == report.reason]
             whose = f"{_named(alike)}: " * (len(alike) < len(reports))
-            return Doubt(code or UNSEEN, whose + report.reason)
+            return Doubt(code, whose + report.reason)
     if absent:
         why = "did not join this run. Watch every rank, with one --runs folder that they share."
-        return Doubt(UNSEEN, f"{_named(absent)} {why}")
+        return Doubt(UNSEEN.code, f"{_named(absent)} {why}")
     return None
 
 
@@ -103,25 +122,25 @@ def leave(group: RankGroup, own: Report, ignore: Collection[str], patience: floa
         if time.monotonic() - started > JOIN_SECONDS:
             break
         time.sleep(0.05)
-    with group.alone():
-        group.give_account(group.account(group.rank) | {"report": own.to_dict()})
+    with group.locked():
+        group.write_summary(group.summary(group.rank) | {"report": own.to_dict()})
         group.leave()
         last = not any(map(group.is_alive, group.joined()))
         publish(group, report := gather(group, own, ignore))
     complete = last
     while not complete and time.monotonic() - started < patience:
         time.sleep(0.05)
-        with group.alone():
+        with group.locked():
             if complete := not any(map(group.is_alive, group.joined())):
                 publish(group, report := gather(group, own, ignore))
     if last:
-        group.close_meeting()
+        group.close_rendezvous()
     return report, last
 
 
-def _report_of(group: RankGroup, rank: int, account: dict[str, Any], own: Report) -> Report:
-    if "report" in account:
-        report = Report.from_dict(account["report"])
+def _report_of(group: RankGroup, rank: int, summary: dict[str, Any], own: Report) -> Report:
+    if "report" in summary:
+        report = Report.from_dict(summary["report"])
     else:
         report = Report("watch", own.target, own.device, data={"state": "running"})
         mark_inconclusive(report, RUNNING)
@@ -146,7 +165,7 @@ def _own_findings(reports: dict[int, Report]) -> list[Finding]:
     groups: dict[Any, tuple[Finding, list[int]]] = {}
     for rank, report in reports.items():
         for found in report.findings:
-            placed = found.code != "script.error" and found.where.file
+            placed = found.code != SCRIPT_ERROR.code and found.where.file
             what = str([found.evidence.get(key) for key in ("stage", "op", "parameters")])
             key = found.code, found.severity, found.where.file, found.where.line
             ranks = groups.setdefault((*key, what if placed else found.message), (found, []))[1]
@@ -161,7 +180,7 @@ def _own_findings(reports: dict[int, Report]) -> list[Finding]:
             )
             continue
         message = f"{_named(ranks)}: {found.message}"
-        if found.code == "script.error" and _is_caught_from_another(found):
+        if found.code == SCRIPT_ERROR.code and _is_caught_from_another(found):
             early = [rank for rank, report in reports.items() if report.data["state"] == "finished"]
             if early:
                 steps = reports[early[0]].data.get("steps", 0)
@@ -175,28 +194,28 @@ def _own_findings(reports: dict[int, Report]) -> list[Finding]:
 
 def _is_caught_from_another(found: Finding) -> bool:
     """A collective fails when a peer is gone, and carries a peer's NaN into the gradients."""
-    if found.code == "script.error":
-        return bool(_LOST_PEER.search(found.message))
+    if found.code == SCRIPT_ERROR.code:
+        return bool(_LOST_PEER.search(found.evidence.get("error", "")))
     operation = str(found.evidence.get("op"))
     collective = any(word in operation for word in ("reduce", "gather", "broadcast", "recv"))
-    reached = (found.evidence.get("consequences") or [{}])[0].get("what", "")
-    unseen = "count" not in found.evidence and reached.startswith(("the gradient", "the weights"))
-    return found.code in ("value.nan", "value.inf") and (collective or unseen)
+    reached = (found.evidence.get("consequences") or [{}])[0].get("sink")
+    unseen = "count" not in found.evidence and reached in (Sink.GRADIENT, Sink.WEIGHTS)
+    return found.code in (NAN.code, INF.code) and (collective or unseen)
 
 
 def _root_of(
     found: Finding, ranks: list[int], causes: list[tuple[Finding, list[int]]]
 ) -> Finding | None:
-    kinds = ["value.nan", "value.inf"]
-    kinds += ["script.error", "shape.mismatch"] if found.code == "script.error" else []
+    kinds = [NAN.code, INF.code]
+    kinds += [SCRIPT_ERROR.code, MISMATCH.code] if found.code == SCRIPT_ERROR.code else []
     roots = (f for f, of in causes if f.code in kinds and f.severity == "error" and of != ranks)
     return next(roots, None) if _is_caught_from_another(found) else None
 
 
 def _compare(
-    group: RankGroup, accounts: dict[int, dict[str, Any]], running: bool
+    group: RankGroup, summaries: dict[int, dict[str, Any]], running: bool
 ) -> tuple[list[Finding], set[str]]:
-    draws = {rank: account["draws"] for rank, account in accounts.items() if "draws" in account}
+    draws = {rank: summary["draws"] for rank, summary in summaries.items() if "draws" in summary}
     ranks = list(draws)
     pairs = list(itertools.combinations(ranks, 2))
     if len(ranks) > _ALL_PAIRS_UP_TO:  # Neighbours, and each with the first.
@@ -209,14 +228,14 @@ def _compare(
         if pair[0] == ranks[0]:
             weights = [group.weights(rank) for rank in pair]
             parameters = diverged.compare(weights[0], weights[1], pair)
-            checked |= {"rank.diverged"} if parameters else set()
+            checked |= {DIVERGED.code} if parameters else set()
             # Other weights give the same loss only as parts of one model, with one batch.
             own = any(not (p.started_equal or p.shares_gradients) for p in parameters)
             split |= own and bool(duplicate.same_losses(ours, theirs))
             latest = [records[-1] for records in weights if records]
             found += diverged.judge(parameters, pair, latest, running)
         if all(any(record.values()) for record in (ours, theirs)):
-            checked.add("rank.duplicate")
+            checked.add(DUPLICATE.code)
             found += duplicate.judge(ours, theirs, pair)
     replicated = ("started_equal", "same_gradients")
     return _once(f for f in found if not split or all(map(f.evidence.get, replicated))), checked

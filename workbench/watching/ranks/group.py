@@ -38,10 +38,12 @@ def place_in_job() -> tuple[int, int] | None:
 
 @dataclass
 class RankGroup:
+    """One rank's handle on the run folder that all ranks of a distributed job share."""
+
     folder: Path
     rank: int
     size: int
-    meeting: Path | None = None
+    rendezvous: Path | None = None
     _alive: filelock.BaseFileLock | None = None
     _weights: dict[int, tuple[LineReader, list[dict[str, Any]]]] = field(default_factory=dict)
 
@@ -50,36 +52,36 @@ class RankGroup:
         """The first to arrive creates the run. `turn` counts this process's earlier watches."""
         if (place := place_in_job()) is None:
             return None
-        meeting = root / f".meeting-{_job_name()}-{turn}"
+        rendezvous = root / f".meeting-{_job_name()}-{turn}"
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{meeting}.lock"):
-                group = cls._waiting_at(meeting, *place)
+            with filelock.FileLock(f"{rendezvous}.lock"):
+                group = cls._waiting_at(rendezvous, *place)
                 if group is None:
                     writer = create()
                     writer.close()
-                    group = cls(writer.folder, *place, meeting)
-                    meeting.write_text(writer.folder.name, encoding="utf-8")
+                    group = cls(writer.folder, *place, rendezvous)
+                    rendezvous.write_text(writer.folder.name, encoding="utf-8")
                 group._path(group.rank, "").mkdir(parents=True)
                 group._alive = filelock.FileLock(group._path(group.rank, ".alive"), thread_local=False)
                 group._alive.acquire()
                 if len(group.joined()) == group.size:
-                    group.close_meeting()
+                    group.close_rendezvous()
         return group
 
     @classmethod
-    def _waiting_at(cls, meeting: Path, rank: int, size: int) -> "RankGroup | None":
-        """A job that was killed as it started leaves its meeting behind, perhaps for this port."""
-        if not meeting.is_file():
+    def _waiting_at(cls, rendezvous: Path, rank: int, size: int) -> "RankGroup | None":
+        """A job that was killed as it started leaves its rendezvous behind, perhaps for this port."""
+        if not rendezvous.is_file():
             return None
-        group = cls(meeting.parent / meeting.read_text(encoding="utf-8"), rank, size, meeting)
+        group = cls(rendezvous.parent / rendezvous.read_text(encoding="utf-8"), rank, size, rendezvous)
         joined = group.joined()
-        recent = time.time() - meeting.stat().st_mtime < _STALE_SECONDS
+        recent = time.time() - rendezvous.stat().st_mtime < _STALE_SECONDS
         usable = joined and rank not in joined and (recent or any(map(group.is_alive, joined)))
         return group if usable else None
 
-    def close_meeting(self) -> None:
-        for path in (self.meeting, f"{self.meeting}.lock") if self.meeting else ():
+    def close_rendezvous(self) -> None:
+        for path in (self.rendezvous, f"{self.rendezvous}.lock") if self.rendezvous else ():
             with suppress(OSError):
                 Path(path).unlink()
 
@@ -114,21 +116,21 @@ class RankGroup:
             self._alive.release()
 
     @contextmanager
-    def alone(self) -> Iterator[None]:
-        """No other rank leaves, or writes the common report, meanwhile."""
+    def locked(self) -> Iterator[None]:
+        """A context in which no other rank leaves, or writes the common report."""
         with writing(self.folder), filelock.FileLock(self.folder / RANKS / ".lock"):
             yield
 
-    def account(self, rank: int) -> dict[str, Any]:
+    def summary(self, rank: int) -> dict[str, Any]:
         """A rank's own `report`, and its `draws`. Empty before its first."""
         try:
             return read_document(self._path(rank, "account.json"))
         except InputError:
             return {}
 
-    def give_account(self, account: dict[str, Any]) -> None:
+    def write_summary(self, summary: dict[str, Any]) -> None:
         with writing(self.folder):
-            content = strict_json(account).encode()
+            content = strict_json(summary).encode()
             replace_file(self._path(self.rank, "account.json"), content, durable=False)
 
     def weights(self, rank: int) -> list[dict[str, Any]]:

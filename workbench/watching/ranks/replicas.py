@@ -1,5 +1,8 @@
 """Fingerprints of one rank's weights and gradients, and its draws from torch's generators."""
 
+from workbench.watching.context import Context
+from workbench.watching.backends.torch.models import Models
+from workbench.watching.events import AfterStep, BeforeStep, Finish, Operations, RandomOperation, on
 import math
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,8 +26,6 @@ from workbench.watching.backends.torch.tensors import (
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tracing import Tracing
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
 
 DENSE_STEPS = 64
 """An optimiser's first steps are all fingerprinted; later ones an eighth of the run apart."""
@@ -39,7 +40,7 @@ _SLICES = ("slice", "select", "split", "split_with_sizes", "unbind", "narrow", "
 @dataclass
 class _Followed:
     number: int
-    optimised: OptimiserRecord
+    known: OptimiserRecord
     weights: list[torch.Tensor]
     due: int = 0
     norms: list[float] = field(default_factory=list)
@@ -49,12 +50,12 @@ class _Followed:
 
 
 class Replicas:
-    def __init__(self, session: "Session", tracing: Tracing, path: Path, draws: Draws) -> None:
-        self._findings, self._models, self._draws = session.findings, tracing.models, draws
-        patches = session.patches
-        tracing.tracer.on_draw.append(self._see_draw)
-        tracing.tracer.on_batch.append(self._see_entries)
-        draws.name_of = tracing.models.variable
+    """Writes fingerprints of this rank's weights for `diverged`, and gives `Draws` torch's draws."""
+
+    def __init__(self, context: Context, models: Models, path: Path, draws: Draws) -> None:
+        self._clock, self._models, self._draws = context.clock, models, draws
+        patches = context.patches
+        context.events.subscribe(self)
         self._file = LineWriter(path)
         self._followed: dict[OptimiserRecord, _Followed] = {}
         self._drawn: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
@@ -71,7 +72,9 @@ class Replicas:
         self._draws.gathers |= "gather" in name
         return original(*args, **kwargs)
 
-    def _see_draw(self, entry: Entry) -> None:
+    @on(RandomOperation)
+    def _see_draw(self, event: RandomOperation) -> None:
+        entry = event.entry
         name, through = entry.op.name, entry.site.through
         caller = through.co_filename if through else ""
         if name.startswith(_ORDERS) or Path(caller).parent.name == "data" or not entry.outputs:
@@ -90,13 +93,14 @@ class Replicas:
         if record and kind == "other" and self._clock.step < DENSE_STEPS:
             self._drawn[id(record)] = drawn, record
 
-    def _see_entries(self, entries: list[Entry]) -> None:
+    @on(Operations)
+    def _see_operations(self, event: Operations) -> None:
         """A common draw is meant if each rank takes its own part, or it goes into the replicas."""
         drawn = {memory_of(tensor): record for tensor, record in self._drawn.values()}
         followed = self._followed.values() if drawn else ()
         weights = {memory_of(weight) for each in followed for weight in each.weights}
         carried = dict(drawn)
-        for entry in entries if drawn else ():
+        for entry in event.entries if drawn else ():
             if entry.op.pointwise or entry.op.writes:
                 source = next(filter(None, (carried.get(memory_of(t)) for t in entry.inputs)), None)
                 for memory in map(memory_of, entry.outputs if source else ()):
@@ -110,18 +114,19 @@ class Replicas:
                 record["part"] = offsets[0] if len(offsets) == 1 else "any"
         self._drawn = {}
 
-    def before_step(self, optimiser: Any, optimised: OptimiserRecord, loss: float) -> None:
-        self._draws.see_step(loss)
+    @on(BeforeStep)
+    def _before_step(self, event: BeforeStep) -> None:
+        optimiser, known = event.optimiser, event.record
         self._grouped |= torch.distributed.is_available() and torch.distributed.is_initialized()
-        followed = self._followed.get(optimised) or self._follow(optimised)
+        followed = self._followed.get(known) or self._follow(known)
         if followed is None:
             return
         if followed.norms:
             pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
-            followed.rewritten |= {i: optimised.steps for i, (old, new) in pairs if old != new}
-        if optimised.steps >= followed.due:
-            followed.due = optimised.steps + max(
-                1, (optimised.steps >= DENSE_STEPS) * followed.due // 8
+            followed.rewritten |= {i: known.steps for i, (old, new) in pairs if old != new}
+        if known.steps >= followed.due:
+            followed.due = known.steps + max(
+                1, (known.steps >= DENSE_STEPS) * followed.due // 8
             )
             gradients = [gradient_of(weight) for weight in followed.weights]
             settings = [
@@ -130,26 +135,27 @@ class Replicas:
             ]
             self._record(followed, gradients=_fingerprints(gradients), settings=settings)
 
-    def after_step(self, optimised: OptimiserRecord) -> None:
-        if followed := self._followed.get(optimised):
+    @on(AfterStep)
+    def _after_step(self, event: AfterStep) -> None:
+        if followed := self._followed.get(event.record):
             followed.norms = sizes(followed.weights)
 
-    def finish(self) -> None:
-        with unobserved():
-            for followed in self._followed.values():
-                followed.weights = [weight for weight in followed.weights if dense(weight)]
-                if len(followed.weights) == len(followed.norms):
-                    pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
-                    self._record(followed, afterwards=[i for i, (old, new) in pairs if old != new])
+    @on(Finish)
+    def _finish(self, event: Finish) -> None:
+        for followed in self._followed.values():
+            followed.weights = [weight for weight in followed.weights if dense(weight)]
+            if len(followed.weights) == len(followed.norms):
+                pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
+                self._record(followed, afterwards=[i for i, (old, new) in pairs if old != new])
 
-    def _follow(self, optimised: OptimiserRecord) -> _Followed | None:
+    def _follow(self, known: OptimiserRecord) -> _Followed | None:
         if len(self._followed) >= MAX_OPTIMISERS:
             return None
         # Not DTensors: their shards are meant to differ.
-        weights = list(filter(measurable, optimised.weights))[:MAX_PARAMETERS]
+        weights = list(filter(measurable, known.weights))[:MAX_PARAMETERS]
         if not weights:
             return None
-        followed = self._followed[optimised] = _Followed(len(self._followed), optimised, weights)
+        followed = self._followed[known] = _Followed(len(self._followed), known, weights)
         parameters = [
             {
                 "name": self._models.name(w),
@@ -159,12 +165,12 @@ class Replicas:
             for w in weights
         ]
         self._file.append(
-            {"optimiser": followed.number, "parameters": parameters, **optimised.site.describe()}
+            {"optimiser": followed.number, "parameters": parameters, **known.site.describe()}
         )
         return followed
 
     def _record(self, followed: _Followed, **more: Any) -> None:
-        record = {"optimiser": followed.number, "own_step": followed.optimised.steps}
+        record = {"optimiser": followed.number, "own_step": followed.known.steps}
         record |= {
             "step": self._clock.step,
             "grouped": self._grouped,

@@ -1,1 +1,1 @@
-"""One module for each kind of fault that leaves every value finite."""
+"""One file for each family of faults. `rule.py` says what a rule is, and finds these files."""

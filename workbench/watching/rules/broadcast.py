@@ -1,9 +1,16 @@
-"""shape.broadcast: two per-sample tensors whose batch axes miss each other, as [B] and [B, 1].
+"""Finds per-sample tensors whose batch axes miss each other, as [B] and [B, 1] do.
 
 The shapes of an accident and of a pairwise table are alike. What tells them apart is where the
 operands come from, and what becomes of the result on its way to the loss.
 """
 
+from workbench.watching.rule import Rule
+from workbench.core.checks import Check
+from typing import Any
+from workbench.watching.backends.torch import private
+from workbench.core.common_checks import MISMATCH
+from workbench.watching.events import TracedUpdate, on
+from workbench.watching.sites import Site
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
@@ -13,9 +20,65 @@ import torch
 from workbench.core.findings import Finding, Severity
 from workbench.watching.arrays import shape_text
 from workbench.watching.findings import Findings
-from workbench.watching.crash import with_origin
+from workbench.watching.arrays import with_origin
 from workbench.watching.backends.torch.update import Update, is_weight, operand
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of
+
+import torch
+
+from workbench.core.findings import Finding
+from workbench.watching.arrays import shape_text
+from workbench.watching.findings import Findings
+from workbench.watching.arrays import with_origin
+from workbench.watching.backends.torch.update import Update, operand
+from workbench.watching.backends.torch.tape import Entry
+
+from itertools import permutations
+from typing import NamedTuple
+
+import torch
+
+from workbench.core.findings import Finding, Severity
+from workbench.watching.arrays import shape_text
+from workbench.watching.findings import Findings
+from workbench.watching.arrays import with_origin
+from workbench.watching.backends.torch.update import Update, is_weight, operand
+from workbench.watching.backends.torch.tensors import dense
+from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
+
+BROADCAST = Check(
+    code="shape.broadcast",
+    severities=("error", "warning", "note"),
+    commands=("watch", "train"),
+    summary="A broadcast pairs each sample with every other on the way to the loss.",
+    explanation="""
+        [B] with [B, 1] gives [B, B] and no error, and each prediction is then fitted to the whole
+        batch. The same goes for [1, B] with [B, 1]; for `q[:, actions]` in place of a gather; for a
+        [B, A] term that leaks into the target of a [B, 1] prediction; and for a loss function that
+        stretches such a prediction.
+
+        The shapes of an accident and of a pairwise table are alike, so their use decides:
+
+        | The result, or its operands | Verdict |
+        |---|---|
+        | It does not reach the loss | Nothing |
+        | It is used as a matrix: a product, softmax or row minimum, or added to one | Nothing |
+        | An operand is a bias, a grid, or a view of the other | Nothing |
+        | Both have explicit axes, as in `a[:, None] - b[None, :]` or `column - b.T` | Nothing |
+        | `a[:, None] - b`, with several features or reduced along one axis | Nothing |
+        | `a[:, None] - b`, then a function other than a square, and a mean over all | Warning |
+        | `column - b[None]`, reduced along one axis or under no mere square | Nothing |
+        | Only sums and differences, and then a mean: loss and gradient are unchanged | Note |
+        | Anything else | Error |
+
+        When B equals A, [B, A] with [B] looks like a bias. It is an error if the [B] is reduced
+        from the rows of a layer's [B, A], or both come from one index of a minibatch. It is a
+        warning if both come from one batch through different layers. Otherwise it passes.
+    """,
+    bad="loss = (critic(obs) - returns).pow(2).mean()  # [B, 1] with [B]",
+    good="loss = (critic(obs).squeeze(-1) - returns).pow(2).mean()",
+    unchecked="no backward pass was traced",
+)
 
 # Nobody does these to what they take for a vector of samples.
 _TABLE_USES = {
@@ -31,9 +94,19 @@ _CONSTANTS = {"arange", "linspace", "logspace"}
 _SEVERITIES = ("note", "warning", "error")
 
 
+class _Slip(NamedTuple):
+    """An accidental broadcast, as it will be reported."""
+
+    site: Site
+    severity: Severity
+    message: str
+    fix: str
+    evidence: dict[str, Any]
+
+
 @dataclass
-class Crossing:
-    """`low` has fewer axes than `high`, or is a row, so its samples land on another axis."""
+class _Crossing:
+    """Two operands whose samples land on different axes: `low` has fewer axes, or is a row."""
 
     entries: tuple[Entry, ...]
     low: torch.Tensor
@@ -64,13 +137,28 @@ class _Fate:
     reductions: list[Entry] = field(default_factory=list)
 
 
-class Broadcast:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+class Broadcast(Rule):
+    """Looks at each traced update for three kinds of accidental broadcast."""
 
-    def see(self, update: Update) -> set[int]:
+    checks = (BROADCAST,)
+
+    @on(TracedUpdate)
+    def see_update(self, event: TracedUpdate) -> None:
+        self.mark_checked()
+        self.findings.checked.add(MISMATCH.code)  # It ran, so its shapes fit.
+        crossed = self._see_crossings(event.update)
+        for slip in (*_wide_targets(event.update, crossed), *_square_batches(event.update)):
+            if not self.findings.get(BROADCAST, slip.site.key):
+                self._report(slip)
+
+    def _report(self, slip: _Slip) -> None:
+        evidence = slip.evidence | {"shapes": [item["shape"] for item in slip.evidence["operands"]]}
+        self.report(
+            BROADCAST, slip.severity, slip.message, slip.fix, slip.site, evidence, slip.site.key
+        )
+
+    def _see_crossings(self, update: Update) -> set[int]:
         """Returns the entries that descend from a crossing."""
-        self._findings.checked.add("shape.broadcast")
         crossings = list(_crossings(update))
         crossed = {entry.index for crossing in crossings for entry in crossing.entries}
         for entry in update.entries if crossed else ():
@@ -79,7 +167,7 @@ class Broadcast:
         judged = set()
         for crossing in crossings:
             key = crossing.entries[0].site.key
-            known = self._findings.get("shape.broadcast", key)
+            known = self.findings.get(BROADCAST, key)
             if key in judged or (known and known.severity == "error"):
                 continue
             judged.add(key)
@@ -88,25 +176,25 @@ class Broadcast:
                 severity = _judge(update, crossing, fate)
                 rank = _SEVERITIES.index
                 if severity and (not known or rank(severity) > rank(known.severity)):
-                    self._findings.put(key, _finding(update, crossing, fate, severity, self._findings))
+                    self._report(_crossing_slip(update, crossing, fate, severity))
         return crossed
 
 
-def _crossings(update: Update) -> Iterator[Crossing]:
-    def cross(entries: tuple[Entry, ...], *pair: torch.Tensor) -> Iterator[Crossing]:
+def _crossings(update: Update) -> Iterator[_Crossing]:
+    def cross(entries: tuple[Entry, ...], *pair: torch.Tensor) -> Iterator[_Crossing]:
         low, high = sorted(pair, key=lambda tensor: (tensor.dim(), tensor.shape[:1]))
         gap = high.dim() - low.dim()
         same_batch = gap and low.dim() and 1 < low.shape[0] == high.shape[0]
         shifted = same_batch and (high.shape[gap] == 1 or high.shape == (*low.shape, 1))
         if shifted or _is_row_for_column(update, low, high):
-            yield Crossing(entries, low, high)
+            yield _Crossing(entries, low, high)
 
     for entry in update.entries:
         if entry.op.pointwise and len(entry.args) > 1:
             for pair in combinations(entry.inputs, 2):
                 yield from cross((entry,), *pair)
         elif _picks_for_every_row(entry):
-            yield Crossing((entry,), *entry.inputs[::-1])
+            yield _Crossing((entry,), *entry.inputs[::-1])
     # Loss functions and distributions first expand both operands.
     for first, second in pairwise(e for e in update.entries if e.op.name == "expand"):
         together = first.site.through and first.site[:2] == second.site[:2]
@@ -141,7 +229,7 @@ def _picks_for_every_row(entry: Entry) -> bool:
     return by_column and square and chosen.dim() == 1 and table.shape[1] < len(table)
 
 
-def _both_hold_samples(update: Update, crossing: Crossing) -> bool:
+def _both_hold_samples(update: Update, crossing: _Crossing) -> bool:
     """Not a bias or a grid that happens to be as long as the batch, nor one tensor twice."""
     if memory_of(crossing.low) == memory_of(crossing.high):
         return False
@@ -163,7 +251,7 @@ def _is_fixed(update: Update, tensor: torch.Tensor) -> bool:
     return all(is_weight(t) or t.numel() == 1 for t in (entering if ancestry else [tensor]))
 
 
-def _fate(update: Update, crossing: Crossing, crossed: set[int]) -> _Fate:
+def _fate(update: Update, crossing: _Crossing, crossed: set[int]) -> _Fate:
     first = crossing.entries[0]
     fate = _Fate(linear=first.op.name in _ADDITIVE or first.op.name == "expand")
     table = {entry.index for entry in crossing.entries}
@@ -194,7 +282,7 @@ def _fate(update: Update, crossing: Crossing, crossed: set[int]) -> _Fate:
     return fate
 
 
-def _judge(update: Update, crossing: Crossing, fate: _Fate) -> Severity | None:
+def _judge(update: Update, crossing: _Crossing, fate: _Fate) -> Severity | None:
     if fate.used_as_table:
         return None
     first = crossing.entries[0]
@@ -226,16 +314,14 @@ def _given_an_axis(update: Update, tensor: torch.Tensor) -> bool:
     return False
 
 
-def _finding(
-    update: Update, crossing: Crossing, fate: _Fate, severity: Severity, findings: Findings
-) -> Finding:
+def _crossing_slip(update: Update, crossing: _Crossing, fate: _Fate, severity: Severity) -> _Slip:
     first = crossing.entries[0]
     pair = [t for entry in crossing.entries for t in entry.inputs]
     pair = [t for t in pair if t is crossing.low or t is crossing.high][:2]
     operands = [operand(update.tape, tensor) for tensor in pair]
     result = list(first.outputs[0].shape)
     op = first.site.through.co_name if first.site.through else first.op.name
-    op = {"_call_impl": first.op.name, "_wrapped_call_impl": first.op.name}.get(op, op)
+    op = first.op.name if op in private.MODULE_CALLS else op
     message = (
         f"{with_origin(operands[0])} and {with_origin(operands[1])} broadcast to "
         f"{shape_text(result)} in {op}, which pairs each of the {crossing.size:,} samples with "
@@ -266,14 +352,11 @@ def _finding(
         "If all pairs are meant, say so with a[:, None] and b[None, :]."
     )
     fix = "Pick one column for each row: .gather(1, index[:, None]).squeeze(1)." if picked else fix
-    evidence = {"op": op, "operands": operands, "result": result, **effect, **first.site.describe()}
-    evidence["shapes"] = [item["shape"] for item in operands]
-    return Finding(
-        "shape.broadcast", severity, message, fix, first.site.where(clock.step), evidence
-    )
+    evidence = {"op": op, "operands": operands, "result": result, **effect}
+    return _Slip(first.site, severity, message, fix, evidence)
 
 
-def _effect(fate: _Fate, crossing: Crossing) -> dict[str, float]:
+def _effect(fate: _Fate, crossing: _Crossing) -> dict[str, float]:
     """The diagonal of the table holds what was meant."""
     square = (crossing.size, crossing.size)
     for entry in fate.reductions:
@@ -286,3 +369,193 @@ def _effect(fate: _Fate, crossing: Crossing) -> dict[str, float]:
             paired = getattr(torch.ops.aten, name)(*diagonals, *rest)
             return {"value": float(entry.outputs[0]), "paired": float(paired)}
     return {}
+
+
+
+_LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
+_PENALTIES = {"pow", "abs", "square"}
+
+
+def _wide_targets(update: Update, explained: set[int]) -> Iterator[_Slip]:
+    """Finds one prediction per sample that is fitted to a target which has grown an axis.
+
+    `explained` are the entries that descend from a broadcast which is known already.
+    """
+    for entry in update.entries:
+        if entry.index in explained or entry.op.name not in (*_LOSSES, "sub"):
+            continue
+        pair = sorted(map(update.unstretched, entry.inputs), key=torch.Tensor.numel)
+        if len(pair) != 2 or not _is_stretched(*pair) or not _is_regression(update, entry, pair[1]):
+            continue
+        prediction, target = pair
+        leak = _leak(update, target)
+        by_loss_function = entry.site.through is not None and target.dim() == 2
+        if leak or by_loss_function or _is_crossed(target):
+            yield _wide_slip(update, entry, leak, prediction, target)
+
+
+def _is_stretched(narrow: torch.Tensor, wide: torch.Tensor) -> bool:
+    if not narrow.requires_grad or narrow.numel() < 2 or wide.numel() == narrow.numel():
+        return False
+    if narrow.dim() == 1:
+        return wide.shape == (len(narrow), len(narrow))
+    return narrow.shape[-1] == 1 and narrow.shape[:-1] == wide.shape[:-1] and 0 not in wide.stride()
+
+
+def _is_regression(update: Update, entry: Entry, target: torch.Tensor) -> bool:
+    through = entry.site.through
+    if through and "distributions" in through.co_filename:
+        return False
+    if entry.op.name in _LOSSES:
+        return True
+    readers = update.readers(entry)
+    squared = any(r.op.name in _PENALTIES or readers.count(r) == 2 for r in readers)
+    return squared and not target.requires_grad
+
+
+def _leak(update: Update, target: torch.Tensor) -> Entry | None:
+    """The first sum of a column and a table of the target's shape, on the way to the target."""
+    column = (*target.shape[:-1], 1)
+    found, waiting, seen = [], [target], set()
+    while waiting:
+        entry = update.computed_by(waiting.pop())
+        if entry is None or entry.index in seen or not entry.op.pointwise:
+            continue
+        seen.add(entry.index)
+        wide = [tensor for tensor in entry.inputs if tensor.shape == target.shape]
+        waiting += wide
+        adds = entry.site.through is None and entry.op.name in ("add", "sub")
+        if wide and adds and any(tensor.shape == column for tensor in entry.inputs):
+            found.append(entry)
+    return min(found, key=lambda entry: entry.index, default=None)
+
+
+def _is_crossed(table: torch.Tensor) -> bool:
+    """A column combined with a row, out of the tape's sight as in NumPy, has rank 2 at most."""
+    if table.is_meta or table.shape != (len(table), len(table)) or len(table) < 4:
+        return False
+    corner = table[:64, :64].float()
+    return bool(corner.isfinite().all()) and int(torch.linalg.matrix_rank(corner, rtol=1e-4)) <= 2
+
+
+def _wide_slip(
+    update: Update,
+    loss: Entry,
+    leak: Entry | None,
+    prediction: torch.Tensor,
+    target: torch.Tensor
+) -> _Slip:
+    blamed = leak or loss
+    operands = [operand(update.tape, t) for t in (leak.inputs if leak else (prediction, target))]
+    wanted, got = shape_text(prediction.shape), shape_text(target.shape)
+    if leak:
+        message = (
+            f"{with_origin(operands[0])} and {with_origin(operands[1])} broadcast to {got} here. "
+            f"That becomes the target of a prediction {wanted} at {loss.site.label}, "
+        )
+    else:
+        message = f"The prediction {with_origin(operands[0])} meets a target "
+        message += f"{with_origin(operands[1])}, "
+    message += f"so each prediction is fitted to {target.shape[-1]:,} values at once."
+    fix = (
+        f"Reduce the wide operand to {wanted} first. A log-probability is summed over the "
+        "action's components: .sum(-1, keepdim=True)."
+    )
+    evidence = {"op": blamed.op.name, "operands": operands, "result": list(target.shape)}
+    return _Slip(blamed.site, "error", message, fix, evidence)
+
+
+
+_SAME_ROWS = {"_softmax", "_log_softmax", "gather", "native_layer_norm", "detach", "alias"}
+_RESHAPING = {"view", "squeeze", "unsqueeze", *CONVERSIONS}
+_ALONG_AN_AXIS = {"sum", "mean", "max", "min", "amax", "amin", "logsumexp", "std", "var", "select"}
+
+
+class _Batch(NamedTuple):
+    address: int
+    """Tensors made from one NumPy array share it."""
+    is_index: bool
+
+
+def _square_batches(update: Update) -> Iterator[_Slip]:
+    """Finds [B, A] with [B], which runs only because B equals A.
+
+    By its shape the [B] could be a bias. So both are followed back to the batch they came from.
+    """
+    suspects = [
+        (entry, table, vector)
+        for entry in update.entries
+        if entry.op.pointwise and len(entry.args) > 1
+        for table, vector in permutations(entry.inputs, 2)
+        if vector.dim() == 1 and len(vector) > 1 and table.shape == (len(vector), len(vector))
+    ]
+    batches = _batches(update) if suspects else {}
+    for entry, table, vector in suspects:
+        shared = batches.get(id(table), set()) & batches.get(id(vector), set())
+        if shared:
+            # Rows may be agents that score each other, and then a number for each is a column's.
+            reduced = any(t is table for e in update.tape.ancestry(vector) for t in e.inputs)
+            certain = reduced or any(batch.is_index for batch in shared)
+            yield _square_slip(update, entry, table, vector, certain)
+
+
+def _batches(update: Update) -> dict[int, set[_Batch]]:
+    """By a tensor's id, the batches whose samples are known to lie along its first axis."""
+    batches: dict[int, set[_Batch]] = {}
+    for entry in update.entries:
+        for output in entry.outputs:
+            if output.dim() and (found := _batches_of(update, entry, output, batches)):
+                batches[id(output)] = found
+    return batches
+
+
+def _batches_of(
+    update: Update, entry: Entry, output: torch.Tensor, batches: dict[int, set[_Batch]]
+) -> set[_Batch]:
+    name, inputs = entry.op.name, entry.inputs
+    if name in ("addmm", "mm"):  # A layer: its input's rows are samples.
+        maker = update.computed_by(inputs[-1])
+        turned = maker and (maker.op.view or maker.op.name in CONVERSIONS)
+        if not is_weight(maker.inputs[0] if maker and turned else inputs[-1]):
+            return set()
+        return batches.get(id(inputs[-2])) or _named(inputs[-2], False)
+    if name == "index" and len(entry.args[1]) == 1 and inputs[1].dim() == 1:  # A minibatch.
+        return _named(inputs[1], True) if len(inputs[0]) > len(output) else set()
+    if entry.op.pointwise:
+        inputs = [tensor for tensor in inputs if tensor.shape == output.shape]
+    elif name in _SAME_ROWS or name in _RESHAPING or _reduces_features(entry):
+        inputs = [tensor for tensor in inputs[:1] if tensor.shape[:1] == output.shape[:1]]
+    else:
+        return set()
+    return {batch for tensor in inputs for batch in batches.get(id(tensor), ())}
+
+
+def _reduces_features(entry: Entry) -> bool:
+    if entry.op.name not in _ALONG_AN_AXIS or len(entry.args) < 2:
+        return False
+    axes = entry.args[1] if isinstance(entry.args[1], list) else [entry.args[1]]
+    return bool(axes) and all(type(a) is int and a % entry.inputs[0].dim() for a in axes)
+
+
+def _named(batch: torch.Tensor, is_index: bool) -> set[_Batch]:
+    return {_Batch(batch.data_ptr(), is_index)} if dense(batch) and not is_weight(batch) else set()
+
+
+def _square_slip(
+    update: Update,
+    entry: Entry,
+    table: torch.Tensor,
+    vector: torch.Tensor,
+    certain: bool
+) -> _Slip:
+    operands = [operand(update.tape, tensor) for tensor in (table, vector)]
+    message = (
+        f"{with_origin(operands[1])} has a number for each sample, but in {entry.op.name} it runs "
+        f"along the columns of {with_origin(operands[0])}, whose samples are the rows. That only "
+        f"fits because there are {len(vector):,} of both."
+    )
+    fix = f"Make the {shape_text(vector.shape)} a column, with [:, None] or keepdim=True."
+    fix += "" if certain else " If the columns stand for the samples too, ignore this."
+    severity: Severity = "error" if certain else "warning"
+    evidence = {"op": entry.op.name, "operands": operands, "result": list(table.shape)}
+    return _Slip(entry.site, severity, message, fix, evidence)

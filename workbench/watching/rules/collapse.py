@@ -1,5 +1,13 @@
-"""policy.collapse and policy.saturated, from the distributions that actions are drawn from."""
+"""Finds a policy that has stopped exploring before it solved its task.
 
+Whether it is solved is told from the returns. They are the environment's; a script without one,
+such as a bandit, shows its rewards only as the weights of its log-probabilities.
+"""
+
+from workbench.watching.rule import Rule
+from workbench.core.common_checks import COLLAPSE
+from workbench.watching.context import Clock
+from workbench.watching.events import AfterStep, Draw, EpisodeEnd, Finish, Measurement, Operations, TracedUpdate, on
 import math
 from collections import deque
 from collections.abc import Callable
@@ -15,7 +23,6 @@ from workbench.watching.arrays import as_numpy, shape_text
 from workbench.watching.findings import Findings
 from workbench.watching.curves import Curves
 from workbench.watching.patches import Patches
-from workbench.watching.rules.saturation import Saturation
 from workbench.watching.backends.torch.update import Update
 from workbench.watching.sites import Site, here
 from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
@@ -34,9 +41,8 @@ from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
 
 DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
 LOOKS = 8
-SUMMED_TERMS = 1000
+_STEPS_APART = 64
 _MAX_DRAWS_APART = 499
-_NOISE = ("normal", "randn", "randn_like")
 _MAX_SITES = 100
 
 
@@ -53,50 +59,54 @@ class _Collapse(NamedTuple):
     evidence: dict[str, Any]
 
 
-class Policy:
-    def __init__(
-        self, patches: Patches, findings: Findings, metrics: Curves, saturation: Saturation
-    ) -> None:
-        self._findings, self._metrics, self._saturation = findings, metrics, saturation
-        self._guard = findings.guard("measuring the policy's entropy")
+class Collapse(Rule):
+    """Measures the entropy or the deviation of the distributions that actions are drawn from."""
+
+    checks = (COLLAPSE,)
+    unchecked = "too few actions were drawn by torch.distributions or torch.multinomial"
+
+    def setup(self) -> None:
         self._draws = self._look_at = 0
         self._spreads: dict[Any, _Spread] = {}
         self._collapse: _Collapse | None = None
-        self.progress = Progress(findings)
-        patches.wrap(Categorical, "sample", self._draw)
-        patches.wrap(Normal, "sample", self._draw)
-        patches.wrap(Normal, "rsample", self._draw)
+        self._progress = Progress(self.clock)
 
-    def _draw(self, original: Callable[..., Any], law: Any, /, *args: Any, **kwargs: Any) -> Any:
-        drawn = original(law, *args, **kwargs)
+    @on(Draw)
+    def see_draw(self, draw: Draw) -> None:
         self._draws += 1
         if self._draws >= self._look_at:
             self._look_at = self._draws + min(1 + self._draws // 32, _MAX_DRAWS_APART)
-            with self._guard, unobserved():
-                if isinstance(law, Categorical):
-                    self._see_probabilities(law.probs, here())
-                elif measurable(law.scale) and not capturing():
-                    self._see_deviation(float(law.scale.float().log().mean().exp()), here())
-        return drawn
+            law = draw.distribution
+            if isinstance(law, Categorical):
+                self._see_probabilities(law.probs, draw.site)
+            elif measurable(law.scale) and not capturing():
+                self._see_deviation(float(law.scale.float().log().mean().exp()), draw.site)
 
-    def see(self, update: Update) -> None:
-        if self._spreads:
-            self.progress.see(update)
-        for entry in update.entries:
-            if entry.op.name == "sum" and entry.outputs[0].requires_grad:
-                self._see_sum(update, entry)
-            elif (bounds := _bounds(entry)) and _is_noisy(update, entry.inputs[0], 2):
-                actions = entry.outputs[0]
-                if measurable(actions) and actions.dim():
-                    rows = as_numpy(actions.reshape(-1, actions.shape[-1]))
-                    self._saturation.count(entry.site.key, rows, *bounds, entry.site)
-
-    def see_entries(self, entries: list[Entry]) -> None:
-        """Draws that use no distribution object."""
-        bare = [e for e in entries if e.op.name == "multinomial" and e.site.through is None]
+    @on(Operations)
+    def see_bare_draws(self, event: Operations) -> None:
+        """Those that use no distribution object."""
+        bare = [e for e in event.entries if e.op.name == "multinomial" and e.site.through is None]
         for entry in bare[-LOOKS:]:
             if entry.inputs[0].requires_grad or entry.args[1] == 1:  # not prioritised replay
                 self._see_probabilities(entry.inputs[0], entry.site)
+
+    @on(EpisodeEnd)
+    def see_returns(self, end: EpisodeEnd) -> None:
+        self._progress.see_returns(end.returns)
+
+    @on(TracedUpdate)
+    def see_rewards(self, event: TracedUpdate) -> None:
+        if self._spreads:
+            self._progress.see(event.update)
+
+    @on(AfterStep)
+    def judge_again(self, event: AfterStep) -> None:
+        if self.clock.step % _STEPS_APART == 0:
+            self._judge()
+
+    @on(Finish)
+    def finish(self, event: Finish) -> None:
+        self._judge()
 
     def _see_probabilities(self, probs: torch.Tensor, site: Site) -> None:
         if not measurable(probs) or probs.shape[-1] < 2 or capturing():
@@ -128,23 +138,23 @@ class Policy:
         spread = self._spreads.setdefault(key, _Spread())
         spread.recent.append(value)
         if len(spread.recent) == LOOKS:
-            self._findings.checked.add("policy.collapse")
-        self._metrics.sample(f"{what}@{site.label}", self._clock.step, value)
+            self.mark_checked()
+        self.emit(Measurement(f"{what}@{site.label}", self.clock.step, value))
         return spread
 
     def _collapsed(self, site: Site, words: str, evidence: dict[str, Any]) -> None:
         if self._collapse is None:
-            self._collapse = _Collapse(self._clock.step, site, words, evidence)
-            self.judge()
+            self._collapse = _Collapse(self.clock.step, site, words, evidence)
+            self._judge()
 
-    def judge(self) -> None:
+    def _judge(self) -> None:
         """A policy may stop exploring once its task is solved, which later returns can change."""
         if self._collapse is None:
             return
         step, site, words, evidence = self._collapse
-        standing = self.progress.standing(step)
+        standing = self._progress.standing(step)
         if standing.solved:
-            self._findings.withdraw("policy.collapse", None)
+            self.findings.withdraw(COLLAPSE)
             return
         message = (
             f"The policy has stopped exploring: at optimiser step {step:,} its {words}. "
@@ -154,70 +164,7 @@ class Policy:
             "Unless the task is solved: add an entropy bonus, lower the learning rate, "
             "normalise the advantages, or bound the logits or the log-deviation."
         )
-        evidence = evidence | site.describe()
-        finding = Finding("policy.collapse", "warning", message, fix, site.where(step), evidence)
-        self._findings.put(None, finding)
-
-    def _see_sum(self, update: Update, entry: Entry) -> None:
-        summed, total = entry.inputs[0], entry.outputs[0]
-        terms = summed.numel() // max(1, total.numel())
-        if terms < SUMMED_TERMS or not _is_log_probability(update, summed, 4):
-            return
-        readers = [reader.op.name for reader in update.readers(entry)]
-        # A sum that ends the loss is a sum over the batch, not one joint action.
-        if total.numel() == 1 and not any(
-            not t.requires_grad for r in update.readers(entry) for t in r.inputs
-        ):
-            return
-        if readers and not self._findings.get("policy.saturated", "summed"):
-            message = (
-                f"The log-probability is summed over {terms:,} terms, from "
-                f"{shape_text(summed.shape)}. That treats all agents as one action: it swamps "
-                "the reward in an entropy term, and overflows in a ratio."
-            )
-            fix = "Make each agent a row of the batch, and sum only over one agent's components."
-            evidence = {"terms": terms, **entry.site.describe()}
-            where = entry.site.where(self._clock.step)
-            finding = Finding("policy.saturated", "warning", message, fix, where, evidence)
-            self._findings.put("summed", finding)
-
-
-def _bounds(entry: Entry) -> tuple[float, float] | None:
-    limits = [value for value in entry.args[1:3] if isinstance(value, int | float)]
-    if entry.op.name == "clamp" and len(limits) == 2:
-        return limits[0], limits[1]
-    return (-1.0, 1.0) if entry.op.name == "tanh" else None
-
-
-def _is_noisy(update: Update, tensor: torch.Tensor, depth: int) -> bool:
-    """Whether it is a Gaussian draw: a mean plus scaled noise."""
-    for entry in update.tape.writers(tensor) or filter(None, [update.computed_by(tensor)]):
-        if entry.op.name in _NOISE:
-            return depth < 2 or bool(entry.inputs)
-        if depth and entry.op.name in ("add", "mul", "addcmul"):
-            return any(_is_noisy(update, read, depth - 1) for read in entry.inputs)
-    return False
-
-
-def _is_log_probability(update: Update, tensor: torch.Tensor, depth: int) -> bool:
-    entry = update.computed_by(tensor)
-    if entry is None:
-        return False
-    through = entry.site.through
-    if through and "distributions" in through.co_filename:
-        return through.co_name == "log_prob"
-    if entry.op.name == "gather":
-        return getattr(update.computed_by(entry.inputs[0]), "op", entry.op).name == "_log_softmax"
-    if entry.op.name in ("add", "sub") and any(_is_half_log_tau(value) for value in entry.args):
-        return True
-    passes = entry.op.name in ("add", "sub", "sum") and depth > 0
-    return passes and any(_is_log_probability(update, read, depth - 1) for read in entry.inputs)
-
-
-def _is_half_log_tau(value: Any) -> bool:
-    """The constant of a Gaussian's log-density, as written out by hand."""
-    return isinstance(value, float) and abs(abs(value) - 0.5 * math.log(math.tau)) < 1e-3
-
+        self.report(COLLAPSE, "warning", message, fix, site, evidence, step=step)
 
 
 STANDARD_ERRORS = 3.5
@@ -256,8 +203,10 @@ class _Returns:
 
 
 class Progress:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    """Tells whether a policy has solved its task, from the returns that it has earned so far."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._episodes, self._rewards = _Returns(), _Returns()
 
     def see_returns(self, returns: float | Sequence[float]) -> None:

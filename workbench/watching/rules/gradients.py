@@ -1,5 +1,10 @@
-"""grad.missing: parameters in an optimiser that never get a gradient, or only zeros."""
+"""Finds parameters in an optimiser that never get a gradient, or only zeros."""
 
+from workbench.watching.rule import Rule
+from workbench.core.checks import Check
+from workbench.watching.backends.torch.models import Models
+from workbench.watching.backends.torch.optimisers import gradient_of
+from workbench.watching.events import Finish, Gradients, OptimiserDropped, TargetNetwork, on
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,6 +23,23 @@ from workbench.watching.backends.torch.tensors import is_shard, measurable
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tracing import Tracing
 
+MISSING = Check(
+    code="grad.missing",
+    severities=("error", "warning", "note"),
+    commands=("watch", "train"),
+    summary="A parameter in an optimiser never learns.",
+    explanation="""
+        It had no gradient over 5 steps or more, or only zeros over 8 or more, and nothing else
+        moved it. The finding blames the `detach`, the `rsample` or whatever else cut the gradient.
+
+        It is a warning behind a clamp or a gate, which may rest on purpose, and when the loss was
+        always 0. It is a note for a bias that cancels in a difference or a softmax.
+    """,
+    bad="loss = -(torch.tensor(log_probs, requires_grad=True) * returns).mean()",
+    good="loss = -(torch.stack(log_probs) * returns).mean()",
+    unchecked="no optimiser took enough steps",
+)
+
 # Delayed updates skip a few steps, and a layer that starts at zero blocks those before it for one.
 STEPS_FOR_NONE, STEPS_FOR_ZERO = 5, 8
 STEPS_TO_SHOW = 64
@@ -33,171 +55,170 @@ class _Cause(NamedTuple):
 
 @dataclass
 class _Idle:
-    """Of one weight that has not had a gradient yet."""
+    """A weight that has not had a gradient yet."""
 
     weight: torch.Tensor
     name: str
-    probe: WeightSample
+    sample: WeightSample
     steps: int = 0
     zeros: bool = False
 
 
 @dataclass
-class _Record:
+class _History:
+    """What one optimiser's steps have shown."""
+
+    models: Models
     idle: dict[int, _Idle] = field(default_factory=dict)
     causes: dict[bool, _Cause] = field(default_factory=dict)
+    """By whether the gradients are zeros, and not missing."""
     diagnoses: int = 0
     any_loss: bool = False
 
 
-class Gradients:
-    def __init__(
-        self,
-        findings: Findings,
-        tracing: Tracing,
-        learning: WeakIdKeyDictionary,
-        is_target: Callable[[torch.Tensor], bool],
-    ) -> None:
-        self._findings, self._models, self._tracer = findings, tracing.models, tracing.tracer
-        self._learning, self._is_target = learning, is_target
-        self._records: dict[OptimiserRecord, _Record] = {}
-        self._settled: dict[OptimiserRecord, int] = {}
+class MissingGradients(Rule):
+    """Counts the steps at which a weight has no gradient, and looks on the tape for the cause."""
 
-    def see(
-        self, optimised: OptimiserRecord, loss: float, update: Update | None, trace: BackwardTrace | None
-    ) -> None:
-        if optimised.steps >= STEPS_FOR_NONE and optimised.weights:
-            self._findings.checked.add("grad.missing")
-        if self._settled.get(optimised) == len(optimised.weights):
+    checks = (MISSING,)
+
+    def setup(self) -> None:
+        self._histories: dict[OptimiserRecord, _History] = {}
+        self._target_memories: set[int] = set()
+
+    @on(TargetNetwork)
+    def see_target_network(self, network: TargetNetwork) -> None:
+        self._target_memories |= network.memories
+
+    @on(Gradients)
+    def see_gradients(self, event: Gradients) -> None:
+        record, models = event.record, event.models
+        if record.steps >= STEPS_FOR_NONE and record.weights:
+            self.mark_checked()
+        if record.all_learn == len(record.weights) and record not in self._histories:
             return
-        record = self._records.setdefault(optimised, _Record())
-        record.any_loss |= loss != 0
-        for weight, size in zip(optimised.weights, optimised.gradient_sizes(), strict=True):
-            # One rank's shard of a gradient may be all zeros while the rest is not.
-            if size or (size is not None and is_shard(weight)):
-                self._learning[weight] = True
-            if weight in self._learning:
-                record.idle.pop(id(weight), None)
+        history = self._histories.setdefault(record, _History(models))
+        history.any_loss |= event.loss != 0
+        for weight in record.weights:
+            if weight in models.learning:
+                history.idle.pop(id(weight), None)
             elif weight.requires_grad:
-                if id(weight) not in record.idle:
-                    record.idle[id(weight)] = _Idle(
-                        weight, str(self._models.name(weight)), WeightSample(weight)
-                    )
-                record.idle[id(weight)].steps += 1
-                record.idle[id(weight)].zeros |= size is not None
-        if not record.idle:
-            self._settled[optimised] = len(optimised.weights)
-        elif update and trace and record.diagnoses < _DIAGNOSES:
-            record.diagnoses += 1
-            for zeros, group in _groups(record).items():
+                if id(weight) not in history.idle:
+                    name = str(models.name(weight))
+                    history.idle[id(weight)] = _Idle(weight, name, WeightSample(weight))
+                history.idle[id(weight)].steps += 1
+                history.idle[id(weight)].zeros |= gradient_of(weight) is not None
+        if history.idle and event.update and event.trace and history.diagnoses < _DIAGNOSES:
+            history.diagnoses += 1
+            for zeros, group in _groups(history).items():
                 weights = [idle.weight for idle in group]
-                cause = (
-                    self._why_zero(weights, trace) if zeros else _why_none(weights, update, trace)
+                history.causes[zeros] = (
+                    _why_zero(weights, event.trace)
+                    if zeros
+                    else _why_none(weights, event.update, event.trace)
                 )
-                record.causes[zeros] = cause
-        if not record.idle or optimised.steps % STEPS_TO_SHOW == STEPS_TO_SHOW - 1:
-            self._judge(optimised, record)
+        if not history.idle:
+            self._judge(record, self._histories.pop(record))
+        elif record.steps % STEPS_TO_SHOW == STEPS_TO_SHOW - 1:
+            self._judge(record, history)
 
-    def forget(self, optimised: OptimiserRecord) -> None:
-        if record := self._records.pop(optimised, None):
-            self._judge(optimised, record)
-        self._settled.pop(optimised, None)
+    @on(OptimiserDropped)
+    def forget(self, event: OptimiserDropped) -> None:
+        if history := self._histories.pop(event.record, None):
+            self._judge(event.record, history)
 
-    def finish(self) -> None:
-        for optimised, record in list(self._records.items()):
-            self._judge(optimised, record)
+    @on(Finish)
+    def finish(self, event: Finish) -> None:
+        for record, history in list(self._histories.items()):
+            self._judge(record, history)
 
-    def _judge(self, optimised: OptimiserRecord, record: _Record) -> None:
-        groups = _groups(record)
+    def _judge(self, record: OptimiserRecord, history: _History) -> None:
+        groups = _groups(history)
         for zeros, needed in ((False, STEPS_FOR_NONE), (True, STEPS_FOR_ZERO)):
             waited = [idle for idle in groups.get(zeros, []) if idle.steps >= needed]
-            idle = [each for each in waited if each.weight not in self._learning]
+            idle = [each for each in waited if each.weight not in history.models.learning]
             if not zeros:  # TRPO and target copies move weights without the optimiser.
-                idle = [
-                    e for e in idle if not (e.probe.moved(e.steps) or self._is_target(e.weight))
-                ]
+                idle = [each for each in idle if not each.sample.moved(each.steps)]
+                idle = [each for each in idle if memory_of(each.weight) not in self._target_memories]
             if idle:
-                self._findings.put(
-                    (id(optimised), zeros), self._finding(optimised, record, idle, zeros)
-                )
+                self._report(record, history, idle, zeros)
             else:
-                self._findings.withdraw("grad.missing", (id(optimised), zeros))
+                self.findings.withdraw(MISSING, (id(record), zeros))
 
-    def _finding(
-        self, optimised: OptimiserRecord, record: _Record, idle: list[_Idle], zeros: bool
-    ) -> Finding:
+    def _report(
+        self, record: OptimiserRecord, history: _History, idle: list[_Idle], zeros: bool
+    ) -> None:
         names, steps = [each.name for each in idle], max(each.steps for each in idle)
         listed = ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
         got = "a gradient of exactly 0 at every one" if zeros else "no gradient at any"
-        cause = record.causes.get(zeros, _Cause("", "See that the loss depends on them."))
+        cause = history.causes.get(zeros, _Cause("", "See that the loss depends on them."))
         severity = cause.severity
-        if zeros and not record.any_loss:
+        if zeros and not history.any_loss:
             severity, cause = "warning", _Cause("The loss was always 0: is there any reward?", "")
-        elif zeros and all(self._is_spare_bias(each.name, optimised) for each in idle):
+        elif zeros and all(_is_spare_bias(each.name, record, history.models) for each in idle):
             why = "A bias drops out of a difference or a softmax, which does no harm."
             severity, cause = "note", _Cause(why, "", cause.site)
         message = f"{listed} had {got} of {steps:,} optimiser steps. {cause.why}".strip()
-        site = cause.site or optimised.site
+        site = cause.site or record.site
         evidence = {"parameters": names[:100], "steps": steps, "always_zero": zeros}
-        where = site.where(self._clock.step)
-        return Finding(
-            "grad.missing", severity, message, cause.fix, where, evidence | site.describe()
-        )
+        self.report(MISSING, severity, message, cause.fix, site, evidence, (id(record), zeros))
 
-    def _is_spare_bias(self, name: str, optimised: OptimiserRecord) -> bool:
-        """Whether the rest of its layer learns."""
-        layer, _, part = name.rpartition(".")
-        learning = (weight for weight in optimised.weights if weight in self._learning)
-        return part == "bias" and f"{layer}.weight" in map(self._models.name, learning)
 
-    def _why_zero(self, weights: list[torch.Tensor], trace: BackwardTrace) -> _Cause:
-        """Looks for the node, on the way to these weights, at which the gradient dies."""
-        leading = {node for node, leaf in trace.leaves.items() if any(leaf is w for w in weights)}
-        if not leading:
-            return _Cause("The loss does not depend on them.", "Include them, or freeze them.")
-        for flow in reversed(trace.flows):
-            if any(following in leading for following, _ in flow.node.next_functions):
-                leading.add(flow.node)
-        received: dict[Any, list[Any]] = {}
-        blocked = None
-        for flow in trace.flows:
-            if flow.node in received and not any(map(_alive, flow.incoming)):
-                return self._cancelled(received[flow.node])
-            for (following, _), gradient in zip(
-                flow.node.next_functions, flow.outgoing, strict=False
-            ):
-                if following in leading and _alive(gradient):
-                    received.setdefault(following, []).append(flow.node)
-                elif following in leading and any(map(_alive, flow.incoming)):
-                    blocked = flow.node
-        if cancelled := next(
-            (received[n] for n in trace.leaves if n in leading and n in received), None
+def _is_spare_bias(name: str, record: OptimiserRecord, models: Models) -> bool:
+    """Whether it is a bias, and the rest of its layer learns."""
+    layer, _, part = name.rpartition(".")
+    learning = (weight for weight in record.weights if weight in models.learning)
+    return part == "bias" and f"{layer}.weight" in map(models.name, learning)
+
+
+def _why_zero(weights: list[torch.Tensor], trace: BackwardTrace) -> _Cause:
+    """Looks for the node, on the way to these weights, at which the gradient dies."""
+    leading = {node for node, leaf in trace.leaves.items() if any(leaf is w for w in weights)}
+    if not leading:
+        return _Cause("The loss does not depend on them.", "Include them, or freeze them.")
+    for flow in reversed(trace.flows):
+        if any(following in leading for following, _ in flow.node.next_functions):
+            leading.add(flow.node)
+    received: dict[Any, list[Any]] = {}
+    blocked = None
+    for flow in trace.flows:
+        if flow.node in received and not any(map(_alive, flow.incoming)):
+            return _cancelled(received[flow.node], trace)
+        for (following, _), gradient in zip(
+            flow.node.next_functions, flow.outgoing, strict=False
         ):
-            return self._cancelled(cancelled)
-        if blocked is None:
-            return _Cause("", "See that the loss depends on them.")
-        why = f"{op_name(blocked)} on this line passes only zeros back."
-        fix = "Look for a factor of 0, rounding, or an input outside a clamp or deep in saturation."
-        site, entry = self._tracer.forward_of(blocked)
-        # Free bits and a Lagrange multiplier rest on purpose until some quantity is large enough.
-        gated = entry and entry.op.name == "mul" and len(entry.inputs) == 2
-        hinge = gated or op_name(blocked).startswith(("clamp", "max", "min"))
-        return _Cause(why, fix, site, "warning" if hinge else "error")
-
-    def _cancelled(self, nodes: list[Any]) -> _Cause:
-        sites = [site for node in reversed(nodes) if (site := self._tracer.forward_of(node)[0])]
-        labels = " and ".join(dict.fromkeys(site.label for site in sites))
-        why = (
-            f"The gradients through {labels} cancel exactly, as when a reparameterised sample is "
-            "scored by its own distribution."
-        )
-        fix = "For a score-function loss, use sample() in place of rsample(), or detach the action."
-        return _Cause(why, fix, sites[0] if sites else None)
+            if following in leading and _alive(gradient):
+                received.setdefault(following, []).append(flow.node)
+            elif following in leading and any(map(_alive, flow.incoming)):
+                blocked = flow.node
+    if cancelled := next(
+        (received[n] for n in trace.leaves if n in leading and n in received), None
+    ):
+        return _cancelled(cancelled, trace)
+    if blocked is None:
+        return _Cause("", "See that the loss depends on them.")
+    why = f"{op_name(blocked)} on this line passes only zeros back."
+    fix = "Look for a factor of 0, rounding, or an input outside a clamp or deep in saturation."
+    site, entry = trace.forward_of(blocked)
+    # Free bits and a Lagrange multiplier rest on purpose until some quantity is large enough.
+    gated = entry and entry.op.name == "mul" and len(entry.inputs) == 2
+    hinge = gated or op_name(blocked).startswith(("clamp", "max", "min"))
+    return _Cause(why, fix, site, "warning" if hinge else "error")
 
 
-def _groups(record: _Record) -> dict[bool, list[_Idle]]:
+def _cancelled(nodes: list[Any], trace: BackwardTrace) -> _Cause:
+    sites = [site for node in reversed(nodes) if (site := trace.forward_of(node)[0])]
+    labels = " and ".join(dict.fromkeys(site.label for site in sites))
+    why = (
+        f"The gradients through {labels} cancel exactly, as when a reparameterised sample is "
+        "scored by its own distribution."
+    )
+    fix = "For a score-function loss, use sample() in place of rsample(), or detach the action."
+    return _Cause(why, fix, sites[0] if sites else None)
+
+
+def _groups(history: _History) -> dict[bool, list[_Idle]]:
     groups: dict[bool, list[_Idle]] = {}
-    for idle in record.idle.values():
+    for idle in history.idle.values():
         groups.setdefault(idle.zeros, []).append(idle)
     return groups
 

@@ -1,14 +1,14 @@
-"""value.growth: a quantity that is still finite, but climbs by orders of magnitude."""
+"""Finds a quantity that is still finite, but climbs by orders of magnitude."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.core.findings import Finding
+from workbench.core.common_checks import GROWTH
 from workbench.inspecting.logs.thresholds import GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH
 from workbench.watching.arrays import is_array, leaves
-from workbench.watching.findings import Findings
+from workbench.watching.events import Alarm, Backward, EnvStep, Gradients, on
+from workbench.watching.rule import Rule
 from workbench.watching.sites import Site, here
 
 # A jump to a new level, as when the first reward is found, is no explosion.
@@ -17,7 +17,7 @@ _MAX_QUANTITIES = 1000
 
 
 @dataclass
-class _Record:
+class _History:
     start: float
     start_step: int
     highest: float
@@ -25,59 +25,71 @@ class _Record:
     looks: int = 0
 
 
-class Growth:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
-        self._records: dict[tuple[str, Any], _Record] = {}
-        self._warned: dict[str, float] = {}
-        self.on_warning: Callable[[], None] = lambda: None
+class Growth(Rule):
+    """Follows the size of each loss, gradient, observation and reward."""
 
-    def see_environment(self, parts: dict[str, Any]) -> None:
-        for part, value in parts.items():
+    checks = (GROWTH,)
+    unchecked = "too few finite losses were seen"
+
+    def setup(self) -> None:
+        self._histories: dict[tuple[str, Any], _History] = {}
+        self._warned: dict[str, float] = {}
+
+    @on(EnvStep)
+    def see_step(self, step: EnvStep) -> None:
+        count = self.clock.env_steps
+        if count % (4 if count < 1000 else 64) != 1:
+            return
+        for part, value in (("observation", step.next_observation), ("reward", step.reward)):
             for name, array in leaves(value, part):
                 if isinstance(array, float):
-                    self.see(f"the {name}", None, array)
+                    self._see(f"the {name}", array)
                 elif is_array(array) and "float" in str(array.dtype) and 0 not in array.shape:
-                    self.see(f"the {name}", None, float(abs(array).max().item()))
+                    self._see(f"the {name}", float(abs(array).max().item()))
 
-    def see(self, what: str, key: Any, value: float, site: Site | None = None) -> None:
-        size, step = abs(value), self._clock.step
-        if not math.isfinite(size) or len(self._records) > _MAX_QUANTITIES:
-            return
-        record = self._records.get((what, key))
-        if record is None:
-            self._records[what, key] = _Record(size, step, max(size, 1.0))
-            return
-        record.looks += 1
-        if record.looks == CLIMBS:
-            self._findings.checked.add("value.growth")
-        if size > CLIMB * record.highest:
-            record.highest = size
-            record.climbs += 1
-            limit = max(GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH * record.start)
-            if record.climbs >= CLIMBS and size >= limit:
-                self._warn(what, record, site or here())
+    @on(Backward)
+    def see_loss(self, backward: Backward) -> None:
+        # Without accumulating, it is a penalty's or a solver's by-product.
+        trains = backward.accumulates or not self.clock.step
+        if backward.loss is not None and trains and not backward.scaled:
+            self._see("the loss", backward.loss, backward.site)
 
-    def _warn(self, what: str, record: _Record, site: Site) -> None:
-        """One finding, for whatever exploded first: the rest follows from it."""
-        self._warned[what] = record.highest
-        known = self._findings.get("value.growth", None)
-        if known:
+    @on(Gradients)
+    def see_gradients(self, gradients: Gradients) -> None:
+        self._see("the gradient", gradients.record.gradient_norm, gradients.record.site)
+
+    def _see(self, what: str, value: float, site: Site | None = None) -> None:
+        size, key = abs(value), (what, site.label if site else None)
+        if not math.isfinite(size) or len(self._histories) > _MAX_QUANTITIES:
+            return
+        history = self._histories.get(key)
+        if history is None:
+            self._histories[key] = _History(size, self.clock.step, max(size, 1.0))
+            return
+        history.looks += 1
+        if history.looks == CLIMBS:
+            self.mark_checked()
+        if size > CLIMB * history.highest:
+            history.highest = size
+            history.climbs += 1
+            limit = max(GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH * history.start)
+            if history.climbs >= CLIMBS and size >= limit:
+                self._warn(what, history, site or here())
+
+    def _warn(self, what: str, history: _History, site: Site) -> None:
+        """Gives one finding, for whatever exploded first: the rest follows from it."""
+        self._warned[what] = history.highest
+        if known := self.findings.get(GROWTH):
             known.evidence["highest"] = dict(self._warned)
             return
-        step = self._clock.step
         message = (
-            f"{what.capitalize()} is exploding: from {record.start:.3g} at optimiser step "
-            f"{record.start_step:,} to {record.highest:.3g} at step {step:,}."
+            f"{what.capitalize()} is exploding: from {history.start:.3g} at optimiser step "
+            f"{history.start_step:,} to {history.highest:.3g} at step {self.clock.step:,}."
         )
         fix = (
             "Lower the learning rate, clip gradients, scale rewards and observations, and see "
             "that the discount is below 1 and that bootstrapped targets are detached."
         )
-        evidence = {"quantity": what, "start": record.start, "highest": dict(self._warned)}
-        where = site.where(step)
-        self._findings.put(
-            None,
-            Finding("value.growth", "warning", message, fix, where, evidence | site.describe()),
-        )
-        self.on_warning()
+        evidence = {"quantity": what, "start": history.start, "highest": dict(self._warned)}
+        self.report(GROWTH, "warning", message, fix, site, evidence)
+        self.emit(Alarm())

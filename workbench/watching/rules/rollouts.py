@@ -1,5 +1,10 @@
-"""rollout.*: recomputes the advantages in Stable-Baselines3's, rsl_rl's and CleanRL's buffers."""
+"""Recomputes the advantages in a library's rollout buffer, or in the script's own variables."""
 
+from workbench.watching.rule import Rule
+from workbench.inspecting.rollouts.boundaries import BOUNDARY
+from workbench.inspecting.rollouts.formulas import RETURNS
+from workbench.watching.arrays import is_tensor
+from workbench.watching.events import Backward, BufferFilled, EnvStep, on
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -33,59 +38,40 @@ _SURE = {
     ),
 }
 _ROWS = {"last_values", "next_values", "last_dones"}
+_KEPT_ENDS = 4096
 
 
-def _of_sb3(buffer: Any, last_values: Any, dones: Any) -> dict[str, Any]:
-    return {**vars(buffer), "last_values": last_values, "dones": dones}
+class Rollouts(Rule):
+    """Gives the 1st, 2nd, 4th, 8th… rollout to `check_rollout`."""
 
+    checks = (RETURNS, BOUNDARY)
+    unchecked = "no rollout buffer that shows this was seen"
 
-def _of_rsl_rl(algorithm: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    return {**vars(algorithm.storage), "gamma": algorithm.gamma, "lam": algorithm.lam}
-
-
-# Module, class, the method that fills the buffer, and how to read it afterwards.
-_LIBRARIES: tuple[tuple[str, str, str, Callable[..., dict[str, Any]]], ...] = (
-    ("stable_baselines3.common.buffers", "RolloutBuffer", "compute_returns_and_advantage", _of_sb3),
-    ("rsl_rl.algorithms.ppo", "PPO", "compute_returns", _of_rsl_rl),
-)
-
-
-class Rollouts:
-    def __init__(self, patches: Patches, findings: Findings) -> None:
-        self._patches, self._findings = patches, findings
-        self._guard = findings.guard("checking a rollout")
+    def setup(self) -> None:
         self._counts = {"library": 0, "script": 0}
-        self._inside = self._found = False
-        for module, owner, method, read in _LIBRARIES:
-            patches.when_imported(module, partial(self._on_library, owner, method, read))
+        self._found = False
+        self._ends: dict[int, Any] = {}
+        """By step: the first flags of a NumPy environment, to tell what a script's `dones` mean."""
 
-    def _on_library(self, owner: str, method: str, read: Any, module: ModuleType) -> None:
-        def made(original: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
-            original(new, *args, **kwargs)
-            with self._guard:  # A subclass may have a formula of its own.
-                definer = next(kind for kind in type(new).__mro__ if method in vars(kind))
-                self._patches.wrap(definer, method, partial(self._filled, read))
+    @on(EnvStep)
+    def keep_ends(self, step: EnvStep) -> None:
+        if self.clock.env_steps <= _KEPT_ENDS:
+            flags = step.terminated, step.terminated if step.truncated is None else step.truncated
+            if not is_tensor(flags[0]) and all(hasattr(flag, "__add__") for flag in flags):
+                self._ends[self.clock.env_steps - 1] = flags[0] + flags[1]
 
-        with self._guard:
-            self._patches.wrap(getattr(module, owner), "__init__", made)
-            self._patches.wrap(getattr(module, owner), method, partial(self._filled, read))
+    @on(BufferFilled)
+    def see_buffer(self, buffer: BufferFilled) -> None:
+        if self._due("library"):
+            self._check(buffer.arrays, buffer.site, certain=True)
 
-    def _filled(self, read: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        outermost, self._inside = not self._inside, True
-        try:
-            result = original(*args, **kwargs)
-        finally:
-            self._inside = not outermost
-        if outermost and self._due("library"):
-            with self._guard, unobserved():
-                site = site_at(original.__code__.co_filename, original.__code__.co_firstlineno)
-                self._check(read(*args, **kwargs), site if site.own else here(), certain=True)
-        return result
-
-    def see_variables(self, steps: int, ends: list[Any], tape: Tape) -> None:
-        """At the first update after a rollout of so many steps, in a script without a buffer."""
+    @on(Backward)
+    def see_variables(self, backward: Backward) -> None:
+        """At the first update after a rollout, in a script without a library's buffer."""
+        steps, tape, now = backward.rollout_steps, backward.tape, self.clock.env_steps
         if steps < 2 or self._counts["library"] or not self._due("script"):
             return
+        ends = [self._ends.get(step) for step in range(now - steps, now)]
         for frame in calling_frames():
             if arrays := _buffers(frame, steps):
                 result = arrays["advantages"]
@@ -96,14 +82,14 @@ class Rollouts:
 
     def _due(self, kind: str) -> bool:
         count = self._counts[kind] = self._counts[kind] + 1
-        return not self._found and count.bit_count() == 1  # the 1st, 2nd, 4th, 8th…
+        return not self._found and count.bit_count() == 1
 
     def _check(self, arrays: dict[str, Any], site: Site, certain: bool) -> None:
         """Unless `certain`, the variables may hold something else than their names suggest."""
         try:
             report = check_rollout(arrays)
         except InputError as error:
-            self._findings.not_checked["rollout.returns"] = f"the buffer was not understood: {error}"
+            self.findings.not_checked[RETURNS.code] = f"the buffer was not understood: {error}"
             return
         for finding in report.findings:
             formula = finding.evidence.get("formula")
@@ -111,17 +97,17 @@ class Rollouts:
                 continue
             if not certain and formula not in (*_SURE, "misplaced"):
                 why = "the advantages depend on more than the script's rewards, values and dones"
-                self._findings.not_checked |= dict.fromkeys(CODES, why)
+                self.findings.not_checked |= dict.fromkeys(CODES, why)
                 return
             if not certain and formula == "misplaced":
                 message = f"{finding.message} Those are the values of the script's variables."
                 finding = replace(finding, severity="warning", message=message)
-            where = site.where(self._clock.step, finding.where.index)
-            self._findings.put(
+            where = site.where(self.clock.step, finding.where.index)
+            self.findings.put(
                 None, replace(finding, where=where, evidence=finding.evidence | site.describe())
             )
             self._found |= finding.severity == "error"
-        self._findings.checked.update(code for code in report.checked if code in CODES)
+        self.findings.checked.update(code for code in report.checked if code in CODES)
 
 
 def _disambiguated(arrays: dict[str, Any], ends: list[Any]) -> dict[str, Any]:
@@ -139,7 +125,7 @@ def _disambiguated(arrays: dict[str, Any], ends: list[Any]) -> dict[str, Any]:
 
 
 def _buffers(frame: FrameType, steps: int) -> dict[str, Any]:
-    """Variables [steps, copies] by role, with the row that follows them; empty if some lack."""
+    """Variables [steps, environments] by role, with the row that follows them; empty if some lack."""
     named = [(role_of(name), v) for name, v in frame.f_locals.items() if is_array(v) and v.ndim]
     named = [(role, v) for role, v in named if role and not getattr(v, "requires_grad", False)]
     shape = next((v.shape for role, v in named if role == "rewards" and v.ndim == 2), None)

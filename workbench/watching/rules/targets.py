@@ -1,5 +1,13 @@
-"""target.stale: a network that feeds the loss and never moves, while its twin learns."""
+"""Finds a target network that feeds the loss and never moves, while its twin learns.
 
+Other frozen twins are told from it by what becomes of their output. A target's is discounted and
+added to a reward. A reference model or a teacher scores the learner's own samples, and an
+opponent's output is only drawn from.
+"""
+
+from workbench.watching.rule import Rule
+from workbench.core.checks import Check
+from workbench.watching.events import AfterStep, BeforeStep, Finish, Operations, TargetNetwork, TracedUpdate, on
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +35,27 @@ from workbench.watching.backends.torch.update import Update, is_weight
 from workbench.watching.backends.torch.tensors import dense, measurable
 from workbench.watching.backends.torch.tape import Entry, memory_of
 
+STALE = Check(
+    code="target.stale",
+    severities=("warning",),
+    commands=("watch", "train"),
+    summary="A target network is never updated.",
+    explanation="""
+        A network that feeds the loss did not move, or only in part, over 20 steps or more in which
+        its twin did. The finding blames the copy, or else the network's use.
+
+        A frozen twin whose output is discounted and added to something is a target network. Any
+        other is left alone if log-probabilities are taken from it (GRPO's or RLHF's reference), if
+        it is given the learner's own samples in batches of any size (a teacher or a prior), or if
+        it is only drawn from (an opponent).
+    """,
+    bad="target.load_state_dict(target.state_dict())",
+    good="target.load_state_dict(online.state_dict())",
+    unchecked="no target network was seen beside a learning twin for long enough",
+)
+
+Use = Literal["target", "reference", "unknown"]
+
 MIN_STEPS = 20
 STEPS_APART = 64
 MAX_PAIRS = 64
@@ -34,14 +63,16 @@ _MAX_LOOKS = 4
 # A copy differs from its original by less than this share.
 _COPY = 0.3
 
-Test = Callable[[torch.Tensor], bool]
 
 
 @dataclass
 class _Pair:
+    """A network that may be a target network, and its twin."""
+
+    models: Models
     module: weakref.ref[nn.Module]
     names: tuple[str, str]
-    probes: dict[str, tuple[WeightSample, WeightSample]]
+    samples: dict[str, tuple[WeightSample, WeightSample]]
     """By parameter name: the target's, and its twin's."""
     used_at: Site
     since: int
@@ -54,115 +85,106 @@ class _Pair:
     memories: set[int] = field(default_factory=set)
 
 
-class Targets:
-    def __init__(self, findings: Findings, models: Models, stepped: Test, learns: Test) -> None:
-        """Of a weight: whether an optimiser steps it, and whether it has had a gradient."""
-        self._findings, self._models, self._stepped, self._learns = findings, models, stepped, learns
+class StaleTargets(Rule):
+    """Pairs each frozen network in a loss with its learning twin, and samples both's weights."""
+
+    checks = (STALE,)
+
+    def setup(self) -> None:
         self._pairs: list[_Pair] = []
         self._considered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def reconsider(self) -> None:
-        """Another optimiser has stepped, so more networks are known to learn."""
-        self._considered.clear()
+    @on(BeforeStep)
+    def reconsider(self, event: BeforeStep) -> None:
+        """With each new optimiser, more networks are known to learn."""
+        if not event.record.steps:
+            self._considered.clear()
 
-    def see(self, update: Update) -> None:
+    @on(TracedUpdate)
+    def see_update(self, event: TracedUpdate) -> None:
+        update = event.update
         used = {entry.site.module: entry.site for entry in update.entries if entry.site.module}
-        self._find_pairs(used)
+        self._find_pairs(update.models, used)
         for pair in self._pairs:
             target, twin = pair.module(), pair.twin()
             if target is None or twin is None or pair.healthy or pair.use != "unknown":
                 continue
             if pair.looks < _MAX_LOOKS and any(part in used for part in target.modules()):
-                pair.use, pair.looks = use_of(update, target, twin), pair.looks + 1
+                pair.use, pair.looks = _use_of(update, target, twin), pair.looks + 1
 
-    def _find_pairs(self, used: dict[nn.Module, Site]) -> None:
+    def _find_pairs(self, models: Models, used: dict[nn.Module, Site]) -> None:
         fresh = [module for module in used if module not in self._considered]
-        if not self._clock.step or not fresh:
+        if not self.clock.step or not fresh:
             return
         self._considered.update(fresh)
         for module in fresh:
-            self._models.name(module)  # searches again, if this one is new
-        modules = [module for root in self._models.roots for module in root.modules()]
-        learning = [m for m in modules if any(map(self._learns, m.parameters()))]
-        for root in self._models.roots:
-            for target, twin in self._twins(root, learning, used, True):
+            models.name(module)  # searches again, if this one is new
+        modules = [module for root in models.roots for module in root.modules()]
+        learning = [m for m in modules if _learns(models, m)]
+        for root in models.roots:
+            for target, twin in _twins(models, root, learning, used, True):
                 if len(self._pairs) < MAX_PAIRS and all(
                     p.module() is not target for p in self._pairs
                 ):
-                    self._adopt(target, twin, used)
+                    self._adopt(models, target, twin, used)
 
-    def see_entries(self, entries: list[Entry]) -> None:
+    @on(Operations)
+    def see_writes(self, event: Operations) -> None:
         doubtful = [pair for pair in self._pairs if not pair.healthy]
-        for entry in entries if doubtful else ():
+        for entry in event.entries if doubtful else ():
             for pair in doubtful if entry.op.writes else ():
                 if any(memory_of(output) in pair.memories for output in entry.outputs):
                     pair.written_at = entry.site
 
-    def holds(self, weight: torch.Tensor) -> bool:
-        """Whether it belongs to a target network."""
-        return any(memory_of(weight) in pair.memories for pair in self._pairs)
+    @on(AfterStep)
+    def review(self, event: AfterStep) -> None:
+        if self.clock.step % STEPS_APART == 0:
+            for pair in self._pairs:
+                # Dropped while its twin still learns: the script makes a new copy each time.
+                pair.healthy |= pair.module() is None
+            self._judge()
 
-    def review(self) -> None:
-        for pair in self._pairs:
-            # Dropped while its twin still learns: the script makes a new copy each time.
-            pair.healthy |= pair.module() is None
-        self.judge()
+    @on(Finish)
+    def finish(self, event: Finish) -> None:
+        self._judge()
 
-    def judge(self) -> None:
+    def _judge(self) -> None:
         for pair in self._pairs:
-            steps = self._clock.step - pair.since
-            if steps < MIN_STEPS or not pair.probes:
+            steps = self.clock.step - pair.since
+            if steps < MIN_STEPS or not pair.samples:
                 continue
-            self._findings.checked.add("target.stale")
-            pair.healthy |= any(self._learns(own.weight) for own, _ in pair.probes.values())
-            moved = [name for name, (own, _) in pair.probes.items() if own.moved(steps)]
+            self.mark_checked()
+            pair.healthy |= any(own.weight in pair.models.learning for own, _ in pair.samples.values())
+            moved = [name for name, (own, _) in pair.samples.items() if own.moved(steps)]
             stale = [
-                n for n, (_, twin) in pair.probes.items() if n not in moved and twin.moved(steps)
+                n for n, (_, twin) in pair.samples.items() if n not in moved and twin.moved(steps)
             ]
             excused = pair.use == "reference" and not moved and not pair.written_at
             if stale and not pair.healthy and not excused:
-                self._findings.put(id(pair), self._finding(pair, stale, moved, steps))
+                self._warn(pair, stale, moved, steps)
             else:
-                self._findings.withdraw("target.stale", id(pair))
-            if pair.healthy or len(moved) == len(pair.probes):
-                pair.healthy, pair.probes = True, {}
+                self.findings.withdraw(STALE, id(pair))
+            if pair.healthy or len(moved) == len(pair.samples):
+                pair.healthy, pair.samples = True, {}
 
-    def _twins(
-        self, module: nn.Module, learning: list[nn.Module], used: Any, root: bool
-    ) -> Iterator[tuple[nn.Module, nn.Module]]:
-        """The largest parts of `module` that do not learn, and that have a twin."""
-        layout = _layout(module)
-        if layout and not any(map(self._learns, module.parameters())):
-            alike = [other for other in learning if _layout(other) == layout]
-            if alike and any(part in used for part in module.modules()):
-                twin = min(alike, key=lambda other: _distance(module, other))
-                # A frozen layer, or a network that ought to learn, may merely have its shape.
-                apart = (root or any(module.children())) and not any(
-                    map(self._stepped, module.parameters())
-                )
-                if apart or _distance(module, twin) < _COPY:
-                    yield module, twin
-                    return
-        for child in module.children():
-            yield from self._twins(child, learning, used, False)
-
-    def _adopt(self, target: nn.Module, twin: nn.Module, used: Any) -> None:
+    def _adopt(self, models: Models, target: nn.Module, twin: nn.Module, used: Any) -> None:
         site = next(used[part] for part in target.modules() if part in used)
         for earlier in self._pairs:
             replaced = earlier.module()
             gone = replaced is None or not any(part in used for part in replaced.modules())
-            if gone and earlier.used_at.key == site.key and earlier.since < self._clock.step:
+            if gone and earlier.used_at.key == site.key and earlier.since < self.clock.step:
                 earlier.healthy = True
                 return
         theirs = dict(twin.named_parameters())
         own = [(name, weight) for name, weight in target.named_parameters() if measurable(weight)]
-        probes = {name: (WeightSample(weight), WeightSample(theirs[name])) for name, weight in own}
-        names = str(self._models.name(target)), str(self._models.name(twin))
-        pair = _Pair(weakref.ref(target), names, probes, site, self._clock.step, weakref.ref(twin))
+        samples = {name: (WeightSample(weight), WeightSample(theirs[name])) for name, weight in own}
+        names = str(models.name(target)), str(models.name(twin))
+        pair = _Pair(models, weakref.ref(target), names, samples, site, self.clock.step, weakref.ref(twin))
         pair.memories = {memory_of(weight) for _, weight in own}
         self._pairs.append(pair)
+        self.emit(TargetNetwork(pair.memories))
 
-    def _finding(self, pair: _Pair, stale: list[str], moved: list[str], steps: int) -> Finding:
+    def _warn(self, pair: _Pair, stale: list[str], moved: list[str], steps: int) -> None:
         target, twin = pair.names
         seen = f"in {steps:,} optimiser steps, while {twin} learned"
         if moved:
@@ -177,8 +199,29 @@ class Targets:
             fix += " So too if it is meant to stay frozen." * (pair.use == "unknown")
         site = pair.written_at or pair.used_at
         evidence = {"target": target, "twin": twin, "steps": steps, "parameters": stale[:100]}
-        where = site.where(self._clock.step)
-        return Finding("target.stale", "warning", message, fix, where, evidence | site.describe())
+        self.report(STALE, "warning", message, fix, site, evidence, key=id(pair))
+
+
+def _twins(
+    models: Models, module: nn.Module, learning: list[nn.Module], used: Any, root: bool
+) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """The largest parts of `module` that do not learn, and that have a twin."""
+    layout = _layout(module)
+    if layout and not _learns(models, module):
+        alike = [other for other in learning if _layout(other) == layout]
+        if alike and any(part in used for part in module.modules()):
+            twin = min(alike, key=lambda other: _distance(module, other))
+            # A frozen layer, or a network that ought to learn, may merely have its shape.
+            apart = (root or any(module.children())) and not any(weight in models.stepped for weight in module.parameters())
+            if apart or _distance(module, twin) < _COPY:
+                yield module, twin
+                return
+    for child in module.children():
+        yield from _twins(models, child, learning, used, False)
+
+
+def _learns(models: Models, module: nn.Module) -> bool:
+    return any(weight in models.learning for weight in module.parameters())
 
 
 def _layout(module: nn.Module) -> list[tuple[str, Any]]:
@@ -192,8 +235,6 @@ def _distance(one: nn.Module, other: nn.Module) -> float:
 
 
 
-Use = Literal["target", "reference", "unknown"]
-
 # Those after which a value is still a value.
 _KEEPS_VALUES = {"max", "amax", "min", "amin", "minimum", "maximum", "gather", "index", "sum"}
 _KEEPS_VALUES |= {"mean", "logsumexp", "where", "masked_fill", "cat", "stack", "clamp", "mul"}
@@ -201,7 +242,7 @@ _KEEPS_VALUES |= {"index_put", "copy"}
 _MAX_ELEMENTS = 1 << 22
 
 
-def use_of(update: Update, frozen: nn.Module, twin: nn.Module) -> Use:
+def _use_of(update: Update, frozen: nn.Module, twin: nn.Module) -> Use:
     own, twins = (_entries_of(update, module) for module in (frozen, twin))
     inside = {entry.index for entry in own}
     derived, learned = _derived(update, own), _derived(update, twins)

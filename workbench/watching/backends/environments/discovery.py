@@ -1,5 +1,8 @@
 """Finds environment classes. Batched ones often have no base class, only `step` and `reset`."""
 
+from workbench.watching.context import Context
+from workbench.watching import sites
+from workbench.watching.events import Operations, TorchLoaded, on
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -22,14 +25,30 @@ _STARTING = ("reset", "get_observations")
 
 
 class Discovery:
-    def __init__(self, patches: Patches, findings: Findings, adopt: Callable[[type, str], None]):
+    """Calls `adopt` with each class and method that may step or reset an environment."""
+
+    def __init__(self, context: Context, adopt: Callable[[type, str], None]) -> None:
+        patches = context.patches
         self._patches, self._adopt = patches, adopt
-        self._guard = findings.guard("looking for environments")
+        self._guard = context.findings.guard("looking for environments")
         self._seen: weakref.WeakSet[type] = weakref.WeakSet()
         self.bases: tuple[type, ...] = ()
         for name in _BASES:
             patches.when_imported(name, self._on_library)
         self.search()
+        self._search_at = 1
+        context.events.subscribe(self)
+
+    @on(TorchLoaded)
+    def _see_torch(self, event: TorchLoaded) -> None:
+        self._patches.replace(sites, "on_new_function", self._see_frame)
+
+    @on(Operations)
+    def _search_again(self, event: Operations) -> None:
+        """Ever more seldom, since a search passes every class of the process."""
+        if (count := event.entries[-1].index + 1) >= self._search_at:
+            self._search_at = 8 * count
+            self.search()
 
     def search(self, root: type = object) -> None:
         with self._guard:
@@ -43,7 +62,7 @@ class Discovery:
                 else:
                     waiting += type.__subclasses__(owner)
 
-    def see_frame(self, frame: FrameType) -> None:
+    def _see_frame(self, frame: FrameType) -> None:
         """A class that runs tensor operations is looked at then, without waiting for a search."""
         if frame.f_code.co_name in ("__init__", "reset", "step"):
             with self._guard:
@@ -58,17 +77,17 @@ class Discovery:
                     base = getattr(base, name)
                 if base not in self.bases:  # `gym` is often an alias of `gymnasium`
                     self.bases += (base,)
-                    self._greet_subclasses(base)
+                    self._hook_subclasses(base)
                     self.search(base)
 
-    def _greet_subclasses(self, base: Any) -> None:
-        def greet(owner: Any, /, **options: Any) -> None:
+    def _hook_subclasses(self, base: Any) -> None:
+        def init_subclass(owner: Any, /, **options: Any) -> None:
             super(base, owner).__init_subclass__(**options)
             with self._guard:
                 self._consider(owner)
 
         if "__init_subclass__" not in vars(base):
-            self._patches.replace(base, "__init_subclass__", classmethod(greet))
+            self._patches.replace(base, "__init_subclass__", classmethod(init_subclass))
 
     def _consider(self, owner: type) -> None:
         package = str(owner.__module__).partition(".")[0]

@@ -1,5 +1,6 @@
 """Adds rewards up into the returns of episodes."""
 
+from workbench.watching.events import EpisodeEnd, Events, Measurement
 from collections.abc import Callable
 from typing import Any
 
@@ -7,34 +8,24 @@ from workbench.watching.arrays import as_numpy, is_array, is_tensor
 from workbench.watching.curves import Curves
 
 SERIES = "episode_return@env"
-KEPT_ENDS = 4096
 _MAX_ENVIRONMENTS = 100_000
 
 
 class Episodes:
-    """Given the innermost environment's rewards, before any wrapper scales them."""
+    """Emits `EpisodeEnd`, from the innermost environment's rewards: no wrapper has scaled those."""
 
-    def __init__(self, metrics: Curves) -> None:
-        self._metrics = metrics
+    def __init__(self, events: Events) -> None:
+        self._emit = events.emit
         self._running: dict[int, Any] = {}
-        self.ends: list[Any] = []
-        self.samples = 0
-        """Steps, summed over copies."""
-        self.on_returns: Callable[[Any], None] = lambda returns: None
-        """Told of the return of each episode that ends, or of an array of them."""
+        self._samples = 0
+        """Steps, summed over environments."""
 
-    def keep_ends(self, result: tuple[Any, ...]) -> None:
-        """Of the first steps of a NumPy environment, to tell what a script's `dones` mean."""
-        flags = result[2:4] if len(result) == 5 else result[2:3]
-        known = not is_tensor(flags[0]) and all(hasattr(flag, "__add__") for flag in flags)
-        self.ends.append(flags[0] + flags[-1] if known else None)
-
-    def restart(self, env: object, some_copies: bool) -> None:
-        """A single environment does not hear of a wrapper's time limit, but for the reset."""
+    def restart(self, env: object, only_some: bool) -> None:
+        """Call it at a reset, which is all that an environment learns of a wrapper's time limit."""
         running = self._running.get(id(env))
         if type(running) is float:
             self._ended(running, running)
-        elif some_copies:  # Those that ended start from 0 already.
+        elif only_some:  # Those that ended start from 0 already.
             return
         self._running.pop(id(env), None)
 
@@ -44,7 +35,7 @@ class Episodes:
             self._running.clear()
         if type(reward) is float or not is_array(reward) or reward.ndim == 0:
             if hasattr(reward, "__float__"):
-                self.samples += 1
+                self._samples += 1
                 total = self._running.pop(id(env), 0.0) + float(reward)
                 if (ends[0] is not False or ends[-1] is not False) and any(map(_is_set, ends)):
                     self._ended(total, total)
@@ -57,14 +48,14 @@ class Episodes:
             self._add_batch(env, reward, ends)
 
     def _ended(self, returns: Any, mean: float) -> None:
-        self._metrics.sample(SERIES, self.samples, mean)
-        self.on_returns(returns)
+        self._emit(Measurement(SERIES, self._samples, mean))
+        self._emit(EpisodeEnd(returns))
 
     def _add_batch(self, env: object, reward: Any, ends: tuple[Any, ...]) -> None:
         import numpy as np
 
-        rewards = as_numpy(reward).reshape(len(reward), -1).mean(1)  # over a copy's agents
-        self.samples += len(rewards)
+        rewards = as_numpy(reward).reshape(len(reward), -1).mean(1)  # over an environment's agents
+        self._samples += len(rewards)
         running = self._running.get(id(env), 0.0)
         totals = rewards + (running if getattr(running, "shape", None) == rewards.shape else 0.0)
         flags = [as_numpy(end) for end in ends if is_array(end) or isinstance(end, bool)]

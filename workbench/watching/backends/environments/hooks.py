@@ -1,5 +1,11 @@
-"""Checks actions, observations and rewards at each step, and finds the layer that spoiled them."""
+"""Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
 
+from workbench.watching.context import Context
+from typing import TYPE_CHECKING
+from workbench.core.common_checks import INF, NAN
+from workbench.watching.arrays import is_numpy, snapshot
+from workbench.watching.incidents import Sink
+from workbench.watching.events import EnvReset, EnvStep, Tick, TorchLoaded, WindowOpened, on
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,9 +15,9 @@ from typing import Any, Protocol
 
 from workbench.watching.arrays import is_tensor, leaves, nonfinite, plainly_finite, plainly_whole
 from workbench.watching.origins import Kind, Taint
-from workbench.watching.backends.environments.origins import EnvBlame, SpoiledLayer, own_method
+from workbench.watching.backends.environments.origins import EnvOrigins, SpoiledLayer, own_method
 from workbench.watching.backends.environments.discovery import Discovery, has_own_subclass, is_transition
-from workbench.watching.backends.environments.episodes import KEPT_ENDS, Episodes
+from workbench.watching.backends.environments.episodes import Episodes
 from workbench.watching.backends.environments.origins import LineTracer
 from workbench.watching.incidents import Incidents
 from workbench.watching.findings import Findings
@@ -23,21 +29,23 @@ from workbench.watching.rules.saturation import Saturation
 from workbench.watching.sites import here
 
 
+if TYPE_CHECKING:
+    from workbench.watching.backends.torch.tracing import Tracing
+
+_LINE_EVENTS_PER_WINDOW = 2000
+_MAX_ENVIRONMENTS = 1024
+_TICK = Tick(trains=False)
+_AS_IT_IS = nullcontext()
+
+
 class _Role(Enum):
+    """What a class turned out to be at its first step."""
+
     ENVIRONMENT = 1
-    RELAY = 2
+    WRAPPER = 2
     """A wrapper with none of the user's code in it."""
-    STRANGER = 3
+    OTHER = 3
     """An agent, a scheduler or a trainer that also has `step` and `reset`."""
-
-
-class Torch(Protocol):
-    """What this needs from the tracer, once the script has imported torch."""
-
-    def blind(self) -> bool: ...
-    def unobserved(self) -> AbstractContextManager[object]: ...
-    def taint_of(self, value: Any, kind: Kind) -> Taint | None: ...
-    def mark(self, value: Any, taint: Taint) -> None: ...
 
 
 class _Call(threading.local):
@@ -48,9 +56,10 @@ class _Call(threading.local):
     resets = 0
     spoiled_layer: SpoiledLayer | None = None
     placed: Taint | None = None
-    """From the innermost layer with copies: a normaliser further out spoils them all."""
+    """From the innermost layer with several environments: a normaliser further out spoils them all."""
     traced = False
     warnings_before = 0
+    action: Any = None
 
     def __init__(self) -> None:
         self.layers: list[Any] = []
@@ -58,33 +67,36 @@ class _Call(threading.local):
 
 
 class EnvHooks:
-    def __init__(
-        self,
-        patches: Patches,
-        findings: Findings,
-        incidents: Incidents,
-        metrics: Curves,
-        warnings: NumpyWarnings,
-        growth: Growth,
-        trace_from: int | None,
-    ) -> None:
-        self._patches, self._findings, self._incidents = patches, findings, incidents
-        self._warnings, self._growth = warnings, growth
-        self._guard = findings.guard("checking an environment")
-        self.torch: Torch | None = None
-        self.on_step: Callable[[], None] = lambda: None
-        self.on_reset: Callable[[Any, Any], None] = lambda env, observation: None
-        """Told of the innermost environments."""
-        self.lines = LineTracer(findings)
-        self.episodes = Episodes(metrics)
-        self.saturation = Saturation(findings)
-        self._blame = EnvBlame(findings, self.lines, warnings)
+    """Emits `EnvReset` and `EnvStep`, and finds the layer that returned a non-finite value.
+
+    It hooks every layer, since a wrapper may spoil a value that was sound, or mend a spoiled one.
+    """
+
+    def __init__(self, context: Context, incidents: Incidents, warnings: NumpyWarnings) -> None:
+        self._patches, self._findings, self._clock = context.patches, context.findings, context.clock
+        self._emit, self._incidents, self._warnings = context.events.emit, incidents, warnings
+        self._guard = context.findings.guard("checking an environment")
+        self._torch: Tracing | None = None
+        self._lines = LineTracer(context.findings)
+        self._episodes = Episodes(context.events)
+        self._origins = EnvOrigins(context.clock, self._lines, warnings)
         self._call = _Call()
-        self._trace_from = trace_from
+        self._trace_from = context.options.trace_from
         self._roles: dict[type, _Role] = {}
         self._outermost: set[type] = set()
         self._weighed: set[tuple[type, str]] = set()
-        self.discovery = Discovery(patches, findings, self._adopt)
+        self._observations: dict[int, Any] = {}
+        """By the id of an outermost environment: a copy of its latest one."""
+        self._discovery = Discovery(context, self._adopt)
+        context.events.subscribe(self)
+
+    @on(TorchLoaded)
+    def _see_torch(self, event: TorchLoaded) -> None:
+        self._torch = event.tracing
+
+    @on(WindowOpened)
+    def _follow_lines_again(self, event: WindowOpened) -> None:
+        self._lines.events_left = max(self._lines.events_left, _LINE_EVENTS_PER_WINDOW)
 
     def _adopt(self, owner: type, name: str) -> None:
         self._patches.wrap(owner, name, partial(self._around, owner, name))
@@ -95,13 +107,13 @@ class EnvHooks:
         call, steps = self._call, name != "reset"
         role, layers = self._roles.get(type(env)), call.layers
         outermost = not layers
-        if role is _Role.STRANGER or (outermost and self.torch and self.torch.blind()):
+        if role is _Role.OTHER or (outermost and self._torch and self._torch.blind()):
             return method(env, *args, **kwargs)
         if name == "step_wait" and not outermost and env is layers[0]:  # the rest of its `step`
             return method(env, *args, **kwargs)
-        if role is _Role.RELAY and not (outermost or call.traced):
+        if role is _Role.WRAPPER and not (outermost or call.traced):
             with self._guard:
-                self._stand_back(owner, name)
+                self._unhook(owner, name)
             return method(env, *args, **kwargs)
         if outermost:
             with self._guard:
@@ -115,20 +127,20 @@ class EnvHooks:
         finally:
             layers.pop()
             if outermost and call.traced:
-                self.lines.stop()
+                self._lines.stop()
         with self._guard:
             innermost = call.stepped == stepped
-            if steps and (role or self._meet(method, env, result, innermost)):
+            if steps and (role or self._classify(method, env, result, innermost)):
                 call.stepped += 1
                 self._stepped(method, env, result, innermost, outermost)
             elif not steps:
                 if not any(layer is env for layer in layers):
-                    self.episodes.restart(env, _resets_some(args, kwargs))
+                    self._episodes.restart(env, _resets_some(args, kwargs))
                 self._was_reset(method, env, result, call.resets == resets, outermost)
                 call.resets += 1
         return result
 
-    def _stand_back(self, owner: type, name: str) -> None:
+    def _unhook(self, owner: type, name: str) -> None:
         """A library's own wrappers are many and seldom at fault, so after the opening the hooks
         come off them, unless the user's subclasses rely on those or a trace is yet to come.
         """
@@ -139,60 +151,66 @@ class EnvHooks:
                 self._patches.unwrap(owner, name)
 
     def _is_environment(self, env: Any) -> bool:
-        return type(env) in self._roles or isinstance(env, self.discovery.bases)
+        return type(env) in self._roles or isinstance(env, self._discovery.bases)
 
-    def _meet(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
+    def _classify(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
         """At a class's first step. Returns whether it is an environment."""
         if is_transition(result):
-            relays = not (innermost or hasattr(env, "num_envs")) and own_method(env, method) is None
-            self._roles[type(env)] = _Role.RELAY if relays else _Role.ENVIRONMENT
+            passes_on = not (innermost or hasattr(env, "num_envs")) and own_method(env, method) is None
+            self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
             return True
         if not self._is_environment(env):
-            self._roles[type(env)] = _Role.STRANGER
+            self._roles[type(env)] = _Role.OTHER
         return False
 
     def _quietly(self) -> AbstractContextManager[object]:
         """The watcher's own tensor operations stay off the tape."""
-        return self.torch.unobserved() if self.torch else nullcontext()
+        return self._torch.unobserved() if self._torch else _AS_IT_IS
 
     def _begin(self, steps: bool, owner: type, env: Any, action: Any) -> None:
         call = self._call
         call.spoiled_layer, call.stepped, call.warnings_before = None, 0, self._warnings.count
         call.placed, call.traced = None, False
         self._outermost.add(owner)
-        if steps and not plainly_whole(action) and self._is_environment(env):
-            with self._quietly():
-                if kind := nonfinite(action):
-                    taint = self.torch and self.torch.taint_of(action, kind)
-                    taint = taint or Taint(self._blame.action(action, kind))
-                    self._incidents.reached("the action", here(), kind, taint)
-                else:
-                    self.saturation.see(env, action)
+        call.action = action if type(action) is int else None
+        if steps and call.action is None:
+            with _AS_IT_IS if is_numpy(action) else self._quietly():
+                call.action = snapshot(action)
+                suspect = not plainly_whole(action) and self._is_environment(env)
+                if suspect and (kind := nonfinite(action)):
+                    taint = self._torch and self._torch.taint_of(action, kind)
+                    taint = taint or Taint(self._origins.action(action, kind))
+                    self._incidents.reached(Sink.ACTION, here(), kind, taint)
         everything = self._trace_from is not None and self._clock.step >= self._trace_from
-        call.traced = (everything or self.lines.events_left > 0) and self.lines.start()
+        call.traced = (everything or self._lines.events_left > 0) and self._lines.start()
 
     def _stepped(
         self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
     ) -> None:
-        observation, reward = result[0], result[1]
-        self._clock.env_steps += outermost
-        count = self._clock.env_steps
-        measures = outermost and count % (4 if count < 1000 else 64) == 1
-        if not measures and plainly_finite(observation, reward):
+        observation, reward, clock = result[0], result[1], self._clock
+        clock.env_steps += outermost
+        plain = plainly_finite(observation, reward)
+        with _AS_IT_IS if plain and not is_tensor(self._call.action) else self._quietly():
             if innermost:
-                self.episodes.add(env, result)
-        else:
-            parts = {"observation": observation, "reward": reward}
-            with self._quietly():
-                if innermost:
-                    self.episodes.add(env, result)
-                if measures:
-                    self._growth.see_environment(parts)
+                self._episodes.add(env, result)
+            if not plain:
+                parts = {Sink.OBSERVATION: observation, Sink.REWARD: reward}
                 self._check(method, env, parts, True, outermost)
+            if outermost:
+                clock.rollout_step = clock.step
+                before, action = self._swap_observation(env, observation), self._call.action
+                truncated = result[3] if len(result) == 5 else None
+                self._emit(EnvStep(env, before, action, reward, observation, result[2], truncated))
         if outermost:
-            if count <= KEPT_ENDS:
-                self.episodes.keep_ends(result)
-            self.on_step()
+            self._emit(_TICK)
+
+    def _swap_observation(self, env: Any, observation: Any) -> Any:
+        """Keeps a copy of the new one, and returns that of the one before."""
+        before = self._observations.pop(id(env), None)
+        if len(self._observations) >= _MAX_ENVIRONMENTS:  # Forget the one that rested longest.
+            self._observations.pop(next(iter(self._observations)), None)
+        self._observations[id(env)] = snapshot(observation)
+        return before
 
     def _was_reset(
         self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
@@ -200,43 +218,45 @@ class EnvHooks:
         paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         observation = result[0] if paired else result
         with self._quietly():
-            self._check(method, env, {"observation": observation}, False, outermost)
+            self._check(method, env, {Sink.OBSERVATION: observation}, False, outermost)
             if innermost:
-                self.on_reset(env, observation)
+                self._emit(EnvReset(env, observation))
+            if outermost:
+                self._swap_observation(env, observation)
 
     def _check(
-        self, method: Any, env: Any, parts: dict[str, Any], steps: bool, outermost: bool
+        self, method: Any, env: Any, parts: dict[Sink, Any], steps: bool, outermost: bool
     ) -> None:
         call = self._call
         # On a GPU each look is a wait, so tensors are looked at once; the tape has the rest.
-        if not outermost and getattr(parts["observation"], "is_cuda", False):
+        if not outermost and getattr(parts[Sink.OBSERVATION], "is_cuda", False):
             return
         for part, value in parts.items():
             kind = nonfinite(value)
             if kind is None:
                 continue
-            name, array = next(leaf for leaf in leaves(value, part) if nonfinite(leaf[1]) == kind)
+            name, array = next(leaf for leaf in leaves(value, part.value) if nonfinite(leaf[1]) == kind)
             if call.spoiled_layer is None:
                 warned = self._warnings.count > call.warnings_before
-                call.spoiled_layer = self._blame.layer(env, method, kind, call.traced, warned)
-            traced = self.torch.taint_of(array, kind) if self.torch and is_tensor(array) else None
-            batched = hasattr(env, "num_envs") or getattr(parts.get("reward"), "ndim", 0) > 0
+                call.spoiled_layer = self._origins.layer(env, method, kind, call.traced, warned)
+            traced = self._torch.taint_of(array, kind) if self._torch and is_tensor(array) else None
+            batched = hasattr(env, "num_envs") or getattr(parts.get(Sink.REWARD), "ndim", 0) > 0
             batched |= (
                 not (steps or hasattr(env, "observation_space")) and getattr(array, "ndim", 0) > 1
             )
-            taint = call.placed or self._blame.taint(
+            taint = call.placed or self._origins.taint(
                 call.spoiled_layer, traced, name, array, batched, steps, outermost
             )
             call.placed = taint if batched else None
             self._incidents.outside_torch = taint.origin
             if outermost and self._is_environment(env):
-                self._findings.checked |= {"value.nan", "value.inf"}
-                if self.torch:
-                    self.torch.mark(value, taint)
-                self._incidents.reached(f"the {part}", here(), kind, taint)
+                self._findings.checked |= {NAN.code, INF.code}
+                if self._torch:
+                    self._torch.mark(value, taint)
+                self._incidents.reached(part, here(), kind, taint)
             return
 
 
 def _resets_some(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a vector is told which copies to reset. Gymnasium empties `options`."""
+    """Whether a vector is told which environments to reset. Gymnasium empties `options`."""
     return bool(args or kwargs.keys() - {"seed", "options"}) or kwargs.get("options") is not None

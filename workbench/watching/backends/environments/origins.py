@@ -1,5 +1,6 @@
-"""Says where in an environment, and in which copies and columns, a value stopped being finite."""
+"""Finds where in an environment a value stopped being finite: the layer, line, row and column."""
 
+from workbench.watching.context import Clock
 from dataclasses import replace
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -38,6 +39,8 @@ class Spoiled(NamedTuple):
 
 
 class LineTracer:
+    """Steps through the user's environment code, to see which line spoils a variable."""
+
     def __init__(self, findings: Findings) -> None:
         self.events_left: float = OPENING_EVENTS
         self._library_calls = 0
@@ -62,7 +65,7 @@ class LineTracer:
         """State that an earlier step spoiled comes first: it may only now have shown."""
         candidates = [*self._attributes.values(), *self.spoiled]
         earlier = [found for found in candidates if found not in self.spoiled]
-        if kind == "inf":  # Bounds and hooks are often infinite on purpose, and come first.
+        if kind == "inf":  # Bounds and placeholders are often infinite on purpose, and come first.
             return next(reversed([found for found in candidates if found.kind == "inf"]), None)
         return next((found for found in (*earlier, *self.spoiled) if found.kind == "nan"), None)
 
@@ -139,8 +142,10 @@ def _small_nonfinite(value: Any, depth: int = 2) -> Kind | None:
 
 
 
+_AXES = {"copies": "environments", "columns": "columns"}
+"""Keys of the evidence, and the words for them."""
 _FIX = (
-    "Mend the computation, or end and reset the copies whose state is no longer finite. "
+    "Mend the computation, or end and reset the environments whose state is no longer finite. "
     "Clipping does not remove a NaN."
 )
 
@@ -152,9 +157,11 @@ class SpoiledLayer(NamedTuple):
     origin: Origin
 
 
-class EnvBlame:
-    def __init__(self, findings: Findings, lines: LineTracer, warnings: NumpyWarnings) -> None:
-        self._findings, self._lines, self._warnings = findings, lines, warnings
+class EnvOrigins:
+    """Makes the origin of a non-finite action, observation or reward, from the best evidence."""
+
+    def __init__(self, clock: Clock, lines: LineTracer, warnings: NumpyWarnings) -> None:
+        self._clock, self._lines, self._warnings = clock, lines, warnings
 
     def action(self, action: Any, kind: Kind) -> Origin:
         why = "An action passed to the environment is not finite."
@@ -175,7 +182,7 @@ class EnvBlame:
         if warning:
             return SpoiledLayer(name, warning)
         elsewhere = any(hasattr(env, part) for part in ("processes", "remotes"))
-        why = "Its copies run in other processes: step them in this one to see the line."
+        why = "Its environments run in other processes: step them in this one to see the line."
         explanation = Explanation(why if elsewhere else "", "", {})
         site = own_method(env, method) or here()
         return SpoiledLayer(name, Origin("env", kind, step, site, None, lambda: explanation, elsewhere))
@@ -190,16 +197,16 @@ class EnvBlame:
         steps: bool,
         counted: bool,
     ) -> Taint:
-        """`traced` is what the tape knows; `counted`, whether this step is in the findings yet."""
+        """`traced` is what the tape knows; `counted`, whether the clock has this step yet."""
         taint = traced if traced and traced.origin.located else Taint(spoiled_layer.origin)
         origin = taint.origin
         env_step = self._clock.env_steps + (steps and not counted)
         values = as_numpy(array).copy()
 
-        def explanation() -> Explanation:
+        def explain() -> Explanation:
             inner, found = origin.explain(), offending(values)
-            places = _copies_and_columns(values, batched)
-            listed = [f"{label} {_listed(places[label])}" for label in places if places[label]]
+            places = _rows_and_columns(values, batched)
+            listed = [f"{_AXES[key]} {_listed(places[key])}" for key in places if places[key]]
             when = f"At step {env_step:,}" if steps else f"On the reset after step {env_step:,}"
             why = f"{when}, {spoiled_layer.layer} returned it in the {name}"
             why += f" ({'; '.join(listed)})." if listed else "."
@@ -207,20 +214,20 @@ class EnvBlame:
             evidence |= {"env_step": env_step, "environment": spoiled_layer.layer, "field": name}
             return Explanation(f"{inner.why} {why}".strip(), inner.fix or _FIX, evidence)
 
-        return Taint(replace(origin, stage="env", explanation=explanation, intended=False), taint.hops)
+        return Taint(replace(origin, stage="env", explain=explain, intended=False), taint.hops)
 
 
-def _copies_and_columns(values: Any, batched: bool) -> dict[str, list[int]]:
+def _rows_and_columns(values: Any, batched: bool) -> dict[str, list[int]]:
     import numpy as np
 
     bad = ~np.isfinite(values)
     batched = batched and bad.ndim > 0
-    copies: Any = np.flatnonzero(bad.reshape(len(bad), -1).any(1)) if batched else []
+    rows: Any = np.flatnonzero(bad.reshape(len(bad), -1).any(1)) if batched else []
     columns: Any = (
         np.flatnonzero(bad.reshape(-1, bad.shape[-1]).any(0)) if bad.ndim > batched else []
     )
     return {
-        "copies": [int(copy) for copy in copies[:MAX_INDICES]],
+        "copies": [int(row) for row in rows[:MAX_INDICES]],
         "columns": [int(column) for column in columns[:MAX_INDICES]],
     }
 

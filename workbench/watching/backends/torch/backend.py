@@ -1,49 +1,94 @@
-"""All of the watcher that needs torch. It is put together once the script has imported that."""
+"""Puts together all of the watcher that needs torch, once the script has imported it."""
 
-from typing import TYPE_CHECKING
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.private import Feature
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
 
-from workbench.watching.origins import Origin
+from torch.distributions import Categorical, Normal
+
+from workbench.runs.writer import RunWriter
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.backends.torch.buffers import BufferHooks
 from workbench.watching.backends.torch.compiler import Compiler
 from workbench.watching.backends.torch.losses import BackwardHook
-from workbench.watching.ranks.replicas import Replicas
+from workbench.watching.backends.torch.models import Models
+from workbench.watching.backends.torch.networks import NetworkScan
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.rules.all import Rules
-from workbench.watching.sites import calling_frames
 from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.backends.torch.tracing import Tracing
+from workbench.watching.context import Context
+from workbench.watching.events import BufferFilled, Draw, FirstNonFinite, TorchLoaded, on
+from workbench.watching.incidents import Incidents
+from workbench.watching.sites import calling_frames
+from workbench.watching.stopping import Stopper
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
 
+class TorchBackend:
+    """The tracer, the hooks at each draw, backward pass and optimiser step, and the recorder."""
 
-class Training:
-    def __init__(self, session: "Session") -> None:
-        self._session = session
-        self.tracing = Tracing(session)
-        self.compiler = Compiler(session.patches, session.findings, self.tracing.tracer)
-        self.recorder = Recorder(session.writer, self.tracing.models)
-        self.rules = Rules(session, self.tracing)
-        self.losses = BackwardHook(session, self.tracing, self.rules, self.recorder)
-        self.replicas = None
-        if session.group and session.draws:
-            self.replicas = Replicas(
-                session, self.tracing, session.group.weights_path, session.draws
-            )
-        self.steps = StepHooks(
-            session,
-            self.tracing,
-            self.compiler,
-            self.rules,
-            self.recorder,
-            self.losses,
-            self.replicas,
+    def __init__(
+        self,
+        context: Context,
+        writer: RunWriter,
+        incidents: Incidents,
+        warnings: NumpyWarnings,
+        stopper: Stopper,
+    ) -> None:
+        events = context.events
+        self._emit, self._incidents = events.emit, incidents
+        self.models = Models()
+        self.tracing = tracing = Tracing(context, self.models, incidents, warnings)
+        self.compiler = Compiler(context, tracing.tracer)
+        self.recorder = recorder = Recorder(writer, self.models)
+        self._networks = NetworkScan(context, incidents, tracing)
+        losses = BackwardHook(context, incidents, warnings, tracing, recorder)
+        self.devices = losses.devices
+        """The kinds of device that a loss was on."""
+        self._steps = StepHooks(
+            context, incidents, stopper, tracing, self.compiler, recorder, losses, self._networks
         )
-        session.incidents.on_first.append(self._save_fault)
+        if events.wanted(Draw):
+            for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):
+                context.patches.wrap(owner, name, self._draw)
+        if events.wanted(BufferFilled):
+            BufferHooks(context)
+        events.subscribe(self)
+        events.emit(TorchLoaded(tracing))
 
-    def _save_fault(self, origin: Origin) -> None:
-        with self._session.findings.guard("saving the flight recorder"), unobserved():
-            frames = self._session.crash_frames or calling_frames()
-            self.recorder.save_batch(origin, frames)
-            known = list(self.steps.optimised.values())
-            self._session.incidents.remark(self.recorder.save_weights(known))
+    def _draw(self, original: Callable[..., Any], law: Any, /, *args: Any, **kwargs: Any) -> Any:
+        sample = original(law, *args, **kwargs)
+        with unobserved():
+            self._emit(Draw(law, sample))
+        return sample
+
+    @on(FirstNonFinite)
+    def _save_flight_recorder(self, event: FirstNonFinite) -> None:
+        with unobserved():
+            self.recorder.save_batch(event.origin, self.models.crash_frames or calling_frames())
+            self._incidents.remark(self.recorder.save_weights(self._steps.records))
+
+    @contextmanager
+    def after_crash(self, frames: list[FrameType]) -> Iterator[None]:
+        """Pauses the trace, and looks for variables in frames that have left the stack."""
+        self.tracing.pause()
+        self.models.crash_frames = frames
+        try:
+            yield
+        finally:
+            self.models.crash_frames = []
+
+    def lacks(self) -> list[str]:
+        """Says which private parts this run needed, and this release of torch does not have."""
+        needed = [Feature.BACKWARD, Feature.TRACING] + [Feature.COMPILER] * self.compiler.ran
+        return [lack for feature in needed if (lack := private.lacks(feature))]
+
+    def finish(self) -> None:
+        self.tracing.pause()
+        self._steps.finish()
+        if not self._incidents:
+            self.recorder.write_recent()
+        self._networks.finish()

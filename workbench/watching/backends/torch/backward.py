@@ -1,5 +1,6 @@
 """Traces one backward pass, node by node. Torch runs its usual formulas, outside the mode."""
 
+from workbench.watching.backends.torch.tape import Entry
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -26,6 +27,8 @@ class Flow(NamedTuple):
 
 
 class BackwardTrace:
+    """The gradients that passed each node of one backward pass, and the origin of any NaN."""
+
     def __init__(self, tracer: Tracer, roots: Iterable[torch.Tensor], step: int, site: Site):
         self._tracer, self._step, self._site = tracer, step, site
         self.flows: list[Flow] = []
@@ -48,6 +51,10 @@ class BackwardTrace:
                 with unobserved():
                     self._follow()
                 self.flows, self._followed, self._bytes = [], 0, 0
+
+    def forward_of(self, node: Any) -> tuple[Site | None, Entry | None]:
+        """The line that made one of its nodes and, if it is still on the tape, the operation."""
+        return self._tracer.forward_of(node)
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -1,5 +1,8 @@
 """Keeps torch.compile and the watcher apart, and notes what the compiler hid from it."""
 
+from workbench.watching.backends.torch import private
+from workbench.watching.context import Context
+from workbench.watching.events import Events, Operations, on
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -14,26 +17,28 @@ from workbench.watching.rules.rollouts import Rollouts
 from workbench.watching.backends.torch.tape import Entry, memory_of, tensors_in
 from workbench.watching.backends.torch.tracer import Tracer
 
-_PACKAGE = __name__.rpartition(".")[0]
+_PACKAGE = "workbench.watching"
 
 
 class Compiler:
-    def __init__(self, patches: Patches, findings: Findings, tracer: Tracer) -> None:
-        self._patches, self._findings, self._tracer = patches, findings, tracer
-        self._graphs_before = _graphs()
+    """Follows torch.compile: whether compiled code ran, and which optimisers stepped inside it."""
+
+    def __init__(self, context: Context, tracer: Tracer) -> None:
+        self._patches, self._findings, self._tracer = context.patches, context.findings, tracer
+        self._graphs_before = private.compiled_graphs()
         self._called = False
         self._hidden: set[int] = set()
         """The ids of optimisers that the compiler has met since their last visible step."""
         ask_torch_about_compiling(torch.compiler.is_dynamo_compiling)
-        patches.when_imported("torch._dynamo", lambda module: _hide())
-        patches.when_imported("torch._dynamo.variables.optimizer", self._on_dynamo)
-        patches.when_imported("torch._inductor.output_code", self._on_inductor)
-        tracer.on_batch.append(self._see_entries)
+        self._patches.when_imported(private.DYNAMO, lambda module: _hide())
+        self._patches.when_imported(private.DYNAMO_OPTIMISERS, self._on_dynamo)
+        self._patches.when_imported(private.INDUCTOR_GRAPHS, self._on_inductor)
+        context.events.subscribe(self)
 
     @property
     def ran(self) -> bool:
         """Whether compiled code ran under this watch. It may have been compiled earlier."""
-        return self._called or _graphs() > self._graphs_before
+        return self._called or private.compiled_graphs() > self._graphs_before
 
     def see_eager_step(self, optimiser: Any) -> None:
         if self._hidden:
@@ -42,7 +47,8 @@ class Compiler:
                 self._findings.doubts.pop("compiled", None)
 
     def _on_dynamo(self, module: ModuleType) -> None:
-        self._patches.wrap(module.OptimizerVariable, "__init__", self._meet_optimiser)
+        if traced := private.traced_optimiser_class():
+            self._patches.wrap(traced, "__init__", self._meet_optimiser)
 
     def _meet_optimiser(
         self, original: Callable[..., None], variable: Any, /, *args: Any, **kwargs: Any
@@ -53,7 +59,8 @@ class Compiler:
             self._findings.doubts["compiled"] = COMPILED_STEP
 
     def _on_inductor(self, module: ModuleType) -> None:
-        self._patches.wrap(module.CompiledFxGraph, "__call__", self._run)
+        if graph := private.compiled_graph_class():
+            self._patches.wrap(graph, "__call__", self._run)
 
     def _run(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Inductor reuses its buffers, and with CUDA graphs raises if one of them is kept alive."""
@@ -72,28 +79,22 @@ class Compiler:
             tracer.tape.borrow([t for t in tensors_in([results]) if memory_of(t) not in given])
         return results
 
-    def _see_entries(self, entries: list[Entry]) -> None:
+    @on(Operations)
+    def _see_operations(self, event: Operations) -> None:
         """Other back ends than Inductor run their graph as a module."""
-        if not self._called and _graphs():
-            kinds = {type(entry.site.module) for entry in entries}
+        if not self._called and private.compiled_graphs():
+            kinds = {type(entry.site.module) for entry in event.entries}
             self._called = any(issubclass(kind, torch.fx.GraphModule) for kind in kinds)
 
 
-def _graphs() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters.get("stats", {}).get("unique_graphs", 0))
-
-
 def _hide() -> None:
-    """After a graph break, the compiler takes on every function that it meets."""
-    frames = torch._C._dynamo.eval_frame
-    skip, as_usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    """Keeps the compiler off the watcher: after a graph break, it takes on every function."""
     # The script's functions, which the hooks call, are compiled as they would be unwatched.
-    for name, module in list(sys.modules.items()):
-        for code in _codes(vars(module).values(), name) if name.startswith(_PACKAGE) else ():
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, as_usual))
-    for function in (Tracer.__torch_dispatch__, Rollouts._check):  # with all that they call
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    ours = [item for item in list(sys.modules.items()) if item[0].startswith(_PACKAGE)]
+    codes = [code for name, module in ours for code in _codes(vars(module).values(), name)]
+    private.never_compile(codes, with_callees=False)
+    outermost = [Tracer.__torch_dispatch__.__code__, Events.emit.__code__]
+    private.never_compile(outermost, with_callees=True)
 
 
 def _codes(values: Iterable[Any], module: str) -> Iterator[CodeType]:

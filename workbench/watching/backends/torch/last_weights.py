@@ -1,5 +1,6 @@
 """Puts together state dictionaries that hold the last finite weights and buffers, and that load."""
 
+from workbench.watching.backends.torch import private
 import copy
 import math
 import sys
@@ -22,6 +23,8 @@ _LOST = object()
 
 
 class LastWeights:
+    """Keeps copies of buffers, and joins them with the optimisers' backups of the weights."""
+
     def __init__(self, models: Models) -> None:
         self._models = models
         self._searches = 0
@@ -35,7 +38,7 @@ class LastWeights:
         if self._searches != self._models.searches:
             self._find_buffers()
         for key, (layout, buffers) in self._groups().items():
-            flat = torch._C._nn.flatten_dense_tensors(buffers)  # a view, if there is only one
+            flat = private.flatten(buffers)  # a view, if there is only one
             known = self._kept.get(key)
             earlier = known[1] if known and known[0] == layout else flat
             # Chosen on the device, without a wait for it.
@@ -52,12 +55,12 @@ class LastWeights:
         """Gives one for each network, by its name, and a remark on what is missing from them."""
         self._models.search()
         backups = {
-            key: kept for optimised in known for key, kept in optimised.last_finite().items()
+            key: kept for record in known for key, kept in record.last_finite().items()
         }
         networks = self._models.networks
         states = {name: _state_of(network) for name, network in networks.items()}
         housed = {id(value) for state in states.values() for value in state.values()}
-        loose = [w for optimised in known for w in optimised.weights if id(w) not in housed]
+        loose = [w for record in known for w in record.weights if id(w) not in housed]
         states[_LOOSE] = {str(self._models.name(weight)): weight for weight in loose}
         copier = _Copier(backups | self._kept_buffers(), list(networks.values()))
         saved = {name: copier.state(name, state) for name, state in states.items() if state}
@@ -69,8 +72,8 @@ class LastWeights:
             (module, name): buffer.numel()
             for root in self._models.roots
             for module in root.modules()
-            for name, buffer in module._buffers.items()
-            if measurable(buffer) and name not in module._non_persistent_buffers_set
+            for name, buffer in private.own_buffers(module).items()
+            if measurable(buffer) and name not in private.unsaved_buffers(module)
         }
         slots = sorted(found, key=found.__getitem__)
         totals = accumulate(map(found.__getitem__, slots))
@@ -106,8 +109,8 @@ class _Copier:
         self._reset: list[str] = []
         self._lost: list[str] = []
         modules = [module for network in networks for module in network.modules()]
-        self._buffers = {id(buffer) for module in modules for buffer in module._buffers.values()}
-        norms = [m for m in modules if isinstance(m, nn.modules.batchnorm._NormBase)]
+        self._buffers = {id(buffer) for module in modules for buffer in private.own_buffers(module).values()}
+        norms = [m for m in modules if isinstance(m, private.NormLayer)]
         self._variances = {id(norm.running_var) for norm in norms}
 
     @property
@@ -120,7 +123,8 @@ class _Copier:
     def state(self, owner: str, state: dict[str, Any]) -> dict[str, Any]:
         """Empty if a weight has no finite values, since the rest would not load without it."""
         saved: Any = OrderedDict()
-        saved._metadata = getattr(state, "_metadata", None)
+        versions = getattr(state, private.STATE_VERSIONS, None)
+        setattr(saved, private.STATE_VERSIONS, versions)
         for key, value in state.items():
             name = key if owner == _LOOSE else f"{owner}.{key}"
             if id(value) not in self._copies:
@@ -131,7 +135,7 @@ class _Copier:
                 del saved[key]
                 if isinstance(value, torch.Tensor) and owner != _LOOSE:
                     return {}
-        return dict(saved) if saved._metadata is None else saved
+        return dict(saved) if versions is None else saved
 
     def _copy(self, name: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -150,9 +154,7 @@ class _Copier:
                 values = values.masked_fill(~values.isfinite(), id(value) in self._variances)
         values = values.detach().to("cpu", copy=True)
         values = torch.view_as_complex(values) if value.is_complex() else values
-        if is_distributed(value):  # Not `from_local`, which moves it back to the mesh's device.
-            return type(value)(values, value._spec, requires_grad=False)  # type: ignore[attr-defined, call-overload]
-        return values
+        return private.sharded_like(value, values) if is_distributed(value) else values
 
 
 def _state_of(network: nn.Module) -> dict[str, Any]:
@@ -162,7 +164,7 @@ def _state_of(network: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = dict(network.named_parameters(remove_duplicate=False))
     for prefix, module in network.named_modules(remove_duplicate=False):
         for name, buffer in module.named_buffers(prefix, recurse=False):
-            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+            if name.rpartition(".")[2] not in private.unsaved_buffers(module):
                 state[name] = buffer
     return state
 
@@ -174,7 +176,7 @@ def _is_sharded(module: nn.Module) -> bool:
 
 def _buffer_in(slot: tuple[weakref.ref[nn.Module], str]) -> torch.Tensor | None:
     module = slot[0]()
-    return None if module is None else module._buffers.get(slot[1])
+    return None if module is None else private.own_buffers(module).get(slot[1])
 
 
 def _is_spoiled(values: torch.Tensor, backup: torch.Tensor | None) -> bool:

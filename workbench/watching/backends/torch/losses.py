@@ -1,5 +1,12 @@
 """The hook at each backward pass."""
 
+from workbench.watching.backends.torch import private
+from workbench.watching.context import Context
+from workbench.core.common_checks import INF, NAN
+from workbench.watching.coverage import UNREADABLE
+from workbench.watching.incidents import Incidents, Sink
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.events import AfterTracedBackward, Backward, Measurement, Tick, TracedUpdate
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -7,9 +14,8 @@ import torch
 
 from workbench.watching.arrays import kind_of
 from workbench.watching.origins import Explanation, Origin, Kind, Stage, Taint
-from workbench.watching.backends.torch.optimisers import UNREADABLE, gradient_of, kind_of_tensor
+from workbench.watching.backends.torch.optimisers import gradient_of, kind_of_tensor
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.rules.all import Rules
 from workbench.watching.backends.torch.update import Update
 from workbench.watching.sites import Site, here
 from workbench.watching.backends.torch.backward import BackwardTrace, nodes_of
@@ -23,18 +29,31 @@ from workbench.watching.backends.torch.tensors import (
 )
 from workbench.watching.backends.torch.tracing import Tracing
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
 
 # A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
 _PASSES_WITHOUT_STEP = 16
+_EVERY_UPDATE_UNTIL = 32
+# After that, this many operations run between two updates that the rules get, per one in them.
+_OPS_PER_EXAMINED = 4
 
 
 class BackwardHook:
-    def __init__(self, session: "Session", tracing: Tracing, rules: Rules, recorder: Recorder):
-        self._session, self._findings, self._incidents = session, session.findings, session.incidents
-        self._tracing, self._rules, self._recorder = tracing, rules, recorder
+    """Checks each loss for NaN, and emits `Backward` and, in a traced window, `TracedUpdate`."""
+
+    def __init__(
+        self,
+        context: Context,
+        incidents: Incidents,
+        warnings: NumpyWarnings,
+        tracing: Tracing,
+        recorder: Recorder,
+    ) -> None:
+        self._findings, self._clock, self._emit = context.findings, context.clock, context.events.emit
+        self._incidents, self._warnings = incidents, warnings
+        self._tracing, self._recorder = tracing, recorder
         self._guard = self._findings.guard("checking a loss")
+        self._examined: dict[str, tuple[int, int]] = {}
+        """By line: how many updates the rules have had, and the operation at which one is due."""
         self.devices: set[str] = set()
         self.value, self.site = 0.0, Site()
         """Of the latest loss."""
@@ -42,9 +61,9 @@ class BackwardHook:
         self._has_scaler = False
         self._unscaled: tuple[Any, Any] | None = None
         self._passes_since_step = 0
-        # Both `backward` and `grad` go through this one, however they were imported.
-        session.patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
-        session.patches.wrap(torch.amp.GradScaler, "scale", self._scale)
+        if not private.lacks(private.Feature.BACKWARD):
+            context.patches.wrap(torch.autograd, private.RUN_BACKWARD, self._backward)
+        context.patches.wrap(torch.amp.GradScaler, "scale", self._scale)
 
     def after_step(self) -> None:
         self._passes_since_step, self.traced = 0, (None, None)
@@ -63,7 +82,8 @@ class BackwardHook:
     def _always_skipped(self) -> None:
         taint = self._tracing.last_gradient_taint or self.unlocated("backward", "nan", self.site)
         what = "the gradient at every step, so the scaler skips them all"
-        self._incidents.reached(what, self.site, self._tracing.last_gradient_kind, taint)
+        kind = self._tracing.last_gradient_kind
+        self._incidents.reached(Sink.GRADIENT, self.site, kind, taint, what=what)
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates = kwargs.get("accumulate_grad", True)
@@ -87,13 +107,14 @@ class BackwardHook:
         with self._guard:
             if trace:
                 self._tracing.after_backward(trace, None if accumulates else gradients)
-                self._rules.after_backward()
+                with unobserved():
+                    self._emit(AfterTracedBackward())
             if accumulates and kind_of(self.value):
                 self._see_whether_it_shows(roots)
             self._tracing.schedule.on_update(trace is not None)
             self._passes_since_step += 1
             self._tracing.resume()
-        self._session.tick()
+        self._emit(Tick(trains=True))
         return gradients
 
     def _is_readable(self, roots: Any, accumulates: bool) -> bool:
@@ -104,7 +125,7 @@ class BackwardHook:
         # The compiler differentiates made-up tensors, but never accumulates their gradients.
         if accumulates and hidden and isinstance(hidden[0], torch.Tensor) and hidden[0].numel():
             why = f"a loss of type {kind_of_tensor(hidden[0])} cannot be read"
-            self._findings.not_checked.setdefault(UNREADABLE, why)
+            self._findings.not_checked.setdefault(UNREADABLE.code, why)
         return not hidden
 
     def _see_whether_it_shows(self, roots: Any) -> None:
@@ -121,7 +142,8 @@ class BackwardHook:
             with unobserved():
                 taint = trace and trace.taint_to(None)
             taint = taint or self.unlocated("backward", "nan", self.site)
-            self._incidents.reached("a gradient", self.site, "nan", taint, kind_of(self.value))
+            follows = bool(kind_of(self.value))
+            self._incidents.reached(Sink.GRADIENT, self.site, "nan", taint, follows, "a gradient")
 
     def _before_backward(self, roots: Any, accumulates: bool) -> BackwardTrace | None:
         site, loss, scaled = here(), roots[0], self._has_scaler
@@ -129,48 +151,58 @@ class BackwardHook:
             loss, scaled = self._unscaled[1], False
         self._unscaled = None
         traced = self._tracing.pause()
-        update = None
+        update, value = None, None
+        rollout_steps, tape = self._tracing.schedule.steps_since_update, self._tracing.tracer.tape
         with unobserved():
             self.devices.add(loss.device.type)
             if (values := values_of(loss)) is not None and values.numel() == 1:
-                self._see_loss(values, site, accumulates, scaled)
-            if rollout_steps := self._tracing.schedule.steps_since_update:
-                self._rules.see_rollout(rollout_steps)
+                value = self._see_loss(values, site, accumulates)
+            self._emit(Backward(value, site, accumulates, scaled, rollout_steps, tape))
             if traced and dense(loss):
-                update = self._rules.see_update(loss, site, rollout_steps > 0)
+                update = self._update_if_due(loss, site, rollout_steps)
+            if update and update.entries:  # Otherwise the loss was computed out of the tape's sight.
+                self._emit(TracedUpdate(update))
         trace = (
             BackwardTrace(self._tracing.tracer, roots, self._clock.step, site) if traced else None
         )
         self.traced = update, trace
         return trace
 
-    def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool, scaled: bool) -> None:
-        """If it may be `scaled`, its growth may be the scaler's."""
-        value = loss.item()
+    def _update_if_due(self, loss: torch.Tensor, site: Site, rollout_steps: int) -> Update | None:
+        times, due_at = self._examined.get(site.label, (0, 0))
+        tracer = self._tracing.tracer
+        long_rollout = rollout_steps and tracer.count >= due_at - _OPS_PER_EXAMINED * 50
+        if times >= _EVERY_UPDATE_UNTIL and tracer.count < due_at and not long_rollout:
+            return None
+        update = Update(tracer.tape, self._tracing.models, loss, site, rollout_steps)
+        due_at = tracer.count + _OPS_PER_EXAMINED * len(update.entries)
+        self._examined[site.label] = times + 1, due_at
+        return update
+
+    def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool) -> float:
+        value: float = loss.item()
         self.value, self.site, kind = value, site, kind_of(value)
         if kind or self._incidents:
             self._incidents.skips.see(site.key, kind is None)
-        self._findings.checked |= {"value.nan", "value.inf"}
+        self._findings.checked |= {NAN.code, INF.code}
         if accumulates:
-            self._session.metrics.sample(f"loss@{site.label}", self._clock.step, value)
-        # Without accumulating, it is a penalty's or a solver's by-product.
-        if (accumulates or not self._clock.step) and not scaled:
-            self._session.growth.see("the loss", site.label, value, site)
+            self._emit(Measurement(f"loss@{site.label}", self._clock.step, value))
         if kind:
             self._recorder.recent.append(
                 {"step": self._clock.step, "loss": value, "at": site.label}
             )
             taint = self._tracing.taint_of(loss, kind) or self.unlocated("forward", kind, site)
-            self._incidents.reached("the loss", site, kind, taint)
+            self._incidents.reached(Sink.LOSS, site, kind, taint)
+        return value
 
     def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Taint:
-        """All that the hooks know, outside a traced window."""
+        """A taint with no line, which is all that the hooks know outside a traced window."""
         why = {
             "forward": "This was outside a traced window, so the operation is not known.",
             "backward": "The loss was finite. This was outside a traced window, so the "
             "operation is not known.",
         }[stage]
-        if warning := self._session.warnings.recent(kind):
+        if warning := self._warnings.recent(kind):
             why += f" {warning.explain().why[:-1]}, at {warning.site.label}."
         explanation = Explanation(why, "", evidence)
         return Taint(Origin(stage, kind, self._clock.step, site, None, lambda: explanation, False))

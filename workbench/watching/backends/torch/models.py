@@ -1,5 +1,8 @@
 """The script's networks, and the names that it knows them by."""
 
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.optimisers import OptimiserRecord
+from workbench.watching.backends.torch.tensors import is_shard
 import sys
 import traceback
 import weakref
@@ -19,9 +22,15 @@ MAX_SEARCHES = 12
 
 
 class Models:
-    def __init__(self, past_frames: Callable[[], list[FrameType]]) -> None:
-        """`past_frames` are those of a crash, which are no longer on the stack."""
-        self._past_frames = past_frames
+    """Finds the script's modules, names them as its variables do, and knows which weights learn."""
+
+    def __init__(self) -> None:
+        self.crash_frames: list[FrameType] = []
+        """While a crash is explained: its frames, which are no longer on the stack."""
+        self.stepped: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """The weights of the optimisers that have taken a step."""
+        self.learning: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """Those of them that have had a gradient other than 0."""
         self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._held: dict[str, weakref.ref[nn.Module]] = {}
@@ -39,7 +48,7 @@ class Models:
         return held | {self._names[root]: root for root in self.roots}
 
     def name(self, thing: Any) -> str | None:
-        """Of a module or a parameter, as in `agent.critic.0.weight`."""
+        """The name of a module or a parameter, as in `agent.critic.0.weight`."""
         if thing is None:
             return None
         if thing not in self._names:
@@ -55,19 +64,30 @@ class Models:
         name: str | None = self._names.get(thing)
         return name
 
+    def see_gradients(self, record: OptimiserRecord) -> None:
+        """Notes which of an optimiser's weights learn. Once all do, it reads no more."""
+        if record.all_learn == len(record.weights):
+            return
+        for weight, size in zip(record.weights, record.gradient_sizes(), strict=True):
+            # One rank's shard of a gradient may be all zeros while the rest is not.
+            if size or (size is not None and is_shard(weight)):
+                self.learning[weight] = True
+        if all(weight in self.learning for weight in record.weights if weight.requires_grad):
+            record.all_learn = len(record.weights)
+
     def variable(self, thing: Any) -> str | None:
         return next((name for name, value in _variables([]) if value is thing), None)
 
     def search(self) -> None:
-        """Through all objects, since a deep copy or a loaded model passes no hook."""
+        """Searches all objects, since a deep copy or a loaded model passes no hook."""
         if self.searches >= MAX_SEARCHES:
             return
         self.searches += 1
         modules = all_modules()
-        children = {id(child) for module in modules for child in module._modules.values()}
+        children = {id(child) for module in modules for child in private.own_children(module).values()}
         roots = [module for module in modules if id(module) not in children]
         variables: dict[int, str] = {}
-        for name, value in _variables(self._past_frames()):
+        for name, value in _variables(self.crash_frames):
             variables.setdefault(id(value), name)
             if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
                 self._names.setdefault(value, name)
@@ -85,7 +105,7 @@ class Models:
 
 def all_modules() -> list[nn.Module]:
     """Those of the whole process, garbage included."""
-    return [m for m in instances_of(_subclasses(nn.Module)) if "_modules" in vars(m)]
+    return [m for m in instances_of(_subclasses(nn.Module)) if private.CHILDREN in vars(m)]
 
 
 def _subclasses(root: type) -> set[type]:

@@ -1,10 +1,14 @@
-"""The hook over the weights and buffers of all networks, now and then and at the run's end.
+"""Reads the weights and buffers of all networks, now and then and at the run's end.
 
 It finds the NaN that no loss or step meets: in an acting copy, in BatchNorm's statistics, or
 written after the last step. What counts is that it appeared during the run, since memory that is
 not initialised, a placeholder and a network of an earlier run hold theirs from the start.
 """
 
+from workbench.watching.backends.torch import private
+from workbench.watching.context import Context
+from workbench.watching.events import Operations, on
+from workbench.watching.incidents import Incidents
 import gc
 import math
 import weakref
@@ -31,8 +35,6 @@ from workbench.watching.backends.torch.tensors import (
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
 from workbench.watching.backends.torch.tracing import Tracing
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
 
 MAX_DROPPED_BYTES = 16_000_000
 # Looks are an eighth of the run apart, within these steps, or further if there is much to read.
@@ -82,9 +84,11 @@ class _Spoiled:
 
 
 class NetworkScan:
-    def __init__(self, session: "Session", tracing: Tracing) -> None:
-        self._findings, self._incidents, self._tracing = session.findings, session.incidents, tracing
-        self._guard = self._findings.guard("checking the networks")
+    """Follows every module and optimiser, and reports a NaN that appears in their tensors."""
+
+    def __init__(self, context: Context, incidents: Incidents, tracing: Tracing) -> None:
+        self._clock, self._incidents, self._tracing = context.clock, incidents, tracing
+        self._guard = context.findings.guard("checking the networks")
         self._owners: dict[int, tuple[_Owner, Any]] = {}
         """By the id of the module or optimiser, each with its finaliser."""
         self._dropped: list[_Owner] = []
@@ -92,13 +96,13 @@ class NetworkScan:
         self._spoiled: dict[tuple[_Owner, Any], _Spoiled] = {}
         self._searches = self._look_at = self._dropped_bytes = 0
         self._site = Site()
-        tracing.tracer.on_batch.append(self._see_entries)
-        session.patches.later(self._let_go)
+        context.events.subscribe(self)
+        context.patches.later(self._let_go)
 
-    def meet(self, optimiser: Any, optimised: OptimiserRecord) -> None:
-        """Its weights may belong to no module."""
+    def follow_optimiser(self, optimiser: Any, record: OptimiserRecord) -> None:
+        """Follows its weights, which may belong to no module."""
         kind = f"{type(optimiser).__name__}.params"
-        owner = _Owner(lambda: list(enumerate(optimised.weights)), kind, is_optimiser=True)
+        owner = _Owner(lambda: list(enumerate(record.weights)), kind, is_optimiser=True)
         self._follow(optimiser, owner)
 
     def after_step(self) -> None:
@@ -124,22 +128,22 @@ class NetworkScan:
             self._look([*(owner for owner, _ in list(self._owners.values())), *self._dropped])
             self._judge(ended=True)
 
-    def _see_entries(self, entries: list[Entry]) -> None:
-        with self._guard:
-            self._adopt({id(e.site.module): e.site.module for e in entries}.values())
-            spoiled = {each.tensor_id: each for each in list(self._spoiled.values())}
-            for entry in entries if spoiled else ():
-                computes = not entry.op.writes and any(map(measurable, entry.outputs))
-                if computes and entry.site.module is not None:
-                    for key in spoiled.keys() & map(id, entry.inputs):
-                        spoiled[key].read = True
+    @on(Operations)
+    def _see_operations(self, event: Operations) -> None:
+        self._adopt({id(e.site.module): e.site.module for e in event.entries}.values())
+        spoiled = {each.tensor_id: each for each in list(self._spoiled.values())}
+        for entry in event.entries if spoiled else ():
+            computes = not entry.op.writes and any(map(measurable, entry.outputs))
+            if computes and entry.site.module is not None:
+                for key in spoiled.keys() & map(id, entry.inputs):
+                    spoiled[key].read = True
 
     def _adopt(self, modules: Iterable[nn.Module | None]) -> None:
         for module in modules:
-            if module is None or not (module._parameters or module._buffers):
+            if module is None or not (private.own_parameters(module) or private.own_buffers(module)):
                 continue
             if id(module) not in self._owners:
-                is_norm = isinstance(module, nn.modules.batchnorm._NormBase)
+                is_norm = isinstance(module, private.NormLayer)
                 owner = _Owner(_tensors_of(module), type(module).__name__, is_norm=is_norm)
                 self._follow(module, owner)
             owner = self._owners[id(module)][0]
@@ -198,7 +202,7 @@ class NetworkScan:
         step, models = self._clock.step, self._tracing.models
         taint = self._tracing.tracer.taints.taint_of(values)
         finite_at, written = owner.finite_at.get(key), bool(taint and _is_written(taint))
-        computed = bool(taint and _was_born_here(taint.origin)) and not written
+        computed = bool(taint and _is_made_here(taint.origin)) and not written
         # An optimiser's weights were read at each of its steps.
         appeared = finite_at is not None or computed or owner.is_optimiser
         matters = owner.trained or isinstance(tensor, nn.Parameter)
@@ -253,7 +257,7 @@ class NetworkScan:
         return "error", "It was still there when training ended."
 
 
-def _was_born_here(origin: Origin) -> bool:
+def _is_made_here(origin: Origin) -> bool:
     """An operation that made a NaN keeps its tensors; one that merely met it keeps none."""
     return bool(origin.tensors) or origin.stage != "forward"
 
@@ -265,7 +269,7 @@ def _is_written(taint: Taint) -> bool:
 
 def _tensors_of(module: nn.Module) -> Callable[[], list[tuple[Any, Any]]]:
     """Without a reference to the module, and anew each time: it may replace a buffer."""
-    weights, buffers = module._parameters, module._buffers
+    weights, buffers = private.own_parameters(module), private.own_buffers(module)
     return lambda: [*weights.items(), *buffers.items()]
 
 

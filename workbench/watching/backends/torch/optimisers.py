@@ -1,5 +1,6 @@
 """Looks at one optimiser's gradients and weights, and can take its latest step back."""
 
+from workbench.watching.backends.torch import private
 import math
 import operator
 from dataclasses import dataclass, field
@@ -20,7 +21,6 @@ from workbench.watching.backends.torch.tensors import (
 )
 
 MAX_BACKUP_BYTES = 512_000_000
-UNREADABLE = "watch.unreadable"
 # An update whose terms all stay below this share of the largest number cannot have overflowed.
 _FAR_FROM_OVERFLOW = 0.01
 
@@ -37,7 +37,7 @@ class Change(NamedTuple):
 
 @dataclass(eq=False)
 class OptimiserRecord:
-    """What is known of one optimiser."""
+    """What the watcher knows of one optimiser: its weights, their gradients and their backup."""
 
     site: Site
     """Its first call of `step`."""
@@ -48,6 +48,8 @@ class OptimiserRecord:
     has_gradients: bool = False
     unreadable: torch.Tensor | None = None
     """A weight that learns, or a gradient, whose values cannot be read."""
+    all_learn: int | None = None
+    """How many weights it had, once each that requires a gradient has had one."""
     finaliser: Any = None
     """Runs when the script drops the optimiser."""
     _listed: list[torch.Tensor] = field(default_factory=list)
@@ -106,7 +108,7 @@ class OptimiserRecord:
             self._backup = list(map(_copied, values)) if in_danger else None
             self._sizes = [] if in_danger else sizes(values)
         elif isinstance(self._backup, list) and _shapes(self._backup) == _shapes(values) != []:
-            torch._foreach_copy_(self._backup, values)
+            private.copy_each(self._backup, values)
         else:
             self._backup = [value.detach().clone() for value in values]
         self._state = None
@@ -211,7 +213,7 @@ def kind_of_tensor(tensor: torch.Tensor) -> str:
 
 def _gradient_values(gradient: torch.Tensor) -> torch.Tensor | None:
     plain = type(gradient) is torch.Tensor
-    return values_of(gradient._values() if plain and gradient.is_sparse else gradient)
+    return values_of(private.sparse_values(gradient) if plain and gradient.is_sparse else gradient)
 
 
 def _copied(values: torch.Tensor | None) -> Any:

@@ -25,6 +25,8 @@ MAX_BATCH_BYTES = 256_000_000
 
 
 class Recorder:
+    """Keeps the latest steps' statistics, and saves them with the batch and weights at a fault."""
+
     def __init__(self, writer: RunWriter, models: Models) -> None:
         self._writer, self._models = writer, models
         self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
@@ -35,19 +37,19 @@ class Recorder:
         self.weights = LastWeights(models)
         self.saved: dict[str, str] = {}
 
-    def see_layers(self, optimised: OptimiserRecord, step: int, urgent: bool) -> None:
+    def see_layers(self, record: OptimiserRecord, step: int, urgent: bool) -> None:
         """Each optimiser once per column. Columns get wider as the run gets longer."""
         if step - self._column_at >= self._stride or urgent:
             if len(self._columns) >= MAX_COLUMNS:
                 self._columns, self._stride = self._columns[::2], 2 * self._stride
             self._latest, self._sampled, self._column_at = dict(self._latest), set(), step
             self._columns.append((step, self._latest))
-        if optimised in self._sampled:
+        if record in self._sampled:
             return
-        self._sampled.add(optimised)
+        self._sampled.add(record)
         layers: dict[str, tuple[float, float]] = {}
         rows = zip(
-            optimised.weights, optimised.gradient_sizes(), sizes(optimised.values), strict=True
+            record.weights, record.gradient_sizes(), sizes(record.values), strict=True
         )
         for weight, gradient, size in rows:
             name = str(self._models.name(weight))

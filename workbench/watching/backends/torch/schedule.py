@@ -1,5 +1,6 @@
 """When to trace closely. It counts work, not time, so that a run is judged alike on any machine."""
 
+from workbench.watching.context import Clock
 from typing import Literal
 
 from workbench.watching.findings import Findings
@@ -22,10 +23,13 @@ Mode = Literal["on", "waiting", "off"]
 
 
 class Schedule:
-    """An update is a backward pass: not every script has an optimiser."""
+    """Decides when the traced windows open and close.
 
-    def __init__(self, findings: Findings, trace_from: int | None) -> None:
-        self._findings, self._trace_from = findings, trace_from
+    An update here is a backward pass, since not every script has an optimiser.
+    """
+
+    def __init__(self, clock: Clock, trace_from: int | None) -> None:
+        self._clock, self._trace_from = clock, trace_from
         self.updates = self.traced_updates = 0
         self._steps_at_update = self._rollout_steps = self._rollouts = 0
         self._started_at = self._awake_at = 0
@@ -39,7 +43,7 @@ class Schedule:
 
     @property
     def nearly_due(self) -> bool:
-        """Also during the second rollout, the first whose old values can be stale."""
+        """Whether a window opens soon; also in the second rollout, whose old values can be stale."""
         return self.updates - self._until_update >= GAP_UPDATES or self._rollouts == 1
 
     def on_update(self, traced: bool) -> None:

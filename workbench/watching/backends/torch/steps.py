@@ -4,6 +4,12 @@ A non-finite gradient is no reason to stop: the optimiser or one of its hooks ma
 clean it. So the step is allowed, and judged by what it did.
 """
 
+from workbench.watching.context import Context
+from workbench.core.common_checks import INF, NAN
+from workbench.watching.coverage import UNREADABLE
+from workbench.watching.incidents import Incidents, Sink
+from workbench.watching.stopping import Stopper
+from workbench.watching.events import AfterStep, BeforeStep, Gradients, Measurement, OptimiserDropped, Tick
 import math
 import sys
 import threading
@@ -23,7 +29,6 @@ from workbench.watching.coverage import CAPTURED_STEP
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.networks import NetworkScan
 from workbench.watching.backends.torch.optimisers import (
-    UNREADABLE,
     Change,
     OptimiserRecord,
     gradient_of,
@@ -31,16 +36,12 @@ from workbench.watching.backends.torch.optimisers import (
     explain_step,
     weights_of,
 )
-from workbench.watching.ranks.replicas import Replicas
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.rules.all import Rules
 from workbench.watching.sites import Site, here
 from workbench.watching.incidents import MOST_IN_A_ROW
 from workbench.watching.backends.torch.tensors import capturing, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
 
 
 class _BadGradient(NamedTuple):
@@ -50,14 +51,16 @@ class _BadGradient(NamedTuple):
     site: Site
     kind: Kind
     taint: Taint
-    follows: Kind | None
-    """What the loss was, if that was not finite either."""
+    follows: bool
+    """Whether the loss was not finite either."""
 
 
 @dataclass
 class _Step:
+    """An optimiser's step that is under way."""
+
     optimiser: Any
-    optimised: OptimiserRecord
+    record: OptimiserRecord
     caller: FrameType
     """Torch's frame that calls the hooks before and after it."""
     has_closure: bool
@@ -71,41 +74,52 @@ class _Thread(threading.local):
 
 
 class StepHooks:
+    """Checks gradients and weights around each step, and emits the optimisers' events."""
+
     def __init__(
         self,
-        session: "Session",
+        context: Context,
+        incidents: Incidents,
+        stopper: Stopper,
         tracing: Tracing,
         compiler: Compiler,
-        rules: Rules,
         recorder: Recorder,
         losses: BackwardHook,
-        replicas: Replicas | None,
+        networks: NetworkScan,
     ) -> None:
-        self._replicas, self._compiler = replicas, compiler
-        self._session, self._findings, self._incidents = session, session.findings, session.incidents
-        self._tracing, self._rules, self._recorder, self._losses = tracing, rules, recorder, losses
+        self._findings, self._clock, self._emit = context.findings, context.clock, context.events.emit
+        self._keep_going = context.options.keep_going
+        self._incidents, self._stopper, self._networks = incidents, stopper, networks
+        self._tracing, self._compiler = tracing, compiler
+        self._recorder, self._losses = recorder, losses
         self._guard = self._findings.guard("checking an optimiser step")
-        self.optimised: weakref.WeakKeyDictionary[Any, OptimiserRecord] = weakref.WeakKeyDictionary()
+        self._records: weakref.WeakKeyDictionary[Any, OptimiserRecord] = weakref.WeakKeyDictionary()
         self._skipping: dict[OptimiserRecord, tuple[int, _BadGradient]] = {}
         """How many steps in a row each optimiser has skipped, and why the first."""
         self._thread = _Thread()
-        self.networks = NetworkScan(session, tracing)
-        patches = session.patches
+        patches = context.patches
         patches.later(optimizers.register_optimizer_step_pre_hook(self._before_step).remove)
         self._post_hook = optimizers.register_optimizer_step_post_hook(self._after_step)
         patches.later(self._post_hook.remove)
-        patches.later(lambda: [known.finaliser.detach() for known in list(self.optimised.values())])
+        patches.later(lambda: [record.finaliser.detach() for record in self.records])
+
+    @property
+    def records(self) -> list[OptimiserRecord]:
+        return list(self._records.values())
 
     def finish(self) -> None:
         for count, bad in self._skipping.values():
             if count >= MOST_IN_A_ROW:
                 what = f"{bad.what} at each of the last {count:,} steps, which were all skipped"
-                self._incidents.reached(what, *bad[1:])
+                self._report(bad._replace(what=what))
+
+    def _report(self, bad: _BadGradient) -> None:
+        self._incidents.reached(Sink.GRADIENT, bad.site, bad.kind, bad.taint, bad.follows, bad.what)
 
     def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        self._session.stopper.follow()
+        self._stopper.follow()
         with self._guard:
             if self._tracing.blind():
                 if capturing():
@@ -140,58 +154,63 @@ class StepHooks:
         if hooks and next(reversed(hooks)) != self._post_hook.id:
             hooks.move_to_end(self._post_hook.id)  # The script's own may yet mend the weights.
         if not step.has_closure:
-            step.bad = self._see_gradients(step.optimised)
+            step.bad = self._see_gradients(step.record)
         if not self._incidents.weights_ruined:
-            step.optimised.back_up(step.optimiser, in_danger=step.bad is not None)
+            step.record.back_up(step.optimiser, in_danger=step.bad is not None)
         self._thread.steps.append(step)
 
     def _look(self, optimiser: Any) -> OptimiserRecord:
-        optimised = self.optimised.get(optimiser) or self._meet(optimiser)
-        optimised.look_at_gradients(optimiser)
-        if self._replicas:
-            with self._findings.guard("fingerprinting the weights"):
-                self._replicas.before_step(optimiser, optimised, self._losses.value)
-        return optimised
+        record = self._records.get(optimiser) or self._new_record(optimiser)
+        record.look_at_gradients(optimiser)
+        self._emit(BeforeStep(optimiser, record, self._losses.value))
+        return record
 
-    def _meet(self, optimiser: Any) -> OptimiserRecord:
-        optimised = self.optimised[optimiser] = OptimiserRecord(here())
-        optimised.finaliser = weakref.finalize(optimiser, self._rules.forget, optimised)
-        self._rules.stepped.update(dict.fromkeys(weights_of(optimiser), True))
-        self._rules.targets.reconsider()
-        self.networks.meet(optimiser, optimised)
-        return optimised
+    def _new_record(self, optimiser: Any) -> OptimiserRecord:
+        record = self._records[optimiser] = OptimiserRecord(here())
+        record.finaliser = weakref.finalize(optimiser, self._dropped, record)
+        self._tracing.models.stepped.update(dict.fromkeys(weights_of(optimiser), True))
+        self._networks.follow_optimiser(optimiser, record)
+        return record
 
-    def _see_gradients(self, optimised: OptimiserRecord) -> _BadGradient | None:
-        step, norm, label = self._clock.step, optimised.gradient_norm, optimised.site.label
+    def _dropped(self, record: OptimiserRecord) -> None:
+        with unobserved():
+            self._emit(OptimiserDropped(record))
+
+    def _emit_gradients(self, record: OptimiserRecord) -> None:
+        models, operations = self._tracing.models, self._tracing.tracer.count
+        models.see_gradients(record)
+        self._emit(Gradients(record, self._losses.value, models, operations, *self._losses.traced))
+
+    def _see_gradients(self, record: OptimiserRecord) -> _BadGradient | None:
+        step, norm, label = self._clock.step, record.gradient_norm, record.site.label
         kind = kind_of(norm)
-        if optimised.unreadable is not None:
-            self._cannot_read(optimised.unreadable)
-            if not optimised.has_gradients:
+        if record.unreadable is not None:
+            self._cannot_read(record.unreadable)
+            if not record.has_gradients:
                 return None
-        self._session.metrics.sample(f"grad_norm@{label}", step, norm)
-        self._session.growth.see("the gradient", label, norm, optimised.site)
+        self._emit(Measurement(f"grad_norm@{label}", step, norm))
         statistics = {"step": step, "loss": self._losses.value, "grad_norm": norm, "at": label}
         self._recorder.recent.append(statistics | {"env_steps": self._clock.env_steps})
         self._recorder.see_layers(
-            optimised, step, bool(kind) and not self._incidents.weights_ruined
+            record, step, bool(kind) and not self._incidents.weights_ruined
         )
         if kind is None:
-            self._rules.see_step(optimised, self._losses.value, *self._losses.traced)
+            self._emit_gradients(record)
         return (
-            self._describe(optimised, kind) if kind and not self._incidents.weights_ruined else None
+            self._describe(record, kind) if kind and not self._incidents.weights_ruined else None
         )
 
     def _cannot_read(self, tensor: torch.Tensor) -> None:
-        if UNREADABLE not in self._findings.doubts:
+        if UNREADABLE.code not in self._findings.doubts:
             why = (
                 f"Weights or gradients of type {kind_of_tensor(tensor)} cannot be read, so they "
                 "were not checked. Run once with ordinary tensors in their place."
             )
-            self._findings.doubts[UNREADABLE] = Doubt(UNREADABLE, why)
-            self._findings.not_checked[UNREADABLE] = why
+            self._findings.doubts[UNREADABLE.code] = Doubt(UNREADABLE.code, why)
+            self._findings.not_checked[UNREADABLE.code] = why
 
-    def _describe(self, optimised: OptimiserRecord, kind: Kind) -> _BadGradient:
-        pairs = zip(optimised.weights, optimised.gradient_sizes(), strict=True)
+    def _describe(self, record: OptimiserRecord, kind: Kind) -> _BadGradient:
+        pairs = zip(record.weights, record.gradient_sizes(), strict=True)
         spoiled = [weight for weight, size in pairs if size and not math.isfinite(size)]
         taints = [self._tracing.taint_of(gradient_of(weight), kind) for weight in spoiled]
         names = [self._tracing.models.name(weight) for weight in spoiled[:20]]
@@ -201,7 +220,7 @@ class StepHooks:
         )
         more = f" and {len(spoiled) - 1:,} more" if len(spoiled) > 1 else ""
         what = f"the gradient of {names[0]}{more}" if names else "the gradient"
-        return _BadGradient(what, optimised.site, kind, taint, kind_of(self._losses.value))
+        return _BadGradient(what, record.site, kind, taint, bool(kind_of(self._losses.value)))
 
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -215,53 +234,52 @@ class StepHooks:
         with self._guard:
             self._tracing.pause()
             with unobserved():
-                stop = self._see_weights(step) and not self._session.options.keep_going
-                step.optimised.end_step()
+                stop = self._see_weights(step) and not self._keep_going
+                step.record.end_step()
         if stop:
             with self._guard:
                 self._incidents.stopped()
-            self._session.stopper.stop()
+            self._stopper.stop()
         with self._guard:
-            self.networks.after_step()
+            self._networks.after_step()
             self._clock.step += 1
             self._losses.after_step()
-            self._rules.after_step()
+            with unobserved():
+                self._emit(AfterStep(step.record))
             self._tracing.resume()
-        self._session.tick()
+        self._emit(Tick(trains=True))
 
     def _see_weights(self, step: _Step) -> bool:
         """Returns whether the step spoiled them."""
-        optimised = step.optimised
+        record = step.record
         if step.has_closure:  # Only now are there gradients, unless the step cleared them.
-            optimised.look_at_gradients(step.optimiser)
-            if optimised.gradient_norm or optimised.unreadable is not None:
-                step.bad = self._see_gradients(optimised)
-        optimised.steps += 1
-        if self._replicas:
-            self._replicas.after_step(optimised)
+            record.look_at_gradients(step.optimiser)
+            if record.gradient_norm or record.unreadable is not None:
+                step.bad = self._see_gradients(record)
+        record.steps += 1
         if self._incidents.weights_ruined:
-            return not math.isfinite(optimised.gradient_norm)
+            return not math.isfinite(record.gradient_norm)
         in_doubt = step.bad is not None or not self._findings.trained
-        applied = not in_doubt or (bool(optimised.weights) and optimised.has_moved())
+        applied = not in_doubt or (bool(record.weights) and record.has_moved())
         if applied and not self._findings.trained:
             self._findings.trained = True
-            self._findings.checked |= {"value.nan", "value.inf"}
-        for change in sorted(optimised.changes(), key=lambda change: not change.by_step):
+            self._findings.checked |= {NAN.code, INF.code}
+        for change in sorted(record.changes(), key=lambda change: not change.by_step):
             if self._spoils(step, change):
                 self._undo(step, complete=change.by_step)
                 return True
         if step.bad:
             self._see_survival(step, step.bad, applied)
         elif self._skipping:
-            self._skipping.pop(optimised, None)
+            self._skipping.pop(record, None)
         self._recorder.weights.keep_buffers()
         return False
 
     def _spoils(self, step: _Step, change: Change) -> bool:
         """Reports the non-finite weight, and returns whether training is lost by it."""
         if step.bad:
-            self._incidents.reached(*step.bad)
-            if not self._session.options.keep_going:
+            self._report(step.bad)
+            if not self._keep_going:
                 return True
         kind, name = nonfinite(change.values) or "nan", self._tracing.models.name(change.weight)
         if step.bad:
@@ -274,39 +292,39 @@ class StepHooks:
             taint = Taint(Origin("optimizer", kind, self._clock.step, here(), op, lambda: explanation))
         else:
             taint = self._tracing.taint_of(change.values, kind) or self._found(change, name)
-        self._incidents.reached(f"the weights ({name})", here(), kind, taint, follows=step.bad)
+        what = f"the weights ({name})"
+        self._incidents.reached(Sink.WEIGHTS, here(), kind, taint, step.bad is not None, what)
         return change.by_step or step.bad is not None
 
     def _found(self, change: Change, name: str | None) -> Taint:
         why = f"{name} held it before this step, so other code than the optimiser wrote it."
         fix = "Look at what loads, copies or edits these weights."
 
-        def explanation() -> Explanation:
+        def explain() -> Explanation:
             return Explanation(why, fix, {"parameter": name} | offending(change.values, "nan"))
 
-        return Taint(Origin("optimizer", "nan", self._clock.step, here(), None, explanation, False))
+        return Taint(Origin("optimizer", "nan", self._clock.step, here(), None, explain, False))
 
     def _undo(self, step: _Step, complete: bool) -> None:
         """Unless `complete`, the weights were spoiled before the step."""
-        undone = not self._session.options.keep_going and step.optimised.take_back(step.optimiser)
+        undone = not self._keep_going and step.record.take_back(step.optimiser)
         self._incidents.weights_ruined = not (undone and complete)
         with self._findings.guard("saving the flight recorder"):
-            known = list(self.optimised.values())
-            self._incidents.remark(self._recorder.save_weights(known))
+            self._incidents.remark(self._recorder.save_weights(self.records))
             if undone:
                 self._recorder.weights.restore_buffers()
 
     def _see_survival(self, step: _Step, bad: _BadGradient, applied: bool) -> None:
         """The gradient was not finite, yet the weights are: it was skipped, cleaned or stored."""
-        optimised = step.optimised
-        if names := optimised.spoiled_state(step.optimiser):
+        record = step.record
+        if names := record.spoiled_state(step.optimiser):
             what = f"the optimiser's state ({', '.join(names)})"
-            self._incidents.reached(*bad)
-            self._incidents.reached(what, bad.site, bad.kind, bad.taint, follows=True)
-        count, first = self._skipping.pop(optimised, (0, bad))
+            self._report(bad)
+            self._incidents.reached(Sink.OPTIMISER, bad.site, bad.kind, bad.taint, True, what)
+        count, first = self._skipping.pop(record, (0, bad))
         if not applied:
-            self._skipping[optimised] = count + 1, first
+            self._skipping[record] = count + 1, first
             return
-        optimised.look_at_gradients(step.optimiser)
-        if optimised.has_gradients and math.isfinite(optimised.gradient_norm):
-            self._rules.see_step(optimised, self._losses.value, *self._losses.traced)
+        record.look_at_gradients(step.optimiser)
+        if record.has_gradients and math.isfinite(record.gradient_norm):
+            self._emit_gradients(record)

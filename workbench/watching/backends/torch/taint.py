@@ -1,5 +1,6 @@
-"""Finds where non-finite values are born on the tape, and follows them from tensor to tensor."""
+"""Finds where non-finite values originate on the tape, and follows them from tensor to tensor."""
 
+from workbench.watching.context import Clock
 import math
 import weakref
 from collections.abc import Callable
@@ -27,8 +28,10 @@ _UNWRITTEN = Explanation(
 
 
 class Taints:
-    def __init__(self, findings: Findings, from_outside: Callable[[Kind], Origin | None]) -> None:
-        self._findings, self._from_outside = findings, from_outside
+    """Marks the storage of each non-finite tensor with its taint, as batches of the tape come in."""
+
+    def __init__(self, clock: Clock, from_outside: Callable[[Kind], Origin | None]) -> None:
+        self._clock, self._from_outside = clock, from_outside
         self._taints: weakref.WeakKeyDictionary[Any, Taint] = weakref.WeakKeyDictionary()
         self._blank: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._left_torch: Taint | None = None
@@ -135,9 +138,9 @@ class Taints:
         # NaN outranks infinity, and an accident outranks a mask.
         kind, taint = min(taints, key=lambda pair: (pair[0] != "nan", pair[1].origin.intended))
         if made == "nan" and kind == "inf" and taint.origin.intended:
-            born = self._originate(entry, made, values, output)
-            born.origin.cause = taint.origin
-            return born
+            taint = self._originate(entry, made, values, output)
+            taint.origin.cause = taint.origin
+            return taint
         return taint.through(entry.site, entry.op.name)
 
     def _originate(self, entry: Entry, kind: Kind, inputs: list[torch.Tensor], output: Any) -> Taint:
@@ -148,10 +151,10 @@ class Taints:
         tensors = {"inputs": kept, "output": result}
         self._copied += sum(c.nbytes for c in (*kept, result) if c is not None and not c.is_meta)
 
-        def explanation() -> Explanation:
+        def explain() -> Explanation:
             return explain_forward(name, kept, numbers, result, kind, constant, origin.cause)
 
-        origin = Origin("forward", kind, self._clock.step, entry.site, name, explanation)
+        origin = Origin("forward", kind, self._clock.step, entry.site, name, explain)
         origin.intended, origin.tensors = constant == "inf", tensors
         origin.literal = constant is not None or not inputs
         return Taint(origin)
@@ -176,11 +179,12 @@ class Taints:
             explanation = _LOADED if made[1] == "set" else _UNWRITTEN
             origin = Origin("forward", kind, step, made[0], made[1], lambda: explanation)
         else:
-            what = "A weight" if isinstance(tensor, torch.nn.Parameter) else "An input"
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            what = "A weight" if is_weight else "An input"
             early = Explanation(f"{what} of this operation was not finite already.", "", {})
             name = entry.op.name
             origin = Origin("forward", kind, step, entry.site, name, lambda: early, self._unbroken)
-            origin.intended = kind == "inf" and what == "An input"  # most likely a stored mask
+            origin.intended = kind == "inf" and not is_weight  # most likely a stored mask
         self.mark(tensor, Taint(origin))
         return Taint(origin)
 

@@ -1,5 +1,6 @@
 """The latest operations, with what each one read and wrote."""
 
+from workbench.watching.backends.torch import private
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,8 @@ CONVERSIONS = {"_to_copy", "to", "clone", "contiguous", "reshape", "flatten", "_
 
 
 class Op(NamedTuple):
+    """What one of torch's operators does with its arguments."""
+
     name: str
     """Without the mark of an in-place or a list form."""
     writes: bool
@@ -51,7 +54,7 @@ def op_of(function: Any) -> Op:
 
 
 def _described(function: Any) -> Op:
-    schema = getattr(function, "_schema", None)
+    schema = private.schema_of(function)
     name = function.__name__.partition(".")[0].removeprefix("_foreach_").rstrip("_")
     if schema is None:  # a higher-order operator
         return Op(name, False, False, False, False, True, False, False, function)
@@ -63,7 +66,7 @@ def _described(function: Any) -> Op:
     )
     reads = not (name.endswith("_like") or name.startswith("new_"))
     moves, pointwise = writes and name in _MOVES, torch.Tag.pointwise in function.tags
-    run = function._op if type(function) is torch._ops.OpOverload else function
+    run = private.fastest_form(function)
     draws = torch.Tag.nondeterministic_seeded in function.tags
     return Op(name, writes, view, name in _BLANK, moves, reads, pointwise, draws, run)
 
@@ -79,11 +82,13 @@ def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def memory_of(tensor: torch.Tensor) -> int:
-    """The same for a tensor and all its views."""
-    return tensor.untyped_storage()._cdata if dense(tensor) else id(tensor)
+    """Identifies a tensor's storage, so it is the same for all its views."""
+    return private.storage_id(tensor.untyped_storage()) if dense(tensor) else id(tensor)
 
 
 class Entry:
+    """One operation that ran: its operator, arguments, results and line."""
+
     __slots__ = ("args", "before", "index", "kwargs", "op", "outputs", "site")
 
     def __init__(self, index: int, op: Op, args: Any, kwargs: Any, site: Site) -> None:
@@ -114,13 +119,14 @@ class Entry:
             memory = target.untyped_storage()
             own = 0 if self.op.moves else 4 * target.numel() * target.element_size()
             cheap = memory.nbytes() <= max(_SMALL_BYTES, min(own, KEPT_BYTES // 4))
-            self.before[memory._cdata] = memory.clone() if cheap else None
+            self.before[private.storage_id(memory)] = memory.clone() if cheap else None
         return sum(kept.nbytes() for kept in self.before.values() if kept is not None)
 
 
 class Tape:
-    """Holds its entries' tensors until they take `KEPT_BYTES`, and then only their shapes.
+    """The traced operations in order, linked by the tensors that they made and read.
 
+    It holds its entries' tensors until they take `KEPT_BYTES`, and then only their shapes.
     A tensor counts with its whole storage, whoever made it: a view keeps all of that alive.
     """
 
@@ -357,7 +363,7 @@ class Tape:
             for output in filter(dense, entry.outputs) if entry.op.writes else ():
                 memory = output.untyped_storage()
                 if (copy := self._borrowed.get(memory)) is not None:
-                    entry.before[copy._cdata] = entry.before.pop(memory._cdata, None)
+                    entry.before[private.storage_id(copy)] = entry.before.pop(private.storage_id(memory), None)
                     copy.copy_(memory)
             _replace_tensors(entry, copied)
 
@@ -365,11 +371,11 @@ class Tape:
 def _memory_and_size(value: Any) -> tuple[int, int]:
     """Identifies the memory that a tensor or a storage keeps alive, and gives its bytes."""
     if not isinstance(value, torch.Tensor):
-        return value._cdata, value.nbytes()
-    if torch._C._has_storage(value):
+        return private.storage_id(value), value.nbytes()
+    if private.has_storage(value):
         memory = value.untyped_storage()
-        return memory._cdata, 0 if value.is_meta else memory.nbytes()
-    stored = value.numel() if value.layout in (torch.strided, torch._mkldnn) else value._nnz()  # type: ignore[attr-defined]
+        return private.storage_id(memory), 0 if value.is_meta else memory.nbytes()
+    stored = value.numel() if value.layout in (torch.strided, private.MKLDNN) else private.stored_values(value)
     return id(value), stored * (value.element_size() + 8 * value.dim())
 
 

@@ -1,5 +1,6 @@
-"""Measuring many tensors at once, with one wait for each device."""
+"""Reading tensors without the script noticing, and many at once, with one wait for a device."""
 
+from workbench.watching.backends.torch import private
 import functools
 import math
 import operator
@@ -16,29 +17,21 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 # Below this size on average, copying tensors into one costs less than a reduction each.
 _SMALL = 8192
-_PYTHON = torch._C.DispatchKey.Python
-_OBSERVERS = functools.reduce(
-    operator.or_,
-    (
-        torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name))
-        for name in ("Python", "PythonTLSSnapshot", "AutocastCPU", "AutocastCUDA")
-    ),
-)
 
 
 class unobserved:  # noqa: N801
-    """The watcher's own operations reach no mode, no graph and no autocast."""
+    """A context in which the watcher's own operations reach no mode, no graph and no autocast."""
 
     __slots__ = ("_guard", "_with_gradients")
 
     def __enter__(self) -> None:
-        self._guard = torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
+        self._guard = private.exclude_keys(private.OBSERVERS)
         self._guard.__enter__()
         self._with_gradients = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        private.set_grad_enabled(False)
 
     def __exit__(self, *error: Any) -> None:
-        torch._C._set_grad_enabled(self._with_gradients)
+        private.set_grad_enabled(self._with_gradients)
         self._guard.__exit__(*error)
 
 
@@ -46,13 +39,15 @@ def dense(value: Any) -> bool:
     """An ordinary tensor with memory of its own: no subclass, sparse, nested or meta one."""
     return (
         type(value) in _PLAIN
-        and torch._C._has_storage(value)
+        and private.has_storage(value)
         and not (value.is_meta or value.is_nested)
     )
 
 
 def measurable(value: Any) -> TypeGuard[torch.Tensor]:
-    """To read one without memory would end the process: forward-mode autograd's zeros have none,
+    """Whether it is an ordinary tensor of floats that can be read.
+
+    To read one without memory would end the process: forward-mode autograd's zeros have none,
     and FSDP frees a tensor's while the tape still holds it.
     """
     return (
@@ -60,7 +55,7 @@ def measurable(value: Any) -> TypeGuard[torch.Tensor]:
         and value.dtype in _FLOATS
         and value.numel() > 0
         and value.untyped_storage().nbytes() > 0
-        and not value._is_zerotensor()
+        and not private.is_zero_tensor(value)
     )
 
 
@@ -71,10 +66,10 @@ def values_of(tensor: Any) -> torch.Tensor | None:
     """
     if type(tensor) not in _PLAIN:
         if is_distributed(tensor):
-            return values_of(tensor._local_tensor)
-        if not isinstance(tensor, torch.Tensor) or torch._C._dispatch_keys(tensor).has(_PYTHON):
+            return values_of(private.local_shard(tensor))
+        if not isinstance(tensor, torch.Tensor) or private.has_own_dispatch(tensor):
             return None  # Only its own `__torch_dispatch__` knows what it holds.
-        with torch._C.DisableTorchFunction():
+        with private.without_torch_function():
             tensor = tensor.detach().as_subclass(torch.Tensor)
     if not dense(tensor):
         return None
@@ -89,17 +84,17 @@ def is_distributed(tensor: Any) -> bool:
 
 def is_shard(tensor: Any) -> bool:
     """Whether other ranks hold a part of it."""
-    return is_distributed(tensor) and tensor._local_tensor.shape != tensor.shape
+    return is_distributed(tensor) and private.local_shard(tensor).shape != tensor.shape
 
 
 def capturing() -> bool:
-    """Nothing may wait for the GPU while a CUDA graph is being recorded."""
+    """Whether a CUDA graph is being recorded, during which nothing may wait for the GPU."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def in_backward() -> bool:
-    """Also in autograd's own threads, where a GPU's backward pass runs."""
-    return torch._C._current_graph_task_id() != -1
+    """Whether a backward pass is running; also in autograd's own threads, as on a GPU."""
+    return bool(private.graph_task() != -1)
 
 
 def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
@@ -107,7 +102,7 @@ def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     if not tensors or sum(map(torch.Tensor.numel, tensors)) > _SMALL * len(tensors):
         return None
     try:
-        flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+        flat: torch.Tensor = private.flatten(list(tensors))
     except (RuntimeError, TypeError):
         return None
     usable = dense(flat) and flat.dtype in _FLOATS
@@ -115,7 +110,7 @@ def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
 
 
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    """Quick, and may say no when a sum merely overflows."""
+    """Whether all are finite. It is quick, and may say no when a sum merely overflows."""
     tensors = list(filter(measurable, tensors))
     flat = joined(tensors)
     if flat is not None:
@@ -139,7 +134,7 @@ def _norms(tensors: Sequence[torch.Tensor], order: float) -> list[float]:
         by_device.setdefault(tensor.device, []).append(i)
     found = [0.0] * len(tensors)
     for chosen in by_device.values():
-        norms = torch._foreach_norm([tensors[i] for i in chosen], order)
+        norms = private.norms([tensors[i] for i in chosen], order)
         for i, norm in zip(chosen, fetch(torch.stack(norms)), strict=True):
             found[i] = norm
     return found
@@ -155,6 +150,8 @@ _SAMPLE = 4096
 
 
 class WeightSample:
+    """Tells whether a weight has moved by more than rounding, from a sample of its values."""
+
     def __init__(self, weight: torch.Tensor) -> None:
         self.weight, self._moved = weight, False
         self._start = self._sample().clone()

@@ -1,17 +1,14 @@
 """A dispatch mode that writes torch's operations on the tape, and examines them in batches."""
 
+from workbench.watching.backends.torch import private
+from workbench.watching.context import Context
+from workbench.watching.events import Operations, RandomOperation
 import sys
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-)
 
 from workbench.watching.findings import Findings
 from workbench.watching.sites import Site, site_of
@@ -22,16 +19,15 @@ from workbench.watching.backends.torch.tape import OPS, Entry, Tape, op_of, tens
 BATCH = 1000
 """Operations between two looks at their results: on a GPU, between two waits."""
 _KEPT_NODES = 200_000
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
-_MODE_KEYS = [getattr(torch._C.DispatchKey, name) for name in ("Python", "PythonTLSSnapshot")]
-_next_node_number = torch._C._autograd._get_sequence_nr
 
 
-class Tracer(TorchDispatchMode):
-    supports_higher_order_operators = True
+class Tracer(private.DispatchMode):
+    """Sees each of torch's operations in one thread, and emits `Operations` and `RandomOperation`."""
 
-    def __init__(self, findings: Findings, taints: Taints) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+    def __init__(self, context: Context, taints: Taints, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called after each batch, from inside an operation."""
+        super().__init__()
+        self._emit, self._on_progress = context.events.emit, on_progress
         self.tape, self.taints = Tape(), taints
         self.count = 0
         self.count_at_last_graph = 0
@@ -39,10 +35,7 @@ class Tracer(TorchDispatchMode):
         self.count_at_last_own = 0
         """When the user's own line last ran one, with no library in between."""
         self.failure: tuple[BaseException, Entry] | None = None
-        self.on_batch: list[Callable[[list[Entry]], None]] = []
-        self.on_draw: list[Callable[[Entry], None]] = []
-        self.on_progress: Callable[[], None] = lambda: None
-        self.guard = findings.guard("tracing operations")
+        self.guard = context.findings.guard("tracing operations")
         self.owner: int | None = None
         """The thread whose operations are being recorded."""
         self._fresh: list[Entry] = []
@@ -50,37 +43,29 @@ class Tracer(TorchDispatchMode):
         self._nodes: dict[int, tuple[Site, int]] = {}
         self._node_number = -1
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # Otherwise torch.compile would quietly stop compiling.
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Its wrapper costs a third of an operation; see compiler.py.
-
     @property
     def recording(self) -> bool:
         return self.owner == get_ident() and self.stacked
 
     @property
     def stacked(self) -> bool:
-        """In this thread. Inside an operation torch has taken the mode off for the moment."""
+        """Whether it is among this thread's modes. Inside an operation, torch has taken it off."""
         return (
-            torch._C._len_torch_dispatch_stack() > 0 and self in _get_current_dispatch_mode_stack()
+            private.count_modes() > 0 and self in private.mode_stack()
         )
 
     def switch(self, on: bool) -> None:
-        """Never from inside an operation. A mode of the script's own must be left on top."""
+        """Switches it on or off, unless the script has a mode of its own. Not inside an operation."""
         # Not `__enter__`: it sets flags for the whole process, which a thread that ends leaves set.
-        modes = _get_current_dispatch_mode_stack()
+        modes = private.mode_stack()
         if on and not modes:
-            _push_mode(self)
+            private.push_mode(self)
         elif not on and modes and modes[-1] is self:
-            _pop_mode()
+            private.pop_mode()
         self.owner = get_ident() if on and self.stacked else None
 
     def mute(self) -> None:
-        """The next best to switching off, from inside an operation."""
+        """Stops recording from inside an operation, where the mode cannot be switched off."""
         self.owner = None
 
     def __torch_dispatch__(
@@ -92,9 +77,9 @@ class Tracer(TorchDispatchMode):
             return func(*args, **kwargs)
         try:
             op = OPS.get(id(func)) or op_of(func)
-            entry = Entry(self.count, op, args, kwargs, site_of(sys._getframe(1), _MODULE_CALL))
+            entry = Entry(self.count, op, args, kwargs, site_of(sys._getframe(1), private.MODULE_CALL))
             # Autograd makes an operation's node just before the operation gets here.
-            if (number := _next_node_number() - 1) != self._node_number:
+            if (number := private.next_node_number() - 1) != self._node_number:
                 self._node_number, self.count_at_last_graph = number, self.count
                 self._nodes[number] = entry.site, self.count
             if entry.site.library is None:
@@ -119,12 +104,11 @@ class Tracer(TorchDispatchMode):
             self.tape.add(entry)
             self._fresh.append(entry)
             if op.draws:
-                for see in self.on_draw:
-                    see(entry)
+                self._emit(RandomOperation(entry))
             if self.count >= self._progress_at or self.tape.overfull:
                 self._progress_at = self.count + min(3 * self.count, BATCH)
                 self.examine()
-                self.on_progress()
+                self._on_progress()
         except Exception:
             with self.guard:
                 raise
@@ -140,8 +124,7 @@ class Tracer(TorchDispatchMode):
             return
         with self.guard, unobserved():
             self.tape.evidence_bytes += self.taints.examine(fresh)
-            for see in self.on_batch:
-                see(fresh)
+            self._emit(Operations(fresh, self.tape))
         with self.guard, unobserved():
             if not self.tape.trim(fresh):  # A line's module would keep a dropped network alive.
                 self._nodes = {n: (s._replace(module=None), i) for n, (s, i) in self._nodes.items()}
@@ -155,7 +138,7 @@ class Tracer(TorchDispatchMode):
 
     def forward_of(self, node: Any) -> tuple[Site | None, Entry | None]:
         """Where a node of autograd's graph was made and, if it is still on the tape, by what."""
-        site, index = self._nodes.get(node._sequence_nr(), (None, -1))
+        site, index = self._nodes.get(private.node_number(node), (None, -1))
         entries = self.tape.entries
         first = index - entries[0].index if entries else -1
         if site is None or not 0 <= first < len(entries):
@@ -163,10 +146,3 @@ class Tracer(TorchDispatchMode):
         # Autograd may first detach what it saves for the backward pass.
         near = entries[first : first + 4]
         return site, next((entry for entry in near if entry.op.name != "detach"), None)
-
-
-def restore_mode_keys() -> None:
-    """Leaving inference mode restores the keys of its start, though the trace may have switched."""
-    stacked = torch._C._len_torch_dispatch_stack() > 0
-    for key in _MODE_KEYS:
-        torch._C._dispatch_tls_set_dispatch_key_included(key, stacked)

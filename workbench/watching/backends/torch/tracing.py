@@ -1,5 +1,12 @@
 """Keeps the tracer on its schedule, and answers the hooks' questions about a value's past."""
 
+from workbench.watching.backends.torch import private
+from workbench.watching.context import Context
+from workbench.watching.backends.torch.update import is_weight, operand
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.incidents import Incidents
+from workbench.watching.coverage import CUDA_GRAPH, note_unsupported
+from workbench.watching.events import Alarm, Tick, WindowOpened, on
 import gc
 import threading
 from collections.abc import Callable, Sequence
@@ -25,46 +32,45 @@ from workbench.watching.backends.torch.tensors import (
 )
 from workbench.watching.backends.torch.schedule import Mode, Schedule
 from workbench.watching.backends.torch.taint import Taints
-from workbench.watching.backends.torch.tracer import Tracer, restore_mode_keys
+from workbench.watching.backends.torch.tracer import Tracer
 
-if TYPE_CHECKING:
-    from workbench.watching.session import Session
-
-_LINE_EVENTS_PER_WINDOW = 2000
 
 
 class Tracing:
-    def __init__(self, session: "Session") -> None:
-        self._session, self._findings = session, session.findings
-        self._guard = self._findings.guard("switching the trace")
-        self.models = Models(lambda: session.crash_frames)
-        self.schedule = Schedule(self._findings, session.options.trace_from)
-        self._taints = Taints(self._findings, self._from_outside)
-        self.tracer = Tracer(self._findings, self._taints)
-        self.tracer.on_progress = self._on_progress
+    """Switches the tracer on and off as the schedule says, and looks up a value's taint."""
+
+    def __init__(
+        self, context: Context, models: Models, incidents: Incidents, warnings: NumpyWarnings
+    ) -> None:
+        self._findings, self._patches = context.findings, context.patches
+        self._emit, self._incidents, self._warnings = context.events.emit, incidents, warnings
+        self._guard = context.findings.guard("switching the trace")
+        self.models = models
+        self.schedule = Schedule(context.clock, context.options.trace_from)
+        self._taints = Taints(context.clock, self._from_outside)
+        self.tracer = Tracer(context, self._taints, self._on_progress)
         self.last_gradient_taint: Taint | None = None
         self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
-        self.resting = False
-        """No environment step can start a window before the next update."""
+        self._resting = False
+        """Whether no environment step can open a window before the next update."""
         self._waiting: Any = None
-        self._search_at = 1
-        sites.on_new_function = session.envs.discovery.see_frame
-        session.patches.later(self._end)
-        session.patches.wrap(torch.inference_mode, "__exit__", self._leave_inference_mode)
-        if session.options.trace_from is not None:
+        self._unsupported = bool(private.lacks(private.Feature.TRACING))
+        if self._unsupported:
+            return
+        context.events.subscribe(self)
+        self._patches.later(self._end)
+        self._patches.wrap(torch.inference_mode, "__exit__", self._leave_inference_mode)
+        if context.options.trace_from is not None:
             # The tape's entries grow old, and would set off a full collection every few seconds.
             thresholds = gc.get_threshold()
             gc.set_threshold(*thresholds[:2], 20 * thresholds[2])
-            session.patches.later(lambda: gc.set_threshold(*thresholds))
-        session.incidents.name_module = self.models.name
-        session.incidents.on_first.append(lambda origin: self.alarm())
-        session.growth.on_warning = self.alarm
+            self._patches.later(lambda: gc.set_threshold(*thresholds))
 
     def _leave_inference_mode(self, original: Callable[..., None], *args: Any) -> None:
         original(*args)
         with self._guard:
-            restore_mode_keys()
+            private.restore_mode_keys()
 
     def unobserved(self) -> AbstractContextManager[object]:
         return unobserved()
@@ -73,20 +79,22 @@ class Tracing:
         """Whether values cannot be read just now: in a CUDA graph's capture, or in `torch.func`."""
         with self._guard:
             if not capturing():
-                return torch._C._are_functorch_transforms_active()
-            self._findings.not_checked["watch.cuda-graph"] = "a CUDA graph replays without Python"
+                return bool(private.in_functorch())
+            self._findings.not_checked[CUDA_GRAPH.code] = "a CUDA graph replays without Python"
         return True
 
-    def alarm(self) -> None:
+    @on(Alarm)
+    def _open_window(self, event: Alarm) -> None:
         self.schedule.alarm(self.tracer.count)
-        self.resting = False
+        self._resting = False
 
-    def on_env_step(self) -> None:
-        if self.tracer.owner in (None, threading.get_ident()):
+    @on(Tick)
+    def _after_env_step(self, tick: Tick) -> None:
+        if not (tick.trains or self._resting) and self.tracer.owner in (None, threading.get_ident()):
             self.resume()
 
     def pause(self, keep_on: bool = False) -> bool:
-        """For a backward pass or an optimiser step. Returns whether it was recording."""
+        """Examines what is traced so far, and stops recording. Returns whether it was."""
         recording = self.tracer.recording
         if recording:
             self.tracer.examine()
@@ -94,17 +102,19 @@ class Tracing:
         return recording
 
     def resume(self) -> None:
-        """Does as the schedule says."""
+        """Switches the tracer on or off, as the schedule says."""
+        if self._unsupported:
+            return
         tracer = self.tracer
         mode = self.schedule.mode(
             tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
         )
         stays_off = mode == self._mode == "off" and not tracer.stacked
-        self.resting = stays_off and not self.schedule.nearly_due
+        self._resting = stays_off and not self.schedule.nearly_due
         if stays_off:
             return
         # A hook may step an optimiser inside a backward pass, which restores the modes as it ends.
-        if self._session.patches.active and not in_backward():
+        if self._patches.active and not in_backward():
             tracer.switch(mode == "on")
             self._enter(mode, tracer.stacked)
 
@@ -114,8 +124,7 @@ class Tracing:
             self.tracer.forget()
             self._taints.after_gap()
         elif mode == "on" and self._mode == "off":
-            lines = self._session.envs.lines
-            lines.events_left = max(lines.events_left, _LINE_EVENTS_PER_WINDOW)
+            self._emit(WindowOpened())
         self._mode = mode
         self._wait(mode == "waiting" or (mode == "off" and stacked))
 
@@ -139,9 +148,6 @@ class Tracing:
     def _on_progress(self) -> None:
         """Called from inside an operation, now and then."""
         tracer = self.tracer
-        if tracer.count >= self._search_at:
-            self._search_at = 8 * tracer.count
-            self._session.envs.discovery.search()
         mode = self.schedule.mode(
             tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
         )
@@ -153,17 +159,16 @@ class Tracing:
         self.tracer.switch(False)
         self._wait(False)
         self.tracer.forget()
-        sites.on_new_function = None
 
     def _from_outside(self, kind: Kind) -> Origin | None:
         from_env, warned = (
-            self._session.incidents.outside_torch,
-            self._session.warnings.recent(kind),
+            self._incidents.outside_torch,
+            self._warnings.recent(kind),
         )
         return from_env if from_env and (from_env.kind == kind or not warned) else warned
 
     def taint_of(self, value: Any, kind: Kind) -> Taint | None:
-        """Of a tensor, or of the NumPy array that shares or copied its values."""
+        """The taint of a tensor, or of the NumPy array that shares or copied its values."""
         self.tracer.examine()
         for _, leaf in leaves(value, ""):
             if isinstance(leaf, torch.Tensor):
@@ -172,6 +177,16 @@ class Tracing:
             elif taint := self._taints.recently_left():
                 return taint
         return None
+
+    def describe_operand(self, tensor: torch.Tensor, name: str | None) -> dict[str, Any]:
+        """As `operand`, but a weight goes by its name. A linear layer stores it transposed."""
+        maker = self.tracer.tape.maker(tensor)
+        weight = maker.inputs[0] if maker and maker.op.name == "t" else tensor
+        if not is_weight(weight):
+            return operand(self.tracer.tape, tensor, name)
+        name, shape = str(self.models.name(weight)), list(weight.shape)
+        linear = weight is not tensor or (weight.dim() == 2 and name.endswith(".weight"))
+        return {"shape": shape, "name": name, "weight": True, "stored_transposed": linear}
 
     def mark(self, value: Any, taint: Taint) -> None:
         for _, leaf in leaves(value, ""):

@@ -1,5 +1,7 @@
 """One traced update, as the rules see it: a loss, and all on the tape that led to it."""
 
+from workbench.watching.arrays import as_numpy
+from workbench.watching.backends.torch.models import Models
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +13,20 @@ from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, Tape, mem
 
 
 class Update:
-    def __init__(self, tape: Tape, loss: torch.Tensor, site: Site, after_rollout: bool) -> None:
-        self.tape, self.loss, self.site, self.after_rollout = tape, loss, site, after_rollout
+    """A loss and the operations that computed it, with questions about their data flow."""
+
+    def __init__(
+        self, tape: Tape, models: Models, loss: torch.Tensor, site: Site, rollout_steps: int
+    ) -> None:
+        self.tape, self.models, self.loss, self.site = tape, models, loss, site
+        self.rollout_steps = rollout_steps
+        """Environment steps since the last backward pass: 0 unless it follows a rollout."""
         self.entries = tape.ancestry(loss)
+        """Oldest first."""
+
+    def values(self, tensor: torch.Tensor) -> Any:
+        """A tensor of floats as a NumPy array; None if the tape has kept only its shape."""
+        return as_numpy(tensor) if measurable(tensor) else None
 
     @cached_property
     def _readers(self) -> dict[int, list[Entry]]:
@@ -95,13 +108,3 @@ def operand(tape: Tape, tensor: Any, name: str | None = None) -> dict[str, Any]:
     return described | {"op": maker.op.name.replace("lift_fresh", "tensor")} | maker.site.describe()
 
 
-def failed_operand(tracing: Any, tensor: torch.Tensor, name: str | None) -> dict[str, Any]:
-    """As `operand`, but a layer's weight goes by its name. A linear layer stores it transposed."""
-    tape = tracing.tracer.tape
-    maker = tape.maker(tensor)
-    weight = maker.inputs[0] if maker and maker.op.name == "t" else tensor
-    if not is_weight(weight):
-        return operand(tape, tensor, name)
-    name = tracing.models.name(weight)
-    linear = weight is not tensor or (weight.dim() == 2 and name.endswith(".weight"))
-    return {"shape": list(weight.shape), "name": name, "weight": True, "stored_transposed": linear}

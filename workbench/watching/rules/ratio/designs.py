@@ -35,6 +35,8 @@ class Jitter(NamedTuple):
 
 
 class Design(NamedTuple):
+    """A normaliser or a jitter, and how well it accounts for a ratio that is not 1."""
+
     outcome: Literal["explains", "may explain", "does not explain"]
     gap: torch.Tensor
     """The log-ratios that are left with the design undone."""

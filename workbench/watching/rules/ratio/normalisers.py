@@ -5,6 +5,8 @@ through an elementwise function. In torch its statistics are operands on the tap
 NumPy, they are among the script's variables.
 """
 
+from workbench.watching.backends.torch import private
+from workbench.watching.context import Clock
 import sys
 import traceback
 from collections import deque
@@ -93,24 +95,26 @@ class _History:
 
 
 class Normalisers:
-    def __init__(self, findings: Findings, tape: Tape) -> None:
-        self._findings, self._tape = findings, tape
+    """Records the statistics of each normaliser during rollouts, and finds it again in an update."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._passes: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """By a layer's weight: the history since that weight last changed."""
         self._draws = _History(0)
         self.reads_left: float = _READS_BEFORE_A_RATIO
         """How many more times the script's variables may be read."""
 
-    def see_entries(self, entries: list[Entry]) -> None:
+    def see_entries(self, tape: Tape, entries: list[Entry]) -> None:
         past = None
-        for layer, weight, data in _layers(self._tape, entries):
-            if not (scalings := _scalings(self._tape, layer.args[data], layer.index)):
+        for layer, weight, data in _layers(tape, entries):
+            if not (scalings := _scalings(tape, layer.args[data], layer.index)):
                 continue
             history = self._passes.get(weight)
-            if history is None or history.version != weight._version:
-                history = self._passes[weight] = _History(weight._version)
+            if history is None or history.version != private.version(weight):
+                history = self._passes[weight] = _History(private.version(weight))
                 history.of_the_batch = any(
-                    _is_of_the_batch(self._tape, entry.args[at], entry)
+                    _is_of_the_batch(tape, entry.args[at], entry)
                     for entry, at in scalings.values()
                 )
             past = past or Past(entries)
@@ -132,12 +136,12 @@ class Normalisers:
             with unobserved():
                 self._draws.add(entry.index, {key: _copy(v) for key, _, v in _small_arrays()})
 
-    def on_tape(self, path: list[Entry], steps: int) -> Normaliser | None:
+    def on_tape(self, tape: Tape, path: list[Entry], steps: int) -> Normaliser | None:
         """The one in an update's forward pass, if it differed in the rollout of so many steps."""
         states: list[Changes] = []
         moved, complete, since = None, True, 0
-        for layer, weight, data in _layers(self._tape, path):
-            scalings = _scalings(self._tape, layer.args[data], layer.index)
+        for layer, weight, data in _layers(tape, path):
+            scalings = _scalings(tape, layer.args[data], layer.index)
             history = self._history(weight, layer) if scalings else None
             if history is None or history.of_the_batch:
                 continue
@@ -152,15 +156,15 @@ class Normalisers:
                         if not torch.equal(then, now):
                             states[number] = states[number] | {(entry.index, at): then}
                             moved, since = moved or entry, history.states[0][0]
-                            complete &= history.covers(steps, self._tape)
+                            complete &= history.covers(steps, tape)
         return Normaliser(moved.site, [], _distinct(states), complete, since) if moved else None
 
-    def saw(self, path: list[Entry], steps: int) -> bool:
+    def saw(self, tape: Tape, path: list[Entry], steps: int) -> bool:
         """Whether the statistics are known for every step of the last rollout."""
-        layers = _layers(self._tape, path)
+        layers = _layers(tape, path)
         histories = [self._history(weight, layer) for layer, weight, _ in layers]
         histories += [self._draws] if self.reads_left > 0 and self._draws.states else []
-        return any(history and history.covers(steps, self._tape) for history in histories)
+        return any(history and history.covers(steps, tape) for history in histories)
 
     def _history(self, weight: torch.Tensor, layer: Entry) -> _History | None:
         """Of that weight, or else of a copy that acts in its stead, even if that is now stale."""
@@ -173,9 +177,9 @@ class Normalisers:
                 return history
         return next((history for _, history in earlier if id(weight) in history.acts_for), None)
 
-    def in_variables(self, path: list[Entry], steps: int) -> Iterator[Normaliser]:
+    def in_variables(self, tape: Tape, path: list[Entry], steps: int) -> Iterator[Normaliser]:
         """Guesses from the arrays that have moved and have a number for each of the features."""
-        inputs = [(e, at) for e, _, at in _layers(self._tape, path) if not e.args[at].requires_grad]
+        inputs = [(e, at) for e, _, at in _layers(tape, path) if not e.args[at].requires_grad]
         if not inputs or not self._draws.states:
             return
         layer, at = inputs[0]
@@ -187,8 +191,8 @@ class Normalisers:
                 seen = [state.get(key, now).cpu() for _, state in self._draws.states]
                 if all(x.shape == now.shape for x in seen) and any((x != now).any() for x in seen):
                     moved[key] = name, now, torch.stack(seen)
-        complete = self._draws.covers(steps, self._tape)
-        entered = next((e.site for e in reversed(self._tape.ancestry(given))), layer.site)
+        complete = self._draws.covers(steps, tape)
+        entered = next((e.site for e in reversed(tape.ancestry(given))), layer.site)
         # Part of a rollout is too weak evidence to choose among functions.
         for squash, inverse in _SQUASHES if complete else _SQUASHES[:1]:
             normalised = inverse(given.cpu().double())
@@ -365,7 +369,7 @@ def _small_arrays() -> Iterator[tuple[tuple[Any, str], str, Any]]:
                 held = object.__getattribute__(value, "__dict__")
                 if issubclass(kind, torch.nn.Module):
                     public = {key: each for key, each in held.items() if key[0] != "_"}
-                    held = {**public, **held.get("_buffers", {}), **held.get("_modules", {})}
+                    held = {**public, **held.get(private.BUFFERS, {}), **held.get(private.CHILDREN, {})}
                 waiting.append((id(value), f"{prefix}{name}.", held))
 
 

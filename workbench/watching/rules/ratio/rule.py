@@ -1,5 +1,8 @@
-"""ppo.ratio: the probability ratio is not 1 although no weight has changed since the rollout."""
+"""Finds a probability ratio that is not 1, although no weight has changed since the rollout."""
 
+from workbench.watching.rule import Rule
+from workbench.core.checks import Check
+from workbench.watching.events import AfterTracedBackward, Gradients, Operations, OptimiserDropped, RandomOperation, TracedUpdate, on
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,56 +29,60 @@ from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.update import Update, is_weight
 from workbench.watching.backends.torch.tracer import Tracer
 
-_ACTION_DRAWS = {"multinomial", "normal", "bernoulli"}
+RATIO = Check(
+    code="ppo.ratio",
+    severities=("error", "warning", "note"),
+    commands=("watch",),
+    summary="The probability ratio is not 1 before any weight has changed.",
+    explanation="""
+        The rollout and the update then do not score the same action under the same distribution:
+        a mask, a clip, dropout or a temperature differs, or the stored values are stale. It must be
+        off by 0.02 nats for one sample that moves the loss, or by 5·10⁻⁵ for the median (3·10⁻³
+        with TF32). In a library, the finding blames your line that causes it.
 
+        It is an error when the ratio is clipped about 1, and the rollout is seen to have run the
+        same weights or a copy. Otherwise it is a warning. It is judged again at the policy's first
+        update after later rollouts; a script without an environment has a rollout when torch samples
+        new actions. If it was right at first and then differs:
 
-class FreshRollouts:
-    def __init__(self, findings: Findings, tracer: Tracer) -> None:
-        self._findings, self._tracer = findings, tracer
-        self._last_steps: dict[OptimiserRecord, tuple[int, int]] = {}
-        """By optimiser: the environment's steps and the traced operations before its last step."""
+        - A clipped ratio is a warning: old values or an old copy of the policy are stale, or the
+          actor lags.
+        - If it is exactly 1 for a tenth of the second rollout's batch or more, samples are replayed.
+          That is a note, and the ratio is listed as not checked.
+        - One that is not clipped about 1, as V-trace's weights, is listed as not checked.
 
-    def see_step(self, optimised: OptimiserRecord) -> None:
-        self._last_steps[optimised] = self._clock.env_steps, self._tracer.count
+        A running observation normaliser (skrl, rl_games) and noise added to the mean (RPO) move the
+        ratio on purpose. So it is computed again, with the rollout's statistics and without noise:
 
-    def forget(self, optimised: OptimiserRecord) -> None:
-        self._last_steps.pop(optimised, None)
+        - If it is then 1, there is a note, with `evidence.normaliser` or `evidence.jitter`.
+        - If not, the error gives the figures that are left.
+        - It cannot be known if the statistics moved at each step of a rollout of over 128 steps (64
+          in NumPy), if the rollout had such noise too, or if the pass is too large for the tape.
+          That is a note, and the ratio is listed as not checked.
 
-    def precede(self, update: Update, scores: torch.Tensor, weights: list[torch.Tensor]) -> bool:
-        """Whether the policy has acted since its weights last changed. A critic may have learnt in
-        between. Without an environment, the actions behind the `scores` must be drawn since then.
-        """
-        if update.after_rollout:
-            return True
-        ids = set(map(id, weights))
-        steps = [
-            step
-            for optimised, step in list(self._last_steps.items())
-            if not ids.isdisjoint(map(id, optimised.weights))
-        ]
-        if not steps:
-            return False
-        env_steps, operations = max(steps)
-        if self._clock.env_steps:
-            return self._clock.env_steps > env_steps
-        tape = update.tape
-        for entry in tape.ancestry(scores):
-            if entry.op.name in _ACTION_DRAWS and any(
-                is_weight(read)
-                for given in entry.inputs
-                for earlier in tape.ancestry(given, entry.index)
-                for read in earlier.inputs
-            ):
-                return entry.index >= operations  # It is the oldest draw.
-        return False
-
-
+        A normaliser is a shift or scale per feature on the way into a layer; any elementwise
+        function may follow it. One that works in NumPy is found among the script's variables, as a
+        mean and a variance or deviation, if torch draws the actions and only a clamp, symlog, tanh
+        or asinh follows it. Statistics of the batch alone are an error, and so are a rollout's that
+        never follow the update's.
+    """,
+    bad="""
+        acting = Categorical(logits=policy(obs).masked_fill(~legal, -1e9))
+        learning = Categorical(logits=policy(obs))
+    """,
+    good="""
+        acting = Categorical(logits=policy(obs).masked_fill(~legal, -1e9))
+        learning = Categorical(logits=policy(obs).masked_fill(~legal, -1e9))
+    """,
+    unchecked="no probability ratio was seen at the first update after a rollout",
+)
 
 # In nats, beyond rounding: for any one sample, and for the median sample.
 ANY_SAMPLE, MEDIAN_SAMPLE = 0.02, 5e-5
 _MEDIAN_WITH_TF32 = 3e-3
 _NOISY = {"bernoulli": "dropout", "native_dropout": "dropout", "rrelu_with_noise": "RReLU"}
 _DENSITIES = {"_log_softmax", "_softmax", "logsumexp", "log", "pow", "nll_loss_forward", "log1p"}
+_ACTION_DRAWS = {"multinomial", "normal", "bernoulli"}
 _HALVES = (torch.float16, torch.bfloat16)
 _FIRST_UPDATES = 64
 # A batch in which this share has a ratio of exactly 1 mixes the last rollout with older ones.
@@ -84,30 +91,29 @@ _OFF_POLICY = "later updates use samples of older weights, whose ratio need not 
 
 
 class _Ratio(NamedTuple):
+    """The operation that makes a ratio, its two sides, and whether it is clipped about 1."""
+
     entry: Entry
     new: torch.Tensor
     old: torch.Tensor
     clipped: bool
 
 
-class Ratio:
-    def __init__(
-        self,
-        findings: Findings,
-        tracing: Tracing,
-        stepped: Callable[[torch.Tensor], bool],
-        rollouts: FreshRollouts,
-    ) -> None:
-        self._rollouts = rollouts
-        self._findings, self._tracing, self._stepped = findings, tracing, stepped
-        self._normalisers = Normalisers(findings, tracing.tracer.tape)
+class Ratio(Rule):
+    """Finds the ratio in each traced update, and judges it at the first update after a rollout."""
+
+    checks = (RATIO,)
+
+    def setup(self) -> None:
+        self._normalisers = Normalisers(self.clock)
+        self._last_steps: dict[OptimiserRecord, tuple[int, int]] = {}
+        """By optimiser: the environment's steps and the traced operations before its last step."""
         self._first_states: dict[Any, tuple[int, Changes]] = {}
         """By ratio: its index on the tape, and the statistics of its first rollout."""
         self._in_variables: set[Any] = set()
         """The ratios whose normaliser works outside the tape."""
         self._first_draws: dict[Any, int] = {}
         self._draws_in_rollouts: dict[Any, bool] = {}
-        tracing.tracer.on_draw.append(self._see_draw)
         self._first_uses: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._half_precision: Site | None = None
         self._dropout: Site | None = None
@@ -118,15 +124,26 @@ class Ratio:
         self._updates = 0
         self._waiting: list[Callable[[], None]] = []
 
-    def _see_draw(self, entry: Entry) -> None:
+    @on(Gradients)
+    def see_step(self, event: Gradients) -> None:
+        self._last_steps[event.record] = self.clock.env_steps, event.operations
+
+    @on(OptimiserDropped)
+    def forget(self, event: OptimiserDropped) -> None:
+        self._last_steps.pop(event.record, None)
+
+    @on(RandomOperation)
+    def see_draw(self, event: RandomOperation) -> None:
+        entry = event.entry
         self._first_draws.setdefault(entry.site.key, entry.index)
         self._normalisers.see_draw(entry)
 
-    def see_entries(self, entries: list[Entry]) -> None:
+    @on(Operations)
+    def see_operations(self, event: Operations) -> None:
         """Notes what the first rollout ran, which may be off the tape by the first update."""
         if self._matches or self._updates < _FIRST_UPDATES:
-            self._normalisers.see_entries(entries)
-        for entry in entries if self._updates < _FIRST_UPDATES and not self._matches else ():
+            self._normalisers.see_entries(event.tape, event.entries)
+        for entry in event.entries if self._updates < _FIRST_UPDATES and not self._matches else ():
             for value in entry.args:
                 if type(value) is torch.nn.Parameter and not entry.op.writes:
                     if entry.op.name != "detach" and value not in self._first_uses:
@@ -136,21 +153,23 @@ class Ratio:
             if entry.op.name in _NOISY and entry.site.through:
                 self._dropout = entry.site
 
-    def see(self, update: Update) -> None:
+    @on(TracedUpdate)
+    def see_update(self, event: TracedUpdate) -> None:
+        update = event.update
         self._updates += 1
         for ratio in _ratios(update):
             key = ratio.entry.site.key
-            known = self._findings.get("ppo.ratio", key)
+            known = self.findings.get(RATIO, key)
             if (known and known.severity != "note") or key in self._off_policy:
                 continue
             if key in self._first_states:
                 self._see_whether_left_behind(update, ratio)
             path = update.differentiated(ratio.new)
-            if key in self._matches and not self._rollouts.precede(
+            if key in self._matches and not self._follows_rollout(
                 update, ratio.new, _weights_in(path)
             ):
                 continue
-            severity = self._standing(update, ratio, path, key)
+            severity = self._severity(update, ratio, path, key)
             self._matches.setdefault(key, 0)
             if severity is None:
                 continue
@@ -159,12 +178,41 @@ class Ratio:
             hook = node and node.register_prehook(slopes.extend)
             self._waiting.append(partial(self._judge, update, ratio, path, severity, slopes, hook))
 
-    def after_backward(self) -> None:
+    @on(AfterTracedBackward)
+    def judge_waiting(self, event: AfterTracedBackward) -> None:
         waiting, self._waiting = self._waiting, []
         for judge in waiting:
             judge()
         if self._matches:
             self._normalisers.reads_left = math.inf if self._in_variables else 0
+
+    def _follows_rollout(self, update: Update, scores: torch.Tensor, weights: list[torch.Tensor]) -> bool:
+        """Whether the policy has acted since its weights last changed. A critic may have learnt in
+        between. Without an environment, the actions behind the `scores` must be drawn since then.
+        """
+        if update.rollout_steps:
+            return True
+        ids = set(map(id, weights))
+        steps = [
+            step
+            for record, step in list(self._last_steps.items())
+            if not ids.isdisjoint(map(id, record.weights))
+        ]
+        if not steps:
+            return False
+        env_steps, operations = max(steps)
+        if self.clock.env_steps:
+            return self.clock.env_steps > env_steps
+        tape = update.tape
+        for entry in tape.ancestry(scores):
+            if entry.op.name in _ACTION_DRAWS and any(
+                is_weight(read)
+                for given in entry.inputs
+                for earlier in tape.ancestry(given, entry.index)
+                for read in earlier.inputs
+            ):
+                return entry.index >= operations  # It is the oldest draw.
+        return False
 
     def _judge(
         self,
@@ -179,7 +227,7 @@ class Ratio:
         if hook:
             hook.remove()
         key, output = ratio.entry.site.key, ratio.entry.outputs[0]
-        known = self._findings.get("ppo.ratio", key)
+        known = self.findings.get(RATIO, key)
         if (known and known.severity != "note") or key in self._off_policy:
             return
         counted = torch.ones(output.numel(), dtype=torch.bool, device="cpu")
@@ -194,19 +242,19 @@ class Ratio:
         if not differs(gap):
             self._matches[key] += 1
             if not self._off_policy:
-                self._findings.checked.add("ppo.ratio")
+                self.mark_checked()
             return
-        steps = self._tracing.schedule.steps_since_update
-        on_tape = self._normalisers.on_tape(path, steps)
-        guesses = self._normalisers.in_variables(path, steps)
+        steps = update.rollout_steps
+        on_tape = self._normalisers.on_tape(update.tape, path, steps)
+        guesses = self._normalisers.in_variables(update.tape, path, steps)
         jitters = jitters_in(update, rescoring.entries, partial(self._drew_before, path[0].index))
         design = explain(rescoring, on_tape, guesses, jitters, differs)
         if design.outcome == "explains" or (
             design.outcome == "may explain" and not self._random_layer(update, path)
         ):
-            self._excuse(ratio, gap, design)
+            self._excuse(update, ratio, gap, design)
             return
-        if known and "normaliser" in known.evidence and not self._normalisers.saw(path, steps):
+        if known and "normaliser" in known.evidence and not self._normalisers.saw(update.tape, path, steps):
             return  # Too little of this later rollout was traced to say.
         if self._matches[key] and not ratio.clipped:
             self._stop_judging(key)  # An importance weight allows for an actor that lags.
@@ -217,15 +265,15 @@ class Ratio:
             return
         if not ratio.clipped:
             severity = "warning"  # as in an importance weight
-        self._findings.checked.add("ppo.ratio")
-        self._findings.not_checked.pop("ppo.ratio", None)
-        self._findings.put(key, self._finding(update, ratio, path, design, severity))
+        self.mark_checked()
+        self.findings.not_checked.pop(RATIO.code, None)
+        self._report(update, ratio, path, design, severity)
 
     def _stop_judging(self, key: Any) -> None:
         self._off_policy.add(key)
-        if not any(f.code == "ppo.ratio" and f.severity != "note" for f in self._findings.findings):
-            self._findings.checked.discard("ppo.ratio")
-            self._findings.not_checked["ppo.ratio"] = _OFF_POLICY
+        if not any(f.code == RATIO.code and f.severity != "note" for f in self.findings.in_order()):
+            self.findings.checked.discard(RATIO.code)
+            self.findings.not_checked[RATIO.code] = _OFF_POLICY
 
     def _note_replay(self, ratio: _Ratio, gap: torch.Tensor) -> None:
         site = ratio.entry.site
@@ -235,9 +283,7 @@ class Ratio:
         )
         fix = "Nothing, if that is meant. Otherwise empty the buffer after each update."
         evidence = {"largest_log_ratio": float(gap[gap.abs().argmax()]), "samples": len(gap)}
-        where = site.where(self._clock.step)
-        finding = Finding("ppo.ratio", "note", message, fix, where, evidence | site.describe())
-        self._findings.put(site.key, finding)
+        self.report(RATIO, "note", message, fix, site, evidence, site.key)
 
     def _drew_before(self, index: int, draw: Entry) -> bool:
         """Whether a line that draws in the pass starting at that index had done so before it.
@@ -246,23 +292,23 @@ class Ratio:
         first = self._first_draws.get(draw.site.key, index)
         return self._draws_in_rollouts.setdefault(draw.site.key, first < index < draw.index)
 
-    def _excuse(self, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
+    def _excuse(self, update: Update, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
         """Notes the normaliser or the jitter that accounts for the difference."""
         key, normaliser = ratio.entry.site.key, design.normaliser
         self._matches[key] += 1
         if design.outcome == "explains":
             if not self._off_policy:
-                self._findings.checked.add("ppo.ratio")
-                self._findings.not_checked.pop("ppo.ratio", None)
+                self.mark_checked()
+                self.findings.not_checked.pop(RATIO.code, None)
             proof = "With that undone, the ratio is 1."
         else:
             proof = "That may be all, but the rollout could not be scored again to prove it."
-            if "ppo.ratio" not in self._findings.checked:
-                self._findings.not_checked["ppo.ratio"] = (
+            if RATIO.code not in self.findings.checked:
+                self.findings.not_checked[RATIO.code] = (
                     "a moving normaliser or added noise could hide another fault; "
                     "turn it off for one run"
                 )
-        if self._findings.get("ppo.ratio", key):
+        if self.findings.get(RATIO, key):
             return
         if normaliser and normaliser.variables:
             self._in_variables.add(key)
@@ -270,7 +316,7 @@ class Ratio:
             self._first_states[key] = ratio.entry.index, normaliser.states[0]
         message = (
             f"The probability ratio starts at {float(gap.min().exp()):.4g} to "
-            f"{float(gap.max().exp()):.4g}, not at 1: {self._describe(design)}. {proof}"
+            f"{float(gap.max().exp()):.4g}, not at 1: {_describe(update, design)}. {proof}"
         )
         fix = "Nothing, if that is meant."
         if normaliser:
@@ -283,48 +329,30 @@ class Ratio:
             else ratio.entry.site
         )
         evidence: dict[str, Any] = {"largest_log_ratio": float(gap[gap.abs().argmax()])}
-        evidence |= {"samples": len(gap)} | site.describe() | {"ratio": ratio.entry.site.describe()}
-        evidence |= {"normaliser": self._name(normaliser)} if normaliser else {}
+        evidence |= {"samples": len(gap), "ratio": ratio.entry.site.describe()}
+        evidence |= {"normaliser": _name(update, normaliser)} if normaliser else {}
         evidence |= {"jitter": design.jitter.site.describe()} if design.jitter else {}
-        where = site.where(self._clock.step)
-        self._findings.put(key, Finding("ppo.ratio", "note", message, fix, where, evidence))
-
-    def _describe(self, design: Design) -> str:
-        causes = []
-        if design.normaliser:
-            causes.append(f"the normaliser {self._name(design.normaliser)} moved after acting")
-        if design.jitter:
-            causes.append(f"{design.jitter.site.label} adds noise to the policy's output")
-        return ", and ".join(causes)
-
-    def _name(self, normaliser: Normaliser) -> str:
-        site = normaliser.site
-        if normaliser.variables:
-            return f"in {' and '.join(normaliser.variables)}"
-        module = f"{self._tracing.models.name(site.module)} " if site.module is not None else ""
-        return f"{module}at {site.label}"
+        self.report(RATIO, "note", message, fix, site, evidence, key)
 
     def _see_whether_left_behind(self, update: Update, ratio: _Ratio) -> None:
         """By the next rollout a running normaliser has moved on, and a forgotten one has not."""
         key = ratio.entry.site.key
-        normaliser = self._normalisers.on_tape(update.differentiated(ratio.new), 0)
+        normaliser = self._normalisers.on_tape(update.tape, update.differentiated(ratio.new), 0)
         noted_at, first = self._first_states[key]
         if normaliser is None or normaliser.since < noted_at:
             return
         if all(same_state(state, first) for state in normaliser.states):
             message = (
                 "The probability ratio does not start at 1, because the rollouts keep their first "
-                f"statistics, and the update uses other ones {self._name(normaliser)}."
+                f"statistics, and the update uses other ones {_name(update, normaliser)}."
             )
             fix = "Give both passes one normaliser, or copy its statistics with the weights."
-            site = normaliser.site
-            evidence = site.describe() | {"ratio": ratio.entry.site.describe()}
-            where = site.where(self._clock.step)
+            evidence = {"ratio": ratio.entry.site.describe()}
             severity: Severity = "error" if ratio.clipped else "warning"
-            self._findings.put(key, Finding("ppo.ratio", severity, message, fix, where, evidence))
+            self.report(RATIO, severity, message, fix, normaliser.site, evidence, key)
         del self._first_states[key]
 
-    def _standing(
+    def _severity(
         self, update: Update, ratio: _Ratio, path: list[Entry], key: Any
     ) -> Severity | None:
         """How sure it is that the old values came from these very weights."""
@@ -334,9 +362,9 @@ class Ratio:
             return "warning" if self._matches[key] else None
         weights = _weights_in(path)
         untouched = self._updates == 1 or (
-            self._clock.step and not any(map(self._stepped, weights))
+            self.clock.step and not any(weight in update.models.stepped for weight in weights)
         )
-        if not weights or not (untouched or (update.after_rollout and ratio.clipped)):
+        if not weights or not (untouched or (update.rollout_steps and ratio.clipped)):
             return None
         if self._ran_before(weights, path[0].index):
             return "error"
@@ -350,15 +378,15 @@ class Ratio:
         largest = max(weights, key=torch.Tensor.numel)
         return is_weight(largest) and any(is_copy(used, largest) for used in earlier)
 
-    def _finding(
+    def _report(
         self,
         update: Update,
         ratio: _Ratio,
         path: list[Entry],
         design: Design,
         severity: Severity,
-    ) -> Finding:
-        gap, undone = design.gap, design.outcome == "does not explain" and self._describe(design)
+    ) -> None:
+        gap, undone = design.gap, design.outcome == "does not explain" and _describe(update, design)
         rounding = _rounding(ratio, torch.finfo(torch.float32).eps)
         moved = gap[gap.abs() > max(MEDIAN_SAMPLE, rounding)]
         cause, fix, source = self._cause(update, ratio, path, gap, moved)
@@ -378,9 +406,9 @@ class Ratio:
         if site.library and source and source.own:
             site = source
         evidence: dict[str, Any] = {"largest_log_ratio": float(gap[worst]), "differing": len(moved)}
-        evidence |= {"samples": len(gap), **site.describe()}
+        evidence |= {"samples": len(gap)}
         evidence |= {"cause": source.describe()} if source else {}
-        return Finding("ppo.ratio", severity, message, fix, site.where(self._clock.step), evidence)
+        self.report(RATIO, severity, message, fix, site, evidence, ratio.entry.site.key)
 
     def _random_layer(self, update: Update, path: list[Entry]) -> tuple[str, str, Site] | None:
         """One that gives the same observation another output at each pass."""
@@ -426,6 +454,22 @@ class Ratio:
             "the same in both, and that stored values line up with their observations."
         )
         return words, fix, None
+
+
+def _describe(update: Update, design: Design) -> str:
+    causes = []
+    if design.normaliser:
+        causes.append(f"the normaliser {_name(update, design.normaliser)} moved after acting")
+    if design.jitter:
+        causes.append(f"{design.jitter.site.label} adds noise to the policy's output")
+    return ", and ".join(causes)
+
+def _name(update: Update, normaliser: Normaliser) -> str:
+    site = normaliser.site
+    if normaliser.variables:
+        return f"in {' and '.join(normaliser.variables)}"
+    module = f"{update.models.name(site.module)} " if site.module is not None else ""
+    return f"{module}at {site.label}"
 
 
 def _weights_in(path: list[Entry]) -> list[torch.Tensor]:

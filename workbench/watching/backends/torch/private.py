@@ -1,0 +1,209 @@
+"""Every private name of torch that the watcher uses. No other module may name one.
+
+Each is looked up once, under the feature that needs it. If a release of torch lacks one, that
+feature is switched off and the report says what was not checked; the script runs on.
+"""
+
+import sys
+from collections.abc import Callable
+from enum import Enum
+from functools import reduce
+from operator import attrgetter, methodcaller, or_
+from pkgutil import resolve_name
+from types import CodeType
+from typing import Any
+
+import torch
+
+
+class Feature(Enum):
+    """A part of the watcher that stands or falls as a whole. The value says what it does."""
+
+    BASICS = "reading losses, gradients and weights"
+    BACKWARD = "following backward passes"
+    TRACING = "tracing operations"
+    COMPILER = "following torch.compile"
+    SHARDS = "reading DTensors"
+
+
+_missing: dict[Feature, list[str]] = {}
+
+
+def lacks(feature: Feature) -> str:
+    """Says which of the feature's names this torch does not have. Empty if it has them all."""
+    if feature not in _missing:
+        return ""
+    names = ", ".join(dict.fromkeys(_missing[feature]))
+    return f"torch {torch.__version__} has no {names}, which the watcher needs for {feature.value}"
+
+
+def _find(feature: Feature, path: str) -> Any:
+    """The object at `module:attribute.attribute`, or None."""
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError):
+        _missing.setdefault(feature, []).append(path.replace(":", "."))
+        return None
+
+
+def _probe(feature: Feature, example: object, name: str) -> None:
+    if not hasattr(example, name):
+        owner = example if isinstance(example, type) else type(example)
+        _missing.setdefault(feature, []).append(f"{owner.__name__}.{name}")
+
+
+def _attribute(feature: Feature, example: object, name: str) -> Callable[[Any], Any]:
+    """A function that reads this attribute of objects like the example."""
+    _probe(feature, example, name)
+    return attrgetter(name)
+
+
+def _method(feature: Feature, example: object, name: str) -> Callable[[Any], Any]:
+    _probe(feature, example, name)
+    return methodcaller(name)
+
+
+def _keys(*names: str) -> list[Any]:
+    return [_find(_BASICS, f"torch._C:DispatchKey.{name}") for name in names]
+
+
+_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS = Feature
+
+# Tensors
+has_storage = _find(_BASICS, "torch._C:_has_storage")
+is_zero_tensor = _find(_BASICS, "torch:Tensor._is_zerotensor")
+sparse_values = _find(_BASICS, "torch:Tensor._values")
+stored_values = _find(_BASICS, "torch:Tensor._nnz")
+MKLDNN = _find(_BASICS, "torch:_mkldnn")
+storage_id = _attribute(_BASICS, torch.UntypedStorage, "_cdata")
+version = _attribute(_BASICS, torch.Tensor, "_version")
+flatten = _find(_BASICS, "torch._C:_nn.flatten_dense_tensors")
+norms = _find(_BASICS, "torch:_foreach_norm")
+copy_each = _find(_BASICS, "torch:_foreach_copy_")
+
+# Keeping the watcher's own operations unseen
+_key_set = _find(_BASICS, "torch._C:DispatchKeySet")
+_MODE_KEYS = _keys("Python", "PythonTLSSnapshot")
+_AUTOCAST_KEYS = _keys("AutocastCPU", "AutocastCUDA")
+OBSERVERS = None if _missing else reduce(or_, map(_key_set, _MODE_KEYS + _AUTOCAST_KEYS))
+exclude_keys = _find(_BASICS, "torch._C:_ExcludeDispatchKeyGuard")
+set_grad_enabled = _find(_BASICS, "torch._C:_set_grad_enabled")
+without_torch_function = _find(_BASICS, "torch._C:DisableTorchFunction")
+_dispatch_keys = _find(_BASICS, "torch._C:_dispatch_keys")
+in_functorch = _find(_BASICS, "torch._C:_are_functorch_transforms_active")
+graph_task = _find(_BASICS, "torch._C:_current_graph_task_id")
+
+
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass with a `__torch_dispatch__`."""
+    return bool(_dispatch_keys(tensor).has(_MODE_KEYS[0]))
+
+
+# Modules. The public forms run the script's own overrides, and make copies of these tables.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+_module = torch.nn.Module()
+own_parameters = _attribute(_BASICS, _module, PARAMETERS)
+own_buffers = _attribute(_BASICS, _module, BUFFERS)
+own_children = _attribute(_BASICS, _module, CHILDREN)
+unsaved_buffers = _attribute(_BASICS, _module, "_non_persistent_buffers_set")
+STATE_VERSIONS = "_metadata"
+"""An attribute of a state dictionary, which `load_state_dict` reads if it is there."""
+NormLayer = _find(_BASICS, "torch.nn.modules.batchnorm:_NormBase")
+del _module
+
+# Both `backward` and `grad` go through this function of `torch.autograd`.
+RUN_BACKWARD = "_engine_run_backward"
+_find(_BACKWARD, f"torch.autograd:{RUN_BACKWARD}")
+
+# The dispatch mode
+_MODES = "torch.utils._python_dispatch"
+_Mode: Any = _find(_TRACING, f"{_MODES}:TorchDispatchMode") or object
+mode_stack = _find(_TRACING, f"{_MODES}:_get_current_dispatch_mode_stack")
+push_mode = _find(_TRACING, f"{_MODES}:_push_mode")
+pop_mode = _find(_TRACING, f"{_MODES}:_pop_mode")
+count_modes = _find(_TRACING, "torch._C:_len_torch_dispatch_stack")
+_include_key = _find(_TRACING, "torch._C:_dispatch_tls_set_dispatch_key_included")
+next_node_number = _find(_TRACING, "torch._C:_autograd._get_sequence_nr")
+node_number = _method(_TRACING, torch.autograd.graph.Node, "_sequence_nr")
+MODULE_CALL = _find(_TRACING, "torch.nn:Module._call_impl.__code__")
+MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
+"""The functions that a call of a module goes through."""
+_Overload = _find(_TRACING, "torch._ops:OpOverload")
+_probe(_TRACING, torch.ops.aten.add.Tensor, "_schema")
+_probe(_TRACING, torch.ops.aten.add.Tensor, "_op")
+
+
+class DispatchMode(_Mode):  # type: ignore[misc]
+    """A dispatch mode under which torch.compile goes on compiling."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Its wrapper costs a third of an operation; see compiler.py.
+
+
+def schema_of(operator: Any) -> Any:
+    """None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def fastest_form(operator: Any) -> Any:
+    """The operator without its wrapper in Python."""
+    return operator._op if type(operator) is _Overload else operator
+
+
+def restore_mode_keys() -> None:
+    """Leaving inference mode restores the keys of its start, though the trace may have switched."""
+    stacked = count_modes() > 0
+    for key in _MODE_KEYS:
+        _include_key(key, stacked)
+
+
+# DTensors, whose module is loaded only by scripts that use them
+
+
+def local_shard(tensor: Any) -> Any:
+    """This rank's part of a DTensor; None, which counts as unreadable, if it cannot be had."""
+    _probe(_SHARDS, tensor, "_local_tensor")
+    _probe(_SHARDS, tensor, "_spec")
+    return None if _SHARDS in _missing else tensor._local_tensor
+
+
+def sharded_like(tensor: Any, shard: torch.Tensor) -> Any:
+    """Not `from_local`, which moves the shard back to the mesh's device."""
+    return type(tensor)(shard, tensor._spec, requires_grad=False)
+
+
+# torch.compile. Its modules are slow to load, so each is looked into once the script has loaded it.
+DYNAMO = "torch._dynamo"
+DYNAMO_OPTIMISERS = "torch._dynamo.variables.optimizer"
+INDUCTOR_GRAPHS = "torch._inductor.output_code"
+
+
+def traced_optimiser_class() -> Any:
+    """Dynamo makes one of these for each optimiser that it meets, which is then its `value`."""
+    return _find(_COMPILER, f"{DYNAMO_OPTIMISERS}:OptimizerVariable")
+
+
+def compiled_graph_class() -> Any:
+    return _find(_COMPILER, f"{INDUCTOR_GRAPHS}:CompiledFxGraph")
+
+
+def compiled_graphs() -> int:
+    """How many graphs this process has compiled."""
+    counters = getattr(sys.modules.get(f"{DYNAMO}.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def never_compile(codes: list[CodeType], with_callees: bool) -> None:
+    names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
+    found = [_find(_COMPILER, f"torch._C:_dynamo.eval_frame.{name}") for name in names]
+    if None not in found:
+        set_strategy, strategy, action = found
+        for code in codes:
+            set_strategy(code, strategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT))

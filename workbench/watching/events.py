@@ -1,0 +1,275 @@
+"""What happens in a watched script, as events, and the dispatcher that hands them out.
+
+The back ends emit them, and the rules listen. A listener runs at once, in the script's own thread,
+so the run's clock is the event's time. It must change nothing that the event refers to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from workbench.watching.sites import Site, here
+
+if TYPE_CHECKING:
+    from workbench.watching.backends.torch.backward import BackwardTrace
+    from workbench.watching.backends.torch.models import Models
+    from workbench.watching.backends.torch.optimisers import OptimiserRecord
+    from workbench.watching.backends.torch.tape import Entry, Tape
+    from workbench.watching.backends.torch.tracing import Tracing
+    from workbench.watching.backends.torch.update import Update
+    from workbench.watching.origins import Origin
+
+_Method = TypeVar("_Method", bound=Callable[[Any, Any], None])
+
+
+def on(kind: type) -> Callable[[_Method], _Method]:
+    """Marks a method as a listener: `Events.subscribe` has it called with each such event."""
+
+    def mark(method: _Method) -> _Method:
+        vars(method)["listens_to"] = kind
+        return method
+
+    return mark
+
+
+class Events:
+    """Hands each event to its listeners. One that fails is reported, and the others still run."""
+
+    def __init__(self, guard: Callable[[str], AbstractContextManager[object]]) -> None:
+        self._guard = guard
+        self._listeners: dict[type, tuple[Callable[[Any], None], ...]] = {}
+
+    def subscribe(self, listener: object) -> None:
+        """Adds all of an object's methods that are marked with `on`."""
+        for name, method in vars(type(listener)).items():
+            if kind := getattr(method, "listens_to", None):
+                self._listeners[kind] = (*self._listeners.get(kind, ()), getattr(listener, name))
+
+    def wanted(self, kind: type) -> bool:
+        """Whether anything listens to it. A back end installs no hook for an unwanted event."""
+        return kind in self._listeners
+
+    def emit(self, event: object) -> None:
+        for listener in self._listeners.get(type(event), ()):
+            try:
+                listener(event)
+            except Exception:  # The guard is entered only now, since this runs at every step.
+                with self._guard(f"running {listener.__qualname__}"):
+                    raise
+
+    def close(self) -> None:
+        """Lets go of the listeners, and so of all the script's objects that they hold."""
+        self._listeners = {}
+
+
+class _Frequent:
+    """An event that comes so often that its line is looked up only on request."""
+
+    __slots__ = ()
+
+    @property
+    def site(self) -> Site:
+        """The script's line that caused it. Read it while listening, not later."""
+        return here()
+
+
+# Environments
+
+
+@dataclass(slots=True)
+class EnvReset(_Frequent):
+    """The innermost environment, beneath all wrappers, has been reset."""
+
+    env: Any
+    observation: Any
+
+
+@dataclass(slots=True)
+class EnvStep(_Frequent):
+    """One transition, as the script saw it: outside all wrappers, and in the environment's own
+    types. So each part is a number, a NumPy array, a tensor or a dictionary of them, with a row
+    for each environment if `env` steps several. `arrays.as_numpy` converts any but the last.
+    """
+
+    env: Any
+    observation: Any
+    """A copy of what its last `reset` or `step` returned; None if neither was seen."""
+    action: Any
+    """A copy, from before the step. None if it was given apart, through `step_async`."""
+    reward: Any
+    next_observation: Any
+    terminated: Any
+    """With the older interface, `done`."""
+    truncated: Any
+    """None with the older interface."""
+
+
+@dataclass(slots=True)
+class EpisodeEnd:
+    """One or more episodes have ended."""
+
+    returns: Any
+    """A number or a NumPy array: sums of rewards, from before any wrapper scaled them."""
+
+
+# Training in torch
+
+
+@dataclass(slots=True)
+class Draw(_Frequent):
+    """A `Categorical` or a `Normal` of `torch.distributions` has been sampled."""
+
+    distribution: Any
+    sample: Any
+
+
+@dataclass(slots=True)
+class BufferFilled:
+    """A library's rollout buffer has computed its advantages."""
+
+    arrays: dict[str, Any]
+    site: Site
+
+
+@dataclass(slots=True)
+class Backward:
+    """A backward pass is about to start."""
+
+    loss: float | None
+    """None if the pass starts from more than one number."""
+    site: Site
+    accumulates: bool
+    """False for `torch.autograd.grad`, which leaves the weights' gradients alone."""
+    scaled: bool
+    """Whether a gradient scaler may have multiplied the loss."""
+    rollout_steps: int
+    """Environment steps since the last backward pass."""
+    tape: Tape
+
+
+@dataclass(slots=True)
+class BeforeStep:
+    """An optimiser is about to step, whatever its gradients are."""
+
+    optimiser: Any
+    record: OptimiserRecord
+    loss: float
+    """The latest one."""
+
+
+@dataclass(slots=True)
+class Gradients:
+    """An optimiser steps with gradients that are finite."""
+
+    record: OptimiserRecord
+    loss: float
+    models: Models
+    operations: int
+    """How many have been traced so far."""
+    update: Update | None
+    trace: BackwardTrace | None
+    """The forward and the backward pass that made the gradients, if they were traced."""
+
+
+@dataclass(slots=True)
+class AfterStep:
+    """An optimiser has stepped, and the clock has counted it."""
+
+    record: OptimiserRecord
+
+
+@dataclass(slots=True)
+class OptimiserDropped:
+    """The script has let go of an optimiser."""
+
+    record: OptimiserRecord
+
+
+# Only inside traced windows
+
+
+@dataclass(slots=True)
+class WindowOpened:
+    """Tracing starts again after a gap."""
+
+
+@dataclass(slots=True)
+class Operations:
+    """A batch of torch's operations has run."""
+
+    entries: list[Entry]
+    tape: Tape
+
+
+@dataclass(slots=True)
+class RandomOperation:
+    """An operation that draws random numbers has just run."""
+
+    entry: Entry
+
+
+@dataclass(slots=True)
+class TracedUpdate:
+    """A backward pass is about to start from a loss whose computation is on the tape."""
+
+    update: Update
+
+
+@dataclass(slots=True)
+class AfterTracedBackward:
+    """That backward pass has ended."""
+
+
+# The watcher's own
+
+
+@dataclass(slots=True)
+class TorchLoaded:
+    """The script has imported torch. Parts that also work without it get its tracer here."""
+
+    tracing: Tracing
+
+
+@dataclass(slots=True)
+class Measurement:
+    """A point for one of the watcher's own curves."""
+
+    name: str
+    step: int
+    value: float
+
+
+@dataclass(slots=True)
+class TargetNetwork:
+    """A frozen twin of a learning network has been found."""
+
+    memories: set[int]
+    """Those of its weights, as `memory_of` gives them."""
+
+
+@dataclass(slots=True)
+class Alarm:
+    """Something is going wrong, so what follows should be traced."""
+
+
+@dataclass(slots=True)
+class FirstNonFinite:
+    """For the first time, a NaN or an infinity has reached something that matters."""
+
+    origin: Origin
+
+
+@dataclass(slots=True)
+class Tick:
+    """A hook is done and the script is about to go on: a safe moment to write, trace or stop."""
+
+    trains: bool
+    """True after a backward pass, an optimiser step or `log`; false after an environment's step."""
+
+
+@dataclass(slots=True)
+class Finish:
+    """The run has ended. This is the last chance to report."""
