@@ -10,10 +10,8 @@ from typing import Any, Self
 import param
 
 from workbench.core.errors import SettingError
+from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.learn.settings import RunSettings, TrainingSnapshot
-
-MAX_PAGE_DATASET_MB = 200
-"""In memory. A small upload can unpack to far more."""
 
 _BUILT_IN = ("", "catch", "cartpole")
 _MOST_BUFFERED = 100_000
