@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 import workbench
 from tests.watching.parts import blamed, fit, mlp
 from workbench.watching import session
+from workbench.watching.backends.torch import tracing
 from workbench.watching.instances import instances_of
 from workbench.watching.rules.ratio.rule import uses_tf32
-from workbench.watching.backends.torch import tracing
 
 
 def in_a_thread(function):

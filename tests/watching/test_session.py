@@ -20,8 +20,8 @@ import workbench
 from tests.watching.parts import blamed, fit, mlp
 from workbench.runs.follower import RunFollower
 from workbench.watching import session
-from workbench.watching.rules.broadcast import Broadcast
 from workbench.watching.backends.torch import schedule, tape, tensors, tracer
+from workbench.watching.rules.broadcast import Broadcast
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from workbench.cli.flags import flags_of, given, set_option
 from workbench.core.errors import InputError, WriteError, figure, suggest
 from workbench.core.files import user_path
 from workbench.core.settings import Settings
+from workbench.learn.checks import RANK_LOST
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
@@ -90,7 +91,7 @@ def train(
         output = Output(json_path)
         _sum_up(output, snapshot, stopped_by)
         output.finish(snapshot.report, snapshot.why_not_gpu)
-    elif lost := [found for found in snapshot.report.findings if found.code == "rank.lost"]:
+    elif lost := [found for found in snapshot.report.findings if found.code == RANK_LOST.code]:
         click.echo(str(lost[0]), err=True)  # Rank 0, which reports, may be the dead one.
     return 128 + stopped_by if stopped_by else EXIT_STATUS[snapshot.report.verdict]
 

@@ -65,6 +65,40 @@ MISMATCH = Check(
     good="logits = policy(obs)  # [environments, features]",
 )
 
+BROADCAST = Check(
+    code="shape.broadcast",
+    severities=("error", "warning", "note"),
+    commands=("watch", "train"),
+    summary="A broadcast pairs each sample with every other on the way to the loss.",
+    explanation="""
+        [B] with [B, 1] gives [B, B] and no error, and each prediction is then fitted to the whole
+        batch. The same goes for [1, B] with [B, 1]; for `q[:, actions]` in place of a gather; for a
+        [B, A] term that leaks into the target of a [B, 1] prediction; and for a loss function that
+        stretches such a prediction.
+
+        The shapes of an accident and of a pairwise table are alike, so their use decides:
+
+        | The result, or its operands | Verdict |
+        |---|---|
+        | It does not reach the loss | Nothing |
+        | It is used as a matrix: a product, softmax or row minimum, or added to one | Nothing |
+        | An operand is a bias, a grid, or a view of the other | Nothing |
+        | Both have explicit axes, as in `a[:, None] - b[None, :]` or `column - b.T` | Nothing |
+        | `a[:, None] - b`, with several features or reduced along one axis | Nothing |
+        | `a[:, None] - b`, then a function other than a square, and a mean over all | Warning |
+        | `column - b[None]`, reduced along one axis or under no mere square | Nothing |
+        | Only sums and differences, and then a mean: loss and gradient are unchanged | Note |
+        | Anything else | Error |
+
+        When B equals A, [B, A] with [B] looks like a bias. It is an error if the [B] is reduced
+        from the rows of a layer's [B, A], or both come from one index of a minibatch. It is a
+        warning if both come from one batch through different layers. Otherwise it passes.
+    """,
+    bad="loss = (critic(obs) - returns).pow(2).mean()  # [B, 1] with [B]",
+    good="loss = (critic(obs).squeeze(-1) - returns).pow(2).mean()",
+    unchecked="no backward pass was traced",
+)
+
 COLLAPSE = Check(
     code="policy.collapse",
     severities=("warning", "note"),

@@ -3,9 +3,9 @@
 The watcher asks while it writes, and readers ask again: a killed run cannot correct its own report.
 """
 
-from workbench.core.checks import Check
 from typing import Any, NamedTuple
 
+from workbench.core.checks import Check
 from workbench.core.findings import Report
 
 UNFINISHED = Check(

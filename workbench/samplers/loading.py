@@ -98,7 +98,9 @@ def users_line(error: BaseException) -> Where:
 
 def innermost_own_line(frames: Iterable[tuple[str, int | None]]) -> Where:
     """Returns the first of the user's own lines among `frames`, which start with the innermost."""
-    return next((Where(*frame) for frame in frames if FRAME_KINDS[frame[0]] is FrameKind.USER), Where())
+    return next(
+        (Where(*frame) for frame in frames if FRAME_KINDS[frame[0]] is FrameKind.USER), Where()
+    )
 
 
 def definition_of(function: Callable[..., Any]) -> Where:

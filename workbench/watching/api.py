@@ -1,8 +1,7 @@
 """`workbench.watch` and `workbench.log`."""
 
-from workbench.watching.folders import new_run
-from workbench.watching.events import Tick
 import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,24 +10,16 @@ from typing import Any
 
 from workbench.core.errors import InputError, InputTypeError, TrainingStoppedError
 from workbench.core.findings import Report
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.core.scratch import ScratchFolder
 from workbench.runs.folder import runs_folder
 from workbench.watching import session
 from workbench.watching.coverage import require_codes
-from workbench.watching.folders import open_run
+from workbench.watching.events import Tick
+from workbench.watching.folders import new_run, open_run
 from workbench.watching.options import Options
 from workbench.watching.ranks import gathering
 from workbench.watching.sites import here
-
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
-from workbench.core.findings import Report
-from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.core.scratch import ScratchFolder
-from workbench.watching.options import Options
 
 # Seconds for which a rank waits for the others at the end of its block.
 _AFTER_FINISHING, _AFTER_FAILING = 30.0, 3.0
@@ -113,8 +104,6 @@ def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, An
             yield from _flattened(value, f"{prefix}{name}/")
         elif value is not None:
             yield f"{prefix}{name}", value
-
-
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """Looking at NumPy arrays, tensors and numbers alike, without importing either library."""
 
-from pathlib import Path
 import math
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from workbench.watching.origins import MAX_INDICES, Kind

@@ -154,7 +154,7 @@ class Coverage:
         elif "torch" not in modules:
             reasons[FRAMEWORK.code] = "the checks of training need torch, which was not imported"
         reasons[NATIVE.code] = (
-            "C++ and CUDA code outside torch, and other processes, are seen only by what they return"
+            "C++ and CUDA code outside torch, and other processes, are seen only by their results"
         )
         return sorted(checked), reasons | self._findings.not_checked
 

@@ -1,40 +1,36 @@
 """Reads the exception that ended a script, and finds its cause: shapes, a NaN, or neither."""
 
-from workbench.watching.context import Context
-import sys
-from contextlib import suppress
-from workbench.core.common_checks import MISMATCH
-from workbench.watching.arrays import with_origin
-from workbench.watching.backends.numpy_warnings import NumpyWarnings
-from workbench.watching.incidents import Incidents, Sink
-import re
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-
-from workbench.core.findings import Finding
-from workbench.watching.arrays import is_tensor, nonfinite, offending
-from workbench.watching.origins import Explanation, Origin, Kind, Taint
-from workbench.watching.findings import exit_finding
-
 import ast
 import inspect
 import linecache
+import re
+import sys
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from types import FrameType, TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from workbench.core.common_checks import MISMATCH
 from workbench.core.credentials import mask
-from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.watching.arrays import is_array, leaves
-from workbench.watching.sites import Line, Site, here, remember_credentials_in
-
-import re
-from pathlib import Path
-from typing import Any
-
 from workbench.core.findings import Finding
-from workbench.watching.arrays import is_array, shape_text
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.arrays import (
+    is_array,
+    is_tensor,
+    leaves,
+    nonfinite,
+    offending,
+    shape_text,
+    with_origin,
+)
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.context import Context
+from workbench.watching.findings import exit_finding
+from workbench.watching.incidents import Incidents, Sink
+from workbench.watching.origins import Explanation, Kind, Origin, Taint
+from workbench.watching.sites import Line, Site, here, remember_credentials_in
 
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.tracing import Tracing
@@ -62,7 +58,11 @@ class Failure:
     def frames(self) -> list[FrameType]:
         """The user's and the libraries', innermost first."""
         frames = [step.tb_frame for step in reversed(self.steps)]
-        return [f for f in frames if FRAME_KINDS[f.f_code.co_filename] in (FrameKind.USER, FrameKind.LIBRARY)]
+        return [
+            f
+            for f in frames
+            if FRAME_KINDS[f.f_code.co_filename] in (FrameKind.USER, FrameKind.LIBRARY)
+        ]
 
     @property
     def site(self) -> Site:
@@ -104,7 +104,9 @@ def _steps(trace: TracebackType | None) -> Iterator[TracebackType]:
     dispatching = False
     while trace is not None:
         code = trace.tb_frame.f_code
-        ours = "watching" in code.co_filename and FRAME_KINDS[code.co_filename] is FrameKind.INTERNAL
+        ours = (
+            "watching" in code.co_filename and FRAME_KINDS[code.co_filename] is FrameKind.INTERNAL
+        )
         dispatching |= ours and code.co_name == "__torch_dispatch__"
         if not (ours or dispatching):
             yield trace
@@ -150,8 +152,6 @@ def _look_up(node: ast.expr, frame: FrameType) -> Any:
         with suppress(AttributeError):  # Torch's own, which looks among weights and buffers.
             return sys.modules["torch.nn"].Module.__getattr__(owner, node.attr)
     return inspect.getattr_static(owner, node.attr, _MISSING)
-
-
 
 
 _ABOUT_VALUES = re.compile(
@@ -265,7 +265,7 @@ def _mismatch(failure: Failure, tracing: "Tracing | None", step: int) -> Finding
         values = entry.inputs[-2:] if op in ("addmm", "baddbmm") else entry.inputs
     if not values and not re.search("torch|numpy", failure.text):
         return None
-    operands = [
+    operands: list[dict[str, Any]] = [
         tracing.describe_operand(value, names.get(id(value)))
         if tracing and is_tensor(value)
         else {"shape": list(value.shape), "name": names.get(id(value))}
@@ -291,9 +291,7 @@ def _mismatch(failure: Failure, tracing: "Tracing | None", step: int) -> Finding
     }
     evidence |= {"transpose_fits": transposed is not None, "transposed": transposed}
     site = failure.site
-    return MISMATCH.error(
- message, fix, site.where(step), evidence | site.describe()
-    )
+    return MISMATCH.error(message, fix, site.where(step), evidence | site.describe())
 
 
 def _transpose_that_fits(operands: list[dict[str, Any]], product: bool) -> int | None:

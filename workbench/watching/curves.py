@@ -1,17 +1,13 @@
 """The curves of a watched run: the script's own, its TensorBoard scalars, and the watcher's."""
 
-from workbench.watching.context import Context
-from workbench.watching.events import Measurement, on
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 from workbench.runs.writer import RunWriter
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches
+from workbench.watching.context import Context
+from workbench.watching.events import Measurement, on
 
 MAX_SERIES = 2000
 # The watcher's own curves keep this many points, then every second for as long again, and so on.

@@ -1,14 +1,14 @@
 """What the watcher has found and checked so far, and its own failures."""
 
-from workbench.core.checks import Check
-from workbench.core.common_checks import INF, NAN
 import os
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding
 from workbench.runs.verdict import Doubt
 from workbench.watching.sites import context_of
@@ -120,7 +120,5 @@ class Guard:
             message = f"The watcher failed while {self._part} ({cause}). Training went on."
             fix = "The script is not at fault, but that check may have missed something."
             evidence = {"traceback": "".join(traceback.format_exception(error))[-4000:]}
-            self._findings.put(
-                self._part, FAULT.warning(message, fix, evidence=evidence)
-            )
+            self._findings.put(self._part, FAULT.warning(message, fix, evidence=evidence))
         return True

@@ -1,28 +1,19 @@
 """Reports each NaN or infinity that reached something that matters, with its consequences."""
 
-from workbench.watching.events import Alarm
-from workbench.watching.context import Context
+import shlex
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
 from workbench.core.checks import Check
 from workbench.core.common_checks import NAN
-from workbench.watching.events import Finish, FirstNonFinite, TorchLoaded, on
-from workbench.watching.findings import SCRIPT_ERROR
-from workbench.watching.origins import CHECKS
-import shlex
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
-
 from workbench.core.credentials import mask_arguments
 from workbench.core.findings import Finding, Severity
-from workbench.watching.origins import WORDS, Explanation, Origin, Kind, Taint
-from workbench.watching.findings import Findings
-from workbench.watching.options import Options
+from workbench.watching.context import Context
+from workbench.watching.events import Alarm, Finish, FirstNonFinite, TorchLoaded, on
+from workbench.watching.findings import SCRIPT_ERROR
+from workbench.watching.origins import CHECKS, WORDS, Explanation, Kind, Origin, Taint
 from workbench.watching.sites import Site
-
-from dataclasses import dataclass
-from typing import Any
 
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.models import Models
@@ -65,7 +56,6 @@ class Skips:
             tally.sound >= tally.spoiled and tally.in_a_row < MOST_IN_A_ROW
             for tally in self._tallies.values()
         )
-
 
 
 MAX_INCIDENTS = 5
@@ -122,7 +112,11 @@ class Incidents:
     """
 
     def __init__(self, context: Context) -> None:
-        self._findings, self._clock, self._options = context.findings, context.clock, context.options
+        self._findings, self._clock, self._options = (
+            context.findings,
+            context.clock,
+            context.options,
+        )
         self._emit = context.events.emit
         self._incidents: list[_Incident] = []
         self._harmed = False
@@ -225,7 +219,10 @@ class Incidents:
             if full or self.weights_ruined or not origin.located:
                 return latest
             if not latest.taint.origin.located and latest.taint.origin.stage == origin.stage:
-                latest.taint, latest.explanation = taint, origin.explain()  # it recurred under trace
+                latest.taint, latest.explanation = (
+                    taint,
+                    origin.explain(),
+                )  # it recurred under trace
                 return latest
             if origin.stage == "env" and Sink.ACTION in latest.sinks:
                 return latest

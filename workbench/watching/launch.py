@@ -1,6 +1,5 @@
 """Runs in the script's process: puts the hooks in, then runs the script as Python would."""
 
-from workbench.watching.stopping import STOPPED
 import atexit
 import builtins
 import faulthandler
@@ -11,7 +10,6 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
@@ -23,6 +21,7 @@ from workbench.watching.crash import Failure
 from workbench.watching.folders import CRASH_TRACE, OPTIONS
 from workbench.watching.options import Options, Stop
 from workbench.watching.ranks.group import RankGroup
+from workbench.watching.stopping import STOPPED
 
 
 def main(folder: Path, arguments: list[str]) -> None:

@@ -1,10 +1,10 @@
 """Where a NaN or an infinity came from, and the lines that it has passed since."""
 
-from workbench.core.common_checks import INF, NAN
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from workbench.core.common_checks import INF, NAN
 from workbench.watching.sites import Site
 
 Kind = Literal["nan", "inf"]

@@ -1,10 +1,10 @@
 """Runs a script again, traced, to find the line of a value that only a hook saw."""
 
-from workbench.core.checks import Check
-from workbench.core.common_checks import INF, NAN
 from dataclasses import replace
 from pathlib import Path
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Report
 from workbench.runs.folder import SEEDS, read_document
 from workbench.watching.options import Options
@@ -43,9 +43,7 @@ def replay(report: Report, options: Options, output_to_stderr: bool) -> None:
     for start in dict.fromkeys((first.evidence["trace_from"], 0)):
         again = replace(options, trace_from=start, seeds=seeds, stop_after=step + _MARGIN_STEPS)
         second, _ = run_watched(folder / "replays", again, output_to_stderr)
-        found = next(
-            (f for f in second.findings if f.code in (NAN.code, INF.code)), None
-        )
+        found = next((f for f in second.findings if f.code in (NAN.code, INF.code)), None)
         same = found is not None and _first_seen(found) == _first_seen(first)
         if not same or (found and found.evidence["located"]):
             break

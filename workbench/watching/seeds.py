@@ -1,14 +1,12 @@
 """Records the seeds that a script left to chance, so that a replay can start from them."""
 
-from workbench.watching.context import Context
 import random
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches
+from workbench.watching.context import Context
 
 MAX_ENTROPY_DRAWS = 10_000
 

@@ -154,9 +154,8 @@ class Session:
         with self._guard("finishing"):
             if self._torch:
                 self._torch.finish()
-        with self._guard("finishing"):
-            with self._torch.tracing.unobserved() if self._torch else nullcontext():
-                context.events.emit(Finish())
+        with self._torch.tracing.unobserved() if self._torch else nullcontext():
+            context.events.emit(Finish())
         context.patches.undo()
         context.events.close()
         if self.state == "running":

@@ -4,7 +4,6 @@ Ctrl-C goes to the whole process group, and so reaches the script by itself. `ki
 schedulers signal only the supervisor. An idle third process in the group tells which it was.
 """
 
-import ctypes
 import signal
 import subprocess
 import sys
@@ -13,8 +12,6 @@ from contextlib import contextmanager, suppress
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _GROUP_SECONDS = 0.2
-
-
 
 
 class Relay:

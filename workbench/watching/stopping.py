@@ -4,13 +4,12 @@ Only a signal wakes a thread that waits for a lock, and Python handles signals o
 thread. Any other thread gets the exception once it runs Python code again.
 """
 
-import os
 import ctypes
+import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn

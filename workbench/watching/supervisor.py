@@ -1,7 +1,11 @@
 """Runs a script under watch in a process of its own, and gathers its report however it ends."""
 
-from workbench.watching.findings import FAULT
+import importlib.machinery
+import importlib.util
 import json
+import os
+import pkgutil
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,27 +13,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from workbench.core.errors import InputError, suggest
 from workbench.core.findings import Finding, Report, by_severity
 from workbench.core.frames import users_last_line
 from workbench.core.signals import die_with_parent
-from workbench.watching.signals import relaying_signals
 from workbench.runs.folder import REPORT, STATUS, read_document
 from workbench.runs.verdict import KILLED, UNFINISHED, Doubt, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
+from workbench.watching.findings import FAULT, exit_finding
 from workbench.watching.folders import CRASH_TRACE, OPTIONS, open_run
-from workbench.watching.findings import exit_finding
 from workbench.watching.options import Options
 from workbench.watching.ranks.group import RankGroup
+from workbench.watching.signals import relaying_signals
 from workbench.watching.sites import site_at
-
-import importlib.machinery
-import importlib.util
-import os
-import pkgutil
-import shlex
-from pathlib import Path
-
-from workbench.core.errors import InputError, suggest
 
 # The script's folder joins the path only afterwards, so that nothing there can shadow our imports.
 _LAUNCH = (
@@ -49,7 +45,9 @@ _UNREPORTED = Doubt(
 )
 
 
-def run_watched(root: Path, options: Options, output_to_stderr: bool) -> tuple[Report, RankGroup | None]:
+def run_watched(
+    root: Path, options: Options, output_to_stderr: bool
+) -> tuple[Report, RankGroup | None]:
     """In a distributed job, the report is this rank's own."""
     subject = require_script(options.arguments)
     writer, group = open_run(root, subject, options)
@@ -132,7 +130,6 @@ def _death(folder: Path, status: int, step: int | None) -> Finding:
     evidence = finding.evidence | {"traceback": trace} | (site_at(*own).describe() if own else {})
     where = site_at(*own).where(step) if own else finding.where
     return replace(finding, where=where, evidence=evidence)
-
 
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.core.common_checks import GROWTH
+from workbench.core.common_checks import BROADCAST, GROWTH
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report
@@ -27,6 +27,9 @@ from workbench.learn.sac.simulations import Simulation, simulations_of
 from workbench.learn.sac.update import Update
 from workbench.learn.seeds import derived_seed
 from workbench.watching.api import watch_briefly
+from workbench.watching.rules.gradients import MISSING
+from workbench.watching.rules.saturation import SATURATED
+from workbench.watching.rules.targets import STALE
 
 POLICY = "policy.pt"
 UPDATES_PER_SLICE = 96
@@ -34,7 +37,7 @@ WATCHED_STEPS = 16
 RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
 _WATCH_GAP = 16  # The updates grow by this factor from one traced iteration to the next.
-_WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", GROWTH.code)
+_WATCHED = tuple(check.code for check in (BROADCAST, MISSING, STALE, SATURATED, GROWTH))
 _EVALUATED_COPIES = 10
 
 

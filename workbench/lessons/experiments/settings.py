@@ -5,11 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 import param
 
 from workbench.auditing.settings import AuditSettings
-from workbench.core.common_checks import INF, NAN
+from workbench.core.common_checks import BROADCAST, INF, NAN
 from workbench.core.settings import Settings
 from workbench.inspecting.arrays.check import DTYPE, ORDER
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
+from workbench.learn.checks import UNSOLVED
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
@@ -78,7 +79,7 @@ class BroadcastSettings(ExperimentSettings):
         "explained": "The share of the returns' variance that the trained critic explains.",
         "last_loss": "What the script would print at its last step.",
     }
-    codes = ("shape.broadcast",)
+    codes = (BROADCAST.code,)
     loss = _choice("Loss", "The line under test.", LOSSES)
 
 
@@ -99,7 +100,7 @@ class NanSettings(ExperimentSettings):
         "steps": "Optimiser steps before the script ended, of 30.",
         "bad_losses": "How many of its losses were NaN or infinite.",
     }
-    codes = ("value.nan", "value.inf")
+    codes = (NAN.code, INF.code)
     distance = _choice("Distance", "The line under test.", DISTANCES)
 
 
@@ -219,7 +220,7 @@ EXPERIMENTS = {
             "largest_clip_fraction": "The largest share of a batch that left the clip range.",
             "least_entropy": "The lowest that the policy's entropy fell, in nats.",
         },
-        ("train.unsolved", "value.nan", "value.inf"),
+        (UNSOLVED.code, NAN.code, INF.code),
     ),
     **{
         kind.experiment: Experiment(kind, kind.measures, kind.codes)

@@ -1,15 +1,12 @@
 """NumPy's own arithmetic is not traced, but its warnings give the line that made a NaN."""
 
-from workbench.watching.context import Context
 import re
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from workbench.watching.origins import Explanation, Origin, Kind
-from workbench.watching.incidents import Incidents
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches
+from workbench.watching.context import Context
+from workbench.watching.origins import Explanation, Kind, Origin
 from workbench.watching.sites import here
 
 _ARITHMETIC = re.compile(r"(invalid value|divide by zero|overflow) encountered in (.*)")

@@ -1,10 +1,10 @@
 """Finds weights that were meant to be replicas on all ranks, and differ."""
 
-from workbench.core.checks import Check
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.core.checks import Check
 from workbench.core.findings import Finding, Severity, Where
 
 DIVERGED = Check(

@@ -1,20 +1,17 @@
 """Notes where one rank's randomness comes from. It reads generators, and never draws."""
 
-from workbench.watching.context import Context
-from typing import TYPE_CHECKING
-from workbench.watching.events import BeforeStep, EnvReset, EnvStep, TorchLoaded, on
 import hashlib
 import random
 import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.watching.arrays import as_numpy, is_array, leaves
+from workbench.watching.context import Context
+from workbench.watching.events import BeforeStep, EnvReset, EnvStep, TorchLoaded, on
 from workbench.watching.instances import instances_of
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches
 from workbench.watching.sites import Site, here
 
 if TYPE_CHECKING:
@@ -219,7 +216,7 @@ class Draws:
 
 
 def _starts(observation: Any, batched: bool) -> list[str]:
-    """A digest for each environment. Whole numbers say nothing: two ranks may start in one cell by chance."""
+    """A digest for each environment. Whole numbers are left out: they may agree by chance."""
     arrays = [as_numpy(leaf) for _, leaf in leaves(observation, "") if is_array(leaf)]
     arrays = [array for array in arrays if array.dtype.kind == "f" and (array % 0.25 != 0).any()]
     if arrays and batched and all(a.ndim > 1 and len(a) == len(arrays[0]) for a in arrays):

@@ -1,9 +1,9 @@
 """Finds ranks that draw the same random numbers while they train."""
 
-from workbench.core.checks import Check
 from collections.abc import Iterator
 from typing import Any
 
+from workbench.core.checks import Check
 from workbench.core.findings import Finding, Severity, Where
 
 DUPLICATE = Check(

@@ -1,11 +1,5 @@
 """Joins the ranks' own reports into one, and compares the ranks."""
 
-from workbench.core.checks import Check
-from workbench.core.common_checks import INF, MISMATCH, NAN
-from workbench.watching.findings import SCRIPT_ERROR
-from workbench.watching.incidents import Sink
-from workbench.watching.ranks.diverged import DIVERGED
-from workbench.watching.ranks.duplicate import DUPLICATE
 import itertools
 import re
 import time
@@ -13,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.files import replace_file, strict_json
 from workbench.core.findings import Finding, Report
 from workbench.runs.folder import FINDINGS, REPORT, STATUS
@@ -23,8 +19,11 @@ from workbench.runs.verdict import (
     Doubt,
     mark_inconclusive,
 )
-from workbench.watching.findings import exit_finding, in_order
+from workbench.watching.findings import SCRIPT_ERROR, exit_finding, in_order
+from workbench.watching.incidents import Sink
 from workbench.watching.ranks import diverged, duplicate
+from workbench.watching.ranks.diverged import DIVERGED
+from workbench.watching.ranks.duplicate import DUPLICATE
 from workbench.watching.ranks.group import RankGroup
 
 RANKS = Check(
@@ -112,7 +111,9 @@ def publish(group: RankGroup, report: Report) -> None:
         replace_file(group.folder / name, text.encode(), durable=status["state"] != "running")
 
 
-def leave(group: RankGroup, own: Report, ignore: Collection[str], patience: float) -> tuple[Report, bool]:
+def leave(
+    group: RankGroup, own: Report, ignore: Collection[str], patience: float
+) -> tuple[Report, bool]:
     """Gives the common report, and whether this rank is the last. The others get `patience`
     seconds to finish and no more, since they may be waiting for this one.
     """

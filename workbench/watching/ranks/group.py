@@ -63,7 +63,9 @@ class RankGroup:
                     group = cls(writer.folder, *place, rendezvous)
                     rendezvous.write_text(writer.folder.name, encoding="utf-8")
                 group._path(group.rank, "").mkdir(parents=True)
-                group._alive = filelock.FileLock(group._path(group.rank, ".alive"), thread_local=False)
+                group._alive = filelock.FileLock(
+                    group._path(group.rank, ".alive"), thread_local=False
+                )
                 group._alive.acquire()
                 if len(group.joined()) == group.size:
                     group.close_rendezvous()
@@ -71,10 +73,12 @@ class RankGroup:
 
     @classmethod
     def _waiting_at(cls, rendezvous: Path, rank: int, size: int) -> "RankGroup | None":
-        """A job that was killed as it started leaves its rendezvous behind, perhaps for this port."""
+        """A job that was killed as it started leaves its file behind, perhaps for this port."""
         if not rendezvous.is_file():
             return None
-        group = cls(rendezvous.parent / rendezvous.read_text(encoding="utf-8"), rank, size, rendezvous)
+        group = cls(
+            rendezvous.parent / rendezvous.read_text(encoding="utf-8"), rank, size, rendezvous
+        )
         joined = group.joined()
         recent = time.time() - rendezvous.stat().st_mtime < _STALE_SECONDS
         usable = joined and rank not in joined and (recent or any(map(group.is_alive, joined)))

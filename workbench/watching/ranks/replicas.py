@@ -1,31 +1,28 @@
 """Fingerprints of one rank's weights and gradients, and its draws from torch's generators."""
 
-from workbench.watching.context import Context
-from workbench.watching.backends.torch.models import Models
-from workbench.watching.events import AfterStep, BeforeStep, Finish, Operations, RandomOperation, on
 import math
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed
 
 from workbench.runs.lines import LineWriter
+from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import OptimiserRecord, gradient_of
-from workbench.watching.ranks.draws import Draws
+from workbench.watching.backends.torch.tape import memory_of
 from workbench.watching.backends.torch.tensors import (
     capturing,
     dense,
     fetch,
     measurable,
     sizes,
-    unobserved,
 )
-from workbench.watching.backends.torch.tape import Entry, memory_of
-from workbench.watching.backends.torch.tracing import Tracing
-
+from workbench.watching.context import Context
+from workbench.watching.events import AfterStep, BeforeStep, Finish, Operations, RandomOperation, on
+from workbench.watching.ranks.draws import Draws
 
 DENSE_STEPS = 64
 """An optimiser's first steps are all fingerprinted; later ones an eighth of the run apart."""
@@ -50,7 +47,7 @@ class _Followed:
 
 
 class Replicas:
-    """Writes fingerprints of this rank's weights for `diverged`, and gives `Draws` torch's draws."""
+    """Writes this rank's fingerprints for `diverged`, and tells `Draws` of torch's draws."""
 
     def __init__(self, context: Context, models: Models, path: Path, draws: Draws) -> None:
         self._clock, self._models, self._draws = context.clock, models, draws
@@ -125,9 +122,7 @@ class Replicas:
             pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
             followed.rewritten |= {i: known.steps for i, (old, new) in pairs if old != new}
         if known.steps >= followed.due:
-            followed.due = known.steps + max(
-                1, (known.steps >= DENSE_STEPS) * followed.due // 8
-            )
+            followed.due = known.steps + max(1, (known.steps >= DENSE_STEPS) * followed.due // 8)
             gradients = [gradient_of(weight) for weight in followed.weights]
             settings = [
                 {name: value for name, value in group.items() if type(value) is float}

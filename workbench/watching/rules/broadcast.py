@@ -4,81 +4,23 @@ The shapes of an accident and of a pairwise table are alike. What tells them apa
 operands come from, and what becomes of the result on its way to the loss.
 """
 
-from workbench.watching.rule import Rule
-from workbench.core.checks import Check
-from typing import Any
-from workbench.watching.backends.torch import private
-from workbench.core.common_checks import MISMATCH
-from workbench.watching.events import TracedUpdate, on
-from workbench.watching.sites import Site
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, permutations
+from typing import Any, NamedTuple
 
 import torch
 
-from workbench.core.findings import Finding, Severity
-from workbench.watching.arrays import shape_text
-from workbench.watching.findings import Findings
-from workbench.watching.arrays import with_origin
-from workbench.watching.backends.torch.update import Update, is_weight, operand
+from workbench.core.common_checks import BROADCAST, MISMATCH
+from workbench.core.findings import Severity
+from workbench.watching.arrays import shape_text, with_origin
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of
-
-import torch
-
-from workbench.core.findings import Finding
-from workbench.watching.arrays import shape_text
-from workbench.watching.findings import Findings
-from workbench.watching.arrays import with_origin
-from workbench.watching.backends.torch.update import Update, operand
-from workbench.watching.backends.torch.tape import Entry
-
-from itertools import permutations
-from typing import NamedTuple
-
-import torch
-
-from workbench.core.findings import Finding, Severity
-from workbench.watching.arrays import shape_text
-from workbench.watching.findings import Findings
-from workbench.watching.arrays import with_origin
-from workbench.watching.backends.torch.update import Update, is_weight, operand
 from workbench.watching.backends.torch.tensors import dense
-from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
-
-BROADCAST = Check(
-    code="shape.broadcast",
-    severities=("error", "warning", "note"),
-    commands=("watch", "train"),
-    summary="A broadcast pairs each sample with every other on the way to the loss.",
-    explanation="""
-        [B] with [B, 1] gives [B, B] and no error, and each prediction is then fitted to the whole
-        batch. The same goes for [1, B] with [B, 1]; for `q[:, actions]` in place of a gather; for a
-        [B, A] term that leaks into the target of a [B, 1] prediction; and for a loss function that
-        stretches such a prediction.
-
-        The shapes of an accident and of a pairwise table are alike, so their use decides:
-
-        | The result, or its operands | Verdict |
-        |---|---|
-        | It does not reach the loss | Nothing |
-        | It is used as a matrix: a product, softmax or row minimum, or added to one | Nothing |
-        | An operand is a bias, a grid, or a view of the other | Nothing |
-        | Both have explicit axes, as in `a[:, None] - b[None, :]` or `column - b.T` | Nothing |
-        | `a[:, None] - b`, with several features or reduced along one axis | Nothing |
-        | `a[:, None] - b`, then a function other than a square, and a mean over all | Warning |
-        | `column - b[None]`, reduced along one axis or under no mere square | Nothing |
-        | Only sums and differences, and then a mean: loss and gradient are unchanged | Note |
-        | Anything else | Error |
-
-        When B equals A, [B, A] with [B] looks like a bias. It is an error if the [B] is reduced
-        from the rows of a layer's [B, A], or both come from one index of a minibatch. It is a
-        warning if both come from one batch through different layers. Otherwise it passes.
-    """,
-    bad="loss = (critic(obs) - returns).pow(2).mean()  # [B, 1] with [B]",
-    good="loss = (critic(obs).squeeze(-1) - returns).pow(2).mean()",
-    unchecked="no backward pass was traced",
-)
+from workbench.watching.backends.torch.update import Update, is_weight, operand
+from workbench.watching.events import TracedUpdate, on
+from workbench.watching.rule import Rule
+from workbench.watching.sites import Site
 
 # Nobody does these to what they take for a vector of samples.
 _TABLE_USES = {
@@ -371,7 +313,6 @@ def _effect(fate: _Fate, crossing: _Crossing) -> dict[str, float]:
     return {}
 
 
-
 _LOSSES = {"mse_loss", "smooth_l1_loss", "huber_loss"}
 _PENALTIES = {"pow", "abs", "square"}
 
@@ -439,11 +380,7 @@ def _is_crossed(table: torch.Tensor) -> bool:
 
 
 def _wide_slip(
-    update: Update,
-    loss: Entry,
-    leak: Entry | None,
-    prediction: torch.Tensor,
-    target: torch.Tensor
+    update: Update, loss: Entry, leak: Entry | None, prediction: torch.Tensor, target: torch.Tensor
 ) -> _Slip:
     blamed = leak or loss
     operands = [operand(update.tape, t) for t in (leak.inputs if leak else (prediction, target))]
@@ -463,7 +400,6 @@ def _wide_slip(
     )
     evidence = {"op": blamed.op.name, "operands": operands, "result": list(target.shape)}
     return _Slip(blamed.site, "error", message, fix, evidence)
-
 
 
 _SAME_ROWS = {"_softmax", "_log_softmax", "gather", "native_layer_norm", "detach", "alias"}
@@ -542,11 +478,7 @@ def _named(batch: torch.Tensor, is_index: bool) -> set[_Batch]:
 
 
 def _square_slip(
-    update: Update,
-    entry: Entry,
-    table: torch.Tensor,
-    vector: torch.Tensor,
-    certain: bool
+    update: Update, entry: Entry, table: torch.Tensor, vector: torch.Tensor, certain: bool
 ) -> _Slip:
     operands = [operand(update.tape, tensor) for tensor in (table, vector)]
     message = (

@@ -4,40 +4,34 @@ Whether it is solved is told from the returns. They are the environment's; a scr
 such as a bandit, shows its rewards only as the weights of its log-probabilities.
 """
 
-from workbench.watching.rule import Rule
-from workbench.core.common_checks import COLLAPSE
-from workbench.watching.context import Clock
-from workbench.watching.events import AfterStep, Draw, EpisodeEnd, Finish, Measurement, Operations, TracedUpdate, on
 import math
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import torch
-from torch.distributions import Categorical, Normal
-
-from workbench.core.findings import Finding
-from workbench.inspecting.logs.thresholds import ENTROPY_OF_UNIFORM
-from workbench.watching.arrays import as_numpy, shape_text
-from workbench.watching.findings import Findings
-from workbench.watching.curves import Curves
-from workbench.watching.patches import Patches
-from workbench.watching.backends.torch.update import Update
-from workbench.watching.sites import Site, here
-from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
-from workbench.watching.backends.torch.tape import Entry
-
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributions import Categorical
 
-from workbench.watching.findings import Findings
-from workbench.watching.backends.torch.update import Update
-from workbench.watching.backends.torch.tensors import measurable
+from workbench.core.common_checks import COLLAPSE
+from workbench.inspecting.logs.thresholds import ENTROPY_OF_UNIFORM
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
+from workbench.watching.backends.torch.tensors import capturing, measurable
+from workbench.watching.backends.torch.update import Update
+from workbench.watching.context import Clock
+from workbench.watching.events import (
+    AfterStep,
+    Draw,
+    EpisodeEnd,
+    Finish,
+    Measurement,
+    Operations,
+    TracedUpdate,
+    on,
+)
+from workbench.watching.rule import Rule
+from workbench.watching.sites import Site
 
 DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
 LOOKS = 8

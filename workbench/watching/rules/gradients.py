@@ -1,27 +1,21 @@
 """Finds parameters in an optimiser that never get a gradient, or only zeros."""
 
-from workbench.watching.rule import Rule
-from workbench.core.checks import Check
-from workbench.watching.backends.torch.models import Models
-from workbench.watching.backends.torch.optimisers import gradient_of
-from workbench.watching.events import Finish, Gradients, OptimiserDropped, TargetNetwork, on
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.core.findings import Finding, Severity
-from workbench.watching.findings import Findings
-from workbench.watching.backends.torch.optimisers import OptimiserRecord
-from workbench.watching.backends.torch.tensors import WeightSample
-from workbench.watching.backends.torch.update import Update
-from workbench.watching.sites import Site
+from workbench.core.checks import Check
+from workbench.core.findings import Severity
 from workbench.watching.backends.torch.backward import BackwardTrace, op_name
-from workbench.watching.backends.torch.tensors import is_shard, measurable
+from workbench.watching.backends.torch.models import Models
+from workbench.watching.backends.torch.optimisers import OptimiserRecord, gradient_of
 from workbench.watching.backends.torch.tape import Entry, memory_of
-from workbench.watching.backends.torch.tracing import Tracing
+from workbench.watching.backends.torch.tensors import WeightSample, measurable
+from workbench.watching.backends.torch.update import Update
+from workbench.watching.events import Finish, Gradients, OptimiserDropped, TargetNetwork, on
+from workbench.watching.rule import Rule
+from workbench.watching.sites import Site
 
 MISSING = Check(
     code="grad.missing",
@@ -138,7 +132,9 @@ class MissingGradients(Rule):
             idle = [each for each in waited if each.weight not in history.models.learning]
             if not zeros:  # TRPO and target copies move weights without the optimiser.
                 idle = [each for each in idle if not each.sample.moved(each.steps)]
-                idle = [each for each in idle if memory_of(each.weight) not in self._target_memories]
+                idle = [
+                    each for each in idle if memory_of(each.weight) not in self._target_memories
+                ]
             if idle:
                 self._report(record, history, idle, zeros)
             else:
@@ -183,9 +179,7 @@ def _why_zero(weights: list[torch.Tensor], trace: BackwardTrace) -> _Cause:
     for flow in trace.flows:
         if flow.node in received and not any(map(_alive, flow.incoming)):
             return _cancelled(received[flow.node], trace)
-        for (following, _), gradient in zip(
-            flow.node.next_functions, flow.outgoing, strict=False
-        ):
+        for (following, _), gradient in zip(flow.node.next_functions, flow.outgoing, strict=False):
             if following in leading and _alive(gradient):
                 received.setdefault(following, []).append(flow.node)
             elif following in leading and any(map(_alive, flow.incoming)):

@@ -1,13 +1,7 @@
 """Recomputes the advantages in a library's rollout buffer, or in the script's own variables."""
 
-from workbench.watching.rule import Rule
-from workbench.inspecting.rollouts.boundaries import BOUNDARY
-from workbench.inspecting.rollouts.formulas import RETURNS
-from workbench.watching.arrays import is_tensor
-from workbench.watching.events import Backward, BufferFilled, EnvStep, on
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -15,13 +9,13 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.inspecting.rollouts.arrays import role_of
+from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.check import CODES, check_rollout
-from workbench.watching.arrays import as_numpy, is_array
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches
-from workbench.watching.sites import Site, calling_frames, here, site_at
-from workbench.watching.backends.torch.tensors import unobserved
-from workbench.watching.backends.torch.tape import Tape
+from workbench.inspecting.rollouts.formulas import RETURNS
+from workbench.watching.arrays import as_numpy, is_array, is_tensor
+from workbench.watching.events import Backward, BufferFilled, EnvStep, on
+from workbench.watching.rule import Rule
+from workbench.watching.sites import Site, calling_frames, here
 
 _TABLES = {"rewards", "values", "advantages", "returns", "dones", "terminated", "truncated"}
 # Slips that no estimator has on purpose. Anything else may be a formula of the script's own.
@@ -125,7 +119,7 @@ def _disambiguated(arrays: dict[str, Any], ends: list[Any]) -> dict[str, Any]:
 
 
 def _buffers(frame: FrameType, steps: int) -> dict[str, Any]:
-    """Variables [steps, environments] by role, with the row that follows them; empty if some lack."""
+    """Variables [steps, num_envs] by role, with the row that follows them; empty if some lack."""
     named = [(role_of(name), v) for name, v in frame.f_locals.items() if is_array(v) and v.ndim]
     named = [(role, v) for role, v in named if role and not getattr(v, "requires_grad", False)]
     shape = next((v.shape for role, v in named if role == "rewards" and v.ndim == 2), None)

@@ -180,6 +180,3 @@ def _is_log_probability(update: Update, tensor: torch.Tensor, depth: int) -> boo
 def _is_half_log_tau(value: Any) -> bool:
     """The constant of a Gaussian's log-density, as written out by hand."""
     return isinstance(value, float) and abs(abs(value) - 0.5 * math.log(math.tau)) < 1e-3
-
-
-

@@ -5,35 +5,31 @@ added to a reward. A reference model or a teacher scores the learner's own sampl
 opponent's output is only drawn from.
 """
 
-from workbench.watching.rule import Rule
-from workbench.core.checks import Check
-from workbench.watching.events import AfterStep, BeforeStep, Finish, Operations, TargetNetwork, TracedUpdate, on
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
-
-import torch
-from torch import nn
-
-from workbench.core.findings import Finding
-from workbench.watching.findings import Findings
-from workbench.watching.backends.torch.models import Models
-from workbench.watching.backends.torch.tensors import WeightSample
-from workbench.watching.backends.torch.update import Update
-from workbench.watching.sites import Site
-from workbench.watching.backends.torch.tensors import measurable
-from workbench.watching.backends.torch.tape import Entry, memory_of
-
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from workbench.watching.backends.torch.update import Update, is_weight
-from workbench.watching.backends.torch.tensors import dense, measurable
+from workbench.core.checks import Check
+from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.tape import Entry, memory_of
+from workbench.watching.backends.torch.tensors import WeightSample, dense, measurable
+from workbench.watching.backends.torch.update import Update, is_weight
+from workbench.watching.events import (
+    AfterStep,
+    BeforeStep,
+    Finish,
+    Operations,
+    TargetNetwork,
+    TracedUpdate,
+    on,
+)
+from workbench.watching.rule import Rule
+from workbench.watching.sites import Site
 
 STALE = Check(
     code="target.stale",
@@ -62,7 +58,6 @@ MAX_PAIRS = 64
 _MAX_LOOKS = 4
 # A copy differs from its original by less than this share.
 _COPY = 0.3
-
 
 
 @dataclass
@@ -154,7 +149,9 @@ class StaleTargets(Rule):
             if steps < MIN_STEPS or not pair.samples:
                 continue
             self.mark_checked()
-            pair.healthy |= any(own.weight in pair.models.learning for own, _ in pair.samples.values())
+            pair.healthy |= any(
+                own.weight in pair.models.learning for own, _ in pair.samples.values()
+            )
             moved = [name for name, (own, _) in pair.samples.items() if own.moved(steps)]
             stale = [
                 n for n, (_, twin) in pair.samples.items() if n not in moved and twin.moved(steps)
@@ -179,7 +176,9 @@ class StaleTargets(Rule):
         own = [(name, weight) for name, weight in target.named_parameters() if measurable(weight)]
         samples = {name: (WeightSample(weight), WeightSample(theirs[name])) for name, weight in own}
         names = str(models.name(target)), str(models.name(twin))
-        pair = _Pair(models, weakref.ref(target), names, samples, site, self.clock.step, weakref.ref(twin))
+        pair = _Pair(
+            models, weakref.ref(target), names, samples, site, self.clock.step, weakref.ref(twin)
+        )
         pair.memories = {memory_of(weight) for _, weight in own}
         self._pairs.append(pair)
         self.emit(TargetNetwork(pair.memories))
@@ -212,7 +211,9 @@ def _twins(
         if alike and any(part in used for part in module.modules()):
             twin = min(alike, key=lambda other: _distance(module, other))
             # A frozen layer, or a network that ought to learn, may merely have its shape.
-            apart = (root or any(module.children())) and not any(weight in models.stepped for weight in module.parameters())
+            apart = (root or any(module.children())) and not any(
+                weight in models.stepped for weight in module.parameters()
+            )
             if apart or _distance(module, twin) < _COPY:
                 yield module, twin
                 return
@@ -232,7 +233,6 @@ def _distance(one: nn.Module, other: nn.Module) -> float:
     """Of their first parameters, in proportion."""
     mine, theirs = (next(filter(measurable, module.parameters())) for module in (one, other))
     return float((mine - theirs.to(mine)).norm() / mine.norm().clamp_min(1e-12))
-
 
 
 # Those after which a value is still a value.

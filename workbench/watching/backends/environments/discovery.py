@@ -1,8 +1,5 @@
 """Finds environment classes. Batched ones often have no base class, only `step` and `reset`."""
 
-from workbench.watching.context import Context
-from workbench.watching import sites
-from workbench.watching.events import Operations, TorchLoaded, on
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -10,9 +7,10 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching import sites
 from workbench.watching.arrays import is_array
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches
+from workbench.watching.context import Context
+from workbench.watching.events import Operations, TorchLoaded, on
 
 # A subclass of these is taken up as soon as it is defined. Other classes wait for a search.
 _BASES = {
@@ -98,7 +96,10 @@ class Discovery:
             name: held for parent in owner.__mro__[::-1] for name, held in vars(parent).items()
         }
         step = methods.get("step")
-        own = isinstance(step, FunctionType) and FRAME_KINDS[step.__code__.co_filename] is FrameKind.USER
+        own = (
+            isinstance(step, FunctionType)
+            and FRAME_KINDS[step.__code__.co_filename] is FrameKind.USER
+        )
         optimiser = "add_param_group" in methods
         if methods.keys() & _STEPPING and (own or methods.keys() & _STARTING) and not optimiser:
             for parent in owner.__mro__:

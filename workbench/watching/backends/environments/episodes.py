@@ -1,11 +1,9 @@
 """Adds rewards up into the returns of episodes."""
 
-from workbench.watching.events import EpisodeEnd, Events, Measurement
-from collections.abc import Callable
 from typing import Any
 
-from workbench.watching.arrays import as_numpy, is_array, is_tensor
-from workbench.watching.curves import Curves
+from workbench.watching.arrays import as_numpy, is_array
+from workbench.watching.events import EpisodeEnd, Events, Measurement
 
 SERIES = "episode_return@env"
 _MAX_ENVIRONMENTS = 100_000

@@ -1,33 +1,39 @@
 """Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
 
-from workbench.watching.context import Context
-from typing import TYPE_CHECKING
-from workbench.core.common_checks import INF, NAN
-from workbench.watching.arrays import is_numpy, snapshot
-from workbench.watching.incidents import Sink
-from workbench.watching.events import EnvReset, EnvStep, Tick, TorchLoaded, WindowOpened, on
 import threading
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from workbench.watching.arrays import is_tensor, leaves, nonfinite, plainly_finite, plainly_whole
-from workbench.watching.origins import Kind, Taint
-from workbench.watching.backends.environments.origins import EnvOrigins, SpoiledLayer, own_method
-from workbench.watching.backends.environments.discovery import Discovery, has_own_subclass, is_transition
+from workbench.core.common_checks import INF, NAN
+from workbench.watching.arrays import (
+    is_numpy,
+    is_tensor,
+    leaves,
+    nonfinite,
+    plainly_finite,
+    plainly_whole,
+    snapshot,
+)
+from workbench.watching.backends.environments.discovery import (
+    Discovery,
+    has_own_subclass,
+    is_transition,
+)
 from workbench.watching.backends.environments.episodes import Episodes
-from workbench.watching.backends.environments.origins import LineTracer
-from workbench.watching.incidents import Incidents
-from workbench.watching.findings import Findings
-from workbench.watching.curves import Curves
+from workbench.watching.backends.environments.origins import (
+    EnvOrigins,
+    LineTracer,
+    SpoiledLayer,
+    own_method,
+)
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
-from workbench.watching.patches import Patches
-from workbench.watching.rules.growth import Growth
-from workbench.watching.rules.saturation import Saturation
+from workbench.watching.context import Context
+from workbench.watching.events import EnvReset, EnvStep, Tick, TorchLoaded, WindowOpened, on
+from workbench.watching.incidents import Incidents, Sink
+from workbench.watching.origins import Taint
 from workbench.watching.sites import here
-
 
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.tracing import Tracing
@@ -56,7 +62,7 @@ class _Call(threading.local):
     resets = 0
     spoiled_layer: SpoiledLayer | None = None
     placed: Taint | None = None
-    """From the innermost layer with several environments: a normaliser further out spoils them all."""
+    """From the innermost batched layer: a normaliser further out spoils every row."""
     traced = False
     warnings_before = 0
     action: Any = None
@@ -73,7 +79,11 @@ class EnvHooks:
     """
 
     def __init__(self, context: Context, incidents: Incidents, warnings: NumpyWarnings) -> None:
-        self._patches, self._findings, self._clock = context.patches, context.findings, context.clock
+        self._patches, self._findings, self._clock = (
+            context.patches,
+            context.findings,
+            context.clock,
+        )
         self._emit, self._incidents, self._warnings = context.events.emit, incidents, warnings
         self._guard = context.findings.guard("checking an environment")
         self._torch: Tracing | None = None
@@ -156,7 +166,9 @@ class EnvHooks:
     def _classify(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
         """At a class's first step. Returns whether it is an environment."""
         if is_transition(result):
-            passes_on = not (innermost or hasattr(env, "num_envs")) and own_method(env, method) is None
+            passes_on = (
+                not (innermost or hasattr(env, "num_envs")) and own_method(env, method) is None
+            )
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
             return True
         if not self._is_environment(env):
@@ -235,7 +247,9 @@ class EnvHooks:
             kind = nonfinite(value)
             if kind is None:
                 continue
-            name, array = next(leaf for leaf in leaves(value, part.value) if nonfinite(leaf[1]) == kind)
+            name, array = next(
+                leaf for leaf in leaves(value, part.value) if nonfinite(leaf[1]) == kind
+            )
             if call.spoiled_layer is None:
                 warned = self._warnings.count > call.warnings_before
                 call.spoiled_layer = self._origins.layer(env, method, kind, call.traced, warned)

@@ -1,26 +1,17 @@
 """Finds where in an environment a value stopped being finite: the layer, line, row and column."""
 
-from workbench.watching.context import Clock
-from dataclasses import replace
-from types import FunctionType
-from typing import Any, NamedTuple
-
-from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.watching.arrays import as_numpy, offending
-from workbench.watching.origins import MAX_INDICES, Explanation, Origin, Kind, Taint
-from workbench.watching.findings import Findings
-from workbench.watching.backends.numpy_warnings import NumpyWarnings
-from workbench.watching.sites import Site, here, site_at
-
 import sys
-from types import FrameType
+from dataclasses import replace
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.watching.arrays import nonfinite
-from workbench.watching.origins import Kind
+from workbench.watching.arrays import as_numpy, nonfinite, offending
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.context import Clock
 from workbench.watching.findings import Findings
-from workbench.watching.sites import Line, Site
+from workbench.watching.origins import MAX_INDICES, Explanation, Kind, Origin, Taint
+from workbench.watching.sites import Line, Site, here, site_at
 
 OPENING_EVENTS = 60_000
 # After so many calls in a row in libraries, there is evidently none of the user's code to follow.
@@ -141,7 +132,6 @@ def _small_nonfinite(value: Any, depth: int = 2) -> Kind | None:
     return None
 
 
-
 _AXES = {"copies": "environments", "columns": "columns"}
 """Keys of the evidence, and the words for them."""
 _FIX = (
@@ -178,14 +168,18 @@ class EnvOrigins:
             return SpoiledLayer(name, warning)
         if spoiled:
             explanation = Explanation(f"This line leaves {spoiled.name} non-finite.", "", {})
-            return SpoiledLayer(name, Origin("env", kind, step, spoiled.site, None, lambda: explanation))
+            return SpoiledLayer(
+                name, Origin("env", kind, step, spoiled.site, None, lambda: explanation)
+            )
         if warning:
             return SpoiledLayer(name, warning)
         elsewhere = any(hasattr(env, part) for part in ("processes", "remotes"))
         why = "Its environments run in other processes: step them in this one to see the line."
         explanation = Explanation(why if elsewhere else "", "", {})
         site = own_method(env, method) or here()
-        return SpoiledLayer(name, Origin("env", kind, step, site, None, lambda: explanation, elsewhere))
+        return SpoiledLayer(
+            name, Origin("env", kind, step, site, None, lambda: explanation, elsewhere)
+        )
 
     def taint(
         self,

@@ -1,7 +1,5 @@
 """Puts together all of the watcher that needs torch, once the script has imported it."""
 
-from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.private import Feature
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -11,11 +9,13 @@ from torch.distributions import Categorical, Normal
 
 from workbench.runs.writer import RunWriter
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.buffers import BufferHooks
 from workbench.watching.backends.torch.compiler import Compiler
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.networks import NetworkScan
+from workbench.watching.backends.torch.private import Feature
 from workbench.watching.backends.torch.recorder import Recorder
 from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tensors import unobserved

@@ -1,6 +1,5 @@
 """Traces one backward pass, node by node. Torch runs its usual formulas, outside the mode."""
 
-from workbench.watching.backends.torch.tape import Entry
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -9,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.watching.arrays import kind_of
-from workbench.watching.origins import Origin, Kind, Taint
-from workbench.watching.sites import Site
 from workbench.watching.backends.torch.explain import explain_backward
-from workbench.watching.backends.torch.tensors import dense, measurable, sizes, unobserved
 from workbench.watching.backends.torch.taint import keep
-from workbench.watching.backends.torch.tape import KEPT_BYTES
+from workbench.watching.backends.torch.tape import KEPT_BYTES, Entry
+from workbench.watching.backends.torch.tensors import dense, measurable, sizes, unobserved
 from workbench.watching.backends.torch.tracer import Tracer
+from workbench.watching.origins import Kind, Origin, Taint
+from workbench.watching.sites import Site
 
 
 class Flow(NamedTuple):
@@ -88,7 +87,9 @@ class BackwardTrace:
                         name = f"{op_name(flow.node)}, backward"
                         taint = inherited.through(site, name) if site else inherited
                     else:
-                        taint = self._from_forward(flow) or Taint(self._origin(flow, gradient, kind))
+                        taint = self._from_forward(flow) or Taint(
+                            self._origin(flow, gradient, kind)
+                        )
                     self._taints.setdefault(following, taint)
 
     def _from_forward(self, flow: Flow) -> Taint | None:
@@ -109,7 +110,9 @@ class BackwardTrace:
         incoming = next((keep(g) for g in flow.incoming if g is not None and measurable(g)), None)
         result = keep(gradient)
         explanation = partial(explain_backward, name, inputs, incoming, result, kind)
-        origin = Origin("backward", kind, self._step, site or self._site, name, explanation, bool(site))
+        origin = Origin(
+            "backward", kind, self._step, site or self._site, name, explanation, bool(site)
+        )
         origin.tensors = {"inputs": inputs, "incoming_gradient": incoming, "output": result}
         return origin
 

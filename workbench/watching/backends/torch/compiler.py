@@ -1,8 +1,5 @@
 """Keeps torch.compile and the watcher apart, and notes what the compiler hid from it."""
 
-from workbench.watching.backends.torch import private
-from workbench.watching.context import Context
-from workbench.watching.events import Events, Operations, on
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -10,12 +7,13 @@ from typing import Any
 
 import torch
 
-from workbench.watching.coverage import COMPILED_STEP
-from workbench.watching.findings import Findings
-from workbench.watching.patches import Patches, ask_torch_about_compiling
-from workbench.watching.rules.rollouts import Rollouts
-from workbench.watching.backends.torch.tape import Entry, memory_of, tensors_in
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.tape import memory_of, tensors_in
 from workbench.watching.backends.torch.tracer import Tracer
+from workbench.watching.context import Context
+from workbench.watching.coverage import COMPILED_STEP
+from workbench.watching.events import Events, Operations, on
+from workbench.watching.patches import ask_torch_about_compiling
 
 _PACKAGE = "workbench.watching"
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from workbench.watching.arrays import offending, shape_text
-from workbench.watching.origins import WORDS, Explanation, Origin, Kind
+from workbench.watching.origins import WORDS, Explanation, Kind, Origin
 
 _LOGS = {"log", "log2", "log10", "log1p", "xlogy", "logit", "lgamma", "digamma"}
 _SPREADS = {"std", "var", "std_mean", "var_mean"}

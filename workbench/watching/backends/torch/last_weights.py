@@ -1,6 +1,5 @@
 """Puts together state dictionaries that hold the last finite weights and buffers, and that load."""
 
-from workbench.watching.backends.torch import private
 import copy
 import math
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tensors import dense, is_distributed, measurable, values_of
@@ -54,9 +54,7 @@ class LastWeights:
     def state_dicts(self, known: list[OptimiserRecord]) -> tuple[dict[str, Any], str]:
         """Gives one for each network, by its name, and a remark on what is missing from them."""
         self._models.search()
-        backups = {
-            key: kept for record in known for key, kept in record.last_finite().items()
-        }
+        backups = {key: kept for record in known for key, kept in record.last_finite().items()}
         networks = self._models.networks
         states = {name: _state_of(network) for name, network in networks.items()}
         housed = {id(value) for state in states.values() for value in state.values()}
@@ -109,7 +107,9 @@ class _Copier:
         self._reset: list[str] = []
         self._lost: list[str] = []
         modules = [module for network in networks for module in network.modules()]
-        self._buffers = {id(buffer) for module in modules for buffer in private.own_buffers(module).values()}
+        self._buffers = {
+            id(buffer) for module in modules for buffer in private.own_buffers(module).values()
+        }
         norms = [m for m in modules if isinstance(m, private.NormLayer)]
         self._variances = {id(norm.running_var) for norm in norms}
 

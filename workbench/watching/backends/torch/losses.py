@@ -1,24 +1,17 @@
 """The hook at each backward pass."""
 
-from workbench.watching.backends.torch import private
-from workbench.watching.context import Context
-from workbench.core.common_checks import INF, NAN
-from workbench.watching.coverage import UNREADABLE
-from workbench.watching.incidents import Incidents, Sink
-from workbench.watching.backends.numpy_warnings import NumpyWarnings
-from workbench.watching.events import AfterTracedBackward, Backward, Measurement, Tick, TracedUpdate
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from workbench.core.common_checks import INF, NAN
 from workbench.watching.arrays import kind_of
-from workbench.watching.origins import Explanation, Origin, Kind, Stage, Taint
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.backward import BackwardTrace, nodes_of
 from workbench.watching.backends.torch.optimisers import gradient_of, kind_of_tensor
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.backends.torch.update import Update
-from workbench.watching.sites import Site, here
-from workbench.watching.backends.torch.backward import BackwardTrace, nodes_of
 from workbench.watching.backends.torch.tensors import (
     all_finite,
     dense,
@@ -28,7 +21,13 @@ from workbench.watching.backends.torch.tensors import (
     values_of,
 )
 from workbench.watching.backends.torch.tracing import Tracing
-
+from workbench.watching.backends.torch.update import Update
+from workbench.watching.context import Context
+from workbench.watching.coverage import UNREADABLE
+from workbench.watching.events import AfterTracedBackward, Backward, Measurement, Tick, TracedUpdate
+from workbench.watching.incidents import Incidents, Sink
+from workbench.watching.origins import Explanation, Kind, Origin, Stage, Taint
+from workbench.watching.sites import Site, here
 
 # A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
 _PASSES_WITHOUT_STEP = 16
@@ -48,7 +47,11 @@ class BackwardHook:
         tracing: Tracing,
         recorder: Recorder,
     ) -> None:
-        self._findings, self._clock, self._emit = context.findings, context.clock, context.events.emit
+        self._findings, self._clock, self._emit = (
+            context.findings,
+            context.clock,
+            context.events.emit,
+        )
         self._incidents, self._warnings = incidents, warnings
         self._tracing, self._recorder = tracing, recorder
         self._guard = self._findings.guard("checking a loss")
@@ -160,7 +163,9 @@ class BackwardHook:
             self._emit(Backward(value, site, accumulates, scaled, rollout_steps, tape))
             if traced and dense(loss):
                 update = self._update_if_due(loss, site, rollout_steps)
-            if update and update.entries:  # Otherwise the loss was computed out of the tape's sight.
+            if (
+                update and update.entries
+            ):  # Otherwise the loss was computed out of the tape's sight.
                 self._emit(TracedUpdate(update))
         trace = (
             BackwardTrace(self._tracing.tracer, roots, self._clock.step, site) if traced else None

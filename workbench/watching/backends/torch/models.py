@@ -1,13 +1,10 @@
 """The script's networks, and the names that it knows them by."""
 
-from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.optimisers import OptimiserRecord
-from workbench.watching.backends.torch.tensors import is_shard
 import sys
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -16,6 +13,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.optimisers import OptimiserRecord
+from workbench.watching.backends.torch.tensors import is_shard
 from workbench.watching.instances import instances_of
 
 MAX_SEARCHES = 12
@@ -84,7 +84,9 @@ class Models:
             return
         self.searches += 1
         modules = all_modules()
-        children = {id(child) for module in modules for child in private.own_children(module).values()}
+        children = {
+            id(child) for module in modules for child in private.own_children(module).values()
+        }
         roots = [module for module in modules if id(module) not in children]
         variables: dict[int, str] = {}
         for name, value in _variables(self.crash_frames):

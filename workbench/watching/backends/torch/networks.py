@@ -5,26 +5,22 @@ written after the last step. What counts is that it appeared during the run, sin
 not initialised, a placeholder and a network of an earlier run hold theirs from the start.
 """
 
-from workbench.watching.backends.torch import private
-from workbench.watching.context import Context
-from workbench.watching.events import Operations, on
-from workbench.watching.incidents import Incidents
 import gc
 import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from workbench.core.findings import Severity
 from workbench.watching.arrays import offending
-from workbench.watching.origins import Explanation, Origin, Taint
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.models import all_modules
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
-from workbench.watching.sites import Site, here
+from workbench.watching.backends.torch.tape import CONVERSIONS
 from workbench.watching.backends.torch.tensors import (
     in_backward,
     measurable,
@@ -32,9 +28,12 @@ from workbench.watching.backends.torch.tensors import (
     unobserved,
     values_of,
 )
-from workbench.watching.backends.torch.tape import CONVERSIONS, Entry
 from workbench.watching.backends.torch.tracing import Tracing
-
+from workbench.watching.context import Context
+from workbench.watching.events import Operations, on
+from workbench.watching.incidents import Incidents
+from workbench.watching.origins import Explanation, Origin, Taint
+from workbench.watching.sites import Site, here
 
 MAX_DROPPED_BYTES = 16_000_000
 # Looks are an eighth of the run apart, within these steps, or further if there is much to read.
@@ -140,7 +139,9 @@ class NetworkScan:
 
     def _adopt(self, modules: Iterable[nn.Module | None]) -> None:
         for module in modules:
-            if module is None or not (private.own_parameters(module) or private.own_buffers(module)):
+            if module is None or not (
+                private.own_parameters(module) or private.own_buffers(module)
+            ):
                 continue
             if id(module) not in self._owners:
                 is_norm = isinstance(module, private.NormLayer)
@@ -216,7 +217,9 @@ class NetworkScan:
             why = f"It was first seen in {name}.{since}"
             fix = "Look at what loads, copies or edits it, and at the batches that update it."
             explanation = Explanation(why, fix, offending(values, "nan") if appeared else {})
-            taint = Taint(Origin("network", "nan", step, self._site, None, lambda: explanation, False))
+            taint = Taint(
+                Origin("network", "nan", step, self._site, None, lambda: explanation, False)
+            )
         spoiled = _Spoiled(name, taint, step, finite_at or 0, appeared, matters, id(tensor))
         self._spoiled[owner, key] = spoiled
 

@@ -1,6 +1,5 @@
 """Looks at one optimiser's gradients and weights, and can take its latest step back."""
 
-from workbench.watching.backends.torch import private
 import math
 import operator
 from dataclasses import dataclass, field
@@ -9,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.watching.arrays import offending
-from workbench.watching.origins import Explanation, Kind
-from workbench.watching.sites import Site
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tensors import (
     dense,
     fetch,
@@ -19,6 +17,8 @@ from workbench.watching.backends.torch.tensors import (
     sizes,
     values_of,
 )
+from workbench.watching.origins import Explanation, Kind
+from workbench.watching.sites import Site
 
 MAX_BACKUP_BYTES = 512_000_000
 # An update whose terms all stay below this share of the largest number cannot have overflowed.
@@ -229,7 +229,9 @@ def _is_finite(held: Any) -> bool:
     return not measurable(values) or bool(values.isfinite().all())
 
 
-def explain_step(optimiser: Any, change: Change, name: str | None, kind: Kind) -> Explanation | None:
+def explain_step(
+    optimiser: Any, change: Change, name: str | None, kind: Kind
+) -> Explanation | None:
     """Explains a step that made non-finite weights out of finite gradients.
 
     Gives None if a hook or a subclass evidently wrote −∞ on purpose, to rule an action out.

@@ -206,4 +206,6 @@ def never_compile(codes: list[CodeType], with_callees: bool) -> None:
     if None not in found:
         set_strategy, strategy, action = found
         for code in codes:
-            set_strategy(code, strategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT))
+            set_strategy(
+                code, strategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
+            )

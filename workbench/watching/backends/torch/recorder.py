@@ -13,11 +13,11 @@ import torch
 from workbench.runs.folder import BATCH, HEALTH, RECORDER, WEIGHTS
 from workbench.runs.writer import RunWriter
 from workbench.watching.arrays import is_array, members
-from workbench.watching.origins import Origin
 from workbench.watching.backends.torch.last_weights import LastWeights
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tensors import dense, sizes
+from workbench.watching.origins import Origin
 
 RECENT_STEPS = 200
 MAX_COLUMNS, MAX_LAYERS = 100, 120
@@ -48,9 +48,7 @@ class Recorder:
             return
         self._sampled.add(record)
         layers: dict[str, tuple[float, float]] = {}
-        rows = zip(
-            record.weights, record.gradient_sizes(), sizes(record.values), strict=True
-        )
+        rows = zip(record.weights, record.gradient_sizes(), sizes(record.values), strict=True)
         for weight, gradient, size in rows:
             name = str(self._models.name(weight))
             layer = name.rpartition(".")[0] if name.endswith((".weight", ".bias")) else name

@@ -1,9 +1,8 @@
 """When to trace closely. It counts work, not time, so that a run is judged alike on any machine."""
 
-from workbench.watching.context import Clock
 from typing import Literal
 
-from workbench.watching.findings import Findings
+from workbench.watching.context import Clock
 
 OPENING_OPS = 100_000
 # Where only a library computes, with none of the user's lines, the opening ends this soon.
@@ -43,7 +42,7 @@ class Schedule:
 
     @property
     def nearly_due(self) -> bool:
-        """Whether a window opens soon; also in the second rollout, whose old values can be stale."""
+        """Whether a window opens soon; also in the second rollout, where old values go stale."""
         return self.updates - self._until_update >= GAP_UPDATES or self._rollouts == 1
 
     def on_update(self, traced: bool) -> None:

@@ -4,44 +4,48 @@ A non-finite gradient is no reason to stop: the optimiser or one of its hooks ma
 clean it. So the step is allowed, and judged by what it did.
 """
 
-from workbench.watching.context import Context
-from workbench.core.common_checks import INF, NAN
-from workbench.watching.coverage import UNREADABLE
-from workbench.watching.incidents import Incidents, Sink
-from workbench.watching.stopping import Stopper
-from workbench.watching.events import AfterStep, BeforeStep, Gradients, Measurement, OptimiserDropped, Tick
 import math
 import sys
 import threading
 import weakref
 from dataclasses import dataclass
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import optimizer as optimizers
 
+from workbench.core.common_checks import INF, NAN
 from workbench.runs.verdict import Doubt
 from workbench.watching.arrays import kind_of, nonfinite, offending
-from workbench.watching.origins import Explanation, Origin, Kind, Taint
 from workbench.watching.backends.torch.compiler import Compiler
-from workbench.watching.coverage import CAPTURED_STEP
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.networks import NetworkScan
 from workbench.watching.backends.torch.optimisers import (
     Change,
     OptimiserRecord,
+    explain_step,
     gradient_of,
     kind_of_tensor,
-    explain_step,
     weights_of,
 )
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.sites import Site, here
-from workbench.watching.incidents import MOST_IN_A_ROW
 from workbench.watching.backends.torch.tensors import capturing, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
-
+from workbench.watching.context import Context
+from workbench.watching.coverage import CAPTURED_STEP, UNREADABLE
+from workbench.watching.events import (
+    AfterStep,
+    BeforeStep,
+    Gradients,
+    Measurement,
+    OptimiserDropped,
+    Tick,
+)
+from workbench.watching.incidents import MOST_IN_A_ROW, Incidents, Sink
+from workbench.watching.origins import Explanation, Kind, Origin, Taint
+from workbench.watching.sites import Site, here
+from workbench.watching.stopping import Stopper
 
 
 class _BadGradient(NamedTuple):
@@ -87,7 +91,11 @@ class StepHooks:
         losses: BackwardHook,
         networks: NetworkScan,
     ) -> None:
-        self._findings, self._clock, self._emit = context.findings, context.clock, context.events.emit
+        self._findings, self._clock, self._emit = (
+            context.findings,
+            context.clock,
+            context.events.emit,
+        )
         self._keep_going = context.options.keep_going
         self._incidents, self._stopper, self._networks = incidents, stopper, networks
         self._tracing, self._compiler = tracing, compiler
@@ -191,14 +199,10 @@ class StepHooks:
         self._emit(Measurement(f"grad_norm@{label}", step, norm))
         statistics = {"step": step, "loss": self._losses.value, "grad_norm": norm, "at": label}
         self._recorder.recent.append(statistics | {"env_steps": self._clock.env_steps})
-        self._recorder.see_layers(
-            record, step, bool(kind) and not self._incidents.weights_ruined
-        )
+        self._recorder.see_layers(record, step, bool(kind) and not self._incidents.weights_ruined)
         if kind is None:
             self._emit_gradients(record)
-        return (
-            self._describe(record, kind) if kind and not self._incidents.weights_ruined else None
-        )
+        return self._describe(record, kind) if kind and not self._incidents.weights_ruined else None
 
     def _cannot_read(self, tensor: torch.Tensor) -> None:
         if UNREADABLE.code not in self._findings.doubts:
@@ -289,7 +293,9 @@ class StepHooks:
             if explanation is None:
                 return False
             op = f"{type(step.optimiser).__name__}.step"
-            taint = Taint(Origin("optimizer", kind, self._clock.step, here(), op, lambda: explanation))
+            taint = Taint(
+                Origin("optimizer", kind, self._clock.step, here(), op, lambda: explanation)
+            )
         else:
             taint = self._tracing.taint_of(change.values, kind) or self._found(change, name)
         what = f"the weights ({name})"

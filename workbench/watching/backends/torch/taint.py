@@ -1,6 +1,5 @@
 """Finds where non-finite values originate on the tape, and follows them from tensor to tensor."""
 
-from workbench.watching.context import Clock
 import math
 import weakref
 from collections.abc import Callable
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 
 from workbench.watching.arrays import kind_of
-from workbench.watching.origins import Explanation, Origin, Kind, Taint
-from workbench.watching.findings import Findings
 from workbench.watching.backends.torch.explain import explain_forward
-from workbench.watching.backends.torch.tensors import all_finite, dense, measurable, sizes
 from workbench.watching.backends.torch.tape import Entry, memory_of
+from workbench.watching.backends.torch.tensors import all_finite, dense, measurable, sizes
+from workbench.watching.context import Clock
+from workbench.watching.origins import Explanation, Kind, Origin, Taint
 
 _NORMALISERS = {"_softmax", "_log_softmax", "softmax", "log_softmax", "logsumexp", "_safe_softmax"}
 _LEAVING = {"detach", "_local_scalar_dense", "item"}
@@ -28,7 +27,7 @@ _UNWRITTEN = Explanation(
 
 
 class Taints:
-    """Marks the storage of each non-finite tensor with its taint, as batches of the tape come in."""
+    """Marks the storage of each non-finite tensor with its taint, batch by batch."""
 
     def __init__(self, clock: Clock, from_outside: Callable[[Kind], Origin | None]) -> None:
         self._clock, self._from_outside = clock, from_outside
@@ -143,7 +142,9 @@ class Taints:
             return taint
         return taint.through(entry.site, entry.op.name)
 
-    def _originate(self, entry: Entry, kind: Kind, inputs: list[torch.Tensor], output: Any) -> Taint:
+    def _originate(
+        self, entry: Entry, kind: Kind, inputs: list[torch.Tensor], output: Any
+    ) -> Taint:
         name, constant = entry.op.name, _constant(entry)
         numbers = [value for value in entry.args if isinstance(value, int | float)]
         kept = [keep(value) for value in inputs]

@@ -1,6 +1,5 @@
 """The latest operations, with what each one read and wrote."""
 
-from workbench.watching.backends.torch import private
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -9,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.watching.sites import Site
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
+from workbench.watching.sites import Site
 
 KEPT_OPS = 4000
 KEPT_BYTES = 256_000_000
@@ -363,7 +363,9 @@ class Tape:
             for output in filter(dense, entry.outputs) if entry.op.writes else ():
                 memory = output.untyped_storage()
                 if (copy := self._borrowed.get(memory)) is not None:
-                    entry.before[private.storage_id(copy)] = entry.before.pop(private.storage_id(memory), None)
+                    entry.before[private.storage_id(copy)] = entry.before.pop(
+                        private.storage_id(memory), None
+                    )
                     copy.copy_(memory)
             _replace_tensors(entry, copied)
 
@@ -375,7 +377,11 @@ def _memory_and_size(value: Any) -> tuple[int, int]:
     if private.has_storage(value):
         memory = value.untyped_storage()
         return private.storage_id(memory), 0 if value.is_meta else memory.nbytes()
-    stored = value.numel() if value.layout in (torch.strided, private.MKLDNN) else private.stored_values(value)
+    stored = (
+        value.numel()
+        if value.layout in (torch.strided, private.MKLDNN)
+        else private.stored_values(value)
+    )
     return id(value), stored * (value.element_size() + 8 * value.dim())
 
 

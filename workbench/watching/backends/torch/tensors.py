@@ -1,17 +1,13 @@
 """Reading tensors without the script noticing, and many at once, with one wait for a device."""
 
-from workbench.watching.backends.torch import private
-import functools
 import math
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import torch
 
-import torch
-
+from workbench.watching.backends.torch import private
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -143,7 +139,6 @@ def _norms(tensors: Sequence[torch.Tensor], order: float) -> list[float]:
 def fetch(norms: torch.Tensor) -> Any:
     """The one place where tracing waits for a device."""
     return norms.tolist()
-
 
 
 _SAMPLE = 4096

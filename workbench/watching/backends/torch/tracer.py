@@ -1,8 +1,5 @@
 """A dispatch mode that writes torch's operations on the tape, and examines them in batches."""
 
-from workbench.watching.backends.torch import private
-from workbench.watching.context import Context
-from workbench.watching.events import Operations, RandomOperation
 import sys
 from collections.abc import Callable
 from threading import get_ident
@@ -10,11 +7,13 @@ from typing import Any
 
 import torch
 
-from workbench.watching.findings import Findings
-from workbench.watching.sites import Site, site_of
-from workbench.watching.backends.torch.tensors import capturing, unobserved
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.taint import Taints
 from workbench.watching.backends.torch.tape import OPS, Entry, Tape, op_of, tensors_in
+from workbench.watching.backends.torch.tensors import capturing, unobserved
+from workbench.watching.context import Context
+from workbench.watching.events import Operations, RandomOperation
+from workbench.watching.sites import Site, site_of
 
 BATCH = 1000
 """Operations between two looks at their results: on a GPU, between two waits."""
@@ -22,7 +21,7 @@ _KEPT_NODES = 200_000
 
 
 class Tracer(private.DispatchMode):
-    """Sees each of torch's operations in one thread, and emits `Operations` and `RandomOperation`."""
+    """Sees torch's operations in one thread, and emits `Operations` and `RandomOperation`."""
 
     def __init__(self, context: Context, taints: Taints, on_progress: Callable[[], None]) -> None:
         """`on_progress` is called after each batch, from inside an operation."""
@@ -50,12 +49,10 @@ class Tracer(private.DispatchMode):
     @property
     def stacked(self) -> bool:
         """Whether it is among this thread's modes. Inside an operation, torch has taken it off."""
-        return (
-            private.count_modes() > 0 and self in private.mode_stack()
-        )
+        return private.count_modes() > 0 and self in private.mode_stack()
 
     def switch(self, on: bool) -> None:
-        """Switches it on or off, unless the script has a mode of its own. Not inside an operation."""
+        """Switches it, unless the script has a mode of its own. Never inside an operation."""
         # Not `__enter__`: it sets flags for the whole process, which a thread that ends leaves set.
         modes = private.mode_stack()
         if on and not modes:
@@ -77,7 +74,9 @@ class Tracer(private.DispatchMode):
             return func(*args, **kwargs)
         try:
             op = OPS.get(id(func)) or op_of(func)
-            entry = Entry(self.count, op, args, kwargs, site_of(sys._getframe(1), private.MODULE_CALL))
+            entry = Entry(
+                self.count, op, args, kwargs, site_of(sys._getframe(1), private.MODULE_CALL)
+            )
             # Autograd makes an operation's node just before the operation gets here.
             if (number := private.next_node_number() - 1) != self._node_number:
                 self._node_number, self.count_at_last_graph = number, self.count

@@ -1,27 +1,22 @@
 """Keeps the tracer on its schedule, and answers the hooks' questions about a value's past."""
 
-from workbench.watching.backends.torch import private
-from workbench.watching.context import Context
-from workbench.watching.backends.torch.update import is_weight, operand
-from workbench.watching.backends.numpy_warnings import NumpyWarnings
-from workbench.watching.incidents import Incidents
-from workbench.watching.coverage import CUDA_GRAPH, note_unsupported
-from workbench.watching.events import Alarm, Tick, WindowOpened, on
 import gc
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from workbench.watching import sites
 from workbench.watching.arrays import leaves, nonfinite
-from workbench.watching.origins import Origin, Kind, Taint
+from workbench.watching.backends.numpy_warnings import NumpyWarnings
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.backward import BackwardTrace
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import gradient_of
-from workbench.watching.backends.torch.backward import BackwardTrace
+from workbench.watching.backends.torch.schedule import Mode, Schedule
+from workbench.watching.backends.torch.taint import Taints
 from workbench.watching.backends.torch.tensors import (
     all_finite,
     capturing,
@@ -30,10 +25,13 @@ from workbench.watching.backends.torch.tensors import (
     measurable,
     unobserved,
 )
-from workbench.watching.backends.torch.schedule import Mode, Schedule
-from workbench.watching.backends.torch.taint import Taints
 from workbench.watching.backends.torch.tracer import Tracer
-
+from workbench.watching.backends.torch.update import is_weight, operand
+from workbench.watching.context import Context
+from workbench.watching.coverage import CUDA_GRAPH
+from workbench.watching.events import Alarm, Tick, WindowOpened, on
+from workbench.watching.incidents import Incidents
+from workbench.watching.origins import Kind, Origin, Taint
 
 
 class Tracing:
@@ -90,7 +88,10 @@ class Tracing:
 
     @on(Tick)
     def _after_env_step(self, tick: Tick) -> None:
-        if not (tick.trains or self._resting) and self.tracer.owner in (None, threading.get_ident()):
+        if not (tick.trains or self._resting) and self.tracer.owner in (
+            None,
+            threading.get_ident(),
+        ):
             self.resume()
 
     def pause(self, keep_on: bool = False) -> bool:

@@ -1,15 +1,15 @@
 """One traced update, as the rules see it: a loss, and all on the tape that led to it."""
 
-from workbench.watching.arrays import as_numpy
-from workbench.watching.backends.torch.models import Models
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from workbench.watching.sites import Site
-from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.arrays import as_numpy
+from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, Tape, memory_of
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.sites import Site
 
 
 class Update:
@@ -106,5 +106,3 @@ def operand(tape: Tape, tensor: Any, name: str | None = None) -> dict[str, Any]:
     if maker is None:
         return described
     return described | {"op": maker.op.name.replace("lift_fresh", "tensor")} | maker.site.describe()
-
-

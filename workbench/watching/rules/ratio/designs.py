@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.update import Update, is_weight
 from workbench.watching.rules.ratio.normalisers import Normaliser
 from workbench.watching.rules.ratio.rescoring import Changes, Rescoring
-from workbench.watching.backends.torch.update import Update, is_weight
 from workbench.watching.sites import Site
-from workbench.watching.backends.torch.tensors import measurable
-from workbench.watching.backends.torch.tape import Entry
 
 # Where the statistics are only guessed at, this share of the samples must agree. A normaliser's
 # clipping cannot be undone from its output.

@@ -5,8 +5,6 @@ through an elementwise function. In torch its statistics are operands on the tap
 NumPy, they are among the script's variables.
 """
 
-from workbench.watching.backends.torch import private
-from workbench.watching.context import Clock
 import sys
 import traceback
 from collections import deque
@@ -21,13 +19,14 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.watching.findings import Findings
-from workbench.watching.rules.ratio.rescoring import Changes
-from workbench.watching.backends.torch.update import is_copy, is_weight
-from workbench.watching.sites import Site
-from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
+from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.taint import Past
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, Tape
+from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
+from workbench.watching.backends.torch.update import is_copy, is_weight
+from workbench.watching.context import Clock
+from workbench.watching.rules.ratio.rescoring import Changes
+from workbench.watching.sites import Site
 
 _LAYERS = {"addmm", "mm", "mv", "addmv", "bmm", "baddbmm", "linear", "matmul", "convolution"}
 _LAYERS |= {"conv1d", "conv2d", "mkldnn_rnn_layer", "_cudnn_rnn", "lstm", "gru"}
@@ -95,7 +94,7 @@ class _History:
 
 
 class Normalisers:
-    """Records the statistics of each normaliser during rollouts, and finds it again in an update."""
+    """Records each normaliser's statistics during rollouts, and finds it again in an update."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -114,8 +113,7 @@ class Normalisers:
             if history is None or history.version != private.version(weight):
                 history = self._passes[weight] = _History(private.version(weight))
                 history.of_the_batch = any(
-                    _is_of_the_batch(tape, entry.args[at], entry)
-                    for entry, at in scalings.values()
+                    _is_of_the_batch(tape, entry.args[at], entry) for entry, at in scalings.values()
                 )
             past = past or Past(entries)
             state = {place: past.at(e.args[at], e.index) for place, (e, at) in scalings.items()}
@@ -369,7 +367,11 @@ def _small_arrays() -> Iterator[tuple[tuple[Any, str], str, Any]]:
                 held = object.__getattribute__(value, "__dict__")
                 if issubclass(kind, torch.nn.Module):
                     public = {key: each for key, each in held.items() if key[0] != "_"}
-                    held = {**public, **held.get(private.BUFFERS, {}), **held.get(private.CHILDREN, {})}
+                    held = {
+                        **public,
+                        **held.get(private.BUFFERS, {}),
+                        **held.get(private.CHILDREN, {}),
+                    }
                 waiting.append((id(value), f"{prefix}{name}.", held))
 
 

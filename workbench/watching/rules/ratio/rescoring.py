@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from workbench.watching.backends.torch.update import Update
-from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.backends.torch.tape import Entry, memory_of, tensors_in
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.update import Update
 
 BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "_native_batch_norm_legit"}
 

@@ -1,8 +1,5 @@
 """Finds a probability ratio that is not 1, although no weight has changed since the rollout."""
 
-from workbench.watching.rule import Rule
-from workbench.core.checks import Check
-from workbench.watching.events import AfterTracedBackward, Gradients, Operations, OptimiserDropped, RandomOperation, TracedUpdate, on
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,23 +8,26 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from workbench.core.findings import Finding, Severity
-from workbench.watching.findings import Findings
-from workbench.watching.rules.ratio.normalisers import Normaliser, Normalisers, same_state
-from workbench.watching.rules.ratio.designs import Design, explain, jitters_in
-from workbench.watching.rules.ratio.rescoring import BATCH_NORMS, Changes, Rescoring
-from workbench.watching.backends.torch.update import Update, is_copy, is_weight
-from workbench.watching.sites import Site
-from workbench.watching.backends.torch.tensors import measurable
-from workbench.watching.backends.torch.tape import Entry
-from workbench.watching.backends.torch.tracing import Tracing
-
-import torch
-
-from workbench.watching.findings import Findings
+from workbench.core.checks import Check
+from workbench.core.findings import Severity
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
-from workbench.watching.backends.torch.update import Update, is_weight
-from workbench.watching.backends.torch.tracer import Tracer
+from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.update import Update, is_copy, is_weight
+from workbench.watching.events import (
+    AfterTracedBackward,
+    Gradients,
+    Operations,
+    OptimiserDropped,
+    RandomOperation,
+    TracedUpdate,
+    on,
+)
+from workbench.watching.rule import Rule
+from workbench.watching.rules.ratio.designs import Design, explain, jitters_in
+from workbench.watching.rules.ratio.normalisers import Normaliser, Normalisers, same_state
+from workbench.watching.rules.ratio.rescoring import BATCH_NORMS, Changes, Rescoring
+from workbench.watching.sites import Site
 
 RATIO = Check(
     code="ppo.ratio",
@@ -42,13 +42,13 @@ RATIO = Check(
 
         It is an error when the ratio is clipped about 1, and the rollout is seen to have run the
         same weights or a copy. Otherwise it is a warning. It is judged again at the policy's first
-        update after later rollouts; a script without an environment has a rollout when torch samples
-        new actions. If it was right at first and then differs:
+        update after later rollouts; a script without an environment has a rollout when torch
+        samples new actions. If it was right at first and then differs:
 
         - A clipped ratio is a warning: old values or an old copy of the policy are stale, or the
           actor lags.
-        - If it is exactly 1 for a tenth of the second rollout's batch or more, samples are replayed.
-          That is a note, and the ratio is listed as not checked.
+        - If it is exactly 1 for a tenth of the second rollout's batch or more, samples are
+          replayed. That is a note, and the ratio is listed as not checked.
         - One that is not clipped about 1, as V-trace's weights, is listed as not checked.
 
         A running observation normaliser (skrl, rl_games) and noise added to the mean (RPO) move the
@@ -186,7 +186,9 @@ class Ratio(Rule):
         if self._matches:
             self._normalisers.reads_left = math.inf if self._in_variables else 0
 
-    def _follows_rollout(self, update: Update, scores: torch.Tensor, weights: list[torch.Tensor]) -> bool:
+    def _follows_rollout(
+        self, update: Update, scores: torch.Tensor, weights: list[torch.Tensor]
+    ) -> bool:
         """Whether the policy has acted since its weights last changed. A critic may have learnt in
         between. Without an environment, the actions behind the `scores` must be drawn since then.
         """
@@ -254,7 +256,11 @@ class Ratio(Rule):
         ):
             self._excuse(update, ratio, gap, design)
             return
-        if known and "normaliser" in known.evidence and not self._normalisers.saw(update.tape, path, steps):
+        if (
+            known
+            and "normaliser" in known.evidence
+            and not self._normalisers.saw(update.tape, path, steps)
+        ):
             return  # Too little of this later rollout was traced to say.
         if self._matches[key] and not ratio.clipped:
             self._stop_judging(key)  # An importance weight allows for an actor that lags.
@@ -463,6 +469,7 @@ def _describe(update: Update, design: Design) -> str:
     if design.jitter:
         causes.append(f"{design.jitter.site.label} adds noise to the policy's output")
     return ", and ".join(causes)
+
 
 def _name(update: Update, normaliser: Normaliser) -> str:
     site = normaliser.site
