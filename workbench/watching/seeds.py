@@ -6,18 +6,21 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from workbench.watching.ledger import Ledger
-from workbench.watching.patches import Patches
+from workbench.watching.context import Context
 
 MAX_ENTROPY_DRAWS = 10_000
 
 
 class Seeds:
-    """Recording only reads the generators. A script's own seeding comes later, and wins."""
+    """Records the generators' first states or, in a replay, restores them.
 
-    def __init__(self, patches: Patches, ledger: Ledger, replayed: dict[str, Any] | None) -> None:
+    Recording only reads the generators. A script's own seeding comes later, and wins.
+    """
+
+    def __init__(self, context: Context) -> None:
+        patches, replayed = context.patches, context.options.seeds
         self._patches, self._replayed = patches, replayed
-        self._guard = ledger.guard("recording seeds")
+        self._guard = context.findings.guard("recording seeds")
         self._recorded: dict[str, Any] = {"python": random.getstate(), "numpy_entropy": []}
         if replayed:
             version, state, spare = replayed["python"]
