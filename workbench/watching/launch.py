@@ -10,34 +10,31 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from workbench.core import frames as authors
+from workbench.core import frames
 from workbench.runs.writer import RunWriter
 from workbench.watching import session
-from workbench.watching.failure import Failure
-from workbench.watching.folders import LAST_WORDS, ORDERS
+from workbench.watching.crash import Failure
+from workbench.watching.folders import CRASH_TRACE, OPTIONS
 from workbench.watching.options import Options, Stop
-from workbench.watching.ranks.team import Team
-
-STOPPED = 1
+from workbench.watching.ranks.group import RankGroup
+from workbench.watching.stopping import STOPPED
 
 
 def main(folder: Path, arguments: list[str]) -> None:
-    orders = json.loads((folder / ORDERS).read_text(encoding="utf-8"))
-    options = Options(**orders | {"arguments": arguments})
+    stored = json.loads((folder / OPTIONS).read_text(encoding="utf-8"))
+    options = Options(**stored | {"arguments": arguments})
     if not faulthandler.is_enabled():
-        faulthandler.enable(os.open(folder / LAST_WORDS, os.O_WRONLY | os.O_CREAT, 0o644))
-    target = arguments[1] if arguments[0] == "-m" else arguments[0]
-    team = Team(Path(options.team[0]), *options.team[1:]) if options.team else None
-    watching = session.Session(RunWriter(folder), target, options, team)
+        faulthandler.enable(os.open(folder / CRASH_TRACE, os.O_WRONLY | os.O_CREAT, 0o644))
+    subject = arguments[1] if arguments[0] == "-m" else arguments[0]
+    group = RankGroup(Path(options.group[0]), *options.group[1:]) if options.group else None
+    watching = session.Session(RunWriter(folder), subject, options, group)
     # Registered first, so it runs last: after the script's threads, and its own exit handlers.
     atexit.register(_finish, watching)
-    watching.patches.wrap(os, "_exit", _exit_at_once)
-    watching.stopper.on_refusal = _end_process
+    watching.context.patches.wrap(os, "_exit", _exit_at_once)
     sys.orig_argv[1:] = arguments
     try:
         _run(arguments)
@@ -56,7 +53,7 @@ def _run(arguments: list[str]) -> None:
     if arguments[0] == "-m":
         sys.argv[:] = ["-m", *arguments[2:]]
         sys.path[:0] = [str(Path.cwd())] * as_python_would
-        authors.claim_package(arguments[1].partition(".")[0])
+        frames.claim_package(arguments[1].partition(".")[0])
         runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
         return
     sys.argv[:] = arguments
@@ -66,7 +63,7 @@ def _run(arguments: list[str]) -> None:
         runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
         return
     sys.path[:0] = [str(script.resolve().parent)] * as_python_would
-    authors.AUTHORS[str(script)] = authors.Author.USER
+    frames.FRAME_KINDS[str(script)] = frames.FrameKind.USER
     loader = importlib.machinery.SourceFileLoader("__main__", str(script))
     vars(main).update(__file__=str(script), __cached__=None, __loader__=loader)
     exec(compile(script.read_bytes(), str(script), "exec", dont_inherit=True), vars(main))
@@ -89,13 +86,6 @@ def _finish(watching: session.Session) -> None:
     report = watching.finish()
     if not watching.is_stored:  # A full disk: the supervisor will not get these findings.
         print(*report.findings, sep="\n", file=sys.stderr)
-
-
-def _end_process() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, RuntimeError):
-            stream.flush()
-    os._exit(STOPPED)
 
 
 def _exit_at_once(original: Callable[[int], NoReturn], status: int) -> NoReturn:
