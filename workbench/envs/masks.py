@@ -1,53 +1,187 @@
-"""Reading `info["action_mask"]`, flat or nested, into a row for each copy: head after head."""
+"""Action masks of other people's environments: every way to give one, and what follows from it.
 
-from collections.abc import Mapping
+A mask is read into booleans [num_envs, choices], with the choices of one head after another.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
+from workbench.core.arrays import as_array
+from workbench.core.checks import Check
 from workbench.core.errors import InputError
-from workbench.envs.foreign import on_host
+from workbench.envs.roles import head_sizes, nest, parts_of
 from workbench.formats.masks import allowed_by
 
-_NAME = "info['action_mask']"
+Flags = NDArray[np.bool_]
+_KEY = "action_mask"
+
+EMPTY_MASK = Check(
+    code="env.mask",
+    severities=("error",),
+    commands=("check-env", "train"),
+    summary="A mask forbids every action.",
+    explanation="""
+        The mask forbids every action of an agent, or every choice of one head, though the episode
+        goes on. No distribution fits such a mask, so `train` stops. An episode's last state may
+        allow nothing.
+
+        A mask is `info["action_mask"]`, `obs["action_mask"]` or what `action_masks()` returns, with
+        true or 1 for allowed.
+    """,
+    bad='info["action_mask"] = self.stock > 0  # all false once everything is sold',
+    good='info["action_mask"] = np.append(self.stock > 0, True)  # the last action is to wait',
+    unchecked="The mask has the wrong size, or is meant to be added to the logits.",
+)
 
 
-def masks_in(info: Mapping[str, Any], space: Any, copies: int, choices: int) -> np.ndarray:
-    """[copies, choices], from a vector's info. A copy that gives no mask may do anything."""
-    given = info.get("action_mask")
-    having = on_host(info.get("_action_mask", [given is not None] * copies))
-    masks = np.ones((copies, choices), bool)
-    if getattr(given, "shape", None) == masks.shape and having.all():
-        return allowed_by(on_host(given), _NAME)
-    for copy in np.flatnonzero(having):
-        row = mask_row(space, _of_copy(given, int(copy)))
-        if row.size != choices:
-            raise InputError(f"{_NAME} has {row.size} entries, but {space} has {choices} choices.")
-        masks[copy] = row
-    return masks
+class MaskReader:
+    """Finds the mask in what one environment, single or vector, returns.
+
+    It looks in `info`, then in the observation, and then asks `action_masks()` as MaskablePPO does.
+    A mask is flat, or nested as `action_space.sample(mask)` takes it. A part or an environment that
+    has none may do anything.
+    """
+
+    def __init__(self, env: Any, space: Any, leading: tuple[int, ...], strict: bool) -> None:
+        """`leading` is (num_envs,) for a vector, and empty for a single environment.
+
+        If `strict`, an unreadable mask in `info` raises. The other places may hold something else
+        under that name, so what is unreadable there is passed over.
+        """
+        self._space, self._leading, self._strict = space, leading, strict
+        self._is_discrete = bool(head_sizes(space))
+        self._method = _mask_method(env)
+        inner = getattr(getattr(env, "unwrapped", env), "envs", None) if leading else None
+        inner = inner if isinstance(inner, list) and (len(inner),) == leading else []
+        self._inner_methods = [_mask_method(each) for each in inner]
+        self._floats_are_flags = self._has_read_flags = False
+        self.found = False
+        """Whether any mask has been read."""
+        self.problem = ""
+        """Why the last mask that was passed over could not be read."""
+
+    def read(self, obs: Any, info: Any, in_last_state: Flags) -> Flags | None:
+        """Returns the mask that goes with `obs`, if there is one."""
+        if not self._is_discrete:
+            return None
+        if isinstance(info, list | tuple):  # Stable-Baselines3 has one for each environment.
+            masks = [each.get(_KEY) if isinstance(each, Mapping) else None for each in info]
+            info = {_KEY: masks} if any(mask is not None for mask in masks) else {}
+        if isinstance(info, Mapping) and _KEY in info:
+            return self._read_from(info, f"info[{_KEY!r}]", self._strict)
+        if isinstance(obs, Mapping) and _KEY in obs:
+            return self._read_from(obs, f"obs[{_KEY!r}]")
+        if self._method and not in_last_state.all():
+            return self._read_from({_KEY: self._method()}, "action_masks()")
+        if any(self._inner_methods):
+            methods = zip(self._inner_methods, in_last_state, strict=True)
+            masks = [method() if method and not last else None for method, last in methods]
+            return self._read_from({_KEY: masks}, "action_masks()")
+        return None
+
+    def _read_from(self, holder: Mapping[str, Any], name: str, strict: bool = False) -> Any:
+        self._name, self._has_read_flags = name, False
+        try:
+            rows = self._entry(self._space, holder, _KEY, self._leading)
+        except InputError as error:
+            if strict:
+                raise
+            self.problem = str(error)
+            return None
+        self.found |= self._has_read_flags
+        return np.atleast_2d(rows) if self._has_read_flags else None
+
+    def _entry(
+        self, space: Any, holder: Mapping[Any, Any], key: Any, leading: tuple[int, ...]
+    ) -> Flags:
+        """Reads `holder[key]`. Gymnasium's vectors mark in `_key` which environments gave it."""
+        rows = self._rows(space, holder.get(key), leading)
+        if leading and f"_{key}" in holder:
+            rows[~as_array(holder[f"_{key}"]).astype(bool)] = True
+        return rows
+
+    def _rows(self, space: Any, mask: Any, leading: tuple[int, ...]) -> Flags:
+        choices, parts = sum(head_sizes(space)), parts_of(space) or {}
+        if mask is None or not choices:
+            return np.ones((*leading, choices), bool)
+        is_batched_parts = isinstance(mask, tuple) and not isinstance(space, spaces.Discrete)
+        if leading and _is_sequence(mask) and not is_batched_parts:
+            rows = np.array([self._rows(space, each, ()) for each in mask])
+        elif isinstance(mask, Mapping) and any(key in mask for key in parts):
+            rows = np.hstack([self._entry(part, mask, key, leading) for key, part in parts.items()])
+        elif isinstance(space, spaces.Tuple) and _is_sequence(mask) and len(mask) == len(space):
+            rows = np.hstack([self._rows(*pair, leading) for pair in zip(space, mask, strict=True)])
+        else:
+            rows = self._flags(mask, leading)
+        if rows.shape[:-1] != leading:
+            raise InputError(f"{self._name} needs a row for each of {leading[0]:,} environments.")
+        if rows.shape[-1] != choices:
+            raise InputError(
+                f"{self._name} has {rows.shape[-1]} entries, but {space} has {choices} choices."
+            )
+        return rows
+
+    def _flags(self, mask: Any, leading: tuple[int, ...]) -> Flags:
+        """Reads an array, or the arrays of several heads."""
+        if _is_sequence(mask) and not all(map(np.isscalar, mask)):
+            return np.hstack([self._flags(head, leading) for head in mask])
+        array = as_array(mask)
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"{self._name} holds a {type(mask).__name__}, not ones and zeros.")
+        if array.shape[: len(leading)] != leading:
+            raise InputError(f"{self._name} needs a row for each of {leading[0]:,} environments.")
+        flags = allowed_by(array, self._name).reshape(*leading, -1)
+        if array.dtype.kind == "f":
+            # A mask to add to the logits has 0 for allowed, so zeros alone may mean either.
+            self._floats_are_flags |= bool(flags.any())
+            if not self._floats_are_flags:
+                return ~flags
+        self._has_read_flags = True
+        return flags
 
 
-def leaves(space: Any) -> list[Any]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.values() if isinstance(space, spaces.Dict) else space
-        return [leaf for part in parts for leaf in leaves(part)]
-    return [space]
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    try:
+        method = getattr(env, "get_wrapper_attr", env.__getattribute__)("action_masks")
+    except AttributeError:
+        return None
+    return method if callable(method) else None
 
 
-def mask_row(space: Any, mask: Any) -> np.ndarray:
-    """One copy's mask: flat, or nested as `space.sample(mask)` takes it."""
-    if isinstance(mask, Mapping):
-        return np.hstack([mask_row(space[key], mask[key]) for key in space])
-    if isinstance(mask, tuple | list):
-        parts = space if isinstance(space, spaces.Tuple) and len(space) == len(mask) else None
-        return np.hstack([mask_row(parts and parts[k], part) for k, part in enumerate(mask)])
-    return allowed_by(on_host(mask), _NAME).ravel()
+def _is_sequence(mask: Any) -> bool:
+    return isinstance(mask, list | tuple) or (
+        isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim > 0
+    )
 
 
-def _of_copy(batched: Any, copy: int) -> Any:
-    if isinstance(batched, Mapping):
-        return {key: _of_copy(part, copy) for key, part in batched.items()}
-    if isinstance(batched, tuple):
-        return tuple(_of_copy(part, copy) for part in batched)
-    return batched[copy]
+def empty_heads(space: Any, masks: Flags) -> Flags:
+    """Marks, as [num_envs, heads], the heads in which nothing is allowed."""
+    return ~np.logical_or.reduceat(masks, _starts(head_sizes(space)), axis=1)
+
+
+def allowed_actions(space: Any, actions: Any, masks: Flags) -> Any:
+    """Replaces each forbidden action by an allowed one, without drawing a random number."""
+    sizes = head_sizes(space)
+    if not sizes:
+        return actions
+    if parts := parts_of(space):
+        ends = np.cumsum([sum(head_sizes(part)) for part in parts.values()])
+        shares = zip(parts.items(), np.split(masks, ends[:-1], axis=1), strict=True)
+        return nest(space, [allowed_actions(part, actions[key], m) for (key, part), m in shares])
+    lowest, starts = np.ravel(getattr(space, "start", 0)), _starts(sizes)
+    chosen = np.reshape(actions, (len(masks), -1)) - lowest
+    before: Any = np.cumsum(masks, 1) - masks  # allowed choices to the left of each
+    counts = np.add.reduceat(masks, starts, axis=1, dtype=np.intp)
+    envs, heads = np.nonzero(~np.take_along_axis(masks, starts + chosen, 1) & (counts > 0))
+    ranks = before[envs, starts[heads]] + chosen[envs, heads] % counts[envs, heads]
+    every_allowed = np.nonzero(masks)[1]  # of all environments, in order
+    chosen[envs, heads] = every_allowed[_starts(masks.sum(1))[envs] + ranks] - starts[heads]
+    return (chosen + lowest).astype(space.dtype).reshape(np.shape(actions))[()]
+
+
+def _starts(sizes: Any) -> Any:
+    return np.cumsum(sizes) - sizes

@@ -1,4 +1,4 @@
-"""From a target to something that makes environments."""
+"""Turns a name, a class, a function or an environment into a factory of environments."""
 
 import inspect
 import re
@@ -16,19 +16,24 @@ from workbench.samplers.loading import describe_with_line, load_function
 Factory = Callable[[], Any]
 
 
-def factory_for(target: Any, num_envs: int, device: str) -> Factory:
-    """`target` is a name, a function or class that makes an environment, or an environment."""
-    if isinstance(target, str):
-        target = named_factory(target)
-    if _is_environment(target):
-        return lambda: target
-    if not callable(target):
-        raise InputError(f"Expected an environment or its factory, not a {type(target).__name__}.")
+def factory_for(subject: Any, num_envs: int, device: str) -> Factory:
+    """Returns a function without arguments that makes the environment.
+
+    `subject` is a name, a function or class that makes an environment, or an environment, which is
+    then returned at every call. A factory is given `num_envs` and `device` if it takes them.
+    """
+    if isinstance(subject, str):
+        subject = named_factory(subject)
+    if _is_environment(subject):
+        return lambda: subject
+    if not callable(subject):
+        raise InputError(f"Expected an environment or its factory, not a {type(subject).__name__}.")
     offered = {"num_envs": num_envs, "n_envs": num_envs, "seed": 0, "device": device}
-    return partial(_make, target, offered)
+    return partial(_make, subject, offered)
 
 
 def named_factory(name: str) -> Any:
+    """Finds the factory behind a built-in name, a Gymnasium id, or file.py:factory."""
     if name in ENVIRONMENTS:
         return lambda num_envs, seed, device: make_env(name, num_envs, seed, device)
     if name in gymnasium.registry or re.fullmatch(r"([\w.]+:)?[\w/.-]+-v\d+", name):
@@ -45,23 +50,6 @@ def named_factory(name: str) -> Any:
     except InputError as error:
         raise InputError(str(error).replace(".__call__", "")) from error
     return getattr(found, "__self__", found)
-
-
-def batched_layer(env: Any) -> Any:
-    """The environment itself, or the one inside its wrappers, that has `num_envs`; else None.
-
-    `gymnasium.make` puts a simulator that steps many environments, as Isaac Lab's does, in wrappers
-    that hide this. A wrapper that takes the batch's axis off the actions makes it a single one.
-    """
-    layer = env
-    while not hasattr(layer, "num_envs"):
-        if not isinstance(layer, gymnasium.Wrapper):
-            return None
-        layer = layer.env
-    outer, inner = (getattr(each, "action_space", None) for each in (env, layer))
-    has_axis = (getattr(outer, "shape", None) or ())[:1] == (layer.num_envs,)
-    is_batch = hasattr(layer, "single_action_space") or layer.num_envs > 1
-    return layer if layer is env or (is_batch and (outer is inner or has_axis)) else None
 
 
 def _from_gymnasium(name: str) -> Any:
@@ -88,7 +76,7 @@ def _make(factory: Callable[..., Any], offered: dict[str, Any]) -> Any:
             f"{name} needs the argument {unknown[0]!r}. Name a function that takes none, or only "
             "num_envs, seed and device, and returns the environment."
         )
-    # Also where they have defaults. "auto" is ours alone, so there another's default stays.
+    # These are passed even if they have defaults, except "auto", which only our code understands.
     optional = ["num_envs", "n_envs"] + ["device"] * (offered["device"] != "auto")
     needed += [parameter.name for parameter in parameters if parameter.name in optional]
     try:

@@ -5,25 +5,23 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium import spaces
 
 from workbench.core.errors import InputError
 from workbench.cuda.launch import require_count
 from workbench.cuda.seeds import require_seed
+from workbench.envs.batch import EnvBatch, SinglesBatch, open_batch
 from workbench.envs.opening import factory_for
 from workbench.envs.registry import ENVIRONMENTS, make_env
 from workbench.formats.datasets.budget import ROW_BYTES, Budget
 from workbench.formats.datasets.dataset import Dataset
-from workbench.formats.masks import allowed_by
 from workbench.formats.stored import Array
-from workbench.inspecting.rollouts.arrays import as_array
 from workbench.learn.offline.policies import Policy
 from workbench.samplers.categorical import Sampler
 
-_MOST_KERNEL_COPIES, _MOST_PYTHON_COPIES = 4096, 32
+_MAX_BUILT_IN_ENVS, _MAX_OTHER_ENVS = 4096, 32
 
 
 def record_dataset(
@@ -35,7 +33,7 @@ def record_dataset(
     seed: int = 0,
     max_episode_steps: int = 10_000,
 ) -> Dataset:
-    """`env` is an environment, single or vector, or whatever `check_env` takes.
+    """Plays whole episodes and logs them. `env` is whatever `check_env` takes.
 
     `policy` maps a batch of observations to probabilities or to actions; None is uniform. With
     probability `epsilon` a uniform action is taken instead.
@@ -46,103 +44,93 @@ def record_dataset(
     )
     if not (isinstance(epsilon, int | float | np.floating) and 0 <= epsilon <= 1):
         raise InputError(f"epsilon must be a number from 0 to 1, not {epsilon!r}.")
-    with opened(env, episodes) as copies:
-        count = int(copies.single_action_space.n)
+    with opened(env, episodes) as batch:
+        count = int(batch.action_space.n)
         asked = policy if isinstance(policy, Policy | None) else Policy(policy, count)
-        recorder = _Recorder(copies, asked, epsilon, require_seed(seed), limit)
-        for start in range(0, episodes, copies.num_envs):
-            recorder.play(min(copies.num_envs, episodes - start), seed if start == 0 else None)
-    return recorder.dataset(env if isinstance(env, str) else type(env).__name__)
+        recorder = _Recorder(batch, asked, epsilon, require_seed(seed), limit)
+        for start in range(0, episodes, batch.num_envs):
+            recorder.play(min(batch.num_envs, episodes - start), seed if start == 0 else None)
+    named = batch.env if env is batch else env
+    return recorder.dataset(named if isinstance(named, str) else type(named).__name__)
 
 
 @contextlib.contextmanager
-def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iterator[Any]:
-    """A vector environment. Only one that is made from a name is closed."""
-    with contextlib.ExitStack() as resources:
-        if isinstance(env, str) and env in ENVIRONMENTS:
-            copies = make_env(env, min(episodes, _MOST_KERNEL_COPIES), 0, device, **options)
-        else:
-            count = min(episodes, _MOST_PYTHON_COPIES)
-            make = factory_for(env, count, device)
-            made = [copies := make()]
-            if isinstance(copies, gymnasium.Env):
-                # A factory may return one and the same environment each time.
-                made += [other for _ in range(count - 1) if (other := make()) is not copies]
-                copies = SyncVectorEnv([partial(_Borrowed, each) for each in made])
-            for each in made:
-                if isinstance(env, str) and hasattr(each, "close"):
-                    resources.callback(each.close)
-        if not hasattr(copies, "single_action_space"):
-            raise InputError(f"Expected a Gymnasium environment, not a {type(copies).__name__}.")
-        actions, observations = copies.single_action_space, copies.single_observation_space
-        if not isinstance(actions, gymnasium.spaces.Discrete) or actions.start:
+def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iterator[EnvBatch]:
+    """Opens a batch that suits so many episodes. It is closed only if `env` is a name.
+
+    `record_dataset` takes that batch in place of an environment. `options` are a built-in's.
+    """
+    if isinstance(env, EnvBatch):
+        yield env
+        return
+    if isinstance(env, str) and env in ENVIRONMENTS:
+        num_envs = min(episodes, _MAX_BUILT_IN_ENVS)
+        make: Any = partial(make_env, env, num_envs, 0, device, **options)
+    else:
+        num_envs = min(episodes, _MAX_OTHER_ENVS)
+        make = factory_for(env, num_envs, device)
+    batch = open_batch(make(), make, num_envs, flat=False, allow_fewer=True, singles=_NextStepBatch)
+    with contextlib.closing(batch) if isinstance(env, str) else contextlib.nullcontext():
+        actions = batch.action_space
+        if not isinstance(actions, spaces.Discrete) or actions.start:
             raise InputError(f"The actions must be Discrete, from 0; these are {actions}.")
-        if observations.shape is None:
-            raise InputError(
-                f"An observation must be one array, not a {type(observations).__name__}. "
-                "Wrap the environment in gymnasium.wrappers.FlattenObservation."
-            )
-        yield copies
+        yield batch
 
 
-class _Borrowed(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def close(self) -> None:
-        """Its owner does that."""
+class _NextStepBatch(SinglesBatch):
+    """Resets as Gymnasium's `SyncVectorEnv` does by default. Seeded datasets depend on that."""
+
+    autoreset = "next-step"
 
 
 class _Recorder:
-    """Each copy plays one episode from a reset, so the way that it resets itself is no matter."""
+    """Collects a dataset in rounds. In each, every environment plays one episode from a reset."""
 
     def __init__(
-        self, env: Any, policy: Policy | None, epsilon: float, seed: int, limit: int
+        self, batch: EnvBatch, policy: Policy | None, epsilon: float, seed: int, limit: int
     ) -> None:
-        self._env, self._policy, self._epsilon, self._limit = env, policy, epsilon, limit
-        self._count = int(env.single_action_space.n)
+        self._batch, self._policy, self._epsilon, self._limit = batch, policy, epsilon, limit
+        self._count = int(batch.action_space.n)
         self._sampler, self._budget = Sampler(seed, "cpu"), Budget()
         self._steps: list[dict[str, Array]] = []
         self._states: list[Array] = []
         self._episodes = self._stored = 0
+        self._has_masks = False
 
     def play(self, episodes: int, seed: int | None) -> None:
-        given, info = self._env.reset(seed=seed)
-        obs, masks, playing = as_array(given), self._masks(info), np.arange(episodes)
-        at = self._keep(obs[playing])
-        for step in range(1, self._limit + 1):
-            legal = np.ones((len(obs), self._count), bool) if masks is None else masks
-            weights = self._weights(obs[playing], legal[playing])
-            actions = legal.argmax(1)
+        batch, playing = self._batch, np.arange(episodes)
+        batch.reset(seed)
+        at = self._keep(batch.obs[playing])
+        for number in range(1, self._limit + 1):
+            batch.reset_ended()
+            legal = self._legal(playing)
+            weights = self._weights(batch.obs[playing], legal)
+            # The environments that have finished their episode take their first legal action.
+            actions = self._legal(np.arange(batch.num_envs)).argmax(1)
             actions[playing] = self._sampler.sample(torch.from_numpy(weights)).numpy()
-            sent = torch.tensor(actions, device=given.device) if torch.is_tensor(given) else actions
-            given, rewards, terminated, truncated, info = self._env.step(sent)
-            obs, next_masks = as_array(given), self._masks(info)
-            over = (as_array(terminated) != 0) | (as_array(truncated) != 0)
-            terminated, ended = as_array(terminated)[playing] != 0, over[playing]
-            led_to = obs[playing]
-            if "final_obs" in info and ended.any():
-                led_to[ended] = np.stack(list(as_array(info["final_obs"])[playing[ended]]))
-            ended |= step == self._limit
+            step = batch.step(actions[:, None])
+            ended = batch.ended[playing] | (number == self._limit)
+            terminated, next_legal = step.terminated[playing], self._legal(playing)
             row = {
                 "episode": self._episodes + playing,
                 "at": at,
-                "next_at": self._keep(led_to),
+                "next_at": self._keep(step.final_obs[playing]),
                 "actions": actions[playing],
                 "probabilities": weights[np.arange(len(playing)), actions[playing]],
-                "rewards": as_array(rewards)[playing].astype(np.float64),
+                "rewards": step.rewards[playing],
                 "terminated": terminated,
                 "truncated": ended & ~terminated,
+                "masks": legal,
+                "next_masks": next_legal if batch.masks is None else next_legal | ended[:, None],
             }
-            if masks is not None and next_masks is not None:
-                row |= {"masks": masks[playing], "next_masks": next_masks[playing] | ended[:, None]}
             self._steps.append(row)
-            playing, at, masks = playing[~ended], row["next_at"][~ended], next_masks
+            playing, at = playing[~ended], row["next_at"][~ended]
             if not len(playing):
                 break
-            if over.any() and self._env.metadata.get("autoreset_mode") is AutoresetMode.DISABLED:
-                self._env.reset(options={"reset_mask": over})
         self._episodes += episodes
 
     def dataset(self, name: str) -> Dataset:
-        names = set.intersection(*map(set, self._steps))
+        names = set(self._steps[0]) - (set() if self._has_masks else {"masks", "next_masks"})
         rows: dict[str, Any] = {k: np.concatenate([step[k] for step in self._steps]) for k in names}
         order = np.argsort(rows.pop("episode"), kind="stable")
         if self._policy and self._policy.draws:  # It drew its own actions, with unknown odds.
@@ -156,18 +144,21 @@ class _Recorder:
             **{key: values[order] for key, values in rows.items()},
         )
 
+    def _legal(self, envs: Array) -> Array:
+        """The masks of those environments. Without any, it is a view that takes no memory."""
+        if self._batch.masks is None:
+            return np.broadcast_to(True, (len(envs), self._count))
+        self._has_masks = True
+        return self._batch.masks[envs]
+
     def _weights(self, obs: Array, legal: Array) -> Array:
         uniform: Array = legal / np.maximum(legal.sum(1, keepdims=True), 1)
         if self._policy is None:
             return uniform
         return (1 - self._epsilon) * self._policy(obs, legal) + self._epsilon * uniform
 
-    def _masks(self, info: Any) -> Array | None:
-        masks = as_array(info.get("action_mask", ()))
-        fits = masks.shape == (self._env.num_envs, self._count)
-        return allowed_by(masks, "info['action_mask']") if fits else None
-
     def _keep(self, obs: Array) -> Array:
+        """Stores observations, and returns their indices among the dataset's states."""
         try:
             self._budget.spend(2 * (obs.nbytes + len(obs) * ROW_BYTES))  # It is joined at the end.
         except InputError as error:
