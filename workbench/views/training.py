@@ -17,14 +17,13 @@ from workbench.core.findings import Report
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
-from workbench.learn.on_policy.settings import TrainSettings
+from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.curve_choice import NO_CURVE, CurveChoice
-from workbench.views.curves import Curve, CurvePlot, shortened
+from workbench.views.curves import NO_CURVE, Curve, CurveChoice, CurvePlot, shortened
 from workbench.views.followed_logs import Followed, LogFollower
 from workbench.views.form import CONTROL, more_settings
 from workbench.views.job_view import JobView
@@ -46,6 +45,8 @@ _LEARNING = "Learning."
 
 
 class TrainingView(JobView):
+    """Trains a preset, and draws the curves of its run or of any other run or log."""
+
     question = "Is the agent learning?"
     settings_type = TrainSettings
     runs_unasked = draws_its_job = False
