@@ -11,31 +11,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from workbench.core.arrays import as_array
-from workbench.core.checks import Check
 from workbench.core.errors import InputError
 from workbench.envs.roles import head_sizes, nest, parts_of
 from workbench.formats.masks import allowed_by
 
 Flags = NDArray[np.bool_]
 _KEY = "action_mask"
-
-EMPTY_MASK = Check(
-    code="env.mask",
-    severities=("error",),
-    commands=("check-env", "train"),
-    summary="A mask forbids every action.",
-    explanation="""
-        The mask forbids every action of an agent, or every choice of one head, though the episode
-        goes on. No distribution fits such a mask, so `train` stops. An episode's last state may
-        allow nothing.
-
-        A mask is `info["action_mask"]`, `obs["action_mask"]` or what `action_masks()` returns, with
-        true or 1 for allowed.
-    """,
-    bad='info["action_mask"] = self.stock > 0  # all false once everything is sold',
-    good='info["action_mask"] = np.append(self.stock > 0, True)  # the last action is to wait',
-    unchecked="The mask has the wrong size, or is meant to be added to the logits.",
-)
 
 
 class MaskReader:
