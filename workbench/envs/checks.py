@@ -28,7 +28,7 @@ SPACE = Check(
         self.observation_space = spaces.Box(-1, 1, (2,), np.float32)
         obs = np.array([position, speed], np.float32)
     """,
-    unchecked="The environment declares no `observation_space`, or its observations hold no arrays.",
+    unchecked="It declares no `observation_space`, or its observations hold no arrays.",
 )
 
 ALIASED = Check(
