@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from workbench.envs.economy_rules import ROLES
+from workbench.envs.options import ROLES
 from workbench.learn.job import TrainingJob
 from workbench.learn.presets import settings_from
 from workbench.runs.folder import METRICS

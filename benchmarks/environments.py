@@ -54,14 +54,14 @@ def ours(name, copies, device, copy=False):
 def numpys(name, env):
     moves = list(random_actions(env))
     if name.startswith("rbc"):
-        model = economy_reference.Economy(env.num_envs, env.rules, np.float32)
+        model = economy_reference.Economy(env.num_envs, env.options, np.float32)
         return model.reset, model.step, moves
     moves = [np.concatenate(list(chosen.values()), 1) for chosen in moves]
     if name == "tag-grid":
-        model = tag_reference.Grid(env.num_envs, env.rules)
+        model = tag_reference.Grid(env.num_envs, env.options)
     else:
         layout = (env.state["is_tagger"].cpu().numpy() == 1, env.state["start"].cpu().numpy())
-        model = tag_reference.Continuous(env.num_envs, env.rules, *layout)
+        model = tag_reference.Continuous(env.num_envs, env.options, *layout)
         moves = [chosen[:, np.argsort(np.argsort(~layout[0], kind="stable"))] for chosen in moves]
     return lambda: model.reset(slice(None)), model.step, moves
 

@@ -1,5 +1,5 @@
 // A boat must reach the harbour at 0, against a current and a gusty wind.
-// Each pointer already points at this copy's own part of the array of that name.
+// Each pointer already points at this environment's own part of the array of that name.
 
 __device__ void reset(wb::Random& random, float* position, float* speed) {
     *position = random.uniform(-1.0f, 1.0f);

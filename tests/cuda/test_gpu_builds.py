@@ -13,7 +13,7 @@ from workbench.cuda.devices import RANDOM_WORDS
 from workbench.cuda.nvrtc import compile_cubin
 from workbench.cuda.signature import KERNEL_FOLDER
 from workbench.envs import cartpole, catch, wall
-from workbench.envs.kernel.actions import take_kernel
+from workbench.envs.kernel.guards import take_kernel
 from workbench.envs.registry import ENVIRONMENTS
 from workbench.learn.returns import ADVANTAGES, EPISODE_RETURNS
 from workbench.samplers.catalogue import BROKEN, PLAIN

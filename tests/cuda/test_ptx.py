@@ -21,7 +21,7 @@ from workbench.cuda.entry import ENTRY
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.nvrtc import compile_kernel
 from workbench.cuda.target import NO_FAULT
-from workbench.envs.kernel.actions import take_kernel
+from workbench.envs.kernel.guards import take_kernel
 from workbench.learn.returns import advantages, finished_returns
 from workbench.samplers.catalogue import BROKEN, PLAIN
 from workbench.samplers.gallery import GallerySampler

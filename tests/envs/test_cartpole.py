@@ -109,9 +109,9 @@ def test_results_are_the_callers_unless_copy_is_off():
 @pytest.mark.parametrize(
     ("actions", "message"),
     [
-        (torch.tensor([0, 1, 2, 3]), "Copy 2 got action 2"),
-        (torch.tensor([0, -1, 0, 0], dtype=torch.int32), "Copy 1 got action -1"),
-        (torch.tensor([0, 0, 0, 2**32]), "Copy 3 got action"),
+        (torch.tensor([0, 1, 2, 3]), "Environment 2 got action 2"),
+        (torch.tensor([0, -1, 0, 0], dtype=torch.int32), "Environment 1 got action -1"),
+        (torch.tensor([0, 0, 0, 2**32]), "Environment 3 got action"),
         (torch.tensor([0, 1, torch.nan, 1]), "expected integers"),
         (torch.zeros(4, 1, dtype=torch.int32), r"shape \[4, 1\]; expected \[4\]"),
         (None, "must be a tensor or an array"),

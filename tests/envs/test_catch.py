@@ -68,7 +68,7 @@ def test_the_optimal_policy_earns_the_exact_return(noise, exact):
 
 def test_bad_input_is_named_and_a_wild_state_stays_on_the_board():
     env, _ = catch(4)
-    with pytest.raises(workbench.WorkbenchError, match=r"Copy 2 got action 3.*0, 1 and 2"):
+    with pytest.raises(workbench.WorkbenchError, match=r"Environment 2 got action 3.*0, 1 and 2"):
         env.step([0, 2, 3, 1])
     with pytest.raises(workbench.WorkbenchError, match="noise must be"):
         catch(4, noise=float("nan"))

@@ -59,14 +59,14 @@ def test_the_worked_example():
 def test_it_agrees_with_numpy_over_whole_episodes(options):
     env = make(4, **options)
     assign(env, dials=[0.6, 2.0, 3.0])
-    model = economy_reference.Economy(4, env.rules, kappa=0.6, multipliers=(2, 3))
+    model = economy_reference.Economy(4, env.options, kappa=0.6, multipliers=(2, 3))
     env.action_space.seed(0)
     first, _ = env.reset()
     for role, wanted in model.first_obs.items():
         np.testing.assert_allclose(first[role], wanted, atol=1e-6)
     debts, model.B[:] = 0, 500
     assign(env, firm_budgets=500)
-    for _ in range(2 * env.rules.episode_steps):
+    for _ in range(2 * env.options.episode_steps):
         actions = env.action_space.sample()
         obs, rewards, terminated, _, info = env.step(actions)
         _, final, wanted, done = model.step(actions)
@@ -95,7 +95,7 @@ def test_digits_keep_the_sign_and_every_column_has_its_place():
     assign(env, firm_budgets=500)
     for _ in range(7):
         obs, *_ = env.step(env.action_space.sample())
-    model = economy_reference.Economy(1, env.rules)
+    model = economy_reference.Economy(1, env.options)
     names = "prices wages stocks shortages budgets firm_budgets capital".split()  # noqa: SIM905
     model.p, model.w, model.s, model.o, model.b, model.B, model.K = (
         env.state[name].double().numpy() for name in names

@@ -9,8 +9,7 @@ from gymnasium import spaces
 import workbench
 from tests.envs.own import DOORS, doors
 from workbench.cuda.nvrtc import compile_cubin
-from workbench.envs.kernel.base import internals_of
-from workbench.envs.kernel.declaration import read_roles
+from workbench.envs.kernel.base import internals_of, read_roles
 from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for, named_factory
 from workbench.samplers.loading import load_function
@@ -63,7 +62,7 @@ def test_an_invalid_action_names_the_agent_and_nothing_moves(tmp_path):
     wrong = STAY.long()
     wrong[2, 1] = 2**40
     for actions, message in [
-        (wrong, f"Copy 2, agent 1, got action {2**40}; the actions are 0 to 3"),
+        (wrong, f"Environment 2, agent 1, got action {2**40}; the actions are 0 to 3"),
         (STAY.T, r"shape \[3, 4\]; expected \[4, 3\]"),
         (STAY.float(), "expected integers"),
     ]:

@@ -45,8 +45,8 @@ def play(env, reference, order, steps):
 )
 def test_the_grid_agrees_with_numpy_over_whole_episodes(copies, options):
     env = make("tag-grid", copies, **options)
-    order = np.arange(env.rules.taggers + 1)
-    paid, ends = play(env, tag_reference.Grid(copies, env.rules), order, 210)
+    order = np.arange(env.options.taggers + 1)
+    paid, ends = play(env, tag_reference.Grid(copies, env.options), order, 210)
     assert ends >= 2 * copies
     assert paid.max() == 10
 
@@ -86,8 +86,8 @@ def test_chasing_greedily_scores_about_9_8():
 def test_the_field_agrees_with_numpy_over_whole_episodes(copies, steps, options):
     env = make("tag-continuous", copies, **options)
     tags = env.state["is_tagger"].numpy() == 1
-    assert tags.sum() == env.rules.taggers
-    reference = tag_reference.Continuous(copies, env.rules, tags, env.state["start"].numpy())
+    assert tags.sum() == env.options.taggers
+    reference = tag_reference.Continuous(copies, env.options, tags, env.state["start"].numpy())
     paid, ends = play(env, reference, np.argsort(~tags, kind="stable"), steps)
     assert ends >= copies
     assert paid.min() < -9

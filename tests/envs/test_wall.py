@@ -78,7 +78,7 @@ def test_a_bad_action_is_refused_and_nothing_moves():
     env, _ = wall()
     before, actions = env.state.clone(), torch.ones(8, 1)
     actions[5] = torch.nan
-    with pytest.raises(workbench.WorkbenchError, match=r"Copy 5 .*NaN"):
+    with pytest.raises(workbench.WorkbenchError, match=r"Environment 5 .*NaN"):
         env.step(actions)
     with pytest.raises(workbench.WorkbenchError, match=r"\[8\]; expected \[8, 1\]"):
         env.step(torch.ones(8))

@@ -139,7 +139,7 @@ def test_cartpole(gpu, dtype):
         assert all(torch.equal(a.cpu(), b) for a, b in zip(ours, theirs, strict=True))
     actions[41] = 5
     envs[0].step(actions)
-    with pytest.raises(ValueError, match="Copy 41 got action 5 in an earlier step"):
+    with pytest.raises(ValueError, match="Environment 41 got action 5 in an earlier step"):
         envs[0].check()
 
 

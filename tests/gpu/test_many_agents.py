@@ -39,7 +39,9 @@ def test_the_users_kernel_draws_as_on_the_cpu_and_its_mistakes_are_reported(tmp_
     env = kind(device="cuda")
     env.reset()
     env.step(torch.tensor([[0, 0, 0], [0, 0, 9], [0, 0, 0], [0, 0, 0]]))
-    with pytest.raises(workbench.WorkbenchError, match="Copy 1, agent 2, got an invalid action"):
+    with pytest.raises(
+        workbench.WorkbenchError, match="Environment 1, agent 2, got an invalid action"
+    ):
         env.check()
 
 

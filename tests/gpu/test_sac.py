@@ -21,7 +21,7 @@ def test_the_wall_model_agrees_bit_for_bit_and_reports_a_nan_late():
             assert torch.equal(ours, theirs.cpu())
     actions[17] = torch.nan
     gpu.step(actions)
-    with pytest.raises(workbench.WorkbenchError, match="Copy 17"):
+    with pytest.raises(workbench.WorkbenchError, match="Environment 17"):
         gpu.check()
 
 

@@ -62,7 +62,7 @@ def train(
     settings = settings_from(values) if run is None and start is None else None
 
     from workbench.core.findings import EXIT_STATUS, Report
-    from workbench.envs.kernel.crashes import on_kernel_crash
+    from workbench.envs.kernel.guards import on_kernel_crash
     from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
     from workbench.learn.job import TrainingJob, resumed_settings
     from workbench.learn.ranks import RankLostError, joined_ranks

@@ -141,32 +141,6 @@ class Settings(param.Parameterized):
         return self.from_values, (self.values(),)
 
 
-class Rules(Settings):
-    """The options of a built-in environment. A preset inherits them as settings."""
-
-    @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> Self:
-        return cls.from_values({name: _plain(value) for name, value in options.items()})
-
-    @classmethod
-    def options_in(cls, settings: Settings) -> dict[str, Any]:
-        names = (name for name in cls.fields() if name not in Settings.fields())
-        return {name: getattr(settings, name) for name in names}
-
-    @classmethod
-    def are_default(cls, settings: Settings) -> bool:
-        return cls.options_in(settings) == cls.options_in(cls())
-
-    def constants(self, *left_out: str) -> dict[str, Any]:
-        """As a kernel's source names them."""
-        options = self.options_in(self)
-        return {name.upper(): value for name, value in options.items() if name not in left_out}
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -1,1 +1,1 @@
-"""One module per environment, each the wrapper of a kernel."""
+"""Our own environments, and the one adapter for other people's."""

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import psutil
@@ -47,6 +47,9 @@ class EnvBatch(ABC):
     `InputError` that names the user's line.
     """
 
+    seed_limit: ClassVar[int] = 2**31
+    """A learner's seeds stay below this, since many environments take no larger ones."""
+
     num_envs: int
     autoreset: Autoreset
     obs: Array
@@ -83,6 +86,13 @@ class EnvBatch(ABC):
 
     def reset_ended(self) -> None:  # noqa: B027
         """Starts new episodes after the last step's ends, where that does not happen by itself."""
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Returns the episodes in progress, or None if they cannot be saved."""
+        return None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise InputError("This environment cannot load the state that the checkpoint has for it.")
 
     @abstractmethod
     def close(self) -> None: ...

@@ -10,13 +10,12 @@ from gymnasium import spaces
 from workbench.core.errors import InputError
 from workbench.cuda.launch import require_count
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.discrete import DiscreteEnv
-from workbench.envs.single_agent import STEP_FLAGS
+from workbench.envs.vector import STEP_FLAGS, DiscreteEnv
 
 _SOURCE = KERNEL_FOLDER / "cartpole.cu"
 _START = {"low": -0.05, "high": 0.05}
 _STATE = (
-    Scalar("copies", torch.int64),
+    Scalar("num_envs", torch.int64),
     Array("state", torch.float32, (4, ITEMS), writes=True),
     Array("steps", torch.int32, writes=True),
 )
@@ -50,7 +49,7 @@ class CartPole(DiscreteEnv):
 
     action_count = 2
     purpose = 1
-    bytes_per_copy = 160
+    bytes_per_env = 160
     state_type = (4, torch.float32)
     reset_kernel = RESET
     _step_kernel = staticmethod(step_kernel)

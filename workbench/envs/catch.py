@@ -10,13 +10,12 @@ from gymnasium import spaces
 
 from workbench.core.errors import InputError
 from workbench.cuda.signature import C_TYPES, ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.discrete import DiscreteEnv
-from workbench.envs.single_agent import STEP_FLAGS
+from workbench.envs.vector import STEP_FLAGS, DiscreteEnv
 
 ROWS, COLUMNS = BOARD = (10, 5)
 
 _SOURCE = KERNEL_FOLDER / "catch.cu"
-_STATE = (Scalar("copies", torch.int64), Array("state", torch.int32, (3, ITEMS), writes=True))
+_STATE = (Scalar("num_envs", torch.int64), Array("state", torch.int32, (3, ITEMS), writes=True))
 _board = functools.partial(Array, dtype=torch.float32, shape=(ITEMS, *BOARD), writes=True)
 
 RESET = Kernel(_SOURCE, "catch_reset", (Draws(4), *_STATE, _board("obs")), (("ACTION", "int"),))
@@ -41,7 +40,7 @@ class Catch(DiscreteEnv):
 
     action_count = 3
     purpose = 30
-    bytes_per_copy = 1000
+    bytes_per_env = 1000
     state_type = (3, torch.int32)
     reset_kernel = RESET
     _step_kernel = staticmethod(step_kernel)

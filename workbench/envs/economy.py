@@ -8,15 +8,15 @@ import torch
 from gymnasium import spaces
 
 from workbench.cuda.signature import KERNEL_FOLDER
-from workbench.envs.economy_rules import (
+from workbench.envs.kernel.base import KernelEnv
+from workbench.envs.options import (
     FIRM_ACTIONS,
     GOVERNMENT_ACTIONS,
     HOUR_LEVELS,
     ORDER_LEVELS,
-    EconomyRules,
-    SmallEconomyRules,
+    EconomyOptions,
+    SmallEconomyOptions,
 )
-from workbench.envs.kernel.base import KernelEnv
 
 _OF_FIRMS = (
     *("prices", "wages", "stocks", "shortages", "firm_budgets", "capital"),
@@ -28,14 +28,14 @@ class Economy(KernelEnv):
     """`state["dials"]` holds κ, and the no-Ponzi multipliers of consumers and firms."""
 
     source = KERNEL_FOLDER / "economy.cu"
-    rules_type: ClassVar[type[EconomyRules]] = EconomyRules
+    options_type: ClassVar[type[EconomyOptions]] = EconomyOptions
 
     def __init__(
-        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **options: Any
+        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **values: Any
     ) -> None:
-        self.rules = rules = self.rules_type.from_options(options)
-        consumers, firms = rules.consumers, rules.firms
-        fields = field_names(firms, rules.digits)
+        self.options = options = self.options_type.from_options(values)
+        consumers, firms = options.consumers, options.firms
+        fields = field_names(firms, options.digits)
         super().__init__(
             num_envs,
             seed,
@@ -54,11 +54,11 @@ class Economy(KernelEnv):
             | dict.fromkeys(("budgets", "debts"), (float, consumers))
             | dict.fromkeys(("demand", "consumption", "joys"), (float, consumers, firms))
             | {"taxes": (float, 2), "transfer": float, "demanded": (torch.float64, firms)},
-            constants=rules.constants("exponents")
+            constants=options.constants("exponents")
             | {
-                "exponents": rules.labour_exponents,
+                "exponents": options.labour_exponents,
                 "aversions": 0.01 * (1 - np.arange(consumers) / consumers) ** 0.25,
-                "powers": 10.0 ** torch.arange(1, rules.digits + 1, dtype=torch.float64),
+                "powers": 10.0 ** torch.arange(1, options.digits + 1, dtype=torch.float64),
                 "dials": [1.0, 0.0, 0.0],
             },
             copy=copy,
@@ -66,7 +66,7 @@ class Economy(KernelEnv):
 
 
 class SmallEconomy(Economy):
-    rules_type = SmallEconomyRules
+    options_type = SmallEconomyOptions
 
 
 def field_names(firms: int, digits: int) -> dict[str, list[str]]:
@@ -86,7 +86,7 @@ def field_names(firms: int, digits: int) -> dict[str, list[str]]:
 
 
 def raw_states(state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """By role, [copies, agents, width]: the fields of an observation, before any scaling."""
+    """By role, [num_envs, agents, width]: the fields of an observation, before any scaling."""
     parts = ("prices", "wages", "stocks", "shortages", "taxes")
     public = torch.cat([*(state[name] for name in parts), state["time"][:, None]], 1)[:, None]
     identity = torch.eye(len(state["exponents"]), device=public.device)

@@ -3,6 +3,10 @@
 `ForeignEnv` knows how to tell a single environment from a vector, how each is seeded, reset and
 stepped, and where it puts its final observations and its masks. It repairs nothing, because
 `check-env` judges what it hands on. `EnvBatch` turns that into arrays to learn from.
+
+PPO, SAC, `record_dataset` and `check-env` all call an environment through this class, so a
+convention that it learns works in all four. A new key of `info` goes in the tables below, and a new
+form of mask in `MaskReader`.
 """
 
 import copy
@@ -230,7 +234,8 @@ class ForeignEnv:
             return parts
         found = ", ".join(type(part).__name__ for part in parts[:6])
         raise ApiError(
-            f"step() must return (obs, reward, terminated, truncated, info), but returned ({found})."
+            "step() must return (obs, reward, terminated, truncated, info), "
+            f"but returned ({found})."
         )
 
     def _rows(self, name: str, value: Any, returned: list[Returned]) -> NDArray[Any]:

@@ -65,7 +65,7 @@ class MaskReader:
         return None
 
     def _read_from(self, holder: Mapping[str, Any], name: str, strict: bool = False) -> Any:
-        self._name, self._has_read_flags = name, False
+        self._name, self._has_read_flags, self._zeros_forbid = name, False, strict
         try:
             rows = self._entry(self._space, holder, _KEY, self._leading)
         except InputError as error:
@@ -116,8 +116,9 @@ class MaskReader:
         if array.shape[: len(leading)] != leading:
             raise InputError(f"{self._name} needs a row for each of {leading[0]:,} environments.")
         flags = allowed_by(array, self._name).reshape(*leading, -1)
-        if array.dtype.kind == "f":
-            # A mask to add to the logits has 0 for allowed, so zeros alone may mean either.
+        if array.dtype.kind == "f" and not self._zeros_forbid:
+            # A mask to add to the logits has 0 for allowed, so zeros alone may mean either. Where
+            # such a mask would be refused, they can only mean that nothing is allowed.
             self._floats_are_flags |= bool(flags.any())
             if not self._floats_are_flags:
                 return ~flags

@@ -35,7 +35,7 @@ def make_env(
     if name not in ENVIRONMENTS:
         raise InputError(f"There is no environment {name!r}. {suggest(str(name), ENVIRONMENTS)}")
     accepted = inspect.signature(ENVIRONMENTS[name]).parameters
-    if "options" not in accepted:  # Else its rules check them.
+    if not any(p.kind is p.VAR_KEYWORD for p in accepted.values()):  # Else EnvOptions checks them.
         for option in options.keys() - accepted.keys():
             raise InputTypeError(f"{name} has no option {option!r}. {suggest(option, accepted)}")
     return ENVIRONMENTS[name](num_envs=num_envs, seed=seed, device=device, **options)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from workbench.cuda.signature import KERNEL_FOLDER
 from workbench.envs.kernel.base import KernelEnv
-from workbench.envs.tag_rules import ContinuousRules, GridRules
+from workbench.envs.options import ContinuousOptions, GridOptions
 
 MAX_DRAWN = 300  # agents in an animation
 _CONTINUOUS_FEATURES = ("x", "y", "speed", "acceleration", "heading", "type", "active")
@@ -19,29 +19,29 @@ class TagGrid(KernelEnv):
     source = KERNEL_FOLDER / "tag_grid.cu"
 
     def __init__(
-        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **options: Any
+        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **values: Any
     ) -> None:
-        self.rules = rules = GridRules.from_options(options)
-        agents = rules.taggers + 1
+        self.options = options = GridOptions.from_options(values)
+        agents = options.taggers + 1
         fields = ["x", "y", "opponent's x", "opponent's y", "type"]
-        if rules.full_view:
+        if options.full_view:
             fields = [f"{part}[{i}]" for part in ("x", "y", "type", "is me") for i in range(agents)]
         super().__init__(
             num_envs,
             seed,
             device,
-            agents={"tagger": rules.taggers, "runner": 1},
+            agents={"tagger": options.taggers, "runner": 1},
             observation_space=spaces.Box(0, 1, (len(fields) + 1,)),
             action_space=spaces.Discrete(5),
             fields=[*fields, "time"],
             state={"x": (int, agents), "y": (int, agents), "trail": (int, 2, agents)},
-            constants=rules.constants(),
+            constants=options.constants(),
             copy=copy,
         )
 
     def picture(self) -> list[list[int]]:
-        """Where the first copy's last step led."""
-        x, y = self.state["trail"][0].flip(1)[:, :MAX_DRAWN] / self.rules.size
+        """Where the first environment's last step led."""
+        x, y = self.state["trail"][0].flip(1)[:, :MAX_DRAWN] / self.options.size
         return _picture(x, y, torch.arange(len(x)) > 0, torch.ones(len(x)))
 
 
@@ -49,44 +49,44 @@ class TagContinuous(KernelEnv):
     source = KERNEL_FOLDER / "tag_continuous.cu"
 
     def __init__(
-        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **options: Any
+        self, num_envs: int, seed: int | None, device: Any, copy: bool = True, **values: Any
     ) -> None:
-        self.rules = rules = ContinuousRules.from_options(options)
-        agents = rules.taggers + rules.runners
-        others = rules.neighbours or agents - 1
+        self.options = options = ContinuousOptions.from_options(values)
+        agents = options.taggers + options.runners
+        others = options.neighbours or agents - 1
         fields = [f"{part} of other {k}" for part in _CONTINUOUS_FEATURES for k in range(others)]
         floats = "x y heading speed acceleration active seen_active earned".split()  # noqa: SIM905
         super().__init__(
             num_envs,
             seed,
             device,
-            agents={"tagger": rules.taggers, "runner": rules.runners},
+            agents={"tagger": options.taggers, "runner": options.runners},
             observation_space=spaces.Box(-np.inf, np.inf, (7 * others + 1,)),
-            action_space=spaces.MultiDiscrete([rules.levels + 1] * 2),
+            action_space=spaces.MultiDiscrete([options.levels + 1] * 2),
             fields=[*fields, "time"],
             state=dict.fromkeys(floats, (float, agents))
-            | {"catcher": (int, rules.runners), "trail": (float, 3, agents)},
-            constants=rules.constants("layout", "levels", "max_push", "max_turn")
-            | _layout(rules)
+            | {"catcher": (int, options.runners), "trail": (float, 3, agents)},
+            constants=options.constants("layout", "levels", "max_push", "max_turn")
+            | _layout(options)
             | {
-                "pushes": _levels(rules.max_push, rules.levels),
-                "turns": _levels(rules.max_turn, rules.levels),
+                "pushes": _levels(options.max_push, options.levels),
+                "turns": _levels(options.max_turn, options.levels),
             },
             copy=copy,
         )
 
     def picture(self) -> list[list[int]]:
-        """Where the first copy's last step led."""
+        """Where the first environment's last step led."""
         x, y, active = self.state["trail"][0, :, :MAX_DRAWN]
         tags = self.state["is_tagger"][:MAX_DRAWN]
-        return _picture(x / self.rules.size, y / self.rules.size, tags, active)
+        return _picture(x / self.options.size, y / self.options.size, tags, active)
 
 
-def _layout(rules: ContinuousRules) -> dict[str, Any]:
-    """Drawn once, for all copies and episodes. NumPy promises that RandomState never changes."""
-    random, agents = np.random.RandomState(rules.layout), rules.taggers + rules.runners
-    tags = random.permutation(agents) < rules.taggers
-    places = random.uniform(0, rules.size, (2, agents))
+def _layout(options: ContinuousOptions) -> dict[str, Any]:
+    """Drawn once, for all environments and episodes. NumPy promises that RandomState never changes."""
+    random, agents = np.random.RandomState(options.layout), options.taggers + options.runners
+    tags = random.permutation(agents) < options.taggers
+    places = random.uniform(0, options.size, (2, agents))
     return {
         "is_tagger": tags.astype(float),
         "tagger_ids": np.flatnonzero(tags),

@@ -1,4 +1,4 @@
-"""The wall-model surrogate as a kernel. Each copy is one node, with a reward of its own."""
+"""The wall-model surrogate as a kernel. Each environment is one node, with a reward of its own."""
 
 import numpy as np
 import torch
@@ -7,14 +7,14 @@ from gymnasium import spaces
 from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.launch import Fault, require_count
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.envs.single_agent import STEP_FLAGS, SingleAgentEnv
+from workbench.envs.vector import STEP_FLAGS, SingleAgentEnv
 
 LOW, HIGH = 0.9, 1.1
 KAPPA, INTERCEPT = 0.41, 5.2
 
 _SOURCE = KERNEL_FOLDER / "wall.cu"
 _STATE = (
-    Scalar("copies", torch.int64),
+    Scalar("num_envs", torch.int64),
     Array("state", torch.float32, (3, ITEMS), writes=True),
     Array("steps", torch.int32, writes=True),
 )
@@ -57,7 +57,7 @@ class Wall(SingleAgentEnv):
     """Actions [nodes, 1] are clipped, and a non-finite one is an error. `state` is z, L and x."""
 
     purpose = 20
-    bytes_per_copy = 200
+    bytes_per_env = 200
     state_type = (3, torch.float32)
     reset_kernel = RESET
 
@@ -83,4 +83,4 @@ class Wall(SingleAgentEnv):
         return actions.detach().float()
 
     def _action_error(self, fault: Fault, when: str = "") -> InputError:
-        return InputError(f"Copy {fault.item} got an action that is NaN or infinite{when}.")
+        return InputError(f"Environment {fault.item} got an action that is NaN or infinite{when}.")

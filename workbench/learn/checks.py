@@ -26,8 +26,9 @@ RESTARTED = Check(
     summary="A resumed run had to begin new episodes.",
     explanation="""
         The episodes in progress could not be restored, because the number of ranks changed, or
-        because only kernel environments save their state. The networks and optimisers carry on,
-        but the run no longer equals one that was never stopped.
+        because the environment cannot save its state. Kernels can, and SAC replays single
+        environments. The networks and optimisers carry on, but the run no longer equals one that
+        was never stopped.
     """,
     language="sh",
     bad="workbench train --resume RUN  # saved by two ranks",

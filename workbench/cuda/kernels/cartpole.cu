@@ -1,5 +1,5 @@
 // CartPole-v1's dynamics (Barto, Sutton and Anderson, 1983), in float32.
-// `state` is [4, copies]: position, velocity, angle, angular velocity. ACTION is an integer type.
+// `state` is [4, num_envs]: position, velocity, angle, angular velocity. ACTION is an integer type.
 #include "portable.cuh"
 
 namespace cartpole {
@@ -12,11 +12,11 @@ WB_INLINE float start(wb::u32 word, float low, float high) {
 }
 }  // namespace cartpole
 
-WB_INLINE void cartpole_reset(wb::Index i, wb::Draws<4> draws, wb::Index copies, float* state,
+WB_INLINE void cartpole_reset(wb::Index i, wb::Draws<4> draws, wb::Index num_envs, float* state,
                               int* steps, float low, float high, float* obs) {
     WB_UNROLL
     for (int k = 0; k < 4; ++k)
-        obs[4 * i + k] = state[k * copies + i] = cartpole::start(draws.word[k], low, high);
+        obs[4 * i + k] = state[k * num_envs + i] = cartpole::start(draws.word[k], low, high);
     steps[i] = 0;
 }
 
@@ -29,13 +29,13 @@ WB_INLINE wb::Fault cartpole_check(wb::Index i, const ACTION* actions) {
 
 // True if the episode ends. cartpole_reset then follows, and `obs` becomes the next episode's first
 // observation. `final_obs` is always the state that the action led to.
-WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index copies, float* state,
+WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index num_envs, float* state,
                              int* steps, int max_steps, float* obs, float* final_obs, float* reward,
                              wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
     using namespace cartpole;
     constexpr float per_mass = 1.f / (CART_MASS + POLE_MASS), moment = POLE_MASS * HALF_LENGTH;
-    const float position = state[i], velocity = state[copies + i];
-    const float angle = state[2 * copies + i], spin = state[3 * copies + i];
+    const float position = state[i], velocity = state[num_envs + i];
+    const float angle = state[2 * num_envs + i], spin = state[3 * num_envs + i];
 
     const wb::SineCosine pole = wb::sincos(angle);
     const float force = int(actions[i]) == 1 ? FORCE : -FORCE;
@@ -52,7 +52,7 @@ WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index copie
     const int fell = int(wb::abs(next[0]) > MAX_POSITION) | int(wb::abs(next[2]) > MAX_ANGLE);
     const int timed_out = age >= max_steps, over = fell | timed_out;
     WB_UNROLL
-    for (int k = 0; k < 4; ++k) obs[4 * i + k] = final_obs[4 * i + k] = state[k * copies + i] = next[k];
+    for (int k = 0; k < 4; ++k) obs[4 * i + k] = final_obs[4 * i + k] = state[k * num_envs + i] = next[k];
     steps[i] = age;
     reward[i] = 1.f;
     terminated[i] = fell;

@@ -1,5 +1,5 @@
 // bsuite's Catch: a ball falls down one of 5 columns, and a paddle on row 9 moves to meet it.
-// `state` is [3, copies]: the ball's row and column, the paddle's column. ACTION is an integer type.
+// `state` is [3, num_envs]: the ball's row and column, the paddle's column. ACTION is an integer type.
 #include "portable.cuh"
 
 namespace catching {
@@ -20,13 +20,13 @@ WB_INLINE void draw(float* board, int row, int ball, int paddle) {
 WB_INLINE int within(int x, int last) { return x < 0 ? 0 : x > last ? last : x; }
 }  // namespace catching
 
-WB_INLINE void catch_reset(wb::Index i, wb::Draws<4> draws, wb::Index copies, int* state,
+WB_INLINE void catch_reset(wb::Index i, wb::Draws<4> draws, wb::Index num_envs, int* state,
                            float* obs) {
     using namespace catching;
     const int ball = below(draws.word[0], COLUMNS);
     state[i] = 0;
-    state[copies + i] = ball;
-    state[2 * copies + i] = COLUMNS / 2;
+    state[num_envs + i] = ball;
+    state[2 * num_envs + i] = COLUMNS / 2;
     draw(obs + CELLS * i, 0, ball, COLUMNS / 2);
 }
 
@@ -39,22 +39,22 @@ WB_INLINE wb::Fault catch_check(wb::Index i, const ACTION* actions) {
 
 // With probability `noise` the action is swapped for a uniform one. A copy whose ball lands starts
 // its next episode at once; `final_obs` is always the board that the action led to.
-WB_INLINE void catch_step(wb::Index i, const ACTION* actions, wb::Draws<4> draws, wb::Index copies,
+WB_INLINE void catch_step(wb::Index i, const ACTION* actions, wb::Draws<4> draws, wb::Index num_envs,
                           int* state, float noise, float* obs, float* final_obs, float* reward,
                           wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
     using namespace catching;
     const int asked = actions[i] == 1 ? 1 : actions[i] == 2 ? 2 : 0;
     const int action = wb::open_unit(draws.word[1]) < noise ? below(draws.word[2], ACTIONS) : asked;
-    const int row = within(state[i], ROWS - 2) + 1, ball = within(state[copies + i], COLUMNS - 1);
-    const int paddle = within(within(state[2 * copies + i], COLUMNS - 1) + action - 1, COLUMNS - 1);
+    const int row = within(state[i], ROWS - 2) + 1, ball = within(state[num_envs + i], COLUMNS - 1);
+    const int paddle = within(within(state[2 * num_envs + i], COLUMNS - 1) + action - 1, COLUMNS - 1);
     const int over = row == ROWS - 1;
     draw(final_obs + CELLS * i, row, ball, paddle);
 
     const int next_row = over ? 0 : row, next_paddle = over ? COLUMNS / 2 : paddle;
     const int next_ball = over ? below(draws.word[0], COLUMNS) : ball;
     state[i] = next_row;
-    state[copies + i] = next_ball;
-    state[2 * copies + i] = next_paddle;
+    state[num_envs + i] = next_ball;
+    state[2 * num_envs + i] = next_paddle;
     draw(obs + CELLS * i, next_row, next_ball, next_paddle);
     reward[i] = over ? (paddle == ball ? 1.f : -1.f) : 0.f;
     terminated[i] = over;

@@ -1,14 +1,16 @@
-"""`workbench.KernelEnv`"""
+"""`workbench.KernelEnv`, and the reading of its arguments, with a clear error for each wrong one."""
 
 import functools
 import inspect
 import math
+import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
@@ -20,25 +22,24 @@ from workbench.cuda.eager import eager
 from workbench.cuda.launch import Launch, LaunchCache, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import Seed
+from workbench.cuda.signature import C_TYPES
 from workbench.cuda.target import Target
-from workbench.envs.kernel import crashes
-from workbench.envs.kernel.actions import ActionIntake
-from workbench.envs.kernel.declaration import read_constants, read_roles, read_state
-from workbench.envs.kernel.fenced import FencedArrays
-from workbench.envs.kernel.program import ARRAY_PREFIX, COPIES, Layout, Program
-from workbench.envs.kernel.source import read_source
-from workbench.envs.roles import Role, head_sizes
+from workbench.envs.kernel.guards import ActionChecker, FencedArrays, guard_against_crashes
+from workbench.envs.kernel.program import ARRAY_PREFIX, NUM_ENVS, Layout, Program, read_source
+from workbench.envs.roles import DISCRETE_SPACES, Role, head_sizes
 from workbench.envs.vector import SameStepEnv
 
 _CLOCKS = {"time": Layout(torch.int32, ()), "wb_tick": Layout(torch.int64, ())}
 _FLAGS = ("terminated", "wb_truncated", "wb_ended")
+_PLAIN_TYPES: dict[Any, torch.dtype] = {float: torch.float32, int: torch.int32, bool: torch.bool}
+_PLAIN_TYPES |= {torch.empty(0, dtype=dtype).numpy().dtype.type: dtype for dtype in C_TYPES}
 
 
 class KernelEnv(SameStepEnv):
-    """Many copies of an environment whose reset, step and observe functions are CUDA C++.
+    """A vector environment whose reset, step and observe functions are written in CUDA C++.
 
-    It has Gymnasium's vector API on torch tensors, and a copy that ends is reset in the same step.
-    docs/own-environment.md has a template, and what the functions may take.
+    It has Gymnasium's vector API on torch tensors, and resets in the step that ends an episode.
+    docs/environments.md has a template, and what the functions may take.
     """
 
     source: ClassVar[str | os.PathLike[str]]
@@ -73,7 +74,7 @@ class KernelEnv(SameStepEnv):
 
         source = read_source(self._source_path())
         if self.device.type == "cpu":
-            crashes.guard(source.path)
+            guard_against_crashes(source.path)
         numbers, tables = read_constants(constants or {})
         named = {parameter.name for f in source.functions for parameter in f.parameters}
         own, results = read_state(state), _result_layouts(self._roles, named)
@@ -81,7 +82,9 @@ class KernelEnv(SameStepEnv):
             raise InputError(f"The name {name!r} is taken twice. Rename the state or the constant.")
         layouts = own | _CLOCKS | results
         size = sum(math.prod(part.shape) * part.dtype.itemsize for part in layouts.values())
-        require_memory(self._target, 2 * size * self.num_envs, f"{num_envs:,} copies", "num_envs")
+        require_memory(
+            self._target, 2 * size * self.num_envs, f"{num_envs:,} environments", "num_envs"
+        )
         with torch.inference_mode(False):
             self._fenced = FencedArrays(layouts, self.num_envs, self.device)
             tables["wb_seed"] = torch.zeros(1, dtype=torch.int64)
@@ -99,8 +102,8 @@ class KernelEnv(SameStepEnv):
         self._launches = LaunchCache()
         for stepping in (False, True):  # now, so that an error in the source shows at once
             self._bind(stepping)
-        self._intakes = [
-            ActionIntake(self._target, role, self._arrays[role.key("actions")])
+        self._action_checkers = [
+            ActionChecker(self._target, role, self._arrays[role.key("actions")])
             for role in self._roles
         ]
         self._results = [self._arrays[name] for name in results if not name.endswith("actions")]
@@ -132,14 +135,14 @@ class KernelEnv(SameStepEnv):
         given = {name: torch.as_tensor(value).detach().clone() for name, value in state.items()}
         self._overwrite(list(given), given, "given")
 
-    # Gymnasium takes seconds to batch a space for millions of agents, so these wait for a reader.
+    # Gymnasium takes seconds to batch a space for millions of agents, so these are lazy.
     @functools.cached_property
     def single_observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return self._space_of_copy([role.observation_space for role in self._roles])
+        return self._space_of_env([role.observation_space for role in self._roles])
 
     @functools.cached_property
     def single_action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
-        return self._space_of_copy([role.action_space for role in self._roles])
+        return self._space_of_env([role.action_space for role in self._roles])
 
     @eager
     def reset(
@@ -165,8 +168,8 @@ class KernelEnv(SameStepEnv):
         """
         if not self._started:
             raise InputError("Call reset() before step().")
-        for intake, given in zip(self._intakes, self._by_role(actions), strict=True):
-            intake.take(given)
+        for checker, given in zip(self._action_checkers, self._by_role(actions), strict=True):
+            checker.take(given)
         self._run(stepping=True, first=not self._stepped)
         self._stepped = True
         obs, rewards, terminated, truncated, info = _given(self._returned, self.copy)
@@ -174,8 +177,8 @@ class KernelEnv(SameStepEnv):
 
     def check(self) -> None:
         """Waits for the device, and raises the error of any invalid action or stray write."""
-        for intake in self._intakes:
-            intake.check()
+        for checker in self._action_checkers:
+            checker.check()
         self._fenced.check(self._program.source.path)
 
     def state_dict(self) -> dict[str, Any]:
@@ -211,7 +214,9 @@ class KernelEnv(SameStepEnv):
     def _bind(self, stepping: bool) -> list[Launch]:
         fixed = {ARRAY_PREFIX + name: array for name, array in self._arrays.items()}
         self._launches[stepping] = launches = [
-            Launch(kernel, self._target, [self.num_envs, items], **fixed, **{COPIES: self.num_envs})
+            Launch(
+                kernel, self._target, [self.num_envs, items], **fixed, **{NUM_ENVS: self.num_envs}
+            )
             for kernel, items in self._program.kernels(stepping, self._target.thread_per_item)
         ]
         return launches
@@ -239,7 +244,7 @@ class KernelEnv(SameStepEnv):
         found = {name: self._arrays[key] for name, key in keys.items() if key in self._arrays}
         return found.get("", found)
 
-    def _space_of_copy(self, of_agents: list[spaces.Space[Any]]) -> spaces.Space[Any]:
+    def _space_of_env(self, of_agents: list[spaces.Space[Any]]) -> spaces.Space[Any]:
         parts = {
             role.name: space if role.agents is None else batch_space(space, role.agents)
             for role, space in zip(self._roles, of_agents, strict=True)
@@ -248,7 +253,7 @@ class KernelEnv(SameStepEnv):
 
 
 class _View:
-    """Copies and unpickles as the same view of its array's copy."""
+    """A stand-in for a view, which becomes the same view of its array's copy when loaded."""
 
     def __init__(self, array: torch.Tensor, view: torch.Tensor) -> None:
         self._arguments = (array, view.shape, view.stride(), view.storage_offset())
@@ -296,3 +301,100 @@ def roles_of(env: KernelEnv) -> list[Role]:
 
 def internals_of(env: KernelEnv) -> tuple[Program, dict[str, torch.Tensor], Target]:
     return env._program, env._arrays, env._target
+
+
+def read_roles(agents: Any, observation_space: Any, action_space: Any, fields: Any) -> list[Role]:
+    named = isinstance(agents, Mapping)
+    if named and not agents:
+        raise InputError("agents names no role.")
+    roles = []
+    for name, count in (agents if named else {"": agents}).items():
+        if named:
+            require_name("role", name)
+        given = {"observation_space": observation_space, "action_space": action_space}
+        observed, acted = (_of_role(what, value, name) for what, value in given.items())
+        whose = f" of {name}" * named
+        if not (isinstance(observed, spaces.Box) and observed.dtype == np.float32):
+            raise InputTypeError(f"The observation_space{whose} must be a float32 Box: {observed}")
+        floats = isinstance(acted, spaces.Box) and acted.dtype == np.float32
+        if not (floats or isinstance(acted, DISCRETE_SPACES)) or np.any(getattr(acted, "start", 0)):
+            raise InputTypeError(
+                f"The action_space{whose} must be a float32 Box, or Discrete, MultiDiscrete or "
+                f"MultiBinary and start at 0: {acted}"
+            )
+        columns = tuple(map(str, _of_role("fields", fields or (), name)))
+        if columns and len(columns) != (width := math.prod(observed.shape)):
+            raise InputError(f"fields{whose} has {len(columns)} names for {width} columns.")
+        count = None if agents is None else require_count(f"agents{whose}", count)
+        roles.append(Role(name, count, observed, acted, columns))
+    return roles
+
+
+def _of_role(what: str, value: Any, role: str) -> Any:
+    """A dictionary holds one for each role. Anything else is for all."""
+    if not (role and isinstance(value, Mapping)):
+        return value
+    if role not in list(value):  # To a Dict space, `in` asks whether it is a sample.
+        raise InputError(f"{what} has no entry for the role {role!r}.")
+    return value[role]
+
+
+def require_name(what: str, name: Any) -> None:
+    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+        raise InputError(f"The {what} {name!r} must be named like a C variable.")
+    if name.startswith("wb_") or name == "time":
+        raise InputError(f"The {what} {name!r} has a reserved name. Choose another.")
+
+
+def read_state(state: Mapping[str, Any]) -> dict[str, Layout]:
+    layouts = {}
+    for name, declared in state.items():
+        require_name("state", name)
+        kind, *shape = declared if isinstance(declared, Sequence) else (declared,)
+        shape = list(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        dtype = _PLAIN_TYPES.get(kind, kind) if isinstance(kind, type | torch.dtype) else None
+        if dtype not in C_TYPES:
+            raise InputTypeError(
+                f"state[{name!r}] must be float, int or bool, or one of them and a shape, as in "
+                f"(float, 8, 2); not {declared!r}."
+            )
+        sizes = tuple(require_count(f"A size of state[{name!r}]", size) for size in shape)
+        layouts[name] = Layout(dtype, sizes)
+    return layouts
+
+
+def read_constants(
+    constants: Mapping[str, Any],
+) -> tuple[dict[str, bool | int | float], dict[str, torch.Tensor]]:
+    """The numbers, and the tables. Tensors keep their type; other tables get 32 bits."""
+    plain: dict[str, bool | int | float] = {}
+    tables = {}
+    for name, value in constants.items():
+        require_name("constant", name)
+        if isinstance(value, bool | np.bool_):
+            plain[name] = bool(value)
+        elif isinstance(value, numbers.Integral):
+            plain[name] = int(value)
+        elif isinstance(value, numbers.Real):
+            if not abs(float(value)) <= float(np.finfo(np.float32).max):
+                raise InputError(f"The constant {name} is {value}, which no finite float32 holds.")
+            plain[name] = float(np.float32(float(value)))
+        else:
+            tables[name] = _table(name, value)
+    return plain, tables
+
+
+def _table(name: str, value: Any) -> torch.Tensor:
+    try:
+        if not isinstance(value, torch.Tensor):
+            array = np.array(value)
+            value = torch.from_numpy(
+                array.astype({"f": "f4", "b": "?", "i": "i4", "u": "i4"}[array.dtype.kind])
+            )
+        C_TYPES[value.dtype]
+    except (KeyError, ValueError):
+        raise InputTypeError(
+            f"The constant {name} must be a number, or an array of floats, integers or booleans."
+        ) from None
+    table: torch.Tensor = value.detach().clone(memory_format=torch.contiguous_format)
+    return table

@@ -1,30 +1,104 @@
-"""Generates the kernels that call an environment's functions, with resets and clocks around them.
+"""Finds the reset, step and observe functions in a source, and generates the kernels around them.
 
-The CPU runs a whole step of a copy in one call. A GPU gives each agent a thread, so there each
-function over agents is a launch of its own, and sees all that the earlier ones wrote.
+The CPU runs a whole step of an environment in one call. A GPU gives each agent a thread, so there
+each function over agents is a launch of its own, and sees all that the earlier ones wrote.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from workbench.core.errors import InputError, suggest
 from workbench.cuda.signature import C_TYPES, Array, Kernel, Scalar
-from workbench.envs.kernel.source import Function, Parameter, Source
+from workbench.formats.text import read_text
 
+STAGES = ("reset", "step", "observe")
+MAX_SOURCE_BYTES = 1_000_000
+
+_COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_FUNCTION = re.compile(rf"\bvoid\s+(({'|'.join(STAGES)})(?:_\w+)?)\s*\(([^(){{}};]*)\)\s*\{{")
+# What these declare is there already, and the GPU's or the CPU's compiler cannot find them.
+_NEEDLESS = re.compile(r'#[ \t]*include[ \t]*[<"](math\.h|cuda\.h|cuda_runtime\.h)[>"]')
+_PARAMETER = re.compile(r"(.*?)\b(\w+)\s*(\[\w*\])?", re.DOTALL)
 ARRAY_PREFIX = "its_"  # so that no array hides a function
-COPIES, CHOICE = "wb_copies", "wb_choice"
-_MOST_UNROLLED, _SMALL_COPY = 8, 300  # calls and numbers; beyond, unrolling only slows the build
+NUM_ENVS, CHOICE = "wb_num_envs", "wb_choice"
+_MOST_UNROLLED, _SMALL_ENV = 8, 300  # calls and numbers; beyond, unrolling only slows the build
 _TILE_WORK = 10_000
 _DECLARED = C_TYPES | {torch.bool: "bool", torch.int64: "long long"}
 _SPELLINGS = {"i64": "long long"}
 
 
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    """Without qualifiers, stars or a namespace."""
+    is_pointer: bool
+
+
+class Function(NamedTuple):
+    name: str
+    stage: str
+    parameters: tuple[Parameter, ...]
+    path: Path
+    line: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.path}, line {self.line}"
+
+
+class Source(NamedTuple):
+    path: Path
+    text: str
+    functions: tuple[Function, ...]
+
+
+def read_source(path: Path) -> Source:
+    if "{" in str(path) and "void" in str(path):
+        raise InputError('`source` names a file, as in source = "my_env.cu". Put the code there.')
+    text = read_text(path, MAX_SOURCE_BYTES)
+    code = _COMMENT.sub(lambda comment: re.sub(r"[^\n]", " ", comment[0]), text)
+    functions = []
+    for found in _FUNCTION.finditer(code):
+        line = code.count("\n", 0, found.start(1)) + 1
+        place = f"{path}, line {line}"
+        if "__global__" in re.split(r"[;{}]", code[: found.start()])[-1]:
+            raise InputError(
+                f"{place}: write `__device__ void {found[1]}`, not __global__. The workbench "
+                "makes the kernel, and calls the function for each environment."
+            )
+        listed = [part.strip() for part in found[3].split(",") if part.strip() not in ("", "void")]
+        parameters = tuple(_parameter(part, place) for part in listed)
+        functions.append(Function(found[1], found[2], parameters, path, line))
+    for stage in STAGES:
+        if all(function.stage != stage for function in functions):
+            raise InputError(
+                f"{path} has no function `__device__ void {stage}(...)`, nor one whose name "
+                f"starts with {stage}_. An environment needs {', '.join(STAGES)}."
+            )
+    for include in _NEEDLESS.finditer(code):
+        text = text[: include.start()] + re.sub(r"[^\n]", " ", include[0]) + text[include.end() :]
+    return Source(path, text, tuple(functions))
+
+
+def _parameter(text: str, place: str) -> Parameter:
+    found = _PARAMETER.fullmatch(text)
+    if not found or not found[1].strip():
+        raise InputError(f"{place}: the parameter `{text}` needs a type and a name.")
+    bare = re.sub(r"\b(const|__restrict__|__restrict)\b|wb::|[*&]", " ", found[1])
+    kind, is_pointer = " ".join(bare.split()), "*" in found[1] or bool(found[3])
+    if kind == "Random" and (is_pointer or "&" not in found[1] or "const" in found[1]):
+        raise InputError(f"{place}: `{text}` must be declared as `wb::Random& {found[2]}`.")
+    return Parameter(found[2], kind, is_pointer)
+
+
 class Layout(NamedTuple):
-    """Of one copy's part of an array, or of a whole table that all copies share."""
+    """The type and shape of one environment's part of an array, or of a table that all share."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -32,8 +106,10 @@ class Layout(NamedTuple):
 
 
 class Phase(NamedTuple):
+    """A piece of a step or a reset, which sees all that the earlier pieces wrote."""
+
     calls: int
-    """For each copy."""
+    """For each environment."""
     code: str
     when_ended: bool = False
     function: Function | None = None
@@ -41,6 +117,8 @@ class Phase(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """An environment's source and arrays, from which its kernels are generated."""
+
     source: Source
     constants: Mapping[str, bool | int | float]
     arrays: Mapping[str, Layout]
@@ -50,7 +128,7 @@ class Program:
     max_steps: int | None
 
     def kernels(self, stepping: bool, spread: bool) -> list[tuple[Kernel, int]]:
-        """Each with its items per copy. With `spread`, agents are items too."""
+        """Returns each kernel with its items per environment. With `spread`, agents are items."""
         phases = self.phases(stepping)
         if not spread:
             return [(self._kernel(phases, 1), 1)]
@@ -112,7 +190,7 @@ class Program:
             arguments = ", ".join(self._argument(function, p, final) for p in function.parameters)
             code = f"{function.name}({arguments});"
             if any(parameter.type == "Random" for parameter in function.parameters):
-                stream = f"{2 * number + final}, wb_copy * {calls} + wb_call"
+                stream = f"{2 * number + final}, wb_env * {calls} + wb_call"
                 keys = f"*{ARRAY_PREFIX}wb_seed, {_own('wb_tick')}"
                 code = f"wb::Random wb_random({keys}, {stream}); {code}"
             phases.append(Phase(calls, code, function=function))
@@ -147,12 +225,12 @@ class Program:
 
     def _pointer(self, name: str) -> str:
         layout = self.arrays[name]
-        offset = "" if layout.shared else f" + wb_copy * {math.prod(layout.shape)}"
+        offset = "" if layout.shared else f" + wb_env * {math.prod(layout.shape)}"
         return f"{ARRAY_PREFIX}{name}{offset}"
 
     def _kernel(self, phases: list[Phase], items: int) -> Kernel:
         own = sum(math.prod(layout.shape) for layout in self.arrays.values() if not layout.shared)
-        lines, small = [], own <= _SMALL_COPY
+        lines, small = [], own <= _SMALL_ENV
         for phase in phases:
             guard = f"if ({_own('wb_ended')}) " * phase.when_ended
             each = f"for (int wb_call = 0; wb_call < {phase.calls}; ++wb_call) " * (items == 1)
@@ -165,7 +243,7 @@ class Program:
             Array(
                 ARRAY_PREFIX + name,
                 layout.dtype,
-                layout.shape if layout.shared else (COPIES, *layout.shape),
+                layout.shape if layout.shared else (NUM_ENVS, *layout.shape),
                 writes=not layout.shared,
             )
             for name, layout in self.arrays.items()
@@ -180,11 +258,11 @@ class Program:
 {self.source.text}
 #line 1 "generated step"
 WB_INLINE void wb_environment(wb::Index wb_item, wb::Index, {declared}) {{
-    const wb::Index wb_copy = wb_item / {items};
+    const wb::Index wb_env = wb_item / {items};
 {body}
 }}
 """
-        arguments: tuple[Scalar | Array, ...] = (Scalar(COPIES, torch.int64), *arrays)
+        arguments: tuple[Scalar | Array, ...] = (Scalar(NUM_ENVS, torch.int64), *arrays)
         work = own // items + 1
         tile = (("WB_TILE_ITEMS", min(128, _TILE_WORK // work + 1)),)
         return Kernel(
@@ -193,7 +271,7 @@ WB_INLINE void wb_environment(wb::Index wb_item, wb::Index, {declared}) {{
 
 
 def _own(name: str) -> str:
-    return f"{ARRAY_PREFIX}{name}[wb_copy]"
+    return f"{ARRAY_PREFIX}{name}[wb_env]"
 
 
 def _constant(name: str, value: bool | int | float) -> str:

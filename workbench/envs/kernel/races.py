@@ -7,11 +7,11 @@ what another writes, the changes of the halves add up to those of all calls in t
 import torch
 from gymnasium import spaces
 
+from workbench.core.common_checks import RACE
 from workbench.core.findings import Finding, Where
 from workbench.cuda.launch import Launch
 from workbench.envs.kernel.base import KernelEnv, internals_of, roles_of
-from workbench.envs.kernel.program import ARRAY_PREFIX, CHOICE, COPIES
-from workbench.envs.kernel.source import Function
+from workbench.envs.kernel.program import ARRAY_PREFIX, CHOICE, NUM_ENVS, Function
 from workbench.envs.roles import Role, head_sizes
 
 Arrays = dict[str, torch.Tensor]
@@ -27,7 +27,7 @@ def find_race(env: KernelEnv) -> Finding | None:
         return None
     choice = torch.zeros(3, dtype=torch.int32, device=env.device)
     fixed = {ARRAY_PREFIX + name: array for name, array in (arrays | {CHOICE: choice}).items()}
-    fixed[COPIES] = env.num_envs  # type: ignore[assignment]
+    fixed[NUM_ENVS] = env.num_envs  # type: ignore[assignment]
     launch = Launch(program.choosing([*resets, *steps]), target, [env.num_envs, 1], **fixed)
     own = {
         name: arrays[name].view(_BITS[layout.dtype.itemsize])
@@ -97,9 +97,7 @@ def _race(
         place = tuple(wrong.nonzero()[0].tolist())
         element = int(wrong[place[0]].flatten().nonzero()[0])
         what = f"`{name.removeprefix('wb_final_')}[{element}]`"
-        return Finding(
-            "kernel.race",
-            "error",
+        return RACE.error(
             f"Several calls of {function.name} write {what}."
             if both[place]
             else f"What one call of {function.name} leaves in {what} depends on another call.",

@@ -14,8 +14,9 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.launch import require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import require_seed
+from workbench.envs.batch import EnvBatch
 from workbench.envs.catch import are_boards
-from workbench.envs.discrete import DiscreteEnv
+from workbench.envs.vector import DiscreteEnv
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.loading import DatasetLike, load_dataset
 from workbench.formats.stored import Array
@@ -104,10 +105,10 @@ def evaluate_offline(
             "action's probability instead, or make it deterministic."
         )
     if env is not None:
-        with opened(env, episodes, target.name) as copies:
-            require_fit(copies, logged)
-            played = record_dataset(copies, asked, episodes=episodes, seed=seed ^ _OTHER_SEED)
-            report.data["true"] = true_values(copies, played, gamma, logged, probs)
+        with opened(env, episodes, target.name) as batch:
+            require_fit(batch, logged)
+            played = record_dataset(batch, asked, episodes=episodes, seed=seed ^ _OTHER_SEED)
+            report.data["true"] = true_values(batch, played, gamma, logged, probs)
 
     discounts = logged.step_discounts(gamma)
     *models, kind = cross_fitted(logged, next_probs, discounts, updates, seed, target.device)
@@ -230,8 +231,8 @@ def _weights(episodes: Episodes, ratios: Array, discounts: Array, ordered: bool)
     }
 
 
-def require_fit(env: Any, dataset: Dataset) -> None:
-    theirs = (list(env.single_observation_space.shape), int(env.single_action_space.n))
+def require_fit(batch: EnvBatch, dataset: Dataset) -> None:
+    theirs = (list(batch.obs_shape), int(batch.action_space.n))
     ours = (list(dataset.states.shape[1:]), dataset.action_count or 0)
     if np.prod(theirs[0]) != np.prod(ours[0]) or theirs[1] != ours[1]:
         raise InputError(
@@ -247,7 +248,7 @@ def discounted_returns(played: Dataset, gamma: float, rewards: Array | None = No
 
 
 def true_values(
-    env: Any, played: Dataset, gamma: float, logged: Dataset, probs: Array
+    batch: EnvBatch, played: Dataset, gamma: float, logged: Dataset, probs: Array
 ) -> dict[str, Any]:
     """Measures what the estimators estimate, from the episodes that the policy `played`.
 
@@ -257,8 +258,8 @@ def true_values(
     returns = discounted_returns(played, gamma)
     error = float(returns.std() / max(len(returns) - 1, 1) ** 0.5)
     true = {"episode": mean_with_interval(returns) | {"standard_error": error}}
-    if isinstance(env, DiscreteEnv):
-        value = float(_rewards_at(env, logged, probs).mean())
+    if isinstance(batch.env, DiscreteEnv):
+        value = float(_rewards_at(batch.env, logged, probs).mean())
         true["step"] = {"value": value, "standard_error": 0.0}
     return true
 
@@ -320,7 +321,7 @@ class PolicyEvaluator:
             curves["effective_episodes"] = results["support"].get("effective_episodes")
             metrics = {k: v for k, v in curves.items() if v is not None and np.isfinite(v)}
         if self._env is not None:
-            cheap = final or isinstance(self._env, DiscreteEnv)
+            cheap = final or isinstance(self._env.env, DiscreteEnv)
             episodes = min(settings.eval_episodes, 10**9 if cheap else _ROUGH_EPISODES)
             greedy = self._play(self._policy(_GREEDY), episodes)
             played = self._play(policy, max(episodes, self._least_episodes))
@@ -396,9 +397,11 @@ class PolicyEvaluator:
                 return None
         if not name:
             return None
-        copies = max(settings.eval_episodes, self._least_episodes)
+        episodes = max(settings.eval_episodes, self._least_episodes)
         try:
-            env = self._resources.enter_context(opened(name, copies, self._data.device, **options))
+            env = self._resources.enter_context(
+                opened(name, episodes, self._data.device, **options)
+            )
             require_fit(env, dataset)
         except InputError as error:
             raise SettingError("env", str(error)) from error

@@ -14,6 +14,7 @@ from workbench.core.findings import Finding, Where
 from workbench.cuda.memory import require_memory
 from workbench.cuda.target import Target
 from workbench.envs.adapter import EnvAdapter, Observation, Outcome, width
+from workbench.envs.checks import EMPTY_MASK
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.kernel.races import find_race
 from workbench.envs.registry import ENVIRONMENTS
@@ -23,7 +24,7 @@ from workbench.learn.ppo.settings import PPOSettings
 from workbench.learn.ranks import Ranks
 
 CODES = (
-    "env.mask",
+    EMPTY_MASK.code,
     *("sampler.impossible-action", "sampler.out-of-range", "sampler.log-prob"),
     *("sampler.bias", "sampler.tail"),
     *("stream.duplicate", "stream.correlated", "stream.shifted", "stream.frozen", "stream.serial"),
@@ -114,9 +115,7 @@ def first_invalid(
                 if mask is not None and len(empty := (~group.of(mask).any(-1)).nonzero()):
                     env, agent, head = empty[0].tolist()
                     which = f" of head {group.heads.start + head}" * (heads.count > 1)
-                    return Finding(
-                        "env.mask",
-                        "error",
+                    return EMPTY_MASK.error(
                         f"At step {step:,}, the mask of {_who(role, env, agent)} forbids every "
                         f"action{which}.",
                         "Always allow one action, such as doing nothing. True means allowed.",

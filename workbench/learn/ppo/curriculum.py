@@ -8,14 +8,14 @@ from typing import Any
 import param
 
 from workbench.core.errors import SettingError
-from workbench.envs.economy_rules import (
+from workbench.envs.options import (
     FIRM_ACTIONS,
     GOVERNMENT_ACTIONS,
     PRICES,
     ROLES,
     WAGES,
-    EconomyRules,
-    SmallEconomyRules,
+    EconomyOptions,
+    SmallEconomyOptions,
     amount,
 )
 from workbench.learn.ppo.settings import PPOSettings, RoleConfig, choice
@@ -33,7 +33,7 @@ def _pin(actions: int, label: str, doc: str) -> Any:
     return param.Integer(None, bounds=(0, actions - 1), allow_None=True, label=label, doc=doc)
 
 
-class EconomySettings(PPOSettings, EconomyRules):
+class EconomySettings(PPOSettings, EconomyOptions):
     """The full-size economy's preset. Its methods are the curriculum, by iteration."""
 
     preset = "rbc"
@@ -108,7 +108,7 @@ class EconomySettings(PPOSettings, EconomyRules):
 
     @property
     def environment(self) -> tuple[str, dict[str, Any]]:
-        return "rbc", EconomyRules.options_in(self)
+        return "rbc", EconomyOptions.options_in(self)
 
     @property
     def responder(self) -> str | None:
@@ -236,12 +236,12 @@ class EconomySettings(PPOSettings, EconomyRules):
 class SmallEconomySettings(EconomySettings):
     preset = "rbc-small"
 
-    consumers = param.Integer(SmallEconomyRules.consumers)
-    firms = param.Integer(SmallEconomyRules.firms)
-    exponents = param.String(SmallEconomyRules.exponents)
-    start_stock = param.Number(SmallEconomyRules.start_stock)
-    start_wage = param.Number(SmallEconomyRules.start_wage)
-    digits = param.Integer(SmallEconomyRules.digits)
+    consumers = param.Integer(SmallEconomyOptions.consumers)
+    firms = param.Integer(SmallEconomyOptions.firms)
+    exponents = param.String(SmallEconomyOptions.exponents)
+    start_stock = param.Number(SmallEconomyOptions.start_stock)
+    start_wage = param.Number(SmallEconomyOptions.start_wage)
+    digits = param.Integer(SmallEconomyOptions.digits)
 
     total_steps = param.Integer(300 * 16 * 10)
     num_envs = param.Integer(16)
@@ -260,7 +260,7 @@ class SmallEconomySettings(EconomySettings):
     @property
     def goal(self) -> float | None:
         pinned = (self.firm_action, self.government_action, self.responder) == (12, 0, None)
-        return 110 if pinned and SmallEconomyRules.are_default(self) else None
+        return 110 if pinned and SmallEconomyOptions.are_default(self) else None
 
 
 class CurriculumSettings(SmallEconomySettings):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from workbench.envs.economy import Economy, raw_states
-from workbench.envs.economy_rules import (
+from workbench.envs.options import (
     FIRM_ACTIONS,
     GOVERNMENT_ACTIONS,
     HOURS,

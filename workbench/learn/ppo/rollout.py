@@ -13,8 +13,14 @@ from gymnasium import spaces
 
 from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError
 from workbench.cuda.target import Target
-from workbench.envs.adapter import ByRole, EnvAdapter, KernelAdapter, Observation, Outcome
-from workbench.envs.gymnasium_adapter import GymnasiumAdapter
+from workbench.envs.adapter import (
+    ByRole,
+    EnvAdapter,
+    KernelAdapter,
+    Observation,
+    Outcome,
+    open_adapter,
+)
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.opening import factory_for, named_factory
 from workbench.envs.registry import ENVIRONMENTS, make_env
@@ -86,14 +92,12 @@ def adapter_opener(settings: PPOSettings, target: Target) -> Callable[[int], Env
     def open_own(num_envs: int) -> EnvAdapter:
         make = factory_for(found, num_envs, target.name)
         env = make()
-        if not isinstance(env, KernelEnv):
-            return GymnasiumAdapter(env, make, num_envs, target.device)
-        if env.device != target.device:
+        if isinstance(env, KernelEnv) and env.device != target.device:
             raise InputError(
                 f"The environment is on {env.device}, but training is on {target.device}. "
                 "Let its factory take `device`, and pass that on."
             )
-        return KernelAdapter(env)
+        return open_adapter(env, make, num_envs, target.device)
 
     return open_own
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import param
 
 from workbench.core.errors import SettingError
-from workbench.envs.tag_rules import ContinuousRules, GridRules
+from workbench.envs.options import ContinuousOptions, GridOptions
 from workbench.learn.settings import RunSettings
 from workbench.samplers.catalogue import BROKEN, OURS, PLAIN
 
@@ -199,7 +199,7 @@ class TagSettings(PPOSettings):
         return super().role_config(role)
 
 
-class TagGridSettings(TagSettings, GridRules):
+class TagGridSettings(TagSettings, GridOptions):
     preset = "tag-grid"
     featured = ("total_steps", "learning_rate", "taggers", "size", "runner", "sampler")
 
@@ -217,14 +217,14 @@ class TagGridSettings(TagSettings, GridRules):
 
     @property
     def environment(self) -> tuple[str, dict[str, Any]]:
-        return "tag-grid", GridRules.options_in(self)
+        return "tag-grid", GridOptions.options_in(self)
 
     @property
     def goal(self) -> float | None:
-        return 8 if self.runner == "random" and GridRules.are_default(self) else None
+        return 8 if self.runner == "random" and GridOptions.are_default(self) else None
 
 
-class TagContinuousSettings(TagSettings, ContinuousRules):
+class TagContinuousSettings(TagSettings, ContinuousOptions):
     preset = "tag-continuous"
     featured = ("total_steps", "learning_rate", "taggers", "runners", "runner", "sampler")
 
@@ -245,7 +245,7 @@ class TagContinuousSettings(TagSettings, ContinuousRules):
 
     @property
     def environment(self) -> tuple[str, dict[str, Any]]:
-        return "tag-continuous", ContinuousRules.options_in(self)
+        return "tag-continuous", ContinuousOptions.options_in(self)
 
 
 class OwnEnvSettings(PPOSettings):

@@ -1,4 +1,4 @@
-"""`workbench.SAC` in a training run: the loop that a user would write, with its simulation."""
+"""`workbench.SAC` in a training run: the loop that a user would write, with its environments."""
 
 import json
 import statistics
@@ -14,16 +14,17 @@ from workbench.core.common_checks import GROWTH
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report
+from workbench.learn.checks import RESTARTED
 from workbench.learn.learner import InvalidRunError, Learner
 from workbench.learn.sac import inputs
 from workbench.learn.sac.agent import SAC
+from workbench.learn.sac.environments import SacEnvs, envs_opener
 from workbench.learn.sac.inputs import FaultError
 from workbench.learn.sac.networks import torchscript
 from workbench.learn.sac.noise import PROBING, WARMING_UP, Noise
 from workbench.learn.sac.planted_bugs import PLANTED_BUGS, PlantedBug
 from workbench.learn.sac.plots import MOST_AGENTS, at_bounds, plot_data
 from workbench.learn.sac.settings import PLOTS, WALL, AgentSettings, SacSettings
-from workbench.learn.sac.simulations import Simulation, simulations_of
 from workbench.learn.sac.update import Update
 from workbench.learn.seeds import derived_seed
 from workbench.watching.stretch import watched_stretch
@@ -35,24 +36,22 @@ RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
 _WATCH_GAP = 16  # Each watched slice starts after this many times the updates of the one before.
 _WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", GROWTH.code)
-_EVALUATED_COPIES = 10
+_EVALUATED_ENVS = 10
 
 
 class _Agent(SAC):
     """The public agent, with a run's settings and its planted bug."""
 
-    def __init__(
-        self, settings: SacSettings, simulation: Simulation, bug: PlantedBug, device: str
-    ) -> None:
-        sizes = [simulation.state_size, len(simulation.low)]
+    def __init__(self, settings: SacSettings, envs: SacEnvs, bug: PlantedBug, device: str) -> None:
+        sizes = [envs.state_size, len(envs.low)]
         generator = torch.Generator().manual_seed(settings.seed)
         policy = bug.network and bug.network(sizes, generator)
         own = {name: getattr(settings, name) for name in AgentSettings.fields()}
         own["device"] = device
         self._update_type = bug.update
-        bounds = simulation.low, simulation.high
+        bounds = envs.low, envs.high
         super().__init__(sizes[0], sizes[1], *bounds, policy=policy, **own)
-        self._replay.allocate(simulation.agents)
+        self._replay.allocate(envs.agents)
 
     @property
     def update(self) -> Update:
@@ -68,14 +67,14 @@ class SacLearner(Learner):
         super().__init__(settings)
         self.checked = inputs.CHECKED + _WATCHED * settings.watch
         self._on_wall, self._bug = settings.env == WALL, PLANTED_BUGS[settings.pitfall]
-        simulation = simulations_of(settings.env, self.target)
-        self._simulation = simulation(settings.num_envs)
-        self._agents = self._simulation.agents
-        self.agent = _Agent(settings, self._simulation, self._bug, self.target.name)
-        self._simulation.restart(settings.seed)
-        together = settings.eval_episodes if self._on_wall else _EVALUATED_COPIES
-        self._evaluated = simulation(min(settings.eval_episodes, together))
-        self._pictured = simulation(MOST_AGENTS if self._on_wall else 1)
+        open_envs = envs_opener(settings.env, self.target)
+        self._envs = open_envs(settings.num_envs)
+        self._agents = self._envs.agents
+        self.agent = _Agent(settings, self._envs, self._bug, self.target.name)
+        self._envs.restart(settings.seed)
+        together = settings.eval_episodes if self._on_wall else _EVALUATED_ENVS
+        self._evaluated = open_envs(min(settings.eval_episodes, together))
+        self._pictured = open_envs(MOST_AGENTS if self._on_wall else 1)
         self._noise = Noise(self.target, settings.seed, WARMING_UP)
         self._running = torch.zeros(self._agents, device=self.target.device)
         self._recent = self._running[:0]
@@ -110,11 +109,14 @@ class SacLearner(Learner):
 
     def _advance(self) -> list[dict[str, float]]:
         """One step of all agents: explore, advance, store, and train if ready."""
-        settings, agent, simulation = self.settings, self.agent, self._simulation
+        settings, agent, envs = self.settings, self.agent, self._envs
         warming_up = self.step < settings.warm_up_steps * self._agents
-        states = self._bug.convert_states(simulation.states)
+        states = self._bug.convert_states(envs.states)
         actions = self._warm_up_actions() if warming_up else agent.explore(states)
-        next_states, rewards, terminated, truncated = simulation.step(actions)
+        step = envs.step(actions)
+        self._count_returns(step.rewards, step.terminated | step.truncated)
+        stored = envs.without_idle_rows(states, actions, *step)
+        states, actions, next_states, rewards, terminated, truncated = stored
         if warming_up and settings.normalize_states:
             agent.warm_up(states)
         if warming_up and settings.normalize_rewards:
@@ -122,7 +124,6 @@ class SacLearner(Learner):
         next_states = self._bug.convert_states(next_states)
         agent.store(states, actions, next_states, rewards, terminated, truncated)
         self.step += self._agents
-        self._count_returns(rewards, terminated | truncated)
         if warming_up or not agent.ready:
             return []
         saturation = {"saturation": float(at_bounds(agent.policy.squashed(actions)))}
@@ -170,21 +171,19 @@ class SacLearner(Learner):
 
     def evaluate(self) -> float:
         """Plays with `predict`, a whole episode for each agent, so short ones count no more."""
-        simulation, wanted = self._evaluated, self.settings.eval_episodes
+        envs, wanted = self._evaluated, self.settings.eval_episodes
         returns: list[float] = []
         with self._checks():
             while len(returns) < wanted:
-                simulation.restart(derived_seed(self.settings.seed, "evaluation", len(returns)))
-                returns += self._play(simulation).tolist()
+                envs.restart(derived_seed(self.settings.seed, "evaluation", len(returns)))
+                returns += self._play(envs).tolist()
         return statistics.fmean(returns[:wanted])
 
-    def _play(self, simulation: Simulation) -> Tensor:
-        total = torch.zeros_like(simulation.states[:, 0])
+    def _play(self, envs: SacEnvs) -> Tensor:
+        total = torch.zeros_like(envs.states[:, 0])
         playing = torch.ones_like(total, dtype=torch.bool)
         for _ in range(MOST_EVALUATION_STEPS):
-            _, rewards, terminated, truncated = simulation.step(
-                self.agent.predict(simulation.states)
-            )
+            _, rewards, terminated, truncated = envs.step(self.agent.predict(envs.states))
             total += torch.where(playing, rewards, 0)
             playing &= ~(terminated | truncated)
             if not playing.any():
@@ -207,7 +206,7 @@ class SacLearner(Learner):
         return {
             "step": self.step,
             "sac": self.agent.state_dict(),
-            "simulation": self._simulation.state_dict(),
+            "simulation": self._envs.state_dict(),
             "noise": self._noise.state_dict(),
             "running": self._running,
             "recent": self._recent,
@@ -218,11 +217,17 @@ class SacLearner(Learner):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self._watch_from = state["step"], state["watch_from"]
         self.agent.load_state_dict(state["sac"])
-        self._simulation.load_state_dict(state["simulation"])
         self._noise.load_state_dict(state["noise"])
         self._running = state["running"].to(self.target.device)
         self._recent = state["recent"].to(self.target.device)
         self._found = Report.from_dict(json.loads(state["found"])).findings
+        if not self._envs.load_state_dict(state["simulation"]):
+            self._running.zero_()
+            self._found = [finding for finding in self._found if finding.code != RESTARTED.code]
+            why = "a vector environment cannot be restored"
+            self._found.append(
+                RESTARTED.note(f"The episodes in progress were started afresh, since {why}.")
+            )
 
     @staticmethod
     def saved_policy(state: dict[str, Any], role: str | None) -> nn.Module:
@@ -232,5 +237,5 @@ class SacLearner(Learner):
         return SAC.from_state_dict(without_buffer, "cpu").policy
 
     def close(self) -> None:
-        for simulation in (self._simulation, self._evaluated, self._pictured):
-            simulation.close()
+        for envs in (self._envs, self._evaluated, self._pictured):
+            envs.close()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.envs.wall import optimal_actions, stress_ratio
+from workbench.learn.sac.environments import SacEnvs
 from workbench.learn.sac.noise import Noise
-from workbench.learn.sac.simulations import Simulation
 from workbench.learn.sac.update import Update
 
 BINS, POINTS, MOST_STEPS, MOST_AGENTS = 40, 400, 1000, 256
@@ -35,10 +35,8 @@ def at_bounds(squashed: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def plot_data(
-    update: Update, simulation: Simulation, noise: Noise, on_wall: bool
-) -> dict[str, Any]:
-    play, actor = _play(update, simulation, noise), update.networks.actor
+def plot_data(update: Update, envs: SacEnvs, noise: Noise, on_wall: bool) -> dict[str, Any]:
+    play, actor = _play(update, envs, noise), update.networks.actor
     squashed = play.squashed[play.playing]
     realised, bootstrapped = realised_returns(update, play)
     shown = play.playing & (bootstrapped <= bootstrapped[0].clamp(min=MOST_BOOTSTRAPPED))
@@ -79,14 +77,14 @@ def realised_returns(update: Update, play: Episodes) -> tuple[Tensor, Tensor]:
     return realised, bootstrapped
 
 
-def _play(update: Update, simulation: Simulation, noise: Noise) -> Episodes:
+def _play(update: Update, envs: SacEnvs, noise: Noise) -> Episodes:
     actor, critics = update.networks.actor, update.networks.critics
-    shape = torch.Size([simulation.agents, len(actor.low)])
+    shape = torch.Size([envs.agents, len(actor.low)])
     playing = torch.ones(shape[0], dtype=torch.bool, device=actor.low.device)
     steps: list[tuple[Tensor, ...]] = []
     while playing.any() and len(steps) < MOST_STEPS:
-        states, draws = simulation.states, noise.normal(shape)
-        next_states, rewards, terminated, truncated = simulation.step(
+        states, draws = envs.states, noise.normal(shape)
+        next_states, rewards, terminated, truncated = envs.step(
             actor.explore(states, draws).nan_to_num()
         )
         step = states, draws, rewards, terminated, playing, next_states

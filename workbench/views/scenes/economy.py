@@ -11,7 +11,7 @@ import numpy as np
 from bokeh.models import FactorRange, HBar, Line, NumeralTickFormatter, Range1d, Scatter, Span
 
 from workbench.core.errors import InputError, figure
-from workbench.envs.economy_rules import PRICES, ROLES, TAXES, WAGES
+from workbench.envs.options import PRICES, ROLES, TAXES, WAGES
 from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
 from workbench.runs.folder import MANIFEST, STATUS, read_document
