@@ -66,4 +66,5 @@ def unbounded():
 
 
 def vector():
-    return gymnasium.make_vec("Pendulum-v1", 2)
+    """Its environments spend a step on each reset, and not all the same one."""
+    return gymnasium.vector.SyncVectorEnv([Reach] * 4)

@@ -248,7 +248,7 @@ def test_masks_are_obeyed_in_every_form_and_a_reward_may_be_an_array(own, space,
 @pytest.mark.parametrize(
     ("result", "said"),
     [
-        ((SEEN, 1.0, True), r"must return \(obs, .*returned \(ndarray, float, bool, dict\)"),
+        ((SEEN, 1.0), r"must return \(obs, .*returned \(ndarray, float, dict\)"),
         ((SEEN, None, True, False), "returned None as `reward`"),
         ((np.zeros(3), 1.0, True, False), r"of shape \(3,\), but observation_space has .*\(2,\)"),
     ],

@@ -91,8 +91,9 @@ def test_a_resumed_run_is_the_uninterrupted_one(values):
         torch.testing.assert_close(ours[part], theirs[part], rtol=0, atol=0)
 
 
-def test_it_learns_a_users_gymnasium_environment():
-    values = {"env": f"{ENVS}:Reach", "total_steps": 1600, "num_envs": 4, "batch_size": 64}
+@pytest.mark.parametrize("factory", ["Reach", "vector"])
+def test_it_learns_a_users_gymnasium_environment(factory):
+    values = {"env": f"{ENVS}:{factory}", "total_steps": 1600, "num_envs": 4, "batch_size": 64}
     report = train(values | {"warm_up_steps": 20, "gamma": 0.8, "learning_rate": 0.005})
     assert report.findings == []
     assert report.data["initial_return"] < -10
@@ -107,7 +108,6 @@ def test_it_learns_a_users_gymnasium_environment():
         ("pendulum", "Did you mean 'Pendulum-v1'"),
         ("Nothing-v3", "Nothing"),
         (f"{ENVS}:unbounded", "finite bounds"),
-        (f"{ENVS}:vector", "a vector of environments"),
         (f"{ENVS}:absent", "has no function 'absent'"),
         (f"{ENVS}:Crashes", r"ZeroDivisionError.*box_envs.py, line \d+"),
     ],
@@ -135,7 +135,7 @@ def test_another_environment_brings_its_defaults_and_needs_trust():
     assert (settings.env, settings.num_envs, settings.gamma) == ("Ant-v5", 1, 0.5)
     assert settings.names_server_files
     assert not any(kind().names_server_files for kind in (WallSettings, SacSettings))
-    with pytest.raises(workbench.WorkbenchError, match="at most 1,024 copies"):
+    with pytest.raises(workbench.WorkbenchError, match="at most 1,024 single environments"):
         TrainingJob(WallSettings().changed({"env": "Pendulum-v1"}))
 
 

@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import workbench
-from workbench.envs.masks import masks_in
+from workbench.envs.masks import MaskReader
 
 ADDITIVE = [np.int64([0, 0, -(10**9)]), np.float32([0, 0, -np.inf]), np.float64([0, 0, 1e9])]
 HEALTHY = [np.int8([1, 1, 0]), np.float32([1, 1, 0]), np.uint8([255, 255, 0])]
@@ -31,11 +31,16 @@ def logged(mask):
     return rows | {"action_masks": np.tile(mask, (4, 1))}
 
 
+def of_a_vector(masks):
+    reader = MaskReader(object(), spaces.Discrete(3), (1,), strict=True)
+    return reader.read(None, {"action_mask": masks}, np.zeros(1, bool))
+
+
 READERS = [
     lambda mask: workbench.load_dataset(logged(mask)).masks,
     lambda mask: workbench.record_dataset(Masked(mask), episodes=2).masks,
-    lambda mask: masks_in({"action_mask": mask[None]}, spaces.Discrete(3), 1, 3),
-    lambda mask: masks_in({"action_mask": [mask]}, spaces.Discrete(3), 1, 3),
+    lambda mask: of_a_vector(mask[None]),
+    lambda mask: of_a_vector([mask]),
 ]
 
 

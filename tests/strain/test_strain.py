@@ -175,4 +175,4 @@ def test_copies_of_a_heavy_environment_are_weighed_first(tmp_path):
         "    return env\n"
     )
     done = sizes.capped(["train", "heavy.py:make", "--set=num_envs=1000"], tmp_path)
-    require_refusal(done, "num_envs: 1,000 copies would need")
+    require_refusal(done, "num_envs: 1,000 environments would need")

@@ -83,7 +83,7 @@ class TagContinuous(KernelEnv):
 
 
 def _layout(options: ContinuousOptions) -> dict[str, Any]:
-    """Drawn once, for all environments and episodes. NumPy promises that RandomState never changes."""
+    """Draws the roles and starts once for all episodes. NumPy never changes RandomState."""
     random, agents = np.random.RandomState(options.layout), options.taggers + options.runners
     tags = random.permutation(agents) < options.taggers
     places = random.uniform(0, options.size, (2, agents))

@@ -60,7 +60,7 @@ def check_env(target: Any, against: Any = None, **options: Any) -> Report:
     if isinstance(target, str) and isinstance(against or "", str):
         settings = EnvSettings.from_values({**options, "own": target, "against": against or ""})
         return run_isolated(settings).report
-    from workbench.inspecting.environments.check import (
+    from workbench.inspecting.environments.job import (
         EnvCheck,  # Only now, for it brings in torch.
     )
 

@@ -120,9 +120,12 @@ class EnvSettings(Settings):
     against = param.String(
         "", label="Reference", doc="A reference environment, stepped with the same actions."
     )
-    steps = param.Integer(3000, bounds=(10, 100_000), label="Steps", doc="Of each copy.")
+    steps = param.Integer(3000, bounds=(10, 100_000), label="Steps", doc="Of each environment.")
     num_envs = param.Integer(
-        64, bounds=(1, 1_000_000), label="Copies", doc="For a built-in, or a factory that asks."
+        64,
+        bounds=(1, 1_000_000),
+        label="Environments",
+        doc="For a built-in, or a factory that asks.",
     )
     timeout = param.Number(
         60.0,

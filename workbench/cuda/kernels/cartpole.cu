@@ -52,7 +52,8 @@ WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index num_e
     const int fell = int(wb::abs(next[0]) > MAX_POSITION) | int(wb::abs(next[2]) > MAX_ANGLE);
     const int timed_out = age >= max_steps, over = fell | timed_out;
     WB_UNROLL
-    for (int k = 0; k < 4; ++k) obs[4 * i + k] = final_obs[4 * i + k] = state[k * num_envs + i] = next[k];
+    for (int k = 0; k < 4; ++k)
+        obs[4 * i + k] = final_obs[4 * i + k] = state[k * num_envs + i] = next[k];
     steps[i] = age;
     reward[i] = 1.f;
     terminated[i] = fell;

@@ -1,5 +1,6 @@
 // bsuite's Catch: a ball falls down one of 5 columns, and a paddle on row 9 moves to meet it.
-// `state` is [3, num_envs]: the ball's row and column, the paddle's column. ACTION is an integer type.
+// `state` is [3, num_envs]: the ball's row and column, the paddle's column.
+// ACTION is an integer type.
 #include "portable.cuh"
 
 namespace catching {
@@ -37,16 +38,17 @@ WB_INLINE wb::Fault catch_check(wb::Index i, const ACTION* actions) {
     return wb::u32(clamped) < wb::u32(catching::ACTIONS) ? 0 : clamped;
 }
 
-// With probability `noise` the action is swapped for a uniform one. A copy whose ball lands starts
-// its next episode at once; `final_obs` is always the board that the action led to.
-WB_INLINE void catch_step(wb::Index i, const ACTION* actions, wb::Draws<4> draws, wb::Index num_envs,
-                          int* state, float noise, float* obs, float* final_obs, float* reward,
-                          wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
+// With probability `noise` the action is swapped for a uniform one. An environment whose ball lands
+// starts its next episode at once; `final_obs` is always the board that the action led to.
+WB_INLINE void catch_step(wb::Index i, const ACTION* actions, wb::Draws<4> draws,
+                          wb::Index num_envs, int* state, float noise, float* obs, float* final_obs,
+                          float* reward, wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
     using namespace catching;
     const int asked = actions[i] == 1 ? 1 : actions[i] == 2 ? 2 : 0;
     const int action = wb::open_unit(draws.word[1]) < noise ? below(draws.word[2], ACTIONS) : asked;
     const int row = within(state[i], ROWS - 2) + 1, ball = within(state[num_envs + i], COLUMNS - 1);
-    const int paddle = within(within(state[2 * num_envs + i], COLUMNS - 1) + action - 1, COLUMNS - 1);
+    const int from = within(state[2 * num_envs + i], COLUMNS - 1);
+    const int paddle = within(from + action - 1, COLUMNS - 1);
     const int over = row == ROWS - 1;
     draw(final_obs + CELLS * i, row, ball, paddle);
 

@@ -36,7 +36,7 @@ WB_INLINE void copy(const float* __restrict__ from, float* __restrict__ to) {
 }
 
 // The stream of one call of one function. Seeded results depend on its Philox counter:
-//   (copy * calls + call, 2^31 + function * 2^20 + block, the copy's steps and resets so far)
+//   (env * calls + call, 2^31 + function * 2^20 + block, the env's steps and resets so far)
 class Random {
     Generator generator;
     u64 stream, words[4] = {};

@@ -1,7 +1,7 @@
 // Tag on the square [0, SIZE]^2. Roles are spread over the agents: `tagger_ids` and `runner_ids`
 // list them in rising order, and `slot` is an agent's place in its list.
 // `seen_active` is `active` before this step's catches, which observations do not yet show.
-// `trail` keeps where the last step led, since a finished copy is reset at once.
+// `trail` keeps where the last step led, since a finished environment is reset at once.
 constexpr int AGENTS = TAGGERS + RUNNERS, OTHERS = NEIGHBOURS ? NEIGHBOURS : AGENTS - 1;
 constexpr int WIDTH = 7 * OTHERS + 1;
 constexpr float TURN = 6.28318531f;
@@ -54,7 +54,7 @@ WB_INLINE void step_chase(int runner, const int* runner_ids, const int* tagger_i
     catcher[runner] = (active[me] != 0.f) & (wb::sqrt(least) < REACH * SIZE) ? nearest : -1;
 }
 
-// One call for the whole copy, so that simultaneous catches are all paid, in a fixed order.
+// One call for the environment, so that simultaneous catches are all paid, in a fixed order.
 WB_INLINE void step_settle(int time, const int* runner_ids, const int* tagger_ids,
                            const int* catcher, const float* earned, float* active,
                            float* tagger_reward, float* runner_reward, bool* terminated) {

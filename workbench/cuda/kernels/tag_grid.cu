@@ -1,5 +1,5 @@
 // Tag on a grid with coordinates from 0 to SIZE. Agents 0 to TAGGERS - 1 tag; the last one runs.
-// `trail` keeps where the last step led, since a finished copy is reset at once.
+// `trail` keeps where the last step led, since a finished environment is reset at once.
 constexpr int AGENTS = TAGGERS + 1, WIDTH = FULL_VIEW ? 4 * AGENTS + 1 : 6;
 
 WB_INLINE void reset(int agent, int* x, int* y) {

@@ -1,4 +1,4 @@
-"""`workbench.KernelEnv`, and the reading of its arguments, with a clear error for each wrong one."""
+"""`workbench.KernelEnv`, and the reading of its arguments, with clear errors."""
 
 import functools
 import inspect

@@ -1,1 +1,1 @@
-"""`workbench check-env`: drives an environment, and hands what it did to the checks."""
+"""`workbench check-env`. `job.py` lists its stages; each family of checks has a module."""

@@ -1,29 +1,59 @@
-"""When an environment really starts its next episode, and whether the last observation is kept."""
+"""`env.autoreset`: when episodes really start, and whether the final observation is kept."""
 
 import numpy as np
 
+from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Severity, Where
-from workbench.inspecting.environments.trace import Floats, Mode, Trace, Trials, distinct
+from workbench.envs.checks import AUTORESET, RESET
+from workbench.envs.foreign import Autoreset
+from workbench.inspecting.environments.recording import Inspection
+from workbench.inspecting.environments.traces import (
+    FEWEST_ENDS,
+    Floats,
+    Trace,
+    Trials,
+    distinct,
+    fewest_ends,
+)
 
-FEWEST_ENDS = 3
 _WORDS = {
     "same-step": "resets in the step that ends an episode",
     "next-step": "resets in the step after an episode's end",
     "disabled": "does not reset by itself",
 }
 _KEEP_FINAL = (
-    'Before resetting a copy, put a copy of its observation in info["final_obs"]: a time limit '
-    "must bootstrap from it."
+    "Before resetting an environment, put a copy of its observation in "
+    'info["final_obs"]: a time limit must bootstrap from it.'
 )
 
 
-def fewest_ends(copies: int) -> int:
-    """So many episodes must end for a verdict on what follows an end."""
-    return FEWEST_ENDS if copies > 2 else 1
+@np.errstate(all="ignore")
+def check_autoreset(inspection: Inspection) -> None:
+    """Compares the real mode with the declared one, and records it for the later stages."""
+    trace, foreign = inspection.trace, inspection.checked.foreign
+    if not trace.components:
+        return
+    if (ends := len(trace.ends[0])) < fewest_ends(trace.ended.shape[1]):
+        inspection.reason = (
+            f"{('No episode', 'Only one episode', 'Only two episodes')[ends]} ended in "
+            f"{len(trace.reward):,} steps, too few to check what follows an end. "
+            "Raise --steps, or give the environment a time limit."
+        )
+        inspection.skip(AUTORESET, inspection.reason)
+        if not any(finding.code == RESET.code for finding in inspection.findings):
+            inspection.not_checked.setdefault(RESET.code, inspection.reason)
+        return
+    real = declared = foreign.autoreset
+    if ends >= FEWEST_ENDS and not inspection.has_error(NAN, INF):
+        real = _real_mode(trace, inspection.trials, declared)
+    stated = foreign.declares_autoreset
+    inspection.findings += _findings(trace, real, declared, stated, foreign.is_vector)
+    inspection.data["autoreset"] = real if foreign.is_vector else None
+    inspection.autoreset = None if real == "disabled" != declared else real
 
 
-def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
-    """The declared one, unless most of the ends contradict it."""
+def _real_mode(trace: Trace, trials: Trials, declared: Autoreset) -> Autoreset:
+    """Returns the declared mode, unless most of the ends contradict it."""
     t, n = trace.ends
     known = trials.starts.reshape(-1, trials.starts.shape[-1])
     low, high = np.nanmin(known, 0), np.nanmax(known, 0)
@@ -70,15 +100,15 @@ def real_mode(trace: Trace, trials: Trials, declared: Mode) -> Mode:
     return "next-step" if waits and not (starts_at_end and not idle) else declared
 
 
-def autoreset_findings(
-    trace: Trace, real: Mode, declared: Mode, stated: bool, is_vector: bool
+def _findings(
+    trace: Trace, real: Autoreset, declared: Autoreset, stated: bool, is_vector: bool
 ) -> list[Finding]:
     t, n = trace.ends
     where, findings = Where(step=int(t[0]), index=(int(n[0]),)), []
     evidence = {"declared": declared if stated else None, "real": real, "ends": len(t)}
 
     def add(message: str, fix: str, severity: Severity = "error") -> None:
-        findings.append(Finding("env.autoreset", severity, message, fix, where, evidence))
+        findings.append(AUTORESET.finding(severity, message, fix, where, evidence))
 
     if real != declared and not is_vector:
         add(

@@ -1,5 +1,6 @@
-"""Stepping an environment and its reference with the same actions, until they differ."""
+"""`env.differs`: the first step at which an environment differs from its reference."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,32 +8,53 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.core.arrays import as_array
 from workbench.core.findings import Finding, Where
-from workbench.inspecting.environments.driver import Driver, Step, map_arrays
-from workbench.inspecting.environments.recording import Work
-from workbench.inspecting.environments.trace import Flags, Floats
-from workbench.inspecting.rollouts.arrays import as_array
+from workbench.envs.checks import DIFFERS
+from workbench.envs.masks import Flags
+from workbench.envs.roles import map_leaves
+from workbench.inspecting.environments.recording import (
+    CheckedEnv,
+    Inspection,
+    Step,
+    Work,
+)
+from workbench.inspecting.environments.traces import (
+    Floats,
+)
 
 TOLERANCE = 1e-5
 _MAX_SINGLES = 16
 _LOST_TO_ROUNDING = 1e-3
 
 
+def compare_with_reference(inspection: Inspection) -> Work[None]:
+    comparison = _Comparison(inspection.checked, inspection.make_reference)
+    with contextlib.closing(comparison), np.errstate(all="ignore"):
+        finding = yield from comparison.run(inspection.seed, inspection.steps)
+    inspection.findings[:0] = [finding] if finding else []
+    inspection.data["against"] = {
+        "transitions": comparison.transitions,
+        "largest_error": comparison.largest_error,
+        "state_copied": comparison.shares_state,
+    }
+
+
 @dataclass
 class _Pair:
-    """One reference, and the copies of the environment that it stands for."""
+    """One reference, and the environments under check that it stands for."""
 
-    reference: Driver
-    copies: slice
+    reference: CheckedEnv
+    envs: slice
     live: Flags = field(default_factory=lambda: np.zeros(0, bool))
     drift: Floats = field(default_factory=lambda: np.zeros(0))
-    """How far rounding has carried each copy from its reference in this episode."""
+    """How far rounding has carried each environment from its reference in this episode."""
     size: Floats | float = 0.0
     restarting: Flags = field(default_factory=lambda: np.zeros(0, bool))
 
     @property
     def count(self) -> int:
-        return int(self.copies.stop - self.copies.start)
+        return int(self.envs.stop - self.envs.start)
 
 
 class _DiffersError(Exception):
@@ -40,20 +62,22 @@ class _DiffersError(Exception):
         self.finding = finding
 
 
-class Comparison:
-    def __init__(self, driver: Driver, make_reference: Callable[[], Any]) -> None:
-        self._driver, first = driver, Driver(make_reference())
-        self._pairs = [_Pair(first, slice(0, min(first.copies, driver.copies)))]
-        for copy in range(1, 0 if first.is_vector else min(driver.copies, _MAX_SINGLES)):
+class _Comparison:
+    """Steps an environment and its reference with the same actions, until they differ."""
+
+    def __init__(self, checked: CheckedEnv, make_reference: Callable[[], Any]) -> None:
+        self._checked, first = checked, CheckedEnv(make_reference())
+        self._pairs = [_Pair(first, slice(0, min(first.num_envs, checked.num_envs)))]
+        for index in range(1, 0 if first.is_vector else min(checked.num_envs, _MAX_SINGLES)):
             if (env := make_reference()) is first.env:
                 break
-            self._pairs.append(_Pair(Driver(env), slice(copy, copy + 1)))
+            self._pairs.append(_Pair(CheckedEnv(env), slice(index, index + 1)))
         self.transitions, self.largest_error = 0, 0.0
         self.shares_state = self._must_reset = False
         self._step, self._seed = 0, 0
 
     def run(self, seed: int, steps: int) -> Work[Finding | None]:
-        self._driver.seed_actions(seed)
+        self._checked.seed_actions(seed)
         self._seed = seed - 1000
         try:
             for self._step in range(steps):
@@ -71,13 +95,13 @@ class Comparison:
 
     def _reset(self) -> None:
         self._seed += 1000
-        self._must_reset, start = False, self._driver.reset(self._seed)
+        self._must_reset, start = False, self._checked.reset(self._seed)
         for pair in self._pairs:
-            theirs = pair.reference.reset(self._seed + pair.copies.start)[: pair.count]
+            theirs = pair.reference.reset(self._seed + pair.envs.start)[: pair.count]
             pair.live, pair.drift = np.ones(pair.count, bool), np.zeros(pair.count)
             pair.restarting = np.zeros(pair.count, bool)
             try:
-                self._compare(pair, "start obs", start[pair.copies], theirs, pair.live)
+                self._compare(pair, "start obs", start[pair.envs], theirs, pair.live)
             except _DiffersError:
                 # Their generators differ, so the reference is put in the environment's state.
                 if start.shape[1] != theirs.shape[1] or not self._hand_over_state(pair):
@@ -85,10 +109,10 @@ class Comparison:
                 self.shares_state = True
 
     def _advance(self) -> None:
-        driver = self._driver
-        actions = driver.random_actions()
-        ours = driver.step(actions)
-        self._must_reset = driver.mode == "disabled" and bool(ours.ended.any())
+        checked = self._checked
+        actions = checked.random_actions()
+        ours = checked.step(actions)
+        self._must_reset = checked.autoreset == "disabled" and bool(ours.ended.any())
         for pair in self._pairs:
             if pair.live.any():
                 self._compare_step(
@@ -97,18 +121,18 @@ class Comparison:
 
     def _actions_for(self, pair: _Pair, actions: Any) -> Any:
         def share(array: Any) -> Any:
-            array = array if self._driver.is_vector else np.asarray(array)[None]
+            array = array if self._checked.is_vector else np.asarray(array)[None]
             if not pair.reference.is_vector:
-                return array[pair.copies.start]
-            return array[np.arange(pair.reference.copies) % len(array)]
+                return array[pair.envs.start]
+            return array[np.arange(pair.reference.num_envs) % len(array)]
 
-        return map_arrays(share, actions)
+        return map_leaves(share, actions)
 
     def _compare_step(self, pair: _Pair, ours: Step, theirs: Step) -> None:
-        mine, other = pair.copies, slice(pair.count)
-        modes = (self._driver.mode, pair.reference.mode)
+        mine, other = pair.envs, slice(pair.count)
+        modes = (self._checked.autoreset, pair.reference.autoreset)
         ended = ours.ended[mine] | theirs.ended[other]
-        # A copy that has reset shows its start, which is compared only if seeds decide alike.
+        # After a reset it shows its start, which is compared only if seeds decide alike.
         hidden = [m == "same-step" for m in modes] & ~np.stack(
             [ours.has_final[mine], theirs.has_final[other]], 1
         )
@@ -137,9 +161,7 @@ class Comparison:
             message = (
                 f"Its {name} has {ours.shape[1]} values, and the reference's {theirs.shape[1]}."
             )
-            raise _DiffersError(
-                Finding("env.differs", "error", message, "Give both the same spaces.")
-            )
+            raise _DiffersError(DIFFERS.error(message, "Give both the same spaces."))
         ours, theirs = ours.astype(float), theirs.astype(float)
         same = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
         size = np.nan_to_num(np.abs(theirs), posinf=0)
@@ -153,15 +175,15 @@ class Comparison:
         growth = 3 if "obs" in name else 30
         bad = (error > TOLERANCE + growth * pair.drift[:, None]) & among[:, None]
         if bad.any():
-            copy, column = np.argwhere(bad)[0].tolist()
-            values = ours[copy, column], theirs[copy, column]
-            raise _DiffersError(self._finding(name, pair.copies.start + copy, column, *values))
+            env, column = np.argwhere(bad)[0].tolist()
+            values = ours[env, column], theirs[env, column]
+            raise _DiffersError(self._finding(name, pair.envs.start + env, column, *values))
         if "obs" in name and among.any():
             pair.drift[among] = np.maximum(pair.drift, error.max(1, initial=0))[among]
             self.largest_error = max(self.largest_error, float(pair.drift.max()))
 
-    def _finding(self, name: str, copy: int, column: int, ours: float, theirs: float) -> Finding:
-        label = self._driver.observer.component(column) if "obs" in name else name
+    def _finding(self, name: str, env: int, column: int, ours: float, theirs: float) -> Finding:
+        label = self._checked.observer.component(column) if "obs" in name else name
         when, fix = (
             f"At step {self._step:,}",
             "Compare the two versions of the code behind this field.",
@@ -173,21 +195,20 @@ class Comparison:
                 "writable: it is then put in the environment's state before each step."
             )
         kind = bool if name in ("terminated", "truncated") else "{:.8g}".format
-        return Finding(
-            "env.differs",
-            "error",
-            f"{when}, {label} of copy {copy} is {kind(ours)}, and the reference's {kind(theirs)}.",
+        return DIFFERS.error(
+            f"{when}, {label} of environment {env} is {kind(ours)}, "
+            f"and the reference's {kind(theirs)}.",
             fix,
-            Where(step=self._step, index=(copy, column) if "obs" in name else (copy,)),
-            {"step": self._step, "copy": copy, "field": name.split()[-1], "column": column}
+            Where(step=self._step, index=(env, column) if "obs" in name else (env,)),
+            {"step": self._step, "copy": env, "field": name.split()[-1], "column": column}
             | {"value": ours, "reference": theirs, "seed": self._seed},
         )
 
     def _hand_over_state(self, pair: _Pair) -> bool:
-        source = getattr(_core(self._driver.env), "state", None)
+        source = getattr(_core(self._checked.env), "state", None)
         if source is None:
             return False
-        rows = _by_copy(as_array(source), self._driver)[pair.copies]
+        rows = _by_env(as_array(source), self._checked)[pair.envs]
         reference = _core(pair.reference.env)
         inner = getattr(reference, "envs", None) or [reference]
         for number, env in enumerate(map(_core, inner[: len(rows)])):
@@ -195,7 +216,7 @@ class Comparison:
                 return False
             state = np.array(as_array(held))
             whole = pair.reference.is_vector and env is reference
-            target = _by_copy(state, pair.reference) if whole else state.reshape(1, -1)
+            target = _by_env(state, pair.reference) if whole else state.reshape(1, -1)
             if target.shape[1:] != rows.shape[1:] or not np.shares_memory(target, state):
                 return False
             target[: len(rows)] = rows if whole else rows[number]
@@ -209,8 +230,8 @@ def _core(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
 
 
-def _by_copy(state: Any, driver: Driver) -> Any:
-    """[copies, components], as a view. Kernels often keep the copies along the last axis."""
-    if state.ndim == 2 and state.shape[0] != driver.copies == state.shape[1]:
+def _by_env(state: Any, checked: CheckedEnv) -> Any:
+    """Returns a view [envs, components]. Kernels often have these axes the other way round."""
+    if state.ndim == 2 and state.shape[0] != checked.num_envs == state.shape[1]:
         return state.T
-    return state.reshape(driver.copies, -1)
+    return state.reshape(checked.num_envs, -1)

@@ -1,4 +1,4 @@
-"""Randomness that is shared: between copies, between episodes, or between a start's components."""
+"""`env.duplicate`: randomness shared by environments, episodes or the components of a start."""
 
 import math
 from typing import Any
@@ -6,30 +6,46 @@ from typing import Any
 import numpy as np
 
 from workbench.core.findings import Finding, Severity, Where
-from workbench.inspecting.environments.trace import (
-    Flags,
+from workbench.envs.checks import DUPLICATE
+from workbench.envs.masks import Flags
+from workbench.inspecting.environments.recording import Inspection
+from workbench.inspecting.environments.traces import (
     Floats,
     Restarts,
     Trace,
     Trials,
     correlations,
     distinct,
+    restarts,
 )
 
 _OWN_STREAM = (
-    "Give each copy its own random stream: draw one number for each copy, or mix the copy's "
-    "index into the seed."
+    "Give each environment its own random stream: draw one number for each, or mix the "
+    "environment's index into the seed."
 )
 _MAX_LAG, _STEPS_FOR_FRAMES = 8, 1000
+
+
+@np.errstate(all="ignore")
+def check_duplicates(inspection: Inspection) -> None:
+    trace, trials, mode = inspection.trace, inspection.trials, inspection.autoreset
+    if not trace.components:
+        return
+    # An early stage of a curriculum may have few starts, and surviving state explains repeats.
+    explained = inspection.has_curriculum or inspection.state_survives
+    again = restarts(trace, mode) if mode and not explained else None
+    inspection.findings += _findings(trials, trace, again)
+    if not (np.isfinite(trials.start_prints).all() and np.isfinite(trials.starts).all()):
+        inspection.skip(DUPLICATE, "its starts are not all finite")
 
 
 def _finding(
     message: str, fix: str, index: tuple[int, ...] | None = None, severity: Severity = "error"
 ) -> Finding:
-    return Finding("env.duplicate", severity, message, fix, Where(index=index))
+    return DUPLICATE.finding(severity, message, fix, Where(index=index))
 
 
-def duplicate_findings(trials: Trials, trace: Trace, again: Restarts | None) -> list[Finding]:
+def _findings(trials: Trials, trace: Trace, again: Restarts | None) -> list[Finding]:
     fixed = bool((trials.start_prints == trials.start_prints[0]).all())
     found = (
         _twins(trials.start_prints, "start in the same state, whichever the seed")
@@ -50,29 +66,29 @@ def duplicate_findings(trials: Trials, trace: Trace, again: Restarts | None) -> 
 
 
 def _twins(prints: Floats, what: str) -> Finding | None:
-    """Copies that agree in every trial, where chance would not have them do so."""
-    trials, copies = prints.shape
-    if copies < 2 or not np.isfinite(prints).all():
+    """Finds environments that agree in every trial, where chance would not have them do so."""
+    trials, num_envs = prints.shape
+    if num_envs < 2 or not np.isfinite(prints).all():
         return None
     _, first, group = np.unique(prints, axis=1, return_index=True, return_inverse=True)
     originals = first[group.ravel()]
-    repeats = np.flatnonzero(originals != np.arange(copies))
+    repeats = np.flatnonzero(originals != np.arange(num_envs))
     if not len(repeats):
         return None
-    copy = int(repeats[0])
-    # How surprising it is for an independent copy to draw this very sequence.
-    shares = np.unique(prints[:, copy], return_counts=True)[1] / trials
-    if -trials * (shares * np.log(shares)).sum() < 2 * math.log(copies) + 16:
+    env = int(repeats[0])
+    # How surprising it is for an independent environment to draw this very sequence.
+    shares = np.unique(prints[:, env], return_counts=True)[1] / trials
+    if -trials * (shares * np.log(shares)).sum() < 2 * math.log(num_envs) + 16:
         return None
-    who = f"Only {len(first):,} of {copies:,} copies differ: the others"
+    who = f"Only {len(first):,} of {num_envs:,} environments differ: the others"
     if len(first) == 1:
-        who = f"All {copies:,} copies"
-    elif (originals == np.arange(copies) % len(first)).all():
-        who = f"Copies that are {len(first):,} apart"
-    elif (originals == np.arange(copies) // (block := -(-copies // len(first))) * block).all():
-        who = f"In each block of {block:,}, the copies"
-    finding = _finding(f"{who} {what}.", _OWN_STREAM, (int(originals[copy]), copy))
-    finding.evidence.update(distinct_copies=len(first), copies=copies)
+        who = f"All {num_envs:,} environments"
+    elif (originals == np.arange(num_envs) % len(first)).all():
+        who = f"Environments that are {len(first):,} apart"
+    elif (originals == np.arange(num_envs) // (block := -(-num_envs // len(first))) * block).all():
+        who = f"In each block of {block:,}, the environments"
+    finding = _finding(f"{who} {what}.", _OWN_STREAM, (int(originals[env]), env))
+    finding.evidence.update({"distinct_copies": len(first), "copies": num_envs})
     return finding
 
 
@@ -89,15 +105,15 @@ def _repeated_restarts(trials: Trials, again: Restarts) -> Finding | None:
         return _finding(
             f"Episodes repeat their starts: among {len(again.starts):,} later ones only "
             f"{distinct(again.starts):,} differ, though seeded resets hardly ever agree.",
-            "Seed once, and let the generator run on. Each copy needs its own draw at each reset.",
+            "Seed once, and let the generator run on. Each start needs a draw of its own.",
         )
     if likely < 0.3 and together == at_once and likely**together < 1e-7:
-        return _finding("Copies that reset in the same step get the same start.", _OWN_STREAM)
-    counts = np.bincount(again.copies)
+        return _finding("Environments that reset in the same step get the same start.", _OWN_STREAM)
+    counts = np.bincount(again.envs)
     if len(counts) < 2 or counts.min() < 4:
         return None
     labels = np.unique(again.starts, axis=0, return_inverse=True)[1].ravel().astype(float)
-    in_turn = np.stack([labels[again.copies == n][: counts.min()] for n in range(len(counts))], 1)
+    in_turn = np.stack([labels[again.envs == n][: counts.min()] for n in range(len(counts))], 1)
     return _twins(in_turn, "go through the same sequence of start states")
 
 
@@ -108,17 +124,17 @@ def _coincidences(rows: Any) -> tuple[int, int]:
 
 
 def _locked(values: Floats) -> tuple[int, int, int] | None:
-    """A component, and two copies in which it rises and falls together from trial to trial."""
-    trials, copies, _ = values.shape
+    """Finds a component, and two environments in which it moves alike from trial to trial."""
+    trials, num_envs, _ = values.shape
     varied = [c for c in range(values.shape[2]) if len(np.unique(values[:, 0, c])) > 0.8 * trials]
-    for copy in range(1, copies if varied and trials >= 24 else 0):
-        for other in {0, copy - 1}:
-            strength = np.abs(correlations(values[:, other, varied], values[:, copy, varied]))
-            # A curriculum's next stage moves all copies at once, but only between two trials.
-            changes = np.sign(np.diff(values[:, [other, copy]][..., varied], axis=0))
+    for env in range(1, num_envs if varied and trials >= 24 else 0):
+        for other in {0, env - 1}:
+            strength = np.abs(correlations(values[:, other, varied], values[:, env, varied]))
+            # A curriculum's next stage moves all environments at once, but only between two trials.
+            changes = np.sign(np.diff(values[:, [other, env]][..., varied], axis=0))
             strength *= np.abs((changes[:, 0] * changes[:, 1]).mean(0)) > 0.6
             if strength.max() > 0.97:
-                return varied[int(strength.argmax())], other, copy
+                return varied[int(strength.argmax())], other, env
     return None
 
 
@@ -128,10 +144,15 @@ def _shared_component(trials: Trials, trace: Trace) -> Finding | None:
     name, first, second = trace.components[found[0]], *found[1:]
     sums = trials.starts[:, first] + trials.starts[:, second]
     if (sums.std(0) <= 1e-5 * trials.starts[:, first].std(0))[found[0]]:
-        message = f"At a reset, copy {second}'s {name} is the mirror image of copy {first}'s."
+        message = (
+            f"At a reset, environment {second}'s {name} is the mirror image of "
+            f"environment {first}'s."
+        )
         fix = f"That is right for antithetic pairs. Otherwise: {_OWN_STREAM}"
         return _finding(message, fix, (first, second), "warning")
-    message = f"At a reset, copies {first} and {second} draw {name} from the same random number."
+    message = (
+        f"At a reset, environments {first} and {second} draw {name} from the same random number."
+    )
     return _finding(message, _OWN_STREAM, (first, second))
 
 
@@ -139,13 +160,13 @@ def _shared_noise(trials: Trials, trace: Trace) -> Finding | None:
     if not (found := _locked(trials.moves)):
         return None
     name, first, second = trace.components[found[0]], *found[1:]
-    message = f"In a step, copies {first} and {second} add the same noise to {name}."
-    fix = f"{_OWN_STREAM} A disturbance that all copies are meant to share is fine."
+    message = f"In a step, environments {first} and {second} add the same noise to {name}."
+    fix = f"{_OWN_STREAM} A disturbance that all environments are meant to share is fine."
     return _finding(message, fix, (first, second), "warning")
 
 
 def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
-    """Two components that a reset ties together, though they are free afterwards."""
+    """Finds two components that a reset ties together, though they are free afterwards."""
     starts = trials.starts.reshape(-1, trials.starts.shape[-1])
     # In a picture, many pixels are alike by design.
     fewest = 5 if starts.shape[1] <= 32 else len(starts) // 2
@@ -179,7 +200,7 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
             (first, second),
             "error" if moves.all() else "warning",  # One may be a record of where the other began.
         )
-    # A counter that overlaps hands one copy's second number to the next copy as its first.
+    # A counter that overlaps hands one environment's second number to the next as its first.
     pairs = trials.starts[:, :-1, varied], trials.starts[:, 1:, varied]
     left, right = (np.diff(p, axis=0).reshape(-1, len(varied)) for p in pairs)
     if len(left) >= 24:
@@ -188,7 +209,9 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
         if across.max() > 0.97:
             i, j = np.unravel_index(across.argmax(), across.shape)
             names = trace.components[varied[i]], trace.components[varied[j]]
-            message = f"At a reset, each copy's {names[0]} decides the next copy's {names[1]}."
+            message = (
+                f"At a reset, each environment's {names[0]} decides the next one's {names[1]}."
+            )
             return _finding(message, f"Their streams overlap. {_OWN_STREAM}", (0, 1))
     return note
 
@@ -230,10 +253,10 @@ def _older_frames(trace: Trace, starts: Floats, varied: list[int], tied: Flags) 
 
 
 def _lag(newer: Floats, older: Floats, ages: Any) -> int | None:
-    """By how many steps one component trails another. All three are [steps, copies]."""
-    step, copy = np.unravel_index(ages.argmax(), ages.shape)
-    past = newer[step - ages.max() : step + 1, copy][::-1]
-    for lag in np.flatnonzero(np.isclose(past, older[step, copy], 1e-6, 0)).tolist():
+    """By how many steps one component trails another. All three are [steps, envs]."""
+    step, env = np.unravel_index(ages.argmax(), ages.shape)
+    past = newer[step - ages.max() : step + 1, env][::-1]
+    for lag in np.flatnonzero(np.isclose(past, older[step, env], 1e-6, 0)).tolist():
         within = ages[lag:] >= lag
         if np.allclose(older[lag:][within], newer[: len(newer) - lag][within], 1e-6, 0):
             return int(lag)
@@ -241,7 +264,7 @@ def _lag(newer: Floats, older: Floats, ages: Any) -> int | None:
 
 
 def _stay_related(trace: Trace, first: int, second: int) -> bool:
-    """As a feature and its rescaling are, also some steps apart."""
+    """Whether the second stays a function of the first, as a rescaling does, at some lag."""
     usable = trace.ordinary & np.isfinite(trace.after[..., [first, second]]).all(-1)
     for lag in range(min(_MAX_LAG + 1, len(usable))):
         if lag:

@@ -58,7 +58,7 @@ class SacEnvs:
         self.states = self._rows(self._adapter.reset(seed).obs)
 
     def step(self, actions: Tensor) -> SacStep:
-        given = {self._role.name: actions.view(self._adapter.num_envs, -1, actions.shape[-1])}
+        given = {self._role.name: actions.reshape(self._adapter.num_envs, -1, actions.shape[-1])}
         outcome = last = self._adapter.step(given)
         terminated, truncated = (
             flag.repeat_interleave(self._role.agents or 1).to(self._device)
