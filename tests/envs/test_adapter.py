@@ -75,7 +75,9 @@ def test_every_consumer_takes_every_convention(named, tmp_path, convention):
     named(convention, lambda: Walk(BOX))
     report = train(tmp_path, **SAC)
     assert (report.findings, report.data["final_return"]) == ([], RETURN)
-    rows = read_checkpoint(Path(report.data["run"]))["agent"]["sac"]["replay"]["rows"]
+    rows = read_checkpoint(Path(report.data["run"], "checkpoint.pt"))["agent"]["sac"]["replay"][
+        "rows"
+    ]
     age, _, _, next_age, _, _, terminated, ended = rows.flatten(0, 1).numpy().T
     require_whole_steps(age, next_age, terminated > 0, ended > terminated)
 

@@ -52,12 +52,12 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _amount(default: float, label: str, doc: str, most: float = 1e30, least: float = 0) -> Any:
+def amount(default: float, label: str, doc: str, most: float = 1e30, least: float = 0) -> Any:
     return param.Number(default, bounds=(least, most), label=label, doc=doc)
 
 
 def _reward(default: float, label: str, doc: str) -> Any:
-    return _amount(default, label, doc, least=-1e30)
+    return amount(default, label, doc, least=-1e30)
 
 
 class TagOptions(EnvOptions):
@@ -93,7 +93,7 @@ class ContinuousOptions(TagOptions):
     )
     episode_steps = param.Integer(500)
     tag_penalty = param.Number(10.0)
-    size = _amount(20.0, "Field size", "L: the side of the square.", least=1e-6)
+    size = amount(20.0, "Field size", "L: the side of the square.", least=1e-6)
     reach = param.Number(
         0.02, bounds=(0, 2), label="Reach", doc="δ: a catch is nearer than this share of the size."
     )
@@ -106,13 +106,13 @@ class ContinuousOptions(TagOptions):
     levels = param.Integer(
         20, bounds=(2, 1000), label="Action levels", doc="n: in each head, beside doing nothing."
     )
-    max_push = _amount(0.1, "Largest push", "The limit of a change of acceleration.")
+    max_push = amount(0.1, "Largest push", "The limit of a change of acceleration.")
     max_turn = param.Number(
         2.356, bounds=(0, 2 * math.pi), label="Largest turn", doc="In radians, either way."
     )
-    top_speed = _amount(1.0, "Top speed", "Distance per step, before skill.", least=1e-6)
-    tagger_skill = _amount(1.0, "Tagger skill", "Multiplies their top speed.")
-    runner_skill = _amount(1.0, "Runner skill", "Multiplies their top speed.")
+    top_speed = amount(1.0, "Top speed", "Distance per step, before skill.", least=1e-6)
+    tagger_skill = amount(1.0, "Tagger skill", "Multiplies their top speed.")
+    runner_skill = amount(1.0, "Runner skill", "Multiplies their top speed.")
     tagger_step_reward = _reward(0.0, "Tagger step reward", "Paid at every step.")
     runner_step_reward = _reward(0.0, "Runner step reward", "Paid at every step while active.")
     edge_reward = _reward(0.0, "Edge reward", "Paid for running into the edge.")
@@ -133,19 +133,19 @@ class EconomyOptions(EnvOptions):
     exponents = param.String(
         "0.2 0.3 0.4 0.6 0.8", label="Labour exponents", doc="α: the firms take them in turn."
     )
-    start_price = _amount(1000.0, "Start price", "Of every good, until the firms' choices apply.")
-    start_wage = _amount(22.0, "Start wage", "Per hour, until the firms' choices apply.")
-    start_stock = _amount(0.0, "Start stock", "Of each firm.")
-    start_budget = _amount(2000.0, "Start budget", "Of each consumer.")
-    interest = _amount(0.0, "Interest", "r: paid on positive budgets at every step.")
-    investment_share = _amount(0.1, "Investment share", "ι: of a firm's positive margin.", 1)
-    curvature = _amount(0.1, "Utility curvature", "η: 0 is linear, and 1 logarithmic.", 10)
+    start_price = amount(1000.0, "Start price", "Of every good, until the firms' choices apply.")
+    start_wage = amount(22.0, "Start wage", "Per hour, until the firms' choices apply.")
+    start_stock = amount(0.0, "Start stock", "Of each firm.")
+    start_budget = amount(2000.0, "Start budget", "Of each consumer.")
+    interest = amount(0.0, "Interest", "r: paid on positive budgets at every step.")
+    investment_share = amount(0.1, "Investment share", "ι: of a firm's positive margin.", 1)
+    curvature = amount(0.1, "Utility curvature", "η: 0 is linear, and 1 logarithmic.", 10)
     export_market = param.Boolean(
         True, label="Export market", doc="Buys up to 100 spare units at a price of 500 or more."
     )
-    labour_floor = _amount(0.0, "Labour floor", "With fewer hours, a firm produces nothing.")
-    revenue_bonus = _amount(0.0, "Revenue bonus", "Share of revenue that rewards a solvent firm.")
-    firm_weight = _amount(0.0025, "Firms' weight", "ω: of their rewards in the government's.")
+    labour_floor = amount(0.0, "Labour floor", "With fewer hours, a firm produces nothing.")
+    revenue_bonus = amount(0.0, "Revenue bonus", "Share of revenue that rewards a solvent firm.")
+    firm_weight = amount(0.0025, "Firms' weight", "ω: of their rewards in the government's.")
     digits = param.Integer(
         10, bounds=(1, 30), label="Digits", doc="n: features that stand for a stock or a budget."
     )
