@@ -8,46 +8,47 @@ import json
 import shutil
 import zlib
 from types import SimpleNamespace
-from unittest import mock
 
 import numpy as np
 
 from benchmarks.fuzz import seeds
 from benchmarks.fuzz.runner import Parser
 from workbench.auditing.settings import AuditSettings
+from workbench.auditing.subjects.kernel.arguments import (
+    ARRAYS,
+    LaunchShape,
+    bind_roles,
+    geometry_for,
+    guess_init,
+    split_roles,
+)
+from workbench.auditing.subjects.kernel.sampler import KernelFile
+from workbench.cli.flags import given
 from workbench.cli.main import workbench as command
-from workbench.cli.options import changes
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
-from workbench.cuda.emulation.translate import translate
+from workbench.cuda.emulation.build import translate
 from workbench.cuda.machine import CType
-from workbench.cuda.source.outline import Outline
-from workbench.cuda.source.program import Program, find_kernel
+from workbench.cuda.source.program import Outline, Program, find_kernel
 from workbench.formats.config import read_config
-from workbench.formats.datasets.budget import Budget
-from workbench.formats.datasets.loading import read_dataset
-from workbench.formats.datasets.twins import Twins
 from workbench.formats.draws import read_recording
+from workbench.formats.exports import csv_bytes
 from workbench.formats.limits import UNPACKING_RATION
 from workbench.formats.probability_table import read_probability_table
 from workbench.inspecting.curves import thinned
 from workbench.inspecting.files import Inspection
 from workbench.inspecting.jobs import pictures_of
 from workbench.inspecting.settings import BrowseSettings
-from workbench.inspecting.tables import as_csv, summary, tables
 from workbench.learn.presets import PRESETS, settings_from
 from workbench.lessons.parser import read_lessons
-from workbench.samplers.kernel.guessing import guess_init
-from workbench.samplers.kernel.loading import KernelFile
-from workbench.samplers.kernel.roles import ARRAYS, bind_roles, split_roles
-from workbench.samplers.kernel.sizes import Shape, geometry_for
-from workbench.views.form import SettingsForm
+from workbench.reporting.results import contents_in_full, facts, tables
+from workbench.views.common.form import SettingsForm
 from workbench.views.links import Link, query_of, state_of
 from workbench.views.page import VIEWS
 
 # Low, as a guest's are: within the usual limits a small file may rightly take a minute.
 _RATION_BYTES = 20_000_000
-_SHAPE = Shape(8, 16, 4)
+_SHAPE = LaunchShape(8, 16, 4)
 _LINKED = PRESETS | {
     name: view.settings_type for name, view in VIEWS.items() if hasattr(view, "settings_type")
 }
@@ -64,33 +65,13 @@ def inspect(path, **options):
         thinned(series)
     report = inspection.report
     assert json.loads(strict_json(report.to_dict()))["verdict"] == report.verdict
-    f"{report} {summary(report.data)} {tables(report.data)}".encode()
-    as_csv(report.data).encode()
+    f"{report} {facts(report.to_dict())} {tables(report.to_dict())}".encode()
+    csv_bytes(contents_in_full(report.data))
 
 
 def untyped(path):
     options = ({}, {"dtype": "float32"}, {"dtype": "f16", "shape": "-1,3", "order": "F big"})
     inspect(path, **options[zlib.crc32(path.read_bytes()) % 3])
-
-
-def twins(path):
-    """With the shortcut and without it, the same dataset or a refusal."""
-
-    def read():
-        with contextlib.suppress(InputError):
-            dataset = read_dataset(str(path), "it", Budget(_RATION_BYTES), None)
-            return {
-                name: (array.dtype, array.shape, array.tobytes())
-                for name, array in vars(dataset).items()
-                if isinstance(array, np.ndarray)
-            }
-
-    quick = read()
-    with mock.patch.object(Twins, "learn"):
-        slow = read()
-    assert (quick is None) == (slow is None), f"h5py {'reads' if slow else 'refuses'} it"
-    assert quick == slow
-    inspect(path)
 
 
 def _empty_folder(beside):
@@ -135,7 +116,7 @@ def _text(path):
 
 
 def _values(path):
-    return changes(tuple(filter(None, _text(path).split("\n"))))
+    return given({}, tuple(filter(None, _text(path).split("\n"))))
 
 
 @functools.cache
@@ -191,7 +172,7 @@ PARSERS = {
     "torch": Parser(seeds.pt, inspect),
     "safetensors": Parser(seeds.safe, inspect),
     "hdf5": Parser(seeds.hdf5, inspect),
-    "minari": Parser(seeds.minari, twins),
+    "minari": Parser(seeds.minari, inspect),
     "metadata": Parser(seeds.minari_metadata, minari_metadata),
     "events": Parser(seeds.events, inspect),
     "examples": Parser(seeds.examples, inspect),

@@ -49,7 +49,7 @@ def report(
         if tensorboard:
             output.say(f"Wrote {_write_events(record, record.folder, tensorboard)}")
     if out_path or not (csv_path or tensorboard or json_path):
-        from workbench.views.sharing.pages import record_sheet
+        from workbench.views.export.pages import record_sheet
 
         output.write("--out", out_path or _new_name(record), record_sheet(record).html())
     return output.finish(record.report)
@@ -63,7 +63,7 @@ def _new_name(record: "Record") -> str:
 
 
 def _write_events(record: "Record", run: Path, root: Path) -> Path:
-    """The name stays the same, so that exporting again does not double the points."""
+    """Writes the events under a fixed name, so that exporting again replaces them."""
     from workbench.formats.exports import event_bytes
     from workbench.runs.folder import MANIFEST
     from workbench.runs.record import all_points

@@ -91,7 +91,7 @@ def train(
         _sum_up(output, snapshot, stopped_by)
         output.finish(snapshot.report, snapshot.why_not_gpu)
     elif lost := [found for found in snapshot.report.findings if found.code == "rank.lost"]:
-        click.echo(str(lost[0]), err=True)  # The one that died may be the one that reports.
+        click.echo(str(lost[0]), err=True)  # Rank 0, which reports, may be the dead one.
     return 128 + stopped_by if stopped_by else EXIT_STATUS[snapshot.report.verdict]
 
 
@@ -143,11 +143,6 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
         if response := results.get("best_response"):
             gain = f"{figure(response['gain'])}{_error(response['error'])}"
             output.say(f"Best-response gain of the {response['role']} role: {gain}")
-    if "dataset" in results:
-        from workbench.inspecting.tables import dataset_tables, offline_summary
-
-        output.say(offline_summary(results))
-        output.show_tables(dataset_tables(results, facts=False))
 
 
 def _again(run: Path | None) -> str:
@@ -155,7 +150,7 @@ def _again(run: Path | None) -> str:
 
 
 def _error(error: float) -> str:
-    """One episode has no spread to tell, and "± 0" would claim certainty."""
+    """Formats a standard error. One episode has none, and "± 0" would claim certainty."""
     return f" ± {figure(error)}" if error else ""
 
 
@@ -172,7 +167,7 @@ def _drive(job: "TrainingJob", output: "Output | None") -> int:
 
 
 def _advance_to_end(job: "TrainingJob", output: "Output | None") -> int:
-    """Returns the signal that stopped it early, or 0. The update in progress is finished first."""
+    """Trains to the end or to a signal, which it returns. The current update is completed."""
     received: list[int] = []
 
     def stop_soon(number: int, frame: object) -> None:

@@ -32,6 +32,7 @@ Autoreset = Literal["next-step", "same-step", "disabled"]
 _MODES: dict[str, Autoreset] = {"next": "next-step", "same": "same-step", "disa": "disabled"}
 _FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation", "terminal_obs")
 _TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")
+_NUMBERS, _BOOLEANS = (float, int, np.floating, np.integer), (bool, np.bool_)
 
 
 class ApiError(InputError):
@@ -138,6 +139,8 @@ class ForeignEnv:
     def step(self, actions: Any) -> RawStep:
         """Takes a sample of the action space, batched for a vector. The environment gets a copy."""
         obs, reward, *flags, info = self._five_or_four(self._call_step(actions))
+        if not self.is_vector and _are_plain(reward, flags):
+            return self._plain_step(obs, reward, flags, info)
         returned: list[Returned] = []
         terminated = self._rows("terminated", flags[0], returned).all(1)
         if len(flags) == 2:
@@ -159,6 +162,13 @@ class ForeignEnv:
     def close(self) -> None:
         if callable(getattr(self.env, "close", None)):
             self.env.close()
+
+    def _plain_step(self, obs: Any, reward: Any, flags: list[Any], info: Any) -> RawStep:
+        """Reads the usual result of a single environment, with less work than `_rows` takes."""
+        rewards, ends = np.array([[reward]], np.float64), np.array(flags)
+        masks = None if any(flags) else self.mask_reader.read(obs, info, ends[:1])
+        returned = [Returned("reward", reward, rewards.reshape(()))]
+        return RawStep(obs, masks, rewards, ends[:1], ends[1:], [], returned)
 
     def _single_space(self, name: str) -> Any:
         single = getattr(self.env, f"single_{name}", None) if self.is_vector else None
@@ -225,7 +235,7 @@ class ForeignEnv:
     def _as_sent(self, action: Any) -> Any:
         if self.device and self._sends_tensors and not isinstance(action, str):
             return torch.tensor(action, device=self.device)
-        return copy.copy(action)
+        return action if isinstance(action, np.generic) else copy.copy(action)
 
     def _five_or_four(self, result: Any) -> Any:
         """Gym's older API, and Stable-Baselines3, have one flag `done` in place of two."""
@@ -281,6 +291,16 @@ def batched_layer(env: Any) -> Any:
     has_axis = (getattr(outer, "shape", None) or ())[:1] == (layer.num_envs,)
     is_batch = hasattr(layer, "single_action_space") or layer.num_envs > 1
     return layer if is_batch and (outer is inner or has_axis) else None
+
+
+def _are_plain(reward: Any, flags: list[Any]) -> bool:
+    """Whether these are one number and two booleans."""
+    return (
+        isinstance(reward, _NUMBERS)
+        and len(flags) == 2
+        and isinstance(flags[0], _BOOLEANS)
+        and isinstance(flags[1], _BOOLEANS)
+    )
 
 
 def _final_observations(info: Any, ended: Flags) -> list[tuple[int | None, Any]]:

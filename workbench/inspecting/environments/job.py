@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from workbench.auditing.opening import seed_global_generators
 from workbench.core.checks import Check
 from workbench.core.common_checks import CRASH, INF, NAN, RACE
 from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus, InvalidInput
+from workbench.cuda.seeds import seed_global_generators
 from workbench.envs.checks import ALIASED, AUTORESET, DIFFERS, DUPLICATE, EMPTY_MASK, RESET, SPACE
 from workbench.envs.foreign import ApiError
 from workbench.envs.kernel.base import KernelEnv

@@ -14,7 +14,7 @@ from torch import nn
 
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.stored import Array
-from workbench.inspecting.datasets.check import state_numbers, states_repeat
+from workbench.inspecting.datasets import state_numbers, states_repeat
 from workbench.learn.offline.data import DeviceDataset, RowSampler, Transitions
 from workbench.learn.offline.estimators import Episodes, Scores
 
@@ -62,7 +62,7 @@ class ValueNetwork(nn.Module):
 
 
 class Tempered(nn.Module):
-    """The logits of the policy that a Q network stands for."""
+    """Turns a Q network's values into the logits of its policy."""
 
     def __init__(self, q: ValueNetwork, temperature: float) -> None:
         super().__init__()

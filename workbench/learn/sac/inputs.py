@@ -16,9 +16,10 @@ from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.errors import InputError, InputTypeError
 from workbench.core.findings import Finding
 from workbench.formats.stored import in_memory
-from workbench.inspecting.arrays.check import check_array
+from workbench.inspecting.arrays.check import MISREAD_CODES, check_array
+from workbench.inspecting.datasets import ALIASED
 
-CHECKED = (MISMATCH.code, "bytes.dtype", "bytes.order", "bytes.layout")
+CHECKED = (MISMATCH.code, *MISREAD_CODES)
 NAN_FIX = "Clipping passes a NaN on, so mend it at its origin, which `workbench watch` finds."
 _FEWEST_CHECKED = 6  # Fewer values say too little about their bytes.
 _ALIASED_STEPS = 4
@@ -27,11 +28,11 @@ _OWN_MODULES = (__name__, "workbench.learn.sac.agent", "workbench.cuda.eager")
 
 
 class InputWarning(UserWarning):
-    """Evidence of a fault that falls short of proof."""
+    """Warns of an input that looks wrong, but cannot be proven so."""
 
 
 class FaultError(InputError):
-    """A fault that has a finding's code."""
+    """Refuses an input, and carries the finding that a training run reports for it."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
@@ -106,7 +107,7 @@ class InputChecker:
         if self._calls[name].bit_count() > 1 or rows.numel() < _FEWEST_CHECKED:
             return
         for finding in check_array(name, in_memory(_on_host(rows))).findings:
-            if finding.code.startswith("bytes."):
+            if finding.code in MISREAD_CODES:
                 if finding.severity == "error":
                     raise FaultError(finding)
                 _warn_once(self._warned, finding)
@@ -132,9 +133,7 @@ class AliasingCheck:
             _warn_once(self._warned, _ALIASED)
 
 
-_ALIASED = Finding(
-    "dataset.aliased",
-    "warning",
+_ALIASED = ALIASED.warning(
     "next_states equals states at every step, though the states change between steps.",
     "Copy the states before stepping: the simulation may overwrite them in place.",
 )
@@ -189,7 +188,7 @@ def require_within(actions: Tensor, low: Tensor, high: Tensor) -> None:
 
 
 def require_distribution(outputs: Any, shape: tuple[int, ...]) -> None:
-    """Requires a pair of mean and ln σ. A lone tensor for two agents would unpack silently."""
+    """Requires a pair of mean and ln σ. One tensor with two rows would silently unpack too."""
     parts = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
     if len(parts) == 2 and all(isinstance(x, Tensor) and x.shape == shape for x in parts):
         return
