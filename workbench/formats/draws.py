@@ -1,11 +1,9 @@
-"""Recorded draws with their target, from a file of tensors or a CSV."""
+"""Recorded draws with their target, from a file of tensors or a table."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,110 +12,121 @@ from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
-from workbench.formats.contents import Contents, Source
+from workbench.formats.contents import Contents, Source, words_of
 from workbench.formats.limits import require_at_most
+from workbench.formats.names import Vocabulary
 from workbench.formats.readers.registry import read_file
+from workbench.formats.tables.layout import find_layout
+from workbench.formats.tables.reader import RawTable, read_table
 from workbench.formats.text import read_text
 
 MAX_ARRAY_BYTES = 1_000_000_000
 MAX_CSV_BYTES = 200_000_000
 
-_ACTIONS = ("actions", "action", "draws", "samples")
-_PROBS = ("probs", "prob", "probabilities", "target", "p")
-_LOG_PROBS = ("log_probs", "log_prob", "logprobs", "logprob", "logp", "actions_log_prob")
-_ENVS = ("env", "environment", "env_id", "thread")
-_AGENTS = ("agent", "agent_id")
-_STEPS = ("step", "t", "time", "draw", "round")
+_NAMES = Vocabulary(
+    *("expected_probs", "logits", "log_probabilities", "agent_ids"),
+    actions=("draws",),
+    env_ids=("threads",),
+    steps=("draw_numbers",),
+)
+_PER_DRAW = ("actions", "log_probabilities")
+_POSITIONS = ("env_ids", "agent_ids", "steps")
+_EXPECTED = "expected an .npz or .pt file, or a table with the columns action, p0, p1, …"
 
 
 @dataclass(frozen=True)
 class Recording:
+    """Draws that were made elsewhere, with the probabilities that they should follow."""
+
     actions: NDArray[Any]
     """[steps, envs, agents], as recorded: possibly out of range, or not whole."""
     probs: NDArray[np.float64]
     """[1 or steps, envs, agents, K], with rows that sum to 1."""
     log_probs: NDArray[Any] | None
+    read_as: str = ""
+    """How its table was read, if it came from one."""
 
 
 @np.errstate(all="ignore")
 def read_recording(path: Path) -> Recording:
-    """The format is recognised from the content."""
+    """Reads a file whose format is recognised from its content."""
     with blaming(str(path)), ExitStack() as resources:
-        tensors = read_file(Source(path, resources), "tensors")
-        arrays = _from_tensors(tensors) if tensors else _from_csv(path)
-        return _recording(arrays)
+        if tensors := read_file(Source(path, resources), "tensors"):
+            return _recording(_from_tensors(tensors))
+        table = _csv_table(path)
+        return replace(_recording(_from_table(table)), read_as=", ".join(table.read_as))
+
+
+def _by_role(names: Iterable[str], roles: tuple[str, ...]) -> dict[str, str]:
+    """Returns the best name for each of these roles. Nothing would bear out a vague `a`."""
+    matches = [(m, name) for name in names if (m := _NAMES.match(name)) and m.role in roles]
+    usable = (pair for pair in matches if not (pair[0].is_vague and pair[0].role == "actions"))
+    return {match.role: name for match, name in sorted(usable, reverse=True)}
 
 
 def _from_tensors(contents: Contents) -> dict[str, Any]:
-    """The others are None: they are only listed, if the right ones are missing."""
-    known = (*_ACTIONS, *_PROBS, *_LOG_PROBS, "logits", "mask")
-    stored = contents.arrays
-    for name, why in contents.unread.items():
-        if name.split("/")[0].lower() in known:
-            raise InputError(f"{name} must hold numbers, but is {why}.")
-    wanted = {name: array for name, array in stored.items() if name.lower() in known}
-    for name, array in wanted.items():
-        if array.element.storage.kind not in "biuf":
-            raise InputError(f"{name} must hold numbers, not {array.element.name}.")
-    size = sum(array.size * array.element.width for array in wanted.values())
+    """Loads the arrays that an audit needs, by role."""
+    stored, unread = contents.arrays, contents.unread
+    names = _by_role([*stored, *unread], (*_PER_DRAW, "expected_probs", "logits"))
+    names |= {name.lower(): name for name in (*stored, *unread) if name.lower() == "mask"}
+    for name in names.values():
+        if name not in stored:
+            raise InputError(f"{name} must hold numbers, but is {unread[name]}.")
+        if stored[name].element.storage.kind not in "biuf":
+            raise InputError(f"{name} must hold numbers, not {stored[name].element.name}.")
+    if "actions" not in names or not names.keys() & {"expected_probs", "logits"}:
+        raise InputError(f"expected arrays 'actions' and 'probs' or 'logits'; it has {[*stored]}.")
+    size = sum(stored[name].size * stored[name].element.width for name in names.values())
     require_at_most(size, MAX_ARRAY_BYTES, "its arrays have {} bytes")
-    arrays = {name.lower(): array.whole() for name, array in wanted.items()}
-    native = {name: a.astype(a.dtype.newbyteorder("=")) for name, a in arrays.items()}
-    return dict.fromkeys(map(str.lower, stored)) | native
+    arrays = {role: stored[name].whole() for role, name in names.items()}
+    return {role: a.astype(a.dtype.newbyteorder("=")) for role, a in arrays.items()}
 
 
-def _from_csv(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_CSV_BYTES)
-    header = re.search(r"(?im)^(?:.*[,;\t|])?[ \"]*actions?[ \"]*(?:[,;\t|].*)?$", text[:100_000])
-    if not header:
-        raise InputError(
-            "expected an .npz or .pt file, or a CSV with the columns action, p0, p1, …"
-        )
-    delimiter = max(",;\t|", key=header.group().count)
-    reader = _rows(text, header.start(), delimiter)
-    names = [name.strip().lower() for name in next(reader)[1]]
-    numbered = {
-        int(m[1]): n for n in names if (m := re.fullmatch(r"(?:p|probs?)[_ \[]?(\d{1,9})\]?", n))
-    }
+def _csv_table(path: Path) -> RawTable:
+    layout = find_layout(read_text(path, MAX_CSV_BYTES))
+    if layout is None or not _by_role(_column_names(layout.header), ("actions",)):
+        raise InputError(_EXPECTED)
+    return read_table(layout)
+
+
+def _column_names(header: list[str] | None) -> list[str]:
+    """Spells `Agent ID` as agent_id, and `p[0]` as p_0."""
+    return ["_".join(words_of(name)) for name in header or ()]
+
+
+def _from_table(table: RawTable) -> dict[str, Any]:
+    """Takes a table with one draw to a row."""
+    names, numbers = _column_names(table.header), table.numbers
+    roles = _by_role(names, (*_PER_DRAW, *_POSITIONS))
+    if "actions" not in roles:
+        raise InputError(_EXPECTED)
+    found = (re.fullmatch(r"(?:p|probs?)_(\d{1,9})", name) for name in names)
+    numbered = {int(match[1]): match[0] for match in found if match}
     if not numbered or max(numbered) - min(numbered) + 1 != len(numbered):
         raise InputError(
-            f"expected columns p0, p1, … with none missing; it has {', '.join(names)}."
+            f"expected columns p0, p1, … with none missing; it has {', '.join(table.header or ())}."
         )
-    known = (*_ACTIONS, *_ENVS, *_AGENTS, *_STEPS, *_LOG_PROBS, *numbered.values())
-    used = {name: names.index(name) for name in names if name in known}
-    rows = []
-    for line, cells in reader:
-        # A comment or a Markdown fence, but not a spreadsheet's #N/A.
-        if not any(cell.strip() for cell in cells) or re.match(r"```|#(?![A-Z/]{3})", cells[0]):
-            continue
-        try:
-            rows.append([float(cells[at].replace(",", ".")) for at in used.values()])
-        except (ValueError, IndexError):
-            raise InputError(f"line {line} lacks a number in one of: {', '.join(used)}.") from None
-    if not rows:
+    known = {*roles.values(), *numbered.values()}
+    used = {name: at for at, name in reversed(list(enumerate(names))) if name in known}
+    rows = table.frame.notna().to_numpy().any(1)
+    if not rows.any():
         raise InputError("it has no draws.")
-    columns = dict(zip(used, np.array(rows).T, strict=True))
-    columns["probs"] = np.stack([columns[numbered[n]] for n in sorted(numbered)], -1)
-    return _by_thread(columns)
-
-
-def _rows(text: str, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """From `start` on, each with the number of its line."""
-    before = text.count("\n", 0, start)
-    reader = csv.reader(io.StringIO(text[start:]), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield before + reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"line {before + reader.line_num} cannot be read: {error}.") from None
+    if len(lacking := np.argwhere((rows & ~numbers.present[list(used.values())]).T)):
+        row, column = lacking[0]
+        heading = (table.header or names)[list(used.values())[column]]
+        raise InputError(f"{table.place(row)} lacks a number under {heading}.")
+    columns = {name: numbers.values[at, rows] for name, at in used.items()}
+    probs = np.stack([columns[numbered[n]] for n in sorted(numbered)], -1)
+    return _by_thread(
+        {role: columns[name] for role, name in roles.items()} | {"expected_probs": probs}
+    )
 
 
 def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
-    """From one row per draw to [steps, envs, agents]."""
-    nothing = np.zeros(len(columns["probs"]))
+    """Turns one row for each draw into [steps, envs, agents]."""
+    nothing = np.zeros(len(columns["actions"]))
     envs, agents, steps = (
-        np.unique(_first(columns, names, nothing), return_inverse=True)[1]
-        for names in (_ENVS, _AGENTS, _STEPS)
+        np.unique(columns.get(role, nothing), return_inverse=True)[1] for role in _POSITIONS
     )
     shape = (envs.max() + 1, agents.max() + 1)
     sizes = np.unique(envs * shape[1] + agents, return_counts=True)[1]
@@ -127,12 +136,8 @@ def _by_thread(columns: dict[str, Any]) -> dict[str, Any]:
     return {
         name: np.moveaxis(values[order].reshape(*shape, -1, *values.shape[1:]), 2, 0)
         for name, values in columns.items()
-        if name in (*_ACTIONS, "probs", *_LOG_PROBS)
+        if name not in _POSITIONS
     }
-
-
-def _first(arrays: dict[str, Any], names: tuple[str, ...], otherwise: Any = None) -> Any:
-    return next((arrays[name] for name in names if name in arrays), otherwise)
 
 
 def _masked(probs: NDArray[Any], mask: Any, draws: tuple[int, ...]) -> NDArray[Any]:
@@ -146,14 +151,10 @@ def _masked(probs: NDArray[Any], mask: Any, draws: tuple[int, ...]) -> NDArray[A
 
 
 def _recording(arrays: dict[str, Any]) -> Recording:
-    actions, probs, logits = _first(arrays, _ACTIONS), _first(arrays, _PROBS), arrays.get("logits")
-    if probs is None and logits is not None:
-        logits = logits.astype(np.float64)
+    actions, probs = arrays["actions"], arrays.get("expected_probs")
+    if probs is None:
+        logits = arrays["logits"].astype(np.float64)
         probs = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf))
-    if actions is None or probs is None:
-        raise InputError(
-            f"expected arrays 'actions' and 'probs' or 'logits'; it has {list(arrays)}."
-        )
     if (
         actions.dtype.kind not in "iuf"
         or probs.dtype.kind not in "iuf"
@@ -178,7 +179,7 @@ def _recording(arrays: dict[str, Any]) -> Recording:
     missing = tuple(range(actions.ndim, 3))
     actions, probs = np.expand_dims(actions, missing), np.expand_dims(probs, missing)
     probs = probs[:1] if (probs == probs[:1]).all() else probs
-    log_probs = _first(arrays, _LOG_PROBS)
+    log_probs = arrays.get("log_probabilities")
     if log_probs is not None and log_probs.size != actions.size:
         raise InputError(f"log_probs is {list(log_probs.shape)}; expected one for each action.")
     return Recording(

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.common_checks import SKIPPED
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.datasets.minari import holds_tables
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
-from workbench.formats.readers.columns import has_loss
 from workbench.formats.readers.registry import read_file
+from workbench.formats.tables.headings import has_loss
 
 _EVENTS = "TensorBoard events"
 
@@ -53,7 +53,7 @@ def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
 
 
 class LogFolder:
-    """`root` may also be one file."""
+    """The logs in a folder or in one file, each read again only when it has changed."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -101,7 +101,20 @@ class LogFolder:
             for path, log in readable.items()
             for key, why in log.unread.items()
         }
-        return Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
+        contents = Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
+        contents.read_as = self._readings(readable)
+        return contents
+
+    def _readings(self, logs: dict[Path, Contents]) -> list[str]:
+        """Says how the tables were read, once for all the files that were read alike."""
+        alike: dict[str, list[str]] = defaultdict(list)
+        for path, log in logs.items():
+            alike[", ".join(log.read_as)].append(self._name(path))
+        return [
+            f"{how} ({names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)})"
+            for how, names in alike.items()
+            if how
+        ]
 
     def _name(self, path: Path) -> str:
         return path.name if path == self._root else path.relative_to(self._root).as_posix()
@@ -119,7 +132,7 @@ class LogFolder:
         except InputError as error:
             if not expected or (isinstance(error.__cause__, ForeignError) and path != self._root):
                 return None
-            note = Finding("file.skipped", "warning", str(error), evidence={"file": name})
+            note = SKIPPED.warning(str(error), evidence={"file": name})
             return replace(self.files.get(path, Contents("damaged")), notes=[note])
         if log is None or log.series is None:
             return None
@@ -160,7 +173,7 @@ class LogFolder:
 
 
 def _is_settings(path: Path, log: Contents) -> bool:
-    """Settings or a status look like one row of a log if a key is named as a count of steps."""
+    """Whether a file of one row holds settings, among which may be a count of steps."""
     return (
         log.format.startswith("JSON")
         and not is_named_like_a_log(path.name)
@@ -177,7 +190,7 @@ def _reach(series: Series) -> tuple[int, int]:
 
 
 def _same(first: Series, second: Series) -> bool:
-    """Loggers write one series in several formats, and flush them at different times."""
+    """Whether two are one series, which a logger wrote in two formats and flushed apart."""
     shared = min(len(first.values), len(second.values))
     same = np.allclose(first.values[:shared], second.values[:shared], 1e-5, 0, equal_nan=True)
     return same and bool(shared or len(first.values) == len(second.values))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from workbench.core.common_checks import GROWTH
+from workbench.core.common_checks import BROADCAST, GROWTH
 from workbench.core.errors import InputError
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report
@@ -27,7 +27,10 @@ from workbench.learn.sac.plots import MOST_AGENTS, at_bounds, plot_data
 from workbench.learn.sac.settings import PLOTS, WALL, AgentSettings, SacSettings
 from workbench.learn.sac.update import Update
 from workbench.learn.seeds import derived_seed
-from workbench.watching.stretch import watched_stretch
+from workbench.watching.api import watch_briefly
+from workbench.watching.rules.gradients import MISSING
+from workbench.watching.rules.saturation import SATURATED
+from workbench.watching.rules.targets import STALE
 
 POLICY = "policy.pt"
 UPDATES_PER_SLICE = 96
@@ -35,7 +38,7 @@ WATCHED_STEPS = 16
 RECENT_EPISODES = 10
 MOST_EVALUATION_STEPS = 10_000
 _WATCH_GAP = 16  # The updates grow by this factor from one traced iteration to the next.
-_WATCHED = ("shape.broadcast", "grad.missing", "target.stale", "policy.saturated", GROWTH.code)
+_WATCHED = tuple(check.code for check in (BROADCAST, MISSING, STALE, SATURATED, GROWTH))
 _EVALUATED_ENVS = 10
 
 
@@ -155,7 +158,7 @@ class SacLearner(Learner):
     def _checks(self, watched: bool = False) -> Iterator[None]:
         """Ends the run on an input that the agent refuses, with its origin if that was traced."""
         report = Report("watch", "", "")
-        watching = watched_stretch() if watched else nullcontext(report)
+        watching = watch_briefly() if watched else nullcontext(report)
         try:
             with watching as report, warnings.catch_warnings():
                 warnings.simplefilter("ignore", inputs.InputWarning)  # The run reports them.

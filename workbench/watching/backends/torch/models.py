@@ -1,0 +1,128 @@
+"""The script's networks, and the names that it knows them by."""
+
+import sys
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.optimisers import OptimiserRecord
+from workbench.watching.backends.torch.tensors import is_shard
+from workbench.watching.instances import instances_of
+
+MAX_SEARCHES = 12
+
+
+class Models:
+    """Finds the script's modules, names them as its variables do, and knows which weights learn."""
+
+    def __init__(self) -> None:
+        self.crash_frames: list[FrameType] = []
+        """While a crash is explained: its frames, which are no longer on the stack."""
+        self.stepped: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """The weights of the optimisers that have taken a step."""
+        self.learning: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """Those of them that have had a gradient other than 0."""
+        self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._held: dict[str, weakref.ref[nn.Module]] = {}
+        self.searches = 0
+
+    @property
+    def roots(self) -> list[nn.Module]:
+        """The modules that are part of no other."""
+        return [root for reference in self._roots if (root := reference()) is not None]
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        """The roots, and the parts that a variable holds, such as a model inside its wrapper."""
+        held = {name: part for name, ref in self._held.items() if (part := ref()) is not None}
+        return held | {self._names[root]: root for root in self.roots}
+
+    def name(self, thing: Any) -> str | None:
+        """The name of a module or a parameter, as in `agent.critic.0.weight`."""
+        if thing is None:
+            return None
+        if thing not in self._names:
+            self.search()
+        if thing not in self._names:
+            shape = f"a parameter of shape {list(thing.shape)}" if torch.is_tensor(thing) else None
+            self._names[thing] = shape or type(thing).__name__
+        name: str = self._names[thing]
+        return name
+
+    def known_name(self, thing: Any) -> str | None:
+        """As `name`, but without a search."""
+        name: str | None = self._names.get(thing)
+        return name
+
+    def see_gradients(self, record: OptimiserRecord) -> None:
+        """Notes which of an optimiser's weights learn. Once all do, it reads no more."""
+        if record.all_learn == len(record.weights):
+            return
+        for weight, size in zip(record.weights, record.gradient_sizes(), strict=True):
+            # One rank's shard of a gradient may be all zeros while the rest is not.
+            if size or (size is not None and is_shard(weight)):
+                self.learning[weight] = True
+        if all(weight in self.learning for weight in record.weights if weight.requires_grad):
+            record.all_learn = len(record.weights)
+
+    def variable(self, thing: Any) -> str | None:
+        return next((name for name, value in _variables([]) if value is thing), None)
+
+    def search(self) -> None:
+        """Searches all objects, since a deep copy or a loaded model passes no hook."""
+        if self.searches >= MAX_SEARCHES:
+            return
+        self.searches += 1
+        modules = all_modules()
+        children = {
+            id(child) for module in modules for child in private.own_children(module).values()
+        }
+        roots = [module for module in modules if id(module) not in children]
+        variables: dict[int, str] = {}
+        for name, value in _variables(self.crash_frames):
+            variables.setdefault(id(value), name)
+            if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
+                self._names.setdefault(value, name)
+        self._roots = [weakref.ref(root) for root in roots]
+        parts = [module for module in modules if id(module) in children and id(module) in variables]
+        self._held = {variables[id(part)]: weakref.ref(part) for part in parts}
+        taken: Counter[str] = Counter()
+        for root in sorted(roots, key=lambda root: id(root) not in variables):
+            stem = variables.get(id(root), type(root).__name__)
+            taken[stem] += 1
+            label = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
+            for name, part in (*root.named_modules(), *root.named_parameters()):
+                self._names[part] = f"{label}.{name}" if name else label
+
+
+def all_modules() -> list[nn.Module]:
+    """Those of the whole process, garbage included."""
+    return [m for m in instances_of(_subclasses(nn.Module)) if private.CHILDREN in vars(m)]
+
+
+def _subclasses(root: type) -> set[type]:
+    return {root}.union(*map(_subclasses, root.__subclasses__()))
+
+
+def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
+    """The script's variables, outermost first, and then their attributes."""
+    frames = [*frames, *(frame for frame, _ in traceback.walk_stack(sys._getframe()))]
+    own = [frame for frame in frames if FRAME_KINDS[frame.f_code.co_filename] is FrameKind.USER]
+    scopes = [scope for frame in own for scope in (frame.f_locals, frame.f_globals)]
+    scopes.append(vars(sys.modules["__main__"]))
+    found = [item for scope in reversed(scopes) for item in list(scope.items())]
+    yield from ((name, value) for name, value in found if name != "self")
+    for name, value in found:
+        if not issubclass(type(value), type | type(sys) | nn.Module) and type(value).__dictoffset__:
+            for attribute, held in list(object.__getattribute__(value, "__dict__").items()):
+                yield (attribute if name == "self" else f"{name}.{attribute}"), held
