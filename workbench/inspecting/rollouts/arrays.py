@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.core.arrays import as_array
 from workbench.core.errors import InputError
 from workbench.formats.names import Vocabulary
 
@@ -79,17 +80,6 @@ def factor_of(name: str) -> str | None:
 def is_rollout(names: Iterable[str]) -> bool:
     roles = set(map(role_of, names))
     return "rewards" in roles and bool(roles & {"advantages", "returns"})
-
-
-def as_array(value: Any) -> NDArray[Any]:
-    """Converts to NumPy, also from a tensor on any device, without importing its library."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if str(value.dtype).endswith("bfloat16") else value
-        return np.asarray(value.numpy())
-    if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
-        return np.stack([as_array(item) for item in value])
-    return np.asarray(value)
 
 
 def by_role(arrays: Mapping[str, Any]) -> dict[str, Floats]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.arrays import as_array
 from workbench.core.findings import Finding, Where
 from workbench.formats.names import Vocabulary
-from workbench.inspecting.rollouts.arrays import Ends, Flags, Floats, Rollout, as_array
+from workbench.inspecting.rollouts.arrays import Ends, Flags, Floats, Rollout
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.judgement import Judgement
 
