@@ -163,8 +163,8 @@ class VectorBatch(EnvBatch):
             obs, fresh = self._env.reset_some(self.ended)
             self.obs = self._all_obs(obs, self.num_envs)
         if fresh is not None or self.masks is not None:
-            fresh, kept = (True if masks is None else masks for masks in (fresh, self.masks))
-            self.masks = np.where(self.ended[:, None], fresh, kept)
+            new, kept = (True if masks is None else masks for masks in (fresh, self.masks))
+            self.masks = np.where(self.ended[:, None], new, kept)
 
     def close(self) -> None:
         self._env.close()

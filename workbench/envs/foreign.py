@@ -142,9 +142,9 @@ class ForeignEnv:
         if not self.is_vector and _are_plain(reward, flags):
             return self._plain_step(obs, reward, flags, info)
         returned: list[Returned] = []
-        terminated = self._rows("terminated", flags[0], returned).all(1)
+        terminated = np.asarray(self._rows("terminated", flags[0], returned).all(1))
         if len(flags) == 2:
-            truncated = self._rows("truncated", flags[1], returned).all(1)
+            truncated = np.asarray(self._rows("truncated", flags[1], returned).all(1))
         else:
             truncated = terminated & self._timed_out(info)
             terminated = terminated & ~truncated

@@ -64,7 +64,9 @@ class MaskReader:
             return self._read_from({_KEY: masks}, "action_masks()")
         return None
 
-    def _read_from(self, holder: Mapping[str, Any], name: str, strict: bool = False) -> Any:
+    def _read_from(
+        self, holder: Mapping[str, Any], name: str, strict: bool = False
+    ) -> Flags | None:
         self._name, self._has_read_flags, self._zeros_forbid = name, False, strict
         try:
             rows = self._entry(self._space, holder, _KEY, self._leading)

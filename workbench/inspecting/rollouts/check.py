@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from workbench.core.arrays import as_array
 from workbench.core.checks import Check
 from workbench.core.common_checks import INF, NAN
 from workbench.core.errors import InputError
@@ -18,7 +19,6 @@ from workbench.inspecting.rollouts.arrays import (
     Ends,
     Floats,
     Rollout,
-    as_array,
     by_role,
     read_rollout,
 )
