@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 
 import workbench
@@ -17,7 +20,8 @@ def read_toy(source):
 
 
 def test_a_new_reader_needs_only_its_line_in_the_registry(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "READERS", {read_toy: ("tensors", "logs")} | registry.READERS)
+    monkeypatch.setitem(sys.modules, "workbench.formats.readers.toy", SimpleNamespace(read=read_toy))
+    monkeypatch.setattr(registry, "READERS", {"toy:read": ("tensors", "logs")} | registry.READERS)
     for head, kind in ((b"TOYT", "arrays"), (b"TOYL", "logs")):
         (folder := tmp_path / kind).mkdir()
         (folder / "a").write_bytes(head + np.array([1, 2, np.nan]).tobytes())

@@ -9,7 +9,7 @@ from workbench.core.errors import InputError
 # These report a damaged file by nearly any type of error, and document few of them.
 _LIBRARIES = (
     *("zipfile", "gzip", "zlib", "numpy.lib._format_impl", "numpy.lib.format"),
-    *("h5py", "safetensors", "google.protobuf", "PIL", "pyarrow"),
+    *("h5py", "safetensors", "google.protobuf", "PIL", "pyarrow", "openpyxl"),
 )
 
 

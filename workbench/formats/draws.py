@@ -13,7 +13,9 @@ from workbench.core.errors import InputError
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Source, words_of
 from workbench.formats.limits import require_at_most
+from workbench.formats.readers.parquet_files import parquet_table
 from workbench.formats.readers.registry import read_file
+from workbench.formats.readers.xlsx_files import xlsx_tables
 from workbench.formats.tables.layout import find_layout
 from workbench.formats.tables.reader import RawTable, read_table
 from workbench.formats.text import read_text
@@ -47,9 +49,11 @@ class Recording:
 def read_recording(path: Path) -> Recording:
     """Reads a file whose format is recognised from its content."""
     with blaming(str(path)), ExitStack() as resources:
-        if tensors := read_file(Source(path, resources), "tensors"):
+        source = Source(path, resources)
+        table = (parquet_table(source) or _sheet_of_draws(source)) if path.is_file() else None
+        if not table and (tensors := read_file(source, "tensors")):
             return _recording(_from_tensors(tensors))
-        table = _csv_table(path)
+        table = table or _csv_table(path)
         return replace(_recording(_from_table(table)), read_as=", ".join(table.read_as))
 
 
@@ -71,9 +75,24 @@ def _from_tensors(contents: Contents) -> dict[str, Any]:
     return dict.fromkeys(map(str.lower, stored)) | native
 
 
+def _sheet_of_draws(source: Source) -> RawTable | None:
+    if (sheets := xlsx_tables(source)) is None:
+        return None
+    found = {title: t for title, t in sheets.items() if t and _has_actions(t.header)}
+    if len(found) > 1:
+        raise InputError(f"the sheets {', '.join(found)} all hold draws. Save each by itself.")
+    if not found:
+        raise InputError(_EXPECTED)
+    return found.popitem()[1]
+
+
+def _has_actions(header: list[str] | None) -> bool:
+    return not set(_ACTIONS).isdisjoint(_column_names(header))
+
+
 def _csv_table(path: Path) -> RawTable:
     layout = find_layout(read_text(path, MAX_CSV_BYTES))
-    if layout is None or not set(_ACTIONS) & set(_column_names(layout.header)):
+    if layout is None or not _has_actions(layout.header):
         raise InputError(_EXPECTED)
     return read_table(layout)
 
@@ -86,7 +105,7 @@ def _column_names(header: list[str] | None) -> list[str]:
 def _from_table(table: RawTable) -> dict[str, Any]:
     """Takes a table with one draw to a row."""
     names, numbers = _column_names(table.header), table.numbers
-    if not set(_ACTIONS) & set(names):
+    if not _has_actions(table.header):
         raise InputError(_EXPECTED)
     found = (re.fullmatch(r"(?:p|probs?)_(\d{1,9})", name) for name in names)
     numbered = {int(match[1]): match[0] for match in found if match}

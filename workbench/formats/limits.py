@@ -14,6 +14,8 @@ MAX_IN_MEMORY_BYTES = 1_000_000_000
 """The size of the few things that cannot be read a block at a time, such as one record."""
 MAX_PAGE_DATASET_MB = 200
 """What a dataset in the page may take in memory. A small upload can unpack to far more."""
+MAX_CELLS = 100_000_000
+"""Of a table in JSON, Parquet or xlsx, where cells can take next to no space."""
 MAX_NESTING = 64
 MAX_AXES = 32
 MAX_NAMES = 20_000

@@ -16,10 +16,12 @@ from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.datasets.minari import holds_tables
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
+from workbench.formats.readers.console import CONSOLE_LOG
 from workbench.formats.readers.registry import read_file
 from workbench.formats.tables.headings import has_loss
 
 _EVENTS = "TensorBoard events"
+_PRINTED_TOLERANCE = 6e-3  # Stable-Baselines3 prints three digits.
 
 
 def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
@@ -95,7 +97,9 @@ class LogFolder:
             return None
         readable = {p: log for p, log in readable.items() if not _is_settings(p, log)} or readable
         files = {self._name(path): log.format for path, log in readable.items()}
-        series = self._merged(readable)
+        printed = {path: log for path, log in readable.items() if log.format == CONSOLE_LOG}
+        series = self._merged({p: log for p, log in readable.items() if p not in printed})
+        series |= self._only_printed(printed, series)
         unread = {
             f"{self._name(path)}: {key}": why
             for path, log in readable.items()
@@ -171,6 +175,25 @@ class LogFolder:
                 merged[name if bare else f"{self._name(place)}/{name}"] = series
         return merged
 
+    def _only_printed(
+        self, logs: dict[Path, Contents], saved: dict[str, Series]
+    ) -> dict[str, Series]:
+        """Returns the series of console logs, but for those that another log holds in full."""
+        by_name: dict[str | None, list[Series]] = defaultdict(list)
+        for series in saved.values():
+            by_name[series.own_name].append(series)
+        new = []
+        for path, log in logs.items():
+            for name, series in (log.series or {}).items():
+                copies = (each for each in by_name[name] if len(each.values) >= len(series.values))
+                if not any(_same(series, copy, _PRINTED_TOLERANCE) for copy in copies):
+                    by_name[name].append(series)
+                    new.append((path, name, series))
+        return {
+            name if len(by_name[name]) == 1 else f"{self._name(path)}/{name}": series
+            for path, name, series in new
+        }
+
 
 def _is_settings(path: Path, log: Contents) -> bool:
     """Whether a file of one row holds settings, among which may be a count of steps."""
@@ -189,8 +212,8 @@ def _reach(series: Series) -> tuple[int, int]:
     return len(series.values), len(series.cells[0].steps) if series.cells else 0
 
 
-def _same(first: Series, second: Series) -> bool:
+def _same(first: Series, second: Series, tolerance: float = 1e-5) -> bool:
     """Whether two are one series, which a logger wrote in two formats and flushed apart."""
     shared = min(len(first.values), len(second.values))
-    same = np.allclose(first.values[:shared], second.values[:shared], 1e-5, 0, equal_nan=True)
+    same = np.allclose(first.values[:shared], second.values[:shared], tolerance, 0, equal_nan=True)
     return same and bool(shared or len(first.values) == len(second.values))

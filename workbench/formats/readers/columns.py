@@ -109,6 +109,7 @@ def merged(kind: str, parts: list[tuple[str, Contents]]) -> Contents:
             whole.arrays[unused_name(name, whole.arrays)] = array
         whole.unread |= part.unread
         whole.settings |= part.settings
+        whole.notes += part.notes
         whole.read_as += part.read_as
         whole.is_log |= part.is_log
     require_at_most(len(series), MAX_NAMES, "it holds {} series")

@@ -9,13 +9,11 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.formats.contents import SETTINGS, TEXT, Column, Contents, leaves, unused_name
-from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
+from workbench.formats.limits import MAX_CELLS, MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.readers.columns import from_columns, from_lists, merged
 from workbench.formats.stored import Array, in_memory
 from workbench.formats.tables.headings import has_loss, step_name
 from workbench.formats.tables.numbers import WRAPPED_NUMBER
-
-MAX_CELLS = 100_000_000
 
 Part = tuple[str, Contents]
 """A table or some arrays, with the key that they were found under."""

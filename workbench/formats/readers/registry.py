@@ -1,9 +1,10 @@
 """Recognising a file from its content, and reading it."""
 
 import gzip
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Literal
 
 from workbench.core.common_checks import CUT_OFF
@@ -11,37 +12,30 @@ from workbench.core.errors import InputError
 from workbench.core.scratch import ScratchFolder
 from workbench.formats.contents import Contents, Source
 from workbench.formats.limits import MAX_FILE_BYTES, MAX_NAMES, require_at_most, require_unpackable
-from workbench.formats.readers.events import read_events
-from workbench.formats.readers.examples import read_examples
-from workbench.formats.readers.fortran import read_fortran
-from workbench.formats.readers.gdb import read_gdb
-from workbench.formats.readers.hdf5_files import read_hdf5
-from workbench.formats.readers.json_files import read_json
-from workbench.formats.readers.numpy_files import read_npy, read_npz
-from workbench.formats.readers.raw import read_raw
-from workbench.formats.readers.safetensors_files import read_safetensors
-from workbench.formats.readers.table_files import read_csv
-from workbench.formats.readers.torch_files import read_torch
 
 Reader = Callable[[Source], Contents | None]
 """Returns None for a file that is not of its format."""
 
 Kind = Literal["tensors", "logs", "records"]
 
-# With what each may hold, for those who look for one kind. Those with a signature come first.
-READERS: dict[Reader, tuple[Kind, ...]] = {
-    read_npy: ("tensors",),
-    read_torch: ("tensors",),
-    read_npz: ("tensors", "logs"),
-    read_hdf5: ("tensors",),
-    read_safetensors: ("tensors",),
-    read_events: ("logs",),
-    read_examples: ("records",),
-    read_gdb: (),
-    read_json: ("logs",),
-    read_csv: ("logs",),
-    read_fortran: (),
-    read_raw: (),
+# Each reader as module:function in this package, with the kinds that its files may hold. They are
+# tried in this order, so those with a signature come first.
+READERS: dict[str, tuple[Kind, ...]] = {
+    "numpy_files:read_npy": ("tensors",),
+    "parquet_files:read_parquet": ("tensors", "logs"),
+    "xlsx_files:read_xlsx": ("tensors", "logs"),
+    "torch_files:read_torch": ("tensors",),
+    "numpy_files:read_npz": ("tensors", "logs"),
+    "hdf5_files:read_hdf5": ("tensors",),
+    "safetensors_files:read_safetensors": ("tensors",),
+    "events:read_events": ("logs",),
+    "examples:read_examples": ("records",),
+    "gdb:read_gdb": (),
+    "console:read_console": ("logs",),
+    "json_files:read_json": ("logs",),
+    "table_files:read_csv": ("logs",),
+    "fortran:read_fortran": (),
+    "raw:read_raw": (),
 }
 
 MAX_GZIP_RATIO = 200
@@ -49,7 +43,7 @@ _ANY_RATIO_BYTES = 256_000_000
 
 
 def read_file(source: Source, *kinds: Kind) -> Contents | None:
-    """None if it is of no format that holds one of these kinds. Without any, all are tried."""
+    """Reads a file with the readers of these kinds, or with all. Returns None if none knows it."""
     if not source.path.is_file():
         raise InputError("it is not a regular file. Save its output to a file first.")
     if not source.size:
@@ -58,7 +52,8 @@ def read_file(source: Source, *kinds: Kind) -> Contents | None:
     cut_off = False
     if source.head.startswith(b"\x1f\x8b\x08"):
         source, cut_off = _unpacked(source)
-    readers = (read for read, holds in READERS.items() if not kinds or {*kinds} & {*holds})
+    names = (name for name, holds in READERS.items() if not kinds or {*kinds} & {*holds})
+    readers: Iterator[Reader] = (resolve_name(f"{__package__}.{name}") for name in names)
     contents = next(filter(None, (read(source) for read in readers)), None)
     require_at_most(len(contents.arrays) if contents else 0, MAX_NAMES, "it holds {} arrays")
     if contents and cut_off and not any(note.code == CUT_OFF.code for note in contents.notes):
