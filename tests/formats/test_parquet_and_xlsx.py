@@ -42,7 +42,7 @@ def test_a_folder_reads_it_and_admits_that_it_is_damaged(tmp_path, suffix):
     report = workbench.inspect(tmp_path)
     assert (report.verdict, report.data["series"]["loss"]["last"]) == ("pass", 3.375)
     path.write_bytes(path.read_bytes()[:-50])
-    with pytest.raises(InputError, match="corrupt or cut off"):
+    with pytest.raises(InputError, match="cut off"):
         workbench.inspect(path)
     (tmp_path / "progress.csv").write_text(LOG.to_csv())
     assert workbench.inspect(tmp_path).verdict == "inconclusive"
@@ -98,7 +98,10 @@ def test_a_workbook_as_a_person_keeps_it(tmp_path):
             sheet.append([None, None, *row])
     book.save(tmp_path / "a.xlsx")
     report = workbench.inspect(tmp_path / "a.xlsx")
-    assert (codes(report), report.findings[0].evidence) == (["value.nan"], {"series": "second/loss"})
+    assert (codes(report), report.findings[0].evidence) == (
+        ["value.nan"],
+        {"series": "second/loss"},
+    )
     assert report.data["series"]["first/loss"]["last"] == 0.25
     assert "sheet Sheet" in report.data["unread"]
     assert "sheet second from row 4 under a header" in report.data["read_as"]

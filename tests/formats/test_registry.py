@@ -20,7 +20,9 @@ def read_toy(source):
 
 
 def test_a_new_reader_needs_only_its_line_in_the_registry(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "workbench.formats.readers.toy", SimpleNamespace(read=read_toy))
+    monkeypatch.setitem(
+        sys.modules, "workbench.formats.readers.toy", SimpleNamespace(read=read_toy)
+    )
     monkeypatch.setattr(registry, "READERS", {"toy:read": ("tensors", "logs")} | registry.READERS)
     for head, kind in ((b"TOYT", "arrays"), (b"TOYL", "logs")):
         (folder := tmp_path / kind).mkdir()

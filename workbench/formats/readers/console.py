@@ -30,7 +30,9 @@ _BOX_TOP = re.compile(r"-{7} *\n[^|\n]{0,99}\| ")
 _BOX_ROW = re.compile(r"[^|]*+\|( ++)([^\W\d][^|]*+)\|([^|]*+)\|\s*")
 
 _ITERATION = re.compile(r"Learning iteration (\d+)/\d+")
-_BLOCK_ROW = re.compile(r"(?<!\S)([A-Za-z][\w/.-]*+(?: [\w/.-]++){0,7}): ++(\S++)(?: steps/s.*)?\s*$")
+_BLOCK_ROW = re.compile(
+    r"(?<!\S)([A-Za-z][\w/.-]*+(?: [\w/.-]++){0,7}): ++(\S++)(?: steps/s.*)?\s*$"
+)
 
 _VALUE = (
     r"(?:(?:tf\.)?tensor|array|np\.\w++)\([^()]*+\)|\[[^\[\]]*+\]"
@@ -40,7 +42,8 @@ _PAIR = re.compile(
     r"(?i)(?<![\w/.@-])(?:"
     r"\w++\([^()]*+\)"  # The arguments of a call, such as Namespace(lr=0.1), are no metrics.
     rf"|(?P<name>[^\W\d][\w/.@-]*+)'? ?[=:](?<!\.py:) *+(?P<value>{_VALUE})(?:m?s)?(?![\w-]|[:.]\d)"
-    r"|(?P<counter>step|iter|iteration|epoch|episode|update) ++[#\[]?(?P<count>\d++(?:,\d{3})*+)(?!\.\d)"
+    r"|(?P<counter>step|iter|iteration|epoch|episode|update) ++[#\[]?"
+    r"(?P<count>\d++(?:,\d{3})*+)(?!\.\d)"
     r")"
 )
 _WORDS_BEFORE = re.compile(r"(?:^ ?|\W |[^\w ])((?:[A-Za-z]++ ){1,3})$")

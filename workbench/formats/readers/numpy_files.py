@@ -77,7 +77,7 @@ def open_archive(source: Source) -> zipfile.ZipFile:
         archive = source.resources.enter_context(zipfile.ZipFile(source.path))
     except zipfile.BadZipFile as error:
         raise InputError(
-            "it starts as a zip archive (.npz or .pt), but is cut off or corrupt."
+            "it starts as a zip archive (.npz, .pt or .xlsx), but is cut off or corrupt."
         ) from error
     require_at_most(len(archive.infolist()), MAX_NAMES, "it holds {} members")
     require_unpackable(sum(member.file_size for member in archive.infolist()), source.size)

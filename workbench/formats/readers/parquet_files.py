@@ -22,7 +22,7 @@ def read_parquet(source: Source) -> Contents | None:
         return None
     table = _table({name: column for name, column in columns.items() if not _is_list(column)})
     contents = Contents("Parquet", unread=dict.fromkeys(table.header or (), TEXT))
-    if table.numbers.present.any() or not table.numbers.unreadable.any() and table.header:
+    if table.numbers.present.any() or (not table.numbers.unreadable.any() and table.header):
         contents = from_table("Parquet", source.path.stem, table)
     for name, column in columns.items():
         if not _is_list(column):

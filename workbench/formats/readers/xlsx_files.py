@@ -50,7 +50,9 @@ def xlsx_tables(source: Source) -> dict[str, RawTable | None] | None:
         require_unpackable(size, source.size)
         sheets = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
         if any(_NO_RESULT.search(archive.read(name)) for name in sheets):
-            raise InputError("it has formulas without results. Open it in a spreadsheet and save it.")
+            raise InputError(
+                "it has formulas without results. Open it in a spreadsheet and save it."
+            )
     openpyxl = optional_library("openpyxl", "Excel workbooks")
     # It warns of the styles and extensions that it does not keep.
     with source.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
@@ -71,9 +73,11 @@ def _as_csv(sheet: Any) -> str:
     """Returns a line for each row, without the empty columns on either side."""
     sheet.reset_dimensions()  # Some writers state a wrong size.
     rows, width, length, characters = [], 0, 0, 0
-    for cells in sheet.iter_rows(values_only=True):
-        rows.append({at: text for at, cell in enumerate(cells) if (text := _text(cell))})
-        width, length = max(width, len(cells)), len(rows) if rows[-1] else length
+    for cells in sheet.iter_rows():
+        rows.append({at: text for at, cell in enumerate(cells) if (text := _text(cell.value))})
+        # pandas writes NaN as empty text. An empty cell that only has a style is of type n.
+        is_written = rows[-1] or any(cell.data_type != "n" for cell in cells)
+        width, length = max(width, len(cells)), len(rows) if is_written else length
         characters += sum(map(len, rows[-1].values()))
         require_at_most(len(rows) * max(width, 1), MAX_CELLS, "a sheet has at least {} cells")
         require_at_most(characters, MAX_TEXT_BYTES, "a sheet has at least {} characters")
