@@ -185,6 +185,8 @@ PARSERS = {
     "events": Parser(seeds.events, inspect),
     "examples": Parser(seeds.examples, inspect),
     "csv": Parser(seeds.csv, inspect),
+    "console": Parser(seeds.console, inspect),
+    "parquet-xlsx": Parser(seeds.parquet_and_xlsx, inspect),
     "json": Parser(seeds.json_files, inspect),
     "gdb": Parser(seeds.gdb, inspect),
     "fortran-raw": Parser(lambda: seeds.fortran() + seeds.raw(), untyped),

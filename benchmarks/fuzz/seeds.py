@@ -209,6 +209,27 @@ def gdb():
     return list(map(Seed, texts))
 
 
+def console():
+    texts = (
+        "---------\n| time/ | |\n|    total_timesteps | 64 |\n|    loss | 0.5 |\n---------\n",
+        "########\n Learning iteration 1/9\n Mean value loss: 0.5\n Time: 0.1s\n ETA: 0:00:01\n",
+        "step=1, value loss: tensor(0.5)\nEpoch 2 step=2,000 value loss: nan r=[1.]\n",
+    )
+    return list(map(Seed, texts))
+
+
+def parquet_and_xlsx():
+    import pandas as pd
+
+    frame = pd.DataFrame({"step": [1, 2], "loss": [0.5, None], "note": ["a", "1,5"]})
+    lists = frame.assign(obs=[[1.5], [2, 3]], info=[{"kl": 0.5}, None])
+    frame.to_excel(book := io.BytesIO())
+    return [
+        Seed(lists.to_parquet(compression=None), m.damage_bytes),
+        Seed(book.getvalue(), m.damage_zip),
+    ]
+
+
 def csv():
     names = ("rewards", "values", "advantages", "terminated")
     steps = [",".join(f"{_ROLLOUT[n][t, 0]:.6f}" for n in names) + ",0" for t in range(10)]

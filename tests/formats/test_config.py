@@ -40,6 +40,7 @@ def test_a_path_keeps_its_characters(tmp_path, suffix, form, encoding):
     [
         ("a.toml", b"", "is empty"),
         ("a.txt", b"seed = 1", "needs a suffix that names its format: .toml, .json"),
+        ("a.toml", "gamma = 1\nseed =\u00a01".encode(), "Line 2 has a no-break space"),
         ("a.toml", b"seed: 1", "not valid TOML"),
         ("a.toml", "seed = 1".encode("utf-16-le"), "UTF-16 without a byte order mark"),
         ("a.toml", b"seed = 1\ngamma = = 2", "not valid TOML: .*line 2"),

@@ -52,6 +52,7 @@ def test_the_default_table_and_the_presets():
         "Env  Agent ID  l  r\n0 0 .2 .8\n0 1 .5 .5\n1 0 1 0\n1 1 .25 .75",
         "| Env | l | r |\n|---|---|---|\n| 0 | .2 | .8 |\n| | .5 | .5 |\n|1|1|0|\n||.25|.75|",
         "My policy at step 300\n.2 .8\n.5 .5\n\n1 0\n.25 .75",
+        "env,l,r,Notes\n-,(%),(%),\n0,20%,80%,checked\n0,.5,.5,\n1,1,0,\n1,.25,.75,",
         "Agent 1,Agent 2\n.2,.8\n.5,.5\n\n1,0\n.25,.75",
     ],
 )

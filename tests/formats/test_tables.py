@@ -109,6 +109,11 @@ def test_headings_of_draws_may_have_blanks(tmp_path):
     assert as_draws(tmp_path, "Agent ID,Action,P[0],P[1]\n" + rows).actions.shape == (3, 1, 2)
 
 
+def test_a_spreadsheets_error_among_draws_names_its_line(tmp_path):
+    with pytest.raises(InputError, match="line 4 lacks a number under p1"):
+        as_draws(tmp_path, "action,p0,p1\n0,.5,.5\n\n1,.5,#DIV/0!\n")
+
+
 STEPS = np.arange(40)
 CURVES = {
     "grad_norm": (np.where(STEPS < 25, 0.5, np.inf), ["value.inf"]),

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,16 @@ def read_config(path: Path) -> dict[str, Any]:
         pairs = parse(re.sub(r"(?m)^```.*", "", text))  # A Markdown fence, pasted with it.
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).split())[:300]
-        raise InputError(f"{path} is not valid {name}: {problem}") from error
+        raise InputError(f"{path} is not valid {name}: {problem}{_look_alike(text)}") from error
     return _by_name(path, pairs)
+
+
+def _look_alike(text: str) -> str:
+    """Names a character that passes for a blank or a quote, since its error would not show it."""
+    if not (found := re.search("[\u00a0\u200b\u202f\u2018\u2019\u201c\u201d]", text)):
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f". Line {line} has a {unicodedata.name(found[0]).lower()}; is that meant?"
 
 
 Pairs = Iterable[tuple[Any, Any]]

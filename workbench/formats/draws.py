@@ -118,7 +118,9 @@ def _from_table(table: RawTable) -> dict[str, Any]:
     rows = table.frame.notna().to_numpy().any(1)
     if not rows.any():
         raise InputError("it has no draws.")
-    if len(lacking := np.argwhere((rows & ~numbers.present[list(used.values())]).T)):
+    given, targets = numbers.present.copy(), [used[name] for name in numbered.values()]
+    given[targets] &= np.isfinite(numbers.values[targets])
+    if len(lacking := np.argwhere((rows & ~given[list(used.values())]).T)):
         row, column = lacking[0]
         heading = (table.header or names)[list(used.values())[column]]
         raise InputError(f"{table.place(row)} lacks a number under {heading}.")

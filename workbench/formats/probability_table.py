@@ -33,6 +33,7 @@ _FRACTION = re.compile(r"(.+)/(0*[1-9]\d{0,17})")
 # The words of headings. Columns of environments and labels say where a row belongs.
 _ENVS = {"env", "environment", "replica"}
 _LABELS = {"agent", "player", "thread", "row", "unnamed"}
+_REMARKS = {"note", "comment", "remark", "description", "label", "name"}
 _IDENTIFIERS = {"id", "idx", "index", "no", "nr", "num", "number", "name"}
 _TOTALS = {"total", "sum", "σ"}
 _ROUNDING = 0.011
@@ -159,12 +160,15 @@ def _is_heading(line: int, cells: list[str], layout: Layout) -> bool:
             return True  # The actions are numbered, beside a column of labels or totals.
     if numbers and line >= layout.first_line:
         return False
+    if layout.header not in (None, cells) and line < layout.first_line:
+        if not any(re.search(r"\d", cell.replace("[1]", "")) for cell in cells):
+            return True  # Units, such as - and (%).
     words = [cell for cell in cells if re.match(r"\W*[^\W\d](?![.,]\d)", cell)]
     return 2 * sum(not is_number(word) for word in words) > sum(map(bool, cells))
 
 
 def _headings(layout: Layout, above: list[list[str]]) -> list[str]:
-    """Returns the lowest name above each column, or nothing if there are only titles."""
+    """Returns the name above each column, or nothing if there are only titles."""
     header = layout.header
     if header is None or " ".join(header).split() not in (" ".join(row).split() for row in above):
         return []
@@ -177,8 +181,14 @@ def _headings(layout: Layout, above: list[list[str]]) -> list[str]:
         return []
     for row in above:
         if len(row) == len(header) and sum(map(bool, row)) > 1:
-            header = [lower or upper for upper, lower in zip(header, row, strict=True)]
+            header = [_joined(*names) for names in zip(header, row, strict=True)]
     return header
+
+
+def _joined(upper: str, lower: str) -> str:
+    """Returns one heading for two that stand above each other. The lower may be only a unit."""
+    says_more = _words(upper) & (_ENVS | _LABELS | _TOTALS) or not re.match(r"\w", lower)
+    return upper if says_more else lower
 
 
 def _numbers_the_actions(first: list[str], second: list[str]) -> bool:
@@ -204,6 +214,7 @@ def _label_columns(headings: list[str], rows: list[list[str]]) -> tuple[int | No
         if (
             (nouns and nouns <= _ENVS | _LABELS)
             or words & {"id", "idx", "index"}
+            or (words & _REMARKS and not any(map(is_number, cells)))
             or (is_leading and (heading in ("", "#") or is_text))
             or not (heading or cells)
         ):
