@@ -160,9 +160,9 @@ def _is_heading(line: int, cells: list[str], layout: Layout) -> bool:
             return True  # The actions are numbered, beside a column of labels or totals.
     if numbers and line >= layout.first_line:
         return False
-    if layout.header not in (None, cells) and line < layout.first_line:
-        if not any(re.search(r"\d", cell.replace("[1]", "")) for cell in cells):
-            return True  # Units, such as - and (%).
+    has_digits = any(re.search(r"\d", cell.replace("[1]", "")) for cell in cells)
+    if layout.header not in (None, cells) and line < layout.first_line and not has_digits:
+        return True  # Units, such as - and (%).
     words = [cell for cell in cells if re.match(r"\W*[^\W\d](?![.,]\d)", cell)]
     return 2 * sum(not is_number(word) for word in words) > sum(map(bool, cells))
 
@@ -233,7 +233,7 @@ def _without_totals(
         return values[:, ~is_total]
     actions, names = values[:, ~is_total], np.array(headings)[~is_total].tolist()
     sums = actions.sum(1)
-    for at in np.flatnonzero(is_total):
+    for at in np.flatnonzero(is_total).tolist():
         if (wrong := ~np.isclose(values[:, at], sums, rtol=_ROUNDING * len(names))).any():
             row = wrong.argmax()
             raise InputError(

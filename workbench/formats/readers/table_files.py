@@ -40,7 +40,7 @@ def from_table(format: str, name: str, table: RawTable) -> Contents:
     """Returns a table's series and arrays. `name` is for its matrix."""
     names = _names(table)
     # Spreadsheets leave rows of empty cells, and so does pandas where all of a row is NaN.
-    blank = ~(table.numbers.present | table.numbers.unreadable).any(0)
+    blank = np.asarray(~(table.numbers.present | table.numbers.unreadable).any(0))
     blank[blank] = table.frame[blank].isna().all(axis=1).to_numpy()
     has_index = len(names) < table.frame.shape[1]
     if len(names) + has_index == 1 or (has_loss(names) and not (has_index or step_name([*names]))):

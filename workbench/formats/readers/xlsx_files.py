@@ -82,10 +82,10 @@ def _as_csv(sheet: Any) -> str:
         require_at_most(len(rows) * max(width, 1), MAX_CELLS, "a sheet has at least {} cells")
         require_at_most(characters, MAX_TEXT_BYTES, "a sheet has at least {} characters")
     used = set().union(*rows)
-    columns, text = range(min(used, default=0), max(used, default=0) + 1), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    columns, lines = range(min(used, default=0), max(used, default=0) + 1), io.StringIO()
+    writer = csv.writer(lines, lineterminator="\n")
     writer.writerows([row.get(at, "") for at in columns] for row in rows[:length])
-    return text.getvalue()
+    return lines.getvalue()
 
 
 def _text(cell: Any) -> str:
