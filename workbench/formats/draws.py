@@ -15,7 +15,9 @@ from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, Source, words_of
 from workbench.formats.limits import require_at_most
 from workbench.formats.names import Vocabulary
+from workbench.formats.readers.parquet_files import parquet_table
 from workbench.formats.readers.registry import read_file
+from workbench.formats.readers.xlsx_files import xlsx_tables
 from workbench.formats.tables.layout import find_layout
 from workbench.formats.tables.reader import RawTable, read_table
 from workbench.formats.text import read_text
@@ -51,9 +53,11 @@ class Recording:
 def read_recording(path: Path) -> Recording:
     """Reads a file whose format is recognised from its content."""
     with blaming(str(path)), ExitStack() as resources:
-        if tensors := read_file(Source(path, resources), "tensors"):
+        source = Source(path, resources)
+        table = (parquet_table(source) or _sheet_of_draws(source)) if path.is_file() else None
+        if not table and (tensors := read_file(source, "tensors")):
             return _recording(_from_tensors(tensors))
-        table = _csv_table(path)
+        table = table or _csv_table(path)
         return replace(_recording(_from_table(table)), read_as=", ".join(table.read_as))
 
 
@@ -82,9 +86,24 @@ def _from_tensors(contents: Contents) -> dict[str, Any]:
     return {role: a.astype(a.dtype.newbyteorder("=")) for role, a in arrays.items()}
 
 
+def _sheet_of_draws(source: Source) -> RawTable | None:
+    if (sheets := xlsx_tables(source)) is None:
+        return None
+    found = {title: t for title, t in sheets.items() if t and _has_actions(t.header)}
+    if len(found) > 1:
+        raise InputError(f"the sheets {', '.join(found)} all hold draws. Save each by itself.")
+    if not found:
+        raise InputError(_EXPECTED)
+    return found.popitem()[1]
+
+
+def _has_actions(header: list[str] | None) -> bool:
+    return bool(_by_role(_column_names(header), ("actions",)))
+
+
 def _csv_table(path: Path) -> RawTable:
     layout = find_layout(read_text(path, MAX_CSV_BYTES))
-    if layout is None or not _by_role(_column_names(layout.header), ("actions",)):
+    if layout is None or not _has_actions(layout.header):
         raise InputError(_EXPECTED)
     return read_table(layout)
 
@@ -111,7 +130,9 @@ def _from_table(table: RawTable) -> dict[str, Any]:
     rows = table.frame.notna().to_numpy().any(1)
     if not rows.any():
         raise InputError("it has no draws.")
-    if len(lacking := np.argwhere((rows & ~numbers.present[list(used.values())]).T)):
+    given, targets = numbers.present.copy(), [used[name] for name in numbered.values()]
+    given[targets] &= np.isfinite(numbers.values[targets])
+    if len(lacking := np.argwhere((rows & ~given[list(used.values())]).T)):
         row, column = lacking[0]
         heading = (table.header or names)[list(used.values())[column]]
         raise InputError(f"{table.place(row)} lacks a number under {heading}.")
