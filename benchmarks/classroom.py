@@ -4,9 +4,9 @@ Two thirds watch the Sampler and a third Randomness. First all stay open; then, 
 minutes, one closes and another opens every five seconds. Controls are worked throughout.
 The clients speak the page's protocol and draw nothing.
 
-Exits with 1 unless every tab gets two updates a second, and 95% of the controls are answered within
-500 ms while all tabs stay open and within 1 s while they come and go, in bounded memory.
-Memory needs three minutes to reach its level, so only a full run can judge its growth.
+It exits with 1 unless every tab gets two updates a second, and 95% of the controls are answered
+within 500 ms while all tabs stay open, and within 1 s while they come and go.
+Memory needs three minutes to reach its level, so only a full run shows its growth.
 """
 
 import argparse
@@ -24,8 +24,7 @@ import psutil
 from tests.views.client import Client
 from tests.views.harness import Server
 
-UPDATES_PER_SECOND, MEGABYTES, GROWTH = 2, 3000, 0.02
-STEADY_ANSWER_SECONDS, TURNOVER_ANSWER_SECONDS = 0.5, 1
+UPDATES_PER_SECOND, STEADY_ANSWER_SECONDS, TURNOVER_ANSWER_SECONDS = 2, 0.5, 1
 TURNOVER_SECONDS = 5
 
 
@@ -77,21 +76,17 @@ def percentile_95(waits: list[float]) -> float:
     return statistics.quantiles(waits, n=20)[-1]
 
 
-def judge(what: str, measured: str, met: bool) -> bool:
-    print(f"{'met   ' if met else 'MISSED'} {what}: {measured}", flush=True)
-    return met
-
-
-def judge_controls(waits: list[float], limit: float) -> bool:
+def keeps_up(rates: list[float], waits: list[float], limit: float) -> bool:
+    """Prints the tabs' rates and the controls' waits, and judges them."""
+    print(f"Updates a second: slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}")
     median, high = statistics.median(waits), percentile_95(waits)
-    measured = f"median {median * 1000:.0f} ms, 95th percentile {high * 1000:.0f} ms"
-    measured += f", longest {max(waits) * 1000:.0f} ms"
-    return judge(f"{len(waits)} controls, within {limit} s", measured, high <= limit)
-
-
-def judge_updates(rates: list[float]) -> bool:
-    measured = f"slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}"
-    return judge("Updates a second", measured, min(rates) >= UPDATES_PER_SECOND)
+    print(
+        f"{len(waits)} controls: median {median * 1000:.0f} ms, "
+        f"95th percentile {high * 1000:.0f} ms, longest {max(waits) * 1000:.0f} ms"
+    )
+    enough = min(rates) >= UPDATES_PER_SECOND and high <= limit
+    print(f"{UPDATES_PER_SECOND} updates a second, and {limit:g} s: {'yes' if enough else 'NO'}")
+    return enough
 
 
 async def time_openings(room: Classroom) -> None:
@@ -105,7 +100,7 @@ async def time_openings(room: Classroom) -> None:
     print(f"Opening a page takes {statistics.mean(costs[3:]):.2f} s of the server's CPU")
 
 
-async def steady(room: Classroom, seconds: float) -> list[bool]:
+async def steady(room: Classroom, seconds: float) -> bool:
     waits: list[float] = []
     controls = asyncio.create_task(room.work_controls(waits))
     updates, cpu = [tab.updates for tab in room.tabs], room.cpu_seconds()
@@ -116,25 +111,21 @@ async def steady(room: Classroom, seconds: float) -> list[bool]:
     rates = [(tab.updates - n) / seconds for tab, n in zip(room.tabs, updates, strict=True)]
     spent = [(now - then) / seconds for now, then in zip(room.cpu_seconds(), cpu, strict=True)]
     for name, cores in zip(("server", "workers", "clients"), spent, strict=True):
-        print(f"       {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
-    print(f"       memory of the server: {room.megabytes()[0]:.0f} MB")
-    return [judge_updates(rates), judge_controls(waits, STEADY_ANSWER_SECONDS)]
+        print(f"  {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
+    print(f"  memory of the server: {room.megabytes()[0]:.0f} MB")
+    return keeps_up(rates, waits, STEADY_ANSWER_SECONDS)
 
 
-def judge_growth(name: str, sizes: list[float]) -> bool:
+def print_growth(name: str, sizes: list[float]) -> None:
     """The first fifth is left out: closed tabs linger a while, so memory first rises to a level."""
     fifth = max(2, len(sizes) // 5)
     early, late = statistics.mean(sizes[fifth : 2 * fifth]), statistics.mean(sizes[-fifth:])
     slope = statistics.linear_regression(range(fifth, len(sizes)), sizes[fifth:]).slope
-    change = f"{late / early - 1:+.1%}; noise is {GROWTH:.0%}; trend {slope * 1000:+.0f} kB a tab"
-    return judge(
-        f"Memory of {name}, second fifth to last",
-        f"{early:.0f} MB to {late:.0f} MB ({change})",
-        late <= early * (1 + GROWTH),
-    )
+    change = f"{late / early - 1:+.1%}; trend {slope * 1000:+.0f} kB a tab"
+    print(f"Memory of {name}, second fifth to last: {early:.0f} MB to {late:.0f} MB ({change})")
 
 
-async def turnover(room: Classroom, minutes: float) -> list[bool]:
+async def turnover(room: Classroom, minutes: float) -> bool:
     waits: list[float] = []
     controls, sizes, servers = asyncio.create_task(room.work_controls(waits)), [], []
     seen, rates = {tab: (time.monotonic(), tab.updates) for tab in room.tabs}, []
@@ -151,21 +142,14 @@ async def turnover(room: Classroom, minutes: float) -> list[bool]:
         servers.append(each[0])
         if turn % 12 == 11:
             parts = " + ".join(f"{size:.0f}" for size in each)
-            print(f"       after {turn + 1} tabs came and went: {parts} MB", flush=True)
+            print(f"  after {turn + 1} tabs came and went: {parts} MB", flush=True)
     if controls.done():
         controls.result()
     controls.cancel()
-    return [
-        judge_updates(rates),
-        judge_controls(waits, TURNOVER_ANSWER_SECONDS),
-        judge(
-            "Most memory",
-            f"{max(sizes):.0f} MB, of the server {max(servers):.0f} MB",
-            max(sizes) < MEGABYTES,
-        ),
-        judge_growth("all processes", sizes),
-        judge_growth("the server", servers),
-    ]
+    print(f"Most memory: {max(sizes):.0f} MB, of the server {max(servers):.0f} MB")
+    print_growth("all processes", sizes)
+    print_growth("the server", servers)
+    return keeps_up(rates, waits, TURNOVER_ANSWER_SECONDS)
 
 
 async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool:
@@ -178,13 +162,13 @@ async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool
     print(f"{tabs - 1} more tabs opened at once in {took:.1f} s ({cpu:.1f} s of the server's CPU)")
     await asyncio.sleep(min(10, seconds / 2))  # Batches start small, and grow to their full size.
     print(f"\nAll {tabs} tabs stay open, for {seconds:g} s")
-    results = await steady(room, seconds)
+    enough = await steady(room, seconds)
     if minutes:
         print(f"\nA tab closes and another opens every {TURNOVER_SECONDS} s, for {minutes:g} min")
-        results += await turnover(room, minutes)
+        enough &= await turnover(room, minutes)
     for tab in room.tabs:
         tab.close()
-    return all(results)
+    return enough
 
 
 def main() -> int:

@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from workbench.core.common_checks import SKIPPED
 from workbench.core.errors import InputError
-from workbench.core.findings import Finding
 from workbench.formats.blame import blaming
 from workbench.formats.contents import Contents, ForeignError, Series, Source
 from workbench.formats.datasets.minari import holds_tables
 from workbench.formats.limits import MAX_NAMES, MAX_NESTING, require_at_most
 from workbench.formats.log_places import is_named_like_a_log
-from workbench.formats.readers.columns import has_loss
+from workbench.formats.readers.console import CONSOLE_LOG
 from workbench.formats.readers.registry import read_file
+from workbench.formats.tables.headings import has_loss
 
 _EVENTS = "TensorBoard events"
+_PRINTED_TOLERANCE = 6e-3  # Stable-Baselines3 prints three digits.
 
 
 def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
@@ -53,7 +55,7 @@ def files_under(root: Path, unread: dict[str, str] | None = None) -> list[Path]:
 
 
 class LogFolder:
-    """`root` may also be one file."""
+    """The logs in a folder or in one file, each read again only when it has changed."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -95,13 +97,28 @@ class LogFolder:
             return None
         readable = {p: log for p, log in readable.items() if not _is_settings(p, log)} or readable
         files = {self._name(path): log.format for path, log in readable.items()}
-        series = self._merged(readable)
+        printed = {path: log for path, log in readable.items() if log.format == CONSOLE_LOG}
+        series = self._merged({p: log for p, log in readable.items() if p not in printed})
+        series |= self._only_printed(printed, series)
         unread = {
             f"{self._name(path)}: {key}": why
             for path, log in readable.items()
             for key, why in log.unread.items()
         }
-        return Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
+        contents = Contents("folder of logs", {}, {}, series, True, notes, {"files": files}, unread)
+        contents.read_as = self._readings(readable)
+        return contents
+
+    def _readings(self, logs: dict[Path, Contents]) -> list[str]:
+        """Says how the tables were read, once for all the files that were read alike."""
+        alike: dict[str, list[str]] = defaultdict(list)
+        for path, log in logs.items():
+            alike[", ".join(log.read_as)].append(self._name(path))
+        return [
+            f"{how} ({names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)})"
+            for how, names in alike.items()
+            if how
+        ]
 
     def _name(self, path: Path) -> str:
         return path.name if path == self._root else path.relative_to(self._root).as_posix()
@@ -119,7 +136,7 @@ class LogFolder:
         except InputError as error:
             if not expected or (isinstance(error.__cause__, ForeignError) and path != self._root):
                 return None
-            note = Finding("file.skipped", "warning", str(error), evidence={"file": name})
+            note = SKIPPED.warning(str(error), evidence={"file": name})
             return replace(self.files.get(path, Contents("damaged")), notes=[note])
         if log is None or log.series is None:
             return None
@@ -158,9 +175,28 @@ class LogFolder:
                 merged[name if bare else f"{self._name(place)}/{name}"] = series
         return merged
 
+    def _only_printed(
+        self, logs: dict[Path, Contents], saved: dict[str, Series]
+    ) -> dict[str, Series]:
+        """Returns the series of console logs, but for those that another log holds in full."""
+        by_name: dict[str | None, list[Series]] = defaultdict(list)
+        for series in saved.values():
+            by_name[series.own_name].append(series)
+        new = []
+        for path, log in logs.items():
+            for name, series in (log.series or {}).items():
+                copies = (each for each in by_name[name] if len(each.values) >= len(series.values))
+                if not any(_same(series, copy, _PRINTED_TOLERANCE) for copy in copies):
+                    by_name[name].append(series)
+                    new.append((path, name, series))
+        return {
+            name if len(by_name[name]) == 1 else f"{self._name(path)}/{name}": series
+            for path, name, series in new
+        }
+
 
 def _is_settings(path: Path, log: Contents) -> bool:
-    """Settings or a status look like one row of a log if a key is named as a count of steps."""
+    """Whether a file of one row holds settings, among which may be a count of steps."""
     return (
         log.format.startswith("JSON")
         and not is_named_like_a_log(path.name)
@@ -176,8 +212,8 @@ def _reach(series: Series) -> tuple[int, int]:
     return len(series.values), len(series.cells[0].steps) if series.cells else 0
 
 
-def _same(first: Series, second: Series) -> bool:
-    """Loggers write one series in several formats, and flush them at different times."""
+def _same(first: Series, second: Series, tolerance: float = 1e-5) -> bool:
+    """Whether two are one series, which a logger wrote in two formats and flushed apart."""
     shared = min(len(first.values), len(second.values))
-    same = np.allclose(first.values[:shared], second.values[:shared], 1e-5, 0, equal_nan=True)
+    same = np.allclose(first.values[:shared], second.values[:shared], tolerance, 0, equal_nan=True)
     return same and bool(shared or len(first.values) == len(second.values))

@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Options:
+    """The settings of one watched run."""
+
     keep_going: bool = False
     trace_from: int | None = None
     """The optimiser step from which everything is traced."""
@@ -17,7 +19,7 @@ class Options:
     """Those of the run that is being replayed."""
     stop_after: int | None = None
     """The optimiser step beyond which a replay has nothing more to find."""
-    team: tuple[str, int, int] | None = None
+    group: tuple[str, int, int] | None = None
     """In a distributed job: the common run folder, this rank, and the number of ranks."""
 
 

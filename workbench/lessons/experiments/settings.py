@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import param
 
 from workbench.auditing.settings import AuditSettings
-from workbench.core.common_checks import INF, NAN
+from workbench.core.common_checks import BROADCAST, INF, NAN
 from workbench.core.settings import Settings
 from workbench.inspecting.arrays.check import DTYPE, ORDER
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
@@ -81,7 +81,7 @@ class BroadcastSettings(ExperimentSettings):
         "explained": "The share of the returns' variance that the trained critic explains.",
         "last_loss": "What the script would print at its last step.",
     }
-    codes = ("shape.broadcast",)
+    codes = (BROADCAST.code,)
     loss = _choice("Loss", "The line under test.", LOSSES)
 
 

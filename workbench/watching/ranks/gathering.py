@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
+from workbench.core.checks import Check
+from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.files import replace_file, strict_json
 from workbench.core.findings import Finding, Report
 from workbench.runs.folder import FINDINGS, REPORT, STATUS
@@ -17,10 +19,26 @@ from workbench.runs.verdict import (
     Doubt,
     mark_inconclusive,
 )
-from workbench.watching.coverage import IN_CHILD, RANK_REASONS
-from workbench.watching.ledger import exit_finding, in_order
+from workbench.watching.findings import SCRIPT_ERROR, exit_finding, in_order
+from workbench.watching.incidents import Sink
 from workbench.watching.ranks import diverged, duplicate
-from workbench.watching.ranks.team import Team
+from workbench.watching.ranks.diverged import DIVERGED
+from workbench.watching.ranks.duplicate import DUPLICATE
+from workbench.watching.ranks.group import RankGroup
+
+RANKS = Check(
+    code="watch.ranks",
+    severities=(),
+    commands=("watch",),
+    summary="Some ranks did not join the run.",
+    explanation="""
+        The ranks meet in files, so each must be watched, and on several machines `--runs` must be a
+        folder that they share, with working file locks.
+    """,
+    language="sh",
+    bad="torchrun --nnodes=2 -m workbench watch train.py",
+    good="torchrun --nnodes=2 -m workbench watch --runs /shared/runs train.py",
+)
 
 JOIN_SECONDS = 10.0
 _STATES = ("stopped", "failed", "running", "interrupted", "finished")
@@ -30,22 +48,22 @@ _LOST_PEER = re.compile(
 _ALL_PAIRS_UP_TO = 16
 
 
-def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
-    """Call it with the team `alone`."""
-    accounts = {rank: team.account(rank) for rank in team.joined()}
-    reports = {rank: _report_of(team, rank, account, own) for rank, account in accounts.items()}
+def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
+    """Call it with the group `locked`."""
+    summaries = {rank: group.summary(rank) for rank in group.joined()}
+    reports = {rank: _report_of(group, rank, summary, own) for rank, summary in summaries.items()}
     state = min((report.data["state"] for report in reports.values()), key=_STATES.index)
-    compared, checked = _compare(team, accounts, state == "running")
+    compared, checked = _compare(group, summaries, state == "running")
     checked |= {code for report in reports.values() for code in report.checked}
     not_checked = {
         code: why
         for report in reports.values()
-        for code, why in report.not_checked.items()
-        if code not in checked and why != report.reason
+        for code, why in list(report.not_checked.items())[bool(report.reason) :]
+        if code not in checked
     }
-    not_checked |= {code: why for code, why in RANK_REASONS.items() if code not in checked}
-    if absent := [rank for rank in range(team.size) if rank not in reports]:
-        not_checked["watch.ranks"] = (
+    not_checked |= {c.code: c.unchecked for c in (DUPLICATE, DIVERGED) if c.code not in checked}
+    if absent := [rank for rank in range(group.size) if rank not in reports]:
+        not_checked[RANKS.code] = (
             f"{_named(absent).lower()} did not join this run; watch every rank, and on several "
             "machines give --runs a folder that they share"
         )
@@ -55,7 +73,7 @@ def gather(team: Team, own: Report, ignore: Collection[str]) -> Report:
     ranks = [
         {"rank": rank} | {key: r.data.get(key, 0) for key in kept} for rank, r in reports.items()
     ]
-    data = first.data | {"run": str(team.folder), "state": state, "ranks": ranks}
+    data = first.data | {"run": str(group.folder), "state": state, "ranks": ranks}
     data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
     findings = in_order([*_own_findings(reports), *compared], ignore)
     device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
@@ -71,61 +89,63 @@ def _doubt_about(reports: dict[int, Report], absent: list[int]) -> Doubt | None:
     for report in reports.values():
         data = report.data
         acts = data.get("env_steps") and not (data.get("steps") or data.get("backward_passes"))
-        code = next((code for code, why in report.not_checked.items() if why == report.reason), "")
-        excused = trained and acts and code == UNSEEN and report.reason != IN_CHILD.reason
+        code = next(iter(report.not_checked), UNSEEN.code)  # A doubt is listed first.
+        excused = trained and acts and code == UNSEEN.code and not data.get("child_trained")
         if report.reason and not excused:
             alike = [each for each, other in reports.items() if other.reason == report.reason]
             whose = f"{_named(alike)}: " * (len(alike) < len(reports))
-            return Doubt(code or UNSEEN, whose + report.reason)
+            return Doubt(code, whose + report.reason)
     if absent:
         why = "did not join this run. Watch every rank, with one --runs folder that they share."
-        return Doubt(UNSEEN, f"{_named(absent)} {why}")
+        return Doubt(UNSEEN.code, f"{_named(absent)} {why}")
     return None
 
 
-def publish(team: Team, report: Report) -> None:
+def publish(group: RankGroup, report: Report) -> None:
     """Replaces the run's files, since any rank may turn out to be the last."""
     status = {"state": report.data["state"], "step": report.data.get("steps", 0)}
     files = {REPORT: strict_json(report.to_dict()) + "\n", STATUS: strict_json(status) + "\n"}
     if status["state"] != "running":
         files[FINDINGS] = "".join(strict_json(asdict(found)) + "\n" for found in report.findings)
     for name, text in files.items():
-        replace_file(team.folder / name, text.encode(), durable=status["state"] != "running")
+        replace_file(group.folder / name, text.encode(), durable=status["state"] != "running")
 
 
-def leave(team: Team, own: Report, ignore: Collection[str], patience: float) -> tuple[Report, bool]:
+def leave(
+    group: RankGroup, own: Report, ignore: Collection[str], patience: float
+) -> tuple[Report, bool]:
     """Gives the common report, and whether this rank is the last. The others get `patience`
     seconds to finish and no more, since they may be waiting for this one.
     """
     started = time.monotonic()
     # A rank that failed must not keep the launcher from ending the job.
-    while own.data["state"] == "finished" and len(team.joined()) < team.size:
+    while own.data["state"] == "finished" and len(group.joined()) < group.size:
         if time.monotonic() - started > JOIN_SECONDS:
             break
         time.sleep(0.05)
-    with team.alone():
-        team.give_account(team.account(team.rank) | {"report": own.to_dict()})
-        team.leave()
-        last = not any(map(team.is_alive, team.joined()))
-        publish(team, report := gather(team, own, ignore))
+    with group.locked():
+        group.write_summary(group.summary(group.rank) | {"report": own.to_dict()})
+        group.leave()
+        last = not any(map(group.is_alive, group.joined()))
+        publish(group, report := gather(group, own, ignore))
     complete = last
     while not complete and time.monotonic() - started < patience:
         time.sleep(0.05)
-        with team.alone():
-            if complete := not any(map(team.is_alive, team.joined())):
-                publish(team, report := gather(team, own, ignore))
+        with group.locked():
+            if complete := not any(map(group.is_alive, group.joined())):
+                publish(group, report := gather(group, own, ignore))
     if last:
-        team.close_meeting()
+        group.close_rendezvous()
     return report, last
 
 
-def _report_of(team: Team, rank: int, account: dict[str, Any], own: Report) -> Report:
-    if "report" in account:
-        report = Report.from_dict(account["report"])
+def _report_of(group: RankGroup, rank: int, summary: dict[str, Any], own: Report) -> Report:
+    if "report" in summary:
+        report = Report.from_dict(summary["report"])
     else:
         report = Report("watch", own.target, own.device, data={"state": "running"})
         mark_inconclusive(report, RUNNING)
-    if report.data["state"] == "running" and rank != team.rank and not team.is_alive(rank):
+    if report.data["state"] == "running" and rank != group.rank and not group.is_alive(rank):
         report.data |= {"state": "failed", "exit_status": 1}
         words = "The process was killed, or left without finishing its report."
         report.findings.append(exit_finding(1, words))
@@ -146,7 +166,7 @@ def _own_findings(reports: dict[int, Report]) -> list[Finding]:
     groups: dict[Any, tuple[Finding, list[int]]] = {}
     for rank, report in reports.items():
         for found in report.findings:
-            placed = found.code != "script.error" and found.where.file
+            placed = found.code != SCRIPT_ERROR.code and found.where.file
             what = str([found.evidence.get(key) for key in ("stage", "op", "parameters")])
             key = found.code, found.severity, found.where.file, found.where.line
             ranks = groups.setdefault((*key, what if placed else found.message), (found, []))[1]
@@ -161,7 +181,7 @@ def _own_findings(reports: dict[int, Report]) -> list[Finding]:
             )
             continue
         message = f"{_named(ranks)}: {found.message}"
-        if found.code == "script.error" and _is_caught_from_another(found):
+        if found.code == SCRIPT_ERROR.code and _is_caught_from_another(found):
             early = [rank for rank, report in reports.items() if report.data["state"] == "finished"]
             if early:
                 steps = reports[early[0]].data.get("steps", 0)
@@ -175,28 +195,28 @@ def _own_findings(reports: dict[int, Report]) -> list[Finding]:
 
 def _is_caught_from_another(found: Finding) -> bool:
     """A collective fails when a peer is gone, and carries a peer's NaN into the gradients."""
-    if found.code == "script.error":
-        return bool(_LOST_PEER.search(found.message))
+    if found.code == SCRIPT_ERROR.code:
+        return bool(_LOST_PEER.search(found.evidence.get("error", "")))
     operation = str(found.evidence.get("op"))
     collective = any(word in operation for word in ("reduce", "gather", "broadcast", "recv"))
-    reached = (found.evidence.get("consequences") or [{}])[0].get("what", "")
-    unseen = "count" not in found.evidence and reached.startswith(("the gradient", "the weights"))
-    return found.code in ("value.nan", "value.inf") and (collective or unseen)
+    reached = (found.evidence.get("consequences") or [{}])[0].get("sink")
+    unseen = "count" not in found.evidence and reached in (Sink.GRADIENT, Sink.WEIGHTS)
+    return found.code in (NAN.code, INF.code) and (collective or unseen)
 
 
 def _root_of(
     found: Finding, ranks: list[int], causes: list[tuple[Finding, list[int]]]
 ) -> Finding | None:
-    kinds = ["value.nan", "value.inf"]
-    kinds += ["script.error", "shape.mismatch"] if found.code == "script.error" else []
+    kinds = [NAN.code, INF.code]
+    kinds += [SCRIPT_ERROR.code, MISMATCH.code] if found.code == SCRIPT_ERROR.code else []
     roots = (f for f, of in causes if f.code in kinds and f.severity == "error" and of != ranks)
     return next(roots, None) if _is_caught_from_another(found) else None
 
 
 def _compare(
-    team: Team, accounts: dict[int, dict[str, Any]], running: bool
+    group: RankGroup, summaries: dict[int, dict[str, Any]], running: bool
 ) -> tuple[list[Finding], set[str]]:
-    draws = {rank: account["draws"] for rank, account in accounts.items() if "draws" in account}
+    draws = {rank: summary["draws"] for rank, summary in summaries.items() if "draws" in summary}
     ranks = list(draws)
     pairs = list(itertools.combinations(ranks, 2))
     if len(ranks) > _ALL_PAIRS_UP_TO:  # Neighbours, and each with the first.
@@ -207,16 +227,16 @@ def _compare(
     for pair in pairs:
         ours, theirs = (draws[rank] for rank in pair)
         if pair[0] == ranks[0]:
-            weights = [team.weights(rank) for rank in pair]
+            weights = [group.weights(rank) for rank in pair]
             parameters = diverged.compare(weights[0], weights[1], pair)
-            checked |= {"rank.diverged"} if parameters else set()
+            checked |= {DIVERGED.code} if parameters else set()
             # Other weights give the same loss only as parts of one model, with one batch.
             own = any(not (p.started_equal or p.shares_gradients) for p in parameters)
             split |= own and bool(duplicate.same_losses(ours, theirs))
             latest = [records[-1] for records in weights if records]
             found += diverged.judge(parameters, pair, latest, running)
         if all(any(record.values()) for record in (ours, theirs)):
-            checked.add("rank.duplicate")
+            checked.add(DUPLICATE.code)
             found += duplicate.judge(ours, theirs, pair)
     replicated = ("started_equal", "same_gradients")
     return _once(f for f in found if not split or all(map(f.evidence.get, replicated))), checked
