@@ -57,7 +57,7 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     np.savez(tmp_path / "r.npz", **data, advantages=shifted_flags(data, 1), gamma=GAMMA, lam=LAMBDA)
     upload(tab, tmp_path / "r.npz")
     tab.sees("one step late")
-    tab.type("Copy", "5")
+    tab.type("Environment", "5")
     wait_until(lambda: np.allclose(tab.data(ROLLOUT_PLOT)[0]["right"], gae(data)[:, 5], atol=1e-4))
     assert tab.data(ROLLOUT_PLOT)[2]["x"] == np.flatnonzero(data["terminated"][:, 5]).tolist()
 
