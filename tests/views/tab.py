@@ -10,9 +10,9 @@ from tests.views.harness import TOKEN
 
 expect.set_options(timeout=60_000)
 
-# A plot is given by its name or, where two share one, by its id.
+# A plot is given by its id or its name. The browser keeps a replaced one for a while.
 _FIND_PLOT = """
-    const [doc] = Bokeh.documents, plot = doc.get_model_by_id(name) ?? doc.get_model_by_name(name)
+    const plot = [...Bokeh.documents[0].all_models].findLast((m) => [m.id, m.name].includes(name))
 """
 _PLOT_DATA = """
     const plain = (x) => typeof x == "object" ? Array.from(x, plain) : x

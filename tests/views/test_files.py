@@ -13,7 +13,6 @@ from tests.support import wait_until
 FILES = "?view=debug&section=files"
 ROLLOUT_PLOT = "Yours beside the right values"
 HISTOGRAM = "Histogram of the finite values"
-Y_END = "name => Bokeh.documents[0].get_model_by_name(name).y_range.end"
 HOSTILE = "=1+<img src=x onerror=console.error(1)>$$x$$"
 
 
@@ -51,7 +50,7 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     tab.sees(r"memory\[:\] as float32")
     # The plots were out of sight between the two files, and must not keep the first one's limits.
     highest = max(tab.data(HISTOGRAM)[0]["top"])
-    wait_until(lambda: tab.page.evaluate(Y_END, HISTOGRAM) < 1.2 * highest)
+    wait_until(lambda: tab.limits(HISTOGRAM, "y")[1] < 1.2 * highest)
 
     data = collect()
     np.savez(tmp_path / "r.npz", **data, advantages=shifted_flags(data, 1), gamma=GAMMA, lam=LAMBDA)
@@ -60,6 +59,10 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     tab.type("Environment", "5")
     wait_until(lambda: np.allclose(tab.data(ROLLOUT_PLOT)[0]["right"], gae(data)[:, 5], atol=1e-4))
     assert tab.data(ROLLOUT_PLOT)[2]["x"] == np.flatnonzero(data["terminated"][:, 5]).tolist()
+
+    upload(tab, tmp_path / "batch.npz")  # Its plots are laid out beside the hidden rollout's.
+    tab.sees(r"obs\[:, 3, :\] as float64")
+    tab.wait_for_plot("Heat map")
 
     (tmp_path / "empty.npy").touch()
     tab.type("Path of a file", str(tmp_path / "empty.npy"))
