@@ -40,7 +40,7 @@ def test_tensors_dumps_and_rollouts_are_drawn(visit, server, tmp_path):
     tab.sees("<img src=x")
     with tab.page.expect_download() as download:
         tab.press("Export the table as CSV")
-    rows = list(csv.reader(Path(download.value.path()).read_text().splitlines()))
+    rows = list(csv.reader(Path(download.value.path()).read_text("utf-8-sig").splitlines()))
     assert [row[0] for row in rows] == ["arrays", "obs", f"'{HOSTILE}"]
 
     tab.type("Or paste", GDB_DUMP)
