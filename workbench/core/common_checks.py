@@ -108,8 +108,14 @@ COLLAPSE = Check(
         A policy that always takes the same action can no longer find a better one.
 
         Under `watch`: entropy is under 2% of a uniform choice's, or σ is under 1% of its widest or
-        under 10⁻⁴, and the task is not solved. In a log: entropy ends below 5% of its start, and
-        near 0. That is only a note if the return has risen and stays at its top.
+        under 10⁻⁴, and the task is not solved. It counts as solved if the return has risen by 3.5
+        standard errors, or stays at the highest value seen; it must not have fallen back, nor have
+        been clearly higher while the policy explored. Without an environment, as in a bandit, the
+        returns are the rewards that weight the log-probabilities, so a cost that falls keeps the
+        warning. A local optimum passes if nothing better was ever seen.
+
+        In a log: entropy ends below 5% of its start, and near 0. That is only a note if the return
+        has risen and stays at its top.
     """,
     bad="loss = policy_loss + 0.5 * entropy.mean()  # entropy is punished",
     good="loss = policy_loss - 0.01 * entropy.mean()",
