@@ -15,6 +15,7 @@ import torch
 import workbench
 from tests.watching.parts import blamed, fit, mlp
 from workbench.core.errors import InputError
+from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching import rule, rules, session
 from workbench.watching.backends.torch import private
 from workbench.watching.events import EnvStep, on
@@ -81,7 +82,8 @@ def manuals_rule(tmp_path, monkeypatch):
     manual = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     (source,) = [code for code in re.findall(r"(?s)```py\n(.*?)```", manual) if "(Rule)" in code]
     (tmp_path / "rules").mkdir()
-    (tmp_path / "rules/example.py").write_text(source)
+    (path := tmp_path / "rules/example.py").write_text(source)
+    monkeypatch.setitem(FRAME_KINDS, str(path), FrameKind.INTERNAL)  # as in the real folder
     monkeypatch.setattr(rule, "_FOLDER", tmp_path / "rules")
     monkeypatch.setattr(rules, "__path__", [*rules.__path__, str(tmp_path / "rules")])
     yield
