@@ -90,7 +90,7 @@ def one_environment_seed(rank):
     reinforce(network(0, rank), *cartpoles(7))
 
 
-@case("rank.duplicate", "2 of 3 environments", "rank 0's copy 1", "rank 1's copy 0")
+@case("rank.duplicate", "2 of 3 environments", "rank 0's environment 1", "rank 1's environment 0")
 def overlapping_environment_seeds(rank):
     reinforce(network(0, rank), *cartpoles(rank))
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 LOOKS = 64
 """Generators are read at this many environment steps, and as many optimiser steps."""
-_MAX_SITES, _MAX_GENERATORS, _MAX_COPIES = 100, 64, 4096
+_MAX_SITES, _MAX_GENERATORS, _MAX_ENVIRONMENTS = 100, 64, 4096
 _KEPT = 8
 _SAMPLERS = {"categorical": "Sampler", "gaussian": "GaussianSampler"}
 
@@ -86,7 +86,7 @@ class Draws:
         self._sites: dict[Any, dict[str, Any]] = {}
         self._generators: list[_Generator] = []
         self._envs: dict[int, dict[str, Any]] = {}
-        self._copies = self._sampler_calls = 0
+        self._num_envs = self._sampler_calls = 0
         self._losses: list[float] = []
         self._looked_at_step: int | None = None
         self._shuffles: dict[str, _Generator] = {}
@@ -152,10 +152,10 @@ class Draws:
     def _see_reset(self, reset: EnvReset) -> None:
         env, observation = reset.env, reset.observation
         known = self._envs.get(id(env))
-        if known is None and self._copies < _MAX_COPIES:
+        if known is None and self._num_envs < _MAX_ENVIRONMENTS:
             batched = hasattr(env, "num_envs") or not hasattr(env, "observation_space")
-            starts = _starts(observation, batched)[: _MAX_COPIES - self._copies]
-            self._copies += max(1, len(starts))
+            starts = _starts(observation, batched)[: _MAX_ENVIRONMENTS - self._num_envs]
+            self._num_envs += max(1, len(starts))
             self._envs[id(env)] = {
                 "name": type(env).__name__,
                 "place": here().describe(),
@@ -209,7 +209,7 @@ class Draws:
         return {
             "sites": list(self._sites.values()),
             "generators": [known.record for known in self._generators],
-            "copies": [copy for env in list(self._envs.values()) for copy in _copies(env)],
+            "copies": [mark for env in list(self._envs.values()) for mark in _seed_marks(env)],
             "losses": self._losses,
             "gathers": self.gathers,
         }
@@ -220,12 +220,12 @@ def _starts(observation: Any, batched: bool) -> list[str]:
     arrays = [as_numpy(leaf) for _, leaf in leaves(observation, "") if is_array(leaf)]
     arrays = [array for array in arrays if array.dtype.kind == "f" and (array % 0.25 != 0).any()]
     if arrays and batched and all(a.ndim > 1 and len(a) == len(arrays[0]) for a in arrays):
-        rows = range(min(len(arrays[0]), _MAX_COPIES))
+        rows = range(min(len(arrays[0]), _MAX_ENVIRONMENTS))
         return [digest(*(array[row].tobytes() for array in arrays)) for row in rows]
     return [digest(*(array.tobytes() for array in arrays))] if arrays else []
 
 
-def _copies(env: dict[str, Any]) -> list[dict[str, Any]]:
+def _seed_marks(env: dict[str, Any]) -> list[dict[str, Any]]:
     """Each is known by the seed that it has drawn from, or else by its random first observation."""
     described = {"name": env["name"], "place": env["place"]}
     source = getattr(env["generator"], "bit_generator", None)

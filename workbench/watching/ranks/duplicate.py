@@ -73,25 +73,25 @@ def _environments(
     ours: list[Record], theirs: list[Record], ranks: tuple[int, int]
 ) -> Iterator[Cause]:
     """One that is seeded alike beside others that are not is taken to be for evaluation."""
-    positions = {copy["mark"]: i for i, copy in enumerate(theirs)}
-    own = {copy["mark"]: i for i, copy in enumerate(ours)}
+    positions = {env["mark"]: i for i, env in enumerate(theirs)}
+    own = {env["mark"]: i for i, env in enumerate(ours)}
     shared = [(i, positions[mark]) for mark, i in own.items() if mark in positions]
     crossed = [(i, j) for i, j in shared if i != j] if len(ours) == len(theirs) else []
     if not (crossed or (shared and len(shared) == min(len(own), len(positions)))):
         return
     i, j = (crossed or shared)[0]
-    copy = next(copy for copy in reversed(ours[: i + 1]) if "name" in copy)
-    how = f"has the seed {copy['seed']}" if "seed" in copy else "starts in the same random state"
+    env = next(env for env in reversed(ours[: i + 1]) if "name" in env)
+    how = f"has the seed {env['seed']}" if "seed" in env else "starts in the same random state"
     words = (
         f"share the randomness of {len(shared):,} of {len(own):,} environments: rank {ranks[0]}'s "
-        f"{copy['name']} number {i} {how}, like rank {ranks[1]}'s number {j}"
+        f"environment {i} ({env['name']}) {how}, like rank {ranks[1]}'s environment {j}"
     )
     fix = "Seed the environments with seed + rank × the number of environments on one rank."
     yield (
         "error",
         words,
         fix,
-        {"generator": "environment", "copies": len(shared), "place": copy["place"]},
+        {"generator": "environment", "copies": len(shared), "place": env["place"]},
     )
 
 
