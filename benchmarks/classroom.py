@@ -3,6 +3,9 @@
 Two thirds watch the Sampler and a third Randomness. First all stay open; then, for fifteen
 minutes, one closes and another opens every five seconds. Controls are worked throughout.
 The clients speak the page's protocol and draw nothing.
+
+It exits with 1 unless every tab gets two updates a second, and 95% of the controls are answered
+within 500 ms while all tabs stay open, and within 1 s while they come and go.
 Memory needs three minutes to reach its level, so only a full run shows its growth.
 """
 
@@ -11,6 +14,7 @@ import asyncio
 import itertools
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,6 +24,7 @@ import psutil
 from tests.views.client import Client
 from tests.views.harness import Server
 
+UPDATES_PER_SECOND, STEADY_ANSWER_SECONDS, TURNOVER_ANSWER_SECONDS = 2, 0.5, 1
 TURNOVER_SECONDS = 5
 
 
@@ -71,16 +76,17 @@ def percentile_95(waits: list[float]) -> float:
     return statistics.quantiles(waits, n=20)[-1]
 
 
-def print_controls(waits: list[float]) -> None:
+def keeps_up(rates: list[float], waits: list[float], limit: float) -> bool:
+    """Prints the tabs' rates and the controls' waits, and judges them."""
+    print(f"Updates a second: slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}")
     median, high = statistics.median(waits), percentile_95(waits)
     print(
         f"{len(waits)} controls: median {median * 1000:.0f} ms, "
         f"95th percentile {high * 1000:.0f} ms, longest {max(waits) * 1000:.0f} ms"
     )
-
-
-def print_updates(rates: list[float]) -> None:
-    print(f"Updates a second: slowest tab {min(rates):.1f}, median {statistics.median(rates):.1f}")
+    enough = min(rates) >= UPDATES_PER_SECOND and high <= limit
+    print(f"{UPDATES_PER_SECOND} updates a second, and {limit:g} s: {'yes' if enough else 'NO'}")
+    return enough
 
 
 async def time_openings(room: Classroom) -> None:
@@ -94,7 +100,7 @@ async def time_openings(room: Classroom) -> None:
     print(f"Opening a page takes {statistics.mean(costs[3:]):.2f} s of the server's CPU")
 
 
-async def steady(room: Classroom, seconds: float) -> None:
+async def steady(room: Classroom, seconds: float) -> bool:
     waits: list[float] = []
     controls = asyncio.create_task(room.work_controls(waits))
     updates, cpu = [tab.updates for tab in room.tabs], room.cpu_seconds()
@@ -107,8 +113,7 @@ async def steady(room: Classroom, seconds: float) -> None:
     for name, cores in zip(("server", "workers", "clients"), spent, strict=True):
         print(f"  {name}: {cores:.2f} cores, {1000 * cores / sum(rates):.1f} ms an update")
     print(f"  memory of the server: {room.megabytes()[0]:.0f} MB")
-    print_updates(rates)
-    print_controls(waits)
+    return keeps_up(rates, waits, STEADY_ANSWER_SECONDS)
 
 
 def print_growth(name: str, sizes: list[float]) -> None:
@@ -120,7 +125,7 @@ def print_growth(name: str, sizes: list[float]) -> None:
     print(f"Memory of {name}, second fifth to last: {early:.0f} MB to {late:.0f} MB ({change})")
 
 
-async def turnover(room: Classroom, minutes: float) -> None:
+async def turnover(room: Classroom, minutes: float) -> bool:
     waits: list[float] = []
     controls, sizes, servers = asyncio.create_task(room.work_controls(waits)), [], []
     seen, rates = {tab: (time.monotonic(), tab.updates) for tab in room.tabs}, []
@@ -141,14 +146,13 @@ async def turnover(room: Classroom, minutes: float) -> None:
     if controls.done():
         controls.result()
     controls.cancel()
-    print_updates(rates)
-    print_controls(waits)
     print(f"Most memory: {max(sizes):.0f} MB, of the server {max(servers):.0f} MB")
     print_growth("all processes", sizes)
     print_growth("the server", servers)
+    return keeps_up(rates, waits, TURNOVER_ANSWER_SECONDS)
 
 
-async def run(server: Server, tabs: int, seconds: float, minutes: float) -> None:
+async def run(server: Server, tabs: int, seconds: float, minutes: float) -> bool:
     room = Classroom(server)
     await time_openings(room)
     await room.open_tab()
@@ -158,15 +162,16 @@ async def run(server: Server, tabs: int, seconds: float, minutes: float) -> None
     print(f"{tabs - 1} more tabs opened at once in {took:.1f} s ({cpu:.1f} s of the server's CPU)")
     await asyncio.sleep(min(10, seconds / 2))  # Batches start small, and grow to their full size.
     print(f"\nAll {tabs} tabs stay open, for {seconds:g} s")
-    await steady(room, seconds)
+    enough = await steady(room, seconds)
     if minutes:
         print(f"\nA tab closes and another opens every {TURNOVER_SECONDS} s, for {minutes:g} min")
-        await turnover(room, minutes)
+        enough &= await turnover(room, minutes)
     for tab in room.tabs:
         tab.close()
+    return enough
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tabs", type=int, default=30)
     parser.add_argument("--seconds", type=float, default=60, help="with all tabs open")
@@ -177,10 +182,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         server = Server("workbench", Path(folder))
         try:
-            asyncio.run(run(server, given.tabs, *lengths))
+            return 0 if asyncio.run(run(server, given.tabs, *lengths)) else 1
         finally:
             server.stop()
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

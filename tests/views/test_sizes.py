@@ -23,7 +23,7 @@ from workbench.runs.writer import RunWriter
 from workbench.views.common.run_picker import LISTED_RUNS
 from workbench.views.debug.files import LISTED_ARRAYS, FileSection
 from workbench.views.debug.watched import WatchedSection
-from workbench.views.export.sheet import Sheet, rows_of
+from workbench.views.export.html_report import HtmlReport, rows_of
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.training.comparison import MAX_SIDE, RunComparison
@@ -44,10 +44,10 @@ def once_it_says(view, words):
 
     def copy():
         view.refresh()
-        sheet = Sheet("")
-        sheet.add_figures([layout])
-        text = "".join(part.html for part in sheet._parts if part)
-        return re.search(words, text) and (text, sheet.plots)
+        saved = HtmlReport("")
+        saved.add_figures([layout])
+        text = "".join(part.html for part in saved._parts if part)
+        return re.search(words, text) and (text, saved.plots)
 
     return wait_until(copy)
 
@@ -126,5 +126,5 @@ def test_a_comparison_has_a_limit_and_keeps_the_hosts_script_from_guests(runs, g
     view.choose([seeds, [writer.folder.name, "../elsewhere"]])
     text, plots = once_it_says(view, "Findings that came")
     assert view.chosen == [seeds[:MAX_SIDE], [writer.folder.name]]
-    assert list(plots[0].renderers[0].data_source.data["highest"]) == [9, 19, 29]
+    assert list(plots[0].renderers[1].data_source.data["highest"]) == [9, 19, 29]
     assert ("SECRET" in f"{text}{view.record()}", "<img" in text) == (not guest, False)

@@ -11,15 +11,17 @@ from workbench.inspecting.arrays.check import DTYPE, ORDER
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.learn.checks import UNSOLVED
+from workbench.learn.offline.checks import FEW_EPISODES, SUPPORT
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.catalogue import GALLERY
+from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 
 TIMED_ROWS = (1, 100, 10_000, 250_000)
 
 
 def _choice(label: str, doc: str, options: dict[str, str]) -> Any:
-    """`options` maps each name to its words. The first is the default."""
+    """Returns a menu. `options` maps each name to its words, and the first is the default."""
     objects = {words: name for name, words in options.items()}
     return param.Selector(default=next(iter(options)), objects=objects, label=label, doc=doc)
 
@@ -131,7 +133,7 @@ class SquashingSettings(ExperimentSettings):
         "area": "Under the claimed density, from −1 to 1. A density's is 1.",
         "largest_gap": "Between the claimed density and the draws' own, in any bin.",
     }
-    codes = ("sampler.log-prob",)
+    codes = (LOG_PROB.code,)
     log_prob = _choice(
         "Log-probability",
         "What is returned with action = tanh(u).",
@@ -178,7 +180,7 @@ class LogsSettings(ExperimentSettings):
         "effective_episodes": "The logs' episodes, weighted by how well they follow the policy.",
         "error": "How far the weighted doubly robust estimate is from the true return.",
     }
-    codes = ("ope.support", "ope.few-episodes")
+    codes = (SUPPORT.code, FEW_EPISODES.code)
     random_share = param.Number(
         0.0, bounds=(0, 1), label="Random share of the logs", doc="The other actions are optimal."
     )
@@ -204,12 +206,12 @@ EXPERIMENTS = {
             "error": "The root of the mean squared gap between frequencies and targets.",
             "softmax_gap": "The most that a softmax would change a probability of the target.",
         },
-        ("sampler.bias", "sampler.impossible-action", "sampler.out-of-range"),
+        (BIAS.code, IMPOSSIBLE_ACTION.code, OUT_OF_RANGE.code),
     ),
     "randomness": Experiment(
         RandomnessSettings,
         _DRAWS,
-        ("sampler.bias", *(code for code in _AUDITED if code.startswith("stream."))),
+        (BIAS.code, *(code for code in _AUDITED if code.startswith("stream."))),
     ),
     "audit": Experiment(AuditSettings, {"all_draws": "Over all threads and probes."}, _AUDITED),
     "training": Experiment(

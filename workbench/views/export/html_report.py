@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import panel as pn
 from bokeh.embed.util import OutputDocumentFor
-from bokeh.models import GridPlot, Plot
+from bokeh.models import GridBox, Plot, Row
 from bokeh.resources import Resources
 from bokeh.themes import Theme
 from panel.layout.base import ListLike
@@ -35,14 +35,14 @@ _POLICY = (
     "img-src data: blob:"
 )
 _DRAW = """
-const sheet = JSON.parse(document.getElementById("plots").textContent)
-const root_ids = sheet.roots.map((root) => root.id)
+const plots = JSON.parse(document.getElementById("plots").textContent)
+const root_ids = plots.roots.map((root) => root.id)
 const roots = Object.fromEntries(root_ids.map((id, at) => [id, `plot-${at + 1}`]))
-Bokeh.embed.embed_items({sheet}, [{docid: "sheet", roots, root_ids}])
+Bokeh.embed.embed_items({plots}, [{docid: "plots", roots, root_ids}])
 """
 
 
-class Sheet:
+class HtmlReport:
     """An HTML file that is put together from texts and plots. It opens offline."""
 
     def __init__(self, title: str) -> None:
@@ -123,8 +123,8 @@ class Sheet:
             return Element(unescape(thing.text)) if thing.text else None
         if isinstance(thing, pn.pane.Bokeh):
             return self._copied(thing.object)
-        if isinstance(thing, Plot | GridPlot) and thing not in self._roots:
-            plots = [thing] if isinstance(thing, Plot) else [cell[0] for cell in thing.children]
+        if isinstance(thing, Plot | Row) and thing not in self._roots:
+            plots = _plots_of(thing)
             if any(map(_has_data, plots)):
                 self.plots += plots
                 self._roots.append(thing)
@@ -164,8 +164,17 @@ def command_of(record: Record) -> str:
         return ""
 
 
+def _plots_of(root: Any) -> list[Any]:
+    """Returns a single plot, or the plots of a row that holds a grid and its toolbar."""
+    if isinstance(root, Plot):
+        return [root]
+    return [
+        cell[0] for grid in root.children if isinstance(grid, GridBox) for cell in grid.children
+    ]
+
+
 def _is_side_bar(layout: Any) -> bool:
-    """The column of controls is the only one with a fixed width."""
+    """Whether this is the column of controls, the only one with a fixed width."""
     return isinstance(layout, pn.Column) and layout.width is not None
 
 
