@@ -98,6 +98,13 @@ def test_resuming_takes_more_steps_but_no_other_settings_and_no_damaged_checkpoi
     assert (run / "checkpoint.pt").read_bytes() == content
 
 
+def test_a_built_in_environment_without_a_preset_trains_by_its_name(cli, runs):
+    done = cli("train", "catch", "--set", "total_steps=4096")
+    (run,) = runs.iterdir()
+    assert (done.returncode, "-catch-" in run.name) == (0, True)
+    assert metrics(run)
+
+
 def test_a_finding_outlives_a_resumption_once(cli, runs):
     cli("train", "cartpole", "--set", "sampler=shared-stream", "--set", "total_steps=8192")
     (run,) = runs.iterdir()

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import Counter
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from textwrap import dedent
@@ -62,7 +63,6 @@ def test_findings_have_a_declared_severity():
 @pytest.mark.parametrize("code", CHECKS)
 def test_a_declaration_is_whole(code):
     check = CHECKS[code]
-    assert re.fullmatch(r"[a-z]+\.[a-z]+(-[a-z]+)*", code)
     assert re.fullmatch(r"[^\n|]+\.", check.summary)
     assert check.explanation.strip()
     assert set(check.commands) <= set(workbench.list_commands(None))
@@ -70,6 +70,12 @@ def test_a_declaration_is_whole(code):
     assert "" != check.bad.strip() != check.good.strip() != ""
     for example in (check.bad, check.good) if check.language == "python" else ():
         ast.parse(dedent(example))
+
+
+@pytest.mark.parametrize("code", ["reward.all_zero", "Reward.zero", "reward", "a.b.c", "a.b-"])
+def test_a_code_that_explain_could_not_find_is_refused(code):
+    with pytest.raises(ValueError, match="is spelt like"):
+        replace(CHECKS["value.nan"], code=code)
 
 
 def test_the_reference_is_current():

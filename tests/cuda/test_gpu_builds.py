@@ -7,7 +7,7 @@ import torch
 
 import workbench
 from tests.driver_double import architecture_of
-from tests.envs.episodes import MULTI_AGENT
+from tests.envs.episodes import KERNEL_ENVS
 from workbench.auditing.counting import TALLY
 from workbench.cuda.devices import RANDOM_WORDS
 from workbench.cuda.nvrtc import compile_cubin
@@ -57,7 +57,7 @@ KERNELS = [
 
 def test_the_list_misses_no_source_file():
     assert {kernel.source for kernel in KERNELS} == set(KERNEL_FOLDER.rglob("*.cu")) - {
-        ENVIRONMENTS[name].source for name in MULTI_AGENT
+        ENVIRONMENTS[name].source for name in KERNEL_ENVS
     }
 
 
@@ -71,7 +71,7 @@ def test_compiles_without_warnings_or_spills(kernel, architecture):
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 
-@pytest.mark.parametrize("name", MULTI_AGENT)
+@pytest.mark.parametrize("name", KERNEL_ENVS)
 def test_each_launch_of_an_environments_step_compiles_without_warnings_or_spills(name):
     for kernel, _ in workbench.make_env(name, device="cpu")._program.kernels(True, spread=True):
         test_compiles_without_warnings_or_spills(kernel, "sm_90")

@@ -12,7 +12,7 @@ import torch
 import workbench
 from tests.cuda import ptx
 from tests.cuda.test_gpu_builds import KERNELS
-from tests.envs.episodes import MULTI_AGENT, episodes
+from tests.envs.episodes import KERNEL_ENVS, episodes
 from tests.envs.own import doors
 from workbench.auditing.counting import ActionCounts
 from workbench.cuda import devices
@@ -146,7 +146,7 @@ def actions(target):
 
 def many_agents(target):
     """A GPU runs each of their functions as a launch of its own."""
-    for name, options in MULTI_AGENT.items():
+    for name, options in KERNEL_ENVS.items():
         yield from episodes(workbench.make_env(name, 3, 0, "cpu", **options), steps=4)
     with tempfile.TemporaryDirectory() as folder:
         yield from episodes(doors(Path(folder))(), steps=6)

@@ -2,7 +2,7 @@
 
 import torch
 
-MULTI_AGENT = {
+KERNEL_ENVS = {
     "tag-grid": {"taggers": 3, "size": 3, "episode_steps": 3, "full_view": False},
     "tag-continuous": {"taggers": 2, "runners": 7, "neighbours": 3, "episode_steps": 3, "size": 1},
     "rbc": {"consumers": 9, "firms": 2, "episode_steps": 3, "start_stock": 20, "digits": 3},

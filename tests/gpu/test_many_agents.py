@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import workbench
-from tests.envs.episodes import MULTI_AGENT, episodes
+from tests.envs.episodes import KERNEL_ENVS, episodes
 from tests.envs.own import doors
 from tests.learn.support import codes, finish, job_for, resume, train
 from workbench.envs.kernel.races import find_race
@@ -19,8 +19,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *MULTI_AGENT.items(),
-        *((name, {}) for name in MULTI_AGENT),
+        *KERNEL_ENVS.items(),
+        *((name, {}) for name in KERNEL_ENVS),
         ("tag-grid", {"taggers": 1500, "full_view": False}),
         ("tag-continuous", {"runners": 1500}),
         ("tag-continuous", {"runners": 30, "neighbours": 0}),

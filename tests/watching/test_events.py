@@ -106,8 +106,9 @@ def test_a_rule_is_one_file(watched):
     assert (healthy.findings, "reward.huge" in healthy.checked) == ([], True)
     assert watched(play, 1, 0).not_checked["reward.huge"] == "no environment stepped"
     assert watched(play, 1e9, 3, ignore=["reward.huge"]).findings[0].severity == "note"
-    with pytest.raises(InputError, match="is no check that can be ignored"):
-        watched(play, 1, 3, ignore=["reward.hug"])
+    refused = pytest.raises(InputError, match=r"Did you mean 'reward\.huge'")
+    with refused, workbench.watch(ignore=["reward.hug"]):
+        pass
 
 
 @pytest.mark.usefixtures("manuals_rule")
@@ -115,6 +116,17 @@ def test_no_hook_is_installed_for_an_event_that_no_rule_wants():
     sample = torch.distributions.Categorical.sample
     with workbench.watch():
         assert torch.distributions.Categorical.sample is sample
+
+
+def test_ignoring_a_rule_that_needs_torch_does_not_load_it():
+    script = (
+        "import sys, workbench\n"
+        "with workbench.watch(ignore=['ppo.ratio']) as report:\n"
+        "    print({'torch', 'numpy'} & sys.modules.keys())\n"
+        "print(report.not_checked['watch.framework'])"
+    )
+    loaded, why = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert (loaded, "need torch" in why) == ("set()", True)
 
 
 def test_a_listener_that_fails_does_not_keep_the_event_from_the_others(monkeypatch):

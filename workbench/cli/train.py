@@ -98,6 +98,7 @@ def train(
 
 def _values_of(name: str) -> dict[str, Any]:
     from workbench.formats.config import read_config
+    from workbench.learn.ppo.settings import OwnEnvSettings
     from workbench.learn.presets import PRESETS
 
     if name.lower() in PRESETS:
@@ -106,6 +107,10 @@ def _values_of(name: str) -> dict[str, Any]:
     if name.endswith(".py") or (not exists and re.search(r":\w|-v\d+$", name)):
         return {"env": name}
     if not exists:
+        from workbench.envs.registry import ENVIRONMENTS
+
+        if name.lower() in ENVIRONMENTS:
+            return {"preset": OwnEnvSettings.preset, "env": name.lower()}
         raise InputError(
             f"{name} is neither a preset nor a file. {suggest(name, PRESETS)} "
             "A Gymnasium id needs its version, as in Acrobot-v1."

@@ -4,6 +4,7 @@ A check is declared once, beside the code that makes it. Its findings, `workbenc
 reference in docs/findings.md all come from that declaration.
 """
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -44,6 +45,10 @@ class Check:
     """Of both examples."""
     unchecked: str = ""
     """When a report lists it as not checked."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z]+\.[a-z]+(-[a-z]+)*", self.code):
+            raise ValueError(f"A code is spelt like `area.what-else`, not {self.code!r}.")
 
     @property
     def area(self) -> str:

@@ -12,10 +12,10 @@ from bokeh.models import Line, VBar
 
 from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
+from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.inspecting.datasets import TRIES
 from workbench.learn.offline.checks import FEW_EPISODES, NO_PROBABILITIES, OVERESTIMATE, SUPPORT
 from workbench.learn.offline.settings import (
-    MAX_PAGE_DATASET_MB,
     CatchSettings,
     OfflineSettings,
     OfflineSnapshot,

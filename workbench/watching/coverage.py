@@ -1,7 +1,9 @@
 """What a watched run could not check, and why."""
 
+import subprocess
+import sys
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from workbench.core.checks import Check
@@ -168,15 +170,27 @@ def note_unsupported(findings: Findings, lack: str) -> None:
 def require_codes(codes: Iterable[str]) -> list[str]:
     """Returns the codes, if each is of a check that can be ignored."""
     codes = [codes] if isinstance(codes, str) else list(codes)
-    known = [check.code for check in (NAN, INF, DUPLICATE, DIVERGED)]
-    rules = chain(find_rules(need_torch=False), find_rules(need_torch=True))
-    for code in codes:
-        while code not in known:  # Only as far as needed, since the later rules load torch.
-            if (rule := next(rules, None)) is None:
-                hint = suggest(str(code), known)
-                raise InputError(f"{code!r} is no check that can be ignored. {hint}")
-            known += [check.code for check in rule.checks]
+    if not codes:
+        return codes
+    known = [check.code for check in (NAN, INF, DUPLICATE, DIVERGED)] + codes_of_rules(False)
+    if not set(known).issuperset(codes):
+        known += _codes_of_torch_rules()
+    for code in (code for code in codes if code not in known):
+        raise InputError(f"{code!r} is no check that can be ignored. {suggest(str(code), known)}")
     return codes
+
+
+def codes_of_rules(need_torch: bool) -> list[str]:
+    return [check.code for rule in find_rules(need_torch) for check in rule.checks]
+
+
+def _codes_of_torch_rules() -> list[str]:
+    """Asks another process, unless torch is loaded: this one must not load it before the script."""
+    if "torch" in sys.modules:
+        return codes_of_rules(need_torch=True)
+    path = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})"
+    ask = f"{path}; import {__name__} as it; print(*it.codes_of_rules(True))"
+    return subprocess.check_output([sys.executable, "-P", "-c", ask], text=True).split()
 
 
 def why_no_training(data: dict[str, Any], modules: Mapping[str, Any]) -> Doubt:

@@ -60,7 +60,7 @@ def _findings(trials: Trials, trace: Trace, again: Restarts | None) -> list[Find
         return [found]
     if fixed:
         message = "Every reset gives the same start state, whichever the seed."
-        fix = "That is right for a fixed start. If it should vary, draw it from self.np_random."
+        fix = "That is right for a fixed start. If it should vary, draw it from a seeded generator."
         return [_finding(message, fix, severity="note")]
     return []
 
