@@ -91,8 +91,8 @@ def main():
     parser.add_argument("--threads", type=int, default=usable_cores())
     asked = parser.parse_args()
     torch.set_num_threads(asked.threads)
-    target = choose_device(asked.device).target
-    print(f"Ours on {target.label}, with {asked.threads} CPU threads; NumPy on the CPU.")
+    backend = choose_device(asked.device).backend
+    print(f"Ours on {backend.label}, with {asked.threads} CPU threads; NumPy on the CPU.")
     for name in asked.names:
         for num_envs in sorted(SIZES[name]):
             env, *reusing = ours(name, num_envs, asked.device)
@@ -100,7 +100,7 @@ def main():
             copying = ours(name, num_envs, asked.device, copy=True)[1:]
             contenders = [reusing, copying, tenfold, numpys(name, env)]
             step, copied, large, numpy = seconds_per_step(
-                contenders, STEPS[name], target.synchronize
+                contenders, STEPS[name], backend.synchronize
             )
             print(
                 f"{name}, {num_envs:,} environments: {step * 1e6:,.0f} µs; "

@@ -4,7 +4,7 @@ import torch
 
 from workbench.auditing.counting import StreamSums
 from workbench.auditing.statistics.streams import LAGS, scores
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 
 SHAPE = (3000, 6, 8)
 
@@ -15,7 +15,7 @@ def healthy(seed=0, width=4):
 
 def watch(actions, width=4, alpha=0.001):
     """Yields the state after each of many uneven slices, as the page would see it."""
-    sums = StreamSums(cpu_target(), *actions.shape[1:], width)
+    sums = StreamSums(cpu_backend(), *actions.shape[1:], width)
     for part in np.split(actions, [1, 2, 5, 12, 30, 60, 150, 400, 1000, 2000]):
         sums.add(torch.from_numpy(part.astype(np.int32)))
         yield sums.read(alpha)

@@ -7,7 +7,7 @@ import pytest
 
 from workbench.cli.output import Output
 from workbench.core.errors import InputError
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.doctor.diagnosis import examine
 from workbench.samplers.settings import DrawSettings
 
@@ -63,7 +63,7 @@ def test_bench_reports_every_contender_with_its_device(cli, tmp_path):
     assert f"counted {data['audit_draws_per_second'] / 1e6:.0f} million" in done.stdout
     for timing in (timing for timings in results.values() for timing in timings):
         assert 0 < timing["low"] <= timing["median"] <= timing["high"]
-        assert timing["device"] == cpu_target().label
+        assert timing["device"] == cpu_backend().label
     comparison = next(c for c in data["comparisons"] if c["work"] == "Sample 10000×5")
     ours, *_, torch_sum, _, numpy_sum = (timing["median"] for timing in results["Sample 10000×5"])
     assert comparison["ratio"] == min(torch_sum, numpy_sum) / ours

@@ -38,8 +38,8 @@ def sectors_fetched(monkeypatch, work):
         return fetched / least
 
     monkeypatch.setattr(ptx.Grid, "_access", recorded)
-    with interpreted() as target:
-        work(target)
+    with interpreted() as backend:
+        work(backend)
     by_warp = [[load for load in loads if load[0] == warp] for warp in {load[0] for load in loads}]
     return ratio([load] for load in loads), ratio(by_warp)
 
@@ -64,7 +64,7 @@ def step(name, actions):
         step("cartpole", torch.ones(64, dtype=torch.int32)),
         step("catch", torch.ones(64, dtype=torch.int32)),
         step("wall", torch.ones(64, 1)),
-        lambda target: advantages(target, *uniform(3, 4, 64), *uniform(2, 4, 64) < 0, 0.9, 0.9),
+        lambda backend: advantages(backend, *uniform(3, 4, 64), *uniform(2, 4, 64) < 0, 0.9, 0.9),
     ],
 )
 def test_each_load_is_coalesced(monkeypatch, work):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.cuda.launch import Launch
 from workbench.cuda.signature import C_TYPES, Array, Kernel
 
@@ -18,7 +18,7 @@ def apply(formula, values):
         (Array("x", x.dtype), Array("y", torch.float32, writes=True)),
         (("REAL", C_TYPES[x.dtype]), ("FORMULA", formula)),
     )
-    Launch(kernel, cpu_target(), [len(x)])(x, y)
+    Launch(kernel, cpu_backend(), [len(x)])(x, y)
     return y.double().numpy()
 
 

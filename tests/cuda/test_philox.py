@@ -3,11 +3,11 @@ import pytest
 import randomgen
 
 from tests import references
-from workbench.cuda.devices import cpu_target, random_words
+from workbench.cuda.devices import cpu_backend, random_words
 
 
 def test_zero_key_and_counter_give_the_published_answer():
-    assert random_words(cpu_target(), 4) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    assert random_words(cpu_backend(), 4) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 
 
 @pytest.mark.parametrize(
@@ -30,9 +30,9 @@ def test_words_agree_with_randomgen(seed, launch):
     # randomgen steps its counter before each block.
     before = ((launch << 64) - 1) % 2**128
     theirs = randomgen.Philox(key=seed, counter=before, number=4, width=32).random_raw(1001)
-    assert random_words(cpu_target(), 1001, seed, launch) == theirs.tolist()
+    assert random_words(cpu_backend(), 1001, seed, launch) == theirs.tolist()
 
 
 @pytest.mark.parametrize("count", [0, 1, 31, 32, 33, 127, 128, 129, 200_003])
 def test_words_agree_with_the_reference_at_every_size(count):
-    assert np.array_equal(random_words(cpu_target(), count, 5, 9), references.words(count, 5, 9))
+    assert np.array_equal(random_words(cpu_backend(), count, 5, 9), references.words(count, 5, 9))

@@ -16,11 +16,11 @@ from tests.envs.episodes import KERNEL_ENVS, episodes
 from tests.envs.own import doors
 from workbench.auditing.counting import ActionCounts
 from workbench.cuda import devices
-from workbench.cuda.cpu import CpuTarget
+from workbench.cuda.backend import NO_FAULT
+from workbench.cuda.cpu import CpuBackend
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.nvrtc import compile_kernel
-from workbench.cuda.target import NO_FAULT
 from workbench.envs.kernel.guards import take_kernel
 from workbench.learn.returns import advantages, finished_returns
 from workbench.samplers.catalogue import BROKEN, PLAIN
@@ -37,8 +37,8 @@ def entries_of(kernel):
     return ptx.parse(compile_kernel(kernel, "sm_75").ptx)
 
 
-class InterpretedTarget(CpuTarget):
-    """Launches as the GPU target does. It reports faults at once, as the CPU does."""
+class InterpretedBackend(CpuBackend):
+    """Launches as the GPU backend does. It reports faults at once, as the CPU does."""
 
     thread_per_item = True
 
@@ -68,23 +68,23 @@ class InterpretedTarget(CpuTarget):
 
 @contextlib.contextmanager
 def interpreted():
-    target, address_of = InterpretedTarget(), torch.Tensor.data_ptr
+    backend, address_of = InterpretedBackend(), torch.Tensor.data_ptr
 
     def remembered(tensor):
-        target.tensors[address_of(tensor)] = tensor
+        backend.tensors[address_of(tensor)] = tensor
         return address_of(tensor)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "cpu_target", lambda: target)
+        patch.setattr(devices, "cpu_backend", lambda: backend)
         patch.setattr(torch.Tensor, "data_ptr", remembered)
-        yield target
+        yield backend
 
 
 def uniform(*shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
-def categorical(target):
+def categorical(backend):
     sampler = workbench.Sampler(2**63 + 5, "cpu")
     yield from (sampler.sample(uniform(ROWS, width)) for width in (1, 64, 1200))
     for width in (5, 70):
@@ -98,7 +98,7 @@ def categorical(target):
         yield sampler.sample(logits=rows.double())
 
 
-def gaussian(target):
+def gaussian(backend):
     mean, log_std = 6 * uniform(2, ROWS, 3) - 4
     for squash in SQUASHES:
         for theta in (None, 0.15):
@@ -106,13 +106,13 @@ def gaussian(target):
             yield from (*sampler.sample(mean, log_std), *sampler.sample(mean, log_std))
 
 
-def gallery(target):
+def gallery(backend):
     for name in (PLAIN, *BROKEN):
-        sampler = GallerySampler(name, target, 4)
+        sampler = GallerySampler(name, backend, 4)
         yield from (*sampler.sample(uniform(5, 30, 4) / 4), *sampler.sample(uniform(5, 30, 4)))
 
 
-def catch(target):
+def catch(backend):
     env = workbench.make_env("catch", ROWS, 2, "cpu", noise=0.3)
     yield env.reset()[0]
     for step, noise in enumerate(uniform(11, ROWS)):
@@ -120,14 +120,14 @@ def catch(target):
         yield from (*results, info["final_obs"])
 
 
-def cartpole(target):
+def cartpole(backend):
     env = workbench.make_env("cartpole", ROWS, 2, "cpu")
     yield env.reset()[0]
     for step, noise in enumerate(uniform(30, ROWS)):
         yield from env.step((noise > 0.3).to(torch.int32 if step % 2 else torch.int64))[:4]
 
 
-def wall(target):
+def wall(backend):
     env = workbench.make_env("wall", ROWS, 2, "cpu", max_episode_steps=3)
     yield env.reset()[0]
     for noise in uniform(4, ROWS, 1):
@@ -135,16 +135,16 @@ def wall(target):
         yield from (*results, info["final_obs"])
 
 
-def actions(target):
+def actions(backend):
     for dtype, shape in ((torch.int32, (1,)), (torch.int64, (12,))):
-        taken, control = torch.empty(shape, dtype=torch.int32), Control(target, 0, 0)
+        taken, control = torch.empty(shape, dtype=torch.int32), Control(backend, 0, 0)
         sizes = torch.full(shape, 7, dtype=torch.int32)
-        launch = Launch(take_kernel(dtype, shape[0], shape), target, [1], control)
+        launch = Launch(take_kernel(dtype, shape[0], shape), backend, [1], control)
         yield torch.tensor(launch((9 * uniform(*shape)).to(dtype), sizes, taken) or ())
         yield taken
 
 
-def many_agents(target):
+def many_agents(backend):
     """A GPU runs each of their functions as a launch of its own."""
     for name, options in KERNEL_ENVS.items():
         yield from episodes(workbench.make_env(name, 3, 0, "cpu", **options), steps=4)
@@ -152,14 +152,14 @@ def many_agents(target):
         yield from episodes(doors(Path(folder))(), steps=6)
 
 
-def reductions(target):
+def reductions(backend):
     rewards, values, following, ends = uniform(4, 16, ROWS)
-    yield advantages(target, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)
-    yield finished_returns(target, rewards, ends < 0.2, torch.ones(ROWS))
-    counts = ActionCounts(target, 5, 30, 4)
+    yield advantages(backend, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)
+    yield finished_returns(backend, rewards, ends < 0.2, torch.ones(ROWS))
+    counts = ActionCounts(backend, 5, 30, 4)
     counts.add((7 * uniform(9, 5, 30)).int() - 1)
     yield from map(torch.tensor, counts.read())
-    yield torch.tensor(devices.random_words(target, ROWS, seed=7, counter=2**32 + 1))
+    yield torch.tensor(devices.random_words(backend, ROWS, seed=7, counter=2**32 + 1))
 
 
 SCENARIOS = [
@@ -177,13 +177,13 @@ SCENARIOS = [
 
 def test_every_kernel_gives_the_cpus_results():
     """A kernel that joins KERNELS needs a scenario here."""
-    expected = [list(scenario(devices.cpu_target())) for scenario in SCENARIOS]
-    with interpreted() as target:
+    expected = [list(scenario(devices.cpu_backend())) for scenario in SCENARIOS]
+    with interpreted() as backend:
         for scenario, results in zip(SCENARIOS, expected, strict=True):
-            for number, pair in enumerate(zip(scenario(target), results, strict=True)):
+            for number, pair in enumerate(zip(scenario(backend), results, strict=True)):
                 got, wanted = (tensor.numpy().tobytes() for tensor in pair)
                 assert got == wanted, f"result {number} of {scenario.__name__}"
-    assert [kernel for kernel in KERNELS if kernel not in target.executed] == []
+    assert [kernel for kernel in KERNELS if kernel not in backend.executed] == []
 
 
 def test_the_first_invalid_row_is_reported():
@@ -204,5 +204,5 @@ def test_the_interpreter_notices_a_stray_store_and_an_unknown_opcode(
     code, labels = entries[ENTRY]
     changed = [(guard, new if op == old else op, rest) for guard, op, rest in code]
     monkeypatch.setitem(entries, ENTRY, (changed, labels))
-    with interpreted() as target, pytest.raises(ptx.PtxError, match=message):
-        devices.random_words(target, ROWS)
+    with interpreted() as backend, pytest.raises(ptx.PtxError, match=message):
+        devices.random_words(backend, ROWS)

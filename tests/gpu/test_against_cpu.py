@@ -10,7 +10,7 @@ import torch
 
 import workbench
 from workbench.core.job import start_job
-from workbench.cuda.devices import choose_device, cpu_target, random_words
+from workbench.cuda.devices import choose_device, cpu_backend, random_words
 from workbench.doctor.diagnosis import examine
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.ppo.trainer import PPO
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def gpu():
-    return choose_device("cuda").target
+    return choose_device("cuda").backend
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_gpu_that_is_not_there_is_refused():
 @pytest.mark.parametrize("count", [0, 1, 255, 256, 257, 100_001])
 def test_random_words(gpu, count):
     assert random_words(gpu, count, 2**63 + 1, 2**33) == random_words(
-        cpu_target(), count, 2**63 + 1, 2**33
+        cpu_backend(), count, 2**63 + 1, 2**33
     )
 
 
@@ -172,7 +172,7 @@ def test_timing_names_each_contenders_device(gpu):
         job.advance()
     on = {t.contender: t.device for result in job.snapshot().results for t in result.timings}
     assert on["workbench"] == on["Categorical"] == gpu.label
-    assert on["Gymnasium"] == on["NumPy cumsum"] == cpu_target().label
+    assert on["Gymnasium"] == on["NumPy cumsum"] == cpu_backend().label
 
 
 def test_ppo_learns(gpu):

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from tests import references
 from workbench.core.errors import SettingError
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.learn.ppo.networks import Heads
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.ppo.trainer import PPO
@@ -23,7 +23,7 @@ def test_advantages_equal_their_definition(gamma, gae_lambda):
         *random.normal(size=(3, 40, 150)).astype(np.float32),
         *(random.random((2, 40, 150)) < 0.1),
     ]
-    ours = advantages(cpu_target(), *map(torch.from_numpy, arrays), gamma, gae_lambda)
+    ours = advantages(cpu_backend(), *map(torch.from_numpy, arrays), gamma, gae_lambda)
     np.testing.assert_allclose(ours, references.advantages(*arrays, gamma, gae_lambda), atol=2e-5)
 
 
@@ -31,7 +31,7 @@ def test_episode_returns_carry_over_rollouts():
     running = torch.tensor([10.0, 0.0])
     rewards = torch.tensor([[1.0, 5], [2, 6], [3, 7]])
     ended = torch.tensor([[False, True], [True, False], [False, False]])
-    assert finished_returns(cpu_target(), rewards, ended, running).tolist() == [5, 13]
+    assert finished_returns(cpu_backend(), rewards, ended, running).tolist() == [5, 13]
     assert running.tolist() == [3, 13]
 
 
@@ -52,7 +52,7 @@ def test_a_time_limit_bootstraps_from_the_final_observation_and_a_fall_does_not(
 def test_returns_are_discounted_at_every_step():
     ones, none = torch.ones(10, 1), torch.zeros(10, 1)
     ends = torch.arange(10)[:, None] == 9
-    returns = advantages(cpu_target(), ones, none, none, ends, none.bool(), 0.9, 1)
+    returns = advantages(cpu_backend(), ones, none, none, ends, none.bool(), 0.9, 1)
     assert float(returns[0]) == pytest.approx(6.513, abs=1e-3)
 
 

@@ -18,7 +18,7 @@ from torch import distributions
 import workbench
 from tests.support import SEEDED
 from workbench import WorkbenchError
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.learn.sac.networks import SQUASHES, squashed_draw
 from workbench.learn.sac.noise import UPDATING, Noise
 from workbench.learn.sac.replay import Replay
@@ -71,7 +71,7 @@ def test_squashed_densities(name, at_half):
 def test_an_update_is_the_textbooks():
     """Against torch's own distributions, one critic at a time, and its plain Adam."""
     agent = drive(new_agent(gamma=0.8, rho=0.7, alpha=0.3, learning_rate=0.01), range(3), False)
-    nets, noise = copy.deepcopy(agent._networks), Noise(cpu_target(), 0, UPDATING)
+    nets, noise = copy.deepcopy(agent._networks), Noise(cpu_backend(), 0, UPDATING)
     parts = [nets.log_alpha], nets.critics.parameters(), nets.actor.parameters()
     optimisers = [torch.optim.Adam(part, 0.01) for part in parts]
 
@@ -129,7 +129,7 @@ def test_n_step_returns_never_span_episodes(n, reduction, endings):
     """T terminates, L is a time limit, and R a reset that nobody flags."""
     values = {"nstep": n, "nstep_reward_reduction": reduction, "gamma": 0.5}
     settings = AgentSettings(**values, buffer_size=13, min_buffer_size=1)
-    replay = Replay(cpu_target(), 1, 1, settings)
+    replay = Replay(cpu_backend(), 1, 1, settings)
     for t, row in enumerate(endings):
         states = torch.tensor([[t + 0.0], [t + 100.0]])
         terminated, truncated, reset = (torch.tensor([e == k for e in row]).float() for k in "TLR")

@@ -15,7 +15,7 @@ import workbench
 from tests import references
 from tests.support import SEEDED
 from workbench.cuda.cpu import cpu_threads
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import Array
 from workbench.samplers.categorical import categorical_kernel
@@ -48,7 +48,7 @@ def choose(rows, words, logits=False):
     )
     actions = torch.empty(len(rows), dtype=torch.int32)
     signed = torch.from_numpy(np.asarray(words, dtype=np.uint32).view(np.int32))
-    Launch(kernel, cpu_target(), [len(rows)], width=width)(rows.contiguous(), signed, actions)
+    Launch(kernel, cpu_backend(), [len(rows)], width=width)(rows.contiguous(), signed, actions)
     return actions
 
 
@@ -314,8 +314,8 @@ def test_the_shortcut_gives_exactly_the_plain_kernels_result(width, variant, row
     masks = [values != 0] if "masked" in variant else []
     results = []
     for kernel in (fast, plain):
-        control = Control(cpu_target(), seed, 0)
-        launch = Launch(kernel, cpu_target(), [rows], control, width=width)
+        control = Control(cpu_backend(), seed, 0)
+        launch = Launch(kernel, cpu_backend(), [rows], control, width=width)
         fault, (actions,) = launch.with_new_outputs(values, *masks, 1.3)
         results.append((fault, actions.tolist()))
     assert results[0] == results[1]

@@ -10,7 +10,7 @@ import pytest
 from workbench.core.errors import SettingError
 from workbench.core.findings import Finding, Report
 from workbench.core.job import start_job
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.samplers.categorical import Sampler
 from workbench.timing import race
 from workbench.timing.cases import READING, Contender, list_cases, measure
@@ -53,7 +53,9 @@ def test_contenders_are_interleaved_and_the_first_call_is_kept_apart():
 
 
 def test_every_timed_sampler_does_the_same_work():
-    case = next(c for c in list_cases(TimingSettings(), cpu_target()) if c.work == "Sample 10000×5")
+    case = next(
+        c for c in list_cases(TimingSettings(), cpu_backend()) if c.work == "Sample 10000×5"
+    )
     for contender in (c for c in case.contenders() if c.name != READING):
         shares = np.bincount(np.asarray(contender.call()).ravel(), minlength=5)[:5] / 10_000
         np.testing.assert_allclose(shares, 0.2, atol=0.02, err_msg=contender.name)
@@ -61,12 +63,12 @@ def test_every_timed_sampler_does_the_same_work():
 
 def test_the_race_runs_both_learners_to_the_same_line(monkeypatch):
     monkeypatch.setattr(race, "SOLVED_RETURN", 25)
-    ours, theirs = finish(race.race([0], cpu_target()))
+    ours, theirs = finish(race.race([0], cpu_backend()))
     assert (ours.contender, theirs.contender) == ("workbench", "Stable-Baselines3")
     assert min(ours.median, theirs.median) > 0
     monkeypatch.setattr(race, "SOLVED_RETURN", 501)
     with pytest.raises(race.UnsolvedError, match="did not reach 501 on seed 3"):
-        finish(race._time_to_solve(itertools.islice(race._ours(3, cpu_target()), 3), "ours", 3))
+        finish(race._time_to_solve(itertools.islice(race._ours(3, cpu_backend()), 3), "ours", 3))
 
 
 def test_too_large_a_sweep_is_refused_by_its_setting():

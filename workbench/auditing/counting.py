@@ -6,9 +6,9 @@ from numpy.typing import NDArray
 
 from workbench.auditing.statistics.sequential import ALPHA
 from workbench.auditing.statistics.streams import LAGS, Streams, scores
+from workbench.cuda.backend import Backend
 from workbench.cuda.launch import Launch
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Kernel, Scalar
-from workbench.cuda.target import Target
 
 TALLY = Kernel(
     KERNEL_FOLDER / "tally.cu",
@@ -27,15 +27,17 @@ TALLY = Kernel(
 class ActionCounts:
     """How often each thread has drawn each action, counted by a kernel."""
 
-    def __init__(self, target: Target, envs: int, agents: int, width: int) -> None:
-        self._target = target
-        self._counts = torch.zeros(envs, agents, width + 1, dtype=torch.int64, device=target.device)
+    def __init__(self, backend: Backend, envs: int, agents: int, width: int) -> None:
+        self._backend = backend
+        self._counts = torch.zeros(
+            envs, agents, width + 1, dtype=torch.int64, device=backend.device
+        )
         self.draws = 0
 
     def add(self, actions: torch.Tensor) -> None:
         rounds, envs, agents = actions.shape
         sizes = {"rounds": rounds, "threads": envs * agents, "bins": self._counts.shape[-1]}
-        Launch(TALLY, self._target, [envs, agents], **sizes)(actions, self._counts)
+        Launch(TALLY, self._backend, [envs, agents], **sizes)(actions, self._counts)
         self.draws += rounds
 
     def read(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -47,13 +49,13 @@ class ActionCounts:
 class StreamSums:
     """The running sums from which `Streams` judges pairs of threads and lags."""
 
-    def __init__(self, target: Target, envs: int, agents: int, width: int) -> None:
+    def __init__(self, backend: Backend, envs: int, agents: int, width: int) -> None:
         threads = envs * agents
-        self._counts = ActionCounts(target, envs, agents, width)
+        self._counts = ActionCounts(backend, envs, agents, width)
         # Whole numbers keep the sums exact, so identical threads are told from similar ones.
         self._offset = width - 1
         self._unit = float(scores(width)[-1]) / (width - 1)
-        self._pairs = torch.zeros(threads, threads, dtype=torch.float64, device=target.device)
+        self._pairs = torch.zeros(threads, threads, dtype=torch.float64, device=backend.device)
         self._lags = self._pairs.new_zeros(LAGS, threads)
         self._recent = self._pairs.new_zeros(LAGS, threads)
 

@@ -43,7 +43,7 @@ class AuditJob(Job):
         return AuditSnapshot(
             device=hardware,
             why_not_gpu=self._choice.why_not_gpu,
-            report=probes.evidence.report(self._name, self._choice.target.kind, judged, data),
+            report=probes.evidence.report(self._name, self._choice.backend.kind, judged, data),
             summary=probes.stage,
             progress=1.0 if self.finished else min(probes.effort.progress, 0.99),
             if_killed=probes.if_killed,

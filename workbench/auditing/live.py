@@ -23,9 +23,9 @@ from workbench.core.errors import InputError, SettingError
 from workbench.core.findings import Finding, Report
 from workbench.core.job import Job
 from workbench.core.snapshots import Array, Focus, counted
+from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice
 from workbench.cuda.memory import require_memory
-from workbench.cuda.target import Target
 from workbench.formats.probability_table import read_probability_table
 from workbench.samplers.categorical import MAX_ACTIONS
 from workbench.samplers.checks import BIAS, FREQUENCY_CHECKS, STREAM_CHECKS
@@ -61,7 +61,7 @@ class DrawingJob(Job):
         self, settings: DrawSettings, choice: Choice, subject: Subject, probs: Floats
     ) -> None:
         self.settings = settings
-        self.target, self.why_not_gpu = choice
+        self.backend, self.why_not_gpu = choice
         self.shape = (probs.shape[0], probs.shape[1], probs.shape[2])
         self.draws = 0
         self.subject, self._draw = subject, subject.bind(probs)
@@ -101,7 +101,7 @@ class DrawingJob(Job):
         return Report(
             command,
             self.settings.subject_name,
-            self.target.kind,
+            self.backend.kind,
             [*self._findings, *self.subject.remarks()],
             checked=[check.code for check in checks],
             reason="" if conclusive else "There are too few draws so far.",
@@ -150,13 +150,13 @@ class SamplerJob(DrawingJob):
         bins = np.tile(normal_row(_NOISE_EDGES), (2, 5, 1))
         table = bins if continuous else _read_table(settings.table)
         self._rescaled = not np.allclose(table.sum(-1), 1, atol=0.01)
-        self._expected_probs = _fit_table(table, settings, choice.target)
+        self._expected_probs = _fit_table(table, settings, choice.backend)
         subject, self._edges = open_subject(settings, choice), None
         if isinstance(subject, ContinuousSubject):
             self._edges = subject.use_everywhere(settings.mean, settings.log_std, _NOISE_EDGES)
         self._tolerance = subject.tolerance
         super().__init__(settings, choice, subject, self._expected_probs)
-        self._counts = ActionCounts(self.target, *self.shape)
+        self._counts = ActionCounts(self.backend, *self.shape)
         self._frequencies = Frequencies(*self._counts.read(), self._expected_probs, 0)
         self._errors = History(2)
         self._error_at_one_draw = float(
@@ -215,7 +215,7 @@ def _read_table(text: str) -> Floats:
         raise SettingError("table", str(error)) from error
 
 
-def _fit_table(table: Floats, settings: SamplerSettings, target: Target) -> Floats:
+def _fit_table(table: Floats, settings: SamplerSettings, backend: Backend) -> Floats:
     """Scales the table's rows to sum to 1, and repeats them to the chosen size."""
     envs, agents, width = (
         settings.envs or len(table),
@@ -227,7 +227,7 @@ def _fit_table(table: Floats, settings: SamplerSettings, target: Target) -> Floa
     size, what = envs * agents * width, f"{envs:,} × {agents:,} × {width:,} probabilities"
     larger = "envs" if envs >= agents else "agents"
     require_memory(
-        target, size * _BYTES_PER_PROBABILITY + min(SLICE_BYTES, size * 10**5), what, larger
+        backend, size * _BYTES_PER_PROBABILITY + min(SLICE_BYTES, size * 10**5), what, larger
     )
     if size > MAX_PROBABILITIES:
         raise SettingError(
@@ -247,7 +247,7 @@ class RandomnessJob(DrawingJob):
         envs, agents, width = settings.envs, settings.agents, settings.actions
         threads, larger = envs * agents, "envs" if envs >= agents else "agents"
         what = f"Correlating {threads:,} threads"
-        require_memory(choice.target, threads**2 * _BYTES_PER_PAIR, what, larger)
+        require_memory(choice.backend, threads**2 * _BYTES_PER_PAIR, what, larger)
         if threads > MAX_THREADS:
             raise SettingError(
                 larger, f"{threads:,} threads; this view's limit is {MAX_THREADS:,}."
@@ -258,7 +258,7 @@ class RandomnessJob(DrawingJob):
             open_subject(settings, choice),
             np.full((envs, agents, width), 1 / width),
         )
-        self._sums = StreamSums(self.target, *self.shape)
+        self._sums = StreamSums(self.backend, *self.shape)
         self._streams = self._sums.read(_SUMS_ALPHA)
         self._raster = np.zeros((0, min(threads, RASTER_THREADS)), dtype=np.uint8)
         self._numpy = np.random.default_rng(settings.seed)

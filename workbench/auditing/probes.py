@@ -76,7 +76,7 @@ class Probes:
     def __init__(self, subject: Subject, settings: AuditSettings, isolated: bool) -> None:
         self._subject, self._isolated, self._fixed = subject, isolated, settings.fixed_shape
         if self._fixed:
-            require_memory(subject.target, 100 * math.prod(self._fixed), "That shape", "shape")
+            require_memory(subject.backend, 100 * math.prod(self._fixed), "That shape", "shape")
         self._alpha = settings.alpha / _STATISTICAL_TESTS
         self.evidence = Evidence()
         self.effort = Effort(settings.seconds, settings.draws)
@@ -145,7 +145,7 @@ class Probes:
         )
 
         if subject.shares_process:
-            if subject.target.kind == "cuda" and not self._isolated:
+            if subject.backend.kind == "cuda" and not self._isolated:
                 why = "an assertion on the GPU would break this process; the command checks it."
                 evidence.skip(why, BAD_INPUT)
                 return
@@ -245,7 +245,7 @@ class Probes:
         def in_parts(rounds: int) -> torch.Tensor:
             return torch.cat([draw(rounds) for draw in parts], 1)
 
-        counts = ActionCounts(self._subject.target, *probs.shape)
+        counts = ActionCounts(self._subject.backend, *probs.shape)
         threads, start = calls * envs * agents, self.effort.seconds
         draw = in_parts if calls > 1 else parts[0]
         yield from self.effort.spend(draw, counts.add, threads, share, cost)

@@ -13,16 +13,16 @@ import torch
 
 from workbench.core.errors import DeviceError
 from workbench.core.memory import free_memory
+from workbench.cuda.backend import Backend, Runner
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.host_compiler import build_library
 from workbench.cuda.signature import Kernel
-from workbench.cuda.target import Runner, Target
 
 # Below this many elements (some 60 µs), other threads save little, and cost much if cores are busy.
 _PARALLEL_WORK = 100_000
 
 
-class CpuTarget(Target):
+class CpuBackend(Backend):
     """Runs kernels as shared libraries, on torch's pool of threads."""
 
     thread_per_item = False

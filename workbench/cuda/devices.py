@@ -8,11 +8,11 @@ import torch
 
 from workbench.core.errors import DeviceError, InputError
 from workbench.cuda import gpu
-from workbench.cuda.cpu import CpuTarget
+from workbench.cuda.backend import Backend
+from workbench.cuda.cpu import CpuBackend
 from workbench.cuda.eager import require_eager
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel
-from workbench.cuda.target import Target
 
 RANDOM_WORDS = Kernel(
     KERNEL_FOLDER / "random_words.cu",
@@ -26,7 +26,7 @@ KNOWN_WORDS = [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 class Choice(NamedTuple):
     """The device that was chosen, and the reason if it is not the GPU."""
 
-    target: Target
+    backend: Backend
     why_not_gpu: str = ""
     """Set when "auto" chose the CPU."""
 
@@ -36,25 +36,25 @@ def choose_device(device: str | torch.device) -> Choice:
     require_eager("A new sampler, environment or agent")
     kind, colon, index = str(device).strip().lower().partition(":")
     if kind == "cpu" and index in ("", "0"):
-        return Choice(cpu_target())
+        return Choice(cpu_backend())
     if kind == "cuda" and (index.isdecimal() or not colon):
-        return Choice(gpu_target(int(index) if colon else None))
+        return Choice(gpu_backend(int(index) if colon else None))
     if kind != "auto" or colon:
         raise InputError(f'device must be "auto", "cpu", "cuda" or "cuda:N", not {device!r}.')
     try:
-        return Choice(gpu_target(None))
+        return Choice(gpu_backend(None))
     except DeviceError as error:
         if torch.cuda.is_available():
             warnings.warn(f"Using the CPU, although there is a GPU. {error}", stacklevel=3)
-        return Choice(cpu_target(), str(error))
+        return Choice(cpu_backend(), str(error))
 
 
 @functools.cache
-def cpu_target() -> Target:
-    return CpuTarget()
+def cpu_backend() -> Backend:
+    return CpuBackend()
 
 
-def gpu_target(index: int | None) -> Target:
+def gpu_backend(index: int | None) -> Backend:
     gpu.driver_version()
     count, current = gpu.torch_gpus()
     if index is not None and index >= count:
@@ -65,24 +65,24 @@ def gpu_target(index: int | None) -> Target:
     return opened
 
 
-def random_words(target: Target, count: int, seed: int = 0, counter: int = 0) -> list[int]:
-    control = Control(target, seed, purpose=0)
+def random_words(backend: Backend, count: int, seed: int = 0, counter: int = 0) -> list[int]:
+    control = Control(backend, seed, purpose=0)
     control.load_state_dict({"seed": seed, "counter": counter})
-    words = torch.zeros(count, dtype=torch.int32, device=target.device)
-    Launch(RANDOM_WORDS, target, [count], control)(words)
+    words = torch.zeros(count, dtype=torch.int32, device=backend.device)
+    Launch(RANDOM_WORDS, backend, [count], control)(words)
     return [word % 2**32 for word in words.tolist()]
 
 
 @functools.cache
-def _open_gpu(index: int) -> Target | str:
+def _open_gpu(index: int) -> Backend | str:
     """Returns the GPU once it has run a kernel correctly, or else what went wrong."""
     try:
-        target = gpu.GpuTarget(index)
-        words = random_words(target, 4)
+        backend = gpu.GpuBackend(index)
+        words = random_words(backend, 4)
     except RuntimeError as error:  # Ours, or torch's own on a card that it was not built for.
         return str(error)
     if words != KNOWN_WORDS:
         return (
-            f"{target.label} gave wrong random numbers in the self-check. Run `workbench doctor`."
+            f"{backend.label} gave wrong random numbers in the self-check. Run `workbench doctor`."
         )
-    return target
+    return backend

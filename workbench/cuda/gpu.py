@@ -13,11 +13,11 @@ import torch
 from torch import cuda as torch_cuda
 
 from workbench.core.errors import DeviceError
+from workbench.cuda.backend import NO_FAULT, Backend, Runner
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.machine import Triple
 from workbench.cuda.nvrtc import build_cubin
 from workbench.cuda.signature import Kernel
-from workbench.cuda.target import NO_FAULT, Runner, Target
 
 BLOCK = 256
 _ONE = (1, 1, 1)
@@ -79,7 +79,7 @@ def _tensor_device(index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-class GpuTarget(Target):
+class GpuBackend(Backend):
     """Runs kernels on one GPU, in the context that torch uses."""
 
     thread_per_item = True

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from workbench.core.errors import InputError, InputTypeError
+from workbench.cuda.backend import NO_FAULT, Backend
 from workbench.cuda.seeds import Seed, require_seed, sent_to_worker, this_process
 from workbench.cuda.signature import ITEMS, Array, Kernel, Parameter, Rows, Scalar
-from workbench.cuda.target import NO_FAULT, Target
 
 MAX_ITEMS = 2**31 - 1
 _WORD = 2**64
@@ -55,12 +55,12 @@ class Control:
     taken from the system.
     """
 
-    def __init__(self, target: Target, seed: int | None, purpose: int) -> None:
-        self._target = target
+    def __init__(self, backend: Backend, seed: int | None, purpose: int) -> None:
+        self._backend = backend
         with torch.inference_mode(False):
-            mailbox = target.new_mailbox()
+            mailbox = backend.new_mailbox()
             address = 0 if mailbox is None else mailbox.data_ptr()
-            self.words = torch.tensor([0, 0, purpose, NO_FAULT, address], device=target.device)
+            self.words = torch.tensor([0, 0, purpose, NO_FAULT, address], device=backend.device)
         self._mailbox = None if mailbox is None else mailbox.numpy()
         self.seed = Seed(self.words, seed)
 
@@ -78,7 +78,7 @@ class Control:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is made anew, because `words` holds the address of this one's mailbox."""
-        return Control, (self._target, 0, int(self.words[2])), self.__getstate__()
+        return Control, (self._backend, 0, int(self.words[2])), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.state_dict(), "process": this_process()}
@@ -92,7 +92,7 @@ class Control:
         """A fault that a GPU launch has reported since it returned. Reading it clears it."""
         if self._mailbox is None or not (wait or self._mailbox[0] != NO_FAULT):
             return None
-        self._target.synchronize()
+        self._backend.synchronize()
         word, items = self._mailbox.tolist()
         self._mailbox[0] = NO_FAULT
         return None if word == NO_FAULT else _fault(word, items)
@@ -110,7 +110,7 @@ class Launch:
     def __init__(
         self,
         kernel: Kernel,
-        target: Target,
+        backend: Backend,
         shape: Sequence[int],
         control: Control | None = None,
         /,
@@ -121,7 +121,7 @@ class Launch:
             raise InputError(f"{self._count:,} items in one launch; the limit is {MAX_ITEMS:,}.")
         if kernel.needs_control and control is None:
             raise TypeError(f"{kernel.function} needs a Control")
-        self._kernel, self._device = kernel, target.device
+        self._kernel, self._device = kernel, backend.device
         self._control = control  # Nobody else sees its words, so their address never changes.
         self._values: list[Any] = [self._count, control.words.data_ptr() if control else 0]
         self._open: list[_Slot] = []
@@ -138,7 +138,7 @@ class Launch:
                 self._tensors.append(value)
             self._values.append(value)
         self._take_addresses()
-        self._run = target.runner(kernel, self._count)
+        self._run = backend.runner(kernel, self._count)
 
     def __call__(self, *arguments: Any) -> Fault | None:
         word = self._run(*self._checked(arguments, self._open))

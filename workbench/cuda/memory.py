@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from workbench.core.errors import InputError, SettingError
 
 if TYPE_CHECKING:
-    from workbench.cuda.target import Target
+    from workbench.cuda.backend import Backend
 
 
 @dataclass
@@ -34,9 +34,9 @@ def rationing(ration: Ration) -> Iterator[None]:
         _ration.reset(token)
 
 
-def memory_limit(target: "Target") -> int:
+def memory_limit(backend: "Backend") -> int:
     """Half of what is free, or less if WORKBENCH_MEMORY_LIMIT (in MB) says so."""
-    limit = target.free_memory() // 2
+    limit = backend.free_memory() // 2
     text = os.environ.get("WORKBENCH_MEMORY_LIMIT", "").strip()
     if not text:
         return limit
@@ -49,9 +49,9 @@ def memory_limit(target: "Target") -> int:
     return min(limit, int(megabytes * 1e6))
 
 
-def require_memory(target: "Target", needed: int, what: str, setting: str) -> None:
+def require_memory(backend: "Backend", needed: int, what: str, setting: str) -> None:
     """Refuses work that needs too many bytes. `setting` is the one that the user should lower."""
-    limit, whose = memory_limit(target), f"on {target.label}"
+    limit, whose = memory_limit(backend), f"on {backend.label}"
     if ration := _ration.get():
         ration.claimed += needed
         if ration.most < limit:

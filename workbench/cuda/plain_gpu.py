@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from workbench.core.errors import DeviceError
 from workbench.core.findings import Where
 from workbench.cuda.cache import cached_build
-from workbench.cuda.gpu import GpuTarget
+from workbench.cuda.gpu import GpuBackend
 from workbench.cuda.machine import UNWRITTEN, CType, Launches, Outcome, Use
 from workbench.cuda.nvrtc import Compiled, compile_source, nvrtc_version
 from workbench.cuda.source.compiler import CompileError, compile_error, find_header, nvidia_folders
@@ -87,10 +87,10 @@ class PlainGpu:
     A GPU says little of a fault. Only a write just outside an array is traced, by a guard zone.
     """
 
-    def __init__(self, target: GpuTarget, program: Program) -> None:
-        self._target, self._arrays = target, dict[int, _Array]()
-        cubin, names = build_module(program, target.architecture)
-        self._functions = target.load(self, cubin, [*names, "wb_describe"])
+    def __init__(self, backend: GpuBackend, program: Program) -> None:
+        self._backend, self._arrays = backend, dict[int, _Array]()
+        cubin, names = build_module(program, backend.architecture)
+        self._functions = backend.load(self, cubin, [*names, "wb_describe"])
         self._signatures = [self._describe(entry) for entry in range(len(names))]
         self._has_dynamic_memory = "extern" in program.words and "__shared__" in program.words
 
@@ -117,12 +117,12 @@ class PlainGpu:
         drawn = self._bytes(len(launches.words), sum(map(len, outputs)))
         try:
             if shared is None and self._has_dynamic_memory:
-                shared = _SHARED_BYTES - self._target.static_shared_bytes(self._functions[entry])
+                shared = _SHARED_BYTES - self._backend.static_shared_bytes(self._functions[entry])
             for words, out in zip(launches.words[:, 2:].tolist(), drawn, strict=True):
                 for output in outputs:
                     output.fill_(UNWRITTEN)
                 values = [word % 256**size for word, size in zip(words, sizes, strict=True)]
-                self._target.launch(
+                self._backend.launch(
                     self._functions[entry], layout, values, grid, block, shared or 0
                 )
                 torch.cat(outputs, out=out)
@@ -139,16 +139,16 @@ class PlainGpu:
     def close(self) -> None:
         self._arrays.clear()
         try:
-            self._target.unload(self)
+            self._backend.unload(self)
         except DeviceError:
             return  # The fault that broke the context has been reported.
 
     def _bytes(self, *shape: int) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.uint8, device=self._target.device)
+        return torch.empty(shape, dtype=torch.uint8, device=self._backend.device)
 
     def _describe(self, entry: int) -> list[CType]:
-        words = torch.zeros(1 + 3 * 4096, dtype=torch.int32, device=self._target.device)
-        self._target.launch(
+        words = torch.zeros(1 + 3 * 4096, dtype=torch.int32, device=self._backend.device)
+        self._backend.launch(
             self._functions[-1], "iP", [entry, words.data_ptr()], (1, 1, 1), (1, 1, 1)
         )
         return CType.listed_in(words.tolist())

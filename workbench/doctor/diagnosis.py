@@ -15,11 +15,11 @@ from workbench.core.checks import Check
 from workbench.core.errors import DeviceError
 from workbench.core.findings import Report, Severity
 from workbench.cuda import gpu
+from workbench.cuda.backend import Backend
 from workbench.cuda.cache import cache_folder
-from workbench.cuda.devices import KNOWN_WORDS, Choice, cpu_target, gpu_target, random_words
+from workbench.cuda.devices import KNOWN_WORDS, Choice, cpu_backend, gpu_backend, random_words
 from workbench.cuda.host_compiler import find_compiler
 from workbench.cuda.nvrtc import nvrtc_version
-from workbench.cuda.target import Target
 from workbench.doctor.checks import (
     BUILD_FAILED,
     GPU_DIFFERS,
@@ -44,10 +44,10 @@ def examine(device: str = "auto") -> Report:
     gpu_device = None
     if device != "cpu" and not missing.keys() - {NO_COMPILER}:
         try:
-            gpu_device = gpu_target(None)
+            gpu_device = gpu_backend(None)
         except DeviceError as error:
             missing[GPU_FAILED] = str(error)
-    cpu_device = None if NO_COMPILER in missing else cpu_target()
+    cpu_device = None if NO_COMPILER in missing else cpu_backend()
     chosen = gpu_device or (cpu_device if device != "cuda" else None)
 
     report = Report("doctor", "this machine", chosen.kind if chosen else "none")
@@ -101,11 +101,11 @@ def _pycuda(has_driver: bool) -> str:
     return version or "unknown version"
 
 
-def _self_check(report: Report, cpu: Target | None, card: Target | None) -> dict[str, bool]:
+def _self_check(report: Report, cpu: Backend | None, card: Backend | None) -> dict[str, bool]:
     outcomes: dict[str, bool] = {}
     try:
-        for target in filter(None, (cpu, card)):
-            outcomes |= _check_alone(target)
+        for backend in filter(None, (cpu, card)):
+            outcomes |= _check_alone(backend)
         if cpu and card:
             outcomes |= _check_against(card, cpu)
     except DeviceError as error:
@@ -119,49 +119,51 @@ def _self_check(report: Report, cpu: Target | None, card: Target | None) -> dict
     return outcomes
 
 
-def _check_alone(target: Target) -> dict[str, bool]:
+def _check_alone(backend: Backend) -> dict[str, bool]:
     return {
-        f"Philox's known answers on {target.label}": random_words(target, 4) == KNOWN_WORDS,
-        f"Sampled frequencies on {target.label}": _frequencies_fit(target),
+        f"Philox's known answers on {backend.label}": random_words(backend, 4) == KNOWN_WORDS,
+        f"Sampled frequencies on {backend.label}": _frequencies_fit(backend),
     }
 
 
-def _check_against(target: Target, reference: Target) -> dict[str, bool]:
+def _check_against(backend: Backend, reference: Backend) -> dict[str, bool]:
     """Runs every kind of kernel on both devices. Results must be identical, bit for bit."""
-    scenarios: dict[str, Callable[[Target], torch.Tensor]] = {
+    scenarios: dict[str, Callable[[Backend], torch.Tensor]] = {
         "Actions": _actions,
         "CartPole episodes": _episodes,
         "Advantages": _advantages,
     }
     return {
-        f"{name} on {target.label} equal the CPU's": torch.equal(run(target).cpu(), run(reference))
+        f"{name} on {backend.label} equal the CPU's": torch.equal(
+            run(backend).cpu(), run(reference)
+        )
         for name, run in scenarios.items()
     }
 
 
-def _frequencies_fit(target: Target) -> bool:
+def _frequencies_fit(backend: Backend) -> bool:
     probs = np.tile([0.125, 0.0, 0.5, 0.375], (4, 4, 1))
-    counts = ActionCounts(target, *probs.shape)
-    counts.add(open_subject(DrawSettings.from_values({}), Choice(target)).bind(probs)(2000))
+    counts = ActionCounts(backend, *probs.shape)
+    counts.add(open_subject(DrawSettings.from_values({}), Choice(backend)).bind(probs)(2000))
     return not Frequencies(*counts.read(), probs, counts.draws).findings()
 
 
-def _uniform(target: Target, *shape: int) -> torch.Tensor:
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(target.device)
+def _uniform(backend: Backend, *shape: int) -> torch.Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(backend.device)
 
 
-def _actions(target: Target) -> torch.Tensor:
-    sampler = Sampler(1, target.name)
-    narrow, wide = _uniform(target, _ROWS, 4), _uniform(target, _ROWS, 100)
+def _actions(backend: Backend) -> torch.Tensor:
+    sampler = Sampler(1, backend.name)
+    narrow, wide = _uniform(backend, _ROWS, 4), _uniform(backend, _ROWS, 100)
     return torch.stack([sampler.sample(narrow), sampler.sample(logits=wide, mask=wide > 0.5)])
 
 
-def _episodes(target: Target) -> torch.Tensor:
-    env = make_env("cartpole", _ROWS, 2, target.name)
+def _episodes(backend: Backend) -> torch.Tensor:
+    env = make_env("cartpole", _ROWS, 2, backend.name)
     env.reset()
-    return torch.stack([env.step((noise > 0.5).int())[0] for noise in _uniform(target, 50, _ROWS)])
+    return torch.stack([env.step((noise > 0.5).int())[0] for noise in _uniform(backend, 50, _ROWS)])
 
 
-def _advantages(target: Target) -> torch.Tensor:
-    rewards, values, following, ends = _uniform(target, 4, 16, _ROWS)
-    return advantages(target, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)
+def _advantages(backend: Backend) -> torch.Tensor:
+    rewards, values, following, ends = _uniform(backend, 4, 16, _ROWS)
+    return advantages(backend, rewards, values, following, ends < 0.1, ends > 0.9, 0.99, 0.95)

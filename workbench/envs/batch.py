@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from workbench.core.arrays import as_array
 from workbench.core.errors import InputError, WorkbenchError
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.cuda.memory import require_memory
 from workbench.envs.foreign import ApiError, Autoreset, ForeignEnv, RawStep, numbers_in
 from workbench.envs.kernel.base import KernelEnv
@@ -298,7 +298,7 @@ def _make_more(make: Callable[[], Any], count: int) -> list[Any]:
     envs = [make() for _ in range(min(count, _WEIGHED_ENVS))]
     if rest := count - len(envs):
         each = (psutil.Process().memory_info().rss - before) // _WEIGHED_ENVS
-        require_memory(cpu_target(), rest * each, f"{count + 1:,} environments", "num_envs")
+        require_memory(cpu_backend(), rest * each, f"{count + 1:,} environments", "num_envs")
     return envs + [make() for _ in range(rest)]
 
 

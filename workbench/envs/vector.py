@@ -66,15 +66,15 @@ class SingleAgentEnv(SameStepEnv):
         copy: bool,
     ) -> None:
         self.num_envs = count = require_count("num_envs", num_envs)
-        self._target, self.why_not_gpu = choose_device(device)
-        self.device = self._target.device
+        self._backend, self.why_not_gpu = choose_device(device)
+        self.device = self._backend.device
         require_memory(
-            self._target, count * self.bytes_per_env, f"{count:,} environments", "num_envs"
+            self._backend, count * self.bytes_per_env, f"{count:,} environments", "num_envs"
         )
         self.single_observation_space = observations
         self.single_action_space = actions
         self._copy = copy
-        self._control = Control(self._target, seed, self.purpose)
+        self._control = Control(self._backend, seed, self.purpose)
         with torch.inference_mode(False):
             zeros = functools.partial(torch.zeros, device=self.device)
             self._state = zeros(self.state_type[0], count, dtype=self.state_type[1])
@@ -170,7 +170,7 @@ class SingleAgentEnv(SameStepEnv):
             raise InputError("Call reset() before step().")
         fixed = {"num_envs": self.num_envs, "state": self._state}
         fixed |= {"steps": self._steps, "max_steps": self.max_episode_steps, **self._constants()}
-        return Launch(kernel, self._target, [self.num_envs], self._control, **fixed)
+        return Launch(kernel, self._backend, [self.num_envs], self._control, **fixed)
 
     def _step_kernel(self, action_type: torch.dtype) -> Kernel:
         raise NotImplementedError

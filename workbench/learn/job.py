@@ -74,7 +74,7 @@ class TrainingJob(Job):
         report = Report(
             "train",
             learner.settings.subject,
-            learner.target.kind,
+            learner.backend.kind,
             list(run.findings) if run else [],
             checked=[code for code in codes if code not in skipped],
             not_checked=skipped,
@@ -82,7 +82,7 @@ class TrainingJob(Job):
             reason="" if self.finished else "Training has not finished.",
         )
         return TrainingSnapshot(
-            device=learner.target.label,
+            device=learner.backend.label,
             why_not_gpu=learner.why_not_gpu,
             report=report,
             summary=f"{learner.step:,} of {learner.settings.total_steps:,} steps",
@@ -120,7 +120,7 @@ class TrainingRun:
         name = f"{subject}-seed{settings.seed}"
         if not learner.ranks.leads:
             return cls(learner, IdleWriter(learner.ranks.gather(root)[0]))
-        writer = RunWriter.create(root, "train", name, settings.stored(), learner.target.label)
+        writer = RunWriter.create(root, "train", name, settings.stored(), learner.backend.label)
         learner.ranks.gather(writer.folder)
         return cls(learner, writer)
 
@@ -131,7 +131,7 @@ class TrainingRun:
         try:
             if (folder / CHECKPOINT).exists():  # Else it died before its first: start it again.
                 run._restore(read_checkpoint(folder / CHECKPOINT))
-            writer.note_resume(learner.step, learner.settings.stored(), learner.target.label)
+            writer.note_resume(learner.step, learner.settings.stored(), learner.backend.label)
             writer.write_findings(run.findings)
             run._write_status()
         except BaseException:

@@ -37,7 +37,7 @@ class Learner(ABC):
         self.settings, self.ranks = settings, current_ranks()
         if self.ranks.size > 1 and not self.spans_ranks:
             raise InputError(f"{settings.preset} trains in one process. Start it without torchrun.")
-        self.target, self.why_not_gpu = choose_device(settings.device)
+        self.backend, self.why_not_gpu = choose_device(settings.device)
         self.step = 0
         """Counts up to `settings.total_steps`."""
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from workbench.cuda.backend import Backend
 from workbench.cuda.launch import Launch
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Kernel, Scalar
-from workbench.cuda.target import Target
 
 _SIZES = (Scalar("steps", torch.int64), Scalar("num_envs", torch.int64))
 _ROLLOUT = ("steps", ITEMS)
@@ -38,7 +38,7 @@ EPISODE_RETURNS = Kernel(
 
 
 def advantages(
-    target: Target,
+    backend: Backend,
     rewards: torch.Tensor,
     values: torch.Tensor,
     next_values: torch.Tensor,
@@ -49,21 +49,21 @@ def advantages(
 ) -> torch.Tensor:
     """Generalised advantage estimation, over tensors [steps, envs]."""
     out = torch.empty_like(rewards)
-    _launch(ADVANTAGES, target, rewards)(
+    _launch(ADVANTAGES, backend, rewards)(
         rewards, values, next_values, terminated, truncated, gamma, gae_lambda, out
     )
     return out
 
 
 def finished_returns(
-    target: Target, rewards: torch.Tensor, ended: torch.Tensor, running: torch.Tensor
+    backend: Backend, rewards: torch.Tensor, ended: torch.Tensor, running: torch.Tensor
 ) -> torch.Tensor:
     """Returns of the episodes that ended, oldest first. Updates `running` in place."""
     out = torch.empty_like(rewards)
-    _launch(EPISODE_RETURNS, target, rewards)(rewards, ended, running, out)
+    _launch(EPISODE_RETURNS, backend, rewards)(rewards, ended, running, out)
     return out[ended]
 
 
-def _launch(kernel: Kernel, target: Target, rewards: torch.Tensor) -> Launch:
+def _launch(kernel: Kernel, backend: Backend, rewards: torch.Tensor) -> Launch:
     steps, num_envs = rewards.shape
-    return Launch(kernel, target, [num_envs], steps=steps, num_envs=num_envs)
+    return Launch(kernel, backend, [num_envs], steps=steps, num_envs=num_envs)

@@ -75,10 +75,10 @@ class Sampler(Independent):
     """
 
     def __init__(self, seed: int | None = None, device: str | torch.device = "auto") -> None:
-        self._target, self.why_not_gpu = choose_device(device)
+        self._backend, self.why_not_gpu = choose_device(device)
         self._requested = device
-        self.device = self._target.device
-        self._control = Control(self._target, seed, PURPOSE)
+        self.device = self._backend.device
+        self._control = Control(self._backend, seed, PURPOSE)
         self._launches = LaunchCache()
         self._mask_on_gpu = False
         """Whether an integer mask has been judged on the GPU, whose faults say less."""
@@ -152,7 +152,7 @@ class Sampler(Independent):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out the device, so that "auto" chooses again where the pickle is loaded."""
-        return vars(self) | {"_target": None, "_control": self._control.__getstate__()}
+        return vars(self) | {"_backend": None, "_control": self._control.__getstate__()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_control" in state:  # A pickle of version 0.1 holds only the seed and the counter.
@@ -180,7 +180,7 @@ class Sampler(Independent):
         kernel = categorical_kernel(
             width, _kernel_type(dtype), name == "logits", masked, bool(tempered), bool(argmax)
         )
-        launch = Launch(kernel, self._target, leading, self._control, width=width)
+        launch = Launch(kernel, self._backend, leading, self._control, width=width)
         # torch.empty_like is the cheapest way to allocate, and this pattern takes no memory.
         like_actions = torch.empty((), dtype=torch.int32, device=self.device).expand(leading)
         if len(self._launches) >= _KEPT_LAUNCHES:
@@ -196,7 +196,7 @@ class Sampler(Independent):
             return values
         if values.numel() >= _LARGE_CALL:
             size = values.numel() * dtype.itemsize
-            require_memory(self._target, size, f"A packed copy of {list(values.shape)}", name)
+            require_memory(self._backend, size, f"A packed copy of {list(values.shape)}", name)
         return values.detach().to(dtype).contiguous()
 
     def _bring(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from workbench.core.errors import RowError
+from workbench.cuda.backend import Backend
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
-from workbench.cuda.target import Target
 from workbench.samplers.catalogue import BROKEN, CONTINUOUS, OURS
 from workbench.samplers.categorical import PURPOSE, Sampler
 from workbench.samplers.gaussian import SQUASHES, GaussianSampler
@@ -40,9 +40,9 @@ def gallery_kernel(name: str) -> Kernel:
 class GallerySampler:
     """One of the gallery's kernels. It reads its input where it lies, through the strides."""
 
-    def __init__(self, name: str, target: Target, seed: int) -> None:
-        self._kernel, self._target = gallery_kernel(name), target
-        self._control = Control(target, seed, PURPOSE)
+    def __init__(self, name: str, backend: Backend, seed: int) -> None:
+        self._kernel, self._backend = gallery_kernel(name), backend
+        self._control = Control(backend, seed, PURPOSE)
         self._launch = functools.lru_cache(8)(self._bind)
 
     def sample(self, probs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -70,17 +70,17 @@ class GallerySampler:
     def _bind(self, shape: torch.Size, size: int, strides: tuple[int, int]) -> Launch:
         sizes = {"agents": shape[1], "width": shape[2], "size": size}
         sizes |= {"row_stride": strides[0], "column_stride": strides[1]}
-        return Launch(self._kernel, self._target, shape[:2], self._control, **sizes)
+        return Launch(self._kernel, self._backend, shape[:2], self._control, **sizes)
 
 
 def built_in(
-    settings: DrawSettings, target: Target
+    settings: DrawSettings, backend: Backend
 ) -> tuple[Callable[..., Any], Callable[[], None]]:
     """The sampling function, and one that raises the errors which a GPU reports late."""
     name, seed = settings.sampler, settings.seed
     sampler: Sampler | GaussianSampler | GallerySampler
     if name == OURS:
-        sampler = Sampler(seed, target.name)
+        sampler = Sampler(seed, backend.name)
     elif name in CONTINUOUS:
         options: dict[str, Any] = {}
         if name in SQUASHES:
@@ -88,7 +88,7 @@ def built_in(
             options = {"squash": name, "low": low, "high": high}
         elif name == "ou":
             options = {"theta": settings.theta, "dt": settings.dt}
-        sampler = GaussianSampler(seed, target.name, **options)
+        sampler = GaussianSampler(seed, backend.name, **options)
     else:
-        sampler = GallerySampler(name, target, seed)
+        sampler = GallerySampler(name, backend, seed)
     return sampler.sample, sampler.check

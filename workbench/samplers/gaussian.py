@@ -73,9 +73,9 @@ class GaussianSampler(Independent):
             raise InputError("dt is the time step of Ornstein–Uhlenbeck noise. Pass theta too.")
         if theta is not None and not (1e-9 <= dt <= 1e9 and 0 <= theta * dt <= 1):
             raise InputError(f"theta × dt must be from 0 to 1, with dt > 0; not {theta} × {dt}.")
-        self._target, self.why_not_gpu = choose_device(device)
-        self.device = self._target.device
-        self._control = Control(self._target, seed, PURPOSE)
+        self._backend, self.why_not_gpu = choose_device(device)
+        self.device = self._backend.device
+        self._control = Control(self._backend, seed, PURPOSE)
         keep, log_root_dt = (0.0, 0.0) if theta is None else (1 - theta * dt, math.log(dt) / 2)
         self._constants = {"low": low, "high": high, "keep": keep, "log_root_dt": log_root_dt}
         self._squash, self._drifts = squash, theta is not None
@@ -145,7 +145,7 @@ class GaussianSampler(Independent):
     def _bind(self, shape: torch.Size) -> Launch:
         kernel = gaussian_kernel(self._squash, self._drifts)
         drift = self._drift_for(shape) if self._drifts else None
-        launch = Launch(kernel, self._target, shape, self._control, drift=drift, **self._constants)
+        launch = Launch(kernel, self._backend, shape, self._control, drift=drift, **self._constants)
         self._shape, self._launches = shape, LaunchCache({shape: launch})
         return launch
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.distributions import Categorical
 
-from workbench.cuda.devices import cpu_target
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
+from workbench.cuda.devices import cpu_backend
 from workbench.envs.registry import make_env
 from workbench.samplers.categorical import Sampler
 from workbench.timing import peers
@@ -47,7 +47,7 @@ class Contender:
     """One implementation of a piece of work, and the device whose clock times it."""
 
     name: str
-    target: Target
+    backend: Backend
     call: Callable[[], object]
 
 
@@ -65,12 +65,12 @@ class Case:
     rivals: tuple[Rivals, ...] = ()
 
 
-def list_cases(settings: TimingSettings, target: Target) -> list[Case]:
-    cases = _sampler_cases(settings, target) if settings.samplers else []
-    return cases + (_cartpole_cases(settings, target) if settings.cartpole else [])
+def list_cases(settings: TimingSettings, backend: Backend) -> list[Case]:
+    cases = _sampler_cases(settings, backend) if settings.samplers else []
+    return cases + (_cartpole_cases(settings, backend) if settings.cartpole else [])
 
 
-def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
+def _sampler_cases(settings: TimingSettings, backend: Backend) -> list[Case]:
     million = (1024, 1024, 4)
     larger = itertools.takewhile(
         lambda shape: shape[0] * 4096 <= settings.max_elements,
@@ -93,23 +93,25 @@ def _sampler_cases(settings: TimingSettings, target: Target) -> list[Case]:
         sweeps |= {BY_ACTIONS: shape[-1]} if shape in by_actions else {}
         if size <= settings.max_elements:
             work = "Sample " + "×".join(map(str, shape))
-            contenders = partial(_samplers, shape, settings, target)
+            contenders = partial(_samplers, shape, settings, backend)
             memory = size * _BYTES_PER_PROBABILITY
             cases.append(Case(work, contenders, memory, sweeps, rivals.get(shape, ())))
     return cases
 
 
-def _samplers(shape: tuple[int, ...], settings: TimingSettings, target: Target) -> list[Contender]:
+def _samplers(
+    shape: tuple[int, ...], settings: TimingSettings, backend: Backend
+) -> list[Contender]:
     seed = settings.seed
     numpy_random = np.random.default_rng(seed)
     table = numpy_random.random(shape, dtype=np.float32) + np.float32(0.01)
     table /= table.sum(-1, keepdims=True)
-    probs = torch.from_numpy(table).to(target.device)
+    probs = torch.from_numpy(table).to(backend.device)
     column = (*shape[:-1], 1)
-    sampler = Sampler(seed, target.name)
+    sampler = Sampler(seed, backend.name)
 
     def torch_cumsum() -> torch.Tensor:
-        return torch.searchsorted(probs.cumsum(-1), torch.rand(column, device=target.device))
+        return torch.searchsorted(probs.cumsum(-1), torch.rand(column, device=backend.device))
 
     def numpy_cumsum() -> object:
         return (table.cumsum(-1) > numpy_random.random(column, dtype=np.float32)).argmax(-1)
@@ -123,19 +125,19 @@ def _samplers(shape: tuple[int, ...], settings: TimingSettings, target: Target) 
         READING: probs.sum,
     }
     on_cpu = {NUMPY_CUMSUM: numpy_cumsum, **(peers.samplers(table, seed) if settings.peers else {})}
-    return _on(target, calls) + _on(cpu_target(), on_cpu)
+    return _on(backend, calls) + _on(cpu_backend(), on_cpu)
 
 
-def _on(target: Target, calls: peers.Calls) -> list[Contender]:
-    return [Contender(name, target, call) for name, call in calls.items()]
+def _on(backend: Backend, calls: peers.Calls) -> list[Contender]:
+    return [Contender(name, backend, call) for name, call in calls.items()]
 
 
-def _cartpole_cases(settings: TimingSettings, target: Target) -> list[Case]:
+def _cartpole_cases(settings: TimingSettings, backend: Backend) -> list[Case]:
     rivals = (GYMNASIUM,), (peers.GYMNAX,), (peers.ENVPOOL,)
     return [
         Case(
             f"CartPole step, {num_envs:,} environments",
-            partial(_cartpoles, num_envs, settings, target),
+            partial(_cartpoles, num_envs, settings, backend),
             num_envs * 1000,
             {BY_ENVS: num_envs},
             rivals if num_envs == 4096 else (),
@@ -145,20 +147,20 @@ def _cartpole_cases(settings: TimingSettings, target: Target) -> list[Case]:
     ]
 
 
-def _cartpoles(num_envs: int, settings: TimingSettings, target: Target) -> list[Contender]:
+def _cartpoles(num_envs: int, settings: TimingSettings, backend: Backend) -> list[Contender]:
     seed = settings.seed
-    ours = make_env("cartpole", num_envs, seed, target.name)
+    ours = make_env("cartpole", num_envs, seed, backend.name)
     # Its NumPy implementation, not a loop over single environments.
     theirs = gymnasium.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
     ours.reset()
     theirs.reset(seed=seed)
     actions = np.random.default_rng(seed).integers(2, size=(31, num_envs))
-    our_actions = itertools.cycle(torch.from_numpy(actions).int().to(target.device).unbind())
+    our_actions = itertools.cycle(torch.from_numpy(actions).int().to(backend.device).unbind())
     their_actions = itertools.cycle(list(actions))
     return [
-        Contender(OURS, target, lambda: ours.step(next(our_actions))),
-        Contender(GYMNASIUM, cpu_target(), lambda: theirs.step(next(their_actions))),
-        *_on(cpu_target(), peers.cartpoles(actions, seed) if settings.peers else {}),
+        Contender(OURS, backend, lambda: ours.step(next(our_actions))),
+        Contender(GYMNASIUM, cpu_backend(), lambda: theirs.step(next(their_actions))),
+        *_on(cpu_backend(), peers.cartpoles(actions, seed) if settings.peers else {}),
     ]
 
 
@@ -183,7 +185,7 @@ def measure(contenders: list[Contender], rounds: int) -> Generator[None, None, t
             samples[index].append(_per_call(contenders[index], batch_sizes[index]))
             yield
     return tuple(
-        summarise(contender.name, contender.target.label, seconds, first)
+        summarise(contender.name, contender.backend.label, seconds, first)
         for contender, seconds, first in zip(contenders, samples, first_calls, strict=True)
     )
 
@@ -200,4 +202,4 @@ def _per_call(contender: Contender, calls: int) -> float:
         for _ in range(calls):
             call()
 
-    return contender.target.seconds(batch) / calls
+    return contender.backend.seconds(batch) / calls

@@ -78,11 +78,11 @@ class TimingJob(Job):
 
     def __init__(self, settings: TimingSettings) -> None:
         self._settings = settings
-        self._target, self._why_not_gpu = choose_device(settings.device)
+        self._backend, self._why_not_gpu = choose_device(settings.device)
         self._threads = settings.threads or usable_cores()
-        self._cases = list_cases(settings, self._target)
+        self._cases = list_cases(settings, self._backend)
         for case in sorted(self._cases, key=lambda case: -case.memory)[:1]:
-            require_memory(self._target, case.memory, case.work, "max_elements")
+            require_memory(self._backend, case.memory, case.work, "max_elements")
         self._races = bool(settings.ppo_seeds) and race.rival_is_installed()
         self._results: list[CaseResult] = []
         self._comparisons: list[Comparison] = []
@@ -105,7 +105,7 @@ class TimingJob(Job):
 
     def snapshot(self, focus: Focus = (0, 0)) -> TimingSnapshot:
         return TimingSnapshot(
-            device=self._target.label,
+            device=self._backend.label,
             why_not_gpu=self._why_not_gpu,
             report=self._report(),
             summary=self._doing,
@@ -127,7 +127,7 @@ class TimingJob(Job):
             self._doing = race.WORK
             seeds = [(settings.seed + n) % 2**64 for n in range(settings.ppo_seeds)]
             try:
-                timings = yield from race.race(seeds, self._target)
+                timings = yield from race.race(seeds, self._backend)
                 self._record(CaseResult(race.WORK, {}, timings), (race.RIVAL,))
             except race.UnsolvedError as error:
                 self._findings.append(UNSOLVED.warning(str(error)))
@@ -136,7 +136,7 @@ class TimingJob(Job):
     def _time_audit(self) -> Iterator[None]:
         self._doing = "Audit of our sampler"
         options = {"seconds": AUDIT_SECONDS, "seed": self._settings.seed}
-        job = audit_job(AuditSettings.of_subject(OURS, {**options, "device": self._target.kind}))
+        job = audit_job(AuditSettings.of_subject(OURS, {**options, "device": self._backend.kind}))
         while not job.finished:
             job.advance()
             yield
@@ -151,7 +151,7 @@ class TimingJob(Job):
 
     def _report(self) -> Report:
         others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
-        report = Report("bench", "built-in kernels", self._target.kind, [*self._findings])
+        report = Report("bench", "built-in kernels", self._backend.kind, [*self._findings])
         report.checked = [BUSY.code]
         if not self.finished:
             report.reason = "The timing has not finished."
@@ -170,7 +170,7 @@ class TimingJob(Job):
                 f"{', '.join(absent)} not installed: run `pip install {peers.PACKAGES}`."
             )
         report.data = {
-            "hardware": self._target.label,
+            "hardware": self._backend.label,
             "threads": self._threads,
             "rounds": self._settings.rounds,
             "other_programs_cores": others,

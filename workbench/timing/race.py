@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
-from workbench.cuda.devices import cpu_target
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
+from workbench.cuda.devices import cpu_backend
 from workbench.learn.ppo.rollout import RECENT_EPISODES
 from workbench.learn.ppo.settings import SOLVED_RETURN, TrainSettings
 from workbench.learn.ppo.trainer import PPO
@@ -31,12 +31,12 @@ def rival_is_installed() -> bool:
     return importlib.util.find_spec("stable_baselines3") is not None
 
 
-def race(seeds: list[int], target: Target) -> Generator[None, None, tuple[Timing, ...]]:
+def race(seeds: list[int], backend: Backend) -> Generator[None, None, tuple[Timing, ...]]:
     """Times both learners on each seed. Set-up is on the clock; imports and compiling are not."""
     # Stable-Baselines3 itself advises the CPU for so small a network.
-    learners: list[tuple[str, Target, Callable[[int], Learner]]] = [
-        (OURS, target, lambda seed: _ours(seed, target)),
-        (RIVAL, cpu_target(), _theirs),
+    learners: list[tuple[str, Backend, Callable[[int], Learner]]] = [
+        (OURS, backend, lambda seed: _ours(seed, backend)),
+        (RIVAL, cpu_backend(), _theirs),
     ]
     first_calls = []
     for _, _, learner in learners:
@@ -69,8 +69,8 @@ def _is_solved(returns: list[float]) -> bool:
     return len(returns) >= RECENT_EPISODES and statistics.fmean(returns) >= SOLVED_RETURN
 
 
-def _ours(seed: int, target: Target) -> Learner:
-    agent = PPO(TrainSettings.from_values({"seed": seed, "device": target.kind}))
+def _ours(seed: int, backend: Backend) -> Learner:
+    agent = PPO(TrainSettings.from_values({"seed": seed, "device": backend.kind}))
     while agent.step < agent.settings.total_steps:
         agent.iterate()
         yield _is_solved(list(agent.recent_returns))

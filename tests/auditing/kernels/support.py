@@ -10,7 +10,7 @@ def settings_for(**options):
 
 def sampler_for(**options):
     settings = settings_for(**options)
-    return KernelSampler(settings, choose_device(settings.device).target)
+    return KernelSampler(settings, choose_device(settings.device).backend)
 
 
 def audit_here(**options):

@@ -12,7 +12,7 @@ from workbench.auditing.statistics.frequencies import check_log_probs
 from workbench.auditing.statistics.sequential import ROUNDING, Floats
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Where
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.samplers.checks import BAD_INPUT, BAD_OUTPUT
 from workbench.samplers.settings import DrawSettings
 
@@ -44,8 +44,8 @@ class Subject(ABC):
     shares_process = True
     """Whether invalid rows could crash or hang the process that runs the audit."""
 
-    def __init__(self, settings: DrawSettings, target: Target) -> None:
-        self.settings, self.target = settings, target
+    def __init__(self, settings: DrawSettings, backend: Backend) -> None:
+        self.settings, self.backend = settings, backend
         self.gives_log_probs = False
         """Known once `check_log_probs` has run."""
         self.dtype: torch.dtype = getattr(torch, settings.dtype)
@@ -62,7 +62,7 @@ class Subject(ABC):
 
     @property
     def hardware(self) -> str:
-        return self.target.label
+        return self.backend.label
 
     @property
     def definition(self) -> Where:
@@ -90,7 +90,7 @@ class Subject(ABC):
         """Ends any process that the subject has started."""
 
     def tensor(self, values: Any) -> torch.Tensor:
-        return torch.tensor(np.asarray(values), dtype=self.dtype, device=self.target.device)
+        return torch.tensor(np.asarray(values), dtype=self.dtype, device=self.backend.device)
 
     def inputs(self, probs: Floats) -> list[torch.Tensor]:
         """Returns the inputs that ask for `probs`, in the form that the sampler takes.
@@ -103,7 +103,7 @@ class Subject(ABC):
                 forbidden = (~allowed).sum(-1, keepdims=True)
                 values = np.where(allowed, probs / np.where(forbidden, 2, 1), 0.5 / forbidden)
             tensor = self.tensor(np.log(values) if self.settings.logits else values)
-        mask = [torch.tensor(allowed, device=self.target.device)] if self.settings.mask else []
+        mask = [torch.tensor(allowed, device=self.backend.device)] if self.settings.mask else []
         return [tensor, *mask]
 
     def bind(self, probs: Floats) -> Draw:

@@ -33,7 +33,7 @@ class ContinuousSubject(Subject):
     tolerance = 1e-5  # a float32 action pins its noise down only so far
 
     def __init__(self, inner: Subject) -> None:
-        super().__init__(inner.settings, inner.target)
+        super().__init__(inner.settings, inner.backend)
         self._inner, settings = inner, inner.settings
         self.kind: str = settings.sampler_kind
         self.squashes = self.kind in ("tanh", "softsign")
@@ -87,7 +87,7 @@ class ContinuousSubject(Subject):
         components = self.components or (2 if threads % 2 == 0 else 1)
         given = self._parameters((envs, threads // components, components))
         kept, call = [tensor.clone() for tensor in given], self.bind_call(given, given[0].shape)
-        ends = torch.tensor(probs[0, 0].cumsum()[:-1], device=self.target.device)
+        ends = torch.tensor(probs[0, 0].cumsum()[:-1], device=self.backend.device)
         edges = torch.special.ndtri(ends)
         previous: list[torch.Tensor] = []
 

@@ -28,7 +28,7 @@ from workbench.auditing.subjects.base import (
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import RowError, SettingError
 from workbench.core.findings import Finding, Where
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.samplers.checks import BAD_INPUT, CHANGES_INPUT, GRAPH_REPLAY, LAYOUT
 from workbench.samplers.loading import definition_of, describe, innermost_own_line, users_line
 from workbench.samplers.settings import DrawSettings
@@ -51,10 +51,10 @@ class FunctionSubject(Subject):
         self,
         function: Callable[..., Any],
         settings: DrawSettings,
-        target: Target,
+        backend: Backend,
         late_errors: Callable[[], None],
     ) -> None:
-        super().__init__(settings, target)
+        super().__init__(settings, backend)
         self._function, self._late_errors = function, late_errors
         takes_one = settings.sampler_kind == "categorical" and not settings.mask
         if takes_one and _required_parameters(function) == 2:
@@ -96,7 +96,7 @@ class FunctionSubject(Subject):
             raise MisbehavedError(CHANGES_INPUT.error(message, fix, where))
 
     def bind_replayed(self, probs: Floats, evidence: Evidence) -> Draw | None:
-        if self.target.device.type != "cuda" or self.settings.numpy:
+        if self.backend.device.type != "cuda" or self.settings.numpy:
             evidence.skip("replay in a CUDA graph needs a GPU.", GRAPH_REPLAY)
             return None
         try:
@@ -185,7 +185,7 @@ class FunctionSubject(Subject):
         if not isinstance(result, torch.Tensor) or result.is_complex():
             raise self.bad_output(f"{type(result).__name__}, not an array of real numbers")
         tensor = result.detach() if result.requires_grad else result
-        device = self.target.device
+        device = self.backend.device
         return tensor if tensor.device == device else tensor.to(device)
 
     def _crash(self, error: BaseException, arguments: Sequence[Any]) -> Finding:

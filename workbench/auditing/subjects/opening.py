@@ -8,9 +8,9 @@ from workbench.auditing.subjects.continuous import ContinuousSubject
 from workbench.auditing.subjects.function import FunctionSubject
 from workbench.auditing.subjects.kernel.subject import KernelSubject
 from workbench.core.errors import InputError, SettingError
+from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice, choose_device
 from workbench.cuda.seeds import seed_global_generators
-from workbench.cuda.target import Target
 from workbench.samplers.gallery import built_in
 from workbench.samplers.loading import load_function
 from workbench.samplers.settings import INPUT_OPTIONS, KERNEL_OPTIONS, DrawSettings
@@ -29,16 +29,16 @@ def open_subject(
 ) -> Subject:
     """Opens `function` if it is given, and else the sampler that the settings name."""
     if function is None and settings.is_plain_cuda:
-        subject = _open_kernel(settings, choice.target)
+        subject = _open_kernel(settings, choice.backend)
     else:
-        subject = _open_function(settings, choice.target, function)
+        subject = _open_function(settings, choice.backend, function)
     return subject if settings.sampler_kind == "categorical" else ContinuousSubject(subject)
 
 
 def _open_function(
-    settings: DrawSettings, target: Target, function: Callable[..., Any] | None
+    settings: DrawSettings, backend: Backend, function: Callable[..., Any] | None
 ) -> Subject:
-    late_errors = target.synchronize
+    late_errors = backend.synchronize
     if function is None and settings.own:
         if settings.names_a_recording:
             raise SettingError("own", "A file of draws cannot be watched, but it can be audited.")
@@ -49,14 +49,14 @@ def _open_function(
             raise SettingError("own", str(error)) from error
     elif function is None:
         settings = _without(settings, *INPUT_OPTIONS)
-        function, late_errors = built_in(settings, target)
-    return FunctionSubject(function, settings, target, late_errors)
+        function, late_errors = built_in(settings, backend)
+    return FunctionSubject(function, settings, backend, late_errors)
 
 
-def _open_kernel(settings: DrawSettings, target: Target) -> Subject:
+def _open_kernel(settings: DrawSettings, backend: Backend) -> Subject:
     if not settings.names_server_files:
         settings = _without(settings, *INPUT_OPTIONS, *KERNEL_OPTIONS).changed(_GALLERY_LAUNCH)
-    return KernelSubject(_without(settings, "numpy"), target)
+    return KernelSubject(_without(settings, "numpy"), backend)
 
 
 def _without(settings: DrawSettings, *names: str) -> DrawSettings:

@@ -17,7 +17,7 @@ from workbench.auditing.statistics.frequencies import (
 from workbench.auditing.statistics.sequential import Floats
 from workbench.auditing.statistics.streams import SYMBOLS, check_streams, to_symbols
 from workbench.core.findings import Finding, Report, Where
-from workbench.cuda.devices import cpu_target
+from workbench.cuda.devices import cpu_backend
 from workbench.cuda.memory import require_memory
 from workbench.formats.draws import read_recording
 from workbench.samplers.checks import (
@@ -39,7 +39,7 @@ _RARE = 0.001
 def audit_recording(path: Path, alpha: float) -> Report:
     recording = read_recording(path)
     probs, width = recording.probs, recording.probs.shape[-1]
-    require_memory(cpu_target(), 60 * recording.actions.size + 40 * probs.size, str(path), "own")
+    require_memory(cpu_backend(), 60 * recording.actions.size + 40 * probs.size, str(path), "own")
     evidence, share = Evidence(draws=recording.actions.size), alpha / 5
     recorded = recording.actions
     valid = (recorded >= 0) & (recorded < width) & (recorded == np.round(recorded))

@@ -42,9 +42,9 @@ struct Control {
 #include "philox.cuh"
 
 #ifdef __CUDACC_RTC__
-#include "target_gpu.cuh"
+#include "backend_gpu.cuh"
 #else
-#include "target_cpu.cuh"
+#include "backend_cpu.cuh"
 #endif
 
 #include "maths.cuh"

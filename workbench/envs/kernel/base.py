@@ -17,13 +17,13 @@ from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
 from workbench.core.errors import InputError, InputTypeError, suggest
+from workbench.cuda.backend import Backend
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
 from workbench.cuda.launch import Launch, LaunchCache, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import Seed
 from workbench.cuda.signature import C_TYPES
-from workbench.cuda.target import Target
 from workbench.envs.kernel.guards import ActionChecker, FencedArrays, guard_against_crashes
 from workbench.envs.kernel.program import ARRAY_PREFIX, NUM_ENVS, Layout, Program, read_source
 from workbench.envs.roles import DISCRETE_SPACES, Role, head_sizes
@@ -65,8 +65,8 @@ class KernelEnv(SameStepEnv):
         if max_episode_steps is not None:
             require_count("max_episode_steps", max_episode_steps)
         self.max_episode_steps = max_episode_steps
-        self._target, self.why_not_gpu = choose_device(device)
-        self.device = self._target.device
+        self._backend, self.why_not_gpu = choose_device(device)
+        self.device = self._backend.device
         self._roles = read_roles(agents, observation_space, action_space, fields)
         self._role_names = dict.fromkeys(role.name for role in self._roles)
         if agents is not None:
@@ -83,7 +83,7 @@ class KernelEnv(SameStepEnv):
         layouts = own | _CLOCKS | results
         size = sum(math.prod(part.shape) * part.dtype.itemsize for part in layouts.values())
         require_memory(
-            self._target, 2 * size * self.num_envs, f"{num_envs:,} environments", "num_envs"
+            self._backend, 2 * size * self.num_envs, f"{num_envs:,} environments", "num_envs"
         )
         with torch.inference_mode(False):
             self._fenced = FencedArrays(layouts, self.num_envs, self.device)
@@ -103,7 +103,7 @@ class KernelEnv(SameStepEnv):
         for stepping in (False, True):  # now, so that an error in the source shows at once
             self._bind(stepping)
         self._action_checkers = [
-            ActionChecker(self._target, role, self._arrays[role.key("actions")])
+            ActionChecker(self._backend, role, self._arrays[role.key("actions")])
             for role in self._roles
         ]
         self._results = [self._arrays[name] for name in results if not name.endswith("actions")]
@@ -215,9 +215,9 @@ class KernelEnv(SameStepEnv):
         fixed = {ARRAY_PREFIX + name: array for name, array in self._arrays.items()}
         self._launches[stepping] = launches = [
             Launch(
-                kernel, self._target, [self.num_envs, items], **fixed, **{NUM_ENVS: self.num_envs}
+                kernel, self._backend, [self.num_envs, items], **fixed, **{NUM_ENVS: self.num_envs}
             )
-            for kernel, items in self._program.kernels(stepping, self._target.thread_per_item)
+            for kernel, items in self._program.kernels(stepping, self._backend.thread_per_item)
         ]
         return launches
 
@@ -299,8 +299,8 @@ def roles_of(env: KernelEnv) -> list[Role]:
     return env._roles
 
 
-def internals_of(env: KernelEnv) -> tuple[Program, dict[str, torch.Tensor], Target]:
-    return env._program, env._arrays, env._target
+def internals_of(env: KernelEnv) -> tuple[Program, dict[str, torch.Tensor], Backend]:
+    return env._program, env._arrays, env._backend
 
 
 def read_roles(agents: Any, observation_space: Any, action_space: Any, fields: Any) -> list[Role]:

@@ -17,9 +17,9 @@ from gymnasium import spaces
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import InputError, InputTypeError
 from workbench.core.findings import Finding
+from workbench.cuda.backend import Backend
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Kernel
-from workbench.cuda.target import Target
 from workbench.envs.kernel.program import Layout
 from workbench.envs.roles import Role, head_sizes
 
@@ -50,12 +50,12 @@ def take_kernel(dtype: torch.dtype, heads: int, shape: tuple[int, ...]) -> Kerne
 class ActionChecker:
     """Checks the actions of one role, and puts them where the kernel reads them."""
 
-    def __init__(self, target: Target, role: Role, taken: torch.Tensor) -> None:
-        self._target, self._role, self._taken = target, role, taken
+    def __init__(self, backend: Backend, role: Role, taken: torch.Tensor) -> None:
+        self._backend, self._role, self._taken = backend, role, taken
         self._name = f"actions[{role.name!r}]" if role.name else "actions"
         self._shape, self._device = taken.shape, taken.device
         self._discrete = not isinstance(role.action_space, spaces.Box)
-        self._control = Control(target, 0, purpose=0)
+        self._control = Control(backend, 0, purpose=0)
         self._launches = LaunchCache()
 
     def take(self, actions: Any) -> None:
@@ -98,10 +98,10 @@ class ActionChecker:
             sizes = head_sizes(self._role.action_space)
             self._launches[tensor.dtype] = Launch(
                 take_kernel(tensor.dtype, len(sizes), tuple(tensor.shape)),
-                self._target,
+                self._backend,
                 [tensor.numel() // len(sizes)],
                 self._control,
-                sizes=torch.tensor(sizes, dtype=torch.int32, device=self._target.device),
+                sizes=torch.tensor(sizes, dtype=torch.int32, device=self._backend.device),
                 taken=self._taken,
             )
         return tensor

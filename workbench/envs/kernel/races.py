@@ -21,14 +21,14 @@ _BITS = {1: torch.uint8, 4: torch.int32, 8: torch.int64}  # so that a NaN equals
 
 def find_race(env: KernelEnv) -> Finding | None:
     """Plays a few steps from a reset with allowed random actions, and restores the state."""
-    program, arrays, target = internals_of(env)
+    program, arrays, backend = internals_of(env)
     resets, steps = program.phases(stepping=False), program.phases(stepping=True)
     if all(phase.calls == 1 for phase in steps):
         return None
     choice = torch.zeros(3, dtype=torch.int32, device=env.device)
     fixed = {ARRAY_PREFIX + name: array for name, array in (arrays | {CHOICE: choice}).items()}
     fixed[NUM_ENVS] = env.num_envs  # type: ignore[assignment]
-    launch = Launch(program.choosing([*resets, *steps]), target, [env.num_envs, 1], **fixed)
+    launch = Launch(program.choosing([*resets, *steps]), backend, [env.num_envs, 1], **fixed)
     own = {
         name: arrays[name].view(_BITS[layout.dtype.itemsize])
         for name, layout in program.arrays.items()

@@ -10,7 +10,7 @@ import torch
 
 from workbench.core.errors import InputError, SettingError
 from workbench.core.findings import Finding
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.catch import optimal_actions
 from workbench.formats.datasets.dataset import Budget, Dataset, write_npz
 from workbench.formats.datasets.loading import read_dataset
@@ -38,9 +38,9 @@ def blocking_errors(findings: list[Finding]) -> list[Finding]:
 class TrainingData:
     """The dataset of a DQN run, with its findings, split into training and held-out episodes."""
 
-    def __init__(self, settings: OfflineSettings, target: Target) -> None:
-        self.dataset = dataset = _dataset(settings, target)
-        self.device = target.name
+    def __init__(self, settings: OfflineSettings, backend: Backend) -> None:
+        self.dataset = dataset = _dataset(settings, backend)
+        self.device = backend.name
         require_discrete(dataset)
         self.findings = check_dataset(dataset)
         if errors := blocking_errors(self.findings):
@@ -73,13 +73,13 @@ def shaped_rewards(dataset: Dataset, settings: OfflineSettings) -> Array:
     return rewards + np.array(settings.boosts)[dataset.actions] if settings.boosts else rewards
 
 
-def _dataset(settings: OfflineSettings, target: Target) -> Dataset:
+def _dataset(settings: OfflineSettings, backend: Backend) -> Dataset:
     if path := settings.dataset:
         budget = Budget(settings.max_megabytes and settings.max_megabytes * 10**6)
         return read_dataset(path, Path(path).name or path, budget, settings.max_episode_steps)
     if not isinstance(settings, CatchSettings):
         raise SettingError("dataset", "name the file or folder to learn from.")
-    with opened("catch", settings.episodes, target.name, noise=settings.noise) as env:
+    with opened("catch", settings.episodes, backend.name, noise=settings.noise) as env:
         return record_dataset(
             env,
             optimal_actions,

@@ -54,8 +54,8 @@ class DQN(Learner):
 
     def __init__(self, settings: OfflineSettings) -> None:
         super().__init__(settings)
-        self.data = data = TrainingData(settings, self.target)
-        dataset, device = data.dataset, self.target.device
+        self.data = data = TrainingData(settings, self.backend)
+        dataset, device = data.dataset, self.backend.device
         second_relu = settings.network == "relu"
         maker = NetworkMaker(
             dataset, settings.hidden, settings.normalise, second_relu, settings.seed
@@ -249,7 +249,7 @@ class DQN(Learner):
         }
         what, total = f"Learning from {len(dataset):,} transitions", sum(needs.values())
         largest = max(needs, key=lambda name: needs[name])
-        require_memory(self.target, total, what, largest)
+        require_memory(self.backend, total, what, largest)
         if settings.max_megabytes and total > 4e6 * settings.max_megabytes:
             limit = f"the limit is {4 * settings.max_megabytes:,} MB"
             raise SettingError(largest, f"{what} would need {total / 1e6:,.0f} MB; {limit}.")

@@ -82,9 +82,9 @@ def evaluate_offline(
     if not (isinstance(gamma, int | float | np.floating) and 0 <= gamma <= 1):
         raise InputError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
     updates, episodes = require_count("updates", updates), require_count("episodes", episodes)
-    seed, logged, target = require_seed(seed), load_dataset(dataset), choose_device(device).target
+    seed, logged, backend = require_seed(seed), load_dataset(dataset), choose_device(device).backend
     asked = Policy(policy, require_discrete(logged), logged.states.shape[1:])
-    report = Report("evaluate", logged.name, target.kind, dataset_checks.check_dataset(logged))
+    report = Report("evaluate", logged.name, backend.kind, dataset_checks.check_dataset(logged))
     report.not_checked = dataset_checks.not_checked(logged, report.findings)
     report.checked = [code for code in dataset_checks.CODES if code not in report.not_checked]
     report.data = {"dataset": dataset_checks.describe_dataset(logged), "gamma": float(gamma)}
@@ -92,7 +92,7 @@ def evaluate_offline(
         report.not_checked |= dict.fromkeys(checks.ESTIMATE_CODES, "the dataset has errors")
         return report
     needed = 3 * logged.states.nbytes + 64 * logged.quantities.size * asked.action_count
-    require_memory(target, needed, f"{len(logged):,} transitions", "dataset")
+    require_memory(backend, needed, f"{len(logged):,} transitions", "dataset")
 
     probs = asked(logged.observations, logged.masks)
     going, masks = ~logged.terminated, logged.following_masks()
@@ -106,14 +106,14 @@ def evaluate_offline(
             "action's probability instead, or make it deterministic."
         )
     if env is not None:
-        with opened(env, episodes, target.name) as batch:
+        with opened(env, episodes, backend.name) as batch:
             require_fit(batch, logged)
             played = record_dataset(batch, asked, episodes=episodes, seed=seed ^ _OTHER_SEED)
             report.data["true"] = true_values(batch, played, gamma, logged, probs)
 
     discounts = logged.step_discounts(gamma)
-    *models, kind = cross_fitted(logged, next_probs, discounts, updates, seed, target.device)
-    behaviour = behaviour_of(logged, report.findings, estimate_behaviour, seed, target.device)
+    *models, kind = cross_fitted(logged, next_probs, discounts, updates, seed, backend.device)
+    behaviour = behaviour_of(logged, report.findings, estimate_behaviour, seed, backend.device)
     ratios, scores = (
         ratios_of(logged, probs, behaviour.taken),
         scores_of(logged, probs, *models),

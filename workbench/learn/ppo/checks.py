@@ -11,8 +11,8 @@ from workbench.auditing.statistics.policy_draws import BANDS, PAIRINGS, DrawSums
 from workbench.core.common_checks import INF, NAN
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Where
+from workbench.cuda.backend import Backend
 from workbench.cuda.memory import require_memory
-from workbench.cuda.target import Target
 from workbench.envs.adapter import EnvAdapter, Observation, Outcome, width
 from workbench.envs.checks import EMPTY_MASK
 from workbench.envs.kernel.base import KernelEnv
@@ -73,7 +73,7 @@ def check_environment(adapter: EnvAdapter, settings: PPOSettings, ranks: Ranks) 
 
 
 def require_run_fits(
-    target: Target, settings: PPOSettings, roles: list[Role], num_envs: int
+    backend: Backend, settings: PPOSettings, roles: list[Role], num_envs: int
 ) -> None:
     """Refuses a run that would not fit in memory, and names the setting to lower."""
     weights, samples = 0, settings.rollout_steps * 6000 * len(roles)
@@ -88,7 +88,7 @@ def require_run_fits(
     largest = "num_envs" if num_envs >= settings.rollout_steps else "rollout_steps"
     agents = sum(role.agents or 1 for role in roles)
     require_memory(
-        target,
+        backend,
         weights + samples,
         f"{num_envs:,} environments{f' of {agents:,} agents' * (agents > 1)} × "
         f"{settings.rollout_steps:,} steps with {settings.hidden:,} hidden units",

@@ -55,7 +55,7 @@ class EconomyTrainer(PPO):
         dials = [self.settings.aversion(self.iteration), *self.multipliers.values()]
         runner.adapter.env.state["dials"].copy_(torch.tensor(dials))
         runner.extra_masks = {
-            role: torch.tensor([[allowed]], device=self.target.device)
+            role: torch.tensor([[allowed]], device=self.backend.device)
             for role, allowed in self.settings.allowed(self.iteration).items()
             if self.roles[role].config.pinned is None and not all(allowed)
         }

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from torch import nn
 
 from workbench.core.errors import SettingError
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.adapter import width
 from workbench.envs.roles import Role, head_sizes
 from workbench.learn.checkpoint import find_checkpoint, read_checkpoint
@@ -30,7 +30,7 @@ _MASKED_LOGIT = -1e30
 class RoleModel:
     """What all agents of one role share: their networks, action heads and optimiser."""
 
-    def __init__(self, role: Role, settings: PPOSettings, target: Target) -> None:
+    def __init__(self, role: Role, settings: PPOSettings, backend: Backend) -> None:
         self.config, self.heads = settings.role_config(role.name), Heads(role.action_space)
         design = Design(
             inputs=width(role),
@@ -44,8 +44,8 @@ class RoleModel:
         self.networks = ActorCritic(design)
         seed = derived_seed(settings.seed, "weights", role.name)
         self.networks.initialise(torch.Generator().manual_seed(seed))
-        self._policy = self.networks.to(target.device).policy()
-        self.return_stats = Normaliser(1).to(target.device)
+        self._policy = self.networks.to(backend.device).policy()
+        self.return_stats = Normaliser(1).to(backend.device)
         self.weights = list(self.networks.parameters())
         self.optimiser = torch.optim.Adam(
             self.weights, self.config.learning_rate, eps=1e-5, fused=True

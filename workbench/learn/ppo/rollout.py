@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 
 from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.adapter import (
     ByRole,
     EnvAdapter,
@@ -82,22 +82,22 @@ class Rollout(NamedTuple):
         return [part for part in parts if part is not None]
 
 
-def adapter_opener(settings: PPOSettings, target: Target) -> Callable[[int], EnvAdapter]:
+def adapter_opener(settings: PPOSettings, backend: Backend) -> Callable[[int], EnvAdapter]:
     """Returns a function that opens `num_envs` environments. The user's file loads only once."""
     name, options = settings.environment
     if name in ENVIRONMENTS:
-        return lambda num_envs: KernelAdapter(make_env(name, num_envs, 0, target.name, **options))
+        return lambda num_envs: KernelAdapter(make_env(name, num_envs, 0, backend.name, **options))
     found = named_factory(name)
 
     def open_own(num_envs: int) -> EnvAdapter:
-        make = factory_for(found, num_envs, target.name)
+        make = factory_for(found, num_envs, backend.name)
         env = make()
-        if isinstance(env, KernelEnv) and env.device != target.device:
+        if isinstance(env, KernelEnv) and env.device != backend.device:
             raise InputError(
-                f"The environment is on {env.device}, but training is on {target.device}. "
+                f"The environment is on {env.device}, but training is on {backend.device}. "
                 "Let its factory take `device`, and pass that on."
             )
-        return open_adapter(env, make, num_envs, target.device)
+        return open_adapter(env, make, num_envs, backend.device)
 
     return open_own
 
@@ -112,18 +112,18 @@ class Runner:
         self,
         adapter: EnvAdapter,
         models: Mapping[str, RoleModel],
-        target: Target,
+        backend: Backend,
         seed: int,
         sampler: str | Callable[..., Any] = OURS,
     ) -> None:
         self.adapter, self._models, self._seed = adapter, models, seed
         self.extra_masks: ByRole = {}
         self.samplers = {
-            name: ActionSampler(model.heads, target, derived_seed(seed, "actions", name), sampler)
+            name: ActionSampler(model.heads, backend, derived_seed(seed, "actions", name), sampler)
             for name, model in models.items()
         }
         self._boxes = {
-            role.name: _BoxScaler(role.action_space, target.device)
+            role.name: _BoxScaler(role.action_space, backend.device)
             for role in adapter.roles
             if isinstance(role.action_space, spaces.Box)
         }
@@ -208,7 +208,7 @@ class ActionSampler:
     """
 
     def __init__(
-        self, heads: Heads, target: Target, seed: int, chosen: str | Callable[..., Any] = OURS
+        self, heads: Heads, backend: Backend, seed: int, chosen: str | Callable[..., Any] = OURS
     ) -> None:
         self._heads, self._chosen = heads, chosen
         seeds = [derived_seed(seed, number) for number in range(len(heads.groups))]
@@ -216,11 +216,11 @@ class ActionSampler:
         if heads.continuous:
             if chosen != OURS:
                 raise SettingError("sampler", "only discrete actions can have another sampler.")
-            self._samplers = [GaussianSampler(seed, target.name)]
+            self._samplers = [GaussianSampler(seed, backend.name)]
         elif chosen == OURS:
-            self._samplers = [Sampler(seed, target.name) for seed in seeds]
+            self._samplers = [Sampler(seed, backend.name) for seed in seeds]
         elif isinstance(chosen, str):
-            self._samplers = [GallerySampler(chosen, target, seed) for seed in seeds]
+            self._samplers = [GallerySampler(chosen, backend, seed) for seed in seeds]
 
     def draw(
         self, outputs: torch.Tensor, log_std: torch.Tensor | None, mask: torch.Tensor | None
@@ -310,15 +310,15 @@ class Collector:
         self,
         name: str,
         model: RoleModel,
-        target: Target,
+        backend: Backend,
         num_envs: int,
         total_envs: int,
         audits: int,
     ) -> None:
-        self._name, self._model, self._target = name, model, target
+        self._name, self._model, self._backend = name, model, backend
         self._total_envs, self._window = total_envs, max(RECENT_EPISODES, total_envs)
         self.audit = DrawAudit(name, model.heads, audits)
-        self.running_returns = torch.zeros(num_envs, device=target.device)
+        self.running_returns = torch.zeros(num_envs, device=backend.device)
         self.recent_returns: deque[float] = deque(maxlen=self._window)
 
     @property
@@ -347,7 +347,7 @@ class Collector:
             next_obs=outcomes[-1].observation.obs[name],
         )
         rewards, ended = rollout.rewards.mean(-1), rollout.terminated | rollout.truncated
-        returns = finished_returns(self._target, rewards, ended, self.running_returns)
+        returns = finished_returns(self._backend, rewards, ended, self.running_returns)
         measured = None
         if self._model.config.pinned is None:
             rollout, measured = self._with_log_probs(rollout, steps)

@@ -64,24 +64,24 @@ class PPO(Learner):
         super().__init__(settings)
         if settings.num_envs < self.ranks.size:
             raise SettingError("num_envs", f"{self.ranks.size} ranks need an environment each.")
-        self._open = adapter_opener(settings, self.target)
+        self._open = adapter_opener(settings, self.backend)
         num_envs = self.ranks.share_of(settings.num_envs)
         probe = self._open(1)
         self._findings = checks.check_environment(probe, settings, self.ranks)
         probe.close()
-        checks.require_run_fits(self.target, settings, probe.roles, num_envs)
+        checks.require_run_fits(self.backend, settings, probe.roles, num_envs)
 
         adapter = self._open(num_envs)
-        self.roles = {role.name: RoleModel(role, settings, self.target) for role in adapter.roles}
+        self.roles = {role.name: RoleModel(role, settings, self.backend) for role in adapter.roles}
         self.started_from = load_start_weights(settings, self.roles)
         sampler = load_function(settings.own_sampler) if settings.own_sampler else settings.sampler
         seed = derived_seed(settings.seed, "rank", self.ranks.rank)
-        self.runner = Runner(adapter, self.roles, self.target, seed, sampler)
+        self.runner = Runner(adapter, self.roles, self.backend, seed, sampler)
         total_envs = sum(self.ranks.gather(adapter.num_envs))
         self._batch_size = total_envs * settings.rollout_steps
         audits = sum(len(model.heads.groups) or 1 for model in self.roles.values())
         self._collectors = {
-            name: Collector(name, model, self.target, adapter.num_envs, total_envs, audits)
+            name: Collector(name, model, self.backend, adapter.num_envs, total_envs, audits)
             for name, model in self.roles.items()
         }
         self._scored = settings.scored_role or next(iter(self.roles))
@@ -154,7 +154,7 @@ class PPO(Learner):
         def gae(r: torch.Tensor, v: torch.Tensor, next_v: torch.Tensor, lam: float) -> torch.Tensor:
             """A(t) = r + γ next_v − v + γλ A(t + 1), within each episode, in one kernel."""
             columns = (r.flatten(1), v.flatten(1), next_v.flatten(1), terminated, truncated)
-            return advantages(self.target, *columns, settings.gamma, lam).view_as(values)
+            return advantages(self.backend, *columns, settings.gamma, lam).view_as(values)
 
         rewards = rollout.rewards * model.config.reward_scale
         if settings.normalise:  # Divides by the root mean square of the discounted returns.
@@ -177,7 +177,7 @@ class PPO(Learner):
 
     def update(self, role: str, batch: Batch) -> dict[str, float]:
         """Takes an optimiser step on each minibatch of each epoch, and returns the metrics."""
-        settings, model, device = self.settings, self.roles[role], self.target.device
+        settings, model, device = self.settings, self.roles[role], self.backend.device
         networks, optimiser, clip = model.networks, model.optimiser, settings.clip
         remaining = max(0.0, 1 - self.step / settings.total_steps) if settings.anneal else 1.0
         optimiser.param_groups[0]["lr"] = model.config.learning_rate * remaining
@@ -275,7 +275,7 @@ class PPO(Learner):
     def evaluation_runner(self, num_envs: int) -> Runner:
         """Opens new environments. It uses our sampler, so a return measures the policy alone."""
         seed = derived_seed(self.settings.seed, "fresh")
-        runner = Runner(self._open(num_envs), self.roles, self.target, seed)
+        runner = Runner(self._open(num_envs), self.roles, self.backend, seed)
         self.prepare(runner)
         return runner
 
@@ -323,7 +323,7 @@ class PPO(Learner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.step, self._evaluations = state["step"], list(state["evaluations"])
-        runner, device = self.runner, self.target.device
+        runner, device = self.runner, self.backend.device
         saved = state["ranks"][self.ranks.rank % len(state["ranks"])]
         for name, model in self.roles.items():
             model.load_state_dict(state["roles"][name])

@@ -67,8 +67,8 @@ class SAC(Independent):
         settings["seed"] = system_seed() if seed is None else seed
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
         self._settings = AgentSettings.from_values(plain)
-        self._target, self.why_not_gpu = choose_device(device)
-        self.device = self._target.device
+        self._backend, self.why_not_gpu = choose_device(device)
+        self.device = self._backend.device
         self._own_policy = policy is not None
         self._require_memory()
         self._low, self._high = read_bounds(low, high, self.action_size)
@@ -78,9 +78,11 @@ class SAC(Independent):
         methods = ("warm_up", "predict", "explore", "value", "store")
         self._inputs = {name: InputChecker(self.device, self._warned) for name in methods}
         self._aliasing = AliasingCheck(self._warned)
-        self._noise = Noise(self._target, self._settings.seed, EXPLORING)
-        self._replay = Replay(self._target, self.state_size, self.action_size, self._settings)
-        self._update = self._update_type(self._networks, self._replay, self._settings, self._target)
+        self._noise = Noise(self._backend, self._settings.seed, EXPLORING)
+        self._replay = Replay(self._backend, self.state_size, self.action_size, self._settings)
+        self._update = self._update_type(
+            self._networks, self._replay, self._settings, self._backend
+        )
         if seed is None:
             self._noise.mark_unseeded()
             self._update.noise.mark_unseeded()
@@ -272,7 +274,7 @@ class SAC(Independent):
         )
         what = f"batches of {settings.batch_size:,} with {settings.hidden:,} hidden units"
         largest = "hidden" if weights > batch else "batch_size"
-        require_memory(self._target, weights + batch, what, largest)
+        require_memory(self._backend, weights + batch, what, largest)
 
     def _squashed(self, actions: Tensor) -> Tensor:
         """Scales actions to ±1, which is how the critics take them."""

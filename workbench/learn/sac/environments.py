@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from workbench.core.errors import SettingError
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.adapter import ByRole, EnvAdapter, ForeignAdapter, KernelAdapter, open_adapter
 from workbench.envs.batch import SinglesBatch, Transition, users_code
 from workbench.envs.foreign import batched_layer
@@ -110,12 +110,12 @@ class SacEnvs:
         return by_role[self._role.name].flatten(0, 1).to(self._device)
 
 
-def envs_opener(name: str, target: Target) -> Callable[[int], SacEnvs]:
+def envs_opener(name: str, backend: Backend) -> Callable[[int], SacEnvs]:
     """Returns a function that opens so many environments. The user's file is loaded only once."""
-    found, device = named_factory(name), target.device
+    found, device = named_factory(name), backend.device
 
     def open_envs(num_envs: int) -> SacEnvs:
-        make = factory_for(found, num_envs, target.name)
+        make = factory_for(found, num_envs, backend.name)
         if isinstance(first := make(), Wall):
             return SacEnvs(KernelAdapter(first), device)
         if num_envs > MAX_SINGLE_ENVS and batched_layer(first) is None:

@@ -70,16 +70,16 @@ class SacLearner(Learner):
         super().__init__(settings)
         self.checked = inputs.CHECKED + _WATCHED * settings.watch
         self._on_wall, self._bug = settings.env == WALL, PLANTED_BUGS[settings.pitfall]
-        open_envs = envs_opener(settings.env, self.target)
+        open_envs = envs_opener(settings.env, self.backend)
         self._envs = open_envs(settings.num_envs)
         self._agents = self._envs.agents
-        self.agent = _Agent(settings, self._envs, self._bug, self.target.name)
+        self.agent = _Agent(settings, self._envs, self._bug, self.backend.name)
         self._envs.restart(settings.seed)
         together = settings.eval_episodes if self._on_wall else _EVALUATED_ENVS
         self._evaluated = open_envs(min(settings.eval_episodes, together))
         self._pictured = open_envs(MOST_AGENTS if self._on_wall else 1)
-        self._noise = Noise(self.target, settings.seed, WARMING_UP)
-        self._running = torch.zeros(self._agents, device=self.target.device)
+        self._noise = Noise(self.backend, settings.seed, WARMING_UP)
+        self._running = torch.zeros(self._agents, device=self.backend.device)
         self._recent = self._running[:0]
         self._found: list[Finding] = []
         self._watch_from = 0
@@ -135,7 +135,7 @@ class SacLearner(Learner):
     def _warm_up_actions(self) -> Tensor:
         shape = torch.Size([self._agents, self.agent.action_size])
         if self._on_wall:
-            return torch.ones(shape, device=self.target.device)
+            return torch.ones(shape, device=self.backend.device)
         return self.agent.policy.physical(self._noise.normal(shape).div(2**0.5).erf())  # uniform
 
     def _count_returns(self, rewards: Tensor, ended: Tensor) -> None:
@@ -195,7 +195,7 @@ class SacLearner(Learner):
 
     def documents(self) -> dict[str, dict[str, Any]]:
         self._pictured.restart(derived_seed(self.settings.seed, "pictures"))
-        noise = Noise(self.target, self.settings.seed, PROBING)
+        noise = Noise(self.backend, self.settings.seed, PROBING)
         drawn = plot_data(self.agent.update, self._pictured, noise, self._on_wall)
         return {PLOTS: {"step": self.step, "updates": self.agent.updates, **drawn}}
 
@@ -221,8 +221,8 @@ class SacLearner(Learner):
         self.step, self._watch_from = state["step"], state["watch_from"]
         self.agent.load_state_dict(state["sac"])
         self._noise.load_state_dict(state["noise"])
-        self._running = state["running"].to(self.target.device)
-        self._recent = state["recent"].to(self.target.device)
+        self._running = state["running"].to(self.backend.device)
+        self._recent = state["recent"].to(self.backend.device)
         self._found = Report.from_dict(json.loads(state["found"])).findings
         if not self._envs.load_state_dict(state["simulation"]):
             self._running.zero_()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from workbench.core.errors import SettingError
+from workbench.cuda.backend import Backend
 from workbench.cuda.memory import require_memory
-from workbench.cuda.target import Target
 from workbench.learn.sac.settings import AgentSettings
 
 
@@ -28,9 +28,9 @@ class Replay:
     """
 
     def __init__(
-        self, target: Target, state_size: int, action_size: int, settings: AgentSettings
+        self, backend: Backend, state_size: int, action_size: int, settings: AgentSettings
     ) -> None:
-        self._target, self._settings = target, settings
+        self._backend, self._settings = backend, settings
         self._widths = [state_size, action_size, state_size, 1, 1, 1]
         self._rows = torch.empty(0, 0, sum(self._widths), dtype=torch.float32)
         self.added = 0
@@ -60,9 +60,9 @@ class Replay:
             problem = f"must hold {settings.nstep:,} × {agents:,} transitions (n-step × agents)."
             raise SettingError("buffer_size", problem)
         what = f"a buffer of {steps * agents:,} transitions"
-        require_memory(self._target, steps * agents * width * 4, what, "buffer_size")
+        require_memory(self._backend, steps * agents * width * 4, what, "buffer_size")
         with torch.inference_mode(False):
-            self._rows = self._rows.new_empty(steps, agents, width, device=self._target.device)
+            self._rows = self._rows.new_empty(steps, agents, width, device=self._backend.device)
 
     def add(
         self,

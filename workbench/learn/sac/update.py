@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from workbench.core.common_checks import INF, NAN
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.learn.sac.inputs import fault
 from workbench.learn.sac.networks import Networks
 from workbench.learn.sac.noise import UPDATING, Noise
@@ -23,10 +23,10 @@ class Update:
     """SAC's optimisers and its update. The small methods are what `planted_bugs.py` overrides."""
 
     def __init__(
-        self, networks: Networks, replay: Replay, settings: AgentSettings, target: Target
+        self, networks: Networks, replay: Replay, settings: AgentSettings, backend: Backend
     ) -> None:
         self.networks, self.replay, self.settings = networks, replay, settings
-        self.noise = Noise(target, settings.seed, UPDATING)
+        self.noise = Noise(backend, settings.seed, UPDATING)
         self.count = 0
         self._action_size = len(networks.actor.low)
         entropy = settings.target_entropy

@@ -18,15 +18,15 @@ class ExperimentJob(Job):
 
     def __init__(self, settings: ExperimentSettings) -> None:
         self._settings = settings
-        self._target, why_not_gpu = choose_device(settings.device)
-        waiting = Report("lesson", "", self._target.kind, reason="The experiment has not run.")
-        self._snapshot = ExperimentSnapshot(self._target.label, why_not_gpu, waiting, "")
+        self._backend, why_not_gpu = choose_device(settings.device)
+        waiting = Report("lesson", "", self._backend.kind, reason="The experiment has not run.")
+        self._snapshot = ExperimentSnapshot(self._backend.label, why_not_gpu, waiting, "")
 
     def advance(self) -> None:
         run = resolve_name(self._settings.runner)
         # Other students' jobs share this process, and its generators.
         with torch.random.fork_rng(range(torch.cuda.device_count())):
-            outcome = run(self._settings, self._target)
+            outcome = run(self._settings, self._backend)
         self._snapshot = replace(
             self._snapshot, report=outcome.report, summary=outcome.summary, outcome=outcome
         )

@@ -2,7 +2,7 @@
 
 import torch
 
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.catch import optimal_actions
 from workbench.learn.offline.evaluation import evaluate_offline
 from workbench.learn.offline.recording import record_dataset
@@ -19,7 +19,7 @@ def _new_policy(boards: torch.Tensor) -> torch.Tensor:
     return (1 - _RANDOM_SHARE) * best + _RANDOM_SHARE / 3
 
 
-def run(settings: LogsSettings, target: Target) -> Outcome:
+def run(settings: LogsSettings, backend: Backend) -> Outcome:
     logs = record_dataset(
         "catch",
         optimal_actions,
@@ -33,7 +33,7 @@ def run(settings: LogsSettings, target: Target) -> Outcome:
         env="catch",
         episodes=_TRUE_EPISODES,
         seed=settings.seed,
-        device=target.name,
+        device=backend.name,
     )
     estimate, true = report.data["estimates"]["weighted_dr"], report.data["true"]["episode"]
     measures = {

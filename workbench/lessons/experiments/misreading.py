@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.registry import make_env
 from workbench.inspecting.files import Inspection
 from workbench.inspecting.settings import InspectSettings
@@ -15,8 +15,8 @@ from workbench.lessons.experiments.settings import BytesSettings
 _NUM_ENVS, _SHOWN = 16, 24
 
 
-def run(settings: BytesSettings, target: Target) -> Outcome:
-    obs = make_env("cartpole", _NUM_ENVS, settings.seed, target.name).reset()[0]
+def run(settings: BytesSettings, backend: Backend) -> Outcome:
+    obs = make_env("cartpole", _NUM_ENVS, settings.seed, backend.name).reset()[0]
     states = obs.cpu().numpy().astype(np.float64).ravel()
     written = (states / states.std()).astype(
         np.dtype(settings.written).newbyteorder(settings.order)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from workbench.core.snapshots import Array
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.envs.registry import make_env
 from workbench.inspecting.curves import rollout_picture
 from workbench.inspecting.rollouts.check import judge_rollout
@@ -16,8 +16,8 @@ GAMMA, LAMBDA = 0.99, 0.95
 _NUM_ENVS, _STEPS, _TIME_LIMIT = 8, 96, 20
 
 
-def run(settings: ReturnsSettings, target: Target) -> Outcome:
-    rollout = _play(settings.seed, target)
+def run(settings: ReturnsSettings, backend: Backend) -> Outcome:
+    rollout = _play(settings.seed, backend)
     theirs = _advantages(rollout, settings.at_a_fall, settings.at_the_limit)
     given = rollout | {"advantages": theirs, "gamma": GAMMA, "gae_lambda": LAMBDA}
     report, judgement = judge_rollout(given, "CartPole")
@@ -35,9 +35,9 @@ def _value(obs: torch.Tensor) -> torch.Tensor:
     return 15 * torch.exp(-((obs[:, 2] + 0.1 * obs[:, 3]) / 0.25).square())
 
 
-def _play(seed: int, target: Target) -> dict[str, Array]:
-    env = make_env("cartpole", _NUM_ENVS, seed, target.name, max_episode_steps=_TIME_LIMIT)
-    sampler, probs = Sampler(seed, target.name), torch.ones(_NUM_ENVS, 2, device=target.device)
+def _play(seed: int, backend: Backend) -> dict[str, Array]:
+    env = make_env("cartpole", _NUM_ENVS, seed, backend.name, max_episode_steps=_TIME_LIMIT)
+    sampler, probs = Sampler(seed, backend.name), torch.ones(_NUM_ENVS, 2, device=backend.device)
     obs, steps = env.reset()[0], []
     for _ in range(_STEPS):
         values = _value(obs)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from workbench.core.findings import Report
-from workbench.cuda.target import Target
+from workbench.cuda.backend import Backend
 from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
 from workbench.lessons.experiments.settings import DISTANCES, LOSSES, BroadcastSettings, NanSettings
 from workbench.watching.api import watch_briefly
@@ -38,9 +38,9 @@ _PADDED_FROM = 12
 class _Trainer:
     """A linear network, its data and its optimiser, which a lesson's script trains."""
 
-    def __init__(self, outputs: int, seed: int, target: Target) -> None:
+    def __init__(self, outputs: int, seed: int, backend: Backend) -> None:
         torch.manual_seed(seed)
-        self.device = target.device
+        self.device = backend.device
         self.network = torch.nn.Linear(4, outputs, device=self.device)
         self.truth = torch.randn(4, outputs, device=self.device)
         self.losses: list[float] = []
@@ -81,8 +81,8 @@ def _without_paths(evidence: dict[str, Any]) -> dict[str, Any]:
     return evidence | {"traceback": "", "consequences": consequences}
 
 
-def run_broadcast(settings: BroadcastSettings, target: Target) -> Outcome:
-    trainer, source = _Trainer(1, settings.seed, target), _BROADCAST.format(LOSSES[settings.loss])
+def run_broadcast(settings: BroadcastSettings, backend: Backend) -> Outcome:
+    trainer, source = _Trainer(1, settings.seed, backend), _BROADCAST.format(LOSSES[settings.loss])
 
     def batch() -> tuple[torch.Tensor, torch.Tensor]:
         obs, returns = trainer.batch()
@@ -113,11 +113,11 @@ def run_broadcast(settings: BroadcastSettings, target: Target) -> Outcome:
     return Outcome(report, "", measures, charts, source)
 
 
-def run_nan(settings: NanSettings, target: Target) -> Outcome:
-    trainer, source = _Trainer(2, settings.seed, target), _NAN.format(DISTANCES[settings.distance])
+def run_nan(settings: NanSettings, backend: Backend) -> Outcome:
+    trainer, source = _Trainer(2, settings.seed, backend), _NAN.format(DISTANCES[settings.distance])
 
     def batch(step: int) -> tuple[torch.Tensor, ...]:
-        alive = torch.ones(64, 1, device=target.device)
+        alive = torch.ones(64, 1, device=backend.device)
         alive[5] = float(step < _PADDED_FROM)
         return *trainer.batch(), alive
 

@@ -8,8 +8,8 @@ import torch
 from workbench.auditing.settings import AuditSettings
 from workbench.auditing.subjects.opening import open_subject
 from workbench.core.findings import Report
+from workbench.cuda.backend import Backend
 from workbench.cuda.devices import Choice
-from workbench.cuda.target import Target
 from workbench.lessons.experiments.outcome import Chart, Outcome, Trace
 from workbench.lessons.experiments.settings import SquashingSettings
 from workbench.samplers.checks import LOG_PROB
@@ -29,8 +29,8 @@ def _log_prob(
     return (gaussian + _SLOPE_TIMES[formula] * log_slope).sum(-1)
 
 
-def run(settings: SquashingSettings, target: Target) -> Outcome:
-    sampler = GaussianSampler(settings.seed, target.name)
+def run(settings: SquashingSettings, backend: Backend) -> Outcome:
+    sampler = GaussianSampler(settings.seed, backend.name)
 
     def policy(mean: torch.Tensor, log_std: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         u = sampler.sample(mean, log_std)[0]
@@ -39,11 +39,11 @@ def run(settings: SquashingSettings, target: Target) -> Outcome:
     audited = AuditSettings.from_values(
         {"own": "a function", "kind": "tanh", "seed": settings.seed}
     )
-    finding = open_subject(audited, Choice(target, ""), policy).check_log_probs(8, 64, 0)
-    report = Report("lesson", "policy", target.kind, [finding] if finding else [], [LOG_PROB.code])
+    finding = open_subject(audited, Choice(backend, ""), policy).check_log_probs(8, 64, 0)
+    report = Report("lesson", "policy", backend.kind, [finding] if finding else [], [LOG_PROB.code])
 
     mean, log_std = torch.tensor(settings.mean), torch.tensor(settings.log_std)
-    actions = policy(mean.expand(_DRAWS, 1).to(target.device), log_std.to(target.device))[0]
+    actions = policy(mean.expand(_DRAWS, 1).to(backend.device), log_std.to(backend.device))[0]
     seen, edges = np.histogram(actions.cpu().numpy(), _BINS, (-1, 1), density=True)
     count = _BINS * _POINTS_PER_BIN
     grid = (torch.arange(count, dtype=torch.float64)[:, None] + 0.5) * 2 / count - 1

@@ -23,14 +23,14 @@ from workbench.auditing.subjects.kernel.session import Array, Drawn, KernelCall,
 from workbench.core.errors import DeviceError, InputError, SettingError
 from workbench.core.files import user_path
 from workbench.core.findings import Finding
+from workbench.cuda.backend import Backend
 from workbench.cuda.emulation.build import build_program
 from workbench.cuda.emulation.process import Emulator
-from workbench.cuda.gpu import GpuTarget
+from workbench.cuda.gpu import GpuBackend
 from workbench.cuda.machine import MAX_BLOCK, CType, Machine
 from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.compiler import CompileError, Source, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
-from workbench.cuda.target import Target
 from workbench.formats.text import read_text, with_newlines
 from workbench.samplers.catalogue import (
     BROKEN_KERNELS,
@@ -50,8 +50,8 @@ class KernelSampler:
     On a GPU, new inputs are first tried under emulation, where a fault has a line.
     """
 
-    def __init__(self, settings: DrawSettings, target: Target) -> None:
-        self._target = target
+    def __init__(self, settings: DrawSettings, backend: Backend) -> None:
+        self._backend = backend
         self._setting = "source" if settings.source else "own"
         with self._blaming_the_source():
             self.file = KernelFile(settings)
@@ -141,11 +141,11 @@ class KernelSampler:
         self._sessions, self._loaded = [], None
 
     def _open(self, shape: LaunchShape) -> list[Session]:
-        target = self._target
-        if not isinstance(target, GpuTarget):
+        backend = self._backend
+        if not isinstance(backend, GpuBackend):
             return [self._emulate(shape)]
-        program = self.file.program(shape, int(target.architecture.removeprefix("sm_")))
-        sessions = [self.file.open(program, PlainGpu(target, program), shape, self._warnings)]
+        program = self.file.program(shape, int(backend.architecture.removeprefix("sm_")))
+        sessions = [self.file.open(program, PlainGpu(backend, program), shape, self._warnings)]
         try:
             return sessions if self.why_not_emulated else [self._emulate(shape), *sessions]
         except (CompileError, DeviceError) as error:  # NVRTC took it, so the lack is ours.

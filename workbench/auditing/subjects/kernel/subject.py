@@ -24,8 +24,8 @@ from workbench.auditing.subjects.kernel.session import Array, Session
 from workbench.auditing.subjects.kernel.shapes import ShapeFinder
 from workbench.core.common_checks import CRASH, HANG, RACE
 from workbench.core.findings import Finding
+from workbench.cuda.backend import Backend
 from workbench.cuda.machine import MAX_BLOCK
-from workbench.cuda.target import Target
 from workbench.samplers.checks import (
     BAD_INPUT,
     BARRIER,
@@ -52,15 +52,15 @@ class KernelSubject(Subject):
 
     shares_process = False  # Invalid rows go only to the emulator, which has its own.
 
-    def __init__(self, settings: DrawSettings, target: Target) -> None:
-        super().__init__(settings, target)
-        self._sampler = KernelSampler(settings, target)
+    def __init__(self, settings: DrawSettings, backend: Backend) -> None:
+        super().__init__(settings, backend)
+        self._sampler = KernelSampler(settings, backend)
         self._shapes = ShapeFinder(self._sampler, self._try_shape)
         self._input_roles: list[str] = []
 
     @property
     def hardware(self) -> str:
-        return self.target.label + (", emulating CUDA" if self.target.kind == "cpu" else "")
+        return self.backend.label + (", emulating CUDA" if self.backend.kind == "cpu" else "")
 
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
         self._build(inputs[0].shape)
@@ -185,7 +185,7 @@ class KernelSubject(Subject):
     def _as_tensor(self, values: Array) -> torch.Tensor:
         if values.dtype.kind == "u":  # torch can do little with these
             values = values.astype(np.int64)
-        return torch.tensor(values, device=self.target.device)
+        return torch.tensor(values, device=self.backend.device)
 
 
 def _trace_stream_fault(finding: Finding, session: Session | None) -> Finding:

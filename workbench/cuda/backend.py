@@ -13,7 +13,7 @@ Runner = Callable[..., int]
 """Launches with the values of `Kernel.format`. Returns the first fault, if it is known by then."""
 
 
-class Target(Protocol):
+class Backend(Protocol):
     """A device that runs our kernels: the CPU or one GPU.
 
     A process has one for each device, so a copy or a pickle holds only its name.
@@ -47,7 +47,7 @@ class Target(Protocol):
         return _named, (self.name,)
 
 
-def _named(name: str) -> Target:
+def _named(name: str) -> Backend:
     from workbench.cuda.devices import choose_device  # It reads this module.
 
-    return choose_device(name).target
+    return choose_device(name).backend
