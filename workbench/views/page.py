@@ -55,6 +55,8 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
 POLL_MILLISECONDS = 100
 
 _GONE_SECONDS = 5
+_REST_SECONDS = 0.4
+"""Between the turns that build a guest's page: long enough to answer another tab's control."""
 _YOUNG_OBJECTS = 100_000
 """Between collections. A page makes about this many, and next to none of them is garbage."""
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
@@ -83,7 +85,7 @@ class Views:
         self.heartbeat, self.link = Heartbeat(), Link()
         self._engine, self._address = engine, address()
         self._ticket: Ticket | None = None
-        self._connected_at = time.monotonic()
+        self._connected_at = self._built_at = time.monotonic()
         self._opened: dict[int, View] = {}
         self._placed: set[int] = set()
         self._started: set[int] = set()
@@ -102,7 +104,8 @@ class Views:
         self._is_admitted()
 
     def start(self) -> None:
-        self._loaded, self._connected_at = True, time.monotonic()
+        self._loaded = True
+        self._connected_at = self._built_at = time.monotonic()
 
     def refresh(self, session: Any) -> None:
         """Brings the view in front up to date. A slow or hidden browser skips snapshots."""
@@ -119,8 +122,12 @@ class Views:
         keeps_up = not self._loaded or self.heartbeat.may_send()
         if not (self._is_admitted() and keeps_up):
             return
-        if (index := self.tabs.active) not in self._opened:
+        index, is_resting = self.tabs.active, time.monotonic() - self._built_at < _REST_SECONDS
+        if self._engine.guest and is_resting and index not in self._placed:
+            return
+        if index not in self._opened:
             self._open(index)
+            self._built_at = time.monotonic()
             return
         view = self._opened[index]
         if index not in self._placed:
