@@ -55,7 +55,7 @@ def record_dataset(
 
 @contextlib.contextmanager
 def opened(env: Any, episodes: int, device: str = "cpu", **options: Any) -> Iterator[EnvBatch]:
-    """Opens a batch that suits so many episodes. It is closed only if `env` is a name.
+    """Opens a batch of a size that suits `episodes`. It is closed only if `env` is a name.
 
     `record_dataset` takes that batch in place of an environment. `options` are a built-in's.
     """

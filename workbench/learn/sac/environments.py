@@ -111,7 +111,7 @@ class SacEnvs:
 
 
 def envs_opener(name: str, backend: Backend) -> Callable[[int], SacEnvs]:
-    """Returns a function that opens so many environments. The user's file is loaded only once."""
+    """Returns a function that opens `num_envs` environments. The user's file loads only once."""
     found, device = named_factory(name), backend.device
 
     def open_envs(num_envs: int) -> SacEnvs:
