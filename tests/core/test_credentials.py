@@ -107,8 +107,8 @@ TRACKER_KEY = (
 )
 os.environ["LATE_TOKEN"] = "Late" + "Value99"
 def connect(password="Beside4Line"):
-    orders = open(os.path.join(sys.argv[3], os.listdir(sys.argv[3])[0], ".orders.json")).read()
-    assert "FromArg" not in orders
+    options = open(os.path.join(sys.argv[3], os.listdir(sys.argv[3])[0], ".options.json")).read()
+    assert "FromArg" not in options
     raise OSError(f"no: {sys.argv[2]} {TRACKER_KEY} " + "".join(os.environ[n] for n in NAMES))
 NAMES = ["WANDB_API_KEY", "LATE_TOKEN"]
 connect(password="OnThe5Line")

@@ -83,6 +83,7 @@ def write_data(home):
         returns[step] += 0.99 * returns[step + 1]
     rollout = {"rewards": rewards, "values": values, "returns": returns, "terminated": ends}
     torch.save({name: torch.tensor(array) for name, array in rollout.items()}, home / "rollout.pt")
+    (home / "train.log").write_text("step=0 loss=1.5\nstep=1 loss=1.2\nstep=2 loss=1.1\n")
     (home / "logs").mkdir()
     (home / "logs/progress.csv").write_text("step,loss\n0,1.5\n1,1.2\n2,1.1\n")
     workbench.record_dataset("catch", episodes=200).save(home / "logs.npz")
@@ -125,6 +126,8 @@ def test_it_works(line, folder, monkeypatch):
         shorter = SHORTER["train"].split() if "train" in words else []
         local = ["--standalone", "--local-addr=127.0.0.1"]
         subprocess.run([program, *local, *words, *shorter], check=True, timeout=300)
+    elif program == "python":
+        subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True, timeout=300)
     elif words[0] == "watch":
         subprocess.run([program, *words], check=True, timeout=300)
     else:

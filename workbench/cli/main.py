@@ -15,10 +15,20 @@ UNUSABLE = 2
 INTERRUPTED = 130
 
 
-_COMMANDS = (
-    *("serve", "doctor", "audit", "watch", "inspect", "check-env", "train", "bench"),
-    *("report", "compare", "share", "explain"),
-)
+_COMMANDS = {
+    "serve": "Serve the page.",
+    "doctor": "Show what is installed, and test it.",
+    "audit": "Audit a sampler or a CUDA kernel.",
+    "watch": "Run a training script unchanged, and find its faults.",
+    "inspect": "Check tensors, a rollout, logs or a dataset.",
+    "check-env": "Check an environment.",
+    "train": "Train agents from a preset or a config file.",
+    "bench": "Time our kernels beside their peers.",
+    "report": "Write a run or a saved report as one HTML file.",
+    "compare": "Compare two runs, or two groups of runs.",
+    "share": "Show runs to guests of the page.",
+    "explain": "Say what a finding's code means.",
+}
 
 
 class _Commands(click.Group):
@@ -26,6 +36,10 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # An unknown name loads them all, so that click can suggest the nearest.

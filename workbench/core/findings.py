@@ -1,6 +1,6 @@
 """What every check returns, and the report that every command prints."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from workbench.core.credentials import mask, masked
@@ -103,7 +103,8 @@ class Report:
 
     def __str__(self) -> str:
         summary = self.summary()
-        return "\n".join([f"{summary.title}: {summary.verdict}", *map(str, lines(summary))])
+        heading = filter(None, [f"{summary.title}: {summary.verdict}", summary.reason])
+        return "\n".join([*heading, *map(str, lines(replace(summary, reason="")))])
 
     def _repr_html_(self) -> str:
         return notebook_html(self.summary())

@@ -25,7 +25,7 @@ def lines(summary: Summary) -> Iterator[Line]:
         yield Line(summary.facts)
     for title, table in summary.tables.items():
         yield from _table_lines(title, table)
-    if summary.verdict == "inconclusive":
+    if summary.reason and summary.verdict == "inconclusive":
         yield Line(summary.reason, "Inconclusive: ", "warning")
     elif summary.reason:
         yield Line(summary.reason)
