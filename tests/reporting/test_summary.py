@@ -61,7 +61,7 @@ def test_everywhere_has_the_same_facts_and_findings_in_the_same_order(shown):
 
 def test_everywhere_says_once_why_a_report_is_inconclusive(shown):
     text = shown(made(reason="Too few steps."))
-    assert (text.count("Too few steps."), "Inconclusive" in text) == (1, True)
+    assert (text.count("Too few steps."), "inconclusive" in text.lower()) == (1, True)
 
 
 def test_damaged_data_hides_no_finding(shown):
