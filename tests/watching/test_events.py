@@ -1,5 +1,7 @@
 """What a rule is given, how it is found, and what happens when torch lacks a private part."""
 
+import gc
+import tracemalloc
 import ast
 import json
 import re
@@ -74,6 +76,26 @@ def test_a_transition_is_safe_from_an_environment_that_reuses_its_arrays(library
     before = [step.observation["x"] if named else step.observation for step in listener.steps]
     assert [float(obs[0]) for obs in before] == [0, 1, 2]
     assert [(float(step.action[0]), step.truncated) for step in listener.steps] == [(1, None)] * 3
+
+
+def test_the_copy_of_an_observation_goes_with_its_environment():
+    class Camera(gym.Env):
+        def reset(self):
+            return np.zeros(10**6, np.uint8), {}
+
+        def step(self, action):
+            return np.ones(10**6, np.uint8), 0.0, False, False, {}
+
+    with workbench.watch():
+        tracemalloc.start()
+        envs = [Camera() for _ in range(20)]
+        assert all(len(env.reset()[0]) for env in envs)
+        held = tracemalloc.get_traced_memory()[0]
+        envs.clear()
+        gc.collect()
+        left = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert held - left > 19 * 10**6
 
 
 @pytest.fixture

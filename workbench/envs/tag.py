@@ -16,6 +16,8 @@ _CONTINUOUS_FEATURES = ("x", "y", "speed", "acceleration", "heading", "type", "a
 
 
 class TagGrid(KernelEnv):
+    """Tag on a grid, in which several taggers chase one runner."""
+
     source = KERNEL_FOLDER / "tag_grid.cu"
 
     def __init__(
@@ -46,6 +48,8 @@ class TagGrid(KernelEnv):
 
 
 class TagContinuous(KernelEnv):
+    """Tag on a plane, in which taggers and runners accelerate and turn."""
+
     source = KERNEL_FOLDER / "tag_continuous.cu"
 
     def __init__(

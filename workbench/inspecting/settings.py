@@ -114,6 +114,8 @@ class FollowSettings(Settings):
 
 
 class EnvSettings(Settings):
+    """The settings of `check-env`."""
+
     job = "workbench.inspecting.environments.job:EnvJob"
     not_flags = ("own",)
     reports_a_crash = True

@@ -1,5 +1,6 @@
 """Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
 
+import weakref
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from workbench.watching.backends.torch.tracing import Tracing
 
 _LINE_EVENTS_PER_WINDOW = 2000
-_MAX_ENVIRONMENTS = 1024
 _TICK = Tick(trains=False)
 _AS_IT_IS = nullcontext()
 
@@ -95,8 +95,9 @@ class EnvHooks:
         self._roles: dict[type, _Role] = {}
         self._outermost: set[type] = set()
         self._weighed: set[tuple[type, str]] = set()
-        self._observations: dict[int, Any] = {}
-        """By the id of an outermost environment: a copy of its latest one."""
+        self._observations: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        """By the id of an outermost environment, while that lives: a copy of its latest one."""
+        self._patches.later(self._observations.clear)
         self._discovery = Discovery(context, self._adopt)
         context.events.subscribe(self)
 
@@ -218,10 +219,13 @@ class EnvHooks:
 
     def _swap_observation(self, env: Any, observation: Any) -> Any:
         """Keeps a copy of the new one, and returns that of the one before."""
-        before = self._observations.pop(id(env), None)
-        if len(self._observations) >= _MAX_ENVIRONMENTS:  # Forget the one that rested longest.
-            self._observations.pop(next(iter(self._observations)), None)
-        self._observations[id(env)] = snapshot(observation)
+        key = id(env)
+        reference, before = self._observations.get(key, (None, None))
+        if reference is None:
+            if not type(env).__weakrefoffset__:  # Its copy could never be freed.
+                return None
+            reference = weakref.ref(env, lambda _: self._observations.pop(key, None))
+        self._observations[key] = reference, snapshot(observation)
         return before
 
     def _was_reset(

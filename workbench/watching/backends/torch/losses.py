@@ -163,9 +163,7 @@ class BackwardHook:
             self._emit(Backward(value, site, accumulates, scaled, rollout_steps, tape))
             if traced and dense(loss):
                 update = self._update_if_due(loss, site, rollout_steps)
-            if (
-                update and update.entries
-            ):  # Otherwise the loss was computed out of the tape's sight.
+            if update and update.entries:  # An untraced loss has none.
                 self._emit(TracedUpdate(update))
         trace = (
             BackwardTrace(self._tracing.tracer, roots, self._clock.step, site) if traced else None
