@@ -1,12 +1,12 @@
 """What a rule is given, how it is found, and what happens when torch lacks a private part."""
 
-import gc
-import tracemalloc
 import ast
+import gc
 import json
 import re
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import gymnasium as gym

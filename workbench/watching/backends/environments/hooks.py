@@ -1,7 +1,7 @@
 """Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
 
-import weakref
 import threading
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
