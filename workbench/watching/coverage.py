@@ -175,8 +175,10 @@ def require_codes(codes: Iterable[str]) -> list[str]:
     known = [check.code for check in (NAN, INF, DUPLICATE, DIVERGED)] + codes_of_rules(False)
     if not set(known).issuperset(codes):
         known += _codes_of_torch_rules()
-    for code in (code for code in codes if code not in known):
-        raise InputError(f"{code!r} is no check that can be ignored. {suggest(str(code), known)}")
+    for code in codes:
+        if code not in known:
+            hint = suggest(str(code), known)
+            raise InputError(f"{code!r} is no check that can be ignored. {hint}")
     return codes
 
 

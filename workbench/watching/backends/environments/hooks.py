@@ -190,7 +190,9 @@ class EnvHooks:
             with _AS_IT_IS if is_numpy(action) else self._quietly():
                 call.action = snapshot(action)
                 suspect = not plainly_whole(action) and self._is_environment(env)
-                if suspect and (kind := nonfinite(action)):
+                kind = nonfinite(action) if suspect else None
+            if kind:
+                with self._quietly():  # Explaining even a NumPy action may compute with tensors.
                     taint = self._torch and self._torch.taint_of(action, kind)
                     taint = taint or Taint(self._origins.action(action, kind))
                     self._incidents.reached(Sink.ACTION, here(), kind, taint)
