@@ -169,6 +169,15 @@ async def test_an_upload_is_refused_as_it_arrives_and_cannot_unpack_without_end(
 
 
 @with_tabs
+async def test_a_message_right_after_a_changed_control_may_change_the_page(tabs, server, tmp_path):
+    tab = await tabs("view=debug&section=files")
+    tab.change("TextAreaInput", "value_input", "1")
+    tab.tell("Upload a file", {"status": "error", "error": "Far too large"})
+    await tab.sees("Far too large")
+    server.check_log()
+
+
+@with_tabs
 async def test_a_watched_run_is_seen_once_shared_and_without_its_lines(tabs, server, tmp_path):
     line = "key = 'sesame'"
     evidence = {

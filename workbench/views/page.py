@@ -26,6 +26,7 @@ from workbench.views.offline import OfflineView
 from workbench.views.private_api import (
     bokeh_script_url,
     install_message_filter,
+    lock_deferred_events,
     restore_disabled,
     send_as_one_message,
 )
@@ -198,6 +199,7 @@ class Views:
 def prepare_server() -> None:
     """Sets up the server's process, once. Every tab waits while one page is built or collected."""
     install_message_filter()
+    lock_deferred_events()
     # It is the same page, with the same callbacks, every time.
     settings.perform_document_validation = settings.perform_error_diagnostics = False
     # Each would be looked up in the environment, for every model or array.

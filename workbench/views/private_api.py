@@ -19,6 +19,7 @@ from bokeh.protocol.exceptions import ProtocolError
 from bokeh.protocol.messages.patch_doc import patch_doc
 from bokeh.protocol.receiver import Receiver
 from panel.io.state import set_curdoc
+from panel.reactive import Syncable
 
 from workbench.views.common.assets import ASSETS
 
@@ -69,6 +70,19 @@ def restore_disabled(event: Any) -> None:
     """Reverts a browser's change to `disabled`: a slow one may undo the second of two of ours."""
     if getattr(event, "attr", None) == "disabled" and event.setter is not None:
         event.model.disabled = not event.new
+
+
+# Clicks and messages
+
+
+@functools.cache
+def lock_deferred_events() -> None:
+    """Makes every click and message hold the document's lock, which changing a Bokeh model needs.
+
+    One that arrives within 50 ms of a changed control is deferred, and Panel then runs both
+    handlers without the lock. Its public `with_lock` cannot be applied to that method from outside.
+    """
+    Syncable._event_coroutine = pn.io.with_lock(Syncable._event_coroutine)  # type: ignore[method-assign]
 
 
 # Batched updates
