@@ -6,6 +6,7 @@ from workbench.watching.events import Events
 from workbench.watching.findings import Findings
 from workbench.watching.options import Options
 from workbench.watching.patches import Patches
+from workbench.watching.understanding import Understanding
 
 
 @dataclass
@@ -39,3 +40,4 @@ class Context:
         self.findings = Findings(self.options.ignore)
         self.events = Events(self.findings.guard)
         self.patches = Patches(self.findings.guard)
+        self.understanding = Understanding()

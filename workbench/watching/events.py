@@ -220,7 +220,12 @@ class TracedUpdate:
 
 @dataclass(slots=True)
 class AfterTracedBackward:
-    """That backward pass has ended."""
+    """A traced backward pass has ended."""
+
+    update: Update | None
+    """None if the rules were not given this one, as `TracedUpdate`."""
+    trace: BackwardTrace
+    accumulates: bool
 
 
 # The watcher's own

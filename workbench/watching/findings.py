@@ -58,6 +58,11 @@ def in_order(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
     )
 
 
+def _may_hide(cause: Finding, other: Finding) -> bool:
+    """A warning must not swallow an error, or the run would pass."""
+    return _SEVERITIES.index(cause.severity) <= _SEVERITIES.index(other.severity)
+
+
 def exit_finding(status: int, words: str) -> Finding:
     return SCRIPT_ERROR.error(words, evidence={"exit_status": status})
 
@@ -77,20 +82,31 @@ class Findings:
         self.has_new = False
         """Whether one has been added since the report was last written."""
         self._findings: dict[tuple[str, Any], Finding] = {}
+        self._explains: dict[tuple[str, Any], set[str]] = {}
 
     def in_order(self) -> list[Finding]:
-        return in_order(list(self._findings.values()), self._ignored)
+        """One cause gives one finding, so those that follow from another are listed inside it."""
+        shown = dict(self._findings)
+        for key, codes in list(self._explains.items()):
+            if key in shown and key[0] not in self._ignored:
+                cause = shown[key]
+                follow = [k for k, f in shown.items() if k[0] in codes and _may_hide(cause, f)]
+                if also := [shown.pop(other) for other in follow if other != key]:
+                    listed = [{"code": f.code, "message": f.message} for f in also]
+                    shown[key] = replace(cause, evidence=cause.evidence | {"consequences": listed})
+        return in_order(list(shown.values()), self._ignored)
 
     def get(self, check: Check, key: Any = None) -> Finding | None:
         return self._findings.get((check.code, key))
 
-    def put(self, key: Any, finding: Finding) -> None:
+    def put(self, key: Any, finding: Finding, explains: Collection[Check] = ()) -> None:
         """Adds the finding, in place of any that has the same code and key."""
         is_new = (finding.code, key) not in self._findings
         if is_new and sum(c == finding.code for c, _ in self._findings) >= MAX_PER_CODE:
             return
         finding.evidence.update(context_of(finding.where))
         self._findings[finding.code, key] = finding
+        self._explains[finding.code, key] = {check.code for check in explains}
         self.has_new |= is_new
 
     def withdraw(self, check: Check, key: Any = None) -> None:

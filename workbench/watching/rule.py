@@ -1,7 +1,7 @@
 """What a rule is, and how the files in `rules` are found. Adding a rule is adding a file there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
@@ -29,6 +29,7 @@ class Rule:
 
     def __init__(self, context: Context) -> None:
         self.clock, self.findings, self.emit = context.clock, context.findings, context.events.emit
+        self.understanding = context.understanding
         self.setup()
 
     def setup(self) -> None:
@@ -47,14 +48,16 @@ class Rule:
         evidence: dict[str, Any] | None = None,
         key: Any = None,
         step: int | None = None,
+        explains: Collection[Check] = (),
     ) -> None:
         """Reports a finding at that line, and at the present optimiser step unless given `step`.
 
-        It replaces an earlier one of the same check and `key`.
+        It replaces an earlier one of the same check and `key`. Findings of the checks that it
+        `explains` are its consequences, and are listed inside it.
         """
         where = site.where(self.clock.step if step is None else step)
         evidence = (evidence or {}) | site.describe()
-        self.findings.put(key, check.finding(severity, message, fix, where, evidence))
+        self.findings.put(key, check.finding(severity, message, fix, where, evidence), explains)
 
 
 def find_rules(need_torch: bool) -> Iterator[type[Rule]]:

@@ -213,6 +213,8 @@ class Session:
             "recorder": dict(torch.recorder.saved) if torch else {},
             "series": {name: dict(series) for name, series in list(self.curves.series.items())},
         }
+        if understood := self.context.understanding.to_dict():
+            data["learning"] = understood
         report.data, report.findings = data, findings.in_order()
         report.device = "+".join(sorted(torch.devices)) if torch and torch.devices else "cpu"
         for lack in torch.lacks() if torch else ():

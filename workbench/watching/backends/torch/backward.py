@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,27 @@ class BackwardTrace:
     def forward_of(self, node: Any) -> tuple[Site | None, Entry | None]:
         """The line that made one of its nodes and, if it is still on the tape, the operation."""
         return self._tracer.forward_of(node)
+
+    def gradient_at(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The loss's gradient with respect to a result of the forward pass, over all its uses."""
+        flow = self._by_node.get(tensor.grad_fn)
+        return flow.incoming[tensor.output_nr] if flow else None
+
+    def gradient_through(self, result: torch.Tensor, read: torch.Tensor) -> torch.Tensor | None:
+        """The part of `read`'s gradient that came from the one operation that made `result`."""
+        if flow := self._by_node.get(result.grad_fn):
+            for (node, number), gradient in zip(
+                flow.node.next_functions, flow.outgoing, strict=False
+            ):
+                is_leaf = getattr(node, "variable", None) is read
+                if is_leaf or (node is read.grad_fn and node and number == read.output_nr):
+                    return gradient
+        return None
+
+    @cached_property
+    def _by_node(self) -> dict[Any, Flow]:
+        """For use once the pass has ended. Past `KEPT_BYTES`, the earlier flows are gone."""
+        return {flow.node: flow for flow in self.flows}
 
     def close(self) -> None:
         for hook in self._hooks:

@@ -111,7 +111,7 @@ class BackwardHook:
             if trace:
                 self._tracing.after_backward(trace, None if accumulates else gradients)
                 with unobserved():
-                    self._emit(AfterTracedBackward())
+                    self._emit(AfterTracedBackward(self.traced[0], trace, accumulates))
             if accumulates and kind_of(self.value):
                 self._see_whether_it_shows(roots)
             self._tracing.schedule.on_update(trace is not None)
