@@ -20,8 +20,8 @@ BOUNDARY = Check(
         the reward passes, as Stable-Baselines3 and rsl_rl make it.
 
         `evidence.formula` names the mistake. Errors: `flags-early`, `flags-late`, `flags-ignored`,
-        `value-crosses`, `sum-crosses`, `terminal-bootstrap`, `false-ends`, `mask-cuts`,
-        `padding-leaks`. Warnings: `truncation-as-termination`, `unflagged-ends`.
+        `flags-inverted`, `value-crosses`, `sum-crosses`, `terminal-bootstrap`, `false-ends`,
+        `mask-cuts`, `padding-leaks`. Warnings: `truncation-as-termination`, `unflagged-ends`.
     """,
     bad="advantages[t] = delta + gamma * lam * advantages[t + 1]",
     good="advantages[t] = delta + gamma * lam * (1 - ended[t]) * advantages[t + 1]",
@@ -50,6 +50,83 @@ _BOOTSTRAP = (
     "At a time limit use δ = r + γ·V(final observation) − V[t], and carry nothing over from "
     "the next episode."
 )
+_OWN_FLAG = (
+    "Mask step t with the flag that step t itself returned. Flags stored with the next observation "
+    "mark starts, and need index t+1."
+)
+_SHIFTED = (
+    "The end flags are used one step {when}: the {{name}} are cut at the step beside each "
+    "episode's last, so credit crosses the real end"
+)
+_CROSSES = "Credit crosses {end}: "
+_AT_LAST = "At the rollout's last step the {name} "
+_FROM_LAST = "Start the backward loop from the value of the observation after the last step."
+_MISTAKES = {
+    "flags-early": (_SHIFTED.format(when="early"), _OWN_FLAG),
+    "flags-late": (_SHIFTED.format(when="late"), _OWN_FLAG),
+    "flags-inverted": (
+        "The end mask is inverted: the {name} are cut at every step inside an episode, and go on "
+        "only across its end",
+        _MASK_BOTH,
+    ),
+    "false-ends": (
+        "The {name} are cut where no episode ended",
+        "Check that the mask is built from this rollout's flags, for each environment.",
+    ),
+    "flags-ignored": (_CROSSES + "its flag is ignored", ""),
+    "value-crosses": (
+        _CROSSES + "it bootstraps from the value of the next episode's first observation",
+        "",
+    ),
+    "sum-crosses": (_CROSSES + "the sum runs on into the next episode's advantages", ""),
+    "terminal-bootstrap": (_CROSSES + "a termination is bootstrapped", ""),
+    "truncation-as-termination": (
+        "Truncation is treated as termination: credit stops at a time limit, so the critic "
+        "learns that the state there is worth nothing",
+        f"{_BOOTSTRAP} If the time limit is part of the task, this is right as it is.",
+    ),
+    "no-bootstrap": (
+        _AT_LAST + "take nothing from {last}, as if every episode ended",
+        _FROM_LAST,
+    ),
+    "own-bootstrap": (_AT_LAST + "bootstrap from that step's own value, not {last}", _FROM_LAST),
+    "last-zero": (
+        "The advantage of the rollout's last step is always 0, whatever its action earned",
+        f"{_FROM_LAST} Or leave that step out of the loss.",
+    ),
+    "padding-leaks": (
+        "The {name} take something from the padding after the last step",
+        "Set the values and rewards to 0 in the padding before the sum is made.",
+    ),
+    "mask-cuts": (
+        "The {name} are cut at masked steps, so later rewards do not reach earlier steps",
+        "Carry the sum across masked steps, and apply the mask only to the result.",
+    ),
+}
+
+
+def wording(
+    mistake: str, name: str, only_limits: bool = False, last: str = "last_values"
+) -> tuple[str, str]:
+    """Returns the message and the fix for a mistake at the ends of the array called `name`."""
+    message, fix = _MISTAKES[mistake]
+    end, usual = ("a time limit", _BOOTSTRAP) if only_limits else ("an episode's end", _MASK_BOTH)
+    return message.format(name=name, end=end, last=last), fix or usual
+
+
+def size_of_effect(theirs: Floats, right: Floats) -> tuple[str, dict[str, float]]:
+    """Returns a sentence and figures on how far the user's numbers are from the right ones."""
+    known = np.isfinite(theirs + right)
+    errors = np.abs(theirs - right)[known]
+    typical = float(np.abs(right[known]).mean()) if known.any() else 0.0
+    if not (wrong := errors > 1e-4 * typical).any():
+        return "", {}
+    mean, largest = float(errors[wrong].mean()), float(errors.max())
+    words = (
+        f"{wrong.sum():,} of {len(errors):,} are off, by {mean:.3g} on average and up to "
+        f"{largest:.3g}, where the right ones average {typical:.3g} in size."
+    )
+    return words, {"mean_error": mean, "largest_error": largest, "typical_size": typical}
 
 
 def moved(flags: Flags, by: int) -> Flags:
@@ -66,7 +143,8 @@ class Boundaries:
         self._name, self._rollout, self._ends = subject.name, subject.rollout, ends
         self._gamma, self._tolerance = using.gamma, subject.tolerance(using)
         rollout, advantages = subject.rollout, subject.advantages(using)
-        self._taken = advantages - rollout.rewards * using.reward_scale + rollout.values
+        self._rewards = rollout.rewards * using.reward_scale
+        self._taken = advantages - self._rewards + rollout.values
         trace = using.gamma * using.gae_lambda
         self._value = using.gamma * rollout.next_values
         self._carry = trace * np.vstack([advantages[1:], np.zeros_like(advantages[:1])])
@@ -100,14 +178,7 @@ class Boundaries:
             unexplained = broken & ~moved(ended, by)
             unexplained[0] = False  # Its flag may lie before the rollout.
             if (broken & moved(ended, by)).any() and not unexplained.any():
-                return self._finding(
-                    broken,
-                    f"The end flags are used one step {when}: the {self._name} are cut at the "
-                    "step beside each episode's last, so credit crosses the real end",
-                    "Mask step t with the flag that step t itself returned. Flags stored with "
-                    "the next observation mark starts, and need index t+1.",
-                    f"flags-{when}",
-                )
+                return self.named(broken, f"flags-{when}")
         return None
 
     def _inside(self, broken: Flags) -> Finding | None:
@@ -123,9 +194,7 @@ class Boundaries:
             fix = "Give both `terminated` and `truncated` to have these steps checked."
             return self._finding(broken, message, fix, "unflagged-ends", "warning")
         if cut.all():
-            message = f"The {self._name} are cut where no episode ended"
-            fix = "Check that the mask is built from this rollout's flags, for each environment."
-            return self._finding(broken, message, fix, "false-ends")
+            return self.named(broken, "false-ends")
         message = f"Some {self._name} fit no known formula, though the rest follow the right one"
         fix = "Look for code that changes rewards, values or the result after the sum is made."
         return self._finding(broken, message, fix, "none", check=RETURNS)
@@ -141,23 +210,17 @@ class Boundaries:
         only_limits = not (odd & ~ends.truncated).any()
         end, fix = ("a time limit", _BOOTSTRAP) if only_limits else ("an episode's end", _MASK_BOTH)
         leaks = {
-            "flags-ignored": (self._continues, "its flag is ignored"),
-            "value-crosses": (
-                self._took(self._value),
-                "it bootstraps from the value of the next episode's first observation",
-            ),
-            "sum-crosses": (
-                self._took(self._carry) | self._took(finals + self._carry),
-                "the sum runs on into the next episode's advantages",
-            ),
-            "terminal-bootstrap": (self._bootstraps, "a termination is bootstrapped"),
+            "flags-ignored": self._continues,
+            "value-crosses": self._took(self._value),
+            "sum-crosses": self._took(self._carry) | self._took(finals + self._carry),
+            "terminal-bootstrap": self._bootstraps,
         }
         unknown = odd & ~ends.terminated & np.isnan(finals)
-        for name, (fits, how) in leaks.items():
+        for name, fits in leaks.items():
             # Most of them: an unknown final value may match one of these by chance.
             for group in (odd, odd & ends.terminated):
                 if 2 * (fits & group)[:-1].sum() > group[:-1].sum():
-                    return self._finding(group, f"Credit crosses {end}: {how}", fix, name)
+                    return self._finding(group, *wording(name, self._name, only_limits), name)
         self.unchecked_ends = int(unknown.sum())
         if (odd & ~unknown).any():
             message = f"At {end} the {self._name} take something from beyond it"
@@ -178,14 +241,7 @@ class Boundaries:
         stopped &= np.abs(due) > self._tolerance
         if not stopped.any() or self._folded(stopped, due):
             return None
-        return self._finding(
-            stopped,
-            "Truncation is treated as termination: credit stops at a time limit, so the critic "
-            "learns that the state there is worth nothing",
-            f"{_BOOTSTRAP} If the time limit is part of the task, this is right as it is.",
-            "truncation-as-termination",
-            "warning",
-        )
+        return self.named(stopped, "truncation-as-termination", "warning")
 
     def _folded(self, limits: Flags, due: Floats) -> bool:
         """Whether the rewards at time limits look ordinary only once the bootstrap is taken out."""
@@ -206,19 +262,20 @@ class Boundaries:
             odd &= ~self._stops | (odd[-1].all() and odd[-1].size > 1 and self._ends.ended.any())
         if not odd.any():
             return None
-        how, name = "do not follow from last_values", "none"
         if self._stops[odd].all():
-            how, name = "take nothing from last_values, as if every episode ended", "no-bootstrap"
-        elif self._took(self._gamma * self._rollout.values)[odd].all():
-            how, name = "bootstrap from that step's own value, not last_values", "own-bootstrap"
-        return self._finding(
-            odd,
-            f"At the rollout's last step the {self._name} {how}",
-            "Start the backward loop from the value of the observation after the last step.",
-            name,
-            "warning" if name == "own-bootstrap" else "error",
-            RETURNS,
-        )
+            return self.named(odd, "no-bootstrap", check=RETURNS)
+        if self._took(self._gamma * self._rollout.values)[odd].all():
+            return self.named(odd, "own-bootstrap", "warning", RETURNS)
+        if self._took(self._rollout.values - self._rewards)[odd].all():
+            return self.named(odd, "last-zero", check=RETURNS)
+        message = _AT_LAST.format(name=self._name) + "do not follow from last_values"
+        return self._finding(odd, message, _FROM_LAST, "none", check=RETURNS)
+
+    def named(
+        self, steps: Flags, mistake: str, severity: Severity = "error", check: Check = BOUNDARY
+    ) -> Finding:
+        """Returns the finding for a known mistake at these steps."""
+        return self._finding(steps, *wording(mistake, self._name), mistake, severity, check)
 
     def _finding(
         self,

@@ -29,6 +29,9 @@ RETURNS = Check(
         `rewards-early`, `same-value`, `no-baseline`, `no-values-added`, `negated`, `no-bootstrap`,
         `standardised-returns`, or `none` that is known. Warnings: `scaled-rewards`,
         `own-bootstrap`, and a mistake that the arrays leave in doubt.
+
+        `watch` measures the numbers, and fits γ, λ and every scale. It names only a mistake that
+        all the steps follow, never `none`. It also knows `reversed`, `misordered` and `last-zero`.
     """,
     bad="returns[t] = rewards[t] + gamma * rewards[t + 1 :].sum(0)",
     good="returns[t] = rewards[t] + gamma * (1 - dones[t]) * returns[t + 1]",
@@ -45,18 +48,24 @@ class Parameters(NamedTuple):
     """With `offset`, it undoes a standardisation."""
     offset: float = 0.0
     reward_scale: float = 1.0
+    value_scale: float = 1.0
 
 
 class Steps:
-    """Some steps of a rollout. `dt` and `dn` move along its two axes; outside it is NaN."""
+    """Some steps of a rollout. `dt` and `dn` move along its two axes; outside it is NaN.
+
+    `sources` are the rewards, the values, the next values and the user's results.
+    """
 
     def __init__(
-        self, rollout: Rollout, theirs: Floats, are_returns: bool, chosen: NDArray[np.intp]
+        self, sources: Sequence[Floats], are_returns: bool, chosen: NDArray[np.intp]
     ) -> None:
-        self._sources = (rollout.rewards, rollout.values, rollout.next_values, theirs)
+        self._sources = sources
         self._are_returns = are_returns
         self._near: dict[tuple[int, int], Floats] = {}
-        self.time, self.env = np.divmod(chosen, theirs.shape[1])
+        self.time, self.env = np.divmod(chosen, sources[0].shape[1])
+        self.age = self.time
+        """How many steps lie between the start, of the rollout or the episode, and each step."""
         self.using = Parameters(1, 1)
 
     def _at(self, dt: int, dn: int) -> Floats:
@@ -72,7 +81,7 @@ class Steps:
         return np.asarray(self._at(dt, 0)[0] * self.using.reward_scale)
 
     def v(self, dt: int = 0, dn: int = 0) -> Floats:
-        return np.asarray(self._at(dt, dn)[1])
+        return np.asarray(self._at(dt, dn)[1] * self.using.value_scale)
 
     def a(self, dt: int = 0, dn: int = 0) -> Floats:
         plain: Floats = self._at(dt, dn)[3] * self.using.spread + self.using.offset
@@ -82,7 +91,8 @@ class Steps:
         return self.a(dt) + self.v(dt)
 
     def delta(self, dt: int = 0) -> Floats:
-        return np.asarray(self.r(dt) + self.using.gamma * self._at(dt, 0)[2] - self.v(dt))
+        on_next = self.using.gamma * self.using.value_scale
+        return np.asarray(self.r(dt) + on_next * self._at(dt, 0)[2] - self.v(dt))
 
 
 @dataclass(frozen=True)
@@ -155,7 +165,7 @@ WRONG = (
         "discount-from-start",
         "each reward is discounted from the rollout's start, not from its own step",
         _COMPOUND,
-        lambda s, g, b: s.g() - abs(g) ** s.time * s.r() - s.g(1),
+        lambda s, g, b: s.g() - abs(g) ** s.age * s.r() - s.g(1),
     ),
     Formula(
         "discounted-present",
@@ -282,7 +292,8 @@ class Subject:
         chosen = np.flatnonzero(among)
         if len(chosen) > _FITTED_STEPS:
             chosen = np.random.default_rng(0).choice(chosen, _FITTED_STEPS, replace=False)
-        steps = Steps(self.rollout, self.theirs, self.name == "returns", chosen)
+        sources = self.rollout.rewards, self.rollout.values, self.rollout.next_values, self.theirs
+        steps = Steps(sources, self.name == "returns", chosen)
         free = [*free, *(("spread", "offset") if self.standardised else ())]
         widest = max(1.0, min(len(self.theirs), 1000) * self._typical)
         collapses = self.standardised and formula.name != "gae"
@@ -307,7 +318,7 @@ class Subject:
         using = start
         # On all steps, then on the best of those; last from the start, if the odd ones are huge.
         for restart, kept_share in ((False, 1.0), (False, 0.7), (True, 0.7)) if free else ():
-            using = _descend(miss, start if restart else using, free, judged, kept_share)
+            using = descend(miss, start if restart else using, free, judged, kept_share)
             if (reached := share(using)) > best.share:
                 best = Fit(formula, using, reached)
             if best.share == 1 or judged.sum() <= 4 * len(free):
@@ -315,15 +326,16 @@ class Subject:
         return best
 
 
-def _descend(
+def descend(
     miss: Callable[[Parameters], Floats],
     using: Parameters,
     free: Sequence[str],
     judged: Flags,
     kept_share: float,
+    rounds: int = _ROUNDS,
 ) -> Parameters:
     """Runs Gauss-Newton on the share of the steps that fit best."""
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         missed = miss(using)
         sizes = np.sort(np.abs(missed[judged]))
         kept = judged & (np.abs(missed) <= sizes[int(kept_share * (len(sizes) - 1))])

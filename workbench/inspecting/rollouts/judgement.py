@@ -140,6 +140,8 @@ def _judge(subject: Subject, ends: Ends, name_formula: bool) -> Judgement:
         if free or subject.standardised:
             return Judgement(subject, ends, "none", stated, ends_checked=False, conclusive=False)
         return _with_ends(subject, ends, stated, [])
+    if inverted := _inverted(subject, ends, inner, stated, free):
+        return inverted
     if free or subject.standardised:
         # A critic that is nearly constant leaves γ open, until the ends are fitted too.
         whole = _fit_bounded(subject, _through_ends(subject.rollout, ends), None, stated, free)
@@ -167,6 +169,24 @@ def _judge(subject: Subject, ends: Ends, name_formula: bool) -> Judgement:
         findings = [_wrong(subject, best.formula.name, best.formula.words, best.formula.fix)]
         return Judgement(subject, ends, best.formula.name, stated, findings, ends_checked=False)
     return _with_ends(subject, ends, best.parameters, [_other_factors(subject, best.parameters)])
+
+
+def _inverted(
+    subject: Subject, ends: Ends, inner: Flags, stated: Parameters, free: list[str]
+) -> Judgement | None:
+    """Tries the mask the wrong way round. Inside an episode that looks like γ = 0."""
+    rollout = subject.rollout
+    if not 0 < ends.ended.mean() < 0.5 or subject.fit(GAE, inner, Parameters(0, 0), []).share < 1:
+        return None
+    steps = np.ones_like(inner)
+    steps[-1] = False
+    for mask in (ends.ended, ends.terminated):
+        formula = gae_through(np.where(mask, rollout.next_values, 0), mask)
+        fit = subject.fit(formula, steps, stated, free)
+        if fit.share == 1 and subject.fit(GAE, steps, Parameters(0, 0), []).share < 1:
+            finding = Boundaries(subject, fit.parameters, ends).named(~mask, "flags-inverted")
+            return Judgement(subject, ends, "gae", fit.parameters, [finding])
+    return None
 
 
 def _inner_steps(ends: Ends) -> Flags:
