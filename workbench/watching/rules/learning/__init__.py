@@ -1,0 +1,1 @@
+"""Rules that compare an update with what really happened in the environment."""
