@@ -78,8 +78,12 @@ class Trainer:
         loss = policy_loss + 0.25 * value_loss - self.config.entropy_weight * entropy
         self.optimizer.zero_grad()
         loss.backward()
-        self.optimizer.step()
+        for stage in (self.clip_gradients, self.optimizer.step):
+            stage()
         return value_loss.item()
+
+    def clip_gradients(self):
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
 
     def train(self):
         for _ in range(self.config.updates):
