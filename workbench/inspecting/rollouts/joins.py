@@ -6,10 +6,10 @@ each way to treat a kind of end is scored by the distinct steps that it explains
 that had to be fitted for it. A mistake must score higher than every right way.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -342,8 +342,8 @@ class Joins:
         for way in () if is_settled else wrong:
             found = self._score(steps, way, levels if way.cuts else [0.0], 1)
             if found.score > best.score and found.score >= max(least, 1 + found.is_free):
-                best = Treatment(**vars(found) | {"is_mistake": True})
-        return best if best.score > 0 else Treatment(**vars(best) | {"name": UNCLEAR})
+                best = replace(found, is_mistake=True)
+        return best if best.score > 0 else replace(best, name=UNCLEAR)
 
     def _score(self, steps: Flags, way: Way, levels: list[float], slack: float) -> Treatment:
         """Fits as few numbers as it takes: none, a factor on unusual rewards, a level, or both."""
@@ -361,7 +361,8 @@ class Joins:
         for level, slope in sorted(tries, key=lambda pair: pair.count(None)):
             rest = left - (level or 0) - (slope or 0) * unusual
             free = np.c_[np.full(len(at), level is None), unusual * (slope is None)]
-            fitted, rank = np.zeros(2), 0
+            fitted: Any = np.zeros(2)
+            rank = 0
             if None in (level, slope):
                 fitted, _, found_rank, _ = np.linalg.lstsq(free, rest, rcond=1e-9)
                 rank = int(found_rank)

@@ -311,10 +311,8 @@ def _whole_episodes(joins: Joins, paid: str) -> Explanation | None:
                 return Explanation(
                     *("gae", gamma, 1.0, float(scale), uses_values),
                     bool(abs(scale - 1) > 1e-4 or abs(offset) > 1e-4 * np.abs(y).max()),
-                    *(
-                        STOPS if ends.any() else UNSEEN
-                        for ends in (table.terminated, table.truncated)
-                    ),
+                    STOPS if table.terminated.any() else UNSEEN,
+                    STOPS if table.truncated.any() else UNSEEN,
                     words + ", less the values" * uses_values + ".",
                     np.where(usable & ~table.resets, scale * totals + offset + baseline, np.nan),
                     np.zeros_like(steps),
@@ -386,7 +384,8 @@ def _wrong(table: Table, slip: Slip) -> Explanation:
     is_guessed = using[:2] == USUAL[:2]
     return Explanation(
         slip.name,
-        *(None if is_guessed else round(factor, 4) for factor in (using.gamma, using.gae_lambda)),
+        None if is_guessed else round(using.gamma, 4),
+        None if is_guessed else round(using.gae_lambda, 3),
         *(None, bool(using.value_scale), standardised, UNCLEAR, UNCLEAR),
         *(_wrong_words(table, finding), recomputed, steps, [finding]),
     )

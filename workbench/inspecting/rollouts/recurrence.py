@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from workbench.inspecting.rollouts.arrays import Flags, Floats
 from workbench.inspecting.rollouts.boundaries import moved
@@ -129,13 +129,13 @@ def times(factor: float, array: Floats) -> Floats:
     return factor * array if factor else np.zeros_like(array)
 
 
-def sum_backwards(own: Floats, carried: Floats) -> Floats:
+def sum_backwards(own: ArrayLike, carried: ArrayLike) -> Floats:
     """Solves x[t] = own[t] + carried[t]·x[t+1], in log₂(steps) passes. NaN stops at a factor 0."""
-    total, carried, reach = own.copy(), carried.copy(), 1
-    while reach < len(own) and carried[:-reach].any():
-        head = carried[:-reach]
+    total, factors, reach = np.array(own, np.float64), np.array(carried, np.float64), 1
+    while reach < len(total) and factors[:-reach].any():
+        head = factors[:-reach]
         total[:-reach] += np.where(head != 0, head * total[reach:], 0)
-        carried[:-reach] = head * carried[reach:]
+        factors[:-reach] = head * factors[reach:]
         reach *= 2
     return total
 
