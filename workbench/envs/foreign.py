@@ -26,12 +26,11 @@ from workbench.core.arrays import as_array
 from workbench.core.errors import InputError
 from workbench.envs.masks import Flags, MaskReader
 from workbench.envs.roles import map_leaves
+from workbench.formats.names import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS
 
 Autoreset = Literal["next-step", "same-step", "disabled"]
 
 _MODES: dict[str, Autoreset] = {"next": "next-step", "same": "same-step", "disa": "disabled"}
-_FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation", "terminal_obs")
-_TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")
 _NUMBERS, _BOOLEANS = (float, int, np.floating, np.integer), (bool, np.bool_)
 
 
@@ -261,7 +260,7 @@ class ForeignEnv:
 
     def _timed_out(self, info: Any) -> Flags:
         infos = info if isinstance(info, list | tuple) else [info]
-        given = as_array([_first_of(_TIME_LIMIT_KEYS, each, False) for each in infos])
+        given = as_array([_first_of(TIME_LIMIT_KEYS, each, False) for each in infos])
         return np.broadcast_to(given.astype(bool).ravel(), self.num_envs)
 
 
@@ -305,8 +304,8 @@ def _are_plain(reward: Any, flags: list[Any]) -> bool:
 
 def _final_observations(info: Any, ended: Flags) -> list[tuple[int | None, Any]]:
     if isinstance(info, list | tuple):
-        given: Any = [_first_of(_FINAL_OBS_KEYS, each) for each in info]
-    elif (given := _first_of(_FINAL_OBS_KEYS, info)) is None:
+        given: Any = [_first_of(FINAL_OBSERVATION_KEYS, each) for each in info]
+    elif (given := _first_of(FINAL_OBSERVATION_KEYS, info)) is None:
         return []
     if isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
         indices = np.flatnonzero(ended[: len(given)]).tolist()

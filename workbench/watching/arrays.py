@@ -120,6 +120,15 @@ def with_origin(operand: dict[str, Any]) -> str:
     return words
 
 
+def share_memory(one: Any, other: Any) -> bool:
+    """Whether two arrays, or two tensors, start at the same place or are views of one array."""
+    if type(one) is not type(other) or not getattr(one, "ndim", 0):
+        return False
+    if is_numpy(one):
+        return one is other or (one.base is not None and one.base is other.base)
+    return type(one).__name__ == "Tensor" and one.data_ptr() == other.data_ptr()
+
+
 def snapshot(value: Any, depth: int = 3) -> Any:
     """A copy of the arrays and tensors in a value, which their owner may yet overwrite."""
     if is_numpy(value):
@@ -128,6 +137,6 @@ def snapshot(value: Any, depth: int = 3) -> Any:
         return value.detach().clone()
     if depth and type(value) in (tuple, list):
         return type(value)(snapshot(item, depth - 1) for item in value)
-    if depth and isinstance(value, dict):
+    if depth and isinstance(value, Mapping):
         return {key: snapshot(item, depth - 1) for key, item in value.items()}
     return value

@@ -101,10 +101,14 @@ class EnvStep(_Frequent):
     """A copy, from before the step. None if it was given apart, through `step_async`."""
     reward: Any
     next_observation: Any
+    """A copy. It is the very object that the next step has as `observation`, unless a reset came."""
     terminated: Any
     """With the older interface, `done`."""
     truncated: Any
     """None with the older interface."""
+    info: Any = None
+    overwrote: bool = False
+    """Whether it returned the observation in the same memory as the one before."""
 
 
 @dataclass(slots=True)
@@ -124,14 +128,6 @@ class Draw(_Frequent):
 
     distribution: Any
     sample: Any
-
-
-@dataclass(slots=True)
-class BufferFilled:
-    """A library's rollout buffer has computed its advantages."""
-
-    arrays: dict[str, Any]
-    site: Site
 
 
 @dataclass(slots=True)
@@ -273,6 +269,11 @@ class Tick:
 
     trains: bool
     """True after a backward pass, an optimiser step or `log`; false after an environment's step."""
+
+
+@dataclass(slots=True)
+class Finishing:
+    """The run has ended, and back ends hand over what they still hold."""
 
 
 @dataclass(slots=True)

@@ -35,8 +35,9 @@ class Rule:
     def setup(self) -> None:
         """Makes the rule's own state, once for each run."""
 
-    def mark_checked(self) -> None:
-        self.findings.checked.update(check.code for check in self.checks)
+    def mark_checked(self, *some: Check) -> None:
+        """Marks all its checks, unless given some."""
+        self.findings.checked.update(check.code for check in some or self.checks)
 
     def report(
         self,

@@ -21,7 +21,7 @@ from workbench.watching.context import Context
 from workbench.watching.coverage import IN_CHILD, Coverage, note_unsupported, why_no_training
 from workbench.watching.crash import Failure, explain_crash
 from workbench.watching.curves import Curves
-from workbench.watching.events import Finish, Tick, on
+from workbench.watching.events import Finish, Finishing, Tick, on
 from workbench.watching.folders import CHILDREN
 from workbench.watching.incidents import Incidents
 from workbench.watching.options import Options, Stop
@@ -93,12 +93,14 @@ class Session:
             note_unsupported(self.context.findings, lack)
             return
         from workbench.watching.backends.torch.backend import TorchBackend
+        from workbench.watching.learning.reader import Reader
         from workbench.watching.ranks.replicas import Replicas
 
         self._add_rules(need_torch=True)
         self._torch = TorchBackend(
             self.context, self._writer, self._incidents, self._warnings, self._stopper
         )
+        Reader(self.context, self._torch.tracing)
         if self._group and self._draws:
             Replicas(self.context, self._torch.models, self._group.weights_path, self._draws)
         self._torch.tracing.resume()
@@ -155,6 +157,7 @@ class Session:
             if self._torch:
                 self._torch.finish()
         with self._torch.tracing.unobserved() if self._torch else nullcontext():
+            context.events.emit(Finishing())
             context.events.emit(Finish())
         context.patches.undo()
         context.events.close()

@@ -128,9 +128,13 @@ class Graph:
                 return inputs[weights.index(False)]
         return None
 
-    def weight_behind(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def root_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """As it was before it was reshaped or converted."""
         chain = [entry for entry in self.tape.behind_views(tensor) if only_moves(entry)]
-        origin = chain[-1].inputs[0] if chain else tensor
+        return chain[-1].inputs[0] if chain else tensor
+
+    def weight_behind(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        origin = self.root_of(tensor)
         return origin if is_weight(origin) or (origin.requires_grad and origin.is_leaf) else None
 
     def weights_of(self, layer: Entry) -> list[torch.Tensor]:

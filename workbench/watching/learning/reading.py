@@ -323,7 +323,14 @@ def _makes_ratio(link: Link) -> bool:
     if entry.op.name == "div":
         other = other_operand(entry, link.read)
         same = isinstance(other, torch.Tensor) and other.shape == link.read.shape
-        return same and not other.requires_grad and not called_in(entry) and link.sign > 0
+        return (
+            same
+            and not other.requires_grad
+            and not called_in(entry)
+            and sign_of(other) > 0
+            and link.read.min() > 0
+            and link.read.max() <= 1
+        )
     return entry.op.name == "exp"
 
 

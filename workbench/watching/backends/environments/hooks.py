@@ -1,5 +1,6 @@
 """Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
 
+import inspect
 import threading
 import weakref
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +16,7 @@ from workbench.watching.arrays import (
     nonfinite,
     plainly_finite,
     plainly_whole,
+    share_memory,
     snapshot,
 )
 from workbench.watching.backends.environments.discovery import (
@@ -95,8 +97,8 @@ class EnvHooks:
         self._roles: dict[type, _Role] = {}
         self._outermost: set[type] = set()
         self._weighed: set[tuple[type, str]] = set()
-        self._observations: dict[int, tuple[weakref.ref[Any], Any]] = {}
-        """By the id of an outermost environment, while that lives: a copy of its latest one."""
+        self._observations: dict[int, tuple[weakref.ref[Any], Any, Any]] = {}
+        """By the id of an outermost environment, while that lives: its latest one, and a copy."""
         self._patches.later(self._observations.clear)
         self._discovery = Discovery(context, self._adopt)
         context.events.subscribe(self)
@@ -167,9 +169,7 @@ class EnvHooks:
     def _classify(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
         """At a class's first step. Returns whether it is an environment."""
         if is_transition(result):
-            passes_on = (
-                not (innermost or hasattr(env, "num_envs")) and own_method(env, method) is None
-            )
+            passes_on = not (innermost or _is_vector(env)) and own_method(env, method) is None
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
             return True
         if not self._is_environment(env):
@@ -213,22 +213,23 @@ class EnvHooks:
                 self._check(method, env, parts, True, outermost)
             if outermost:
                 clock.rollout_step = clock.step
-                before, action = self._swap_observation(env, observation), self._call.action
-                truncated = result[3] if len(result) == 5 else None
-                self._emit(EnvStep(env, before, action, reward, observation, result[2], truncated))
+                before, after, overwrote = self._swap_observation(env, observation)
+                flags = result[2], result[3] if len(result) == 5 else None
+                info, action = result[-1] if len(result) > 3 else None, self._call.action
+                self._emit(EnvStep(env, before, action, reward, after, *flags, info, overwrote))
         if outermost:
             self._emit(_TICK)
 
-    def _swap_observation(self, env: Any, observation: Any) -> Any:
-        """Keeps a copy of the new one, and returns that of the one before."""
-        key = id(env)
-        reference, before = self._observations.get(key, (None, None))
+    def _swap_observation(self, env: Any, observation: Any) -> tuple[Any, Any, bool]:
+        """Returns copies of the one before and of the new one, and whether they shared memory."""
+        key, copy = id(env), snapshot(observation)
+        reference, before, original = self._observations.get(key, (None, None, None))
         if reference is None:
             if not type(env).__weakrefoffset__:  # Its copy could never be freed.
-                return None
+                return None, copy, False
             reference = weakref.ref(env, lambda _: self._observations.pop(key, None))
-        self._observations[key] = reference, snapshot(observation)
-        return before
+        self._observations[key] = reference, copy, observation
+        return before, copy, share_memory(original, observation)
 
     def _was_reset(
         self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
@@ -260,7 +261,7 @@ class EnvHooks:
                 warned = self._warnings.count > call.warnings_before
                 call.spoiled_layer = self._origins.layer(env, method, kind, call.traced, warned)
             traced = self._torch.taint_of(array, kind) if self._torch and is_tensor(array) else None
-            batched = hasattr(env, "num_envs") or getattr(parts.get(Sink.REWARD), "ndim", 0) > 0
+            batched = _is_vector(env) or getattr(parts.get(Sink.REWARD), "ndim", 0) > 0
             batched |= (
                 not (steps or hasattr(env, "observation_space")) and getattr(array, "ndim", 0) > 1
             )
@@ -275,6 +276,11 @@ class EnvHooks:
                     self._torch.mark(value, taint)
                 self._incidents.reached(part, here(), kind, taint)
             return
+
+
+def _is_vector(env: Any) -> bool:
+    """Not `hasattr`, at which Gymnasium 0.29's wrappers print a warning."""
+    return inspect.getattr_static(env, "num_envs", None) is not None
 
 
 def _resets_some(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

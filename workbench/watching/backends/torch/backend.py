@@ -10,7 +10,6 @@ from torch.distributions import Categorical, Normal
 from workbench.runs.writer import RunWriter
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.buffers import BufferHooks
 from workbench.watching.backends.torch.compiler import Compiler
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.models import Models
@@ -21,7 +20,7 @@ from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.events import BufferFilled, Draw, FirstNonFinite, TorchLoaded, on
+from workbench.watching.events import Draw, FirstNonFinite, TorchLoaded, on
 from workbench.watching.incidents import Incidents
 from workbench.watching.sites import calling_frames
 from workbench.watching.stopping import Stopper
@@ -54,8 +53,6 @@ class TorchBackend:
         if events.wanted(Draw):
             for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):
                 context.patches.wrap(owner, name, self._draw)
-        if events.wanted(BufferFilled):
-            BufferHooks(context)
         events.subscribe(self)
         events.emit(TorchLoaded(tracing))
 

@@ -62,6 +62,12 @@ class Schedule:
             self._start(ops)
             self._until_ops = max(self._until_ops, ops + ALARM_OPS)
 
+    def prolong(self, ops: int, updates: int) -> None:
+        """Traces at least so many more updates."""
+        if not self._running:
+            self._running, self._started_at, self._awake_at = True, ops, ops
+        self._until_update = max(self._until_update, self.updates + updates)
+
     def mode(self, ops: int, ops_at_last_graph: int, ops_at_last_own: int) -> Mode:
         everything = self._trace_from is not None and self._clock.step >= self._trace_from
         self._opening &= ops < min(OPENING_OPS, ops_at_last_own + LIBRARY_OPS)

@@ -86,6 +86,11 @@ class Tracing:
         self.schedule.alarm(self.tracer.count)
         self._resting = False
 
+    def prolong(self, updates: int) -> None:
+        """Traces at least so many more updates."""
+        self.schedule.prolong(self.tracer.count, updates)
+        self._resting = False
+
     @on(Tick)
     def _after_env_step(self, tick: Tick) -> None:
         if not (tick.trains or self._resting) and self.tracer.owner in (

@@ -1,0 +1,209 @@
+"""What the script's networks were given, and what they answered, while it acted."""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.tape import Entry, memory_of
+from workbench.watching.backends.torch.tensors import capturing, dense, in_backward, unobserved
+from workbench.watching.context import Context
+from workbench.watching.learning.keys import Keys, keys_of
+from workbench.watching.sites import Line, Site
+
+Stack = tuple[tuple[CodeType, Line], ...]
+"""The user's frames, innermost first."""
+
+_WIDEST_HEAD = 64
+_LARGEST_INPUT = 8_000_000
+_UNSETTLED_BYTES = 16_000_000
+_KEPT_ROWS = 2_000_000
+_KEPT_CALLS = 40_000
+_MOST_IN_A_STEP = 64
+_DEEPEST_STACK = 8
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One forward pass: the input of its first layer, and the outputs of its narrow layers."""
+
+    given: torch.Tensor | None
+    """[rows, width], until `settle` has made the keys."""
+    rows: int
+    width: int
+    stack: Stack
+    index: int
+    """Where the tape stood just after the first layer."""
+    outputs: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By the memory of the layer's weight: each single value, and the last wider output."""
+    keys: Keys | None = None
+
+
+def settle(calls: Iterable[Call]) -> None:
+    """Replaces their inputs by keys, with one wait for each width."""
+    alike: dict[Any, list[Call]] = {}
+    for call in calls:
+        if call.given is not None:
+            alike.setdefault((call.width, call.given.device, call.given.dtype), []).append(call)
+    for group in alike.values():
+        keys = keys_of(torch.cat([call.given for call in group])).cpu().numpy()  # type: ignore[misc]
+        start = 0
+        for call in group:
+            call.given, call.keys = None, keys[start : start + call.rows]
+            start += call.rows
+
+
+def users_stack() -> Stack:
+    found: list[tuple[CodeType, Line]] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(found) < _DEEPEST_STACK:
+        if FRAME_KINDS[(code := frame.f_code).co_filename] is FrameKind.USER:
+            found.append((code, Line(code.co_filename, frame.f_lineno)))
+        frame = frame.f_back
+    return tuple(found)
+
+
+class Calls:
+    """A hook on all modules, which costs some microseconds for each, and so can be switched off."""
+
+    def __init__(self, context: Context, tape_index: Callable[[], int]) -> None:
+        self._clock, self._tape_index = context.clock, tape_index
+        self._guard = context.findings.guard("following a network's calls")
+        self._hook: Any = None
+        self._may_hook = not private.compiled_graphs()
+        self._feature_axes: dict[type, int | None] = {}
+        self._first_layers: set[int] = set()
+        self._sizes: set[int] = set()
+        """Of the outputs in the present pass. A layer that takes one of them is no first layer."""
+        self._acting: list[Call] = []
+        self._last: Call | None = None
+        self._last_wide: int | None = None
+        self._by_step: dict[int, list[Call]] = {}
+        self._bytes = self._rows = 0
+        context.patches.later(lambda: self.switch(False))
+        context.patches.wrap(torch, "compile", self._compile)
+
+    @property
+    def is_on(self) -> bool:
+        return self._hook is not None
+
+    def switch(self, on: bool) -> None:
+        if on and self._may_hook and self._hook is None:
+            self._hook = register_module_forward_hook(self._after_forward)
+        elif not on and self._hook is not None:
+            self._hook.remove()
+            self._hook, self._last, self._acting, self._by_step = None, None, [], {}
+
+    def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The compiler warns of a hook on all modules, and compiles again when it goes."""
+        self._may_hook = False
+        self.switch(False)
+        return original(*args, **kwargs)
+
+    def take_acting(self) -> list[Call]:
+        """Those since this was last asked: since the last environment step or backward pass."""
+        calls, self._acting, self._last = self._acting, [], None
+        return calls
+
+    def made_at(self, step: int) -> list[Call]:
+        """Those at that optimiser step, if it is the present one or that of the last rollout."""
+        return self._by_step.get(step, [])
+
+    def latest(self) -> list[Call]:
+        return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
+
+    def caller_of(self, layer: Entry, other: Entry | None = None) -> Site:
+        """The line that called a network, and not the one inside it that called its first layer.
+
+        That is the innermost line that the pass does not share with the pass of `other`.
+        """
+        calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
+        stacks = [
+            next((c.stack for c in calls if entry and 0 < c.index - entry.index <= 3), ())
+            for entry in (layer, other)
+        ]
+        shared = {line for _, line in stacks[1]}
+        own = [line for code, line in stacks[0] if line not in shared and code.co_name != "forward"]
+        return layer.site._replace(own=own[0]) if own else layer.site
+
+    def _after_forward(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        try:
+            axes = self._feature_axes.get(type(module), -1)
+            if axes == -1:
+                axes = self._feature_axes[type(module)] = _feature_axes(module)
+            if axes is not None and args:
+                self._see_layer(module, axes, args[0], output)
+        except Exception:
+            with self._guard:
+                raise
+
+    def _see_layer(self, module: nn.Module, axes: int, given: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if type(given) is not torch.Tensor or type(output) is not torch.Tensor or not output.dim():
+            return
+        cut = max(0, given.dim() - axes)
+        width = given.shape[cut:].numel()
+        last = self._last
+        if last is None or id(module) in self._first_layers or width not in self._sizes:
+            if last is None and not self._acting:
+                self._first_layers.add(id(module))
+            last = self._last = self._begin(given, width)
+            self._sizes, self._last_wide = set(), None
+        if last is None:
+            return
+        size = output.shape[cut:].numel()
+        self._sizes.add(size)
+        weight = private.own_parameters(module).get("weight")
+        if size <= _WIDEST_HEAD and output.numel() == size * last.rows and dense(weight):
+            if output.requires_grad:
+                with unobserved():
+                    output = output.detach()
+            if size > 1:
+                last.outputs.pop(self._last_wide, None)  # type: ignore[arg-type]
+                self._last_wide = memory_of(weight)
+            last.outputs[memory_of(weight)] = output
+
+    def _begin(self, given: torch.Tensor, width: int) -> Call | None:
+        readable = dense(given) and 0 < given.numel() <= _LARGEST_INPUT and not given.is_complex()
+        if not readable or in_backward() or private.in_functorch() or capturing():
+            return None
+        with unobserved():
+            copy = given.detach().reshape(-1, width).clone()
+            call = Call(copy, len(copy), width, users_stack(), self._tape_index())
+            self._keep(call)
+            self._bytes += copy.nbytes
+            if self._bytes > _UNSETTLED_BYTES:
+                self._bytes = 0
+                settle([*(c for calls in self._by_step.values() for c in calls), *self._acting])
+        if len(self._acting) < _MOST_IN_A_STEP:
+            self._acting.append(call)
+        return call
+
+    def _keep(self, call: Call) -> None:
+        step = self._clock.step
+        if step not in self._by_step:
+            wanted = self._clock.rollout_step
+            self._by_step = {s: calls for s, calls in self._by_step.items() if s == wanted}
+            self._by_step[step], self._rows = [], 0
+        self._rows += call.rows
+        if self._rows <= _KEPT_ROWS and len(self._by_step[step]) < _KEPT_CALLS:
+            self._by_step[step].append(call)
+
+
+def _feature_axes(module: nn.Module) -> int | None:
+    """How many of its input's last axes make one row; None for a module that is no layer."""
+    if isinstance(module, nn.Embedding):
+        return 0
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return 1
+    weights = [w for w in private.own_parameters(module).values() if w is not None and w.dim() > 1]
+    return weights[0].dim() - 1 if weights and not private.own_children(module) else None

@@ -1,0 +1,200 @@
+"""Keeps the log, reads each traced update against it, and tells the rules."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.watching.backends.torch.tape import memory_of
+from workbench.watching.backends.torch.tensors import dense, unobserved
+from workbench.watching.backends.torch.tracing import Tracing
+from workbench.watching.context import Context
+from workbench.watching.events import (
+    AfterStep,
+    AfterTracedBackward,
+    Backward,
+    BeforeStep,
+    EnvStep,
+    Finishing,
+    Tick,
+    on,
+)
+from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.calls import Calls, users_stack
+from workbench.watching.learning.graph import Graph
+from workbench.watching.learning.log import Log, Stream
+from workbench.watching.learning.reading import Reading, read
+from workbench.watching.learning.rows import Rows
+from workbench.watching.learning.steps import Chunk
+from workbench.watching.learning.trail import Trail
+from workbench.watching.sites import Site
+
+OPENING_READINGS = 40
+"""So many updates are traced at the start, if their rows are in the log."""
+_UPDATES_FOR_BLAME = 16
+_ROLLOUTS_FOR_BLAME = 24
+# The networks' calls are followed for this long, or longer while they give the only keys.
+_CALLED_ROLLOUTS, _CALLED_STEPS, _MOST_CALLED_STEPS = 3, 1000, 20_000
+
+
+@dataclass(slots=True)
+class StepsLogged:
+    """Some steps of an environment have been added to the log. `stream.last` is the one before."""
+
+    stream: Stream
+    chunk: Chunk
+    trail: Trail
+
+
+@dataclass(slots=True)
+class UpdateRead:
+    """A loss has been taken apart, and an optimiser that holds some of its weights is stepping."""
+
+    reading: Reading
+    rows: Rows | None
+    """None without an environment."""
+    log: Log
+    calls: Calls
+    trail: Trail
+    descent: int
+    """+1 if the optimiser lowers the loss, −1 if it maximises, and 0 if that is not known."""
+
+    def blame(self) -> Blame:
+        return Blame(self.reading.graph.update.entries, self.trail)
+
+
+@dataclass(slots=True)
+class Suspicion:
+    """A rule has found a fault, and wants to see it made again; or it has now seen that."""
+
+    key: Any
+    is_settled: bool
+
+
+@dataclass(slots=True)
+class CriticUnderstood:
+    """The target of a critic has been compared with the logged rewards."""
+
+    heads: frozenset[int]
+    """As `Graph.heads` gives them."""
+    sign: int
+    """+1 if it estimates the rewards, −1 if it estimates them negated, as a cost; 0 if unclear."""
+    least_at: Site | None = None
+    """The line at which it takes the lowest of the next actions' values, if it does."""
+
+
+class Reader:
+    """Emits `StepsLogged` and `UpdateRead`, and lays the trail while a rule has a `Suspicion`."""
+
+    def __init__(self, context: Context, tracing: Tracing) -> None:
+        self._clock, self._emit, self._tracing = context.clock, context.events.emit, tracing
+        self._log = Log(self._see_chunk)
+        self._calls = Calls(context, lambda: tracing.tracer.count)
+        self._trail = Trail(context.findings)
+        self._fresh_from = self._rollouts = self._called_steps = 0
+        self._has_found_rows = False
+        self._descents: dict[int, int] = {}
+        """By the memory of each weight that an optimiser holds."""
+        self._optimisers: set[int] = set()
+        self._waiting: list[tuple[UpdateRead, set[int]]] = []
+        self._suspicions: dict[Any, int] = {}
+        """Each with the rollout at which it is given up."""
+        self._calls.switch(True)
+        context.patches.later(self._trail.stop)
+        context.events.subscribe(self)
+
+    @on(EnvStep)
+    def _see_step(self, step: EnvStep) -> None:
+        self._fresh_from = self._tracing.tracer.count
+        calls = self._calls.take_acting()
+        self._called_steps += bool(calls)
+        is_due = self._log.add(step, calls, users_stack() if calls else (), self._clock.step)
+        if self._trail.is_on and self._log.latest_step:
+            self._trail.marks.append((self._trail.count, self._log.latest_step))
+        if self._waiting:
+            self._tell()
+        if is_due:
+            with unobserved():
+                self._log.flush()
+
+    def _see_chunk(self, stream: Stream, chunk: Chunk) -> None:
+        self._emit(StepsLogged(stream, chunk, self._trail))
+
+    @on(Backward)
+    def _see_backward(self, backward: Backward) -> None:
+        self._rollouts += backward.rollout_steps > 0
+        if self._calls.is_on:
+            self._calls.take_acting()
+        if self._suspicions and backward.rollout_steps:
+            self._suspicions = {k: n for k, n in self._suspicions.items() if n > self._rollouts}
+            self._tracing.prolong(_UPDATES_FOR_BLAME)
+
+    @on(AfterTracedBackward)
+    def _read(self, event: AfterTracedBackward) -> None:
+        if event.update is None or not event.update.entries or not event.accumulates:
+            return
+        log = self._log
+        log.flush()
+        graph = Graph(event.update, event.trace, self._fresh_from)
+        reading = read(graph)
+        can_find = log.streams and (self._calls.is_on or not log.inputs_differ)
+        rows = Rows(graph, log) if can_find else None
+        if rows and rows.any_found and not self._has_found_rows:
+            self._has_found_rows = True
+            self._tracing.prolong(OPENING_READINGS)
+        weights = {memory_of(leaf) for leaf in event.trace.leaves.values()}
+        self._waiting.append((UpdateRead(reading, rows, log, self._calls, self._trail, 0), weights))
+        self._tell(only_known=True)
+
+    @on(BeforeStep)
+    def _see_optimiser(self, event: BeforeStep) -> None:
+        if id(event.record) not in self._optimisers and len(self._optimisers) < 64:
+            self._optimisers.add(id(event.record))
+            for group in event.optimiser.param_groups:
+                descent = -1 if group.get("maximize") else 1
+                self._descents |= {memory_of(w): descent for w in group["params"] if dense(w)}
+        if self._waiting:
+            self._tell()
+
+    def _tell(self, only_known: bool = False) -> None:
+        """Until an optimiser has stepped, it is not known which way the loss is pushed."""
+        waiting, self._waiting = self._waiting, []
+        for update, weights in waiting:
+            descents = {self._descents[weight] for weight in weights if weight in self._descents}
+            if only_known and not descents and update is waiting[-1][0]:
+                self._waiting.append((update, weights))
+                continue
+            update.descent = descents.pop() if len(descents) == 1 else 0
+            with unobserved():
+                self._emit(update)
+
+    @on(AfterStep)
+    def _see_whether_calls_are_needed(self, event: AfterStep) -> None:
+        if not self._calls.is_on or self._suspicions:
+            return
+        if not self._clock.env_steps:
+            is_done = self._clock.step >= OPENING_READINGS
+        else:
+            wanted = _MOST_CALLED_STEPS if self._log.inputs_differ else _CALLED_STEPS
+            is_done = self._rollouts >= _CALLED_ROLLOUTS and self._called_steps >= wanted
+        if is_done or self._clock.step > _MOST_CALLED_STEPS:
+            self._calls.switch(False)
+
+    @on(Suspicion)
+    def _see_suspicion(self, event: Suspicion) -> None:
+        if event.is_settled:
+            self._suspicions.pop(event.key, None)
+        elif self._log.streams:
+            self._suspicions.setdefault(event.key, self._rollouts + _ROLLOUTS_FOR_BLAME)
+
+    @on(Tick)
+    def _lay_trail(self, tick: Tick) -> None:
+        if self._suspicions and not self._trail.is_on:
+            self._calls.switch(True)
+            self._trail.start()
+            self._tracing.prolong(_UPDATES_FOR_BLAME)
+        elif self._trail.is_on and not self._suspicions:
+            self._trail.stop()
+
+    @on(Finishing)
+    def _tell_the_rest(self, event: Finishing) -> None:
+        self._log.flush()
+        self._tell()

@@ -1,0 +1,144 @@
+"""Puts the rows of an on-policy update back in the order in which they happened."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from workbench.inspecting.rollouts.measured import Measured
+from workbench.watching.learning.accusing import correlation
+from workbench.watching.learning.calls import Call, settle
+from workbench.watching.learning.graph import Floats, numbers
+from workbench.watching.learning.keys import Keys
+from workbench.watching.learning.log import Indices, Log, Pairs
+from workbench.watching.learning.steps import End
+from workbench.watching.sites import Site
+
+Kind = Literal["targets", "weights"]
+
+
+@dataclass
+class Column:
+    """One of the script's arrays, as far as its minibatches have shown it."""
+
+    theirs: Floats
+    site: Site
+    """Where the loss uses it."""
+    batch: Any = None
+    """Its latest minibatch."""
+
+
+class Rollout:
+    """The transitions between two updates, as a table [steps, environments], with the script's
+    numbers for them.
+    """
+
+    def __init__(self, log: Log, at: Indices) -> None:
+        self.log, self.places = log, at + log.dropped
+        """Each one's position in the log, counted from the run's start."""
+        self.columns: dict[tuple[Kind, Any], Column] = {}
+        """By kind, and by critic or form."""
+        self.values: dict[int, list[Floats]] = {}
+        """By head: its values of the states, of what each step returned, and of the next states."""
+
+    @classmethod
+    def around(cls, log: Log, step: int, trained: Pairs) -> "Rollout | None":
+        """The transitions made at that optimiser step, if the trained rows are among them."""
+        rows = log.transitions
+        recent = trained.where(rows["update"][trained.at] == step)
+        if not recent.found.any() or recent.found.sum() < 0.9 * trained.found.sum():
+            return None
+        at = np.flatnonzero(rows["update"] == step)
+        tables = []
+        for number in np.unique(rows["stream"][recent.at])[:64]:  # Others are only evaluated on.
+            own, count = at[rows["stream"][at] == number], log.streams[number].count
+            tables.append(own[len(own) % count :].reshape(-1, count))
+        length = len(max(tables, key=np.size))
+        return cls(log, np.hstack([table for table in tables if len(table) == length]))
+
+    @property
+    def at(self) -> Indices:
+        return self.places - self.log.dropped
+
+    def cells_of(self, pairs: Pairs) -> Indices:
+        """For each row, its place in the flattened table; −1 if it has none, or several."""
+        at = self.at.ravel()
+        order = np.argsort(at)
+        nearest = order[np.searchsorted(at[order], pairs.at).clip(max=len(at) - 1)]
+        inside = at[nearest] == pairs.at
+        cells = pairs.where(inside).agreed(nearest[inside])
+        if np.isnan(
+            cells
+        ).any():  # Equal observations can be told apart in a batch that is in order.
+            is_cell = np.zeros(len(at), bool)
+            table = np.arange(len(at)).reshape(self.places.shape)
+            for guess in (table.ravel(), table.T.ravel()) if pairs.count == len(at) else ():
+                is_cell[:] = False
+                is_cell[pairs.rows[inside & (guess[pairs.rows] == nearest)]] = True
+                if is_cell.all():
+                    return guess
+        return np.nan_to_num(cells, nan=-1).astype(np.intp)
+
+    def fill(self, key: Any, cells: Indices, values: Floats, site: Site, batch: Any) -> None:
+        """The first value for a row stays: a later epoch's may be recomputed."""
+        column = self.columns.setdefault(key, Column(np.full(self.places.shape, np.nan), site))
+        column.batch, flat = batch, column.theirs.reshape(-1)
+        new = (cells >= 0) & np.isnan(flat[cells])
+        flat[cells[new]] = values[new]
+
+    def read_values(self, calls: list[Call]) -> None:
+        """Finds what each network with a single output said of the rollout's observations."""
+        heads: dict[int, list[Call]] = {}
+        for call in calls:
+            for head, output in call.outputs.items():
+                if output.numel() == call.rows:
+                    heads.setdefault(head, []).append(call)
+        settle(calls)
+        for head, its in list(heads.items())[:4]:
+            keys: Keys = np.concatenate([call.keys for call in its])  # type: ignore[misc]
+            said = numbers(torch.cat([call.outputs[head].reshape(-1).float() for call in its]))
+            keys, first = np.unique(keys, return_index=True)
+            found = self.log.find(keys)
+            tables = []
+            for pairs in (found.states, found.returned, found.nexts):
+                whole = np.full(len(self.log.transitions), np.nan)
+                whole[pairs.at] = said[first][pairs.rows]  # type: ignore[index]
+                tables.append(whole[self.at])
+            if np.isfinite(tables[0]).any():
+                self.values[head] = tables
+
+    @property
+    def ends(self) -> Any:
+        return self.log.ends(self.at)
+
+    def measured(self, kind: Kind, theirs: Floats, head: int | None) -> Measured:
+        rows, ends = self.log.transitions[self.at], self.ends
+        # A script may reset in the middle of an episode, and nothing says what it then means.
+        broken = np.vstack([~rows["continues"][1:], np.zeros_like(ends[:1], bool)]) & (
+            ends == End.NONE
+        )
+        either = (ends == End.EITHER) | broken
+        is_told = bool(np.isin(ends, (End.TERMINATED, End.TRUNCATED)).any())
+        return Measured(
+            rows["reward"].astype(float),
+            (ends == End.TERMINATED) | either,
+            ends == End.TRUNCATED,
+            ends == End.RESET,
+            np.where(broken | (either & is_told), np.nan, theirs),
+            kind,
+            *(self.values[head] if head is not None else (None, None, None)),
+            ends_known=is_told or not either.any(),
+        )
+
+    def order_of(self, flat: Floats, truth: Floats) -> str | None:
+        """Whether an array of the whole rollout is flattened by `steps` or by `environments`."""
+        if len(flat) % truth.size or not len(flat):
+            return None
+        first = flat.reshape(truth.size, -1)[:, 0]
+        fits = {
+            "steps": correlation(first, truth.ravel()),
+            "environments": correlation(first, truth.T.ravel()),
+        }
+        best = max(fits, key=fits.__getitem__)
+        return best if fits[best] > 0.9 else None

@@ -1,0 +1,159 @@
+"""The rows on which a critic is trained, as the script has them: state, action, reward and so on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.learning.bootstrap import Bootstrap, by_row, take_apart
+from workbench.watching.learning.calls import settle
+from workbench.watching.learning.graph import Floats, numbers
+from workbench.watching.learning.keys import UNKNOWN, Keys
+from workbench.watching.learning.reader import UpdateRead
+from workbench.watching.learning.reading import Choice, Regression
+from workbench.watching.sites import Site
+
+_MOST_ROWS = 1024
+_MOST_CRITICS = 3
+_COLUMNS = ("states", "nexts", "actions", "rewards", "factors", "values", "targets")
+
+
+@dataclass
+class Sample:
+    """One batch, with a number for each row that gets a gradient. What is unknown is NaN."""
+
+    site: Site
+    heads: frozenset[int]
+    states: Keys
+    nexts: Keys
+    actions: Floats
+    """The trained column, or the first number of the action that the critic is given."""
+    rewards: Floats
+    factors: Floats
+    values: Floats
+    targets: Floats
+    columns: int = 0
+    """How many discrete actions there are; 0 for continuous ones."""
+    regression: Regression | None = None
+    bootstrap: Bootstrap | None = None
+    choice: Choice | None = None
+    action: tuple[torch.Tensor, Entry] | None = None
+    """The tensor of actions, and the operation that takes it."""
+
+    def without_tensors(self) -> "Sample":
+        return replace(self, regression=None, bootstrap=None, choice=None, action=None)
+
+
+def joined(samples: Sequence[Sample]) -> Sample:
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(sample, name) for sample in samples]) for name in _COLUMNS
+    }
+    return replace(samples[-1], **columns)
+
+
+def samples_in(update: UpdateRead) -> Iterator[Sample]:
+    reading, graph = update.reading, update.reading.graph
+    choices = [choice for choice in reading.choices if not choice.of_policy]
+    found = 0
+    for regression in reading.regressions[: 4 * _MOST_CRITICS]:
+        behind = {entry.index for entry in graph.behind(regression.prediction, regression.entry)}
+        choice = next((each for each in choices if each.entry.index in behind), None)
+        sample = _of_regression(update, regression, choice) if found < _MOST_CRITICS else None
+        if sample:
+            found += 1
+            yield sample
+    # A categorical critic has no regression, but its column is still the action's.
+    for choice in choices[:1] if not reading.regressions and update.rows else ():
+        count = len(choice.trained)
+        if (
+            choice.output.dim() == 3
+            and (keys := update.rows.row_keys(choice.output, count)) is not None
+        ):
+            blank = np.full(count, np.nan)
+            nexts, actions = np.full(count, UNKNOWN), choice.actions[:, 0]
+            sample = Sample(choice.entry.site, frozenset(), keys, nexts, actions, *[blank] * 4)
+            yield _kept(_with_choice(sample, choice), choice.trained)
+
+
+def _of_regression(
+    update: UpdateRead, regression: Regression, choice: Choice | None
+) -> Sample | None:
+    graph, rows, prediction = update.reading.graph, update.rows, regression.prediction
+    bootstrap = take_apart(graph, regression)
+    action = rows.action_given_to(prediction) if rows and not choice else None
+    if bootstrap:
+        count = len(bootstrap.rewards)
+    elif choice or action:
+        count = len(choice.trained) if choice else action[0].shape[:-1].numel()  # type: ignore[index]
+    elif prediction.numel() == 1 or (prediction.dim() == 2 and prediction.shape[1] > 1):
+        count = len(prediction) if prediction.dim() == 2 else 1
+    else:
+        return None
+
+    def keys_of(tensor: torch.Tensor) -> Keys:
+        table = by_row(rows.keys(tensor), tensor.shape, count) if rows else None
+        is_one = table is not None and (table == table[:, :1]).all()
+        return table[:, 0] if is_one else np.full(count, UNKNOWN)  # type: ignore[index]
+
+    gradient = by_row(numbers(graph.trace.gradient_at(prediction)), prediction.shape, count)
+    if gradient is None:
+        return None
+    blank, heads = np.full(count, np.nan), graph.heads(prediction, regression.entry)
+    states, nexts = keys_of(prediction), np.full(count, UNKNOWN)
+    sample = Sample(regression.entry.site, heads, states, nexts, *[blank] * 5)
+    sample.regression, sample.bootstrap, sample.action = regression, bootstrap, action
+    targets = by_row(numbers(regression.target), regression.target.shape, count)
+    if choice and len(choice.trained) == count:
+        _with_choice(sample, choice)
+    elif action and (given := by_row(numbers(action[0]), action[0].shape, count)) is not None:
+        sample.actions = given[:, 0]
+    elif gradient.shape[1] > 1 and (gradient != 0).sum(1).max() == 1 and prediction.dim() == 2:
+        columns = np.abs(gradient).argmax(1)  # A whole table of targets, with one column changed
+        sample.actions, sample.columns = columns.astype(float), gradient.shape[1]
+        targets = None if targets is None else targets[np.arange(count), columns][:, None]
+    if bootstrap:
+        sample.nexts, sample.rewards = keys_of(bootstrap.value), bootstrap.rewards
+        sample.values = bootstrap.values
+        # A script may fill in the values of only those rows that go on.
+        sample.factors = np.where(
+            (sample.values == 0) & (sample.nexts == UNKNOWN), 0, bootstrap.factors
+        )
+        sample.targets = sample.rewards + sample.factors * sample.values
+    elif targets is not None and targets.shape[1] == 1 and rows:
+        sample.targets = targets[:, 0]
+        _guess_value(update, sample)
+    is_critic = bootstrap or sample.columns or action or (sample.nexts != UNKNOWN).any()
+    return _kept(sample, gradient.any(1)) if is_critic or count == 1 else None
+
+
+def _with_choice(sample: Sample, choice: Choice) -> Sample:
+    sample.choice, sample.actions = choice, choice.actions[:, 0]
+    sample.columns = choice.output.shape[
+        -2 if choice.output.numel() > len(choice.trained) * choice.output.shape[-1] else -1
+    ]
+    sample.action = None if choice.given is None else (choice.given, choice.entry)
+    return sample
+
+
+def _guess_value(update: UpdateRead, sample: Sample) -> None:
+    """For a target made outside torch: the best value of the latest pass that the loss lacks."""
+    graph, count = update.reading.graph, len(sample.states)
+    own = {index + 1 for index in graph.layers}
+    calls = [c for c in update.calls.latest() if c.index > graph.fresh_from and c.index not in own]
+    calls = [call for call in calls if call.rows == count and call.outputs]
+    if calls:
+        settle(calls)
+        others = [call for call in calls if not np.array_equal(call.keys, sample.states)]  # type: ignore[arg-type]
+        call = (others or calls)[-1]
+        table = numbers(list(call.outputs.values())[-1])
+        if table is not None and call.keys is not None:
+            sample.nexts, sample.values = call.keys, table.reshape(count, -1).max(1)
+
+
+def _kept(sample: Sample, trained: Any) -> Sample:
+    rows = np.flatnonzero(trained)[:_MOST_ROWS]
+    columns: dict[str, Any] = {name: getattr(sample, name)[rows] for name in _COLUMNS}
+    return replace(sample, **columns)

@@ -1,0 +1,295 @@
+"""Follows the user's own statements, and keeps the numbers that each one read and wrote.
+
+The tape has only torch's latest operations, and a value may go wrong long before, or in NumPy. So
+once a fault has been found, the script is stepped through until it makes that fault again.
+Variables' names only tell where to look for values; nothing is concluded from them.
+"""
+
+import ast
+import linecache
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
+from workbench.watching.findings import Findings
+from workbench.watching.sites import Line, Site
+
+MOST_STATEMENTS = 400_000
+KEPT_STATEMENTS, KEPT_BYTES = 100_000, 128_000_000
+_COPIED_WHEN_READ, _COPIED_WHEN_WRITTEN = 2048, 1_000_000
+_LONGEST_TUPLE = 8
+_SEQUENCES = (list, tuple, deque)
+_NUMBERS = (bool, int, float, np.generic)
+
+
+@dataclass(slots=True)
+class Statement:
+    """One execution of a statement. Arrays go by their identity, and numbers by their variable."""
+
+    site: Site
+    reads: dict[Any, Any] = field(default_factory=dict)
+    writes: dict[Any, Any] = field(default_factory=dict)
+    stores: bool = False
+    """Whether it may put values away: it assigns to an element, or is a bare call."""
+    slot: Any = None
+    """The first index of the element that it assigns to, if that is a whole number."""
+    loops: bool = False
+    """Whether it is the head of a `for` loop."""
+    depth: int = 0
+    """How many of the user's frames are above it."""
+    size: int = 0
+
+
+class _Source(NamedTuple):
+    line: int
+    loads: list[ast.expr]
+    targets: list[ast.expr]
+    receiver: ast.expr | None
+    """Whose method a bare call calls, as the list in `returns.append(total)`."""
+    stores: bool
+    loops: bool
+
+
+class Trail:
+    """A Python tracer. It gives way to a debugger or to coverage, since a thread has only one."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._guard = findings.guard("following the script's statements")
+        self.statements: deque[Statement] = deque()
+        self.marks: deque[tuple[int, Any]] = deque(maxlen=64)
+        """The latest environment steps, each with the count of statements before it."""
+        self.count = self._bytes = 0
+        self.is_on = False
+
+    def start(self) -> None:
+        if self.is_on or sys.gettrace() is not None or self.count >= MOST_STATEMENTS:
+            return
+        self.is_on = True
+        frame: FrameType | None = sys._getframe(1)
+        own = []
+        while frame is not None:
+            if FRAME_KINDS[frame.f_code.co_filename] is FrameKind.USER:
+                own.append(frame)
+            frame = frame.f_back
+        for depth, each in enumerate(reversed(own)):
+            each.f_trace = _Follower(self, depth)
+        sys.settrace(self._call)
+
+    def stop(self) -> None:
+        if sys.gettrace() == self._call:
+            sys.settrace(None)
+        self.is_on, self._bytes = False, 0
+        self.statements.clear()
+        self.marks.clear()
+
+    def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not self.is_on or FRAME_KINDS[frame.f_code.co_filename] is not FrameKind.USER:
+            return None
+        caller = frame.f_back
+        while caller is not None and not isinstance(caller.f_trace, _Follower):
+            if FRAME_KINDS[caller.f_code.co_filename] is FrameKind.USER or _is_hook(caller):
+                return None  # inside an environment
+            caller = caller.f_back
+        # A comprehension is part of its statement.
+        if caller is None or frame.f_code.co_name.startswith("<"):
+            return None
+        return _Follower(self, caller.f_trace.depth + 1)  # type: ignore[union-attr]
+
+    def add(self, statement: Statement) -> None:
+        self.statements.append(statement)
+        self.count += 1
+        self._bytes += statement.size
+        while len(self.statements) > KEPT_STATEMENTS or self._bytes > KEPT_BYTES:
+            self._bytes -= self.statements.popleft().size
+        if self.count >= MOST_STATEMENTS:
+            self.stop()
+
+
+def _is_hook(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").endswith("backends.environments.hooks")
+
+
+class _Follower:
+    """Follows one frame. A statement's reads are noted as it starts, and its writes as it ends, in
+    a record of their own: what it calls comes between the two.
+    """
+
+    def __init__(self, trail: Trail, depth: int) -> None:
+        self._trail, self.depth = trail, depth
+        self._source: _Source | None = None
+        self._statement, self._count = Statement(Site()), 0
+
+    def __call__(self, frame: FrameType, event: str, result: Any) -> Any:
+        trail = self._trail
+        if not trail.is_on:
+            frame.f_trace = None
+            return None
+        with trail._guard:
+            source = _sources(frame.f_code.co_filename).get(frame.f_lineno)
+            is_same = source is self._source and event == "line" and frame.f_lineno != self._line
+            self._line = frame.f_lineno
+            if not (is_same or event == "exception" or capturing() or private.in_functorch()):
+                with unobserved():
+                    self._end(frame, result if event == "return" else None)
+                    self._begin(frame, source if event == "line" else None)
+        return self
+
+    _line = 0
+
+    def _begin(self, frame: FrameType, source: _Source | None) -> None:
+        self._source = source
+        if source is not None:
+            site = Site(Line(frame.f_code.co_filename, source.line))
+            statement = Statement(site, stores=source.stores, loops=source.loops, depth=self.depth)
+            scope = frame.f_locals, frame.f_globals
+            for node in source.loads:
+                _note(statement, statement.reads, node, scope, _COPIED_WHEN_READ)
+            self._trail.add(statement)
+            self._statement, self._count = statement, self._trail.count
+
+    def _end(self, frame: FrameType, result: Any) -> None:
+        source, statement = self._source, self._statement
+        if source is None or not (source.targets or source.receiver or result is not None):
+            return
+        if self._trail.count != self._count:
+            statement = Statement(statement.site, statement.reads, depth=self.depth)
+        elif self._trail.statements:
+            self._trail._bytes -= self._trail.statements.pop().size
+            self._trail.count -= 1
+        scope = frame.f_locals, frame.f_globals
+        for node in source.targets:
+            _note(statement, statement.writes, node, scope, _COPIED_WHEN_WRITTEN)
+            if isinstance(node, ast.Subscript):
+                index = node.slice.elts[0] if isinstance(node.slice, ast.Tuple) else node.slice
+                slot = _value_of(index, scope)
+                statement.slot = slot if isinstance(slot, int | np.integer) else None
+        held = source.receiver and _value_of(source.receiver, scope)
+        if isinstance(held, list | deque) and held:
+            added = held[0] if source.receiver.parent_inserts else held[-1]  # type: ignore[union-attr]
+            _keep(statement, statement.writes, id(held), added, _COPIED_WHEN_WRITTEN)
+        if result is not None:
+            _keep(statement, statement.writes, id(result), result, _COPIED_WHEN_WRITTEN)
+        self._trail.add(statement)
+
+
+def _note(statement: Statement, kept: dict[Any, Any], node: Any, scope: Any, most: int) -> None:
+    value = _value_of(node, scope)
+    if isinstance(node, ast.Subscript):
+        identity = id(_value_of(node.value, scope))
+    else:
+        identity = node.text if isinstance(value, _NUMBERS) else id(value)
+    _keep(statement, kept, identity, value, most)
+
+
+def _keep(statement: Statement, kept: dict[Any, Any], identity: Any, value: Any, most: int) -> None:
+    """What is too large to copy is a buffer that lasts, so it is referred to."""
+    if isinstance(value, _NUMBERS):
+        kept[identity] = value
+    elif dense(value) or type(value) is np.ndarray:
+        is_tensor = isinstance(value, torch.Tensor)
+        if (value.numel() if is_tensor else value.size) > most:
+            kept[identity] = value.detach() if is_tensor else value
+        else:
+            kept[identity] = value.detach().clone() if is_tensor else value.copy()
+            statement.size += value.nbytes
+    elif isinstance(value, tuple | dict) and len(value) <= _LONGEST_TUPLE:
+        for part in value.values() if isinstance(value, dict) else value:
+            if not isinstance(part, dict):
+                own = (identity, len(kept)) if isinstance(part, _NUMBERS) else id(part)
+                _keep(statement, kept, own, part, most)
+    elif isinstance(value, _SEQUENCES):
+        kept[identity] = value if len(value) > most else list(value)
+        statement.size += 8 * min(len(value), most)
+
+
+def _value_of(node: Any, scope: Any) -> Any:
+    """Evaluates a variable, an attribute or an element without running any of the script's code."""
+    match node:
+        case ast.Name(id=name):
+            return scope[0][name] if name in scope[0] else scope[1].get(name)
+        case ast.Constant(value=value):
+            return value
+        case ast.Attribute(value=owner, attr=name):
+            held = _value_of(owner, scope)
+            if isinstance(held, tuple):
+                return getattr(held, name) if name in getattr(held, "_fields", ()) else None
+            has_own = type(held).__dictoffset__ and not isinstance(held, type)
+            return object.__getattribute__(held, "__dict__").get(name) if has_own else None
+        case ast.Tuple(elts=parts):
+            return tuple(_value_of(part, scope) for part in parts)
+        case ast.Slice(lower=lower, upper=upper, step=step):
+            return slice(*(part and _value_of(part, scope) for part in (lower, upper, step)))
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int(number))):
+            return -number
+        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as op, right=right):
+            one, other = _value_of(left, scope), _value_of(right, scope)
+            if isinstance(one, int | np.integer) and isinstance(other, int | np.integer):
+                return one + other if isinstance(op, ast.Add) else one - other
+        case ast.Subscript(value=owner, slice=index):
+            held, at = _value_of(owner, scope), _value_of(index, scope)
+            if at is not None and (dense(held) or type(held) in (np.ndarray, list, tuple, dict)):
+                with suppress(LookupError, TypeError, ValueError, RuntimeError):
+                    return held[at]
+    return None
+
+
+@lru_cache(maxsize=64)
+def _sources(file: str) -> dict[int, _Source]:
+    """For each line of a file, what its statement reads and assigns."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return {}
+    found: dict[int, _Source] = {}
+    for node in ast.walk(tree):
+        parts: list[ast.AST]
+        if isinstance(node, ast.For):
+            parts = [node.target, node.iter]
+        elif isinstance(node, ast.If | ast.While):
+            parts = [node.test]
+        elif isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr | ast.Return):
+            parts = [node]
+        else:
+            continue
+        places = [place for part in parts for place in _places(part)]
+        for place in places:
+            place.text = ast.unparse(place)  # type: ignore[attr-defined]
+        targets = [place for place in places if isinstance(place.ctx, ast.Store)]
+        loads = [place for place in places if isinstance(place.ctx, ast.Load)]
+        call = node.value if isinstance(node, ast.Expr) else None
+        receiver = None
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+            receiver = call.func.value
+            receiver.parent_inserts = call.func.attr in ("insert", "appendleft")  # type: ignore[attr-defined]
+        stores = isinstance(call, ast.Call) or any(isinstance(t, ast.Subscript) for t in targets)
+        source = _Source(
+            node.lineno, loads, list(targets), receiver, stores, isinstance(node, ast.For)
+        )
+        last = getattr(parts[-1], "end_lineno", None) or node.lineno
+        found |= dict.fromkeys(range(node.lineno, last + 1), source)
+    return found
+
+
+def _places(node: ast.AST) -> Iterator[ast.Name | ast.Attribute | ast.Subscript]:
+    """The variables and attributes in a piece of code, and the elements that it assigns to."""
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        yield node
+        yield from _places(node.slice)
+        return
+    if isinstance(node, ast.Name | ast.Attribute):
+        yield node
+    elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        yield node  # an entry of a dictionary
+    for child in ast.iter_child_nodes(node):
+        yield from _places(child)

@@ -1,0 +1,172 @@
+"""Counts the training rows that are logged transitions, and finds those that never happened."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.inspecting.rollouts.boundaries import BOUNDARY
+from workbench.inspecting.rollouts.formulas import RETURNS
+from workbench.watching.events import on
+from workbench.watching.learning.accusing import Fault, LearningRule, beside_the_log
+from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.keys import ZEROS, Keys
+from workbench.watching.learning.log import Found, Log
+from workbench.watching.learning.reader import UpdateRead
+from workbench.watching.learning.rows import Source
+from workbench.watching.learning.steps import End
+from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET, UNREAL
+from workbench.watching.rules.ratio.rule import RATIO
+from workbench.watching.sites import Site
+
+_FEWEST_ROWS = 16
+_CONSEQUENCES = MISALIGNED, TARGET, RETURNS, BOUNDARY, DIRECTION, RATIO
+
+
+class TrainingRows(LearningRule):
+    """Looks up the rows that each update trains a critic or a policy on."""
+
+    checks = (UNREAL,)
+
+    def setup(self) -> None:
+        self._rows = self._matched = self._blank = self._overwritten = 0
+        self._resets: set[int] = set()
+        self._reset_rows = 0
+
+    @on(UpdateRead)
+    def see_update(self, update: UpdateRead) -> None:
+        reading, log = update.reading, update.log
+        if update.rows is None or not (reading.regressions or reading.choices):
+            return
+        keys, source, site = _trained_rows(update)
+        if source is None:
+            if not self._rows:
+                self.understanding.say("rows", _NONE_FOUND, rows=0, matched=0)
+            return
+        found = log.find(keys)
+        self._rows += len(keys)
+        self._matched += int(found.anywhere.sum())
+        words = f"{self._matched:,} of {self._rows:,} training rows match logged transitions."
+        self.understanding.say("rows", words, rows=self._rows, matched=self._matched)
+        if self._matched >= _FEWEST_ROWS:
+            self.mark_checked(UNREAL)
+        faults = (
+            self._unfilled(keys, found, source, site),
+            self._overwritten_in_place(log, keys, found, site),
+            self._only_resets(log, found, site),
+        )
+        if fault := next(filter(None, faults), None):
+            self.accuse(fault, update.blame())
+
+    def _unfilled(self, keys: Keys, found: Found, source: Source, site: Site) -> Fault | None:
+        blank = (keys == ZEROS) & ~found.anywhere
+        self._blank += bool(blank.any())
+        if self._blank < 2 or blank.sum() < 2 or not self._matched:
+            return None
+        message = (
+            f"{blank.sum():,} of this batch's {len(keys):,} rows never happened: their observation "
+            "is all zeros, which the environment never returned. They are slots that were never "
+            "filled, or padding that is not masked."
+        )
+        fix = "Sample only from the part of the buffer that has been filled."
+
+        def draws_the_slots(blame: Blame) -> Site | None:
+            if (place := blame.first_equal(source.tensor)) is None:
+                return None
+            return blame.site(blame.source_of(place, _is_index) or place)
+
+        return Fault(
+            UNREAL, "unfilled", message, fix, site, draws_the_slots, explains=_CONSEQUENCES
+        )
+
+    def _overwritten_in_place(self, log: Log, keys: Keys, found: Found, site: Site) -> Fault | None:
+        """Each stored row then shows what the environment last wrote into that memory."""
+        returned, rows = found.returned, log.transitions
+        streams = [log.streams[number] for number in np.unique(rows["stream"][returned.at])]
+        distinct = len(np.unique(keys))
+        if not any(s.overwrites for s in streams) or 3 * distinct > len(keys) or len(keys) < 6:
+            return None
+        is_last = (rows["on"][returned.at] == 0) | (rows["end"][returned.at] != End.NONE)
+        moves = np.unique(rows["shown"][-4 * len(keys) :], axis=0)
+        if returned.where(is_last).found.mean() < 0.95 or len(moves) <= 2 * distinct:
+            return None
+        self._overwritten += 1
+        if self._overwritten < 2:
+            return None
+        message = (
+            f"This batch's {len(keys):,} rows hold only {distinct:,} different observations, the "
+            "last that the environment returned. It writes each into the same memory, so what was "
+            "stored without a copy has been overwritten."
+        )
+        fault = Fault(UNREAL, "overwritten", message, "Store a copy of the observation.", site)
+        fault.locate, fault.explains = lambda blame: blame.store("state"), _CONSEQUENCES
+        return fault
+
+    def _only_resets(self, log: Log, found: Found, site: Site) -> Fault | None:
+        states = found.states
+        resets = states.agreed(log.ends(states.at)) == End.RESET
+        at = states.one()[resets]
+        self._resets.update((at[:64] + log.dropped).tolist() if len(self._resets) < 64 else ())
+        self._reset_rows += int(resets.sum())
+        if len(self._resets) < 2 or not resets.any():
+            return None
+        message = (
+            f"{self._reset_rows:,} of {self._rows:,} training rows are steps that only reset. The "
+            "environment ignored their action, and they lead from an episode's last observation to "
+            "the next one's first."
+        )
+        fix = (
+            "Leave out the step after each end, or make the vector environment with "
+            "autoreset_mode=AutoresetMode.SAME_STEP."
+        )
+        zeros = np.zeros(len(at))
+        evidence = beside_the_log(log, at, "trained", zeros + 1, zeros)
+        fault = Fault(UNREAL, "reset-steps", message, fix, site, evidence=evidence)
+        if (log.transitions["update"][states.at] == self.clock.rollout_step).all():
+            fault.severity = "warning"
+        else:
+            fault.locate = lambda blame: blame.store("state")
+        return fault
+
+
+_NONE_FOUND = (
+    "No training row was found among the logged transitions. They may be offline data, or be "
+    "normalised or augmented after they are stored."
+)
+
+
+def _is_index(value: Any) -> bool:
+    kind = str(getattr(value, "dtype", ""))
+    return "int" in kind and "uint8" not in kind and getattr(value, "ndim", 0) == 1
+
+
+def _trained_rows(update: UpdateRead) -> tuple[Keys, Source | None, Site]:
+    """The observations whose actions get a gradient, or else those whose values do."""
+    rows, reading = update.rows, update.reading
+    assert rows is not None
+    found: list[tuple[Keys, Source, Site]] = []
+    for choice in reading.choices:
+        keys, traced = rows.row_keys(choice.output, len(choice.trained)), rows.of(choice.output)
+        site = choice.weighting.entry.site if choice.weighting else choice.entry.site
+        is_first = not found or site.key == found[0][2].key
+        if keys is not None and traced and is_first and (choice.weighting or not choice.of_policy):
+            if not found or not np.array_equal(keys[choice.trained], found[-1][0]):
+                found.append((keys[choice.trained], traced.source, site))
+    for regression in reading.regressions if not found else ():
+        prediction = regression.prediction
+        keys, traced = rows.keys(prediction), rows.of(prediction)
+        gradient = reading.graph.trace.gradient_at(prediction)
+        if keys is not None and traced and isinstance(gradient, torch.Tensor):
+            # A critic of states may learn the value of an episode's last one.
+            if _takes_actions(update, prediction) and prediction.shape[-1:] != (0,):
+                trained = (gradient != 0).reshape(-1).cpu().numpy()
+                found.append((keys[trained], traced.source, regression.entry.site))
+                break
+    if not found:
+        return np.zeros(0, np.int64), None, Site()
+    return np.concatenate([keys for keys, _, _ in found]), found[0][1], found[0][2]
+
+
+def _takes_actions(update: UpdateRead, prediction: torch.Tensor) -> bool:
+    assert update.rows is not None
+    return update.rows.action_given_to(prediction) is not None
