@@ -229,15 +229,15 @@ def encoder_under_no_grad(broken):
     fit(loss, encoder, head)
 
 
-@case("grad.missing", "zero_grad")
+@case("optimizer.loop", "zero_grad")
 def cleared_before_the_step(broken):
     critic = mlp(3, 1)
     optimiser = torch.optim.SGD(critic.parameters(), 0.01)
     for _ in range(8):
         critic(torch.randn(8, 3)).pow(2).mean().backward()
         if broken:
-            optimiser.zero_grad()
-        optimiser.step()  # blame
+            optimiser.zero_grad()  # blame
+        optimiser.step()
         optimiser.zero_grad()
 
 

@@ -15,6 +15,7 @@ from workbench.watching.sites import Site, here
 
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.backward import BackwardTrace
+    from workbench.watching.backends.torch.graph import Graph
     from workbench.watching.backends.torch.models import Models
     from workbench.watching.backends.torch.optimisers import OptimiserRecord
     from workbench.watching.backends.torch.tape import Entry, Tape
@@ -151,6 +152,40 @@ class Backward:
 
 
 @dataclass(slots=True)
+class AfterBackward:
+    """A backward pass has added to the weights' gradients."""
+
+    roots: Any
+    site: Site
+
+
+@dataclass(slots=True)
+class OptimiserMade:
+    """An optimiser has been constructed. A copied or unpickled one passes unseen."""
+
+    optimiser: Any
+    site: Site
+
+
+@dataclass(slots=True)
+class SchedulerMade:
+    """A scheduler of the learning rate has been constructed."""
+
+    scheduler: Any
+    site: Site
+
+
+@dataclass(slots=True)
+class StateLoaded(_Frequent):
+    """`load_state_dict` has filled a module from `state`."""
+
+    module: Any
+    state: Any
+    assigns: bool
+    """Whether the module took over the state's memory, and did not copy from it."""
+
+
+@dataclass(slots=True)
 class BeforeStep:
     """An optimiser is about to step, whatever its gradients are."""
 
@@ -186,6 +221,42 @@ class OptimiserDropped:
     """The script has let go of an optimiser."""
 
     record: OptimiserRecord
+
+
+# Only while the training loop is followed: for a few dozen updates after each new loss or optimiser
+
+
+@dataclass(slots=True)
+class BeforePass:
+    """A backward pass is about to add to the weights' gradients."""
+
+
+@dataclass(slots=True)
+class AfterPass:
+    """It has done so."""
+
+    graph: Graph
+    leaves: list[Any]
+    """The tensors that it reached."""
+    site: Site
+
+
+@dataclass(slots=True)
+class Cleared(_Frequent):
+    """The `zero_grad` of an optimiser or a module has run."""
+
+
+@dataclass(slots=True)
+class Clipping(_Frequent):
+    """One of torch's functions is about to clip these weights' gradients."""
+
+    weights: list[Any]
+    limit: float
+
+
+@dataclass(slots=True)
+class LoopLeft:
+    """The loop is no longer followed, so what is known of its gradients goes out of date."""
 
 
 # Only inside traced windows
@@ -253,6 +324,8 @@ class TargetNetwork:
 
     memories: set[int]
     """Those of its weights, as `memory_of` gives them."""
+    use: str = "unknown"
+    """The event comes again once this is known to be "target" or "reference"."""
 
 
 @dataclass(slots=True)

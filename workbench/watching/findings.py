@@ -45,7 +45,7 @@ RAISE_VARIABLE = "WORKBENCH_WATCH_RAISE"
 
 _SEVERITIES = ("error", "warning", "note")
 # Among findings of one severity, the likeliest root cause comes first.
-_ROOT_CAUSES = (NAN.code, INF.code, "shape.", "rollout.", "ppo.", "grad.")
+_ROOT_CAUSES = (NAN.code, INF.code, "shape.", "optimizer.", "rollout.", "ppo.", "grad.")
 
 
 def in_order(found: list[Finding], ignored: Collection[str]) -> list[Finding]:

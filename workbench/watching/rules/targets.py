@@ -106,6 +106,8 @@ class StaleTargets(Rule):
                 continue
             if pair.looks < _MAX_LOOKS and any(part in used for part in target.modules()):
                 pair.use, pair.looks = _use_of(update, target, twin), pair.looks + 1
+                if pair.use != "unknown":
+                    self.emit(TargetNetwork(pair.memories, pair.use))
 
     def _find_pairs(self, models: Models, used: dict[nn.Module, Site]) -> None:
         fresh = [module for module in used if module not in self._considered]

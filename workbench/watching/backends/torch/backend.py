@@ -12,6 +12,7 @@ from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.buffers import BufferHooks
 from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.backends.torch.loop import LoopHooks
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.networks import NetworkScan
@@ -51,6 +52,7 @@ class TorchBackend:
         self._steps = StepHooks(
             context, incidents, stopper, tracing, self.compiler, recorder, losses, self._networks
         )
+        LoopHooks(context, tracing)
         if events.wanted(Draw):
             for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):
                 context.patches.wrap(owner, name, self._draw)

@@ -24,7 +24,14 @@ from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.backends.torch.update import Update
 from workbench.watching.context import Context
 from workbench.watching.coverage import UNREADABLE
-from workbench.watching.events import AfterTracedBackward, Backward, Measurement, Tick, TracedUpdate
+from workbench.watching.events import (
+    AfterBackward,
+    AfterTracedBackward,
+    Backward,
+    Measurement,
+    Tick,
+    TracedUpdate,
+)
 from workbench.watching.incidents import Incidents, Sink
 from workbench.watching.origins import Explanation, Kind, Origin, Stage, Taint
 from workbench.watching.sites import Site, here
@@ -90,10 +97,10 @@ class BackwardHook:
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates = kwargs.get("accumulate_grad", True)
-        seen, trace = False, None
+        seen, trace, site = False, None, Site()
         with self._guard:
             if seen := not in_backward() and self._is_readable(roots, accumulates):
-                trace = self._before_backward(roots, accumulates)
+                trace = self._before_backward(roots, accumulates, site := here())
         if not seen:
             return original(roots, *args, **kwargs)
         try:
@@ -112,6 +119,8 @@ class BackwardHook:
                 self._tracing.after_backward(trace, None if accumulates else gradients)
                 with unobserved():
                     self._emit(AfterTracedBackward(self.traced[0], trace, accumulates))
+            if accumulates:
+                self._emit(AfterBackward(roots, site))
             if accumulates and kind_of(self.value):
                 self._see_whether_it_shows(roots)
             self._tracing.schedule.on_update(trace is not None)
@@ -148,8 +157,8 @@ class BackwardHook:
             follows = bool(kind_of(self.value))
             self._incidents.reached(Sink.GRADIENT, self.site, "nan", taint, follows, "a gradient")
 
-    def _before_backward(self, roots: Any, accumulates: bool) -> BackwardTrace | None:
-        site, loss, scaled = here(), roots[0], self._has_scaler
+    def _before_backward(self, roots: Any, accumulates: bool, site: Site) -> BackwardTrace | None:
+        loss, scaled = roots[0], self._has_scaler
         if self._unscaled and self._unscaled[0] is loss:
             loss, scaled = self._unscaled[1], False
         self._unscaled = None

@@ -78,6 +78,18 @@ class Models:
     def variable(self, thing: Any) -> str | None:
         return next((name for name, value in _variables([]) if value is thing), None)
 
+    def aliases(self, weight: torch.Tensor) -> set[str]:
+        """All names of the variables and attributes that hold a network with this weight."""
+        named = [*_variables([])]
+        for root in self.roots:
+            named += root.named_modules(remove_duplicate=False)
+        return {
+            name.rpartition(".")[2]
+            for name, value in named
+            if issubclass(type(value), nn.Module) and private.CHILDREN in vars(value)
+            if any(own is weight for own in value.parameters())
+        }
+
     def search(self) -> None:
         """Searches all objects, since a deep copy or a loaded model passes no hook."""
         if self.searches >= MAX_SEARCHES:
@@ -108,6 +120,12 @@ class Models:
 def all_modules() -> list[nn.Module]:
     """Those of the whole process, garbage included."""
     return [m for m in instances_of(_subclasses(nn.Module)) if private.CHILDREN in vars(m)]
+
+
+def all_optimisers() -> list[torch.optim.Optimizer]:
+    """Those of the whole process, garbage included."""
+    found = instances_of(_subclasses(torch.optim.Optimizer))
+    return [optimiser for optimiser in found if "param_groups" in vars(optimiser)]
 
 
 def _subclasses(root: type) -> set[type]:

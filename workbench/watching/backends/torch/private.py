@@ -24,6 +24,7 @@ class Feature(Enum):
     TRACING = "tracing operations"
     COMPILER = "following torch.compile"
     SHARDS = "reading DTensors"
+    CLIPPING = "following the clipping of gradients"
 
 
 _missing: dict[Feature, list[str]] = {}
@@ -67,7 +68,7 @@ def _keys(*names: str) -> list[Any]:
     return [_find(_BASICS, f"torch._C:DispatchKey.{name}") for name in names]
 
 
-_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS = Feature
+_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING = Feature
 
 # Tensors
 has_storage = _find(_BASICS, "torch._C:_has_storage")
@@ -114,6 +115,10 @@ del _module
 # Both `backward` and `grad` go through this function of `torch.autograd`.
 RUN_BACKWARD = "_engine_run_backward"
 _find(_BACKWARD, f"torch.autograd:{RUN_BACKWARD}")
+
+# `clip_grad_norm_` goes through this function of its module, however it was imported.
+CLIP_BY_NORM = "_clip_grads_with_norm_"
+_find(_CLIPPING, f"torch.nn.utils.clip_grad:{CLIP_BY_NORM}")
 
 # The dispatch mode
 _MODES = "torch.utils._python_dispatch"

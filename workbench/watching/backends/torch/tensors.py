@@ -144,6 +144,22 @@ def fetch(norms: torch.Tensor) -> Any:
 _SAMPLE = 4096
 
 
+def samples_of(tensors: Sequence[Any]) -> list[Any]:
+    """A few hundred values of each as a NumPy array, or None where it cannot be read."""
+    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for i, tensor in enumerate(tensors):
+        if tensor is not None and measurable(values := values_of(tensor)):
+            # An odd stride, so that it does not keep to one column.
+            chosen = values.detach().flatten()[:: values.numel() // 256 | 1]
+            by_device.setdefault(values.device, {})[i] = chosen
+    found: list[Any] = [None] * len(tensors)
+    for parts in by_device.values():
+        flat, start = torch.cat(list(parts.values())).cpu().double().numpy(), 0
+        for i, part in parts.items():
+            found[i] = flat[start : (start := start + len(part))]
+    return found
+
+
 class WeightSample:
     """Tells whether a weight has moved by more than rounding, from a sample of its values."""
 
