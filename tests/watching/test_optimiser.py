@@ -336,7 +336,7 @@ def td_error(online, target):
     return functional.mse_loss(online(obs()), wanted)
 
 
-@fault("optimizer.parameters", "holds target.0.weight")
+@fault("optimizer.parameters", "holds target.0.bias")
 def optimiser_of_the_target(broken):
     online = mlp(3, 1)
     target = copy.deepcopy(online)
