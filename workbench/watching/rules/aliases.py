@@ -79,7 +79,7 @@ class Aliases(Rule):
         self._judged: set[Any] = set()
         self._zeros: dict[Any, tuple[set[int], WeightSample]] = {}
         """For each difference that has always been 0: the steps at which it was, and a weight."""
-        self._updates = 0
+        self._updates, self._has_new = 0, False
 
     @on(TorchLoaded)
     def see_torch(self, event: TorchLoaded) -> None:
@@ -99,6 +99,7 @@ class Aliases(Rule):
             addresses.add(weight.data_ptr())
         if addresses and not event.assigns and not (site := event.site).library:
             self._copies.setdefault(site.key, _Copy(site)).addresses |= addresses
+            self._has_new = True
 
     @on(Operations)
     def see_operations(self, event: Operations) -> None:
@@ -111,6 +112,7 @@ class Aliases(Rule):
                 if own and _is_own_average(event.tape, entry, i):
                     copy = self._copies.setdefault(entry.site.key, _Copy(Site(*entry.site.key)))
                     copy.addresses.add(output.data_ptr())
+                    self._has_new = True
                 elif not own:
                     others.update([entry.site.key] * entry.op.writes)
         for key in others & self._copies.keys():
@@ -119,7 +121,10 @@ class Aliases(Rule):
     @on(AfterStep)
     def after_step(self, event: AfterStep) -> None:
         self._records.add(event.record)
-        for key in self._copies.keys() - self._judged if self._copies else ():
+        if not (self._has_new or event.record.steps == 1):
+            return
+        self._has_new = False
+        for key in self._copies.keys() - self._judged:
             copy, learning = self._copies[key], self._weights()
             if weights := [learning[at] for at in learning if at in copy.addresses]:
                 self._judged.add(key)

@@ -72,7 +72,8 @@ class Graph:
 
 def read_graph(roots: Iterable[torch.Tensor]) -> tuple[Graph, list[torch.Tensor]]:
     """Returns the outline of the graph behind these tensors, and its leaves."""
-    graph, leaves = Graph(), []
+    graph = Graph()
+    leaves: list[torch.Tensor] = []
     branches: dict[Any, Branch] = {}
     tops = [root.grad_fn for root in roots if root.grad_fn]
     waiting = list(tops)

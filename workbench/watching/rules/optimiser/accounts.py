@@ -102,7 +102,7 @@ class Accounts:
                 account.parts, account.by_hand, account.clipped_at = [], False, set()
             elif not _is_rescaled(account, before, now):
                 account.parts, account.by_hand = [], True
-        for account in self.by_id.values():
+        for account in list(self.by_id.values()):
             account.is_clipped = False
 
     def accept(self) -> None:
@@ -122,7 +122,8 @@ class Accounts:
         for (account, _), gradient, sample in rows:
             if gradient is not None and sample is not None:
                 account.memory = memory_of(gradient)
-            before, now = account.values, sample if sample is not None and sample.any() else None
+            before = account.values
+            now: Any = sample if sample is not None and sample.any() else None
             if now is not None and not np.isfinite(now).all():  # Such a step is rightly skipped.
                 account.parts, account.by_hand, account.values = [], True, np.ones(1)
             elif before is not now and not np.array_equal(before, now):

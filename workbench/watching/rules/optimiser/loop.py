@@ -119,6 +119,9 @@ class TrainingLoop(Rule):
     @on(OptimiserDropped)
     def forget(self, event: OptimiserDropped) -> None:
         self._histories.pop(event.record, None)
+        if self._accounts:  # They refer to the record, which would keep its weights alive.
+            for weight in event.record.weights:
+                self._accounts.by_id.pop(id(weight), None)
 
     @on(Clipping)
     def see_clipping(self, event: Clipping) -> None:
@@ -194,8 +197,8 @@ class TrainingLoop(Rule):
 
     def _report(self, record: OptimiserRecord, history: _History, slip: _Slip) -> None:
         site = slip.site or here()
-        for earlier in filter(None, (history.reported, self.findings.get(LOOP, site.key))):
-            if earlier.severity == "error" or slip.severity != "error":
+        for earlier in (history.reported, self.findings.get(LOOP, site.key)):
+            if earlier and (earlier.severity == "error" or slip.severity != "error"):
                 return
         names = [self._models.name(account.weight()) for account in slip.accounts]
         message = f"{slip.words.replace('{}', listed(names))} That happened at {TIMES} steps"

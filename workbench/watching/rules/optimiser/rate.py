@@ -129,8 +129,7 @@ class LearningRates(Rule):
         if made_at and first[index : index + 1] == [rate]:
             return made_at
         for scheduler, site in reversed(list(self._schedulers.items())):
-            own = scheduler.optimizer is event.optimiser
-            if own and rate in map(float, scheduler.get_last_lr()):
+            if scheduler.optimizer is event.optimiser and rate in _rates_set_by(scheduler):
                 formulas = getattr(scheduler, "lr_lambdas", [])[index : index + 1]
                 return next(filter(None, map(_last_line, formulas)), site)
         name = self._tracing.models.variable(event.optimiser)
@@ -180,6 +179,13 @@ def _rate_of(group: dict[str, Any]) -> float:
     rate: Any = group.get("lr")
     readable = isinstance(rate, Real) or (torch.is_tensor(rate) and rate.numel() == 1)
     return float(rate) if readable else math.nan
+
+
+def _rates_set_by(scheduler: Any) -> list[float]:
+    try:
+        return list(map(float, scheduler.get_last_lr()))
+    except AttributeError:  # A subclass with a `step` of its own may keep no record.
+        return [_rate_of(group) for group in scheduler.optimizer.param_groups]
 
 
 def _last_line(function: Any) -> Site | None:
