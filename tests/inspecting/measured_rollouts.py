@@ -14,6 +14,7 @@ from workbench.inspecting.rollouts.measured import Measured, explain
 
 F = np.float32
 SHAPES = ((128, 4), (64, 8), (24, 64), (512, 1), (32, 16), (5, 64), (200, 2))
+SMALL_SHAPES = ((5, 1), (10, 1), (20, 1), (40, 1), (5, 4), (16, 2), (32, 4), (128, 2))
 
 
 @dataclass
@@ -158,7 +159,7 @@ def running_scale(w):
 
 def by_minibatch(w):
     advantages, group = gae(w), w.rng.integers(4, size=w.r.shape)
-    for each in range(4):
+    for each in np.unique(group):
         advantages[group == each] = standardised(advantages[group == each])
     return advantages if w.kind == "weights" else plain_returns(w)
 
@@ -296,6 +297,15 @@ def healthy_case(name, seed, **options):
     return measure(w, (UNDERSTOOD | FOREIGN)[name](w))
 
 
+def scant_case(name, seed):
+    """Returns a healthy rollout that is short, or of whose values little is known."""
+    rng = np.random.default_rng([seed, 1])
+    measured = healthy_case(name, seed, shape=SMALL_SHAPES[rng.integers(len(SMALL_SHAPES))])
+    unknown = ((), ("final_values",), ("next_values", "final_values"))[rng.integers(3)]
+    unknown = ("values", "next_values", "final_values") if rng.random() < 0.2 else unknown
+    return replace(measured, **dict.fromkeys(unknown))
+
+
 def broken_case(name, seed, **options):
     """Returns None where the slip changes none of the rows that are judged."""
     w = world(seed, **{"kind": _KINDS.get(name)} | options)
@@ -307,9 +317,9 @@ def broken_case(name, seed, **options):
 
 def main(count):
     for name in (*UNDERSTOOD, *FOREIGN, *SLIPS):
-        case = broken_case if name in SLIPS else healthy_case
+        cases = [broken_case] if name in SLIPS else [healthy_case, scant_case]
         verdicts, spent = Counter(), 0.0
-        for measured in filter(None, (case(name, seed) for seed in range(count))):
+        for measured in filter(None, (case(name, seed) for case in cases for seed in range(count))):
             start = time.process_time()
             found = explain(measured)
             spent += time.process_time() - start

@@ -46,6 +46,20 @@ def test_other_estimators_are_never_accused(name):
         assert found is None or not found.findings, seed
 
 
+@pytest.mark.parametrize("name", [*UNDERSTOOD, *FOREIGN])
+def test_little_evidence_accuses_nothing(name):
+    for seed in range(4):
+        found = explain(made.scant_case(name, seed))
+        assert found is None or not found.findings, seed
+
+
+def test_windows_of_a_few_steps():
+    w = replace(world(0, **CLEAR, kind="weights"), gamma=0.98)
+    assert explain(measure(w, made.windows(w, 5))).words.startswith(
+        "Weights = 5-step advantages with γ = 0.98"
+    )
+
+
 @pytest.mark.parametrize("name", SLIPS)
 def test_each_slip_is_named_with_its_size(name):
     w = world(3, **CLEAR, kind="weights" if name in ("no-baseline", "negated") else "targets")

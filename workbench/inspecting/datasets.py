@@ -11,6 +11,8 @@ from workbench.core.findings import Finding, Where, by_severity
 from workbench.formats.datasets.dataset import Dataset
 from workbench.formats.datasets.episodes import BROKEN, ORDER, TIME_LIMIT, same_states
 from workbench.formats.stored import BLOCK_BYTES, Array
+from workbench.inspecting import reset_rows
+from workbench.inspecting.reset_rows import FEWEST_ENDS, MOST_COMPARED, RESET_ROWS
 
 ACTION = Check(
     code="dataset.action",
@@ -97,7 +99,14 @@ DROPPED = Check(
     good='np.savez("logs.npz", **steps, next_observations=next_observations)',
 )
 
-ROW_CODES = (ACTION.code, PROBABILITY.code, BROKEN.code, ALIASED.code, COVERAGE.code)
+ROW_CODES = (
+    ACTION.code,
+    PROBABILITY.code,
+    BROKEN.code,
+    ALIASED.code,
+    COVERAGE.code,
+    RESET_ROWS.code,
+)
 """The checks that need whole transitions."""
 CODES = (NAN.code, INF.code, *ROW_CODES)
 TRIES = (0, 1, 3, 10, 30, 100)
@@ -180,7 +189,7 @@ def _spread(values: Array) -> dict[str, Any] | None:
 
 def check_dataset(dataset: Dataset) -> list[Finding]:
     """Returns the findings, errors first. Rows are numbered as in the file."""
-    found = [*_nonfinite(dataset), *_aliased(dataset), *_ranges(dataset)]
+    found = [*_nonfinite(dataset), *_aliased(dataset), *_ranges(dataset), *_reset_rows(dataset)]
     notes = list(dataset.notes)
     if any(finding.code == ALIASED.code for finding in found):
         notes = [note for note in notes if note.code != BROKEN.code]
@@ -208,6 +217,8 @@ def not_checked(dataset: Dataset, findings: list[Finding]) -> dict[str, str]:
         skipped[BROKEN.code] = "no row leads to another"
     if inner < _LEAST_INNER_ROWS:
         skipped[ALIASED.code] = "too few rows lead to another"
+    if dataset.episodes < FEWEST_ENDS:
+        skipped[RESET_ROWS.code] = "too few episodes end"
     if not dataset.action_count:
         codes = (ACTION.code, PROBABILITY.code, COVERAGE.code)
         return skipped | dict.fromkeys(codes, "the actions are continuous")
@@ -299,6 +310,46 @@ def _resets_at_time_limits(dataset: Dataset) -> list[Finding]:
     )
     fix = "Log the observation from before the reset, which a vector environment puts in `info`."
     return [TIME_LIMIT.warning(message, fix, Where(index=(row,)))]
+
+
+def _reset_rows(dataset: Dataset) -> list[Finding]:
+    """Reports unpaid rows that lead from an episode's final observation to the next one's first."""
+    unpaid = (dataset.rewards == 0) & ~dataset.ended
+    if min(unpaid.sum(), dataset.episodes) < FEWEST_ENDS:
+        return []
+    ends, rows = _rows_after_ends(dataset)
+    if unpaid[rows].sum() < max(FEWEST_ENDS, 0.9 * len(rows)):
+        return []
+    ends, rows = ends[unpaid[rows]], rows[unpaid[rows]]
+    share = (unpaid.sum() - len(rows)) / max(1, np.count_nonzero(~dataset.ended) - len(rows))
+    most = max(FEWEST_ENDS, min(MOST_COMPARED, BLOCK_BYTES // dataset.states[0].nbytes))
+    places = dataset.at[ends], dataset.at[rows], dataset.next_at[rows]
+    before, own, after = (dataset.states[at[:most]] for at in places)
+    if not reset_rows.only_reset(before, own, after, share):
+        return []
+    return [reset_rows.in_dataset(len(rows), len(dataset), int(dataset.source_rows[rows].min()))]
+
+
+def _rows_after_ends(dataset: Dataset) -> tuple[Array, Array]:
+    """Returns rows that end an episode, and the row that its environment stored after each."""
+    if dataset.ordered:
+        # Where the file's order goes back, another environment begins.
+        ends = np.flatnonzero(dataset.ended[:-1] & (np.diff(dataset.source_rows) > 0))
+        is_final = dataset.terminated & (dataset.at != dataset.next_at)
+        if is_final.any() or not (dataset.terminated.any() or dataset.dropped):
+            # Final observations were logged, and a reset starts from one.
+            ends = ends[same_states(dataset.states, dataset.next_at[ends], dataset.at[ends + 1])]
+        return ends, ends + 1
+    numbers = state_numbers(dataset.states)
+    # Where states repeat, a time limit falls on an ordinary one.
+    ends = np.flatnonzero(
+        dataset.terminated if states_repeat(numbers[dataset.at]) else dataset.ended
+    )
+    end_at = np.full(numbers.max() + 1, -1)
+    end_at[numbers[dataset.next_at[ends]]] = ends
+    before = end_at[numbers[dataset.at]]
+    rows = np.flatnonzero((before >= 0) & ~dataset.ended)
+    return (before[rows], rows) if len(rows) >= len(ends) / 4 else (ends[:0], rows[:0])
 
 
 def _ranges(dataset: Dataset) -> list[Finding]:

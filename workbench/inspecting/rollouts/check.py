@@ -13,6 +13,7 @@ from workbench.core.common_checks import INF, NAN
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Report, Where, by_severity
 from workbench.formats.contents import words_of
+from workbench.inspecting.reset_rows import in_rollout
 from workbench.inspecting.rollouts.arrays import (
     FACTORS,
     NAMES,
@@ -22,7 +23,7 @@ from workbench.inspecting.rollouts.arrays import (
     by_role,
     read_rollout,
 )
-from workbench.inspecting.rollouts.boundaries import BOUNDARY, DONES
+from workbench.inspecting.rollouts.boundaries import BOUNDARY, DONES, size_of_effect
 from workbench.inspecting.rollouts.formulas import RETURNS, Subject, looks_standardised, rounding_of
 from workbench.inspecting.rollouts.judgement import Judgement, judge
 from workbench.inspecting.rollouts.layouts import (
@@ -34,6 +35,7 @@ from workbench.inspecting.rollouts.layouts import (
     states_envs_first,
     sums_along_second_axis,
 )
+from workbench.inspecting.rollouts.recurrence import sum_backwards
 from workbench.inspecting.rollouts.tokens import (
     Masking,
     group_size,
@@ -110,10 +112,30 @@ def judge_rollout(
     _describe(report, main)
     if report.findings:
         first = report.findings[0]
-        words = filter(None, (first.message, folding and str(folding), main.reading))
-        report.findings[0] = replace(first, message=" ".join(words))
+        size, figures = _size_of_effect(main) if first.code == BOUNDARY.code else ("", {})
+        words = filter(None, (first.message, size, folding and str(folding), main.reading))
+        evidence = first.evidence | figures
+        report.findings[0] = replace(first, message=" ".join(words), evidence=evidence)
+    if main.is_clean:
+        judged = main.subject.rollout
+        values = judged.values if judged.has_values else None
+        resets = in_rollout(judged.rewards, values, main.subject.theirs, main.ends.ended)
+        report.findings = by_severity([*report.findings, *resets])
     report.findings += unused
     return report, main
+
+
+def _size_of_effect(judgement: Judgement) -> tuple[str, dict[str, float]]:
+    """Compares the user's numbers with a sum that treats each end rightly."""
+    subject, using, ends = judgement.subject, judgement.parameters, judgement.ends
+    rollout, theirs = subject.rollout, subject.advantages(using)
+    finals = np.where(np.isnan(rollout.final_values), rollout.values, rollout.final_values)
+    ahead = np.where(ends.truncated, finals, np.where(ends.ended, 0, rollout.next_values))
+    errors = using.reward_scale * rollout.rewards + using.gamma * ahead - rollout.values
+    errors[-1] = np.where(np.isnan(ahead[-1]), theirs[-1], errors[-1])
+    right = sum_backwards(errors, using.gamma * using.gae_lambda * ~ends.ended)
+    added = rollout.values * (subject.name == "returns")
+    return size_of_effect(theirs + added, right + added)
 
 
 def _judge_in_shape(

@@ -9,7 +9,7 @@ that had to be fitted for it. A mistake must score higher than every right way.
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -62,6 +62,17 @@ class Treatment:
 
 class Joins:
     """Judges the terminations, the time limits and the last step of a rollout."""
+
+    end_words: ClassVar[dict[tuple[str, str], str]] = {
+        ("terminations", STOPS): "0 after a termination",
+        ("terminations", "crosses"): "credit crosses terminations",
+        ("terminations", BOOTSTRAPS): "bootstraps at terminations",
+        ("terminations", UNCLEAR): "terminations not understood",
+        ("time_limits", STOPS): "0 after a time limit",
+        ("time_limits", "crosses"): "credit crosses time limits",
+        ("time_limits", BOOTSTRAPS): "bootstraps at time limits",
+        ("time_limits", UNCLEAR): "time limits not understood",
+    }
 
     def __init__(self, table: Table, recurrence: Recurrence) -> None:
         self.table, self.recurrence = table, recurrence
@@ -259,17 +270,17 @@ class Joins:
         """Flags the last steps, if their advantages are 0 whatever happened."""
         table, fit = self.table, self.recurrence
         steps = self._last & self._known
-        steps &= self._unusual == 0
         if not steps.any() or fit.trace < 0.05:
             return np.zeros_like(steps)
         amount = times(self._subtracted, table.values) - fit.own_part(table)
+        amount -= self._unit * self._unusual
         due = np.where(table.terminated, 0, self._worth(table.next_values))
         right = [Way(BOOTSTRAPS, due), Way(STOPS, self._nothing)]
         # Centring leaves an advantage of 0 at −M, and a cut sum at −γλ·M.
         levels = [level / fit.trace for level in self._levels(steps)]
         zero = self._score(steps, Way("", amount), levels, 1)
         rivals = (self._score(steps, way, self._levels(steps), _BENEFIT).score for way in right)
-        return self._last & self._known & (zero.score > max(zero.is_free, *rivals))
+        return steps & (zero.score > max(zero.is_free, *rivals))
 
     def _bootstrapped(
         self, steps: Flags, right: list[Way], stopping: str, wrong: list[Way]
@@ -341,6 +352,8 @@ class Joins:
         is_settled = best.score > 0 and not best.is_free and best.on_reward is None
         for way in () if is_settled else wrong:
             found = self._score(steps, way, levels if way.cuts else [0.0], 1)
+            if found.is_free and best.score >= 0:
+                continue  # Both fit only with numbers that were made to measure.
             if found.score > best.score and found.score >= max(least, 1 + found.is_free):
                 best = replace(found, is_mistake=True)
         return best if best.score > 0 else replace(best, name=UNCLEAR)

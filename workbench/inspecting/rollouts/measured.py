@@ -36,17 +36,8 @@ from workbench.inspecting.rollouts.slips import (
 )
 
 _MOST_STEPS = 32_768
+_WINDOWS = (2, 3, 4, 5, 6, 8, 10, 16, 20)
 _AT_LAST_STEP = ("no-bootstrap", "own-bootstrap", "last-zero")
-_END_WORDS = {
-    ("terminations", STOPS): "0 after a termination",
-    ("terminations", "crosses"): "credit crosses terminations",
-    ("terminations", BOOTSTRAPS): "bootstraps at terminations",
-    ("terminations", UNCLEAR): "terminations not understood",
-    ("time_limits", STOPS): "0 after a time limit",
-    ("time_limits", "crosses"): "credit crosses time limits",
-    ("time_limits", BOOTSTRAPS): "bootstraps at time limits",
-    ("time_limits", UNCLEAR): "time limits not understood",
-}
 
 
 @dataclass(frozen=True)
@@ -143,14 +134,14 @@ def _table(measured: Measured, envs: Any) -> Table:
     return table if np.isfinite(values).any() else table.without_values()
 
 
-def explain_table(table: Table) -> Explanation | None:
+def explain_table(table: Table, judge: type[Joins] = Joins) -> Explanation | None:
     """Tries the right formula on each form of the rewards, and only then the wrong ones."""
     variants = list(_variants(table))
     unexplained = []
     for variant, paid in variants:
         if (fit := _any_recurrence(variant)) is None:
             continue
-        joins, broken = Joins(variant, fit), fit.broken(variant)
+        joins, broken = judge(variant, fit), fit.broken(variant)
         if not broken.any() and (found := _by_recurrence(joins, broken, paid)):
             return found
         if not broken.any() and fit.doubt(joins.value_scale) > 0.01:
@@ -158,8 +149,10 @@ def explain_table(table: Table) -> Explanation | None:
         unexplained.append((joins, broken, paid))
     if any(is_valid(joins) and not broken.any() for joins, broken, _ in unexplained):
         return None
+    if found := _windows(table):
+        return found
     for variant, paid in variants:
-        if found := _by_rearranging(variant, paid):
+        if found := _by_rearranging(variant, paid, judge):
             return found
     for joins, broken, paid in unexplained:
         if broken.any() and (found := _by_recurrence(joins, broken, paid)):
@@ -226,7 +219,10 @@ def _by_recurrence(joins: Joins, broken: Flags, paid: str) -> Explanation | None
             known = np.where(broken, np.nan, table.rewards)
             return _described(joins, paid, joins.recomputed(replace(table, rewards=known)), [])
     terminations, limits, _ = ends
-    if {terminations.name, limits.name} <= mistakes.keys() - {"truncation-as-termination"}:
+    if {terminations.name, limits.name} <= mistakes.keys() - {
+        "truncation-as-termination",
+        "mask-cuts",
+    }:
         del mistakes[limits.name]  # One mask serves both.
         mistakes[terminations.name] = terminations.steps | limits.steps
     recomputed = joins.recomputed(table)
@@ -258,19 +254,28 @@ def _severity(mistake: str, joins: Joins) -> Severity:
     return "warning" if may_be_meant.get(mistake) else "error"
 
 
-def _by_rearranging(table: Table, paid: str) -> Explanation | None:
+def _by_rearranging(table: Table, paid: str, judge: type[Joins]) -> Explanation | None:
     for slip, other in rearrangements(table):
         fit = fit_recurrence(other, other.inner)
         if fit is None or fit.spare < ENOUGH_TO_ACCUSE or fit.broken(other).any():
             continue
-        joins, of_flags = Joins(other, fit), slip.name.startswith("flags")
+        joins, of_flags = judge(other, fit), slip.name.startswith("flags")
         if not is_valid(joins) or joins.gamma < 0.3 or joins.value_scale < 0:
             continue
         if fit.only_reward is None and fit.on_reward * np.nanstd(other.rewards) < 100 * fit.noise:
             continue
+        # A factor on one or two unusual rewards would excuse any odd step.
+        fitted = other.rewards[other.inner & np.isfinite(other.theirs + other.terms.sum(-1))]
+        if slip.name.startswith("rewards") and (fitted != np.median(fitted)).sum() < 3:
+            continue
         ends = joins.terminations, joins.time_limits
         stop = (STOPS, "truncation-as-termination")
-        if of_flags and not any(each.name in stop and each.score >= 2 for each in ends):
+        # With equal rewards, the step before an end always has the same return, as a cut one has.
+        crosses = (
+            np.isfinite(other.theirs + other.terms[..., 0])[table.ended & other.inner].sum() > 1
+        )
+        cuts = [each for each in ends if each.name in stop and each.score >= 2]
+        if of_flags and not any(crosses or not each.is_free for each in cuts):
             continue
         if joins.terminations.fits_nothing:
             continue
@@ -320,6 +325,45 @@ def _whole_episodes(joins: Joins, paid: str) -> Explanation | None:
     return None
 
 
+def _windows(table: Table) -> Explanation | None:
+    """Explains returns over a fixed number of steps, where that many lie ahead in the episode."""
+    room = sum_backwards(table.inner, table.inner)
+    for length in _WINDOWS:
+        steps, envs = np.nonzero((room >= length) & np.isfinite(table.theirs))
+        rewards = [table.rewards[steps + ahead, envs] for ahead in range(length)]
+        values = table.values[steps + length, envs], table.values[steps, envs]
+        terms = np.stack([*values, *rewards, np.ones(len(steps))], axis=1)
+        known = np.flatnonzero(np.isfinite(terms).all(1))[:300]
+        terms, theirs = terms[known], table.theirs[steps, envs][known]
+        if count_distinct(theirs) < length + 3 + ENOUGH_TO_ACCUSE:
+            continue
+        factors = np.linalg.lstsq(terms, theirs, rcond=1e-10)[0]
+        size = float((np.abs(terms) @ np.abs(factors)).mean())
+        scale = 1 if table.are_targets else -factors[1]
+        gamma = float((factors[0] / scale) ** (1 / length))
+        is_right = 0.5 < gamma < 1.001 and scale > 0 and abs(factors[1]) * table.are_targets < 0.01
+        paid = factors[2:-1][np.ptp(terms[:, 2:-1], axis=0) > 0]
+        is_right &= np.allclose(paid[1:], gamma * paid[:-1], 0.01)
+        if is_right and is_rounding(theirs - terms @ factors, size, theirs):
+            recomputed = np.full(table.theirs.shape, np.nan)
+            recomputed[steps[known], envs[known]] = terms @ factors
+            what = (
+                "Targets = {}-step returns" if table.are_targets else "Weights = {}-step advantages"
+            )
+            return Explanation(
+                *(
+                    "gae",
+                    round(gamma, 3),
+                    None,
+                    float(f"{paid[0] / scale:.3g}") if len(paid) else None,
+                ),
+                *(True, bool(abs(scale - 1) > 1e-3), UNCLEAR, UNCLEAR),
+                f"{what.format(length)} with γ = {gamma:.3g}; ends not judged.",
+                *(recomputed, np.zeros_like(table.ended)),
+            )
+    return None
+
+
 # Putting it into words
 
 
@@ -352,7 +396,11 @@ def _described(joins: Joins, paid: str, recomputed: Floats, findings: list[Findi
         paid = f"{reward_scale:.3g} × {paid}"
     words += f", of {paid}" * (paid != "reward") + ", scaled or centred" * standardised
     words += ", with the values' sign reversed" * (scale < 0)
-    ways = {"truncation-as-termination": STOPS, "terminal-bootstrap": BOOTSTRAPS}
+    ways = {
+        "truncation-as-termination": STOPS,
+        "mask-cuts": STOPS,
+        "terminal-bootstrap": BOOTSTRAPS,
+    }
     ends = {
         kind: ways.get(found.name, "crosses") if found.is_mistake else found.name
         for kind, found in (
@@ -360,7 +408,9 @@ def _described(joins: Joins, paid: str, recomputed: Floats, findings: list[Findi
             ("time_limits", joins.time_limits),
         )
     }
-    words = "; ".join([words, *(_END_WORDS[pair] for pair in ends.items() if pair in _END_WORDS)])
+    words = "; ".join(
+        [words, *(joins.end_words[pair] for pair in ends.items() if pair in joins.end_words)]
+    )
     findings = by_severity(findings)
     return Explanation(
         findings[0].evidence["formula"] if findings else "gae",

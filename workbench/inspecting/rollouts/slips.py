@@ -246,18 +246,15 @@ def rearrangements(table: Table) -> Iterator[tuple[Slip, Table]]:
     """Yields mistakes of order, each with the table on which the right formula then holds."""
     theirs, (steps, num_envs) = table.theirs, table.theirs.shape
 
-    def without(rows: list[int]) -> Floats:
-        kept = theirs.copy()
-        kept[rows] = np.nan
-        return kept
+    inside = theirs.copy()
+    inside[[0, -1]] = np.nan  # Their flags may lie outside the rollout.
 
     def flags(by: int) -> Iterator[Flags]:
         return (moved(kind, by) for kind in (table.terminated, table.truncated))
 
     for by, when in ((1, "late"), (-1, "early")) if table.ended.any() else ():
         terminated, truncated = flags(by)
-        kept = np.where(table.resets, np.nan, without([0, -1]))
-        other = replace(table, theirs=kept, terminated=terminated, truncated=truncated)
+        other = replace(table, theirs=inside, terminated=terminated, truncated=truncated)
         yield Slip(f"flags-{when}", "", ""), other
     for by, when, paid in ((1, "late", "r[t-1]"), (-1, "early", "r[t+1]")):
         words = f"the rewards arrive one step {when}, so step t is paid {paid}"

@@ -10,7 +10,7 @@ from workbench.core.arrays import as_array
 from workbench.core.findings import Finding, Where
 from workbench.formats.names import Vocabulary
 from workbench.inspecting.rollouts.arrays import Ends, Flags, Floats, Rollout
-from workbench.inspecting.rollouts.boundaries import BOUNDARY
+from workbench.inspecting.rollouts.boundaries import BOUNDARY, wording
 from workbench.inspecting.rollouts.judgement import Judgement
 
 _MASKS = Vocabulary("token_masks")
@@ -136,21 +136,16 @@ class Masking:
         if step + 1 == len(self._mask) or self._mask[step + 1, sequence]:
             return finding
         if self._last[at, sequence]:
-            mistake, words = "padding-leaks", "take something from the padding after the last step"
-            fix = "Set the values and rewards to 0 in the padding before the sum is made."
+            mistake = "padding-leaks"
         elif finding.evidence["formula"] == "false-ends":
-            mistake, words = (
-                "mask-cuts",
-                "are cut at masked steps, so later rewards do not reach earlier steps",
-            )
-            fix = "Carry the sum across masked steps, and apply the mask only to the result."
+            mistake = "mask-cuts"
         else:
             return finding
-        count = finding.evidence["steps"]
+        count, (words, fix) = finding.evidence["steps"], wording(mistake, name)
         place = f"{count:,} in all, the first at step {step} of environment {sequence}"
         return replace(
             finding,
-            message=f"The {name} {words} ({place}).",
+            message=f"{words} ({place}).",
             fix=fix,
             where=Where(step=step, index=(step, sequence)),
             evidence=finding.evidence | {"formula": mistake},
