@@ -134,7 +134,8 @@ class Coverage:
 
     def expect(self, rule: type[Rule]) -> None:
         for check in rule.checks:
-            self._expected[check.code] = rule.unchecked or check.unchecked or "too little was seen"
+            why = rule.unchecked or check.unchecked or "too little was seen"
+            self._expected[check.code] = " ".join(why.split())
 
     def lists(
         self, compiled: bool, data: dict[str, Any], modules: Mapping[str, Any]

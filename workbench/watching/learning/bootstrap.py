@@ -71,6 +71,30 @@ def take_apart(graph: Graph, regression: Regression) -> Bootstrap | None:
     return None
 
 
+def take_projection_apart(graph: Graph, regression: Regression) -> Bootstrap | None:
+    """A categorical critic's target moves each atom of its support to reward + factor × atom."""
+    shape = regression.target.shape
+    behind = graph.behind(regression.target, regression.entry)
+    for total in (e for e in behind if e.op.name == "add" and e.outputs[0].shape == shape):
+        for reward, later in (total.inputs, total.inputs[::-1]) if len(total.inputs) == 2 else ():
+            made = graph.behind(later, total)
+            reads = [(read, entry) for entry in made if entry.op.name == "mul" for read in entry.args]
+            atoms = [numbers(read) for read, _ in reads if _size(read) == shape[-1]]
+            rewards, moved = numbers(reward), numbers(later.expand(shape))
+            if graph.from_network(later, total) or _size(reward) != shape[0] or not atoms:
+                continue
+            if rewards is None or moved is None or atoms[0] is None or (np.diff(atoms[0]) <= 0).any():
+                continue
+            end = np.abs(atoms[0]).argmax()
+            factors = moved.reshape(shape)[:, end] / atoms[0][end]
+            constants = [read for read, _ in reads if isinstance(read, float) and 0 < read < 1]
+            masks = [(read, entry) for read, entry in reads if _size(read) == shape[0]]
+            value, unknown = regression.target, np.full(shape[0], np.nan)
+            parts = rewards, factors.round(6), unknown, next(iter(constants), None)
+            return Bootstrap(total, reward, value, regression.entry, *parts, next(iter(masks), None))
+    return None
+
+
 def _passes_on(entry: Entry) -> bool:
     """A whole table of targets may be a copy of the values, with one column written over."""
     return entry.op.name in _ON_THE_WAY or (entry.op.name in JOINS and len(entry.inputs) == 1)
@@ -194,7 +218,7 @@ def _rises_with_entropy(graph: Graph, entry: Entry) -> int:
 def _squares_noise(graph: Graph, square: Entry) -> bool:
     """In a density written by hand: the noise, or the draw less its mean, which has its signs."""
     squared = numbers(square.args[0])
-    if squared is None or len(squared) < 16:
+    if squared is None or len(squared) < 16 or graph.goes_into_log(square):
         return False
     draws = (e for e in graph.tape.entries[-_RECENT:] if e.op.draws and e.index < square.index)
     noises = (numbers(draw.outputs[0]) for draw in draws)

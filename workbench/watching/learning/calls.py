@@ -45,6 +45,13 @@ class Call:
     """By the memory of the layer's weight: each single value, and the last wider output."""
     keys: Keys | None = None
 
+    def part(self, first: int, count: int) -> "Call":
+        """As if it had been made for only those rows."""
+        rows = slice(first, first + count)
+        given, keys = (None if whole is None else whole[rows] for whole in (self.given, self.keys))
+        outputs = {head: out.reshape(self.rows, -1)[rows] for head, out in self.outputs.items()}
+        return Call(given, count, self.width, self.stack, self.index, outputs, keys)  # type: ignore[arg-type]
+
 
 def settle(calls: Iterable[Call]) -> None:
     """Replaces their inputs by keys, with one wait for each width."""

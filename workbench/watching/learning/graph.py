@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workbench.watching.backends.torch.backward import BackwardTrace
+from workbench.watching.backends.torch.backward import BackwardTrace, node_of
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of
 from workbench.watching.backends.torch.tensors import dense
 from workbench.watching.backends.torch.update import Update, is_weight
@@ -60,7 +60,7 @@ def only_moves(entry: Entry) -> bool:
     return bool(entry.op.view or entry.op.name in CONVERSIONS or entry.op.name == "lift_fresh")
 
 
-def other_operand(entry: Entry, read: torch.Tensor) -> Any:
+def other_operand(entry: Entry, read: object) -> Any:
     return entry.args[1] if entry.args[0] is read else entry.args[0]
 
 
@@ -103,6 +103,7 @@ class Graph:
         self.entries = [e for e in update.entries if e.index >= fresh_from or _has_gradient(e)]
         self.differentiated = [e for e in self.entries if _has_gradient(e)]
         self._inside = {entry.index for entry in self.entries}
+        self._sources: dict[tuple[int, int | None], list[Entry]] = {}
         self._uses: dict[int, list[tuple[Entry, torch.Tensor]]] = {}
         self._from_network: set[int] = set()
         self.layers: dict[int, torch.Tensor] = {}
@@ -135,17 +136,20 @@ class Graph:
 
     def weight_behind(self, tensor: torch.Tensor) -> torch.Tensor | None:
         origin = self.root_of(tensor)
-        return origin if is_weight(origin) or (origin.requires_grad and origin.is_leaf) else None
+        return origin if is_weight(origin) or (origin.requires_grad and not node_of(origin)) else None
 
     def weights_of(self, layer: Entry) -> list[torch.Tensor]:
         return [w for read in layer.inputs if (w := self.weight_behind(read)) is not None]
 
     def sources(self, tensor: torch.Tensor, reader: Entry | None = None) -> list[Entry]:
         """The operations of this update that gave the tensor the value that `reader` saw."""
-        found = self.tape.sources(tensor, reader.index if reader else float("inf"))
-        if found and found[-1].op.writes and found[-1].outputs[0] is tensor:
-            found = found[-1:]
-        return [entry for entry in found if entry.index in self._inside]
+        key = id(tensor), reader and reader.index
+        if key not in self._sources:
+            found = self.tape.sources(tensor, reader.index if reader else float("inf"))
+            if found and found[-1].op.writes and found[-1].outputs[0] is tensor:
+                found = found[-1:]
+            self._sources[key] = [entry for entry in found if entry.index in self._inside]
+        return self._sources[key]
 
     def maker(self, tensor: Any, reader: Entry | None = None) -> Entry | None:
         """The last operation of this update that did more to it than change its shape or type."""
@@ -169,7 +173,7 @@ class Graph:
     ) -> list[Entry]:
         """The operations that made it, back to the nearest layers and including those."""
         found: dict[int, Entry] = {}
-        waiting = self.sources(tensor, reader)
+        waiting = list(self.sources(tensor, reader))
         while waiting:
             if (entry := waiting.pop()).index not in found:
                 found[entry.index] = entry
@@ -198,6 +202,12 @@ class Graph:
                     elif turn := slope(reader, read):
                         waiting.append((reader, sign * turn, [*path, link]))
 
+    def goes_into_log(self, entry: Entry) -> bool:
+        """Whether each element of its result has its logarithm taken, as in a tanh's correction."""
+        size = entry.outputs[0].numel()
+        paths = self.paths(entry, lambda k: k.entry.op.name in ("log", "log1p") or k.read.numel() != size)
+        return any(path[-1].read.numel() == size for path in paths)
+
     def gradient(self, entry: Entry) -> torch.Tensor | None:
         """The loss's gradient with respect to its result."""
         gradient = self.trace.gradient_at(entry.outputs[0]) if entry.outputs else None
@@ -205,5 +215,4 @@ class Graph:
 
 
 def _has_gradient(entry: Entry) -> bool:
-    """A buffer that a result with a gradient is written into later requires one too."""
-    return any(output.requires_grad for output in entry.outputs)
+    return any(output.requires_grad and node_of(output) for output in entry.outputs)

@@ -136,6 +136,8 @@ class Log:
         self._by_env: dict[int, tuple[weakref.ref[Any], Stream]] = {}
         self.latest_step: Step | None = None
         self._latest: Stream | None = None
+        self._round: dict[Stream, list[Call]] = {}
+        self._round_calls: list[Call] = []
         self._waiting: dict[Stream, None] = {}
         self._pending_bytes = self._pending_steps = self._steps = 0
 
@@ -154,10 +156,7 @@ class Log:
         stream = known[1] if known and known[0]() is event.env else self._new_stream(event)
         if stream is None or not stream.is_readable:
             return False
-        # With several environment objects in turn, a call may have been for any of them.
-        calls = (
-            [c for c in calls if c.rows == stream.count] if self._latest in (None, stream) else []
-        )
+        calls = self._calls_for(stream, calls)
         self.latest_step = copy_step(event, calls, stack, update)
         stream.pending.append(self.latest_step)
         stream.overwrites |= event.overwrote
@@ -166,6 +165,25 @@ class Log:
         self._pending_steps += 1
         most = min(_PENDING_STEPS, max(16, self._steps))  # The first come sooner, to be judged.
         return self._pending_steps >= most or self._pending_bytes > _PENDING_BYTES
+
+    def _calls_for(self, stream: Stream, calls: list[Call]) -> list[Call]:
+        """With several environment objects in turn, one call may have a row for each of them. That
+        shows only at the last, so the lists of the earlier ones are filled in then.
+        """
+        if calls:
+            self._round, self._round_calls = {}, calls
+        own = [call for call in calls if call.rows == stream.count]
+        own = own if self._latest in (None, stream) else []
+        if self._round_calls and stream not in self._round:
+            self._round[stream] = own
+            rows = stream.count * len(self._round)
+            for call in self._round_calls if len(self._round) > 1 else ():
+                if call.rows == rows:
+                    for place, its in enumerate(self._round.values()):
+                        its.append(call.part(place * stream.count, stream.count))
+        else:
+            self._round_calls = []
+        return own
 
     def _new_stream(self, event: EnvStep) -> Stream | None:
         env = event.env

@@ -1,5 +1,7 @@
 """Keeps the log, reads each traced update against it, and tells the rules."""
 
+from workbench.watching.backends.torch.schedule import GAP_UPDATES, WINDOW_UPDATES
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ from workbench.watching.events import (
     EnvStep,
     Finishing,
     Tick,
+    WindowOpened,
     on,
 )
 from workbench.watching.learning.blame import Blame
@@ -29,6 +32,7 @@ from workbench.watching.sites import Site
 
 OPENING_READINGS = 40
 """So many updates are traced at the start, if their rows are in the log."""
+_LARGE_GRAPH = 300
 _UPDATES_FOR_BLAME = 16
 _ROLLOUTS_FOR_BLAME = 24
 # The networks' calls are followed for this long, or longer while they give the only keys.
@@ -90,6 +94,9 @@ class Reader:
         self._calls = Calls(context, lambda: tracing.tracer.count)
         self._trail = Trail(context.findings)
         self._fresh_from = self._rollouts = self._called_steps = 0
+        self._passes = self._last_step_at = 0
+        self._allowed = OPENING_READINGS
+        """How many more updates may be read."""
         self._has_found_rows = False
         self._descents: dict[int, int] = {}
         """By the memory of each weight that an optimiser holds."""
@@ -106,7 +113,8 @@ class Reader:
         self._fresh_from = self._tracing.tracer.count
         calls = self._calls.take_acting()
         self._called_steps += bool(calls)
-        is_due = self._log.add(step, calls, users_stack() if calls else (), self._clock.step)
+        with unobserved() if self._calls.is_on else nullcontext():
+            is_due = self._log.add(step, calls, users_stack() if calls else (), self._clock.step)
         if self._trail.is_on and self._log.latest_step:
             self._trail.marks.append((self._trail.count, self._log.latest_step))
         if self._waiting:
@@ -120,6 +128,9 @@ class Reader:
 
     @on(Backward)
     def _see_backward(self, backward: Backward) -> None:
+        self._passes += 1
+        if not self._passes % GAP_UPDATES:
+            self._allowed = max(self._allowed, WINDOW_UPDATES)
         self._rollouts += backward.rollout_steps > 0
         if self._calls.is_on:
             self._calls.take_acting()
@@ -127,10 +138,17 @@ class Reader:
             self._suspicions = {k: n for k, n in self._suspicions.items() if n > self._rollouts}
             self._tracing.prolong(_UPDATES_FOR_BLAME)
 
+    @on(WindowOpened)
+    def _allow_more(self, event: WindowOpened) -> None:
+        self._allowed = max(self._allowed, WINDOW_UPDATES)
+
     @on(AfterTracedBackward)
     def _read(self, event: AfterTracedBackward) -> None:
         if event.update is None or not event.update.entries or not event.accumulates:
             return
+        if self._allowed <= 0 and not self._suspicions:
+            return
+        self._allowed -= 1 + len(event.update.differentiated(event.update.loss)) // _LARGE_GRAPH
         log = self._log
         log.flush()
         graph = Graph(event.update, event.trace, self._fresh_from)
@@ -167,7 +185,10 @@ class Reader:
                 self._emit(update)
 
     @on(AfterStep)
-    def _see_whether_calls_are_needed(self, event: AfterStep) -> None:
+    def _after_step(self, event: AfterStep) -> None:
+        # A target may have been computed before another optimiser's step.
+        self._fresh_from = max(self._fresh_from, self._last_step_at)
+        self._last_step_at = self._tracing.tracer.count
         if not self._calls.is_on or self._suspicions:
             return
         if not self._clock.env_steps:

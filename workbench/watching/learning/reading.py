@@ -154,6 +154,8 @@ def _is_gaussian(graph: Graph, square: Entry) -> bool:
     """A density falls with its square while the rows are still apart. A squared error does not."""
     if called_in(square) == "log_prob":
         return True
+    if graph.goes_into_log(square):
+        return False
     shape = square.outputs[0].shape
     rows = shape[:-1].numel() if len(shape) > 1 else 1
 
@@ -303,7 +305,7 @@ def _is_last_factor(graph: Graph, product: Entry, factor: object) -> bool:
     """With one row at a time, a weight looks like any constant. But a constant comes before the
     weight, as a density's ½ does, or after the rows have been brought together.
     """
-    earlier = graph.behind(product.outputs[0])
+    earlier = graph.behind(other_operand(product, factor), product)
     gathered = any(
         entry.op.name in ("mean", "sum")
         and entry.inputs[0].dim()

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from workbench.watching.backends.torch.tape import Entry
-from workbench.watching.learning.bootstrap import Bootstrap, by_row, take_apart
+from workbench.watching.learning.bootstrap import Bootstrap, by_row, take_apart, take_projection_apart
 from workbench.watching.learning.calls import settle
-from workbench.watching.learning.graph import Floats, numbers
+from workbench.watching.learning.graph import Floats, numbers, other_operand
 from workbench.watching.learning.keys import UNKNOWN, Keys
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import Choice, Regression
@@ -65,24 +65,21 @@ def samples_in(update: UpdateRead) -> Iterator[Sample]:
         if sample:
             found += 1
             yield sample
-    # A categorical critic has no regression, but its column is still the action's.
-    for choice in choices[:1] if not reading.regressions and update.rows else ():
-        count = len(choice.trained)
-        if (
-            choice.output.dim() == 3
-            and (keys := update.rows.row_keys(choice.output, count)) is not None
-        ):
-            blank = np.full(count, np.nan)
-            nexts, actions = np.full(count, UNKNOWN), choice.actions[:, 0]
-            sample = Sample(choice.entry.site, frozenset(), keys, nexts, actions, *[blank] * 4)
-            yield _kept(_with_choice(sample, choice), choice.trained)
+    for choice in choices[:1] if not reading.regressions else ():
+        # A categorical critic's loss is a cross-entropy: its target times its log-probabilities.
+        for *_, link in graph.paths(choice.entry, lambda link: link.entry.op.name == "mul"):
+            target = other_operand(link.entry, link.read)
+            if isinstance(target, torch.Tensor) and target.dim() == 2 and target.shape == link.read.shape:
+                sample = _of_regression(update, Regression(link.entry, link.read, target), choice)
+                yield from [sample] if sample else ()
 
 
 def _of_regression(
     update: UpdateRead, regression: Regression, choice: Choice | None
 ) -> Sample | None:
     graph, rows, prediction = update.reading.graph, update.rows, regression.prediction
-    bootstrap = take_apart(graph, regression)
+    is_categorical = regression.entry.op.name == "mul"
+    bootstrap = (take_projection_apart if is_categorical else take_apart)(graph, regression)
     action = rows.action_given_to(prediction) if rows and not choice else None
     if bootstrap:
         count = len(bootstrap.rewards)

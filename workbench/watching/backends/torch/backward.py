@@ -57,17 +57,17 @@ class BackwardTrace:
 
     def gradient_at(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The loss's gradient with respect to a result of the forward pass, over all its uses."""
-        flow = self._by_node.get(tensor.grad_fn)
+        flow = self._by_node.get(node_of(tensor))
         return flow.incoming[tensor.output_nr] if flow else None
 
     def gradient_through(self, result: torch.Tensor, read: torch.Tensor) -> torch.Tensor | None:
         """The part of `read`'s gradient that came from the one operation that made `result`."""
-        if flow := self._by_node.get(result.grad_fn):
+        if flow := self._by_node.get(node_of(result)):
             for (node, number), gradient in zip(
                 flow.node.next_functions, flow.outgoing, strict=False
             ):
                 is_leaf = getattr(node, "variable", None) is read
-                if is_leaf or (node is read.grad_fn and node and number == read.output_nr):
+                if is_leaf or (node is node_of(read) and node and number == read.output_nr):
                     return gradient
         return None
 
@@ -136,6 +136,14 @@ class BackwardTrace:
         )
         origin.tensors = {"inputs": inputs, "incoming_gradient": incoming, "output": result}
         return origin
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """The node of autograd's graph that made it, or None."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made without gradients, of a weight that has changed since
+        return None
 
 
 def nodes_of(roots: Iterable[torch.Tensor]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from workbench.watching.sites import Site
 KEPT_OPS = 4000
 KEPT_BYTES = 256_000_000
 _SMALL_BYTES = 65_536
+_INDEX = operator.attrgetter("index")
 _HOLDERS = (torch.Tensor, torch.UntypedStorage, list, tuple)
 
 _BLANK = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "resize", "set"}
@@ -89,20 +91,21 @@ def memory_of(tensor: torch.Tensor) -> int:
 class Entry:
     """One operation that ran: its operator, arguments, results and line."""
 
-    __slots__ = ("args", "before", "index", "kwargs", "op", "outputs", "site")
+    __slots__ = ("_inputs", "args", "before", "index", "kwargs", "op", "outputs", "site")
 
     def __init__(self, index: int, op: Op, args: Any, kwargs: Any, site: Site) -> None:
         self.index, self.op, self.args, self.kwargs, self.site = index, op, args, kwargs, site
         self.outputs: list[torch.Tensor] = []
+        self._inputs: list[torch.Tensor] | None = None
         self.before: dict[int, torch.UntypedStorage | None] = {}
         """The memory that it overwrote, or None where that was too much to keep."""
 
     @property
     def inputs(self) -> list[torch.Tensor]:
-        if not self.op.reads:
-            return []
-        named = [value for name, value in self.kwargs.items() if name != "out"]
-        return tensors_in((*self.args, *named))
+        if self._inputs is None:
+            named = [value for name, value in self.kwargs.items() if name != "out"]
+            self._inputs = tensors_in((*self.args, *named)) if self.op.reads else []
+        return self._inputs
 
     @property
     def values(self) -> tuple[Any, ...]:
@@ -224,13 +227,20 @@ class Tape:
     def ancestry(self, tensor: torch.Tensor, before: float = float("inf")) -> list[Entry]:
         """All that the tensor was computed from, oldest first."""
         found: dict[int, Entry] = {}
-        waiting = self.sources(tensor, before)
+        taken: dict[int, int] = {}  # How many of each buffer's writers: it has one for every step.
+        waiting = [(tensor, before)]
         while waiting:
-            entry = waiting.pop()
-            if entry.index not in found:
-                found[entry.index] = entry
-                for read in entry.inputs:
-                    waiting += self.sources(read, entry.index)
+            read, limit = waiting.pop()
+            maker = self.maker(read)
+            sources = [maker] if maker and maker.index < limit else []
+            if writers := self.writers(read):
+                first, last = taken.get(id(writers), 0), bisect_left(writers, limit, key=_INDEX)
+                sources += writers[first:last]
+                taken[id(writers)] = max(first, last)
+            for entry in sources:
+                if entry.index not in found:
+                    found[entry.index] = entry
+                    waiting += [(each, entry.index) for each in entry.inputs]
         return [found[index] for index in sorted(found)]
 
     def behind_views(self, tensor: torch.Tensor) -> Iterator[Entry]:
@@ -397,5 +407,6 @@ def _replace_tensors(entry: Entry, replace: Callable[[Any], Any]) -> None:
             return [replaced(item) for item in value]
         return replace(value) if isinstance(value, _HOLDERS) else value
 
+    entry._inputs = None
     entry.args, entry.outputs = replaced(entry.args), replaced(entry.outputs)
     entry.kwargs = {name: replaced(value) for name, value in entry.kwargs.items()}

@@ -29,13 +29,17 @@ class Update:
         return as_numpy(tensor) if measurable(tensor) else None
 
     @cached_property
-    def _readers(self) -> dict[int, list[Entry]]:
-        readers: dict[int, list[Entry]] = {}
+    def _readers(self) -> tuple[dict[int, list[Entry]], dict[int, list[Entry]]]:
+        """By the index of what made a tensor, and by the memory of one that was written into."""
+        of_made: dict[int, list[Entry]] = {}
+        of_written: dict[int, list[Entry]] = {}
         for entry in self.entries:
             for tensor in entry.inputs:
-                for source in self.tape.sources(tensor, entry.index):
-                    readers.setdefault(source.index, []).append(entry)
-        return readers
+                if (maker := self.tape.maker(tensor)) and maker.index < entry.index:
+                    of_made.setdefault(maker.index, []).append(entry)
+                if self.tape.writers(tensor):
+                    of_written.setdefault(memory_of(tensor), []).append(entry)
+        return of_made, of_written
 
     @cached_property
     def _draws(self) -> dict[int, Entry]:
@@ -50,8 +54,12 @@ class Update:
 
     def readers(self, entry: Entry) -> list[Entry]:
         """Those that use its result on the way to the loss, looking through mere reshaping."""
-        found = []
-        for reader in self._readers.get(entry.index, []):
+        of_made, of_written = self._readers
+        found, direct = [], of_made.get(entry.index, [])
+        if entry.op.writes:
+            later = (r for output in entry.outputs for r in of_written.get(memory_of(output), []))
+            direct = [reader for reader in later if reader.index > entry.index]
+        for reader in direct:
             reshapes = reader.op.view or reader.op.name in CONVERSIONS
             found += self.readers(reader) if reshapes else [reader]
         return found

@@ -75,7 +75,7 @@ def _describe(parts: set[str], has_environment: bool) -> tuple[str | None, str]:
     elif "values" in parts and has_critic:
         name, what = "DQN", "Q-learning"
     elif "distributional" in parts:
-        name, what = "C51", "Q-learning of a categorical distribution, whose target is not checked"
+        name, what = "C51", "Q-learning of a categorical distribution"
     elif "one-step" in parts:
         name, what = "TD learning", "a critic of one-step targets"
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from workbench.watching.backends.torch.tensors import unobserved
 
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
@@ -33,7 +34,6 @@ from workbench.watching.rules.ratio.rule import RATIO
 
 _ALWAYS_JUDGED = 8
 _POOLED_STEPS = 400
-_OUT_OF_STEP = ("shifted", "flattened", "transposed", "misaligned")
 _NAMES = {"targets": "critic's targets", "weights": "advantages"}
 _SAME_INDEX = "Store, flatten and index all the parts of a transition alike."
 _NOT_UNDERSTOOD = (
@@ -46,7 +46,6 @@ class Rollouts(LearningRule):
     """Gathers each rollout's rows from its minibatches, and judges them once it has them all."""
 
     checks = (RETURNS, BOUNDARY, MISALIGNED)
-    unchecked = ""
 
     def setup(self) -> None:
         self._rollout: Rollout | None = None
@@ -82,7 +81,7 @@ class Rollouts(LearningRule):
     @on(EnvStep)
     def see_step(self, step: EnvStep) -> None:
         if self._rollout:
-            with torch.no_grad():
+            with unobserved():
                 self._judge()
 
     @on(Finish)
@@ -295,7 +294,7 @@ class Rollouts(LearningRule):
             fault.check = BOUNDARY if finding.code == BOUNDARY.code else RETURNS
             fault.key, fault.explains = finding.severity, (DIRECTION,)
             values = rollout.values[head][0] if head is not None else None
-            if slip.startswith(_OUT_OF_STEP):
+            if slip == "misordered":
                 fault.check, fault.key, fault.explains = MISALIGNED, "rollout", (DIRECTION, RATIO)
                 truth = found.recomputed
                 fault.locate = partial(returns_blame.of_order, rollout, column.batch, truth)

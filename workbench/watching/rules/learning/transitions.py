@@ -95,7 +95,7 @@ class Comparison:
             self._see_whether_raw(consistent)
             # A final observation may have been normalised, dropped or replaced.
             lost = ~following.anywhere[here.rows] & (log.ends(here.at) != End.NONE)
-            is_all_real = consistent.found.sum() >= 0.7 * here.found.sum()
+            is_all_real = consistent.found.sum() >= 0.9 * both.sum()
             consistent = consistent | here.where(lost & is_all_real)
             return consistent, consistent
         moved, reached, counts = here, consistent, [int(consistent.found.sum())]
@@ -426,7 +426,7 @@ class Comparison:
         ends, rows = pairs.agreed(self._log.ends(pairs.at)), self._pooled
         factors = np.where(ends == End.TERMINATED, 0, self._discount())
         factors = np.where((ends == End.EITHER) | (self._ahead > 1), rows.factors, factors)
-        return np.where(np.isnan(ends), np.nan, rewards + factors * np.nan_to_num(rows.values))
+        return np.where(np.isnan(ends), np.nan, rewards + np.where(factors == 0, 0, factors * rows.values))
 
     def _locate_target(self, blame: Blame) -> Site | None:
         targets = self._pooled.targets[-64:]
