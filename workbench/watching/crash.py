@@ -193,11 +193,38 @@ def explain_crash(
         if follows or spoiled:
             incidents.crashed(failure.summary, failure.site, ending)
             return
-    words = f"The script failed with {failure.summary}."
+    words, fix = f"The script failed with {failure.summary}.", ""
+    with findings.guard("explaining the script's failure"):
+        words, fix = _rounded_simplex(failure) or (words, fix)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         words = f"The script exited with status {status}."
     evidence, where = ending | failure.site.describe(), failure.site.where(clock.step)
-    findings.put(None, replace(exit_finding(status, words), where=where, evidence=evidence))
+    finding = replace(exit_finding(status, words), fix=fix, where=where, evidence=evidence)
+    findings.put(None, finding)
+
+
+def _rounded_simplex(failure: Failure) -> tuple[str, str] | None:
+    """A message and a fix, if torch refused probabilities that are off only by rounding."""
+    if not isinstance(failure.error, ValueError) or "Simplex()" not in str(failure.error):
+        return None
+    named = (value for _, value in next(failure.operands(), []) if is_tensor(value))
+    probs = next((value for value in named if value.is_floating_point() and value.dim()), None)
+    if probs is None:
+        return None
+    count, off = probs.shape[-1], float((probs.detach().sum(-1).double() - 1).abs().max())
+    step = sys.modules["torch"].finfo(probs.dtype).eps
+    if not (bool((probs >= 0).all()) and off <= min(max(count, 16) * step, 0.05)):
+        return None
+    message = (
+        f"The script failed because torch refused probabilities that are off only by rounding: "
+        f"{count:,} of them in {probs.dtype} add up to within {off:.2g} of 1, and it allows 1e-06. "
+        "The policy is sound."
+    )
+    fix = (
+        "Build the distribution from logits, or pass validate_args=False. If it is initialised "
+        "twice, first delete its cached `probs`, which torch would validate too."
+    )
+    return message, fix
 
 
 def _failed_entry(failure: Failure, tracing: "Tracing | None") -> Any:
