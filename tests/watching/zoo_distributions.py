@@ -275,7 +275,9 @@ def corrected_by_softplus(mean, std):
     noise = torch.randn_like(mean)
     drawn = torch.addcmul(mean, std, noise)
     log_prob = (-0.5 * noise.square() - std.log()).sum(1)
-    return drawn.tanh(), log_prob - 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn)).sum(1)
+    return drawn.tanh(), log_prob - 2 * (math.log(2) - drawn - functional.softplus(-2 * drawn)).sum(
+        1
+    )
 
 
 @squashed()

@@ -76,6 +76,10 @@ def _as_gaussian(formula: Formula, gap: Entry) -> _Gaussian | None:
     terms = (b / a).log(), (a / b).square() / 2, (distance / b).square() / 2
     fronts = (front - {gap} for front in formula.inputs([gap]) if gap in front and len(front) == 3)
     for front in fronts:
+        spreads = dict(zip(front, (a, b), strict=True))
+        apart, together = (formula(spreads | {gap: 0 * a + size}) for size in (1, 0))
+        if apart is None or together is None or not (apart - together).std() > 1e-9:
+            continue  # Neither input scales the gap, as in most sums of losses.
         for (one, other), forms in product(permutations(front), product(_FORMS, repeat=2)):
             result = formula({gap: distance, one: forms[0][0](a), other: forms[1][0](b)})
             if result is None or result.shape != a.shape:
@@ -232,6 +236,6 @@ def judge_categorical_kl(flow: Flow, difference: Entry) -> Verdicts:
 
 
 def _is_simplex(values: torch.Tensor) -> bool:
-    if not values.is_floating_point() or values.shape[-1] < 2:
+    if not values.is_floating_point() or values.dim() < 2 or values.shape[-1] < 2:
         return False
     return bool(values.min() >= 0 and (values.sum(-1) - 1).abs().max() < 1e-3)

@@ -5,7 +5,7 @@ import torch
 from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.backends.torch.update import Update
 from workbench.watching.rules.distributions.checks import Fault, Verdicts
-from workbench.watching.rules.distributions.flow import Flow, elementwise
+from workbench.watching.rules.distributions.flow import Flow, elementwise, numbers_in
 
 HUGE = 500
 """The root of float32's rounding error is about 3·10⁻⁴ of the scores, so a tie gives thousands. An
@@ -22,7 +22,7 @@ def _passes_on(entry: Entry) -> bool:
 
 
 def _is_deviation(entry: Entry) -> bool:
-    return entry.op.name in _DEVIATIONS or (entry.op.name == "pow" and entry.args[1] == 0.5)
+    return entry.op.name in _DEVIATIONS or (entry.op.name == "pow" and 0.5 in numbers_in(entry))
 
 
 def judge_divisors(flow: Flow, update: Update) -> Verdicts:
@@ -61,7 +61,12 @@ def _judge(flow: Flow, weights: torch.Tensor | None, past: list[Entry]) -> Verdi
 
 
 def _fault(
-    flow: Flow, past: list[Entry], division: Entry, deviation: Entry, quotient: float, divisor: float
+    flow: Flow,
+    past: list[Entry],
+    division: Entry,
+    deviation: Entry,
+    quotient: float,
+    divisor: float,
 ) -> Fault:
     comparisons = (entry for entry in past if entry.op.name in _COMPARISONS)
     guard = next((e for e in comparisons if flow.origin(e.args[0], e) is deviation), None)

@@ -29,7 +29,8 @@ def reshapes(entry: Entry) -> bool:
 def elementwise(entry: Entry) -> bool:
     """Whether each element of its result comes from one element of each operand."""
     named = entry.op.name in ("masked_fill", "where", "square", "rsub", "softplus")
-    return not entry.op.draws and (entry.op.pointwise or named or reshapes(entry))
+    is_plain = bool(entry.args) and not (entry.op.draws or isinstance(entry.args[0], list | tuple))
+    return is_plain and (entry.op.pointwise or named or reshapes(entry))
 
 
 def per_sample(entry: Entry) -> bool:
@@ -41,7 +42,9 @@ def reduced_axes(entry: Entry) -> list[int]:
     """The axes that a sum, a mean, a softmax or the like runs along."""
     rank = max(1, entry.args[0].dim())
     axes = entry.args[1] if len(entry.args) > 1 else None
-    return sorted(axis % rank for axis in ([axes] if isinstance(axes, int) else axes or range(rank)))
+    return sorted(
+        axis % rank for axis in ([axes] if isinstance(axes, int) else axes or range(rank))
+    )
 
 
 def numbers_in(entry: Entry) -> list[float]:

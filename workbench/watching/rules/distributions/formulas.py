@@ -25,6 +25,7 @@ class Formula:
         self._flow, self.result = flow, result
         self._seen: dict[Node, tuple[torch.Tensor, Entry]] = {}
         """By node: its tensor, and an operation that read it."""
+        self._variables: dict[Entry, dict[int, Node]] = {}
 
     def node(self, tensor: torch.Tensor, reader: Entry) -> Node:
         """Looks through reshaping, but not through what picks a part or cuts the gradient."""
@@ -42,8 +43,14 @@ class Formula:
         """What the script had there."""
         return self._flow.read(*self._seen[node])
 
-    def _operands(self, entry: Entry) -> list[Node]:
-        return [self.node(t, entry) for t in entry.inputs if t.dim() or t.requires_grad or self._is_made(t, entry)]
+    def _operands(self, entry: Entry) -> dict[int, Node]:
+        """Those that are no constants, by their tensors' ids."""
+        if entry not in self._variables:
+            varying = (
+                t for t in entry.inputs if t.dim() or t.requires_grad or self._is_made(t, entry)
+            )
+            self._variables[entry] = {id(tensor): self.node(tensor, entry) for tensor in varying}
+        return self._variables[entry]
 
     def _is_made(self, tensor: torch.Tensor, reader: Entry) -> bool:
         """Whether a single number was reduced from more, and so is no constant."""
@@ -58,7 +65,7 @@ class Formula:
             if not open_:
                 return
             latest = max(open_, key=lambda entry: entry.index)
-            front = front - {latest} | set(self._operands(latest))
+            front = front - {latest} | set(self._operands(latest).values())
             yield front
 
     def __call__(
@@ -70,8 +77,7 @@ class Formula:
         def operand(value: Any, entry: Entry) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            node = self.node(value, entry)
-            if node in self._operands(entry):
+            if (node := self._operands(entry).get(id(value))) is not None:
                 return run(node)
             if (constant := self._flow.read(value, entry)) is None:
                 raise LookupError

@@ -29,6 +29,7 @@ _CHANGES: dict[tuple[str, Kind], Kind] = {
 _GUARDS = {"add", "clamp", "clamp_min"}
 _KEEP_KIND = {*_GUARDS, "sub", "mul", "div", "masked_fill", "where"}
 _MIN_ATOMS = 5
+_PICKS = "picks from"
 
 
 class _Normaliser(NamedTuple):
@@ -85,7 +86,10 @@ def follow_normaliser(flow: Flow, start: Entry) -> Verdicts:
     long = [axis for axis in axes if shape[axis] > 1]
     # A total over several axes is harmless if the rows are normalised again, as a draw does.
     overall = len(long) > 1
-    carried = {id(start.outputs[0]): _Carried(long[0] if long else None, first.gives)}
+    is_joint = overall and len(axes) < len(shape)  # as over the cells of a board
+    carried = {
+        id(start.outputs[0]): _Carried(long[0] if long and not is_joint else None, first.gives)
+    }
     for entry in flow.after(start):
         tensor = next((each for each in entry.inputs if id(each) in carried), None)
         if tensor is None:
@@ -101,8 +105,8 @@ def follow_normaliser(flow: Flow, start: Entry) -> Verdicts:
             draws = entry.op.name == "multinomial"
             if use.axis == state.axis:
                 yield _raw_scores(flow, first, start) if draws else None
-            elif (not long or state.axis in use.across) and not (overall and draws):
-                yield _wrong_axis(flow, first, start, entry, use)
+            elif (not long or state.axis in use.across) and (use.verb == _PICKS or not overall):
+                yield _wrong_axis(flow, first, start, entry, use.verb, tensor.shape[use.axis])
             continue
         for output in entry.outputs:
             if following := _carry(flow, entry, tensor, output, state):
@@ -170,6 +174,8 @@ class _Use(NamedTuple):
 def _use(flow: Flow, entry: Entry, tensor: torch.Tensor, state: _Carried) -> _Use | None:
     name, last = entry.op.name, tensor.dim() - 1
     use = None
+    if last < 0:
+        return None
     if name == "multinomial":
         use = _Use("draws from", last, list(range(last)))
     elif name == "gather" and tensor is entry.args[0]:
@@ -191,8 +197,8 @@ def _picks(flow: Flow, entry: Entry, index: torch.Tensor, axis: int) -> _Use | N
     if values is None or not values.numel() or (maker and maker.op.name in ("topk", "sort")):
         return None
     if axis < values.dim() and values.shape[axis] > 1:
-        return _Use("picks from", axis, [])
-    return _Use("picks from", axis, _varying(values))
+        return _Use(_PICKS, axis, [])
+    return _Use(_PICKS, axis, _varying(values))
 
 
 def _varying(index: torch.Tensor) -> list[int]:
@@ -215,7 +221,7 @@ def _indexes(flow: Flow, entry: Entry, tensor: torch.Tensor) -> _Use | None:
     rows, chosen = given
     if rows is None or chosen is None or rows.numel() != len(tensor) or not _counts_up(rows):
         return None
-    return _Use("picks from", 1, [0] if chosen.numel() and _varying(chosen) else [])
+    return _Use(_PICKS, 1, [0] if chosen.numel() and _varying(chosen) else [])
 
 
 def _weighs(values: torch.Tensor, tensor: torch.Tensor, state: _Carried) -> _Use | None:
@@ -224,7 +230,7 @@ def _weighs(values: torch.Tensor, tensor: torch.Tensor, state: _Carried) -> _Use
     if last < 1 or values.dim() == 0 or values.shape[-1] != tensor.shape[-1]:
         return None
     if values.shape == tensor.shape and _is_mask(values) and (values.sum(-1) == 1).all():
-        return _Use("picks from", last, _varying(values.float().argmax(-1)))
+        return _Use(_PICKS, last, _varying(values.float().argmax(-1)))
     if state.kind == "probabilities" and values.numel() == values.shape[-1] >= _MIN_ATOMS:
         gaps = values.flatten().float().diff()
         if gaps.min() > 0.99 * gaps.max() > 0:
@@ -233,17 +239,16 @@ def _weighs(values: torch.Tensor, tensor: torch.Tensor, state: _Carried) -> _Use
 
 
 def _wrong_axis(
-    flow: Flow, first: _Normaliser, start: Entry, entry: Entry, use: _Use
+    flow: Flow, first: _Normaliser, start: Entry, entry: Entry, verb: str, count: int
 ) -> Fault | None:
     axes, shape = reduced_axes(first.entry), list(first.given.shape)
-    used = entry.args[0].shape if entry.op.name != "mul" else entry.outputs[0].shape
     along = f"axis {axes[0]}" if len(axes) == 1 else "all axes at once"
     message = (
         f"A tensor of shape {shape} is normalised along {along}, but {entry.site.label} "
-        f"{use.verb} another axis, of {used[use.axis]:,} outcomes."
+        f"{verb} another axis, of {count:,} outcomes."
     )
     evidence: dict[str, object] = {"axes": axes, "shape": shape, "used": entry.site.describe()}
-    outcomes = [a for a, n in enumerate(shape) if n == used[use.axis] and axes != [a]]
+    outcomes = [a for a, n in enumerate(shape) if n == count and axes != [a]]
     if outcomes and (values := flow.result(start)) is not None:
         sums = (values.float().exp() if first.gives == "logs" else values).sum(outcomes[-1])
         if (sums - 1).abs().max() < 1e-4:  # Rows and columns were both normalised.

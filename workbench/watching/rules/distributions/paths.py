@@ -69,7 +69,9 @@ def _added_terms(flow: Flow, update: Update) -> list[Entry]:
         if name in ("mul", "div"):
             # A factor of something that has a gradient is its weight, and no term of its own.
             weighs = any(t.requires_grad and t.numel() > 1 for t in operands)
-            operands = [t for t in operands[: 1 if name == "div" else 2] if t.requires_grad >= weighs]
+            operands = [
+                t for t in operands[: 1 if name == "div" else 2] if t.requires_grad >= weighs
+            ]
         elif not (name in _ADDITIVE or reshapes(entry)):
             continue
         for source in (flow.source(tensor, entry) for tensor in operands):

@@ -65,7 +65,7 @@ def _log_slope(at: torch.Tensor) -> torch.Tensor:
 
 
 def _rows(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    return tensor.reshape(count, -1)[:_MAX_ROWS].double().cpu()
+    return tensor.reshape(count, -1)[:_MAX_ROWS].cpu().double()
 
 
 def _action(flow: Flow, squash: Entry) -> _Action | None:
@@ -110,7 +110,11 @@ def _noises(flow: Flow, sample: Entry, drawn: torch.Tensor) -> Iterator[tuple[En
 
 def _parameters(flow: Flow, draw: Entry) -> list[torch.Tensor | None]:
     """The mean and the deviation that torch was asked to draw with."""
-    given = list(draw.args[draw.op.writes :][:2]) if draw.op.name == "normal" else []
+    given = (
+        list(draw.args[draw.op.writes and "out" not in draw.kwargs :][:2])
+        if draw.op.name == "normal"
+        else []
+    )
     return [
         flow.read(value, draw)
         if torch.is_tensor(value)
