@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import nn
 from torch.distributions import (
@@ -183,6 +184,18 @@ def logarithms_as_probabilities(out):
     return own_draw(policy)
 
 
+@discrete("logarithm")
+def probability_for_its_logarithm(out):
+    probs = out.softmax(1)
+    return probs.gather(1, actions()[:, None]).squeeze(1)  # blame
+
+
+@discrete()
+def ratio_of_probabilities(out):
+    probs = out.softmax(1)[ROWS, actions()]
+    return probs * (1 / probs.detach())
+
+
 def gaussian_policy_gradient(score):
     network, log_std = mlp(4, A), nn.ParameterList([torch.full((A,), -0.3)])
 
@@ -222,6 +235,23 @@ def scores_one_dimension(policy):
 @continuous(checked=False)
 def undoes_its_average(policy):
     return policy.log_prob(policy.sample()).mean(-1) * A
+
+
+@continuous()
+def density_written_out(policy):
+    gap, variance = policy.sample() - policy.loc, policy.scale**2
+    return (torch.exp(-(gap * gap) / (2 * variance)) / (2 * math.pi * variance).sqrt()).log().sum(1)
+
+
+@continuous("gaussian")
+def density_without_its_deviation(policy):
+    return (-0.5 * ((policy.sample() - policy.loc) / policy.scale) ** 2).sum(1)  # blame
+
+
+@continuous("gaussian")
+def deviation_that_is_not_squared(policy):
+    distance = (policy.sample() - policy.loc) ** 2 / (2 * policy.scale)
+    return (-distance - policy.scale.log()).sum(1)  # blame
 
 
 def soft_actor_critic(act, width=2, loss_of=None, frozen=False):
@@ -445,6 +475,52 @@ def noise_on_weights(actor, obs):
 @noisy(checked=False)
 def noise_that_depends_on_the_state(actor, obs):
     return actor(obs) + obs @ torch.randn(4, A)
+
+
+@noisy(checked=False)
+def weights_that_start_at_random(actor, obs):
+    return actor(obs) + nn.Parameter(torch.randn(A))
+
+
+class Drifting:
+    num_envs = 4
+
+    def reset(self):
+        return np.random.randn(4, 4).astype(np.float32), {}
+
+    def step(self, actions):
+        return self.reset()[0], actions.sum(1), np.zeros(4, bool), np.zeros(4, bool), {}
+
+
+def exploring(act):
+    actor, env = nn.Sequential(mlp(4, A), nn.Tanh()), Drifting()
+
+    def loss(_):
+        with torch.no_grad():
+            env.step(act(actor, torch.from_numpy(env.reset()[0])))
+        return actor(torch.randn(B, 4)).square().mean()
+
+    fit(loss, actor, steps=6)
+
+
+in_numpy = forms(exploring, "policy.noise")
+
+
+@in_numpy(checked=False)
+def numpy_noise_for_each_environment(actor, obs):
+    return actor(obs).numpy() + np.random.randn(4, A)
+
+
+@in_numpy(checked=False)
+def actions_shifted_into_their_range(actor, obs):
+    return actor(obs).numpy() + 1
+
+
+@in_numpy("shared")
+def numpy_noise_for_all_environments(actor, obs):
+    action = actor(obs).numpy()  # blame
+    action += 0.1 * np.random.randn(A)
+    return action.clip(-1, 1)
 
 
 def gaussian_trust_region(kl_of, log_std=-3.0):

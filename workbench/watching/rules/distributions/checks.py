@@ -28,6 +28,9 @@ DENSITY = Check(
           a score-function gradient the correction cancels, so none is asked for there.
         - `joint`, a warning: a Gaussian's log-probabilities are averaged over the action's
           dimensions, or only one of them is used.
+        - `gaussian`: a Gaussian's log-probability lacks the logarithm of a deviation that learns, or
+          has it with the wrong sign or size.
+        - `logarithm`, a warning: advantages weight an action's probability, not its logarithm.
     """,
     bad="policy = Categorical(logits=network(obs).softmax(-1))",
     good="policy = Categorical(logits=network(obs))",
@@ -56,7 +59,9 @@ NOISE = Check(
     explanation="""
         Noise of the size of one action is added to a network's output for many rows. So all
         environments explore in the same direction, or the noise does not average out of a batch.
-        Noise on weights, observations or hidden features is not judged.
+        Noise on weights, observations or hidden features is not judged. Noise from NumPy is found
+        by comparing the actions that a vector environment is given with the network's output; the
+        finding then blames the line at which that output left torch.
     """,
     bad="action = actor(obs) + 0.1 * torch.randn(action_size)",
     good="action = actor(obs) + 0.1 * torch.randn(len(obs), action_size)",

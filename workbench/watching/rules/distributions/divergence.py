@@ -4,7 +4,6 @@ A formula is a KL if, as a function of its inputs, it is made of a KL's terms. I
 terms have the right sizes at any stage, since a limit or a target may be applied to it afterwards.
 """
 
-from collections.abc import Callable, Iterator
 from itertools import islice, permutations, product
 from typing import NamedTuple
 
@@ -17,39 +16,24 @@ from workbench.watching.rules.distributions.flow import (
     Flow,
     elementwise,
     fit,
-    is_square,
     numbers_in,
     per_sample,
     reshapes,
 )
-from workbench.watching.rules.distributions.formulas import Formula, Node
+from workbench.watching.rules.distributions.formulas import (
+    FORMS,
+    Change,
+    Formula,
+    Node,
+    squared_gap,
+    stages,
+    trials,
+)
 
 OFFSET = 0.003
 """In nats: about a third of the least KL that adaptive learning rates aim at."""
-_MAX_STAGES = 16
 _CLOSE, _SAME_SIZE = 2e-3, 0.02
 _EPSILON = 0.05
-
-_Change = Callable[[torch.Tensor], torch.Tensor]
-# The ways to hold a Gaussian's spread: from a deviation to that form, and back.
-_FORMS: list[tuple[_Change, _Change]] = [
-    (torch.clone, torch.clone),
-    (torch.log, torch.exp),
-    (torch.square, torch.sqrt),
-    (lambda deviation: 2 * deviation.log(), lambda held: (held / 2).exp()),
-]
-
-
-def _trials(speed: float) -> torch.Tensor:
-    """Numbers between −1 and 1 that are unrelated for different speeds, without a random draw."""
-    return (torch.arange(1, 17, dtype=torch.float64, device="cpu") * speed).sin()
-
-
-def _stages(flow: Flow, first: Entry) -> Iterator[Formula]:
-    """The formulas that go on from an operation, up to each later one."""
-    later = flow.descendants(first, flow.after(first), per_sample)
-    computing = (entry for entry in later if per_sample(entry) and not reshapes(entry))
-    return (Formula(flow, entry) for entry in islice(computing, _MAX_STAGES))
 
 
 class _Gaussian(NamedTuple):
@@ -58,7 +42,7 @@ class _Gaussian(NamedTuple):
     formula: Formula
     gap: Entry
     spreads: tuple[Node, Node]
-    forms: tuple[tuple[_Change, _Change], ...]
+    forms: tuple[tuple[Change, Change], ...]
     sizes: list[float]
     """Of those four terms, where the second has size 1. A KL has 1, 1, 1 and −0.5."""
     scale: float
@@ -72,7 +56,7 @@ class _Gaussian(NamedTuple):
 
 
 def _as_gaussian(formula: Formula, gap: Entry) -> _Gaussian | None:
-    a, b, distance = 1 + 0.4 * _trials(1.0), 1 + 0.4 * _trials(2.3), _trials(3.7)
+    a, b, distance = 1 + 0.4 * trials(1.0), 1 + 0.4 * trials(2.3), trials(3.7)
     terms = (b / a).log(), (a / b).square() / 2, (distance / b).square() / 2
     fronts = (front - {gap} for front in formula.inputs([gap]) if gap in front and len(front) == 3)
     for front in fronts:
@@ -80,7 +64,7 @@ def _as_gaussian(formula: Formula, gap: Entry) -> _Gaussian | None:
         apart, together = (formula(spreads | {gap: 0 * a + size}) for size in (1, 0))
         if apart is None or together is None or not (apart - together).std() > 1e-9:
             continue  # Neither input scales the gap, as in most sums of losses.
-        for (one, other), forms in product(permutations(front), product(_FORMS, repeat=2)):
+        for (one, other), forms in product(permutations(front), product(FORMS, repeat=2)):
             result = formula({gap: distance, one: forms[0][0](a), other: forms[1][0](b)})
             if result is None or result.shape != a.shape:
                 break
@@ -93,17 +77,12 @@ def _as_gaussian(formula: Formula, gap: Entry) -> _Gaussian | None:
 
 def judge_gaussian_kl(flow: Flow, square: Entry) -> Verdicts:
     """Judges the closed form for two Gaussians, if `square` is of the gap between their means."""
-
-    def scales(entry: Entry) -> bool:
-        return reshapes(entry) or entry.op.name in ("div", "mul")
-
-    gap = flow.origin(square.args[0], square, scales) if is_square(square) else None
-    if gap is None or gap.op.name != "sub" or len(gap.inputs) != 2:
+    if (gap := squared_gap(flow, square)) is None:
         return
-    if any(flow.is_gaussian_density(stage.result) for stage in islice(_stages(flow, square), 6)):
+    if any(flow.is_gaussian_density(stage.result) for stage in islice(stages(flow, square), 6)):
         return
     found = []
-    for stage in _stages(flow, square):
+    for stage in stages(flow, square):
         if kl := _as_gaussian(stage, gap):
             found.append(kl)
             if _have_sizes(kl.sizes, [1, 1, 1, -0.5]):
@@ -178,9 +157,9 @@ def judge_sampled_kl(flow: Flow, power: Entry) -> Verdicts:
     if not any(part.op.name in PICKS or flow.is_gaussian_density(part) for part in parts):
         return
     found = []
-    for stage in _stages(flow, power):
+    for stage in stages(flow, power):
         one, other = (stage.node(tensor, gap) for tensor in gap.inputs)
-        inputs = {one: -1 + 0.5 * _trials(1.0), other: -1 + 0.5 * _trials(2.3)}
+        inputs = {one: -1 + 0.5 * trials(1.0), other: -1 + 0.5 * trials(2.3)}
         ratio, result = Formula(flow, power)(inputs), stage(inputs)
         if ratio is None or result is None or result.shape != ratio.shape:
             continue

@@ -1,17 +1,27 @@
 """Runs a formula that the script wrote out on other inputs, to see what function it is."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 
 from workbench.watching.backends.torch.tape import Entry
-from workbench.watching.rules.distributions.flow import Flow, per_sample, reshapes
+from workbench.watching.rules.distributions.flow import Flow, is_square, per_sample, reshapes
 
 Node = Entry | int
 """A value in a formula: the operation that made it, or else the id of a tensor."""
 
-_MAX_OPERATIONS = 40
+_MAX_OPERATIONS, _MAX_STAGES = 40, 16
+
+Change = Callable[[torch.Tensor], torch.Tensor]
+# The ways to hold a Gaussian's spread: from a deviation to that form, and back.
+FORMS: list[tuple[Change, Change]] = [
+    (torch.clone, torch.clone),
+    (torch.log, torch.exp),
+    (torch.square, torch.sqrt),
+    (lambda deviation: 2 * deviation.log(), lambda held: (held / 2).exp()),
+]
 
 
 class Formula:
@@ -42,6 +52,9 @@ class Formula:
     def values(self, node: Node) -> torch.Tensor | None:
         """What the script had there."""
         return self._flow.read(*self._seen[node])
+
+    def learns(self, node: Node) -> bool:
+        return self._seen[node][0].requires_grad
 
     def _operands(self, entry: Entry) -> dict[int, Node]:
         """Those that are no constants, by their tensors' ids."""
@@ -106,3 +119,25 @@ class Formula:
 
 def _computes(entry: Entry) -> bool:
     return per_sample(entry) and not reshapes(entry) and "out" not in entry.kwargs
+
+
+def trials(speed: float) -> torch.Tensor:
+    """Numbers between −1 and 1 that are unrelated for different speeds, without a random draw."""
+    return (torch.arange(1, 17, dtype=torch.float64, device="cpu") * speed).sin()
+
+
+def stages(flow: Flow, first: Entry) -> Iterator[Formula]:
+    """The formulas that go on from an operation, up to each later one."""
+    later = flow.descendants(first, flow.after(first), per_sample)
+    computing = (entry for entry in later if per_sample(entry) and not reshapes(entry))
+    return (Formula(flow, entry) for entry in islice(computing, _MAX_STAGES))
+
+
+def squared_gap(flow: Flow, square: Entry) -> Entry | None:
+    """The difference of two tensors that it squares, perhaps after scaling."""
+
+    def scales(entry: Entry) -> bool:
+        return reshapes(entry) or entry.op.name in ("div", "mul")
+
+    gap = flow.origin(square.args[0], square, scales) if is_square(square) else None
+    return gap if gap and gap.op.name == "sub" and len(gap.inputs) == 2 else None

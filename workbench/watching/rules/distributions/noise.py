@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from workbench.watching.backends.torch.tape import Entry, memory_of
@@ -13,9 +14,12 @@ from workbench.watching.rules.distributions.flow import (
     elementwise,
     reshapes,
 )
+from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.sites import Site
 
 DRAWS = {*GAUSSIAN_DRAWS, "rand", "rand_like", "uniform", "exponential"}
 _COPIES = {"repeat", "copy"}
+_NEAR_STEP = 30
 
 
 def _distinct(tensor: torch.Tensor) -> int:
@@ -31,6 +35,8 @@ def follow_noise(flow: Flow, draw: Entry) -> Verdicts:
         noise = next((tensor for tensor in entry.inputs if memory_of(tensor) in carried), None)
         if noise is None or entry.op.view:
             continue
+        if noise.requires_grad and noise.is_leaf:  # The draw gave a weight its first values.
+            return
         count, narrowest = carried[memory_of(noise)]
         if _distinct(noise) < count:
             count, narrowest = _distinct(noise), flow.source(noise, entry) or entry
@@ -38,7 +44,7 @@ def follow_noise(flow: Flow, draw: Entry) -> Verdicts:
         others = [t for t in entry.inputs if t is not noise and t.numel() == output.numel()]
         is_batch = output.dim() > 1 and output.numel() > output.shape[-1]
         if is_batch and entry.op.name in ("add", "sub", "addcmul") and others:
-            if _is_output(flow, others[0], entry) and not _is_hidden(flow, entry):
+            if _is_output(flow, flow.source(others[0], entry)) and not _is_hidden(flow, entry):
                 if count == output.numel():
                     yield None
                 elif count in (1, output.shape[-1]):
@@ -53,9 +59,8 @@ def follow_noise(flow: Flow, draw: Entry) -> Verdicts:
             carried[memory_of(output)] = count, narrowest
 
 
-def _is_output(flow: Flow, tensor: torch.Tensor, reader: Entry) -> bool:
-    """Whether it is a layer's result, perhaps squashed and rescaled, with no noise of its own."""
-    entry = flow.source(tensor, reader)
+def _is_output(flow: Flow, entry: Entry | None) -> bool:
+    """Whether it gives a layer's result, perhaps squashed and rescaled, with no noise of its own."""
     while entry and elementwise(entry):
         whole = [t for t in entry.inputs if _distinct(t) >= entry.outputs[0].numel()]
         if len(whole) != 1 or flow.draw_of(whole[0]):
@@ -92,3 +97,38 @@ def _shared(narrowest: Entry, entry: Entry, count: int) -> Fault:
     fix = "Draw it with the shape of the whole batch, as torch.randn_like(output) does."
     evidence = {"numbers": count, "shape": shape, "added": entry.site.describe()}
     return Fault("shared", "warning", message, fix, narrowest.site, evidence)
+
+
+class NoiseOutsideTorch:
+    """Compares a batch of actions with the network's output, since NumPy's draws are not traced."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[int, float] = {}
+        """By dimension: what was last seen to be added to all rows. A fixed shift is no noise."""
+
+    def judge(self, flow: Flow, actions: np.ndarray, step: Site) -> Verdicts:
+        latest = (entry for entry in reversed(flow.tape.entries[-_NEAR_STEP:]) if entry.outputs)
+        last = next((e for e in latest if e.outputs[0].shape == actions.shape), None)
+        made = last and (flow.origin(last.args[0], last) if reshapes(last) else last)
+        if not (last and made and _is_output(flow, made)) or made.op.writes:
+            return
+        if "out" in made.kwargs or not all(map(measurable, made.inputs)):
+            return
+        # NumPy may have added the noise in place, to the very memory of the result.
+        outputs = made.op.run(*made.args, **made.kwargs).cpu().double().numpy()
+        if outputs.shape != actions.shape:
+            return
+        added = actions - outputs
+        same = (np.ptp(added, axis=0) < 1e-6) & (np.ptp(outputs, axis=0) > 1e-3)
+        offsets = {int(axis): float(added[0, axis]) for axis in np.flatnonzero(same)}
+        moved = [abs(size - self._offsets.get(axis, size)) for axis, size in offsets.items()]
+        self._offsets |= {axis: size for axis, size in offsets.items() if abs(size) > 1e-4}
+        if max(moved, default=0) > 1e-4 and any(abs(size) > 1e-4 for size in offsets.values()):
+            message = (
+                f"Between this line and the step at {step.label}, the actions of all "
+                f"{len(actions):,} environments get the same noise, here "
+                f"{max(offsets.values(), key=abs):+.3g}. So they all explore in one direction."
+            )
+            fix = "Draw the noise with the shape of the whole batch of actions."
+            evidence = {"shape": list(actions.shape), "added": step.describe()}
+            yield Fault("shared", "warning", message, fix, last.site, evidence)

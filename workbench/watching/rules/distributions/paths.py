@@ -94,9 +94,11 @@ def _has_other_use(flow: Flow, update: Update, critics: list[Entry], additive: l
     """Whether the loss also trains the critic, as CQL's does, or weights a score by its value."""
     weights = {memory_of(weight) for critic in critics for weight in flow.weights_of(critic)}
     for entry in update.entries:
-        if entry.op.name in PRODUCTS and entry not in critics and entry.outputs[0].requires_grad:
-            if not weights.isdisjoint(map(memory_of, flow.weights_of(entry))):
-                return True
+        other = (
+            entry.op.name in PRODUCTS and entry not in critics and entry.outputs[0].requires_grad
+        )
+        if other and not weights.isdisjoint(map(memory_of, flow.weights_of(entry))):
+            return True
     for critic in critics:
         for entry in flow.descendants(critic, update.entries, lambda each: True):
             learns = entry.outputs[0].requires_grad

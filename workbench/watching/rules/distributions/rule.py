@@ -4,19 +4,22 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from workbench.core.checks import Check
 from workbench.core.common_checks import COLLAPSE
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tape import Entry, Tape
-from workbench.watching.events import Backward, Gradients, Operations, TracedUpdate, on
+from workbench.watching.backends.torch.tensors import unobserved
+from workbench.watching.events import Backward, EnvStep, Gradients, Operations, TracedUpdate, on
 from workbench.watching.rule import Rule
 from workbench.watching.rules.distributions import (
     divergence,
     divisor,
-    joint,
     noise,
     normalising,
     paths,
+    scores,
     squashing,
 )
 from workbench.watching.rules.distributions.checks import (
@@ -25,6 +28,7 @@ from workbench.watching.rules.distributions.checks import (
     DIVISOR,
     KL,
     NOISE,
+    Fault,
     Verdicts,
 )
 from workbench.watching.rules.distributions.flow import AHEAD, Flow
@@ -46,7 +50,7 @@ _SEARCHES: list[tuple[Check, _Search, set[str]]] = [
 _STARTS = {name for _, _, names in _SEARCHES for name in names}
 _CONSEQUENCES = {
     "axis": (RATIO, MISSING, COLLAPSE),
-    "logits": (RATIO,),
+    **dict.fromkeys(("logits", "gaussian", "joint"), (RATIO,)),
     "probabilities": (RATIO, COLLAPSE),
     "squashing": (RATIO, SATURATED, COLLAPSE),
     "detached": (MISSING, SATURATED, COLLAPSE),
@@ -67,6 +71,10 @@ class Distributions(Rule):
         """The indices of entries to search from, once what follows them is on the tape too."""
         self._last_steps: WeakKeyDictionary[OptimiserRecord, int] = WeakKeyDictionary()
         """By optimiser: how many operations had been traced at its last step."""
+        self._tape: Tape | None = None
+        self._numpy_noise = noise.NoiseOutsideTorch()
+        self._first_shared: dict[Hashable, tuple[int, int]] = {}
+        """By draw: when it was first seen to be shared. One that is not repeated is a constant."""
 
     def _is_due(self, key: Hashable) -> bool:
         if (period := self.clock.step.bit_length() // 2) != self._period:
@@ -76,7 +84,7 @@ class Distributions(Rule):
 
     @on(Operations)
     def see_operations(self, event: Operations) -> None:
-        line, place = None, 0
+        self._tape, line, place = event.tape, None, 0
         for entry in event.entries:
             if entry.op.name in _STARTS and entry.outputs:
                 here = entry.site.key
@@ -98,12 +106,23 @@ class Distributions(Rule):
                     if entry.op.name in names:
                         self._record(check, search(flow, entry))
 
+    @on(EnvStep)
+    def see_actions(self, step: EnvStep) -> None:
+        if self._tape is None or not self._tape.entries or type(step.action) is not np.ndarray:
+            return
+        is_batch = step.action.ndim == 2 and len(step.action) > 1 and step.action.dtype.kind == "f"
+        if is_batch and self._is_due(EnvStep):
+            with unobserved():
+                self._record(NOISE, self._numpy_noise.judge(Flow(self._tape), step.action, step.site))
+
     @on(TracedUpdate)
     def see_update(self, event: TracedUpdate) -> None:
         update, flow = event.update, Flow(event.update.tape)
         if self._is_due(update.site.key):
             self._record(DENSITY, squashing.judge_entropy_terms(flow, update))
-            self._record(DENSITY, joint.judge_joint_densities(flow, update))
+            self._record(DENSITY, scores.judge_joint_densities(flow, update))
+            self._record(DENSITY, scores.judge_gaussian_terms(flow, update))
+            self._record(DENSITY, scores.judge_weighted_picks(flow, update))
         self._record(DIVISOR, divisor.judge_divisors(flow, update))  # Scores tie only at times.
 
     @on(Gradients)
@@ -117,16 +136,21 @@ class Distributions(Rule):
     def _record(self, check: Check, verdicts: Verdicts) -> None:
         for fault in verdicts:
             self.findings.checked.add(check.code)
-            key = fault and (fault.slip, (fault.cause or fault.site).key)
-            if fault and not self.findings.get(check, key):
-                evidence = {"slip": fault.slip} | fault.evidence
-                self.report(
-                    check,
-                    fault.severity,
-                    fault.message,
-                    fault.fix,
-                    fault.site,
-                    evidence,
-                    key,
-                    explains=_CONSEQUENCES.get(fault.slip, ()),
-                )
+            if fault:
+                self._report(check, fault)
+
+    def _report(self, check: Check, fault: Fault) -> None:
+        key, severity = (fault.slip, (fault.cause or fault.site).key), fault.severity
+        now = self.clock.step, self.clock.env_steps
+        if check is NOISE and self._first_shared.setdefault(key, now) == now:
+            return
+        if fault.slip == "joint" and self._has_wrong_ratio():
+            severity = "error"  # The rollout scored the action otherwise, so it cannot be meant.
+        known = self.findings.get(check, key)
+        if known is None or (known.severity, severity) == ("warning", "error"):
+            evidence, follow = {"slip": fault.slip} | fault.evidence, _CONSEQUENCES.get(fault.slip, ())
+            words = fault.message, fault.fix
+            self.report(check, severity, *words, fault.site, evidence, key, explains=follow)
+
+    def _has_wrong_ratio(self) -> bool:
+        return any(f.code == RATIO.code and f.severity == "error" for f in self.findings.in_order())

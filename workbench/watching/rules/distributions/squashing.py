@@ -23,7 +23,7 @@ from workbench.watching.rules.distributions.flow import (
     fit,
     per_sample,
 )
-from workbench.watching.rules.distributions.joint import averages_actions, partial_density
+from workbench.watching.rules.distributions.scores import averages_actions, partial_density
 
 _LOGARITHMS = {"log", "log1p", "softplus", "log_sigmoid_forward", "logaddexp", "atanh"}
 # Beyond this, the epsilon that scripts put in the correction changes it.
@@ -135,9 +135,9 @@ def _squashed_forms(action: _Action, values: dict[Entry, torch.Tensor]) -> list[
     """The squashed action, and then whatever it is rescaled to."""
     forms = [action.drawn.tanh()]
     for entry, value in values.items():
-        if entry.op.name in ("mul", "add") and value.shape == action.drawn.shape:
-            if len(value) >= _MIN_ROWS and fit(value[:, 0], forms[0][:, 0])[1] < 1e-5:
-                forms.append(value)
+        rescales = entry.op.name in ("mul", "add") and value.shape == action.drawn.shape
+        if rescales and fit(value[:, 0], forms[0][:, 0])[1] < 1e-5:
+            forms.append(value)
     return forms[:4]
 
 
@@ -147,9 +147,9 @@ def _line_of_distance(
     """The operation that takes the mean from that point."""
     distance = (point - action.mean).abs()
     for entry, value in values.items():
-        if entry.op.name == "sub" and value.shape == distance.shape:
-            if torch.allclose(value.abs(), distance, 1e-3, 1e-5):
-                return entry
+        subtracts = entry.op.name == "sub" and value.shape == distance.shape
+        if subtracts and torch.allclose(value.abs(), distance, 1e-3, 1e-5):
+            return entry
     return None
 
 
@@ -206,7 +206,7 @@ def _added_to_value(
     own: dict[Entry, None] = {action.draw: None}
     terms = []
     for entry in update.entries:
-        if entry.index <= action.draw.index or entry.op.name in PRODUCTS and entry in from_draw:
+        if entry.index <= action.draw.index or (entry.op.name in PRODUCTS and entry in from_draw):
             continue
         sources = [source for t in entry.inputs if (source := flow.source(t, entry))]
         if not valued.isdisjoint(sources):
@@ -229,6 +229,7 @@ def _formulas(action: _Action, squashed: list[torch.Tensor]) -> Iterator[_Formul
         multiples[1 / width] = "averages its correction for tanh over the action's dimensions"
     for multiple, words in multiples.items():
         yield _Formula(words, drawn, multiple * true)
+    yield _Formula("lacks the logarithm of the deviation", drawn, true - action.deviation.log())
     others = [
         ("takes its correction at the mean, not at the draw", _log_slope(action.mean)),
         ("lacks the square in its correction for tanh", (-squashed[0]).log1p()),
