@@ -1,6 +1,7 @@
 """Ways to write a policy's distribution. A broken one has `# blame` on the line at fault."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -398,6 +399,38 @@ def sampled_without_a_gradient(mean, std):
 def detached_before_a_frozen_critic(mean, std):
     action, log_prob = scored(mean, std, Normal(mean, std).rsample())
     return action.detach(), log_prob  # blame
+
+
+@forms(lambda loss_of: soft_actor_critic(reparameterised, 2, loss_of), "policy.detached")("detached")
+def value_detached_in_the_loss(log_prob, q):
+    value = q.detach()  # blame
+    return (0.2 * log_prob - value).mean()
+
+
+def two_networks(loss_of, trains_actor=True):
+    actor, critic, multiplier = mlp(4, 4), mlp(6, 1), nn.ParameterList([torch.ones(())])
+
+    def value_of(obs, action):
+        return critic(torch.cat([obs, action], 1))
+
+    def loss(_):
+        obs = torch.randn(B, 4)
+        mean, log_std = actor(obs).chunk(2, 1)
+        action, log_prob = reparameterised(mean, log_std.exp())
+        value = partial(value_of, obs)
+        return loss_of(value, action, log_prob, multiplier[0])
+
+    fit(loss, actor if trains_actor else multiplier, steps=3)
+
+
+@forms(two_networks, "policy.detached")("detached")
+def stored_action_for_the_critic(value, action, log_prob, _):
+    return (0.2 * log_prob - value(torch.rand(B, 2))[:, 0]).mean()  # blame
+
+
+@forms(lambda loss_of: two_networks(loss_of, False), "policy.detached")(checked=False)
+def multiplier_of_a_cost(value, action, log_prob, multiplier):
+    return -multiplier * (value(action).detach() - 1).mean()
 
 
 def score_function(loss_of):

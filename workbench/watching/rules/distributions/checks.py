@@ -28,8 +28,8 @@ DENSITY = Check(
           a score-function gradient the correction cancels, so none is asked for there.
         - `joint`, a warning: a Gaussian's log-probabilities are averaged over the action's
           dimensions, or only one of them is used.
-        - `gaussian`: a Gaussian's log-probability lacks the logarithm of a deviation that learns, or
-          has it with the wrong sign or size.
+        - `gaussian`: a Gaussian's log-probability lacks the logarithm of a deviation that learns,
+          or has it with the wrong sign or size.
         - `logarithm`, a warning: advantages weight an action's probability, not its logarithm.
     """,
     bad="policy = Categorical(logits=network(obs).softmax(-1))",

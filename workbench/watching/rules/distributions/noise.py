@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from workbench.watching.backends.torch.tape import Entry, memory_of
+from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.rules.distributions.checks import Fault, Verdicts
 from workbench.watching.rules.distributions.flow import (
     GAUSSIAN_DRAWS,
@@ -14,7 +15,7 @@ from workbench.watching.rules.distributions.flow import (
     elementwise,
     reshapes,
 )
-from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.update import is_weight
 from workbench.watching.sites import Site
 
 DRAWS = {*GAUSSIAN_DRAWS, "rand", "rand_like", "uniform", "exponential"}
@@ -35,7 +36,7 @@ def follow_noise(flow: Flow, draw: Entry) -> Verdicts:
         noise = next((tensor for tensor in entry.inputs if memory_of(tensor) in carried), None)
         if noise is None or entry.op.view:
             continue
-        if noise.requires_grad and noise.is_leaf:  # The draw gave a weight its first values.
+        if any(map(is_weight, entry.inputs)):  # a weight's first values, or a noisy layer's noise
             return
         count, narrowest = carried[memory_of(noise)]
         if _distinct(noise) < count:
@@ -60,7 +61,7 @@ def follow_noise(flow: Flow, draw: Entry) -> Verdicts:
 
 
 def _is_output(flow: Flow, entry: Entry | None) -> bool:
-    """Whether it gives a layer's result, perhaps squashed and rescaled, with no noise of its own."""
+    """Whether it gives a layer's result, perhaps squashed and rescaled, but without noise."""
     while entry and elementwise(entry):
         whole = [t for t in entry.inputs if _distinct(t) >= entry.outputs[0].numel()]
         if len(whole) != 1 or flow.draw_of(whole[0]):

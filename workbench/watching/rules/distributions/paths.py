@@ -32,22 +32,23 @@ def judge_critic_terms(
     critics = [entry for entry in additive if flow.is_layer(entry) and not is_ours(entry)]
     if not critics:
         return
-    if any(is_ours(entry) for c in critics for entry in _with_gradient(flow, c)):
+    reached = _with_gradient(flow, additive[:1])
+    behind_critics = _with_gradient(flow, [critic for critic in critics if critic in reached])
+    if any(map(is_ours, behind_critics)):
         yield None
         return
-    if _has_other_use(flow, update, critics, additive):
+    if _has_other_use(flow, update, critics, additive) or _has_action(flow, behind_critics):
         return
     past = [e for e in flow.behind(critics, is_recent, _MAX_ENTRIES) if e.index >= since]
     actor = max(filter(is_ours, past), key=lambda entry: entry.index, default=None)
     if actor:
-        cut = _cut(flow, actor, past)
-        how = "is computed without gradients"
-        if cut.op.draws or cut.op.name == "detach":
-            how = "is drawn without a gradient" if cut.op.draws else "is detached"
-        why = f"The action {how} on this line"
+        cut = _cut(flow, actor, [*past, *additive])
+        how = "is detached" if cut.op.name == "detach" else "is computed without gradients"
+        what = "The critic's value" if cut in additive else "The action"
+        why = f"{what} {'is drawn without a gradient' if cut.op.draws else how} on this line"
         fix = "Draw with rsample(), and give the critic that action with no detach() or no_grad()."
-    elif _reparameterises(flow, update):
-        users = (e for e in reversed(additive) if e.index > critics[0].index and not e.site.module)
+    elif any(map(is_ours, _with_gradient(flow, _scaled_noise(flow, reached)))):
+        users = (e for e in additive if e.index > critics[0].index and e.site.module is None)
         cut = min(users, key=lambda entry: entry.index, default=critics[0])
         why = "The critic is not given the action that the actor has just drawn"
         fix = "Give the critic the actor's new action, not a stored one."
@@ -81,13 +82,13 @@ def _added_terms(flow: Flow, update: Update) -> list[Entry]:
     return found
 
 
-def _with_gradient(flow: Flow, entry: Entry) -> list[Entry]:
-    """The part of its ancestry that its gradient reaches."""
+def _with_gradient(flow: Flow, entries: list[Entry]) -> list[Entry]:
+    """The part of their ancestry that their gradient reaches."""
 
     def has_gradient(each: Entry) -> bool:
         return any(output.requires_grad for output in each.outputs)
 
-    return list(filter(has_gradient, flow.behind([entry], has_gradient, _MAX_ENTRIES)))
+    return list(filter(has_gradient, flow.behind(entries, has_gradient, _MAX_ENTRIES)))
 
 
 def _has_other_use(flow: Flow, update: Update, critics: list[Entry], additive: list[Entry]) -> bool:
@@ -110,15 +111,25 @@ def _has_other_use(flow: Flow, update: Update, critics: list[Entry], additive: l
 
 def _cut(flow: Flow, actor: Entry, past: list[Entry]) -> Entry:
     """The operation after the actor's last layer that drops the gradient; else that layer."""
-    in_order = sorted(past, key=lambda entry: entry.index)
+    in_order = sorted(set(past), key=lambda entry: entry.index)
     for entry in flow.descendants(actor, in_order, lambda each: True):
         if any(t.requires_grad for t in entry.inputs) and not entry.outputs[0].requires_grad:
             return entry
     return actor
 
 
-def _reparameterises(flow: Flow, update: Update) -> bool:
-    """Whether the loss has Gaussian noise that is scaled by something which learns."""
-    products = (e for e in update.entries if e.op.name == "mul" and e.outputs[0].requires_grad)
-    draws = (flow.draw_of(tensor) for entry in products for tensor in entry.inputs)
-    return any(draw and draw.op.name in GAUSSIAN_DRAWS for draw in draws)
+def _scaled_noise(flow: Flow, entries: list[Entry]) -> list[Entry]:
+    """The products with Gaussian noise among them, as in a reparameterised sample."""
+
+    def is_noise(tensor: torch.Tensor) -> bool:
+        draw = flow.draw_of(tensor)
+        return draw is not None and draw.op.name in GAUSSIAN_DRAWS
+
+    return [entry for entry in entries if entry.op.name == "mul" and any(map(is_noise, entry.inputs))]
+
+
+def _has_action(flow: Flow, reached: list[Entry]) -> bool:
+    """Whether a critic's gradient goes into an action, whose actor has another optimiser."""
+    joined = (flow.origin(t, entry) for entry in reached if entry.op.name == "cat" for t in entry.inputs)
+    squashed = any(part and part.op.name == "tanh" and part in reached for part in joined)
+    return squashed or bool(_scaled_noise(flow, reached))

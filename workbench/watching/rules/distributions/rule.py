@@ -113,7 +113,9 @@ class Distributions(Rule):
         is_batch = step.action.ndim == 2 and len(step.action) > 1 and step.action.dtype.kind == "f"
         if is_batch and self._is_due(EnvStep):
             with unobserved():
-                self._record(NOISE, self._numpy_noise.judge(Flow(self._tape), step.action, step.site))
+                self._record(
+                    NOISE, self._numpy_noise.judge(Flow(self._tape), step.action, step.site)
+                )
 
     @on(TracedUpdate)
     def see_update(self, event: TracedUpdate) -> None:
@@ -148,7 +150,10 @@ class Distributions(Rule):
             severity = "error"  # The rollout scored the action otherwise, so it cannot be meant.
         known = self.findings.get(check, key)
         if known is None or (known.severity, severity) == ("warning", "error"):
-            evidence, follow = {"slip": fault.slip} | fault.evidence, _CONSEQUENCES.get(fault.slip, ())
+            evidence, follow = (
+                {"slip": fault.slip} | fault.evidence,
+                _CONSEQUENCES.get(fault.slip, ()),
+            )
             words = fault.message, fault.fix
             self.report(check, severity, *words, fault.site, evidence, key, explains=follow)
 

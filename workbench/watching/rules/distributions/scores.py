@@ -144,8 +144,8 @@ def judge_weighted_picks(flow: Flow, update: Update) -> Verdicts:
 def _takes_one_outcome(entry: Entry, softmax: Entry) -> bool:
     outcomes = softmax.args[0].shape[softmax.args[1]]
     picks = entry.op.name in (*PICKS, "select") and entry.args[0].shape[-1:] == (outcomes,)
-    if picks and entry.op.name == "select":
-        return reduced_axes(entry) == [entry.args[0].dim() - 1]
+    if entry.op.name == "select":  # One column of a whole batch is no choice of actions.
+        return picks and entry.args[0].numel() == outcomes
     return picks and entry.outputs[0].numel() * outcomes == entry.args[0].numel()
 
 
