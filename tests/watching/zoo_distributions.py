@@ -401,7 +401,9 @@ def detached_before_a_frozen_critic(mean, std):
     return action.detach(), log_prob  # blame
 
 
-@forms(lambda loss_of: soft_actor_critic(reparameterised, 2, loss_of), "policy.detached")("detached")
+@forms(lambda loss_of: soft_actor_critic(reparameterised, 2, loss_of), "policy.detached")(
+    "detached"
+)
 def value_detached_in_the_loss(log_prob, q):
     value = q.detach()  # blame
     return (0.2 * log_prob - value).mean()

@@ -7,6 +7,7 @@ import torch
 
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.update import is_weight
 from workbench.watching.rules.distributions.checks import Fault, Verdicts
 from workbench.watching.rules.distributions.flow import (
     GAUSSIAN_DRAWS,
@@ -15,7 +16,6 @@ from workbench.watching.rules.distributions.flow import (
     elementwise,
     reshapes,
 )
-from workbench.watching.backends.torch.update import is_weight
 from workbench.watching.sites import Site
 
 DRAWS = {*GAUSSIAN_DRAWS, "rand", "rand_like", "uniform", "exponential"}

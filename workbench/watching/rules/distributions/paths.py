@@ -125,11 +125,15 @@ def _scaled_noise(flow: Flow, entries: list[Entry]) -> list[Entry]:
         draw = flow.draw_of(tensor)
         return draw is not None and draw.op.name in GAUSSIAN_DRAWS
 
-    return [entry for entry in entries if entry.op.name == "mul" and any(map(is_noise, entry.inputs))]
+    return [
+        entry for entry in entries if entry.op.name == "mul" and any(map(is_noise, entry.inputs))
+    ]
 
 
 def _has_action(flow: Flow, reached: list[Entry]) -> bool:
     """Whether a critic's gradient goes into an action, whose actor has another optimiser."""
-    joined = (flow.origin(t, entry) for entry in reached if entry.op.name == "cat" for t in entry.inputs)
+    joined = (
+        flow.origin(t, entry) for entry in reached if entry.op.name == "cat" for t in entry.inputs
+    )
     squashed = any(part and part.op.name == "tanh" and part in reached for part in joined)
     return squashed or bool(_scaled_noise(flow, reached))
