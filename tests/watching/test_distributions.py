@@ -48,7 +48,7 @@ def test_a_cut_that_leaves_no_gradient_at_all_is_one_finding(watched):
     report = watched(fit, lambda _: -critic(actor(torch.randn(8, 3)).detach()).mean(), actor)
     (finding,) = report.findings
     assert finding.code == "policy.detached"
-    assert [each["code"] for each in finding.evidence["consequences"]] == ["grad.missing"]
+    assert "grad.missing" in [each["code"] for each in finding.evidence["consequences"]]
 
 
 @settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck), derandomize=True)

@@ -33,6 +33,7 @@ from workbench.watching.rules.distributions.checks import (
 )
 from workbench.watching.rules.distributions.flow import AHEAD, Flow
 from workbench.watching.rules.gradients import MISSING
+from workbench.watching.rules.optimiser.checks import PARAMETERS
 from workbench.watching.rules.ratio.rule import RATIO
 from workbench.watching.rules.saturation import SATURATED
 
@@ -53,7 +54,7 @@ _CONSEQUENCES = {
     **dict.fromkeys(("logits", "gaussian", "joint"), (RATIO,)),
     "probabilities": (RATIO, COLLAPSE),
     "squashing": (RATIO, SATURATED, COLLAPSE),
-    "detached": (MISSING, SATURATED, COLLAPSE),
+    "detached": (MISSING, PARAMETERS, SATURATED, COLLAPSE),
 }
 _LOOKS = 2
 _MAX_PLACE_IN_LINE = 32
