@@ -409,6 +409,33 @@ def value_detached_in_the_loss(log_prob, q):
     return (0.2 * log_prob - value).mean()
 
 
+@forms(lambda loss_of: soft_actor_critic(reparameterised, 2, loss_of), "policy.detached")("entropy")
+def log_probability_detached(log_prob, q):
+    return (0.2 * log_prob.detach() - q).mean()  # blame
+
+
+@forms(reinforce, "policy.detached")(checked=False)
+def baseline_of_old_log_probabilities(out):
+    action = actions()
+    old = Categorical(logits=out).log_prob(action).detach()
+    return Categorical(logits=out).log_prob(action) - old
+
+
+def with_a_bonus(bonus_of):
+    network = mlp(4, A)
+
+    def loss(_):
+        policy = Categorical(logits=network(torch.randn(B, 4)))
+        return -(own_draw(policy) * torch.randn(B)).mean() - 0.01 * bonus_of(policy)
+
+    fit(loss, network, steps=2)
+
+
+@forms(with_a_bonus, "policy.detached")("entropy")
+def entropy_detached(policy):
+    return policy.entropy().mean().detach()  # blame
+
+
 def two_networks(loss_of, trains_actor=True):
     actor, critic, multiplier = mlp(4, 4), mlp(6, 1), nn.ParameterList([torch.ones(())])
 

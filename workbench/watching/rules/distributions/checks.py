@@ -38,14 +38,16 @@ DENSITY = Check(
 )
 DETACHED = Check(
     code="policy.detached",
-    severities=("error",),
+    severities=("error", "warning"),
     commands=("watch",),
-    summary="The critic's term of an actor's loss sends no gradient to the actor.",
+    summary="A term of an actor's loss sends no gradient to the actor.",
     explanation="""
         The loss adds a critic's value of an action, but the action came from `sample()`, was
         detached, or is not the actor's. Another term, such as the entropy, may still move the
         actor, so it looks as if it learns. A value that weights a log-probability needs no
         gradient, and is not judged.
+
+        It is a warning if the term that is detached is the entropy.
     """,
     bad="loss = -critic(obs, policy.sample().tanh()).mean()",
     good="loss = -critic(obs, policy.rsample().tanh()).mean()",

@@ -62,9 +62,13 @@ def _as_gaussian(formula: Formula, gap: Entry) -> _Gaussian | None:
     for front in fronts:
         spreads = dict(zip(front, (a, b), strict=True))
         apart, together = (formula(spreads | {gap: 0 * a + size}) for size in (1, 0))
-        if apart is None or together is None or not (apart - together).std() > 1e-9:
-            continue  # Neither input scales the gap, as in most sums of losses.
+        if apart is None or together is None or apart.shape != a.shape:
+            continue
         for (one, other), forms in product(permutations(front), product(FORMS, repeat=2)):
+            # The gap's term alone tells which input is b, and its form.
+            weight = (apart - together) * forms[1][1](spreads[other]).square()
+            if not weight.std() < _CLOSE * weight.mean().abs():
+                continue
             result = formula({gap: distance, one: forms[0][0](a), other: forms[1][0](b)})
             if result is None or result.shape != a.shape:
                 break

@@ -30,6 +30,8 @@ def judge_divisors(flow: Flow, update: Update) -> Verdicts:
     for entry in update.entries:
         if entry.op.name != "mul" or not entry.outputs[0].requires_grad:
             continue
+        if flow.weights_of(entry):  # the gain of a normalising layer
+            continue
         for weights in entry.inputs:
             if not weights.requires_grad and weights.numel() > 1:
                 past = flow.behind([flow.source(weights, entry)], _passes_on, _NEAR)
@@ -45,9 +47,10 @@ def _judge(flow: Flow, weights: torch.Tensor | None, past: list[Entry]) -> Verdi
         deviation = next(filter(_is_deviation, behind), None)
         if deviation is None:
             continue
-        largest = float(weights.abs().max())
-        if not largest >= HUGE:
-            yield None
+        low, high = torch.stack(weights.aminmax()).tolist()
+        if not (largest := max(-low, high)) >= HUGE:
+            if low < 0 < high:  # Otherwise they may be no advantages.
+                yield None
             continue
         quotients, divisors = flow.result(division), flow.read(division.args[1], division)
         if quotients is None or divisors is None:

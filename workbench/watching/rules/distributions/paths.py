@@ -1,11 +1,21 @@
-"""Finds a critic's value in an actor's loss that can send no gradient to the actor."""
+"""Finds terms of an actor's loss that can send no gradient to the actor."""
+
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.update import Update
 from workbench.watching.rules.distributions.checks import Fault, Verdicts
-from workbench.watching.rules.distributions.flow import GAUSSIAN_DRAWS, PRODUCTS, Flow, reshapes
+from workbench.watching.rules.distributions.flow import (
+    GAUSSIAN_DRAWS,
+    LOG_SQRT_2PI,
+    PRODUCTS,
+    Flow,
+    numbers_in,
+    per_sample,
+    reshapes,
+)
 
 _ADDITIVE = {
     *("add", "sub", "rsub", "neg", "sum", "mean", "cat", "stack"),
@@ -14,10 +24,10 @@ _ADDITIVE = {
 _MAX_ENTRIES = 2000
 
 
-def judge_critic_terms(
-    flow: Flow, update: Update, stepping: list[torch.Tensor], since: int
-) -> Verdicts:
-    """`stepping` are the weights that are about to learn from the loss, and `since` is the index
+def judge_terms(flow: Flow, update: Update, stepping: list[torch.Tensor], since: int) -> Verdicts:
+    """Judges the critic's value and the entropy in a loss.
+
+    `stepping` are the weights that are about to learn from the loss, and `since` is the index
     on the tape at which they last did.
     """
     ours = set(map(memory_of, stepping))
@@ -30,9 +40,12 @@ def judge_critic_terms(
 
     additive = _added_terms(flow, update)
     critics = [entry for entry in additive if flow.is_layer(entry) and not is_ours(entry)]
+    reached = _with_gradient(flow, additive[:1])
+    for cut in _detached_entropies(flow, additive, reached, bool(critics)):
+        if any(map(is_ours, _with_gradient(flow, [flow.source(cut.args[0], cut)]))):
+            yield _idle_entropy(update, cut)
     if not critics:
         return
-    reached = _with_gradient(flow, additive[:1])
     behind_critics = _with_gradient(flow, [critic for critic in critics if critic in reached])
     if any(map(is_ours, behind_critics)):
         yield None
@@ -82,7 +95,54 @@ def _added_terms(flow: Flow, update: Update) -> list[Entry]:
     return found
 
 
-def _with_gradient(flow: Flow, entries: list[Entry]) -> list[Entry]:
+def _detached_entropies(
+    flow: Flow, additive: list[Entry], reached: list[Entry], has_critic: bool
+) -> Iterator[Entry]:
+    """The `detach` of each entropy that is added to the loss as a mere constant.
+
+    Beside a critic's value, a Gaussian's log-probability stands for the entropy, unless another one
+    is there for it to be compared with.
+    """
+    live = set(reached)
+    sums = [entry for entry in additive if entry in live and entry.op.name in ("add", "sub")]
+    constants = [
+        flow.source(t, entry) for entry in sums for t in entry.inputs if not t.requires_grad
+    ]
+    for cut in flow.behind(
+        constants, lambda entry: entry in additive and entry.op.name != "detach"
+    ):
+        if cut.op.name != "detach" or flow.origin(cut.args[0], cut) in (None, *live):
+            continue
+        formula = flow.behind([cut], per_sample, 24)
+        scored = has_critic and any(map(flow.is_gaussian_density, formula))
+        scored = scored and not any(flow.is_gaussian_density(e) for e in additive if e in live)
+        if scored or any(_is_entropy(flow, entry) for entry in formula[:8]):
+            yield cut
+
+
+def _is_entropy(flow: Flow, entry: Entry) -> bool:
+    """Whether it has the constant of a Gaussian's entropy, or is p × log p."""
+    if any(abs(number - 0.5 - LOG_SQRT_2PI) < 1e-3 for number in numbers_in(entry)):
+        return True
+    if entry.op.name != "mul" or len(entry.inputs) != 2:
+        return False
+    one, other = (flow.read(tensor, entry) for tensor in entry.inputs)
+    if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    pairs = ((one, other), (other, one)) if one.is_floating_point() else ()
+    return any(torch.allclose(p.abs(), logged.exp(), atol=1e-4) for p, logged in pairs)
+
+
+def _idle_entropy(update: Update, cut: Entry) -> Fault:
+    message = (
+        f"The entropy's term of the loss at {update.site.label} is detached on this line. It "
+        "changes the loss's value, but its gradient is exactly 0, so nothing keeps the policy wide."
+    )
+    fix = "Leave out the detach(), or the term."
+    return Fault("entropy", "warning", message, fix, cut.site, {"loss": update.site.describe()})
+
+
+def _with_gradient(flow: Flow, entries: Iterable[Entry | None]) -> list[Entry]:
     """The part of their ancestry that their gradient reaches."""
 
     def has_gradient(each: Entry) -> bool:

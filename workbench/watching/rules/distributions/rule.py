@@ -54,6 +54,7 @@ _CONSEQUENCES = {
     **dict.fromkeys(("logits", "gaussian", "joint"), (RATIO,)),
     "probabilities": (RATIO, COLLAPSE),
     "squashing": (RATIO, SATURATED, COLLAPSE),
+    "entropy": (COLLAPSE,),
     "detached": (MISSING, PARAMETERS, SATURATED, COLLAPSE),
 }
 _LOOKS = 2
@@ -133,7 +134,7 @@ class Distributions(Rule):
         record, update = event.record, event.update
         since, self._last_steps[record] = self._last_steps.get(record, 0), event.operations
         if update and self._is_due((update.site.key, id(record))):
-            verdicts = paths.judge_critic_terms(Flow(update.tape), update, record.weights, since)
+            verdicts = paths.judge_terms(Flow(update.tape), update, record.weights, since)
             self._record(DETACHED, verdicts)
 
     def _record(self, check: Check, verdicts: Verdicts) -> None:
