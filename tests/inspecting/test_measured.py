@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import workbench
 from tests.inspecting import measured_rollouts as made
 from tests.inspecting.measured_rollouts import FOREIGN, SLIPS, UNDERSTOOD, gae, measure, world
 from workbench.inspecting.rollouts.measured import explain
@@ -110,3 +111,16 @@ def test_many_environments_are_sampled():
 def test_empty_results_are_not_understood(fill):
     w = world(0, **CLEAR)
     assert explain(measure(w, np.full_like(w.r, fill), standardise=False)) is None
+
+
+@pytest.mark.parametrize("stated", [{}, {"gamma": 0.99, "gae_lambda": 0.95}])
+@pytest.mark.parametrize("name", ["flags-inverted", "last-zero"])
+def test_a_saved_rollout_gets_the_same_name(name, stated):
+    w = replace(world(0, (48, 4), "constant", "fresh", "same", "weights"), gamma=0.99, lam=0.95)
+    arrays = {"rewards": w.r, "values": w.v, "last_values": w.returned[-1], "final_values": w.final}
+    flags = {"terminated": w.terminated, "truncated": w.truncated}
+    [finding] = workbench.check_rollout(arrays | flags | stated, advantages=SLIPS[name](w)).findings
+    assert (finding.severity, finding.evidence["formula"]) == ("error", name)
+    if name == "flags-inverted":
+        assert finding.code == "rollout.boundary"
+        assert finding.evidence["mean_error"] > 1

@@ -234,8 +234,7 @@ class Joins:
         table, fit = self.table, self.recurrence
         unknown = np.isnan(table.theirs) & ~table.ended & ~self._last
         own = fit.own_part(table) + times(fit.on_next, table.ahead)
-        if fit.only_reward:  # The constant holds that reward, which a reset is not paid.
-            own[table.resets] = np.nan
+        own += self._unit * self._unusual  # The constant holds a reward that a reset is not paid.
         return sum_backwards(np.where(unknown, own, table.theirs), fit.trace * unknown)
 
     @cached_property
@@ -336,6 +335,10 @@ class Joins:
             levels.append((fit.constant - paid) * fit.trace / (1 - fit.trace))
         return levels
 
+    def _particulars(self, at: Any) -> list[Floats]:
+        """Returns the numbers that make the steps at these flat indices differ."""
+        return [self.table.theirs.ravel()[at], *self.table.terms.reshape(-1, 5)[at].T]
+
     def _tolerance(self, steps: Flags) -> float:
         terms = self.table.terms[steps][:_JUDGED_STEPS]
         both = np.vstack([terms, terms * [0, 1, 0, 1, 1]])
@@ -366,9 +369,7 @@ class Joins:
             return Treatment(UNCLEAR, steps)
         at, tolerance = some_of(usable, _JUDGED_STEPS), slack * self._tolerance(usable)
         left, unusual = left.ravel()[at], self._unusual.ravel()[at]
-        count = count_distinct(
-            self.table.theirs.ravel()[at], *self.table.terms.reshape(-1, 5)[at].T
-        )
+        count = count_distinct(*self._particulars(at))
         slopes = (self._unit, None) if unusual.any() else (0.0,)
         tries = [*product(levels, slopes), *product([None], slopes)]
         for level, slope in sorted(tries, key=lambda pair: pair.count(None)):

@@ -64,7 +64,10 @@ def judge(subject: Subject) -> Judgement:
     if first.is_clean or not first.conclusive:
         return first
     if len(subject.theirs) > 3 and (realigned := _realigned(subject, bool(first.errors))):
-        return realigned
+        # Equal rewards fit in any row, and moving them only hides the last step.
+        is_vacuous = realigned.formula == "rewards-early" and not np.ptp(subject.rollout.rewards)
+        if not is_vacuous:
+            return realigned
     if not first.errors:
         return first
     if all(finding.code == BOUNDARY.code for finding in first.errors):

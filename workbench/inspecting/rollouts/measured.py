@@ -199,6 +199,8 @@ def _by_recurrence(joins: Joins, broken: Flags, paid: str) -> Explanation | None
     size = np.nanmax(np.abs(table.theirs))
     if abs(fit.on_reward * np.nanstd(table.rewards)) <= 10 * fit.noise:
         is_level = abs(fit.trace - 1) < 1e-4 and abs(fit.constant) <= 1e-5 * size
+        # If only last steps are paid, whole returns are ordinary ones, whose ends can be judged.
+        is_level &= not (fit.only_reward == 0 and joins.terminations.name == STOPS)
         if is_level and not broken.any() and (found := _whole_episodes(joins, paid)):
             return found
         if fit.only_reward is None or not (fit.trace or fit.on_next):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -115,6 +115,8 @@ class TokenJoins(Joins):
     end_words: ClassVar[dict[tuple[str, str], str]] = {
         ("terminations", STOPS): "0 after a sequence's last token",
         ("terminations", UNCLEAR): "the last tokens not understood",
+        ("terminations", "crosses"): "takes from the padding",
+        ("time_limits", STOPS): "cut at masked tokens",
         ("time_limits", CARRIES): "carried across masked tokens",
     }
 
@@ -127,6 +129,9 @@ class TokenJoins(Joins):
         errors -= self.value_scale * table.values
         sums = sum_backwards(errors, np.full(errors.shape, fit.trace))
         return np.vstack([sums[1:], 0 * sums[:1]])
+
+    def _particulars(self, at: Any) -> list[Floats]:
+        return [*super()._particulars(at), self._through.ravel()[at]]
 
     @cached_property
     def terminations(self) -> Treatment:

@@ -92,7 +92,8 @@ def in_factors(joins: Joins) -> Slip | None:
     if not (fit.on_next or fit.on_own or fit.on_reward) or max(abs(gamma), abs(trace)) > 1.2:
         return None
     bootstraps = joins.time_limits, joins.last_step
-    if not fit.on_own and fit.on_next and all(each.name != BOOTSTRAPS for each in bootstraps):
+    is_plain = any(each.name == BOOTSTRAPS and each.level == 0 for each in bootstraps)
+    if not fit.on_own and fit.on_next and not is_plain:
         return None  # Nothing confirms the units of the values, on which γ depends.
     words = "the sum decays more slowly than γ allows" if trace > gamma >= 0 else "a sign is wrong"
     return _misplaced(words, gamma, trace, using, "error")
