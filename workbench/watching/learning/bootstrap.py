@@ -207,7 +207,7 @@ def _rises_with_entropy(graph: Graph, entry: Entry) -> int:
     """A draw's square in a Gaussian density does, and a table of log-probabilities falls."""
     if is_square(entry):
         if called_in(entry) == "log_prob":
-            return 1
+            return int(graph.is_density_square(entry))
         return int(_squares_noise(graph, entry))
     maker = graph.maker(entry.inputs[0], entry) if entry.op.name == "log" else None
     while maker and maker.op.name in ("add", "clamp", "clamp_min"):

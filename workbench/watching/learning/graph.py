@@ -202,6 +202,13 @@ class Graph:
                     elif turn := slope(reader, read):
                         waiting.append((reader, sign * turn, [*path, link]))
 
+    def is_density_square(self, entry: Entry) -> bool:
+        """Whether it is (x − μ)² in one of torch's own densities, which square σ too."""
+        if not is_square(entry) or called_in(entry) != "log_prob":
+            return False
+        maker = self.maker(entry.args[0], entry)
+        return maker is not None and called_in(maker) == "log_prob"
+
     def goes_into_log(self, entry: Entry) -> bool:
         """Whether each element of its result has its logarithm taken, as in a tanh's correction."""
         size = entry.outputs[0].numel()

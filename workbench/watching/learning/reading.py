@@ -153,7 +153,7 @@ def _unscaled(graph: Graph, tensor: torch.Tensor, reader: Entry) -> Entry | None
 def _is_gaussian(graph: Graph, square: Entry) -> bool:
     """A density falls with its square while the rows are still apart. A squared error does not."""
     if called_in(square) == "log_prob":
-        return True
+        return graph.is_density_square(square)
     if graph.goes_into_log(square):
         return False
     shape = square.outputs[0].shape

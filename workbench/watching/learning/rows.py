@@ -40,6 +40,8 @@ class Traced(NamedTuple):
     source: Source
     depth: int
     """Layers passed. Where two meet, the shallower is the row's own, and the other its memory."""
+    last_layer: int = 0
+    """Its place on the tape. Of two that are equally deep, the earlier is the memory."""
 
 
 class Rows:
@@ -174,7 +176,7 @@ class Rows:
         known = [(read, traced) for read in reads if (traced := self.of(read))]
         if not known or not entry.outputs:
             return
-        read, traced = min(known, key=lambda pair: pair[1].depth)
+        read, traced = min(known, key=lambda pair: (pair[1].depth, -pair[1].last_layer))
         first, output = self.of(reads[0]), entry.outputs[0]
         if entry.op.writes and name in _STORES:
             self._store(entry)
@@ -182,7 +184,7 @@ class Rows:
         results: list[torch.Tensor | None]
         if is_layer:
             results = [_fitted(traced.keys, read, out, entry, True) for out in entry.outputs]
-            traced = traced._replace(depth=traced.depth + 1)
+            traced = traced._replace(depth=traced.depth + 1, last_layer=entry.index)
         elif name in JOINS:
             results = [self._joined(entry, [t for _, t in known if t.depth == traced.depth])]
         elif name in _RESHAPES:
