@@ -94,6 +94,7 @@ class Session:
             return
         from workbench.watching.backends.torch.backend import TorchBackend
         from workbench.watching.learning.reader import Reader
+        from workbench.watching.learning.recurrence import Recurrence
         from workbench.watching.ranks.replicas import Replicas
 
         self._add_rules(need_torch=True)
@@ -101,6 +102,7 @@ class Session:
             self.context, self._writer, self._incidents, self._warnings, self._stopper
         )
         Reader(self.context, self._torch.tracing)
+        Recurrence(self.context, self._torch.tracing)
         if self._group and self._draws:
             Replicas(self.context, self._torch.models, self._group.weights_path, self._draws)
         self._torch.tracing.resume()

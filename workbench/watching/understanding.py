@@ -2,7 +2,9 @@
 
 from typing import Any, Literal, get_args
 
-Topic = Literal["algorithm", "rows", "acting", "target", "advantages", "direction", "sampling"]
+Topic = Literal[
+    "algorithm", "rows", "acting", "memory", "target", "advantages", "direction", "sampling"
+]
 
 
 class Understanding:

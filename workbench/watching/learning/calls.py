@@ -53,6 +53,11 @@ class Call:
         return Call(given, count, self.width, self.stack, self.index, outputs, keys)  # type: ignore[arg-type]
 
 
+@dataclass(slots=True)
+class Compiling:
+    """The script is calling `torch.compile`, so hooks on all modules must come off."""
+
+
 def settle(calls: Iterable[Call]) -> None:
     """Replaces their inputs by keys, with one wait for each width."""
     alike: dict[Any, list[Call]] = {}
@@ -83,6 +88,7 @@ class Calls:
     def __init__(self, context: Context, tape_index: Callable[[], int]) -> None:
         self._clock, self._tape_index = context.clock, tape_index
         self._guard = context.findings.guard("following a network's calls")
+        self._emit = context.events.emit
         self._hook: Any = None
         self._may_hook = not private.compiled_graphs()
         self._feature_axes: dict[type, int | None] = {}
@@ -111,6 +117,7 @@ class Calls:
     def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The compiler warns of a hook on all modules, and compiles again when it goes."""
         self._may_hook = False
+        self._emit(Compiling())
         self.switch(False)
         return original(*args, **kwargs)
 

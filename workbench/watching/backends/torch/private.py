@@ -25,6 +25,7 @@ class Feature(Enum):
     COMPILER = "following torch.compile"
     SHARDS = "reading DTensors"
     CLIPPING = "following the clipping of gradients"
+    KEYWORDS = "following recurrent states"
 
 
 _missing: dict[Feature, list[str]] = {}
@@ -68,7 +69,7 @@ def _keys(*names: str) -> list[Any]:
     return [_find(_BASICS, f"torch._C:DispatchKey.{name}") for name in names]
 
 
-_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING = Feature
+_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING, _KEYWORDS = Feature
 
 # Tensors
 has_storage = _find(_BASICS, "torch._C:_has_storage")
@@ -111,6 +112,8 @@ STATE_VERSIONS = "_metadata"
 """An attribute of a state dictionary, which `load_state_dict` reads if it is there."""
 NormLayer = _find(_BASICS, "torch.nn.modules.batchnorm:_NormBase")
 del _module
+hooks_with_keywords = _find(_KEYWORDS, "torch.nn.modules.module:_global_forward_hooks_with_kwargs")
+"""Removing a hook leaves its entry here, and torch.compile then warns of it."""
 
 # Both `backward` and `grad` go through this function of `torch.autograd`.
 RUN_BACKWARD = "_engine_run_backward"
