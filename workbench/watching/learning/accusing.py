@@ -53,7 +53,8 @@ class LearningRule(Rule):
 
     def accuse(self, fault: Fault, blame: Blame) -> None:
         key = fault.check.code, fault.key
-        if key in self._settled:
+        known = self.findings.get(fault.check, fault.key)
+        if key in self._settled or (known and known.severity == "error" != fault.severity):
             return
         site = fault.locate and fault.locate(blame)
         site = site if site and (site.own or site.library) else fault.used_at

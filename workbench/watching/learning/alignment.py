@@ -137,6 +137,15 @@ def continuous_misfit(log: Log, pairs: Pairs, actions: Floats) -> Misfit | bool:
     return False
 
 
+def computed_afresh(log: Log, pairs: Pairs, actions: Floats) -> Misfit | bool:
+    """For actions that a network has just given. It may only be encoding those that were taken."""
+    taken = logged(log, pairs, lambda at: log.transitions["action"][at, 0])
+    judged = np.isfinite(taken) & np.isfinite(actions)
+    if judged.sum() < FEWEST_ROWS or abs(correlation(taken, actions)) > 0.99:
+        return False
+    return Misfit("computed", "what a network gives now", judged, int(judged.sum()), actions, taken)
+
+
 def _are_among(values: Floats, pool: Any, least: float = 0.5) -> bool:
     """Whether they are logged values, beyond chance. A clip may have changed some."""
     values = np.unique(values[np.isfinite(values)])

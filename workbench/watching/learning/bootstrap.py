@@ -78,12 +78,19 @@ def take_projection_apart(graph: Graph, regression: Regression) -> Bootstrap | N
     for total in (e for e in behind if e.op.name == "add" and e.outputs[0].shape == shape):
         for reward, later in (total.inputs, total.inputs[::-1]) if len(total.inputs) == 2 else ():
             made = graph.behind(later, total)
-            reads = [(read, entry) for entry in made if entry.op.name == "mul" for read in entry.args]
+            reads = [
+                (read, entry) for entry in made if entry.op.name == "mul" for read in entry.args
+            ]
             atoms = [numbers(read) for read, _ in reads if _size(read) == shape[-1]]
             rewards, moved = numbers(reward), numbers(later.expand(shape))
             if graph.from_network(later, total) or _size(reward) != shape[0] or not atoms:
                 continue
-            if rewards is None or moved is None or atoms[0] is None or (np.diff(atoms[0]) <= 0).any():
+            if (
+                rewards is None
+                or moved is None
+                or atoms[0] is None
+                or (np.diff(atoms[0]) <= 0).any()
+            ):
                 continue
             end = np.abs(atoms[0]).argmax()
             factors = moved.reshape(shape)[:, end] / atoms[0][end]
@@ -91,7 +98,9 @@ def take_projection_apart(graph: Graph, regression: Regression) -> Bootstrap | N
             masks = [(read, entry) for read, entry in reads if _size(read) == shape[0]]
             value, unknown = regression.target, np.full(shape[0], np.nan)
             parts = rewards, factors.round(6), unknown, next(iter(constants), None)
-            return Bootstrap(total, reward, value, regression.entry, *parts, next(iter(masks), None))
+            return Bootstrap(
+                total, reward, value, regression.entry, *parts, next(iter(masks), None)
+            )
     return None
 
 
@@ -133,7 +142,16 @@ def _peeled(graph: Graph, total: Entry, reward: Any, product: list[Any]) -> Boot
             product, reader = [parts[1], parts[0]], maker
         else:
             break
-    return _measured(total, reward, value, reader, factors)
+    parts = [part for factor, user in factors for part in _factorised(graph, factor, user)]
+    return _measured(total, reward, value, reader, parts)
+
+
+def _factorised(graph: Graph, factor: Any, user: Entry) -> list[tuple[Any, Entry]]:
+    """γ and the mask may have been multiplied first."""
+    maker = graph.maker(factor, user)
+    if maker is None or maker.op.name != "mul" or maker.op.writes:
+        return [(factor, user)]
+    return [part for each in maker.args[:2] for part in _factorised(graph, each, maker)]
 
 
 def _measured(

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from itertools import takewhile
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -86,6 +87,8 @@ class Calls:
         self._hook: Any = None
         self._may_hook = not private.compiled_graphs()
         self._feature_axes: dict[type, int | None] = {}
+        self._methods: set[CodeType] = set()
+        """Those of the modules that have been called."""
         self._first_layers: set[int] = set()
         self._sizes: set[int] = set()
         """Of the outputs in the present pass. A layer that takes one of them is no first layer."""
@@ -126,19 +129,20 @@ class Calls:
     def latest(self) -> list[Call]:
         return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
 
-    def caller_of(self, layer: Entry, other: Entry | None = None) -> Site:
-        """The line that called a network, and not the one inside it that called its first layer.
-
-        That is the innermost line that the pass does not share with the pass of `other`.
-        """
+    def caller_of(self, layer: Entry, joined_at: Entry | None = None) -> Site:
+        """The line that gave a network its input, and not the one inside that called a layer."""
         calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
-        stacks = [
-            next((c.stack for c in calls if entry and 0 < c.index - entry.index <= 3), ())
-            for entry in (layer, other)
+        call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
+        if call is None:
+            return (joined_at or layer).site
+        inside = [
+            code for code, _ in takewhile(lambda frame: frame[0] in self._methods, call.stack)
         ]
-        shared = {line for _, line in stacks[1]}
-        own = [line for code, line in stacks[0] if line not in shared and code.co_name != "forward"]
-        return layer.site._replace(own=own[0]) if own else layer.site
+        line = joined_at and joined_at.site.own
+        if joined_at and line and not any(line.line in _lines_of(code) for code in inside):
+            return joined_at.site
+        outside = call.stack[len(inside) :]
+        return layer.site._replace(own=outside[0][1]) if outside else layer.site
 
     def _after_forward(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -146,6 +150,8 @@ class Calls:
         try:
             axes = self._feature_axes.get(type(module), -1)
             if axes == -1:
+                functions = (f for kind in type(module).__mro__ for f in vars(kind).values())
+                self._methods.update(f.__code__ for f in functions if isinstance(f, FunctionType))
                 axes = self._feature_axes[type(module)] = _feature_axes(module)
             if axes is not None and args:
                 self._see_layer(module, axes, args[0], output)
@@ -204,6 +210,10 @@ class Calls:
         self._rows += call.rows
         if self._rows <= _KEPT_ROWS and len(self._by_step[step]) < _KEPT_CALLS:
             self._by_step[step].append(call)
+
+
+def _lines_of(code: CodeType) -> set[int | None]:
+    return {line for _, _, line in code.co_lines()}
 
 
 def _feature_axes(module: nn.Module) -> int | None:

@@ -136,7 +136,9 @@ class Graph:
 
     def weight_behind(self, tensor: torch.Tensor) -> torch.Tensor | None:
         origin = self.root_of(tensor)
-        return origin if is_weight(origin) or (origin.requires_grad and not node_of(origin)) else None
+        return (
+            origin if is_weight(origin) or (origin.requires_grad and not node_of(origin)) else None
+        )
 
     def weights_of(self, layer: Entry) -> list[torch.Tensor]:
         return [w for read in layer.inputs if (w := self.weight_behind(read)) is not None]
@@ -212,7 +214,9 @@ class Graph:
     def goes_into_log(self, entry: Entry) -> bool:
         """Whether each element of its result has its logarithm taken, as in a tanh's correction."""
         size = entry.outputs[0].numel()
-        paths = self.paths(entry, lambda k: k.entry.op.name in ("log", "log1p") or k.read.numel() != size)
+        paths = self.paths(
+            entry, lambda k: k.entry.op.name in ("log", "log1p") or k.read.numel() != size
+        )
         return any(path[-1].read.numel() == size for path in paths)
 
     def gradient(self, entry: Entry) -> torch.Tensor | None:

@@ -41,7 +41,7 @@ def equal_pairs(few: Keys, many: Keys, most: int) -> tuple[NDArray[np.intp], NDA
     wanted[few >> 46] = True
     near = np.flatnonzero(wanted[many >> 46])
     near = near[np.argsort(many[near], kind="stable")]
-    first, last = (np.searchsorted(many[near], few, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    first, last = (np.searchsorted(many[near], few, side) for side in ("left", "right"))
     counts = np.where(few == UNKNOWN, 0, last - first)
     counts[counts.cumsum() > most] = 0
     within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

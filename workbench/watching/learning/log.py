@@ -305,6 +305,10 @@ class Log:
             keys, self._keys.rows[np.isin(self._keys.rows >> 46, keys >> 46, kind="table")]
         )
 
+    def count_states(self, latest: int) -> int:
+        """How many different observations were returned lately."""
+        return len(np.unique(self._keys.rows[self._roles.rows == _Role.RETURNED][-latest:]))
+
     def step_from(self, at: Indices, by: int) -> Indices:
         """The same environment's transitions `by` steps later; −1 where the log has none."""
         for _ in range(abs(by)):

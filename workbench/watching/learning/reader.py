@@ -1,10 +1,10 @@
 """Keeps the log, reads each traced update against it, and tells the rules."""
 
-from workbench.watching.backends.torch.schedule import GAP_UPDATES, WINDOW_UPDATES
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.watching.backends.torch.schedule import GAP_UPDATES, WINDOW_UPDATES
 from workbench.watching.backends.torch.tape import memory_of
 from workbench.watching.backends.torch.tensors import dense, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
@@ -32,7 +32,7 @@ from workbench.watching.sites import Site
 
 OPENING_READINGS = 40
 """So many updates are traced at the start, if their rows are in the log."""
-_LARGE_GRAPH = 300
+_LARGE_GRAPH, _SMALL_SHARE, _UPDATES_AHEAD = 300, 1 / 8, 4
 _UPDATES_FOR_BLAME = 16
 _ROLLOUTS_FOR_BLAME = 24
 # The networks' calls are followed for this long, or longer while they give the only keys.
@@ -95,9 +95,8 @@ class Reader:
         self._trail = Trail(context.findings)
         self._fresh_from = self._rollouts = self._called_steps = 0
         self._passes = self._last_step_at = 0
-        self._allowed = OPENING_READINGS
+        self._allowed: float = OPENING_READINGS
         """How many more updates may be read."""
-        self._has_found_rows = False
         self._descents: dict[int, int] = {}
         """By the memory of each weight that an optimiser holds."""
         self._optimisers: set[int] = set()
@@ -148,16 +147,18 @@ class Reader:
             return
         if self._allowed <= 0 and not self._suspicions:
             return
-        self._allowed -= 1 + len(event.update.differentiated(event.update.loss)) // _LARGE_GRAPH
         log = self._log
         log.flush()
         graph = Graph(event.update, event.trace, self._fresh_from)
         reading = read(graph)
         can_find = log.streams and (self._calls.is_on or not log.inputs_differ)
         rows = Rows(graph, log) if can_find else None
-        if rows and rows.any_found and not self._has_found_rows:
-            self._has_found_rows = True
-            self._tracing.prolong(OPENING_READINGS)
+        # An update of a single row says little, and one of a long loop costs much.
+        size = sum(len(choice.trained) for choice in reading.choices)
+        size += sum(regression.prediction.numel() for regression in reading.regressions)
+        self._allowed -= (_SMALL_SHARE if 0 < size < 4 else 1) + len(graph.differentiated) // _LARGE_GRAPH
+        if rows and rows.any_found and self._allowed > 0:
+            self._tracing.prolong(_UPDATES_AHEAD)
         weights = {memory_of(leaf) for leaf in event.trace.leaves.values()}
         self._waiting.append((UpdateRead(reading, rows, log, self._calls, self._trail, 0), weights))
         self._tell(only_known=True)

@@ -1,5 +1,7 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
+from workbench.watching.learning.alignment import Misfit
+from workbench.watching.learning.steps import End
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ from workbench.inspecting.rollouts.measured import Explanation
 from workbench.watching.learning.blame import Blame, is_flags, nearest
 from workbench.watching.learning.graph import Floats
 from workbench.watching.learning.rollout import Kind, Rollout
+from workbench.watching.learning.stores import Stores
 from workbench.watching.sites import Site
 
 _IN_THE_MASK = (
@@ -16,8 +19,11 @@ _IN_THE_MASK = (
     "flags-inverted",
     "flags-ignored",
     "false-ends",
+    "sum-crosses",
+    "terminal-bootstrap",
     "truncation-as-termination",
 )
+_OF_TARGETS = ("no-values-added", "standardised-returns")
 _IN_THE_LOOP = ("forwards", "last-zero")
 _IN_THE_START = ("no-bootstrap", "own-bootstrap")
 
@@ -39,15 +45,15 @@ def of_slip(
         if found.offending.any() and slip not in _IN_THE_LOOP
         else np.isfinite(theirs)
     )
-    if in_targets_alone and slip != "truncation-as-termination":
-        return blame.site(
-            _last_whole_copy(blame, theirs, slack) or blame.first_holding(theirs[wrong], slack)
-        )
-    advantages, right = theirs, found.recomputed
-    if kind == "targets" and values is not None:
-        advantages, right = theirs - values, right - values
-    sums = [blame.first_holding(form[wrong], slack) for form in (advantages, theirs)]
-    total = next((place for place in sums if place is not None), None)
+    if in_targets_alone and slip in _OF_TARGETS:
+        copy = _last_whole_copy(blame, theirs, slack)
+        # If the right targets are there too, the loss takes the wrong array.
+        if copy is None and blame.first_holding(found.recomputed.ravel(), 10 * slack) is None:
+            copy = blame.first_holding(theirs[wrong], slack) if slip != "no-values-added" else None
+        return blame.site(copy)
+    shift = 0 * theirs if values is None else -values if kind == "targets" else values
+    sums = [blame.first_holding(form[wrong], slack) for form in (theirs, theirs + shift)]
+    total = min((place for place in sums if place is not None), default=None)
     if total is None:
         return None
     if slip in _IN_THE_LOOP:
@@ -56,23 +62,33 @@ def of_slip(
         later = range(total, min(total + 4, len(blame.statements)))
         return blame.site(next((p for p in later if blame.statements[p].stores), total))
     if slip.startswith("rewards-"):
-        return blame.store("reward") or blame.site(total)
-    error = _first_wrong_error(blame, found, advantages, right, wrong, slack)
+        return Stores(blame).of("reward") or blame.site(total)
+    shift *= kind == "targets"
+    error = _wrong_error(blame, total, found, theirs + shift, found.recomputed + shift, wrong, slack)
     place = total if error is None else error
+    if slip == "truncation-as-termination" and (site := Stores(blame).that_ends_at_time_limits()):
+        return site
     if slip in _IN_THE_MASK:
-        place = _mask_maker(blame, place, rollout.places.size)
+        place = _mask_maker(blame, place, total if slip == "sum-crosses" else None)
     elif slip in _IN_THE_START:
         place = _value_maker(blame, rollout, place, values, slip) or place
     elif slip == "value-crosses" and values is not None:
-        place = _folded_in(blame, rollout, found, values, wrong, slack) or place
+        place = _stored_bootstrap(blame, rollout, found, values, slack) or place
     return blame.site(place)
 
 
-def _first_wrong_error(
-    blame: Blame, found: Explanation, advantages: Floats, right: Floats, wrong: Any, slack: float
+def _wrong_error(
+    blame: Blame,
+    total: int,
+    found: Explanation,
+    advantages: Floats,
+    right: Floats,
+    wrong: Any,
+    slack: float,
 ) -> int | None:
     """The line of δ, if that is wrong already. The sum may or may not have run on past it."""
     trace = (found.gamma or 0) * (found.gae_lambda or 0)
+    feeding = {blame.statements[place].site.key for place in blame.ancestors(total, 3)}
 
     def errors(table: Floats) -> list[Floats]:
         return [table, table - trace * np.vstack([table[1:], 0 * table[:1]])]
@@ -80,22 +96,31 @@ def _first_wrong_error(
     places = []
     for form in errors(advantages):
         is_new = np.all([~(np.abs(form - sound) <= 20 * slack) for sound in errors(right)], 0)
-        places.append(blame.first_holding(form[wrong & is_new], 2 * slack))
+        places.append(blame.first_holding(form[wrong & is_new], 2 * slack, lambda s: s.site.key in feeding))
     return min((place for place in places if place is not None), default=None)
 
 
-def _mask_maker(blame: Blame, place: int, size: int) -> int:
-    """Follows a step's mask back to the statement that takes it from the rollout's flags."""
+def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
+    """The statement that computes the mask that this one uses, if it does nothing else.
 
-    def is_one_steps(value: Any) -> bool:
-        return is_flags(value) and len(blame.flat(value)) < size
+    `of_sum` is given if only the sum's mask is wrong, so that one which δ shares is not.
+    """
 
-    maker = blame.source_of(place, is_one_steps)
-    return (
-        maker
-        if maker is not None and not blame.statements[maker].loops and place - maker < 8
-        else place
-    )
+    def is_mask(value: Any) -> bool:
+        flat = blame.flat(value)
+        is_scaled = flat.size > 2 and flat.min() == 0 and len(np.unique(flat)) == 2 and flat.max() < 1
+        return is_flags(value) or bool(is_scaled)
+
+    maker = blame.source_of(place, is_mask)
+    if maker is None:
+        return place
+    statement = blame.statements[maker]
+    if statement.loops or statement.stores or statement.depth != blame.statements[place].depth:
+        return place
+    users = {s.site.key for s in blame.statements[maker + 1 : place + 1] if s.reads.keys() & statement.writes.keys()}
+    is_simple = len(statement.writes) == 1 or not blame.has_trail
+    is_stacked = any(isinstance(value, list) for value in statement.reads.values()) and len(blame.flat(next(iter(statement.writes.values())))) > 1
+    return maker if is_simple and not is_stacked and (of_sum is None or len(users) == 1) else place
 
 
 def _value_maker(
@@ -126,14 +151,21 @@ def _value_maker(
     return found if slip != "no-bootstrap" else None
 
 
-def _folded_in(
-    blame: Blame, rollout: Rollout, found: Explanation, values: Floats, wrong: Any, slack: float
+def _stored_bootstrap(
+    blame: Blame, rollout: Rollout, found: Explanation, values: Floats, slack: float
 ) -> int | None:
-    """The statement that adds a time limit's bootstrap to the reward, if there is one."""
-    rewards = rollout.log.transitions["reward"][rollout.at] * (found.reward_scale or 1)
-    folded = (rewards + (found.gamma or 0) * np.vstack([values[1:], values[:1] * np.nan]))[wrong]
-    place = blame.first_holding(folded, slack)
-    return place if place is not None and place < blame.after_last_step else None
+    """The statement that stores a time limit's bootstrap, by itself or added to the reward."""
+    limits = rollout.ends == End.TRUNCATED
+    following = np.vstack([values[1:], values[:1] * np.nan])[limits]
+    rewards = rollout.log.transitions["reward"][rollout.at][limits] * (found.reward_scale or 1)
+    folded = rewards + (found.gamma or 0) * following
+    if (place := blame.first_holding(folded, slack, lambda s: s.stores)) and place < blame.after_last_step:
+        return place
+    first = blame.first_holding(following, slack, lambda s: s.stores)
+    site = blame.site(first)
+    # One statement stores each state's own value, and rightly.
+    again = blame.first_holding(following, slack, lambda s: s.stores and s.site != site)
+    return first if again is not None and again < blame.after_last_step else None
 
 
 def _last_whole_copy(blame: Blame, theirs: Floats, slack: float) -> int | None:
@@ -152,7 +184,7 @@ def _last_whole_copy(blame: Blame, theirs: Floats, slack: float) -> int | None:
         statement = blame.statements[place]
         if len(statement.writes) == 1 and (written := shapes(statement.writes.values())):
             read = shapes(statement.reads.values())
-            if not read or written[0] in read:
+            if written[0] in read:
                 return place
     return None
 
@@ -183,19 +215,24 @@ def of_order(
     return blame.site(blame.first_equal(batch))
 
 
-def of_actions(rollout: Rollout, batch: Any, truth: Floats, slip: str, blame: Blame) -> Site | None:
-    if slip == "not-played":
-        return blame.step_line()
-    is_stored_right = not blame.has_trail or blame.is_stored("action")
-    if not is_stored_right:
-        return blame.wrong_store("action") or blame.step_line()
+def of_actions(
+    rollout: Rollout, batch: Any, truth: Floats, misfit: Misfit, blame: Blame
+) -> Site | None:
+    stores = Stores(blame)
+    if misfit.slip == "not-played":
+        return stores.step()
+    if misfit.offset and (site := stores.with_odd_slot() or stores.that_loses("state", "next")):
+        return site
+    if not stores.has("action") and (misfit.offset or misfit.slip != "other-rows"):
+        return stores.that_loses("action") or stores.step()
     return of_order(rollout, batch, truth, blame)
 
 
 def of_observations(
     rollout: Rollout, batch: Any, truth: Floats, offset: int, blame: Blame
 ) -> Site | None:
-    if offset and (stored := blame.wrong_store("state", "next") or blame.store("state")):
-        return stored
+    stores = Stores(blame)
+    if offset and (site := stores.with_odd_slot() or stores.that_loses("state", "next") or stores.of("state")):
+        return site
     taken = rollout.log.transitions["action"][rollout.at, 0].astype(float)
     return of_order(rollout, batch, truth, blame, taken)

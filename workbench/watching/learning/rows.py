@@ -4,7 +4,7 @@ A network's input is recognised by its keys. Those are then carried forwards thr
 so that a row is still known after a shuffle, a transposition, or a loop over time.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,10 @@ class Source:
 
     tensor: torch.Tensor
     layer: Entry
+    is_logged: bool
+    """False if it is followed only because it is blank, or all its rows are alike."""
+    joined_at: Entry | None = None
+    """The operation that joined it to an action, on its way to that layer."""
 
 
 class Traced(NamedTuple):
@@ -63,7 +67,7 @@ class Rows:
 
     @property
     def any_found(self) -> bool:
-        return bool(self._traced)
+        return any(traced.source.is_logged for traced in self._traced.values())
 
     def of(self, tensor: Any) -> Traced | None:
         if not isinstance(tensor, torch.Tensor):
@@ -124,15 +128,13 @@ class Rows:
         flat = [keys.reshape(-1).numpy() for keys in tried.values()]
         all_keys = np.concatenate(flat)
         known = np.split(self._log.knows(all_keys), np.cumsum([len(keys) for keys in flat]))
-        share = {
-            key: max(0.0, (seen | (keys == ZEROS)).mean() - 0.5 * (not seen.any()))
-            for key, keys, seen in zip(tried, flat, known, strict=False)
-        }
+        share = dict(zip(tried, map(_share, flat, known), strict=False))
+        logged = {key for key, seen in zip(tried, known, strict=False) if seen.any()}
         for layer, forms in inputs:
             best = max(share[id(tensor)] for tensor, _ in forms)
             for tensor, between in forms:
                 if best and share[id(tensor)] >= (0.9 * best if not self._has_parts else 1e-9):
-                    source = Source(tensor, layer)
+                    source = Source(tensor, layer, id(tensor) in logged)
                     self._traced.setdefault(id(tensor), Traced(tried[id(tensor)], source, 0))
                     entries |= {entry.index: entry for entry in between}
                     if not self._has_parts:
@@ -176,7 +178,7 @@ class Rows:
         known = [(read, traced) for read in reads if (traced := self.of(read))]
         if not known or not entry.outputs:
             return
-        read, traced = min(known, key=lambda pair: (pair[1].depth, -pair[1].last_layer))
+        read, traced = min(known, key=lambda pair: _precedence(pair[1]))
         first, output = self.of(reads[0]), entry.outputs[0]
         if entry.op.writes and name in _STORES:
             self._store(entry)
@@ -184,9 +186,16 @@ class Rows:
         results: list[torch.Tensor | None]
         if is_layer:
             results = [_fitted(traced.keys, read, out, entry, True) for out in entry.outputs]
-            traced = traced._replace(depth=traced.depth + 1, last_layer=entry.index)
+            source = traced.source if traced.depth else replace(traced.source, layer=entry)
+            traced = Traced(traced.keys, source, traced.depth + 1, entry.index)
         elif name in JOINS:
-            results = [self._joined(entry, [t for _, t in known if t.depth == traced.depth])]
+            results = [
+                self._joined(
+                    entry, [t for _, t in known if _precedence(t)[:2] == _precedence(traced)[:2]]
+                )
+            ]
+            if not traced.depth:
+                traced = traced._replace(source=replace(traced.source, joined_at=entry))
         elif name in _RESHAPES:
             results = [_reshaped(traced.keys, read.shape, output.shape)]
         elif entry.op.view or name in _REARRANGES:
@@ -252,6 +261,18 @@ class Rows:
             keys = whole.as_strided(target.shape, target.stride(), target.storage_offset())
             rest = (self._spread(a) if a is written else _on_cpu(a) for a in entry.args[1:])
             entry.op.run(keys, *rest, **entry.kwargs)
+
+
+def _share(keys: Keys, seen: Any) -> float:
+    """How likely a batch is to be of observations. One that a fault has blanked is followed too."""
+    if seen.any():
+        return float((seen | (keys == ZEROS)).mean())
+    is_blank = len(keys) >= 8 and (8 * len(np.unique(keys)) <= len(keys) or (keys == ZEROS).any())
+    return 0.01 * is_blank
+
+
+def _precedence(traced: Traced) -> tuple[bool, int, int]:
+    return not traced.source.is_logged, traced.depth, -traced.last_layer
 
 
 def _same_batch(entry: Entry, read: torch.Tensor) -> bool:

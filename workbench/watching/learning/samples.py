@@ -8,7 +8,12 @@ import numpy as np
 import torch
 
 from workbench.watching.backends.torch.tape import Entry
-from workbench.watching.learning.bootstrap import Bootstrap, by_row, take_apart, take_projection_apart
+from workbench.watching.learning.bootstrap import (
+    Bootstrap,
+    by_row,
+    take_apart,
+    take_projection_apart,
+)
 from workbench.watching.learning.calls import settle
 from workbench.watching.learning.graph import Floats, numbers, other_operand
 from workbench.watching.learning.keys import UNKNOWN, Keys
@@ -69,7 +74,11 @@ def samples_in(update: UpdateRead) -> Iterator[Sample]:
         # A categorical critic's loss is a cross-entropy: its target times its log-probabilities.
         for *_, link in graph.paths(choice.entry, lambda link: link.entry.op.name == "mul"):
             target = other_operand(link.entry, link.read)
-            if isinstance(target, torch.Tensor) and target.dim() == 2 and target.shape == link.read.shape:
+            if (
+                isinstance(target, torch.Tensor)
+                and target.dim() == 2
+                and target.shape == link.read.shape
+            ):
                 sample = _of_regression(update, Regression(link.entry, link.read, target), choice)
                 yield from [sample] if sample else ()
 

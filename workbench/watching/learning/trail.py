@@ -41,7 +41,7 @@ class Statement:
     reads: dict[Any, Any] = field(default_factory=dict)
     writes: dict[Any, Any] = field(default_factory=dict)
     stores: bool = False
-    """Whether it may put values away: it assigns to an element, or is a bare call."""
+    """Whether it may put values away: it assigns to an element, packs a dictionary, or is a bare call."""
     slot: Any = None
     """The first index of the element that it assigns to, if that is a whole number."""
     loops: bool = False
@@ -67,7 +67,7 @@ class Trail:
     def __init__(self, findings: Findings) -> None:
         self._guard = findings.guard("following the script's statements")
         self.statements: deque[Statement] = deque()
-        self.marks: deque[tuple[int, Any]] = deque(maxlen=64)
+        self.marks: deque[tuple[int, Any]] = deque(maxlen=1024)
         """The latest environment steps, each with the count of statements before it."""
         self.count = self._bytes = 0
         self.is_on = False
@@ -272,7 +272,8 @@ def _sources(file: str) -> dict[int, _Source]:
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
             receiver = call.func.value
             receiver.parent_inserts = call.func.attr in ("insert", "appendleft")  # type: ignore[attr-defined]
-        stores = isinstance(call, ast.Call) or any(isinstance(t, ast.Subscript) for t in targets)
+        packs = isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
+        stores = packs or isinstance(call, ast.Call) or any(isinstance(t, ast.Subscript) for t in targets)
         source = _Source(
             node.lineno, loads, list(targets), receiver, stores, isinstance(node, ast.For)
         )

@@ -38,7 +38,7 @@ from workbench.watching.sites import Site, here
 
 # A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
 _PASSES_WITHOUT_STEP = 16
-_EVERY_UPDATE_UNTIL = 32
+_EVERY_UPDATE_UNTIL = 40
 # After that, this many operations run between two updates that the rules get, per one in them.
 _OPS_PER_EXAMINED = 4
 

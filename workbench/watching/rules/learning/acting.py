@@ -12,14 +12,14 @@ from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.watching.events import EnvReset, on
 from workbench.watching.learning.accusing import Fault, LearningRule
-from workbench.watching.learning.blame import Blame, Part
-from workbench.watching.learning.calls import Call, Stack
-from workbench.watching.learning.graph import Floats
+from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.calls import Call, Stack, users_stack
 from workbench.watching.learning.keys import UNKNOWN, Keys
 from workbench.watching.learning.log import Stream
 from workbench.watching.learning.reader import CriticUnderstood, StepsLogged
 from workbench.watching.learning.steps import Chunk
-from workbench.watching.learning.trail import Statement, Trail
+from workbench.watching.learning.stores import Stores
+from workbench.watching.learning.trail import Trail
 from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, STALE, TARGET, UNREAL
 from workbench.watching.rules.ratio.rule import RATIO
 from workbench.watching.sites import Site
@@ -78,7 +78,9 @@ class Acting(LearningRule):
     @on(EnvReset)
     def see_reset(self, reset: EnvReset) -> None:
         if self.clock.env_steps < _RESETS_UNTIL:
-            self._reset_site = reset.site
+            # A wrapper or a subclass passes the call on.
+            lines = [line for code, line in users_stack() if code.co_name != "reset"]
+            self._reset_site = reset.site._replace(own=lines[0]) if lines else reset.site
 
     @on(CriticUnderstood)
     def see_critic(self, critic: CriticUnderstood) -> None:
@@ -135,7 +137,8 @@ class Acting(LearningRule):
                 "environment had moved on, and no network saw where it was."
             )
             fix = "After each step, carry the observation that it returned over to the next."
-            fault = Fault(STALE, "stale", message, fix, inputs.site, _keeps_the_old_one)
+            fault = Fault(STALE, "stale", message, fix, inputs.site)
+            fault.locate = lambda blame: Stores(blame).that_drops_the_observation()
             fault.explains = MISALIGNED, UNREAL, RETURNS, BOUNDARY, DIRECTION, RATIO
             self.accuse(fault, blame)
         elif after_resets >= 3 and after_resets == inputs.after_resets.total():
@@ -231,28 +234,17 @@ def _calling_line(call: Call, stepping: Stack) -> Site:
     return Site(lines[0] if lines else None)
 
 
-def _keeps_the_old_one(blame: Blame) -> Site | None:
-    """The statement that reads the new observation after a step, and assigns another one."""
-
-    def is_wanted(parts: dict[Part, Floats], statement: Statement) -> bool:
-        size = len(parts["next"])
-        written = [each for each in blame.written(statement) if len(each) == size]
-        is_simple = len(statement.writes) == 1 and not statement.stores and written
-        return bool(is_simple and blame.reads(statement, parts["next"]) and size > 1)
-
-    return blame.after_step(is_wanted)
-
-
 def _chooses_the_action(blame: Blame) -> Site | None:
-    """The first statement that turns a table of values into the places of its lowest."""
-    votes: Counter[Site] = Counter()
-    tables: list[Floats] = []
+    """The first statement that always turns a table of values into the places of its lowest."""
+    votes: dict[Site, list[bool]] = {}
     for statement in blame.statements[-4000:]:
-        for value in statement.reads.values():
-            if getattr(value, "ndim", 0) and 1 < len(flat := blame.flat(value)) <= 4096:
-                tables = [*tables[-3:], flat.reshape(-1, value.shape[-1])]
-        for written in blame.written(statement):
-            if any(np.array_equal(written, table.argmin(1)) for table in tables if len(table) > 3):
-                votes[statement.site] += 1
-                tables = []
-    return votes.most_common(1)[0][0] if votes else None
+        tables = [
+            blame.flat(value).reshape(-1, value.shape[-1])
+            for value in statement.reads.values()
+            if getattr(value, "ndim", 0) and value.shape[-1] > 1 and len(blame.flat(value))
+        ]
+        if tables and statement.writes:
+            pairs = ((out, table) for out in blame.written(statement) for table in tables)
+            lowest = any(np.array_equal(out, table.argmin(1)) for out, table in pairs)
+            votes.setdefault(statement.site, []).append(lowest)
+    return next((site for site, each in votes.items() if len(each) > 3 and all(each)), None)

@@ -14,6 +14,7 @@ from workbench.watching.learning.blame import Blame
 from workbench.watching.learning.graph import Graph, numbers
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import raw_forms
+from workbench.watching.learning.stores import Stores
 from workbench.watching.sites import Site
 
 SCALE = Check(
@@ -88,8 +89,13 @@ class ActionScale(LearningRule):
         graph = update.reading.graph
         given = update.rows.action_given_to(output) if update.rows else None
         if given and (half := _half_range(graph, given[0])):
-            first = next((reader for reader, _ in graph.uses(given[1])), given[1])
-            self._asked[role] = half, update.calls.caller_of(first)
+            layers = [
+                e for e in graph.entries if e.index in graph.layers and e.index >= given[1].index
+            ]
+            site = update.calls.caller_of(layers[0], given[1]) if layers else given[1].site
+            scaler = graph.maker(given[0], given[1])
+            is_apart = scaler and scaler.op.name != "tanh" and scaler.site.module is None
+            self._asked[role] = half, scaler.site if scaler and is_apart else site
 
     def _judge(self, blame: Blame) -> None:
         assert self._stored is not None
@@ -118,7 +124,7 @@ class ActionScale(LearningRule):
             severity="error" if chosen > 1.2 * asked else "warning",
         )
         if len(odd) == len(self._asked) > 1 or (len(self._asked) == 1 and asked < half):
-            fault.locate = lambda blame: blame.store("action")
+            fault.locate = lambda blame: Stores(blame).of("action")
         self.accuse(fault, blame)
 
 

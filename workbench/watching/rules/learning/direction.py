@@ -85,10 +85,8 @@ class Direction(LearningRule):
             keys, values, targets = rows.keys(prediction), numbers(prediction), numbers(target)  # type: ignore[union-attr]
             if keys is None or values is None or targets is None or len(targets) != len(values):
                 continue
-            if (
-                len(keys) == 1
-                or (len(np.unique(keys)) > 1
-                and rows.of(prediction).keys.numel() == len(keys))
+            if len(keys) == 1 or (
+                len(np.unique(keys)) > 1 and rows.of(prediction).keys.numel() == len(keys)
             ):  # type: ignore[union-attr]
                 self._has_critic = True
                 self._errors.append(
@@ -449,6 +447,7 @@ def _upside_down(graph: Graph, weighting: Weighting) -> Fault | None:
     is_down = (
         ratio.sign < 0 if ratio.entry.op.name == "exp" else ratio.entry.args[0] is not ratio.read
     )
+    gaps = [k for k in weighting.path if k.entry.op.name == "sub" and k.entry.index < ratio.entry.index and not called_in(k.entry)]
     if not is_down or not turns:
         return None
     message = (
@@ -456,7 +455,7 @@ def _upside_down(graph: Graph, weighting: Weighting) -> Fault | None:
         f"likelier, and all {len(weighting.weights):,} rows' gradients have the wrong sign."
     )
     return Fault(
-        DIRECTION, "ratio", message, "Use exp(new_log_prob − old_log_prob).", turns[-1].entry.site
+        DIRECTION, "ratio", message, "Use exp(new_log_prob − old_log_prob).", (gaps or turns)[-1].entry.site
     )
 
 
@@ -534,12 +533,11 @@ def _undetached(update: UpdateRead, group: list[Weighting]) -> Fault | None:
         "The advantage is not detached, so the policy's loss also trains the critic: it pushes "
         f"each value by its action's log-probability, with a gradient of {np.abs(gradient).mean():.2g} a row."
     )
-    return Fault(
-        DIRECTION,
-        "undetached",
-        message,
-        "Use advantage.detach().",
-        group[0].entry.site,
+    # The critic's own loss may need that very difference with its gradient.
+    maker = graph.maker(factor, group[0].entry)
+    is_shared = maker is None or maker.op.name != "sub" or len(graph.uses(maker)) > 1
+    site = group[0].entry.site if is_shared or maker is None else maker.site
+    return Fault(DIRECTION, "undetached", message, "Use advantage.detach().", site,
         severity="warning",
         key="undetached",
     )

@@ -15,6 +15,7 @@ from workbench.watching.rules.learning.checks import MISALIGNED, TARGET
 from workbench.watching.rules.learning.transitions import Comparison
 
 _POOLED_ROWS = 1500
+_FEWEST_NEW_ROWS = 6
 _MOST_POOLS = 8
 
 
@@ -24,6 +25,7 @@ class _Pool:
 
     samples: deque[Sample] = field(default_factory=deque)
     updates: int = 0
+    unjudged: int = 0
     ends: dict[str, str] = field(default_factory=dict)
     """What it has been seen to do at terminations and at time limits."""
 
@@ -49,6 +51,10 @@ class Replay(LearningRule):
                 sample.states
             ):
                 pool.samples.popleft()
+            pool.unjudged += len(sample.states)
+            if pool.unjudged < _FEWEST_NEW_ROWS and not self.is_suspicious:
+                continue
+            pool.unjudged = 0
             comparison = Comparison(update, sample, joined(pool.samples), pool.ends)
             with np.errstate(all="ignore"), torch.no_grad():
                 comparison.run()

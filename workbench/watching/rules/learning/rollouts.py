@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from workbench.watching.backends.torch.tensors import unobserved
 
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.inspecting.rollouts.measured import Explanation, Measured, explain
+from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.events import EnvStep, Finish, on
 from workbench.watching.learning import alignment, returns_blame
 from workbench.watching.learning.accusing import (
@@ -29,7 +29,7 @@ from workbench.watching.learning.log import Indices, Pairs
 from workbench.watching.learning.reader import OPENING_READINGS, CriticUnderstood, UpdateRead
 from workbench.watching.learning.reading import Choice, raw_forms
 from workbench.watching.learning.rollout import Kind, Rollout
-from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET
+from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET, UNREAL
 from workbench.watching.rules.ratio.rule import RATIO
 
 _ALWAYS_JUDGED = 8
@@ -292,7 +292,9 @@ class Rollouts(LearningRule):
                 evidence=evidence,
             )
             fault.check = BOUNDARY if finding.code == BOUNDARY.code else RETURNS
-            fault.key, fault.explains = finding.severity, (DIRECTION,)
+            fault.explains = DIRECTION, RETURNS, BOUNDARY
+            if slip == "truncation-as-termination":
+                fault.key, fault.explains = "time limits", ()
             values = rollout.values[head][0] if head is not None else None
             if slip == "misordered":
                 fault.check, fault.key, fault.explains = MISALIGNED, "rollout", (DIRECTION, RATIO)
@@ -399,7 +401,7 @@ class Rollouts(LearningRule):
             evidence=evidence,
             key="rollout",
         )
-        fault.explains = RETURNS, BOUNDARY, DIRECTION, RATIO, TARGET
+        fault.explains = RETURNS, BOUNDARY, DIRECTION, RATIO, TARGET, UNREAL
         if traced and not sound and (has_returns or is_lost):
             whose = {-1: "the one that the step returned", 1: "that of the step before"}.get(
                 misfit.offset, "another row's"
@@ -415,10 +417,12 @@ class Rollouts(LearningRule):
             f"The policy is trained on another action than the one taken, in {misfit.extent}"
         )
         fault.message += "." if misfit.slip == "other-action" else f": it is {misfit.words}."
+        if misfit.offset:
+            fault.message += " So the stored actions and observations are one step apart."
         if not is_computed:
             truth = log.transitions["action"][rollout.at, 0].astype(float)
             fault.locate = partial(
-                returns_blame.of_actions, rollout, choice.given, truth, misfit.slip
+                returns_blame.of_actions, rollout, choice.given, truth, misfit
             )
         return fault
 

@@ -15,6 +15,7 @@ from workbench.watching.learning.log import Found, Log
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.rows import Source
 from workbench.watching.learning.steps import End
+from workbench.watching.learning.stores import Stores
 from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET, UNREAL
 from workbench.watching.rules.ratio.rule import RATIO
 from workbench.watching.sites import Site
@@ -53,7 +54,7 @@ class TrainingRows(LearningRule):
         faults = (
             self._unfilled(keys, found, source, site),
             self._overwritten_in_place(log, keys, found, site),
-            self._only_resets(log, found, site),
+            self._only_resets(log, found, site, bool(reading.weightings)),
         )
         if fault := next(filter(None, faults), None):
             self.accuse(fault, update.blame())
@@ -82,27 +83,35 @@ class TrainingRows(LearningRule):
     def _overwritten_in_place(self, log: Log, keys: Keys, found: Found, site: Site) -> Fault | None:
         """Each stored row then shows what the environment last wrote into that memory."""
         returned, rows = found.returned, log.transitions
-        streams = [log.streams[number] for number in np.unique(rows["stream"][returned.at])]
-        distinct = len(np.unique(keys))
-        if not any(s.overwrites for s in streams) or 3 * distinct > len(keys) or len(keys) < 6:
+        distinct, streams = len(np.unique(keys)), log.streams[-8:]
+        if 3 * distinct > len(keys) or len(keys) < 6:
             return None
+        # The script may write into one array itself. An environment may take a new one at a reset.
+        is_one_array = distinct <= max(stream.count for stream in streams) and 8 * distinct <= len(
+            keys
+        )
         is_last = (rows["on"][returned.at] == 0) | (rows["end"][returned.at] != End.NONE)
-        moves = np.unique(rows["shown"][-4 * len(keys) :], axis=0)
-        if returned.where(is_last).found.mean() < 0.95 or len(moves) <= 2 * distinct:
+        are_last = returned.where(is_last).found.mean() >= 0.95
+        if not (
+            are_last
+            if any(s.overwrites for s in streams)
+            else is_one_array and (are_last or log.inputs_differ)
+        ):
+            return None
+        if keys[0] == ZEROS or log.count_states(4 * len(keys)) <= 2 * distinct:
             return None
         self._overwritten += 1
         if self._overwritten < 2:
             return None
         message = (
-            f"This batch's {len(keys):,} rows hold only {distinct:,} different observations, the "
-            "last that the environment returned. It writes each into the same memory, so what was "
-            "stored without a copy has been overwritten."
+            f"This batch's {len(keys):,} rows hold only {distinct:,} different observation"
+            f"{'s' * (distinct > 1)}. Each new one is written into the same memory, so what was stored without a copy has been overwritten."
         )
         fault = Fault(UNREAL, "overwritten", message, "Store a copy of the observation.", site)
-        fault.locate, fault.explains = lambda blame: blame.store("state"), _CONSEQUENCES
+        fault.locate, fault.explains = lambda blame: Stores(blame).of("state"), _CONSEQUENCES
         return fault
 
-    def _only_resets(self, log: Log, found: Found, site: Site) -> Fault | None:
+    def _only_resets(self, log: Log, found: Found, site: Site, is_on_policy: bool) -> Fault | None:
         states = found.states
         resets = states.agreed(log.ends(states.at)) == End.RESET
         at = states.one()[resets]
@@ -122,10 +131,10 @@ class TrainingRows(LearningRule):
         zeros = np.zeros(len(at))
         evidence = beside_the_log(log, at, "trained", zeros + 1, zeros)
         fault = Fault(UNREAL, "reset-steps", message, fix, site, evidence=evidence)
-        if (log.transitions["update"][states.at] == self.clock.rollout_step).all():
+        if is_on_policy:
             fault.severity = "warning"
         else:
-            fault.locate = lambda blame: blame.store("state")
+            fault.locate = lambda blame: Stores(blame).of("state")
         return fault
 
 

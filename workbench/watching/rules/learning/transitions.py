@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from workbench.core.checks import Check
-from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.learning import alignment
 from workbench.watching.learning.accusing import Fault, beside_the_log, correlation, points
 from workbench.watching.learning.alignment import FEWEST_ROWS, Misfit, RewardForm, logged
-from workbench.watching.learning.blame import Blame, Part
+from workbench.watching.learning.blame import Blame
 from workbench.watching.learning.bootstrap import entropy_in
 from workbench.watching.learning.graph import Floats, Graph, numbers, only_moves
 from workbench.watching.learning.keys import UNKNOWN
@@ -18,7 +18,8 @@ from workbench.watching.learning.log import Flags, Pairs
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.samples import Sample
 from workbench.watching.learning.steps import End
-from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET
+from workbench.watching.learning.stores import Part, Stores
+from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET, UNREAL
 from workbench.watching.sites import Site
 
 _MOST_STEPS_AHEAD = 10
@@ -87,11 +88,12 @@ class Comparison:
         log, here, following = self._log, self._here, self._next
         arrivals = following.nexts | following.returned | following.restarts
         both = here.found & following.anywhere
-        if both.sum() < FEWEST_ROWS // 2:
+        self._see_whether_overwritten()
+        if both.sum() < FEWEST_ROWS // 2 or self.faults:
             unknown = here.where(self._pooled.nexts[here.rows] == UNKNOWN)
             return unknown, unknown
         consistent = here & arrivals
-        if consistent.found.sum() >= 0.6 * both.sum():
+        if consistent.found.sum() >= 0.6 * both.sum() and not self._never_moves(both):
             self._see_whether_raw(consistent)
             # A final observation may have been normalised, dropped or replaced.
             lost = ~following.anywhere[here.rows] & (log.ends(here.at) != End.NONE)
@@ -104,7 +106,8 @@ class Comparison:
             counts.append(int((moved & arrivals).found.sum()))
             reached |= moved & arrivals
         ahead = int(np.argmax(counts)) + 1
-        if ahead > 1 and max(counts) >= 0.5 * both.sum() and not self._is_one_reward(ahead):
+        are_same = (self._pooled.states == self._pooled.nexts)[both].mean() >= 0.9
+        if ahead > 1 and not are_same and max(counts) >= 0.5 * both.sum() and not self._is_one_reward(ahead):
             self._ahead = ahead
             return here.where(reached.found[here.rows]), reached
         nothing = here.where(here.at < 0)
@@ -112,6 +115,33 @@ class Comparison:
             return nothing, nothing
         anchor = self._blame_states(arrivals, both, both & ~consistent.found)
         return anchor, anchor
+
+    def _never_moves(self, both: Flags) -> bool:
+        """In a grid world most states can follow themselves, by a wall, but not all rows do."""
+        rows = self._pooled
+        if both.sum() < FEWEST_ROWS or (rows.states != rows.nexts)[both].any():
+            return False
+        stays = (self._here & self._next.returned).at.size / max(1, len(self._here.at))
+        return bool(stays < 0.6)
+
+    def _see_whether_overwritten(self) -> None:
+        latest, most = (
+            self.latest,
+            max((stream.count for stream in self._log.streams[-8:]), default=0),
+        )
+        nexts = latest.nexts[latest.nexts != UNKNOWN]
+        distinct, states = len(np.unique(nexts)), len(np.unique(latest.states))
+        if 0 < distinct <= most and states >= 8 * distinct and len(nexts) >= 8 * distinct:
+            message = (
+                f"This batch's {states:,} different states have only {distinct:,} next observation"
+                f"{'s' * (distinct > 1)} between them. What was stored without a copy has been overwritten."
+            )
+            site, locate = self._use_of_state("next"), lambda blame: Stores(blame).of("next")
+            self.faults.append(
+                Fault(
+                    UNREAL, "overwritten", message, "Store a copy of the observation.", site, locate
+                )
+            )
 
     def _is_one_reward(self, ahead: int) -> bool:
         """Whether the rows hold one step's reward, so that they are no n-step sums."""
@@ -197,24 +227,28 @@ class Comparison:
         return traced.source if rows and (traced := rows.of(tensor)) else None
 
     def _use_of_state(self, part: Part) -> Site:
-        source, other = self._source(part), self._source("next" if part == "state" else "state")
-        if source is None:
-            return self.latest.site
-        return self._update.calls.caller_of(source.layer, other.layer if other else None)
+        source = self._source(part)
+        return (
+            self._update.calls.caller_of(source.layer, source.joined_at)
+            if source
+            else self.latest.site
+        )
 
     def _locate_state(self, part: Part, slip: str, blame: Blame) -> Site | None:
         source, other = self._source(part), self._source("next" if part == "state" else "state")
         if slip == "swapped":
-            return blame.store("state")
+            return Stores(blame).of("state")
         instead: Part | None = (
             ("next" if part == "state" else "state") if slip != "other-rows" else None
         )
-        if stored := blame.wrong_store(part, instead):
+        if source and other and memory_of(source.tensor) == memory_of(other.tensor):
+            return None
+        if stored := Stores(blame).that_loses(part, instead):
             return stored
         if source is None:
             return None
         if other and instead:
-            return blame.where_apart(source.tensor, other.tensor)
+            return blame.where_apart(source.tensor, is_earlier=part == "state")
         return blame.site(blame.first_equal(source.tensor))
 
     def _see_whether_raw(self, consistent: Pairs) -> None:
@@ -229,7 +263,7 @@ class Comparison:
                 f"that the policy is given, in all {rows.sum():,} rows."
             )
             fix = "Pass both through the same normaliser before they are stored."
-            site, locate = self._use_of_state(part), lambda blame: blame.store(part)
+            site, locate = self._use_of_state(part), lambda blame: Stores(blame).of(part)
             self.faults.append(Fault(MISALIGNED, "raw", message, fix, site, locate, key="states"))
 
     # Actions and rewards
@@ -244,14 +278,16 @@ class Comparison:
             self.checked.append(MISALIGNED)
         # Without a next state to go by, a script may mean to train on actions that it did not take.
         is_bound = np.isfinite(rows.factors).any() or latest.regression is None
-        if not isinstance(misfit, Misfit) or self.faults or not (is_bound or misfit.offset):
-            return
-        message = f"The value of another action than the one taken is trained, in {misfit.extent}"
-        message += "." if misfit.slip == "other-action" else f": it is {misfit.words}."
         tensor, entry = latest.action or (None, latest.choice.entry if latest.choice else None)
         is_computed = entry is not None and (
             tensor is None or self._graph.from_network(tensor, entry)
         )
+        if misfit is False and is_computed and not rows.columns and latest.bootstrap:
+            misfit = alignment.computed_afresh(self._log, pairs, rows.actions)
+        if not isinstance(misfit, Misfit) or self.faults or not (is_bound or misfit.offset):
+            return
+        message = f"The value of another action than the one taken is trained, in {misfit.extent}"
+        message += "." if misfit.slip == "other-action" else f": it is {misfit.words}."
         fix = "Train the value of the action that the environment was given."
         fault = Fault(MISALIGNED, misfit.slip, message, fix, self._use_of_action(), key="actions")
         fault.locate = None if is_computed else partial(self._locate_part, "action", tensor)
@@ -259,18 +295,10 @@ class Comparison:
         self.faults.append(fault)
 
     def _use_of_action(self) -> Site:
-        latest = self.latest
-        if latest.choice:
-            return latest.choice.entry.site
-        source, other = self._source("state"), self._source("next")
-        return (
-            self._update.calls.caller_of(source.layer, other and other.layer)
-            if source
-            else latest.site
-        )
+        return self.latest.choice.entry.site if self.latest.choice else self._use_of_state("state")
 
     def _locate_part(self, part: Part, tensor: Any, blame: Blame) -> Site | None:
-        return blame.wrong_store(part) or blame.site(blame.first_equal(tensor))
+        return Stores(blame).that_loses(part) or blame.site(blame.first_equal(tensor))
 
     def _compare_rewards(self, pairs: Pairs) -> RewardForm | None:
         log, rows, bootstrap = self._log, self._pooled, self.latest.bootstrap
@@ -333,7 +361,7 @@ class Comparison:
             if self._ahead == 1:
                 self._see_time_limits(pairs, limit & goes_on, inverted=True)
             return
-        if count(terminal & goes_on) >= 2 and count(inside & stops) >= 2 and self._ahead == 1:
+        if count(terminal & goes_on) >= 2 and 2 <= count(inside & stops) < 0.5 * count(inside) and self._ahead == 1:
             what = "The end flags are other rows': some targets stop where the episode goes on, and bootstrap where it has terminated"
             mask = bootstrap.mask[0] if bootstrap and bootstrap.mask else None
             add(
@@ -347,7 +375,9 @@ class Comparison:
         elif count(terminal & goes_on) >= 2 and not (terminal & stops).any():
             what = "The end mask is missing: the target bootstraps past a termination"
             locate = (
-                (lambda blame: blame.end_flag_maker()) if bootstrap and bootstrap.mask else None
+                (lambda blame: Stores(blame).of_end_flag())
+                if bootstrap and bootstrap.mask
+                else None
             )
             add("mask-missing", terminal & goes_on, what, _MASK, locate)
         elif (
@@ -367,7 +397,7 @@ class Comparison:
                 crosses,
                 what,
                 fix,
-                lambda blame: blame.last_to_write("next") or blame.store("next"),
+                lambda blame: Stores(blame).of_next_observation(),
             )
         self._see_time_limits(
             pairs, limit & stops if not (limit & goes_on).any() else limit & False
@@ -415,7 +445,9 @@ class Comparison:
             if bootstrap
             else self.latest.site
         )
-        if (bootstrap is None and locate is None) or (bootstrap is None and slip == "mask-inverted"):
+        if (bootstrap is None and locate is None) or (
+            bootstrap is None and slip == "mask-inverted"
+        ):
             locate = self._locate_target
         self.faults.append(
             Fault(check, slip, message, fix, site, locate, evidence=evidence, key="ends")
@@ -426,7 +458,9 @@ class Comparison:
         ends, rows = pairs.agreed(self._log.ends(pairs.at)), self._pooled
         factors = np.where(ends == End.TERMINATED, 0, self._discount())
         factors = np.where((ends == End.EITHER) | (self._ahead > 1), rows.factors, factors)
-        return np.where(np.isnan(ends), np.nan, rewards + np.where(factors == 0, 0, factors * rows.values))
+        return np.where(
+            np.isnan(ends), np.nan, rewards + np.where(factors == 0, 0, factors * rows.values)
+        )
 
     def _locate_target(self, blame: Blame) -> Site | None:
         targets = self._pooled.targets[-64:]
@@ -445,7 +479,7 @@ class Comparison:
         places = (
             [] if flags is None else [blame.first_equal(form) for form in (flags != 0, flags == 0)]
         )
-        return blame.wrong_store("end") or blame.site(
+        return Stores(blame).that_loses("end") or blame.site(
             min((p for p in places if p is not None), default=None)
         )
 
@@ -457,7 +491,7 @@ class Comparison:
             else []
         )
         merges = [e for e in behind if e.op.name in ("logical_or", "bitwise_or", "maximum")]
-        return merges[0].site if merges else blame.end_flag_maker()
+        return merges[0].site if merges else Stores(blame).of_end_flag()
 
     # What the tape shows without the log
 
@@ -527,7 +561,7 @@ class Comparison:
                     "The target's next action is chosen in the present state, and then valued in the "
                     f"next one, in all {len(latest.states):,} rows."
                 )
-                site = self._update.calls.caller_of(entry, sources[1].layer)
+                site = self._update.calls.caller_of(entry)
                 fix = "Choose the next action from the next observation."
                 self.faults.append(Fault(TARGET, "present-state", message, fix, site, key="states"))
                 return
