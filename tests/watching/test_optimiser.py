@@ -330,6 +330,15 @@ def second_critic_left_out(broken):
         descend(for_actor, -torch.min(first(action), second(action)).mean())
 
 
+@fault("optimizer.parameters", "rest of their network", "warning")
+def deep_head_left_out(broken):
+    trunk, actor, critic = mlp(3, 4), mlp(4, 2), mlp(4, 1)
+    optimiser = Adam(nn.ModuleList([trunk, actor, critic][: 3 - broken]).parameters())  # blame
+    for _ in range(STEPS):
+        features = trunk(obs())
+        descend(optimiser, (critic(features) - 1).pow(2).mean() - actor(features).tanh().mean())
+
+
 def td_error(online, target):
     with torch.no_grad():
         wanted = torch.rand(8, 1) + 0.9 * target(obs())
@@ -399,6 +408,23 @@ def copied_the_wrong_way(broken, follow):
             follow(target, online) if broken else follow(online, target)
 
 
+@fault("target.copy", "1.00% of the way")
+def one_call_of_a_helper_is_swapped(broken):
+    first, second = mlp(3, 1), mlp(3, 1)
+    slow_first, slow_second = copy.deepcopy(first), copy.deepcopy(second)
+
+    def follow(source, into):
+        for new, old in pairs(source, into):
+            old.data.lerp_(new.data, 0.01)
+
+    def loss(_):
+        follow(first, slow_first)
+        follow(*(second, slow_second)[:: -1 if broken else 1])  # blame
+        return td_error(first, slow_first) + td_error(second, slow_second)
+
+    fit(loss, first, second)
+
+
 @fault("target.alias", "onto itself", "warning", COPIES)
 def target_is_the_learner(broken, follow):
     learner, optimiser = with_adam(mlp(3, 1))
@@ -441,6 +467,27 @@ def reference_is_the_policy(broken, distance):
         descend(optimiser, error_of(policy) + 0.1 * distance(policy(given), reference))
 
 
+def several_epochs(policy, score_reference, weights):
+    optimiser = Adam(weights, 0.01)
+    for _ in range(4):
+        given = obs()
+        with torch.no_grad():
+            old, reference = policy(given).log_softmax(1), score_reference(given).log_softmax(1)
+        for _ in range(4):
+            own = policy(given).log_softmax(1)
+            gain = (own - old).exp() * torch.randn(8, 3)
+            descend(optimiser, (0.1 * (own - reference).pow(2) - gain).mean())
+
+
+@fault("target.alias", "both sides", "warning")
+def reference_is_scored_once_a_rollout(broken):
+    tuned = mlp(3, 3)
+    original = copy.deepcopy(tuned)
+    if broken:
+        original = tuned  # blame alias
+    several_epochs(tuned, original, tuned.parameters())
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_slip_is_named_at_its_line_and_its_repair_passes(watched, name):
     script, form, code, severity, says = FAULTS[name]
@@ -465,6 +512,18 @@ def frozen_networks_left_with_gradients():
             return kept_near - judge(own).mean()
 
         fit(loss, agent.student)
+
+
+@healthy
+def teacher_in_a_term_of_its_own():
+    student, teacher = mlp(3, 3), mlp(3, 3)
+
+    def loss(_):
+        given = obs()
+        own, theirs = (each(given).log_softmax(1)[:, 0].mean() for each in (student, teacher))
+        return own - theirs
+
+    fit(loss, student)
 
 
 @healthy
@@ -607,6 +666,17 @@ def adapters_switched_off():
         return own.pow(2).mean() + sampled(own, base(given))
 
     fit(loss, adapter, lr=1e-9)
+
+
+@healthy
+def adapters_scaled_to_zero():
+    base, adapter = mlp(3, 3).requires_grad_(False), nn.Linear(3, 3, bias=False)
+    nn.init.zeros_(adapter.weight)
+
+    def policy(given, scale=1.0):
+        return base(given) + scale * adapter(given)
+
+    several_epochs(policy, lambda given: policy(given, 0.0), adapter.parameters())
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -1,4 +1,4 @@
-"""Finds the line of an assignment, which passes no hook.
+"""Finds the line of an assignment or a call that has passed no hook.
 
 It only places a finding that values have already shown, and gives None unless one line fits.
 """
@@ -33,6 +33,24 @@ def where_alias_is_made(names: set[str]) -> Site | None:
             given = {name for target in node.targets for name in _last_names(target)} & names
             if len(given) > 1 or (given and _last_names(node.value) & names - given):
                 found.append(site_at(file, node.lineno))
+    return _only(found)
+
+
+def where_called_with(inside: Site, names: set[str]) -> Site | None:
+    """The line that calls the function around this one, and passes it one of these names."""
+    statements, place = list(_statements()), inside.where()
+    functions = {
+        node.name
+        for file, node in statements
+        if isinstance(node, ast.FunctionDef) and file == place.file
+        if node.lineno <= (place.line or 0) <= (node.end_lineno or 0)
+    }
+    found = [
+        site_at(file, node.lineno)
+        for file, node in statements
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)
+        if _last_names(node.value.func) & functions and _names(node) & names
+    ]
     return _only(found)
 
 

@@ -2,7 +2,7 @@
 
 A learner may simply have no target network, and old log-probabilities rightly come from the policy
 itself. So it takes a sign that a second network was meant: the learner is copied or averaged onto
-itself, or the loss holds a distance between two of its own forward passes, which is always 0.
+itself, or the loss holds a distance between two of its own forward passes.
 """
 
 from collections import Counter
@@ -39,9 +39,9 @@ ALIAS = Check(
     summary="A target or a reference is the learner itself.",
     explanation="""
         Either a learning network is copied or averaged onto itself, or the loss holds a distance,
-        such as a KL term, between two forward passes of the same weights, which was 0 in 4 updates
-        while they moved. The finding blames the line that gave the network its second name, where
-        there is just one; else the copy or the distance.
+        such as a KL term, between two forward passes of the same weights, which gave the same
+        output 3 times while they moved. The finding blames the line that gave the network its
+        second name, where there is just one; else the copy or the distance.
 
         A learner with no target network, a layer that it shares with its target, a ratio to old
         log-probabilities, and a reference made by switching adapters off are left alone.
@@ -51,7 +51,7 @@ ALIAS = Check(
     unchecked="too few updates were traced",
 )
 
-UPDATES = 4
+TIMES = 3
 _MAX_UPDATES, _MAX_PER_LINE = 48, 6
 _BEFORE_EXP = ("clamp", "sum", "mul", "div", "neg", "mean", "where", "masked_fill")
 _FIX = "Make the target or the reference with copy.deepcopy, and copy from the learner into it."
@@ -67,6 +67,16 @@ class _Copy:
     """Whether it truly copies other weights, so that these may be a layer that both share."""
 
 
+@dataclass
+class _Distance:
+    """A difference in the loss whose reference has so far always repeated the learner."""
+
+    sample: WeightSample
+    times: int = 0
+    seen_until: int = -1
+    """The index on the tape of the latest loss that was counted."""
+
+
 class Aliases(Rule):
     """Looks at what is written into the learner's weights, and at the differences in its loss."""
 
@@ -77,8 +87,7 @@ class Aliases(Rule):
         self._records: set[OptimiserRecord] = set()
         self._copies: dict[Any, _Copy] = {}
         self._judged: set[Any] = set()
-        self._zeros: dict[Any, tuple[set[int], WeightSample]] = {}
-        """For each difference that has always been 0: the steps at which it was, and a weight."""
+        self._distances: dict[Any, _Distance] = {}
         self._updates, self._has_new = 0, False
 
     @on(TorchLoaded)
@@ -106,10 +115,14 @@ class Aliases(Rule):
         learning = self._weights()
         entries = [e for e in event.entries if e.op.name in ("copy", "lerp", "add")]
         others = set()
-        for entry in entries if learning else ():
-            for i, output in enumerate(filter(measurable, entry.outputs)):
-                own = output.data_ptr() in learning
-                if own and _is_own_average(event.tape, entry, i):
+        for entry in entries:
+            # Before the first step it is not known which weights learn.
+            early = not learning and entry.op.name == "copy"
+            for i, output in enumerate(entry.outputs if learning or early else ()):
+                own = measurable(output) and output.data_ptr() in learning
+                if (own or (early and measurable(output))) and _is_own_average(
+                    event.tape, entry, i
+                ):
                     copy = self._copies.setdefault(entry.site.key, _Copy(Site(*entry.site.key)))
                     copy.addresses.add(output.data_ptr())
                     self._has_new = True
@@ -151,32 +164,35 @@ class Aliases(Rule):
     @on(AfterTracedBackward)
     def see_update(self, event: AfterTracedBackward) -> None:
         update = event.update
-        if not (update and event.accumulates and self.clock.step) or self._updates > _MAX_UPDATES:
+        if not (update and update.entries and event.accumulates and self.clock.step):
             return
         self._updates += 1
-        if self._updates == UPDATES:
+        if self._updates == TIMES:
             self.mark_checked()
+        if self._updates > _MAX_UPDATES and not self._distances:
+            return
         seen: Counter[Any] = Counter()
         for entry in filter(_is_difference, update.entries):
             seen[entry.site.key] += 1
             key = entry.site.key, seen[entry.site.key]
-            if key in self._judged or key[1] > _MAX_PER_LINE:
-                continue
-            weight = _reference_of(update, entry)
-            if weight is None or weight not in self._models.learning:
-                self._judged.add(key)
-                self._zeros.pop(key, None)
-                continue
-            steps, sample = self._zeros.setdefault(key, (set(), WeightSample(weight)))
-            steps.add(self.clock.step)
-            if len(steps) >= UPDATES and sample.moved(len(steps)):
-                self._judged.add(key)
-                del self._zeros[key]
-                what = (
-                    f"is on both sides of the distance at {entry.site.label}, which was 0 in all "
-                    f"{len(steps)} updates while it learned, and so holds nothing back"
-                )
-                self._warn(weight, what, Site(*entry.site.key))
+            if key not in self._judged and key[1] <= _MAX_PER_LINE:
+                self._see_difference(update, entry, key)
+
+    def _see_difference(self, update: Update, entry: Entry, key: Any) -> None:
+        weight, made_at = _reference_of(update, entry, self._models) or (None, 0)
+        if weight is not None:
+            distance = self._distances.setdefault(key, _Distance(WeightSample(weight)))
+            if made_at > distance.seen_until:  # Several updates may share one reference's output.
+                distance.times, distance.seen_until = distance.times + 1, update.entries[-1].index
+            if distance.times < TIMES or not distance.sample.moved(distance.times):
+                return
+            what = (
+                f"is on both sides of the distance at {entry.site.label}. While it learned, the "
+                f"reference repeated its output {distance.times} times, so it holds nothing back"
+            )
+            self._warn(weight, what, Site(*entry.site.key))
+        self._judged.add(key)
+        self._distances.pop(key, None)
 
     def _warn(self, weight: torch.Tensor, what: str, site: Site) -> None:
         if not self.findings.get(ALIAS):
@@ -233,37 +249,40 @@ def _is_difference(entry: Entry) -> bool:
     return len(sides) == 2 and sides[0].shape == sides[1].shape
 
 
-def _reference_of(update: Update, entry: Entry) -> torch.Tensor | None:
-    """If it is a distance of 0 between two forward passes of the same weights: one of them."""
-    one, other = sorted(entry.args[:2], key=lambda side: not side.requires_grad)
-    if other.requires_grad or not (measurable(one) and measurable(other) and other.any()):
+def _reference_of(update: Update, entry: Entry, models: Models) -> tuple[torch.Tensor, int] | None:
+    """If it is a distance to a reference that only repeats another forward pass of the learner:
+    one of the weights, and the index of the reference's last use of any.
+    """
+    own, reference = sorted(entry.args[:2], key=lambda side: not side.requires_grad)
+    if reference.requires_grad or _is_to_old_values(update, entry):
         return None
-    if not torch.allclose(one, other.to(one), rtol=1e-6, atol=1e-7):
+    ratios = (e for e in update.entries if _is_difference(e) and _is_to_old_values(update, e))
+    old = [side for ratio in ratios for side in ratio.args[:2] if not side.requires_grad]
+    # After the first step on a rollout, it still repeats the old log-probabilities.
+    repeated = next((side for side in (own, *old) if _are_equal(side, reference)), None)
+    if repeated is None:
         return None
-    first, second = (_forward(update, side, entry) for side in (one, other))
-    mine, theirs = (
-        {id(weight): weight for index in indices for weight in forward[index]}
-        for forward, indices in (
-            (first, first.keys() - second.keys()),
-            (second, second.keys() - first.keys() or second.keys()),
-        )
-    )
-    if not mine or mine.keys() != theirs.keys() or _is_to_old_values(update, entry):
+    first, second = _forward(update, repeated), _forward(update, reference)
+    mine = {id(w): w for index in first.keys() - second.keys() for w in first[index]}
+    theirs = {id(w) for index in second.keys() - first.keys() or second for w in second[index]}
+    weight = next((w for w in mine.values() if measurable(w) and w in models.learning), None)
+    if weight is None or mine.keys() != theirs:
         return None
     # A penalty may keep the policy near the one that acted, which is known by its ratio.
-    acted = {
-        max(_forward(update, side, ratio), default=-1)
-        for ratio in filter(_is_difference, update.entries)
-        if _is_to_old_values(update, ratio)
-        for side in ratio.args[:2]
-    }
-    references = [max(f) for f, side in ((first, one), (second, other)) if not side.requires_grad]
-    return None if acted.issuperset(references) else next(filter(measurable, mine.values()), None)
+    acted = {max(_forward(update, side), default=-1) for side in old}
+    frozen = {max(second)} if repeated.requires_grad else {max(first), max(second)}
+    return None if frozen <= acted else (weight, max(second))
 
 
-def _forward(update: Update, tensor: torch.Tensor, before: Entry) -> dict[int, list[torch.Tensor]]:
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if not (measurable(one) and measurable(other) and one.shape == other.shape and other.any()):
+        return False
+    return torch.allclose(one, other.to(one), rtol=1e-6, atol=1e-7)
+
+
+def _forward(update: Update, tensor: torch.Tensor) -> dict[int, list[torch.Tensor]]:
     """The weights that went into a tensor, by the index of the entry that read them."""
-    entries = update.tape.ancestry(tensor, before.index)
+    entries = update.tape.ancestry(tensor)
     return {e.index: read for e in entries if (read := list(filter(is_weight, e.inputs)))}
 
 

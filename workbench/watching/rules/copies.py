@@ -13,6 +13,7 @@ import torch
 
 from workbench.core.checks import Check
 from workbench.core.findings import Severity
+from workbench.watching.assignments import where_called_with
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tape import memory_of
@@ -55,6 +56,7 @@ COPY = Check(
 MAX_STEPS = 20_000
 _PROBES, _VALUES = 4, 64
 _STEPS_APART = 64
+_MAX_LOOKS = 8
 
 
 @dataclass(eq=False)
@@ -93,6 +95,8 @@ class ReversedCopies(Rule):
         """By a weight's memory, for those of networks that feed a loss."""
         self._written: dict[int, Site] = {}
         """By the id of a probe: the line that has written it since its step."""
+        self._sound: set[Any] = set()
+        """The lines that have written into a target network, as they should."""
         self._accused: _Frozen | None = None
         self._is_located = False
 
@@ -116,8 +120,11 @@ class ReversedCopies(Rule):
                         self._new.append(id(weight))
             elif probes and entry.outputs and not entry.op.view:
                 # An operation that only computes counts too: its result may be given to `.data`.
-                for memory in probes.keys() & map(memory_of, entry.outputs):
-                    self._written[id(probes[memory])] = Site(*entry.site.key)
+                for memory in map(memory_of, entry.outputs):
+                    if memory in probes:
+                        self._written[id(probes[memory])] = Site(*entry.site.key)
+                    elif memory in self._uses:
+                        self._sound.add(entry.site.key)
 
     @on(StateLoaded)
     def see_loading(self, event: StateLoaded) -> None:
@@ -169,7 +176,7 @@ class ReversedCopies(Rule):
 
     @on(Finish)
     def finish(self, event: Finish) -> None:
-        self._drop_moved()
+        self._drop_moved(ended=True)
 
     def _is_frozen(self, frozen: _Frozen) -> bool:
         weight = frozen.weight()
@@ -177,12 +184,12 @@ class ReversedCopies(Rule):
             return False
         return np.array_equal(_start_of(weight), frozen.start)
 
-    def _drop_moved(self) -> None:
+    def _drop_moved(self, ended: bool = False) -> None:
+        """One that is gone while training goes on has been replaced by a newer copy."""
         for key, frozen in list(self._frozen.items()):
-            weight = frozen.weight()
             if not self._is_frozen(frozen):
                 del self._frozen[key]
-                if frozen is self._accused and weight is not None:
+                if frozen is self._accused and not (ended and frozen.weight() is None):
                     self.findings.withdraw(COPY)
                     self._accused, self._is_located = None, False
 
@@ -190,13 +197,18 @@ class ReversedCopies(Rule):
         self, record: OptimiserRecord, weight: torch.Tensor, frozen: _Frozen, share: float
     ) -> None:
         twin, site = frozen.weight(), self._written.get(id(weight))
-        if self._is_located or twin is None or not self._is_frozen(frozen):
+        if twin is None or not self._is_frozen(frozen) or frozen.pulls > _MAX_LOOKS:
             return
         use, whole = self._uses.get(memory_of(twin)), share > 0.999
-        if use == "reference" or frozen.pulls < (1 if use == "target" and whole else 2):
+        needed = 1 if use == "target" and whole else 2 if use else 3
+        if use == "reference" or frozen.pulls < needed:
+            return
+        if self._is_located and (site is None or frozen is not self._accused):
             return
         if site is None and self._accused is None:
             self.emit(Alarm())  # The next copy may then be traced.
+        elif site and site.key in self._sound:  # It is a helper, and one of its calls is wrong.
+            site = where_called_with(site, self._models.aliases(twin)) or site
         self._accused, self._is_located = frozen, site is not None
         learner, target = self._models.name(weight), self._models.name(twin)
         how = "is overwritten with" if whole else f"is moved {share:.2%} of the way to"

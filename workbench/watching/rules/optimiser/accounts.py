@@ -27,8 +27,8 @@ class Pass:
 
     site: Site
     graph: Graph
-    weights: bytes
-    """A sample of the weights' values at the time."""
+    moment: tuple[int, bytes]
+    """The environment's steps so far, and a sample of the weights' values."""
     used_by: set[OptimiserRecord] = field(default_factory=set)
     """The optimisers that have stepped on any part of it."""
 

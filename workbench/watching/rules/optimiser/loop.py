@@ -104,7 +104,7 @@ class TrainingLoop(Rule):
             weights = [w for w in event.leaves if is_weight(w) or w in self._models.stepped]
             self._accounts.of(weights)
             values = b"".join(s.tobytes() for s in samples_of(weights[:4]) if s is not None)
-            self._accounts.add(Pass(event.site, event.graph, values))
+            self._accounts.add(Pass(event.site, event.graph, (self.clock.env_steps, values)))
             self._passes += 1
 
     @on(Cleared)
@@ -190,7 +190,9 @@ class TrainingLoop(Rule):
         if record.steps >= TIMES:
             self.mark_checked()
         history = self._histories[record]
-        if slip:
+        if not slip:  # An early stop drops a pass now and then; accumulation does at every step.
+            history.slips.pop("dropped", None)
+        else:
             history.slips[slip.kind] += 1
             if history.slips[slip.kind] == TIMES:
                 self._report(record, history, slip)
@@ -345,7 +347,8 @@ def _only_the_last(accounts: list[Account]) -> _Slip | None:
             part
             for part in account.lost
             if not part.source.used_by and part.source.site.key == kept.site.key
-            if part.source.weights == kept.weights and part.size != account.parts[-1].size
+            if part.source.moment == kept.moment and part.size != account.parts[-1].size
+            if part.source.graph.size == kept.graph.size
             if part.source.graph.bits.keys() == kept.graph.bits.keys()
         ]
 

@@ -208,9 +208,10 @@ class UntrainedWeights(Rule):
         """Its weights may only be passed through, or their gradients be still accumulating."""
         state = max((self._waiting[weight] for weight in weights), key=lambda s: s.cleared)
         ids = list(map(id, weights))
-        own = [loss for loss in state.losses if _has_own_terms(loss.graph, loss.graph.among(ids))]
-        own = own or [loss for loss in state.losses if loss.stepper is None or loss.in_vain]
-        cleared = state.cleared >= PASSES
+        own = [loss for loss in state.losses if loss.stepper is None or loss.in_vain]
+        own += [loss for loss in state.losses if _has_own_terms(loss.graph, loss.graph.among(ids))]
+        own.sort(key=lambda loss: len(loss.graph.bits))
+        cleared = state.cleared >= PASSES and bool(own or weights[0] not in self._loaded)
         if not (cleared or (own and self.clock.step - state.since >= 2 * PASSES)):
             return
         loss = (own or list(state.losses))[0]
@@ -295,7 +296,12 @@ class UntrainedWeights(Rule):
         terms = [term for term in graph.terms if term.leaves & mine]
         if not terms or any(term.leaves & ~free for term in terms):
             return False
-        return not (given and graph.among(held)) or any(term.fits for term in terms)
+        others = graph.among(held)
+        if not others or any(term.fits for term in terms):
+            return True
+        # A mean of a reference's log-probabilities may be taken from a like term of the learner's.
+        like = (term for term in graph.terms if term.leaves & others and not term.fits)
+        return not given and all(term.leaves.bit_count() != mine.bit_count() for term in like)
 
     def _holder_of_twin(
         self, weights: list[torch.Tensor], stepper: Any
@@ -322,8 +328,13 @@ class UntrainedWeights(Rule):
     def _is_layer_of_learner(
         self, module: nn.Module, graph: Graph, mine: int, others: int, held: set[int]
     ) -> bool:
-        """A whole network after the learner may be a fixed model that scores its output."""
+        """A whole network after the learner may be a fixed model that scores its output. It is
+        a head if it shares a module with the learner, or fits a value beside another head.
+        """
         if not graph.feeds(others, mine) or not any(module.children()):
+            return True
+        fitted = [term.leaves & others for term in graph.terms if term.fits and term.leaves & mine]
+        if any(graph.feeds(trunk, others & ~trunk) for trunk in fitted):
             return True
         return any(
             any(part is module for part in root.modules())
