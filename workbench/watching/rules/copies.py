@@ -219,7 +219,10 @@ class ReversedCopies(Rule):
         fix = "Copy the other way: from the network that the optimiser trains, into its twin."
         severity: Severity = "error" if use else "warning"
         evidence = {"learner": learner, "target": target, "share": share}
-        self.report(COPY, severity, message, fix, site or record.site, evidence, explains=(STALE,))
+        first = earlier.where.step if (earlier := self.findings.get(COPY)) else None
+        self.report(
+            COPY, severity, message, fix, site or record.site, evidence, None, first, (STALE,)
+        )
 
 
 def _values(weights: list[torch.Tensor]) -> torch.Tensor | None:

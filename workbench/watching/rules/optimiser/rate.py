@@ -163,7 +163,8 @@ class LearningRates(Rule):
             earlier = self.findings.get(RATE, site.key)
             if not (earlier and earlier.severity == "error" and severity != "error"):
                 follows = (GROWTH,) * rates.climbs
-                self.report(RATE, severity, message, fix, site, evidence, site.key, None, follows)
+                first = earlier.where.step if earlier else None
+                self.report(RATE, severity, message, fix, site, evidence, site.key, first, follows)
             return
         for rates in groups.values():
             others = (other for each in list(self._rates.values()) for other in each.values())
