@@ -76,7 +76,9 @@ class Blame:
                 return place
         return None
 
-    def first_holding(self, values: Floats, slack: float, among: Callable[[Statement], bool] = bool) -> int | None:
+    def first_holding(
+        self, values: Floats, slack: float, among: Callable[[Statement], bool] = bool
+    ) -> int | None:
         """An execution of the first statement that wrote most of these numbers, in any order."""
         values = np.unique(values[np.isfinite(values) & (np.abs(values) > 50 * slack)])
         values = values[np.linspace(0, len(values) - 1, min(len(values), _SOUGHT)).astype(int)]

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workbench.watching.backends.torch.backward import BackwardTrace, node_of
+from workbench.watching.backends.torch.backward import BackwardTrace
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of
-from workbench.watching.backends.torch.tensors import dense
+from workbench.watching.backends.torch.tensors import dense, node_of
 from workbench.watching.backends.torch.update import Update, is_weight
 
 Floats = NDArray[np.float64]

@@ -156,7 +156,9 @@ class Reader:
         # An update of a single row says little, and one of a long loop costs much.
         size = sum(len(choice.trained) for choice in reading.choices)
         size += sum(regression.prediction.numel() for regression in reading.regressions)
-        self._allowed -= (_SMALL_SHARE if 0 < size < 4 else 1) + len(graph.differentiated) // _LARGE_GRAPH
+        self._allowed -= (_SMALL_SHARE if 0 < size < 4 else 1) + len(
+            graph.differentiated
+        ) // _LARGE_GRAPH
         if rows and rows.any_found and self._allowed > 0:
             self._tracing.prolong(_UPDATES_AHEAD)
         weights = {memory_of(leaf) for leaf in event.trace.leaves.values()}

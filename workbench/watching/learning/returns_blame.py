@@ -1,15 +1,15 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
-from workbench.watching.learning.alignment import Misfit
-from workbench.watching.learning.steps import End
 from typing import Any
 
 import numpy as np
 
 from workbench.inspecting.rollouts.measured import Explanation
+from workbench.watching.learning.alignment import Misfit
 from workbench.watching.learning.blame import Blame, is_flags, nearest
 from workbench.watching.learning.graph import Floats
 from workbench.watching.learning.rollout import Kind, Rollout
+from workbench.watching.learning.steps import End
 from workbench.watching.learning.stores import Stores
 from workbench.watching.sites import Site
 
@@ -64,7 +64,9 @@ def of_slip(
     if slip.startswith("rewards-"):
         return Stores(blame).of("reward") or blame.site(total)
     shift *= kind == "targets"
-    error = _wrong_error(blame, total, found, theirs + shift, found.recomputed + shift, wrong, slack)
+    error = _wrong_error(
+        blame, total, found, theirs + shift, found.recomputed + shift, wrong, slack
+    )
     place = total if error is None else error
     if slip == "truncation-as-termination" and (site := Stores(blame).that_ends_at_time_limits()):
         return site
@@ -96,7 +98,9 @@ def _wrong_error(
     places = []
     for form in errors(advantages):
         is_new = np.all([~(np.abs(form - sound) <= 20 * slack) for sound in errors(right)], 0)
-        places.append(blame.first_holding(form[wrong & is_new], 2 * slack, lambda s: s.site.key in feeding))
+        places.append(
+            blame.first_holding(form[wrong & is_new], 2 * slack, lambda s: s.site.key in feeding)
+        )
     return min((place for place in places if place is not None), default=None)
 
 
@@ -108,7 +112,9 @@ def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
 
     def is_mask(value: Any) -> bool:
         flat = blame.flat(value)
-        is_scaled = flat.size > 2 and flat.min() == 0 and len(np.unique(flat)) == 2 and flat.max() < 1
+        is_scaled = (
+            flat.size > 2 and flat.min() == 0 and len(np.unique(flat)) == 2 and flat.max() < 1
+        )
         return is_flags(value) or bool(is_scaled)
 
     maker = blame.source_of(place, is_mask)
@@ -117,9 +123,16 @@ def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
     statement = blame.statements[maker]
     if statement.loops or statement.stores or statement.depth != blame.statements[place].depth:
         return place
-    users = {s.site.key for s in blame.statements[maker + 1 : place + 1] if s.reads.keys() & statement.writes.keys()}
+    users = {
+        s.site.key
+        for s in blame.statements[maker + 1 : place + 1]
+        if s.reads.keys() & statement.writes.keys()
+    }
     is_simple = len(statement.writes) == 1 or not blame.has_trail
-    is_stacked = any(isinstance(value, list) for value in statement.reads.values()) and len(blame.flat(next(iter(statement.writes.values())))) > 1
+    is_stacked = (
+        any(isinstance(value, list) for value in statement.reads.values())
+        and len(blame.flat(next(iter(statement.writes.values())))) > 1
+    )
     return maker if is_simple and not is_stacked and (of_sum is None or len(users) == 1) else place
 
 
@@ -159,7 +172,9 @@ def _stored_bootstrap(
     following = np.vstack([values[1:], values[:1] * np.nan])[limits]
     rewards = rollout.log.transitions["reward"][rollout.at][limits] * (found.reward_scale or 1)
     folded = rewards + (found.gamma or 0) * following
-    if (place := blame.first_holding(folded, slack, lambda s: s.stores)) and place < blame.after_last_step:
+    if (
+        place := blame.first_holding(folded, slack, lambda s: s.stores)
+    ) and place < blame.after_last_step:
         return place
     first = blame.first_holding(following, slack, lambda s: s.stores)
     site = blame.site(first)
@@ -232,7 +247,9 @@ def of_observations(
     rollout: Rollout, batch: Any, truth: Floats, offset: int, blame: Blame
 ) -> Site | None:
     stores = Stores(blame)
-    if offset and (site := stores.with_odd_slot() or stores.that_loses("state", "next") or stores.of("state")):
+    if offset and (
+        site := stores.with_odd_slot() or stores.that_loses("state", "next") or stores.of("state")
+    ):
         return site
     taken = rollout.log.transitions["action"][rollout.at, 0].astype(float)
     return of_order(rollout, batch, truth, blame, taken)

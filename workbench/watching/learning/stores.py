@@ -144,7 +144,9 @@ class Stores:
 
         def odd_one(span: _Span) -> Site | None:
             slots = [each.slot for each in span.puts if each.slot is not None]
-            odd = [each for each in span.puts if each.slot is not None and slots.count(each.slot) == 1]
+            odd = [
+                each for each in span.puts if each.slot is not None and slots.count(each.slot) == 1
+            ]
             is_alone = len(odd) == 1 and len(slots) >= 4 and len(set(slots)) == 2
             # Observations and values may rightly have one row more.
             is_due = odd and span.whole is None and odd[0].slot == max(slots)
@@ -231,14 +233,26 @@ class Stores:
                     seen.add(key)
                     if statement.stores:
                         merged[key] += any(np.array_equal(written, f) for f in (ended, 1 - ended))
-                        apart[key] += any(np.array_equal(written, f) for f in (terminated, truncated))
+                        apart[key] += any(
+                            np.array_equal(written, f) for f in (terminated, truncated)
+                        )
                         apart[*key, "not"] += np.array_equal(written, 1 - terminated)
                         merged[*key, "same"] += np.array_equal(written, ended)
-                    elif truncated.all() and not written.any() and any(map(_is_boolean, statement.reads.values())):
-                        zeroes += [statement.site] * (not any(map(_is_boolean, statement.writes.values())))
+                    elif (
+                        truncated.all()
+                        and not written.any()
+                        and any(map(_is_boolean, statement.reads.values()))
+                    ):
+                        zeroes += [statement.site] * (
+                            not any(map(_is_boolean, statement.writes.values()))
+                        )
         if len(self._spans) in apart.values():
             return None
-        always = (key[0] for key, count in merged.items() if count == len(self._spans) and merged[*key[:2], "same"] in (0, count))
+        always = (
+            key[0]
+            for key, count in merged.items()
+            if count == len(self._spans) and merged[*key[:2], "same"] in (0, count)
+        )
         return next(always, None) or next(iter(zeroes), None)
 
     def of_next_observation(self) -> Site | None:

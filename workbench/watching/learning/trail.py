@@ -273,7 +273,11 @@ def _sources(file: str) -> dict[int, _Source]:
             receiver = call.func.value
             receiver.parent_inserts = call.func.attr in ("insert", "appendleft")  # type: ignore[attr-defined]
         packs = isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
-        stores = packs or isinstance(call, ast.Call) or any(isinstance(t, ast.Subscript) for t in targets)
+        stores = (
+            packs
+            or isinstance(call, ast.Call)
+            or any(isinstance(t, ast.Subscript) for t in targets)
+        )
         source = _Source(
             node.lineno, loads, list(targets), receiver, stores, isinstance(node, ast.For)
         )

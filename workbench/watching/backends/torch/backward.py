@@ -11,7 +11,7 @@ from workbench.watching.arrays import kind_of
 from workbench.watching.backends.torch.explain import explain_backward
 from workbench.watching.backends.torch.taint import keep
 from workbench.watching.backends.torch.tape import KEPT_BYTES, Entry
-from workbench.watching.backends.torch.tensors import dense, measurable, sizes, unobserved
+from workbench.watching.backends.torch.tensors import dense, measurable, node_of, sizes, unobserved
 from workbench.watching.backends.torch.tracer import Tracer
 from workbench.watching.origins import Kind, Origin, Taint
 from workbench.watching.sites import Site
@@ -136,14 +136,6 @@ class BackwardTrace:
         )
         origin.tensors = {"inputs": inputs, "incoming_gradient": incoming, "output": result}
         return origin
-
-
-def node_of(tensor: torch.Tensor) -> Any:
-    """The node of autograd's graph that made it, or None."""
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # a view made without gradients, of a weight that has changed since
-        return None
 
 
 def nodes_of(roots: Iterable[torch.Tensor]) -> Iterator[Any]:

@@ -176,7 +176,8 @@ def _is_sharded(module: nn.Module) -> bool:
 
 def _buffer_in(slot: tuple[weakref.ref[nn.Module], str]) -> torch.Tensor | None:
     module = slot[0]()
-    return None if module is None else private.own_buffers(module).get(slot[1])
+    buffers = {} if module is None else private.own_buffers(module)
+    return buffers[slot[1]] if slot[1] in buffers else None  # noqa: SIM401 (a ScriptModule's has no `get`)
 
 
 def _is_spoiled(values: torch.Tensor, backup: torch.Tensor | None) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
+from workbench.watching.backends.torch.tensors import capturing, dense, node_of, unobserved
 from workbench.watching.sites import Site
 
 KEPT_OPS = 4000
@@ -305,7 +305,7 @@ class Tape:
         def light(value: Any) -> Any:
             if is_large(value):
                 large.add(_memory_and_size(value)[0])
-            elif not (cuts and dense(value) and value.grad_fn):
+            elif not (cuts and dense(value) and node_of(value)):
                 return value
             stand_in = self._stand_in(value, _shape_of if is_large(value) else torch.Tensor.detach)
             self._counted.discard(id(value))
@@ -331,7 +331,7 @@ class Tape:
             small = dense(value) and _memory_and_size(value)[1] <= _SMALL_BYTES
             if not small and dense(self._stand_ins.get(value)):
                 return self._stand_in(self._stand_ins[value], _shape_of)
-            if small and value.grad_fn is None and value not in self._stand_ins:
+            if small and node_of(value) is None and value not in self._stand_ins:
                 return value
             return self._stand_in(value, torch.Tensor.detach if small else _shape_of)
 

@@ -55,6 +55,14 @@ def measurable(value: Any) -> TypeGuard[torch.Tensor]:
     )
 
 
+def node_of(tensor: torch.Tensor) -> Any:
+    """The node of autograd's graph that made it, or None."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view made without gradients, of a weight that has changed since
+        return None
+
+
 def values_of(tensor: Any) -> torch.Tensor | None:
     """Gives an ordinary real tensor on the same memory, or None if there is no way to read it.
 

@@ -447,7 +447,11 @@ def _upside_down(graph: Graph, weighting: Weighting) -> Fault | None:
     is_down = (
         ratio.sign < 0 if ratio.entry.op.name == "exp" else ratio.entry.args[0] is not ratio.read
     )
-    gaps = [k for k in weighting.path if k.entry.op.name == "sub" and k.entry.index < ratio.entry.index and not called_in(k.entry)]
+    gaps = [
+        k
+        for k in weighting.path
+        if k.entry.op.name == "sub" and k.entry.index < ratio.entry.index and not called_in(k.entry)
+    ]
     if not is_down or not turns:
         return None
     message = (
@@ -455,7 +459,11 @@ def _upside_down(graph: Graph, weighting: Weighting) -> Fault | None:
         f"likelier, and all {len(weighting.weights):,} rows' gradients have the wrong sign."
     )
     return Fault(
-        DIRECTION, "ratio", message, "Use exp(new_log_prob − old_log_prob).", (gaps or turns)[-1].entry.site
+        DIRECTION,
+        "ratio",
+        message,
+        "Use exp(new_log_prob − old_log_prob).",
+        (gaps or turns)[-1].entry.site,
     )
 
 
@@ -537,7 +545,12 @@ def _undetached(update: UpdateRead, group: list[Weighting]) -> Fault | None:
     maker = graph.maker(factor, group[0].entry)
     is_shared = maker is None or maker.op.name != "sub" or len(graph.uses(maker)) > 1
     site = group[0].entry.site if is_shared or maker is None else maker.site
-    return Fault(DIRECTION, "undetached", message, "Use advantage.detach().", site,
+    return Fault(
+        DIRECTION,
+        "undetached",
+        message,
+        "Use advantage.detach().",
+        site,
         severity="warning",
         key="undetached",
     )

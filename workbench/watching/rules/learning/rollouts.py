@@ -421,9 +421,7 @@ class Rollouts(LearningRule):
             fault.message += " So the stored actions and observations are one step apart."
         if not is_computed:
             truth = log.transitions["action"][rollout.at, 0].astype(float)
-            fault.locate = partial(
-                returns_blame.of_actions, rollout, choice.given, truth, misfit
-            )
+            fault.locate = partial(returns_blame.of_actions, rollout, choice.given, truth, misfit)
         return fault
 
 

@@ -107,7 +107,12 @@ class Comparison:
             reached |= moved & arrivals
         ahead = int(np.argmax(counts)) + 1
         are_same = (self._pooled.states == self._pooled.nexts)[both].mean() >= 0.9
-        if ahead > 1 and not are_same and max(counts) >= 0.5 * both.sum() and not self._is_one_reward(ahead):
+        if (
+            ahead > 1
+            and not are_same
+            and max(counts) >= 0.5 * both.sum()
+            and not self._is_one_reward(ahead)
+        ):
             self._ahead = ahead
             return here.where(reached.found[here.rows]), reached
         nothing = here.where(here.at < 0)
@@ -361,7 +366,11 @@ class Comparison:
             if self._ahead == 1:
                 self._see_time_limits(pairs, limit & goes_on, inverted=True)
             return
-        if count(terminal & goes_on) >= 2 and 2 <= count(inside & stops) < 0.5 * count(inside) and self._ahead == 1:
+        if (
+            count(terminal & goes_on) >= 2
+            and 2 <= count(inside & stops) < 0.5 * count(inside)
+            and self._ahead == 1
+        ):
             what = "The end flags are other rows': some targets stop where the episode goes on, and bootstrap where it has terminated"
             mask = bootstrap.mask[0] if bootstrap and bootstrap.mask else None
             add(
