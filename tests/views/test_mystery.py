@@ -15,7 +15,7 @@ def test_a_fault_is_hidden_until_the_diagnosis(monkeypatch):
     monkeypatch.setattr(mystery.secrets, "choice", lambda faults: fault)
     monkeypatch.setattr(mystery.secrets, "randbits", lambda bits: 987654321)
     with closing(Engine(workers=1)) as engine:
-        view, document = mystery.Mystery(engine), Document()
+        view, document = mystery.SamplerMystery(engine), Document()
         for part in (view.side, view.main):
             document.add_root(part.get_root(document))
         view._view.value = "Streams"

@@ -22,7 +22,7 @@ from workbench.lessons.goals import Condition, read_goal
 
 FOLDER_VARIABLE = "WORKBENCH_LESSONS"
 MAX_LESSON_BYTES, MAX_LESSONS = 50_000, 100
-MYSTERY = "mystery"
+MYSTERY, SCRIPT_MYSTERY = "mystery", "mystery-script"
 """The name of mystery mode in the menu of lessons, which no lesson may take."""
 MARKDOWN = MarkdownIt("commonmark", {"html": False}).enable("table").disable("image")
 """HTML stays text, and no picture is loaded."""
@@ -121,7 +121,7 @@ def read_lessons(folder: Path) -> tuple[list[Lesson], list[str]]:
     ):
         name = printable(path.stem).strip().lower()
         try:
-            if name in (*lessons, MYSTERY):
+            if name in (*lessons, MYSTERY, SCRIPT_MYSTERY):
                 raise InputError(f"the name {name!r} is taken. Rename the file.")
             lessons[name] = _lesson(name, read_text(path, MAX_LESSON_BYTES))
         except InputError as error:

@@ -7,8 +7,9 @@ from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from workbench.reporting.evidence import Remark, consequences, offending_rows, places
 from workbench.reporting.results import ODD_DATA, Table
-from workbench.reporting.summary import EARLIER, FindingData, Summary, Tone
+from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary, Tone
 
 OPEN_CARDS, MAX_CARDS = 3, 200
 
@@ -20,7 +21,12 @@ _ROLES = {
     "reached": "Reached",
     "crash": "Crash",
 }
-_DRAWN_CELLS = 5
+_DRAWN_CELLS, _SHOWN_NUMBERS = 5, 4
+_ROW_COLUMNS = {
+    "end": "How the episode ended at this step, if it did.",
+    "script": "What the script trained on in this row.",
+    "logged": "What the environment's log holds in its place, or what follows from that.",
+}
 _COLUMNS = {
     "nonfinite": "How many of its points are NaN or infinite.",
     "nan": "How many of its values are NaN; min and max leave them out.",
@@ -98,14 +104,34 @@ def verdict_box(tone: Tone, headline: str, detail: str, style: str = "verdict") 
 
 
 def finding_cards(summary: Summary, fold: bool = False) -> list[Element | None]:
-    """Renders the findings, and what was not checked. `fold` hides all but the first few cards."""
+    """Renders the findings, what was understood, and what was not checked."""
+    return [*cards(summary, fold), understood(summary), *unchecked(summary)]
+
+
+def cards(summary: Summary, fold: bool = False) -> list[Element | None]:
+    """Renders the findings. `fold` hides all but the first few."""
     groups = {"came": summary.findings} | {EARLIER[k]: v for k, v in summary.earlier.items()}
     parts: list[Element | None] = []
     for change, group in groups.items():
         if group and summary.earlier:
             parts.append(element("h2", "", f"Findings that {change}"))
         parts += _folded_cards(group) if fold else map(_card, group)
-    return [*parts, table("Not checked", ("What", "Why"), summary.not_checked)]
+    return parts
+
+
+def understood(summary: Summary) -> Element | None:
+    sentences = [element("li", "", prose(words)) for words in summary.understood]
+    parts = element("h2", "", UNDERSTOOD), element("ul", "", *sentences)
+    return element("div", "understood", *parts) if sentences else None
+
+
+def unchecked(summary: Summary) -> tuple[Element | None, Element | None]:
+    """Renders what was not checked: a table, and the rest of it folded."""
+    headings, rest = ("What", "Why"), summary.also_not_checked
+    count = sum(len(codes.split(", ")) for codes, _ in rest)
+    label = element("summary", "", f"{count} checks had nothing that they could judge")
+    folded = element("details", "", label, table("", headings, rest)) if rest else None
+    return table("Not checked", headings, summary.not_checked), folded
 
 
 def listed(tables: Mapping[str, Table]) -> list[Element | None]:
@@ -141,9 +167,24 @@ def _card(found: FindingData) -> Element:
         element("b", "", f"{severity.capitalize()}: {found['code']}{place}"),
         element("p", "", prose(found["message"])),
         source,
+        *map(_remark, places(found["evidence"])),
         element("p", "fix", element("b", "", "Fix: "), prose(fix)) if fix else None,
+        _offending(found["evidence"]),
+        *map(_remark, consequences(found["evidence"])),
         *pictures,
     )
+
+
+def _remark(remark: Remark) -> Element:
+    source = (": ", element("code", "", remark.source)) if remark.source else ()
+    return element("p", "remark", element("b", "", remark.label), " ", prose(remark.words), *source)
+
+
+def _offending(evidence: dict[str, Any]) -> Element | None:
+    if not (offending := offending_rows(evidence, _SHOWN_NUMBERS)):
+        return None
+    title, (headings, rows) = offending
+    return element("div", "offending", table(title, ["step", *headings], rows, _ROW_COLUMNS))
 
 
 def _pictures(evidence: dict[str, Any]) -> list[Element | None]:

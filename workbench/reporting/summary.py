@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from workbench.reporting.results import ODD_DATA, Table, facts, tables
+from workbench.reporting.words import printable
 
 Tone = Literal["pass", "fail", "warn", "open"]
 """The colour of a verdict."""
@@ -14,7 +15,9 @@ FindingData = Mapping[str, Any]
 SEVERITIES = ("error", "warning", "note")
 EARLIER = {"went": "went", "unchecked": "were not checked again", "stayed": "stayed"}
 """What can become of an earlier run's findings: the key in a comparison's data, and its words."""
+UNDERSTOOD = "What your script does"
 
+_FEW_CAUSES, _LONGEST_SENTENCE = 4, 1000
 _UNFINISHED = {
     "finished": "",
     "running": "The run has not finished.",
@@ -36,6 +39,8 @@ class Summary:
     facts: str
     """What was looked at, and how much of it."""
     tables: dict[str, Table]
+    understood: list[str]
+    """What the watcher made of the script's algorithm: a sentence or two for each topic."""
     findings: list[FindingData]
     """Errors first, then warnings, then notes."""
     earlier: dict[str, list[FindingData]]
@@ -43,6 +48,12 @@ class Summary:
     checked: list[str]
     not_checked: list[tuple[str, str]]
     """Codes and their common cause. The cause that `reason` gives is not repeated."""
+    also_not_checked: list[tuple[str, str]]
+    """More of the same, which is shown briefly or folded.
+
+    The watcher has checks for many algorithms, so most find nothing to judge in any one script.
+    What it could not see of the run itself, under the codes `watch.*`, is never among these.
+    """
 
     @property
     def detail(self) -> str:
@@ -70,6 +81,10 @@ def summarise(report: Mapping[str, Any]) -> Summary:
     for item in report["not_checked"]:
         if not reason or item["why"] != reason:
             causes.setdefault(item["why"], []).append(item["code"])
+    unchecked, also = [(", ".join(codes), why) for why, codes in causes.items()], []
+    if report["command"] == "watch":
+        others = [cause for cause in unchecked if "watch." not in cause[0]]
+        also = others if len(others) > _FEW_CAUSES else []
     return Summary(
         title=f"{report['command']} {report['target']} on {report['device']}",
         verdict=verdict,
@@ -78,11 +93,21 @@ def summarise(report: Mapping[str, Any]) -> Summary:
         reason=reason,
         facts=said,
         tables=listed,
+        understood=_understood(data.get("learning")),
         findings=findings,
         earlier=earlier,
         checked=report["checked"],
-        not_checked=[(", ".join(codes), why) for why, codes in causes.items()],
+        not_checked=[cause for cause in unchecked if cause not in also],
+        also_not_checked=also,
     )
+
+
+def _understood(learning: Any) -> list[str]:
+    """Reads each topic's words. A report may have no topics, or damaged ones."""
+    topics = learning.values() if isinstance(learning, Mapping) else ()
+    said = (topic.get("words") for topic in topics if isinstance(topic, Mapping))
+    sentences = (printable(words[:_LONGEST_SENTENCE]) for words in said if isinstance(words, str))
+    return list(dict.fromkeys(filter(None, sentences)))
 
 
 def _complete(found: FindingData) -> FindingData:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from workbench.reporting.evidence import Remark, consequences, offending_rows, places
 from workbench.reporting.results import MAX_CELL, Table
-from workbench.reporting.summary import EARLIER, FindingData, Summary
+from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary
 
 _WIDEST_COLUMN = 60  # A longer cell shifts only its own row.
+_SHOWN_ROWS, _SHOWN_NUMBERS = 3, 2
 
 
 class Line(NamedTuple):
@@ -25,6 +27,9 @@ def lines(summary: Summary) -> Iterator[Line]:
         yield Line(summary.facts)
     for title, table in summary.tables.items():
         yield from _table_lines(title, table)
+    if summary.understood:
+        yield Line(f"{UNDERSTOOD}:")
+        yield from (Line(f"  {words}") for words in summary.understood)
     if summary.reason and summary.verdict == "inconclusive":
         yield Line(summary.reason, "Inconclusive: ", "warning")
     elif summary.reason:
@@ -37,14 +42,28 @@ def lines(summary: Summary) -> Iterator[Line]:
         yield from (Line(f"{EARLIER[change]}: {next(finding_lines(f))}") for f in findings)
     for codes, why in summary.not_checked:
         yield Line(f"not checked {codes}: {why}")
+    if codes := ", ".join(sorted(codes for codes, _ in summary.also_not_checked)):
+        yield Line(f"not checked {codes}: --json and --html say why")
 
 
 def finding_lines(found: FindingData) -> Iterator[Line]:
     yield Line(located_message(found), f"{found['severity']} {found['code']}: ", found["severity"])
-    if source := found["evidence"].get("source"):
+    evidence = found["evidence"]
+    if source := evidence.get("source"):
         yield Line(f"    {source}")
+    yield from map(_remark_line, places(evidence))
+    if offending := offending_rows(evidence, _SHOWN_NUMBERS):
+        title, (headings, rows) = offending
+        yield Line(f"  {title}:")
+        shown = Table(["env", *headings[1:]], rows[:_SHOWN_ROWS])
+        yield from (Line(f"    {line}") for line in _table_lines("step", shown))
+    yield from map(_remark_line, consequences(evidence))
     if found["fix"]:
         yield Line(f"  Fix: {found['fix']}")
+
+
+def _remark_line(remark: Remark) -> Line:
+    return Line(f"  {remark.label} {remark.words}" + f": {remark.source}" * bool(remark.source))
 
 
 def located_message(found: FindingData) -> str:

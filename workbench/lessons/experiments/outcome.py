@@ -1,11 +1,12 @@
 """What an experiment gives: a report, measures, and descriptions of its figures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from workbench.core.findings import Report
 from workbench.core.snapshots import Array, Snapshot
 from workbench.inspecting.snapshots import RolloutPicture
+from workbench.reporting.results import Table
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Outcome:
     rollout: RolloutPicture | None = None
     has_estimates: bool = False
     """Whether the report's data holds off-policy estimates."""
+    tables: dict[str, Table] = field(default_factory=dict)
+    """By title."""
 
 
 @dataclass(frozen=True)

@@ -59,26 +59,30 @@ class _Trainer:
         self.gradients.append(float(np.linalg.norm(self.network.weight.grad.tolist())))  # type: ignore[union-attr]
 
     def run(self, source: str, **names: Any) -> Report:
-        """Runs `source` under the watcher. It is ours: the learner only chose a line by name."""
-        linecache.cache[_FILE] = len(source), None, source.splitlines(True), _FILE
-        names |= {"torch": torch, "update": self.update}
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.suppress(ValueError, RuntimeError),  # The report has the crash.
-            watch_briefly() as report,
-        ):
-            exec(compile(source, _FILE, "exec"), names)
-        findings = [replace(f, evidence=_without_paths(f.evidence)) for f in report.findings]
-        return replace(report, command="lesson", target=_FILE, findings=findings, data={})
+        return replace(run_watched(source, update=self.update, **names), data={})
 
     def curve(self, label: str, values: list[float]) -> Trace:
         return Trace(label, np.arange(len(values)), np.array(values))
 
 
+def run_watched(source: str, **names: Any) -> Report:
+    """Runs `source` under the watcher. It is ours: the learner only chose a line by name."""
+    linecache.cache[_FILE] = len(source), None, source.splitlines(True), _FILE
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.suppress(ValueError, RuntimeError),  # The report has the crash.
+        watch_briefly() as report,
+    ):
+        exec(compile(source, _FILE, "exec"), names | {"torch": torch})
+    findings = [replace(f, evidence=_without_paths(f.evidence)) for f in report.findings]
+    data = {"learning": report.data.get("learning", {})}
+    return Report("lesson", _FILE, report.device, findings, report.checked, {}, data, report.reason)
+
+
 def _without_paths(evidence: dict[str, Any]) -> dict[str, Any]:
-    """Drops the tracebacks, which name folders of the server."""
+    """Drops the tracebacks, which name folders of the server, and the lines of our own helpers."""
     consequences = [item | {"traceback": ""} for item in evidence.get("consequences", [])]
-    return evidence | {"traceback": "", "consequences": consequences}
+    return evidence | {"traceback": "", "library": "", "consequences": consequences}
 
 
 def run_broadcast(settings: BroadcastSettings, backend: Backend) -> Outcome:

@@ -16,6 +16,7 @@ from workbench.learn.ppo.settings import TrainSettings
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
+from workbench.watching.rules.learning.checks import MISALIGNED, TARGET
 
 TIMED_ROWS = (1, 100, 10_000, 250_000)
 
@@ -185,6 +186,36 @@ class LogsSettings(ExperimentSettings):
         0.0, bounds=(0, 1), label="Random share of the logs", doc="The other actions are optimal."
     )
     episodes = param.Integer(500, bounds=(10, 2000), label="Episodes", doc="In the logs.")
+
+
+TARGETS = {
+    "masked": "r + γ * ~ended * best(s2)",
+    "unmasked": "r + γ * best(s2)",
+    "inverted": "r + γ * ended * best(s2)",
+    "present": "r + γ * ~ended * best(s)",
+    "timed-out": "r + γ * ~(ended | cut) * best(s2)",
+}
+ORDERS = {
+    "stored-first": "step, store, move on, choose",
+    "moved-first": "step, move on, store, choose",
+    "chosen-first": "step, choose, store, move on",
+}
+
+
+class CorridorSettings(ExperimentSettings):
+    experiment = "corridor"
+    runner = "workbench.lessons.experiments.corridor:run"
+    measures: ClassVar = {
+        "error": "The mean gap between the learnt values and the true ones, which lie in 0 to 1.",
+        "preference": "How much more right is worth than left, on average. Truly, it is 0.29.",
+        "last_loss": "What the script would print at its last step.",
+    }
+    codes = (TARGET.code, MISALIGNED.code)
+    target = _choice("Target", "What the value of the action is trained towards.", TARGETS)
+    order = _choice("Order", "Of the four lines that gather the data.", ORDERS)
+    show_buffer = param.Boolean(
+        False, label="Show the buffer", doc="Lists its first rows beside what happened."
+    )
 
 
 class Experiment(NamedTuple):

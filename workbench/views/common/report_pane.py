@@ -37,7 +37,10 @@ class ReportPane:
 
 
 def without_source(report: Report) -> Report:
-    """Removes the host's source lines for a guest. They may hold a key or an exam's answer."""
+    """Removes the host's source lines for a guest. They may hold a key or an exam's answer.
+
+    What the watcher understood goes too: it spells out the script's formulas, and holds its data.
+    """
     public = []
     for found in report.findings:
         evidence = {key: found.evidence[key] for key in _PUBLIC_EVIDENCE if key in found.evidence}
@@ -46,7 +49,8 @@ def without_source(report: Report) -> Report:
         command = found.evidence.get("command")  # It holds the script's arguments.
         fix = found.fix.replace(command, "workbench watch …") if command else found.fix
         public.append(replace(found, fix=fix, evidence=evidence))
-    return replace(report, findings=public)
+    data = {key: value for key, value in report.data.items() if key != "learning"}
+    return replace(report, findings=public, data=data)
 
 
 def beside(controls: Sequence[object], main: Sequence[object]) -> pn.Row:

@@ -13,13 +13,14 @@ from bokeh.palettes import Viridis256
 from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
-from workbench.reporting.html import finding_cards
+from workbench.reporting.html import cards, unchecked, understood
 from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.views.common.curves import shortened
 from workbench.views.common.followed_logs import runs_in
 from workbench.views.common.form import CONTROL
+from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.plots import (
     GREY,
     RED,
@@ -46,7 +47,7 @@ _HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
 
 
 class WatchedSection:
-    """Follows the folder of one watched run, and shows its findings and its layers."""
+    """Follows the folder of one watched run, and shows its findings, what it does, and its layers."""
 
     def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
@@ -59,7 +60,10 @@ class WatchedSection:
         self._drawn: tuple[object, object] = None, None
         self._polled_at = -_POLL_SECONDS
         self._status, self._verdict = Text("status"), Text("verdict")
-        self._findings = Text("findings")
+        # Each text is apart, so that one which changes does not fold another up again.
+        self._findings, self._understood = Text("findings"), Text("findings")
+        self._unchecked = Text("findings"), Text("findings")
+        self._learning = LearningPlots()
         self._files = Text("hint")
         self._health: LayerHealth | None = None
         self._layers = Stack()
@@ -115,9 +119,7 @@ class WatchedSection:
             how = _HOW_FOR_GUESTS if self._engine.guest else _HOW
             self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
         if stored is not self._drawn[0]:
-            self._findings.show_elements(
-                *finding_cards(report.summary(), fold=True) if report else ()
-            )
+            self._draw_report(report)
             saved = report.data.get("recorder", {}) if report else {}
             kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"
             self._files.show(f"{kept}, `{run.name}`." if run and "weights" in saved else "")
@@ -127,10 +129,20 @@ class WatchedSection:
         self._layers.show(*[self._health] * bool(run))
         self._drawn = stored, health
 
+    def _draw_report(self, report: Report | None) -> None:
+        summary = report.summary() if report else None
+        self._findings.show_elements(*cards(summary, fold=True) if summary else ())
+        self._understood.show_elements(understood(summary) if summary else None)
+        self._learning.display(report)
+        parts = unchecked(summary) if summary else (None, None)
+        for text, part in zip(self._unchecked, parts, strict=True):
+            text.show_elements(part)
+
     def __panel__(self) -> pn.viewable.Viewable:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
-        main = [question, self._status, self._verdict, self._findings, self._layers]
+        main: list[Any] = [question, self._status, self._verdict, self._findings, self._understood]
+        main += [self._learning, *self._unchecked, self._layers]
         return beside([self._select, *self._share.controls, hint, self._files], main)
 
 

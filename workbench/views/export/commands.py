@@ -23,6 +23,7 @@ from workbench.samplers.settings import DrawSettings
 from workbench.timing.results import TimingSnapshot
 from workbench.views.common.curves import CurvePlot
 from workbench.views.common.job_view import JobView
+from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.plots import plot_rows
 from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.text import Text
@@ -42,7 +43,9 @@ _FATAL = ("kernel.", BAD_OUTPUT.code)
 
 def html_report_of(record: Record, figures: Sequence[Any] = ()) -> HtmlReport:
     report, summary = record.report, record.report.summary()
-    saved = _opening(summary)
+    learning = LearningPlots()
+    learning.display(report)
+    saved = _opening(summary, learning)
     saved.add_figures([*figures, *_curve_rows(record.series, record.settings.get("preset"))])
     saved.add(_left_out(len(record.series)))
     if record.health:
@@ -82,10 +85,12 @@ def html_report_of_comparison(comparison: Comparison, command: str) -> HtmlRepor
     return saved
 
 
-def _opening(summary: Summary) -> HtmlReport:
+def _opening(summary: Summary, *figures: Any) -> HtmlReport:
     saved = HtmlReport(summary.title)
     saved.add(html.verdict_box(summary.tone, summary.headline, summary.detail))
-    saved.add(*html.finding_cards(summary))
+    saved.add(*html.cards(summary), html.understood(summary))
+    saved.add_figures(figures)
+    saved.add(*html.unchecked(summary))
     return saved
 
 

@@ -17,13 +17,14 @@ from workbench.engine.pool import Engine
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.settings import TrainingSnapshot
 from workbench.lessons.experiments.outcome import Chart, ExperimentSnapshot, Outcome
-from workbench.reporting.html import finding_cards
+from workbench.reporting.html import finding_cards, table
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings
 from workbench.views.common.curves import CurvePlot
 from workbench.views.common.estimate_plots import EstimatePlot
 from workbench.views.common.job_view import STATES, JobView, verdict_of_failure
+from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.plots import (
     BLUE,
     ORANGE,
@@ -52,6 +53,8 @@ class ExperimentView(JobView):
     """A view of which a lesson shows only the figures, and whose goals read its measures."""
 
     question = ""
+    reveals = True
+    """Whether it may show a script's lines and findings, which would give a mystery away."""
 
     def measures(self, snapshot: Any) -> dict[str, float]:
         """Returns the measures that `EXPERIMENTS` lists, once they are known."""
@@ -168,24 +171,30 @@ class Program(ExperimentView):
     def __init__(self, engine: Engine, settings: Settings) -> None:
         super().__init__(engine, settings)
         self._listing, self._findings = Text("code"), Text("findings")
-        self._plots = pn.Column(sizing_mode="stretch_width")
+        self._plots, self._tables = pn.Column(sizing_mode="stretch_width"), Text("tables")
+        self._learning: LearningPlots | None = None
         self._charts: list[ChartPlot] = []
         self._rollout: RolloutPlot | None = None
         self._estimates: EstimatePlot | None = None
 
     def figures(self) -> list[Any]:
-        return [self._listing, self._plots, self._findings]
+        return [self._listing, self._plots, self._tables, self._findings]
 
     def draw(self, snapshot: ExperimentSnapshot) -> None:
         """The last outcome stays on screen until the next one is there."""
         if not (outcome := snapshot.outcome):
             return
-        self._listing.show(outcome.listing)
-        self._findings.show_elements(*finding_cards(outcome.report.summary()))
+        if self.reveals:
+            self._listing.show(outcome.listing)
+            self._findings.show_elements(*finding_cards(outcome.report.summary()))
+        tables = outcome.tables.items()
+        self._tables.show_elements(*(table(name, ["", *t.headings], t.rows) for name, t in tables))
         if not self._plots.objects:
             self._build_plots(outcome)
         for plot, chart in zip(self._charts, outcome.charts, strict=True):
             plot.display(chart)
+        if self._learning:
+            self._learning.display(outcome.report)
         if self._rollout and outcome.rollout:
             self._rollout.display(outcome.rollout)
         if self._estimates:
@@ -193,8 +202,12 @@ class Program(ExperimentView):
 
     def _build_plots(self, outcome: Outcome) -> None:
         self._charts = [ChartPlot(chart) for chart in outcome.charts]
-        if self._charts:
-            self._plots.append(plot_row(*(chart.plot for chart in self._charts)))
+        plots = [chart.plot for chart in self._charts]
+        if "learning" in outcome.report.data:
+            self._learning = LearningPlots(beside=plots, only=["target"])
+            self._plots.append(self._learning)
+        elif plots:
+            self._plots.append(plot_row(*plots))
         if outcome.rollout:
             self._rollout = RolloutPlot()
             self._plots.append(self._rollout)
@@ -249,7 +262,7 @@ class ChartPlot:
                 drawn[trace.label] = add_glyph(
                     plot, Line, x="x", y="y", line_width=2, line_dash=dash, **look
                 )
-        add_legend(plot, drawn)
+        add_legend(plot, drawn, columns=2 if len(drawn) > 3 else None)
 
     def display(self, chart: Chart) -> None:
         for trace, source in zip(chart.traces, self._sources, strict=True):
@@ -322,7 +335,8 @@ class RunningExperiment:
         self.status, snapshot = status, status.snapshot
         parts = [STATES[status.state]]
         if snapshot:
-            if snapshot is not drawn:
+            if snapshot is not drawn or view.reveals != self.shows_verdict:
+                view.reveals = self.shows_verdict
                 view.draw(snapshot)
             parts += [view.progress(snapshot), snapshot.device]
         self._status.show(" · ".join(filter(None, parts)))

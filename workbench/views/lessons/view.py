@@ -7,12 +7,12 @@ import panel_material_ui as pmui
 
 from workbench.core.files import user_path
 from workbench.engine.pool import Engine
-from workbench.lessons.parser import FOLDER_VARIABLE, MYSTERY, Lesson, read_lessons
+from workbench.lessons.parser import FOLDER_VARIABLE, MYSTERY, SCRIPT_MYSTERY, Lesson, read_lessons
 from workbench.runs.record import Record
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.form import CONTROL
 from workbench.views.common.text import Text
-from workbench.views.lessons.mystery import Mystery
+from workbench.views.lessons.mystery import Mystery, SamplerMystery, ScriptMystery
 from workbench.views.lessons.session import LessonSession
 
 BUILT_IN = ASSETS.parent / "lessons"
@@ -56,7 +56,8 @@ class LessonsView:
             if lesson := self._lessons.get(name):
                 self._current = LessonSession(lesson, self._engine, self._open_next)
             else:
-                self._current = Mystery(self._engine)
+                kind = ScriptMystery if name == SCRIPT_MYSTERY else SamplerMystery
+                self._current = kind(self._engine)
             self._name = name
             self._side.objects, self._main.objects = [self._current.side], [self._current.main]
         self._current.refresh()
@@ -73,7 +74,10 @@ class LessonsView:
             f"{number}. {lesson.title}": name
             for number, (name, lesson) in enumerate(self._lessons.items(), 1)
         }
-        return options | {"Mystery: find a hidden fault": MYSTERY}
+        return options | {
+            "Mystery: a sampler's hidden fault": MYSTERY,
+            "Mystery: a script that does not learn": SCRIPT_MYSTERY,
+        }
 
     def _open_next(self) -> None:
         names = self._select.values

@@ -76,6 +76,7 @@ class Trail:
         if self.is_on or sys.gettrace() is not None or self.count >= MOST_STATEMENTS:
             return
         self.is_on = True
+        _sources.cache_clear()  # A file may have changed since an earlier watch in this process.
         frame: FrameType | None = sys._getframe(1)
         own = []
         while frame is not None:
