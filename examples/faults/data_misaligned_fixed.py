@@ -1,4 +1,4 @@
-"""Each transition is stored before the observation moves on."""
+"""The repaired twin of data_misaligned.py."""
 
 import random
 

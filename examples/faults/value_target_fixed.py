@@ -1,4 +1,4 @@
-"""The target bootstraps only where the episode goes on."""
+"""The repaired twin of value_target.py."""
 
 import random
 

@@ -1,6 +1,7 @@
 """The terminal, `str(report)`, a notebook, the page and an HTML file show one summary."""
 
 import re
+from dataclasses import replace
 from html import unescape
 
 import pytest
@@ -9,6 +10,7 @@ from workbench.cli.output import Output
 from workbench.core.findings import Finding, Report, Where
 from workbench.runs.record import Record
 from workbench.views.common.job_view import verdict_of_failure
+from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.report_pane import ReportPane
 from workbench.views.export.commands import html_report_of
 from workbench.views.export.html_report import HtmlReport
@@ -78,3 +80,69 @@ def test_a_live_view_names_the_error_even_after_a_note():
     report = made(NOTE, ERROR)
     detail = f"a.py, line 3: {ERROR.message}\nFix: Mend it."
     assert verdict_of_failure(report) == ("fail", report.summary().headline, detail)
+
+
+ROW = {"step": 17, "environment": 2, "observation": [0.5, 1, 2, 3, 4], "action": [1.0], "reward": 1}
+ROW |= {"end": "terminated", "script": 1.875, "logged": None}
+EVIDENCE = {
+    "source": "learn(batch)",
+    "library": "trainer/dqn.py:88",
+    "used_at": {"file": "/code/b.py", "line": 9, "source": "loss = a <b> c"},
+    "consequences": [{"code": "value.growth", "message": "The values <u>grow."}],
+    "compared": "<s>target",
+    "rows": [ROW],
+}
+LEARNING = {
+    "algorithm": {"words": "Like <i>DQN."},
+    "target": {"words": "Target = r.", "plot": {"script": [1], "recomputed": [2], "end": [""]}},
+}
+
+
+def with_evidence(evidence, learning):
+    return made(replace(ERROR, evidence=evidence), data={"learning": learning})
+
+
+def test_everywhere_says_what_was_understood_and_shows_the_evidence(shown):
+    text = " ".join(shown(with_evidence(EVIDENCE, LEARNING)).split())
+    assert re.search("What your script does:? Like <i>DQN. Target = r.", text)
+    assert re.search(r"learn\(batch\) In the library at trainer/dqn.py:88 First used at b.py", text)
+    assert re.search(r"17 2 \[0.5 1 (2 3 )?…\] 1 1 terminated 1.875 \?", text)
+    for part in ("loss = a <b> c", "value.growth: The values <u>grow.", "compared: <s>target"):
+        assert part in text
+    assert "What your script does" not in shown(made(ERROR))
+
+
+def test_vectors_are_cut_where_they_differ():
+    row = ROW | {"script": [0, 0, 0, 1, 0, 0], "logged": [0, 0, 0, 0, 1, 0]}
+    assert "[… 1 0 …]  [… 0 1 …]" in str(with_evidence(EVIDENCE | {"rows": [row]}, {}))
+
+
+def damaged(value):
+    """Yields copies of a JSON value, each with one part replaced by something else."""
+    yield from (None, 10**400, "\x1b[2J", [[]], {"a": 1})
+    if isinstance(value, dict):
+        yield from (value | {key: other} for key in value for other in damaged(value[key]))
+    elif isinstance(value, list):
+        yield from ([other, *value[1:]] for other in damaged(value[0]))
+
+
+def test_no_damage_to_the_evidence_or_the_topics_hides_the_finding():
+    parts = [{key: EVIDENCE[key] for key in EVIDENCE if key != "source"}, LEARNING]
+    reports = [with_evidence(each, LEARNING) for each in list(damaged(parts[0]))[5:]]
+    reports += [with_evidence(parts[0], each) for each in damaged(LEARNING)]
+    plots = LearningPlots()
+    for report in reports:
+        plots.display(report)
+        assert ERROR.message in words_of(report._repr_html_())
+        assert ERROR.message in str(report)
+        assert "\x1b" not in str(report)
+
+
+def test_many_unchecked_codes_take_one_line_of_text_and_keep_their_reasons_in_html():
+    reasons = {f"policy.c{number}": f"reason {number}" for number in range(20)}
+    report = replace(made(), not_checked=reasons | {"watch.compiled": "it was compiled"})
+    run, others = (line for line in str(report).splitlines() if line.startswith("not checked"))
+    assert run == "not checked watch.compiled: it was compiled"
+    assert set(re.findall(r"policy\.\w+", others)) == set(reasons)
+    assert all(f">{why}<" in report._repr_html_() for why in reasons.values())
+    assert "reason 19" in str(replace(report, command="audit"))

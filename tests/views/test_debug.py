@@ -1,7 +1,9 @@
 """A script that is watched in a terminal shows up in the page."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.support import wait_until
 
 pytestmark = pytest.mark.browser
 
+FAULTS = Path(__file__).parents[2] / "examples" / "faults"
 SCRIPT = """
 import pathlib, time, torch, workbench
 policy = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
@@ -60,3 +63,33 @@ def test_a_watched_script_is_followed_from_its_curves_to_its_crash(start_server,
 
     (next(server.runs.iterdir()) / "report.json").write_text('{"findings": 3}')
     tab.sees("That run cannot be shown")
+
+
+def test_what_a_script_does_is_drawn_for_the_host_and_kept_from_guests(start_server, visit, cli):
+    server = start_server()
+    tab = visit(f"{server.url}?view=debug", status=None)
+    assert cli("watch", "--runs", server.runs, FAULTS / "value_target.py").returncode == 1
+    tab.sees("Error: value.target")
+    tab.sees(r"Like DQN")
+    tab.sees(r"Offending rows \(compared: target\)")
+    tab.wait_for_plot("Offending rows")
+    _, goes_on, terminated, *_ = tab.data("Targets")
+    assert set(goes_on["y"]) == set(terminated["x"]) == {1}  # The bare reward, at the wrong rows
+    pairs = tab.data("Offending rows")[0]
+    steps = tab.page.locator(".offending td:first-child").all_inner_texts()
+    assert pairs["x"] == steps
+    assert all(a != b for a, b in zip(pairs["script"], pairs["logged"], strict=True))
+    assert tab.page.locator(".bk-Figure:visible").count() == 4  # with the two of the layers
+
+    (run,) = server.runs.iterdir()
+    assert cli("share", "--runs", server.runs, run.name).returncode == 0
+    guest = visit(f"{server.guest_url}?view=debug", status=None)
+    guest.sees("Error: value.target")
+    guest.wait_for_plot("Weight norm")
+    assert guest.page.locator(".bk-Figure").count() == 2
+    assert guest.page.locator(".understood, .offending").count() == 0
+
+    report = json.loads((run / "report.json").read_text())
+    report["data"]["learning"]["target"]["plot"] = {"script": [], "recomputed": [], "end": []}
+    (run / "report.json").write_text(json.dumps(report))
+    wait_until(lambda: tab.page.locator(".bk-Figure:visible").count() == 3)

@@ -37,6 +37,8 @@ WAYS = {
         {"When the pole falls": "nothing more", "At the time limit": "last state"},
     ],
     "11-logs": [{"Random share": "1"}, {"Random share": "0.4"}],
+    "12-targets": [{"Target": line} for line in ("best(s)", "cut", "~ended * best(s2)")],
+    "13-off-by-one": [{"Order": "step, choose"}, {"Order": "step, store"}],
     "frozen": [{"Sampler": "A plain, correct kernel"}],
 }
 
@@ -94,3 +96,11 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
     tab.page.get_by_role("radio", name="Nothing is wrong").check()
     tab.press("That is my diagnosis")
     tab.sees(r"Right: nothing is wrong.*solved 1 of 1|No: .*solved 0 of 1")
+
+    tab.choose("Lesson", "a script that does not learn")
+    tab.sees("what the buffer holds")
+    assert tab.page.locator(".card:visible, .code:visible").count() == 0
+    tab.page.get_by_role("radio", name="Nothing is wrong").check()
+    tab.press("That is my diagnosis")
+    tab.sees("What your script does")
+    tab.sees(r"buffer\.append")

@@ -173,10 +173,21 @@ class Blame:
         `instead` is the part that turns up in its place.
         """
         votes: list[Site | None] = []
-        for parts, span in self._after_steps():
-            if (whole := self._whole_store(parts, span)) is None or not len(parts[part]):
-                continue
-            if not self._has(span[whole].reads.values(), parts[part]):
+        stores = [
+            (parts, span, whole, list(span[whole].reads.values()))
+            for parts, span in self._after_steps()
+            if (whole := self._whole_store(parts, span)) is not None and len(parts[part])
+        ]
+        # An action of 0 or 1 often equals a reward or a flag, so only its usual place counts.
+        places = [
+            place
+            for parts, _, _, read in (stores if part == "action" else ())
+            for place, value in enumerate(read)
+            if self._has([value], parts[part])
+        ]
+        usual = max(places, key=places.count, default=None)
+        for parts, span, whole, read in stores:
+            if not self._has(read if usual is None else read[usual : usual + 1], parts[part]):
                 votes.append(span[whole].site)
                 continue
             inner = [s for s in span[whole + 1 :][:40] if s.stores and s.depth > span[whole].depth]
