@@ -72,7 +72,7 @@ class Corridor(gymnasium.Env[Any, Any]):
 def true_values() -> Any:
     """Returns the best discounted return for each cell and first action."""
     right = _GAMMA ** (_CELLS[-1] - _CELLS)
-    return np.stack([np.where(_CELLS > _CELLS[0], _GAMMA**2 * right, 0), right], 1)
+    return np.stack([np.append(0, _GAMMA * right[:-1]), right], 1)
 
 
 def run(settings: CorridorSettings, backend: Backend) -> Outcome:

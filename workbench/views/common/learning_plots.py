@@ -146,7 +146,7 @@ def _plotted(plot: Mapping[str, Any], picture: _Picture) -> list[_Point]:
 
 
 def _offending(report: Report) -> tuple[str, list[_Point]]:
-    """Gives what was compared, and its rows. Of a vector, the first number that differs is drawn."""
+    """Gives what was compared, and its rows. Of a vector, the first number that differs counts."""
     shown = (f.evidence for f in report.findings if "compared" in f.evidence)
     evidence = next((each for each in shown if each.get("rows")), {})
     rows, points = evidence["rows"][:_MOST_ROWS], {}

@@ -47,7 +47,7 @@ _HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
 
 
 class WatchedSection:
-    """Follows the folder of one watched run, and shows its findings, what it does, and its layers."""
+    """Follows the folder of one watched run, and shows its findings, algorithm and layers."""
 
     def __init__(self, engine: Engine) -> None:
         self._root = runs_folder()
