@@ -116,13 +116,14 @@ def run(settings: CorridorSettings, backend: Backend) -> Outcome:
 
 
 def _values_chart(learnt: Any, true: Any) -> Chart:
-    traces = [
-        Trace(f"{kind} {_ACTIONS[action]}", _CELLS, values[:, action], style)
-        for kind, values, style in (("learnt", learnt, "dots"), ("true", true, "line"))
-        for action in (1, 0)
-    ]
+    traces = (
+        Trace("learnt: right", _CELLS, learnt[:, 1], "dots"),
+        Trace("learnt: left", _CELLS, learnt[:, 0], "dots"),
+        Trace("true: right", _CELLS, true[:, 1]),
+        Trace("true: left", _CELLS, true[:, 0]),
+    )
     explain = "The value of going each way from each cell. Good dots lie on their lines."
-    return Chart("After training", "cell", "value", explain, tuple(traces), height=230)
+    return Chart("After training", "cell", "value", explain, traces, height=230)
 
 
 def _beside_the_buffer(happened: list[Any], buffer: list[Any]) -> Table:

@@ -137,7 +137,19 @@ class Stores:
         `instead` is the part that turns up in its place.
         """
         votes = (self._loser(span, part, instead) for span in self._spans)
-        return self.with_odd_slot() or self._most_voted(votes)
+        site = self.with_odd_slot() or self._most_voted(votes)
+        return site or (self._with_other_actions() if part == "action" else None)
+
+    def _with_other_actions(self) -> Site | None:
+        """The store, if no one of its values is always the action: 0 or 1 may equal a flag."""
+        stores = [(s, s.statements[s.whole]) for s in self._spans if s.whole and not s.puts]
+        places = Counter(
+            place
+            for span, store in stores
+            for place, value in enumerate(store.reads.values())
+            if self._envs_in([value], span.parts["action"])
+        )
+        return stores[0][1].site if places and max(places.values()) < 0.85 * len(stores) else None
 
     def with_odd_slot(self) -> Site | None:
         """The statement that stores its part at another index than the others do theirs."""
