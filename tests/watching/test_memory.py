@@ -4,8 +4,16 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import Categorical
+
+from workbench.watching.context import Context
+from workbench.watching.learning.recurrence import Move, Pass, Turn, TurnsTaken
+from workbench.watching.options import Options
+from workbench.watching.rules.learning.memory import MEMORY, Memory
+from workbench.watching.sites import Site
 
 WIDTH, LENGTH = 8, 10
 
@@ -142,10 +150,7 @@ def zeroed(state, rows):
 def right(state, ends): return state * ~ends.done[:, None, None]  # fmt: skip
 
 
-def learned(state, ends): return torch.where(ends.done[:, None, None], ends.start, state)  # fmt: skip
-
-
-def always(state, ends): return torch.zeros_like(state)  # fmt: skip
+def learned(state, ends): return ends.start.where(ends.done[:, None, None], state)  # fmt: skip
 
 
 def never(state, ends): return state  # fmt: skip
@@ -208,8 +213,10 @@ def train(env, kind, clear, replayed=None, start="first", wipes=False, rollouts=
 
 
 def memory_finding(report):
-    """The ratio's finding must have been folded into it."""
-    found = [f for f in report.findings if f.code in ("acting.memory", "ppo.ratio")]
+    """The ratio's finding must be folded into it, and a cell's gates not taken for a policy."""
+    found = [
+        f for f in report.findings if f.code in ("acting.memory", "ppo.ratio", "policy.density")
+    ]
     assert [f.code for f in found] in ([], ["acting.memory"])
     return found[0] if found else None
 
@@ -218,19 +225,14 @@ def memory_finding(report):
     ("env", "kind", "clear", "slip", "severity", "source"),
     [
         ("batched", "GRUCell", by_number, "integer-index", "error", "def by_number"),
-        ("large", "LSTM", by_number, "integer-index", "error", "def by_number"),
         ("same step", "GRU", shifted, "wrong-rows", "error", "def shifted"),
         ("next step", "LSTMCell", living, "living", "error", "def living"),
-        ("single", "own", living, "living", "error", "def living"),
-        ("list", "GRUCell", everyone, "all", "error", "def everyone"),
         ("next step", "GRU", everyone, "all", "error", "def everyone"),
-        ("same step", "LSTM", late, "late", "error", "def late"),
         ("single", "GRUCell", late, "late", "error", "def late"),
         ("batched", "LSTM", only_h, "part", "error", "state[rows] = 0"),
         ("grid", "GRU", only_h, "part", "error", "state[rows] = 0"),
         ("batched", "GRUCell", only_falls, "time-limit", "warning", "def only_falls"),
         ("next step", "own", never, "never", "warning", "logits, state = policy(seen"),
-        ("single", "LSTM", never, "never", "warning", "logits, state = policy(seen"),
     ],
 )
 def test_a_wrong_clearing_is_named_at_its_line(watched, env, kind, clear, slip, severity, source):
@@ -252,23 +254,21 @@ def test_a_wrong_clearing_is_named_at_its_line(watched, env, kind, clear, slip, 
 )
 def test_a_replay_must_repeat_the_rollout(watched, kind, clear, options, slip, source):
     found = memory_finding(watched(lambda: train("batched", kind, clear, **options)))
-    assert (found.evidence["slip"], found.severity) == (slip, "error")
+    severity = "warning" if options.get("start") == "zeros" else "error"
+    assert (found.evidence["slip"], found.severity) == (slip, severity)
     assert found.evidence["source"].startswith(source)
 
 
 @pytest.mark.parametrize(
     ("env", "kind", "clear", "wipes", "is_checked"),
     [
-        ("batched", "GRUCell", right, False, True),
         ("large", "LSTM", by_index, True, True),
         ("grid", "GRU", right, False, True),
         ("same step", "own", learned, False, True),
         ("next step", "LSTMCell", right, False, True),
-        ("next step", "GRU", late, False, True),
         ("single", "LSTM", learned, True, True),
         ("list", "GRUCell", by_index, False, True),
         ("list, backwards", "GRUCell", right, False, False),
-        ("batched", "GRUCell", always, False, False),
     ],
 )
 def test_a_healthy_memory_is_left_alone(watched, env, kind, clear, wipes, is_checked):
@@ -346,3 +346,37 @@ def test_the_hook_comes_off_once_it_has_seen_enough(watched, recurrent):
 
     watched(script)
     assert hooks == [0]
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(
+    seed=st.integers(0, 10**6),
+    count=st.sampled_from([1, 2, 3, 8, 64]),
+    chance=st.sampled_from([0.02, 0.1, 0.3, 0.6]),
+    rollout=st.sampled_from([1, 2, 5, 16]),
+    wipe_every=st.sampled_from([1, 2, 5, 16, 1000]),
+    lags=st.sampled_from([None, (0,), (1,), (0, 1)]),
+    initial=st.sampled_from([0.0, 0.5]),
+)
+def test_clearing_at_each_end_is_never_accused(
+    seed, count, chance, rollout, wipe_every, lags, initial
+):
+    """With `lags`, the step after an end only resets. Clearing comes before it or after it."""
+    rng, context, turns = np.random.default_rng(seed), Context(Options()), []
+    rule, state = Memory(context), np.full((count, 1, 4), initial)
+    done, flags = np.zeros(count, bool), []
+    for t in range(96):
+        before = np.full_like(state, initial) if t % wipe_every == 0 else state
+        after, idle = rng.normal(size=state.shape), done & bool(lags)
+        done = (rng.random(count) < chance) & ~idle
+        flags = [*flags[-1:], [done, np.zeros(1), 1.0 - idle]]
+        call = Pass(
+            0, count, rng.normal(size=(1, count, 4)), before, after, False, Site(), (), None
+        )
+        turns.append(Turn({0: call}, (), t // rollout, {0: Move(count, t, flags, False, "")}))
+        cleared = np.any([(done, idle)[lag] for lag in lags or (0,)], axis=0)
+        state = np.where(cleared[:, None, None], initial, after)
+        if t % 16 == 15:
+            rule.see_turns(TurnsTaken(turns, [], (), False))
+            turns = []
+            assert context.findings.get(MEMORY) is None

@@ -167,6 +167,7 @@ class Replay:
         calls = [call for track in tracks for call, _ in track.rollout]
         inputs = np.concatenate([call.inputs[0] for call in calls])
         self._known = np.unique(inputs, axis=0)
+        self._repeats = len(self._known) < 0.9 * len(inputs)
         self._slack = 1e-4 * np.abs(inputs).mean()
         self._ids = self._identify(inputs)
         self._given = np.concatenate([call.given for call in calls])
@@ -232,6 +233,9 @@ class Replay:
                 self._count("last" if _is_among(given, self._final, 1e-5) else "other", call)
 
     def _compare_joins(self, chain: list[Pass], ids: Indices) -> None:
+        threes = np.stack([ids[:-2], ids[1:-1], ids[2:]], -1).reshape(-1, 3).tolist()
+        if self._repeats and not all(tuple(three) in self._joins for three in threes):
+            return  # Some rows are not the rollout's, and in a grid world they may look like them.
         steps = [(call, t) for call in chain for t in range(len(call.inputs))]
         for place in range(1, len(steps) - 1):
             (before, _), (call, t) = steps[place - 1 : place + 1]

@@ -109,7 +109,7 @@ class _Env:
 
 
 class Recurrence:
-    """Emits `TurnsTaken`. Without recurrence, its hook on all modules stays for a few steps only."""
+    """Emits `TurnsTaken`. Without recurrence, its hook on all modules stays for only 8 steps."""
 
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._tracer = context.clock, context.events.emit, tracing.tracer

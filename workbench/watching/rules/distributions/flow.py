@@ -84,7 +84,11 @@ class Flow:
             return None
         sources = self.tape.sources(tensor, reader.index)
         last = max(sources, key=lambda entry: entry.index, default=None)
-        return None if last and last.op.writes and last.outputs[0].shape != tensor.shape else last
+        if last and last.op.writes:  # It may have written another part of the same memory.
+            part = last.outputs[0]
+            is_same = (part.shape, part.storage_offset()) == (tensor.shape, tensor.storage_offset())
+            return last if is_same else None
+        return last
 
     def origin(
         self, tensor: Any, reader: Entry, through: Callable[[Entry], bool] = reshapes

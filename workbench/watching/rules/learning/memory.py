@@ -1,4 +1,4 @@
-"""Finds a recurrent state that is cleared for the wrong environments, at the wrong step or never."""
+"""Finds a recurrent state that is cleared for the wrong environments, too late, or never."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -40,10 +40,11 @@ MEMORY = Check(
           for those that go on, or for all when one ends.
         - `late`: it is cleared a step after the episode began.
         - `part`: only h and not c is cleared, or only some layers.
-        - `never`, `time-limit` (warnings): it is carried into each new episode, or into those after
-          a truncation. RL² means that. It is an error if the update does clear the state there.
-        - `replay-not-cleared`, `replay-start`: the first update after a rollout runs through a place
-          where the rollout cleared the state, or starts from another state than the rollout had.
+        - `never`, `time-limit` (warnings): it is carried into each new episode, or into those
+          after a truncation. RL² means that. It is an error if the update does clear it there.
+        - `replay-not-cleared`, `replay-start`: the first update after a rollout runs through a
+          place where the rollout cleared the state, or starts from another state than it had. A
+          start from zeros, as for a burn-in, is reported only in place of a `ppo.ratio`.
 
         The initial state may be learned, and all states may be cleared at each rollout's start. If
         the step after an end only resets, the state may be cleared before that step or after it.
@@ -144,9 +145,7 @@ class Memory(Rule):
         self._ratio = next((severity for severity in ratios if severity != "note"), self._ratio)
         if slip and slip.severity == "warning" and self._replayed["only cleared here"] >= _FEWEST:
             slip.severity = "error"
-            slip.message += (
-                " The update does clear it there, so it trains another policy than acted."
-            )
+            slip.message += " The update does clear it there, so it trains a different policy."
         if not slip or slip.severity == "warning":
             slip = self._slip_in_replay() or slip
         if slip:
@@ -167,11 +166,11 @@ class Memory(Rule):
             self.understanding.say("memory", words)
         elif understood:
             self.findings.checked.discard(MEMORY.code)
-            words = "A recurrent state is carried from step to step. When it is cleared is not understood."
+            words = "A recurrent state is carried on, but when it is cleared is not understood."
             self.understanding.say("memory", words)
 
     def _slip_in_replay(self) -> _Slip | None:
-        """A replay may start from zeros or from an old state on purpose, as for a burn-in. So that
+        """A replay may start from zeros or from an old state on purpose, as for a burn-in. That
         is a fault only where the probability ratio shows that the update expects the same states.
         """
         seen, needed = self._replayed, 1 if self._ratio else 2
@@ -182,7 +181,7 @@ class Memory(Rule):
                 f"The update replays {wrong:,} of {wrong + seen['right start']:,} sequences from "
                 f"{_STARTS[kind]}, and not from the recurrent state that the rollout had there."
             )
-            fix = "Store a copy of the state from before each sequence's first step, and start from it."
+            fix = "Keep a copy of the state from before each sequence, and start from that."
             severity = "error" if is_slip else self._ratio or "warning"
             return _Slip("replay-start", message, self._replayed_at[kind], severity, fix)
         missed = seen["not cleared"]
@@ -191,11 +190,9 @@ class Memory(Rule):
             message = (
                 f"The update carries the recurrent state through {missed:,} of "
                 f"{missed + seen['cleared']:,} places at which the rollout cleared it, so it trains "
-                "another policy than acted."
+                "a different policy from the one that acted."
             )
-            fix = (
-                "Clear the state at the same steps in both, or cut the sequences at episodes' ends."
-            )
+            fix = "Clear it at the same steps in both, or cut the sequences at episodes' ends."
             return _Slip("replay-not-cleared", message, self._replayed_at["not cleared"], fix=fix)
         return None
 
@@ -223,58 +220,71 @@ class _Clearing:
         for part in self._parts:
             if right and part.is_never_cleared:
                 message = (
-                    f"Only {len(right)} of the recurrent state's {len(self._parts)} parts (h and c, "
-                    f"in each layer) is cleared: another was carried into {part.tally}."
+                    f"Only {len(right)} of the recurrent state's {len(self._parts)} parts (h and "
+                    f"c, in each layer) is cleared: another was carried into {part.tally}."
                 )
                 return self._slip("part", message, part, right[0].first)
             if slip := self._misplaced(part) or self._left_out(part):
                 return slip
         return None
 
+    def _by_other_rows(self, part: "_Part", ended: Flags) -> _Slip | None:
+        """Tries the usual mistakes in making a mask of the flags `ended`."""
+        initial, middle, follows_update = part.initial, part.middle, self._history.follows_update
+        own, some = ended[:, : initial.shape[1]], ended.any(1, keepdims=True)
+        indexed = np.zeros_like(initial)
+        indexed[:, :2] = np.hstack([~ended.all(1, keepdims=True), some])[:, : own.shape[1]]
+        if (
+            own.shape[1] > 1
+            and _mostly(initial, indexed & middle)
+            and _mostly(~initial, ~indexed & part.known)
+            and _mostly(initial[:, 1:2], some & part.known[:, 1:2])
+        ):
+            message = (
+                "The end flags are used as row numbers, so only environments 0 and 1 have their "
+                f"recurrent state cleared: it was carried into {part.tally}, and {part.loss}."
+            )
+            fix = "Index with booleans: state[done.bool()] = 0."
+            return self._slip("integer-index", message, part, initial, fix=fix)
+        if _mostly(initial, middle) and _mostly(part.carried, own & part.known):
+            message = (
+                "The recurrent state is cleared where episodes go on, and kept where they end: "
+                f"it was {part.loss}, so the policy has no memory."
+            )
+            return self._slip("living", message, part, initial)
+        others = some & ~own & middle
+        # A rollout may stop at any end, and the next start afresh.
+        within = others.any(1) & (~follows_update | follows_update.all())
+        if (
+            within.sum() >= _FEWEST
+            and _mostly(initial, others)
+            and _mostly(part.carried, ~some & middle, 0.6)
+        ):
+            message = (
+                "When one episode ends, the recurrent state is cleared for all environments: "
+                f"it was {part.loss}."
+            )
+            return self._slip("all", message, part, initial & others)
+        return None
+
     def _misplaced(self, part: "_Part") -> _Slip | None:
-        history, initial, middle = self._history, part.initial, part.middle
-        lost = f"{(initial & middle).sum():,} of {middle.sum():,} steps in mid-episode"
-        for ended in (history.ended, later(history.ended)):
-            own, some = ended[:, : initial.shape[1]], ended.any(1, keepdims=True)
-            indexed = np.zeros_like(initial)
-            indexed[:, :2] = np.hstack([~ended.all(1, keepdims=True), some])[:, : own.shape[1]]
-            if _mostly(initial, indexed & middle) and _mostly(~initial, ~indexed & part.known):
-                if own.shape[1] > 1 and _mostly(initial[:, 1:2], some & part.known[:, 1:2]):
-                    message = (
-                        "The end flags are used as row numbers: the recurrent state of environments "
-                        f"0 and 1 was cleared at {lost}, and others were carried into {part.tally}."
-                    )
-                    fix = "Index with booleans: state[done.bool()] = 0."
-                    return self._slip("integer-index", message, part, initial, fix=fix)
-            if _mostly(initial, middle) and _mostly(part.carried, own & part.known):
-                message = (
-                    "The recurrent state is cleared where episodes go on, and kept where they end: "
-                    f"it was lost at {lost}, so the policy has no memory."
-                )
-                return self._slip("living", message, part, initial)
-            # A rollout may stop at any end, and start afresh.
-            others = some & ~own & middle
-            within = (others.any(1) & ~history.follows_update).sum() >= _FEWEST
-            if (within or history.follows_update.mean() > 0.5) and _mostly(initial, others):
-                if others.any(1).sum() >= _FEWEST and _mostly(part.carried, ~some & middle, 0.6):
-                    message = (
-                        "When one episode ends, the recurrent state is cleared for all environments: "
-                        f"it was lost at {lost}."
-                    )
-                    return self._slip("all", message, part, initial & others)
-        if _mostly(part.missed, part.first, 0.8) and _mostly(initial, later(part.first) & middle):
+        for ended in (self._history.ended, later(self._history.ended)):
+            if slip := self._by_other_rows(part, ended):
+                return slip
+        second = later(part.first) & part.middle
+        if _mostly(part.missed, part.first, 0.8) and _mostly(part.initial, second):
             if not self._track.is_called_before_the_step:
                 return None
             message = (
                 f"The recurrent state is cleared one step late: it was carried into {part.tally}, "
                 "and what their first observations showed was then lost."
             )
-            return self._slip("late", message, part, initial & middle)
+            return self._slip("late", message, part, part.initial & second)
         is_stray = part.stray.any(1).sum() >= _FEWEST
         if is_stray and _mostly(part.missed, part.first, 0.5) and not self._is_reordered(part):
             message = (
                 "The recurrent state is cleared for the wrong environments: it was carried into "
-                f"{part.tally}, and lost at {lost}."
+                f"{part.tally}, and {part.loss}."
             )
             return self._slip("wrong-rows", message, part, part.stray)
         return None
@@ -300,8 +310,8 @@ class _Clearing:
         fell, cut = part.first & history.after_termination, part.first & ~history.after_termination
         if _mostly(part.missed, cut) and _mostly(~part.missed, fell):
             message = (
-                "The recurrent state is cleared after a termination, but not after a truncation: it "
-                f"was carried into {part.tally}."
+                "The recurrent state is cleared after a termination, but not after a truncation: "
+                f"it was carried into {part.tally}."
             )
             return self._slip("time-limit", message, part, fell, "warning", fix)
         return None
@@ -352,6 +362,8 @@ class _Part:
         self.is_right = not self.missed.any() and not self.stray.any()
         self.is_never_cleared = _mostly(self.missed, self.first & ~self.routine[:, None])
         self.tally = f"{self.missed.sum():,} of {self.first.sum():,} new episodes"
+        lost = (self.initial & self.middle).sum()
+        self.loss = f"lost at {lost:,} of {self.middle.sum():,} steps in mid-episode"
 
 
 def _mostly(holds: Flags, among: Flags, share: float = 0.9) -> bool:
