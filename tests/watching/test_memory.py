@@ -210,6 +210,7 @@ def train(env, kind, clear, replayed=None, start="first", wipes=False, rollouts=
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
+    return nn.utils.parameters_to_vector(policy.parameters())
 
 
 def memory_finding(report):
@@ -332,20 +333,27 @@ def test_a_whole_sequence_must_not_run_through_an_end(watched):
     assert found.evidence["source"].startswith("gru(torch.stack(rows)")
 
 
-@pytest.mark.parametrize("recurrent", [False, True])
-def test_the_hook_comes_off_once_it_has_seen_enough(watched, recurrent):
-    hooks = []
+def count_hooks():
+    return len(nn.modules.module._global_forward_hooks_with_kwargs)
+
+
+def test_it_changes_no_weight_and_rests_once_it_has_seen_enough(watched):
+    torch.manual_seed(0)
+    plain, seen = train("batched", "GRU", right, rollouts=6), []
+    watched(lambda: seen.extend([train("batched", "GRU", right, rollouts=6), count_hooks()]))
+    assert torch.equal(seen[0], plain)
+    assert seen[1] == 0
+
+
+def test_without_recurrence_its_hook_soon_comes_off(watched):
+    layer, seen = nn.Linear(3, WIDTH), []
 
     def script():
-        if recurrent:
-            train("batched", "GRUCell", right, rollouts=6)
-        else:
-            layer = nn.Linear(3, WIDTH)
-            act_and_learn(lambda seen, *_: layer(seen), layer.parameters())
-        hooks.append(len(nn.modules.module._global_forward_hooks_with_kwargs))
+        act_and_learn(lambda seen, *_: layer(seen), layer.parameters())
+        seen.append(count_hooks())
 
-    watched(script)
-    assert hooks == [0]
+    assert "acting.memory" not in watched(script).checked
+    assert seen == [0]
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)

@@ -123,7 +123,7 @@ class Track:
         waits = ends_again & ~was_reset
         middle = ~(first | idle | was_reset)
         after_termination = terminated & ~idle | later(terminated & idle)
-        known = first & ~waits, after_termination, idle, middle, was_reset.all(1)
+        known = first & ~waits, after_termination, idle, middle, np.asarray(was_reset.all(1))
         return History(given, ended, *known, follows_update, list(cleared_at))
 
 

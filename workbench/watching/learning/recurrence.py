@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -63,7 +63,8 @@ class Pass:
     """What last masked or overwrote the given state, if that is on the tape."""
 
 
-class Move(NamedTuple):
+@dataclass(slots=True)
+class Move:
     """An environment object's first step after the recurrent modules were called."""
 
     count: int

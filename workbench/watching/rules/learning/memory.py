@@ -150,8 +150,8 @@ class Memory(Rule):
             slip = self._slip_in_replay() or slip
         if slip:
             step = self._found_at = self.clock.step if self._found_at is None else self._found_at
-            words = slip.severity, slip.message, slip.fix, slip.site
-            self.report(MEMORY, *words, {"slip": slip.name} | slip.evidence, None, step, (RATIO,))
+            told = slip.severity, slip.message, slip.fix, slip.site
+            self.report(MEMORY, *told, {"slip": slip.name} | slip.evidence, None, step, (RATIO,))
             self.understanding.say("memory", slip.message)
             self.mark_checked()
             return
@@ -189,8 +189,8 @@ class Memory(Rule):
         if is_repeated and missed > seen["cleared"] and not wrong:
             message = (
                 f"The update carries the recurrent state through {missed:,} of "
-                f"{missed + seen['cleared']:,} places at which the rollout cleared it, so it trains "
-                "a different policy from the one that acted."
+                f"{missed + seen['cleared']:,} places at which the rollout cleared it, so it "
+                "trains a different policy from the one that acted."
             )
             fix = "Clear it at the same steps in both, or cut the sequences at episodes' ends."
             return _Slip("replay-not-cleared", message, self._replayed_at["not cleared"], fix=fix)
@@ -204,7 +204,7 @@ class _Clearing:
         self._track, self._history = track, track.history()
         history = self._history
         carries = (history.given == Given.CARRIED).any((0, 1))
-        self._parts = [_Part(history, part) for part in np.flatnonzero(carries)]
+        self._parts = [_Part(history, int(part)) for part in np.flatnonzero(carries)]
         self.is_understood = bool(self._parts) and all(part.is_understood for part in self._parts)
         self.starts = max((int(part.first.sum()) for part in self._parts), default=0)
         self.cleared_starts = self.starts - max(
