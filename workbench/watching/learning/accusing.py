@@ -70,6 +70,12 @@ class LearningRule(Rule):
             self._settled.add(key)
         self.emit(Suspicion((type(self), key), key in self._settled))
 
+    def withdraw(self, check: Check, key: Any = None) -> None:
+        if self._first_steps.pop((check.code, key), None) is not None:
+            self.findings.withdraw(check, key)
+            self._settled.discard((check.code, key))
+            self.emit(Suspicion((type(self), (check.code, key)), is_settled=True))
+
 
 def beside_the_log(log: Log, at: Indices, what: str, theirs: Any, logged: Any) -> dict[str, Any]:
     """Evidence: the first few offending rows, each beside its logged transition."""

@@ -336,6 +336,14 @@ def _makes_ratio(link: Link) -> bool:
     return entry.op.name == "exp"
 
 
+def is_reworked(graph: Graph, actions: torch.Tensor | None, reader: Entry | None) -> bool:
+    """Whether the update itself changes the stored actions, as to mirror them."""
+    if actions is None or graph.from_network(actions, reader):
+        return False
+    names = {entry.op.name for entry in graph.behind(actions, reader)}
+    return not names.isdisjoint(("neg", "rsub", "where", "flip", "remainder", "bitwise_xor"))
+
+
 def raw_forms(graph: Graph, tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor, and what it was before each step that only shifted, scaled or negated it."""
     forms = [tensor]

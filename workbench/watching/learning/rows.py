@@ -133,7 +133,7 @@ class Rows:
         for layer, forms in inputs:
             best = max(share[id(tensor)] for tensor, _ in forms)
             for tensor, between in forms:
-                if best and share[id(tensor)] >= (0.9 * best if not self._has_parts else 1e-9):
+                if best and share[id(tensor)] >= (0.25 * best if not self._has_parts else 1e-9):
                     source = Source(tensor, layer, id(tensor) in logged)
                     self._traced.setdefault(id(tensor), Traced(tried[id(tensor)], source, 0))
                     entries |= {entry.index: entry for entry in between}

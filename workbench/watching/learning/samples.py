@@ -123,6 +123,12 @@ def _of_regression(
     if bootstrap:
         sample.nexts, sample.rewards = keys_of(bootstrap.value), bootstrap.rewards
         sample.values = bootstrap.values
+        depths = [
+            rows and (t := rows.of(side)) and t.depth for side in (prediction, bootstrap.value)
+        ]
+        if all(depths) and depths[1] > depths[0]:  # type: ignore[operator]
+            # A model has made that next state from the present one.
+            sample.nexts = np.where(sample.nexts == states, UNKNOWN, sample.nexts)
         # A script may fill in the values of only those rows that go on.
         sample.factors = np.where(
             (sample.values == 0) & (sample.nexts == UNKNOWN), 0, bootstrap.factors

@@ -42,8 +42,9 @@ STALE = Check(
 
         A frozen twin whose output is discounted and added to something is a target network. Any
         other is left alone if log-probabilities are taken from it (GRPO's or RLHF's reference), if
-        it is given the learner's own samples in batches of any size (a teacher or a prior), or if
-        it is only drawn from (an opponent).
+        it is given the learner's own samples in batches of any size (a teacher or a prior), if its
+        features are compared with its twin's (random distillation), or if it is only drawn from
+        (an opponent).
     """,
     bad="target.load_state_dict(target.state_dict())",
     good="target.load_state_dict(online.state_dict())",
@@ -254,7 +255,20 @@ def _use_of(update: Update, frozen: nn.Module, twin: nn.Module) -> Use:
     only_drawn_from = update.entries[-1].index not in derived
     if only_drawn_from or _scores_choices(update, derived) or _has_same_rows(update, own, twins):
         return "reference"
+    if _is_compared(update, own, twins):
+        return "reference"
     return "unknown"
+
+
+def _is_compared(update: Update, own: list[Entry], twins: list[Entry]) -> bool:
+    """Whether its features are taken from its twin's, as for a bonus by random distillation."""
+    sides = [{entry.index for entry in entries} for entries in (own, twins)]
+    for entry in update.entries:
+        if entry.op.name in ("sub", "mse_loss") and len(entry.inputs) == 2:
+            makers = {maker.index for read in entry.inputs if (maker := update.computed_by(read))}
+            if all(makers & side for side in sides) and entry.inputs[0].shape[-1:] > (1,):
+                return True
+    return False
 
 
 def _entries_of(update: Update, module: nn.Module) -> list[Entry]:

@@ -39,6 +39,7 @@ WORST = Check(
 )
 
 _FEWEST_STEPS = 12
+_FEWEST_LATE_STEPS = 100
 _REMEMBERED_STEPS = 8
 _RESETS_UNTIL = 50_000
 _RARE = 1e-6
@@ -49,7 +50,7 @@ class _Inputs:
     """What one environment's policy has been given."""
 
     steps: Counter[str] = field(default_factory=Counter)
-    """By whether it was `present`, `old`, `unchanged` or `other`."""
+    """By whether it was `present`, the `last` before that, `old`, `unchanged` or `other`."""
     after_resets: Counter[str] = field(default_factory=Counter)
     earlier: list[Keys] = field(default_factory=list)
     """The latest observations, newest last."""
@@ -111,7 +112,7 @@ class Acting(LearningRule):
                 kind = _kind_of_input(given, state, inputs)
                 inputs.steps[kind] += 1
                 inputs.after_resets[kind] += was_reset
-                if kind in ("old", "unchanged"):
+                if kind in ("last", "old", "unchanged"):
                     inputs.site = _calling_line(step.calls[0], step.stack)
             if given and (seen := [s for s in (state, *inputs.earlier) if _shows(given, s)]):
                 inputs.stale = seen[0]
@@ -124,7 +125,15 @@ class Acting(LearningRule):
     def _judge_inputs(self, inputs: _Inputs, blame: Blame) -> None:
         steps, total = inputs.steps, inputs.steps.total()
         stale = steps["old"] + steps["unchanged"]
-        after_resets = inputs.after_resets["old"]
+        # While it acts at random, a script may run a network on the state that it has just left.
+        if (
+            steps["present"] > inputs.after_resets["present"]
+            and steps["last"] > stale + inputs.after_resets["last"]
+        ):
+            self.withdraw(STALE)
+        elif self.clock.step and total >= _FEWEST_LATE_STEPS or stale > steps["last"]:
+            stale += steps["last"]
+        after_resets = inputs.after_resets["old"] + inputs.after_resets["last"]
         if total < _FEWEST_STEPS:
             return
         if (
@@ -141,7 +150,7 @@ class Acting(LearningRule):
             fault.locate = lambda blame: Stores(blame).that_drops_the_observation()
             fault.explains = MISALIGNED, UNREAL, RETURNS, BOUNDARY, DIRECTION, RATIO
             self.accuse(fault, blame)
-        elif after_resets >= 3 and after_resets == inputs.after_resets.total():
+        elif after_resets == inputs.after_resets.total() >= 3 and steps["present"] >= 0.5 * total:
             message = (
                 f"After each of {after_resets:,} resets the policy was given the last observation "
                 "of the episode before, and not the one that the reset returned."
@@ -221,7 +230,7 @@ def _kind_of_input(given: list[Keys], state: Keys, inputs: _Inputs) -> str:
     earlier = inputs.earlier if inputs.stale is None else [*inputs.earlier, inputs.stale]
     # A recurrent or stacking policy may take an old observation beside a form of the new one.
     if all(any(_shows([keys], old) for old in earlier) for keys in given):
-        return "old"
+        return "last" if _shows(given, inputs.earlier[-1]) else "old"
     before = inputs.given
     unchanged = all(any(np.array_equal(keys, other) for other in before) for keys in given)
     return "unchanged" if unchanged and state.shape[-1] == 1 and len(given[0]) else "other"

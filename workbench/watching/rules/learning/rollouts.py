@@ -27,7 +27,7 @@ from workbench.watching.learning.graph import Floats, numbers
 from workbench.watching.learning.keys import Keys
 from workbench.watching.learning.log import Indices, Pairs
 from workbench.watching.learning.reader import OPENING_READINGS, CriticUnderstood, UpdateRead
-from workbench.watching.learning.reading import Choice, raw_forms
+from workbench.watching.learning.reading import Choice, is_reworked, raw_forms
 from workbench.watching.learning.rollout import Kind, Rollout
 from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET, UNREAL
 from workbench.watching.rules.ratio.rule import RATIO
@@ -374,7 +374,9 @@ class Rollouts(LearningRule):
             misfit = alignment.continuous_misfit(log, pairs, actions)
         if misfit is True:
             self.mark_checked(MISALIGNED)
-        if not isinstance(misfit, Misfit):
+        if not isinstance(misfit, Misfit) or is_reworked(
+            update.reading.graph, choice.given, choice.entry
+        ):
             return None
         sound = [found for found in explained.values() if found and not found[1].findings]
         is_computed = choice.given is None or update.reading.graph.from_network(

@@ -1,17 +1,17 @@
 """Counts the training rows that are logged transitions, and finds those that never happened."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.watching.events import on
 from workbench.watching.learning.accusing import Fault, LearningRule, beside_the_log
 from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.graph import numbers
 from workbench.watching.learning.keys import ZEROS, Keys
-from workbench.watching.learning.log import Found, Log
+from workbench.watching.learning.log import Flags, Found, Log
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.rows import Source
 from workbench.watching.learning.steps import End
@@ -32,19 +32,19 @@ class TrainingRows(LearningRule):
     def setup(self) -> None:
         self._rows = self._matched = self._blank = self._overwritten = 0
         self._resets: set[int] = set()
-        self._reset_rows = 0
+        self._reset_rows, self._are_augmented = 0, False
 
     @on(UpdateRead)
     def see_update(self, update: UpdateRead) -> None:
         reading, log = update.reading, update.log
         if update.rows is None or not (reading.regressions or reading.choices):
             return
-        keys, source, site = _trained_rows(update)
-        if source is None:
-            if not self._rows:
+        batch = _trained_rows(update)
+        if batch is None or not len(batch.keys):
+            if not self._rows and not update.rows.any_found:
                 self.understanding.say("rows", _NONE_FOUND, rows=0, matched=0)
             return
-        found = log.find(keys)
+        keys, site, found = batch.keys, batch.site, log.find(batch.keys)
         self._rows += len(keys)
         self._matched += int(found.anywhere.sum())
         words = f"{self._matched:,} of {self._rows:,} training rows match logged transitions."
@@ -52,17 +52,20 @@ class TrainingRows(LearningRule):
         if self._matched >= _FEWEST_ROWS:
             self.mark_checked(UNREAL)
         faults = (
-            self._unfilled(keys, found, source, site),
+            self._unfilled(batch, found),
             self._overwritten_in_place(log, keys, found, site),
             self._only_resets(log, found, site, bool(reading.weightings)),
         )
         if fault := next(filter(None, faults), None):
             self.accuse(fault, update.blame())
 
-    def _unfilled(self, keys: Keys, found: Found, source: Source, site: Site) -> Fault | None:
+    def _unfilled(self, batch: "_Batch", found: Found) -> Fault | None:
+        keys, _, source, site = batch
         blank = (keys == ZEROS) & ~found.anywhere
+        # An augmentation may blank a sparse image, but leaves its action.
+        self._are_augmented |= bool((blank & ~batch.is_blank).any())
         self._blank += bool(blank.any())
-        if self._blank < 2 or blank.sum() < 2 or not self._matched:
+        if self._blank < 3 or blank.sum() < 2 or not self._matched or self._are_augmented:
             return None
         message = (
             f"{blank.sum():,} of this batch's {len(keys):,} rows never happened: their observation "
@@ -149,33 +152,51 @@ def _is_index(value: Any) -> bool:
     return "int" in kind and "uint8" not in kind and getattr(value, "ndim", 0) == 1
 
 
-def _trained_rows(update: UpdateRead) -> tuple[Keys, Source | None, Site]:
-    """The observations whose actions get a gradient, or else those whose values do."""
+class _Batch(NamedTuple):
+    """The rows that get a gradient."""
+
+    keys: Keys
+    is_blank: Flags
+    """Where the action is all zeros, as in a slot that was never filled."""
+    source: Source
+    site: Site
+
+
+def _trained_rows(update: UpdateRead) -> _Batch | None:
+    """The observations whose actions a policy or a critic is trained on.
+
+    A critic of states alone does not count: it may learn the value of an episode's last one.
+    """
     rows, reading = update.rows, update.reading
     assert rows is not None
-    found: list[tuple[Keys, Source, Site]] = []
+    found: list[_Batch] = []
     for choice in reading.choices:
         keys, traced = rows.row_keys(choice.output, len(choice.trained)), rows.of(choice.output)
         site = choice.weighting.entry.site if choice.weighting else choice.entry.site
-        is_first = not found or site.key == found[0][2].key
-        if keys is not None and traced and is_first and (choice.weighting or not choice.of_policy):
-            if not found or not np.array_equal(keys[choice.trained], found[-1][0]):
-                found.append((keys[choice.trained], traced.source, site))
-    for regression in reading.regressions if not found else ():
+        if keys is None or not traced or (choice.of_policy and not choice.weighting):
+            continue
+        keys, is_blank = keys[choice.trained], ~choice.actions[choice.trained].any(1)
+        # A loop over time has a part for each step, while twin critics share their rows.
+        if not found or (
+            site.key == found[0].site.key and not np.array_equal(keys, found[-1].keys)
+        ):
+            found.append(_Batch(keys, is_blank, traced.source, site))
+    for regression in reading.regressions[:4] if not found else ():
         prediction = regression.prediction
-        keys, traced = rows.keys(prediction), rows.of(prediction)
-        gradient = reading.graph.trace.gradient_at(prediction)
-        if keys is not None and traced and isinstance(gradient, torch.Tensor):
-            # A critic of states may learn the value of an episode's last one.
-            if _takes_actions(update, prediction) and prediction.shape[-1:] != (0,):
-                trained = (gradient != 0).reshape(-1).cpu().numpy()
-                found.append((keys[trained], traced.source, regression.entry.site))
-                break
+        given, traced = rows.action_given_to(prediction), rows.of(prediction)
+        count = given[0].shape[:-1].numel() if given else 0
+        gradient = numbers(reading.graph.trace.gradient_at(prediction))
+        keys, actions = (
+            rows.row_keys(prediction, count) if count else None,
+            given and numbers(given[0]),
+        )
+        if traced and keys is not None and gradient is not None and actions is not None:
+            trained, is_blank = (
+                gradient.reshape(count, -1).any(1),
+                ~actions.reshape(count, -1).any(1),
+            )
+            return _Batch(keys[trained], is_blank[trained], traced.source, regression.entry.site)
     if not found:
-        return np.zeros(0, np.int64), None, Site()
-    return np.concatenate([keys for keys, _, _ in found]), found[0][1], found[0][2]
-
-
-def _takes_actions(update: UpdateRead, prediction: torch.Tensor) -> bool:
-    assert update.rows is not None
-    return update.rows.action_given_to(prediction) is not None
+        return None
+    keys, is_blank = (np.concatenate([batch[part] for batch in found]) for part in (0, 1))
+    return found[0]._replace(keys=keys, is_blank=is_blank)

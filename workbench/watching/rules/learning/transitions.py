@@ -16,6 +16,7 @@ from workbench.watching.learning.graph import Floats, Graph, numbers, only_moves
 from workbench.watching.learning.keys import UNKNOWN
 from workbench.watching.learning.log import Flags, Pairs
 from workbench.watching.learning.reader import UpdateRead
+from workbench.watching.learning.reading import is_reworked
 from workbench.watching.learning.samples import Sample
 from workbench.watching.learning.steps import End
 from workbench.watching.learning.stores import Part, Stores
@@ -90,7 +91,10 @@ class Comparison:
         both = here.found & following.anywhere
         self._see_whether_overwritten()
         if both.sum() < FEWEST_ROWS // 2 or self.faults:
-            unknown = here.where(self._pooled.nexts[here.rows] == UNKNOWN)
+            # A next state that the log lacks may be a model's, with an action and an end of its own.
+            unknown = here.where(
+                (self._pooled.nexts[here.rows] == UNKNOWN) & (not self.latest.bootstrap)
+            )
             return unknown, unknown
         consistent = here & arrivals
         if consistent.found.sum() >= 0.6 * both.sum() and not self._never_moves(both):
@@ -289,6 +293,8 @@ class Comparison:
         )
         if misfit is False and is_computed and not rows.columns and latest.bootstrap:
             misfit = alignment.computed_afresh(self._log, pairs, rows.actions)
+        if is_reworked(self._graph, tensor, entry):
+            return
         if not isinstance(misfit, Misfit) or self.faults or not (is_bound or misfit.offset):
             return
         message = f"The value of another action than the one taken is trained, in {misfit.extent}"
