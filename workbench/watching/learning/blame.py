@@ -79,29 +79,34 @@ class Blame:
     def first_holding(
         self, values: Floats, slack: float, among: Callable[[Statement], bool] = bool
     ) -> int | None:
-        """An execution of the first statement that wrote most of these numbers, in any order."""
-        values = np.unique(values[np.isfinite(values) & (np.abs(values) > 50 * slack)])
-        values = values[np.linspace(0, len(values) - 1, min(len(values), _SOUGHT)).astype(int)]
-        if not len(values):
-            return None
+        """An execution of the first statement that wrote most of these numbers, in any order.
+
+        With several rows of numbers, each column is one quantity in several forms, any of which
+        will do.
+        """
+        forms = np.atleast_2d(values)
+        forms = forms[:, np.isfinite(forms[0]) & (np.abs(forms) > 50 * slack).any(0)]
+        distinct = np.unique(np.nansum(forms, 0), return_index=True)[1]
+        forms = forms[:, distinct[:: len(distinct) // _SOUGHT + 1]]
         by_site: dict[Any, list[int]] = {}
-        for place, statement in enumerate(self.statements):
+        for place, statement in enumerate(self.statements if forms.size else ()):
             if statement.writes and among(statement):
                 by_site.setdefault(statement.site.key, []).append(place)
-        found = []
+        found, never = [], len(self.statements)
         for places in by_site.values():
             written = [(p, each) for p in places for each in self.written(self.statements[p])]
             pool = np.concatenate([each for _, each in written])
             owners = np.repeat([p for p, _ in written], [len(each) for _, each in written])
-            order = np.argsort(pool)
-            hits, by_chance = (nearest(pool[order], values + by, slack) for by in (0, 7 * slack))
-            if (hits >= 0).mean() >= 0.4 + (by_chance >= 0).mean():
-                holders = owners[order[hits[hits >= 0]]]
-                found.append((places[0], int(holders.min()), holders))
+            order = np.argsort(pool, kind="stable")
+            for form in forms:
+                hits, by_chance = (nearest(pool[order], form + by, slack) for by in (0, 7 * slack))
+                if (hits >= 0).mean() >= 0.4 + (by_chance >= 0).mean():
+                    found.append(np.where(hits >= 0, owners[order[hits]], never))
         if not found:
             return None
-        # In a loop, one statement may only copy what another made in the round before.
-        return min(found, key=lambda each: np.median(each[2]))[1]
+        # In a loop, one statement may only copy what another has just made.
+        holders = found[np.bincount(np.argmin(found, 0)).argmax()]
+        return int(np.sort(holders)[(holders < never).sum() // 2])
 
     def writer(self, identity: Any, before: int) -> int | None:
         places = self._writers.get(identity, [])

@@ -52,8 +52,7 @@ def of_slip(
             copy = blame.first_holding(theirs[wrong], slack) if slip != "no-values-added" else None
         return blame.site(copy)
     shift = 0 * theirs if values is None else -values if kind == "targets" else values
-    sums = [blame.first_holding(form[wrong], slack) for form in (theirs, theirs + shift)]
-    total = min((place for place in sums if place is not None), default=None)
+    total = blame.first_holding(np.stack([theirs[wrong], (theirs + shift)[wrong]]), slack)
     if total is None:
         return None
     if slip in _IN_THE_LOOP:
@@ -101,7 +100,7 @@ def _wrong_error(
         places.append(
             blame.first_holding(form[wrong & is_new], 2 * slack, lambda s: s.site.key in feeding)
         )
-    return min((place for place in places if place is not None), default=None)
+    return next((p for p in places[::-1] if p is not None and blame.site(p) != blame.site(total)), None)
 
 
 def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
