@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -125,6 +125,13 @@ class Blame:
         for (start, step), end in islice(spans, _STEPS_LOOKED_AT):
             if start >= first:
                 yield _parts_of(step), self.statements[start - first : end - first][:400]
+
+    def before_steps(self) -> Iterator[tuple[Floats, list[Statement]]]:
+        """The latest actions, each with the statements between it and the step before."""
+        first, marks = self._trail.count - len(self.statements), list(self._trail.marks)
+        for (start, _), (end, step) in pairwise(marks[-_STEPS_LOOKED_AT:] if self.has_trail else ()):
+            if start >= first:
+                yield _flat(step.action), self.statements[start - first : end - first][-60:]
 
     def _has(self, values: Any, part: Floats) -> bool:
         """Whether one of them is that part of the transition, or one environment's share of it."""

@@ -38,7 +38,7 @@ RATIO = Check(
         The rollout and the update then do not score the same action under the same distribution:
         a mask, a clip, dropout or a temperature differs, or the stored values are stale. It must be
         off by 0.02 nats for one sample that moves the loss, or by 5·10⁻⁵ for the median (3·10⁻³
-        with TF32). In a library, the finding blames your line that causes it.
+        with TF32). In a library, or with dropout, the finding blames your line that causes it.
 
         It is an error when the ratio is clipped about 1, and the rollout is seen to have run the
         same weights or a copy. Otherwise it is a warning. It is judged again at the policy's first
@@ -409,7 +409,7 @@ class Ratio(Rule):
         if severity == "warning":
             message += " If these samples are meant to come from another policy, ignore this."
         site = ratio.entry.site
-        if site.library and source and source.own:
+        if source and source.own and (site.library or self._random_layer(update, path)):
             site = source
         evidence: dict[str, Any] = {"largest_log_ratio": float(gap[worst]), "differing": len(moved)}
         evidence |= {"samples": len(gap)}

@@ -1,0 +1,1 @@
+"""Rules about how actions are drawn, and whether the update scores the same distribution."""
