@@ -1,5 +1,6 @@
 """Gathers the evidence that the actions of a policy gradient were never drawn."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from workbench.watching.sites import Site
 
 SURPRISE = 11.6
 """In nats: draws have under one chance in 100,000 of ever reaching it."""
-_FEWEST_MEANS = 8
+_FEWEST_MEANS, _STEPS = 8, 16
 
 Found = tuple[str, Site, bool]
 """A message, a line, and whether that is the very line that chose the actions."""
@@ -88,7 +89,11 @@ class Greed:
 
 def line_that_chose(blame: Blame) -> Site | None:
     """Finds among the statements before each step the one that made its action."""
-    votes = [site for action, span in blame.before_steps() if (site := _maker(blame, action, span))]
+    votes = [
+        site
+        for (start, _), (end, step) in pairwise(blame.marks[-_STEPS:])
+        if (site := _maker(blame, blame.flat(step.action), blame.statements[start:end][-60:]))
+    ]
     return max(votes, key=votes.count) if votes else None
 
 

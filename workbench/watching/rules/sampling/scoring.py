@@ -220,11 +220,13 @@ def _scoring_line(update: UpdateRead, pairs: Pairs) -> Site:
     calls = [call for call in update.calls.latest() if call.index <= layer.index + 3]
     if not calls or not site.own or site.library:
         return site
-    stack = max(calls, key=lambda call: call.index).stack
-    for code, _ in stack:
+    call = max(calls, key=lambda call: call.index)
+    for code, _ in call.stack:
         inside = code.co_filename == site.own.file
         if inside and any(line == site.own.line for _, _, line in code.co_lines()):
             return site
-    callers = [line for code, line in stack if code.co_name != "forward"]
-    is_in_forward = any(step.site.key == site.key and step.site.module for step in pairs.origin.steps)
-    return Site(callers[0]) if callers and not is_in_forward else site
+    if any(step.site.key == site.key and step.site.module is not None for step in pairs.origin.steps):
+        return site
+    graph = pairs.graph
+    firsts = (e for e in graph.entries if e.index in graph.layers and 0 < call.index - e.index <= 3)
+    return next(map(update.calls.caller_of, firsts), site)
