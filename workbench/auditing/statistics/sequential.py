@@ -8,7 +8,6 @@ By Ville's inequality the chance that it ever reaches 1/alpha is at most alpha.
 import math
 
 import numpy as np
-import scipy  # It loads `special` on first use, which spares training a quarter of a second.
 from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
@@ -74,5 +73,7 @@ def sum_limit(variance: float, alpha: float) -> float:
 
 def _x_log_ratio(x: Floats, y: Floats) -> Floats:
     """Returns x log(x / y). `rel_entr` rounds otherwise, which would change seeded reports."""
+    import scipy.special  # only now: training and watched scripts use this module without it
+
     with np.errstate(divide="ignore"):
         return np.asarray(scipy.special.xlogy(x, x / np.where(x > 0, y, 1)))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from workbench.auditing.statistics.draw_sums import sum_draws
 from workbench.auditing.statistics.policy_draws import BANDS, PAIRINGS, DrawSums, Judgement
 from workbench.core.common_checks import INF, NAN
 from workbench.core.errors import InputError
@@ -190,7 +191,7 @@ class DrawAudit:
             if impossible.any():
                 found.append(self._impossible(impossible, drawn, group.heads.start))
             envs = self._turn(table)
-            sums.append(_sums(table[:, envs].exp().flatten(2, 3), drawn[:, envs].flatten(2, 3)))
+            sums.append(sum_draws(table[:, envs].exp().flatten(2, 3), drawn[:, envs].flatten(2, 3)))
         return Measurement(sums, found)
 
     def measure_normal(self, scores: torch.Tensor) -> Measurement:
@@ -198,7 +199,7 @@ class DrawAudit:
         ranks = torch.special.ndtr(scores[:, self._turn(scores, _NORMAL_BINS)].flatten(2))
         drawn = (ranks * _NORMAL_BINS).long().clamp(0, _NORMAL_BINS - 1)[..., None]
         probs = ranks.new_full((*ranks.shape, _NORMAL_BINS), 1 / _NORMAL_BINS)
-        return Measurement([_sums(probs, drawn)], [])
+        return Measurement([sum_draws(probs, drawn)], [])
 
     def compare_log_probs(self, claimed: torch.Tensor, true: torch.Tensor) -> list[Finding]:
         wrong = ~((claimed - true).abs() <= 1e-3 + 1e-3 * true.abs()) & (true > -80)
@@ -273,28 +274,6 @@ class DrawAudit:
             "An action with probability 0 must never be drawn: skip those in the search.",
             Where(index=at[1:3]),
         )
-
-
-def _sums(probs: torch.Tensor, drawn: torch.Tensor) -> DrawSums:
-    """Sums up probabilities [steps, envs, threads, actions] and draws [steps, envs, threads, 1]."""
-    _, num_envs, threads, size = probs.shape
-    # With the long axis last, every sum vectorises.
-    columns, drawn = probs.movedim(-1, 0).reshape(size, -1), drawn.flatten()
-    choices = torch.arange(size, device=probs.device)[:, None]
-    hits = (choices == drawn).float()
-    both = torch.stack([hits, columns])
-    counts = [both.sum(-1), *((both * (columns <= band)).sum(-1) for band in BANDS[1:])]
-    # The middle of the drawn action's part of [0, 1], less a half: its mean is exactly 0.
-    ranks = (columns * ((choices < drawn) + hits / 2)).sum(0) - 0.5
-    variances, squares = (1 - (columns**3).sum(0)).clamp(min=0) / 12 + 1e-7, ranks**2
-    pairs = []
-    for pairing in PAIRINGS:
-        apart = max(1, (pairing.steps * num_envs + pairing.envs) * threads + pairing.threads)
-        pairs += [ranks[apart:] @ ranks[:-apart], variances[apart:] @ squares[:-apart]]
-    return DrawSums(
-        torch.stack(counts, 1).double().cpu().numpy(),
-        torch.stack(pairs).view(-1, 2).T.double().cpu().numpy(),
-    )
 
 
 def out_of_range(drawn: torch.Tensor, outside: torch.Tensor, size: int) -> Finding:

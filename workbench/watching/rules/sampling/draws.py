@@ -1,6 +1,5 @@
 """Finds on the tape each place where a policy's output becomes an action, and tells the rules."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
@@ -99,8 +98,7 @@ class Draws(Rule):
         self, tape: Tape, latest: list[Entry], actions: torch.Tensor, site: Site
     ) -> Drawn | None:
         tables = [e for e in latest if e.outputs and _has_rows(e.outputs[0], len(actions))]
-        odds = [e for e in tables if e.op.name in NORMALISERS or e.site.through][:1]
-        odds = odds if any(e.op.name in (*NORMALISERS, "logsumexp") for e in latest) else []
+        odds = [e for e in tables if e.op.name in NORMALISERS][:1]
         if not odds and self._without_odds >= _MOST_WITHOUT_ODDS:
             return None
         # A mask may follow the softmax, and the row is then divided by its sum.

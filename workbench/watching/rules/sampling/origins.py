@@ -4,6 +4,7 @@ That layer's input tells the rows apart whatever is done to its output, and howe
 padded, sliced or regrouped. So it pairs a draw with the row that scores it, with no environment.
 """
 
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -32,14 +33,18 @@ _MOST_STEPS = 400
 class Treatment(NamedTuple):
     """What was done to a layer's output on its way to a distribution, and at which lines."""
 
-    scale: float = 1.0
-    """The factor on the logits: the inverse of a temperature."""
-    scaled_at: Site | None = None
+    scalings: tuple[tuple[float, Site], ...] = ()
+    """The factors on the logits, of which one may be the inverse of a temperature."""
     masked_at: Site | None = None
     normalised_at: Site | None = None
     cut_at: Site | None = None
     """Where some rows were sliced off."""
     are_probs: bool = False
+
+    def temperature(self, other: "Treatment") -> tuple[float, Site | None]:
+        """With its line. Factors that the other side applies there too belong to the network."""
+        own = [scaling for scaling in self.scalings if scaling not in other.scalings]
+        return 1 / math.prod(factor for factor, _ in own), own[-1][1] if own else None
 
 
 class Origin(NamedTuple):
@@ -69,8 +74,8 @@ class Origin(NamedTuple):
             if name in NORMALISERS or name in ("exp", "log") or _is_normalising(entry):
                 are_probs = name in (*SOFTMAXES, "exp", "div")
                 done = done._replace(are_probs=are_probs, normalised_at=done.normalised_at or site)
-            elif (factor := _factor(entry, done.are_probs)) not in (None, 1):
-                done = done._replace(scale=done.scale * factor, scaled_at=site)
+            elif (factor := _factor(entry, done.are_probs)) and factor != 1:
+                done = done._replace(scalings=(*done.scalings, (factor, site)))
             elif name in _MASKS or (name in ("add", "sub", "mul") and any(map(_is_mask, fixed))):
                 done = done._replace(masked_at=site)
             elif name in ("slice", "narrow") and _rows(entry.outputs[0]) < _rows(entry.args[0]):
@@ -93,7 +98,7 @@ def dropout_behind(tape: Tape, layer: Entry) -> Entry | None:
 
 
 def is_dropout(entry: Entry) -> bool:
-    return entry.op.name in DROPOUTS and isinstance(entry.values[1:2] and entry.values[1], float)
+    return entry.op.name in DROPOUTS and any(isinstance(value, float) for value in entry.values)
 
 
 class _Walk:

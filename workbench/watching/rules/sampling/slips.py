@@ -72,24 +72,28 @@ def differ(rows: list[Row], is_coarse: bool) -> bool:
 def temperature(pairs: Pairs, rows: list[Row], has_environment: bool) -> Slip | None:
     """The logits must be in proportion, and by just the factors that the two sides apply."""
     drawing, scoring = rows[-1].draw.treatment, pairs.treatment
-    if rows[-1].draw.how == "outside" and drawing.scale == 1:
+    (drawn_with, drawn_at), (scored_with, scored_at) = (
+        drawing.temperature(scoring),
+        scoring.temperature(drawing),
+    )
+    if rows[-1].draw.how == "outside" and not drawn_at:
         return None  # NumPy may have applied it.
     scored, drawn = _centred(rows)
-    factor = drawing.scale / scoring.scale
+    factor = scored_with / drawn_with
     if abs(np.log(factor)) < 0.02 or not scored.any():
         return None
     if not np.linalg.norm(drawn - factor * scored) < 0.25 * np.linalg.norm(drawn - scored):
         return None
-    fitted = float(scored @ scored / (scored @ drawn)) / scoring.scale
-    gaps, where = _gaps(rows), drawing.scaled_at or rows[-1].draw.site
+    fitted = float(scored @ scored / (scored @ drawn)) * scored_with
+    gaps, where = _gaps(rows), drawn_at or rows[-1].draw.site
     message = (
         f"Actions are drawn at a temperature of {fitted:.3g} ({where.label}), but scored at "
-        f"{1 / scoring.scale:.3g}. In {len(rows)} rows, the probability that scores an action is "
+        f"{scored_with:.3g}. In {len(rows)} rows, the probability that scores an action is "
         f"{np.exp(gaps.min()):.4g} to {np.exp(gaps.max()):.4g} times the one that it was drawn "
         "with, so the gradient is that of another policy."
     )
-    site = scoring.scaled_at or (drawing.scaled_at if has_environment else None)
-    evidence = {"drawn_temperature": fitted, "scored_temperature": 1 / scoring.scale}
+    site = scored_at or (drawn_at if has_environment else None)
+    evidence = {"drawn_temperature": fitted, "scored_temperature": scored_with}
     fix = "Divide the logits by the same temperature when drawing and when scoring."
     return Slip("temperature", "error", message, fix, site, evidence)
 
@@ -205,7 +209,7 @@ def _scored_deviations(pairs: Pairs) -> Floats | None:
     if not (measurable(term) and measurable(difference)) or term.shape != difference.shape:
         return None
     for entry, read, _ in weighting.path[:-1]:
-        if entry.op.name == "exp" or called_in(entry) != called_in(square) != "":
+        if entry.op.name == "exp" or called_in(entry) != called_in(square) == "log_prob":
             break
         if entry.op.name == "mean":
             return None
