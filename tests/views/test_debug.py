@@ -93,3 +93,37 @@ def test_what_a_script_does_is_drawn_for_the_host_and_kept_from_guests(start_ser
     report["data"]["learning"]["target"]["plot"] = {"script": [], "recomputed": [], "end": []}
     (run / "report.json").write_text(json.dumps(report))
     wait_until(lambda: tab.page.locator(".bk-Figure:visible").count() == 3)
+
+
+DRAWING = """
+import pathlib, time, torch, workbench
+policy, prompts = torch.nn.Linear(4, 5), torch.randn(6, 4)
+for step in range(128):
+    while step == 64 and not pathlib.Path("go").exists():
+        workbench.log({"waiting": 1}, 0)
+        time.sleep(0.2)
+    torch.distributions.Categorical(logits=policy(prompts)).sample()
+"""
+
+
+def test_a_scripts_own_draws_are_plotted_while_it_runs(start_server, visit, tmp_path):
+    server = start_server()
+    (tmp_path / "train.py").write_text(DRAWING)
+    tab = visit(f"{server.url}?view=debug", status=None)
+    command = [sys.executable, "-m", "workbench", "watch", "--runs", server.runs, "train.py"]
+    script = subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL)
+    try:
+        tab.sees("384 draws at train.py:8 were tested. They follow the policy's probabilities")
+        tab.wait_for_plot("Correlation between environments")
+        assert sum(tab.data("Sampled beside target")[0]["count"]) == 384
+    finally:
+        (tmp_path / "go").touch()
+        script.wait(60)
+    wait_until(lambda: sum(tab.data("Sampled beside target")[0]["count"]) == 768)
+    assert len(tab.data("Autocorrelation by lag")[1]["y"]) == 8
+
+    (run,) = server.runs.iterdir()
+    report = json.loads((run / "report.json").read_text())
+    report["data"]["learning"]["sampling"]["plot"]["gaussian"] = True
+    (run / "report.json").write_text(json.dumps(report))
+    tab.wait_for_plot("Q–Q plot of the noise")

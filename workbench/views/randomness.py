@@ -6,7 +6,7 @@ import numpy as np
 from bokeh.models import Line, LinearColorMapper, Quad, Scatter
 from bokeh.palettes import Cividis256, interp_palette, linear_palette
 
-from workbench.auditing.snapshots import RandomnessSnapshot
+from workbench.auditing.snapshots import PooledMap, RandomnessSnapshot
 from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
@@ -41,38 +41,7 @@ class RandomnessView(DrawingView):
 
     def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
         super().__init__(engine, settings)
-        self._action_colours = LinearColorMapper(palette=Cividis256)
-        self._raster = HeatMap(
-            "Latest actions",
-            "draw",
-            "thread",
-            self._action_colours,
-            "action",
-            explain="One row for each thread, one colour for each action: independent threads look "
-            "like static, and shared streams make stripes.",
-        )
-        self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
-        self._signs = LinearColorMapper(
-            palette=interp_palette((BLUE, "#f4f4f4", RED), 65), low=-1, high=1
-        )
-        self._pairs = HeatMap(
-            "Correlation between threads",
-            "other thread",
-            "thread",
-            self._signs,
-            "r",
-            explain="The correlation r of each pair of threads' actions, with full colour at the "
-            "most that chance allows; it should look like faint noise.",
-        )
-        self._lags = ChancePlot(
-            "Autocorrelation by lag",
-            "lag (draws)",
-            "r",
-            "worst",
-            "mean",
-            explain="How well a thread's action predicts its own action that many draws later, for "
-            "the worst thread and on average; it should stay in the grey band.",
-        )
+        self._streams = StreamPlots("thread")
         self._means = ChancePlot(
             "Mean of each thread",
             "thread",
@@ -106,30 +75,77 @@ class RandomnessView(DrawingView):
 
     def figures(self) -> list[Any]:
         return [
-            plot_row(self._raster.plot, self._pairs.plot, self._lags.plot),
+            plot_row(*self._streams.plots),
             plot_row(self._means.plot, self._uniformity.plot, self._spread.plot),
         ]
 
     def draw(self, snapshot: RandomnessSnapshot) -> None:
         envs, agents, actions = snapshot.shape
-        shown, draws = snapshot.raster.shape
-        self._action_colours.update(
-            palette=linear_palette(Cividis256, actions), low=-0.5, high=actions - 0.5
-        )
-        self._raster.display(snapshot.raster, (shown, max(draws, 1)))
-        cut = f" (first {shown} threads)" if shown < envs * agents else ""
-        self._raster.plot.title.text = "Latest actions" + cut
-        bound = min(snapshot.correlation_bound, 1)
-        self._signs.update(low=-bound, high=bound)
-        self._pairs.display_pooled(snapshot.correlations)
-
-        bound = min(snapshot.lag_bound, 1)
-        self._lags.display(1, (-bound, bound), snapshot.lag_extremes, snapshot.lag_means)
+        self._streams.display_actions(snapshot.raster, envs * agents, actions)
+        self._streams.display_pairs(snapshot.correlations, snapshot.correlation_bound)
+        self._streams.display_lags(snapshot.lag_extremes, snapshot.lag_means, snapshot.lag_bound)
         middle = (actions - 1) / 2
         bound = min(snapshot.mean_bound, middle)
         self._means.display(0, (middle - bound, middle + bound), snapshot.means)
         self._uniformity.display(0, (0, 1), snapshot.uniformity)
         self._spread.display(snapshot)
+
+
+class StreamPlots:
+    """The latest actions, and their correlations between streams and over time."""
+
+    def __init__(self, unit: str) -> None:
+        """`unit` is what has a stream, such as "thread"."""
+        self._unit = unit
+        self._action_colours = LinearColorMapper(palette=Cividis256)
+        self._raster = HeatMap(
+            "Latest actions",
+            "draw",
+            unit,
+            self._action_colours,
+            "action",
+            explain=f"One row for each {unit}, one colour for each action: independent {unit}s look "
+            "like static, and shared streams make stripes.",
+        )
+        self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
+        self._signs = LinearColorMapper(
+            palette=interp_palette((BLUE, "#f4f4f4", RED), 65), low=-1, high=1
+        )
+        self._pairs = HeatMap(
+            f"Correlation between {unit}s",
+            f"other {unit}",
+            unit,
+            self._signs,
+            "r",
+            explain=f"The correlation r of each pair of {unit}s' actions, with full colour at the "
+            "most that chance allows; it should look like faint noise.",
+        )
+        self._lags = ChancePlot(
+            "Autocorrelation by lag",
+            "lag (draws)",
+            "r",
+            "worst",
+            "mean",
+            explain=f"How well one {unit}'s action predicts its own action that many draws later, for "
+            f"the worst {unit} and on average; it should stay in the grey band.",
+        )
+        self.plots = self._raster.plot, self._pairs.plot, self._lags.plot
+
+    def display_actions(self, raster: Array, streams: int, actions: int) -> None:
+        shown, draws = raster.shape
+        self._action_colours.update(
+            palette=linear_palette(Cividis256, actions), low=-0.5, high=actions - 0.5
+        )
+        self._raster.display(raster, (shown, max(draws, 1)))
+        cut = f" (first {shown} {self._unit}s)" if shown < streams else ""
+        self._raster.plot.title.text = "Latest actions" + cut
+
+    def display_pairs(self, correlations: PooledMap, bound: float) -> None:
+        self._signs.update(low=-min(bound, 1), high=min(bound, 1))
+        self._pairs.display_pooled(correlations)
+
+    def display_lags(self, worst: Array, means: Array, bound: float) -> None:
+        self._lags.display(1, (-min(bound, 1), min(bound, 1)), worst, means)
 
 
 class ChancePlot:

@@ -120,7 +120,7 @@ class SamplerView(DrawingView):
     def draw(self, snapshot: SamplerSnapshot) -> None:
         self._show_kind(continuous=snapshot.edges is not None)
         if isinstance(self._plots, FrequencyPlots):
-            self._plots.display(snapshot.bars, snapshot.focus)
+            self._plots.display(snapshot.bars, "environment {}, agent {}".format(*snapshot.focus))
         elif self._plots and snapshot.edges:
             self._plots.display(snapshot.bars, *snapshot.edges)
         self._errors.display(snapshot)
@@ -221,9 +221,9 @@ class FrequencyPlots:
         whole_ticks(bars.xaxis, close.xaxis)
         self.plots = (bars, close)
 
-    def display(self, bars: Bars, focus: tuple[int, int]) -> None:
+    def display(self, bars: Bars, whose: str) -> None:
         self._source.data = _bar_columns(bars)
-        self._bars.title.text = "Sampled beside target: environment {}, agent {}".format(*focus)
+        self._bars.title.text = f"Sampled beside target: {whose}"
         grouped = f" ({bars.actions_per_bar} to a bar)" if bars.actions_per_bar > 1 else ""
         for plot in self.plots:
             plot.xaxis.axis_label = "action" + grouped

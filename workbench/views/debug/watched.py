@@ -35,6 +35,7 @@ from workbench.views.common.report_pane import beside, without_source
 from workbench.views.common.run_picker import LISTED_RUNS, ShareSwitch, label_of
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
+from workbench.views.debug.sampling import SamplingPlots
 
 MAX_ROWS = 40
 _ROW_PIXELS, _FRAME_PIXELS = 18, 110
@@ -63,7 +64,7 @@ class WatchedSection:
         # Each text is apart, so that one which changes does not fold another up again.
         self._findings, self._understood = Text("findings"), Text("findings")
         self._unchecked = Text("findings"), Text("findings")
-        self._learning = LearningPlots()
+        self._learning, self._sampling = LearningPlots(), SamplingPlots()
         self._files = Text("hint")
         self._health: LayerHealth | None = None
         self._layers = Stack()
@@ -134,6 +135,7 @@ class WatchedSection:
         self._findings.show_elements(*cards(summary, fold=True) if summary else ())
         self._understood.show_elements(understood(summary) if summary else None)
         self._learning.display(report)
+        self._sampling.display(report)
         parts = unchecked(summary) if summary else (None, None)
         for text, part in zip(self._unchecked, parts, strict=True):
             text.show_elements(part)
@@ -142,7 +144,7 @@ class WatchedSection:
         hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
         question = Text("question", "Where did my training script go wrong?")
         main: list[Any] = [question, self._status, self._verdict, self._findings, self._understood]
-        main += [self._learning, *self._unchecked, self._layers]
+        main += [self._learning, self._sampling, *self._unchecked, self._layers]
         return beside([self._select, *self._share.controls, hint, self._files], main)
 
 

@@ -210,7 +210,9 @@ def _gaussian(
 
 def _is_standard_normal(draw: Entry) -> bool:
     numbers = [value for value in draw.args if isinstance(value, int | float)]
-    return draw.op.name.startswith("randn") or (draw.op.name == "normal" and numbers in ([], [0, 1]))
+    return draw.op.name.startswith("randn") or (
+        draw.op.name == "normal" and numbers in ([], [0, 1])
+    )
 
 
 def _maker(tape: Tape, tensor: torch.Tensor) -> Entry | None:

@@ -110,7 +110,9 @@ class Sampling(Rule):
         words = "They follow the policy's probabilities, and show no dependence."
         if rejection:
             words = self._describe(tally, rejection)
-        some = f", from the first {tally.rows} of {tally.all_rows:,} rows" * (tally.all_rows > tally.rows)
+        some = f", from the first {tally.rows} of {tally.all_rows:,} rows" * (
+            tally.all_rows > tally.rows
+        )
         self.understanding.say(
             "sampling",
             f"{judgement.draws:,} draws at {tally.site.label} were tested{some}. {words}",
@@ -144,7 +146,9 @@ class Sampling(Rule):
         known = self.findings.get(DRAWS, tally.site.key)
         if known and (known.severity == "warning" or not is_strong):
             return
-        message = f"A sequential test rejects the script's draws. {self._describe(tally, rejection)}"
+        message = (
+            f"A sequential test rejects the script's draws. {self._describe(tally, rejection)}"
+        )
         fix = "Nothing, if the script explores at random or plays greedily on purpose."
         if is_strong:
             fix = _AT_ONCE if _is_at_once(rejection) else _OVER_TIME

@@ -25,7 +25,15 @@ DROPOUTS = {"bernoulli", "native_dropout"}
 _LAYERS: dict[str, tuple[int | None, int]] = {"addmm": (1, 2), "addmv": (2, 1), "mv": (1, 0)}
 _LAYERS |= dict.fromkeys(("mm", "bmm", "matmul", "linear"), (0, 1))
 _LAYERS |= dict.fromkeys(("embedding", "index", "select"), (None, 0))
-_ALONG_AN_AXIS = {"slice", "select", "narrow", "index_select", "split", "split_with_sizes", "unbind"}
+_ALONG_AN_AXIS = {
+    "slice",
+    "select",
+    "narrow",
+    "index_select",
+    "split",
+    "split_with_sizes",
+    "unbind",
+}
 _MASKS = {"masked_fill", "where", "index_put", "_index_put_impl", "fill", "scatter", "index_fill"}
 _MOST_STEPS = 400
 

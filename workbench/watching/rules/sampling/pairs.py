@@ -155,6 +155,8 @@ class Pairs:
         """The scoring distribution at some of `self.rows`."""
         table = self.choice.output.detach()
         at = torch.from_numpy(self.rows[rows]).to(table.device)
-        picked = table[torch.unravel_index(at, table.shape[:-1])] if table.dim() > 1 else table[None]
+        picked = (
+            table[torch.unravel_index(at, table.shape[:-1])] if table.dim() > 1 else table[None]
+        )
         picked = picked[: len(rows)].cpu().double()
         return np.asarray((picked.log() if self.treatment.are_probs else picked).log_softmax(-1))

@@ -225,7 +225,9 @@ def _scoring_line(update: UpdateRead, pairs: Pairs) -> Site:
         inside = code.co_filename == site.own.file
         if inside and any(line == site.own.line for _, _, line in code.co_lines()):
             return site
-    if any(step.site.key == site.key and step.site.module is not None for step in pairs.origin.steps):
+    if any(
+        step.site.key == site.key and step.site.module is not None for step in pairs.origin.steps
+    ):
         return site
     graph = pairs.graph
     firsts = (e for e in graph.entries if e.index in graph.layers and 0 < call.index - e.index <= 3)
