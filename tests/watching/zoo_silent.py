@@ -323,7 +323,7 @@ def categorical_ppo(policy, rollout_logits):
         actions = distribution.sample()
         return actions, distribution.log_prob(actions)
 
-    ppo(policy, lambda obs, actions: Categorical(logits=policy(obs)).log_prob(actions), act)
+    ppo(policy, lambda obs, a: Categorical(logits=policy(obs)).log_prob(a), act)  # blame
 
 
 @case("ppo.ratio", "Dropout")
@@ -361,7 +361,7 @@ def clipped_action_is_stored(broken):
     ppo(policy, lambda obs, actions: Normal(policy(obs), 0.7).log_prob(actions).sum(-1), act)
 
 
-@case("ppo.ratio")
+@case("policy.scoring", "temperature of 2")
 def old_policy_copy_with_a_temperature(broken):
     policy = mlp(3, 4)
     old = copy.deepcopy(policy)

@@ -104,8 +104,8 @@ class StreamPlots:
             unit,
             self._action_colours,
             "action",
-            explain=f"One row for each {unit}, one colour for each action: independent {unit}s look "
-            "like static, and shared streams make stripes.",
+            explain=f"One row for each {unit}, one colour for each action: independent {unit}s "
+            "look like static, and shared streams make stripes.",
         )
         self._raster.bar.ticker = self._raster.plot.xaxis[0].ticker
         self._signs = LinearColorMapper(
@@ -126,8 +126,8 @@ class StreamPlots:
             "r",
             "worst",
             "mean",
-            explain=f"How well one {unit}'s action predicts its own action that many draws later, for "
-            f"the worst {unit} and on average; it should stay in the grey band.",
+            explain=f"How well one {unit}'s action predicts its own action that many draws later, "
+            f"for the worst {unit} and on average; it should stay in the grey band.",
         )
         self.plots = self._raster.plot, self._pairs.plot, self._lags.plot
 

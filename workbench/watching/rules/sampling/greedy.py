@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.watching.learning.blame import Blame
-from workbench.watching.learning.graph import Floats, is_square, numbers
+from workbench.watching.learning.graph import Floats, called_in, is_square, numbers
 from workbench.watching.learning.reading import Reading
 from workbench.watching.learning.trail import Statement
 from workbench.watching.rules.sampling.pairs import Pairs
@@ -39,11 +39,14 @@ class Greed:
     def of_means(self, reading: Reading) -> Found | None:
         """A Gaussian's draw is never its mean. Some of the actions may have been clipped."""
         found = None
-        for start in (weighting.start for weighting in reading.weightings):
-            key = start.site.key
+        for weighting in reading.weightings:
+            start, key = weighting.start, weighting.start.site.key
             if key in self._cleared or not is_square(start):
                 continue
-            if (squares := numbers(start.outputs[0])) is None:
+            # A KL divergence has such a square too, but no weights of both signs.
+            is_score = weighting.weights.min() < 0 < weighting.weights.max()
+            is_score |= called_in(start) == "log_prob"
+            if not is_score or (squares := numbers(start.outputs[0])) is None:
                 continue
             if (squares < 1e-12).mean() < 0.5:
                 self._cleared.update(() if key in self._counts else [key])

@@ -106,7 +106,9 @@ def dropout_behind(tape: Tape, layer: Entry) -> Entry | None:
 
 
 def is_dropout(entry: Entry) -> bool:
-    return entry.op.name in DROPOUTS and any(isinstance(value, float) for value in entry.values)
+    """Unlike a `Bernoulli`'s draw, it has one probability for all elements."""
+    is_torchs = entry.op.name in DROPOUTS and entry.site.through is not None
+    return is_torchs and any(isinstance(value, float) for value in entry.values)
 
 
 class _Walk:
@@ -149,9 +151,9 @@ class _Walk:
         if not (moves or entry.op.pointwise or name in NORMALISERS or name in _MASKS):
             return None
         for read in reads[:1] if moves else reads:
-            if read.is_floating_point() and (moves or read.numel() == tensor.numel()):
-                if origin := self.back(read, entry.index):
-                    return origin._replace(features=_moved(origin.features, entry, tensor))
+            may_hold = read.is_floating_point() and (moves or read.numel() == tensor.numel())
+            if may_hold and (origin := self.back(read, entry.index)):
+                return origin._replace(features=_moved(origin.features, entry, tensor))
         return None
 
 

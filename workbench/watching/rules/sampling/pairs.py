@@ -85,9 +85,9 @@ class Pairs:
         self.is_coarse = origin.is_coarse or any(draw.is_coarse for draw in draws)
         self.all_actions, counted = choice.actions, choice.trained
         given = choice.given
-        if not counted.any() and given is not None and dense(given) and choice.is_discrete:
-            if given.numel() == len(counted):  # All advantages are 0.
-                self.all_actions, counted = given.reshape(-1, 1).cpu().double().numpy(), ~counted
+        is_idle = choice.is_discrete and not counted.any()  # All advantages are 0.
+        if is_idle and given is not None and dense(given) and given.numel() == len(counted):
+            self.all_actions, counted = given.reshape(-1, 1).cpu().double().numpy(), ~counted
         self.counted = counted
         self.rows = np.flatnonzero(counted)[:_SCORED_ROWS]
         self.actions = self.all_actions[self.rows]

@@ -176,7 +176,7 @@ class Scoring(LearningRule):
 
 
 def _is_whole(update: UpdateRead, choice: Choice) -> bool:
-    """Whether the table is the distribution. Bare logits are if their own sum is taken from them."""
+    """Whether the table is the distribution. Bare logits are if their own logsumexp is taken."""
     if not choice.is_discrete:
         return True
     if not measurable(table := choice.output):
