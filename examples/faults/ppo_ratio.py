@@ -16,8 +16,8 @@ for _ in range(10):
         actions = distribution.sample()
         old_log_prob = distribution.log_prob(actions)
     for _ in range(4):
-        distribution = Categorical(logits=policy(obs))
-        ratio = (distribution.log_prob(actions) - old_log_prob).exp()  # <- here
+        distribution = Categorical(logits=policy(obs))  # <- here
+        ratio = (distribution.log_prob(actions) - old_log_prob).exp()
         loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
         optimiser.zero_grad()
         loss.backward()

@@ -162,13 +162,7 @@ def test_a_running_normaliser_gets_a_note_at_its_line(watched, kind, learns):
     ("kind", "learns"), [(InPlace, "in the update"), (InNumpy, "at each step")]
 )
 def test_a_fault_beside_a_normaliser_is_still_an_error(watched, kind, learns, fault):
-    report = watched(lambda: train(kind(), fault=fault, learns=learns))
-    if (fault, kind) == ("another σ", InNumpy):  # Some rows keep their inputs, so σ is measured.
-        (finding,) = report.findings
-        assert (finding.severity, finding.evidence["slip"]) == ("error", "deviation")
-        assert "should be 1" in finding.evidence["consequences"][0]["message"]
-        return
-    finding = only(report)
+    finding = only(watched(lambda: train(kind(), fault=fault, learns=learns)))
     assert finding.severity == "error"
     says = {"dropout": "Dropout", "batch norm": "Batch normalisation"}
     assert says.get(fault, "should be 1") in finding.message

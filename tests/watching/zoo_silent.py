@@ -361,7 +361,7 @@ def clipped_action_is_stored(broken):
     ppo(policy, lambda obs, actions: Normal(policy(obs), 0.7).log_prob(actions).sum(-1), act)
 
 
-@case("policy.scoring", "temperature of 2")
+@case("ppo.ratio", "temperature of 2")
 def old_policy_copy_with_a_temperature(broken):
     policy = mlp(3, 4)
     old = copy.deepcopy(policy)

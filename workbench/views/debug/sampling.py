@@ -69,7 +69,7 @@ class SamplingPlots:
             for name in ("latest", "correlations", "worst_lags", "mean_lags")
         )
         plots.display_actions(latest, len(latest), len(figures["counts"]))
-        rows, columns = np.indices(pairs.shape)
+        rows, columns = np.meshgrid(*map(np.arange, pairs.shape), indexing="ij")
         pooled = PooledMap((len(pairs), len(pairs)), (1, 1), pairs, rows, columns)
         plots.display_pairs(pooled, float(figures["correlation_bound"]))
         plots.display_lags(worst, means, float(figures["lag_bound"]))

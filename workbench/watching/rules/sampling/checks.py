@@ -22,7 +22,7 @@ SCORING = Check(
 
         Top-k and top-p sampling, a mixture with random actions, an actor that lags, and a
         difference that an importance weight corrects are not accused. If the difference also moves
-        PPO's ratio, this is an error, and `ppo.ratio` is listed inside it.
+        PPO's ratio, the one finding is `ppo.ratio`, with this cause and this line.
     """,
     bad="""
         token = torch.multinomial((logits / 0.7).softmax(-1), 1)

@@ -116,7 +116,7 @@ class Pairs:
 
     def matches(self, actions: Floats) -> Flags:
         rows, theirs = np.nonzero(self.near)
-        found = np.zeros_like(self.near)
+        found = np.zeros(self.near.shape, bool)
         found[rows, theirs] = np.isclose(actions[rows], self._drawn[theirs], 1e-6, 1e-6).all(1)
         return found
 

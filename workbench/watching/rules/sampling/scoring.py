@@ -69,7 +69,7 @@ class Scoring(LearningRule):
             return
         if self._has_dropout and drawn.site.key not in self._dropouts:
             found = dropout_behind(drawn.tape, drawn.origin.layer)
-            self._dropouts[drawn.site.key] = found and found.site._replace(module=None)
+            self._dropouts[drawn.site.key] = found.site._replace(module=None) if found else None
         self._rollout.add(drawn, self._dropouts.get(drawn.site.key))
 
     @on(UpdateRead)
@@ -163,6 +163,15 @@ class Scoring(LearningRule):
         evidence["scored_at"] = pairs.choice.entry.site.describe()
         site = slip.site or _scoring_line(update, pairs)
         follow = (RATIO, GREEDY, COLLAPSE, DRAWS) if check is SCORING else ()
+        ratio = pairs.choice.weighting and pairs.choice.weighting.ratio
+        key = ratio.entry.site.key if ratio and check is SCORING else ()
+        if (known := self.findings.get(RATIO, key)) and known.severity != "note":
+            if "slip" not in known.evidence:  # It keeps its code, and gains its cause and line.
+                message = f"{known.message.partition('. ')[0]}. {slip.message}"
+                evidence |= {"largest_log_ratio": known.evidence.get("largest_log_ratio")}
+                words = message, slip.fix
+                self.report(RATIO, severity, *words, site, evidence, key, explains=follow[1:])
+            return
         words = slip.message, slip.fix
         self.report(check, severity, *words, site, evidence, slip.name, explains=follow)
 

@@ -1,5 +1,6 @@
 """The known ways in which a scoring distribution differs from the drawing one."""
 
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +39,8 @@ class Row(NamedTuple):
 
 def discrete_rows(pairs: Pairs) -> list[Row]:
     """Where several draws may be a row's own, the one that differs least stands for it."""
-    found = [(row, them) for row in np.flatnonzero(pairs.paired) if (them := pairs.candidates(row))]
-    found = found[: min(64, pairs.most_tables)]
+    known = ((row, pairs.candidates(row)) for row in np.flatnonzero(pairs.paired).tolist())
+    found = list(islice((each for each in known if each[1]), min(64, pairs.most_tables)))
     rows = []
     for (row, them), scored in zip(
         found, pairs.log_probs(np.array([row for row, _ in found], int)), strict=True
@@ -53,7 +54,8 @@ def discrete_rows(pairs: Pairs) -> list[Row]:
 
 def _centred(rows: list[Row]) -> tuple[Floats, Floats]:
     """The scoring and the drawing logits of the actions that both sides allow."""
-    scored, drawn = [], []
+    scored: list[Floats] = []
+    drawn: list[Floats] = []
     for row in rows:
         both = (row.drawn > _IMPOSSIBLE) & (row.scored > _IMPOSSIBLE)
         for kept, side in ((scored, row.scored[both]), (drawn, row.drawn[both])):
