@@ -13,7 +13,7 @@ from workbench.views.common.job_view import verdict_of_failure
 from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.report_pane import ReportPane
 from workbench.views.export.commands import html_report_of
-from workbench.views.export.html_report import HtmlReport
+from workbench.views.export.html_report import HtmlReport, rows_of
 
 NOTE = Finding("watch.replay", "note", "The third thing.")
 WARNING = Finding("grad.missing", "warning", "The second thing.")
@@ -110,6 +110,19 @@ def test_everywhere_says_what_was_understood_and_shows_the_evidence(shown):
     for part in ("loss = a <b> c", "value.growth: The values <u>grow.", "compared: <s>target"):
         assert part in text
     assert "What your script does" not in shown(made(ERROR))
+
+
+def test_the_file_draws_each_topic_that_has_points_with_its_ends_apart():
+    weights = {"weight": [1, 2, None], "returns": [3, 4, 5], "end": ["", "truncated", ""]}
+    empty = {"script": [], "recomputed": [], "end": []}
+    learning = {"direction": {"plot": weights}, "advantages": {"plot": empty}}
+    saved = html_report_of(Record("", with_evidence({}, learning)))
+    assert set(list(rows_of(saved.plots))[1:]) == {
+        ("Weights", "goes on", 0, "x", 3),
+        ("Weights", "goes on", 0, "y", 1),
+        ("Weights", "time limit", 0, "x", 4),
+        ("Weights", "time limit", 0, "y", 2),
+    }
 
 
 def test_vectors_are_cut_where_they_differ():

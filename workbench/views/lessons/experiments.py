@@ -178,7 +178,7 @@ class Program(ExperimentView):
         self._estimates: EstimatePlot | None = None
 
     def figures(self) -> list[Any]:
-        return [self._listing, self._plots, self._tables, self._findings]
+        return [self._listing, self._tables, self._plots, self._findings]
 
     def draw(self, snapshot: ExperimentSnapshot) -> None:
         """The last outcome stays on screen until the next one is there."""
