@@ -73,7 +73,7 @@ _PICTURES = {
         "Weights",
         "returns",
         "weight",
-        "return or advantage",
+        "return",
         "weight",
         "How hard the loss pushes each row's action up, against how well that action turned out. "
         "A healthy cloud rises to the right.",
@@ -127,7 +127,9 @@ class LearningPlots:
 
 
 def _held(plot: Any) -> pn.Column:
-    return pn.Column(*plot_panes(plot), sizing_mode="stretch_width", min_width=_NARROWEST)
+    # Panel would add up its own `min_width` over the row, which then never wraps.
+    styles = {"min-width": f"{_NARROWEST}px"}
+    return pn.Column(*plot_panes(plot), sizing_mode="stretch_width", styles=styles)
 
 
 def _number(value: Any, index: int = 0) -> float:
