@@ -88,6 +88,8 @@ class Blame:
         forms = forms[:, np.isfinite(forms[0]) & (np.abs(forms) > 50 * slack).any(0)]
         distinct = np.unique(np.nansum(forms, 0), return_index=True)[1]
         forms = forms[:, distinct[:: len(distinct) // _SOUGHT + 1]]
+        # A form that is mostly one number, such as a bare reward, is found all over.
+        forms = forms[[3 * len(np.unique(form.round(6))) >= len(form) for form in forms]]
         by_site: dict[Any, list[int]] = {}
         for place, statement in enumerate(self.statements if forms.size else ()):
             if statement.writes and among(statement):

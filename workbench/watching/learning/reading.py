@@ -118,6 +118,11 @@ def read(graph: Graph) -> Reading:
                 reading.choices.append(choice)
         elif called_in(entry) == "log_prob" and _ends_other_density(reading, entry):
             _add_density(reading, entry, 1, None)
+    # Log-probabilities may come from a fused kernel, but a clipped ratio still shows what they are.
+    for entry in graph.differentiated if not reading.weightings else ():
+        gap = graph.maker(entry.inputs[0], entry) if entry.op.name == "exp" else None
+        if gap and gap.op.name == "sub" and any(r.op.name == "clamp" for r, _ in graph.uses(entry)):
+            _add_density(reading, gap, 1, None)
     return reading
 
 

@@ -261,12 +261,18 @@ def _use_of(update: Update, frozen: nn.Module, twin: nn.Module) -> Use:
 
 
 def _is_compared(update: Update, own: list[Entry], twins: list[Entry]) -> bool:
-    """Whether its features are taken from its twin's, as for a bonus by random distillation."""
+    """Whether its features are taken from its twin's, as for a bonus by random distillation, or
+    its log-probabilities, as in a KL estimate.
+    """
     sides = [{entry.index for entry in entries} for entries in (own, twins)]
+    derived = _derived(update, own)
     for entry in update.entries:
         if entry.op.name in ("sub", "mse_loss") and len(entry.inputs) == 2:
             makers = {maker.index for read in entry.inputs if (maker := update.computed_by(read))}
             if all(makers & side for side in sides) and entry.inputs[0].shape[-1:] > (1,):
+                return True
+            is_gap = entry.index in derived and entry.outputs[0].requires_grad
+            if is_gap and any(reader.op.name == "exp" for reader in update.readers(entry)):
                 return True
     return False
 
