@@ -29,6 +29,8 @@ from workbench.watching.sites import Site
 _MOST_CHOICES = 32
 # It rests after so many rows have been compared with so many draws, or so many rollouts.
 _MOST_COMPARISONS, _MOST_ROLLOUTS = 12_000_000, 96
+_FEWEST_COMPARISONS = 80_000
+"""A single row costs about as much as these."""
 _KEPT_ROWS = 32
 
 
@@ -79,7 +81,7 @@ class Scoring(LearningRule):
         if self._rests:
             self._rollout = Rollout(-1)
         for pairs in self._pairs_in(update):
-            self._comparisons += pairs.near.size
+            self._comparisons += max(pairs.near.size, _FEWEST_COMPARISONS)
             slip = self._slip_of(update, pairs) if pairs.choice.weighting else None
             if slip:
                 self._report(update, pairs, slip)
