@@ -468,7 +468,7 @@ def _differing(table: Table, recomputed: Floats) -> Flags:
 
 def _wrong_words(table: Table, finding: Finding) -> str:
     kind = "Targets" if table.are_targets else "Weights"
-    return f"{kind} follow a wrong formula ({finding.evidence['formula']})."
+    return f"{kind} follow a wrong formula ({finding.code})."
 
 
 def _at_ends(

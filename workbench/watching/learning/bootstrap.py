@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.learning.blame import is_flags
@@ -14,6 +13,7 @@ from workbench.watching.learning.graph import (
     Floats,
     Graph,
     Link,
+    by_row,
     called_in,
     is_square,
     numbers,
@@ -42,14 +42,6 @@ class Bootstrap:
     """The product of the factors that are the same for all rows, and are no flags."""
     mask: tuple[Any, Entry] | None
     """The factor that differs between rows, and the operation that applies it."""
-
-
-def by_row(flat: NDArray[Any] | None, shape: Any, count: int) -> NDArray[Any] | None:
-    """[rows, the rest]. The rest may come after the rows, as quantiles do, or before them."""
-    if flat is None or len(flat) % count:
-        return None
-    leading = any(int(np.prod(shape[:cut])) == count for cut in range(len(shape) + 1))
-    return flat.reshape(count, -1) if leading else flat.reshape(-1, count).T
 
 
 def take_apart(graph: Graph, regression: Regression) -> Bootstrap | None:

@@ -119,9 +119,10 @@ class Calls:
 
     def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The compiler warns of a hook on all modules, and compiles again when it goes."""
-        self._may_hook = False
-        self._emit(Compiling())
-        self.switch(False)
+        if isinstance(args[0] if args else kwargs.get("model"), nn.Module):
+            self._may_hook = False
+            self._emit(Compiling())
+            self.switch(False)
         return original(*args, **kwargs)
 
     def take_acting(self) -> list[Call]:

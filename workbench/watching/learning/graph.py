@@ -46,6 +46,14 @@ def numbers(value: Any) -> Floats | None:
     return np.asarray(value.detach().cpu().double().numpy()).ravel()
 
 
+def by_row(flat: NDArray[Any] | None, shape: Any, count: int) -> NDArray[Any] | None:
+    """[rows, the rest]. The rest may come after the rows, as quantiles do, or before them."""
+    if flat is None or len(flat) % count:
+        return None
+    leading = any(int(np.prod(shape[:cut])) == count for cut in range(len(shape) + 1))
+    return flat.reshape(count, -1) if leading else flat.reshape(-1, count).T
+
+
 def sign_of(value: Any) -> int:
     """+1 or −1 if no element has the other sign and some are not 0; otherwise 0."""
     if isinstance(value, int | float):
@@ -127,6 +135,10 @@ class Graph:
             weights = [self.weight_behind(read) is not None for read in inputs[:2]]
             if weights[0] != weights[1]:
                 return inputs[weights.index(False)]
+            # A target network's weights may be plain tensors, which a layer still transposes.
+            turned = any(e.op.name in ("t", "transpose") for e in self.tape.behind_views(inputs[1]))
+            if name in _PRODUCTS and turned and not self.tape.maker(self.root_of(inputs[1])):
+                return inputs[0]
         return None
 
     def root_of(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,7 @@ from workbench.watching.learning.steps import (
     Chunk,
     End,
     Step,
+    after_reset,
     answers_in,
     convert,
     copy_step,
@@ -78,6 +79,7 @@ class Stream:
     time: int = 0
     pending: list[Step] = field(default_factory=list)
     is_readable: bool = True
+    latest: Step | None = None
     last: Chunk | None = None
     last_at: int = -1
     """The position of its latest step's first transition, counted from the run's start."""
@@ -156,8 +158,13 @@ class Log:
         stream = known[1] if known and known[0]() is event.env else self._new_stream(event)
         if stream is None or not stream.is_readable:
             return False
-        calls = self._calls_for(stream, calls)
-        self.latest_step = copy_step(event, calls, stack, update)
+        if count_of(event.reward) != stream.count:  # Only some of its environments were stepped.
+            stream.latest = None
+            return False
+        step = copy_step(event, self._calls_for(stream, calls), stack, update)
+        if stream.latest is None or step.observation is not stream.latest.returned:
+            step = after_reset(step, stream.latest)
+        self.latest_step = stream.latest = step
         stream.pending.append(self.latest_step)
         stream.overwrites |= event.overwrote
         self._latest, self._waiting[stream] = stream, None
@@ -191,6 +198,8 @@ class Log:
             self.unreadable = "its rewards are a dictionary, or it cannot be referred to"
             return None
         if len(self._by_env) > _MOST_STREAMS:
+            for reference, stream in self._by_env.values():
+                stream.latest = stream.latest if reference() else None
             self._by_env = {key: known for key, known in self._by_env.items() if known[0]()}
         size = sum(count_of(part) for _, part in leaves(event.next_observation, ""))
         metadata = getattr(env, "metadata", None)

@@ -293,7 +293,7 @@ def _weighs(link: Link, graph: Graph | None = None) -> bool:
         return False
     if graph and factor.requires_grad and not _is_difference(graph, factor, entry):
         return False
-    per_row = factor.dim() and factor.shape[0] == entry.outputs[0].shape[0]
+    per_row = factor.squeeze().shape[0] == entry.outputs[0].squeeze().shape[0]
     return bool(per_row and ((factor != 0) & (factor != 1)).any())
 
 

@@ -100,7 +100,9 @@ def _wrong_error(
         places.append(
             blame.first_holding(form[wrong & is_new], 2 * slack, lambda s: s.site.key in feeding)
         )
-    return next((p for p in places[::-1] if p is not None and blame.site(p) != blame.site(total)), None)
+    return next(
+        (p for p in places[::-1] if p is not None and blame.site(p) != blame.site(total)), None
+    )
 
 
 def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:

@@ -12,7 +12,7 @@ import torch
 
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import dense
-from workbench.watching.learning.graph import JOINS, PICKS, Graph, only_moves
+from workbench.watching.learning.graph import JOINS, PICKS, Graph, by_row, only_moves
 from workbench.watching.learning.keys import UNKNOWN, ZEROS, Keys, keys_of
 from workbench.watching.learning.log import Log
 from workbench.watching.learning.steps import ACTION_NUMBERS
@@ -85,12 +85,9 @@ class Rows:
         return keys
 
     def row_keys(self, tensor: Any, count: int) -> Keys | None:
-        """A key for each of `count` equal runs of its elements, if each is from one observation."""
-        keys = self.keys(tensor)
-        if keys is None or len(keys) % count:
-            return None
-        table = keys.reshape(count, -1)
-        return table[:, 0] if (table == table[:, :1]).all() else None
+        """A key for each of its `count` rows, if each is from one observation."""
+        table = by_row(self.keys(tensor), tensor.shape, count)
+        return table[:, 0] if table is not None and (table == table[:, :1]).all() else None
 
     def action_given_to(self, output: torch.Tensor) -> tuple[torch.Tensor, Entry] | None:
         """What a critic takes beside its observation, and the operation that takes it."""
@@ -278,7 +275,7 @@ def _precedence(traced: Traced) -> tuple[bool, int, int]:
 def _same_batch(entry: Entry, read: torch.Tensor) -> bool:
     """Whether the operand has the result's rows, unlike a normaliser's mean."""
     output = entry.outputs[0]
-    return entry.op.name in ("cat", "one_hot") or read.numel() == output.numel()
+    return entry.op.name in ("cat", "one_hot", "expand") or read.numel() == output.numel()
 
 
 def _on_cpu(value: Any) -> Any:

@@ -15,7 +15,7 @@ from workbench.watching.learning.bootstrap import (
     take_projection_apart,
 )
 from workbench.watching.learning.calls import settle
-from workbench.watching.learning.graph import Floats, numbers, other_operand
+from workbench.watching.learning.graph import Floats, by_row, numbers, other_operand
 from workbench.watching.learning.keys import UNKNOWN, Keys
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import Choice, Regression
@@ -100,9 +100,8 @@ def _of_regression(
         return None
 
     def keys_of(tensor: torch.Tensor) -> Keys:
-        table = by_row(rows.keys(tensor), tensor.shape, count) if rows else None
-        is_one = table is not None and (table == table[:, :1]).all()
-        return table[:, 0] if is_one else np.full(count, UNKNOWN)  # type: ignore[index]
+        keys = rows.row_keys(tensor, count) if rows else None
+        return np.full(count, UNKNOWN) if keys is None else keys
 
     gradient = by_row(numbers(graph.trace.gradient_at(prediction)), prediction.shape, count)
     if gradient is None:

@@ -96,6 +96,25 @@ def copy_step(event: EnvStep, calls: list[Call], stack: Stack, update: int) -> S
     return Step(*seen, terminated, truncated, finals, calls, stack, update, is_old)
 
 
+def after_reset(step: Step, before: Step | None) -> Step:
+    """A reset of only the environments that had ended may have returned only their observations."""
+    given = step.observation
+    if not (is_array(given) and is_array(step.returned)) or count_of(given) == count_of(
+        step.returned
+    ):
+        return step
+    if before is None or not isinstance(given, np.ndarray):
+        return step._replace(observation=None)
+    ended = np.logical_or(
+        before.terminated, False if before.truncated is None else before.truncated
+    )
+    whole = before.returned.copy()
+    if whole[ended].shape != given.shape:
+        return step._replace(observation=None)
+    whole[ended] = given
+    return step._replace(observation=whole)
+
+
 def _is_like(one: Any, other: Any) -> bool:
     plain = is_array(one) or isinstance(one, bool | np.bool_)
     return plain and getattr(one, "shape", ()) == getattr(other, "shape", ())

@@ -2,6 +2,7 @@
 
 from workbench.watching.events import on
 from workbench.watching.learning.bootstrap import take_apart
+from workbench.watching.learning.graph import EXTREMES
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.rule import Rule
 
@@ -23,9 +24,8 @@ class Algorithm(Rule):
             parts.add("one-step" if take_apart(graph, regression) else "regression")
         for weighting in reading.weightings[:1]:
             parts.add("ratio" if weighting.ratio else "weights")
-            if weighting.ratio and any(
-                r.op.name == "clamp" for r, _ in graph.uses(weighting.ratio.entry)
-            ):
+            extremes = graph.paths(weighting.entry, lambda link: link.entry.op.name in EXTREMES)
+            if weighting.ratio and any(extremes):
                 parts.add("clip")
         for choice in reading.choices[:2]:
             parts.add("discrete" if choice.is_discrete else "continuous")

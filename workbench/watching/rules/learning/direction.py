@@ -265,16 +265,13 @@ class Direction(LearningRule):
 
     def _of_actor(self, update: UpdateRead) -> Fault | None:
         graph = update.reading.graph
-        trained = {
-            head for r in update.reading.regressions for head in graph.heads(r.prediction, r.entry)
-        }
         pushes: list[tuple[int, list[Link]]] = []
         for entry in graph.entries:
             if entry.index not in graph.layers:
                 continue
             heads = graph.heads(entry.outputs[0])
             signs = {self._critics.get(head, 0) for head in heads}
-            if len(signs) == 1 and (sign := signs.pop()) and not heads & trained:
+            if len(signs) == 1 and (sign := signs.pop()):
                 for path in graph.paths(entry, partial(_is_loss, graph)):
                     if _is_objective(graph, entry, path) and (
                         turn := slope(path[-1].entry, path[-1].read)

@@ -183,7 +183,7 @@ class Rollouts(LearningRule):
 
     def _compare(self, rollout: Rollout, update: UpdateRead) -> None:
         blame = update.blame()
-        explained = {kind: self._explain(rollout, kind) for kind in ("targets", "weights")}  # type: ignore[arg-type]
+        explained = {kind: self._explain(rollout, kind) for kind in ("weights", "targets")}  # type: ignore[arg-type]
         if fault := self._misaligned_actions(rollout, update, explained):
             self.accuse(fault, blame)
             return
@@ -252,6 +252,10 @@ class Rollouts(LearningRule):
         if before and _worth(before) > _worth(found):
             return
         self._said[kind] = found
+        weights = self._said.get("weights")
+        if kind == "targets" and weights and _is_normalised(found, weights):
+            words = "Targets = advantages + values, under a normaliser."
+            found = replace(weights, words=words, recomputed=found.recomputed)
         ends, table = rollout.ends.T.ravel(), (column.theirs.T.ravel(), found.recomputed.T.ravel())
         self.understanding.say(
             "target" if kind == "targets" else "advantages",
@@ -425,6 +429,14 @@ class Rollouts(LearningRule):
             truth = log.transitions["action"][rollout.at, 0].astype(float)
             fault.locate = partial(returns_blame.of_actions, rollout, choice.given, truth, misfit)
         return fault
+
+
+def _is_normalised(targets: Explanation, weights: Explanation) -> bool:
+    """A normaliser that has moved between values and targets leaves only the product γλ certain."""
+    if None in (targets.gamma, targets.gae_lambda, weights.gamma, weights.gae_lambda):
+        return False
+    traces = [each.gamma * each.gae_lambda for each in (targets, weights)]  # type: ignore[operator]
+    return abs(traces[0] - traces[1]) < 1e-3 and abs(targets.gamma - weights.gamma) > 5e-4  # type: ignore[operator]
 
 
 def _worth(found: Explanation) -> tuple[bool, int]:

@@ -9,7 +9,7 @@ from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.watching.events import on
 from workbench.watching.learning.accusing import Fault, LearningRule, beside_the_log
 from workbench.watching.learning.blame import Blame
-from workbench.watching.learning.graph import numbers
+from workbench.watching.learning.graph import by_row, numbers
 from workbench.watching.learning.keys import ZEROS, Keys
 from workbench.watching.learning.log import Flags, Found, Log
 from workbench.watching.learning.reader import UpdateRead
@@ -186,13 +186,14 @@ def _trained_rows(update: UpdateRead) -> _Batch | None:
         given, traced = rows.action_given_to(prediction), rows.of(prediction)
         count = given[0].shape[:-1].numel() if given else 0
         gradient = numbers(reading.graph.trace.gradient_at(prediction))
+        gradient = by_row(gradient, prediction.shape, count) if count else None
         keys, actions = (
             rows.row_keys(prediction, count) if count else None,
             given and numbers(given[0]),
         )
         if traced and keys is not None and gradient is not None and actions is not None:
             trained, is_blank = (
-                gradient.reshape(count, -1).any(1),
+                gradient.any(1),
                 ~actions.reshape(count, -1).any(1),
             )
             return _Batch(keys[trained], is_blank[trained], traced.source, regression.entry.site)

@@ -120,7 +120,13 @@ class Comparison:
             self._ahead = ahead
             return here.where(reached.found[here.rows]), reached
         nothing = here.where(here.at < 0)
-        if both.sum() < FEWEST_ROWS or self._is_far_ahead(arrivals, both):
+        # Where states are few, relabelled or mirrored rows may each meet some logged state.
+        is_plain = consistent.found.sum() <= (0.3 if both.mean() >= 0.7 else 0.05) * both.sum()
+        if (
+            both.sum() < FEWEST_ROWS
+            or not (is_plain or are_same)
+            or self._is_far_ahead(arrivals, both)
+        ):
             return nothing, nothing
         anchor = self._blame_states(arrivals, both, both & ~consistent.found)
         return anchor, anchor
