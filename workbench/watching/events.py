@@ -102,7 +102,7 @@ class EnvStep(_Frequent):
     """A copy, from before the step. None if it was given apart, through `step_async`."""
     reward: Any
     next_observation: Any
-    """A copy. It is the very object that the next step has as `observation`, unless a reset came."""
+    """A copy. Unless a reset comes, this very object is the next step's `observation`."""
     terminated: Any
     """With the older interface, `done`."""
     truncated: Any

@@ -121,7 +121,7 @@ def continuous_misfit(log: Log, pairs: Pairs, actions: Floats) -> Misfit | bool:
             return Misfit("shifted", whose, wrong, count, actions, taken, offset)
     scale = np.nanmax(np.abs(taken)) / max(np.nanmax(np.abs(actions)), 1e-9)
     for factor in {1.0, round(float(scale), 1)}:
-        if _are_among(actions[wrong] * factor, table[:, 0]):
+        if are_among(actions[wrong] * factor, table[:, 0]):
             return Misfit("other-rows", "of other rows", wrong, count, actions, taken)
     for answers in log.transitions["answers"].T:
         answer = logged(log, pairs, answers.__getitem__)
@@ -146,12 +146,14 @@ def computed_afresh(log: Log, pairs: Pairs, actions: Floats) -> Misfit | bool:
     return Misfit("computed", "what a network gives now", judged, int(judged.sum()), actions, taken)
 
 
-def _are_among(values: Floats, pool: Any, least: float = 0.5) -> bool:
-    """Whether they are logged values, beyond chance. A clip may have changed some."""
+def are_among(values: Floats, pool: Any, least: float = 0.5, rounding: float = 2e-7) -> bool:
+    """Whether that share of them is in the pool, beyond chance. A clip may have
+    changed the rest.
+    """
     values = np.unique(values[np.isfinite(values)])
     if len(values) < _FEWEST_WRONG:
         return False
-    ordered, slack = np.sort(pool[np.isfinite(pool)].astype(float)), 2e-7 * np.abs(values).max()
+    ordered, slack = np.sort(pool[np.isfinite(pool)].astype(float)), rounding * np.abs(values).max()
     hits, by_chance = ((nearest(ordered, values + by, slack) >= 0).mean() for by in (0, 9 * slack))
     return bool(hits >= least + by_chance)
 
@@ -192,8 +194,8 @@ def reward_form(log: Log, pairs: Pairs, theirs: Floats) -> RewardForm | Misfit |
     if judged.any() and not paid[judged].any() and not theirs[judged].any():
         return RewardForm(None, "reward", 1)
     if fit := affine_fit(paid, theirs):
-        offset = f" {'+' if fit[1] > 0 else '−'} {abs(fit[1]):.4g}" if fit[1] else ""
-        return RewardForm(fit[0], f"{fit[0]:.4g} × reward{offset}", int(np.sign(fit[0])))
+        added = f" {'+' if fit[1] > 0 else '−'} {abs(fit[1]):.4g}" if fit[1] else ""
+        return RewardForm(fit[0], f"{fit[0]:.4g} × reward{added}", int(np.sign(fit[0])))
     for form, words in (
         (paid.clip(-1, 1), "reward clipped to ±1"),
         (np.sign(paid), "sign(reward)"),
@@ -211,7 +213,7 @@ def reward_form(log: Log, pairs: Pairs, theirs: Floats) -> RewardForm | Misfit |
             np.where(edge, np.nan, other), theirs
         ):
             return Misfit("shifted", whose, wrong, count, theirs, paid, offset)
-    if wrong.sum() >= 0.5 * count and _are_among(theirs[wrong], rewards, 0.85):
+    if wrong.sum() >= 0.5 * count and are_among(theirs[wrong], rewards, 0.85):
         return Misfit("other-rows", "of other rows", wrong, count, theirs, paid)
     if abs(agreement := correlation(paid, theirs)) > 0.8:
         sign = int(np.sign(agreement))

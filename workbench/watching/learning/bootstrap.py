@@ -196,7 +196,9 @@ def _apply_overrides(found: Bootstrap, overrides: list[Entry]) -> None:
 
 
 def entropy_in(graph: Graph, found: Bootstrap) -> tuple[int, Entry] | None:
-    """Whether the value rises (+1) or falls (−1) with the policy's entropy, and where that is added."""
+    """Whether the value rises (+1) or falls (−1) with the policy's entropy, and where that is
+    added.
+    """
     behind = graph.behind(found.value, found.value_reader)
     if not behind:
         return None

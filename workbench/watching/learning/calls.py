@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -143,14 +142,15 @@ class Calls:
         call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
         if call is None:
             return (joined_at or layer).site
-        inside = [
-            code for code, _ in takewhile(lambda frame: frame[0] in self._methods, call.stack)
-        ]
+        inside = [code for code, _ in call.stack if code in self._methods]
         line = joined_at and joined_at.site.own
         if joined_at and line and not any(line.line in _lines_of(code) for code in inside):
             return joined_at.site
-        outside = call.stack[len(inside) :]
-        return layer.site._replace(own=outside[0][1]) if outside else layer.site
+        return layer.site._replace(own=self.site_of(call).own or layer.site.own)
+
+    def site_of(self, call: Call) -> Site:
+        """The innermost of the user's lines that is in no module's method."""
+        return Site(next((line for code, line in call.stack if code not in self._methods), None))
 
     def _after_forward(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():

@@ -157,7 +157,7 @@ class Graph:
 
     def sources(self, tensor: torch.Tensor, reader: Entry | None = None) -> list[Entry]:
         """The operations of this update that gave the tensor the value that `reader` saw."""
-        key = id(tensor), reader and reader.index
+        key = id(tensor), reader.index if reader else None
         if key not in self._sources:
             found = self.tape.sources(tensor, reader.index if reader else float("inf"))
             if found and found[-1].op.writes and found[-1].outputs[0] is tensor:
@@ -215,6 +215,11 @@ class Graph:
                         yield [*path, link]
                     elif turn := slope(reader, read):
                         waiting.append((reader, sign * turn, [*path, link]))
+
+    def path_to_loss(self, start: Entry) -> list[Link]:
+        """The shortest one; empty if the loss does not simply rise or fall with its result."""
+        paths = self.paths(start, lambda k: any(o is self.update.loss for o in k.entry.outputs))
+        return next(paths, [])
 
     def is_density_square(self, entry: Entry) -> bool:
         """Whether it is (x − μ)² in one of torch's own densities, which square σ too."""

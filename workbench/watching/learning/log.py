@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -265,7 +265,9 @@ class Log:
         self._transitions.extend(rows.ravel())
 
     def _sight_inputs(self, chunk: Chunk, places: Indices) -> Flags:
-        """Notes what networks were given in place of the observations; returns where it was them."""
+        """Notes what networks were given in place of the observations; returns where
+        it was them.
+        """
         acted = np.zeros(places.shape, bool)
         # The last call of each width is the one that chose the action.
         last = {(t, call.width): call for t, step in enumerate(chunk.steps) for call in step.calls}
@@ -413,7 +415,9 @@ class Found:
 
     @cached_property
     def as_returned(self) -> Flags:
-        """The rows that are just as an environment returned them, and not only a network's input."""
+        """The rows that are just as an environment returned them, and not only a
+        network's input.
+        """
         return self._as(_Role.RETURNED).found
 
     @cached_property
@@ -445,8 +449,9 @@ class Found:
 
 def _last_step_of(chunk: Chunk) -> Chunk:
     """Keeps only small arrays, and none of the script's."""
-    arrays = (chunk.states, chunk.returned, chunk.finals, chunk.shown, chunk.actions, chunk.rewards)
-    return Chunk([], chunk.widths, *(array[-1:].copy() for array in (*arrays, chunk.ends)))
+    arrays = {name: value for name, value in vars(chunk).items() if isinstance(value, np.ndarray)}
+    last: dict[str, Any] = {name: array[-1:].copy() for name, array in arrays.items()}
+    return replace(chunk, steps=[], **last)
 
 
 def _bounds(env: Any) -> tuple[float, float] | None:

@@ -4,6 +4,7 @@ Nothing here knows the environment. Each part is recognised by its values and it
 """
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -82,6 +83,9 @@ class Weighting:
     def ratio(self) -> Link | None:
         """The operation that makes a probability ratio on the way."""
         return next((link for link in self.path if _makes_ratio(link)), None)
+
+
+_Part = TypeVar("_Part", Choice, Weighting)
 
 
 @dataclass
@@ -330,7 +334,7 @@ def _makes_ratio(link: Link) -> bool:
     if entry.op.name == "div":
         other = other_operand(entry, link.read)
         same = isinstance(other, torch.Tensor) and other.shape == link.read.shape
-        return (
+        return bool(
             same
             and not other.requires_grad
             and not called_in(entry)
@@ -339,6 +343,11 @@ def _makes_ratio(link: Link) -> bool:
             and link.read.max() <= 1
         )
     return entry.op.name == "exp"
+
+
+def on_first_line(parts: list[_Part]) -> list[_Part]:
+    """A loop over time gives a part for each step, all on one line. Other lines are other terms."""
+    return [part for part in parts if part.entry.site.key == parts[0].entry.site.key]
 
 
 def is_reworked(graph: Graph, actions: torch.Tensor | None, reader: Entry | None) -> bool:

@@ -1,6 +1,6 @@
 """Which observation each element of an update's tensors was computed from.
 
-A network's input is recognised by its keys. Those are then carried forwards through every operation,
+A network's input is recognised by its keys. Those are carried forwards through every operation,
 so that a row is still known after a shuffle, a transposition, or a loop over time.
 """
 
@@ -94,7 +94,9 @@ class Rows:
         graph, taken = self._graph, self._log.transitions["action"][-1:]
         width = int(np.isfinite(taken).sum())
         for entry in reversed(graph.behind(output, past_layers=True)):
-            parts = entry.inputs if entry.op.name == "cat" else [graph.layers.get(entry.index)]
+            parts: list[Any] = [graph.layers.get(entry.index)]
+            if entry.op.name == "cat" and entry.inputs[0].shape[:-1] == entry.outputs[0].shape[:-1]:
+                parts = entry.inputs
             for part in reversed(parts):
                 if part is None or not part.dim() or min(part.shape[-1], ACTION_NUMBERS) != width:
                     continue
@@ -103,8 +105,12 @@ class Rows:
                 if part.is_floating_point() and (
                     is_chosen or not (traced or graph.from_network(part, entry))
                 ):
-                    return part, entry
+                    return (part, entry) if self._is_whole(part, output) else None
         return None
+
+    def _is_whole(self, actions: torch.Tensor, output: torch.Tensor) -> bool:
+        """One pass may serve the present and the next states, of which the output is only half."""
+        return not output.numel() % actions.shape[:-1].numel()
 
     def _recognise(self, entries: dict[int, Entry]) -> None:
         """Looks in the log for each layer's input, or for what that was made from."""

@@ -1,7 +1,7 @@
-"""The rows on which a critic is trained, as the script has them: state, action, reward and so on."""
+"""The rows on which a critic is trained, as the script has them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,6 @@ import torch
 from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.learning.bootstrap import (
     Bootstrap,
-    by_row,
     take_apart,
     take_projection_apart,
 )
@@ -22,7 +21,7 @@ from workbench.watching.learning.reading import Choice, Regression
 from workbench.watching.sites import Site
 
 _MOST_ROWS = 1024
-_MOST_CRITICS = 3
+_MOST_CRITICS, _MOST_REGRESSIONS = 3, 32
 _COLUMNS = ("states", "nexts", "actions", "rewards", "factors", "values", "targets")
 
 
@@ -48,6 +47,9 @@ class Sample:
     action: tuple[torch.Tensor, Entry] | None = None
     """The tensor of actions, and the operation that takes it."""
 
+    value_site: Site = field(default_factory=Site)
+    """For a target that is made outside torch: where its network was called."""
+
     def without_tensors(self) -> "Sample":
         return replace(self, regression=None, bootstrap=None, choice=None, action=None)
 
@@ -62,14 +64,16 @@ def joined(samples: Sequence[Sample]) -> Sample:
 def samples_in(update: UpdateRead) -> Iterator[Sample]:
     reading, graph = update.reading, update.reading.graph
     choices = [choice for choice in reading.choices if not choice.of_policy]
-    found = 0
-    for regression in reading.regressions[: 4 * _MOST_CRITICS]:
+    samples = []
+    for regression in reading.regressions[:_MOST_REGRESSIONS]:
         behind = {entry.index for entry in graph.behind(regression.prediction, regression.entry)}
         choice = next((each for each in choices if each.entry.index in behind), None)
-        sample = _of_regression(update, regression, choice) if found < _MOST_CRITICS else None
-        if sample:
-            found += 1
-            yield sample
+        if sample := _of_regression(update, regression, choice):
+            samples.append(sample)
+    # A loop over a batch gives a regression for each row, and those that end may lack a bootstrap.
+    if len(samples) > _MOST_CRITICS and all(len(sample.states) <= 1 for sample in samples):
+        samples = [joined(sorted(samples, key=lambda sample: sample.bootstrap is not None))]
+    yield from samples[:_MOST_CRITICS]
     for choice in choices[:1] if not reading.regressions else ():
         # A categorical critic's loss is a cross-entropy: its target times its log-probabilities.
         for *_, link in graph.paths(choice.entry, lambda link: link.entry.op.name == "mul"):
@@ -108,11 +112,11 @@ def _of_regression(
         return None
     blank, heads = np.full(count, np.nan), graph.heads(prediction, regression.entry)
     states, nexts = keys_of(prediction), np.full(count, UNKNOWN)
-    sample = Sample(regression.entry.site, heads, states, nexts, *[blank] * 5)
+    sample = Sample(regression.entry.site, heads, states, nexts, blank, blank, blank, blank, blank)
     sample.regression, sample.bootstrap, sample.action = regression, bootstrap, action
     targets = by_row(numbers(regression.target), regression.target.shape, count)
-    if choice and len(choice.trained) == count:
-        _with_choice(sample, choice)
+    if choice and not len(choice.trained) % count:
+        _add_choice(sample, choice)
     elif action and (given := by_row(numbers(action[0]), action[0].shape, count)) is not None:
         sample.actions = given[:, 0]
     elif gradient.shape[1] > 1 and (gradient != 0).sum(1).max() == 1 and prediction.dim() == 2:
@@ -122,6 +126,10 @@ def _of_regression(
     if bootstrap:
         sample.nexts, sample.rewards = keys_of(bootstrap.value), bootstrap.rewards
         sample.values = bootstrap.values
+        if is_categorical:  # The projection scatters the next state's probabilities.
+            earlier = (e.outputs[0] for e in graph.behind(regression.target, regression.entry))
+            tables = (keys_of(table) for table in earlier if table.shape == prediction.shape)
+            sample.nexts = next((k for k in tables if (k != UNKNOWN).any()), sample.nexts)
         depths = [
             rows and (t := rows.of(side)) and t.depth for side in (prediction, bootstrap.value)
         ]
@@ -140,13 +148,12 @@ def _of_regression(
     return _kept(sample, gradient.any(1)) if is_critic or count == 1 else None
 
 
-def _with_choice(sample: Sample, choice: Choice) -> Sample:
-    sample.choice, sample.actions = choice, choice.actions[:, 0]
-    sample.columns = choice.output.shape[
-        -2 if choice.output.numel() > len(choice.trained) * choice.output.shape[-1] else -1
-    ]
+def _add_choice(sample: Sample, choice: Choice) -> None:
+    """Quantiles or atoms may come before a table's actions, or after them."""
+    table, count = choice.output, len(sample.states)
+    sample.choice, sample.actions = choice, choice.actions.reshape(count, -1).max(1)
+    sample.columns = table.shape[-1 if table.shape[:-1].numel() == len(choice.trained) else -2]
     sample.action = None if choice.given is None else (choice.given, choice.entry)
-    return sample
 
 
 def _guess_value(update: UpdateRead, sample: Sample) -> None:
@@ -162,6 +169,7 @@ def _guess_value(update: UpdateRead, sample: Sample) -> None:
         table = numbers(list(call.outputs.values())[-1])
         if table is not None and call.keys is not None:
             sample.nexts, sample.values = call.keys, table.reshape(count, -1).max(1)
+            sample.value_site = update.calls.site_of(call)
 
 
 def _kept(sample: Sample, trained: Any) -> Sample:

@@ -122,19 +122,8 @@ def _is_like(one: Any, other: Any) -> bool:
 
 def _read_info(info: Any, event: EnvStep) -> tuple[Any, list[tuple[int | None, Any]]]:
     """Finds the flags of time limits, and final observations, as the usual libraries give them."""
-    if isinstance(info, list | tuple):  # one dictionary for each environment
-        ended = np.flatnonzero(event.terminated) if not torch.is_tensor(event.terminated) else ()
-        if not len(ended) or len(info) != count_of(event.terminated):
-            return None, []
-        limits, finals = np.zeros(len(info), bool), []
-        for i in ended:
-            if not isinstance(info[i], Mapping) or not info[i].keys() & TIME_LIMIT_KEYS:
-                return None, []
-            limits[i] = any(info[i].get(key) for key in TIME_LIMIT_KEYS)
-            finals += [
-                (int(i), snapshot(info[i][k])) for k in FINAL_OBSERVATION_KEYS if k in info[i]
-            ]
-        return limits, finals
+    if isinstance(info, list | tuple) or (isinstance(info, np.ndarray) and info.dtype == object):
+        return _read_infos(info, event)
     info = info if isinstance(info, Mapping) else {"": info}
     limits = next((info[key] for key in TIME_LIMIT_KEYS if key in info), None)
     given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
@@ -143,6 +132,19 @@ def _read_info(info: Any, event: EnvStep) -> tuple[Any, list[tuple[int | None, A
     if isinstance(given, np.ndarray) and given.dtype == object:
         return limits, [(i, snapshot(each)) for i, each in enumerate(given) if each is not None]
     return limits, [] if given is None else [(None, snapshot(given))]
+
+
+def _read_infos(infos: Any, event: EnvStep) -> tuple[Any, list[tuple[int | None, Any]]]:
+    """With one dictionary for each environment, as in Stable-Baselines3."""
+    ended = [] if torch.is_tensor(event.terminated) else np.flatnonzero(event.terminated).tolist()
+    if not ended or len(infos) != count_of(event.terminated):
+        return None, []
+    if not all(isinstance(infos[i], Mapping) and infos[i].keys() & TIME_LIMIT_KEYS for i in ended):
+        return None, []
+    limits = np.zeros(len(infos), bool)
+    limits[ended] = [any(infos[i].get(key) for key in TIME_LIMIT_KEYS) for i in ended]
+    keys = FINAL_OBSERVATION_KEYS
+    return limits, [(i, snapshot(infos[i][key])) for i in ended for key in keys if key in infos[i]]
 
 
 def convert(steps: list[Step], count: int) -> Chunk:

@@ -18,6 +18,7 @@ from workbench.watching.sites import Site
 Part = Literal["state", "action", "reward", "next", "end"]
 
 _PARTS: tuple[Part, ...] = ("state", "action", "reward", "next", "end")
+_NEIGHBOURS: dict[Part, Part] = {"state": "next", "next": "state"}
 _STEPS, _LIMITS, _STATEMENTS = 32, 4, 400
 
 
@@ -101,7 +102,7 @@ class Stores:
             seen = self._envs_in(values, span.parts["state"]) | self._envs_in(
                 values, span.parts["next"]
             )
-            paid, acted = (self._reads(statement, span, part) for part in ("reward", "action"))  # type: ignore[arg-type]
+            paid, acted = (self._reads(statement, span, part) for part in ("reward", "action"))
             if bool(seen) + paid + acted >= 2 and (paid or statement.slot is None):
                 span.whole = place
                 # It may read all environments' arrays, and hand over one row of each.
@@ -123,10 +124,10 @@ class Stores:
         ]
         if wholes:
             return wholes[0]
-        for name in (part, *{"state": ["next"], "next": ["state"]}.get(part, [])):
+        for name in (part, _NEIGHBOURS.get(part, part)):
             votes = Counter(
                 s.site for span in self._spans for s in span.puts if self._writes(s, span, name)
-            )  # type: ignore[arg-type]
+            )
             if votes and 2 * max(votes.values()) > len(self._spans):
                 return votes.most_common(1)[0][0]
         return None
@@ -181,7 +182,7 @@ class Stores:
             # The script may store frame stacks or normalised observations, and never the raw ones.
             if part in ("state", "next") and not any(
                 self._reads(whole, span, p) for p in ("state", "next")
-            ):  # type: ignore[arg-type]
+            ):
                 return None
             depth = whole.depth
             called = list(takewhile(lambda s: s.depth > depth, span.statements[span.whole + 1 :]))

@@ -9,7 +9,7 @@ import ast
 import linecache
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -20,6 +20,7 @@ import numpy as np
 import torch
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.watching.backends.environments import hooks
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
 from workbench.watching.findings import Findings
@@ -41,7 +42,7 @@ class Statement:
     reads: dict[Any, Any] = field(default_factory=dict)
     writes: dict[Any, Any] = field(default_factory=dict)
     stores: bool = False
-    """Whether it may put values away: it assigns to an element, packs a dictionary, or is a bare call."""
+    """Whether it may put values away: as to an element, in a dictionary, or by a bare call."""
     slot: Any = None
     """The first index of the element that it assigns to, if that is a whole number."""
     loops: bool = False
@@ -53,10 +54,12 @@ class Statement:
 
 class _Source(NamedTuple):
     line: int
-    loads: list[ast.expr]
-    targets: list[ast.expr]
+    loads: Sequence[ast.expr]
+    targets: Sequence[ast.expr]
     receiver: ast.expr | None
     """Whose method a bare call calls, as the list in `returns.append(total)`."""
+    at_front: bool
+    """Whether that method puts its argument first."""
     stores: bool
     loops: bool
 
@@ -65,7 +68,7 @@ class Trail:
     """A Python tracer. It gives way to a debugger or to coverage, since a thread has only one."""
 
     def __init__(self, findings: Findings) -> None:
-        self._guard = findings.guard("following the script's statements")
+        self.guard = findings.guard("following the script's statements")
         self.statements: deque[Statement] = deque()
         self.marks: deque[tuple[int, Any]] = deque(maxlen=1024)
         """The latest environment steps, each with the count of statements before it."""
@@ -107,6 +110,10 @@ class Trail:
             return None
         return _Follower(self, caller.f_trace.depth + 1)  # type: ignore[union-attr]
 
+    def take_back(self) -> None:
+        self._bytes -= self.statements.pop().size
+        self.count -= 1
+
     def add(self, statement: Statement) -> None:
         self.statements.append(statement)
         self.count += 1
@@ -118,7 +125,7 @@ class Trail:
 
 
 def _is_hook(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").endswith("backends.environments.hooks")
+    return frame.f_globals is vars(hooks)
 
 
 class _Follower:
@@ -129,14 +136,14 @@ class _Follower:
     def __init__(self, trail: Trail, depth: int) -> None:
         self._trail, self.depth = trail, depth
         self._source: _Source | None = None
-        self._statement, self._count = Statement(Site()), 0
+        self._statement, self._count, self._line = Statement(Site()), 0, 0
 
     def __call__(self, frame: FrameType, event: str, result: Any) -> Any:
         trail = self._trail
         if not trail.is_on:
             frame.f_trace = None
             return None
-        with trail._guard:
+        with trail.guard:
             source = _sources(frame.f_code.co_filename).get(frame.f_lineno)
             is_same = source is self._source and event == "line" and frame.f_lineno != self._line
             self._line = frame.f_lineno
@@ -145,8 +152,6 @@ class _Follower:
                     self._end(frame, result if event == "return" else None)
                     self._begin(frame, source if event == "line" else None)
         return self
-
-    _line = 0
 
     def _begin(self, frame: FrameType, source: _Source | None) -> None:
         self._source = source
@@ -166,8 +171,7 @@ class _Follower:
         if self._trail.count != self._count:
             statement = Statement(statement.site, statement.reads, depth=self.depth)
         elif self._trail.statements:
-            self._trail._bytes -= self._trail.statements.pop().size
-            self._trail.count -= 1
+            self._trail.take_back()
         scope = frame.f_locals, frame.f_globals
         for node in source.targets:
             _note(statement, statement.writes, node, scope, _COPIED_WHEN_WRITTEN)
@@ -177,7 +181,7 @@ class _Follower:
                 statement.slot = slot if isinstance(slot, int | np.integer) else None
         held = source.receiver and _value_of(source.receiver, scope)
         if isinstance(held, list | deque) and held:
-            added = held[0] if source.receiver.parent_inserts else held[-1]  # type: ignore[union-attr]
+            added = held[0] if source.at_front else held[-1]
             _keep(statement, statement.writes, id(held), added, _COPIED_WHEN_WRITTEN)
         if result is not None:
             _keep(statement, statement.writes, id(result), result, _COPIED_WHEN_WRITTEN)
@@ -189,7 +193,7 @@ def _note(statement: Statement, kept: dict[Any, Any], node: Any, scope: Any, mos
     if isinstance(node, ast.Subscript):
         identity = id(_value_of(node.value, scope))
     else:
-        identity = node.text if isinstance(value, _NUMBERS) else id(value)
+        identity = _text_of(node) if isinstance(value, _NUMBERS) else id(value)
     _keep(statement, kept, identity, value, most)
 
 
@@ -245,6 +249,9 @@ def _value_of(node: Any, scope: Any) -> Any:
     return None
 
 
+_text_of = lru_cache(maxsize=4096)(ast.unparse)
+
+
 @lru_cache(maxsize=64)
 def _sources(file: str) -> dict[int, _Source]:
     """For each line of a file, what its statement reads and assigns."""
@@ -264,15 +271,12 @@ def _sources(file: str) -> dict[int, _Source]:
         else:
             continue
         places = [place for part in parts for place in _places(part)]
-        for place in places:
-            place.text = ast.unparse(place)  # type: ignore[attr-defined]
         targets = [place for place in places if isinstance(place.ctx, ast.Store)]
         loads = [place for place in places if isinstance(place.ctx, ast.Load)]
         call = node.value if isinstance(node, ast.Expr) else None
-        receiver = None
+        receiver, at_front = None, False
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
-            receiver = call.func.value
-            receiver.parent_inserts = call.func.attr in ("insert", "appendleft")  # type: ignore[attr-defined]
+            receiver, at_front = call.func.value, call.func.attr in ("insert", "appendleft")
         packs = isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
         stores = (
             packs
@@ -280,7 +284,7 @@ def _sources(file: str) -> dict[int, _Source]:
             or any(isinstance(t, ast.Subscript) for t in targets)
         )
         source = _Source(
-            node.lineno, loads, list(targets), receiver, stores, isinstance(node, ast.For)
+            node.lineno, loads, targets, receiver, at_front, stores, isinstance(node, ast.For)
         )
         last = getattr(parts[-1], "end_lineno", None) or node.lineno
         found |= dict.fromkeys(range(node.lineno, last + 1), source)

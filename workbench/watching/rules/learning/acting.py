@@ -131,7 +131,7 @@ class Acting(LearningRule):
             and steps["last"] > stale + inputs.after_resets["last"]
         ):
             self.withdraw(STALE)
-        elif self.clock.step and total >= _FEWEST_LATE_STEPS or stale > steps["last"]:
+        elif (self.clock.step and total >= _FEWEST_LATE_STEPS) or stale > steps["last"]:
             stale += steps["last"]
         after_resets = inputs.after_resets["old"] + inputs.after_resets["last"]
         if total < _FEWEST_STEPS:
@@ -161,7 +161,10 @@ class Acting(LearningRule):
             self.accuse(fault, blame)
         elif steps["present"] >= 0.5 * total:
             self.mark_checked(STALE)
-            words = f"The policy was given the present observation at {steps['present']:,} of {total:,} steps."
+            words = (
+                f"The policy was given the present observation at {steps['present']:,} of "
+                f"{total:,} steps."
+            )
             self.understanding.say("acting", words)
         elif not self.understanding.get("acting"):
             words = "The policy is given something computed from the observations."
@@ -210,8 +213,8 @@ class Acting(LearningRule):
                 self.accuse(fault, Blame([], self._trail))
             elif is_clear and best > worst and least_at:
                 message = (
-                    "The target bootstraps from the next state's lowest value, while the agent acts "
-                    f"by the highest ({best:,} of {total:,} actions)."
+                    "The target bootstraps from the next state's lowest value, while the "
+                    f"agent acts by the highest ({best:,} of {total:,} actions)."
                 )
                 fault = Fault(TARGET, "worst-action", message, "Take the maximum.", least_at)
                 self.accuse(fault, Blame([], self._trail))

@@ -111,8 +111,9 @@ class ActionScale(LearningRule):
             return
         role, (asked, site) = list(odd.items())[-1]
         message = (
-            f"The critic learns actions within ±{half:.3g}, but the {'actor' if role == 'actor' else 'target'} asks it about actions "
-            f"within ±{asked:.3g}. The stored actions are {scale:.3g} times those that the environment got."
+            f"The critic learns actions within ±{half:.3g}, but the {role} asks it about actions "
+            f"within ±{asked:.3g}. The stored actions are {scale:.3g} times those that the "
+            "environment got."
         )
         fix = "Store the action on the actor's own scale, and rescale it only for the environment."
         fault = Fault(

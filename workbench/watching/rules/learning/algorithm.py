@@ -78,9 +78,12 @@ def _describe(parts: set[str], has_environment: bool) -> tuple[str | None, str]:
         name, what = "C51", "Q-learning of a categorical distribution"
     elif "one-step" in parts:
         name, what = "TD learning", "a critic of one-step targets"
+    elif has_critic and has_environment:
+        return None, "A network is fitted to targets, but no policy's loss was recognised."
     else:
         return (
             None,
-            "No loss of reinforcement learning was recognised, so what the script learns from was not checked.",
+            "No loss of reinforcement learning was recognised, so what the script learns "
+            "from was not checked.",
         )
     return name, f"Like {name}: {what}{actions}."

@@ -42,8 +42,8 @@ BONUS = Check(
 _UPDATES = 3
 _WORDS = {
     "entropy": (
-        "Entropy is punished: the loss rises by {size:.3g} with each nat of the policy's entropy, so "
-        "it stops exploring.",
+        "Entropy is punished: the loss rises by {size:.3g} with each nat of the policy's "
+        "entropy, so it stops exploring.",
         "Subtract the entropy from the loss.",
     ),
     "distance": (
@@ -84,17 +84,13 @@ class Bonuses(Rule):
             self._votes[term.kind, is_wrong] += 1
             self.mark_checked()
             if self._votes[term.kind, True] >= _UPDATES and not self._votes[term.kind, False]:
-                path = next(graph.paths(term.entry, lambda link: _is_last(graph, link)), [])
+                path = graph.path_to_loss(term.entry)
                 message, fix = _WORDS[term.kind]
                 message = message.format(size=_coefficient(path))
                 if not self.findings.get(BONUS, term.kind):
                     self.report(BONUS, "warning", message, fix, _line(term, path), key=term.kind)
             elif not is_wrong:  # A coefficient that adapts may have either sign.
                 self.findings.withdraw(BONUS, term.kind)
-
-
-def _is_last(graph: Graph, link: Link) -> bool:
-    return link.entry.outputs[0] is graph.update.loss
 
 
 def _terms(reading: Reading) -> Iterator[_Term]:
@@ -109,7 +105,7 @@ def _terms(reading: Reading) -> Iterator[_Term]:
             continue
         elif entry.op.name == "mul" and (kind := _weighs_logarithms(graph, entry)):
             yield _Term(kind, entry, -1 if kind == "entropy" else 1, is_by_hand=True)
-    for start, sign in reading.densities:
+    for start, _ in reading.densities:
         choice = next(
             (c for c in reading.choices if c.entry.index <= start.index and c.of_policy), None
         )
@@ -174,7 +170,9 @@ def _is_gap(graph: Graph, path: list[Link]) -> bool:
 
 
 def _is_ratio(graph: Graph, entry: Entry) -> bool:
-    """A ratio is multiplied by something for each row, while a KL estimate is summed with its gap."""
+    """A ratio is multiplied by something for each row, while a KL estimate is summed
+    with its gap.
+    """
     return not is_square(entry) and not all(
         r.op.name in ("sub", "add") for r, _ in graph.uses(entry)
     )

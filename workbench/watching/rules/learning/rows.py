@@ -108,7 +108,8 @@ class TrainingRows(LearningRule):
             return None
         message = (
             f"This batch's {len(keys):,} rows hold only {distinct:,} different observation"
-            f"{'s' * (distinct > 1)}. Each new one is written into the same memory, so what was stored without a copy has been overwritten."
+            f"{'s' * (distinct > 1)}. Each new one is written into the same memory, so what "
+            "was stored without a copy has been overwritten."
         )
         fault = Fault(UNREAL, "overwritten", message, "Store a copy of the observation.", site)
         fault.locate, fault.explains = lambda blame: Stores(blame).of("state"), _CONSEQUENCES
@@ -175,7 +176,9 @@ def _trained_rows(update: UpdateRead) -> _Batch | None:
         site = choice.weighting.entry.site if choice.weighting else choice.entry.site
         if keys is None or not traced or (choice.of_policy and not choice.weighting):
             continue
-        keys, is_blank = keys[choice.trained], ~choice.actions[choice.trained].any(1)
+        keys, is_blank = keys[choice.trained], np.asarray(~choice.actions[choice.trained].any(1))
+        if (repeats := len(choice.trained) // traced.keys.numel()) > 1 and traced.keys.numel() > 1:
+            keys, is_blank = keys[::repeats], is_blank[::repeats]  # for each quantile
         # A loop over time has a part for each step, while twin critics share their rows.
         if not found or (
             site.key == found[0].site.key and not np.array_equal(keys, found[-1].keys)
@@ -193,8 +196,8 @@ def _trained_rows(update: UpdateRead) -> _Batch | None:
         )
         if traced and keys is not None and gradient is not None and actions is not None:
             trained, is_blank = (
-                gradient.any(1),
-                ~actions.reshape(count, -1).any(1),
+                np.asarray(gradient.any(1)),
+                np.asarray(~actions.reshape(count, -1).any(1)),
             )
             return _Batch(keys[trained], is_blank[trained], traced.source, regression.entry.site)
     if not found:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from workbench.inspecting.rollouts.measured import Measured
+from workbench.inspecting.rollouts.measured import Explanation, Measured
 from workbench.watching.learning.accusing import correlation
 from workbench.watching.learning.calls import Call, settle
 from workbench.watching.learning.graph import Floats, numbers
@@ -16,6 +16,8 @@ from workbench.watching.learning.steps import End
 from workbench.watching.sites import Site
 
 Kind = Literal["targets", "weights"]
+Name = tuple[Literal["targets", "weights", "actions"], Any]
+"""Of one of the script's arrays: what it is, and which critic's or in which form."""
 
 
 @dataclass
@@ -29,6 +31,18 @@ class Column:
     """Its latest minibatch."""
 
 
+@dataclass
+class Explained:
+    """An array whose formula is known."""
+
+    kind: Kind
+    column: Column
+    found: Explanation
+    values: Floats | None
+    heads: frozenset[int]
+    """The critic's."""
+
+
 class Rollout:
     """The transitions between two updates, as a table [steps, environments], with the script's
     numbers for them.
@@ -37,8 +51,7 @@ class Rollout:
     def __init__(self, log: Log, at: Indices) -> None:
         self.log, self.places = log, at + log.dropped
         """Each one's position in the log, counted from the run's start."""
-        self.columns: dict[tuple[Kind, Any], Column] = {}
-        """By kind, and by critic or form."""
+        self.columns: dict[Name, Column] = {}
         self.values: dict[int, list[Floats]] = {}
         """By head: its values of the states, of what each step returned, and of the next states."""
 
@@ -61,6 +74,15 @@ class Rollout:
     def at(self) -> Indices:
         return self.places - self.log.dropped
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether every row's target and weight are known."""
+        columns = [self.first_column("targets"), self.first_column("weights")]
+        return all(column and np.isfinite(column.theirs).all() for column in columns)
+
+    def first_column(self, kind: Kind) -> Column | None:
+        return next((column for name, column in self.columns.items() if name[0] == kind), None)
+
     def cells_of(self, pairs: Pairs) -> Indices:
         """For each row, its place in the flattened table; −1 if it has none, or several."""
         at = self.at.ravel()
@@ -80,11 +102,11 @@ class Rollout:
                     return guess
         return np.nan_to_num(cells, nan=-1).astype(np.intp)
 
-    def fill(self, key: Any, cells: Indices, values: Floats, site: Site, batch: Any) -> None:
+    def fill(self, key: Name, cells: Indices, values: Floats, site: Site, batch: Any) -> None:
         """The first value for a row stays: a later epoch's may be recomputed."""
         column = self.columns.setdefault(key, Column(np.full(self.places.shape, np.nan), site))
         column.batch, flat = batch, column.theirs.reshape(-1)
-        new = (cells >= 0) & np.isnan(flat[cells])
+        new = (cells >= 0) & np.isnan(flat[cells]) & np.isfinite(values)
         flat[cells[new]] = values[new]
 
     def read_values(self, calls: list[Call]) -> None:
@@ -96,7 +118,7 @@ class Rollout:
                     heads.setdefault(head, []).append(call)
         settle(calls)
         for head, its in list(heads.items())[:4]:
-            keys: Keys = np.concatenate([call.keys for call in its])  # type: ignore[misc]
+            keys: Keys = np.concatenate([call.keys for call in its])
             said = numbers(torch.cat([call.outputs[head].reshape(-1).float() for call in its]))
             keys, first = np.unique(keys, return_index=True)
             found = self.log.find(keys)
@@ -120,6 +142,7 @@ class Rollout:
         )
         either = (ends == End.EITHER) | broken
         is_told = bool(np.isin(ends, (End.TERMINATED, End.TRUNCATED)).any())
+        values, next_values, final_values = [None] * 3 if head is None else self.values[head]
         return Measured(
             rows["reward"].astype(float),
             (ends == End.TERMINATED) | either,
@@ -127,7 +150,9 @@ class Rollout:
             ends == End.RESET,
             np.where(broken | (either & is_told), np.nan, theirs),
             kind,
-            *(self.values[head] if head is not None else (None, None, None)),
+            values,
+            next_values,
+            final_values,
             ends_known=is_told or not either.any(),
         )
 

@@ -1,16 +1,18 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from workbench.inspecting.rollouts.measured import Explanation
-from workbench.watching.learning.alignment import Misfit
-from workbench.watching.learning.blame import Blame, is_flags, nearest
+from workbench.watching.learning.alignment import Misfit, are_among
+from workbench.watching.learning.blame import Blame, is_flags
 from workbench.watching.learning.graph import Floats
-from workbench.watching.learning.rollout import Kind, Rollout
 from workbench.watching.learning.steps import End
 from workbench.watching.learning.stores import Stores
+from workbench.watching.rules.learning.rollouts.table import Column, Explained, Rollout
 from workbench.watching.sites import Site
 
 _IN_THE_MASK = (
@@ -23,34 +25,31 @@ _IN_THE_MASK = (
     "terminal-bootstrap",
     "truncation-as-termination",
 )
-_OF_TARGETS = ("no-values-added", "standardised-returns")
 _IN_THE_LOOP = ("forwards", "last-zero")
 _IN_THE_START = ("no-bootstrap", "own-bootstrap")
 
 
-def of_slip(
-    rollout: Rollout,
-    slip: str,
-    kind: Kind,
-    theirs: Floats,
-    values: Floats | None,
-    found: Explanation,
-    in_targets_alone: bool,
-    blame: Blame,
-) -> Site | None:
-    """The script's own numbers give its intermediate results. The first line to hold one made it."""
-    slack = 4e-6 * np.nanmax(np.abs(theirs))
-    wrong = (
-        found.offending
-        if found.offending.any() and slip not in _IN_THE_LOOP
-        else np.isfinite(theirs)
-    )
-    if in_targets_alone and slip in _OF_TARGETS:
-        copy = _last_whole_copy(blame, theirs, slack)
-        # If the right targets are there too, the loss takes the wrong array.
-        if copy is None and blame.first_holding(found.recomputed.ravel(), 10 * slack) is None:
-            copy = blame.first_holding(theirs[wrong], slack) if slip != "no-values-added" else None
-        return blame.site(copy)
+def of_targets(slip: str, own: Explained, blame: Blame) -> Site | None:
+    """For targets that are the advantages, or are made of standardised ones."""
+    theirs = own.column.theirs
+    slack = _slack(theirs)
+    if slip == "standardised-returns":
+        return blame.site(blame.first_holding(theirs.ravel(), slack))
+    # If the right targets are there too, the loss takes the wrong array.
+    copies = [
+        (place, copy) for place, copy in _holders(blame, theirs) if _is_copy(blame, place, copy)
+    ]
+    has_right = blame.first_holding(own.found.recomputed.ravel(), 10 * slack) is not None
+    return blame.site(copies[-1][0] if copies and not has_right else None)
+
+
+def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site | None:
+    """The script's own numbers give its intermediate results. The first line to hold
+    one made it.
+    """
+    kind, theirs, values, found = own.kind, own.column.theirs, own.values, own.found
+    slack, is_local = _slack(theirs), found.offending.any() and slip not in _IN_THE_LOOP
+    wrong = found.offending if is_local else np.isfinite(theirs)
     shift = 0 * theirs if values is None else -values if kind == "targets" else values
     total = blame.first_holding(np.stack([theirs[wrong], (theirs + shift)[wrong]]), slack)
     if total is None:
@@ -184,25 +183,42 @@ def _stored_bootstrap(
     return first if again is not None and again < blame.after_last_step else None
 
 
-def _last_whole_copy(blame: Blame, theirs: Floats, slack: float) -> int | None:
-    """The last statement that passes the whole array on, other than to flatten it."""
-    known = theirs[np.isfinite(theirs)][:64]
+def _slack(theirs: Floats) -> float:
+    return 4e-6 * float(np.nanmax(np.abs(theirs)))
 
-    def shapes(values: Any) -> list[Any]:
-        whole = [v for v in values if len(blame.flat(v)) == theirs.size]
-        return [
-            np.shape(v)
-            for v in whole
-            if (nearest(np.sort(blame.flat(v)), known, slack) >= 0).mean() > 0.9
-        ]
 
-    for place in reversed(range(blame.after_last_step, len(blame.statements))):
-        statement = blame.statements[place]
-        if len(statement.writes) == 1 and (written := shapes(statement.writes.values())):
-            read = shapes(statement.reads.values())
-            if written[0] in read:
-                return place
-    return None
+def _holders(blame: Blame, theirs: Floats) -> Iterator[tuple[int, Any]]:
+    """The statements since the last step that write the whole array, in any order, each with it."""
+    for place in range(blame.after_last_step, len(blame.statements)):
+        for value in blame.statements[place].writes.values():
+            flat = blame.flat(value)
+            if len(flat) == theirs.size and are_among(theirs.ravel()[:256], flat, 0.9, 4e-6):
+                yield place, value
+
+
+def _is_copy(blame: Blame, place: int, written: Any) -> bool:
+    """Whether the statement only passes an array on, in the same shape."""
+    statement, flat = blame.statements[place], blame.flat(written)
+    return len(statement.writes) == 1 and any(
+        np.array_equal(blame.flat(read), flat) and np.shape(read) == np.shape(written)
+        for read in statement.reads.values()
+    )
+
+
+def of_numbers(rollout: Rollout, column: Column, blame: Blame) -> Site | None:
+    """The statement that reorders the whole array unlike the observations, or else
+    picks its rows.
+    """
+    holders = [(place, blame.flat(value)) for place, value in _holders(blame, column.theirs)]
+    holders = [each for each in holders if each[0] != blame.first_equal(column.batch)] or holders
+    turned = [place for (_, old), (place, new) in pairwise(holders) if not np.allclose(old, new)]
+    observed = _orders(
+        rollout, rollout.log.transitions["shown"][rollout.at, 0].astype(float), blame
+    )
+    are_turned = bool(observed) and observed[-1][1] != "steps"
+    if holders and bool(turned) != are_turned:
+        return blame.site(turned[0] if turned else holders[-1][0])
+    return blame.site(blame.first_equal(column.batch))
 
 
 def _orders(rollout: Rollout, truth: Floats, blame: Blame) -> list[tuple[int, str]]:
@@ -215,42 +231,34 @@ def _orders(rollout: Rollout, truth: Floats, blame: Blame) -> list[tuple[int, st
     ]
 
 
-def of_order(
-    rollout: Rollout, batch: Any, truth: Floats, blame: Blame, against: Floats | None = None
-) -> Site | None:
-    """The statement that flattens an array unlike the observations, or else that picks its rows."""
-    against = (
-        rollout.log.transitions["shown"][rollout.at, 0].astype(float)
-        if against is None
-        else against
+def _of_order(rollout: Rollout, batch: Any, own: str, other: str, blame: Blame) -> Site | None:
+    """The statement that flattens one column of the log unlike the other, or else
+    picks its rows.
+    """
+    rows = rollout.log.transitions[rollout.at]
+    orders, others = (
+        _orders(rollout, rows[name][..., 0].astype(float), blame) for name in (own, other)
     )
-    own, others = _orders(rollout, truth, blame), _orders(rollout, against, blame)
-    usual = others[-1][1] if others else "steps"
-    if own and own[-1][1] != usual:
-        return blame.site(next((place for place, order in own if order != "steps"), own[-1][0]))
+    if orders and orders[-1][1] != (others[-1][1] if others else "steps"):
+        return blame.site(
+            next((place for place, order in orders if order != "steps"), orders[-1][0])
+        )
     return blame.site(blame.first_equal(batch))
 
 
-def of_actions(
-    rollout: Rollout, batch: Any, truth: Floats, misfit: Misfit, blame: Blame
-) -> Site | None:
+def of_actions(rollout: Rollout, batch: Any, misfit: Misfit, blame: Blame) -> Site | None:
     stores = Stores(blame)
     if misfit.slip == "not-played":
         return stores.step()
-    if misfit.offset and (site := stores.with_odd_slot() or stores.that_loses("state", "next")):
+    if misfit.offset and (site := stores.that_loses("state", "next")):
         return site
-    if not stores.has("action") and (misfit.offset or misfit.slip != "other-rows"):
+    if misfit.slip != "other-rows" and not stores.has("action"):
         return stores.that_loses("action") or stores.step()
-    return of_order(rollout, batch, truth, blame)
+    return _of_order(rollout, batch, "action", "shown", blame)
 
 
-def of_observations(
-    rollout: Rollout, batch: Any, truth: Floats, offset: int, blame: Blame
-) -> Site | None:
+def of_observations(rollout: Rollout, batch: Any, offset: int, blame: Blame) -> Site | None:
     stores = Stores(blame)
-    if offset and (
-        site := stores.with_odd_slot() or stores.that_loses("state", "next") or stores.of("state")
-    ):
+    if offset and (site := stores.that_loses("state", "next") or stores.of("state")):
         return site
-    taken = rollout.log.transitions["action"][rollout.at, 0].astype(float)
-    return of_order(rollout, batch, truth, blame, taken)
+    return _of_order(rollout, batch, "shown", "action", blame)

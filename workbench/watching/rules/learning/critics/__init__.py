@@ -1,0 +1,1 @@
+"""Checks the rows of a temporal-difference update against the logged transitions."""

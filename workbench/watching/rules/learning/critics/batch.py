@@ -1,0 +1,157 @@
+"""One critic's latest rows, and the logged transitions that they are."""
+
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from workbench.watching.learning import alignment
+from workbench.watching.learning.alignment import FEWEST_ROWS, logged
+from workbench.watching.learning.graph import Floats
+from workbench.watching.learning.keys import UNKNOWN
+from workbench.watching.learning.log import Pairs
+from workbench.watching.learning.reader import UpdateRead
+from workbench.watching.learning.rows import Source
+from workbench.watching.learning.samples import Sample
+from workbench.watching.learning.steps import End
+from workbench.watching.sites import Site
+
+Side = Literal["state", "next"]
+
+SAME_INDEX = "Store and index all the parts of a transition alike."
+_MOST_STEPS_AHEAD = 10
+
+
+class Batch:
+    """`rows` has the numbers of several updates, and `latest` the tensors of the last."""
+
+    def __init__(self, update: UpdateRead, latest: Sample, rows: Sample) -> None:
+        self.update, self.log, self.graph = update, update.log, update.reading.graph
+        self.latest, self.rows = latest, rows
+        self.state = self.log.find(rows.states)
+        self.here = alignment.real(self.log, self.state.states)
+        """The transitions that start from each row's state."""
+        if latest.bootstrap is None:
+            self.rows = self._fitted_outside_torch()
+        self.next = self.log.find(self.rows.nexts)
+        self.arrivals = self.next.nexts | self.next.returned | self.next.restarts
+        """The transitions that each row's next state came after."""
+        self.both = self.here.found & self.next.anywhere
+        self.consistent = self.here & self.arrivals
+        self.steps = 1
+        """How far ahead the next state is."""
+        self.first = self.last = self.here.where(self.here.at < 0)
+        """Each row's transition, or for an n-step target its first and its last."""
+        self.states_disagree = False
+        """Whether the state and the next state are logged, and plainly do not go together."""
+        self._match()
+
+    def paid(self, pairs: Pairs, by: int = 0) -> Floats:
+        return logged(self.log, pairs, self.log.transitions["reward"].__getitem__, by)
+
+    @property
+    def discount(self) -> float:
+        """Over all the target's steps."""
+        factors, bootstrap = self.rows.factors, self.latest.bootstrap
+        if (factors > 0).any():
+            return float(np.median(factors[factors > 0]))
+        return (bootstrap and bootstrap.discount) or 0.0
+
+    @property
+    def states_are_same(self) -> bool:
+        return bool((self.rows.states == self.rows.nexts)[self.both].mean() >= 0.9)
+
+    def recomputed(self) -> Floats:
+        """The targets by the logged ends, with the script's own rewards, γ and values."""
+        ends, rows = self.last.agreed(self.log.ends(self.last.at)), self.rows
+        factors = np.where(ends == End.TERMINATED, 0, self.discount)
+        factors = np.where((ends == End.EITHER) | (self.steps > 1), rows.factors, factors)
+        targets = rows.rewards + np.where(factors == 0, 0, factors * rows.values)
+        return np.where(np.isnan(ends), np.nan, targets)
+
+    def source(self, side: Side) -> Source | None:
+        """The batch of observations that the value, or the bootstrap, was computed from."""
+        latest, rows = self.latest, self.update.rows
+        if side == "state":
+            tensor = latest.regression.prediction if latest.regression else None
+        else:
+            tensor = latest.bootstrap.value if latest.bootstrap else None
+        return traced.source if rows and (traced := rows.of(tensor)) else None
+
+    def use_of(self, side: Side) -> Site:
+        if source := self.source(side):
+            return self.update.calls.caller_of(source.layer, source.joined_at)
+        return (
+            self.latest.value_site
+            if side == "next" and self.latest.value_site.own
+            else self.latest.site
+        )
+
+    def _fitted_outside_torch(self) -> Sample:
+        """A target made in NumPy or of Python's numbers counts if one γ gives nearly all of it."""
+        rows, paid = self.rows, self.paid(self.here)
+        rest, rounding = rows.targets - paid, 1e-5 * (np.abs(rows.targets) + np.abs(paid))
+        stops = np.abs(rest) <= rounding
+        goes_on = (np.abs(rest) > 100 * rounding) & np.isfinite(rest / rows.values)
+        gamma = np.median((rest / rows.values)[goes_on]) if goes_on.sum() >= 2 else np.nan
+        fits = ~stops & (np.abs(rest - gamma * rows.values) <= rounding)
+        needed = max(0.9 * np.isfinite(rest).sum(), FEWEST_ROWS // 2)
+        if not 0.3 < gamma <= 1.0001 or (fits | stops).sum() < needed:
+            return replace(rows, nexts=np.full_like(rows.nexts, UNKNOWN))
+        factors = np.where(stops, 0, np.where(fits, gamma, np.nan))
+        nexts = np.where(stops, UNKNOWN, rows.nexts)
+        return replace(rows, rewards=paid, factors=factors, nexts=nexts)
+
+    def _match(self) -> None:
+        here, located, agreeing = self.here, self.both.sum(), self.consistent.found.sum()
+        # Without a next state, a row goes by its state. But one that the tape shows and the log
+        # lacks may be a model's, with an action and an end of its own.
+        alone = (self.rows.nexts[here.rows] == UNKNOWN) & (self.latest.bootstrap is None)
+        if located < FEWEST_ROWS // 2:
+            self.first = self.last = here.where(alone)
+        elif agreeing >= 0.6 * located and not self._never_moves():
+            # A final observation may have been normalised, dropped or replaced.
+            lost = ~self.next.anywhere[here.rows] & (self.log.ends(here.at) != End.NONE)
+            self.first = self.last = self.consistent | here.where(
+                alone | lost & (agreeing >= 0.9 * located)
+            )
+        elif self.states_are_same or not self._match_steps_ahead():
+            # Where states are few, relabelled or mirrored rows may each meet some logged state.
+            is_plain = agreeing <= (0.3 if self.both.mean() >= 0.7 else 0.05) * located
+            self.states_disagree = bool(
+                located >= FEWEST_ROWS
+                and (is_plain or self.states_are_same)
+                and not self._is_far_ahead()
+            )
+
+    def _never_moves(self) -> bool:
+        """In a grid world most states can follow themselves, by a wall, but not all rows do."""
+        if self.both.sum() < FEWEST_ROWS or (self.rows.states != self.rows.nexts)[self.both].any():
+            return False
+        return len((self.here & self.next.returned).at) < 0.6 * len(self.here.at)
+
+    def _match_steps_ahead(self) -> bool:
+        moved, reached, counts = self.here, self.consistent, [self.consistent.found.sum()]
+        for _ in range(1, _MOST_STEPS_AHEAD):
+            moved = moved.moved(self.log, 1)
+            counts.append((moved & self.arrivals).found.sum())
+            reached |= moved & self.arrivals
+        steps = int(np.argmax(counts)) + 1
+        if steps == 1 or max(counts) < 0.5 * self.both.sum():
+            return False
+        # Two steps ahead with one step's reward is an index that is off by one.
+        paid = self.paid(self.here)
+        fit = alignment.affine_fit(paid, self.rows.rewards)
+        if steps == 2 and fit and (fit == (1, 0) or np.nanstd(paid) > 0):
+            return False
+        self.steps, self.last = steps, reached
+        self.first = self.here.where(reached.found[self.here.rows])
+        return True
+
+    def _is_far_ahead(self) -> bool:
+        rows = self.log.transitions
+        first, last = self.here.one()[self.both], self.arrivals.one()[self.both]
+        is_same = (rows["env"][first] == rows["env"][last]) & (last >= 0)
+        gaps = (rows["time"][last] - rows["time"][first])[is_same]
+        counts = np.unique(gaps[gaps >= _MOST_STEPS_AHEAD], return_counts=True)[1]
+        return bool(counts.max(initial=0) >= 0.4 * self.both.sum())

@@ -1,0 +1,1 @@
+"""Finds an update that moves the policy away from its better actions."""

@@ -1,0 +1,86 @@
+"""Takes the targets, weights and actions out of each minibatch, and puts them in their rollout."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from workbench.watching.learning.bootstrap import take_apart
+from workbench.watching.learning.graph import Floats, numbers
+from workbench.watching.learning.keys import Keys
+from workbench.watching.learning.reader import UpdateRead
+from workbench.watching.learning.reading import on_first_line, raw_forms
+from workbench.watching.learning.rows import Rows
+from workbench.watching.rules.learning.rollouts.table import Name, Rollout
+from workbench.watching.sites import Site
+
+
+class _Piece(NamedTuple):
+    """Some rows of one of the script's arrays."""
+
+    name: Name
+    keys: Keys | None
+    values: Floats | None
+    site: Site
+    tensor: Any
+
+
+def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | None:
+    """Returns the rollout, which it starts if the rows are of the one made at that
+    optimiser step.
+    """
+    rows = update.rows
+    assert rows is not None
+    pieces: dict[Name, list[_Piece]] = {}
+    for piece in (
+        *_targets(update, rows),
+        *_weights(update, rows, rollout is None),
+        *_actions(update, rows),
+    ):
+        if piece.keys is not None and piece.values is not None:
+            pieces.setdefault(piece.name, []).append(piece)
+    for name, found in pieces.items():
+        # A loop over time has many on one line. A clipped value loss has two of the same rows.
+        found = [piece for piece in found if piece.site.key == found[0].site.key]
+        found = found if len(found) > 2 else found[:1]
+        keys, values = (np.concatenate([piece[part] for piece in found]) for part in (1, 2))
+        pairs = update.log.find(keys).states
+        rollout = rollout or Rollout.around(update.log, step, pairs)
+        if rollout and len(keys) == len(values):
+            rollout.fill(name, rollout.cells_of(pairs), values, found[0].site, found[0].tensor)
+    return rollout
+
+
+def _targets(update: UpdateRead, rows: Rows) -> Iterator[_Piece]:
+    graph = update.reading.graph
+    for regression in update.reading.regressions:
+        prediction, target = regression.prediction, regression.target
+        bootstrap = take_apart(graph, regression)
+        is_one_step = bootstrap and bootstrap.discount and rows.of(bootstrap.value)
+        if target.numel() == prediction.numel() and not is_one_step:
+            name: Name = "targets", graph.heads(prediction, regression.entry)
+            yield _Piece(
+                name, rows.keys(prediction), numbers(target), regression.entry.site, target
+            )
+
+
+def _weights(update: UpdateRead, rows: Rows, is_first: bool) -> Iterator[_Piece]:
+    """Each minibatch may be standardised by itself, so they are taken from before that."""
+    for weighting in on_first_line(update.reading.weightings):
+        shape, site = weighting.entry.outputs[0].shape, weighting.entry.site
+        keys, raw = rows.keys(weighting.path[-1].read, shape), weighting.factor
+        values = numbers(raw)
+        if isinstance(factor := weighting.factor, torch.Tensor):
+            raw = raw_forms(update.reading.graph, factor)[-1]
+            values = numbers(raw.reshape(factor.shape).expand(shape))
+        yield _Piece(("weights", "factor"), keys, values, site, raw)
+        if is_first and not weighting.ratio:  # The weight may be a product of several factors.
+            yield _Piece(("weights", "gradient"), keys, weighting.weights, site, raw)
+
+
+def _actions(update: UpdateRead, rows: Rows) -> Iterator[_Piece]:
+    for choice in on_first_line([each for each in update.reading.choices if each.weighting]):
+        keys = rows.row_keys(choice.output, len(choice.trained))
+        actions = np.where(choice.trained, choice.actions[:, 0], np.nan)
+        yield _Piece(("actions", None), keys, actions, choice.entry.site, (choice, update))
