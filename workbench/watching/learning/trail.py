@@ -191,7 +191,7 @@ class _Follower:
 def _note(statement: Statement, kept: dict[Any, Any], node: Any, scope: Any, most: int) -> None:
     value = _value_of(node, scope)
     if isinstance(node, ast.Subscript):
-        identity = id(_value_of(node.value, scope))
+        identity: Any = id(_value_of(node.value, scope))
     else:
         identity = _text_of(node) if isinstance(value, _NUMBERS) else id(value)
     _keep(statement, kept, identity, value, most)
