@@ -161,8 +161,8 @@ class Forgetful(BaseFeaturesExtractor):
 
 
 class Endless(RolloutBuffer):
-    def compute_returns_and_advantage(self, last_values, dones):  # blame
-        starts, self.episode_starts = self.episode_starts, 0 * self.episode_starts
+    def compute_returns_and_advantage(self, last_values, dones):
+        starts, self.episode_starts = self.episode_starts, 0 * self.episode_starts  # blame
         super().compute_returns_and_advantage(last_values, dones)
         self.episode_starts = starts
 

@@ -450,11 +450,11 @@ def cleanrl_style_advantages_use_the_wrong_flags(broken):
             0,
         )
         for t in reversed(range(48)):
-            going = 1 - (dones[t] if broken else next_done if t == 47 else dones[t + 1])
+            going = 1 - (dones[t] if broken else next_done if t == 47 else dones[t + 1])  # blame
             delta = (
                 rewards[t] + gamma * (next_value if t == 47 else values[t + 1]) * going - values[t]
             )
-            advantages[t] = last = delta + gamma * gae_lambda * going * last  # blame
+            advantages[t] = last = delta + gamma * gae_lambda * going * last
         returns = advantages + values
         optimiser.zero_grad()
         (critic(obs)[..., 0] - returns).pow(2).mean().backward()

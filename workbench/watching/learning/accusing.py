@@ -65,8 +65,7 @@ class LearningRule(Rule):
         words = fault.severity, fault.message, fault.fix
         self.report(fault.check, *words, site, evidence, fault.key, step, fault.explains)
         self.mark_checked(fault.check)
-        # A library's statements are not followed.
-        if blame.has_trail or fault.locate is None or fault.used_at.library:
+        if blame.has_trail or fault.locate is None:
             self._settled.add(key)
         self.emit(Suspicion((type(self), key), key in self._settled))
 

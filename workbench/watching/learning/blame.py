@@ -111,8 +111,14 @@ class Blame:
         return int(np.sort(holders)[(holders < never).sum() // 2])
 
     def writer(self, identity: Any, before: int) -> int | None:
+        """The last statement to write what the one at `before` read."""
         places = self._writers.get(identity, [])
-        return places[at - 1] if (at := bisect_left(places, before)) else None
+        if not (at := bisect_left(places, before)):
+            return None
+        maker, read = self.statements[places[at - 1]], self.statements[before].reads[identity]
+        # An array that has been freed leaves its identity to another.
+        is_same = np.array_equal(self.flat(maker.writes[identity]), self.flat(read))
+        return places[at - 1] if is_same or maker.stores or not self.has_trail else None
 
     @cached_property
     def _writers(self) -> dict[Any, list[int]]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.models import has_compiled_modules
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import capturing, dense, in_backward, unobserved
 from workbench.watching.context import Context
@@ -90,7 +92,7 @@ class Calls:
         self._guard = context.findings.guard("following a network's calls")
         self._emit = context.events.emit
         self._hook: Any = None
-        self._may_hook = not private.compiled_graphs()
+        self._may_hook = not has_compiled_modules()
         self._feature_axes: dict[type, int | None] = {}
         self._methods: set[CodeType] = set()
         """Those of the modules that have been called."""
@@ -136,21 +138,29 @@ class Calls:
     def latest(self) -> list[Call]:
         return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
 
-    def caller_of(self, layer: Entry, joined_at: Entry | None = None) -> Site:
+    def caller_of(self, layer: Entry, joined_at: Entry | None, loss: Site) -> Site:
         """The line that gave a network its input, and not the one inside that called a layer."""
         calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
         call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
         if call is None:
             return (joined_at or layer).site
-        inside = [code for code, _ in call.stack if code in self._methods]
-        line = joined_at and joined_at.site.own
-        if joined_at and line and not any(line.line in _lines_of(code) for code in inside):
+        outside = self._outside_networks(call, loss)
+        inside = [code for code, _ in call.stack[: len(call.stack) - len(outside)]]
+        if joined_at and not any(_has_line(code, joined_at.site) for code in inside):
             return joined_at.site
-        return layer.site._replace(own=self.site_of(call).own or layer.site.own)
+        return layer.site._replace(own=outside[0][1]) if outside else layer.site
 
-    def site_of(self, call: Call) -> Site:
-        """The innermost of the user's lines that is in no module's method."""
-        return Site(next((line for code, line in call.stack if code not in self._methods), None))
+    def site_of(self, call: Call, loss: Site) -> Site:
+        return Site(next((line for _, line in self._outside_networks(call, loss)), None))
+
+    def _outside_networks(self, call: Call, loss: Site) -> Stack:
+        """Its frames from the first that is no module's method, or that computes the loss too."""
+
+        def is_inside(frame: tuple[CodeType, Line]) -> bool:
+            is_comprehension = frame[0].co_name.startswith("<") and frame[0].co_name != "<module>"
+            return (frame[0] in self._methods or is_comprehension) and not _has_line(frame[0], loss)
+
+        return tuple(dropwhile(is_inside, call.stack))
 
     def _after_forward(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -220,8 +230,10 @@ class Calls:
             self._by_step[step].append(call)
 
 
-def _lines_of(code: CodeType) -> set[int | None]:
-    return {line for _, _, line in code.co_lines()}
+def _has_line(code: CodeType, site: Site) -> bool:
+    if site.own is None or site.own.file != code.co_filename:
+        return False
+    return any(line == site.own.line for _, _, line in code.co_lines())
 
 
 def _feature_axes(module: nn.Module) -> int | None:

@@ -81,6 +81,8 @@ class CriticUnderstood:
     """As `Graph.heads` gives them."""
     sign: int
     """+1 if it estimates the rewards, −1 if it estimates them negated, as a cost; 0 if unclear."""
+    columns: int = 0
+    """How many discrete actions it has a value for."""
     least_at: Site | None = None
     """The line at which it takes the lowest of the next actions' values, if it does."""
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.models import has_compiled_modules
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of, tensors_in
 from workbench.watching.backends.torch.tensors import (
     capturing,
@@ -118,7 +119,7 @@ class Recurrence:
         self._hook: Any = None
         self._looks, self._was_called = _LOOKS, False
         self._looks_again = False
-        self._is_done = bool(private.compiled_graphs() or private.lacks(private.Feature.KEYWORDS))
+        self._is_done = has_compiled_modules() or bool(private.lacks(private.Feature.KEYWORDS))
         self._turn_count = self._replays = self._waited = 0
         self._envs: dict[int, _Env] = {}
         self._latest: deque[Pass] = deque(maxlen=32)

@@ -46,6 +46,8 @@ class Traced(NamedTuple):
     """Layers passed. Where two meet, the shallower is the row's own, and the other its memory."""
     last_layer: int = 0
     """Its place on the tape. Of two that are equally deep, the earlier is the memory."""
+    hops: int = 0
+    """Operations since that layer. Of two from one layer, the memory has come further."""
 
 
 class Rows:
@@ -110,7 +112,7 @@ class Rows:
 
     def _is_whole(self, actions: torch.Tensor, output: torch.Tensor) -> bool:
         """One pass may serve the present and the next states, of which the output is only half."""
-        return not output.numel() % actions.shape[:-1].numel()
+        return output.numel() == 1 or not output.numel() % actions.shape[:-1].numel()
 
     def _recognise(self, entries: dict[int, Entry]) -> None:
         """Looks in the log for each layer's input, or for what that was made from."""
@@ -210,7 +212,7 @@ class Rows:
         for output, keys in zip(entry.outputs, results, strict=False):
             seeded = id(output) in self._traced and self._traced[id(output)].source.tensor is output
             if keys is not None and keys.dim() == output.dim() and not seeded:
-                self._traced[id(output)] = traced._replace(keys=keys)
+                self._traced[id(output)] = traced._replace(keys=keys, hops=traced.hops + 1)
 
     def _joined(self, entry: Entry, shallowest: list[Traced]) -> torch.Tensor | None:
         """Joins features of the same observations, or else batches of different ones."""
@@ -274,8 +276,8 @@ def _share(keys: Keys, seen: Any) -> float:
     return 0.01 * is_blank
 
 
-def _precedence(traced: Traced) -> tuple[bool, int, int]:
-    return not traced.source.is_logged, traced.depth, -traced.last_layer
+def _precedence(traced: Traced) -> tuple[bool, int, int, int]:
+    return not traced.source.is_logged, traced.depth, -traced.last_layer, traced.hops
 
 
 def _same_batch(entry: Entry, read: torch.Tensor) -> bool:

@@ -169,7 +169,7 @@ def _guess_value(update: UpdateRead, sample: Sample) -> None:
         table = numbers(list(call.outputs.values())[-1])
         if table is not None and call.keys is not None:
             sample.nexts, sample.values = call.keys, table.reshape(count, -1).max(1)
-            sample.value_site = update.calls.site_of(call)
+            sample.value_site = update.calls.site_of(call, sample.site)
 
 
 def _kept(sample: Sample, trained: Any) -> Sample:

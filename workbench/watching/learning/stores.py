@@ -103,7 +103,9 @@ class Stores:
                 values, span.parts["next"]
             )
             paid, acted = (self._reads(statement, span, part) for part in ("reward", "action"))
-            if bool(seen) + paid + acted >= 2 and (paid or statement.slot is None):
+            if bool(seen) + paid + acted >= 2 and (
+                statement.slot is None or len(statement.writes) > 2
+            ):
                 span.whole = place
                 # It may read all environments' arrays, and hand over one row of each.
                 handed = [v for each in span.puts or [statement] for v in each.writes.values()]
@@ -131,6 +133,13 @@ class Stores:
             if votes and 2 * max(votes.values()) > len(self._spans):
                 return votes.most_common(1)[0][0]
         return None
+
+    def of_packed_row(self) -> Site | None:
+        """The last statement after a step that packs a whole row, as an n-step
+        buffer does later.
+        """
+        packs = (s for span in self._spans for s in reversed(span.puts) if len(s.writes) > 3)
+        return next((statement.site for statement in packs), None)
 
     def that_loses(self, part: Part, instead: Part | None = None) -> Site | None:
         """The statement that fails to store that part of the transitions, if one is seen to.

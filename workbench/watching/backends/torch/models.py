@@ -128,6 +128,12 @@ def all_optimisers() -> list[torch.optim.Optimizer]:
     return [optimiser for optimiser in found if "param_groups" in vars(optimiser)]
 
 
+def has_compiled_modules() -> bool:
+    """Each warns, when it is called, of any hook on all modules."""
+    compiled = private.compiled_module_class()
+    return compiled is not None and bool(instances_of({compiled}))
+
+
 def _subclasses(root: type) -> set[type]:
     return {root}.union(*map(_subclasses, root.__subclasses__()))
 

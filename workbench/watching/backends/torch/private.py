@@ -202,6 +202,11 @@ def compiled_graph_class() -> Any:
     return _find(_COMPILER, f"{INDUCTOR_GRAPHS}:CompiledFxGraph")
 
 
+def compiled_module_class() -> Any:
+    """None unless the compiler has been loaded."""
+    return getattr(sys.modules.get(f"{DYNAMO}.eval_frame"), "OptimizedModule", None)
+
+
 def compiled_graphs() -> int:
     """How many graphs this process has compiled."""
     counters = getattr(sys.modules.get(f"{DYNAMO}.utils"), "counters", {})

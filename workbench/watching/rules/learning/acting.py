@@ -52,6 +52,8 @@ class _Inputs:
     steps: Counter[str] = field(default_factory=Counter)
     """By whether it was `present`, the `last` before that, `old`, `unchanged` or `other`."""
     after_resets: Counter[str] = field(default_factory=Counter)
+    after_updates: Counter[str] = field(default_factory=Counter)
+    update: int = 0
     earlier: list[Keys] = field(default_factory=list)
     """The latest observations, newest last."""
     stale: Keys | None = None
@@ -71,8 +73,7 @@ class Acting(LearningRule):
         self._ranks: dict[int, Counter[str]] = defaultdict(Counter)
         """By head: how often the action was its `best`, and its `worst`."""
         self._asked_at: dict[int, Site] = {}
-        self._signs: dict[int, int] = {}
-        self._least_at: dict[int, Site | None] = {}
+        self._critics: dict[int, CriticUnderstood] = {}
         self._reset_site = Site()
         self._trail: Trail | None = None
 
@@ -85,8 +86,7 @@ class Acting(LearningRule):
 
     @on(CriticUnderstood)
     def see_critic(self, critic: CriticUnderstood) -> None:
-        self._signs |= dict.fromkeys(critic.heads, critic.sign)
-        self._least_at |= dict.fromkeys(critic.heads, critic.least_at)
+        self._critics |= dict.fromkeys(critic.heads, critic)
         self._judge_ranks()
 
     @on(StepsLogged)
@@ -112,12 +112,15 @@ class Acting(LearningRule):
                 kind = _kind_of_input(given, state, inputs)
                 inputs.steps[kind] += 1
                 inputs.after_resets[kind] += was_reset
-                if kind in ("last", "old", "unchanged"):
+                is_first = step.update != inputs.update and not was_reset
+                inputs.after_updates[kind] += is_first
+                if kind in ("last", "old", "unchanged") or (is_first and kind == "other"):
                     inputs.site = _calling_line(step.calls[0], step.stack)
             if given and (seen := [s for s in (state, *inputs.earlier) if _shows(given, s)]):
                 inputs.stale = seen[0]
             elif was_reset and not given:  # It may act at random first, and on this later.
                 inputs.stale = state
+            inputs.update = step.update
             inputs.given = given or inputs.given
             inputs.earlier = [*inputs.earlier[-_REMEMBERED_STEPS:], state]
             returned = chunk.returned[t]
@@ -159,6 +162,16 @@ class Acting(LearningRule):
             fault = Fault(STALE, "reset-dropped", message, fix, self._reset_site)
             fault.explains = MISALIGNED, UNREAL
             self.accuse(fault, blame)
+        elif _forgets_at_updates(inputs):
+            message = (
+                f"At the first step of each of {inputs.after_updates.total():,} rollouts the "
+                "policy was given another observation than the present one, as it was at all "
+                "other steps."
+            )
+            fix = "Carry the last observation of a rollout over to the start of the next."
+            fault = Fault(STALE, "not-carried", message, fix, inputs.site)
+            fault.explains = MISALIGNED, UNREAL
+            self.accuse(fault, blame)
         elif steps["present"] >= 0.5 * total:
             self.mark_checked(STALE)
             words = (
@@ -186,23 +199,28 @@ class Acting(LearningRule):
                     if output.numel() > call.rows:
                         tables[head][t] = output.reshape(call.rows, -1)
                         if head not in self._asked_at:
-                            self._asked_at[head] = _calling_line(call, step.stack)
+                            lines = (line for code, line in call.stack if code.co_name != "forward")
+                            self._asked_at[head] = Site(next(lines, None))
         for head, by_time in tables.items():
             table = torch.stack(list(by_time.values())).float().cpu().numpy()
             actions = chunk.actions[list(by_time), :, 0]
             ranked = table.max(-1) > table.min(-1)
             self._ranks[head]["best"] += int((ranked & (actions == table.argmax(-1))).sum())
             self._ranks[head]["worst"] += int((ranked & (actions == table.argmin(-1))).sum())
+            self._ranks[head]["columns"] = table.shape[-1]
             self._ranks[head]["all"] += int(ranked.sum())
 
     def _judge_ranks(self) -> None:
         for head, ranks in self._ranks.items():
             best, worst, total = ranks["best"], ranks["worst"], ranks["all"]
-            if self._signs.get(head) != 1 or best + worst < 20 or self._trail is None:
+            critic = self._critics.get(head)
+            if not (critic and critic.sign == 1 and critic.columns == ranks["columns"]):
+                continue
+            if best + worst < 20 or self._trail is None:
                 continue
             # Hoeffding's bound, if the two were equally likely.
             is_clear = math.exp(-((worst - best) ** 2) / (2 * (best + worst))) < _RARE
-            least_at = self._least_at[head]
+            least_at = critic.least_at
             if is_clear and worst > best and not least_at:
                 message = (
                     f"The agent takes the action that its own values rank worst: {worst:,} of "
@@ -220,6 +238,12 @@ class Acting(LearningRule):
                 self.accuse(fault, Blame([], self._trail))
             elif is_clear:
                 self.mark_checked(WORST)
+
+
+def _forgets_at_updates(inputs: _Inputs) -> bool:
+    first, steps = inputs.after_updates.total(), inputs.steps
+    later = steps.total() - first
+    return first >= 4 and not inputs.after_updates["present"] and steps["present"] == later > first
 
 
 def _shows(given: list[Keys], observation: Keys) -> bool:

@@ -92,7 +92,11 @@ class ActionScale(LearningRule):
             layers = [
                 e for e in graph.entries if e.index in graph.layers and e.index >= given[1].index
             ]
-            site = update.calls.caller_of(layers[0], given[1]) if layers else given[1].site
+            site = (
+                update.calls.caller_of(layers[0], given[1], graph.update.site)
+                if layers
+                else given[1].site
+            )
             scaler = graph.maker(given[0], given[1])
             is_apart = scaler and scaler.op.name != "tanh" and scaler.site.module is None
             self._asked[role] = half, scaler.site if scaler and is_apart else site

@@ -105,6 +105,8 @@ def _terms(reading: Reading) -> Iterator[_Term]:
             continue
         elif entry.op.name == "mul" and (kind := _weighs_logarithms(graph, entry)):
             yield _Term(kind, entry, -1 if kind == "entropy" else 1, is_by_hand=True)
+        elif entry.op.name == "mul" and (rises := _scales_logarithms(graph, entry)):
+            yield _Term("entropy", entry, rises)
     for start, _ in reading.densities:
         choice = next(
             (c for c in reading.choices if c.entry.index <= start.index and c.of_policy), None
@@ -156,6 +158,20 @@ def _weighs_logarithms(graph: Graph, entry: Entry) -> str | None:
             ):
                 return "distance"
     return None
+
+
+def _scales_logarithms(graph: Graph, entry: Entry) -> int:
+    """For α · log p in Σ p · (Q − α · log p): −1 if α is positive, +1 if negative; otherwise 0."""
+    table = next((read for read in entry.inputs if read.requires_grad and read.dim() > 1), None)
+    factor = other_operand(entry, table) if measurable(table) else None
+    if table is None or factor is None or (torch.is_tensor(factor) and factor.numel() > 1):
+        return 0
+    totals = table.detach().reshape(-1, table.shape[-1])[:8].float().exp().sum(1)
+    if table.shape[-1] < 2 or ((totals - 1).abs() > 1e-2).any():
+        return 0
+    sums = (reader for reader, _ in graph.uses(entry) if reader.op.name in ("add", "sub"))
+    is_weighed = any(user.op.name == "mul" for total in sums for user, _ in graph.uses(total))
+    return -sign_of(factor) * is_weighed
 
 
 def _is_gap(graph: Graph, path: list[Link]) -> bool:

@@ -80,7 +80,7 @@ class Batch:
 
     def use_of(self, side: Side) -> Site:
         if source := self.source(side):
-            return self.update.calls.caller_of(source.layer, source.joined_at)
+            return self.update.calls.caller_of(source.layer, source.joined_at, self.latest.site)
         return (
             self.latest.value_site
             if side == "next" and self.latest.value_site.own

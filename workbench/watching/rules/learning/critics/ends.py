@@ -114,6 +114,8 @@ class Ends:
             ended = self._ends == End.EITHER
         if self._count(ended & self._goes_on) < 2 or (ended & self._stops).any():
             return None
+        if self._batch.steps > 1:
+            return self._fault("mask-missing", ended, lambda blame: Stores(blame).of_packed_row())
         if self._mask:  # There is one, so the flags that it is made of are never set.
             return self._fault("mask-missing", ended, lambda blame: Stores(blame).of_end_flag())
         return self._fault("mask-missing", ended, self._line_of_target)

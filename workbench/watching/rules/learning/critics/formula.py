@@ -20,7 +20,7 @@ def gradient_flows(batch: Batch, bootstrap: Bootstrap) -> Fault | None:
         f"towards the present one's, with {batch.discount:.0%} of the force."
     )
     fix = "Compute the target under torch.no_grad(), or detach it."
-    site = bootstrap.total.site
+    site = batch.use_of("next") if batch.source("next") else bootstrap.total.site
     return Fault(TARGET, "gradient", message, fix, site, severity="warning", key="gradient")
 
 
@@ -53,8 +53,8 @@ def chosen_in_present_state(batch: Batch, bootstrap: Bootstrap) -> Fault | None:
                 "The target's next action is chosen in the present state, and then valued in the "
                 f"next one, in all {len(batch.latest.states):,} rows."
             )
-            fix, site = "Choose it from the next observation.", batch.update.calls.caller_of(entry)
-            return Fault(TARGET, "present-state", message, fix, site, key="states")
+            site = batch.update.calls.caller_of(entry, None, batch.latest.site)
+            fix = "Choose it from the next observation."return Fault(TARGET, "present-state", message, fix, site, key="states")
     return None
 
 

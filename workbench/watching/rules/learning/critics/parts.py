@@ -153,7 +153,10 @@ def of_actions(batch: Batch) -> Fault | bool:
     fix = "Train the value of the action that the environment was given."
     site = latest.choice.entry.site if latest.choice else batch.use_of("state")
     fault = Fault(MISALIGNED, misfit.slip, message, fix, site, key="actions")
-    fault.locate = None if is_computed else partial(line_of_part, "action", tensor)
+    if batch.steps > 1:
+        fault.locate = lambda blame: Stores(blame).of_packed_row()
+    elif not is_computed:
+        fault.locate = partial(line_of_part, "action", tensor)
     fault.evidence = misfit.evidence(log, pairs, "action")
     return fault
 

@@ -100,7 +100,7 @@ class Critics(LearningRule):
         is_penalty = not batch.log.streams and np.nanmin(rewards) < 0 and np.nanmax(rewards) <= 0
         sign = form.sign if form else int(is_penalty)
         least_at = formula.takes_least_at(batch, bootstrap) if bootstrap else None
-        self.emit(CriticUnderstood(batch.latest.heads, sign, least_at))
+        self.emit(CriticUnderstood(batch.latest.heads, sign, batch.latest.columns, least_at))
         if bootstrap is None:
             return 0
         entropy = entropy_in(batch.graph, bootstrap)

@@ -1,5 +1,6 @@
 """Finds observations, actions or advantages that are stored or picked out of step with the rest."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,12 +10,14 @@ from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.watching.learning import alignment
 from workbench.watching.learning.accusing import Fault, beside_the_log, correlation
 from workbench.watching.learning.alignment import Misfit
+from workbench.watching.learning.graph import Graph
 from workbench.watching.learning.log import Pairs
-from workbench.watching.learning.reading import is_reworked
+from workbench.watching.learning.reading import Choice, is_reworked
 from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED, TARGET, UNREAL
 from workbench.watching.rules.learning.rollouts import lines
 from workbench.watching.rules.learning.rollouts.table import Column, Explained, Kind, Rollout
 from workbench.watching.rules.ratio.rule import RATIO
+from workbench.watching.sites import Site
 
 _NAMES = {"targets": "critic's targets", "weights": "advantages"}
 _OBSERVATIONS = {
@@ -53,6 +56,7 @@ def of_actions(
     fault = Fault(MISALIGNED, misfit.slip, "", _FIX, choice.entry.site, key="rollout")
     fault.evidence = misfit.evidence(log, pairs, "action")
     fault.explains = RETURNS, BOUNDARY, DIRECTION, RATIO, TARGET, UNREAL
+    sliced = _sliced_at(graph, choice, len(rollout.places)) if misfit.offset else None
     # If the returns do not go with the observations either, those are the odd ones.
     traced = update.rows.of(choice.output)
     if traced and not (is_sound or is_short or misfit.slip in ("noiseless", "not-played")):
@@ -60,16 +64,27 @@ def of_actions(
             f"The observation is {_OBSERVATIONS[misfit.offset]}, so it does not go with the row's "
             f"action, in {misfit.extent}."
         )
-        fault.used_at = update.calls.caller_of(traced.source.layer)
+        fault.used_at = update.calls.caller_of(traced.source.layer, None, choice.entry.site)
         fault.locate = partial(lines.of_observations, rollout, traced.source.tensor, misfit.offset)
-        return fault
+        return replace(fault, used_at=sliced, locate=None) if sliced else fault
     fault.message = (
         f"The policy is trained on another action than the one taken, in {misfit.extent}"
     )
     fault.message += "." if misfit.slip == "other-action" else f": it is {misfit.words}."
     fault.message += " The stored actions and observations are a step apart." * bool(misfit.offset)
     fault.locate = None if is_computed else partial(lines.of_actions, rollout, choice.given, misfit)
-    return fault
+    return replace(fault, used_at=sliced, locate=None) if sliced else fault
+
+
+def _sliced_at(graph: Graph, choice: Choice, steps: int) -> Site | None:
+    """Where an array with a row for the step after the last is cut down to the rollout's length."""
+    tensors = [choice.output] if choice.given is None else [choice.given, choice.output]
+    for entry in (e for t in tensors for e in reversed(graph.behind(t, past_layers=True))):
+        if entry.op.name == "slice" and len(entry.args) > 1:
+            sizes = (side.shape[entry.args[1]] for side in (entry.inputs[0], entry.outputs[0]))
+            if tuple(sizes) == (steps + 1, steps):
+                return entry.site
+    return None
 
 
 def out_of_place(rollout: Rollout, kind: Kind, column: Column, other: Explained) -> Fault | None:

@@ -53,7 +53,7 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     shift = 0 * theirs if values is None else -values if kind == "targets" else values
     total = blame.first_holding(np.stack([theirs[wrong], (theirs + shift)[wrong]]), slack)
     if total is None:
-        return None
+        return _own_change(rollout, blame) if own.column.site.library else None
     if slip in _IN_THE_LOOP:
         return blame.site(blame.loop_around(total) or total)
     if slip == "reversed":
@@ -75,6 +75,14 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     elif slip == "value-crosses" and values is not None:
         place = _stored_bootstrap(blame, rollout, found, values, slack) or place
     return blame.site(place)
+
+
+def _own_change(rollout: Rollout, blame: Blame) -> Site | None:
+    """A library has made the sum, but a function of the user's may have changed an array first."""
+    for statement in blame.statements[blame.after_last_step :] if blame.has_trail else ():
+        if statement.depth and any(len(v) == rollout.places.size for v in blame.written(statement)):
+            return statement.site
+    return None
 
 
 def _wrong_error(
@@ -118,7 +126,7 @@ def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
         return is_flags(value) or bool(is_scaled)
 
     maker = blame.source_of(place, is_mask)
-    if maker is None:
+    if maker is None or maker <= blame.after_last_step:
         return place
     statement = blame.statements[maker]
     if statement.loops or statement.stores or statement.depth != blame.statements[place].depth:
