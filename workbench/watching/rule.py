@@ -62,7 +62,7 @@ class Rule:
 
 
 def find_rules(need_torch: bool) -> Iterator[type[Rule]]:
-    """Imports either the rules whose files import torch, NumPy or `learning` at the top, or all the others.
+    """Imports either the rules whose files need torch or NumPy at the top, or all the others.
 
     The watcher must load neither before the script does, which may first set variables that they
     read. So the former wait until the script has imported torch.

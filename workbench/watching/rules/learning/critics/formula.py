@@ -54,7 +54,8 @@ def chosen_in_present_state(batch: Batch, bootstrap: Bootstrap) -> Fault | None:
                 f"next one, in all {len(batch.latest.states):,} rows."
             )
             site = batch.update.calls.caller_of(entry, None, batch.latest.site)
-            fix = "Choose it from the next observation."return Fault(TARGET, "present-state", message, fix, site, key="states")
+            fix = "Choose it from the next observation."
+            return Fault(TARGET, "present-state", message, fix, site, key="states")
     return None
 
 
