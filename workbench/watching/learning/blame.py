@@ -60,7 +60,7 @@ class Blame:
 
     def flat(self, value: Any) -> Floats:
         if id(value) not in self._flat:
-            self._flat[id(value)] = _flat(value)
+            self._flat[id(value)] = flatten(value)
         return self._flat[id(value)]
 
     def written(self, statement: Statement) -> Iterator[Floats]:
@@ -68,7 +68,7 @@ class Blame:
 
     def first_equal(self, batch: Any) -> int | None:
         """The first statement since the last step that wrote just these numbers, in this order."""
-        wanted = _flat(batch)
+        wanted = flatten(batch)
         if len(wanted) < 2 or wanted.min() == wanted.max():
             return None
         for place in range(self.after_last_step, len(self.statements)):
@@ -154,7 +154,7 @@ class Blame:
 
     def where_apart(self, batch: torch.Tensor, is_earlier: bool) -> Site | None:
         """Of two equal batches, the statement that made the earlier or the later."""
-        wanted, places = _flat(batch), []
+        wanted, places = flatten(batch), []
         for place in range(self.after_last_step, len(self.statements)):
             statement = self.statements[place]
             is_copy = any(_is_equal(self.flat(v), wanted) for v in statement.reads.values())
@@ -167,7 +167,7 @@ def is_flags(value: Any) -> bool:
     """Whether it holds only 0 and 1, and is no counter that happens to."""
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return False
-    flat = _flat(value)
+    flat = flatten(value)
     return bool(len(flat) and ((flat == 0) | (flat == 1)).all())
 
 
@@ -183,7 +183,7 @@ def _is_equal(one: Floats, other: Floats) -> bool:
     return one.shape == other.shape and np.allclose(one, other, rtol=1e-5, atol=1e-7)
 
 
-def _flat(value: Any) -> Floats:
+def flatten(value: Any) -> Floats:
     """All its numbers; none if it is too large, or is not made of numbers."""
     if isinstance(value, torch.Tensor):
         flat = numbers(value) if dense(value) and value.numel() <= _LARGEST else None
@@ -193,6 +193,6 @@ def _flat(value: Any) -> Floats:
         usable = array.dtype.kind in "biuf" and array.size <= _LARGEST
         return array.astype(float).ravel() if usable else _NOTHING
     if isinstance(value, Sequence) and not isinstance(value, str) and 0 < len(value) <= 8192:
-        parts = [_NOTHING if isinstance(part, Sequence) else _flat(part) for part in value]
+        parts = [_NOTHING if isinstance(part, Sequence) else flatten(part) for part in value]
         return np.concatenate(parts)
     return _NOTHING

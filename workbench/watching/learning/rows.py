@@ -17,7 +17,7 @@ from workbench.watching.learning.keys import UNKNOWN, ZEROS, Keys, keys_of
 from workbench.watching.learning.log import Log
 from workbench.watching.learning.steps import ACTION_NUMBERS
 
-_RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "_reshape_alias"}
+RESHAPES = {"view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "_reshape_alias"}
 _REARRANGES = {*PICKS, "repeat", "flip", "roll", "masked_select", "repeat_interleave"}
 _STORES = {"copy", "index_put", "_index_put_impl", "index_copy", "masked_scatter"}
 _MOST_ELEMENTS = 4_000_000
@@ -29,6 +29,7 @@ class Source:
     """A batch of observations as the script had it, and the first layer that it went to."""
 
     tensor: torch.Tensor
+    rows: int
     layer: Entry
     is_logged: bool
     """False if it is followed only because it is blank, or all its rows are alike."""
@@ -139,7 +140,7 @@ class Rows:
             best = max(share[id(tensor)] for tensor, _ in forms)
             for tensor, between in forms:
                 if best and share[id(tensor)] >= (0.25 * best if not self._has_parts else 1e-9):
-                    source = Source(tensor, layer, id(tensor) in logged)
+                    source = Source(tensor, tried[id(tensor)].numel(), layer, id(tensor) in logged)
                     self._traced.setdefault(id(tensor), Traced(tried[id(tensor)], source, 0))
                     entries |= {entry.index: entry for entry in between}
                     if not self._has_parts:
@@ -201,7 +202,7 @@ class Rows:
             ]
             if not traced.depth:
                 traced = traced._replace(source=replace(traced.source, joined_at=entry))
-        elif name in _RESHAPES:
+        elif name in RESHAPES:
             results = [_reshaped(traced.keys, read.shape, output.shape)]
         elif entry.op.view or name in _REARRANGES:
             if first is None:

@@ -57,7 +57,10 @@ class Stores:
         marks = blame.marks
         ends = [place for place, _ in marks[1:]] + [len(blame.statements)]
         limits = [i for i, (_, step) in enumerate(marks) if blame.flat(step.truncated).any()]
-        for i in sorted({*limits[-_LIMITS:], *range(len(marks))[-_STEPS:]}, reverse=True):
+        endings = [i for i, (_, step) in enumerate(marks) if blame.flat(step.terminated).any()]
+        for i in sorted(
+            {*limits[-_LIMITS:], *endings[-_LIMITS:], *range(len(marks))[-_STEPS:]}, reverse=True
+        ):
             start, step = marks[i]
             after = blame.statements[start : min(ends[i], start + _STATEMENTS)]
             before = blame.statements[max(0, start - 30) : start]
@@ -138,7 +141,12 @@ class Stores:
         """The last statement after a step that packs a whole row, as an n-step
         buffer does later.
         """
-        packs = (s for span in self._spans for s in reversed(span.puts) if len(s.writes) > 3)
+        packs = (
+            s
+            for span in self._spans
+            for s in reversed(span.puts)
+            if s.hands_over and len(s.writes) > 3
+        )
         return next((statement.site for statement in packs), None)
 
     def that_loses(self, part: Part, instead: Part | None = None) -> Site | None:
@@ -276,6 +284,20 @@ class Stores:
             if count == len(self._spans) and merged[*key[:2], "same"] in (0, count)
         )
         return next(always, None) or next(iter(zeroes), None)
+
+    def that_handles_ends(self) -> Site | None:
+        """The first statement that runs only after an episode has ended, and asks how it did."""
+        flat = self._blame.flat
+        ended = [
+            s for s in self._spans if flat(s.step.terminated).any() or flat(s.step.truncated).any()
+        ]
+        others = [span for span in self._spans[1:] if not any(span is each for each in ended)]
+        always = {statement.site for span in others[-8:] for statement in span.statements}
+        for span in ended[::-1] if others else ():
+            own = [s for s in span.statements if s.site not in always]
+            if asking := [s for s in own if any(map(_is_boolean, s.reads.values()))]:
+                return asking[0].site
+        return None
 
     def of_next_observation(self) -> Site | None:
         """The last statement to make it before it is stored, other than the step; or the store."""

@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -43,6 +43,8 @@ class Statement:
     writes: dict[Any, Any] = field(default_factory=dict)
     stores: bool = False
     """Whether it may put values away: as to an element, in a dictionary, or by a bare call."""
+    hands_over: bool = False
+    """Whether it is such a call or dictionary, which may take a whole transition."""
     slot: Any = None
     """The first index of the element that it assigns to, if that is a whole number."""
     loops: bool = False
@@ -61,6 +63,7 @@ class _Source(NamedTuple):
     at_front: bool
     """Whether that method puts its argument first."""
     stores: bool
+    hands_over: bool
     loops: bool
 
 
@@ -158,6 +161,7 @@ class _Follower:
         if source is not None:
             site = Site(Line(frame.f_code.co_filename, source.line))
             statement = Statement(site, stores=source.stores, loops=source.loops, depth=self.depth)
+            statement.hands_over = source.hands_over
             scope = frame.f_locals, frame.f_globals
             for node in source.loads:
                 _note(statement, statement.reads, node, scope, _COPIED_WHEN_READ)
@@ -169,7 +173,8 @@ class _Follower:
         if source is None or not (source.targets or source.receiver or result is not None):
             return
         if self._trail.count != self._count:
-            statement = Statement(statement.site, statement.reads, depth=self.depth)
+            statement = replace(statement, writes={}, hands_over=False, size=0)
+            statement.stores &= bool(source.targets)
         elif self._trail.statements:
             self._trail.take_back()
         scope = frame.f_locals, frame.f_globals
@@ -277,15 +282,11 @@ def _sources(file: str) -> dict[int, _Source]:
         receiver, at_front = None, False
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
             receiver, at_front = call.func.value, call.func.attr in ("insert", "appendleft")
-        packs = isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict)
-        stores = (
-            packs
-            or isinstance(call, ast.Call)
-            or any(isinstance(t, ast.Subscript) for t in targets)
-        )
-        source = _Source(
-            node.lineno, loads, targets, receiver, at_front, stores, isinstance(node, ast.For)
-        )
+        packs = isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict | ast.Tuple)
+        to_element = any(isinstance(target, ast.Subscript) for target in targets)
+        hands_over = isinstance(call, ast.Call) or (packs and len(targets) == 1)
+        kind = hands_over or to_element, hands_over, isinstance(node, ast.For)
+        source = _Source(node.lineno, loads, targets, receiver, at_front, *kind)
         last = getattr(parts[-1], "end_lineno", None) or node.lineno
         found |= dict.fromkeys(range(node.lineno, last + 1), source)
     return found

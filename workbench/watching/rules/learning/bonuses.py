@@ -86,7 +86,8 @@ class Bonuses(Rule):
             if self._votes[term.kind, True] >= _UPDATES and not self._votes[term.kind, False]:
                 path = graph.path_to_loss(term.entry)
                 message, fix = _WORDS[term.kind]
-                message = message.format(size=_coefficient(path))
+                own = max(term.entry.inputs, key=torch.Tensor.numel)
+                message = message.format(size=_coefficient([Link(term.entry, own, 1), *path]))
                 if not self.findings.get(BONUS, term.kind):
                     self.report(BONUS, "warning", message, fix, _line(term, path), key=term.kind)
             elif not is_wrong:  # A coefficient that adapts may have either sign.
@@ -239,6 +240,8 @@ def _line(term: _Term, path: list[Link]) -> Site:
         and not called_in(link.entry)
         and _is_other_term(link, path)
     )
+    if term.entry.op.name == "mul" and not term.is_by_hand and not called_in(term.entry):
+        return next((link.entry for link in path), term.entry).site  # α · log p, beside the values
     join = next(joins, None)
     if join is None:
         return (path[-1].entry if path else term.entry).site

@@ -186,4 +186,8 @@ def of_rewards(batch: Batch) -> Fault | RewardForm | None:
 
 def line_of_part(part: Part, tensor: Any, blame: Blame) -> Site | None:
     """The statement that stores it wrongly, or else the one that draws this batch of it."""
-    return Stores(blame).that_loses(part) or blame.site(blame.first_equal(tensor))
+    stores, drawn = Stores(blame), blame.first_equal(tensor)
+    # Rows that are stored whole, and taken apart by one statement, cannot be drawn out of step.
+    is_unpacked = drawn is not None and len(blame.statements[drawn].writes) > 2
+    packed = stores.of_packed_row() if is_unpacked else None
+    return stores.that_loses(part) or packed or blame.site(drawn)

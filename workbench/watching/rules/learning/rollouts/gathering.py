@@ -7,13 +7,16 @@ import numpy as np
 import torch
 
 from workbench.watching.learning.bootstrap import take_apart
-from workbench.watching.learning.graph import Floats, numbers
+from workbench.watching.learning.graph import PICKS, Floats, numbers, only_moves
 from workbench.watching.learning.keys import Keys
+from workbench.watching.learning.log import Indices
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import on_first_line, raw_forms
-from workbench.watching.learning.rows import Rows
+from workbench.watching.learning.rows import RESHAPES, Rows
 from workbench.watching.rules.learning.rollouts.table import Name, Rollout
 from workbench.watching.sites import Site
+
+_LARGEST = 16_000_000
 
 
 class _Piece(NamedTuple):
@@ -24,6 +27,8 @@ class _Piece(NamedTuple):
     values: Floats | None
     site: Site
     tensor: Any
+    output: torch.Tensor
+    """The network's, which has the keys."""
 
 
 def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | None:
@@ -48,8 +53,39 @@ def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | 
         pairs = update.log.find(keys).states
         rollout = rollout or Rollout.around(update.log, step, pairs)
         if rollout and len(keys) == len(values):
-            rollout.fill(name, rollout.cells_of(pairs), values, found[0].site, found[0].tensor)
+            is_ambiguous = len(found) == 1 and len(pairs.at) > len(keys)
+            picked = _picked(update, found[0].output, rollout.places.size) if is_ambiguous else None
+            rollout.fill(
+                name, rollout.cells_of(pairs, picked), values, found[0].site, found[0].tensor
+            )
     return rollout
+
+
+def _picked(update: UpdateRead, output: torch.Tensor, size: int) -> Indices | None:
+    """Which rows of the whole rollout the observations are, if the tape shows them being picked."""
+    tape, traced = update.reading.graph.tape, update.rows.of(output) if update.rows else None
+    if traced is None:
+        return None
+    tensor, steps = traced.source.tensor, []
+    width = tensor.numel() // traced.source.rows
+    while tensor.numel() != size * width:
+        entry = tape.maker(tensor)
+        if not entry or not (only_moves(entry) or entry.op.name in PICKS) or len(steps) > 16:
+            break
+        steps.append(entry)
+        tensor = entry.args[0]
+    count = tensor.numel() // width
+    if not steps or count > size or tensor.numel() > _LARGEST:
+        return None
+    places = (
+        torch.arange(count, device=tensor.device).repeat_interleave(width).reshape(tensor.shape)
+    )
+    for entry in reversed(steps):
+        if entry.op.name in PICKS or (entry.op.view and entry.op.name not in RESHAPES):
+            places = entry.op.run(places, *entry.args[1:], **entry.kwargs)
+        else:
+            places = places.reshape(entry.outputs[0].shape)
+    return np.asarray(places.reshape(-1, width)[:, 0].cpu().numpy())
 
 
 def _targets(update: UpdateRead, rows: Rows) -> Iterator[_Piece]:
@@ -61,7 +97,12 @@ def _targets(update: UpdateRead, rows: Rows) -> Iterator[_Piece]:
         if target.numel() == prediction.numel() and not is_one_step:
             name: Name = "targets", graph.heads(prediction, regression.entry)
             yield _Piece(
-                name, rows.keys(prediction), numbers(target), regression.entry.site, target
+                name,
+                rows.keys(prediction),
+                numbers(target),
+                regression.entry.site,
+                target,
+                prediction,
             )
 
 
@@ -74,13 +115,17 @@ def _weights(update: UpdateRead, rows: Rows, is_first: bool) -> Iterator[_Piece]
         if isinstance(factor := weighting.factor, torch.Tensor):
             raw = raw_forms(update.reading.graph, factor)[-1]
             values = numbers(raw.reshape(factor.shape).expand(shape))
-        yield _Piece(("weights", "factor"), keys, values, site, raw)
+        yield _Piece(("weights", "factor"), keys, values, site, raw, weighting.path[-1].read)
         if is_first and not weighting.ratio:  # The weight may be a product of several factors.
-            yield _Piece(("weights", "gradient"), keys, weighting.weights, site, raw)
+            yield _Piece(
+                ("weights", "gradient"), keys, weighting.weights, site, raw, weighting.path[-1].read
+            )
 
 
 def _actions(update: UpdateRead, rows: Rows) -> Iterator[_Piece]:
     for choice in on_first_line([each for each in update.reading.choices if each.weighting]):
         keys = rows.row_keys(choice.output, len(choice.trained))
         actions = np.where(choice.trained, choice.actions[:, 0], np.nan)
-        yield _Piece(("actions", None), keys, actions, choice.entry.site, (choice, update))
+        yield _Piece(
+            ("actions", None), keys, actions, choice.entry.site, (choice, update), choice.output
+        )

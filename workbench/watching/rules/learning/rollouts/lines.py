@@ -8,7 +8,7 @@ import numpy as np
 
 from workbench.inspecting.rollouts.measured import Explanation
 from workbench.watching.learning.alignment import Misfit, are_among
-from workbench.watching.learning.blame import Blame, is_flags
+from workbench.watching.learning.blame import Blame, flatten, is_flags
 from workbench.watching.learning.graph import Floats
 from workbench.watching.learning.steps import End
 from workbench.watching.learning.stores import Stores
@@ -25,6 +25,7 @@ _IN_THE_MASK = (
     "terminal-bootstrap",
     "truncation-as-termination",
 )
+_IN_THE_LAST_VALUE = ("terminal-bootstrap", "truncation-as-termination")
 _IN_THE_LOOP = ("forwards", "last-zero")
 _IN_THE_START = ("no-bootstrap", "own-bootstrap")
 
@@ -51,7 +52,7 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     slack, is_local = _slack(theirs), found.offending.any() and slip not in _IN_THE_LOOP
     wrong = found.offending if is_local else np.isfinite(theirs)
     shift = 0 * theirs if values is None else -values if kind == "targets" else values
-    total = blame.first_holding(np.stack([theirs[wrong], (theirs + shift)[wrong]]), slack)
+    total = blame.first_holding(np.stack([theirs.ravel(), (theirs + shift).ravel()]), slack)
     if total is None:
         return _own_change(rollout, blame) if own.column.site.library else None
     if slip in _IN_THE_LOOP:
@@ -67,6 +68,10 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     )
     place = total if error is None else error
     if slip == "truncation-as-termination" and (site := Stores(blame).that_ends_at_time_limits()):
+        return site
+    # A script may sum each episode by itself, and be given only its last value.
+    has_flags = any(map(_is_mask, blame.statements[place].reads.values()))
+    if slip in _IN_THE_LAST_VALUE and not has_flags and (site := Stores(blame).that_handles_ends()):
         return site
     if slip in _IN_THE_MASK:
         place = _mask_maker(blame, place, total if slip == "sum-crosses" else None)
@@ -112,20 +117,20 @@ def _wrong_error(
     )
 
 
+def _is_mask(value: Any) -> bool:
+    """Flags, perhaps times a discount. Rewards that are all 1 are none."""
+    flat = flatten(value)
+    levels = np.unique(flat)
+    is_scaled = flat.size > 2 and len(levels) == 2 and levels[0] == 0 and levels[1] < 1
+    return bool(is_scaled or (is_flags(value) and (flat.size < 32 or levels[0] == 0)))
+
+
 def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
     """The statement that computes the mask that this one uses, if it does nothing else.
 
     `of_sum` is given if only the sum's mask is wrong, so that one which δ shares is not.
     """
-
-    def is_mask(value: Any) -> bool:
-        flat = blame.flat(value)
-        is_scaled = (
-            flat.size > 2 and flat.min() == 0 and len(np.unique(flat)) == 2 and flat.max() < 1
-        )
-        return is_flags(value) or bool(is_scaled)
-
-    maker = blame.source_of(place, is_mask)
+    maker = blame.source_of(place, _is_mask)
     if maker is None or maker <= blame.after_last_step:
         return place
     statement = blame.statements[maker]

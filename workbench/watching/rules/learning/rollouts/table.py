@@ -83,22 +83,24 @@ class Rollout:
     def first_column(self, kind: Kind) -> Column | None:
         return next((column for name, column in self.columns.items() if name[0] == kind), None)
 
-    def cells_of(self, pairs: Pairs) -> Indices:
-        """For each row, its place in the flattened table; −1 if it has none, or several."""
+    def cells_of(self, pairs: Pairs, picked: Indices | None) -> Indices:
+        """For each row, its place in the flattened table; −1 if it has none, or several.
+
+        Equal observations are told apart if the batch is the whole rollout in order, or if
+        `picked` says which rows of the whole it is.
+        """
         at = self.at.ravel()
         order = np.argsort(at)
         nearest = order[np.searchsorted(at[order], pairs.at).clip(max=len(at) - 1)]
         inside = at[nearest] == pairs.at
         cells = pairs.where(inside).agreed(nearest[inside])
-        if np.isnan(
-            cells
-        ).any():  # Equal observations can be told apart in a batch that is in order.
-            is_cell = np.zeros(len(at), bool)
+        picked = np.arange(pairs.count) if picked is None else picked
+        if np.isnan(cells).any() and len(picked) == pairs.count and picked.max() < len(at):
             table = np.arange(len(at)).reshape(self.places.shape)
-            for guess in (table.ravel(), table.T.ravel()) if pairs.count == len(at) else ():
-                is_cell[:] = False
-                is_cell[pairs.rows[inside & (guess[pairs.rows] == nearest)]] = True
-                if is_cell.all():
+            real = self.ends != End.RESET  # A script may have left the other rows out.
+            for flat in (table.ravel(), table.T.ravel(), table[real], table.T[real.T]):
+                guess = flat[picked.clip(max=len(flat) - 1)]
+                if pairs.where(inside & (guess[pairs.rows] == nearest)).found.all():
                     return guess
         return np.nan_to_num(cells, nan=-1).astype(np.intp)
 
