@@ -143,12 +143,6 @@ class Blame:
         writers = (self.writer(identity, place) for identity, value in reads if is_wanted(value))
         return max((writer for writer in writers if writer is not None), default=None)
 
-    def loop_around(self, place: int) -> int | None:
-        """The head of the loop that the statement runs in."""
-        depth = self.statements[place].depth
-        heads = (p for p in range(place, max(-1, place - 32), -1) if self.statements[p].loops)
-        return next((p for p in heads if self.statements[p].depth == depth), None)
-
     def site(self, place: int | None) -> Site | None:
         return None if place is None else self.statements[place].site
 

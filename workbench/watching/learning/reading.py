@@ -245,13 +245,18 @@ def _holds_odds(graph: Graph, entry: Entry, table: torch.Tensor) -> bool:
     rows = table.detach().reshape(-1, table.shape[-1])[:_MOST_CHECKED_ROWS].float()
     if any(((total - 1).abs() < 0.02).all() for total in (rows.sum(1), rows.exp().sum(1))):
         return True
-    normalisers = ("_log_softmax", "_softmax", "logsumexp")
+    differences = graph.paths(entry, lambda link: link.entry.op.name == "sub")
+    taken = (other_operand(path[-1].entry, path[-1].read) for path in differences)
     later = (
-        other
-        for path in graph.paths(entry, lambda link: link.entry.op.name == "sub")
-        for other in graph.behind(path[-1].entry.outputs[0])
+        maker
+        for other in taken
+        if isinstance(other, torch.Tensor) and other.requires_grad
+        for maker in graph.behind(other)
     )
-    return any(other.op.name in normalisers for other in (*graph.behind(table, entry), *later))
+    normalisers = ("_log_softmax", "_softmax", "logsumexp")
+    return any(other.op.name in normalisers for other in graph.behind(table, entry)) or any(
+        other.op.name == "logsumexp" for other in later
+    )
 
 
 def _ends_other_density(reading: Reading, entry: Entry) -> bool:

@@ -225,7 +225,13 @@ class Rows:
                 return keys
             if self._has_parts and all(other.shape == keys.shape for other in others):
                 return self._of_all_parts([keys, *others])
-        return self._rerun(entry)[0]
+        joined = self._rerun(entry)[0]
+        if joined is None or entry.op.name != "stack" or output.is_contiguous():
+            return joined
+        # It has been transposed in place since, as in a recurrent layer with `batch_first`.
+        return joined.permute(
+            *np.argsort(np.argsort([-step for step in output.stride()], kind="stable")).tolist()
+        )
 
     def _of_all_parts(self, parts: list[torch.Tensor]) -> torch.Tensor:
         """A row is a logged one only if all its parts are, unlike one with a relabelled goal."""

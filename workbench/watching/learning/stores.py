@@ -107,7 +107,7 @@ class Stores:
             )
             paid, acted = (self._reads(statement, span, part) for part in ("reward", "action"))
             if bool(seen) + paid + acted >= 2 and (
-                statement.slot is None or len(statement.writes) > 2
+                statement.hands_over or len(statement.writes) > 2
             ):
                 span.whole = place
                 # It may read all environments' arrays, and hand over one row of each.

@@ -254,18 +254,29 @@ def _value_of(node: Any, scope: Any) -> Any:
     return None
 
 
+def loop_around(site: Site) -> Site:
+    """The head of the innermost `for` loop that the line is in, or else the line itself."""
+    if site.own is None or site.library:
+        return site
+    file, line = site.own
+    loops = (node for node in _nodes_in(file) if isinstance(node, ast.For))
+    heads = [loop.lineno for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]
+    return Site(Line(file, max(heads, default=line)))
+
+
+def _nodes_in(file: str) -> Iterator[ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        yield from ast.walk(ast.parse("".join(linecache.getlines(file))))
+
+
 _text_of = lru_cache(maxsize=4096)(ast.unparse)
 
 
 @lru_cache(maxsize=64)
 def _sources(file: str) -> dict[int, _Source]:
     """For each line of a file, what its statement reads and assigns."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except (SyntaxError, ValueError):
-        return {}
     found: dict[int, _Source] = {}
-    for node in ast.walk(tree):
+    for node in _nodes_in(file):
         parts: list[ast.AST]
         if isinstance(node, ast.For):
             parts = [node.target, node.iter]

@@ -86,12 +86,23 @@ def _line_of_state(batch: Batch, side: Side, slip: str, blame: Blame) -> Site | 
     if slip == "swapped":
         return Stores(blame).of("state")
     if source and other and memory_of(source.tensor) == memory_of(other.tensor):
-        return None
+        return _slice_of(batch, side)
     if stored := Stores(blame).that_loses(side, _OTHER[side] if batch.states_are_same else None):
         return stored
     if source and batch.states_are_same:
         return blame.where_apart(source.tensor, is_earlier=side == "state")
     return blame.site(blame.first_equal(source.tensor)) if source else None
+
+
+def _slice_of(batch: Batch, side: Side) -> Site | None:
+    """Where one side is cut out of a sequence that has both."""
+    regression, bootstrap = batch.latest.regression, batch.latest.bootstrap
+    if not (regression and bootstrap):
+        return None
+    tensor = regression.prediction if side == "state" else bootstrap.value
+    slices = (e for e in batch.graph.behind(tensor, past_layers=True) if e.op.name == "slice")
+    cuts = [entry for entry in slices if entry.outputs[0].numel() < entry.inputs[0].numel()]
+    return cuts[-1].site if cuts else None
 
 
 def _overwritten(batch: Batch) -> Fault | None:

@@ -86,7 +86,8 @@ class Critics(LearningRule):
         if (ends := Ends(batch)).are_enough and not is_relabelled:
             self.mark_checked(TARGET)
             pool.ends |= ends.handling()
-            faults += ends.faults()
+            is_sure = ("mask-inverted", "time-limit")  # These show by any transition.
+            faults += [f for f in ends.faults() if not batch.states_disagree or f.slip in is_sure]
         entropy = self._judge_formula(batch, form, faults)
         if batch.last.found.sum() >= min(self._described, _POOLED_ROWS // 2):
             self._described = int(batch.last.found.sum())

@@ -1,5 +1,6 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
+from workbench.watching.learning.trail import loop_around
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -56,7 +57,7 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     if total is None:
         return _own_change(rollout, blame) if own.column.site.library else None
     if slip in _IN_THE_LOOP:
-        return blame.site(blame.loop_around(total) or total)
+        return loop_around(blame.statements[total].site)
     if slip == "reversed":
         later = range(total, min(total + 4, len(blame.statements)))
         return blame.site(next((p for p in later if blame.statements[p].stores), total))
@@ -134,7 +135,7 @@ def _mask_maker(blame: Blame, place: int, of_sum: int | None) -> int:
     if maker is None or maker <= blame.after_last_step:
         return place
     statement = blame.statements[maker]
-    if statement.loops or statement.stores or statement.depth != blame.statements[place].depth:
+    if statement.loops or statement.stores:
         return place
     users = {
         s.site.key
