@@ -138,13 +138,16 @@ class Calls:
     def latest(self) -> list[Call]:
         return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
 
-    def caller_of(self, layer: Entry, joined_at: Entry | None, loss: Site) -> Site:
-        """The line that gave a network its input, and not the one inside that called a layer."""
+    def caller_of(self, layer: Entry, joined_at: Entry | None = None, loss: Site | None = None) -> Site:
+        """The line that gave a network its input, and not the one inside that called a layer.
+
+        `joined_at` joined that input to an action, and `loss` is a line that is in no network.
+        """
         calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
         call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
         if call is None:
             return (joined_at or layer).site
-        outside = self._outside_networks(call, loss)
+        outside = self._outside_networks(call, loss or Site())
         inside = [code for code, _ in call.stack[: len(call.stack) - len(outside)]]
         if joined_at and not any(_has_line(code, joined_at.site) for code in inside):
             return joined_at.site
