@@ -1,4 +1,4 @@
-"""Finds the objects of given classes, whose creation passes no hook."""
+"""Finds the objects of given classes, whose creation passes no hook, and looks into them."""
 
 import gc
 from itertools import chain, compress, starmap
@@ -15,3 +15,9 @@ def instances_of(classes: set[type]) -> list[Any]:
     found = compress(held, map(set(map(id, classes)).__contains__, map(id, map(type, held))))
     release = starmap(held.clear, [()])
     return list(chain(fill, found, release))[1:-1]
+
+
+def attributes_of(thing: object) -> dict[str, Any]:
+    """An object's own attributes, read without running any code of its class."""
+    is_plain = type(thing).__dictoffset__ and not isinstance(thing, type)
+    return object.__getattribute__(thing, "__dict__") if is_plain else {}  # type: ignore[no-any-return]

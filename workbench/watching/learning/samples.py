@@ -130,6 +130,8 @@ def _of_regression(
             earlier = (e.outputs[0] for e in graph.behind(regression.target, regression.entry))
             tables = (keys_of(table) for table in earlier if table.shape == prediction.shape)
             sample.nexts = next((k for k in tables if (k != UNKNOWN).any()), sample.nexts)
+        if rows and _has_several_nexts(update, bootstrap, prediction):
+            sample.nexts = nexts
         depths = [
             rows and (t := rows.of(side)) and t.depth for side in (prediction, bootstrap.value)
         ]
@@ -146,6 +148,18 @@ def _of_regression(
         _guess_value(update, sample)
     is_critic = bootstrap or sample.columns or action or (sample.nexts != UNKNOWN).any()
     return _kept(sample, gradient.any(1)) if is_critic or count == 1 else None
+
+
+def _has_several_nexts(update: UpdateRead, bootstrap: Bootstrap, prediction: torch.Tensor) -> bool:
+    """Whether the bootstrap is made of the values of several later states, as Retrace's is."""
+    graph, rows = update.reading.graph, update.rows
+    assert rows is not None
+    heads = (
+        e for e in graph.behind(bootstrap.value, bootstrap.value_reader) if e.index in graph.layers
+    )
+    present, *others = (rows.of(t) for t in (prediction, *(head.outputs[0] for head in heads)))
+    seen = [frozenset(each.keys.flatten().tolist()) for each in (present, *others) if each]
+    return len(set(seen)) > 1 + bool(present)
 
 
 def _add_choice(sample: Sample, choice: Choice) -> None:

@@ -106,9 +106,11 @@ class Stores:
                 values, span.parts["next"]
             )
             paid, acted = (self._reads(statement, span, part) for part in ("reward", "action"))
-            if bool(seen) + paid + acted >= 2 and (
-                statement.hands_over or len(statement.writes) > 2
-            ):
+            following = span.statements[place + 1 :]
+            inner = takewhile(lambda s, depth=statement.depth: s.depth > depth, following)  # type: ignore[misc]
+            # It may be given only normalised and scaled forms, but then fills an array with each.
+            is_known = bool(seen) + paid + acted >= 2 or sum(s.slot is not None for s in inner) > 2
+            if is_known and (statement.hands_over or len(statement.writes) > 2):
                 span.whole = place
                 # It may read all environments' arrays, and hand over one row of each.
                 handed = [v for each in span.puts or [statement] for v in each.writes.values()]
@@ -136,6 +138,22 @@ class Stores:
             if votes and 2 * max(votes.values()) > len(self._spans):
                 return votes.most_common(1)[0][0]
         return None
+
+    def of_reference(self) -> Site | None:
+        """The statement that keeps the very array that the environment returned, and no copy."""
+        keeping = [
+            statement
+            for span in self._spans[:4]
+            for statement in span.statements[1:]
+            if statement.stores and self._keeps(statement, span)
+        ]
+        fewest = min(keeping, key=lambda statement: len(statement.writes), default=None)
+        return fewest.site if fewest else self.of("state")
+
+    def _keeps(self, statement: Statement, span: _Span) -> bool:
+        returned = span.statements[0].writes.items()
+        own = {key for key, value in returned if self._envs_in([value], span.parts["next"])}
+        return bool(own & statement.reads.keys()) and self._writes(statement, span, "next")
 
     def of_packed_row(self) -> Site | None:
         """The last statement after a step that packs a whole row, as an n-step
@@ -177,7 +195,7 @@ class Stores:
             odd = [
                 each for each in span.puts if each.slot is not None and slots.count(each.slot) == 1
             ]
-            is_alone = len(odd) == 1 and len(slots) >= 4 and len(set(slots)) == 2
+            is_alone = len(odd) == 1 and len(slots) >= 3 and len(set(slots)) == 2
             # Observations and values may rightly have one row more.
             is_due = odd and span.whole is None and odd[0].slot == max(slots)
             return odd[0].site if is_alone and not is_due else None

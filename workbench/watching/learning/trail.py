@@ -24,6 +24,7 @@ from workbench.watching.backends.environments import hooks
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
 from workbench.watching.findings import Findings
+from workbench.watching.instances import attributes_of
 from workbench.watching.sites import Line, Site
 
 MOST_STATEMENTS = 400_000
@@ -234,8 +235,7 @@ def _value_of(node: Any, scope: Any) -> Any:
             held = _value_of(owner, scope)
             if isinstance(held, tuple):
                 return getattr(held, name) if name in getattr(held, "_fields", ()) else None
-            has_own = type(held).__dictoffset__ and not isinstance(held, type)
-            return object.__getattribute__(held, "__dict__").get(name) if has_own else None
+            return attributes_of(held).get(name)
         case ast.Tuple(elts=parts):
             return tuple(_value_of(part, scope) for part in parts)
         case ast.Slice(lower=lower, upper=upper, step=step):

@@ -112,7 +112,7 @@ class TrainingRows(LearningRule):
             "was stored without a copy has been overwritten."
         )
         fault = Fault(UNREAL, "overwritten", message, "Store a copy of the observation.", site)
-        fault.locate, fault.explains = lambda blame: Stores(blame).of("state"), _CONSEQUENCES
+        fault.locate, fault.explains = lambda blame: Stores(blame).of_reference(), _CONSEQUENCES
         return fault
 
     def _only_resets(self, log: Log, found: Found, site: Site, is_on_policy: bool) -> Fault | None:

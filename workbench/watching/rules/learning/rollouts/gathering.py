@@ -1,21 +1,24 @@
 """Takes the targets, weights and actions out of each minibatch, and puts them in their rollout."""
 
 from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from workbench.watching.instances import attributes_of
 from workbench.watching.learning.bootstrap import take_apart
 from workbench.watching.learning.graph import PICKS, Floats, numbers, only_moves
 from workbench.watching.learning.keys import Keys
-from workbench.watching.learning.log import Indices
+from workbench.watching.learning.log import Indices, Pairs
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import on_first_line, raw_forms
 from workbench.watching.learning.rows import RESHAPES, Rows
 from workbench.watching.rules.learning.rollouts.table import Name, Rollout
-from workbench.watching.sites import Site
+from workbench.watching.sites import Site, calling_frames
 
+_MOST_SEARCHED = 4096
 _LARGEST = 16_000_000
 
 
@@ -53,12 +56,38 @@ def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | 
         pairs = update.log.find(keys).states
         rollout = rollout or Rollout.around(update.log, step, pairs)
         if rollout and len(keys) == len(values):
-            is_ambiguous = len(found) == 1 and len(pairs.at) > len(keys)
-            picked = _picked(update, found[0].output, rollout.places.size) if is_ambiguous else None
-            rollout.fill(
-                name, rollout.cells_of(pairs, picked), values, found[0].site, found[0].tensor
-            )
+            cells = _cells(update, rollout, pairs, values, found[0] if len(found) == 1 else None)
+            rollout.fill(name, cells, values, found[0].site, found[0].tensor)
     return rollout
+
+
+def _cells(
+    update: UpdateRead, rollout: Rollout, pairs: Pairs, values: Floats, piece: _Piece | None
+) -> Indices:
+    """Where observations repeat, a row's place must come from how it was picked."""
+    size = rollout.places.size
+    is_ambiguous = len(pairs.at) > pairs.count
+    cells = rollout.cells_of(
+        pairs, _picked(update, piece.output, size) if piece and is_ambiguous else None
+    )
+    if is_ambiguous and (cells < 0).mean() > 0.2 and len(np.unique(values)) >= 8:
+        by_value = (rollout.cells_by_value(pairs, values, whole) for whole in _arrays_at_hand(size))
+        return next((found for found in by_value if found is not None), cells)
+    return cells
+
+
+def _arrays_at_hand(size: int) -> Iterator[Floats]:
+    """NumPy's arrays of that size that the script's frames hold, or their objects' attributes."""
+    held = [value for frame in calling_frames() for value in list(frame.f_locals.values())]
+    for _ in range(3):
+        yield from (
+            v.ravel().astype(float)
+            for v in held
+            if type(v) is np.ndarray and v.size == size and v.dtype.kind == "f"
+        )
+        owners = (v for v in held if not isinstance(v, type | ModuleType | FunctionType))
+        tables = (v if type(v) is dict else attributes_of(v) for v in owners)
+        held = [value for table in tables for value in list(table.values())][:_MOST_SEARCHED]
 
 
 def _picked(update: UpdateRead, output: torch.Tensor, size: int) -> Indices | None:

@@ -1,6 +1,5 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
-from workbench.watching.learning.trail import loop_around
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -13,6 +12,7 @@ from workbench.watching.learning.blame import Blame, flatten, is_flags
 from workbench.watching.learning.graph import Floats
 from workbench.watching.learning.steps import End
 from workbench.watching.learning.stores import Stores
+from workbench.watching.learning.trail import loop_around
 from workbench.watching.rules.learning.rollouts.table import Column, Explained, Rollout
 from workbench.watching.sites import Site
 

@@ -89,20 +89,42 @@ class Rollout:
         Equal observations are told apart if the batch is the whole rollout in order, or if
         `picked` says which rows of the whole it is.
         """
+        pairs, cells = self._inside(pairs)
+        agreed = pairs.agreed(cells)
+        picked = np.arange(pairs.count) if picked is None else picked
+        if np.isnan(agreed).any() and len(picked) == pairs.count:
+            for order in self._orders():
+                guess = order[picked.clip(max=len(order) - 1)]
+                if (
+                    picked.max() < len(order)
+                    and pairs.where(guess[pairs.rows] == cells).found.all()
+                ):
+                    return guess
+        return np.nan_to_num(agreed, nan=-1).astype(np.intp)
+
+    def cells_by_value(self, pairs: Pairs, values: Floats, whole: Floats) -> Indices | None:
+        """As `cells_of`, if `whole` is the array that these values were picked from."""
+        pairs, cells = self._inside(pairs)
+        for order in (order for order in self._orders() if len(order) == len(whole)):
+            table = np.full(self.places.size, np.nan)
+            table[order] = whole
+            fits = np.isclose(table[cells], values[pairs.rows], 1e-6, 0)
+            if pairs.where(fits).found.all():
+                return Pairs(pairs.count, pairs.rows[fits], cells[fits]).one()
+        return None
+
+    def _inside(self, pairs: Pairs) -> tuple[Pairs, Indices]:
+        """Those of the pairs that are in this rollout, and their places in the flattened table."""
         at = self.at.ravel()
         order = np.argsort(at)
         nearest = order[np.searchsorted(at[order], pairs.at).clip(max=len(at) - 1)]
         inside = at[nearest] == pairs.at
-        cells = pairs.where(inside).agreed(nearest[inside])
-        picked = np.arange(pairs.count) if picked is None else picked
-        if np.isnan(cells).any() and len(picked) == pairs.count and picked.max() < len(at):
-            table = np.arange(len(at)).reshape(self.places.shape)
-            real = self.ends != End.RESET  # A script may have left the other rows out.
-            for flat in (table.ravel(), table.T.ravel(), table[real], table.T[real.T]):
-                guess = flat[picked.clip(max=len(flat) - 1)]
-                if pairs.where(inside & (guess[pairs.rows] == nearest)).found.all():
-                    return guess
-        return np.nan_to_num(cells, nan=-1).astype(np.intp)
+        return pairs.where(inside), nearest[inside]
+
+    def _orders(self) -> list[Indices]:
+        """The ways to flatten the table. A script may leave out the rows that only reset."""
+        table, real = np.arange(self.places.size).reshape(self.places.shape), self.ends != End.RESET
+        return [table.ravel(), table.T.ravel(), table[real], table.T[real.T]]
 
     def fill(self, key: Name, cells: Indices, values: Floats, site: Site, batch: Any) -> None:
         """The first value for a row stays: a later epoch's may be recomputed."""
