@@ -135,8 +135,12 @@ class Calls:
         """Those at that optimiser step, if it is the present one or that of the last rollout."""
         return self._by_step.get(step, [])
 
+    def present(self) -> list[Call]:
+        """Those since the last optimiser step."""
+        return self.made_at(self._clock.step)
+
     def latest(self) -> list[Call]:
-        return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
+        return self.present()[-_MOST_IN_A_STEP:]
 
     def caller_of(self, layer: Entry, joined_at: Entry | None, loss: Site) -> Site:
         """The line that gave a network its input, and not the one inside that called a layer."""

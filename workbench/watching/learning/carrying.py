@@ -1,9 +1,11 @@
 """Where a recurrent state was carried from one step to the next, and where episodes began."""
 
+import dis
 from collections import Counter, deque
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,6 +157,23 @@ def calling_line(call: Pass, other: Stack) -> Site:
     codes = {code for code, _ in other}
     shared = (line for code, line in call.stack if code in codes)
     return call.site._replace(own=next(shared, call.site.own))
+
+
+def carrying_line(call: Pass, other: Stack) -> Site:
+    """As `calling_line`, unless the network has its own loop over time, and no clearing in it."""
+    codes = {code for code, _ in other}
+    for code, line in () if call.cleared_at else call.stack:
+        if code in codes:
+            break
+        if _is_in_loop(code, line.line):
+            return call.site._replace(own=line)
+    return calling_line(call, other)
+
+
+def _is_in_loop(code: CodeType, line: int) -> bool:
+    starts = [start for start, _, number in code.co_lines() if number == line]
+    jumps = (step for step in dis.get_instructions(code) if "JUMP_BACKWARD" in step.opname)
+    return any(jump.argval <= start <= jump.offset for jump in jumps for start in starts)
 
 
 # Replays

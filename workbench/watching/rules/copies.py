@@ -32,6 +32,7 @@ from workbench.watching.events import (
     on,
 )
 from workbench.watching.rule import Rule
+from workbench.watching.rules.sampling.draws import Drawn
 from workbench.watching.rules.targets import STALE
 from workbench.watching.sites import Site
 
@@ -93,6 +94,10 @@ class ReversedCopies(Rule):
         self._learners: dict[OptimiserRecord, _Learner] = {}
         self._uses: dict[int, str] = {}
         """By a weight's memory, for those of networks that feed a loss."""
+        self._networks: dict[int, set[int]] = {}
+        """By the same: the memories of all of that network's weights."""
+        self._acting: set[int] = set()
+        """The memories of the weights of the last layers that actions were drawn from."""
         self._written: dict[int, Site] = {}
         """By the id of a probe: the line that has written it since its step."""
         self._sound: set[Any] = set()
@@ -107,7 +112,12 @@ class ReversedCopies(Rule):
     @on(TargetNetwork)
     def see_target(self, event: TargetNetwork) -> None:
         self._uses.update(dict.fromkeys(event.memories, event.use))
+        self._networks.update(dict.fromkeys(event.memories, event.memories))
         self.mark_checked()
+
+    @on(Drawn)
+    def see_draw(self, drawn: Drawn) -> None:
+        self._acting.add(memory_of(drawn.origin.weight))
 
     @on(Operations)
     def see_operations(self, event: Operations) -> None:
@@ -200,6 +210,8 @@ class ReversedCopies(Rule):
         if twin is None or not self._is_frozen(frozen) or frozen.pulls > _MAX_LOOKS:
             return
         use, whole = self._uses.get(memory_of(twin)), share > 0.999
+        if use == "reference" and whole and self._networks[memory_of(twin)] & self._acting:
+            use = None  # An actor's log-probabilities feed the loss too, in importance weights.
         needed = 1 if use == "target" and whole else 2 if use else 3
         if use == "reference" or frozen.pulls < needed:
             return

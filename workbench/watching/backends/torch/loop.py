@@ -32,6 +32,10 @@ from workbench.watching.sites import here
 PASSES, STEPS = 48, 24
 MAX_PASSES, MAX_NODES = 256, 500_000
 MAX_STARTS = 24
+_MODAL_LAYERS = (
+    *(torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.Dropout2d),
+    *(torch.nn.BatchNorm1d, torch.nn.BatchNorm2d),
+)
 
 
 class LoopHooks:
@@ -42,6 +46,7 @@ class LoopHooks:
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._blind = context.clock, context.events.emit, tracing.blind
         self._guard = context.findings.guard("following the training loop")
+        self._set_to_train = tracing.models.set_to_train
         self._lines: set[Any] = set()
         self._following = False
         self._starts = self._passes = self._nodes = self._first_step = 0
@@ -49,6 +54,7 @@ class LoopHooks:
         wrap(torch.optim.Optimizer, "__init__", self._announcing(OptimiserMade))
         wrap(LRScheduler, "__init__", self._announcing(SchedulerMade))
         wrap(torch.nn.Module, "load_state_dict", self._load)
+        wrap(torch.nn.Module, "train", self._train)
         for owner in (torch.optim.Optimizer, torch.nn.Module):
             wrap(owner, "zero_grad", self._clear)
         for module in (torch.nn.utils, clip_grad):
@@ -78,6 +84,12 @@ class LoopHooks:
             given = dict(zip(("state_dict", "strict", "assign"), args, strict=False)) | kwargs
             self._tell(StateLoaded(module, given["state_dict"], bool(given.get("assign"))))
         return result
+
+    def _train(self, original: Callable[..., Any], module: Any, /, mode: bool = True) -> Any:
+        if mode and isinstance(module, _MODAL_LAYERS):
+            with self._guard:
+                self._set_to_train[module] = here()
+        return original(module, mode)
 
     def _clear(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -17,6 +17,7 @@ from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tensors import is_shard
 from workbench.watching.instances import instances_of
+from workbench.watching.sites import Site
 
 MAX_SEARCHES = 12
 
@@ -31,6 +32,8 @@ class Models:
         """The weights of the optimisers that have taken a step."""
         self.learning: WeakIdKeyDictionary = WeakIdKeyDictionary()
         """Those of them that have had a gradient other than 0."""
+        self.set_to_train: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        """By dropout or batch-norm layer: the call of `train()` that last switched it on."""
         self._names: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._roots: list[weakref.ref[nn.Module]] = []
         self._held: dict[str, weakref.ref[nn.Module]] = {}
@@ -63,6 +66,11 @@ class Models:
         """As `name`, but without a search."""
         name: str | None = self._names.get(thing)
         return name
+
+    def line_that_enabled(self, layer: Site) -> Site:
+        """The script's own `train()` call for the layer that ran there, or else that place."""
+        call = None if layer.module is None else self.set_to_train.get(layer.module)
+        return call if call and call.own and not call.library else layer
 
     def see_gradients(self, record: OptimiserRecord) -> None:
         """Notes which of an optimiser's weights learn. Once all do, it reads no more."""

@@ -17,7 +17,7 @@ DENSITY = Check(
         written by hand. `evidence.slip` says which it is:
 
         - `axis`: a softmax, a `logsumexp` or a division by a sum runs along another axis than the
-          one that is then drawn from, indexed by actions, or weighted by a support of values.
+          one that is then drawn from, indexed by actions, or summed over in an expectation.
         - `logits`: probabilities are normalised again as if they were logits. It is a warning if
           they were scaled first.
         - `probabilities`: log-probabilities are used as probabilities; or, as a warning, the raw

@@ -2,7 +2,7 @@
 
 On the way it keeps track of the axis that was normalised, and of whether the values are
 probabilities or their logarithms. Nothing is followed through a product of matrices, so attention
-and weighted sums are never judged.
+is never judged.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 
 from workbench.core.findings import Severity
 from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.backends.torch.update import Update
 from workbench.watching.rules.distributions.checks import Fault, Verdicts
 from workbench.watching.rules.distributions.flow import Flow, elementwise, reduced_axes, reshapes
 
@@ -77,7 +78,16 @@ def _normaliser(flow: Flow, entry: Entry) -> _Normaliser | None:
     return None
 
 
-def follow_normaliser(flow: Flow, start: Entry) -> Verdicts:
+def follow_odd_axes(flow: Flow, update: Update) -> Verdicts:
+    """Follows each softmax along another axis than the last all the way to the loss."""
+    entries = [entry for entry in update.entries if entry.outputs]
+    softmaxes = ((place, e) for place, e in enumerate(entries) if e.op.name in SOFTMAXES)
+    odd = {e.site.key: place for place, e in softmaxes if reduced_axes(e)[0] < e.args[0].dim() - 1}
+    for place in odd.values():
+        yield from follow_normaliser(flow, entries[place], entries[place + 1 :])
+
+
+def follow_normaliser(flow: Flow, start: Entry, later: list[Entry] | None = None) -> Verdicts:
     """Judges each use of the result, if `start` normalises."""
     first = _normaliser(flow, start)
     if first is None or first.given.numel() < 2:
@@ -90,7 +100,7 @@ def follow_normaliser(flow: Flow, start: Entry) -> Verdicts:
     carried = {
         id(start.outputs[0]): _Carried(long[0] if long and not is_joint else None, first.gives)
     }
-    for entry in flow.after(start):
+    for entry in later or flow.after(start):
         tensor = next((each for each in entry.inputs if id(each) in carried), None)
         if tensor is None:
             continue
@@ -101,7 +111,7 @@ def follow_normaliser(flow: Flow, start: Entry) -> Verdicts:
             kind = state.kind if again.gives == "other" else again.gives
             carried[id(entry.outputs[0])] = _Carried(None if overall else state.axis, kind)
             continue
-        if use := _use(flow, entry, tensor, state):
+        if use := _use(flow, entry, tensor, state) or _averages(flow, first, entry, tensor, state):
             draws = entry.op.name == "multinomial"
             if use.axis == state.axis:
                 yield _raw_scores(flow, first, start) if draws else None
@@ -189,6 +199,29 @@ def _use(flow: Flow, entry: Entry, tensor: torch.Tensor, state: _Carried) -> _Us
         if not other.requires_grad and (values := flow.read(other, entry)) is not None:
             use = _weighs(values, tensor, state)
     return use if use and tensor.shape[use.axis] > 1 else None
+
+
+def _averages(
+    flow: Flow, first: _Normaliser, entry: Entry, tensor: torch.Tensor, state: _Carried
+) -> _Use | None:
+    """Σ p × value over a layer's outputs, as in an entropy or a soft value, where p adds up to 1
+    along another axis. Attention is summed along the axis that it was normalised on.
+    """
+    last, width = tensor.dim() - 1, first.given.shape[-1]
+    if entry.op.name != "mul" or state.kind != "probabilities" or state.axis in (None, last):
+        return None
+    if [read.shape for read in entry.inputs] != [tensor.shape] * 2 or tensor.shape[-1] != width:
+        return None
+    layer = flow.origin(first.given, first.entry, elementwise)
+    if not (layer and flow.is_layer(layer) and layer.outputs[0].shape[-1] == width > 1):
+        return None
+    if first.given.stride(-1) != 1 or reduced_axes(first.entry) == [first.given.dim() - 1]:
+        return None
+    readers = flow.descendants(entry, flow.after(entry), lambda each: each.op.name == "neg")
+    total = next((reader for reader in readers if reader.op.name != "neg"), None)
+    if total and total.op.name == "sum" and reduced_axes(total) == [last]:
+        return _Use("takes an expectation over", last, list(range(last)))
+    return None
 
 
 def _picks(flow: Flow, entry: Entry, index: torch.Tensor, axis: int) -> _Use | None:

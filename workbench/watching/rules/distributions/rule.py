@@ -123,6 +123,7 @@ class Distributions(Rule):
     def see_update(self, event: TracedUpdate) -> None:
         update, flow = event.update, Flow(event.update.tape)
         if self._is_due(update.site.key):
+            self._record(DENSITY, normalising.follow_odd_axes(flow, update))
             self._record(DENSITY, squashing.judge_entropy_terms(flow, update))
             self._record(DENSITY, scores.judge_joint_densities(flow, update))
             self._record(DENSITY, scores.judge_gaussian_terms(flow, update))

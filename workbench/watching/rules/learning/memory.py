@@ -15,6 +15,7 @@ from workbench.watching.learning.carrying import (
     Replay,
     Track,
     calling_line,
+    carrying_line,
     is_readable,
     later,
 )
@@ -329,7 +330,7 @@ class _Clearing:
         call: Pass = self._track.latest
         turns = () if cleared is None else np.flatnonzero(cleared.any(1))
         sites = Counter(filter(None, (self._history.cleared_at[turn] for turn in turns)))
-        site = sites.most_common(1)[0][0] if sites else calling_line(call, self._track.turn.stack)
+        site = sites.most_common(1)[0][0] if sites else carrying_line(call, self._track.turn.stack)
         evidence = {
             "episode_starts": int(part.first.sum()),
             "carried_into": int(part.missed.sum()),

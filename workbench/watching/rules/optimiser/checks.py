@@ -23,6 +23,7 @@ LOOP = Check(
 
         It is a warning where the loop may be meant: two steps on one gradient, two losses that are
         added before either is stepped on, or several batches of which only the last is kept.
+        So it is if one loss both fits a critic and, in the actor's term, raises all its values.
         Accumulation, a shared trunk, and gradients or updates written by hand are left alone.
     """,
     bad="loss.backward()\noptimiser.zero_grad()\noptimiser.step()",

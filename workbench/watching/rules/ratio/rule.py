@@ -418,14 +418,16 @@ class Ratio(Rule):
 
     def _random_layer(self, update: Update, path: list[Entry]) -> tuple[str, str, Site] | None:
         """One that gives the same observation another output at each pass."""
+        enabled = update.models.line_that_enabled
         noise = [e for entry in path for t in entry.inputs for e in update.tape.ancestry(t)[-3:]]
         dropout = next((e.site for e in (*path, *noise) if e.op.name in _NOISY), self._dropout)
         if dropout:
             words = f"Dropout at {dropout.label} gives each pass another network."
-            return words, "Remove it from the policy, or call .eval() for both passes.", dropout
+            fix = "Remove it from the policy, or call .eval() for both passes."
+            return words, fix, enabled(dropout)
         if norm := next((entry.site for entry in path if entry.op.name in BATCH_NORMS), None):
             words = f"Batch normalisation at {norm.label} depends on the rest of the batch."
-            return words, "Use layer normalisation, or .eval() for both passes.", norm
+            return words, "Use layer normalisation, or .eval() for both passes.", enabled(norm)
         return None
 
     def _cause(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.blame import Blame, nearest
 from workbench.watching.learning.graph import Floats, called_in, is_square, numbers
 from workbench.watching.learning.reading import Reading
 from workbench.watching.learning.trail import Statement
@@ -90,13 +90,20 @@ class Greed:
         return message, makers[-1].site, makers[-1].how == "argmax"
 
 
-def line_that_chose(blame: Blame) -> Site | None:
-    """Finds among the statements before each step the one that made its action."""
-    votes = [
-        site
-        for (start, _), (end, step) in pairwise(blame.marks[-_STEPS:])
-        if (site := _maker(blame, blame.flat(step.action), blame.statements[start:end][-60:]))
-    ]
+def line_that_chose(means: Floats, blame: Blame) -> Site | None:
+    """Finds among the statements before each step the one that made its action.
+
+    A step may be given a squashed or scaled form, so any of the scored `means` is sought first.
+    """
+    means, votes = np.sort(means), []
+    for (start, _), (end, step) in pairwise(blame.marks):
+        span, action = blame.statements[start:end][-60:], blame.flat(step.action)
+        alike = (v for each in span for v in blame.written(each) if len(v) == len(action))
+        mean = next((v for v in alike if v.any() and (nearest(means, v, 1e-7) >= 0).any()), None)
+        if site := _maker(blame, action if mean is None else mean, span):
+            votes.append(site)
+        if len(votes) == _STEPS:
+            break
     return max(votes, key=votes.count) if votes else None
 
 

@@ -48,6 +48,8 @@ class Treatment(NamedTuple):
     cut_at: Site | None = None
     """Where some rows were sliced off."""
     are_probs: bool = False
+    lines: frozenset[Any] = frozenset()
+    """The keys of all the lines on the way."""
 
     def temperature(self, other: "Treatment") -> tuple[float, Site | None]:
         """With its line. Factors that the other side applies there too belong to the network."""
@@ -75,7 +77,7 @@ class Origin(NamedTuple):
         return flat[:: len(flat) // 64 | 1].bfloat16().float().cpu().numpy().tobytes()
 
     def treatment(self) -> Treatment:
-        done = Treatment()
+        done = Treatment(lines=frozenset(entry.site.key for entry in self.steps))
         for entry in sorted(set(self.steps), key=lambda entry: entry.index):
             name, site = entry.op.name, entry.site._replace(module=None)
             fixed = [read for read in entry.inputs[1:] if read.numel() > 1]

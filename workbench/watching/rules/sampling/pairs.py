@@ -36,6 +36,9 @@ class Kept:
     is_coarse: bool
     features: torch.Tensor
     actions: torch.Tensor
+    index: int
+    """The last layer's place on the tape."""
+    mean: torch.Tensor | None = None
     table: torch.Tensor | None = None
     first: int = 0
     """The row at which `table` starts. Of a large vocabulary it has only a few."""
@@ -67,7 +70,10 @@ class Rollout:
         same = self.draws.setdefault(self._versions[memory], [])
         features = origin.features.reshape(-1, FEATURES)[:rows].clone()
         made = drawn.how, drawn.site._replace(module=None), origin.treatment(), dropout
-        kept = Kept(*made, origin.is_coarse, features, drawn.actions[:rows].detach().clone())
+        actions = drawn.actions[:rows].detach().clone()
+        kept = Kept(*made, origin.is_coarse, features, actions, origin.layer.index)
+        if drawn.mean is not None:
+            kept.mean = drawn.mean[:rows].detach().clone()
         if drawn.table is not None and self._numbers < KEPT_NUMBERS:
             count = min(rows, max(2, _NUMBERS_OF_A_DRAW // drawn.table.shape[1]))
             kept.first = len(same) * count % (rows - count + 1)
@@ -125,6 +131,13 @@ class Pairs:
         kinds = np.stack([self.near.argmax(1), actions[:, 0]], 1)[among]
         _, kind, counts = np.unique(kinds, axis=0, return_inverse=True, return_counts=True)
         return float(np.minimum(1, self.matches(actions)[among].sum(1) / counts[kind]).mean())
+
+    def sole_draws(self) -> tuple[Indices, Floats, Floats]:
+        """The rows at whose input one Gaussian draw was made, with that draw and its mean."""
+        rows = np.flatnonzero(self.near.sum(1) == 1)
+        means = torch.cat([draw.mean.cpu() for draw in self.draws if draw.mean is not None])
+        theirs = self.near[rows].argmax(1)
+        return rows, self._drawn[theirs], means.double().numpy()[theirs]
 
     def makers(self) -> list[Kept]:
         """The draws that some row is paired with."""

@@ -1,12 +1,14 @@
 """Compares each action's scoring distribution with the one that drew it, and finds greedy ones."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from workbench.core.common_checks import COLLAPSE
+from workbench.core.findings import Severity
 from workbench.watching.backends.torch.tape import memory_of
 from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.events import Operations, on
@@ -17,7 +19,7 @@ from workbench.watching.learning.reading import Choice
 from workbench.watching.rules.distributions.checks import DENSITY
 from workbench.watching.rules.learning.checks import UNREAL
 from workbench.watching.rules.ratio.rule import RATIO
-from workbench.watching.rules.sampling import slips
+from workbench.watching.rules.sampling import lines, slips, stored
 from workbench.watching.rules.sampling.checks import DRAWS, GREEDY, SCORING
 from workbench.watching.rules.sampling.draws import Drawn
 from workbench.watching.rules.sampling.greedy import Greed, line_that_chose
@@ -111,12 +113,15 @@ class Scoring(LearningRule):
     def _slip_of(self, update: UpdateRead, pairs: Pairs) -> Slip | None:
         has_environment, key = bool(self.clock.env_steps), pairs.choice.entry.site.key
         if 2 * pairs.seen.sum() < len(pairs.rows) and (site := self._dropout_of(update, pairs)):
-            return slips.dropout(pairs, site)
+            enabled_at = update.reading.graph.update.models.line_that_enabled(site)
+            return slips.dropout(pairs, site)._replace(site=enabled_at)
         is_discrete = pairs.choice.is_discrete
         if pairs.paired.sum() < 0.98 * pairs.seen.sum() and is_discrete:
             self._rows.pop(key, None)  # These are not the draws that are trained on.
             is_text = not has_environment and pairs.choice.trained.any()
             return slips.shift(pairs) or slips.padding(pairs) if is_text else None
+        if not is_discrete and (changed := stored.changed_form(pairs)):
+            return changed
         rows = slips.discrete_rows(pairs) if is_discrete else slips.gaussian_rows(pairs)
         earlier = self._rows.pop(key, [])
         rows = earlier + rows if len(rows) < FEWEST_ROWS else rows
@@ -157,30 +162,37 @@ class Scoring(LearningRule):
         check = UNREAL if slip.name == "padding" else SCORING
         self.mark_checked(check)
         is_explained = any(f.code == DENSITY.code for f in self.findings.in_order())
-        if is_explained or self.findings.get(check, slip.name):
+        if is_explained or (self.findings.get(check, slip.name) and not slip.locate):
             return
-        severity = "error" if self._ratio_severity() == "error" else slip.severity
+        severity: Severity = "error" if self._ratio_severity() == "error" else slip.severity
         evidence = {"slip": slip.name, **slip.evidence}
         evidence["drawn_at"] = (pairs.makers() or pairs.draws)[0].site.describe()
         evidence["scored_at"] = pairs.choice.entry.site.describe()
-        site = slip.site or _scoring_line(update, pairs)
+        site = lines.line_of(slip, update, pairs)
         follow = (RATIO, GREEDY, COLLAPSE, DRAWS) if check is SCORING else ()
         ratio = pairs.choice.weighting and pairs.choice.weighting.ratio
         key = ratio.entry.site.key if ratio and check is SCORING else ()
-        if (known := self.findings.get(RATIO, key)) and known.severity != "note":
-            if "slip" not in known.evidence:  # It keeps its code, and gains its cause and line.
-                message = f"{known.message.partition('. ')[0]}. {slip.message}"
-                evidence |= {"largest_log_ratio": known.evidence.get("largest_log_ratio")}
-                words = message, slip.fix
-                self.report(RATIO, severity, *words, site, evidence, key, explains=follow[1:])
-            return
-        words = slip.message, slip.fix
-        self.report(check, severity, *words, site, evidence, slip.name, explains=follow)
+        message, known = slip.message, self.findings.get(RATIO, key)
+        if known and known.severity != "note":  # It keeps its code, and gains its cause and line.
+            if "slip" in known.evidence and not slip.locate:
+                return
+            check, follow = RATIO, follow[1:]
+            message = f"{known.message.partition('. ')[0]}. {message}"
+            evidence |= {"largest_log_ratio": known.evidence.get("largest_log_ratio")}
+        locate = slip.locate if self.clock.env_steps else None
+        fault = Fault(check, slip.name, message, slip.fix, site, locate, severity, evidence, follow)
+        fault.key = key if check is RATIO else slip.name
+        self.accuse(fault, update.blame())
 
     def _accuse_greed(self, found: tuple[str, Site, bool], update: UpdateRead) -> None:
         message, site, is_exact = found
         fix = "Draw the actions that are trained on. Keep the greedy choice for evaluation."
-        locate = None if is_exact or not self.clock.env_steps else line_that_chose
+        locate = None
+        if self.clock.env_steps and not is_exact:
+            gaussians = [choice for choice in update.reading.choices if not choice.is_discrete]
+            means = np.concatenate([[], *(choice.actions.ravel() for choice in gaussians)])
+            locate = partial(line_that_chose, means)
+            site = (lines.acting_call(update, gaussians[0]) if gaussians else None) or site
         fault = Fault(GREEDY, "greedy", message, fix, site, locate)
         fault.explains = RATIO, COLLAPSE, DRAWS
         self.accuse(fault, update.blame())
@@ -223,23 +235,3 @@ def _is_corrected(update: UpdateRead, rows: list[Row]) -> bool:
             if near >= 0.9 and by_chance < near:
                 return True
     return False
-
-
-def _scoring_line(update: UpdateRead, pairs: Pairs) -> Site:
-    """The line that normalises the logits. If that is in a helper, the one that computed them."""
-    site, layer = pairs.treatment.normalised_at or pairs.choice.entry.site, pairs.origin.layer
-    calls = [call for call in update.calls.latest() if call.index <= layer.index + 3]
-    if not calls or not site.own or site.library:
-        return site
-    call = max(calls, key=lambda call: call.index)
-    for code, _ in call.stack:
-        inside = code.co_filename == site.own.file
-        if inside and any(line == site.own.line for _, _, line in code.co_lines()):
-            return site
-    if any(
-        step.site.key == site.key and step.site.module is not None for step in pairs.origin.steps
-    ):
-        return site
-    graph = pairs.graph
-    firsts = (e for e in graph.entries if e.index in graph.layers and 0 < call.index - e.index <= 3)
-    return next(map(update.calls.caller_of, firsts), site)

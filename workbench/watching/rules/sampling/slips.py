@@ -1,5 +1,6 @@
 """The known ways in which a scoring distribution differs from the drawing one."""
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 
 from workbench.core.findings import Severity
 from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.learning.blame import Blame
 from workbench.watching.learning.graph import Floats, called_in, is_square, other_operand
 from workbench.watching.rules.sampling.pairs import Kept, Pairs
 from workbench.watching.sites import Site
@@ -26,6 +28,7 @@ class Slip(NamedTuple):
     fix: str
     site: Site | None
     evidence: dict[str, Any]
+    locate: Callable[[Blame], Site | None] | None = None
 
 
 class Row(NamedTuple):
