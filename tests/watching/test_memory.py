@@ -304,6 +304,18 @@ def test_a_cell_may_clear_its_own_state(watched):
     assert memory_finding(watched(act_and_learn, cell, cell.parameters())) is None
 
 
+def test_a_state_that_is_never_cleared_is_blamed_in_the_networks_own_loop(watched):
+    cell = nn.GRUCell(3, WIDTH)
+
+    def unroll(frames, state):
+        for frame in frames:
+            state = cell(frame, state)
+        return state
+
+    report = watched(act_and_learn, lambda seen, state, _: unroll([seen], state), cell.parameters())
+    assert memory_finding(report).evidence["source"] == "state = cell(frame, state)"
+
+
 def test_steps_after_a_first_episode_may_be_ignored(watched):
     cell = nn.GRUCell(3, WIDTH)
     report = watched(

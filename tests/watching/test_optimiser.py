@@ -243,6 +243,34 @@ def clipped_after_the_step(broken, clip):
         clip(critic)
 
 
+@fault("optimizer.loop", "raises them all", "warning")
+def one_loss_for_actor_and_critic(broken):
+    actor, critic = mlp(3, 4), mlp(3, 4)
+    optimiser = Adam([*actor.parameters(), *critic.parameters()], 0.01)
+    for _ in range(6):
+        logs, values = actor(seen := obs()).log_softmax(-1), critic(seen)
+        gains = logs.exp() * ((values if broken else values.detach()) - 0.2 * logs)  # blame
+        conservative = (logs.exp().detach() * values).sum(-1).mean()
+        fitted = (values[:, 0] - seen[:, 0]).square().mean() + 0.1 * conservative
+        descend(optimiser, fitted - gains.sum(-1).mean())
+
+
+@fault("target.copy", "is overwritten with", "warning")
+def acting_copy_is_loaded_onto_the_learner(broken):
+    learner, optimiser = with_adam(mlp(3, 4))
+    actor = copy.deepcopy(learner)
+    source, into = (actor, learner) if broken else (learner, actor)
+    for step in range(STEPS):
+        with torch.no_grad():
+            acting = Categorical(logits=actor(seen := obs()))
+        actions = acting.sample()
+        scores = Categorical(logits=learner(seen)).log_prob(actions)
+        weights = (scores.detach() - acting.log_prob(actions)).exp().clamp(max=1)
+        descend(optimiser, -(scores * (weights * torch.randn(8))).mean())
+        if step % 2:
+            into.load_state_dict(source.state_dict())  # blame
+
+
 @fault("optimizer.loop", "unclipped")
 def clipped_before_the_backward_pass(broken):
     critic, optimiser = with_adam(mlp(3, 1))

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 from tests.watching.parts import blamed, mlp, serious
+from workbench.watching.rules.distributions.checks import NOISE
 from workbench.watching.rules.sampling.tally import BURST, Tally
 from workbench.watching.sites import Site
 
@@ -58,7 +59,9 @@ def next_token(logits, form):
 
 def write(form="", drawn_at=0.7, scored_at=0.7, words=9):
     """REINFORCE on shuffled answers, whose last two tokens may be padding."""
-    model = Writer(words, 0.3 if form == "dropout" else 0.0)
+    model = Writer(words, 0.3 if form in ("dropout", "train") else 0.0)
+    if form == "train":
+        model.train()  # train
     optimiser = torch.optim.SGD(model.parameters(), 0.1)
     text, drawn = torch.randint(1, words, (ANSWERS, 1)), []
     with torch.no_grad(), torch.autocast("cpu", enabled=form == "bfloat16"):
@@ -104,6 +107,10 @@ def test_a_fault_of_tokens_is_blamed_on_its_line(watched, fault, code):
     assert only(watched(write, fault), code, fault).evidence["slip"] == fault
 
 
+def test_dropout_is_blamed_on_the_line_that_switched_it_on(watched):
+    assert only(watched(write, "train"), "policy.scoring", "train").evidence["slip"] == "dropout"
+
+
 @pytest.mark.parametrize("form", ["", "gumbel", "bfloat16", "padding masked"])
 def test_tokens_that_are_scored_as_drawn_are_checked(watched, form):
     report = watched(write, form)
@@ -133,7 +140,7 @@ class Targets(gym.Env):
         return self.reset()[0], pay, ended, ~ended, {}
 
 
-def play(act, score, outputs=3, rollouts=3, steps=12, evaluate=None):
+def play(act, score, outputs=3, rollouts=3, steps=12, evaluate=None, keep=np.array, send=np.array):
     env, policy = Targets(), mlp(3, outputs)
     optimiser = torch.optim.SGD(policy.parameters(), 0.01)
     seen = env.reset()[0]
@@ -144,8 +151,8 @@ def play(act, score, outputs=3, rollouts=3, steps=12, evaluate=None):
         for _ in range(steps):
             with torch.no_grad():
                 action = act(policy(torch.tensor(seen)))
-            following, pay, *_ = env.step(action)  # step
-            rows.append((seen, action, pay))
+            following, pay, *_ = env.step(send(action))  # step
+            rows.append((seen, keep(action), pay))  # store
             seen = following
         points, actions, pay = (torch.tensor(np.concatenate(p)) for p in zip(*rows, strict=True))
         scores = score(policy(points), actions)
@@ -234,6 +241,58 @@ def test_healthy_draws_are_checked_and_described(watched, act, score, evaluate):
     said = report.data["learning"]["sampling"]
     assert (said["draws"], said["evidence"] < 1) == (3 * 12 * 8, True)
     assert sum(said["plot"]["counts"]) == pytest.approx(sum(said["plot"]["expected"]), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("keep", "slip", "severity"),
+    [
+        (lambda action: 2 * np.tanh(action), "squashed", "error"),
+        (lambda action: 3 * action + 1, "scaled", "error"),
+        (lambda action: action.clip(-0.6, 0.6), "clipped", "warning"),
+    ],
+)
+def test_a_changed_action_is_blamed_on_its_store(watched, keep, slip, severity):
+    report = watched(lambda: play(with_noise, gaussian, keep=keep, send=keep))
+    finding = only(report, "policy.scoring", "store")
+    assert (finding.evidence["slip"], finding.severity) == (slip, severity)
+
+
+def test_only_the_environments_copy_may_be_squashed(watched):
+    assert serious(watched(lambda: play(with_noise, gaussian, send=np.tanh))) == []
+
+
+def test_a_mean_that_is_squashed_for_the_step_is_blamed_where_it_is_chosen(watched):
+    only(watched(lambda: play(the_mean, gaussian, send=np.tanh)), "acting.greedy", "greedy")
+
+
+def test_noise_that_numpy_shares_is_blamed_on_its_draw(watched):
+    def explore():
+        env, actor = Targets(), mlp(3, 2)
+        optimiser, seen = torch.optim.SGD(actor.parameters(), 0.01), env.reset()[0]
+        for _ in range(30):
+            action = actor(torch.tensor(seen)).detach().numpy()
+            noise = np.random.normal(0, 0.1, 2)  # draw
+            seen = env.step(action + noise)[0]
+            descend(optimiser, actor(torch.tensor(seen)).square().mean())
+
+    only(watched(explore), NOISE.code, "draw")
+
+
+@pytest.mark.parametrize("given", [{"legal": torch.arange(6) % 2 == 0}, {"temperature": 0.5}])
+def test_a_helper_that_both_passes_share_is_blamed_at_the_updates_call(watched, given):
+    def train():
+        policy, points = mlp(3, 6), torch.randn(32, 3)
+
+        def law(legal=None, temperature=1.0):
+            logits = policy(points) / temperature
+            logits = logits if legal is None else logits.masked_fill(~legal, -1e8)
+            return Categorical(logits=logits)
+
+        actions = law(**given).sample()
+        scores = law().log_prob(actions)  # call
+        descend(torch.optim.SGD(policy.parameters(), 0.1), -(scores * torch.randn(32)).mean())
+
+    only(watched(train), "policy.scoring", "call")
 
 
 def test_greedy_evaluation_beside_numpys_draws_is_no_warning(watched):

@@ -88,6 +88,21 @@ def weights_over_the_batch(out):
     return (weights * out.log_softmax(1)).sum(1) + own_draw(Categorical(logits=out))
 
 
+@discrete("axis")
+def expectation_of_a_softmax_over_time(out):
+    logs = out.view(4, 4, A).log_softmax(1)  # blame
+    values = torch.randn(4, 4, A)
+    for _ in range(310):  # as long as a recurrent critic's pass
+        values = -values
+    return (logs.exp() * values).sum(-1).flatten()
+
+
+@discrete(checked=False)
+def pooling_over_time(out):
+    weights = out.view(4, 4, A).softmax(1)
+    return (weights * torch.randn(4, 4, A)).sum(1).sum(-1).repeat(4)
+
+
 @discrete(checked=False)
 def contrastive_columns(out):
     scores = (out @ torch.randn(A, B)).log_softmax(0)

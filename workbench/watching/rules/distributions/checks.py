@@ -1,10 +1,11 @@
 """The checks of distributions, and the form in which a search of the tape gives a fault."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from workbench.core.checks import Check
 from workbench.core.findings import Severity
+from workbench.watching.learning.blame import Blame
 from workbench.watching.sites import Site
 
 DENSITY = Check(
@@ -115,6 +116,8 @@ class Fault(NamedTuple):
     evidence: dict[str, Any]
     cause: Site | None = None
     """The line that stands for it, if several lines may show the same slip."""
+    locate: Callable[[Blame], Site | None] | None = None
+    """Finds a better line among the script's statements."""
 
 
 Verdicts = Iterator[Fault | None]

@@ -1,6 +1,7 @@
 """Follows a draw of noise to where it is added to a network's output, and counts its rows."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ import torch
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.backends.torch.update import is_weight
+from workbench.watching.learning.blame import Blame, nearest
 from workbench.watching.rules.distributions.checks import Fault, Verdicts
 from workbench.watching.rules.distributions.flow import (
     GAUSSIAN_DRAWS,
@@ -126,10 +128,23 @@ class NoiseOutsideTorch:
         self._offsets |= {axis: size for axis, size in offsets.items() if abs(size) > 1e-4}
         if max(moved, default=0) > 1e-4 and any(abs(size) > 1e-4 for size in offsets.values()):
             message = (
-                f"Between this line and the step at {step.label}, the actions of all "
+                f"Between {last.site.label} and the step at {step.label}, the actions of all "
                 f"{len(actions):,} environments get the same noise, here "
                 f"{max(offsets.values(), key=abs):+.3g}. So they all explore in one direction."
             )
             fix = "Draw the noise with the shape of the whole batch of actions."
             evidence = {"shape": list(actions.shape), "added": step.describe()}
-            yield Fault("shared", "warning", message, fix, last.site, evidence)
+            axis = max(offsets, key=lambda each: abs(offsets[each]))
+            locate = partial(_line_that_drew, offsets[axis], actions[:, axis].astype(float))
+            yield Fault("shared", "warning", message, fix, last.site, evidence, locate=locate)
+
+
+def _line_that_drew(noise: float, noisy: np.ndarray, blame: Blame) -> Site | None:
+    """The first statement before this step to write that noise, or actions that have it."""
+    since = blame.marks[-2][0] if len(blame.marks) > 1 else len(blame.statements)
+    for statement in blame.statements[since:]:
+        for values in blame.written(statement):
+            has_actions = (nearest(np.sort(values), noisy, 1e-6) >= 0).all()
+            if has_actions or (np.abs(values[:64] - noise) < 1e-6).any():
+                return statement.site
+    return None

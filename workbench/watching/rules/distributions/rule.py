@@ -12,7 +12,10 @@ from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tape import Entry, Tape
 from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.events import Backward, EnvStep, Gradients, Operations, TracedUpdate, on
-from workbench.watching.rule import Rule
+from workbench.watching.learning import accusing
+from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.reader import StepsLogged
+from workbench.watching.learning.trail import Trail
 from workbench.watching.rules.distributions import (
     divergence,
     divisor,
@@ -61,7 +64,7 @@ _LOOKS = 2
 _MAX_PLACE_IN_LINE = 32
 
 
-class Distributions(Rule):
+class Distributions(accusing.LearningRule):
     """Searches from each line twice, and then rests until the run is four times as long."""
 
     checks = (DENSITY, DETACHED, NOISE, KL, DIVISOR)
@@ -74,6 +77,7 @@ class Distributions(Rule):
         self._last_steps: WeakKeyDictionary[OptimiserRecord, int] = WeakKeyDictionary()
         """By optimiser: how many operations had been traced at its last step."""
         self._tape: Tape | None = None
+        self._trail: Trail | None = None
         self._numpy_noise = noise.NoiseOutsideTorch()
         self._first_shared: dict[Hashable, tuple[int, int]] = {}
         """By draw: when it was first seen to be shared. One that is not repeated is a constant."""
@@ -108,12 +112,17 @@ class Distributions(Rule):
                     if entry.op.name in names:
                         self._record(check, search(flow, entry))
 
+    @on(StepsLogged)
+    def see_trail(self, event: StepsLogged) -> None:
+        self._trail = event.trail
+
     @on(EnvStep)
     def see_actions(self, step: EnvStep) -> None:
         if self._tape is None or not self._tape.entries or type(step.action) is not np.ndarray:
             return
         is_batch = step.action.ndim == 2 and len(step.action) > 1 and step.action.dtype.kind == "f"
-        if is_batch and self._is_due(EnvStep):
+        seeks_line = self.is_suspicious and self._trail is not None and self._trail.is_on
+        if is_batch and (seeks_line or self._is_due(EnvStep)):
             with unobserved():
                 self._record(
                     NOISE, self._numpy_noise.judge(Flow(self._tape), step.action, step.site)
@@ -152,7 +161,12 @@ class Distributions(Rule):
         if fault.slip == "joint" and self._has_wrong_ratio():
             severity = "error"  # The rollout scored the action otherwise, so it cannot be meant.
         known = self.findings.get(check, key)
-        if known is None or (known.severity, severity) == ("warning", "error"):
+        if fault.locate and self._trail:
+            told = fault.slip, fault.message, fault.fix, fault.site, fault.locate, severity
+            self.accuse(
+                accusing.Fault(check, *told, fault.evidence, (), key), Blame([], self._trail)
+            )
+        elif known is None or (known.severity, severity) == ("warning", "error"):
             evidence, follow = (
                 {"slip": fault.slip} | fault.evidence,
                 _CONSEQUENCES.get(fault.slip, ()),

@@ -98,7 +98,8 @@ def line_that_chose(means: Floats, blame: Blame) -> Site | None:
     means, votes = np.sort(means), []
     for (start, _), (end, step) in pairwise(blame.marks):
         span, action = blame.statements[start:end][-60:], blame.flat(step.action)
-        alike = (v for each in span for v in blame.written(each) if len(v) == len(action))
+        made = (v for each in reversed(span) if not each.stores for v in blame.written(each))
+        alike = (v for v in made if len(v) == len(action))
         mean = next((v for v in alike if v.any() and (nearest(means, v, 1e-7) >= 0).any()), None)
         if site := _maker(blame, action if mean is None else mean, span):
             votes.append(site)

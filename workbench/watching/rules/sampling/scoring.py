@@ -173,7 +173,8 @@ class Scoring(LearningRule):
         ratio = pairs.choice.weighting and pairs.choice.weighting.ratio
         key = ratio.entry.site.key if ratio and check is SCORING else ()
         message, known = slip.message, self.findings.get(RATIO, key)
-        if known and known.severity != "note":  # It keeps its code, and gains its cause and line.
+        if known and known.severity != "note" and not self.findings.get(check, slip.name):
+            # It keeps its code, and gains its cause and line.
             if "slip" in known.evidence and not slip.locate:
                 return
             check, follow = RATIO, follow[1:]
