@@ -21,6 +21,7 @@ from workbench.watching.sites import Site
 _MOST = 0.9
 _STATES_FOR_A_RANGE = 16
 _ALIKE = 3
+_UNMOVED = 2e-6
 _MAX_NOISE_OPS, _MAX_JITTERS = 12, 4
 
 
@@ -53,6 +54,8 @@ def explain(
 ) -> Design:
     """The design that accounts best for the ratio. `guesses` are tried if none is on the tape."""
     best = Design("does not explain", rescoring.gap)
+    if (rescoring.gap.abs() < _UNMOVED).float().mean() > 0.5:
+        guesses = ()  # Statistics would have moved nearly all, and a guess may fit a few by chance.
     for normaliser in [on_tape, None] if on_tape else [None, *guesses]:
         for jitter in [None, *jitters]:
             if not (normaliser or jitter):

@@ -189,6 +189,7 @@ class Normalisers:
                 seen = [state.get(key, now).cpu() for _, state in self._draws.states]
                 if all(x.shape == now.shape for x in seen) and any((x != now).any() for x in seen):
                     moved[key] = name, now, torch.stack(seen)
+        moved = {key: each for key, each in moved.items() if not _is_input(each[2], given)}
         complete = self._draws.covers(steps, tape)
         entered = next((e.site for e in reversed(tape.ancestry(given))), layer.site)
         # Part of a rollout is too weak evidence to choose among functions.
@@ -224,6 +225,13 @@ def _readings(
         yield [name], now - seen, torch.ones_like(seen)
         for power in (0.5, 1) if key in spreads else ():
             yield [name], torch.zeros_like(seen), ((now + 1e-8) / (seen + 1e-8)) ** power
+
+
+def _is_input(seen: torch.Tensor, given: torch.Tensor) -> bool:
+    """Whether the array has held the layer's own rows: it is an observation, and no statistic."""
+    rows = given.reshape(-1, given.shape[-1]).cpu().float().numpy()
+    known = {row.tobytes() for row in rows if np.ptp(row)}
+    return any(row.tobytes() in known for row in seen.float().numpy())
 
 
 def _settles(seen: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ SCORING = Check(
         - `shift`: each token is scored by the distribution that drew its neighbour.
         - `dropout`, a warning: the two passes drop different features.
         - `squashed`, `scaled`, `clipped`: a Gaussian scores that form of its draw, and not the draw
-          itself. Clipping is a warning, unless it moves PPO's ratio.
+          itself. Clipping is a warning if there is no ratio, and is left alone if that is 1.
         - `variance`: Gaussian noise is scaled by the variance, or the density is too wide or narrow
           in that way. `deviation`, a warning: the two deviations differ by a factor.
 

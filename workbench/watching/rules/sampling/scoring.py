@@ -121,7 +121,9 @@ class Scoring(LearningRule):
             is_text = not has_environment and pairs.choice.trained.any()
             return slips.shift(pairs) or slips.padding(pairs) if is_text else None
         if not is_discrete and (changed := stored.changed_form(pairs)):
-            return changed
+            # A ratio of 1 shows that the rollout scored the clipped action too, so that is meant.
+            is_biased = self._ratio_severity() or (has_environment and not _has_ratio(pairs))
+            return changed if changed.name != "clipped" or is_biased else None
         rows = slips.discrete_rows(pairs) if is_discrete else slips.gaussian_rows(pairs)
         earlier = self._rows.pop(key, [])
         rows = earlier + rows if len(rows) < FEWEST_ROWS else rows

@@ -38,7 +38,8 @@ def changed_form(pairs: Pairs) -> Slip | None:
     fix = "Store and score the action as it was drawn. Change only the environment's copy."
     severity: Severity = "warning" if form == "clipped" else "error"
     maker = pairs.graph.maker(pairs.choice.given, pairs.choice.entry)
-    site = (maker if maker and maker.op.pointwise else pairs.choice.entry).site
+    ratio = pairs.choice.weighting and pairs.choice.weighting.ratio
+    site = (maker if maker and maker.op.pointwise else (ratio or pairs.choice).entry).site
     locate = partial(_line_that_stored, scored[gaps > _CHANGED])
     return Slip(form, severity, message, fix, site, {"largest_change": float(gaps.max())}, locate)
 
