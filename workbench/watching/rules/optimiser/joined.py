@@ -63,7 +63,8 @@ def _is_product_of_tables(entry: Entry) -> bool:
 def _trained_heads(graph: Graph, tensor: torch.Tensor, reader: Entry) -> set[int]:
     """As `Graph.heads`, but only the weights that its gradient reaches."""
     heads: set[int] = set()
-    waiting, seen = [(tensor, reader)], set()
+    seen: set[Entry] = set()
+    waiting = [(tensor, reader)]
     while waiting:
         for entry in set(graph.sources(*waiting.pop())) - seen:
             seen.add(entry)

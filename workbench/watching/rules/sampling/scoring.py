@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from workbench.core.checks import Check
 from workbench.core.common_checks import COLLAPSE
 from workbench.core.findings import Severity
 from workbench.watching.backends.torch.tape import memory_of
@@ -171,7 +172,7 @@ class Scoring(LearningRule):
         evidence["drawn_at"] = (pairs.makers() or pairs.draws)[0].site.describe()
         evidence["scored_at"] = pairs.choice.entry.site.describe()
         site = lines.line_of(slip, update, pairs)
-        follow = (RATIO, GREEDY, COLLAPSE, DRAWS) if check is SCORING else ()
+        follow: tuple[Check, ...] = (RATIO, GREEDY, COLLAPSE, DRAWS) if check is SCORING else ()
         ratio = pairs.choice.weighting and pairs.choice.weighting.ratio
         key = ratio.entry.site.key if ratio and check is SCORING else ()
         message, known = slip.message, self.findings.get(RATIO, key)
