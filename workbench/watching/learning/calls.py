@@ -229,14 +229,13 @@ class Calls:
         return call
 
     def _keep(self, call: Call) -> None:
-        step = self._clock.step
-        if step not in self._by_step:
-            wanted = self._clock.rollout_step
-            self._by_step = {s: calls for s, calls in self._by_step.items() if s == wanted}
-            self._by_step[step], self._rows = [], 0
+        step, kept = self._clock.step, self._by_step
+        if step not in kept:  # A new dictionary, since another thread may be reading this one.
+            kept = {s: calls for s, calls in kept.items() if s == self._clock.rollout_step}
+            self._by_step, self._rows = (kept := kept | {step: []}), 0
         self._rows += call.rows
-        if self._rows <= _KEPT_ROWS and len(self._by_step[step]) < _KEPT_CALLS:
-            self._by_step[step].append(call)
+        if self._rows <= _KEPT_ROWS and len(kept[step]) < _KEPT_CALLS:
+            kept[step].append(call)
 
 
 def _has_line(code: CodeType, site: Site) -> bool:

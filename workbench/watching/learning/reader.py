@@ -1,13 +1,16 @@
 """Keeps the log, reads each traced update against it, and tells the rules."""
 
+import threading
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.watching.backends.torch.backward import BackwardTrace
 from workbench.watching.backends.torch.schedule import GAP_UPDATES, WINDOW_UPDATES
 from workbench.watching.backends.torch.tape import memory_of
 from workbench.watching.backends.torch.tensors import dense, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
+from workbench.watching.backends.torch.update import Update
 from workbench.watching.context import Context
 from workbench.watching.events import (
     AfterStep,
@@ -66,6 +69,11 @@ class UpdateRead:
 
 
 @dataclass(slots=True)
+class UpdatesEnded:
+    """The first environment step after an update that was read, or the end of the run."""
+
+
+@dataclass(slots=True)
 class Suspicion:
     """A rule has found a fault, and wants to see it made again; or it has now seen that."""
 
@@ -105,6 +113,10 @@ class Reader:
         self._waiting: list[tuple[UpdateRead, set[int]]] = []
         self._suspicions: dict[Any, int] = {}
         """Each with the rollout at which it is given up."""
+        self._given_up: set[Any] = set()
+        self._has_told = False
+        self._lock = threading.RLock()
+        """A script may act in one thread while it learns in another."""
         self._calls.switch(True)
         context.patches.later(self._trail.stop)
         context.events.subscribe(self)
@@ -112,17 +124,25 @@ class Reader:
     @on(EnvStep)
     def _see_step(self, step: EnvStep) -> None:
         self._fresh_from = self._tracing.tracer.count
-        calls = self._calls.take_acting()
-        self._called_steps += bool(calls)
-        with unobserved() if self._calls.is_on else nullcontext():
-            is_due = self._log.add(step, calls, users_stack() if calls else (), self._clock.step)
-        if self._trail.is_on and self._log.latest_step:
-            self._trail.marks.append((self._trail.count, self._log.latest_step))
-        if self._waiting:
-            self._tell()
-        if is_due:
-            with unobserved():
-                self._log.flush()
+        with self._lock:
+            if self._has_told or self._waiting:
+                self._end_updates()
+            calls = self._calls.take_acting()
+            self._called_steps += bool(calls)
+            with unobserved() if self._calls.is_on else nullcontext():
+                stack = users_stack() if calls else ()
+                is_due = self._log.add(step, calls, stack, self._clock.step)
+            if self._trail.is_on and self._log.latest_step:
+                self._trail.marks.append((self._trail.count, self._log.latest_step))
+            if is_due:
+                with unobserved():
+                    self._log.flush()
+
+    def _end_updates(self) -> None:
+        self._tell()
+        self._has_told = False
+        with unobserved():
+            self._emit(UpdatesEnded())
 
     def _see_chunk(self, stream: Stream, chunk: Chunk) -> None:
         self._emit(StepsLogged(stream, chunk, self._trail))
@@ -136,6 +156,7 @@ class Reader:
         if self._calls.is_on:
             self._calls.take_acting()
         if self._suspicions and backward.rollout_steps:
+            self._given_up |= {key for key, n in self._suspicions.items() if n <= self._rollouts}
             self._suspicions = {k: n for k, n in self._suspicions.items() if n > self._rollouts}
             self._tracing.prolong(_UPDATES_FOR_BLAME)
 
@@ -144,26 +165,29 @@ class Reader:
         self._allowed = max(self._allowed, WINDOW_UPDATES)
 
     @on(AfterTracedBackward)
-    def _read(self, event: AfterTracedBackward) -> None:
+    def _see_traced_backward(self, event: AfterTracedBackward) -> None:
         if event.update is None or not event.update.entries or not event.accumulates:
             return
         if self._allowed <= 0 and not self._suspicions:
             return
+        with self._lock:
+            self._read(event.update, event.trace)
+
+    def _read(self, update: Update, trace: BackwardTrace) -> None:
         log = self._log
         log.flush()
-        graph = Graph(event.update, event.trace, self._fresh_from)
+        graph = Graph(update, trace, self._fresh_from)
         reading = read(graph)
         can_find = log.streams and (self._calls.is_on or not log.inputs_differ)
         rows = Rows(graph, log) if can_find else None
         # An update of a single row says little, and one of a long loop costs much.
         size = sum(len(choice.trained) for choice in reading.choices)
         size += sum(regression.prediction.numel() for regression in reading.regressions)
-        self._allowed -= (_SMALL_SHARE if 0 < size < 4 else 1) + len(
-            graph.differentiated
-        ) // _LARGE_GRAPH
+        self._allowed -= _SMALL_SHARE if 0 < size < 4 else 1
+        self._allowed -= len(graph.differentiated) // _LARGE_GRAPH
         if rows and rows.any_found and self._allowed > 0:
             self._tracing.prolong(_UPDATES_AHEAD)
-        weights = {memory_of(leaf) for leaf in event.trace.leaves.values()}
+        weights = {memory_of(leaf) for leaf in trace.leaves.values()}
         self._waiting.append((UpdateRead(reading, rows, log, self._calls, self._trail, 0), weights))
         self._tell(only_known=True)
 
@@ -175,7 +199,8 @@ class Reader:
                 descent = -1 if group.get("maximize") else 1
                 self._descents |= {memory_of(w): descent for w in group["params"] if dense(w)}
         if self._waiting:
-            self._tell()
+            with self._lock:
+                self._tell()
 
     def _tell(self, only_known: bool = False) -> None:
         """Until an optimiser has stepped, it is not known which way the loss is pushed."""
@@ -185,6 +210,7 @@ class Reader:
             if only_known and not descents and update is waiting[-1][0]:
                 self._waiting.append((update, weights))
                 continue
+            self._has_told = True
             update.descent = descents.pop() if len(descents) == 1 else 0
             with unobserved():
                 self._emit(update)
@@ -208,7 +234,7 @@ class Reader:
     def _see_suspicion(self, event: Suspicion) -> None:
         if event.is_settled:
             self._suspicions.pop(event.key, None)
-        elif self._log.streams:
+        elif self._log.streams and event.key not in self._given_up:
             self._suspicions.setdefault(event.key, self._rollouts + _ROLLOUTS_FOR_BLAME)
 
     @on(Tick)
@@ -216,11 +242,14 @@ class Reader:
         if self._suspicions and not self._trail.is_on:
             self._calls.switch(True)
             self._trail.start()
+            if not self._trail.is_on:  # There is another tracer, or it has run for too long.
+                self._given_up, self._suspicions = {*self._given_up, *self._suspicions}, {}
             self._tracing.prolong(_UPDATES_FOR_BLAME)
         elif self._trail.is_on and not self._suspicions:
             self._trail.stop()
 
     @on(Finishing)
     def _tell_the_rest(self, event: Finishing) -> None:
-        self._log.flush()
-        self._tell()
+        with self._lock:
+            self._log.flush()
+            self._end_updates()

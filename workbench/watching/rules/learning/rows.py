@@ -37,12 +37,13 @@ class TrainingRows(LearningRule):
     @on(UpdateRead)
     def see_update(self, update: UpdateRead) -> None:
         reading, log = update.reading, update.log
-        if update.rows is None or not (reading.regressions or reading.choices):
+        if not ((update.rows or log.unreadable) and (reading.regressions or reading.choices)):
             return
-        batch = _trained_rows(update)
+        batch = _trained_rows(update) if update.rows else None
         if batch is None or not len(batch.keys):
-            if not self._rows and not update.rows.any_found:
-                self.understanding.say("rows", _NONE_FOUND, rows=0, matched=0)
+            if not self._rows and not (update.rows and update.rows.any_found):
+                words = log.unreadable and f"The environment is not logged: {log.unreadable}."
+                self.understanding.say("rows", words or _NONE_FOUND, rows=0, matched=0)
             return
         keys, site, found = batch.keys, batch.site, log.find(batch.keys)
         self._rows += len(keys)

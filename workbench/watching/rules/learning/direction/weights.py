@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from workbench.watching.events import EnvStep, on
+from workbench.watching.events import on
 from workbench.watching.learning.accusing import Fault, LearningRule, correlation, points
 from workbench.watching.learning.blame import Blame
 from workbench.watching.learning.graph import Floats, numbers
 from workbench.watching.learning.keys import Keys, equal_pairs
 from workbench.watching.learning.log import Indices, Log
-from workbench.watching.learning.reader import CriticUnderstood, UpdateRead
+from workbench.watching.learning.reader import CriticUnderstood, UpdateRead, UpdatesEnded
 from workbench.watching.learning.reading import Weighting, on_first_line
 from workbench.watching.learning.steps import End
 from workbench.watching.rules.learning.bonuses import BONUS
@@ -60,11 +60,10 @@ class Weights(LearningRule):
     def see_critic(self, critic: CriticUnderstood) -> None:
         self._critics |= dict.fromkeys(critic.heads, critic.sign)
 
-    @on(EnvStep)
-    def see_step(self, step: EnvStep) -> None:
-        if self._errors or self._waiting:
-            self._errors.clear()
-            self._waiting = None
+    @on(UpdatesEnded)
+    def forget_rollout(self, event: UpdatesEnded) -> None:
+        self._errors.clear()
+        self._waiting = None
 
     @on(UpdateRead)
     def see_update(self, update: UpdateRead) -> None:

@@ -11,8 +11,7 @@ import numpy as np
 from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.inspecting.rollouts.formulas import RETURNS
 from workbench.inspecting.rollouts.measured import Explanation, Measured, explain
-from workbench.watching.backends.torch.tensors import unobserved
-from workbench.watching.events import EnvStep, Finish, on
+from workbench.watching.events import on
 from workbench.watching.learning.accusing import (
     Fault,
     LearningRule,
@@ -20,7 +19,12 @@ from workbench.watching.learning.accusing import (
     correlation,
     points,
 )
-from workbench.watching.learning.reader import OPENING_READINGS, CriticUnderstood, UpdateRead
+from workbench.watching.learning.reader import (
+    OPENING_READINGS,
+    CriticUnderstood,
+    UpdateRead,
+    UpdatesEnded,
+)
 from workbench.watching.learning.steps import End
 from workbench.watching.rules.learning.checks import DIRECTION, MISALIGNED
 from workbench.watching.rules.learning.rollouts import alignment, lines
@@ -67,14 +71,8 @@ class Rollouts(LearningRule):
             if rollout.is_whole or self._readings >= OPENING_READINGS:
                 self._judge()
 
-    @on(EnvStep)
-    def see_step(self, step: EnvStep) -> None:
-        if self._rollout:
-            with unobserved():
-                self._judge()
-
-    @on(Finish)
-    def finish(self, event: Finish) -> None:
+    @on(UpdatesEnded)
+    def see_end(self, event: UpdatesEnded) -> None:
         self._judge()
 
     def _judge(self) -> None:
