@@ -277,3 +277,9 @@ def test_both_designs_are_named_and_scoring_again_changes_nothing(watched, kind,
     assert (finding.severity, "normaliser" in finding.evidence) == ("note", True)
     assert "uniform_" in linecache.getline(jitter["file"], jitter["line"])
     assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize("fault", ["clipped action", "wrong old values"])
+def test_a_single_environments_observation_is_not_taken_for_a_statistic(watched, fault):
+    finding = only(watched(lambda: train(Unchanged(), fault=fault, steps=48, copies=1)))
+    assert (finding.severity, "normaliser" in finding.evidence) == ("error", False)
