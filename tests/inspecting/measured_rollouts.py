@@ -254,6 +254,22 @@ def other_ends(w):
     return result(w, gae(replace(w, terminated=w.terminated | w.terminated[:, :1])))
 
 
+def of_errors(w, errors):
+    return result(w, summed(errors, w.gamma * w.lam * ~w.ended))
+
+
+def following(w):
+    return np.where(w.truncated, w.final, w.ahead) * ~w.terminated
+
+
+def not_reset(w):
+    """One loop after another, for each environment, shares the running sum."""
+    errors, carried = deltas(w), F(w.gamma * w.lam) * ~w.ended
+    for env in range(1, errors.shape[1]):
+        errors[-1, env] += carried[-1, env] * summed(errors[:, env - 1], carried[:, env - 1])[0]
+    return of_errors(w, errors)
+
+
 def by_kind(targets, weights):
     return lambda w: (targets if w.kind == "targets" else weights)(w)
 
@@ -287,9 +303,20 @@ SLIPS = {
     "no-values-added": gae,
     "no-baseline": lambda w: gae(w) + w.v,
     "standardised-returns": lambda w: standardised(gae(w)) + w.v,
+    "wrong-delta": lambda w: of_errors(w, w.r + F(w.gamma) * w.v - following(w)),
+    "values-subtracted": lambda w: gae(w) - w.v,
+    "values-late": lambda w: result(w := replace(w, v=rolled(w.v, 1), returned=w.v), gae(w)),
+    "first-bootstrap": lambda w: last_step(w, w.v[0]),
+    "fixed-bootstrap": lambda w: result(w, gae(w, w.returned[-1] * ~w.ended)),
+    "sum-not-reset": not_reset,
+    "value-masked": lambda w: of_errors(w, deltas(w) + w.v * w.terminated),
+    "reward-masked": lambda w: paid(w, w.r * ~w.terminated),
+    "rewards-of-others": lambda w: paid(w, w.r[:, :1] + 0 * w.r),
+    "rewards-summed": lambda w: paid(w, summed(w.r[::-1], ~rolled(w.ended, 1)[::-1])[::-1]),
     "misplaced": lambda w: result(w, gae(w, on_value=1) if w.lam > 0.9 else gae(w, trace=1)),
 }
 _KINDS = {"no-values-added": "targets", "standardised-returns": "targets", "no-baseline": "weights"}
+_KINDS["values-subtracted"] = "targets"
 
 
 def healthy_case(name, seed, **options):

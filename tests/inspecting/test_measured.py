@@ -11,7 +11,7 @@ from tests.inspecting.measured_rollouts import FOREIGN, SLIPS, UNDERSTOOD, gae, 
 from workbench.inspecting.rollouts.measured import explain
 
 CLEAR = {"shape": (64, 8), "rewards": "dense", "critic": "trained", "autoreset": "manual"}
-WARNINGS = ("truncation-as-termination", "own-bootstrap", "no-baseline")
+WARNINGS = ("truncation-as-termination", "own-bootstrap", "no-baseline", "reward-masked")
 
 
 @pytest.mark.parametrize("kind", ["targets", "weights"])
@@ -88,8 +88,29 @@ def test_one_episode_without_a_critic():
     measured = made.Measured(rewards, ends, ends & False, ends & False, returns, "weights")
     found = explain(measured)
     assert (found.formula, found.gamma, found.uses_values) == ("gae", 0.99, False)
+    assert found.terminations == "stops"
     assert explain(replace(measured, theirs=-returns)).reward_scale < 0
     assert explain(replace(measured, theirs=returns[::-1])).formula == "reversed"
+
+
+SHORT = {
+    "flags-inverted": lambda w: made.as_returns(w, made.summed(w.r, w.gamma * w.ended)),
+    "wrong-delta": lambda w: made.of_errors(w, w.r + made.following(w) - made.F(w.gamma) * w.v),
+    **{name: SLIPS[name] for name in ("own-bootstrap", "first-bootstrap", "fixed-bootstrap")},
+}
+
+
+@pytest.mark.parametrize("kind", ["targets", "weights"])
+@pytest.mark.parametrize("name", [*SHORT, "gae"])
+def test_short_rollouts_of_equal_rewards_without_a_last_value(name, kind):
+    w = replace(world(2, (8, 8), "constant", "fresh", "same", kind), gamma=0.99, lam=0.95)
+    measured = measure(w, (SHORT | UNDERSTOOD)[name](w), 0, normalise=False)
+    assert explain(replace(measured, next_values=None)).formula == name
+
+
+def test_values_added_to_reversed_advantages():
+    w = world(0, **CLEAR, kind="targets")
+    assert explain(measure(w, gae(w)[::-1] + w.v, 0, normalise=False)).formula == "reversed"
 
 
 def test_one_done_flag_may_hide_time_limits():

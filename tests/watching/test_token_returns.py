@@ -103,3 +103,28 @@ def test_the_healthy_twin_is_understood(watched, script, words):
     assert not codes_and_lines(report)
     assert "rollout.returns" in report.checked
     assert words in report.data["learning"]["advantages"]["words"]
+
+
+def with_kl(form):
+    actor, reference = nn.Embedding(WORDS, WORDS), nn.Embedding(WORDS, WORDS)
+    optimiser = torch.optim.SGD(actor.parameters(), 0.01)
+    text, score = torch.randint(WORDS, (ANSWERS, TOKENS + 1)), torch.rand(ANSWERS)
+    with torch.no_grad():
+        old, other = scored(actor, text), scored(reference, text)
+        gap = other - old if form == "swapped" else old - other  # swapped
+        gap = gap.exp() - 1 - gap if form == "never negative" else gap
+        r = gap * (0.05 if form in ("added", "cost") else -0.05)  # added
+        r[:, -1] += -score if form == "cost" else score
+        total = r.sum(1)
+        weights = (total - total.mean()) / total.std()
+    gain = (scored(actor, text) * weights[:, None]).mean()
+    (gain if form == "cost" else -gain).backward()
+    optimiser.step()
+
+
+@pytest.mark.parametrize("form", ["added", "swapped", "subtracted", "cost", "never negative"])
+def test_a_kl_term_in_the_rewards(watched, form):
+    found = [f for f in watched(with_kl, form).findings if f.code == "policy.bonus"]
+    lines = [linecache.getline(f.where.file, f.where.line).partition("# ")[2] for f in found]
+    assert lines == [f"{form}\n"] * (form in ("added", "swapped"))
+    assert all("rises by 0.05" in f.message for f in found)

@@ -21,7 +21,8 @@ BOUNDARY = Check(
 
         `evidence.formula` names the mistake. Errors: `flags-early`, `flags-late`, `flags-ignored`,
         `flags-inverted`, `value-crosses`, `sum-crosses`, `terminal-bootstrap`, `false-ends`,
-        `mask-cuts`, `padding-leaks`. Warnings: `truncation-as-termination`, `unflagged-ends`.
+        `value-masked`, `mask-cuts`, `padding-leaks`. Warnings: `truncation-as-termination`,
+        `reward-masked`, `unflagged-ends`.
     """,
     bad="advantages[t] = delta + gamma * lam * advantages[t + 1]",
     good="advantages[t] = delta + gamma * lam * (1 - ended[t]) * advantages[t + 1]",
@@ -90,6 +91,22 @@ _MISTAKES = {
         _FROM_LAST,
     ),
     "own-bootstrap": (_AT_LAST + "bootstrap from that step's own value, not {last}", _FROM_LAST),
+    "first-bootstrap": (
+        _AT_LAST + "bootstrap from the value of the rollout's first state, not {last}",
+        _FROM_LAST,
+    ),
+    "sum-not-reset": (
+        _AT_LAST + "take in the sum that another rollout or environment left behind",
+        "Set the running sum to 0 before each backward loop.",
+    ),
+    "value-masked": (
+        "The end mask is on the wrong term: at a termination the {name} lose the step's own −V[t]",
+        f"{_MASK_BOTH} Leave r[t] and V[t] unmasked.",
+    ),
+    "reward-masked": (
+        "The reward of an episode's last step is left out of the {name}",
+        f"{_MASK_BOTH} Leave r[t] unmasked.",
+    ),
     "last-zero": (
         "The advantage of the rollout's last step is always 0, whatever its action earned",
         f"{_FROM_LAST} Or leave that step out of the loss.",

@@ -31,7 +31,9 @@ RETURNS = Check(
         `own-bootstrap`, and a mistake that the arrays leave in doubt.
 
         `watch` measures the numbers, and fits γ, λ and every scale. It names only a mistake that
-        all the steps follow, never `none`. It also knows `reversed`, `misordered` and `last-zero`.
+        all the steps follow, never `none`. It also knows `reversed`, `misordered`, `last-zero`,
+        `wrong-delta`, `values-subtracted`, `values-late`, `values-early`, `rewards-of-others`,
+        `rewards-summed`, `first-bootstrap`, `fixed-bootstrap` and `sum-not-reset`.
     """,
     bad="returns[t] = rewards[t] + gamma * rewards[t + 1 :].sum(0)",
     good="returns[t] = rewards[t] + gamma * (1 - dones[t]) * returns[t + 1]",

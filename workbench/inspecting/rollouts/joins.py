@@ -15,6 +15,7 @@ import numpy as np
 
 from workbench.inspecting.rollouts.arrays import Flags, Floats
 from workbench.inspecting.rollouts.boundaries import moved
+from workbench.inspecting.rollouts.formulas import looks_standardised
 from workbench.inspecting.rollouts.judgement import shifted
 from workbench.inspecting.rollouts.recurrence import (
     Recurrence,
@@ -103,7 +104,17 @@ class Joins:
             for way, level in product(self._bootstraps, self._levels(steps)):
                 near = np.abs(self._taken - way.amount - level) < np.abs(way.amount) / 1000
                 steps = steps & ~near
-        return self._best(steps, [Way(STOPS, self._nothing)], wrong)
+        found = self._best(steps, [Way(STOPS, self._nothing)], wrong)
+        if not found.is_mistake and (found.score <= 0 or found.on_reward is not None):
+            masked = self._best(steps, [Way(STOPS, self._nothing)], self._overmasked, 2)
+            if masked.is_mistake and not masked.is_free:  # A fitted level may be a penalty.
+                return masked
+        # Standardising one episode of equal rewards gives the same numbers however it ends.
+        is_whole = steps.shape[1] == table.ended.sum() == steps[-1].sum() == 1
+        if is_whole and found.score == 0 and not self.value_scale:
+            if self.recurrence.only_reward and looks_standardised(table.theirs):
+                return replace(found, name=STOPS)
+        return found
 
     @cached_property
     def time_limits(self) -> Treatment:
@@ -119,7 +130,32 @@ class Joins:
         own = Way("own-bootstrap", self._worth(table.values))
         wrong = [own] if np.isfinite(table.next_values[steps & self._known]).all() else []
         right = [Way(BOOTSTRAPS, self._worth(table.next_values))]
-        return self._bootstrapped(steps, right, "no-bootstrap", wrong)
+        found = self._bootstrapped(steps, right, "no-bootstrap", wrong)
+        if found.fits_nothing:
+            return self._wrong_start(steps & self._known) or found
+        return found
+
+    def _wrong_start(self, steps: Flags) -> Treatment | None:
+        """Finds what else the loop began with. The right value need not be known for this."""
+        table, tolerance = self.table, self._tolerance(steps)
+        worth, due = self._worth(table.values), self._worth(table.next_values)
+        ways = []
+        # Where states often stay as they are, an earlier value may well be the right one.
+        if (np.abs(np.diff(worth, axis=0)) > 20 * tolerance).mean() > 0.6:
+            first = np.broadcast_to(worth[0], worth.shape)
+            ways += [Way("own-bootstrap", worth), Way("first-bootstrap", first)]
+        # Earlier rollouts lie beside this one, as further environments.
+        carry, count = self.recurrence.trace * self._advantages[0], steps.shape[1]
+        beside = np.pad(carry, count, constant_values=np.nan)
+        for by in (-1, *(n for n in range(1, min(count, 65)) if not count % n)):
+            ways.append(Way("sum-not-reset", due + beside[count + by : 2 * count + by]))
+        for way in ways:
+            amounts = np.sort(way.amount[steps & np.isfinite(way.amount)])
+            if (np.diff(amounts) > 20 * tolerance).sum() >= 2:
+                found = self._score(steps, way, self._levels(steps), 1)
+                if found.score >= 3:
+                    return replace(found, is_mistake=True)
+        return None
 
     def cuts(self, steps: Flags) -> Treatment:
         """Says whether the sum stops or bootstraps at these steps, where no end is flagged."""
@@ -143,7 +179,9 @@ class Joins:
             unusual = self._unusual[steps]
             plain = np.c_[terms, unusual] if unusual.any() else terms
             centred = np.c_[plain, np.ones(len(terms))]
-            for columns, least in ((plain, 2), (centred, 2), (terms[:, -1:], 0)):
+            paid = np.full((len(terms), 1), self._unit * (self.recurrence.only_reward or 0))
+            singles = terms[:, -1:], terms.sum(1, keepdims=True), paid
+            for columns, least in ((plain, 2), (centred, 2), *((each, 0) for each in singles)):
                 factors, _, rank, _ = np.linalg.lstsq(columns, taken, rcond=1e-5)
                 fits = np.abs(taken - columns @ factors).max() <= tolerance
                 if least:
@@ -263,6 +301,21 @@ class Joins:
             plain = self.recurrence.trace * shifted(self._filled, -1)
             ways.insert(0, Way("flags-ignored", plain, False))
         return [*ways, Way("value-crosses", first)]
+
+    @cached_property
+    def _overmasked(self) -> list[Way]:
+        """The ways in which a termination's mask takes away the step's own value or reward."""
+        table, fit = self.table, self.recurrence
+        own = times(self.value_scale, table.values)
+        paid = fit.on_reward * table.rewards + self._unit * self._unusual
+        # Of equal rewards, a last one of 0 is a penalty that people choose.
+        ways = [Way("reward-masked", -paid)] if not fit.only_reward and paid.any() else []
+        if self.value_scale and (fit.on_next or fit.on_own):
+            ways += [Way("value-masked", own + v) for v in (0, self._worth(table.ahead))]
+            if fit.trace > 0.05:  # Otherwise a weight of 0 only leaves the step out.
+                paid = paid + self._unit * (fit.only_reward or 0)
+                ways.append(Way("value-masked", own - paid))
+        return ways
 
     @cached_property
     def _zeroed(self) -> Flags:

@@ -29,6 +29,7 @@ from workbench.inspecting.rollouts.recurrence import (
 )
 from workbench.inspecting.rollouts.slips import (
     Slip,
+    fixed_bootstrap,
     in_factors,
     in_formula,
     is_valid,
@@ -37,7 +38,7 @@ from workbench.inspecting.rollouts.slips import (
 
 _MOST_STEPS = 32_768
 _WINDOWS = (2, 3, 4, 5, 6, 8, 10, 16, 20)
-_AT_LAST_STEP = ("no-bootstrap", "own-bootstrap", "last-zero")
+_AT_LAST_STEP = ("no-bootstrap", "own-bootstrap", "first-bootstrap", "sum-not-reset", "last-zero")
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,9 @@ def explain_table(table: Table, judge: type[Joins] = Joins) -> Explanation | Non
     for joins, broken, _ in unexplained:
         if not (broken & joins.table.far).any() and (slip := in_factors(joins)):
             return None if is_valid(joins) else _wrong(joins.table, slip)
+    for variant, _ in () if unexplained else variants:
+        if slip := fixed_bootstrap(variant):
+            return _wrong(variant, slip)
     return None
 
 
@@ -248,6 +252,7 @@ def _severity(mistake: str, joins: Joins) -> Severity:
     may_be_meant = {
         "truncation-as-termination": True,
         "own-bootstrap": True,
+        "reward-masked": True,
         # Plain returns over a long rollout are often left unfinished.
         "no-bootstrap": len(table.theirs) > 64 and joins.gamma - joins.recurrence.trace < 1e-4,
         # A weight of exactly 0 only leaves the step out.
@@ -269,6 +274,8 @@ def _by_rearranging(table: Table, paid: str, judge: type[Joins]) -> Explanation 
         # A factor on one or two unusual rewards would excuse any odd step.
         fitted = other.rewards[other.inner & np.isfinite(other.theirs + other.terms.sum(-1))]
         if slip.name.startswith("rewards") and (fitted != np.median(fitted)).sum() < 3:
+            continue
+        if slip.name.startswith("values") and not (fit.on_next or fit.on_own):
             continue
         ends = joins.terminations, joins.time_limits
         stop = (STOPS, "truncation-as-termination")
@@ -401,6 +408,8 @@ def _described(joins: Joins, paid: str, recomputed: Floats, findings: list[Findi
     ways = {
         "truncation-as-termination": STOPS,
         "mask-cuts": STOPS,
+        "reward-masked": STOPS,
+        "value-masked": STOPS,
         "terminal-bootstrap": BOOTSTRAPS,
     }
     ends = {
@@ -493,6 +502,7 @@ def _sized(
     finding: Finding, table: Table, mistake: str, steps: Flags, recomputed: Floats
 ) -> Finding:
     words, figures = size_of_effect(table.theirs, recomputed)
+    words = words or f"This happens at {steps.sum():,} of {steps.size:,} steps."
     array = "returns" if table.are_targets else "advantages"
     first = np.unravel_index(steps.argmax(), steps.shape)
     return replace(

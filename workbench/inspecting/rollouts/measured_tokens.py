@@ -22,7 +22,14 @@ CARRIES = "carries"
 _MOST_SEQUENCES = 64
 _MOST_SEARCHES = 2
 # Tokens, their rewards and their values are often a place apart by design.
-_MAY_BE_ALIGNMENT = ("rewards-early", "rewards-late", "flags-early", "flags-late", "misordered")
+_MAY_BE_ALIGNMENT = (
+    "rewards-",
+    "values-early",
+    "values-late",
+    "flags-early",
+    "flags-late",
+    "misordered",
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ def explain_tokens(
             if fit is None and searches > _MOST_SEARCHES:
                 continue
             one = explain_table(table, TokenJoins)
-        if one is None or one.formula in _MAY_BE_ALIGNMENT:
+        if one is None or one.formula.startswith(_MAY_BE_ALIGNMENT):
             continue
         # If nothing is carried from token to token, the supposed rewards may be the result itself.
         if fit and abs(fit.trace) < 0.3 and (one.findings or not fit.on_next):

@@ -25,6 +25,7 @@ from workbench.inspecting.rollouts.recurrence import (
     count_distinct,
     is_rounding,
     some_of,
+    sum_backwards,
 )
 
 _LINEAR = ("same-value", "no-baseline", "no-values-added", "negated")
@@ -72,6 +73,8 @@ def in_factors(joins: Joins) -> Slip | None:
     gamma, trace, doubt = joins.gamma, fit.trace, fit.doubt(scale)
     if fit.spare < ENOUGH_TO_ACCUSE:
         return None
+    if slip := _in_delta(joins):
+        return slip
     if fit.on_own and table.are_targets:
         return _in_targets(joins) if fit.doubt(1) < 0.01 else None
     if doubt > 0.01:
@@ -99,6 +102,34 @@ def in_factors(joins: Joins) -> Slip | None:
     return _misplaced(words, gamma, trace, using, "error")
 
 
+def _in_delta(joins: Joins) -> Slip | None:
+    """Finds a δ whose two values have the factors that a slip makes from a usual γ and λ."""
+    fit, are_targets = joins.recurrence, joins.table.are_targets
+    own, ahead, trace = fit.on_own - are_targets, fit.on_next + fit.trace * are_targets, fit.trace
+    unit = 1 if are_targets else max(abs(own), abs(ahead))
+    if not (unit and fit.on_own) or (near := 1e-5 + fit.doubt(unit)) > 2e-3:
+        return None
+    if fit.only_reward is None and fit.on_reward <= 0:
+        return None
+    found = own / unit, ahead / unit
+    for gamma in _USUAL_GAMMAS:
+        lam = round(trace / gamma, 2)
+        if not 0 <= lam <= 1 or abs(trace - gamma * lam) > near:
+            continue
+        using = _using(gamma, gamma * lam, fit.on_reward, unit)
+        forms = {"γ·V[t] − V[t+1]": (gamma, -1), "V[t+1] − γ·V[t]": (-gamma, 1)}
+        forms["γ·V[t+1] + V[t]"] = 1, gamma
+        if are_targets:  # In weights, these are valid factors of other settings.
+            forms |= {"γ·(V[t+1] − V[t])": (-gamma, gamma), "γ·V[t+1]": (0, gamma)}
+            if np.allclose(found, (-3, gamma + 2 * trace), 0, near):
+                words = "the values are subtracted from the advantages, not added"
+                return Slip("values-subtracted", words, "Use returns = advantages + values.", using)
+        for form, factors in forms.items():
+            if np.allclose(found, factors, 0, near):
+                return Slip("wrong-delta", f"they sum δ[t] = r[t] + {form}", f"Use {RIGHT}.", using)
+    return None
+
+
 def _misplaced(
     words: str, gamma: float, trace: float, using: Parameters, severity: Severity
 ) -> Slip:
@@ -120,6 +151,11 @@ def _in_settings(joins: Joins, using: Parameters, doubt: float) -> Slip | None:
             return _known("discount-once", unit._replace(gamma=factor), nth=1)
         if 0.5 < trace < 0.9995 and abs(factor - trace) < 1e-5:
             return _known("discounted-present", unit, nth=bool(fit.on_own))
+    is_discounted = abs(factor - gamma * joins.value_scale) < doubt * joins.value_scale
+    if fit.on_next and is_discounted and gamma > 0.94 and is_discount(gamma, doubt):
+        words = "the step's own reward is discounted too: δ[t] = γ·(r[t] + V[t+1]) − V[t]"
+        unscaled = using._replace(reward_scale=using.value_scale)
+        return Slip("discounted-present", words, f"Use {RIGHT}.", unscaled, "warning")
     if not (fit.on_next and 0.5 < trace < 0.99):
         return None
     if abs(gamma - 1) < doubt and not is_round(2 * trace, 2):
@@ -233,6 +269,41 @@ def _fitted(formula: Formula, steps: Steps, theirs: Floats, are_targets: bool) -
     return _using(gamma, trace, using.reward_scale if shows_sign else None, on_values)
 
 
+def fixed_bootstrap(table: Table) -> Slip | None:
+    """Finds a δ in which one number for each environment stands where γ·V[t+1] belongs."""
+    rows = np.concatenate([table.theirs[..., None], table.terms[..., :4]], axis=-1)
+    known = table.inner & np.isfinite(rows.sum(-1))
+    used = known.sum(0) > 1
+    if not (known := known & used).any():
+        return None
+    means = np.where(known[..., None], rows, 0).sum(0) / known.sum(0)[:, None]
+    theirs, terms = (centred := (rows - means)[known])[:, 0], centred[:, 1:]
+    if count_distinct(*rows[known].T) < used.sum() + 4 + ENOUGH_TO_ACCUSE:
+        return None
+    factors = np.linalg.lstsq(terms, theirs, rcond=1e-7)[0]
+    size = float((np.abs(rows[known]) @ np.abs(np.r_[1, factors])).mean())
+    if not is_rounding(theirs - terms @ factors, size, rows[known][:, 0]):
+        return None
+    trace, on_reward, on_next, on_own = factors.tolist()
+    own, ahead = on_own - table.are_targets, on_next + trace * table.are_targets
+    if own > -0.01 or abs(ahead / own) > 2e-3 or (table.are_targets and abs(on_own) > 2e-3):
+        return None
+    if not 0.3 < trace < 1:
+        # With nothing carried, only its likeness to the last values shows what the number is.
+        left, last = means[:, 0] - means[:, 1:] @ factors, table.values[-1]
+        used &= np.isfinite(last)
+        if (
+            abs(trace) > 2e-3
+            or used.sum() < 6
+            or not np.corrcoef(left[used], last[used])[0, 1] > 0.8
+        ):
+            return None
+    words = "every step bootstraps from the same value, not from the step after it"
+    fix = "In the backward loop, move the next value and the running sum along at each step."
+    paid = on_reward if np.ptp(table.rewards[known]) else None
+    return Slip("fixed-bootstrap", words, fix, _using(USUAL.gamma, trace, paid, own))
+
+
 def _ages(table: Table) -> Floats:
     """Returns how many steps of its episode lie before each step, within the rollout."""
     time = np.arange(len(table.theirs))[:, None]
@@ -261,13 +332,16 @@ def rearrangements(table: Table) -> Iterator[tuple[Slip, Table]]:
         words = f"the rewards arrive one step {when}, so step t is paid {paid}"
         other = replace(table, rewards=shifted(table.rewards, by))
         yield Slip(f"rewards-{when}", words, _OWN_INDEX), other
+    yield from _other_inputs(table)
     words = "they are in reverse order, so the first step has the last one's"
     backwards = Slip("reversed", words, "A list that a backward loop appends to must be reversed.")
-    yield backwards, replace(table, theirs=theirs[::-1])
     time, edges = np.arange(steps)[:, None], table.ended | table.resets
     ends = np.minimum.accumulate(np.where(edges, time, steps - 1)[::-1])[::-1]
-    mirrored = np.take_along_axis(theirs, ends - _ages(table).astype(int), axis=0)
-    yield backwards, replace(table, theirs=mirrored)
+    # The values may have been added after the advantages were listed.
+    for added in (0, table.values) if table.are_targets and table.values.any() else (0,):
+        yield backwards, replace(table, theirs=(theirs - added)[::-1] + added)
+        mirrored = np.take_along_axis(theirs - added, ends - _ages(table).astype(int), axis=0)
+        yield backwards, replace(table, theirs=mirrored + added)
     fix = "Index, shift and flatten them exactly as the observations."
     for by, whose in ((1, "next"), (-1, "previous")):
         words = f"each step has the {whose} step's"
@@ -275,3 +349,25 @@ def rearrangements(table: Table) -> Iterator[tuple[Slip, Table]]:
     words = "they were flattened in another order than the observations, so each has another step's"
     for other_order in (theirs.reshape(num_envs, steps).T, theirs.T.reshape(steps, num_envs)):
         yield Slip("misordered", words, fix), replace(table, theirs=other_order)
+
+
+def _other_inputs(table: Table) -> Iterator[tuple[Slip, Table]]:
+    """Yields the tables whose rewards or values are not each step's own."""
+    rewards, (steps, num_envs) = table.rewards, table.rewards.shape
+    fix = "Store each reward as it is, at its own step and environment."
+    if num_envs > 1 and np.ptp(rewards):
+        slip = Slip("rewards-of-others", "steps are paid another environment's rewards", fix)
+        for other in (rewards[:, :1], rewards[:, -1:], rewards.reshape(num_envs, steps).T):
+            yield slip, replace(table, rewards=np.broadcast_to(other, rewards.shape))
+    words = "each step is paid the episode's total so far, not its own reward"
+    totals = sum_backwards(rewards[::-1], moved(table.inner, 1)[::-1])[::-1]
+    is_first = _ages(table) == np.arange(steps)[:, None]  # It may have begun before the rollout.
+    for other in (totals, np.where(is_first, np.nan, totals)):
+        yield Slip("rewards-summed", words, fix), replace(table, rewards=other)
+    fix = "Store each value at the index of the observation that it was computed from."
+    for by, when, used in ((1, "late", "V[t-1]"), (-1, "early", "V[t+1]")):
+        if table.values.any():
+            words = f"the values arrive one step {when}, so {used} stands where V[t] belongs"
+            values, returned = shifted(table.values, by), shifted(table.next_values, by)
+            other_table = replace(table, values=values, next_values=returned)
+            yield Slip(f"values-{when}", words, fix), other_table

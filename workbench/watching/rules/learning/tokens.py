@@ -19,6 +19,8 @@ from workbench.watching.learning.graph import Floats, Graph, only_moves
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import Regression, Weighting
 from workbench.watching.rule import Rule
+from workbench.watching.rules.learning.bonuses import BONUS
+from workbench.watching.rules.learning.kl_rewards import kl_reward
 from workbench.watching.sites import Site
 
 _FEWEST_TOKENS = 4
@@ -44,7 +46,7 @@ class Source:
 class TokenReturns(Rule):
     """Judges the first few updates of a script without an environment, and then ever fewer."""
 
-    checks = (RETURNS, BOUNDARY)
+    checks = (RETURNS, BOUNDARY, BONUS)
 
     def setup(self) -> None:
         self._updates = 0
@@ -65,6 +67,19 @@ class TokenReturns(Rule):
             self._see_targets(graph, regression)
         for weighting in reading.weightings[:1]:
             self._see_weights(graph, weighting, regressions)
+            self._see_kl(graph, weighting)
+
+    def _see_kl(self, graph: Graph, weighting: Weighting) -> None:
+        if (term := kl_reward(graph, weighting)) is None:
+            return
+        self.mark_checked(BONUS)
+        if term.coefficient > 0:
+            message = (
+                f"Distance from a reference is rewarded: the reward rises by {term.coefficient:.3g} "
+                "with each nat of KL divergence, so the policy runs away from it."
+            )
+            fix = "Subtract the KL term, log π − log π_ref, from the rewards."
+            self.report(BONUS, "warning", message, fix, term.site, key="reward")
 
     def _see_targets(self, graph: Graph, regression: Regression) -> None:
         for entry in graph.behind(regression.prediction, regression.entry):

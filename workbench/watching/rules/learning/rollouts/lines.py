@@ -26,7 +26,7 @@ _IN_THE_MASK = (
     "truncation-as-termination",
 )
 _IN_THE_LOOP = ("forwards", "last-zero")
-_IN_THE_START = ("no-bootstrap", "own-bootstrap")
+_IN_THE_START = ("no-bootstrap", "own-bootstrap", "first-bootstrap")
 
 
 def of_targets(slip: str, own: Explained, blame: Blame) -> Site | None:
@@ -151,7 +151,7 @@ def _value_maker(
     start = (
         np.zeros(rollout.places.shape[1])
         if slip == "no-bootstrap" or values is None
-        else values[-1]
+        else values[0 if slip == "first-bootstrap" else -1]
     )
 
     def is_start(value: Any) -> bool:
