@@ -86,12 +86,23 @@ def _line_of_state(batch: Batch, side: Side, slip: str, blame: Blame) -> Site | 
     if slip == "swapped":
         return Stores(blame).of("state")
     if source and other and memory_of(source.tensor) == memory_of(other.tensor):
-        return None
+        return _slice_of(batch, side)
     if stored := Stores(blame).that_loses(side, _OTHER[side] if batch.states_are_same else None):
         return stored
     if source and batch.states_are_same:
         return blame.where_apart(source.tensor, is_earlier=side == "state")
     return blame.site(blame.first_equal(source.tensor)) if source else None
+
+
+def _slice_of(batch: Batch, side: Side) -> Site | None:
+    """Where one side is cut out of a sequence that has both."""
+    regression, bootstrap = batch.latest.regression, batch.latest.bootstrap
+    if not (regression and bootstrap):
+        return None
+    tensor = regression.prediction if side == "state" else bootstrap.value
+    slices = (e for e in batch.graph.behind(tensor, past_layers=True) if e.op.name == "slice")
+    cuts = [entry for entry in slices if entry.outputs[0].numel() < entry.inputs[0].numel()]
+    return cuts[-1].site if cuts else None
 
 
 def _overwritten(batch: Batch) -> Fault | None:
@@ -186,4 +197,8 @@ def of_rewards(batch: Batch) -> Fault | RewardForm | None:
 
 def line_of_part(part: Part, tensor: Any, blame: Blame) -> Site | None:
     """The statement that stores it wrongly, or else the one that draws this batch of it."""
-    return Stores(blame).that_loses(part) or blame.site(blame.first_equal(tensor))
+    stores, drawn = Stores(blame), blame.first_equal(tensor)
+    # Rows that are stored whole, and taken apart by one statement, cannot be drawn out of step.
+    is_unpacked = drawn is not None and len(blame.statements[drawn].writes) > 2
+    packed = stores.of_packed_row() if is_unpacked else None
+    return stores.that_loses(part) or packed or blame.site(drawn)
