@@ -111,9 +111,9 @@ class Joins:
                 return masked
         # Standardising one episode of equal rewards gives the same numbers however it ends.
         is_whole = steps.shape[1] == table.ended.sum() == steps[-1].sum() == 1
-        if is_whole and found.score == 0 and not self.value_scale:
-            if self.recurrence.only_reward and looks_standardised(table.theirs):
-                return replace(found, name=STOPS)
+        is_plain = self.recurrence.only_reward and not self.value_scale
+        if is_whole and is_plain and found.score == 0 and looks_standardised(table.theirs):
+            return replace(found, name=STOPS)
         return found
 
     @cached_property

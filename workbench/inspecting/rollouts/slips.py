@@ -114,7 +114,7 @@ def _in_delta(joins: Joins) -> Slip | None:
     found = own / unit, ahead / unit
     for gamma in _USUAL_GAMMAS:
         lam = round(trace / gamma, 2)
-        if not 0 <= lam <= 1 or abs(trace - gamma * lam) > near:
+        if not 0 <= lam <= 1 or abs(trace - gamma * lam) > near or near > (1 - gamma) / 10:
             continue
         using = _using(gamma, gamma * lam, fit.on_reward, unit)
         forms = {"γ·V[t] − V[t+1]": (gamma, -1), "V[t+1] − γ·V[t]": (-gamma, 1)}

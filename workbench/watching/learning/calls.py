@@ -138,7 +138,9 @@ class Calls:
     def latest(self) -> list[Call]:
         return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
 
-    def caller_of(self, layer: Entry, joined_at: Entry | None = None, loss: Site | None = None) -> Site:
+    def caller_of(
+        self, layer: Entry, joined_at: Entry | None = None, loss: Site | None = None
+    ) -> Site:
         """The line that gave a network its input, and not the one inside that called a layer.
 
         `joined_at` joined that input to an action, and `loss` is a line that is in no network.

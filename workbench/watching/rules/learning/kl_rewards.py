@@ -29,7 +29,7 @@ class KlReward(NamedTuple):
 
 
 def kl_reward(graph: Graph, weighting: Weighting) -> KlReward | None:
-    """Returns the term, if the policy is pushed towards rewards that plainly rise or fall with it."""
+    """Returns the term, if the policy is pushed towards rewards that rise or fall with it."""
     factor, use = weighting.factor, weighting.entry
     if not measurable(factor) or weighting.weights.size != use.outputs[0].numel():
         return None

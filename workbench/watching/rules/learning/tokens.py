@@ -75,8 +75,8 @@ class TokenReturns(Rule):
         self.mark_checked(BONUS)
         if term.coefficient > 0:
             message = (
-                f"Distance from a reference is rewarded: the reward rises by {term.coefficient:.3g} "
-                "with each nat of KL divergence, so the policy runs away from it."
+                "Distance from a reference is rewarded: the reward rises by "
+                f"{term.coefficient:.3g} with each nat of KL divergence, so the policy runs away."
             )
             fix = "Subtract the KL term, log π − log π_ref, from the rewards."
             self.report(BONUS, "warning", message, fix, term.site, key="reward")

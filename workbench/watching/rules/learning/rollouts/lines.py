@@ -1,7 +1,9 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
-from workbench.watching.learning.trail import loop_around
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,10 +11,11 @@ import numpy as np
 
 from workbench.inspecting.rollouts.measured import Explanation
 from workbench.watching.learning.alignment import Misfit, are_among
-from workbench.watching.learning.blame import Blame, flatten, is_flags
+from workbench.watching.learning.blame import Blame, flatten, is_flags, nearest
 from workbench.watching.learning.graph import Floats
 from workbench.watching.learning.steps import End
 from workbench.watching.learning.stores import Stores
+from workbench.watching.learning.trail import loop_around
 from workbench.watching.rules.learning.rollouts.table import Column, Explained, Rollout
 from workbench.watching.sites import Site
 
@@ -54,8 +57,16 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     wrong = found.offending if is_local else np.isfinite(theirs)
     shift = 0 * theirs if values is None else -values if kind == "targets" else values
     total = blame.first_holding(np.stack([theirs.ravel(), (theirs + shift).ravel()]), slack)
+    if slip == "flags-inverted" and 3 * len(np.unique(theirs)) < theirs.size:
+        # Equal rewards leave one number everywhere but at the ends.
+        total = blame.first_holding(theirs[rollout.ends != End.NONE], slack) or total
     if total is None:
         return _own_change(rollout, blame) if own.column.site.library else None
+    if kind == "weights" and (undo := _unstandardiser(blame, total, theirs)):
+        theirs, found = undo(theirs), replace(found, recomputed=undo(found.recomputed))
+        slack = _slack(theirs)
+        earlier = blame.first_holding(np.stack([theirs.ravel(), (theirs + shift).ravel()]), slack)
+        total = total if earlier is None else earlier
     if slip in _IN_THE_LOOP:
         return loop_around(blame.statements[total].site)
     if slip == "reversed":
@@ -81,6 +92,18 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     elif slip == "value-crosses" and values is not None:
         place = _stored_bootstrap(blame, rollout, found, values, slack) or place
     return blame.site(place)
+
+
+def _unstandardiser(blame: Blame, place: int, theirs: Floats) -> Callable[[Floats], Floats] | None:
+    """If that statement only standardises an array that it reads, returns what undoes this."""
+    known = theirs[np.isfinite(theirs)]
+    for raw in map(blame.flat, blame.statements[place].reads.values()):
+        if len(raw) < len(known) or len(raw) < 4 or not raw.std() > 0:
+            continue
+        for spread in (raw.std(), raw.std(ddof=1)):
+            if (nearest(np.sort(raw - raw.mean()) / spread, known, _slack(theirs)) >= 0).all():
+                return partial(np.polyval, [spread, raw.mean()])
+    return None
 
 
 def _own_change(rollout: Rollout, blame: Blame) -> Site | None:
@@ -175,6 +198,13 @@ def _value_maker(
         found = place = maker
         if blame.statements[maker].stores:
             break
+    if found is None and len(blame.marks) > 1:  # It may have been stored in a larger array.
+        runs = Counter(each.site.key for each in blame.statements[blame.marks[-2][0] : place])
+        for at in range(blame.after_last_step, place):
+            statement = blame.statements[at]
+            if runs[statement.site.key] == 1 and any(map(is_start, statement.writes.values())):
+                found = at
+                break
     return found if slip != "no-bootstrap" else None
 
 
