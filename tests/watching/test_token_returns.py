@@ -108,8 +108,9 @@ def test_the_healthy_twin_is_understood(watched, script, words):
 def with_kl(form):
     actor, reference = nn.Embedding(WORDS, WORDS), nn.Embedding(WORDS, WORDS)
     optimiser = torch.optim.SGD(actor.parameters(), 0.01)
-    text, score = torch.randint(WORDS, (ANSWERS, TOKENS + 1)), torch.rand(ANSWERS)
+    prompts, score = torch.randint(WORDS, (ANSWERS,)), torch.rand(ANSWERS)
     with torch.no_grad():
+        text = actor(prompts).softmax(-1).multinomial(TOKENS + 1, replacement=True)
         old, other = scored(actor, text), scored(reference, text)
         gap = other - old if form == "swapped" else old - other  # swapped
         gap = gap.exp() - 1 - gap if form == "never negative" else gap

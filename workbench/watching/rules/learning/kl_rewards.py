@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workbench.watching.backends.torch.tape import Entry
+from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.learning.graph import Graph, other_operand, slope
 from workbench.watching.learning.reading import Weighting
@@ -33,7 +33,7 @@ def kl_reward(graph: Graph, weighting: Weighting) -> KlReward | None:
     factor, use = weighting.factor, weighting.entry
     if not measurable(factor) or weighting.weights.size != use.outputs[0].numel():
         return None
-    entries, policy = graph.behind(factor, use), graph.heads(weighting.path[-1].read, use)
+    entries, policy = graph.behind(factor, use), _origin(graph, weighting.path[-1].read, use)[0]
     for gap in entries:
         if not (order := _order(graph, gap, policy)):
             continue
@@ -55,22 +55,41 @@ def kl_reward(graph: Graph, weighting: Weighting) -> KlReward | None:
     return None
 
 
-def _order(graph: Graph, entry: Entry, policy: frozenset[int]) -> int:
+def _order(graph: Graph, entry: Entry, policy: set[int]) -> int:
     """+1 for log π − log π_ref, −1 for the reverse, and 0 for any other operation."""
     sides = entry.inputs
     if entry.op.name != "sub" or len(sides) != 2 or not all(map(measurable, sides)):
         return 0
     if sides[0].shape != sides[1].shape or any(side.dim() not in (1, 2) for side in sides):
         return 0
-    heads = [graph.heads(side, entry) for side in sides]
+    heads, operations = zip(*(_origin(graph, side, entry) for side in sides), strict=True)
     order = (heads[0] <= policy) - (heads[1] <= policy)
     if not (order and all(heads)) or heads[0] & heads[1]:
         return 0
-    for side in sides:
-        made_by = {each.op.name.strip("_") for each in graph.behind(side, entry)}
+    for side, made_by in zip(sides, operations, strict=True):
         if not made_by & {"log_softmax", "logsumexp", "log"} or side.max() > 1e-4:
             return 0
     return order
+
+
+def _origin(graph: Graph, tensor: torch.Tensor, reader: Entry) -> tuple[set[int], set[str]]:
+    """Returns the weights of the last layers behind it, and the names of the operations since.
+
+    Tokens and masks are not followed, as they always lead to the policy that drew them.
+    """
+    weights: set[int] = set()
+    seen: dict[int, str] = {}
+    waiting = list(graph.sources(tensor, reader))
+    while waiting:
+        if (entry := waiting.pop()).index in seen:
+            continue
+        seen[entry.index] = entry.op.name.strip("_")
+        if entry.index in graph.layers:
+            weights.update(map(memory_of, graph.weights_of(entry)))
+            continue
+        for read in entry.inputs:
+            waiting += graph.sources(read, entry) if read.is_floating_point() else []
+    return weights, set(seen.values())
 
 
 def _shortest_path(graph: Graph, start: Entry, entries: list[Entry]) -> _Path:
