@@ -117,7 +117,7 @@ def _in_delta(joins: Joins) -> Slip | None:
         if not 0 <= lam <= 1 or abs(trace - gamma * lam) > near or near > (1 - gamma) / 10:
             continue
         using = _using(gamma, gamma * lam, fit.on_reward, unit)
-        forms = {"γ·V[t] − V[t+1]": (gamma, -1), "V[t+1] − γ·V[t]": (-gamma, 1)}
+        forms = {"γ·V[t] − V[t+1]": (gamma, -1.0), "V[t+1] − γ·V[t]": (-gamma, 1.0)}
         forms["γ·V[t+1] + V[t]"] = 1, gamma
         if are_targets:  # In weights, these are valid factors of other settings.
             forms |= {"γ·(V[t+1] − V[t])": (-gamma, gamma), "γ·V[t+1]": (0, gamma)}

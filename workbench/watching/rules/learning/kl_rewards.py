@@ -69,7 +69,7 @@ def _order(graph: Graph, entry: Entry, policy: set[int]) -> int:
     for side, made_by in zip(sides, operations, strict=True):
         if not made_by & {"log_softmax", "logsumexp", "log"} or side.max() > 1e-4:
             return 0
-    return order
+    return int(order)
 
 
 def _origin(graph: Graph, tensor: torch.Tensor, reader: Entry) -> tuple[set[int], set[str]]:

@@ -94,7 +94,7 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     return blame.site(place)
 
 
-def _unstandardiser(blame: Blame, place: int, theirs: Floats) -> Callable[[Floats], Floats] | None:
+def _unstandardiser(blame: Blame, place: int, theirs: Floats) -> Callable[[Floats], Any] | None:
     """If that statement only standardises an array that it reads, returns what undoes this."""
     known = theirs[np.isfinite(theirs)]
     for raw in map(blame.flat, blame.statements[place].reads.values()):
