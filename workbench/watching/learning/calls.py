@@ -135,9 +135,16 @@ class Calls:
         """Those at that optimiser step, if it is the present one or that of the last rollout."""
         return self._by_step.get(step, [])
 
-    def latest(self) -> list[Call]:
-        return self.made_at(self._clock.step)[-_MOST_IN_A_STEP:]
+    def present(self) -> list[Call]:
+        """Those since the last optimiser step."""
+        return self.made_at(self._clock.step)
 
+<<<<<<< HEAD
+=======
+    def latest(self) -> list[Call]:
+        return self.present()[-_MOST_IN_A_STEP:]
+
+>>>>>>> integration
     def caller_of(
         self, layer: Entry, joined_at: Entry | None = None, loss: Site | None = None
     ) -> Site:

@@ -1,10 +1,11 @@
 """The checks of distributions, and the form in which a search of the tape gives a fault."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from workbench.core.checks import Check
 from workbench.core.findings import Severity
+from workbench.watching.learning.blame import Blame
 from workbench.watching.sites import Site
 
 DENSITY = Check(
@@ -17,7 +18,7 @@ DENSITY = Check(
         written by hand. `evidence.slip` says which it is:
 
         - `axis`: a softmax, a `logsumexp` or a division by a sum runs along another axis than the
-          one that is then drawn from, indexed by actions, or weighted by a support of values.
+          one that is then drawn from, indexed by actions, or summed over in an expectation.
         - `logits`: probabilities are normalised again as if they were logits. It is a warning if
           they were scaled first.
         - `probabilities`: log-probabilities are used as probabilities; or, as a warning, the raw
@@ -115,6 +116,8 @@ class Fault(NamedTuple):
     evidence: dict[str, Any]
     cause: Site | None = None
     """The line that stands for it, if several lines may show the same slip."""
+    locate: Callable[[Blame], Site | None] | None = None
+    """Finds a better line among the script's statements."""
 
 
 Verdicts = Iterator[Fault | None]
