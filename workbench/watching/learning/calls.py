@@ -139,12 +139,9 @@ class Calls:
         """Those since the last optimiser step."""
         return self.made_at(self._clock.step)
 
-<<<<<<< HEAD
-=======
     def latest(self) -> list[Call]:
         return self.present()[-_MOST_IN_A_STEP:]
 
->>>>>>> integration
     def caller_of(
         self, layer: Entry, joined_at: Entry | None = None, loss: Site | None = None
     ) -> Site:
