@@ -20,4 +20,4 @@ def instances_of(classes: set[type]) -> list[Any]:
 def attributes_of(thing: object) -> dict[str, Any]:
     """An object's own attributes, read without running any code of its class."""
     is_plain = type(thing).__dictoffset__ and not isinstance(thing, type)
-    return object.__getattribute__(thing, "__dict__") if is_plain else {}  # type: ignore[no-any-return]
+    return object.__getattribute__(thing, "__dict__") if is_plain else {}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.instances import attributes_of
 from workbench.watching.learning.bootstrap import take_apart
 from workbench.watching.learning.graph import PICKS, Floats, numbers, only_moves
@@ -95,7 +96,7 @@ def _picked(update: UpdateRead, output: torch.Tensor, size: int) -> Indices | No
     tape, traced = update.reading.graph.tape, update.rows.of(output) if update.rows else None
     if traced is None:
         return None
-    tensor, steps = traced.source.tensor, []
+    tensor, steps = traced.source.tensor, list[Entry]()
     width = tensor.numel() // traced.source.rows
     while tensor.numel() != size * width:
         entry = tape.maker(tensor)

@@ -100,7 +100,7 @@ class Rollout:
                     and pairs.where(guess[pairs.rows] == cells).found.all()
                 ):
                     return guess
-        return np.nan_to_num(agreed, nan=-1).astype(np.intp)
+        return np.asarray(np.nan_to_num(agreed, nan=-1), np.intp)
 
     def cells_by_value(self, pairs: Pairs, values: Floats, whole: Floats) -> Indices | None:
         """As `cells_of`, if `whole` is the array that these values were picked from."""
