@@ -75,7 +75,7 @@ class EnoughError(Exception):
 def run(tmp_path, monkeypatch):
     """Runs a case's source as a script, for 36 optimiser steps. Returns the weights by then."""
 
-    def script(source):
+    def script(source, most=36):
         path = tmp_path / "train.py"
         path.write_text(source)
         monkeypatch.setattr(sys, "argv", [str(path)])
@@ -83,7 +83,7 @@ def run(tmp_path, monkeypatch):
 
         def count(optimiser, *_):
             weights[:] = [w.tolist() for group in optimiser.param_groups for w in group["params"]]
-            if next(steps) > 36:
+            if next(steps) > most:
                 raise EnoughError
 
         with register_optimizer_step_pre_hook(count), contextlib.suppress(EnoughError):
@@ -105,11 +105,15 @@ def test_a_fault_gets_one_finding_at_a_right_line_within_a_few_dozen_updates(wat
 
 @pytest.mark.parametrize("label", UNDERSTOOD)
 def test_a_healthy_trainer_passes_with_the_settings_that_it_really_has(watched, run, label):
-    report, (name, figures) = watched(run, find_case(label).source), UNDERSTOOD[label]
+    most = 300 if "grid" in label else 36  # That one has a single row in each update.
+    report, (name, figures) = watched(run, find_case(label).source, most), UNDERSTOOD[label]
     learning = report.data["learning"]
     assert serious(report) == []
     assert learning["algorithm"]["name"] == name
-    assert {key: learning["target"][key] for key in figures} == pytest.approx(figures, abs=1e-3)
+    assert {key: learning["target"][key] for key in figures} == {
+        key: value if isinstance(value, str) else pytest.approx(value, abs=1e-3)
+        for key, value in figures.items()
+    }
 
 
 @pytest.mark.parametrize("label", DECOYS)

@@ -231,6 +231,8 @@ def _by_recurrence(joins: Joins, broken: Flags, paid: str) -> Explanation | None
     }:
         del mistakes[limits.name]  # One mask serves both.
         mistakes[terminations.name] = terminations.steps | limits.steps
+    if "flags-ignored" in mistakes and _stops_at_resets(table):
+        mistakes["flags-late"] = mistakes.pop("flags-ignored")
     recomputed = joins.recomputed(table)
     findings = [
         _at_ends(table, name, steps, recomputed, _severity(name, joins))
@@ -238,6 +240,12 @@ def _by_recurrence(joins: Joins, broken: Flags, paid: str) -> Explanation | None
     ]
     found = _described(joins, paid, recomputed, findings)
     return replace(found, offending=np.any([found.offending, *mistakes.values()], axis=0))
+
+
+def _stops_at_resets(table: Table) -> bool:
+    """Whether the targets are cut at the unpaid steps that only reset, one after each end."""
+    cut = table.theirs[table.resets & np.isfinite(table.theirs)]
+    return table.are_targets and len(cut) > 1 and bool(np.abs(cut).max() < 1e-5)
 
 
 def _are_others_ends(table: Table, cuts: Flags) -> bool:

@@ -173,7 +173,8 @@ class _Follower:
         source, statement = self._source, self._statement
         if source is None or not (source.targets or source.receiver or result is not None):
             return
-        if self._trail.count != self._count:
+        marks = self._trail.marks
+        if self._trail.count != self._count or (marks and marks[-1][0] == self._count):
             statement = replace(statement, writes={}, hands_over=False, size=0)
             statement.stores &= bool(source.targets)
         elif self._trail.statements:

@@ -1,13 +1,9 @@
 """Finds the line of a wrong return or advantage, and of an array that is out of order."""
 
-<<<<<<< HEAD
-from collections.abc import Iterator
-=======
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
->>>>>>> integration
 from itertools import pairwise
 from typing import Any
 
