@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.core.checks import Check
+from workbench.core.common_checks import COLLAPSE
 from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.events import on
@@ -89,7 +90,15 @@ class Bonuses(Rule):
                 own = max(term.entry.inputs, key=torch.Tensor.numel)
                 message = message.format(size=_coefficient([Link(term.entry, own, 1), *path]))
                 if not self.findings.get(BONUS, term.kind):
-                    self.report(BONUS, "warning", message, fix, _line(term, path), key=term.kind)
+                    self.report(
+                        BONUS,
+                        "warning",
+                        message,
+                        fix,
+                        _line(term, path),
+                        key=term.kind,
+                        explains=(COLLAPSE,) * (term.kind == "entropy"),
+                    )
             elif not is_wrong:  # A coefficient that adapts may have either sign.
                 self.findings.withdraw(BONUS, term.kind)
 

@@ -136,10 +136,8 @@ class TrainingRows(LearningRule):
         zeros = np.zeros(len(at))
         evidence = beside_the_log(log, at, "trained", zeros + 1, zeros)
         fault = Fault(UNREAL, "reset-steps", message, fix, site, evidence=evidence)
-        if is_on_policy:
-            fault.severity = "warning"
-        else:
-            fault.locate = lambda blame: Stores(blame).of("state")
+        fault.severity = "warning" if is_on_policy else "error"
+        fault.locate = lambda blame: Stores(blame).of("state")
         return fault
 
 
