@@ -70,8 +70,7 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     if slip in _IN_THE_LOOP:
         return loop_around(blame.statements[total].site)
     if slip == "reversed":
-        later = range(total, min(total + 4, len(blame.statements)))
-        return blame.site(next((p for p in later if blame.statements[p].stores), total))
+        return blame.site(_unreversed(blame, total))
     if slip.startswith("rewards-"):
         return Stores(blame).of("reward") or blame.site(total)
     shift *= kind == "targets"
@@ -104,6 +103,19 @@ def _unstandardiser(blame: Blame, place: int, theirs: Floats) -> Callable[[Float
             if (nearest(np.sort(raw - raw.mean()) / spread, known, _slack(theirs)) >= 0).all():
                 return partial(np.polyval, [spread, raw.mean()])
     return None
+
+
+def _unreversed(blame: Blame, total: int) -> int:
+    """Numbers are as a rule put at a list's front, while arrays are appended and stacked in
+    reverse.
+    """
+    statements = blame.statements
+    store = next((p for p in range(total, len(statements))[:4] if statements[p].stores), total)
+    lists = statements[store].writes.keys() & statements[store].reads.keys()
+    if not any(getattr(value, "ndim", 0) for value in statements[store].writes.values()):
+        return store
+    readers = (p for p in range(store, len(statements)) if lists & statements[p].reads.keys())
+    return next((p for p in readers if statements[p].site != statements[store].site), store)
 
 
 def _own_change(rollout: Rollout, blame: Blame) -> Site | None:
