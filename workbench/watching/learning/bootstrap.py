@@ -59,7 +59,7 @@ def take_apart(graph: Graph, regression: Regression) -> Bootstrap | None:
         found = _peeled(graph, total, reward, later)
         if found and (found.discount is not None or found.mask is not None):
             _apply_overrides(found, overrides)
-            return found
+            return None if _is_a_return(graph, found) else found
     return None
 
 
@@ -94,6 +94,14 @@ def take_projection_apart(graph: Graph, regression: Regression) -> Bootstrap | N
                 total, reward, value, regression.entry, *parts, next(iter(masks), None)
             )
     return None
+
+
+def _is_a_return(graph: Graph, found: Bootstrap) -> bool:
+    """Whether the value is itself a discounted sum, as in a loop over a rollout's steps."""
+    maker = graph.maker(found.value, found.value_reader)
+    if maker is None or maker.op.name != "add" or maker.site.module is not None:
+        return False
+    return sum(graph.from_network(operand, maker) for operand in maker.args[:2]) == 1
 
 
 def _passes_on(entry: Entry) -> bool:

@@ -46,6 +46,8 @@ class Call:
     outputs: dict[int, torch.Tensor] = field(default_factory=dict)
     """By the memory of the layer's weight: each single value, and the last wider output."""
     keys: Keys | None = None
+    edges: list[Keys] = field(default_factory=list)
+    """Of its first and its last columns, as many as an observation has, if it is wider."""
 
     def part(self, first: int, count: int) -> "Call":
         """As if it had been made for only those rows."""
@@ -60,18 +62,20 @@ class Compiling:
     """The script is calling `torch.compile`, so hooks on all modules must come off."""
 
 
-def settle(calls: Iterable[Call]) -> None:
-    """Replaces their inputs by keys, with one wait for each width."""
+def settle(calls: Iterable[Call], observed: int = 0) -> None:
+    """Replaces their inputs by keys, a width at a time. `observed` is an observation's width."""
     alike: dict[Any, list[Call]] = {}
     for call in calls:
         if call.given is not None:
             alike.setdefault((call.width, call.given.device, call.given.dtype), []).append(call)
     for group in alike.values():
-        keys = keys_of(torch.cat([call.given for call in group])).cpu().numpy()  # type: ignore[misc]
+        rows = torch.cat([call.given for call in group if call.given is not None])
+        edges = [rows[:, :observed], rows[:, -observed:]] if 1 < observed < rows.shape[1] else []
+        keys = torch.stack([keys_of(part) for part in (rows, *edges)]).cpu().numpy()
         start = 0
         for call in group:
-            call.given, call.keys = None, keys[start : start + call.rows]
-            start += call.rows
+            call.keys, *call.edges = keys[:, start : start + call.rows]
+            call.given, start = None, start + call.rows
 
 
 def users_stack() -> Stack:

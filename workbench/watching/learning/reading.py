@@ -85,7 +85,7 @@ class Weighting:
         return next((link for link in self.path if _makes_ratio(link)), None)
 
 
-_Part = TypeVar("_Part", Choice, Weighting)
+_Part = TypeVar("_Part", Choice, Weighting, Regression)
 
 
 @dataclass

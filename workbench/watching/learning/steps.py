@@ -168,7 +168,7 @@ def convert(steps: list[Step], count: int) -> Chunk:
         actions = _first_numbers(_parts([step.action for step in steps], count)[0], ACTION_NUMBERS)
     except (TypeError, ValueError, RuntimeError):
         actions = np.full((length * count, ACTION_NUMBERS), np.nan, np.float32)
-    settle(call for step in steps for call in step.calls)
+    settle((call for step in steps for call in step.calls), parts[0].shape[1])
     return Chunk(
         steps,
         [part.shape[1] for part in parts],

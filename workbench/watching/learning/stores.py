@@ -141,6 +141,14 @@ class Stores:
 
     def of_reference(self) -> Site | None:
         """The statement that keeps the very array that the environment returned, and no copy."""
+        for span in self._spans[:1]:
+            for statement in span.statements[1 : span.whole or 0]:
+                if (
+                    len(statement.writes) == 1
+                    and statement.writes.keys() == statement.reads.keys()
+                    and self._keeps(statement, span)
+                ):
+                    return statement.site
         keeping = [
             statement
             for span in self._spans[:4]
@@ -174,7 +182,9 @@ class Stores:
         """
         votes = (self._loser(span, part, instead) for span in self._spans)
         site = self.with_odd_slot() or self._most_voted(votes)
-        return site or (self._with_other_actions() if part == "action" else None)
+        return site or (
+            (self._with_other_actions() or self._of_other_actions()) if part == "action" else None
+        )
 
     def _with_other_actions(self) -> Site | None:
         """The store, if no one of its values is always the action: 0 or 1 may equal a flag."""
@@ -186,6 +196,26 @@ class Stores:
             if self._envs_in([value], span.parts["action"])
         )
         return stores[0][1].site if places and max(places.values()) < 0.85 * len(stores) else None
+
+    def _of_other_actions(self) -> Site | None:
+        """Of the statements that store one whole number each, that which is often the action, if
+        none always is.
+        """
+        agreeing: dict[tuple[Site, bool], list[bool]] = {}
+        for span in self._spans:
+            for run in (span.statements, span.before):
+                written: dict[Site, list[Floats]] = {}
+                for each in (s for s in run if s.stores and len(s.writes) == 1):
+                    value = next(iter(each.writes.values()))
+                    if type(value) is int or "int" in str(getattr(value, "dtype", "")):
+                        written.setdefault(each.site, []).append(self._blame.flat(value))
+                for site, values in written.items():
+                    action = span.parts["action"].ravel()
+                    if len(stored := np.concatenate(values)) == len(action):
+                        agreeing.setdefault((site, run is span.before), []).extend(stored == action)
+        shares = {key: np.mean(each) for key, each in agreeing.items() if len(each) >= 8}
+        best = max(shares, key=shares.__getitem__, default=None)
+        return best[0] if best and shares[best] < 0.95 else None
 
     def with_odd_slot(self) -> Site | None:
         """The statement that stores its part at another index than the others do theirs."""
@@ -217,6 +247,15 @@ class Stores:
             # The script may store frame stacks or normalised observations, and never the raw ones.
             if part in ("state", "next") and not any(
                 self._reads(whole, span, p) for p in ("state", "next")
+            ):
+                return None
+            # One that stores a single observation finds the next by its index.
+            width = span.parts["next"].shape[1]
+            handed = whole.writes if whole.slot is not None else whole.reads
+            if (
+                part == "next"
+                and not instead
+                and sum(self._blame.flat(v).size >= width for v in handed.values()) < 2
             ):
                 return None
             depth = whole.depth

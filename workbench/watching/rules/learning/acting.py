@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from workbench.watching.events import EnvReset, on
 from workbench.watching.learning.accusing import Fault, LearningRule
 from workbench.watching.learning.blame import Blame
 from workbench.watching.learning.calls import Call, Stack, users_stack
-from workbench.watching.learning.keys import UNKNOWN, Keys
+from workbench.watching.learning.keys import UNKNOWN, Keys, keys_of
 from workbench.watching.learning.log import Stream
 from workbench.watching.learning.reader import CriticUnderstood, StepsLogged
 from workbench.watching.learning.steps import Chunk
@@ -106,7 +107,7 @@ class Acting(LearningRule):
             was_reset = returned is not None and (state != returned).any(-1).mean() > 0.5
             if was_reset and returned is not None:
                 inputs.earlier.append(returned)
-            given = [call.keys for call in step.calls if call.keys is not None]
+            given = [keys for call in step.calls for keys in _keys_given(call, state, inputs)]
             has_changed = inputs.earlier and (state != inputs.earlier[-1]).any(-1).mean() > 0.5
             if given and (state != UNKNOWN).all() and has_changed:
                 kind = _kind_of_input(given, state, inputs)
@@ -238,6 +239,26 @@ class Acting(LearningRule):
                 self.accuse(fault, Blame([], self._trail))
             elif is_clear:
                 self.mark_checked(WORST)
+
+
+def _keys_given(call: Call, state: Keys, inputs: _Inputs) -> list[Keys]:
+    """The script may add features to the observation. An input of only 0 or 1 is no observation."""
+    for observation in [state] if inputs.stale is None else [state, inputs.stale]:
+        if edges := [edge for edge in call.edges if _shows([edge], observation)]:
+            return edges[:1]
+    if call.keys is None or (not inputs.steps["present"] and _is_blank(call, state)):
+        return []
+    return [call.keys]
+
+
+def _is_blank(call: Call, state: Keys) -> bool:
+    first = call.keys[0] if call.keys is not None else UNKNOWN
+    return first in _blank_keys(call.width) and first not in state
+
+
+@cache
+def _blank_keys(width: int) -> list[int]:
+    return keys_of(torch.arange(2.0)[:, None].expand(2, width)).tolist()
 
 
 def _forgets_at_updates(inputs: _Inputs) -> bool:

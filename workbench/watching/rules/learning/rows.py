@@ -78,7 +78,7 @@ class TrainingRows(LearningRule):
         def draws_the_slots(blame: Blame) -> Site | None:
             if (place := blame.first_equal(source.tensor)) is None:
                 return None
-            return blame.site(blame.source_of(place, _is_index) or place)
+            return blame.site(blame.source_of(place, _is_index))
 
         return Fault(
             UNREAL, "unfilled", message, fix, site, draws_the_slots, explains=_CONSEQUENCES
@@ -88,21 +88,17 @@ class TrainingRows(LearningRule):
         """Each stored row then shows what the environment last wrote into that memory."""
         returned, rows = found.returned, log.transitions
         distinct, streams = len(np.unique(keys)), log.streams[-8:]
-        if 3 * distinct > len(keys) or len(keys) < 6:
+        if len(keys) < 6 or keys[0] == ZEROS or 2 * distinct > len(keys):
             return None
-        # The script may write into one array itself. An environment may take a new one at a reset.
-        is_one_array = distinct <= max(stream.count for stream in streams) and 8 * distinct <= len(
-            keys
-        )
         is_last = (rows["on"][returned.at] == 0) | (rows["end"][returned.at] != End.NONE)
-        are_last = returned.where(is_last).found.mean() >= 0.95
-        if not (
-            are_last
-            if any(s.overwrites for s in streams)
-            else is_one_array and (are_last or log.inputs_differ)
-        ):
+        last = (returned.agreed(is_last) == 1).mean()
+        # An environment may take a new array at each reset. The script may write into one itself.
+        is_one_array = distinct <= max(s.count for s in streams) and 8 * distinct <= len(keys)
+        are_last = last >= 0.7 and any(stream.overwrites for stream in streams)
+        is_newest = returned.where(is_last).found.all() or log.inputs_differ
+        if not (are_last or (is_one_array and is_newest)):
             return None
-        if keys[0] == ZEROS or log.count_states(4 * len(keys)) <= 2 * distinct:
+        if log.count_states(4 * len(keys)) <= 2 * distinct:
             return None
         self._overwritten += 1
         if self._overwritten < 2:

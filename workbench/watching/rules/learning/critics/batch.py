@@ -109,20 +109,29 @@ class Batch:
         alone = (self.rows.nexts[here.rows] == UNKNOWN) & (self.latest.bootstrap is None)
         if located < FEWEST_ROWS // 2:
             self.first = self.last = here.where(alone)
-        elif agreeing >= 0.6 * located and not self._never_moves():
+        elif self._is_one_step(agreeing / located):
             # A final observation may have been normalised, dropped or replaced.
             lost = ~self.next.anywhere[here.rows] & (self.log.ends(here.at) != End.NONE)
-            self.first = self.last = self.consistent | here.where(
-                alone | lost & (agreeing >= 0.9 * located)
-            )
+            lost &= agreeing >= 0.9 * located
+            self.first = self.last = self.consistent | here.where(alone | lost)
         elif self.states_are_same or not self._match_steps_ahead():
             # Where states are few, relabelled or mirrored rows may each meet some logged state.
             is_plain = agreeing <= (0.3 if self.both.mean() >= 0.7 else 0.05) * located
+            is_plain = (is_plain or self.states_are_same) and not self._has_several_discounts()
             self.states_disagree = bool(
-                located >= FEWEST_ROWS
-                and (is_plain or self.states_are_same)
-                and not self._is_far_ahead()
+                located >= FEWEST_ROWS and is_plain and not self._is_far_ahead()
             )
+
+    def _is_one_step(self, agreeing: float) -> bool:
+        """Where states repeat, many rows of an n-step target look like single steps by chance."""
+        repeat = len(self.here.at) > 1.5 * self.here.found.sum()
+        is_enough = agreeing >= (0.97 if repeat else 0.6)
+        return is_enough and not self._never_moves() and not self._has_several_discounts()
+
+    def _has_several_discounts(self) -> bool:
+        """An n-step window is shorter before a time limit."""
+        factors = self.rows.factors[self.rows.factors > 0]
+        return len(factors) > 0 and bool(factors.max() > 1.001 * factors.min())
 
     def _never_moves(self) -> bool:
         """In a grid world most states can follow themselves, by a wall, but not all rows do."""
@@ -131,11 +140,13 @@ class Batch:
         return len((self.here & self.next.returned).at) < 0.6 * len(self.here.at)
 
     def _match_steps_ahead(self) -> bool:
-        moved, reached, counts = self.here, self.consistent, [self.consistent.found.sum()]
-        for _ in range(1, _MOST_STEPS_AHEAD):
+        moved, reached, starts = self.here, self.consistent, self.consistent
+        counts = [self.consistent.found.sum()]
+        for ahead in range(1, _MOST_STEPS_AHEAD):
             moved = moved.moved(self.log, 1)
-            counts.append((moved & self.arrivals).found.sum())
-            reached |= moved & self.arrivals
+            arrived = moved & self.arrivals
+            counts.append(arrived.found.sum())
+            reached, starts = reached | arrived, starts | arrived.moved(self.log, -ahead)
         steps = int(np.argmax(counts)) + 1
         if steps == 1 or max(counts) < 0.5 * self.both.sum():
             return False
@@ -144,8 +155,7 @@ class Batch:
         fit = alignment.affine_fit(paid, self.rows.rewards)
         if steps == 2 and fit and (fit == (1, 0) or np.nanstd(paid) > 0):
             return False
-        self.steps, self.last = steps, reached
-        self.first = self.here.where(reached.found[self.here.rows])
+        self.steps, self.first, self.last = steps, starts, reached
         return True
 
     def _is_far_ahead(self) -> bool:

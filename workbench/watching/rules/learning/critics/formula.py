@@ -1,5 +1,7 @@
 """What the tape shows of a bootstrap, beyond its numbers: its gradient, entropy and next action."""
 
+from collections import Counter
+
 import numpy as np
 
 from workbench.watching.backends.torch.tape import Entry
@@ -45,7 +47,11 @@ def chosen_in_present_state(batch: Batch, bootstrap: Bootstrap) -> Fault | None:
     present = rows.keys(state.tensor)
     if present is None or np.array_equal(present, rows.keys(following.tensor)):  # type: ignore[arg-type]
         return None
-    for entry in graph.behind(bootstrap.value, bootstrap.value_reader, past_layers=True):
+    behind = graph.behind(bootstrap.value, bootstrap.value_reader, past_layers=True)
+    layers = [entry for entry in behind if entry.index in graph.layers]
+    # A recurrent network rightly sees the present state, and then the next with the same weights.
+    uses = Counter(graph.heads(entry.outputs[0]) for entry in layers)
+    for entry in (entry for entry in layers if uses[graph.heads(entry.outputs[0])] == 1):
         traced = rows.of(graph.layers.get(entry.index))
         keys = rows.keys(traced.source.tensor) if traced and not traced.depth else None
         if keys is not None and np.array_equal(keys, present):

@@ -10,6 +10,7 @@ from workbench.watching.learning import alignment
 from workbench.watching.learning.accusing import Fault, beside_the_log, correlation
 from workbench.watching.learning.alignment import FEWEST_ROWS, Misfit, RewardForm, logged
 from workbench.watching.learning.blame import Blame
+from workbench.watching.learning.graph import PICKS
 from workbench.watching.learning.keys import UNKNOWN
 from workbench.watching.learning.log import Pairs
 from workbench.watching.learning.reading import is_reworked
@@ -167,7 +168,7 @@ def of_actions(batch: Batch) -> Fault | bool:
     if batch.steps > 1:
         fault.locate = lambda blame: Stores(blame).of_packed_row()
     elif not is_computed:
-        fault.locate = partial(line_of_part, "action", tensor)
+        fault.locate = partial(line_of_part, batch, "action", tensor)
     fault.evidence = misfit.evidence(log, pairs, "action")
     return fault
 
@@ -190,15 +191,20 @@ def of_rewards(batch: Batch) -> Fault | RewardForm | None:
         return None
     message = f"The reward is not the row's own, in {form.extent}: it is {form.words}."
     fault = Fault(MISALIGNED, form.slip, message, SAME_INDEX, bootstrap.total.site, key="rewards")
-    fault.locate = partial(line_of_part, "reward", bootstrap.reward)
+    fault.locate = partial(line_of_part, batch, "reward", bootstrap.reward)
     fault.evidence = form.evidence(log, pairs, "reward")
     return fault
 
 
-def line_of_part(part: Part, tensor: Any, blame: Blame) -> Site | None:
+def line_of_part(batch: Batch, part: Part, tensor: Any, blame: Blame) -> Site | None:
     """The statement that stores it wrongly, or else the one that draws this batch of it."""
     stores, drawn = Stores(blame), blame.first_equal(tensor)
     # Rows that are stored whole, and taken apart by one statement, cannot be drawn out of step.
     is_unpacked = drawn is not None and len(blame.statements[drawn].writes) > 2
     packed = stores.of_packed_row() if is_unpacked else None
-    return stores.that_loses(part) or packed or blame.site(drawn)
+    return stores.that_loses(part) or packed or _picked_at(batch, tensor) or blame.site(drawn)
+
+
+def _picked_at(batch: Batch, tensor: Any) -> Site | None:
+    maker = batch.graph.maker(tensor)
+    return maker.site if maker and maker.op.name in PICKS else None

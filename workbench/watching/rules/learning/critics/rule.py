@@ -79,6 +79,7 @@ class Critics(LearningRule):
         rewards = parts.of_rewards(batch) if has_target else None
         # One part that is out of step makes the others look so.
         faults = [found for found in (states, actions, rewards) if isinstance(found, Fault)][:1]
+        is_misaligned = bool(faults)
         if not has_target:
             return faults
         form = rewards if isinstance(rewards, RewardForm) else None
@@ -87,7 +88,7 @@ class Critics(LearningRule):
             self.mark_checked(TARGET)
             pool.ends |= ends.handling()
             is_sure = ("mask-inverted", "time-limit")  # These show by any transition.
-            faults += [f for f in ends.faults() if not batch.states_disagree or f.slip in is_sure]
+            faults += [f for f in ends.faults() if not is_misaligned or f.slip in is_sure]
         entropy = self._judge_formula(batch, form, faults)
         if batch.last.found.sum() >= min(self._described, _POOLED_ROWS // 2):
             self._described = int(batch.last.found.sum())

@@ -9,6 +9,7 @@ import torch
 
 from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.instances import attributes_of
+from workbench.watching.learning.blame import flatten
 from workbench.watching.learning.bootstrap import take_apart
 from workbench.watching.learning.graph import PICKS, Floats, numbers, only_moves
 from workbench.watching.learning.keys import Keys
@@ -16,6 +17,7 @@ from workbench.watching.learning.log import Indices, Pairs
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.learning.reading import on_first_line, raw_forms
 from workbench.watching.learning.rows import RESHAPES, Rows
+from workbench.watching.learning.steps import count_of
 from workbench.watching.rules.learning.rollouts.table import Name, Rollout
 from workbench.watching.sites import Site, calling_frames
 
@@ -78,17 +80,21 @@ def _cells(
 
 
 def _arrays_at_hand(size: int) -> Iterator[Floats]:
-    """NumPy's arrays of that size that the script's frames hold, or their objects' attributes."""
+    """The arrays of that size that the script's frames hold, or the objects in those."""
     held = [value for frame in calling_frames() for value in list(frame.f_locals.values())]
-    for _ in range(3):
-        yield from (
-            v.ravel().astype(float)
-            for v in held
-            if type(v) is np.ndarray and v.size == size and v.dtype.kind == "f"
-        )
-        owners = (v for v in held if not isinstance(v, type | ModuleType | FunctionType))
-        tables = (v if type(v) is dict else attributes_of(v) for v in owners)
-        held = [value for table in tables for value in list(table.values())][:_MOST_SEARCHED]
+    for _ in range(4):
+        arrays = (v for v in held if type(v) in (np.ndarray, torch.Tensor) and count_of(v) == size)
+        yield from (flatten(array) for array in arrays if "float" in str(array.dtype))
+        held = [member for owner in held for member in _members(owner)][:_MOST_SEARCHED]
+
+
+def _members(owner: Any) -> list[Any]:
+    if type(owner) in (tuple, list):
+        return list(owner[:16])
+    is_code = isinstance(owner, type | ModuleType | FunctionType | torch.nn.Module)
+    return (
+        [] if is_code else list((owner if type(owner) is dict else attributes_of(owner)).values())
+    )
 
 
 def _picked(update: UpdateRead, output: torch.Tensor, size: int) -> Indices | None:
@@ -124,7 +130,8 @@ def _targets(update: UpdateRead, rows: Rows) -> Iterator[_Piece]:
         prediction, target = regression.prediction, regression.target
         bootstrap = take_apart(graph, regression)
         is_one_step = bootstrap and bootstrap.discount and rows.of(bootstrap.value)
-        if target.numel() == prediction.numel() and not is_one_step:
+        is_loop = len(on_first_line(update.reading.regressions)) > 3
+        if target.numel() == prediction.numel() and (is_loop or not is_one_step):
             name: Name = "targets", graph.heads(prediction, regression.entry)
             yield _Piece(
                 name,
