@@ -85,12 +85,18 @@ class Stream:
     """The position of its latest step's first transition, counted from the run's start."""
     after_end: int = 0
     paid_after_end: int = 0
-    unpaid: int = 0
+    second_after_end: int = 0
+    unpaid_second: int = 0
 
     @property
     def resets_in_next_step(self) -> bool:
-        """Whether the step after an end only resets, as in Gymnasium 1.x's vectors."""
-        by_chance = (self.unpaid / max(1, self.time * self.count)) ** self.after_end
+        """Whether the step after an end only resets, as in Gymnasium 1.x's vectors.
+
+        Such a step is never paid. Where rewards are sparse, no early step is, so unless the
+        environment declares it, the step after that one must be paid as a rule.
+        """
+        unpaid = (self.unpaid_second + 1) / (self.second_after_end + 1)
+        by_chance = unpaid**self.after_end if unpaid < 0.5 else 1.0
         return not self.paid_after_end and (self.declares_next_step or by_chance < 1e-4)
 
 
@@ -255,7 +261,8 @@ class Log:
         stream.paid_after_end += int(
             (chunk.rewards[after_end] != 0).sum() + rows["has_final"].sum()
         )
-        stream.unpaid += int((chunk.rewards == 0).sum())
+        stream.second_after_end += int(after_end[:-1].sum())
+        stream.unpaid_second += int((chunk.rewards[1:][after_end[:-1]] == 0).sum())
         stream.time, stream.last_at = stream.time + length, int(places[-1, 0])
         stream.parts = len(chunk.widths)
         self.widths.update(chunk.widths)
