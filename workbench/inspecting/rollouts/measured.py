@@ -218,6 +218,8 @@ def _by_recurrence(joins: Joins, broken: Flags, paid: str) -> Explanation | None
         crossing = joins.terminations.is_mistake and can_accuse
         if cuts.name == STOPS and cuts.score >= 2 and (crossing or _are_others_ends(table, broken)):
             mistakes = {"false-ends": broken}
+        elif can_accuse and cuts.score >= 3 and (when := _beside_ends(table, broken)):
+            mistakes = {f"flags-{when}": broken | table.ended}  # The sum's own mask is off by one.
         elif not (crossing and not (broken & table.far).any()):
             if cuts.name == UNCLEAR or cuts.score < 2:
                 return None
@@ -246,6 +248,15 @@ def _stops_at_resets(table: Table) -> bool:
     """Whether the targets are cut at the unpaid steps that only reset, one after each end."""
     cut = table.theirs[table.resets & np.isfinite(table.theirs)]
     return table.are_targets and len(cut) > 1 and bool(np.abs(cut).max() < 1e-5)
+
+
+def _beside_ends(table: Table, cuts: Flags) -> str | None:
+    """Says if the sum is only ever cut one step `early` or `late`, beyond chance."""
+    for by, when in ((-1, "early"), (1, "late")):
+        beside = moved(table.ended, by)
+        if beside[cuts].all() and beside.mean() ** cuts.sum() < 1e-3:
+            return when
+    return None
 
 
 def _are_others_ends(table: Table, cuts: Flags) -> bool:

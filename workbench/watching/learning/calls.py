@@ -155,6 +155,9 @@ class Calls:
         """
         calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
         call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
+        # A recurrent cell is many operations, all on the line that calls it.
+        later = (c for c in calls if c.index > layer.index and c.stack)
+        call = call or next((c for c in later if c.stack[0][1] == layer.site.own), None)
         if call is None:
             return (joined_at or layer).site
         outside = self._outside_networks(call, loss or Site())

@@ -64,8 +64,8 @@ class Batch:
     def recomputed(self) -> Floats:
         """The targets by the logged ends, with the script's own rewards, γ and values."""
         ends, rows = self.last.agreed(self.log.ends(self.last.at)), self.rows
-        factors = np.where(ends == End.TERMINATED, 0, self.discount)
-        factors = np.where((ends == End.EITHER) | (self.steps > 1), rows.factors, factors)
+        factors = np.where((ends == End.EITHER) | (self.steps > 1), rows.factors, self.discount)
+        factors = np.where(ends == End.TERMINATED, 0, factors)
         targets = rows.rewards + np.where(factors == 0, 0, factors * rows.values)
         return np.where(np.isnan(ends), np.nan, targets)
 

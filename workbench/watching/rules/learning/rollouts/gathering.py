@@ -55,6 +55,7 @@ def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | 
         # A loop over time has many on one line. A clipped value loss has two of the same rows.
         found = [piece for piece in found if piece.site.key == found[0].site.key]
         found = found if len(found) > 2 else found[:1]
+        found.sort(key=lambda piece: _made_at(update, piece.output))  # The loop may run backwards.
         keys, values = (np.concatenate([piece[part] for piece in found]) for part in (1, 2))
         pairs = update.log.find(keys).states
         rollout = rollout or Rollout.around(update.log, step, pairs)
@@ -62,6 +63,11 @@ def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | 
             cells = _cells(update, rollout, pairs, values, found[0] if len(found) == 1 else None)
             rollout.fill(name, cells, values, found[0].site, found[0].tensor)
     return rollout
+
+
+def _made_at(update: UpdateRead, tensor: torch.Tensor) -> int:
+    maker = update.reading.graph.tape.maker(tensor)
+    return maker.index if maker else 0
 
 
 def _cells(
