@@ -260,12 +260,13 @@ def loop_around(site: Site) -> Site:
     if site.own is None or site.library:
         return site
     file, line = site.own
-    loops = (node for node in _nodes_in(file) if isinstance(node, ast.For))
+    loops = (node for node in nodes_in(file) if isinstance(node, ast.For))
     heads = [loop.lineno for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]
     return Site(Line(file, max(heads, default=line)))
 
 
-def _nodes_in(file: str) -> Iterator[ast.AST]:
+def nodes_in(file: str) -> Iterator[ast.AST]:
+    """Outer ones first; none if the file cannot be parsed."""
     with suppress(SyntaxError, ValueError):
         yield from ast.walk(ast.parse("".join(linecache.getlines(file))))
 
@@ -277,7 +278,7 @@ _text_of = lru_cache(maxsize=4096)(ast.unparse)
 def _sources(file: str) -> dict[int, _Source]:
     """For each line of a file, what its statement reads and assigns."""
     found: dict[int, _Source] = {}
-    for node in _nodes_in(file):
+    for node in nodes_in(file):
         parts: list[ast.AST]
         if isinstance(node, ast.For):
             parts = [node.target, node.iter]

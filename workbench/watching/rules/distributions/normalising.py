@@ -29,6 +29,7 @@ _CHANGES: dict[tuple[str, Kind], Kind] = {
 }
 _GUARDS = {"add", "clamp", "clamp_min"}
 _KEEP_KIND = {*_GUARDS, "sub", "mul", "div", "masked_fill", "where"}
+_PRODUCTS = {"mv", "mm", "bmm", "matmul"}
 _MIN_ATOMS = 5
 _PICKS = "picks from"
 
@@ -82,7 +83,11 @@ def follow_odd_axes(flow: Flow, update: Update) -> Verdicts:
     """Follows each softmax along another axis than the last all the way to the loss."""
     entries = [entry for entry in update.entries if entry.outputs]
     softmaxes = ((place, e) for place, e in enumerate(entries) if e.op.name in SOFTMAXES)
-    odd = {e.site.key: place for place, e in softmaxes if reduced_axes(e)[0] < e.args[0].dim() - 1}
+    odd = {
+        (e.site.key, e.outputs[0].requires_grad): place  # A target may be used in another way.
+        for place, e in softmaxes
+        if reduced_axes(e)[0] < e.args[0].dim() - 1
+    }
     for place in odd.values():
         yield from follow_normaliser(flow, entries[place], entries[place + 1 :])
 
@@ -194,7 +199,12 @@ def _use(flow: Flow, entry: Entry, tensor: torch.Tensor, state: _Carried) -> _Us
         use = _picks(flow, entry, entry.args[1], 1)
     elif name == "index" and tensor is entry.args[0]:
         use = _indexes(flow, entry, tensor)
-    elif name in ("mul", "mv") and len(entry.inputs) == 2 and state.kind != "other":
+    elif name in _PRODUCTS and tensor is entry.args[0] and state.kind == "probabilities":
+        column = entry.args[1]
+        is_column = column.numel() == tensor.shape[-1] and not column.requires_grad
+        if is_column and (values := flow.read(column, entry)) is not None:
+            use = _weighs(values.flatten(), tensor, state)
+    elif name == "mul" and len(entry.inputs) == 2 and state.kind != "other":
         other = entry.inputs[entry.inputs[0] is tensor]
         if not other.requires_grad and (values := flow.read(other, entry)) is not None:
             use = _weighs(values, tensor, state)

@@ -19,6 +19,7 @@ from workbench.watching.learning.carrying import (
     is_readable,
     later,
 )
+from workbench.watching.learning.handover import handover_line
 from workbench.watching.learning.log import Flags
 from workbench.watching.learning.recurrence import Pass, Turn, TurnsTaken
 from workbench.watching.rule import Rule
@@ -326,11 +327,12 @@ class _Clearing:
         severity: Severity = "error",
         fix: str = _FIX,
     ) -> _Slip:
-        """Blames what cleared the state in those places, or else the call that is given it."""
+        """Blames what cleared the state in those places, or else what hands it to the next step."""
         call: Pass = self._track.latest
         turns = () if cleared is None else np.flatnonzero(cleared.any(1))
         sites = Counter(filter(None, (self._history.cleared_at[turn] for turn in turns)))
         site = sites.most_common(1)[0][0] if sites else carrying_line(call, self._track.turn.stack)
+        site = handover_line(site) if cleared is None else site
         evidence = {
             "episode_starts": int(part.first.sum()),
             "carried_into": int(part.missed.sum()),

@@ -159,13 +159,14 @@ class TokenReturns(Rule):
 
     def _judge_groups(self, graph: Graph, factor: torch.Tensor, use: Entry) -> None:
         """Judges one weight for each sequence, which GRPO and its like compare within groups."""
-        sources = [s for s in _sources(graph, factor, use) if s.tensor.dim() == 1]
+        sources = [s for s in _sources(graph, factor, use) if s.tensor.numel() == len(s.tensor)]
         whole = [s for s in sources if len(s.tensor) == max(len(s.tensor) for s in sources)]
         if len(whole) < 2:
             return
-        weights = _numbers(whole[-1].tensor)
+        columns = [_numbers(source.tensor).ravel() for source in whole]
+        weights = columns[-1]
         # The oldest come first. A later one may itself be the reordered weights.
-        rewards = [_numbers(source.tensor) for source in whole[:-1]][-2 * _CANDIDATES :]
+        rewards = [*{each.tobytes(): each for each in columns[:-1]}.values()][-2 * _CANDIDATES :]
         rewards = [each for each in rewards if abs(each.mean()) > 1e-3 * each.std()]
         count = len(weights)
         orders = [
@@ -189,7 +190,8 @@ class TokenReturns(Rule):
                     f"rewards, so {moved:,} of {count:,} sequences are trained with another's."
                 )
                 fix = "Flatten them in the order in which the rewards were put into groups."
-                maker = graph.tape.maker(whole[-1].tensor) or use
+                first = next(i for i, each in enumerate(columns) if np.array_equal(each, weights))
+                maker = graph.tape.maker(whole[first].tensor) or use
                 self.report(RETURNS, "error", message, fix, maker.site, {"formula": "misordered"})
                 self._found = True
                 return

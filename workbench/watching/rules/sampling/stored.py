@@ -39,8 +39,10 @@ def changed_form(pairs: Pairs) -> Slip | None:
     severity: Severity = "warning" if form == "clipped" else "error"
     maker = pairs.graph.maker(pairs.choice.given, pairs.choice.entry)
     ratio = pairs.choice.weighting and pairs.choice.weighting.ratio
-    site = (maker if maker and maker.op.pointwise else (ratio or pairs.choice).entry).site
-    locate = partial(_line_that_stored, scored[gaps > _CHANGED])
+    changer = maker if maker and maker.op.pointwise else None
+    site = (changer or (ratio or pairs.choice).entry).site
+    forms = (scored,) if changer else (scored, drawn)
+    locate = partial(_line_that_stored, [each[gaps > _CHANGED] for each in forms])
     return Slip(form, severity, message, fix, site, {"largest_change": float(gaps.max())}, locate)
 
 
@@ -72,16 +74,25 @@ def _is_clipped(after: Floats, before: Floats) -> bool:
     return bool(np.abs(line.clip(low, high) - after).max() < _CLOSE * (high - low))
 
 
-def _line_that_stored(changed: Floats, blame: Blame) -> Site | None:
+def _line_that_stored(forms: list[Floats], blame: Blame) -> Site | None:
+    """The store that writes the scored values. The trail does not look inside the script's own
+    objects, so next comes a store that reads them, and last one that reads the drawn values.
+    """
+    searches = [(forms[0], True), *((form, False) for form in forms)]
+    return next(filter(None, (_store_of(*search, blame) for search in searches)), None)
+
+
+def _store_of(wanted: Floats, is_written: bool, blame: Blame) -> Site | None:
     """The statement of the rollout that puts such values away. If that is in a function which takes
     no step, such as a buffer's method, it is the call.
     """
-    changed, statements, votes = np.unique(changed), blame.statements, []
+    wanted, statements, votes = np.unique(wanted), blame.statements, []
     after_steps = (statements[place - 1] for place, _ in blame.marks if place)
     stepping = min((statement.depth for statement in after_steps), default=0)
     for place, statement in enumerate(statements[: blame.after_last_step]):
-        written = blame.written(statement) if statement.stores else ()
-        if any((nearest(changed, values, 1e-7) >= 0).any() for values in written):
+        handled = statement.writes if is_written else statement.reads
+        arrays = map(blame.flat, handled.values()) if statement.stores else ()
+        if any((nearest(wanted, values, 1e-7) >= 0).any() for values in arrays):
             earlier = reversed(statements[max(0, place - _LONGEST_CALL) : place + 1])
             votes.append(next((each for each in earlier if each.depth <= stepping), statement).site)
     return max(votes, key=votes.count) if votes else None
