@@ -70,6 +70,7 @@ def write(form="", drawn_at=0.7, scored_at=0.7, words=9):
             token = next_token(logits, form)
             drawn.append(logits.log_softmax(-1).gather(1, token))
             is_padding = form in ("padding", "padding masked") and place >= LENGTH - 2
+            is_padding |= form == "forced end" and place == LENGTH - 1
             text = torch.cat([text, token * (not is_padding)], 1)
     order = torch.randperm(ANSWERS)
     text, gains = text[order], torch.linspace(-1, 1, ANSWERS)[:, None]
@@ -105,6 +106,10 @@ def test_a_temperature_that_only_scores_is_blamed_on_its_line_in_a_large_vocabul
 )
 def test_a_fault_of_tokens_is_blamed_on_its_line(watched, fault, code):
     assert only(watched(write, fault), code, fault).evidence["slip"] == fault
+
+
+def test_an_end_token_that_is_forced_at_the_limit_is_no_padding(watched):
+    assert serious(watched(write, "forced end")) == []
 
 
 def test_dropout_is_blamed_on_the_line_that_switched_it_on(watched):

@@ -1,6 +1,7 @@
 """Returns and advantages of token batches, recomputed in a script that has no environment."""
 
 import linecache
+from functools import partial
 
 import pytest
 import torch
@@ -67,14 +68,14 @@ def reinforce(fault):
     optimiser.step()
 
 
-def grpo(fault):
+def grpo(fault, shape=(-1,)):
     actor = nn.Embedding(WORDS, WORDS)
     optimiser = torch.optim.SGD(actor.parameters(), 0.01)
     text = torch.randint(WORDS, (ANSWERS, TOKENS + 1))
     groups = text.float().mean(1).view(3, 4)
     relative = (groups - groups.mean(1, keepdim=True)) / groups.std(1, keepdim=True)
-    weights = (relative.T if fault else relative).flatten()  # misordered
-    (-scored(actor, text) * weights[:, None]).mean().backward()
+    weights = (relative.T if fault else relative).reshape(shape)  # misordered
+    (-scored(actor, text) * weights.view(-1, 1)).mean().backward()
     optimiser.step()
 
 
@@ -84,6 +85,7 @@ def grpo(fault):
         *((ppo, fault) for fault in ("padding-leaks", "forwards", "no-values-added")),
         (reinforce, "mask-cuts"),
         (grpo, "misordered"),
+        (partial(grpo, shape=(-1, 1)), "misordered"),
     ],
 )
 def test_a_slip_is_named_at_its_line(watched, script, fault):
@@ -96,6 +98,7 @@ def test_a_slip_is_named_at_its_line(watched, script, fault):
         (ppo, "GAE advantages with γ = 1 and λ = 0.95"),
         (reinforce, "discounted returns with γ = 1"),
         (grpo, "its group of 4"),
+        (partial(grpo, shape=(-1, 1)), "its group of 4"),
     ],
 )
 def test_the_healthy_twin_is_understood(watched, script, words):

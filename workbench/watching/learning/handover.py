@@ -47,7 +47,8 @@ def _leaves(node: ast.expr) -> list[ast.expr]:
 def _copies(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, str]]:
     """Each place that is assigned to, with what it gets, less methods such as `detach()`."""
     targets, values = _leaves(target), _leaves(value)
-    for place, source in zip(targets * len(values) if len(targets) == 1 else targets, values, strict=False):
+    places = targets * len(values) if len(targets) == 1 else targets
+    for place, source in zip(places, values, strict=False):
         while isinstance(source, ast.Call) and isinstance(source.func, ast.Attribute):
             if source.args:
                 break

@@ -58,6 +58,9 @@ TARGET = Check(
         `time-limit`, which is right if the limit is part of the task, and `gradient`, which is
         right for a residual-gradient method.
 
+        `maximised` is an error too: the critic's squared error or cross-entropy has the wrong sign,
+        no update lowers it, and it has grown.
+
         Returns that are summed over a rollout are judged under `rollout.returns` and
         `rollout.boundary`. A categorical critic's projected target is not judged.
     """,

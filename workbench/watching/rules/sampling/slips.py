@@ -170,7 +170,9 @@ def padding(pairs: Pairs) -> Slip | None:
     tokens = np.unique(pairs.actions[undrawn])
     if len(tokens) != 1 or pairs.paired.sum() < 8 or pairs.choice.output.shape[-1] <= 4:
         return None
-    if np.isin(pairs.rows[undrawn] + 1, pairs.rows[undrawn]).sum() < 6:
+    # An end token that is forced at the length limit follows other tokens, and padding itself.
+    before, is_counted = _neighbours(pairs, -1, max(0, pairs.choice.output.dim() - 2))
+    if (undrawn & is_counted & (before[:, 0] == tokens[0])).sum() < 6:
         return None
     message = (
         f"Padding is trained as if the policy had chosen it: {undrawn.sum()} of {pairs.seen.sum()} "
