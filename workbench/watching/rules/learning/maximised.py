@@ -14,6 +14,7 @@ from workbench.watching.rule import Rule
 from workbench.watching.rules.learning.checks import TARGET
 
 _FEWEST_UPDATES, _GROWTH = 6, 1.5
+_CROSS_ENTROPY_GROWTH = 1.1  # It starts near that of even odds, which learning only lowers.
 _KEY = "maximised"
 
 Heads = frozenset[int]
@@ -53,7 +54,7 @@ class MaximisedError(Rule):
             if (pushes > 0).any():
                 self._lowered |= heads
             elif (pushes < 0).any():
-                size = abs(sizes).mean() * (1 if term.op.name != "mul" else _atoms(term))
+                size = abs(sizes).mean() * (term.outputs[0].shape[-1] if _is_product(term) else 1)
                 raised.setdefault(heads, (term, float(size)))
         self._errors = {h: e for h, e in self._errors.items() if self._lowered.isdisjoint(h)}
         if self._accused & self._lowered:
@@ -66,7 +67,8 @@ class MaximisedError(Rule):
     def _judge(self, graph: Graph, heads: Heads, term: Entry) -> None:
         errors = self._errors[heads]
         first, last = sum(errors[:3]) / 3, sum(errors[-3:]) / 3
-        if len(errors) < _FEWEST_UPDATES or not last > _GROWTH * first:
+        growth = _CROSS_ENTROPY_GROWTH if _is_product(term) else _GROWTH
+        if len(errors) < _FEWEST_UPDATES or not last > growth * first:
             return
         turns = [link.entry for link in graph.path_to_loss(term) if slope(*link[:2]) < 0]
         message = (
@@ -116,6 +118,6 @@ def _is_cross_entropy(target: torch.Tensor, logs: torch.Tensor) -> bool:
     return all(bool(((total - 1).abs() < 0.02).float().mean() > 0.5) for total in totals)
 
 
-def _atoms(product: Entry) -> int:
-    """How many of its elements add up to one row's error."""
-    return 1 if is_square(product) else product.outputs[0].shape[-1]
+def _is_product(term: Entry) -> bool:
+    """Whether it is a cross-entropy's, whose last axis adds up to one row's error."""
+    return term.op.name == "mul" and not is_square(term)
