@@ -99,7 +99,7 @@ class Rollout:
                     picked.max() < len(order)
                     and pairs.where(guess[pairs.rows] == cells).found.all()
                 ):
-                    return guess
+                    return np.asarray(guess, np.intp)
         return np.asarray(np.nan_to_num(agreed, nan=-1), np.intp)
 
     def cells_by_value(self, pairs: Pairs, values: Floats, whole: Floats) -> Indices | None:
