@@ -75,6 +75,17 @@ def test_each_slip_is_named_with_its_size(name):
     assert found.offending[finding.where.index]
 
 
+@pytest.mark.parametrize(("by", "name"), [(-1, "flags-early"), (1, "flags-late")])
+def test_only_the_sums_mask_is_off_by_one(by, name):
+    w = replace(world(3, **CLEAR, kind="targets"), gamma=0.99, lam=0.95)
+    w.terminated[10::17, 0] = True
+    w.truncated &= ~w.terminated
+    stops = np.zeros_like(w.ended)
+    stops[1:-1] = np.roll(w.ended, by, 0)[1:-1]
+    found = explain(measure(w, made.result(w, made.gae(w, stops=stops)), 0, normalise=False))
+    assert found.formula == name
+
+
 def test_a_slip_is_recomputed_rightly():
     w = world(0, **CLEAR, kind="targets")
     for name in ("flags-ignored", "reversed", "flags-inverted", "forwards"):

@@ -105,6 +105,18 @@ def test_a_reset_of_some_environments_fills_in_their_rows():
     assert log.find(keys([second[0], *fresh, second[1]])).states.one().tolist() == [3, 4, -1]
 
 
+@pytest.mark.parametrize(("usual_reward", "only_resets"), [(1.0, True), (0.0, False)])
+def test_unpaid_first_steps_only_reset_if_second_steps_are_paid(usual_reward, only_resets):
+    log, env, before = new_log(), Anything(), np.zeros((2, 1))
+    for t in range(200):
+        after, ends = np.full((2, 1), t + 1.0), np.full(2, t % 5 == 4)
+        reward = np.full(2, [0, usual_reward, usual_reward, usual_reward, 1][t % 5])
+        add(log, env, before, np.zeros(2), reward, after, ends, ends & False)
+        before = after
+    log.flush()
+    assert (End.RESET in log.ends(np.arange(400))) == only_resets
+
+
 def test_ragged_observations_are_left_out_with_a_reason():
     log, env = new_log(), Anything()
     for size in (2, 3, 4):

@@ -234,7 +234,7 @@ class EnvHooks:
     def _was_reset(
         self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
     ) -> None:
-        paired = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        paired = isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])
         observation = result[0] if paired else result
         with self._quietly():
             self._check(method, env, {Sink.OBSERVATION: observation}, False, outermost)
@@ -286,3 +286,11 @@ def _is_vector(env: Any) -> bool:
 def _resets_some(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a vector is told which environments to reset. Gymnasium empties `options`."""
     return bool(args or kwargs.keys() - {"seed", "options"}) or kwargs.get("options") is not None
+
+
+def _is_info(value: Any) -> bool:
+    """A dictionary, or one for each environment."""
+    is_each = isinstance(value, list | tuple) or (is_numpy(value) and value.dtype == object)
+    return isinstance(value, dict) or (
+        is_each and bool(getattr(value, "ndim", 1) and len(value)) and isinstance(value[0], dict)
+    )
