@@ -6,7 +6,9 @@ import re
 import runpy
 import sys
 
+import numpy as np
 import pytest
+import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from benchmarks.mutations.cases import find_case
@@ -150,3 +152,23 @@ def test_rows_that_are_in_no_log_are_said_to_be_unchecked(watched, run):
     assert (report.verdict, report.findings) == ("pass", [])
     assert {"value.target", "data.misaligned", "data.unreal"} <= report.not_checked.keys()
     assert "No training row was found" in report.data["learning"]["rows"]["words"]
+
+
+def test_a_reset_may_give_an_info_for_each_environment(watched):
+    class Lanes:
+        def reset(self):
+            self.places = np.zeros((2, 1), np.float32)
+            return self.places, np.array([{}, {}])
+
+        def step(self, actions):
+            self.places = self.places + np.array([[1], [2]], np.float32)
+            never = np.zeros(2, bool)
+            return self.places, np.ones(2), never, never, np.array([{}, {}])
+
+    def act():
+        lanes, net = Lanes(), torch.nn.Linear(1, 2)
+        places, _ = lanes.reset()
+        for _ in range(40):
+            places, *_ = lanes.step(net(torch.from_numpy(places)).argmax(1).numpy())
+
+    assert "the present observation at" in watched(act).data["learning"]["acting"]["words"]
