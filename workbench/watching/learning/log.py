@@ -40,6 +40,7 @@ _PENDING_BYTES = 16_000_000
 _PENDING_STEPS = 256
 _MOST_PAIRS = 1_000_000
 _MOST_STREAMS = 1024
+_MOST_FORMS = 4096
 
 _TRANSITION = np.dtype(
     [
@@ -141,6 +142,8 @@ class Log:
         """Why some environment's steps are not in it."""
         self.inputs_differ = False
         """Whether a network was seen to be given something else than an observation."""
+        self._forms = np.zeros((0, 2), np.int64)
+        """Keys of what a network was given, each beside that of the observation it stood for."""
         self._by_env: dict[int, tuple[weakref.ref[Any], Stream]] = {}
         self.latest_step: Step | None = None
         self._latest: Stream | None = None
@@ -292,6 +295,9 @@ class Log:
                 self.widths.add(width)
                 self.inputs_differ |= 2 * other.sum() > other.size
                 self._sight(keys[other], places[times][other], _Role.STATE)
+                if len(self._forms) < _MOST_FORMS and len(chunk.widths) == 1:
+                    new = np.c_[keys[other], chunk.states[times][other]][:_MOST_FORMS]
+                    self._forms = np.unique(np.vstack([self._forms, new]), axis=0)
         return acted
 
     def _observed(self) -> Keys:
@@ -313,7 +319,12 @@ class Log:
             table.keep(kept)
 
     def find(self, keys: Keys) -> Found:
-        rows, at = equal_pairs(keys, self._keys.rows, _MOST_PAIRS)
+        """A form also stands for its observation at steps where no network was asked."""
+        named, forms = equal_pairs(keys, self._forms[:, 0], _MOST_PAIRS)
+        asked = np.concatenate([keys, self._forms[forms, 1]])
+        rows, at = equal_pairs(asked, self._keys.rows, _MOST_PAIRS)
+        kept = (rows < len(keys)) | (self._roles.rows[at] == _Role.STATE)
+        rows, at = np.concatenate([np.arange(len(keys)), named])[rows[kept]], at[kept]
         return Found(
             self, len(keys), rows, self._places.rows[at] - self.dropped, self._roles.rows[at]
         )

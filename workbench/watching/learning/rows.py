@@ -96,10 +96,14 @@ class Rows:
         """What a critic takes beside its observation, and the operation that takes it."""
         graph, taken = self._graph, self._log.transitions["action"][-1:]
         width = int(np.isfinite(taken).sum())
-        for entry in reversed(graph.behind(output, past_layers=True)):
+        behind = graph.behind(output, past_layers=True)
+        last_layer = max((e.index for e in behind if e.index in graph.layers), default=0)
+        for entry in reversed(behind):
             parts: list[Any] = [graph.layers.get(entry.index)]
             if entry.op.name == "cat" and entry.inputs[0].shape[:-1] == entry.outputs[0].shape[:-1]:
-                parts = entry.inputs
+                # The outputs of several critics may be joined too.
+                forms = {(part.shape, (t := self.of(part)) and t.depth) for part in entry.inputs}
+                parts = entry.inputs if entry.index < last_layer and len(forms) > 1 else []
             for part in reversed(parts):
                 if part is None or not part.dim() or min(part.shape[-1], ACTION_NUMBERS) != width:
                     continue

@@ -100,8 +100,10 @@ def _slice_of(batch: Batch, side: Side) -> Site | None:
     regression, bootstrap = batch.latest.regression, batch.latest.bootstrap
     if not (regression and bootstrap):
         return None
-    tensor = regression.prediction if side == "state" else bootstrap.value
-    slices = (e for e in batch.graph.behind(tensor, past_layers=True) if e.op.name == "slice")
+    tensors = {"state": regression.prediction, "next": bootstrap.value}
+    own, other = (batch.graph.behind(tensors[s], past_layers=True) for s in (side, _OTHER[side]))
+    shared = {entry.index for entry in other}
+    slices = (entry for entry in own if entry.op.name == "slice" and entry.index not in shared)
     cuts = [entry for entry in slices if entry.outputs[0].numel() < entry.inputs[0].numel()]
     return cuts[-1].site if cuts else None
 
