@@ -153,18 +153,27 @@ class Calls:
 
         `joined_at` joined that input to an action, and `loss` is a line that is in no network.
         """
-        calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
-        call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
-        # A recurrent cell is many operations, all on the line that calls it.
-        later = (c for c in calls if c.index > layer.index and c.stack)
-        call = call or next((c for c in later if c.stack[0][1] == layer.site.own), None)
-        if call is None:
+        if (call := self._with_layer(layer)) is None:
             return (joined_at or layer).site
         outside = self._outside_networks(call, loss or Site())
         inside = [code for code, _ in call.stack[: len(call.stack) - len(outside)]]
         if joined_at and not any(_has_line(code, joined_at.site) for code in inside):
             return joined_at.site
         return layer.site._replace(own=outside[0][1]) if outside else layer.site
+
+    def line_apart(self, layer: Entry, other: Entry) -> Site | None:
+        """For two passes through one helper: the line that asked it for the first of them."""
+        one, two = self._with_layer(layer), self._with_layer(other)
+        if one is None or two is None:
+            return None
+        return next((Site(frame[1]) for frame in one.stack if frame not in two.stack), None)
+
+    def _with_layer(self, layer: Entry) -> Call | None:
+        calls = [call for step in self._by_step.values() for call in step[-_MOST_IN_A_STEP:]]
+        call = next((c for c in calls if 0 < c.index - layer.index <= 3), None)
+        # A recurrent cell is many operations, all on the line that calls it.
+        later = (c for c in calls if c.index > layer.index and c.stack)
+        return call or next((c for c in later if c.stack[0][1] == layer.site.own), None)
 
     def site_of(self, call: Call, loss: Site) -> Site:
         return Site(next((line for _, line in self._outside_networks(call, loss)), None))

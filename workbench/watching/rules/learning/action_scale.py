@@ -61,7 +61,8 @@ class ActionScale(LearningRule):
             return
         for regression in update.reading.regressions[:1]:
             if given := rows.action_given_to(regression.prediction):
-                self._see_stored(update, given[0], rows.keys(regression.prediction))
+                keys = rows.row_keys(regression.prediction, given[0].shape[:-1].numel())
+                self._see_stored(update, given[0], keys)
             self._see_asked(update, "target", regression.target)
         if not update.reading.regressions:
             self._see_asked(update, "actor", graph.update.loss)

@@ -74,7 +74,7 @@ class Bonuses(Rule):
     @on(UpdateRead)
     def see_update(self, update: UpdateRead) -> None:
         graph, seen = update.reading.graph, set()
-        has_policy = update.reading.densities or update.reading.choices
+        has_policy = update.reading.densities or update.reading.choices or update.log.streams
         for term in _terms(update.reading) if update.descent and has_policy else ():
             gradient = graph.gradient(term.entry)
             push = -sign_of(gradient) * term.rises * update.descent

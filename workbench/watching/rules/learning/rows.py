@@ -76,9 +76,16 @@ class TrainingRows(LearningRule):
         fix = "Sample only from the part of the buffer that has been filled."
 
         def draws_the_slots(blame: Blame) -> Site | None:
-            if (place := blame.first_equal(source.tensor)) is None:
-                return None
-            return blame.site(blame.source_of(place, _is_index))
+            place = blame.first_equal(source.tensor)
+            drawn = None if place is None else blame.source_of(place, _is_index)
+            # The batch may be picked where it is passed on, so that no variable shows how.
+            indices = (
+                statement.site
+                for statement in blame.statements[blame.after_last_step :]
+                for value in statement.writes.values()
+                if _is_index(value) and len(value) == len(keys) and max(value) >= len(keys)
+            )
+            return blame.site(drawn) or next(indices, None)
 
         return Fault(
             UNREAL, "unfilled", message, fix, site, draws_the_slots, explains=_CONSEQUENCES

@@ -80,7 +80,14 @@ class Batch:
 
     def use_of(self, side: Side) -> Site:
         if source := self.source(side):
-            return self.update.calls.caller_of(source.layer, source.joined_at, self.latest.site)
+            calls, other = self.update.calls, self.source("next" if side == "state" else "state")
+            site, *others = (
+                calls.caller_of(each.layer, each.joined_at, self.latest.site)
+                for each in filter(None, (source, other))
+            )
+            if other and others[0].key == site.key:
+                return calls.line_apart(source.layer, other.layer) or site
+            return site
         return (
             self.latest.value_site
             if side == "next" and self.latest.value_site.own

@@ -78,6 +78,8 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
         blame, total, found, theirs + shift, found.recomputed + shift, wrong, slack
     )
     place = total if error is None else error
+    if values is not None and is_local and slip not in _IN_THE_START:
+        place = _one_step_target(blame, place, found, theirs + shift, shift, values, slack)
     if slip == "truncation-as-termination" and (site := Stores(blame).that_ends_at_time_limits()):
         return site
     # A script may sum each episode by itself, and be given only its last value.
@@ -136,21 +138,41 @@ def _wrong_error(
     slack: float,
 ) -> int | None:
     """The line of δ, if that is wrong already. The sum may or may not have run on past it."""
-    trace = (found.gamma or 0) * (found.gae_lambda or 0)
     feeding = {blame.statements[place].site.key for place in blame.ancestors(total, 3)}
-
-    def errors(table: Floats) -> list[Floats]:
-        return [table, table - trace * np.vstack([table[1:], 0 * table[:1]])]
-
-    places = []
-    for form in errors(advantages):
-        is_new = np.all([~(np.abs(form - sound) <= 20 * slack) for sound in errors(right)], 0)
+    places, sound_forms = [], _errors(right, found)
+    for form in _errors(advantages, found):
+        is_new = np.all([~(np.abs(form - sound) <= 20 * slack) for sound in sound_forms], 0)
         places.append(
             blame.first_holding(form[wrong & is_new], 2 * slack, lambda s: s.site.key in feeding)
         )
     return next(
         (p for p in places[::-1] if p is not None and blame.site(p) != blame.site(total)), None
     )
+
+
+def _one_step_target(
+    blame: Blame,
+    place: int,
+    found: Explanation,
+    advantages: Floats,
+    shift: Floats,
+    values: Floats,
+    slack: float,
+) -> int:
+    """An earlier statement that holds δ + V, if that is wrong already; otherwise `place`."""
+    forms = zip(_errors(advantages, found), _errors(found.recomputed + shift, found), strict=True)
+    for own, right in forms:
+        is_new = found.offending & (np.abs(own - right) > 20 * slack)
+        earlier = blame.first_holding((own + values)[is_new], 2 * slack)
+        if earlier is not None and earlier < place and blame.site(earlier) != blame.site(place):
+            return earlier
+    return place
+
+
+def _errors(advantages: Floats, found: Explanation) -> list[Floats]:
+    """What δ is where the sum stops, and where it runs on."""
+    trace = (found.gamma or 0) * (found.gae_lambda or 0)
+    return [advantages, advantages - trace * np.vstack([advantages[1:], 0 * advantages[:1]])]
 
 
 def _is_mask(value: Any) -> bool:
