@@ -130,7 +130,7 @@ class Stores:
             span.statements[span.whole].site for span in self._spans if span.whole is not None
         ]
         if wholes:
-            return wholes[0]
+            return self._beside_whole(part) or wholes[0]
         for name in (part, _NEIGHBOURS.get(part, part)):
             votes = Counter(
                 s.site for span in self._spans for s in span.puts if self._writes(s, span, name)
@@ -138,6 +138,16 @@ class Stores:
             if votes and 2 * max(votes.values()) > len(self._spans):
                 return votes.most_common(1)[0][0]
         return None
+
+    def _beside_whole(self, part: Part) -> Site | None:
+        """The statement that stores that part, if the one that stores the others leaves it out."""
+        votes = Counter[Site]()
+        for span in (span for span in self._spans if span.whole is not None):
+            whole = span.statements[span.whole or 0]
+            if whole.slot is not None and not self._writes(whole, span, part):
+                puts = (s for s in span.statements if s.slot is not None and s.depth == whole.depth)
+                votes.update({s.site for s in puts if self._writes(s, span, part)})
+        return next((site for site, count in votes.items() if 2 * count > len(self._spans)), None)
 
     def of_reference(self) -> Site | None:
         """The statement that keeps the very array that the environment returned, and no copy."""
