@@ -79,7 +79,9 @@ def of_slip(rollout: Rollout, slip: str, own: Explained, blame: Blame) -> Site |
     )
     place = total if error is None else error
     if values is not None and is_local and slip not in _IN_THE_START:
-        place = _one_step_target(blame, place, found, theirs + shift, shift, values, slack)
+        paid = rollout.log.transitions["reward"][rollout.at] * (found.reward_scale or 1)
+        tables = theirs + shift, found.recomputed + shift
+        place = _one_step_target(blame, place, found, tables, values, paid, slack)
     if slip == "truncation-as-termination" and (site := Stores(blame).that_ends_at_time_limits()):
         return site
     # A script may sum each episode by itself, and be given only its last value.
@@ -154,15 +156,18 @@ def _one_step_target(
     blame: Blame,
     place: int,
     found: Explanation,
-    advantages: Floats,
-    shift: Floats,
+    tables: tuple[Floats, Floats],
     values: Floats,
+    paid: Floats,
     slack: float,
 ) -> int:
-    """An earlier statement that holds δ + V, if that is wrong already; otherwise `place`."""
-    forms = zip(_errors(advantages, found), _errors(found.recomputed + shift, found), strict=True)
-    for own, right in forms:
+    """An earlier statement that holds δ + V, if that is wrong already; otherwise `place`.
+
+    `tables` are the script's advantages and the right ones. A bare reward is held by many lines.
+    """
+    for own, right in zip(*(_errors(table, found) for table in tables), strict=True):
         is_new = found.offending & (np.abs(own - right) > 20 * slack)
+        is_new &= np.abs(own + values - paid) > 20 * slack
         earlier = blame.first_holding((own + values)[is_new], 2 * slack)
         if earlier is not None and earlier < place and blame.site(earlier) != blame.site(place):
             return earlier
