@@ -1,11 +1,11 @@
 """What the manual shows must work, and its tables must match the code."""
 
 import re
-import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tomllib
 
 from workbench.cli.main import workbench as commands
 from workbench.formats.probability_table import read_probability_table

@@ -18,10 +18,11 @@ The unedited script is the case "healthy".
 """
 
 import ast
-import tomllib
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import tomllib
 
 TRAINERS = Path(__file__).parent / "trainers"
 UNEDITED = "healthy"

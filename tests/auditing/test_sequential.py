@@ -4,12 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from workbench.auditing.statistics.sequential import (
-    count_limit,
-    count_surprise,
-    frequency_band,
-    sum_limit,
-)
+from workbench.auditing.statistics.count_bounds import count_limit, count_surprise, frequency_band
+from workbench.auditing.statistics.sequential import sum_limit
 
 
 @pytest.mark.parametrize("p", [0.5, 0.03, 0.0005])

@@ -12,8 +12,9 @@ import torch
 from workbench.auditing.counting import ActionCounts, StreamSums
 from workbench.auditing.rows import normal_row
 from workbench.auditing.snapshots import Bars, PooledMap, RandomnessSnapshot, SamplerSnapshot
+from workbench.auditing.statistics.count_bounds import frequency_band
 from workbench.auditing.statistics.frequencies import Frequencies
-from workbench.auditing.statistics.sequential import ALPHA, CONCLUSIVE_BIAS, Floats, frequency_band
+from workbench.auditing.statistics.sequential import ALPHA, CONCLUSIVE_BIAS, Floats
 from workbench.auditing.statistics.streams import find_repeats
 from workbench.auditing.subjects.base import MisbehavedError, Subject
 from workbench.auditing.subjects.continuous import ContinuousSubject

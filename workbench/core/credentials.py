@@ -57,7 +57,8 @@ _IN_CODE = [
     )
 ]
 _UNQUOTED = re.compile(
-    rf"{_NAME}(?P<gap>=|: | )(?P<value>[^\s\"'`&,;()\[\]{{}}=-][^\s\"'`&,;()\[\]{{}}]*+)(?![(\[])",
+    rf"{_NAME}(?P<gap>=|: | )(?P<value>[^\s\"'`&,;()\[\]{{}}=-][^\s\"'`&,;()\[\]{{}}]*)"
+    r"(?![^\s\"'`&,;)\]{}])",  # The whole word, unless it is called or indexed.
     re.IGNORECASE,
 )
 _RECOGNISABLE = re.compile(

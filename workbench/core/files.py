@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from workbench.core.errors import writing
-from workbench.core.scratch import hold, remove_abandoned
+from workbench.core.locks import hold
+from workbench.core.scratch import remove_abandoned
 
 PARTIALS = f".*.{'[0-9a-f]' * 32}.partial"
 """Matches every `partial_beside`."""

@@ -16,9 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import is_out_of_room, writing
-
-if sys.platform != "win32":
-    import fcntl
+from workbench.core.locks import hold, may_be_held
 
 GRACE_SECONDS = 60
 """Covers the moment between making a file and locking it."""
@@ -39,28 +37,6 @@ class ScratchFolder(tempfile.TemporaryDirectory[str]):
         if isinstance(error, OSError) and is_out_of_room(error):
             with writing(f"the temporary folder {Path(self.name).parent} (TMPDIR)"):
                 raise error
-
-
-def hold(descriptor: int) -> None:
-    """Locks an open file until it is closed. Where locks do not work, it always counts as held."""
-    if sys.platform != "win32":
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-
-
-def may_be_held(path: Path) -> bool:
-    """Whether a process may hold the file's lock. This only reads, so it needs no write access."""
-    if sys.platform == "win32":
-        return True
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-    return False
 
 
 def remove_abandoned(folder: Path, pattern: str) -> None:

@@ -2,12 +2,12 @@
 
 import json
 import re
-import tomllib
 import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import tomllib
 import yaml
 
 from workbench.core.errors import InputError

@@ -13,7 +13,7 @@ from typing import Any
 
 from workbench.core.errors import InputError, require_known_format, suggest, writing
 from workbench.core.files import replace_file, strict_json, user_path
-from workbench.core.scratch import may_be_held
+from workbench.core.locks import may_be_held
 
 RUN_FORMAT = 1
 

@@ -3,19 +3,18 @@
 import itertools
 import platform
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from workbench import __version__
 from workbench.core.errors import InputError, writing
 from workbench.core.files import PARTIALS, partial_beside, replace_file, strict_json
 from workbench.core.findings import Finding
+from workbench.core.locks import FileLock
 from workbench.core.scratch import remove_abandoned
 from workbench.runs.folder import (
     FINDINGS,
@@ -38,11 +37,9 @@ class RunWriter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with writing(folder), ExitStack() as opened:
-            lock = filelock.FileLock(folder / LOCK, thread_local=False)
-            try:
-                lock.acquire(timeout=_LOCK_SECONDS)
-            except filelock.Timeout:
-                raise InputError(f"Another process is still writing the run {folder}.") from None
+            lock = FileLock(folder / LOCK)
+            if not lock.acquire(timeout=_LOCK_SECONDS):
+                raise InputError(f"Another process is still writing the run {folder}.")
             opened.callback(lock.release)
             for leftover in folder.glob(PARTIALS):
                 leftover.unlink(missing_ok=True)
@@ -126,8 +123,12 @@ class IdleWriter(RunWriter):
 
 
 def versions() -> dict[str, str]:
-    libraries = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium")}
-    return {"workbench": __version__, "python": platform.python_version(), **libraries}
+    """Gives the releases of the workbench, of Python, and of the main libraries that it has."""
+    found = {"workbench": __version__, "python": platform.python_version()}
+    for name in ("torch", "numpy", "gymnasium"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
 
 
 def _conditions(settings: dict[str, Any], device: str) -> dict[str, Any]:

@@ -191,9 +191,9 @@ def _codes_of_torch_rules() -> list[str]:
     """Asks another process, unless torch is loaded: this one must not load it before the script."""
     if "torch" in sys.modules:
         return codes_of_rules(need_torch=True)
-    path = f"import sys; sys.path.append({str(Path(__file__).parents[2])!r})"
+    path = f"import sys; sys.path[:] = *filter(None, sys.path), {str(Path(__file__).parents[2])!r}"
     ask = f"{path}; import {__name__} as it; print(*it.codes_of_rules(True))"
-    return subprocess.check_output([sys.executable, "-P", "-c", ask], text=True).split()
+    return subprocess.check_output([sys.executable, "-c", ask], text=True).split()
 
 
 def why_no_training(data: dict[str, Any], modules: Mapping[str, Any]) -> Doubt:

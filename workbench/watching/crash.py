@@ -30,6 +30,7 @@ from workbench.watching.context import Context
 from workbench.watching.findings import exit_finding
 from workbench.watching.incidents import Incidents, Sink
 from workbench.watching.origins import Explanation, Kind, Origin, Taint
+from workbench.watching.positions import span_of
 from workbench.watching.sites import Line, Site, here, remember_credentials_in
 
 if TYPE_CHECKING:
@@ -118,10 +119,9 @@ def _named(step: TracebackType) -> list[ast.expr]:
     code = step.tb_frame.f_code
     try:
         tree = ast.parse("".join(linecache.getlines(code.co_filename)))
-        first, last, start, end = list(code.co_positions())[step.tb_lasti // 2]
+        span = span_of(step, tree)
     except (SyntaxError, ValueError, IndexError):
         return []
-    span = (first or step.tb_lineno, start or 0), (last or step.tb_lineno, end or 10**6)
 
     def within(node: Any) -> bool:
         return bool(

@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.checks import Check
@@ -72,7 +72,7 @@ _STAGES = {
 }
 
 
-class Sink(StrEnum):
+class Sink(str, Enum):
     """A place where a non-finite value matters."""
 
     ACTION = "action"
@@ -85,6 +85,8 @@ class Sink(StrEnum):
     NETWORK = "network"
     """A weight or a buffer that training has not met."""
     CRASH = "crash"
+
+    __str__ = str.__str__
 
 
 @dataclass(eq=False)

@@ -1,13 +1,12 @@
 """Changes to other people's classes and modules, all of which can be undone."""
 
 import functools
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-import wrapt
+from workbench.watching.imports import after_import
 
 Around = Callable[..., Any]
 """Called with the original function, and then the caller's arguments."""
@@ -92,10 +91,7 @@ class Patches:
                 with self._guard(f"hooking into {name}"):
                     each(module)
 
-        if name in sys.modules:
-            run(sys.modules[name])
-        else:
-            wrapt.register_post_import_hook(run, name)
+        after_import(name, run)
 
     def undo(self) -> None:
         self.active = False

@@ -159,7 +159,7 @@ def _children() -> list[Any]:
 
 def _is_handling_stop() -> bool:
     """Whether this thread is in a `finally`, an `except` or an `__exit__` on account of a stop."""
-    error = sys.exception()
+    error = sys.exc_info()[1]
     while error is not None and not isinstance(error, Stop):
         error = error.__context__
     return error is not None

@@ -14,15 +14,8 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from workbench.auditing.statistics.sequential import (
-    ALPHA,
-    MARGIN,
-    ROUNDING,
-    Floats,
-    count_limit,
-    count_surprise,
-    frequency_band,
-)
+from workbench.auditing.statistics.count_bounds import count_limit, count_surprise, frequency_band
+from workbench.auditing.statistics.sequential import ALPHA, MARGIN, ROUNDING, Floats
 from workbench.core.findings import Finding, Where
 from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE, TAIL
 

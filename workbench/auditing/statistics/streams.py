@@ -13,15 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.auditing.statistics.count_bounds import count_limit, count_surprise
 from workbench.auditing.statistics.frequencies import Frequencies, worst_index
-from workbench.auditing.statistics.sequential import (
-    ALPHA,
-    MARGIN,
-    Floats,
-    count_limit,
-    count_surprise,
-    sum_limit,
-)
+from workbench.auditing.statistics.sequential import ALPHA, MARGIN, Floats, sum_limit
 from workbench.core.findings import Finding, Where
 from workbench.core.snapshots import counted
 from workbench.samplers.checks import BIAS, CORRELATED, DUPLICATE, FROZEN, SERIAL, SHIFTED

@@ -7,7 +7,8 @@ import numpy as np
 import panel as pn
 
 from workbench.auditing.snapshots import Bars, PooledMap
-from workbench.auditing.statistics.sequential import ALPHA, frequency_band
+from workbench.auditing.statistics.count_bounds import frequency_band
+from workbench.auditing.statistics.sequential import ALPHA
 from workbench.core.findings import Report
 from workbench.views.common.plots import explain_plot, plot_row
 from workbench.views.common.stack import Stack

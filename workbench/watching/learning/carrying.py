@@ -172,7 +172,7 @@ def carrying_line(call: Pass, other: Stack) -> Site:
 
 def _is_in_loop(code: CodeType, line: int) -> bool:
     starts = [start for start, _, number in code.co_lines() if number == line]
-    jumps = (step for step in dis.get_instructions(code) if "JUMP_BACKWARD" in step.opname)
+    jumps = (step for step in dis.get_instructions(code) if "JUMP" in step.opname)
     return any(jump.argval <= start <= jump.offset for jump in jumps for start in starts)
 
 

@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from workbench.core.errors import InputError, writing
 from workbench.core.files import replace_file, strict_json
+from workbench.core.locks import FileLock
 from workbench.runs.folder import RANKS, read_document
 from workbench.runs.lines import LineReader
 from workbench.runs.writer import RunWriter
@@ -44,7 +43,7 @@ class RankGroup:
     rank: int
     size: int
     rendezvous: Path | None = None
-    _alive: filelock.BaseFileLock | None = None
+    _alive: FileLock | None = None
     _weights: dict[int, tuple[LineReader, list[dict[str, Any]]]] = field(default_factory=dict)
 
     @classmethod
@@ -55,7 +54,7 @@ class RankGroup:
         rendezvous = root / f".meeting-{_job_name()}-{turn}"
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{rendezvous}.lock"):
+            with FileLock(f"{rendezvous}.lock"):
                 group = cls._waiting_at(rendezvous, *place)
                 if group is None:
                     writer = create()
@@ -63,9 +62,7 @@ class RankGroup:
                     group = cls(writer.folder, *place, rendezvous)
                     rendezvous.write_text(writer.folder.name, encoding="utf-8")
                 group._path(group.rank, "").mkdir(parents=True)
-                group._alive = filelock.FileLock(
-                    group._path(group.rank, ".alive"), thread_local=False
-                )
+                group._alive = FileLock(group._path(group.rank, ".alive"))
                 group._alive.acquire()
                 if len(group.joined()) == group.size:
                     group.close_rendezvous()
@@ -105,15 +102,13 @@ class RankGroup:
         return [rank for rank in range(self.size) if self._path(rank, "").is_dir()]
 
     def is_alive(self, rank: int) -> bool:
-        probe = filelock.FileLock(self._path(rank, ".alive"))
+        probe = FileLock(self._path(rank, ".alive"))
         try:
-            probe.acquire(timeout=0)
-        except filelock.Timeout:
-            return True
+            return not probe.acquire(timeout=0)
         except OSError:
             return False
-        probe.release()
-        return False
+        finally:
+            probe.release()
 
     def leave(self) -> None:
         if self._alive:
@@ -122,7 +117,7 @@ class RankGroup:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """A context in which no other rank leaves, or writes the common report."""
-        with writing(self.folder), filelock.FileLock(self.folder / RANKS / ".lock"):
+        with writing(self.folder), FileLock(self.folder / RANKS / ".lock"):
             yield
 
     def summary(self, rank: int) -> dict[str, Any]:

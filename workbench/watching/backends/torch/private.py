@@ -132,7 +132,7 @@ pop_mode = _find(_TRACING, f"{_MODES}:_pop_mode")
 count_modes = _find(_TRACING, "torch._C:_len_torch_dispatch_stack")
 _include_key = _find(_TRACING, "torch._C:_dispatch_tls_set_dispatch_key_included")
 next_node_number = _find(_TRACING, "torch._C:_autograd._get_sequence_nr")
-node_number = _method(_TRACING, torch.autograd.graph.Node, "_sequence_nr")
+node_number = _method(_TRACING, _find(_TRACING, "torch._C:_FunctionBase"), "_sequence_nr")
 MODULE_CALL = _find(_TRACING, "torch.nn:Module._call_impl.__code__")
 MODULE_CALLS = ("_call_impl", "_wrapped_call_impl")
 """The functions that a call of a module goes through."""
