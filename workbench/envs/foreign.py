@@ -24,9 +24,9 @@ from numpy.typing import NDArray
 
 from workbench.core.arrays import as_array
 from workbench.core.errors import InputError
+from workbench.envs.conventions import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS
 from workbench.envs.masks import Flags, MaskReader
 from workbench.envs.roles import map_leaves
-from workbench.formats.names import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS
 
 Autoreset = Literal["next-step", "same-step", "disabled"]
 

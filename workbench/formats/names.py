@@ -8,10 +8,6 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation", "terminal_observation", "terminal_obs")
-TIME_LIMIT_KEYS = ("TimeLimit.truncated", "time_outs")
-"""Under these keys the usual libraries' environments give them in a step's `info`."""
-
 # Of two names for one role, the earlier wins. Those after the bar often mean something else.
 _SPELLINGS = {
     "observations": "observation obs state | o_t s_t o s",

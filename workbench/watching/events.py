@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from workbench.watching.sites import Site, here
@@ -88,6 +89,19 @@ class EnvReset(_Frequent):
     observation: Any
 
 
+class Share(Enum):
+    """How much of one call of an environment an `EnvStep` is."""
+
+    WHOLE = 0
+    """Only then are the networks' latest outputs known to be the ones that chose its action."""
+    AGENT = 1
+    LAST_AGENT = 2
+    ROWS = 3
+    """The same rows of a pool each time. Other rows may have been acted on since."""
+    ANY_ROWS = 4
+    """Whichever rows of a pool were ready, so it follows from no earlier step."""
+
+
 @dataclass(slots=True)
 class EnvStep(_Frequent):
     """One transition, as the script saw it: outside all wrappers, and in the environment's own
@@ -110,6 +124,8 @@ class EnvStep(_Frequent):
     info: Any = None
     overwrote: bool = False
     """Whether it returned the observation in the same memory as the one before."""
+    share: Share = Share.WHOLE
+    """For an agent or some rows, `env` is an object that stands for just those."""
 
 
 @dataclass(slots=True)

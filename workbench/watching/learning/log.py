@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.envs.conventions import convention_of
 from workbench.watching.arrays import leaves
-from workbench.watching.events import EnvStep
+from workbench.watching.events import EnvStep, Share
 from workbench.watching.learning.calls import Call, Stack
 from workbench.watching.learning.keys import UNKNOWN, Keys, equal_pairs
 from workbench.watching.learning.steps import (
@@ -163,6 +164,9 @@ class Log:
 
     def add(self, event: EnvStep, calls: list[Call], stack: Stack, update: int) -> bool:
         """Returns whether it is time to `flush`."""
+        if event.share is Share.ANY_ROWS:
+            self.unreadable = "its pool returns too many environments in no fixed order"
+            return False
         known = self._by_env.get(id(event.env))
         stream = known[1] if known and known[0]() is event.env else self._new_stream(event)
         if stream is None or not stream.is_readable:
@@ -170,7 +174,7 @@ class Log:
         if count_of(event.reward) != stream.count:  # Only some of its environments were stepped.
             stream.latest = None
             return False
-        step = copy_step(event, self._calls_for(stream, calls), stack, update)
+        step = copy_step(event, self._calls_for(stream, calls, event.share), stack, update)
         if stream.latest is None or step.observation is not stream.latest.returned:
             step = after_reset(step, stream.latest)
         self.latest_step = stream.latest = step
@@ -182,18 +186,23 @@ class Log:
         most = min(_PENDING_STEPS, max(16, self._steps))  # The first come sooner, to be judged.
         return self._pending_steps >= most or self._pending_bytes > _PENDING_BYTES
 
-    def _calls_for(self, stream: Stream, calls: list[Call]) -> list[Call]:
+    def _calls_for(self, stream: Stream, calls: list[Call], share: Share) -> list[Call]:
         """With several environment objects in turn, one call may have a row for each of them. That
         shows only at the last, so the lists of the earlier ones are filled in then.
         """
+        if share is Share.ROWS:
+            return []
         if calls:
             self._round, self._round_calls = {}, calls
         own = [call for call in calls if call.rows == stream.count]
-        own = own if self._latest in (None, stream) else []
+        is_alone = self._latest is stream or (self._latest is None and share is not Share.AGENT)
+        own = own if is_alone else []
         if self._round_calls and stream not in self._round:
             self._round[stream] = own
             rows = stream.count * len(self._round)
-            for call in self._round_calls if len(self._round) > 1 else ():
+            for call in (
+                self._round_calls if len(self._round) > 1 and share is not Share.AGENT else ()
+            ):
                 if call.rows == rows:
                     for place, its in enumerate(self._round.values()):
                         its.append(call.part(place * stream.count, stream.count))
@@ -211,10 +220,9 @@ class Log:
                 stream.latest = stream.latest if reference() else None
             self._by_env = {key: known for key, known in self._by_env.items() if known[0]()}
         size = sum(count_of(part) for _, part in leaves(event.next_observation, ""))
-        metadata = getattr(env, "metadata", None)
-        mode = str(metadata.get("autoreset_mode")) if isinstance(metadata, dict) else ""
+        waits = convention_of(env).autoreset(env) == "next-step"
         count = count_of(event.reward)
-        stream = Stream(len(self.streams), count, 4 * size, "next" in mode.lower(), _bounds(env))
+        stream = Stream(len(self.streams), count, 4 * size, waits, _bounds(env))
         self.streams.append(stream)
         self._by_env[id(env)] = weakref.ref(env), stream
         return stream
@@ -473,7 +481,7 @@ def _last_step_of(chunk: Chunk) -> Chunk:
 
 
 def _bounds(env: Any) -> tuple[float, float] | None:
-    space = getattr(env, "single_action_space", None) or getattr(env, "action_space", None)
+    space = convention_of(env).action_space(env)
     low, high = getattr(space, "low", None), getattr(space, "high", None)
     if not (isinstance(low, np.ndarray) and isinstance(high, np.ndarray) and low.size):
         return None

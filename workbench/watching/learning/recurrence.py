@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from workbench.envs.conventions import convention_of
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.models import has_compiled_modules
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of, tensors_in
@@ -25,7 +26,7 @@ from workbench.watching.backends.torch.tensors import (
 )
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.events import Backward, EnvStep, Finishing, on
+from workbench.watching.events import Backward, EnvStep, Finishing, Share, on
 from workbench.watching.learning.calls import Compiling, Stack, users_stack
 from workbench.watching.learning.steps import copy_step, count_of
 from workbench.watching.sites import Site, here
@@ -76,7 +77,7 @@ class Move:
     was_reset: bool
     """Whether the script has called `reset` since its last turn."""
     autoreset: str
-    """The mode that it declares, in small letters."""
+    """The mode that it declares, if any."""
 
 
 @dataclass(slots=True)
@@ -170,7 +171,7 @@ class Recurrence:
                 self._hook = register_module_forward_hook(self._after_forward, with_kwargs=True)
             return
         with unobserved():
-            if self._called_at and not isinstance(step.reward, dict):
+            if self._called_at and step.share is Share.WHOLE and not isinstance(step.reward, dict):
                 self._note(step)
             self._look()
 
@@ -192,10 +193,9 @@ class Recurrence:
         env.flags.append(flags)
         if self._open is not None and key not in self._open.moves:
             env.serial += 1
-            metadata = getattr(step.env, "metadata", None)
-            mode = str(metadata.get("autoreset_mode", "")) if isinstance(metadata, dict) else ""
+            mode = convention_of(step.env).autoreset(step.env) or ""
             count = count_of(step.reward)
-            self._open.moves[key] = Move(count, env.serial, env.flags, env.was_reset, mode.lower())
+            self._open.moves[key] = Move(count, env.serial, env.flags, env.was_reset, mode)
             env.flags, env.was_reset = [flags], False
         else:
             self._open = None

@@ -3,7 +3,7 @@
 A step only adds copies to a list, so nothing waits for a GPU until the list is converted.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workbench.formats.names import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS
-from workbench.watching.arrays import is_array, leaves, snapshot
+from workbench.envs.conventions import final_observations, is_like, is_per_row, time_limit
+from workbench.watching.arrays import as_numpy, is_array, leaves, snapshot
 from workbench.watching.events import EnvStep
 from workbench.watching.learning.calls import Call, Stack, settle
 from workbench.watching.learning.keys import UNKNOWN, Keys, keys_of
@@ -79,14 +79,6 @@ def count_of(value: Any) -> int:
 def copy_step(event: EnvStep, calls: list[Call], stack: Stack, update: int) -> Step:
     """The script may change what it was given: Stable-Baselines3 adds to the rewards in place."""
     truncated, info, is_old = event.truncated, event.info, event.truncated is None
-    if (
-        is_old
-        and _is_like(info, event.terminated)
-        and "bool" in str(getattr(info, "dtype", "bool"))
-    ):
-        truncated, info, is_old = info, None, False  # Four results, the last two both flags
-    elif not (is_old or type(truncated) is bool or _is_like(truncated, event.terminated)):
-        truncated, info, is_old = None, {"": truncated}, True
     finals: list[tuple[int | None, Any]] = []
     if type(info) is not dict or info:
         limits, finals = _read_info(info, event)
@@ -115,36 +107,33 @@ def after_reset(step: Step, before: Step | None) -> Step:
     return step._replace(observation=whole)
 
 
-def _is_like(one: Any, other: Any) -> bool:
-    plain = is_array(one) or isinstance(one, bool | np.bool_)
-    return plain and getattr(one, "shape", ()) == getattr(other, "shape", ())
-
-
 def _read_info(info: Any, event: EnvStep) -> tuple[Any, list[tuple[int | None, Any]]]:
-    """Finds the flags of time limits, and final observations, as the usual libraries give them."""
-    if isinstance(info, list | tuple) or (isinstance(info, np.ndarray) and info.dtype == object):
+    """Finds the flags of time limits, and copies of final observations."""
+    if is_per_row(info):
         return _read_infos(info, event)
     info = info if isinstance(info, Mapping) else {"": info}
-    limits = next((info[key] for key in TIME_LIMIT_KEYS if key in info), None)
-    given = next((info[key] for key in FINAL_OBSERVATION_KEYS if key in info), None)
-    if given is None and count_of(event.reward) > 1 and is_array(event.next_observation):
-        given = next((v for v in info.values() if _is_like(v, event.next_observation)), None)
-    if isinstance(given, np.ndarray) and given.dtype == object:
-        return limits, [(i, snapshot(each)) for i, each in enumerate(given) if each is not None]
-    return limits, [] if given is None else [(None, snapshot(given))]
+    finals = final_observations(info, _ended(event))
+    if not finals and count_of(event.reward) > 1 and is_array(event.next_observation):
+        finals = [(None, v) for v in info.values() if is_like(v, event.next_observation)][:1]
+    return time_limit(info), [(index, snapshot(final)) for index, final in finals]
 
 
 def _read_infos(infos: Any, event: EnvStep) -> tuple[Any, list[tuple[int | None, Any]]]:
     """With one dictionary for each environment, as in Stable-Baselines3."""
-    ended = [] if torch.is_tensor(event.terminated) else np.flatnonzero(event.terminated).tolist()
+    ended = [] if torch.is_tensor(event.terminated) else list(_ended(event))
     if not ended or len(infos) != count_of(event.terminated):
         return None, []
-    if not all(isinstance(infos[i], Mapping) and infos[i].keys() & TIME_LIMIT_KEYS for i in ended):
+    if any(time_limit(infos[index]) is None for index in ended):
         return None, []
     limits = np.zeros(len(infos), bool)
-    limits[ended] = [any(infos[i].get(key) for key in TIME_LIMIT_KEYS) for i in ended]
-    keys = FINAL_OBSERVATION_KEYS
-    return limits, [(i, snapshot(infos[i][key])) for i in ended for key in keys if key in infos[i]]
+    limits[ended] = [time_limit(infos[index]) for index in ended]
+    return limits, [(index, snapshot(final)) for index, final in final_observations(infos, ended)]
+
+
+def _ended(event: EnvStep) -> Iterator[int]:
+    """A generator, so that a GPU is waited for only if it is read."""
+    flags = [as_numpy(flag) for flag in (event.terminated, event.truncated) if flag is not None]
+    yield from np.flatnonzero(np.logical_or(flags[0], flags[-1])).tolist()
 
 
 def convert(steps: list[Step], count: int) -> Chunk:

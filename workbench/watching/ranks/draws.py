@@ -8,6 +8,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from workbench.envs.conventions import convention_of, declares_spaces
 from workbench.watching.arrays import as_numpy, is_array, leaves
 from workbench.watching.context import Context
 from workbench.watching.events import BeforeStep, EnvReset, EnvStep, TorchLoaded, on
@@ -153,7 +154,7 @@ class Draws:
         env, observation = reset.env, reset.observation
         known = self._envs.get(id(env))
         if known is None and self._num_envs < _MAX_ENVIRONMENTS:
-            batched = hasattr(env, "num_envs") or not hasattr(env, "observation_space")
+            batched = convention_of(env).num_envs(env) is not None or not declares_spaces(env)
             starts = _starts(observation, batched)[: _MAX_ENVIRONMENTS - self._num_envs]
             self._num_envs += max(1, len(starts))
             self._envs[id(env)] = {

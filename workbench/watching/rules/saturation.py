@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.checks import Check
+from workbench.envs.conventions import convention_of
 from workbench.watching.arrays import as_numpy, is_array, nonfinite, shape_text
 from workbench.watching.events import EnvStep, TracedUpdate, on
 from workbench.watching.rule import Rule
@@ -68,7 +69,7 @@ class Saturation(Rule):
             return
         if not is_array(action) or "float" not in str(action.dtype) or 0 in action.shape:
             return
-        space: Any = getattr(env, "single_action_space", None) or getattr(env, "action_space", None)
+        space = convention_of(env).action_space(env)
         actions = as_numpy(action)
         if nonfinite(actions):
             return

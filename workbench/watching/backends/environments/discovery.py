@@ -2,13 +2,13 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.envs.conventions import watched_methods
 from workbench.watching import sites
-from workbench.watching.arrays import is_array
 from workbench.watching.context import Context
 from workbench.watching.events import Operations, TorchLoaded, on
 
@@ -17,9 +17,14 @@ _BASES = {
     "gymnasium": ("Env", "vector.VectorEnv"),
     "gym": ("Env",),
     "stable_baselines3": ("common.vec_env.VecEnv",),
+    "torchrl.envs.common": ("EnvBase",),
+    "pettingzoo.utils.env": ("ParallelEnv",),
+    "pufferlib": ("PufferEnv",),
+    "pufferlib.vector": ("Serial", "Multiprocessing", "Ray"),
+    "rsl_rl.env": ("VecEnv",),
 }
-_STEPPING = ("step", "step_wait")
-_STARTING = ("reset", "get_observations")
+_STEPPING = ("step", "step_wait", "async_reset")
+_STARTING = ("reset", "get_observations", "async_reset")
 
 
 class Discovery:
@@ -53,7 +58,7 @@ class Discovery:
             waiting = [root]
             while waiting:
                 owner = waiting.pop()
-                if "step" in owner.__dict__ or "step_wait" in owner.__dict__:
+                if not owner.__dict__.keys().isdisjoint(_STEPPING):
                     self._consider(owner)
                     for child in _descendants(owner):
                         self._consider(child)
@@ -72,8 +77,10 @@ class Discovery:
             for path in _BASES[module.__name__]:
                 base: Any = module
                 for name in path.split("."):
-                    base = getattr(base, name)
-                if base not in self.bases:  # `gym` is often an alias of `gymnasium`
+                    base = getattr(base, name, None)
+                if (
+                    isinstance(base, type) and base not in self.bases
+                ):  # `gym` is often an alias of `gymnasium`
                     self.bases += (base,)
                     self._hook_subclasses(base)
                     self.search(base)
@@ -103,7 +110,7 @@ class Discovery:
         optimiser = "add_param_group" in methods
         if methods.keys() & _STEPPING and (own or methods.keys() & _STARTING) and not optimiser:
             for parent in owner.__mro__:
-                for name in (*_STEPPING, "reset"):
+                for name in watched_methods(owner, parent):
                     if isinstance(vars(parent).get(name), FunctionType):
                         self._adopt(parent, name)
 
@@ -117,16 +124,3 @@ def has_own_subclass(owner: type) -> bool:
     functions = (f for child in _descendants(owner) for f in vars(child).values())
     files = (f.__code__.co_filename for f in functions if isinstance(f, FunctionType))
     return any(FRAME_KINDS[file] is FrameKind.USER for file in files)
-
-
-def is_transition(result: Any) -> bool:
-    """An observation, a reward, and then flags: not a trainer's losses."""
-    if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
-        return False
-    observation, reward, ended = result[:3]
-    dtype = str(getattr(ended, "dtype", ""))
-    flags = isinstance(ended, bool | Mapping) or "bool" in dtype or "int" in dtype
-    if not flags and is_array(ended) and ended.ndim:
-        flags = bool(((ended == 0) | (ended == 1)).all())
-    rewards = hasattr(reward, "__float__") or isinstance(reward, Mapping | list)
-    return flags and rewards and observation is not None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from workbench.envs.conventions import Outcome
 from workbench.watching.arrays import as_numpy, is_array
 from workbench.watching.events import EpisodeEnd, Events, Measurement
 
@@ -27,8 +28,8 @@ class Episodes:
             return
         self._running.pop(id(env), None)
 
-    def add(self, env: object, result: tuple[Any, ...]) -> None:
-        reward, ends = result[1], result[2:4] if len(result) == 5 else result[2:3]
+    def add(self, env: object, outcome: Outcome) -> None:
+        reward, ends = outcome.reward, outcome[2 : 3 if outcome.truncated is None else 4]
         if len(self._running) > _MAX_ENVIRONMENTS:
             self._running.clear()
         if type(reward) is float or not is_array(reward) or reward.ndim == 0:
@@ -43,19 +44,25 @@ class Episodes:
         import numpy as np
 
         with np.errstate(all="ignore"):  # The script may have asked NumPy to warn, or to raise.
-            self._add_batch(env, reward, ends)
+            self._add_batch(env, reward, ends, outcome.rows)
 
     def _ended(self, returns: Any, mean: float) -> None:
         self._emit(Measurement(SERIES, self._samples, mean))
         self._emit(EpisodeEnd(returns))
 
-    def _add_batch(self, env: object, reward: Any, ends: tuple[Any, ...]) -> None:
+    def _add_batch(self, env: object, reward: Any, ends: tuple[Any, ...], rows: Any) -> None:
         import numpy as np
 
         rewards = as_numpy(reward).reshape(len(reward), -1).mean(1)  # over an environment's agents
         self._samples += len(rewards)
         running = self._running.get(id(env), 0.0)
-        totals = rewards + (running if getattr(running, "shape", None) == rewards.shape else 0.0)
+        if rows is None:
+            totals = rewards + (running if np.shape(running) == rewards.shape else 0.0)
+        else:
+            rows, running = as_numpy(rows), np.atleast_1d(running)
+            if (missing := rows.max() + 1 - len(running)) > 0:
+                running = np.pad(running, (0, missing))
+            totals = rewards + running[rows]
         flags = [as_numpy(end) for end in ends if is_array(end) or isinstance(end, bool)]
         ended = sum(
             flag.reshape(len(totals), -1).all(1) if flag.size % len(totals) == 0 else flag.all()
@@ -65,6 +72,8 @@ class Episodes:
         if chosen.any():
             self._ended(totals[chosen], float(totals[chosen].mean()))
             totals[chosen] = 0.0
+        if rows is not None:
+            running[rows], totals = totals, running
         self._running[id(env)] = totals
 
 

@@ -1,14 +1,13 @@
 """Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
 
-import inspect
 import threading
-import weakref
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.common_checks import INF, NAN
+from workbench.envs.conventions import Convention, Start, convention_of, recognise
 from workbench.watching.arrays import (
     is_numpy,
     is_tensor,
@@ -16,14 +15,9 @@ from workbench.watching.arrays import (
     nonfinite,
     plainly_finite,
     plainly_whole,
-    share_memory,
     snapshot,
 )
-from workbench.watching.backends.environments.discovery import (
-    Discovery,
-    has_own_subclass,
-    is_transition,
-)
+from workbench.watching.backends.environments.discovery import Discovery, has_own_subclass
 from workbench.watching.backends.environments.episodes import Episodes
 from workbench.watching.backends.environments.origins import (
     EnvOrigins,
@@ -31,9 +25,10 @@ from workbench.watching.backends.environments.origins import (
     SpoiledLayer,
     own_method,
 )
+from workbench.watching.backends.environments.transitions import Transitions
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.context import Context
-from workbench.watching.events import EnvReset, EnvStep, Tick, TorchLoaded, WindowOpened, on
+from workbench.watching.events import EnvReset, Tick, TorchLoaded, WindowOpened, on
 from workbench.watching.incidents import Incidents, Sink
 from workbench.watching.origins import Taint
 from workbench.watching.sites import here
@@ -44,6 +39,8 @@ if TYPE_CHECKING:
 _LINE_EVENTS_PER_WINDOW = 2000
 _TICK = Tick(trains=False)
 _AS_IT_IS = nullcontext()
+_HALVES = ("step_wait", "send", "recv", "async_reset")
+"""Inside a call of the same environment, these are only a part of that."""
 
 
 class _Role(Enum):
@@ -97,9 +94,11 @@ class EnvHooks:
         self._roles: dict[type, _Role] = {}
         self._outermost: set[type] = set()
         self._weighed: set[tuple[type, str]] = set()
-        self._observations: dict[int, tuple[weakref.ref[Any], Any, Any]] = {}
-        """By the id of an outermost environment, while that lives: its latest one, and a copy."""
-        self._patches.later(self._observations.clear)
+        self._conventions: dict[type, Convention] = {}
+        self._starting: set[int] = set()
+        """The ids of the pools whose `recv` brings first observations."""
+        self._transitions = Transitions(context.events)
+        self._patches.later(self._transitions.forget)
         self._discovery = Discovery(context, self._adopt)
         context.events.subscribe(self)
 
@@ -117,23 +116,23 @@ class EnvHooks:
     def _around(
         self, owner: type, name: str, method: Any, env: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        call, steps = self._call, name != "reset"
+        call, steps = self._call, name not in ("reset", "async_reset")
         role, layers = self._roles.get(type(env)), call.layers
         outermost = not layers
         if role is _Role.OTHER or (outermost and self._torch and self._torch.blind()):
             return method(env, *args, **kwargs)
-        if name == "step_wait" and not outermost and env is layers[0]:  # the rest of its `step`
+        if name in _HALVES and not outermost and env is layers[0 if name == "step_wait" else -1]:
             return method(env, *args, **kwargs)
         if role is _Role.WRAPPER and not (outermost or call.traced):
             with self._guard:
                 self._unhook(owner, name)
             return method(env, *args, **kwargs)
-        if outermost:
-            with self._guard:
-                self._begin(
-                    steps, owner, env, args[0] if args else next(iter(kwargs.values()), None)
-                )
-        stepped, resets = call.stepped, call.resets
+        some = False
+        with self._guard:
+            some = name == "reset" and self._convention(env).resets_some(env, args, kwargs)
+            if outermost and name != "recv":  # That one finishes what its `send` began.
+                self._begin(steps, owner, env, args, kwargs)
+        stepped, resets = (0, call.resets) if outermost else (call.stepped, call.resets)
         layers.append(env)
         try:
             result = method(env, *args, **kwargs)
@@ -143,15 +142,31 @@ class EnvHooks:
                 self._lines.stop()
         with self._guard:
             innermost = call.stepped == stepped
-            if steps and (role or self._classify(method, env, result, innermost)):
-                call.stepped += 1
-                self._stepped(method, env, result, innermost, outermost)
-            elif not steps:
+            if name == "send":
+                self._starting.discard(id(env))
+            elif name == "async_reset":
+                self._starting.add(id(env))
+                self._episodes.restart(env, False)
+            elif name == "recv" and id(env) in self._starting:
+                if convention := recognise(env, result):
+                    first = convention.outcome(env, result)
+                    start = Start(first.observation, first.info, first.rows)
+                    self._was_reset(method, env, start, True, outermost)
+            elif steps:
+                if role or self._classify(method, env, result, innermost):
+                    call.stepped += 1
+                    self._stepped(method, env, result, innermost, outermost)
+            else:
                 if not any(layer is env for layer in layers):
-                    self._episodes.restart(env, _resets_some(args, kwargs))
-                self._was_reset(method, env, result, call.resets == resets, outermost)
+                    self._episodes.restart(env, some)
+                with self._quietly():
+                    start = self._convention(env).start(env, result)
+                self._was_reset(method, env, start, call.resets == resets, outermost)
                 call.resets += 1
         return result
+
+    def _convention(self, env: Any) -> Convention:
+        return self._conventions.get(type(env)) or convention_of(env)
 
     def _unhook(self, owner: type, name: str) -> None:
         """A library's own wrappers are many and seldom at fault, so after the opening the hooks
@@ -168,8 +183,12 @@ class EnvHooks:
 
     def _classify(self, method: Any, env: Any, result: Any, innermost: bool) -> bool:
         """At a class's first step. Returns whether it is an environment."""
-        if is_transition(result):
-            passes_on = not (innermost or _is_vector(env)) and own_method(env, method) is None
+        with self._quietly():
+            convention = recognise(env, result)
+        if convention:
+            self._conventions[type(env)] = convention
+            is_vector = convention.num_envs(env) is not None
+            passes_on = not (innermost or is_vector) and own_method(env, method) is None
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
             return True
         if not self._is_environment(env):
@@ -180,17 +199,25 @@ class EnvHooks:
         """The watcher's own tensor operations stay off the tape."""
         return self._torch.unobserved() if self._torch else _AS_IT_IS
 
-    def _begin(self, steps: bool, owner: type, env: Any, action: Any) -> None:
-        call = self._call
+    def _begin(
+        self, steps: bool, owner: type, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        call, convention = self._call, self._convention(env)
+        with self._quietly() if convention.computes else _AS_IT_IS:
+            action = convention.action(env, args, kwargs) if steps else None
         call.spoiled_layer, call.stepped, call.warnings_before = None, 0, self._warnings.count
         call.placed, call.traced = None, False
         self._outermost.add(owner)
         call.action = action if type(action) is int else None
-        if steps and call.action is None:
+        if steps and (call.action is None or convention.is_pool):
             with _AS_IT_IS if is_numpy(action) else self._quietly():
                 call.action = snapshot(action)
                 suspect = not plainly_whole(action) and self._is_environment(env)
                 kind = nonfinite(action) if suspect else None
+                if convention.is_pool:
+                    rows = convention.addressed(env, args, kwargs)
+                    self._transitions.sent(env, call.action, rows)
+                    call.action = None
             if kind:
                 with self._quietly():  # Explaining even a NumPy action may compute with tensors.
                     taint = self._torch and self._torch.taint_of(action, kind)
@@ -202,49 +229,37 @@ class EnvHooks:
     def _stepped(
         self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
     ) -> None:
-        observation, reward, clock = result[0], result[1], self._clock
+        convention, clock = self._convention(env), self._clock
+        with self._quietly() if convention.computes else _AS_IT_IS:
+            outcome = convention.outcome(env, result)
         clock.env_steps += outermost
-        plain = plainly_finite(observation, reward)
+        plain = plainly_finite(outcome.observation, outcome.reward)
         with _AS_IT_IS if plain and not is_tensor(self._call.action) else self._quietly():
             if innermost:
-                self._episodes.add(env, result)
+                self._episodes.add(env, convention.pooled(env, outcome))
             if not plain:
-                parts = {Sink.OBSERVATION: observation, Sink.REWARD: reward}
-                self._check(method, env, parts, True, outermost)
+                parts = {Sink.OBSERVATION: outcome.observation, Sink.REWARD: outcome.reward}
+                self._check(method, env, parts, outcome.rows, True, outermost)
             if outermost:
                 clock.rollout_step = clock.step
-                before, after, overwrote = self._swap_observation(env, observation)
-                flags = result[2], result[3] if len(result) == 5 else None
-                info, action = result[-1] if len(result) > 3 else None, self._call.action
-                self._emit(EnvStep(env, before, action, reward, after, *flags, info, overwrote))
+                self._transitions.stepped(env, convention, self._call.action, outcome)
         if outermost:
+            self._call.action, self._call.stepped = None, 0  # `recv` may come again at once.
             self._emit(_TICK)
 
-    def _swap_observation(self, env: Any, observation: Any) -> tuple[Any, Any, bool]:
-        """Returns copies of the one before and of the new one, and whether they shared memory."""
-        key, copy = id(env), snapshot(observation)
-        reference, before, original = self._observations.get(key, (None, None, None))
-        if reference is None:
-            if not type(env).__weakrefoffset__:  # Its copy could never be freed.
-                return None, copy, False
-            reference = weakref.ref(env, lambda _: self._observations.pop(key, None))
-        self._observations[key] = reference, copy, observation
-        return before, copy, share_memory(original, observation)
-
     def _was_reset(
-        self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
+        self, method: Any, env: Any, start: Start, innermost: bool, outermost: bool
     ) -> None:
-        paired = isinstance(result, tuple) and len(result) == 2 and _is_info(result[1])
-        observation = result[0] if paired else result
         with self._quietly():
-            self._check(method, env, {Sink.OBSERVATION: observation}, False, outermost)
+            parts = {Sink.OBSERVATION: start.observation}
+            self._check(method, env, parts, start.rows, False, outermost)
             if innermost:
-                self._emit(EnvReset(env, observation))
+                self._emit(EnvReset(env, start.observation))
             if outermost:
-                self._swap_observation(env, observation)
+                self._transitions.started(env, start)
 
     def _check(
-        self, method: Any, env: Any, parts: dict[Sink, Any], steps: bool, outermost: bool
+        self, method: Any, env: Any, parts: dict[Sink, Any], rows: Any, steps: bool, outermost: bool
     ) -> None:
         call = self._call
         # On a GPU each look is a wait, so tensors are looked at once; the tape has the rest.
@@ -261,12 +276,9 @@ class EnvHooks:
                 warned = self._warnings.count > call.warnings_before
                 call.spoiled_layer = self._origins.layer(env, method, kind, call.traced, warned)
             traced = self._torch.taint_of(array, kind) if self._torch and is_tensor(array) else None
-            batched = _is_vector(env) or getattr(parts.get(Sink.REWARD), "ndim", 0) > 0
-            batched |= (
-                not (steps or hasattr(env, "observation_space")) and getattr(array, "ndim", 0) > 1
-            )
+            batched = self._convention(env).has_rows(env, array, parts.get(Sink.REWARD))
             taint = call.placed or self._origins.taint(
-                call.spoiled_layer, traced, name, array, batched, steps, outermost
+                call.spoiled_layer, traced, name, array, batched, rows, steps, outermost
             )
             call.placed = taint if batched else None
             self._incidents.outside_torch = taint.origin
@@ -276,21 +288,3 @@ class EnvHooks:
                     self._torch.mark(value, taint)
                 self._incidents.reached(part, here(), kind, taint)
             return
-
-
-def _is_vector(env: Any) -> bool:
-    """Not `hasattr`, at which Gymnasium 0.29's wrappers print a warning."""
-    return inspect.getattr_static(env, "num_envs", None) is not None
-
-
-def _resets_some(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a vector is told which environments to reset. Gymnasium empties `options`."""
-    return bool(args or kwargs.keys() - {"seed", "options"}) or kwargs.get("options") is not None
-
-
-def _is_info(value: Any) -> bool:
-    """A dictionary, or one for each environment."""
-    is_each = isinstance(value, list | tuple) or (is_numpy(value) and value.dtype == object)
-    return isinstance(value, dict) or (
-        is_each and bool(getattr(value, "ndim", 1) and len(value)) and isinstance(value[0], dict)
-    )

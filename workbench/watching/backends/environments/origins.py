@@ -6,6 +6,7 @@ from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.envs.conventions import attribute
 from workbench.watching.arrays import as_numpy, nonfinite, offending
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.context import Clock
@@ -173,7 +174,9 @@ class EnvOrigins:
             )
         if warning:
             return SpoiledLayer(name, warning)
-        elsewhere = any(hasattr(env, part) for part in ("processes", "remotes"))
+        elsewhere = any(
+            attribute(env, part) for part in ("processes", "remotes", "parent_channels")
+        )
         why = "Its environments run in other processes: step them in this one to see the line."
         explanation = Explanation(why if elsewhere else "", "", {})
         site = own_method(env, method) or here()
@@ -188,18 +191,23 @@ class EnvOrigins:
         name: str,
         array: Any,
         batched: bool,
+        rows: Any,
         steps: bool,
         counted: bool,
     ) -> Taint:
-        """`traced` is what the tape knows; `counted`, whether the clock has this step yet."""
+        """`traced` is what the tape knows; `counted`, whether the clock has this step yet.
+
+        `rows` has the number of each row's environment, if a pool returned only some.
+        """
         taint = traced if traced and traced.origin.located else Taint(spoiled_layer.origin)
         origin = taint.origin
         env_step = self._clock.env_steps + (steps and not counted)
-        values = as_numpy(array).copy()
+        values, numbers = as_numpy(array).copy(), None if rows is None else as_numpy(rows).tolist()
 
         def explain() -> Explanation:
             inner, found = origin.explain(), offending(values)
             places = _rows_and_columns(values, batched)
+            places["copies"] = [numbers[row] if numbers else row for row in places["copies"]]
             listed = [f"{_AXES[key]} {_listed(places[key])}" for key in places if places[key]]
             when = f"At step {env_step:,}" if steps else f"On the reset after step {env_step:,}"
             why = f"{when}, {spoiled_layer.layer} returned it in the {name}"

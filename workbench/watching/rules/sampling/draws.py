@@ -9,7 +9,7 @@ import torch
 
 from workbench.watching.backends.torch.tape import Entry, Tape, memory_of
 from workbench.watching.backends.torch.tensors import capturing, dense, measurable, unobserved
-from workbench.watching.events import EnvStep, Operations, TorchLoaded, on
+from workbench.watching.events import EnvStep, Operations, Share, TorchLoaded, on
 from workbench.watching.learning.graph import is_square, only_moves
 from workbench.watching.rule import Rule
 from workbench.watching.rules.sampling.origins import NORMALISERS, Origin, origin_of
@@ -85,6 +85,8 @@ class Draws(Rule):
         """NumPy's draws are not traced. What it was given is the last output before the step."""
         since, self._last_index = self._last_index, self._tracer.count
         if since == self._last_index or not self._has_room() or capturing():
+            return
+        if step.share is not Share.WHOLE:
             return
         tape = self._tracer.tape
         latest = list(takewhile(lambda e: e.index >= since, reversed(tape.entries[-_NEAR_STEP:])))
