@@ -78,9 +78,8 @@ class Discovery:
                 base: Any = module
                 for name in path.split("."):
                     base = getattr(base, name, None)
-                if (
-                    isinstance(base, type) and base not in self.bases
-                ):  # `gym` is often an alias of `gymnasium`
+                # `gym` is often an alias of `gymnasium`, and a release may lack a class.
+                if isinstance(base, type) and base not in self.bases:
                     self.bases += (base,)
                     self._hook_subclasses(base)
                     self.search(base)
