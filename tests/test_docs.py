@@ -1,16 +1,21 @@
 """What the manual shows must work, and its tables must match the code."""
 
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tomllib
 
 from workbench.cli.main import workbench as commands
 from workbench.formats.probability_table import read_probability_table
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.presets import PRESETS, settings_from
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 ROOT = Path(__file__).parents[1]
 

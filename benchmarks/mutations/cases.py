@@ -18,11 +18,15 @@ The unedited script is the case "healthy".
 """
 
 import ast
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import tomllib
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 TRAINERS = Path(__file__).parent / "trainers"
 UNEDITED = "healthy"

@@ -45,7 +45,7 @@ def in_a_circle():
 FOREIGN = {
     "namespace": argparse.Namespace(lr=0.1, best=-np.inf, target_kl=np.nan, name="run"),
     "path": pathlib.Path("runs/a"),
-    "date": datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+    "date": datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone.utc),
     "enum": Phase.TRAIN,
     "function": functools.partial(max, 1),
     "class": torch.nn.Tanh,

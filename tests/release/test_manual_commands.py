@@ -10,13 +10,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tomllib
 import torch
 
 import workbench
 from tests.support import wait_until
 from tests.views.harness import ROOT
 from workbench.cli.main import workbench as commands
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 SHORTER = {
     "audit": "--draws 2000000",

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from workbench.cli.destinations import write_output
@@ -56,7 +56,7 @@ class Output:
     def progress(self) -> Iterator[Callable[[float, str], None]]:
         """Shows a progress bar, and yields a function that takes the share done and a label."""
         text = TextColumn("{task.description}", markup=False)
-        columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), text)
+        columns = (BarColumn(), TextColumn("{task.percentage:>3.0f}%"), TimeElapsedColumn(), text)
         # Redrawn by hand: a background thread would disturb the timings.
         with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar:
             task, drawn_at = bar.add_task("", total=1), 0.0

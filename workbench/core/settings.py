@@ -6,9 +6,10 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import param
+from typing_extensions import Self
 
 from workbench.core.errors import SettingError, suggest
 from workbench.core.findings import Report

@@ -5,9 +5,10 @@ import io
 import pickle
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 
 class Independent:

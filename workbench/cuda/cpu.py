@@ -16,6 +16,7 @@ from workbench.core.memory import free_memory
 from workbench.cuda.backend import Backend, Runner
 from workbench.cuda.entry import ENTRY
 from workbench.cuda.host_compiler import build_library
+from workbench.cuda.processor import describe_processor
 from workbench.cuda.signature import Kernel
 
 # Below this many elements (some 60 µs), other threads save little, and cost much if cores are busy.
@@ -30,7 +31,7 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self.kind = self.name = "cpu"
         self.device = torch.device("cpu")
-        processor = torch.cpu.get_capabilities()
+        processor = describe_processor()
         self.label = f"CPU ({processor.get('cpu_name') or processor['architecture']})"
 
     def runner(self, kernel: Kernel, count: int) -> Runner:

@@ -12,12 +12,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from workbench.core.errors import DeviceError
 from workbench.core.scratch import ScratchFolder
 from workbench.cuda.cache import cached_build
 from workbench.cuda.entry import ENTRY, cpu_source
+from workbench.cuda.processor import describe_processor
 from workbench.cuda.signature import KERNEL_FOLDER, Kernel
 
 _SUFFIX = ".dll" if sys.platform == "win32" else ".so"
@@ -108,8 +107,7 @@ def _which(name: str) -> str | None:
 
 def build_library(kernel: Kernel) -> Path:
     compiler, source = find_compiler(), cpu_source(kernel)
-    # A native build depends on the processor's name and instruction sets, but not on its counts.
-    cpu = sorted(item for item in torch.cpu.get_capabilities().items() if type(item[1]) is not int)
+    cpu = sorted(describe_processor().items())  # The build uses all its instruction sets.
     toolchain = f"{compiler.identity} {FLAGS} {cpu}"
     return cached_build(
         kernel.function, _SUFFIX, source, toolchain, lambda: _compile(compiler, source, kernel)

@@ -3,7 +3,8 @@
 import copy
 import threading
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle

@@ -29,12 +29,18 @@ class Death(NamedTuple):
     """The user's line that was running, if any was."""
 
 
+# A file in the user's folder, such as random.py, must not shadow a library.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from workbench.engine.worker import main; main()"
+)
+
+
 def _start_worker(last_words: str) -> subprocess.Popen[bytes]:
     home = str(Path(workbench.__file__).parents[1])
     path = os.pathsep.join(filter(None, [home, os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
-        # -P: a file in the user's folder, such as random.py, must not shadow a library.
-        [sys.executable, "-P", "-m", "workbench.engine.worker", str(os.getpid()), last_words],
+        [sys.executable, "-c", _START, str(os.getpid()), last_words],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env={**os.environ, "PYTHONPATH": path},

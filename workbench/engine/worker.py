@@ -149,7 +149,3 @@ def main() -> None:
 
     torch.set_num_threads(1)  # Workers share the cores. The timing job sets its own number.
     serve(requests, replies, last_words)
-
-
-if __name__ == "__main__":
-    main()

@@ -6,9 +6,10 @@ Their presets inherit them as settings, so this module imports neither torch nor
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import param
+from typing_extensions import Self
 
 from workbench.core.errors import SettingError
 from workbench.core.settings import Settings

@@ -1,12 +1,13 @@
 """The base classes of our own environments, which have Gymnasium's vector API on torch tensors."""
 
 import functools
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch.autograd.graph import increment_version
 
@@ -24,11 +25,21 @@ STEP_FLAGS = (
 )
 """A step kernel's last arguments, after `obs` and `final_obs`."""
 
+# Before Gymnasium 1.1 the modes have no names, and before 1.0 a vector takes no types.
+_MODES = getattr(gymnasium.vector, "AutoresetMode", None)
+if TYPE_CHECKING:
+    _Vector = VectorEnv[Any, Any, Any]
+else:
+    _Vector = VectorEnv
 
-class SameStepEnv(Independent, VectorEnv[Any, Any, Any]):
+
+class SameStepEnv(Independent, _Vector):
     """A vector environment that resets in the step that ends an episode."""
 
-    metadata = {"autoreset_mode": AutoresetMode.SAME_STEP, "render_modes": []}  # noqa: RUF012
+    metadata = {"autoreset_mode": _MODES.SAME_STEP if _MODES else "SameStep", "render_modes": []}  # noqa: RUF012
+    closed = False  # Gymnasium 0.29 sets it only in a constructor that also batches the spaces.
+    viewer = None
+    is_vector_env = True
 
     # Gymnasium takes seconds to batch a space for millions of environments, so these are lazy.
     @functools.cached_property

@@ -1,18 +1,23 @@
 """Config files: a flat table of settings in TOML, JSON or YAML."""
 
 import json
-import re
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import tomllib
 import yaml
 
 from workbench.core.errors import InputError
 from workbench.core.settings import setting_name
+from workbench.formats.patterns import re
 from workbench.formats.text import read_text
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 MAX_CONFIG_BYTES = 100_000
 

@@ -3,10 +3,11 @@
 import functools
 import sys
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from workbench.core.errors import InputError
 

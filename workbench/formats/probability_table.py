@@ -6,7 +6,6 @@ of both. Their cells do not go through pandas, which takes seconds over a row of
 """
 
 import math
-import re
 import unicodedata
 from typing import NamedTuple
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
+from workbench.formats.patterns import re
 from workbench.formats.tables.layout import Layout, find_layout, is_number
 from workbench.formats.tables.numbers import read_numbers
 from workbench.formats.text import with_newlines

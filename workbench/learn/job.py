@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from workbench.core.checks import Check
 from workbench.core.common_checks import INF, NAN
@@ -191,7 +192,8 @@ class TrainingRun:
         speed = (learner.step - before) / elapsed
         self._writer.log(learner.step, metrics | {"steps_per_second": speed})
         self._note_new_findings()
-        metrics["a weight"] = float(torch.nn.utils.get_total_norm(learner.weights, math.inf))
+        with torch.no_grad():
+            metrics["a weight"] = float(parameters_to_vector(learner.weights).abs().max())
         bad = {name: value for name, value in metrics.items() if not math.isfinite(value)}
         if bad:
             check = NAN if any(map(math.isnan, bad.values())) else INF

@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-import gymnasium
 import numpy as np
 import torch
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from torch.distributions import Categorical
 
 from workbench.cuda.backend import Backend
@@ -151,7 +151,7 @@ def _cartpoles(num_envs: int, settings: TimingSettings, backend: Backend) -> lis
     seed = settings.seed
     ours = make_env("cartpole", num_envs, seed, backend.name)
     # Its NumPy implementation, not a loop over single environments.
-    theirs = gymnasium.make_vec("CartPole-v1", num_envs, vectorization_mode="vector_entry_point")
+    theirs = CartPoleVectorEnv(num_envs)
     ours.reset()
     theirs.reset(seed=seed)
     actions = np.random.default_rng(seed).integers(2, size=(31, num_envs))

@@ -29,7 +29,7 @@ from workbench.watching.sites import site_at
 
 # The script's folder joins the path only afterwards, so that nothing there can shadow our imports.
 _LAUNCH = (
-    "import sys; sys.path.append(sys.argv[2]); "
+    "import sys; sys.path[:] = *filter(None, sys.path), sys.argv[2]; "
     "from workbench.watching.launch import main, Path; sys.path.pop(); "
     "main(Path(sys.argv[1]), sys.argv[3:])"
 )
@@ -61,7 +61,7 @@ def run_watched(
     home = str(Path(__file__).parents[2])
     with relaying_signals() as relay:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _LAUNCH, str(folder), home, *options.arguments],
+            [sys.executable, "-c", _LAUNCH, str(folder), home, *options.arguments],
             stdout=sys.stderr if output_to_stderr else None,
             close_fds=False,
             preexec_fn=die_with_parent if sys.platform == "linux" else None,

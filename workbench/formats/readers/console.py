@@ -4,7 +4,6 @@ Each box, block or line is one record of named numbers. Whatever lies between th
 """
 
 import io
-import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import numpy as np
 
 from workbench.formats.contents import SETTINGS, TEXT, Contents, Series, Source, words_of
 from workbench.formats.limits import MAX_NAMES, require_at_most
+from workbench.formats.patterns import re
 from workbench.formats.stored import Array
 from workbench.formats.tables.headings import has_loss, step_name
 from workbench.formats.tables.layout import find_layout

@@ -1,13 +1,12 @@
 """Memory as gdb prints it, with `x/f`, `x/x`, `x/d` or `print`. The bytes are put back together."""
 
-import re
-
 import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, Source
 from workbench.formats.elements import Element
 from workbench.formats.limits import require_at_most
+from workbench.formats.patterns import re
 from workbench.formats.stored import Array, in_memory
 
 FORMAT = "gdb output"

@@ -1,13 +1,13 @@
 """JSON and JSON lines: finding the documents in the text, which `json_tables` then reads."""
 
 import json
-import re
 from typing import Any
 
 from workbench.core.common_checks import CUT_OFF
 from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, ForeignError, Source
 from workbench.formats.limits import MAX_NESTING
+from workbench.formats.patterns import re
 from workbench.formats.readers.json_tables import from_documents
 
 # After at most a few lines of title.

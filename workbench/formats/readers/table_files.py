@@ -1,6 +1,5 @@
 """A table as a log or a matrix: progress.csv, Monitor files, and any table of metrics."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from workbench.core.common_checks import CUT_OFF, SKIPPED
 from workbench.core.errors import InputError
 from workbench.formats.contents import TEXT, Column, Contents, ForeignError, Source, unused_name
 from workbench.formats.limits import require_at_most
+from workbench.formats.patterns import re
 from workbench.formats.readers.columns import from_columns, from_lists
 from workbench.formats.stored import Array, in_memory
 from workbench.formats.tables.headings import has_loss, step_name

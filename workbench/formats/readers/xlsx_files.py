@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import warnings
 import zipfile
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 from workbench.core.errors import InputError
 from workbench.formats.contents import Contents, ForeignError, Source, optional_library
 from workbench.formats.limits import MAX_CELLS, MAX_TEXT_BYTES, require_at_most, require_unpackable
+from workbench.formats.patterns import re
 from workbench.formats.readers.columns import merged
 from workbench.formats.readers.table_files import from_table
 from workbench.formats.tables.layout import find_layout

@@ -6,7 +6,6 @@ does not fit it is tried with other delimiters, and with titles above the header
 
 import csv
 import io
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from itertools import islice, pairwise
 
 from workbench.core.errors import InputError
 from workbench.formats.limits import MAX_TEXT_BYTES
+from workbench.formats.patterns import re
 from workbench.formats.tables.headings import step_name
 from workbench.formats.tables.numbers import readings
 

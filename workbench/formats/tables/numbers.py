@@ -5,7 +5,6 @@ A cell is read twice: with a decimal point, and with a decimal comma. Most cells
 """
 
 import math
-import re
 import unicodedata
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.core.errors import InputError
+from workbench.formats.patterns import re
 
 MAX_NUMBER_CHARACTERS = 400
 

@@ -1,7 +1,6 @@
 """Reading the cells of a table with pandas, once its layout is known."""
 
 import io
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,6 +10,7 @@ import numpy as np
 
 from workbench.core.errors import InputError
 from workbench.formats.limits import MAX_NAMES, require_at_most
+from workbench.formats.patterns import re
 from workbench.formats.tables.layout import DELIMITERS, Layout, split_rows
 from workbench.formats.tables.numbers import Numbers, read_numbers
 

@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import param
+from typing_extensions import Self
 
 from workbench.core.errors import SettingError
 from workbench.formats.limits import MAX_PAGE_DATASET_MB

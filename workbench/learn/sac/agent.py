@@ -3,11 +3,12 @@
 import os
 import zipfile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from workbench.core.common_checks import NAN
 from workbench.core.errors import InputError, InputTypeError, require_known_format

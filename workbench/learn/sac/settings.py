@@ -1,9 +1,10 @@
 """Settings of `workbench.SAC`, and of the presets that train it."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import param
+from typing_extensions import Self
 
 from workbench.core.errors import SettingError
 from workbench.core.settings import Settings, setting_name

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.watching.arrays import leaves
+from workbench.watching.backends.environments.spaces import action_space_of
 from workbench.watching.events import EnvStep
 from workbench.watching.learning.calls import Call, Stack
 from workbench.watching.learning.keys import UNKNOWN, Keys, equal_pairs
@@ -473,7 +474,7 @@ def _last_step_of(chunk: Chunk) -> Chunk:
 
 
 def _bounds(env: Any) -> tuple[float, float] | None:
-    space = getattr(env, "single_action_space", None) or getattr(env, "action_space", None)
+    space = action_space_of(env)
     low, high = getattr(space, "low", None), getattr(space, "high", None)
     if not (isinstance(low, np.ndarray) and isinstance(high, np.ndarray) and low.size):
         return None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench.core.checks import Check
 from workbench.watching.arrays import as_numpy, is_array, nonfinite, shape_text
+from workbench.watching.backends.environments.spaces import action_space_of
 from workbench.watching.events import EnvStep, TracedUpdate, on
 from workbench.watching.rule import Rule
 from workbench.watching.sites import Site, here
@@ -68,7 +69,7 @@ class Saturation(Rule):
             return
         if not is_array(action) or "float" not in str(action.dtype) or 0 in action.shape:
             return
-        space: Any = getattr(env, "single_action_space", None) or getattr(env, "action_space", None)
+        space = action_space_of(env)
         actions = as_numpy(action)
         if nonfinite(actions):
             return
