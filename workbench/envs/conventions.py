@@ -118,8 +118,8 @@ class Convention:
 
     def action_space(self, env: Any, agent: Any = None) -> Any:
         """One environment's, if it has any. Only its `low` and `high` can be relied on."""
-        single = attribute(env, "single_action_space")
-        return getattr(env, "action_space", None) if single is None else single
+        single = _passed_on(env, "single_action_space")
+        return _passed_on(env, "action_space") if single is None else single
 
 
 class _TwoFlags(Convention):
@@ -426,6 +426,15 @@ def attribute(env: Any, name: str) -> Any:
     `ParallelEnv` would make up an answer.
     """
     return getattr(env, name, None) if _has(env, name) else None
+
+
+def _passed_on(env: Any, name: str) -> Any:
+    """Like `getattr`, but without the warning of Gymnasium 0.29's wrappers."""
+    while getattr(type(env), "__getattr__", _has).__module__.startswith("gymnasium."):
+        if _has(env, name):
+            break
+        env = vars(env).get("env")
+    return getattr(env, name, None)
 
 
 def _has(env: Any, *names: str) -> bool:
