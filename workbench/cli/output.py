@@ -22,7 +22,7 @@ from workbench.core.files import strict_json
 from workbench.core.findings import EXIT_STATUS, Report
 from workbench.core.settings import Settings
 from workbench.doctor.checks import NO_GPU
-from workbench.reporting.text import lines
+from workbench.reporting.text import terminal_lines
 from workbench.runs.folder import MANIFEST
 from workbench.runs.writer import versions
 
@@ -45,6 +45,9 @@ class Output:
         """The command's own plots, for the HTML file. A run's curves are added without asking."""
         self.html = b""
         """The whole HTML file, if the command lays it out by itself."""
+        self.verbose = False
+        self.announced: dict[str, str] = {}
+        """The findings that were printed while a script ran, as `terminal_lines` takes them."""
         # No markup: users' paths and messages stay text.
         stderr = to_stderr or json_path == "-"
         self.console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
@@ -78,13 +81,8 @@ class Output:
         """Prints the summary, writes the files, and returns the exit status."""
         if why_not_gpu:
             report.findings.append(NO_GPU.note(f"Using the CPU. {briefly(why_not_gpu)}"))
-        summary = report.summary()
-        for line in lines(summary):
-            self.say(Text.assemble((line.label, _COLOURS.get(line.severity, "")), line.text))
-        if summary.findings:
-            code = summary.findings[0]["code"]
-            self.say(f"For more about a code, run `workbench explain {code}`.")
-        self.say(f"Verdict: {report.verdict}")
+        for line in terminal_lines(report.summary(), self.verbose, self.announced):
+            self.say(Text.assemble((line.label, _COLOURS.get(line.severity, "")), line.shown))
         if self._settings:  # So that a saved report can be compared, and made again.
             report.data |= {"settings": masked(self._settings.values()), "versions": versions()}
             report.data["command_line"] = command_line()

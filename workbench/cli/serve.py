@@ -8,13 +8,15 @@ import click
 
 from workbench.cli import options
 from workbench.core.errors import InputError
+from workbench.reporting.watched import DEFAULT_PORT, query_of_run
 
 _PASSWORD = "WORKBENCH_PASSWORD"
 
 
 @click.command()
+@click.argument("run", required=False)
 @click.option("--address", default="127.0.0.1", show_default=True, help="0.0.0.0 serves a class.")
-@click.option("--port", type=click.IntRange(0, 65535), default=5006, show_default=True)
+@click.option("--port", type=click.IntRange(0, 65535), default=DEFAULT_PORT, show_default=True)
 @click.option("--password", envvar=_PASSWORD, show_envvar=True, help="Ask visitors for this.")
 @click.option("--show", is_flag=True, help="Open the page in a browser.")
 @click.option("--allow-code", is_flag=True, help="Let all who know the password run code, as you.")
@@ -22,6 +24,7 @@ _PASSWORD = "WORKBENCH_PASSWORD"
 @click.option("--lessons", metavar="DIR", type=Path, help="A folder of your own lessons.")
 @options.runs_option
 def serve(
+    run: str | None,
     address: str,
     port: int,
     password: str | None,
@@ -31,14 +34,25 @@ def serve(
     lessons: Path | None,
     runs: Path | None,
 ) -> int:
-    """Serve the page, and print the link with its token. Port 0 takes any free one."""
+    """Serve the page, and print the link with its token. Port 0 takes any free one.
+
+    Given a watched RUN, it serves the folder that holds it, and the link opens that run.
+    """
     from workbench.engine.pool import shared_engine
     from workbench.lessons.parser import use_lessons
-    from workbench.runs.folder import runs_folder
+    from workbench.runs.folder import find_run, read_manifest, runs_folder
 
     address = "127.0.0.1" if address == "localhost" else address
     _require_safe(address, password, allow_code, no_code)
     use_lessons(lessons)
+    query = ""
+    if run is not None:
+        folder = find_run(run, runs_folder(runs))
+        if read_manifest(folder).get("command") != "watch":
+            raise InputError(
+                f"{run} is no watched run. Use `workbench serve --runs {folder.parent}`."
+            )
+        runs, query = folder.parent, query_of_run(folder.name)
     os.environ.pop(_PASSWORD, None)  # Workers have no use for it.
     os.environ["WORKBENCH_RUNS"] = str(runs_folder(runs))
     if no_code or allow_code:
@@ -47,7 +61,7 @@ def serve(
 
     from workbench.views.server import serve_page
 
-    serve_page(address, port, password or "", show, _announce)
+    serve_page(address, port, password or "", show, _announce, query)
     return 0
 
 

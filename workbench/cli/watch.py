@@ -47,6 +47,7 @@ class _PythonLike(click.Command):
 @click.option(
     "--ignore", metavar="CODE", multiple=True, help="Make these findings notes; repeatable."
 )
+@click.option("--verbose", is_flag=True, help="Print all that was understood, and not checked.")
 @options.runs_option
 @options.json_option
 @click.argument("arguments", metavar="SCRIPT [ARGS]...", nargs=-1, type=click.UNPROCESSED)
@@ -57,6 +58,7 @@ def watch(
     trace_from: int | None,
     replay: bool,
     ignore: tuple[str, ...],
+    verbose: bool,
     runs: Path | None,
     json_path: str | None,
     arguments: tuple[str, ...],
@@ -68,6 +70,7 @@ def watch(
     from workbench.cli.output import Output
     from workbench.runs.folder import runs_folder
     from workbench.watching import replay as replaying
+    from workbench.watching.announcing import announced
     from workbench.watching.coverage import require_codes
     from workbench.watching.options import Options
     from workbench.watching.ranks import gathering
@@ -105,6 +108,7 @@ def watch(
     _say_what_was_saved(report, output)
     if report.data.get("exit_status") == 2 and (misplaced := _our_options(arguments)):
         output.say(f"{misplaced[0]} went to the script. If it is for watch, put it before.")
+    output.verbose, output.announced = verbose, announced(Path(report.data["run"]))
     status = output.finish(report)
     return int(report.data["exit_status"]) if interrupted else status
 
@@ -116,9 +120,7 @@ def _our_options(arguments: tuple[str, ...]) -> list[str]:
 
 def _say_what_was_saved(report: "Report", output: "Output") -> None:
     data = report.data
-    output.say(f"Run: {data['run']}")
     if "weights" in data.get("recorder", {}):
         names = ", ".join(os.path.relpath(path, data["run"]) for path in data["recorder"].values())
-        output.say(
-            f"Saved there: recent statistics, the batch and the last finite weights ({names})."
-        )
+        output.say(f"Saved in {data['run']}:")
+        output.say(f"  recent statistics, the batch and the last finite weights ({names}).")

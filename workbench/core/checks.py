@@ -18,6 +18,17 @@ _PACKAGE = Path(__file__).parents[1]
 _NOWHERE = Where()
 
 Evidence = dict[str, Any] | None
+Part = Literal[
+    "optimiser",  # Any optimiser steps.
+    "transitions",  # A loss of reinforcement learning has rows that are no tokens.
+    "bootstrap",  # A critic's target is a reward and a next value.
+    "returns",  # A critic or a policy learns from sums over a rollout.
+    "q-function",  # A critic values actions, so a target network is usual.
+    "policy",
+    "ratio",
+    "memory",
+]
+"""What a watched script may be seen to have."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +56,8 @@ class Check:
     """Of both examples."""
     unchecked: str = ""
     """When a report lists it as not checked."""
+    matters_with: Part | None = None
+    """A watched script that has this part should hear if it was not checked. No other need to."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[a-z]+\.[a-z]+(-[a-z]+)*", self.code):

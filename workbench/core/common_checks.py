@@ -97,6 +97,7 @@ BROADCAST = Check(
     bad="loss = (critic(obs) - returns).pow(2).mean()  # [B, 1] with [B]",
     good="loss = (critic(obs).squeeze(-1) - returns).pow(2).mean()",
     unchecked="no backward pass was traced",
+    matters_with="optimiser",
 )
 
 COLLAPSE = Check(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from workbench.core.credentials import mask, masked
 from workbench.reporting.html import notebook_html
 from workbench.reporting.summary import SEVERITIES, Summary, summarise
-from workbench.reporting.text import finding_lines, lines, located
+from workbench.reporting.text import finding_lines, lines, located_message
 
 REPORT_FORMAT = 1
 
@@ -53,7 +53,7 @@ class Finding:
 
     @property
     def located_message(self) -> str:
-        return located(self.message, self.where.file, self.where.line)
+        return located_message(asdict(self))
 
     def __str__(self) -> str:
         return "\n".join(map(str, finding_lines(asdict(self))))

@@ -22,6 +22,12 @@ class Remark(NamedTuple):
     source: str = ""
 
 
+def cell_in(place: Mapping[str, Any]) -> str:
+    """Gives the name of the notebook's cell that a place lies in, or else nothing."""
+    cell = place.get("cell")
+    return f"Cell {printable(cell)}" if isinstance(cell, str) else ""
+
+
 def places(evidence: Mapping[str, Any]) -> list[Remark]:
     """Gives the library's line beneath the user's, and where the wrong value is first used."""
     found = []
@@ -29,7 +35,7 @@ def places(evidence: Mapping[str, Any]) -> list[Remark]:
         found.append(Remark("In the library at", printable(library)))
     with suppress(*ODD_DATA):
         used = evidence["used_at"]
-        place = f"{PurePath(used['file']).name}, line {used['line']:d}"
+        place = f"{cell_in(used) or PurePath(used['file']).name}, line {used['line']:d}"
         place += f" → {used['library']}" if used.get("library") else ""
         source = printable(used.get("source") or "")
         found.append(Remark("First used at", printable(place), source))

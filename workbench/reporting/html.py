@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from workbench.reporting.evidence import Remark, consequences, offending_rows, places
+from workbench.reporting.evidence import Remark, cell_in, consequences, offending_rows, places
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary, Tone
 
@@ -92,10 +92,28 @@ def scoped_style() -> str:
 
 def notebook_html(summary: Summary) -> str:
     """Renders the whole summary without scripts, so that it also shows in an untrusted notebook."""
-    parts = verdict_box(summary.tone, summary.headline, summary.detail), *finding_cards(summary)
+    if summary.gist is None:
+        verdict = verdict_box(summary.tone, summary.headline, summary.detail)
+        parts = [verdict, *finding_cards(summary), *listed(summary.tables)]
+    else:
+        parts = _short_form(summary, summary.gist)
     title = element("div", "question", summary.title)
-    body = element("div", "workbench-report", title, *parts, *listed(summary.tables))
-    return scoped_style() + body.html
+    return scoped_style() + element("div", "workbench-report", title, *parts).html
+
+
+def _short_form(summary: Summary, gist: list[str]) -> list[Element | None]:
+    """Shows of a watched run what the terminal does, and folds the rest."""
+    detail = "\n".join(filter(None, [summary.reason, summary.facts, *gist, summary.trend]))
+    gaps, irrelevant = unchecked(summary)
+    checked = element("p", "hint", f"Checked: {', '.join(summary.checked) or 'nothing'}.")
+    rest = understood(summary), checked, irrelevant, *listed(summary.tables)
+    parts = [verdict_box(summary.tone, summary.headline, detail), *cards(summary), gaps]
+    parts.append(element("details", "", element("summary", "", "All that was seen"), *rest))
+    if page := summary.page:
+        link = Element(f'<a href="{escape(page.link)}" target="_blank">The page of this run</a>')
+        command = element("code", "", page.command)
+        parts.append(element("p", "hint", link, ". Start it with ", command))
+    return parts
 
 
 def verdict_box(tone: Tone, headline: str, detail: str, style: str = "verdict") -> Element:
@@ -129,7 +147,7 @@ def unchecked(summary: Summary) -> tuple[Element | None, Element | None]:
     """Renders what was not checked: a table, and the rest of it folded."""
     headings, rest = ("What", "Why"), summary.also_not_checked
     count = sum(len(codes.split(", ")) for codes, _ in rest)
-    label = element("summary", "", f"{count} checks had nothing that they could judge")
+    label = element("summary", "", f"{count} checks do not matter to this run")
     folded = element("details", "", label, table("", headings, rest)) if rest else None
     return table("Not checked", headings, summary.not_checked), folded
 
@@ -155,7 +173,8 @@ def _folded_cards(group: Sequence[FindingData]) -> list[Element]:
 
 def _card(found: FindingData) -> Element:
     file, line = found["where"]["file"], found["where"]["line"]
-    place = f" · {PurePath(str(file)).name}, line {line}" if file else ""
+    name = cell_in(found["evidence"]) or PurePath(str(file)).name
+    place = f" · {name}, line {line}" if file else ""
     try:
         source, pictures = _source(found["evidence"], line), _pictures(found["evidence"])
     except ODD_DATA:  # Its words are shown all the same.
@@ -214,7 +233,8 @@ def _source(evidence: dict[str, Any], blamed: int | None) -> Element | None:
 def _path(path: list[dict[str, Any]]) -> Element:
     stops = []
     for stop in path:
-        place = f"{PurePath(stop['file']).name}:{stop['line']}" if stop.get("file") else ""
+        name = stop.get("cell") or PurePath(stop.get("file") or "").name
+        place = f"{name}:{stop['line']}" if name else ""
         place += f" → {stop['library']}" if stop.get("library") else ""
         role = stop["role"] if stop["role"] in _ROLES else "through"
         cells = [

@@ -1,11 +1,11 @@
 """Decides what is said about a report, and in what order, wherever it is shown."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from workbench.reporting import watched
 from workbench.reporting.results import ODD_DATA, Table, facts, tables
-from workbench.reporting.words import printable
 
 Tone = Literal["pass", "fail", "warn", "open"]
 """The colour of a verdict."""
@@ -17,7 +17,6 @@ EARLIER = {"went": "went", "unchecked": "were not checked again", "stayed": "sta
 """What can become of an earlier run's findings: the key in a comparison's data, and its words."""
 UNDERSTOOD = "What your script does"
 
-_FEW_CAUSES, _LONGEST_SENTENCE = 4, 1000
 _UNFINISHED = {
     "finished": "",
     "running": "The run has not finished.",
@@ -41,6 +40,11 @@ class Summary:
     tables: dict[str, Table]
     understood: list[str]
     """What the watcher made of the script's algorithm: a sentence or two for each topic."""
+    gist: list[str] | None
+    """The most important of those. None unless a run was watched, which has a short form."""
+    trend: str
+    """What a watched run's return did."""
+    page: watched.Page | None
     findings: list[FindingData]
     """Errors first, then warnings, then notes."""
     earlier: dict[str, list[FindingData]]
@@ -49,17 +53,16 @@ class Summary:
     not_checked: list[tuple[str, str]]
     """Codes and their common cause. The cause that `reason` gives is not repeated."""
     also_not_checked: list[tuple[str, str]]
-    """More of the same, which is shown briefly or folded.
+    """Those that do not matter to this run, which are folded or left out.
 
     The watcher has checks for many algorithms, so most find nothing to judge in any one script.
-    What it could not see of the run itself, under the codes `watch.*`, is never among these.
     """
 
     @property
     def detail(self) -> str:
         """The lines that follow the headline."""
         checked = f"Checked: {', '.join(self.checked)}." if self.checked else ""
-        return "\n".join(filter(None, [self.reason, self.facts, checked]))
+        return "\n".join(filter(None, [self.reason, self.facts, self.trend, checked]))
 
 
 def summarise(report: Mapping[str, Any]) -> Summary:
@@ -77,14 +80,9 @@ def summarise(report: Mapping[str, Any]) -> Summary:
     if earlier:
         went, stayed = len(earlier["went"]), len(earlier["stayed"])
         headline = f"Findings: {len(findings)} came, {went} went, {stayed} stayed."
-    causes: dict[str, list[str]] = {}
-    for item in report["not_checked"]:
-        if not reason or item["why"] != reason:
-            causes.setdefault(item["why"], []).append(item["code"])
-    unchecked, also = [(", ".join(codes), why) for why, codes in causes.items()], []
-    if report["command"] == "watch":
-        others = [cause for cause in unchecked if "watch." not in cause[0]]
-        also = others if len(others) > _FEW_CAUSES else []
+    unchecked = [item for item in report["not_checked"] if not reason or item["why"] != reason]
+    minor = data["irrelevant"] if isinstance(data.get("irrelevant"), list) else []
+    is_watched = report["command"] == "watch"
     return Summary(
         title=f"{report['command']} {report['target']} on {report['device']}",
         verdict=verdict,
@@ -93,21 +91,23 @@ def summarise(report: Mapping[str, Any]) -> Summary:
         reason=reason,
         facts=said,
         tables=listed,
-        understood=_understood(data.get("learning")),
+        understood=list(dict.fromkeys(watched.understood(data.get("learning")).values())),
+        gist=watched.gist(data.get("learning")) if is_watched else None,
+        trend=watched.trend(data) if is_watched else "",
+        page=watched.page(data) if is_watched else None,
         findings=findings,
         earlier=earlier,
         checked=report["checked"],
-        not_checked=[cause for cause in unchecked if cause not in also],
-        also_not_checked=also,
+        not_checked=_by_cause(item for item in unchecked if item["code"] not in minor),
+        also_not_checked=_by_cause(item for item in unchecked if item["code"] in minor),
     )
 
 
-def _understood(learning: Any) -> list[str]:
-    """Reads each topic's words. A report may have no topics, or damaged ones."""
-    topics = learning.values() if isinstance(learning, Mapping) else ()
-    said = (topic.get("words") for topic in topics if isinstance(topic, Mapping))
-    sentences = (printable(words[:_LONGEST_SENTENCE]) for words in said if isinstance(words, str))
-    return list(dict.fromkeys(filter(None, sentences)))
+def _by_cause(unchecked: Iterable[Mapping[str, str]]) -> list[tuple[str, str]]:
+    causes: dict[str, list[str]] = {}
+    for item in unchecked:
+        causes.setdefault(item["why"], []).append(item["code"])
+    return [(", ".join(codes), why) for why, codes in causes.items()]
 
 
 def _complete(found: FindingData) -> FindingData:

@@ -28,9 +28,16 @@ _OPENING_SECONDS = 120
 
 
 def serve_page(
-    address: str, port: int, password: str, show: bool, announce: Callable[[list[str]], None]
+    address: str,
+    port: int,
+    password: str,
+    show: bool,
+    announce: Callable[[list[str]], None],
+    query: str = "",
 ) -> None:
-    """Serves the page until Ctrl-C or SIGTERM. `announce` is given the links to it."""
+    """Serves the page until Ctrl-C or SIGTERM. `announce` is given the links to it, of which the
+    host's has the `query`.
+    """
     shared_queue(), server_token()  # Wrong values are refused now, not at the first visit.
     hosts, port = _hosts_at(address), _free_port(address, port)
     server = get_server(
@@ -52,7 +59,7 @@ def serve_page(
     prepare_server()
     server.start()
     urls = [f"http://{host}:{port}/" for host in hosts]
-    link = with_token(urls[0])
+    link = with_token(urls[0]) + f"&{query}" * bool(query)
     announce([link, *urls[1:]])
     with ExitStack() as opening:
         if show:

@@ -12,14 +12,17 @@ from workbench.core.errors import InputError, InputTypeError, TrainingStoppedErr
 from workbench.core.findings import Report
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.core.scratch import ScratchFolder
+from workbench.reporting.evidence import cell_in
+from workbench.reporting.text import terminal_lines
 from workbench.runs.folder import runs_folder
 from workbench.watching import session
+from workbench.watching.announcing import announced, say
 from workbench.watching.coverage import require_codes
 from workbench.watching.events import Tick
 from workbench.watching.folders import new_run, open_run
 from workbench.watching.options import Options
 from workbench.watching.ranks import gathering
-from workbench.watching.sites import here
+from workbench.watching.sites import forget_labels, here
 
 # Seconds for which a rank waits for the others at the end of its block.
 _AFTER_FINISHING, _AFTER_FAILING = 30.0, 3.0
@@ -33,6 +36,7 @@ def watch(
     trace_from: int | None = None,
     ignore: Iterable[str] = (),
     runs: str | Path | None = None,
+    verbose: bool = False,
 ) -> Iterator[Report]:
     """Watches the training inside the block. The report that it gives is complete afterwards.
 
@@ -45,7 +49,9 @@ def watch(
         yield session.current.report
         return
     options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
-    subject = here().where().file or "python"
+    forget_labels()
+    place = here().describe()
+    subject = cell_in(place) or place["file"] or "python"
     writer, group = open_run(runs_folder(Path(runs) if runs else None), subject, options)
     watching = session.Session(writer, subject, options, group)
     try:
@@ -65,9 +71,9 @@ def watch(
                 vars(report).update(vars(common))
                 # When a rank fails, the launcher may end the others before they can speak.
                 speaks = last or any(rank["state"] == "running" for rank in report.data["ranks"])
-        told = [str(finding) for finding in report.findings if finding.severity != "note"]
-        if told and speaks:
-            print(*told, f"Run: {report.data['run']}", sep="\n", file=sys.stderr)
+        if speaks:
+            with watching.context.findings.guard("printing the report"):
+                say(terminal_lines(report.summary(), verbose, announced(Path(report.data["run"]))))
     if watching.state == "stopped":
         raise TrainingStoppedError(report)
 
@@ -118,7 +124,7 @@ def watch_briefly() -> Iterator[Report]:
     # The launcher of the `workbench` command looks like a user's script, and would get the blame.
     files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
     callers = [file for file in files if FRAME_KINDS[file] is FrameKind.USER]
-    options = Options(keep_going=True)
+    options = Options(keep_going=True, announces=False)
     with ScratchFolder("window") as folder:
         writer = new_run(Path(folder), "window", options)
         watching = session.Session(writer, "window", options)

@@ -116,7 +116,7 @@ def with_origin(operand: dict[str, Any]) -> str:
     """Words for an operand, as in `values [64, 1] (from train.py:12)`."""
     words = f"{operand.get('name') or ''} {shape_text(operand['shape'])}".strip()
     if operand.get("file"):
-        words += f" (from {Path(operand['file']).name}:{operand['line']})"
+        words += f" (from {operand.get('cell') or Path(operand['file']).name}:{operand['line']})"
     return words
 
 

@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.core.checks import Check
+from workbench.core.checks import Check, Part
 from workbench.core.common_checks import INF, MISMATCH, NAN
 from workbench.core.errors import InputError, suggest
+from workbench.core.findings import Report
 from workbench.runs.verdict import UNSEEN, Doubt
 from workbench.watching.findings import Findings
 from workbench.watching.ranks.diverged import DIVERGED
@@ -131,11 +132,14 @@ class Coverage:
         self._findings = findings
         self._expected = dict.fromkeys((NAN.code, INF.code), _NO_UPDATE)
         """For each check, the reason to give until it is marked as checked."""
+        self._parts: dict[str, Part | None] = dict.fromkeys(self._expected, "optimiser")
+        """For each check, the part of a script with which it matters."""
 
     def expect(self, rule: type[Rule]) -> None:
         for check in rule.checks:
             why = rule.unchecked or check.unchecked or "too little was seen"
             self._expected[check.code] = " ".join(why.split())
+            self._parts[check.code] = check.matters_with
 
     def lists(
         self, compiled: bool, data: dict[str, Any], modules: Mapping[str, Any]
@@ -160,6 +164,30 @@ class Coverage:
             "C++ and CUDA code outside torch, and other processes, are seen only by their results"
         )
         return sorted(checked), reasons | self._findings.not_checked
+
+    def irrelevant(self, report: Report, seen: Collection[Part]) -> list[str]:
+        """Lists the unchecked codes that this run need not hear of, given the parts that it has.
+
+        A check that was kept from judging, and so has a reason of its own, is never among them.
+        """
+        data, reasons = report.data, report.not_checked
+        parts = {*seen, "optimiser"} if data["steps"] else set(seen)
+        minor = {
+            code
+            for code, part in list(self._parts.items())
+            if part not in parts and reasons.get(code) == self._expected[code]
+        }
+        minor |= {NATIVE.code} | ({UNTRACED.code} if data["traced_backward_passes"] else set())
+        # TensorBoard imports TensorFlow, and a run without training has that as its reason.
+        minor |= set() if "jax" in sys.modules and data["steps"] else {FRAMEWORK.code}
+        return sorted(minor.intersection(reasons) - self._findings.not_checked.keys())
+
+
+def irrelevant_to_all(reports: Collection[Report]) -> list[str]:
+    """For a report that joins several: a gap matters if it does to any one of them."""
+    minor = [set(report.data.get("irrelevant", ())) for report in reports]
+    gaps = [report.not_checked.keys() - own for report, own in zip(reports, minor, strict=True)]
+    return sorted(set().union(*minor).difference(*gaps))
 
 
 def note_unsupported(findings: Findings, lack: str) -> None:

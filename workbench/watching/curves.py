@@ -6,8 +6,10 @@ from collections import deque
 from typing import Any
 
 from workbench.runs.writer import RunWriter
+from workbench.watching.backends.environments.episodes import SERIES
 from workbench.watching.context import Context
 from workbench.watching.events import Measurement, on
+from workbench.watching.returns import Returns
 
 MAX_SERIES = 2000
 # The watcher's own curves keep this many points, then every second for as long again, and so on.
@@ -24,7 +26,14 @@ class Curves:
         self._offered: dict[str, int] = {}
         self._waiting: deque[tuple[int, dict[str, float]]] = deque()
         self._lock = threading.RLock()
+        self._clock, self._returns = context.clock, Returns()
         context.events.subscribe(self)
+        context.events.subscribe(self._returns)
+
+    def trend(self) -> dict[str, Any] | None:
+        """Gives the figures of the return's course, or None if no return was seen."""
+        samples = self.series.get(SERIES, {}).get("last_step", 0)
+        return self._returns.figures(environments=samples / max(self._clock.env_steps, 1))
 
     def add(self, step: int, values: dict[str, float]) -> None:
         # `step` is the name of the x axis in the file.
@@ -59,6 +68,10 @@ class Curves:
             if len(self.series) >= MAX_SERIES:
                 return False
             self.series[name] = {"count": 0, "nonfinite": 0}
+            if "@" not in name:  # The watcher's own curves are named after their places.
+                self._returns.consider(name)
+        if logged := self._returns.logged.get(name):
+            logged.add(value)
         series = self.series[name]
         series["count"] += 1
         series["nonfinite"] += not math.isfinite(value)

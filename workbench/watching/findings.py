@@ -11,6 +11,7 @@ from workbench.core.checks import Check
 from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding
 from workbench.runs.verdict import Doubt
+from workbench.watching.comments import ACCEPTED, with_comments
 from workbench.watching.sites import context_of
 
 SCRIPT_ERROR = Check(
@@ -83,10 +84,14 @@ class Findings:
         """Whether one has been added since the report was last written."""
         self._findings: dict[tuple[str, Any], Finding] = {}
         self._explains: dict[tuple[str, Any], set[str]] = {}
+        self._accepted: dict[tuple[str, Any], tuple[Any, Finding]] = {}
+        """Those that a comment accepts, with their keys, by code and line. They are kept apart, so
+        that a rule goes on looking for the same fault elsewhere.
+        """
 
     def in_order(self) -> list[Finding]:
         """One cause gives one finding, so those that follow from another are listed inside it."""
-        shown = dict(self._findings)
+        shown = self._findings | {at: found for at, (_, found) in list(self._accepted.items())}
         for key, codes in list(self._explains.items()):
             if key in shown and key[0] not in self._ignored:
                 cause = shown[key]
@@ -101,16 +106,32 @@ class Findings:
 
     def put(self, key: Any, finding: Finding, explains: Collection[Check] = ()) -> None:
         """Adds the finding, in place of any that has the same code and key."""
+        finding = with_comments(finding)
+        if ACCEPTED in finding.evidence:
+            self._accept(key, finding)
+            return
         is_new = (finding.code, key) not in self._findings
-        if is_new and sum(c == finding.code for c, _ in self._findings) >= MAX_PER_CODE:
+        if is_new and sum(c == finding.code for c, _ in list(self._findings)) >= MAX_PER_CODE:
             return
         finding.evidence.update(context_of(finding.where))
         self._findings[finding.code, key] = finding
         self._explains[finding.code, key] = {check.code for check in explains}
         self.has_new |= is_new
 
+    def _accept(self, key: Any, finding: Finding) -> None:
+        at = finding.code, (ACCEPTED, finding.where.file, finding.where.line)
+        if at in self._accepted:
+            finding = replace(finding, where=self._accepted[at][1].where)
+        else:  # It may have moved here from a line that was blamed at first.
+            self._findings.pop((finding.code, key), None)
+        finding.evidence.update(context_of(finding.where))
+        self._accepted[at] = key, finding
+
     def withdraw(self, check: Check, key: Any = None) -> None:
         self._findings.pop((check.code, key), None)
+        for at, (its_key, _) in list(self._accepted.items()):
+            if (at[0], its_key) == (check.code, key):
+                del self._accepted[at]
 
     def guard(self, part: str) -> "Guard":
         """`part` says what the watcher is doing, as in "checking a loss"."""

@@ -9,6 +9,7 @@ from workbench.core.checks import Check
 from workbench.core.common_checks import NAN
 from workbench.core.credentials import mask_arguments
 from workbench.core.findings import Finding, Severity
+from workbench.watching.comments import accepts
 from workbench.watching.context import Context
 from workbench.watching.events import Alarm, Finish, FirstNonFinite, TorchLoaded, on
 from workbench.watching.findings import SCRIPT_ERROR
@@ -106,6 +107,11 @@ class _Incident:
     def sinks(self) -> set[Sink]:
         return {Sink(item["sink"]) for item in self.reached.values()}
 
+    @property
+    def is_accepted(self) -> bool:
+        """Whether a comment on the line of its origin accepts it."""
+        return accepts(CHECKS[self.kind].code, self.taint.origin.site.where())
+
 
 class Incidents:
     """Groups the non-finite values that the hooks meet by their origin, one finding for each.
@@ -140,7 +146,19 @@ class Incidents:
     @property
     def harmful(self) -> bool:
         """Whether one of them is an error."""
-        return not all(self._is_handled(i) or self._is_skipped(i) for i in self._incidents)
+        return not all(
+            self._is_handled(i) or self._is_skipped(i) or i.is_accepted for i in self._incidents
+        )
+
+    def unsettled(self) -> set[str]:
+        """Gives the codes of those that the script may yet turn out to deal with."""
+        harmless = {Sink.OBSERVATION, Sink.REWARD}, {Sink.LOSS}
+        return {
+            CHECKS[each.kind].code
+            for each in self._incidents
+            if any(each.sinks <= sinks for sinks in harmless)
+            and not (self._is_handled(each) or self._is_skipped(each))
+        }
 
     def reached(
         self,
@@ -204,7 +222,7 @@ class Incidents:
         self._publish(self._incidents[0])
 
     @on(Finish)
-    def _settle(self, event: Finish) -> None:
+    def review(self, event: Finish | None = None) -> None:
         """Later steps may have shown that the script deals with a value."""
         for incident in self._incidents:
             self._publish(incident)
@@ -217,8 +235,9 @@ class Incidents:
                 return incident
         if self._incidents:
             latest = self._incidents[-1]
-            full = len(self._incidents) >= MAX_INCIDENTS
-            if full or self.weights_ruined or not origin.located:
+            full = sum(not each.is_accepted for each in self._incidents) >= MAX_INCIDENTS
+            may_recur = not latest.is_accepted or latest.taint.origin.stage == origin.stage
+            if full or self.weights_ruined or (not origin.located and may_recur):
                 return latest
             if not latest.taint.origin.located and latest.taint.origin.stage == origin.stage:
                 latest.taint, latest.explanation = (
@@ -348,5 +367,6 @@ def _path(incident: _Incident, reached: list[dict[str, Any]]) -> list[dict[str, 
     for item in reached:
         role = "crash" if item["code"] == SCRIPT_ERROR.code else "reached"
         place = {name: item.get(name) for name in ("file", "line", "source", "library")}
+        place |= {"cell": item["cell"]} if "cell" in item else {}
         path.append({"role": role, "what": item["message"].removesuffix("."), **place})
     return path

@@ -15,6 +15,8 @@ class Options:
     """What followed `python`; empty inside `workbench.watch()`."""
     ignore: list[str] = field(default_factory=list)
     """Codes whose findings become notes."""
+    announces: bool = True
+    """Whether findings are printed as they are found."""
     seeds: dict[str, Any] | None = None
     """Those of the run that is being replayed."""
     stop_after: int | None = None

@@ -42,6 +42,7 @@ def replay(report: Report, options: Options, output_to_stderr: bool) -> None:
     # A value can be older than the first start, as in a replay buffer.
     for start in dict.fromkeys((first.evidence["trace_from"], 0)):
         again = replace(options, trace_from=start, seeds=seeds, stop_after=step + _MARGIN_STEPS)
+        again = replace(again, announces=False)
         second, _ = run_watched(folder / "replays", again, output_to_stderr)
         found = next((f for f in second.findings if f.code in (NAN.code, INF.code)), None)
         same = found is not None and _first_seen(found) == _first_seen(first)

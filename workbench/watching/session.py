@@ -13,6 +13,7 @@ from workbench.core.findings import Report
 from workbench.runs.folder import REPORT, SEEDS, STATUS
 from workbench.runs.verdict import RUNNING, mark_inconclusive, why_unfinished
 from workbench.runs.writer import RunWriter
+from workbench.watching.announcing import Announcer
 from workbench.watching.backends.environments.hooks import EnvHooks
 from workbench.watching.backends.loggers import follow_loggers
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
@@ -34,6 +35,7 @@ from workbench.watching.stopping import Stopper
 
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.backend import TorchBackend
+    from workbench.watching.learning.reader import Reader
 
 WRITE_SECONDS = 2.0
 
@@ -71,6 +73,8 @@ class Session:
         self.curves = Curves(context, writer)
         self._incidents = Incidents(context)
         self._coverage = Coverage(context.findings)
+        self._announcer = Announcer(group.folder if group else writer.folder)
+        self._reader: Reader | None = None
         self._add_rules(need_torch=False)
 
         follow_loggers(context, self.curves)
@@ -101,7 +105,7 @@ class Session:
         self._torch = TorchBackend(
             self.context, self._writer, self._incidents, self._warnings, self._stopper
         )
-        Reader(self.context, self._torch.tracing)
+        self._reader = Reader(self.context, self._torch.tracing)
         Recurrence(self.context, self._torch.tracing)
         if self._group and self._draws:
             Replicas(self.context, self._torch.models, self._group.weights_path, self._draws)
@@ -113,6 +117,8 @@ class Session:
         self._stopper.follow()
         if context.findings.has_new or time.monotonic() >= self._write_at:
             self._write()
+        elif tick.trains and self._announcer.waiting:
+            self._announce()
         if tick.trains:
             self._learner.trains = True
             last_step = context.options.stop_after
@@ -126,6 +132,19 @@ class Session:
         original(ended)
         if isinstance(ended.exc_value, Exception) and hasattr(self._learner, "trains"):
             self._record_crash(ended.exc_value, 1)
+            self._announce()
+
+    def _announce(self) -> None:
+        """Prints the findings that are ready. Once the script has ended, the report does that."""
+        if self.state != "running" or not self.context.options.announces or current is not self:
+            self._announcer.close()
+            return
+        with self._guard("printing a finding"):
+            self._incidents.review()
+            unsettled = self._incidents.unsettled()
+            unsettled |= self._reader.unsettled() if self._reader else set()
+            found = self.context.findings.in_order()
+            self._announcer.see(found, self.context.clock.step, unsettled)
 
     def _record_crash(self, error: BaseException, status: int) -> None:
         with self._guard("explaining the script's failure"):
@@ -166,6 +185,8 @@ class Session:
         if self.state == "running":
             self.state = "stopped" if self._stopper.from_elsewhere else "finished"
         self._write()
+        with self._guard("printing a finding"):
+            self._announcer.retract(self.report.findings)
         self._children.close()
         with self._guard("writing the run folder"):
             self._writer.write_document(SEEDS, self._seeds.recorded())
@@ -178,6 +199,7 @@ class Session:
     def _write(self) -> None:
         self._write_at, self.context.findings.has_new = time.monotonic() + WRITE_SECONDS, False
         self.curves.flush()
+        self._announce()
         with self._guard("updating the report"):
             self._update_report()
         self.is_stored, passing = False, self.state == "running"
@@ -217,6 +239,7 @@ class Session:
             "traced_operations": torch.tracing.tracer.count if torch else 0,
             "recorder": dict(torch.recorder.saved) if torch else {},
             "series": {name: dict(series) for name, series in list(self.curves.series.items())},
+            "return": self.curves.trend(),
         }
         if understood := self.context.understanding.to_dict():
             data["learning"] = understood
@@ -226,6 +249,7 @@ class Session:
             note_unsupported(findings, lack)
         compiled = bool(torch and torch.compiler.ran)
         report.checked, report.not_checked = self._coverage.lists(compiled, data, sys.modules)
+        data["irrelevant"] = self._coverage.irrelevant(report, self.context.understanding.parts)
         doubts = [why_unfinished(report), *list(findings.doubts.values())]
         if self._children.trained:
             data["child_trained"] = True

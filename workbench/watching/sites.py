@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from workbench.core.credentials import mask, remember_source
 from workbench.core.findings import Where
 from workbench.core.frames import FRAME_KINDS, FrameKind, inside_packages
+from workbench.watching.cells import cell_of
 
 _USER, _LIBRARY, _TORCH = FrameKind.USER, FrameKind.LIBRARY, FrameKind.TORCH
 # The user's `forward` may call helpers, so their module can be a few frames further up.
@@ -59,6 +60,8 @@ class Site(NamedTuple):
         where = self.where()
         source = _quote(where.file, where.line or 0, where.line or 0).strip()[:300]
         described = {"file": where.file, "line": where.line, "source": source}
+        if cell := cell_of(where.file):
+            described["cell"] = cell
         if self.own and self.library:
             path = Path(self.library.file)
             described["library"] = f"{inside_packages(path) or path.name}:{self.library.line}"
@@ -67,7 +70,12 @@ class Site(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _label(place: Line) -> str:
-    return f"{Path(place.file).name}:{place.line}"
+    return f"{cell_of(place.file) or Path(place.file).name}:{place.line}"
+
+
+def forget_labels() -> None:
+    """A notebook's cell that is run again keeps its file's name, but gets a new number."""
+    _label.cache_clear()
 
 
 def context_of(where: Where) -> dict[str, Any]:

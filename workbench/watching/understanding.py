@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, get_args
 
+from workbench.core.checks import Part
+
 Topic = Literal[
     "algorithm", "rows", "acting", "memory", "target", "advantages", "direction", "sampling"
 ]
@@ -16,6 +18,8 @@ class Understanding:
 
     def __init__(self) -> None:
         self._topics: dict[Topic, dict[str, Any]] = {}
+        self.parts: set[Part] = set()
+        """What the script was seen to have. A check of such a part is missed if it cannot judge."""
 
     def say(self, topic: Topic, words: str, **figures: Any) -> None:
         """Replaces what was said on the topic before."""

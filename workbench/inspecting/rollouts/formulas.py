@@ -38,6 +38,7 @@ RETURNS = Check(
     bad="returns[t] = rewards[t] + gamma * rewards[t + 1 :].sum(0)",
     good="returns[t] = rewards[t] + gamma * (1 - dones[t]) * returns[t + 1]",
     unchecked="No rollout was seen, it holds a NaN, or it has too few steps to fit γ and λ.",
+    matters_with="returns",
 )
 
 

@@ -10,7 +10,7 @@ from workbench.reporting.html import finding_cards
 from workbench.reporting.summary import Tone
 from workbench.views.common.text import Text
 
-_PUBLIC_EVIDENCE = ("path", "inputs", "operands", "result")
+_PUBLIC_EVIDENCE = ("path", "inputs", "operands", "result", "cell")
 
 
 class ReportPane:

@@ -14,6 +14,7 @@ from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.reporting.html import cards, unchecked, understood
+from workbench.reporting.text import place_of
 from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
@@ -36,6 +37,7 @@ from workbench.views.common.run_picker import LISTED_RUNS, ShareSwitch, label_of
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
 from workbench.views.debug.sampling import SamplingPlots
+from workbench.views.links import requested
 
 MAX_ROWS = 40
 _ROW_PIXELS, _FRAME_PIXELS = 18, 110
@@ -54,6 +56,7 @@ class WatchedSection:
         self._root = runs_folder()
         self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
         self.linked = {"run": self._select}
+        self._linked_to = requested().get("run")
         self._engine, self._share = engine, ShareSwitch(engine, self._root)
         self._is_watched: dict[str, bool] = {}
         self._names: list[str] = []
@@ -95,7 +98,8 @@ class WatchedSection:
         pass
 
     def _list(self) -> None:
-        listed = runs_in(self._root, self._engine)[:LISTED_RUNS]
+        found = runs_in(self._root, self._engine)
+        listed = found[:LISTED_RUNS] + [f for f in found[LISTED_RUNS:] if f.name == self._linked_to]
         for folder in listed:
             if folder.name not in self._is_watched:
                 try:
@@ -160,9 +164,8 @@ def progress_of(run: RunFollower, report: Report) -> str:
 def verdict_of_watched(report: Report) -> Verdict:
     summary = report.summary()
     if report.verdict == "fail":
-        where = summary.findings[0]["where"]
-        start = f"Start at {where['file']}, line {where['line']}." if where["file"] else ""
-        return summary.tone, summary.headline, start
+        place = place_of(summary.findings[0])
+        return summary.tone, summary.headline, f"Start at {place}." * bool(place)
     return summary.tone, summary.headline, summary.detail
 
 

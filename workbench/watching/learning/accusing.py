@@ -8,6 +8,7 @@ import numpy as np
 
 from workbench.core.checks import Check
 from workbench.core.findings import Severity
+from workbench.watching.comments import accepts
 from workbench.watching.context import Context
 from workbench.watching.learning.blame import Blame
 from workbench.watching.learning.graph import Floats
@@ -44,6 +45,8 @@ class LearningRule(Rule):
     def __init__(self, context: Context) -> None:
         self._first_steps: dict[Any, int] = {}
         self._settled: set[Any] = set()
+        self._accepted: set[Any] = set()
+        """The faults that a comment accepts. Another of the same key is then still news."""
         super().__init__(context)
 
     @property
@@ -53,7 +56,12 @@ class LearningRule(Rule):
 
     def accuse(self, fault: Fault, blame: Blame) -> None:
         key = fault.check.code, fault.key
-        known = self.findings.get(fault.check, fault.key)
+        known, same = (
+            self.findings.get(fault.check, fault.key),
+            (key, fault.slip, fault.used_at.key),
+        )
+        if same in self._accepted:
+            return
         if key in self._settled or (known and known.severity == "error" != fault.severity):
             return
         site = fault.locate and fault.locate(blame)
@@ -65,9 +73,13 @@ class LearningRule(Rule):
         words = fault.severity, fault.message, fault.fix
         self.report(fault.check, *words, site, evidence, fault.key, step, fault.explains)
         self.mark_checked(fault.check)
-        if blame.has_trail or fault.locate is None:
+        is_settled = blame.has_trail or fault.locate is None
+        if is_settled and accepts(fault.check.code, site.where()):
+            self._accepted.add(same)
+            del self._first_steps[key]
+        elif is_settled:
             self._settled.add(key)
-        self.emit(Suspicion((type(self), key), key in self._settled))
+        self.emit(Suspicion((type(self), key), is_settled))
 
     def withdraw(self, check: Check, key: Any = None) -> None:
         if self._first_steps.pop((check.code, key), None) is not None:

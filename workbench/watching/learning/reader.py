@@ -121,6 +121,10 @@ class Reader:
         context.patches.later(self._trail.stop)
         context.events.subscribe(self)
 
+    def unsettled(self) -> set[str]:
+        """Gives the codes of the findings whose lines are still being looked for."""
+        return {code for _, (code, _) in list(self._suspicions)}
+
     @on(EnvStep)
     def _see_step(self, step: EnvStep) -> None:
         self._fresh_from = self._tracing.tracer.count

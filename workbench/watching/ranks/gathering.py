@@ -19,6 +19,8 @@ from workbench.runs.verdict import (
     Doubt,
     mark_inconclusive,
 )
+from workbench.watching.comments import ACCEPTED, with_comments
+from workbench.watching.coverage import irrelevant_to_all
 from workbench.watching.findings import SCRIPT_ERROR, exit_finding, in_order
 from workbench.watching.incidents import Sink
 from workbench.watching.ranks import diverged, duplicate
@@ -75,7 +77,8 @@ def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
     ]
     data = first.data | {"run": str(group.folder), "state": state, "ranks": ranks}
     data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
-    findings = in_order([*_own_findings(reports), *compared], ignore)
+    data["irrelevant"] = [c for c in irrelevant_to_all(reports.values()) if c in not_checked]
+    findings = in_order([*_own_findings(reports), *map(with_comments, compared)], ignore)
     device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
     report = Report("watch", own.target, device, findings, sorted(checked), not_checked, data)
     if doubt := _doubt_about(reports, absent):
@@ -209,7 +212,10 @@ def _root_of(
 ) -> Finding | None:
     kinds = [NAN.code, INF.code]
     kinds += [SCRIPT_ERROR.code, MISMATCH.code] if found.code == SCRIPT_ERROR.code else []
-    roots = (f for f, of in causes if f.code in kinds and f.severity == "error" and of != ranks)
+    errors = (
+        pair for pair in causes if pair[0].evidence.get(ACCEPTED, pair[0].severity) == "error"
+    )
+    roots = (f for f, of in errors if f.code in kinds and of != ranks)
     return next(roots, None) if _is_caught_from_another(found) else None
 
 

@@ -32,6 +32,7 @@ MISSING = Check(
     bad="loss = -(torch.tensor(log_probs, requires_grad=True) * returns).mean()",
     good="loss = -(torch.stack(log_probs) * returns).mean()",
     unchecked="no optimiser took enough steps",
+    matters_with="optimiser",
 )
 
 # Delayed updates skip a few steps, and a layer that starts at zero blocks those before it for one.

@@ -49,6 +49,7 @@ STALE = Check(
     bad="target.load_state_dict(target.state_dict())",
     good="target.load_state_dict(online.state_dict())",
     unchecked="no target network was seen beside a learning twin for long enough",
+    matters_with="q-function",
 )
 
 Use = Literal["target", "reference", "unknown"]

@@ -1,10 +1,21 @@
 """Says what kind of algorithm the script is, from the parts of its losses."""
 
+from workbench.core.checks import Part
 from workbench.watching.events import on
 from workbench.watching.learning.bootstrap import take_apart
 from workbench.watching.learning.graph import EXTREMES
 from workbench.watching.learning.reader import UpdateRead
 from workbench.watching.rule import Rule
+
+_LOSSES: dict[Part, set[str]] = {
+    "transitions": {"one-step", "distributional", "regression", "weights", "ratio"},
+    "bootstrap": {"one-step", "distributional"},
+    "returns": {"regression", "weights", "ratio"},
+    "q-function": {"values", "distributional", "actor"},
+    "policy": {"weights", "ratio", "actor"},
+    "ratio": {"ratio"},
+}
+"""The parts of a script, each with the signs in its losses that show it."""
 
 
 class Algorithm(Rule):
@@ -50,6 +61,17 @@ class Algorithm(Rule):
             parts.add("tokens")
         name, words = _describe(parts, has_environment=bool(update.log.streams))
         self.understanding.say("algorithm", words, name=name)
+        self.understanding.parts -= set(_LOSSES)
+        self.understanding.parts |= _to_be_checked(parts) if name or update.log.streams else set()
+
+
+def _to_be_checked(parts: set[str]) -> set[Part]:
+    found = {part for part, signs in _LOSSES.items() if parts & signs}
+    if "tokens" in parts:
+        found.discard("transitions")
+    if "bootstrap" in found:  # The policy's weights are then that critic's errors.
+        found.discard("returns")
+    return found
 
 
 def _describe(parts: set[str], has_environment: bool) -> tuple[str | None, str]:

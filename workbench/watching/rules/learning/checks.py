@@ -45,6 +45,7 @@ UNREAL = Check(
     bad="rows = rng.integers(capacity, size=64)",
     good="rows = rng.integers(min(count, capacity), size=64)",
     unchecked=_NO_ROWS,
+    matters_with="transitions",
 )
 TARGET = Check(
     code="value.target",
@@ -67,6 +68,7 @@ TARGET = Check(
     bad="target = reward + gamma * terminated * next_value",
     good="target = reward + gamma * (1 - terminated) * next_value",
     unchecked="no target of the form reward + γ × value was found for logged transitions",
+    matters_with="bootstrap",
 )
 STALE = Check(
     code="acting.observation",
@@ -103,4 +105,5 @@ DIRECTION = Check(
     bad="loss = (log_prob * advantage).mean()",
     good="loss = -(log_prob * advantage).mean()",
     unchecked="no policy's loss was found whose rows could be told better from worse",
+    matters_with="policy",
 )

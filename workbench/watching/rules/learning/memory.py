@@ -54,6 +54,7 @@ MEMORY = Check(
     bad="hidden[done.long()] = 0",
     good="hidden[done.bool()] = 0",
     unchecked="no recurrent module was seen to carry its state up to the ends of some episodes",
+    matters_with="memory",
 )
 
 _FEWEST = 3
@@ -168,6 +169,7 @@ class Memory(Rule):
             self.understanding.say("memory", words)
         elif understood:
             self.findings.checked.discard(MEMORY.code)
+            self.understanding.parts.add("memory")
             words = "A recurrent state is carried on, but when it is cleared is not understood."
             self.understanding.say("memory", words)
 

@@ -29,6 +29,7 @@ LOOP = Check(
     bad="loss.backward()\noptimiser.zero_grad()\noptimiser.step()",
     good="optimiser.zero_grad()\nloss.backward()\noptimiser.step()",
     unchecked="no optimiser took enough steps",
+    matters_with="optimiser",
 )
 PARAMETERS = Check(
     code="optimizer.parameters",
@@ -48,6 +49,7 @@ PARAMETERS = Check(
     bad="optimiser = Adam(mean.parameters())",
     good="optimiser = Adam([*mean.parameters(), log_std])",
     unchecked="no optimiser took enough steps",
+    matters_with="optimiser",
 )
 RATE = Check(
     code="optimizer.rate",
@@ -66,6 +68,7 @@ RATE = Check(
     bad='group["lr"] = 3e-4 * (1 - step / num_updates)',
     good='group["lr"] = 3e-4 * (1 - update / num_updates)',
     unchecked="no optimiser took enough steps",
+    matters_with="optimiser",
 )
 
 

@@ -75,6 +75,7 @@ RATIO = Check(
         learning = Categorical(logits=policy(obs).masked_fill(~legal, -1e9))
     """,
     unchecked="no probability ratio was seen at the first update after a rollout",
+    matters_with="ratio",
 )
 
 # In nats, beyond rounding: for any one sample, and for the median sample.

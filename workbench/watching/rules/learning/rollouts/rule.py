@@ -40,6 +40,8 @@ _NOT_UNDERSTOOD = (
     "its own"
 )
 
+_NO_ENDS = "no end of an episode was understood in the rollouts that were read"
+
 
 class Rollouts(LearningRule):
     """Has the rollout checker name the formula of the critic's targets and the policy's weights."""
@@ -175,6 +177,10 @@ class Rollouts(LearningRule):
         self.findings.not_checked.pop(RETURNS.code, None)
         if {found.terminations, found.time_limits} & {"stops", "bootstraps"}:
             self.mark_checked(BOUNDARY)
+        if BOUNDARY.code in self.findings.checked:
+            self.findings.not_checked.pop(BOUNDARY.code, None)
+        else:
+            self.findings.not_checked[BOUNDARY.code] = _NO_ENDS
         if kind == "targets" and not found.findings and found.reward_scale:
             self.emit(CriticUnderstood(explained.heads, int(np.sign(found.reward_scale))))
         if kind in self._said and _worth(self._said[kind]) > _worth(found):

@@ -1,0 +1,124 @@
+"""Follows the return of a watched run, and tells a trend in it from noise."""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from workbench.reporting.watched import ENVIRONMENT
+from workbench.watching.events import EpisodeEnd, on
+
+_MOST_BUCKETS, _MOST_LOGGED = 200, 16
+_FEWEST = 3
+"""So many values are needed at each end."""
+_SMALLEST_CHANGE = 0.05
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_RETURNS = {"return", "returns", "ret", "reward", "rewards", "rew", "score"}
+_OF_EPISODES = {"return", "episode", "episodic", "ep", "total"}
+_OTHER_FIGURES = {"std", "var", "min", "max", "best", "loss", "error", "len", "length", "scale"}
+_OTHER_FIGURES |= {"coef", "weight", "target", "predicted", "frac", "time", "intrinsic", "shaped"}
+
+
+class _Level(NamedTuple):
+    mean: float
+    error: float
+    """The standard error of that mean."""
+
+
+class _Course:
+    """A series in bounded memory: neighbouring points share a bucket, which keeps their mean."""
+
+    def __init__(self) -> None:
+        self._buckets: list[list[float]] = []
+        """Each has a count of values, and their sum."""
+        self._size, self._room = 1, 0
+
+    def add(self, total: float, count: int = 1) -> None:
+        if not math.isfinite(total) or not count:
+            return
+        if not self._room:
+            if len(self._buckets) == _MOST_BUCKETS:
+                pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
+                self._buckets = [[a[0] + b[0], a[1] + b[1]] for a, b in pairs]
+                self._size *= 2
+            self._buckets.append([0, 0.0])
+            self._room = self._size
+        self._room -= 1
+        bucket = self._buckets[-1]
+        bucket[0] += count
+        bucket[1] += total
+
+    def figures(self, skip: float = 0) -> dict[str, Any] | None:
+        """Compares the first fifth with the last, leaving out the first `skip` values."""
+        buckets = list(self._buckets)
+        if not (count := sum(bucket[0] for bucket in buckets)):
+            return None
+        before = itertools.accumulate((bucket[0] for bucket in buckets), initial=0)
+        kept = [bucket for bucket, n in zip(buckets, before, strict=False) if n >= skip]
+        figures = {"count": count, "mean": sum(bucket[1] for bucket in buckets) / count}
+        if len(kept) < 3 * _FEWEST:
+            return figures | {"trend": "unknown"}
+        size = max(_FEWEST, len(kept) // 5)
+        first, last = _level(kept[:size]), _level(kept[-size:])
+        peak = max(_level(kept[at : at + size]) for at in range(size, len(kept) - size, size))
+        rose, fell = _exceeds(last, first, size), _exceeds(first, last, size)
+        figures |= {"first": first.mean, "first_noise": 2 * first.error}
+        figures |= {"last": last.mean, "last_noise": 2 * last.error}
+        if _exceeds(peak, last, size) and _exceeds(peak, first, size):
+            figures["peak"] = peak.mean
+        return figures | {"trend": "rose" if rose else "fell" if fell else "flat"}
+
+
+def _level(buckets: Sequence[list[float]]) -> _Level:
+    """Neighbours that resemble each other, as in a running mean, count as fewer values."""
+    counts = [count for count, _ in buckets]
+    mean = sum(total for _, total in buckets) / sum(counts)
+    offsets = [(total - mean * count) / fmean(counts) for count, total in buckets]
+    squares = sum(each * each for each in offsets)
+    alike = sum(a * b for a, b in itertools.pairwise(offsets)) / squares if squares else 0.0
+    alike = min(max(alike, 0.0), 0.9)
+    variance = squares / (len(buckets) - 1) * (1 + alike) / (1 - alike)
+    return _Level(mean, math.sqrt(variance / len(buckets)))
+
+
+def _exceeds(high: _Level, low: _Level, values: int) -> bool:
+    """By three standard errors, or by more when those come from few values."""
+    noise = (3 + 6 / values) * math.hypot(high.error, low.error)
+    return high.mean - low.mean > max(noise, _SMALLEST_CHANGE * max(abs(high.mean), abs(low.mean)))
+
+
+class Returns:
+    """Keeps the returns of the environment's episodes, and each logged curve that may be one."""
+
+    def __init__(self) -> None:
+        self._episodes = _Course()
+        self.logged: dict[str, _Course] = {}
+
+    @on(EpisodeEnd)
+    def _see_episodes(self, end: EpisodeEnd) -> None:
+        returns = end.returns.tolist() if hasattr(end.returns, "tolist") else end.returns
+        returns = returns if isinstance(returns, list) else [returns]
+        self._episodes.add(sum(returns), len(returns))
+
+    def consider(self, name: str) -> None:
+        """Adds a new curve to `logged`, if it is named as loggers name a return."""
+        words = _words(name)
+        if words & _RETURNS and not words & _OTHER_FIGURES and len(self.logged) < _MOST_LOGGED:
+            self.logged[name] = _Course()
+
+    def figures(self, environments: float) -> dict[str, Any] | None:
+        """Gives the report's `data.return`, from the likeliest source that shows a trend."""
+        # Of environments that start together, the shortest episodes end first. That is no trend.
+        sources = {ENVIRONMENT: self._episodes.figures(2 * environments * (environments > 1.5))}
+        for name in sorted(self.logged, key=lambda n: (not _words(n) & _OF_EPISODES, len(n))):
+            sources.setdefault(name, self.logged[name].figures())
+        found = [{"source": name} | figures for name, figures in sources.items() if figures]
+        # The script's log of the same episodes would have the same bias.
+        found = found[:1] if sources[ENVIRONMENT] else found
+        return min(found, key=lambda figures: figures["trend"] == "unknown", default=None)
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in _WORDS.findall(name)}
