@@ -94,7 +94,11 @@ EVIDENCE = {
 }
 LEARNING = {
     "algorithm": {"words": "Like <i>DQN."},
-    "target": {"words": "Target = r.", "plot": {"script": [1], "recomputed": [2], "end": [""]}},
+    "target": {
+        "words": "Target = r.",
+        "gamma": 0.9,
+        "plot": {"script": [1], "recomputed": [2], "end": [""]},
+    },
 }
 
 
@@ -104,7 +108,7 @@ def with_evidence(evidence, learning):
 
 def test_everywhere_says_what_was_understood_and_shows_the_evidence(shown):
     text = " ".join(shown(with_evidence(EVIDENCE, LEARNING)).split())
-    assert re.search("What your script does:? Like <i>DQN. Target = r.", text)
+    assert "Like <i>DQN. Target = r." in text
     assert re.search(r"learn\(batch\) In the library at trainer/dqn.py:88 First used at b.py", text)
     assert re.search(r"17 2 \[0.5 1 (2 3 )?…\] 1 1 terminated 1.875 \?", text)
     for part in ("loss = a <b> c", "value.growth: The values <u>grow.", "compared: <s>target"):
@@ -151,11 +155,36 @@ def test_no_damage_to_the_evidence_or_the_topics_hides_the_finding():
         assert "\x1b" not in str(report)
 
 
-def test_many_unchecked_codes_take_one_line_of_text_and_keep_their_reasons_in_html():
+def test_a_watched_run_tells_only_the_gaps_that_matter_unless_asked_for_all(capsys):
     reasons = {f"policy.c{number}": f"reason {number}" for number in range(20)}
-    report = replace(made(), not_checked=reasons | {"watch.compiled": "it was compiled"})
-    run, others = (line for line in str(report).splitlines() if line.startswith("not checked"))
-    assert run == "not checked watch.compiled: it was compiled"
-    assert set(re.findall(r"policy\.\w+", others)) == set(reasons)
+    report = made(data={"irrelevant": [*reasons], "learning": LEARNING})
+    report.not_checked = reasons | {"watch.compiled": "it was compiled"}
+    told = [line for line in str(report).splitlines() if line.startswith("not checked")]
+    assert told == ["not checked watch.compiled: it was compiled"]
+    assert "reason 19" not in words_of(report._repr_html_())
     assert all(f">{why}<" in report._repr_html_() for why in reasons.values())
-    assert "reason 19" in str(replace(report, command="audit"))
+    output = Output(None)
+    output.verbose = True
+    output.finish(report)
+    verbose = capsys.readouterr().out
+    assert all(f"not checked {code}: {why}\n" in verbose for code, why in reasons.items())
+    assert "What your script does:\n  Like <i>DQN.\n  Target = r.\n" in verbose
+
+
+def test_source_lines_and_messages_stay_text(shown):
+    lines = ["a = '\x1b[2J[bold]<b>'", "\tb = 2  # \u202e\r", "c = 3"]
+    evidence = {"context": {"first": 2, "lines": lines}}
+    report = made(replace(ERROR, message="It\x1b]0;rings\a.", evidence=evidence))
+    assert "[bold]<b>" in shown(report)
+    assert "\n  >    3 |     b = 2  # \ufffd\ufffd\n       4 | c = 3\n" in str(report)
+    assert not set("\x1b\a\r") & set(str(report))
+
+
+def test_no_damage_to_the_return_or_the_folder_hides_the_finding(tmp_path):
+    figures = {"source": "a", "count": 9, "trend": "rose", "peak": 3.0}
+    figures |= dict.fromkeys(("first", "first_noise", "last", "last_noise"), 1.0)
+    whole = {"return": figures, "run": str(tmp_path), "irrelevant": ["env.mask"]}
+    assert "Return (a): rose from 1 ± 1 to 1 ± 1, after a peak of 3" in str(made(data=whole))
+    for data in list(damaged(whole))[5:]:
+        assert ERROR.message in str(made(ERROR, data=data))
+        assert ERROR.message in words_of(made(ERROR, data=data)._repr_html_())

@@ -138,7 +138,7 @@ class Coverage:
     def expect(self, rule: type[Rule]) -> None:
         for check in rule.checks:
             why = rule.unchecked or check.unchecked or "too little was seen"
-            self._expected[check.code] = " ".join(why.split())
+            self._expected.setdefault(check.code, " ".join(why.split()))
             self._parts[check.code] = check.matters_with
 
     def lists(
@@ -169,15 +169,18 @@ class Coverage:
         """Lists the unchecked codes that this run need not hear of, given the parts that it has.
 
         A check that was kept from judging, and so has a reason of its own, is never among them.
+        A run that an error cut short needs that mended first.
         """
         data, reasons = report.data, report.not_checked
         parts = {*seen, "optimiser"} if data["steps"] else set(seen)
+        is_cut_short = data["state"] in ("stopped", "failed") and report.verdict == "fail"
         minor = {
             code
             for code, part in list(self._parts.items())
-            if part not in parts and reasons.get(code) == self._expected[code]
+            if (is_cut_short or part not in parts) and reasons.get(code) == self._expected[code]
         }
         minor |= {NATIVE.code} | ({UNTRACED.code} if data["traced_backward_passes"] else set())
+        minor |= {UNSEEN.code, UNTRACED.code} if is_cut_short else set()
         # TensorBoard imports TensorFlow, and a run without training has that as its reason.
         minor |= set() if "jax" in sys.modules and data["steps"] else {FRAMEWORK.code}
         return sorted(minor.intersection(reasons) - self._findings.not_checked.keys())

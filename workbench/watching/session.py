@@ -249,7 +249,6 @@ class Session:
             note_unsupported(findings, lack)
         compiled = bool(torch and torch.compiler.ran)
         report.checked, report.not_checked = self._coverage.lists(compiled, data, sys.modules)
-        data["irrelevant"] = self._coverage.irrelevant(report, self.context.understanding.parts)
         doubts = [why_unfinished(report), *list(findings.doubts.values())]
         if self._children.trained:
             data["child_trained"] = True
@@ -258,6 +257,7 @@ class Session:
         report.reason = ""
         if doubt := next(filter(None, doubts), None):
             mark_inconclusive(report, doubt)
+        data["irrelevant"] = self._coverage.irrelevant(report, self.context.understanding.parts)
 
 
 def _leave_child_alone() -> None:

@@ -2,7 +2,7 @@
 
 from workbench.core.checks import Check
 
-_NO_ROWS = "too few of the training rows were found among the environment's transitions"
+_NO_ROWS = "no environment was seen, or too few training rows match its transitions"
 
 MISALIGNED = Check(
     code="data.misaligned",

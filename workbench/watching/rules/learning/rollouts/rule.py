@@ -47,6 +47,7 @@ class Rollouts(LearningRule):
     """Has the rollout checker name the formula of the critic's targets and the policy's weights."""
 
     checks = (RETURNS, BOUNDARY, MISALIGNED)
+    unchecked = "no rollout was seen whose rewards give the targets or the advantages"
 
     def setup(self) -> None:
         self._rollout: Rollout | None = None
