@@ -31,8 +31,7 @@ UNSEEN = Check(
 
         - No `torch.optim` step changed a weight. There were only environment steps, only backward
           passes, a learning rate of 0 throughout, updates written by hand, or JAX.
-        - An optimiser stepped in a child process, inside `torch.compile` or in a CUDA graph, even
-          if other steps were seen.
+        - An optimiser stepped in a child process, even if other steps were seen.
         - A rank did not join, or neither trained nor stepped an environment for ranks that did.
     """,
     bad="weight.data -= 0.01 * weight.grad",

@@ -15,6 +15,7 @@ from workbench.watching.findings import Findings
 from workbench.watching.ranks.diverged import DIVERGED
 from workbench.watching.ranks.duplicate import DUPLICATE
 from workbench.watching.rule import Rule, find_rules
+from workbench.watching.sites import Site
 
 UNTRACED = Check(
     code="watch.untraced",
@@ -33,10 +34,12 @@ COMPILED = Check(
     code="watch.compiled",
     severities=(),
     commands=("watch",),
-    summary="`torch.compile` hid its operations.",
+    summary="Some code under `torch.compile` could not be checked.",
     explanation="""
-        The compiler stays on under watch, and fuses operations out of the tracer's sight. The shape
-        checks still report what they see outside compiled code, but do not count as checked.
+        Compiled code is checked by repeating its graph eagerly. That is not done if the graph may
+        do more than compute, as a custom operator, a Triton kernel of your own or a collective may,
+        or if it is given a tensor subclass. The report names the line and the cause, the shape
+        checks do not count as checked, and the run is inconclusive.
     """,
     language="sh",
     bad="workbench watch train.py",
@@ -46,8 +49,12 @@ CUDA_GRAPH = Check(
     code="watch.cuda-graph",
     severities=(),
     commands=("watch",),
-    summary="A CUDA graph hid its operations.",
-    explanation="A CUDA graph replays without Python, and nothing is read while one is captured.",
+    summary="A CUDA graph could not be checked.",
+    explanation="""
+        A CUDA graph replays without Python, so it is checked by repeating what was captured. That
+        cannot be done if it was captured before the watch began, or for the reasons under
+        `watch.compiled`. The run is then inconclusive.
+    """,
     bad="graph.replay()",
     good="update(batch)  # for one run, without the graph",
 )
@@ -105,23 +112,16 @@ UNSUPPORTED = Check(
 
 _NO_UPDATE = "no backward pass was seen"
 _OTHER_FRAMEWORKS = {"jax": "JAX", "tensorflow": "TensorFlow"}
-_COMPILED = "torch.compile fuses operations out of sight; TORCH_COMPILE_DISABLE=1 shows them"
+_WAYS_TO_SHOW = {
+    COMPILED.code: ("Compiled code", "with TORCH_COMPILE_DISABLE=1"),
+    CUDA_GRAPH.code: ("A CUDA graph", "without the graph"),
+}
 _IN_THE_WORKER = "put `with workbench.watch():` around the training in that process"
 
 IN_CHILD = Doubt(
     UNSEEN.code,
     "An optimiser stepped in a child process, which is not watched. Run the learner in the main "
     f"process, or {_IN_THE_WORKER}.",
-)
-COMPILED_STEP = Doubt(
-    UNSEEN.code,
-    "An optimiser's step ran inside torch.compile, so its gradients and weights were not checked. "
-    "Call step() outside the compiled function, or run with TORCH_COMPILE_DISABLE=1.",
-)
-CAPTURED_STEP = Doubt(
-    UNSEEN.code,
-    "An optimiser's step was captured in a CUDA graph, which replays without Python, so its "
-    "gradients and weights were not checked. Run once without the graph.",
 )
 
 
@@ -142,15 +142,16 @@ class Coverage:
             self._parts[check.code] = check.matters_with
 
     def lists(
-        self, compiled: bool, data: dict[str, Any], modules: Mapping[str, Any]
+        self, data: dict[str, Any], modules: Mapping[str, Any]
     ) -> tuple[list[str], dict[str, str]]:
         """Returns the report's `checked` and `not_checked`."""
         checked = set(self._findings.checked)
         reasons = {code: why for code, why in list(self._expected.items()) if code not in checked}
-        if compiled:  # Shapes were seen around the compiled code, but not inside it.
+        if hidden := [code for code in _WAYS_TO_SHOW if code in self._findings.doubts]:
+            # Shapes were seen around that code, but not inside it.
             shapes = {c for c in list(self._expected) if c.startswith(f"{MISMATCH.area}.")}
             checked -= {*shapes, MISMATCH.code}
-            reasons |= dict.fromkeys([*sorted(shapes), COMPILED.code], _COMPILED)
+            reasons |= dict.fromkeys(sorted(shapes), f"some code was hidden; see {hidden[0]}")
         if untraced := data["backward_passes"] - data["traced_backward_passes"]:
             reasons[UNTRACED.code] = (
                 f"{untraced:,} of {data['backward_passes']:,} updates were outside the traced "
@@ -191,6 +192,14 @@ def irrelevant_to_all(reports: Collection[Report]) -> list[str]:
     minor = [set(report.data.get("irrelevant", ())) for report in reports]
     gaps = [report.not_checked.keys() - own for report, own in zip(reports, minor, strict=True)]
     return sorted(set().union(*minor).difference(*gaps))
+
+
+def note_hidden(findings: Findings, check: Check, why: str, site: Site) -> None:
+    """Makes the run inconclusive, because compiled or captured code cannot be looked into."""
+    what, way = _WAYS_TO_SHOW[check.code]
+    reason = f"{what} at {site.label} was not checked, because {why}. Run once {way}."
+    findings.doubts.setdefault(check.code, Doubt(check.code, reason))
+    findings.not_checked.setdefault(check.code, reason)
 
 
 def note_unsupported(findings: Findings, lack: str) -> None:

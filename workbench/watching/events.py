@@ -341,6 +341,11 @@ class TargetNetwork:
 
 
 @dataclass(slots=True)
+class CallsHidden:
+    """A network has acted in compiled code that had no shadow, so hooks on modules missed it."""
+
+
+@dataclass(slots=True)
 class Alarm:
     """Something is going wrong, so what follows should be traced."""
 

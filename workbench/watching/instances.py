@@ -17,6 +17,11 @@ def instances_of(classes: set[type]) -> list[Any]:
     return list(chain(fill, found, release))[1:-1]
 
 
+def subclasses(root: type) -> set[type]:
+    """The class, and all that derive from it."""
+    return {root}.union(*map(subclasses, root.__subclasses__()))
+
+
 def attributes_of(thing: object) -> dict[str, Any]:
     """An object's own attributes, read without running any code of its class."""
     is_plain = type(thing).__dictoffset__ and not isinstance(thing, type)

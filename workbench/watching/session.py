@@ -247,8 +247,7 @@ class Session:
         report.device = "+".join(sorted(torch.devices)) if torch and torch.devices else "cpu"
         for lack in torch.lacks() if torch else ():
             note_unsupported(findings, lack)
-        compiled = bool(torch and torch.compiler.ran)
-        report.checked, report.not_checked = self._coverage.lists(compiled, data, sys.modules)
+        report.checked, report.not_checked = self._coverage.lists(data, sys.modules)
         doubts = [why_unfinished(report), *list(findings.doubts.values())]
         if self._children.trained:
             data["child_trained"] = True

@@ -26,6 +26,8 @@ class Line(NamedTuple):
 
 on_new_function: Callable[[FrameType], None] | None = None
 """Told of frames at places that have not been seen before."""
+stands_for: dict[int, CodeType] = {}
+"""While compiled code is repeated, frames stand in for the user's. This maps their codes' ids."""
 _MAX_LINES = 50_000
 _lines: dict[tuple[int, int], Line] = {}
 _codes: list[CodeType] = []  # kept alive, so that their ids stay theirs

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.models import has_compiled_modules
+from workbench.watching.backends.torch.module_hooks import ModuleHooks
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import capturing, dense, in_backward, unobserved
 from workbench.watching.context import Context
+from workbench.watching.events import CallsHidden, on
 from workbench.watching.learning.keys import Keys, keys_of
-from workbench.watching.sites import Line, Site
+from workbench.watching.sites import Line, Site, stands_for
 
 Stack = tuple[tuple[CodeType, Line], ...]
 """The user's frames, innermost first."""
@@ -57,11 +57,6 @@ class Call:
         return Call(given, count, self.width, self.stack, self.index, outputs, keys)  # type: ignore[arg-type]
 
 
-@dataclass(slots=True)
-class Compiling:
-    """The script is calling `torch.compile`, so hooks on all modules must come off."""
-
-
 def settle(calls: Iterable[Call], observed: int = 0) -> None:
     """Replaces their inputs by keys, a width at a time. `observed` is an observation's width."""
     alike: dict[Any, list[Call]] = {}
@@ -83,7 +78,7 @@ def users_stack() -> Stack:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and len(found) < _DEEPEST_STACK:
         if FRAME_KINDS[(code := frame.f_code).co_filename] is FrameKind.USER:
-            found.append((code, Line(code.co_filename, frame.f_lineno)))
+            found.append((stands_for.get(id(code), code), Line(code.co_filename, frame.f_lineno)))
         frame = frame.f_back
     return tuple(found)
 
@@ -91,12 +86,11 @@ def users_stack() -> Stack:
 class Calls:
     """A hook on all modules, which costs some microseconds for each, and so can be switched off."""
 
-    def __init__(self, context: Context, tape_index: Callable[[], int]) -> None:
+    def __init__(self, context: Context, hooks: ModuleHooks, tape_index: Callable[[], int]) -> None:
         self._clock, self._tape_index = context.clock, tape_index
         self._guard = context.findings.guard("following a network's calls")
-        self._emit = context.events.emit
+        self._hooks = hooks
         self._hook: Any = None
-        self._may_hook = not has_compiled_modules()
         self._feature_axes: dict[type, int | None] = {}
         self._methods: set[CodeType] = set()
         """Those of the modules that have been called."""
@@ -109,26 +103,22 @@ class Calls:
         self._by_step: dict[int, list[Call]] = {}
         self._bytes = self._rows = 0
         context.patches.later(lambda: self.switch(False))
-        context.patches.wrap(torch, "compile", self._compile)
+        context.events.subscribe(self)
 
     @property
     def is_on(self) -> bool:
         return self._hook is not None
 
     def switch(self, on: bool) -> None:
-        if on and self._may_hook and self._hook is None:
-            self._hook = register_module_forward_hook(self._after_forward)
+        if on and self._hook is None:
+            self._hook = self._hooks.add(self._after_forward, "after")
         elif not on and self._hook is not None:
             self._hook.remove()
             self._hook, self._last, self._acting, self._by_step = None, None, [], {}
 
-    def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The compiler warns of a hook on all modules, and compiles again when it goes."""
-        if isinstance(args[0] if args else kwargs.get("model"), nn.Module):
-            self._may_hook = False
-            self._emit(Compiling())
-            self.switch(False)
-        return original(*args, **kwargs)
+    @on(CallsHidden)
+    def _give_up(self, event: CallsHidden) -> None:
+        self.switch(False)
 
     def take_acting(self) -> list[Call]:
         """Those since this was last asked: since the last environment step or backward pass."""
@@ -188,8 +178,6 @@ class Calls:
         return tuple(dropwhile(is_inside, call.stack))
 
     def _after_forward(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            return
         try:
             axes = self._feature_axes.get(type(module), -1)
             if axes == -1:

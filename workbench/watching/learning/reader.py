@@ -101,7 +101,7 @@ class Reader:
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._tracing = context.clock, context.events.emit, tracing
         self._log = Log(self._see_chunk)
-        self._calls = Calls(context, lambda: tracing.tracer.count)
+        self._calls = Calls(context, tracing.module_hooks, lambda: tracing.tracer.count)
         self._trail = Trail(context.findings)
         self._fresh_from = self._rollouts = self._called_steps = 0
         self._passes = self._last_step_at = 0

@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook
 
 from workbench.envs.conventions import convention_of
 from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.models import has_compiled_modules
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, memory_of, tensors_in
 from workbench.watching.backends.torch.tensors import (
     capturing,
@@ -27,7 +25,7 @@ from workbench.watching.backends.torch.tensors import (
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
 from workbench.watching.events import Backward, EnvStep, Finishing, Share, on
-from workbench.watching.learning.calls import Compiling, Stack, users_stack
+from workbench.watching.learning.calls import Stack, users_stack
 from workbench.watching.learning.steps import copy_step, count_of
 from workbench.watching.sites import Site, here
 
@@ -117,10 +115,11 @@ class Recurrence:
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._tracer = context.clock, context.events.emit, tracing.tracer
         self._guard = context.findings.guard("following a recurrent state")
+        self._hooks = tracing.module_hooks
         self._hook: Any = None
         self._looks, self._was_called = _LOOKS, False
         self._looks_again = False
-        self._is_done = has_compiled_modules() or bool(private.lacks(private.Feature.KEYWORDS))
+        self._is_done = bool(private.lacks(private.Feature.KEYWORDS))
         self._turn_count = self._replays = self._waited = 0
         self._envs: dict[int, _Env] = {}
         self._latest: deque[Pass] = deque(maxlen=32)
@@ -135,17 +134,12 @@ class Recurrence:
     def _unhook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-            private.hooks_with_keywords.pop(self._hook.id, None)
         self._hook, self._open, self._envs, self._turns, self._replay = None, None, {}, [], []
         self._latest.clear()
 
     def _stop(self) -> None:
         self._is_done = True
         self._unhook()
-
-    @on(Compiling)
-    def _give_way(self, event: Compiling) -> None:
-        self._stop()
 
     def _look(self) -> None:
         """Takes the hook off if there is nothing more to see."""
@@ -168,7 +162,7 @@ class Recurrence:
             self._looks, self._looks_again = _LOOKS, True
         if self._hook is None:
             if self._looks > 0:
-                self._hook = register_module_forward_hook(self._after_forward, with_kwargs=True)
+                self._hook = self._hooks.add(self._after_forward, "after, with keywords")
             return
         with unobserved():
             if self._called_at and step.share is Share.WHOLE and not isinstance(step.reward, dict):
@@ -246,8 +240,6 @@ class Recurrence:
             self._stop()
 
     def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
-            return
         self._was_called = True
         is_torchs = isinstance(module, nn.RNNBase | nn.RNNCellBase)
         if is_torchs or len(args) + len(kwargs) > 1:

@@ -25,7 +25,7 @@ from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
 from workbench.watching.findings import Findings
 from workbench.watching.instances import attributes_of
-from workbench.watching.sites import Line, Site
+from workbench.watching.sites import Line, Site, stands_for
 
 MOST_STATEMENTS = 400_000
 KEPT_STATEMENTS, KEPT_BYTES = 100_000, 128_000_000
@@ -103,6 +103,8 @@ class Trail:
 
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not self.is_on or FRAME_KINDS[frame.f_code.co_filename] is not FrameKind.USER:
+            return None
+        if id(frame.f_code) in stands_for:
             return None
         caller = frame.f_back
         while caller is not None and not isinstance(caller.f_trace, _Follower):

@@ -221,6 +221,7 @@ class EnvHooks:
             if kind:
                 with self._quietly():  # Explaining even a NumPy action may compute with tensors.
                     taint = self._torch and self._torch.taint_of(action, kind)
+                    taint = taint or (self._torch and self._torch.hindsight.origin_of_action())
                     taint = taint or Taint(self._origins.action(action, kind))
                     self._incidents.reached(Sink.ACTION, here(), kind, taint)
         everything = self._trace_from is not None and self._clock.step >= self._trace_from

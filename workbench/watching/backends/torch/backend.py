@@ -11,6 +11,7 @@ from workbench.runs.writer import RunWriter
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.backends.torch.hidden import HiddenCode
 from workbench.watching.backends.torch.loop import LoopHooks
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.models import Models
@@ -42,15 +43,15 @@ class TorchBackend:
         self._emit, self._incidents = events.emit, incidents
         self.models = Models()
         self.tracing = tracing = Tracing(context, self.models, incidents, warnings)
-        self.compiler = Compiler(context, tracing.tracer)
         self.recorder = recorder = Recorder(writer, self.models)
         self._networks = NetworkScan(context, incidents, tracing)
         losses = BackwardHook(context, incidents, warnings, tracing, recorder)
         self.devices = losses.devices
         """The kinds of device that a loss was on."""
         self._steps = StepHooks(
-            context, incidents, stopper, tracing, self.compiler, recorder, losses, self._networks
+            context, incidents, stopper, tracing, recorder, losses, self._networks
         )
+        self.compiler = Compiler(context, tracing, HiddenCode(context, tracing, self._steps))
         LoopHooks(context, tracing)
         if events.wanted(Draw):
             for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):

@@ -9,6 +9,7 @@ import torch
 
 from workbench.watching.arrays import kind_of
 from workbench.watching.backends.torch.explain import explain_backward
+from workbench.watching.backends.torch.links import computed_by, edges_of
 from workbench.watching.backends.torch.taint import keep
 from workbench.watching.backends.torch.tape import KEPT_BYTES, Entry
 from workbench.watching.backends.torch.tensors import dense, measurable, node_of, sizes, unobserved
@@ -43,7 +44,7 @@ class BackwardTrace:
 
     def _passed(self, node: Any, outgoing: Any, incoming: Any) -> None:
         with self._tracer.guard:
-            self.flows.append(Flow(node, incoming, outgoing))
+            self.flows.append(Flow(node, incoming, outgoing := computed_by(node, outgoing)))
             for gradient in filter(dense, outgoing):
                 self._bytes += gradient.nbytes
             if self._bytes > KEPT_BYTES:
@@ -144,7 +145,7 @@ def nodes_of(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
     seen = set(waiting)
     while waiting:
         yield (node := waiting.pop())
-        for following, _ in node.next_functions:
+        for following, _ in edges_of(node):
             if following is not None and following not in seen:
                 seen.add(following)
                 waiting.append(following)

@@ -1,36 +1,54 @@
-"""Keeps torch.compile and the watcher apart, and notes what the compiler hid from it."""
+"""Follows torch.compile, and keeps it and the watcher apart.
 
+Each graph that it compiles is wrapped, so that its shadow can run beside it.
+"""
+
+import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from workbench.watching.backends.torch import private
-from workbench.watching.backends.torch.tape import memory_of, tensors_in
+from workbench.watching.backends.torch.hidden import Hidden, HiddenCode
+from workbench.watching.backends.torch.models import all_optimisers
+from workbench.watching.backends.torch.optimisers import weights_of
+from workbench.watching.backends.torch.program import Program, UnrepeatableError, from_graph
 from workbench.watching.backends.torch.tracer import Tracer
+from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.coverage import COMPILED_STEP
-from workbench.watching.events import Events, Operations, on
+from workbench.watching.events import AfterTracedBackward, Events, on
+from workbench.watching.instances import instances_of, subclasses
 from workbench.watching.patches import ask_torch_about_compiling
+from workbench.watching.sites import here, site_of
 
 _PACKAGE = "workbench.watching"
+_UNTRACED = "this torch cannot trace what a compiled function runs outside its graphs"
+
+_programs: weakref.WeakKeyDictionary[Any, Program | str] = weakref.WeakKeyDictionary()
+"""By compiled function, for later watches too: its graph, or why that cannot be repeated."""
 
 
 class Compiler:
-    """Follows torch.compile: whether compiled code ran, and which optimisers stepped inside it."""
+    """Hooks into dynamo once the script has loaded it, and hands its graphs to `HiddenCode`."""
 
-    def __init__(self, context: Context, tracer: Tracer) -> None:
-        self._patches, self._findings, self._tracer = context.patches, context.findings, tracer
+    def __init__(self, context: Context, tracing: Tracing, hidden: HiddenCode) -> None:
+        self._patches, self._hidden = context.patches, hidden
+        self._tracer, self._hooks = tracing.tracer, tracing.module_hooks
+        self._guard = context.findings.guard("following torch.compile")
         self._graphs_before = private.compiled_graphs()
+        self._latest: Program | str | None = None
+        """The graph that has just been compiled."""
         self._called = False
-        self._hidden: set[int] = set()
-        """The ids of optimisers that the compiler has met since their last visible step."""
+        self._aside: deque[list[float]] = deque(maxlen=1024)
+        """The spans of autograd's numbers during which the tracer had to stand aside."""
         ask_torch_about_compiling(torch.compiler.is_dynamo_compiling)
-        self._patches.when_imported(private.DYNAMO, lambda module: _hide())
-        self._patches.when_imported(private.DYNAMO_OPTIMISERS, self._on_dynamo)
-        self._patches.when_imported(private.INDUCTOR_GRAPHS, self._on_inductor)
+        self._patches.when_imported(private.DYNAMO, self._on_dynamo)
         context.events.subscribe(self)
 
     @property
@@ -38,51 +56,168 @@ class Compiler:
         """Whether compiled code ran under this watch. It may have been compiled earlier."""
         return self._called or private.compiled_graphs() > self._graphs_before
 
-    def see_eager_step(self, optimiser: Any) -> None:
-        if self._hidden:
-            self._hidden.discard(id(optimiser))
-            if not self._hidden:
-                self._findings.doubts.pop("compiled", None)
-
     def _on_dynamo(self, module: ModuleType) -> None:
-        if traced := private.traced_optimiser_class():
-            self._patches.wrap(traced, "__init__", self._meet_optimiser)
+        _hide()
+        if (parts := private.dynamo_parts()) is None:
+            return
+        self._patches.wrap(parts.output, "call_user_compiler", self._compile)
+        self._patches.wrap(parts.output, "install_global_unsafe", self._install)
+        for name in parts.switches:
+            self._patches.replace(parts.frames, name, self._switching(vars(parts.frames)[name]))
+        if private.ANY_GLOBAL_HOOK in vars(torch.nn.modules.module):
+            self._patches.wrap(torch.nn.modules.module, private.ANY_GLOBAL_HOOK, self._without_ours)
+        earlier = cache(lambda: instances_of(subclasses(torch.fx.GraphModule)))
+        for code, scope, name in private.compiled_functions():
+            self._wrap(scope, name, partial(_find_again, earlier, code, name))
 
-    def _meet_optimiser(
-        self, original: Callable[..., None], variable: Any, /, *args: Any, **kwargs: Any
-    ) -> None:
-        original(variable, *args, **kwargs)
-        with self._findings.guard("following torch.compile"):
-            self._hidden.add(id(variable.value))
-            self._findings.doubts["compiled"] = COMPILED_STEP
-
-    def _on_inductor(self, module: ModuleType) -> None:
-        if graph := private.compiled_graph_class():
-            self._patches.wrap(graph, "__call__", self._run)
-
-    def _run(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Inductor reuses its buffers, and with CUDA graphs raises if one of them is kept alive."""
-        self._called, tracer = True, self._tracer
-        if not tracer.recording:
-            return original(*args, **kwargs)
-        owner, given = tracer.owner, set()
-        with tracer.guard:  # It returns those that the backward pass needs, and empties the list.
-            given = set(map(memory_of, tensors_in(args)))
-        tracer.mute()
+    def _without_ours(self, original: Callable[[], bool]) -> bool:
+        """A compiled module warns of any hook on all modules."""
+        was_hidden = self._hooks.hide(True)
         try:
-            results = original(*args, **kwargs)
+            return original()
         finally:
-            tracer.owner = owner
-        with tracer.guard:
-            tracer.tape.borrow([t for t in tensors_in([results]) if memory_of(t) not in given])
-        return results
+            self._hooks.hide(was_hidden)
 
-    @on(Operations)
-    def _see_operations(self, event: Operations) -> None:
-        """Other back ends than Inductor run their graph as a module."""
-        if not self._called and private.compiled_graphs():
-            kinds = {type(entry.site.module) for entry in event.entries}
-            self._called = any(issubclass(kind, torch.fx.GraphModule) for kind in kinds)
+    def _switching(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Dynamo gives this its compiler as it takes over a thread's frames, and later None."""
+
+        def switch(compiler: Any) -> Any:
+            before = original(compiler)
+            if (compiler is None) != (before is None):
+                self._cross(compiler is not None)
+            elif self._tracer.has_switched:  # A compiled function restores the keys of its start.
+                private.restore_mode_keys()
+            return before
+
+        return switch
+
+    def _cross(self, inside: bool) -> None:
+        if private.is_compiling():
+            return
+        self._hooks.hide(inside)
+        if not private.COMPILES_UNDER_MODES:
+            self._tracer.stand_aside(inside)
+            if inside:
+                self._aside.append([private.next_node_number(), float("inf")])
+            elif self._aside:
+                self._aside[-1][1] = private.next_node_number()
+
+    @on(AfterTracedBackward)
+    def _see_what_was_missed(self, event: AfterTracedBackward) -> None:
+        spans = [(first, last) for first, last in self._aside if first < last]
+        numbers = (private.node_number(flow.node) for flow in event.trace.flows) if spans else ()
+        if any(first <= number < last for number in numbers for first, last in spans):
+            self._hidden.give_up(_UNTRACED, here())
+
+    def _compile(self, original: Callable[..., Any], output: Any, graph: Any, *rest: Any) -> Any:
+        program = None
+        with self._guard:  # First, since a back end may rewrite the graph.
+            program = None if output.export else _read(graph)
+        compiled = original(output, graph, *rest)
+        self._latest = program
+        return compiled
+
+    def _install(self, original: Callable[..., Any], output: Any, name: str, value: Any) -> Any:
+        result = original(output, name, value)
+        with self._guard:
+            if name.startswith(private.COMPILED_FUNCTION) and self._latest is not None:
+                _programs[value], self._latest = self._latest, None
+                self._wrap(output.global_scope, name, lambda arguments: _programs[value])
+        return result
+
+    def _wrap(self, scope: dict[str, Any], name: str, find: Callable[[int], Program | str]) -> None:
+        """The script's rewritten code calls each compiled graph by a global name."""
+        compiled = scope[name]
+        real, code = getattr(compiled, "__wrapped__", compiled), None
+
+        def run(*args: Any) -> Any:
+            nonlocal code
+            if code is None:
+                with self._guard:
+                    self._called = True
+                    program = _programs[compiled] = _programs.get(compiled) or find(len(args))
+                    code = self._describe(program, args)
+            return self._hidden.call(code, real, args, _modules_at) if code else real(*args)
+
+        scope[name] = wrapper = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
+        ours, original = weakref.ref(wrapper), weakref.ref(compiled)
+        del wrapper
+
+        def restore() -> None:
+            if name in scope and scope[name] is ours():
+                scope[name] = original()
+
+        self._patches.later(restore)
+
+    def _describe(self, program: Program | str, args: Sequence[Any]) -> Hidden:
+        code = self._hidden.describe(program)
+        if isinstance(program, Program) and not self._hidden.is_in_step:
+            code.optimisers = list(map(weakref.ref, _stepped_by(program, args)))
+        return code
+
+
+def _read(graph: torch.fx.GraphModule) -> Program | str:
+    try:
+        return from_graph(graph)
+    except UnrepeatableError as error:
+        return str(error)
+
+
+def _find_again(
+    graphs: Callable[[], list[Any]], code: CodeType, name: str, arguments: int
+) -> Program | str:
+    """Looks for a graph that was compiled before any watch. Dynamo keeps most of them."""
+    found = [_read(graph) for graph in graphs() if private.compiled_name(graph) == name]
+    unnamed = (_read(graph) for graph in graphs() if private.compiled_name(graph) == "")
+    found = found or [
+        program
+        for program in unnamed
+        if isinstance(program, Program) and len(program.arguments) == arguments
+        if any(
+            s.places and s.places[0][::2] == (code.co_filename, code.co_name)
+            for s in program.steps.values()
+        )
+    ]
+    return found[0] if len(found) == 1 else "it was compiled before the watch began"
+
+
+def _stepped_by(program: Program, args: Sequence[Any]) -> list[Any]:
+    """The optimisers whose whole `step` is in the graph. Torch's own break it, and call hooks."""
+    given = {id(value) for value in program.inputs(args).values() if torch.is_tensor(value)}
+    places = {(file, name) for step in program.steps.values() for file, _, name in step.places}
+    methods = {
+        kind: getattr(inspect.unwrap(kind.step), "__code__", None)  # type: ignore[attr-defined]
+        for kind in subclasses(torch.optim.Optimizer)
+    }
+    kinds = {
+        k for k, code in methods.items() if code and (code.co_filename, code.co_name) in places
+    }
+    return [
+        optimiser
+        for optimiser in (all_optimisers() if kinds else ())
+        if type(optimiser) in kinds and not given.isdisjoint(map(id, weights_of(optimiser)))
+    ]
+
+
+def _modules_at() -> Callable[[Any], Any]:
+    """Finds modules by dynamo's expressions, which start from the calling frame's variables.
+
+    One graph may serve several networks, so this is done at each call.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        (_PACKAGE, private.DYNAMO_FRAMES)
+    ):
+        frame = frame.f_back
+    scope = {"L": frame.f_locals, "G": frame.f_globals} if frame else {}
+
+    @cache
+    def find(path: str | None) -> Any:
+        found = around if path is None else private.module_at(path, scope)
+        return found if isinstance(found, torch.nn.Module) else None
+
+    around = site_of(frame, private.MODULE_CALL).module
+    return find
 
 
 def _hide() -> None:
@@ -90,6 +225,8 @@ def _hide() -> None:
     # The script's functions, which the hooks call, are compiled as they would be unwatched.
     ours = [item for item in list(sys.modules.items()) if item[0].startswith(_PACKAGE)]
     codes = [code for name, module in ours for code in _codes(vars(module).values(), name)]
+    # This one calls an optimiser's hooks around its step, which is compiled all the same.
+    codes.append(torch.optim.Optimizer.profile_hook_step(print).__code__)
     private.never_compile(codes, with_callees=False)
     outermost = [Tracer.__torch_dispatch__.__code__, Events.emit.__code__]
     private.never_compile(outermost, with_callees=True)
@@ -102,6 +239,8 @@ def _codes(values: Iterable[Any], module: str) -> Iterator[CodeType]:
             yield from _codes(value.co_consts, module)
         elif isinstance(value, property):
             yield from _codes([value.fget], module)
+        elif isinstance(value, staticmethod | classmethod):
+            yield from _codes([value.__func__], module)
         elif isinstance(value, FunctionType | type) and value.__module__ == module:
             parts = vars(value).values() if isinstance(value, type) else [value.__code__]
             yield from _codes(parts, module)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from workbench.watching.backends.torch.links import behind_links
+
 _LAYER = re.compile(r"(Addmm|Mm|Bmm|Baddbmm|Mv|Addmv|Linear|Convolution|Embedding)Backward|Rnn")
 _FIT = re.compile(r"(Pow|MseLoss|SmoothL1Loss|HuberLoss)Backward")
 _REDUCES = re.compile(r"(Mean|Sum)Backward")
@@ -75,7 +77,7 @@ def read_graph(roots: Iterable[torch.Tensor]) -> tuple[Graph, list[torch.Tensor]
     graph = Graph()
     leaves: list[torch.Tensor] = []
     branches: dict[Any, Branch] = {}
-    tops = [root.grad_fn for root in roots if root.grad_fn]
+    tops = [behind_links(root.grad_fn) for root in roots if root.grad_fn]
     waiting = list(tops)
     while waiting:
         if (node := waiting[-1]) in branches:
@@ -94,7 +96,7 @@ def read_graph(roots: Iterable[torch.Tensor]) -> tuple[Graph, list[torch.Tensor]
 
 
 def _operands(node: Any) -> list[Any]:
-    return [operand for operand, _ in node.next_functions if operand is not None]
+    return [behind_links(operand) for operand, _ in node.next_functions if operand is not None]
 
 
 def _join(graph: Graph, node: Any, operands: list[Branch]) -> Branch:

@@ -78,6 +78,7 @@ class BackwardHook:
     def after_step(self) -> None:
         self._passes_since_step, self.traced = 0, (None, None)
         self._tracing.last_gradient_taint = None
+        self._tracing.hindsight.forget()
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
@@ -209,6 +210,8 @@ class BackwardHook:
 
     def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Taint:
         """A taint with no line, which is all that the hooks know outside a traced window."""
+        if in_compiled_code := self._tracing.hindsight.origin(stage):
+            return in_compiled_code
         why = {
             "forward": "This was outside a traced window, so the operation is not known.",
             "backward": "The loss was finite. This was outside a traced window, so the "

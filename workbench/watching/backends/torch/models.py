@@ -16,7 +16,7 @@ from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tensors import is_shard
-from workbench.watching.instances import instances_of
+from workbench.watching.instances import instances_of, subclasses
 from workbench.watching.sites import Site
 
 MAX_SEARCHES = 12
@@ -127,23 +127,13 @@ class Models:
 
 def all_modules() -> list[nn.Module]:
     """Those of the whole process, garbage included."""
-    return [m for m in instances_of(_subclasses(nn.Module)) if private.CHILDREN in vars(m)]
+    return [m for m in instances_of(subclasses(nn.Module)) if private.CHILDREN in vars(m)]
 
 
 def all_optimisers() -> list[torch.optim.Optimizer]:
     """Those of the whole process, garbage included."""
-    found = instances_of(_subclasses(torch.optim.Optimizer))
+    found = instances_of(subclasses(torch.optim.Optimizer))
     return [optimiser for optimiser in found if "param_groups" in vars(optimiser)]
-
-
-def has_compiled_modules() -> bool:
-    """Each warns, when it is called, of any hook on all modules."""
-    compiled = private.compiled_module_class()
-    return compiled is not None and bool(instances_of({compiled}))
-
-
-def _subclasses(root: type) -> set[type]:
-    return {root}.union(*map(_subclasses, root.__subclasses__()))
 
 
 def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:

@@ -4,14 +4,16 @@ Each is looked up once, under the feature that needs it. If a release of torch l
 feature is switched off and the report says what was not checked; the script runs on.
 """
 
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import reduce
 from operator import attrgetter, methodcaller, or_
 from pkgutil import resolve_name
-from types import CodeType
-from typing import Any
+from types import BuiltinFunctionType, CodeType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -187,24 +189,113 @@ def sharded_like(tensor: Any, shard: torch.Tensor) -> Any:
     return type(tensor)(shard, tensor._spec, requires_grad=False)
 
 
+# Repeating compiled code
+_HigherOrder = _find(_COMPILER, "torch._ops:HigherOrderOperator")
+_force_keys = _find(_COMPILER, "torch._C:_ForceDispatchKeyGuard")
+_included_keys = _find(_COMPILER, "torch._C:_dispatch_tls_local_include_set")
+_excluded_keys = _find(_COMPILER, "torch._C:_dispatch_tls_local_exclude_set")
+_exclude_key = _find(_COMPILER, "torch._C:_dispatch_tls_set_dispatch_key_excluded")
+_count_transforms = _find(_COMPILER, "torch._C:_functorch.get_dynamic_layer_stack_depth")
+_undo_transforms = _find(_COMPILER, "torch._C:_functorch.pop_dynamic_layer_stack_and_undo_to_depth")
+_run_backward = _find(_COMPILER, f"torch.autograd.graph:{RUN_BACKWARD}")
+
+
+def is_higher_order(operator: Any) -> bool:
+    return isinstance(operator, _HigherOrder)
+
+
+def namespace_of(operator: Any) -> str:
+    """As `aten`; empty for a function that is no operator."""
+    name = getattr(getattr(operator, "overloadpacket", operator), "_qualified_op_name", "")
+    return name.partition("::")[0]
+
+
+@contextmanager
+def own_dispatch() -> Iterator[None]:
+    """Lets modes see its body, even if it is unobserved, and ends any transform that it leaves."""
+    transforms = _count_transforms()
+    try:
+        with _force_keys(_included_keys(), _excluded_keys()):
+            for key in _MODE_KEYS:
+                _exclude_key(key, False)
+            try:
+                yield
+            finally:
+                _undo_transforms(transforms)
+    finally:
+        restore_mode_keys()
+
+
+def differentiate(roots: Sequence[Any], gradients: Sequence[Any], inputs: Sequence[Any]) -> None:
+    """As `torch.autograd.grad`, but past the watcher's hook."""
+    tops, given = tuple(roots), tuple(gradients)
+    _run_backward(tops, given, False, False, tuple(inputs), True, accumulate_grad=False)
+
+
 # torch.compile. Its modules are slow to load, so each is looked into once the script has loaded it.
 DYNAMO = "torch._dynamo"
-DYNAMO_OPTIMISERS = "torch._dynamo.variables.optimizer"
-INDUCTOR_GRAPHS = "torch._inductor.output_code"
+DYNAMO_FRAMES = f"{DYNAMO}.eval_frame"
+COMPILED_FUNCTION = "__compiled_fn"
+"""How the global name of each compiled graph starts."""
+ANY_GLOBAL_HOOK = "_has_any_global_hook"
+COMPILES_UNDER_MODES = hasattr(_Mode, "ignore_compile_internals")
+"""If not, dynamo's guards fail under a mode, and it compiles each function again and again."""
+_tracing_context = _find(_COMPILER, "torch._guards:TracingContext.try_get")
 
 
-def traced_optimiser_class() -> Any:
-    """Dynamo makes one of these for each optimiser that it meets, which is then its `value`."""
-    return _find(_COMPILER, f"{DYNAMO_OPTIMISERS}:OptimizerVariable")
+class DynamoParts(NamedTuple):
+    """What the watcher hooks in dynamo."""
+
+    output: type
+    """Hands a graph to the back end, and then gives the result a global name."""
+    frames: Any
+    switches: list[str]
+    """The functions in the module `frames` that turn the compiler on and off."""
 
 
-def compiled_graph_class() -> Any:
-    return _find(_COMPILER, f"{INDUCTOR_GRAPHS}:CompiledFxGraph")
+def dynamo_parts() -> DynamoParts | None:
+    output = _find(_COMPILER, f"{DYNAMO}.output_graph:OutputGraph")
+    for name in ("call_user_compiler", "install_global_unsafe"):
+        _probe(_COMPILER, output, name)
+    _find(_COMPILER, f"{DYNAMO_FRAMES}:set_eval_frame")
+    _find(_COMPILER, f"{DYNAMO}.utils:CleanupManager.instance.refs")
+    if _COMPILER in _missing:
+        return None
+    frames = sys.modules[DYNAMO_FRAMES]
+    names = ("set_eval_frame", "_maybe_set_eval_frame")
+    return DynamoParts(
+        output, frames, [n for n in names if isinstance(vars(frames).get(n), BuiltinFunctionType)]
+    )
 
 
-def compiled_module_class() -> Any:
-    """None unless the compiler has been loaded."""
-    return getattr(sys.modules.get(f"{DYNAMO}.eval_frame"), "OptimizedModule", None)
+def is_compiling() -> bool:
+    """Whether dynamo is at work in this thread."""
+    return _tracing_context() is not None
+
+
+def compiled_functions() -> list[tuple[CodeType, dict[str, Any], str]]:
+    """Each graph that is compiled already: the code that calls it, its globals, and its name."""
+    table = sys.modules[f"{DYNAMO}.utils"].CleanupManager.instance
+    return [
+        (code, hook.scope, hook.name)
+        for key, reference in list(table.refs.items())
+        if (code := reference()) is not None
+        for hook in table.values.get(key, ())
+        if hook.name.startswith(COMPILED_FUNCTION) and hook.name in hook.scope
+    ]
+
+
+def compiled_name(graph: Any) -> str | None:
+    """The global name of dynamo's graph; empty if this torch keeps none. None for other graphs."""
+    is_dynamos = "compile_subgraph_reason" in vars(graph)
+    return graph.meta.get("backend_id", "") if is_dynamos else None
+
+
+def module_at(path: str, scope: dict[str, Any]) -> Any:
+    """Evaluates an expression of dynamo's, such as `L['self'].layers.0`, which only looks up."""
+    with suppress(Exception):  # The frame may have let go of the variable.
+        return eval(re.sub(r"\.(\d+)", rf".{CHILDREN}['\1']", path), scope)
+    return None
 
 
 def compiled_graphs() -> int:
@@ -214,6 +305,11 @@ def compiled_graphs() -> int:
 
 
 def never_compile(codes: list[CodeType], with_callees: bool) -> None:
+    """Older releases cannot skip a function's callees."""
+    if skip := getattr(torch._C._dynamo.eval_frame, "skip_code", None):
+        for code in codes:
+            skip(code)
+        return
     names = ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
     found = [_find(_COMPILER, f"torch._C:_dynamo.eval_frame.{name}") for name in names]
     if None not in found:

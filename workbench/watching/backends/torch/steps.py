@@ -8,6 +8,7 @@ import math
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,7 +19,6 @@ from torch.optim import optimizer as optimizers
 from workbench.core.common_checks import INF, NAN
 from workbench.runs.verdict import Doubt
 from workbench.watching.arrays import kind_of, nonfinite, offending
-from workbench.watching.backends.torch.compiler import Compiler
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.networks import NetworkScan
 from workbench.watching.backends.torch.optimisers import (
@@ -30,10 +30,10 @@ from workbench.watching.backends.torch.optimisers import (
     weights_of,
 )
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.backends.torch.tensors import capturing, unobserved
+from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.coverage import CAPTURED_STEP, UNREADABLE
+from workbench.watching.coverage import UNREADABLE
 from workbench.watching.events import (
     AfterStep,
     BeforeStep,
@@ -77,6 +77,13 @@ class _Thread(threading.local):
         """Those under way, outermost first: one optimiser's step may call another's."""
 
 
+def _is_running(caller: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not caller:
+        frame = frame.f_back
+    return frame is caller
+
+
 class StepHooks:
     """Checks gradients and weights around each step, and emits the optimisers' events."""
 
@@ -86,7 +93,6 @@ class StepHooks:
         incidents: Incidents,
         stopper: Stopper,
         tracing: Tracing,
-        compiler: Compiler,
         recorder: Recorder,
         losses: BackwardHook,
         networks: NetworkScan,
@@ -98,7 +104,7 @@ class StepHooks:
         )
         self._keep_going = context.options.keep_going
         self._incidents, self._stopper, self._networks = incidents, stopper, networks
-        self._tracing, self._compiler = tracing, compiler
+        self._tracing = tracing
         self._recorder, self._losses = recorder, losses
         self._guard = self._findings.guard("checking an optimiser step")
         self._records: weakref.WeakKeyDictionary[Any, OptimiserRecord] = weakref.WeakKeyDictionary()
@@ -115,6 +121,22 @@ class StepHooks:
     def records(self) -> list[OptimiserRecord]:
         return list(self._records.values())
 
+    @property
+    def is_under_way(self) -> bool:
+        """Whether this thread is in a step that has no closure."""
+        steps = self._thread.steps
+        return bool(steps) and not steps[-1].has_closure and _is_running(steps[-1].caller)
+
+    def around(self, optimisers: list[Any], run: Callable[[], Any], makes_gradients: bool) -> Any:
+        """Checks the steps that `run` takes without calling the optimisers' hooks."""
+        if not optimisers:
+            return run()
+        *others, optimiser = optimisers
+        self._before_step(optimiser, (), {"closure": run if makes_gradients else None})
+        result = self.around(others, run, makes_gradients)
+        self._after_step(optimiser, (), {})
+        return result
+
     def finish(self) -> None:
         for count, bad in self._skipping.values():
             if count >= MOST_IN_A_ROW:
@@ -130,10 +152,7 @@ class StepHooks:
         self._stopper.follow()
         with self._guard:
             if self._tracing.blind():
-                if capturing():
-                    self._findings.doubts["captured"] = CAPTURED_STEP
                 return
-            self._compiler.see_eager_step(optimiser)
             caller = sys._getframe(1)
             if self._thread.steps and self._is_nested(optimiser, caller):
                 return

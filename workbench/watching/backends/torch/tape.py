@@ -154,6 +154,8 @@ class Tape:
         """Room for what was dropped from a graph that later entries extend, and so keep alive."""
         self._borrowed: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """The memories that belong to compiled code, each with its copy once there is one."""
+        self.made_up: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """The memories that a shadow filled from other random numbers than its compiled code's."""
 
     @property
     def overfull(self) -> bool:

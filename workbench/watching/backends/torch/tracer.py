@@ -1,7 +1,8 @@
 """A dispatch mode that writes torch's operations on the tape, and examines them in batches."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from threading import get_ident
 from typing import Any
 
@@ -37,6 +38,11 @@ class Tracer(private.DispatchMode):
         self.guard = context.findings.guard("tracing operations")
         self.owner: int | None = None
         """The thread whose operations are being recorded."""
+        self.module: Any = None
+        """While compiled code is repeated: the module that the present operation belongs to."""
+        self.has_switched = False
+        self._aside: dict[int, bool] = {}
+        """The threads in which it stands aside, and whether it is on in each."""
         self._fresh: list[Entry] = []
         self._progress_at = 1
         self._nodes: dict[int, tuple[Site, int]] = {}
@@ -49,17 +55,51 @@ class Tracer(private.DispatchMode):
     @property
     def stacked(self) -> bool:
         """Whether it is among this thread's modes. Inside an operation, torch has taken it off."""
+        if self._aside and self._aside.get(get_ident()):
+            return True
         return private.count_modes() > 0 and self in private.mode_stack()
 
     def switch(self, on: bool) -> None:
         """Switches it, unless the script has a mode of its own. Never inside an operation."""
         # Not `__enter__`: it sets flags for the whole process, which a thread that ends leaves set.
         modes = private.mode_stack()
-        if on and not modes:
+        if get_ident() in self._aside:
+            self._aside[get_ident()] = on
+        elif on and not modes:
             private.push_mode(self)
         elif not on and modes and modes[-1] is self:
             private.pop_mode()
         self.owner = get_ident() if on and self.stacked else None
+        self.has_switched = True
+
+    def stand_aside(self, aside: bool) -> None:
+        """Takes it off this thread's modes for a while, though it counts as on."""
+        if aside and get_ident() not in self._aside:
+            self._aside[get_ident()] = is_on = private.mode_stack()[-1:] == [self]
+            if is_on:
+                private.pop_mode()
+        elif not aside and self._aside.pop(get_ident(), False):
+            private.push_mode(self)
+
+    @contextmanager
+    def in_one_batch(self) -> Iterator[None]:
+        """Puts off examining, and so the end of a window, unless the tape overflows."""
+        due, self._progress_at = self._progress_at, sys.maxsize
+        try:
+            yield
+        finally:
+            self.module, self._progress_at = None, min(due, self._progress_at)
+
+    def note(self, operator: Any, args: Any, output: torch.Tensor, site: Site) -> None:
+        """Writes an operation on the tape as if it had just run."""
+        if self.recording:
+            entry = Entry(self.count, OPS.get(id(operator)) or op_of(operator), args, {}, site)
+            entry.outputs = [output]
+            self._node_number = private.next_node_number() - 1
+            self._nodes.setdefault(self._node_number, (site, self.count))
+            self.count += 1
+            self.tape.add(entry)
+            self._fresh.append(entry)
 
     def mute(self) -> None:
         """Stops recording from inside an operation, where the mode cannot be switched off."""
@@ -77,6 +117,8 @@ class Tracer(private.DispatchMode):
             entry = Entry(
                 self.count, op, args, kwargs, site_of(sys._getframe(1), private.MODULE_CALL)
             )
+            if self.module is not None:
+                entry.site = entry.site._replace(module=self.module)
             # Autograd makes an operation's node just before the operation gets here.
             if (number := private.next_node_number() - 1) != self._node_number:
                 self._node_number, self.count_at_last_graph = number, self.count

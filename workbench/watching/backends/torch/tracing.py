@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.watching.arrays import leaves, nonfinite
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.backward import BackwardTrace
+from workbench.watching.backends.torch.hindsight import Hindsight
 from workbench.watching.backends.torch.models import Models
+from workbench.watching.backends.torch.module_hooks import ModuleHooks
 from workbench.watching.backends.torch.optimisers import gradient_of
 from workbench.watching.backends.torch.schedule import Mode, Schedule
 from workbench.watching.backends.torch.taint import Taints
@@ -28,7 +29,6 @@ from workbench.watching.backends.torch.tensors import (
 from workbench.watching.backends.torch.tracer import Tracer
 from workbench.watching.backends.torch.update import is_weight, operand
 from workbench.watching.context import Context
-from workbench.watching.coverage import CUDA_GRAPH
 from workbench.watching.events import Alarm, Tick, WindowOpened, on
 from workbench.watching.incidents import Incidents
 from workbench.watching.origins import Kind, Origin, Taint
@@ -47,6 +47,7 @@ class Tracing:
         self.schedule = Schedule(context.clock, context.options.trace_from)
         self._taints = Taints(context.clock, self._from_outside)
         self.tracer = Tracer(context, self._taints, self._on_progress)
+        self.module_hooks, self.hindsight = ModuleHooks(), Hindsight(context)
         self.last_gradient_taint: Taint | None = None
         self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
@@ -76,9 +77,7 @@ class Tracing:
     def blind(self) -> bool:
         """Whether values cannot be read just now: in a CUDA graph's capture, or in `torch.func`."""
         with self._guard:
-            if not capturing():
-                return bool(private.in_functorch())
-            self._findings.not_checked[CUDA_GRAPH.code] = "a CUDA graph replays without Python"
+            return capturing() or bool(private.in_functorch())
         return True
 
     @on(Alarm)
@@ -136,15 +135,13 @@ class Tracing:
 
     def _wait(self, waiting: bool) -> None:
         if waiting and self._waiting is None:
-            self._waiting = register_module_forward_pre_hook(self._on_forward)
+            self._waiting = self.module_hooks.add(self._on_forward, "before")
         elif self._waiting is not None and not waiting:
             self._waiting.remove()
             self._waiting = None
 
     def _on_forward(self, module: Any, inputs: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling() and (
-            torch.is_grad_enabled() or self.tracer.stacked
-        ):
+        if torch.is_grad_enabled() or self.tracer.stacked:
             with self._guard:
                 if not in_backward():
                     if torch.is_grad_enabled():

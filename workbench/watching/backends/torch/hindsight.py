@@ -1,0 +1,118 @@
+"""Finds the line of a NaN that compiled code made between traced windows, by repeating it."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from threading import get_ident
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.watching.arrays import nonfinite
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.apart import Generators, apart, under
+from workbench.watching.backends.torch.backward import BackwardTrace
+from workbench.watching.backends.torch.shadow import Shadow
+from workbench.watching.backends.torch.taint import Taints
+from workbench.watching.backends.torch.tape import tensors_in
+from workbench.watching.backends.torch.tensors import all_finite, measurable, unobserved
+from workbench.watching.backends.torch.tracer import Tracer
+from workbench.watching.context import Context
+from workbench.watching.origins import Stage, Taint
+from workbench.watching.sites import Site
+
+KEPT_CALLS = 32
+KEPT_BYTES = 16_000_000
+"""A call is remembered if it takes and gives no more than this, besides weights."""
+
+
+class _Call(NamedTuple):
+    shadow: Shadow
+    args: Sequence[Any]
+    generators: Generators | None
+    gradients: dict[int, tuple[list[Any], int]]
+    """By output: what its node has received in backward passes, and its place among those."""
+
+
+class Hindsight:
+    """Remembers the arguments of compiled code's latest calls, until an optimiser has stepped."""
+
+    def __init__(self, context: Context) -> None:
+        self._options, self._clock = context.options, context.clock
+        self._calls: deque[_Call] = deque(maxlen=KEPT_CALLS)
+        self.forget = self._calls.clear
+        context.patches.later(self.forget)
+
+    def remember(
+        self, shadow: Shadow, args: Sequence[Any], generators: Generators | None, outputs: Any
+    ) -> None:
+        gradients, received = {}, dict[Any, list[Any]]()
+        for i, output in enumerate(outputs):
+            if (node := getattr(output, "grad_fn", None)) is not None:
+                if node not in received:
+                    received[node] = []
+                    node.register_prehook(received[node].append)
+                gradients[i] = received[node], output.output_nr
+        self._calls.append(_Call(shadow, args, generators, gradients))
+
+    def origin_of_action(self) -> Taint | None:
+        return self.origin("forward", latest=2)
+
+    def origin(self, stage: Stage, latest: int = KEPT_CALLS) -> Taint | None:
+        """The first non-finite value that one of those calls made from finite ones and gave out."""
+        calls = list(self._calls)[-latest:]
+        for call in calls if stage == "forward" else reversed(calls):
+            with suppress(Exception):  # The script, or a CUDA graph, may have reused an argument.
+                if taint := self._repeat(call, stage):
+                    return taint
+        return None
+
+    def _repeat(self, call: _Call, stage: Stage) -> Taint | None:
+        taints = Taints(self._clock, lambda kind: None)
+        taints.after_gap()
+        tracer = Tracer(Context(self._options, self._clock), taints, lambda: None)  # No rule hears.
+        shadow, inputs = call.shadow, call.shadow.program.inputs(call.args)
+        with unobserved():
+            inputs |= {s: _leaf(t) for s, t in inputs.items() if measurable(t) and t.requires_grad}
+        effects = shadow.rehearsed(inputs)
+        with apart(shadow.settings, call.generators or Generators()):
+            with under(tracer):
+                tracer.owner = get_ident()
+                outputs, _ = shadow.trace(
+                    tracer, effects.on_copies(inputs), None, lambda path: None
+                )
+                tracer.examine()
+            if stage == "forward":
+                found = [_taint_of(output, taints) for output in tensors_in(outputs)]
+            else:
+                found = [self._backward(call, tracer, inputs, outputs)]
+        return next((t for t in found if t and t.origin.located and not t.origin.intended), None)
+
+    def _backward(
+        self, call: _Call, tracer: Tracer, inputs: dict[int, Any], outputs: Any
+    ) -> Taint | None:
+        pairs = [
+            (outputs[i], received[-1][place])
+            for i, (received, place) in call.gradients.items()
+            if received and received[-1][place] is not None and outputs[i].requires_grad
+        ]
+        roots, gradients = [root for root, _ in pairs], [gradient for _, gradient in pairs]
+        if not roots or not all_finite(gradients):
+            return None
+        trace = BackwardTrace(tracer, roots, self._clock.step, Site())
+        private.differentiate(roots, gradients, list(trace.leaves.values()))
+        with unobserved():
+            return trace.taint_to_any()
+
+
+def _leaf(tensor: torch.Tensor) -> torch.Tensor:
+    """On the same memory, and apart from the script's graph and hooks."""
+    is_weight = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(tensor.detach()) if is_weight else tensor.detach().requires_grad_()
+
+
+def _taint_of(output: torch.Tensor, taints: Taints) -> Taint | None:
+    """A single number without a gradient is for the log."""
+    with unobserved():
+        matters = (output.requires_grad or output.dim() > 0) and nonfinite(output)
+    return taints.taint_of(output) if matters else None
