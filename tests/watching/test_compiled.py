@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import warnings
 import weakref
 
@@ -19,7 +20,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
-def nothing_compiled():
+def nothing_compiled(monkeypatch):
+    # Otherwise pytest listens to this log, and torch then spends a third of its time on it.
+    monkeypatch.setattr(log := logging.getLogger("torch.__trace"), "handlers", [])
+    monkeypatch.setattr(log, "addHandler", lambda handler: None)
     torch.compiler.reset()
 
 
@@ -129,7 +133,7 @@ def regress(backend, stage, at, kept):
     def loss(obs, floor):
         value = critic(obs)
         if stage == "forward":
-            return (value.abs() + floor).log().mean()  # forward
+            return (value.abs() + floor).sqrt().mean()  # forward
         return (value.pow(2) * (floor > 0)).sqrt().mean()  # backward
 
     fit(

@@ -37,7 +37,7 @@ def ppo(wrap, fault="", rollouts=6):
 
     Returns all that the run leaves behind. Each fault's line ends with its name.
     """
-    env, agent, calls = Drift(), Agent(), []
+    env, agent, calls = Drift(), Agent(), torch.zeros(())
     optimiser = torch.optim.Adam(agent.parameters(), 1e-2, foreach=True)
 
     def wrapped(function):
@@ -72,13 +72,13 @@ def ppo(wrap, fault="", rollouts=6):
 
     @wrapped
     def update(*batch):
-        calls.append(1)
+        calls.add_(1)
         if fault != "zero_grad":
             optimiser.zero_grad()
         total = loss(*batch)
-        total.backward()  # zero_grad
+        total.backward()
         nn.utils.clip_grad_norm_(agent.parameters(), 50.0)
-        step()
+        step()  # zero_grad
         return total.detach()
 
     obs = env.reset()
@@ -96,4 +96,4 @@ def ppo(wrap, fault="", rollouts=6):
         for _ in range(3):
             update(*batch, (advantages + values).flatten())
     state = [held for each in optimiser.state.values() for held in each.values()]
-    return [*agent.parameters(), *state, torch.get_rng_state(), torch.tensor(len(calls))]
+    return [*agent.parameters(), *state, torch.get_rng_state(), calls]

@@ -74,7 +74,7 @@ class Compiler:
         """A compiled module warns of any hook on all modules."""
         was_hidden = self._hooks.hide(True)
         try:
-            return original()
+            return bool(original())
         finally:
             self._hooks.hide(was_hidden)
 
