@@ -1,6 +1,8 @@
 """Live checks for GPU reinforcement learning.
 
 Names load on first use, so that the web server and `workbench --help` never import torch.
+
+PYTEST_DONT_REWRITE: the package has a plugin for pytest, and is often imported before pytest is.
 """
 
 from importlib import import_module

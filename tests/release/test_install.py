@@ -86,6 +86,11 @@ def test_the_wheel_has_every_source_kernel_and_lesson(wheel):
     assert {name for name in contents(wheel) if ".dist-info/" not in name} == wanted
 
 
+def test_the_wheel_gives_pytest_its_plugin(wheel):
+    text = next(data for name, data in contents(wheel).items() if name.endswith("entry_points.txt"))
+    assert b"[pytest11]\nworkbench = workbench.pytest_plugin\n" in text
+
+
 def test_a_git_url_gives_the_same_wheel(wheel, tmp_path):
     repository = tmp_path / "repository"
     for path in [*shipped_files(), "pyproject.toml", "README.md", ".gitignore"]:

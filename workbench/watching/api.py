@@ -43,16 +43,38 @@ def watch(
     Raises TrainingStoppedError if an optimiser's step, in any thread, spoiled the weights.
     Inside another watch, it joins that one. Under torchrun, the report is of all ranks.
     """
-    if trace_from is not None and (type(trace_from) is not int or trace_from < 0):
-        raise InputError(f"trace_from is an optimiser step, 0 or more, not {trace_from!r}.")
     if session.current:
+        block_options(trace_from=trace_from)
         yield session.current.report
         return
-    options = Options(keep_going, 0 if trace else trace_from, ignore=require_codes(ignore))
+    options = block_options(keep_going, trace, trace_from, ignore)
     forget_labels()
     place = here().describe()
     subject = cell_in(place) or place["file"] or "python"
-    writer, group = open_run(runs_folder(Path(runs) if runs else None), subject, options)
+    with watched_block(subject, options, Path(runs) if runs else None, verbose) as report:
+        yield report
+
+
+def block_options(
+    keep_going: bool = False,
+    trace: bool = False,
+    trace_from: int | None = None,
+    ignore: Iterable[str] = (),
+    announces: bool = True,
+) -> Options:
+    """Checks the arguments of `watch`."""
+    if trace_from is not None and (type(trace_from) is not int or trace_from < 0):
+        raise InputError(f"trace_from is an optimiser step, 0 or more, not {trace_from!r}.")
+    codes = require_codes(ignore)
+    return Options(keep_going, 0 if trace else trace_from, ignore=codes, announces=announces)
+
+
+@contextmanager
+def watched_block(
+    subject: str, options: Options, runs: Path | None, verbose: bool
+) -> Iterator[Report]:
+    """Makes a run of the block, for `watch` and for a test."""
+    writer, group = open_run(runs_folder(runs), subject, options)
     watching = session.Session(writer, subject, options, group)
     try:
         yield watching.report
@@ -71,7 +93,7 @@ def watch(
                 vars(report).update(vars(common))
                 # When a rank fails, the launcher may end the others before they can speak.
                 speaks = last or any(rank["state"] == "running" for rank in report.data["ranks"])
-        if speaks:
+        if speaks and options.announces:
             with watching.context.findings.guard("printing the report"):
                 say(terminal_lines(report.summary(), verbose, announced(Path(report.data["run"]))))
     if watching.state == "stopped":

@@ -16,7 +16,7 @@ class Options:
     ignore: list[str] = field(default_factory=list)
     """Codes whose findings become notes."""
     announces: bool = True
-    """Whether findings are printed as they are found."""
+    """Whether findings are printed as they are found, and a block's report at its end."""
     seeds: dict[str, Any] | None = None
     """Those of the run that is being replayed."""
     stop_after: int | None = None
