@@ -1,13 +1,20 @@
 """A script that is watched in a terminal shows up in the page."""
 
 import json
+import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import workbench
 from tests.support import wait_until
+from workbench.reporting.watched import DEFAULT_PORT
+from workbench.runs.writer import RunWriter
+from workbench.views.common.run_picker import LISTED_RUNS
 
 pytestmark = pytest.mark.browser
 
@@ -127,3 +134,24 @@ def test_a_scripts_own_draws_are_plotted_while_it_runs(start_server, visit, tmp_
     report["data"]["learning"]["sampling"]["plot"]["gaussian"] = True
     (run / "report.json").write_text(json.dumps(report))
     tab.wait_for_plot("Q–Q plot of the noise")
+
+
+def test_the_command_and_the_link_that_watch_prints_open_that_run(browser, tmp_path):
+    runs = tmp_path / "my runs"
+    with workbench.watch(runs=runs) as report:
+        runpy.run_path(str(FAULTS / "broadcast.py"))
+    for number in range(LISTED_RUNS):  # Newer ones, which fill the list.
+        RunWriter.create(runs, "watch", str(number), {"seed": None}, "cpu").close()
+    link, command = report.summary().page
+    with (log := tmp_path / "log").open("w") as file, browser.new_page() as page:
+        words = [sys.executable, "-m", *shlex.split(command), "--port", "0"]
+        server = subprocess.Popen(words, stdout=file, stderr=file)
+        try:
+            served = wait_until(lambda: re.search(r"http://([^/]+)/\S+", log.read_text()))
+            page.set_default_timeout(90_000)
+            for url in (served[0], link.replace(f"127.0.0.1:{DEFAULT_PORT}", served[1])):
+                page.goto(url)
+                page.get_by_text("Error: shape.broadcast · broadcast.py, line 14").wait_for()
+        finally:
+            server.terminate()
+            server.wait(60)

@@ -13,4 +13,4 @@ def printable(text: str) -> str:
 
 
 def first_sentence(text: str) -> str:
-    return re.split(r"(?<=\.)\s+(?=[A-Z\d])", text, maxsplit=1)[0]
+    return re.split(r"(?<=\.)\s+", text, maxsplit=1)[0]

@@ -126,7 +126,8 @@ class Announcer:
                 if self._claim(heirs[0], heir):
                     say(_revision(old, heir))
             else:
-                say([_about(old, _fate(old, findings))])
+                fate = "gives way to another diagnosis." if heir else _fate(old, findings)
+                say([_about(old, fate)])
 
 
 def _serious(findings: list[Finding]) -> dict[str, Finding]:

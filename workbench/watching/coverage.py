@@ -168,8 +168,8 @@ class Coverage:
     def irrelevant(self, report: Report, seen: Collection[Part]) -> list[str]:
         """Lists the unchecked codes that this run need not hear of, given the parts that it has.
 
-        A check that was kept from judging, and so has a reason of its own, is never among them.
-        A run that an error cut short needs that mended first.
+        A check that was kept from judging, and so has a reason of its own, is not among them,
+        unless an error did that. A run that an error cut short needs that mended first.
         """
         data, reasons = report.data, report.not_checked
         parts = {*seen, "optimiser"} if data["steps"] else set(seen)
@@ -183,7 +183,9 @@ class Coverage:
         minor |= {UNSEEN.code, UNTRACED.code} if is_cut_short else set()
         # TensorBoard imports TensorFlow, and a run without training has that as its reason.
         minor |= set() if "jax" in sys.modules and data["steps"] else {FRAMEWORK.code}
-        return sorted(minor.intersection(reasons) - self._findings.not_checked.keys())
+        minor -= self._findings.not_checked.keys()
+        minor |= self._findings.explained() if report.verdict == "fail" else set()
+        return sorted(minor.intersection(reasons))
 
 
 def irrelevant_to_all(reports: Collection[Report]) -> list[str]:

@@ -101,6 +101,11 @@ class Findings:
                     shown[key] = replace(cause, evidence=cause.evidence | {"consequences": listed})
         return in_order(list(shown.values()), self._ignored)
 
+    def explained(self) -> set[str]:
+        """Gives the codes of the checks whose subjects the present findings have spoiled."""
+        standing = (key for key in list(self._findings) if key[0] not in self._ignored)
+        return {code for key in standing for code in self._explains.get(key, ())}
+
     def get(self, check: Check, key: Any = None) -> Finding | None:
         return self._findings.get((check.code, key))
 

@@ -68,7 +68,6 @@ RATE = Check(
     bad='group["lr"] = 3e-4 * (1 - step / num_updates)',
     good='group["lr"] = 3e-4 * (1 - update / num_updates)',
     unchecked="no optimiser took enough steps",
-    matters_with="optimiser",
 )
 
 

@@ -372,7 +372,12 @@ def _small_arrays() -> Iterator[tuple[tuple[Any, str], str, Any]]:
             elif kind is dict:
                 waiting.append((id(value), f"{prefix}{name}.", value))
             elif kind.__dictoffset__ and not issubclass(kind, _HOLD_NO_STATISTICS):
-                held = object.__getattribute__(value, "__dict__")
+                try:
+                    held = object.__getattribute__(value, "__dict__")
+                except (
+                    AttributeError
+                ):  # Some of C's types have one, but hide it: asyncio's futures.
+                    continue
                 if issubclass(kind, torch.nn.Module):
                     public = {key: each for key, each in held.items() if key[0] != "_"}
                     held = {
