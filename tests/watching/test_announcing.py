@@ -94,7 +94,8 @@ def test_a_script_that_reaches_no_hook_still_hears(tmp_path, capsys, monkeypatch
 
 
 CELLS = [
-    "import torch, workbench\ncritic = torch.nn.Linear(4, 1)",
+    "import asyncio, torch, workbench\ncritic = torch.nn.Linear(4, 1)\n"
+    "future = asyncio.new_event_loop().create_future()  # Notebooks hold such things.",
     """def learn():
     optimiser = torch.optim.Adam(critic.parameters())
     for _ in range(14):

@@ -15,7 +15,7 @@ _turns = itertools.count()
 
 
 def new_run(root: Path, subject: str, options: Options) -> RunWriter:
-    name = re.sub(r"[^\w.-]+", "_", Path(subject).name.removesuffix(".py"))[:60]
+    name = re.sub(r"[^\w.-]+", "_", Path(subject).name.removesuffix(".py"))[:60].rstrip("_")
     settings = {
         "seed": None,
         "target": subject,

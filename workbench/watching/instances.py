@@ -1,8 +1,9 @@
 """Finds the objects of given classes, whose creation passes no hook, and looks into them."""
 
 import gc
+from contextlib import suppress
 from itertools import chain, compress, starmap
-from typing import Any
+from typing import Any, cast
 
 
 def instances_of(classes: set[type]) -> list[Any]:
@@ -19,5 +20,7 @@ def instances_of(classes: set[type]) -> list[Any]:
 
 def attributes_of(thing: object) -> dict[str, Any]:
     """An object's own attributes, read without running any code of its class."""
-    is_plain = type(thing).__dictoffset__ and not isinstance(thing, type)
-    return object.__getattribute__(thing, "__dict__") if is_plain else {}
+    if type(thing).__dictoffset__ and not issubclass(type(thing), type):
+        with suppress(AttributeError):  # Some of C's types hide theirs, as asyncio's futures do.
+            return cast(dict[str, Any], object.__getattribute__(thing, "__dict__"))
+    return {}

@@ -16,7 +16,7 @@ from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tensors import is_shard
-from workbench.watching.instances import instances_of
+from workbench.watching.instances import attributes_of, instances_of
 from workbench.watching.sites import Site
 
 MAX_SEARCHES = 12
@@ -155,6 +155,6 @@ def _variables(frames: list[FrameType]) -> Iterator[tuple[str, Any]]:
     found = [item for scope in reversed(scopes) for item in list(scope.items())]
     yield from ((name, value) for name, value in found if name != "self")
     for name, value in found:
-        if not issubclass(type(value), type | type(sys) | nn.Module) and type(value).__dictoffset__:
-            for attribute, held in list(object.__getattribute__(value, "__dict__").items()):
+        if not issubclass(type(value), type | type(sys) | nn.Module):
+            for attribute, held in list(attributes_of(value).items()):
                 yield (attribute if name == "self" else f"{name}.{attribute}"), held

@@ -25,6 +25,7 @@ from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, Tape
 from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
 from workbench.watching.backends.torch.update import is_copy, is_weight
 from workbench.watching.context import Clock
+from workbench.watching.instances import attributes_of
 from workbench.watching.rules.ratio.rescoring import Changes
 from workbench.watching.sites import Site
 
@@ -372,12 +373,7 @@ def _small_arrays() -> Iterator[tuple[tuple[Any, str], str, Any]]:
             elif kind is dict:
                 waiting.append((id(value), f"{prefix}{name}.", value))
             elif kind.__dictoffset__ and not issubclass(kind, _HOLD_NO_STATISTICS):
-                try:
-                    held = object.__getattribute__(value, "__dict__")
-                except (
-                    AttributeError
-                ):  # Some of C's types have one, but hide it: asyncio's futures.
-                    continue
+                held = attributes_of(value)
                 if issubclass(kind, torch.nn.Module):
                     public = {key: each for key, each in held.items() if key[0] != "_"}
                     held = {

@@ -125,6 +125,8 @@ def _picked(update: UpdateRead, output: torch.Tensor, size: int) -> Indices | No
     for entry in reversed(steps):
         if entry.op.name in PICKS or (entry.op.view and entry.op.name not in RESHAPES):
             places = entry.op.run(places, *entry.args[1:], **entry.kwargs)
+            if not isinstance(places, torch.Tensor):  # One of the pieces of `unbind` or `split`.
+                return None
         else:
             places = places.reshape(entry.outputs[0].shape)
     return np.asarray(places.reshape(-1, width)[:, 0].cpu().numpy())
