@@ -28,6 +28,11 @@ def is_array(value: Any) -> bool:
     return isinstance(value, getattr(numpy, "ndarray", ())) or is_tensor(value)
 
 
+def on_gpu(value: Any) -> bool:
+    """Whether it is a tensor that cannot be read without waiting for its device."""
+    return is_tensor(value) and (value.is_cuda or value.is_mps or value.is_xpu)
+
+
 def kind_of(number: float) -> Kind | None:
     return None if math.isfinite(number) else "nan" if math.isnan(number) else "inf"
 
@@ -37,7 +42,7 @@ def plainly_finite(observation: Any, reward: Any) -> bool:
     try:
         if observation.size > _TINY:  # a TypeError for a tensor, whose `size` is a method
             return False
-        rewards = reward if type(reward) is float else sum(reward.ravel().tolist())
+        rewards = reward if isinstance(reward, float) else sum(reward.ravel().tolist())
         return math.isfinite(sum(observation.ravel().tolist()) + rewards)
     except (AttributeError, TypeError):
         return False

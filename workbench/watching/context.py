@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from workbench.watching.attention import Attention
+from workbench.watching.deferred import Deferred
 from workbench.watching.events import Events
 from workbench.watching.findings import Findings
 from workbench.watching.options import Options
@@ -41,3 +43,5 @@ class Context:
         self.events = Events(self.findings.guard)
         self.patches = Patches(self.findings.guard)
         self.understanding = Understanding()
+        self.attention = Attention()
+        self.deferred = Deferred(self.findings.guard)

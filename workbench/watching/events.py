@@ -2,6 +2,9 @@
 
 The back ends emit them, and the rules listen. A listener runs at once, in the script's own thread,
 so the run's clock is the event's time. It must change nothing that the event refers to.
+
+For most of a run the hooks rest (`attention.py`), and the events of steps, draws and backward
+passes come only now and then. A listener that needs each one asks `Attention` for that.
 """
 
 from __future__ import annotations
@@ -145,6 +148,10 @@ class Draw(_Frequent):
 
     distribution: Any
     sample: Any
+    number: int
+    """How many draws there have been. After the first few thousand, most have no event."""
+    in_a_row: bool
+    """Whether it is one of many consecutive draws that all have one."""
 
 
 @dataclass(slots=True)
@@ -226,6 +233,14 @@ class AfterStep:
     """An optimiser has stepped, and the clock has counted it."""
 
     record: OptimiserRecord
+
+
+@dataclass(slots=True)
+class RestingStep:
+    """An optimiser is about to step, or has stepped, while the hooks rest. Listening costs time."""
+
+    record: OptimiserRecord
+    is_done: bool
 
 
 @dataclass(slots=True)

@@ -125,7 +125,7 @@ class Incidents:
             context.clock,
             context.options,
         )
-        self._emit = context.events.emit
+        self._emit, self._attention = context.events.emit, context.attention
         self._incidents: list[_Incident] = []
         self._harmed = False
         self._models: Models | None = None
@@ -186,6 +186,7 @@ class Incidents:
         if self._add(incident, sink, CHECKS[kind], words, site, what=what):
             self._publish(incident)
         if first:
+            self._attention.ask(self, updates=True, environments=True)
             self._emit(Alarm())
             self._emit(FirstNonFinite(taint.origin))
 
@@ -231,7 +232,11 @@ class Incidents:
         origin = taint.origin
         for incident in self._incidents:
             known = incident.taint.origin
-            if known is origin or (known.stage, known.site.key) == (origin.stage, origin.site.key):
+            # What an environment made on a GPU has been passed on before that is known.
+            stages = (
+                (known.stage, "forward") if known.stage == "env" and known.op else (known.stage,)
+            )
+            if known is origin or (origin.stage in stages and origin.site.key == known.site.key):
                 return incident
         if self._incidents:
             latest = self._incidents[-1]

@@ -30,6 +30,7 @@ class Rule:
     def __init__(self, context: Context) -> None:
         self.clock, self.findings, self.emit = context.clock, context.findings, context.events.emit
         self.understanding = context.understanding
+        self.attention, self.deferred = context.attention, context.deferred
         self.setup()
 
     def setup(self) -> None:

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.envs.conventions import convention_of
-from workbench.watching.arrays import leaves
+from workbench.watching.arrays import leaves, on_gpu
+from workbench.watching.deferred import MOST_WAITING
 from workbench.watching.events import EnvStep, Share
 from workbench.watching.learning.calls import Call, Stack
 from workbench.watching.learning.keys import UNKNOWN, Keys, equal_pairs
@@ -37,11 +38,13 @@ Indices = NDArray[np.intp]
 KEPT_TRANSITIONS = 400_000
 """Past this many, the oldest quarter goes."""
 _MOST_SIGHTINGS = 4 * KEPT_TRANSITIONS
-_PENDING_BYTES = 16_000_000
+_PENDING_BYTES, _PENDING_GPU_BYTES = 16_000_000, 256_000_000
 _PENDING_STEPS = 256
 _MOST_PAIRS = 1_000_000
 _MOST_STREAMS = 1024
 _MOST_FORMS = 4096
+# Observations repeat unless this share of the latest so many differ.
+_DISTINCT, _COMPARED = 0.98, 20_000
 
 _TRANSITION = np.dtype(
     [
@@ -77,6 +80,7 @@ class Stream:
     """Of the first number of its action space, if that is a box."""
     overwrites: bool = False
     """Whether it returns its observations in the same memory each time."""
+    is_on_gpu: bool = False
     parts: int = 1
     time: int = 0
     pending: list[Step] = field(default_factory=list)
@@ -143,6 +147,9 @@ class Log:
         """Why some environment's steps are not in it."""
         self.inputs_differ = False
         """Whether a network was seen to be given something else than an observation."""
+        self.has_gaps = False
+        self.is_ambiguous = False
+        """Whether a row of a step that was not logged may be mistaken for one that was."""
         self._forms = np.zeros((0, 2), np.int64)
         """Keys of what a network was given, each beside that of the observation it stood for."""
         self._by_env: dict[int, tuple[weakref.ref[Any], Stream]] = {}
@@ -183,8 +190,27 @@ class Log:
         self._latest, self._waiting[stream] = stream, None
         self._pending_bytes += stream.step_bytes
         self._pending_steps += 1
+        if stream.is_on_gpu:  # They wait for the next update.
+            return self._pending_bytes > _PENDING_GPU_BYTES or self._pending_steps > MOST_WAITING
         most = min(_PENDING_STEPS, max(16, self._steps))  # The first come sooner, to be judged.
         return self._pending_steps >= most or self._pending_bytes > _PENDING_BYTES
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether enough steps are waiting to be worth a `flush`."""
+        return self._pending_steps >= _PENDING_STEPS or self._pending_bytes > _PENDING_BYTES
+
+    def skip(self, steps: int) -> None:
+        """Marks a gap: the environments have taken so many steps, in all, that were not added."""
+        self.flush()
+        alive = [stream for reference, stream in self._by_env.values() if reference()]
+        for stream in alive:
+            stream.latest, stream.last, stream.time = None, None, stream.time + steps // len(alive)
+        self.latest_step, self._round_calls = None, []
+        if not self.has_gaps:
+            returned = min(int((self._roles.rows == _Role.RETURNED).sum()), _COMPARED)
+            self.is_ambiguous = self.count_states(_COMPARED) <= _DISTINCT * returned
+        self.has_gaps = True
 
     def _calls_for(self, stream: Stream, calls: list[Call], share: Share) -> list[Call]:
         """With several environment objects in turn, one call may have a row for each of them. That
@@ -223,6 +249,7 @@ class Log:
         waits = convention_of(env).autoreset(env) == "next-step"
         count = count_of(event.reward)
         stream = Stream(len(self.streams), count, 4 * size, waits, _bounds(env))
+        stream.is_on_gpu = on_gpu(event.reward)
         self.streams.append(stream)
         self._by_env[id(env)] = weakref.ref(env), stream
         return stream

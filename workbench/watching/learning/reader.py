@@ -5,6 +5,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from workbench.watching.backends.torch.backward import BackwardTrace
 from workbench.watching.backends.torch.schedule import GAP_UPDATES, WINDOW_UPDATES
 from workbench.watching.backends.torch.tape import memory_of
@@ -39,7 +41,10 @@ _LARGE_GRAPH, _SMALL_SHARE, _UPDATES_AHEAD = 300, 1 / 8, 4
 _UPDATES_FOR_BLAME = 16
 _ROLLOUTS_FOR_BLAME = 24
 # The networks' calls are followed for this long, or longer while they give the only keys.
-_CALLED_ROLLOUTS, _CALLED_STEPS, _MOST_CALLED_STEPS = 3, 1000, 20_000
+_CALLED_ROLLOUTS, _CALLED_STEPS, _MOST_CALLED_STEPS = 3, 1000, 5000
+_CALLED_TRANSITIONS = 32_000
+UNBROKEN_STEPS, UNBROKEN_TRANSITIONS = 20_000, 200_000
+"""Every step is logged until there are so many; after that, only those around a window."""
 
 
 @dataclass(slots=True)
@@ -103,7 +108,7 @@ class Reader:
         self._log = Log(self._see_chunk)
         self._calls = Calls(context, lambda: tracing.tracer.count)
         self._trail = Trail(context.findings)
-        self._fresh_from = self._rollouts = self._called_steps = 0
+        self._fresh_from = self._rollouts = self._called_steps = self._called_rows = 0
         self._passes = self._last_step_at = 0
         self._allowed: float = OPENING_READINGS
         """How many more updates may be read."""
@@ -115,9 +120,16 @@ class Reader:
         """Each with the rollout at which it is given up."""
         self._given_up: set[Any] = set()
         self._has_told = False
+        self._ends_read: set[int] = set()
+        """The kinds of `End` in the rollouts of a policy gradient that have been read."""
         self._lock = threading.RLock()
         """A script may act in one thread while it learns in another."""
         self._calls.switch(True)
+        self._attention = context.attention
+        self._logged_step = self._clock.env_steps
+        self._rollouts_at_gap = self._steps_before_training = 0
+        self._is_unbroken = True
+        self._ask_attention()
         context.patches.later(self._trail.stop)
         context.events.subscribe(self)
 
@@ -131,8 +143,18 @@ class Reader:
         with self._lock:
             if self._has_told or self._waiting:
                 self._end_updates()
+            if not self._attention.on_environments:
+                return
+            skipped = self._clock.env_steps - self._logged_step - 1
+            self._logged_step = self._clock.env_steps
+            if skipped > 0 and not self._is_unbroken:
+                self._rollouts_at_gap = self._tracing.schedule.rollouts
+                with unobserved():
+                    self._log.skip(skipped)
             calls = self._calls.take_acting()
-            self._called_steps += bool(calls)
+            if calls:
+                self._called_steps += 1
+                self._called_rows += calls[0].rows
             with unobserved() if self._calls.is_on else nullcontext():
                 stack = users_stack() if calls else ()
                 is_due = self._log.add(step, calls, stack, self._clock.step)
@@ -141,19 +163,42 @@ class Reader:
             if is_due:
                 with unobserved():
                     self._log.flush()
+                self._ask_attention()
+
+    @property
+    def _transitions(self) -> int:
+        return self._log.dropped + len(self._log.transitions)
+
+    def _ask_attention(self) -> None:
+        steps = self._clock.env_steps - self._steps_before_training
+        self._is_unbroken &= steps < UNBROKEN_STEPS and self._transitions < UNBROKEN_TRANSITIONS
+        is_busy = self._calls.is_on or bool(self._suspicions)
+        logs = is_busy or self._is_unbroken or self._has_told
+        self._attention.ask(self, updates=is_busy, environments=logs)
 
     def _end_updates(self) -> None:
         self._tell()
         self._has_told = False
         with unobserved():
             self._emit(UpdatesEnded())
+        self._ask_attention()
 
     def _see_chunk(self, stream: Stream, chunk: Chunk) -> None:
         self._emit(StepsLogged(stream, chunk, self._trail))
+        if self._ends_read and not self._calls.is_on:
+            ends = set(np.unique(chunk.ends).tolist())
+            # A policy may reach its first time limit only once it has learned.
+            if not ends <= self._ends_read:
+                self._ends_read |= ends
+                self._rollouts, self._called_steps = 0, _MOST_CALLED_STEPS
+                self._calls.switch(True)
+                self._tracing.trace_soon()
 
     @on(Backward)
     def _see_backward(self, backward: Backward) -> None:
         self._passes += 1
+        if self._passes == 1:
+            self._steps_before_training = self._clock.env_steps
         if not self._passes % GAP_UPDATES:
             self._allowed = max(self._allowed, WINDOW_UPDATES)
         self._rollouts += backward.rollout_steps > 0
@@ -182,13 +227,21 @@ class Reader:
         log.flush()
         graph = Graph(update, trace, self._fresh_from)
         reading = read(graph)
-        can_find = log.streams and (self._calls.is_on or not log.inputs_differ)
+        can_find = bool(log.streams) and (self._calls.is_on or not log.inputs_differ)
+        if not self._is_unbroken:
+            can_find &= self._clock.env_steps <= self._logged_step + 1
+        if log.has_gaps:  # The latest rollout must be there whole, with the step before it.
+            rollouts = self._tracing.schedule.rollouts + bool(update.rollout_steps)
+            can_find &= rollouts > self._rollouts_at_gap + 1 and not log.is_ambiguous
         rows = Rows(graph, log) if can_find else None
         # An update of a single row says little, and one of a long loop costs much.
         size = sum(len(choice.trained) for choice in reading.choices)
         size += sum(regression.prediction.numel() for regression in reading.regressions)
         self._allowed -= _SMALL_SHARE if 0 < size < 4 else 1
         self._allowed -= len(graph.differentiated) // _LARGE_GRAPH
+        if rows and reading.weightings and update.rollout_steps > 1 and self._calls.is_on:
+            latest = log.transitions[log.transitions["update"] == self._clock.rollout_step]
+            self._ends_read.update(np.unique(latest["end"]).tolist())
         if rows and rows.any_found and self._allowed > 0:
             self._tracing.prolong(_UPDATES_AHEAD)
         weights = {memory_of(leaf) for leaf in trace.leaves.values()}
@@ -224,15 +277,25 @@ class Reader:
         # A target may have been computed before another optimiser's step.
         self._fresh_from = max(self._fresh_from, self._last_step_at)
         self._last_step_at = self._tracing.tracer.count
-        if not self._calls.is_on or self._suspicions:
-            return
-        if not self._clock.env_steps:
-            is_done = self._clock.step >= OPENING_READINGS
-        else:
-            wanted = _MOST_CALLED_STEPS if self._log.inputs_differ else _CALLED_STEPS
-            is_done = self._rollouts >= _CALLED_ROLLOUTS and self._called_steps >= wanted
-        if is_done or self._clock.step > _MOST_CALLED_STEPS:
+        if self._log.is_behind:
+            with self._lock:
+                self._log.flush()
+        if self._calls.is_on and not self._suspicions and self._has_seen_enough_calls():
             self._calls.switch(False)
+        self._ask_attention()
+
+    def _has_seen_enough_calls(self) -> bool:
+        if not self._clock.env_steps:
+            return self._clock.step >= OPENING_READINGS
+        if self._log.inputs_differ:
+            is_enough = self._called_steps >= _MOST_CALLED_STEPS
+        else:
+            is_enough = self._called_steps >= _CALLED_STEPS
+            is_enough |= self._called_steps > 0 and self._called_rows >= _CALLED_TRANSITIONS
+        if self._rollouts >= _CALLED_ROLLOUTS and (is_enough or not self._is_unbroken):
+            return True
+        is_offline = self._clock.step - (self._clock.rollout_step or 0) > GAP_UPDATES * 2
+        return is_offline or self._clock.step > _MOST_CALLED_STEPS
 
     @on(Suspicion)
     def _see_suspicion(self, event: Suspicion) -> None:
@@ -240,6 +303,7 @@ class Reader:
             self._suspicions.pop(event.key, None)
         elif self._log.streams and event.key not in self._given_up:
             self._suspicions.setdefault(event.key, self._rollouts + _ROLLOUTS_FOR_BLAME)
+        self._ask_attention()
 
     @on(Tick)
     def _lay_trail(self, tick: Tick) -> None:

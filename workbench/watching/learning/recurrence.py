@@ -118,6 +118,7 @@ class Recurrence:
         self._clock, self._emit, self._tracer = context.clock, context.events.emit, tracing.tracer
         self._guard = context.findings.guard("following a recurrent state")
         self._hook: Any = None
+        self._attention = context.attention
         self._looks, self._was_called = _LOOKS, False
         self._looks_again = False
         self._is_done = has_compiled_modules() or bool(private.lacks(private.Feature.KEYWORDS))
@@ -138,6 +139,7 @@ class Recurrence:
             private.hooks_with_keywords.pop(self._hook.id, None)
         self._hook, self._open, self._envs, self._turns, self._replay = None, None, {}, [], []
         self._latest.clear()
+        self._attention.ask(self)
 
     def _stop(self) -> None:
         self._is_done = True
@@ -150,6 +152,7 @@ class Recurrence:
     def _look(self) -> None:
         """Takes the hook off if there is nothing more to see."""
         if self._called_at:
+            self._attention.ask(self, updates=not self._is_done, environments=not self._is_done)
             self._waited += 1
             if self._waited > _PATIENCE or self._turn_count > _MOST_TURNS:
                 self._tell([])

@@ -179,7 +179,7 @@ class Draws:
     @on(BeforeStep)
     def _see_step(self, event: BeforeStep) -> None:
         step, loss = self._clock.step, event.loss
-        if step < LOOKS or step % LOOKS == 0:
+        if step < LOOKS or step % LOOKS == LOOKS - 1:
             self._look("update" if 0 < step < LOOKS else "other")
         if step < LOOKS:
             self._losses.append(loss)

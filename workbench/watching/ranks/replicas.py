@@ -19,9 +19,19 @@ from workbench.watching.backends.torch.tensors import (
     fetch,
     measurable,
     sizes,
+    stacked_norms,
+    unobserved,
 )
 from workbench.watching.context import Context
-from workbench.watching.events import AfterStep, BeforeStep, Finish, Operations, RandomOperation, on
+from workbench.watching.events import (
+    AfterStep,
+    BeforeStep,
+    Finish,
+    Operations,
+    RandomOperation,
+    RestingStep,
+    on,
+)
 from workbench.watching.ranks.draws import Draws
 
 DENSE_STEPS = 64
@@ -40,7 +50,7 @@ class _Followed:
     known: OptimiserRecord
     weights: list[torch.Tensor]
     due: int = 0
-    norms: list[float] = field(default_factory=list)
+    norms: torch.Tensor | None = None
     """As its latest step left them."""
     rewritten: dict[int, int] = field(default_factory=dict)
     """For each weight, the latest step before which something else had changed it."""
@@ -51,7 +61,7 @@ class Replicas:
 
     def __init__(self, context: Context, models: Models, path: Path, draws: Draws) -> None:
         self._clock, self._models, self._draws = context.clock, models, draws
-        patches = context.patches
+        patches, self._deferred = context.patches, context.deferred
         context.events.subscribe(self)
         self._file = LineWriter(path)
         self._followed: dict[OptimiserRecord, _Followed] = {}
@@ -118,10 +128,9 @@ class Replicas:
         followed = self._followed.get(known) or self._follow(known)
         if followed is None:
             return
-        if followed.norms:
-            pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
-            followed.rewritten |= {i: known.steps for i, (old, new) in pairs if old != new}
+        self._see_rewriting(followed)
         if known.steps >= followed.due:
+            self._deferred.flush()
             followed.due = known.steps + max(1, (known.steps >= DENSE_STEPS) * followed.due // 8)
             gradients = [gradient_of(weight) for weight in followed.weights]
             settings = [
@@ -133,15 +142,36 @@ class Replicas:
     @on(AfterStep)
     def _after_step(self, event: AfterStep) -> None:
         if followed := self._followed.get(event.record):
-            followed.norms = sizes(followed.weights)
+            followed.norms = stacked_norms(followed.weights)
+            event.record.look_at = min(event.record.look_at, followed.due)
+
+    @on(RestingStep)
+    def _see_resting_step(self, event: RestingStep) -> None:
+        """Averaging the replicas may come at any step, and makes their differences healthy."""
+        if followed := self._followed.get(event.record):
+            with unobserved():
+                if event.is_done:
+                    followed.norms = stacked_norms(followed.weights)
+                else:
+                    self._see_rewriting(followed)
+
+    def _see_rewriting(self, followed: _Followed) -> None:
+        def note(steps: int, changed: Any) -> None:
+            followed.rewritten |= dict.fromkeys(changed.nonzero()[0].tolist(), steps)
+
+        if followed.norms is not None:
+            changed = stacked_norms(followed.weights) != followed.norms
+            self._deferred.read(changed, partial(note, followed.known.steps))
 
     @on(Finish)
     def _finish(self, event: Finish) -> None:
         for followed in self._followed.values():
             followed.weights = [weight for weight in followed.weights if dense(weight)]
-            if len(followed.weights) == len(followed.norms):
-                pairs = enumerate(zip(followed.norms, sizes(followed.weights), strict=True))
-                self._record(followed, afterwards=[i for i, (old, new) in pairs if old != new])
+            if followed.norms is not None and len(followed.weights) == len(followed.norms):
+                changed = stacked_norms(followed.weights) != followed.norms.to(
+                    followed.weights[0].device
+                )
+                self._record(followed, afterwards=changed.nonzero()[:, 0].tolist())
 
     def _follow(self, known: OptimiserRecord) -> _Followed | None:
         if len(self._followed) >= MAX_OPTIMISERS:

@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,21 +61,21 @@ class Collapse(Rule):
     unchecked = "too few actions were drawn by torch.distributions or torch.multinomial"
 
     def setup(self) -> None:
-        self._draws = self._look_at = 0
+        self._look_at = 0
         self._spreads: dict[Any, _Spread] = {}
         self._collapse: _Collapse | None = None
         self._progress = Progress(self.clock)
 
     @on(Draw)
     def see_draw(self, draw: Draw) -> None:
-        self._draws += 1
-        if self._draws >= self._look_at:
-            self._look_at = self._draws + min(1 + self._draws // 32, _MAX_DRAWS_APART)
+        if draw.number >= self._look_at:
+            self._look_at = draw.number + min(1 + draw.number // 32, _MAX_DRAWS_APART)
             law = draw.distribution
             if isinstance(law, Categorical):
                 self._see_probabilities(law.probs, draw.site)
             elif measurable(law.scale) and not capturing():
-                self._see_deviation(float(law.scale.float().log().mean().exp()), draw.site)
+                deviation = law.scale.float().log().mean().exp()
+                self.deferred.read(deviation, partial(self._see_deviation, draw.site))
 
     @on(Operations)
     def see_bare_draws(self, event: Operations) -> None:
@@ -107,7 +108,11 @@ class Collapse(Rule):
             return
         probs = probs.float() / probs.sum(-1, keepdim=True)
         entropy = torch.special.entr(probs).sum(-1).mean()
-        entropy, legal = torch.stack([entropy, (probs > 0).sum(-1).float().log().mean()]).tolist()
+        figures = torch.stack([entropy, (probs > 0).sum(-1).float().log().mean()])
+        self.deferred.read(figures, partial(self._see_entropy, site))
+
+    def _see_entropy(self, site: Site, figures: Any) -> None:
+        entropy, legal = figures.tolist()
         if not math.isfinite(entropy):
             return
         spread = self._note(site, "entropy", entropy)
@@ -118,8 +123,8 @@ class Collapse(Rule):
             words = f"entropy is {mean:.2g} nats, of at most {spread.widest:.2g}"
             self._collapsed(site, words, {"entropy": mean, "uniform_entropy": spread.widest})
 
-    def _see_deviation(self, deviation: float, site: Site) -> None:
-        if math.isfinite(deviation):
+    def _see_deviation(self, site: Site, figure: Any) -> None:
+        if math.isfinite(deviation := figure.item()):
             spread = self._note(site, "deviation", deviation)
             spread.widest = max(spread.widest, deviation)
             limit = max(DEVIATION_FLOOR, DEVIATION_SHARE * spread.widest)

@@ -47,14 +47,15 @@ COPY = Check(
 
         It is an error if the twin feeds the loss, and a warning if it only acts. A reset to weights
         that are never run, a pull towards a reference policy, and loading a checkpoint or a running
-        average are left alone. The first 20,000 steps of each optimiser are looked at.
+        average are left alone. Any copy is seen in an optimiser's first 2,000 steps, and one by
+        `load_state_dict` in its first 20,000.
     """,
     bad="online.load_state_dict(target.state_dict())",
     good="target.load_state_dict(online.state_dict())",
     unchecked="no frozen twin of a learning network was run",
 )
 
-MAX_STEPS = 20_000
+CLOSE_STEPS, MAX_STEPS = 2000, 20_000
 _PROBES, _VALUES = 4, 64
 _STEPS_APART = 64
 _MAX_LOOKS = 8
@@ -76,6 +77,7 @@ class _Learner:
 
     probes: list[torch.Tensor] = field(default_factory=list)
     after: torch.Tensor | None = None
+    steps: int = 0
 
 
 class ReversedCopies(Rule):
@@ -141,6 +143,8 @@ class ReversedCopies(Rule):
         if probes := {id(w) for each in list(self._learners.values()) for w in each.probes}:
             loaded = probes.intersection(map(id, event.module.parameters()))
             self._written.update(dict.fromkeys(loaded, event.site) if loaded else {})
+            if loaded:
+                self.attention.ask(self, updates=True)
 
     @on(AfterStep)
     def after_step(self, event: AfterStep) -> None:
@@ -151,9 +155,11 @@ class ReversedCopies(Rule):
                 self._frozen[id(weight)] = frozen
         if not self._frozen or record.steps > MAX_STEPS:
             self._learners.pop(record, None)
+            self._ask_attention()
             return
         learner = self._learners.setdefault(record, _Learner())
-        if record.steps % (1 if record.steps < 16 else _STEPS_APART) == 0:
+        has_rested, learner.steps = record.steps > learner.steps + 1, record.steps
+        if has_rested or record.steps % (1 if record.steps < 16 else _STEPS_APART) == 0:
             self._drop_moved()
             shapes = {frozen.shape for frozen in self._frozen.values()}
             alike = [w for w in record.weights if w.shape in shapes and measurable(w)]
@@ -162,6 +168,12 @@ class ReversedCopies(Rule):
         learner.after = _values(learner.probes)
         for weight in learner.probes:
             self._written.pop(id(weight), None)
+        self._ask_attention()
+
+    def _ask_attention(self) -> None:
+        learners = [each for each in list(self._learners.values()) if each.probes]
+        is_early = any(each.steps < CLOSE_STEPS for each in learners)
+        self.attention.ask(self, updates=is_early or bool(learners and self._accused))
 
     @on(BeforeStep)
     def before_step(self, event: BeforeStep) -> None:
@@ -169,6 +181,8 @@ class ReversedCopies(Rule):
         now = _values(learner.probes) if learner else None
         if learner is None or learner.after is None or now is None:
             return
+        if learner.steps != event.record.steps and not self._written:
+            return  # Its own steps have moved it since.
         if now.device != learner.after.device or torch.equal(now, learner.after):
             return
         lengths = [min(_VALUES, weight.numel()) for weight in learner.probes]
@@ -183,6 +197,7 @@ class ReversedCopies(Rule):
     @on(OptimiserDropped)
     def forget(self, event: OptimiserDropped) -> None:
         self._learners.pop(event.record, None)
+        self._ask_attention()
 
     @on(Finish)
     def finish(self, event: Finish) -> None:

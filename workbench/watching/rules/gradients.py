@@ -69,6 +69,7 @@ class _History:
     """By whether the gradients are zeros, and not missing."""
     diagnoses: int = 0
     any_loss: bool = False
+    seen_at: int = 0
 
 
 class MissingGradients(Rule):
@@ -93,6 +94,8 @@ class MissingGradients(Rule):
             return
         history = self._histories.setdefault(record, _History(models))
         history.any_loss |= event.loss != 0
+        # The hooks rest only while no further weight gets a gradient.
+        steps, history.seen_at = max(1, record.steps - history.seen_at), record.steps
         for weight in record.weights:
             if weight in models.learning:
                 history.idle.pop(id(weight), None)
@@ -100,7 +103,7 @@ class MissingGradients(Rule):
                 if id(weight) not in history.idle:
                     name = str(models.name(weight))
                     history.idle[id(weight)] = _Idle(weight, name, WeightSample(weight))
-                history.idle[id(weight)].steps += 1
+                history.idle[id(weight)].steps += steps if history.idle[id(weight)].steps else 1
                 history.idle[id(weight)].zeros |= gradient_of(weight) is not None
         if history.idle and event.update and event.trace and history.diagnoses < _DIAGNOSES:
             history.diagnoses += 1

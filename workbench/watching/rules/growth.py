@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from workbench.core.common_checks import GROWTH
@@ -34,18 +35,24 @@ class Growth(Rule):
     def setup(self) -> None:
         self._histories: dict[tuple[str, Any], _History] = {}
         self._warned: dict[str, float] = {}
+        self._look_at = 0
 
     @on(EnvStep)
     def see_step(self, step: EnvStep) -> None:
         count = self.clock.env_steps
-        if count % (4 if count < 1000 else 64) != 1:
+        if count < self._look_at:
             return
+        self._look_at = count + (4 if count < 1000 else 64)
         for part, value in (("observation", step.next_observation), ("reward", step.reward)):
             for name, array in leaves(value, part):
                 if isinstance(array, float):
                     self._see(f"the {name}", array)
                 elif is_array(array) and "float" in str(array.dtype) and 0 not in array.shape:
-                    self._see(f"the {name}", float(abs(array).max().item()))
+                    largest = abs(array).max()
+                    self.deferred.read(largest, partial(self._see_array, name, step.site))
+
+    def _see_array(self, name: str, site: Site, largest: Any) -> None:
+        self._see(f"the {name}", largest.item(), blamed=site)
 
     @on(Backward)
     def see_loss(self, backward: Backward) -> None:
@@ -58,7 +65,10 @@ class Growth(Rule):
     def see_gradients(self, gradients: Gradients) -> None:
         self._see("the gradient", gradients.record.gradient_norm, gradients.record.site)
 
-    def _see(self, what: str, value: float, site: Site | None = None) -> None:
+    def _see(
+        self, what: str, value: float, site: Site | None = None, blamed: Site | None = None
+    ) -> None:
+        """A quantity is known by `what` and `site`. Without that, any line may show it."""
         size, key = abs(value), (what, site.label if site else None)
         if not math.isfinite(size) or len(self._histories) > _MAX_QUANTITIES:
             return
@@ -74,7 +84,7 @@ class Growth(Rule):
             history.climbs += 1
             limit = max(GROWTH_FLOOR_UNDER_WATCH, GROWTH_UNDER_WATCH * history.start)
             if history.climbs >= CLIMBS and size >= limit:
-                self._warn(what, history, site or here())
+                self._warn(what, history, site or blamed or here())
 
     def _warn(self, what: str, history: _History, site: Site) -> None:
         """Gives one finding, for whatever exploded first: the rest follows from it."""

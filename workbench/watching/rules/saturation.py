@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.checks import Check
 from workbench.envs.conventions import convention_of
-from workbench.watching.arrays import as_numpy, is_array, nonfinite, shape_text
+from workbench.watching.arrays import is_array, nonfinite, shape_text
 from workbench.watching.events import EnvStep, TracedUpdate, on
 from workbench.watching.rule import Rule
-from workbench.watching.sites import Site, here
+from workbench.watching.sites import Site
 
 if TYPE_CHECKING:  # Actions are also checked in scripts without torch.
     import torch
@@ -61,23 +62,27 @@ class Saturation(Rule):
 
     def setup(self) -> None:
         self._windows: dict[tuple[Any, int], _Window] = {}
+        self._look_at = 0
 
     @on(EnvStep)
     def see_step(self, step: EnvStep) -> None:
         earlier, action, env = self.clock.env_steps - 1, step.action, step.env
-        if type(action) is int or (earlier > _EVERY_STEP_UNTIL and earlier % _THEN_EVERY):
+        if type(action) is int or earlier < self._look_at:
             return
+        self._look_at = earlier + (1 if earlier < _EVERY_STEP_UNTIL else _THEN_EVERY)
         if not is_array(action) or "float" not in str(action.dtype) or 0 in action.shape:
             return
         space = convention_of(env).action_space(env)
-        actions = as_numpy(action)
+        self.deferred.read(action, partial(self._see_actions, space, step.site))
+
+    def _see_actions(self, space: Any, site: Site, actions: Any) -> None:
         if nonfinite(actions):
             return
         if hasattr(space, "low") and hasattr(space, "high") and actions.size % space.low.size == 0:
             rows = actions.reshape(-1, space.low.size)
-            self._count(rows, space.low.ravel(), space.high.ravel())
+            self._count(rows, space.low.ravel(), space.high.ravel(), site, None)
         elif space is None and abs(actions).max() <= 1:  # undeclared, but evidently squashed
-            self._count(actions.reshape(len(actions) if actions.ndim else 1, -1), -1, 1)
+            self._count(actions.reshape(len(actions) if actions.ndim else 1, -1), -1, 1, site, None)
 
     @on(TracedUpdate)
     def see_update(self, event: TracedUpdate) -> None:
@@ -88,10 +93,12 @@ class Saturation(Rule):
             elif (bounds := _bounds(entry)) and _is_noisy(update, entry.inputs[0], 2):
                 actions = update.values(entry.outputs[0])
                 if actions is not None and actions.ndim:
-                    self._count(actions.reshape(-1, actions.shape[-1]), *bounds, entry.site)
+                    self._count(
+                        actions.reshape(-1, actions.shape[-1]), *bounds, entry.site, entry.site.key
+                    )
 
-    def _count(self, rows: Any, low: Any, high: Any, site: Site | None = None) -> None:
-        """`rows` is a NumPy array [samples, components]. Without a `site` they are a step's."""
+    def _count(self, rows: Any, low: Any, high: Any, site: Site, source: Any) -> None:
+        """`rows` is a NumPy array [samples, components]. Those of one `source` count together."""
         import numpy as np
 
         with np.errstate(all="ignore"):
@@ -99,7 +106,7 @@ class Saturation(Rule):
             at_bound = ((rows <= low + margin) | (rows >= high - margin)).sum(0)
         if np.isnan(margin).all():
             return
-        key = site.key if site else None, rows.shape[1]
+        key = source, rows.shape[1]
         window = self._windows.setdefault(key, _Window())
         window.at_bound = window.at_bound + at_bound
         window.actions += len(rows)
@@ -109,7 +116,7 @@ class Saturation(Rule):
             del self._windows[key]
             shares = window.at_bound / window.actions
             if shares.max() >= SHARE and not self.findings.get(SATURATED, "bounds"):
-                self._warn(shares, window.actions, site or here())
+                self._warn(shares, window.actions, site)
 
     def _warn(self, shares: Any, actions: int, site: Site) -> None:
         stuck = [int(i) for i in (shares >= SHARE).nonzero()[0][:16]]

@@ -1,4 +1,4 @@
-"""Hooks into each environment's `step` and `reset`, and checks what goes in and out for NaN."""
+"""Hooks into each environment's `step` and `reset`, and tells its layers apart."""
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -6,36 +6,32 @@ from enum import Enum
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from workbench.core.common_checks import INF, NAN
 from workbench.envs.conventions import Convention, Start, convention_of, recognise
 from workbench.watching.arrays import (
-    is_numpy,
     is_tensor,
-    leaves,
-    nonfinite,
     plainly_finite,
     plainly_whole,
     snapshot,
 )
+from workbench.watching.attention import ENV_STRIDE
 from workbench.watching.backends.environments.discovery import Discovery, has_own_subclass
 from workbench.watching.backends.environments.episodes import Episodes
 from workbench.watching.backends.environments.origins import (
-    EnvOrigins,
     LineTracer,
-    SpoiledLayer,
     own_method,
 )
 from workbench.watching.backends.environments.transitions import Transitions
+from workbench.watching.backends.environments.values import EnvValues, Layer
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.context import Context
 from workbench.watching.events import EnvReset, Tick, TorchLoaded, WindowOpened, on
 from workbench.watching.incidents import Incidents, Sink
-from workbench.watching.origins import Taint
-from workbench.watching.sites import here
 
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.tracing import Tracing
 
+CLOSE_STEPS = 1000
+"""So many of the first steps all have their events."""
 _LINE_EVENTS_PER_WINDOW = 2000
 _TICK = Tick(trains=False)
 _AS_IT_IS = nullcontext()
@@ -53,15 +49,19 @@ class _Role(Enum):
     """An agent, a scheduler or a trainer that also has `step` and `reset`."""
 
 
+_ENVIRONMENT = _Role.ENVIRONMENT  # Looking a member up is slow.
+
+
 class _Call(threading.local):
     """One step of the outermost environment, through all its wrappers."""
 
     stepped = 0
     """Layers that have returned a step so far."""
     resets = 0
-    spoiled_layer: SpoiledLayer | None = None
-    placed: Taint | None = None
-    """From the innermost batched layer: a normaliser further out spoils every row."""
+    rests = False
+    """Whether it is only checked for NaN and counted, and has no event."""
+    is_begun = False
+    """Whether `EnvValues` has been told of it."""
     traced = False
     warnings_before = 0
     action: Any = None
@@ -72,7 +72,7 @@ class _Call(threading.local):
 
 
 class EnvHooks:
-    """Emits `EnvReset` and `EnvStep`, and finds the layer that returned a non-finite value.
+    """Emits `EnvReset` and `EnvStep`, and has what each layer returns checked.
 
     It hooks every layer, since a wrapper may spoil a value that was sound, or mend a spoiled one.
     """
@@ -83,18 +83,24 @@ class EnvHooks:
             context.findings,
             context.clock,
         )
-        self._emit, self._incidents, self._warnings = context.events.emit, incidents, warnings
+        self._emit, self._warnings = context.events.emit, warnings
+        self._attention, self._attentive = context.attention, context.attention.on_environments
+        self._attention.ask(self, environments=True)
         self._guard = context.findings.guard("checking an environment")
         self._torch: Tracing | None = None
         self._lines = LineTracer(context.findings)
-        self._episodes = Episodes(context.events)
-        self._origins = EnvOrigins(context.clock, self._lines, warnings)
+        self._episodes = Episodes(context)
+        self._values = EnvValues(context, incidents, warnings, self._lines, self._is_environment)
         self._call = _Call()
         self._trace_from = context.options.trace_from
         self._roles: dict[type, _Role] = {}
         self._outermost: set[type] = set()
         self._weighed: set[tuple[type, str]] = set()
         self._conventions: dict[type, Convention] = {}
+        self._plain: dict[type, _Role] = {}
+        """The classes whose `step` returns Gymnasium's tuple, or Gym's."""
+        self._is_unbroken = True
+        """Whether `Transitions` remembers anything."""
         self._starting: set[int] = set()
         """The ids of the pools whose `recv` brings first observations."""
         self._transitions = Transitions(context.events)
@@ -111,7 +117,52 @@ class EnvHooks:
         self._lines.events_left = max(self._lines.events_left, _LINE_EVENTS_PER_WINDOW)
 
     def _adopt(self, owner: type, name: str) -> None:
-        self._patches.wrap(owner, name, partial(self._around, owner, name))
+        hook = partial(self._step, owner) if name == "step" else partial(self._around, owner, name)
+        self._patches.wrap(owner, name, hook)
+
+    def _step(self, owner: type, method: Any, env: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Does what `_around` does at rest, for the usual small NumPy step, in a third of the time.
+
+        That counts where the networks are so small that a step takes a fraction of a millisecond.
+        """
+        call, clock, role = self._call, self._clock, self._plain.get(type(env))
+        if layers := call.layers:
+            is_usual = call.rests and role is _ENVIRONMENT
+        elif is_usual := role is not None and not self._attentive and len(args) == 1:
+            is_usual = bool(clock.env_steps % ENV_STRIDE) and (
+                type(args[0]) is int or plainly_finite(args[0], 0.0)
+            )
+        if not is_usual:
+            return self._around(owner, "step", method, env, *args, **kwargs)
+        if not layers:
+            call.rests, call.traced, call.is_begun = True, False, False
+            call.warnings_before = self._warnings.count
+            if self._is_unbroken:
+                self._rest()
+        stepped = call.stepped
+        layers.append(env)
+        try:
+            result = method(env, *args, **kwargs)
+        finally:
+            layers.pop()
+        try:
+            innermost, call.stepped = call.stepped == stepped, stepped + 1
+            reward = result[1]
+            if not plainly_finite(result[0], reward) or (
+                innermost and not isinstance(reward, float)
+            ):
+                self._stepped(Layer(env, method, not layers), result, innermost)
+                return result
+            if innermost:
+                self._episodes.add_one(env, reward, result[2] or (len(result) == 5 and result[3]))
+            if not layers:
+                clock.env_steps, clock.rollout_step = clock.env_steps + 1, clock.step
+                if self._attention.tick_is_due():
+                    self._emit(_TICK)
+        except Exception:  # The guard is entered only now, since this runs at every step.
+            with self._guard:
+                raise
+        return result
 
     def _around(
         self, owner: type, name: str, method: Any, env: Any, /, *args: Any, **kwargs: Any
@@ -127,11 +178,11 @@ class EnvHooks:
             with self._guard:
                 self._unhook(owner, name)
             return method(env, *args, **kwargs)
-        some = False
+        some, layer = False, Layer(env, method, outermost)
         with self._guard:
             some = name == "reset" and self._convention(env).resets_some(env, args, kwargs)
             if outermost and name != "recv":  # That one finishes what its `send` began.
-                self._begin(steps, owner, env, args, kwargs)
+                self._begin(steps, owner, layer, args, kwargs)
         stepped, resets = (0, call.resets) if outermost else (call.stepped, call.resets)
         layers.append(env)
         try:
@@ -151,17 +202,18 @@ class EnvHooks:
                 if convention := recognise(env, result):
                     first = convention.outcome(env, result)
                     start = Start(first.observation, first.info, first.rows)
-                    self._was_reset(method, env, start, True, outermost)
+                    self._was_reset(layer, start, True)
             elif steps:
                 if role or self._classify(method, env, result, innermost):
                     call.stepped += 1
-                    self._stepped(method, env, result, innermost, outermost)
+                    self._stepped(layer, result, innermost)
             else:
-                if not any(layer is env for layer in layers):
-                    self._episodes.restart(env, some)
+                if not any(outer is env for outer in layers):
+                    with self._quietly():
+                        self._episodes.restart(env, some)
                 with self._quietly():
                     start = self._convention(env).start(env, result)
-                self._was_reset(method, env, start, call.resets == resets, outermost)
+                self._was_reset(layer, start, call.resets == resets)
                 call.resets += 1
         return result
 
@@ -190,6 +242,8 @@ class EnvHooks:
             is_vector = convention.num_envs(env) is not None
             passes_on = not (innermost or is_vector) and own_method(env, method) is None
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
+            if type(convention) is Convention:
+                self._plain[type(env)] = self._roles[type(env)]
             return True
         if not self._is_environment(env):
             self._roles[type(env)] = _Role.OTHER
@@ -200,91 +254,76 @@ class EnvHooks:
         return self._torch.unobserved() if self._torch else _AS_IT_IS
 
     def _begin(
-        self, steps: bool, owner: type, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, steps: bool, owner: type, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        call, convention = self._call, self._convention(env)
-        with self._quietly() if convention.computes else _AS_IT_IS:
-            action = convention.action(env, args, kwargs) if steps else None
-        call.spoiled_layer, call.stepped, call.warnings_before = None, 0, self._warnings.count
-        call.placed, call.traced = None, False
+        call, env, clock = self._call, layer.env, self._clock
+        convention = self._convention(env)
+        call.stepped, call.traced, call.action = 0, False, None
+        call.warnings_before, call.is_begun = self._warnings.count, False
+        call.rests = not self._attentive and bool(clock.env_steps % ENV_STRIDE)
         self._outermost.add(owner)
-        call.action = action if type(action) is int else None
-        if steps and (call.action is None or convention.is_pool):
-            with _AS_IT_IS if is_numpy(action) else self._quietly():
-                call.action = snapshot(action)
-                suspect = not plainly_whole(action) and self._is_environment(env)
-                kind = nonfinite(action) if suspect else None
-                if convention.is_pool:
-                    rows = convention.addressed(env, args, kwargs)
-                    self._transitions.sent(env, call.action, rows)
-                    call.action = None
-            if kind:
+        if call.rests and self._is_unbroken:
+            self._rest()
+        if steps:
+            with self._quietly() if convention.computes else _AS_IT_IS:
+                action = convention.action(env, args, kwargs)
+            if type(action) is int and not convention.is_pool:
+                call.action = action
+            else:
                 with self._quietly():  # Explaining even a NumPy action may compute with tensors.
-                    taint = self._torch and self._torch.taint_of(action, kind)
-                    taint = taint or Taint(self._origins.action(action, kind))
-                    self._incidents.reached(Sink.ACTION, here(), kind, taint)
-        everything = self._trace_from is not None and self._clock.step >= self._trace_from
-        call.traced = (everything or self._lines.events_left > 0) and self._lines.start()
+                    if not plainly_whole(action) and self._is_environment(env):
+                        self._values.check_action(layer, action)
+                    call.action = None if call.rests else snapshot(action)
+                    if convention.is_pool and not call.rests:
+                        rows = convention.addressed(env, args, kwargs)
+                        self._transitions.sent(env, call.action, rows)
+                        call.action = None
+        if self._attentive:
+            everything = self._trace_from is not None and clock.step >= self._trace_from
+            call.traced = (everything or self._lines.events_left > 0) and self._lines.start()
+            is_early = clock.env_steps < CLOSE_STEPS or self._trace_from is not None
+            self._attention.ask(self, environments=call.traced or is_early)
 
-    def _stepped(
-        self, method: Any, env: Any, result: Any, innermost: bool, outermost: bool
-    ) -> None:
-        convention, clock = self._convention(env), self._clock
+    def _rest(self) -> None:
+        self._is_unbroken = False
+        self._transitions.forget()
+
+    def _stepped(self, layer: Layer, result: Any, innermost: bool) -> None:
+        call, clock, (env, _, outermost) = self._call, self._clock, layer
+        convention = self._convention(env)
         with self._quietly() if convention.computes else _AS_IT_IS:
             outcome = convention.outcome(env, result)
         clock.env_steps += outermost
         plain = plainly_finite(outcome.observation, outcome.reward)
-        with _AS_IT_IS if plain and not is_tensor(self._call.action) else self._quietly():
+        with _AS_IT_IS if plain and not is_tensor(call.action) else self._quietly():
             if innermost:
                 self._episodes.add(env, convention.pooled(env, outcome))
             if not plain:
                 parts = {Sink.OBSERVATION: outcome.observation, Sink.REWARD: outcome.reward}
-                self._check(method, env, parts, outcome.rows, True, outermost)
+                self._check(layer, parts, outcome.rows, True)
             if outermost:
                 clock.rollout_step = clock.step
-                self._transitions.stepped(env, convention, self._call.action, outcome)
+                if not call.rests:
+                    self._is_unbroken = True
+                    self._transitions.stepped(env, convention, call.action, outcome)
         if outermost:
-            self._call.action, self._call.stepped = None, 0  # `recv` may come again at once.
-            self._emit(_TICK)
+            call.action, call.stepped, call.is_begun = None, 0, False  # `recv` may come again.
+            if not call.rests or self._attention.tick_is_due():
+                self._emit(_TICK)
 
-    def _was_reset(
-        self, method: Any, env: Any, start: Start, innermost: bool, outermost: bool
-    ) -> None:
+    def _check(self, layer: Layer, parts: dict[Sink, Any], rows: Any, is_step: bool) -> None:
+        if not (call := self._call).is_begun:
+            call.is_begun = True
+            self._values.begin(call.traced, call.warnings_before)
+        self._values.check(layer, parts, rows, is_step)
+
+    def _was_reset(self, layer: Layer, start: Start, innermost: bool) -> None:
+        if self._call.rests and plainly_finite(start.observation, 0.0):
+            return
         with self._quietly():
-            parts = {Sink.OBSERVATION: start.observation}
-            self._check(method, env, parts, start.rows, False, outermost)
-            if innermost:
-                self._emit(EnvReset(env, start.observation))
-            if outermost:
-                self._transitions.started(env, start)
-
-    def _check(
-        self, method: Any, env: Any, parts: dict[Sink, Any], rows: Any, steps: bool, outermost: bool
-    ) -> None:
-        call = self._call
-        # On a GPU each look is a wait, so tensors are looked at once; the tape has the rest.
-        if not outermost and getattr(parts[Sink.OBSERVATION], "is_cuda", False):
-            return
-        for part, value in parts.items():
-            kind = nonfinite(value)
-            if kind is None:
-                continue
-            name, array = next(
-                leaf for leaf in leaves(value, part.value) if nonfinite(leaf[1]) == kind
-            )
-            if call.spoiled_layer is None:
-                warned = self._warnings.count > call.warnings_before
-                call.spoiled_layer = self._origins.layer(env, method, kind, call.traced, warned)
-            traced = self._torch.taint_of(array, kind) if self._torch and is_tensor(array) else None
-            batched = self._convention(env).has_rows(env, array, parts.get(Sink.REWARD))
-            taint = call.placed or self._origins.taint(
-                call.spoiled_layer, traced, name, array, batched, rows, steps, outermost
-            )
-            call.placed = taint if batched else None
-            self._incidents.outside_torch = taint.origin
-            if outermost and self._is_environment(env):
-                self._findings.checked |= {NAN.code, INF.code}
-                if self._torch:
-                    self._torch.mark(value, taint)
-                self._incidents.reached(part, here(), kind, taint)
-            return
+            self._check(layer, {Sink.OBSERVATION: start.observation}, start.rows, False)
+            if innermost and not self._call.rests:
+                self._emit(EnvReset(layer.env, start.observation))
+            if layer.is_outermost and not self._call.rests:
+                self._is_unbroken = True
+                self._transitions.started(layer.env, start)

@@ -12,7 +12,7 @@ from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.context import Clock
 from workbench.watching.findings import Findings
 from workbench.watching.origins import MAX_INDICES, Explanation, Kind, Origin, Taint
-from workbench.watching.sites import Line, Site, here, site_at
+from workbench.watching.sites import Line, Site, site_at
 
 OPENING_EVENTS = 60_000
 # After so many calls in a row in libraries, there is evidently none of the user's code to follow.
@@ -154,14 +154,16 @@ class EnvOrigins:
     def __init__(self, clock: Clock, lines: LineTracer, warnings: NumpyWarnings) -> None:
         self._clock, self._lines, self._warnings = clock, lines, warnings
 
-    def action(self, action: Any, kind: Kind) -> Origin:
+    def action(self, kind: Kind, site: Site) -> Origin:
         why = "An action passed to the environment is not finite."
         explanation = Explanation(why, "", {})
         return self._warnings.recent(kind) or Origin(
-            "forward", kind, self._clock.step, here(), None, lambda: explanation, located=False
+            "forward", kind, self._clock.step, site, None, lambda: explanation, located=False
         )
 
-    def layer(self, env: Any, method: Any, kind: Kind, traced: bool, warned: bool) -> SpoiledLayer:
+    def layer(
+        self, env: Any, method: Any, kind: Kind, traced: bool, warned: bool, called_at: Site
+    ) -> SpoiledLayer:
         name, step = type(env).__name__, self._clock.step
         spoiled = self._lines.culprit(kind) if traced else None
         warning = self._warnings.recent(kind) if warned else None
@@ -179,7 +181,7 @@ class EnvOrigins:
         )
         why = "Its environments run in other processes: step them in this one to see the line."
         explanation = Explanation(why if elsewhere else "", "", {})
-        site = own_method(env, method) or here()
+        site = own_method(env, method) or called_at
         return SpoiledLayer(
             name, Origin("env", kind, step, site, None, lambda: explanation, elsewhere)
         )
@@ -192,16 +194,15 @@ class EnvOrigins:
         array: Any,
         batched: bool,
         rows: Any,
+        env_step: int,
         steps: bool,
-        counted: bool,
     ) -> Taint:
-        """`traced` is what the tape knows; `counted`, whether the clock has this step yet.
+        """`traced` is what the tape knows. Unless it `steps`, a reset after `env_step` returned it.
 
         `rows` has the number of each row's environment, if a pool returned only some.
         """
         taint = traced if traced and traced.origin.located else Taint(spoiled_layer.origin)
         origin = taint.origin
-        env_step = self._clock.env_steps + (steps and not counted)
         values, numbers = as_numpy(array).copy(), None if rows is None else as_numpy(rows).tolist()
 
         def explain() -> Explanation:

@@ -50,7 +50,7 @@ class Transitions:
         """Call it when steps go unseen, so that no transition spans the gap."""
         self._split_rows = 0
         for known in list(self._known.values()):
-            known.observation = known.original = known.action = None
+            known.observation = known.original = known.action = known.rows = None
             for part in known.parts.values():
                 part.observation = part.action = None
 

@@ -11,6 +11,7 @@ from workbench.runs.writer import RunWriter
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.loop import LoopHooks
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.models import Models
@@ -26,6 +27,9 @@ from workbench.watching.incidents import Incidents
 from workbench.watching.sites import calling_frames
 from workbench.watching.stopping import Stopper
 
+# The first draws all have an event. Then a row of them has, now and then, and single ones between.
+_FIRST_DRAWS, _DRAWS_APART, _DRAWS_IN_A_ROW, _LONE_DRAWS_APART = 1024, 4096, 32, 61
+
 
 class TorchBackend:
     """The tracer, the hooks at each draw, backward pass and optimiser step, and the recorder."""
@@ -39,17 +43,27 @@ class TorchBackend:
         stopper: Stopper,
     ) -> None:
         events = context.events
-        self._emit, self._incidents = events.emit, incidents
+        self._emit, self._incidents, self._deferred = events.emit, incidents, context.deferred
+        self._draws = 0
         self.models = Models()
         self.tracing = tracing = Tracing(context, self.models, incidents, warnings)
         self.compiler = Compiler(context, tracing.tracer)
         self.recorder = recorder = Recorder(writer, self.models)
         self._networks = NetworkScan(context, incidents, tracing)
-        losses = BackwardHook(context, incidents, warnings, tracing, recorder)
+        glances = Glances(context, tracing, recorder)
+        losses = BackwardHook(context, incidents, warnings, tracing, recorder, glances)
         self.devices = losses.devices
         """The kinds of device that a loss was on."""
         self._steps = StepHooks(
-            context, incidents, stopper, tracing, self.compiler, recorder, losses, self._networks
+            context,
+            incidents,
+            stopper,
+            tracing,
+            self.compiler,
+            recorder,
+            losses,
+            self._networks,
+            glances,
         )
         LoopHooks(context, tracing)
         if events.wanted(Draw):
@@ -60,8 +74,11 @@ class TorchBackend:
 
     def _draw(self, original: Callable[..., Any], law: Any, /, *args: Any, **kwargs: Any) -> Any:
         sample = original(law, *args, **kwargs)
-        with unobserved():
-            self._emit(Draw(law, sample))
+        number = self._draws = self._draws + 1
+        in_a_row = number <= _FIRST_DRAWS or number % _DRAWS_APART < _DRAWS_IN_A_ROW
+        if in_a_row or not number % _LONE_DRAWS_APART:
+            with unobserved():
+                self._emit(Draw(law, sample, number, in_a_row))
         return sample
 
     @on(FirstNonFinite)
@@ -73,8 +90,8 @@ class TorchBackend:
     @contextmanager
     def after_crash(self, frames: list[FrameType]) -> Iterator[None]:
         """Pauses the trace, and looks for variables in frames that have left the stack."""
-        self.tracing.pause()
         self.models.crash_frames = frames
+        self._catch_up()
         try:
             yield
         finally:
@@ -85,8 +102,13 @@ class TorchBackend:
         needed = [Feature.BACKWARD, Feature.TRACING] + [Feature.COMPILER] * self.compiler.ran
         return [lack for feature in needed if (lack := private.lacks(feature))]
 
-    def finish(self) -> None:
+    def _catch_up(self) -> None:
+        with unobserved():
+            self._deferred.flush()
         self.tracing.pause()
+
+    def finish(self) -> None:
+        self._catch_up()
         self._steps.finish()
         if not self._incidents:
             self.recorder.write_recent()

@@ -48,7 +48,7 @@ class LoopHooks:
         self._guard = context.findings.guard("following the training loop")
         self._set_to_train = tracing.models.set_to_train
         self._lines: set[Any] = set()
-        self._following = False
+        self._following, self._attention = False, context.attention
         self._starts = self._passes = self._nodes = self._first_step = 0
         wrap = context.patches.wrap
         wrap(torch.optim.Optimizer, "__init__", self._announcing(OptimiserMade))
@@ -112,6 +112,7 @@ class LoopHooks:
         if self._starts < MAX_STARTS:
             self._starts += 1
             self._following, self._first_step = True, self._clock.step
+            self._attention.ask(self, updates=True)
             self._passes = self._nodes = 0
 
     @on(BeforeStep)
@@ -129,6 +130,7 @@ class LoopHooks:
         if self._following:
             enough = self._passes >= PASSES and self._clock.step - self._first_step >= STEPS
             self._following = not enough and self._passes < MAX_PASSES and self._nodes < MAX_NODES
+            self._attention.ask(self, updates=self._following)
             self._emit(BeforePass() if self._following else LoopLeft())
 
     @on(AfterBackward)

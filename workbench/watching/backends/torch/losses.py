@@ -10,6 +10,7 @@ from workbench.watching.arrays import kind_of
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.backward import BackwardTrace, nodes_of
+from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.optimisers import gradient_of, kind_of_tensor
 from workbench.watching.backends.torch.recorder import Recorder
 from workbench.watching.backends.torch.tensors import (
@@ -53,6 +54,7 @@ class BackwardHook:
         warnings: NumpyWarnings,
         tracing: Tracing,
         recorder: Recorder,
+        glances: Glances,
     ) -> None:
         self._findings, self._clock, self._emit = (
             context.findings,
@@ -65,8 +67,11 @@ class BackwardHook:
         self._examined: dict[str, tuple[int, int]] = {}
         """By line: how many updates the rules have had, and the operation at which one is due."""
         self.devices: set[str] = set()
-        self.value, self.site = 0.0, Site()
-        """Of the latest loss."""
+        self._glances, glances.on_late_loss = glances, self._see_late_loss
+        self._attentive, self._deferred = context.attention.on_updates, context.deferred
+        self._can_rest = not private.lacks(private.Feature.TRACING)
+        self.came_late = False
+        """Whether the latest loss was read only after its backward pass."""
         self.traced: tuple[Update | None, BackwardTrace | None] = None, None
         self._has_scaler = False
         self._unscaled: tuple[Any, Any] | None = None
@@ -74,6 +79,15 @@ class BackwardHook:
         if not private.lacks(private.Feature.BACKWARD):
             context.patches.wrap(torch.autograd, private.RUN_BACKWARD, self._backward)
         context.patches.wrap(torch.amp.GradScaler, "scale", self._scale)
+
+    @property
+    def value(self) -> float:
+        """Of the latest loss."""
+        return self._glances.loss
+
+    @property
+    def site(self) -> Site:
+        return self._glances.loss_site
 
     def after_step(self) -> None:
         self._passes_since_step, self.traced = 0, (None, None)
@@ -97,6 +111,8 @@ class BackwardHook:
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates = kwargs.get("accumulate_grad", True)
+        if self._can_rest and self._is_usual(roots, accumulates):
+            return original(roots, *args, **kwargs)
         seen, trace, site = False, None, Site()
         with self._guard:
             if seen := not in_backward() and self._is_readable(roots, accumulates):
@@ -128,6 +144,23 @@ class BackwardHook:
             self._tracing.resume()
         self._emit(Tick(trains=True))
         return gradients
+
+    def _is_usual(self, roots: Any, accumulates: bool) -> bool:
+        try:
+            if not self._tracing.schedule.may_rest(private.next_node_number()) or self._attentive:
+                return False
+            loss = roots[0] if len(roots) == 1 else None
+            if self._unscaled and self._unscaled[0] is loss:
+                loss = self._unscaled[1]
+            if not self._glances.at_loss(loss, accumulates):
+                return False
+        except Exception:  # The guard is entered only now, since this runs at every update.
+            with self._guard:
+                raise
+            return False
+        self._unscaled = None
+        self._passes_since_step += 1
+        return True
 
     def _is_readable(self, roots: Any, accumulates: bool) -> bool:
         if not roots or self._tracing.blind():
@@ -162,7 +195,10 @@ class BackwardHook:
         if self._unscaled and self._unscaled[0] is loss:
             loss, scaled = self._unscaled[1], False
         self._unscaled = None
-        traced = self._tracing.pause()
+        if self._deferred:
+            with unobserved():
+                self._deferred.flush()
+        traced, self.came_late = self._tracing.pause(), False
         update, value = None, None
         rollout_steps, tape = self._tracing.schedule.steps_since_update, self._tracing.tracer.tape
         with unobserved():
@@ -191,18 +227,22 @@ class BackwardHook:
         self._examined[site.label] = times + 1, due_at
         return update
 
+    def _see_late_loss(self, value: float, site: Site, accumulates: bool) -> None:
+        self._see_loss(torch.tensor(value), site, accumulates)
+        self.came_late = True
+        self._emit(Backward(value, site, accumulates, False, 0, self._tracing.tracer.tape))
+
     def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool) -> float:
         value: float = loss.item()
-        self.value, self.site, kind = value, site, kind_of(value)
+        kind = kind_of(value)
+        self._glances.learn_loss(value, site)
         if kind or self._incidents:
             self._incidents.skips.see(site.key, kind is None)
         self._findings.checked |= {NAN.code, INF.code}
         if accumulates:
             self._emit(Measurement(f"loss@{site.label}", self._clock.step, value))
         if kind:
-            self._recorder.recent.append(
-                {"step": self._clock.step, "loss": value, "at": site.label}
-            )
+            self._recorder.recent.append((self._clock.step, value, None, site, 0))
             taint = self._tracing.taint_of(loss, kind) or self.unlocated("forward", kind, site)
             self._incidents.reached(Sink.LOSS, site, kind, taint)
         return value

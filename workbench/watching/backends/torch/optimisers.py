@@ -50,11 +50,14 @@ class OptimiserRecord:
     """A weight that learns, or a gradient, whose values cannot be read."""
     all_learn: int | None = None
     """How many weights it had, once each that requires a gradient has had one."""
+    look_at: int = 0
+    """The next of its steps that must be looked at closely. A listener may bring it forward."""
+    is_plain: bool = True
+    """Whether its weights are ordinary tensors, and so are their own `values`."""
     finaliser: Any = None
     """Runs when the script drops the optimiser."""
     _listed: list[torch.Tensor] = field(default_factory=list)
     _others: list[torch.Tensor] = field(default_factory=list)
-    _plain: bool = True
     _backup: list[torch.Tensor] | torch.Tensor | None = None
     """The weights before the step under way, or as last seen; flat, if they are small."""
     _finite: torch.Tensor | None = None
@@ -66,18 +69,18 @@ class OptimiserRecord:
     @property
     def values(self) -> list[Any]:
         """The weights as ordinary tensors. Not kept, since FSDP may replace a shard."""
-        return self.weights if self._plain else list(map(values_of, self.weights))
+        return self.weights if self.is_plain else list(map(values_of, self.weights))
 
     def look_at_gradients(self, optimiser: torch.optim.Optimizer) -> None:
         listed = weights_of(optimiser)
         if len(listed) != len(self._listed) or any(map(operator.is_not, listed, self._listed)):
             self.weights = [weight for weight in listed if measurable(values_of(weight))]
             self._others = [weight for weight in listed if values_of(weight) is None]
-            self._plain = all(map(measurable, self.weights))
+            self.is_plain = all(map(measurable, self.weights))
             self._listed, self._backup, self._finite = listed, None, None
         gradients = [gradient for weight in self.weights if (gradient := weight.grad) is not None]
         self.has_gradients = bool(gradients)
-        usual = self._plain and set(map(type, gradients)) == {torch.Tensor}
+        usual = self.is_plain and set(map(type, gradients)) == {torch.Tensor}
         flat = joined(gradients) if usual else None
         self.gradient_norm = math.inf if flat is None else fetch(torch.linalg.vector_norm(flat))
         if self.gradient_norm == math.inf:

@@ -115,6 +115,19 @@ del _module
 hooks_with_keywords = _find(_KEYWORDS, "torch.nn.modules.module:_global_forward_hooks_with_kwargs")
 """Removing a hook leaves its entry here, and torch.compile then warns of it."""
 
+# Optimisers
+_STEP_HOOKS = [
+    _find(_BASICS, f"torch.optim.optimizer:_global_optimizer_{when}_hooks")
+    for when in ("pre", "post")
+]
+
+
+def count_step_hooks(optimiser: Any) -> int:
+    """Its own, and those on all optimisers."""
+    own = [getattr(optimiser, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")]
+    return sum(map(len, _STEP_HOOKS + own))
+
+
 # Both `backward` and `grad` go through this function of `torch.autograd`.
 RUN_BACKWARD = "_engine_run_backward"
 _find(_BACKWARD, f"torch.autograd:{RUN_BACKWARD}")

@@ -18,6 +18,7 @@ from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tensors import dense, sizes
 from workbench.watching.origins import Origin
+from workbench.watching.sites import Site
 
 RECENT_STEPS = 200
 MAX_COLUMNS, MAX_LAYERS = 100, 120
@@ -29,7 +30,8 @@ class Recorder:
 
     def __init__(self, writer: RunWriter, models: Models) -> None:
         self._writer, self._models = writer, models
-        self.recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
+        self.recent: deque[tuple[int, float, float | None, Site, int]] = deque(maxlen=RECENT_STEPS)
+        """Each has its step, loss, gradient's norm and line, and the environments' step."""
         self._columns: list[tuple[int, dict[str, tuple[float, float]]]] = []
         self._stride, self._column_at = 1, -1
         self._latest: dict[str, tuple[float, float]] = {}
@@ -71,7 +73,12 @@ class Recorder:
         self._writer.write_document(HEALTH, health, passing=True)
 
     def write_recent(self) -> None:
-        self._writer.write_document(RECORDER, {"steps": list(self.recent)})
+        steps = [
+            {"step": step, "loss": loss, "at": site.label}
+            | ({} if norm is None else {"grad_norm": norm, "env_steps": env_steps})
+            for step, loss, norm, site, env_steps in list(self.recent)
+        ]
+        self._writer.write_document(RECORDER, {"steps": steps})
         self.saved["statistics"] = str(self._writer.folder / RECORDER)
 
     def save_batch(self, origin: Origin, frames: list[FrameType]) -> None:

@@ -19,6 +19,7 @@ from workbench.core.common_checks import INF, NAN
 from workbench.runs.verdict import Doubt
 from workbench.watching.arrays import kind_of, nonfinite, offending
 from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.networks import NetworkScan
 from workbench.watching.backends.torch.optimisers import (
@@ -69,12 +70,16 @@ class _Step:
     """Torch's frame that calls the hooks before and after it."""
     has_closure: bool
     bad: _BadGradient | None = None
+    is_close: bool = True
+    """Whether its gradients are looked at closely, and not only by their norm."""
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.steps: list[_Step] = []
         """Those under way, outermost first: one optimiser's step may call another's."""
+        self.resting: OptimiserRecord | None = None
+        """That of the latest step to begin, if it cannot spoil the weights."""
 
 
 class StepHooks:
@@ -90,6 +95,7 @@ class StepHooks:
         recorder: Recorder,
         losses: BackwardHook,
         networks: NetworkScan,
+        glances: Glances,
     ) -> None:
         self._findings, self._clock, self._emit = (
             context.findings,
@@ -99,7 +105,8 @@ class StepHooks:
         self._keep_going = context.options.keep_going
         self._incidents, self._stopper, self._networks = incidents, stopper, networks
         self._tracing, self._compiler = tracing, compiler
-        self._recorder, self._losses = recorder, losses
+        self._recorder, self._losses, self._glances = recorder, losses, glances
+        self._attention, self._deferred = context.attention, context.deferred
         self._guard = self._findings.guard("checking an optimiser step")
         self._records: weakref.WeakKeyDictionary[Any, OptimiserRecord] = weakref.WeakKeyDictionary()
         self._skipping: dict[OptimiserRecord, tuple[int, _BadGradient]] = {}
@@ -128,6 +135,21 @@ class StepHooks:
         if torch.compiler.is_dynamo_compiling():
             return
         self._stopper.follow()
+        thread = self._thread
+        thread.resting = None
+        if not (self._attention.on_updates or thread.steps or kwargs) and len(args) == 1:
+            try:
+                if habit := self._glances.at_step(optimiser):
+                    if habit.is_safe:
+                        thread.resting = habit.record
+                    else:
+                        with unobserved():
+                            step = _Step(optimiser, habit.record, sys._getframe(1), False)
+                            self._begin(step, with_gradients=False)
+                    return
+            except Exception:  # The guard is entered only now, since this runs at every step.
+                with self._guard:
+                    raise
         with self._guard:
             if self._tracing.blind():
                 if capturing():
@@ -141,10 +163,12 @@ class StepHooks:
             skipped = getattr(optimiser, "found_inf", None)  # A fused step skips by itself.
             self._tracing.pause(keep_on=callable(closure))
             with unobserved():
+                self._deferred.flush()
                 if skipped is not None and skipped.item():
                     self._tracing.resume()
                     return
-                self._begin(_Step(optimiser, self._look(optimiser), caller, callable(closure)))
+                step = _Step(optimiser, self._look(optimiser), caller, callable(closure))
+                self._begin(step, with_gradients=not step.has_closure)
 
     def _is_nested(self, optimiser: Any, caller: FrameType) -> bool:
         """Whether a subclass or a wrapper is stepping these weights, and has the last word."""
@@ -157,11 +181,12 @@ class StepHooks:
         covered = {id(weight) for step in steps for weight in weights_of(step.optimiser)}
         return bool(steps) and covered.issuperset(map(id, weights_of(optimiser)))
 
-    def _begin(self, step: _Step) -> None:
+    def _begin(self, step: _Step, with_gradients: bool) -> None:
         hooks = self._post_hook.hooks_dict_ref()
         if hooks and next(reversed(hooks)) != self._post_hook.id:
             hooks.move_to_end(self._post_hook.id)  # The script's own may yet mend the weights.
-        if not step.has_closure:
+        step.is_close = with_gradients or step.has_closure
+        if with_gradients:
             step.bad = self._see_gradients(step.record)
         if not self._incidents.weights_ruined:
             step.record.back_up(step.optimiser, in_danger=step.bad is not None)
@@ -181,6 +206,7 @@ class StepHooks:
         return record
 
     def _dropped(self, record: OptimiserRecord) -> None:
+        self._glances.forget(record)
         with unobserved():
             self._emit(OptimiserDropped(record))
 
@@ -197,8 +223,10 @@ class StepHooks:
             if not record.has_gradients:
                 return None
         self._emit(Measurement(f"grad_norm@{label}", step, norm))
-        statistics = {"step": step, "loss": self._losses.value, "grad_norm": norm, "at": label}
-        self._recorder.recent.append(statistics | {"env_steps": self._clock.env_steps})
+        loss = self._losses.value
+        self._recorder.recent.append((step, loss, norm, record.site, self._clock.env_steps))
+        if self._losses.came_late and kind_of(loss) and norm and not kind:
+            self._incidents.skips.unnoticed = True
         self._recorder.see_layers(record, step, bool(kind) and not self._incidents.weights_ruined)
         if kind is None:
             self._emit_gradients(record)
@@ -229,7 +257,15 @@ class StepHooks:
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        steps, caller = self._thread.steps, sys._getframe(1)
+        thread = self._thread
+        if record := thread.resting:
+            thread.resting = None
+            self._glances.after_step(record)
+            self._losses.after_step()
+            if self._attention.tick_is_due():
+                self._emit(Tick(trains=True))
+            return
+        steps, caller = thread.steps, sys._getframe(1)
         step = next((step for step in steps if step.caller is caller), None)
         if step is None:
             return
@@ -240,6 +276,8 @@ class StepHooks:
             with unobserved():
                 stop = self._see_weights(step) and not self._keep_going
                 step.record.end_step()
+                if step.is_close and not (step.bad or step.has_closure):
+                    self._glances.learn_step(optimiser, step.record)
         if stop:
             with self._guard:
                 self._incidents.stopped()

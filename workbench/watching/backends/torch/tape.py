@@ -137,6 +137,8 @@ class Tape:
         self.entries: list[Entry] = []
         self.copied_bytes = self.evidence_bytes = 0
         """In copies of what unexamined entries overwrote, and of non-finite values' origins."""
+        self.traced_bytes = 0
+        """In all the tensors that it has ever taken up."""
         self._made: dict[int, Entry] = {}
         self._written: dict[int, list[Entry]] = {}
         self._stand_ins: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -163,7 +165,9 @@ class Tape:
     def add(self, entry: Entry) -> None:
         if self._borrowed and any(map(self._is_borrowed, tensors_in(entry.values))):
             self._copy_borrowed(entry)
+        held = self._held_bytes
         self._append(entry)
+        self.traced_bytes += self._held_bytes - held
 
     def borrow(self, tensors: list[torch.Tensor]) -> None:
         """Marks results of compiled code. Its next call may reuse their memory, so only copies of

@@ -132,6 +132,12 @@ def sizes(tensors: Sequence[torch.Tensor]) -> list[float]:
     return found
 
 
+def stacked_norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Their Euclidean norms, on the first one's device and without a wait for it."""
+    norms, device = private.norms(list(tensors), 2), tensors[0].device
+    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms])
+
+
 def _norms(tensors: Sequence[torch.Tensor], order: float) -> list[float]:
     by_device: dict[torch.device, list[int]] = {}
     for i, tensor in enumerate(tensors):

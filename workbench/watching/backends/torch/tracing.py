@@ -53,6 +53,9 @@ class Tracing:
         self._resting = False
         """Whether no environment step can open a window before the next update."""
         self._waiting: Any = None
+        self._attention, self._deferred = context.attention, context.deferred
+        self._has_trace_ahead = context.options.trace_from is not None
+        self._ask_attention(True)
         self._unsupported = bool(private.lacks(private.Feature.TRACING))
         if self._unsupported:
             return
@@ -84,11 +87,16 @@ class Tracing:
     @on(Alarm)
     def _open_window(self, event: Alarm) -> None:
         self.schedule.alarm(self.tracer.count)
-        self._resting = False
+        self._ask_attention(True)
 
     def prolong(self, updates: int) -> None:
         """Traces at least so many more updates."""
         self.schedule.prolong(self.tracer.count, updates)
+        self._ask_attention(True)
+
+    def trace_soon(self) -> None:
+        """Ends the present gap: a window opens once a whole rollout has passed."""
+        self.schedule.end_gap()
         self._resting = False
 
     @on(Tick)
@@ -112,17 +120,26 @@ class Tracing:
         if self._unsupported:
             return
         tracer = self.tracer
-        mode = self.schedule.mode(
-            tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
-        )
+        mode = self._mode_due()
         stays_off = mode == self._mode == "off" and not tracer.stacked
         self._resting = stays_off and not self.schedule.nearly_due
+        self._ask_attention(not stays_off)
         if stays_off:
             return
         # A hook may step an optimiser inside a backward pass, which restores the modes as it ends.
         if self._patches.active and not in_backward():
             tracer.switch(mode == "on")
             self._enter(mode, tracer.stacked)
+
+    def _mode_due(self) -> Mode:
+        tracer = self.tracer
+        marks = tracer.count_at_last_graph, tracer.count_at_last_own
+        return self.schedule.mode(tracer.count, tracer.tape.traced_bytes, *marks)
+
+    def _ask_attention(self, traces: bool) -> None:
+        self._resting &= not traces
+        traces |= self._has_trace_ahead
+        self._attention.ask(self, updates=traces, environments=traces or not self._resting)
 
     def _enter(self, mode: Mode, stacked: bool) -> None:
         if mode != "on" and self._mode == "on":
@@ -154,9 +171,7 @@ class Tracing:
     def _on_progress(self) -> None:
         """Called from inside an operation, now and then."""
         tracer = self.tracer
-        mode = self.schedule.mode(
-            tracer.count, tracer.count_at_last_graph, tracer.count_at_last_own
-        )
+        mode = self._mode_due()
         if mode != "on":
             tracer.mute()
             self._enter(mode, stacked=True)
@@ -167,10 +182,8 @@ class Tracing:
         self.tracer.forget()
 
     def _from_outside(self, kind: Kind) -> Origin | None:
-        from_env, warned = (
-            self._incidents.outside_torch,
-            self._warnings.recent(kind),
-        )
+        self._deferred.flush()  # An environment's step may be waiting to be checked.
+        from_env, warned = self._incidents.outside_torch, self._warnings.recent(kind)
         return from_env if from_env and (from_env.kind == kind or not warned) else warned
 
     def taint_of(self, value: Any, kind: Kind) -> Taint | None:

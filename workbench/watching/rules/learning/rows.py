@@ -46,7 +46,8 @@ class TrainingRows(LearningRule):
                 self.understanding.say("rows", words or _NONE_FOUND, rows=0, matched=0)
             return
         keys, site, found = batch.keys, batch.site, log.find(batch.keys)
-        self._rows += len(keys)
+        # After a gap in the log, most rows of a replay buffer cannot be there.
+        self._rows += int(found.anywhere.sum()) if log.has_gaps else len(keys)
         self._matched += int(found.anywhere.sum())
         words = f"{self._matched:,} of {self._rows:,} training rows match logged transitions."
         self.understanding.say("rows", words, rows=self._rows, matched=self._matched)

@@ -58,13 +58,14 @@ class _Rates:
 
 
 class LearningRates(Rule):
-    """Reads each group's rate at each step."""
+    """Reads each group's rate at each step that is looked at closely."""
 
     checks = (RATE,)
     _tracing: Tracing
 
     def setup(self) -> None:
         self._rates: dict[OptimiserRecord, dict[int, _Rates]] = {}
+        self._seen_at: dict[OptimiserRecord, int] = {}
         self._made: weakref.WeakKeyDictionary[Any, tuple[Site, list[Any]]]
         self._made = weakref.WeakKeyDictionary()
         """Each optimiser's line, and the rates that it started with."""
@@ -87,14 +88,18 @@ class LearningRates(Rule):
     def see_step(self, event: BeforeStep) -> None:
         record = event.record
         groups = self._rates.setdefault(record, {})
-        due = record.steps % _STEPS_APART == 0
+        # The hooks rest only while the rates are positive.
+        rested = max(0, record.steps - self._seen_at.get(record, record.steps) - 1)
+        self._seen_at[record] = record.steps
+        due = bool(rested) or record.steps % _STEPS_APART == 0
         for index, group in enumerate(event.optimiser.param_groups):
             rates = groups.get(index) or groups.setdefault(index, _Rates())
-            rate = group.get("lr")
+            rate, before = group.get("lr"), rates.latest
             if type(rate) is not float:  # One on a GPU is read only now and then.
                 waits = torch.is_tensor(rate) and not rate.is_cpu and not due
                 rate = rates.latest if waits else _rate_of(group)
-            rates.steps, rates.latest = rates.steps + 1, rate
+            rates.steps, rates.latest = rates.steps + 1 + rested, rate
+            rates.forward += rested and rested * before
             if rate > NEGLIGIBLE * rates.highest:
                 rates.highest, rates.forward = max(rates.highest, rate), rates.forward + rate
             elif rate < -NEGLIGIBLE * rates.highest:
@@ -116,7 +121,7 @@ class LearningRates(Rule):
     def forget(self, event: OptimiserDropped) -> None:
         if event.record in self._rates:
             self._judge(event.record, ended=True)
-            del self._rates[event.record]
+            del self._rates[event.record], self._seen_at[event.record]
 
     @on(Finish)
     def finish(self, event: Finish) -> None:

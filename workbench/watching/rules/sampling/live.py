@@ -29,6 +29,8 @@ class Sampling(Rule):
     def setup(self) -> None:
         self._tallies: dict[Any, Tally] = {}
         self._latest: Tally | None = None
+        self._drawn_at = 0, 0
+        """The optimiser step of the latest draw, and the environments' step that comes next."""
 
     def _tally(self, site: Site, rows: int, actions: int | None, is_exact: bool) -> Tally | None:
         """That of a line and a shape; None once there are too many."""
@@ -47,7 +49,8 @@ class Sampling(Rule):
         width = given.shape[-1] if given.dim() else 1
         rows = given.numel() // width
         self._latest = tally = self._tally(draw.site, rows, width if is_discrete else None, True)
-        if tally is None or not tally.wants_next() or capturing():
+        self._drawn_at = self.clock.step, self.clock.env_steps + 1
+        if tally is None or not draw.in_a_row or capturing():
             return
         if is_discrete:
             tally.add_discrete(given.reshape(rows, -1), sample.reshape(-1))
@@ -73,7 +76,7 @@ class Sampling(Rule):
 
     @on(EnvStep)
     def see_step(self, step: EnvStep) -> None:
-        if self._latest:
+        if self._latest and self._drawn_at == (self.clock.step, self.clock.env_steps):
             self._latest.acts = True
 
     @on(Backward)
@@ -84,13 +87,18 @@ class Sampling(Rule):
     def count_the_rest(self, event: Finish) -> None:
         with unobserved():
             for tally in self._tallies.values():
-                tally.count()
+                self._count(tally, at_once=True)
+            self.deferred.flush()
+            for tally in self._tallies.values():
                 self._judge(tally)
 
-    def _count(self, tally: Tally) -> None:
-        if tally.is_due:
-            tally.count()
+    def _count(self, tally: Tally, at_once: bool = False) -> None:
+        def count(draws: Any) -> None:
+            tally.count(draws)
             self._judge(tally)
+
+        if (at_once or tally.is_due) and (draws := tally.take_waiting()) is not None:
+            self.deferred.read(draws, count)
 
     def _chooses_actions(self, tally: Tally) -> bool:
         """Without an environment, only discrete draws are taken for actions."""

@@ -42,6 +42,7 @@ class Tally:
         return len(self._waiting) >= BURST
 
     def wants_next(self) -> bool:
+        """For draws that are found on the tape. The others are thinned where they are made."""
         self._offered += 1
         return self._offered <= _FIRST_DRAWS or (self._offered - 1) % _DRAWS_APART < BURST
 
@@ -58,13 +59,19 @@ class Tally:
         bars = (torch.special.ndtr(noise[: self.rows].float()) * self.bars).nan_to_num(-1).long()
         self._waiting.append((noise.new_ones(self.rows, self.bars), bars.clamp(max=self.bars - 1)))
 
-    def count(self) -> None:
-        """Adds the waiting draws to the sums, with one wait for the device."""
+    def take_waiting(self) -> torch.Tensor | None:
+        """[draws, rows, bars + 1], on their device: the probabilities, and last the bar drawn."""
         waiting, self._waiting = self._waiting, []
         if not waiting:
-            return
-        probs, drawn = (torch.stack(part).cpu() for part in zip(*waiting, strict=True))
-        probs = probs.float() / probs.sum(-1, keepdim=True)
+            return None
+        probs, drawn = (torch.stack(part).float() for part in zip(*waiting, strict=True))
+        return torch.cat([probs, drawn[..., None]], -1)
+
+    def count(self, draws: Any) -> None:
+        """Adds what `take_waiting` gave, as a NumPy array, to the sums."""
+        table = torch.from_numpy(draws).float()
+        probs, drawn = table[..., :-1], table[..., -1].long()
+        probs = probs / probs.sum(-1, keepdim=True)
         if not ((probs >= 0).all() and drawn.min() >= 0 and drawn.max() < self.bars):
             return
         sums = sum_draws(probs[:, :, None], drawn[:, :, None, None])
@@ -81,7 +88,7 @@ class Tally:
         for lag in range(1, LAGS + 1):
             self._lags[0, lag - 1] += (scores[lag:] * scores[:-lag]).sum(0)
             self._lags[1, lag - 1] += (scores[:-lag] ** 2).sum(0)
-        self.steps += len(waiting)
+        self.steps += len(draws)
         self._latest = np.concatenate([self._latest, drawn.numpy()])[-BURST:]
 
     def judge(self) -> Judgement:

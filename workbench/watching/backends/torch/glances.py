@@ -1,0 +1,248 @@
+"""What the resting hooks do at an update: they read the loss and the gradient's norm, and no more.
+
+That is enough, because a step of one of torch's plain optimisers with a finite gradient and
+ordinary settings cannot spoil the weights. Whatever is unlike the earlier updates is handed back
+to the close hooks in `losses.py` and `steps.py`, before it happens.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from workbench.watching.arrays import on_gpu
+from workbench.watching.attention import STRIDE
+from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.optimisers import OptimiserRecord, gradient_of
+from workbench.watching.backends.torch.recorder import Recorder
+from workbench.watching.backends.torch.tensors import capturing, joined, stacked_norms
+from workbench.watching.backends.torch.tracing import Tracing
+from workbench.watching.context import Context
+from workbench.watching.curves import DENSE_POINTS
+from workbench.watching.events import Measurement, RestingStep
+from workbench.watching.sites import Site, here
+
+CLOSE_STEPS = 64
+"""So many of an optimiser's first steps are all looked at closely."""
+_POINTS_APART = 15
+_MOST_LINES, _MOST_UNREAD_LOSSES = 1000, 64
+_PLAIN = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
+_WIDE = (torch.float32, torch.float64, torch.bfloat16)
+_HIGHEST_RATE = 1.0
+# Below a millionth of the rate at the last close look, a rate may count as 0.
+_LOWEST_SHARE = 1e-6
+
+
+@dataclass(slots=True)
+class _Level:
+    """How large a loss or a gradient has been. One that doubles is looked at closely."""
+
+    series: str
+    limit: float = 2.0
+    glances: int = 0
+
+    def raise_to(self, size: float) -> None:
+        if self.limit < size < math.inf:
+            self.limit = 2 * size
+
+
+@dataclass(slots=True)
+class Habit:
+    """An optimiser as it was at its last close look."""
+
+    record: OptimiserRecord
+    level: _Level
+    groups: list[dict[str, Any]]
+    """Copies of its groups, with their lists of weights."""
+    state: int = 0
+    """The id of its state, which loading a checkpoint replaces; 0 if it may not rest."""
+    lowest_rates: list[float] = field(default_factory=list)
+    gradients: int | None = None
+    """How many weights had a gradient, if some have yet to get their first."""
+    is_small: bool = False
+    is_safe: bool = False
+    """Whether a finite gradient is sure to leave its weights finite."""
+
+
+class Glances:
+    """Each `at_` method returns whether all is as usual; if not, the caller must look closely."""
+
+    def __init__(self, context: Context, tracing: Tracing, recorder: Recorder) -> None:
+        self._clock, self._emit = context.clock, context.events.emit
+        self._deferred, self._wanted = context.deferred, context.events.wanted
+        self._schedule, self._learning = tracing.schedule, tracing.models.learning
+        self._recent = recorder.recent
+        self._losses: dict[Any, _Level] = {}
+        self._habits: dict[int, Habit] = {}
+        self._unread = 0
+        self.loss, self.loss_site = 0.0, Site()
+        """The latest that has been read."""
+        self.on_late_loss: Callable[[float, Site, bool], None]
+        """Told of an unusual loss that was on a GPU, and so was read only at the step."""
+        context.patches.later(self._habits.clear)
+
+    def learn_loss(self, value: float, site: Site) -> None:
+        self.loss, self.loss_site = value, site
+        if site.key not in self._losses and len(self._losses) < _MOST_LINES:
+            self._losses[site.key] = _Level(f"loss@{site.label}")
+        if level := self._losses.get(site.key):
+            level.raise_to(abs(value))
+
+    def at_loss(self, loss: Any, accumulates: bool) -> bool:
+        if type(loss) is not torch.Tensor or loss.numel() != 1 or _is_unusual_context():
+            return False
+        site = here()
+        level = self._losses.get(site[:2])
+        if level is None:
+            return False
+        if on_gpu(loss):
+            if self._unread >= _MOST_UNREAD_LOSSES or capturing():
+                return False
+            self._unread += 1
+            self._deferred.read(loss.detach().clone(), partial(self._see_late, site, accumulates))
+        elif abs(value := loss.item()) <= level.limit:
+            self._see_loss(value, site, level, accumulates)
+        else:
+            return False
+        self._schedule.on_update(traced=False)
+        return True
+
+    def _see_late(self, site: Site, accumulates: bool, values: Any) -> None:
+        value, level, self._unread = values.item(), self._losses[site.key], 0
+        if abs(value) <= level.limit:
+            self._see_loss(value, site, level, accumulates)
+        else:
+            self.on_late_loss(value, site, accumulates)
+
+    def _see_loss(self, value: float, site: Site, level: _Level, accumulates: bool) -> None:
+        self.loss, self.loss_site = value, site
+        if accumulates:
+            self._plot(level, value)
+
+    def _plot(self, level: _Level, value: float) -> None:
+        level.glances += 1
+        if self._clock.step < DENSE_POINTS or not level.glances % _POINTS_APART:
+            self._emit(Measurement(level.series, self._clock.step, value))
+
+    def learn_step(self, optimiser: Any, record: OptimiserRecord) -> None:
+        """Call it after a step that was looked at closely, and was sound."""
+        known = self._habits.get(id(optimiser))
+        level = known.level if known else _Level(f"grad_norm@{record.site.label}")
+        level.raise_to(record.gradient_norm)
+        record.look_at = record.steps + 2 * STRIDE
+        groups = [group | {"params": list(group["params"])} for group in optimiser.param_groups]
+        habit = Habit(record, level, groups)
+        self._habits[id(optimiser)] = habit
+        if record.steps < CLOSE_STEPS or record.unreadable is not None:
+            return
+        having = [weight for weight in record.weights if weight.grad is not None]
+        if record.all_learn != len(record.weights):
+            if not all(weight in self._learning for weight in having):
+                return  # Only a close look tells when a gradient of zeros comes alive.
+            habit.gradients = len(having)
+        rates = [group.get("lr") for group in groups]
+        habit.lowest_rates = [_LOWEST_SHARE * r if isinstance(r, float) else 0.0 for r in rates]
+        habit.is_small = record.is_plain and joined([w.grad for w in having]) is not None
+        habit.is_safe, habit.state = _cannot_spoil(optimiser, record), id(optimiser.state)
+
+    def forget(self, record: OptimiserRecord) -> None:
+        for key, habit in list(self._habits.items()):
+            if habit.record is record:
+                del self._habits[key]
+
+    def at_step(self, optimiser: Any) -> Habit | None:
+        """Unless the habit `is_safe`, the caller must also check the weights after the step."""
+        habit, clock = self._habits.get(id(optimiser)), self._clock
+        if habit is None or habit.state != id(optimiser.state) or _is_unusual_context():
+            return None
+        record = habit.record
+        if clock.step % STRIDE == STRIDE - 1 or record.steps >= record.look_at:
+            return None
+        norm = self._read(optimiser, habit)
+        if not norm <= habit.level.limit:
+            return None
+        record.gradient_norm = norm
+        self._plot(habit.level, norm)
+        self._recent.append((clock.step, self.loss, norm, record.site, clock.env_steps))
+        return habit
+
+    def _read(self, optimiser: Any, habit: Habit) -> float:
+        """The gradient's norm; NaN if anything else is not as it was."""
+        record, on_device = habit.record, []
+        try:
+            for group, known, lowest in zip(
+                optimiser.param_groups, habit.groups, habit.lowest_rates, strict=True
+            ):
+                rate = known["lr"] = group["lr"]
+                if group != known:
+                    return math.nan
+                if type(rate) is not float and on_gpu(rate):
+                    on_device.append(rate)
+                elif not lowest < rate <= _HIGHEST_RATE:
+                    return math.nan
+            if habit.is_small:
+                gradients = [g for weight in record.weights if (g := weight.grad) is not None]
+            else:
+                gradients = [g for w in record.weights if (g := gradient_of(w)) is not None]
+            if habit.gradients not in (None, len(gradients)):
+                return math.nan
+            if not on_gpu(gradients[0]):
+                if habit.is_small:
+                    flat = private.flatten(gradients)
+                    norm = math.sqrt(flat.dot(flat).item())
+                else:
+                    norm = math.hypot(*(each.item() for each in private.norms(gradients, 2)))
+                if self._wanted(RestingStep):
+                    self._emit(RestingStep(record, is_done=False))
+                scale = getattr(optimiser, "grad_scale", None)  # A fused step unscales by itself.
+                return norm if scale is None else norm / scale.item()
+            return (
+                math.nan if capturing() else self._read_gpu(optimiser, habit, gradients, on_device)
+            )
+        except (RuntimeError, TypeError, ValueError, LookupError, ZeroDivisionError):
+            return math.nan  # Weights were replaced, a gradient is sparse, there is none, …
+
+    def _read_gpu(self, optimiser: Any, habit: Habit, gradients: Any, rates: Any) -> float:
+        """The update's one wait, which also brings the loss and the environments' steps."""
+        norm = torch.linalg.vector_norm(stacked_norms(gradients))
+        if (scale := getattr(optimiser, "grad_scale", None)) is not None:
+            norm = norm / scale
+        if self._wanted(RestingStep):
+            self._emit(RestingStep(habit.record, is_done=False))
+        found: list[Any] = []
+        for value in (norm, *rates):
+            self._deferred.read(value, found.append)
+        self._deferred.flush()
+        usual = all(0 < rate.item() <= _HIGHEST_RATE for rate in found[1:])
+        return found[0].item() if usual and math.isfinite(self.loss) else math.nan
+
+    def after_step(self, record: OptimiserRecord) -> None:
+        record.steps += 1
+        self._clock.step += 1
+        if self._wanted(RestingStep):
+            self._emit(RestingStep(record, is_done=True))
+
+
+def _is_unusual_context() -> bool:
+    """Under the script's own dispatch mode, in `torch.func`, or inside a backward pass."""
+    return bool(private.count_modes() or private.in_functorch() or private.graph_task() != -1)
+
+
+def _cannot_spoil(optimiser: Any, record: OptimiserRecord) -> bool:
+    """Whether it is one of torch's plain optimisers, with no hooks and with ordinary settings."""
+
+    def is_ordinary(group: dict[str, Any]) -> bool:
+        shares = [group.get(name, 0) for name in ("momentum", "alpha", "weight_decay")]
+        shares += group.get("betas", ())
+        numbers = all(isinstance(share, int | float) and 0 <= share <= 1 for share in shares)
+        return numbers and group.get("eps", 1) >= 1e-30 and not group.get("centered")
+
+    return (
+        type(optimiser) in _PLAIN
+        and private.count_step_hooks(optimiser) == 2  # the watcher's own
+        and all(values.dtype in _WIDE for values in record.values)
+        and all(map(is_ordinary, optimiser.param_groups))
+    )
