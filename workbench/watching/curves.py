@@ -71,7 +71,7 @@ class Curves:
             if "@" not in name:  # The watcher's own curves are named after their places.
                 self._returns.consider(name)
         if logged := self._returns.logged.get(name):
-            logged.add(value)
+            logged.add([value])
         series = self.series[name]
         series["count"] += 1
         series["nonfinite"] += not math.isfinite(value)

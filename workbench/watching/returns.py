@@ -2,9 +2,8 @@
 
 import itertools
 import math
+import operator
 import re
-from collections.abc import Sequence
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from workbench.reporting.watched import ENVIRONMENT
@@ -28,41 +27,38 @@ class _Level(NamedTuple):
 
 
 class _Course:
-    """A series in bounded memory: neighbouring points share a bucket, which keeps their mean."""
+    """A series in bounded memory: equally many neighbours share a bucket, which keeps their sum."""
 
     def __init__(self) -> None:
-        self._buckets: list[list[float]] = []
-        """Each has a count of values, and their sum."""
-        self._size, self._room = 1, 0
+        self._sums: list[float] = []
+        self._size, self._count = 1, 0
 
-    def add(self, total: float, count: int = 1) -> None:
-        if not math.isfinite(total) or not count:
-            return
-        if not self._room:
-            if len(self._buckets) == _MOST_BUCKETS:
-                pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
-                self._buckets = [[a[0] + b[0], a[1] + b[1]] for a, b in pairs]
-                self._size *= 2
-            self._buckets.append([0, 0.0])
-            self._room = self._size
-        self._room -= 1
-        bucket = self._buckets[-1]
-        bucket[0] += count
-        bucket[1] += total
+    def add(self, values: list[float]) -> None:
+        if not math.isfinite(sum(values)):
+            values = list(filter(math.isfinite, values))
+        while values:
+            if not self._count % self._size:
+                if len(self._sums) == _MOST_BUCKETS:
+                    self._sums = list(map(operator.add, self._sums[::2], self._sums[1::2]))
+                    self._size *= 2
+                self._sums.append(0.0)
+            room = self._size - self._count % self._size
+            taken, values = values[:room], values[room:]
+            self._sums[-1] += sum(taken)
+            self._count += len(taken)
 
     def figures(self, skip: float = 0) -> dict[str, Any] | None:
         """Compares the first fifth with the last, leaving out the first `skip` values."""
-        buckets = list(self._buckets)
-        if not (count := sum(bucket[0] for bucket in buckets)):
+        if not self._count:
             return None
-        before = itertools.accumulate((bucket[0] for bucket in buckets), initial=0)
-        kept = [bucket for bucket, n in zip(buckets, before, strict=False) if n >= skip]
-        figures = {"count": count, "mean": sum(bucket[1] for bucket in buckets) / count}
-        if len(kept) < 3 * _FEWEST:
+        figures = {"count": self._count, "mean": sum(self._sums) / self._count}
+        full = self._sums[math.ceil(skip / self._size) : self._count // self._size]
+        means = [total / self._size for total in full]
+        if len(means) < 3 * _FEWEST:
             return figures | {"trend": "unknown"}
-        size = max(_FEWEST, len(kept) // 5)
-        first, last = _level(kept[:size]), _level(kept[-size:])
-        peak = max(_level(kept[at : at + size]) for at in range(size, len(kept) - size, size))
+        size = max(_FEWEST, len(means) // 5)
+        first, last = _level(means[:size]), _level(means[-size:])
+        peak = max(_level(means[at : at + size]) for at in range(size, len(means) - size, size))
         rose, fell = _exceeds(last, first, size), _exceeds(first, last, size)
         figures |= {"first": first.mean, "first_noise": 2 * first.error}
         figures |= {"last": last.mean, "last_noise": 2 * last.error}
@@ -71,16 +67,15 @@ class _Course:
         return figures | {"trend": "rose" if rose else "fell" if fell else "flat"}
 
 
-def _level(buckets: Sequence[list[float]]) -> _Level:
+def _level(values: list[float]) -> _Level:
     """Neighbours that resemble each other, as in a running mean, count as fewer values."""
-    counts = [count for count, _ in buckets]
-    mean = sum(total for _, total in buckets) / sum(counts)
-    offsets = [(total - mean * count) / fmean(counts) for count, total in buckets]
+    mean = sum(values) / len(values)
+    offsets = [value - mean for value in values]
     squares = sum(each * each for each in offsets)
     alike = sum(a * b for a, b in itertools.pairwise(offsets)) / squares if squares else 0.0
     alike = min(max(alike, 0.0), 0.9)
-    variance = squares / (len(buckets) - 1) * (1 + alike) / (1 - alike)
-    return _Level(mean, math.sqrt(variance / len(buckets)))
+    variance = squares / (len(values) - 1) * (1 + alike) / (1 - alike)
+    return _Level(mean, math.sqrt(variance / len(values)))
 
 
 def _exceeds(high: _Level, low: _Level, values: int) -> bool:
@@ -99,8 +94,7 @@ class Returns:
     @on(EpisodeEnd)
     def _see_episodes(self, end: EpisodeEnd) -> None:
         returns = end.returns.tolist() if hasattr(end.returns, "tolist") else end.returns
-        returns = returns if isinstance(returns, list) else [returns]
-        self._episodes.add(sum(returns), len(returns))
+        self._episodes.add(returns if isinstance(returns, list) else [returns])
 
     def consider(self, name: str) -> None:
         """Adds a new curve to `logged`, if it is named as loggers name a return."""
