@@ -32,13 +32,13 @@ class Agent(nn.Module):
         return self.actor(obs), self.log_std.exp(), self.critic(obs)
 
 
-def ppo(wrap, fault="", rollouts=6):
+def ppo(wrap, fault="", rollouts=6, kind=torch.optim.Adam):
     """`wrap` has a function for some of policy, gae, loss, update, step and agent.
 
     Returns all that the run leaves behind. Each fault's line ends with its name.
     """
     env, agent, calls = Drift(), Agent(), torch.zeros(())
-    optimiser = torch.optim.Adam(agent.parameters(), 1e-2, foreach=True)
+    optimiser = kind(agent.parameters(), 1e-2, foreach=True)
 
     def wrapped(function):
         return wrap.get(getattr(function, "__name__", "agent"), lambda same: same)(function)
@@ -55,9 +55,9 @@ def ppo(wrap, fault="", rollouts=6):
     def gae(rewards, values, ends):
         advantages, later = [], 0
         for t in reversed(range(STEPS)):
-            goes_on = ends[t].float() if fault == "mask" else 1 - ends[t].float()  # mask
+            goes_on = 1 - ends[t].float()
             error = rewards[t] + GAMMA * goes_on * values[t + 1] - values[t]
-            later = error + GAMMA * LAMBDA * goes_on * later
+            later = error + GAMMA * LAMBDA * (later if fault == "mask" else goes_on * later)  # mask
             advantages.insert(0, later)
         return torch.stack(advantages)
 
@@ -66,9 +66,10 @@ def ppo(wrap, fault="", rollouts=6):
         mean, std, value = model(obs)
         new = Normal(mean, std, False).log_prob(actions).sum(1)
         ratio = (old - new if fault == "ratio" else new - old).exp()  # ratio
-        gain = torch.min(advantages * ratio, advantages * ratio.clamp(0.8, 1.2)).mean()
+        signed = -advantages if fault == "sign" else advantages  # sign
+        gain = torch.min(signed * ratio, signed * ratio.clamp(0.8, 1.2)).mean()
         error = (value if fault == "broadcast" else value[:, 0]) - returns  # broadcast
-        return error.pow(2).mean() + (gain if fault == "sign" else -gain)  # sign
+        return error.pow(2).mean() - gain
 
     @wrapped
     def update(*batch):

@@ -2,6 +2,9 @@
 
 The back ends emit them, and the rules listen. A listener runs at once, in the script's own thread,
 so the run's clock is the event's time. It must change nothing that the event refers to.
+
+For most of a run the hooks rest (`attention.py`), and the events of steps, draws and backward
+passes come only now and then. A listener that needs each one asks `Attention` for that.
 """
 
 from __future__ import annotations
@@ -145,6 +148,10 @@ class Draw(_Frequent):
 
     distribution: Any
     sample: Any
+    number: int
+    """How many draws there have been. After the first few thousand, most have no event."""
+    in_a_row: bool
+    """Whether it is one of many consecutive draws that all have one."""
 
 
 @dataclass(slots=True)
@@ -229,6 +236,14 @@ class AfterStep:
 
 
 @dataclass(slots=True)
+class RestingStep:
+    """An optimiser is about to step, or has stepped, while the hooks rest. Listening costs time."""
+
+    record: OptimiserRecord
+    is_done: bool
+
+
+@dataclass(slots=True)
 class OptimiserDropped:
     """The script has let go of an optimiser."""
 
@@ -264,6 +279,20 @@ class Clipping(_Frequent):
 
     weights: list[Any]
     limit: float
+
+
+@dataclass(slots=True)
+class Replaying:
+    """A CUDA graph is about to make gradients or to step, in an order that no hook sees."""
+
+
+@dataclass(slots=True)
+class NeverCleared:
+    """Replay after replay has added to these weights' gradients, and stepped on the sum."""
+
+    weights: list[Any]
+    site: Site
+    """Of the step."""
 
 
 @dataclass(slots=True)

@@ -80,6 +80,11 @@ def forget_labels() -> None:
     _label.cache_clear()
 
 
+def is_repeated(site: Site) -> bool:
+    """Whether torch's function there did not really run, since it is part of compiled code."""
+    return id(site.through) in stands_for
+
+
 def context_of(where: Where) -> dict[str, Any]:
     """The lines around it, kept with the finding: the file may change, or be on another machine."""
     if not where.line or not linecache.getline(where.file or "", where.line):

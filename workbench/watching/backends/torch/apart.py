@@ -109,6 +109,8 @@ class Effects:
     """The slots of the inputs that it writes into."""
     draws: list[int] = field(default_factory=list)
     """The slots of the steps that draw random numbers."""
+    picks: list[int] = field(default_factory=list)
+    """Those of them that draw whole numbers, which may choose a batch's rows."""
     drawn: Generators | None = None
     """The generators' state after its rehearsal."""
 
@@ -130,11 +132,12 @@ def rehearse(program: Program, inputs: dict[int, Any], settings: Settings) -> Ef
     def perform(slot: int, step: Step, args: Any, kwargs: Any) -> Any:
         mode.drew = False
         result = step.run(*args, **kwargs)
-        effects.draws += [slot] * mode.drew
+        if mode.drew:
+            effects.draws.append(slot)
+            effects.picks += [slot] * any(not t.is_floating_point() for t in tensors_in([result]))
         return result
 
     with apart(settings, Generators()), under(mode):
-        # Its trace is not kept, and a write into a weight would be refused with gradients on.
         program.run(inputs | aliases, perform)
         effects.drawn = Generators()
     effects.written = [slot for slot, alias in aliases.items() if memory_of(alias) in mode.written]

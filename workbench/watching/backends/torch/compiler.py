@@ -25,7 +25,7 @@ from workbench.watching.context import Context
 from workbench.watching.events import AfterTracedBackward, Events, on
 from workbench.watching.instances import instances_of, subclasses
 from workbench.watching.patches import ask_torch_about_compiling
-from workbench.watching.sites import here, site_of
+from workbench.watching.sites import site_of
 
 _PACKAGE = "workbench.watching"
 _UNTRACED = "this torch cannot trace what a compiled function runs outside its graphs"
@@ -107,7 +107,7 @@ class Compiler:
         spans = [(first, last) for first, last in self._aside if first < last]
         numbers = (private.node_number(flow.node) for flow in event.trace.flows) if spans else ()
         if any(first <= number < last for number in numbers for first, last in spans):
-            self._hidden.give_up(_UNTRACED, here())
+            self._hidden.give_up(Hidden(None, _UNTRACED))
 
     def _compile(self, original: Callable[..., Any], output: Any, graph: Any, *rest: Any) -> Any:
         program = None

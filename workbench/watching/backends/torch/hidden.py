@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from workbench.core.checks import Check
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.apart import Generators, Settings
 from workbench.watching.backends.torch.hindsight import KEPT_BYTES
@@ -21,7 +22,7 @@ from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
 from workbench.watching.coverage import COMPILED, note_hidden
 from workbench.watching.events import CallsHidden
-from workbench.watching.sites import Site, here
+from workbench.watching.sites import here
 
 # So many graphs with gradients open a traced window at their first call.
 _MOST_OPENINGS = 16
@@ -42,6 +43,8 @@ class Hidden:
     is_small: bool | None = None
     """Whether its calls can be remembered. None until it has been called."""
     has_modules: bool = False
+    check: Check = COMPILED
+    """Under which the report lists it, if it has no shadow."""
 
 
 class HiddenCode:
@@ -53,8 +56,6 @@ class HiddenCode:
         self._hooks = tracing.module_hooks
         self._guard = context.findings.guard("repeating compiled code")
         self.hindsight = tracing.hindsight
-        self.on_capture: Callable[..., Any] | None = None
-        """Takes over `call` while a CUDA graph is captured."""
         self._openings = 0
 
     @property
@@ -69,23 +70,26 @@ class HiddenCode:
         has_modules = any(step.modules for step in program.steps.values())
         return Hidden(Shadow(program, Settings.now()), has_modules=has_modules)
 
-    def give_up(self, why: str, site: Site) -> None:
-        note_hidden(self._findings, COMPILED, why, site)
+    def give_up(self, code: Hidden) -> None:
+        """Reports, once, that it has no shadow."""
+        if code.shadow is None and code.why_not and not in_backward():
+            note_hidden(self._findings, code.check, code.why_not, here())
+            code.why_not = ""
 
     def call(
         self, code: Hidden, real: Callable[..., Any], args: Sequence[Any], modules: Modules
     ) -> Any:
         """Runs the real code, whose results and exceptions are the script's."""
-        if self.on_capture and capturing():
-            return self.on_capture(code, real, args, modules)
+        if capture := self._tracer.capture:
+            return capture.compiled(code, real, args, modules)
         if self._steps.is_under_way:
             return real(*args)
         if code.optimisers:
             stepping = [optimiser for each in code.optimisers if (optimiser := each())]
-            return self._steps.around(stepping, partial(real, *args), makes_gradients=False)
+            return self._steps.around(stepping, partial(real, *args))
         if code.is_small is None or self._hooks.all:
             with self._guard:
-                self._wake(code, args)
+                self.wake(code, args)
         if self._tracer.recording and not private.in_functorch() and not capturing():
             return self._trace(code, real, args, modules)
         shadow = code.shadow
@@ -103,7 +107,7 @@ class HiddenCode:
             self.hindsight.remember(shadow, args, generators, outputs)
         return outputs
 
-    def _wake(self, code: Hidden, args: Sequence[Any]) -> None:
+    def wake(self, code: Hidden, args: Sequence[Any]) -> None:
         """New code that learns is traced at once, and so is any that a window has waited for."""
         if in_backward() or not torch.is_grad_enabled():
             return
@@ -119,9 +123,7 @@ class HiddenCode:
         if code.is_small is None:
             data = [t for t in tensors_in((*args, outputs)) if type(t) is torch.Tensor and dense(t)]
             code.is_small = sum(tensor.nbytes for tensor in data) <= KEPT_BYTES
-        if code.shadow is None and code.why_not and not in_backward():
-            self.give_up(code.why_not, here())
-            code.why_not = ""
+        self.give_up(code)
         is_missed = code.has_modules and not traced and self._hooks.calls("after")
         if is_missed and not any(output.requires_grad for output in tensors_in([outputs])):
             self._emit(CallsHidden())
@@ -129,7 +131,7 @@ class HiddenCode:
     def _trace(
         self, code: Hidden, real: Callable[..., Any], args: Sequence[Any], modules: Modules
     ) -> Any:
-        tracer, call = self._tracer, self._prepare(code, args)
+        tracer, call = self._tracer, self.prepare(code, args)
         try:
             with untraced(tracer, self._hooks):
                 outputs = real(*args)
@@ -137,7 +139,7 @@ class HiddenCode:
             self._explain(code, args, modules, error)
             raise
         linked = None
-        with self._trying(code):
+        with self.trying(code):
             linked = call.follow(outputs, modules()) if call else None
         with self._guard:
             self._see_call(code, args, outputs, traced=linked is not None)
@@ -146,8 +148,8 @@ class HiddenCode:
                 tracer.tape.borrow([t for t in tensors_in([outputs]) if memory_of(t) not in given])
         return outputs if linked is None else linked
 
-    def _prepare(self, code: Hidden, args: Sequence[Any]) -> Pass | None:
-        with self._trying(code):
+    def prepare(self, code: Hidden, args: Sequence[Any]) -> Pass | None:
+        with self.trying(code):
             if shadow := code.shadow:
                 inputs = shadow.program.inputs(args)
                 with untraced(self._tracer, self._hooks):
@@ -156,7 +158,7 @@ class HiddenCode:
         return None
 
     @contextmanager
-    def _trying(self, code: Hidden) -> Iterator[None]:
+    def trying(self, code: Hidden) -> Iterator[None]:
         """A graph whose shadow fails, if only for lack of memory, gets no other."""
         try:
             yield
@@ -177,8 +179,8 @@ class HiddenCode:
             self._tracing.prolong(1)
             self._tracing.resume()
             tracer.failure = None
-            if tracer.recording and (call := self._prepare(code, args)):
+            if tracer.recording and (call := self.prepare(code, args)):
                 with suppress(Exception):
-                    call.follow((), modules())
+                    call.run(modules())
             if failure := tracer.failure:
                 tracer.failure = error, failure[1]

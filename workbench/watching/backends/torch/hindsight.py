@@ -1,7 +1,7 @@
 """Finds the line of a NaN that compiled code made between traced windows, by repeating it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from threading import get_ident
 from typing import Any, NamedTuple
@@ -30,8 +30,12 @@ class _Call(NamedTuple):
     shadow: Shadow
     args: Sequence[Any]
     generators: Generators | None
-    gradients: dict[int, tuple[list[Any], int]]
-    """By output: what its node has received in backward passes, and its place among those."""
+    gradients: dict[int, Any]
+    """By output: what its node has received in backward passes, and its place among those.
+
+    None for a loss.
+    """
+    records: Callable[[], Any] = tuple
 
 
 class Hindsight:
@@ -55,6 +59,14 @@ class Hindsight:
                 gradients[i] = received[node], output.output_nr
         self._calls.append(_Call(shadow, args, generators, gradients))
 
+    def remember_replay(
+        self, shadow: Shadow, generators: Generators | None, losses: int, records: Callable[[], Any]
+    ) -> None:
+        """Its first outputs are so many losses. `records` gives those of the optimisers that it
+        steps, which have the weights that it began with.
+        """
+        self._calls.append(_Call(shadow, (), generators, dict.fromkeys(range(losses)), records))
+
     def origin_of_action(self) -> Taint | None:
         return self.origin("forward", latest=2)
 
@@ -73,7 +85,9 @@ class Hindsight:
         tracer = Tracer(Context(self._options, self._clock), taints, lambda: None)  # No rule hears.
         shadow, inputs = call.shadow, call.shadow.program.inputs(call.args)
         with unobserved():
-            inputs |= {s: _leaf(t) for s, t in inputs.items() if measurable(t) and t.requires_grad}
+            earlier = {key: old for each in call.records() for key, old in each.backed_up().items()}
+            learning = {s: t for s, t in inputs.items() if measurable(t) and t.requires_grad}
+            inputs |= {slot: _leaf(t, earlier.get(id(t), t)) for slot, t in learning.items()}
         effects = shadow.rehearsed(inputs)
         with apart(shadow.settings, call.generators or Generators()):
             with under(tracer):
@@ -92,9 +106,9 @@ class Hindsight:
         self, call: _Call, tracer: Tracer, inputs: dict[int, Any], outputs: Any
     ) -> Taint | None:
         pairs = [
-            (outputs[i], received[-1][place])
-            for i, (received, place) in call.gradients.items()
-            if received and received[-1][place] is not None and outputs[i].requires_grad
+            (outputs[i], gradient)
+            for i, noted in call.gradients.items()
+            if outputs[i].requires_grad and (gradient := _received(noted, outputs[i])) is not None
         ]
         roots, gradients = [root for root, _ in pairs], [gradient for _, gradient in pairs]
         if not roots or not all_finite(gradients):
@@ -105,10 +119,17 @@ class Hindsight:
             return trace.taint_to_any()
 
 
-def _leaf(tensor: torch.Tensor) -> torch.Tensor:
-    """On the same memory, and apart from the script's graph and hooks."""
-    is_weight = isinstance(tensor, torch.nn.Parameter)
-    return torch.nn.Parameter(tensor.detach()) if is_weight else tensor.detach().requires_grad_()
+def _received(noted: Any, output: torch.Tensor) -> Any:
+    if noted is None:
+        return torch.ones_like(output)
+    received, place = noted
+    return received[-1][place] if received else None
+
+
+def _leaf(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """On the same memory as the values, and apart from the script's graph and hooks."""
+    is_weight = isinstance(like, torch.nn.Parameter)
+    return torch.nn.Parameter(values.detach()) if is_weight else values.detach().requires_grad_()
 
 
 def _taint_of(output: torch.Tensor, taints: Taints) -> Taint | None:

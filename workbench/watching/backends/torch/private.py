@@ -117,6 +117,19 @@ del _module
 hooks_with_keywords = _find(_KEYWORDS, "torch.nn.modules.module:_global_forward_hooks_with_kwargs")
 """Removing a hook leaves its entry here, and torch.compile then warns of it."""
 
+# Optimisers
+_STEP_HOOKS = [
+    _find(_BASICS, f"torch.optim.optimizer:_global_optimizer_{when}_hooks")
+    for when in ("pre", "post")
+]
+
+
+def count_step_hooks(optimiser: Any) -> int:
+    """Its own, and those on all optimisers."""
+    own = [getattr(optimiser, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")]
+    return sum(map(len, _STEP_HOOKS + own))
+
+
 # Both `backward` and `grad` go through this function of `torch.autograd`.
 RUN_BACKWARD = "_engine_run_backward"
 _find(_BACKWARD, f"torch.autograd:{RUN_BACKWARD}")
@@ -200,6 +213,10 @@ _undo_transforms = _find(_COMPILER, "torch._C:_functorch.pop_dynamic_layer_stack
 _run_backward = _find(_COMPILER, f"torch.autograd.graph:{RUN_BACKWARD}")
 
 
+leaves_of = _find(_COMPILER, "torch.utils._pytree:tree_flatten")
+from_leaves = _find(_COMPILER, "torch.utils._pytree:tree_unflatten")
+
+
 def is_higher_order(operator: Any) -> bool:
     return isinstance(operator, _HigherOrder)
 
@@ -226,6 +243,10 @@ def own_dispatch() -> Iterator[None]:
         restore_mode_keys()
 
 
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def differentiate(roots: Sequence[Any], gradients: Sequence[Any], inputs: Sequence[Any]) -> None:
     """As `torch.autograd.grad`, but past the watcher's hook."""
     tops, given = tuple(roots), tuple(gradients)
@@ -235,6 +256,8 @@ def differentiate(roots: Sequence[Any], gradients: Sequence[Any], inputs: Sequen
 # torch.compile. Its modules are slow to load, so each is looked into once the script has loaded it.
 DYNAMO = "torch._dynamo"
 DYNAMO_FRAMES = f"{DYNAMO}.eval_frame"
+COMPILERS = ("torch._inductor", f"{DYNAMO}.backends")
+"""The packages that capture and replay CUDA graphs for compiled code."""
 COMPILED_FUNCTION = "__compiled_fn"
 """How the global name of each compiled graph starts."""
 ANY_GLOBAL_HOOK = "_has_any_global_hook"

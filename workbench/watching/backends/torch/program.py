@@ -6,7 +6,7 @@ torch.compile's graphs and captured CUDA graphs both become one of these.
 import copy
 import linecache
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache, partial
@@ -59,12 +59,6 @@ class Step:
     def reads(self) -> list[int]:
         return slots_in((self.args, self.kwargs))
 
-    def at_its_line(self, call: Callable[[], Any]) -> Any:
-        """Calls it from frames like the step's own, so that it is seen to happen there."""
-        for place in reversed(self.places):
-            call = partial(_frame_at(*place), call)
-        return call()
-
 
 @dataclass(eq=False)
 class Program:
@@ -93,9 +87,23 @@ class Program:
         return self.constants | dict(zip(self.arguments, args, strict=True))
 
     @cached_property
+    def last_reader(self) -> dict[int, int]:
+        return {read: slot for slot, step in self.steps.items() for read in step.reads}
+
+    def following(self, slots: Iterable[int], but: Container[int] = ()) -> set[int]:
+        """These slots and all that are computed from them, other than by way of `but`."""
+        found = set(slots)
+        for slot, step in self.steps.items():
+            if slot in but:
+                found.discard(slot)
+            elif not found.isdisjoint(step.reads):
+                found.add(slot)
+        return found
+
+    @cached_property
     def _last_read(self) -> dict[int, list[int]]:
         """By step: the values that are not needed after it."""
-        last = {read: slot for slot, step in self.steps.items() for read in step.reads}
+        last = self.last_reader
         kept, found = set(slots_in(self.outputs)), {slot: [] for slot in self.steps}  # type: ignore[var-annotated]
         for read in last.keys() - kept:
             found[last[read]].append(read)
@@ -116,14 +124,30 @@ class Program:
             # The script's own code would find a cached cast, and lose its gradient with ours.
             torch.set_autocast_cache_enabled(False)
             args, kwargs = filled(step.args), filled(step.kwargs)
-            values[slot] = step.at_its_line(
+            values[slot] = standing_at(
+                step.places,
                 partial(perform, slot, step, args, kwargs)
                 if perform
-                else partial(step.run, *args, **kwargs)
+                else partial(step.run, *args, **kwargs),
             )
             for read in self._last_read[slot]:
                 del values[read]
         return filled(self.outputs)
+
+
+def places_of(site: sites.Site) -> tuple[Place, ...]:
+    """Frames that give the same site."""
+    places = [(*line, "<captured>") for line in (site.own, site.library) if line]
+    if through := site.through:
+        places.append((through.co_filename, through.co_firstlineno, through.co_name))
+    return tuple(places)
+
+
+def standing_at(places: Sequence[Place], call: Callable[[], Any]) -> Any:
+    """Makes the call from frames at these places, so that it is seen to happen there."""
+    for place in reversed(places):
+        call = partial(_frame_at(*place), call)
+    return call()
 
 
 def slots_in(arguments: Any) -> list[int]:

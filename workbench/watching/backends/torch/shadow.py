@@ -5,7 +5,8 @@ The compiled code still makes every value and gradient that the script gets.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,6 +25,17 @@ from workbench.watching.sites import Site
 COPIED_BYTES = 4_000_000_000
 # An action follows from its noise in at most so many steps.
 _STEPS_TO_ACTION = 8
+
+
+class _Guesses(NamedTuple):
+    """What becomes of a shadow's own random numbers, if the real code draws others."""
+
+    actions: dict[int, int]
+    """The steps whose results are replaced by the real ones, each with its place in the outputs."""
+    made_up: set[int]
+    """The other steps that depend on them."""
+    other_rows: set[int]
+    """Those of them that depend on whole numbers."""
 
 
 class Shadow:
@@ -69,12 +81,13 @@ class Shadow:
         """
         given: dict[str, Any] = {}
         sites: dict[int, Site] = {}
-        pinned, made_up = self._draws(real)
+        guesses = self._guesses if self.draws_alike is not None else _Guesses({}, set(), set())
+        pinned = {slot: real[i] for slot, i in guesses.actions.items() if real and dense(real[i])}
 
         def perform(slot: int, step: Step, args: Any, kwargs: Any) -> Any:
             key, module = step.modules[-1] if step.modules else ("", None)
             tracer.module = module_of(module)
-            if key not in given:
+            if given.get(key) is None:
                 data = (t for t in tensors_in(args) if not isinstance(t, nn.Parameter))
                 given[key] = next(data, None)
             result = step.run(*args, **kwargs)
@@ -84,7 +97,7 @@ class Shadow:
                 with unobserved():
                     result.data.copy_(pinned[slot])
                 tracer.tape.made_up.discard(result.untyped_storage())
-            elif slot in made_up:
+            elif slot in guesses.made_up or slot in guesses.actions:
                 tracer.tape.made_up.update(t.untyped_storage() for t in tensors_in([result]))
             for ended, module in self._ends.get(slot, ()):
                 data = given.pop(ended, None)
@@ -95,26 +108,31 @@ class Shadow:
         with apart(self.settings, generators), tracer.in_one_batch():
             return self.program.run(inputs, perform), sites
 
-    def _draws(self, real: Sequence[Any]) -> tuple[dict[int, Any], set[int]]:
-        """Where it draws other numbers than the real code: the steps that give an action, with
-        the real action to go on from, and the steps whose results are made up.
-        """
-        if self.draws_alike or not self.effects or not self.effects.draws:
-            return {}, set()
-        outputs: dict[int, Any] = {}
-        for output, value in zip(self.program.outputs, real, strict=False):
-            outputs |= dict.fromkeys(slots_in(output), value)
-        pinned: dict[int, Any] = {}
-        distances: dict[int, float] = {}
-        for slot, step in self.program.steps.items():
+    @cached_property
+    def _guesses(self) -> _Guesses:
+        program, effects = self.program, self.effects
+        if self.draws_alike or effects is None:
+            return _Guesses({}, set(), set())
+        outputs = {slot: i for i, out in enumerate(program.outputs) for slot in slots_in(out)}
+        actions: dict[int, int] = {}
+        distances: dict[int, int] = {}
+        for slot, step in program.steps.items():
             after = [distances[read] + 1 for read in step.reads if read in distances]
-            if after or slot in self.effects.draws:
-                is_layer = slot in self._ends and bool(after)
-                distances[slot] = max(after, default=0) + (_STEPS_TO_ACTION if is_layer else 0)
-                if distances[slot] <= _STEPS_TO_ACTION and dense(outputs.get(slot)):
-                    pinned[slot] = outputs[slot]
-                    del distances[slot]
-        return pinned, set(distances)
+            if after or slot in effects.draws:
+                distance = max(after, default=0) + _STEPS_TO_ACTION * bool(
+                    after and step.modules and slot in self._ends
+                )
+                # All that the noise leads to must go by way of the action, or the two would differ.
+                is_only_way = all(program.last_reader.get(d, 0) <= slot for d in distances)
+                if slot in outputs and distance <= _STEPS_TO_ACTION and is_only_way:
+                    actions[slot] = outputs[slot]
+                else:
+                    distances[slot] = distance
+        return _Guesses(actions, set(distances), program.following(effects.picks, but=actions))
+
+    def has_other_rows(self, slot: int) -> bool:
+        """Whether the real code may have computed this from other rows of the data."""
+        return slot in self._guesses.other_rows
 
 
 def _ends_of_modules(program: Program) -> dict[int, list[tuple[str, Any]]]:
@@ -157,57 +175,67 @@ class Pass:
         with apart(shadow.settings, None):
             self._copies = self._effects.on_copies(inputs)
 
+    def run(
+        self, module_of: Callable[[Any], Any], real: Sequence[Any] = ()
+    ) -> tuple[Any, dict[int, Site]]:
+        """Runs the shadow, and gives its outputs and each step's line."""
+        tracer, hooks = self._tracer, self._hooks.calls("after")
+        found = self._shadow.trace(tracer, self._copies, self._generators, module_of, hooks, real)
+        for slot in self._effects.written:
+            if writers := tracer.tape.writers(copy := self._copies[slot]):
+                self.note_copy(self._inputs[slot], copy, writers[-1].site)
+        return found
+
+    def note_copy(self, real: torch.Tensor, result: torch.Tensor, site: Site) -> None:
+        """Tells the tape that the real code wrote into a tensor what the shadow has computed."""
+        self._tracer.note(torch.ops.aten.copy_.default, (real, result), real, site)
+
+    def seal(self, results: list[torch.Tensor]) -> None:
+        seal(results, self._first_node, self._tensors)
+
     def follow(self, real: Sequence[Any], module_of: Callable[[Any], Any]) -> Any:
         """Runs the shadow, and gives the script's outputs: the real values, linked to it."""
-        shadow, tracer, effects = self._shadow, self._tracer, self._effects
-        if shadow.draws_alike is None and effects.drawn and real:
-            shadow.draws_alike = effects.drawn.equals(Generators())
-        hooks = self._hooks.calls("after")
-        results, sites = shadow.trace(
-            tracer, self._copies, self._generators, module_of, hooks, real
-        )
-        for slot in effects.written:
-            if writers := tracer.tape.writers(copy := self._copies[slot]):
-                written = self._inputs[slot]
-                tracer.note(
-                    torch.ops.aten.copy_.default, (written, copy), written, writers[-1].site
-                )
+        shadow, tracer, drawn = self._shadow, self._tracer, self._effects.drawn
+        if shadow.draws_alike is None and drawn:
+            shadow.draws_alike = not self._effects.draws or drawn.equals(Generators())
+        results, sites = self.run(module_of, real)
         given = {memory_of(tensor): tensor.untyped_storage() for tensor in self._tensors}
         pairs = [
-            (value, result, sites[slot])
+            (value, result, slot)
             for value, result, output in zip(real, results, shadow.program.outputs, strict=True)
             for slot in slots_in(output)
             if slot in sites and dense(value) and dense(result) and not value.is_complex()
-            if not any(value is tensor for tensor in self._tensors)
+            if not any(value is given or result is given for given in self._tensors)
             if value.grad_fn or not value.requires_grad
         ]
         if any((value.shape, value.dtype) != (r.shape, r.dtype) for value, r, _ in pairs):
             raise UnrepeatableError("its results have other shapes or types when it runs eagerly")
-        seal([result for _, result, _ in pairs], self._first_node, self._tensors)
+        if any(r.requires_grad and r.dim() and shadow.has_other_rows(s) for _, r, s in pairs):
+            raise UnrepeatableError("it returns rows that it draws with a generator of its own")
+        self.seal([result for _, result, _ in pairs])
         linked: dict[int, Any] = {}
-        for value, result, site in pairs:
+        for value, result, slot in pairs:
             if id(value) not in linked:
-                linked[id(value)] = self._link(value, result, site, given)
+                linked[id(value)] = output = _link(value, result, given)
+                if value.requires_grad or not shadow.has_other_rows(slot):
+                    tracer.note(torch.ops.aten.clone.default, (result,), output, sites[slot])
         return type(real)(linked.get(id(value), value) for value in real)  # type: ignore[call-arg]
 
-    def _link(
-        self, real: torch.Tensor, result: torch.Tensor, site: Site, memories: dict[int, Any]
-    ) -> torch.Tensor:
-        """The tape will hold the output, so it is a copy, unless it is a view of an input: the
-        next call of a CUDA graph reuses the memory of the real one.
-        """
-        with unobserved():
-            if (memory := memory_of(real)) not in memories:
-                memories[memory] = real.untyped_storage().clone()
-            if private.storage_id(memories[memory]) == memory:
-                output = real.detach()
-            else:
-                place = real.storage_offset(), real.shape, real.stride()
-                output = real.new_empty(0).set_(memories[memory], *place)
-            if real.requires_grad:
-                private.set_grad_enabled(True)
-                output = Link.apply(result, real, [output])  # type: ignore[no-untyped-call]
-        vars(output).update(vars(real))  # The compiler marks the sizes that vary.
-        if real.requires_grad or result.untyped_storage() not in self._tracer.tape.made_up:
-            self._tracer.note(torch.ops.aten.clone.default, (result,), output, site)
-        return output
+
+def _link(real: torch.Tensor, result: torch.Tensor, memories: dict[int, Any]) -> torch.Tensor:
+    """The tape will hold the output, so it is a copy, unless it is a view of an input: the next
+    call of a CUDA graph reuses the memory of the real one.
+    """
+    with unobserved():
+        if (memory := memory_of(real)) not in memories:
+            memories[memory] = real.untyped_storage().clone()
+        if private.storage_id(memories[memory]) == memory:
+            output = real.detach()
+        else:
+            place = real.storage_offset(), real.shape, real.stride()
+            output = real.new_empty(0).set_(memories[memory], *place)
+        if real.requires_grad:
+            private.set_grad_enabled(True)
+            output = Link.apply(result, real, [output])  # type: ignore[no-untyped-call]
+    vars(output).update(vars(real))  # The compiler marks the sizes that vary.
+    return output

@@ -7,6 +7,7 @@ clean it. So the step is allowed, and judged by what it did.
 import math
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from torch.optim import optimizer as optimizers
 from workbench.core.common_checks import INF, NAN
 from workbench.runs.verdict import Doubt
 from workbench.watching.arrays import kind_of, nonfinite, offending
+from workbench.watching.attention import STRIDE
+from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.networks import NetworkScan
 from workbench.watching.backends.torch.optimisers import (
@@ -30,7 +33,7 @@ from workbench.watching.backends.torch.optimisers import (
     weights_of,
 )
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.backends.torch.tensors import unobserved
+from workbench.watching.backends.torch.tensors import stacked_norms, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
 from workbench.watching.coverage import UNREADABLE
@@ -69,19 +72,16 @@ class _Step:
     """Torch's frame that calls the hooks before and after it."""
     has_closure: bool
     bad: _BadGradient | None = None
+    is_close: bool = True
+    """Whether its gradients are looked at closely, and not only by their norm."""
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.steps: list[_Step] = []
         """Those under way, outermost first: one optimiser's step may call another's."""
-
-
-def _is_running(caller: FrameType) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame is not caller:
-        frame = frame.f_back
-    return frame is caller
+        self.resting: OptimiserRecord | None = None
+        """That of the latest step to begin, if it cannot spoil the weights."""
 
 
 class StepHooks:
@@ -96,6 +96,7 @@ class StepHooks:
         recorder: Recorder,
         losses: BackwardHook,
         networks: NetworkScan,
+        glances: Glances,
     ) -> None:
         self._findings, self._clock, self._emit = (
             context.findings,
@@ -104,8 +105,9 @@ class StepHooks:
         )
         self._keep_going = context.options.keep_going
         self._incidents, self._stopper, self._networks = incidents, stopper, networks
-        self._tracing = tracing
-        self._recorder, self._losses = recorder, losses
+        self._tracing, self._tracer = tracing, tracing.tracer
+        self._recorder, self._losses, self._glances = recorder, losses, glances
+        self._attention, self._deferred = context.attention, context.deferred
         self._guard = self._findings.guard("checking an optimiser step")
         self._records: weakref.WeakKeyDictionary[Any, OptimiserRecord] = weakref.WeakKeyDictionary()
         self._skipping: dict[OptimiserRecord, tuple[int, _BadGradient]] = {}
@@ -121,21 +123,73 @@ class StepHooks:
     def records(self) -> list[OptimiserRecord]:
         return list(self._records.values())
 
+    def records_of(self, optimisers: list[Any]) -> list[OptimiserRecord]:
+        """Takes weak references."""
+        return [record for each in optimisers if (o := each()) and (record := self._records.get(o))]
+
     @property
     def is_under_way(self) -> bool:
         """Whether this thread is in a step that has no closure."""
-        steps = self._thread.steps
-        return bool(steps) and not steps[-1].has_closure and _is_running(steps[-1].caller)
+        thread = self._thread
+        if not thread.steps or thread.steps[-1].has_closure:
+            return thread.resting is not None
+        frames = traceback.walk_stack(sys._getframe())  # The step may have raised.
+        return any(frame is thread.steps[-1].caller for frame, _ in frames)
 
-    def around(self, optimisers: list[Any], run: Callable[[], Any], makes_gradients: bool) -> Any:
+    def around(self, optimisers: list[Any], run: Callable[[], Any]) -> Any:
         """Checks the steps that `run` takes without calling the optimisers' hooks."""
         if not optimisers:
             return run()
         *others, optimiser = optimisers
-        self._before_step(optimiser, (), {"closure": run if makes_gradients else None})
-        result = self.around(others, run, makes_gradients)
-        self._after_step(optimiser, (), {})
+        self._before_step(optimiser, (optimiser,), {})
+        result = self.around(others, run)
+        self._after_step(optimiser, (optimiser,), {})
         return result
+
+    def around_replay(self, counts: dict[Any, int], run: Callable[[], None]) -> None:
+        """Checks a replay that makes its own gradients, and steps each optimiser so many times.
+
+        Nothing can be known before it, so the weights are copied then, and read after it.
+        """
+        self._stopper.follow()
+        steps, is_close = [], bool(self._attention.on_updates) or not self._findings.trained
+        with self._guard:
+            self._tracing.pause()
+            with unobserved():
+                known = {optimiser: self._records.get(optimiser) for optimiser in counts}
+                is_close |= any(not r or r.steps >= r.look_at for r in known.values())
+                for optimiser, record in known.items():
+                    record = self._look(optimiser) if is_close or not record else record
+                    if not self._incidents.weights_ruined:
+                        record.back_up(optimiser, in_danger=False)
+                    steps.append(_Step(optimiser, record, sys._getframe(), has_closure=True))
+        run()
+        with self._guard, unobserved():
+            is_close |= not self._are_finite([v for step in steps for v in step.record.values])
+        try:
+            for step in steps:
+                self._end_replayed(step, counts[step.optimiser], is_close)
+        except BaseException:  # Training is stopped, and one step of several has been taken back.
+            with self._guard, unobserved():
+                for step in steps:
+                    step.record.take_back(step.optimiser)
+            raise
+
+    def _are_finite(self, weights: list[torch.Tensor]) -> bool:
+        """A replay's one wait, which also brings its losses and the environments' steps."""
+        found: list[Any] = []
+        if weights:
+            self._deferred.read(stacked_norms(weights).sum(), found.append)
+        self._deferred.flush()
+        return all(map(math.isfinite, found))
+
+    def _end_replayed(self, step: _Step, count: int, is_close: bool) -> None:
+        if is_close:
+            step.record.look_at = step.record.steps + STRIDE
+            self._end(step)
+        step.record.steps += count - is_close
+        self._clock.step += count - is_close
+        self._losses.after_step()
 
     def finish(self) -> None:
         for count, bad in self._skipping.values():
@@ -149,7 +203,25 @@ class StepHooks:
     def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
+        if capture := self._tracer.capture:
+            capture.begin_step(optimiser)
+            return
         self._stopper.follow()
+        thread = self._thread
+        thread.resting = None
+        if not (self._attention.on_updates or thread.steps or kwargs) and len(args) == 1:
+            try:
+                if habit := self._glances.at_step(optimiser):
+                    if habit.is_safe:
+                        thread.resting = habit.record
+                    else:
+                        with unobserved():
+                            step = _Step(optimiser, habit.record, sys._getframe(1), False)
+                            self._begin(step, with_gradients=False)
+                    return
+            except Exception:  # The guard is entered only now, since this runs at every step.
+                with self._guard:
+                    raise
         with self._guard:
             if self._tracing.blind():
                 return
@@ -160,10 +232,12 @@ class StepHooks:
             skipped = getattr(optimiser, "found_inf", None)  # A fused step skips by itself.
             self._tracing.pause(keep_on=callable(closure))
             with unobserved():
+                self._deferred.flush()
                 if skipped is not None and skipped.item():
                     self._tracing.resume()
                     return
-                self._begin(_Step(optimiser, self._look(optimiser), caller, callable(closure)))
+                step = _Step(optimiser, self._look(optimiser), caller, callable(closure))
+                self._begin(step, with_gradients=not step.has_closure)
 
     def _is_nested(self, optimiser: Any, caller: FrameType) -> bool:
         """Whether a subclass or a wrapper is stepping these weights, and has the last word."""
@@ -176,11 +250,12 @@ class StepHooks:
         covered = {id(weight) for step in steps for weight in weights_of(step.optimiser)}
         return bool(steps) and covered.issuperset(map(id, weights_of(optimiser)))
 
-    def _begin(self, step: _Step) -> None:
+    def _begin(self, step: _Step, with_gradients: bool) -> None:
         hooks = self._post_hook.hooks_dict_ref()
         if hooks and next(reversed(hooks)) != self._post_hook.id:
             hooks.move_to_end(self._post_hook.id)  # The script's own may yet mend the weights.
-        if not step.has_closure:
+        step.is_close = with_gradients or step.has_closure
+        if with_gradients:
             step.bad = self._see_gradients(step.record)
         if not self._incidents.weights_ruined:
             step.record.back_up(step.optimiser, in_danger=step.bad is not None)
@@ -200,6 +275,7 @@ class StepHooks:
         return record
 
     def _dropped(self, record: OptimiserRecord) -> None:
+        self._glances.forget(record)
         with unobserved():
             self._emit(OptimiserDropped(record))
 
@@ -216,8 +292,10 @@ class StepHooks:
             if not record.has_gradients:
                 return None
         self._emit(Measurement(f"grad_norm@{label}", step, norm))
-        statistics = {"step": step, "loss": self._losses.value, "grad_norm": norm, "at": label}
-        self._recorder.recent.append(statistics | {"env_steps": self._clock.env_steps})
+        loss = self._losses.value
+        self._recorder.recent.append((step, loss, norm, record.site, self._clock.env_steps))
+        if self._losses.came_late and kind_of(loss) and norm and not kind:
+            self._incidents.skips.unnoticed = True
         self._recorder.see_layers(record, step, bool(kind) and not self._incidents.weights_ruined)
         if kind is None:
             self._emit_gradients(record)
@@ -248,17 +326,33 @@ class StepHooks:
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        steps, caller = self._thread.steps, sys._getframe(1)
+        if capture := self._tracer.capture:
+            capture.end_step()
+            return
+        thread = self._thread
+        if record := thread.resting:
+            thread.resting = None
+            self._glances.after_step(record)
+            self._losses.after_step()
+            if self._attention.tick_is_due():
+                self._emit(Tick(trains=True))
+            return
+        steps, caller = thread.steps, sys._getframe(1)
         step = next((step for step in steps if step.caller is caller), None)
         if step is None:
             return
         steps[:] = [other for other in steps if other is not step]
+        self._end(step)
+
+    def _end(self, step: _Step) -> None:
         stop = False
         with self._guard:
             self._tracing.pause()
             with unobserved():
                 stop = self._see_weights(step) and not self._keep_going
                 step.record.end_step()
+                if step.is_close and not (step.bad or step.has_closure):
+                    self._glances.learn_step(step.optimiser, step.record)
         if stop:
             with self._guard:
                 self._incidents.stopped()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,6 +15,9 @@ from workbench.watching.backends.torch.tensors import capturing, unobserved
 from workbench.watching.context import Context
 from workbench.watching.events import Operations, RandomOperation
 from workbench.watching.sites import Site, site_of
+
+if TYPE_CHECKING:
+    from workbench.watching.backends.torch.capture import Capture
 
 BATCH = 1000
 """Operations between two looks at their results: on a GPU, between two waits."""
@@ -40,6 +43,8 @@ class Tracer(private.DispatchMode):
         """The thread whose operations are being recorded."""
         self.module: Any = None
         """While compiled code is repeated: the module that the present operation belongs to."""
+        self.capture: Capture | None = None
+        """While a CUDA graph is captured: what takes the operations in place of the tape."""
         self.has_switched = False
         self._aside: dict[int, bool] = {}
         """The threads in which it stands aside, and whether it is on in each."""
@@ -65,7 +70,7 @@ class Tracer(private.DispatchMode):
         modes = private.mode_stack()
         if get_ident() in self._aside:
             self._aside[get_ident()] = on
-        elif on and not modes:
+        elif on and (not modes or (self.capture and self not in modes)):
             private.push_mode(self)
         elif not on and modes and modes[-1] is self:
             private.pop_mode()
@@ -112,6 +117,8 @@ class Tracer(private.DispatchMode):
         kwargs = kwargs or {}
         if types or self.owner != get_ident():
             return func(*args, **kwargs)
+        if self.capture:
+            return self.capture.operation(func, args, kwargs)
         try:
             op = OPS.get(id(func)) or op_of(func)
             entry = Entry(
