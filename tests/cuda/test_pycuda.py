@@ -34,7 +34,8 @@ def on_double(tmp_path_factory):
 
 
 def test_the_gpu_tests_pass(on_double):
-    for_real_gpus = (f"--ignore=tests/gpu/test_{name}.py" for name in ("many_agents", "watch"))
+    names = ("many_agents", "watch", "watched_graphs")
+    for_real_gpus = (f"--ignore=tests/gpu/test_{name}.py" for name in names)
     said = on_double("tests/gpu", *for_real_gpus)
     assert re.match(r"\d\d+ passed, 14 skipped", said)
 

@@ -26,8 +26,6 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def on_gpu():
-    if not torch.version.cuda:
-        pytest.skip("the double of the driver has no graphs")
     with torch.device("cuda"):
         yield
 

@@ -4,6 +4,7 @@ As on a GPU, a capture changes nothing, and a replay runs no Python of the scrip
 each operation on the same memory, unseen by modes and by autograd.
 """
 
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -55,6 +56,7 @@ class Graph:
                 memory.copy_(before)
 
     def replay(self):
+        sys._getframe().f_trace = None  # The watcher may be stepping through the script's lines.
         with unobserved(), torch._C._AutoDispatchBelowADInplaceOrView():
             for func, args, kwargs, outputs in self.recording.calls:
                 for output, result in zip(

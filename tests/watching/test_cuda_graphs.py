@@ -58,6 +58,7 @@ def test_a_healthy_run_is_understood_and_unchanged(watched, style):
     assert (report.data["steps"], report.data["backward_passes"]) == (18, 18)
     found = report.data["learning"]["advantages"]
     assert (found["gamma"], found["gae_lambda"]) == pytest.approx((0.9, 0.8), abs=0.01)
+    assert {"policy.direction", "ppo.ratio"} <= set(report.checked)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -185,7 +185,7 @@ def test_this_torch_has_them_all(watched):
     critic = mlp(3, 1)
     compiled = torch.compile(critic, backend="eager")
     report = watched(lambda: fit(lambda _: compiled(torch.randn(8, 3)).pow(2).mean(), critic))
-    assert ("watch.compiled" in report.not_checked, report.verdict) == (True, "pass")
+    assert ("watch.compiled" in report.not_checked, report.verdict) == (False, "pass")
     assert [private.lacks(feature) for feature in private.Feature] == [""] * len(private.Feature)
 
 

@@ -157,7 +157,7 @@ def test_no_value_is_read_while_a_cuda_graph_is_captured(monkeypatch):
         monkeypatch.setattr(tracing, "capturing", lambda: True)
         env.step(0)
         assert session.current.context.clock.env_steps == 0
-    assert (report.findings, "watch.cuda-graph" in report.not_checked) == ([], True)
+    assert report.findings == []
 
 
 def test_tf32_is_known_from_the_backend_that_the_network_uses():

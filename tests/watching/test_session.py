@@ -254,7 +254,7 @@ def test_the_scripts_own_modes_threads_and_compiled_code_keep_working(watched, s
 
     report = watched(train, keep_going=True)
     assert len(graphs) == 1
-    assert "watch.compiled" in report.not_checked
+    assert "watch.compiled" not in report.not_checked
     assert [finding.code for finding in report.findings] == ["value.nan"]
 
 

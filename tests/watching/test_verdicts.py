@@ -46,15 +46,6 @@ def by_hand():
         weight.data -= 0.1 * weight.grad
 
 
-def compiled_step(eager_steps):
-    critic = nn.Linear(3, 1)
-    optimiser = torch.optim.SGD(critic.parameters())
-    hidden = torch.compile(lambda: optimiser.step(), backend="eager")
-    for step in range(3):
-        critic(torch.ones(3)).sum().backward()
-        optimiser.step() if step < eager_steps else hidden()
-
-
 def with_child(method, work):
     learn()
     child = multiprocessing.get_context(method).Process(target=work)
@@ -90,8 +81,6 @@ UNSEEN_RUNS = {
     "only acting": (act, "unseen", "only 1 environment step."),
     "by hand": (by_hand, "unseen", "after the 3 backward passes"),
     "no gradient": (lambda: torch.optim.SGD(mlp(3, 1).parameters()).step(), "unseen", "None of"),
-    "compiled step": (lambda: compiled_step(0), "unseen", "TORCH_COMPILE_DISABLE"),
-    "compiled after a warm-up": (lambda: compiled_step(1), "unseen", "TORCH_COMPILE_DISABLE"),
     "forked learner": (lambda: with_child("fork", learn), "unseen", "stepped in a child"),
     "new learner": (lambda: with_child("forkserver", learn), "unseen", "stepped in a child"),
     "opaque weights": (opaque, "unreadable", "Opaque"),
@@ -161,18 +150,6 @@ def test_a_learner_that_dies_in_its_thread_fails_the_run(watched):
 
     (finding,) = watched(script).findings
     assert (finding.code, "# blame" in blamed(finding)) == ("script.error", True)
-
-
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_shapes_inside_compiled_code_are_not_listed_as_checked(watched, backend):
-    critic = nn.Linear(3, 1)
-    error = torch.compile(lambda obs: critic(obs).pow(2).mean(), backend=backend)
-    for _ in range(1 + (backend == "aot_eager")):  # The second time, nothing is compiled anew.
-        report = watched(lambda: fit(lambda _: error(torch.randn(8, 3)), critic))
-        assert (report.verdict, "value.nan" in report.checked) == ("pass", True)
-        assert not [code for code in report.checked if code.startswith("shape.")]
-        assert {"shape.broadcast", "watch.compiled"} <= report.not_checked.keys()
-    assert "shape.broadcast" in watched(learn).checked
 
 
 def test_a_check_that_had_too_little_data_is_not_listed(watched):

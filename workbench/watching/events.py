@@ -317,6 +317,13 @@ class Operations:
 
 
 @dataclass(slots=True)
+class Repeated:
+    """These operations stand for compiled or captured code, whose statements did not run."""
+
+    entries: list[Entry]
+
+
+@dataclass(slots=True)
 class RandomOperation:
     """An operation that draws random numbers has just run."""
 

@@ -21,6 +21,7 @@ from workbench.watching.events import (
     BeforeStep,
     EnvStep,
     Finishing,
+    Repeated,
     Tick,
     WindowOpened,
     on,
@@ -208,6 +209,12 @@ class Reader:
             self._given_up |= {key for key, n in self._suspicions.items() if n <= self._rollouts}
             self._suspicions = {k: n for k, n in self._suspicions.items() if n > self._rollouts}
             self._tracing.prolong(_UPDATES_FOR_BLAME)
+
+    @on(Repeated)
+    def _see_hidden_statements(self, event: Repeated) -> None:
+        if self._trail.is_on:
+            with self._lock, unobserved():
+                self._trail.add_operations(event.entries)
 
     @on(WindowOpened)
     def _allow_more(self, event: WindowOpened) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import groupby
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ import torch
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.environments import hooks
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.tape import Entry
 from workbench.watching.backends.torch.tensors import capturing, dense, unobserved
 from workbench.watching.findings import Findings
 from workbench.watching.instances import attributes_of
@@ -115,6 +117,20 @@ class Trail:
         if caller is None or frame.f_code.co_name.startswith("<"):
             return None
         return _Follower(self, caller.f_trace.depth + 1)  # type: ignore[union-attr]
+
+    def add_operations(self, entries: list[Entry]) -> None:
+        """Adds a statement for each run of operations on one line."""
+        for _, run in groupby(entries, lambda entry: entry.site.key):
+            statement = Statement(Site(), depth=1)
+            for entry in run:
+                statement.site = Site(*entry.site.key)
+                statement.stores |= entry.op.moves
+                for read in (t for t in entry.inputs if id(t) not in statement.writes):
+                    _keep(statement, statement.reads, id(read), read, _COPIED_WHEN_READ)
+                for made in entry.outputs:
+                    _keep(statement, statement.writes, id(made), made, _COPIED_WHEN_WRITTEN)
+            if self.is_on:
+                self.add(statement)
 
     def take_back(self) -> None:
         self._bytes -= self.statements.pop().size

@@ -104,7 +104,7 @@ class Capture:
         elif not self._module or self._module[0][1]() is not site.module:
             self._module = ((str(self.program.size), weakref.ref(site.module)),)
         step = Step(
-            func, self._slots_for(args), self._slots_for(kwargs), places_of(site), self._module
+            op.run, self._slots_for(args), self._slots_for(kwargs), places_of(site), self._module
         )
         slot = self._add(step)
         if op.blank:

@@ -105,7 +105,7 @@ class Shadow:
                     hook(module_of(module), () if data is None else (data,), result)
             return result
 
-        with apart(self.settings, generators), tracer.in_one_batch():
+        with apart(self.settings, generators), tracer.repeating():
             return self.program.run(inputs, perform), sites
 
     @cached_property

@@ -13,7 +13,7 @@ from workbench.watching.backends.torch.taint import Taints
 from workbench.watching.backends.torch.tape import OPS, Entry, Tape, op_of, tensors_in
 from workbench.watching.backends.torch.tensors import capturing, unobserved
 from workbench.watching.context import Context
-from workbench.watching.events import Operations, RandomOperation
+from workbench.watching.events import Operations, RandomOperation, Repeated
 from workbench.watching.sites import Site, site_of
 
 if TYPE_CHECKING:
@@ -87,11 +87,12 @@ class Tracer(private.DispatchMode):
             private.push_mode(self)
 
     @contextmanager
-    def in_one_batch(self) -> Iterator[None]:
-        """Puts off examining, and so the end of a window, unless the tape overflows."""
-        due, self._progress_at = self._progress_at, sys.maxsize
+    def repeating(self) -> Iterator[None]:
+        """Its body stands in for hidden code. No batch ends inside it, unless the tape is full."""
+        due, self._progress_at, first = self._progress_at, sys.maxsize, self.count
         try:
             yield
+            self._emit(Repeated(self._fresh[max(0, len(self._fresh) - (self.count - first)) :]))
         finally:
             self.module, self._progress_at = None, min(due, self._progress_at)
 
@@ -105,6 +106,7 @@ class Tracer(private.DispatchMode):
             self.count += 1
             self.tape.add(entry)
             self._fresh.append(entry)
+            self._emit(Repeated([entry]))
 
     def mute(self) -> None:
         """Stops recording from inside an operation, where the mode cannot be switched off."""
