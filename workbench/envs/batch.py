@@ -17,10 +17,12 @@ from workbench.core.arrays import as_array
 from workbench.core.errors import InputError, WorkbenchError
 from workbench.cuda.devices import cpu_backend
 from workbench.cuda.memory import require_memory
-from workbench.envs.foreign import ApiError, Autoreset, ForeignEnv, RawStep, numbers_in
+from workbench.envs.conventions import Autoreset
+from workbench.envs.foreign import ForeignEnv, RawStep, numbers_in
 from workbench.envs.kernel.base import KernelEnv
-from workbench.envs.masks import Flags
+from workbench.envs.masks import Flags, merged_masks
 from workbench.envs.roles import leaves, map_leaves, nest, parts_of
+from workbench.envs.translations import ApiError
 from workbench.samplers.loading import describe_with_line, users_line
 
 Array = NDArray[Any]
@@ -162,9 +164,7 @@ class VectorBatch(EnvBatch):
         with users_code("reset()"):
             obs, fresh = self._env.reset_some(self.ended)
             self.obs = self._all_obs(obs, self.num_envs)
-        if fresh is not None or self.masks is not None:
-            new, kept = (True if masks is None else masks for masks in (fresh, self.masks))
-            self.masks = np.where(self.ended[:, None], new, kept)
+        self.masks = merged_masks(self.ended, fresh, self.masks)
 
     def close(self) -> None:
         self._env.close()
@@ -272,7 +272,12 @@ def open_batch(
             "Return the KernelEnv itself, and do the wrapper's work in its source."
         )
     with users_code("The set-up"):
-        if (env := ForeignEnv(first)).is_vector:
+        if (env := ForeignEnv(first)).translation and env.has_agents:
+            raise InputError(
+                f"{type(first).__name__} has several agents. `workbench check-env` and `workbench "
+                "watch` take it, but here only a KernelEnv may have agents."
+            )
+        if env.is_vector:
             return VectorBatch(env, flat)
         made = [first, *(other for other in _make_more(make, num_envs - 1) if other is not first)]
         if len(made) < num_envs and not allow_fewer:

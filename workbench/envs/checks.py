@@ -33,7 +33,7 @@ SPACE = Check(
 
 ALIASED = Check(
     code="env.aliased",
-    severities=("error", "warning"),
+    severities=("error", "warning", "note"),
     commands=("check-env",),
     summary="A later call overwrites what the environment returned.",
     explanation="""
@@ -42,7 +42,8 @@ ALIASED = Check(
         returned, so two buffers that take turns are found too.
 
         It is an error for an observation. It is a warning for a reward or a flag, and if the
-        environment declares `copy = False`, as an attribute or in `metadata`.
+        environment declares `copy = False`, as an attribute or in `metadata`. It is a note where
+        the library works that way: all of PufferLib's buffers, and Isaac Lab's rewards and flags.
     """,
     bad="return self.state, reward, terminated, truncated, {}",
     good="return self.state.copy(), reward, terminated, truncated, {}",
@@ -71,7 +72,7 @@ DUPLICATE = Check(
 
 AUTORESET = Check(
     code="env.autoreset",
-    severities=("error", "warning"),
+    severities=("error", "warning", "note"),
     commands=("check-env",),
     summary="It resets at another step than it declares, or loses the final observation.",
     explanation="""
@@ -81,7 +82,8 @@ AUTORESET = Check(
         The real mode is read from where the observations jump to a start, and is compared with
         `metadata["autoreset_mode"]`. A vector that resets in the same step must keep each final
         observation in `info`. A single environment must not reset itself. All of these are errors,
-        except that a vector which declares no mode, and is not next-step, gets a warning.
+        except that a vector which declares no mode, and is not next-step, gets a warning. Isaac
+        Lab and PufferLib keep no final observations by design, which is a note.
     """,
     bad="""
         self.restart(ended)
@@ -113,6 +115,35 @@ RESET = Check(
     bad="self.speed *= ~ended  # NaN × 0 is NaN",
     good="self.speed[ended] = 0",
     unchecked="`reset()` takes no seed, or too few episodes ended.",
+)
+
+PARTIAL_RESET = Check(
+    code="env.partial-reset",
+    severities=("error", "warning"),
+    commands=("check-env",),
+    summary="Resetting some environments of a vector disturbs the others, or leaves those stale.",
+    explanation="""
+        Collectors reset only the environments that have ended, so such a fault spoils episodes all
+        through training, and never shows in one environment alone.
+
+        A seed is played with and without a partial reset in mid-episode, and with that reset after
+        other actions. It is an error if the other environments' next steps or time limits change,
+        or if a reset one depends on its past, starts unlike after a full reset, or keeps its step
+        counter. If only the observations that the reset returns for the others change, it is an
+        error when they leap, a warning when they move by about a step, and fine when it is noise.
+    """,
+    bad="""
+        self.place[which] = self.draw_starts(which)
+        self.push_frame()  # for all environments
+    """,
+    good="""
+        self.place[which] = self.draw_starts(which)
+        self.history[which] = self.place[which, None]
+    """,
+    unchecked="""
+        It does not reset by itself and takes no partial reset, the call raises, a run cannot be
+        repeated, or its environments share a generator in native code.
+    """,
 )
 
 EMPTY_MASK = Check(

@@ -47,11 +47,17 @@ class Start(NamedTuple):
 
 
 class Convention:
-    """Gymnasium's, which is also Gym's, Stable-Baselines3's, Isaac Lab's and rsl_rl's.
+    """Gymnasium's, which is also Gym's and Stable-Baselines3's.
 
     The others are subclasses. `args` and `kwargs` are always those of the environment's method.
     """
 
+    library = ""
+    """Its name, if the library settles when episodes start, and no environment need declare it."""
+    keeps_final = True
+    """Whether an environment that resets in the same step must hand over the final observation."""
+    reuses: tuple[str, ...] = ()
+    """What the library overwrites by design: "obs", or the "other" arrays."""
     by_agent = False
     """Whether each part of a step is a dictionary with an entry for each agent."""
     is_pool = False
@@ -107,6 +113,10 @@ class Convention:
         """How many it has in all. A pool may have more than it steps at once."""
         return self.num_envs(env)
 
+    def batch_size(self, env: Any) -> Any:
+        """How many rows a call returns."""
+        return self.num_envs(env)
+
     def autoreset(self, env: Any) -> Autoreset | None:
         """When it says that it starts new episodes, or when its library always does."""
         metadata = getattr(env, "metadata", None)
@@ -120,6 +130,17 @@ class Convention:
         """One environment's, if it has any. Only its `low` and `high` can be relied on."""
         single = _passed_on(env, "single_action_space")
         return _passed_on(env, "action_space") if single is None else single
+
+
+class IsaacLab(Convention):
+    """Isaac Lab's and rsl_rl's: a batch that resets in the same step, and keeps no final
+    observations. Learners bootstrap from `time_outs` instead.
+    """
+
+    library, keeps_final, reuses = "Isaac Lab", False, ("other",)
+
+    def autoreset(self, env: Any) -> Autoreset | None:
+        return super().autoreset(env) or "same-step"
 
 
 class _TwoFlags(Convention):
@@ -136,7 +157,7 @@ class _FinalFourth(Convention):
         return Outcome(result[0], result[1], result[2], None, {"": result[3]})
 
 
-class _Privileged(Convention):
+class LeggedGym(Convention):
     """legged_gym's: the critic's observation, or None, follows the policy's."""
 
     def outcome(self, env: Any, result: Any) -> Outcome:
@@ -182,7 +203,7 @@ class PettingZoo(Convention):
 class EnvPool(Convention):
     """EnvPool's. A call may be for any of its environments, which `env_id` names."""
 
-    is_pool = True
+    library, is_pool = "EnvPool", True
 
     def addressed(self, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rows = args[1] if len(args) > 1 else kwargs.get("env_id")
@@ -206,6 +227,10 @@ class EnvPool(Convention):
     def num_envs(self, env: Any) -> Any:
         return super().num_envs(env) or (len(env) if hasattr(type(env), "__len__") else None)
 
+    def batch_size(self, env: Any) -> Any:
+        configured = _entry(attribute(env, "config"), "batch_size")
+        return configured or attribute(env, "batch_size") or self.size(env)
+
     def autoreset(self, env: Any) -> Autoreset | None:
         return super().autoreset(env) or ("next-step" if _has(env, "all_env_ids") else None)
 
@@ -213,7 +238,7 @@ class EnvPool(Convention):
 class PufferLib(Convention):
     """PufferLib's. Each agent is a row, and every call returns the same buffers."""
 
-    is_pool = True
+    library, is_pool, keeps_final, reuses = "PufferLib", True, False, ("obs", "other")
 
     def outcome(self, env: Any, result: Any) -> Outcome:
         """`recv` adds the agents' numbers and their mask."""
@@ -224,6 +249,14 @@ class PufferLib(Convention):
 
     def size(self, env: Any) -> Any:
         return attribute(env, "num_agents")
+
+    def autoreset(self, env: Any) -> Autoreset | None:
+        """An emulated environment is reset by the vector that holds it."""
+        if declared := super().autoreset(env):
+            return declared
+        if not attribute(env, "emulated"):
+            return "same-step"
+        return "next-step" if _has(env, "driver_env", "recv") else "disabled"
 
 
 class TorchRL(Convention):
@@ -237,7 +270,7 @@ class TorchRL(Convention):
             if _is_tensor(action := given.get(key, None)):
                 is_one_hot = type(env.full_action_spec[key]).__name__ == "OneHot"
                 action = action.detach().byte().argmax(-1) if is_one_hot else action
-                actions[_name(key)] = _in_rows(action, given.ndim)
+                actions[dotted(key)] = _in_rows(action, given.ndim)
         return next(iter(actions.values())) if len(actions) == 1 else actions
 
     def outcome(self, env: Any, result: Any) -> Outcome:
@@ -246,7 +279,7 @@ class TorchRL(Convention):
             info = {FINAL_OBSERVATION_KEYS[0]: stepped.observation}
             return stepped._replace(observation=self._observation(env, result[1]), info=info)
         after, live = result.get("next"), result.get("_step", None)
-        parts = {_name(key): self._paid(after, key) for key in env.reward_keys}
+        parts = {dotted(key): self._paid(after, key) for key in env.reward_keys}
         observation = self._observation(env, after)
         if len(parts) > 1:
             columns = ({name: part[at] for name, part in parts.items()} for at in range(3))
@@ -284,11 +317,18 @@ class TorchRL(Convention):
 
     def observation_keys(self, env: Any) -> list[Any]:
         keys = env.observation_spec.keys(True, True)
-        return [key for key in keys if _name(key).rpartition(".")[2] not in _BOOKKEEPING]
+        return [key for key in keys if dotted(key).rpartition(".")[2] not in _BOOKKEEPING]
+
+    def flags(self, after: Any, group: tuple[str, ...]) -> tuple[Any, Any]:
+        """`terminated` and `truncated` of a group of agents, or with () of the environments."""
+        done = after.get((*group, "done"))
+        terminated = after.get((*group, "terminated"), done)
+        truncated = after.get((*group, "truncated"), None)
+        return terminated, done ^ terminated if truncated is None else truncated
 
     def _observation(self, env: Any, data: Any) -> Any:
         """A dictionary by dotted names, or the tensor alone if there is only "observation"."""
-        found = ((_name(key), data.get(key, None)) for key in self.observation_keys(env))
+        found = ((dotted(key), data.get(key, None)) for key in self.observation_keys(env))
         parts = {name: _in_rows(part, data.ndim) for name, part in found if _is_tensor(part)}
         return parts["observation"] if parts.keys() == {"observation"} else parts
 
@@ -297,11 +337,8 @@ class TorchRL(Convention):
         reward, group = after.get(key), () if isinstance(key, str) else key[:-1]
         while group and after.get((*group, "done"), None) is None:
             group = group[:-1]
-        done = after.get((*group, "done"))
-        terminated = after.get((*group, "terminated"), done)
-        truncated = after.get((*group, "truncated"), None)
-        flags = terminated, done ^ terminated if truncated is None else truncated
-        if done.shape != reward.shape:  # Its agents end together.
+        flags: Any = self.flags(after, group)
+        if (done := flags[0]).shape != reward.shape:  # Its agents end together.
             shape = (*done.shape[:-1], *[1] * (reward.ndim - done.ndim + 1))
             flags = tuple(flag.all(-1).reshape(shape).expand(reward.shape) for flag in flags)
         reward, terminated, truncated = (
@@ -311,7 +348,7 @@ class TorchRL(Convention):
         return reward, terminated, truncated
 
 
-GYMNASIUM, _TIME_STEPS = Convention(), _TimeSteps()
+GYMNASIUM, ISAAC_LAB, _TIME_STEPS = Convention(), IsaacLab(), _TimeSteps()
 _BY_CLASS: dict[type, Convention] = {}
 
 
@@ -331,7 +368,12 @@ def _by_api(env: Any) -> Convention:
         return PufferLib() if _has(env, "recv") or not _has(env, "num_envs") else GYMNASIUM
     step = getattr(type(env), "step", None)
     takes_ids = isinstance(step, FunctionType) and "env_id" in inspect.signature(step).parameters
-    return EnvPool() if takes_ids or _has(env, *_POOL_METHODS) else GYMNASIUM
+    if takes_ids or _has(env, *_POOL_METHODS):
+        return EnvPool()
+    if any(parent.__name__ == "VectorEnv" for parent in type(env).__mro__):
+        return GYMNASIUM
+    is_simulator = getattr(type(env), "is_vector_env", None) is True
+    return ISAAC_LAB if is_simulator or _has(env, "get_observations", "num_envs") else GYMNASIUM
 
 
 def recognise(env: Any, result: Any) -> Convention | None:
@@ -358,7 +400,7 @@ def recognise(env: Any, result: Any) -> Convention | None:
     if isinstance(reward, Mapping) and isinstance(ended, Mapping):
         return PettingZoo()
     if len(rest) == 2 and _is_privileged(*result[1:4]):
-        return _Privileged()
+        return LeggedGym()
     if not (_are_flags(ended) and (hasattr(reward, "__float__") or _is_many(reward))):
         return None
     is_flag = bool(rest) and (type(rest[0]) is bool or is_like(rest[0], ended))
@@ -411,12 +453,41 @@ def is_like(one: Any, other: Any) -> bool:
     return is_array and getattr(one, "shape", ()) == getattr(other, "shape", ())
 
 
+def with_rows(whole: Any, rows: Any, some: Any) -> Any:
+    """A copy of all environments' observations, with those of `rows` replaced by `some`."""
+    if isinstance(whole, Mapping):
+        return {key: with_rows(part, rows, some[key]) for key, part in whole.items()}
+    merged = whole.clone() if hasattr(whole, "clone") else whole.copy()
+    merged[rows] = some
+    return merged
+
+
+def dotted(key: Any) -> str:
+    """The name of an entry of a TensorDict, which may be nested."""
+    return key if isinstance(key, str) else ".".join(key)
+
+
 def declares_spaces(env: Any) -> bool:
     return _has(env, "observation_space") or _has(env, "observation_spec")
 
 
 def is_stable_baselines3(env: Any) -> bool:
     return _has(env, "step_async", "env_method")
+
+
+def is_skrl(env: Any) -> bool:
+    """Whether it is one of skrl's wrappers. Around a batch, those reset only once."""
+    return all(hasattr(type(env), name) for name in ("num_envs", "num_agents", "state_space"))
+
+
+def is_rl_games(observation: Mapping[str, Any]) -> bool:
+    """Whether it is rl_games' pair of the policy's observation and the critic's."""
+    return "obs" in observation and observation.keys() <= {"obs", "states"}
+
+
+def has_time_outs(info: Any) -> bool:
+    """Whether a step's `info` is like Isaac Lab's `extras`."""
+    return _holds(info, TIME_LIMIT_KEYS[1])
 
 
 def attribute(env: Any, name: str) -> Any:
@@ -493,10 +564,6 @@ def _size(value: Any) -> int | None:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, sys.modules["torch"].Tensor)
-
-
-def _name(key: Any) -> str:
-    return key if isinstance(key, str) else ".".join(key)
 
 
 def _in_rows(tensor: Any, batch_axes: int) -> Any:

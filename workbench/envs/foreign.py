@@ -1,20 +1,20 @@
-"""The conventions of other people's environments, all in one place.
+"""One way to reset and step other people's environments, whichever their convention.
 
-`ForeignEnv` knows how to tell a single environment from a vector, how each is seeded, reset and
-stepped, and where it puts its final observations and its masks. It repairs nothing, because
-`check-env` judges what it hands on. `EnvBatch` turns that into arrays to learn from.
+`ForeignEnv` knows how to tell a single environment from a vector, and how each is seeded, reset and
+stepped. It repairs nothing, because `check-env` judges what it hands on. `EnvBatch` turns that into
+arrays to learn from.
 
-PPO, SAC, `record_dataset` and `check-env` all call an environment through this class, so a
-convention that it learns works in all four. A new key of `info` goes in the tables below, and a new
-form of mask in `MaskReader`.
+PPO, SAC, `record_dataset` and `check-env` all call an environment through this class. What a result
+means is in `conventions`, which `watch` shares; a library with other calls has a class in
+`translations`; and a new form of mask goes in `MaskReader`.
 """
 
 import copy
 import inspect
 import reprlib
 import time
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -24,18 +24,22 @@ from numpy.typing import NDArray
 
 from workbench.core.arrays import as_array
 from workbench.core.errors import InputError
-from workbench.envs.conventions import FINAL_OBSERVATION_KEYS, TIME_LIMIT_KEYS
+from workbench.envs import conventions
+from workbench.envs.conventions import Autoreset, attribute, convention_of
 from workbench.envs.masks import Flags, MaskReader
 from workbench.envs.roles import map_leaves
+from workbench.envs.specs import as_gymnasium
+from workbench.envs.translations import (
+    ApiError,
+    Translation,
+    can_seed,
+    reset_with,
+    takes,
+    translated,
+)
 
-Autoreset = Literal["next-step", "same-step", "disabled"]
-
-_MODES: dict[str, Autoreset] = {"next": "next-step", "same": "same-step", "disa": "disabled"}
 _NUMBERS, _BOOLEANS = (float, int, np.floating, np.integer), (bool, np.bool_)
-
-
-class ApiError(InputError):
-    """What an environment returned cannot be read as its API and its spaces describe it."""
+_RESET_MASK, _WARM_UP_STEPS = "reset_mask", 16
 
 
 class RawReset(NamedTuple):
@@ -73,9 +77,8 @@ class RawStep(NamedTuple):
 class ForeignEnv:
     """One environment that somebody else wrote, with one way to reset and step it.
 
-    It may be single or a vector, on NumPy or torch, and have Gymnasium's API, Gym's older one or
-    that of Stable-Baselines3's `VecEnv`. A single environment counts as a vector of one that does
-    not reset by itself, except that its actions and observations have no leading axis.
+    It may be single or a vector, on NumPy or torch. A single environment counts as a vector of one
+    that does not reset by itself, except that its actions and observations have no leading axis.
     """
 
     def __init__(self, env: Any, *, numpy_first: bool = False, strict_masks: bool = True) -> None:
@@ -83,34 +86,49 @@ class ForeignEnv:
 
         `numpy_first` reverses that order. For `strict_masks`, see `MaskReader`.
         """
-        self.env, self._batched = env, batched_layer(env)
+        self.env, self._api, self._batched = env, translated(env), batched_layer(env)
+        self.translation = own = self._api if isinstance(self._api, Translation) else None
         self.is_vector = self._batched is not None
-        self.num_envs = int(self._batched.num_envs) if self.is_vector else 1
+        self.num_envs = int((own or self._batched).num_envs) if self.is_vector else 1
         self.leading = (self.num_envs,) if self.is_vector else ()
-        self._is_sb3 = hasattr(env, "step_async") and hasattr(env, "env_method")
+        self._is_sb3 = hasattr(self._api, "step_async") and hasattr(self._api, "env_method")
+        self._is_skrl = conventions.is_skrl(env)
         self.observation_space = self._single_space("observation_space")
         """The space of one environment, or None if it declares none of Gymnasium's."""
         self.action_space = self._single_space("action_space")
         if not isinstance(self.action_space, spaces.Space):
             raise InputError("The environment needs an action_space, from gymnasium.spaces.")
 
-        self._metadata = getattr(env, "metadata", None) or {}
-        self.has_agents = "agents" in self._metadata
-        mode = self._metadata.get("autoreset_mode", getattr(self._batched, "autoreset_mode", None))
-        declared = _MODES.get(str(getattr(mode, "value", mode)).lower()[:4])
+        self._metadata = getattr(self._api, "metadata", None) or {}
+        self.has_agents = own.has_agents if own else "agents" in self._metadata
+        stack = _stack(env) if self.is_vector else [env]
+        libraries = (each for layer in stack if (each := convention_of(layer)).library)
+        self.convention = next(libraries, convention_of(env))
+        """That of the simulator inside its wrappers."""
+        declared = next(filter(None, (convention_of(x).autoreset(x) for x in stack)), None)
         declared = "same-step" if self._is_sb3 else declared
         self.declares_autoreset = declared is not None
         self.autoreset: Autoreset = (declared or "next-step") if self.is_vector else "disabled"
 
-        parameters = inspect.signature(env.reset).parameters.values()
-        self._takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
-        self.can_seed = self._takes_seed or callable(getattr(env, "seed", None))
-        self.mask_reader = MaskReader(env, self.action_space, self.leading, strict_masks)
+        self.can_reset = hasattr(env, "reset") or hasattr(env, "async_reset")
+        """False if it starts only once. `reset` then gives its present observations."""
+        self.can_reset &= not (self._is_skrl and self.is_vector)
+        self.seeds_once = isinstance(self.convention, conventions.EnvPool)
+        """Whether its library takes the seed when an environment is made, and not in a reset."""
+        self.can_seed = own.can_seed if own else can_seed(env)
+        self._reset_some = self._way_to_reset_some()
+        self.can_reset_some = self._reset_some is not None and self.num_envs > 1
+        self.has_read_mask = True
+        """False while `options["reset_mask"]` may have been ignored."""
+        self.mask_reader = MaskReader(self._api, self.action_space, self.leading, strict_masks)
         self.device: torch.device | None = None
         """Where its observations are, if they are tensors. It is known after a reset."""
         self._sends_tensors = not numpy_first
+        self._obs: Any = None
         self.steps, self.seconds = 0, 0.0
-        """How often its `step()` has returned, and the time spent there."""
+        """How often its `step()` has returned, and the time spent there after the first."""
+        self.first_seconds: dict[str, float] = {}
+        """Of its first "reset" and its first "step", which may compile or load something."""
 
     @property
     def declares_reuse(self) -> bool:
@@ -118,39 +136,88 @@ class ForeignEnv:
         flags = (vars(layer).get(n) for layer in _layers(self.env) for n in ("copy", "_copy"))
         return any(flag is False for flag in (*flags, self._metadata.get("copy")))
 
+    @property
+    def holds_singles(self) -> bool:
+        """Whether it is a vector of single environments, Gymnasium's or TorchRL's."""
+        layers = [*_stack(self.env), attribute(self.env, "base_env")]
+        return any(attribute(x, name) for x in layers for name in ("env_fns", "create_env_fn"))
+
     def freeze_normalisers(self) -> None:
         """Stops the running statistics of its normalising wrappers, which outlive a reset."""
+        if isinstance(self.convention, conventions.TorchRL):
+            learning = [m for m in self.env.modules() if attribute(m, "frozen") is False]
+            if learning:  # TorchRL's have no statistics at all until they have seen some steps.
+                self.env.set_seed(0)
+                self.env.rollout(_WARM_UP_STEPS, break_when_any_done=False)
+            for transform in learning:
+                transform.freeze()
+            return
         for layer in _layers(self.env):
             if hasattr(layer, "obs_rms") or hasattr(layer, "return_rms"):
                 setattr(layer, "training" if self._is_sb3 else "update_running_mean", False)
 
     def reset(self, seed: int | None = None) -> RawReset:
-        if seed is not None and self._takes_seed:
-            return self._read_reset(self.env.reset(seed=seed))
-        if seed is not None and self.can_seed:
-            self.env.seed(seed)
-        return self._read_reset(self.env.reset())
+        began = time.perf_counter()
+        reset = self._read_reset(reset_with(self._api, seed))
+        self.first_seconds.setdefault("reset", self._seconds_since(began))
+        return reset
 
     def reset_some(self, which: Flags) -> RawReset:
-        """Resets part of a vector. The masks are valid only for that part."""
-        return self._read_reset(self.env.reset(options={"reset_mask": which.copy()}))
+        """Resets part of a vector. The masks are valid only for that part.
+
+        The observation is None if the call returns none, as legged_gym's `reset_idx` does.
+        """
+        if (result := (self._reset_some or self._reset_by_mask)(which.copy())) is None:
+            return RawReset(None, None)
+        start = conventions.GYMNASIUM.start(self.env, result)
+        arrays: list[Any] = []
+        map_leaves(arrays.append, start.observation)
+        if not which.all() and all(np.shape(array)[:1] == (which.sum(),) for array in arrays):
+            result = conventions.with_rows(self._obs, np.flatnonzero(which), start.observation), {}
+        return self._read_reset(result)
+
+    def _way_to_reset_some(self) -> Callable[[Flags], Any] | None:
+        if self.translation and self.translation.can_reset_some:
+            return self._api.reset_some  # type: ignore[no-any-return]
+        if self.translation and convention_of(self.env).is_pool:
+            return None
+        if name := _rows_parameter(self.env):
+            return lambda which: self.env.reset(**{name: self._as_sent(np.flatnonzero(which))})
+        if callable(attribute(self.env, "reset_idx")):
+            return lambda which: self.env.reset_idx(self._as_sent(np.flatnonzero(which)))
+        return self._reset_by_mask if takes(self._api.reset, "options") else None
+
+    def _reset_by_mask(self, which: Flags) -> Any:
+        options = _Options({_RESET_MASK: which})
+        try:
+            return self.env.reset(options=options)
+        finally:
+            self.has_read_mask = options.was_read
 
     def step(self, actions: Any) -> RawStep:
         """Takes a sample of the action space, batched for a vector. The environment gets a copy."""
         obs, reward, *flags, info = self._five_or_four(self._call_step(actions))
+        self._obs = obs = self._as_declared(obs)
+        if self._is_skrl:  # Its rewards and flags are columns.
+            reward, *flags = (part.reshape(self.leading) for part in (reward, *flags))
         if not self.is_vector and _are_plain(reward, flags):
             return self._plain_step(obs, reward, flags, info)
         returned: list[Returned] = []
-        terminated = np.asarray(self._rows("terminated", flags[0], returned).all(1))
+        done = self._rows("terminated", flags[0], returned) != 0
+        terminated = np.asarray(done.all(1))
         if len(flags) == 2:
-            truncated = np.asarray(self._rows("truncated", flags[1], returned).all(1))
+            limits = self._rows("truncated", flags[1], returned) != 0
+            truncated = np.asarray(limits.all(1))
+            if limits.shape == done.shape:  # Some agents may end in one way, and some in the other.
+                truncated |= (done | limits).all(1) & ~terminated
         else:
             truncated = terminated & self._timed_out(info)
             terminated = terminated & ~truncated
         rewards = self._rows("reward", reward, returned).astype(np.float64)
         ended, masks, final_obs = terminated | truncated, None, []
         if self.is_vector and ended.any():
-            final_obs = _final_observations(info, ended)
+            finals = conventions.final_observations(info, np.flatnonzero(ended).tolist())
+            final_obs = [(index, self._as_declared(final)) for index, final in finals]
             if self._is_sb3:  # Its infos are those of the last states, but `obs` has the starts.
                 infos = zip(ended, self._sb3_reset_infos(), info, strict=True)
                 info = [fresh if restarted else own for restarted, fresh, own in infos]
@@ -170,13 +237,17 @@ class ForeignEnv:
         return RawStep(obs, masks, rewards, ends[:1], ends[1:], [], returned)
 
     def _single_space(self, name: str) -> Any:
+        if self.translation:
+            return getattr(self.translation, name)
+        space = getattr(self.env, name, None)
+        if self._is_skrl:  # It declares one environment's, and flattens it.
+            return spaces.flatten_space(space) if name == "observation_space" else space
         single = getattr(self.env, f"single_{name}", None) if self.is_vector else None
         if single is not None:
-            return single
-        space = getattr(self.env, name, None)
+            return as_gymnasium(single)
         if space is getattr(self._batched, name, None):  # No wrapper has changed it.
             single = getattr(self._batched, f"single_{name}", None)
-        return self._unbatched(space) if single is None else single
+        return self._unbatched(as_gymnasium(space)) if single is None else as_gymnasium(single)
 
     def _unbatched(self, space: Any) -> Any:
         """One environment's share of a space that may have been declared for the whole batch."""
@@ -190,16 +261,18 @@ class ForeignEnv:
                 return spaces.Dict({key: self._unbatched(part) for key, part in space.items()})
         return space if isinstance(space, spaces.Space) else None
 
+    def _as_declared(self, obs: Any) -> Any:
+        """Makes a dictionary of a TensorDict, and takes rl_games' observation out of its own."""
+        if type(obs) is np.ndarray or not isinstance(obs, Mapping):
+            return obs
+        if isinstance(self.observation_space, spaces.Box) and conventions.is_rl_games(obs):
+            return obs["obs"]
+        return obs if isinstance(obs, dict) else map_leaves(lambda part: part, obs)
+
     def _read_reset(self, result: Any) -> RawReset:
-        """Gym's older API, and Stable-Baselines3, return the observation alone."""
-        obs, info = result, self._sb3_reset_infos() if self._is_sb3 else None
-        info_types = Mapping | list if isinstance(result, tuple) else Mapping
-        if (
-            isinstance(result, tuple | list)
-            and len(result) == 2
-            and isinstance(result[1], info_types)
-        ):
-            obs, info = result
+        obs, info, _ = conventions.GYMNASIUM.start(self.env, result)
+        info = self._sb3_reset_infos() if self._is_sb3 and info is None else info
+        self._obs = obs = self._as_declared(obs)
         arrays: list[Any] = []
         map_leaves(arrays.append, obs)
         self.device = next((array.device for array in arrays if torch.is_tensor(array)), None)
@@ -224,12 +297,17 @@ class ForeignEnv:
     def _timed_step(self, actions: Any) -> Any:
         given = map_leaves(self._as_sent, actions)
         began = time.perf_counter()
-        result = self.env.step(given)
-        if self.device and self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self.seconds += time.perf_counter() - began
+        result = self._api.step(given)
+        seconds = self._seconds_since(began)
+        self.first_seconds.setdefault("step", seconds)
+        self.seconds += seconds if self.steps else 0.0
         self.steps += 1
         return result
+
+    def _seconds_since(self, began: float) -> float:
+        if self.device and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter() - began
 
     def _as_sent(self, action: Any) -> Any:
         if self.device and self._sends_tensors and not isinstance(action, str):
@@ -259,8 +337,11 @@ class ForeignEnv:
         return array.reshape(self.num_envs, -1)
 
     def _timed_out(self, info: Any) -> Flags:
-        infos = info if isinstance(info, list | tuple) else [info]
-        given = as_array([_first_of(TIME_LIMIT_KEYS, each, False) for each in infos])
+        if self.is_vector and not self.declares_autoreset and conventions.has_time_outs(info):
+            self.convention, self.autoreset = conventions.ISAAC_LAB, "same-step"
+            self.declares_autoreset = True
+        limits = [conventions.time_limit(each) for each in _listed(info)]
+        given = as_array([False if limit is None else limit for limit in limits or [None]])
         return np.broadcast_to(given.astype(bool).ravel(), self.num_envs)
 
 
@@ -279,6 +360,9 @@ def batched_layer(env: Any) -> Any:
     `gymnasium.make` puts a simulator that steps many environments, as Isaac Lab's does, in wrappers
     that hide this. A wrapper that takes the batch's axis off the actions makes it a single one.
     """
+    convention = convention_of(env)
+    if isinstance(convention, conventions.TorchRL) or (convention.is_pool and convention.size(env)):
+        return env if convention.size(env) else None
     layer = env
     while not hasattr(layer, "num_envs"):
         if not isinstance(layer, gymnasium.Wrapper):
@@ -302,20 +386,48 @@ def _are_plain(reward: Any, flags: list[Any]) -> bool:
     )
 
 
-def _final_observations(info: Any, ended: Flags) -> list[tuple[int | None, Any]]:
-    if isinstance(info, list | tuple):
-        given: Any = [_first_of(FINAL_OBSERVATION_KEYS, each) for each in info]
-    elif (given := _first_of(FINAL_OBSERVATION_KEYS, info)) is None:
-        return []
-    if isinstance(given, list) or getattr(given, "dtype", None) == np.dtype(object):
-        indices = np.flatnonzero(ended[: len(given)]).tolist()
-        return [(index, given[index]) for index in indices if given[index] is not None]
-    return [(None, given)]
+def _listed(info: Any) -> Any:
+    return info if conventions.is_per_row(info) else [info]
 
 
-def _first_of(keys: tuple[str, ...], info: Any, default: Any = None) -> Any:
-    present = (info[key] for key in keys if isinstance(info, Mapping) and key in info)
-    return next(present, default)
+def layer_that_resets_some(env: Any) -> Any:
+    """The layer that names the environments to reset, since `gym.make`'s wrappers hide that."""
+    named = (x for x in _stack(env) if _rows_parameter(x) or callable(attribute(x, "reset_idx")))
+    return next(named, env)
+
+
+def _rows_parameter(env: Any) -> str | None:
+    """Isaac Lab's `reset` takes `env_ids`."""
+    parameters = inspect.signature(env.reset).parameters if hasattr(env, "reset") else {}
+    return next((name for name in ("env_ids", "env_id") if name in parameters), None)
+
+
+class _Options(dict[str, Any]):
+    """Options for `reset` that notice whether the mask was looked at."""
+
+    was_read = False
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read |= key == _RESET_MASK
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.was_read |= key == _RESET_MASK
+        return super().pop(key, *default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _stack(env: Any) -> list[Any]:
+    """The environment and whatever it wraps, outermost first."""
+    own = getattr(env, "__dict__", {})
+    inner = next((own[name] for name in ("env", "_env") if hasattr(own.get(name), "step")), env)
+    is_last = inner is env or isinstance(convention_of(env), conventions.TorchRL)
+    return [env] if is_last else [env, *_stack(inner)]
 
 
 def _layers(env: Any) -> list[Any]:

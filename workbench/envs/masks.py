@@ -16,7 +16,7 @@ from workbench.envs.roles import head_sizes, nest, parts_of
 from workbench.formats.masks import allowed_by
 
 Flags = NDArray[np.bool_]
-_KEY = "action_mask"
+MASK_KEY = "action_mask"
 
 
 class MaskReader:
@@ -50,18 +50,18 @@ class MaskReader:
         if not self._is_discrete:
             return None
         if isinstance(info, list | tuple):  # Stable-Baselines3 has one for each environment.
-            masks = [each.get(_KEY) if isinstance(each, Mapping) else None for each in info]
-            info = {_KEY: masks} if any(mask is not None for mask in masks) else {}
-        if isinstance(info, Mapping) and _KEY in info:
-            return self._read_from(info, f"info[{_KEY!r}]", self._strict)
-        if isinstance(obs, Mapping) and _KEY in obs:
-            return self._read_from(obs, f"obs[{_KEY!r}]")
+            masks = [each.get(MASK_KEY) if isinstance(each, Mapping) else None for each in info]
+            info = {MASK_KEY: masks} if any(mask is not None for mask in masks) else {}
+        if isinstance(info, Mapping) and MASK_KEY in info:
+            return self._read_from(info, f"info[{MASK_KEY!r}]", self._strict)
+        if isinstance(obs, Mapping) and MASK_KEY in obs:
+            return self._read_from(obs, f"obs[{MASK_KEY!r}]")
         if self._method and not in_last_state.all():
-            return self._read_from({_KEY: self._method()}, "action_masks()")
+            return self._read_from({MASK_KEY: self._method()}, "action_masks()")
         if any(self._inner_methods):
             methods = zip(self._inner_methods, in_last_state, strict=True)
             masks = [method() if method and not last else None for method, last in methods]
-            return self._read_from({_KEY: masks}, "action_masks()")
+            return self._read_from({MASK_KEY: masks}, "action_masks()")
         return None
 
     def _read_from(
@@ -69,7 +69,7 @@ class MaskReader:
     ) -> Flags | None:
         self._name, self._has_read_flags, self._zeros_forbid = name, False, strict
         try:
-            rows = self._entry(self._space, holder, _KEY, self._leading)
+            rows = self._entry(self._space, holder, MASK_KEY, self._leading)
         except InputError as error:
             if strict:
                 raise
@@ -140,6 +140,13 @@ def _is_sequence(mask: Any) -> bool:
     return isinstance(mask, list | tuple) or (
         isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim > 0
     )
+
+
+def merged_masks(which: Flags, fresh: Flags | None, kept: Flags | None) -> Flags | None:
+    """The masks after a reset of some environments. One that has none may do anything."""
+    if fresh is None and kept is None:
+        return None
+    return np.where(which[:, None], *(True if masks is None else masks for masks in (fresh, kept)))
 
 
 def empty_heads(space: Any, masks: Flags) -> Flags:

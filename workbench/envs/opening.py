@@ -60,7 +60,10 @@ def _from_gymnasium(name: str) -> Any:
 
 
 def _is_environment(thing: Any) -> bool:
-    return not inspect.isclass(thing) and hasattr(thing, "step") and hasattr(thing, "reset")
+    calls = ("step", "reset"), ("step", "get_observations"), ("send", "recv", "async_reset")
+    return not inspect.isclass(thing) and any(
+        all(hasattr(thing, n) for n in each) for each in calls
+    )
 
 
 def _make(factory: Callable[..., Any], offered: dict[str, Any]) -> Any:

@@ -84,6 +84,13 @@ def _environment_facts(data: dict[str, Any], device: str) -> str:
     envs = f" of {data['num_envs']:,} environments" * (data["num_envs"] > 1)
     speed = f"{data['steps_per_second']:,.0f} steps a second"
     words = f"{data['steps']:,} steps{envs}, at {speed} on {device}."
+    if "first_step_seconds" in data:
+        reset, step = (1000 * data[f"first_{call}_seconds"] for call in ("reset", "step"))
+        words += (
+            f" Timed apart: the first reset, {reset:,.1f} ms, and the first step, {step:,.1f} ms."
+        )
+    if data.get("partial_resets") is False:
+        words += " Partial resets were not checked."
     if against := data.get("against"):
         source = ", each from the environment's state" * against["state_copied"]
         words += f" {against['transitions']:,} transitions agree with the reference{source}."

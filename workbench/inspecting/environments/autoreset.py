@@ -5,7 +5,8 @@ import numpy as np
 from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Severity, Where
 from workbench.envs.checks import AUTORESET, RESET
-from workbench.envs.foreign import Autoreset
+from workbench.envs.conventions import Autoreset, PufferLib
+from workbench.envs.foreign import ForeignEnv
 from workbench.inspecting.environments.recording import Inspection
 from workbench.inspecting.environments.traces import (
     FEWEST_ENDS,
@@ -46,8 +47,9 @@ def check_autoreset(inspection: Inspection) -> None:
     real = declared = foreign.autoreset
     if ends >= FEWEST_ENDS and not inspection.has_error(NAN, INF):
         real = _real_mode(trace, inspection.trials, declared)
-    stated = foreign.declares_autoreset
-    inspection.findings += _findings(trace, real, declared, stated, foreign.is_vector)
+    if isinstance(foreign.convention, PufferLib) and "disabled" not in (real, declared):
+        declared = real  # It only asks that an environment reset itself.
+    inspection.findings += _findings(trace, real, declared, foreign)
     inspection.data["autoreset"] = real if foreign.is_vector else None
     inspection.autoreset = None if real == "disabled" != declared else real
 
@@ -101,16 +103,17 @@ def _real_mode(trace: Trace, trials: Trials, declared: Autoreset) -> Autoreset:
 
 
 def _findings(
-    trace: Trace, real: Autoreset, declared: Autoreset, stated: bool, is_vector: bool
+    trace: Trace, real: Autoreset, declared: Autoreset, foreign: ForeignEnv
 ) -> list[Finding]:
     t, n = trace.ends
+    stated, convention = foreign.declares_autoreset, foreign.convention
     where, findings = Where(step=int(t[0]), index=(int(n[0]),)), []
     evidence = {"declared": declared if stated else None, "real": real, "ends": len(t)}
 
     def add(message: str, fix: str, severity: Severity = "error") -> None:
         findings.append(AUTORESET.finding(severity, message, fix, where, evidence))
 
-    if real != declared and not is_vector:
+    if real != declared and not foreign.is_vector:
         add(
             "step() resets it by itself, so the final observation is lost: an episode's last step "
             "returns the start of the next.",
@@ -119,6 +122,8 @@ def _findings(
         return findings
     if real != declared:
         claim = f"declares that it {_WORDS[declared]}" if stated else "declares no autoreset_mode"
+        if stated and convention.library:
+            claim = f"has {convention.library}'s API, so learners expect that it {_WORDS[declared]}"
         add(
             f"It {claim}, but it {_WORDS[real]}. Wrappers and learners will pair observations "
             "with the wrong episode.",
@@ -135,7 +140,14 @@ def _findings(
 
     stands_still = (trace.after == trace.before).all(-1)[trace.ordinary]
     always_moves = len(stands_still) > 0 and stands_still.mean() < 0.1
-    if not given.all():
+    if not (given.any() or convention.keeps_final):
+        add(
+            f"It keeps no final observations, which is {convention.library}'s way. So a time limit "
+            "can only bootstrap from the state before it.",
+            f"That is close if one step changes little. Otherwise: {_KEEP_FINAL}",
+            "note",
+        )
+    elif not given.all():
         which = "it" if not given.any() else f"it at {(~given).sum():,} of {len(t):,} ends"
         add(f"The final observation is lost: `info` does not hold {which}.", _KEEP_FINAL)
     elif equal(trace.after[t, n]) > 0.9 and always_moves:

@@ -1,12 +1,14 @@
 """`env.duplicate`: randomness shared by environments, episodes or the components of a start."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from workbench.core.findings import Finding, Severity, Where
 from workbench.envs.checks import DUPLICATE
+from workbench.envs.conventions import PufferLib
 from workbench.envs.masks import Flags
 from workbench.inspecting.environments.recording import Inspection
 from workbench.inspecting.environments.traces import (
@@ -34,7 +36,13 @@ def check_duplicates(inspection: Inspection) -> None:
     # An early stage of a curriculum may have few starts, and surviving state explains repeats.
     explained = inspection.has_curriculum or inspection.state_survives
     again = restarts(trace, mode) if mode and not explained else None
-    inspection.findings += _findings(trials, trace, again)
+    foreign = inspection.checked.foreign
+    is_padded = bool(foreign.translation and foreign.translation.is_padded)
+    found = _findings(trials, trace, again, is_padded)
+    if isinstance(foreign.convention, PufferLib) and found and found[0].evidence.get("component"):
+        fix = f"{found[0].fix} Agents of one world may share what they see."
+        found = [replace(found[0], severity="warning", fix=fix)]
+    inspection.findings += found
     if not (np.isfinite(trials.start_prints).all() and np.isfinite(trials.starts).all()):
         inspection.skip(DUPLICATE, "its starts are not all finite")
 
@@ -45,14 +53,16 @@ def _finding(
     return DUPLICATE.finding(severity, message, fix, Where(index=index))
 
 
-def _findings(trials: Trials, trace: Trace, again: Restarts | None) -> list[Finding]:
+def _findings(
+    trials: Trials, trace: Trace, again: Restarts | None, is_padded: bool
+) -> list[Finding]:
     fixed = bool((trials.start_prints == trials.start_prints[0]).all())
     found = (
         _twins(trials.start_prints, "start in the same state, whichever the seed")
         or _twins(trials.path_prints, "follow the same trajectory under the same actions")
         or (again and _repeated_restarts(trials, again))
         or _shared_component(trials, trace)
-        or _dependent_components(trials, trace)
+        or _dependent_components(trials, trace, is_padded)
     )
     if not found or found.severity == "note":
         found = _shared_noise(trials, trace) or found
@@ -153,7 +163,7 @@ def _shared_component(trials: Trials, trace: Trace) -> Finding | None:
     message = (
         f"At a reset, environments {first} and {second} draw {name} from the same random number."
     )
-    return _finding(message, _OWN_STREAM, (first, second))
+    return replace(_finding(message, _OWN_STREAM, (first, second)), evidence={"component": name})
 
 
 def _shared_noise(trials: Trials, trace: Trace) -> Finding | None:
@@ -165,8 +175,12 @@ def _shared_noise(trials: Trials, trace: Trace) -> Finding | None:
     return _finding(message, fix, (first, second), "warning")
 
 
-def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
-    """Finds two components that a reset ties together, though they are free afterwards."""
+def _dependent_components(trials: Trials, trace: Trace, is_padded: bool) -> Finding | None:
+    """Finds two components that a reset ties together, though they are free afterwards.
+
+    If absent agents' observations were filled in, what two agents both see only seems to come free.
+    Then it is enough that the two stay tied in the first step.
+    """
     starts = trials.starts.reshape(-1, trials.starts.shape[-1])
     # In a picture, many pixels are alike by design.
     fewest = 5 if starts.shape[1] <= 32 else len(starts) // 2
@@ -183,6 +197,10 @@ def _dependent_components(trials: Trials, trace: Trace) -> Finding | None:
     mirrored, note = paired & (paired & (correlation < 0)).any(), None
     for i, j in np.argwhere(np.triu(tied, 1))[:200]:
         first, second = varied[i], varied[j]
+        slope = correlation[i, j] * spread[j] / spread[i]
+        changes = trials.moves[..., second], slope * trials.moves[..., first]
+        if is_padded and np.allclose(*changes, 1e-3, 1e-5 * spread[j]):
+            continue
         if _stay_related(trace, first, second) or _stay_related(trace, second, first):
             continue
         if mirrored[i, j]:

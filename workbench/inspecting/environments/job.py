@@ -16,13 +16,23 @@ from workbench.core.findings import Report
 from workbench.core.job import Job
 from workbench.core.snapshots import AuditSnapshot, Focus, InvalidInput
 from workbench.cuda.seeds import seed_global_generators
-from workbench.envs.checks import ALIASED, AUTORESET, DIFFERS, DUPLICATE, EMPTY_MASK, RESET, SPACE
-from workbench.envs.foreign import ApiError
+from workbench.envs.checks import (
+    ALIASED,
+    AUTORESET,
+    DIFFERS,
+    DUPLICATE,
+    EMPTY_MASK,
+    PARTIAL_RESET,
+    RESET,
+    SPACE,
+)
 from workbench.envs.kernel.base import KernelEnv
 from workbench.envs.kernel.races import find_race
+from workbench.envs.translations import ApiError
 from workbench.inspecting.environments.autoreset import check_autoreset
 from workbench.inspecting.environments.comparison import compare_with_reference
 from workbench.inspecting.environments.duplicates import check_duplicates
+from workbench.inspecting.environments.partial_resets import check_partial_resets
 from workbench.inspecting.environments.recording import Inspection, Work, record_run, record_trials
 from workbench.inspecting.environments.resets import (
     check_leftovers,
@@ -57,13 +67,23 @@ def _check_races(inspection: Inspection) -> None:
         inspection.findings.append(race)
 
 
+def _can_reset(inspection: Inspection) -> bool:
+    return inspection.checked.foreign.can_reset
+
+
 STAGES = (
     Stage("stepping", record_run, (NAN, INF, SPACE, ALIASED), 0.5),
-    Stage("replaying the seed", check_replay, (RESET,), 0.2),
-    Stage("resetting", record_trials, share=0.1),
-    Stage("judging its autoreset", check_autoreset, (AUTORESET,)),
+    Stage("replaying the seed", check_replay, (RESET,), 0.15, _can_reset),
+    Stage("resetting", record_trials, share=0.1, applies=_can_reset),
+    Stage("judging its autoreset", check_autoreset, (AUTORESET,), applies=_can_reset),
     Stage("looking for state that survives", check_leftovers),
-    Stage("looking for shared randomness", check_duplicates, (DUPLICATE,)),
+    Stage("looking for shared randomness", check_duplicates, (DUPLICATE,), applies=_can_reset),
+    Stage(
+        "resetting some environments",
+        check_partial_resets,
+        share=0.05,
+        applies=lambda inspection: _can_reset(inspection) and inspection.checked.num_envs > 1,
+    ),
     Stage(
         "looking for races",
         _check_races,
@@ -82,7 +102,9 @@ STAGES = (
         check_planted_nan,
         share=0.1,
         applies=lambda inspection: (
-            inspection.owns_env and not inspection.has_error(RESET, NAN, INF)
+            inspection.owns_env
+            and _can_reset(inspection)
+            and not inspection.has_error(RESET, NAN, INF)
         ),
         invalid_input=InvalidInput("Once a NaN was planted in it"),
     ),
@@ -138,6 +160,7 @@ class EnvCheck:
         not_checked = {code: _STOPPED for code in self._codes if code not in ran}
         not_checked |= inspection.not_checked
         codes = self._codes + [EMPTY_MASK.code] * foreign.mask_reader.found
+        codes += [PARTIAL_RESET.code] * inspection.data.get("partial_resets", False)
         judged = self.finished or self.invalid_input is not None
         return Report(
             "check-env",

@@ -14,9 +14,10 @@ from gymnasium import spaces
 from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Severity, Where
 from workbench.envs.checks import ALIASED, EMPTY_MASK, SPACE
-from workbench.envs.foreign import ApiError, ForeignEnv, Returned, numbers_in
+from workbench.envs.foreign import ForeignEnv, Returned, numbers_in
 from workbench.envs.masks import Flags, empty_heads
 from workbench.envs.roles import head_sizes, parts_of
+from workbench.envs.translations import ApiError
 from workbench.formats.contents import words_of
 from workbench.formats.stored import Array
 from workbench.inspecting.environments.traces import Floats
@@ -39,6 +40,7 @@ class Observer:
         self._space, self._action_space = foreign.observation_space, foreign.action_space
         self._leading, self._num_envs = foreign.leading, foreign.num_envs
         self._declares_reuse, self._has_agents = foreign.declares_reuse, foreign.has_agents
+        self._foreign = foreign
         self._returned: deque[list[tuple[str, Any, bytes]]] = deque([[]], _KEPT_CALLS)
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._ranges: dict[str, Ranges | None] = {}
@@ -91,7 +93,7 @@ class Observer:
     def reward_or_flag(self, returned: Returned) -> None:
         name, value, array = returned
         self._hold(name, value, array)
-        if array.shape[: 1 if self._has_agents else None] != self._leading:
+        if array.shape[: len(self._leading) if self._has_agents else None] != self._leading:
             message = f"{name} has shape {list(array.shape)}; expected {list(self._leading)}."
             fix = "Return one number per environment: another shape broadcasts silently in a loss."
             self._add(name, SPACE.warning(message, fix))
@@ -120,8 +122,10 @@ class Observer:
                 continue
             serious = kind == "obs" and not self._declares_reuse
             declared = " It declares this, with copy=False." * self._declares_reuse
+            if is_usual := kind in (convention := self._foreign.convention).reuses:
+                declared = f" That is {convention.library}'s way."
             finding = ALIASED.finding(
-                "error" if serious else "warning",
+                "note" if is_usual else "error" if serious else "warning",
                 f"A later {call} overwrites {name} after it was returned, so a caller that keeps "
                 f"it holds the wrong step.{declared}",
                 "Copy it before you keep it."

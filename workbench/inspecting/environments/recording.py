@@ -11,9 +11,10 @@ from gymnasium.vector.utils import batch_space
 
 from workbench.core.checks import Check
 from workbench.core.findings import Finding, by_severity
-from workbench.envs.checks import ALIASED, AUTORESET, DUPLICATE, EMPTY_MASK, SPACE
-from workbench.envs.foreign import Autoreset, ForeignEnv
-from workbench.envs.masks import Flags, allowed_actions
+from workbench.envs.checks import ALIASED, AUTORESET, DUPLICATE, EMPTY_MASK, RESET, SPACE
+from workbench.envs.conventions import Autoreset
+from workbench.envs.foreign import ForeignEnv
+from workbench.envs.masks import Flags, allowed_actions, merged_masks
 from workbench.envs.opening import factory_for
 from workbench.envs.roles import map_leaves
 from workbench.formats.stored import Array
@@ -88,6 +89,13 @@ class CheckedEnv:
         rows = self.observer.observation(obs, None, none)
         self.observer.masks(self._masks, none, None)
         return rows
+
+    def reset_some(self, which: Flags) -> Floats | None:
+        """Returns the observations of all environments, if the call gives any."""
+        obs, masks = self.foreign.reset_some(which)
+        self._masks = merged_masks(which, masks, self._masks)
+        self._just_ended = self._just_ended & ~which
+        return None if obs is None else self.observer.observation(obs, None, ~which)
 
     def step(self, actions: Any) -> Step:
         raw, observer = self.foreign.step(actions), self.observer
@@ -255,11 +263,18 @@ def record_run(inspection: Inspection) -> Work[None]:
     foreign, recorder = inspection.checked.foreign, inspection.recorder
     run = recorder.run(inspection.seed, inspection.steps, at_most=MAX_REPEATED_STEPS)
     inspection.trace = trace = yield from run
+    steps, seconds = foreign.steps - 1, foreign.seconds
+    steps, seconds = (steps, seconds) if steps else (1, foreign.first_seconds["step"])
     inspection.data |= {
         "steps": len(trace.reward),
         "episodes": int(trace.ended.sum()),
-        "steps_per_second": foreign.steps * foreign.num_envs / max(foreign.seconds, 1e-9),
+        "steps_per_second": steps * foreign.num_envs / max(seconds, 1e-9),
+        "first_reset_seconds": foreign.first_seconds["reset"],
+        "first_step_seconds": foreign.first_seconds["step"],
     }
+    if not foreign.can_reset:
+        for check in (RESET, AUTORESET, DUPLICATE):
+            inspection.skip(check, "it cannot be reset, so its starts are not known")
     if foreign.observation_space is None:
         inspection.skip(SPACE, "it declares no observation_space")
     if foreign.mask_reader.problem:

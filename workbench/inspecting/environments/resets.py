@@ -14,7 +14,7 @@ import torch
 
 from workbench.core.findings import Finding, Severity, Where
 from workbench.envs.checks import RESET
-from workbench.envs.foreign import Autoreset
+from workbench.envs.conventions import Autoreset, attribute
 from workbench.inspecting.environments.recording import (
     MAX_REPEATED_STEPS,
     CheckedEnv,
@@ -45,6 +45,9 @@ _SLIGHT = 0.02
 def check_replay(inspection: Inspection) -> Work[None]:
     """Repeats the first run with its seed, and looks for the cause if that differs."""
     trace, seed = inspection.trace, inspection.seed
+    if inspection.checked.foreign.seeds_once:
+        yield from _replay_in_a_new_one(inspection)
+        return
     if not inspection.checked.foreign.can_seed:
         inspection.skip(RESET, "reset() takes no seed, so no run can be repeated")
         return
@@ -82,6 +85,18 @@ def check_replay(inspection: Inspection) -> Work[None]:
     where = Where(step=step, index=(env,))
     severity: Severity = "warning" if rounding or inspection.has_curriculum else "error"
     inspection.findings.append(RESET.finding(severity, message, fix, where, {"field": field}))
+
+
+def _replay_in_a_new_one(inspection: Inspection) -> Work[None]:
+    """EnvPool takes its seed when it is made, and the factory may choose another each time."""
+    trace, repeats = inspection.trace, False
+    if inspection.owns_env:
+        fresh = Recorder(CheckedEnv(inspection.make()), inspection.steps)
+        steps = min(len(trace.reward), MAX_REPEATED_STEPS)
+        repeats = not first_difference(trace, (yield from fresh.run(inspection.seed, steps)))
+        fresh.checked.close()
+    if not repeats:
+        inspection.skip(RESET, "it takes its seed when it is made, and no new one repeated the run")
 
 
 @np.errstate(all="ignore")
@@ -158,11 +173,12 @@ def _ranks(rows: Floats) -> Floats:
 def _surviving_clock(trace: Trace, mode: Autoreset) -> Finding | None:
     """Finds time limits that come at regular times, wherever the episodes began."""
     lengths, gaps, first = [], [], None
+    latest_reset = np.maximum.accumulate(np.arange(len(trace.was_reset)) * trace.was_reset)
     for env in range(trace.ended.shape[1]):
         began = limited = 0
         for step in np.flatnonzero(trace.ended[:, env]).tolist():
             if trace.truncated[step, env]:
-                lengths.append(step + 1 - began)
+                lengths.append(step + 1 - max(began, int(latest_reset[step])))
                 gaps.append(step + 1 - limited)
                 limited, first = step + 1, first or (step, env)
             began = step + 1 + (mode == "next-step")
@@ -229,7 +245,8 @@ def check_planted_nan(inspection: Inspection) -> Work[None]:
 
 def _float_arrays(checked: CheckedEnv) -> dict[str, Any]:
     """The environment's own attributes; for a vector, those with an entry for each environment."""
-    attributes = getattr(getattr(checked.env, "unwrapped", checked.env), "__dict__", {})
+    env = attribute(checked.env, "base_env") or checked.env  # TorchRL's name for `unwrapped`
+    attributes = getattr(getattr(env, "unwrapped", env), "__dict__", {})
     if isinstance(state := attributes.get("state"), Mapping):
         attributes = {**attributes, **state}
     return {

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.envs.foreign import Autoreset
+from workbench.envs.conventions import Autoreset
 from workbench.envs.masks import Flags
 
 Floats = NDArray[np.float64]

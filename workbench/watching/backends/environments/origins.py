@@ -15,7 +15,7 @@ from workbench.watching.origins import MAX_INDICES, Explanation, Kind, Origin, T
 from workbench.watching.sites import Line, Site, here, site_at
 
 OPENING_EVENTS = 60_000
-# After so many calls in a row in libraries, there is evidently none of the user's code to follow.
+# After so many calls, all in libraries, there is evidently none of the user's code to follow.
 LIBRARY_CALLS = 3000
 _LIBRARY_CALL = 0.05  # its cost, against that of one of the user's lines
 _MAX_ELEMENTS = 100_000
@@ -35,7 +35,7 @@ class LineTracer:
 
     def __init__(self, findings: Findings) -> None:
         self.events_left: float = OPENING_EVENTS
-        self._library_calls = 0
+        self._library_calls, self._has_met_user = 0, False
         self.spoiled: list[Spoiled] = []
         """In this step, in order; only what outlived the function that spoiled it."""
         self._guard = findings.guard("following an environment's lines")
@@ -52,6 +52,8 @@ class LineTracer:
     def stop(self) -> None:
         if sys.gettrace() == self._call:
             sys.settrace(None)
+        if self._library_calls >= LIBRARY_CALLS and not self._has_met_user:
+            self.events_left = 0
 
     def culprit(self, kind: Kind) -> Spoiled | None:
         """State that an earlier step spoiled comes first: it may only now have shown."""
@@ -64,11 +66,9 @@ class LineTracer:
     def _call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if FRAME_KINDS[frame.f_code.co_filename] is not FrameKind.USER:
             self._library_calls += 1
-            self.events_left = (
-                self.events_left - _LIBRARY_CALL if self._library_calls < LIBRARY_CALLS else 0
-            )
+            self.events_left -= _LIBRARY_CALL
             return None
-        self._library_calls = 0
+        self._has_met_user = True
         line, mine = frame.f_lineno, list[Spoiled]()
         with self._guard:
             before = _nonfinite_variables(frame)
@@ -199,6 +199,8 @@ class EnvOrigins:
 
         `rows` has the number of each row's environment, if a pool returned only some.
         """
+        if traced and spoiled_layer.origin.located and traced.origin.op == "tensor":
+            traced = None  # The tape saw only where NumPy's data became a tensor.
         taint = traced if traced and traced.origin.located else Taint(spoiled_layer.origin)
         origin = taint.origin
         env_step = self._clock.env_steps + (steps and not counted)

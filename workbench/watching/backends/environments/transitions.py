@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.envs.conventions import Convention, Outcome, Start, convention_of
+from workbench.envs.conventions import Convention, Outcome, Start, convention_of, with_rows
 from workbench.watching.arrays import as_numpy, is_array, share_memory, snapshot
 from workbench.watching.events import EnvStep, Events, Share
 
@@ -63,7 +63,7 @@ class Transitions:
                     part.observation = _take(copy, place)
                 known.rows = rows
             else:
-                known.observation = _merged(known.observation, rows, copy)
+                known.observation = with_rows(known.observation, rows, copy)
             return
         known.observation, known.original, known.rows = copy, start.observation, rows
 
@@ -160,13 +160,3 @@ def _take(value: Any, place: slice) -> Any:
     if isinstance(value, Mapping):
         return {key: _take(part, place) for key, part in value.items()}
     return value[place] if is_array(value) and value.ndim else None
-
-
-def _merged(whole: Any, rows: Any, some: Any) -> Any:
-    if isinstance(whole, dict):
-        return {key: _merged(part, rows, some[key]) for key, part in whole.items()}
-    if not is_array(whole):
-        return None
-    merged = snapshot(whole)
-    merged[rows] = some
-    return merged

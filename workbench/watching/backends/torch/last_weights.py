@@ -158,8 +158,12 @@ class _Copier:
 
 
 def _state_of(network: nn.Module) -> dict[str, Any]:
-    """FSDP's own `state_dict` reshards or gathers, which one rank must not do alone."""
-    if not any(_is_sharded(module) for module in network.modules()):
+    """FSDP's own `state_dict` reshards or gathers, which one rank must not do alone.
+
+    TorchRL's environments are modules too, whose `state_dict` may ask other processes.
+    """
+    modules = list(network.modules())
+    if not any(_is_sharded(m) or hasattr(type(m), "step_and_maybe_reset") for m in modules):
         return network.state_dict(keep_vars=True)
     state: dict[str, Any] = dict(network.named_parameters(remove_duplicate=False))
     for prefix, module in network.named_modules(remove_duplicate=False):
