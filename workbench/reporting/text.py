@@ -1,6 +1,7 @@
 """Renders a summary as text, for the terminal and for `str(report)`."""
 
 import hashlib
+import re
 import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -94,9 +95,9 @@ def mark_of(found: FindingData) -> str:
 
 
 def _reminder(found: FindingData, printed: str) -> Iterator[Line]:
-    """Recalls a finding that was printed earlier, with what has been learned of it since."""
-    is_same = found["message"].endswith(printed)
-    words = first_sentence(found["message"]) if is_same else found["message"]
+    """Recalls a finding that was printed earlier, in whole only if more than its figures changed."""
+    now, before = (re.sub(r"[-+]?\d[\d.,e+-]*", "", text) for text in (found["message"], printed))
+    words = first_sentence(found["message"]) if now.endswith(before) else found["message"]
     yield _heading(found, f"{words} (More above.)")
     yield from map(_remark_line, consequences(found["evidence"]))
 
