@@ -95,7 +95,7 @@ def mark_of(found: FindingData) -> str:
 
 
 def _reminder(found: FindingData, printed: str) -> Iterator[Line]:
-    """Recalls a finding that was printed earlier, in whole only if more than its figures changed."""
+    """Recalls a printed finding. Its whole message is given if more than its figures changed."""
     now, before = (re.sub(r"[-+]?\d[\d.,e+-]*", "", text) for text in (found["message"], printed))
     words = first_sentence(found["message"]) if now.endswith(before) else found["message"]
     yield _heading(found, f"{words} (More above.)")
