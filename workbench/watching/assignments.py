@@ -36,6 +36,18 @@ def where_alias_is_made(names: set[str]) -> Site | None:
     return _only(found)
 
 
+def where_views_are_made(views: set[str], names: set[str]) -> Site | None:
+    """The line that makes one of the collections of `views` from another of those names."""
+    found = [
+        site_at(file, node.lineno)
+        for file, node in _statements()
+        if isinstance(node, ast.Assign)
+        if (given := {name for target in node.targets for name in _last_names(target)} & views)
+        if _names(node.value) & names - given
+    ]
+    return _only(found)
+
+
 def where_called_with(inside: Site, names: set[str]) -> Site | None:
     """The line that calls the function around this one, and passes it one of these names."""
     statements, place = list(_statements()), inside.where()

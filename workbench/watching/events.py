@@ -9,7 +9,7 @@ passes come only now and then. A listener that needs each one asks `Attention` f
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from workbench.watching.sites import Site, here
 
 if TYPE_CHECKING:
+    from workbench.watching.backends.native.following import Address
     from workbench.watching.backends.torch.backward import BackwardTrace
     from workbench.watching.backends.torch.graph import Graph
     from workbench.watching.backends.torch.models import Models
@@ -236,6 +237,13 @@ class AfterStep:
 
 
 @dataclass(slots=True)
+class AddressPassed:
+    """Native code has been given the address of a tensor."""
+
+    address: Address
+
+
+@dataclass(slots=True)
 class RestingStep:
     """An optimiser is about to step, or has stepped, while the hooks rest. Listening costs time."""
 
@@ -353,6 +361,8 @@ class TargetNetwork:
     """Those of its weights, as `memory_of` gives them."""
     use: str = "unknown"
     """The event comes again once this is known to be "target" or "reference"."""
+    bare: Sequence[Any] = ()
+    """Its weights, if they are not a module's parameters."""
 
 
 @dataclass(slots=True)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from workbench.core.checks import Check
-from workbench.watching.assignments import where_alias_is_made
+from workbench.watching.assignments import where_alias_is_made, where_views_are_made
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tape import Entry, Tape, tensors_in
@@ -197,7 +197,8 @@ class Aliases(Rule):
     def _warn(self, weight: torch.Tensor, what: str, site: Site) -> None:
         if not self.findings.get(ALIAS):
             name = self._models.name(weight)
-            made_at = where_alias_is_made(self._models.aliases(weight))
+            names, views = self._models.aliases(weight), self._models.collections(weight, True)
+            made_at = where_alias_is_made(names) or where_views_are_made(views, names)
             message = f"The network with {name} {what}."
             message += " This line gives it a second name, and makes no copy." * bool(made_at)
             evidence = {"parameter": name, "seen_at": site.label}
@@ -282,8 +283,12 @@ def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 def _forward(update: Update, tensor: torch.Tensor) -> dict[int, list[torch.Tensor]]:
     """The weights that went into a tensor, by the index of the entry that read them."""
+
+    def weighs(read: torch.Tensor) -> bool:
+        return is_weight(read) or (read.requires_grad and read in update.models.stepped)
+
     entries = update.tape.ancestry(tensor)
-    return {e.index: read for e in entries if (read := list(filter(is_weight, e.inputs)))}
+    return {e.index: read for e in entries if (read := list(filter(weighs, e.inputs)))}
 
 
 def _is_to_old_values(update: Update, entry: Entry, depth: int = 3) -> bool:

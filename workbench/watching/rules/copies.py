@@ -5,6 +5,7 @@ checkpoint, a running average or a slow copy that is loaded into it has moved, o
 """
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -115,7 +116,14 @@ class ReversedCopies(Rule):
     def see_target(self, event: TargetNetwork) -> None:
         self._uses.update(dict.fromkeys(event.memories, event.use))
         self._networks.update(dict.fromkeys(event.memories, event.memories))
+        self._note(event.bare)
         self.mark_checked()
+
+    def _note(self, weights: Iterable[torch.Tensor]) -> None:
+        for weight in weights:
+            if id(weight) not in self._seen and weight.dim() > 1 and measurable(weight):
+                self._seen[id(weight)] = weight
+                self._new.append(id(weight))
 
     @on(Drawn)
     def see_draw(self, drawn: Drawn) -> None:
@@ -126,10 +134,7 @@ class ReversedCopies(Rule):
         probes = {memory_of(w): w for each in list(self._learners.values()) for w in each.probes}
         for entry in event.entries:
             if entry.site.module is not None and not entry.op.writes:
-                for weight in filter(is_weight, entry.args):
-                    if id(weight) not in self._seen and weight.dim() > 1 and measurable(weight):
-                        self._seen[id(weight)] = weight
-                        self._new.append(id(weight))
+                self._note(filter(is_weight, entry.args))
             elif probes and entry.outputs and not entry.op.view:
                 # An operation that only computes counts too: its result may be given to `.data`.
                 for memory in map(memory_of, entry.outputs):

@@ -1,24 +1,21 @@
 """Finds a target network that feeds the loss and never moves, while its twin learns.
 
-Other frozen twins are told from it by what becomes of their output. A target's is discounted and
-added to a reward. A reference model or a teacher scores the learner's own samples, and an
-opponent's output is only drawn from.
+It may be a module, or bare tensors that are given to a function. Other frozen twins are told from
+it by their use.
 """
 
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from torch import nn
 
 from workbench.core.checks import Check
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.tape import Entry, memory_of
-from workbench.watching.backends.torch.tensors import WeightSample, dense, measurable
-from workbench.watching.backends.torch.update import Update, is_weight
+from workbench.watching.backends.torch.tensors import WeightSample, measurable
+from workbench.watching.backends.torch.update import Update
 from workbench.watching.events import (
     AfterStep,
     BeforeStep,
@@ -29,6 +26,8 @@ from workbench.watching.events import (
     on,
 )
 from workbench.watching.rule import Rule
+from workbench.watching.rules.frozen.functional import COPY, BareNetwork, BareSample, BareTwins
+from workbench.watching.rules.frozen.uses import Use, use_of
 from workbench.watching.sites import Site
 
 STALE = Check(
@@ -39,6 +38,9 @@ STALE = Check(
     explanation="""
         A network that feeds the loss did not move, or only in part, over 20 steps or more in which
         its twin did. The finding blames the copy, or else the network's use.
+
+        It may be a module, or tensors that are kept in any other way: TorchRL's target parameters,
+        a TensorDict, a dictionary for `functional_call`, a stacked ensemble, or a list.
 
         A frozen twin whose output is discounted and added to something is a target network. Any
         other is left alone if log-probabilities are taken from it (GRPO's or RLHF's reference), if
@@ -52,14 +54,10 @@ STALE = Check(
     matters_with="q-function",
 )
 
-Use = Literal["target", "reference", "unknown"]
-
 MIN_STEPS = 20
 STEPS_APART = 64
 MAX_PAIRS = 64
 _MAX_LOOKS = 4
-# A copy differs from its original by less than this share.
-_COPY = 0.3
 
 
 @dataclass
@@ -67,19 +65,22 @@ class _Pair:
     """A network that may be a target network, and its twin."""
 
     models: Models
-    module: weakref.ref[nn.Module]
     names: tuple[str, str]
     samples: dict[str, tuple[WeightSample, WeightSample]]
     """By parameter name: the target's, and its twin's."""
     used_at: Site
     since: int
-    twin: weakref.ref[nn.Module]
+    modules: tuple[weakref.ref[nn.Module], weakref.ref[nn.Module]] | None = None
+    """The two of them, unless the target is bare tensors."""
     use: Use = "unknown"
     looks: int = 0
     """The updates in which its use was examined."""
     written_at: Site | None = None
     healthy: bool = False
     memories: set[int] = field(default_factory=set)
+
+    def module(self) -> nn.Module | None:
+        return self.modules[0]() if self.modules else None
 
 
 class StaleTargets(Rule):
@@ -90,6 +91,9 @@ class StaleTargets(Rule):
     def setup(self) -> None:
         self._pairs: list[_Pair] = []
         self._considered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._bare = BareTwins()
+        self._bare_samples: list[BareSample] = []
+        """Those that have not been seen to move."""
 
     @on(BeforeStep)
     def reconsider(self, event: BeforeStep) -> None:
@@ -103,13 +107,46 @@ class StaleTargets(Rule):
         used = {entry.site.module: entry.site for entry in update.entries if entry.site.module}
         self._find_pairs(update.models, used)
         for pair in self._pairs:
-            target, twin = pair.module(), pair.twin()
+            target, twin = pair.module(), pair.modules and pair.modules[1]()
             if target is None or twin is None or pair.healthy or pair.use != "unknown":
                 continue
             if pair.looks < _MAX_LOOKS and any(part in used for part in target.modules()):
-                pair.use, pair.looks = _use_of(update, target, twin), pair.looks + 1
-                if pair.use != "unknown":
-                    self.emit(TargetNetwork(pair.memories, pair.use))
+                own, twins = (_entries_of(update, module) for module in (target, twin))
+                self._see_use(pair, use_of(update, own, twins, set()))
+        if self.clock.step:
+            settled = (
+                pair for pair in self._pairs if pair.healthy or pair.modules or not _is_open(pair)
+            )
+            known = {memory for pair in settled for memory in pair.memories}
+            for network in self._bare.find(update, known):
+                self._see_bare(update.models, network)
+
+    def _see_use(self, pair: _Pair, use: Use) -> None:
+        pair.use, pair.looks = use, pair.looks + 1
+        if use != "unknown":
+            self.emit(TargetNetwork(pair.memories, use))
+
+    def _see_bare(self, models: Models, network: BareNetwork) -> None:
+        """A script may put new tensors in the place of old ones, so they are known by name."""
+        pair = next((p for p in self._pairs if p.names == network.names and not p.modules), None)
+        if pair is None:
+            if len(self._pairs) >= MAX_PAIRS:
+                return
+            pair = _Pair(models, network.names, {}, network.site, self.clock.step)
+            self._pairs.append(pair)
+        if pair.healthy:
+            return
+        for name, (weight, twin) in network.weights.items():
+            if name not in pair.samples:
+                pair.samples[name] = (sample := BareSample(weight)), WeightSample(twin)
+                self._bare_samples.append(sample)
+            elif isinstance(own := pair.samples[name][0], BareSample):
+                own.follow(weight)
+        weights = [own.weight for own, _ in pair.samples.values()]
+        pair.memories = set(map(memory_of, weights))
+        self.emit(TargetNetwork(pair.memories, pair.use, weights))
+        if _is_open(pair):
+            self._see_use(pair, network.use)
 
     def _find_pairs(self, models: Models, used: dict[nn.Module, Site]) -> None:
         fresh = [module for module in used if module not in self._considered]
@@ -137,10 +174,12 @@ class StaleTargets(Rule):
 
     @on(AfterStep)
     def review(self, event: AfterStep) -> None:
+        if self._bare_samples:
+            self._bare_samples = [each for each in self._bare_samples if each.is_in_doubt()]
         if self.clock.step % STEPS_APART == 0:
             for pair in self._pairs:
                 # Dropped while its twin still learns: the script makes a new copy each time.
-                pair.healthy |= pair.module() is None
+                pair.healthy |= bool(pair.modules) and pair.module() is None
             self._judge()
 
     @on(Finish)
@@ -170,7 +209,7 @@ class StaleTargets(Rule):
 
     def _adopt(self, models: Models, target: nn.Module, twin: nn.Module, used: Any) -> None:
         site = next(used[part] for part in target.modules() if part in used)
-        for earlier in self._pairs:
+        for earlier in (pair for pair in self._pairs if pair.modules):
             replaced = earlier.module()
             gone = replaced is None or not any(part in used for part in replaced.modules())
             if gone and earlier.used_at.key == site.key and earlier.since < self.clock.step:
@@ -180,9 +219,8 @@ class StaleTargets(Rule):
         own = [(name, weight) for name, weight in target.named_parameters() if measurable(weight)]
         samples = {name: (WeightSample(weight), WeightSample(theirs[name])) for name, weight in own}
         names = str(models.name(target)), str(models.name(twin))
-        pair = _Pair(
-            models, weakref.ref(target), names, samples, site, self.clock.step, weakref.ref(twin)
-        )
+        modules = weakref.ref(target), weakref.ref(twin)
+        pair = _Pair(models, names, samples, site, self.clock.step, modules)
         pair.memories = {memory_of(weight) for _, weight in own}
         self._pairs.append(pair)
         self.emit(TargetNetwork(pair.memories))
@@ -205,6 +243,16 @@ class StaleTargets(Rule):
         self.report(STALE, "warning", message, fix, site, evidence, key=id(pair))
 
 
+def _is_open(pair: _Pair) -> bool:
+    """Whether its use is still to be found out."""
+    return pair.use == "unknown" and pair.looks < _MAX_LOOKS
+
+
+def _entries_of(update: Update, module: nn.Module) -> list[Entry]:
+    parts = set(module.modules())
+    return [entry for entry in update.entries if entry.site.module in parts and entry.outputs]
+
+
 def _twins(
     models: Models, module: nn.Module, learning: list[nn.Module], used: Any, root: bool
 ) -> Iterator[tuple[nn.Module, nn.Module]]:
@@ -218,7 +266,7 @@ def _twins(
             apart = (root or any(module.children())) and not any(
                 weight in models.stepped for weight in module.parameters()
             )
-            if apart or _distance(module, twin) < _COPY:
+            if apart or _distance(module, twin) < COPY:
                 yield module, twin
                 return
     for child in module.children():
@@ -237,160 +285,3 @@ def _distance(one: nn.Module, other: nn.Module) -> float:
     """Of their first parameters, in proportion."""
     mine, theirs = (next(filter(measurable, module.parameters())) for module in (one, other))
     return float((mine - theirs.to(mine)).norm() / mine.norm().clamp_min(1e-12))
-
-
-# Those after which a value is still a value.
-_KEEPS_VALUES = {"max", "amax", "min", "amin", "minimum", "maximum", "gather", "index", "sum"}
-_KEEPS_VALUES |= {"mean", "logsumexp", "where", "masked_fill", "cat", "stack", "clamp", "mul"}
-_KEEPS_VALUES |= {"index_put", "copy"}
-_MAX_ELEMENTS = 1 << 22
-
-
-def _use_of(update: Update, frozen: nn.Module, twin: nn.Module) -> Use:
-    own, twins = (_entries_of(update, module) for module in (frozen, twin))
-    inside = {entry.index for entry in own}
-    derived, learned = _derived(update, own), _derived(update, twins)
-    outputs = [e for e in own if not _is_weight(update, e.outputs[0])]
-    if _is_bootstrapped(update, outputs, inside, derived, learned):
-        return "target"
-    only_drawn_from = update.entries[-1].index not in derived
-    if only_drawn_from or _scores_choices(update, derived) or _has_same_rows(update, own, twins):
-        return "reference"
-    if _is_compared(update, own, twins):
-        return "reference"
-    return "unknown"
-
-
-def _is_compared(update: Update, own: list[Entry], twins: list[Entry]) -> bool:
-    """Whether its features are taken from its twin's, as for a bonus by random distillation, or
-    its log-probabilities, as in a KL estimate.
-    """
-    sides = [{entry.index for entry in entries} for entries in (own, twins)]
-    derived = _derived(update, own)
-    for entry in update.entries:
-        if entry.op.name in ("sub", "mse_loss") and len(entry.inputs) == 2:
-            makers = {maker.index for read in entry.inputs if (maker := update.computed_by(read))}
-            if all(makers & side for side in sides) and entry.inputs[0].shape[-1:] > (1,):
-                return True
-            is_gap = entry.index in derived and entry.outputs[0].requires_grad
-            if is_gap and any(reader.op.name == "exp" for reader in update.readers(entry)):
-                return True
-    return False
-
-
-def _entries_of(update: Update, module: nn.Module) -> list[Entry]:
-    parts = set(module.modules())
-    return [entry for entry in update.entries if entry.site.module in parts and entry.outputs]
-
-
-def _derived(update: Update, entries: list[Entry]) -> set[int]:
-    """Their indices, and those of all that is computed from them without a random draw."""
-    found = {entry.index for entry in entries}
-    for entry in update.entries:
-        draws = entry.op.draws and "attention" not in entry.op.name
-        if not draws and any(update.comes_from(read, entry, found) for read in entry.inputs):
-            found.add(entry.index)
-    return found
-
-
-def _is_bootstrapped(
-    update: Update, outputs: list[Entry], inside: set[int], derived: set[int], learned: set[int]
-) -> bool:
-    """Whether an output is multiplied by a discount, and then added to something else."""
-    waiting, seen = [(entry, False) for entry in outputs], set()
-    while waiting:
-        entry, discounted = waiting.pop()
-        for reader in update.readers(entry):
-            if (reader.index, discounted) in seen or reader.index in inside:
-                continue
-            seen.add((reader.index, discounted))
-            name, operands = reader.op.name, reader.args[:2]
-            others = [
-                value
-                for value in operands
-                if not (torch.is_tensor(value) and update.comes_from(value, reader, derived))
-            ]
-            if name in ("add", "sub") and others:
-                if discounted:
-                    return True
-                # An entropy bonus may come between. A comparison with the learner ends the search.
-                tensors = filter(torch.is_tensor, others)
-                if not any(update.comes_from(other, reader, learned) for other in tensors):
-                    waiting += [(reader, False)] * (name == "sub" and others[0] is operands[1])
-            elif name in _KEEPS_VALUES or (
-                name in ("add", "sub") and not _is_normalised(update, reader)
-            ):
-                discounts = name == "mul" and any(map(_is_discount, others))
-                waiting.append((reader, discounted or discounts))
-    return False
-
-
-def _is_discount(factor: Any) -> bool:
-    """A number such as 0.99, perhaps with zeros where episodes ended."""
-    if not (type(factor) is float or measurable(factor)):
-        return False
-    values = torch.as_tensor(factor)
-    values = values[values != 0]
-    return len(values) > 0 and bool(((values > 0.5) & (values < 1)).all())
-
-
-def _is_normalised(update: Update, entry: Entry) -> bool:
-    """Whether it turns logits into log-probabilities."""
-    if entry.op.name == "sub" and len(entry.inputs) == 2:
-        total = update.computed_by(entry.inputs[1])
-        while total and total.op.name in ("stack", "cat"):  # computed row by row
-            total = update.computed_by(total.inputs[0])
-        return total is not None and total.op.name == "logsumexp"
-    if entry.op.name == "log":
-        return any(e.op.name == "_softmax" for e in update.tape.ancestry(entry.inputs[0])[-4:])
-    return entry.op.name in ("_log_softmax", "log_softmax")
-
-
-def _scores_choices(update: Update, derived: set[int]) -> bool:
-    """Whether log-probabilities are taken from it, and used as such."""
-    return any(
-        any(reader.op.name != "exp" for reader in update.readers(entry))
-        for entry in update.entries
-        if entry.index in derived and _is_normalised(update, entry)
-        if not entry.outputs[0].requires_grad
-    )
-
-
-def _has_same_rows(update: Update, own: list[Entry], twins: list[Entry]) -> bool:
-    """Whether one of the two was given only samples that the other was, in whatever batches."""
-    learning = [entry for entry in twins if entry.outputs[0].requires_grad]
-    frozen, learner = _given(update, own, own), _given(update, learning, twins)
-    if {_identity(t) for t in frozen} & {_identity(t) for t in learner}:
-        return True
-    mine, theirs = _rows(frozen), _rows(learner)
-    return bool(mine and theirs) and (mine <= theirs or theirs <= mine)
-
-
-def _given(update: Update, entries: list[Entry], module: list[Entry]) -> list[torch.Tensor]:
-    """The data that those entries of a module read from outside it."""
-    inside = {entry.index for entry in module if not entry.op.view}
-
-    def is_data(tensor: torch.Tensor) -> bool:
-        made_inside = any(entry.index in inside for entry in update.tape.behind_views(tensor))
-        return (
-            dense(tensor) and tensor.dim() > 0 and not (made_inside or _is_weight(update, tensor))
-        )
-
-    read = (tensor for entry in entries if not entry.op.view for tensor in entry.inputs)
-    return list({id(tensor): tensor for tensor in read if is_data(tensor)}.values())
-
-
-def _is_weight(update: Update, tensor: torch.Tensor) -> bool:
-    """Also if it is a view of one, such as a linear layer's transpose."""
-    views = (entry for entry in update.tape.behind_views(tensor) if entry.op.view)
-    return is_weight(tensor) or any(is_weight(entry.inputs[0]) for entry in views)
-
-
-def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return memory_of(tensor), tensor.storage_offset(), tensor.shape
-
-
-def _rows(tensors: list[torch.Tensor]) -> Counter[bytes]:
-    usable = [t for t in tensors if 0 < t.numel() <= _MAX_ELEMENTS and t.untyped_storage().nbytes()]
-    tables = (t.detach().cpu().double().reshape(len(t) if t.dim() > 1 else 1, -1) for t in usable)
-    return Counter(row.tobytes() for table in tables for row in table.numpy())

@@ -4,7 +4,7 @@ import sys
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,7 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
-from workbench.watching.backends.torch.tensors import is_shard
+from workbench.watching.backends.torch.tape import memory_of
+from workbench.watching.backends.torch.tensors import dense, is_shard
+from workbench.watching.holders import Place, held_tensors
 from workbench.watching.instances import attributes_of, instances_of
 from workbench.watching.sites import Site
 
@@ -56,6 +58,8 @@ class Models:
             return None
         if thing not in self._names:
             self.search()
+        if thing not in self._names and type(thing) is torch.Tensor:
+            self.places([thing])
         if thing not in self._names:
             shape = f"a parameter of shape {list(thing.shape)}" if torch.is_tensor(thing) else None
             self._names[thing] = shape or type(thing).__name__
@@ -91,12 +95,45 @@ class Models:
         named = [*_variables([])]
         for root in self.roots:
             named += root.named_modules(remove_duplicate=False)
-        return {
+        return self.collections(weight) | {
             name.rpartition(".")[2]
             for name, value in named
             if issubclass(type(value), nn.Module) and private.CHILDREN in vars(value)
             if any(own is weight for own in value.parameters())
         }
+
+    def collections(self, weight: torch.Tensor, as_view: bool = False) -> set[str]:
+        """The names of the dictionaries and lists that hold this weight's memory; with `as_view`,
+        only of those that hold it as another tensor.
+        """
+        return {
+            place.holder.rpartition(".")[2]
+            for place, tensor in self._kept()
+            if place.key and memory_of(tensor) == memory_of(weight)
+            if not (as_view and tensor is weight)
+        }
+
+    def places(self, tensors: Sequence[torch.Tensor]) -> list[Place | None]:
+        """Where the script keeps each tensor, or another on the same values. Those that have no
+        name yet get that one.
+        """
+        found: dict[Any, Place | None] = dict.fromkeys(map(_start_of, tensors))
+        missing = len(found)
+        for place, tensor in self._kept():
+            if found.get(start := _start_of(tensor), place) is None:
+                found[start], missing = place, missing - 1
+                if not missing:
+                    break
+        places = [found[_start_of(tensor)] for tensor in tensors]
+        for tensor, place in zip(tensors, places, strict=True):
+            if place and not isinstance(tensor, nn.Parameter):
+                self._names[tensor] = str(place)
+        return places
+
+    def _kept(self) -> Iterator[tuple[Place, torch.Tensor]]:
+        """A library's networks may be in no variable of the script's."""
+        for variables in (_variables([]), [(self._names[root], root) for root in self.roots]):
+            yield from (held for held in held_tensors(variables) if dense(held[1]))
 
     def search(self) -> None:
         """Searches all objects, since a deep copy or a loaded model passes no hook."""
@@ -123,6 +160,10 @@ class Models:
             label = stem if taken[stem] == 1 else f"{stem}#{taken[stem]}"
             for name, part in (*root.named_modules(), *root.named_parameters()):
                 self._names[part] = f"{label}.{name}" if name else label
+
+
+def _start_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return memory_of(tensor), tensor.storage_offset(), tensor.numel()
 
 
 def all_modules() -> list[nn.Module]:

@@ -11,6 +11,10 @@ from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, Tape, mem
 from workbench.watching.backends.torch.tensors import measurable
 from workbench.watching.sites import Site
 
+# The operations that multiply data by a matrix of weights.
+LAYERS = {"addmm", "mm", "mv", "addmv", "bmm", "baddbmm", "linear", "matmul", "convolution"}
+LAYERS |= {"conv1d", "conv2d", "mkldnn_rnn_layer", "_cudnn_rnn", "lstm", "gru"}
+
 
 class Update:
     """A loss and the operations that computed it, with questions about their data flow."""

@@ -23,14 +23,12 @@ from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.taint import Past
 from workbench.watching.backends.torch.tape import CONVERSIONS, Entry, Tape
 from workbench.watching.backends.torch.tensors import capturing, measurable, unobserved
-from workbench.watching.backends.torch.update import is_copy, is_weight
+from workbench.watching.backends.torch.update import LAYERS, is_copy, is_weight
 from workbench.watching.context import Clock
 from workbench.watching.instances import attributes_of
 from workbench.watching.rules.ratio.rescoring import Changes
 from workbench.watching.sites import Site
 
-_LAYERS = {"addmm", "mm", "mv", "addmv", "bmm", "baddbmm", "linear", "matmul", "convolution"}
-_LAYERS |= {"conv1d", "conv2d", "mkldnn_rnn_layer", "_cudnn_rnn", "lstm", "gru"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 _SELECTIONS = {"index", "index_select", "gather", *CONVERSIONS}
 _REDUCTIONS = {"mean", "std", "var", "sum", "std_mean", "var_mean", "amax", "amin", "max", "min"}
@@ -255,7 +253,7 @@ def _distinct(states: list[Changes]) -> list[Changes]:
 def _layers(tape: Tape, entries: list[Entry]) -> Iterator[tuple[Entry, torch.Tensor, int]]:
     """Each product of data with a matrix of weights, that matrix, and the position of the data."""
     for entry in entries:
-        if entry.op.name not in _LAYERS:
+        if entry.op.name not in LAYERS:
             continue
         weight = data = None
         for at, value in enumerate(entry.args):
@@ -263,10 +261,7 @@ def _layers(tape: Tape, entries: list[Entry]) -> Iterator[tuple[Entry, torch.Ten
             if not measurable(value):
                 continue
             behind = (
-                t
-                for e in tape.behind_views(value)
-                if e.op.name not in _LAYERS
-                for t in e.inputs[:1]
+                t for e in tape.behind_views(value) if e.op.name not in LAYERS for t in e.inputs[:1]
             )
             own = value if is_weight(value) else next(filter(is_weight, behind), None)
             if own is None and data is None and value is entry.args[at]:

@@ -1,0 +1,1 @@
+"""What the rules on target networks know about a frozen network: its weights, and its use."""
