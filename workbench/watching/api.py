@@ -22,6 +22,7 @@ from workbench.watching.events import Tick
 from workbench.watching.folders import new_run, open_run
 from workbench.watching.options import Options
 from workbench.watching.ranks import gathering
+from workbench.watching.scalars import NOT_A_NUMBER, as_scalar, flattened
 from workbench.watching.sites import forget_labels, here
 
 # Seconds for which a rank waits for the others at the end of its block.
@@ -111,27 +112,19 @@ def log(values: Mapping[str, Any], step: int | None = None) -> None:
     if watching is None:
         return
     numbers = {}
-    for name, value in _flattened(values, ""):
+    for name, value in flattened(values):
         try:
-            numbers[name] = float(value.item() if hasattr(value, "item") else value)
-        except (TypeError, ValueError, RuntimeError, OverflowError):
+            numbers[name] = as_scalar(value)
+        except NOT_A_NUMBER:
             # Hours of training are not worth one curve.
             warnings.warn(f"workbench.log skipped {name!r}: it is not one number.", stacklevel=2)
     given: Any = numbers.pop("step", watching.context.clock.step) if step is None else step
     try:
         at = int(given)
-    except (TypeError, ValueError, RuntimeError, OverflowError):
+    except NOT_A_NUMBER:
         raise InputTypeError(f"log's step is a whole number, not {given!r}.") from None
     watching.curves.add(at, numbers)
     watching.context.events.emit(Tick(trains=True))
-
-
-def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}/")
-        elif value is not None:
-            yield f"{prefix}{name}", value
 
 
 @contextmanager
