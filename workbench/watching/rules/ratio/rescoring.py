@@ -1,5 +1,6 @@
 """Computes a traced probability ratio again with some operands changed, to test an explanation."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,13 +20,20 @@ class Rescoring:
     tensors.
     """
 
-    def __init__(self, update: Update, ratio: torch.Tensor, counted: torch.Tensor) -> None:
+    def __init__(self, update: Update, pieces: list[torch.Tensor], counted: torch.Tensor) -> None:
         """`counted` marks the samples that move the loss."""
-        self._ratio, self._counted = ratio, counted
-        self.entries = update.tape.ancestry(ratio)
-        self._differentiated = {entry.index for entry in update.differentiated(ratio)}
-        self.gap = self._logarithm(ratio)
+        self._pieces, self._counted, self._update = pieces, counted, update
+        self.gap = self._logarithm(pieces)
         """The log-ratios of the samples that count, as the script got them."""
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        found = {e.index: e for piece in self._pieces for e in self._update.tape.ancestry(piece)}
+        return [found[index] for index in sorted(found)]
+
+    @cached_property
+    def _differentiated(self) -> set[int]:
+        return {e.index for piece in self._pieces for e in self._update.differentiated(piece)}
 
     def is_faithful(self, changes: Changes) -> bool:
         """Whether the script's own operands in those places give the script's own result."""
@@ -61,13 +69,16 @@ class Rescoring:
             outputs = tensors_in([result])
             ours |= set(map(memory_of, outputs)) - given
             values |= dict(zip(map(id, entry.outputs), outputs, strict=False))
-        ratio = values.get(id(self._ratio))
-        if not measurable(ratio) or ratio.shape != self._ratio.shape:
-            return None
-        return self._logarithm(ratio)
+        pieces = []
+        for piece in self._pieces:
+            again = values.get(id(piece))
+            if not measurable(again) or again.shape != piece.shape:
+                return None
+            pieces.append(again)
+        return self._logarithm(pieces)
 
-    def _logarithm(self, ratio: torch.Tensor) -> torch.Tensor:
-        return ratio.cpu().double().log().flatten()[self._counted]
+    def _logarithm(self, pieces: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([piece.cpu().double().flatten() for piece in pieces]).log()[self._counted]
 
 
 def _is_repeatable(entry: Entry) -> bool:

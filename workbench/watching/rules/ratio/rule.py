@@ -1,7 +1,7 @@
 """Finds a probability ratio that is not 1, although no weight has changed since the rollout."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from workbench.core.checks import Check
 from workbench.core.findings import Severity
 from workbench.watching.backends.torch.optimisers import OptimiserRecord
 from workbench.watching.backends.torch.tape import Entry
-from workbench.watching.backends.torch.tensors import measurable
+from workbench.watching.backends.torch.tensors import measurable, sizes
 from workbench.watching.backends.torch.update import Update, is_copy, is_weight
 from workbench.watching.events import (
     AfterTracedBackward,
@@ -20,11 +20,19 @@ from workbench.watching.events import (
     Operations,
     OptimiserDropped,
     RandomOperation,
+    TorchLoaded,
     TracedUpdate,
     on,
 )
 from workbench.watching.rule import Rule
+from workbench.watching.rules.ratio.counting import Counting
 from workbench.watching.rules.ratio.designs import Design, explain, jitters_in
+from workbench.watching.rules.ratio.finding import (
+    Pass,
+    ProbabilityRatio,
+    pass_behind,
+    ratios_in,
+)
 from workbench.watching.rules.ratio.normalisers import Normaliser, Normalisers, same_state
 from workbench.watching.rules.ratio.rescoring import BATCH_NORMS, Changes, Rescoring
 from workbench.watching.sites import Site
@@ -39,6 +47,10 @@ RATIO = Check(
         a mask, a clip, dropout or a temperature differs, or the stored values are stale. It must be
         off by 0.02 nats for one sample that moves the loss, or by 5·10⁻⁵ for the median (3·10⁻³
         with TF32). In a library, or with dropout, the finding blames your line that causes it.
+
+        The ratio may be computed in pieces: by rows or chunks, masked, summed or averaged over a
+        sequence, or through a custom autograd function. While gradients accumulate, each loss
+        before the first step is judged.
 
         It is an error when the ratio is clipped about 1, and the rollout is seen to have run the
         same weights or a copy. Otherwise it is a warning. It is judged again at the policy's first
@@ -91,13 +103,13 @@ _FRESH_SHARE = 0.1
 _OFF_POLICY = "later updates use samples of older weights, whose ratio need not be 1"
 
 
-class _Ratio(NamedTuple):
-    """The operation that makes a ratio, its two sides, and whether it is clipped about 1."""
+class _Opening(NamedTuple):
+    """The first loss after a rollout. More may follow before a step, as gradients accumulate."""
 
-    entry: Entry
-    new: torch.Tensor
-    old: torch.Tensor
-    clipped: bool
+    time: tuple[int, int]
+    sizes: list[float]
+    """Of the weights, which show an update that is written by hand."""
+    severity: Severity
 
 
 class Ratio(Rule):
@@ -122,8 +134,13 @@ class Ratio(Rule):
         """By ratio: after how many rollouts it was 1, or differed by design."""
         self._off_policy: set[Any] = set()
         """The ratios that are no longer judged."""
+        self._openings: dict[Any, _Opening] = {}
         self._updates = 0
         self._waiting: list[Callable[[], None]] = []
+
+    @on(TorchLoaded)
+    def see_torch(self, event: TorchLoaded) -> None:
+        self._forward_of = event.tracing.tracer.forward_of
 
     @on(Gradients)
     def see_step(self, event: Gradients) -> None:
@@ -158,26 +175,36 @@ class Ratio(Rule):
     def see_update(self, event: TracedUpdate) -> None:
         update = event.update
         self._updates += 1
-        for ratio in _ratios(update):
+        for ratio in ratios_in(update):
             key = ratio.entry.site.key
             known = self.findings.get(RATIO, key)
             if (known and known.severity != "note") or key in self._off_policy:
                 continue
+            behind = pass_behind(update, ratio, self._forward_of)
+            if not behind.entries:
+                continue
             if key in self._first_states:
-                self._see_whether_left_behind(update, ratio)
-            path = update.differentiated(ratio.new)
-            if key in self._matches and not self._follows_rollout(
-                update, ratio.new, _weights_in(path)
-            ):
-                continue
-            severity = self._severity(update, ratio, path, key)
-            self._matches.setdefault(key, 0)
-            if severity is None:
-                continue
-            slopes: list[Any] = []
-            node = ratio.entry.outputs[0].grad_fn
-            hook = node and node.register_prehook(slopes.extend)
-            self._waiting.append(partial(self._judge, update, ratio, path, severity, slopes, hook))
+                self._see_whether_left_behind(update, ratio, behind.entries)
+            if severity := self._is_due(update, ratio, behind):
+                counting = Counting(update, ratio)
+                judge = partial(self._judge, update, ratio, behind.entries, severity, counting)
+                self._waiting.append(judge)
+
+    def _is_due(self, update: Update, ratio: ProbabilityRatio, behind: Pass) -> Severity | None:
+        """The severity of a fault, if the ratio must be 1 in this loss."""
+        key, time = ratio.entry.site.key, (self.clock.step, self.clock.env_steps)
+        readable = list(filter(measurable, behind.weights))
+        opening = self._openings.pop(key, None)
+        if opening and opening.time == time and readable and opening.sizes == sizes(readable):
+            self._openings[key], self._matches[key] = opening, 0
+            return opening.severity
+        if key in self._matches and not self._follows_rollout(update, ratio, behind.weights):
+            return None
+        severity = self._severity(update, ratio, behind, key)
+        # A later rollout's batches may be replayed, so only its first loss is judged.
+        if not self._matches.setdefault(key, 0) and severity:
+            self._openings[key] = _Opening(time, sizes(readable), severity)
+        return severity
 
     @on(AfterTracedBackward)
     def judge_waiting(self, event: AfterTracedBackward) -> None:
@@ -187,27 +214,39 @@ class Ratio(Rule):
         if self._matches:
             self._normalisers.reads_left = math.inf if self._in_variables else 0
 
+    def _last_step(self, weights: list[torch.Tensor]) -> tuple[int, int] | None:
+        ids = set(map(id, weights))
+        steps = list(self._last_steps.items())
+        own = (step for record, step in steps if not ids.isdisjoint(map(id, record.weights)))
+        return max(own, default=None)
+
+    def _is_rescored(self, update: Update, ratio: ProbabilityRatio, behind: Pass) -> bool:
+        """Whether all these weights gave the old values since their last step. Without an
+        environment, that shows the first rollout of a model that was trained in another way before.
+        """
+        step = None if self.clock.env_steps else self._last_step(behind.weights)
+        if step is None:
+            return False
+        ids = set(map(id, behind.weights))
+        entries = (e for side in ratio.old for e in update.tape.ancestry(side) if not e.op.writes)
+        reads = [(e.index, id(t)) for e in entries for t in e.inputs if id(t) in ids]
+        return {each for _, each in reads} == ids and min(reads)[0] >= step[1]
+
     def _follows_rollout(
-        self, update: Update, scores: torch.Tensor, weights: list[torch.Tensor]
+        self, update: Update, ratio: ProbabilityRatio, weights: list[torch.Tensor]
     ) -> bool:
         """Whether the policy has acted since its weights last changed. A critic may have learnt in
-        between. Without an environment, the actions behind the `scores` must be drawn since then.
+        between. Without an environment, the actions that are scored must be drawn since then.
         """
         if update.rollout_steps:
             return True
-        ids = set(map(id, weights))
-        steps = [
-            step
-            for record, step in list(self._last_steps.items())
-            if not ids.isdisjoint(map(id, record.weights))
-        ]
-        if not steps:
+        if (step := self._last_step(weights)) is None:
             return False
-        env_steps, operations = max(steps)
+        env_steps, operations = step
         if self.clock.env_steps:
             return self.clock.env_steps > env_steps
         tape = update.tape
-        for entry in tape.ancestry(scores):
+        for entry in tape.ancestry(ratio.new[0]):
             if entry.op.name in _ACTION_DRAWS and any(
                 is_weight(read)
                 for given in entry.inputs
@@ -220,23 +259,17 @@ class Ratio(Rule):
     def _judge(
         self,
         update: Update,
-        ratio: _Ratio,
+        ratio: ProbabilityRatio,
         path: list[Entry],
         severity: Severity,
-        slopes: list[Any],
-        hook: Any,
+        counting: Counting,
     ) -> None:
         """Only samples that move the loss count: padding is masked out after the ratio."""
-        if hook:
-            hook.remove()
-        key, output = ratio.entry.site.key, ratio.entry.outputs[0]
+        key, counted = ratio.entry.site.key, counting.counted()
         known = self.findings.get(RATIO, key)
         if (known and known.severity != "note") or key in self._off_policy:
             return
-        counted = torch.ones(output.numel(), dtype=torch.bool, device="cpu")
-        if slopes and measurable(slopes[0]):
-            counted = slopes[0].cpu().flatten() != 0
-        rescoring = Rescoring(update, output, counted)
+        rescoring = Rescoring(update, [piece.value for piece in ratio.pieces], counted)
         gap = rescoring.gap
         if not len(gap) or gap.isnan().any():
             self._matches[key] += 1
@@ -282,7 +315,7 @@ class Ratio(Rule):
             self.findings.checked.discard(RATIO.code)
             self.findings.not_checked[RATIO.code] = _OFF_POLICY
 
-    def _note_replay(self, ratio: _Ratio, gap: torch.Tensor) -> None:
+    def _note_replay(self, ratio: ProbabilityRatio, gap: torch.Tensor) -> None:
         site = ratio.entry.site
         message = (
             "After a later rollout the probability ratio starts at 1 for only some samples. The "
@@ -299,7 +332,9 @@ class Ratio(Rule):
         first = self._first_draws.get(draw.site.key, index)
         return self._draws_in_rollouts.setdefault(draw.site.key, first < index < draw.index)
 
-    def _excuse(self, update: Update, ratio: _Ratio, gap: torch.Tensor, design: Design) -> None:
+    def _excuse(
+        self, update: Update, ratio: ProbabilityRatio, gap: torch.Tensor, design: Design
+    ) -> None:
         """Notes the normaliser or the jitter that accounts for the difference."""
         key, normaliser = ratio.entry.site.key, design.normaliser
         self._matches[key] += 1
@@ -341,10 +376,12 @@ class Ratio(Rule):
         evidence |= {"jitter": design.jitter.site.describe()} if design.jitter else {}
         self.report(RATIO, "note", message, fix, site, evidence, key)
 
-    def _see_whether_left_behind(self, update: Update, ratio: _Ratio) -> None:
+    def _see_whether_left_behind(
+        self, update: Update, ratio: ProbabilityRatio, path: list[Entry]
+    ) -> None:
         """By the next rollout a running normaliser has moved on, and a forgotten one has not."""
         key = ratio.entry.site.key
-        normaliser = self._normalisers.on_tape(update.tape, update.differentiated(ratio.new), 0)
+        normaliser = self._normalisers.on_tape(update.tape, path, 0)
         noted_at, first = self._first_states[key]
         if normaliser is None or normaliser.since < noted_at:
             return
@@ -360,14 +397,16 @@ class Ratio(Rule):
         del self._first_states[key]
 
     def _severity(
-        self, update: Update, ratio: _Ratio, path: list[Entry], key: Any
+        self, update: Update, ratio: ProbabilityRatio, behind: Pass, key: Any
     ) -> Severity | None:
         """How sure it is that the old values came from these very weights."""
+        path, weights = behind
         if not ratio.clipped and not any(entry.op.name in _DENSITIES for entry in path):
             return None
         if key in self._matches:  # An actor may be meant to lag from the second rollout on.
             return "warning" if self._matches[key] else None
-        weights = _weights_in(path)
+        if ratio.clipped and weights and self._is_rescored(update, ratio, behind):
+            return "error"
         untouched = self._updates == 1 or (
             self.clock.step and not any(weight in update.models.stepped for weight in weights)
         )
@@ -388,7 +427,7 @@ class Ratio(Rule):
     def _report(
         self,
         update: Update,
-        ratio: _Ratio,
+        ratio: ProbabilityRatio,
         path: list[Entry],
         design: Design,
         severity: Severity,
@@ -432,7 +471,7 @@ class Ratio(Rule):
         return None
 
     def _cause(
-        self, update: Update, ratio: _Ratio, path: list[Entry], gap: Any, moved: Any
+        self, update: Update, ratio: ProbabilityRatio, path: list[Entry], gap: Any, moved: Any
     ) -> tuple[str, str, Site | None]:
         if layer := self._random_layer(update, path):
             return layer
@@ -482,15 +521,11 @@ def _name(update: Update, normaliser: Normaliser) -> str:
     return f"{module}at {site.label}"
 
 
-def _weights_in(path: list[Entry]) -> list[torch.Tensor]:
-    return [t for entry in path for t in entry.inputs if t.requires_grad and t.is_leaf]
-
-
-def _is_partly_fresh(ratio: _Ratio, gap: torch.Tensor, counted: torch.Tensor) -> bool:
+def _is_partly_fresh(ratio: ProbabilityRatio, gap: torch.Tensor, counted: torch.Tensor) -> bool:
     """An action that is forced has a ratio of 1 under any weights, so it proves nothing."""
-    if ratio.old.numel() == len(counted):
+    if len(old := ratio.old_values()) == len(counted):
         certain = 0 if ratio.entry.op.name == "exp" else 1
-        gap = gap[(ratio.old.cpu().flatten()[counted] - certain).abs() > ANY_SAMPLE]
+        gap = gap[(old[counted] - certain).abs() > ANY_SAMPLE]
     fresh = gap.abs() <= _rounding(ratio, torch.finfo(torch.float32).eps)
     return bool(fresh.float().mean() >= _FRESH_SHARE)
 
@@ -501,8 +536,8 @@ def _is_discrete(path: list[Entry]) -> bool:
     )
 
 
-def _rounding(ratio: _Ratio, epsilon: float) -> float:
-    return 16 * epsilon * max(1.0, float(ratio.old.nan_to_num(0, 0, 0).abs().max()))
+def _rounding(ratio: ProbabilityRatio, epsilon: float) -> float:
+    return 16 * epsilon * max(1.0, float(ratio.old_values().nan_to_num(0, 0, 0).abs().max()))
 
 
 def uses_tf32(operations: set[str]) -> bool:
@@ -514,52 +549,12 @@ def uses_tf32(operations: set[str]) -> bool:
     return any(backend.fp32_precision == "tf32" for backend in used)
 
 
-def _differs(gap: torch.Tensor, ratio: _Ratio, path: list[Entry]) -> bool:
-    coarse = max(torch.finfo(side.dtype).eps for side in (ratio.new, ratio.old))
-    tf32 = ratio.new.is_cuda and uses_tf32({entry.op.name for entry in path})
+def _differs(gap: torch.Tensor, ratio: ProbabilityRatio, path: list[Entry]) -> bool:
+    coarse = max(torch.finfo(side.dtype).eps for side in (*ratio.new, *ratio.old))
+    tf32 = ratio.new[0].is_cuda and uses_tf32({entry.op.name for entry in path})
     typical = _MEDIAN_WITH_TF32 if tf32 else MEDIAN_SAMPLE
     fine = _rounding(ratio, torch.finfo(torch.float32).eps)
-    sizes = gap.abs()
+    gaps = gap.abs()
     return bool(
-        sizes.max() > ANY_SAMPLE + _rounding(ratio, coarse) or sizes.median() > typical + fine
+        gaps.max() > ANY_SAMPLE + _rounding(ratio, coarse) or gaps.median() > typical + fine
     )
-
-
-def _ratios(update: Update) -> Iterator[_Ratio]:
-    """exp(new − old) or new / old, with gradients on one side, that weights the advantages."""
-    for entry in update.entries:
-        if entry.op.name not in ("exp", "div") or not entry.outputs[0].requires_grad:
-            continue
-        comparison: Entry | None = entry
-        if entry.op.name == "exp":
-            comparison = update.computed_by(entry.inputs[0])
-            while comparison and comparison.op.name in ("clamp", "sum", "neg"):
-                comparison = update.computed_by(comparison.inputs[0])
-            if comparison is None or comparison.op.name != "sub":
-                continue
-        sides = sorted(comparison.inputs if comparison else [], key=lambda t: not t.requires_grad)
-        if len(sides) != 2 or sides[1].requires_grad or sides[0].shape != sides[1].shape:
-            continue
-        if not all(map(measurable, (*sides, entry.outputs[0]))) or sides[0].dim() == 0:
-            continue
-        readers = update.readers(entry)
-        clamps = [reader for reader in readers if reader.op.name.startswith("clamp")]
-        clipped = any(map(_is_about_one, clamps))
-        weighs = any(
-            reader.op.name == "mul"
-            and any(not t.requires_grad and t.numel() > 1 for t in reader.inputs)
-            for reader in readers
-        )
-        scored = getattr(update.computed_by(sides[0]), "op", None)
-        probabilities = entry.op.name == "exp" or (
-            scored and scored.name in ("exp", "gather", "index")
-        )
-        if clipped or (weighs and not clamps and probabilities):
-            yield _Ratio(entry, sides[0], sides[1], clipped)
-
-
-def _is_about_one(clamp: Entry) -> bool:
-    bounds = [
-        float(b) for b in clamp.args[1:3] if b is not None and torch.as_tensor(b).numel() == 1
-    ]
-    return len(bounds) == 2 and 0 < bounds[0] < 1 < bounds[1] <= 2
