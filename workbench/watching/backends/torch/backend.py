@@ -10,6 +10,7 @@ from torch.distributions import Categorical, Normal
 from workbench.runs.writer import RunWriter
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.addresses import AddressHooks
 from workbench.watching.backends.torch.compiler import Compiler
 from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.loop import LoopHooks
@@ -66,6 +67,7 @@ class TorchBackend:
             glances,
         )
         LoopHooks(context, tracing)
+        AddressHooks(context, tracing.tracer.tape)
         if events.wanted(Draw):
             for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):
                 context.patches.wrap(owner, name, self._draw)

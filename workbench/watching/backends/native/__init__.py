@@ -1,0 +1,1 @@
+"""Follows the address of a tensor from the script into native code."""
