@@ -209,7 +209,8 @@ class Seed:
     def mutated(self, chance):
         while self.change and (not self.damage or chance.random() < 0.5):
             try:
-                with warnings.catch_warnings(action="ignore"):
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
                     value = self.value
                     for _ in range(chance.choice((1, 1, 2, 3))):
                         value = self.change(chance, value)

@@ -105,7 +105,8 @@ def _attempt(parser, path):
     signal.setitimer(signal.ITIMER_VIRTUAL, 2 * CASE_SECONDS)
     signal.setitimer(signal.ITIMER_REAL, 30 * CASE_SECONDS)
     try:
-        with warnings.catch_warnings(record=True, action="always") as said:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
             parser.parse(path)
     except (Exception, Hang) as error:
         return False, problem_in(error)

@@ -90,7 +90,8 @@ def npz():
 
 def pt():
     table = torch.tensor(_TABLE)
-    with warnings.catch_warnings(action="ignore"):  # That it is in beta.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That it is in beta.
         compressed = table.to_sparse_csr()
     mixed = {
         "views": [table.T, table[::2], table.bfloat16(), torch.nn.Parameter(table)],

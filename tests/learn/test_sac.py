@@ -320,7 +320,8 @@ def test_weights_load_alone_and_bad_files_are_refused(tmp_path):
 def test_the_export_needs_only_torch(tmp_path):
     agent, states = new_agent(), states_of(0, 9).astype(np.float32)
     agent.warm_up(states)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         drive(agent, range(9)).export(tmp_path / "policy.pt")
     script = (
         "import sys, torch; sys.modules['workbench'] = None\n"

@@ -31,8 +31,9 @@ def watched():
         torch.manual_seed(0)
         np.random.seed(0)
         # Warnings are shown as in a plain script, but kept out of the test's summary.
-        shown = warnings.catch_warnings(record=True, action="default")
+        shown = warnings.catch_warnings(record=True)
         with shown, contextlib.suppress(workbench.TrainingStoppedError):
+            warnings.simplefilter("default")
             try:
                 with workbench.watch(**options) as report:
                     function(*arguments)

@@ -162,12 +162,14 @@ def test_no_value_is_read_while_a_cuda_graph_is_captured(monkeypatch):
 
 def test_tf32_is_known_from_the_backend_that_the_network_uses():
     assert (uses_tf32({"addmm"}), uses_tf32({"addmm", "convolution"})) == (False, True)
-    matmul = torch.backends.cuda.matmul
-    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    matmul, is_new = torch.backends.cuda.matmul, hasattr(torch.backends.cudnn, "conv")
+    switch, on = ("fp32_precision", "tf32") if is_new else ("allow_tf32", True)
+    before = getattr(matmul, switch)
+    setattr(matmul, switch, on)
     try:
         assert uses_tf32({"addmm"})
     finally:
-        matmul.fp32_precision = before
+        setattr(matmul, switch, before)
 
 
 def test_the_documented_exceptions_to_bit_identity_stay_within_rounding(watched):

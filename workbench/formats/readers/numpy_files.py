@@ -95,7 +95,8 @@ def _header(file: IO[bytes], name: str) -> tuple[tuple[int, ...], Element, bool]
     header = text.encode("latin-1", "backslashreplace")
     whole = io.BytesIO(max(length, len(header)).to_bytes(4, "little") + header)
     try:
-        with warnings.catch_warnings(action="ignore"):  # That Python 2 wrote it.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That Python 2 wrote it.
             shape, column_major, dtype = npy.read_array_header_2_0(whole, len(header))
     except MemoryError:  # How Python's parser says that brackets are nested too deeply.
         raise InputError(f"{name} has a corrupt header.") from None

@@ -55,7 +55,8 @@ def xlsx_tables(source: Source) -> dict[str, RawTable | None] | None:
             )
     openpyxl = optional_library("openpyxl", "Excel workbooks")
     # It warns of the styles and extensions that it does not keep.
-    with source.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+    with source.path.open("rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         return {sheet.title: _table(sheet) for sheet in book.worksheets}
 

@@ -69,10 +69,11 @@ def run_watched(source: str, **names: Any) -> Report:
     """Runs `source` under the watcher. It is ours: the learner only chose a line by name."""
     linecache.cache[_FILE] = len(source), None, source.splitlines(True), _FILE
     with (
-        warnings.catch_warnings(action="ignore"),
+        warnings.catch_warnings(),
         contextlib.suppress(ValueError, RuntimeError),  # The report has the crash.
         watch_briefly() as report,
     ):
+        warnings.simplefilter("ignore")
         exec(compile(source, _FILE, "exec"), names | {"torch": torch})
     findings = [replace(f, evidence=_without_paths(f.evidence)) for f in report.findings]
     data = {"learning": report.data.get("learning", {})}

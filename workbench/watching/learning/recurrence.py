@@ -120,7 +120,7 @@ class Recurrence:
         self._hook: Any = None
         self._looks, self._was_called = _LOOKS, False
         self._looks_again = False
-        self._is_done = has_compiled_modules() or bool(private.lacks(private.Feature.KEYWORDS))
+        self._is_done = has_compiled_modules()
         self._turn_count = self._replays = self._waited = 0
         self._envs: dict[int, _Env] = {}
         self._latest: deque[Pass] = deque(maxlen=32)
@@ -135,7 +135,6 @@ class Recurrence:
     def _unhook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
-            private.hooks_with_keywords.pop(self._hook.id, None)
         self._hook, self._open, self._envs, self._turns, self._replay = None, None, {}, [], []
         self._latest.clear()
 
@@ -168,7 +167,7 @@ class Recurrence:
             self._looks, self._looks_again = _LOOKS, True
         if self._hook is None:
             if self._looks > 0:
-                self._hook = register_module_forward_hook(self._after_forward, with_kwargs=True)
+                self._hook = register_module_forward_hook(self._after_forward)
             return
         with unobserved():
             if self._called_at and step.share is Share.WHOLE and not isinstance(step.reward, dict):
@@ -245,10 +244,10 @@ class Recurrence:
         if event.is_enough:
             self._stop()
 
-    def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        self._was_called = True
+        self._was_called, kwargs = True, private.keywords_of_call()
         is_torchs = isinstance(module, nn.RNNBase | nn.RNNCellBase)
         if is_torchs or len(args) + len(kwargs) > 1:
             with self._guard:

@@ -59,8 +59,8 @@ class LoopHooks:
             wrap(owner, "zero_grad", self._clear)
         for module in (torch.nn.utils, clip_grad):
             wrap(module, "clip_grad_value_", self._clip)
-        if not private.lacks(private.Feature.CLIPPING):
-            wrap(clip_grad, private.CLIP_BY_NORM, self._clip)
+        if place := private.clip_by_norm():
+            wrap(*place, self._clip)
         context.events.subscribe(self)
 
     def _tell(self, event: object) -> None:
@@ -98,12 +98,15 @@ class LoopHooks:
                 self._tell(Cleared())
 
     def _clip(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._following and args:
+        if self._following and (args or "parameters" in kwargs):
+            args = args or (kwargs.pop("parameters"),)
             if isinstance(args[0], Iterator):
                 args = (list(args[0]), *args[1:])
             with self._guard:
                 weights = [args[0]] if torch.is_tensor(args[0]) else list(args[0])
-                limit = args[1] if len(args) > 1 else kwargs.get("clip_value")
+                limit = (
+                    args[1] if len(args) > 1 else kwargs.get("clip_value", kwargs.get("max_norm"))
+                )
                 if isinstance(limit, int | float):
                     self._tell(Clipping(weights, limit))
         return original(*args, **kwargs)

@@ -25,7 +25,6 @@ class Feature(Enum):
     COMPILER = "following torch.compile"
     SHARDS = "reading DTensors"
     CLIPPING = "following the clipping of gradients"
-    KEYWORDS = "following recurrent states"
 
 
 _missing: dict[Feature, list[str]] = {}
@@ -69,7 +68,7 @@ def _keys(*names: str) -> list[Any]:
     return [_find(_BASICS, f"torch._C:DispatchKey.{name}") for name in names]
 
 
-_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING, _KEYWORDS = Feature
+_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING = Feature
 
 # Tensors
 has_storage = _find(_BASICS, "torch._C:_has_storage")
@@ -112,16 +111,37 @@ STATE_VERSIONS = "_metadata"
 """An attribute of a state dictionary, which `load_state_dict` reads if it is there."""
 NormLayer = _find(_BASICS, "torch.nn.modules.batchnorm:_NormBase")
 del _module
-hooks_with_keywords = _find(_KEYWORDS, "torch.nn.modules.module:_global_forward_hooks_with_kwargs")
-"""Removing a hook leaves its entry here, and torch.compile then warns of it."""
+
+
+def keywords_of_call() -> dict[str, Any]:
+    """For a forward hook on all modules, which before torch 2.6 cannot ask for the keywords."""
+    keywords: dict[str, Any] = sys._getframe(2).f_locals.get("kwargs", {})
+    return keywords
+
 
 # Both `backward` and `grad` go through this function of `torch.autograd`.
 RUN_BACKWARD = "_engine_run_backward"
 _find(_BACKWARD, f"torch.autograd:{RUN_BACKWARD}")
 
-# `clip_grad_norm_` goes through this function of its module, however it was imported.
-CLIP_BY_NORM = "_clip_grads_with_norm_"
-_find(_CLIPPING, f"torch.nn.utils.clip_grad:{CLIP_BY_NORM}")
+
+class _Decorated:
+    """Has the function inside a decorator as its attribute `function`, which may be replaced."""
+
+    def __init__(self, cell: Any) -> None:
+        vars(self).update(cell=cell, function=cell.cell_contents)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = vars(self)["cell"].cell_contents = value
+
+
+def clip_by_norm() -> tuple[Any, str] | None:
+    """The owner and name of a function that `clip_grad_norm_` calls, however it was imported."""
+    module = torch.nn.utils.clip_grad
+    if hasattr(module, name := "_clip_grads_with_norm_"):  # From torch 2.6 on
+        return module, name
+    cells = _find(_CLIPPING, f"{module.__name__}:clip_grad_norm_.__closure__")
+    return (_Decorated(cells[0]), "function") if cells else None
+
 
 # The dispatch mode
 _MODES = "torch.utils._python_dispatch"

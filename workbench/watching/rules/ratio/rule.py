@@ -508,9 +508,13 @@ def _rounding(ratio: _Ratio, epsilon: float) -> float:
 def uses_tf32(operations: set[str]) -> bool:
     """On a GPU. cuDNN's convolutions and recurrent layers do so unless told not to."""
     backends: Any = torch.backends
+    convolves = any("conv" in name for name in operations)
+    recurs = bool(operations & {"_cudnn_rnn", "lstm", "gru"})
+    if not hasattr(backends.cudnn, "conv"):  # Before torch 2.9, cuDNN has one switch for both.
+        by_cudnn = (convolves or recurs) and backends.cudnn.allow_tf32
+        return bool(by_cudnn or backends.cuda.matmul.allow_tf32)
     used = [backends.cuda.matmul]
-    used += [backends.cudnn.conv] * any("conv" in name for name in operations)
-    used += [backends.cudnn.rnn] * bool(operations & {"_cudnn_rnn", "lstm", "gru"})
+    used += [backends.cudnn.conv] * convolves + [backends.cudnn.rnn] * recurs
     return any(backend.fp32_precision == "tf32" for backend in used)
 
 
