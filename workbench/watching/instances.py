@@ -11,9 +11,13 @@ def instances_of(classes: set[type]) -> list[Any]:
     one is building cannot grow while the list of all objects holds it: it gets a SystemError.
     """
     held: list[Any] = []
-    # All lazy. Classes go by their id, since a metaclass may hash in Python.
+    # All lazy. Classes go by their address: a metaclass may hash in Python, and `id` runs the
+    # audit hooks, of which filelock installs one.
+    address = object.__hash__
     fill = map(held.extend, starmap(gc.get_objects, [()]))
-    found = compress(held, map(set(map(id, classes)).__contains__, map(id, map(type, held))))
+    found = compress(
+        held, map(set(map(address, classes)).__contains__, map(address, map(type, held)))
+    )
     release = starmap(held.clear, [()])
     return list(chain(fill, found, release))[1:-1]
 

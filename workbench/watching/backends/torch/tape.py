@@ -177,6 +177,15 @@ class Tape:
             self._borrowed[tensor.untyped_storage()] = None
             self.evidence_bytes += tensor.untyped_storage().nbytes()  # Autograd may hold it.
 
+    def replace_last_result(self, view: torch.Tensor) -> None:
+        """Has the last entry make this view of its one result, in place of that result."""
+        entry = self.entries[-1]
+        self._made.pop(id(entry.outputs[0]), None)
+        self._counted.discard(id(entry.outputs[0]))
+        self._counted.add(id(view))
+        entry.outputs = [view]
+        self._index(entry)
+
     def _append(self, entry: Entry) -> None:
         self.entries.append(entry)
         self._index(entry)

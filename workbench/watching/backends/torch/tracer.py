@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.releases import OldViews, mend_subclassing
 from workbench.watching.backends.torch.taint import Taints
 from workbench.watching.backends.torch.tape import OPS, Entry, Tape, op_of, tensors_in
 from workbench.watching.backends.torch.tensors import capturing, unobserved
@@ -41,6 +42,10 @@ class Tracer(private.DispatchMode):
         self._progress_at = 1
         self._nodes: dict[int, tuple[Site, int]] = {}
         self._node_number = -1
+        self._old_views: OldViews | None = None
+        if not private.lacks(private.Feature.TRACING):
+            mend_subclassing(context.patches)
+            self._old_views = views if (views := OldViews()).apply else None
 
     @property
     def recording(self) -> bool:
@@ -71,7 +76,10 @@ class Tracer(private.DispatchMode):
         # Written out in one function: it runs for every operation. `types` are tensor subclasses.
         kwargs = kwargs or {}
         if types or self.owner != get_ident():
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if self._old_views and types:
+                self._old_views.finish_detach(args, result, self.tape)
+            return result
         try:
             op = OPS.get(id(func)) or op_of(func)
             entry = Entry(
@@ -99,12 +107,15 @@ class Tracer(private.DispatchMode):
                 entry.outputs = [result]
             else:
                 entry.outputs = entry.targets if op.writes else tensors_in([result])
+            if op.view and self._old_views:
+                self._old_views.respell(entry)
             self.count += 1
             self.tape.add(entry)
             self._fresh.append(entry)
             if op.draws:
                 self._emit(RandomOperation(entry))
-            if self.count >= self._progress_at or self.tape.overfull:
+            # Not between the two halves of an older release's `detach`.
+            if (self.count >= self._progress_at or self.tape.overfull) and op.name != "detach":
                 self._progress_at = self.count + min(3 * self.count, BATCH)
                 self.examine()
                 self._on_progress()
