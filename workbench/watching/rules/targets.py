@@ -58,6 +58,8 @@ MIN_STEPS = 20
 STEPS_APART = 64
 MAX_PAIRS = 64
 _MAX_LOOKS = 4
+# Bare tensors that the script has dropped are noticed within so many steps.
+_STEPS_TO_DROP = 4
 
 
 @dataclass
@@ -174,7 +176,7 @@ class StaleTargets(Rule):
 
     @on(AfterStep)
     def review(self, event: AfterStep) -> None:
-        if self._bare_samples:
+        if self._bare_samples and self.clock.step % _STEPS_TO_DROP == 0:
             self._bare_samples = [each for each in self._bare_samples if each.is_in_doubt()]
         if self.clock.step % STEPS_APART == 0:
             for pair in self._pairs:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tape import Entry, memory_of
@@ -42,21 +43,34 @@ class BareSample(WeightSample):
 
     def __init__(self, weight: torch.Tensor) -> None:
         self._renewals = 0
-        super().__init__(weight.data)
+        super().__init__(_alias_of(weight))
 
     def follow(self, weight: torch.Tensor) -> None:
         if memory_of(weight) != memory_of(self.weight):
-            self.weight, self._renewals = weight.data, self._renewals + 1
+            self.weight, self._renewals = _alias_of(weight), self._renewals + 1
 
     def is_in_doubt(self) -> bool:
         """Counts it as moved once the script has dropped it, unless the trace has seen it replaced
         time and again: then its values tell. Call it while training goes on.
         """
         if self._renewals < 2 and not self._moved:
-            # This sample's tensor and the storage's own object are two users.
-            memory = self.weight.untyped_storage()
-            self._moved = private.storage_users(private.storage_id(memory)) <= 2
+            # The sample lets go of the memory for a moment, to see whether anything else holds it.
+            alias = self.weight
+            place = alias.storage_offset(), alias.shape, alias.stride()
+            weak = StorageWeakRef(alias.untyped_storage())
+            alias.set_()
+            if (memory := private.storage_from_weak(weak.cdata)) is not None:
+                alias.set_(memory, *place)
+            self._moved = memory is None
         return self._renewals < 2 and not self._moved
+
+
+def _alias_of(weight: torch.Tensor) -> torch.Tensor:
+    """A tensor of our own on the same values."""
+    alias = torch.empty(0, dtype=weight.dtype, device=weight.device)
+    return alias.set_(
+        weight.untyped_storage(), weight.storage_offset(), weight.shape, weight.stride()
+    )
 
 
 @dataclass
