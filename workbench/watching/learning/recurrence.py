@@ -120,7 +120,7 @@ class Recurrence:
         self._attention = context.attention
         self._looks, self._was_called = _LOOKS, False
         self._looks_again = False
-        self._is_done = bool(private.lacks(private.Feature.KEYWORDS))
+        self._is_done = False
         self._turn_count = self._replays = self._waited = 0
         self._envs: dict[int, _Env] = {}
         self._latest: deque[Pass] = deque(maxlen=32)
@@ -165,7 +165,7 @@ class Recurrence:
             self._looks, self._looks_again = _LOOKS, True
         if self._hook is None:
             if self._looks > 0:
-                self._hook = self._hooks.add(self._after_forward, "after, with keywords")
+                self._hook = self._hooks.add(self._after_forward, "after eager")
             return
         with unobserved():
             if self._called_at and step.share is Share.WHOLE and not isinstance(step.reward, dict):
@@ -242,8 +242,8 @@ class Recurrence:
         if event.is_enough:
             self._stop()
 
-    def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        self._was_called = True
+    def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._was_called, kwargs = True, private.keywords_of_call()
         is_torchs = isinstance(module, nn.RNNBase | nn.RNNCellBase)
         if is_torchs or len(args) + len(kwargs) > 1:
             with self._guard:

@@ -10,6 +10,7 @@ from torch.distributions import Categorical, Normal
 from workbench.runs.writer import RunWriter
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.addresses import AddressHooks
 from workbench.watching.backends.torch.compiler import Compiler
 from workbench.watching.backends.torch.cuda_graphs import CudaGraphs
 from workbench.watching.backends.torch.glances import Glances
@@ -62,6 +63,7 @@ class TorchBackend:
         self.compiler = Compiler(context, tracing, hidden)
         CudaGraphs(context, tracing, hidden, self._steps, glances)
         LoopHooks(context, tracing)
+        AddressHooks(context, tracing.tracer.tape)
         if events.wanted(Draw):
             for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):
                 context.patches.wrap(owner, name, self._draw)

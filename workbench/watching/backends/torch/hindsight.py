@@ -42,7 +42,9 @@ class Hindsight:
     """Remembers the arguments of compiled code's latest calls, until an optimiser has stepped."""
 
     def __init__(self, context: Context) -> None:
-        self._options, self._clock = context.options, context.clock
+        self._clock, self._unheard = context.clock, Context(context.options, context.clock)
+        """No rule listens to what is repeated here."""
+        context.patches.later(self._unheard.patches.undo)
         self._calls: deque[_Call] = deque(maxlen=KEPT_CALLS)
         self.forget = self._calls.clear
         context.patches.later(self.forget)
@@ -82,7 +84,7 @@ class Hindsight:
     def _repeat(self, call: _Call, stage: Stage) -> Taint | None:
         taints = Taints(self._clock, lambda kind: None)
         taints.after_gap()
-        tracer = Tracer(Context(self._options, self._clock), taints, lambda: None)  # No rule hears.
+        tracer = Tracer(self._unheard, taints, lambda: None)
         shadow, inputs = call.shadow, call.shadow.program.inputs(call.args)
         with unobserved():
             earlier = {key: old for each in call.records() for key, old in each.backed_up().items()}

@@ -10,9 +10,8 @@ from typing import Any, Literal
 
 from torch.nn.modules import module as modules
 
-from workbench.watching.backends.torch import private
-
-When = Literal["before", "after", "after, with keywords"]
+When = Literal["before", "after", "after eager"]
+"""The last kind is not called for a shadow, which knows only a module's first input."""
 
 
 @dataclass(eq=False)
@@ -28,15 +27,11 @@ class ModuleHook:
     def register(self) -> None:
         if self.when == "before":
             self.handle = modules.register_module_forward_pre_hook(self.call)
-        elif self.when == "after":
-            self.handle = modules.register_module_forward_hook(self.call)
         else:
-            self.handle = modules.register_module_forward_hook(self.call, with_kwargs=True)
+            self.handle = modules.register_module_forward_hook(self.call)
 
     def unregister(self) -> None:
         self.handle.remove()
-        if self.when == "after, with keywords":
-            private.hooks_with_keywords.pop(self.handle.id, None)
         self.handle = None
 
 
