@@ -66,10 +66,9 @@ def ppo(wrap, fault="", rollouts=6, kind=torch.optim.Adam):
         mean, std, value = model(obs)
         new = Normal(mean, std, False).log_prob(actions).sum(1)
         ratio = (old - new if fault == "ratio" else new - old).exp()  # ratio
-        signed = -advantages if fault == "sign" else advantages  # sign
-        gain = torch.min(signed * ratio, signed * ratio.clamp(0.8, 1.2)).mean()
+        gain = torch.min(advantages * ratio, advantages * ratio.clamp(0.8, 1.2)).mean()
         error = (value if fault == "broadcast" else value[:, 0]) - returns  # broadcast
-        return error.pow(2).mean() - gain
+        return error.pow(2).mean() - (-gain if fault == "sign" else gain)  # sign
 
     @wrapped
     def update(*batch):
