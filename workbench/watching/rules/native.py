@@ -55,7 +55,7 @@ class NativeLayouts(Rule):
     def see_address(self, event: AddressPassed) -> None:
         address = event.address
         self.mark_checked()
-        tensor = f"a {address.dtype} tensor of shape {shape_text(address.shape)}"
+        tensor = f"a tensor of {address.dtype} and shape {shape_text(address.shape)}"
         if wrong := next((each for each in address.readings if _misreads(address, each)), None):
             message = f"Native code reads {tensor} as {wrong.element}, through {wrong.through}."
             fix = f"Convert it with .to(torch.{wrong.element}) first, or declare its real type."

@@ -16,13 +16,13 @@ import torch
 
 from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching.backends.native.following import Address, Following, Reading, bridge_of
-from workbench.watching.backends.torch.tape import Tape
+from workbench.watching.backends.torch.tape import Tape, memory_of
 from workbench.watching.backends.torch.tensors import dense
 from workbench.watching.context import Context
 from workbench.watching.events import AddressPassed, Finishing, TracedUpdate, on
 from workbench.watching.sites import Site, site_of
 
-FIRST_CALLS, CALLS_PER_UPDATE = 100_000, 500
+FIRST_CALLS, CALLS_PER_UPDATE = 30_000, 1000
 _MAX_FOLLOWED, _MAX_ADDRESSES, _CALLERS = 128, 256, 3
 _SCRIPT = (FrameKind.USER, FrameKind.LIBRARY)
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -41,7 +41,7 @@ class AddressHooks:
         self._strides_read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._hooks: list[tuple[Any, str, Callable[..., Any]]] = []
         self._calls_left = FIRST_CALLS
-        self._patches.later(self._deliver)
+        self._patches.later(lambda: self._following and self._following.end())
         self._hook(torch.Tensor, "data_ptr", self._data_ptr)
         self._hook(torch.Tensor, "stride", self._stride)
         self._patches.when_imported("numpy", self._on_numpy)
@@ -145,8 +145,7 @@ class AddressHooks:
         else:
             size, strides = given.itemsize, tuple(s // given.itemsize for s in given.strides)
         makers = [entry for entry in self._tape.behind_views(tensor) if entry.site.own]
-        same = [entry for entry in makers if entry.op.view]
-        strided = [e.site for e in same if not _is_packed(e.outputs[0])]
+        strided = [e.site for e in makers if e.op.view and not _is_packed(e.outputs[0])]
         converted = [e.site for e in makers if e.op.name == "_to_copy" and e.kwargs.get("dtype")]
         address = Address(
             value=value,
@@ -157,7 +156,7 @@ class AddressHooks:
             is_packed=_is_packed(given) if given is tensor else given.flags.c_contiguous,
             strided_at=Site(*strided[-1].key) if strided else None,
             converted_at=Site(*converted[0].key) if converted else None,
-            passed_at=_where_passed(frame, [given, *(t for e in same for t in e.inputs[:1])]),
+            passed_at=_where_passed(frame, tensor),
             callers=[(each.f_code, each.f_lasti) for each in _callers(frame)],
             memory=weakref.ref(memory) if given is tensor else None,
             strides_read=memory in self._strides_read,
@@ -194,8 +193,8 @@ def _is_packed(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=form)
 
 
-def _where_passed(frame: FrameType, forms: list[Any]) -> Site:
-    """The line that gave one of a tensor's forms to the functions which handed it down to here."""
+def _where_passed(frame: FrameType, tensor: torch.Tensor) -> Site:
+    """The line that gave the tensor's memory to the functions which handed it down to here."""
     site = site_of(frame)
     each: FrameType | None = frame
     while each is not None:
@@ -205,7 +204,7 @@ def _where_passed(frame: FrameType, forms: list[Any]) -> Site:
             count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
             arguments = [variables.get(name) for name in code.co_varnames[:count]]
             arguments += [item for value in arguments if type(value) is tuple for item in value]
-            if not any(value is form for value in arguments for form in forms):
+            if memory_of(tensor) not in map(memory_of, filter(dense, arguments)):
                 break
             if (outer := site_of(each.f_back)).own:
                 site = outer

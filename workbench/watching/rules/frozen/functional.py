@@ -191,14 +191,16 @@ class BareTwins:
             if place is None and weight.untyped_storage() not in self._nameless:
                 self._nameless.add(weight.untyped_storage())
                 continue
-            original = update.models.name(twin) or ""
-            learner = twins_place.holder if twins_place and twins_place.key else "its twin"
-            if is_weight(twin) and learner == "its twin":
-                learner = _module_of(update, [other for _, other in pairs]) or learner
-            holder = place.holder if place and place.key else f"The network at {site.label}"
+            original = str(update.models.name(twin))
             name = (place.key or place.holder) if place else f"the copy of {original}"
-            network = found.setdefault(holder, BareNetwork((holder, learner), {}, site, use))
-            network.weights[name] = weight, twin
+            holder = place.holder if place and place.key else ""
+            if holder not in found:
+                learner = twins_place.holder if twins_place and twins_place.key else ""
+                if not learner and is_weight(twin):
+                    learner = _module_of(update, [other for _, other in pairs])
+                names = holder or f"The network with {name}", learner or f"the one with {original}"
+                found[holder] = BareNetwork(names, {}, site, use)
+            found[holder].weights[name] = weight, twin
         yield from found.values()
 
 
