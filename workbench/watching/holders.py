@@ -51,7 +51,7 @@ def held_tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[Place, 
 def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
     for kind in (dict, list, tuple):
         if issubclass(type(value), kind):
-            items = dict.items(value) if kind is dict else enumerate(kind.__iter__(value))  # type: ignore[attr-defined]
+            items = dict.items(value) if kind is dict else enumerate(kind.__iter__(value))
             yield from list(islice(items, _MAX_ITEMS))
             return
     for name, part in list(attributes_of(value).items()):

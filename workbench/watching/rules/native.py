@@ -91,7 +91,7 @@ def _misreads(address: Address, reading: Reading) -> bool:
         if element.kind == "f":
             return not is_float or address.dtype == "bfloat16"
         return element.kind == "i" and is_float and size > 2
-    return (element.count or 0) * element.size != math.prod(address.shape) * size
+    return (element.length or 0) * element.size != math.prod(address.shape) * size
 
 
 def _knows_strides(address: Address) -> bool:
@@ -104,7 +104,7 @@ def _knows_strides(address: Address) -> bool:
     }
     for reading in address.readings:
         mapped = reading.element
-        if mapped and mapped.count and mapped.count * mapped.size != count * size:
+        if mapped and mapped.length and mapped.length * mapped.size != count * size:
             return True
         # The sizes account for some of the numbers, and any 0 may be a stream or a flag.
         others = (Counter(reading.numbers) - sizes).keys() - {0}

@@ -30,8 +30,8 @@ class Frameworks:
             hooks += [(f"{package}.{_CONNECTOR}", "_LoggerConnector", "log_metrics", self._metrics)]
         for package in ("lightning.fabric", "lightning_fabric"):
             hooks += [(f"{package}.fabric", "Fabric", "log_dict", self._log_dict)]
-        for module, *hook in hooks:
-            context.patches.when_imported(module, partial(self._hook, *hook))
+        for module, owner, name, around in hooks:
+            context.patches.when_imported(module, partial(self._hook, owner, name, around))
 
     def _hook(self, owner: str, name: str, around: Callable[..., Any], module: ModuleType) -> None:
         if hasattr(module, owner):

@@ -25,7 +25,8 @@ class Element(NamedTuple):
     kind: str
     """As in NumPy: `f`, `i` or `u`."""
     size: int
-    count: int | None = None
+    length: int | None = None
+    """How many there are, if the type says so."""
 
     def __str__(self) -> str:
         return {"f": "float", "i": "int", "u": "uint"}[self.kind] + str(8 * self.size)

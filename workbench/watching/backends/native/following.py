@@ -138,7 +138,7 @@ class Following:
             if (bridge := bridge_of(frame)) and not (frame.f_back and bridge_of(frame.f_back)):
                 given = {name: value for name, value in frame.f_locals.items() if name != "self"}
                 declared = element_of(given.pop("cdecl", None) or given.pop("dtype", None))
-                self._see_call(bridge, given.values(), declared and declared._replace(count=None))
+                self._see_call(bridge, given.values(), declared and declared._replace(length=None))
         elif event == "c_return" and function.__name__ == "from_address":
             # Its result is not shown, but is the youngest object of its class.
             young = (each for age in range(2) for each in reversed(gc.get_objects(age)))

@@ -41,7 +41,7 @@ class AddressHooks:
         self._strides_read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._hooks: list[tuple[Any, str, Callable[..., Any]]] = []
         self._calls_left = FIRST_CALLS
-        self._patches.later(lambda: self._following and self._following.end())
+        self._patches.later(lambda: self._following.end() if self._following else None)
         self._hook(torch.Tensor, "data_ptr", self._data_ptr)
         self._hook(torch.Tensor, "stride", self._stride)
         self._patches.when_imported("numpy", self._on_numpy)
@@ -202,7 +202,7 @@ def _where_passed(frame: FrameType, tensor: torch.Tensor) -> Site:
         if FRAME_KINDS[code.co_filename] is FrameKind.USER and not code.co_name.endswith("comp>"):
             variables = each.f_locals
             count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & CO_VARARGS)
-            arguments = [variables.get(name) for name in code.co_varnames[:count]]
+            arguments: list[Any] = [variables.get(name) for name in code.co_varnames[:count]]
             arguments += [item for value in arguments if type(value) is tuple for item in value]
             if memory_of(tensor) not in map(memory_of, filter(dense, arguments)):
                 break

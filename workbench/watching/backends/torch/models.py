@@ -125,9 +125,9 @@ class Models:
                 if not missing:
                     break
         places = [found[_start_of(tensor)] for tensor in tensors]
-        for tensor, place in zip(tensors, places, strict=True):
-            if place and not isinstance(tensor, nn.Parameter):
-                self._names[tensor] = str(place)
+        for tensor, known in zip(tensors, places, strict=True):
+            if known and not isinstance(tensor, nn.Parameter):
+                self._names[tensor] = str(known)
         return places
 
     def _kept(self) -> Iterator[tuple[Place, torch.Tensor]]:

@@ -55,7 +55,7 @@ class BareSample(WeightSample):
         """
         if self._renewals < 2 and not self._moved:
             # The sample lets go of the memory for a moment, to see whether anything else holds it.
-            alias = self.weight
+            alias: Any = self.weight
             place = alias.storage_offset(), alias.shape, alias.stride()
             weak = StorageWeakRef(alias.untyped_storage())
             alias.set_()
@@ -132,7 +132,7 @@ class BareTwins:
         for at, weight in enumerate(learning):
             if weight is not None:
                 self._places[id(weight)] = layer.place(at)
-                self._layers[id(weight)] = [w if w is None else weakref.ref(w) for w in learning]
+                self._layers[id(weight)] = [None if w is None else weakref.ref(w) for w in learning]
         return any(memory_of(each) in own for each in layer.operands)
 
     def _pair(
@@ -152,9 +152,9 @@ class BareTwins:
         distance, at, twin = min(options, key=lambda option: option[0])
         layer.twins[at], layer.is_copy = twin, distance < COPY
         if self._places.get(id(twin)) == layer.place(at):
-            beside = (reference and reference() for reference in self._layers[id(twin)])
+            beside = (reference() if reference else None for reference in self._layers[id(twin)])
             for at, (operand, other) in enumerate(zip(layer.operands, beside, strict=False)):
-                alike = isinstance(other, torch.Tensor) and operand.shape == other.shape
+                alike = other is not None and operand.shape == other.shape
                 if other is not None and alike and _is_bare(update, layer, operand):
                     layer.twins[at] = other
         return True
