@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Categorical
 
 from workbench.watching.context import Context
-from workbench.watching.learning.recurrence import Move, Pass, Turn, TurnsTaken
+from workbench.watching.learning.recurrence import Move, Pass, Recurrence, Turn, TurnsTaken
 from workbench.watching.options import Options
 from workbench.watching.rules.learning.memory import MEMORY, Memory
 from workbench.watching.sites import Site
@@ -346,7 +346,8 @@ def test_a_whole_sequence_must_not_run_through_an_end(watched):
 
 
 def count_hooks():
-    return len(nn.modules.module._global_forward_hooks_with_kwargs)
+    hooks = nn.modules.module._global_forward_hooks.values()
+    return sum(isinstance(getattr(hook, "__self__", None), Recurrence) for hook in hooks)
 
 
 def test_it_changes_no_weight_and_rests_once_it_has_seen_enough(watched):

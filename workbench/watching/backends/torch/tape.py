@@ -24,6 +24,11 @@ _MOVES = {
     *("copy", "fill", "zero", "index_put", "_index_put_impl", "index_copy", "index_fill"),
     *("masked_fill", "masked_scatter", "scatter", "put"),
 }
+_ACTIVATIONS = {
+    *("celu", "elu", "hardshrink", "hardsigmoid", "hardtanh", "leaky_relu", "mish", "rad2deg"),
+    *("relu6", "selu", "softplus", "softshrink", "threshold"),
+}
+"""These are pointwise, though older releases of torch do not tag them so."""
 CONVERSIONS = {"_to_copy", "to", "clone", "contiguous", "reshape", "flatten", "_unsafe_view"}
 
 
@@ -67,7 +72,8 @@ def _described(function: Any) -> Op:
         schema.is_mutable and not writes
     )
     reads = not (name.endswith("_like") or name.startswith("new_"))
-    moves, pointwise = writes and name in _MOVES, torch.Tag.pointwise in function.tags
+    moves = writes and name in _MOVES
+    pointwise = torch.Tag.pointwise in function.tags or name in _ACTIVATIONS
     run = private.fastest_form(function)
     draws = torch.Tag.nondeterministic_seeded in function.tags
     return Op(name, writes, view, name in _BLANK, moves, reads, pointwise, draws, run)
