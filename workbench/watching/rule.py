@@ -1,5 +1,6 @@
 """What a rule is, and how the files in `rules` are found. Adding a rule is adding a file there."""
 
+import functools
 import re
 from collections.abc import Collection, Iterator
 from importlib import import_module
@@ -62,6 +63,11 @@ class Rule:
         self.findings.put(key, check.finding(severity, message, fix, where, evidence), explains)
 
 
+@functools.cache
+def _needs_torch(path: Path) -> bool:
+    return bool(_NEEDS_TORCH.search(path.read_text(encoding="utf-8")))
+
+
 def find_rules(need_torch: bool) -> Iterator[type[Rule]]:
     """Imports either the rules whose files need torch or NumPy at the top, or all the others.
 
@@ -69,7 +75,7 @@ def find_rules(need_torch: bool) -> Iterator[type[Rule]]:
     read. So the former wait until the script has imported torch.
     """
     for path in sorted(_FOLDER.rglob("*.py")):
-        if bool(_NEEDS_TORCH.search(path.read_text(encoding="utf-8"))) == need_torch:
+        if _needs_torch(path) == need_torch:
             parts = path.relative_to(_FOLDER.parent).with_suffix("").parts
             module = import_module(".".join([__package__, *parts]).removesuffix(".__init__"))
             for value in vars(module).values():

@@ -13,6 +13,8 @@ from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tape import Entry, Tape, op_of
 from workbench.watching.patches import Patches
 
+_INDEXING = {"select", "slice", "unsqueeze", "index", "index_put", "copy", "fill"}
+
 
 class _Counter(private.DispatchMode):
     count = 0
@@ -47,8 +49,11 @@ class OldViews:
         self._alias = op_of(torch.ops.aten.alias.default)
         self._half_done = -1
 
-    def respell(self, entry: Entry) -> None:
-        """Is given each view before it goes on the tape."""
+    def respell(self, entry: Entry, tape: Tape) -> None:
+        """Is given each entry before it goes on the tape."""
+        last = tape.entries[-1] if entry.op.name in _INDEXING and tape.entries else None
+        if last and last.op is self._alias and last.outputs[0] is entry.args[0]:
+            entry.args = (last.args[0], *entry.args[1:])  # The rest of an index reads past it.
         if entry.op.name == "detach" and self._detaches_twice:
             self._half_done = entry.index
         elif entry.op.name == "slice" and tuple(entry.args[2:]) == (0, sys.maxsize):

@@ -154,12 +154,12 @@ class Tracer(private.DispatchMode):
             self.failure = error, entry
             raise
         try:
+            if self._old_views:
+                self._old_views.respell(entry, self.tape)
             if type(result) is torch.Tensor and not op.writes:
                 entry.outputs = [result]
             else:
                 entry.outputs = entry.targets if op.writes else tensors_in([result])
-            if op.view and self._old_views:
-                self._old_views.respell(entry)
             self.count += 1
             self.tape.add(entry)
             self._fresh.append(entry)
