@@ -63,6 +63,19 @@ class Patches:
         if vars(owner)[name] in self._wrappers:
             setattr(owner, name, vars(owner)[name].__wrapped__)
 
+    def suspend(self, owner: Any, name: str) -> Callable[[], None]:
+        """Takes a wrapper off, and returns what puts it back."""
+        wrapper = vars(owner).get(name)
+        if wrapper not in self._wrappers:
+            return lambda: None
+        setattr(owner, name, wrapper.__wrapped__)
+
+        def resume() -> None:
+            if self.active and vars(owner).get(name) is wrapper.__wrapped__:
+                setattr(owner, name, wrapper)
+
+        return resume
+
     def replace(self, owner: Any, name: str, value: Any) -> None:
         missing = object()
         before = vars(owner).get(name, missing)

@@ -43,7 +43,7 @@ _ROLLOUTS_FOR_BLAME = 24
 # The networks' calls are followed for this long, or longer while they give the only keys.
 _CALLED_ROLLOUTS, _CALLED_STEPS, _MOST_CALLED_STEPS = 3, 1000, 5000
 _CALLED_TRANSITIONS = 32_000
-UNBROKEN_STEPS, UNBROKEN_TRANSITIONS = 20_000, 200_000
+UNBROKEN_STEPS, UNBROKEN_TRANSITIONS = 5000, 100_000
 """Every step is logged until there are so many; after that, only those around a window."""
 
 

@@ -1,9 +1,11 @@
 """Hooks into each environment's `step` and `reset`, and tells its layers apart."""
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from workbench.envs.conventions import Convention, Start, convention_of, recognise
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 CLOSE_STEPS = 1000
 """So many of the first steps all have their events."""
 _LINE_EVENTS_PER_WINDOW = 2000
+_TICKS_APART = 8
 _TICK = Tick(trains=False)
 _AS_IT_IS = nullcontext()
 _HALVES = ("step_wait", "send", "recv", "async_reset")
@@ -49,9 +52,6 @@ class _Role(Enum):
     """An agent, a scheduler or a trainer that also has `step` and `reset`."""
 
 
-_ENVIRONMENT = _Role.ENVIRONMENT  # Looking a member up is slow.
-
-
 class _Call(threading.local):
     """One step of the outermost environment, through all its wrappers."""
 
@@ -60,6 +60,8 @@ class _Call(threading.local):
     resets = 0
     rests = False
     """Whether it is only checked for NaN and counted, and has no event."""
+    innermost: Any = None
+    """The ids of the last innermost step's observation and reward, and its number in the call."""
     is_begun = False
     """Whether `EnvValues` has been told of it."""
     traced = False
@@ -97,8 +99,13 @@ class EnvHooks:
         self._outermost: set[type] = set()
         self._weighed: set[tuple[type, str]] = set()
         self._conventions: dict[type, Convention] = {}
-        self._plain: dict[type, _Role] = {}
-        """The classes whose `step` returns Gymnasium's tuple, or Gym's."""
+        self._plain: dict[type, bool] = {}
+        """The classes whose `step` returns Gymnasium's tuple or Gym's, and which the hook at rest
+        can take: true for an innermost single environment, false for a layer around others."""
+        self._passing_on: dict[type, bool] = {}
+        """For each class of a library's wrappers: whether it has so far always
+        returned the very observation and reward of one step of the innermost."""
+        self._suspended: list[Callable[[], None]] = []
         self._is_unbroken = True
         """Whether `Transitions` remembers anything."""
         self._starting: set[int] = set()
@@ -117,51 +124,64 @@ class EnvHooks:
         self._lines.events_left = max(self._lines.events_left, _LINE_EVENTS_PER_WINDOW)
 
     def _adopt(self, owner: type, name: str) -> None:
-        hook = partial(self._step, owner) if name == "step" else partial(self._around, owner, name)
+        quick = {"step": self._step, "reset": self._reset}.get(name)
+        hook = partial(quick, owner) if quick else partial(self._around, owner, name)
         self._patches.wrap(owner, name, hook)
 
     def _step(self, owner: type, method: Any, env: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Does what `_around` does at rest, for the usual small NumPy step, in a third of the time.
+        """Does what `_around` does at rest, for the usual small NumPy step, in far less time.
 
         That counts where the networks are so small that a step takes a fraction of a millisecond.
         """
-        call, clock, role = self._call, self._clock, self._plain.get(type(env))
+        call, clock, is_single = self._call, self._clock, self._plain.get(type(env))
         if layers := call.layers:
-            is_usual = call.rests and role is _ENVIRONMENT
-        elif is_usual := role is not None and not self._attentive and len(args) == 1:
-            is_usual = bool(clock.env_steps % ENV_STRIDE) and (
-                type(args[0]) is int or plainly_finite(args[0], 0.0)
-            )
+            is_usual = call.rests and is_single is not None and type(env) not in self._passing_on
+        elif is_usual := is_single is not None and not (self._attentive or self._is_unbroken):
+            is_usual = clock.env_steps % ENV_STRIDE and len(args) == 1
+            is_usual = is_usual and (type(args[0]) is int or plainly_finite(args[0], 0.0))
         if not is_usual:
             return self._around(owner, "step", method, env, *args, **kwargs)
         if not layers:
-            call.rests, call.traced, call.is_begun = True, False, False
-            call.warnings_before = self._warnings.count
-            if self._is_unbroken:
-                self._rest()
-        stepped = call.stepped
+            call.rests, call.warnings_before = True, self._warnings.count
         layers.append(env)
         try:
             result = method(env, *args, **kwargs)
         finally:
             layers.pop()
         try:
-            innermost, call.stepped = call.stepped == stepped, stepped + 1
-            reward = result[1]
-            if not plainly_finite(result[0], reward) or (
-                innermost and not isinstance(reward, float)
-            ):
-                self._stepped(Layer(env, method, not layers), result, innermost)
+            is_single = is_single and not (layers and layers[-1] is env)
+            if not plainly_finite(result[0], result[1]):
+                call.stepped, call.action = call.stepped + 1, None
+                self._stepped(Layer(env, method, not layers), result, is_single)
                 return result
-            if innermost:
-                self._episodes.add_one(env, reward, result[2] or (len(result) == 5 and result[3]))
-            if not layers:
+            if is_single:
+                self._episodes.add_one(env, result[1], result[2] or (len(result) > 4 and result[3]))
+            if layers:
+                call.stepped += 1
+            else:
+                call.is_begun = False
                 clock.env_steps, clock.rollout_step = clock.env_steps + 1, clock.step
-                if self._attention.tick_is_due():
+                if not clock.env_steps % _TICKS_APART and self._attention.tick_is_due():
                     self._emit(_TICK)
         except Exception:  # The guard is entered only now, since this runs at every step.
             with self._guard:
                 raise
+        return result
+
+    def _reset(self, owner: type, method: Any, env: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The same for the reset of a single environment, whose episodes may be a few steps long."""
+        call = self._call
+        rests = call.rests if call.layers else not (self._attentive or self._is_unbroken)
+        if not (rests and self._plain.get(type(env))):
+            return self._around(owner, "reset", method, env, *args, **kwargs)
+        warnings_before, result = self._warnings.count, method(env, *args, **kwargs)
+        if result is not None:  # A base class returns nothing.
+            with self._guard:
+                self._episodes.restart(env, False)
+                if not (type(result) is tuple and plainly_finite(result[0], 0.0)):
+                    call.rests, call.warnings_before = True, warnings_before
+                    start = self._convention(env).start(env, result)
+                    self._was_reset(Layer(env, method, not call.layers), start, True)
         return result
 
     def _around(
@@ -242,8 +262,10 @@ class EnvHooks:
             is_vector = convention.num_envs(env) is not None
             passes_on = not (innermost or is_vector) and own_method(env, method) is None
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
-            if type(convention) is Convention:
-                self._plain[type(env)] = self._roles[type(env)]
+            if passes_on:
+                self._passing_on[type(env)] = True
+            if type(convention) is Convention and (not innermost or isinstance(result[1], Real)):
+                self._plain[type(env)] = innermost
             return True
         if not self._is_environment(env):
             self._roles[type(env)] = _Role.OTHER
@@ -261,7 +283,12 @@ class EnvHooks:
         call.stepped, call.traced, call.action = 0, False, None
         call.warnings_before, call.is_begun = self._warnings.count, False
         call.rests = not self._attentive and bool(clock.env_steps % ENV_STRIDE)
-        self._outermost.add(owner)
+        if not self._suspended:
+            self._outermost.add(owner)
+        elif self._attentive:  # This call has come past the wrappers unseen.
+            call.rests = True
+            while self._suspended:
+                self._suspended.pop()()
         if call.rests and self._is_unbroken:
             self._rest()
         if steps:
@@ -278,7 +305,7 @@ class EnvHooks:
                         rows = convention.addressed(env, args, kwargs)
                         self._transitions.sent(env, call.action, rows)
                         call.action = None
-        if self._attentive:
+        if self._attentive and not call.rests:
             everything = self._trace_from is not None and clock.step >= self._trace_from
             call.traced = (everything or self._lines.events_left > 0) and self._lines.start()
             is_early = clock.env_steps < CLOSE_STEPS or self._trace_from is not None
@@ -287,6 +314,13 @@ class EnvHooks:
     def _rest(self) -> None:
         self._is_unbroken = False
         self._transitions.forget()
+        if not (self._attentive or self._suspended):
+            self._suspended = [
+                self._patches.suspend(owner, name)
+                for owner, passes_on in list(self._passing_on.items())
+                if passes_on and not owner.__subclasses__()
+                for name in ("step", "reset")
+            ]
 
     def _stepped(self, layer: Layer, result: Any, innermost: bool) -> None:
         call, clock, (env, _, outermost) = self._call, self._clock, layer
@@ -294,6 +328,11 @@ class EnvHooks:
         with self._quietly() if convention.computes else _AS_IT_IS:
             outcome = convention.outcome(env, result)
         clock.env_steps += outermost
+        if innermost:
+            call.innermost = id(outcome.observation), id(outcome.reward), call.stepped
+        elif outermost and self._passing_on.get(type(env)):
+            own = id(outcome.observation), id(outcome.reward), 1
+            self._passing_on[type(env)] = call.innermost == own
         plain = plainly_finite(outcome.observation, outcome.reward)
         with _AS_IT_IS if plain and not is_tensor(call.action) else self._quietly():
             if innermost:
@@ -307,15 +346,15 @@ class EnvHooks:
                     self._is_unbroken = True
                     self._transitions.stepped(env, convention, call.action, outcome)
         if outermost:
-            call.action, call.stepped, call.is_begun = None, 0, False  # `recv` may come again.
+            call.action, call.stepped = None, 0  # `recv` may come again at once.
             if not call.rests or self._attention.tick_is_due():
                 self._emit(_TICK)
 
     def _check(self, layer: Layer, parts: dict[Sink, Any], rows: Any, is_step: bool) -> None:
         if not (call := self._call).is_begun:
-            call.is_begun = True
-            self._values.begin(call.traced, call.warnings_before)
+            self._values.begin(call.traced and not call.rests, call.warnings_before)
         self._values.check(layer, parts, rows, is_step)
+        call.is_begun = not layer.is_outermost
 
     def _was_reset(self, layer: Layer, start: Start, innermost: bool) -> None:
         if self._call.rests and plainly_finite(start.observation, 0.0):

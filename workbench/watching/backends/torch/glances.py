@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import torch
@@ -41,8 +42,10 @@ class _Level:
     """How large a loss or a gradient has been. One that doubles is looked at closely."""
 
     series: str
+    site: Site
     limit: float = 2.0
-    glances: int = 0
+    until_point: int = 0
+    """How many more values pass before one is plotted."""
 
     def raise_to(self, size: float) -> None:
         if self.limit < size < math.inf:
@@ -63,6 +66,8 @@ class Habit:
     gradients: int | None = None
     """How many weights had a gradient, if some have yet to get their first."""
     is_small: bool = False
+    is_involved: bool = False
+    """Whether it is on a GPU, or its rates or its gradients' scale may be tensors."""
     is_safe: bool = False
     """Whether a finite gradient is sure to leave its weights finite."""
 
@@ -73,9 +78,13 @@ class Glances:
     def __init__(self, context: Context, tracing: Tracing, recorder: Recorder) -> None:
         self._clock, self._emit = context.clock, context.events.emit
         self._deferred, self._wanted = context.deferred, context.events.wanted
+        self._is_heard = False
+        """Whether anything listens to `RestingStep`."""
         self._schedule, self._learning = tracing.schedule, tracing.models.learning
         self._recent = recorder.recent
         self._losses: dict[Any, _Level] = {}
+        self._by_size: dict[int, _Level | None] = {}
+        """Looking a line up is slow. So a loss is known by its graph's size, if no other has that."""
         self._habits: dict[int, Habit] = {}
         self._unread = 0
         self.loss, self.loss_site = 0.0, Site()
@@ -85,52 +94,58 @@ class Glances:
         context.patches.later(self._habits.clear)
 
     def learn_loss(self, value: float, site: Site) -> None:
+        """Call it for each loss that is looked at closely."""
         self.loss, self.loss_site = value, site
         if site.key not in self._losses and len(self._losses) < _MOST_LINES:
-            self._losses[site.key] = _Level(f"loss@{site.label}")
+            self._losses[site.key] = _Level(f"loss@{site.label}", site)
         if level := self._losses.get(site.key):
             level.raise_to(abs(value))
+            size, known = self._schedule.size, self._by_size
+            if len(known) < _MOST_LINES and known.setdefault(size, level) is not level:
+                known[size] = None
 
     def at_loss(self, loss: Any, accumulates: bool) -> bool:
-        if type(loss) is not torch.Tensor or loss.numel() != 1 or _is_unusual_context():
+        # This and `at_step` call few functions: in a training loop's cold caches, each costs 2 µs.
+        if type(loss) is not torch.Tensor or loss.numel() != 1:
             return False
-        site = here()
-        level = self._losses.get(site[:2])
+        if private.count_modes() or private.in_functorch() or private.graph_task() != -1:
+            return False
+        level = self._by_size.get(self._schedule.size) or self._losses.get(here().key)
         if level is None:
             return False
-        if on_gpu(loss):
+        if loss.is_cuda or loss.is_mps or loss.is_xpu:
             if self._unread >= _MOST_UNREAD_LOSSES or capturing():
                 return False
             self._unread += 1
-            self._deferred.read(loss.detach().clone(), partial(self._see_late, site, accumulates))
+            self._deferred.read(loss.detach().clone(), partial(self._see_late, level, accumulates))
         elif abs(value := loss.item()) <= level.limit:
-            self._see_loss(value, site, level, accumulates)
+            self.loss, self.loss_site = value, level.site
+            level.until_point -= accumulates
+            if level.until_point < 0:
+                self._plot(level, value)
         else:
             return False
-        self._schedule.on_update(traced=False)
+        self._schedule.on_update(False)
         return True
 
-    def _see_late(self, site: Site, accumulates: bool, values: Any) -> None:
-        value, level, self._unread = values.item(), self._losses[site.key], 0
+    def _see_late(self, level: _Level, accumulates: bool, values: Any) -> None:
+        value, self._unread = values.item(), 0
         if abs(value) <= level.limit:
-            self._see_loss(value, site, level, accumulates)
+            self.loss, self.loss_site = value, level.site
+            level.until_point -= accumulates
+            if level.until_point < 0:
+                self._plot(level, value)
         else:
-            self.on_late_loss(value, site, accumulates)
-
-    def _see_loss(self, value: float, site: Site, level: _Level, accumulates: bool) -> None:
-        self.loss, self.loss_site = value, site
-        if accumulates:
-            self._plot(level, value)
+            self.on_late_loss(value, level.site, accumulates)
 
     def _plot(self, level: _Level, value: float) -> None:
-        level.glances += 1
-        if self._clock.step < DENSE_POINTS or not level.glances % _POINTS_APART:
-            self._emit(Measurement(level.series, self._clock.step, value))
+        level.until_point = 0 if self._clock.step < DENSE_POINTS else _POINTS_APART - 1
+        self._emit(Measurement(level.series, self._clock.step, value))
 
     def learn_step(self, optimiser: Any, record: OptimiserRecord) -> None:
         """Call it after a step that was looked at closely, and was sound."""
         known = self._habits.get(id(optimiser))
-        level = known.level if known else _Level(f"grad_norm@{record.site.label}")
+        level = known.level if known else _Level(f"grad_norm@{record.site.label}", record.site)
         level.raise_to(record.gradient_norm)
         record.look_at = record.steps + 2 * STRIDE
         groups = [group | {"params": list(group["params"])} for group in optimiser.param_groups]
@@ -143,8 +158,14 @@ class Glances:
             if not all(weight in self._learning for weight in having):
                 return  # Only a close look tells when a gradient of zeros comes alive.
             habit.gradients = len(having)
-        rates = [group.get("lr") for group in groups]
-        habit.lowest_rates = [_LOWEST_SHARE * r if isinstance(r, float) else 0.0 for r in rates]
+        rates = [group.get("lr", 1.0) for group in groups]
+        numbers = [rate for rate in rates if not torch.is_tensor(rate)]
+        if not all(isinstance(rate, Real) and 0 < rate <= _HIGHEST_RATE for rate in numbers):
+            return
+        habit.lowest_rates = [0.0 if torch.is_tensor(r) else _LOWEST_SHARE * r for r in rates]
+        is_fused = any(group.get("fused") for group in groups)
+        habit.is_involved = is_fused or len(numbers) < len(rates) or any(map(on_gpu, record.values))
+        self._is_heard = self._wanted(RestingStep)
         habit.is_small = record.is_plain and joined([w.grad for w in having]) is not None
         habit.is_safe, habit.state = _cannot_spoil(optimiser, record), id(optimiser.state)
 
@@ -156,79 +177,71 @@ class Glances:
     def at_step(self, optimiser: Any) -> Habit | None:
         """Unless the habit `is_safe`, the caller must also check the weights after the step."""
         habit, clock = self._habits.get(id(optimiser)), self._clock
-        if habit is None or habit.state != id(optimiser.state) or _is_unusual_context():
+        if habit is None or habit.state != id(optimiser.state) or private.count_modes():
             return None
-        record = habit.record
+        record, level, groups = habit.record, habit.level, optimiser.param_groups
         if clock.step % STRIDE == STRIDE - 1 or record.steps >= record.look_at:
             return None
-        norm = self._read(optimiser, habit)
-        if not norm <= habit.level.limit:
-            return None
-        record.gradient_norm = norm
-        self._plot(habit.level, norm)
-        self._recent.append((clock.step, self.loss, norm, record.site, clock.env_steps))
-        return habit
-
-    def _read(self, optimiser: Any, habit: Habit) -> float:
-        """The gradient's norm; NaN if anything else is not as it was."""
-        record, on_device = habit.record, []
         try:
-            for group, known, lowest in zip(
-                optimiser.param_groups, habit.groups, habit.lowest_rates, strict=True
-            ):
-                rate = known["lr"] = group["lr"]
-                if group != known:
-                    return math.nan
-                if type(rate) is not float and on_gpu(rate):
-                    on_device.append(rate)
-                elif not lowest < rate <= _HIGHEST_RATE:
-                    return math.nan
+            if groups != habit.groups and not _has_only_new_rates(groups, habit):
+                return None
             if habit.is_small:
                 gradients = [g for weight in record.weights if (g := weight.grad) is not None]
             else:
                 gradients = [g for w in record.weights if (g := gradient_of(w)) is not None]
-            if habit.gradients not in (None, len(gradients)):
-                return math.nan
-            if not on_gpu(gradients[0]):
-                if habit.is_small:
-                    flat = private.flatten(gradients)
-                    norm = math.sqrt(flat.dot(flat).item())
-                else:
-                    norm = math.hypot(*(each.item() for each in private.norms(gradients, 2)))
-                if self._wanted(RestingStep):
-                    self._emit(RestingStep(record, is_done=False))
-                scale = getattr(optimiser, "grad_scale", None)  # A fused step unscales by itself.
-                return norm if scale is None else norm / scale.item()
-            return (
-                math.nan if capturing() else self._read_gpu(optimiser, habit, gradients, on_device)
-            )
-        except (RuntimeError, TypeError, ValueError, LookupError, ZeroDivisionError):
-            return math.nan  # Weights were replaced, a gradient is sparse, there is none, …
+            if habit.gradients and habit.gradients != len(gradients):
+                return None
+            if self._is_heard:
+                self._emit(RestingStep(record, is_done=False))
+            if habit.is_small and not habit.is_involved:
+                flat = private.flatten(gradients)
+                norm = math.sqrt(flat.dot(flat).item())
+            else:
+                norm = self._read(optimiser, gradients)
+        except (RuntimeError, TypeError, ValueError, LookupError):
+            return None  # Weights were replaced, a gradient is sparse, there is none, …
+        if not norm <= level.limit:
+            return None
+        record.gradient_norm = norm
+        level.until_point -= 1
+        if level.until_point < 0:
+            self._plot(level, norm)
+        self._recent.append((clock.step, self.loss, norm, record.site, clock.env_steps))
+        return habit
 
-    def _read_gpu(self, optimiser: Any, habit: Habit, gradients: Any, rates: Any) -> float:
-        """The update's one wait, which also brings the loss and the environments' steps."""
+    def _read(self, optimiser: Any, gradients: list[torch.Tensor]) -> float:
+        """The gradient's norm, or NaN if something else is amiss.
+
+        This is an update's one wait for a GPU. It also brings the losses and the environments' steps.
+        """
+        if capturing():
+            return math.nan
         norm = torch.linalg.vector_norm(stacked_norms(gradients))
         if (scale := getattr(optimiser, "grad_scale", None)) is not None:
-            norm = norm / scale
-        if self._wanted(RestingStep):
-            self._emit(RestingStep(habit.record, is_done=False))
-        found: list[Any] = []
-        for value in (norm, *rates):
-            self._deferred.read(value, found.append)
+            norm = norm / scale  # A fused step unscales by itself.
+        found: list[float] = []
+        rates = [r for group in optimiser.param_groups if torch.is_tensor(r := group.get("lr"))]
+        self._deferred.read(norm, lambda value: found.insert(0, value.item()))
+        for rate in rates:
+            self._deferred.read(rate, lambda value: found.append(value.item()))
         self._deferred.flush()
-        usual = all(0 < rate.item() <= _HIGHEST_RATE for rate in found[1:])
-        return found[0].item() if usual and math.isfinite(self.loss) else math.nan
+        usual = all(0 < rate <= _HIGHEST_RATE for rate in found[1:])
+        return found[0] if usual and math.isfinite(self.loss) else math.nan
 
     def after_step(self, record: OptimiserRecord) -> None:
         record.steps += 1
         self._clock.step += 1
-        if self._wanted(RestingStep):
+        if self._is_heard:
             self._emit(RestingStep(record, is_done=True))
 
 
-def _is_unusual_context() -> bool:
-    """Under the script's own dispatch mode, in `torch.func`, or inside a backward pass."""
-    return bool(private.count_modes() or private.in_functorch() or private.graph_task() != -1)
+def _has_only_new_rates(groups: list[dict[str, Any]], habit: Habit) -> bool:
+    """Takes the new rates over, if they are ordinary ones."""
+    for group, known, lowest in zip(groups, habit.groups, habit.lowest_rates, strict=True):
+        if torch.is_tensor(rate := group["lr"]) or not lowest < rate <= _HIGHEST_RATE:
+            return False
+        known["lr"] = rate
+    return groups == habit.groups
 
 
 def _cannot_spoil(optimiser: Any, record: OptimiserRecord) -> bool:

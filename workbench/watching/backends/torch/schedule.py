@@ -45,6 +45,8 @@ class Schedule:
         self._due_since: int | None = None
         """The rollout after which the present gap was over."""
         self._is_wanted = False
+        self.size = 0
+        """How many of autograd's nodes were made for the latest backward pass."""
         self._sizes: set[int] = set()
         self._nodes, self._novelties, self._is_novel = 0, NOVELTIES, False
 
@@ -63,7 +65,8 @@ class Schedule:
 
         How many were made since the last pass tells, at no cost, that other code has run.
         """
-        size, self._nodes = nodes - self._nodes, nodes
+        size = self.size = nodes - self._nodes
+        self._nodes = nodes
         if size not in self._sizes and len(self._sizes) < _MOST_SIZES:
             self._sizes.add(size)
             if self._novelties and not (self._running or self._opening):
@@ -74,9 +77,9 @@ class Schedule:
     def on_update(self, traced: bool) -> None:
         self.updates += 1
         self.traced_updates += traced
-        self.rollouts += self.steps_since_update > 0
-        self._rollout_steps = self.steps_since_update or self._rollout_steps
-        self._steps_at_update = self._clock.env_steps
+        if steps := self._clock.env_steps - self._steps_at_update:
+            self.rollouts, self._rollout_steps = self.rollouts + 1, steps
+            self._steps_at_update += steps
 
     def wake(self, ops: int) -> None:
         self._awake_at = ops
