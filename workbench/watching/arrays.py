@@ -42,8 +42,9 @@ def plainly_finite(observation: Any, reward: Any) -> bool:
     try:
         if observation.size > _TINY:  # a TypeError for a tensor, whose `size` is a method
             return False
-        rewards = reward if isinstance(reward, float) else sum(reward.ravel().tolist())
-        return math.isfinite(sum(observation.ravel().tolist()) + rewards)
+        rewards = reward if isinstance(reward, (float, int)) else sum(reward.ravel().tolist())
+        flat = observation if observation.ndim == 1 else observation.ravel()
+        return math.isfinite(sum(flat.tolist(), rewards))
     except (AttributeError, TypeError):
         return False
 

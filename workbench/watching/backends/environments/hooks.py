@@ -103,8 +103,8 @@ class EnvHooks:
         """The classes whose `step` returns Gymnasium's tuple or Gym's, and which the hook at rest
         can take: true for an innermost single environment, false for a layer around others."""
         self._passing_on: dict[type, bool] = {}
-        """For each class of a library's wrappers: whether it has so far always
-        returned the very observation and reward of one step of the innermost."""
+        """For each class of a library's wrappers: whether it has so far always returned the
+        very observation and reward of one step of the innermost."""
         self._suspended: list[Callable[[], None]] = []
         self._is_unbroken = True
         """Whether `Transitions` remembers anything."""
@@ -134,42 +134,44 @@ class EnvHooks:
         That counts where the networks are so small that a step takes a fraction of a millisecond.
         """
         call, clock, is_single = self._call, self._clock, self._plain.get(type(env))
-        if layers := call.layers:
-            is_usual = call.rests and is_single is not None and type(env) not in self._passing_on
-        elif is_usual := is_single is not None and not (self._attentive or self._is_unbroken):
-            is_usual = clock.env_steps % ENV_STRIDE and len(args) == 1
+        if is_single is None:
+            is_usual = False
+        elif layers := call.layers:
+            is_usual = call.rests and (is_single or type(env) not in self._passing_on)
+        elif is_usual := len(args) == 1 and not (self._attentive or self._is_unbroken):
+            is_usual = clock.env_steps % ENV_STRIDE != 0
             is_usual = is_usual and (type(args[0]) is int or plainly_finite(args[0], 0.0))
+            call.rests, call.warnings_before = True, self._warnings.count
         if not is_usual:
             return self._around(owner, "step", method, env, *args, **kwargs)
-        if not layers:
-            call.rests, call.warnings_before = True, self._warnings.count
         layers.append(env)
         try:
             result = method(env, *args, **kwargs)
         finally:
             layers.pop()
         try:
-            is_single = is_single and not (layers and layers[-1] is env)
             if not plainly_finite(result[0], result[1]):
                 call.stepped, call.action = call.stepped + 1, None
-                self._stepped(Layer(env, method, not layers), result, is_single)
+                self._stepped(Layer(env, method, not layers), result, bool(is_single))
                 return result
             if is_single:
                 self._episodes.add_one(env, result[1], result[2] or (len(result) > 4 and result[3]))
             if layers:
                 call.stepped += 1
-            else:
+                return result
+            clock.env_steps = steps = clock.env_steps + 1
+            clock.rollout_step = clock.step
+            if not is_single:
                 call.is_begun = False
-                clock.env_steps, clock.rollout_step = clock.env_steps + 1, clock.step
-                if not clock.env_steps % _TICKS_APART and self._attention.tick_is_due():
-                    self._emit(_TICK)
+            if not steps % _TICKS_APART and self._attention.tick_is_due():
+                self._emit(_TICK)
         except Exception:  # The guard is entered only now, since this runs at every step.
             with self._guard:
                 raise
         return result
 
     def _reset(self, owner: type, method: Any, env: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """The same for the reset of a single environment, whose episodes may be a few steps long."""
+        """The same for the reset of a single environment, whose episodes may be very short."""
         call = self._call
         rests = call.rests if call.layers else not (self._attentive or self._is_unbroken)
         if not (rests and self._plain.get(type(env))):
@@ -264,7 +266,9 @@ class EnvHooks:
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
             if passes_on:
                 self._passing_on[type(env)] = True
-            if type(convention) is Convention and (not innermost or isinstance(result[1], Real)):
+            # A subclass that passes `step` on to its base is two layers of one class.
+            is_single = isinstance(result[1], Real) and not any(o is env for o in self._call.layers)
+            if type(convention) is Convention and (is_single or not innermost):
                 self._plain[type(env)] = innermost
             return True
         if not self._is_environment(env):

@@ -84,7 +84,7 @@ class Glances:
         self._recent = recorder.recent
         self._losses: dict[Any, _Level] = {}
         self._by_size: dict[int, _Level | None] = {}
-        """Looking a line up is slow. So a loss is known by its graph's size, if no other has that."""
+        """Looking a line up is slow. So a loss goes by its graph's size, if that is its own."""
         self._habits: dict[int, Habit] = {}
         self._unread = 0
         self.loss, self.loss_site = 0.0, Site()
@@ -212,7 +212,7 @@ class Glances:
     def _read(self, optimiser: Any, gradients: list[torch.Tensor]) -> float:
         """The gradient's norm, or NaN if something else is amiss.
 
-        This is an update's one wait for a GPU. It also brings the losses and the environments' steps.
+        This is an update's one wait for a GPU. It also brings the losses and the rollout.
         """
         if capturing():
             return math.nan
