@@ -39,7 +39,9 @@ from workbench.watching.sites import Site, here
 
 # A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
 _PASSES_WITHOUT_STEP = 16
-_EVERY_UPDATE_UNTIL = 40
+# The rules get each of a line's first updates. One that was computed from more operations, as a
+# minibatch from its whole rollout, counts as several.
+_EVERY_UPDATE_UNTIL, _ENTRIES_PER_UPDATE = 40, 1000
 # After that, this many operations run between two updates that the rules get, per one in them.
 _OPS_PER_EXAMINED = 4
 
@@ -64,7 +66,7 @@ class BackwardHook:
         self._incidents, self._warnings = incidents, warnings
         self._tracing, self._recorder = tracing, recorder
         self._guard = self._findings.guard("checking a loss")
-        self._examined: dict[str, tuple[int, int]] = {}
+        self._examined: dict[str, tuple[float, int]] = {}
         """By line: how many updates the rules have had, and the operation at which one is due."""
         self.devices: set[str] = set()
         self._glances, glances.on_late_loss = glances, self._see_late_loss
@@ -224,7 +226,10 @@ class BackwardHook:
             return None
         update = Update(tracer.tape, self._tracing.models, loss, site, rollout_steps)
         due_at = tracer.count + _OPS_PER_EXAMINED * len(update.entries)
-        self._examined[site.label] = times + 1, due_at
+        self._examined[site.label] = (
+            times + max(1, len(update.entries) / _ENTRIES_PER_UPDATE),
+            due_at,
+        )
         return update
 
     def _see_late_loss(self, value: float, site: Site, accumulates: bool) -> None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from workbench.watching.context import Clock
 
-OPENING_OPS = 40_000
+OPENING_OPS = 30_000
 BYTES_PER_OP = 16_384
 """In the opening, results of this size count as one more operation: holding them costs as much."""
 # Where only a library computes, with none of the user's lines, the opening ends this soon.
