@@ -6,11 +6,7 @@ import subprocess
 import sys
 import textwrap
 
-import pytest
-
 from tests.watching import zoo_ranks
-from workbench.core.errors import InputError
-from workbench.watching.supervisor import require_script
 
 
 def torchrun(folder, *arguments):
@@ -62,8 +58,3 @@ def test_a_rank_that_dies_ends_the_job_with_one_report(tmp_path, runs):
     )
     (run,) = runs.iterdir()
     assert json.loads((run / "report.json").read_text()) == report
-
-
-def test_watching_the_launcher_says_what_to_type():
-    with pytest.raises(InputError, match=r"torchrun --nnodes 1 -m workbench watch a\.py --lr 1$"):
-        require_script(["-m", "torch.distributed.run", "--nnodes", "1", "a.py", "--lr", "1"])

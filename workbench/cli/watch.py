@@ -1,6 +1,8 @@
 """`workbench watch`"""
 
 import os
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +10,7 @@ import click
 
 from workbench.cli import options
 from workbench.core.errors import InputError
+from workbench.watching.commands import COMMAND, is_script
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 class _PythonLike(click.Command):
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        """Gives all that follows `-m module` to the module, as Python does."""
+        """Gives all that follows `-m module` to the module, as Python does, and notes a `--`."""
         takes_value = {n for p in self.params if not getattr(p, "is_flag", True) for n in p.opts}
         position = 0
         while position < len(args) and args[position].startswith("-") and args[position] != "--":
@@ -26,6 +29,7 @@ class _PythonLike(click.Command):
                 args = [*args[:position], "-m", *rest[:1], *(["--", *rest[1:]] if rest else [])]
                 break
             position += 2 if args[position] in takes_value else 1
+        context.meta[COMMAND] = args[position : position + 1] == [COMMAND]
         return super().parse_args(context, args)
 
 
@@ -50,7 +54,9 @@ class _PythonLike(click.Command):
 @click.option("--verbose", is_flag=True, help="Print all that was understood, and not checked.")
 @options.runs_option
 @options.json_option
-@click.argument("arguments", metavar="SCRIPT [ARGS]...", nargs=-1, type=click.UNPROCESSED)
+@click.argument(
+    "arguments", metavar="SCRIPT [ARGS]... | -- COMMAND...", nargs=-1, type=click.UNPROCESSED
+)
 def watch(
     module: str | None,
     keep_going: bool,
@@ -65,9 +71,9 @@ def watch(
 ) -> int:
     """Run a training script unchanged, and find where its NaN or wrong shape began.
 
-    Options go before the script; all that follows it is the script's own.
+    Options go before the script; all that follows it is the script's own. After `--` comes any
+    command that starts Python, such as another environment's interpreter, uv run or torchrun.
     """
-    from workbench.cli.output import Output
     from workbench.runs.folder import runs_folder
     from workbench.watching import replay as replaying
     from workbench.watching.announcing import announced
@@ -78,17 +84,22 @@ def watch(
     from workbench.watching.supervisor import run_watched, store_report
 
     if module is None and not arguments:
-        raise InputError("Name a script, as in `workbench watch train.py`, or use -m MODULE.")
+        raise InputError(
+            "Name a script, as in `workbench watch train.py`, or use -m MODULE or -- COMMAND."
+        )
     command = [*arguments] if module is None else ["-m", module, *arguments]
+    if click.get_current_context().meta[COMMAND] and not is_script(command[0]):
+        command = [COMMAND, *command]
     chosen = Options(keep_going, 0 if trace else trace_from, command, require_codes(ignore))
-    # The script's own output keeps standard output to itself.
-    output = Output(json_path, to_stderr=True)
     if replay and place_in_job():
         raise InputError(
             "--replay cannot restart a job of several ranks. Run it without; a finding that "
             "needs a second run gives the command."
         )
-    report, group = run_watched(runs_folder(runs), chosen, json_path == "-")
+    load_output = partial(import_module, "workbench.cli.output")  # The script need not wait for it.
+    report, group, seeds = run_watched(runs_folder(runs), chosen, json_path == "-", load_output)
+    # The script's own output keeps standard output to itself.
+    output: Output = load_output().Output(json_path, to_stderr=True)
     if group:
         own = report.data
         report, last = gathering.leave(group, report, chosen.ignore, 0)
@@ -99,7 +110,7 @@ def watch(
     interrupted = report.data["state"] == "interrupted"
     if replay and not interrupted and (fault := replaying.unlocated(report)):
         output.say(f"Replaying, traced from optimiser step {fault.evidence['trace_from']:,}.")
-        replaying.replay(report, chosen, json_path == "-")
+        replaying.replay(report, seeds, chosen, json_path == "-")
     try:
         if not group:
             store_report(report)

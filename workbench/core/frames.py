@@ -33,15 +33,16 @@ FRAME_KINDS = _FrameKinds()
 
 def claim_package(name: str) -> None:
     """The package that was run with -m is the user's, even if it is installed."""
-    _own_packages.add(name)
-    FRAME_KINDS.clear()
+    if name not in ("torch", "accelerate", "pytest"):  # These only start the user's code.
+        _own_packages.add(name)
+        FRAME_KINDS.clear()
 
 
 def _kind_of(filename: str) -> FrameKind:
     path = Path(filename)
     if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
         return _INTERNAL
-    if filename == "<string>":  # dataclasses' generated methods, and the launcher
+    if filename == "<string>":  # dataclasses' generated methods, and what starts a child process
         return _INTERNAL
     if path.is_relative_to(_WORKBENCH):
         return _INTERNAL if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY

@@ -34,6 +34,7 @@ RECORDER = "recorder.json"
 BATCH = "batch.pt"
 WEIGHTS = "weights.pt"
 RANKS = "ranks"
+PROCESSES = "processes"
 # In the folder of all runs, so that a run which is copied elsewhere is private
 SHARED = ".shared.json"
 

@@ -1,4 +1,4 @@
-"""Append-only files of JSON lines: one writer, any number of readers."""
+"""Append-only files of JSON lines: each line is written in one piece."""
 
 import json
 import os
@@ -14,11 +14,12 @@ MAX_LINE_BYTES = 1_000_000
 class LineWriter:
     """Appends records without a buffer, so that a killed process loses at most one line."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, shared: bool = False) -> None:
+        """A file that is `shared` has other writers, so its last line may be in the making."""
         self._file = path.open("a+b", buffering=0)
         start = self._file.seek(max(0, self._file.seek(0, os.SEEK_END) - MAX_LINE_BYTES))
         *lines, torn = self._file.readall().split(b"\n")
-        if torn:
+        if torn and not shared:
             self._file.truncate(start + sum(len(line) + 1 for line in lines))
         self.last = next(filter(None, map(_parse, reversed(lines))), None)
         """The last record that an earlier writer left."""
@@ -40,9 +41,8 @@ class LineWriter:
 class LineReader:
     """Reads the records of a file that may still grow, and counts its damaged lines."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._offset = 0
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self._path, self._offset = path, offset
         self.damaged = 0
 
     def read(self) -> list[dict[str, Any]]:

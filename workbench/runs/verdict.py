@@ -14,8 +14,8 @@ UNFINISHED = Check(
     commands=("watch",),
     summary="The run has not reached its final checks.",
     explanation="""
-        It still goes on; or it was killed, or left through C's `exit`; or it was cut short by a
-        finding that is ignored. Such a run is inconclusive. Ctrl-C is an orderly end.
+        It still goes on; or it was killed; or a child process was still training; or it was cut
+        short by a finding that is ignored. Such a run is inconclusive. Ctrl-C is an orderly end.
     """,
     language="sh",
     bad="timeout --signal KILL 60 workbench watch train.py",
@@ -31,7 +31,8 @@ UNSEEN = Check(
 
         - No `torch.optim` step changed a weight. There were only environment steps, only backward
           passes, a learning rate of 0 throughout, updates written by hand, or JAX.
-        - An optimiser stepped in a child process, inside `torch.compile` or in a CUDA graph, even
+        - A child process that has loaded torch could not be watched.
+        - An optimiser stepped inside `torch.compile` or in a CUDA graph, even
           if other steps were seen.
         - A rank did not join, or neither trained nor stepped an environment for ranks that did.
     """,

@@ -6,7 +6,6 @@ import shutil
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +123,8 @@ class IdleWriter(RunWriter):
 
 def versions() -> dict[str, str]:
     """Gives the releases of the workbench, of Python, and of the main libraries that it has."""
+    from importlib import metadata  # Slow to load, and most processes of a watched run never ask.
+
     found = {"workbench": __version__, "python": platform.python_version()}
     for name in ("torch", "numpy", "gymnasium"):
         with suppress(metadata.PackageNotFoundError):

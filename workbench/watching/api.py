@@ -21,6 +21,7 @@ from workbench.watching.coverage import require_codes
 from workbench.watching.events import Tick
 from workbench.watching.folders import new_run, open_run
 from workbench.watching.options import Options
+from workbench.watching.processes.block import Block
 from workbench.watching.ranks import gathering
 from workbench.watching.sites import forget_labels, here
 
@@ -75,18 +76,19 @@ def watched_block(
 ) -> Iterator[Report]:
     """Makes a run of the block, for `watch` and for a test."""
     writer, group = open_run(runs_folder(runs), subject, options)
-    watching = session.Session(writer, subject, options, group)
+    block = Block(writer, subject, options, group)
+    watching, report = block.session, block.session.report
     try:
-        yield watching.report
+        yield report
     except BaseException as error:
         trace_before = error.__traceback__
         watching.ended_by(error)
         error.__traceback__ = trace_before
-        if watching.state != "stopped":
+        if not block.finish():
             raise
     finally:
-        report, speaks = watching.finish(), True
-        if group:
+        was_stopped, speaks = block.finish(), not block.is_forked
+        if group and speaks:
             patience = _AFTER_FINISHING if watching.state == "finished" else _AFTER_FAILING
             with watching.context.findings.guard("gathering the ranks"):
                 common, last = gathering.leave(group, report, options.ignore, patience)
@@ -96,7 +98,7 @@ def watched_block(
         if speaks and options.announces:
             with watching.context.findings.guard("printing the report"):
                 say(terminal_lines(report.summary(), verbose, announced(Path(report.data["run"]))))
-    if watching.state == "stopped":
+    if was_stopped:
         raise TrainingStoppedError(report)
 
 
@@ -149,7 +151,8 @@ def watch_briefly() -> Iterator[Report]:
     options = Options(keep_going=True, announces=False)
     with ScratchFolder("window") as folder:
         writer = new_run(Path(folder), "window", options)
-        watching = session.Session(writer, "window", options)
+        block = Block(writer, "window", options)
+        watching = block.session
         FRAME_KINDS.update(dict.fromkeys(callers, FrameKind.INTERNAL))
         try:
             yield watching.report
@@ -157,5 +160,5 @@ def watch_briefly() -> Iterator[Report]:
             watching.ended_by(error)
             raise
         finally:
-            watching.finish()
+            block.finish()
             FRAME_KINDS.update(dict.fromkeys(callers, FrameKind.USER))

@@ -1,5 +1,6 @@
 """What every part of the watcher is given: the time, the findings, the events and the patches."""
 
+import ctypes
 from dataclasses import dataclass, field
 
 from workbench.watching.events import Events
@@ -9,13 +10,16 @@ from workbench.watching.patches import Patches
 from workbench.watching.understanding import Understanding
 
 
-@dataclass
-class Clock:
-    """The time of a watched run, counted in steps. Only the back ends advance it."""
+class Clock(ctypes.Structure):
+    """The time of a watched run, counted in steps. Only the back ends advance it.
 
-    step: int = 0
+    Its two counts can lie in a mapped file, where they outlast a process that exits from C.
+    """
+
+    _fields_ = (("step", ctypes.c_int64), ("env_steps", ctypes.c_int64))
+    step: int
     """Optimiser steps that have been completed, over all optimisers."""
-    env_steps: int = 0
+    env_steps: int
     """Calls of an environment's `step`, however many environments each one steps."""
     rollout_step: int | None = None
     """The optimiser step at which an environment last stepped."""

@@ -57,11 +57,12 @@ NATIVE = Check(
     commands=("watch",),
     summary="Code outside Python and torch is seen only by what it returns.",
     explanation="""
-        That holds for C++, for CUDA code outside torch, and for other processes, so every report
-        lists it. An environment in a subprocess gets its step, index and columns, but no line.
+        That holds for C++, for CUDA code outside torch, and for programs other than Python, so
+        every report lists it. An environment in such code gets its step, index and columns, but no
+        line.
     """,
-    bad="envs = gym.vector.AsyncVectorEnv(makers)",
-    good="envs = gym.vector.SyncVectorEnv(makers)",
+    bad='envs = envpool.make_gymnasium("CartPole-v1", num_envs=8)',
+    good='envs = gym.make_vec("CartPole-v1", num_envs=8)',
 )
 FRAMEWORK = Check(
     code="watch.framework",
@@ -106,13 +107,7 @@ UNSUPPORTED = Check(
 _NO_UPDATE = "no backward pass was seen"
 _OTHER_FRAMEWORKS = {"jax": "JAX", "tensorflow": "TensorFlow"}
 _COMPILED = "torch.compile fuses operations out of sight; TORCH_COMPILE_DISABLE=1 shows them"
-_IN_THE_WORKER = "put `with workbench.watch():` around the training in that process"
 
-IN_CHILD = Doubt(
-    UNSEEN.code,
-    "An optimiser stepped in a child process, which is not watched. Run the learner in the main "
-    f"process, or {_IN_THE_WORKER}.",
-)
 COMPILED_STEP = Doubt(
     UNSEEN.code,
     "An optimiser's step ran inside torch.compile, so its gradients and weights were not checked. "
@@ -161,7 +156,7 @@ class Coverage:
         elif "torch" not in modules:
             reasons[FRAMEWORK.code] = "the checks of training need torch, which was not imported"
         reasons[NATIVE.code] = (
-            "C++ and CUDA code outside torch, and other processes, are seen only by their results"
+            "C++ and CUDA code outside torch, and other programs, are seen only by their results"
         )
         return sorted(checked), reasons | self._findings.not_checked
 
@@ -254,7 +249,8 @@ def why_no_training(data: dict[str, Any], modules: Mapping[str, Any]) -> Doubt:
     else:
         seen = f", only {env_steps:,} environment step{'s' * (env_steps > 1)}" * bool(env_steps)
         why = (
-            f"No backward pass or optimiser step was seen{seen}. If the learner runs in a child "
-            f"process, {_IN_THE_WORKER}. To test an environment alone, use `workbench check-env`."
+            f"No backward pass or optimiser step was seen{seen}. If the learner runs in a "
+            "process that this one did not start, watch that one. To test an environment alone, "
+            "use `workbench check-env`."
         )
     return Doubt(UNSEEN.code, why)

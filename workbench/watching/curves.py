@@ -17,7 +17,10 @@ DENSE_POINTS = 2000
 
 
 class Curves:
-    """Writes points to the run folder, and keeps a summary of each series for the report."""
+    """Writes points to the run folder, and keeps a summary of each series for the report.
+
+    It takes the watcher's own points once it is subscribed to the events.
+    """
 
     def __init__(self, context: Context, writer: RunWriter) -> None:
         self.series: dict[str, dict[str, Any]] = {}
@@ -27,7 +30,6 @@ class Curves:
         self._waiting: deque[tuple[int, dict[str, float]]] = deque()
         self._lock = threading.RLock()
         self._clock, self._returns = context.clock, Returns()
-        context.events.subscribe(self)
         context.events.subscribe(self._returns)
 
     def trend(self) -> dict[str, Any] | None:
@@ -52,6 +54,8 @@ class Curves:
                 self.flush()
 
     def flush(self) -> None:
+        if not self._waiting:
+            return
         with self._guard, self._lock:
             records: list[dict[str, float]] = []
             while self._waiting:

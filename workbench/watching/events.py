@@ -31,7 +31,7 @@ def on(kind: type) -> Callable[[_Method], _Method]:
     """Marks a method as a listener: `Events.subscribe` has it called with each such event."""
 
     def mark(method: _Method) -> _Method:
-        vars(method)["listens_to"] = kind
+        vars(method).setdefault("listens_to", []).append(kind)
         return method
 
     return mark
@@ -47,7 +47,7 @@ class Events:
     def subscribe(self, listener: object) -> None:
         """Adds all of an object's methods that are marked with `on`."""
         for name, method in vars(type(listener)).items():
-            if kind := getattr(method, "listens_to", None):
+            for kind in getattr(method, "listens_to", ()):
                 self._listeners[kind] = (*self._listeners.get(kind, ()), getattr(listener, name))
 
     def wanted(self, kind: type) -> bool:
@@ -358,6 +358,14 @@ class Tick:
 
     trains: bool
     """True after a backward pass, an optimiser step or `log`; false after an environment's step."""
+
+
+@dataclass(slots=True)
+class Review:
+    """The process may end without `Finish`, as through C's `_exit`. Report what `Finish` would.
+
+    Such findings are kept apart, and count only if it does. Change nothing that matters later.
+    """
 
 
 @dataclass(slots=True)

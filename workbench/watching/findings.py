@@ -1,8 +1,10 @@
 """What the watcher has found and checked so far, and its own failures."""
 
 import os
+import threading
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -88,11 +90,26 @@ class Findings:
         """Those that a comment accepts, with their keys, by code and line. They are kept apart, so
         that a rule goes on looking for the same fault elsewhere.
         """
+        self._foreseen: Findings | None = None
+        self._foreseer: int | None = None
 
-    def in_order(self) -> list[Finding]:
+    @contextmanager
+    def foreseeing(self) -> Iterator[None]:
+        """A context in which this thread's findings are kept apart, in place of the last such."""
+        self._foreseen, self._foreseer = Findings(self._ignored), threading.get_ident()
+        try:
+            yield
+        finally:
+            self._foreseer = None
+
+    def in_order(self, foreseen: bool = False) -> list[Finding]:
         """One cause gives one finding, so those that follow from another are listed inside it."""
-        shown = self._findings | {at: found for at, (_, found) in list(self._accepted.items())}
-        for key, codes in list(self._explains.items()):
+        shown: dict[tuple[str, Any], Finding] = {}
+        explains: dict[tuple[str, Any], set[str]] = {}
+        for each in (self, self._foreseen) if foreseen and self._foreseen else (self,):
+            shown |= each._findings | {at: f for at, (_, f) in list(each._accepted.items())}
+            explains |= each._explains
+        for key, codes in explains.items():
             if key in shown and key[0] not in self._ignored:
                 cause = shown[key]
                 follow = [k for k, f in shown.items() if k[0] in codes and _may_hide(cause, f)]
@@ -106,6 +123,11 @@ class Findings:
 
     def put(self, key: Any, finding: Finding, explains: Collection[Check] = ()) -> None:
         """Adds the finding, in place of any that has the same code and key."""
+        if self._foreseen and self._foreseer == threading.get_ident():
+            self._foreseen.put(key, finding, explains)
+            return
+        if self._foreseen:
+            self._foreseen._findings.pop((finding.code, key), None)
         finding = with_comments(finding)
         if ACCEPTED in finding.evidence:
             self._accept(key, finding)
@@ -128,6 +150,8 @@ class Findings:
         self._accepted[at] = key, finding
 
     def withdraw(self, check: Check, key: Any = None) -> None:
+        if self._foreseen:
+            self._foreseen.withdraw(check, key)
         self._findings.pop((check.code, key), None)
         for at, (its_key, _) in list(self._accepted.items()):
             if (at[0], its_key) == (check.code, key):

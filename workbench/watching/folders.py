@@ -1,15 +1,15 @@
-"""Makes a watched run's folder, and names what the supervisor and the script leave there."""
+"""Makes a watched run's folder."""
 
 import itertools
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from workbench.core.credentials import mask_arguments
 from workbench.runs.writer import RunWriter
 from workbench.watching.options import Options
 from workbench.watching.ranks.group import RankGroup, place_in_job
-
-OPTIONS, CRASH_TRACE, CHILDREN = ".options.json", ".crash-trace.txt", ".children"
 
 _turns = itertools.count()
 
@@ -33,3 +33,10 @@ def open_run(root: Path, subject: str, options: Options) -> tuple[RunWriter, Ran
     """A new run or, in a distributed job, this rank's part of the common one."""
     group = RankGroup.join(root, next(_turns), lambda: new_run(root, subject, options))
     return RunWriter(group.own_folder) if group else new_run(root, subject, options), group
+
+
+def discard_run(folder: Path) -> None:
+    """Removes a run in which nothing could be watched, and the folder of runs if it is the only."""
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.parent.rmdir()

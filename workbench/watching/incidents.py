@@ -11,7 +11,7 @@ from workbench.core.credentials import mask_arguments
 from workbench.core.findings import Finding, Severity
 from workbench.watching.comments import accepts
 from workbench.watching.context import Context
-from workbench.watching.events import Alarm, Finish, FirstNonFinite, TorchLoaded, on
+from workbench.watching.events import Alarm, Finish, FirstNonFinite, Review, TorchLoaded, on
 from workbench.watching.findings import SCRIPT_ERROR
 from workbench.watching.origins import CHECKS, WORDS, Explanation, Kind, Origin, Taint
 from workbench.watching.sites import Site
@@ -203,6 +203,16 @@ class Incidents:
         finding.evidence["tensors"] = names[:100]
         self._findings.put(_HELD, finding)
 
+    def foresee(self, sink: Sink, site: Site, kind: Kind, taint: Taint, what: str) -> None:
+        """As `reached`, for a `Review`: it makes the finding, and remembers nothing."""
+        if not self.harmful:
+            incident = _Incident(taint, kind, taint.origin.explain(), self._clock.step)
+            incident.trace_from = max(0, taint.origin.step - _LEAD_STEPS)
+            self._add(
+                incident, sink, CHECKS[kind], f"{WORDS[kind]} reached {what}", site, what=what
+            )
+            self._findings.put(0, self._finding(incident))
+
     def withdraw_held(self) -> None:
         self._findings.withdraw(NAN, _HELD)
 
@@ -221,8 +231,9 @@ class Incidents:
         self._incidents[0].remark = words
         self._publish(self._incidents[0])
 
+    @on(Review)
     @on(Finish)
-    def review(self, event: Finish | None = None) -> None:
+    def review(self, event: Finish | Review | None = None) -> None:
         """Later steps may have shown that the script deals with a value."""
         for incident in self._incidents:
             self._publish(incident)

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from workbench.core.checks import Check
 from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Report
-from workbench.runs.folder import SEEDS, read_document
 from workbench.watching.options import Options
 from workbench.watching.supervisor import run_watched
 
@@ -31,19 +31,18 @@ def unlocated(report: Report) -> Finding | None:
     return next((found for found in report.findings if "trace_from" in found.evidence), None)
 
 
-def replay(report: Report, options: Options, output_to_stderr: bool) -> None:
+def replay(report: Report, seeds: dict[str, Any], options: Options, output_to_stderr: bool) -> None:
     """Puts what the second run found into `report`."""
     first = unlocated(report)
     if first is None:
         return
     folder = Path(report.data["run"])
-    seeds = read_document(folder / SEEDS) if (folder / SEEDS).is_file() else None
     step = _first_seen(first)[0]
     # A value can be older than the first start, as in a replay buffer.
     for start in dict.fromkeys((first.evidence["trace_from"], 0)):
         again = replace(options, trace_from=start, seeds=seeds, stop_after=step + _MARGIN_STEPS)
         again = replace(again, announces=False)
-        second, _ = run_watched(folder / "replays", again, output_to_stderr)
+        second = run_watched(folder / "replays", again, output_to_stderr).report
         found = next((f for f in second.findings if f.code in (NAN.code, INF.code)), None)
         same = found is not None and _first_seen(found) == _first_seen(first)
         if not same or (found and found.evidence["located"]):

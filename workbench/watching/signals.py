@@ -4,11 +4,14 @@ Ctrl-C goes to the whole process group, and so reaches the script by itself. `ki
 schedulers signal only the supervisor. An idle third process in the group tells which it was.
 """
 
+import os
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from workbench.watching.processes.descendants import catches, children_of, is_shell
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _GROUP_SECONDS = 0.2
@@ -19,21 +22,26 @@ class Relay:
 
     def __init__(self) -> None:
         self.received: set[int] = set()
-        self._script: subprocess.Popen[bytes] | None = None
+        self.count = 0
+        self.script: subprocess.Popen[bytes] | None = None
+        self.others: list[int] = []
+        """The processes that the command has left behind, once it has ended."""
         self._witness = self._new_witness()
-
-    def wait(self, script: subprocess.Popen[bytes]) -> int:
-        self._script = script
-        return script.wait()
 
     def on_signal(self, number: int, frame: object) -> None:
         self.received.add(number)
-        if self._witness is None or self._script is None:
+        self.count += 1
+        if self._witness is None:
             return
         try:
             self._witness.wait(_GROUP_SECONDS)
         except subprocess.TimeoutExpired:
-            self._script.send_signal(number)
+            is_alive = self.script and self.script.returncode is None
+            for pid in (
+                _takers(self.script.pid, number) if self.script and is_alive else self.others
+            ):
+                with suppress(OSError):
+                    os.kill(pid, number)
         else:
             self.close()
             self._witness = self._new_witness()
@@ -49,6 +57,17 @@ class Relay:
             return None
         command = [sys.executable, "-ISc", "import os; os.read(0, 1)"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def _takers(pid: int, number: int) -> list[int]:
+    """A shell passes no signal on to the program that it waits for, unless it has a trap for it.
+
+    It always catches SIGINT, and dies of a user's signal, which is not meant to end anything.
+    """
+    if not is_shell(pid) or (number != signal.SIGINT and catches(pid, number)):
+        return [pid]
+    inner = [taker for child in children_of(pid) for taker in _takers(child, number)]
+    return inner if inner and number in (signal.SIGUSR1, signal.SIGUSR2) else [pid, *inner]
 
 
 @contextmanager

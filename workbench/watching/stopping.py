@@ -10,15 +10,14 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
 from typing import Any, NoReturn
 
-from workbench.watching.options import Stop
+from workbench.watching.options import STOPPED, Stop
 from workbench.watching.patches import Patches
 
-STOPPED = 1
-"""The exit status of a script that was stopped."""
 PATIENCE_SECONDS = 5.0
 """How long a stopped script may wait for its other threads and processes."""
 _RETRY_SECONDS, _MOST_TRIES = 0.05, 20
@@ -32,22 +31,23 @@ _FRAGILE_MODULES = (__name__.rpartition(".")[0], "contextlib")
 class Stopper:
     """Stops training in every thread, by raising `Stop` there."""
 
-    def __init__(self, patches: Patches, owns_process: bool) -> None:
+    def __init__(self, patches: Patches, owns_process: bool, on_stop: Callable[[], None]) -> None:
         """If it `owns_process`, it ends a script that swallows the stop again and again, as a bare
-        `except` does.
+        `except` does. `on_stop` is called at the first stop.
         """
         self.requested, self._owns_process = False, owns_process
-        self._owner = threading.current_thread()
+        self._on_stop = on_stop
+        self._owner = threading.main_thread() if owns_process else threading.current_thread()
         """The thread that runs the script, or the `with` block."""
-        self._earlier = set(threading.enumerate())
-        self._earlier_children = set(_children())
+        self._earlier = set() if owns_process else set(threading.enumerate())
+        self._earlier_children = set() if owns_process else set(_children())
         self.from_elsewhere = False
         """Whether another thread than the owner's was stopped."""
         self._released = False
         self._patient_until = 0.0
         self._tries = 0
         self._wake = None
-        in_main = self._owner is threading.main_thread()
+        in_main = threading.current_thread() is threading.main_thread()
         if _WAKE and in_main and signal.getsignal(_WAKE) == signal.SIG_DFL:
             self._wake = _WAKE
             signal.signal(_WAKE, self._on_signal)
@@ -62,6 +62,7 @@ class Stopper:
         first, self.requested = not self.requested, True
         if first:
             self._patient_until = time.monotonic() + PATIENCE_SECONDS
+            self._on_stop()
         if not (self.in_owner or self.from_elsewhere):
             self.from_elsewhere = True
             self._interrupt_owner()

@@ -77,11 +77,11 @@ class _Generator:
 class Draws:
     """Records this rank's seeds, generators and first losses, for `duplicate` to compare."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, models: "Models | None" = None) -> None:
         self._patches = patches = context.patches
         self._clock = context.clock
         self._guard = context.findings.guard("noting this rank's randomness")
-        self._models: Models | None = None
+        self._models = models
         self.gathers = False
         """Whether it has gathered the other ranks' tensors, which may be their batches."""
         self._sites: dict[Any, dict[str, Any]] = {}
@@ -150,7 +150,7 @@ class Draws:
         return record
 
     @on(EnvReset)
-    def _see_reset(self, reset: EnvReset) -> None:
+    def see_reset(self, reset: EnvReset) -> None:
         env, observation = reset.env, reset.observation
         known = self._envs.get(id(env))
         if known is None and self._num_envs < _MAX_ENVIRONMENTS:

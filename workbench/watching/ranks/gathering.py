@@ -3,7 +3,7 @@
 import itertools
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -54,8 +54,22 @@ def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
     """Call it with the group `locked`."""
     summaries = {rank: group.summary(rank) for rank in group.joined()}
     reports = {rank: _report_of(group, rank, summary, own) for rank, summary in summaries.items()}
+    draws = {rank: summary["draws"] for rank, summary in summaries.items() if "draws" in summary}
+    report = combine(reports, draws, group.weights, group.size, ignore)
+    report.data["run"] = str(group.folder)
+    return report
+
+
+def combine(
+    reports: dict[int, Report],
+    draws: dict[int, dict[str, Any]],
+    weights: Callable[[int], list[dict[str, Any]]],
+    size: int,
+    ignore: Collection[str],
+) -> Report:
+    """Takes each rank's own report, what `Draws` recorded there, and its weights' fingerprints."""
     state = min((report.data["state"] for report in reports.values()), key=_STATES.index)
-    compared, checked = _compare(group, summaries, state == "running")
+    compared, checked = _compare(draws, weights, state == "running")
     checked |= {code for report in reports.values() for code in report.checked}
     not_checked = {
         code: why
@@ -64,7 +78,7 @@ def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
         if code not in checked
     }
     not_checked |= {c.code: c.unchecked for c in (DUPLICATE, DIVERGED) if c.code not in checked}
-    if absent := [rank for rank in range(group.size) if rank not in reports]:
+    if absent := [rank for rank in range(size) if rank not in reports]:
         not_checked[RANKS.code] = (
             f"{_named(absent).lower()} did not join this run; watch every rank, and on several "
             "machines give --runs a folder that they share"
@@ -75,12 +89,12 @@ def gather(group: RankGroup, own: Report, ignore: Collection[str]) -> Report:
     ranks = [
         {"rank": rank} | {key: r.data.get(key, 0) for key in kept} for rank, r in reports.items()
     ]
-    data = first.data | {"run": str(group.folder), "state": state, "ranks": ranks}
+    data = first.data | {"state": state, "ranks": ranks}
     data |= {key: ended.data[key] for key in ("exit_status", "recorder") if key in ended.data}
     data["irrelevant"] = [c for c in irrelevant_to_all(reports.values()) if c in not_checked]
     findings = in_order([*_own_findings(reports), *map(with_comments, compared)], ignore)
     device = "+".join(sorted({part for r in reports.values() for part in r.device.split("+")}))
-    report = Report("watch", own.target, device, findings, sorted(checked), not_checked, data)
+    report = Report("watch", first.target, device, findings, sorted(checked), not_checked, data)
     if doubt := _doubt_about(reports, absent):
         mark_inconclusive(report, doubt)
     return report
@@ -93,7 +107,7 @@ def _doubt_about(reports: dict[int, Report], absent: list[int]) -> Doubt | None:
         data = report.data
         acts = data.get("env_steps") and not (data.get("steps") or data.get("backward_passes"))
         code = next(iter(report.not_checked), UNSEEN.code)  # A doubt is listed first.
-        excused = trained and acts and code == UNSEEN.code and not data.get("child_trained")
+        excused = trained and acts and code == UNSEEN.code
         if report.reason and not excused:
             alike = [each for each, other in reports.items() if other.reason == report.reason]
             whose = f"{_named(alike)}: " * (len(alike) < len(reports))
@@ -164,15 +178,20 @@ def _named(ranks: list[int]) -> str:
     return f"Ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
 
+def sameness(found: Finding) -> tuple[Any, ...]:
+    """Gives what is equal in two processes' findings of one fault."""
+    placed = found.code != SCRIPT_ERROR.code and found.where.file
+    what = str([found.evidence.get(key) for key in ("stage", "op", "parameters")])
+    key = found.code, found.severity, found.where.file, found.where.line
+    return *key, what if placed else found.message
+
+
 def _own_findings(reports: dict[int, Report]) -> list[Finding]:
     """What several ranks found is told once, and what one rank did to the others goes under it."""
     groups: dict[Any, tuple[Finding, list[int]]] = {}
     for rank, report in reports.items():
         for found in report.findings:
-            placed = found.code != SCRIPT_ERROR.code and found.where.file
-            what = str([found.evidence.get(key) for key in ("stage", "op", "parameters")])
-            key = found.code, found.severity, found.where.file, found.where.line
-            ranks = groups.setdefault((*key, what if placed else found.message), (found, []))[1]
+            ranks = groups.setdefault(sameness(found), (found, []))[1]
             ranks += [rank] * (rank not in ranks)
     causes = [pair for pair in groups.values() if not _is_caught_from_another(pair[0])]
     told = []
@@ -220,9 +239,10 @@ def _root_of(
 
 
 def _compare(
-    group: RankGroup, summaries: dict[int, dict[str, Any]], running: bool
+    draws: dict[int, dict[str, Any]],
+    weights_of: Callable[[int], list[dict[str, Any]]],
+    running: bool,
 ) -> tuple[list[Finding], set[str]]:
-    draws = {rank: summary["draws"] for rank, summary in summaries.items() if "draws" in summary}
     ranks = list(draws)
     pairs = list(itertools.combinations(ranks, 2))
     if len(ranks) > _ALL_PAIRS_UP_TO:  # Neighbours, and each with the first.
@@ -233,7 +253,7 @@ def _compare(
     for pair in pairs:
         ours, theirs = (draws[rank] for rank in pair)
         if pair[0] == ranks[0]:
-            weights = [group.weights(rank) for rank in pair]
+            weights = [weights_of(rank) for rank in pair]
             parameters = diverged.compare(weights[0], weights[1], pair)
             checked |= {DIVERGED.code} if parameters else set()
             # Other weights give the same loss only as parts of one model, with one batch.

@@ -141,6 +141,12 @@ class RankGroup:
         return records
 
 
+def job_of() -> str:
+    """Names this process's job among those of one run: by its address, or else by its launcher."""
+    known = [os.environ.get(name) for name in _JOB]
+    return json.dumps(known) if "MASTER_PORT" in os.environ else str(os.getppid())
+
+
 def _job_name() -> str:
     known = [os.environ.get(name) for name in _JOB]
     if "RANK" not in os.environ:  # Spawned by a script, which is their parent.

@@ -27,6 +27,7 @@ from workbench.watching.events import (
     Finish,
     Measurement,
     Operations,
+    Review,
     TracedUpdate,
     on,
 )
@@ -98,8 +99,9 @@ class Collapse(Rule):
         if self.clock.step % _STEPS_APART == 0:
             self._judge()
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         self._judge()
 
     def _see_probabilities(self, probs: torch.Tensor, site: Site) -> None:

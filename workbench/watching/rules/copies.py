@@ -26,6 +26,7 @@ from workbench.watching.events import (
     Finish,
     Operations,
     OptimiserDropped,
+    Review,
     StateLoaded,
     TargetNetwork,
     TorchLoaded,
@@ -183,6 +184,10 @@ class ReversedCopies(Rule):
     @on(OptimiserDropped)
     def forget(self, event: OptimiserDropped) -> None:
         self._learners.pop(event.record, None)
+
+    @on(Review)
+    def foresee(self, event: Review) -> None:
+        self._drop_moved()
 
     @on(Finish)
     def finish(self, event: Finish) -> None:

@@ -13,7 +13,7 @@ from workbench.watching.backends.torch.optimisers import OptimiserRecord, gradie
 from workbench.watching.backends.torch.tape import Entry, memory_of
 from workbench.watching.backends.torch.tensors import WeightSample, measurable
 from workbench.watching.backends.torch.update import Update
-from workbench.watching.events import Finish, Gradients, OptimiserDropped, TargetNetwork, on
+from workbench.watching.events import Finish, Gradients, OptimiserDropped, Review, TargetNetwork, on
 from workbench.watching.rule import Rule
 from workbench.watching.sites import Site
 
@@ -121,8 +121,9 @@ class MissingGradients(Rule):
         if history := self._histories.pop(event.record, None):
             self._judge(event.record, history)
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         for record, history in list(self._histories.items()):
             self._judge(record, history)
 

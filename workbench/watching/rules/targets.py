@@ -24,6 +24,7 @@ from workbench.watching.events import (
     BeforeStep,
     Finish,
     Operations,
+    Review,
     TargetNetwork,
     TracedUpdate,
     on,
@@ -143,8 +144,9 @@ class StaleTargets(Rule):
                 pair.healthy |= pair.module() is None
             self._judge()
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         self._judge()
 
     def _judge(self) -> None:

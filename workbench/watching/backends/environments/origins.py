@@ -177,7 +177,7 @@ class EnvOrigins:
         elsewhere = any(
             attribute(env, part) for part in ("processes", "remotes", "parent_channels")
         )
-        why = "Its environments run in other processes: step them in this one to see the line."
+        why = "Its environments run in other processes."
         explanation = Explanation(why if elsewhere else "", "", {})
         site = own_method(env, method) or here()
         return SpoiledLayer(

@@ -21,7 +21,7 @@ from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.events import Draw, FirstNonFinite, TorchLoaded, on
+from workbench.watching.events import Draw, FirstNonFinite, Review, TorchLoaded, on
 from workbench.watching.incidents import Incidents
 from workbench.watching.sites import calling_frames
 from workbench.watching.stopping import Stopper
@@ -84,6 +84,11 @@ class TorchBackend:
         """Says which private parts this run needed, and this release of torch does not have."""
         needed = [Feature.BACKWARD, Feature.TRACING] + [Feature.COMPILER] * self.compiler.ran
         return [lack for feature in needed if (lack := private.lacks(feature))]
+
+    @on(Review)
+    def _foresee(self, event: Review) -> None:
+        self._steps.foresee()
+        self._networks.foresee()
 
     def finish(self) -> None:
         self.tracing.pause()

@@ -120,6 +120,11 @@ class NetworkScan:
             self._look_at = step + max(gap, count // _VALUES_PER_STEP)
             self._judge(ended=False)
 
+    def foresee(self) -> None:
+        """Judges the latest reading as if it were the last."""
+        if self._spoiled:
+            self._judge(ended=True)
+
     def finish(self) -> None:
         with self._guard, unobserved():
             self._tracing.tracer.examine()

@@ -71,7 +71,7 @@ class Recorder:
         self._writer.write_document(HEALTH, health, passing=True)
 
     def write_recent(self) -> None:
-        self._writer.write_document(RECORDER, {"steps": list(self.recent)})
+        self._writer.write_document(RECORDER, {"steps": list(self.recent)}, passing=True)
         self.saved["statistics"] = str(self._writer.folder / RECORDER)
 
     def save_batch(self, origin: Origin, frames: list[FrameType]) -> None:

@@ -8,6 +8,7 @@ import math
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -116,10 +117,18 @@ class StepHooks:
         return list(self._records.values())
 
     def finish(self) -> None:
-        for count, bad in self._skipping.values():
+        for bad in self._stuck():
+            self._report(bad)
+
+    def foresee(self) -> None:
+        for bad in self._stuck():
+            self._incidents.foresee(Sink.GRADIENT, bad.site, bad.kind, bad.taint, bad.what)
+
+    def _stuck(self) -> Iterator[_BadGradient]:
+        for count, bad in list(self._skipping.values()):
             if count >= MOST_IN_A_ROW:
                 what = f"{bad.what} at each of the last {count:,} steps, which were all skipped"
-                self._report(bad._replace(what=what))
+                yield bad._replace(what=what)
 
     def _report(self, bad: _BadGradient) -> None:
         self._incidents.reached(Sink.GRADIENT, bad.site, bad.kind, bad.taint, bad.follows, bad.what)

@@ -18,6 +18,7 @@ from workbench.watching.events import (
     Finish,
     OptimiserDropped,
     OptimiserMade,
+    Review,
     SchedulerMade,
     TorchLoaded,
     on,
@@ -118,8 +119,9 @@ class LearningRates(Rule):
             self._judge(event.record, ended=True)
             del self._rates[event.record]
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         for record in list(self._rates):
             self._judge(record, ended=True)
 

@@ -33,6 +33,7 @@ from workbench.watching.events import (
     Finish,
     LoopLeft,
     OptimiserMade,
+    Review,
     StateLoaded,
     TorchLoaded,
     on,
@@ -133,8 +134,9 @@ class UntrainedWeights(Rule):
         if self._standing and self._passes % _PASSES_APART == 0:
             self._review()
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         self._review()
 
     @on(LoopLeft)
