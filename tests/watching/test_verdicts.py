@@ -92,8 +92,6 @@ UNSEEN_RUNS = {
     "no gradient": (lambda: torch.optim.SGD(mlp(3, 1).parameters()).step(), "unseen", "None of"),
     "compiled step": (lambda: compiled_step(0), "unseen", "TORCH_COMPILE_DISABLE"),
     "compiled after a warm-up": (lambda: compiled_step(1), "unseen", "TORCH_COMPILE_DISABLE"),
-    "forked learner": (lambda: with_child("fork", learn), "unseen", "stepped in a child"),
-    "new learner": (lambda: with_child("forkserver", learn), "unseen", "stepped in a child"),
     "opaque weights": (opaque, "unreadable", "Opaque"),
 }
 
@@ -110,7 +108,15 @@ def test_training_that_was_not_seen_is_inconclusive_and_says_why(watched, name):
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_a_child_that_only_acts_leaves_the_pass(watched, method):
-    assert watched(with_child, method, act).verdict == "pass"
+    report = watched(with_child, method, act)
+    assert (report.verdict, "processes" in report.data) == ("pass", False)
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_the_steps_of_a_child_that_learns_are_counted(watched, method):
+    report = watched(with_child, method, learn)
+    assert report.verdict == "pass"
+    assert [each["steps"] for each in report.data["processes"]] == [6, 6]
 
 
 def test_a_python_subprocess_is_heard_and_sees_what_it_would_unwatched(watched, tmp_path):
@@ -128,7 +134,7 @@ def test_a_python_subprocess_is_heard_and_sees_what_it_would_unwatched(watched, 
         script(look, env=variables)
         assert watched(lambda: script(look, env=variables)).verdict == "pass"  # noqa: B023
         assert seen[-1] == seen[-2]
-    assert "stepped in a child" in watched(script, step).reason
+    assert watched(script, step).reason.startswith("Process 1 (-c): None of the 1 optimiser steps")
 
 
 def test_another_framework_is_named(watched, monkeypatch):
