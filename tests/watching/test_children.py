@@ -68,8 +68,10 @@ def by_torch(fault):
 
 def by_hand(fault):
     if not (pid := os.fork()):
-        learn(fault)
-        os._exit(0)
+        try:
+            learn(fault)
+        finally:
+            os._exit(0)
     os.waitpid(pid, 0)
 
 
