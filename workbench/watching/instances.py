@@ -1,8 +1,9 @@
 """Finds the objects of given classes, whose creation passes no hook, and looks into them."""
 
 import gc
+from contextlib import suppress
 from itertools import chain, compress, starmap
-from typing import Any
+from typing import Any, cast
 
 
 def instances_of(classes: set[type]) -> list[Any]:
@@ -10,14 +11,20 @@ def instances_of(classes: set[type]) -> list[Any]:
     one is building cannot grow while the list of all objects holds it: it gets a SystemError.
     """
     held: list[Any] = []
-    # All lazy. Classes go by their id, since a metaclass may hash in Python.
+    # All lazy. Classes go by their address: a metaclass may hash in Python, and `id` runs the
+    # audit hooks, of which filelock installs one.
+    address = object.__hash__
     fill = map(held.extend, starmap(gc.get_objects, [()]))
-    found = compress(held, map(set(map(id, classes)).__contains__, map(id, map(type, held))))
+    found = compress(
+        held, map(set(map(address, classes)).__contains__, map(address, map(type, held)))
+    )
     release = starmap(held.clear, [()])
     return list(chain(fill, found, release))[1:-1]
 
 
 def attributes_of(thing: object) -> dict[str, Any]:
     """An object's own attributes, read without running any code of its class."""
-    is_plain = type(thing).__dictoffset__ and not isinstance(thing, type)
-    return object.__getattribute__(thing, "__dict__") if is_plain else {}
+    if type(thing).__dictoffset__ and not issubclass(type(thing), type):
+        with suppress(AttributeError):  # Some of C's types hide theirs, as asyncio's futures do.
+            return cast(dict[str, Any], object.__getattribute__(thing, "__dict__"))
+    return {}

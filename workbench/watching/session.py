@@ -64,7 +64,7 @@ class Session:
     def __init__(self, member: Member, options: Options) -> None:
         global current
         self.member = member
-        self.context = context = Context(options, member.clock)
+        self.context = context = Context(options, member.remains.clock)
         self._guard = context.findings.guard
         self.report = Report("watch", member.subject, "cpu", reason=RUNNING.reason)
         """Of this process; in a `with` block, of its children too."""
@@ -73,7 +73,7 @@ class Session:
         """Whether the latest report reached the disk."""
         self._started = time.monotonic()
         self._write_at = 0.0
-        self._review_at = sys.maxsize if member.host else 1
+        self._review_at = 1
         self._foreseen: object = None
         """A digest of the final report as it was last foreseen on disk."""
         self._failed_tasks: list[dict[str, Any]] = []
@@ -175,10 +175,9 @@ class Session:
         if is_due and self.member.is_over:
             self.finish()
             return
-        if not self.member.host:  # The process may end at any moment, from C or by a signal.
-            self.curves.flush()
-            if tick.trains and (is_due or context.clock.step >= self._review_at):
-                is_due |= self._review()
+        is_ripe = is_due or context.clock.step >= self._review_at
+        if tick.trains and is_ripe and not self.member.host:  # It may yet exit from C.
+            is_due |= self._review()
         if is_due:
             self._write()
         elif tick.trains and self._announcer.waiting:

@@ -1,20 +1,18 @@
 """What one process has told of itself, and how that is completed if it ended without warning."""
 
 import signal
-from contextlib import suppress
-from ctypes import sizeof
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from workbench.core.findings import Finding, Report, by_severity
 from workbench.core.frames import users_last_line
-from workbench.runs.folder import METRICS
-from workbench.runs.lines import LineReader
+from workbench.runs.lines import LineReader, LineWriter
 from workbench.runs.verdict import KILLED, UNFINISHED, Doubt, mark_inconclusive, why_unfinished
-from workbench.watching.context import Clock
 from workbench.watching.findings import FAULT, exit_finding
-from workbench.watching.processes.member import CLOCK, CRASH_TRACE
+from workbench.watching.processes.member import CRASH_TRACE, REMAINS
+from workbench.watching.processes.remains import Remains
 from workbench.watching.sites import site_at
 
 _UNREPORTED = Doubt(
@@ -51,7 +49,8 @@ class Account:
     """Findings of exceptions that it handed to the process that gave it the task."""
     folder: str = ""
     versions: dict[str, str] = field(default_factory=dict)
-    metrics_size: int = 0
+    metrics: list[Any] | None = None
+    """The file of its curves, and how long that was."""
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Account":
@@ -76,17 +75,14 @@ class Account:
     def describe(self) -> dict[str, Any]:
         return {"process": self.number, "pid": self.pid, "name": self.name}
 
+    def remains(self, meeting: Path) -> Remains:
+        return Remains.read(meeting / f"{self.key}{REMAINS}")
+
     def counts(self, meeting: Path) -> dict[str, int]:
         """Gives its steps as they are now, which may be more than it has told of."""
-        clock = Clock.from_buffer_copy(self._memory(meeting).ljust(sizeof(Clock), b"\0"))
+        clock = self.remains(meeting).clock
         latest = {"steps": clock.step, "env_steps": clock.env_steps}
         return {name: max(count, self.report.data[name]) for name, count in latest.items()}
-
-    def _memory(self, meeting: Path) -> bytes:
-        try:
-            return (meeting / f"{self.key}{CLOCK}").read_bytes()
-        except OSError:
-            return b""
 
     def settle(self, meeting: Path, status: int | None, interruption: int = 0) -> None:
         """Completes it once the run is over, by its process's exit `status` if that is known.
@@ -96,12 +92,13 @@ class Account:
         report, data = self.report, self.report.data
         if self.state == "running":
             data |= self.counts(meeting)
-            self._read_last_points(meeting.parent / METRICS)
+            remains = self.remains(meeting)
+            self._complete_curves(remains.points())
             if interruption not in (0, signal.SIGINT):
                 mark_interrupted(report, interruption)
                 return
             self._take_foreseen_end()
-            if self._memory(meeting)[-1:] != b"\0" and not status:
+            if remains.head.is_behind and not status:
                 mark_unreported(report)
             if (status or 0) < 0:
                 mark_inconclusive(report, KILLED)
@@ -123,11 +120,18 @@ class Account:
             if self.if_ended["doubt"]:
                 mark_inconclusive(report, Doubt(*self.if_ended["doubt"]))
 
-    def _read_last_points(self, path: Path) -> None:
-        """Adds to its curves' summaries the points that it wrote after its last account."""
-        series = {name: dict(each) for name, each in self.report.data.get("series", {}).items()}
-        reader = LineReader(path, self.metrics_size)
-        while not (self.place and self.place[1]) and (records := reader.read()):
+    def _complete_curves(self, kept: list[dict[str, float]]) -> None:
+        """Writes the points that it had only kept, and counts all since its last account."""
+        if not self.metrics:
+            return
+        path, size = Path(self.metrics[0]), self.metrics[1]
+        with suppress(OSError), closing(LineWriter(path, shared=True)) as writer:
+            writer.append(*kept)
+        series = {name: {"count": 0, "nonfinite": 0} for point in kept for name in point}
+        series.pop("step", None)
+        series |= {name: dict(each) for name, each in self.report.data["series"].items()}
+        reader = LineReader(path, size)
+        while records := reader.read():
             for record in records:
                 for name in record.keys() & series.keys():
                     value = record[name]  # One that is not finite is stored as a word.

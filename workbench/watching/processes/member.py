@@ -4,33 +4,36 @@ import faulthandler
 import hashlib
 import itertools
 import json
-import mmap
 import os
 import sys
 import time
 from contextlib import suppress
-from ctypes import sizeof
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.core.credentials import mask_arguments
-from workbench.core.errors import writing
+from workbench.core.errors import InputError, writing
 from workbench.core.files import replace_file, strict_json
 from workbench.core.findings import Report
 from workbench.runs.folder import METRICS, PROCESSES
 from workbench.runs.lines import LineWriter
 from workbench.runs.writer import RunWriter, versions
-from workbench.watching.context import Clock
 from workbench.watching.options import Options
 from workbench.watching.processes import journal
+from workbench.watching.processes.remains import Remains
 from workbench.watching.ranks.group import RankGroup, job_of, place_in_job
 
 if TYPE_CHECKING:
     from workbench.watching.processes.family import Family
 
 ORDERS, CLAIMS = "orders.json", "claims"
-ACCOUNT, CLOCK, CRASH_TRACE, REPLICAS = ".account.json", ".clock", ".crash.txt", ".replicas.jsonl"
+ACCOUNT, REMAINS, CRASH_TRACE, REPLICAS = (
+    ".account.json",
+    ".remains",
+    ".crash.txt",
+    ".replicas.jsonl",
+)
 """The ends of the names of a process's files, which start with its key."""
 _RUN_FILES = "the run's own files"
 
@@ -59,17 +62,10 @@ class Member(RunWriter):
         self.has_told = self.traces_crashes = False
         self.learns = False
         """Whether it has made a network or an optimiser."""
-        # The byte after the clock says whether the latest account failed to reach the disk.
-        self._memory: bytearray | mmap.mmap = bytearray(sizeof(Clock) + 1)
+        self.remains = Remains() if host else Remains.create(self.path(REMAINS))
         if host:
             vars(self)["folder"] = self.run
             self._claim(_RUN_FILES)
-        else:
-            with self.path(CLOCK).open("w+b", buffering=0) as file:
-                file.write(self._memory)
-                with suppress(OSError):  # Some network file systems cannot.
-                    self._memory = mmap.mmap(file.fileno(), 0)
-        self.clock = Clock.from_buffer(self._memory)
 
     def path(self, ending: str) -> Path:
         return self.meeting / f"{self._key}{ending}"
@@ -123,15 +119,25 @@ class Member(RunWriter):
                 return False
         return True
 
+    def keep_point(self, step: int, name: str, value: float) -> None:
+        """Keeps a point that will be written later, in case the process ends before that."""
+        if not self.host:
+            with suppress(InputError):
+                self.remains.keep_point(step, self._names.get(name) or self._curve(name), value)
+
     def add_points(self, records: list[dict[str, float]]) -> None:
-        if not records:
-            return
-        named = [{self._curve(name): value for name, value in each.items()} for each in records]
-        with writing(self.run):
-            if self._metrics_file is None:
-                folder = self._own_folder if self._is_later_rank else self.run
-                self._metrics_file = LineWriter(folder / METRICS, shared=True)
-            self._metrics_file.append(*named)
+        if records and not self.is_over:
+            named = [{self._curve(name): v for name, v in each.items()} for each in records]
+            with writing(self.run):
+                self._metrics_file = self._metrics_file or LineWriter(
+                    self._metrics_path, shared=True
+                )
+                self._metrics_file.append(*named)
+        self.remains.forget_points()
+
+    @cached_property
+    def _metrics_path(self) -> Path:
+        return (self._own_folder if self._is_later_rank else self.run) / METRICS
 
     def _curve(self, name: str) -> str:
         if name not in self._names:
@@ -141,7 +147,7 @@ class Member(RunWriter):
 
     def store(self, report: Report, **more: Any) -> Report:
         """Hands over this process's account. Returns the report of as much as it knows."""
-        data, rank, metrics = report.data, self.rank, self.run / METRICS
+        data, rank = report.data, self.rank
         data["series"] = {self._names.get(name, name): s for name, s in data["series"].items()}
         account = more | {"pid": os.getpid(), "depth": self.depth, "is_main": self.is_main}
         account |= {"number": self.number, "name": _name(), "time": time.time()}
@@ -149,12 +155,14 @@ class Member(RunWriter):
         account |= {"folder": str(vars(self).get("folder", "")), "learns": self.learns}
         if self.host:
             return self.host.publish(account | {"report": report, "has_block": True})
-        self._memory[-1] = 1
+        self.remains.head.is_behind = True
         with writing(self.run):
-            account |= {"versions": self._versions, "metrics_size": metrics.stat().st_size}
+            account |= {"versions": self._versions}
+            if self._metrics_file:
+                account["metrics"] = str(self._metrics_path), self._metrics_path.stat().st_size
             content = strict_json(account | {"report": report.to_dict()})
             replace_file(self.path(ACCOUNT), content.encode(), durable=False)
-        self._memory[-1] = 0
+        self.remains.head.is_behind = False
         if not self.has_told:
             self.has_told = self.note("tells", self._key)
             self.traces_crashes = not faulthandler.is_enabled()
@@ -176,7 +184,7 @@ class Member(RunWriter):
             self._metrics_file.close()
         if not self.has_told:  # A data loader starts new workers for every epoch.
             with suppress(OSError):
-                self.path(CLOCK).unlink()
+                self.path(REMAINS).unlink()
 
 
 def _name() -> str:
