@@ -27,6 +27,13 @@ FORK = multiprocessing.get_context("fork")
 LIBC = ctypes.CDLL(None)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def imports_done_once(tmp_path_factory):
+    """Each fork would otherwise import torch's compiler and the watcher's rules anew."""
+    with workbench.watch(runs=tmp_path_factory.mktemp("runs")):
+        learn()
+
+
 def learn(fault="", steps=10):
     critic, spare = mlp(3, 1), [mlp(2, 2)] * (fault == "unused")
 
