@@ -55,7 +55,7 @@ class BareSample(WeightSample):
         """
         if self._renewals < 2 and not self._moved:
             # The sample lets go of the memory for a moment, to see whether anything else holds it.
-            alias = self.weight
+            alias: Any = self.weight
             place = alias.storage_offset(), alias.shape, alias.stride()
             weak = StorageWeakRef(alias.untyped_storage())
             alias.set_()
@@ -132,7 +132,7 @@ class BareTwins:
         for at, weight in enumerate(learning):
             if weight is not None:
                 self._places[id(weight)] = layer.place(at)
-                self._layers[id(weight)] = [w if w is None else weakref.ref(w) for w in learning]
+                self._layers[id(weight)] = [None if w is None else weakref.ref(w) for w in learning]
         return any(memory_of(each) in own for each in layer.operands)
 
     def _pair(
@@ -152,9 +152,9 @@ class BareTwins:
         distance, at, twin = min(options, key=lambda option: option[0])
         layer.twins[at], layer.is_copy = twin, distance < COPY
         if self._places.get(id(twin)) == layer.place(at):
-            beside = (reference and reference() for reference in self._layers[id(twin)])
+            beside = (reference() if reference else None for reference in self._layers[id(twin)])
             for at, (operand, other) in enumerate(zip(layer.operands, beside, strict=False)):
-                alike = isinstance(other, torch.Tensor) and operand.shape == other.shape
+                alike = other is not None and operand.shape == other.shape
                 if other is not None and alike and _is_bare(update, layer, operand):
                     layer.twins[at] = other
         return True
@@ -191,14 +191,16 @@ class BareTwins:
             if place is None and weight.untyped_storage() not in self._nameless:
                 self._nameless.add(weight.untyped_storage())
                 continue
-            original = update.models.name(twin) or ""
-            learner = twins_place.holder if twins_place and twins_place.key else "its twin"
-            if is_weight(twin) and learner == "its twin":
-                learner = _module_of(update, [other for _, other in pairs]) or learner
-            holder = place.holder if place and place.key else f"The network at {site.label}"
+            original = str(update.models.name(twin))
             name = (place.key or place.holder) if place else f"the copy of {original}"
-            network = found.setdefault(holder, BareNetwork((holder, learner), {}, site, use))
-            network.weights[name] = weight, twin
+            holder = place.holder if place and place.key else ""
+            if holder not in found:
+                learner = twins_place.holder if twins_place and twins_place.key else ""
+                if not learner and is_weight(twin):
+                    learner = _module_of(update, [other for _, other in pairs])
+                names = holder or f"The network with {name}", learner or f"the one with {original}"
+                found[holder] = BareNetwork(names, {}, site, use)
+            found[holder].weights[name] = weight, twin
         yield from found.values()
 
 
