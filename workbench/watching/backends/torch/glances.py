@@ -110,6 +110,12 @@ class Glances:
         self._schedule.on_update(traced=False)
         return True
 
+    def at_replayed_loss(self, loss: torch.Tensor, site: Site) -> None:
+        """Takes a loss that a CUDA graph has just computed and differentiated."""
+        if site.key not in self._losses:
+            self._losses[site.key] = _Level(f"loss@{site.label}")
+        self._deferred.read(loss.clone(), partial(self._see_late, site, True))
+
     def _see_late(self, site: Site, accumulates: bool, values: Any) -> None:
         value, level, self._unread = values.item(), self._losses[site.key], 0
         if abs(value) <= level.limit:

@@ -13,7 +13,7 @@ from workbench.watching.rules.distributions.checks import NOISE
 from workbench.watching.rules.sampling.checks import DRAWS
 from workbench.watching.rules.sampling.draws import Drawn
 from workbench.watching.rules.sampling.tally import BURST, MOST_TALLIES, Tally
-from workbench.watching.sites import Site
+from workbench.watching.sites import Site, is_repeated
 
 # Correlations that earn a warning. Greedy episodes cause some, where the draws are not seen.
 _STRONG, _STRONG_IF_UNSEEN = 0.3, 0.6
@@ -60,7 +60,7 @@ class Sampling(Rule):
 
     @on(Drawn)
     def see_traced(self, drawn: Drawn) -> None:
-        if drawn.by_torch or (table := drawn.table) is None:
+        if (drawn.by_torch and not is_repeated(drawn.site)) or (table := drawn.table) is None:
             return
         actions = table.shape[1] if drawn.mean is None else None
         tally = self._tally(drawn.site, len(table), actions, drawn.how != "outside")
