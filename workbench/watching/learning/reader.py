@@ -21,6 +21,7 @@ from workbench.watching.events import (
     BeforeStep,
     EnvStep,
     Finishing,
+    Repeated,
     Tick,
     WindowOpened,
     on,
@@ -106,7 +107,7 @@ class Reader:
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._tracing = context.clock, context.events.emit, tracing
         self._log = Log(self._see_chunk)
-        self._calls = Calls(context, lambda: tracing.tracer.count)
+        self._calls = Calls(context, tracing.module_hooks, lambda: tracing.tracer.count)
         self._trail = Trail(context.findings)
         self._fresh_from = self._rollouts = self._called_steps = self._called_rows = 0
         self._passes = self._last_step_at = 0
@@ -208,6 +209,12 @@ class Reader:
             self._given_up |= {key for key, n in self._suspicions.items() if n <= self._rollouts}
             self._suspicions = {k: n for k, n in self._suspicions.items() if n > self._rollouts}
             self._tracing.prolong(_UPDATES_FOR_BLAME)
+
+    @on(Repeated)
+    def _see_hidden_statements(self, event: Repeated) -> None:
+        if self._trail.is_on:
+            with self._lock, unobserved():
+                self._trail.add_operations(event.entries)
 
     @on(WindowOpened)
     def _allow_more(self, event: WindowOpened) -> None:

@@ -22,6 +22,7 @@ from workbench.watching.events import (
     Clipping,
     LoopLeft,
     OptimiserMade,
+    Replaying,
     SchedulerMade,
     StateLoaded,
     on,
@@ -117,6 +118,14 @@ class LoopHooks:
             self._following, self._first_step = True, self._clock.step
             self._attention.ask(self, updates=True)
             self._passes = self._nodes = 0
+
+    @on(Replaying)
+    def _give_up(self, event: Replaying) -> None:
+        self._starts = MAX_STARTS
+        if self._following:
+            self._following = False
+            self._attention.ask(self)
+            self._emit(LoopLeft())
 
     @on(BeforeStep)
     def _see_step(self, event: BeforeStep) -> None:

@@ -7,7 +7,9 @@ clean it. So the step is allowed, and judged by what it did.
 import math
 import sys
 import threading
+import traceback
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,7 +20,7 @@ from torch.optim import optimizer as optimizers
 from workbench.core.common_checks import INF, NAN
 from workbench.runs.verdict import Doubt
 from workbench.watching.arrays import kind_of, nonfinite, offending
-from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.attention import STRIDE
 from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.networks import NetworkScan
@@ -31,10 +33,10 @@ from workbench.watching.backends.torch.optimisers import (
     weights_of,
 )
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.backends.torch.tensors import capturing, unobserved
+from workbench.watching.backends.torch.tensors import stacked_norms, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.coverage import CAPTURED_STEP, UNREADABLE
+from workbench.watching.coverage import UNREADABLE
 from workbench.watching.events import (
     AfterStep,
     BeforeStep,
@@ -91,7 +93,6 @@ class StepHooks:
         incidents: Incidents,
         stopper: Stopper,
         tracing: Tracing,
-        compiler: Compiler,
         recorder: Recorder,
         losses: BackwardHook,
         networks: NetworkScan,
@@ -104,7 +105,7 @@ class StepHooks:
         )
         self._keep_going = context.options.keep_going
         self._incidents, self._stopper, self._networks = incidents, stopper, networks
-        self._tracing, self._compiler = tracing, compiler
+        self._tracing, self._tracer = tracing, tracing.tracer
         self._recorder, self._losses, self._glances = recorder, losses, glances
         self._attention, self._deferred = context.attention, context.deferred
         self._guard = self._findings.guard("checking an optimiser step")
@@ -122,17 +123,96 @@ class StepHooks:
     def records(self) -> list[OptimiserRecord]:
         return list(self._records.values())
 
+    def records_of(self, optimisers: list[Any]) -> list[OptimiserRecord]:
+        """Takes weak references."""
+        return [record for each in optimisers if (o := each()) and (record := self._records.get(o))]
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether this thread is in a step that has no closure."""
+        thread = self._thread
+        if not thread.steps or thread.steps[-1].has_closure:
+            return thread.resting is not None
+        frames = traceback.walk_stack(sys._getframe())  # The step may have raised.
+        return any(frame is thread.steps[-1].caller for frame, _ in frames)
+
+    def around(self, optimisers: list[Any], run: Callable[[], Any]) -> Any:
+        """Checks the steps that `run` takes without calling the optimisers' hooks."""
+        if not optimisers:
+            return run()
+        *others, optimiser = optimisers
+        self._before_step(optimiser, (optimiser,), {})
+        result = self.around(others, run)
+        self._after_step(optimiser, (optimiser,), {})
+        return result
+
+    def around_replay(self, counts: dict[Any, int], run: Callable[[], None]) -> None:
+        """Checks a replay that makes its own gradients, and steps each optimiser so many times.
+
+        Nothing can be known before it, so the weights are copied then, and read after it.
+        """
+        self._stopper.follow()
+        steps, is_close = [], bool(self._attention.on_updates) or not self._findings.trained
+        with self._guard:
+            self._tracing.pause()
+            with unobserved():
+                known = {optimiser: self._records.get(optimiser) for optimiser in counts}
+                is_close |= any(not r or r.steps >= r.look_at for r in known.values())
+                for optimiser, record in known.items():
+                    record = self._look(optimiser) if is_close or not record else record
+                    if not self._incidents.weights_ruined:
+                        record.back_up(optimiser, in_danger=False)
+                    steps.append(_Step(optimiser, record, sys._getframe(), has_closure=True))
+        run()
+        with self._guard, unobserved():
+            is_close |= not self._are_finite([v for step in steps for v in step.record.values])
+        try:
+            for step in steps:
+                self._end_replayed(step, counts[step.optimiser], is_close)
+        except BaseException:  # Training is stopped, and one step of several has been taken back.
+            with self._guard, unobserved():
+                for step in steps:
+                    step.record.take_back(step.optimiser)
+            raise
+
+    def _are_finite(self, weights: list[torch.Tensor]) -> bool:
+        """A replay's one wait, which also brings its losses and the environments' steps."""
+        found: list[Any] = []
+        if weights:
+            self._deferred.read(stacked_norms(weights).sum(), found.append)
+        self._deferred.flush()
+        return all(map(math.isfinite, found))
+
+    def _end_replayed(self, step: _Step, count: int, is_close: bool) -> None:
+        if is_close:
+            step.record.look_at = step.record.steps + STRIDE
+            self._end(step)
+        step.record.steps += count - is_close
+        self._clock.step += count - is_close
+        self._losses.after_step()
+
     def finish(self) -> None:
-        for count, bad in self._skipping.values():
+        for bad in self._stuck():
+            self._report(bad)
+
+    def foresee(self) -> None:
+        for bad in self._stuck():
+            self._incidents.foresee(Sink.GRADIENT, bad.site, bad.kind, bad.taint, bad.what)
+
+    def _stuck(self) -> Iterator[_BadGradient]:
+        for count, bad in list(self._skipping.values()):
             if count >= MOST_IN_A_ROW:
                 what = f"{bad.what} at each of the last {count:,} steps, which were all skipped"
-                self._report(bad._replace(what=what))
+                yield bad._replace(what=what)
 
     def _report(self, bad: _BadGradient) -> None:
         self._incidents.reached(Sink.GRADIENT, bad.site, bad.kind, bad.taint, bad.follows, bad.what)
 
     def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
+            return
+        if capture := self._tracer.capture:
+            capture.begin_step(optimiser)
             return
         self._stopper.follow()
         thread = self._thread
@@ -152,10 +232,7 @@ class StepHooks:
                     raise
         with self._guard:
             if self._tracing.blind():
-                if capturing():
-                    self._findings.doubts["captured"] = CAPTURED_STEP
                 return
-            self._compiler.see_eager_step(optimiser)
             caller = sys._getframe(1)
             if self._thread.steps and self._is_nested(optimiser, caller):
                 return
@@ -257,6 +334,9 @@ class StepHooks:
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
+        if capture := self._tracer.capture:
+            capture.end_step()
+            return
         thread = self._thread
         if record := thread.resting:
             thread.resting = None
@@ -270,6 +350,9 @@ class StepHooks:
         if step is None:
             return
         steps[:] = [other for other in steps if other is not step]
+        self._end(step)
+
+    def _end(self, step: _Step) -> None:
         stop = False
         with self._guard:
             self._tracing.pause()
@@ -277,7 +360,7 @@ class StepHooks:
                 stop = self._see_weights(step) and not self._keep_going
                 step.record.end_step()
                 if step.is_close and not (step.bad or step.has_closure):
-                    self._glances.learn_step(optimiser, step.record)
+                    self._glances.learn_step(step.optimiser, step.record)
         if stop:
             with self._guard:
                 self._incidents.stopped()
