@@ -162,12 +162,13 @@ def test_the_gaps_between_windows_double(watched, monkeypatch):
     assert report.data["traced_backward_passes"] == 12 + 4 * 8
 
 
-def test_a_rate_that_falls_to_zero_late_counts_all_its_steps(watched):
+@pytest.mark.parametrize("floor", [0.0, 1e-12])
+def test_a_rate_that_falls_to_zero_late_counts_all_its_steps(watched, floor):
     def train(until):
         net = nn.Linear(3, 1)
         optimiser = torch.optim.Adam(net.parameters())
         for step in range(330):
-            optimiser.param_groups[0]["lr"] = 1e-2 * (step < until)
+            optimiser.param_groups[0]["lr"] = 1e-2 if step < until else floor
             optimiser.zero_grad()
             net(torch.randn(8, 3)).pow(2).mean().backward()
             optimiser.step()

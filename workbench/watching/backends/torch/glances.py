@@ -128,19 +128,14 @@ class Glances:
         self._schedule.on_update(False)
         return True
 
-<<<<<<< HEAD
-    def _see_late(self, level: _Level, accumulates: bool, values: Any) -> None:
-        value, self._unread = values.item(), 0
-=======
     def at_replayed_loss(self, loss: torch.Tensor, site: Site) -> None:
         """Takes a loss that a CUDA graph has just computed and differentiated."""
         if site.key not in self._losses:
-            self._losses[site.key] = _Level(f"loss@{site.label}")
-        self._deferred.read(loss.clone(), partial(self._see_late, site, True))
+            self._losses[site.key] = _Level(f"loss@{site.label}", site)
+        self._deferred.read(loss.clone(), partial(self._see_late, self._losses[site.key], True))
 
-    def _see_late(self, site: Site, accumulates: bool, values: Any) -> None:
-        value, level, self._unread = values.item(), self._losses[site.key], 0
->>>>>>> integration
+    def _see_late(self, level: _Level, accumulates: bool, values: Any) -> None:
+        value, self._unread = values.item(), 0
         if abs(value) <= level.limit:
             self.loss, self.loss_site = value, level.site
             level.until_point -= accumulates

@@ -100,7 +100,10 @@ class LearningRates(Rule):
                 waits = torch.is_tensor(rate) and not rate.is_cpu and not due
                 rate = rates.latest if waits else _rate_of(group)
             rates.steps, rates.latest = rates.steps + 1 + rested, rate
-            rates.forward += rested and rested * before
+            if before > NEGLIGIBLE * rates.highest:
+                rates.forward += rested * before
+            elif before > 0:
+                rates.zeros += rested
             if rate > NEGLIGIBLE * rates.highest:
                 rates.highest, rates.forward = max(rates.highest, rate), rates.forward + rate
             elif rate < -NEGLIGIBLE * rates.highest:
@@ -111,7 +114,7 @@ class LearningRates(Rule):
                 due |= rates.climbs != climbed
             elif group["params"] and not math.isnan(rate):
                 rates.zeros += 1
-                if rates.zeros == MIN_STEPS:
+                if rates.zeros >= MIN_STEPS and rates.zero_at is None:
                     rates.zero_at, due = self._setter(event, index, rate), True
         if record.steps == MIN_STEPS - 1:
             self.mark_checked()
