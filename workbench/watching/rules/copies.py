@@ -27,6 +27,7 @@ from workbench.watching.events import (
     Finish,
     Operations,
     OptimiserDropped,
+    Review,
     StateLoaded,
     TargetNetwork,
     TorchLoaded,
@@ -203,6 +204,10 @@ class ReversedCopies(Rule):
     def forget(self, event: OptimiserDropped) -> None:
         self._learners.pop(event.record, None)
         self._ask_attention()
+
+    @on(Review)
+    def foresee(self, event: Review) -> None:
+        self._drop_moved()
 
     @on(Finish)
     def finish(self, event: Finish) -> None:
