@@ -9,6 +9,7 @@ passes come only now and then. A listener that needs each one asks `Attention` f
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from workbench.watching.origins import Origin
 
 _Method = TypeVar("_Method", bound=Callable[[Any, Any], None])
+_LONGEST_WAIT_SECONDS = 5.0  # A finaliser may emit while it holds what a listener waits for.
 
 
 def on(kind: type) -> Callable[[_Method], _Method]:
@@ -42,10 +44,13 @@ def on(kind: type) -> Callable[[_Method], _Method]:
 
 
 class Events:
-    """Hands each event to its listeners. One that fails is reported, and the others still run."""
+    """Hands each event to its listeners. One that fails is reported, and the others still run.
+
+    Threads take turns, so a listener need not expect to be run by two at once.
+    """
 
     def __init__(self, guard: Callable[[str], AbstractContextManager[object]]) -> None:
-        self._guard = guard
+        self._guard, self._lock = guard, threading.RLock()
         self._listeners: dict[type, tuple[Callable[[Any], None], ...]] = {}
 
     def subscribe(self, listener: object) -> None:
@@ -59,12 +64,19 @@ class Events:
         return kind in self._listeners
 
     def emit(self, event: object) -> None:
-        for listener in self._listeners.get(type(event), ()):
-            try:
-                listener(event)
-            except Exception:  # The guard is entered only now, since this runs at every step.
-                with self._guard(f"running {listener.__qualname__}"):
-                    raise
+        if not (listeners := self._listeners.get(type(event))):
+            return
+        is_held = self._lock.acquire(timeout=_LONGEST_WAIT_SECONDS)
+        try:
+            for listener in listeners:
+                try:
+                    listener(event)
+                except Exception:  # The guard is entered only now, since this runs at every step.
+                    with self._guard(f"running {listener.__qualname__}"):
+                        raise
+        finally:
+            if is_held:
+                self._lock.release()
 
     def close(self) -> None:
         """Lets go of the listeners, and so of all the script's objects that they hold."""

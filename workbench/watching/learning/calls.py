@@ -1,6 +1,7 @@
 """What the script's networks were given, and what they answered, while it acted."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import dropwhile
@@ -48,6 +49,7 @@ class Call:
     keys: Keys | None = None
     edges: list[Keys] = field(default_factory=list)
     """Of its first and its last columns, as many as an observation has, if it is wider."""
+    thread: int = field(default_factory=threading.get_ident)
 
     def part(self, first: int, count: int) -> "Call":
         """As if it had been made for only those rows."""
@@ -57,20 +59,26 @@ class Call:
         return Call(given, count, self.width, self.stack, self.index, outputs, keys)  # type: ignore[arg-type]
 
 
+_settling = threading.RLock()
+
+
 def settle(calls: Iterable[Call], observed: int = 0) -> None:
     """Replaces their inputs by keys, a width at a time. `observed` is an observation's width."""
-    alike: dict[Any, list[Call]] = {}
-    for call in calls:
-        if call.given is not None:
-            alike.setdefault((call.width, call.given.device, call.given.dtype), []).append(call)
-    for group in alike.values():
-        rows = torch.cat([call.given for call in group if call.given is not None])
-        edges = [rows[:, :observed], rows[:, -observed:]] if 1 < observed < rows.shape[1] else []
-        keys = torch.stack([keys_of(part) for part in (rows, *edges)]).cpu().numpy()
-        start = 0
-        for call in group:
-            call.keys, *call.edges = keys[:, start : start + call.rows]
-            call.given, start = None, start + call.rows
+    with _settling:  # An acting and a learning thread may both come here.
+        alike: dict[Any, list[Call]] = {}
+        for call in calls:
+            if call.given is not None:
+                alike.setdefault((call.width, call.given.device, call.given.dtype), []).append(call)
+        for group in alike.values():
+            rows = torch.cat([call.given for call in group if call.given is not None])
+            edges = (
+                [rows[:, :observed], rows[:, -observed:]] if 1 < observed < rows.shape[1] else []
+            )
+            keys = torch.stack([keys_of(part) for part in (rows, *edges)]).cpu().numpy()
+            start = 0
+            for call in group:
+                call.keys, *call.edges = keys[:, start : start + call.rows]
+                call.given, start = None, start + call.rows
 
 
 def users_stack() -> Stack:
@@ -81,6 +89,17 @@ def users_stack() -> Stack:
             found.append((stands_for.get(id(code), code), Line(code.co_filename, frame.f_lineno)))
         frame = frame.f_back
     return tuple(found)
+
+
+class _Pass(threading.local):
+    """One thread's latest calls. A learner's must not be taken for those that chose an action."""
+
+    def __init__(self) -> None:
+        self.sizes: set[int] = set()
+        """Of the outputs in the present pass. A layer that takes one of them is no first layer."""
+        self.acting: list[Call] = []
+        self.last: Call | None = None
+        self.last_wide: int | None = None
 
 
 class Calls:
@@ -95,11 +114,7 @@ class Calls:
         self._methods: set[CodeType] = set()
         """Those of the modules that have been called."""
         self._first_layers: set[int] = set()
-        self._sizes: set[int] = set()
-        """Of the outputs in the present pass. A layer that takes one of them is no first layer."""
-        self._acting: list[Call] = []
-        self._last: Call | None = None
-        self._last_wide: int | None = None
+        self._pass = _Pass()
         self._by_step: dict[int, list[Call]] = {}
         self._bytes = self._rows = 0
         context.patches.later(lambda: self.switch(False))
@@ -114,7 +129,7 @@ class Calls:
             self._hook = self._hooks.add(self._after_forward, "after")
         elif not on and self._hook is not None:
             self._hook.remove()
-            self._hook, self._last, self._acting, self._by_step = None, None, [], {}
+            self._hook, self._pass, self._by_step = None, _Pass(), {}
 
     @on(CallsHidden)
     def _give_up(self, event: CallsHidden) -> None:
@@ -122,7 +137,7 @@ class Calls:
 
     def take_acting(self) -> list[Call]:
         """Those since this was last asked: since the last environment step or backward pass."""
-        calls, self._acting, self._last = self._acting, [], None
+        calls, self._pass.acting, self._pass.last = self._pass.acting, [], None
         return calls
 
     def made_at(self, step: int) -> list[Call]:
@@ -130,8 +145,9 @@ class Calls:
         return self._by_step.get(step, [])
 
     def present(self) -> list[Call]:
-        """Those since the last optimiser step."""
-        return self.made_at(self._clock.step)
+        """This thread's since the last optimiser step."""
+        thread = threading.get_ident()
+        return [call for call in self.made_at(self._clock.step) if call.thread == thread]
 
     def latest(self) -> list[Call]:
         return self.present()[-_MOST_IN_A_STEP:]
@@ -196,24 +212,24 @@ class Calls:
             return
         cut = max(0, given.dim() - axes)
         width = given.shape[cut:].numel()
-        last = self._last
-        if last is None or id(module) in self._first_layers or width not in self._sizes:
-            if last is None and not self._acting:
+        last = self._pass.last
+        if last is None or id(module) in self._first_layers or width not in self._pass.sizes:
+            if last is None and not self._pass.acting:
                 self._first_layers.add(id(module))
-            last = self._last = self._begin(given, width)
-            self._sizes, self._last_wide = set(), None
+            last = self._pass.last = self._begin(given, width)
+            self._pass.sizes, self._pass.last_wide = set(), None
         if last is None:
             return
         size = output.shape[cut:].numel()
-        self._sizes.add(size)
+        self._pass.sizes.add(size)
         weight = private.own_parameters(module).get("weight")
         if size <= _WIDEST_HEAD and output.numel() == size * last.rows and dense(weight):
             if output.requires_grad:
                 with unobserved():
                     output = output.detach()
             if size > 1:
-                last.outputs.pop(self._last_wide, None)  # type: ignore[arg-type]
-                self._last_wide = memory_of(weight)
+                last.outputs.pop(self._pass.last_wide, None)  # type: ignore[arg-type]
+                self._pass.last_wide = memory_of(weight)
             last.outputs[memory_of(weight)] = output
 
     def _begin(self, given: torch.Tensor, width: int) -> Call | None:
@@ -227,9 +243,11 @@ class Calls:
             self._bytes += copy.nbytes
             if self._bytes > _UNSETTLED_BYTES:
                 self._bytes = 0
-                settle([*(c for calls in self._by_step.values() for c in calls), *self._acting])
-        if len(self._acting) < _MOST_IN_A_STEP:
-            self._acting.append(call)
+                settle(
+                    [*(c for calls in self._by_step.values() for c in calls), *self._pass.acting]
+                )
+        if len(self._pass.acting) < _MOST_IN_A_STEP:
+            self._pass.acting.append(call)
         return call
 
     def _keep(self, call: Call) -> None:

@@ -140,7 +140,8 @@ class Reader:
 
     @on(EnvStep)
     def _see_step(self, step: EnvStep) -> None:
-        self._fresh_from = self._tracing.tracer.count
+        if self._tracing.turns.is_mine:  # Else an update may be under way in another thread.
+            self._fresh_from = self._tracing.tracer.count
         with self._lock:
             if self._has_told or self._waiting:
                 self._end_updates()
@@ -314,6 +315,8 @@ class Reader:
 
     @on(Tick)
     def _lay_trail(self, tick: Tick) -> None:
+        if not self._tracing.turns.is_mine:
+            return
         if self._suspicions and not self._trail.is_on:
             self._calls.switch(True)
             self._trail.start()

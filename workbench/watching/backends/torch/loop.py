@@ -1,5 +1,6 @@
 """The hooks on the rest of a training loop: clearing, clipping, loading, and making optimisers."""
 
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,6 +52,7 @@ class LoopHooks:
         self._lines: set[Any] = set()
         self._following, self._attention = False, context.attention
         self._starts = self._passes = self._nodes = self._first_step = 0
+        self._learner: threading.Thread | None = None
         wrap = context.patches.wrap
         wrap(torch.optim.Optimizer, "__init__", self._announcing(OptimiserMade))
         wrap(LRScheduler, "__init__", self._announcing(SchedulerMade))
@@ -94,12 +96,12 @@ class LoopHooks:
 
     def _clear(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        if self._following:
+        if self._following and self._is_alone():
             with self._guard:
                 self._tell(Cleared())
 
     def _clip(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._following and (args or "parameters" in kwargs):
+        if self._following and self._is_alone() and (args or "parameters" in kwargs):
             args = args or (kwargs.pop("parameters"),)
             if isinstance(args[0], Iterator):
                 args = (list(args[0]), *args[1:])
@@ -112,6 +114,15 @@ class LoopHooks:
                     self._tell(Clipping(weights, limit))
         return original(*args, **kwargs)
 
+    def _is_alone(self) -> bool:
+        """Two threads' loops cannot be told apart, and reading another's gradients can crash."""
+        me = threading.current_thread()
+        if self._learner is not me and self._learner and self._learner.is_alive():
+            self._give_up()
+            return False
+        self._learner = me
+        return True
+
     def _start(self) -> None:
         if self._starts < MAX_STARTS:
             self._starts += 1
@@ -120,7 +131,7 @@ class LoopHooks:
             self._passes = self._nodes = 0
 
     @on(Replaying)
-    def _give_up(self, event: Replaying) -> None:
+    def _give_up(self, event: Replaying | None = None) -> None:
         self._starts = MAX_STARTS
         if self._following:
             self._following = False
@@ -129,12 +140,12 @@ class LoopHooks:
 
     @on(BeforeStep)
     def _see_step(self, event: BeforeStep) -> None:
-        if not event.record.steps:
+        if self._is_alone() and not event.record.steps:
             self._start()
 
     @on(Backward)
     def _before_backward(self, event: Backward) -> None:
-        if not event.accumulates:
+        if not (event.accumulates and self._is_alone()):
             return
         if self._starts < MAX_STARTS and event.site.key not in self._lines:
             self._lines.add(event.site.key)

@@ -79,8 +79,9 @@ class Tracer(private.DispatchMode):
             private.push_mode(self)
         elif not on and modes and modes[-1] is self:
             private.pop_mode()
-        self.owner = get_ident() if on and self.stacked else None
-        self.has_switched = True
+        if on or self.owner in (None, get_ident()):  # Else another thread has its turn.
+            self.owner = get_ident() if on and self.stacked else None
+            self.has_switched = True
 
     def stand_aside(self, aside: bool) -> None:
         """Takes it off this thread's modes for a while, though it counts as on."""

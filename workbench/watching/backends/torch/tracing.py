@@ -1,7 +1,6 @@
 """Keeps the tracer on its schedule, and answers the hooks' questions about a value's past."""
 
 import gc
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -27,9 +26,10 @@ from workbench.watching.backends.torch.tensors import (
     unobserved,
 )
 from workbench.watching.backends.torch.tracer import Tracer
+from workbench.watching.backends.torch.turns import TURN_UPDATES, Turns
 from workbench.watching.backends.torch.update import is_weight, operand
 from workbench.watching.context import Context
-from workbench.watching.events import Alarm, Tick, WindowOpened, on
+from workbench.watching.events import AfterStep, Alarm, Backward, Tick, WindowOpened, on
 from workbench.watching.incidents import Incidents
 from workbench.watching.origins import Kind, Origin, Taint
 
@@ -48,6 +48,7 @@ class Tracing:
         self._taints = Taints(context.clock, self._from_outside)
         self.tracer = Tracer(context, self._taints, self._on_progress)
         self.module_hooks, self.hindsight = ModuleHooks(), Hindsight(context)
+        self.turns = Turns()
         self.last_gradient_taint: Taint | None = None
         self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
@@ -100,11 +101,19 @@ class Tracing:
 
     @on(Tick)
     def _after_env_step(self, tick: Tick) -> None:
-        if not (tick.trains or self._resting) and self.tracer.owner in (
-            None,
-            threading.get_ident(),
-        ):
+        if not (tick.trains or self._resting):
+            self.turns.see_acting()
             self.resume()
+
+    @on(Backward)
+    def _see_learner(self, event: Backward) -> None:
+        if self.turns.see_backward(self.schedule.updates):
+            self.prolong(2 * TURN_UPDATES)
+
+    @on(AfterStep)
+    def _hand_on(self, event: AfterStep) -> None:
+        if self.turns.see_step():
+            self.prolong(2 * TURN_UPDATES)
 
     def pause(self, keep_on: bool = False) -> bool:
         """Examines what is traced so far, and stops recording. Returns whether it was."""
@@ -119,6 +128,9 @@ class Tracing:
         if self._unsupported or self.tracer.capture:
             return
         tracer = self.tracer
+        if not self.turns.is_mine:
+            self._give_way()
+            return
         mode = self._mode_due()
         stays_off = mode == self._mode == "off" and not tracer.stacked
         self._resting = stays_off and not self.schedule.nearly_due
@@ -129,6 +141,14 @@ class Tracing:
         if self._patches.active and not in_backward():
             tracer.switch(mode == "on")
             self._enter(mode, tracer.stacked)
+
+    def _give_way(self) -> None:
+        """Another thread learns. If a window is due, that opens it at its next forward pass."""
+        if not in_backward():
+            self.tracer.switch(False)
+        if self._mode == "off" and self._mode_due() != "off":
+            self._ask_attention(True)
+            self._wait(True)
 
     def _mode_due(self) -> Mode:
         tracer = self.tracer
@@ -142,13 +162,15 @@ class Tracing:
 
     def _enter(self, mode: Mode, stacked: bool) -> None:
         if mode != "on" and self._mode == "on":
+            self.tracer.mute()
             self.tracer.examine()
             self.tracer.forget()
             self._taints.after_gap()
         elif mode == "on" and self._mode == "off":
             self._emit(WindowOpened())
         self._mode = mode
-        self._wait(mode == "waiting" or (mode == "off" and stacked))
+        looks_out = mode == "on" and not self.turns.is_settled
+        self._wait(mode == "waiting" or (mode == "off" and stacked) or looks_out)
 
     def _wait(self, waiting: bool) -> None:
         if waiting and self._waiting is None:
@@ -158,12 +180,14 @@ class Tracing:
             self._waiting = None
 
     def _on_forward(self, module: Any, inputs: Any) -> None:
-        if torch.is_grad_enabled() or self.tracer.stacked:
-            with self._guard:
-                if not in_backward():
-                    if torch.is_grad_enabled():
-                        self.schedule.wake(self.tracer.count)
-                    self.resume()
+        with self._guard:
+            has_gradients = torch.is_grad_enabled()
+            is_new = self.turns.see_forward(has_gradients)
+            is_due = self._mode != "on" and (has_gradients or self.tracer.stacked)
+            if (is_new or is_due) and not in_backward():
+                if has_gradients and self.turns.is_mine:
+                    self.schedule.wake(self.tracer.count)
+                self.resume()
 
     def _on_progress(self) -> None:
         """Called from inside an operation, now and then."""
@@ -174,6 +198,7 @@ class Tracing:
             self._enter(mode, stacked=True)
 
     def _end(self) -> None:
+        self.tracer.mute()
         self.tracer.switch(False)
         self._wait(False)
         self.tracer.forget()
