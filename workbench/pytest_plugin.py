@@ -10,6 +10,7 @@ import os
 import warnings
 from collections.abc import Generator
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +82,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
 def _watch(item: Any) -> AbstractContextManager[Report]:
     from workbench.core.errors import InputError, suggest
     from workbench.watching.api import block_options, watched_block
+    from workbench.watching.processes.interlude import on_its_own
 
     given: dict[str, Any] = {}
     for marker in item.iter_markers(_NAME):  # The test's own comes first, and wins.
@@ -94,9 +96,8 @@ def _watch(item: Any) -> AbstractContextManager[Report]:
     runs = runs or item.funcargs["tmp_path_factory"].getbasetemp() / "workbench-runs"
     # Captured output is shown only beside a failure, which has the findings already.
     announces = verbose or item.config.getoption("capture", "no") == "no"
-    return watched_block(
-        item.name, block_options(**given, announces=announces), Path(runs), verbose
-    )
+    watch = partial(watched_block, item.name, runs=Path(runs), verbose=verbose)
+    return on_its_own(watch, block_options(**given, announces=announces))
 
 
 def _judge(item: pytest.Item, report: Report, has_failed: bool) -> None:

@@ -1,5 +1,6 @@
 """A finding is printed when it is found, once, and in a notebook with its cell."""
 
+import re
 import runpy
 import sys
 from dataclasses import replace
@@ -91,6 +92,35 @@ def test_a_script_that_reaches_no_hook_still_hears(tmp_path, capsys, monkeypatch
     monkeypatch.setattr(announcing, "_LONGEST_WAIT_SECONDS", 0.01)
     Announcer(tmp_path).see([FOUND], 0, [FOUND.code])
     wait_until(lambda: FOUND.message in capsys.readouterr().err)
+
+
+SWEEP = """
+import multiprocessing, sys, torch, workbench
+
+def job():
+    critic = torch.nn.Linear(4, 1)
+    optimiser = torch.optim.SGD(critic.parameters(), 0.1)
+    (critic(torch.randn(8, 4)) - torch.randn(8)).pow(2).mean().backward()
+    (critic(torch.randn(8, 4)) - torch.rand(8)).abs().mean().backward()  # {accept}
+    optimiser.step()
+
+with workbench.watch():
+    for _ in range(2):
+        (child := multiprocessing.get_context("fork").Process(target=job)).start()
+        child.join()
+        print("A job has ended.", file=sys.stderr)
+"""
+
+
+def test_of_a_sweeps_jobs_the_first_tells_at_its_end_and_comments_hold(tmp_path):
+    (tmp_path / "sweep.py").write_text(SWEEP.format(accept="workbench: ignore[shape.broadcast]"))
+    done = forked.run("-c", "import runpy; runpy.run_path('sweep.py')", cwd=tmp_path)
+    first, second, end = done.stderr.split("A job has ended.")
+    assert (first.count("Fix: "), second.strip(), "Fix: " in end) == (1, "", False)
+    assert re.findall(r"(\w+) shape.broadcast: sweep.py, line (\d)", end) == [
+        ("error", "7"),
+        ("note", "8"),
+    ]
 
 
 CELLS = [

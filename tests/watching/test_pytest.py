@@ -1,5 +1,6 @@
 """The marker and the fixture `workbench_watch`, in a real pytest."""
 
+import json
 import os
 import subprocess
 import sys
@@ -91,6 +92,7 @@ OUTCOMES = {
     "late": "Make workbench_watch one of its arguments",
 }
 OPTIONS = ["-p", "workbench.pytest_plugin", "--strict-markers", "--junitxml=out.xml"]
+OPTIONS += ["--basetemp=temporary"]
 VARIABLES = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "WORKBENCH_RUNS": None}
 VARIABLES |= dict.fromkeys(["PYTEST_XDIST_WORKER", "PYTEST_CURRENT_TEST"])
 
@@ -103,7 +105,7 @@ def project(tmp_path):
 
 
 def run_pytest(folder, *more):
-    options = [*OPTIONS, f"--basetemp={folder.parent / 'temporary'}", *more]
+    options = [*OPTIONS, *more]
     return forked.run("-c", f"import pytest; pytest.main({options})", cwd=folder, env=VARIABLES)
 
 
@@ -125,12 +127,23 @@ def test_a_test_passes_only_if_its_training_does(project):
     assert CROSSED in done.stdout.partition("Captured workbench call")[2]
     assert len(list(project.glob("kept/*/report.json"))) == 1
     assert not (project / "workbench-runs").exists()
+    assert list(project.glob("temporary/workbench-runs/*-test_healthy"))
 
 
 def test_xdist_brings_back_failures_and_warnings(project):
     done = run_pytest(project, "-p", "xdist", "-n", "1", "-k", "crossed or warned")
     check_outcomes(project, ["crossed", "warned"])
     assert "WatchWarning: warning value.nan" in done.stdout
+
+
+def test_inside_a_watched_command_each_test_is_judged_alone_and_the_command_hears_all(project):
+    names = ["healthy", "crossed", "unmarked", "stopped", "idle", "kept"]
+    command = [sys.executable, "-m", "pytest", *OPTIONS, "-k", " or ".join(names)]
+    done = forked.run("watch", "--json", "r.json", "--", *command, cwd=project, env=VARIABLES)
+    check_outcomes(project, names)
+    report = json.loads((project / "r.json").read_text())
+    assert (done.returncode, report["data"]["steps"]) == (1, 4 * 14 + 3)
+    assert {"shape.broadcast", "value.nan"} <= {found["code"] for found in report["findings"]}
 
 
 def test_other_peoples_tests_import_nothing_for_it(tmp_path):

@@ -34,6 +34,7 @@ from workbench.watching.events import (
     WindowOpened,
     on,
 )
+from workbench.watching.findings import SCRIPT_ERROR
 from workbench.watching.incidents import Incidents
 from workbench.watching.options import Options, Stop
 from workbench.watching.processes.member import Member
@@ -300,7 +301,12 @@ class Session:
         self._has_seeds = False
         self._write()
         with self._guard("printing a finding"):
-            self._announcer.retract(context.findings.in_order())
+            found = context.findings.in_order()
+            self._announcer.retract(found)
+            is_a_job = member.depth and context.clock.step and not member.rank
+            if is_a_job and is_wanted and context.options.announces:  # The others may take hours.
+                self._announcer.see([f for f in found if f.code != SCRIPT_ERROR.code], 0)
+                self._announcer.close(print_waiting=True)
         member.close()
         return self.report
 
