@@ -290,6 +290,20 @@ class Clipping(_Frequent):
 
 
 @dataclass(slots=True)
+class Replaying:
+    """A CUDA graph is about to make gradients or to step, in an order that no hook sees."""
+
+
+@dataclass(slots=True)
+class NeverCleared:
+    """Replay after replay has added to these weights' gradients, and stepped on the sum."""
+
+    weights: list[Any]
+    site: Site
+    """Of the step."""
+
+
+@dataclass(slots=True)
 class LoopLeft:
     """The loop is no longer followed, so what is known of its gradients goes out of date."""
 
@@ -308,6 +322,13 @@ class Operations:
 
     entries: list[Entry]
     tape: Tape
+
+
+@dataclass(slots=True)
+class Repeated:
+    """These operations stand for compiled or captured code, whose statements did not run."""
+
+    entries: list[Entry]
 
 
 @dataclass(slots=True)
@@ -363,6 +384,11 @@ class TargetNetwork:
     """The event comes again once this is known to be "target" or "reference"."""
     bare: Sequence[Any] = ()
     """Its weights, if they are not a module's parameters."""
+
+
+@dataclass(slots=True)
+class CallsHidden:
+    """A network has acted in compiled code that had no shadow, so hooks on modules missed it."""
 
 
 @dataclass(slots=True)

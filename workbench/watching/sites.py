@@ -26,6 +26,8 @@ class Line(NamedTuple):
 
 on_new_function: Callable[[FrameType], None] | None = None
 """Told of frames at places that have not been seen before."""
+stands_for: dict[int, CodeType] = {}
+"""While compiled code is repeated, frames stand in for the user's. This maps their codes' ids."""
 _MAX_LINES = 50_000
 _lines: dict[tuple[int, int], Line] = {}
 _codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
@@ -76,6 +78,11 @@ def _label(place: Line) -> str:
 def forget_labels() -> None:
     """A notebook's cell that is run again keeps its file's name, but gets a new number."""
     _label.cache_clear()
+
+
+def is_repeated(site: Site) -> bool:
+    """Whether torch's function there did not really run, since it is part of compiled code."""
+    return id(site.through) in stands_for
 
 
 def context_of(where: Where) -> dict[str, Any]:

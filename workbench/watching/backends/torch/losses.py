@@ -1,6 +1,7 @@
 """The hook at each backward pass."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,9 @@ from workbench.watching.sites import Site, here
 
 # A scaler halves its scale at each skipped step. Below 1, overflow is no longer the reason.
 _PASSES_WITHOUT_STEP = 16
-_EVERY_UPDATE_UNTIL = 40
+# The rules get each of a line's first updates. One that was computed from more operations, as a
+# minibatch from its whole rollout, counts as several.
+_EVERY_UPDATE_UNTIL, _ENTRIES_PER_UPDATE = 40, 1000
 # After that, this many operations run between two updates that the rules get, per one in them.
 _OPS_PER_EXAMINED = 4
 
@@ -64,7 +67,7 @@ class BackwardHook:
         self._incidents, self._warnings = incidents, warnings
         self._tracing, self._recorder = tracing, recorder
         self._guard = self._findings.guard("checking a loss")
-        self._examined: dict[str, tuple[int, int]] = {}
+        self._examined: dict[str, tuple[float, int]] = {}
         """By line: how many updates the rules have had, and the operation at which one is due."""
         self.devices: set[str] = set()
         self._glances, glances.on_late_loss = glances, self._see_late_loss
@@ -92,6 +95,7 @@ class BackwardHook:
     def after_step(self) -> None:
         self._passes_since_step, self.traced = 0, (None, None)
         self._tracing.last_gradient_taint = None
+        self._tracing.hindsight.forget()
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
@@ -111,6 +115,8 @@ class BackwardHook:
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates = kwargs.get("accumulate_grad", True)
+        if capture := self._tracing.tracer.capture:
+            return capture.backward(partial(original, roots, *args, **kwargs), roots, accumulates)
         if self._can_rest and self._is_usual(roots, accumulates):
             return original(roots, *args, **kwargs)
         seen, trace, site = False, None, Site()
@@ -224,7 +230,10 @@ class BackwardHook:
             return None
         update = Update(tracer.tape, self._tracing.models, loss, site, rollout_steps)
         due_at = tracer.count + _OPS_PER_EXAMINED * len(update.entries)
-        self._examined[site.label] = times + 1, due_at
+        self._examined[site.label] = (
+            times + max(1, len(update.entries) / _ENTRIES_PER_UPDATE),
+            due_at,
+        )
         return update
 
     def _see_late_loss(self, value: float, site: Site, accumulates: bool) -> None:
@@ -249,6 +258,8 @@ class BackwardHook:
 
     def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Taint:
         """A taint with no line, which is all that the hooks know outside a traced window."""
+        if in_compiled_code := self._tracing.hindsight.origin(stage):
+            return in_compiled_code
         why = {
             "forward": "This was outside a traced window, so the operation is not known.",
             "backward": "The loss was finite. This was outside a traced window, so the "
