@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from pettingzoo import ParallelEnv
 from tensordict import TensorDict
-from torchrl.data import Categorical, Composite, Unbounded
+from torchrl.data import Binary, Categorical, Composite, Unbounded
 from torchrl.envs import EnvBase, GymWrapper, SerialEnv, StepCounter, TransformedEnv
 
 OBSERVATIONS, ACTIONS = spaces.Box(-np.inf, np.inf, (3,)), spaces.Discrete(2)
@@ -116,6 +116,46 @@ class TensorBoats(EnvBase):
 
 def torchrl_batch(fault=""):
     return TransformedEnv(TensorBoats(fault), StepCounter(LIMIT))
+
+
+class Fleets(TensorBoats):
+    """Two fleets of two agents each, as TorchRL groups them. A fleet ends as a whole."""
+
+    def __init__(self, fault=""):
+        EnvBase.__init__(self, batch_size=[2])
+        self.boats = Boats(4, fault)
+        group = {
+            "observation": Unbounded((2, 2, 3)),
+            "action_mask": Binary(2, (2, 2, 2), dtype=torch.bool),
+        }
+        self.observation_spec = self.grouped(group)
+        self.action_spec = self.grouped({"action": Categorical(2, (2, 2))})
+        self.reward_spec = self.grouped({"reward": Unbounded((2, 2, 1))})
+
+    def grouped(self, specs):
+        return Composite(agents=Composite(specs, shape=[2, 2]), shape=[2])
+
+    def observed(self, **more):
+        observation, mask = torch.tensor(self.boats.state).view(2, 2, 3), torch.ones(2, 2, 2) > 0
+        return TensorDict(
+            agents=TensorDict(observation=observation, action_mask=mask, **more, batch_size=[2, 2]),
+            batch_size=[2],
+        )
+
+    def _reset(self, data):
+        which = None if data is None else data.get("_reset", None)
+        self.boats.restart(slice(None) if which is None else which.numpy().repeat(2))
+        self.boats.length[1::2] = self.boats.length[::2]
+        return self.observed()
+
+    def _step(self, data):
+        actions = data["agents", "action"].numpy().ravel()
+        reward, terminated, _ = map(torch.tensor, self.boats.move(actions))
+        return self.observed(reward=reward.view(2, 2, 1)).set("terminated", terminated[::2, None])
+
+
+def torchrl_agents(fault=""):
+    return TransformedEnv(Fleets(fault), StepCounter(LIMIT))
 
 
 class Regatta(ParallelEnv):
@@ -331,3 +371,21 @@ class ForRslRl:
         obs, rewards, terminated, truncated, extras = self.env.step(actions)
         extras["time_outs"] = truncated
         return TensorDict(obs, [4]), rewards, (terminated | truncated).long(), extras
+
+
+class ForRlGames(ForRslRl):
+    """As Isaac Lab's wrapper for rl_games: one environment's spaces, and the critic's "states"."""
+
+    def __init__(self, fault=""):
+        super().__init__(fault)
+        self.observation_space, self.action_space = OBSERVATIONS, ACTIONS
+
+    def reset(self):
+        return self.renamed(super().reset()[0])
+
+    def step(self, actions):
+        obs, rewards, dones, extras = super().step(actions)
+        return self.renamed(obs), rewards, dones > 0, extras
+
+    def renamed(self, obs):
+        return {"obs": obs["policy"], "states": obs["critic"]}

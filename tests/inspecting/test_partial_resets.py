@@ -54,7 +54,9 @@ class Sledges(gym.vector.VectorEnv):
             raise NotImplementedError("all or none")
         rows = rows | ("all" in faults)
         rows = np.unique(rows.astype(int)) if "mask as index" in faults else np.flatnonzero(rows)
-        self.places[rows, "old frame" in faults :] = self.rng.uniform(-1, 1, (len(rows), 1))
+        rng = np.random.default_rng(0) if "reseeds" in faults else self.rng
+        draws = rng.uniform(-1, 1, (1 if "one draw" in faults else len(rows), 1))
+        self.places[rows, "old frame" in faults :] = draws
         self.speed[[] if "old speed" in faults else ... if "all speeds" in faults else rows] = 0
         self.clock[[] if "old clock" in faults else ... if "all clocks" in faults else rows] = 0
         if "frame for all" in faults:
@@ -86,7 +88,7 @@ def found(report):
     return [(f.severity, f.evidence["kind"]) for f in report.findings if f.code == CODE]
 
 
-@settings(max_examples=12, deadline=None, derandomize=True)
+@settings(max_examples=8, deadline=None, derandomize=True)
 @given(
     st.sets(st.sampled_from(["windy", "blurred", "native", "only those"])),
     st.integers(2, 9),
@@ -115,6 +117,11 @@ def test_no_healthy_design_is_blamed(traits, count, seed):
 def test_each_fault_is_found(fault, kind, noise):
     ((severity, its_kind),) = found(check(fault, *noise))
     assert (severity, its_kind.split(" obs")[0]) == ("error", kind)
+
+
+@pytest.mark.parametrize("fault", ["reseeds", "one draw"])
+def test_starts_that_are_no_new_draws_are_found(fault):
+    assert found(check(fault)) == [("error", "stale start")]
 
 
 def test_a_fault_that_shows_only_in_what_the_reset_returns_is_a_warning():

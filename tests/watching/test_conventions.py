@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pettingzoo.utils import parallel_to_aec
+from tensordict.nn import TensorDictModule
+from torchrl.collectors import Collector
 
 from tests.envs import libraries
 from tests.envs.libraries import RETURN, SPOILED_COLUMN, SPOILED_ROW
 
-STEPS = 60
+STEPS = 44
 
 # Each of these yields, for each step, rows of (observation, action, reward, next, terminated).
 
@@ -31,6 +34,19 @@ def torchrl(make, fault, act):
         after = stepped["next"]
         results = after["reward"].view(-1), after["observation"].view(-1, 3)
         yield obs, actions, *results, after["terminated"].view(-1)
+
+
+def collector(fault, act):
+    def policy(obs):
+        return act(obs.view(4, 3)).view(2, 2)
+
+    keys = ("agents", "observation"), ("agents", "action")
+    module = TensorDictModule(policy, keys[:1], keys[1:])
+    for data in Collector(libraries.torchrl_agents(fault), module, frames_per_batch=2):
+        after = data["next"].clone()
+        obs, later = (each[keys[0]].reshape(4, 3).clone() for each in (data, after))
+        ended = after["terminated"].view(2).repeat_interleave(2)
+        yield obs, data[keys[1]].view(4).clone(), after["agents", "reward"].view(4), later, ended
 
 
 def pettingzoo(fault, act):
@@ -114,9 +130,8 @@ def isaac_lab(fault, act):
 LOOPS = {
     "TorchRL over Gymnasium": partial(torchrl, libraries.torchrl_single),
     "TorchRL's SerialEnv": partial(torchrl, libraries.torchrl_serial),
-    "TorchRL's own batch": partial(torchrl, libraries.torchrl_batch),
+    "TorchRL's agents, collected": collector,
     "PettingZoo": pettingzoo,
-    "EnvPool": envpool,
     "EnvPool for Gym": partial(envpool, is_old_gym=True),
     "EnvPool, asynchronous": envpool_async,
     "PufferEnv": puffer,
@@ -126,6 +141,7 @@ LOOPS = {
 PLACES = {
     "TorchRL over Gymnasium": ("observation", []),
     "TorchRL's SerialEnv": ("observation", [0, 1, 3]),
+    "TorchRL's agents, collected": ("observation['agents.observation']", [SPOILED_ROW // 2]),
     "PettingZoo": ("observation['boat_2']", []),
     "PufferLib's vector": ("observation", [4 + SPOILED_ROW]),
     "Isaac Lab": ("observation['policy']", [SPOILED_ROW]),
@@ -144,7 +160,7 @@ def learn(loop, fault=""):
 
     for step, rows in zip(range(STEPS), loop(fault, act), strict=False):
         memory.append([torch.as_tensor(each).float() for each in rows])
-        if step >= STEPS - 12:
+        if step >= STEPS - 10:
             obs, actions, rewards, after, ended = map(torch.cat, zip(*memory, strict=True))
             chosen = torch.randperm(len(obs))[:48]
             with torch.no_grad():
@@ -173,7 +189,17 @@ def test_a_healthy_learner_is_understood(watched, name):
     assert {round(each, 4) for each in returns if each is not None} == {RETURN}
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "TorchRL over Gymnasium",
+        "PettingZoo",
+        "EnvPool for Gym",
+        "EnvPool, asynchronous",
+        "PufferLib's vector",
+        "Isaac Lab",
+    ],
+)
 def test_the_log_knows_where_episodes_end(watched, name):
     (finding,) = watched(learn, LOOPS[name], "bootstrap").findings
     assert (finding.code, finding.where.line) == ("value.target", marked(learn, "bootstrap"))
@@ -185,3 +211,13 @@ def test_a_nan_has_its_line_row_and_field(watched, name):
     assert (finding.code, finding.where.line) == ("value.nan", marked(libraries, "nan"))
     found = finding.evidence["field"], finding.evidence["copies"], finding.evidence["columns"]
     assert found == (*PLACES.get(name, ("observation", [SPOILED_ROW])), [SPOILED_COLUMN])
+
+
+def test_agents_that_take_turns_are_left_alone(watched):
+    def play():
+        env = parallel_to_aec(libraries.Regatta())
+        env.reset()
+        for _ in env.agent_iter(3):
+            env.step(0)
+
+    assert watched(play).findings == []

@@ -128,9 +128,10 @@ PARTIAL_RESET = Check(
 
         A seed is played with and without a partial reset in mid-episode, and with that reset after
         other actions. It is an error if the other environments' next steps or time limits change,
-        or if a reset one depends on its past, starts unlike after a full reset, or keeps its step
-        counter. If only the observations that the reset returns for the others change, it is an
-        error when they leap, a warning when they move by about a step, and fine when it is noise.
+        or if a reset one depends on its past, starts unlike after a full reset, repeats a start, or
+        keeps its step counter. If only the observations that the reset returns for the others
+        change, that is an error when they leap, a warning when they move by about a step, and fine
+        when it is noise.
     """,
     bad="""
         self.place[which] = self.draw_starts(which)

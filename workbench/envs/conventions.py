@@ -117,6 +117,10 @@ class Convention:
         """How many rows a call returns."""
         return self.num_envs(env)
 
+    def seeds_once(self, env: Any) -> bool:
+        """Whether it takes its seed when it is made, and ignores that of a reset."""
+        return False
+
     def autoreset(self, env: Any) -> Autoreset | None:
         """When it says that it starts new episodes, or when its library always does."""
         metadata = getattr(env, "metadata", None)
@@ -200,6 +204,12 @@ class PettingZoo(Convention):
         return space.get(agent, space) if isinstance(space, Mapping) else space
 
 
+class _EmulatedAgents(PettingZoo):
+    """PufferLib's wrapper of a PettingZoo environment."""
+
+    library, reuses = "PufferLib", ("obs", "other")
+
+
 class EnvPool(Convention):
     """EnvPool's. A call may be for any of its environments, which `env_id` names."""
 
@@ -232,7 +242,10 @@ class EnvPool(Convention):
         return configured or attribute(env, "batch_size") or self.size(env)
 
     def autoreset(self, env: Any) -> Autoreset | None:
-        return super().autoreset(env) or ("next-step" if _has(env, "all_env_ids") else None)
+        return super().autoreset(env) or ("next-step" if self.seeds_once(env) else None)
+
+    def seeds_once(self, env: Any) -> bool:
+        return _has(env, "all_env_ids") or not _takes(type(env), "reset", "seed")
 
 
 class PufferLib(Convention):
@@ -363,17 +376,15 @@ def _by_api(env: Any) -> Convention:
     if _has(env, "step_and_maybe_reset", "observation_spec"):
         return TorchRL()
     if callable(getattr(type(env), "action_space", None)):
-        return PettingZoo()
+        return _EmulatedAgents() if _has(env, "emulated") else PettingZoo()
     if _has(env, "num_agents", "single_observation_space"):
         return PufferLib() if _has(env, "recv") or not _has(env, "num_envs") else GYMNASIUM
-    step = getattr(type(env), "step", None)
-    takes_ids = isinstance(step, FunctionType) and "env_id" in inspect.signature(step).parameters
-    if takes_ids or _has(env, *_POOL_METHODS):
+    if _takes(type(env), "step", "env_id") or _has(env, *_POOL_METHODS):
         return EnvPool()
     if any(parent.__name__ == "VectorEnv" for parent in type(env).__mro__):
         return GYMNASIUM
     is_simulator = getattr(type(env), "is_vector_env", None) is True
-    return ISAAC_LAB if is_simulator or _has(env, "get_observations", "num_envs") else GYMNASIUM
+    return ISAAC_LAB if is_simulator or _has(env, "get_observations", "num_actions") else GYMNASIUM
 
 
 def recognise(env: Any, result: Any) -> Convention | None:
@@ -511,6 +522,11 @@ def _passed_on(env: Any, name: str) -> Any:
 def _has(env: Any, *names: str) -> bool:
     own = getattr(env, "__dict__", ()) if type(env).__dictoffset__ else ()
     return all(name in own or hasattr(type(env), name) for name in names)
+
+
+def _takes(owner: type, method: str, name: str) -> bool:
+    function = getattr(owner, method, None)
+    return isinstance(function, FunctionType) and name in inspect.signature(function).parameters
 
 
 def _holds(info: Any, key: str) -> bool:

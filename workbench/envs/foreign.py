@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from workbench.core.arrays import as_array
 from workbench.core.errors import InputError
 from workbench.envs import conventions
-from workbench.envs.conventions import Autoreset, attribute, convention_of
+from workbench.envs.conventions import GYMNASIUM, Autoreset, attribute, convention_of
 from workbench.envs.masks import Flags, MaskReader
 from workbench.envs.roles import map_leaves
 from workbench.envs.specs import as_gymnasium
@@ -107,13 +107,16 @@ class ForeignEnv:
         """That of the simulator inside its wrappers."""
         declared = next(filter(None, (convention_of(x).autoreset(x) for x in stack)), None)
         declared = "same-step" if self._is_sb3 else declared
+        declared = declared or ("disabled" if self._is_skrl and self.num_envs == 1 else None)
         self.declares_autoreset = declared is not None
+        self.may_wait = not self.convention.keeps_final and not any(map(GYMNASIUM.autoreset, stack))
+        """Whether its mode is only its library's usual one, so that next-step is right too."""
         self.autoreset: Autoreset = (declared or "next-step") if self.is_vector else "disabled"
 
         self.can_reset = hasattr(env, "reset") or hasattr(env, "async_reset")
         """False if it starts only once. `reset` then gives its present observations."""
-        self.can_reset &= not (self._is_skrl and self.is_vector)
-        self.seeds_once = isinstance(self.convention, conventions.EnvPool)
+        self.can_reset &= not (self._is_skrl and self.num_envs > 1)
+        self.seeds_once = any(convention_of(layer).seeds_once(layer) for layer in stack)
         """Whether its library takes the seed when an environment is made, and not in a reset."""
         self.can_seed = own.can_seed if own else can_seed(env)
         self._reset_some = self._way_to_reset_some()
@@ -169,7 +172,7 @@ class ForeignEnv:
         """
         if (result := (self._reset_some or self._reset_by_mask)(which.copy())) is None:
             return RawReset(None, None)
-        start = conventions.GYMNASIUM.start(self.env, result)
+        start = GYMNASIUM.start(self.env, result)
         arrays: list[Any] = []
         map_leaves(arrays.append, start.observation)
         if not which.all() and all(np.shape(array)[:1] == (which.sum(),) for array in arrays):
@@ -270,7 +273,7 @@ class ForeignEnv:
         return obs if isinstance(obs, dict) else map_leaves(lambda part: part, obs)
 
     def _read_reset(self, result: Any) -> RawReset:
-        obs, info, _ = conventions.GYMNASIUM.start(self.env, result)
+        obs, info, _ = GYMNASIUM.start(self.env, result)
         info = self._sb3_reset_infos() if self._is_sb3 and info is None else info
         self._obs = obs = self._as_declared(obs)
         arrays: list[Any] = []
@@ -340,6 +343,7 @@ class ForeignEnv:
         if self.is_vector and not self.declares_autoreset and conventions.has_time_outs(info):
             self.convention, self.autoreset = conventions.ISAAC_LAB, "same-step"
             self.declares_autoreset = True
+        self.may_wait &= not conventions.has_time_outs(info)
         limits = [conventions.time_limit(each) for each in _listed(info)]
         given = as_array([False if limit is None else limit for limit in limits or [None]])
         return np.broadcast_to(given.astype(bool).ravel(), self.num_envs)

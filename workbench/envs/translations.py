@@ -157,7 +157,10 @@ class _FromPettingZoo(Translation):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         if not (agents := getattr(env, "possible_agents", None)):
-            raise InputError("A PettingZoo environment needs possible_agents to be checked.")
+            raise InputError(
+                "The environment needs an action_space from gymnasium.spaces, or else "
+                "possible_agents as in PettingZoo."
+            )
         self.observation_space, self.action_space = (
             spaces.Dict({agent: as_gymnasium(space_of(agent)) for agent in agents})
             for space_of in (env.observation_space, env.action_space)

@@ -5,7 +5,7 @@ import numpy as np
 from workbench.core.common_checks import INF, NAN
 from workbench.core.findings import Finding, Severity, Where
 from workbench.envs.checks import AUTORESET, RESET
-from workbench.envs.conventions import Autoreset, PufferLib
+from workbench.envs.conventions import Autoreset
 from workbench.envs.foreign import ForeignEnv
 from workbench.inspecting.environments.recording import Inspection
 from workbench.inspecting.environments.traces import (
@@ -47,8 +47,8 @@ def check_autoreset(inspection: Inspection) -> None:
     real = declared = foreign.autoreset
     if ends >= FEWEST_ENDS and not inspection.has_error(NAN, INF):
         real = _real_mode(trace, inspection.trials, declared)
-    if isinstance(foreign.convention, PufferLib) and "disabled" not in (real, declared):
-        declared = real  # It only asks that an environment reset itself.
+    if foreign.may_wait and "disabled" not in (real, declared):
+        declared = real
     inspection.findings += _findings(trace, real, declared, foreign)
     inspection.data["autoreset"] = real if foreign.is_vector else None
     inspection.autoreset = None if real == "disabled" != declared else real

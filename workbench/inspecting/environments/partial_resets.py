@@ -31,6 +31,7 @@ from workbench.inspecting.environments.traces import Floats
 from workbench.samplers.loading import describe
 
 _TRIALS, _STEPS_BEFORE, _STEPS_AFTER, _STARTS = 4, 5, 6, 16
+_SEEDS_APART = 100_003  # Gymnasium seeds environment i with seed + i.
 _ONLY_THOSE = "Index every write of a reset with the environments that it was asked for."
 _ALL_OF_IT = "Do all that a full reset does, for just those environments."
 
@@ -52,6 +53,7 @@ class _Sign(NamedTuple):
 class _Run:
     """One play of a seed. Times count from the moment of the partial reset."""
 
+    first: Floats
     last: Floats
     """The observations just before that moment."""
     ages: Any
@@ -64,7 +66,7 @@ class _Run:
     """Whether it drew from a generator that was found."""
     steps: list[Step] = field(default_factory=list)
     states: dict[Any, list[Any]] = field(default_factory=dict)
-    """Of the generators: at the "start", before and after the "reset", and each step by its number."""
+    """Of the generators, at the "start", and before and after the "reset" and each step."""
     limits: Any = None
     """The step at which each environment was truncated; −1 if it was not, or terminated first."""
 
@@ -149,15 +151,11 @@ class _Test:
 
     def run(self) -> Work[_Sign | None]:
         """A fault must show in all trials but one. Only the first waits for the time limits."""
-        first = self._checked.reset(0)
-        varies = np.zeros(first.shape, bool)
-        for seed in range(1, _STARTS):
-            varies |= self._checked.reset(1000 * seed) != first
-        self._is_random = bool(varies.any())
-        fixed = np.where((varies | (first != first[0])).any(0), np.nan, first[0])
+        fixed, are_unique = self._survey_starts()
+        seen: set[bytes] = set()
         signs: list[_Sign] = []
         for trial in range(_TRIALS):
-            seed, which = self._inspection.seed + 1000 * trial, self._chosen(trial)
+            seed, which = self._inspection.seed + _SEEDS_APART * trial, self._chosen(trial)
             steps = max(_STEPS_AFTER, 0 if trial else self._longest)
             straight = yield from self._play(seed, seed, None, steps)
             reset = yield from self._play(seed, seed, which, steps, straight.states)
@@ -168,6 +166,8 @@ class _Test:
                 signs += self._disturbed(straight, reset, ~which)
                 signs += self._stale(reset, other, which, fixed)
             signs += yield from self._misreported(seed, reset, which)
+            if are_unique:
+                signs += _repeated(reset, which, set() if self._needs_twins else seen)
             if not trial and (clock := _clock(straight, reset, which)):
                 signs += [clock] * _TRIALS
         counts = Counter(sign.kind for sign in signs)
@@ -175,6 +175,20 @@ class _Test:
         if not proven and self._is_unsure:
             raise _CannotCheckError("its environments share a generator that cannot be held still")
         return min(proven, key=lambda sign: sign.severity != "error", default=None)
+
+    def _survey_starts(self) -> tuple[Floats, bool]:
+        """Returns the values that every full reset gives, with NaN for the other components, and
+        whether no two starts were alike.
+        """
+        first = self._checked.reset(0)
+        varies, distinct = np.zeros(first.shape, bool), set()
+        for number in range(1, _STARTS + 1):
+            starts = self._checked.reset(_SEEDS_APART * number)
+            varies |= starts != first
+            distinct |= {hash(row.tobytes()) for row in starts}
+        self._is_random = bool(varies.any())
+        fixed = np.where((varies | (first != first[0])).any(0), np.nan, first[0])
+        return fixed, len(distinct) == _STARTS * len(first)
 
     def _chosen(self, trial: int) -> Flags:
         """Never the first, which an index that is taken for a mask, or the reverse, would hit."""
@@ -235,7 +249,7 @@ class _Test:
     def _begin(self, seed: int, history: int) -> Work[_Run]:
         checked = self._checked
         checked.seed_actions(history)
-        last = checked.reset(seed)
+        first = last = checked.reset(seed)
         ages, largest = np.zeros(checked.num_envs, int), np.zeros(last.shape[1])
         for _ in range(self._before):
             step = checked.step(checked.random_actions())
@@ -247,7 +261,7 @@ class _Test:
             ages = np.where(is_over, -waits, ages + 1)
             last = self._restart_ended(step)
             yield 0.5
-        return _Run(last, ages, largest)
+        return _Run(first, last, ages, largest)
 
     def _restart_ended(self, step: Step) -> Floats:
         if not (self._checked.autoreset == "disabled" and self.restarts_ended and step.ended.any()):
@@ -346,6 +360,22 @@ class _Test:
                 return words, env, is_explained, bool(leaps.any())
             rows = rows & ~a.ended
         return None
+
+
+def _repeated(reset: _Run, which: Flags, seen: set[bytes]) -> list[_Sign]:
+    """Finds a start that is no new draw. `seen` gains those of this trial."""
+    if reset.now is None:
+        return []
+    seen |= {row.tobytes() for row in reset.first}
+    repeats = []
+    for env in np.flatnonzero(which).tolist():
+        repeats += [env] * (reset.now[env].tobytes() in seen)
+        seen.add(reset.now[env].tobytes())
+    message = (
+        "When only some are reset, environment {} gets a start that has been drawn before, though "
+        "full resets never repeat one."
+    )
+    return [_Sign("stale start", message.format(env), env) for env in repeats[:1]]
 
 
 def _clock(straight: _Run, reset: _Run, which: Flags) -> _Sign | None:

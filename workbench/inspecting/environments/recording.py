@@ -35,6 +35,7 @@ Work = Generator[float, None, Result]
 
 _MAX_ENVS, _MAX_COMPONENTS, _MAX_CELLS = 64, 256, 4_000_000
 _TRIAL_STEPS, _FEWEST_TRIALS, _TRIAL_SECONDS = 6, 40, 30
+_TRIAL_ROWS = 400
 MAX_REPEATED_STEPS = 1100  # past the usual time limit of 1,000
 _NO_ARRAYS = "its observations hold no arrays"
 
@@ -177,7 +178,7 @@ class Recorder:
         """Resets with many seeds, and gives all environments the same few actions after each."""
         checked, rng = self.checked, np.random.default_rng(seed)
         rows: list[tuple[Floats, ...]] = []
-        count = int(np.clip(400 // checked.num_envs, _FEWEST_TRIALS, 200))
+        count = int(np.clip(_TRIAL_ROWS // checked.num_envs, _FEWEST_TRIALS, 200))
         actions = [checked.random_actions() for _ in range(_TRIAL_STEPS)]
         actions = (
             [map_leaves(_same_for_all, each) for each in actions] if checked.is_vector else actions
