@@ -28,11 +28,12 @@ from workbench.watching.events import (
     Finish,
     Measurement,
     Operations,
+    Review,
     TracedUpdate,
     on,
 )
 from workbench.watching.rule import Rule
-from workbench.watching.sites import Site
+from workbench.watching.sites import Site, is_repeated
 
 DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
 LOOKS = 8
@@ -79,8 +80,9 @@ class Collapse(Rule):
 
     @on(Operations)
     def see_bare_draws(self, event: Operations) -> None:
-        """Those that use no distribution object."""
-        bare = [e for e in event.entries if e.op.name == "multinomial" and e.site.through is None]
+        """Those that use no distribution object, or one in compiled code."""
+        draws = (entry for entry in event.entries if entry.op.name == "multinomial")
+        bare = [e for e in draws if e.site.through is None or is_repeated(e.site)]
         for entry in bare[-LOOKS:]:
             if entry.inputs[0].requires_grad or entry.args[1] == 1:  # not prioritised replay
                 self._see_probabilities(entry.inputs[0], entry.site)
@@ -99,8 +101,9 @@ class Collapse(Rule):
         if self.clock.step % _STEPS_APART == 0:
             self._judge()
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         self._judge()
 
     def _see_probabilities(self, probs: torch.Tensor, site: Site) -> None:

@@ -12,7 +12,9 @@ from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.addresses import AddressHooks
 from workbench.watching.backends.torch.compiler import Compiler
+from workbench.watching.backends.torch.cuda_graphs import CudaGraphs
 from workbench.watching.backends.torch.glances import Glances
+from workbench.watching.backends.torch.hidden import HiddenCode
 from workbench.watching.backends.torch.loop import LoopHooks
 from workbench.watching.backends.torch.losses import BackwardHook
 from workbench.watching.backends.torch.models import Models
@@ -23,7 +25,7 @@ from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tensors import unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.events import Draw, FirstNonFinite, TorchLoaded, on
+from workbench.watching.events import Draw, FirstNonFinite, Review, TorchLoaded, on
 from workbench.watching.incidents import Incidents
 from workbench.watching.sites import calling_frames
 from workbench.watching.stopping import Stopper
@@ -48,7 +50,6 @@ class TorchBackend:
         self._draws = 0
         self.models = Models()
         self.tracing = tracing = Tracing(context, self.models, incidents, warnings)
-        self.compiler = Compiler(context, tracing.tracer)
         self.recorder = recorder = Recorder(writer, self.models)
         self._networks = NetworkScan(context, incidents, tracing)
         glances = Glances(context, tracing, recorder)
@@ -56,16 +57,11 @@ class TorchBackend:
         self.devices = losses.devices
         """The kinds of device that a loss was on."""
         self._steps = StepHooks(
-            context,
-            incidents,
-            stopper,
-            tracing,
-            self.compiler,
-            recorder,
-            losses,
-            self._networks,
-            glances,
+            context, incidents, stopper, tracing, recorder, losses, self._networks, glances
         )
+        hidden = HiddenCode(context, tracing, self._steps)
+        self.compiler = Compiler(context, tracing, hidden)
+        CudaGraphs(context, tracing, hidden, self._steps, glances)
         LoopHooks(context, tracing)
         AddressHooks(context, tracing.tracer.tape)
         if events.wanted(Draw):
@@ -103,6 +99,11 @@ class TorchBackend:
         """Says which private parts this run needed, and this release of torch does not have."""
         needed = [Feature.BACKWARD, Feature.TRACING] + [Feature.COMPILER] * self.compiler.ran
         return [lack for feature in needed if (lack := private.lacks(feature))]
+
+    @on(Review)
+    def _foresee(self, event: Review) -> None:
+        self._steps.foresee()
+        self._networks.foresee()
 
     def _catch_up(self) -> None:
         with unobserved():

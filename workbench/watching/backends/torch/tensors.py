@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from threading import get_ident
 from typing import Any, TypeGuard
 
 import torch
@@ -91,8 +92,14 @@ def is_shard(tensor: Any) -> bool:
     return is_distributed(tensor) and private.local_shard(tensor).shape != tensor.shape
 
 
+capturing_threads: set[int] = set()
+"""Those between a `capture_begin` and its `capture_end`, whichever stream is current."""
+
+
 def capturing() -> bool:
     """Whether a CUDA graph is being recorded, during which nothing may wait for the GPU."""
+    if capturing_threads and get_ident() in capturing_threads:
+        return True
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
