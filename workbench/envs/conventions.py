@@ -105,7 +105,7 @@ class Convention:
         """Whether the first axis of an array that it returned counts environments."""
         if self.by_agent and isinstance(reward, Mapping):
             reward = next(iter(reward.values()), None)
-        if self.num_envs(env) is not None or getattr(reward, "ndim", 0):
+        if self.num_envs(env) is not None or getattr(reward, "ndim", 0) > 0:
             return True
         return reward is None and not declares_spaces(env) and getattr(array, "ndim", 0) > 1
 
@@ -165,7 +165,8 @@ class LeggedGym(Convention):
     """legged_gym's: the critic's observation, or None, follows the policy's."""
 
     def outcome(self, env: Any, result: Any) -> Outcome:
-        return Outcome(self.start(env, result[:2]).observation, *result[2:4], None, result[4])
+        observation = self.start(env, result[:2]).observation
+        return Outcome(observation, result[2], result[3], None, result[4])
 
     def start(self, env: Any, result: Any) -> Start:
         if not isinstance(result, tuple):

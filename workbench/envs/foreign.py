@@ -242,7 +242,7 @@ class ForeignEnv:
     def _single_space(self, name: str) -> Any:
         if self.translation:
             return getattr(self.translation, name)
-        space = getattr(self.env, name, None)
+        space: Any = getattr(self.env, name, None)
         if self._is_skrl:  # It declares one environment's, and flattens it.
             return spaces.flatten_space(space) if name == "observation_space" else space
         single = getattr(self.env, f"single_{name}", None) if self.is_vector else None

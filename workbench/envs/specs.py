@@ -54,7 +54,8 @@ def space_of_spec(spec: Any, batch_axes: int, is_action: bool = False) -> Any:
     if dtype.kind == "b":
         return spaces.Box(0, 1, shape, dtype)
     limits: Any = np.iinfo(dtype) if dtype.kind in "iu" else None
-    return spaces.Box(*((limits.min, limits.max) if limits else (-np.inf, np.inf)), shape, dtype)
+    least, most = (limits.min, limits.max) if limits else (-np.inf, np.inf)
+    return spaces.Box(least, most, shape, dtype)
 
 
 def for_spec(action: Any, spec: Any) -> torch.Tensor:

@@ -89,6 +89,8 @@ class Translation:
 class _FromTorchRL(Translation):
     convention: conventions.TorchRL
     can_reset_some = True
+    _data: Any
+    """The TensorDict from which the next step starts."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)

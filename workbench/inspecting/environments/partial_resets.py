@@ -212,7 +212,8 @@ class _Test:
             self.close()
             self._made = CheckedEnv(self._inspection.make())
             self._checked = CheckedEnv(layer_that_resets_some(self._made.env))
-        checked, held, states = self._checked, held or {}, {}
+        checked, held = self._checked, held or {}
+        states: dict[Any, list[Any]] = {}
 
         def hold(moment: Any) -> None:
             if len(held.get(moment, ())) == len(generators):

@@ -114,7 +114,7 @@ def _read_info(info: Any, event: EnvStep) -> tuple[Any, list[tuple[int | None, A
     info = info if isinstance(info, Mapping) else {"": info}
     finals = final_observations(info, _ended(event))
     if not finals and count_of(event.reward) > 1 and is_array(event.next_observation):
-        finals = [(None, v) for v in info.values() if is_like(v, event.next_observation)][:1]
+        finals += [(None, v) for v in info.values() if is_like(v, event.next_observation)][:1]
     return time_limit(info), [(index, snapshot(final)) for index, final in finals]
 
 

@@ -103,12 +103,12 @@ class Transitions:
         for number, agent in enumerate(agents[:_MOST_PARTS], 1):
             if (part := known.parts.get(agent)) is None:
                 part = known.parts[agent] = Part(convention.action_space(env, agent), None)
-            reward, *others = (
+            reward, terminated, truncated, info = (
                 each.get(agent) if isinstance(each, Mapping) else None for each in outcome[1:5]
             )
             share = Share.LAST_AGENT if number == len(agents) else Share.AGENT
             seen = before.get(agent), actions[agent], reward, after[agent]
-            self._emit(EnvStep(part, *seen, *others, share=share))
+            self._emit(EnvStep(part, *seen, terminated, truncated, info, share=share))
 
     def _step_rows(self, env: Any, known: _Known, outcome: Outcome) -> None:
         """A row that has been sent no action brings its first observation."""
