@@ -240,7 +240,16 @@ def _keep(statement: Statement, kept: dict[Any, Any], identity: Any, value: Any,
                 _keep(statement, kept, own, part, most)
     elif isinstance(value, _SEQUENCES):
         kept[identity] = value if len(value) > most else list(value)
+        if len(value) <= _LONGEST_TUPLE:  # Its tensors may be buffers that a CUDA graph refills.
+            kept[identity] = [_copied(part, statement) for part in value]
         statement.size += 8 * min(len(value), most)
+
+
+def _copied(value: Any, statement: Statement) -> Any:
+    if not dense(value) or value.numel() > _COPIED_WHEN_WRITTEN:
+        return value
+    statement.size += value.nbytes
+    return value.detach().clone()
 
 
 def _value_of(node: Any, scope: Any) -> Any:

@@ -1,5 +1,6 @@
 """Follows CUDA graphs: each capture is written down, and each replay is checked by that."""
 
+import inspect
 import sys
 import traceback
 import weakref
@@ -10,6 +11,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
+from torch.autograd import Function
 
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.apart import Generators
@@ -335,5 +337,5 @@ def _is_for_the_compiler() -> bool:
 
 def _is_in_a_function() -> bool:
     """Whether this runs in the `forward` of a function of autograd's."""
-    apply = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
+    apply = inspect.getattr_static(Function, "apply").__func__.__code__
     return any(frame.f_code is apply for frame, _ in traceback.walk_stack(sys._getframe()))
