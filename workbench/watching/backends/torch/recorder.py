@@ -78,7 +78,7 @@ class Recorder:
             | ({} if norm is None else {"grad_norm": norm, "env_steps": env_steps})
             for step, loss, norm, site, env_steps in list(self.recent)
         ]
-        self._writer.write_document(RECORDER, {"steps": steps})
+        self._writer.write_document(RECORDER, {"steps": steps}, passing=True)
         self.saved["statistics"] = str(self._writer.folder / RECORDER)
 
     def save_batch(self, origin: Origin, frames: list[FrameType]) -> None:
