@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import workbench
 from tests.watching.parts import blamed, fit, mlp, serious
 from tests.watching.zoo_compiled import ppo
 from workbench.watching.backends.torch import schedule
@@ -170,6 +171,19 @@ def test_a_failure_in_compiled_code_is_followed_to_its_nan(watched, short_window
 
     (finding,) = watched(script).findings
     assert (finding.code, "# blame" in blamed(finding)) == ("value.nan", True)
+
+
+def test_shapes_that_the_compiler_refuses_get_their_line():
+    critic = nn.Linear(3, 2)
+
+    @torch.compile(backend="eager")
+    def loss(obs):
+        return (critic(obs) - obs).pow(2).mean()  # blame
+
+    with pytest.raises(RuntimeError), workbench.watch() as report:
+        loss(torch.randn(8, 3))
+    (finding,) = report.findings
+    assert (finding.code, "# blame" in blamed(finding)) == ("shape.mismatch", True)
 
 
 class Descent(torch.optim.Optimizer):

@@ -46,12 +46,18 @@ class Failure:
         self.error = error
         self.steps = list(_steps(error.__traceback__))
         """Outermost first, without the watcher's frames."""
+        compiled = vars(error).get("real_stack")
+        self._compiled = [Line(f.filename, f.lineno) for f in compiled or ()]
+        """If torch.compile raised it: the lines that it was reading, which have no frames."""
         for file in {step.tb_frame.f_code.co_filename for step in self.steps}:
             remember_credentials_in(file)
 
     @property
     def summary(self) -> str:
-        words = " ".join(mask(str(self.error)).split())
+        text = str(self.error)
+        if self._compiled:  # Its own account of the call comes first, and the cause last.
+            text = text.partition("from user code:")[0].rpartition(": got ")[2]
+        words = " ".join(mask(text).split())
         words = words if len(words) <= 240 else words[:240] + "…"
         return f"{type(self.error).__name__}: {words}".removesuffix(": ").removesuffix(".")
 
@@ -70,8 +76,8 @@ class Failure:
         if isinstance(self.error, SyntaxError) and self.error.filename:
             return Site(Line(self.error.filename, self.error.lineno or 1))
         library = None
-        for step in reversed(self.steps):
-            place = Line(step.tb_frame.f_code.co_filename, step.tb_lineno)
+        places = [Line(step.tb_frame.f_code.co_filename, step.tb_lineno) for step in self.steps]
+        for place in reversed(places + self._compiled):
             if FRAME_KINDS[place.file] is FrameKind.USER:
                 return Site(place, library)
             if FRAME_KINDS[place.file] is FrameKind.LIBRARY:
@@ -90,7 +96,7 @@ class Failure:
 
     def operands(self) -> Iterator[list[tuple[str, Any]]]:
         """For each frame from the innermost out, the arrays that its failing expression names."""
-        for step in reversed(self.steps):
+        for step in reversed(self.steps if not self._compiled else ()):
             found: dict[int, tuple[str, Any]] = {}
             for node in _named(step):
                 for name, leaf in leaves(_look_up(node, step.tb_frame), ast.unparse(node), 1):

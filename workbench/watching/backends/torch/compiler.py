@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -134,6 +134,8 @@ class Compiler:
             nonlocal code
             if code is None:
                 with self._guard:
+                    if not self._called:
+                        _hide()  # Again, for the rules that have been loaded since.
                     self._called = True
                     program = _programs[compiled] = _programs.get(compiled) or find(len(args))
                     code = self._describe(program, args)
@@ -161,6 +163,8 @@ def _read(graph: torch.fx.GraphModule) -> Program | str:
         return from_graph(graph)
     except UnrepeatableError as error:
         return str(error)
+    except Exception as error:  # An optimiser's graph loses its weights when that is dropped.
+        return f"its graph cannot be read ({error!r})"
 
 
 def _find_again(
@@ -241,6 +245,8 @@ def _codes(values: Iterable[Any], module: str) -> Iterator[CodeType]:
             yield from _codes([value.fget], module)
         elif isinstance(value, staticmethod | classmethod):
             yield from _codes([value.__func__], module)
+        elif isinstance(value, cached_property):
+            yield from _codes([value.func], module)
         elif isinstance(value, FunctionType | type) and value.__module__ == module:
             parts = vars(value).values() if isinstance(value, type) else [value.__code__]
             yield from _codes(parts, module)

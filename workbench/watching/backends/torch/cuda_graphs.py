@@ -191,7 +191,7 @@ class CudaGraphs:
             outputs, sites = call.run(_module_of)
             places = slots_in(shadow.program.outputs[count:])
             for kept, result, slot in zip(known.results, outputs[count:], places, strict=True):
-                is_same = result.untyped_storage() not in self._tracer.tape.made_up
+                is_same = not self._tracer.tape.is_made_up(result)
                 if (real := kept()) is not None and slot in sites and is_same:
                     call.note_copy(real, result.detach(), sites[slot])
             with unobserved():  # Only the real loss can tell whether it is finite.

@@ -93,6 +93,8 @@ OBSERVERS = None if _missing else reduce(or_, map(_key_set, _MODE_KEYS + _AUTOCA
 exclude_keys = _find(_BASICS, "torch._C:_ExcludeDispatchKeyGuard")
 set_grad_enabled = _find(_BASICS, "torch._C:_set_grad_enabled")
 without_torch_function = _find(_BASICS, "torch._C:DisableTorchFunction")
+set_compiler = _find(_COMPILER, "torch._C:_dynamo.eval_frame.set_eval_frame") or (lambda _: None)
+"""Sets what dynamo does with this thread's frames, and returns what it did before."""
 _dispatch_keys = _find(_BASICS, "torch._C:_dispatch_keys")
 in_functorch = _find(_BASICS, "torch._C:_are_functorch_transforms_active")
 graph_task = _find(_BASICS, "torch._C:_current_graph_task_id")

@@ -98,7 +98,8 @@ class Shadow:
                     result.data.copy_(pinned[slot])
                 tracer.tape.made_up.discard(result.untyped_storage())
             elif slot in guesses.made_up or slot in guesses.actions:
-                tracer.tape.made_up.update(t.untyped_storage() for t in tensors_in([result]))
+                made = filter(dense, tensors_in([result]))
+                tracer.tape.made_up.update(tensor.untyped_storage() for tensor in made)
             for ended, module in self._ends.get(slot, ()):
                 data = given.pop(ended, None)
                 for hook in hooks if module_of(module) is not None else ():

@@ -230,6 +230,9 @@ class Tape:
         self._held_bytes += size - self._held.get(memory, 0)
         self._held[memory] = size
 
+    def is_made_up(self, tensor: torch.Tensor) -> bool:
+        return bool(self.made_up) and dense(tensor) and tensor.untyped_storage() in self.made_up
+
     def maker(self, tensor: torch.Tensor) -> Entry | None:
         entry = self._made.get(id(tensor))
         if entry is None and self._stand_ins and tensor in self._stand_ins:

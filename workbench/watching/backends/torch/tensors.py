@@ -17,11 +17,14 @@ _SMALL = 8192
 
 
 class unobserved:  # noqa: N801
-    """A context in which the watcher's own operations reach no mode, no graph and no autocast."""
+    """A context in which the watcher's own operations reach no mode, no graph, no autocast and
+    no compiler.
+    """
 
-    __slots__ = ("_guard", "_with_gradients")
+    __slots__ = ("_compiler", "_guard", "_with_gradients")
 
     def __enter__(self) -> None:
+        self._compiler = private.set_compiler(None)
         self._guard = private.exclude_keys(private.OBSERVERS)
         self._guard.__enter__()
         self._with_gradients = torch.is_grad_enabled()
@@ -30,6 +33,8 @@ class unobserved:  # noqa: N801
     def __exit__(self, *error: Any) -> None:
         private.set_grad_enabled(self._with_gradients)
         self._guard.__exit__(*error)
+        if self._compiler is not None:
+            private.set_compiler(self._compiler)
 
 
 def dense(value: Any) -> bool:

@@ -138,7 +138,7 @@ def _half_range(graph: Graph, actions: torch.Tensor) -> float | None:
     """For actions that are a tanh, shifted and scaled."""
     squashed = raw_forms(graph, actions)[-1]
     maker: Entry | None = graph.tape.maker(squashed)
-    if maker is None or maker.op.name != "tanh":
+    if maker is None or maker.op.name != "tanh" or graph.tape.is_made_up(squashed):
         return None
     inner, outer = numbers(squashed.reshape(actions.shape)[..., 0]), numbers(actions[..., 0])
     if inner is None or outer is None or inner.std() < 1e-5:

@@ -61,7 +61,7 @@ class Draws(Rule):
         return self._count < _MOST_IN_A_ROLLOUT
 
     def _tell(self, drawn: Drawn | None) -> None:
-        if drawn and drawn.actions.untyped_storage() not in drawn.tape.made_up:
+        if drawn and not drawn.tape.is_made_up(drawn.actions):
             self._count += 1
             self._without_odds += drawn.table is None
             self.emit(drawn)
