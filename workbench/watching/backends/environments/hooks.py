@@ -266,10 +266,11 @@ class EnvHooks:
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT
             if passes_on:
                 self._passing_on[type(env)] = True
-            # A subclass that passes `step` on to its base is two layers of one class.
-            is_single = isinstance(result[1], Real) and not any(o is env for o in self._call.layers)
-            if type(convention) is Convention and (is_single or not innermost):
-                self._plain[type(env)] = innermost
+            if type(convention) is Convention:
+                # A subclass that passes `step` on to its base is two layers of one class.
+                is_nested = any(outer is env for outer in self._call.layers)
+                if not innermost or (isinstance(result[1], Real) and not is_nested):
+                    self._plain[type(env)] = innermost
             return True
         if not self._is_environment(env):
             self._roles[type(env)] = _Role.OTHER
