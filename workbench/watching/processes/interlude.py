@@ -28,7 +28,8 @@ def on_its_own(
         with watch(options) as report:
             yield report
         return
-    member, given = outer.member, None
+    member = outer.member
+    given: Report | None = None
     if member.host:
         raise InputError("It cannot watch a test inside `with workbench.watch():`. Use only one.")
     member.is_main = False  # The command's exit status is for the last session to explain.
@@ -43,5 +44,5 @@ def on_its_own(
             if given:
                 teller = Member(member.meeting, member.depth)
                 teller.is_main, teller.learns = False, True
-                data = given.data | {"recorder": {}}  # Those files lie in the block's own folder.
+                data = dict(given.data, recorder={})  # Those files lie in the block's own folder.
                 teller.store(replace(given, target=member.subject, data=data))
