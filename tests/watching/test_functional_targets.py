@@ -2,6 +2,8 @@
 
 import copy
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict, from_module, from_modules
@@ -28,9 +30,9 @@ def dictionary():
     return online, cloned(online), lambda weights, obs: functional_call(net, weights, obs)
 
 
-def ensemble():
-    online, _ = stack_module_state([mlp(3, 2), mlp(3, 2)])
-    base = mlp(3, 2).to("meta")
+def ensemble(inputs=3):
+    online, _ = stack_module_state([mlp(inputs, 2), mlp(inputs, 2)])
+    base = mlp(inputs, 2).to("meta")
     run = vmap(lambda weights, obs: functional_call(base, weights, obs), (0, None))
     return online, cloned(online), run
 
@@ -254,3 +256,54 @@ def test_torchrl_with_and_without_the_updaters_step(watched, name, hard, targets
     }
     assert all("losses(" in blamed(finding) for finding in found)
     assert is_quiet(watched(torchrl, name, hard, True))
+
+
+def mapped_critics(masks):
+    env = gym.make("CartPole-v1")
+    obs, rows = env.reset(seed=0)[0], []
+    for action in torch.randint(2, (300,)).tolist():
+        after, reward, ended, _, _ = env.step(action)
+        rows.append((obs, action, reward, after, ended))
+        obs = env.reset()[0] if ended else after
+    columns = [torch.as_tensor(np.array(column)) for column in zip(*rows, strict=True)]
+    online, target, run = ensemble(inputs=4)
+    optimiser = torch.optim.Adam(online.values())
+    for step in range(12):
+        picked = torch.randint(len(rows), (64,))
+        obs, action, reward, after, ended = (column[picked] for column in columns)
+        best = run(target, after).amax(2).amin(0)
+        goal = reward.float() + 0.9 * (best * ~ended if masks else best)
+        values = run(online, obs).gather(2, action.expand(2, -1)[..., None])[..., 0]
+        optimiser.zero_grad()
+        (values - goal).pow(2).mean().backward()
+        optimiser.step()
+        with torch.no_grad():
+            soft(online, target, step)
+
+
+def test_the_target_of_mapped_critics_is_compared_with_what_happened(watched):
+    report = watched(mapped_critics, True)
+    assert (serious(report), report.data["learning"]["target"]["terminations"]) == ([], "stops")
+    assert [finding.code for finding in watched(mapped_critics, False).findings] == ["value.target"]
+
+
+def test_values_that_are_computed_under_vmap_explain_the_returns(watched):
+    def script():
+        env, critic = gym.make("CartPole-v1"), mlp(4, 1)
+        optimiser = torch.optim.Adam(critic.parameters())
+        obs, rows = env.reset(seed=0)[0], []
+        for action in torch.randint(2, (128,)).tolist():
+            after, _, ended, _, _ = env.step(action)
+            rows.append((obs, after, ended))
+            obs = env.reset()[0] if ended else after
+        obs, after, ended = (torch.as_tensor(np.array(each)) for each in zip(*rows, strict=True))
+        with torch.no_grad():
+            values, later = vmap(critic)(torch.stack([obs, after]))[..., 0]
+            errors = 1 + 0.9 * later * ~ended - values
+            for step in reversed(range(127)):
+                errors[step] += 0.9 * 0.8 * ~ended[step] * errors[step + 1]
+        functional.mse_loss(critic(obs)[:, 0], errors + values).backward()
+        optimiser.step()
+
+    target = watched(script).data["learning"]["target"]
+    assert (target["gamma"], target["gae_lambda"]) == pytest.approx((0.9, 0.8), abs=1e-3)

@@ -206,6 +206,12 @@ class Calls:
         output = output[0] if isinstance(output, tuple) and output else output
         if type(given) is not torch.Tensor or type(output) is not torch.Tensor or not output.dim():
             return
+        weight = private.own_parameters(module).get("weight")
+        if private.in_functorch():  # One network may be mapped over several batches.
+            given, output = private.whole_batch(given), private.whole_batch(output)
+            if not (dense(weight) and dense(given) and dense(output)):
+                self._last = None
+                return
         cut = max(0, given.dim() - axes)
         width = given.shape[cut:].numel()
         last = self._last
@@ -218,7 +224,6 @@ class Calls:
             return
         size = output.shape[cut:].numel()
         self._sizes.add(size)
-        weight = private.own_parameters(module).get("weight")
         if size <= _WIDEST_HEAD and output.numel() == size * last.rows and dense(weight):
             if output.requires_grad:
                 with unobserved():
@@ -230,7 +235,7 @@ class Calls:
 
     def _begin(self, given: torch.Tensor, width: int) -> Call | None:
         readable = dense(given) and 0 < given.numel() <= _LARGEST_INPUT and not given.is_complex()
-        if not readable or in_backward() or private.in_functorch() or capturing():
+        if not readable or in_backward() or capturing():
             return None
         with unobserved():
             copy = given.detach().reshape(-1, width).clone()

@@ -148,9 +148,11 @@ class Graph:
 
     def weight_behind(self, tensor: torch.Tensor) -> torch.Tensor | None:
         origin = self.root_of(tensor)
-        return (
-            origin if is_weight(origin) or (origin.requires_grad and not node_of(origin)) else None
-        )
+        if is_weight(origin) or (origin.requires_grad and not node_of(origin)):
+            return origin
+        # A stacked ensemble's weights are detached from what they were made of.
+        forms = (entry.outputs[0] for entry in self.tape.behind_views(tensor))
+        return next((w for w in forms if w.requires_grad and w in self.update.models.stepped), None)
 
     def weights_of(self, layer: Entry) -> list[torch.Tensor]:
         return [w for read in layer.inputs if (w := self.weight_behind(read)) is not None]

@@ -335,6 +335,8 @@ def _fitted(
         axes = [given] if isinstance(given, int) else given if isinstance(given, list) else None
         axes = [axis % read.dim() for axis in axes or range(-lost, 0)]
         if any(keys.shape[axis] > 1 for axis in axes):
+            keys = _narrowed(keys)  # The members of an ensemble have the same rows.
+        if any(keys.shape[axis] > 1 for axis in axes):
             return None
         keys = keys.reshape([size for axis, size in enumerate(keys.shape) if axis not in axes])
     sizes = zip(keys.shape, output.shape, strict=False)

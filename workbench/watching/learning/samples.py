@@ -165,7 +165,9 @@ def _has_several_nexts(update: UpdateRead, bootstrap: Bootstrap, prediction: tor
 def _add_choice(sample: Sample, choice: Choice) -> None:
     """Quantiles or atoms may come before a table's actions, or after them."""
     table, count = choice.output, len(sample.states)
-    sample.choice, sample.actions = choice, choice.actions.reshape(count, -1).max(1)
+    actions = by_row(choice.actions.ravel(), table.shape, count)  # An ensemble's axis comes first.
+    assert actions is not None
+    sample.choice, sample.actions = choice, actions.max(1)
     sample.columns = table.shape[-1 if table.shape[:-1].numel() == len(choice.trained) else -2]
     sample.action = None if choice.given is None else (choice.given, choice.entry)
 

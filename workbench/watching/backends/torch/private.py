@@ -93,7 +93,15 @@ set_grad_enabled = _find(_BASICS, "torch._C:_set_grad_enabled")
 without_torch_function = _find(_BASICS, "torch._C:DisableTorchFunction")
 _dispatch_keys = _find(_BASICS, "torch._C:_dispatch_keys")
 in_functorch = _find(_BASICS, "torch._C:_are_functorch_transforms_active")
+_is_batched = _find(_BASICS, "torch._C:_functorch.is_batchedtensor")
+_batch_axis = _find(_BASICS, "torch._C:_functorch.maybe_get_bdim")
+_unwrapped = _find(_BASICS, "torch._C:_functorch.get_unwrapped")
 graph_task = _find(_BASICS, "torch._C:_current_graph_task_id")
+
+
+def whole_batch(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Inside `vmap`: all that the tensor stands for, if the mapped axis is its first."""
+    return _unwrapped(tensor) if _is_batched(tensor) and _batch_axis(tensor) == 0 else None
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
