@@ -1,6 +1,7 @@
 """The hook at each backward pass."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,6 +93,7 @@ class BackwardHook:
     def after_step(self) -> None:
         self._passes_since_step, self.traced = 0, (None, None)
         self._tracing.last_gradient_taint = None
+        self._tracing.hindsight.forget()
 
     def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
@@ -111,6 +113,8 @@ class BackwardHook:
 
     def _backward(self, original: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
         accumulates = kwargs.get("accumulate_grad", True)
+        if capture := self._tracing.tracer.capture:
+            return capture.backward(partial(original, roots, *args, **kwargs), roots, accumulates)
         if self._can_rest and self._is_usual(roots, accumulates):
             return original(roots, *args, **kwargs)
         seen, trace, site = False, None, Site()
@@ -249,6 +253,8 @@ class BackwardHook:
 
     def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Taint:
         """A taint with no line, which is all that the hooks know outside a traced window."""
+        if in_compiled_code := self._tracing.hindsight.origin(stage):
+            return in_compiled_code
         why = {
             "forward": "This was outside a traced window, so the operation is not known.",
             "backward": "The loss was finite. This was outside a traced window, so the "

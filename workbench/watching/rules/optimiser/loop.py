@@ -20,6 +20,7 @@ from workbench.watching.events import (
     Cleared,
     Clipping,
     LoopLeft,
+    NeverCleared,
     Operations,
     OptimiserDropped,
     TorchLoaded,
@@ -115,6 +116,17 @@ class TrainingLoop(Rule):
     @on(LoopLeft)
     def leave(self, event: LoopLeft) -> None:
         self._accounts, self._zeroed, self._under_way = None, {}, {}
+
+    @on(NeverCleared)
+    def see_replays(self, event: NeverCleared) -> None:
+        names = [self._models.name(weight) for weight in event.weights]
+        message = (
+            f"The gradients of {listed(names)} are cleared neither in this step's CUDA graph nor "
+            "between its replays, so each replay adds to those of all the earlier ones."
+        )
+        fix = "Call zero_grad() just before the capture, or inside it."
+        evidence, site = {"slip": "reused", "parameters": names[:100]}, event.site
+        self.report(LOOP, "error", message, fix, site, evidence, site.key, None, (GROWTH,))
 
     @on(OptimiserDropped)
     def forget(self, event: OptimiserDropped) -> None:
