@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.watching.parts import blamed, serious
+from workbench.watching.backends.torch import tape
 
 WORDS, ROWS, LENGTH = 7, 6, 5
 
@@ -169,6 +170,16 @@ def test_a_weight_without_gradients_is_only_a_warning(watched):
     found = watched(train, whole, as_a_constant, 0.3).findings
     assert [f.severity for f in found if f.code == "ppo.ratio"] == ["warning"]
     assert is_right(watched(train, whole, as_a_constant))
+
+
+def test_a_pass_that_is_too_large_for_the_tape(watched, monkeypatch):
+    monkeypatch.setattr(tape, "KEPT_BYTES", 1_000_000)
+
+    def wide(model, tokens):
+        hidden = model.body(tokens[:, :-1]).expand(1000, -1, -1, -1).tanh().sin().mean(0)
+        return picked(model.head(hidden), tokens[:, 1:])
+
+    assert "Dropout" in fault_in(watched(train, wide, by_token, 0.3)).message
 
 
 def test_each_loss_before_the_first_step_is_judged(watched):

@@ -185,7 +185,7 @@ def pass_behind(
             found |= {index: ancestry[index] for index in inside if index in ancestry}
     entries = [found[index] for index in sorted(found) if found[index].outputs]
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
-    # A checkpointed part of a model reads weights that are not in the graph yet.
-    leaves += [t for e in entries if customs for t in e.inputs if type(t) is torch.nn.Parameter]
+    # A checkpointed part's weights are not in the graph yet, and the tape may drop a large graph.
+    leaves += [t for e in entries for t in e.inputs if type(t) is torch.nn.Parameter]
     weights = {id(leaf): leaf for leaf in leaves if leaf.requires_grad}
     return Pass(entries, list(weights.values()))
