@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.runs.writer import RunWriter
 from workbench.watching.backends.environments.episodes import SERIES
 from workbench.watching.context import Context
 from workbench.watching.events import Finish, Measurement, on
+from workbench.watching.processes.member import Member
 from workbench.watching.returns import Returns
 from workbench.watching.scalars import InFlight, Scalar
 
@@ -22,9 +22,12 @@ PROMPT_WRITES, PERIOD_SECONDS = 16, 1.0
 
 
 class Curves:
-    """Writes points to the run folder, and keeps a summary of each series for the report."""
+    """Writes points to the run folder, and keeps a summary of each series for the report.
 
-    def __init__(self, context: Context, writer: RunWriter) -> None:
+    It takes the watcher's own points once it is subscribed to the events.
+    """
+
+    def __init__(self, context: Context, writer: Member) -> None:
         self.series: dict[str, dict[str, Any]] = {}
         self._writer = writer
         self._guard = context.findings.guard("writing curves")
@@ -37,7 +40,6 @@ class Curves:
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
         self._clock, self._returns = context.clock, Returns()
-        context.events.subscribe(self)
         context.events.subscribe(self._returns)
 
     def trend(self) -> dict[str, Any] | None:
@@ -54,7 +56,11 @@ class Curves:
         self._writes += 1
         if self._writes <= PROMPT_WRITES or len(self._logged) % DENSE_POINTS == 0:
             self.flush()
-        elif self._timer is None:  # The script may now be silent for a long time.
+            return
+        for name, value in values.items():
+            if not isinstance(value, InFlight):
+                self._writer.keep_point(step, name, value)
+        if self._timer is None:  # The script may now be silent for a long time.
             self._timer = timer = threading.Timer(PERIOD_SECONDS, self._flush_late)
             timer.daemon = True
             timer.start()
@@ -66,6 +72,7 @@ class Curves:
         offered = self._offered[name] = self._offered.get(name, -1) + 1
         if offered % (1 << (offered // DENSE_POINTS).bit_length()) == 0 or not math.isfinite(value):
             self._measured.append((step, {name: value}))
+            self._writer.keep_point(step, name, value)
             if len(self._measured) > DENSE_POINTS:
                 self.flush()
 

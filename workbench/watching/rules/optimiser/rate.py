@@ -18,6 +18,7 @@ from workbench.watching.events import (
     Finish,
     OptimiserDropped,
     OptimiserMade,
+    Review,
     SchedulerMade,
     TorchLoaded,
     on,
@@ -99,7 +100,10 @@ class LearningRates(Rule):
                 waits = torch.is_tensor(rate) and not rate.is_cpu and not due
                 rate = rates.latest if waits else _rate_of(group)
             rates.steps, rates.latest = rates.steps + 1 + rested, rate
-            rates.forward += rested and rested * before
+            if before > NEGLIGIBLE * rates.highest:
+                rates.forward += rested * before
+            elif before > 0:
+                rates.zeros += rested
             if rate > NEGLIGIBLE * rates.highest:
                 rates.highest, rates.forward = max(rates.highest, rate), rates.forward + rate
             elif rate < -NEGLIGIBLE * rates.highest:
@@ -110,7 +114,7 @@ class LearningRates(Rule):
                 due |= rates.climbs != climbed
             elif group["params"] and not math.isnan(rate):
                 rates.zeros += 1
-                if rates.zeros == MIN_STEPS:
+                if rates.zeros >= MIN_STEPS and rates.zero_at is None:
                     rates.zero_at, due = self._setter(event, index, rate), True
         if record.steps == MIN_STEPS - 1:
             self.mark_checked()
@@ -123,8 +127,9 @@ class LearningRates(Rule):
             self._judge(event.record, ended=True)
             del self._rates[event.record], self._seen_at[event.record]
 
+    @on(Review)
     @on(Finish)
-    def finish(self, event: Finish) -> None:
+    def finish(self, event: Finish | Review) -> None:
         for record in list(self._rates):
             self._judge(record, ended=True)
 
