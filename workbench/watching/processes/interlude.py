@@ -44,5 +44,6 @@ def on_its_own(
             if given:
                 teller = Member(member.meeting, member.depth)
                 teller.is_main, teller.learns = False, True
-                data = dict(given.data, recorder={})  # Those files lie in the block's own folder.
-                teller.store(replace(given, target=member.subject, data=data))
+                handed = Report.from_dict(given.to_dict() | {"target": member.subject})
+                handed.data = {**given.data, "recorder": {}}  # Those files are in the block's run.
+                teller.store(handed)
