@@ -214,7 +214,7 @@ class Calls:
         if private.in_functorch():  # One network may be mapped over several batches.
             given, output = private.whole_batch(given), private.whole_batch(output)
             if not (dense(weight) and dense(given) and dense(output)):
-                self._last = None
+                self._pass.last = None
                 return
         cut = max(0, given.dim() - axes)
         width = given.shape[cut:].numel()
@@ -227,12 +227,7 @@ class Calls:
         if last is None:
             return
         size = output.shape[cut:].numel()
-<<<<<<< HEAD
-        self._sizes.add(size)
-=======
         self._pass.sizes.add(size)
-        weight = private.own_parameters(module).get("weight")
->>>>>>> integration
         if size <= _WIDEST_HEAD and output.numel() == size * last.rows and dense(weight):
             if output.requires_grad:
                 with unobserved():
