@@ -129,7 +129,7 @@ class Ordeal:
             wait_until((folder / "metrics.jsonl").read_bytes)
         self._await_moment(2, lambda: True)
         family = family_of(command.pid)
-        scripts = [process for process in family if str(folder) in process.cmdline()]
+        scripts = [process for process in family if process.cmdline()[1:] == ["script.py"]]
         victim = self.random.choice([family[0], *scripts[:1]])
         victim.kill()
         require_works(command.wait(), [-signal.SIGKILL if victim is family[0] else 1])

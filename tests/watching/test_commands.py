@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -76,7 +77,7 @@ LOOK = """
 @pytest.mark.parametrize("ending", ["exec", ""])
 def test_a_wrapped_script_sees_what_it_would_unwatched(write, run, watch, bare, ending):
     write("site/sitecustomize.py", "print('customised')")
-    write("workbench.py", "own = 'not ours'")
+    write("src/workbench.py", "own = 'not ours'")
     wrapper = f"""
         #!/bin/sh
         unset _
@@ -84,8 +85,8 @@ def test_a_wrapped_script_sees_what_it_would_unwatched(write, run, watch, bare, 
         {bare} -c 'import a_probe_that_fails' 2> /dev/null
         {ending} {bare} "$@"
     """
-    command = write("lab.sh", wrapper), write("look.py", LOOK), "--json", "x"
-    plain, done = run(*command, PYTHONPATH="/given"), None
+    command = write("lab.sh", wrapper), write("src/look.py", LOOK), "--json", "x"
+    plain = run(*command, PYTHONPATH="/given")
     done = watch("--", "env", "PYTHONPATH=/given", *command)
     assert (plain.returncode, done.returncode, done.found) == (0, 3, []), done.stderr
     assert done.stdout == plain.stdout
@@ -94,13 +95,13 @@ def test_a_wrapped_script_sees_what_it_would_unwatched(write, run, watch, bare, 
 @pytest.mark.parametrize("other_release", [False, True])
 def test_log_and_watch_work_where_ours_is_not_installed(write, watch, bare, runs, other_release):
     if other_release:
-        write("workbench/__init__.py", "from workbench.watching.api import log, watch")
-        write("workbench/watching/api.py", "log = watch = None")
+        write("src/workbench/__init__.py", "from workbench.watching.api import log, watch")
+        write("src/workbench/watching/api.py", "log = watch = None")
     source = "import workbench\nwith workbench.watch(): workbench.log({'a': 2}, 7)\n{}['key']"
-    command = f"{bare} {write('train.py', source)} --token hunter2hunter2; exit $?"
+    command = f"{bare} {write('src/train.py', source)} --token hunter2hunter2; exit $?"
     done = watch("--", "env", "PYTHONPATH=", "sh", "-c", command)
     assert done.report["data"]["series"]["a"]["last_step"] == 7
-    assert (done.report["target"], done.found) == ("train.py", [("script.error", 3)])
+    assert (done.report["target"], done.found) == ("src/train.py", [("script.error", 3)])
     (folder,) = runs.iterdir()
     versions = json.loads((folder / "manifest.json").read_text())["versions"]
     assert list(versions) == ["workbench", "python"]
@@ -239,11 +240,12 @@ def test_a_launchers_ranks_make_one_report_and_it_adds_no_finding(write, watch):
         torch.distributed.barrier()
         assert os.environ["RANK"] == "0"
     """
-    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"
-    where = "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    launcher = "-m", "torch.distributed.run", "--nproc-per-node=2"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        where = "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
     done = watch("--", PYTHON, *launcher, *where, write("a.py", source), GLOO_SOCKET_IFNAME="lo")
-    assert done.found == [BROADCAST, ("script.error", 6)], done.stderr
-    assert [found["evidence"]["ranks"] for found in done.report["findings"]] == [[0, 1], [1]]
+    assert done.found == [BROADCAST, ("script.error", 6), ("rank.diverged", 9)], done.stderr
+    assert [found["evidence"]["ranks"] for found in done.report["findings"][:2]] == [[0, 1], [1]]
 
 
 def test_hydras_jobs_are_checked_one_after_another(write, watch):

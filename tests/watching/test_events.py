@@ -169,7 +169,7 @@ def test_a_listener_that_fails_does_not_keep_the_event_from_the_others(monkeypat
 
 def test_only_one_module_names_torchs_private_parts():
     """Any other private name is the watcher's own, or of Python or NumPy."""
-    others = {"_getframe", "_replace", "_exit", "_run_module_as_main", "_register_atexit"}
+    others = {"_getframe", "_replace", "_exit", "_register_atexit"}
     others |= {"_SHUTTING_DOWN", "_inst", "_rand", "_control"}
     for path in set(ROOT.glob("workbench/watching/**/*.py")) - {Path(private.__file__)}:
         nodes = list(ast.walk(ast.parse(source := path.read_text(encoding="utf-8"))))

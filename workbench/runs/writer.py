@@ -50,12 +50,21 @@ class RunWriter:
 
     @classmethod
     def create(
-        cls, root: Path, command: str, name: str, settings: dict[str, Any], device: str
+        cls,
+        root: Path,
+        command: str,
+        name: str,
+        settings: dict[str, Any],
+        device: str,
+        runs_here: bool = True,
     ) -> "RunWriter":
-        """Makes a new run under `root`. The folder appears with its manifest, or not at all."""
+        """Makes a new run under `root`. The folder appears with its manifest, or not at all.
+
+        Unless it `runs_here`, the versions of this environment's libraries are left out.
+        """
         stem = f"{datetime.now():%Y%m%d-%H%M%S}-{name}"
         manifest = {"format": RUN_FORMAT, "command": command, "seed": settings["seed"]}
-        content = _document(manifest | _conditions(settings, device))
+        content = _document(manifest | _conditions(settings, device, runs_here))
         draft = partial_beside(root / stem)
         with writing(root):
             remove_abandoned(root, PARTIALS)
@@ -132,12 +141,12 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _conditions(settings: dict[str, Any], device: str) -> dict[str, Any]:
+def _conditions(settings: dict[str, Any], device: str, runs_here: bool = True) -> dict[str, Any]:
     return {
         "started": datetime.now().astimezone().isoformat(timespec="seconds"),
         "settings": settings,
         "device": device,
-        "versions": versions(),
+        "versions": versions() if runs_here else {"workbench": __version__},
     }
 
 

@@ -26,7 +26,8 @@ def new_run(root: Path, subject: str, options: Options) -> RunWriter:
     }
     if place := place_in_job():
         settings["ranks"] = place[1]
-    return RunWriter.create(root, "watch", name, settings, "the script's own device")
+    device = "the script's own device"
+    return RunWriter.create(root, "watch", name, settings, device, not options.arguments)
 
 
 def open_run(root: Path, subject: str, options: Options) -> tuple[RunWriter, RankGroup | None]:

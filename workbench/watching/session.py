@@ -340,7 +340,8 @@ class Session:
             self._update_report(report)
         with self._guard("writing the run folder"):
             is_ready = self.state != "running" or self.context.clock.step or report.findings
-            if is_ready and not self._has_seeds:
+            may_replay = member.is_main or member.learns or self._incidents
+            if is_ready and may_replay and not self._has_seeds:
                 member.write_document(SEEDS, self._seeds.recorded(), passing=True)
                 self._has_seeds = True
             report = member.store(report, **self._for_the_host(report))

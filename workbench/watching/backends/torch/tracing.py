@@ -15,7 +15,7 @@ from workbench.watching.backends.torch.hindsight import Hindsight
 from workbench.watching.backends.torch.models import Models
 from workbench.watching.backends.torch.module_hooks import ModuleHooks
 from workbench.watching.backends.torch.optimisers import gradient_of
-from workbench.watching.backends.torch.schedule import Mode, Schedule
+from workbench.watching.backends.torch.schedule import OPENING_UPDATES, Mode, Schedule
 from workbench.watching.backends.torch.taint import Taints
 from workbench.watching.backends.torch.tensors import (
     all_finite,
@@ -29,9 +29,12 @@ from workbench.watching.backends.torch.tracer import Tracer
 from workbench.watching.backends.torch.turns import TURN_UPDATES, Turns
 from workbench.watching.backends.torch.update import is_weight, operand
 from workbench.watching.context import Context
-from workbench.watching.events import AfterStep, Alarm, Backward, Tick, WindowOpened, on
+from workbench.watching.events import AfterStep, Alarm, Backward, OptimiserMade, Tick, WindowOpened, on
 from workbench.watching.incidents import Incidents
 from workbench.watching.origins import Kind, Origin, Taint
+
+_JOBS_APART = 256
+"""Updates between two windows that open for a new optimiser."""
 
 
 class Tracing:
@@ -48,7 +51,7 @@ class Tracing:
         self._taints = Taints(context.clock, self._from_outside)
         self.tracer = Tracer(context, self._taints, self._on_progress)
         self.module_hooks, self.hindsight = ModuleHooks(), Hindsight(context)
-        self.turns = Turns()
+        self.turns, self._next_job_at = Turns(), OPENING_UPDATES
         self.last_gradient_taint: Taint | None = None
         self.last_gradient_kind: Kind = "nan"
         self._mode: Mode = "on"
@@ -109,6 +112,14 @@ class Tracing:
     def _see_learner(self, event: Backward) -> None:
         if self.turns.see_backward(self.schedule.updates):
             self.prolong(2 * TURN_UPDATES)
+
+    @on(OptimiserMade)
+    def _see_next_job(self, event: OptimiserMade) -> None:
+        """A sweep may run its jobs one after another in one process."""
+        if self.schedule.updates >= self._next_job_at:
+            self._next_job_at = self.schedule.updates + _JOBS_APART
+            self.prolong(OPENING_UPDATES)
+            self._wait(True)
 
     @on(AfterStep)
     def _hand_on(self, event: AfterStep) -> None:
