@@ -127,7 +127,8 @@ def rehearse(program: Program, inputs: dict[int, Any], settings: Settings) -> Ef
         raise UnrepeatableError(f"it is given a {odd[0]} that is no ordinary tensor")
     with unobserved():  # A write counts against a tensor's version, even if it is diverted.
         aliases = {slot: tensor.data for slot, tensor in tensors.items()}
-    effects, mode = Effects(), _Diversion(set(map(memory_of, aliases.values())))
+    memories = {slot: memory_of(alias) for slot, alias in aliases.items()}
+    effects, mode = Effects(), _Diversion(set(memories.values()))
 
     def perform(slot: int, step: Step, args: Any, kwargs: Any) -> Any:
         mode.drew = False
@@ -140,7 +141,7 @@ def rehearse(program: Program, inputs: dict[int, Any], settings: Settings) -> Ef
     with apart(settings, Generators()), under(mode):
         program.run(inputs | aliases, perform)
         effects.drawn = Generators()
-    effects.written = [slot for slot, alias in aliases.items() if memory_of(alias) in mode.written]
+    effects.written = [slot for slot, memory in memories.items() if memory in mode.written]
     return effects
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Capture:
     """
 
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+        self._tracer, self._thread = tracer, get_ident()
         self.program, self.settings = Program(), Settings.now()
         self.why_not = ""
         """Why the program is not to be run."""
@@ -66,6 +67,11 @@ class Capture:
         self._added_to: dict[int, torch.Tensor] = {}
         self._settings, self._depth = self.settings, 0
         self._module: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this is the thread that captures."""
+        return self._thread == get_ident()
 
     @contextmanager
     def _noting(self) -> Iterator[None]:

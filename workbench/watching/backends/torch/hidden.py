@@ -80,7 +80,7 @@ class HiddenCode:
         self, code: Hidden, real: Callable[..., Any], args: Sequence[Any], modules: Modules
     ) -> Any:
         """Runs the real code, whose results and exceptions are the script's."""
-        if capture := self._tracer.capture:
+        if (capture := self._tracer.capture) and capture.is_here:
             return capture.compiled(code, real, args, modules)
         if self._steps.is_under_way:
             return real(*args)
@@ -94,17 +94,17 @@ class HiddenCode:
             return self._trace(code, real, args, modules)
         shadow = code.shadow
         draws = code.is_small and shadow and shadow.effects and shadow.effects.draws
-        generators = Generators() if draws else None
+        generators = Generators() if draws and not capturing() else None
         try:
             outputs = real(*args)
         except RuntimeError as error:
             self._explain(code, args, modules, error)
             raise
-        if not code.is_small or self._hooks.all:
-            with self._guard:
+        with self._guard:
+            if not code.is_small or self._hooks.all:
                 self._see_call(code, args, outputs, traced=False)
-        if code.is_small and shadow:
-            self.hindsight.remember(shadow, args, generators, outputs)
+            if code.is_small and shadow:
+                self.hindsight.remember(shadow, args, generators, outputs)
         return outputs
 
     def wake(self, code: Hidden, args: Sequence[Any]) -> None:

@@ -211,7 +211,7 @@ class StepHooks:
     def _before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        if capture := self._tracer.capture:
+        if (capture := self._tracer.capture) and capture.is_here:
             capture.begin_step(optimiser)
             return
         self._stopper.follow()
@@ -334,7 +334,7 @@ class StepHooks:
     def _after_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        if capture := self._tracer.capture:
+        if (capture := self._tracer.capture) and capture.is_here:
             capture.end_step()
             return
         thread = self._thread
