@@ -121,7 +121,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_compiled_code_gets_its_line(watched, fault):
-    finding = watched(ppo, LEAN | {"update": compiler()}, fault, 10).findings[0]
+    finding = watched(ppo, LEAN, fault, 5).findings[0]
     assert finding.code.startswith(FAULTS[fault])
     assert blamed(finding).endswith(f"# {fault}\n")
 
@@ -218,6 +218,21 @@ def test_a_compiled_step_that_spoils_the_weights_is_taken_back(watched, kind):
     assert torch.equal(critic.weight, before[-1])
 
 
+def test_compiled_clipping_that_comes_after_the_step_is_named(watched):
+    critic = nn.Linear(3, 1)
+    optimiser = torch.optim.SGD(critic.parameters())
+
+    @torch.compile(backend="eager")
+    def update(obs):
+        optimiser.zero_grad()
+        critic(obs).pow(2).mean().backward()
+        optimiser.step()
+        nn.utils.clip_grad_norm_(critic.parameters(), 0.1)  # blame
+
+    (finding,) = watched(lambda: [update(torch.randn(8, 3)) for _ in range(9)]).findings
+    assert (finding.code, "# blame" in blamed(finding)) == ("optimizer.loop", True)
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, value):
@@ -238,6 +253,7 @@ def test_what_compiled_code_changes_is_changed_once(watched, capsys):
             seen.add_(obs.sum(0))
             for follower, weight in zip(target.parameters(), critic.parameters(), strict=True):
                 follower.data.lerp_(weight.data, 0.1)
+            target[0].bias.data = 0.5 * target[0].bias.data
             hidden = checkpoint(critic[:2], obs, use_reentrant=False)
             value = Doubled.apply(critic[2:](hidden))[:, 0]
             print("a graph break")

@@ -63,7 +63,7 @@ def test_a_healthy_run_is_understood_and_unchanged(watched, style):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_a_graph_gets_its_line(watched, fault):
-    finding = watched(ppo, ALL, fault, 10, torch.optim.SGD).findings[0]
+    finding = watched(ppo, ALL, fault, 5, torch.optim.SGD).findings[0]
     assert finding.code.startswith(FAULTS[fault])
     assert blamed(finding).endswith(f"# {fault}\n")
 

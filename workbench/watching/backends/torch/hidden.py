@@ -1,5 +1,6 @@
 """Decides, at each call of code whose operations the tracer cannot see, how to see them anyway."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -7,21 +8,22 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils import clip_grad
 
 from workbench.core.checks import Check
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.apart import Generators, Settings
 from workbench.watching.backends.torch.hindsight import KEPT_BYTES
-from workbench.watching.backends.torch.program import Program, UnrepeatableError
+from workbench.watching.backends.torch.program import Program, Step, UnrepeatableError, standing_at
 from workbench.watching.backends.torch.schedule import WINDOW_UPDATES
 from workbench.watching.backends.torch.shadow import Pass, Shadow, untraced
 from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tape import memory_of, tensors_in
-from workbench.watching.backends.torch.tensors import capturing, dense, in_backward
+from workbench.watching.backends.torch.tensors import capturing, dense, in_backward, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
 from workbench.watching.coverage import COMPILED, note_hidden
-from workbench.watching.events import CallsHidden
+from workbench.watching.events import CallsHidden, Clipping
 from workbench.watching.sites import here
 
 # So many graphs with gradients open a traced window at their first call.
@@ -43,8 +45,15 @@ class Hidden:
     is_small: bool | None = None
     """Whether its calls can be remembered. None until it has been called."""
     has_modules: bool = False
+    clip: Step | None = None
+    """The step in which torch's `clip_grad_norm_` divides its limit by the norm."""
     check: Check = COMPILED
     """Under which the report lists it, if it has no shadow."""
+
+
+def _divides_limit(step: Step) -> bool:
+    is_in_clipping = any(file == clip_grad.__file__ for file, _, _ in step.places)
+    return is_in_clipping and step.run is operator.truediv and type(step.args[0]) is float
 
 
 class HiddenCode:
@@ -68,7 +77,8 @@ class HiddenCode:
         if isinstance(program, str):
             return Hidden(None, program)
         has_modules = any(step.modules for step in program.steps.values())
-        return Hidden(Shadow(program, Settings.now()), has_modules=has_modules)
+        clip = next(filter(_divides_limit, program.steps.values()), None)
+        return Hidden(Shadow(program, Settings.now()), has_modules=has_modules, clip=clip)
 
     def give_up(self, code: Hidden) -> None:
         """Reports, once, that it has no shadow."""
@@ -131,6 +141,11 @@ class HiddenCode:
     def _trace(
         self, code: Hidden, real: Callable[..., Any], args: Sequence[Any], modules: Modules
     ) -> Any:
+        if clip := code.clip:
+            with self._guard, unobserved():
+                given = set(map(id, args))
+                weights = [w for w in list(self._tracing.models.stepped) if id(w.grad) in given]
+                standing_at(clip.places, partial(self._emit, Clipping(weights, clip.args[0])))
         tracer, call = self._tracer, self.prepare(code, args)
         try:
             with untraced(tracer, self._hooks):
