@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import forked
 from tests.support import wait_until
+from tests.watching.parts import fit, mlp
 from workbench.core.findings import Finding, Where
 from workbench.watching import announcing
 from workbench.watching.announcing import Announcer, announced
@@ -31,6 +33,26 @@ def test_a_finding_comes_before_the_end_at_its_final_line_and_once(watched, caps
     assert marked.endswith("# <- here")
     assert (live.count(found.code), live.count(found.fix), found.fix in end) == (1, 1, False)
     assert f"error {found.code}: {found.where.file}, line {found.where.line}: " in end
+
+
+@pytest.mark.parametrize("period", [100, None])
+def test_a_target_whose_first_copy_may_yet_come_is_not_accused_early(watched, capsys, period):
+    def script():
+        q, target = mlp(3, 2), mlp(3, 2)
+
+        def loss(step):
+            if step == period:
+                target.load_state_dict(q.state_dict())
+            with torch.no_grad():
+                goal = torch.rand(8) + 0.9 * target(torch.randn(8, 3)).amax(1)
+            return (q(torch.randn(8, 3))[:, 0] - goal).pow(2).mean()
+
+        fit(loss, q, steps=130)
+        print("The script ends.", file=sys.stderr)
+
+    watched(script)
+    live, end = capsys.readouterr().err.split("The script ends.")
+    assert ("target.stale" in live, "target.stale" in end) == (False, period is None)
 
 
 @pytest.fixture

@@ -70,6 +70,13 @@ def test_noise_is_seldom_taken_for_a_trend_and_a_rise_is_seen(count):
     assert trend_of(noises[0] - rise)["trend"] == "fell"
 
 
+def test_a_return_that_takes_off_only_at_the_end_has_risen():
+    noise = np.random.default_rng(0).normal(10, 1, 300)
+    figures = trend_of(noise + np.r_[np.zeros(200), np.geomspace(1, 400, 100)])
+    assert figures["trend"] == "rose"
+    assert figures["last_noise"] < figures["last"] / 2
+
+
 def test_a_running_mean_of_noise_is_seldom_a_trend():
     noises = np.random.default_rng(0).normal(20, 10, (40, 400))
     means = lfilter(np.ones(20) / 20, 1, noises)[:, 20:]

@@ -84,6 +84,7 @@ class Findings:
         """By code: a reason that is more exact than the rule's usual one."""
         self.has_new = False
         """Whether one has been added since the report was last written."""
+        self._premature: set[tuple[str, Any]] = set()
         self._findings: dict[tuple[str, Any], Finding] = {}
         self._explains: dict[tuple[str, Any], set[str]] = {}
         self._accepted: dict[tuple[str, Any], tuple[Any, Finding]] = {}
@@ -117,6 +118,16 @@ class Findings:
                     listed = [{"code": f.code, "message": f.message} for f in also]
                     shown[key] = replace(cause, evidence=cause.evidence | {"consequences": listed})
         return in_order(list(shown.values()), self._ignored)
+
+    def hold_back(self, check: Check, key: Any, is_premature: bool) -> None:
+        """One that a healthy script often has for a while is in the report, but not yet printed."""
+        (self._premature.add if is_premature else self._premature.discard)((check.code, key))
+
+    def ripe(self) -> list[Finding]:
+        """As `in_order`, without those that are held back."""
+        early = [self._findings.get(key) for key in list(self._premature)]
+        places = [(found.code, found.where) for found in early if found]
+        return [found for found in self.in_order() if (found.code, found.where) not in places]
 
     def explained(self) -> set[str]:
         """Gives the codes of the checks whose subjects the present findings have spoiled."""

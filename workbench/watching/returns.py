@@ -4,6 +4,9 @@ import itertools
 import math
 import operator
 import re
+import statistics
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from workbench.reporting.watched import ENVIRONMENT
@@ -59,15 +62,24 @@ class _Course:
         size = max(_FEWEST, len(means) // 5)
         first, last = _level(means[:size]), _level(means[-size:])
         peak = max(_level(means[at : at + size]) for at in range(size, len(means) - size, size))
-        rose, fell = _exceeds(last, first, size), _exceeds(first, last, size)
-        figures |= {"first": first.mean, "first_noise": 2 * first.error}
-        figures |= {"last": last.mean, "last_noise": 2 * last.error}
+        # A return that takes off within the last fifth makes that look noisy. Its ranks do not.
+        ordered = sorted(means)
+        ranks = [bisect_left(ordered, mean) + bisect_right(ordered, mean) for mean in means]
+        early, late = _level(ranks[:size]), _level(ranks[-size:])
+        rose = _exceeds(last, first, size) or (
+            _exceeds(late, early, size) and _differs(last, first)
+        )
+        fell = _exceeds(first, last, size) or (
+            _exceeds(early, late, size) and _differs(first, last)
+        )
+        figures |= {"first": first.mean, "first_noise": 2 * _level(_levelled(means[:size])).error}
+        figures |= {"last": last.mean, "last_noise": 2 * _level(_levelled(means[-size:])).error}
         if _exceeds(peak, last, size) and _exceeds(peak, first, size):
             figures["peak"] = peak.mean
         return figures | {"trend": "rose" if rose else "fell" if fell else "flat"}
 
 
-def _level(values: list[float]) -> _Level:
+def _level(values: Sequence[float]) -> _Level:
     """Neighbours that resemble each other, as in a running mean, count as fewer values."""
     mean = sum(values) / len(values)
     offsets = [value - mean for value in values]
@@ -81,7 +93,17 @@ def _level(values: list[float]) -> _Level:
 def _exceeds(high: _Level, low: _Level, values: int) -> bool:
     """By three standard errors, or by more when those come from few values."""
     noise = (3 + 6 / values) * math.hypot(high.error, low.error)
-    return high.mean - low.mean > max(noise, _SMALLEST_CHANGE * max(abs(high.mean), abs(low.mean)))
+    return high.mean - low.mean > noise and _differs(high, low)
+
+
+def _differs(high: _Level, low: _Level) -> bool:
+    return high.mean - low.mean > _SMALLEST_CHANGE * max(abs(high.mean), abs(low.mean))
+
+
+def _levelled(values: list[float]) -> list[float]:
+    """Without their own straight trend, which is no noise."""
+    slope = statistics.linear_regression(range(len(values)), values).slope
+    return [value - slope * at for at, value in enumerate(values)]
 
 
 class Returns:

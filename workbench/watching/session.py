@@ -237,7 +237,7 @@ class Session:
             self._incidents.review()
             unsettled = self._incidents.unsettled()
             unsettled |= self._reader.unsettled() if self._reader else set()
-            found = self.context.findings.in_order()
+            found = self.context.findings.ripe()
             if self.member.depth and not self.context.clock.step:  # The learner will tell of those.
                 found = [each for each in found if each.code not in (NAN.code, INF.code)]
             self._announcer.see(found, self.context.clock.step, unsettled)

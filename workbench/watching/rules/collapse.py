@@ -38,6 +38,8 @@ from workbench.watching.sites import Site, is_repeated
 DEVIATION_SHARE, DEVIATION_FLOOR = 0.01, 1e-4
 LOOKS = 8
 _STEPS_APART = 64
+_STEPS_TO_SOLVE = 256
+"""After so many, the returns should show whether the task was solved."""
 _MAX_DRAWS_APART = 499
 _MAX_SITES = 100
 
@@ -167,6 +169,7 @@ class Collapse(Rule):
             "normalise the advantages, or bound the logits or the log-deviation."
         )
         self.report(COLLAPSE, "warning", message, fix, site, evidence, step=step)
+        self.findings.hold_back(COLLAPSE, None, self.clock.step < step + _STEPS_TO_SOLVE)
 
 
 STANDARD_ERRORS = 3.5

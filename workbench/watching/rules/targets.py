@@ -38,7 +38,8 @@ STALE = Check(
     summary="A target network is never updated.",
     explanation="""
         A network that feeds the loss did not move, or only in part, over 20 steps or more in which
-        its twin did. The finding blames the copy, or else the network's use.
+        its twin did. The finding blames the copy, or else the network's use. Since a first copy may
+        yet come, it is printed only at the end, or after 4,096 steps.
 
         It may be a module, or tensors that are kept in any other way: TorchRL's target parameters,
         a TensorDict, a dictionary for `functional_call`, a stacked ensemble, or a list.
@@ -57,6 +58,8 @@ STALE = Check(
 
 MIN_STEPS = 20
 STEPS_APART = 64
+LONGEST_PERIOD = 4096
+"""Until so many steps have passed, the first copy may well be yet to come."""
 MAX_PAIRS = 64
 _MAX_LOOKS = 4
 # Bare tensors that the script has dropped are noticed within so many steps.
@@ -245,6 +248,8 @@ class StaleTargets(Rule):
         site = pair.written_at or pair.used_at
         evidence = {"target": target, "twin": twin, "steps": steps, "parameters": stale[:100]}
         self.report(STALE, "warning", message, fix, site, evidence, key=id(pair))
+        may_come = steps < LONGEST_PERIOD and not (moved or pair.written_at)
+        self.findings.hold_back(STALE, id(pair), may_come)
 
 
 def _is_open(pair: _Pair) -> bool:
