@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -251,6 +252,21 @@ def test_an_environment_in_a_subprocess_gets_its_line():
     report = report_of(with_environments, "")
     assert (report.verdict, report.data["env_steps"]) == ("pass", 12)
     assert "processes" not in report.data
+
+
+def test_an_environment_that_is_sent_by_value_gets_its_line():
+    class Local(gym.Wrapper):
+        def step(self, action):
+            observation, _, *rest = self.env.step(action)
+            return observation, float("inf") * 0, *rest  # nan
+
+    def script():
+        makers = [lambda: Local(gym.make("CartPole-v1"))]
+        with closing(gym.vector.AsyncVectorEnv(makers, context="forkserver")) as envs:
+            envs.reset(seed=0), envs.step([0])
+
+    (found,) = report_of(script).findings
+    assert "# nan" in blamed(found)
 
 
 def test_a_nan_that_an_actor_sends_to_the_learner_gets_its_line():

@@ -182,7 +182,7 @@ def test_a_signal_reaches_the_script_exactly_once(tmp_path, write, send, number,
 
 
 @pytest.mark.parametrize("start", ["fork", "spawn"])
-def test_environments_in_subprocesses_are_watched_from_outside(write, watch, start):
+def test_environments_in_subprocesses_get_their_line(write, watch, start):
     script = write(f"""
         import gymnasium as gym, numpy as np
         class Leaky(gym.Wrapper):
@@ -202,7 +202,7 @@ def test_environments_in_subprocesses_are_watched_from_outside(write, watch, sta
     """)
     done = watch(script)
     (finding,) = done.report["findings"]
-    assert done.stdout == "closed\n"
+    assert (done.stdout, finding["where"]["line"]) == ("closed\n", 7)
     assert [finding["evidence"][key] for key in ("stage", "env_step", "copies")] == ["env", 3, [1]]
 
 

@@ -77,7 +77,9 @@ def _watch_facts(data: dict[str, Any], device: str) -> str:
     ranks = f"{len(data['ranks'])} ranks; the first took " if "ranks" in data else ""
     steps = counted(data.get("steps", 0), "optimiser step")
     env_steps = counted(data.get("env_steps", 0), "environment step")
-    return f"Watched {ranks}{steps} and {env_steps} on {device}."
+    many = len(data.get("processes", ())) > len(data.get("ranks", ())) + 1
+    processes = f" in {len(data['processes']):,} processes" if many else ""
+    return f"Watched {ranks}{steps} and {env_steps}{processes} on {device}."
 
 
 def _environment_facts(data: dict[str, Any], device: str) -> str:

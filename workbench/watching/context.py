@@ -41,6 +41,8 @@ class Context:
 
     options: Options
     clock: Clock = field(default_factory=Clock)
+    is_child: bool = False
+    """Whether another Python of the run started this process."""
 
     def __post_init__(self) -> None:
         self.findings = Findings(self.options.ignore)

@@ -65,7 +65,7 @@ class Session:
     def __init__(self, member: Member, options: Options) -> None:
         global current
         self.member = member
-        self.context = context = Context(options, member.remains.clock)
+        self.context = context = Context(options, member.remains.clock, bool(member.depth))
         self._guard = context.findings.guard
         self.report = Report("watch", member.subject, "cpu", reason=RUNNING.reason)
         """Of this process; in a `with` block, of its children too."""

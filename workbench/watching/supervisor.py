@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.core.signals import die_with_parent
+from workbench.reporting.text import Line
 from workbench.runs.folder import REPORT, STATUS
 from workbench.runs.verdict import mark_inconclusive
 from workbench.runs.writer import RunWriter
+from workbench.watching.announcing import say
 from workbench.watching.commands import Command, require_command
 from workbench.watching.coverage import why_no_training
 from workbench.watching.folders import discard_run, open_run
@@ -110,6 +112,7 @@ def _wait(process: subprocess.Popen[bytes], family: Family, relay: Relay) -> tup
 
 def _end_all(process: subprocess.Popen[bytes], family: Family) -> None:
     """As Ctrl-C would, so that `finally` blocks run; and then by force."""
+    say([Line("Training was stopped in a child process, so the rest of the command is ended too.")])
     pids = {process.pid, *family.alive(), *(pid for pid, _ in descendants.beneath(process.pid))}
     for pid in pids:
         with suppress(OSError):

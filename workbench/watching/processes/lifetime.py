@@ -9,14 +9,17 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from types import FrameType, ModuleType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from workbench.core.frames import FRAME_KINDS, FrameKind, claim_package
 from workbench.watching import session
+from workbench.watching.backends.environments.discovery import PICKLERS
 from workbench.watching.commands import python_options
 from workbench.watching.crash import Failure
+from workbench.watching.patches import Patches
 from workbench.watching.processes import inheritance, journal
 from workbench.watching.processes.member import ORDERS, Member
 
@@ -38,6 +41,9 @@ def begin(meeting: str, depth: int, forked: bool = False) -> None:
         _claim_program(member)
     watching = session.Session(member, options)
     _Endings(watching, member)
+    patches = watching.context.patches
+    for name in PICKLERS if depth else ():
+        patches.when_imported(name, partial(_on_pickler, patches))
 
 
 def end() -> None:
@@ -77,6 +83,24 @@ def _claim_program(member: Member) -> None:
         linecache.cache["<string>"] = len(program), None, program.splitlines(True), "<string>"
     elif member.options.arguments[:1] == [program]:
         FRAME_KINDS[str(Path(program).absolute())] = FrameKind.USER
+
+
+def _on_pickler(patches: Patches, module: ModuleType) -> None:
+    if "_make_function" in vars(module):
+        patches.wrap(module, "_make_function", _with_file)
+
+
+def _with_file(original: Callable[..., Any], code: CodeType, /, *args: Any) -> Any:
+    """Gives a function that was sent by value the name of its file, which cloudpickle drops."""
+
+    def named(inner: Any) -> Any:
+        if not isinstance(inner, CodeType):
+            return inner
+        return inner.replace(co_filename=file, co_consts=tuple(map(named, inner.co_consts)))
+
+    file = args[0].get("__file__") if args and isinstance(args[0], dict) else None
+    is_nameless = isinstance(file, str) and code.co_filename == "<dynamic-code>"
+    return original(named(code) if is_nameless else code, *args)
 
 
 class _Endings:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LIBRARIES = {
     *("torch", "gymnasium", "gym", "pettingzoo", "envpool", "pufferlib", "stable_baselines3"),
     *("torchrl", "skrl", "lightning", "pytorch_lightning", "transformers"),
-    *("tensorboardX", "wandb"),
+    *("lightning_fabric", "rsl_rl", "tensorboardX", "wandb"),
 }
 
 _current: _Waiter | None = None

@@ -23,6 +23,7 @@ _BASES = {
     "pufferlib.vector": ("Serial", "Multiprocessing", "Ray"),
     "rsl_rl.env": ("VecEnv",),
 }
+PICKLERS = [f"{home}cloudpickle.cloudpickle" for home in ("", "ray.", "joblib.externals.")]
 _STEPPING = ("step", "step_wait", "async_reset")
 _STARTING = ("reset", "get_observations", "async_reset")
 
@@ -38,6 +39,8 @@ class Discovery:
         self.bases: tuple[type, ...] = ()
         for name in _BASES:
             patches.when_imported(name, self._on_library)
+        for name in PICKLERS if context.is_child else ():
+            patches.when_imported(name, self._on_pickler)
         self.search()
         self._search_at = 1
         context.events.subscribe(self)
@@ -83,6 +86,19 @@ class Discovery:
                     self.bases += (base,)
                     self._hook_subclasses(base)
                     self.search(base)
+
+    def _on_pickler(self, module: ModuleType) -> None:
+        """A class that is sent to a worker by value is made empty, and then gets its methods."""
+
+        def fill(original: Callable[..., Any], owner: type, /, *args: Any) -> Any:
+            filled = original(owner, *args)
+            with self._guard:
+                self._seen.discard(owner)
+                self._consider(owner)
+            return filled
+
+        if "_class_setstate" in vars(module):
+            self._patches.wrap(module, "_class_setstate", fill)
 
     def _hook_subclasses(self, base: Any) -> None:
         def init_subclass(owner: Any, /, **options: Any) -> None:

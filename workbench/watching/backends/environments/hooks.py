@@ -91,6 +91,8 @@ class EnvHooks:
         self._guard = context.findings.guard("checking an environment")
         self._torch: Tracing | None = None
         self._lines = LineTracer(context.findings)
+        if context.is_child:  # There may be dozens of workers, each with an opening of its own.
+            self._lines.events_left /= 4
         self._episodes = Episodes(context)
         self._values = EnvValues(context, incidents, warnings, self._lines, self._is_environment)
         self._call = _Call()

@@ -29,7 +29,15 @@ from workbench.watching.backends.torch.tracer import Tracer
 from workbench.watching.backends.torch.turns import TURN_UPDATES, Turns
 from workbench.watching.backends.torch.update import is_weight, operand
 from workbench.watching.context import Context
-from workbench.watching.events import AfterStep, Alarm, Backward, OptimiserMade, Tick, WindowOpened, on
+from workbench.watching.events import (
+    AfterStep,
+    Alarm,
+    Backward,
+    OptimiserMade,
+    Tick,
+    WindowOpened,
+    on,
+)
 from workbench.watching.incidents import Incidents
 from workbench.watching.origins import Kind, Origin, Taint
 
