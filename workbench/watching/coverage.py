@@ -198,9 +198,11 @@ def note_hidden(findings: Findings, check: Check, why: str, site: Site) -> None:
     findings.not_checked.setdefault(check.code, reason)
 
 
-def note_unsupported(findings: Findings, lack: str) -> None:
-    """Makes the run inconclusive, because torch lacks a private part."""
-    why = f"Some checks could not run: {lack}. Use the release of torch in constraints.txt."
+def note_unsupported(
+    findings: Findings, lack: str, fix: str = "Use the release of torch in constraints.txt."
+) -> None:
+    """Makes the run inconclusive, because torch lacks a private part, or NumPy is missing."""
+    why = f"Some checks could not run: {lack}. {fix}"
     findings.doubts.setdefault(UNSUPPORTED.code, Doubt(UNSUPPORTED.code, why))
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -126,6 +127,9 @@ class Session:
 
         if lack := private.lacks(private.Feature.BASICS):
             note_unsupported(self.context.findings, lack)
+            return
+        if not find_spec("numpy"):
+            note_unsupported(self.context.findings, "this Python has no NumPy", "Install it.")
             return
         from workbench.watching.backends.torch.backend import TorchBackend
         from workbench.watching.learning.reader import Reader
