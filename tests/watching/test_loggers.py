@@ -13,8 +13,8 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 import workbench
-from workbench.runs.writer import RunWriter
 from workbench.watching import curves
+from workbench.watching.processes.member import Member
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -213,7 +213,7 @@ def test_the_trainer_of_transformers(wandb, loggers, name):
 def test_many_points_are_written_together_though_the_script_falls_silent(monkeypatch):
     monkeypatch.setattr(curves, "time", SimpleNamespace(monotonic=lambda: 0.0))
     monkeypatch.setattr(curves, "PERIOD_SECONDS", 0.2)
-    writes, done, write = [], threading.Event(), RunWriter.add_points
+    writes, done, write = [], threading.Event(), Member.add_points
 
     def counted(writer, records):
         write(writer, records)
@@ -221,7 +221,7 @@ def test_many_points_are_written_together_though_the_script_falls_silent(monkeyp
         if sum(writes) == 500:
             done.set()
 
-    monkeypatch.setattr(RunWriter, "add_points", counted)
+    monkeypatch.setattr(Member, "add_points", counted)
     with workbench.watch() as report, SummaryWriter("board") as board:
         for step in range(500):
             board.add_scalar("a", step, step)
