@@ -45,6 +45,8 @@ def install(environment: Path, *requirements: str) -> None:
 
 
 def main() -> None:
+    if not shutil.which("micromamba"):
+        sys.exit("micromamba is not on the PATH. It installs the old CPU build of torch.")
     floors = {name: floor_of(needed) for name, needed in declared().items()}
     shutil.rmtree(BARE.parent, ignore_errors=True)
     python, torch = floors.pop("python"), floors.pop("torch")

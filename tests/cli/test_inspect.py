@@ -51,7 +51,9 @@ class Env(CartPoleEnv):
     def step(self, action):
         if np.isnan(self.state).any():
             os._exit(9)
-        return super().step(action)
+        result = super().step(action)
+        self.state = np.array(self.state)  # Gymnasium 0.29 leaves a tuple.
+        return result
 """
 
 

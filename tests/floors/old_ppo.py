@@ -47,7 +47,7 @@ def roll_out(obs):
 def estimate(values, rewards, ended, last):
     advantages, running = torch.zeros_like(rewards), 0
     for t in reversed(range(STEPS)):
-        going = ended[t] if "mask" in FAULTS else 1 - ended[t]  # mask
+        going = torch.ones(ENVS) if "mask" in FAULTS else 1 - ended[t]  # mask
         running = rewards[t] + GAMMA * going * (last + LAMBDA * running) - values[t]  # mask
         advantages[t], last = running, values[t]
     return advantages

@@ -108,7 +108,10 @@ def test_nothing_names_a_class_of_ours_or_a_machine(stored):
     for path in filter(Path.is_file, stored.rglob("*")):
         content = path.read_bytes()
         if path.suffix == ".pt":
-            assert torch.serialization.get_unsafe_globals_in_checkpoint(path) == []
+            if find := getattr(torch.serialization, "get_unsafe_globals_in_checkpoint", None):
+                assert find(path) == []
+            else:  # Before torch 2.6
+                torch.load(path, weights_only=True)
             archive = zipfile.ZipFile(io.BytesIO(content))
             content = b"".join(archive.read(n) for n in archive.namelist() if n.endswith(".pkl"))
         assert not any(word in content for word in (b'"/', b"/tmp/", b"site-packages", b"CPU (")), (

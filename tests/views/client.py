@@ -90,15 +90,17 @@ class Client:
         return "\n".join(_plain(words) for words in said if words and isinstance(words, str))
 
     async def until(self, condition, seconds=90):
-        async with asyncio.timeout(seconds):
+        async def wait():
             while not condition():
                 self._changed.clear()
                 await self._changed.wait()
 
+        await asyncio.wait_for(wait(), seconds)
+
     async def sees(self, pattern):
         try:
             await self.until(lambda: re.search(pattern, self.text))
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise AssertionError(f"never saw {pattern!r} in:\n{self.text}") from None
 
     def options(self):

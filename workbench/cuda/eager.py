@@ -5,7 +5,7 @@ torch.compile can leave a call out of its graph, so there it works. Everything e
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,11 +15,13 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
+from torch.autograd.graph import increment_version
 
 from workbench.core.errors import TracingError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Key = torch._C._TorchDispatchModeKey
+_MARKS_MANY = torch.__version__ >= "2.6"
 
 
 def eager(method: _Method) -> _Method:
@@ -44,6 +46,16 @@ def eager(method: _Method) -> _Method:
     # The compiler limits how often it compiles one code object, so each method gets its own.
     run.__code__ = run.__code__.replace(co_name=f"eager_{method.__name__}")
     return cast(_Method, functools.wraps(method)(run))
+
+
+def mark_overwritten(tensors: Sequence[torch.Tensor]) -> None:
+    """Tells autograd that a kernel has overwritten these tensors."""
+    if _MARKS_MANY:
+        increment_version(tensors)
+    else:
+        for tensor in tensors:
+            if not tensor.is_inference():
+                increment_version(tensor)
 
 
 def require_eager(what: str) -> None:

@@ -9,12 +9,11 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
-from torch.autograd.graph import increment_version
 
 from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
-from workbench.cuda.eager import eager
+from workbench.cuda.eager import eager, mark_overwritten
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
@@ -121,7 +120,7 @@ class SingleAgentEnv(SameStepEnv):
         self._step_launches.clear()
         obs = torch.empty_like(self._results[0]) if self._copy else self._results[0]
         self._bind(self.reset_kernel)(obs)
-        increment_version(obs)
+        mark_overwritten([obs])
         return obs, {}
 
     @eager
@@ -143,7 +142,7 @@ class SingleAgentEnv(SameStepEnv):
             fault, results = launch.with_new_outputs(actions.contiguous())
         else:
             fault, results = launch(actions.contiguous(), *self._results), self._results
-            increment_version(results)  # so that autograd sees they were overwritten
+            mark_overwritten(results)
         if fault:
             raise self._action_error(fault)
         obs, final_obs, reward, terminated, truncated, ended = results

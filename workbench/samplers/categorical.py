@@ -11,7 +11,7 @@ import torch
 from workbench.core.errors import InputError, InputTypeError, RowError
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
-from workbench.cuda.eager import eager
+from workbench.cuda.eager import eager, mark_overwritten
 from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
@@ -135,7 +135,7 @@ class Sampler(Independent):
             return actions.to(home) if away else actions
         if not direct:
             return out.copy_(actions)
-        torch.autograd.graph.increment_version(out)  # so that autograd sees it was overwritten
+        mark_overwritten([out])
         return out
 
     def check(self) -> None:

@@ -52,6 +52,8 @@ class Events:
     def __init__(self, guard: Callable[[str], AbstractContextManager[object]]) -> None:
         self._guard, self._lock = guard, threading.RLock()
         self._listeners: dict[type, tuple[Callable[[Any], None], ...]] = {}
+        self.set_compiler: Callable[[Any], Any] | None = None
+        """If torch cannot keep its compiler off the listeners: sets it, and gives the last one."""
 
     def subscribe(self, listener: object) -> None:
         """Adds all of an object's methods that are marked with `on`."""
@@ -66,6 +68,8 @@ class Events:
     def emit(self, event: object) -> None:
         if not (listeners := self._listeners.get(type(event))):
             return
+        set_compiler = self.set_compiler
+        compiler = set_compiler(None) if set_compiler else None
         is_held = self._lock.acquire(timeout=_LONGEST_WAIT_SECONDS)
         try:
             for listener in listeners:
@@ -77,6 +81,8 @@ class Events:
         finally:
             if is_held:
                 self._lock.release()
+            if set_compiler:
+                set_compiler(compiler)
 
     def close(self) -> None:
         """Lets go of the listeners, and so of all the script's objects that they hold."""

@@ -14,12 +14,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
-from torch.autograd.graph import increment_version
 
 from workbench.core.errors import InputError, InputTypeError, suggest
 from workbench.cuda.backend import Backend
 from workbench.cuda.devices import choose_device
-from workbench.cuda.eager import eager
+from workbench.cuda.eager import eager, mark_overwritten
 from workbench.cuda.launch import Launch, LaunchCache, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import Seed
@@ -226,7 +225,7 @@ class KernelEnv(SameStepEnv):
         if first:
             self._fenced.check(self._program.source.path)
         if not self.copy:
-            increment_version(self._results)  # so that autograd sees they were overwritten
+            mark_overwritten(self._results)
 
     def _by_role(self, actions: Any) -> list[Any]:
         names = self._role_names.keys()

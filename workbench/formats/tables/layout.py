@@ -64,6 +64,7 @@ def split_rows(text: str, delimiter: str) -> Iterator[Row]:
     """Yields the rows of a text. A quoted cell may span lines."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
     text = text.replace("\t", " ") if delimiter == " " else text
+    text = text.replace("\0", "\ufffd")  # Python 3.10's reader raises at a NUL.
     lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
     reader, line = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
     for cells in reader:

@@ -38,7 +38,7 @@ class Compiler:
     """Hooks into dynamo once the script has loaded it, and hands its graphs to `HiddenCode`."""
 
     def __init__(self, context: Context, tracing: Tracing, hidden: HiddenCode) -> None:
-        self._patches, self._hidden = context.patches, hidden
+        self._patches, self._events, self._hidden = context.patches, context.events, hidden
         self._tracer, self._hooks = tracing.tracer, tracing.module_hooks
         self._guard = context.findings.guard("following torch.compile")
         self._graphs_before = private.compiled_graphs()
@@ -60,6 +60,7 @@ class Compiler:
         _hide()
         if (parts := private.dynamo_parts()) is None:
             return
+        self._events.set_compiler = private.compiler_setter()
         self._patches.wrap(parts.output, "call_user_compiler", self._compile)
         self._patches.wrap(parts.output, "install_global_unsafe", self._install)
         for name in parts.switches:

@@ -358,6 +358,12 @@ def compiled_graphs() -> int:
     return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
+def compiler_setter() -> Callable[[Any], Any] | None:
+    """For the releases that cannot skip a function's callees: what turns dynamo on and off."""
+    frames = torch._C._dynamo.eval_frame
+    return None if hasattr(frames, "set_code_exec_strategy") else frames.set_eval_frame
+
+
 def never_compile(codes: list[CodeType], with_callees: bool) -> None:
     """Older releases cannot skip a function's callees."""
     if skip := getattr(torch._C._dynamo.eval_frame, "skip_code", None):
