@@ -20,7 +20,7 @@ COMMANDS = {
     "doctor": "doctor",
     "explain": "explain shape.broadcast",
     "inspect": f"inspect {STORED}/cartpole/checkpoint.pt",
-    "report": f"report {STORED}/cartpole -o report.html",
+    "report": f"report {STORED}/cartpole --out report.html",
     "serve": "serve --help",  # tests/views starts it.
     "share": "share",
     "train": "train cartpole --set total_steps=4096",

@@ -8,7 +8,7 @@ from tests.floors.environments import ROOT, python_of, variables
 QUICK = [
     "floors/every_command.py",
     "formats/test_config.py",
-    "formats/test_console.py",
+    "formats/test_probability_table.py",
     "formats/test_parquet_and_xlsx.py",
     "views/test_server.py::test_no_process_outlives_the_server[workbench-Signals.SIGINT]",
     "floors/test_releases.py",

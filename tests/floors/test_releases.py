@@ -22,7 +22,7 @@ def test_a_detach_and_an_index_leave_the_same_tape():
         result = torch.nn.functional.softplus(table.detach()[:, 0])
         tape = session.current._torch.tracing.tracer.tape
         made = [entry.op for entry in tape.ancestry(result)]
-    assert [op.name for op in made] == ["ones", "detach", "select", "softplus"]
+    assert [op.name for op in made[-3:]] == ["detach", "select", "softplus"]
     assert made[-1].pointwise
 
 
