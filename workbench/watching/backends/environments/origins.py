@@ -38,12 +38,14 @@ class LineTracer:
         self._library_calls, self._has_met_user = 0, False
         self.spoiled: list[Spoiled] = []
         """In this step, in order; only what outlived the function that spoiled it."""
+        self.inherits = False
+        """Whether this step met an attribute that an unseen line had left NaN."""
         self._guard = findings.guard("following an environment's lines")
         self._attributes: dict[tuple[int, str], Spoiled] = {}
 
     def start(self) -> bool:
         """Gives way to a debugger or to coverage, since a thread has only one tracer."""
-        self.spoiled = []
+        self.spoiled, self.inherits = [], False
         if sys.gettrace() is not None:
             return False
         sys.settrace(self._call)
@@ -72,6 +74,9 @@ class LineTracer:
         line, mine = frame.f_lineno, list[Spoiled]()
         with self._guard:
             before = _nonfinite_variables(frame)
+            owner = id(frame.f_locals.get("self"))
+            held = [name for name in before if name.startswith("self.") and before[name] == "nan"]
+            self.inherits |= any((owner, name) not in self._attributes for name in held)
 
         def on_line(frame: FrameType, event: str, result: Any) -> Any:
             nonlocal line, before
@@ -153,6 +158,7 @@ class EnvOrigins:
 
     def __init__(self, clock: Clock, lines: LineTracer, warnings: NumpyWarnings) -> None:
         self._clock, self._lines, self._warnings = clock, lines, warnings
+        self._has_missed_one = False
 
     def action(self, kind: Kind, site: Site) -> Origin:
         why = "An action passed to the environment is not finite."
@@ -165,7 +171,10 @@ class EnvOrigins:
         self, env: Any, method: Any, kind: Kind, traced: bool, warned: bool, called_at: Site
     ) -> SpoiledLayer:
         name, step = type(env).__name__, self._clock.step
-        spoiled = self._lines.culprit(kind) if traced else None
+        self._has_missed_one |= not traced
+        # Once a NaN has got into the state unseen, the lines of later steps only pass it on.
+        is_passed_on = self._has_missed_one and self._lines.inherits
+        spoiled = self._lines.culprit(kind) if traced and not is_passed_on else None
         warning = self._warnings.recent(kind) if warned else None
         if warning and (warning.site.own or not spoiled) and not warning.site.library:
             return SpoiledLayer(name, warning)
