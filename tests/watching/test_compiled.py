@@ -318,6 +318,28 @@ def test_a_graph_that_cannot_be_repeated_is_no_pass(watched):
     assert not [code for code in report.checked if code.startswith("shape.")]
 
 
+def test_windows_may_open_and_close_inside_a_compiled_update(watched, short_windows, monkeypatch):
+    monkeypatch.setattr(schedule, "GAP_UPDATES", 16)
+
+    def script():
+        critic = nn.Linear(3, 1)
+        optimiser = torch.optim.SGD(critic.parameters())
+
+        @torch.compile(backend="eager")
+        def update(obs):
+            optimiser.zero_grad()
+            critic(obs).pow(2).mean().backward()
+            optimiser.step()
+
+        for _ in range(160):
+            update(torch.randn(8, 3))
+        return list(critic.parameters())
+
+    report = assert_unchanged(watched, script)
+    assert_passes(report)
+    assert 16 < report.data["traced_backward_passes"] < 80
+
+
 def test_no_argument_is_kept_beyond_its_step(watched, short_windows):
     critic = nn.Linear(3, 1)
     model = torch.compile(critic, backend="eager")

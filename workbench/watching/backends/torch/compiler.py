@@ -6,7 +6,6 @@ Each graph that it compiles is wrapped, so that its shadow can run beside it.
 import inspect
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property, partial
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 
 from workbench.watching.backends.torch import private
+from workbench.watching.backends.torch.borders import Borders
 from workbench.watching.backends.torch.hidden import Hidden, HiddenCode
 from workbench.watching.backends.torch.models import all_optimisers
 from workbench.watching.backends.torch.optimisers import weights_of
@@ -22,13 +22,12 @@ from workbench.watching.backends.torch.program import Program, UnrepeatableError
 from workbench.watching.backends.torch.tracer import Tracer
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
-from workbench.watching.events import AfterTracedBackward, Events, on
+from workbench.watching.events import Events
 from workbench.watching.instances import instances_of, subclasses
 from workbench.watching.patches import ask_torch_about_compiling
 from workbench.watching.sites import site_of
 
 _PACKAGE = "workbench.watching"
-_UNTRACED = "this torch cannot trace what a compiled function runs outside its graphs"
 
 _programs: weakref.WeakKeyDictionary[Any, Program | str] = weakref.WeakKeyDictionary()
 """By compiled function, for later watches too: its graph, or why that cannot be repeated."""
@@ -39,17 +38,14 @@ class Compiler:
 
     def __init__(self, context: Context, tracing: Tracing, hidden: HiddenCode) -> None:
         self._patches, self._hidden = context.patches, hidden
-        self._tracer, self._hooks = tracing.tracer, tracing.module_hooks
+        self._context, self._tracing = context, tracing
         self._guard = context.findings.guard("following torch.compile")
         self._graphs_before = private.compiled_graphs()
         self._latest: Program | str | None = None
         """The graph that has just been compiled."""
         self._called = False
-        self._aside: deque[list[float]] = deque(maxlen=1024)
-        """The spans of autograd's numbers during which the tracer had to stand aside."""
         ask_torch_about_compiling(torch.compiler.is_dynamo_compiling)
         self._patches.when_imported(private.DYNAMO, self._on_dynamo)
-        context.events.subscribe(self)
 
     @property
     def ran(self) -> bool:
@@ -62,52 +58,10 @@ class Compiler:
             return
         self._patches.wrap(parts.output, "call_user_compiler", self._compile)
         self._patches.wrap(parts.output, "install_global_unsafe", self._install)
-        for name in parts.switches:
-            self._patches.replace(parts.frames, name, self._switching(vars(parts.frames)[name]))
-        if private.ANY_GLOBAL_HOOK in vars(torch.nn.modules.module):
-            self._patches.wrap(torch.nn.modules.module, private.ANY_GLOBAL_HOOK, self._without_ours)
+        Borders(self._context, self._tracing, self._hidden, parts)
         earlier = cache(lambda: instances_of(subclasses(torch.fx.GraphModule)))
         for code, scope, name in private.compiled_functions():
             self._wrap(scope, name, partial(_find_again, earlier, code, name))
-
-    def _without_ours(self, original: Callable[[], bool]) -> bool:
-        """A compiled module warns of any hook on all modules."""
-        was_hidden = self._hooks.hide(True)
-        try:
-            return bool(original())
-        finally:
-            self._hooks.hide(was_hidden)
-
-    def _switching(self, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Dynamo gives this its compiler as it takes over a thread's frames, and later None."""
-
-        def switch(compiler: Any) -> Any:
-            before = original(compiler)
-            if (compiler is None) != (before is None):
-                self._cross(compiler is not None)
-            elif self._tracer.has_switched:  # A compiled function restores the keys of its start.
-                private.restore_mode_keys()
-            return before
-
-        return switch
-
-    def _cross(self, inside: bool) -> None:
-        if private.is_compiling():
-            return
-        self._hooks.hide(inside)
-        if not private.COMPILES_UNDER_MODES:
-            self._tracer.stand_aside(inside)
-            if inside:
-                self._aside.append([private.next_node_number(), float("inf")])
-            elif self._aside:
-                self._aside[-1][1] = private.next_node_number()
-
-    @on(AfterTracedBackward)
-    def _see_what_was_missed(self, event: AfterTracedBackward) -> None:
-        spans = [(first, last) for first, last in self._aside if first < last]
-        numbers = (private.node_number(flow.node) for flow in event.trace.flows) if spans else ()
-        if any(first <= number < last for number in numbers for first, last in spans):
-            self._hidden.give_up(Hidden(None, _UNTRACED))
 
     def _compile(self, original: Callable[..., Any], output: Any, graph: Any, *rest: Any) -> Any:
         program = None

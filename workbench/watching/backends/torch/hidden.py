@@ -90,31 +90,34 @@ class HiddenCode:
         self, code: Hidden, real: Callable[..., Any], args: Sequence[Any], modules: Modules
     ) -> Any:
         """Runs the real code, whose results and exceptions are the script's."""
-        if (capture := self._tracer.capture) and capture.is_here:
-            return capture.compiled(code, real, args, modules)
-        if self._steps.is_under_way:
-            return real(*args)
-        if code.optimisers:
-            stepping = [optimiser for each in code.optimisers if (optimiser := each())]
-            return self._steps.around(stepping, partial(real, *args))
-        if code.is_small is None or self._hooks.all:
+        tracer, shadow = self._tracer, code.shadow
+        if not code.is_small or tracer.owner or tracer.capture or self._hooks.all:
+            if (capture := tracer.capture) and capture.is_here:
+                return capture.compiled(code, real, args, modules)
+            if self._steps.is_under_way:
+                return real(*args)
+            if code.optimisers:
+                stepping = [optimiser for each in code.optimisers if (optimiser := each())]
+                return self._steps.around(stepping, partial(real, *args))
             with self._guard:
                 self.wake(code, args)
-        if self._tracer.recording and not private.in_functorch() and not capturing():
-            return self._trace(code, real, args, modules)
-        shadow = code.shadow
-        draws = code.is_small and shadow and shadow.effects and shadow.effects.draws
+            if tracer.recording and not private.in_functorch() and not capturing():
+                return self._trace(code, real, args, modules)
+        draws = shadow and shadow.effects and shadow.effects.draws
         generators = Generators() if draws and not capturing() else None
         try:
             outputs = real(*args)
         except RuntimeError as error:
             self._explain(code, args, modules, error)
             raise
-        with self._guard:
+        try:
             if not code.is_small or self._hooks.all:
                 self._see_call(code, args, outputs, traced=False)
             if code.is_small and shadow:
                 self.hindsight.remember(shadow, args, generators, outputs)
+        except Exception:  # The guard is entered only now, since this runs at every call.
+            with self._guard:
+                raise
         return outputs
 
     def wake(self, code: Hidden, args: Sequence[Any]) -> None:

@@ -35,7 +35,7 @@ class _Call(NamedTuple):
 
     None for a loss.
     """
-    records: Callable[[], Any] = tuple
+    records: Callable[[], Any]
 
 
 class Hindsight:
@@ -45,21 +45,22 @@ class Hindsight:
         self._clock, self._unheard = context.clock, Context(context.options, context.clock)
         """No rule listens to what is repeated here."""
         context.patches.later(self._unheard.patches.undo)
-        self._calls: deque[_Call] = deque(maxlen=KEPT_CALLS)
+        self._calls: deque[tuple[Any, ...]] = deque(maxlen=KEPT_CALLS)
         self.forget = self._calls.clear
         context.patches.later(self.forget)
 
     def remember(
         self, shadow: Shadow, args: Sequence[Any], generators: Generators | None, outputs: Any
     ) -> None:
-        gradients, received = {}, dict[Any, list[Any]]()
-        for i, output in enumerate(outputs):
+        gradients: dict[int, Any] = {}
+        received: dict[Any, list[Any]] = {}
+        for i, output in enumerate(outputs) if shadow.settings.gradients else ():
             if (node := getattr(output, "grad_fn", None)) is not None:
                 if node not in received:
                     received[node] = []
                     node.register_prehook(received[node].append)
                 gradients[i] = received[node], output.output_nr
-        self._calls.append(_Call(shadow, args, generators, gradients))
+        self._calls.append((shadow, args, generators, gradients, tuple))  # quicker than a _Call
 
     def remember_replay(
         self, shadow: Shadow, generators: Generators | None, losses: int, records: Callable[[], Any]
@@ -74,7 +75,7 @@ class Hindsight:
 
     def origin(self, stage: Stage, latest: int = KEPT_CALLS) -> Taint | None:
         """The first non-finite value that one of those calls made from finite ones and gave out."""
-        calls = list(self._calls)[-latest:]
+        calls = [_Call(*call) for call in list(self._calls)[-latest:]]
         for call in calls if stage == "forward" else reversed(calls):
             with suppress(Exception):  # The script, or a CUDA graph, may have reused an argument.
                 if taint := self._repeat(call, stage):

@@ -40,6 +40,7 @@ class ModuleHooks:
 
     def __init__(self) -> None:
         self.all: tuple[ModuleHook, ...] = ()
+        self.on_add: Callable[[], None] = lambda: None
         self._hiding: set[int] = set()
         self._lock = RLock()
 
@@ -48,6 +49,7 @@ class ModuleHooks:
         with self._lock:
             self.all += (hook,)
             self._update()
+        self.on_add()
         return hook
 
     def _remove(self, hook: ModuleHook) -> None:
@@ -64,6 +66,10 @@ class ModuleHooks:
             with self._lock:
                 self._update()
         return was_hidden
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.all or self._hiding)
 
     def _update(self) -> None:
         for hook in self.all:

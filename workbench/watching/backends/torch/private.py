@@ -7,9 +7,9 @@ feature is switched off and the report says what was not checked; the script run
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
-from functools import reduce
+from functools import cache, reduce
 from operator import attrgetter, methodcaller, or_
 from pkgutil import resolve_name
 from types import BuiltinFunctionType, CodeType
@@ -347,9 +347,15 @@ def compiled_name(graph: Any) -> str | None:
 
 def module_at(path: str, scope: dict[str, Any]) -> Any:
     """Evaluates an expression of dynamo's, such as `L['self'].layers.0`, which only looks up."""
-    with suppress(Exception):  # The frame may have let go of the variable.
-        return eval(re.sub(r"\.(\d+)", rf".{CHILDREN}['\1']", path), scope)
-    return None
+    try:
+        return eval(_expression(path), scope)
+    except Exception:  # The frame may have let go of the variable.
+        return None
+
+
+@cache
+def _expression(path: str) -> CodeType:
+    return compile(re.sub(r"\.(\d+)", rf".{CHILDREN}['\1']", path), "<string>", "eval")
 
 
 def compiled_graphs() -> int:

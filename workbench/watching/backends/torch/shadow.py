@@ -16,6 +16,7 @@ from workbench.watching.backends.torch.apart import Effects, Generators, Setting
 from workbench.watching.backends.torch.links import Link, seal
 from workbench.watching.backends.torch.module_hooks import ModuleHooks
 from workbench.watching.backends.torch.program import Program, Step, UnrepeatableError, slots_in
+from workbench.watching.backends.torch.schedule import BYTES_PER_OP
 from workbench.watching.backends.torch.tape import memory_of, tensors_in
 from workbench.watching.backends.torch.tensors import dense, unobserved
 from workbench.watching.backends.torch.tracer import Tracer
@@ -23,6 +24,8 @@ from workbench.watching.sites import Site
 
 # So much of what a program writes into is copied in all. After that it has no more shadows.
 COPIED_BYTES = 4_000_000_000
+# A shadow costs about so many traced operations more than it has, which shortens the opening.
+_COST_IN_OPS = 24
 # An action follows from its noise in at most so many steps.
 _STEPS_TO_ACTION = 8
 
@@ -173,8 +176,8 @@ class Pass:
         self._generators = Generators() if self._effects.draws else None
         self._tensors = tensors_in(inputs.values())
         self._first_node = private.next_node_number()
-        with apart(shadow.settings, None):
-            self._copies = self._effects.on_copies(inputs)
+        self._copies = self._effects.on_copies(inputs)
+        tracer.tape.traced_bytes += _COST_IN_OPS * BYTES_PER_OP
 
     def run(
         self, module_of: Callable[[Any], Any], real: Sequence[Any] = ()

@@ -46,7 +46,7 @@ class Tracer(private.DispatchMode):
         """While compiled code is repeated: the module that the present operation belongs to."""
         self.capture: Capture | None = None
         """While a CUDA graph is captured: what takes the operations in place of the tape."""
-        self.has_switched = False
+        self.on_switch: Callable[[], None] = lambda: None
         self._aside: dict[int, bool] = {}
         """The threads in which it stands aside, and whether it is on in each."""
         self._fresh: list[Entry] = []
@@ -81,7 +81,7 @@ class Tracer(private.DispatchMode):
             private.pop_mode()
         if on or self.owner in (None, get_ident()):  # Else another thread has its turn.
             self.owner = get_ident() if on and self.stacked else None
-            self.has_switched = True
+            self.on_switch()
 
     def stand_aside(self, aside: bool) -> None:
         """Takes it off this thread's modes for a while, though it counts as on."""
