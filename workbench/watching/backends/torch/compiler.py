@@ -37,7 +37,7 @@ class Compiler:
     """Hooks into dynamo once the script has loaded it, and hands its graphs to `HiddenCode`."""
 
     def __init__(self, context: Context, tracing: Tracing, hidden: HiddenCode) -> None:
-        self._patches, self._hidden = context.patches, hidden
+        self._patches, self._events, self._hidden = context.patches, context.events, hidden
         self._context, self._tracing = context, tracing
         self._guard = context.findings.guard("following torch.compile")
         self._graphs_before = private.compiled_graphs()
@@ -56,6 +56,7 @@ class Compiler:
         _hide()
         if (parts := private.dynamo_parts()) is None:
             return
+        self._events.set_compiler = private.compiler_setter()
         self._patches.wrap(parts.output, "call_user_compiler", self._compile)
         self._patches.wrap(parts.output, "install_global_unsafe", self._install)
         Borders(self._context, self._tracing, self._hidden, parts)
@@ -95,7 +96,7 @@ class Compiler:
                     code = self._describe(program, args)
             return self._hidden.call(code, real, args, _modules_at) if code else real(*args)
 
-        scope[name] = wrapper = torch.compiler.disable(run)  # type: ignore[no-untyped-call]
+        scope[name] = wrapper = torch.compiler.disable(run)
         ours, original = weakref.ref(wrapper), weakref.ref(compiled)
         del wrapper
 

@@ -18,6 +18,7 @@ from workbench.watching.backends.torch.apart import Generators
 from workbench.watching.backends.torch.capture import Capture
 from workbench.watching.backends.torch.glances import Glances
 from workbench.watching.backends.torch.hidden import Hidden, HiddenCode
+from workbench.watching.backends.torch.optimisers import gradient_of
 from workbench.watching.backends.torch.program import (
     Program,
     Slot,
@@ -28,7 +29,12 @@ from workbench.watching.backends.torch.program import (
 from workbench.watching.backends.torch.shadow import Shadow, untraced
 from workbench.watching.backends.torch.steps import StepHooks
 from workbench.watching.backends.torch.tape import memory_of
-from workbench.watching.backends.torch.tensors import all_finite, capturing_threads, unobserved
+from workbench.watching.backends.torch.tensors import (
+    all_finite,
+    capturing_threads,
+    sizes,
+    unobserved,
+)
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
 from workbench.watching.coverage import CUDA_GRAPH
@@ -52,9 +58,9 @@ class _Replayed:
     code: Hidden
     results: list[Any] = field(default_factory=list)
     """Weak references to the tensors that the script has kept, in the order of the last outputs."""
-    versions: list[Any] = field(default_factory=list)
-    """Of the gradients that it does not clear. A replay leaves them as they are."""
+    has_run: bool = False
     uncleared: int = 0
+    """How many replays have begun with the last one's gradients."""
 
 
 class CudaGraphs:
@@ -139,6 +145,7 @@ class CudaGraphs:
         with self._guard:
             if capture and (capture.losses or capture.steps):
                 self._emit(Replaying())
+                self._see_clearing(known, capture)
             is_traced = self._shadow(known)
             self._hidden.give_up(known.code)
         steps = {o: n for each, n in capture.steps.items() if (o := each())} if capture else {}
@@ -148,7 +155,6 @@ class CudaGraphs:
             self._steps.around(list(steps), partial(run, is_traced))
         if capture and capture.losses:
             with self._guard:
-                self._see_clearing(known, capture)
                 self._tracing.resume()
             if self._attention.tick_is_due():
                 self._emit(Tick(trains=True))
@@ -164,7 +170,7 @@ class CudaGraphs:
             why_not = why_not or _HALF
         known = self._known[graph] = _Replayed(capture, Hidden(None, why_not, check=CUDA_GRAPH))
         if capture and not why_not:
-            kept = [(t, slot) for t, slot in capture.slots.items() if not t.requires_grad]
+            kept = capture.results()
             known.results = [weakref.ref(tensor) for tensor, _ in kept]
             outputs = [*(slot for slot, _, _ in capture.losses), *(slot for _, slot in kept)]
             known.code = _described(capture, outputs)
@@ -222,16 +228,17 @@ class CudaGraphs:
                 self._glances.at_replayed_loss(loss, site)
 
     def _see_clearing(self, known: _Replayed, capture: Capture) -> None:
-        """The script may clear the gradients between replays, which changes their version."""
-        if capture.uncleared and known.uncleared < _UNCLEARED_REPLAYS:
-            weights = list(capture.uncleared.values())
-            versions = [w.grad is not None and private.version(w.grad) for w in weights]
-            if known.versions and versions != known.versions:
-                known.uncleared = _UNCLEARED_REPLAYS
-                return
-            known.versions, known.uncleared = versions, known.uncleared + 1
-            if known.uncleared == _UNCLEARED_REPLAYS:
-                self._emit(NeverCleared(weights, capture.step_site))
+        """The script may yet clear the gradients between replays, so the first few are read."""
+        if not (weights := list(capture.uncleared.values())):
+            return
+        with unobserved():
+            is_left = any(sizes([g for w in weights if (g := gradient_of(w)) is not None]))
+        known.uncleared += is_left
+        if known.uncleared == _UNCLEARED_REPLAYS:
+            self._emit(NeverCleared(weights, capture.step_site))
+        if known.uncleared == _UNCLEARED_REPLAYS or (known.has_run and not is_left):
+            capture.uncleared = {}
+        known.has_run = True
 
     def _make_callables(
         self,
@@ -242,7 +249,8 @@ class CudaGraphs:
         **kwargs: Any,
     ) -> Any:
         """Each one's forward graph is captured first, and its backward graph after all of those."""
-        self._begun = begun = []
+        begun: list[Any] = []
+        self._begun = begun
         try:
             graphed = original(callables, sample_args, *args, **kwargs)
         finally:

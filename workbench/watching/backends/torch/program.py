@@ -118,7 +118,7 @@ class Program:
         values = dict(inputs)
 
         def filled(arguments: Any) -> Any:
-            return map_aggregate(arguments, lambda a: values[a.index] if type(a) is Slot else a)
+            return replaced(arguments, Slot, lambda slot: values[slot.index])
 
         for slot, step in self.steps.items():
             # The script's own code would find a cached cast, and lose its gradient with ours.
@@ -150,9 +150,16 @@ def standing_at(places: Sequence[Place], call: Callable[[], Any]) -> Any:
     return call()
 
 
+def replaced(arguments: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Nested arguments, with each value of that kind changed."""
+    return map_aggregate(
+        arguments, lambda value: change(value) if isinstance(value, kind) else value
+    )
+
+
 def slots_in(arguments: Any) -> list[int]:
     found: list[int] = []
-    map_aggregate(arguments, lambda a: found.append(a.index) if type(a) is Slot else None)
+    replaced(arguments, Slot, lambda slot: found.append(slot.index))
     return found
 
 
