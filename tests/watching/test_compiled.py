@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import workbench
 from tests.watching.parts import blamed, fit, mlp, serious
 from tests.watching.zoo_compiled import ppo
-from workbench.watching.backends.torch import schedule
+from workbench.watching.backends.torch import private, schedule
 from workbench.watching.learning import reader
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -316,6 +316,47 @@ def test_a_graph_that_cannot_be_repeated_is_no_pass(watched):
     assert (report.verdict, len(calls)) == ("inconclusive", 3)
     assert "compiled.simulate" in report.reason == report.not_checked["watch.compiled"]
     assert not [code for code in report.checked if code.startswith("shape.")]
+
+
+def test_a_loss_that_the_compiler_gives_up_on_is_no_pass(watched):
+    """A graph break in a loop makes it run the whole function eagerly."""
+    critic = nn.Linear(3, 1)
+    optimiser = torch.optim.SGD(critic.parameters())
+
+    @torch.compile(backend="eager")
+    def epochs(obs):
+        for _ in range(3):
+            optimiser.zero_grad()
+            (critic(obs) - obs[:, 0]).pow(2).mean().backward()  # blame
+            optimiser.step()
+
+    report = watched(epochs, torch.randn(8, 3))
+    if private.COMPILES_UNDER_MODES:
+        assert "# blame" in blamed(report.findings[0])
+    else:
+        assert (report.verdict, "outside its graphs" in report.reason) == ("inconclusive", True)
+
+
+def test_windows_may_open_and_close_inside_a_compiled_update(watched, short_windows, monkeypatch):
+    monkeypatch.setattr(schedule, "GAP_UPDATES", 16)
+
+    def script():
+        critic = nn.Linear(3, 1)
+        optimiser = torch.optim.SGD(critic.parameters())
+
+        @torch.compile(backend="eager")
+        def update(obs):
+            optimiser.zero_grad()
+            critic(obs).pow(2).mean().backward()
+            optimiser.step()
+
+        for _ in range(160):
+            update(torch.randn(8, 3))
+        return list(critic.parameters())
+
+    report = assert_unchanged(watched, script)
+    assert_passes(report)
+    assert 16 < report.data["traced_backward_passes"] < 80
 
 
 def test_no_argument_is_kept_beyond_its_step(watched, short_windows):

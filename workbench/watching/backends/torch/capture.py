@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
+from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.watching.backends.torch import private
@@ -25,6 +25,7 @@ from workbench.watching.backends.torch.program import (
     Step,
     UnrepeatableError,
     places_of,
+    replaced,
     require_pure,
 )
 from workbench.watching.backends.torch.tape import OPS, op_of, tensors_in
@@ -65,7 +66,7 @@ class Capture:
         self._cleared: weakref.WeakSet[Any] = weakref.WeakSet()
         self._compiled = WeakIdKeyDictionary()
         self._added_to: dict[int, torch.Tensor] = {}
-        self._settings, self._depth = self.settings, 0
+        self._settings, self._depth, self._awaits_step = self.settings, 0, False
         self._module: tuple[tuple[str, Any], ...] = ()
 
     @property
@@ -91,8 +92,7 @@ class Capture:
     def _note(self, func: Any, args: Any, kwargs: Any, result: Any, site: Site) -> None:
         op, given = OPS.get(id(func)) or op_of(func), tensors_in((*args, *kwargs.values()))
         targets = tensors_in([kwargs["out"]] if "out" in kwargs else args[:1]) if op.writes else []
-        if op.name in ("zero", "fill", "copy"):
-            self._cleared.update(_memories(targets))
+        self._may_clear(targets)
         if self.why_not or getattr(func, "namespace", "") == "profiler":
             return
         if any(memory in self._left_out for memory in _memories(given)):
@@ -122,6 +122,11 @@ class Capture:
         elif not op.writes:
             self._made(result, slot)
 
+    def _may_clear(self, tensors: list[torch.Tensor]) -> None:
+        """Between a backward pass and its step, a write into a gradient only clips or scales it."""
+        if not self._awaits_step:
+            self._cleared.update(_memories(tensors))
+
     def _add(self, step: Step) -> Slot:
         if (settings := Settings.now()) != self._settings:
             self._settings = settings
@@ -138,7 +143,7 @@ class Capture:
                 self._makers[memory] = slot
 
     def _slots_for(self, arguments: Any) -> Any:
-        return map_aggregate(arguments, lambda a: self._slot(a) if torch.is_tensor(a) else a)  # type: ignore[arg-type,return-value]
+        return replaced(arguments, torch.Tensor, self._slot)
 
     def _slot(self, tensor: torch.Tensor) -> Slot:
         if not dense(tensor):
@@ -146,10 +151,7 @@ class Capture:
                 f"it is given a {type(tensor).__name__} that is no ordinary tensor"
             )
         node = node_of(tensor)
-        if (
-            isinstance(node, torch.autograd.function.BackwardCFunction)
-            and tensor not in self._compiled
-        ):
+        if isinstance(node, BackwardCFunction) and tensor not in self._compiled:
             raise UnrepeatableError(f"it has a gradient of its own, {node.name()}")  # type: ignore[attr-defined]
         if slot := self.slots.get(tensor) or self._held.get(id(tensor)):
             return slot  # type: ignore[no-any-return]
@@ -173,14 +175,10 @@ class Capture:
         with self._unrecorded():
             outputs = real(*args)
         with self._noting():
-            if self._depth or any(m in self._left_out for m in _memories(tensors_in(args))):
-                self._left_out.update(
-                    _memories(
-                        t
-                        for t in tensors_in([outputs])
-                        if t not in self.slots and t.untyped_storage() not in self._outside
-                    )
-                )
+            given = tensors_in(args)
+            self._may_clear([] if self._depth else given)
+            if self._depth or any(memory in self._left_out for memory in _memories(given)):
+                self._left_out.update(set(_memories(tensors_in([outputs]))) - set(_memories(given)))
             elif code.shadow is None:
                 raise UnrepeatableError(code.why_not or "it has compiled code that is hidden")
             elif not self.why_not:
@@ -197,7 +195,7 @@ class Capture:
         start = self.program.size
 
         def moved(arguments: Any) -> Any:
-            return map_aggregate(arguments, lambda a: slots[a.index] if type(a) is Slot else a)
+            return replaced(arguments, Slot, lambda slot: slots[slot.index])
 
         self._settings = shadow.settings
         self.program.add(Step(shadow.settings.apply, (), {}))
@@ -242,10 +240,10 @@ class Capture:
         return gradients
 
     def _see_loss(self, roots: Any, leaves: list[torch.Tensor]) -> None:
-        earlier = (
-            w for w in leaves if dense(w.grad) and w.grad.untyped_storage() not in self._left_out
-        )  # type: ignore[union-attr]
-        self._added_to |= {id(weight): weight for weight in earlier}
+        self._awaits_step = True
+        for weight in leaves:  # A gradient that an earlier pass of this graph made is left out.
+            if any(memory not in self._left_out for memory in _memories([weight.grad])):
+                self._added_to[id(weight)] = weight
         if len(roots) != 1 or roots[0].numel() != 1 or not dense(loss := roots[0]):
             raise UnrepeatableError("its backward pass starts from more than one number")
         self.losses.append((self.slots.get(loss), loss.detach(), here()._replace(module=None)))
@@ -265,17 +263,21 @@ class Capture:
                 self.uncleared |= {id(weight): weight for weight in own}
 
     def end_step(self) -> None:
-        self._depth -= 1
+        self._depth, self._awaits_step = self._depth - 1, False
         if not self._depth:
             self._tracer.switch(True)
 
     def end(self) -> None:
         with self._noting():
-            kept = {key: w for key, w in self.uncleared.items() if dense(w.grad)}
-            self.uncleared = {
-                k: w for k, w in kept.items() if w.grad.untyped_storage() not in self._cleared
-            }  # type: ignore[union-attr]
+            for key, weight in list(self.uncleared.items()):
+                if all(memory in self._cleared for memory in _memories([weight.grad])):
+                    del self.uncleared[key]
         del self._tracer  # The graph may outlive the watch.
+
+    def results(self) -> list[tuple[torch.Tensor, Slot]]:
+        """The tensors without a gradient that each replay fills, and that are still there."""
+        made = [(tensor, slot) for tensor, slot in self.slots.items() if not tensor.requires_grad]
+        return [pair for pair in made if pair[0].untyped_storage() in self._makers]
 
 
 def _memories(tensors: Any) -> list[Any]:
