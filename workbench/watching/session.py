@@ -154,7 +154,7 @@ class Session:
             return
         self.member.learns |= not isinstance(event, EnvReset)
         if not self._draws and self.member.rank:
-            self._draws = Draws(self.context, self._torch and self._torch.models)
+            self._draws = Draws(self.context, self._torch.models if self._torch else None)
             self._follow_replicas()
             if isinstance(event, EnvReset):
                 self._draws.see_reset(event)

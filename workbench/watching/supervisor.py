@@ -1,5 +1,6 @@
 """Runs a command with the start-up hook, and completes its report however it ends."""
 
+import math
 import os
 import signal
 import subprocess
@@ -31,6 +32,8 @@ from workbench.watching.signals import Relay, relaying_signals
 from workbench.watching.stopping import PATIENCE_SECONDS
 
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_WARNING_SECONDS = 30.0
+"""A longer run is told of a process that is not watched, without waiting for its end."""
 _BUSY_SHARE = 0.05
 """Of a core. A process that the command left behind is waited for while it uses more."""
 
@@ -94,12 +97,16 @@ def _start(command: Command, family: Family, output_to_stderr: bool) -> subproce
 
 def _wait(process: subprocess.Popen[bytes], family: Family, relay: Relay) -> tuple[int, int]:
     """Returns the command's exit status, and the signal that interrupted it, or 0."""
+    warn_at = time.monotonic() + _WARNING_SECONDS
     while True:
         try:
             status = process.wait(POLL_SECONDS)
             break
         except subprocess.TimeoutExpired:
             family.poll()
+        if time.monotonic() > warn_at and (why := family.why_unwatched()):
+            warn_at = math.inf
+            say([Line(f"Warning: {why}")])
         if family.is_stuck:
             _end_all(process, family)
             return process.wait(), signal.SIGINT

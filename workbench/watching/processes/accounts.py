@@ -58,7 +58,8 @@ class Account:
         report = stored["report"]
         report = Report.from_dict(report.to_dict() if isinstance(report, Report) else report)
         report.data = dict(report.data)
-        return cls(**stored | {"report": report})
+        copied: dict[str, Any] = {**stored, "report": report}
+        return cls(**copied)
 
     @property
     def state(self) -> str:

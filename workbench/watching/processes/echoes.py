@@ -16,8 +16,8 @@ _LOST_CHILD = re.compile(
     r"|(RayActor|ActorDied|ActorUnavailable|WorkerCrashed)Error|RuntimeError: DataLoader worker"
 )
 _SAME_TIME_SECONDS = 10.0
-_ORIGIN = ("stage", "op", "module", "located", "file", "line", "source", "context", "library")
-_ORIGIN += ("cell", "environment", "inputs", "trace_from", "command", ACCEPTED)
+_ORIGIN = {"stage", "op", "module", "located", "file", "line", "source", "context", "library"}
+_ORIGIN |= {"cell", "environment", "inputs", "trace_from", "command", ACCEPTED}
 
 _Told = tuple[Account, Finding]
 

@@ -70,6 +70,9 @@ class Family:
         self._turns: list[int] = []
         self._stored: dict[str, tuple[Any, dict[str, Any]]] = {}
         """By key: the version of an account's file, and its content."""
+        self._keys: dict[int, str] = {}
+        """By the id of a live process: its key. Another may get that id later."""
+        self._statuses: dict[str, int] = {}
         self._own: dict[str, Any] | None = None
         self._draws: dict[str, Any] | None = None
         self._weights: dict[str, tuple[LineReader, list[dict[str, Any]]]] = {}
@@ -102,11 +105,16 @@ class Family:
         except OSError:
             lines, self.is_lost = [], True
         for kind, pid, detail in lines:
-            self.heard.setdefault(kind, {})[pid] = detail
-            if kind == "watching":
-                self._turns.append(pid)
-            elif kind == "tells":
-                self._stored[detail] = None, {}
+            if kind == "tells":
+                self._stored[detail], self._keys[pid] = (None, {}), detail
+            elif kind in ("ended", "killed"):
+                # A parent ends its idle workers by a signal, and that is no failure of theirs.
+                is_meant = kind == "killed" or -int(detail) in (signal.SIGTERM, signal.SIGINT)
+                if (key := self._keys.pop(pid, None)) and not is_meant:
+                    self._statuses[key] = int(detail)
+            else:
+                self.heard.setdefault(kind, {})[pid] = detail
+                self._turns += [pid] * (kind == "watching")
 
     def _read(self) -> bool:
         """Reads the journal and the accounts, and returns whether an account has changed."""
@@ -175,7 +183,8 @@ class Family:
     def _merged(self, accounts: list[Account], command_failed: bool) -> Report | None:
         if self._own and not accounts:
             self._draws = self._own["draws"]
-            return replace(self._own["report"])
+            own: Report = self._own["report"]
+            return replace(own)
         accounts = [Account.from_dict(self._own), *accounts] if self._own else accounts
         self._draws = next((a.draws for a in accounts if a.draws and not a.depth), None)
         self._note_versions(accounts)
@@ -232,7 +241,7 @@ class Family:
             self._read()
             accounts = self._accounts()
             for account in accounts:
-                own_status = status if account.is_main else self._status_of(account.pid)
+                own_status = status if account.is_main else self._statuses.get(account.key)
                 account.settle(self.meeting, own_status, interruption)
             report = self._merged(accounts, bool(status)) or self.blank_report()
             if why := self.why_unwatched():
@@ -250,12 +259,6 @@ class Family:
         alive = descendants.wait_for_end([account.pid for account in running], _IDLE_SECONDS)
         pairs = zip(running, before, strict=True)
         return [a for a, counts in pairs if a.pid in alive and a.counts(self.meeting) != counts]
-
-    def _status_of(self, pid: int) -> int | None:
-        """A parent ends its idle workers by a signal, and that is no failure of theirs."""
-        status = int(self._of("ended").get(pid, 0))
-        is_meant = pid in self._of("killed") or -status in (signal.SIGTERM, signal.SIGINT)
-        return None if is_meant else status or None
 
     def why_unwatched(self) -> str:
         """Says why a process that may have trained was not watched, if there is one."""

@@ -132,7 +132,7 @@ class Inheritance:
     def _waitpid(self, original: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
         """A process that exits from C, or is killed, cannot tell its own status."""
         pid, status = original(*args)
-        if pid and status and sys.platform != "win32":
+        if pid and sys.platform != "win32":
             if os.WIFEXITED(status) or os.WIFSIGNALED(status):
                 journal.note(self._folder, "ended", os.waitstatus_to_exitcode(status), pid)
         return pid, status

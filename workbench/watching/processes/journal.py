@@ -6,7 +6,7 @@ Each line has a kind, a process id, and a detail:
 - `tells`: it has an account of its own, under this key. `stopped`: it has stopped its training.
 - `old`: its release and path, since it is too old. `missed`: it had torch, and was not watched.
 - `broken`: why the watcher could not start there.
-- `ended`: its parent saw this status, which is not 0. `killed`: a watched process killed it.
+- `ended`: its parent saw this status. `killed`: a watched process killed it.
 """
 
 import os

@@ -98,7 +98,7 @@ def _with_file(original: Callable[..., Any], code: CodeType, /, *args: Any) -> A
             return inner
         return inner.replace(co_filename=file, co_consts=tuple(map(named, inner.co_consts)))
 
-    file = args[0].get("__file__") if args and isinstance(args[0], dict) else None
+    file: Any = args[0].get("__file__") if args and isinstance(args[0], dict) else None
     is_nameless = isinstance(file, str) and code.co_filename == "<dynamic-code>"
     return original(named(code) if is_nameless else code, *args)
 
@@ -119,7 +119,8 @@ class _Endings:
             patches.when_imported(name, self._on_pool)
 
     def _uncaught(self, original: Callable[..., Any], *args: Any) -> None:
-        if (error := args[1]) is getattr(sys, "last_value", None):  # Python itself is calling.
+        error: Any = args[1] if len(args) == 3 else None
+        if error is getattr(sys, "last_value", False):  # Python itself is calling.
             _record(self._watching, error)
             with suppress(Exception):
                 args = args[0], error, Failure(error).as_python_shows_it().__traceback__
