@@ -261,6 +261,7 @@ def test_hydras_jobs_are_checked_one_after_another(write, watch):
     done = watch(write("a.py", source), "--multirun", "+fault=a,b,broadcast,fails")
     assert done.found == [BROADCAST, ("script.error", 5)], done.stderr
     assert done.report["data"]["steps"] == 120
+    assert done.report["findings"][0]["message"].startswith("Process 2 (+fault=broadcast): ")
 
 
 def test_rays_workers_are_followed_until_they_are_killed(tmp_path, write, watch):

@@ -38,9 +38,11 @@ def replay(report: Report, seeds: dict[str, Any], options: Options, output_to_st
         return
     folder = Path(report.data["run"])
     step = _first_seen(first)[0]
+    learners = sum(bool(each["steps"]) for each in report.data.get("processes", ()))
+    last_step = step + _MARGIN_STEPS if learners < 2 else None  # Another job may come first.
     # A value can be older than the first start, as in a replay buffer.
     for start in dict.fromkeys((first.evidence["trace_from"], 0)):
-        again = replace(options, trace_from=start, seeds=seeds, stop_after=step + _MARGIN_STEPS)
+        again = replace(options, trace_from=start, seeds=seeds, stop_after=last_step)
         again = replace(again, announces=False)
         second = run_watched(folder / "replays", again, output_to_stderr).report
         found = next((f for f in second.findings if f.code in (NAN.code, INF.code)), None)

@@ -21,6 +21,7 @@ from workbench.watching.events import (
     BeforeStep,
     EnvStep,
     Finishing,
+    OptimiserMade,
     Repeated,
     Tick,
     WindowOpened,
@@ -217,8 +218,9 @@ class Reader:
             with self._lock, unobserved():
                 self._trail.add_operations(event.entries)
 
+    @on(OptimiserMade)
     @on(WindowOpened)
-    def _allow_more(self, event: WindowOpened) -> None:
+    def _allow_more(self, event: WindowOpened | OptimiserMade) -> None:
         self._allowed = max(self._allowed, WINDOW_UPDATES)
 
     @on(AfterTracedBackward)

@@ -71,7 +71,7 @@ class Account:
 
     @property
     def label(self) -> str:
-        return f"Process {self.number} ({self.name})" if self.number else "The main process"
+        return f"Process {self.number} ({self.name})"
 
     def describe(self) -> dict[str, Any]:
         return {"process": self.number, "pid": self.pid, "name": self.name}

@@ -240,8 +240,10 @@ class Family:
             busy = self._still_working()
             self._read()
             accounts = self._accounts()
+            # The command's process has several if it ran a sweep, or replaced its program.
+            main = next((account for account in accounts[::-1] if account.is_main), None)
             for account in accounts:
-                own_status = status if account.is_main else self._statuses.get(account.key)
+                own_status = status if account is main else self._statuses.get(account.key)
                 account.settle(self.meeting, own_status, interruption)
             report = self._merged(accounts, bool(status)) or self.blank_report()
             if why := self.why_unwatched():

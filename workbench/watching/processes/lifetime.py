@@ -14,6 +14,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
+from workbench.core.credentials import mask_arguments
 from workbench.core.frames import FRAME_KINDS, FrameKind, claim_package
 from workbench.watching import session
 from workbench.watching.backends.environments.discovery import PICKLERS
@@ -29,19 +30,22 @@ _HANDOVERS = {
     "concurrent.futures.process": "_ExceptionWithTraceback",
     "ray.exceptions": "RayTaskError",
 }
+_HYDRA = "hydra._internal.callbacks"
 
 
-def begin(meeting: str, depth: int, forked: bool = False) -> None:
+def begin(meeting: str, depth: int, forked: bool = False, job: str = "") -> None:
     if session.current or not Path(meeting, ORDERS).exists():
         return
     journal.note(meeting, "watching", journal.birth(os.getpid()))
     member = Member(Path(meeting), depth)
+    member.job = job
     options = replace(member.options, seeds=_seeds_to_replay(member, forked))
     if not forked:
         _claim_program(member)
     watching = session.Session(member, options)
     _Endings(watching, member)
     patches = watching.context.patches
+    patches.when_imported(_HYDRA, partial(_on_hydra, watching))
     for name in PICKLERS if depth else ():
         patches.when_imported(name, partial(_on_pickler, patches))
 
@@ -83,6 +87,26 @@ def _claim_program(member: Member) -> None:
         linecache.cache["<string>"] = len(program), None, program.splitlines(True), "<string>"
     elif member.options.arguments[:1] == [program]:
         FRAME_KINDS[str(Path(program).absolute())] = FrameKind.USER
+
+
+def _on_hydra(watching: session.Session, module: ModuleType) -> None:
+    """Each job of a sweep gets a session of its own, as if it were a process."""
+
+    def start_job(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        member = watching.member
+        with watching.context.findings.guard("starting Hydra's next job"):
+            overrides = " ".join(mask_arguments(list(kwargs["config"].hydra.overrides.task)))
+            if watching.context.clock.step and watching.state == "running":
+                watching.finish()
+                if member.traces_crashes:
+                    faulthandler.disable()
+                begin(str(member.meeting), member.depth, job=overrides)
+            else:
+                member.job = overrides
+        return original(*args, **kwargs)
+
+    if "on_job_start" in vars(module.Callbacks):
+        watching.context.patches.wrap(module.Callbacks, "on_job_start", start_job)
 
 
 def _on_pickler(patches: Patches, module: ModuleType) -> None:

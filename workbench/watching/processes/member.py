@@ -60,6 +60,8 @@ class Member(RunWriter):
         self._names: dict[str, str] = {}
         self._metrics_file: LineWriter | None = None
         self.has_told = self.traces_crashes = False
+        self.job = ""
+        """The settings of the job that it runs, if it is one of a sweep."""
         self.learns = False
         """Whether it has made a network or an optimiser."""
         self.remains = Remains() if host else Remains.create(self.path(REMAINS))
@@ -150,7 +152,7 @@ class Member(RunWriter):
         data, rank = report.data, self.rank
         data["series"] = {self._names.get(name, name): s for name, s in data["series"].items()}
         account = more | {"pid": os.getpid(), "depth": self.depth, "is_main": self.is_main}
-        account |= {"number": self.number, "name": _name(), "time": time.time()}
+        account |= {"number": self.number, "name": self.job[:80] or _name(), "time": time.time()}
         account |= {"key": self._key, "place": rank and [job_of(), *rank]}
         account |= {"folder": str(vars(self).get("folder", "")), "learns": self.learns}
         if self.host:

@@ -149,7 +149,7 @@ def _named_findings(parts: list[_Part], named: bool) -> list[Finding]:
         if not (first.is_job or "process" in found.evidence):
             account = first.accounts[0]
             found.evidence["process"] = account.describe()
-            if account.number or others:
+            if account.number or others or sum(p.accounts[0].is_main for p in parts) > 1:
                 more = f" and {len(others):,} more" * bool(others)
                 found = replace(found, message=f"{account.label}{more}: {found.message}")
         every = (account.number for part in (first, *others) for account in part.accounts)

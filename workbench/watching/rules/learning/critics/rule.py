@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.watching.events import on
+from workbench.watching.events import OptimiserMade, on
 from workbench.watching.learning.accusing import Fault, LearningRule, points
 from workbench.watching.learning.alignment import RewardForm
 from workbench.watching.learning.bootstrap import entropy_in
@@ -54,6 +54,11 @@ class Critics(LearningRule):
         self._pools: dict[Any, _Pool] = {}
         self._described = -1
         """How many matched rows the description is of."""
+
+    @on(OptimiserMade)
+    def see_next_job(self, event: OptimiserMade) -> None:
+        """The same lines may now run with another discount, or on another environment."""
+        self._pools.clear()
 
     @on(UpdateRead)
     def see_update(self, update: UpdateRead) -> None:
