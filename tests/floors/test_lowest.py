@@ -13,6 +13,7 @@ QUICK = [
     "views/test_server.py::test_no_process_outlives_the_server[workbench-Signals.SIGINT]",
     "floors/test_releases.py",
     "watching/test_compiled.py::test_a_fault_in_compiled_code_gets_its_line[broadcast]",
+    "watching/test_compiled.py::test_a_loss_that_the_compiler_gives_up_on_is_no_pass",
     "watching/test_findings.py::test_a_finite_fault_is_blamed_on_its_line"
     "[a_baseline_along_the_components]",
     "watching/test_hooks.py::test_tf32_is_known_from_the_backend_that_the_network_uses",

@@ -66,7 +66,7 @@ class Session:
     def __init__(self, member: Member, options: Options) -> None:
         global current
         self.member = member
-        self.context = context = Context(options, member.remains.clock)
+        self.context = context = Context(options, member.remains.clock, bool(member.depth))
         self._guard = context.findings.guard
         self.report = Report("watch", member.subject, "cpu", reason=RUNNING.reason)
         """Of this process; in a `with` block, of its children too."""
@@ -154,7 +154,7 @@ class Session:
             return
         self.member.learns |= not isinstance(event, EnvReset)
         if not self._draws and self.member.rank:
-            self._draws = Draws(self.context, self._torch and self._torch.models)
+            self._draws = Draws(self.context, self._torch.models if self._torch else None)
             self._follow_replicas()
             if isinstance(event, EnvReset):
                 self._draws.see_reset(event)
@@ -344,7 +344,8 @@ class Session:
             self._update_report(report)
         with self._guard("writing the run folder"):
             is_ready = self.state != "running" or self.context.clock.step or report.findings
-            if is_ready and not self._has_seeds:
+            may_replay = member.is_main or member.learns or self._incidents
+            if is_ready and may_replay and not self._has_seeds:
                 member.write_document(SEEDS, self._seeds.recorded(), passing=True)
                 self._has_seeds = True
             report = member.store(report, **self._for_the_host(report))

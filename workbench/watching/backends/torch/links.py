@@ -47,7 +47,7 @@ def behind_links(node: Any) -> Any:
 def seal(results: Iterable[torch.Tensor], first: int, inputs: Iterable[torch.Tensor]) -> None:
     """Lets no gradient leave the shadow, whose nodes are numbered from `first`."""
     outside = {tensor.grad_fn for tensor in inputs}
-    waiting = list({result.grad_fn for result in results} - outside - {None})
+    waiting: list[Any] = list({result.grad_fn for result in results} - outside - {None})
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
