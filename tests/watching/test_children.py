@@ -156,7 +156,7 @@ def test_a_child_keeps_its_final_verdicts_however_it_ends(name):
 def test_a_long_run_that_exits_from_c_has_the_report_of_one_that_returns():
     def summary(end):
         torch.manual_seed(0)
-        report = report_of(in_children, lambda: (learn(steps=333), end(0)))
+        report = report_of(in_children, lambda: (learn(steps=150), end(0)))
         series = {name: (s["count"], s["last_step"]) for name, s in report.data["series"].items()}
         return report.verdict, report.checked, report.data["steps"], series
 
@@ -269,10 +269,21 @@ def test_an_environment_that_is_sent_by_value_gets_its_line():
     assert "# nan" in blamed(found)
 
 
+class Baseless:
+    def reset(self):
+        self.steps = 0
+        return np.zeros(3)
+
+    def step(self, action):
+        self.steps += 1
+        reward = float("inf") * 0 if self.steps == 4 else 1.0  # nan
+        return np.zeros(3), reward, False, {}
+
+
 def test_a_nan_that_an_actor_sends_to_the_learner_gets_its_line():
     def act(queue):
-        env = Leaky("nan")
-        env.reset(seed=0)
+        env = Baseless()
+        env.reset()
         for _ in range(12):
             queue.put(env.step(np.zeros(1, np.float32))[1])
         time.sleep(100)

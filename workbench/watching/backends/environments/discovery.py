@@ -39,9 +39,12 @@ class Discovery:
         self.bases: tuple[type, ...] = ()
         for name in _BASES:
             patches.when_imported(name, self._on_library)
-        for name in PICKLERS if context.is_child else ():
-            patches.when_imported(name, self._on_pickler)
-        self.search()
+        if context.is_child:  # A data loader starts new workers for each epoch, so spare them this.
+            patches.when_imported("multiprocessing.process", self._on_multiprocessing)
+            for name in PICKLERS:
+                patches.when_imported(name, self._on_pickler)
+        else:
+            self.search()
         self._search_at = 1
         context.events.subscribe(self)
 
@@ -86,6 +89,19 @@ class Discovery:
                     self.bases += (base,)
                     self._hook_subclasses(base)
                     self.search(base)
+
+    def _on_multiprocessing(self, module: ModuleType) -> None:
+        """As a worker starts, its function's module has the classes that it is likely to step."""
+
+        def start(original: Callable[..., Any], process: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with self._guard:
+                names = getattr(vars(process).get("_target"), "__globals__", {})
+                for value in (*vars(sys.modules["__main__"]).values(), *names.values()):
+                    if issubclass(type(value), type):
+                        self._consider(value)
+            return original(process, *args, **kwargs)
+
+        self._patches.wrap(module.BaseProcess, "_bootstrap", start)
 
     def _on_pickler(self, module: ModuleType) -> None:
         """A class that is sent to a worker by value is made empty, and then gets its methods."""
