@@ -8,7 +8,7 @@ Variables' names only tell where to look for values; nothing is concluded from t
 import ast
 import linecache
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -120,15 +120,22 @@ class Trail:
 
     def add_operations(self, entries: list[Entry]) -> None:
         """Adds a statement for each run of operations on one line."""
-        for _, run in groupby(entries, lambda entry: entry.site.key):
-            statement = Statement(Site(), depth=1)
+        lines_that_read = defaultdict(set)
+        for entry in entries:
+            for read in entry.inputs:
+                lines_that_read[id(read)].add(entry.site.key)
+        for line, group in groupby(entries, lambda entry: entry.site.key):
+            run, statement = list(group), Statement(Site(*line), depth=1)
+            made = {id(output): output for entry in run for output in entry.outputs}
+            changed = {id(t) for entry in run if entry.op.writes for t in entry.outputs}
             for entry in run:
-                statement.site = Site(*entry.site.key)
                 statement.stores |= entry.op.moves
-                for read in (t for t in entry.inputs if id(t) not in statement.writes):
+                for read in (t for t in entry.inputs if id(t) not in made):
                     _keep(statement, statement.reads, id(read), read, _COPIED_WHEN_READ)
-                for made in entry.outputs:
-                    _keep(statement, statement.writes, id(made), made, _COPIED_WHEN_WRITTEN)
+            for identity, output in made.items():
+                # A variable would not hold what only its own line uses.
+                if identity in changed or lines_that_read[identity] != {line}:
+                    _keep(statement, statement.writes, identity, output, _COPIED_WHEN_WRITTEN)
             if self.is_on:
                 self.add(statement)
 
