@@ -156,6 +156,21 @@ def test_a_nan_gets_its_line_early_or_late(watched, short_windows, stage, at):
     assert all(weight.isfinite().all() for weight in kept[0].parameters())
 
 
+def test_a_late_nan_is_not_blamed_on_a_mask_or_a_logged_number(watched, short_windows):
+    actor = mlp(3, 2)
+
+    @torch.compile(backend="eager")
+    def scores(obs):
+        odds = actor(obs).softmax(1).detach() * torch.tensor([0.0, 1.0])
+        return actor(obs), odds.log(), odds[:, 0].sum() / odds[:, 0].sum()
+
+    def loss(step):
+        return scores(torch.randn(8, 3))[0].mean() * torch.tensor(29.0 - step).sqrt()
+
+    (finding,) = watched(lambda: fit(loss, actor, steps=32)).findings
+    assert (finding.code, finding.evidence["located"]) == ("value.nan", False)
+
+
 def test_a_failure_in_compiled_code_is_followed_to_its_nan(watched, short_windows):
     actor = mlp(3, 2)
 

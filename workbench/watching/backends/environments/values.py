@@ -115,7 +115,7 @@ class EnvValues:
 
     def _report_action(self, action: Any, kind: Kind, site: Site) -> None:
         taint = self._torch and self._torch.taint_of(action, kind)
-        taint = taint or (self._torch and self._torch.hindsight.origin_of_action())
+        taint = taint or (self._torch and self._torch.hindsight.origin_of_action(kind))
         taint = taint or Taint(self._origins.action(kind, site))
         self._incidents.reached(Sink.ACTION, site, kind, taint)
 

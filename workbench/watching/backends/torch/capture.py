@@ -154,7 +154,7 @@ class Capture:
         if isinstance(node, BackwardCFunction) and tensor not in self._compiled:
             raise UnrepeatableError(f"it has a gradient of its own, {node.name()}")  # type: ignore[attr-defined]
         if slot := self.slots.get(tensor) or self._held.get(id(tensor)):
-            return slot  # type: ignore[no-any-return]
+            return slot
         if maker := self._makers.get(tensor.untyped_storage()):  # as `.data` and `randn` give
             place = tensor.shape, tensor.stride(), tensor.storage_offset()
             self.slots[tensor] = slot = self._add(

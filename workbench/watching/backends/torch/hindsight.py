@@ -18,7 +18,7 @@ from workbench.watching.backends.torch.tape import tensors_in
 from workbench.watching.backends.torch.tensors import all_finite, measurable, unobserved
 from workbench.watching.backends.torch.tracer import Tracer
 from workbench.watching.context import Context
-from workbench.watching.origins import Stage, Taint
+from workbench.watching.origins import Kind, Stage, Taint
 from workbench.watching.sites import Site
 
 KEPT_CALLS = 32
@@ -70,19 +70,19 @@ class Hindsight:
         """
         self._calls.append(_Call(shadow, (), generators, dict.fromkeys(range(losses)), records))
 
-    def origin_of_action(self) -> Taint | None:
-        return self.origin("forward", latest=2)
+    def origin_of_action(self, kind: Kind) -> Taint | None:
+        return self.origin("forward", kind, latest=2)
 
-    def origin(self, stage: Stage, latest: int = KEPT_CALLS) -> Taint | None:
+    def origin(self, stage: Stage, kind: Kind, latest: int = KEPT_CALLS) -> Taint | None:
         """The first non-finite value that one of those calls made from finite ones and gave out."""
         calls = [_Call(*call) for call in list(self._calls)[-latest:]]
         for call in calls if stage == "forward" else reversed(calls):
             with suppress(Exception):  # The script, or a CUDA graph, may have reused an argument.
-                if taint := self._repeat(call, stage):
+                if taint := self._repeat(call, stage, kind):
                     return taint
         return None
 
-    def _repeat(self, call: _Call, stage: Stage) -> Taint | None:
+    def _repeat(self, call: _Call, stage: Stage, kind: Kind) -> Taint | None:
         taints = Taints(self._clock, lambda kind: None)
         taints.after_gap()
         tracer = Tracer(self._unheard, taints, lambda: None)
@@ -100,7 +100,7 @@ class Hindsight:
                 )
                 tracer.examine()
             if stage == "forward":
-                found = [_taint_of(output, taints) for output in tensors_in(outputs)]
+                found = [_taint_of(output, kind, taints) for output in tensors_in(outputs)]
             else:
                 found = [self._backward(call, tracer, inputs, outputs)]
         return next((t for t in found if t and t.origin.located and not t.origin.intended), None)
@@ -135,8 +135,9 @@ def _leaf(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(values.detach()) if is_weight else values.detach().requires_grad_()
 
 
-def _taint_of(output: torch.Tensor, taints: Taints) -> Taint | None:
-    """A single number without a gradient is for the log."""
+def _taint_of(output: torch.Tensor, kind: Kind, taints: Taints) -> Taint | None:
+    """One number without a gradient is for the log, and infinities among many may be a mask."""
     with unobserved():
-        matters = (output.requires_grad or output.dim() > 0) and nonfinite(output)
+        held = nonfinite(output)
+    matters = held == kind if output.dim() else held and output.requires_grad
     return taints.taint_of(output) if matters else None

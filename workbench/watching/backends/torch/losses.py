@@ -258,7 +258,7 @@ class BackwardHook:
 
     def unlocated(self, stage: Stage, kind: Kind, site: Site, **evidence: Any) -> Taint:
         """A taint with no line, which is all that the hooks know outside a traced window."""
-        if in_compiled_code := self._tracing.hindsight.origin(stage):
+        if in_compiled_code := self._tracing.hindsight.origin(stage, kind):
             return in_compiled_code
         why = {
             "forward": "This was outside a traced window, so the operation is not known.",
