@@ -1,6 +1,7 @@
 """What must hold on every release of Python and torch. `test_lowest.py` repeats it on old ones."""
 
 import ast
+import copy
 import importlib
 import subprocess
 import sys
@@ -42,6 +43,13 @@ def test_the_failing_expression_is_found(source, failing):
     (first, start), (last, end) = span_of(raised.tb.tb_next, ast.parse(source))
     place = ast.Pass(lineno=first, col_offset=start, end_lineno=last, end_col_offset=end)
     assert ast.get_source_segment(source, place) == failing
+
+
+def test_a_copy_of_a_sampler_goes_on_like_its_original():
+    sampler, logits = workbench.Sampler(seed=1), torch.zeros(64, 4)
+    twin = copy.deepcopy(sampler)
+    compiled = torch.compile(lambda values: sampler.sample(values) + 0, backend="eager")
+    assert torch.equal(compiled(logits.softmax(1)), twin.sample(logits.softmax(1)))
 
 
 def test_a_hook_runs_once_after_the_import_and_the_module_sees_its_own_loader(

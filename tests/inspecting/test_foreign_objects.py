@@ -114,7 +114,7 @@ def test_numbers_inside_objects_are_checked(tmp_path, kind, value, found):
 
 @pytest.mark.parametrize(("value", "found"), [(0.25, []), (np.nan, ["value.nan"])])
 def test_a_dtensor_is_judged_by_its_shard(tmp_path, monkeypatch, value, found):
-    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+    from torch.distributed._tensor import DeviceMesh, Shard, distribute_tensor
 
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)

@@ -122,5 +122,6 @@ def test_the_compiler_stays_out_of_a_call_that_is_given_no_tensor():
 
 def test_a_full_graph_is_refused_with_the_reason():
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="kernels that no graph can hold"):
+    reason = "kernels that no graph can hold" if torch.__version__ >= "2.8" else "disable"
+    with pytest.raises(RuntimeError, match=reason):
         torch.compile(first_result(used("sampler")), fullgraph=True, backend="eager")(VALUES)

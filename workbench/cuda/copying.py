@@ -32,6 +32,9 @@ class Independent:
             twin.__setstate__(copy.deepcopy(state, memo))
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:  # Before Python 3.11, objects have none.
+        return vars(self)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 

@@ -3,6 +3,7 @@
 It has a module of its own because the decorator imports the compiler, which takes over a second.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,13 @@ _WHY = (
     "The workbench's samplers, environments and agents run kernels that no graph can hold. "
     "Call them outside, or use torch.compile without fullgraph=True."
 )
+_TAKES_REASON = "reason" in inspect.signature(torch.compiler.disable).parameters
 
 
-@torch.compiler.disable(reason=_WHY)  # type: ignore[untyped-decorator]
-def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+call: Callable[..., Any] = torch.compiler.disable(
+    _call, **({"reason": _WHY} if _TAKES_REASON else {})
+)

@@ -106,6 +106,8 @@ def _frame(body: str, layout: Layout, as_text: list[int]) -> Any:
             na_values=[""],
             dtype=dict.fromkeys(as_text, object),
             low_memory=False,  # Otherwise the type of a column may change half-way down.
+            # Older releases' own parser is often off in the last bit.
+            **({"float_precision": "round_trip"} if pd.__version__ < "3" else {}),
         )
     except pd.errors.ParserError as error:
         problem = str(error).rpartition("error: ")[2].strip()

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import sys
 import weakref
 from collections import OrderedDict
 from itertools import accumulate
@@ -163,7 +162,9 @@ def _state_of(network: nn.Module) -> dict[str, Any]:
     TorchRL's environments are modules too, whose `state_dict` may ask other processes.
     """
     modules = list(network.modules())
-    if not any(_is_sharded(m) or hasattr(type(m), "step_and_maybe_reset") for m in modules):
+    if not any(
+        private.is_fully_sharded(m) or hasattr(type(m), "step_and_maybe_reset") for m in modules
+    ):
         return network.state_dict(keep_vars=True)
     state: dict[str, Any] = dict(network.named_parameters(remove_duplicate=False))
     for prefix, module in network.named_modules(remove_duplicate=False):
@@ -171,11 +172,6 @@ def _state_of(network: nn.Module) -> dict[str, Any]:
             if name.rpartition(".")[2] not in private.unsaved_buffers(module):
                 state[name] = buffer
     return state
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
 
 
 def _buffer_in(slot: tuple[weakref.ref[nn.Module], str]) -> torch.Tensor | None:

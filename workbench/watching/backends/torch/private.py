@@ -221,6 +221,28 @@ def restore_mode_keys() -> None:
 # DTensors, whose module is loaded only by scripts that use them
 
 
+_DTENSOR_HOMES = ("torch.distributed.tensor", "torch.distributed._tensor")
+_FSDP_HOMES = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+
+
+def _loaded(name: str, homes: tuple[str, ...]) -> Any:
+    """A class that older releases keep in a private module. Empty if it has not been loaded."""
+    for home in homes:
+        if found := getattr(sys.modules.get(home), name, None):
+            return found
+    return ()
+
+
+def is_dtensor(tensor: Any) -> bool:
+    return isinstance(tensor, _loaded("DTensor", _DTENSOR_HOMES))
+
+
+def is_fully_sharded(module: Any) -> bool:
+    """Whether it is under either form of FSDP."""
+    names = ("FSDPModule", "FullyShardedDataParallel")
+    return any(isinstance(module, _loaded(name, _FSDP_HOMES)) for name in names)
+
+
 def local_shard(tensor: Any) -> Any:
     """This rank's part of a DTensor; None, which counts as unreadable, if it cannot be had."""
     _probe(_SHARDS, tensor, "_local_tensor")

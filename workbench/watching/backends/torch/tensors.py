@@ -1,7 +1,6 @@
 """Reading tensors without the script noticing, and many at once, with one wait for a device."""
 
 import math
-import sys
 from collections.abc import Sequence
 from threading import get_ident
 from typing import Any, TypeGuard
@@ -89,7 +88,7 @@ def values_of(tensor: Any) -> torch.Tensor | None:
 
 
 def is_distributed(tensor: Any) -> bool:
-    return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return private.is_dtensor(tensor)
 
 
 def is_shard(tensor: Any) -> bool:
