@@ -44,7 +44,9 @@ TRACERS = {
     "make_fx-fake": lambda function: make_fx(function, tracing_mode="fake")(VALUES),
     "make_fx-symbolic": lambda function: make_fx(function, tracing_mode="symbolic")(VALUES),
     "make_fx-early": lambda function: make_fx(function, pre_dispatch=True)(VALUES),
-    "torch.export": lambda function: torch.export.export(Calling(function), (VALUES,)),
+    "torch.export": lambda function: torch.export.export(
+        Calling(function), (VALUES,), strict=False
+    ),
     "torch.jit.trace": lambda function: torch.jit.trace(function, VALUES),
     "vmap": lambda function: torch.vmap(function)(VALUES[None]),
     "FakeTensorMode": with_fakes,
