@@ -160,19 +160,20 @@ class Glances:
         if record.steps < CLOSE_STEPS or record.unreadable is not None:
             return
         having = [weight for weight in record.weights if weight.grad is not None]
+        gradients = [gradient for weight in having if (gradient := weight.grad) is not None]
         if record.all_learn != len(record.weights):
             if not all(weight in self._learning for weight in having):
                 return  # Only a close look tells when a gradient of zeros comes alive.
             habit.gradients = len(having)
         rates = [group.get("lr", 1.0) for group in groups]
         numbers = [rate for rate in rates if not torch.is_tensor(rate)]
-        if not all(isinstance(rate, Real) and 0 < rate <= _HIGHEST_RATE for rate in numbers):
+        if not all(isinstance(rate, Real) and 0 < float(rate) <= _HIGHEST_RATE for rate in numbers):
             return
         habit.lowest_rates = [0.0 if torch.is_tensor(r) else _LOWEST_SHARE * r for r in rates]
         is_fused = any(group.get("fused") for group in groups)
         habit.is_involved = is_fused or len(numbers) < len(rates) or any(map(on_gpu, record.values))
         self._is_heard = self._wanted(RestingStep)
-        habit.is_small = record.is_plain and joined([w.grad for w in having]) is not None
+        habit.is_small = record.is_plain and joined(gradients) is not None
         habit.is_safe, habit.state = _cannot_spoil(optimiser, record), id(optimiser.state)
 
     def forget(self, record: OptimiserRecord) -> None:
