@@ -44,7 +44,9 @@ TRACERS = {
     "make_fx-fake": lambda function: make_fx(function, tracing_mode="fake")(VALUES),
     "make_fx-symbolic": lambda function: make_fx(function, tracing_mode="symbolic")(VALUES),
     "make_fx-early": lambda function: make_fx(function, pre_dispatch=True)(VALUES),
-    "torch.export": lambda function: torch.export.export(Calling(function), (VALUES,)),
+    "torch.export": lambda function: torch.export.export(
+        Calling(function), (VALUES,), strict=False
+    ),
     "torch.jit.trace": lambda function: torch.jit.trace(function, VALUES),
     "vmap": lambda function: torch.vmap(function)(VALUES[None]),
     "FakeTensorMode": with_fakes,
@@ -122,5 +124,6 @@ def test_the_compiler_stays_out_of_a_call_that_is_given_no_tensor():
 
 def test_a_full_graph_is_refused_with_the_reason():
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="kernels that no graph can hold"):
+    reason = "kernels that no graph can hold" if torch.__version__ >= "2.8" else "disable"
+    with pytest.raises(RuntimeError, match=reason):
         torch.compile(first_result(used("sampler")), fullgraph=True, backend="eager")(VALUES)
