@@ -13,7 +13,7 @@ class OnlyLibraries(Contract):
     source: Any = fields.StringField()
     libraries: Any = fields.SetField(subfield=fields.StringField())
 
-    def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
+    def check(self, graph: ImportGraph, verbose: bool, **kwargs: Any) -> ContractCheck:
         allowed = {*sys.stdlib_module_names, *self.libraries, self.source.partition(".")[0]}
         reached = graph.find_upstream_modules(self.source, as_package=True)
         chains = [

@@ -122,7 +122,7 @@ class History:
         self._rows.append(row)
 
     def columns(self) -> Array:
-        return np.array(self._rows, dtype=np.float64).reshape(-1, self._columns).T
+        return np.transpose(np.array(self._rows, dtype=np.float64).reshape(-1, self._columns))
 
 
 def pool(matrix: Array, most: int) -> PooledMap:
@@ -237,7 +237,7 @@ def _fit_table(table: Floats, settings: SamplerSettings, backend: Backend) -> Fl
     table /= table.max(-1, keepdims=True)  # first, so that the sum cannot overflow
     table /= table.sum(-1, keepdims=True)
     table = table[np.arange(envs) % len(table)]
-    return table[:, np.arange(agents) % table.shape[1]].copy()
+    return np.ascontiguousarray(table[:, np.arange(agents) % table.shape[1]])
 
 
 class RandomnessJob(DrawingJob):

@@ -121,7 +121,7 @@ class EnvBatch(ABC):
         if not self._is_one_array:
             return self._shaped(spaces.flatten(space, map_leaves(_on_host, obs)), self.obs_shape)
         if type(obs) is np.ndarray and obs.shape == space.shape and obs.dtype == space.dtype:
-            return obs.copy()
+            return np.array(obs)
         array = self._shaped(obs, space.shape)
         keeps_fractions = array.dtype.kind == "f" != space.dtype.kind
         return array.astype(array.dtype if keeps_fractions else space.dtype)

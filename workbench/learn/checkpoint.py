@@ -44,7 +44,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         if damaged := zipfile.ZipFile(content).testzip():
             raise ValueError(f"wrong checksum in {damaged}")
         # Before 2.6, torch's older formats can run code in spite of `weights_only`.
-        if content.getbuffer()[:4] != b"PK\x03\x04":
+        if bytes(content.getbuffer()[:4]) != b"PK\x03\x04":
             raise ValueError("not a checkpoint of ours")
         content.seek(0)
         state = torch.load(content, map_location="cpu", weights_only=True)

@@ -55,7 +55,7 @@ class _Loader:
         return getattr(object.__getattribute__(self, "_real"), name)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__spec__ and module.__spec__.loader is self:
+        if module.__spec__ and isinstance(module.__spec__.loader, _Loader):
             module.__loader__ = module.__spec__.loader = self._real
         self._real.exec_module(module)
         for hook in _waiting.pop(self._name, ()):

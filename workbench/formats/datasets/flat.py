@@ -345,7 +345,9 @@ class _Columns:
         element = self._arrays[name].element
         if element.storage.kind not in "biuf":
             raise InputError(f"{name} holds {element.name}; expected real numbers.")
-        return element.values(np.empty(0, element.storage)).dtype.newbyteorder("=")
+        stored = element.values(np.empty(0, element.storage)).dtype
+        native: np.dtype[Any] = stored.newbyteorder("=")
+        return native
 
     def _misfit(self, name: str, wanted: list[Any]) -> InputError:
         shape, rows = self._arrays[name].shape, self._leading[0]

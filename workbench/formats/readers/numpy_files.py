@@ -128,7 +128,7 @@ def _add_member(contents: Contents, file: IO[bytes], member: zipfile.ZipInfo) ->
             file.seek(offset + start * element.width)
         content = file.read((stop - start) * element.width)
         require_present((stop - start,), element, len(content))
-        return np.ndarray(stop - start, element.storage, content)
+        return np.asarray(np.ndarray(stop - start, element.storage, content))
 
     contents.arrays |= by_field(name, Stored(shape, element, read, column_major))
 

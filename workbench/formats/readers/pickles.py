@@ -207,7 +207,7 @@ def _tensor(storage: Storage, offset: int, shape: Any, strides: Any, element: El
         half = pairs.element.storage.str[0] + "f2"
 
         def widened(start: int, stop: int) -> Array:
-            return pairs.read(start, stop).view(half).astype(np.float32).view(np.complex64)
+            return np.asarray(pairs.read(start, stop).view(half), np.float32).view(np.complex64)
 
         return replace(pairs, element=Element(element.name, np.dtype(np.complex64)), read=widened)
     if storage.big_endian:

@@ -125,7 +125,7 @@ class Masking:
             rewards[t] += through - skipping
             through = live[t] * using.gamma * (value + using.gae_lambda * own)
             skipping = np.where(mask[t], through, skipping)
-        return rewards
+        return np.asarray(rewards)
 
     def _named(self, finding: Finding) -> Finding:
         """Blames the mask for a fault that lies just before masked steps."""

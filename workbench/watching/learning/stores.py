@@ -333,8 +333,8 @@ class Stores:
                         apart[key] += any(
                             np.array_equal(written, f) for f in (terminated, truncated)
                         )
-                        apart[(*key, "not")] += np.array_equal(written, 1 - terminated)
-                        merged[(*key, "same")] += np.array_equal(written, ended)
+                        apart[key[0], key[1], "not"] += np.array_equal(written, 1 - terminated)
+                        merged[key[0], key[1], "same"] += np.array_equal(written, ended)
                     elif (
                         truncated.all()
                         and not written.any()
@@ -348,7 +348,7 @@ class Stores:
         always = (
             key[0]
             for key, count in merged.items()
-            if count == len(self._spans) and merged[(*key[:2], "same")] in (0, count)
+            if count == len(self._spans) and merged[key[0], key[1], "same"] in (0, count)
         )
         return next(always, None) or next(iter(zeroes), None)
 
