@@ -45,4 +45,7 @@ def test_no_command_is_left_out():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_works(name, tmp_path):
     done = forked.run(*COMMANDS[name].split(), cwd=tmp_path)
-    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stdout + done.stderr
+    status = 3 if name == "report" else 0  # That run is too short for a verdict.
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False), (
+        done.stdout + done.stderr
+    )
