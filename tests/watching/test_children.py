@@ -163,6 +163,25 @@ def test_a_long_run_that_exits_from_c_has_the_report_of_one_that_returns():
     assert summary(LIBC._exit) == summary(os._exit)
 
 
+@pytest.mark.parametrize("spoiled", [True, False])
+@pytest.mark.parametrize("sign", ["look-up", "close"])
+def test_a_nan_after_the_last_step_outlasts_an_exit_from_c(sign, spoiled):
+    leave = LIBC._exit
+
+    def script():
+        env, critic, twin = gym.make("CartPole-v1"), mlp(3, 1), mlp(3, 1).requires_grad_(False)
+        env.reset(seed=0), env.step(0)
+        fit(lambda _: (critic(x := torch.randn(8, 3)) - twin(x)).pow(2).mean(), critic)
+        twin[0].weight[0, 0] = float("nan") if spoiled else 0.0
+        if sign == "look-up":
+            ctypes.CDLL(None)._exit(0)
+        env.close()
+        leave(0)
+
+    report = report_of(in_children, script)
+    assert [(f.code, f.severity) for f in report.findings] == [("value.nan", "error")] * spoiled
+
+
 def test_a_failure_that_harms_no_training_is_none_of_the_runs():
     def script():
         learn()

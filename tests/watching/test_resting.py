@@ -195,6 +195,45 @@ def test_a_weight_that_gets_its_one_gradient_late_is_not_missing(watched, used_a
     assert [f.code for f in watched(train).findings] == ["grad.missing"] * (used_at is None)
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_gradients_that_are_no_longer_cleared_are_noticed(watched, by_hand):
+    def train():
+        net = nn.Linear(3, 1)
+        optimiser = torch.optim.Adam(net.parameters())
+        for step in range(LATE + 60):
+            if step < LATE:
+                optimiser.zero_grad()
+            elif by_hand:
+                net.weight.grad = net.bias.grad = None
+            net(torch.randn(8, 3)).pow(2).mean().backward()
+            optimiser.step()
+
+    assert [f.code for f in watched(train).findings] == ["optimizer.loop"] * (not by_hand)
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("stale_job", [0, 1, None])
+def test_each_job_of_a_sweep_has_its_target_judged(watched, stale_job, bare):
+    def job(copies):
+        q = nn.Linear(3, 2)
+        target = copy.deepcopy(q)
+        frozen = {name: weight.detach() for name, weight in target.named_parameters()}
+        optimiser = torch.optim.Adam(q.parameters(), 1e-2)
+        for step in range(LATE + 40):
+            with torch.no_grad():
+                after = torch.randn(8, 3)
+                values = nn.functional.linear(after, *frozen.values()) if bare else target(after)
+                goal = torch.rand(8) + 0.9 * values.amax(1)
+            optimiser.zero_grad()
+            (q(torch.randn(8, 3))[:, 0] - goal).pow(2).mean().backward()
+            optimiser.step()
+            if copies and step % 10 == 9:
+                target.load_state_dict(q.state_dict())
+
+    report = watched(lambda: [job(number != stale_job) for number in range(2)])
+    assert [f.code for f in report.findings] == ["target.stale"] * (stale_job is not None)
+
+
 class Walk(gym.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
     action_space = gym.spaces.Discrete(2)

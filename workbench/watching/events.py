@@ -430,6 +430,11 @@ class Tick:
 
 
 @dataclass(slots=True)
+class MayEnd:
+    """The script has closed an environment or looked up C's `exit`, so it may soon be gone."""
+
+
+@dataclass(slots=True)
 class Review:
     """The process may end without `Finish`, as through C's `_exit`. Report what `Finish` would.
 
@@ -439,7 +444,7 @@ class Review:
 
 @dataclass(slots=True)
 class Finishing:
-    """The run has ended, and back ends hand over what they still hold."""
+    """The run has ended, or may be about to, and back ends hand over what they still hold."""
 
 
 @dataclass(slots=True)

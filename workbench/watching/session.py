@@ -29,6 +29,7 @@ from workbench.watching.events import (
     Finish,
     Finishing,
     FirstNonFinite,
+    MayEnd,
     OptimiserMade,
     Review,
     Tick,
@@ -75,7 +76,7 @@ class Session:
         """Whether the latest report reached the disk."""
         self._started = time.monotonic()
         self._write_at = 0.0
-        self._review_at = 1
+        self._review_at, self._caught_up_at = 1, 0
         self._foreseen: object = None
         """A digest of the final report as it was last foreseen on disk."""
         self._failed_tasks: list[dict[str, Any]] = []
@@ -207,6 +208,20 @@ class Session:
             before, self._foreseen = self._foreseen, (said, findings.trained, *sizes)
             return before != self._foreseen
         return False
+
+    @on(MayEnd)
+    def _foresee_the_end(self, event: MayEnd) -> None:
+        """Does all that can be done of `finish` while the script may yet go on."""
+        context, torch = self.context, self._torch
+        if self.member.host or not torch or torch.tracing.blind():
+            return
+        if context.clock.step > self._caught_up_at:
+            self._caught_up_at = context.clock.step
+            with self._unobserved():
+                torch.catch_up()
+                context.events.emit(Finishing())
+            self._review()
+            self._write()
 
     def _unobserved(self) -> AbstractContextManager[object]:
         return self._torch.tracing.unobserved() if self._torch else nullcontext()

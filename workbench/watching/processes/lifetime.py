@@ -1,6 +1,7 @@
 """Starts the session of a process that a run has reached, and ends it however Python ends."""
 
 import atexit
+import ctypes
 import faulthandler
 import linecache
 import os
@@ -20,6 +21,7 @@ from workbench.watching import session
 from workbench.watching.backends.environments.discovery import PICKLERS
 from workbench.watching.commands import python_options
 from workbench.watching.crash import Failure
+from workbench.watching.events import MayEnd
 from workbench.watching.patches import Patches
 from workbench.watching.processes import inheritance, journal
 from workbench.watching.processes.member import ORDERS, Member
@@ -139,8 +141,14 @@ class _Endings:
         patches.wrap(sys.modules["_sitebuiltins"].Quitter, "__call__", self._exit)
         patches.wrap(os, "_exit", self._exit_at_once)
         os._exit.__module__ = "os"  # Pickle looks for it there.
+        patches.wrap(ctypes.CDLL, "__getitem__", self._look_up)
         for name in _HANDOVERS:
             patches.when_imported(name, self._on_pool)
+
+    def _look_up(self, original: Callable[..., Any], library: Any, name: Any) -> Any:
+        if name in ("exit", "_exit", "_Exit", "quick_exit"):
+            self._watching.context.events.emit(MayEnd())
+        return original(library, name)
 
     def _uncaught(self, original: Callable[..., Any], *args: Any) -> None:
         error: Any = args[1] if len(args) == 3 else None

@@ -21,6 +21,7 @@ from workbench.watching.events import (
     BeforeStep,
     Finish,
     Operations,
+    OptimiserDropped,
     Review,
     TargetNetwork,
     TracedUpdate,
@@ -78,6 +79,8 @@ class _Pair:
     since: int
     modules: tuple[weakref.ref[nn.Module], weakref.ref[nn.Module]] | None = None
     """The two of them, unless the target is bare tensors."""
+    twin_weight: weakref.ref[Any] | None = None
+    """Of bare tensors. The next job of a sweep has the same names, but other weights."""
     use: Use = "unknown"
     looks: int = 0
     """The updates in which its use was examined."""
@@ -134,11 +137,14 @@ class StaleTargets(Rule):
 
     def _see_bare(self, models: Models, network: BareNetwork) -> None:
         """A script may put new tensors in the place of old ones, so they are known by name."""
-        pair = next((p for p in self._pairs if p.names == network.names and not p.modules), None)
+        twins = {id(twin): twin for _, twin in network.weights.values()}
+        alike = (p for p in self._pairs if p.names == network.names and not p.modules)
+        pair = next((p for p in alike if p.twin_weight and id(p.twin_weight()) in twins), None)
         if pair is None:
             if len(self._pairs) >= MAX_PAIRS:
                 return
             pair = _Pair(models, network.names, {}, network.site, self.clock.step)
+            pair.twin_weight = weakref.ref(next(iter(twins.values())))
             self._pairs.append(pair)
         if pair.healthy:
             return
@@ -184,13 +190,16 @@ class StaleTargets(Rule):
             self._bare_samples = [each for each in self._bare_samples if each.is_in_doubt()]
         if self.clock.step % STEPS_APART == 0:
             for pair in self._pairs:
+                if pair.modules and pair.modules[1]() is None:
+                    pair.samples = {}  # Its job in a sweep is over, and its verdict stands.
                 # Dropped while its twin still learns: the script makes a new copy each time.
                 pair.healthy |= bool(pair.modules) and pair.module() is None
             self._judge()
 
+    @on(OptimiserDropped)
     @on(Review)
     @on(Finish)
-    def finish(self, event: Finish | Review) -> None:
+    def finish(self, event: object) -> None:
         self._judge()
 
     def _judge(self) -> None:
@@ -216,7 +225,7 @@ class StaleTargets(Rule):
 
     def _adopt(self, models: Models, target: nn.Module, twin: nn.Module, used: Any) -> None:
         site = next(used[part] for part in target.modules() if part in used)
-        for earlier in (pair for pair in self._pairs if pair.modules):
+        for earlier in (pair for pair in self._pairs if pair.modules and pair.modules[1]() is twin):
             replaced = earlier.module()
             gone = replaced is None or not any(part in used for part in replaced.modules())
             if gone and earlier.used_at.key == site.key and earlier.since < self.clock.step:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from functools import partial
 from numbers import Real
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from workbench.envs.conventions import Convention, Start, convention_of, recognise
@@ -26,7 +27,7 @@ from workbench.watching.backends.environments.transitions import Transitions
 from workbench.watching.backends.environments.values import EnvValues, Layer
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.context import Context
-from workbench.watching.events import EnvReset, Tick, TorchLoaded, WindowOpened, on
+from workbench.watching.events import EnvReset, MayEnd, Tick, TorchLoaded, WindowOpened, on
 from workbench.watching.incidents import Incidents, Sink
 
 if TYPE_CHECKING:
@@ -241,6 +242,11 @@ class EnvHooks:
                 call.resets += 1
         return result
 
+    def _close(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A simulator is closed next, if not now, and that may end the process from C."""
+        self._emit(MayEnd())
+        return method(*args, **kwargs)
+
     def _convention(self, env: Any) -> Convention:
         return self._conventions.get(type(env)) or convention_of(env)
 
@@ -263,6 +269,10 @@ class EnvHooks:
             convention = recognise(env, result)
         if convention:
             self._conventions[type(env)] = convention
+            for owner in type(env).__mro__:
+                if isinstance(vars(owner).get("close"), FunctionType):
+                    self._patches.wrap(owner, "close", self._close)
+                    break
             is_vector = convention.num_envs(env) is not None
             passes_on = not (innermost or is_vector) and own_method(env, method) is None
             self._roles[type(env)] = _Role.WRAPPER if passes_on else _Role.ENVIRONMENT

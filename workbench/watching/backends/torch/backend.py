@@ -89,7 +89,7 @@ class TorchBackend:
     def after_crash(self, frames: list[FrameType]) -> Iterator[None]:
         """Pauses the trace, and looks for variables in frames that have left the stack."""
         self.models.crash_frames = frames
-        self._catch_up()
+        self._pause()
         try:
             yield
         finally:
@@ -105,13 +105,18 @@ class TorchBackend:
         self._steps.foresee()
         self._networks.foresee()
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Reads all that is yet to be read, and the networks once more. The trace goes on."""
+        self._deferred.flush()
+        self._networks.look_now()
+
+    def _pause(self) -> None:
         with unobserved():
             self._deferred.flush()
         self.tracing.pause()
 
     def finish(self) -> None:
-        self._catch_up()
+        self._pause()
         self._steps.finish()
         if not self._incidents:
             self.recorder.write_recent()

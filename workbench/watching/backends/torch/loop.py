@@ -1,5 +1,6 @@
 """The hooks on the rest of a training loop: clearing, clipping, loading, and making optimisers."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +35,7 @@ from workbench.watching.sites import here
 PASSES, STEPS = 48, 24
 MAX_PASSES, MAX_NODES = 256, 500_000
 MAX_STARTS = 24
+_STEPS_UNCLEARED = 16
 _MODAL_LAYERS = (
     *(torch.nn.Dropout, torch.nn.Dropout1d, torch.nn.Dropout2d),
     *(torch.nn.BatchNorm1d, torch.nn.BatchNorm2d),
@@ -42,13 +44,15 @@ _MODAL_LAYERS = (
 
 class LoopHooks:
     """Emits the loop's events. Those that cost time come only for a while after something new:
-    a line's first backward pass, or an optimiser's first step.
+    a line's first backward pass, an optimiser's first step, or `zero_grad` no longer being called.
     """
 
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._blind = context.clock, context.events.emit, tracing.blind
         self._guard = context.findings.guard("following the training loop")
         self._set_to_train = tracing.models.set_to_train
+        self._cleared_at = math.inf
+        """The optimiser step of the latest `zero_grad`."""
         self._lines: set[Any] = set()
         self._following, self._attention = False, context.attention
         self._starts = self._passes = self._nodes = self._first_step = 0
@@ -96,6 +100,7 @@ class LoopHooks:
 
     def _clear(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
+        self._cleared_at = self._clock.step
         if self._following and self._is_alone():
             with self._guard:
                 self._tell(Cleared())
@@ -140,7 +145,9 @@ class LoopHooks:
 
     @on(BeforeStep)
     def _see_step(self, event: BeforeStep) -> None:
-        if self._is_alone() and not event.record.steps:
+        has_stopped_clearing = self._clock.step > self._cleared_at + _STEPS_UNCLEARED
+        if self._is_alone() and (has_stopped_clearing or not event.record.steps):
+            self._cleared_at = math.inf
             self._start()
 
     @on(Backward)

@@ -125,6 +125,10 @@ class NetworkScan:
         if self._spoiled:
             self._judge(ended=True)
 
+    def look_now(self) -> None:
+        with self._guard:
+            self._look([*(owner for owner, _ in list(self._owners.values())), *self._dropped])
+
     def finish(self) -> None:
         with self._guard, unobserved():
             self._tracing.tracer.examine()

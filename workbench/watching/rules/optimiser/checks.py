@@ -10,7 +10,8 @@ LOOP = Check(
     commands=("watch",),
     summary="Clearing, the backward pass, clipping and the step are missing or out of order.",
     explanation="""
-        For a few dozen updates after each new loss or optimiser, every gradient is followed by its
+        For a few dozen updates after each new loss or optimiser, and when `zero_grad` is no longer
+        called, every gradient is followed by its
         values, from the backward pass that made it to the step that uses it. These are errors, once
         they have happened at 5 steps:
 
@@ -28,7 +29,7 @@ LOOP = Check(
     """,
     bad="loss.backward()\noptimiser.zero_grad()\noptimiser.step()",
     good="optimiser.zero_grad()\nloss.backward()\noptimiser.step()",
-    unchecked="no optimiser took enough steps",
+    unchecked="no optimiser took enough steps, or several threads learn at once",
     matters_with="optimiser",
 )
 PARAMETERS = Check(
