@@ -168,9 +168,10 @@ def test_a_listener_that_fails_does_not_keep_the_event_from_the_others(monkeypat
 
 
 def test_only_one_module_names_torchs_private_parts():
-    """Any other private name is the watcher's own, or of Python or NumPy."""
+    """Any other private name is the watcher's own, or of Python, NumPy or Lightning."""
     others = {"_getframe", "_replace", "_exit", "_register_atexit"}
     others |= {"_SHUTTING_DOWN", "_inst", "_rand", "_control"}
+    others |= {"_b_needsfree_", "_type_", "_obj", "_length_", "_forward_cache", "_current_fx_name"}
     for path in set(ROOT.glob("workbench/watching/**/*.py")) - {Path(private.__file__)}:
         nodes = list(ast.walk(ast.parse(source := path.read_text(encoding="utf-8"))))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
