@@ -16,7 +16,7 @@ from torch.distributions import Categorical, Normal
 
 from workbench.envs.conventions import Outcome
 from workbench.watching import session
-from workbench.watching.backends.environments import hooks, origins, values
+from workbench.watching.backends.environments import values
 from workbench.watching.backends.environments.episodes import Episodes
 from workbench.watching.backends.torch import schedule
 from workbench.watching.context import Context
@@ -31,8 +31,6 @@ LATE = 100
 @pytest.fixture(autouse=True)
 def short_opening(monkeypatch):
     monkeypatch.setattr(schedule, "OPENING_OPS", 300)
-    monkeypatch.setattr(hooks, "CLOSE_STEPS", 50)
-    monkeypatch.setattr(origins, "OPENING_EVENTS", 100)
     monkeypatch.setattr(reader, "OPENING_READINGS", 12)
     monkeypatch.setattr(reader, "UNBROKEN_STEPS", 100)
 

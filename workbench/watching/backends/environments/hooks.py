@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from workbench.watching.backends.torch.tracing import Tracing
 
 CLOSE_STEPS = 1000
-"""So many of the first steps all have their events."""
+"""Without torch, so many of the first steps all have their events."""
 _LINE_EVENTS_PER_WINDOW = 2000
 _TICKS_APART = 8
 _TICK = Tick(trains=False)
@@ -325,8 +325,9 @@ class EnvHooks:
         if self._attentive and not call.rests:
             everything = self._trace_from is not None and clock.step >= self._trace_from
             call.traced = (everything or self._lines.events_left > 0) and self._lines.start()
-            is_early = clock.env_steps < CLOSE_STEPS or self._trace_from is not None
-            self._attention.ask(self, environments=call.traced or is_early)
+            # With torch, the opening lasts for as long as the tracer and the log want it to.
+            is_early = not self._torch and (call.traced or clock.env_steps < CLOSE_STEPS)
+            self._attention.ask(self, environments=is_early or self._trace_from is not None)
 
     def _rest(self) -> None:
         self._is_unbroken = False

@@ -106,6 +106,8 @@ class EnvValues:
         call.has_lines, call.warnings_before = has_lines, warnings_before
 
     def check_action(self, layer: Layer, action: Any) -> None:
+        if _is_finite_on_cpu(action):
+            return
         if parts := _on_gpu(action, Sink.ACTION):
             step = self._clock.env_steps + 1
             for name, part in parts:
@@ -123,6 +125,8 @@ class EnvValues:
         """Takes a layer's observation and, of a step, its reward. The clock has counted the step
         if that layer is the outermost.
         """
+        if all(map(_is_finite_on_cpu, parts.values())):
+            return
         env, makers = layer.env, self._call.makers
         step = self._clock.env_steps + (is_step and not layer.is_outermost)
 
@@ -200,6 +204,13 @@ class EnvValues:
                     self._report_action(original(), kind, site)
                 else:
                     self._report(found, original(), kind, site)
+
+
+def _is_finite_on_cpu(value: Any) -> bool:
+    """The quickest test, for the usual tensor. No means: look properly."""
+    if type(value).__name__ != "Tensor" or not is_tensor(value) or on_gpu(value):
+        return False
+    return not value.is_floating_point() or math.isfinite(value.sum().item())
 
 
 def _on_gpu(value: Any, sink: Sink) -> list[tuple[str, Any]]:
