@@ -15,7 +15,7 @@ _OTHER_NUMBERS = "it needs the random numbers of a newer torch"
 _ONLY_NEWER = {
     "its_twin_passes[nan_environment_fixed]": _OTHER_NUMBERS,
     "best_arm_only[centred in NumPy]": _OTHER_NUMBERS,
-    "compiled_earlier_is_seen_without_compiling_again": "torch 2.4 does not keep the graph",
+    "compiled_earlier_is_seen_without_compiling_again": "torch 2.4 gives its graphs no names",
     "-torch.export]": "torch 2.4 exports under FakeTensorMode, which the refusal then names",
 }
 
