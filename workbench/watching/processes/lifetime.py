@@ -152,7 +152,8 @@ class _Endings:
 
     def _uncaught(self, original: Callable[..., Any], *args: Any) -> None:
         error: Any = args[1] if len(args) == 3 else None
-        if error is getattr(sys, "last_value", False):  # Python itself is calling.
+        last: Any = getattr(sys, "last_value", False)
+        if error is last:  # Python itself is calling.
             _record(self._watching, error)
             with suppress(Exception):
                 args = args[0], error, Failure(error).as_python_shows_it().__traceback__
