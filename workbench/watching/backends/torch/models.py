@@ -150,6 +150,8 @@ class Models:
             variables.setdefault(id(value), name)
             if type(value) is nn.Parameter or (type(value) is torch.Tensor and value.requires_grad):
                 self._names.setdefault(value, name)
+        # The compiler's own graphs hold the script's layers too, under names of their own.
+        roots = [r for r in roots if id(r) in variables or not isinstance(r, torch.fx.GraphModule)]
         self._roots = [weakref.ref(root) for root in roots]
         parts = [module for module in modules if id(module) in children and id(module) in variables]
         self._held = {variables[id(part)]: weakref.ref(part) for part in parts}

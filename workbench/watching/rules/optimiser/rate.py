@@ -89,21 +89,15 @@ class LearningRates(Rule):
     def see_step(self, event: BeforeStep) -> None:
         record = event.record
         groups = self._rates.setdefault(record, {})
-        # The hooks rest only while the rates are positive.
-        rested = max(0, record.steps - self._seen_at.get(record, record.steps) - 1)
+        due = self._count_rested(record) or record.steps % _STEPS_APART == 0
         self._seen_at[record] = record.steps
-        due = bool(rested) or record.steps % _STEPS_APART == 0
         for index, group in enumerate(event.optimiser.param_groups):
             rates = groups.get(index) or groups.setdefault(index, _Rates())
-            rate, before = group.get("lr"), rates.latest
+            rate = group.get("lr")
             if type(rate) is not float:  # One on a GPU is read only now and then.
                 waits = torch.is_tensor(rate) and not rate.is_cpu and not due
                 rate = rates.latest if waits else _rate_of(group)
-            rates.steps, rates.latest = rates.steps + 1 + rested, rate
-            if before > NEGLIGIBLE * rates.highest:
-                rates.forward += rested * before
-            elif before > 0:
-                rates.zeros += rested
+            rates.steps, rates.latest = rates.steps + 1, rate
             if rate > NEGLIGIBLE * rates.highest:
                 rates.highest, rates.forward = max(rates.highest, rate), rates.forward + rate
             elif rate < -NEGLIGIBLE * rates.highest:
@@ -120,6 +114,20 @@ class LearningRates(Rule):
             self.mark_checked()
         if due:
             self._judge(record, ended=False)
+
+    def _count_rested(self, record: OptimiserRecord) -> bool:
+        """Adds the steps that had no event, if any. The hooks rest only at a positive rate, and
+        only while that has not fallen a millionfold.
+        """
+        rested = record.steps - self._seen_at.get(record, record.steps) - 1
+        for rates in self._rates[record].values() if rested > 0 else ():
+            self._seen_at[record] = record.steps - 1
+            rates.steps += rested
+            if rates.latest > NEGLIGIBLE * rates.highest:
+                rates.forward += rested * rates.latest
+            else:
+                rates.zeros += rested
+        return rested > 0
 
     @on(OptimiserDropped)
     def forget(self, event: OptimiserDropped) -> None:
@@ -146,6 +154,7 @@ class LearningRates(Rule):
         return where_key_is_set("lr", name) or event.record.site
 
     def _judge(self, record: OptimiserRecord, ended: bool) -> None:
+        self._count_rested(record)
         groups = self._rates[record]
         for index, rates in groups.items():
             whose = f" of group {index}" * (len(groups) > 1)
