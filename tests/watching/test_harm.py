@@ -476,3 +476,16 @@ def test_a_failing_hook_never_reaches_the_script(watched, monkeypatch, owner, na
     assert {finding.code for finding in report.findings} == {"watch.fault"}
     assert torch.equal(trained[0].weight, plain.weight)
     assert report.conclusive == (name != "back_up")
+
+
+def test_a_subclass_of_tensor_can_be_made_from_one(watched):
+    def script():
+        class Tagged(torch.Tensor):
+            def __new__(cls, values, tag):
+                return super().__new__(cls, values)
+
+        assert type(Tagged(torch.ones(2), "a")) is Tagged
+        assert torch.Tensor([1.0, 2.0]).sum() == 3
+
+    assert watched(script).findings == []
+    script()

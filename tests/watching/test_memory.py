@@ -213,6 +213,11 @@ def train(env, kind, clear, replayed=None, start="first", wipes=False, rollouts=
     return nn.utils.parameters_to_vector(policy.parameters())
 
 
+def test_the_first_steps_rows_are_not_taken_for_those_of_a_whole_loop(watched):
+    report = watched(lambda: train("batched", "GRU", right, rollouts=6))
+    assert [finding for finding in report.findings if finding.severity != "note"] == []
+
+
 def memory_finding(report):
     """The ratio's finding must be folded into it, and a cell's gates not taken for a policy."""
     found = [

@@ -5,6 +5,7 @@ The rules then read the same tape on every release. Each difference is found by 
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,12 +69,34 @@ class OldViews:
 
 
 def mend_subclassing(patches: Patches) -> None:
-    """In older releases `as_subclass` raises under a mode, and so does all work on a subclass."""
+    """Under a mode, `Subclass(tensor)` raises. In older releases so does `as_subclass`, and with
+    it all work on a subclass.
+    """
+
+    def see_subclass(owner: Any, /, **options: Any) -> None:
+        super(torch.Tensor, owner).__init_subclass__(**options)
+        mend(owner)
+
+    def mend(owner: type) -> None:
+        if not owner.__module__.startswith("torch.") and "__new__" not in vars(torch.Tensor):
+            patches.replace(
+                torch.Tensor, "__new__", staticmethod(partial(_new, torch.Tensor.__new__))
+            )
+
+    for known in torch.Tensor.__subclasses__():
+        mend(known)
+    patches.replace(torch.Tensor, "__init_subclass__", classmethod(see_subclass))
     try:
         _operations_in(lambda tensor: tensor.as_subclass(torch.Tensor))
     except RuntimeError:
         patches.replace(torch.Tensor, "as_subclass", torch.Tensor.as_subclass)
         patches.wrap(torch.Tensor, "as_subclass", _without_modes)
+
+
+def _new(original: Callable[..., Any], owner: type, /, *args: Any, **kwargs: Any) -> Any:
+    if owner is torch.Tensor:
+        return original(owner, *args, **kwargs)
+    return _without_modes(original, owner, *args, **kwargs)
 
 
 def _without_modes(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

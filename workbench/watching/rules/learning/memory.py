@@ -144,7 +144,9 @@ class Memory(Rule):
             self._replayed_at.setdefault(what, at)
 
     def _tell(self, slip: _Slip | None, understood: list["_Clearing"]) -> None:
-        ratios = (f.severity for f in self.findings.in_order() if f.code == RATIO.code)
+        # A ratio that is 1 only in part is so where an episode's start has cleared the state.
+        found = (f for f in self.findings.in_order() if f.code == RATIO.code)
+        ratios = ("warning" if f.evidence.get("partly") else f.severity for f in found)
         self._ratio = next((severity for severity in ratios if severity != "note"), self._ratio)
         if slip and slip.severity == "warning" and self._replayed["only cleared here"] >= _FEWEST:
             slip.severity = "error"

@@ -323,7 +323,7 @@ class Ratio(Rule):
         )
         fix = "Nothing, if that is meant. Otherwise empty the buffer after each update."
         evidence = {"largest_log_ratio": float(gap[gap.abs().argmax()]), "samples": len(gap)}
-        self.report(RATIO, "note", message, fix, site, evidence, site.key)
+        self.report(RATIO, "note", message, fix, site, evidence | {"partly": True}, site.key)
 
     def _drew_before(self, index: int, draw: Entry) -> bool:
         """Whether a line that draws in the pass starting at that index had done so before it.

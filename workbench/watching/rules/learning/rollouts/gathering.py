@@ -58,6 +58,10 @@ def gather(update: UpdateRead, rollout: Rollout | None, step: int) -> Rollout | 
         found.sort(key=lambda piece: _made_at(update, piece.output))  # The loop may run backwards.
         keys, values = (np.concatenate([piece[part] for piece in found]) for part in (1, 2))
         pairs = update.log.find(keys).states
+        # A recurrent state may carry the keys of a loop's first step to its later ones.
+        is_unique = len(found) > 2 and len(pairs.at) <= pairs.count
+        if is_unique and 2 * len(np.unique(keys)) <= len(keys):
+            continue
         rollout = rollout or Rollout.around(update.log, step, pairs)
         if rollout and len(keys) == len(values):
             cells = _cells(update, rollout, pairs, values, found[0] if len(found) == 1 else None)
