@@ -152,11 +152,11 @@ def test_code_that_starts_to_run_late_is_traced_at_once(watched, broken):
     assert not broken or line_of(report) == "late"
 
 
-def test_the_gaps_between_windows_double(watched, monkeypatch):
-    monkeypatch.setattr(schedule, "GAP_UPDATES", 20)
+def test_the_gaps_between_windows_grow_to_a_limit(watched, monkeypatch):
+    monkeypatch.setattr(schedule, "GAP_UPDATES", 10)
     monkeypatch.setattr(schedule, "LONGEST_GAP", 80)
     monkeypatch.setattr(schedule, "OPENING_OPS", 0)
-    report = watched(regress, None, {}, torch.optim.SGD, 12 + 28 + 48 + 88 + 88 + 70)
+    report = watched(regress, None, {}, torch.optim.SGD, 12 + 18 + 48 + 88 + 88 + 70)
     assert report.data["traced_backward_passes"] == 12 + 4 * 8
 
 

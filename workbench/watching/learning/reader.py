@@ -292,6 +292,7 @@ class Reader:
                 self._log.flush()
         if self._calls.is_on and not self._suspicions and self._has_seen_enough_calls():
             self._calls.switch(False)
+            self._is_unbroken &= not self._ends_read  # A policy gradient needs no old transitions.
         self._ask_attention()
 
     def _has_seen_enough_calls(self) -> bool:
@@ -302,7 +303,9 @@ class Reader:
         else:
             is_enough = self._called_steps >= _CALLED_STEPS
             is_enough |= self._called_steps > 0 and self._called_rows >= _CALLED_TRANSITIONS
-        if self._rollouts >= _CALLED_ROLLOUTS and (is_enough or not self._is_unbroken):
+        schedule = self._tracing.schedule
+        is_read = self._rollouts == 2 and not (schedule.is_running or schedule.nearly_due)
+        if (is_read or self._rollouts >= _CALLED_ROLLOUTS) and (is_enough or not self._is_unbroken):
             return True
         is_offline = self._clock.step - (self._clock.rollout_step or 0) > GAP_UPDATES * 2
         return is_offline or self._clock.step > _MOST_CALLED_STEPS

@@ -21,7 +21,7 @@ from workbench.watching.events import (
     BeforeStep,
     Finish,
     Operations,
-    OptimiserDropped,
+    OptimiserMade,
     Review,
     TargetNetwork,
     TracedUpdate,
@@ -86,6 +86,10 @@ class _Pair:
     """The updates in which its use was examined."""
     written_at: Site | None = None
     healthy: bool = False
+    is_paused: bool = False
+    """Whether an optimiser has been made since its twin last stepped."""
+    in_doubt: list[BareSample] = field(default_factory=list)
+    """Its bare tensors that have not been seen to move."""
     memories: set[int] = field(default_factory=set)
 
     def module(self) -> nn.Module | None:
@@ -101,8 +105,6 @@ class StaleTargets(Rule):
         self._pairs: list[_Pair] = []
         self._considered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._bare = BareTwins()
-        self._bare_samples: list[BareSample] = []
-        """Those that have not been seen to move."""
 
     @on(BeforeStep)
     def reconsider(self, event: BeforeStep) -> None:
@@ -151,7 +153,7 @@ class StaleTargets(Rule):
         for name, (weight, twin) in network.weights.items():
             if name not in pair.samples:
                 pair.samples[name] = (sample := BareSample(weight)), WeightSample(twin)
-                self._bare_samples.append(sample)
+                pair.in_doubt.append(sample)
             elif isinstance(own := pair.samples[name][0], BareSample):
                 own.follow(weight)
         weights = [own.weight for own, _ in pair.samples.values()]
@@ -184,28 +186,37 @@ class StaleTargets(Rule):
                 if any(memory_of(output) in pair.memories for output in entry.outputs):
                     pair.written_at = entry.site
 
+    @on(OptimiserMade)
+    def see_next_job(self, event: OptimiserMade) -> None:
+        """In a sweep, the verdicts so far must stand once their job's networks are dropped."""
+        self._judge()
+        for pair in self._pairs:
+            pair.is_paused = True
+
     @on(AfterStep)
     def review(self, event: AfterStep) -> None:
-        if self._bare_samples and self.clock.step % _STEPS_TO_DROP == 0:
-            self._bare_samples = [each for each in self._bare_samples if each.is_in_doubt()]
+        if paused := [pair for pair in self._pairs if pair.is_paused and pair.samples]:
+            stepped = set(map(id, event.record.weights))
+            for pair in paused:
+                pair.is_paused = stepped.isdisjoint(id(t.weight) for _, t in pair.samples.values())
+        if self.clock.step % _STEPS_TO_DROP:
+            return
+        for pair in (pair for pair in self._pairs if not pair.is_paused):
+            pair.in_doubt = [each for each in pair.in_doubt if each.is_in_doubt()]
+            # Dropped while its twin still learns: the script makes a new copy each time.
+            pair.healthy |= bool(pair.modules) and pair.module() is None
         if self.clock.step % STEPS_APART == 0:
-            for pair in self._pairs:
-                if pair.modules and pair.modules[1]() is None:
-                    pair.samples = {}  # Its job in a sweep is over, and its verdict stands.
-                # Dropped while its twin still learns: the script makes a new copy each time.
-                pair.healthy |= bool(pair.modules) and pair.module() is None
             self._judge()
 
-    @on(OptimiserDropped)
     @on(Review)
     @on(Finish)
-    def finish(self, event: object) -> None:
+    def finish(self, event: Finish | Review) -> None:
         self._judge()
 
     def _judge(self) -> None:
         for pair in self._pairs:
             steps = self.clock.step - pair.since
-            if steps < MIN_STEPS or not pair.samples:
+            if steps < MIN_STEPS or pair.is_paused or not pair.samples:
                 continue
             self.mark_checked()
             pair.healthy |= any(

@@ -4,15 +4,17 @@ from typing import Literal
 
 from workbench.watching.context import Clock
 
-OPENING_OPS = 30_000
+OPENING_OPS = 25_000
 BYTES_PER_OP = 16_384
 """In the opening, results of this size count as one more operation: holding them costs as much."""
 # Where only a library computes, with none of the user's lines, the opening ends this soon.
 LIBRARY_OPS = 6000
 OPENING_UPDATES = 12
 WINDOW_UPDATES = 8
-GAP_UPDATES, LONGEST_GAP = 512, 16_384
-"""The first gap between two windows. Each is twice the one before."""
+GAP_UPDATES, LONGEST_GAP = 512, 32_768
+"""The first gap between two windows. Each is four times the one before."""
+GAP_ROLLOUTS, _LONG_ROLLOUT = 32, 256
+"""A window needs two rollouts in the log. If those are long, a gap is this many of them."""
 NOVELTIES = 3
 """So many windows may open early for an update of a new size, and one more after each gap."""
 _MOST_SIZES = 4096
@@ -51,6 +53,10 @@ class Schedule:
         self._nodes, self._novelties, self._is_novel = 0, NOVELTIES, False
 
     @property
+    def is_running(self) -> bool:
+        return self._running or self._opening
+
+    @property
     def steps_since_update(self) -> int:
         return self._clock.env_steps - self._steps_at_update
 
@@ -69,7 +75,7 @@ class Schedule:
         self._nodes = nodes
         if size not in self._sizes and len(self._sizes) < _MOST_SIZES:
             self._sizes.add(size)
-            if self._novelties and not (self._running or self._opening):
+            if self._novelties and not self.is_running:
                 self._novelties, self._is_novel = self._novelties - 1, True
                 return False
         return self.updates < self._rest_until
@@ -80,6 +86,8 @@ class Schedule:
         if steps := self._clock.env_steps - self._steps_at_update:
             self.rollouts, self._rollout_steps = self.rollouts + 1, steps
             self._steps_at_update += steps
+            if steps >= _LONG_ROLLOUT and self.rollouts == 2:
+                self._gap = max(self._gap, min(GAP_ROLLOUTS * (self.updates - 1), LONGEST_GAP))
 
     def wake(self, ops: int) -> None:
         self._awake_at = ops
@@ -110,7 +118,7 @@ class Schedule:
             return "on"
         if not self._running and (self._is_novel or self._due()):
             if self.updates - self._until_update >= self._gap:
-                self._gap, self._novelties = min(2 * self._gap, LONGEST_GAP), self._novelties + 1
+                self._gap, self._novelties = min(4 * self._gap, LONGEST_GAP), self._novelties + 1
             self._start(ops)
         if not self._running:
             patience = 2 * GAP_UPDATES * self.nearly_due
