@@ -101,14 +101,14 @@ def test_a_password_that_is_an_everyday_word_spoils_no_path_or_code(monkeypatch)
 
 
 SCRIPT = """\
-import os, sys
+import os, pathlib, sys
 TRACKER_KEY = (
     "In5ource77"
 )
 os.environ["LATE_TOKEN"] = "Late" + "Value99"
 def connect(password="Beside4Line"):
-    options = open(os.path.join(sys.argv[3], os.listdir(sys.argv[3])[0], ".options.json")).read()
-    assert "FromArg" not in options
+    (orders,) = pathlib.Path(sys.argv[3]).rglob("orders.json")
+    assert "FromArg" not in orders.read_text()
     raise OSError(f"no: {sys.argv[2]} {TRACKER_KEY} " + "".join(os.environ[n] for n in NAMES))
 NAMES = ["WANDB_API_KEY", "LATE_TOKEN"]
 connect(password="OnThe5Line")

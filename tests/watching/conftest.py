@@ -15,6 +15,12 @@ def strict_watcher(monkeypatch):
     monkeypatch.setenv("WORKBENCH_WATCH_RAISE", "1")
 
 
+@pytest.fixture(autouse=True)
+def validation(monkeypatch):
+    """As in a new script. Importing TorchRL, or compiling, turns it off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def few_objects():
     """Each watch searches all objects for networks. Those made before are no script's."""

@@ -25,6 +25,7 @@ def nothing_compiled(monkeypatch):
     # Otherwise pytest listens to this log, and torch then spends a third of its time on it.
     monkeypatch.setattr(log := logging.getLogger("torch.__trace"), "handlers", [])
     monkeypatch.setattr(log, "addHandler", lambda handler: None)
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)  # as it does
     torch.compiler.reset()
 
 

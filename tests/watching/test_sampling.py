@@ -340,7 +340,7 @@ def test_a_correct_sampler_stays_within_chance_whatever_its_rows(rows, actions, 
     for _ in range(3):
         for probs in (spread * torch.randn(BURST, rows, actions, generator=random)).softmax(-1):
             tally.add_discrete(probs, torch.multinomial(probs, 1, generator=random)[:, 0])
-        tally.count()
+        tally.count(tally.take_waiting().numpy())
     figures = tally.figures()
     assert (tally.judge().alarm < 1, sum(figures["counts"])) == (True, 3 * BURST * tally.rows)
     assert np.abs(figures["correlations"]).max() < figures["correlation_bound"]

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.tape import Entry, Tape, op_of
@@ -79,11 +80,9 @@ def mend_subclassing(patches: Patches) -> None:
 
     def mend(owner: type) -> None:
         if not owner.__module__.startswith("torch.") and "__new__" not in vars(torch.Tensor):
-            patches.replace(
-                torch.Tensor, "__new__", staticmethod(partial(_new, torch.Tensor.__new__))
-            )
+            patches.replace(torch.Tensor, "__new__", staticmethod(partial(_new, Tensor.__new__)))
 
-    for known in torch.Tensor.__subclasses__():
+    for known in Tensor.__subclasses__():
         mend(known)
     patches.replace(torch.Tensor, "__init_subclass__", classmethod(see_subclass))
     try:
