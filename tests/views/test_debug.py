@@ -152,6 +152,8 @@ def test_the_command_and_the_link_that_watch_prints_open_that_run(browser, tmp_p
             for url in (served[0], link.replace(f"127.0.0.1:{DEFAULT_PORT}", served[1])):
                 page.goto(url)
                 page.get_by_text("Error: shape.broadcast · broadcast.py, line 14").wait_for()
+                # The token leaves the address once the browser has kept it in a cookie.
+                page.wait_for_function("!location.search.includes('token=')")
         finally:
             server.terminate()
             server.wait(60)
