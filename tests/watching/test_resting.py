@@ -18,7 +18,7 @@ from workbench.envs.conventions import Outcome
 from workbench.watching import session
 from workbench.watching.backends.environments import values
 from workbench.watching.backends.environments.episodes import Episodes
-from workbench.watching.backends.torch import schedule
+from workbench.watching.backends.torch import losses, schedule
 from workbench.watching.context import Context
 from workbench.watching.events import EpisodeEnd, Finishing, on
 from workbench.watching.learning import reader
@@ -375,7 +375,7 @@ def test_it_waits_once_for_an_update_and_never_for_an_environment(watched, devic
 class Drift:
     """Its episodes end by a time limit only from step `limited_from` on."""
 
-    num_envs = 8
+    num_envs, falls = 8, 0.1
 
     def __init__(self, limited_from):
         self.limited_from, self.steps = limited_from, 0
@@ -387,7 +387,7 @@ class Drift:
     def step(self, action):
         self.steps += 1
         reward = 1 + self.state[:, 0] * (action - 0.5)
-        terminated = torch.rand(8) < 0.1
+        terminated = torch.rand(8) < self.falls
         truncated = ~terminated & (torch.rand(8) < 0.2 * (self.steps >= self.limited_from))
         final, self.state = torch.randn(8, 3), torch.randn(8, 3)
         final = torch.where((terminated | truncated)[:, None], final, self.state)
@@ -433,6 +433,39 @@ def test_a_time_limit_that_comes_only_after_a_gap_in_the_log_is_judged(
     assert not any(logged[45:55])
     assert "time limits" in str(report.data["learning"]) or broken
     assert [finding.code for finding in report.findings] == ["rollout.boundary"] * broken
+
+
+def test_a_first_end_in_the_second_long_rollout_is_judged(watched, monkeypatch):
+    monkeypatch.setattr(losses, "_ENTRIES_PER_UPDATE", 50)  # as if the rollouts were far longer
+
+    def train():
+        env, actor, critic = Drift(limited_from=33), nn.Linear(3, 2), nn.Linear(3, 1)
+        env.falls = 0.0
+        nn.init.constant_(critic.bias, 3.0)
+        optimiser = torch.optim.Adam([*actor.parameters(), *critic.parameters()])
+        seen, _ = env.reset()
+        for _ in range(3):
+            rows = []
+            with torch.no_grad():
+                for _ in range(32):
+                    action, value = Categorical(logits=actor(seen)).sample(), critic(seen)[:, 0]
+                    after, reward, _, ended, _ = env.step(action)
+                    delta = reward + 0.9 * ~ended * critic(after)[:, 0] - value
+                    rows.append((seen, action, value, delta, ended))
+                    seen = after
+                states, actions, old, deltas, ends = map(torch.stack, zip(*rows, strict=True))
+                gains, running = torch.zeros(32, 8), 0.0
+                for t in reversed(range(32)):
+                    gains[t] = running = deltas[t] + 0.9 * 0.8 * ~ends[t] * running
+            batch = [part.flatten(0, 1) for part in (states, actions, gains, gains + old)]
+            for chosen in torch.randperm(256).chunk(4):
+                state, action, gain, target = (part[chosen] for part in batch)
+                logp = Categorical(logits=actor(state)).log_prob(action)
+                optimiser.zero_grad()
+                ((critic(state)[:, 0] - target).pow(2).mean() - (logp * gain).mean()).backward()
+                optimiser.step()
+
+    assert [finding.code for finding in watched(train).findings] == ["rollout.boundary"]
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)
