@@ -37,19 +37,30 @@ class Server:
 
     def __init__(self, command, folder, *options, token=TOKEN):
         self.runs, self._log = folder / "runs", folder / "server.log"
-        variables = {"WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""}
-        variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "WORKBENCH_TOKEN": token}
+        self._folder, self._command = folder, [*COMMANDS[command], *options]
+        self.variables = {"WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""}
+        self.variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "WORKBENCH_TOKEN": token}
+        self.start()
+
+    def start(self):
+        """Starts the process. After a `stop`, it has the same port, token and folders again."""
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", *COMMANDS[command], *options],
-                cwd=folder,
-                env=os.environ | variables,
+                [sys.executable, "-m", *self._command],
+                cwd=self._folder,
+                env=os.environ | self.variables,
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-        found = wait_until(self._announcement)
-        self.url = f"http://127.0.0.1:{found[1]}{found[2]}"
+        port, path = wait_until(self._announcement).groups()
+        self._command[self._command.index("--port") + 1] = port
+        self.url = f"http://127.0.0.1:{port}{path}"
         self.guest_url = self.url.replace("127.0.0.1", "localhost")
+
+    def restart(self, how=signal.SIGTERM):
+        """Open tabs lose their session: follow this with `Tab.reload`."""
+        self.stop(how)
+        self.start()
 
     def printed_link(self):
         return wait_until(lambda: re.search(r"http://\S+token=\S+", self._log.read_text()))[0]

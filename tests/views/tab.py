@@ -10,6 +10,10 @@ from tests.views.harness import TOKEN
 
 expect.set_options(timeout=60_000)
 
+_OFFLINE = re.compile(
+    "WebSocket|ERR_CONNECTION|ERR_INTERNET|[Ff]ailed to connect|[Ll]ost websocket"
+)
+
 # A plot is given by its id or its name. The browser keeps a replaced one for a while.
 _FIND_PLOT = """
     const plot = [...Bokeh.documents[0].all_models].findLast((m) => [m.id, m.name].includes(name))
@@ -50,6 +54,15 @@ class Tab:
             page.keyboard.press("Enter")
         self.status = page.locator(".status:visible")
         self.verdict = page.locator(".verdict:visible").last
+        if status:
+            self.wait_for(status)
+
+    def reload(self, status=None):
+        """Loads the address bar's link again, also after a restart of the server."""
+        self.page.reload()
+        expect(self.page.get_by_role("tab").first).to_be_visible()
+        # The old page could not reach a server that was away.
+        self.problems[:] = [text for text in self.problems if not _OFFLINE.search(text)]
         if status:
             self.wait_for(status)
 
