@@ -14,6 +14,7 @@ from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
 from workbench.views.common.assets import ASSETS
+from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
 from workbench.views.debug.view import DebugView, View
@@ -83,7 +84,7 @@ class Views:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.heartbeat, self.link = Heartbeat(), Link()
+        self.heartbeat, self.link, self.store = Heartbeat(), Link(), BrowserStore()
         self._engine, self._address = engine, address()
         self._ticket: Ticket | None = None
         self._connected_at = self._built_at = time.monotonic()
@@ -230,7 +231,7 @@ def build_page() -> Any:
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],
-        main=[*guests_notice(), views.link, views.tabs, views.heartbeat],
+        main=[*guests_notice(), views.link, views.tabs, views.heartbeat, views.store],
         theme_config=_THEME,
         sx=_HEADER,
         busy_indicator=None,
@@ -247,10 +248,14 @@ def _keep_refreshed(views: Views, document: Any) -> None:
     # A timer that Panel starts keeps its document, and with it `poll`, after the session's end.
     while_it_lasts = weakref.proxy(views)
 
-    async def poll() -> None:
-        session = document.session_context.session
-        await send_as_one_message(document, lambda: while_it_lasts.refresh(session))
+    def refresh() -> None:
+        while_it_lasts.refresh(document.session_context.session)
+        while_it_lasts.store.send()
 
+    async def poll() -> None:
+        await send_as_one_message(document, refresh)
+
+    views.store.serve(document)
     # Not pn.state.add_periodic_callback, which toggles the busy flag on every call.
     document.add_periodic_callback(poll, POLL_MILLISECONDS)
     document.on_change(restore_disabled)
