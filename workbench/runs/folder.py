@@ -33,6 +33,8 @@ SEEDS = "seeds.json"
 RECORDER = "recorder.json"
 BATCH = "batch.pt"
 WEIGHTS = "weights.pt"
+ORIGIN = "origin.json"
+SOURCES = "sources.json"
 RANKS = "ranks"
 PROCESSES = "processes"
 # In the folder of all runs, so that a run which is copied elsewhere is private

@@ -44,6 +44,7 @@ from workbench.watching.processes.networks import at_first_network
 from workbench.watching.ranks.draws import Draws
 from workbench.watching.rule import find_rules
 from workbench.watching.seeds import Seeds
+from workbench.watching.sources import LoadedModules
 from workbench.watching.stopping import Stopper
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class Session:
         self._reader: Reader | None = None
         self._draws = Draws(context) if options.group and not member.depth else None
         context.events.subscribe(self)
-        self._seeds = Seeds(context)
+        self._seeds, self._modules = Seeds(context), LoadedModules(member.meeting)
         self.curves = Curves(context, member)
         self._incidents = Incidents(context)
         self._coverage = Coverage(context.findings)
@@ -344,6 +345,9 @@ class Session:
             self.is_stored = True
             return
         self.curves.flush()
+        if not member.host:
+            with self._guard("listing the script's modules"):
+                self._modules.tell()
         self._announce()
         has_news = self._has_news()
         self.is_stored = not (has_news or member.is_main or member.has_told)

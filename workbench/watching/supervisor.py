@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from workbench.core.findings import Report
 from workbench.core.signals import die_with_parent
 from workbench.reporting.text import Line
 from workbench.runs.folder import REPORT, STATUS
+from workbench.runs.origin import write_origin
 from workbench.runs.verdict import mark_inconclusive
 from workbench.runs.writer import RunWriter
 from workbench.watching.announcing import say
@@ -29,6 +31,7 @@ from workbench.watching.processes.family import POLL_SECONDS, Family, too_old
 from workbench.watching.processes.inheritance import PATH, TICKET, hooked, ticket_for
 from workbench.watching.ranks.group import RankGroup
 from workbench.watching.signals import Relay, relaying_signals
+from workbench.watching.sources import SourceCopies
 from workbench.watching.stopping import PATIENCE_SECONDS
 
 _ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM}
@@ -53,16 +56,21 @@ def run_watched(
     command = require_command(options.arguments)
     writer, group = open_run(root, command.subject, options)
     with closing(writer), closing(Family(writer, command.subject, options, group)) as family:
+        run = group.folder if group and not group.rank else writer.folder
+        program, *arguments = command.words
+        write_origin(run, [os.path.abspath(shutil.which(program) or program), *arguments])  # noqa: PTH100
+        sources = SourceCopies(run, family.meeting, command.subject, arguments)
         family.publish()
         try:
             with relaying_signals() as relay:
                 process = _start(command, family, output_to_stderr)
                 relay.script = process
                 meanwhile()
-                status, interruption = _wait(process, family, relay)
+                status, interruption = _wait(process, family, relay, sources)
             if group:  # The launcher ends all ranks when one fails, but this one may have to tell.
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
             report = _completed(family, command, status, interruption)
+            sources.finish(report)
         except InputError:
             if not group:
                 discard_run(writer.folder)
@@ -95,7 +103,7 @@ def _start(command: Command, family: Family, output_to_stderr: bool) -> subproce
         raise InputError(f"Cannot run {words[0]}: {error.strerror}. {hint}") from error
 
 
-def _wait(process: subprocess.Popen[bytes], family: Family, relay: Relay) -> tuple[int, int]:
+def _wait(process: subprocess.Popen[bytes], family: Family, relay: Relay, sources: SourceCopies) -> tuple[int, int]:
     """Returns the command's exit status, and the signal that interrupted it, or 0."""
     warn_at = time.monotonic() + _WARNING_SECONDS
     while True:
@@ -104,6 +112,7 @@ def _wait(process: subprocess.Popen[bytes], family: Family, relay: Relay) -> tup
             break
         except subprocess.TimeoutExpired:
             family.poll()
+            sources.poll()
         if time.monotonic() > warn_at and (why := family.why_unwatched()):
             warn_at = math.inf
             say([Line(f"Warning: {why}")])
