@@ -34,8 +34,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """No test, and no fixture of any scope, adds to the real user's list of runs folders."""
+    os.environ["WORKBENCH_STATE"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORKBENCH_STATE", f"{tmp_path}-state")
     monkeypatch.setenv("WORKBENCH_RUNS", str(tmp_path / "runs"))
     return tmp_path / "runs"
 

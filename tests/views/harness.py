@@ -38,6 +38,7 @@ class Server:
     def __init__(self, command, folder, *options, token=TOKEN):
         self.runs, self._log = folder / "runs", folder / "server.log"
         variables = {"WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""}
+        variables["WORKBENCH_STATE"] = str(folder / "state")
         variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "WORKBENCH_TOKEN": token}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(

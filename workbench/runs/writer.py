@@ -26,6 +26,7 @@ from workbench.runs.folder import (
     read_manifest,
 )
 from workbench.runs.lines import LineWriter, as_lines
+from workbench.runs.places import note_folder
 
 _LOCK_SECONDS = 0.5  # A reader takes the lock for an instant, to see whether it is free.
 
@@ -77,11 +78,13 @@ class RunWriter:
                 folder = _move_to_new_name(draft, stem)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+        _make_known(root)
         return cls(folder)
 
     def note_resume(self, step: int, settings: dict[str, Any], device: str) -> None:
         manifest = read_manifest(self.folder)
         resume = {"step": step} | _conditions(settings, device)
+        _make_known(self.folder.parent)
         self.write_file(WRITER, machine_mark(), durable=False)
         self.write_document(
             MANIFEST, manifest | {"resumes": [*manifest.get("resumes", []), resume]}
@@ -139,6 +142,12 @@ def versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
+
+
+def _make_known(root: Path) -> None:
+    """Tells the page of this runs folder. A home that cannot be written is no reason to fail."""
+    with suppress(InputError):
+        note_folder(root)
 
 
 def _conditions(settings: dict[str, Any], device: str, runs_here: bool = True) -> dict[str, Any]:
