@@ -40,6 +40,7 @@ class Server:
         self._folder, self._command = folder, [*COMMANDS[command], *options]
         self.variables = {"WORKBENCH_RUNS": str(self.runs), "CUDA_VISIBLE_DEVICES": ""}
         self.variables |= {"PYTHONPATH": str(ROOT), "TMPDIR": str(folder), "WORKBENCH_TOKEN": token}
+        self.variables["WORKBENCH_STATE"] = str(folder / "state")
         self.start()
 
     def start(self):
