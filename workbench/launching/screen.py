@@ -8,14 +8,15 @@ from workbench.core.credentials import mask
 MAX_LINES, MAX_COLUMNS, MAX_CHARACTERS = 1000, 2000, 100_000
 
 _STEERING = re.compile(
-    r"(\r|\x08|\x1b\[[0-?]{0,40}[ -/]?[@-~]|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\x1b[ -/]?[0-~])"
+    r"(\r|\x08|\x1b\[[0-?]{0,40}[ -/]?[@-~]"
+    r"|\x1b\][^\x07\x1b\n]{0,300}(?:\x07|\x1b\\)|\x1b[ -/]?[0-~])"
 )
 _UNFINISHED = re.compile(r"\x1b(?:\[[0-?]{0,40}[ -/]?|\][^\x07\x1b\n]{0,300}\x1b?|[ -/])?\Z")
 _UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Screen:
-    """The last lines of a program's output. A progress bar redraws its line; colours are dropped."""
+    """The last lines of a program's output, without colours. A progress bar redraws its line."""
 
     def __init__(self) -> None:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode

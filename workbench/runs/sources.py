@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from workbench.core.credentials import mask, remember_source
 from workbench.core.errors import InputError
+from workbench.core.files import replace_file, strict_json
 from workbench.runs.folder import SOURCES, read_document
 
 MAX_FILES, MAX_FILE_BYTES, MAX_TOTAL_CHARACTERS = 200, 500_000, 2_000_000
@@ -44,6 +45,12 @@ def copy_of(file: Path, started: float) -> Source | None:
     if hidden.count("\n") != text.count("\n"):  # A credential of several lines would move the rest.
         return Source(_digest(content), None)
     return Source(_digest(content), hidden)
+
+
+def write_sources(run: Path, sources: dict[str, Source]) -> None:
+    stored = {path: source._asdict() for path, source in sources.items()}
+    with suppress(OSError):  # The run is of use without them.
+        replace_file(run / SOURCES, strict_json(stored).encode(), durable=False)
 
 
 def read_sources(run: Path) -> dict[str, Source]:

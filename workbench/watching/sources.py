@@ -7,10 +7,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from types import ModuleType
 
-from workbench.core.files import replace_file, strict_json
 from workbench.core.findings import Report
 from workbench.core.frames import FRAME_KINDS, FrameKind
-from workbench.runs.folder import SOURCES
 from workbench.runs.lines import LineReader, LineWriter
 from workbench.runs.sources import (
     MAX_FILES,
@@ -18,6 +16,7 @@ from workbench.runs.sources import (
     SETTINGS_SUFFIXES,
     Source,
     copy_of,
+    write_sources,
 )
 
 _MODULES = "modules.jsonl"
@@ -60,7 +59,7 @@ class SourceCopies:
 
     def __init__(self, run: Path, meeting: Path, script: str, command: list[str]) -> None:
         """Make it just before the command starts."""
-        self._path, self._told = run / SOURCES, LineReader(meeting / _MODULES)
+        self._run, self._told = run, LineReader(meeting / _MODULES)
         self._started = meeting.stat().st_mtime  # By the clock that the files' times go by.
         self._homes = Path.cwd(), Path(script).absolute().parent
         self._copies: dict[str, Source] = {}
@@ -89,6 +88,4 @@ class SourceCopies:
                 self._room -= len(copy.text or "")
                 self._copies[str(file)] = copy if self._room >= 0 else copy._replace(text=None)
         if len(self._copies) > before:
-            stored = {path: copy._asdict() for path, copy in self._copies.items()}
-            with suppress(OSError):
-                replace_file(self._path, strict_json(stored).encode(), durable=False)
+            write_sources(self._run, self._copies)

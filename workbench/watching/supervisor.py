@@ -103,7 +103,9 @@ def _start(command: Command, family: Family, output_to_stderr: bool) -> subproce
         raise InputError(f"Cannot run {words[0]}: {error.strerror}. {hint}") from error
 
 
-def _wait(process: subprocess.Popen[bytes], family: Family, relay: Relay, sources: SourceCopies) -> tuple[int, int]:
+def _wait(
+    process: subprocess.Popen[bytes], family: Family, relay: Relay, sources: SourceCopies
+) -> tuple[int, int]:
     """Returns the command's exit status, and the signal that interrupted it, or 0."""
     warn_at = time.monotonic() + _WARNING_SECONDS
     while True:

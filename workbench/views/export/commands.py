@@ -27,8 +27,8 @@ from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.plots import plot_rows
 from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.text import Text
+from workbench.views.debug.layers import LayerHealth
 from workbench.views.debug.slices import SlicePlots
-from workbench.views.debug.watched import LayerHealth
 from workbench.views.export.html_report import HtmlReport, command_of
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
