@@ -2,10 +2,16 @@
 const REPORT_MILLISECONDS = 200
 const STYLE = `
   .code { height: 250px; border: 1px solid #8a939b66; border-radius: 4px; }
-  .bar { display: flex; gap: 12px; align-items: center; padding-top: 4px; font-size: 12.5px; }
-  button { font: inherit; font-weight: 500; padding: 5px 16px; border: 0; border-radius: 4px;
-           color: white; background: #14639b; cursor: pointer; }
+  .bar { display: flex; flex-wrap: wrap; gap: 6px; align-items: center; padding-top: 4px; font-size: 12.5px; }
+  .bar span { opacity: 0.8; }
+  button { font: inherit; font-weight: 500; padding: 5px 12px; border: 1px solid #8a939b; border-radius: 4px;
+           color: inherit; background: none; cursor: pointer; }
+  button[name=compile] { color: white; background: #14639b; border-color: #14639b; }
   .faulty { position: absolute; background: #d55e0040; }`
+const BUTTONS = {
+  compile: "Compile and run", download: "Download", save: "Save as a file…",
+  example: "Start from the example", earlier: "Bring back my earlier text",
+}
 
 function loadAce(url) {
   window.workbenchAce ??= new Promise((onload, onerror) => {
@@ -19,34 +25,68 @@ function isDark(el) {
   return red > 128
 }
 
+// In the form that store.js reads.
+function keep(key, text) {
+  try {
+    localStorage.setItem(`workbench:${key}`, JSON.stringify(text))
+  } catch {
+    // The server hears from store.js that the storage is full or blocked, and says so.
+  }
+}
+
+function download(name, text) {
+  const href = URL.createObjectURL(new Blob([text], {type: "text/plain"}))
+  Object.assign(document.createElement("a"), {href, download: name}).click()
+  setTimeout(() => URL.revokeObjectURL(href), 60_000)
+}
+
 export function render({model, el}) {
+  const bar = Object.entries(BUTTONS).map(([name, label]) => `<button name="${name}" disabled>${label}</button>`)
   el.innerHTML = `<style>${STYLE}</style><div class="code"></div>
-    <div class="bar"><button disabled>Compile and run</button><span>Ctrl+Enter compiles. Esc and then Tab leaves the editor.</span></div>`
-  const [box, button] = [".code", "button"].map((s) => el.querySelector(s))
+    <div class="bar">${bar.join("")}<span>Ctrl+Enter compiles. Esc and then Tab leaves the editor.</span></div>`
+  const offerEarlier = () => { el.querySelector("[name=earlier]").hidden = !model.has_earlier }
+  offerEarlier()
+  model.on("has_earlier", offerEarlier)
 
   loadAce(model.ace_url).then(() => {
-    const editor = ace.edit(box, {
+    const editor = ace.edit(el.querySelector(".code"), {
       value: model.text, mode: "ace/mode/c_cpp", fontSize: 12.5, showPrintMargin: false,
       useWorker: false, textInputAriaLabel: "CUDA source", enableKeyboardAccessibility: true,
     })
     editor.renderer.attachToShadowRoot()
 
     // The server hears of each edit, so that no verdict stands beside text that it has not seen.
-    let compiled = editor.getValue()
+    let {revision} = model
     let pending = null
-    const report = () => {
+    let following = false
+    const report = (action = "") => {
       clearTimeout(pending)
       pending = null
-      const text = editor.getValue()
-      model.send_msg({typed: text == compiled ? null : text})
+      model.send_msg({text: editor.getValue(), revision, action})
     }
-    editor.on("change", () => { pending ??= setTimeout(report, REPORT_MILLISECONDS) })
+    editor.on("change", () => {
+      if (following) return
+      keep(model.store_key, editor.getValue())
+      pending ??= setTimeout(report, REPORT_MILLISECONDS)
+    })
     editor.on("blur", () => pending && report())
-    report()
 
-    const compile = () => model.send_msg(compiled = editor.getValue())
-    editor.commands.addCommand({name: "compile", bindKey: "Ctrl-Enter|Cmd-Enter", exec: compile})
-    Object.assign(button, {onclick: compile, disabled: false})
+    // The server's text counts only if it has been changed elsewhere: an echo would undo later keys.
+    const followText = () => {
+      if (model.revision == revision) return
+      revision = model.revision
+      following = true
+      if (model.text != editor.getValue()) editor.setValue(model.text, -1)
+      following = false
+      keep(model.store_key, model.text)
+    }
+    model.on("revision", followText)
+
+    editor.commands.addCommand({name: "compile", bindKey: "Ctrl-Enter|Cmd-Enter", exec: () => report("compile")})
+    for (const button of el.querySelectorAll("button")) {
+      const onclick = () => button.name == "download" ? download(model.file_name, editor.getValue()) : report(button.name)
+      Object.assign(button, {onclick, disabled: false})
+    }
 
     let markers = []
     const mark = () => {
@@ -58,11 +98,6 @@ export function render({model, el}) {
     }
     mark()
     model.on("marks", mark)
-    model.on("text", () => {
-      if (model.text == compiled) return  // What was typed since then stays.
-      if (model.text != editor.getValue()) editor.setValue(model.text, -1)
-      compiled = editor.getValue()
-    })
 
     const follow = () => {
       if (!el.isConnected) return

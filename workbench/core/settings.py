@@ -26,14 +26,14 @@ class Settings(param.Parameterized):
     the web server holds settings and must not load torch."""
     plain_text: ClassVar[tuple[str, ...]] = ()
     """Text settings that never reach a compiler or name a file, so that a link may set them."""
-    alternatives: ClassVar[tuple[str, ...]] = ()
-    """Settings that choose the same thing. A later one that is not empty overrides the earlier."""
     not_flags: ClassVar[tuple[str, ...]] = ()
     """Settings that the command takes in some other way. Each of the rest is one of its flags."""
     repeatable: ClassVar[tuple[str, ...]] = ()
     """Text settings whose flag may be given several times. Their words are quoted as a shell's."""
     saves_a_run: ClassVar[bool] = False
     """Whether the job writes a run folder, which counts against a guest's disk and time."""
+    is_disposable: ClassVar[bool] = False
+    """Whether the job's own process may be killed, in the middle of a slice, once it is unwanted."""
     reports_a_crash: ClassVar[bool] = False
     """Whether a crash or a hang of the user's code is a finding, added to `empty_report`."""
 

@@ -87,6 +87,8 @@ class JobHandle:
         """Whether other settings were asked for after the last request was sent."""
         self._objection: Problem | None = None
         self._files, self._reload = ChangedFiles(), False
+        self._is_disposable = False
+        """Of the settings that were last sent to a worker."""
         self._resume: Path | None = None
         self._progress: Progress | None = None
         self._problem: Problem | None = None
@@ -210,6 +212,11 @@ class JobHandle:
         return self._reload and self._files.files.ran_code
 
     @property
+    def is_abandoned(self) -> bool:
+        """Whether nobody waits for the request in flight, and its process is of no further use."""
+        return self._is_disposable and (self.closed or (self._superseded and self._reload))
+
+    @property
     def memory(self) -> int:
         """What a guest's job has claimed. The worker's other jobs cannot have that."""
         return self._progress.memory if self._progress and self._in_worker else 0
@@ -232,7 +239,7 @@ class JobHandle:
             return Request(self.number, drop=True)
         if self._wanted:
             settings, self._wanted, self._starting = self._wanted, None, True
-            self._reload = False
+            self._reload, self._is_disposable = False, settings.is_disposable
             self._files.follow(InputFiles())
             return Request(
                 self.number, self._focus, settings, self._resume, time_limit=settings.time_limit
@@ -261,9 +268,7 @@ class JobHandle:
             if not self._superseded:
                 self._problem = reply
         if self.is_over:
-            # A job that was running goes on once a refused setting is mended.
-            self._running &= bool(self._problem and self._problem.refused)
-            self._steps = 0
+            self._steps = 0  # It stays `_running`, so that the next settings run at once.
 
     def lose_worker(self, death: Death, request: Request | None) -> None:
         """`request` is this job's own, if the worker died over it."""
@@ -304,7 +309,7 @@ class JobHandle:
 
     def _blame(self, settings: Settings, request: Request, death: Death) -> None:
         """The user's code ended its process. Running it again would only do the same."""
-        self._running, self._steps = False, 0
+        self._steps = 0
         if settings.reports_a_crash:
             last = self._progress.snapshot if self._progress and not request.settings else None
             self._progress = Progress(after_death(settings, last, death), True, 0, None)

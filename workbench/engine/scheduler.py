@@ -22,6 +22,7 @@ SNAPSHOTS_PER_SECOND = 80
 _ACTIVE_SECONDS = 2
 _PATROL_SECONDS = 0.25
 _GOODBYE_SECONDS = 3
+_HANG_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +140,7 @@ class Scheduler:
 
     def _wait_for_task(self, slot: _Slot) -> tuple[JobHandle, Request] | None:
         with self._changed:
+            self._end_abandoned_workers()
             for job in list(slot.jobs):
                 self._place(job, slot)
             owner = self._choose_owner()
@@ -158,6 +160,14 @@ class Scheduler:
                 allowance = self.quotas.allowance(job.account, self._claims(job), job.saved_in)
                 request = replace(request, allowance=allowance)
             return job, request
+
+    def _end_abandoned_workers(self) -> None:
+        """Kills a worker that hangs in code which has been replaced, so the new need not wait."""
+        since = time.monotonic() - _HANG_SECONDS
+        for slot in self._slots:
+            is_unwanted = all(job.is_abandoned and job.asked_at < since for job in slot.jobs)
+            if "own" in slot.lanes and slot.busy and slot.worker and is_unwanted:
+                slot.worker.kill()
 
     def runs_of(self, account: Account) -> set[Path]:
         """The runs that a guest has made, in this tab or another of the same browser."""

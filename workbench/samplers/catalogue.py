@@ -157,6 +157,19 @@ BROKEN_KERNELS = {
 }
 GALLERY = BROKEN | BROKEN_KERNELS
 
+_SHOWN_IN_BOTH = (
+    *("frozen-stream", "no-bounds-test", "skips-a-write", "split-barrier", "shared-total"),
+    "null-pointer",
+)
+SHOWN_LIVE = {
+    "sampler": (*_SHOWN_IN_BOTH, "softmax-twice", "endless-loop"),
+    "randomness": (
+        *_SHOWN_IN_BOTH,
+        *("shared-stream", "shifted-stream", "related-streams", "stale-stream"),
+    ),
+}
+"""By live view: the faults that it shows with its default settings. A test measures this."""
+
 SAMPLERS = {
     OURS: "workbench.Sampler",
     PLAIN: "A plain, correct kernel",

@@ -44,9 +44,9 @@ TARGET_PRESETS = {
 class DrawSettings(Settings):
     """Which sampler to draw from, and how it is called: a built-in, a function or a kernel."""
 
-    alternatives = ("sampler", "own", "source")
     not_flags = ("sampler", "own", "source", "kernel")
     repeatable = ("include", "define")
+    is_disposable = True
 
     sampler: param.Selector[str] = param.Selector(
         default=OURS,
@@ -159,9 +159,27 @@ class DrawSettings(Settings):
 
     @property
     def sampler_kind(self) -> str:
-        if self.names_server_files:
-            return str(self.kind)
-        return str(self.sampler) if self.sampler in CONTINUOUS else "categorical"
+        return str(self.kind) if self.names_server_files else self.kind_of(self.sampler)
+
+    @staticmethod
+    def kind_of(built_in: str) -> str:
+        return built_in if built_in in CONTINUOUS else "categorical"
+
+    @property
+    def applicable_options(self) -> tuple[str, ...]:
+        """Those of `OPTIONS` that mean something for this sampler, in the order of a form."""
+        kind, bounds = self.sampler_kind, ("low", "high")
+        noise = ("theta", "dt") if kind == "ou" else ()
+        if not self.names_server_files:
+            return bounds if kind in ("tanh", "softsign") else noise
+        if self.names_a_recording:
+            return ()
+        if self.is_plain_cuda:  # A kernel's mask is one of its arguments.
+            inputs, own = ["logits"], [*["kernel"] * bool(self.source), *KERNEL_OPTIONS]
+        else:
+            inputs, own = ["logits", "mask"], ["numpy"]
+        given = inputs if kind == "categorical" else (*bounds, *noise)
+        return ("kind", "dtype", *given, *own, "timeout")
 
     @property
     def bounds(self) -> tuple[float, float] | None:
@@ -191,6 +209,18 @@ class DrawSettings(Settings):
 INPUT_OPTIONS = ("dtype", "logits", "numpy", "mask")
 """These describe the user's function, and mean nothing for a built-in one."""
 KERNEL_OPTIONS = ("args", "init", "init_args", "include", "define", "block", "grid", "shared")
+OPTIONS = (
+    *INPUT_OPTIONS,
+    *KERNEL_OPTIONS,
+    "kernel",
+    "kind",
+    "low",
+    "high",
+    "theta",
+    "dt",
+    "timeout",
+)
+"""All that describe a sampler, beside the three settings that name one."""
 
 
 def _is_file(name: str) -> bool:

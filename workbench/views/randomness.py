@@ -11,6 +11,7 @@ from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import RandomnessSettings
+from workbench.views.chooser.drawing import DrawingView
 from workbench.views.common.plots import (
     BLUE,
     GREEN,
@@ -29,7 +30,6 @@ from workbench.views.common.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.common.sampler_choice import DrawingView
 from workbench.views.common.text import Text
 
 
@@ -38,6 +38,7 @@ class RandomnessView(DrawingView):
 
     question = "Does each thread have a random stream of its own?"
     settings_type = RandomnessSettings
+    uncovered = "unequal or zero probabilities, log-probabilities, and other shapes of input"
 
     def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
         super().__init__(engine, settings)
@@ -67,7 +68,8 @@ class RandomnessView(DrawingView):
             self.form.widgets["actions"],
             Text(
                 "hint",
-                "Threads are numbered environment × agents + agent. Choose the shared stream: "
+                "Threads are numbered environment × agents + agent. Choose Broken and its shared "
+                "stream: "
                 "its means, uniformity and spread stay perfect, and only the raster and the "
                 "correlations give it away. Full colour there is the most that chance allows.",
             ),

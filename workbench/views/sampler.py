@@ -15,6 +15,7 @@ from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import TARGET_PRESETS, SamplerSettings
+from workbench.views.chooser.drawing import DrawingView
 from workbench.views.common.form import CONTROL
 from workbench.views.common.plots import (
     BLUE,
@@ -33,7 +34,6 @@ from workbench.views.common.plots import (
     plot_row,
     whole_ticks,
 )
-from workbench.views.common.sampler_choice import DrawingView
 from workbench.views.common.text import Text
 
 _OWN_TABLE = "Your own"
@@ -44,6 +44,7 @@ class SamplerView(DrawingView):
 
     question = "Does each thread draw its actions as often as its target says?"
     settings_type = SamplerSettings
+    uncovered = "shared or repeating streams, log-probabilities, tiny biases, and other inputs"
 
     def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
         super().__init__(engine, settings)
@@ -113,9 +114,8 @@ class SamplerView(DrawingView):
     def refresh(self) -> None:
         """Also offers the target's controls for the sampler's kind, even if it was refused."""
         super().refresh()
-        continuous = getattr(self.form.asked, "sampler_kind", "") != "categorical"
-        if continuous != self._offers_mean:
-            self._offer_target(continuous)
+        if self.chooser.is_continuous != self._offers_mean:
+            self._offer_target(self.chooser.is_continuous)
 
     def draw(self, snapshot: SamplerSnapshot) -> None:
         self._show_kind(continuous=snapshot.edges is not None)

@@ -29,6 +29,7 @@ _DIAGNOSTIC = re.compile(
 )
 _OWN_FOLDER = str(Path(__file__).parents[1])
 
+EMULATED_ARCHITECTURE = 75
 MAX_EXPANDED_BYTES = 4_000_000
 # The emulator and NVRTC have what these declare, even if an -I folder holds the toolkit's own.
 _BUILT_IN = (
@@ -147,7 +148,10 @@ def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Exp
         for header in _BUILT_IN:
             _write_stub(stubs, header)
         # Each missing <header> ends a run, so -MG lists them all first.
-        run_tool([*command, "-M", "-MG"], folder)
+        headers = run_tool([*command, "-M", "-MG", "-H"], folder).stderr
+        # The page watches them for changes, also if one of them has an error.
+        for included in set(re.findall(r"(?m)^\.+ (.*)", headers)):
+            sys.audit("workbench.include", included)
         listed = (
             Path(name, "out").read_text("utf-8", "replace") if Path(name, "out").exists() else ""
         )
@@ -161,8 +165,6 @@ def preprocess(source: Source, defines: Sequence[str], architecture: int) -> Exp
                 f"With its headers, {source.name} is larger than {MAX_EXPANDED_BYTES:,} bytes."
             )
         text = Path(name, "out").read_text("utf-8", "replace")
-    for included in set(re.findall(r'(?m)^# 1 "(.*)" 1', text)):
-        sys.audit("workbench.include", included)  # The page watches it for changes.
     libraries = tuple(dict.fromkeys(re.findall(f'{_MARK} "(.*)"', text)))
     text = re.sub(f'(?m)^(# 0 "|# \\d+ "{re.escape(name)}|{_MARK}).*\n', "", text)
     return Expanded(re.sub(r'(?m)^# (\d+ ".*")[ \d]*$', r"#line \1", text), libraries)

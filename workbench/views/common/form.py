@@ -54,7 +54,6 @@ class SettingsForm:
         self._fields = settings.fields()
         self._unshown = {name: self._as_shown(name, v) for name, v in settings.values().items()}
         """The values that have no widget yet."""
-        self._chosen = {name: self.shown(name) for name in settings.alternatives}
 
     @property
     def is_refused(self) -> bool:
@@ -118,9 +117,6 @@ class SettingsForm:
     def _changed(self, *_: object) -> None:
         if self._filling:
             return
-        if overridden := self._overridden():
-            self.fill(dict.fromkeys(overridden, ""))
-            return
         self._validate()
         messages = [self._labelled(*error) for error in self.errors.items()]
         refusal = "\n".join(filter(None, [*messages, self._objection]))
@@ -128,14 +124,6 @@ class SettingsForm:
             self._applied = self.asked
             self._apply(self.asked)
         self._hold(Problem(refusal, refused=True) if refusal else None)
-
-    def _overridden(self) -> list[str]:
-        """The typed alternatives that give way to the one that has just been chosen."""
-        before, self._chosen = self._chosen, {name: self.shown(name) for name in self._chosen}
-        given = [name for name, value in self._chosen.items() if value]
-        new = [name for name in given if self._chosen[name] != before[name]]
-        typed = [name for name in given if isinstance(self._fields[name], param.String)]
-        return [name for name in typed if name != new[-1]] if new else []
 
     def _validate(self) -> None:
         """Sets `asked` and `errors`. After each wrong field, it tries again without that one."""

@@ -29,7 +29,7 @@ from workbench.cuda.emulation.process import Emulator
 from workbench.cuda.gpu import GpuBackend
 from workbench.cuda.machine import MAX_BLOCK, CType, Machine
 from workbench.cuda.plain_gpu import PlainGpu
-from workbench.cuda.source.compiler import CompileError, Source, preprocess
+from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE, CompileError, Source, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
 from workbench.formats.text import read_text, with_newlines
 from workbench.samplers.catalogue import (
@@ -40,7 +40,6 @@ from workbench.samplers.catalogue import (
 )
 from workbench.samplers.settings import DrawSettings
 
-_EMULATED_ARCHITECTURE = 75
 _TRIAL_LAUNCHES = 2
 
 
@@ -153,7 +152,7 @@ class KernelSampler:
             return sessions
 
     def _emulate(self, shape: LaunchShape) -> Session:
-        program = self.file.program(shape, _EMULATED_ARCHITECTURE)
+        program = self.file.program(shape, EMULATED_ARCHITECTURE)
         if program not in self._builds:
             self._builds[program] = build_program(program)
         return self.file.open(program, Emulator(self._builds[program]), shape, self._warnings)

@@ -1,10 +1,8 @@
-"""What the Sampler and Randomness views share: choosing a sampler, and auditing it."""
+"""What the Sampler and Randomness views share: the audit, and what live draws cannot show."""
 
 from dataclasses import replace
-from pathlib import PurePath
-from typing import Any
+from typing import Any, ClassVar
 
-import panel as pn
 import panel_material_ui as pmui
 
 from workbench.auditing.settings import AuditSettings
@@ -14,10 +12,9 @@ from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.reporting.text import located_message
 from workbench.runs.record import Record
-from workbench.samplers.catalogue import GALLERY
+from workbench.samplers.catalogue import GALLERY, SHOWN_LIVE
+from workbench.views.chooser.view import SubjectView
 from workbench.views.common.form import FULL_WIDTH
-from workbench.views.common.job_view import JobView
-from workbench.views.common.kernel_editor import KernelControls
 from workbench.views.common.text import Text, Verdict
 from workbench.views.common.validity import in_place_of_result, is_current
 from workbench.views.export.buttons import job_record
@@ -29,26 +26,22 @@ _HEADLINES = {
 }
 """They name the audit, since the verdict on the live draws stands beside them."""
 _AUDIT = "Audit it fully"
-_OWN_ROWS = [
-    ("own",),
-    ("kind", "dtype"),
-    ("logits", "numpy"),
-    ("mask", "timeout"),
-    ("low", "high"),
-    ("theta", "dt"),
-]
 
 
-class DrawingView(JobView):
-    """A view of a sampler's live draws, with the controls that choose, edit and audit it."""
+class DrawingView(SubjectView):
+    """A view of a sampler's live draws, with a button that audits it."""
+
+    uncovered: ClassVar[str]
+    """What these draws cannot show, whatever their number."""
 
     def __init__(self, engine: Engine, settings: Settings | None = None) -> None:
         super().__init__(engine, settings)
         self._engine = engine
         self._audit: JobHandle | None = None
         self._audited: dict[str, Any] = {}
-        self._difference, self._result = Text("code"), Text("verdict")
-        self._replaced = Text("hint")
+        self._awaited: dict[str, Any] | None = None
+        """The sampler to audit once it has drawn, so that the two do not compete at first."""
+        self._result = Text("verdict")
         self._button = pmui.Button(
             label=_AUDIT,
             variant="outlined",
@@ -56,30 +49,29 @@ class DrawingView(JobView):
             on_click=self._toggle,
             **FULL_WIDTH,
         )
-        self._more = pmui.Switch(label="Your own sampler", size="small", margin=(2, 4))
-        self._own = pn.Column(sizing_mode="stretch_width")
-        self._more.param.watch(self._show_own_controls, "value")
-        self._kernel = KernelControls(self.form, self.job)
 
     def sampler_controls(self) -> list[Any]:
-        own = [self._more, self._own, self._kernel.switch, self._kernel.options]
-        return [self.form.widgets["sampler"], self._replaced, self._difference, *own, self._button]
+        return [self.chooser, self._button]
 
     def banners(self) -> list[Any]:
-        return [self._kernel.editor, self._result]
+        return [*super().banners(), self._result]
 
-    def run(self) -> None:
-        self._kernel.take_typed_text()
-        super().run()
-
-    def step(self) -> None:
-        self._kernel.take_typed_text()
-        super().step()
+    def statuses(self) -> list[Status]:
+        return [*([self._audit.status] if self._audit else []), self.job.status]
 
     def reset(self) -> None:
         self._stop_audit()
-        self._kernel.take_typed_text()
         super().reset()
+
+    def compile_and_run(self) -> None:
+        super().compile_and_run()
+        self._awaited = self._chosen().values()
+
+    def run_saved_code(self) -> None:
+        """Also repeats the audit, if the code before the save had one."""
+        awaited = self._audited if self._audit else self._awaited
+        super().run_saved_code()
+        self._awaited = awaited
 
     def verdict(self, snapshot: Any) -> Verdict:
         tone, headline, detail = super().verdict(snapshot)
@@ -87,19 +79,28 @@ class DrawingView(JobView):
         if not snapshot.draws and not snapshot.report.findings:
             waiting = self.job.status.state == "paused"
             tone, headline, detail = "open", "Nothing is drawn yet.", "Press Run or Step." * waiting
-        elif tone != "fail" and audit and audit.verdict == "fail":
+        elif tone != "fail" and audit and _has_fault(audit):
             tone, headline = "warn", "These draws show no fault, but the audit found one."
         return tone, headline, f"{detail}\nSampler: `{snapshot.report.target}`"
 
     def verdict_now(self, status: Status) -> Verdict:
-        if self._kernel.refusal and not status.changed_files:
-            return "warn", "Not run.", "The reason is under the editor."
-        return super().verdict_now(status)
+        """Adds what the draws leave open. Lessons, which have no audit, do without that."""
+        tone, headline, detail = super().verdict_now(status)
+        snapshot: Any = status.snapshot
+        if not (is_current(status) and snapshot.draws) or tone in ("fail", "warn"):
+            return tone, headline, detail
+        if unseen := unseen_fault(snapshot.report):
+            return "warn", unseen[0], f"{unseen[1]}\n{detail}"
+        if status.settings and status.settings.names_server_files and not self._audit:
+            detail = f"{detail}\nNot covered: {self.uncovered}. For those, press {_AUDIT}."
+        return tone, headline, detail
 
-    def record(self) -> Record | None:
+    def result(self) -> Record | None:
         """The live draws' report and the audit's as one, which fails if either does."""
         live = job_record(self.job.status)
         audit = job_record(self._audit.status) if self._audit else None
+        if live and not audit and (unseen := unseen_fault(live.report)):
+            return replace(live, report=replace(live.report, reason=" ".join(unseen)))
         if not (live and audit and is_current(self.job.status)):
             return audit or live
         drawn, audited = live.report, audit.report
@@ -111,26 +112,20 @@ class DrawingView(JobView):
         )
         return replace(live, report=report)
 
-    def refresh(self) -> None:
+    def follow_the_choice(self) -> None:
+        super().follow_the_choice()
         if self._audit and (self.form.is_refused or self._chosen().values() != self._audited):
             self._stop_audit()
+
+    def refresh(self) -> None:
         super().refresh()
         live = self.job.status
-        asked: Any = self.form.asked
-        if asked.own:  # A link may have set it.
-            self._more.value = True
-        broken = None if asked.names_server_files else GALLERY.get(asked.sampler)
-        self._difference.show(f"− {broken.right}\n+ {broken.wrong}" if broken else "")
-        replaced = f"`{PurePath(asked.subject_name).name}` runs in its place."
-        self._replaced.show(replaced if asked.names_server_files else "")
-        # Only once the kernel has drawn, so that the two do not compete for the first result.
-        if self._kernel.wants_an_audit and live.state in ("running", "finished", "failed"):
-            self._kernel.wants_an_audit = False
-            if is_current(live):
+        has_tried = is_current(live) and live.state in ("running", "finished")
+        if self._awaited and has_tried:
+            awaited, self._awaited = self._awaited, None
+            if awaited == self._chosen().values():
                 self._start_audit()
         status = self._audit.status if self._audit else None
-        snapshots = [each.snapshot for each in (status, live) if each and is_current(each)]
-        self._kernel.refresh([f for shot in snapshots if shot for f in shot.report.findings])
         self._button.label = "Stop the audit" if self._is_auditing() else _AUDIT
         if status:
             self._result.show_verdict(*_describe(status))
@@ -156,7 +151,7 @@ class DrawingView(JobView):
         if self._is_auditing():
             self._stop_audit()
         else:
-            self._kernel.take_typed_text()
+            self.take_what_is_on_screen()
             self._start_audit()
 
     def _start_audit(self) -> None:
@@ -169,14 +164,29 @@ class DrawingView(JobView):
     def _stop_audit(self) -> None:
         if self._audit:
             self._audit.close()
-        self._audit = None
+        self._audit = self._awaited = None
 
-    def _show_own_controls(self, event: Any) -> None:
-        """Builds the controls for your own sampler only now, so that the page opens sooner."""
-        self._own.objects = [self.pair(*names) for names in _OWN_ROWS] if event.new else []
-        if not event.new:
-            self.form.fill({"own": ""})
-            self.form.forget_errors(*(name for row in _OWN_ROWS for name in row))
+
+def unseen_fault(live: Report) -> tuple[str, str] | None:
+    """Returns a headline and advice for a sampler of the gallery whose draws have not failed."""
+    if live.target not in GALLERY or live.verdict == "fail":
+        return None
+    views = [view for view, shown in SHOWN_LIVE.items() if live.target in shown]
+    fault = f"Its fault: {GALLERY[live.target].label}."
+    if live.command in views:
+        advice = f"Let it run with the usual settings, or press {_AUDIT}."
+        return "Broken, but these draws have not shown it yet.", f"{fault} {advice}"
+    if views:
+        advice = f"Open the {views[0].title()} tab, or press {_AUDIT}."
+        return "Broken, but this view does not show it.", f"{fault} {advice}"
+    advice = f"With their usual settings, the live plots miss it. Press {_AUDIT}."
+    return "Broken, but only the full audit reveals it.", f"{fault} {advice}"
+
+
+def _has_fault(audit: Report) -> bool:
+    """Whether it failed, or warned of the very fault of a sampler of the gallery."""
+    planted = GALLERY[audit.target].code if audit.target in GALLERY else None
+    return audit.verdict == "fail" or any(found.code == planted for found in audit.findings)
 
 
 def _describe(status: Status) -> Verdict:

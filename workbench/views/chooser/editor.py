@@ -1,0 +1,99 @@
+"""The editor of a CUDA kernel, with its errors marked on their lines."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import panel as pn
+import param
+from panel.custom import JSComponent
+
+from workbench.core.findings import Finding
+from workbench.samplers.catalogue import EDITOR_FILE, example_source
+from workbench.views.chooser.draft import TEXT_KEY, Draft
+from workbench.views.chooser.save_as import SaveAs
+from workbench.views.common.assets import ASSETS
+from workbench.views.common.browser_store import browser_store
+from workbench.views.common.text import Text
+from workbench.views.private_api import ace_url
+
+_NOT_KEPT = "This browser's storage is full or blocked, so a reload may lose the text. Download it."
+
+
+class CodeBox(JSComponent):
+    """An Ace editor and its buttons. The browser loads Ace only once it is shown.
+
+    Each of its messages has the `text` on screen, and the `action` that was asked for, if any.
+    """
+
+    text = param.String("")
+    revision = param.Integer(0)
+    has_earlier = param.Boolean(False)
+    marks = param.List([], item_type=dict)
+    ace_url = param.String("")
+    store_key = param.String(TEXT_KEY)
+    file_name = param.String(EDITOR_FILE)
+
+    _esm = (ASSETS / "editor.js").read_text(encoding="utf-8")
+
+
+class KernelEditor:
+    """One view's editor of the page's draft. Only a trusted visitor may be given one."""
+
+    def __init__(self, draft: Draft, compile_and_run: Callable[[], None]) -> None:
+        self._draft, self._compile_and_run = draft, compile_and_run
+        self._box = CodeBox(ace_url=ace_url(), sizing_mode="stretch_width", margin=(4, 8))  # type: ignore[no-untyped-call]
+        self._typed: str | None = None
+        """The text that the browser is known to show."""
+        self._box.on_msg(self._receive)
+        self._save_as = SaveAs(lambda: draft.text, "kernel.cu")
+        self._errors, self._warning = Text("code"), Text("hint")
+        parts = self._box, self._save_as, self._warning, self._errors
+        self._layout = pn.Column(*parts, sizing_mode="stretch_width")
+
+    def display(self, refusal: str, findings: Iterable[Finding]) -> None:
+        """Shows the draft, with the compiler's errors or else the findings."""
+        if refusal:
+            found = re.findall(rf"(?m)^{re.escape(EDITOR_FILE)}:(\d+): error: (.*)", refusal)
+            marks = [_mark(int(line), "error", text) for line, text in found]
+        else:
+            marks = [
+                _mark(finding.where.line or 1, finding.severity, finding.message)
+                for finding in findings
+                if finding.where.file == EDITOR_FILE and finding.severity != "note"
+            ]
+        draft, box = self._draft, self._box
+        if draft.text != self._typed:  # The example, a link or another view has changed it.
+            self._typed = draft.text
+            box.param.update(text=draft.text, revision=box.revision + 1)
+        box.text = draft.text  # For when the browser draws the editor anew.
+        box.has_earlier = draft.earlier not in ("", draft.text)
+        box.marks = list({mark["row"]: mark for mark in reversed(marks)}.values())[::-1]
+        self._save_as.refresh()
+        self._warning.show("" if browser_store().works else _NOT_KEPT)
+        self._errors.show(refusal)
+
+    def _receive(self, event: Any) -> None:
+        if not isinstance(message := event.data, dict):
+            return
+        # Text that has been replaced since is not the draft: this is a double click's second half.
+        if message.get("revision") != self._box.revision or self._typed != self._draft.text:
+            return
+        self._typed = str(message.get("text"))
+        self._draft.type(self._typed)
+        match message.get("action"):
+            case "compile":
+                self._compile_and_run()
+            case "save":
+                self._save_as.open()
+            case "example":
+                self._draft.replace(example_source())
+            case "earlier":
+                self._draft.replace(self._draft.earlier)
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return self._layout
+
+
+def _mark(line: int, severity: str, text: str) -> dict[str, Any]:
+    return {"row": line - 1, "type": severity, "text": text}
