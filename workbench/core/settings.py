@@ -33,7 +33,7 @@ class Settings(param.Parameterized):
     saves_a_run: ClassVar[bool] = False
     """Whether the job writes a run folder, which counts against a guest's disk and time."""
     is_disposable: ClassVar[bool] = False
-    """Whether the job's own process may be killed, in the middle of a slice, once it is unwanted."""
+    """Whether the job's own process may be killed in mid-slice, once it is unwanted."""
     reports_a_crash: ClassVar[bool] = False
     """Whether a crash or a hang of the user's code is a finding, added to `empty_report`."""
 

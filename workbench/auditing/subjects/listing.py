@@ -2,7 +2,6 @@
 
 import ast
 import shlex
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -39,19 +38,19 @@ def list_kernels(path: Path, include: str = "", define: str = "") -> Listing:
     outline = Outline(preprocess(source, defines, EMULATED_ARCHITECTURE).text)
     if not outline.kernels:
         raise InputError(f"{path.name} has no __global__ function.")
-    names = {kernel.name: kernel.namespace + kernel.name for kernel in outline.kernels}
-    labels = {
-        kernel.namespace + kernel.name: kernel.namespace + kernel.name for kernel in outline.kernels
-    }
-    return Listing(labels, names.get(guess_kernel(outline), ""))
+    names = [kernel.namespace + kernel.name for kernel in outline.kernels]
+    return Listing({name: name for name in names}, _named(names, guess_kernel(outline)))
+
+
+def _named(names: list[str], last_part: str) -> str:
+    return next((name for name in names if name.split("::")[-1] == last_part), "")
 
 
 def list_functions(path: Path) -> Listing:
     """Lists what `load_function` may take from a Python file: first all that is surely callable."""
     text = read_text(path, MAX_SOURCE_BYTES)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            module = ast.parse(text)
+        module = ast.parse(text)
     except SyntaxError as error:
         raise InputError(
             f"SyntaxError in {path.name}, line {error.lineno}: {error.msg}."
@@ -124,7 +123,7 @@ class _Names:
         match value:
             case ast.Lambda():
                 self._add_function(name, value)
-            case ast.Call(func=maker) if methods := self.classes.get(_last_name(_maker(value))):
+            case ast.Call() if methods := self.classes.get(_last_name(_maker(value))):
                 for method_name, method in methods.items():
                     is_the_call = method_name in ("__call__", "forward")
                     self._add_method(name if is_the_call else f"{name}.{method_name}", method)
