@@ -16,6 +16,7 @@ serve: .venv/.app
 test: .venv/.dev
 	scripts/install-chromium $(BIN)/python
 	$(BIN)/python scripts/build_pycuda.py --install --if-toolkit
+	$(BIN)/python -m compileall -q workbench
 	@if command -v micromamba >/dev/null; then $(MAKE) --no-print-directory floors; else \
 		echo "No micromamba, so the oldest supported releases will not be tested."; fi
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -44,6 +45,7 @@ cuda: .venv/.cuda
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@echo "Installing into .venv; the first time, torch makes this take a few minutes."
 	$(INSTALL) --editable '.[curand,formats]' setuptools wheel
+	$(BIN)/python -m compileall -q workbench
 	@touch $@
 
 .venv/.dev: .venv/.app

@@ -8,6 +8,7 @@ that is paid once: starting, the traced opening, and the report.
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -93,6 +94,7 @@ def main() -> None:
     known = trainers(arguments.cleanrl, arguments.python)
     if unknown := set(arguments.names) - known.keys():
         parser.error(f"no trainer {min(unknown)}; there are {', '.join(known)}")
+    compileall.compile_dir(HERE.parents[1] / "workbench", quiet=1)  # As pip does to a package.
     for name in arguments.names or known:
         compare(name, known[name], arguments.rounds)
 

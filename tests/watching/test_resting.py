@@ -495,3 +495,36 @@ def test_returns_are_the_same_however_many_steps_are_added_at_once(seed, steps, 
             )
         context.events.emit(Finishing())
         assert returns == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "later", ["stops", "goes on", "pauses", "accumulates", "by hand", "skips the pass"]
+)
+def test_an_optimiser_that_stops_stepping_late_is_noticed(watched, device, later):
+    def train():
+        nets = [nn.Linear(3, 1), nn.Linear(3, 1)]
+        first, second = (torch.optim.SGD(net.parameters(), lr=1e-2) for net in nets)
+        for t in range(520):
+            inputs, is_late = torch.randn(8, 3), t >= LATE
+            first.zero_grad()
+            (nets[0](inputs)[:, 0] - inputs[:, 0]).pow(2).mean().backward()
+            first.step()
+            if is_late and later == "skips the pass":
+                continue
+            (nets[1](inputs)[:, 0] - inputs[:, 1]).pow(2).mean().backward()  # second
+            if is_late and later == "accumulates" and t % 100:
+                continue
+            if is_late and later == "by hand":
+                with torch.no_grad():
+                    for weight in nets[1].parameters():
+                        weight -= 1e-3 * weight.grad * (1 + t % 2) + 1e-4 * (-1) ** (t // 7)
+            elif (
+                not is_late or later in ("goes on", "accumulates") or (later, t) == ("pauses", 519)
+            ):
+                second.step()
+            second.zero_grad()
+
+    report = watched(train)
+    found = [f for f in report.findings if f.code == "optimizer.loop"]
+    assert [f.severity for f in found] == ["warning"] * (later == "stops")
+    assert all(f.evidence["source"].endswith("# second") for f in found)

@@ -198,6 +198,14 @@ class AfterBackward:
 
 
 @dataclass(slots=True)
+class PassesCounted:
+    """One line has made so many more backward passes. It also comes while the hooks rest."""
+
+    site: Site
+    passes: int
+
+
+@dataclass(slots=True)
 class OptimiserMade:
     """An optimiser has been constructed. A copied or unpickled one passes unseen."""
 

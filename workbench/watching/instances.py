@@ -5,15 +5,16 @@ from contextlib import suppress
 from itertools import chain, compress, starmap
 from typing import Any, cast
 
+address = object.__hash__
+"""Tells objects apart as `id` does, but runs no audit hook, of which filelock installs some."""
+
 
 def instances_of(classes: set[type]) -> list[Any]:
     """In one call that runs no Python code, so that no other thread runs meanwhile. A tuple that
     one is building cannot grow while the list of all objects holds it: it gets a SystemError.
     """
     held: list[Any] = []
-    # All lazy. Classes go by their address: a metaclass may hash in Python, and `id` runs the
-    # audit hooks, of which filelock installs one.
-    address = object.__hash__
+    # All lazy. Classes go by their address, since a metaclass may hash in Python.
     fill = map(held.extend, starmap(gc.get_objects, [()]))
     found = compress(
         held, map(set(map(address, classes)).__contains__, map(address, map(type, held)))

@@ -42,7 +42,10 @@ class Patches:
         self._undo = ExitStack()
         self._wrappers: set[Callable[..., Any]] = set()
 
-    def wrap(self, owner: Any, name: str, around: Around) -> None:
+    def wrap(self, owner: Any, name: str, around: Around, packed: bool = False) -> None:
+        """If `packed`, `around` gets the arguments as a tuple and a dictionary. That is for the
+        hooks at every step: Python calls a function several times faster without `*` and `**`.
+        """
         original, switch = vars(owner)[name], _Switch(around)
         if isinstance(original, FunctionType) and original in self._wrappers:
             return
@@ -51,17 +54,13 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if _compiling() or (hook := wrapper.switch.around) is None:  # type: ignore[attr-defined]
                 return original(*args, **kwargs)
-            return hook(original, *args, **kwargs)
+            return hook(original, args, kwargs) if packed else hook(original, *args, **kwargs)
 
         # Not in its closure, where the compiler would meet it and break its graph.
         wrapper.switch = switch  # type: ignore[attr-defined]
         self._wrappers.add(wrapper)
         self.replace(owner, name, wrapper)
         self.later(lambda: setattr(switch, "around", None))
-
-    def unwrap(self, owner: Any, name: str) -> None:
-        if vars(owner)[name] in self._wrappers:
-            setattr(owner, name, vars(owner)[name].__wrapped__)
 
     def suspend(self, owner: Any, name: str) -> Callable[[], None]:
         """Takes a wrapper off, and returns what puts it back."""

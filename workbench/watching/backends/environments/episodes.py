@@ -10,6 +10,7 @@ from workbench.watching.arrays import as_numpy, is_array, is_tensor, on_gpu, sna
 from workbench.watching.context import Context
 from workbench.watching.deferred import MOST_WAITING
 from workbench.watching.events import EpisodeEnd, Finishing, Measurement, on
+from workbench.watching.instances import address
 
 SERIES = "episode_return@env"
 _MAX_ENVIRONMENTS = 100_000
@@ -40,9 +41,9 @@ class Episodes:
 
     def restart(self, env: object, only_some: bool) -> None:
         """Call it at a reset, which is all that an environment learns of a wrapper's time limit."""
-        if (running := self._running.pop(id(env), None)) is not None:
+        if (running := self._running.pop(address(env), None)) is not None:
             self._ended(running, running)
-        elif not only_some and (batch := self._batches.pop(id(env), None)):
+        elif not only_some and (batch := self._batches.pop(address(env), None)):
             self._add_waiting(batch)  # Of only some, those that ended start from 0 already.
         if len(self._running) + len(self._batches) > _MAX_ENVIRONMENTS:
             self._running, self._batches = {}, {}
@@ -50,11 +51,11 @@ class Episodes:
     def add_one(self, env: object, reward: float, ended: Any) -> None:
         """Takes a step of a single environment."""
         self._samples += 1
-        total = self._running.pop(id(env), 0.0) + float(reward)
+        total = self._running.pop(key := address(env), 0.0) + float(reward)
         if ended:
             self._ended(total, total)
         else:
-            self._running[id(env)] = total
+            self._running[key] = total
 
     def add(self, env: object, outcome: Outcome) -> None:
         """Takes any step. Call it unobserved if that has tensors."""
@@ -64,7 +65,7 @@ class Episodes:
             if hasattr(reward, "__float__"):
                 self.add_one(env, reward, any(as_numpy(flag).all() for flag in flags))
             return
-        batch = self._batches.get(id(env)) or self._batches.setdefault(id(env), _Batch())
+        batch = self._batches.get(address(env)) or self._batches.setdefault(address(env), _Batch())
         if batch.waiting and batch.waiting[-1][0].shape != reward.shape:
             self._add_waiting(batch)
         batch.waiting.append([snapshot(part) for part in (reward, *flags)])

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import partial
 from numbers import Real
@@ -33,7 +34,7 @@ from workbench.watching.incidents import Incidents, Sink
 if TYPE_CHECKING:
     from workbench.watching.backends.torch.tracing import Tracing
 
-CLOSE_STEPS = 1000
+_OPENING_STEPS = 1000
 """Without torch, so many of the first steps all have their events."""
 _LINE_EVENTS_PER_WINDOW = 2000
 _TICKS_APART = 8
@@ -53,25 +54,29 @@ class _Role(Enum):
     """An agent, a scheduler or a trainer that also has `step` and `reset`."""
 
 
-class _Call(threading.local):
+@dataclass(slots=True)
+class _Call:
     """One step of the outermost environment, through all its wrappers."""
 
-    stepped = 0
+    layers: list[Any] = field(default_factory=list)
+    """Those that have been called and have not returned, outermost first."""
+    stepped: int = 0
     """Layers that have returned a step so far."""
-    resets = 0
-    rests = False
+    resets: int = 0
+    rests: bool = False
     """Whether it is only checked for NaN and counted, and has no event."""
     innermost: Any = None
     """The ids of the last innermost step's observation and reward, and its number in the call."""
-    is_begun = False
+    is_begun: bool = False
     """Whether `EnvValues` has been told of it."""
-    traced = False
-    warnings_before = 0
+    traced: bool = False
+    warnings_before: int = 0
     action: Any = None
 
+
+class _Thread(threading.local):
     def __init__(self) -> None:
-        self.layers: list[Any] = []
-        """Those that have been called and have not returned, outermost first."""
+        self.call = _Call()
 
 
 class EnvHooks:
@@ -96,7 +101,9 @@ class EnvHooks:
             self._lines.events_left /= 4
         self._episodes = Episodes(context)
         self._values = EnvValues(context, incidents, warnings, self._lines, self._is_environment)
-        self._call = _Call()
+        self._thread = _Thread()
+        self._owners: dict[Any, type] = {}
+        """The class that has each hooked `step` or `reset`."""
         self._trace_from = context.options.trace_from
         self._roles: dict[type, _Role] = {}
         self._outermost: set[type] = set()
@@ -109,7 +116,7 @@ class EnvHooks:
         """For each class of a library's wrappers: whether it has so far always returned the
         very observation and reward of one step of the innermost."""
         self._suspended: list[Callable[[], None]] = []
-        self._is_unbroken = True
+        self._has_transitions = True
         """Whether `Transitions` remembers anything."""
         self._starting: set[int] = set()
         """The ids of the pools whose `recv` brings first observations."""
@@ -127,29 +134,35 @@ class EnvHooks:
         self._lines.events_left = max(self._lines.events_left, _LINE_EVENTS_PER_WINDOW)
 
     def _adopt(self, owner: type, name: str) -> None:
-        quick = {"step": self._step, "reset": self._reset}.get(name)
-        hook = partial(quick, owner) if quick else partial(self._around, owner, name)
-        self._patches.wrap(owner, name, hook)
+        if quick := {"step": self._step, "reset": self._reset}.get(name):
+            self._owners.setdefault(vars(owner)[name], owner)
+            self._patches.wrap(owner, name, quick, packed=True)
+        else:
+            self._patches.wrap(owner, name, partial(self._around, owner, name))
 
-    def _step(self, owner: type, method: Any, env: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Does what `_around` does at rest, for the usual small NumPy step, in far less time.
 
         That counts where the networks are so small that a step takes a fraction of a millisecond.
         """
-        call, clock, is_single = self._call, self._clock, self._plain.get(type(env))
+        if kwargs or len(args) != 2:
+            return self._around(self._owners[method], "step", method, *args, **kwargs)
+        env, action = args
+        call, clock, is_single = self._thread.call, self._clock, self._plain.get(type(env))
+        layers = call.layers
         if is_single is None:
             is_usual = False
-        elif layers := call.layers:
+        elif layers:
             is_usual = call.rests and (is_single or type(env) not in self._passing_on)
-        elif is_usual := len(args) == 1 and not (self._attentive or self._is_unbroken):
+        elif is_usual := not (self._attentive or self._has_transitions):
             is_usual = clock.env_steps % ENV_STRIDE != 0
-            is_usual = is_usual and (type(args[0]) is int or plainly_finite(args[0], 0.0))
+            is_usual = is_usual and (type(action) is int or plainly_finite(action, 0.0))
             call.rests, call.warnings_before = True, self._warnings.count
         if not is_usual:
-            return self._around(owner, "step", method, env, *args, **kwargs)
+            return self._around(self._owners[method], "step", method, env, action)
         layers.append(env)
         try:
-            result = method(env, *args, **kwargs)
+            result = method(env, action)
         finally:
             layers.pop()
         try:
@@ -173,13 +186,13 @@ class EnvHooks:
                 raise
         return result
 
-    def _reset(self, owner: type, method: Any, env: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _reset(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The same for the reset of a single environment, whose episodes may be very short."""
-        call = self._call
-        rests = call.rests if call.layers else not (self._attentive or self._is_unbroken)
+        call, env = self._thread.call, args[0] if args else None
+        rests = call.rests if call.layers else not (self._attentive or self._has_transitions)
         if not (rests and self._plain.get(type(env))):
-            return self._around(owner, "reset", method, env, *args, **kwargs)
-        warnings_before, result = self._warnings.count, method(env, *args, **kwargs)
+            return self._around(self._owners[method], "reset", method, *args, **kwargs)
+        warnings_before, result = self._warnings.count, method(*args, **kwargs)
         if result is not None:  # A base class returns nothing.
             with self._guard:
                 self._episodes.restart(env, False)
@@ -192,7 +205,7 @@ class EnvHooks:
     def _around(
         self, owner: type, name: str, method: Any, env: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        call, steps = self._call, name not in ("reset", "async_reset")
+        call, steps = self._thread.call, name not in ("reset", "async_reset")
         role, layers = self._roles.get(type(env)), call.layers
         outermost = not layers
         if role is _Role.OTHER or (outermost and self._torch and self._torch.blind()):
@@ -258,7 +271,7 @@ class EnvHooks:
             self._weighed.add((owner, name))
             needed = owner in self._outermost or has_own_subclass(owner)
             if self._trace_from is None and not needed:
-                self._patches.unwrap(owner, name)
+                self._patches.suspend(owner, name)
 
     def _is_environment(self, env: Any) -> bool:
         return type(env) in self._roles or isinstance(env, self._discovery.bases)
@@ -280,7 +293,7 @@ class EnvHooks:
                 self._passing_on[type(env)] = True
             if type(convention) is Convention:
                 # A subclass that passes `step` on to its base is two layers of one class.
-                is_nested = any(outer is env for outer in self._call.layers)
+                is_nested = any(outer is env for outer in self._thread.call.layers)
                 if not innermost or (isinstance(result[1], Real) and not is_nested):
                     self._plain[type(env)] = innermost
             return True
@@ -295,7 +308,7 @@ class EnvHooks:
     def _begin(
         self, steps: bool, owner: type, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        call, env, clock = self._call, layer.env, self._clock
+        call, env, clock = self._thread.call, layer.env, self._clock
         convention = self._convention(env)
         call.stepped, call.traced, call.action = 0, False, None
         call.warnings_before, call.is_begun = self._warnings.count, False
@@ -306,7 +319,7 @@ class EnvHooks:
             call.rests = True
             while self._suspended:
                 self._suspended.pop()()
-        if call.rests and self._is_unbroken:
+        if call.rests and self._has_transitions:
             self._rest()
         if steps:
             with self._quietly() if convention.computes else _AS_IT_IS:
@@ -326,11 +339,11 @@ class EnvHooks:
             everything = self._trace_from is not None and clock.step >= self._trace_from
             call.traced = (everything or self._lines.events_left > 0) and self._lines.start()
             # With torch, the opening lasts for as long as the tracer and the log want it to.
-            is_early = not self._torch and (call.traced or clock.env_steps < CLOSE_STEPS)
+            is_early = not self._torch and (call.traced or clock.env_steps < _OPENING_STEPS)
             self._attention.ask(self, environments=is_early or self._trace_from is not None)
 
     def _rest(self) -> None:
-        self._is_unbroken = False
+        self._has_transitions = False
         self._transitions.forget()
         if not (self._attentive or self._suspended):
             self._suspended = [
@@ -341,7 +354,7 @@ class EnvHooks:
             ]
 
     def _stepped(self, layer: Layer, result: Any, innermost: bool) -> None:
-        call, clock, (env, _, outermost) = self._call, self._clock, layer
+        call, clock, (env, _, outermost) = self._thread.call, self._clock, layer
         convention = self._convention(env)
         with self._quietly() if convention.computes else _AS_IT_IS:
             outcome = convention.outcome(env, result)
@@ -361,7 +374,7 @@ class EnvHooks:
             if outermost:
                 clock.rollout_step = clock.step
                 if not call.rests:
-                    self._is_unbroken = True
+                    self._has_transitions = True
                     self._transitions.stepped(env, convention, call.action, outcome)
         if outermost:
             call.action, call.stepped = None, 0  # `recv` may come again at once.
@@ -369,18 +382,18 @@ class EnvHooks:
                 self._emit(_TICK)
 
     def _check(self, layer: Layer, parts: dict[Sink, Any], rows: Any, is_step: bool) -> None:
-        if not (call := self._call).is_begun:
+        if not (call := self._thread.call).is_begun:
             self._values.begin(call.traced and not call.rests, call.warnings_before)
         self._values.check(layer, parts, rows, is_step)
         call.is_begun = not layer.is_outermost
 
     def _was_reset(self, layer: Layer, start: Start, innermost: bool) -> None:
-        if self._call.rests and plainly_finite(start.observation, 0.0):
+        if self._thread.call.rests and plainly_finite(start.observation, 0.0):
             return
         with self._quietly():
             self._check(layer, {Sink.OBSERVATION: start.observation}, start.rows, False)
-            if innermost and not self._call.rests:
+            if innermost and not self._thread.call.rests:
                 self._emit(EnvReset(layer.env, start.observation))
-            if layer.is_outermost and not self._call.rests:
-                self._is_unbroken = True
+            if layer.is_outermost and not self._thread.call.rests:
+                self._has_transitions = True
                 self._transitions.started(layer.env, start)

@@ -59,7 +59,7 @@ class AddressHooks:
     def _unhook(self) -> None:
         for owner, name, _ in self._hooks:
             if name in vars(owner):
-                self._patches.unwrap(owner, name)
+                self._patches.suspend(owner, name)
 
     @on(TracedUpdate)
     def _hook_again(self, event: TracedUpdate) -> None:

@@ -66,17 +66,17 @@ class TorchBackend:
         AddressHooks(context, tracing.tracer.tape)
         if events.wanted(Draw):
             for owner, name in ((Categorical, "sample"), (Normal, "sample"), (Normal, "rsample")):
-                context.patches.wrap(owner, name, self._draw)
+                context.patches.wrap(owner, name, self._draw, packed=True)
         events.subscribe(self)
         events.emit(TorchLoaded(tracing))
 
-    def _draw(self, original: Callable[..., Any], law: Any, /, *args: Any, **kwargs: Any) -> Any:
-        sample = original(law, *args, **kwargs)
+    def _draw(self, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        sample = original(*args, **kwargs) if kwargs or len(args) != 1 else original(args[0])
         number = self._draws = self._draws + 1
         in_a_row = number <= _FIRST_DRAWS or number % _DRAWS_APART < _DRAWS_IN_A_ROW
         if in_a_row or not number % _LONE_DRAWS_APART:
             with unobserved():
-                self._emit(Draw(law, sample, number, in_a_row))
+                self._emit(Draw(args[0], sample, number, in_a_row))
         return sample
 
     @on(FirstNonFinite)

@@ -19,16 +19,17 @@ from workbench.watching.attention import STRIDE
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.optimisers import OptimiserRecord, gradient_of
 from workbench.watching.backends.torch.recorder import Recorder
-from workbench.watching.backends.torch.tensors import capturing, joined, stacked_norms
+from workbench.watching.backends.torch.tensors import capturing, joined, stacked_norms, unobserved
 from workbench.watching.backends.torch.tracing import Tracing
 from workbench.watching.context import Context
 from workbench.watching.curves import DENSE_POINTS
-from workbench.watching.events import Measurement, RestingStep
+from workbench.watching.events import Measurement, PassesCounted, RestingStep
+from workbench.watching.instances import address
 from workbench.watching.sites import Site, here
 
-CLOSE_STEPS = 64
+_FIRST_STEPS = 64
 """So many of an optimiser's first steps are all looked at closely."""
-_POINTS_APART = 15
+_POINTS_APART, _PASSES_AT_ONCE = 15, 64
 _MOST_LINES, _MOST_UNREAD_LOSSES = 1000, 64
 _PLAIN = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
 _WIDE = (torch.float32, torch.float64, torch.bfloat16)
@@ -46,6 +47,7 @@ class _Level:
     limit: float = 2.0
     until_point: int = 0
     """How many more values pass before one is plotted."""
+    passes: int = 0
 
     def raise_to(self, size: float) -> None:
         if self.limit < size < math.inf:
@@ -61,12 +63,12 @@ class Habit:
     groups: list[dict[str, Any]]
     """Copies of its groups, with their lists of weights."""
     state: int = 0
-    """The id of its state, which loading a checkpoint replaces; 0 if it may not rest."""
+    """The address of its state, which loading a checkpoint replaces; 0 if it may not rest."""
     lowest_rates: list[float] = field(default_factory=list)
     gradients: int | None = None
     """How many weights had a gradient, if some have yet to get their first."""
     is_small: bool = False
-    is_involved: bool = False
+    needs_deferred: bool = False
     """Whether it is on a GPU, or its rates or its gradients' scale may be tensors."""
     is_safe: bool = False
     """Whether a finite gradient is sure to leave its weights finite."""
@@ -78,7 +80,7 @@ class Glances:
     def __init__(self, context: Context, tracing: Tracing, recorder: Recorder) -> None:
         self._clock, self._emit = context.clock, context.events.emit
         self._deferred, self._wanted = context.deferred, context.events.wanted
-        self._is_heard = False
+        self._tells_of_steps = False
         """Whether anything listens to `RestingStep`."""
         self._schedule, self._learning = tracing.schedule, tracing.models.learning
         self._recent = recorder.recent
@@ -93,13 +95,15 @@ class Glances:
         """Told of an unusual loss that was on a GPU, and so was read only at the step."""
         context.patches.later(self._habits.clear)
 
-    def learn_loss(self, value: float, site: Site) -> None:
+    def learn_loss(self, value: float, site: Site, accumulates: bool) -> None:
         """Call it for each loss that is looked at closely."""
         self.loss, self.loss_site = value, site
         if site.key not in self._losses and len(self._losses) < _MOST_LINES:
             self._losses[site.key] = _Level(f"loss@{site.label}", site)
         if level := self._losses.get(site.key):
             level.raise_to(abs(value))
+            if accumulates:
+                self._count(level)
             size, known = self._schedule.size, self._by_size
             if len(known) < _MOST_LINES and known.setdefault(size, level) is not level:
                 known[size] = None
@@ -118,12 +122,7 @@ class Glances:
                 return False
             self._unread += 1
             self._deferred.read(loss.detach().clone(), partial(self._see_late, level, accumulates))
-        elif abs(value := loss.item()) <= level.limit:
-            self.loss, self.loss_site = value, level.site
-            level.until_point -= accumulates
-            if level.until_point < 0:
-                self._plot(level, value)
-        else:
+        elif not self._take(level, loss.item(), accumulates):
             return False
         self._schedule.on_update(False)
         return True
@@ -136,13 +135,26 @@ class Glances:
 
     def _see_late(self, level: _Level, accumulates: bool, values: Any) -> None:
         value, self._unread = values.item(), 0
-        if abs(value) <= level.limit:
-            self.loss, self.loss_site = value, level.site
-            level.until_point -= accumulates
+        if not self._take(level, value, accumulates):
+            self.on_late_loss(value, level.site, accumulates)
+
+    def _take(self, level: _Level, value: float, accumulates: bool) -> bool:
+        """Takes a loss, unless it is unusual."""
+        if not abs(value) <= level.limit:
+            return False
+        self.loss, self.loss_site = value, level.site
+        if accumulates:
+            self._count(level)
+            level.until_point -= 1
             if level.until_point < 0:
                 self._plot(level, value)
-        else:
-            self.on_late_loss(value, level.site, accumulates)
+        return True
+
+    def _count(self, level: _Level) -> None:
+        level.passes += 1
+        if not level.passes % _PASSES_AT_ONCE:
+            with unobserved():
+                self._emit(PassesCounted(level.site, _PASSES_AT_ONCE))
 
     def _plot(self, level: _Level, value: float) -> None:
         level.until_point = 0 if self._clock.step < DENSE_POINTS else _POINTS_APART - 1
@@ -150,14 +162,14 @@ class Glances:
 
     def learn_step(self, optimiser: Any, record: OptimiserRecord) -> None:
         """Call it after a step that was looked at closely, and was sound."""
-        known = self._habits.get(id(optimiser))
+        known = self._habits.get(address(optimiser))
         level = known.level if known else _Level(f"grad_norm@{record.site.label}", record.site)
         level.raise_to(record.gradient_norm)
         record.look_at = record.steps + 2 * STRIDE
         groups = [group | {"params": list(group["params"])} for group in optimiser.param_groups]
         habit = Habit(record, level, groups)
-        self._habits[id(optimiser)] = habit
-        if record.steps < CLOSE_STEPS or record.unreadable is not None:
+        self._habits[address(optimiser)] = habit
+        if record.steps < _FIRST_STEPS or record.unreadable is not None:
             return
         having = [weight for weight in record.weights if weight.grad is not None]
         gradients = [gradient for weight in having if (gradient := weight.grad) is not None]
@@ -171,10 +183,12 @@ class Glances:
             return
         habit.lowest_rates = [0.0 if torch.is_tensor(r) else _LOWEST_SHARE * r for r in rates]
         is_fused = any(group.get("fused") for group in groups)
-        habit.is_involved = is_fused or len(numbers) < len(rates) or any(map(on_gpu, record.values))
-        self._is_heard = self._wanted(RestingStep)
+        habit.needs_deferred = (
+            is_fused or len(numbers) < len(rates) or any(map(on_gpu, record.values))
+        )
+        self._tells_of_steps = self._wanted(RestingStep)
         habit.is_small = record.is_plain and joined(gradients) is not None
-        habit.is_safe, habit.state = _cannot_spoil(optimiser, record), id(optimiser.state)
+        habit.is_safe, habit.state = _cannot_spoil(optimiser, record), address(optimiser.state)
 
     def forget(self, record: OptimiserRecord) -> None:
         for key, habit in list(self._habits.items()):
@@ -183,8 +197,8 @@ class Glances:
 
     def at_step(self, optimiser: Any) -> Habit | None:
         """Unless the habit `is_safe`, the caller must also check the weights after the step."""
-        habit, clock = self._habits.get(id(optimiser)), self._clock
-        if habit is None or habit.state != id(optimiser.state) or private.count_modes():
+        habit, clock = self._habits.get(address(optimiser)), self._clock
+        if habit is None or habit.state != address(optimiser.state) or private.count_modes():
             return None
         record, level, groups = habit.record, habit.level, optimiser.param_groups
         if clock.step % STRIDE == STRIDE - 1 or record.steps >= record.look_at:
@@ -198,9 +212,9 @@ class Glances:
                 gradients = [g for w in record.weights if (g := gradient_of(w)) is not None]
             if habit.gradients and habit.gradients != len(gradients):
                 return None
-            if self._is_heard:
+            if self._tells_of_steps:
                 self._emit(RestingStep(record, is_done=False))
-            if habit.is_small and not habit.is_involved:
+            if habit.is_small and not habit.needs_deferred:
                 flat = private.flatten(gradients)
                 norm = math.sqrt(flat.dot(flat).item())
             else:
@@ -238,7 +252,7 @@ class Glances:
     def after_step(self, record: OptimiserRecord) -> None:
         record.steps += 1
         self._clock.step += 1
-        if self._is_heard:
+        if self._tells_of_steps:
             self._emit(RestingStep(record, is_done=True))
 
 

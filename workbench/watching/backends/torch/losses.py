@@ -248,7 +248,7 @@ class BackwardHook:
     def _see_loss(self, loss: torch.Tensor, site: Site, accumulates: bool) -> float:
         value: float = loss.item()
         kind = kind_of(value)
-        self._glances.learn_loss(value, site)
+        self._glances.learn_loss(value, site, accumulates)
         if kind or self._incidents:
             self._incidents.skips.see(site.key, kind is None)
         self._findings.checked |= {NAN.code, INF.code}

@@ -43,6 +43,9 @@ from workbench.watching.origins import Kind, Origin, Taint
 
 _JOBS_APART = 256
 """Updates between two windows that open for a new optimiser."""
+_COLLECTIONS_APART = 20
+"""Until the hooks first rest, full garbage collections are so many times rarer. The tape's entries
+grow old, and would set one off every second."""
 
 
 class Tracing:
@@ -68,6 +71,7 @@ class Tracing:
         self._waiting: Any = None
         self._attention, self._deferred = context.attention, context.deferred
         self._has_trace_ahead = context.options.trace_from is not None
+        self._thresholds: tuple[int, int, int] | None = None
         self._ask_attention(True)
         self._unsupported = bool(private.lacks(private.Feature.TRACING))
         if self._unsupported:
@@ -75,11 +79,15 @@ class Tracing:
         context.events.subscribe(self)
         self._patches.later(self._end)
         self._patches.wrap(torch.inference_mode, "__exit__", self._leave_inference_mode)
-        if context.options.trace_from is not None:
-            # The tape's entries grow old, and would set off a full collection every few seconds.
-            thresholds = gc.get_threshold()
-            gc.set_threshold(*thresholds[:2], 20 * thresholds[2])
-            self._patches.later(lambda: gc.set_threshold(*thresholds))
+        young, middle, old = self._thresholds = gc.get_threshold()
+        gc.set_threshold(young, middle, _COLLECTIONS_APART * old)
+
+    def _collect_as_usual(self) -> None:
+        """Unless the script has set its own thresholds meanwhile."""
+        if self._thresholds:
+            old, self._thresholds = self._thresholds[2], None
+            if (present := gc.get_threshold())[2] == _COLLECTIONS_APART * old:
+                gc.set_threshold(*present[:2], old)
 
     def _leave_inference_mode(self, original: Callable[..., None], *args: Any) -> None:
         original(*args)
@@ -155,6 +163,8 @@ class Tracing:
         self._resting = stays_off and not self.schedule.nearly_due
         self._ask_attention(not stays_off)
         if stays_off:
+            if not self._attention.on_updates:
+                self._collect_as_usual()
             return
         # A hook may step an optimiser inside a backward pass, which restores the modes as it ends.
         if self._patches.active and not in_backward():
@@ -221,6 +231,7 @@ class Tracing:
         self.tracer.switch(False)
         self._wait(False)
         self.tracer.forget()
+        self._collect_as_usual()
 
     def _from_outside(self, kind: Kind) -> Origin | None:
         self._deferred.flush()  # An environment's step may be waiting to be checked.

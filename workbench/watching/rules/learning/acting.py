@@ -104,11 +104,11 @@ class Acting(LearningRule):
         returned = stream.last.returned[-1] if stream.last else None
         for t, step in enumerate(chunk.steps):
             state = chunk.states[t]
-            was_reset = returned is not None and (state != returned).any(-1).mean() > 0.5
+            was_reset = returned is not None and _is_most((state != returned).any(-1))
             if was_reset and returned is not None:
                 inputs.earlier.append(returned)
             given = [keys for call in step.calls for keys in _keys_given(call, state, inputs)]
-            has_changed = inputs.earlier and (state != inputs.earlier[-1]).any(-1).mean() > 0.5
+            has_changed = inputs.earlier and _is_most((state != inputs.earlier[-1]).any(-1))
             if given and (state != UNKNOWN).all() and has_changed:
                 kind = _kind_of_input(given, state, inputs)
                 inputs.steps[kind] += 1
@@ -117,8 +117,9 @@ class Acting(LearningRule):
                 inputs.after_updates[kind] += is_first
                 if kind in ("last", "old", "unchanged") or (is_first and kind == "other"):
                     inputs.site = _calling_line(step.calls[0], step.stack)
-            if given and (seen := [s for s in (state, *inputs.earlier) if _shows(given, s)]):
-                inputs.stale = seen[0]
+            shown = (each for each in (state, *inputs.earlier) if _shows(given, each))
+            if given and (seen := next(shown, None)) is not None:
+                inputs.stale = seen
             elif was_reset and not given:  # It may act at random first, and on this later.
                 inputs.stale = state
             inputs.update = step.update
@@ -269,7 +270,11 @@ def _forgets_at_updates(inputs: _Inputs) -> bool:
 
 def _shows(given: list[Keys], observation: Keys) -> bool:
     """Whether some network was given it, for most environments."""
-    return any((keys[:, None] == observation).any(-1).mean() > 0.5 for keys in given)
+    return any(_is_most((keys[:, None] == observation).any(-1)) for keys in given)
+
+
+def _is_most(flags: np.ndarray) -> bool:
+    return bool(2 * np.count_nonzero(flags) > flags.size)
 
 
 def _kind_of_input(given: list[Keys], state: Keys, inputs: _Inputs) -> str:

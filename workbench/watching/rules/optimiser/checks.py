@@ -11,9 +11,8 @@ LOOP = Check(
     summary="Clearing, the backward pass, clipping and the step are missing or out of order.",
     explanation="""
         For a few dozen updates after each new loss or optimiser, and when `zero_grad` is no longer
-        called, every gradient is followed by its
-        values, from the backward pass that made it to the step that uses it. These are errors, once
-        they have happened at 5 steps:
+        called, every gradient is followed by its values, from the backward pass that made it to
+        the step that uses it. These are errors, once they have happened at 5 steps:
 
         - A step uses gradients that an earlier step has used, since nothing cleared them.
         - Gradients are cleared between the backward pass and the step.
@@ -24,7 +23,8 @@ LOOP = Check(
 
         It is a warning where the loop may be meant: two steps on one gradient, two losses that are
         added before either is stepped on, or several batches of which only the last is kept.
-        So it is if one loss both fits a critic and, in the actor's term, raises all its values.
+        So it is if one loss both fits a critic and, in the actor's term, raises all its values,
+        and if an optimiser stops stepping for good while its loss has 256 more backward passes.
         Accumulation, a shared trunk, and gradients or updates written by hand are left alone.
     """,
     bad="loss.backward()\noptimiser.zero_grad()\noptimiser.step()",
