@@ -81,9 +81,9 @@ def test_a_download_buttons_model_is_not_synchronised():
 def test_bokehjs_has_what_our_script_names():
     library = (Path(bokeh.__file__).parent / "server/static/js/bokeh.js").read_text("utf-8")
     modules = re.findall(r'require\("(.+?)"\)\.(\w+)', (ASSETS / "bokeh.js").read_text("utf-8"))
-    members = ("_after_resize()", "compute_layout()", "is_managed", "events_el")
+    members = ("_after_resize()", "_after_layout()", "compute_layout()", "is_managed", "events_el")
     wanted = [*members, *(f'"{path}"' for path, _ in modules), *(f"class {c} " for _, c in modules)]
-    assert (len(modules), [name for name in wanted if name not in library]) == (2, [])
+    assert (len(modules), [name for name in wanted if name not in library]) == (4, [])
 
 
 def test_panel_bundles_the_editor():

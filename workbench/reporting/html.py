@@ -22,6 +22,7 @@ _ROLES = {
     "crash": "Crash",
 }
 _DRAWN_CELLS, _SHOWN_NUMBERS = 5, 4
+_LONGER_THAN_A_WORD = re.compile(r"\S{32}")
 _ROW_COLUMNS = {
     "end": "How the episode ended at this step, if it did.",
     "script": "What the script trained on in this row.",
@@ -63,10 +64,15 @@ def table(
     explain: Mapping[str, str] | None = None,
 ) -> Element | None:
     """Returns a table, or None without rows. `explain` maps a heading to its help sentence."""
-    body = [element("tr", "", *(element("td", "", prose(cell)) for cell in row)) for row in rows]
+    body = [element("tr", "", *map(_cell, row)) for row in rows]
     head = [element("th", "", name, help_mark((explain or {}).get(name, ""))) for name in headings]
     top = element("caption", "", title), element("tr", "", *head) if head else None
-    return element("table", "", *top, *body) if body else None
+    return element("div", "table", element("table", "", *top, *body)) if body else None
+
+
+def _cell(text: Any) -> Element:
+    """Words stay whole. Only what is longer than any word, such as a path, may break anywhere."""
+    return element("td", "long" if _LONGER_THAN_A_WORD.search(str(text)) else "", prose(text))
 
 
 def help_mark(sentence: str) -> Element:

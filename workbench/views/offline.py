@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import panel as pn
 import panel_material_ui as pmui
 import param
 from bokeh.models import Line, VBar
@@ -132,16 +131,12 @@ class OfflineView(JobView):
         return [self._choice, *self._rows(featured), more, self._file, Text("hint", hint)]
 
     def figures(self) -> list[Any]:
-        returns = pn.Row(plot_row(self._returns.plot), width=250)
         return [
             plot_row(*(each.plot for each in self._estimates)),
-            pn.Row(
-                plot_row(self._q),
-                plot_row(self._actions.plot, self._tries.plot),
-                sizing_mode="stretch_width",
-            ),
+            plot_row(self._q),
+            plot_row(self._actions.plot, self._tries.plot, self._returns.plot),
             self._findings,
-            pn.Row(self._table, returns, sizing_mode="stretch_width"),
+            self._table,
         ]
 
     def progress(self, snapshot: OfflineSnapshot) -> str:

@@ -62,17 +62,17 @@ _REST_SECONDS = 0.4
 _YOUNG_OBJECTS = 100_000
 """Between collections. A page makes about this many, and next to none of them is garbage."""
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
-_DEEP_BLUE, _PALE_BLUE = "#14639b", "#7cc0f0"
-# Material marks the keyboard's focus by a faint ripple alone.
-_RING = {"&.Mui-focusVisible": {"outline": "2px solid", "outlineOffset": -3}}
 _THEME = {
-    name: {
-        "palette": {"primary": {"main": colour}},
-        "components": {"MuiButtonBase": {"styleOverrides": {"root": _RING}}},
-    }
-    for name, colour in (("light", _DEEP_BLUE), ("dark", _PALE_BLUE))
+    name: {"palette": {"primary": {"main": blue}}}
+    for name, blue in (("light", "#14639b"), ("dark", "#7cc0f0"))
 }
-_HEADER = {"& .header": {"background": _DEEP_BLUE, "color": "white"}}
+# In the address, the theme outlasts a reload. Each new control also reads it from there.
+_NOTE_THEME = """
+const url = new URL(location)
+if (cb_obj.dark_theme) url.searchParams.set("theme", "dark")
+else url.searchParams.delete("theme")
+history.replaceState(null, "", url)
+"""
 
 
 class Views:
@@ -233,9 +233,9 @@ def build_page() -> Any:
         header=[Downloads(views.shown).__panel__()],
         main=[*guests_notice(), views.link, views.tabs, views.heartbeat, views.store],
         theme_config=_THEME,
-        sx=_HEADER,
         busy_indicator=None,
     )
+    page.jscallback(dark_theme=_NOTE_THEME)
     # Panel's busy flag is global: left linked, one tab's click would redraw every other tab.
     with edit_readonly(page):
         page.busy = False

@@ -7,6 +7,7 @@ as the way to give a component its script.
 
 import base64
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -189,10 +190,11 @@ class Download(pmui.FileDownload):  # type: ignore[misc]
 def bokeh_script_url() -> str:
     """Returns assets/page/bokeh.js as a data URL, since `panel serve` has no route to our files.
 
-    The script wraps two private methods of BokehJS, and gives the reason for each.
+    The script wraps four private methods of BokehJS, and gives the reason for each.
     """
-    script = base64.b64encode((ASSETS / "bokeh.js").read_bytes()).decode()
-    return f"data:text/javascript;base64,{script}"
+    style, script = ((ASSETS / name).read_text("utf-8") for name in ("page.css", "bokeh.js"))
+    script = f"const PAGE_STYLE = {json.dumps(style)}\n{script}"
+    return f"data:text/javascript;base64,{base64.b64encode(script.encode()).decode()}"
 
 
 def ace_url() -> str:

@@ -15,7 +15,7 @@ from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
 from workbench.views.visitors import may_run_code
 
 FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}
-CONTROL: dict[str, Any] = {"size": "small", **FULL_WIDTH}
+CONTROL: dict[str, Any] = {"size": "small", "css_classes": ["control"], **FULL_WIDTH}
 _COMPACT = {"& input": {"padding": "6px 14px"}}  # as high as a Select
 _HALF_ROW_LETTERS, _EMPTY_HALF_ROW_LETTERS = 14, 11  # An empty field's label is larger.
 

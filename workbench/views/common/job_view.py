@@ -15,6 +15,7 @@ from workbench.engine.handle import JobHandle, Status
 from workbench.engine.pool import Engine
 from workbench.reporting.text import located_message
 from workbench.views.common.form import SettingsForm, side_by_side
+from workbench.views.common.layout import beside
 from workbench.views.common.text import Text, Verdict
 from workbench.views.common.validity import Figures, in_place_of_result
 
@@ -51,7 +52,7 @@ class JobView(ABC):
         self.job.pauses_on_restart = not self.runs_unasked
         self.linked: dict[str, Any] = {}
         """Controls that a link sets, by name, before it fills the form."""
-        self._side = pn.Column(width=290, margin=(6, 4, 0, 6))
+        self._side = pn.Column(sizing_mode="stretch_width")
         self._drawn: object = None
         self._state = ""
         self._status, self._device = Text("status"), Text("hint")
@@ -143,14 +144,10 @@ class JobView(ABC):
         heading = pn.Column(
             Text("question", self.question), self._status, sizing_mode="stretch_width"
         )
-        top = pn.Row(heading, *self._buttons.values(), sizing_mode="stretch_width")
+        top = pn.Row(heading, pn.Row(*self._buttons.values()), sizing_mode="stretch_width")
         self._figures_of_job.layout.objects = self.figures()
-        main = [top, self._notice, self._verdict, *self.banners(), self._figures_of_job]
-        return pn.Row(
-            self._side,
-            pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
-            sizing_mode="stretch_width",
-        )
+        main = [*self.banners(), self._figures_of_job]
+        return beside([self._side], main, top=[top, self._notice, self._verdict])
 
 
 def verdict_of_failure(report: Report) -> Verdict:

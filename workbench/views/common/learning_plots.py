@@ -101,9 +101,7 @@ class LearningPlots:
         self._topics = only or (*_PICTURES, _ROWS)
         self._plots: dict[str, _Points] = {}
         self._holders: dict[str, pn.Column] = {}
-        self._row = pn.Row(
-            *map(_held, beside), sizing_mode="stretch_width", styles={"flex-wrap": "wrap"}
-        )
+        self._row = pn.Row(*map(_held, beside), sizing_mode="stretch_width")
 
     def display(self, report: Report | None) -> None:
         for topic in self._topics:

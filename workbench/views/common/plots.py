@@ -28,6 +28,10 @@ RED, GREY = "#d55e00", "#8a939b"
 
 _FRAME = "frame"
 _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
+_CONTAINER = ":host { container-type: inline-size; }"
+_WRAPPING = """:host .bk-grid {
+    display: flex; flex-wrap: wrap; gap: 2px 12px; max-width: calc(100cqw - var(--axis-width, 80px) - 4px);
+}"""
 
 
 def new_plot(
@@ -52,9 +56,10 @@ def new_plot(
 def style_plot(plot: Any, height: int, explain: str) -> None:
     """Gives a Bokeh figure the page's font size, a height that grows, and its question mark."""
     # `height` suits a window of 720 pixels, of which 240 are above the plots. It grows with it.
-    grows = f":host {{ min-height: calc(min(100vh - 240px, 840px) * {height / 480:.3f}); }}"
+    least_height = f"calc(min(100vh - 240px, 60vw, 840px) * {height / 480:.3f})"
+    grows = f":host {{ min-height: {least_height}; }}"
     # The page's theme sets colours, and sizes in proportion to this font size.
-    plot.update(stylesheets=[_SMALL_TEXT + HELP_STYLE + grows], frame_align=False)
+    plot.update(stylesheets=[_SMALL_TEXT + _CONTAINER + HELP_STYLE + grows], frame_align=False)
     for axis_range in (plot.x_range, plot.y_range):
         # Sent back to the server, the browser's automatic limits would become fixed ones
         # whenever the plot is shown again.
@@ -126,7 +131,7 @@ def add_legend(
         items=[(label, [renderer]) for label, renderer in items.items()],
         ncols=columns or len(items),
         location="top_left",
-        stylesheets=[_SMALL_TEXT],
+        stylesheets=[_SMALL_TEXT + _WRAPPING * (side == "above")],
         label_height=12,
         padding=0,
         margin=2,

@@ -1,6 +1,5 @@
 """A job's report in the page: its verdict, its findings, and what was not checked."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import panel as pn
@@ -8,6 +7,7 @@ import panel as pn
 from workbench.core.findings import Report
 from workbench.reporting.html import finding_cards
 from workbench.reporting.summary import Tone
+from workbench.views.common.layout import beside as beside  # noqa: PLC0414
 from workbench.views.common.text import Text
 
 _PUBLIC_EVIDENCE = ("path", "inputs", "operands", "result", "cell")
@@ -51,11 +51,3 @@ def without_source(report: Report) -> Report:
         public.append(replace(found, fix=fix, evidence=evidence))
     data = {key: value for key, value in report.data.items() if key != "learning"}
     return replace(report, findings=public, data=data)
-
-
-def beside(controls: Sequence[object], main: Sequence[object]) -> pn.Row:
-    return pn.Row(
-        pn.Column(*controls, width=290, margin=(6, 4, 0, 6)),
-        pn.Column(*main, sizing_mode="stretch_width", margin=(0, 8, 0, 0)),
-        sizing_mode="stretch_width",
-    )

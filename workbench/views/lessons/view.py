@@ -11,6 +11,7 @@ from workbench.lessons.parser import FOLDER_VARIABLE, MYSTERY, SCRIPT_MYSTERY, L
 from workbench.runs.record import Record
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.form import CONTROL
+from workbench.views.common.layout import beside
 from workbench.views.common.text import Text
 from workbench.views.lessons.mystery import Mystery, SamplerMystery, ScriptMystery
 from workbench.views.lessons.session import LessonSession
@@ -84,8 +85,4 @@ class LessonsView:
         self._select.value = names[names.index(self._name) + 1]
 
     def __panel__(self) -> pn.viewable.Viewable:
-        return pn.Row(
-            pn.Column(self._select, self._side, width=400, margin=(6, 4, 0, 6)),
-            pn.Column(self._problems, self._main, sizing_mode="stretch_width", margin=(4, 8, 0, 0)),
-            sizing_mode="stretch_width",
-        )
+        return beside([self._select, self._side], [self._problems, self._main], width=400)
