@@ -14,7 +14,7 @@ import workbench
 from tests.support import wait_until
 from workbench.reporting.watched import DEFAULT_PORT
 from workbench.runs.writer import RunWriter
-from workbench.views.common.run_picker import LISTED_RUNS
+from workbench.views.common.run_choice import LISTED_RUNS
 
 pytestmark = pytest.mark.browser
 

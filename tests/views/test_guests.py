@@ -14,8 +14,8 @@ from tests import forked
 from tests.views.client import HOST, Client, run
 from tests.views.harness import Server
 from workbench.core.findings import Finding, Report, Where
+from workbench.runs.entry import read_entry
 from workbench.runs.writer import RunWriter
-from workbench.views.common.run_picker import label_of
 
 SCRIPT = "import pathlib\npathlib.Path(__file__).with_name('loaded').touch()\n"
 
@@ -225,8 +225,8 @@ async def test_a_guest_sees_their_own_runs_again_and_nobody_elses(tabs, server, 
     other = await tabs(
         f"view=training&compare={own.name}/{hosts.folder.name}", headers=browser("b")
     )
-    await other.sees("Nothing to compare yet")
-    other.change("MultiChoice", "value", [label_of(own.name), own.name])
+    await other.sees("is not yours or shared with you")
+    other.change("MultiChoice", "value", [read_entry(own).label, read_entry(own).key])
     other.set("Compare runs", False)
     await other.sees("Press Run to train")
     assert not re.search("seed4711|private|sb3", other.text + str(other.options()))

@@ -20,7 +20,7 @@ from workbench.engine.pool import Engine
 from workbench.learn.ppo.settings import TagGridSettings
 from workbench.reporting.html import MAX_CARDS, OPEN_CARDS
 from workbench.runs.writer import RunWriter
-from workbench.views.common.run_picker import LISTED_RUNS
+from workbench.views.common.run_choice import LISTED_RUNS
 from workbench.views.debug.files import LISTED_ARRAYS, FileSection
 from workbench.views.debug.watched import WatchedSection
 from workbench.views.export.html_report import HtmlReport, rows_of
@@ -79,7 +79,8 @@ def test_training_among_many_runs_series_and_points(engine, runs):
     writer.close()
     with set_curdoc(Document()), closing(TrainingView(engine)) as view:
         text, plots = once_it_says(view, "Only its first 200 series are read")
-        assert view._runs.controls[0].helper_text == "The newest 200 of 252 runs are listed."
+        cut = view._runs.controls[0].helper_text
+    assert cut == "The newest 200 of 252 are listed. The Runs tab has all."
     assert "There are 200 roles" in text
     assert max(len(plot.title.text) for plot in plots) <= 30
     rows = list(rows_of(plots))

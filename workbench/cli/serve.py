@@ -52,7 +52,7 @@ def serve(
             raise InputError(
                 f"{run} is no watched run. Use `workbench serve --runs {folder.parent}`."
             )
-        runs, query = folder.parent, query_of_run(folder.name)
+        runs, query = folder.parent, query_of_run(folder)
     os.environ.pop(_PASSWORD, None)  # Workers have no use for it.
     os.environ["WORKBENCH_RUNS"] = str(runs_folder(runs))
     if no_code or allow_code:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from workbench.reporting.results import ODD_DATA
+from workbench.reporting.run_keys import run_key
 from workbench.reporting.words import first_sentence, printable
 
 DEFAULT_PORT = 5006
@@ -73,9 +74,9 @@ def _number(value: float, digits: int = 3) -> str:
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
-def query_of_run(name: str) -> str:
-    """Gives the part of the page's URL that opens the watched run in the folder of this name."""
-    return urlencode({"view": "debug", "run": name}, errors="replace")
+def query_of_run(folder: Path) -> str:
+    """Gives the part of the page's URL that opens the watched run in this folder."""
+    return urlencode({"view": "debug", "run": run_key(folder.resolve())})
 
 
 def page(data: Mapping[str, Any]) -> Page | None:
@@ -83,6 +84,6 @@ def page(data: Mapping[str, Any]) -> Page | None:
     with suppress(*ODD_DATA, OSError):
         if (run := Path(data["run"])).is_dir():
             near = run.relative_to(Path.cwd()) if Path.cwd() in run.parents else run
-            link = f"http://127.0.0.1:{DEFAULT_PORT}/?{query_of_run(run.name)}"
+            link = f"http://127.0.0.1:{DEFAULT_PORT}/?{query_of_run(run)}"
             return Page(link, printable(shlex.join(["workbench", "serve", str(near)])))
     return None

@@ -24,6 +24,7 @@ FINDINGS = "findings.jsonl"
 EPISODE = "episode.json"
 CHECKPOINT = "checkpoint.pt"
 DATASET = "dataset.npz"
+NAME = "name.json"
 LOCK = ".lock"
 WRITER = ".writer"
 # Of watched runs

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,17 @@ class LineReader:
         records = [_parse(line) for line in chunk[:end].split(b"\n") if line.strip()]
         self.damaged += records.count(None)
         return [record for record in records if record is not None]
+
+
+def last_records(path: Path, most_bytes: int = 16_000) -> Iterator[dict[str, Any]]:
+    """Reads the records at the end of a file, the last one first."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - most_bytes))
+            lines = file.read(most_bytes).split(b"\n")
+    except OSError:
+        lines = []
+    return filter(None, map(_parse, reversed(lines[:-1])))
 
 
 def as_lines(records: Iterable[dict[str, Any]]) -> bytes:

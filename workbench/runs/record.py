@@ -68,18 +68,7 @@ def record_of(run: RunFollower) -> Record:
     """As far as it has been followed."""
     latest = latest_start(run.manifest)
     settings = masked(latest["settings"])  # Format 1 stored credentials as they were given.
-    stored = run.document(REPORT) or {
-        "format": REPORT_FORMAT,
-        "command": run.manifest.get("command"),
-        "target": settings.get("target") or settings.get("preset") or settings.get("env"),
-        "device": latest.get("device"),
-        "verdict": "pass" if run.status.get("state") == "finished" else "inconclusive",
-        "findings": list(run.findings),
-        "checked": [],
-        "not_checked": [],
-        "data": run.status,
-    }
-    report = _report_in(stored, run.folder)
+    report = report_of(run)
     report.data["run"] = str(run.folder)  # It may have moved since it was written.
     if run.damaged_lines:
         report.data["damaged_lines"] = run.damaged_lines
@@ -88,6 +77,28 @@ def record_of(run: RunFollower) -> Record:
     return Record(
         run.name, report, settings, versions, command, run.folder, run.series, run.document(HEALTH)
     )
+
+
+def report_of(run: RunFollower) -> Report:
+    """Gives a watched run's stored report, or makes one from a run's status and findings."""
+    if stored := run.document(REPORT):
+        return _report_in(stored, run.folder)
+    latest = latest_start(run.manifest)
+    settings = latest["settings"]
+    # A watched run's verdict is in its report alone, so without that it is unknown.
+    is_judged = run.status.get("state") == "finished" and run.manifest.get("command") != "watch"
+    made = {
+        "format": REPORT_FORMAT,
+        "command": run.manifest.get("command"),
+        "target": masked(settings.get("target") or settings.get("preset") or settings.get("env")),
+        "device": latest.get("device"),
+        "verdict": "pass" if is_judged else "inconclusive",
+        "findings": list(run.findings),
+        "checked": [],
+        "not_checked": [],
+        "data": run.status,
+    }
+    return _report_in(made, run.folder)
 
 
 def all_points(folder: Path) -> Iterator[tuple[str, float, float]]:

@@ -123,11 +123,11 @@ class CurvePlot:
                 "xs": [x for x, _ in curves],
                 "ys": [y for _, y in curves],
                 "colour": list(OVERLAY_COLOURS[: len(earlier)]),
-                "run": [other.name for other in earlier],
+                "run": [other.label for other in earlier],
             }
         keep_axes(self.plot, empty=not (len(x) or any(map(len, self._earlier.data["xs"]))))
         marks = [
-            (step, str(value), count, source.name)
+            (step, str(value), count, source.label)
             for source in filter(None, (run, *earlier))
             for step, value, count in self._series(source).marks()
         ]

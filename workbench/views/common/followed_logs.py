@@ -1,8 +1,7 @@
-"""Lists the runs folder, and follows other programs' logs as if they were runs."""
+"""Follows other programs' logs as if they were runs."""
 
 import time
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,38 +12,14 @@ from workbench.engine.pool import Engine
 from workbench.formats.log_places import log_folders
 from workbench.inspecting.settings import FollowSettings
 from workbench.inspecting.snapshots import FollowSnapshot, LogPicture
-from workbench.runs.folder import list_runs
+from workbench.runs.folder import runs_folder
 from workbench.runs.follower import RunFollower
-
-_REST = 20  # times as long as a look took
-
+from workbench.views.common.visible_runs import KeptFresh
 
 LISTED_LOGS = 200
 
 _opened: weakref.WeakKeyDictionary[Any, list[dict[str, Path]]] = weakref.WeakKeyDictionary()
-
-
-class _Listing:
-    """A cached look at the runs folder. All tabs share it, as the folder may hold thousands."""
-
-    def __init__(self, look: Callable[[Path], list[Path]], seconds: float) -> None:
-        self._look, self._seconds = look, seconds
-        self._root: Path | None = None
-        self._found: list[Path] = []
-        self._until = 0.0
-
-    def __call__(self, root: Path, engine: Engine) -> list[Path]:
-        """Returns the folders that the visitor of `engine` may see."""
-        if root != self._root or time.monotonic() >= self._until:
-            began = time.thread_time()
-            self._root, self._found = root, self._look(root)
-            rest = max(self._seconds, _REST * (time.thread_time() - began))
-            self._until = time.monotonic() + rest
-        return engine.visible(root, self._found)
-
-
-runs_in = _Listing(list_runs, 0.4)
-logs_in = _Listing(log_folders, 2.0)
+_IN_RUNS_FOLDER = KeptFresh(lambda: log_folders(runs_folder()), 2.0)
 
 
 def open_in_training(path: Path, name: str) -> None:
@@ -58,7 +33,7 @@ class LogFollower:
     """Another program's log, as a worker last read it, in the form of a `RunFollower`."""
 
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name, self.label, self.folder = name, name, folder
         self.manifest = {"command": "log"}
         self._changed = False
         self._show(LogPicture(-1, 0, "", None, {}))
@@ -95,25 +70,28 @@ class FollowedLogs:
         self._paths = ""
 
     def newly_opened(self) -> str | None:
+        """Gives the key of the log that was opened since the last call, if one was."""
         name = None
         for named in _opened.pop(pn.state.curdoc, []):
             self._own |= {f"{name} (log)": path for name, path in named.items()}
             name = f"{next(iter(named))} (log)"
-        return name
+        return name and _key(name)
 
-    def names(self) -> list[str]:
-        above, folders = self._root.parent, logs_in(self._root, self._engine)[:LISTED_LOGS]
+    def labels(self) -> dict[str, str]:
+        """Gives each log's name, by its key."""
+        folders = self._engine.visible(self._root, _IN_RUNS_FOLDER.latest() or [])[:LISTED_LOGS]
+        above = self._root.parent
         self._found = {f"{path.relative_to(above).as_posix()} (log)": path for path in folders}
-        return list(self._own | self._found)
+        return {_key(name): name for name in self._own | self._found}
 
-    def follow(self, names: list[str]) -> dict[str, LogFollower]:
+    def follow(self, keys: list[str]) -> dict[str, LogFollower]:
         known, before = self._found | self._own, self._followers
         self._followers = {
-            name: before[name]
-            if name in before and before[name].folder == known[name]
-            else LogFollower(name, known[name])
-            for name in names
-            if name in known
+            key: before[key]
+            if key in before and before[key].folder == folder
+            else LogFollower(name, folder)
+            for name, folder in known.items()
+            if (key := _key(name)) in keys
         }
         paths = "\n".join(sorted(str(log.folder) for log in self._followers.values()))
         if paths != self._paths:
@@ -140,3 +118,8 @@ class FollowedLogs:
             self._job.configure(settings)
         self._job = self._job or self._engine.submit(settings)
         self._job.run()
+
+
+def _key(name: str) -> str:
+    """Gives what a link calls a log. A comma there would separate two."""
+    return name.replace(",", "%2C")

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import panel as pn
-import panel_material_ui as pmui
 from bokeh.models import ColorBar, FactorRange, HBar, LogColorMapper, NumeralTickFormatter, Scatter
 from bokeh.palettes import Viridis256
 
@@ -15,12 +14,10 @@ from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.reporting.html import cards, unchecked, understood
 from workbench.reporting.text import place_of
-from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
+from workbench.runs.folder import HEALTH, REPORT
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.views.common.curves import shortened
-from workbench.views.common.followed_logs import runs_in
-from workbench.views.common.form import CONTROL
 from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.plots import (
     GREY,
@@ -33,11 +30,10 @@ from workbench.views.common.plots import (
     whole_ticks,
 )
 from workbench.views.common.report_pane import beside, without_source
-from workbench.views.common.run_picker import LISTED_RUNS, ShareSwitch, label_of
+from workbench.views.common.run_choice import RunChoice
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
 from workbench.views.debug.sampling import SamplingPlots
-from workbench.views.links import requested
 
 MAX_ROWS = 40
 _ROW_PIXELS, _FRAME_PIXELS = 18, 110
@@ -53,13 +49,8 @@ class WatchedSection:
     """Follows the folder of one watched run, and shows its findings, algorithm and layers."""
 
     def __init__(self, engine: Engine) -> None:
-        self._root = runs_folder()
-        self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
-        self.linked = {"run": self._select}
-        self._linked_to = requested().get("run")
-        self._engine, self._share = engine, ShareSwitch(engine, self._root)
-        self._is_watched: dict[str, bool] = {}
-        self._names: list[str] = []
+        self._engine, self._choice = engine, RunChoice(engine, "Watched run", _NEWEST, "watch")
+        self.linked = {"run": self._choice}
         self._run: RunFollower | None = None
         self._drawn: tuple[object, object] = None, None
         self._polled_at = -_POLL_SECONDS
@@ -73,17 +64,12 @@ class WatchedSection:
         self._layers = Stack()
 
     def refresh(self) -> None:
-        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+        if not self._choice.is_due and time.monotonic() - self._polled_at < _POLL_SECONDS:
             return
         self._polled_at = time.monotonic()
-        self._list()
-        chosen: Any = self._select.value
-        name = chosen if chosen in self._names else next(iter(self._names), None)
+        self._choice.poll()
+        self._run = self._choice.run
         try:
-            if name != (self._run and self._run.folder.name):
-                self._run = None
-                self._run = RunFollower(self._root / name) if name else None
-            self._share.follow(self._run.folder if self._run else None)
             self._draw(self._run)
         except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
             self._draw(None)
@@ -97,20 +83,6 @@ class WatchedSection:
     def close(self) -> None:
         pass
 
-    def _list(self) -> None:
-        found = runs_in(self._root, self._engine)
-        listed = found[:LISTED_RUNS] + [f for f in found[LISTED_RUNS:] if f.name == self._linked_to]
-        for folder in listed:
-            if folder.name not in self._is_watched:
-                try:
-                    self._is_watched[folder.name] = read_manifest(folder).get("command") == "watch"
-                except InputError:
-                    self._is_watched[folder.name] = False
-        names = [folder.name for folder in listed if self._is_watched[folder.name]]
-        if names != self._names:
-            self._names = names
-            self._select.options = {_NEWEST: _NEWEST, **{label_of(name): name for name in names}}
-
     def _draw(self, run: RunFollower | None) -> None:
         stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
         report = Report.from_dict(stored) if stored else None
@@ -122,7 +94,8 @@ class WatchedSection:
         else:
             self._status.show("")
             how = _HOW_FOR_GUESTS if self._engine.guest else _HOW
-            self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
+            waiting: Verdict = "open", "Starting." if run else "No script yet.", how
+            self._verdict.show_verdict(*self._choice.problem or waiting)
         if stored is not self._drawn[0]:
             self._draw_report(report)
             saved = report.data.get("recorder", {}) if report else {}
@@ -149,7 +122,7 @@ class WatchedSection:
         question = Text("question", "Where did my training script go wrong?")
         main: list[Any] = [question, self._status, self._verdict, self._findings, self._understood]
         main += [self._learning, self._sampling, *self._unchecked, self._layers]
-        return beside([self._select, *self._share.controls, hint, self._files], main)
+        return beside([*self._choice.controls, hint, self._files], main)
 
 
 def progress_of(run: RunFollower, report: Report) -> str:

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import panel as pn
@@ -13,13 +14,14 @@ from workbench.core.errors import InputError
 from workbench.reporting.html import finding_cards, listed
 from workbench.reporting.results import CHANGED_SETTINGS
 from workbench.runs.comparison import BANDS, Comparison, Side, apart_from_seed, split_by_settings
+from workbench.runs.entry import RunEntry, experiment_of
 from workbench.runs.folder import runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.runs.writer import versions
 from workbench.views.common.curves import CurveChoice
-from workbench.views.common.form import FULL_WIDTH
-from workbench.views.common.run_picker import RunPicker, experiment_of, label_of, settings_of
+from workbench.views.common.run_choice import RunChoice, RunMenu, follow, labels_of, why_missing
+from workbench.views.common.run_picker import RunPicker
 from workbench.views.common.text import Text, Verdict
 from workbench.views.export.buttons import for_a_guest
 from workbench.views.training.scenes.registry import described
@@ -36,41 +38,31 @@ _HOW = f"Choose a run, or up to {MAX_SIDE} seeds, for each side."
 class RunComparison:
     """Two lists of runs to choose from, and their comparison, which follows them as they grow."""
 
-    def __init__(self, guest: bool) -> None:
-        self._root, self._guest = runs_folder(), guest
-        self._sides = [
-            pmui.MultiChoice(label=label, max_items=MAX_SIDE, visual_size="small", **FULL_WIDTH)
-            for label in ("Before", "After")
+    def __init__(self, guest: bool, runs: RunChoice) -> None:
+        self._guest, self._all = guest, runs
+        self.chosen: list[list[str]] = [[], []]
+        """The keys of each side's runs."""
+        self._menus = [
+            RunMenu(label, partial(self.choose, side), MAX_SIDE)
+            for side, label in enumerate(("Before", "After"))
         ]
         self._choice = CurveChoice()
-        self.controls = [*self._sides, self._choice.control, Text("hint", f"{_HOW} {BANDS}")]
+        self.controls = [menu.control for menu in self._menus]
+        self.controls += [self._choice.control, Text("hint", f"{_HOW} {BANDS}")]
         self._differences, self._findings = Text("contents"), Text("findings")
         self._plots = pn.Column(sizing_mode="stretch_width")
         self._grid: Grid | None = None
         self._layers: object = None
         self._runs: dict[str, RunFollower] = {}
         self._unread: list[RunFollower] = []
-        self._chosen: list[list[str]] = []
+        self._sides: list[list[str]] = []
         self._comparison: Comparison | None = None
         self._stamps: object = None
         self._drawn_at = 0.0
         self.verdict: Verdict = "open", "Reading.", ""
 
-    @property
-    def chosen(self) -> list[list[str]]:
-        return [[n for n in side.value if n in side.values][:MAX_SIDE] for side in self._sides]
-
-    def offer(self, names: Sequence[str]) -> None:
-        """Lists these runs. The host's chosen runs stay listed when newer ones displace them."""
-        for side in self._sides:
-            kept = [] if self._guest else side.value
-            labels = {label_of(name): name for name in (*names, *kept)}
-            if labels != side.options:
-                side.options = labels
-
-    def choose(self, sides: Sequence[Sequence[str]]) -> None:
-        for side, names in zip(self._sides, sides, strict=False):
-            side.value = [name for name in names if name in side.values][:MAX_SIDE]
+    def choose(self, side: int, keys: Sequence[str]) -> None:
+        self.chosen[side] = list(dict.fromkeys(filter(None, keys)))[:MAX_SIDE]
 
     def refresh(self) -> None:
         try:
@@ -83,18 +75,31 @@ class RunComparison:
     def record(self) -> Record | None:
         if not (comparison := self._comparison):
             return None
-        return Record("", comparison.report(), versions=versions(), command=_command(comparison))
+        command = _command(comparison, self._guest)
+        return Record("", comparison.report(), versions=versions(), command=command)
+
+    def _find(self) -> list[list[RunEntry]]:
+        """Gives each side's runs, and shows them in the menus. Raises if one has gone."""
+        found = {key: self._all.runs.find(key) for side in self.chosen for key in side}
+        sides = [[entry for key in side if (entry := found[key])] for side in self.chosen]
+        labels = labels_of(self._all.listed, *sides)
+        gone = [key for key, entry in found.items() if not entry]
+        labels |= {key: f"Not found ({number})" for number, key in enumerate(gone, 1)}
+        for menu, keys in zip(self._menus, self.chosen, strict=True):
+            menu.show(labels, [entry.key if (entry := found[key]) else key for key in keys])
+        if gone:
+            self._sides = []
+            raise InputError(why_missing(gone[0], self._guest))
+        return sides
 
     def _follow(self) -> None:
-        if (chosen := self.chosen) != self._chosen:
-            self._chosen, self._stamps, self._drawn_at = chosen, None, 0.0
-            known, self._runs, self._unread = self._runs, {}, []
-            self._clear("open", "Reading." if all(chosen) else "Nothing to compare yet.", _HOW)
-            self._runs = {
-                name: known.get(name) or RunFollower(self._root / name)
-                for name in (*chosen[0], *chosen[1])
-                if all(chosen)
-            }
+        entries = self._find()
+        if (sides := [[entry.key for entry in side] for side in entries]) != self._sides:
+            self._sides, self._stamps, self._drawn_at = sides, None, 0.0
+            known, self._runs, self._unread = self._runs.values(), {}, []
+            self._clear("open", "Reading." if all(sides) else "Nothing to compare yet.", _HOW)
+            if all(sides):
+                self._runs = {entry.key: follow(entry, known) for side in entries for entry in side}
         if not self._runs or time.monotonic() - self._drawn_at < _REDRAW_SECONDS:
             return
         self._unread = self._unread or list(self._runs.values())
@@ -110,7 +115,8 @@ class RunComparison:
             self._draw(Comparison(*self._records()))
 
     def _records(self) -> list[Side]:
-        sides = [[record_of(self._runs[name]) for name in side] for side in self._chosen]
+        runs = [[self._runs[key] for key in side] for side in self._sides]
+        sides = [[replace(record_of(run), name=run.label) for run in side] for side in runs]
         if self._guest:
             sides = [[for_a_guest(record) for record in side] for side in sides]
             if not all(record.settings for side in sides for record in side):
@@ -174,33 +180,41 @@ class CompareSwitch:
     @value.setter
     def value(self, text: str) -> None:
         self.switch.value = bool(text)
-        if comparison := self.poll():
-            comparison.choose([side.split(",") for side in f"{text}/".split("/")])
+        if text:
+            self._comparison = self._comparison or RunComparison(self._guest, self._runs.choice)
+            for side, keys in enumerate(f"{text}/".split("/")[:2]):
+                self._comparison.choose(side, keys.split(","))
 
     def poll(self) -> RunComparison | None:
         if not self.switch.value:
             self._comparison = None
             return None
-        names, shown = self._runs.runs, self._runs.shown
-        fresh = self._comparison is None
-        self._comparison = self._comparison or RunComparison(self._guest)
-        self._comparison.offer(names)
-        if fresh:
-            self._comparison.choose(_likely_sides(names, shown.name if shown else ""))
+        if self._comparison is None:
+            choice = self._runs.choice
+            self._comparison = RunComparison(self._guest, choice)
+            for side, entries in enumerate(_likely_sides(choice.listed, choice.entry)):
+                self._comparison.choose(side, [entry.key for entry in entries])
         self._comparison.refresh()
         return self._comparison
 
 
-def _likely_sides(names: Sequence[str], shown: str) -> list[list[str]]:
+def by_settings(entries: Sequence[RunEntry]) -> list[list[RunEntry]]:
+    """Groups the runs that differ only in their seed."""
+    groups: dict[tuple[str, str], list[RunEntry]] = {}
+    for entry in entries:
+        settings = {name.lstrip("-"): text for name, text in entry.settings.items()}
+        groups.setdefault((entry.script, apart_from_seed(settings)), []).append(entry)
+    return list(groups.values())
+
+
+def _likely_sides(listed: list[RunEntry], shown: RunEntry | None) -> list[list[RunEntry]]:
     """Proposes the newest seeds with other settings, against the shown run and its other seeds."""
-    if not names:
+    if not listed:
         return [[], []]
-    latest = shown if shown in names else names[0]
-    alike = [name for name in names if experiment_of(name) == experiment_of(latest)]
-    groups: dict[str, list[str]] = {}
-    for name in dict.fromkeys([latest, *alike]):
-        groups.setdefault(apart_from_seed(settings_of(runs_folder() / name)), []).append(name)
-    after, *earlier = groups.values()
+    latest = shown or listed[0]
+    experiment, others = experiment_of(latest.folder.name), (e for e in listed if e != latest)
+    alike = [entry for entry in others if experiment_of(entry.folder.name) == experiment]
+    after, *earlier = by_settings([latest, *alike])
     return [earlier[0], after] if earlier else [after[1:2], after[:1]]
 
 
@@ -209,11 +223,15 @@ def _stamp(run: RunFollower) -> object:
     return sum(each.count for each in run.series.values()), len(run.findings), run.status
 
 
-def _command(comparison: Comparison) -> str:
+def _command(comparison: Comparison, guest: bool) -> str:
     """Gives the equivalent command, or "" if it would sort these runs into other sides."""
     records = [*comparison.before, *comparison.after]
     try:
         fits = len(records) == 2 or split_by_settings(records)[0] == comparison.before
     except InputError:
         fits = False
-    return shlex.join(["workbench", "compare", *(each.name for each in records)]) if fits else ""
+    folders, own = [each.folder for each in records if each.folder], runs_folder()
+    if not fits or (guest and any(folder.parent != own for folder in folders)):
+        return ""
+    names = [folder.name if folder.parent == own else str(folder) for folder in folders]
+    return shlex.join(["workbench", "compare", *names])

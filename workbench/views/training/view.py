@@ -1,7 +1,6 @@
 """The Training view. Its curves come from run folders, and from other programs' logs."""
 
 import itertools
-import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,12 +22,12 @@ from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
-from workbench.views.common.curves import NO_CURVE, Curve, CurveChoice, CurvePlot, shortened
+from workbench.views.common.curves import NO_CURVE, Curve, CurveChoice, CurvePlot
 from workbench.views.common.followed_logs import Followed, LogFollower
 from workbench.views.common.form import CONTROL, more_settings
 from workbench.views.common.job_view import JobView
 from workbench.views.common.plots import add_legend, plot_row, plot_rows
-from workbench.views.common.run_picker import RunPicker, label_of
+from workbench.views.common.run_picker import RunPicker, legend_labels
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
 from workbench.views.common.validity import is_current
@@ -58,7 +57,7 @@ class TrainingView(JobView):
         )
         self._preset.param.watch(self._choose_preset, "value")
         self._compare = CompareSwitch(engine.guest, self._runs)
-        self.linked = {"preset": self._preset, "compare": self._compare}
+        self.linked = {"preset": self._preset, **self._runs.linked, "compare": self._compare}
         self._comparing: RunComparison | None = None
         self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
@@ -117,7 +116,7 @@ class TrainingView(JobView):
         """Does nothing: the snapshot only names the folder, which `refresh` follows."""
 
     def refresh(self) -> None:
-        if time.monotonic() - self._polled_at >= _POLL_SECONDS:
+        if self._runs.choice.is_due or time.monotonic() - self._polled_at >= _POLL_SECONDS:
             self._polled_at = time.monotonic()
             self._follow_runs()
             self._follow_comparison()
@@ -133,8 +132,8 @@ class TrainingView(JobView):
         if self._comparing:
             return self._comparing.verdict
         run = self._runs.shown
-        if run is None and self._runs.problem:
-            return "warn", "That run cannot be shown.", self._runs.problem
+        if self._runs.choice.problem:
+            return self._runs.choice.problem
         if run is None:
             others = "that the host shares" if self._guest else "started in a terminal"
             return "open", "Press Run to train.", f"Runs {others} appear here too."
@@ -162,7 +161,7 @@ class TrainingView(JobView):
             source += f" Only its first {MAX_SERIES} series are read."
         if run.damaged_lines:
             source += f" {run.damaged_lines:,} damaged lines of its metrics were skipped."
-        return tone, headline, f"{detail}\n{source} {self._runs.problem}"
+        return tone, headline, f"{detail}\n{source}"
 
     def record(self) -> Record | None:
         if self._comparing:
@@ -225,26 +224,19 @@ class TrainingView(JobView):
         if type(self._scene) is not kind:
             self._scene, grew = kind(), True
             self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
-        self._scene.listed_runs = self._runs.runs
+        self._scene.listed_runs = [entry.folder.name for entry in self._runs.siblings]
         self._scene.display(ours, grew)
         return self._scene.curves(ours)
 
     def _name_curves(self, run: Followed | None, earlier: list[Followed]) -> None:
         legend = self._return.plot.legend[0]
-        names = [run.name if run else "", *(other.name for other in earlier)]
+        names = legend_labels([run, *earlier])
         if names != [item.name for item in legend.items]:
             drawn_by = [(self._return.line, None), *((self._return.overlays, i) for i in range(9))]
             legend.items = [
-                LegendItem(
-                    label={"value": _short(name)}, name=name, renderers=[renderer], index=index
-                )
+                LegendItem(label={"value": name}, name=name, renderers=[renderer], index=index)
                 for name, (renderer, index) in zip(names, drawn_by, strict=False)
             ]
-
-
-def _short(name: str) -> str:
-    """Shortens a run's name for the legend, which takes its width from the plot."""
-    return shortened(re.sub(r" · \d{8}-(\d\d)(\d\d)(\d\d)$", r" · \1:\2:\3", label_of(name)))
 
 
 def _describe_log(log: LogFollower) -> Verdict:

@@ -1,0 +1,211 @@
+"""What a list of runs says about one of them. It is read without the run's curves."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from pathlib import Path, PurePath
+from typing import Any
+
+from workbench.core.credentials import masked
+from workbench.core.errors import InputError
+from workbench.core.findings import Report
+from workbench.reporting.results import ODD_DATA
+from workbench.reporting.run_keys import run_key
+from workbench.reporting.summary import Tone
+from workbench.reporting.words import printable
+from workbench.runs.folder import MANIFEST, METRICS, NAME, is_abandoned, latest_start, read_document
+from workbench.runs.follower import RunFollower
+from workbench.runs.lines import last_records
+from workbench.runs.record import report_of
+
+RUNNING, SILENT, DAMAGED = "running", "paused or silent", "damaged"
+_SILENT_SECONDS = 30
+_STARTED = re.compile(r"\d{8}-\d{6}-(?=.)")
+_OPTION = re.compile(r"--?[^\W\d][^=\s]*")
+_ASSIGNMENT = re.compile(r"([-+~]*[^\W\d][^=\s]*)=(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    """One run, as lists and menus show it."""
+
+    folder: Path
+    key: str
+    """What links call it."""
+    name: str
+    """The name that the user gave it, or else its folder's without the time."""
+    tag: str
+    """What tells it from other runs of that name. It is empty if none is needed."""
+    started: float
+    last_start: int
+    """When it was started or last resumed, in nanoseconds. The newest run has the greatest."""
+    is_renamed: bool = False
+    command: str = ""
+    """`train` or `watch`, or empty if the manifest is damaged."""
+    script: str = ""
+    """The watched script, or the preset."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """For a watched script, these are its arguments."""
+    conditions: dict[str, str] = field(default_factory=dict)
+    """The device, the libraries' versions and the watcher's options."""
+    state: str = DAMAGED
+    verdict: str = "unknown"
+    tone: Tone = "open"
+    remark: str = ""
+    """The codes of its errors and warnings, or what is damaged."""
+    last_return: float | None = None
+    """The final return once it has finished, and until then the latest."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} · {self.tag}" if self.tag else self.name
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in (RUNNING, SILENT)
+
+    @property
+    def can_resume(self) -> bool:
+        return self.command == "train" and self.state in ("stopped", "interrupted")
+
+
+def time_tag(started: float) -> str:
+    when = datetime.fromtimestamp(started)
+    return f"{when.day} {when:%b %H:%M:%S}"
+
+
+def has_time_in_name(name: str) -> bool:
+    """Whether a folder is named as the workbench names a new run."""
+    return bool(_STARTED.match(name))
+
+
+def experiment_of(name: str) -> str:
+    """Returns the part of a folder's name that all runs of one script or environment share."""
+    return re.sub(r"(-seed\d+)?(-\d+)?$", "", _STARTED.sub("", name, count=1), count=1)
+
+
+def read_entry(folder: Path) -> RunEntry | None:
+    """Gives None if the folder has no manifest. A damaged run gets an entry that says so."""
+    try:
+        modified = (folder / MANIFEST).stat().st_mtime_ns
+    except (OSError, ValueError):
+        return None
+    given, timed = _given_name(folder), _STARTED.match(folder.name)
+    name = given or printable(folder.name[timed.end() if timed else 0 :])
+    entry = RunEntry(folder, run_key(folder), name, "", modified / 1e9, modified, bool(given))
+    try:
+        run = RunFollower(folder)
+        entry = replace(entry, **_start_of(run))
+        entry = replace(entry, **_outcome_of(run))
+    except InputError as error:
+        entry = replace(entry, remark=str(error))
+    except (*ODD_DATA, OSError):
+        entry = replace(entry, remark=f"{folder} is damaged: its files hold unexpected values.")
+    return replace(entry, tag=time_tag(entry.started)) if timed and not given else entry
+
+
+def _given_name(folder: Path) -> str:
+    with suppress(InputError):
+        if isinstance(name := read_document(folder / NAME).get("name"), str):
+            return name
+    return ""
+
+
+def _start_of(run: RunFollower) -> dict[str, Any]:
+    latest, command = latest_start(run.manifest), str(run.manifest.get("command"))
+    settings = masked(latest["settings"])  # Format 1 stored credentials as they were given.
+    versions = latest.get("versions", {})
+    conditions = {f"{name} version": version for name, version in versions.items()}
+    if command == "watch":
+        script = str(settings.pop("target", ""))
+        arguments = [str(word) for word in settings.pop("arguments", [])]
+        conditions, settings = settings | conditions, named_arguments(arguments, script)
+    else:
+        script = str(settings.pop("preset", ""))
+        conditions["ran on"] = latest.get("device")
+    facts = {"command": command, "script": script}
+    facts |= {"settings": _texts(settings), "conditions": _texts(conditions)}
+    with suppress(*ODD_DATA):
+        return facts | {"started": datetime.fromisoformat(run.manifest["started"]).timestamp()}
+    return facts
+
+
+def _outcome_of(run: RunFollower) -> dict[str, Any]:
+    run.poll_findings()
+    report = report_of(run)
+    if not (state := str(report.data.get("state") or run.status.get("state") or "")):
+        state = "interrupted" if is_abandoned(run.folder, run.seconds_idle) else RUNNING
+    elif state == RUNNING and run.seconds_idle > _SILENT_SECONDS:
+        state = SILENT
+    codes = dict.fromkeys(found.code for found in report.findings if found.severity != "note")
+    tone, verdict = _verdict(report, state, bool(codes))
+    outcome = {"state": state, "verdict": verdict, "tone": tone, "remark": ", ".join(codes)}
+    return outcome | {"last_return": _last_return(run, report)}
+
+
+def _verdict(report: Report, state: str, warns: bool) -> tuple[Tone, str]:
+    """Says `pass` only of a finished run in which enough was seen, and green needs no warning."""
+    if report.verdict == "fail":
+        return "fail", "fail"
+    if state in (RUNNING, SILENT):
+        return "warn" if warns else "open", "not yet known"
+    if report.verdict != "pass" or state != "finished":
+        return "warn" if warns else "open", "inconclusive"
+    return ("warn", "warning") if warns else ("pass", "pass")
+
+
+def _last_return(run: RunFollower, report: Report) -> float | None:
+    with suppress(*ODD_DATA):
+        if report.command == "watch":
+            figures = report.data["return"]
+            return float(figures.get("last", figures["mean"]))
+        if report.data.get("state") == "finished":
+            return float(report.data["final_return"])
+        for record in last_records(run.folder / METRICS):
+            if "return" in record:
+                return float(record["return"])
+    return None
+
+
+def named_arguments(arguments: Sequence[str], script: str) -> dict[str, str]:
+    """Reads a command line as settings, so that two runs' can be compared in any order.
+
+    `--lr 0.1` and `--lr=0.1` both give `--lr`, and a flag without a value has an empty one.
+    """
+    words = [word for word in arguments if word not in ("--", "-m")]
+    at = words.index(script) if script in words else -1
+    named: dict[str, list[str]] = {"started by": words[:at]} if at > 0 else {}
+    option = "arguments"
+    for word in words[at + 1 :]:
+        takes_it = option != "arguments" and not named[option] and not word.startswith("-")
+        if _OPTION.fullmatch(word):
+            option = word
+            named.setdefault(option, [])
+        elif not takes_it and (assigned := _ASSIGNMENT.fullmatch(word)):
+            option = "arguments"
+            named.setdefault(assigned[1], []).append(assigned[2])
+        else:
+            named.setdefault(option, []).append(word)
+    return {name: " ".join(values) for name, values in named.items()}
+
+
+def _texts(values: dict[str, Any]) -> dict[str, str]:
+    """Gives the values as text, without those that are not set."""
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in values.items()
+        if value not in (None, []) and (value != "" or name.startswith("-"))
+    }
+
+
+def without_paths(entry: RunEntry) -> RunEntry:
+    """Gives what a guest may know of a run: no path, and none of a script's arguments."""
+    public = {name: text for name, text in entry.settings.items() if not re.search(r"[/\\]", text)}
+    return replace(
+        entry,
+        script=PurePath(entry.script).name,
+        settings={} if entry.command == "watch" else public,
+        remark="" if entry.state == DAMAGED else entry.remark,
+    )
