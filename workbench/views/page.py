@@ -14,6 +14,7 @@ from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
 from workbench.views.common.assets import ASSETS
+from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
 from workbench.views.debug.view import DebugView, View
@@ -61,17 +62,17 @@ _REST_SECONDS = 0.4
 _YOUNG_OBJECTS = 100_000
 """Between collections. A page makes about this many, and next to none of them is garbage."""
 _MAKE_ROOM = "Closing any other tabs of yours makes room."
-_DEEP_BLUE, _PALE_BLUE = "#14639b", "#7cc0f0"
-# Material marks the keyboard's focus by a faint ripple alone.
-_RING = {"&.Mui-focusVisible": {"outline": "2px solid", "outlineOffset": -3}}
 _THEME = {
-    name: {
-        "palette": {"primary": {"main": colour}},
-        "components": {"MuiButtonBase": {"styleOverrides": {"root": _RING}}},
-    }
-    for name, colour in (("light", _DEEP_BLUE), ("dark", _PALE_BLUE))
+    name: {"palette": {"primary": {"main": blue}}}
+    for name, blue in (("light", "#14639b"), ("dark", "#7cc0f0"))
 }
-_HEADER = {"& .header": {"background": _DEEP_BLUE, "color": "white"}}
+# In the address, the theme outlasts a reload. Each new control also reads it from there.
+_NOTE_THEME = """
+const url = new URL(location)
+if (cb_obj.dark_theme) url.searchParams.set("theme", "dark")
+else url.searchParams.delete("theme")
+history.replaceState(null, "", url)
+"""
 
 
 class Views:
@@ -83,7 +84,7 @@ class Views:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self.heartbeat, self.link = Heartbeat(), Link()
+        self.heartbeat, self.link, self.store = Heartbeat(), Link(), BrowserStore()
         self._engine, self._address = engine, address()
         self._ticket: Ticket | None = None
         self._connected_at = self._built_at = time.monotonic()
@@ -230,11 +231,11 @@ def build_page() -> Any:
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],
-        main=[*guests_notice(), views.link, views.tabs, views.heartbeat],
+        main=[*guests_notice(), views.link, views.tabs, views.heartbeat, views.store],
         theme_config=_THEME,
-        sx=_HEADER,
         busy_indicator=None,
     )
+    page.jscallback(dark_theme=_NOTE_THEME)
     # Panel's busy flag is global: left linked, one tab's click would redraw every other tab.
     with edit_readonly(page):
         page.busy = False
@@ -247,10 +248,14 @@ def _keep_refreshed(views: Views, document: Any) -> None:
     # A timer that Panel starts keeps its document, and with it `poll`, after the session's end.
     while_it_lasts = weakref.proxy(views)
 
-    async def poll() -> None:
-        session = document.session_context.session
-        await send_as_one_message(document, lambda: while_it_lasts.refresh(session))
+    def refresh() -> None:
+        while_it_lasts.refresh(document.session_context.session)
+        while_it_lasts.store.send()
 
+    async def poll() -> None:
+        await send_as_one_message(document, refresh)
+
+    views.store.serve(document)
     # Not pn.state.add_periodic_callback, which toggles the busy flag on every call.
     document.add_periodic_callback(poll, POLL_MILLISECONDS)
     document.on_change(restore_disabled)
