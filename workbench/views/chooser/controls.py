@@ -78,9 +78,11 @@ class Chooser:
         self._modes.param.watch(lambda event: setattr(self, "value", event.new), "value")
         self._menus: dict[str, Any] = {}
         self._difference, self._guesses = Text("code"), Text("hint")
-        self._subject, self._rows, self.editor = (
-            pn.Column(sizing_mode="stretch_width") for _ in range(3)
-        )
+        self._subject, self._rows = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self.buttons = pn.Column(sizing_mode="stretch_width")
+        """For the view's own, between the sampler and its options."""
+        self.editor = pn.Column(sizing_mode="stretch_width")
+        """For the view to place where it has room."""
 
     @property
     def mode(self) -> str:
@@ -251,5 +253,12 @@ class Chooser:
                 choice.options[mode][name] = changes[name]
 
     def __panel__(self) -> pn.viewable.Viewable:
-        parts = self._modes, self._subject, self._difference, self._guesses, self._rows
+        parts = (
+            self._modes,
+            self._subject,
+            self._difference,
+            self.buttons,
+            self._guesses,
+            self._rows,
+        )
         return pn.Column(Text("hint", "Which sampler?"), *parts, sizing_mode="stretch_width")

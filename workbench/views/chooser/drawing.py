@@ -51,7 +51,8 @@ class DrawingView(SubjectView):
         )
 
     def sampler_controls(self) -> list[Any]:
-        return [self.chooser, self._button]
+        self.chooser.buttons.objects = [self._button]
+        return [self.chooser]
 
     def banners(self) -> list[Any]:
         return [*super().banners(), self._result]

@@ -13,7 +13,7 @@ from workbench.auditing.subjects.listing import Listing, list_functions, list_ke
 from workbench.core.errors import WorkbenchError
 from workbench.engine.input_files import stamp_of
 from workbench.views.chooser.choice import FILE, Choice
-from workbench.views.common.file_browser import FileBrowser, typed_path
+from workbench.views.common.file_browser import QUOTES, FileBrowser, typed_path
 from workbench.views.common.form import CONTROL
 
 _CUDA = (".cu", ".cuh")
@@ -29,8 +29,8 @@ _readers = ThreadPoolExecutor(2, "listing")
 
 def split_subject(text: str) -> tuple[str, str]:
     """Splits `file.py:function` into its file and its name. Any other text has no name."""
-    found = re.fullmatch(r"""(?is)(.*\.(?:py|cuh?)["']?):([^/]*?)["']?""", text.strip())
-    return (found[1], found[2].strip()) if found else (text, "")
+    found = re.fullmatch(rf"(?is)(.*\.(?:py|cuh?)[{QUOTES}]?):([^/]*?)[{QUOTES}]?", text.strip())
+    return (found[1].strip(QUOTES), found[2].strip()) if found else (text, "")
 
 
 class OwnFile:

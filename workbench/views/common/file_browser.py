@@ -20,7 +20,7 @@ from workbench.views.visitors import may_run_code
 
 MAX_LISTED = 200
 MAX_SCANNED = 100_000
-_QUOTES = "\"'`“”\u2018\u2019"
+QUOTES = "\"'`“”\u2018\u2019"
 
 
 def typed_path(text: str) -> Path | None:
@@ -29,7 +29,7 @@ def typed_path(text: str) -> Path | None:
     It takes off what copying adds: quotes, `file://`, and a shell's backslashes before spaces.
     Links are not resolved, since an environment's Python is one.
     """
-    text = text.strip().strip(_QUOTES).replace("\0", "")
+    text = text.strip().strip(QUOTES).replace("\0", "")
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
     if os.sep == "/":
