@@ -1,0 +1,1 @@
+"""The Runs tab: the list of all runs, and the folders that it follows."""

@@ -1,0 +1,56 @@
+"""Where the list's buttons lead, as the state of a link."""
+
+from collections.abc import Sequence
+
+from workbench.core.errors import InputError
+from workbench.runs.entry import DAMAGED, RunEntry
+from workbench.views.common.run_picker import MOST_OVERLAYS, NO_OVERLAY
+from workbench.views.links import VIEW
+from workbench.views.training.comparison import MAX_SIDE, by_settings
+
+
+def opening(entry: RunEntry) -> dict[str, str]:
+    """A watched script's findings are in Debug, and any other run's curves in Training."""
+    if entry.command == "watch":
+        return {VIEW: "debug", "section": "watched scripts", "run": entry.key}
+    return {VIEW: "training", "run": entry.key, "overlay": NO_OVERLAY}
+
+
+def overlaying(entries: Sequence[RunEntry]) -> dict[str, str]:
+    """Shows the newest of the runs, over the others."""
+    _require_several(entries, "overlay")
+    if len(entries) > 1 + MOST_OVERLAYS:
+        raise InputError(
+            f"Up to {1 + MOST_OVERLAYS} runs can be overlaid, and {len(entries):,} are ticked."
+        )
+    newest, *others = (entry.key for entry in reversed(_oldest_first(entries)))
+    return {VIEW: "training", "run": newest, "overlay": ",".join(others)}
+
+
+def comparing(entries: Sequence[RunEntry]) -> dict[str, str]:
+    """Sorts the runs into two sides, by their settings or, if those are all alike, by age."""
+    _require_several(entries, "compare")
+    sides = by_settings(ordered := _oldest_first(entries))
+    if len(sides) == 1:
+        sides = [ordered[: len(ordered) // 2], ordered[len(ordered) // 2 :]]
+    if len(sides) > 2:
+        raise InputError(
+            f"A comparison has two sides, but apart from seeds these runs have {len(sides)} sets "
+            "of settings. Tick two runs or two sets of seeds, or press Overlay."
+        )
+    if (most := max(map(len, sides))) > MAX_SIDE:
+        raise InputError(f"A side can have {MAX_SIDE} runs, and one of these has {most:,}.")
+    keys = (",".join(entry.key for entry in side) for side in sides)
+    return {VIEW: "training", "compare": "/".join(keys)}
+
+
+def _oldest_first(entries: Sequence[RunEntry]) -> list[RunEntry]:
+    return sorted(entries, key=lambda entry: (entry.started, entry.last_start))
+
+
+def _require_several(entries: Sequence[RunEntry], verb: str) -> None:
+    if len(entries) < 2:
+        raise InputError(f"Tick two or more runs to {verb} them.")
+    for entry in entries:
+        if entry.state == DAMAGED:
+            raise InputError(f"{entry.label} is damaged. Untick it to {verb} the others.")
