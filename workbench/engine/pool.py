@@ -46,6 +46,10 @@ class Engine:
         """The job starts paused. While an exclusive one runs, all others wait; a guest has none."""
         return self.scheduler.submit(self._account, settings, exclusive and not self.guest)
 
+    def may_resume(self, run: Path) -> bool:
+        """A guest may carry on only their own runs, not those that are shared with them."""
+        return not self.guest or run in self.scheduler.runs_of(self._account)
+
     def close(self) -> None:
         """A tab's engine ends its jobs. The one that it came from ends the workers."""
         if self._account is self._host:

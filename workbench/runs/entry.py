@@ -63,6 +63,11 @@ class RunEntry:
         return f"{self.name} · {self.tag}" if self.tag else self.name
 
     @property
+    def digest(self) -> str:
+        """Stands for its runs folder, and is quicker to get than that."""
+        return self.key.rpartition("~")[2]
+
+    @property
     def is_live(self) -> bool:
         return self.state in (RUNNING, SILENT)
 

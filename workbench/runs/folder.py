@@ -41,13 +41,14 @@ PROCESSES = "processes"
 # In the folder of all runs, so that a run which is copied elsewhere is private
 SHARED = ".shared.json"
 
+DEFAULT_FOLDER = "workbench-runs"
 MAX_DOCUMENT_BYTES = 16_000_000
 
 _REMOTE_IDLE_SECONDS = 600
 
 
 def runs_folder(chosen: Path | None = None) -> Path:
-    given = user_path(chosen or os.environ.get("WORKBENCH_RUNS") or "workbench-runs")
+    given = user_path(chosen or os.environ.get("WORKBENCH_RUNS") or DEFAULT_FOLDER)
     return Path(os.path.realpath(given))
 
 

@@ -32,6 +32,7 @@ from workbench.views.private_api import (
     send_as_one_message,
 )
 from workbench.views.randomness import RandomnessView
+from workbench.views.runs.view import RunsView
 from workbench.views.sampler import SamplerView
 from workbench.views.timing import TimingView
 from workbench.views.training.view import TrainingView
@@ -50,6 +51,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
     "Timing": TimingView,
     "Training": TrainingView,
     "Debug": DebugView,
+    "Runs": RunsView,
     "Offline": OfflineView,
     "Lessons": LessonsView,
 }
@@ -143,6 +145,17 @@ class Views:
         view.refresh()
         if self._loaded:
             self.link.write(self._state())
+        if destination := getattr(view, "destination", None):
+            view.destination = None
+            self.go_to(destination)
+
+    def go_to(self, state: dict[str, str]) -> None:
+        """Opens a view as a link with this state would, but leaves the other views as they are."""
+        self._asked = dict(state)
+        index = [name.lower() for name in VIEWS].index(self._asked.pop(VIEW))
+        if view := self._opened.get(index):
+            self.link.follow(view, self._asked)
+        self.tabs.active, self._asked_of = index, None if view else index
 
     def close(self) -> None:
         self._close_views()

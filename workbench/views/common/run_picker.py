@@ -69,8 +69,8 @@ class RunPicker:
     @property
     def siblings(self) -> list[RunEntry]:
         """The listed runs that lie in the same folder as the one that is shown, newest first."""
-        digest = "~" + self.choice.value.rpartition("~")[2]
-        return [entry for entry in self.choice.listed if entry.key.endswith(digest)]
+        shown = self.choice.entry
+        return [entry for entry in self.choice.listed if shown and entry.digest == shown.digest]
 
     def prefer(self, preset: str) -> None:
         """Stops showing earlier runs of other presets."""

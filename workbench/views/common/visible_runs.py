@@ -87,8 +87,8 @@ class VisibleRuns:
 
     def _for_a_guest(self, entries: list[RunEntry]) -> list[RunEntry]:
         by_root: dict[str, list[Path]] = {}
-        for entry in entries:  # A key ends in its folder's digest, which is quicker than `parent`.
-            by_root.setdefault(entry.key.rpartition("~")[2], []).append(entry.folder)
+        for entry in entries:
+            by_root.setdefault(entry.digest, []).append(entry.folder)
         visible = self._engine.visible
         allowed = {run for runs in by_root.values() for run in visible(runs[0].parent, runs)}
         return [without_paths(entry) for entry in entries if entry.folder in allowed]

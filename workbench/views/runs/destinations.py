@@ -13,7 +13,11 @@ def opening(entry: RunEntry) -> dict[str, str]:
     """A watched script's findings are in Debug, and any other run's curves in Training."""
     if entry.command == "watch":
         return {VIEW: "debug", "section": "watched scripts", "run": entry.key}
-    return {VIEW: "training", "run": entry.key, "overlay": NO_OVERLAY}
+    return {VIEW: "training", "run": entry.key, "overlay": NO_OVERLAY, "compare": ""}
+
+
+def resuming(entry: RunEntry) -> dict[str, str]:
+    return opening(entry)
 
 
 def overlaying(entries: Sequence[RunEntry]) -> dict[str, str]:
@@ -24,7 +28,7 @@ def overlaying(entries: Sequence[RunEntry]) -> dict[str, str]:
             f"Up to {1 + MOST_OVERLAYS} runs can be overlaid, and {len(entries):,} are ticked."
         )
     newest, *others = (entry.key for entry in reversed(_oldest_first(entries)))
-    return {VIEW: "training", "run": newest, "overlay": ",".join(others)}
+    return {VIEW: "training", "run": newest, "overlay": ",".join(others), "compare": ""}
 
 
 def comparing(entries: Sequence[RunEntry]) -> dict[str, str]:

@@ -113,7 +113,9 @@ class RunsView:
     def _ticked_runs(self) -> list[RunEntry]:
         """Those that are still listed. A run that has gone is no longer ticked."""
         listed = self._runs.listing.by_key if self._runs.listing else {}
-        return [listed[key] for key in dict.fromkeys(self._ticked.value.split(",")) if key in listed]
+        return [
+            listed[key] for key in dict.fromkeys(self._ticked.value.split(",")) if key in listed
+        ]
 
     def _draw(self) -> None:
         order = self._order.value if self._order.value in ORDERS else _NEWEST_FIRST
@@ -167,7 +169,9 @@ class RunsView:
         hidden = len(ticked - {row.entry.key for row in self._found})
         if not ticked:
             return f"{count}. Tick some to overlay, compare or delete them."
-        return f"{count}, {len(ticked):,} ticked" + f" ({hidden:,} hidden by the search)" * bool(hidden)
+        return f"{count}, {len(ticked):,} ticked" + f" ({hidden:,} hidden by the search)" * bool(
+            hidden
+        )
 
     def _why_empty(self) -> str:
         if self._listing is None:
