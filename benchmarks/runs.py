@@ -6,9 +6,9 @@ It exits with 1 if an opening takes longer than 2 s.
 import json
 import os
 import random
-import runpy
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -20,7 +20,6 @@ from typing import Any
 import psutil
 from playwright.sync_api import Browser, sync_playwright
 
-import workbench
 from tests.views.harness import ROOT, Server, launch_chromium
 from tests.views.tab import Tab
 from workbench.runs.folder import MANIFEST, METRICS, REPORT, STATUS
@@ -36,8 +35,8 @@ SCRIPTS = ("nan_forward", "value_target", "value_target_fixed", "ppo_ratio_fixed
 def real_runs(folder: Path) -> tuple[Path, list[Path]]:
     """Gives a stored training run, and watched runs of broken and healthy scripts."""
     for script in SCRIPTS:
-        with workbench.watch(runs=folder, keep_going=True):
-            runpy.run_path(str(ROOT / f"examples/faults/{script}.py"))
+        command = ["workbench", "watch", "--runs", folder, ROOT / f"examples/faults/{script}.py"]
+        subprocess.run([sys.executable, "-m", *map(str, command)], capture_output=True, check=False)
     return ROOT / "tests/stored/format-1/cartpole", sorted(folder.iterdir())
 
 

@@ -88,8 +88,9 @@ def mask_arguments(arguments: Sequence[str]) -> list[str]:
     """A command line without the values of `--token X`, `--token=X` and `logger.token=X`."""
     # Each value runs to the end of its word, so the first in a word covers any other.
     values = {at: value for at, _, value in reversed([*_values_in_arguments(arguments)])}
+    known = _known_values()
     return [
-        word.removesuffix(values[at]) + MASK if at in values else mask(word)
+        word.removesuffix(values[at]) + MASK if at in values else _mask(word, known)
         for at, word in enumerate(arguments)
     ]
 

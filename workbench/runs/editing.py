@@ -10,10 +10,9 @@ from workbench.core.errors import InputError, writing
 from workbench.core.files import partial_beside, replace_file, strict_json
 from workbench.core.locks import FileLock
 from workbench.reporting.words import printable
-from workbench.runs.entry import read_entry
+from workbench.runs.entry import MAX_NAME_CHARACTERS, read_entry
 from workbench.runs.folder import LOCK, METRICS, NAME, set_shared, shared_folders
 
-MAX_NAME_CHARACTERS = 200
 _LIVE = "It is still being written. Stop it first."
 _LOCK_SECONDS = 0.2  # A reader takes the lock for an instant, to see whether it is free.
 

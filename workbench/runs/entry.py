@@ -1,5 +1,6 @@
 """What a list of runs says about one of them. It is read without the run's curves."""
 
+import functools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,23 +9,35 @@ from datetime import datetime
 from pathlib import Path, PurePath
 from typing import Any
 
-from workbench.core.credentials import masked
-from workbench.core.errors import InputError
-from workbench.core.findings import Report
+from workbench.core.credentials import mask, mask_arguments
+from workbench.core.errors import InputError, require_known_format
+from workbench.core.findings import REPORT_FORMAT
 from workbench.reporting.results import ODD_DATA
 from workbench.reporting.run_keys import run_key
-from workbench.reporting.summary import Tone
+from workbench.reporting.summary import SEVERITIES, Tone
 from workbench.reporting.words import printable
-from workbench.runs.folder import MANIFEST, METRICS, NAME, is_abandoned, latest_start, read_document
+from workbench.runs.folder import (
+    FINDINGS,
+    MANIFEST,
+    METRICS,
+    NAME,
+    REPORT,
+    STATUS,
+    is_abandoned,
+    latest_start,
+    read_document,
+)
 from workbench.runs.follower import RunFollower
-from workbench.runs.lines import last_records
-from workbench.runs.record import report_of
+from workbench.runs.lines import LineReader, last_records
+from workbench.runs.verdict import rejudged
 
 RUNNING, SILENT, DAMAGED = "running", "paused or silent", "damaged"
+MAX_NAME_CHARACTERS = 200
 _SILENT_SECONDS = 30
 _STARTED = re.compile(r"\d{8}-\d{6}-(?=.)")
 _OPTION = re.compile(r"--?[^\W\d][^=\s]*")
 _ASSIGNMENT = re.compile(r"([-+~]*[^\W\d][^=\s]*)=(.*)", re.DOTALL)
+_mask = functools.lru_cache(4096)(mask)  # It is slow, and most runs have the same texts.
 
 
 @dataclass(frozen=True)
@@ -114,23 +127,23 @@ def read_entry(folder: Path) -> RunEntry | None:
 def _given_name(folder: Path) -> str:
     with suppress(InputError):
         if isinstance(name := read_document(folder / NAME).get("name"), str):
-            return name
+            return printable(name[:MAX_NAME_CHARACTERS])
     return ""
 
 
 def _start_of(run: RunFollower) -> dict[str, Any]:
     latest, command = latest_start(run.manifest), str(run.manifest.get("command"))
-    settings = masked(latest["settings"])  # Format 1 stored credentials as they were given.
+    settings = dict(latest["settings"])
     versions = latest.get("versions", {})
     conditions = {f"{name} version": version for name, version in versions.items()}
     if command == "watch":
         script = str(settings.pop("target", ""))
-        arguments = [str(word) for word in settings.pop("arguments", [])]
+        arguments = mask_arguments([str(word) for word in settings.pop("arguments", [])])
         conditions, settings = settings | conditions, named_arguments(arguments, script)
     else:
         script = str(settings.pop("preset", ""))
         conditions["ran on"] = latest.get("device")
-    facts = {"command": command, "script": script}
+    facts = {"command": command, "script": _mask(script)}
     facts |= {"settings": _texts(settings), "conditions": _texts(conditions)}
     with suppress(*ODD_DATA):
         return facts | {"started": datetime.fromisoformat(run.manifest["started"]).timestamp()}
@@ -138,37 +151,48 @@ def _start_of(run: RunFollower) -> dict[str, Any]:
 
 
 def _outcome_of(run: RunFollower) -> dict[str, Any]:
-    run.poll_findings()
-    report = report_of(run)
-    if not (state := str(report.data.get("state") or run.status.get("state") or "")):
-        state = "interrupted" if is_abandoned(run.folder, run.seconds_idle) else RUNNING
-    elif state == RUNNING and run.seconds_idle > _SILENT_SECONDS:
+    """Reads the stored verdict. A whole `Report` would take ten times as long to make."""
+    is_watched = run.manifest.get("command") == "watch"
+    path = run.folder / (REPORT if is_watched else STATUS)
+    stored = read_document(path) if path.exists() else {}
+    if is_watched and stored:
+        require_known_format(stored["format"], REPORT_FORMAT, path)
+        facts, findings = stored["data"], stored["findings"]
+    else:
+        facts, findings = stored, LineReader(run.folder / FINDINGS).read()
+    state = str(facts.get("state", RUNNING))
+    if state == RUNNING and is_abandoned(run.folder, idle := run.seconds_idle):
+        state = "interrupted"
+    elif state == RUNNING and stored and idle > _SILENT_SECONDS:
         state = SILENT
-    codes = dict.fromkeys(found.code for found in report.findings if found.severity != "note")
-    tone, verdict = _verdict(report, state, bool(codes))
-    outcome = {"state": state, "verdict": verdict, "tone": tone, "remark": ", ".join(codes)}
-    return outcome | {"last_return": _last_return(run, report)}
+    serious = [found for found in findings if found["severity"] != "note"]
+    serious.sort(key=lambda found: SEVERITIES.index(found["severity"]))
+    is_conclusive = state == "finished" and (
+        not is_watched or rejudged(stored | {"findings": []})["verdict"] == "pass"
+    )
+    tone, verdict = _verdict(serious[0]["severity"] if serious else "", state, is_conclusive)
+    codes = ", ".join(dict.fromkeys(found["code"] for found in serious))
+    outcome = {"state": state, "verdict": verdict, "tone": tone, "remark": codes}
+    return outcome | {"last_return": _last_return(run.folder, facts, is_watched)}
 
 
-def _verdict(report: Report, state: str, warns: bool) -> tuple[Tone, str]:
-    """Says `pass` only of a finished run in which enough was seen, and green needs no warning."""
-    if report.verdict == "fail":
+def _verdict(worst: str, state: str, is_conclusive: bool) -> tuple[Tone, str]:
+    """Says `pass` only of a finished run in which enough was seen, and nothing was found."""
+    if worst == "error":
         return "fail", "fail"
-    if state in (RUNNING, SILENT):
-        return "warn" if warns else "open", "not yet known"
-    if report.verdict != "pass" or state != "finished":
-        return "warn" if warns else "open", "inconclusive"
-    return ("warn", "warning") if warns else ("pass", "pass")
+    if is_conclusive:
+        return ("warn", "warning") if worst else ("pass", "pass")
+    verdict = "not yet known" if state in (RUNNING, SILENT) else "inconclusive"
+    return "warn" if worst else "open", verdict
 
 
-def _last_return(run: RunFollower, report: Report) -> float | None:
+def _last_return(folder: Path, facts: dict[str, Any], is_watched: bool) -> float | None:
     with suppress(*ODD_DATA):
-        if report.command == "watch":
-            figures = report.data["return"]
-            return float(figures.get("last", figures["mean"]))
-        if report.data.get("state") == "finished":
-            return float(report.data["final_return"])
-        for record in last_records(run.folder / METRICS):
+        if is_watched:
+            return float(facts["return"].get("last", facts["return"]["mean"]))
+        if facts.get("state") == "finished":
+            return float(facts["final_return"])
+        for record in last_records(folder / METRICS):
             if "return" in record:
                 return float(record["return"])
     return None
@@ -197,9 +221,9 @@ def named_arguments(arguments: Sequence[str], script: str) -> dict[str, str]:
 
 
 def _texts(values: dict[str, Any]) -> dict[str, str]:
-    """Gives the values as text, without those that are not set."""
+    """Gives the values that are set, as text. Format 1 stored credentials as they were given."""
     return {
-        name: str(value).lower() if isinstance(value, bool) else str(value)
+        name: str(value).lower() if isinstance(value, int | float) else _mask(str(value))
         for name, value in values.items()
         if value not in (None, []) and (value != "" or name.startswith("-"))
     }

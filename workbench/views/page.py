@@ -17,6 +17,7 @@ from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
+from workbench.views.common.visible_runs import ALL_RUNS
 from workbench.views.debug.view import DebugView, View
 from workbench.views.export.buttons import Downloads, Shown
 from workbench.views.guest_queue import Ticket, shared_queue
@@ -223,6 +224,7 @@ def prepare_server() -> None:
     gc.collect()
     gc.freeze()  # Later collections skip the libraries, among which there is no garbage.
     gc.set_threshold(_YOUNG_OBJECTS)
+    ALL_RUNS.latest()  # It reads the runs while the first page loads.
 
 
 def build_page() -> Any:

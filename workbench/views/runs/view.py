@@ -14,8 +14,8 @@ from panel.custom import JSComponent
 from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
 from workbench.reporting.words import counted, printable
-from workbench.runs.editing import MAX_NAME_CHARACTERS, rename_run
-from workbench.runs.entry import RunEntry
+from workbench.runs.editing import rename_run
+from workbench.runs.entry import MAX_NAME_CHARACTERS, RunEntry
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.form import CONTROL
 from workbench.views.common.text import Text
@@ -147,7 +147,7 @@ class RunsView:
         return {
             "key": entry.key,
             "label": entry.label,
-            "link": f"?{query_of({n: text for n, text in destinations.opening(entry).items() if text})}",
+            "link": f"?{query_of(destinations.opening(entry))}",
             "name": [entry.name, entry.tag],
             "script": [printable(script), kind],
             "state": entry.state,
