@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.watching.backends.torch.backward import BackwardTrace
 from workbench.watching.backends.torch.schedule import GAP_UPDATES, WINDOW_UPDATES
 from workbench.watching.backends.torch.tape import memory_of
@@ -41,7 +42,7 @@ OPENING_READINGS = 40
 """So many updates are traced at the start, if their rows are in the log."""
 _LARGE_GRAPH, _SMALL_SHARE, _UPDATES_AHEAD = 300, 1 / 8, 4
 _UPDATES_FOR_BLAME = 16
-_ROLLOUTS_FOR_BLAME = 24
+_ROLLOUTS_FOR_BLAME, _LONG_ROLLOUT = 24, 32
 # The networks' calls are followed for this long, or longer while they give the only keys.
 _CALLED_ROLLOUTS, _CALLED_STEPS, _MOST_CALLED_STEPS = 3, 1000, 5000
 _CALLED_TRANSITIONS = 32_000
@@ -107,6 +108,7 @@ class Reader:
 
     def __init__(self, context: Context, tracing: Tracing) -> None:
         self._clock, self._emit, self._tracing = context.clock, context.events.emit, tracing
+        self._findings = context.findings
         self._log = Log(self._see_chunk)
         self._calls = Calls(context, tracing.module_hooks, lambda: tracing.tracer.count)
         self._trail = Trail(context.findings)
@@ -205,6 +207,9 @@ class Reader:
         if not self._passes % GAP_UPDATES:
             self._allowed = max(self._allowed, WINDOW_UPDATES)
         self._rollouts += backward.rollout_steps > 0
+        # It may be the first in which an episode ends.
+        is_long = backward.rollout_steps >= _LONG_ROLLOUT
+        self._tracing.wants_rollout = is_long and BOUNDARY.code not in self._findings.checked
         if self._calls.is_on:
             self._calls.take_acting()
         if self._suspicions and backward.rollout_steps:

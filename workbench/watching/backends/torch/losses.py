@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from workbench.core.common_checks import INF, NAN
-from workbench.inspecting.rollouts.boundaries import BOUNDARY
 from workbench.watching.arrays import kind_of
 from workbench.watching.backends.numpy_warnings import NumpyWarnings
 from workbench.watching.backends.torch import private
@@ -46,7 +45,6 @@ _PASSES_WITHOUT_STEP = 16
 _EVERY_UPDATE_UNTIL, _ENTRIES_PER_UPDATE = 40, 1000
 # After that, this many operations run between two updates that the rules get, per one in them.
 _OPS_PER_EXAMINED = 4
-_WHOLE_ROLLOUT = 32
 
 
 class BackwardHook:
@@ -226,8 +224,8 @@ class BackwardHook:
 
     def _update_if_due(self, loss: torch.Tensor, site: Site, rollout_steps: int) -> Update | None:
         times, due_at = self._examined.get(site.label, (0, 0))
-        if rollout_steps >= _WHOLE_ROLLOUT and BOUNDARY.code not in self._findings.checked:
-            times = 0  # It may be the first in which an episode ends, so all of it is read.
+        if self._tracing.wants_rollout:
+            times = 0
         tracer = self._tracing.tracer
         long_rollout = rollout_steps and tracer.count >= due_at - _OPS_PER_EXAMINED * 50
         if times >= _EVERY_UPDATE_UNTIL and tracer.count < due_at and not long_rollout:

@@ -65,6 +65,8 @@ class Tracing:
         self.turns, self._next_job_at = Turns(), OPENING_UPDATES
         self.last_gradient_taint: Taint | None = None
         self.last_gradient_kind: Kind = "nan"
+        self.wants_rollout = False
+        """Whether the rules need the present update and its like, however many they have had."""
         self._mode: Mode = "on"
         self._resting = False
         """Whether no environment step can open a window before the next update."""
