@@ -59,9 +59,7 @@ class RunFollower:
 
     def poll(self) -> bool:
         """Reads a bounded amount, and says whether any curve changed."""
-        if (version := self._version(FINDINGS)) != self._findings_version:
-            self._findings_version = version
-            self.findings = LineReader(self.folder / FINDINGS).read()[:MAX_FINDINGS]
+        self.poll_findings()
         records = self._metrics.read()
         for record in records:
             step = record.pop("step", None)
@@ -78,6 +76,11 @@ class RunFollower:
                 if name in self.series:
                     self.series[name].add(step, number)
         return bool(records)
+
+    def poll_findings(self) -> None:
+        if (version := self._version(FINDINGS)) != self._findings_version:
+            self._findings_version = version
+            self.findings = LineReader(self.folder / FINDINGS).read()[:MAX_FINDINGS]
 
     def document(self, name: str) -> dict[str, Any]:
         """Reads one of the run's JSON files, or gives {} while it is missing or unreadable.
