@@ -50,7 +50,7 @@ def editor(folder: Path) -> None:
         server = Server("panel", folder)
         tab, waits = Tab(launch_chromium(playwright), server.url), []
         start = time.monotonic()
-        tab.page.get_by_label("Edit a CUDA kernel").check()
+        tab.press("Editor")
         tab.wait_for(r"[1-9][\d,]* draws? per thread.*emulating")
         print(f"Opening the editor: {time.monotonic() - start:.1f} s")
         for _ in range(5):

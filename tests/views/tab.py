@@ -94,10 +94,23 @@ class Tab:
         self.control(label).get_by_role("combobox").click()
         self.page.get_by_role("menuitem", name=option).click()
 
-    def compile(self, source):
+    def choose_broken(self, fault):
+        self.press("^Broken")
+        self.sees(r"^− .*\s\+ ")
+        self.choose("Sampler", fault)
+
+    def choose_file(self, subject):
+        self.press("^Your file")
+        self.type("File", subject)
+
+    def write(self, source):
+        """Replaces the text in the kernel editor."""
         self.page.locator(".ace_editor:visible").click()
         self.page.keyboard.press("Control+a")
         self.page.keyboard.insert_text(source)
+
+    def compile(self, source):
+        self.write(source)
         self.press("Compile and run")
 
     def count(self):

@@ -85,9 +85,11 @@ def test_code_needs_the_token_or_both_a_login_and_the_hosts_leave(
     async def load(url):
         tab = await Client.open(url, await log_in(url, "class") if visitor is None else visitor)
         await tab.until(lambda: "view=" in tab.query)
-        tab.set("Your own sampler", True)
-        await tab.until(lambda: tab.has("file.py:function"))
-        tab.set("file.py:function", f"{tmp_path}/mine.py:f")
+        tab.set("Which sampler?", "Your file")
+        await tab.sees("Choose your file|Only a trusted visitor may load")
+        assert tab.has("File") == trusted
+        if trusted:
+            tab.set("File", f"{tmp_path}/mine.py:f")
         await tab.sees("mine.py has no" if trusted else "Only a trusted visitor may load")
         tab.close()
 

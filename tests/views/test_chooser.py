@@ -136,7 +136,7 @@ def test_neither_a_link_nor_another_browser_tab_costs_the_typed_text():
         ({"sampler": "gaussian"}, ""),
         ({"sampler": "tanh"}, "low high"),
         ({"sampler": "ou"}, "theta dt"),
-        ({"own": __file__.replace("test_chooser.py", "../../Makefile")}, ""),
+        ({"own": str(Path(__file__).parents[2] / "Makefile")}, ""),
         ({"own": "a.py:f"}, "kind dtype logits mask numpy timeout"),
         ({"own": "a.py:f", "kind": "ou"}, "kind dtype low high theta dt numpy timeout"),
         (
@@ -199,10 +199,11 @@ def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tm
 def test_a_broken_sampler_fails_live_or_says_where_it_does(name, kind, settings, monkeypatch):
     monkeypatch.setattr("workbench.auditing.live.SLICE_SECONDS", 1000)  # The draws are then seeded.
     with closing(kind(settings(sampler=name))) as job:
-        while (report := job.snapshot().report).verdict == "inconclusive":
+        # The slowest fault that shows needs 1,599 draws.
+        while (report := job.snapshot().report).verdict != "fail" and job.draws < 2000:
             assert unseen_fault(report)[0].startswith("Broken, but")
             job.advance()
     assert (report.verdict == "fail") == (name in SHOWN_LIVE[report.command])
-    if report.verdict == "pass":
+    if report.verdict != "fail":
         is_shown = any(name in shown for shown in SHOWN_LIVE.values())
         assert ("only the full audit" in unseen_fault(report)[0]) != is_shown

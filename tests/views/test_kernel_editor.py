@@ -1,3 +1,5 @@
+import html
+
 import pytest
 from playwright.sync_api import expect
 
@@ -14,9 +16,8 @@ def marked_lines(tab):
 def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     tab, other = visit(server.url), visit(server.url)
     assert not tab.page.evaluate("'ace' in window"), "the first tab must not load the editor"
-    tab.page.get_by_label("Your own sampler").check()
+    tab.press("Editor")
     tab.type("Timeout", "1")
-    tab.page.get_by_label("Edit a CUDA kernel").check()
     tab.wait_for("emulating CUDA")
     tab.wait_for_change("Sampled beside target")
     tab.sees("Arguments: state,probs,actions,threads,k")
@@ -49,16 +50,65 @@ def test_edits_run_and_no_fault_takes_the_page_down(visit, server):
     tab.sees(r"Fail \(sampler.bias\)")
     tab.open("Randomness", "stream of its own")
     tab.sees(r"Fail \(stream.frozen\).*local copy")
-    tab.page.get_by_label("Edit a CUDA kernel").locator("visible=true").uncheck()
+    tab.press("Built-in")
     wait_until(lambda: "emulating" not in tab.status.inner_text())
+
+
+def test_uncompiled_text_is_kept_and_can_be_saved(visit, start_server, tmp_path):
+    def shows(text):
+        expect(tab.page.locator(".ace_line:visible").first).to_have_text(text)
+
+    def downloaded(button):
+        with tab.page.expect_download() as download:
+            tab.press(button)
+        return download.value.path().read_text()
+
+    server, mine = start_server(), "// mine <b>\n" + example_source()
+    tab = visit(server.url)
+    tab.press("Editor")
+    tab.sees("Sampler: editor.cu")
+    tab.write(mine)
+    tab.open("Randomness", "stream of its own")
+    shows("// mine <b>")
+    tab.press("Built-in")
+    tab.sees("Sampler: workbench")
+    tab.press("Editor")
+    tab.sees("The editor's text has changed")
+    tab.reload()
+    shows("// mine <b>")
+    tab.sees("The editor's text has changed")
+
+    server.stop()
+    tab.press("Look at the page")
+    tab.write(mine := mine.replace("mine", "typed alone"))
+    server.start()
+    tab.reload()
+    shows("// typed alone <b>")
+    assert downloaded("Download") == mine
+    assert f'<div class="code">{html.escape(mine)}' in downloaded("HTML report")
+    tab.press("Start from the example")
+    shows("#include <curand_kernel.h>")
+    tab.press("Bring back my earlier text")
+    shows("// typed alone <b>")
+
+    (path := tmp_path / "kernel.cu").write_text("precious")
+    tab.press("Save as a file…")
+    tab.press("^Save")
+    tab.sees("exists, with another text")
+    assert path.read_text() == "precious"
+    tab.press("Replace it")
+    tab.sees("Saved as")
+    assert path.read_text() == mine
+    tab.choose_file(f'"{path}"')
+    tab.sees(r"Sampler: .*kernel.cu:sample")
 
 
 def test_an_untrusted_visitor_gets_the_gallery_but_no_editor(visit, server):
     tab = visit(server.guest_url)
-    tab.page.get_by_label("Edit a CUDA kernel").check()
+    tab.press("Editor")
     tab.sees("Only a trusted visitor may compile code")
     assert tab.page.locator(".ace_editor").count() == 0
-    tab.choose("Sampler", "no bounds test")
+    tab.choose_broken("no bounds test")
     tab.sees(r"Fail \(kernel.out-of-bounds\)")
 
 

@@ -48,7 +48,8 @@ def upload(tab, path):
 def test_a_sampler_is_judged_as_it_is_now_and_nothing_runs_in_its_place(visit, server, tmp_path):
     mine, helper = tmp_path / "mine.py", tmp_path / "helper.py"
     mine.write_text("def draw(probs:\n")
-    helper.write_text("POWER = 0.5\n")
+    (power := tmp_path / "power.txt").write_text("0.5")
+    helper.write_text(f"POWER = float(open({str(power)!r}).read())\n")
     tab = visit(server.url)
     tab.sees(r"Sampler: workbench")
     tab.type("Target", "(1, 2) (3)")
@@ -59,14 +60,11 @@ def test_a_sampler_is_judged_as_it_is_now_and_nothing_runs_in_its_place(visit, s
     tab.sees("on one thread")
     expect(tab.page.locator(".bk-Figure:visible")).to_have_count(4)
 
-    tab.page.get_by_label("Your own sampler").check()
-    tab.type("file.py:function", f"{mine}:draw")
+    tab.choose_file(f"{mine}:draw")
     tab.sees(r"^Not run\..*SyntaxError")
     page, report = downloaded(tab)
     assert ('class="plot"' in page, report["verdict"]) == (False, "inconclusive")
     mine.write_text(SAMPLER)
-    tab.sees(r"^Out of date\..*mine.py")
-    tab.press("Reset")
     tab.sees(r"^Fail \(sampler.bias\)[^$]*Sampler: .*mine.py:draw")
 
     # An even target hides the fault from the plots, but not from the audit.
@@ -77,31 +75,26 @@ def test_a_sampler_is_judged_as_it_is_now_and_nothing_runs_in_its_place(visit, s
     report = downloaded(tab)[1]
     assert (report["verdict"], report["findings"][0]["code"]) == ("fail", "sampler.bias")
 
-    helper.write_text("POWER = float('nan')\n")
-    tab.sees(r"^Audit out of date\..*helper.py")
-    tab.sees(r"^Out of date\..*helper.py")
+    # Data is not code: a change in it withdraws both verdicts, and waits for Reset.
+    power.write_text("nan")
+    tab.sees(r"^Audit out of date\..*power.txt")
+    tab.sees(r"^Out of date\..*power.txt")
     tab.press("Reset")
     tab.sees(r"^Fail \(kernel\.|^Fail \(sampler\.(?!bias)")
     expect(tab.page.get_by_text(re.compile("^Audit (failed|out)"))).to_have_count(0)
 
-    tab.choose("Sampler", "softmax applied twice")
-    expect(tab.control("file.py:function").locator("input")).to_have_value("")
+    tab.choose_broken("softmax applied twice")
+    expect(tab.control("File")).to_have_count(0)
     tab.sees("Sampler: softmax-twice")
 
 
 def test_the_editors_text_is_what_runs_until_another_sampler_is_chosen(visit, server):
-    def write(source):
-        tab.page.locator(".ace_editor:visible").click()
-        tab.page.keyboard.press("Control+a")
-        tab.page.keyboard.insert_text(source)
-
     tab = visit(f"{server.url}?view=randomness")
-    editing = tab.page.get_by_label("Edit a CUDA kernel")
-    editing.check()
+    tab.press("Editor")
     tab.sees("Sampler: editor.cu")
     tab.press("Audit it fully")
     tab.sees(r"^Audit(ing| passed| inconclusive)\.")
-    write("no kernel at all")
+    tab.write("no kernel at all")
     tab.sees("The editor's text has changed")
     expect(tab.page.locator(".verdict:visible")).to_have_count(1)
 
@@ -109,19 +102,18 @@ def test_the_editors_text_is_what_runs_until_another_sampler_is_chosen(visit, se
     tab.sees("editor.cu:18: error")
     tab.press("Reset")
     tab.wait_for("^Stopped$")
-    write(example_source().replace("states[i] = state;", ""))
+    tab.write(example_source().replace("states[i] = state;", ""))
     tab.press("Reset")
     tab.sees(r"^Fail \(stream.frozen\)[^$]*Sampler: editor.cu")
 
-    tab.choose("Sampler", "environments share a stream")
+    tab.choose_broken("environments share a stream")
     tab.sees(r"^Fail \(stream.duplicate\)[^$]*Sampler: shared-stream")
-    expect(editing).not_to_be_checked()
-    editing.check()
+    expect(tab.page.locator(".ace_editor:visible")).to_have_count(0)
+    tab.press("Editor")
     tab.sees(r"^Fail \(stream.frozen\)")
-    tab.page.get_by_label("Your own sampler").check()
-    tab.type("file.py:function", "nowhere.cu:f")
-    tab.sees(r"^Not run\. There is no file nowhere.cu")
-    expect(editing).not_to_be_checked()
+    tab.choose_file("nowhere.cu:f")
+    tab.sees(r"^Not run\. There is no file /.*nowhere.cu")
+    expect(tab.page.locator(".ace_editor:visible")).to_have_count(0)
 
 
 def test_files_environments_and_watched_runs_keep_no_stale_verdict(visit, server, tmp_path):

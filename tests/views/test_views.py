@@ -103,7 +103,7 @@ def test_randomness_passes_ours_and_fails_the_shared_stream(visit, server):
     ]:
         tab.wait_for_change(plot)
     tab.sees(r"^Pass\.")
-    tab.choose("Sampler", "environments share a stream")
+    tab.choose_broken("environments share a stream")
     tab.sees(r"Fail \(stream.duplicate\)")
     # The alarm can come a few draws before the whole pattern is known.
     wait_until(lambda: "All 8 environments draw the same actions" in tab.verdict.inner_text())

@@ -41,12 +41,13 @@ _FOR_THE_TRUSTED = {
 }
 _EDITED = "The editor's text has changed. Press Compile and run."
 _BUTTONS = {
+    "marginTop": "4px",
     "& .MuiToggleButton-root": {
         "textTransform": "none",
         "whiteSpace": "nowrap",
         "padding": "6px 2px",
         "&:not(.Mui-selected)": {"color": "text.primary"},
-    }
+    },
 }
 
 
@@ -73,7 +74,12 @@ class Chooser:
         self._watched: set[str] = set()
         self._laid_out: tuple[object, ...] = ()
         self._modes = pmui.RadioButtonGroup(
-            options=MODES, value=self.mode, size="small", sx=_BUTTONS, **FULL_WIDTH
+            label="Which sampler?",
+            options=MODES,
+            value=self.mode,
+            size="small",
+            sx=_BUTTONS,
+            **FULL_WIDTH,
         )
         self._modes.param.watch(lambda event: setattr(self, "value", event.new), "value")
         self._menus: dict[str, Any] = {}
@@ -261,4 +267,4 @@ class Chooser:
             self._guesses,
             self._rows,
         )
-        return pn.Column(Text("hint", "Which sampler?"), *parts, sizing_mode="stretch_width")
+        return pn.Column(*parts, sizing_mode="stretch_width")

@@ -26,6 +26,7 @@ from workbench.learn.presets import settings_from
 from workbench.reporting.html import Element, element, scoped_style
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.record import Record
+from workbench.samplers.catalogue import EDITOR_FILE
 from workbench.views.common.validity import WITHHELD
 
 _CSV_HEADINGS = ("plot", "series", "row", "column", "value")
@@ -88,7 +89,10 @@ class HtmlReport:
                 element("div", "code", mask(link)),
             ]
         self.add_section("To reproduce it", *ways)
-        self.add_section("Settings", listed(settings))
+        if source := settings.get("source"):
+            heading = f"The kernel's text ({EDITOR_FILE})"
+            self.add_section(heading, element("div", "code", mask(str(source))))
+        self.add_section("Settings", listed({**settings, "source": ""}))
         self.add_section("Versions", listed(versions))
 
     def add_json(self, report: Report) -> None:
