@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from workbench.reporting.evidence import Remark, cell_in, consequences, offending_rows, places
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary, Tone
+from workbench.reporting.words import printable
 
 OPEN_CARDS, MAX_CARDS = 3, 200
 
@@ -126,14 +128,15 @@ def finding_cards(summary: Summary, fold: bool = False) -> list[Element | None]:
     return [*cards(summary, fold), understood(summary), *unchecked(summary)]
 
 
-def cards(summary: Summary, fold: bool = False) -> list[Element | None]:
-    """Renders the findings. `fold` hides all but the first few."""
+def cards(summary: Summary, fold: bool = False, to_source: bool = False) -> list[Element | None]:
+    """Renders the findings. `fold` hides all but the first few; `to_source` adds `line_button`s."""
     groups = {"came": summary.findings} | {EARLIER[k]: v for k, v in summary.earlier.items()}
     parts: list[Element | None] = []
+    card = partial(_card, to_source=to_source)
     for change, group in groups.items():
         if group and summary.earlier:
             parts.append(element("h2", "", f"Findings that {change}"))
-        parts += _folded_cards(group) if fold else map(_card, group)
+        parts += _folded_cards(group, card) if fold else map(card, group)
     return parts
 
 
@@ -162,16 +165,22 @@ def listed(tables: Mapping[str, Table]) -> list[Element | None]:
 # A finding's card: its source line, the path from its origin to the crash, and a picture of shapes
 
 
-def _folded_cards(group: Sequence[FindingData]) -> list[Element]:
+def _folded_cards(group: Sequence[FindingData], card: Callable[[FindingData], Element]) -> list[Element]:
     if len(group) <= OPEN_CARDS + 1:
-        return [*map(_card, group)]
+        return [*map(card, group)]
     rest = group[OPEN_CARDS:MAX_CARDS]
     cut = f", of which the first {len(rest)} are here" * (len(group) > MAX_CARDS)
     label = element("summary", "", f"{len(group) - OPEN_CARDS:,} more findings{cut}")
-    return [*map(_card, group[:OPEN_CARDS]), element("details", "", label, *map(_card, rest))]
+    return [*map(card, group[:OPEN_CARDS]), element("details", "", label, *map(card, rest))]
 
 
-def _card(found: FindingData) -> Element:
+def line_button(file: str | None, line: int | None) -> Element | None:
+    """Returns a button that the page's view of the source answers. Elsewhere it is hidden."""
+    place = f'data-file="{escape(printable(str(file)))}" data-line="{escape(str(line))}"'
+    return Element(f'<button class="to-line" {place}>Show the line</button>') if file else None
+
+
+def _card(found: FindingData, to_source: bool) -> Element:
     file, line = found["where"]["file"], found["where"]["line"]
     name = cell_in(found["evidence"]) or PurePath(str(file)).name
     place = f" · {name}, line {line}" if file else ""
@@ -183,6 +192,7 @@ def _card(found: FindingData) -> Element:
     return element(
         "div",
         f"card {_TONES[severity]}",
+        line_button(file, line) if to_source else None,
         element("b", "", f"{severity.capitalize()}: {found['code']}{place}"),
         element("p", "", prose(found["message"])),
         source,

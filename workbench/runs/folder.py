@@ -121,6 +121,13 @@ def machine_mark() -> bytes:
     return hashlib.sha256(platform.node().encode(errors="replace")).hexdigest()[:16].encode()
 
 
+def is_written_here(run: Path) -> bool:
+    try:
+        return (run / WRITER).read_bytes() == machine_mark()
+    except OSError:
+        return False
+
+
 def is_abandoned(run: Path, seconds_idle: float) -> bool:
     """Whether the run's writer has gone, which a killed one cannot say itself.
 
@@ -128,11 +135,7 @@ def is_abandoned(run: Path, seconds_idle: float) -> bool:
     """
     if any(map(may_be_held, [run / LOCK, *run.glob(f"{RANKS}/*/.alive")])):
         return False
-    try:
-        written_here = (run / WRITER).read_bytes() == machine_mark()
-    except OSError:
-        written_here = False
-    return written_here or seconds_idle > _REMOTE_IDLE_SECONDS
+    return is_written_here(run) or seconds_idle > _REMOTE_IDLE_SECONDS
 
 
 def shared_folders(root: Path) -> set[Path]:

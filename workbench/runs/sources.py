@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workbench.core.credentials import mask, remember_source
 from workbench.core.errors import InputError
@@ -53,12 +53,12 @@ def write_sources(run: Path, sources: dict[str, Source]) -> None:
         replace_file(run / SOURCES, strict_json(stored).encode(), durable=False)
 
 
-def read_sources(run: Path) -> dict[str, Source]:
-    """Gives a run's copies by their files' paths, its script first."""
-    with suppress(InputError, KeyError, TypeError):
+def sources_in(stored: dict[str, Any]) -> dict[str, Source]:
+    """Gives the copies in a run's document by their files' paths, its script first."""
+    with suppress(KeyError, TypeError):
         return {
             path: Source(str(kept["digest"]), None if kept["text"] is None else str(kept["text"]))
-            for path, kept in read_document(run / SOURCES).items()
+            for path, kept in stored.items()
         }
     return {}
 

@@ -1,0 +1,48 @@
+"""A watched run's curves, over those of its script's run before."""
+
+import panel as pn
+
+from workbench.runs.follower import RunFollower
+from workbench.views.common.curves import NO_CURVE, CurveChoice, CurvePlot
+from workbench.views.common.plots import plot_panes
+from workbench.views.common.text import Text
+
+_UNASKED = 4
+_WRAPPING = {"flex-wrap": "wrap"}
+_HALF = {"flex": "1 1 240px"}
+
+
+class LiveCurves:
+    """Draws the likeliest curves, or the chosen ones. A plot is built when it is first needed."""
+
+    def __init__(self) -> None:
+        self.choice = CurveChoice()
+        self._plots: list[CurvePlot] = []
+        self._row = pn.Row(sizing_mode="stretch_width", styles=_WRAPPING)
+        self._hint = Text("hint")
+        self._drawn: tuple[RunFollower | None, list[RunFollower]] = None, []
+
+    def display(self, run: RunFollower, before: RunFollower | None) -> None:
+        earlier = [before] if before else []
+        grew, redo = run.poll(), bool(before and before.poll()) or (run, earlier) != self._drawn
+        self._drawn = run, earlier
+        curves = [curve for curve in self.choice.curves(run, ()) if curve != NO_CURVE]
+        curves = curves if self.choice.control.value else curves[:_UNASKED]
+        for curve in curves[len(self._plots) :]:
+            self._plots.append(plot := CurvePlot(curve, height=150))
+            plot.display(run, earlier, redo=True)
+            pane = plot_panes(plot.plot)
+            self._row.append(pn.Column(*pane, sizing_mode="stretch_width", styles=_HALF))
+        for plot, curve in zip(self._plots, curves, strict=False):
+            if switched := curve != plot.curve:
+                plot.switch_to(curve)
+            if switched or grew or redo:
+                plot.display(run, earlier, redo=switched or redo)
+        for position, holder in enumerate(self._row):
+            holder.visible = position < len(curves)
+        hints = ["Blue is this run, and orange the run before."] * bool(before and before.series)
+        hints += [f"Curves offers all {len(run.series)}."] * (len(run.series) > len(curves))
+        self._hint.show(" ".join(hints) if curves else "")
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        return pn.Column(self._row, self._hint, sizing_mode="stretch_width")

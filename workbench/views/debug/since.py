@@ -1,0 +1,76 @@
+"""Which of a script's findings came, went and stayed since its run before."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
+
+from workbench.core.errors import InputError
+from workbench.core.findings import Finding, Report
+from workbench.reporting.html import Element, element, line_button
+from workbench.reporting.results import ODD_DATA
+from workbench.runs.changes import changes_between, with_open_findings
+from workbench.views.debug.watched_run import WatchedRun
+
+_LOOKED_AT, _LONGEST_CHAIN, _MOST_LISTED = 50, 6, 12
+_WORDS = {"came": "Came", "went": "Went", "stayed": "Stayed", "unchecked": "Not checked again"}
+_WHY_OPEN = {
+    "running": "this run has not ended",
+    "interrupted": "this run was stopped before its end",
+    "stopped": "the watcher stopped this run early",
+    "failed": "this run crashed",
+}
+
+
+def earlier_runs(run: WatchedRun, listed: list[Path]) -> Iterator[WatchedRun]:
+    """Gives the run that this one repeats, or else its script's run before; and so on back."""
+    while True:
+        older = listed[listed.index(run.folder) + 1 :][:_LOOKED_AT] if run.folder in listed else []
+        repeated = [Path(name)] if (name := str(run.notes.get("earlier") or "")) else []
+        for folder in (*repeated, *older):
+            with suppress(InputError, *ODD_DATA):
+                if (earlier := WatchedRun(folder)).script == run.script and earlier.report():
+                    break
+        else:
+            return
+        yield (run := earlier)
+
+
+class Since:
+    """A script's run before the shown one, with the findings that were still open after it."""
+
+    def __init__(self, run: WatchedRun, listed: list[Path]) -> None:
+        chain = list(itertools.islice(earlier_runs(run, listed), _LONGEST_CHAIN))
+        self.run = chain[0] if chain else None
+        reports = [report for each in reversed(chain) if (report := each.report())]
+        self._open = functools.reduce(with_open_findings, reports) if reports else None
+
+    def changes(self, report: Report, name: str) -> list[Element | None]:
+        """Renders the changes. `name` is the earlier run's."""
+        if self._open is None:
+            return []
+        changes = changes_between(self._open, report)
+        counts = [f"{len(getattr(changes, key))} {key}" for key in ("came", "went", "stayed")]
+        counts += [f"{len(changes.unchecked)} not checked again"] * bool(changes.unchecked)
+        state = str(report.data.get("state"))
+        so_far = " so far" * (state == "running")
+        rows = [_row(key, found) for key in _WORDS for found in getattr(changes, key)]
+        more = element("summary", "", f"{len(rows) - _MOST_LISTED} more")
+        rest = element("details", "", more, element("ul", "changes", *rows[_MOST_LISTED:]))
+        why = _WHY_OPEN.get(state, "this run did not make their check, or did not get as far")
+        remark = f" Those not checked again may still be there: {why}." * bool(changes.unchecked)
+        return [
+            element("h2", "", f"Since the run before{so_far}: {', '.join(counts)}"),
+            element("ul", "changes", *rows[:_MOST_LISTED]),
+            rest if len(rows) > _MOST_LISTED else None,
+            element("div", "hint", f"The run before is {name}.{remark}"),
+        ]
+
+
+def _row(change: str, found: Finding) -> Element:
+    file, line = found.where.file, found.where.line
+    is_present = change in ("came", "stayed")
+    place = f" · {PurePath(file).name}, {'was ' * (not is_present)}line {line}" if file else ""
+    button = line_button(file, line) if is_present else None
+    return element("li", change, button, element("b", "", f"{_WORDS[change]}: "), found.code + place)

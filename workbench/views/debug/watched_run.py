@@ -1,0 +1,134 @@
+"""What is known of one watched run: its report, the command that made it, and how that ended."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import Any
+
+from workbench.core.credentials import MASK
+from workbench.core.findings import Report
+from workbench.launching.launch import Launch
+from workbench.reporting.results import ODD_DATA
+from workbench.reporting.text import place_of
+from workbench.runs.folder import ORIGIN, REPORT, is_written_here
+from workbench.runs.follower import RunFollower
+from workbench.runs.origin import Origin, read_origin
+from workbench.views.common.text import Verdict
+from workbench.views.debug.watch_command import WatchCommand
+
+_IDLE_SECONDS = 60
+
+
+class WatchedRun:
+    """A watched run's folder, with what the page needs to stop it and to repeat it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.follower = folder, RunFollower(folder)
+        self._origin: Origin | None = None
+        self._notes: dict[str, Any] = {}
+        self._read: tuple[object, Report | None] = None, None
+
+    @property
+    def origin(self) -> Origin | None:
+        """It is written a moment after the folder appears."""
+        self._origin = self._origin or read_origin(self.folder)
+        return self._origin
+
+    @property
+    def launch(self) -> Launch | None:
+        return Launch.of_run(self.folder, origin.launch) if (origin := self.origin) else None
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What the page noted when it started the run."""
+        if not self._notes and (launch := self.launch):
+            self._notes = launch.notes()
+        return self._notes
+
+    @property
+    def script(self) -> str:
+        """Names what was watched, in the same way for all of a script's runs."""
+        target = str(self.follower.manifest["settings"].get("target"))
+        return os.path.normpath(Path(origin.folder if (origin := self.origin) else "", target))
+
+    @property
+    def command(self) -> WatchCommand | None:
+        """The command, with its credentials masked, if the run has kept it."""
+        with suppress(*ODD_DATA):
+            if origin := self.origin:
+                settings = self.follower.manifest["settings"]
+                return WatchCommand.from_stored(self.notes or settings | origin._asdict())
+        return None
+
+    @cached_property
+    def is_own(self) -> bool:
+        """Whether this user made it on this machine. Any other could name any command."""
+        with suppress(OSError, AttributeError):
+            is_mine = (self.folder / ORIGIN).stat().st_uid == os.getuid()
+            return is_mine and is_written_here(self.folder)
+        return False
+
+    def why_not_again(self) -> str:
+        """Says why the page does not repeat the command, or gives nothing if it may."""
+        if not self.follower.manifest["settings"].get("arguments"):
+            return "It was watched by `workbench.watch()`, inside a program."
+        if not (command := self.command):
+            return "It has not kept its working folder and its interpreter."
+        if "ranks" in self.follower.manifest["settings"]:
+            return "Its ranks were started by a launcher outside `workbench watch`."
+        if not self.is_own:
+            return "It was made by another user, or on another machine."
+        if not command.is_a_script and any(MASK in word for word in command.words):
+            return "Its command held a credential, which is never stored."
+        return ""
+
+    def report(self) -> Report | None:
+        """Gives the same object until the report changes."""
+        stored = self.follower.document(REPORT)
+        ending = launch.ending() if (launch := self.launch) else None
+        is_cut_short = bool(launch and (ending.was_stopped if ending else launch.is_stopping))
+        if self._read[0] != (stored, is_cut_short):
+            report = Report.from_dict(stored) if stored else None
+            if report and is_cut_short and report.data.get("state") == "finished":
+                # The script has caught the signal, and ended as if it were done.
+                report = replace(report, data=report.data | {"state": "interrupted"})
+            self._read = (stored, is_cut_short), report
+        return self._read[1]
+
+
+def progress_of(run: RunFollower, report: Report, state: str = "") -> str:
+    state = state or str(report.data.get("state"))
+    if state == "running" and run.seconds_idle > _IDLE_SECONDS:
+        state = "silent for over a minute"
+    steps, env_steps = (int(report.data.get(name, 0)) for name in ("steps", "env_steps"))
+    counts = f"{steps:,} optimiser steps · {env_steps:,} environment steps"
+    return f"{report.target} · {state} · {counts} · {report.device}"
+
+
+def verdict_of_watched(report: Report) -> Verdict:
+    summary = report.summary()
+    if report.verdict == "fail":
+        place = place_of(summary.findings[0])
+        return summary.tone, summary.headline, f"Start at {place}." * bool(place)
+    return summary.tone, summary.headline, summary.detail
+
+
+def advice_on(report: Report, python: str) -> str:
+    """Explains a failure that comes from how the page has started the script, with `python`."""
+    for found in report.findings:
+        kind, _, words = str(found.evidence.get("error")).partition(": ")
+        if kind == "ModuleNotFoundError":
+            return (
+                f"{words} in {python}. Choose another Interpreter, or install it there. "
+                "If the module is your own, check its name and the Working folder."
+            )
+        if kind in ("EOFError", "BdbQuit") and ("reading a line" in words or not words):
+            return (
+                "The script asked for typed input, and the page gives it none. Pass that as "
+                f"Arguments, or run `workbench watch {PurePath(report.target).name}` in a terminal."
+            )
+        if found.evidence.get("exit_status") == 2:
+            return "Status 2 usually means wrong Arguments. Output has the script's own message."
+    return ""
