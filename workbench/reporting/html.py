@@ -165,7 +165,9 @@ def listed(tables: Mapping[str, Table]) -> list[Element | None]:
 # A finding's card: its source line, the path from its origin to the crash, and a picture of shapes
 
 
-def _folded_cards(group: Sequence[FindingData], card: Callable[[FindingData], Element]) -> list[Element]:
+def _folded_cards(
+    group: Sequence[FindingData], card: Callable[[FindingData], Element]
+) -> list[Element]:
     if len(group) <= OPEN_CARDS + 1:
         return [*map(card, group)]
     rest = group[OPEN_CARDS:MAX_CARDS]

@@ -46,7 +46,9 @@ def _is_edited(old: Finding, new: Finding) -> bool:
     def around(found: Finding) -> list[str]:
         context = found.evidence.get("context") or {"lines": [], "first": 0}
         numbered = enumerate(context["lines"], context["first"])
-        return [text.strip() for line, text in numbered if line != found.where.line and text.strip()]
+        return [
+            text.strip() for line, text in numbered if line != found.where.line and text.strip()
+        ]
 
     if kind(old) != kind(new) or not new.where.file:
         return False

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.core.credentials import mask, remember_source
-from workbench.core.errors import InputError
 from workbench.core.files import replace_file, strict_json
-from workbench.runs.folder import SOURCES, read_document
+from workbench.runs.folder import SOURCES
 
 MAX_FILES, MAX_FILE_BYTES, MAX_TOTAL_CHARACTERS = 200, 500_000, 2_000_000
 SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin")

@@ -74,9 +74,11 @@ class ScriptForm:
             if self._menu.value == _OTHER and not self._interpreter():
                 raise SettingError("python", "Type the path of the interpreter, or choose one.")
             folder = typed_path(self._folder.value)
-            return Script.checked(self._file.path, self._arguments.value, self._interpreter(), folder)
+            return Script.checked(
+                self._file.path, self._arguments.value, self._interpreter(), folder
+            )
         except SettingError as error:
-            self._fields[error.setting].error_state = True
+            self._fields[error.setting].param.update(error_state=True, helper_text=error.problem)
             raise
 
     def fill(self, texts: Mapping[str, str]) -> None:
@@ -85,7 +87,9 @@ class ScriptForm:
             if name in texts and texts[name] != self.texts[name]:
                 field.value = text = texts[name]
                 if field is self._python:
-                    self._menu.value = text if text in self._menu.values else _OTHER if text else _OURS
+                    self._menu.value = (
+                        text if text in self._menu.values else _OTHER if text else _OURS
+                    )
 
     def _interpreter(self) -> Path | None:
         if self._menu.value != _OTHER:
@@ -115,7 +119,7 @@ class ScriptForm:
         place = folder or (file and file.parent)
         self._where.show(f"It runs in {place}." if place else "It runs in the script's own folder.")
         for field in self._fields.values():
-            field.error_state = False
+            field.param.update(error_state=False, helper_text="")
 
     def __panel__(self) -> pn.viewable.Viewable:
         parts: list[Any] = [self._file, self._arguments, self._menu, self._python, self._folder]

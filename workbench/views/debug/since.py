@@ -11,6 +11,7 @@ from workbench.core.findings import Finding, Report
 from workbench.reporting.html import Element, element, line_button
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.changes import changes_between, with_open_findings
+from workbench.runs.follower import RunFollower
 from workbench.views.debug.watched_run import WatchedRun
 
 _LOOKED_AT, _LONGEST_CHAIN, _MOST_LISTED = 50, 6, 12
@@ -30,7 +31,9 @@ def earlier_runs(run: WatchedRun, listed: list[Path]) -> Iterator[WatchedRun]:
         repeated = [Path(name)] if (name := str(run.notes.get("earlier") or "")) else []
         for folder in (*repeated, *older):
             with suppress(InputError, *ODD_DATA):
-                if (earlier := WatchedRun(folder)).script == run.script and earlier.report():
+                if (
+                    earlier := WatchedRun(RunFollower(folder))
+                ).script == run.script and earlier.report():
                     break
         else:
             return
@@ -40,15 +43,17 @@ def earlier_runs(run: WatchedRun, listed: list[Path]) -> Iterator[WatchedRun]:
 class Since:
     """A script's run before the shown one, with the findings that were still open after it."""
 
-    def __init__(self, run: WatchedRun, listed: list[Path]) -> None:
-        chain = list(itertools.islice(earlier_runs(run, listed), _LONGEST_CHAIN))
+    def __init__(self, run: WatchedRun, listed: dict[Path, str]) -> None:
+        """`listed` has the runs' labels, newest first."""
+        chain = list(itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN))
         self.run = chain[0] if chain else None
+        if self.run:
+            self.run.follower.label = listed.get(self.run.folder, self.run.folder.name)
         reports = [report for each in reversed(chain) if (report := each.report())]
         self._open = functools.reduce(with_open_findings, reports) if reports else None
 
-    def changes(self, report: Report, name: str) -> list[Element | None]:
-        """Renders the changes. `name` is the earlier run's."""
-        if self._open is None:
+    def changes(self, report: Report) -> list[Element | None]:
+        if not (self.run and self._open):
             return []
         changes = changes_between(self._open, report)
         counts = [f"{len(getattr(changes, key))} {key}" for key in ("came", "went", "stayed")]
@@ -64,7 +69,7 @@ class Since:
             element("h2", "", f"Since the run before{so_far}: {', '.join(counts)}"),
             element("ul", "changes", *rows[:_MOST_LISTED]),
             rest if len(rows) > _MOST_LISTED else None,
-            element("div", "hint", f"The run before is {name}.{remark}"),
+            element("div", "hint", f"The run before is {self.run.follower.label}.{remark}"),
         ]
 
 
@@ -73,4 +78,6 @@ def _row(change: str, found: Finding) -> Element:
     is_present = change in ("came", "stayed")
     place = f" · {PurePath(file).name}, {'was ' * (not is_present)}line {line}" if file else ""
     button = line_button(file, line) if is_present else None
-    return element("li", change, button, element("b", "", f"{_WORDS[change]}: "), found.code + place)
+    return element(
+        "li", change, button, element("b", "", f"{_WORDS[change]}: "), found.code + place
+    )

@@ -89,7 +89,11 @@ class SourcePane:
             "file": printable(file),
             "remark": printable(remark),
             "marks": [
-                [found.where.line or 0, found.severity, f"{found.severity.capitalize()}: {found.code}"]
+                [
+                    found.where.line or 0,
+                    found.severity,
+                    f"{found.severity.capitalize()}: {found.code}",
+                ]
                 for found in here
             ],
             "line": line,

@@ -58,5 +58,7 @@ class WatchCommand(NamedTuple):
         notes = self._asdict() | {"folder": str(self.folder), "earlier": str(earlier or "")}
         notes["command"] = mask_arguments(notes.pop("words"))
         # So that `python` in the script's own subprocesses is the chosen one too.
-        path = os.pathsep.join([str(Path(self.words[0]).parent), os.environ.get("PATH", os.defpath)])
+        path = os.pathsep.join(
+            [str(Path(self.words[0]).parent), os.environ.get("PATH", os.defpath)]
+        )
         return Launch.start(root, command, self.folder, notes, {"PATH": path}, after)

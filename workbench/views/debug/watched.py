@@ -1,152 +1,220 @@
-"""The Debug tab's section on what `workbench watch` found, during a script and afterwards."""
+"""The Debug tab's section on watched scripts: what `workbench watch` finds, live and afterwards."""
 
 import time
+from functools import cached_property
 from typing import Any
 
 import panel as pn
-import panel_material_ui as pmui
 
 from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
+from workbench.launching.launch import Launch
 from workbench.reporting.html import cards, unchecked, understood
-from workbench.reporting.text import place_of
-from workbench.runs.folder import HEALTH, REPORT, read_manifest, runs_folder
-from workbench.runs.follower import RunFollower
+from workbench.reporting.results import ODD_DATA
+from workbench.runs.folder import HEALTH
 from workbench.runs.record import Record, record_of
-from workbench.views.common.followed_logs import runs_in
-from workbench.views.common.form import CONTROL
 from workbench.views.common.learning_plots import LearningPlots
+from workbench.views.common.output_pane import OutputPane
 from workbench.views.common.report_pane import beside, without_source
-from workbench.views.common.run_picker import LISTED_RUNS, ShareSwitch, label_of
+from workbench.views.common.run_choice import RunChoice
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
 from workbench.views.debug.layers import LayerHealth
+from workbench.views.debug.live_curves import LiveCurves
 from workbench.views.debug.sampling import SamplingPlots
-from workbench.views.links import requested
+from workbench.views.debug.since import Since
+from workbench.views.debug.source_pane import SourcePane
+from workbench.views.debug.starter import Starter
+from workbench.views.debug.watched_run import (
+    WatchedRun,
+    advice_on,
+    progress_of,
+    verdict_of_watched,
+    verdict_without_a_run,
+)
 
 _POLL_SECONDS = 0.5
-_IDLE_SECONDS = 60
-_NEWEST = "The newest"
-_HOW = "In a terminal, run `workbench watch train.py`. It appears here within a second."
+_HOW = (
+    "Choose your training script under Script, and press Start. It runs unchanged, and its "
+    "findings, output and curves appear here, beside its source.\n"
+    "A script that you start in a terminal, with `workbench watch train.py`, appears here too."
+)
 _HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
+_NOT_FOR_GUESTS = "Starting a script runs code on the server, so it is for trusted visitors."
+_WRAPPING = {"flex-wrap": "wrap"}
+_HALF = {"flex": "1 1 400px", "min-width": "0"}
 
 
 class WatchedSection:
-    """Follows the folder of one watched run, and shows its findings, algorithm and layers."""
+    """Follows one watched run. A trusted visitor also starts them, and sees source and output."""
 
     def __init__(self, engine: Engine) -> None:
-        self._root = runs_folder()
-        self._select = pmui.Select(label="Watched run", options=[_NEWEST], **CONTROL)
-        self.linked = {"run": self._select}
-        self._linked_to = requested().get("run")
-        self._engine, self._share = engine, ShareSwitch(engine, self._root)
-        self._is_watched: dict[str, bool] = {}
-        self._names: list[str] = []
-        self._run: RunFollower | None = None
-        self._drawn: tuple[object, object] = None, None
+        self._choice = RunChoice(engine, "Watched run", "The newest", "watch")
+        self._starter = None if engine.guest else Starter(self._choice)
+        self.linked = {"run": self._choice, **(self._starter.linked if self._starter else {})}
+        self._run: WatchedRun | None = None
+        self._since: Since | None = None
+        self._report: Report | None = None
+        self._health: object = None
         self._polled_at = -_POLL_SECONDS
         self._status, self._verdict = Text("status"), Text("verdict")
         # Each text is apart, so that one which changes does not fold another up again.
-        self._findings, self._understood = Text("findings"), Text("findings")
-        self._unchecked = Text("findings"), Text("findings")
+        self._changes, self._findings = Text("findings"), Text("findings")
+        self._understood, self._unchecked = Text("findings"), (Text("findings"), Text("findings"))
         self._learning, self._sampling = LearningPlots(), SamplingPlots()
-        self._files = Text("hint")
-        self._health: LayerHealth | None = None
-        self._layers = Stack()
+        self._curves, self._files = LiveCurves(), Text("hint")
+        self._output_place, self._curves_place, self._layers_place = Stack(), Stack(), Stack()
+        self._source_place = pn.Column(
+            sizing_mode="stretch_width",
+            visible=False,
+            styles=_HALF | {"position": "sticky", "top": "0"},
+        )
+
+    @cached_property
+    def _output(self) -> OutputPane:
+        return OutputPane()
+
+    @cached_property
+    def _source(self) -> SourcePane:
+        self._source_place.append(source := SourcePane())
+        return source
+
+    @cached_property
+    def _layers(self) -> LayerHealth:
+        return LayerHealth()
 
     def refresh(self) -> None:
-        if time.monotonic() - self._polled_at < _POLL_SECONDS:
+        if not self._choice.is_due and time.monotonic() - self._polled_at < _POLL_SECONDS:
             return
         self._polled_at = time.monotonic()
-        self._list()
-        chosen: Any = self._select.value
-        name = chosen if chosen in self._names else next(iter(self._names), None)
+        self._choice.poll(*[self._starter.default] if self._starter else [])
+        if (follower := self._choice.run) is not (self._run and self._run.follower):
+            self._run, self._since = follower and WatchedRun(follower), None
         try:
-            if name != (self._run and self._run.folder.name):
-                self._run = None
-                self._run = RunFollower(self._root / name) if name else None
-            self._share.follow(self._run.folder if self._run else None)
             self._draw(self._run)
-        except (InputError, KeyError, TypeError, ValueError, AttributeError) as error:
+        except (InputError, *ODD_DATA) as error:
             self._draw(None)
             self._verdict.show_verdict(
                 "warn", "That run cannot be shown.", f"It is damaged: {error}"
             )
 
     def record(self) -> Record | None:
-        return record_of(self._run) if self._run else None
+        return record_of(self._run.follower) if self._run else None
 
     def close(self) -> None:
-        pass
+        """Does nothing: a script outlives its tab."""
 
-    def _list(self) -> None:
-        found = runs_in(self._root, self._engine)
-        listed = found[:LISTED_RUNS] + [f for f in found[LISTED_RUNS:] if f.name == self._linked_to]
-        for folder in listed:
-            if folder.name not in self._is_watched:
-                try:
-                    self._is_watched[folder.name] = read_manifest(folder).get("command") == "watch"
-                except InputError:
-                    self._is_watched[folder.name] = False
-        names = [folder.name for folder in listed if self._is_watched[folder.name]]
-        if names != self._names:
-            self._names = names
-            self._select.options = {_NEWEST: _NEWEST, **{label_of(name): name for name in names}}
+    def _draw(self, run: WatchedRun | None) -> None:
+        report = run.report() if run else None
+        if self._starter:
+            self._draw_for_the_host(self._starter, run, report)
+        else:
+            public = report and without_source(report)
+            waiting: Verdict = "open", "Starting." if run else "No script yet.", _HOW_FOR_GUESTS
+            self._status.show(progress_of(run.follower, public) if run and public else "")
+            self._verdict.show_verdict(
+                *verdict_of_watched(public) if public else self._choice.problem or waiting
+            )
+        if report is not self._report:
+            self._draw_report(report if self._starter else report and without_source(report))
+            self._report = report
+        if run:
+            before = self._since and self._since.run
+            self._curves.display(run.follower, before.follower if before else None)
+            if (health := run.follower.document(HEALTH)) is not self._health:
+                self._layers.display(health)
+                self._health = health
+        self._curves.choice.control.visible = bool(run and run.follower.series)
+        self._curves_place.show(*[self._curves] if run else [])
+        self._layers_place.show(*[self._layers] if run and self._health else [])
 
-    def _draw(self, run: RunFollower | None) -> None:
-        stored, health = (run.document(REPORT), run.document(HEALTH)) if run else (None, None)
-        report = Report.from_dict(stored) if stored else None
-        if report and self._engine.guest:
-            report = without_source(report)
+    def _draw_for_the_host(
+        self, starter: Starter, run: WatchedRun | None, report: Report | None
+    ) -> None:
+        starter.follow(run)
+        launch = starter.launch
+        if launch:
+            silence = "Nothing has been printed yet." if starter.is_running else "Nothing."
+            self._output.text = launch.output() or silence
+        self._output_place.show(*[self._output] if launch else [])
+        if run:
+            self._source.display(run, report.findings if report else [])
+        self._source_place.visible = bool(run)
         if run and report:
-            self._status.show(progress_of(run, report))
-            self._verdict.show_verdict(*verdict_of_watched(report))
+            self._status.show(progress_of(run.follower, report, _state_of(launch, report)))
+            self._draw_changes(run, report)
         else:
             self._status.show("")
-            how = _HOW_FOR_GUESTS if self._engine.guest else _HOW
-            self._verdict.show_verdict("open", "Starting." if run else "No script yet.", how)
-        if stored is not self._drawn[0]:
-            self._draw_report(report)
-            saved = report.data.get("recorder", {}) if report else {}
-            kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder"
-            self._files.show(f"{kept}, `{run.name}`." if run and "weights" in saved else "")
-        if run and (not self._health or health is not self._drawn[1]):
-            self._health = self._health or LayerHealth()
-            self._health.display(health or {})
-        self._layers.show(*[self._health] * bool(run))
-        self._drawn = stored, health
+            self._changes.show_elements()
+        verdict = self._own_verdict(starter, report)
+        if objection := starter.objection(self._source.edited if run else []):
+            was = f"\nThe run below: {verdict[1]}" * bool(report)
+            verdict = objection[0], objection[1], objection[2] + was
+        self._verdict.show_verdict(*verdict)
+
+    def _own_verdict(self, starter: Starter, report: Report | None) -> Verdict:
+        if report:
+            tone, headline, detail = verdict_of_watched(report)
+            if starter.launch and starter.command:
+                detail += f"\n{advice_on(report, starter.command.words[0])}"
+            return tone, headline, detail.strip()
+        if starter.launch:
+            return verdict_without_a_run(starter.launch)
+        waiting: Verdict = (
+            ("open", "Starting.", "") if self._run else ("open", "No script yet.", _HOW)
+        )
+        return self._choice.problem or waiting
+
+    def _draw_changes(self, run: WatchedRun, report: Report) -> None:
+        listed = {entry.folder: entry.label for entry in self._choice.listed}
+        is_new = self._since is None and bool(run.folder in listed or run.notes.get("earlier"))
+        if is_new:
+            self._since = Since(run, listed)
+        if is_new or report is not self._report:
+            self._changes.show_elements(*self._since.changes(report) if self._since else ())
 
     def _draw_report(self, report: Report | None) -> None:
         summary = report.summary() if report else None
-        self._findings.show_elements(*cards(summary, fold=True) if summary else ())
+        found = cards(summary, fold=True, to_source=bool(self._starter)) if summary else []
+        self._findings.show_elements(*found)
         self._understood.show_elements(understood(summary) if summary else None)
         self._learning.display(report)
         self._sampling.display(report)
         parts = unchecked(summary) if summary else (None, None)
         for text, part in zip(self._unchecked, parts, strict=True):
             text.show_elements(part)
+        saved = report.data.get("recorder", {}) if report else {}
+        kept = f"The flight recorder saved: {', '.join(saved)}. They are in the run's folder."
+        self._files.show(kept * ("weights" in saved))
 
     def __panel__(self) -> pn.viewable.Viewable:
-        hint = Text("hint", "Losses, gradient norms and returns are in the Training tab.")
-        question = Text("question", "Where did my training script go wrong?")
-        main: list[Any] = [question, self._status, self._verdict, self._findings, self._understood]
-        main += [self._learning, self._sampling, *self._unchecked, self._layers]
-        return beside([self._select, *self._share.controls, hint, self._files], main)
+        starter = self._starter
+        heading = pn.Column(
+            Text("question", "Where did my training script go wrong?"),
+            self._status,
+            sizing_mode="stretch_width",
+            styles={"flex": "1 1 260px"},
+        )
+        buttons = starter.buttons if starter else []
+        top = pn.Row(heading, *buttons, sizing_mode="stretch_width", styles=_WRAPPING)
+        live = pn.Column(
+            *(self._changes, self._findings, self._output_place, self._curves_place),
+            sizing_mode="stretch_width",
+            styles=_HALF | {"--beside-source": "block"},
+        )
+        both = pn.Row(live, self._source_place, sizing_mode="stretch_width", styles=_WRAPPING)
+        main: list[Any] = [top, self._verdict, *([starter.about] if starter else []), both]
+        main += [self._understood, self._learning, self._sampling, *self._unchecked]
+        side = [starter or Text("hint", _NOT_FOR_GUESTS), *self._choice.controls]
+        side += [self._curves.choice.control, self._files]
+        return beside(side, [*main, self._layers_place])
 
 
-def progress_of(run: RunFollower, report: Report) -> str:
-    state = str(report.data.get("state"))
-    if state == "running" and run.seconds_idle > _IDLE_SECONDS:
-        state = "silent for over a minute"
-    steps, env_steps = (int(report.data.get(name, 0)) for name in ("steps", "env_steps"))
-    counts = f"{steps:,} optimiser steps · {env_steps:,} environment steps"
-    return f"{report.target} · {state} · {counts} · {report.device}"
-
-
-def verdict_of_watched(report: Report) -> Verdict:
-    summary = report.summary()
-    if report.verdict == "fail":
-        place = place_of(summary.findings[0])
-        return summary.tone, summary.headline, f"Start at {place}." * bool(place)
-    return summary.tone, summary.headline, summary.detail
+def _state_of(launch: Launch | None, report: Report) -> str:
+    """Names a state that only the launch knows of, or gives nothing."""
+    if not (launch and launch.is_stopping):
+        return ""
+    if launch.ending() is None:
+        return "stopping"
+    return "stopped from the page" * (report.data.get("state") == "interrupted")

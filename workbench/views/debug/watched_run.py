@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -24,8 +23,8 @@ _IDLE_SECONDS = 60
 class WatchedRun:
     """A watched run's folder, with what the page needs to stop it and to repeat it."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.follower = folder, RunFollower(folder)
+    def __init__(self, follower: RunFollower) -> None:
+        self.folder, self.follower = follower.folder, follower
         self._origin: Origin | None = None
         self._notes: dict[str, Any] = {}
         self._read: tuple[object, Report | None] = None, None
@@ -62,8 +61,12 @@ class WatchedRun:
                 return WatchCommand.from_stored(self.notes or settings | origin._asdict())
         return None
 
-    @cached_property
-    def is_own(self) -> bool:
+    @property
+    def is_running(self) -> bool:
+        return self.follower.status.get("state") == "running"
+
+    @property
+    def _is_own(self) -> bool:
         """Whether this user made it on this machine. Any other could name any command."""
         with suppress(OSError, AttributeError):
             is_mine = (self.folder / ORIGIN).stat().st_uid == os.getuid()
@@ -78,7 +81,7 @@ class WatchedRun:
             return "It has not kept its working folder and its interpreter."
         if "ranks" in self.follower.manifest["settings"]:
             return "Its ranks were started by a launcher outside `workbench watch`."
-        if not self.is_own:
+        if not self._is_own:
             return "It was made by another user, or on another machine."
         if not command.is_a_script and any(MASK in word for word in command.words):
             return "Its command held a credential, which is never stored."
@@ -113,6 +116,18 @@ def verdict_of_watched(report: Report) -> Verdict:
         place = place_of(summary.findings[0])
         return summary.tone, summary.headline, f"Start at {place}." * bool(place)
     return summary.tone, summary.headline, summary.detail
+
+
+def verdict_without_a_run(launch: Launch) -> Verdict:
+    """`workbench watch` keeps no run of a command in which nothing could be watched."""
+    if (ending := launch.ending()) is None:
+        return "open", "Stopping." if launch.is_stopping else "Starting.", ""
+    if ending.was_stopped:
+        return "open", "Stopped before it began.", "Press Start."
+    _, said, why = f"\n{launch.output()}".rpartition("\nError: ")
+    if "started no Python" in why:
+        why = f"{why.partition('. The watcher')[0]}. Choose a Python as the Interpreter."
+    return "warn", "Not run.", why if said else "It ended before anything was watched. See Output."
 
 
 def advice_on(report: Report, python: str) -> str:

@@ -32,7 +32,7 @@ from workbench.views.common.run_picker import RunPicker, label_of
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
 from workbench.views.common.validity import is_current
-from workbench.views.debug.watched import progress_of
+from workbench.views.debug.watched_run import progress_of
 from workbench.views.export.buttons import job_record
 from workbench.views.training.comparison import CompareSwitch, RunComparison
 from workbench.views.training.scenes.base import ON_POLICY_CURVES, Scene
