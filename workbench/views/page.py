@@ -43,6 +43,7 @@ from workbench.views.visitors import (
     refusal,
     remember_browser,
 )
+from workbench.views.ways_in import Way, WaysIn
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
@@ -103,6 +104,9 @@ class Views:
             sizing_mode="stretch_width",
         )
         self._holders[self.tabs.active].append(Text("hint", "Opening…"))
+        self.ways_in = WaysIn(engine.guest, self._enter)
+        self.ways_in.visible = self.tabs.active == 0
+        self._way: Way | None = None
         self._is_admitted()
 
     def start(self) -> None:
@@ -132,6 +136,10 @@ class Views:
             self._built_at = time.monotonic()
             return
         view = self._opened[index]
+        self.ways_in.visible = index == 0
+        if way := self._way:
+            self._way = None
+            self.link.follow(view, way.settings if way.view == list(VIEWS)[index] else {})
         if index not in self._placed:
             self._placed.add(index)
             view.refresh()
@@ -156,6 +164,9 @@ class Views:
             return None
         query = query_of(self._state())
         return list(VIEWS)[index], self._opened[index], self._holders[index], query
+
+    def _enter(self, way: Way) -> None:
+        self.tabs.active, self._way = list(VIEWS).index(way.view), way
 
     def _state(self) -> dict[str, str]:
         index = self.tabs.active
@@ -231,7 +242,14 @@ def build_page() -> Any:
         logo=logo,
         favicon=logo,
         header=[Downloads(views.shown).__panel__()],
-        main=[*guests_notice(), views.link, views.tabs, views.heartbeat, views.store],
+        main=[
+            *guests_notice(),
+            views.link,
+            views.ways_in,
+            views.tabs,
+            views.heartbeat,
+            views.store,
+        ],
         theme_config=_THEME,
         busy_indicator=None,
     )

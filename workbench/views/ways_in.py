@@ -30,8 +30,8 @@ WAYS = {
     ),
     "My sampler": Way(
         "Sampler",
-        {},
-        "Your own sampler",
+        {"subject": "file"},
+        "File",
         "Test whether your function or CUDA kernel draws as it should.",
     ),
     "My files": Way(

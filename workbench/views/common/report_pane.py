@@ -7,7 +7,7 @@ import panel as pn
 from workbench.core.findings import Report
 from workbench.reporting.html import finding_cards
 from workbench.reporting.summary import Tone
-from workbench.views.common.layout import beside as beside  # noqa: PLC0414
+from workbench.views.common.layout import beside as beside
 from workbench.views.common.text import Text
 
 _PUBLIC_EVIDENCE = ("path", "inputs", "operands", "result", "cell")

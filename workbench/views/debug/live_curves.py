@@ -8,8 +8,6 @@ from workbench.views.common.plots import plot_panes
 from workbench.views.common.text import Text
 
 _UNASKED = 4
-_WRAPPING = {"flex-wrap": "wrap"}
-_HALF = {"flex": "1 1 240px"}
 
 
 class LiveCurves:
@@ -18,7 +16,7 @@ class LiveCurves:
     def __init__(self) -> None:
         self.choice = CurveChoice()
         self._plots: list[CurvePlot] = []
-        self._row = pn.Row(sizing_mode="stretch_width", styles=_WRAPPING)
+        self._row = pn.Row(sizing_mode="stretch_width")
         self._hint = Text("hint")
         self._drawn: tuple[RunFollower | None, list[RunFollower]] = None, []
 
@@ -31,15 +29,14 @@ class LiveCurves:
         for curve in curves[len(self._plots) :]:
             self._plots.append(plot := CurvePlot(curve, height=150))
             plot.display(run, earlier, redo=True)
-            pane = plot_panes(plot.plot)
-            self._row.append(pn.Column(*pane, sizing_mode="stretch_width", styles=_HALF))
+            self._row.extend(plot_panes(plot.plot))
         for plot, curve in zip(self._plots, curves, strict=False):
             if switched := curve != plot.curve:
                 plot.switch_to(curve)
             if switched or grew or redo:
                 plot.display(run, earlier, redo=switched or redo)
-        for position, holder in enumerate(self._row):
-            holder.visible = position < len(curves)
+        for position, plot in enumerate(self._plots):
+            plot.plot.visible = position < len(curves)
         hints = ["Blue is this run, and orange the run before."] * bool(before and before.series)
         hints += [f"Curves offers all {len(run.series)}."] * (len(run.series) > len(curves))
         self._hint.show(" ".join(hints) if curves else "")

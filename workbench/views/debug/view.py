@@ -14,6 +14,7 @@ from workbench.runs.record import Record
 from workbench.views.common.form import CONTROL, FULL_WIDTH
 from workbench.views.common.report_pane import ReportPane, beside
 from workbench.views.common.stack import Stack
+from workbench.views.common.text import Text
 from workbench.views.common.validity import in_place_of_result
 from workbench.views.debug.files import FileSection
 from workbench.views.debug.watched import WatchedSection
@@ -116,6 +117,11 @@ SECTIONS: dict[str, Callable[[Engine], View]] = {
     "Files": FileSection,
     "Environments": EnvSection,
 }
+_PURPOSES = {
+    "Watched scripts": "Run your training script, and find the line where it goes wrong.",
+    "Files": "Inspect tensors, a rollout, a dataset or a log.",
+    "Environments": "Check that your environment resets, steps and ends as it says.",
+}
 
 
 class DebugView:
@@ -127,7 +133,7 @@ class DebugView:
         self._choice = pmui.RadioButtonGroup(
             options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
         )
-        self._holder = Stack()
+        self._holder, self._purpose = Stack(), Text("hint")
 
     @property
     def linked(self) -> dict[str, Any]:
@@ -143,10 +149,17 @@ class DebugView:
             self._opened[name] = SECTIONS[name](self._engine)
         self._opened[name].refresh()
         self._holder.show(self._opened[name])
+        self._purpose.show(_PURPOSES[name])
 
     def close(self) -> None:
         for section in self._opened.values():
             section.close()
 
     def __panel__(self) -> pn.viewable.Viewable:
-        return pn.Column(self._choice, self._holder, sizing_mode="stretch_width")
+        top = pn.Row(
+            self._choice,
+            self._purpose,
+            sizing_mode="stretch_width",
+            styles={"align-items": "center"},
+        )
+        return pn.Column(top, self._holder, sizing_mode="stretch_width")

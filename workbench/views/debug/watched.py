@@ -14,9 +14,10 @@ from workbench.reporting.html import cards, unchecked, understood
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.folder import HEALTH
 from workbench.runs.record import Record, record_of
+from workbench.views.common.layout import beside
 from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.output_pane import OutputPane
-from workbench.views.common.report_pane import beside, without_source
+from workbench.views.common.report_pane import without_source
 from workbench.views.common.run_choice import RunChoice
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
@@ -42,8 +43,7 @@ _HOW = (
 )
 _HOW_FOR_GUESTS = "A guest sees only the runs that the host shares."
 _NOT_FOR_GUESTS = "Starting a script runs code on the server, so it is for trusted visitors."
-_WRAPPING = {"flex-wrap": "wrap"}
-_HALF = {"flex": "1 1 400px", "min-width": "0"}
+_HALF = {"flex": "1 1 400px"}
 
 
 class WatchedSection:
@@ -194,21 +194,20 @@ class WatchedSection:
             Text("question", "Where did my training script go wrong?"),
             self._status,
             sizing_mode="stretch_width",
-            styles={"flex": "1 1 260px"},
         )
         buttons = starter.buttons if starter else []
-        top = pn.Row(heading, *buttons, sizing_mode="stretch_width", styles=_WRAPPING)
+        top = pn.Row(heading, *buttons, sizing_mode="stretch_width")
         live = pn.Column(
             *(self._changes, self._findings, self._output_place, self._curves_place),
             sizing_mode="stretch_width",
             styles=_HALF | {"--beside-source": "block"},
         )
-        both = pn.Row(live, self._source_place, sizing_mode="stretch_width", styles=_WRAPPING)
-        main: list[Any] = [top, self._verdict, *([starter.about] if starter else []), both]
+        both = pn.Row(live, self._source_place, sizing_mode="stretch_width")
+        main: list[Any] = [*([starter.about] if starter else []), both]
         main += [self._understood, self._learning, self._sampling, *self._unchecked]
         side = [starter or Text("hint", _NOT_FOR_GUESTS), *self._choice.controls]
         side += [self._curves.choice.control, self._files]
-        return beside(side, [*main, self._layers_place])
+        return beside(side, [*main, self._layers_place], top=[top, self._verdict])
 
 
 def _state_of(launch: Launch | None, report: Report) -> str:
