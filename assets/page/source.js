@@ -67,7 +67,7 @@ export function render({model, el}) {
     const card = path.find((node) => node.matches?.(".card"))
     const isReading = path.some((node) => node.matches?.("details > summary")) || String(getSelection())
     const button = path.find((node) => node.matches?.(".to-line")) ?? (!isReading && card?.querySelector(".to-line"))
-    if (button && menu.offsetParent) model.send_msg({file: button.dataset.file, line: Number(button.dataset.line)})
+    if (button && menu.checkVisibility()) model.send_msg({file: button.dataset.file, line: Number(button.dataset.line)})
   }
   document.addEventListener("click", choose)
   model.on("remove", () => document.removeEventListener("click", choose))

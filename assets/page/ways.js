@@ -17,7 +17,8 @@ function* everyElement(root) {
 function focusOnceShown(words) {
   const until = Date.now() + PATIENCE_MILLISECONDS
   const timer = setInterval(() => {
-    const isIt = (each) => each.matches("label, button") && each.textContent.startsWith(words) && each.offsetParent
+    const label = (each) => each.textContent.replace(/^[a-z_]+/, "")  // An icon's name may come first.
+    const isIt = (each) => each.matches("label") && label(each).startsWith(words) && each.checkVisibility()
     const found = [...everyElement(document)].find(isIt)
     found?.focus()  // A label hands it to its field.
     if (found || Date.now() > until) clearInterval(timer)

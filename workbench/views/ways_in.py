@@ -42,12 +42,7 @@ WAYS = {
         runs_code=False,
     ),
 }
-_FOR_GUESTS = "Your own script or sampler needs the host's link."
-# In a wide window they lie at the end of the row of tabs, and so take no room from the plots.
-_BESIDE_THE_TABS = """
-@media (min-width: 1240px) { :host { position: relative; z-index: 1; align-self: flex-end !important;
-                                     width: auto !important; height: 0 !important; top: 12px; margin-block: 0 !important; } }
-"""
+_FOR_GUESTS = "Your own code needs the host's link."
 
 
 class WaysIn(JSComponent):
@@ -64,7 +59,7 @@ class WaysIn(JSComponent):
         super().__init__(  # type: ignore[no-untyped-call]
             ways=[[name, way.explanation, way.control] for name, way in self._offered.items()],
             remark=_FOR_GUESTS * guest,
-            stylesheets=[_BESIDE_THE_TABS],
+            css_classes=["ways-in"],
             margin=(6, 10, 0, 10),
         )
         self.on_msg(self._receive)

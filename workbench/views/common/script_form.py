@@ -17,7 +17,6 @@ from workbench.core.errors import SettingError
 from workbench.launching.script import Script, environments_near
 from workbench.views.common.file_browser import FileBrowser, typed_path
 from workbench.views.common.form import CONTROL
-from workbench.views.common.text import Text
 
 _OURS, _OTHER = "The workbench's own Python", "Another: type its path"
 
@@ -54,7 +53,6 @@ class ScriptForm:
         self._menu = pmui.Select(label="Interpreter", options=[_OURS, _OTHER], **CONTROL)
         self._python = pmui.TextInput(label="Path of the interpreter", visible=False, **CONTROL)
         self._folder = pmui.TextInput(label="Working folder", **CONTROL)
-        self._where = Text("hint")
         self._fields = {
             "script": self._file.field,
             "arguments": self._arguments,
@@ -65,6 +63,7 @@ class ScriptForm:
         """What is on screen, by field: spelt in one way, without defaults or credentials."""
         self._file.field.param.watch(self._offer_environments, "value")
         for control in (*self._fields.values(), self._menu):
+            control.sx = {"& .MuiFormHelperText-root": {"overflowWrap": "anywhere"}}
             control.param.watch(self._changed, "value")
         self._changed()
 
@@ -117,10 +116,10 @@ class ScriptForm:
         self.texts = _spelt(file, self._arguments.value, self._interpreter(), folder)
         self._python.visible = self._menu.value == _OTHER
         place = folder or (file and file.parent)
-        self._where.show(f"It runs in {place}." if place else "It runs in the script's own folder.")
         for field in self._fields.values():
             field.param.update(error_state=False, helper_text="")
+        self._folder.helper_text = f"It runs in {place or 'the folder of the script'}."
 
     def __panel__(self) -> pn.viewable.Viewable:
         parts: list[Any] = [self._file, self._arguments, self._menu, self._python, self._folder]
-        return pn.Column(*parts, self._where, sizing_mode="stretch_width")
+        return pn.Column(*parts, sizing_mode="stretch_width")
