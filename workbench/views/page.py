@@ -17,6 +17,7 @@ from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
+from workbench.views.common.visible_runs import ALL_RUNS
 from workbench.views.debug.view import DebugView, View
 from workbench.views.export.buttons import Downloads, Shown
 from workbench.views.guest_queue import Ticket, shared_queue
@@ -32,6 +33,7 @@ from workbench.views.private_api import (
     send_as_one_message,
 )
 from workbench.views.randomness import RandomnessView
+from workbench.views.runs.view import RunsView
 from workbench.views.sampler import SamplerView
 from workbench.views.timing import TimingView
 from workbench.views.training.view import TrainingView
@@ -51,6 +53,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
     "Timing": TimingView,
     "Training": TrainingView,
     "Debug": DebugView,
+    "Runs": RunsView,
     "Offline": OfflineView,
     "Lessons": LessonsView,
 }
@@ -151,6 +154,17 @@ class Views:
         view.refresh()
         if self._loaded:
             self.link.write(self._state())
+        if destination := getattr(view, "destination", None):
+            view.destination = None
+            self.go_to(destination)
+
+    def go_to(self, state: dict[str, str]) -> None:
+        """Opens a view as a link with this state would, but leaves the other views as they are."""
+        self._asked = dict(state)
+        index = [name.lower() for name in VIEWS].index(self._asked.pop(VIEW))
+        if view := self._opened.get(index):
+            self.link.follow(view, self._asked)
+        self.tabs.active, self._asked_of = index, None if view else index
 
     def close(self) -> None:
         self._close_views()
@@ -221,6 +235,7 @@ def prepare_server() -> None:
     gc.collect()
     gc.freeze()  # Later collections skip the libraries, among which there is no garbage.
     gc.set_threshold(_YOUNG_OBJECTS)
+    ALL_RUNS.latest()  # It reads the runs while the first page loads.
 
 
 def build_page() -> Any:
