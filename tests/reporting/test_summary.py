@@ -13,7 +13,7 @@ from workbench.views.common.job_view import verdict_of_failure
 from workbench.views.common.learning_plots import LearningPlots
 from workbench.views.common.report_pane import ReportPane
 from workbench.views.export.commands import html_report_of
-from workbench.views.export.html_report import HtmlReport, rows_of
+from workbench.views.export.html_report import HtmlReport
 
 NOTE = Finding("watch.replay", "note", "The third thing.")
 WARNING = Finding("grad.missing", "warning", "The second thing.")
@@ -121,12 +121,8 @@ def test_the_file_draws_each_topic_that_has_points_with_its_ends_apart():
     empty = {"script": [], "recomputed": [], "end": []}
     learning = {"direction": {"plot": weights}, "advantages": {"plot": empty}}
     saved = html_report_of(Record("", with_evidence({}, learning)))
-    assert set(list(rows_of(saved.plots))[1:]) == {
-        ("Weights", "goes on", 0, "x", 3),
-        ("Weights", "goes on", 0, "y", 1),
-        ("Weights", "time limit", 0, "x", 4),
-        ("Weights", "time limit", 0, "y", 2),
-    }
+    drawn = [(s.title, s.name, s.x, s.columns[0].values) for s in saved.series if s.x]
+    assert drawn == [("Weights", "goes on", [3], [1]), ("Weights", "time limit", [4], [2])]
 
 
 def test_vectors_are_cut_where_they_differ():

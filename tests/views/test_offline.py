@@ -6,11 +6,6 @@ from tests.learn.offline.logs import walk
 from tests.support import wait_until
 
 RETURNS = "Return of an episode"
-# As a slow browser does by itself. If it were sent, the server would drop the connection.
-SEND_A_FILE_BACK = """() => {
-    const button = [...Bokeh.documents[0].all_models].find((m) => m.filename == "workbench.csv")
-    button.data = `data:text/csv;base64,${"A".repeat(22e6)}`
-}"""
 
 
 def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
@@ -31,7 +26,6 @@ def test_a_guest_records_uploads_and_trains(visit, server, tmp_path):
     with tab.page.expect_download() as download:
         tab.press("Plot data as CSV")
     assert b"Logged returns" in download.value.path().read_bytes()
-    tab.page.evaluate(SEND_A_FILE_BACK)
 
     def upload(**arrays):
         np.savez(tmp_path / "mine.npz", **walk() | arrays)

@@ -74,10 +74,6 @@ def test_an_upload_button_has_the_handler_that_we_replace():
     assert callable(pmui.FileInput._send_msg)
 
 
-def test_a_download_buttons_model_is_not_synchronised():
-    assert private_api.Download().get_root(Document()).data.syncable is False
-
-
 def test_bokehjs_has_what_our_script_names():
     library = (Path(bokeh.__file__).parent / "server/static/js/bokeh.js").read_text("utf-8")
     modules = re.findall(r'require\("(.+?)"\)\.(\w+)', (ASSETS / "bokeh.js").read_text("utf-8"))

@@ -24,7 +24,7 @@ def test_a_run_is_drawn_and_a_planted_pitfall_is_named(visit, server):
     tab.press("Run")
     tab.sees(r"Warning \(bytes.layout\)")
     tab.sees("Fresh episodes after 12 updates")
-    bars, bounds, _ = tab.data("Actions against their bounds")
+    bars, bounds, *_ = tab.data("Actions against their bounds")
     assert (sum(bars["share"]), bounds["x"]) == (pytest.approx(1, abs=1e-3), [0.9, 1.1])
     assert len(tab.data("Q against realised return")[0]["q"]) > 100
     assert len(tab.data("Policy beside the optimum")[0]["optimal"]) == 256

@@ -23,7 +23,7 @@ from workbench.runs.writer import RunWriter
 from workbench.views.common.run_picker import LISTED_RUNS
 from workbench.views.debug.files import LISTED_ARRAYS, FileSection
 from workbench.views.debug.watched import WatchedSection
-from workbench.views.export.html_report import HtmlReport, rows_of
+from workbench.views.export.html_report import HtmlReport
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.training.comparison import MAX_SIDE, RunComparison
@@ -52,6 +52,11 @@ def once_it_says(view, words):
     return wait_until(copy)
 
 
+def drawn_numbers(plots):
+    sources = {renderer.data_source for plot in plots for renderer in plot.renderers}
+    return sum(np.size(v) for source in sources for values in source.data.values() for v in values)
+
+
 @pytest.mark.parametrize(
     ("kind", "values", "threads"),
     [
@@ -64,7 +69,7 @@ def test_many_threads_and_actions_are_pooled(engine, kind, values, threads):
         view.form.fill(values)
         view.job.run()
         _, plots = once_it_says(view, f"each of {threads} threads")
-    assert sum(1 for _ in rows_of(plots)) < 70_000
+    assert drawn_numbers(plots) < 70_000
 
 
 def test_training_among_many_runs_series_and_points(engine, runs):
@@ -82,8 +87,8 @@ def test_training_among_many_runs_series_and_points(engine, runs):
         assert view._runs.controls[0].helper_text == "The newest 200 of 252 runs are listed."
     assert "There are 200 roles" in text
     assert max(len(plot.title.text) for plot in plots) <= 30
-    rows = list(rows_of(plots))
-    assert (f"Return, {names[3]}" in {row[0] for row in rows}, len(rows) < 4000) == (True, True)
+    assert [f"Return, {names[3]}"] in [plot.title.tags for plot in plots]
+    assert drawn_numbers(plots) < 4000
 
 
 def test_a_watched_run_with_many_findings_and_layers(engine, runs):

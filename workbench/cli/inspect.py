@@ -52,7 +52,7 @@ def inspect(
             from workbench.views.export.commands import inspection_figures
 
             pictures = pictures_of(inspection, BrowseSettings.from_values({}))
-            output.figures += inspection_figures(inspection.contents, *pictures)
+            output.figures += inspection_figures(name, inspection.contents, *pictures)
         inspection.resources.close()
     report = inspection.report
     if policy is not None:

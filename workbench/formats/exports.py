@@ -1,6 +1,7 @@
 """Writing numbers for other programs: spreadsheets, and TensorBoard."""
 
 import csv
+import functools
 import io
 import itertools
 import math
@@ -15,6 +16,7 @@ from workbench.formats.text import printable
 _FLOAT32_MAX = 3.4028234e38
 
 
+@functools.lru_cache(256)  # Names and units come again in every row.
 def as_text_cell(text: str) -> str:
     """Puts a ' in front of text that a spreadsheet would run as a formula."""
     return re.sub(r"^(?=\s*[-=+@])", "'", printable(text))

@@ -1,14 +1,21 @@
 """Curves for the page: a log's series, thinned, and a rollout's numbers beside the right ones."""
 
+import itertools
+
 import numpy as np
 
 from workbench.core.errors import SettingError
-from workbench.formats.contents import Series
+from workbench.formats.contents import Contents, Series
 from workbench.formats.stored import Array
 from workbench.inspecting.rollouts.judgement import Judgement
-from workbench.inspecting.snapshots import RolloutPicture, Thinned
+from workbench.inspecting.snapshots import MAX_DRAWN_SERIES, RolloutPicture, Thinned
 
 _BUCKETS, _DRAWN_STEPS = 400, 512
+
+
+def drawn_series(contents: Contents) -> dict[str, Thinned]:
+    filled = (item for item in (contents.series or {}).items() if len(item[1].values))
+    return {name: thinned(points) for name, points in itertools.islice(filled, MAX_DRAWN_SERIES)}
 
 
 def thinned(series: Series) -> Thinned:
@@ -31,9 +38,8 @@ def thinned(series: Series) -> Thinned:
         for at, many in zip(starts + bad.argmax(1), bad.sum(1), strict=True)
         if many
     ]
-    return Thinned(
-        np.column_stack([series.steps[kept], series.values[kept]]), int(bad.sum()), marks
-    )
+    points = np.column_stack([series.steps[kept], series.values[kept]])
+    return Thinned(points, int(bad.sum()), marks, count)
 
 
 @np.errstate(all="ignore")

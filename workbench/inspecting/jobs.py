@@ -4,6 +4,7 @@ Their process keeps what it has read from one set of settings to the next. Guest
 """
 
 import itertools
+import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +17,23 @@ from workbench.core.job import Job
 from workbench.core.snapshots import Focus
 from workbench.engine.input_files import stamp_of
 from workbench.formats.blame import blaming
+from workbench.formats.contents import Contents
 from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.formats.log_folder import LogFolder
 from workbench.inspecting.arrays.slices import default_selection, picture_of
-from workbench.inspecting.curves import rollout_picture, thinned
+from workbench.inspecting.curves import drawn_series, rollout_picture
 from workbench.inspecting.files import Inspection, add_series, ranked
-from workbench.inspecting.settings import BrowseSettings, FollowSettings, InspectSettings
+from workbench.inspecting.settings import (
+    BrowseSettings,
+    FollowSettings,
+    InspectSettings,
+    PointsSettings,
+)
 from workbench.inspecting.snapshots import (
-    MAX_DRAWN_SERIES,
     BrowseSnapshot,
     FollowSnapshot,
     LogPicture,
+    PointsSnapshot,
     RolloutPicture,
     SlicePicture,
 )
@@ -57,7 +64,8 @@ class BrowseJob(Job):
             _inspections[key] = Inspection(settings, settings.title, MAX_PAGE_DATASET_MB * 10**6)
         inspection = _inspections[key]
         part, curves = pictures_of(inspection, settings)
-        self._snapshot = BrowseSnapshot("cpu", "", inspection.report, "", part, curves)
+        series = drawn_series(inspection.contents)
+        self._snapshot = BrowseSnapshot("cpu", "", inspection.report, "", part, curves, series)
 
     def advance(self) -> None:
         """Does nothing, since the constructor did all the work."""
@@ -130,6 +138,24 @@ def _log_picture(folder: LogFolder) -> LogPicture:
     report = Report("inspect", "", "cpu")
     add_series(report, contents, is_log=True)
     report.findings, report.data = ranked([*report.findings, *contents.notes]), {}
-    drawn = itertools.islice((contents.series or {}).items(), MAX_DRAWN_SERIES)
-    series = {name: thinned(points) for name, points in drawn}
-    return LogPicture(next(_versions), folder.modified, "", report, series)
+    return LogPicture(next(_versions), folder.modified, "", report, drawn_series(contents))
+
+
+class PointsJob(Job):
+    """The job that reads a log once more, and sends some of its series whole."""
+
+    finished = True
+
+    def __init__(self, settings: PointsSettings) -> None:
+        path, names = Path(settings.paths), set(json.loads(settings.series))
+        with blaming(path.name):
+            (log := LogFolder(path)).catch_up()
+            series = (log.contents() or Contents("")).series or {}
+        points = {name: (series[name].steps, series[name].values) for name in names & {*series}}
+        self._snapshot = PointsSnapshot("cpu", "", Report("inspect", "", "cpu"), "", points)
+
+    def advance(self) -> None:
+        """Does nothing, since the constructor did all the work."""
+
+    def snapshot(self, focus: Focus = (0, 0)) -> PointsSnapshot:
+        return self._snapshot

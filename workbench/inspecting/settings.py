@@ -1,6 +1,9 @@
 """Settings of `inspect` and `check-env`, and of following logs."""
 
+import json
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 import param
 
@@ -111,6 +114,17 @@ class FollowSettings(Settings):
     @property
     def follows_files(self) -> bool:
         return True
+
+
+class PointsSettings(FollowSettings):
+    """One log, and those of its series whose every point is wanted for a CSV file."""
+
+    job = "workbench.inspecting.jobs:PointsJob"
+    series = param.String("[]", doc="Their names, as a list in JSON.")
+
+    @classmethod
+    def of(cls, path: Path, names: Iterable[str]) -> "PointsSettings":
+        return cls.from_values({"paths": str(path), "series": json.dumps(sorted(names))})
 
 
 class EnvSettings(Settings):

@@ -7,6 +7,8 @@ from workbench.core.findings import Report
 from workbench.core.snapshots import Array, Snapshot
 
 MAX_DRAWN_SERIES = 500
+MAX_SAVED_POINTS = 1_000_000
+"""Of the curves in one CSV file. A spreadsheet has 1,048,576 rows."""
 
 
 class SliceAxis(NamedTuple):
@@ -57,24 +59,34 @@ class RolloutPicture:
 
 
 @dataclass(frozen=True)
-class BrowseSnapshot(Snapshot):
-    slice: SlicePicture | None
-    rollout: RolloutPicture | None
-
-
-@dataclass(frozen=True)
 class Thinned:
     """A series as its plot needs it: the extremes of each stretch, and its non-finite points."""
 
     finite: Array
     nonfinite: int
     marked: list[tuple[float, float, int]]
+    count: int
+    """How many points the whole series has."""
 
     def points(self) -> Array:
         return self.finite
 
     def marks(self) -> list[tuple[float, float, int]]:
         return self.marked
+
+
+@dataclass(frozen=True)
+class BrowseSnapshot(Snapshot):
+    slice: SlicePicture | None
+    rollout: RolloutPicture | None
+    series: dict[str, Thinned]
+
+
+@dataclass(frozen=True)
+class PointsSnapshot(Snapshot):
+    """The steps and values of some series of a log, unthinned."""
+
+    points: dict[str, tuple[Array, Array]]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -133,8 +133,13 @@ def cards(summary: Summary, fold: bool = False) -> list[Element | None]:
     for change, group in groups.items():
         if group and summary.earlier:
             parts.append(element("h2", "", f"Findings that {change}"))
-        parts += _folded_cards(group) if fold else map(_card, group)
+        parts += _folded_cards(group, _card) if fold else map(_card, group)
     return parts
+
+
+def brief_cards(findings: Sequence[FindingData]) -> list[Element]:
+    """Renders findings as their place and message. Each unfolds to its source and its fix."""
+    return _folded_cards(findings, _brief_card)
 
 
 def understood(summary: Summary) -> Element | None:
@@ -162,36 +167,51 @@ def listed(tables: Mapping[str, Table]) -> list[Element | None]:
 # A finding's card: its source line, the path from its origin to the crash, and a picture of shapes
 
 
-def _folded_cards(group: Sequence[FindingData]) -> list[Element]:
+def _folded_cards(
+    group: Sequence[FindingData], card: Callable[[FindingData], Element]
+) -> list[Element]:
     if len(group) <= OPEN_CARDS + 1:
-        return [*map(_card, group)]
+        return [*map(card, group)]
     rest = group[OPEN_CARDS:MAX_CARDS]
     cut = f", of which the first {len(rest)} are here" * (len(group) > MAX_CARDS)
     label = element("summary", "", f"{len(group) - OPEN_CARDS:,} more findings{cut}")
-    return [*map(_card, group[:OPEN_CARDS]), element("details", "", label, *map(_card, rest))]
+    return [*map(card, group[:OPEN_CARDS]), element("details", "", label, *map(card, rest))]
 
 
 def _card(found: FindingData) -> Element:
+    severity = found["severity"]
+    heading = element("b", "", f"{severity.capitalize()}: {found['code']}{_place(found)}")
+    message = element("p", "", prose(found["message"]))
+    return element("div", f"card {_TONES[severity]}", heading, message, *_details(found))
+
+
+def _brief_card(found: FindingData) -> Element:
+    severity = found["severity"]
+    heading = element("b", "", f"{severity.capitalize()} ({found['code']}){_place(found)}")
+    top = element("summary", "", heading, " ", prose(found["message"]))
+    return element("details", f"card {_TONES[severity]}", top, *_details(found))
+
+
+def _place(found: FindingData) -> str:
     file, line = found["where"]["file"], found["where"]["line"]
     name = cell_in(found["evidence"]) or PurePath(str(file)).name
-    place = f" · {name}, line {line}" if file else ""
+    return f" · {name}" + f", line {line}" * bool(line) if file else ""
+
+
+def _details(found: FindingData) -> list[Element | None]:
+    line, fix = found["where"]["line"], found["fix"]
     try:
         source, pictures = _source(found["evidence"], line), _pictures(found["evidence"])
     except ODD_DATA:  # Its words are shown all the same.
         source, pictures = None, []
-    severity, fix = found["severity"], found["fix"]
-    return element(
-        "div",
-        f"card {_TONES[severity]}",
-        element("b", "", f"{severity.capitalize()}: {found['code']}{place}"),
-        element("p", "", prose(found["message"])),
+    return [
         source,
         *map(_remark, places(found["evidence"])),
         element("p", "fix", element("b", "", "Fix: "), prose(fix)) if fix else None,
         _offending(found["evidence"]),
         *map(_remark, consequences(found["evidence"])),
         *pictures,
-    )
+    ]
 
 
 def _remark(remark: Remark) -> Element:

@@ -123,12 +123,20 @@ def _contents_table(data: dict[str, Any], kind: str) -> Table:
     return Table([key.replace("_", " ") for key in keys], rows)
 
 
+def tables_in_full(data: dict[str, Any]) -> dict[str, Table]:
+    """Gives a file's tables for export. Those of its contents have every row, unrounded."""
+    return {kind: _whole_table(data, kind) for kind in _kinds(data)} | dataset_tables(data)
+
+
 def contents_in_full(data: dict[str, Any]) -> Iterator[list[Any]]:
-    """Yields the headings and every row of a file's tables, unrounded, for export."""
-    for kind in _kinds(data):
-        yield [kind, *_KINDS[kind]]
-        for name, entry in data[kind].items():
-            yield [name, *(entry[key] for key in _KINDS[kind])]
+    """Yields the headings and the rows of each of those tables."""
+    for title, (headings, rows) in tables_in_full(data).items():
+        yield from ([title, *headings], *rows)
+
+
+def _whole_table(data: dict[str, Any], kind: str) -> Table:
+    keys = list(_KINDS[kind])
+    return Table(keys, [[name, *(each[key] for key in keys)] for name, each in data[kind].items()])
 
 
 def _kinds(data: dict[str, Any]) -> list[str]:

@@ -142,7 +142,7 @@ def _remark_line(remark: Remark) -> Line:
 
 def place_of(found: FindingData) -> str:
     file, line = found["where"]["file"], found["where"]["line"]
-    return f"{cell_in(found['evidence']) or file}, line {line}" if file else ""
+    return f"{cell_in(found['evidence']) or file}" + f", line {line}" * bool(line) if file else ""
 
 
 def located_message(found: FindingData) -> str:

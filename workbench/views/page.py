@@ -223,14 +223,15 @@ def build_page() -> Any:
     guest = not may_run_code()
     if guest and shared_queue().turns_away(address()):
         return Text("verdict", f"The server and its queue are full. {_MAKE_ROOM}").__panel__()
-    views = Views(shared_engine().for_tab(guest, address(), remember_browser()))
+    engine = shared_engine().for_tab(guest, address(), remember_browser())
+    views = Views(engine)
     logo = str(ASSETS / "logo.svg")
     pn.config.js_files = {"workbench": bokeh_script_url()}
     page = pmui.Page(
         title="RL workbench",
         logo=logo,
         favicon=logo,
-        header=[Downloads(views.shown).__panel__()],
+        header=[Downloads(views.shown, engine).__panel__()],
         main=[*guests_notice(), views.link, views.tabs, views.heartbeat, views.store],
         theme_config=_THEME,
         sx=_HEADER,

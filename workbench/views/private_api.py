@@ -151,7 +151,7 @@ def _array_bytes(event: Any) -> int:
     return sum(getattr(part, "nbytes", 0) for part in parts)
 
 
-# Uploads and downloads
+# Uploads
 
 
 class ChunkInput(pmui.FileInput):  # type: ignore[misc]
@@ -168,19 +168,6 @@ class ChunkInput(pmui.FileInput):  # type: ignore[misc]
     def _handle_msg(self, message: dict[str, Any]) -> None:
         if status := self._receive(message):
             self._send_msg({"status": status, "error": "It was not uploaded."})
-
-
-class Download(pmui.FileDownload):  # type: ignore[misc]
-    """A download button whose browser never sends the file back.
-
-    A slow browser would, and a large file would end its connection. Only the button's Bokeh model
-    can forbid that, and Panel offers no public way to the model.
-    """
-
-    def _get_model(self, *arguments: Any, **options: Any) -> Any:
-        model = super()._get_model(*arguments, **options)
-        model.data.syncable = False
-        return model
 
 
 # Scripts in the browser

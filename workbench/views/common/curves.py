@@ -1,7 +1,8 @@
 """The curves of a run: which of its series are drawn, and each one's plot over earlier runs."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ import panel_material_ui as pmui
 from bokeh.models import Line, MultiLine, Range1d, Scatter
 
 from workbench.inspecting.snapshots import Thinned
+from workbench.runs.record import Record
 from workbench.runs.series import ThinnedSeries
 from workbench.views.common.followed_logs import Followed
 from workbench.views.common.form import FULL_WIDTH
+from workbench.views.common.plot_data import Column, Origin, Series, saves_as, title_of
 from workbench.views.common.plots import (
     BLUE,
     GREEN,
@@ -72,18 +75,84 @@ def entitle(plot: Any, curve: Curve, remark: str) -> None:
     plot.title.tags = [curve.title]  # in full, for the CSV
 
 
+class Overlay:
+    """Earlier runs in one plot, as lines or as dots, each in its own colour."""
+
+    def __init__(self, plot: Any, dots: bool = False) -> None:
+        self._plot, self._dots = plot, dots
+        self._drawn: list[tuple[Followed, Any, Any]] = []
+        self._source = source = empty_source("xs", "ys", "colour", "run")
+        if dots:
+            look: dict[str, Any] = {"x": "xs", "y": "ys", "marker": "diamond", "size": 7}
+            self.renderer = add_glyph(plot, Scatter, source, color="colour", alpha=0.6, **look)
+        else:
+            look = {"xs": "xs", "ys": "ys"}
+            self.renderer = add_glyph(plot, MultiLine, source, color="colour", alpha=0.8, **look)
+        add_hover(plot, [self.renderer], run="@run")
+        saves_as(self.renderer, self._series)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(len(x) for _, x, _ in self._drawn)
+
+    def display(self, earlier: Sequence[Followed], points: Callable[[Any], Sequence[Any]]) -> None:
+        """`points` gives a run's x and y, which are empty if it has no data for this plot."""
+        self._drawn = [(run, x, y) for run in earlier for x, y in [points(run)]]
+        rows = [
+            (x, y, colour, run.name)
+            for (run, x, y), colour in zip(self._drawn, OVERLAY_COLOURS, strict=False)
+        ]
+        if self._dots:
+            rows = [(*dot, *rest) for x, y, *rest in rows for dot in zip(x, y, strict=True)]
+        self._source.data = {name: [r[i] for r in rows] for i, name in enumerate(self._source.data)}
+
+    def _series(self) -> Iterator[Series]:
+        title = title_of(self._plot)
+        x_unit, unit = (axis[0].axis_label for axis in (self._plot.xaxis, self._plot.yaxis))
+        for run, x, y in self._drawn:
+            yield Series(title, run.name, [Column(title, unit, y)], x, x_unit, device_of(run))
+
+
+def as_followed(record: Record) -> Any:
+    """Gives a stored run the form in which curves are drawn from it."""
+    manifest = {"device": record.report.device}
+    return SimpleNamespace(
+        name=record.name, folder=record.folder, series=record.series, manifest=manifest
+    )
+
+
+def device_of(run: Followed) -> str:
+    return str(run.manifest.get("device", ""))
+
+
+def curve_series(curve: Curve, runs: Iterable[Followed]) -> Iterator[Series]:
+    """Yields each run's points of a curve for a CSV file, which fetches those thinned away."""
+    for run in runs:
+        if not (name := same_metric(curve.metric, run.series)):
+            continue
+        thinned = run.series[name]
+        drawn = [*map(tuple, thinned.points()), *(mark[:2] for mark in thinned.marks())]
+        x, y = np.array(sorted(drawn, key=lambda point: point[0])).reshape(-1, 2).T
+        origin = Origin(run.folder, run.manifest.get("command") == "log", name, thinned.count)
+        yield Series(
+            *(curve.title, run.name, [Column(name, curve.unit, y)], x, curve.steps, device_of(run)),
+            origin=origin if len(x) < thinned.count else None,
+        )
+
+
 class CurvePlot:
     """One metric of a run, over the same metric of earlier runs."""
 
     def __init__(self, curve: Curve, height: int) -> None:
         self.curve = curve
         self.plot = plot = curve_axes(curve, height)
-        self._earlier = empty_source("xs", "ys", "colour", "run")
+        self._runs: list[Followed] = []
+        self._overlaid: object = None
+        saves_as(plot, lambda: curve_series(self.curve, self._runs))
         self._shown = empty_source("x", "y")
         self._marks = empty_source("x", "value", "count", "run")
-        self.overlays = add_glyph(
-            plot, MultiLine, self._earlier, xs="xs", ys="ys", color="colour", alpha=0.8
-        )
+        self._earlier = Overlay(plot)
+        self.overlays = self._earlier.renderer
         self.line = add_glyph(plot, Line, self._shown, x="x", y="y", color=BLUE, line_width=2)
         # Non-finite points have no height, so they are marked along the top.
         plot.extra_y_ranges = {"marks": Range1d(0, 1)}
@@ -104,7 +173,6 @@ class CurvePlot:
         plot.y_range.renderers = [self.overlays, self.line]
         keep_axes(plot, empty=True)
         add_hover(plot, [self.line], step="@x{0,0}", value="@y")
-        add_hover(plot, [self.overlays], run="@run")
         add_hover(plot, [marks], run="@run", step="@x{0,0}", value="@value", points="@count")
 
     def switch_to(self, curve: Curve) -> None:
@@ -112,23 +180,22 @@ class CurvePlot:
         self.plot.xaxis.axis_label, self.plot.yaxis.axis_label = curve.steps, curve.unit
         explain_plot(self.plot, curve.explanation)
 
-    def display(self, run: Followed | None, earlier: Sequence[Followed], redo: bool) -> None:
-        """Draws the run, and with `redo` the earlier runs too."""
+    def display(self, run: Followed | None, earlier: Sequence[Followed] = ()) -> None:
         x, y = self._points(run)
         self._shown.data = {"x": x, "y": y}
         self._newest.data = {"x": x[-1:], "y": y[-1:]}
-        if redo:
-            curves = [self._points(other) for other in earlier]
-            self._earlier.data = {
-                "xs": [x for x, _ in curves],
-                "ys": [y for _, y in curves],
-                "colour": list(OVERLAY_COLOURS[: len(earlier)]),
-                "run": [other.name for other in earlier],
-            }
-        keep_axes(self.plot, empty=not (len(x) or any(map(len, self._earlier.data["xs"]))))
+        overlaid = [(other, other.name, self._series(other)) for other in earlier]
+        stamp = [
+            (other, name, each.count and (id(each), each.count)) for other, name, each in overlaid
+        ]
+        if stamp != self._overlaid:
+            self._overlaid = stamp
+            self._earlier.display(earlier, self._points)
+        keep_axes(self.plot, empty=not len(x) and self._earlier.is_empty)
+        self._runs = [*filter(None, (run, *earlier))]
         marks = [
             (step, str(value), count, source.name)
-            for source in filter(None, (run, *earlier))
+            for source in self._runs
             for step, value, count in self._series(source).marks()
         ]
         self._marks.data = {name: [m[i] for m in marks] for i, name in enumerate(self._marks.data)}
@@ -200,7 +267,7 @@ class CurveChoice:
 
     def _choose(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
         known = [same_metric(curve.metric, run.series) for curve in ours] if run else []
-        ranked = sorted(run.series, key=_rank) if run else []
+        ranked = likeliest_first(run.series) if run else []
         names = list(dict.fromkeys([*filter(None, known), *ranked]))
         if run and run.manifest.get("command") == "watch":
             names = ranked
@@ -213,7 +280,7 @@ class CurveChoice:
         return [*curves, *[NO_CURVE] * PLOTS][:PLOTS]
 
     def among(self, names: Iterable[str]) -> list[str]:
-        ranked = sorted(names, key=_rank)
+        ranked = likeliest_first(names)
         return (self._offer(ranked) or ranked)[:PLOTS]
 
     def _offer(self, names: list[str]) -> list[str]:
@@ -221,6 +288,10 @@ class CurveChoice:
         if names != self.control.options:
             self.control.options = names
         return [name for name in self.control.value if name in names]
+
+
+def likeliest_first(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=_rank)
 
 
 def _rank(name: str) -> int:

@@ -1,11 +1,16 @@
 """Each estimate with its interval, if it has one, beside the true value and the logged one."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from bokeh.models import FactorRange, Scatter, Segment, VSpan, VStrip
 
-from workbench.reporting.results import ESTIMATORS, interval_text, why_no_interval
+from workbench.reporting.results import ESTIMATORS, ODD_DATA, interval_text, why_no_interval
+from workbench.runs.follower import RunFollower
+from workbench.views.common.curves import Overlay, device_of
+from workbench.views.common.plot_data import Column, Series, saves_as
 from workbench.views.common.plots import (
     BLUE,
     GREY,
@@ -82,7 +87,16 @@ class EstimatePlot:
         )
         add_legend(plot, {"90% interval": bars, "true": true, "logs": logged})
         add_hover(plot, [dots], estimate="@value", interval="@interval")
+        self._overlay = Overlay(plot, dots=True)
+        self._earlier: Sequence[Any] = ()
         keep_axes(plot, empty=True)
+        saves_as(plot, self._series)
+
+    def overlay(self, earlier: Sequence[Any]) -> None:
+        """Marks the estimates of earlier runs."""
+        self._earlier = earlier
+        self._overlay.display(earlier, self._estimates_of)
+        keep_axes(self.plot, empty=self._overlay.is_empty and not self._estimates.data["name"])
 
     def display(self, results: dict[str, Any]) -> None:
         """Draws the estimates in a run's status, or nothing if that has the wrong shape."""
@@ -102,13 +116,36 @@ class EstimatePlot:
             "interval": [interval_text(name, each, 3) for name, each in found.items()],
             "fill": (bounded & np.isfinite(columns["low"])).astype(float),
         }
-        keep_axes(self.plot, empty=not found)
+        keep_axes(self.plot, empty=not found and self._overlay.is_empty)
         true = [each for per, each in results.get("true", {}).items() if per == self._per]
         self._true.data = _columns(true)
         logged = [each for per, each in results.get("logged", {}).items() if per == self._per]
         self._logged.data = {"value": _finite(logged)}
         guessed = results.get("support", {}).get("probabilities") == "estimated"
         self.plot.title.text = self._title + " (estimated behaviour)" * guessed
+
+    def _estimates_of(self, run: Any) -> tuple[Any, list[str]]:
+        with suppress(*ODD_DATA):
+            estimates = run.status["estimates"] if isinstance(run, RunFollower) else {}
+            names = [name for name in self._names if name in estimates]
+            return _finite([estimates[n]["value"] for n in names]), [ESTIMATORS[n] for n in names]
+        return [], []
+
+    def _series(self) -> Iterator[Series]:
+        title, unit = self.plot.title.text, self.plot.xaxis[0].axis_label
+        ends = {"value": "value", "low": "90% interval, low", "high": "90% interval, high"}
+        sources = {"estimate": self._estimates, "true": self._true, "logs": self._logged}
+        for name, source in sources.items():
+            columns = [
+                Column(label, unit, [None if np.isnan(n) else n for n in source.data.get(key, ())])
+                for key, label in ends.items()
+            ]
+            names = source.data.get("name", ())
+            yield Series(title, name, columns, names, "estimator" if names else "")
+        for run in self._earlier:
+            values, names = self._estimates_of(run)
+            columns = [Column("value", unit, values)]
+            yield Series(title, run.name, columns, names, "estimator", device_of(run))
 
 
 def _columns(estimates: list[dict[str, Any]]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ Import this module only when such a plot is wanted, since HoloViews is slow to l
 never pass through HoloViews, which would read `{}` in a title as a format and `@` as a field.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,9 @@ from holoviews.plotting.bokeh import BokehRenderer
 
 from workbench.inspecting.snapshots import SlicePicture
 from workbench.reporting.words import counted
-from workbench.runs.comparison import Band
-from workbench.views.common.curves import Curve, entitle
+from workbench.runs.comparison import Comparison
+from workbench.views.common.curves import Curve, as_followed, curve_series, entitle
+from workbench.views.common.plot_data import Column, Series, image_series, saves_as
 from workbench.views.common.plots import (
     BLUE,
     ORANGE,
@@ -30,9 +31,8 @@ from workbench.views.common.plots import (
     whole_ticks,
 )
 
-Bands = Mapping[str, tuple[Band | None, Band | None]]
-
 _STRETCH: dict[str, Any] = {"sizing_mode": "stretch_width"}
+_HISTOGRAM = "Histogram of the finite values"
 _SIDES = {"before": (ORANGE, "dashed"), "after": (BLUE, "solid")}
 _LEGEND = {
     "legend_position": "top",
@@ -44,10 +44,16 @@ class Grid:
     """Plots in a grid with one toolbar. Axes of the same dimension zoom together.
 
     Each of `panels` makes a plot from the data. `send` draws other data in the same plots, which
-    keep the viewer's zoom.
+    keep the viewer's zoom. `series` gives the data for a CSV file.
     """
 
-    def __init__(self, panels: Sequence[Callable[[Any], Any]], data: Any, columns: int) -> None:
+    def __init__(
+        self,
+        panels: Sequence[Callable[[Any], Any]],
+        data: Any,
+        columns: int,
+        series: Callable[[Any], Iterator[Series]],
+    ) -> None:
         pipe = hv.streams.Pipe(data=data)
         layout = hv.Layout([hv.DynamicMap(panel, streams=[pipe]) for panel in panels])
         layout = layout.cols(columns).opts(title="", toolbar="right", **_STRETCH)
@@ -65,6 +71,7 @@ class Grid:
         grid = Row(GridBox(children=plots, **_STRETCH), toolbar, **_STRETCH)
         self._pane = pn.pane.Bokeh(grid, margin=(2, 6), **_STRETCH)
         self.send = pipe.send
+        saves_as(self, lambda: series(pipe.data))
 
     def __panel__(self) -> pn.viewable.Viewable:
         return self._pane
@@ -93,7 +100,20 @@ def _tools(zoom: str, *hover: Any) -> dict[str, Any]:
 
 
 def slice_grid(picture: SlicePicture) -> Grid:
-    return Grid([_heat_map, _histogram], picture, columns=2)
+    return Grid([_heat_map, _histogram], picture, 2, _slice_series)
+
+
+def _slice_series(data: SlicePicture) -> Iterator[Series]:
+    """A block of cells is named by its first."""
+    (tall, wide), name = data.block, f"{data.array}[{data.selection}]"
+    unit = "value" if tall * wide == 1 else f"mean of {tall} × {wide} values"
+    rows = data.rows.name, data.rows.indices[::tall]
+    columns = data.columns.name, data.columns.indices[::wide]
+    yield from image_series(f"Heat map of {name}", unit, data.cells, rows, columns)
+    left, right = data.edges[:-1], data.edges[1:]
+    bins = [Column("count", "values", data.counts), Column("from", "value", left)]
+    bins.append(Column("to", "value", right))
+    yield Series(_HISTOGRAM, name, bins, left / 2 + right / 2, "value")
 
 
 def _heat_map(data: SlicePicture) -> Any:
@@ -156,7 +176,7 @@ def _nearest(axis: str, indices: range) -> Any:
 
 def _histogram(data: SlicePicture) -> Any:
     def finish(figure: Any) -> None:
-        figure.name = figure.title.text = "Histogram of the finite values"
+        figure.name = figure.title.text = _HISTOGRAM
 
     explain = "How many values fall in each range; a lone bar far from the rest is worth a look."
     hover = HoverTool(tooltips=[("from", "@left"), ("to", "@right"), ("count", "@top")])
@@ -168,16 +188,32 @@ def _histogram(data: SlicePicture) -> Any:
 # Comparisons
 
 
-def comparison_grid(curves: Sequence[Curve], bands: Bands) -> Grid:
+def comparison_grid(curves: Sequence[Curve], comparison: Comparison) -> Grid:
     """Gives a plot for each curve. Plots that count the same kind of step share that axis."""
     panels = [partial(_compared, curve, number) for number, curve in enumerate(curves)]
-    return Grid(panels, bands, columns=3)
+    return Grid(panels, comparison, 3, partial(_compared_series, curves))
 
 
-def _compared(curve: Curve, number: int, data: Bands) -> Any:
+def _compared_series(curves: Sequence[Curve], data: Comparison) -> Iterator[Series]:
+    """Yields each side's band as it is drawn, and then every point of each run behind it."""
+    for curve in curves:
+        sides = zip(_SIDES, data.bands[curve.metric], (data.before, data.after), strict=True)
+        for side, band, records in sides:
+            if band and band.runs > 1:
+                names = ("mean", "lowest", "highest")
+                columns = [Column(name, curve.unit, getattr(band, name)) for name in names]
+                label = f"{side}, {counted(band.runs, 'run')}"
+                yield Series(curve.title, label, columns, band.steps, curve.steps, device="")
+            runs = [as_followed(record) for record in records if curve.metric in record.series]
+            for series in curve_series(curve, runs):
+                yield series._replace(name=f"{side}: {series.name}")
+
+
+def _compared(curve: Curve, number: int, data: Comparison) -> Any:
     steps = hv.Dimension("steps", label=curve.steps)
     mean = hv.Dimension("mean", label=f"mean {number}")  # Its own label keeps this axis unlinked.
-    sides = {side: band for side, band in zip(_SIDES, data[curve.metric], strict=True) if band}
+    bands = zip(_SIDES, data.bands[curve.metric], strict=True)
+    sides = {side: band for side, band in bands if band}
     layers = []
     for side, band in sides.items():
         colour, dash = _SIDES[side]

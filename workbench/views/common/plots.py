@@ -21,6 +21,7 @@ from bokeh.plotting import figure
 from workbench.auditing.snapshots import PooledMap
 from workbench.core.snapshots import Array
 from workbench.reporting.html import element, help_mark
+from workbench.views.common.plot_data import Series, image_series, saves_as
 from workbench.views.common.text import HELP_STYLE
 
 BLUE, ORANGE, GREEN, PINK = "#1f83c6", "#e69f00", "#009e73", "#cc79a7"
@@ -200,10 +201,13 @@ class HeatMap:
         self.bar = ColorBar(color_mapper=colours, width=10, padding=4)
         self.plot.add_layout(self.bar, "right")
         add_hover(self.plot, [image], **{x: "$x{0}", y: "$y{0}"}, **{scale: "@image"})
+        self._scale, self._block = scale, (1, 1)
+        saves_as(self.plot, self._series)
 
     def display(
         self, values: Array, shape: tuple[int, int], block: tuple[int, int] = (1, 1)
     ) -> None:
+        self._block = block
         height, width = np.multiply(values.shape, block).tolist()
         frame = {"image": [values], "width": [width], "height": [height]}
         self._source.data = frame if values.size else {column: [] for column in frame}
@@ -213,3 +217,12 @@ class HeatMap:
     def display_pooled(self, pooled: PooledMap) -> None:
         # An infinity would be drawn as a gap. It stays the strongest colour instead.
         self.display(np.clip(pooled.values, -1e6, 1e6), pooled.shape, pooled.block)
+
+    def _series(self) -> list[Series]:
+        """A block of cells is named by its first."""
+        plot, (tall, wide) = self.plot, self._block
+        cells = next(iter(self._source.data["image"]), np.empty((0, 0)))
+        unit = self._scale + f", worst of {tall} × {wide}" * (tall * wide > 1)
+        rows = plot.yaxis[0].axis_label, tall * np.arange(cells.shape[0])
+        columns = plot.xaxis[0].axis_label, wide * np.arange(cells.shape[1])
+        return image_series(plot.title.text, unit, cells, rows, columns)

@@ -12,6 +12,8 @@ from workbench.views.common.text import Verdict
 WITHHELD = "withheld"
 """The CSS class of figures that are not of the present inputs. Downloads leave them out."""
 
+STARTING: Verdict = "open", "Starting.", "The result follows shortly."
+
 _NAMED_FILES = 3
 
 
@@ -32,7 +34,7 @@ def in_place_of_result(status: Status, button: str = "") -> Verdict | None:
             return "warn", "Not run.", problem.message
         advice = f"\nPress {button} to try again." if button else ""
         return "fail", "Stopped.", problem.message + advice
-    return None if status.snapshot else ("open", "Starting.", "The result follows shortly.")
+    return None if status.snapshot else STARTING
 
 
 class Figures:

@@ -1,6 +1,6 @@
 """The Debug tab's inspection of a file, whether uploaded, pasted or named."""
 
-import io
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from workbench.formats.exports import csv_bytes
 from workbench.inspecting.settings import BrowseSettings
 from workbench.inspecting.snapshots import BrowseSnapshot
 from workbench.reporting.html import listed
-from workbench.reporting.results import contents_in_full
+from workbench.reporting.results import contents_in_full, tables_in_full
 from workbench.runs.record import Record
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.followed_logs import open_in_training
 from workbench.views.common.form import CONTROL, FULL_WIDTH, help_of
+from workbench.views.common.log_curves import LogCurves
+from workbench.views.common.plot_data import Series, saves_as, table_series
 from workbench.views.common.report_pane import ReportPane, beside
 from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.stack import Stack
@@ -28,7 +30,7 @@ from workbench.views.common.text import Text
 from workbench.views.common.validity import Figures, in_place_of_result
 from workbench.views.debug.slices import SlicePlots, SliceSliders
 from workbench.views.export.buttons import job_record
-from workbench.views.private_api import Download
+from workbench.views.export.saving import Making, Saver
 
 MAX_PASTED_CHARACTERS = 2_000_000
 LISTED_ARRAYS = 200
@@ -77,14 +79,8 @@ class FileSection:
             control.param.watch(self._ask, "value")
         for control in (self._array, self._mended):
             control.param.watch(self._turn_to, "value")
-        self._export = Download(
-            label="Export the table as CSV",
-            filename="inspection.csv",
-            callback=self._csv,
-            size="small",
-            **FULL_WIDTH,
-        )
-        self._export.variant = "outlined"  # Given above, it would bring a deprecation warning.
+        self._saver = Saver()
+        self._export = self._saver.button("Export the table as CSV", self._csv, **FULL_WIDTH)
         self._again = pmui.Button(
             label=_AGAIN, variant="outlined", size="small", on_click=self._ask, **FULL_WIDTH
         )
@@ -94,14 +90,23 @@ class FileSection:
             lambda text: self._inputs["selection"].param.update(value=text)
         )
         self._tables = Text("contents")
+        saves_as(self._tables, self._table_series)
+        self._curves: LogCurves | None = None
         self._figures, self._controls = Stack(), pn.Column(sizing_mode="stretch_width")
-        self._results = Figures(self._figures, self._tables)
+        self._below = pn.Column(sizing_mode="stretch_width")
+        self._results = Figures(self._figures, self._tables, self._below)
 
     @cached_property
     def _rollout(self) -> RolloutPlot:
         return RolloutPlot()
 
+    @property
+    def is_drawing(self) -> bool:
+        return bool(self._curves and not self._curves.is_drawn)
+
     def refresh(self) -> None:
+        if self._curves:
+            self._curves.draw_more()
         status = self._status()
         if status and not status.says_the_same_as(self._shown):
             self._show(status)
@@ -187,6 +192,11 @@ class FileSection:
         figures, controls = self._parts(snapshot) if snapshot else ([], [])
         self._figures.show(*figures)
         self._tables.show_elements(*listed(snapshot.report.summary().tables if snapshot else {}))
+        self._curves = None
+        if snapshot and snapshot.series:
+            name, path = snapshot.report.target, Path(self._file["path"])
+            self._curves = LogCurves(name, path, snapshot.series)
+        self._below.objects = [self._curves] if self._curves else []
         if self._controls.objects != controls:
             self._controls.objects = controls
 
@@ -195,7 +205,7 @@ class FileSection:
         figures: list[Any] = []
         remark = ""
         if report.data.get("series"):
-            remark = "Its curves are in the Training tab."
+            remark = "Its curves are in the Training tab too, beside your runs."
             if not self._in_training:
                 open_in_training(Path(self._file["path"]), report.target)
             self._in_training = True
@@ -231,14 +241,18 @@ class FileSection:
         self._array.options = found if shown in found else [shown, *found]
         self._fill({self._array: shown})
 
-    def _csv(self) -> io.BytesIO:
-        return io.BytesIO(
-            csv_bytes(contents_in_full(self._drawn.report.data if self._drawn else {}))
-        )
+    def _csv(self, may_wait: bool) -> Making:
+        data = self._drawn.report.data if self._drawn else {}
+        return lambda: ("inspection.csv", csv_bytes(contents_in_full(data)))
+
+    def _table_series(self) -> Iterator[Series]:
+        tables = tables_in_full(self._drawn.report.data) if self._drawn else {}
+        for title, (headings, rows) in tables.items():
+            yield from table_series(title.capitalize(), headings, rows)
 
     def __panel__(self) -> pn.viewable.Viewable:
         inputs = [self._inputs[name] for name in _READING]
         rows = [pn.Row(*part, sizing_mode="stretch_width") for part in (inputs[:2], inputs[2:])]
         hint = Text("hint", "Type, shape and order are for raw bytes; γ and λ for rollouts.")
         side = [self._choice, self._paste, self._again, self._controls, hint, *rows]
-        return beside(side, [self._report, self._results])
+        return beside(side, [self._report, self._results, self._saver])

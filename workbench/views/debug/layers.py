@@ -1,6 +1,8 @@
 """Heat maps of a watched run's layers."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from bokeh.models import ColorBar, FactorRange, HBar, LogColorMapper, NumeralTic
 from bokeh.palettes import Viridis256
 
 from workbench.views.common.curves import shortened
+from workbench.views.common.plot_data import Column, Series, saves_as
 from workbench.views.common.plots import (
     GREY,
     RED,
@@ -48,6 +51,7 @@ class LayerHealth:
         rows = _rows_to_draw(len(layers), health.get("gradient", []))
         for name, heat_map in self._maps.items():
             table = health.get(name, [])
+            saves_as(heat_map.plot, partial(_layer_series, heat_map.plot.title.text, name, health))
             drawn = [table[row] for row in rows if row < len(table)]
             heat_map.display(health.get("steps", []), [layers[row] for row in rows], drawn)
         more = f" These are {len(rows)} of {len(layers):,} layers." * (len(rows) < len(layers))
@@ -60,6 +64,14 @@ class LayerHealth:
     def __panel__(self) -> pn.viewable.Viewable:
         plots = plot_row(*(heat_map.plot for heat_map in self._maps.values()))
         return pn.Column(plots, self._hint, sizing_mode="stretch_width")
+
+
+def _layer_series(title: str, name: str, health: dict[str, Any]) -> Iterator[Series]:
+    """Yields the norms of every layer, drawn or not."""
+    steps = health.get("steps", [])
+    for layer, sizes in zip(health.get("layers", []), health.get(name, []), strict=False):
+        norms = [None if size is None else float(size) for size in sizes[: len(steps)]]
+        yield Series(title, str(layer), [Column(name, "L2 norm", norms)], steps, "optimiser step")
 
 
 def _rows_to_draw(count: int, gradients: list[list[Any]]) -> list[int]:

@@ -134,6 +134,10 @@ class DebugView:
         section = self._opened.get(str(self._choice.value))
         return {"section": self._choice, **getattr(section, "linked", {})}
 
+    @property
+    def is_drawing(self) -> bool:
+        return getattr(self._opened.get(str(self._choice.value)), "is_drawing", False)
+
     def record(self) -> Record | None:
         return record_of_view(self._opened.get(str(self._choice.value)))
 

@@ -1,9 +1,9 @@
 """The page's two download buttons. They copy whichever view is open, as it is drawn.
 
 A view gives the report that it shows through `record()`. Without one, its job's report is used.
+While its `is_drawing` is true, a download waits.
 """
 
-import io
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,17 +15,18 @@ import panel as pn
 from workbench.core.errors import InputError
 from workbench.core.findings import Report
 from workbench.engine.handle import Status
+from workbench.engine.pool import Engine
 from workbench.reporting.html import finding_cards
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.views.common.job_view import JobView
 from workbench.views.common.report_pane import without_source
-from workbench.views.common.validity import in_place_of_result
-from workbench.views.export.html_report import HtmlReport, command_of
-from workbench.views.private_api import Download
+from workbench.views.common.validity import STARTING, in_place_of_result
+from workbench.views.export.csv_file import note, report_series
+from workbench.views.export.html_report import HtmlReport, command_of, device_of_report
+from workbench.views.export.saving import File, Making, Saver
 from workbench.views.visitors import may_run_code
 
-_REST_MILLISECONDS = 1000
 _BUTTONS = {"html": ("HTML report", 130), "csv": ("Plot data as CSV", 155)}
 
 Shown = tuple[str, Any, Any, str]
@@ -56,49 +57,52 @@ def record_of_view(view: Any) -> Record | None:
 class Downloads:
     """The buttons that save the open view as an HTML file, and its plots' data as CSV."""
 
-    def __init__(self, shown: Callable[[], Shown | None]) -> None:
-        self._shown, self._trusted = shown, may_run_code()
-        self._made: dict[str, bytes] = {}
-        self._buttons = {
-            suffix: Download(
-                label=label,
-                filename=f"workbench.{suffix}",
-                callback=partial(self._file, suffix),
-                size="small",
+    def __init__(self, shown: Callable[[], Shown | None], engine: Engine | None = None) -> None:
+        self._shown, self._engine, self._trusted = shown, engine, may_run_code()
+        self._saver = Saver()
+        self._buttons = [
+            self._saver.button(
+                label,
+                partial(self._capture, suffix),
                 margin=(0, 4),
                 width=width,
                 sx={"color": "white", "borderColor": "#ffffff99", "whiteSpace": "nowrap"},
             )
             for suffix, (label, width) in _BUTTONS.items()
-        }
-        for button in self._buttons.values():
-            button.variant = "outlined"  # Given above, it would bring a deprecation warning.
+        ]
 
-    def _file(self, suffix: str) -> io.BytesIO:
-        """Makes one file for clicks in quick succession, so that nobody keeps the server busy."""
-        if suffix not in self._made:
-            shown = self._shown()
-            saved = (
-                self.html_report(*shown) if shown else HtmlReport("This tab is still in the queue.")
-            )
-            self._made[suffix] = saved.html() if suffix == "html" else saved.csv()
-            document: Any = pn.state.curdoc
-            document.add_timeout_callback(partial(self._forget, suffix), _REST_MILLISECONDS)
-        return io.BytesIO(self._made[suffix])
+    def _capture(self, suffix: str, may_wait: bool) -> Making | None:
+        """Copies the open view. A click just after a change waits for the new result."""
+        if shown := self._shown():
+            shown[1].refresh()
+        if may_wait and (shown is None or _is_starting(shown[1])):
+            return None
+        saved = self.html_report(*shown) if shown else HtmlReport("This tab is still in the queue.")
+        stem = f"workbench-{shown[0].lower()}" if shown else "workbench"
 
-    def _forget(self, suffix: str) -> None:
-        """Clears the button's data, since it downloads only when that changes."""
-        del self._made[suffix]
-        self._buttons[suffix].data = None
+        def csv() -> File:
+            content, shortfall = saved.csv()
+            return f"{stem}{'-thinned' * bool(shortfall)}.csv", content
+
+        if suffix == "csv":
+            return csv
+        _ = saved.scripts  # The plots go on changing while the file is made.
+        return lambda: (f"{stem}.html", saved.html())
 
     def html_report(self, name: str, view: Any, layout: Any, query: str) -> HtmlReport:
-        saved, record = HtmlReport(f"RL workbench: {name}"), record_of_view(view)
+        record = record_of_view(view)
+        saved = HtmlReport(f"RL workbench: {name}", _device(view, record), self._engine)
         saved.add_figures([layout])
         if record is None:
+            saved.series = (
+                saved.series if saved.has_data else note("This view has no plot or table yet.")
+            )
             saved.add_provenance("", {}, versions(), f"?{query}")
             return saved
         if not self._trusted and record.folder:
             record = for_a_guest(record)
+        if not saved.has_data:
+            saved.series = report_series(record.report)
         if not saved.has_findings:
             saved.add_section("Findings", *finding_cards(record.report.summary()))
         saved.add_provenance(command_of(record), record.settings, record.versions, f"?{query}")
@@ -108,11 +112,25 @@ class Downloads:
 
     def __panel__(self) -> pn.viewable.Viewable:
         return pn.Row(
-            *self._buttons.values(),
+            self._saver,
+            *self._buttons,
             sizing_mode="stretch_width",
             align="center",
             styles={"justify-content": "flex-end"},
         )
+
+
+def _is_starting(view: Any) -> bool:
+    record = record_of_view(view)
+    if record and record.report.reason == " ".join(STARTING[1:]):
+        return True
+    return bool(getattr(view, "is_drawing", False))
+
+
+def _device(view: Any, record: Record | None) -> str:
+    if isinstance(view, JobView) and view.draws_its_job and (snapshot := view.job.status.snapshot):
+        return snapshot.device
+    return device_of_report(record.report) if record else ""
 
 
 def for_a_guest(run: Record) -> Record:

@@ -1,17 +1,17 @@
 """The HTML files that commands write: of a report, a run or a comparison, each with its plots."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from types import SimpleNamespace
+from pathlib import Path
 from typing import Any
 
 from workbench.auditing.settings import AuditSettings
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.formats.contents import Contents
-from workbench.inspecting.curves import thinned
-from workbench.inspecting.snapshots import RolloutPicture, SlicePicture
+from workbench.inspecting.curves import drawn_series
+from workbench.inspecting.snapshots import MAX_SAVED_POINTS, RolloutPicture, SlicePicture
 from workbench.reporting import html
 from workbench.reporting.html import Element, element, prose, table
 from workbench.reporting.results import ODD_DATA
@@ -21,21 +21,21 @@ from workbench.runs.record import Record
 from workbench.samplers.checks import BAD_OUTPUT
 from workbench.samplers.settings import DrawSettings
 from workbench.timing.results import TimingSnapshot
-from workbench.views.common.curves import CurvePlot
+from workbench.views.common.curves import CurvePlot, as_followed, curve_of
 from workbench.views.common.job_view import JobView
 from workbench.views.common.learning_plots import LearningPlots
+from workbench.views.common.log_curves import MAX_CURVES, LogCurves
+from workbench.views.common.plot_data import Column, Series, saves_as
 from workbench.views.common.plots import plot_rows
 from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.text import Text
 from workbench.views.debug.layers import LayerHealth
 from workbench.views.debug.slices import SlicePlots
-from workbench.views.export.html_report import HtmlReport, command_of
+from workbench.views.export.html_report import HtmlReport, command_of, device_of_report
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
 from workbench.views.timing import TimingView
 from workbench.views.training.scenes.registry import described
-
-MAX_CURVES = 60
 
 _AUDIT_STEPS = 22
 _FATAL = ("kernel.", BAD_OUTPUT.code)
@@ -45,8 +45,8 @@ def html_report_of(record: Record, figures: Sequence[Any] = ()) -> HtmlReport:
     report, summary = record.report, record.report.summary()
     learning = LearningPlots()
     learning.display(report)
-    saved = _opening(summary, learning)
-    saved.add_figures([*figures, *_curve_rows(record.series, record.settings.get("preset"))])
+    saved = _opening(summary, learning, device=device_of_report(report))
+    saved.add_figures([*figures, *_curve_rows(record)])
     saved.add(_left_out(len(record.series)))
     if record.health:
         health = LayerHealth()
@@ -75,7 +75,7 @@ def html_report_of_comparison(comparison: Comparison, command: str) -> HtmlRepor
 
         saved.add_section("Curves", element("p", "hint", BANDS))
         curves = [described(name, last.settings.get("preset")) for name in _first(bands)]
-        saved.add_figures([comparison_grid(curves, bands)])
+        saved.add_figures([comparison_grid(curves, comparison)])
         saved.add(_left_out(len(bands)))
     saved.add_section("Results", *html.listed(summary.tables))
     sides = {"before": comparison.before, "after": comparison.after}
@@ -85,8 +85,8 @@ def html_report_of_comparison(comparison: Comparison, command: str) -> HtmlRepor
     return saved
 
 
-def _opening(summary: Summary, *figures: Any) -> HtmlReport:
-    saved = HtmlReport(summary.title)
+def _opening(summary: Summary, *figures: Any, device: str = "") -> HtmlReport:
+    saved = HtmlReport(summary.title, device)
     saved.add(html.verdict_box(summary.tone, summary.headline, summary.detail))
     saved.add(*html.cards(summary), html.understood(summary))
     saved.add_figures(figures)
@@ -94,12 +94,11 @@ def _opening(summary: Summary, *figures: Any) -> HtmlReport:
     return saved
 
 
-def _curve_rows(series: Mapping[str, Any], preset: object = None) -> list[Any]:
-    """Plots thinned series, from a run or from another program's log."""
-    run: Any = SimpleNamespace(name="", series=series)
-    curves = [CurvePlot(described(name, preset), height=200) for name in _first(series)]
+def _curve_rows(record: Record) -> list[Any]:
+    run, preset = as_followed(record), record.settings.get("preset")
+    curves = [CurvePlot(described(name, preset), height=200) for name in _first(record.series)]
     for curve in curves:
-        curve.display(run, [], redo=False)
+        curve.display(run)
     return plot_rows([curve.plot for curve in curves])
 
 
@@ -158,7 +157,7 @@ def timing_figures(snapshot: TimingSnapshot) -> list[Any]:
 
 
 def inspection_figures(
-    contents: Contents, part: SlicePicture | None, rollout: RolloutPicture | None
+    name: str, contents: Contents, part: SlicePicture | None, rollout: RolloutPicture | None
 ) -> Iterator[Any]:
     if rollout:
         yield (plot := RolloutPlot())
@@ -166,5 +165,21 @@ def inspection_figures(
     if part:
         yield (plots := SlicePlots())
         plots.display(part)
-    series = list((contents.series or {}).items())[:MAX_CURVES]
-    yield from _curve_rows({name: thinned(points) for name, points in series if len(points.values)})
+    if series := drawn_series(contents):
+        curves = LogCurves(name, Path(name), series)
+        while curves.draw_more():
+            pass
+        whole = [
+            Series(
+                curve.title,
+                name,
+                [Column(metric, curve.unit, each.values)],
+                each.steps,
+                curve.steps,
+            )
+            for metric, each in (contents.series or {}).items()
+            for curve in [curve_of(metric)]
+        ]
+        if sum(len(each.x) for each in whole) <= MAX_SAVED_POINTS:
+            saves_as(curves, lambda: whole)  # They are at hand, and the file may be gone.
+        yield curves

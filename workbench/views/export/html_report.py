@@ -1,13 +1,15 @@
 """One HTML file with everything in it: styles, plots, their data, and the code that draws them."""
 
 import base64
+import io
 import json
-from collections.abc import Iterable, Iterator, Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import cached_property
 from html import escape, unescape
 from typing import Any
 
-import numpy as np
 import panel as pn
 from bokeh.embed.util import OutputDocumentFor
 from bokeh.models import GridBox, Plot, Row
@@ -20,15 +22,18 @@ from workbench import __version__
 from workbench.core.credentials import mask, masked
 from workbench.core.files import strict_json
 from workbench.core.findings import Report
-from workbench.formats.exports import csv_bytes
+from workbench.engine.pool import Engine
 from workbench.formats.text import printable
 from workbench.learn.presets import settings_from
-from workbench.reporting.html import Element, element, scoped_style
+from workbench.reporting.html import Element, element, prose, scoped_style
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.record import Record
+from workbench.views.common.plot_data import Series, declared_series
 from workbench.views.common.validity import WITHHELD
+from workbench.views.export.csv_file import CsvFile, csv_file
+from workbench.views.export.reading_off import plot_series, tables_in
 
-_CSV_HEADINGS = ("plot", "series", "row", "column", "value")
+_UNZIPPED_BYTES = 2_000_000
 # Whatever a report holds, opening it fetches nothing.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; "
@@ -45,8 +50,11 @@ Bokeh.embed.embed_items({plots}, [{docid: "plots", roots, root_ids}])
 class HtmlReport:
     """An HTML file that is put together from texts and plots. It opens offline."""
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, device: str = "", engine: Engine | None = None) -> None:
+        """`device` is that of the plots' data. `engine` reads the thinned curves of logs whole."""
+        self.title, self._device, self._engine = title, device, engine
+        self.series: list[Series] = []
+        """The data of all plots and tables that `add_figures` has copied."""
         self.plots: list[Any] = []
         self._roots: list[Any] = []  # Plots, and grids of them
         self._parts: list[Element | None] = [element("h1", "", title)]
@@ -54,6 +62,10 @@ class HtmlReport:
     @property
     def has_findings(self) -> bool:
         return any('<div class="findings">' in part.html for part in self._parts if part)
+
+    @property
+    def has_data(self) -> bool:
+        return any(len(column.values) for each in self.series for column in each.columns)
 
     def add(self, *parts: Element | None) -> None:
         self._parts += parts
@@ -95,8 +107,8 @@ class HtmlReport:
         text = element("div", "code", strict_json(report.to_dict(), indent=1))
         self.add(element("details", "", element("summary", "", "The whole report, as JSON"), text))
 
-    def csv(self) -> bytes:
-        return csv_bytes(rows_of(self.plots))
+    def csv(self) -> CsvFile:
+        return csv_file(self.series, self._device, self._engine)
 
     def html(self) -> bytes:
         made = (
@@ -112,36 +124,53 @@ class HtmlReport:
             f"<title>{escape(printable(self.title))}</title>{scoped_style()}"
         )
         top = f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>'
-        page = f"{top}<body>{body.html}{self._scripts()}</body></html>\n"
+        page = f"{top}<body>{body.html}{self.scripts}</body></html>\n"
         return page.encode(errors="replace")
 
-    def _copied(self, thing: Any) -> Element | None:
+    def _copied(self, thing: Any, reads_data: bool = True) -> Element | None:
         thing = thing.__panel__() if hasattr(thing, "__panel__") else thing
         if not getattr(thing, "visible", True) or WITHHELD in getattr(thing, "css_classes", ()):
             return None
+        if reads_data and (declared := declared_series(thing)) is not None:
+            self.series += declared
+            reads_data = False
         if isinstance(thing, HTML):  # Only `Text` makes these, and it has escaped what they say.
+            self.series += tables_in(unescape(thing.text)) if reads_data else ()
             return Element(unescape(thing.text)) if thing.text else None
         if isinstance(thing, pn.pane.Bokeh):
-            return self._copied(thing.object)
+            return self._copied(thing.object, reads_data)
         if isinstance(thing, Plot | Row) and thing not in self._roots:
             plots = _plots_of(thing)
             if any(map(_has_data, plots)):
                 self.plots += plots
                 self._roots.append(thing)
+                self.series += (each for plot in plots if reads_data for each in plot_series(plot))
                 return Element(f'<div class="plot" id="plot-{len(self._roots)}"></div>')
         if not isinstance(thing, ListLike) or _is_side_bar(thing):
             return None
-        parts = list(filter(None, map(self._copied, thing.objects)))
+        parts = [copy for part in thing.objects if (copy := self._copied(part, reads_data))]
         return element("div", "row" * isinstance(thing, pn.Row), *parts) if parts else None
 
     def _data_link(self) -> list[Element]:
         if not self.plots:
             return []
-        content = base64.b64encode(self.csv()).decode()
-        link = f'<a download="plots.csv" href="data:text/csv;base64,{content}">'
-        return [Element(f"<p>{link}Download the plots' data as CSV</a></p>")]
+        (content, shortfall), name, kind = self.csv(), "plots.csv", "text/csv"
+        if len(content) > _UNZIPPED_BYTES:
+            with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+                archive.writestr(name, content)
+            content, name, kind = packed.getvalue(), "plots.zip", "application/zip"
+        link = (
+            f'<a download="{name}" href="data:{kind};base64,{base64.b64encode(content).decode()}">'
+        )
+        return [
+            element(
+                "p", "", Element(f"{link}Download the plots' data as CSV</a> "), prose(shortfall)
+            )
+        ]
 
-    def _scripts(self) -> str:
+    @cached_property
+    def scripts(self) -> str:
+        """The code and the data of the plots, as they are when this is first read."""
         if not self.plots:
             return ""
         # A temporary document, so that a live page keeps its plots. No theme, since ours is white.
@@ -164,6 +193,11 @@ def command_of(record: Record) -> str:
         return ""
 
 
+def device_of_report(report: Report) -> str:
+    """Names the hardware that made a report's numbers. It does not matter to those of a file."""
+    return "" if report.command == "inspect" else str(report.data.get("hardware") or report.device)
+
+
 def _plots_of(root: Any) -> list[Any]:
     """Returns a single plot, or the plots of a row that holds a grid and its toolbar."""
     if isinstance(root, Plot):
@@ -178,45 +212,6 @@ def _is_side_bar(layout: Any) -> bool:
     return isinstance(layout, pn.Column) and layout.width is not None
 
 
-def rows_of(plots: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
-    """Yields the plots' numbers, one to a row, since series differ in their columns and lengths."""
-    yield _CSV_HEADINGS
-    for plot in plots:
-        title = next(iter(plot.title.tags), plot.title.text)
-        labels: dict[Any, list[str]] = {}
-        for item in (item for legend in plot.legend for item in legend.items):
-            for renderer in item.renderers:
-                labels.setdefault(renderer.data_source, []).append(_label(item))
-        for number, source in enumerate(_sources(plot), 1):
-            series = ", ".join(filter(None, labels.get(source, []))) or str(number)
-            for column, values in source.data.items():
-                for row, name, value in _cells(column, values):
-                    yield title, series, row, name, value
-
-
 def _has_data(plot: Any) -> bool:
-    return any(len(values) for source in _sources(plot) for values in source.data.values())
-
-
-def _sources(plot: Any) -> Iterable[Any]:
     drawn = (each for each in plot.renderers if each.visible and hasattr(each, "data_source"))
-    return dict.fromkeys(renderer.data_source for renderer in drawn)
-
-
-def _label(item: Any) -> str:
-    label = item.label
-    return str(
-        label.get("value", "") if isinstance(label, dict) else getattr(label, "value", label)
-    )
-
-
-def _cells(column: str, values: Any) -> Iterator[tuple[int, str, Any]]:
-    for position, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
-        if not isinstance(value, list | tuple | np.ndarray):
-            yield position, column, value.item() if isinstance(value, np.generic) else value
-        elif np.ndim(value) == 2:  # a heat map
-            for row, line in enumerate(np.asarray(value).tolist()):
-                yield from ((row, f"{column}[{at}]", cell) for at, cell in enumerate(line))
-        else:  # one of several lines
-            line = np.asarray(value).tolist()
-            yield from ((row, f"{column}[{position}]", cell) for row, cell in enumerate(line))
+    return any(len(values) for each in drawn for values in each.data_source.data.values())

@@ -134,7 +134,7 @@ class Training(ExperimentView):
                 self._run = None
         if self._run and self._run.poll():
             for curve in self._plots:
-                curve.display(self._run, self._earlier, redo=True)
+                curve.display(self._run, self._earlier)
 
     def progress(self, snapshot: TrainingSnapshot) -> str:
         return snapshot.summary

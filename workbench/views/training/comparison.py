@@ -141,10 +141,13 @@ class RunComparison:
         ]
         if layers != self._layers:
             curves = [described(name, preset) for name in names]
-            self._layers, self._grid = layers, comparison_grid(curves, bands) if curves else None
+            self._layers, self._grid = (
+                layers,
+                comparison_grid(curves, comparison) if curves else None,
+            )
             self._plots.objects = [self._grid] if self._grid else []
         elif changed and self._grid:
-            self._grid.send(bands)
+            self._grid.send(comparison)
 
     def _clear(self, *verdict: Any) -> None:
         self._comparison, self.verdict, self._plots.objects = None, verdict, []

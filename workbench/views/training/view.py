@@ -35,6 +35,7 @@ from workbench.views.common.validity import is_current
 from workbench.views.debug.watched import progress_of
 from workbench.views.export.buttons import job_record
 from workbench.views.training.comparison import CompareSwitch, RunComparison
+from workbench.views.training.findings import RunFindings
 from workbench.views.training.scenes.base import ON_POLICY_CURVES, Scene
 from workbench.views.training.scenes.registry import scene_type
 
@@ -63,12 +64,12 @@ class TrainingView(JobView):
         self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
         self._curves = [CurvePlot(curve, height=148) for curve in ON_POLICY_CURVES[1:]]
-        self._choice = CurveChoice()
+        self._choice, self._findings = CurveChoice(), RunFindings(engine.guest)
         self._scene = Scene()
         self._beside, self._below = pn.Column(), pn.Column(sizing_mode="stretch_width")
         self._live, self._figures = self._lay_out_curves(), Stack()
         self._figures.show(self._live)
-        self._polled_at = 0.0
+        self._polled_at, self._said = 0.0, ""
         self._own_runs: set[Path] = set()
 
     def controls(self) -> list[Any]:
@@ -89,6 +90,9 @@ class TrainingView(JobView):
             self._choice.control,
             Text("hint", f"{hint} {scene_type(settings.preset).hint}"),
         ]
+
+    def banners(self) -> list[Any]:
+        return [self._findings.text]
 
     def figures(self) -> list[Any]:
         return [self._figures]
@@ -122,12 +126,18 @@ class TrainingView(JobView):
             self._follow_runs()
             self._follow_comparison()
         super().refresh()
+        is_judged = self._shows_a_choice or is_current(self.job.status)
+        is_judged &= not (self._comparing or self._shows_an_earlier_run or self.job.status.problem)
+        self._findings.display(self._runs.shown if is_judged else None, self._said)
 
     def verdict_now(self, status: Status) -> Verdict:
         """Returns the shown run's verdict. Changed files outdate only this tab's own run."""
         if (status.snapshot or self._comparing) and not status.problem and self._shows_a_choice:
-            return self.verdict(status.snapshot)
-        return super().verdict_now(status)
+            verdict = self.verdict(status.snapshot)
+        else:
+            verdict = super().verdict_now(status)
+        self._said = verdict[2]
+        return verdict
 
     def verdict(self, snapshot: Any) -> Verdict:
         if self._comparing:
@@ -197,14 +207,14 @@ class TrainingView(JobView):
             self._own_runs.add(own)
         shown_changed, earlier_changed = self._runs.poll(own)
         run, earlier = self._runs.shown, self._runs.earlier
-        curves = self._choice.curves(run, self._show_scene(run, shown_changed))
+        curves = self._choice.curves(run, self._show_scene(run, shown_changed or earlier_changed))
         for plot, curve in zip((self._return, *self._curves), curves, strict=True):
             switched = curve != plot.curve
             if switched:
                 plot.switch_to(curve)
                 plot.plot.visible = curve != NO_CURVE or plot is self._return
             if switched or shown_changed or earlier_changed:
-                plot.display(run, earlier, redo=switched or earlier_changed)
+                plot.display(run, earlier)
         if shown_changed or earlier_changed:
             self._name_curves(run, earlier)
 
@@ -225,7 +235,7 @@ class TrainingView(JobView):
         if type(self._scene) is not kind:
             self._scene, grew = kind(), True
             self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
-        self._scene.listed_runs = self._runs.runs
+        self._scene.listed_runs, self._scene.earlier = self._runs.runs, self._runs.earlier
         self._scene.display(ours, grew)
         return self._scene.curves(ours)
 
@@ -254,7 +264,7 @@ def _describe_log(log: LogFollower) -> Verdict:
         return "open", "Reading the log.", log.name
     summary = log.report.summary()
     tone, headline = summary.tone, summary.headline
-    lines = [finding.message for finding in log.report.findings[:3]]
+    lines = [finding.located_message for finding in log.report.findings[:3]]
     is_growing = log.seconds_idle < _IDLE_SECONDS
     if is_growing and tone == "pass":
         tone, headline = "open", "No fault so far."

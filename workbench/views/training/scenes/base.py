@@ -5,12 +5,13 @@ from typing import Any
 
 from workbench.runs.follower import RunFollower
 from workbench.views.common.curves import Curve
+from workbench.views.common.followed_logs import Followed
 
 ON_POLICY_CURVES = (
     Curve(
         "return",
         "Return",
-        "recent episodes",
+        "reward per episode",
         explain="The mean reward that recent episodes collected; it should rise.",
     ),
     Curve(
@@ -68,6 +69,11 @@ def curve_among(curves: Iterable[Curve], metric: str) -> Curve | None:
     return next((curve for curve in curves if curve.metric == metric), None)
 
 
+def document_of(run: Followed | None, name: str) -> dict[str, Any]:
+    """Returns one of a run's JSON files. Another program's log has none."""
+    return run.document(name) if isinstance(run, RunFollower) else {}
+
+
 class Scene:
     """What the Training view shows of one kind of run, beside its curves.
 
@@ -78,6 +84,8 @@ class Scene:
     """Shown under the settings."""
     listed_runs: Sequence[str] = ()
     """The names of the runs that this visitor may see, newest first."""
+    earlier: Sequence[Followed] = ()
+    """The runs to overlay, in every plot for which they have data."""
 
     @classmethod
     def describe(cls, metric: str) -> Curve | None:
@@ -97,7 +105,7 @@ class Scene:
         return []
 
     def display(self, run: RunFollower | None, grew: bool) -> None:
-        """Called several times a second. `grew` says whether any curve has changed.
+        """Called several times a second. `grew` says whether any curve or overlay has changed.
 
         Anybody may have written the folder, so a document of the wrong shape shows nothing.
         """

@@ -4,6 +4,7 @@ import bisect
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from workbench.envs.options import PRICES, ROLES, TAXES, WAGES
 from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
 from workbench.reporting.html import table
-from workbench.runs.folder import MANIFEST, STATUS, read_document
+from workbench.runs.folder import EPISODE, MANIFEST, STATUS, read_document
 from workbench.runs.follower import RunFollower
-from workbench.views.common.curves import Curve, CurvePlot
+from workbench.views.common.curves import Curve, CurvePlot, Overlay
+from workbench.views.common.followed_logs import Followed
+from workbench.views.common.plot_data import Series, saves_as, table_series
 from workbench.views.common.plots import (
     BLUE,
     GREEN,
@@ -32,6 +35,7 @@ from workbench.views.common.plots import (
     whole_ticks,
 )
 from workbench.views.common.text import Text
+from workbench.views.training.scenes.base import document_of
 from workbench.views.training.scenes.on_policy import RolesScene
 
 _MARKETS = {
@@ -78,6 +82,7 @@ class EconomyScene(RolesScene):
         for curve in self._training:
             curve.plot.xaxis.ticker.desired_num_ticks = 2
         self._episode = empty_source("t", *_MARKETS)
+        self._overlays: dict[str, Overlay] = {}
         self._in_episode = [self._episode_plot(name) for name in _MARKETS]
         self._run: RunFollower | None = None
         self._settings: EconomySettings | None = None
@@ -101,28 +106,37 @@ class EconomyScene(RolesScene):
             self._timeline.plan(self._settings)
         if grew:
             for curve in self._training:
-                curve.display(run, [], redo=False)
+                curve.display(run, self.earlier)
             last = run.series["price"].last if run and "price" in run.series else None
             self._timeline.move_to(
                 last[0] / self._settings.batch_size if last and self._settings else 0
             )
-        if (recorded := run and run.episode) is not self._recorded:
-            self._recorded, self._episode.data = recorded, _columns(recorded)
-            for plot in self._in_episode:
-                keep_axes(plot, empty=not len(self._episode.data["t"]))
+        self._draw_episodes(run)
         if time.monotonic() - self._looked_at >= _LOOK_SECONDS:
             self._looked_at = time.monotonic()
             self._show_responses(run)
+
+    def _draw_episodes(self, run: RunFollower | None) -> None:
+        recorded = [(other, document_of(other, EPISODE)) for other in (run, *self.earlier)]
+        if recorded == self._recorded:
+            return
+        self._recorded, self._episode.data = recorded, _columns(recorded[0][1])
+        for (name, overlay), plot in zip(self._overlays.items(), self._in_episode, strict=True):
+            overlay.display(self.earlier, partial(_in_episode, name))
+            keep_axes(plot, empty=overlay.is_empty and not len(self._episode.data["t"]))
+            plot.renderers[0].name = run.name if run else None
 
     def _episode_plot(self, name: str) -> Any:
         title, unit, explain = _MARKETS[name]
         plot = new_plot(title, "step", unit, height=135, explain=explain)
         plot.name = f"{title} in an episode"
+        plot.title.tags = [plot.name]
         plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
         plot.yaxis.formatter = short_ticks()
         whole_ticks(plot.xaxis)
         add_glyph(plot, Line, self._episode, x="t", y=name, color=BLUE, line_width=2)
         add_glyph(plot, Scatter, self._episode, x="t", y=0, alpha=0)  # so that the axis includes 0
+        self._overlays[name] = Overlay(plot)
         keep_axes(plot, empty=True)
         return plot
 
@@ -151,6 +165,11 @@ def _columns(recorded: Any) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError, OverflowError):
         return {name: [] for name in ("t", *_MARKETS)}
     return {"t": steps, **dict(zip(_MARKETS, series.reshape(len(_MARKETS), -1), strict=True))}
+
+
+def _in_episode(market: str, run: Followed) -> tuple[Any, Any]:
+    columns = _columns(document_of(run, EPISODE))
+    return columns["t"], columns[market]
 
 
 def _responses_to(run: Path, names: Sequence[str]) -> list[tuple[str, ...]]:
@@ -213,6 +232,7 @@ class Timeline:
             location=0, dimension="height", line_color=ORANGE, line_width=2, line_dash="dashed"
         )
         plot.add_layout(self._now)
+        saves_as(plot, self._series)
 
     def plan(self, settings: EconomySettings | None) -> None:
         end = settings.iterations if settings else 1
@@ -231,6 +251,11 @@ class Timeline:
 
     def move_to(self, iteration: float) -> None:
         self._now.location = iteration
+
+    def _series(self) -> list[Series]:
+        columns = (self._bars.data[name] for name in ("lane", "first", "end", "what"))
+        units = ("iteration", "iteration", "")
+        return table_series("Curriculum", ("from", "to", "what"), zip(*columns, strict=True), units)
 
 
 _Bar = tuple[str, float, float, str, str]

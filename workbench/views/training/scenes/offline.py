@@ -3,11 +3,12 @@
 from typing import Any
 
 from workbench.reporting.results import ESTIMATORS
+from workbench.runs.folder import STATUS
 from workbench.runs.follower import RunFollower
 from workbench.views.common.curves import Curve
 from workbench.views.common.estimate_plots import EstimatePlot
 from workbench.views.common.plots import plot_row
-from workbench.views.training.scenes.base import Scene, curve_among
+from workbench.views.training.scenes.base import Scene, curve_among, document_of
 
 _CURVES = tuple(
     Curve(metric, title, unit, "updates", explain)
@@ -34,7 +35,7 @@ class OfflineScene(Scene):
 
     def __init__(self) -> None:
         self._plots = [EstimatePlot(per, 200) for per in ("episode", "step")]
-        self._status: object = None
+        self._stored: object = None
 
     @classmethod
     def describe(cls, metric: str) -> Curve | None:
@@ -50,7 +51,9 @@ class OfflineScene(Scene):
         return [plot_row(*(each.plot for each in self._plots))]
 
     def display(self, run: RunFollower | None, grew: bool) -> None:
-        if (status := run.status if run else None) is not self._status:
-            self._status = status
+        stored = [(each, document_of(each, STATUS)) for each in (run, *self.earlier)]
+        if stored != self._stored:
+            self._stored = stored
             for plot in self._plots:
-                plot.display(status or {})
+                plot.display(stored[0][1])
+                plot.overlay(self.earlier)

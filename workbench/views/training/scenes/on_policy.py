@@ -73,7 +73,9 @@ class RolesScene(Scene):
             self._roles = roles
             self._returns = [
                 CurvePlot(
-                    Curve(f"{role}/return", f"Return, {role}", "agents' mean", explain=_OF_ROLE),
+                    Curve(
+                        f"{role}/return", f"Return, {role}", "reward per agent", explain=_OF_ROLE
+                    ),
                     height=140,
                 )
                 for role in roles[:_MOST_ROLES]
@@ -86,7 +88,7 @@ class RolesScene(Scene):
                 more = f"There are {len(roles)} roles. “Curves” has the series of the others."
                 self._bottom.append(Text("hint", more))
         for plot in self._returns:
-            plot.display(run, [], redo=False)
+            plot.display(run, self.earlier)
 
 
 class Animation(JSComponent):

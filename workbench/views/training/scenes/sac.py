@@ -7,10 +7,9 @@ import panel as pn
 from bokeh.models import Line, Quad, Range1d, Scatter, Segment
 
 from workbench.core.snapshots import Array
-from workbench.learn.checks import UNSOLVED
 from workbench.learn.sac.settings import PLOTS
 from workbench.runs.follower import RunFollower
-from workbench.views.common.curves import Curve
+from workbench.views.common.curves import Curve, Overlay
 from workbench.views.common.plots import (
     BLUE,
     GREY,
@@ -25,7 +24,7 @@ from workbench.views.common.plots import (
     plot_row,
 )
 from workbench.views.common.text import Text
-from workbench.views.training.scenes.base import Scene, curve_among
+from workbench.views.training.scenes.base import Scene, curve_among, document_of
 
 MAX_POINTS = 2000
 _CURVES = (
@@ -85,7 +84,7 @@ class SacScene(Scene):
 
     def __init__(self) -> None:
         self._drawn: object = None
-        self._warnings, self._reading = Text("verdict"), Text("hint")
+        self._reading = Text("hint")
         self._bars, self._bounds = empty_source("left", "right", "share"), empty_source("x")
         self._actions = plot = new_plot(
             "Actions against their bounds",
@@ -102,7 +101,6 @@ class SacScene(Scene):
             plot, Segment, self._bounds, x0="x", y0=0, x1="x", y1=1, color=RED, line_width=2
         )
         bounds.y_range_name = "full"
-        plot.y_range.renderers = [bars]
         add_legend(plot, {"explored": bars, "bounds": bounds})
         add_hover(plot, [bars], share="@share{0.0%}")
 
@@ -135,7 +133,13 @@ class SacScene(Scene):
             plot, Scatter, self._choices, x="z", y="learned", color=BLUE, size=4, alpha=0.6
         )
         add_legend(plot, {"learned": learned, "optimal": optimal})
-        for plot in (self._actions, self._values, self._policy):
+        self._overlays = {
+            self._actions: (Overlay(self._actions), _outline),
+            self._values: (Overlay(self._values, dots=True), _values),
+            self._policy: (Overlay(self._policy, dots=True), _policy),
+        }
+        self._actions.y_range.renderers = [bars, self._overlays[self._actions][0].renderer]
+        for plot in self._overlays:
             plot.xaxis.ticker.desired_num_ticks = plot.yaxis.ticker.desired_num_ticks = 4
             keep_axes(plot, empty=True)
 
@@ -148,42 +152,30 @@ class SacScene(Scene):
 
     def figures(self) -> list[Any]:
         plots = plot_row(self._actions, self._values, self._policy)
-        return [pn.Column(self._warnings, plots, self._reading, sizing_mode="stretch_width")]
+        return [pn.Column(plots, self._reading, sizing_mode="stretch_width")]
 
     def display(self, run: RunFollower | None, grew: bool) -> None:
-        self._show_warnings(run)
-        document = run.document(PLOTS) if run else None
-        if document is not self._drawn:
-            self._drawn = document
-            parts = (self._draw_actions, self._draw_values, self._draw_policy)
-            self._reading.show(" ".join(filter(None, (draw(document or {}) for draw in parts))))
-
-    def _show_warnings(self, run: RunFollower | None) -> None:
-        """Shows the first warning. The view's verdict has the errors, and the missed goal."""
-        findings = run.findings if run else ()
-        warned = (f for f in findings if f.get("severity") == "warning")
-        if found := next((f for f in warned if f.get("code") != UNSOLVED.code), None):
-            detail = f"{found.get('message')} {found.get('fix')}"
-            self._warnings.show_verdict("warn", f"Warning ({found.get('code')}).", detail)
-        else:
-            self._warnings.show("")
+        stored = [(each, document_of(each, PLOTS)) for each in (run, *self.earlier)]
+        if stored == self._drawn:
+            return
+        self._drawn, document = stored, stored[0][1]
+        parts = (self._draw_actions, self._draw_values, self._draw_policy)
+        self._reading.show(" ".join(filter(None, (draw(document) for draw in parts))))
+        for plot, (overlay, points) in self._overlays.items():
+            overlay.display(self.earlier, lambda run: points(document_of(run, PLOTS)))  # noqa: B023
+            keep_axes(plot, empty=overlay.is_empty and not len(points(document)[0]))
 
     def _draw_actions(self, document: dict[str, Any]) -> str:
-        (shares,), (bounds,) = _columns(document, "shares"), _columns(document, "bounds")
-        scaled = len(bounds) != 2
-        bounds = np.array([-1.0, 1.0]) if scaled else bounds
-        edges = np.linspace(bounds[0], bounds[1], len(shares) + 1)
+        shares, edges, scaled = _bins(document)
         self._bars.data = {"left": edges[:-1], "right": edges[1:], "share": shares}
-        keep_axes(self._actions, empty=not len(shares))
-        self._bounds.data = {"x": bounds if len(shares) else []}
+        self._bounds.data = {"x": edges[[0, -1]] if len(shares) else []}
         self._actions.xaxis.axis_label = "action, scaled to ±1" if scaled else "action"
         updates = document.get("updates")
         return f"Fresh episodes after {updates:,} updates." if isinstance(updates, int) else ""
 
     def _draw_values(self, document: dict[str, Any]) -> str:
-        realised, q = _columns(document, "realised", "q")
+        realised, q = _values(document)
         self._pairs.data = {"realised": realised, "q": q}
-        keep_axes(self._values, empty=not len(q))
         if not len(q):
             self._diagonal.data = {"x": []}
             return ""
@@ -198,13 +190,33 @@ class SacScene(Scene):
         z, learned, optimal = _columns(document.get("policy"), "z", "learned", "optimal")
         order = z.argsort()
         self._choices.data = {"z": z[order], "learned": learned[order], "optimal": optimal[order]}
-        keep_axes(self._policy, empty=not len(z))
         self._policy.visible = "policy" in document or not document
         if not len(z):
             return ""
         return (
             f"The policy's actions are {np.abs(learned - optimal).mean():.2g} from the optimum's."
         )
+
+
+def _bins(document: dict[str, Any]) -> tuple[Array, Array, bool]:
+    """Returns the shares of the actions, their bins' edges, and whether those are scaled to ±1."""
+    (shares,), (bounds,) = _columns(document, "shares"), _columns(document, "bounds")
+    scaled = len(bounds) != 2
+    low, high = (-1.0, 1.0) if scaled else bounds
+    return shares, np.linspace(low, high, len(shares) + 1), scaled
+
+
+def _outline(document: dict[str, Any]) -> list[Array]:
+    shares, edges, _ = _bins(document)
+    return [(edges[:-1] + edges[1:]) / 2, shares]
+
+
+def _values(document: dict[str, Any]) -> list[Array]:
+    return _columns(document, "realised", "q")
+
+
+def _policy(document: dict[str, Any]) -> list[Array]:
+    return _columns(document.get("policy"), "z", "learned")
 
 
 def _columns(document: Any, *names: str) -> list[Array]:
