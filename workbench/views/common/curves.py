@@ -99,7 +99,7 @@ class Overlay:
         """`points` gives a run's x and y, which are empty if it has no data for this plot."""
         self._drawn = [(run, x, y) for run in earlier for x, y in [points(run)]]
         rows = [
-            (x, y, colour, run.name)
+            (x, y, colour, run.label)
             for (run, x, y), colour in zip(self._drawn, OVERLAY_COLOURS, strict=False)
         ]
         if self._dots:
@@ -110,14 +110,14 @@ class Overlay:
         title = title_of(self._plot)
         x_unit, unit = (axis[0].axis_label for axis in (self._plot.xaxis, self._plot.yaxis))
         for run, x, y in self._drawn:
-            yield Series(title, run.name, [Column(title, unit, y)], x, x_unit, device_of(run))
+            yield Series(title, run.label, [Column(title, unit, y)], x, x_unit, device_of(run))
 
 
 def as_followed(record: Record) -> Any:
     """Gives a stored run the form in which curves are drawn from it."""
     manifest = {"device": record.report.device}
     return SimpleNamespace(
-        name=record.name, folder=record.folder, series=record.series, manifest=manifest
+        label=record.name, folder=record.folder, series=record.series, manifest=manifest
     )
 
 
@@ -135,7 +135,14 @@ def curve_series(curve: Curve, runs: Iterable[Followed]) -> Iterator[Series]:
         x, y = np.array(sorted(drawn, key=lambda point: point[0])).reshape(-1, 2).T
         origin = Origin(run.folder, run.manifest.get("command") == "log", name, thinned.count)
         yield Series(
-            *(curve.title, run.name, [Column(name, curve.unit, y)], x, curve.steps, device_of(run)),
+            *(
+                curve.title,
+                run.label,
+                [Column(name, curve.unit, y)],
+                x,
+                curve.steps,
+                device_of(run),
+            ),
             origin=origin if len(x) < thinned.count else None,
         )
 
@@ -184,7 +191,7 @@ class CurvePlot:
         x, y = self._points(run)
         self._shown.data = {"x": x, "y": y}
         self._newest.data = {"x": x[-1:], "y": y[-1:]}
-        overlaid = [(other, other.name, self._series(other)) for other in earlier]
+        overlaid = [(other, other.label, self._series(other)) for other in earlier]
         stamp = [
             (other, name, each.count and (id(each), each.count)) for other, name, each in overlaid
         ]
@@ -194,7 +201,7 @@ class CurvePlot:
         keep_axes(self.plot, empty=not len(x) and self._earlier.is_empty)
         self._runs = [*filter(None, (run, *earlier))]
         marks = [
-            (step, str(value), count, source.name)
+            (step, str(value), count, source.label)
             for source in self._runs
             for step, value, count in self._series(source).marks()
         ]

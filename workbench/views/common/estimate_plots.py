@@ -145,7 +145,7 @@ class EstimatePlot:
         for run in self._earlier:
             values, names = self._estimates_of(run)
             columns = [Column("value", unit, values)]
-            yield Series(title, run.name, columns, names, "estimator", device_of(run))
+            yield Series(title, run.label, columns, names, "estimator", device_of(run))
 
 
 def _columns(estimates: list[dict[str, Any]]) -> dict[str, Any]:

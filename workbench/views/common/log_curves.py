@@ -22,7 +22,7 @@ class LogCurves:
 
     def __init__(self, name: str, path: Path, series: Mapping[str, Thinned]) -> None:
         self._log: Any = SimpleNamespace(
-            name=name, folder=path, series=series, manifest={"command": "log"}
+            label=name, folder=path, series=series, manifest={"command": "log"}
         )
         self._undrawn = likeliest_first(series)[:MAX_CURVES]
         more = f"These are {MAX_CURVES} of {len(series):,} series. The CSV has the others too."

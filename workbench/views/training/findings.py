@@ -5,7 +5,7 @@ from workbench.reporting.html import brief_cards
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
-from workbench.runs.record import record_of
+from workbench.runs.record import report_of
 from workbench.views.common.followed_logs import Followed
 from workbench.views.common.report_pane import without_source
 from workbench.views.common.text import Text
@@ -29,7 +29,7 @@ class RunFindings:
             return
         self._drawn = shown
         try:
-            report = record_of(run).report if isinstance(run, RunFollower) else run and run.report
+            report = report_of(run) if isinstance(run, RunFollower) else run and run.report
             report = without_source(report) if report and self._guest else report
             faults = [
                 found

@@ -124,7 +124,7 @@ class EconomyScene(RolesScene):
         for (name, overlay), plot in zip(self._overlays.items(), self._in_episode, strict=True):
             overlay.display(self.earlier, partial(_in_episode, name))
             keep_axes(plot, empty=overlay.is_empty and not len(self._episode.data["t"]))
-            plot.renderers[0].name = run.name if run else None
+            plot.renderers[0].name = run.label if run else None
 
     def _episode_plot(self, name: str) -> Any:
         title, unit, explain = _MARKETS[name]
