@@ -55,7 +55,7 @@ def saves_as(part: Any, series: Callable[[], Iterable[Series]]) -> None:
 
 
 def declared_series(part: Any) -> list[Series] | None:
-    series = vars(part).get(_ATTRIBUTE)
+    series = getattr(part, _ATTRIBUTE, None)
     return list(series()) if series else None
 
 
