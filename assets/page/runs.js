@@ -2,7 +2,7 @@
 // Whatever comes from a run is only ever set as text.
 const COLUMNS = {
   name: "Name", script: "Script", state: "State", verdict: "Verdict",
-  return: "Final return", settings: "Settings that differ", started: "Started",
+  return: "Final return", settings: "Settings that differ", started: "When and where",
 }
 const FIRST_DOWNWARDS = ["return", "started"]
 const FOLDED_SETTINGS = 6
@@ -32,7 +32,7 @@ const ROW = `<td class="tick"><label><input type="checkbox"></label></td>
   <td class="return"><span></span> <span class="faint"></span></td>
   <td class="settings"></td>
   <td class="started"><span></span> <span class="faint"></span></td>
-  <td class="actions"><div class="line"><a class="open">Open</a><button>Rename</button>
+  <td class="actions"><div class="line"><a class="button">Open</a><button>Rename</button>
     <button class="danger">Delete</button><button>Resume</button></div></td>`
 
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties)

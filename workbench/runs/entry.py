@@ -159,7 +159,9 @@ def _outcome_of(run: RunFollower) -> dict[str, Any]:
         require_known_format(stored["format"], REPORT_FORMAT, path)
         facts, findings = stored["data"], stored["findings"]
     else:
-        facts, findings = stored, LineReader(run.folder / FINDINGS).read()
+        facts, findings = stored, (lines := LineReader(run.folder / FINDINGS)).read()
+        if lines.damaged:  # One of them may have been an error.
+            raise InputError(f"{run.folder / FINDINGS} is damaged.")
     state = str(facts.get("state", RUNNING))
     if state == RUNNING and is_abandoned(run.folder, idle := run.seconds_idle):
         state = "interrupted"

@@ -42,8 +42,9 @@ class RunIndex:
         folders = {root: self._look_in(root, before) for root in followed_folders()}
         if self._known != before or folders != self._listing.folders:
             entries = _once_each([entry for _, entry in self._known.values()], self._links)
+            entries = _told_apart(entries)
             entries.sort(key=lambda entry: (entry.last_start, entry.key), reverse=True)
-            self._listing = Listing(_told_apart(entries), folders)
+            self._listing = Listing(entries, folders)
         return self._listing
 
     def _look_in(self, root: Path, before: dict[str, tuple[_Stamp, RunEntry]]) -> str:
@@ -116,13 +117,13 @@ def _once_each(entries: Iterable[RunEntry], links: set[Path]) -> list[RunEntry]:
 
 def _told_apart(entries: list[RunEntry]) -> list[RunEntry]:
     """Adds the time to names that repeat, and a number to the later ones that still read alike."""
-    names, taken, told = Counter(entry.name for entry in entries), set(), []
-    for entry in reversed(entries):
+    names, numbers = Counter(entry.name for entry in entries), Counter[str]()
+    told: dict[str, RunEntry] = {}
+    for entry in sorted(entries, key=lambda entry: (entry.started, entry.key)):
         tag = entry.tag or (time_tag(entry.started) if names[entry.name] > 1 else "")
-        apart, number = entry if tag == entry.tag else replace(entry, tag=tag), 1
-        while apart.label in taken:
-            number += 1
-            apart = replace(entry, tag=f"{tag} ({number})".lstrip())
-        taken.add(apart.label)
-        told.append(apart)
-    return told[::-1]
+        apart = plain = entry if tag == entry.tag else replace(entry, tag=tag)
+        while apart.label in told:
+            numbers[plain.label] += 1
+            apart = replace(entry, tag=f"{tag} ({numbers[plain.label] + 1})".lstrip())
+        told[apart.label] = apart
+    return list(told.values())

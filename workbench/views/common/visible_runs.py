@@ -14,6 +14,7 @@ from workbench.runs.index import Listing, RunIndex, find_by_key
 _Found = TypeVar("_Found")
 _REST, _LONGEST_REST_SECONDS = 15, 3.0  # times as long as a look took, and at most
 _WAIT_SECONDS = 0.1
+_GUEST_SECONDS = 0.5
 
 
 class KeptFresh(Generic[_Found]):
@@ -66,15 +67,18 @@ class VisibleRuns:
         self._engine = engine
         self.listing: Listing | None = None
         """None until the folders have been read. It is the same object until something changes."""
+        self._filtered_at = 0.0
 
     def poll(self) -> list[RunEntry]:
         """Brings `listing` up to date, and returns its runs, newest first."""
         listing = ALL_RUNS.latest()
-        if listing and self._engine.guest:
-            listing = Listing(self._for_a_guest(listing.entries))
-            listing = self.listing if listing == self.listing else listing
-        self.listing = listing
-        return listing.entries if listing else []
+        if not (listing and self._engine.guest):
+            self.listing = listing
+        elif time.monotonic() - self._filtered_at >= _GUEST_SECONDS:
+            self._filtered_at, public = time.monotonic(), self._for_a_guest(listing.entries)
+            if not self.listing or public != self.listing.entries:
+                self.listing = Listing(public)
+        return self.listing.entries if self.listing else []
 
     def find(self, key: str) -> RunEntry | None:
         """Gives the run that a link names, even one that is too new to be listed."""
