@@ -14,11 +14,11 @@ const STYLE = `
                   background: color-mix(in srgb, var(--tone) 25%, transparent); }
   .source > div::before { content: counter(line); counter-increment: line; display: inline-block;
                           width: 4.5ch; margin-right: 1.5ch; text-indent: 0; text-align: right; opacity: 0.6; }
-  .source > .note { --tone: #8a939b; }
-  .source > .warning { --tone: #e69f00; }
-  .source > .error { --tone: #d55e00; }
+  .source > .of-note { --tone: #8a939b; }
+  .source > .of-warning { --tone: #e69f00; }
+  .source > .of-error { --tone: #d55e00; }
   .source > .chosen { outline: 2px solid var(--tone); outline-offset: -2px; }
-  .source b { display: block; text-indent: 0; font: 600 12px/1.6 sans-serif; font-family: inherit; }`
+  .source b { display: block; text-indent: 0; line-height: 1.6; }`
 
 export function render({model, el}) {
   el.innerHTML = `<style>${STYLE}</style>
@@ -50,7 +50,7 @@ export function render({model, el}) {
     box.querySelectorAll("b").forEach((label) => label.remove())
     box.querySelectorAll("[class]").forEach((row) => row.removeAttribute("class"))
     for (const [number, severity, textContent] of marks) {
-      box.children[number - 1]?.classList.add("marked", severity)
+      box.children[number - 1]?.classList.add("marked", `of-${severity}`)
       box.children[number - 1]?.append(Object.assign(document.createElement("b"), {textContent}))
     }
     box.children[line - 1]?.classList.add("chosen")

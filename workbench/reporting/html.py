@@ -146,6 +146,11 @@ def cards(summary: Summary, fold: bool = False, to_source: bool = False) -> list
     return parts
 
 
+def brief_cards(findings: Sequence[FindingData]) -> list[Element]:
+    """Renders findings as their place and message. Each unfolds to its source and its fix."""
+    return _folded_cards(findings, _brief_card)
+
+
 def understood(summary: Summary) -> Element | None:
     sentences = [element("li", "", prose(words)) for words in summary.understood]
     parts = element("h2", "", UNDERSTOOD), element("ul", "", *sentences)
@@ -184,32 +189,45 @@ def _folded_cards(
 
 def line_button(file: str | None, line: int | None) -> Element | None:
     """Returns a button that the page's view of the source answers. Elsewhere it is hidden."""
-    place = f'data-file="{escape(printable(str(file)))}" data-line="{escape(str(line))}"'
+    place = f'data-file="{escape(printable(str(file)))}" data-line="{escape(str(line or 0))}"'
     return Element(f'<button class="to-line" {place}>Show the line</button>') if file else None
 
 
 def _card(found: FindingData, to_source: bool) -> Element:
+    severity, where = found["severity"], found["where"]
+    button = line_button(where["file"], where["line"]) if to_source else None
+    heading = element("b", "", f"{severity.capitalize()}: {found['code']}{_place(found)}")
+    message = element("p", "", prose(found["message"]))
+    return element("div", f"card {_TONES[severity]}", button, heading, message, *_details(found))
+
+
+def _brief_card(found: FindingData) -> Element:
+    severity = found["severity"]
+    heading = element("b", "", f"{severity.capitalize()} ({found['code']}){_place(found)}")
+    top = element("summary", "", heading, " ", prose(found["message"]))
+    return element("details", f"card {_TONES[severity]}", top, *_details(found))
+
+
+def _place(found: FindingData) -> str:
     file, line = found["where"]["file"], found["where"]["line"]
     name = cell_in(found["evidence"]) or PurePath(str(file)).name
-    place = f" · {name}, line {line}" if file else ""
+    return f" · {name}" + f", line {line}" * bool(line) if file else ""
+
+
+def _details(found: FindingData) -> list[Element | None]:
+    line, fix = found["where"]["line"], found["fix"]
     try:
         source, pictures = _source(found["evidence"], line), _pictures(found["evidence"])
     except ODD_DATA:  # Its words are shown all the same.
         source, pictures = None, []
-    severity, fix = found["severity"], found["fix"]
-    return element(
-        "div",
-        f"card {_TONES[severity]}",
-        line_button(file, line) if to_source else None,
-        element("b", "", f"{severity.capitalize()}: {found['code']}{place}"),
-        element("p", "", prose(found["message"])),
+    return [
         source,
         *map(_remark, places(found["evidence"])),
         element("p", "fix", element("b", "", "Fix: "), prose(fix)) if fix else None,
         _offending(found["evidence"]),
         *map(_remark, consequences(found["evidence"])),
         *pictures,
-    )
+    ]
 
 
 def _remark(remark: Remark) -> Element:

@@ -61,6 +61,8 @@ class ScriptForm:
         }
         self.texts: dict[str, str] = {}
         """What is on screen, by field: spelt in one way, without defaults or credentials."""
+        self._filled_folder = ""
+        self._file.field.param.watch(self._leave_folder, "value")
         self._file.field.param.watch(self._offer_environments, "value")
         for control in (*self._fields.values(), self._menu):
             control.sx = {"& .MuiFormHelperText-root": {"overflowWrap": "anywhere"}}
@@ -89,6 +91,12 @@ class ScriptForm:
                     self._menu.value = (
                         text if text in self._menu.values else _OTHER if text else _OURS
                     )
+        self._filled_folder = texts.get("folder", "")
+
+    def _leave_folder(self, _: object) -> None:
+        """A working folder that came with another script does not stay for this one."""
+        if self._folder.value == self._filled_folder:
+            self._folder.value = ""
 
     def _interpreter(self) -> Path | None:
         if self._menu.value != _OTHER:
@@ -118,6 +126,7 @@ class ScriptForm:
         place = folder or (file and file.parent)
         for field in self._fields.values():
             field.param.update(error_state=False, helper_text="")
+        self._file.field.helper_text = file.name if file else ""  # The field cuts off the end.
         self._folder.helper_text = f"It runs in {place or 'the folder of the script'}."
 
     def __panel__(self) -> pn.viewable.Viewable:

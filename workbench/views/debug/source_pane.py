@@ -13,7 +13,7 @@ from panel.custom import JSComponent
 
 from workbench.core.findings import Finding, by_severity
 from workbench.reporting.words import printable
-from workbench.runs.folder import SOURCES
+from workbench.runs.folder import SOURCES, is_written_here
 from workbench.runs.sources import SETTINGS_SUFFIXES, Edits, Source, copy_of, sources_in
 from workbench.views.common.assets import ASSETS
 from workbench.views.debug.watched_run import WatchedRun
@@ -53,7 +53,7 @@ class SourcePane:
         if (stored := run.follower.document(SOURCES)) is not self._stored:
             self._stored, self._kept = stored, sources_in(stored)
         self._findings = [found for found in by_severity(findings) if found.where.file]
-        self.edited = self._edits.among(self._kept)
+        self.edited = self._edits.among(self._kept) if is_written_here(run.folder) else []
         self._draw(run)
 
     def _receive(self, event: Any) -> None:

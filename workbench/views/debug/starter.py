@@ -54,9 +54,11 @@ class Starter:
         self._start = pmui.Button(
             label="Start", icon="play_arrow", on_click=self._start_form, **FULL_WIDTH
         )
-        small = {"variant": "outlined", "size": "small", "margin": (8, 4), "visible": False}
+        small = {"size": "small", "margin": (8, 4), "visible": False}
         self._again = pmui.Button(label="Run again", icon="replay", on_click=self._repeat, **small)
-        self._stop = pmui.Button(label="Stop", icon="stop", on_click=self._ask_to_stop, **small)
+        self._stop = pmui.Button(
+            label="Stop", icon="stop", variant="outlined", on_click=self._ask_to_stop, **small
+        )
         self.buttons = [self._stop, self._again]
         self._others, self.about = Text("hint"), Text("hint")
 

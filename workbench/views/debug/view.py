@@ -131,7 +131,11 @@ class DebugView:
         self._engine = engine
         self._opened: dict[str, View] = {}
         self._choice = pmui.RadioButtonGroup(
-            options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
+            options=list(SECTIONS),
+            size="small",
+            margin=(4, 10, 6, 10),
+            sizing_mode="stretch_width",
+            max_width=480,
         )
         self._holder, self._purpose = Stack(), Text("hint")
 
@@ -139,6 +143,10 @@ class DebugView:
     def linked(self) -> dict[str, Any]:
         section = self._opened.get(str(self._choice.value))
         return {"section": self._choice, **getattr(section, "linked", {})}
+
+    @property
+    def is_drawing(self) -> bool:
+        return getattr(self._opened.get(str(self._choice.value)), "is_drawing", False)
 
     def record(self) -> Record | None:
         return record_of_view(self._opened.get(str(self._choice.value)))

@@ -61,4 +61,5 @@ class WatchCommand(NamedTuple):
         path = os.pathsep.join(
             [str(Path(self.words[0]).parent), os.environ.get("PATH", os.defpath)]
         )
-        return Launch.start(root, command, self.folder, notes, {"PATH": path}, after)
+        variables = {"PATH": path} if self.is_a_script else {}
+        return Launch.start(root, command, self.folder, notes, variables, after)
