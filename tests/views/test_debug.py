@@ -42,7 +42,7 @@ def test_a_watched_script_is_followed_from_its_curves_to_its_crash(start_server,
     (tmp_path / "train.py").write_text(SCRIPT)
     command = ["workbench", "watch", "--keep-going", "--runs", server.runs, "train.py"]
     tab = visit(f"{server.url}?view=debug", status=None)
-    tab.sees("No script yet. In a terminal, run workbench watch")
+    tab.sees("No script yet. Choose your training script")
     assert tab.page.title() == "RL workbench"
     script = subprocess.Popen(
         [sys.executable, "-m", *command], cwd=tmp_path, stderr=subprocess.DEVNULL
@@ -86,20 +86,20 @@ def test_what_a_script_does_is_drawn_for_the_host_and_kept_from_guests(start_ser
     steps = tab.page.locator(".offending td:first-child").all_inner_texts()
     assert pairs["x"] == steps
     assert all(a != b for a, b in zip(pairs["script"], pairs["logged"], strict=True))
-    assert tab.page.locator(".bk-Figure:visible").count() == 4  # with the two of the layers
+    assert tab.page.locator(".bk-Figure:visible").count() == 7  # with 3 curves and 2 of layers
 
     (run,) = server.runs.iterdir()
     assert cli("share", "--runs", server.runs, run.name).returncode == 0
     guest = visit(f"{server.guest_url}?view=debug", status=None)
     guest.sees("Error: value.target")
     guest.wait_for_plot("Weight norm")
-    assert guest.page.locator(".bk-Figure").count() == 2
-    assert guest.page.locator(".understood, .offending").count() == 0
+    assert guest.page.locator(".bk-Figure").count() == 5
+    assert guest.page.locator(".understood, .offending, .source, .to-line").count() == 0
 
     report = json.loads((run / "report.json").read_text())
     report["data"]["learning"]["target"]["plot"] = {"script": [], "recomputed": [], "end": []}
     (run / "report.json").write_text(json.dumps(report))
-    wait_until(lambda: tab.page.locator(".bk-Figure:visible").count() == 3)
+    wait_until(lambda: tab.page.locator(".bk-Figure:visible").count() == 6)
 
 
 DRAWING = """

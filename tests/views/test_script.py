@@ -114,6 +114,7 @@ def test_a_script_is_started_mended_and_run_again(start_server, visit, project):
     tab.page.wait_for_url(re.compile("arguments=--other"))
     tab.reload("finished")
     expect(field(tab, "Arguments")).to_have_value("--other")
+    tab.sees("This came from the page's address")
     assert len([*server.runs.glob("2*")]) == 3
 
 

@@ -26,6 +26,7 @@ from workbench.views.debug.watched_run import WatchedRun
 _EMPTY = dict.fromkeys(FIELDS, "")
 _DOUBLE_CLICK_SECONDS = 1.0
 _NAMED_FILES = 3
+_CAUTION = "This came from the page's address. Read it before you start it with your rights."
 
 
 class Starter:
@@ -49,6 +50,7 @@ class Starter:
         self._shown = _EMPTY
         """The form's texts that stand for the shown run."""
         self._from_a_link: dict[str, str] = {}
+        self._as_linked = _EMPTY
         self._refusal: tuple[dict[str, str], str] = {}, ""
         self._pressed_at = -_DOUBLE_CLICK_SECONDS
         self._start = pmui.Button(
@@ -60,7 +62,7 @@ class Starter:
             label="Stop", icon="stop", variant="outlined", on_click=self._ask_to_stop, **small
         )
         self.buttons = [self._stop, self._again]
-        self._others, self.about = Text("hint"), Text("hint")
+        self._others, self._caution, self.about = Text("hint"), Text("hint"), Text("hint")
 
     # Which run is shown
 
@@ -101,6 +103,9 @@ class Starter:
         is_barred = why_not or runs_elsewhere or self._names_another_script
         self._again.visible = bool(self.command and not is_barred)
         self.about.show(self._describe(why_not, runs_elsewhere))
+        linked = [f"{name}: {printable(text)}" for name, text in self._from_a_link.items()]
+        is_linked = self.is_edited and self._form.texts == self._as_linked
+        self._caution.show("\n".join([_CAUTION, *linked]) * is_linked)
         others = sum(not each.ending() for each in launches_in(self._root)) - self.is_running
         advice = "To stop one, choose it under Watched run."
         self._others.show(f"Also running: {counted(others, 'script')}. {advice}" * (others > 0))
@@ -198,9 +203,10 @@ class Starter:
         """Fills in the form, and starts nothing. What a link leaves out is empty."""
         self._from_a_link[name] = text
         self._form.fill(_EMPTY | self._from_a_link)
+        self._as_linked, self._choice.is_due = self._form.texts, True
 
     def __panel__(self) -> pn.viewable.Viewable:
-        parts: list[Any] = [self._form, self._start, self._others]
+        parts: list[Any] = [self._form, self._caution, self._start, self._others]
         return pn.Column(*parts, sizing_mode="stretch_width")
 
 
