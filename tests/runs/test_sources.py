@@ -16,7 +16,7 @@ def test_the_script_its_modules_and_its_settings_are_kept_without_credentials(cl
         "train.py": "import json, helper\nimport broken\n",
         "lr.yaml": "password: plain\n",
         "helper.py": 'API_KEY = "abcdef123456"\n',
-        "broken.py": "x = (\n",
+        "broken.py": "import sys\nsys.exit(1)\n",
     }
     for name, text in {**files, "unused.py": ""}.items():
         (tmp_path / name).write_text(text)

@@ -68,6 +68,7 @@ def test_a_script_is_started_mended_and_run_again(start_server, visit, project):
     expect(marked).to_contain_text("(returns - values)")
     expect(output).to_contain_text("['--name', 'first try', '$HOME'] token: None\n100% <b>bold</b>")
     script = psutil.Process(int(output.inner_text().split()[1]))
+    tab.wait_for_plot("Loss, train.py:12")
     wait_until(lambda: tab.data("Loss, train.py:12")[1]["y"])
     tab.page.get_by_label("File of the source").select_option(label="train.py")
     expect(tab.page.locator(".source")).to_contain_text('API_KEY = "***"  # <img src=x')
