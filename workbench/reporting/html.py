@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 from workbench.reporting.evidence import Remark, cell_in, consequences, offending_rows, places
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary, Tone
+from workbench.reporting.words import printable
 
 OPEN_CARDS, MAX_CARDS = 3, 200
 
@@ -132,14 +134,15 @@ def finding_cards(summary: Summary, fold: bool = False) -> list[Element | None]:
     return [*cards(summary, fold), understood(summary), *unchecked(summary)]
 
 
-def cards(summary: Summary, fold: bool = False) -> list[Element | None]:
-    """Renders the findings. `fold` hides all but the first few."""
+def cards(summary: Summary, fold: bool = False, to_source: bool = False) -> list[Element | None]:
+    """Renders the findings. `fold` hides all but the first few; `to_source` adds `line_button`s."""
     groups = {"came": summary.findings} | {EARLIER[k]: v for k, v in summary.earlier.items()}
     parts: list[Element | None] = []
+    card = partial(_card, to_source=to_source)
     for change, group in groups.items():
         if group and summary.earlier:
             parts.append(element("h2", "", f"Findings that {change}"))
-        parts += _folded_cards(group, _card) if fold else map(_card, group)
+        parts += _folded_cards(group, card) if fold else map(card, group)
     return parts
 
 
@@ -184,11 +187,18 @@ def _folded_cards(
     return [*map(card, group[:OPEN_CARDS]), element("details", "", label, *map(card, rest))]
 
 
-def _card(found: FindingData) -> Element:
-    severity = found["severity"]
+def line_button(file: str | None, line: int | None) -> Element | None:
+    """Returns a button that the page's view of the source answers. Elsewhere it is hidden."""
+    place = f'data-file="{escape(printable(str(file)))}" data-line="{escape(str(line or 0))}"'
+    return Element(f'<button class="to-line" {place}>Show the line</button>') if file else None
+
+
+def _card(found: FindingData, to_source: bool) -> Element:
+    severity, where = found["severity"], found["where"]
+    button = line_button(where["file"], where["line"]) if to_source else None
     heading = element("b", "", f"{severity.capitalize()}: {found['code']}{_place(found)}")
     message = element("p", "", prose(found["message"]))
-    return element("div", f"card {_TONES[severity]}", heading, message, *_details(found))
+    return element("div", f"card {_TONES[severity]}", button, heading, message, *_details(found))
 
 
 def _brief_card(found: FindingData) -> Element:
