@@ -18,25 +18,24 @@ class LiveCurves:
         self._plots: list[CurvePlot] = []
         self._row = pn.Row(sizing_mode="stretch_width")
         self._hint = Text("hint")
-        self._drawn: tuple[RunFollower | None, list[RunFollower]] = None, []
+        self._drawn: object = None
 
     def display(self, run: RunFollower, before: RunFollower | None) -> None:
         earlier = [before] if before else []
-        grew, redo = run.poll(), bool(before and before.poll()) or (run, earlier) != self._drawn
-        self._drawn = run, earlier
+        grew = [each.poll() for each in (run, *earlier)]
         curves = [curve for curve in self.choice.curves(run, ()) if curve != NO_CURVE]
         curves = curves if self.choice.control.value else curves[:_UNASKED]
         for curve in curves[len(self._plots) :]:
-            self._plots.append(plot := CurvePlot(curve, height=150))
-            plot.display(run, earlier, redo=True)
-            self._row.extend(plot_panes(plot.plot))
-        for plot, curve in zip(self._plots, curves, strict=False):
-            if switched := curve != plot.curve:
-                plot.switch_to(curve)
-            if switched or grew or redo:
-                plot.display(run, earlier, redo=switched or redo)
-        for position, plot in enumerate(self._plots):
-            plot.plot.visible = position < len(curves)
+            self._plots.append(CurvePlot(curve, height=150))
+            self._row.extend(plot_panes(self._plots[-1].plot))
+        if any(grew) or (run, before, curves) != self._drawn:
+            self._drawn = run, before, curves
+            for plot, curve in zip(self._plots, curves, strict=False):
+                if curve != plot.curve:
+                    plot.switch_to(curve)
+                plot.display(run, earlier)
+            for position, plot in enumerate(self._plots):
+                plot.plot.visible = position < len(curves)
         hints = ["Blue is this run, and orange the run before."] * bool(before and before.series)
         hints += [f"Curves offers all {len(run.series)}."] * (len(run.series) > len(curves))
         self._hint.show(" ".join(hints) if curves else "")
