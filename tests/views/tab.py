@@ -11,7 +11,7 @@ from tests.views.harness import TOKEN
 expect.set_options(timeout=60_000)
 
 _OFFLINE = re.compile(
-    "WebSocket|ERR_CONNECTION|ERR_INTERNET|[Ff]ailed to connect|[Ll]ost websocket"
+    "WebSocket|ERR_CONNECTION|ERR_INTERNET|[Ff]ailed to connect|[Ll]ost websocket|not connected"
 )
 
 # A plot is given by its id or its name. The browser keeps a replaced one for a while.

@@ -253,8 +253,8 @@ class Chooser:
             choice.mode = BROKEN if changes["sampler"] in GALLERY else BUILT_IN
             choice.samplers[choice.mode] = changes["sampler"]
         for name in changes.keys() & _DEFAULTS.keys():
-            # A link's options arrive before its file, which waits for the visitor's trust.
-            is_own = name in self._options and self._written_mode in self.values
+            # A link may name no mode, and its options arrive before its file is trusted.
+            is_own = self._written_mode in self.values
             for mode in [self._written_mode] if is_own else choice.options:
                 choice.options[mode][name] = changes[name]
 

@@ -76,6 +76,7 @@ class SubjectView(JobView):
             self._was_started = False
         if self.chooser.write_form():
             self._was_started = False
+            self._saves = Saves(self.chooser.file)
             # Whatever stopped the sampler before it is no reason to keep this one waiting.
             if self.runs_unasked and before.state in ("finished", "failed"):
                 self.job.run()
