@@ -35,6 +35,9 @@ class Job(ABC):
         """The run folder from which a new process could carry on."""
         return None
 
+    def pause(self) -> None:  # noqa: B027
+        """Saves its run, and marks it as paused until the next `advance`."""
+
     def close(self) -> None:  # noqa: B027
         """Saves what would otherwise be lost."""
 

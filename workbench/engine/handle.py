@@ -22,7 +22,10 @@ from workbench.engine.quota import Account, admit
 MAX_DEATHS = 3
 DEATH_MEMORY_SECONDS = 60
 
-State = Literal["starting", "waiting", "queued", "running", "paused", "finished", "failed"]
+State = (
+    Literal["starting", "waiting", "queued", "running", "pausing", "paused", "finished", "failed"]
+    | Literal["stopped", "interrupted", "elsewhere"]  # Of a run that no job of this server has
+)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class JobHandle:
         self.due = self.asked_at = 0.0
         self.needs_memory = self.rivals = 0
         self.closed = False
+        self.is_kept = False
+        """Set for a training run: it outlives its tab, and is saved whenever it pauses."""
+        self.left_at: float | None = None
+        """When the last tab stopped showing it, unless one has come back."""
         self._changed = changed
         self._asked: Settings | None = None
         """The newest settings, even if they were refused."""
@@ -99,7 +106,7 @@ class JobHandle:
         self._focus: Focus = (0, 0)
         self._focus_moved = False
         self._unseen = False
-        self._starting = False
+        self._starting = self._worked_since_pause = False
         self._deaths: list[float] = []
 
     @property
@@ -122,12 +129,16 @@ class JobHandle:
                 self._attempt,
             )
 
-    def configure(self, settings: Settings) -> None:
-        """Starts afresh with `settings`. If they are refused, nothing runs."""
+    @property
+    def asked(self) -> Settings | None:
+        return self._asked
+
+    def configure(self, settings: Settings, resume: Path | None = None) -> None:
+        """Starts with `settings`, afresh or from a saved run. If they are refused, nothing runs."""
         with self._changed:
             self._files.check(at_once=True)
             self._reload |= bool(self._files.paths) or _may_name_other_code(self._asked, settings)
-            self._asked, self._wanted, self._resume, self._problem = settings, None, None, None
+            self._asked, self._wanted, self._resume, self._problem = settings, None, resume, None
             self._current, self._superseded, self._attempt = False, True, self._attempt + 1
             self._steps, self._notice, self.needs_memory = 0, "", 0
             self._running &= not self.pauses_on_restart
@@ -182,6 +193,11 @@ class JobHandle:
             self.closed = True
             self._wake()
 
+    def set_attended(self, attended: bool) -> None:
+        """Says whether any tab shows this kept job. If none does, `unattended` bounds it."""
+        with self._changed:
+            self.left_at = None if attended else time.monotonic()
+
     # The rest is for the engine, which calls it holding the lock.
 
     @property
@@ -230,7 +246,7 @@ class JobHandle:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.closed or self._wanted or self._wants_a_slice)
+        return bool(self.closed or self._wanted or self._wants_a_slice or self._owes_a_pause)
 
     def next_request(self) -> Request:
         self.asked_at = self.due = time.monotonic()
@@ -244,14 +260,15 @@ class JobHandle:
             return Request(
                 self.number, self._focus, settings, self._resume, time_limit=settings.time_limit
             )
-        advance = self.wants_to_advance
-        self._steps = max(0, self._steps - 1)
+        advance, pause = self.wants_to_advance, self._owes_a_pause
+        self._steps, self._worked_since_pause = max(0, self._steps - 1), True
         assert self._asked
         limit = self._asked.time_limit
-        return Request(self.number, self._focus, advance=advance, time_limit=limit)
+        return Request(self.number, self._focus, advance=advance, pause=pause, time_limit=limit)
 
     def take_reply(self, request: Request, reply: Reply) -> None:
         self._starting, self.needs_memory = False, 0
+        self._worked_since_pause = not request.pause
         if reply:
             self._files.follow(reply.files)
         if isinstance(reply, Progress):
@@ -334,6 +351,12 @@ class JobHandle:
         return self._in_worker and self._current and (self._focus_moved or self.wants_to_advance)
 
     @property
+    def _owes_a_pause(self) -> bool:
+        """Whether its run has come to rest, and is yet to be saved as paused."""
+        has_a_run = self.is_kept and self.saved_in and not (self._starting or self.is_over)
+        return bool(has_a_run and self._worked_since_pause and not self.wants_to_advance)
+
+    @property
     def is_over(self) -> bool:
         if self._wanted or self._starting:
             return False
@@ -362,7 +385,9 @@ class JobHandle:
             return "finished"
         if not self._in_worker:
             return "failed"
-        return "running" if self._running and not self._is_obsolete else "paused"
+        if self._running and not self._is_obsolete:
+            return "running"
+        return "pausing" if self._owes_a_pause else "paused"
 
 
 def _may_name_other_code(before: Settings | None, after: Settings) -> bool:

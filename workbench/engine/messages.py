@@ -12,7 +12,7 @@ from workbench.engine.quota import Allowance
 
 @dataclass(frozen=True)
 class Request:
-    """Tells a worker to start, advance or drop a job, or else only asks for its snapshot."""
+    """Tells a worker to start, advance, pause or drop a job, or else only asks for its snapshot."""
 
     job: int
     focus: Focus = (0, 0)
@@ -20,6 +20,7 @@ class Request:
     """They replace the job. If they are refused, there is none."""
     saved_in: Path | None = None
     advance: bool = False
+    pause: bool = False
     drop: bool = False
     time_limit: float = 300
     share: float = 1
@@ -41,6 +42,7 @@ class Progress:
     disk: int = 0
     memory: int = 0
     """Like `disk`, in bytes, and counted only for guests."""
+    cpu_seconds: float = 0
     files: InputFiles = field(default_factory=InputFiles)
 
 
@@ -52,6 +54,7 @@ class Problem:
     setting: str | None = None
     saved_in: Path | None = None
     disk: int = 0
+    cpu_seconds: float = 0
     needs_memory: int = 0
     """If set, the same settings will do once that much is free."""
     refused: bool = False

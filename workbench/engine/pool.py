@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typing_extensions import Self
 
+from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle
 from workbench.engine.quota import Account
@@ -19,6 +20,8 @@ class Engine:
     def __init__(self, workers: int | None = None) -> None:
         self.scheduler = Scheduler(workers)
         self._account = self._host = Account()
+        self.is_connected = True
+        """Whether the tab's browser is there. Its page lives on for a moment after it has gone."""
 
     @property
     def guest(self) -> bool:
@@ -50,8 +53,21 @@ class Engine:
         """A guest may carry on only their own runs, not those that are shared with them."""
         return not self.guest or run in self.scheduler.runs_of(self._account)
 
+    def resume(self, settings: Settings, run: Path) -> JobHandle:
+        """Like `submit`, but the job goes on from the run's checkpoint."""
+        if not self.may_resume(run):
+            raise InputError("A guest may resume only their own runs.")
+        return self.scheduler.submit(self._account, settings, False, run)
+
+    def kept_jobs(self, only_own: bool = False) -> list[JobHandle]:
+        """The unfinished training runs that this tab may take over, or only its browser's."""
+        jobs, tab = self.scheduler.kept_jobs(), self._account
+        if not (only_own or self.guest):
+            return jobs
+        return [j for j in jobs if (j.account.guest, j.account.browser) == (tab.guest, tab.browser)]
+
     def close(self) -> None:
-        """A tab's engine ends its jobs. The one that it came from ends the workers."""
+        """A tab's engine ends its jobs, but for those kept. The first engine ends the workers."""
         if self._account is self._host:
             self.scheduler.close()
         else:

@@ -4,9 +4,12 @@ The server decides here, from what jobs report; `confinement` holds a worker to 
 """
 
 import functools
+import hashlib
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -28,6 +31,8 @@ LEAST_RUN_BYTES = MB
 FREE_DISK = 1000 * MB
 
 UNTRUSTED = "Only a trusted visitor may load code or files."
+_OWNER = ".guest"
+"""In a guest's run: a digest of the browser's name, so that it is theirs after a restart too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +59,16 @@ class Allowance:
     disk: int
     slice_seconds: float
     job_seconds: float
+    spent_seconds: float = 0
+    """What its run had used before it was resumed."""
+
+
+class _Use(NamedTuple):
+    """What one guest's run has used."""
+
+    owner: Account
+    disk: int
+    cpu_seconds: float
 
 
 class Quotas:
@@ -62,14 +77,19 @@ class Quotas:
     def __init__(self) -> None:
         self.memory = psutil.virtual_memory().total // 4
         """For all guests' jobs together."""
-        self._runs: dict[Path, tuple[Account, int]] = {}
+        self._runs: dict[Path, _Use] = {}
 
-    def record(self, account: Account, run: Path, size: int) -> None:
-        self._runs[run] = account, max(size, LEAST_RUN_BYTES)
+    def record(self, account: Account, run: Path, size: int, cpu_seconds: float = 0) -> None:
+        self._runs[run] = _Use(account, max(size, LEAST_RUN_BYTES), cpu_seconds)
+        if run not in self._owners:
+            self._owners[run] = _digest(account.browser)
+            with suppress(OSError):
+                (run / _OWNER).write_text(self._owners[run])
 
     def runs_of(self, browser: str) -> set[Path]:
         """The runs that guests' tabs in that browser have made."""
-        return {run for run, (owner, _) in self._runs.items() if owner.browser == browser}
+        digest = _digest(browser)
+        return {run for run, owner in self._owners.items() if owner == digest}
 
     def memory_now(self, account: Account, claims: Claims) -> int:
         """One address can take only half, so that it cannot keep everybody else queued."""
@@ -82,7 +102,7 @@ class Quotas:
     def allowance(self, account: Account, claims: Claims, run: Path | None) -> Allowance:
         """`run` is the job's own folder, if it has one."""
         tab, address, server = TAB_DISK, ADDRESS_DISK, SERVER_DISK
-        for folder, (owner, size) in self._runs.items():
+        for folder, (owner, size, _) in self._runs.items():
             if folder != run:
                 tab -= size * (owner is account)
                 address -= size * (owner.address == account.address)
@@ -93,7 +113,21 @@ class Quotas:
             disk=min(tab, address, server),
             slice_seconds=SLICE_CPU_SECONDS,
             job_seconds=JOB_CPU_SECONDS,
+            spent_seconds=self._runs[run].cpu_seconds if run in self._runs else 0,
         )
+
+    @functools.cached_property
+    def _owners(self) -> dict[Path, str]:
+        """The digest of each guest's run, at first of those from before this start."""
+        owners = {}
+        for mark in runs_folder().glob(f"*/{_OWNER}"):
+            with suppress(OSError, ValueError):
+                owners[mark.parent] = mark.read_text()
+        return owners
+
+
+def _digest(browser: str) -> str:
+    return hashlib.sha256(browser.encode()).hexdigest()
 
 
 def admit(account: Account, settings: Settings, typed: bool = False) -> Settings:

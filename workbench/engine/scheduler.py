@@ -13,7 +13,8 @@ from workbench.engine.handle import JobHandle
 from workbench.engine.messages import Problem, Progress, Reply, Request
 from workbench.engine.process import WorkerDiedError, WorkerProcess
 from workbench.engine.quota import Account, Claims, Quotas
-from workbench.engine.turns import Lane, Turns, lane_of
+from workbench.engine.turns import Lane, Turns, lane_of, payer_of
+from workbench.engine.unattended import overdue
 
 MAX_WORKERS = 4
 MAX_OWN_WORKERS = 8
@@ -64,10 +65,12 @@ class Scheduler:
             self._open(_Slot((lane,) if count > 1 else ("live", "long")))
         atexit.register(self.close)
 
-    def submit(self, account: Account, settings: Settings, exclusive: bool) -> JobHandle:
+    def submit(
+        self, account: Account, settings: Settings, exclusive: bool, resume: Path | None = None
+    ) -> JobHandle:
         with self._changed:
             job = JobHandle(next(self._numbers), self._changed, account, exclusive)
-            job.configure(settings)
+            job.configure(settings, resume)
             self._shared_slot("live").jobs.append(job)
             self._place(job, next(slot for slot in self._slots if job in slot.jobs))
             return job
@@ -83,8 +86,12 @@ class Scheduler:
     def close_jobs(self, account: Account) -> None:
         with self._changed:
             for job in self.jobs:
-                if job.account is account:
+                if job.account is account and not job.is_kept:
                     job.close()
+
+    def kept_jobs(self) -> list[JobHandle]:
+        with self._changed:
+            return [job for job in self.jobs if job.is_kept and not (job.closed or job.is_over)]
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -140,6 +147,8 @@ class Scheduler:
 
     def _wait_for_task(self, slot: _Slot) -> tuple[JobHandle, Request] | None:
         with self._changed:
+            for job in overdue(self.jobs, time.monotonic()):
+                job.close()
             self._end_abandoned_workers()
             for job in list(slot.jobs):
                 self._place(job, slot)
@@ -228,12 +237,12 @@ class Scheduler:
 
     def _finish(self, slot: _Slot, job: JobHandle, request: Request, reply: Reply) -> None:
         with self._changed:
-            slot.turns.charge(job.account, time.monotonic() - job.asked_at, slot.active())
+            slot.turns.charge(payer_of(job), time.monotonic() - job.asked_at, slot.active())
             if isinstance(reply, Progress) and reply.period:
                 live = sum(len(other.active()) for other in self._slots if "live" in other.lanes)
                 reply = replace(reply, period=max(reply.period, live / SNAPSHOTS_PER_SECOND))
             if reply and reply.saved_in and job.account.guest:
-                self.quotas.record(job.account, reply.saved_in, reply.disk)
+                self.quotas.record(job.account, reply.saved_in, reply.disk, reply.cpu_seconds)
             job.take_reply(request, reply)
             if request.drop:
                 slot.jobs.remove(job)

@@ -12,6 +12,7 @@ from workbench.engine.quota import Account
 Lane = Literal["live", "long", "files", "own"]
 
 _HEAD_START_SECONDS = 0.25
+_NOBODY = Account(address="nobody")
 
 
 def lane_of(settings: Settings, account: Account) -> Lane:
@@ -26,6 +27,11 @@ def lane_of(settings: Settings, account: Account) -> Lane:
     return "long"
 
 
+def payer_of(job: JobHandle) -> Account:
+    """Whose turns a job uses. All runs that no tab shows share those of one tab."""
+    return job.account if job.left_at is None else _NOBODY
+
+
 class Turns:
     """Shares one worker's time fairly: the tab that has had the least goes next."""
 
@@ -36,14 +42,14 @@ class Turns:
     def choose(self, ready: Sequence[JobHandle]) -> JobHandle:
         def place(job: JobHandle) -> tuple[bool, float, float]:
             head_start = _HEAD_START_SECONDS * job.answers_a_control
-            return not job.closed, self._had(job.account) - head_start, job.due
+            return not job.closed, self._had(payer_of(job)) - head_start, job.due
 
-        self._clock = min(self._had(job.account) for job in ready)
+        self._clock = min(self._had(payer_of(job)) for job in ready)
         return min(ready, key=place)
 
     def charge(self, account: Account, seconds: float, active: Sequence[JobHandle]) -> None:
         """Tabs at one address pay for each other, so opening more of them gains nothing."""
-        tabs = Counter(other.address for other in {account, *(job.account for job in active)})
+        tabs = Counter(other.address for other in {account, *map(payer_of, active)})
         weight = tabs[account.address] if len(tabs) > 1 else 1
         self._spent[account] = self._had(account) + seconds * weight
 

@@ -74,13 +74,15 @@ def _answer(jobs: dict[int, _Held], request: Request) -> Reply:
         _drop(jobs, request.job)
         if request.settings is not None or held is None:
             return replace(_describe(error), refused=True)
-        run = held.job.saved_in
-        return replace(_describe(error), saved_in=run, disk=folder_bytes(run) if run else 0)
+        run, seconds = held.job.saved_in, held.usage.cpu_seconds
+        disk = folder_bytes(run) if run else 0
+        return replace(_describe(error), saved_in=run, disk=disk, cpu_seconds=seconds)
 
 
 def _start(settings: Settings, request: Request) -> _Held:
     usage = Usage()
     if request.allowance:
+        usage.cpu_seconds = request.allowance.spent_seconds
         require_room(request.allowance, usage, settings, request.saved_in)
     with confined(request.allowance, usage, settings):
         return _Held(start_job(settings, request.saved_in), settings, usage)
@@ -92,6 +94,8 @@ def _work(held: _Held, request: Request) -> Progress:
     with confined(request.allowance, usage, settings):
         if request.advance:
             job.advance()
+        if request.pause:
+            job.pause()
         snapshot = job.snapshot(request.focus)
     if job.finished:
         job.close()
@@ -99,7 +103,8 @@ def _work(held: _Held, request: Request) -> Progress:
         usage.disk = folder_bytes(job.saved_in) if job.saved_in else 0
         if not job.finished:
             require_room(request.allowance, usage, settings, job.saved_in)
-    return Progress(snapshot, job.finished, job.period, job.saved_in, usage.disk, usage.memory)
+    used = usage.disk, usage.memory, usage.cpu_seconds
+    return Progress(snapshot, job.finished, job.period, job.saved_in, *used)
 
 
 def _describe(error: Exception) -> Problem:

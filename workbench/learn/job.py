@@ -24,10 +24,10 @@ from workbench.cuda.cpu import cpu_threads
 from workbench.learn.checkpoint import checkpoint_bytes, read_checkpoint
 from workbench.learn.checks import RANK_LOST, UNSOLVED
 from workbench.learn.learner import InvalidRunError, Learner, learner_type
-from workbench.learn.presets import settings_from, stored_settings
+from workbench.learn.presets import settings_from, settings_of_run
 from workbench.learn.ranks import RankLostError
 from workbench.learn.settings import RunSettings, TrainingSnapshot
-from workbench.runs.folder import CHECKPOINT, STATUS, latest_start, read_manifest, runs_folder
+from workbench.runs.folder import CHECKPOINT, STATUS, runs_folder
 from workbench.runs.writer import IdleWriter, RunWriter
 
 _DIVERGED_FIX = "Lower the learning rate or the scale of the rewards, and start a new run."
@@ -56,6 +56,10 @@ class TrainingJob(Job):
         with cpu_threads(self._threads):
             self._run.advance()
         self.finished = self._run.state != "running"
+
+    def pause(self) -> None:
+        if self._run:
+            self._run.pause()
 
     def stop_signal(self, mine: int) -> int:
         """Returns the signal that any rank has received, or 0, so that all stop together."""
@@ -144,6 +148,9 @@ class TrainingRun:
         """Makes one update. The policy is evaluated before the first and after the last."""
         self._between_updates = False
         try:
+            if self.state == "paused":
+                self.state = "running"
+                self._write_status()
             if self.initial_return is None and self.learner.step == 0:
                 self.initial_return = self.learner.evaluate()
                 self._save()
@@ -158,6 +165,12 @@ class TrainingRun:
             self._fail(error.finding)
         except RowError as error:
             self._diverged(NAN, f"The policy's output is unusable. {error}")
+
+    def pause(self) -> None:
+        """Saves the run as paused. It keeps that state if its process ends meanwhile."""
+        if self.state == "running":
+            self.state = "paused"
+            self._save()
 
     def lose_rank(self, error: RankLostError) -> None:
         message = (
@@ -287,10 +300,7 @@ class TrainingRun:
 
 def resumed_settings(run: Path, changes: dict[str, Any]) -> RunSettings:
     """A saved run's settings with `changes`, which must not alter what its checkpoint means."""
-    manifest = read_manifest(run)
-    if manifest.get("command") != "train":
-        raise InputError(f"{run} was not made by `workbench train`, so it has no checkpoint.")
-    saved = stored_settings(latest_start(manifest)["settings"], run)
+    saved = settings_of_run(run)
     _require_same("preset", saved.preset, changes.get("preset", saved.preset), saved)
     settings = settings_from(saved.stored() | changes)
     _require_same_run(saved.stored(), settings)

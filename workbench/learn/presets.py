@@ -1,6 +1,7 @@
 """The presets of `workbench train` and the Training view."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from workbench.core.errors import InputError, SettingError, suggest
@@ -10,6 +11,7 @@ from workbench.learn.ppo import curriculum
 from workbench.learn.ppo import settings as ppo
 from workbench.learn.sac import settings as sac
 from workbench.learn.settings import RunSettings
+from workbench.runs.folder import latest_start, read_manifest
 
 PRESETS: dict[str, type[RunSettings]] = {
     kind.preset: kind for module in (ppo, curriculum, sac, offline) for kind in module.PRESETS
@@ -37,6 +39,14 @@ def preset_named(given: object) -> type[RunSettings]:
     if name not in PRESETS:
         raise SettingError("preset", f"{name!r} is unknown. {suggest(name, PRESETS)}")
     return PRESETS[name]
+
+
+def settings_of_run(run: Path) -> RunSettings:
+    """Reads the settings with which a training run was last started."""
+    manifest = read_manifest(run)
+    if manifest.get("command") != "train":
+        raise InputError(f"{run} was not made by `workbench train`, so it has no checkpoint.")
+    return stored_settings(latest_start(manifest)["settings"], run)
 
 
 def stored_settings(stored: Mapping[str, Any], source: object) -> RunSettings:

@@ -20,6 +20,7 @@ UNDERSTOOD = "What your script does"
 _UNFINISHED = {
     "finished": "",
     "running": "The run has not finished.",
+    "paused": "The run is paused.",
     "interrupted": "The run was interrupted before it finished.",
 }
 
@@ -69,7 +70,8 @@ def summarise(report: Mapping[str, Any]) -> Summary:
     """Summarises the result of `Report.to_dict`, in which credentials are already masked."""
     verdict, data, findings = report["verdict"], report["data"], _in_order(report["findings"])
     unfinished = _UNFINISHED.get(str(data.get("state", "finished")), "The run ended early.")
-    reason = report["reason"] if verdict == "inconclusive" else unfinished
+    says_why = verdict == "inconclusive" and data.get("state") != "paused"
+    reason = report["reason"] if says_why else unfinished
     tone, headline = _headline(verdict, findings, finished=not unfinished)
     try:
         said, listed = facts(report), tables(report)

@@ -36,7 +36,7 @@ from workbench.learn.offline.models import (
     ValueNetwork,
     polyak_update,
 )
-from workbench.learn.offline.settings import OfflineSettings, OfflineSnapshot
+from workbench.learn.offline.settings import HISTORY, OfflineSettings, OfflineSnapshot
 from workbench.runs.folder import DATASET
 
 _LOSSES: dict[str, Loss] = {"mse": nn.functional.mse_loss, "huber": nn.functional.huber_loss}
@@ -185,7 +185,7 @@ class DQN(Learner):
         return {"dataset": self.data.facts, "gamma": self.settings.gamma, **self._latest}
 
     def documents(self) -> dict[str, dict[str, Any]]:
-        return {}
+        return {HISTORY: {"history": self.history}}
 
     def files(self, final: bool) -> dict[str, bytes]:
         return {DATASET: self.data.npz()} if final and not self.settings.dataset else {}

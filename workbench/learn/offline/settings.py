@@ -14,6 +14,8 @@ from workbench.core.errors import SettingError
 from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.learn.settings import RunSettings, TrainingSnapshot
 
+HISTORY = "offline.json"
+"""In a run's folder: the metrics at each evaluation, for the Offline view."""
 _BUILT_IN = ("", "catch", "cartpole")
 _MOST_BUFFERED = 100_000
 
@@ -26,6 +28,8 @@ class OfflineSettings(RunSettings):
     learner = "workbench.learn.offline.dqn:DQN"
     plain_text = ("shuffle_buffers", "reward_boosts")
     featured = ("dataset", "env", "total_steps", "gamma", "learning_rate", "estimate_behaviour")
+    # The dataset may have moved. Its checksum shows whether it is the same.
+    changeable_on_resume = (*RunSettings.changeable_on_resume, "dataset", "max_megabytes")
 
     dataset = param.String("", label="Dataset", doc="A file, a folder, or the prefix of shards.")
     env = param.String(
