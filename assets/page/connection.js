@@ -1,6 +1,24 @@
 // Runs at each heartbeat from the server. Without one, the page says that it has lost the server,
 // hides every status and verdict (see text.css), and takes no input that nobody would act on.
 const SILENT_SECONDS = 20
+const RETRY_SECONDS = 2
+const PATIENCE_SECONDS = 3600
+
+// Reloads the page once its server answers again, while `wanted` says so. It asks for a static
+// file, which costs the server no page.
+function reloadOnReturn(wanted) {
+  const file = document.querySelector("script[src*='bokeh.min.js']").src
+  let tries = PATIENCE_SECONDS / RETRY_SECONDS
+  addEventListener("beforeunload", () => { tries = 0 })
+  const attempt = async () => {
+    const options = {method: "HEAD", cache: "no-store", credentials: "omit"}
+    const reply = await fetch(file, options).catch(() => null)
+    if (tries-- <= 0 || !wanted()) return
+    if (reply?.ok) location.reload()
+    else setTimeout(attempt, RETRY_SECONDS * 1000)
+  }
+  setTimeout(attempt, RETRY_SECONDS * 1000)
+}
 
 function watchConnection() {
   const banner = document.createElement("dialog")
@@ -32,6 +50,7 @@ function watchConnection() {
     event.preventDefault()
     banner.close()
     dismiss.hidden = true
+    if (closed) banner.querySelector("p").textContent = "Nothing here is live. Reload once the server is back."
     Object.assign(banner.style, {position: "fixed", inset: "auto 16px 16px auto", zIndex: 9999})
     banner.show()
   }
@@ -46,8 +65,9 @@ function watchConnection() {
     closed = true
     show(
       "This page has lost its server.",
-      "Nothing here is live. Reload once the server is back; the page's address keeps its settings.",
+      "Nothing here is live. It comes back by itself, with its settings and its training run.",
     )
+    reloadOnReturn(() => !dismiss.hidden)
   })
   return () => {
     silence = 0

@@ -31,6 +31,12 @@ _PLOT_POINT = """
 """
 
 
+def _is_a_problem(message):
+    """A page that has lost its server asks for Bokeh's script until that is back."""
+    is_a_retry = "net::ERR_" in message.text and "bokeh.min.js" in message.location["url"]
+    return message.type == "error" and not is_a_retry
+
+
 class Tab:
     def __init__(self, browser, url, password=None, status="Running", **options):
         context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
@@ -41,7 +47,7 @@ class Tab:
         page.set_default_timeout(45_000)
         self.problems = []
         home = urlsplit(url).netloc
-        page.on("console", lambda m: m.type == "error" and self.problems.append(m.text))
+        page.on("console", lambda m: _is_a_problem(m) and self.problems.append(m.text))
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on(
             "request",

@@ -94,7 +94,8 @@ class BrowseSettings(InspectSettings):
     env = param.Integer(None, bounds=(0, 2**53), label="Environment", doc="The one that is drawn.")
 
     def command_words(self) -> list[str]:
-        return ["inspect", self.title, *self.as_flags(InspectSettings.flag_names())]
+        name = re.sub(r" \(\d+\)$", "", self.title)  # The page numbers uploads of one name.
+        return ["inspect", name, *self.as_flags(InspectSettings.flag_names())]
 
 
 class FollowSettings(Settings):

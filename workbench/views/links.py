@@ -5,17 +5,19 @@ set first, and `form`, whose settings declare the rest.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 import panel as pn
 import panel_material_ui as pmui
 import param
 from bokeh.models import CustomJS, Spacer
 
-from workbench.core.errors import SettingError, suggest
+from workbench.core.errors import InputError, SettingError, suggest
 from workbench.core.settings import Settings, setting_name
 from workbench.engine.quota import UNTRUSTED
+from workbench.views.common.assets import ASSETS
 from workbench.views.common.form import SettingsForm
 from workbench.views.common.text import Text
 from workbench.views.visitors import TOKEN_ARGUMENT, may_run_code
@@ -24,13 +26,7 @@ MAX_QUERY_CHARACTERS = 6000
 VIEW, OMITTED = "view", "omitted"
 _NOT_OURS = (TOKEN_ARGUMENT, "theme", "next", "bokeh_", "utm_")
 _MOST_REMARKS = 5
-
-# Replaced rather than pushed: each change of a setting would otherwise be a step of Back.
-_WRITE = """
-const theme = new URLSearchParams(location.search).get("theme")
-const query = [cb_obj.tags[0], theme && new URLSearchParams({theme})].filter(Boolean).join("&")
-history.replaceState(null, "", query ? `?${query}` : location.pathname)
-"""
+_SCRIPT = (ASSETS / "link.js").read_text(encoding="utf-8")
 
 
 def requested() -> dict[str, str]:
@@ -43,12 +39,15 @@ def requested() -> dict[str, str]:
 
 
 def state_of(view: object) -> dict[str, str]:
-    """Returns a view's linked controls, and the settings that differ from their defaults."""
+    """Returns a view's linked controls, and the settings that differ from their defaults.
+
+    A preset has defaults of its own, so a setting that differs from either is included.
+    """
     texts = {name: _text(control.value) for name, control in _controls(view).items()}
     state = {name: text for name, text in texts.items() if text}
     if form := _form(view):
-        for name, field in form.asked.fields().items():
-            if (value := getattr(form.asked, name)) != field.default:
+        for name, value in form.asked.values().items():
+            if not value == getattr(form.initial, name) == form.asked.fields()[name].default:
                 state[name] = _text(value)
     return state
 
@@ -64,60 +63,120 @@ def query_of(state: Mapping[str, str]) -> str:
     return urlencode(kept | ({OMITTED: ",".join(omitted)} if omitted else {}), safe=",()/")
 
 
+@dataclass
+class _Unused:
+    """The part of a link that one view has not used."""
+
+    remarks: list[str] = field(default_factory=list)
+    held: dict[str, str] = field(default_factory=dict)
+    """What may run code or open files, and so waits for a trusted visitor's word."""
+    then: dict[str, str] = field(default_factory=dict)
+    """The controls to set again after that."""
+    refused: dict[str, str] = field(default_factory=dict)
+    """What this visitor may not use, but might after a reload with the token."""
+    banner: list[Any] = field(default_factory=list)
+
+
 class Link:
-    """Follows the URL that opened the tab, and then keeps it up to date."""
+    """Follows the URL that opened the tab, and then keeps it up to date.
+
+    The browser tab also keeps the last link of every view, so a reload loses none of them.
+    """
 
     def __init__(self) -> None:
         self._trusted = may_run_code()
         self._query = Spacer(name="query", tags=[""], visible=False)
-        self._query.js_on_change("tags", CustomJS(code=_WRITE))
+        self._earlier = Spacer(name="earlier")
+        script = CustomJS(args={"query": self._query, "earlier": self._earlier}, code=_SCRIPT)
+        self._query.js_on_change("tags", script)
+        if document := pn.state.curdoc:
+            document.js_on_event("document_ready", script)
         self._written: dict[str, str] = {}
-        self._remarks: list[str] = []
+        self._unused = _Unused()
+        self._unused_by: dict[object, _Unused] = {}
         self._layout = pn.Column(pn.pane.Bokeh(self._query), sizing_mode="stretch_width", margin=0)
         """The hidden model that writes the URL, and then any banner."""
 
-    def write(self, state: dict[str, str]) -> None:
+    def write(self, view: object, state: dict[str, str]) -> None:
+        """Shows the banner of the view in front, and puts its state into the address.
+
+        What is held or refused stays there until the banner is answered, lest a reload lose it.
+        """
+        unused = self._unused_by.get(view) or _Unused()
+        if self._layout.objects[1:] != unused.banner:
+            self._layout.objects = [self._layout[0], *unused.banner]
+        waiting = unused.held | unused.refused
+        state = state | {name: text for name, text in waiting.items() if name not in state}
         if state != self._written:
             self._written, self._query.tags = state, [query_of(state)]
+
+    def earlier(self, view: str) -> dict[str, str]:
+        """Returns the state that the view of that name last had in this browser tab."""
+        for query in self._earlier.tags:
+            if isinstance(query, str) and len(query) <= 2 * MAX_QUERY_CHARACTERS:
+                state = dict(parse_qsl(query, keep_blank_values=True))
+                if state.pop(VIEW, "") == view.lower():
+                    return state
+        return {}
 
     def choose(self, name: str, text: str, options: list[Any]) -> Any:
         """Returns the option that `text` spells, or else notes a remark and returns None."""
         by_text = {_text(option).lower(): option for option in options}
         if text.strip().lower() not in by_text:
-            self._remarks.append(f"{name}: {text[:40]!r} is unknown. {suggest(text, by_text)}")
+            self._unused.remarks.append(
+                f"{name}: {text[:40]!r} is unknown. {suggest(text, by_text)}"
+            )
         return by_text.get(text.strip().lower())
 
-    def follow(self, view: Any, values: Mapping[str, str]) -> None:
-        left = dict(values)
+    def follow(self, view: Any, values: Mapping[str, str], confirmed: bool = False) -> None:
+        left, unused = dict(values), self._unused
         if omitted := left.pop(OMITTED, ""):
-            self._remarks.append(f"{omitted[:80]}: too long for a link, so this is the default.")
+            self._unused.remarks.append(
+                f"{omitted[:80]}: too long for a link, so this is the default."
+            )
         # Setting one control may bring others, as a preset brings its settings.
         while name := next((name for name in _controls(view) if name in left), None):
-            self._set(name, _controls(view)[name], left.pop(name))
+            control, text = _controls(view)[name], left.pop(name)
+            if getattr(control, "needs_trust", False) and text and not confirmed:
+                self._hold({name: text})
+                continue
+            unused.then |= {name: text} if unused.held else {}
+            self._set(name, control, text)
             view.refresh()
-        form, held = _form(view), {}
-        if form and left:
-            held = self._fill(form, left)
+        if (form := _form(view)) and left:
+            self._fill(form, left, confirmed)
         elif left:
-            self._remarks.append(f"{', '.join(left)[:80]}: this view has no such setting.")
-        self._show(form, held)
+            self._unused.remarks.append(f"{', '.join(left)[:80]}: this view has no such setting.")
+        unused.banner = self._banner(view, unused)
+        self._unused_by[view], self._unused = unused, _Unused()
+
+    def _hold(self, texts: dict[str, str]) -> None:
+        if self._trusted:
+            self._unused.held |= texts
+        elif texts:
+            self._unused.refused |= texts
+            self._unused.remarks.append(f"{', '.join(texts)}: {UNTRUSTED}")
 
     def _set(self, name: str, control: Any, text: str) -> None:
         if (options := getattr(control, "values", None)) is not None:
             if (option := self.choose(name, text, options)) is not None:
                 control.value = option
         elif isinstance(control.value, str):
-            control.value = text
+            try:
+                control.value = text
+            except InputError as error:
+                self._unused.refused[name] = text
+                self._unused.remarks.append(f"{name}: {error}")
         elif isinstance(control.value, bool):
             control.value = bool(self.choose(name, text, [False, True]))
         else:
             try:
                 control.value = type(control.value)(text)
             except (TypeError, ValueError):
-                self._remarks.append(f"{name}: {text[:40]!r} is not allowed here.")
+                self._unused.remarks.append(f"{name}: {text[:40]!r} is not allowed here.")
 
-    def _fill(self, form: SettingsForm, values: dict[str, str]) -> dict[str, Any]:
-        """Fills in the form, and returns the values that the visitor must first confirm."""
+    def _fill(self, form: SettingsForm, values: dict[str, str], confirmed: bool) -> None:
+        """Fills in the form, but for the values that the visitor must first confirm."""
         settings = self._valid(form.asked, values)
         changes = {n: v for n, v in settings.values().items() if v != getattr(form.asked, n)}
         fields = settings.fields()
@@ -130,14 +189,12 @@ class Link:
         rest = {name: value for name, value in changes.items() if name not in held}
         if type(settings)(**form.asked.values() | rest).names_server_files:
             held, rest = changes, {}
-        if held and not self._trusted and settings.names_server_files:
-            self._remarks.append(f"{', '.join(held)}: {UNTRUSTED}")
-        elif not self._trusted:
-            rest = changes
+        if confirmed or not (self._trusted or settings.names_server_files):
+            held, rest = {}, changes
+        self._hold({name: _text(value) for name, value in held.items()})
         form.fill(rest)
         # Its control may be folded away.
-        self._remarks += [f"{name}: {problem}" for name, problem in form.errors.items()]
-        return held if self._trusted else {}
+        self._unused.remarks += [f"{name}: {problem}" for name, problem in form.errors.items()]
 
     def _valid(self, settings: Settings, values: dict[str, str]) -> Settings:
         """Applies the values, leaving out wrong ones so that the others still count."""
@@ -145,38 +202,34 @@ class Link:
             try:
                 return settings.changed(values)
             except SettingError as error:
-                self._remarks.append(str(error)[:300])
+                self._unused.remarks.append(str(error)[:300])
                 if values.pop(error.setting, None) is None:
                     values.clear()
         return settings
 
-    def _show(self, form: SettingsForm | None, held: dict[str, Any]) -> None:
-        if not (self._remarks or held):
-            return
-        parts: list[Any] = []
-        buttons = [self._button("Ignore it" if held else "OK", "outlined", None, {})]
-        if self._remarks:
+    def _banner(self, view: object, unused: _Unused) -> list[Any]:
+        def button(label: str, variant: str, values: dict[str, str]) -> Any:
+            def act(_: object) -> None:
+                self.follow(view, values, confirmed=True)
+
+            look = {"variant": variant, "size": "small", "margin": (4, 8)}
+            return pmui.Button(label=label, on_click=act, **look)
+
+        if not (unused.remarks or unused.held):
+            return []
+        parts: list[Text] = []
+        buttons = [button("Ignore it" if unused.held else "OK", "outlined", {})]
+        if unused.remarks:
             parts.append(Text("verdict"))
-            remarks = "\n".join(self._remarks[:_MOST_REMARKS])
+            remarks = "\n".join(unused.remarks[:_MOST_REMARKS])
             parts[-1].show_verdict("warn", "Part of this link was not used.", remarks)
-        if held:
+        if unused.held:
             parts += [Text("verdict"), Text("code")]
             warning = "They may run code or open files on the server, with your rights."
             parts[-2].show_verdict("warn", "This link has more settings.", warning)
-            parts[-1].show("\n".join(f"{name} = {value}" for name, value in held.items()))
-            buttons.append(self._button("I trust this link", "contained", form, held))
-        self._layout.objects = [self._layout[0], *parts, pn.Row(*buttons)]
-        self._remarks = []
-
-    def _button(
-        self, label: str, variant: str, form: SettingsForm | None, values: dict[str, Any]
-    ) -> Any:
-        def act(_: object) -> None:
-            self._layout.objects = [self._layout[0]]
-            if form:
-                form.fill(values)
-
-        return pmui.Button(label=label, variant=variant, size="small", margin=(4, 8), on_click=act)
+            parts[-1].show("\n".join(f"{name} = {text}" for name, text in unused.held.items()))
+            buttons.append(button("I trust this link", "contained", unused.held | unused.then))
+        return [*(part.__panel__() for part in parts), pn.Row(*buttons)]
 
     def __panel__(self) -> pn.viewable.Viewable:
         return self._layout

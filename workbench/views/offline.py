@@ -9,7 +9,10 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import Line, VBar
 
+from workbench.core.errors import InputError
 from workbench.core.settings import Settings
+from workbench.engine.handle import Status
+from workbench.engine.messages import Problem
 from workbench.engine.pool import Engine
 from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.inspecting.datasets import TRIES
@@ -20,6 +23,7 @@ from workbench.learn.offline.settings import (
     OfflineSnapshot,
     UnpluggedSettings,
 )
+from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.reporting.html import finding_cards, listed
 from workbench.reporting.results import (
     coverage_summary,
@@ -28,10 +32,12 @@ from workbench.reporting.results import (
     interval_text,
     support_summary,
 )
+from workbench.reporting.run_keys import run_key
 from workbench.views.common.estimate_plots import EstimatePlot
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.form import CONTROL, SettingsForm, more_settings
-from workbench.views.common.job_view import JobView, verdict_of_failure
+from workbench.views.common.job_view import STATES, verdict_of_failure
+from workbench.views.common.linked import Linked
 from workbench.views.common.plots import (
     BLUE,
     GREEN,
@@ -44,7 +50,9 @@ from workbench.views.common.plots import (
     plot_row,
     whole_ticks,
 )
+from workbench.views.common.run_view import RunView
 from workbench.views.common.text import Text, Verdict
+from workbench.views.common.uploads import give_again
 from workbench.views.visitors import may_run_code
 
 _YOURS = "Your dataset"
@@ -64,23 +72,23 @@ _LINES = {
 _MOST_BARS = 200
 
 
-class OfflineView(JobView):
+class OfflineView(RunView):
     """Learns a policy from a dataset, and shows its estimates beside the true value."""
 
     question = "What can these logs say of a new policy?"
     settings_type = CatchSettings
-    runs_unasked = False
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._path: Path | None = None
-        self._why_no_dataset = ""
+        self._why_no_dataset = "Upload a dataset." if engine.guest else "Upload or name a dataset."
         self._megabytes = None if may_run_code() else MAX_PAGE_DATASET_MB
-        self._choice = pmui.Select(label="Data", options=list(_CHOICES)[:-1], **CONTROL)
+        self._choice = pmui.Select(label="Data", options=list(_CHOICES), **CONTROL)
         self._choice.value = self._choice.options[0]
         self._choice.param.watch(self._choose, "value")
-        self.linked = {"data": self._choice}
         self._file = FileChoice("dataset", self._open, self._withdraw)
+        run = Linked(lambda: run_key(self.folder) if self.folder else "", self.open_by_key)
+        self.linked = {"data": self._choice, "run": run}
         self._estimates = [EstimatePlot(per, 215) for per in ("episode", "step")]
         self._history = empty_source("step", *_LINES)
         self._q = new_plot(
@@ -139,10 +147,19 @@ class OfflineView(JobView):
             self._table,
         ]
 
-    def progress(self, snapshot: OfflineSnapshot) -> str:
+    def refresh(self) -> None:
+        super().refresh()
+        # A run names its own dataset.
+        names_a_file = self._choice.value == _YOURS and not self.folder
+        self.linked = {"data": self._choice, "run": self.linked["run"]}
+        self.linked |= self._file.linked if names_a_file else {}
+
+    def progress(self, snapshot: TrainingSnapshot) -> str:
         return f"{snapshot.step:,} of {snapshot.total_steps:,} updates"
 
-    def draw(self, snapshot: OfflineSnapshot) -> None:
+    def draw(self, snapshot: TrainingSnapshot) -> None:
+        if not isinstance(snapshot, OfflineSnapshot):
+            return
         results, history = snapshot.results, snapshot.history
         self._findings.show_elements(*finding_cards(snapshot.report.summary(), fold=True))
         if (shown := (results["dataset"], results.get("estimates"), history)) == self._shown:
@@ -163,7 +180,9 @@ class OfflineView(JobView):
         self._returns.display(**returns["histogram"] if returns else {"counts": [], "edges": [0]})
         self._table.show_elements(*listed(dataset_tables(results, False)))
 
-    def verdict(self, snapshot: OfflineSnapshot) -> Verdict:
+    def verdict(self, snapshot: TrainingSnapshot) -> Verdict:
+        if not isinstance(snapshot, OfflineSnapshot):
+            return "open", "This run has no estimates yet.", self._advice(self.job.status)
         results, findings = snapshot.results, snapshot.report.findings
         facts = results["dataset"]
         data = f"{Path(snapshot.report.target).name}: {dataset_summary(facts)}"
@@ -179,6 +198,12 @@ class OfflineView(JobView):
             )
         detail = f"{_outcome(results, snapshot.mean_return)}\n{data} {support_summary(results)}"
         if not snapshot.report.conclusive:
+            if advice := self._advice(status := self.job.status):
+                return (
+                    "open",
+                    f"{STATES[status.state]}. The estimates are rough.",
+                    f"{advice}\n{detail}",
+                )
             return "open", "Learning; the estimates are rough.", detail
         doubts = {finding.code for finding in findings if finding.severity == "warning"}
         for code, headline in _HEADLINES.items():
@@ -196,12 +221,40 @@ class OfflineView(JobView):
         pairs = [self.pair(*numbers[i : i + 2]) for i in range(0, len(numbers), 2)]
         return [*pairs, *(self.pair(name) for name in names if name not in numbers)]
 
+    def show_settings(self, settings: RunSettings) -> None:
+        dataset = getattr(settings, "dataset", "")
+        fitting = [
+            name
+            for name, (kind, _) in _CHOICES.items()
+            if type(settings) is kind and bool(dataset) == (name == _YOURS)
+        ]
+        if not fitting:
+            raise InputError("That run has none of this view's data. It is in the Training tab.")
+        self._choice.value = self._choice.value if self._choice.value in fitting else fitting[0]
+        self._path = Path(dataset) if dataset else None
+        if self._path and not self._path.parent.is_dir():
+            self._path, self._why_no_dataset = None, give_again(self._path.name)
+        self._file.show(self._path)
+        self.form.fill(settings.values() | {"dataset": "", "max_megabytes": None})
+
+    def hold(self, objection: Problem | None) -> None:
+        if not (objection or self._path or self.folder) and self._choice.value == _YOURS:
+            objection = Problem(self._why_no_dataset, refused=True)
+        super().hold(objection)
+
+    def _advice(self, status: Status) -> str:
+        again = " Give that file again, and then press Resume." * bool(self.missing_files)
+        return (advice := self.how_to_go_on(status)) and advice + again
+
     def _open(self, path: Path | None, title: str) -> None:
         """Switches to the dataset at `path`. Without a path, `title` says why there is none."""
-        self._path, self._choice.options = path, list(_CHOICES)
-        self._why_no_dataset = "" if path else title
+        is_awaited = path and path.name in [lost.name for lost in self.missing_files]
+        if self.folder and is_awaited and self.job.status.state != "finished":
+            self.open_run(self.folder, {"dataset": str(path)})
+            return
+        self._path, self._why_no_dataset = path, "" if path else title
         if self._choice.value == _YOURS:
-            self._submit()
+            self.form.submit()
         self._choice.value = _YOURS
 
     def _withdraw(self, why: str) -> None:
@@ -210,20 +263,17 @@ class OfflineView(JobView):
     def _choose(self, event: Any) -> None:
         kind, changes = _CHOICES[event.new]
         kept = {name: getattr(self.form.asked, name) for name in ("seed", "device")}
-        self.form = SettingsForm(kind.from_values(kept | changes), self._configure, self.job.hold)
-        self._submit()
+        self.form = SettingsForm(kind.from_values(kept | changes), self._configure, self.hold)
+        self.form.submit()
         self._lay_out_side()
-
-    def _submit(self) -> None:
-        self.form.submit(objection=self._why_no_dataset if self._choice.value == _YOURS else "")
 
     def _configure(self, settings: Settings) -> None:
         """Configures the job. The path comes from `FileChoice`, which knows whom to trust."""
-        if self._choice.value == _YOURS:
+        if self._choice.value == _YOURS and self._path:
             settings = settings.changed(
                 {"dataset": str(self._path), "max_megabytes": self._megabytes}
             )
-        self.job.configure(settings)
+        self.configure(settings)
 
 
 _HEADLINES = {

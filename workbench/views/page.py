@@ -118,7 +118,7 @@ class Views:
 
     def refresh(self, session: Any) -> None:
         """Brings the view in front up to date. A slow or hidden browser skips snapshots."""
-        connected = session.connection_count > 0
+        connected = self._engine.is_connected = session.connection_count > 0
         if connected and not self._loaded:
             return  # The browser has its copy, and Panel drops changes to controls until it loads.
         if self._loaded and not connected:
@@ -153,7 +153,7 @@ class Views:
                 view.job.run()
         view.refresh()
         if self._loaded:
-            self.link.write(self._state())
+            self.link.write(view, self._state())
         if destination := getattr(view, "destination", None):
             view.destination = None
             self.go_to(destination)
@@ -205,6 +205,8 @@ class Views:
         if index == self._asked_of:
             self._asked_of = None
             self.link.follow(view, self._asked)
+        else:
+            self.link.follow(view, self.link.earlier(list(VIEWS)[index]))
         # One draw is there by the first paint. The rest wait until somebody can see them.
         if isinstance(view, JobView) and view.runs_unasked:
             view.job.step()

@@ -7,6 +7,7 @@ import socket
 import webbrowser
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from html import escape
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -76,7 +77,7 @@ def _forwarding_page(link: str) -> Iterator[Path]:
     It lies in the home folder, because a browser from a snap cannot read the temporary one.
     """
     with NamedTemporaryFile("w", prefix="workbench-", suffix=".html", dir=Path.home()) as file:
-        file.write(f'<!DOCTYPE html><meta http-equiv="refresh" content="0; url={link}">')
+        file.write(f'<!DOCTYPE html><meta http-equiv="refresh" content="0; url={escape(link)}">')
         file.flush()
         yield Path(file.name)
 

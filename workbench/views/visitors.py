@@ -43,6 +43,16 @@ if (url.searchParams.has("{TOKEN_ARGUMENT}")) {{
   url.searchParams.delete("{TOKEN_ARGUMENT}")
   history.replaceState(null, "", url)
 }}
+// After a restart, the new token may be opened in any tab. This one then follows its link again.
+const tokens = () => String(document.cookie.match(/{TOKEN_COOKIE}[^;]*/g))
+const [before, link] = [tokens(), location.href]
+if (outdated) {{
+  const timer = setInterval(() => {{
+    if (tokens() == before) return
+    clearInterval(timer)
+    location.replace(link)
+  }}, 500)
+}}
 """
 
 
@@ -110,9 +120,18 @@ def remember_browser() -> str:
     browser = given if re.fullmatch("[0-9a-f]{32}", given) else secrets.token_hex(16)
     if document := pn.state.curdoc:
         token = server_token() if has_token() and not _may_be_shared() else ""
-        script = CustomJS(args={"browser": browser, "token": token}, code=_REMEMBER)
+        arguments = {"browser": browser, "token": token, "outdated": _had_a_token()}
+        script = CustomJS(args=arguments, code=_REMEMBER)
         document.js_on_event("document_ready", script)
     return browser
+
+
+def _had_a_token() -> bool:
+    """Whether the browser holds only the token of an earlier server on this port."""
+    request = _request()
+    port = str(getattr(request, "host", "")).rpartition(":")[2]
+    cookie = TOKEN_COOKIE + (port if port.isdecimal() else "")
+    return cookie in getattr(request, "cookies", ()) and not has_token()
 
 
 def _is_logged_in() -> bool:
@@ -184,6 +203,11 @@ def guests_notice() -> list[Any]:
     """Returns a hint for a host who came without the token, and nothing for a student."""
     if has_token() or not allows_code() or not (is_local() or offers_token()):
         return []
+    if _had_a_token() and not offers_token():
+        notice = Text("verdict")
+        detail = f"For your own code, files and runs, {_WHERE} This tab then goes on by itself."
+        notice.show_verdict("warn", "The server has restarted, and has a new token.", detail)
+        return [notice.__panel__()]
     cause = _WRONG if offers_token() else "You are a guest."
     return [Text("hint", f"{cause} For your own code, files and runs, {_WHERE}").__panel__()]
 

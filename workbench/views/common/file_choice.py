@@ -1,8 +1,5 @@
 """Bringing a file: anyone may upload one, and a trusted visitor may name one on the server."""
 
-import os
-import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,9 +8,13 @@ import panel as pn
 import panel_material_ui as pmui
 
 from workbench.core.errors import InputError
+from workbench.core.files import user_path
+from workbench.core.snapshots import counted
 from workbench.engine.quota import MB, require_free_disk, uploads_folder
 from workbench.views.common.form import CONTROL, FULL_WIDTH
+from workbench.views.common.linked import Linked
 from workbench.views.common.text import Text
+from workbench.views.common.uploads import Upload, give_again, title_of, uploads_among
 from workbench.views.private_api import ChunkInput
 from workbench.views.visitors import may_run_code
 
@@ -21,6 +22,7 @@ MAX_UPLOAD_BYTES = 100 * MB
 MAX_GUEST_UPLOAD_BYTES = 20 * MB
 _KEPT_UPLOADS = 3  # of the largest size
 _MOST_KEPT = 100
+MOST_AT_ONCE = 20
 
 
 class FileChoice:
@@ -28,6 +30,7 @@ class FileChoice:
 
     It calls `chosen` with the file's path and its title. When a file is refused or taken back, it
     calls `withdrawn` with the reason, since the file before it is no longer the visitor's choice.
+    With `several`, one upload may bring many files, within the same limit on size.
     """
 
     def __init__(
@@ -35,18 +38,23 @@ class FileChoice:
         noun: str,
         chosen: Callable[[Path, str], None],
         withdrawn: Callable[[str], None] = lambda _: None,
+        several: bool = False,
     ) -> None:
         self._withdrawn, self._is_named = withdrawn, False
+        self._most = MOST_AT_ONCE if several else 1
         self._chosen, self._trusted = chosen, may_run_code()
         self._limit = MAX_UPLOAD_BYTES if self._trusted else MAX_GUEST_UPLOAD_BYTES
-        self._kept: list[tuple[tempfile.TemporaryDirectory[str], Path]] = []
-        self._arriving: tuple[Path, str] | None = None
-        self._refused = False
+        self._kept: list[Upload] = []
+        self._arriving: list[Upload] = []
+        self._uploaded = ""
+        """The name of the upload that is chosen, or that a link has asked for again."""
+        self._refused = self._is_filling = False
         self._problem = Text("hint")
         self._upload = ChunkInput(
             self._receive,
             label=f"Upload a {noun}",
             uploaded_label="Upload another",
+            multiple=several,
             max_file_size=self._limit,
             chunk_size=MB,
             variant="outlined",
@@ -55,13 +63,30 @@ class FileChoice:
         )
         self._path = pmui.TextInput(label=f"Path of a {noun} or folder on the server", **CONTROL)
         self._path.param.watch(self._named, "value")
+        self.linked = {
+            "upload": Linked(lambda: self._uploaded, self._ask_again),
+            "path": Linked(self._typed_path, self._type_path, needs_trust=True),
+        }
         if document := pn.state.curdoc:
-            document.on_session_destroyed(lambda _: self._forget(0))
+            document.on_session_destroyed(lambda _: self._kept.clear())
 
-    def save(self, name: str, content: bytes) -> None:
+    def save(self, title: str, content: bytes) -> None:
+        """Takes pasted text as a file."""
         self._begin()
-        self._append(name, content)
-        self._end()
+        self._append(title, content, is_first=True)
+        if arrived := self._end():
+            self._uploaded = title
+            self._chosen(arrived[0].path, title)
+
+    def show(self, path: Path | None) -> None:
+        """Shows that this file, or none, is in use. It calls neither function."""
+        uploads = uploads_among([str(path)])
+        self._kept += [upload for upload in uploads if upload not in self._kept]
+        self._uploaded = uploads[0].name if uploads else ""
+        self._is_filling, self._is_named = True, bool(path and not uploads and self._trusted)
+        self._path.value = str(path) if self._is_named else ""
+        self._is_filling = False
+        self._problem.show("")
 
     def _receive(self, message: dict[str, Any]) -> str:
         """Returns what the button is to show, once that is known."""
@@ -69,70 +94,75 @@ class FileChoice:
         if status == "initializing":
             self._begin()
         elif status == "upload_event":
-            self._append(str(message["name"]), message["data"])
+            self._append(str(message["name"]), message["data"], message.get("chunk") == 1)
         elif status == "error":  # The browser has checked the size too, to save sending it.
             self._refuse(f"{str(message.get('error'))[:300]}.")
         elif status == "finished":
-            return "finished" if self._end() else "error"
+            for upload in (arrived := self._end()):
+                self._uploaded = upload.name
+                self._chosen(upload.path, title_of(upload.path, upload.name))
+            return "finished" if arrived else "error"
         return ""
 
     def _begin(self) -> None:
-        self._refuse("")
-        self._refused = self._is_named = False
-        self._path.value = ""
+        self._arriving, self._refused = [], False
+        self.show(None)
 
-    def _append(self, name: str, piece: bytes) -> None:
+    def _append(self, name: str, piece: bytes, is_first: bool) -> None:
         if self._refused:
             return
         try:
             if not self._trusted:
                 require_free_disk(uploads_folder())
-            self._arriving = self._arriving or (self._new_file(name), name)
-            with self._arriving[0].open("ab") as file:
-                if file.tell() + len(piece) > self._limit:
-                    raise InputError(f"That is over the limit of {self._limit // MB} MB.")
+            if is_first or not self._arriving:
+                self._begin_a_file(name)
+            if sum(upload.size for upload in self._arriving) + len(piece) > self._limit:
+                raise InputError(f"That is over the limit of {self._limit // MB} MB.")
+            with self._arriving[-1].path.open("ab") as file:
                 file.write(piece)
         except (InputError, OSError) as error:
             self._refuse(str(error))
 
-    def _end(self) -> bool:
-        arrived, self._arriving = self._arriving, None
-        if arrived:
-            self._chosen(arrived[0], arrived[1][-200:].replace("/", "_"))
-        elif not self._refused:
+    def _begin_a_file(self, name: str) -> None:
+        if len(self._arriving) == self._most:
+            raise InputError(f"Give at most {counted(self._most, 'file')} at a time.")
+        room, least = (_KEPT_UPLOADS - 1) * self._limit, _KEPT_UPLOADS * self._limit // _MOST_KEPT
+        while sum(max(upload.size, least) for upload in self._kept) > room:
+            del self._kept[0]
+        self._arriving.append(Upload(name))
+
+    def _end(self) -> list[Upload]:
+        arrived, self._arriving = self._arriving, []
+        self._kept += arrived
+        if not (arrived or self._refused):
             self._refuse("That file is empty.")
-        return arrived is not None
+        return arrived
 
     def _refuse(self, why: str) -> None:
-        if self._arriving:
-            self._kept.pop()[0].cleanup()
-        self._arriving, self._refused = None, True
+        self._arriving, self._refused, self._uploaded = [], True, ""
         self._problem.show(why)
-        if why:
-            self._withdrawn(why)
+        self._withdrawn(why)
 
-    def _new_file(self, name: str) -> Path:
-        self._forget((_KEPT_UPLOADS - 1) * self._limit)
-        folder = tempfile.TemporaryDirectory(dir=uploads_folder())
-        safe = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-100:].strip(".") or "file"
-        path = Path(folder.name, safe)
-        path.touch()
-        self._kept.append((folder, path))
-        return path
+    def _ask_again(self, name: str) -> None:
+        self._refuse(give_again(name))
+        self._uploaded = name[:200]
 
-    def _forget(self, room: int) -> None:
-        least = _KEPT_UPLOADS * self._limit // _MOST_KEPT
-        while sum(max(path.stat().st_size, least) for _, path in self._kept) > room:
-            self._kept.pop(0)[0].cleanup()
+    def _typed_path(self) -> str:
+        return str(self._path.value).strip().strip("\"'")
 
-    def _named(self, event: Any) -> None:
-        given = str(event.new).strip().strip("\"'")
+    def _type_path(self, text: str) -> None:
+        self._path.value = text
+
+    def _named(self, _: object) -> None:
+        if self._is_filling:
+            return
+        given, self._uploaded = self._typed_path(), ""
         self._problem.show("")
         if given and not self._trusted:
             self._refuse("Only a trusted visitor may name a path. Upload the file instead.")
         elif given:
-            path = Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
-            self._chosen(path, path.name or given)
+            path = user_path(given).absolute()
+            self._chosen(path, title_of(path, path.name or given))
         elif self._is_named:
             self._withdrawn("No file is chosen.")
         self._is_named = bool(given)

@@ -14,11 +14,12 @@ from workbench.inspecting.settings import FollowSettings
 from workbench.inspecting.snapshots import FollowSnapshot, LogPicture
 from workbench.runs.folder import runs_folder
 from workbench.runs.follower import RunFollower
+from workbench.views.common.uploads import is_upload, title_of
 from workbench.views.common.visible_runs import KeptFresh
 
 LISTED_LOGS = 200
 
-_opened: weakref.WeakKeyDictionary[Any, list[dict[str, Path]]] = weakref.WeakKeyDictionary()
+_opened: weakref.WeakKeyDictionary[Any, dict[Path, dict[str, Path]]] = weakref.WeakKeyDictionary()
 _IN_RUNS_FOLDER = KeptFresh(lambda: log_folders(runs_folder()), 2.0)
 
 
@@ -26,7 +27,13 @@ def open_in_training(path: Path, name: str) -> None:
     """Offers each folder of logs below `path` in this browser tab's Training view."""
     folders = log_folders(path)[:LISTED_LOGS] or [path]
     named = {Path(name, folder.relative_to(path)).as_posix(): folder for folder in folders}
-    _opened.setdefault(pn.state.curdoc, []).append(named)
+    _opened.setdefault(pn.state.curdoc, {})[path] = named
+
+
+def open_paths(lines: str) -> None:
+    """Opens the logs that a link names, one in each line."""
+    for path in map(Path, lines.splitlines()[:LISTED_LOGS]):
+        open_in_training(path, title_of(path, path.name))
 
 
 class LogFollower:
@@ -64,6 +71,7 @@ class FollowedLogs:
     def __init__(self, engine: Engine, root: Path) -> None:
         self._engine, self._root = engine, root
         self._own: dict[str, Path] = {}
+        self._named: list[Path] = []
         self._found: dict[str, Path] = {}
         self._followers: dict[str, LogFollower] = {}
         self._job: JobHandle | None = None
@@ -72,10 +80,18 @@ class FollowedLogs:
     def newly_opened(self) -> str | None:
         """Gives the key of the log that was opened since the last call, if one was."""
         name = None
-        for named in _opened.pop(pn.state.curdoc, []):
+        for source, named in _opened.pop(pn.state.curdoc, {}).items():
+            if not (is_upload(source) or source in self._named):
+                self._named.append(source)
             self._own |= {f"{name} (log)": path for name, path in named.items()}
             name = f"{next(iter(named))} (log)"
         return name and _key(name)
+
+    def named_paths(self) -> str:
+        """Gives the paths that this tab has opened, for its link, while one of them is drawn."""
+        drawn = [log.folder for log in self._followers.values()]
+        is_needed = any(log.is_relative_to(path) for log in drawn for path in self._named)
+        return "\n".join(map(str, self._named)) * is_needed
 
     def labels(self) -> dict[str, str]:
         """Gives each log's name, by its key."""

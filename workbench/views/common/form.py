@@ -46,6 +46,8 @@ class SettingsForm:
     ) -> None:
         self.asked, self._apply, self._hold = settings, apply, hold
         """The valid part of what the controls show."""
+        self.initial = settings
+        """What they showed at first, which a view's preset may have chosen."""
         self._applied: Settings | None = settings
         self._objection = ""
         self._filling, self._visitor = False, Account(guest=not may_run_code())
@@ -62,9 +64,9 @@ class SettingsForm:
     def shown(self, name: str) -> Any:
         return self._unshown[name] if name in self._unshown else self.widgets[name].value
 
-    def submit(self, values: Mapping[str, Any] | None = None, objection: str = "") -> None:
-        """Does `fill` and `object_to` as one change, and applies even the same settings again."""
-        self._applied, self._objection = None, objection
+    def submit(self, values: Mapping[str, Any] | None = None) -> None:
+        """Does `fill`, takes back any objection, and applies even the same settings again."""
+        self._applied, self._objection = None, ""
         self.fill(values or {})
 
     def object_to(self, why: str) -> None:

@@ -12,6 +12,7 @@ from workbench.core.findings import Report
 from workbench.core.settings import Settings
 from workbench.core.snapshots import counted
 from workbench.engine.handle import JobHandle, Status
+from workbench.engine.messages import Problem
 from workbench.engine.pool import Engine
 from workbench.reporting.text import located_message
 from workbench.views.common.form import SettingsForm, side_by_side
@@ -24,10 +25,15 @@ STATES = {
     "waiting": "Waiting while a timing run has the machine",
     "queued": "Queued: the server is full, and this starts once there is room",
     "running": "Running",
+    "pausing": "Pausing after this update",
     "paused": "Paused",
     "finished": "Finished",
     "failed": "Stopped",
+    "stopped": "Stopped",
+    "interrupted": "Interrupted",
+    "elsewhere": "Running in another process",
 }
+_UNDER_WAY = ("starting", "waiting", "queued", "running")
 
 
 class JobView(ABC):
@@ -48,7 +54,7 @@ class JobView(ABC):
     ) -> None:
         settings = settings or self.settings_type()
         self.job: JobHandle = engine.submit(settings, exclusive)
-        self.form = SettingsForm(settings, self.job.configure, self.job.hold)
+        self.form = SettingsForm(settings, self.configure, self.hold)
         self.job.pauses_on_restart = not self.runs_unasked
         self.linked: dict[str, Any] = {}
         """Controls that a link sets, by name, before it fills the form."""
@@ -60,7 +66,7 @@ class JobView(ABC):
         self._figures_of_job = Figures()
         self._buttons = {
             "Run": _button("Run", "play_arrow", self.run, variant="contained"),
-            "Pause": _button("Pause", "pause", self.job.pause),
+            "Pause": _button("Pause", "pause", lambda: self.job.pause()),
             "Step": _button("Step", "skip_next", self.step),
             "Reset": _button("Reset", "replay", self.reset),
         }
@@ -77,6 +83,12 @@ class JobView(ABC):
 
     def banners(self) -> list[Any]:
         return []
+
+    def configure(self, settings: Settings) -> None:
+        self.job.configure(settings)
+
+    def hold(self, objection: Problem | None) -> None:
+        self.job.hold(objection)
 
     def run(self) -> None:
         self.job.run()
@@ -116,8 +128,12 @@ class JobView(ABC):
         self._status.show(" · ".join(filter(None, parts)))
         if status.state != self._state:
             self._state = status.state
-            self._buttons["Run"].disabled = status.state == "running"
-            self._buttons["Pause"].disabled = status.state in ("paused", "finished", "failed")
+            self._buttons["Run"].param.update(
+                label="Resume" if status.state in ("stopped", "interrupted") else "Run",
+                disabled=status.state in ("running", "elsewhere"),
+            )
+            self._buttons["Pause"].disabled = status.state not in _UNDER_WAY
+            self._buttons["Step"].disabled = status.state == "elsewhere"
         self.form.mark(status.problem)
         self._verdict.show_verdict(*self.verdict_now(status))
         if self.draws_its_job:
@@ -129,7 +145,7 @@ class JobView(ABC):
 
     def switch_to(self, settings: Settings) -> None:
         """Replaces the form by one for settings of another class, and submits them."""
-        self.form = SettingsForm(settings, self.job.configure, self.job.hold)
+        self.form = SettingsForm(settings, self.configure, self.hold)
         self.form.submit()
         self._lay_out_side()
 

@@ -76,6 +76,8 @@ def follow(entry: RunEntry, before: Iterable[object] = ()) -> RunFollower:
 def why_missing(key: str, guest: bool) -> str:
     """Says that the run which a link or a menu named is not to be had."""
     name = printable(key.rpartition("~")[0] or key)[:100]
+    if name.endswith(" (log)"):
+        return f"{name} is not open here. If it was an upload, the file must be given again."
     if guest:
         return f"{name} is not yours or shared with you, or it has been deleted."
     return f"{name} was deleted or moved, or its folder is not followed. The Runs tab lists all."

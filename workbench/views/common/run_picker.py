@@ -11,7 +11,13 @@ from workbench.runs.entry import RunEntry, experiment_of
 from workbench.runs.folder import runs_folder
 from workbench.views.common.curves import OVERLAY_COLOURS, shortened
 from workbench.views.common.file_choice import FileChoice
-from workbench.views.common.followed_logs import Followed, FollowedLogs, open_in_training
+from workbench.views.common.followed_logs import (
+    Followed,
+    FollowedLogs,
+    open_in_training,
+    open_paths,
+)
+from workbench.views.common.linked import Linked
 from workbench.views.common.run_choice import RunChoice, RunMenu, follow, labels_of, why_missing
 from workbench.views.common.text import Text
 
@@ -53,10 +59,11 @@ class RunPicker:
         self.logs = FollowedLogs(engine, self._root)
         self.choice = RunChoice(engine, "Show run", "Mine, or else the newest")
         self._overlays, self._left_out = Overlays(), Text("hint")
-        self.linked = {"run": self.choice, "overlay": self._overlays}
+        logs = Linked(self.logs.named_paths, open_paths, needs_trust=True)
+        self.linked = {"logs": logs, "run": self.choice, "overlay": self._overlays}
         self.controls = [*self.choice.controls, self._overlays.menu.control, self._left_out]
-        self.controls.append(FileChoice("log", open_in_training))
-        self._own: Path | None = None
+        self.controls.append(FileChoice("log", open_in_training, several=True))
+        self.own: Path | None = None
         self._preferred = "", 0
         self._labels: list[str] = []
         self.shown: Followed | None = None
@@ -80,9 +87,9 @@ class RunPicker:
 
     def poll(self, own: Path | None) -> tuple[bool, bool]:
         """Says whether the shown run, and the earlier ones, changed. `own` is this tab's run."""
-        if own and own != self._own and run_key(own) != self.choice.chosen:
+        if own and own != self.own and run_key(own) != self.choice.chosen:
             self._start_afresh()
-        self._own = own
+        self.own = own
         if opened := self.logs.newly_opened():
             self.choice.value = opened
         logs = self.logs.labels()
@@ -103,7 +110,7 @@ class RunPicker:
     def _default(self, keys: list[str]) -> str:
         passed_over = {entry.key for entry in self.choice.listed if self._is_passed_over(entry)}
         fitting = (key for key in keys if key not in passed_over)
-        return run_key(self._own) if self._own else next(fitting, "")
+        return run_key(self.own) if self.own else next(fitting, "")
 
     def _is_passed_over(self, entry: RunEntry) -> bool:
         preset, since = self._preferred

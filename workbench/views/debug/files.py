@@ -21,6 +21,7 @@ from workbench.runs.record import Record
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.followed_logs import open_in_training
 from workbench.views.common.form import CONTROL, FULL_WIDTH, help_of
+from workbench.views.common.linked import Linked
 from workbench.views.common.log_curves import LogCurves
 from workbench.views.common.plot_data import Series, saves_as, table_series
 from workbench.views.common.report_pane import ReportPane, beside
@@ -79,6 +80,12 @@ class FileSection:
             control.param.watch(self._ask, "value")
         for control in (self._array, self._mended):
             control.param.watch(self._turn_to, "value")
+        self.linked = {
+            **self._choice.linked,
+            "array": Linked(lambda: str(self._array.value), self._choose_array),
+            "mended": Linked(lambda: "" if self._mended.value else "false", self._choose_mended),
+            **self._inputs,
+        }
         self._saver = Saver()
         self._export = self._saver.button("Export the table as CSV", self._csv, **FULL_WIDTH)
         self._again = pmui.Button(
@@ -149,6 +156,12 @@ class FileSection:
         self._fill({} if title == _PASTED else {self._paste: ""})
         self._draw(None)
         self._ask()
+
+    def _choose_array(self, name: str) -> None:
+        self._array.param.update(options=[name], value=name)
+
+    def _choose_mended(self, text: str) -> None:
+        self._mended.value = text != "false"
 
     def _turn_to(self, *_: object) -> None:
         if not self._filling:

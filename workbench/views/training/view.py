@@ -11,44 +11,47 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import LegendItem
 
-from workbench.core.errors import figure
-from workbench.core.findings import Report
+from workbench.core.errors import InputError
+from workbench.core.settings import Settings
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
-from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
+from workbench.engine.quota import Account, admit
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.settings import RunSettings, TrainingSnapshot
-from workbench.runs.folder import REPORT
+from workbench.reporting.run_keys import run_key
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.views.common.curves import NO_CURVE, Curve, CurveChoice, CurvePlot
 from workbench.views.common.followed_logs import Followed, LogFollower
 from workbench.views.common.form import CONTROL, more_settings
-from workbench.views.common.job_view import JobView
+from workbench.views.common.linked import Linked
 from workbench.views.common.plots import add_legend, plot_row, plot_rows
 from workbench.views.common.run_picker import RunPicker, legend_labels
+from workbench.views.common.run_view import RunView
+from workbench.views.common.saved_run import SavedRun
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
-from workbench.views.common.validity import is_current
-from workbench.views.debug.watched_run import progress_of
+from workbench.views.common.validity import WITHHELD, is_current
 from workbench.views.export.buttons import job_record
 from workbench.views.training.comparison import CompareSwitch, RunComparison
 from workbench.views.training.findings import RunFindings
 from workbench.views.training.scenes.base import ON_POLICY_CURVES, Scene
 from workbench.views.training.scenes.registry import scene_type
+from workbench.views.training.verdicts import describe_log, describe_training, describe_watched
 
 _POLL_SECONDS = 0.18
-_IDLE_SECONDS = 15
-_LEARNING = "Learning."
+_OPEN = "Open this run"
+_NONE, _NEXT = "none", "next"
+"""A link's `mine` while the tab has no run. With `next`, the one that is shown was its last."""
 
 
-class TrainingView(JobView):
+class TrainingView(RunView):
     """Trains a preset, and draws the curves of its run or of any other run or log."""
 
     question = "Is the agent learning?"
     settings_type = TrainSettings
-    runs_unasked = draws_its_job = False
+    draws_its_job = False
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -58,7 +61,11 @@ class TrainingView(JobView):
         )
         self._preset.param.watch(self._choose_preset, "value")
         self._compare = CompareSwitch(engine.guest, self._runs)
-        self.linked = {"preset": self._preset, **self._runs.linked, "compare": self._compare}
+        self.linked = {"preset": self._preset, "mine": Linked(self._name_mine, self._open_mine)}
+        self.linked |= {**self._runs.linked, "compare": self._compare}
+        self._open = pmui.Button(
+            label=_OPEN, size="small", visible=False, on_click=self._open_shown, margin=(4, 10)
+        )
         self._comparing: RunComparison | None = None
         self._return = CurvePlot(ON_POLICY_CURVES[0], height=180)
         add_legend(self._return.plot, {"": self._return.line}, side="right")
@@ -69,7 +76,13 @@ class TrainingView(JobView):
         self._live, self._figures = self._lay_out_curves(), Stack()
         self._figures.show(self._live)
         self._polled_at, self._said = 0.0, ""
-        self._own_runs: set[Path] = set()
+        self._last_live: Path | None = None
+        """The run that "Mine" leads back to, after a look at saved ones."""
+        self._earlier: Path | None = None
+        """The run that this tab had before its settings changed."""
+        self._only_shows = ""
+        """A link's `mine`, until its `run` has been chosen."""
+        self._why_not_opened: dict[Path, str] = {}
 
     def controls(self) -> list[Any]:
         if self._comparing:
@@ -91,7 +104,7 @@ class TrainingView(JobView):
         ]
 
     def banners(self) -> list[Any]:
-        return [self._findings.text]
+        return [self._open, self._findings.text]
 
     def figures(self) -> list[Any]:
         return [self._figures]
@@ -102,8 +115,19 @@ class TrainingView(JobView):
         return pn.Column(top, self._below, *plot_rows(plots, 4), sizing_mode="stretch_width")
 
     def _choose_preset(self, event: Any) -> None:
-        self._runs.prefer(event.new)
+        if not self._is_opening:
+            self._runs.prefer(event.new)
         self.switch_to(PRESETS[event.new]())
+
+    def show_settings(self, settings: RunSettings) -> None:
+        admit(Account(self._guest), settings, typed=True)
+        self._preset.value = settings.preset
+        self.form.fill(settings.values())
+
+    def configure(self, settings: Settings) -> None:
+        if not self._is_opening:
+            self._earlier, self._last_live = self.folder or self._earlier, None
+        super().configure(settings)
 
     def _rows(self, names: Sequence[str]) -> list[Any]:
         """Lays out numbers two to a row. The other controls need the whole width."""
@@ -114,16 +138,23 @@ class TrainingView(JobView):
         return [self.pair(*row) for row in rows]
 
     def progress(self, snapshot: TrainingSnapshot) -> str:
-        return f"{snapshot.summary} in this tab"
+        return snapshot.summary + " in this tab" * self._shows_another_run
 
     def draw(self, snapshot: TrainingSnapshot) -> None:
         """Does nothing: the snapshot only names the folder, which `refresh` follows."""
 
     def refresh(self) -> None:
-        if self._runs.choice.is_due or time.monotonic() - self._polled_at >= _POLL_SECONDS:
+        self._follow_job()
+        if is_due := self._runs.choice.is_due:
+            self._follow_choice()
+        is_due |= self.folder != self._runs.own
+        if is_due or time.monotonic() - self._polled_at >= _POLL_SECONDS:
             self._polled_at = time.monotonic()
             self._follow_runs()
             self._follow_comparison()
+            self._open.visible = self._shows_a_run_to_open and not self._comparing
+            # A report leaves out a status that is not of the run which it is about.
+            self._status.__panel__().css_classes = [WITHHELD] * self._shows_another_run
         super().refresh()
         is_judged = self._shows_a_choice or is_current(self.job.status)
         is_judged &= not (self._comparing or self._shows_an_earlier_run or self.job.status.problem)
@@ -148,24 +179,25 @@ class TrainingView(JobView):
             others = "that the host shares" if self._guest else "started in a terminal"
             return "open", "Press Run to train.", f"Runs {others} appear here too."
         if isinstance(run, LogFollower):
-            return _describe_log(run)
+            return describe_log(run)
         if run.manifest.get("command") == "watch":
-            return _describe_watched(run)
-        tone, headline, detail = _describe(run)
+            return describe_watched(run)
+        tone, headline, detail = describe_training(run)
         warned = [str(f.get("code")) for f in run.findings if f.get("severity") == "warning"]
         if warned and tone == "pass":
             tone, detail = (
                 "warn",
                 f"{detail} It has a warning ({', '.join(dict.fromkeys(warned))}).",
             )
-        whose = "Your run"
+        whose, advice = "Your run", self.how_to_go_on(self.job.status)
         if self._shows_an_earlier_run:
             whose, tone, headline = "The curves are of", "open", "Press Run to train."
-            detail = "Nothing has run with these settings yet."
-        elif run.folder != snapshot.run:
+            detail, advice = "Nothing has run with these settings yet.", ""
+        elif run.folder != self.folder:
             whose, headline = "It is", f"Not this tab's run. {headline}"
-        elif headline == _LEARNING and self.job.status.state == "paused":
-            headline = "Paused."
+            advice = f"{_OPEN} for its settings, and to control it." * self._open.visible
+            advice = self._why_not_opened.get(run.folder, advice)
+        detail = f"{detail} {advice}".rstrip()
         source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
         if len(run.series) >= MAX_SERIES:
             source += f" Only its first {MAX_SERIES} series are read."
@@ -190,21 +222,74 @@ class TrainingView(JobView):
     @property
     def _shows_a_choice(self) -> bool:
         """Whether the visitor has chosen to look at something other than this tab's run."""
-        own = getattr(self.job.status.snapshot, "run", None)
-        is_own = own and own == getattr(self._runs.shown, "folder", None)
+        is_own = self.folder and self.folder == self._shown_folder
         return bool(self._comparing) or not (self._runs.is_automatic or is_own)
+
+    @property
+    def _shown_folder(self) -> Path | None:
+        return self._runs.shown.folder if self._runs.shown else None
 
     @property
     def _shows_an_earlier_run(self) -> bool:
         """Whether the curves are left over from settings that this tab had before."""
-        folder = getattr(self._runs.shown, "folder", None)
-        is_own = folder == getattr(self.job.status.snapshot, "run", None)
-        return self._runs.is_automatic and folder in self._own_runs and not is_own
+        return not self.folder and self._earlier is not None and self._earlier == self._shown_folder
+
+    @property
+    def _shows_another_run(self) -> bool:
+        """Whether the verdict is of something other than the job that the status line is of."""
+        is_other = self._shown_folder not in (None, self.folder) and not self._shows_an_earlier_run
+        return bool(self._comparing) or is_other
+
+    @property
+    def _shows_a_run_to_open(self) -> bool:
+        entry = self._runs.choice.entry
+        if not entry or entry.command != "train" or entry.folder in self._why_not_opened:
+            return False
+        return entry.folder != self.folder and self._engine.may_resume(entry.folder)
+
+    def _name_mine(self) -> str:
+        """Names this tab's run for a link, unless that is the one shown, which `run` names."""
+        if self.folder:
+            return "" if self.folder == self._shown_folder else run_key(self.folder)
+        if self._shows_an_earlier_run:
+            return _NEXT
+        return _NONE if self._shows_a_run_to_open else ""
+
+    def _open_mine(self, text: str) -> None:
+        if text in (_NONE, _NEXT):
+            self._only_shows = text
+        else:
+            self.open_by_key(text)
+
+    def _open_shown(self, _: object) -> None:
+        self._runs.choice.value = self._runs.choice.value
+
+    def _follow_choice(self) -> None:
+        """Opens a training run that is chosen, so that status, settings and buttons are its own."""
+        choice = self._runs.choice
+        entry = choice.runs.find(choice.chosen) if choice.chosen else None
+        only_shows, self._only_shows = self._only_shows, ""
+        if entry and only_shows:
+            self._earlier = entry.folder if only_shows == _NEXT else None
+        elif entry and entry.command == "train":
+            self._try_to_open(entry.folder)
+        elif not choice.chosen and self._last_live:
+            self._try_to_open(self._last_live)
+        elif not choice.chosen and self.folder:
+            self.leave_run()
+
+    def _try_to_open(self, folder: Path) -> None:
+        try:
+            if folder != self.folder and self._engine.may_resume(folder):
+                self.open_run(folder)
+        except InputError as error:
+            why = "It names files on the server." if self._guest else str(error)
+            self._why_not_opened[folder] = f"It cannot be resumed here. {why}"
 
     def _follow_runs(self) -> None:
-        if own := getattr(self.job.status.snapshot, "run", None):
-            self._own_runs.add(own)
-        shown_changed, earlier_changed = self._runs.poll(own)
+        if not isinstance(self.job, SavedRun):
+            self._last_live = self.folder
+        shown_changed, earlier_changed = self._runs.poll(self.folder)
         run, earlier = self._runs.shown, self._runs.earlier
         curves = self._choice.curves(run, self._show_scene(run, shown_changed or earlier_changed))
         for plot, curve in zip((self._return, *self._curves), curves, strict=True):
@@ -248,62 +333,3 @@ class TrainingView(JobView):
                 LegendItem(label={"value": name}, name=name, renderers=[renderer], index=index)
                 for name, (renderer, index) in zip(names, drawn_by, strict=False)
             ]
-
-
-def _describe_log(log: LogFollower) -> Verdict:
-    if log.problem:
-        return "warn", "That log cannot be shown.", log.problem
-    if log.report is None:
-        return "open", "Reading the log.", log.name
-    summary = log.report.summary()
-    tone, headline = summary.tone, summary.headline
-    lines = [finding.located_message for finding in log.report.findings[:3]]
-    is_growing = log.seconds_idle < _IDLE_SECONDS
-    if is_growing and tone == "pass":
-        tone, headline = "open", "No fault so far."
-    growing = "It is growing." if is_growing else "It is followed if it grows."
-    if len(log.series) >= MAX_DRAWN_SERIES:
-        growing += " No more than these can be drawn, though all are checked."
-    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}", *lines]
-    return tone, headline, "\n".join(filter(None, lines))
-
-
-def _describe_watched(run: RunFollower) -> Verdict:
-    try:
-        report = Report.from_dict(run.document(REPORT))
-    except (KeyError, TypeError):
-        return "open", "A watched script is starting.", run.folder.name
-    summary = report.summary()
-    detail = f"{summary.reason} The Debug tab has the details.".lstrip()
-    return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
-
-
-def _describe(run: RunFollower) -> Verdict:
-    status = run.status
-    if errors := [found for found in run.findings if found.get("severity") == "error"]:
-        finding = errors[0]
-        said = [f"{found.get('message')} {found.get('fix')}" for found in errors[:2]]
-        return "fail", f"Fail ({finding.get('code')}).", "\n".join(said)
-    before, after = status.get("initial_return"), status.get("final_return")
-    finished = status.get("state") == "finished"
-    if finished and isinstance(before, int | float) and isinstance(after, int | float):
-        detail = (
-            f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
-        )
-        draws = status.get("audited_draws")
-        audit = f" The sampler passed its audit on {draws:,} draws." if type(draws) is int else ""
-        if not isinstance(goal := status.get("goal"), int | float):
-            return "pass", "Finished.", detail + audit
-        detail += f" The goal is {goal:g}.{audit}"
-        return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
-    if finished:
-        return "pass", "Finished.", "There was no environment to play fresh episodes in."
-    last = run.series["return"].last if "return" in run.series else None
-    detail = (
-        f"Return {figure(last[1])} at step {last[0]:,.0f}."
-        if last
-        else "Too few episodes have ended to tell."
-    )
-    if status.get("state") in ("stopped", "interrupted") or run.seconds_idle > _IDLE_SECONDS:
-        return "open", "Not running.", f"{detail} `workbench train --resume RUN` carries a run on."
-    return "open", _LEARNING, detail

@@ -1,0 +1,74 @@
+"""What the Training view says of a training run, a watched script, or another program's log."""
+
+from workbench.core.errors import figure
+from workbench.core.findings import Report
+from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
+from workbench.runs.folder import REPORT, is_abandoned
+from workbench.runs.follower import RunFollower
+from workbench.views.common.followed_logs import LogFollower
+from workbench.views.common.text import Verdict
+from workbench.views.debug.watched_run import progress_of
+
+_IDLE_SECONDS = 15
+_RESTING = {"paused": "Paused.", "stopped": "Stopped.", "interrupted": "Interrupted."}
+
+
+def describe_log(log: LogFollower) -> Verdict:
+    if log.problem:
+        return "warn", "That log cannot be shown.", log.problem
+    if log.report is None:
+        return "open", "Reading the log.", log.name
+    summary = log.report.summary()
+    tone, headline = summary.tone, summary.headline
+    lines = [finding.located_message for finding in log.report.findings[:3]]
+    is_growing = log.seconds_idle < _IDLE_SECONDS
+    if is_growing and tone == "pass":
+        tone, headline = "open", "No fault so far."
+    growing = "It is growing." if is_growing else "It is followed if it grows."
+    if len(log.series) >= MAX_DRAWN_SERIES:
+        growing += " No more than these can be drawn, though all are checked."
+    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}", *lines]
+    return tone, headline, "\n".join(filter(None, lines))
+
+
+def describe_watched(run: RunFollower) -> Verdict:
+    try:
+        report = Report.from_dict(run.document(REPORT))
+    except (KeyError, TypeError):
+        return "open", "A watched script is starting.", run.folder.name
+    summary = report.summary()
+    detail = f"{summary.reason} The Debug tab has the details.".lstrip()
+    return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
+
+
+def describe_training(run: RunFollower) -> Verdict:
+    status = run.status
+    if errors := [found for found in run.findings if found.get("severity") == "error"]:
+        finding = errors[0]
+        said = [f"{found.get('message')} {found.get('fix')}" for found in errors[:2]]
+        return "fail", f"Fail ({finding.get('code')}).", "\n".join(said)
+    before, after = status.get("initial_return"), status.get("final_return")
+    finished = status.get("state") == "finished"
+    if finished and isinstance(before, int | float) and isinstance(after, int | float):
+        detail = (
+            f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
+        )
+        draws = status.get("audited_draws")
+        audit = f" The sampler passed its audit on {draws:,} draws." if type(draws) is int else ""
+        if not isinstance(goal := status.get("goal"), int | float):
+            return "pass", "Finished.", detail + audit
+        detail += f" The goal is {goal:g}.{audit}"
+        return ("pass", "Solved.", detail) if after >= goal else ("warn", "Not solved.", detail)
+    if finished:
+        return "pass", "Finished.", "There was no environment to play fresh episodes in."
+    last = run.series["return"].last if "return" in run.series else None
+    detail = (
+        f"Return {figure(last[1])} at step {last[0]:,.0f}."
+        if last
+        else "Too few episodes have ended to tell."
+    )
+    if headline := _RESTING.get(str(status.get("state"))):
+        return "open", headline, detail
+    if run.seconds_idle > _IDLE_SECONDS and is_abandoned(run.folder, run.seconds_idle):
+        return "open", _RESTING["interrupted"], detail
+    return "open", "Learning.", detail
