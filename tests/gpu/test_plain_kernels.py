@@ -1,10 +1,16 @@
 """The user's own kernel on a GPU. CI runs these on the driver double, which has no barriers."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 
 from tests.auditing.kernels.support import audit_here, errors, sampler_for
 from tests.auditing.kernels.zoo import FAULTS, HEALTHY, written
+from workbench.auditing.settings import kernel_options_as_text
+from workbench.cuda.devices import choose_device
+from workbench.timing.contest.samplers import SamplerEntrant
+from workbench.timing.settings import TimingSettings
 
 pytestmark = pytest.mark.gpu
 
@@ -54,6 +60,16 @@ def test_what_is_not_emulated_still_runs_and_says_what_was_left_out():
     report = audit_here(source=GPU_ONLY, device="cuda", block=100, draws=2_000_000)
     assert report.verdict == "pass"
     assert "clock64" in report.not_checked["kernel.race"]
+
+
+def test_a_kernel_is_launched_bare_for_timing(tmp_path):
+    subject, options = written(tmp_path, "flat")
+    quick = {"device": "cuda", "rounds": 3, "max_elements": 400}
+    settings = TimingSettings.of_target(subject, kernel_options_as_text(options) | quick)
+    with closing(SamplerEntrant(settings, choose_device("cuda"), None)) as entrant:
+        contender, _ = entrant.enter(entrant.sizes[-1], "mine")
+        assert (contender.backend.kind, contender.per_call(3) > 0) == ("cuda", True)
+        entrant.leave()
 
 
 def test_a_stray_write_shows_in_the_guard():

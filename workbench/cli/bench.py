@@ -1,44 +1,65 @@
 """`workbench bench`"""
 
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from workbench.cli import options
 from workbench.cli.flags import flags_of, given, set_option
-from workbench.timing.settings import BenchSettings
+from workbench.core.snapshots import counted, duration
+from workbench.samplers.settings import DrawSettings
+from workbench.timing.settings import OURS, BenchSettings
 
 if TYPE_CHECKING:
     from rich.table import Table
 
+    from workbench.reporting import results
     from workbench.timing.results import TimingSnapshot
 
 
 @click.command()
-@flags_of(BenchSettings, "threads", "seed", "device")
+@click.argument("target", required=False)
+@flags_of(BenchSettings, "threads", "shape", *DrawSettings.flag_names())
 @set_option
 @options.json_option
-def bench(assignments: tuple[str, ...], json_path: str | None, **flags: Any) -> int:
-    """Time our kernels beside their peers, in one run.
+def bench(
+    target: str | None, assignments: tuple[str, ...], json_path: str | None, **flags: Any
+) -> int:
+    """Time your sampler or environment, or else our kernels, beside their peers in one run.
 
-    Settings: rounds, max_elements, samplers, cartpole, audit, peers, ppo_seeds. Each PPO race
-    against Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
+    TARGET is a sampler as `audit` takes it, or an environment as `check-env` does. A sampler is
+    audited briefly first. Settings: rounds, max_elements.
+
+    Without it, also: samplers, cartpole, audit, peers, ppo_seeds. Each PPO race against
+    Stable-Baselines3 takes about a minute; --set ppo_seeds=0 skips it.
+
+    Try: workbench bench plain
     """
     from workbench.cli.output import Output
+    from workbench.core.job import start_job
+    from workbench.timing.contest.standing import ContestSnapshot
 
-    settings = BenchSettings.from_values(given(flags, assignments))
-
-    from workbench.timing.job import TimingJob
-
-    job, output = TimingJob(settings), Output(json_path, settings=settings)
-    with output.progress() as show:
-        while not job.finished:
+    values = given(flags, assignments)
+    settings = (
+        BenchSettings.of_target(target, values) if target else BenchSettings.from_values(values)
+    )
+    output = Output(json_path, settings=settings)
+    with closing(start_job(settings)) as job, output.progress() as show:
+        while True:
             job.advance()
-            now = job.snapshot()
+            now: Any = job.snapshot()
             show(now.progress, now.summary)
-    output.say(f"Ours on {now.device}; {now.threads} CPU threads for both sides.")
-    output.console.print(_timings(now), _comparisons(now))
-    if rate := now.report.data["audit_draws_per_second"]:
+            if job.finished:
+                break
+    if isinstance(now, ContestSnapshot):
+        if now.results:
+            output.say(f"On {now.device}, with {counted(now.threads, 'CPU thread')} for all.")
+            output.console.print(_timings(now), _filled(now.standing.table()))
+    else:
+        output.say(f"Ours on {now.device}; {now.threads} CPU threads for both sides.")
+        output.console.print(_timings(now), _comparisons(now))
+    if rate := now.report.data.get("audit_draws_per_second"):
         output.say(f"The audit drew and counted {rate / 1e6:.0f} million actions a second.")
     if output.html_path:
         from workbench.views.export.commands import timing_figures
@@ -55,11 +76,10 @@ def _table(*headings: str) -> "Table":
 
 
 def _timings(snapshot: "TimingSnapshot") -> "Table":
-    from workbench.core.snapshots import duration
-
     table = _table("Contender", "On", "Median", "Quartiles", "First call", "÷ ours")
     for result in snapshot.results:
         table.add_row(result.work, style="bold")
+        ours = result.of(OURS)
         for timing in result.timings:
             table.add_row(
                 f"  {timing.contender}",
@@ -67,8 +87,15 @@ def _timings(snapshot: "TimingSnapshot") -> "Table":
                 duration(timing.median),
                 timing.quartiles,
                 duration(timing.first_call),
-                f"{timing.median / result.timings[0].median:.1f}",
+                f"{timing.median / ours.median:.1f}",
             )
+    return table
+
+
+def _filled(rows: "results.Table") -> "Table":
+    table = _table("Work", *rows.headings)
+    for row in rows.rows:
+        table.add_row(*row)
     return table
 
 

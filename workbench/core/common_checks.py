@@ -126,7 +126,7 @@ COLLAPSE = Check(
 CRASH = Check(
     code="kernel.crash",
     severities=("error", "warning"),
-    commands=("audit", "check-env", "train"),
+    commands=("audit", "check-env", "train", "bench"),
     summary="A kernel, sampler or environment raised, or ended its process.",
     explanation="""
         The finding names the user's line where it can. In an emulated kernel the causes are a null
@@ -147,7 +147,7 @@ CRASH = Check(
 HANG = Check(
     code="kernel.hang",
     severities=("error", "warning"),
-    commands=("audit", "check-env"),
+    commands=("audit", "check-env", "bench"),
     summary="A kernel, sampler or environment did not return.",
     explanation="""
         It was stopped after `--timeout` seconds, and the finding names the line that was running.
@@ -171,7 +171,7 @@ HANG = Check(
 RACE = Check(
     code="kernel.race",
     severities=("error", "warning"),
-    commands=("audit", "check-env", "train"),
+    commands=("audit", "check-env", "train", "bench"),
     summary="One thread touches what another writes.",
     explanation="""
         With no barrier between the two, the result depends on which thread runs first. In a

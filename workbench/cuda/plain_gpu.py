@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from workbench.core.errors import DeviceError
 from workbench.core.findings import Where
 from workbench.cuda.cache import cached_build
 from workbench.cuda.gpu import GpuBackend
-from workbench.cuda.machine import UNWRITTEN, CType, Launches, Outcome, Use
+from workbench.cuda.machine import UNWRITTEN, CType, Geometry, Launches, Outcome, Use
 from workbench.cuda.nvrtc import Compiled, compile_source, nvrtc_version
 from workbench.cuda.source.compiler import CompileError, compile_error, find_header, nvidia_folders
 from workbench.cuda.source.program import Program
@@ -109,22 +109,27 @@ class PlainGpu:
     def download(self, address: int) -> bytes:
         return self._arrays[address].inside.cpu().numpy().tobytes()
 
-    def launch(self, launches: Launches) -> Outcome:
-        entry, (grid, block, shared, _) = launches.entry, launches.geometry
+    def bind_launch(
+        self, entry: int, geometry: Geometry, words: Sequence[int]
+    ) -> Callable[[], None]:
+        """Prepares one launch with those arguments."""
+        function, (grid, block, shared, _) = self._functions[entry], geometry
         sizes = [8 if type.is_pointer else type.number_bytes for type in self._signatures[entry]]
         layout = "".join({1: "B", 2: "H", 4: "I", 8: "Q"}[size] for size in sizes)
+        if shared is None and self._has_dynamic_memory:
+            shared = _SHARED_BYTES - self._backend.static_shared_bytes(function)
+        values = [word % 256**size for word, size in zip(words, sizes, strict=True)]
+        launch = self._backend.launch
+        return functools.partial(launch, function, layout, values, grid, block, shared or 0)
+
+    def launch(self, launches: Launches) -> Outcome:
         outputs = [array.inside for array in self._arrays.values() if array.use == "output"]
         drawn = self._bytes(len(launches.words), sum(map(len, outputs)))
         try:
-            if shared is None and self._has_dynamic_memory:
-                shared = _SHARED_BYTES - self._backend.static_shared_bytes(self._functions[entry])
             for words, out in zip(launches.words[:, 2:].tolist(), drawn, strict=True):
                 for output in outputs:
                     output.fill_(UNWRITTEN)
-                values = [word % 256**size for word, size in zip(words, sizes, strict=True)]
-                self._backend.launch(
-                    self._functions[entry], layout, values, grid, block, shared or 0
-                )
+                self.bind_launch(launches.entry, launches.geometry, words)()
                 torch.cat(outputs, out=out)
             stray = self._stray_write()
             return Outcome(None, {"guard-zone": stray}) if stray else Outcome(drawn.cpu().numpy())

@@ -162,7 +162,7 @@ class ForeignEnv:
     def reset(self, seed: int | None = None) -> RawReset:
         began = time.perf_counter()
         reset = self._read_reset(reset_with(self._api, seed))
-        self.first_seconds.setdefault("reset", self._seconds_since(began))
+        self.first_seconds.setdefault("reset", self.seconds_since(began))
         return reset
 
     def reset_some(self, which: Flags) -> RawReset:
@@ -301,13 +301,14 @@ class ForeignEnv:
         given = map_leaves(self._as_sent, actions)
         began = time.perf_counter()
         result = self._api.step(given)
-        seconds = self._seconds_since(began)
+        seconds = self.seconds_since(began)
         self.first_seconds.setdefault("step", seconds)
         self.seconds += seconds if self.steps else 0.0
         self.steps += 1
         return result
 
-    def _seconds_since(self, began: float) -> float:
+    def seconds_since(self, began: float) -> float:
+        """Waits for the environment's device first."""
         if self.device and self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter() - began

@@ -42,6 +42,8 @@ def facts(report: Mapping[str, Any]) -> str:
     match report["command"]:
         case "compare":
             return _comparison_facts(data)
+        case "bench":
+            return "\n".join([*filter(None, [data.get("answer")]), *data.get("notes", ())])
         case "audit" if "draws" in data:
             words = f"{counted(data['draws'], 'draw')}."
         case "check-env" if "steps" in data:

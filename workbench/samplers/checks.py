@@ -13,7 +13,7 @@ _ONCE_STOPPED = "An earlier finding stopped the audit."
 BIAS = Check(
     code="sampler.bias",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="Frequencies differ from the target distribution.",
     explanation="""
         A policy gradient assumes that actions follow the policy's probabilities, so a biased
@@ -34,7 +34,7 @@ BIAS = Check(
 IMPOSSIBLE_ACTION = Check(
     code="sampler.impossible-action",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="An action that is masked, or has probability 0, is drawn.",
     explanation="""
         Its log-probability is −∞, which spoils the loss. One such draw fails. The audit's rows
@@ -52,7 +52,7 @@ IMPOSSIBLE_ACTION = Check(
 OUT_OF_RANGE = Check(
     code="sampler.out-of-range",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="An action is outside its range, or not finite.",
     explanation="""
         A categorical action must be a whole number from 0 to K − 1. A continuous one must be
@@ -67,7 +67,7 @@ OUT_OF_RANGE = Check(
 TAIL = Check(
     code="sampler.tail",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="Rare actions are drawn too seldom, too often or unevenly.",
     explanation="""
         Such a fault hardly moves any one frequency, but it changes exploration. The audit uses
@@ -84,7 +84,7 @@ TAIL = Check(
 LOG_PROB = Check(
     code="sampler.log-prob",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="The returned log-probability is not that of the action.",
     explanation="""
         PPO's ratio and SAC's entropy are computed from it. It must be within 0.001 of the exact
@@ -103,7 +103,7 @@ LOG_PROB = Check(
 LAYOUT = Check(
     code="sampler.layout",
     severities=("error",),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="A strided view gives other results than its contiguous copy.",
     explanation="""
         Code that takes a tensor's pointer reads the wrong elements of a view. One-hot rows are
@@ -141,7 +141,7 @@ BAD_INPUT = Check(
 BAD_OUTPUT = Check(
     code="sampler.bad-output",
     severities=("error",),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="The sampler returns the wrong shape or type.",
     explanation="""
         `fn(probs)` must return actions `[envs, agents]`, or `(actions, log_probs)`, and a
@@ -155,7 +155,7 @@ BAD_OUTPUT = Check(
 CHANGES_INPUT = Check(
     code="sampler.changes-input",
     severities=("error",),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="The sampler overwrites its input.",
     explanation="""
         The caller goes on to use those values, for the log-probability or the entropy. The finding
@@ -191,7 +191,7 @@ FREQUENCY_CHECKS = (OUT_OF_RANGE, IMPOSSIBLE_ACTION, BIAS)
 FROZEN = Check(
     code="stream.frozen",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="A thread repeats one action.",
     explanation="""
         Its generator does not advance: the state is not stored back, or is seeded on every call.
@@ -214,7 +214,7 @@ FROZEN = Check(
 DUPLICATE = Check(
     code="stream.duplicate",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="Threads share a stream.",
     explanation="""
         Each thread's frequencies are right, but many environments explore as one. All pairs of
@@ -231,7 +231,7 @@ DUPLICATE = Check(
 SHIFTED = Check(
     code="stream.shifted",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="One stream is another, some draws later.",
     explanation="""
         The threads read one stream at different offsets. All pairs are compared at every shift,
@@ -247,7 +247,7 @@ SHIFTED = Check(
 CORRELATED = Check(
     code="stream.correlated",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="Two threads' draws depend on each other.",
     explanation="""
         The audit judges sums of products for all pairs of up to 8,192 threads; the same, pooled,
@@ -267,7 +267,7 @@ CORRELATED = Check(
 SERIAL = Check(
     code="stream.serial",
     severities=("error",),
-    commands=("audit", "train"),
+    commands=("audit", "train", "bench"),
     summary="A draw depends on the thread's earlier ones.",
     explanation="""
         The audit judges lags up to 16, by thread and pooled, with the same power as for
@@ -320,7 +320,7 @@ STREAM_CHECKS = (FROZEN, DUPLICATE, SHIFTED, CORRELATED, SERIAL)
 OUT_OF_BOUNDS = Check(
     code="kernel.out-of-bounds",
     severities=("error",),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="A kernel reads or writes outside an array.",
     explanation="""
         The emulator checks every access to an argument, a `__shared__`, `__device__` or local
@@ -343,7 +343,7 @@ OUT_OF_BOUNDS = Check(
 UNWRITTEN_OUTPUT = Check(
     code="kernel.unwritten",
     severities=("error",),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="A launch leaves part of an output unwritten.",
     explanation="""
         The caller then reads the previous step's action, or whatever the memory held. Every
@@ -366,7 +366,7 @@ UNWRITTEN_OUTPUT = Check(
 BARRIER = Check(
     code="kernel.barrier",
     severities=("error", "warning"),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="Only some threads reach a barrier.",
     explanation="""
         Every thread of a block must reach the same `__syncthreads()`, and every lane of a mask the
@@ -385,7 +385,7 @@ BARRIER = Check(
 UNDEFINED = Check(
     code="kernel.undefined",
     severities=("warning", "note"),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="A GPU may compute something else than the emulator did.",
     explanation="""
         It is a warning when a kernel reads shared memory that its block has not written, shuffles
@@ -400,7 +400,7 @@ UNDEFINED = Check(
 LIMIT = Check(
     code="kernel.limit",
     severities=("warning", "note"),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="A kernel cannot take one of the audit's larger shapes.",
     explanation="""
         The audit used a smaller shape, and says which. It is a warning if an array overflowed or
@@ -415,7 +415,7 @@ LIMIT = Check(
 GUESS = Check(
     code="kernel.guess",
     severities=("warning", "note"),
-    commands=("audit",),
+    commands=("audit", "bench"),
     summary="Something about a kernel's arguments or launch was guessed.",
     explanation="""
         A note lists what was guessed: the kernel, its set-up kernel, each parameter's role, or a

@@ -17,8 +17,13 @@ from workbench.core.findings import Where
 from workbench.core.frames import FRAME_KINDS, FrameKind
 
 
-def load_function(subject: str) -> Callable[..., Any]:
-    """Loads `file.py:function` or `module:function`. The name may be dotted, as `agent.act` is."""
+def load_function(
+    subject: str, accepts: Callable[[type], bool] = lambda _: False
+) -> Callable[..., Any]:
+    """Loads `file.py:function` or `module:function`. The name may be dotted, as `agent.act` is.
+
+    A class is refused, unless the caller `accepts` it.
+    """
     place, colon, name = subject.rpartition(":")
     if not colon:
         place, name = subject, ""
@@ -41,7 +46,7 @@ def load_function(subject: str) -> Callable[..., Any]:
         listed = f"It defines: {', '.join(own[:30])}." if own else "It defines none."
         problem = f"has no function {name!r}" if name else f"needs a function: {place}:NAME"
         raise InputError(f"{place} {problem}. {listed}")
-    if inspect.isclass(found):
+    if inspect.isclass(found) and not accepts(found):
         raise InputError(
             f"{name} is a class. Make an instance in {place}, and name that or its method."
         )

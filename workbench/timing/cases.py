@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from numpy.typing import NDArray
 from torch.distributions import Categorical
 
 from workbench.cuda.backend import Backend
@@ -40,6 +42,7 @@ Rivals = tuple[str, ...]
 """Contenders that do the work in the same way. Ours is compared with the fastest of them."""
 
 BATCH_SECONDS = 0.005
+ENV_COUNTS = (16, 256, 4096, 65_536)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ class Contender:
     name: str
     backend: Backend
     call: Callable[[], object]
+    seconds: Callable[[Callable[[], object]], float] | None = None
+    """Times a batch of calls, in place of the device's clock."""
+
+    def per_call(self, calls: int) -> float:
+        call = self.call
+
+        def batch() -> None:
+            for _ in range(calls):
+                call()
+
+        return (self.seconds or self.backend.seconds)(batch) / calls
 
 
 @dataclass(frozen=True)
@@ -93,38 +107,59 @@ def _sampler_cases(settings: TimingSettings, backend: Backend) -> list[Case]:
         sweeps |= {BY_ACTIONS: shape[-1]} if shape in by_actions else {}
         if size <= settings.max_elements:
             work = "Sample " + "×".join(map(str, shape))
-            contenders = partial(_samplers, shape, settings, backend)
+            contenders = partial(categorical_samplers, shape, settings, backend)
             memory = size * _BYTES_PER_PROBABILITY
             cases.append(Case(work, contenders, memory, sweeps, rivals.get(shape, ())))
     return cases
 
 
-def _samplers(
-    shape: tuple[int, ...], settings: TimingSettings, backend: Backend
+def random_table(shape: tuple[int, ...], seed: int) -> NDArray[Any]:
+    table = np.random.default_rng(seed).random(shape, dtype=np.float32) + np.float32(0.01)
+    return np.asarray(table / table.sum(-1, keepdims=True))
+
+
+def categorical_samplers(
+    shape: tuple[int, ...],
+    settings: TimingSettings,
+    backend: Backend,
+    logits: bool = False,
+    masked: bool = False,
 ) -> list[Contender]:
-    seed = settings.seed
-    numpy_random = np.random.default_rng(seed)
-    table = numpy_random.random(shape, dtype=np.float32) + np.float32(0.01)
-    table /= table.sum(-1, keepdims=True)
-    probs = torch.from_numpy(table).to(backend.device)
-    column = (*shape[:-1], 1)
+    """With `logits` or a mask, each also does the work of turning those into probabilities."""
+    seed, device = settings.seed, backend.device
+    numpy_random, table = np.random.default_rng([seed, 1]), random_table(shape, seed)
+    given = torch.from_numpy(np.log(table) if logits else table).to(device)
+    mask = torch.ones_like(given, dtype=torch.bool) if masked else None
+    column, form = (*shape[:-1], 1), "logits" if logits else "probs"
     sampler = Sampler(seed, backend.name)
 
+    def allowed() -> torch.Tensor:
+        return given if mask is None else torch.where(mask, given, -torch.inf if logits else 0.0)
+
+    def probs() -> torch.Tensor:
+        return allowed().softmax(-1) if logits else allowed()
+
+    def categorical(validate: bool) -> object:
+        return Categorical(**{form: allowed()}, validate_args=validate).sample()
+
     def torch_cumsum() -> torch.Tensor:
-        return torch.searchsorted(probs.cumsum(-1), torch.rand(column, device=backend.device))
+        sums, uniform = probs().cumsum(-1), torch.rand(column, dtype=given.dtype, device=device)
+        return torch.searchsorted(sums, uniform * sums[..., -1:] if masked else uniform)
 
     def numpy_cumsum() -> object:
         return (table.cumsum(-1) > numpy_random.random(column, dtype=np.float32)).argmax(-1)
 
     calls: peers.Calls = {
-        OURS: lambda: sampler.sample(probs),
-        CATEGORICAL: lambda: Categorical(probs).sample(),
-        UNVALIDATED: lambda: Categorical(probs, validate_args=False).sample(),
-        MULTINOMIAL: lambda: torch.multinomial(probs.view(-1, shape[-1]), 1),
+        OURS: partial(sampler.sample, **{form: given}, mask=mask),
+        CATEGORICAL: partial(categorical, True),
+        UNVALIDATED: partial(categorical, False),
+        MULTINOMIAL: lambda: torch.multinomial(probs().view(-1, shape[-1]), 1),
         TORCH_CUMSUM: torch_cumsum,
-        READING: probs.sum,
+        READING: given.sum,
     }
-    on_cpu = {NUMPY_CUMSUM: numpy_cumsum, **(peers.samplers(table, seed) if settings.peers else {})}
+    on_cpu: peers.Calls = {} if logits or masked else {NUMPY_CUMSUM: numpy_cumsum}
+    if settings.peers and not settings.has_a_subject:
+        on_cpu |= peers.samplers(table, seed)
     return _on(backend, calls) + _on(cpu_backend(), on_cpu)
 
 
@@ -142,7 +177,7 @@ def _cartpole_cases(settings: TimingSettings, backend: Backend) -> list[Case]:
             {BY_ENVS: num_envs},
             rivals if num_envs == 4096 else (),
         )
-        for num_envs in (16, 256, 4096, 65_536)
+        for num_envs in ENV_COUNTS
         if 4 * num_envs <= max(settings.max_elements, 64)
     ]
 
@@ -172,9 +207,9 @@ def measure(contenders: list[Contender], rounds: int) -> Generator[None, None, t
     """
     first_calls, batch_sizes = [], []
     for contender in contenders:
-        first_calls.append(_per_call(contender, 1))
+        first_calls.append(contender.per_call(1))
         calls = 1
-        while _per_call(contender, calls) * calls < BATCH_SECONDS:
+        while contender.per_call(calls) * calls < BATCH_SECONDS:
             calls *= 2
         batch_sizes.append(calls)
         yield
@@ -182,7 +217,7 @@ def measure(contenders: list[Contender], rounds: int) -> Generator[None, None, t
     for round_ in range(rounds):
         for turn in range(len(contenders)):
             index = (round_ + turn) % len(contenders)
-            samples[index].append(_per_call(contenders[index], batch_sizes[index]))
+            samples[index].append(contenders[index].per_call(batch_sizes[index]))
             yield
     return tuple(
         summarise(contender.name, contender.backend.label, seconds, first)
@@ -193,13 +228,3 @@ def measure(contenders: list[Contender], rounds: int) -> Generator[None, None, t
 def summarise(name: str, device: str, seconds: Sequence[float], first: float) -> Timing:
     low, median, high = np.quantile(seconds, [0.25, 0.5, 0.75]).tolist()
     return Timing(name, device, median, low, high, first)
-
-
-def _per_call(contender: Contender, calls: int) -> float:
-    call = contender.call
-
-    def batch() -> None:
-        for _ in range(calls):
-            call()
-
-    return contender.backend.seconds(batch) / calls

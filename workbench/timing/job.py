@@ -2,8 +2,8 @@
 
 import platform
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import psutil
 import torch
@@ -20,7 +20,7 @@ from workbench.cuda.devices import choose_device
 from workbench.cuda.memory import require_memory
 from workbench.timing import peers, race
 from workbench.timing.cases import Rivals, list_cases, measure
-from workbench.timing.results import CaseResult, Comparison, TimingSnapshot
+from workbench.timing.results import CaseResult, Comparison, TimingSnapshot, validation_remark
 from workbench.timing.settings import OURS, TimingSettings
 
 SLICE_SECONDS = 0.2
@@ -73,13 +73,55 @@ PEERS = Check(
 )
 
 
-class TimingJob(Job):
+class SlicedTiming(Job):
+    """Does `_run` a slice at a time on the chosen threads, and notes how busy the machine was."""
+
+    def __init__(self, settings: TimingSettings) -> None:
+        self._settings, self._threads = settings, settings.threads or usable_cores()
+        self._seconds = self._others_cpu_seconds = self._until = 0.0
+        self._work = self._run()
+
+    @abstractmethod
+    def _run(self) -> Iterator[None]:
+        """Does all the work, and yields wherever it may be paused."""
+
+    def advance(self) -> None:
+        start, others = time.monotonic(), _others_cpu_seconds()
+        self._until = start + SLICE_SECONDS
+        with cpu_threads(self._threads):
+            for _ in self._work:
+                if time.monotonic() > self._until:
+                    break
+            else:
+                self.finished = True
+        self._seconds += time.monotonic() - start
+        self._others_cpu_seconds += _others_cpu_seconds() - others
+
+    def _end_the_slice(self) -> None:
+        """Makes the next yield send a snapshot."""
+        self._until = 0.0
+
+    def _forget_the_load(self) -> None:
+        self._seconds = self._others_cpu_seconds = 0.0
+
+    @property
+    def _others_cores(self) -> float:
+        return max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
+
+    def _busy(self) -> list[Finding]:
+        others = self._others_cores
+        if others < BUSY_CORES or others + self._threads <= usable_cores():
+            return []
+        message = f"Other programs kept {others:.1f} of {usable_cores()} cores busy meanwhile."
+        return [BUSY.warning(message, "Close them, or time on fewer threads.")]
+
+
+class TimingJob(SlicedTiming):
     """Times each case in turn, then the audit, and then the race of the learners."""
 
     def __init__(self, settings: TimingSettings) -> None:
-        self._settings = settings
+        super().__init__(settings)
         self._backend, self._why_not_gpu = choose_device(settings.device)
-        self._threads = settings.threads or usable_cores()
         self._cases = list_cases(settings, self._backend)
         for case in sorted(self._cases, key=lambda case: -case.memory)[:1]:
             require_memory(self._backend, case.memory, case.work, "max_elements")
@@ -89,19 +131,6 @@ class TimingJob(Job):
         self._findings: list[Finding] = []
         self._audit_rate: float | None = None
         self._doing = ""
-        self._seconds = self._others_cpu_seconds = 0.0
-        self._work = self._run()
-
-    def advance(self) -> None:
-        start, others = time.monotonic(), _others_cpu_seconds()
-        with cpu_threads(self._threads):
-            for _ in self._work:
-                if time.monotonic() - start > SLICE_SECONDS:
-                    break
-            else:
-                self.finished = True
-        self._seconds += time.monotonic() - start
-        self._others_cpu_seconds += _others_cpu_seconds() - others
 
     def snapshot(self, focus: Focus = (0, 0)) -> TimingSnapshot:
         return TimingSnapshot(
@@ -150,17 +179,13 @@ class TimingJob(Job):
                 self._comparisons.append(Comparison(result.work, result.timings[0], fastest))
 
     def _report(self) -> Report:
-        others = max(0.0, self._others_cpu_seconds / max(self._seconds, 1))
-        report = Report("bench", "built-in kernels", self._backend.kind, [*self._findings])
+        findings = [*self._busy(), *self._findings]
+        report = Report("bench", "built-in kernels", self._backend.kind, findings)
         report.checked = [BUSY.code]
         if not self.finished:
             report.reason = "The timing has not finished."
         elif not (self._results or self._audit_rate):
             report.reason = "The settings leave nothing to time."
-        if others >= BUSY_CORES and others + self._threads > usable_cores():
-            message = f"Other programs kept {others:.1f} of {usable_cores()} cores busy meanwhile."
-            fix = "Close them, or time on fewer threads."
-            report.findings.insert(0, BUSY.warning(message, fix))
         if self._settings.ppo_seeds and not self._races:
             report.not_checked[UNSOLVED.code] = (
                 f"{race.WORK} needs {race.RIVAL}: run `pip install stable-baselines3`."
@@ -173,17 +198,15 @@ class TimingJob(Job):
             "hardware": self._backend.label,
             "threads": self._threads,
             "rounds": self._settings.rounds,
-            "other_programs_cores": others,
+            "other_programs_cores": self._others_cores,
+            "notes": [*filter(None, [validation_remark(self._results)])],
             "audit_draws_per_second": self._audit_rate,
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
             "comparisons": [
                 {"work": c.work, "against": c.theirs.contender, "ratio": c.ratio}
                 for c in self._comparisons
             ],
-            "results": [
-                {"work": result.work, "timings": [asdict(timing) for timing in result.timings]}
-                for result in self._results
-            ],
+            "results": [result.to_dict() for result in self._results],
         }
         return report
 

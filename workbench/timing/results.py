@@ -1,8 +1,11 @@
 """The measurements that a benchmark sends to the page and the terminal."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from workbench.core.snapshots import Snapshot, duration
+from workbench.timing.settings import CATEGORICAL, NORMAL, UNVALIDATED, UNVALIDATED_NORMAL
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,34 @@ class CaseResult:
     work: str
     sweeps: dict[str, int]
     timings: tuple[Timing, ...]
+    untimed: str = ""
+    """Why the subject of a contest has no timing here. If it has one, that comes before ours."""
+    size: tuple[int, ...] = ()
+
+    def of(self, contender: str) -> Timing:
+        return next(each for each in reversed(self.timings) if each.contender == contender)
+
+    def to_dict(self) -> dict[str, Any]:
+        untimed = {"untimed": self.untimed} if self.untimed else {}
+        return {"work": self.work, "timings": [asdict(each) for each in self.timings], **untimed}
+
+
+def validation_remark(results: Sequence[CaseResult]) -> str:
+    """Says where most of a torch distribution's time goes to checking its input, if anywhere."""
+    for checked, unchecked in ((CATEGORICAL, UNVALIDATED), (NORMAL, UNVALIDATED_NORMAL)):
+        timed = [r for r in results if any(each.contender == checked for each in r.timings)]
+        shares = {
+            r.work: 1 - r.of(unchecked).median / r.of(checked).median
+            for r in timed
+            if r.of(unchecked).high < r.of(checked).low
+        }
+        if mostly := [work for work, share in shares.items() if share > 0.5]:
+            worst = max(mostly, key=shares.__getitem__)
+            return (
+                f"At {len(mostly)} of {len(timed)} sizes, `{checked}`'s time is mostly its "
+                f"validation: {shares[worst]:.0%} in {worst}. `validate_args=False` turns that off."
+            )
+    return ""
 
 
 @dataclass(frozen=True)

@@ -1,48 +1,47 @@
 """The Timing view."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import panel as pn
 import panel_material_ui as pmui
 
 from workbench.core.snapshots import counted, duration
 from workbench.engine.pool import Engine
-from workbench.reporting.html import table
+from workbench.reporting.html import cards, table
 from workbench.reporting.summary import Tone
-from workbench.timing.results import CaseResult, TimingSnapshot
+from workbench.samplers.checks import GUESS
+from workbench.timing.contest.standing import ContestSnapshot
+from workbench.timing.results import TimingSnapshot
 from workbench.timing.settings import (
-    BY_ACTIONS,
-    BY_ENVS,
-    BY_THREADS,
-    CARTPOLE_CONTENDERS,
-    SAMPLER_CONTENDERS,
+    OURS,
     TimingSettings,
 )
-from workbench.views.common.job_view import JobView
+from workbench.views.chooser.view import SubjectView
+from workbench.views.common.form import FULL_WIDTH
+from workbench.views.common.plot_data import Column, Series, saves_as
 from workbench.views.common.plots import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PINK,
-    RED,
-    add_hover,
-    add_legend,
-    empty_source,
-    fit_log,
-    log_axes,
-    new_plot,
     plot_row,
+)
+from workbench.views.common.sweep_plots import (
+    OUR_SWEEPS,
+    STATISTICS,
+    Sweep,
+    SweepPlot,
+    sweeps_of,
+    time_columns,
 )
 from workbench.views.common.text import Text, Verdict
 from workbench.views.visitors import is_local
 
-_LOOKS = (
-    (BLUE, "circle"),
-    (ORANGE, "square"),
-    (RED, "diamond"),
-    (PINK, "triangle"),
-    (GREEN, "inverted_triangle"),
-    (GREY, "star"),
+_DETAILS = "Every timing"
+_ENV_HELP = "Give `file.py:factory`, a Gymnasium id such as `Acrobot-v1`, or a built-in name."
+_SAMPLER, _ENVIRONMENT = "A sampler", "An environment"
+_HOW = (
+    "Contenders take turns. Dots are medians and whiskers quartiles. The first call, which "
+    "compiles or loads, and a warm-up are not counted.\n\n`Categorical` and `multinomial` are "
+    "torch's own samplers; a cumsum compares a uniform number with each row's running sum."
 )
 _COLUMNS = {
     "Ours is": "The ratio of the two median times, for the same work in the same run.",
@@ -52,58 +51,62 @@ _COLUMNS = {
 }
 
 
-class TimingView(JobView):
-    """Plots our kernels' times beside their peers', and lists every timing."""
+class TimingView(SubjectView):
+    """Plots the times of the chosen subject, or of our kernels, beside their peers'."""
 
-    question = "How fast are our kernels, beside what you would otherwise use?"
+    question = "How fast is it, beside what you would otherwise use?"
     settings_type = TimingSettings
     runs_unasked = False
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, exclusive=is_local())
-        self._sweeps = [
-            SweepPlot(
-                "Sampling, 4 actions",
-                BY_THREADS,
-                SAMPLER_CONTENDERS,
-                "Time for one call as threads are added; the flat part on the left is the "
-                "cost of the call itself, and lower is faster.",
-            ),
-            SweepPlot(
-                "Sampling, 10,000 threads",
-                BY_ACTIONS,
-                SAMPLER_CONTENDERS,
-                "Time for one call as each thread's row of probabilities grows longer; "
-                "lower is faster.",
-            ),
-            SweepPlot(
-                "CartPole step",
-                BY_ENVS,
-                CARTPOLE_CONTENDERS,
-                "Time to step that many CartPole environments once; lower is faster.",
-            ),
-        ]
+        self._kind = pmui.RadioButtonGroup(
+            options=[_SAMPLER, _ENVIRONMENT], value=_SAMPLER, size="small", **FULL_WIDTH
+        )
+        self._laid_out: object = None
+        self._left_env = ""
+        """What was in the environment's field when a sampler was chosen instead."""
+        self._kind.param.watch(self._switch, "value")
+        self._plots, self._sweeps = pn.Column(sizing_mode="stretch_width"), list[SweepPlot]()
         self._bar = pmui.LinearProgress(value=0, sizing_mode="stretch_width", margin=(4, 8))
+        self._findings = Text("findings")
         self._comparisons, self._details = Text("comparisons"), Text("details")
-        self._results: tuple[CaseResult, ...] | None = None
+        self._timed: TimingSnapshot | None = None
+        saves_as(self._comparisons, self._comparison_series)
+        saves_as(self._details, self._detail_series)
+        self._lay_out_plots(OUR_SWEEPS)
 
     def controls(self) -> list[Any]:
-        return [
-            self.pair("threads", "rounds"),
-            self.pair("max_elements", "ppo_seeds"),
-            self.pair("samplers", "cartpole"),
-            Text(
-                "hint",
-                "Contenders take turns. Dots are medians and whiskers quartiles. The first call, "
-                "which compiles or loads, and a warm-up are not counted.\n\n`Categorical` and "
-                "`multinomial` are torch's own samplers; a cumsum compares a uniform number with "
-                "each row's running sum.",
-            ),
-        ]
+        is_env, has_a_subject = self._laid_out = self._mode()
+        rows: list[Any] = [self.form.widgets["env"] if is_env else self.chooser]
+        rows += [self.pair("threads", "rounds")]
+        if is_env:
+            rows += [self.pair("max_elements")]
+        elif has_a_subject:
+            rows += [self.pair("max_elements"), self.pair("shape")]
+        else:
+            rows += [self.pair("max_elements", "ppo_seeds"), self.pair("samplers", "cartpole")]
+        return [Text("hint", "What to time?"), self._kind, *rows, Text("hint", _HOW)]
 
     def figures(self) -> list[Any]:
-        plots = plot_row(*(sweep.plot for sweep in self._sweeps))
-        return [self._bar, plots, self._comparisons, self._details]
+        return [self._bar, self._findings, self._plots, self._comparisons, self._details]
+
+    def write_the_choice(self) -> bool:
+        if self.form.shown("env"):  # A link may have set it.
+            self._kind.value = _ENVIRONMENT
+        is_env = self._kind.value == _ENVIRONMENT
+        self.chooser.editor.visible = not is_env
+        if not is_env:
+            return super().write_the_choice()
+        named = self.form.shown("env").strip()
+        self.form.object_to("" if named else f"Name the environment. {_ENV_HELP}")
+        return False
+
+    def refresh(self) -> None:
+        super().refresh()
+        if self._laid_out not in (None, self._mode()):
+            self.form.forget_errors("shape", "ppo_seeds")
+            self._lay_out_side()
 
     def progress(self, snapshot: TimingSnapshot) -> str:
         return " · ".join(filter(None, [snapshot.summary, counted(snapshot.threads, "CPU thread")]))
@@ -113,96 +116,103 @@ class TimingView(JobView):
             conditions = "Timings are taken with all other jobs paused."
         else:
             conditions = "Contended: other jobs keep running, because only the host may pause them."
+        report, is_paused = snapshot.report, self.job.status.state == "paused"
+        if isinstance(snapshot, ContestSnapshot):
+            return self._contest_verdict(snapshot, conditions, is_paused)
         if not snapshot.results:
-            waiting = self.job.status.state == "paused"
-            return "open", "Press Run to time." if waiting else "Timing.", conditions
-        report = snapshot.report
+            how = " To race your own sampler, choose Your file or Editor." * is_paused
+            return "open", "Press Run to time." if is_paused else "Timing.", conditions + how
         notes = [*(finding.message for finding in report.findings), *report.not_checked.values()]
         clean = self.job.exclusive and not notes
         tone: Tone = "warn" if not clean else "pass" if report.conclusive else "open"
-        return tone, "Timed.", " ".join(filter(None, [report.reason, conditions, *notes]))
+        words = [report.reason, conditions, *notes, *report.data["notes"]]
+        return tone, "Timed.", " ".join(filter(None, words))
 
     def draw(self, snapshot: TimingSnapshot) -> None:
-        if snapshot.results == self._results:
-            return
-        self._results = snapshot.results
+        standing = snapshot.standing if isinstance(snapshot, ContestSnapshot) else None
         self._bar.value = round(100 * snapshot.progress)
+        self._findings.show_elements(*_cards(snapshot) if standing else ())
+        self._lay_out_plots(sweeps_of(standing) if standing else OUR_SWEEPS)
+        before, self._timed = self._timed, snapshot
+        if before and before.results == snapshot.results and snapshot.results:
+            return
         for sweep in self._sweeps:
             sweep.display(snapshot.results)
         label = snapshot.device + ("" if self.job.exclusive else ", contended")
-        comparisons = table(
-            f"Speed-ups on {label}",
-            ("Work", "Ours", "Against", "Theirs", "Ours is"),
-            (
-                (
-                    row.work,
-                    duration(row.ours.median),
-                    row.rival,
-                    duration(row.theirs.median),
-                    row.speed,
-                )
-                for row in snapshot.comparisons
-            ),
-            _COLUMNS,
-        )
-        details = table(
-            "Every timing",
-            ("Work", "Contender", "On", "Median", "Quartiles", "First call"),
-            (
-                (
-                    result.work,
-                    timing.contender,
-                    timing.device,
-                    duration(timing.median),
-                    timing.quartiles,
-                    duration(timing.first_call),
-                )
-                for result in snapshot.results
-                for timing in result.timings
-            ),
-            _COLUMNS,
-        )
-        self._comparisons.show_elements(comparisons)
-        self._details.show_elements(details)
-
-
-class SweepPlot:
-    """A log-log plot of each contender's time per call, along one axis of size."""
-
-    def __init__(self, title: str, axis: str, contenders: tuple[str, ...], explain: str) -> None:
-        self._axis = axis
-        self.plot = plot = new_plot(
-            title, axis, "µs per call", height=310, explain=explain, **log_axes("xy")
-        )
-        self._sources = {
-            name: empty_source("x", "median", "low", "high", "on") for name in contenders
-        }
-        dots = {}
-        for (name, source), (colour, marker) in zip(self._sources.items(), _LOOKS, strict=False):
-            plot.line("x", "median", source=source, color=colour, line_width=1.5)
-            plot.segment("x", "low", "x", "high", source=source, color=colour, line_width=3)
-            dots[name] = plot.scatter(
-                "x", "median", source=source, color=colour, marker=marker, size=7, name=name
+        if standing:
+            headings, rows = standing.table()
+            title = f"{standing.label} on {label}"
+            self._comparisons.show_elements(table(title, ["Work", *headings], rows))
+        else:
+            speed_ups = (
+                (c.work, duration(c.ours.median), c.rival, duration(c.theirs.median), c.speed)
+                for c in snapshot.comparisons
             )
-        add_legend(plot, dots, columns=2)
-        add_hover(
-            plot, list(dots.values()), contender="$name", on="@on", median="@median{0,0.0} µs"
+            headings = ["Work", "Ours", "Against", "Theirs", "Ours is"]
+            title = f"Speed-ups on {label}"
+            self._comparisons.show_elements(table(title, headings, speed_ups, _COLUMNS))
+        timings = (
+            (r.work, t.contender, t.device, duration(t.median), t.quartiles, duration(t.first_call))
+            for r in snapshot.results
+            for t in r.timings
         )
+        headings = ["Work", "Contender", "On", "Median", "Quartiles", "First call"]
+        self._details.show_elements(table(_DETAILS, headings, timings, _COLUMNS))
 
-    def display(self, results: tuple[CaseResult, ...]) -> None:
-        swept = sorted(
-            (r for r in results if self._axis in r.sweeps), key=lambda r: r.sweeps[self._axis]
-        )
-        for name, source in self._sources.items():
-            timings = [t for result in swept for t in result.timings if t.contender == name]
-            source.data = {
-                "x": [result.sweeps[self._axis] for result in swept],
-                "on": [timing.device for timing in timings],
-                **{
-                    key: [1e6 * getattr(t, key) for t in timings]
-                    for key in ("median", "low", "high")
-                },
-            }
-        data = [source.data for source in self._sources.values()]
-        fit_log(self.plot.x_range, data[0]["x"])
-        fit_log(self.plot.y_range, *(columns[key] for columns in data for key in ("low", "high")))
+    def _contest_verdict(
+        self, snapshot: ContestSnapshot, conditions: str, is_paused: bool
+    ) -> Verdict:
+        standing, tone = snapshot.standing, snapshot.report.summary().tone
+        if not standing.finished:
+            doing = "Press Run to time" if is_paused else "Timing"
+            fault = f"It {standing.fault}. " * bool(standing.fault)
+            return tone, f"{doing} {standing.name}.", fault + conditions
+        if tone != "fail" and (standing.fault or not self.job.exclusive):
+            tone = "warn"
+        return tone, standing.answer, "\n" + " ".join([*standing.notes, conditions])
+
+    def _mode(self) -> tuple[bool, bool]:
+        """Whether an environment is to be timed, and whether anything but our kernels is."""
+        is_own = bool(self.chooser.value) or self.form.shown("sampler") != OURS
+        return self._kind.value == _ENVIRONMENT, is_own
+
+    def _switch(self, event: Any) -> None:
+        if event.new == _SAMPLER:
+            self._left_env = self.form.shown("env")
+            self.form.submit({"env": ""}, objection="The sampler is being chosen.")
+        elif not self.form.shown("env"):
+            self.form.fill({"env": self._left_env})
+
+    def _lay_out_plots(self, sweeps: list[Sweep]) -> None:
+        if sweeps != [each.sweep for each in self._sweeps]:
+            self._sweeps, self._timed = [*map(SweepPlot, sweeps)], None
+            self._plots.objects = [plot_row(*(each.plot for each in self._sweeps))]
+
+    def _comparison_series(self) -> Iterator[Series]:
+        """Yields each ratio of the first table. Their times are in the second."""
+        timed = self._timed
+        pairs = [(c.work, c.ours, c.theirs) for c in timed.comparisons] if timed else []
+        if isinstance(timed, ContestSnapshot):
+            for row, result in enumerate(timed.results):
+                column = Column(f"{result.work}: not timed", "", [result.untimed])
+                yield Series("Speed-ups", timed.standing.label, [column], first_row=row)
+            raced = (result for result in timed.results if not result.untimed)
+            pairs = [(r.work, r.timings[0], other) for r in raced for other in r.timings[1:]]
+        for row, (work, own, other) in enumerate(pairs):
+            ratio = [other.median / own.median]
+            column = Column(f"against {other.contender}", "times as fast", ratio)
+            yield Series(
+                "Speed-ups", own.contender, [column], [work], "work", own.device, None, row
+            )
+
+    def _detail_series(self) -> Iterator[Series]:
+        results = self._timed.results if self._timed else ()
+        for row, (work, each) in enumerate((r.work, t) for r in results for t in r.timings):
+            columns = time_columns([each], {**STATISTICS, "first_call": "first call"})
+            yield Series(_DETAILS, each.contender, columns, [work], "work", each.device, None, row)
+
+
+def _cards(snapshot: TimingSnapshot) -> list[Any]:
+    """Leaves out the guess of a kernel's arguments, which the chooser shows."""
+    faults = [found for found in snapshot.report.findings if found.code != GUESS.code]
+    return cards(replace(snapshot.report, findings=faults).summary(), fold=True)

@@ -60,6 +60,10 @@ class Subject(ABC):
         A call that goes wrong raises MisbehavedError.
         """
 
+    def bare_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
+        """Prepares calls with nothing of ours around them, to be timed. Check one first."""
+        raise NotImplementedError
+
     @property
     def hardware(self) -> str:
         return self.backend.label

@@ -5,6 +5,7 @@ into bins with a row's probabilities gives "actions", which every other check ca
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -55,6 +56,14 @@ class ContinuousSubject(Subject):
 
     def bind_call(self, inputs: list[torch.Tensor], shape: tuple[int, ...]) -> Call:
         return self._inner.bind_call(inputs, shape)
+
+    def bare_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
+        return self._inner.bare_call(inputs)
+
+    def require_unchanged(
+        self, given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]
+    ) -> None:
+        self._inner.require_unchanged(given, kept)
 
     def explain(self, finding: Finding) -> Finding:
         return self._inner.explain(finding)

@@ -1,6 +1,7 @@
 """A Python function as a subject of the audit. Whatever goes wrong in a call becomes a finding."""
 
 import contextlib
+import functools
 import inspect
 import signal
 import sys
@@ -85,6 +86,15 @@ class FunctionSubject(Subject):
             return actions, None if result[1] is None else self._as_tensor(result[1])
 
         return call
+
+    def bare_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
+        call = functools.partial(self._function, *self._arguments(inputs))
+        result = call()
+        if not hasattr(result[0] if isinstance(result, tuple) else result, "block_until_ready"):
+            return call
+        return lambda: sys.modules["jax"].block_until_ready(
+            call()
+        )  # JAX returns before it is done.
 
     def require_unchanged(
         self, given: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]

@@ -67,6 +67,10 @@ class SubjectView(JobView):
         if self.runs_unasked or self._was_started:
             self.job.run()
 
+    def write_the_choice(self) -> bool:
+        """Brings the form up to the choice, and says whether that changed the subject."""
+        return self.chooser.write_form()
+
     def follow_the_choice(self) -> None:
         """Gives the job the chosen sampler, as it is on disk now."""
         before = self.job.status
@@ -74,7 +78,7 @@ class SubjectView(JobView):
             self._was_started = True
         elif before.state == "paused" and not before.changed_files:
             self._was_started = False
-        if self.chooser.write_form():
+        if self.write_the_choice():
             self._was_started = False
             # Whatever stopped the sampler before it is no reason to keep this one waiting.
             if self.runs_unasked and before.state in ("finished", "failed"):
@@ -109,4 +113,4 @@ class SubjectView(JobView):
     def take_what_is_on_screen(self) -> None:
         """Passes the choice, and any uncompiled text, to the job before a button acts on it."""
         self.chooser.take_typed_text()
-        self.chooser.write_form()
+        self.write_the_choice()

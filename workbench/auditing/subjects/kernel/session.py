@@ -1,7 +1,7 @@
 """A kernel on one machine, at one shape: its arrays, its set-up, and launch after launch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from workbench.auditing.subjects.kernel.faults import Event, FaultReporter, Kern
 from workbench.core.errors import SettingError
 from workbench.core.findings import Finding, Where
 from workbench.cuda.machine import NOT_CHOSEN, UNWRITTEN, Geometry, Launches, Machine, Outcome
+from workbench.cuda.plain_gpu import PlainGpu
 
 Array = NDArray[Any]
 MAX_ARRAY_BYTES = 2**30
@@ -102,6 +103,11 @@ class Session:
         if careful:
             self._require_unchanged(outcome)
         return Drawn(outputs["actions"], outputs.get("log_probs"), outcome)
+
+    def bare_launch(self) -> Callable[[], None]:
+        """Returns a launch without copies or checks, to be timed. Only a GPU's means anything."""
+        assert isinstance(self.machine, PlainGpu)
+        return self.machine.bind_launch(0, self.plan.geometry, self._words[0])
 
     def close(self) -> None:
         self.ended = True

@@ -1,5 +1,6 @@
 """The user's CUDA kernel as a subject of the audit."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -72,6 +73,10 @@ class KernelSubject(Subject):
             return first, None if log_probs is None else self._as_tensor(log_probs[0])
 
         return call
+
+    def bare_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
+        """Launches it on the inputs of the last checked call."""
+        return self._sampler.prepare(LaunchShape(*inputs[0].shape)).bare_launch()
 
     def bind(self, probs: Floats) -> Draw:
         """Asks for all rounds at once, since each request crosses to another process."""

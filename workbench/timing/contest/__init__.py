@@ -1,0 +1,1 @@
+"""Races one subject, a sampler or an environment, against the usual ones and ours."""
