@@ -1,4 +1,4 @@
-"""The user's sampler or environment is raced fairly, and whatever it does spoils no other's time."""
+"""The user's sampler or environment is raced fairly, and spoils no other's time."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def crashes(probs):
     return good(probs)
 
 def hangs(probs):
-    while is_third_size(probs): pass
+    while probs.shape == (10, 100, 4): pass
     return good(probs)
 
 callers = set()
@@ -225,7 +225,7 @@ def test_only_an_environments_step_is_on_the_clock(monkeypatch):
     ("name", "code", "line"), [("crashes", "crash", 32), ("hangs", "hang", 36)]
 )
 def test_the_others_are_timed_after_it_ends_its_process(mine, name, code, line):
-    standing, report = raced(f"{mine}:{name}", start_job, timeout=10, max_elements=20_000)
+    standing, report = raced(f"{mine}:{name}", start_job, timeout=8, max_elements=20_000)
     assert [bool(result.untimed) for result in standing.results] == [False, False, True, True]
     assert (report.findings[0].code, report.findings[0].where.line) == (f"kernel.{code}", line)
 

@@ -28,6 +28,7 @@ from workbench.views.export import csv_file
 from workbench.views.export.buttons import Downloads
 from workbench.views.export.commands import html_report_of, html_report_of_comparison
 from workbench.views.export.reading_off import tables_in
+from workbench.views.runs.view import PAGE_ROWS, RunsView
 from workbench.views.training.view import TrainingView
 from workbench.watching.folders import new_run
 from workbench.watching.options import Options
@@ -180,14 +181,14 @@ def engine():
         yield engine
 
 
-def in_training(engine, is_ready):
-    """Returns the Training view's HTML and CSV, once `is_ready` accepts them."""
-    with set_curdoc(Document()), closing(TrainingView(engine)) as view:
+def downloaded(kind, engine, is_ready):
+    """Returns a view's HTML and CSV, once `is_ready` accepts them."""
+    with set_curdoc(Document()), closing(kind(engine)) as view:
         layout = view.__panel__()
 
         def copy():
             view.refresh()
-            saved = Downloads(lambda: None).html_report("Training", view, layout, "")
+            saved = Downloads(lambda: None).html_report("", view, layout, "")
             both = "".join(p.html for p in saved._parts if p), parsed(saved.csv().content)
             return both if is_ready(*both) else None
 
@@ -232,8 +233,19 @@ def test_an_earlier_run_is_overlaid_in_every_plot_of_a_scene(engine, runs, prese
         series = {plot: {r["series"] for r in rows if r["plot"] == plot} for plot in plots}
         return all(len(names) > 1 and any("-seed" in n for n in names) for names in series.values())
 
-    _, rows = in_training(engine, has_both)
+    _, rows = downloaded(TrainingView, engine, has_both)
     assert all(row["unit"] or row["text"] for row in rows)
+
+
+def test_the_list_of_runs_is_saved_beyond_its_first_page(engine, runs):
+    for seed in range(PAGE_ROWS + 5):
+        make_run(runs, seed)
+
+    def seeds(rows):
+        return sorted(int(row["value"]) for row in rows if row["column"] == "setting seed")
+
+    html, rows = downloaded(RunsView, engine, lambda _, rows: len(seeds(rows)) > PAGE_ROWS)
+    assert (seeds(rows), html.count("<tr")) == ([*range(PAGE_ROWS + 5)], PAGE_ROWS + 6)
 
 
 def test_training_shows_a_findings_file_and_line(engine, runs):
@@ -243,7 +255,7 @@ def test_training_shows_a_findings_file_and_line(engine, runs):
     report = Report("watch", "train.py", "cpu", findings, data={"state": "finished"})
     (writer.folder / "report.json").write_text(json.dumps(report.to_dict()))
     writer.close()
-    html, _ = in_training(
-        engine, lambda html, _: "Error (shape.broadcast) · train.py, line 14" in html
+    html, _ = downloaded(
+        TrainingView, engine, lambda html, _: "Error (shape.broadcast) · train.py, line 14" in html
     )
     assert ("loss = a - b" in html, "<img" in html) == (True, False)

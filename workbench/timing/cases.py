@@ -139,6 +139,11 @@ def categorical_samplers(
     def probs() -> torch.Tensor:
         return allowed().softmax(-1) if logits else allowed()
 
+    def ours() -> torch.Tensor:
+        if logits or masked:
+            return sampler.sample(**{form: given}, mask=mask)
+        return sampler.sample(given)
+
     def categorical(validate: bool) -> object:
         return Categorical(**{form: allowed()}, validate_args=validate).sample()
 
@@ -150,7 +155,7 @@ def categorical_samplers(
         return (table.cumsum(-1) > numpy_random.random(column, dtype=np.float32)).argmax(-1)
 
     calls: peers.Calls = {
-        OURS: partial(sampler.sample, **{form: given}, mask=mask),
+        OURS: ours,
         CATEGORICAL: partial(categorical, True),
         UNVALIDATED: partial(categorical, False),
         MULTINOMIAL: lambda: torch.multinomial(probs().view(-1, shape[-1]), 1),

@@ -1,5 +1,6 @@
 """What a plot or a table puts in a CSV file, where that is more than can be read off the page."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +63,14 @@ def declared_series(part: Any) -> list[Series] | None:
 def title_of(plot: Any) -> str:
     """Returns a plot's title. One that had to be shortened has the whole of it as a tag."""
     return str(next(iter(plot.title.tags), plot.title.text))
+
+
+def as_number(cell: str) -> Any:
+    """Returns the number that a cell spells, or else its text."""
+    if not re.fullmatch(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?(e[-+]?\d+)?|nan|inf)", cell):
+        return cell
+    plain = cell.replace(",", "")
+    return int(plain) if plain.isdecimal() and len(plain) <= 20 else float(plain)
 
 
 def table_series(

@@ -15,6 +15,7 @@ from bokeh.embed.util import OutputDocumentFor
 from bokeh.models import GridBox, Plot, Row
 from bokeh.resources import Resources
 from bokeh.themes import Theme
+from panel.custom import JSComponent
 from panel.layout.base import ListLike
 from panel.models.markup import HTML
 
@@ -25,7 +26,7 @@ from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.formats.text import printable
 from workbench.learn.presets import settings_from
-from workbench.reporting.html import Element, element, prose, scoped_style
+from workbench.reporting.html import Element, element, prose, scoped_style, table
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.record import Record
 from workbench.views.common.plot_data import Series, declared_series
@@ -134,6 +135,8 @@ class HtmlReport:
         if reads_data and (declared := declared_series(thing)) is not None:
             self.series += declared
             reads_data = False
+            if isinstance(thing, JSComponent):  # Only its script could draw it.
+                return _as_table(declared)
         if isinstance(thing, HTML):  # Only `Text` makes these, and it has escaped what they say.
             self.series += tables_in(unescape(thing.text)) if reads_data else ()
             return Element(unescape(thing.text)) if thing.text else None
@@ -196,6 +199,16 @@ def command_of(record: Record) -> str:
 def device_of_report(report: Report) -> str:
     """Names the hardware that made a report's numbers. It does not matter to those of a file."""
     return "" if report.command == "inspect" else str(report.data.get("hardware") or report.device)
+
+
+def _as_table(rows: list[Series]) -> Element | None:
+    cells = [{column.name: column.values[0] for column in row.columns} for row in rows]
+    headings = list(dict.fromkeys(name for row in cells for name in row))
+    body = (
+        [row.name, *("" if (cell := own.get(name)) is None else cell for name in headings)]
+        for row, own in zip(rows, cells, strict=True)
+    )
+    return element("div", "wide", table(rows[0].title, ["name", *headings], body)) if rows else None
 
 
 def _plots_of(root: Any) -> list[Any]:

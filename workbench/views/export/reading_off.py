@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 from bokeh.models import HoverTool
 
-from workbench.views.common.plot_data import Column, Series, declared_series, table_series, title_of
+from workbench.views.common.plot_data import (
+    Column,
+    Series,
+    as_number,
+    declared_series,
+    table_series,
+    title_of,
+)
 
 _HEIGHTS = ("y", "bottom", "y0", "top", "y1")
-_NUMBER = re.compile(r"[-+]?(\d[\d,]*\.?\d*(e[-+]?\d+)?|nan|inf)")
 
 
 def plot_series(plot: Any) -> Iterator[Series]:
@@ -81,7 +87,7 @@ def tables_in(html: str) -> Iterator[Series]:
         headings = list(map(_text, _inside("th", table)))
         if title and headings and title != "Not checked":
             cells = (list(map(_text, _inside("td", row))) for row in rows[1:])
-            body = ([name, *map(_as_number, rest)] for name, *rest in cells)
+            body = ([name, *map(as_number, rest)] for name, *rest in cells)
             yield from table_series(title, [name or title for name in headings[1:]], body)
 
 
@@ -92,10 +98,3 @@ def _inside(tag: str, html: str) -> list[str]:
 
 def _text(html: str) -> str:
     return unescape(re.sub(r"<[^>]*>", "", html))
-
-
-def _as_number(cell: str) -> Any:
-    if not _NUMBER.fullmatch(cell):
-        return cell
-    plain = cell.replace(",", "")
-    return int(plain) if plain.isdecimal() and len(plain) < 20 else float(plain)

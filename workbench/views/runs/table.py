@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import PurePath
@@ -12,6 +12,7 @@ from typing import Any
 from workbench.core.errors import figure
 from workbench.reporting.words import printable
 from workbench.runs.entry import RunEntry
+from workbench.views.common.plot_data import Column, Series, as_number
 
 _VERDICTS = ("fail", "warning", "inconclusive", "unknown", "not yet known", "pass")
 _LONGEST_SETTING = 120
@@ -102,6 +103,23 @@ def matching(rows: list[Row], search: str) -> list[Row]:
         else:
             rows = [row for row in rows if word in row.words]
     return rows
+
+
+def as_series(rows: list[Row]) -> Iterator[Series]:
+    """Yields the rows for a download, with a column for each setting that differs."""
+    for number, row in enumerate(rows):
+        entry = row.entry
+        texts = {"script": entry.script, "state": entry.state, "verdict": entry.verdict}
+        texts |= {"findings": entry.remark, "started": row.started, "folder": row.place}
+        columns = [Column(name, "", [text]) for name, text in texts.items()]
+        name = "final return" if entry.state == "finished" else "return so far"
+        columns.append(Column(name, "reward per episode", [entry.last_return]))
+        columns += [
+            Column(f"setting {name}", "", [as_number(text or "given")])
+            for name, text in row.differences.items()
+        ]
+        device = entry.conditions.get("ran on", "")
+        yield Series("Runs", entry.label, columns, device=device, first_row=number)
 
 
 def _naturally(text: str) -> list[tuple[float, str]]:

@@ -18,12 +18,13 @@ from workbench.runs.editing import rename_run
 from workbench.runs.entry import MAX_NAME_CHARACTERS, RunEntry
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.form import CONTROL
+from workbench.views.common.plot_data import saves_as
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS, VisibleRuns
 from workbench.views.links import query_of
 from workbench.views.runs import deleting, destinations
 from workbench.views.runs.folders import STYLE, Folders
-from workbench.views.runs.table import ORDERS, Row, in_order, matching, rows_of
+from workbench.views.runs.table import ORDERS, Row, as_series, in_order, matching, rows_of
 
 PAGE_ROWS = 50
 _SEARCH_CHARACTERS = 200
@@ -80,6 +81,7 @@ class RunsView:
         self._folders = None if engine.guest else Folders()
         self._table = RunTable(stylesheets=[STYLE], sizing_mode="stretch_width", margin=(2, 8))  # type: ignore[no-untyped-call]
         self._table.on_msg(self._receive)
+        saves_as(self._table, lambda: as_series(self._found))
         self._listing: object = None
         self._rows: list[Row] = []
         self._found: list[Row] = []
