@@ -13,7 +13,7 @@ import psutil
 
 from workbench.core.errors import InputError
 from workbench.core.files import replace_file, strict_json
-from workbench.core.signals import adopt_orphans, die_with_parent
+from workbench.core.signals import adopt_orphans, die_with_parent, reap_orphans
 from workbench.launching.launch import ENDING, IN_RUN, OUTPUT, Ending, Launch
 from workbench.launching.screen import Screen
 from workbench.runs.origin import LAUNCH_VARIABLE, run_made_by
@@ -47,6 +47,7 @@ class Keeper:
         # Without its folder, nobody could stop it any more.
         while self._is_running() and self._launch.started and not self._launch.is_stopping:
             self._read()
+            reap_orphans(but=self._process.pid)
         if was_stopped := self._is_running():
             with suppress(OSError):
                 os.killpg(self._process.pid, signal.SIGINT)

@@ -41,12 +41,13 @@ _FOR_THE_TRUSTED = {
 }
 _EDITED = "The editor's text has changed. Press Compile and run."
 _BUTTONS = {
+    "marginTop": "4px",
     "& .MuiToggleButton-root": {
         "textTransform": "none",
         "whiteSpace": "nowrap",
         "padding": "6px 2px",
         "&:not(.Mui-selected)": {"color": "text.primary"},
-    }
+    },
 }
 
 
@@ -73,14 +74,21 @@ class Chooser:
         self._watched: set[str] = set()
         self._laid_out: tuple[object, ...] = ()
         self._modes = pmui.RadioButtonGroup(
-            options=MODES, value=self.mode, size="small", sx=_BUTTONS, **FULL_WIDTH
+            label="Which sampler?",
+            options=MODES,
+            value=self.mode,
+            size="small",
+            sx=_BUTTONS,
+            **FULL_WIDTH,
         )
         self._modes.param.watch(lambda event: setattr(self, "value", event.new), "value")
         self._menus: dict[str, Any] = {}
         self._difference, self._guesses = Text("code"), Text("hint")
-        self._subject, self._rows, self.editor = (
-            pn.Column(sizing_mode="stretch_width") for _ in range(3)
-        )
+        self._subject, self._rows = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self.buttons = pn.Column(sizing_mode="stretch_width")
+        """For the view's own, between the sampler and its options."""
+        self.editor = pn.Column(sizing_mode="stretch_width")
+        """For the view to place where it has room."""
 
     @property
     def mode(self) -> str:
@@ -245,11 +253,18 @@ class Chooser:
             choice.mode = BROKEN if changes["sampler"] in GALLERY else BUILT_IN
             choice.samplers[choice.mode] = changes["sampler"]
         for name in changes.keys() & _DEFAULTS.keys():
-            # A link's options arrive before its file, which waits for the visitor's trust.
-            is_own = name in self._options and self._written_mode in self.values
+            # A link may name no mode, and its options arrive before its file is trusted.
+            is_own = self._written_mode in self.values
             for mode in [self._written_mode] if is_own else choice.options:
                 choice.options[mode][name] = changes[name]
 
     def __panel__(self) -> pn.viewable.Viewable:
-        parts = self._modes, self._subject, self._difference, self._guesses, self._rows
-        return pn.Column(Text("hint", "Which sampler?"), *parts, sizing_mode="stretch_width")
+        parts = (
+            self._modes,
+            self._subject,
+            self._difference,
+            self.buttons,
+            self._guesses,
+            self._rows,
+        )
+        return pn.Column(*parts, sizing_mode="stretch_width")

@@ -80,6 +80,7 @@ class SubjectView(JobView):
             self._was_started = False
         if self.write_the_choice():
             self._was_started = False
+            self._saves = Saves(self.chooser.file)
             # Whatever stopped the sampler before it is no reason to keep this one waiting.
             if self.runs_unasked and before.state in ("finished", "failed"):
                 self.job.run()
