@@ -67,7 +67,7 @@ def split_arguments(text: str) -> tuple[str, ...]:
 
 def environments_near(script: Path) -> list[Path]:
     """Lists the Pythons of the environments beside a script, and a few folders above it."""
-    found = []
+    found: list[Path] = []
     for folder in itertools.islice(script.parents, _LEVELS_UP + 1):
         names = {".venv", "venv"}
         with suppress(OSError), os.scandir(folder) as entries:

@@ -52,5 +52,5 @@ def _is_edited(old: Finding, new: Finding) -> bool:
 
     if kind(old) != kind(new) or not new.where.file:
         return False
-    texts = (str(found.evidence.get("source"))[:300] for found in (old, new))
-    return SequenceMatcher(None, *texts).ratio() >= _ALIKE or around(old) == around(new) != []
+    one, other = (str(found.evidence.get("source"))[:300] for found in (old, new))
+    return SequenceMatcher(None, one, other).ratio() >= _ALIKE or around(old) == around(new) != []

@@ -85,7 +85,7 @@ class Starter:
 
     def follow(self, run: WatchedRun | None) -> None:
         """Points the form and the buttons at the shown run."""
-        self._run, self.command = run, run and run.command
+        self._run, self.command = run, run.command if run else None
         self.launch = run.launch if run else None if self._choice.chosen else self._without_a_run
         if self.launch and not run:
             with suppress(*ODD_DATA):

@@ -88,9 +88,12 @@ class WatchedSection:
         if not self._choice.is_due and time.monotonic() - self._polled_at < _POLL_SECONDS:
             return
         self._polled_at = time.monotonic()
-        self._choice.poll(*[self._starter.default] if self._starter else [])
+        if self._starter:
+            self._choice.poll(self._starter.default)
+        else:
+            self._choice.poll()
         if (follower := self._choice.run) is not (self._run and self._run.follower):
-            self._run, self._since = follower and WatchedRun(follower), None
+            self._run, self._since = WatchedRun(follower) if follower else None, None
         try:
             self._draw(self._run)
         except (InputError, *ODD_DATA) as error:
