@@ -64,9 +64,9 @@ class SettingsForm:
     def shown(self, name: str) -> Any:
         return self._unshown[name] if name in self._unshown else self.widgets[name].value
 
-    def submit(self, values: Mapping[str, Any] | None = None) -> None:
-        """Does `fill`, takes back any objection, and applies even the same settings again."""
-        self._applied, self._objection = None, ""
+    def submit(self, values: Mapping[str, Any] | None = None, objection: str = "") -> None:
+        """Does `fill` and `object_to` as one change, and applies even the same settings again."""
+        self._applied, self._objection = None, objection
         self.fill(values or {})
 
     def object_to(self, why: str) -> None:
