@@ -74,7 +74,8 @@ def test_a_script_that_ends_politely_on_stop_has_still_not_finished(runs):
     launch = watch(runs, code)
     wait_until(launch.output)
     launch.stop()
-    assert ended_run(runs).report().data["state"] == "interrupted"
+    run = ended_run(runs)
+    assert (run.report().data["state"], run.launch.output()) == ("interrupted", "up")
 
 
 def test_a_killed_keeper_takes_its_command_along_and_the_launch_has_ended(runs):

@@ -74,7 +74,9 @@ def watch(
     Options go before the script; all that follows it is the script's own. After `--` comes any
     command that starts Python, such as another environment's interpreter, uv run or torchrun.
     """
+    from workbench.core.findings import EXIT_STATUS
     from workbench.runs.folder import runs_folder
+    from workbench.runs.origin import LAUNCH_VARIABLE
     from workbench.watching import replay as replaying
     from workbench.watching.announcing import announced
     from workbench.watching.coverage import require_codes
@@ -90,7 +92,8 @@ def watch(
     command = [*arguments] if module is None else ["-m", module, *arguments]
     if click.get_current_context().meta[COMMAND] and not is_script(command[0]):
         command = [COMMAND, *command]
-    chosen = Options(keep_going, 0 if trace else trace_from, command, require_codes(ignore))
+    prints = LAUNCH_VARIABLE not in os.environ  # The page shows the report beside the output.
+    chosen = Options(keep_going, 0 if trace else trace_from, command, require_codes(ignore), prints)
     if replay and place_in_job():
         raise InputError(
             "--replay cannot restart a job of several ranks. Run it without; a finding that "
@@ -116,6 +119,8 @@ def watch(
             store_report(report)
     except InputError as error:
         output.say(str(error))
+    if not prints:
+        return EXIT_STATUS[report.verdict]
     _say_what_was_saved(report, output)
     if report.data.get("exit_status") == 2 and (misplaced := _our_options(arguments)):
         output.say(f"{misplaced[0]} went to the script. If it is for watch, put it before.")

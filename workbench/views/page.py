@@ -45,7 +45,7 @@ from workbench.views.visitors import (
     refusal,
     remember_browser,
 )
-from workbench.views.ways_in import Way, WaysIn
+from workbench.views.ways_in import WaysIn
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
@@ -107,9 +107,8 @@ class Views:
             sizing_mode="stretch_width",
         )
         self._holders[self.tabs.active].append(Text("hint", "Opening…"))
-        self.ways_in = WaysIn(engine.guest, self._enter)
+        self.ways_in = WaysIn(engine.guest, self.go_to)
         self.ways_in.visible = self.tabs.active == 0
-        self._way: Way | None = None
         self._is_admitted()
 
     def start(self) -> None:
@@ -140,9 +139,6 @@ class Views:
             return
         view = self._opened[index]
         self.ways_in.visible = index == 0
-        if way := self._way:
-            self._way = None
-            self.link.follow(view, way.settings if way.view == list(VIEWS)[index] else {})
         if index not in self._placed:
             self._placed.add(index)
             view.refresh()
@@ -178,9 +174,6 @@ class Views:
             return None
         query = query_of(self._state())
         return list(VIEWS)[index], self._opened[index], self._holders[index], query
-
-    def _enter(self, way: Way) -> None:
-        self.tabs.active, self._way = list(VIEWS).index(way.view), way
 
     def _state(self) -> dict[str, str]:
         index = self.tabs.active

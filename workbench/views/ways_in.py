@@ -12,9 +12,8 @@ from workbench.views.common.assets import ASSETS
 class Way(NamedTuple):
     """Where a button leads."""
 
-    view: str
-    settings: dict[str, str]
-    """As a link would give them."""
+    state: dict[str, str]
+    """The view and its settings, as a link would give them."""
     control: str
     """The start of the label of the control that gets the focus."""
     explanation: str
@@ -23,20 +22,17 @@ class Way(NamedTuple):
 
 WAYS = {
     "My script": Way(
-        "Debug",
-        {"section": "Watched scripts"},
+        {"view": "debug", "section": "Watched scripts"},
         "Script",
         "Run your training script, and find the line where it goes wrong.",
     ),
     "My sampler": Way(
-        "Sampler",
-        {"subject": "file"},
+        {"view": "sampler", "subject": "file"},
         "File",
         "Test whether your function or CUDA kernel draws as it should.",
     ),
     "My files": Way(
-        "Debug",
-        {"section": "Files"},
+        {"view": "debug", "section": "Files"},
         "Upload a file",
         "Inspect tensors, a rollout, a dataset or a log.",
         runs_code=False,
@@ -46,14 +42,14 @@ _FOR_GUESTS = "Your own code needs the host's link."
 
 
 class WaysIn(JSComponent):
-    """A row of buttons, each of which calls `enter` with its way."""
+    """A row of buttons, each of which calls `enter` with its way's state."""
 
     ways = param.List([])
     remark = param.String("")
 
     _esm = (ASSETS / "ways.js").read_text(encoding="utf-8")
 
-    def __init__(self, guest: bool, enter: Callable[[Way], None]) -> None:
+    def __init__(self, guest: bool, enter: Callable[[dict[str, str]], None]) -> None:
         self._offered = {name: way for name, way in WAYS.items() if not (guest and way.runs_code)}
         self._enter = enter
         super().__init__(  # type: ignore[no-untyped-call]
@@ -66,4 +62,4 @@ class WaysIn(JSComponent):
 
     def _receive(self, event: Any) -> None:
         if way := self._offered.get(str(event.data)):
-            self._enter(way)
+            self._enter(way.state)

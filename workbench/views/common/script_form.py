@@ -19,6 +19,7 @@ from workbench.views.common.file_browser import FileBrowser, typed_path
 from workbench.views.common.form import CONTROL
 
 _OURS, _OTHER = "The workbench's own Python", "Another: type its path"
+_VISIBLE_LETTERS = 26
 
 
 def texts_of(script: Script) -> dict[str, str]:
@@ -126,7 +127,8 @@ class ScriptForm:
         place = folder or (file and file.parent)
         for field in self._fields.values():
             field.param.update(error_state=False, helper_text="")
-        self._file.field.helper_text = file.name if file else ""  # The field cuts off the end.
+        is_cut_off = len(self._file.field.value) > _VISIBLE_LETTERS
+        self._file.field.helper_text = f"…/{file.name}" if file and is_cut_off else ""
         self._folder.helper_text = f"It runs in {place or 'the folder of the script'}."
 
     def __panel__(self) -> pn.viewable.Viewable:

@@ -21,8 +21,10 @@ class LiveCurves:
         self._drawn: object = None
 
     def display(self, run: RunFollower, before: RunFollower | None) -> None:
-        earlier = [before] if before else []
-        grew = [each.poll() for each in (run, *earlier)]
+        grew = [each.poll() for each in (run, before) if each]
+        # Its crosses for NaN would be taken for this run's.
+        is_finite = before and not any(each.nonfinite for each in before.series.values())
+        earlier = [before] if before and is_finite else []
         curves = [curve for curve in self.choice.curves(run, ()) if curve != NO_CURVE]
         curves = curves if self.choice.control.value else curves[:_UNASKED]
         for curve in curves[len(self._plots) :]:
@@ -36,7 +38,8 @@ class LiveCurves:
                 plot.display(run, earlier)
             for position, plot in enumerate(self._plots):
                 plot.plot.visible = position < len(curves)
-        hints = ["Blue is this run, and orange the run before."] * bool(before and before.series)
+        is_overlaid = any(curve.metric in each.series for each in earlier for curve in curves)
+        hints = ["Blue is this run, and orange the run before."] * is_overlaid
         hints += [f"Curves offers all {len(run.series)}."] * (len(run.series) > len(curves))
         self._hint.show(" ".join(hints) if curves else "")
 

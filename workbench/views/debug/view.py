@@ -136,6 +136,7 @@ class DebugView:
             margin=(4, 10, 6, 10),
             sizing_mode="stretch_width",
             max_width=480,
+            styles={"flex": "9 1 480px"},
         )
         self._holder, self._purpose = Stack(), Text("hint")
 
