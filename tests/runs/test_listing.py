@@ -118,8 +118,8 @@ def test_sides_and_overlays_are_refused_with_their_limit(runs):
     made = [make_run(runs, n % 2, clip=0.1 * (1 + n // 2)) for n in range(6)]
     entries = [read_entry(run) for run in made]
     a, b, c, d = (entry.key for entry in entries[:4])
-    assert comparing(entries[3::-1])["compare"] == f"{a},{b}/{c},{d}"
-    assert comparing(entries[:2])["compare"] == f"{a}/{b}"
+    assert comparing(entries[3::-1]).settings["compare"] == f"{a},{b}/{c},{d}"
+    assert comparing(entries[:2]).settings["compare"] == f"{a}/{b}"
     for lead, some, why in ((comparing, 6, "3 sets"), (overlaying, 6, "5"), (comparing, 1, "two")):
         with pytest.raises(InputError, match=why):
             lead(entries[:some])

@@ -13,7 +13,10 @@ from workbench.reporting.words import printable
 from workbench.runs.entry import MAX_NAME_CHARACTERS, read_entry
 from workbench.runs.folder import LOCK, METRICS, NAME, set_shared, shared_folders
 
-_LIVE = "It is still being written. Stop it first."
+_LIVE = (
+    "It is still being written. End it first: by Reset in Training, by Stop in Debug, or by Ctrl-C "
+    "in its terminal."
+)
 _LOCK_SECONDS = 0.2  # A reader takes the lock for an instant, to see whether it is free.
 
 

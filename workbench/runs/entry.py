@@ -31,7 +31,7 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.lines import LineReader, last_records
 from workbench.runs.verdict import rejudged
 
-RUNNING, SILENT, DAMAGED = "running", "paused or silent", "damaged"
+RUNNING, PAUSED, SILENT, DAMAGED = "running", "paused", "paused or silent", "damaged"
 MAX_NAME_CHARACTERS = 200
 _SILENT_SECONDS = 30
 _STARTED = re.compile(r"\d{8}-\d{6}-(?=.)")
@@ -82,11 +82,11 @@ class RunEntry:
 
     @property
     def is_live(self) -> bool:
-        return self.state in (RUNNING, SILENT)
+        return self.state in (RUNNING, PAUSED, SILENT)
 
     @property
     def can_resume(self) -> bool:
-        return self.command == "train" and self.state in ("stopped", "interrupted")
+        return self.command == "train" and self.state in (PAUSED, "stopped", "interrupted")
 
 
 def time_tag(started: float) -> str:

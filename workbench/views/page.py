@@ -15,6 +15,7 @@ from panel.util.parameters import edit_readonly
 from workbench.engine.pool import Engine, shared_engine
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
+from workbench.views.common.destination import Destination
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS
@@ -45,7 +46,7 @@ from workbench.views.visitors import (
     refusal,
     remember_browser,
 )
-from workbench.views.ways_in import Way, WaysIn
+from workbench.views.ways_in import WaysIn
 
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
@@ -107,9 +108,9 @@ class Views:
             sizing_mode="stretch_width",
         )
         self._holders[self.tabs.active].append(Text("hint", "Opening…"))
-        self.ways_in = WaysIn(engine.guest, self._enter)
+        self.ways_in = WaysIn(engine.guest, self.go_to)
         self.ways_in.visible = self.tabs.active == 0
-        self._way: Way | None = None
+        self._destination: Destination | None = None
         self._is_admitted()
 
     def start(self) -> None:
@@ -140,9 +141,11 @@ class Views:
             return
         view = self._opened[index]
         self.ways_in.visible = index == 0
-        if way := self._way:
-            self._way = None
-            self.link.follow(view, way.settings if way.view == list(VIEWS)[index] else {})
+        destination, self._destination = self._destination, None
+        if destination and destination.view == list(VIEWS)[index]:
+            self.link.follow(view, destination.settings)
+            if destination.then:
+                destination.then(view)
         if index not in self._placed:
             self._placed.add(index)
             view.refresh()
@@ -154,17 +157,12 @@ class Views:
         view.refresh()
         if self._loaded:
             self.link.write(view, self._state())
-        if destination := getattr(view, "destination", None):
+        if isinstance(view, RunsView) and view.destination:
+            self.go_to(view.destination)
             view.destination = None
-            self.go_to(destination)
 
-    def go_to(self, state: dict[str, str]) -> None:
-        """Opens a view as a link with this state would, but leaves the other views as they are."""
-        self._asked = dict(state)
-        index = [name.lower() for name in VIEWS].index(self._asked.pop(VIEW))
-        if view := self._opened.get(index):
-            self.link.follow(view, self._asked)
-        self.tabs.active, self._asked_of = index, None if view else index
+    def go_to(self, destination: Destination) -> None:
+        self.tabs.active, self._destination = list(VIEWS).index(destination.view), destination
 
     def close(self) -> None:
         self._close_views()
@@ -178,9 +176,6 @@ class Views:
             return None
         query = query_of(self._state())
         return list(VIEWS)[index], self._opened[index], self._holders[index], query
-
-    def _enter(self, way: Way) -> None:
-        self.tabs.active, self._way = list(VIEWS).index(way.view), way
 
     def _state(self) -> dict[str, str]:
         index = self.tabs.active

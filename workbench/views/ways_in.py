@@ -7,6 +7,7 @@ import param
 from panel.custom import JSComponent
 
 from workbench.views.common.assets import ASSETS
+from workbench.views.common.destination import Destination
 
 
 class Way(NamedTuple):
@@ -46,14 +47,14 @@ _FOR_GUESTS = "Your own code needs the host's link."
 
 
 class WaysIn(JSComponent):
-    """A row of buttons, each of which calls `enter` with its way."""
+    """A row of buttons, each of which calls `enter` with where it leads."""
 
     ways = param.List([])
     remark = param.String("")
 
     _esm = (ASSETS / "ways.js").read_text(encoding="utf-8")
 
-    def __init__(self, guest: bool, enter: Callable[[Way], None]) -> None:
+    def __init__(self, guest: bool, enter: Callable[[Destination], None]) -> None:
         self._offered = {name: way for name, way in WAYS.items() if not (guest and way.runs_code)}
         self._enter = enter
         super().__init__(  # type: ignore[no-untyped-call]
@@ -66,4 +67,4 @@ class WaysIn(JSComponent):
 
     def _receive(self, event: Any) -> None:
         if way := self._offered.get(str(event.data)):
-            self._enter(way)
+            self._enter(Destination(way.view, way.settings))

@@ -1,26 +1,33 @@
-"""Where the list's buttons lead, as the state of a link."""
+"""Where the list's buttons lead."""
 
 from collections.abc import Sequence
 
 from workbench.core.errors import InputError
 from workbench.runs.entry import DAMAGED, RunEntry
+from workbench.views.common.destination import Destination
 from workbench.views.common.run_picker import MOST_OVERLAYS, NO_OVERLAY
-from workbench.views.links import VIEW
+from workbench.views.common.run_view import RunView
 from workbench.views.training.comparison import MAX_SIDE, by_settings
 
 
-def opening(entry: RunEntry) -> dict[str, str]:
+def opening(entry: RunEntry) -> Destination:
     """A watched script's findings are in Debug, and any other run's curves in Training."""
     if entry.command == "watch":
-        return {VIEW: "debug", "section": "watched scripts", "run": entry.key}
-    return {VIEW: "training", "run": entry.key, "overlay": NO_OVERLAY, "compare": ""}
+        return Destination("Debug", {"section": "Watched scripts", "run": entry.key})
+    return Destination("Training", {"run": entry.key, "overlay": NO_OVERLAY, "compare": ""})
 
 
-def resuming(entry: RunEntry) -> dict[str, str]:
-    return opening(entry)
+def resuming(entry: RunEntry) -> Destination:
+    def resume(view: RunView) -> None:
+        if view.folder == entry.folder:  # Otherwise the view says why it could not be opened.
+            view.run()
+
+    if not entry.can_resume:
+        raise InputError(f"{entry.label} cannot be resumed: it is {entry.state}.")
+    return opening(entry)._replace(then=resume)
 
 
-def overlaying(entries: Sequence[RunEntry]) -> dict[str, str]:
+def overlaying(entries: Sequence[RunEntry]) -> Destination:
     """Shows the newest of the runs, over the others."""
     _require_several(entries, "overlay")
     if len(entries) > 1 + MOST_OVERLAYS:
@@ -28,10 +35,10 @@ def overlaying(entries: Sequence[RunEntry]) -> dict[str, str]:
             f"Up to {1 + MOST_OVERLAYS} runs can be overlaid, and {len(entries):,} are ticked."
         )
     newest, *others = (entry.key for entry in reversed(_oldest_first(entries)))
-    return {VIEW: "training", "run": newest, "overlay": ",".join(others), "compare": ""}
+    return Destination("Training", {"run": newest, "overlay": ",".join(others), "compare": ""})
 
 
-def comparing(entries: Sequence[RunEntry]) -> dict[str, str]:
+def comparing(entries: Sequence[RunEntry]) -> Destination:
     """Sorts the runs into two sides, by their settings or, if those are all alike, by age."""
     _require_several(entries, "compare")
     sides = by_settings(ordered := _oldest_first(entries))
@@ -45,7 +52,7 @@ def comparing(entries: Sequence[RunEntry]) -> dict[str, str]:
     if (most := max(map(len, sides))) > MAX_SIDE:
         raise InputError(f"A side can have {MAX_SIDE} runs, and one of these has {most:,}.")
     keys = (",".join(entry.key for entry in side) for side in sides)
-    return {VIEW: "training", "compare": "/".join(keys)}
+    return Destination("Training", {"compare": "/".join(keys)})
 
 
 def _oldest_first(entries: Sequence[RunEntry]) -> list[RunEntry]:

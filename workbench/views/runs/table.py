@@ -12,7 +12,7 @@ from typing import Any
 from workbench.core.errors import figure
 from workbench.reporting.words import printable
 from workbench.runs.entry import RunEntry
-from workbench.views.common.plot_data import Column, Series, as_number
+from workbench.views.common.plot_data import Column, Series, as_number, table_series
 
 _VERDICTS = ("fail", "warning", "inconclusive", "unknown", "not yet known", "pass")
 _LONGEST_SETTING = 120
@@ -64,7 +64,7 @@ class Row:
         """What `name=value` is looked for in: also the settings that do not differ."""
         settings = self.entry.settings | self.entry.conditions
         lines = (f"{name}={value}\n" for name, value in settings.items())
-        return f"{self.entry.name.replace(' ', chr(10))}\n{''.join(lines)}".casefold()
+        return "".join([*lines, *(f"{word}\n" for word in self.entry.name.split())]).casefold()
 
 
 class _Peers(list[RunEntry]):
@@ -151,6 +151,20 @@ def in_order(rows: list[Row], order: str) -> list[Row]:
     known = [pair for pair in keyed if pair[0] is not None]
     known.sort(key=lambda pair: pair[0], reverse=order.startswith("-"))
     return [row for _, row in known] + [row for key, row in keyed if key is None]
+
+
+def series_of(rows: Sequence[Row]) -> list[Series]:
+    """Gives the rows of every page, for a download."""
+    headings = ["script", "state", "verdict", "findings", "return", "settings", "started", "folder"]
+    cells = (
+        (
+            *(run.label, run.script, run.state, run.verdict, run.remark, run.last_return),
+            *(" ".join(row.settings), row.started, row.place),
+        )
+        for row in rows
+        for run in [row.entry]
+    )
+    return table_series("Runs", headings, cells, ["reward" * (h == "return") for h in headings])
 
 
 def _setting(name: str, value: str) -> str:

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
 from typing import Any
 
 import panel as pn
@@ -15,16 +15,25 @@ from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
 from workbench.reporting.words import counted, printable
 from workbench.runs.editing import rename_run
-from workbench.runs.entry import MAX_NAME_CHARACTERS, RunEntry
+from workbench.runs.entry import MAX_NAME_CHARACTERS, PAUSED, RunEntry
 from workbench.views.common.assets import ASSETS
+from workbench.views.common.destination import Destination
 from workbench.views.common.form import CONTROL
-from workbench.views.common.plot_data import saves_as
+from workbench.views.common.plot_data import saves_as, saves_as
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS, VisibleRuns
-from workbench.views.links import query_of
+from workbench.views.links import VIEW, query_of
 from workbench.views.runs import deleting, destinations
 from workbench.views.runs.folders import STYLE, Folders
-from workbench.views.runs.table import ORDERS, Row, as_series, in_order, matching, rows_of
+from workbench.views.runs.table import (
+    ORDERS,
+    Row,
+    as_series,
+    in_order,
+    matching,
+    rows_of,
+    series_of,
+)
 
 PAGE_ROWS = 50
 _SEARCH_CHARACTERS = 200
@@ -77,12 +86,14 @@ class RunsView:
             "page": self._page,
             "ticked": self._ticked,
         }
-        self.destination: dict[str, str] | None = None
+        self.destination: Destination | None = None
         self._folders = None if engine.guest else Folders()
         self._table = RunTable(stylesheets=[STYLE], sizing_mode="stretch_width", margin=(2, 8))  # type: ignore[no-untyped-call]
         self._table.on_msg(self._receive)
         saves_as(self._table, lambda: as_series(self._found))
+        saves_as(self._table, lambda: series_of(self._found))
         self._listing: object = None
+        self._paused: set[Path | None] = set()
         self._rows: list[Row] = []
         self._found: list[Row] = []
         self._drawn: object = None
@@ -94,10 +105,12 @@ class RunsView:
     def refresh(self) -> None:
         entries, listing = self._runs.poll(), self._runs.listing
         if self._words.value != self._search.value_input:  # A link has set it.
-            self._search.value = self._search.value_input = self._words.value[:_SEARCH_CHARACTERS]
-        if listing is not self._listing:
-            self._listing, self._drawn = listing, None
-            self._rows = rows_of(entries, with_paths=not self._engine.guest)
+            self._words.value = words = self._words.value[:_SEARCH_CHARACTERS]
+            self._search.value = self._search.value_input = words
+        paused = {job.saved_in for job in self._engine.kept_jobs() if job.status.state == "paused"}
+        if listing is not self._listing or paused != self._paused:
+            self._listing, self._paused, self._drawn = listing, paused, None
+            self._rows = rows_of([*map(self._as_it_is, entries)], not self._engine.guest)
             if listing and self._folders:
                 self._folders.display(listing)
         if (state := (self._notice, *(each.value for each in self.linked.values()))) != self._drawn:
@@ -106,6 +119,11 @@ class RunsView:
 
     def close(self) -> None:
         pass
+
+    def _as_it_is(self, entry: RunEntry) -> RunEntry:
+        """A run's folder does not tell that it is paused, but this server knows that of its own."""
+        is_paused = entry.is_live and entry.folder in self._paused
+        return replace(entry, state=PAUSED) if is_paused else entry
 
     def _typed(self, event: Any) -> None:
         if (words := str(event.new or "")[:_SEARCH_CHARACTERS]) != self._words.value:
@@ -145,11 +163,12 @@ class RunsView:
         entry, may_change = row.entry, self._engine.may_resume(row.entry.folder)
         kind = {"train": "preset", "watch": "watched"}.get(entry.command, "")
         script = PurePath(entry.script).name if entry.command == "watch" else entry.script
+        view, settings, _ = destinations.opening(entry)
         is_final = entry.state == "finished" or not row.final_return
         return {
             "key": entry.key,
             "label": entry.label,
-            "link": f"?{query_of(destinations.opening(entry))}",
+            "link": f"?{query_of({VIEW: view.lower(), **settings})}",
             "name": [entry.name, entry.tag],
             "script": [printable(script), kind],
             "state": entry.state,
@@ -210,7 +229,7 @@ class RunsView:
             case "open" if entries:
                 self.destination = destinations.opening(entries[0])
             case "resume" if entries:
-                self.destination = destinations.resuming(self._own(entries[0]))
+                self.destination = destinations.resuming(self._as_it_is(self._own(entries[0])))
             case "overlay":
                 self.destination = destinations.overlaying(entries)
             case "compare":

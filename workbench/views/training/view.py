@@ -198,6 +198,8 @@ class TrainingView(RunView):
             advice = f"{_OPEN} for its settings, and to control it." * self._open.visible
             advice = self._why_not_opened.get(run.folder, advice)
         detail = f"{detail} {advice}".rstrip()
+        entry = self._runs.choice.entry
+        whose += f" “{entry.name}”," if entry and entry.is_renamed else ""
         source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
         if len(run.series) >= MAX_SERIES:
             source += f" Only its first {MAX_SERIES} series are read."

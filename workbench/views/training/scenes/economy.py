@@ -16,7 +16,7 @@ from workbench.envs.options import PRICES, ROLES, TAXES, WAGES
 from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
 from workbench.reporting.html import table
-from workbench.runs.folder import EPISODE, MANIFEST, STATUS, read_document
+from workbench.runs.folder import EPISODE, MANIFEST, STATUS, read_document, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.views.common.curves import Curve, CurvePlot, Overlay
 from workbench.views.common.followed_logs import Followed
@@ -147,7 +147,8 @@ class EconomyScene(RolesScene):
             self._responses.show_elements(table(title, headings, rows, _COLUMNS))
         else:
             how = "No best response yet. Choose a role under “Best response of”, and start from"
-            self._responses.show(f"{how} {run.name}." if run else "")
+            name = run.name if run and run.folder.parent == runs_folder() else "this run's folder"
+            self._responses.show(f"{how} {name}." if run else "")
 
 
 def _settings_of(run: RunFollower | None) -> EconomySettings | None:
