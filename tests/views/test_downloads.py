@@ -9,6 +9,7 @@ import re
 import zipfile
 from contextlib import closing
 
+import numpy as np
 import pytest
 from bokeh.document import Document
 from hypothesis import given
@@ -18,15 +19,19 @@ from panel.io.state import set_curdoc
 from tests.runs.made_up import HOSTILE, make_run
 from tests.support import wait_until
 from workbench.core.findings import Finding, Report, Where
+from workbench.core.job import start_job
 from workbench.engine.pool import Engine
+from workbench.inspecting.settings import BrowseSettings
 from workbench.learn.presets import PRESETS
 from workbench.reporting.html import table
 from workbench.runs.comparison import Comparison
 from workbench.runs.record import read_run
 from workbench.runs.writer import RunWriter
+from workbench.views.debug.slices import SlicePlots
 from workbench.views.export import csv_file
 from workbench.views.export.buttons import Downloads
 from workbench.views.export.commands import html_report_of, html_report_of_comparison
+from workbench.views.export.html_report import HtmlReport
 from workbench.views.export.reading_off import tables_in
 from workbench.views.runs.view import PAGE_ROWS, RunsView
 from workbench.views.training.view import TrainingView
@@ -135,6 +140,20 @@ def test_a_commands_report_has_a_logs_curves_and_every_point(cli, tmp_path):
     page = (tmp_path / "log.html").read_bytes()
     assert (page.count(b'<div class="plot"'), b"plots.zip" in page) == (13, True)
     assert points(linked_rows(page), column="loss") == [*enumerate(LOSSES)]
+
+
+def test_a_pooled_slice_is_saved_value_by_value(tmp_path):
+    np.save(tmp_path / "a.npy", values := np.random.default_rng(0).normal(size=(450, 3)))
+    settings = BrowseSettings.from_values({"path": str(tmp_path / "a.npy"), "title": "a.npy"})
+    (plots := SlicePlots()).display(start_job(settings).snapshot().slice)
+    (saved := HtmlReport("")).add_figures([plots])
+    cells = [row for row in parsed(saved.csv().content) if row["column"].startswith("image[")]
+    assert [float(row["value"]) for row in cells] == values.ravel().tolist()
+    assert [cells[-1][name] for name in ("series", "row", "column")] == [
+        "axis 0: 449",
+        "449",
+        "image[2]",
+    ]
 
 
 def test_names_stay_text_and_nonfinite_points_are_kept(runs):

@@ -20,7 +20,7 @@ def test_the_chosen_sampler_and_an_environment_are_raced(start_server, visit, tm
     tab.sees("Press Run to time my.py:raises")
     tab.press("Run")
     tab.sees(r"^my.py:raises is .* torch's cumulative sum .* rows")
-    tab.sees("Error: kernel.crash · my.py, line 24")
+    tab.sees(r"Error \(kernel.crash\) · my.py, line 24")
     tab.sees("not timed: it raised AssertionError: too many")
     with tab.page.expect_download() as download:
         tab.press("Plot data as CSV")

@@ -7,8 +7,10 @@ import click
 
 from workbench.cli import options
 from workbench.cli.flags import flags_of, given, set_option
+from workbench.core.errors import InputError
+from workbench.core.settings import flag_of
 from workbench.core.snapshots import counted, duration
-from workbench.samplers.settings import DrawSettings
+from workbench.samplers.settings import OPTIONS, DrawSettings
 from workbench.timing.settings import OURS, BenchSettings
 
 if TYPE_CHECKING:
@@ -41,6 +43,8 @@ def bench(
     from workbench.timing.contest.standing import ContestSnapshot
 
     values = given(flags, assignments)
+    if not target and (options_given := sorted(given(flags).keys() & {"shape", *OPTIONS})):
+        raise InputError(f"{flag_of(options_given[0])} describes your sampler. Name it as TARGET.")
     settings = (
         BenchSettings.of_target(target, values) if target else BenchSettings.from_values(values)
     )

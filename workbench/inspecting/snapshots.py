@@ -7,6 +7,7 @@ from workbench.core.findings import Report
 from workbench.core.snapshots import Array, Snapshot
 
 MAX_DRAWN_SERIES = 500
+MAX_SAVED_CELLS = 100_000
 MAX_SAVED_POINTS = 1_000_000
 """Of the curves in one CSV file. A spreadsheet has 1,048,576 rows."""
 
@@ -20,8 +21,6 @@ class SliceAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class SlicePicture:
-    """A slice of an array, reduced to a heat map and a histogram."""
-
     """A slice of an array, pooled into blocks where it has more cells than a plot has pixels."""
 
     array: str
@@ -43,6 +42,8 @@ class SlicePicture:
     corner: list[list[str]]
     edges: Array
     counts: Array
+    values: Array | None
+    """All of the slice, for a CSV file, unless it has more than `MAX_SAVED_CELLS`."""
 
 
 @dataclass(frozen=True)

@@ -147,8 +147,8 @@ def cards(summary: Summary, fold: bool = False, to_source: bool = False) -> list
 
 
 def brief_cards(findings: Sequence[FindingData]) -> list[Element]:
-    """Renders findings as their place and message. Each unfolds to its source and its fix."""
-    return _folded_cards(findings, _brief_card)
+    """Renders errors and warnings as their place and message, which unfold to the rest."""
+    return _folded_cards([each for each in findings if each["severity"] != "note"], _brief_card)
 
 
 def understood(summary: Summary) -> Element | None:

@@ -140,9 +140,9 @@ def categorical_samplers(
         return allowed().softmax(-1) if logits else allowed()
 
     def ours() -> torch.Tensor:
-        if logits or masked:
-            return sampler.sample(**{form: given}, mask=mask)
-        return sampler.sample(given)
+        if logits:
+            return sampler.sample(logits=given, mask=mask)
+        return sampler.sample(given, mask=mask) if masked else sampler.sample(given)
 
     def categorical(validate: bool) -> object:
         return Categorical(**{form: allowed()}, validate_args=validate).sample()

@@ -44,7 +44,6 @@ class TimingSettings(DrawSettings):
     """
 
     job = "workbench.timing.starting:timing_job"
-    not_flags = (*DrawSettings.not_flags, "env")
 
     env = param.String(
         "",

@@ -1,7 +1,6 @@
 """The Timing view."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import panel as pn
@@ -9,15 +8,15 @@ import panel_material_ui as pmui
 
 from workbench.core.snapshots import counted, duration
 from workbench.engine.pool import Engine
-from workbench.reporting.html import cards, table
+from workbench.reporting.html import brief_cards, table
 from workbench.reporting.summary import Tone
-from workbench.samplers.checks import GUESS
 from workbench.timing.contest.standing import ContestSnapshot
 from workbench.timing.results import TimingSnapshot
 from workbench.timing.settings import (
     OURS,
     TimingSettings,
 )
+from workbench.views.chooser.controls import MODE_BUTTONS
 from workbench.views.chooser.view import SubjectView
 from workbench.views.common.form import FULL_WIDTH
 from workbench.views.common.plot_data import Column, Series, saves_as
@@ -61,7 +60,12 @@ class TimingView(SubjectView):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine, exclusive=is_local())
         self._kind = pmui.RadioButtonGroup(
-            options=[_SAMPLER, _ENVIRONMENT], value=_SAMPLER, size="small", **FULL_WIDTH
+            label="What to time?",
+            options=[_SAMPLER, _ENVIRONMENT],
+            value=_SAMPLER,
+            size="small",
+            sx=MODE_BUTTONS,
+            **FULL_WIDTH,
         )
         self._laid_out: object = None
         self._left_env = ""
@@ -69,7 +73,7 @@ class TimingView(SubjectView):
         self._kind.param.watch(self._switch, "value")
         self._plots, self._sweeps = pn.Column(sizing_mode="stretch_width"), list[SweepPlot]()
         self._bar = pmui.LinearProgress(value=0, sizing_mode="stretch_width", margin=(4, 8))
-        self._findings = Text("findings")
+        self._findings = Text("brief")
         self._comparisons, self._details = Text("comparisons"), Text("details")
         self._timed: TimingSnapshot | None = None
         saves_as(self._comparisons, self._comparison_series)
@@ -86,7 +90,7 @@ class TimingView(SubjectView):
             rows += [self.pair("max_elements"), self.pair("shape")]
         else:
             rows += [self.pair("max_elements", "ppo_seeds"), self.pair("samplers", "cartpole")]
-        return [Text("hint", "What to time?"), self._kind, *rows, Text("hint", _HOW)]
+        return [self._kind, *rows, Text("hint", _HOW)]
 
     def figures(self) -> list[Any]:
         return [self._bar, self._findings, self._plots, self._comparisons, self._details]
@@ -131,7 +135,8 @@ class TimingView(SubjectView):
     def draw(self, snapshot: TimingSnapshot) -> None:
         standing = snapshot.standing if isinstance(snapshot, ContestSnapshot) else None
         self._bar.value = round(100 * snapshot.progress)
-        self._findings.show_elements(*_cards(snapshot) if standing else ())
+        findings = snapshot.report.summary().findings if standing else []
+        self._findings.show_elements(*brief_cards(findings))
         self._lay_out_plots(sweeps_of(standing) if standing else OUR_SWEEPS)
         before, self._timed = self._timed, snapshot
         if before and before.results == snapshot.results and snapshot.results:
@@ -210,9 +215,3 @@ class TimingView(SubjectView):
         for row, (work, each) in enumerate((r.work, t) for r in results for t in r.timings):
             columns = time_columns([each], {**STATISTICS, "first_call": "first call"})
             yield Series(_DETAILS, each.contender, columns, [work], "work", each.device, None, row)
-
-
-def _cards(snapshot: TimingSnapshot) -> list[Any]:
-    """Leaves out the guess of a kernel's arguments, which the chooser shows."""
-    faults = [found for found in snapshot.report.findings if found.code != GUESS.code]
-    return cards(replace(snapshot.report, findings=faults).summary(), fold=True)

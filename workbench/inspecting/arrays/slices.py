@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.core.errors import SettingError
 from workbench.formats.stored import Array, Stored
-from workbench.inspecting.snapshots import SliceAxis, SlicePicture
+from workbench.inspecting.snapshots import MAX_SAVED_CELLS, SliceAxis, SlicePicture
 
 MAX_CELLS = 2_000_000
 _MAP_SIDE, _BINS, _CORNER, _MAX_MARKS = 200, 50, (6, 8), 2000
@@ -122,4 +122,5 @@ def picture_of(name: str, array: Stored, selection: str, can_be_mended: bool) ->
         corner=corner,
         edges=edges,
         counts=counts,
+        values=np.array(values) if values.size <= MAX_SAVED_CELLS else None,
     )

@@ -45,8 +45,13 @@ class ContestJob(SlicedTiming):
         choice = choose_device_for(settings)
         self._backend, self._slow = choice.backend, list[tuple[Size, str]]()
         self._standing = standing = Standing(
-            *(settings.target, settings.short_name, settings.subject_kind),
-            *(choice.backend.label, choice.backend.kind, choice.why_not_gpu, self._threads),
+            settings.target,
+            settings.short_name,
+            settings.subject_kind,
+            hardware=choice.backend.label,
+            device=choice.backend.kind,
+            why_not_gpu=choice.why_not_gpu,
+            threads=self._threads,
             checked=[BUSY.code],
         )
         self._entrant: Entrant | None = None

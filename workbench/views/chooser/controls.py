@@ -40,7 +40,7 @@ _FOR_THE_TRUSTED = {
     EDITOR: "Only a trusted visitor may compile code. Choose Built-in or Broken.",
 }
 _EDITED = "The editor's text has changed. Press Compile and run."
-_BUTTONS = {
+MODE_BUTTONS = {
     "marginTop": "4px",
     "& .MuiToggleButton-root": {
         "textTransform": "none",
@@ -78,7 +78,7 @@ class Chooser:
             options=MODES,
             value=self.mode,
             size="small",
-            sx=_BUTTONS,
+            sx=MODE_BUTTONS,
             **FULL_WIDTH,
         )
         self._modes.param.watch(lambda event: setattr(self, "value", event.new), "value")

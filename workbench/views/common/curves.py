@@ -98,7 +98,7 @@ class Overlay:
     def display(self, earlier: Sequence[Followed], points: Callable[[Any], Sequence[Any]]) -> None:
         """`points` gives a run's x and y, which are empty if it has no data for this plot."""
         self._drawn = [(run, x, y) for run in earlier for x, y in [points(run)]]
-        rows = [
+        rows: list[tuple[Any, ...]] = [
             (x, y, colour, run.label)
             for (run, x, y), colour in zip(self._drawn, OVERLAY_COLOURS, strict=False)
         ]

@@ -104,12 +104,13 @@ def slice_grid(picture: SlicePicture) -> Grid:
 
 
 def _slice_series(data: SlicePicture) -> Iterator[Series]:
-    """A block of cells is named by its first."""
-    (tall, wide), name = data.block, f"{data.array}[{data.selection}]"
+    """A slice that is too large to save whole gives its blocks, each named by its first cell."""
+    name = f"{data.array}[{data.selection}]"
+    cells, (tall, wide) = (data.cells, data.block) if data.values is None else (data.values, (1, 1))
     unit = "value" if tall * wide == 1 else f"mean of {tall} × {wide} values"
     rows = data.rows.name, data.rows.indices[::tall]
     columns = data.columns.name, data.columns.indices[::wide]
-    yield from image_series(f"Heat map of {name}", unit, data.cells, rows, columns)
+    yield from image_series(f"Heat map of {name}", unit, cells, rows, columns)
     left, right = data.edges[:-1], data.edges[1:]
     bins = [Column("count", "values", data.counts), Column("from", "value", left)]
     bins.append(Column("to", "value", right))

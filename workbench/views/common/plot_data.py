@@ -95,6 +95,6 @@ def image_series(
     """Makes a series of each row of a heat map. An axis is its name and its cells' positions."""
     (y_unit, y), (x_unit, x) = rows, columns
     return [
-        Series(title, f"{y_unit} {y[row]}", [Column(IMAGE, unit, line)], x, x_unit, first_row=row)
+        Series(title, f"{y_unit}: {y[row]}", [Column(IMAGE, unit, line)], x, x_unit, first_row=row)
         for row, line in enumerate(cells)
     ]

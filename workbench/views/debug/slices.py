@@ -8,6 +8,7 @@ import panel_material_ui as pmui
 
 from workbench.inspecting.snapshots import SlicePicture
 from workbench.reporting.html import table
+from workbench.views.common.plot_data import saves_as
 from workbench.views.common.text import Text
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ class SlicePlots:
 
     def __init__(self) -> None:
         self._caption, self._corner = Text("status"), Text("corner")
+        saves_as(self._corner, list)  # The heat map's data has those values, unrounded.
         self._plots = pn.Column(sizing_mode="stretch_width")
         self._grid: Grid | None = None
         self._frame: object = None

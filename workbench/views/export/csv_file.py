@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +60,13 @@ def report_series(report: Report) -> list[Series]:
     summary = report.summary()
     verdict = [(report.target or "this view", summary.verdict, summary.reason)]
     findings = [
-        (found.code, found.severity, found.where.file, found.where.line, found.message)
+        (
+            found.code,
+            found.severity,
+            PurePath(found.where.file or "").name,
+            found.where.line,
+            found.message,
+        )
         for found in report.findings
     ]
     numbers = [(name, value) for name, value in report.data.items() if type(value) in (int, float)]

@@ -44,6 +44,8 @@ def plot_series(plot: Any) -> Iterator[Series]:
             if field not in saved and data.get(field, x) is not x:
                 saved.add(field)
                 columns.append(Column(label, label, data[field]))
+        if ticks := plot.xaxis[0].major_label_overrides:
+            x = [as_number(str(ticks.get(place, place))) for place in x]
         yield Series(title, name, columns, x, x_unit)
     for series in declared.values():
         yield from series

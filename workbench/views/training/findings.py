@@ -34,8 +34,7 @@ class RunFindings:
             faults = [
                 found
                 for found in (report.summary().findings if report else ())
-                if found["severity"] != "note"
-                and (found["where"]["file"] or found["message"] not in verdict)
+                if found["where"]["file"] or found["message"] not in verdict
             ]
             self.text.show_elements(*brief_cards(faults))
         except (InputError, *ODD_DATA):  # The verdict still says what it can of a damaged run.

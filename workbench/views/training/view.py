@@ -319,6 +319,7 @@ class TrainingView(RunView):
         if type(self._scene) is not kind:
             self._scene, grew = kind(), True
             self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
+            self._beside.visible = bool(self._beside.objects)
         self._scene.listed_runs = [entry.folder.name for entry in self._runs.siblings]
         self._scene.earlier = self._runs.earlier
         self._scene.display(ours, grew)

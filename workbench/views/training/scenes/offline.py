@@ -13,18 +13,30 @@ from workbench.views.training.scenes.base import Scene, curve_among, document_of
 _CURVES = tuple(
     Curve(metric, title, unit, "updates", explain)
     for metric, title, unit, explain in (
-        ("return", "Return", "greedy episodes", "What greedy play earns in the environment."),
+        ("return", "Return", "reward per episode", "What greedy play earns in the environment."),
         ("td_loss", "TD loss", "of Q", "It can be small while the policy is bad."),
-        ("predicted_q", "Predicted Q", "at the start", "It should meet the realised return."),
-        ("realised_return", "Realised return", "discounted", "What the policy earns when run."),
-        ("weighted_dr", "Weighted DR", "discounted", "That return, estimated from the logs alone."),
+        (
+            "predicted_q",
+            "Predicted Q",
+            "discounted reward",
+            "At an episode's start. It should meet the realised return.",
+        ),
+        (
+            "realised_return",
+            "Realised return",
+            "discounted reward",
+            "What the policy earns when run.",
+        ),
+        ("weighted_dr", "Weighted DR", "discounted reward", "That return, by the logs alone."),
         ("effective_episodes", "Effective episodes", "count", "Below 30, there is no interval."),
         ("reward_loss", "Reward loss", "squared error", "Of the estimates' model of the reward."),
         ("evaluation_loss", "Evaluation loss", "of F", "Of their model of the policy's value."),
         ("steps_per_second", "Speed", "updates per second", "It dips at each evaluation."),
     )
 )
-_MEAN_Q = Curve("mean_q", "Mean Q", "of the batch", "updates", "Steady growth means divergence.")
+_MEAN_Q = Curve(
+    "mean_q", "Mean Q", "discounted reward", "updates", "Steady growth means divergence."
+)
 _OF_ESTIMATE = "What this estimator makes of the policy at each evaluation, from the logs alone."
 
 

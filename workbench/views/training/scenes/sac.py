@@ -13,7 +13,6 @@ from workbench.views.common.curves import Curve, Overlay
 from workbench.views.common.plots import (
     BLUE,
     GREY,
-    ORANGE,
     RED,
     add_glyph,
     add_hover,
@@ -31,8 +30,8 @@ _CURVES = (
     Curve(
         "return",
         "Return",
-        "while exploring",
-        explain="Of the latest episodes; it should rise, and then level off.",
+        "reward per episode",
+        explain="Of the latest episodes, which explore; it should rise, and then level off.",
     ),
     Curve(
         "saturation",
@@ -52,7 +51,12 @@ _CURVES = (
         "reward per nat",
         explain="It rises while the policy explores too little, and else falls.",
     ),
-    Curve("q", "Mean Q", "of the batch", explain="It should level off near the discounted return."),
+    Curve(
+        "q",
+        "Mean Q",
+        "discounted reward",
+        explain="The batch's mean should level off near the discounted return.",
+    ),
     Curve(
         "critic_loss",
         "Critic loss",
@@ -126,9 +130,7 @@ class SacScene(Scene):
             215,
             "Once it has learned, the dots lie on the line.",
         )
-        optimal = add_glyph(
-            plot, Line, self._choices, x="z", y="optimal", color=ORANGE, line_width=3
-        )
+        optimal = add_glyph(plot, Line, self._choices, x="z", y="optimal", color=GREY, line_width=3)
         learned = add_glyph(
             plot, Scatter, self._choices, x="z", y="learned", color=BLUE, size=4, alpha=0.6
         )
