@@ -62,6 +62,7 @@
     if (clips && el.scrollWidth > el.clientWidth + 1 && el.clientWidth > 1 && !isNotch && !within(el, SCROLLS)) {
       if (!el.matches(".MuiSwitch-root, .MuiLinearProgress-root, .MuiTouchRipple-root, .bk-CartesianFrame")) note("too wide", el.textContent || el.className)
     }
+    if (el.matches(".bk-panel-models-layout-Column") && el.scrollHeight > el.clientHeight + 12) note("overlaps the next", el.className)
     for (const node of el.childNodes) {
       if (node.nodeType == Node.TEXT_NODE && node.data.trim() && !isNotch) measureText(node, el)
     }

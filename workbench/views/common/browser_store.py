@@ -33,6 +33,8 @@ class BrowserStore:
         """Whether the browser has given its values, which it does just after the page loads."""
         self.works = True
         """False if the browser's storage is blocked or full. Values then last until a reload."""
+        self.changes = 0
+        """Rises whenever a value, or `works`, may have changed."""
         self._texts: dict[str, str] = {}
         self._unsent: dict[str, str | None] = {}
         self._writes = Spacer(name="writes", tags=[0, []], visible=False)
@@ -71,6 +73,7 @@ class BrowserStore:
 
     def _keep(self, key: str, text: str | None) -> bool:
         """Changes the copy, and says whether there was room."""
+        self.changes += 1
         texts = {name: kept for name, kept in self._texts.items() if name != key}
         if text is not None:
             texts[key] = text
@@ -82,7 +85,7 @@ class BrowserStore:
     def _receive(self, attr: str, old: Any, new: Any) -> None:
         match new:
             case [bool(works), list(entries)]:
-                self.loaded, self.works = True, works
+                self.loaded, self.works, self.changes = True, works, self.changes + 1
                 for entry in entries[:MAX_STORED_KEYS]:
                     match entry:
                         case [str(key), str() | None as text] if key not in self._unsent:

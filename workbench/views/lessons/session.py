@@ -1,37 +1,26 @@
 """One learner's way through one lesson: a prediction, and then one goal at a time."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import panel as pn
-import panel_material_ui as pmui
 
+from workbench.core.errors import figure
 from workbench.engine.pool import Engine
 from workbench.lessons.experiments.settings import EXPERIMENTS
 from workbench.lessons.goals import Condition
-from workbench.lessons.parser import MARKDOWN, UNDECIDED_CHOICE, Lesson, plain
+from workbench.lessons.parser import MARKDOWN, Lesson, plain
+from workbench.lessons.progress import UNDECIDED, Progress, read_progress
 from workbench.reporting.html import Element, element, help_mark
 from workbench.runs.record import Record
-from workbench.views.common.text import Text
+from workbench.views.common.text import Text, Verdict
 from workbench.views.export.buttons import job_record
+from workbench.views.lessons.controls import Action, Actions, Bookmark, choices_of
 from workbench.views.lessons.experiments import RunningExperiment
 
-BUTTON: dict[str, Any] = {"size": "small", "margin": (6, 8), "sizing_mode": "stretch_width"}
-UNDECIDED = -1
-"""A choice of its own, because the widget replaces no choice by the first."""
 _SIGNS = {"=": "is", "!=": "is not", "<": "below", "<=": "at most", ">": "above", ">=": "at least"}
-
-
-def choices_of(options: dict[str, Any]) -> Any:
-    small = {"& .MuiTypography-root": {"fontSize": 14}, "& .MuiRadio-root": {"padding": "4px 8px"}}
-    return pmui.RadioBoxGroup(
-        options={UNDECIDED_CHOICE: UNDECIDED, **options},
-        value=UNDECIDED,
-        inline=False,
-        margin=(2, 12),
-        sx=small,
-        sizing_mode="stretch_width",
-    )
 
 
 class LessonSession:
@@ -39,53 +28,50 @@ class LessonSession:
 
     def __init__(self, lesson: Lesson, engine: Engine, on_leave: Callable[[], None]) -> None:
         self._lesson, self._engine, self._on_leave = lesson, engine, on_leave
+        self._progress, self._bookmark = Progress(), Bookmark(lesson.name)
+        self._was_edited = False
         self._experiment: RunningExperiment | None = None
-        self._at, self._met, self._clicked = 0, False, False
-        self._met_by = 0
-        """The `Status.attempt` that met the step's goal."""
-        self._text, self._goal, self._measured = Text("lesson"), Text("goal"), Text("measured")
-        self._outcome = Text("verdict")
-        self._choices = choices_of({plain(words): i for i, words in enumerate(lesson.choices)})
-        self._button = pmui.Button(
-            label="Run it and see", disabled=True, on_click=self._note_click, **BUTTON
-        )
+        self._met_by: int | None = None
+        """The `Status.attempt` that met the goal, until the learner leaves its step."""
+        self._written: object = None
+        self._text, self._goal, self._outcome = Text("lesson"), Text("goal"), Text("verdict")
+        self._choices = choices_of([plain(words) for words in lesson.choices])
         self._question = pn.Column(self._choices, sizing_mode="stretch_width")
-        parts = self._text, self._question, self._goal, self._outcome, self._button, self._measured
-        self.side = pn.Column(*parts, sizing_mode="stretch_width")
-        waiting = Text("verdict")
-        waiting.show_verdict("open", "Predict first.", "The experiment then runs here.")
-        self.main = pn.Column(waiting, sizing_mode="stretch_width")
-        heading = element("h3", "", lesson.steps[0].heading)
-        self._text.show_elements(markdown(lesson.introduction), heading, markdown(lesson.question))
+        parts = self._text, self._question, self._goal, self._outcome
+        self.side, self.footer = pn.Column(*parts, sizing_mode="stretch_width"), Text("measured")
+        self._waiting = Text("verdict")
+        self._waiting.show_verdict("open", "Predict first.", "The experiment then runs here.")
+        self.main = pn.Column(self._waiting, sizing_mode="stretch_width")
+
+    def actions(self) -> Actions:
+        progress = self._progress
+        if not progress.predicted:
+            decided = self._choices.value != UNDECIDED
+            return {"onward": Action("Run it and see", self._predict, decided)}
+        at, is_met = progress.at, progress.at < progress.passed
+        onward = Action("Next step", partial(self._go_to, at + 1), is_met)
+        if at + 1 == len(self._lesson.steps):
+            onward = Action("Next lesson", self._on_leave, is_met)
+        return {
+            "back": Action("Back", partial(self._go_to, at - 1), at > 0),
+            "onward": onward,
+            "anew": Action("Start over", self._start_over),
+        }
 
     def refresh(self) -> None:
-        if self._clicked:
-            self._clicked = False
-            self._go_on()
-        if self._experiment is None:
-            self._button.disabled = self._choices.value == UNDECIDED
-            return
-        self._experiment.refresh()
-        measures, status = self._experiment.measures, self._experiment.status
-        self._measured.show_elements(*self._listed(measures))
-        goal = self._lesson.steps[self._at].goal
-        if self._met and not (goal and self._at):
-            return
-        held = [False] * len(goal)
-        if measures and status.snapshot and status.settings:
-            facts = status.settings.values() | measures
-            held = [condition.holds(status.snapshot.report, facts) for condition in goal]
-        self._goal.show_elements(*map(self._described, goal, held))
-        if all(held) and (measures or self._at > 0):
-            self._met_by = status.attempt
-            self._on_met()
-        elif self._met and measures and status.attempt == self._met_by:
-            # More draws have overturned it.
-            self._met, self._button.disabled = False, True
-            self._outcome.show("")
-        elif self._met:
-            detail = "The experiment now on screen does not meet it."
-            self._outcome.show_verdict("open", "You met this goal earlier.", detail)
+        if (stored := self._bookmark.news()) is not None:
+            self._resume(read_progress(self._lesson, stored))
+        progress, held = self._progress, []
+        if progress.predicted != bool(self._experiment):
+            self._open_or_close_experiment()
+        if self._experiment:
+            self._experiment.refresh()
+            progress.note_settings(self._lesson, self._experiment.view.form.asked)
+            held = self._judge(self._experiment)
+        else:
+            progress.choice = self._choices.value
+        self._show(held)
+        self._bookmark.keep(progress.stored(self._lesson))
 
     def record(self) -> Record | None:
         return job_record(self._experiment.status) if self._experiment else None
@@ -94,51 +80,100 @@ class LessonSession:
         if self._experiment:
             self._experiment.close()
 
-    def _note_click(self, _: object) -> None:
-        """Leaves the work to `refresh`: plots made here could arrive after their first data."""
-        self._clicked = True
+    def _predict(self) -> None:
+        self._progress = replace(self._progress, choice=self._choices.value, predicted=True)
+        self._was_edited = False
 
-    def _go_on(self) -> None:
+    def _go_to(self, step: int) -> None:
+        self._progress.at, self._met_by = step, None
+
+    def _start_over(self) -> None:
+        self._resume(Progress(finished_before=self._progress.has_finished(self._lesson)))
+
+    def _resume(self, progress: Progress | None) -> None:
+        """Takes up that progress. A tab that shows the experiment stays at its own step."""
+        if progress is None:
+            self._was_edited = not self._progress.predicted
+            return
+        if self._experiment:
+            progress.at = min(self._progress.at, progress.passed)
+        self._progress, self._met_by = progress, None
+        self._choices.value = progress.choice
+
+    def _open_or_close_experiment(self) -> None:
         lesson = self._lesson
-        if self._experiment is None and self._choices.value != UNDECIDED:
-            self._experiment = RunningExperiment(
-                self._engine, lesson.settings, lesson.controls, shows_verdict=True
-            )
-            self.main.objects, self._question.objects = [self._experiment], []
-            self._show_step(lesson.question)
-            self._outcome.show_verdict("open", "You predicted:", self._choice(self._choices.value))
-        elif self._met and self._at + 1 < len(lesson.steps):
-            self._at, self._met = self._at + 1, False
-            self._show_step(lesson.steps[self._at].text)
+        if self._experiment:
+            self._experiment.close()
+            self._experiment = None
+        else:
+            settings = self._progress.settings_for(lesson)
+            self._experiment = RunningExperiment(self._engine, settings, lesson.controls, True)
+        self.main.objects = [self._experiment or self._waiting]
+        self._question.objects = [] if self._experiment else [self._choices]
+
+    def _judge(self, experiment: RunningExperiment) -> list[bool]:
+        """Says which conditions of the step's goal hold, and passes the step once all do."""
+        progress, measures, status = self._progress, experiment.measures, experiment.status
+        goal = self._lesson.steps[progress.at].goal
+        held = [False] * len(goal)
+        if measures and status.snapshot and status.settings:
+            facts = status.settings.values() | measures
+            held = [condition.holds(status.snapshot.report, facts) for condition in goal]
+        if progress.at == progress.passed:
+            if all(held) and (measures or progress.at > 0):
+                progress.passed, self._met_by = progress.passed + 1, status.attempt
+        elif progress.at and measures and not all(held) and status.attempt == self._met_by:
+            progress.passed = progress.at  # More draws have overturned it.
+        return held
+
+    def _show(self, held: list[bool]) -> None:
+        progress, experiment = self._progress, self._experiment
+        is_explained = progress.at == 0 and progress.passed > 0
+        if (page := (progress.predicted, progress.at, is_explained)) != self._written:
+            self._written = page
+            self._text.show_elements(*self._words(is_explained))
+        goal = () if is_explained else self._lesson.steps[progress.at].goal
+        self._goal.show_elements(*map(self._described, goal, held))
+        self.footer.show_elements(*self._listed(experiment.measures) if experiment else ())
+        if verdict := self._verdict(all(held)):
+            self._outcome.show_verdict(*verdict)
+        else:
             self._outcome.show("")
-        elif self._met:
-            self._on_leave()
 
-    def _show_step(self, text: str) -> None:
-        steps = self._lesson.steps
-        heading = f"{steps[self._at].heading} (step {self._at + 1} of {len(steps)})"
-        self._text.show_elements(element("h3", "", heading), markdown(text))
-        self._button.param.update(label="Next step", disabled=True)
+    def _words(self, is_explained: bool) -> list[Element]:
+        lesson, at = self._lesson, self._progress.at
+        step = lesson.steps[at]
+        heading = element("h3", "", f"{step.heading} (step {at + 1} of {len(lesson.steps)})")
+        if at:
+            return [heading, markdown(step.text)]
+        explanation = [markdown(step.text)] * is_explained
+        return [markdown(lesson.introduction), heading, markdown(lesson.question), *explanation]
 
-    def _on_met(self) -> None:
-        lesson, last = self._lesson, self._at + 1 == len(self._lesson.steps)
-        self._met = True
-        if self._at == 0:
-            self._show_step(f"{lesson.question}\n\n{lesson.steps[0].text}")
-            answer = self._choice(lesson.answer)
-            if self._choices.value == lesson.answer:
-                self._outcome.show_verdict("pass", "As you predicted:", answer)
-            else:
-                detail = f"{answer}\nYou predicted: {self._choice(self._choices.value)}"
-                self._outcome.show_verdict("warn", "A surprise:", detail)
-        elif last:
-            asked_to_fail = any(each.name == "finding" for each in lesson.steps[-1].goal)
+    def _verdict(self, holds: bool) -> Verdict | None:
+        lesson, progress = self._lesson, self._progress
+        if self._was_edited:
+            return "open", "This lesson has changed.", "So it starts again from its question."
+        if progress.at == 0:
+            return self._of_prediction() if progress.predicted else None
+        if progress.at == progress.passed:
+            return None
+        is_last, goal = progress.at + 1 == len(lesson.steps), lesson.steps[progress.at].goal
+        if not holds:
+            headline = "You finished this lesson." if is_last else "You met this goal earlier."
+            return "open", headline, "The experiment now on screen does not meet the goal."
+        if is_last:
+            asked_to_fail = any(each.name == "finding" for each in goal)
             detail = "This fault is the one that you were to cause. " * asked_to_fail
-            detail += "The experiment stays yours to play with."
-            self._outcome.show_verdict("pass", "Lesson complete.", detail)
-        elif lesson.steps[self._at].goal:
-            self._outcome.show_verdict("pass", "Measured: you did it.", "Look before you go on.")
-        self._button.param.update(disabled=False, label="Next lesson" if last else "Next step")
+            return "pass", "Lesson complete.", f"{detail}The experiment stays yours to play with."
+        return ("pass", "Measured: you did it.", "Look before you go on.") if goal else None
+
+    def _of_prediction(self) -> Verdict:
+        chosen, answer = self._choice(self._progress.choice), self._choice(self._lesson.answer)
+        if not self._progress.passed:
+            return "open", "You predicted:", chosen
+        if self._progress.choice == self._lesson.answer:
+            return "pass", "As you predicted:", answer
+        return "warn", "A surprise:", f"{answer}\nYou predicted: {chosen}"
 
     def _choice(self, number: int) -> str:
         return plain(self._lesson.choices[number])
@@ -168,9 +203,7 @@ class LessonSession:
     def _listed(self, measures: dict[str, float]) -> Iterator[Element]:
         for name, sentence in self._explanations.items():
             value = measures.get(name)
-            shown = (
-                "…" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-            )
+            shown = "…" if value is None else figure(value)
             label = element("span", "", name.replace("_", " "), help_mark(sentence))
             yield element("div", "", label, element("b", "", shown))
 

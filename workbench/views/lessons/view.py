@@ -8,16 +8,22 @@ import panel_material_ui as pmui
 from workbench.core.files import user_path
 from workbench.engine.pool import Engine
 from workbench.lessons.parser import FOLDER_VARIABLE, MYSTERY, SCRIPT_MYSTERY, Lesson, read_lessons
+from workbench.lessons.progress import read_progress
 from workbench.runs.record import Record
 from workbench.views.common.assets import ASSETS
+from workbench.views.common.browser_store import browser_store
 from workbench.views.common.form import CONTROL
 from workbench.views.common.layout import beside
 from workbench.views.common.text import Text
+from workbench.views.lessons.controls import StepButtons, key_of
 from workbench.views.lessons.mystery import Mystery, SamplerMystery, ScriptMystery
 from workbench.views.lessons.session import LessonSession
+from workbench.views.links import requested
 
 BUILT_IN = ASSETS.parent / "lessons"
 _MOST_PROBLEMS = 5
+_LATEST = "latest-lesson"
+_NOT_KEPT = "This browser's storage is blocked or full, so a reload loses your progress."
 
 
 def all_lessons() -> tuple[dict[str, Lesson], list[str]]:
@@ -38,12 +44,19 @@ class LessonsView:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lessons, problems = all_lessons()
-        self._select = pmui.Select(label="Lesson", options=self._options(), **CONTROL)
+        self._store = browser_store()
+        self._select = pmui.Select(label="Lesson", options=self._options([]), **CONTROL)
         self._select.value = self._select.values[0]
         self.linked = {"lesson": self._select}
+        self._may_resume = "lesson" not in requested()
         self._name: str | None = None
+        self._noted: str | None = None
+        self._marked_at = -1
         self._current: LessonSession | Mystery | None = None
-        self._side, self._main = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+        self._buttons, self._count = StepButtons(), Text("hint")
+        self._side, self._footer, self._main = (
+            pn.Column(sizing_mode="stretch_width") for _ in range(3)
+        )
         self._problems = Text("verdict")
         if problems:
             more = len(problems) - _MOST_PROBLEMS
@@ -51,17 +64,20 @@ class LessonsView:
             self._problems.show_verdict("warn", "Left out:", "\n".join(lines))
 
     def refresh(self) -> None:
-        name = str(self._select.value)
-        if name != self._name or self._current is None:
-            self.close()
-            if lesson := self._lessons.get(name):
-                self._current = LessonSession(lesson, self._engine, self._open_next)
-            else:
-                kind = ScriptMystery if name == SCRIPT_MYSTERY else SamplerMystery
-                self._current = kind(self._engine)
-            self._name = name
-            self._side.objects, self._main.objects = [self._current.side], [self._current.main]
+        if self._may_resume and self._store.loaded:
+            self._may_resume = False
+            if (latest := self._store.get(_LATEST)) in self._select.values:
+                self._select.value = latest
+        if self._current:
+            self._buttons.act(self._current.actions())
+        if self._current is None or self._select.value != self._name:
+            self._current = self._open(str(self._select.value))
         self._current.refresh()
+        self._buttons.show(self._current.actions())
+        if self._store.loaded and self._noted != self._name:
+            self._noted = self._name
+            self._store.put(_LATEST, self._name)
+        self._mark_finished()
 
     def record(self) -> Record | None:
         return self._current.record() if self._current else None
@@ -70,9 +86,37 @@ class LessonsView:
         if self._current:
             self._current.close()
 
-    def _options(self) -> dict[str, str]:
+    def _open(self, name: str) -> LessonSession | Mystery:
+        self.close()
+        opened: LessonSession | Mystery
+        if lesson := self._lessons.get(name):
+            opened = LessonSession(lesson, self._engine, self._open_next)
+        else:
+            opened = (ScriptMystery if name == SCRIPT_MYSTERY else SamplerMystery)(self._engine)
+        self._name = name
+        self._side.objects, self._footer.objects = [opened.side], [opened.footer]
+        self._main.objects = [opened.main]
+        return opened
+
+    def _mark_finished(self) -> None:
+        if self._store.changes == self._marked_at:
+            return
+        self._marked_at = self._store.changes
+        finished = [
+            name
+            for name, lesson in self._lessons.items()
+            if (progress := read_progress(lesson, self._store.get(key_of(name))))
+            and progress.has_finished(lesson)
+        ]
+        if (options := self._options(finished)) != self._select.options:
+            self._select.options = options
+            self._select.param.trigger("value")  # The browser knows the value by its label.
+        kept = "This browser keeps your progress." if self._store.works else _NOT_KEPT
+        self._count.show(f"{len(finished)} of {len(self._lessons)} lessons finished. {kept}")
+
+    def _options(self, finished: list[str]) -> dict[str, str]:
         options = {
-            f"{number}. {lesson.title}": name
+            f"{number}. {lesson.title}{' ✓' * (name in finished)}": name
             for number, (name, lesson) in enumerate(self._lessons.items(), 1)
         }
         return options | {
@@ -85,4 +129,5 @@ class LessonsView:
         self._select.value = names[names.index(self._name) + 1]
 
     def __panel__(self) -> pn.viewable.Viewable:
-        return beside([self._select, self._side], [self._problems, self._main], width=400)
+        side = [self._select, self._count, self._side, self._buttons, self._footer]
+        return beside(side, [self._problems, self._main], width=400)
