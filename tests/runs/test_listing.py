@@ -84,7 +84,11 @@ def test_arguments_are_compared_whatever_their_form():
     assert named_arguments(words, "a.py") == {
         "started by": "uv run",
         "arguments": "in",
-        **{"--lr": "-1e-3", "--fast": "", "--n": "2", "k": "v", "-x": "a=b"},
+        "--lr": "-1e-3",
+        "--fast": "",
+        "--n": "2",
+        "k": "v",
+        "-x": "a=b",
     }
 
 
