@@ -30,13 +30,13 @@ def test_a_fault_is_hidden_until_the_diagnosis(monkeypatch):
             return snapshot and code in [finding.code for finding in snapshot.report.findings]
 
         wait_until(found)
-        assert view._button.disabled
+        assert not view.actions()["onward"].enabled
         sent = str(document.to_json(deferred=False))
         for secret in (fault, code, BROKEN[fault].wrong, mystery.TELLS[fault], "987654321"):
             assert secret not in sent
         view._view.value = "Frequencies"  # where this fault's tell is not
         view._choices.value = list(mystery.TELLS).index(fault)
-        view._button.clicks += 1
+        view.actions()["onward"].act()
         assert view._view.value == "Streams"
         view.refresh()
         sent = str(document.to_json(deferred=False))
@@ -61,7 +61,7 @@ def test_a_script_and_its_findings_are_hidden_until_the_diagnosis(monkeypatch):
         assert "what the buffer holds" in before
         assert not [secret for secret in (*answers, "987654321") if secret in before]
         view._choices.value = 0
-        view._button.clicks += 1
+        view.actions()["onward"].act()
         after = sent()
         assert all(answer in after for answer in answers)
 

@@ -171,7 +171,7 @@ def test_runs_from_elsewhere_keep_their_spikes_and_nans_and_are_compared(visit, 
     wait_until(lambda: tab.data("Value loss")[1]["x"][-1:] == [19_999])
     _, curve, marks, *_ = tab.data("Value loss")
     assert (len(curve["y"]) <= 801, max(curve["y"])) == (True, 1e6)
-    assert (marks["x"], marks["value"]) == ([12_345], ["nan"])
+    assert (marks["x"], marks["value"]) == ([12_345], ["NaN"])
     assert json.loads((writer.folder / "manifest.json").read_text())["device"] == MARKUP
 
     for seed, clip in ((0, 0.1), (4, 0.1), (1, 0.5)):

@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 from workbench.core.checks import Check
 from workbench.core.common_checks import INF, NAN
-from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError
+from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError, figure
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report, Where
 from workbench.core.job import Job
@@ -211,7 +211,7 @@ class TrainingRun:
         lasting = list(self.findings)  # The checkpoint omits findings that a longer run may undo.
         self._note_new_findings()
         if goal is not None and self.final_return is not None and self.final_return < goal:
-            message = f"The return is {self.final_return:.4g}; the goal is {goal:g}."
+            message = f"The return is {figure(self.final_return, 4)}; the goal is {goal:g}."
             self._note(UNSOLVED.warning(message))
         self._write_due_files(final=True)
         self._save(lasting)

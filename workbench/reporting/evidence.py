@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from workbench.core.errors import figure
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.words import printable
 
@@ -87,7 +88,7 @@ def _shortened(value: Any, numbers: int, first: int = 0) -> str:
     """Writes a number, or some of a vector's from `first` on. None is a number that is unknown."""
     values = value if isinstance(value, list) else [value]
     digits = 5 if len(values) == 1 else 3
-    shown = ["?" if x is None else f"{x:.{digits}g}" for x in values[first : first + numbers]]
+    shown = ["?" if x is None else figure(x, digits) for x in values[first : first + numbers]]
     if len(values) < 2:
         return "".join(shown)
     return f"[{' '.join(['…'] * bool(first) + shown + ['…'] * (len(values) > first + numbers))}]"

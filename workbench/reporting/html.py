@@ -8,6 +8,7 @@ from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from workbench.core.errors import figure, span
 from workbench.reporting.evidence import Remark, cell_in, consequences, offending_rows, places
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary, Tone
@@ -287,10 +288,10 @@ def _inputs(inputs: list[dict[str, Any]]) -> Element:
     described = []
     for item in inputs:
         words = f"{item['dtype']} {item['shape']}"
-        if "min" in item:
-            words += f" from {item['min']:.4g} to {item['max']:.4g}"
+        if ends := span(item.get("min"), item.get("max"), 4):
+            words += f" from {ends}"
         if "value" in item:
-            words += f", with {float(item['value']):.6g} at the first bad index"
+            words += f", with {figure(item['value'], 6)} at the first bad index"
         described.append(words)
     return element("p", "hint", f"Inputs: {'; '.join(described)}.")
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from workbench.core.errors import figure, span
 from workbench.reporting.words import counted, printable
 
 MAX_ROWS, MAX_CELL = 60, 200
@@ -73,6 +74,11 @@ def _cell(value: Any) -> str:
     return "" if value is None else printable(str(value))[:MAX_CELL]
 
 
+def _value(value: Any) -> str:
+    """A stored report has the text "nan" or "inf" in the place of such a number."""
+    return figure(value) if str(value) in ("nan", "inf", "-inf") else _cell(value)
+
+
 def _watch_facts(data: dict[str, Any], device: str) -> str:
     ranks = f"{len(data['ranks'])} ranks; the first took " if "ranks" in data else ""
     steps = counted(data.get("steps", 0), "optimiser step")
@@ -116,7 +122,7 @@ def _file_facts(data: dict[str, Any]) -> str:
 def _contents_table(data: dict[str, Any], kind: str) -> Table:
     entries, keys = list(data[kind].items()), _KINDS[kind]
     rows = [
-        [_cell(name), *(_cell(entry[key]) for key in keys)] for name, entry in entries[:MAX_ROWS]
+        [_cell(name), *(_value(entry[key]) for key in keys)] for name, entry in entries[:MAX_ROWS]
     ]
     if len(rows) < len(entries):
         rows.append([f"… and {len(entries) - len(rows):,} more", *[""] * len(keys)])
@@ -152,7 +158,7 @@ def dataset_summary(dataset: dict[str, Any]) -> str:
     returns, dropped = dataset["returns"], sum(dataset["dropped"].values())
     episodes = counted(dataset["episodes"], "episode")
     words = f"{counted(dataset['transitions'], 'transition')} in {episodes}"
-    words += f", with a mean return of {returns['mean']:.4g}" if returns else ""
+    words += f", with a mean return of {figure(returns['mean'], 4)}" if returns else ""
     return words + f"; {counted(dropped, 'row')} left out" * bool(dropped) + "."
 
 
@@ -161,7 +167,7 @@ def support_summary(data: dict[str, Any]) -> str:
     sizes = [
         f"{size:,.0f} of {support[noun]:,} {noun}"
         for noun in ("episodes", "transitions")
-        if (size := support.get(f"effective_{noun}")) is not None
+        if (size := support.get(f"effective_{noun}")) is not None and math.isfinite(float(size))
     ]
     return f"Effective sample size: {', '.join(sizes)}." if sizes else ""
 
@@ -184,7 +190,9 @@ def _dataset_rows(dataset: dict[str, Any]) -> dict[str, str]:
     rows = {"episodes": f"{dataset['terminated']:,} terminated, {dataset['truncated']:,} truncated"}
     for name in ("lengths", "returns", "rewards"):
         if spread := dataset[name]:
-            rows[name] = f"{spread['min']:.4g} to {spread['max']:.4g}, mean {spread['mean']:.4g}"
+            rows[name] = (
+                f"{span(spread['min'], spread['max'], 4)}, mean {figure(spread['mean'], 4)}"
+            )
     rows["observation"] = str(dataset["observation_shape"])
     counts = dataset.get("action_counts", [])
     shares = [f"{a}: {count / dataset['transitions']:.1%}" for a, count in enumerate(counts[:12])]
@@ -211,12 +219,10 @@ def why_no_interval(name: str, estimate: dict[str, Any]) -> str | None:
 
 
 def interval_text(name: str, estimate: dict[str, Any], digits: int) -> str:
-    """Gives an estimate's interval, or why it has none. In JSON, a NaN is the string "nan"."""
-    low, high = float(estimate["low"]), float(estimate["high"])
-    why = why_no_interval(name, estimate)
-    if why or not math.isfinite(high - low):
-        return f"no interval: {_cell(why)}" if why else "no interval"
-    return f"{low:.{digits}g} to {high:.{digits}g}"
+    """Gives an estimate's interval, or why it has none."""
+    if why := why_no_interval(name, estimate):
+        return f"no interval: {_cell(why)}"
+    return span(estimate["low"], estimate["high"], digits) or "no interval"
 
 
 def _estimate_table(data: dict[str, Any], true: dict[str, Any]) -> Table:
@@ -224,10 +230,14 @@ def _estimate_table(data: dict[str, Any], true: dict[str, Any]) -> Table:
         [
             ESTIMATORS[name],
             each["per"],
-            f"{each['value']:.4g}",
+            figure(each["value"], 4),
             interval_text(name, each, 4),
-            *([f"{true[each['per']]['value']:.4g}" if each["per"] in true else ""] if true else []),
-            f"{data['logged'][each['per']]:.4g}",
+            *(
+                [figure(true[each["per"]]["value"], 4) if each["per"] in true else ""]
+                if true
+                else []
+            ),
+            figure(data["logged"][each["per"]], 4),
         ]
         for name, each in data["estimates"].items()
     ]
@@ -243,7 +253,7 @@ def side_name(runs: list[str]) -> str:
 
 def _comparison_facts(data: dict[str, Any]) -> str:
     returns = data["curves"].get("return", {})
-    ends = [f"{float(end['mean']):.4g} {side}" for side, end in returns.items() if end]
+    ends = [f"{figure(end['mean'], 4)} {side}" for side, end in returns.items() if end]
     sentences = [f"The return ends at {' and '.join(ends)}."] if ends else []
     sentences += [f"{s.title()}: {printable(side_name(data[s]))}" for s in _SIDES]
     return "\n".join(sentences)
@@ -261,7 +271,7 @@ def _comparison_tables(data: dict[str, Any]) -> dict[str, Table]:
 def _ending(end: dict[str, Any] | None) -> str:
     if end is None:
         return ""
-    mean, lowest, highest = (f"{float(end[key]):.4g}" for key in ("mean", "lowest", "highest"))
-    spread = f" ({lowest} to {highest})" if end["runs"] > 1 else ""
-    nonfinite = f", without {end['nonfinite']:,} NaN or inf" if end["nonfinite"] else ""
+    mean, ends = figure(end["mean"], 4), span(end["lowest"], end["highest"], 4)
+    spread = f" ({ends})" if ends and end["runs"] > 1 else ""
+    nonfinite = f", without {end['nonfinite']:,} NaN or ∞" if end["nonfinite"] else ""
     return f"{mean}{spread}{nonfinite}"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
+from workbench.core.errors import figure
 from workbench.reporting.results import ODD_DATA
 from workbench.reporting.run_keys import run_key
 from workbench.reporting.words import first_sentence, printable
@@ -59,19 +60,15 @@ def trend(data: Mapping[str, Any]) -> str:
         title = "Return" if source == ENVIRONMENT else f"Return ({printable(source)[:60]})"
         counted = f"{count:,d} {'episode' if source == ENVIRONMENT else 'value'}{'s' * (count > 1)}"
         if figures["trend"] == "unknown":
-            return f"{title}: {_number(figures['mean'])} on average over {counted}; no trend yet."
+            return f"{title}: {figure(figures['mean'])} on average over {counted}; no trend yet."
         first, last = (
-            f"{_number(figures[end])} ± {_number(figures[f'{end}_noise'], 2)}"
+            f"{figure(figures[end])} ± {figure(figures[f'{end}_noise'], 2)}"
             for end in ("first", "last")
         )
         verb = {"rose": "rose", "fell": "fell", "flat": "no clear change,"}[figures["trend"]]
-        peak = f", after a peak of {_number(figures['peak'])}" if "peak" in figures else ""
+        peak = f", after a peak of {figure(figures['peak'])}" if "peak" in figures else ""
         return f"{title}: {verb} from {first} to {last}{peak} (first and last fifth of {counted})."
     return ""
-
-
-def _number(value: float, digits: int = 3) -> str:
-    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 
 def query_of_run(folder: Path) -> str:

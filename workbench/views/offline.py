@@ -9,6 +9,7 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import Line, VBar
 
+from workbench.core.errors import figure
 from workbench.core.settings import Settings
 from workbench.engine.pool import Engine
 from workbench.formats.limits import MAX_PAGE_DATASET_MB
@@ -238,12 +239,11 @@ def _outcome(results: dict[str, Any], greedy: float | None) -> str:
     estimates, words = results.get("estimates", {}), []
     if each := estimates.get("weighted_dr"):
         interval = interval_text("weighted_dr", each, 3)
-        words.append(f"Weighted DR says {each['value']:.3g} ({interval}).")
-    words.append(f"Q predicts {results['q']['predicted']:.3g}.")
+        words.append(f"Weighted DR says {figure(each['value'])} ({interval}).")
+    words.append(f"Q predicts {figure(results['q']['predicted'])}.")
     if true := results.get("true"):
-        words.append(
-            f"The true value is {true['episode']['value']:.3g}; greedy play returns {greedy:.3g}."
-        )
+        value = figure(true["episode"]["value"])
+        words.append(f"The true value is {value}; greedy play returns {figure(greedy)}.")
     else:
         words.append("Name an environment to see the true value.")
     return " ".join(words)

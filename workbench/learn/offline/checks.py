@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench.core.checks import Check
+from workbench.core.errors import figure
 from workbench.core.findings import Finding
 from workbench.learn.offline import intervals
 from workbench.learn.offline.intervals import ENOUGH_EPISODES, NoInterval
@@ -228,7 +229,7 @@ def _overestimate(q: dict[str, Any]) -> list[Finding]:
         return []
     if not q["predicted"] - actual > noise + _TOLERATED_EXCESS * max(q["scale"], abs(actual)):
         return []
-    message = f"Q predicts a discounted return of {q['predicted']:.3g}, but {against}."
+    message = f"Q predicts a discounted return of {figure(q['predicted'])}, but {against}."
     fix = (
         "The maximum in the target picks up the errors of rarely logged actions. Log with more "
         "exploration, or try backup=sarsa."
@@ -248,8 +249,9 @@ def _support(support: dict[str, Any]) -> list[Finding]:
         found.append(SUPPORT.warning(message, _EXPLORE, evidence=support))
     elif fault:
         message = (
-            f"The ratios of the policy's probabilities to the logged ones average {covered:.3g}, "
-            "but true ones average at most 1. The weighted estimates are wrong."
+            f"The ratios of the policy's probabilities to the logged ones average "
+            f"{figure(covered)}, but true ones average at most 1. "
+            "The weighted estimates are wrong."
         )
         fix = "Log the probability of the action that was taken, in that action's own row."
         found.append(SUPPORT.warning(message, fix, evidence=support))

@@ -10,7 +10,7 @@ import torch
 from workbench.auditing.statistics.draw_sums import sum_draws
 from workbench.auditing.statistics.policy_draws import BANDS, PAIRINGS, DrawSums, Judgement
 from workbench.core.common_checks import INF, NAN
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, figure
 from workbench.core.findings import Finding, Where
 from workbench.cuda.backend import Backend
 from workbench.cuda.memory import require_memory
@@ -207,8 +207,9 @@ class DrawAudit:
             return []
         at = tuple(wrong.nonzero()[0].tolist())
         message = (
-            f"For {self._agent(at)}, the sampler returned the log-probability {claimed[at]:.4g}; "
-            f"the policy's is {true[at]:.4g}. PPO's ratio starts from the wrong one."
+            f"For {self._agent(at)}, the sampler returned the log-probability "
+            f"{figure(claimed[at], 4)}; the policy's is {figure(true[at], 4)}. "
+            "PPO's ratio starts from the wrong one."
         )
         fix = (
             "Draw from the probabilities given, and return the natural logarithm of the drawn one."

@@ -9,6 +9,7 @@ import numpy as np
 import panel_material_ui as pmui
 from bokeh.models import Line, MultiLine, Range1d, Scatter
 
+from workbench.core.errors import figure
 from workbench.inspecting.snapshots import Thinned
 from workbench.runs.record import Record
 from workbench.runs.series import ThinnedSeries
@@ -201,7 +202,7 @@ class CurvePlot:
         keep_axes(self.plot, empty=not len(x) and self._earlier.is_empty)
         self._runs = [*filter(None, (run, *earlier))]
         marks = [
-            (step, str(value), count, source.label)
+            (step, figure(value), count, source.label)
             for source in self._runs
             for step, value, count in self._series(source).marks()
         ]

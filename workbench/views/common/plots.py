@@ -31,7 +31,8 @@ _FRAME = "frame"
 _SMALL_TEXT = ":host { --bokeh-font-size: 12px; font-size: 12px; }"
 _CONTAINER = ":host { container-type: inline-size; }"
 _WRAPPING = """:host .bk-grid {
-    display: flex; flex-wrap: wrap; gap: 2px 12px; max-width: calc(100cqw - var(--axis-width, 80px) - 4px);
+    display: flex; flex-wrap: wrap; gap: 2px 12px;
+    max-width: calc(100cqw - var(--axis-width, 80px) - 4px);
 }"""
 
 

@@ -10,6 +10,7 @@ import panel as pn
 from bokeh.models import ColorBar, FactorRange, HBar, LogColorMapper, NumeralTickFormatter, Scatter
 from bokeh.palettes import Viridis256
 
+from workbench.core.errors import figure
 from workbench.views.common.curves import shortened
 from workbench.views.common.plot_data import Column, Series, saves_as
 from workbench.views.common.plots import (
@@ -132,7 +133,7 @@ class _Map:
         labels = [shortened(layer) for layer in layers]
         labels = labels if len(set(labels)) == len(labels) else layers
         cells = [
-            (left, right, label, float(size), str(size), (left + right) / 2, layer)
+            (left, right, label, float(size), figure(size, 6), (left + right) / 2, layer)
             for label, layer, row in zip(labels, layers, table, strict=False)
             for left, right, size in zip(steps, ends, row, strict=False)
             if size is not None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.auditing.settings import AuditSettings
+from workbench.core.errors import figure
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.formats.contents import Contents
@@ -57,7 +58,7 @@ def html_report_of(record: Record, figures: Sequence[Any] = ()) -> HtmlReport:
         else:
             saved.add_figures([health])
     numbers = [
-        (name.replace("_", " "), f"{value:,}" if isinstance(value, int) else f"{value:.6g}")
+        (name.replace("_", " "), f"{value:,}" if isinstance(value, int) else figure(value, 6))
         for name, value in report.data.items()
         if type(value) in (int, float)
     ]

@@ -11,7 +11,7 @@ from bokeh.models import HoverTool
 from workbench.views.common.plot_data import Column, Series, declared_series, table_series, title_of
 
 _HEIGHTS = ("y", "bottom", "y0", "top", "y1")
-_NUMBER = re.compile(r"[-+]?(\d[\d,]*\.?\d*(e[-+]?\d+)?|nan|inf)")
+_NUMBER = re.compile(r"[-+]?(\d[\d,]*\.?\d*(e[-+]?\d+)?|NaN|∞)")
 
 
 def plot_series(plot: Any) -> Iterator[Series]:
@@ -97,5 +97,5 @@ def _text(html: str) -> str:
 def _as_number(cell: str) -> Any:
     if not _NUMBER.fullmatch(cell):
         return cell
-    plain = cell.replace(",", "")
+    plain = cell.replace(",", "").replace("∞", "inf")
     return int(plain) if plain.isdecimal() and len(plain) < 20 else float(plain)

@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 from bokeh.models import Line, Scatter
 
 from workbench.auditing.settings import AuditSettings
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, figure
 from workbench.core.settings import Settings
 from workbench.core.snapshots import AuditSnapshot
 from workbench.engine.handle import Status
@@ -149,7 +149,7 @@ class Training(ExperimentView):
         return (
             "open",
             "Trained.",
-            f"Fresh episodes returned {before:.3g} before and {after:.3g} after.",
+            f"Fresh episodes returned {figure(before)} before and {figure(after)} after.",
         )
 
     def measures(self, snapshot: TrainingSnapshot) -> dict[str, float]:

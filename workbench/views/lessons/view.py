@@ -94,6 +94,7 @@ class LessonsView:
         else:
             opened = (ScriptMystery if name == SCRIPT_MYSTERY else SamplerMystery)(self._engine)
         self._name = name
+        opened.refresh()  # First, or the browser would hear of parts that it is never given.
         self._side.objects, self._footer.objects = [opened.side], [opened.footer]
         self._main.objects = [opened.main]
         return opened

@@ -35,7 +35,7 @@ class Row:
     def final_return(self) -> str:
         if (value := self.entry.last_return) is None:
             return ""
-        return "NaN" if math.isnan(value) else figure(value).replace("inf", "∞")
+        return figure(value)
 
     @property
     def started(self) -> str:

@@ -195,7 +195,8 @@ class Session:
             shape = self._shape_of(role)
             size = math.prod(shape) * element
             if size > MAX_ARRAY_BYTES:
-                problem = f"'{argument.name}' would take {size:,} bytes; the limit is 1 GB."
+                limit = f"the limit is {MAX_ARRAY_BYTES:,}"
+                problem = f"'{argument.name}' would take {size:,} bytes; {limit}."
                 raise SettingError(setting, problem)
             address = self.machine.allocate(key, ARRAYS[role], size, element)
             self._arrays[key] = address, element
