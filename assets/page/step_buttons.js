@@ -26,7 +26,7 @@ export function render({model, el}) {
     const mark = (resting) => buttons.forEach((button) => { button.ariaDisabled = resting })
     mark("true")
     clearTimeout(timer)
-    timer = setTimeout(() => mark(press = null), milliseconds)
+    timer = setTimeout(() => mark(null), milliseconds)
   }
   const draw = () => {
     for (const button of buttons) {
@@ -39,15 +39,16 @@ export function render({model, el}) {
   for (const button of buttons) {
     button.onkeydown = (event) => { if (event.repeat && event.key == "Enter") event.preventDefault() }
     button.onclick = (event) => {
-      if (button.ariaDisabled || event.detail > 1) return
+      if (button.ariaDisabled) return
       press = event
       rest(LONGEST_WAIT_MILLISECONDS)
       model.send_msg({turn, pressed: button.name})
     }
   }
-  // The next screen may have put something else under the pointer, such as one of its answers.
+  // The next screen may have put anything under the pointer, such as one of its answers.
   const guard = (event) => {
-    if (press && Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) < SAME_PLACE_PIXELS) {
+    const distance = press ? Math.hypot(event.clientX - press.clientX, event.clientY - press.clientY) : Infinity
+    if (distance < SAME_PLACE_PIXELS && (buttons[0].ariaDisabled || event.detail > 1)) {
       event.preventDefault()
       event.stopPropagation()
     }
