@@ -19,7 +19,7 @@ JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 6) | st.floats() | st.text(max_size=4),
     lambda inner: (
         st.lists(inner, max_size=2)
-        | st.dictionaries(st.sampled_from(["sampler", "table", "own_sampler"]), inner)
+        | st.dictionaries(st.sampled_from(["sampler", "table", "own"]), inner)
     ),
     max_leaves=4,
 )
@@ -42,7 +42,7 @@ def test_only_an_edit_of_the_choices_or_goals_loses_the_place():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"own_sampler": "x.py:f"}, {"sampler": "frozen-stream"}, {"table": "-1"}]
+    "settings", [{"own": "x.py:f"}, {"sampler": "frozen-stream"}, {"table": [None]}]
 )
 def test_stored_settings_are_held_to_the_lessons_controls(settings):
     assert HALF_WAY.settings_for(CHANCE).sampler == "softmax-twice"
