@@ -1,5 +1,6 @@
 """The Sampler view: how often each thread draws each action, beside its target."""
 
+import re
 from statistics import NormalDist
 from typing import Any
 
@@ -11,12 +12,14 @@ from bokeh.models import ColumnDataSource, Line, LinearColorMapper, Quad, Rect, 
 from bokeh.palettes import interp_palette
 
 from workbench.auditing.snapshots import Bars, PooledMap, SamplerSnapshot
+from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import TARGET_PRESETS, SamplerSettings
 from workbench.views.chooser.drawing import DrawingView
 from workbench.views.common.form import CONTROL
+from workbench.views.common.linked import Linked
 from workbench.views.common.plots import (
     BLUE,
     GREY,
@@ -62,6 +65,7 @@ class SamplerView(DrawingView):
         ]
         for widget in self._focus:
             widget.param.watch(self._look, "value")
+        self.linked["thread"] = Linked(self._name_thread, self._show_thread)
 
         colours = LinearColorMapper(
             palette=interp_palette(("#eef4f9", "#0b4f80"), 64), low=0, high=1, high_color=RED
@@ -169,6 +173,16 @@ class SamplerView(DrawingView):
     def _look(self, *_: object) -> None:
         env, agent = (max(0, widget.value or 0) for widget in self._focus)
         self.job.look_at((env, agent))
+
+    def _name_thread(self) -> str:
+        focus = [widget.value or 0 for widget in self._focus]
+        return ",".join(map(str, focus)) * any(focus)
+
+    def _show_thread(self, text: str) -> None:
+        if not (found := re.fullmatch(r"([0-9]{1,9}),([0-9]{1,9})", text)):
+            raise InputError("must be an environment and an agent, such as 2,0.")
+        for widget, number in zip(self._focus, found.groups(), strict=True):
+            widget.param.update(end=None, value=int(number))  # The next snapshot gives the end.
 
     def _drill_in(self, tap: Any) -> None:
         """Shows the clicked thread, or the worst of those that the clicked cell covers."""

@@ -264,6 +264,17 @@ class CurveChoice:
         )
         self._asked: object = None
         self._curves: list[Curve] = []
+        self._awaited: list[str] = []
+        """What a link has chosen, until the run's series have been read."""
+
+    @property
+    def value(self) -> str:
+        """The choice, for a link, with one name in each line."""
+        return "\n".join(self.control.value or self._awaited)
+
+    @value.setter
+    def value(self, text: str) -> None:
+        self._awaited, self._asked = text.splitlines()[:PLOTS], None
 
     def curves(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
         """Returns a curve for each plot, the large one first."""
@@ -294,6 +305,8 @@ class CurveChoice:
         """Offers these series in the control, and returns the chosen ones."""
         if names != self.control.options:
             self.control.options = names
+        if awaited := [name for name in self._awaited if name in names]:
+            self.control.value, self._awaited = awaited, []
         return [name for name in self.control.value if name in names]
 
 

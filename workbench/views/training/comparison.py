@@ -46,9 +46,9 @@ class RunComparison:
             RunMenu(label, partial(self.choose, side), MAX_SIDE)
             for side, label in enumerate(("Before", "After"))
         ]
-        self._choice = CurveChoice()
+        self.curve_choice = CurveChoice()
         self.controls = [menu.control for menu in self._menus]
-        self.controls += [self._choice.control, Text("hint", f"{_HOW} {BANDS}")]
+        self.controls += [self.curve_choice.control, Text("hint", f"{_HOW} {BANDS}")]
         self._differences, self._findings = Text("contents"), Text("findings")
         self._plots = pn.Column(sizing_mode="stretch_width")
         self._grid: Grid | None = None
@@ -141,7 +141,7 @@ class RunComparison:
         from workbench.views.common.holoviews_plots import comparison_grid
 
         bands, preset = comparison.bands, comparison.after[0].settings.get("preset")
-        names = self._choice.among(bands)
+        names = self.curve_choice.among(bands)
         layers = [
             (n, band and (band.runs, len(band.steps) > 1)) for n in names for band in bands[n]
         ]

@@ -37,6 +37,7 @@ from workbench.views.export.buttons import job_record
 from workbench.views.training.comparison import CompareSwitch, RunComparison
 from workbench.views.training.findings import RunFindings
 from workbench.views.training.scenes.base import ON_POLICY_CURVES, Scene
+from workbench.views.training.scenes.on_policy import RolesScene
 from workbench.views.training.scenes.registry import scene_type
 from workbench.views.training.verdicts import describe_log, describe_training, describe_watched
 
@@ -61,8 +62,14 @@ class TrainingView(RunView):
         )
         self._preset.param.watch(self._choose_preset, "value")
         self._compare = CompareSwitch(engine.guest, self._runs)
-        self.linked = {"preset": self._preset, "mine": Linked(self._name_mine, self._open_mine)}
-        self.linked |= {**self._runs.linked, "compare": self._compare}
+        self.linked = {
+            "preset": self._preset,
+            "mine": Linked(self._name_mine, self._open_mine),
+            **self._runs.linked,
+            "compare": self._compare,
+            "curves": Linked(lambda: self._curve_choice.value, self._choose_curves),
+            "role": Linked(lambda: getattr(self._scene, "role", ""), self._choose_role),
+        }
         self._open = pmui.Button(
             label=_OPEN, size="small", visible=False, on_click=self._open_shown, margin=(4, 10)
         )
@@ -246,6 +253,18 @@ class TrainingView(RunView):
         if not entry or entry.command != "train" or entry.folder in self._why_not_opened:
             return False
         return entry.folder != self.folder and self._engine.may_resume(entry.folder)
+
+    @property
+    def _curve_choice(self) -> CurveChoice:
+        return self._comparing.curve_choice if self._comparing else self._choice
+
+    def _choose_curves(self, names: str) -> None:
+        self._follow_comparison()
+        self._curve_choice.value = names
+
+    def _choose_role(self, name: str) -> None:
+        if isinstance(self._scene, RolesScene):
+            self._scene.role = name
 
     def _name_mine(self) -> str:
         """Names this tab's run for a link, unless that is the one shown, which `run` names."""

@@ -38,9 +38,20 @@ class RolesScene(Scene):
 
     def __init__(self) -> None:
         self._roles: list[str] = []
+        self._linked_role = ""
         self._returns: list[CurvePlot] = []
         self._role = pmui.RadioButtonGroup(size="small", margin=(6, 10), options=[""])
         self._top, self._bottom = (pn.Column(sizing_mode="stretch_width") for _ in range(2))
+
+    @property
+    def role(self) -> str:
+        return "" if self._role.value == self._role.options[0] else str(self._role.value)
+
+    @role.setter
+    def role(self, name: str) -> None:
+        self._linked_role = name
+        if name in self._role.options:
+            self._role.value = name
 
     def figures(self) -> list[Any]:
         return [self._top, *self.own_figures(), self._bottom]
@@ -82,6 +93,7 @@ class RolesScene(Scene):
             ]
             offered = roles[:_MOST_BUTTONS] or [""]
             self._role.param.update(options=offered, value=offered[0], width=130 * len(offered))
+            self.role = self._linked_role
             self._top.objects = [plot_row(*(each.plot for each in self._returns))] if roles else []
             self._bottom.objects = [self._role] if roles else []
             if len(roles) > _MOST_ROLES:

@@ -1,0 +1,133 @@
+"""A link reproduces its view: whatever is done to its controls, in every view of the page."""
+
+import random
+import re
+from urllib.parse import parse_qsl
+
+import panel as pn
+import panel_material_ui as pmui
+import pytest
+from bokeh.document import Document
+from panel.io.state import set_curdoc
+from panel.layout.base import ListLike, NamedListLike
+
+from tests.runs.made_up import make_run
+from tests.support import wait_until
+from workbench.engine.pool import Engine
+from workbench.engine.scheduler import Scheduler
+from workbench.reporting.run_keys import run_key
+from workbench.views import links, visitors
+from workbench.views.common.visible_runs import ALL_RUNS
+from workbench.views.lessons.view import LessonsView
+from workbench.views.page import VIEWS
+
+NUMBERS = ["0", "1", "2", "0.5", "64"]
+"""Few, so that they often meet a default, or a preset's value."""
+NOT_IN_A_LINK = ("Share with guests", "Interpreter")
+"""The first is kept on disk. Of the second, a link has only a whole choice: its path."""
+
+
+@pytest.fixture
+def engine(runs, monkeypatch):
+    """A trusted visitor's, whose jobs never start."""
+    monkeypatch.setattr(Scheduler, "_serve", lambda *_: None)
+    monkeypatch.setattr(visitors, "has_token", lambda: True)
+    engine = Engine(workers=1)
+    with set_curdoc(Document()):
+        yield engine.for_tab(guest=False)
+    engine.close()
+
+
+def with_runs(runs):
+    made = [make_run(runs, seed, clip=clip) for seed, clip in ((0, 0.1), (1, 0.5), (2, 0.1))]
+    ALL_RUNS.outdate()
+    wait_until(lambda: (listing := ALL_RUNS.latest()) and run_key(made[-1]) in listing.by_key)
+    return made
+
+
+class Visit:
+    def __init__(self, name, engine, query=""):
+        self.view, link = VIEWS[name](engine), links.Link()
+        self.refresh()
+        link.follow(self.view, dict(parse_qsl(query, keep_blank_values=True)), confirmed=True)
+        self.layout = self.view.__panel__()
+        self.refresh()
+
+    @property
+    def query(self):
+        return links.query_of(links.state_of(self.view))
+
+    def refresh(self):
+        self.view._polled_at = 0
+        self.view.refresh()
+
+    def controls(self):
+        found = [each for each in _controls_in(self.layout) if each.label not in NOT_IN_A_LINK]
+        if isinstance(self.view, LessonsView):  # The browser keeps the answers.
+            found = found[:1]
+        return {each.label or str(each.options): each for each in found}
+
+    def set(self, label, value):
+        self.controls()[label].value = value
+        self.refresh()
+
+    def state(self):
+        """A run's menu may name the very run that its first option had led to."""
+        shown = {label: _meant(control.value) for label, control in self.controls().items()}
+        return shown | {"Show run": None, "Watched run": None, "link": self.query}
+
+
+def _meant(value):
+    return float(value) if re.fullmatch(r"[0-9.]+", str(value)) else value
+
+
+def _controls_in(thing):
+    thing = thing if isinstance(thing, pn.viewable.Viewable) else thing.__panel__()
+    if not thing.visible:
+        return
+    if isinstance(thing, pmui.Accordion):
+        thing.active = [0]
+    if isinstance(thing, ListLike | NamedListLike):
+        for part in thing.objects:
+            yield from _controls_in(part)
+    elif isinstance(thing, pmui.Switch | pmui.TextInput | pmui.IntInput) or hasattr(
+        thing, "values"
+    ):
+        yield thing
+
+
+def _some_value(control, rng):
+    if isinstance(control, pmui.MultiChoice):
+        return rng.sample(control.values, min(2, len(control.values)))
+    if isinstance(control, pmui.Switch):
+        return not control.value
+    if isinstance(control, pmui.IntInput):
+        return rng.randrange(3)
+    return rng.choice(NUMBERS if isinstance(control, pmui.TextInput) else control.values or [None])
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_after_any_changes_a_link_gives_the_state_that_made_it(name, engine, runs):
+    with_runs(runs)
+    rng, sender = random.Random(name), Visit(name, engine)
+    for _ in range(6):
+        for _ in range(8):
+            controls = sender.controls()
+            menus = [label for label in controls if hasattr(controls[label], "values")]
+            if not (among := rng.choice([list(controls), menus]) or list(controls)):
+                break
+            control = controls[label := rng.choice(among)]
+            before = control.value
+            sender.set(label, _some_value(control, rng))
+            if getattr(getattr(sender.view, "form", None), "errors", None):
+                control.value = before  # A link holds only what is valid.
+        sender.refresh()
+        assert Visit(name, engine, sender.query).state() == sender.state()
+
+
+def test_a_setting_at_its_own_default_outlasts_a_preset_with_another(engine):
+    sender = Visit("Offline", engine)
+    sender.set("Data", "Catch, perfect play")
+    assert Visit("Offline", engine, "data=Catch, perfect play").view.form.asked.epsilon == 0
+    sender.set("Random share", "1")
+    assert Visit("Offline", engine, sender.query).view.form.asked.epsilon == 1
