@@ -16,7 +16,7 @@ import panel as pn
 
 from workbench.cli.main import main
 from workbench.core.files import replace_file
-from workbench.engine import quota
+from workbench.engine import quota, unattended
 from workbench.views import page
 
 
@@ -39,5 +39,5 @@ if hasattr(signal, "SIGUSR1"):
 os.environ["WORKBENCH_SEATS"] = "3"
 quota.TAB_DISK = 2 * quota.LEAST_RUN_BYTES
 quota.SLICE_CPU_SECONDS = 2
-page._GONE_SECONDS = 0.5
+page._GONE_SECONDS = unattended.RETURN_SECONDS = 0.5
 main()

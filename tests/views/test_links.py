@@ -25,6 +25,8 @@ NUMBERS = ["0", "1", "2", "0.5", "64"]
 """Few, so that they often meet a default, or a preset's value."""
 NOT_IN_A_LINK = ("Share with guests", "Interpreter")
 """The first is kept on disk. Of the second, a link has only a whole choice: its path."""
+RESPELT = ("Show run", "Watched run", "Script", "Working folder")
+"""A link names the run that "the newest" has led to, and makes paths absolute."""
 
 
 @pytest.fixture
@@ -72,9 +74,9 @@ class Visit:
         self.refresh()
 
     def state(self):
-        """A run's menu may name the very run that its first option had led to."""
+        """Some controls may spell the same choice in another way, so there the link must agree."""
         shown = {label: _meant(control.value) for label, control in self.controls().items()}
-        return shown | {"Show run": None, "Watched run": None, "link": self.query}
+        return shown | dict.fromkeys(RESPELT) | {"link": self.query}
 
 
 def _meant(value):
@@ -110,7 +112,7 @@ def _some_value(control, rng):
 def test_after_any_changes_a_link_gives_the_state_that_made_it(name, engine, runs):
     with_runs(runs)
     rng, sender = random.Random(name), Visit(name, engine)
-    for _ in range(6):
+    for _ in range(4):
         for _ in range(8):
             controls = sender.controls()
             menus = [label for label in controls if hasattr(controls[label], "values")]

@@ -58,6 +58,7 @@ class SamplerView(DrawingView):
             **CONTROL,
         )
         self._preset.param.watch(self._use_preset, "value")
+        self._is_naming = False
         self.form.widgets["table"].param.watch(self._table_edited, "value")
         self._focus = [
             pmui.IntInput(label=label, value=0, start=0, **CONTROL)
@@ -116,6 +117,7 @@ class SamplerView(DrawingView):
         return [self._top, plot_row(self._map.plot, self._errors.plot)]
 
     def refresh(self) -> None:
+        self._name_the_preset()
         """Also offers the target's controls for the sampler's kind, even if it was refused."""
         super().refresh()
         if self.chooser.is_continuous != self._offers_mean:
@@ -128,7 +130,6 @@ class SamplerView(DrawingView):
         elif self._plots and snapshot.edges:
             self._plots.display(snapshot.bars, *snapshot.edges)
         self._errors.display(snapshot)
-        self._name_the_preset()
         self._deviations = pooled = snapshot.deviations
         self._map.display_pooled(pooled)
         (env, agent), (tall, wide) = snapshot.focus, pooled.block
@@ -152,15 +153,17 @@ class SamplerView(DrawingView):
             self.form.forget_errors("mean", "log_std")
 
     def _use_preset(self, event: Any) -> None:
-        if event.new in TARGET_PRESETS:
+        if event.new in TARGET_PRESETS and not self._is_naming:
             self.form.fill(TARGET_PRESETS[event.new])
 
     def _name_the_preset(self) -> None:
         """Selects the preset that matches the table, since a link gives only the table."""
-        if self._preset.value == _OWN_TABLE:
-            asked = self.form.asked.values().items()
-            alike = (name for name, preset in TARGET_PRESETS.items() if preset.items() <= asked)
-            self._preset.value = next(alike, _OWN_TABLE) if not self.form.errors else _OWN_TABLE
+        if self._preset.value == _OWN_TABLE and not self.form.errors:
+            table = self.form.shown("table")
+            alike = (name for name, preset in TARGET_PRESETS.items() if preset["table"] == table)
+            self._is_naming = True  # The sizes on screen stay, whatever the preset's are.
+            self._preset.value = next(alike, _OWN_TABLE)
+            self._is_naming = False
 
     def _table_edited(self, event: Any) -> None:
         preset = TARGET_PRESETS.get(self._preset.value)

@@ -79,10 +79,10 @@ class RunPicker:
         shown = self.choice.entry
         return [entry for entry in self.choice.listed if shown and entry.digest == shown.digest]
 
-    def prefer(self, preset: str) -> None:
+    def prefer(self, preset: str, keeps_the_choice: bool) -> None:
         """Stops showing earlier runs of other presets."""
         self._preferred = preset, time.time_ns()
-        if self.choice.entry and self._is_passed_over(self.choice.entry):
+        if not keeps_the_choice and self.choice.entry and self._is_passed_over(self.choice.entry):
             self._start_afresh()
 
     def poll(self, own: Path | None) -> tuple[bool, bool]:

@@ -40,6 +40,9 @@ class Text:
     def show_elements(self, *elements: Element | None) -> None:
         self._set(element("div", self._style, *elements).html if any(elements) else "")
 
+    def set_classes(self, *names: str) -> None:
+        self._model.css_classes = list(names)
+
     def _set(self, html: str) -> None:
         html = html and f'<div class="margin">{html}</div>'
         if html != self._html:

@@ -122,8 +122,7 @@ class TrainingView(RunView):
         return pn.Column(top, self._below, *plot_rows(plots, 4), sizing_mode="stretch_width")
 
     def _choose_preset(self, event: Any) -> None:
-        if not self._is_opening:
-            self._runs.prefer(event.new)
+        self._runs.prefer(event.new, keeps_the_choice=self._is_opening)
         self.switch_to(PRESETS[event.new]())
 
     def show_settings(self, settings: RunSettings) -> None:
@@ -161,7 +160,7 @@ class TrainingView(RunView):
             self._follow_comparison()
             self._open.visible = self._shows_a_run_to_open and not self._comparing
             # A report leaves out a status that is not of the run which it is about.
-            self._status.__panel__().css_classes = [WITHHELD] * self._shows_another_run
+            self._status.set_classes(*[WITHHELD] * self._shows_another_run)
         super().refresh()
         is_judged = self._shows_a_choice or is_current(self.job.status)
         is_judged &= not (self._comparing or self._shows_an_earlier_run or self.job.status.problem)
