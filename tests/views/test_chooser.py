@@ -12,10 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from panel.io.state import set_curdoc
 
+from tests.runs.made_up import make_run
 from tests.support import SEEDED, wait_until
 from workbench.auditing.live import RandomnessJob, SamplerJob
 from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
+from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY, SHOWN_LIVE, example_source
 from workbench.samplers.settings import OPTIONS, DrawSettings, RandomnessSettings, SamplerSettings
 from workbench.views.chooser.draft import TEXT_KEY, Draft
@@ -25,18 +27,26 @@ from workbench.views.chooser.save_as import save_text
 from workbench.views.common import file_browser
 from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.file_browser import FileBrowser, list_folder, typed_path
+from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
+from workbench.views.timing import TimingView
+from workbench.views.training.verdicts import describe_training
 
 HANGS = "import pathlib, time\npathlib.Path(__file__).with_name('hung').touch()\ntime.sleep(3000)\n"
 
 
+@pytest.fixture(scope="module")
+def engine():
+    with closing(Engine(workers=2)) as engine:
+        yield engine
+
+
 @pytest.fixture
-def view(monkeypatch):
+def view(engine, monkeypatch):
     """A trusted visitor's Sampler view, which is running."""
     for module in ("common.form", "common.file_browser", "chooser.controls"):
         monkeypatch.setattr(f"workbench.views.{module}.may_run_code", lambda: True)
-    with closing(Engine(workers=2)) as engine, set_curdoc(Document()):
-        view = SamplerView(engine)
+    with set_curdoc(Document()), closing(SamplerView(engine)) as view:
         view.refresh()
         view.job.run()
         yield view
@@ -149,7 +159,7 @@ def test_each_sampler_has_its_own_options(subject, options):
     assert DrawSettings.from_values(subject).applicable_options == tuple(options.split())
 
 
-def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view):
+def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view, engine):
     def given():
         view.refresh()
         asked = view.form.asked
@@ -165,6 +175,10 @@ def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view):
     assert given() == (["--theta=0.5"], False)
     view.form.fill({"own": "a.py:f"})  # once the link is trusted
     assert given() == (["--logits"], False)
+    for kind in (RandomnessView, TimingView):
+        with closing(kind(engine)) as other:
+            other.refresh()
+        assert (other.form.asked.own, other.form.asked.logits) == (view.form.asked.own, True)
 
 
 def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tmp_path):
@@ -207,3 +221,9 @@ def test_a_broken_sampler_fails_live_or_says_where_it_does(name, kind, settings,
     if report.verdict != "fail":
         is_shown = any(name in shown for shown in SHOWN_LIVE.values())
         assert ("only the full audit" in unseen_fault(report)[0]) != is_shown
+
+
+@pytest.mark.parametrize(("sampler", "tone"), [("plain", "pass"), ("ignores-strides", "warn")])
+def test_a_training_run_with_a_broken_sampler_is_not_green(runs, sampler, tone):
+    verdict = describe_training(RunFollower(make_run(runs, 0, sampler=sampler)))
+    assert (verdict[0], "only in the full audit" in verdict[2]) == (tone, tone == "warn")

@@ -120,13 +120,20 @@ def test_a_file_is_browsed_to_followed_as_it_is_saved_and_kept(visit, start_serv
     tab.press("Stop the audit")
     tab.sees("Not covered: shared or repeating streams")
 
-    tab.type("Timeout", "77")
+    tab.type("Timeout", "77.5")
     tab.open("Randomness", "stream of its own")
     tab.sees(r"no two correlate[^$]*Sampler: .*mine.py:warm")
     server.restart()
     tab.reload()
     tab.sees(r"no two correlate[^$]*Sampler: .*mine.py:warm")
-    expect(tab.control("Timeout").locator("input")).to_have_value("77")
+    expect(tab.control("Timeout").locator("input")).to_have_value("77.5")
+    other = visit(tab.page.url, status=None)  # There the link is asked about, after a reload too.
+    other.sees("This link has more settings")
+    other.reload()
+    other.sees("Choose your file")
+    other.sees("This link has more settings")
+    other.page.context.close()
+
     tab.choose_broken("ignores strides")
     tab.sees("Sampler: ignores-strides")
     tab.reload()

@@ -42,14 +42,18 @@ def names(tab):
     return tab.page.locator("td.name a")
 
 
-def test_runs_of_any_folder_are_found_searched_renamed_compared_and_deleted(visit, server, tmp_path):
+def test_runs_of_any_folder_are_found_searched_renamed_compared_and_deleted(
+    visit, server, tmp_path
+):
     tab = visit(f"{server.url}?view=runs", status=None)
     page = tab.page
     tab.sees("No runs yet")
     (project := tmp_path / "my project").mkdir()
     script = ROOT / "examples/faults/broadcast.py"
     done = forked.run("watch", script, "--lr", "0.1", cwd=project, env={"WORKBENCH_RUNS": ""})
-    expect(row(tab, "broadcast")).to_contain_text(re.compile("fail shape.broadcast.*--lr=0.1", re.S))
+    expect(row(tab, "broadcast")).to_contain_text(
+        re.compile("fail shape.broadcast.*--lr=0.1", re.S)
+    )
     expect(row(tab, "broadcast")).to_contain_text(str(project / "workbench-runs"))
     made = [make_run(tmp_path / f"sweep{clip}", 0, clip=clip) for clip in (0.1, 0.3)]
     page.get_by_label("Search runs").fill("cartpole")

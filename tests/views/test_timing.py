@@ -40,7 +40,6 @@ def test_the_chosen_sampler_and_an_environment_are_raced(start_server, visit, tm
     tab.page.wait_for_url(re.compile("env=Acrobot"))
     server.restart()
     tab.reload()
-    tab.press("I trust this link")
     tab.sees("Press Run to time Acrobot-v1")
     tab.press("Run")
     tab.sees(r"^Acrobot-v1 is .* Gymnasium's CartPole at 1 environment")

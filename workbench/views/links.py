@@ -1,7 +1,8 @@
 """A view's state as the query of a URL, and back.
 
 A view takes part through two attributes, both optional: `linked`, its controls by name, which are
-set first, and `form`, whose settings declare the rest.
+set first, and `form`, whose settings declare the rest. With `resumes_after_reload`, what it was
+using in this browser tab needs no second confirmation.
 """
 
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ from workbench.views.visitors import TOKEN_ARGUMENT, may_run_code
 
 MAX_QUERY_CHARACTERS = 6000
 VIEW, OMITTED = "view", "omitted"
+_UNUSED = "unused"
+"""link.js adds it to a link that it keeps, if a part of that was held or refused."""
 _NOT_OURS = (TOKEN_ARGUMENT, "theme", "next", "bokeh_", "utm_")
 _MOST_REMARKS = 5
 _SCRIPT = (ASSETS / "link.js").read_text(encoding="utf-8")
@@ -91,7 +94,7 @@ class Link:
         self._query.js_on_change("tags", script)
         if document := pn.state.curdoc:
             document.js_on_event("document_ready", script)
-        self._written: dict[str, str] = {}
+        self._written: tuple[dict[str, str], bool] = {}, False
         self._unused = _Unused()
         self._unused_by: dict[object, _Unused] = {}
         self._layout = pn.Column(pn.pane.Bokeh(self._query), sizing_mode="stretch_width", margin=0)
@@ -103,21 +106,36 @@ class Link:
         What is held or refused stays there until the banner is answered, lest a reload lose it.
         """
         unused = self._unused_by.get(view) or _Unused()
+        if getattr(view, "resumes_after_reload", False) and self._was_in_use(unused.held):
+            self.follow(view, unused.held | unused.then, confirmed=True)
+            return
         if self._layout.objects[1:] != unused.banner:
             self._layout.objects = [self._layout[0], *unused.banner]
         waiting = unused.held | unused.refused
         state = state | {name: text for name, text in waiting.items() if name not in state}
-        if state != self._written:
-            self._written, self._query.tags = state, [query_of(state)]
+        if (written := (state, bool(waiting))) != self._written:
+            self._written, self._query.tags = written, [query_of(state), bool(waiting)]
 
-    def earlier(self, view: str) -> dict[str, str]:
-        """Returns the state that the view of that name last had in this browser tab."""
-        for query in self._earlier.tags:
-            if isinstance(query, str) and len(query) <= 2 * MAX_QUERY_CHARACTERS:
-                state = dict(parse_qsl(query, keep_blank_values=True))
-                if state.pop(VIEW, "") == view.lower():
-                    return state
-        return {}
+    def earlier(self, *views: str) -> dict[str, str]:
+        """Returns the last state that any view of these names had in this browser tab."""
+        names = [view.lower() for view in views]
+        state = next((each for each in self._earlier_states() if each.get(VIEW) in names), {})
+        return {name: text for name, text in state.items() if name not in (VIEW, _UNUSED)}
+
+    def _earlier_states(self) -> list[dict[str, str]]:
+        """Each view's, the newest first."""
+        return [
+            dict(parse_qsl(query, keep_blank_values=True))
+            for query in reversed(self._earlier.tags)
+            if isinstance(query, str) and len(query) <= 2 * MAX_QUERY_CHARACTERS
+        ]
+
+    def _was_in_use(self, held: dict[str, str]) -> bool:
+        """Whether this browser tab itself was using all of these values before the page loaded."""
+        if not held:
+            return False
+        used = (state for state in self._earlier_states() if _UNUSED not in state)
+        return held.items() <= {item for state in used for item in state.items()}
 
     def choose(self, name: str, text: str, options: list[Any]) -> Any:
         """Returns the option that `text` spells, or else notes a remark and returns None."""
@@ -132,7 +150,7 @@ class Link:
         left, unused = dict(values), self._unused
         if omitted := left.pop(OMITTED, ""):
             self._unused.remarks.append(
-                f"{omitted[:80]}: too long for a link, so this is the default."
+                f"{omitted[:80]}: too long for a link, so it is not in this one."
             )
         # Setting one control may bring others, as a preset brings its settings.
         while name := next((name for name in _controls(view) if name in left), None):

@@ -13,6 +13,7 @@ from bokeh.settings import settings
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
+from workbench.views.chooser.view import SubjectView, with_subject_of
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.job_view import JobView
@@ -57,6 +58,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
     "Offline": OfflineView,
     "Lessons": LessonsView,
 }
+_SUBJECT_VIEWS = ("Sampler", "Randomness", "Timing")
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
 
@@ -206,10 +208,18 @@ class Views:
             self._asked_of = None
             self.link.follow(view, self._asked)
         else:
-            self.link.follow(view, self.link.earlier(list(VIEWS)[index]))
+            self.link.follow(view, self._earlier_state(index))
         # One draw is there by the first paint. The rest wait until somebody can see them.
         if isinstance(view, JobView) and view.runs_unasked:
             view.job.step()
+
+    def _earlier_state(self, index: int) -> dict[str, str]:
+        """Returns a view's state before the reload, with the sampler last chosen in any view."""
+        state = self.link.earlier(list(VIEWS)[index])
+        if not isinstance(self._opened[index], SubjectView):
+            return state
+        is_first = sum(isinstance(view, SubjectView) for view in self._opened.values()) == 1
+        return with_subject_of(state, self.link.earlier(*_SUBJECT_VIEWS) if is_first else {})
 
     def _close_views(self) -> None:
         """Closes the views. They reopen when they can, the one in front with the same settings."""

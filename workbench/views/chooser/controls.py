@@ -66,7 +66,7 @@ class Chooser:
         self._choice, self._trusted = choice_of_page(), may_run_code()
         self._is_writing = False
         self._written: dict[str, Any] = _NO_SUBJECT | _DEFAULTS
-        self._seen = dict(self._written)
+        self._seen = {name: form.shown(name) for name in self._written}
         """The form's values, as it showed them after they were last written or read."""
         self._written_mode = BUILT_IN
         self._options: tuple[str, ...] = ()

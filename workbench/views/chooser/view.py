@@ -8,6 +8,7 @@ from workbench.core.settings import Settings
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.runs.record import Record
+from workbench.samplers.settings import OPTIONS
 from workbench.views.chooser.controls import Chooser
 from workbench.views.chooser.saves import Saves
 from workbench.views.common.job_view import JobView
@@ -17,6 +18,13 @@ from workbench.views.export.buttons import job_record
 
 SUBJECT = "subject"
 """The chooser's name in a link."""
+_IN_A_LINK = (SUBJECT, "sampler", "own", "source", *OPTIONS)
+
+
+def with_subject_of(state: dict[str, str], other: dict[str, str]) -> dict[str, str]:
+    """Returns a link's state with the sampler, and its options, of another."""
+    rest = {name: text for name, text in state.items() if name not in _IN_A_LINK}
+    return rest | {name: text for name, text in other.items() if name in _IN_A_LINK}
 
 
 class SubjectView(JobView):
@@ -24,6 +32,8 @@ class SubjectView(JobView):
 
     A subclass has settings with the fields of `DrawSettings`, and puts `chooser` in its controls.
     """
+
+    resumes_after_reload = True
 
     def __init__(
         self, engine: Engine, settings: Settings | None = None, exclusive: bool = False

@@ -3,8 +3,9 @@
 from workbench.core.errors import figure
 from workbench.core.findings import Report
 from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
-from workbench.runs.folder import REPORT, is_abandoned
+from workbench.runs.folder import REPORT, is_abandoned, latest_start
 from workbench.runs.follower import RunFollower
+from workbench.samplers.catalogue import BROKEN
 from workbench.views.common.followed_logs import LogFollower
 from workbench.views.common.text import Verdict
 from workbench.views.debug.watched_run import progress_of
@@ -42,6 +43,20 @@ def describe_watched(run: RunFollower) -> Verdict:
 
 
 def describe_training(run: RunFollower) -> Verdict:
+    """A run with a broken sampler is never green, though it may not provoke the fault."""
+    settings = latest_start(run.manifest)["settings"]
+    broken = None if settings.get("own_sampler") else BROKEN.get(str(settings.get("sampler")))
+    tone, headline, detail = _describe_progress(run, has_broken_sampler=broken is not None)
+    if tone == "fail" or not broken:
+        return tone, headline, detail
+    unseen = (
+        f"Its sampler is broken ({broken.label}), but this run has raised no alarm. Some faults "
+        "show only in the full audit, which is in the Sampler tab."
+    )
+    return "warn", headline, f"{unseen}\n{detail}"
+
+
+def _describe_progress(run: RunFollower, has_broken_sampler: bool) -> Verdict:
     status = run.status
     if errors := [found for found in run.findings if found.get("severity") == "error"]:
         finding = errors[0]
@@ -53,7 +68,7 @@ def describe_training(run: RunFollower) -> Verdict:
         detail = (
             f"Fresh episodes returned {figure(before)} before training and {figure(after)} after."
         )
-        draws = status.get("audited_draws")
+        draws = None if has_broken_sampler else status.get("audited_draws")
         audit = f" The sampler passed its audit on {draws:,} draws." if type(draws) is int else ""
         if not isinstance(goal := status.get("goal"), int | float):
             return "pass", "Finished.", detail + audit
