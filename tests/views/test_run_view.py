@@ -88,16 +88,11 @@ def test_a_link_loads_no_code_and_a_guest_controls_no_shared_run(tabs, runs, tmp
     (writer := RunWriter.create(runs, "train", "mine", settings.stored(), "CPU")).close()
     host = tabs(run=run_key(writer.folder))
     assert (host.form.asked.env, host.job.status.state) == (settings.env, "interrupted")
-    assert not any(job.asked and job.asked.names_server_files for job in jobs_of(host))
+    assert not any(job.asked and job.asked.names_server_files for job in host._engine.scheduler.jobs)
 
     set_shared(runs, writer.folder, True)
     guest = tabs(guest=True, run=run_key(writer.folder), mine=run_key(writer.folder))
-    guest.resume()
-    assert (guest.folder, type(guest.form.asked), guest.job.is_kept) == (None, TrainSettings, False)
-
-
-def jobs_of(view):
-    return view._engine.scheduler.jobs
+    assert (guest.folder, type(guest.form.asked)) == (None, TrainSettings)
 
 
 def test_files_of_one_name_get_titles_of_their_own(tmp_path):

@@ -387,7 +387,7 @@ class JobHandle:
             return "failed"
         if self._running and not self._is_obsolete:
             return "running"
-        return "pausing" if self._owes_a_pause else "paused"
+        return "pausing" if self._owes_a_pause or (self.is_kept and self._steps) else "paused"
 
 
 def _may_name_other_code(before: Settings | None, after: Settings) -> bool:

@@ -117,8 +117,8 @@ class SamplerView(DrawingView):
         return [self._top, plot_row(self._map.plot, self._errors.plot)]
 
     def refresh(self) -> None:
-        self._name_the_preset()
         """Also offers the target's controls for the sampler's kind, even if it was refused."""
+        self._name_the_preset()
         super().refresh()
         if self.chooser.is_continuous != self._offers_mean:
             self._offer_target(self.chooser.is_continuous)

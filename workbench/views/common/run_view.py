@@ -93,11 +93,6 @@ class RunView(JobView):
         if self._get_ready():
             self.job.run()
 
-    def resume(self) -> None:
-        """Carries the open run on, if it rests. Unlike `run`, it never starts a new one."""
-        if self.folder and self.job.status.state != "finished":
-            self.run()
-
     def step(self) -> None:
         if self._get_ready():
             self.job.step()
