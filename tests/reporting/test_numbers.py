@@ -10,6 +10,7 @@ from workbench.core.errors import figure, span
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report
 from workbench.reporting.html import notebook_html
+from workbench.reporting.summary import EARLIER
 
 
 def test_figures_and_intervals():
@@ -31,7 +32,7 @@ def test_a_report_of_numbers_that_are_not_finite(odd, stored):
         "series": {"loss": {"count": 1, "nonfinite": 1, "last": odd, "last_step": 0}},
     }
     end = {"mean": odd, "lowest": odd, "highest": odd, "runs": 2, "nonfinite": 2}
-    sides = {"before": ["a"], "after": ["b"], "settings": {}}
+    sides = {"before": ["a"], "after": ["b"], "settings": {}} | {key: [] for key in EARLIER}
     compared = sides | {"curves": {"return": {"before": end, "after": end}}}
     inputs = [{"dtype": "float32", "shape": [2], "min": odd, "max": odd, "value": odd}]
     finding = Finding("grad.none", "warning", "Look.", evidence={"inputs": inputs})

@@ -11,7 +11,7 @@ from tests.views.harness import TOKEN
 expect.set_options(timeout=60_000)
 
 _OFFLINE = re.compile(
-    "WebSocket|ERR_CONNECTION|ERR_INTERNET|[Ff]ailed to connect|[Ll]ost websocket"
+    "WebSocket|ERR_CONNECTION|ERR_INTERNET|[Ff]ailed to connect|[Ll]ost websocket|not connected"
 )
 
 # A plot is given by its id or its name. The browser keeps a replaced one for a while.
@@ -31,6 +31,12 @@ _PLOT_POINT = """
 """
 
 
+def _is_a_problem(message):
+    """A page that has lost its server asks for Bokeh's script until that is back."""
+    is_a_retry = "net::ERR_" in message.text and "bokeh.min.js" in message.location["url"]
+    return message.type == "error" and not is_a_retry
+
+
 class Tab:
     def __init__(self, browser, url, password=None, status="Running", **options):
         context = browser.new_context(viewport={"width": 1280, "height": 720}, **options)
@@ -41,7 +47,7 @@ class Tab:
         page.set_default_timeout(45_000)
         self.problems = []
         home = urlsplit(url).netloc
-        page.on("console", lambda m: m.type == "error" and self.problems.append(m.text))
+        page.on("console", lambda m: _is_a_problem(m) and self.problems.append(m.text))
         page.on("pageerror", lambda error: self.problems.append(str(error)))
         page.on(
             "request",
@@ -94,10 +100,23 @@ class Tab:
         self.control(label).get_by_role("combobox").click()
         self.page.get_by_role("menuitem", name=option).click()
 
-    def compile(self, source):
+    def choose_broken(self, fault):
+        self.press("^Broken")
+        self.sees(r"^− .*\s\+ ")
+        self.choose("Sampler", fault)
+
+    def choose_file(self, subject):
+        self.press("^Your file")
+        self.type("File", subject)
+
+    def write(self, source):
+        """Replaces the text in the kernel editor."""
         self.page.locator(".ace_editor:visible").click()
         self.page.keyboard.press("Control+a")
         self.page.keyboard.insert_text(source)
+
+    def compile(self, source):
+        self.write(source)
         self.press("Compile and run")
 
     def count(self):

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from tests.runs.made_up import make_run
 from tests.support import wait_until
 from tests.views.fit import assert_fits
+from workbench.views.common.file_choice import MAX_GUEST_UPLOAD_BYTES
 from workbench.views.debug.view import SECTIONS
 from workbench.views.page import VIEWS
 
@@ -43,8 +44,8 @@ def test_every_view_fits_in_both_themes(server, visit):
         assert_fits(page, [390])
 
 
-def test_a_phone_in_the_dark_theme(server, visit):
-    tab = visit(f"{server.url}?view=offline", status="Paused", has_touch=True)
+def test_a_guests_phone_in_the_dark_theme(server, visit, tmp_path):
+    tab = visit(f"{server.guest_url}?view=offline", status="Paused", has_touch=True)
     page = tab.page
     page.set_viewport_size({"width": 390, "height": 844})
     tab.type("Episodes", "40")
@@ -63,3 +64,9 @@ def test_a_phone_in_the_dark_theme(server, visit):
         box = page.locator("[role=tooltip]:visible").last.bounding_box()
         assert 0 <= box["x"] < box["x"] + box["width"] <= 390
         assert 0 <= box["y"] < box["y"] + box["height"] <= 844
+
+    with (tmp_path / "huge.npz").open("wb") as huge:
+        huge.truncate(MAX_GUEST_UPLOAD_BYTES + 1)
+    page.locator("input[type=file]").set_input_files(huge.name)
+    tab.sees("That is over the limit of 20 MB")
+    tab.problems[:] = [text for text in tab.problems if not text.startswith("Upload error")]

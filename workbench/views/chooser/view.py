@@ -8,6 +8,7 @@ from workbench.core.settings import Settings
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.runs.record import Record
+from workbench.samplers.settings import OPTIONS
 from workbench.views.chooser.controls import Chooser
 from workbench.views.chooser.saves import Saves
 from workbench.views.common.job_view import JobView
@@ -17,6 +18,13 @@ from workbench.views.export.buttons import job_record
 
 SUBJECT = "subject"
 """The chooser's name in a link."""
+_IN_A_LINK = (SUBJECT, "sampler", "own", "source", *OPTIONS)
+
+
+def with_subject_of(state: dict[str, str], other: dict[str, str]) -> dict[str, str]:
+    """Returns a link's state with the sampler, and its options, of another."""
+    rest = {name: text for name, text in state.items() if name not in _IN_A_LINK}
+    return rest | {name: text for name, text in other.items() if name in _IN_A_LINK}
 
 
 class SubjectView(JobView):
@@ -24,6 +32,8 @@ class SubjectView(JobView):
 
     A subclass has settings with the fields of `DrawSettings`, and puts `chooser` in its controls.
     """
+
+    resumes_after_reload = True
 
     def __init__(
         self, engine: Engine, settings: Settings | None = None, exclusive: bool = False
@@ -67,6 +77,10 @@ class SubjectView(JobView):
         if self.runs_unasked or self._was_started:
             self.job.run()
 
+    def write_the_choice(self) -> bool:
+        """Brings the form up to the choice, and says whether that changed the subject."""
+        return self.chooser.write_form()
+
     def follow_the_choice(self) -> None:
         """Gives the job the chosen sampler, as it is on disk now."""
         before = self.job.status
@@ -74,8 +88,9 @@ class SubjectView(JobView):
             self._was_started = True
         elif before.state == "paused" and not before.changed_files:
             self._was_started = False
-        if self.chooser.write_form():
+        if self.write_the_choice():
             self._was_started = False
+            self._saves = Saves(self.chooser.file)
             # Whatever stopped the sampler before it is no reason to keep this one waiting.
             if self.runs_unasked and before.state in ("finished", "failed"):
                 self.job.run()
@@ -109,4 +124,4 @@ class SubjectView(JobView):
     def take_what_is_on_screen(self) -> None:
         """Passes the choice, and any uncompiled text, to the job before a button acts on it."""
         self.chooser.take_typed_text()
-        self.chooser.write_form()
+        self.write_the_choice()

@@ -46,6 +46,8 @@ class SettingsForm:
     ) -> None:
         self.asked, self._apply, self._hold = settings, apply, hold
         """The valid part of what the controls show."""
+        self.initial = settings
+        """What they showed at first, which a view's preset may have chosen."""
         self._applied: Settings | None = settings
         self._objection = ""
         self._filling, self._visitor = False, Account(guest=not may_run_code())
