@@ -9,6 +9,7 @@ import numpy as np
 import panel_material_ui as pmui
 from bokeh.models import Line, MultiLine, Range1d, Scatter
 
+from workbench.core.errors import figure
 from workbench.inspecting.snapshots import Thinned
 from workbench.runs.record import Record
 from workbench.runs.series import ThinnedSeries
@@ -201,7 +202,7 @@ class CurvePlot:
         keep_axes(self.plot, empty=not len(x) and self._earlier.is_empty)
         self._runs = [*filter(None, (run, *earlier))]
         marks = [
-            (step, str(value), count, source.label)
+            (step, figure(value), count, source.label)
             for source in self._runs
             for step, value, count in self._series(source).marks()
         ]
@@ -264,6 +265,17 @@ class CurveChoice:
         )
         self._asked: object = None
         self._curves: list[Curve] = []
+        self._awaited: list[str] = []
+        """What a link has chosen, until the run's series have been read."""
+
+    @property
+    def value(self) -> str:
+        """The choice, for a link, with one name in each line."""
+        return "\n".join(self.control.value or self._awaited)
+
+    @value.setter
+    def value(self, text: str) -> None:
+        self._awaited, self._asked = text.splitlines()[:PLOTS], None
 
     def curves(self, run: Followed | None, ours: tuple[Curve, ...]) -> list[Curve]:
         """Returns a curve for each plot, the large one first."""
@@ -294,6 +306,8 @@ class CurveChoice:
         """Offers these series in the control, and returns the chosen ones."""
         if names != self.control.options:
             self.control.options = names
+        if awaited := [name for name in self._awaited if name in names]:
+            self.control.value, self._awaited = awaited, []
         return [name for name in self.control.value if name in names]
 
 

@@ -44,6 +44,7 @@ class FileChoice:
         self._most = MOST_AT_ONCE if several else 1
         self._chosen, self._trusted = chosen, may_run_code()
         self._limit = MAX_UPLOAD_BYTES if self._trusted else MAX_GUEST_UPLOAD_BYTES
+        self._too_large = f"That is over the limit of {self._limit // MB} MB."
         self._kept: list[Upload] = []
         self._arriving: list[Upload] = []
         self._uploaded = ""
@@ -96,7 +97,9 @@ class FileChoice:
         elif status == "upload_event":
             self._append(str(message["name"]), message["data"], message.get("chunk") == 1)
         elif status == "error":  # The browser has checked the size too, to save sending it.
-            self._refuse(f"{str(message.get('error'))[:300]}.")
+            why = str(message.get("error"))[:300]  # Its sizes say MB, but count 1,048,576 bytes.
+            self._refuse(self._too_large if "exceeds maximum" in why else f"{why}.")
+            return "error"
         elif status == "finished":
             for upload in (arrived := self._end()):
                 self._uploaded = upload.name
@@ -117,7 +120,7 @@ class FileChoice:
             if is_first or not self._arriving:
                 self._begin_a_file(name)
             if sum(upload.size for upload in self._arriving) + len(piece) > self._limit:
-                raise InputError(f"That is over the limit of {self._limit // MB} MB.")
+                raise InputError(self._too_large)
             with self._arriving[-1].path.open("ab") as file:
                 file.write(piece)
         except (InputError, OSError) as error:

@@ -67,9 +67,9 @@ def title_of(plot: Any) -> str:
 
 def as_number(cell: str) -> Any:
     """Returns the number that a cell spells, or else its text."""
-    if not re.fullmatch(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?(e[-+]?\d+)?|nan|inf)", cell):
+    if not re.fullmatch(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?(e[-+]?\d+)?|NaN|∞)", cell):
         return cell
-    plain = cell.replace(",", "")
+    plain = cell.replace(",", "").replace("∞", "inf")
     return int(plain) if plain.isdecimal() and len(plain) <= 20 else float(plain)
 
 

@@ -12,7 +12,8 @@ from workbench.engine.pool import Engine
 from workbench.inspecting.settings import EnvSettings
 from workbench.runs.record import Record
 from workbench.views.common.form import CONTROL, FULL_WIDTH
-from workbench.views.common.report_pane import ReportPane, beside
+from workbench.views.common.layout import beside
+from workbench.views.common.report_pane import ReportPane
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text
 from workbench.views.common.validity import in_place_of_result
