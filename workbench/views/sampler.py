@@ -1,5 +1,6 @@
 """The Sampler view: how often each thread draws each action, beside its target."""
 
+import re
 from statistics import NormalDist
 from typing import Any
 
@@ -11,12 +12,14 @@ from bokeh.models import ColumnDataSource, Line, LinearColorMapper, Quad, Rect, 
 from bokeh.palettes import interp_palette
 
 from workbench.auditing.snapshots import Bars, PooledMap, SamplerSnapshot
+from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.core.snapshots import Array
 from workbench.engine.pool import Engine
 from workbench.samplers.settings import TARGET_PRESETS, SamplerSettings
 from workbench.views.chooser.drawing import DrawingView
 from workbench.views.common.form import CONTROL
+from workbench.views.common.linked import Linked
 from workbench.views.common.plots import (
     BLUE,
     GREY,
@@ -55,6 +58,7 @@ class SamplerView(DrawingView):
             **CONTROL,
         )
         self._preset.param.watch(self._use_preset, "value")
+        self._is_naming = False
         self.form.widgets["table"].param.watch(self._table_edited, "value")
         self._focus = [
             pmui.IntInput(label=label, value=0, start=0, **CONTROL)
@@ -62,6 +66,7 @@ class SamplerView(DrawingView):
         ]
         for widget in self._focus:
             widget.param.watch(self._look, "value")
+        self.linked["thread"] = Linked(self._name_thread, self._show_thread)
 
         colours = LinearColorMapper(
             palette=interp_palette(("#eef4f9", "#0b4f80"), 64), low=0, high=1, high_color=RED
@@ -113,6 +118,7 @@ class SamplerView(DrawingView):
 
     def refresh(self) -> None:
         """Also offers the target's controls for the sampler's kind, even if it was refused."""
+        self._name_the_preset()
         super().refresh()
         if self.chooser.is_continuous != self._offers_mean:
             self._offer_target(self.chooser.is_continuous)
@@ -124,7 +130,6 @@ class SamplerView(DrawingView):
         elif self._plots and snapshot.edges:
             self._plots.display(snapshot.bars, *snapshot.edges)
         self._errors.display(snapshot)
-        self._name_the_preset()
         self._deviations = pooled = snapshot.deviations
         self._map.display_pooled(pooled)
         (env, agent), (tall, wide) = snapshot.focus, pooled.block
@@ -148,15 +153,17 @@ class SamplerView(DrawingView):
             self.form.forget_errors("mean", "log_std")
 
     def _use_preset(self, event: Any) -> None:
-        if event.new in TARGET_PRESETS:
+        if event.new in TARGET_PRESETS and not self._is_naming:
             self.form.fill(TARGET_PRESETS[event.new])
 
     def _name_the_preset(self) -> None:
         """Selects the preset that matches the table, since a link gives only the table."""
-        if self._preset.value == _OWN_TABLE:
-            asked = self.form.asked.values().items()
-            alike = (name for name, preset in TARGET_PRESETS.items() if preset.items() <= asked)
-            self._preset.value = next(alike, _OWN_TABLE) if not self.form.errors else _OWN_TABLE
+        if self._preset.value == _OWN_TABLE and not self.form.errors:
+            table = self.form.shown("table")
+            alike = (name for name, preset in TARGET_PRESETS.items() if preset["table"] == table)
+            self._is_naming = True  # The sizes on screen stay, whatever the preset's are.
+            self._preset.value = next(alike, _OWN_TABLE)
+            self._is_naming = False
 
     def _table_edited(self, event: Any) -> None:
         preset = TARGET_PRESETS.get(self._preset.value)
@@ -169,6 +176,16 @@ class SamplerView(DrawingView):
     def _look(self, *_: object) -> None:
         env, agent = (max(0, widget.value or 0) for widget in self._focus)
         self.job.look_at((env, agent))
+
+    def _name_thread(self) -> str:
+        focus = [widget.value or 0 for widget in self._focus]
+        return ",".join(map(str, focus)) * any(focus)
+
+    def _show_thread(self, text: str) -> None:
+        if not (found := re.fullmatch(r"([0-9]{1,9}),([0-9]{1,9})", text)):
+            raise InputError("must be an environment and an agent, such as 2,0.")
+        for widget, number in zip(self._focus, found.groups(), strict=True):
+            widget.param.update(end=None, value=int(number))  # The next snapshot gives the end.
 
     def _drill_in(self, tap: Any) -> None:
         """Shows the clicked thread, or the worst of those that the clicked cell covers."""

@@ -40,7 +40,7 @@ _FOR_THE_TRUSTED = {
     EDITOR: "Only a trusted visitor may compile code. Choose Built-in or Broken.",
 }
 _EDITED = "The editor's text has changed. Press Compile and run."
-_BUTTONS = {
+MODE_BUTTONS = {
     "marginTop": "4px",
     "& .MuiToggleButton-root": {
         "textTransform": "none",
@@ -66,7 +66,7 @@ class Chooser:
         self._choice, self._trusted = choice_of_page(), may_run_code()
         self._is_writing = False
         self._written: dict[str, Any] = _NO_SUBJECT | _DEFAULTS
-        self._seen = dict(self._written)
+        self._seen = {name: form.shown(name) for name in self._written}
         """The form's values, as it showed them after they were last written or read."""
         self._written_mode = BUILT_IN
         self._options: tuple[str, ...] = ()
@@ -78,7 +78,7 @@ class Chooser:
             options=MODES,
             value=self.mode,
             size="small",
-            sx=_BUTTONS,
+            sx=MODE_BUTTONS,
             **FULL_WIDTH,
         )
         self._modes.param.watch(lambda event: setattr(self, "value", event.new), "value")

@@ -37,6 +37,7 @@ from workbench.views.export.buttons import job_record
 from workbench.views.training.comparison import CompareSwitch, RunComparison
 from workbench.views.training.findings import RunFindings
 from workbench.views.training.scenes.base import ON_POLICY_CURVES, Scene
+from workbench.views.training.scenes.on_policy import RolesScene
 from workbench.views.training.scenes.registry import scene_type
 from workbench.views.training.verdicts import describe_log, describe_training, describe_watched
 
@@ -61,8 +62,14 @@ class TrainingView(RunView):
         )
         self._preset.param.watch(self._choose_preset, "value")
         self._compare = CompareSwitch(engine.guest, self._runs)
-        self.linked = {"preset": self._preset, "mine": Linked(self._name_mine, self._open_mine)}
-        self.linked |= {**self._runs.linked, "compare": self._compare}
+        self.linked = {
+            "preset": self._preset,
+            "mine": Linked(self._name_mine, self._open_mine),
+            **self._runs.linked,
+            "compare": self._compare,
+            "curves": Linked(lambda: self._curve_choice.value, self._choose_curves),
+            "role": Linked(lambda: getattr(self._scene, "role", ""), self._choose_role),
+        }
         self._open = pmui.Button(
             label=_OPEN, size="small", visible=False, on_click=self._open_shown, margin=(4, 10)
         )
@@ -115,8 +122,7 @@ class TrainingView(RunView):
         return pn.Column(top, self._below, *plot_rows(plots, 4), sizing_mode="stretch_width")
 
     def _choose_preset(self, event: Any) -> None:
-        if not self._is_opening:
-            self._runs.prefer(event.new)
+        self._runs.prefer(event.new, keeps_the_choice=self._is_opening)
         self.switch_to(PRESETS[event.new]())
 
     def show_settings(self, settings: RunSettings) -> None:
@@ -154,7 +160,7 @@ class TrainingView(RunView):
             self._follow_comparison()
             self._open.visible = self._shows_a_run_to_open and not self._comparing
             # A report leaves out a status that is not of the run which it is about.
-            self._status.__panel__().css_classes = [WITHHELD] * self._shows_another_run
+            self._status.set_classes(*[WITHHELD] * self._shows_another_run)
         super().refresh()
         is_judged = self._shows_a_choice or is_current(self.job.status)
         is_judged &= not (self._comparing or self._shows_an_earlier_run or self.job.status.problem)
@@ -249,6 +255,18 @@ class TrainingView(RunView):
             return False
         return entry.folder != self.folder and self._engine.may_resume(entry.folder)
 
+    @property
+    def _curve_choice(self) -> CurveChoice:
+        return self._comparing.curve_choice if self._comparing else self._choice
+
+    def _choose_curves(self, names: str) -> None:
+        self._follow_comparison()
+        self._curve_choice.value = names
+
+    def _choose_role(self, name: str) -> None:
+        if isinstance(self._scene, RolesScene):
+            self._scene.role = name
+
     def _name_mine(self) -> str:
         """Names this tab's run for a link, unless that is the one shown, which `run` names."""
         if self.folder:
@@ -321,6 +339,7 @@ class TrainingView(RunView):
         if type(self._scene) is not kind:
             self._scene, grew = kind(), True
             self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
+            self._beside.visible = bool(self._beside.objects)
         self._scene.listed_runs = [entry.folder.name for entry in self._runs.siblings]
         self._scene.earlier = self._runs.earlier
         self._scene.display(ours, grew)
