@@ -13,8 +13,10 @@ from bokeh.settings import settings
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
+from workbench.views.chooser.view import SubjectView, with_subject_of
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
+from workbench.views.common.destination import Destination
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS
@@ -57,6 +59,7 @@ VIEWS: dict[str, Callable[[Engine], View]] = {
     "Offline": OfflineView,
     "Lessons": LessonsView,
 }
+_SUBJECT_VIEWS = ("Sampler", "Randomness", "Timing")
 # Twice the jobs' rate, so that no snapshot is missed. A poll that finds nothing new is cheap.
 POLL_MILLISECONDS = 100
 
@@ -109,6 +112,7 @@ class Views:
         self._holders[self.tabs.active].append(Text("hint", "Opening…"))
         self.ways_in = WaysIn(engine.guest, self.go_to)
         self.ways_in.visible = self.tabs.active == 0
+        self._destination: Destination | None = None
         self._is_admitted()
 
     def start(self) -> None:
@@ -139,6 +143,11 @@ class Views:
             return
         view = self._opened[index]
         self.ways_in.visible = index == 0
+        destination, self._destination = self._destination, None
+        if destination and destination.view == list(VIEWS)[index]:
+            self.link.follow(view, destination.settings)
+            if destination.then:
+                destination.then(view)
         if index not in self._placed:
             self._placed.add(index)
             view.refresh()
@@ -150,17 +159,12 @@ class Views:
         view.refresh()
         if self._loaded:
             self.link.write(view, self._state())
-        if destination := getattr(view, "destination", None):
+        if isinstance(view, RunsView) and view.destination:
+            self.go_to(view.destination)
             view.destination = None
-            self.go_to(destination)
 
-    def go_to(self, state: dict[str, str]) -> None:
-        """Opens a view as a link with this state would, but leaves the other views as they are."""
-        self._asked = dict(state)
-        index = [name.lower() for name in VIEWS].index(self._asked.pop(VIEW))
-        if view := self._opened.get(index):
-            self.link.follow(view, self._asked)
-        self.tabs.active, self._asked_of = index, None if view else index
+    def go_to(self, destination: Destination) -> None:
+        self.tabs.active, self._destination = list(VIEWS).index(destination.view), destination
 
     def close(self) -> None:
         self._close_views()
@@ -199,10 +203,18 @@ class Views:
             self._asked_of = None
             self.link.follow(view, self._asked)
         else:
-            self.link.follow(view, self.link.earlier(list(VIEWS)[index]))
+            self.link.follow(view, self._earlier_state(index))
         # One draw is there by the first paint. The rest wait until somebody can see them.
         if isinstance(view, JobView) and view.runs_unasked:
             view.job.step()
+
+    def _earlier_state(self, index: int) -> dict[str, str]:
+        """Returns a view's state before the reload, with the sampler last chosen in any view."""
+        state = self.link.earlier(list(VIEWS)[index])
+        if not isinstance(self._opened[index], SubjectView):
+            return state
+        is_first = sum(isinstance(view, SubjectView) for view in self._opened.values()) == 1
+        return with_subject_of(state, self.link.earlier(*_SUBJECT_VIEWS) if is_first else {})
 
     def _close_views(self) -> None:
         """Closes the views. They reopen when they can, the one in front with the same settings."""

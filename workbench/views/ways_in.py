@@ -7,13 +7,15 @@ import param
 from panel.custom import JSComponent
 
 from workbench.views.common.assets import ASSETS
+from workbench.views.common.destination import Destination
 
 
 class Way(NamedTuple):
     """Where a button leads."""
 
-    state: dict[str, str]
-    """The view and its settings, as a link would give them."""
+    view: str
+    settings: dict[str, str]
+    """As a link would give them."""
     control: str
     """The start of the label of the control that gets the focus."""
     explanation: str
@@ -22,17 +24,20 @@ class Way(NamedTuple):
 
 WAYS = {
     "My script": Way(
-        {"view": "debug", "section": "Watched scripts"},
+        "Debug",
+        {"section": "Watched scripts"},
         "Script",
         "Run your training script, and find the line where it goes wrong.",
     ),
     "My sampler": Way(
-        {"view": "sampler", "subject": "file"},
+        "Sampler",
+        {"subject": "file"},
         "File",
         "Test whether your function or CUDA kernel draws as it should.",
     ),
     "My files": Way(
-        {"view": "debug", "section": "Files"},
+        "Debug",
+        {"section": "Files"},
         "Upload a file",
         "Inspect tensors, a rollout, a dataset or a log.",
         runs_code=False,
@@ -42,14 +47,14 @@ _FOR_GUESTS = "Your own code needs the host's link."
 
 
 class WaysIn(JSComponent):
-    """A row of buttons, each of which calls `enter` with its way's state."""
+    """A row of buttons, each of which calls `enter` with where it leads."""
 
     ways = param.List([])
     remark = param.String("")
 
     _esm = (ASSETS / "ways.js").read_text(encoding="utf-8")
 
-    def __init__(self, guest: bool, enter: Callable[[dict[str, str]], None]) -> None:
+    def __init__(self, guest: bool, enter: Callable[[Destination], None]) -> None:
         self._offered = {name: way for name, way in WAYS.items() if not (guest and way.runs_code)}
         self._enter = enter
         super().__init__(  # type: ignore[no-untyped-call]
@@ -62,4 +67,4 @@ class WaysIn(JSComponent):
 
     def _receive(self, event: Any) -> None:
         if way := self._offered.get(str(event.data)):
-            self._enter(way.state)
+            self._enter(Destination(way.view, way.settings))

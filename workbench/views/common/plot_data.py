@@ -67,9 +67,9 @@ def title_of(plot: Any) -> str:
 
 def as_number(cell: str) -> Any:
     """Returns the number that a cell spells, or else its text."""
-    if not re.fullmatch(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?(e[-+]?\d+)?|nan|inf)", cell):
+    if not re.fullmatch(r"[-+]?((\d{1,3}(,\d{3})+|\d+)(\.\d*)?(e[-+]?\d+)?|NaN|∞)", cell):
         return cell
-    plain = cell.replace(",", "")
+    plain = cell.replace(",", "").replace("∞", "inf")
     return int(plain) if plain.isdecimal() and len(plain) <= 20 else float(plain)
 
 
@@ -95,6 +95,6 @@ def image_series(
     """Makes a series of each row of a heat map. An axis is its name and its cells' positions."""
     (y_unit, y), (x_unit, x) = rows, columns
     return [
-        Series(title, f"{y_unit} {y[row]}", [Column(IMAGE, unit, line)], x, x_unit, first_row=row)
+        Series(title, f"{y_unit}: {y[row]}", [Column(IMAGE, unit, line)], x, x_unit, first_row=row)
         for row, line in enumerate(cells)
     ]

@@ -21,10 +21,11 @@ from workbench.runs.record import Record
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.followed_logs import open_in_training
 from workbench.views.common.form import CONTROL, FULL_WIDTH, help_of
+from workbench.views.common.layout import beside
 from workbench.views.common.linked import Linked
 from workbench.views.common.log_curves import LogCurves
 from workbench.views.common.plot_data import Series, saves_as, table_series
-from workbench.views.common.report_pane import ReportPane, beside
+from workbench.views.common.report_pane import ReportPane
 from workbench.views.common.rollout_plot import RolloutPlot
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text
