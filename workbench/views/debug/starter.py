@@ -26,6 +26,7 @@ from workbench.views.debug.watched_run import WatchedRun
 _EMPTY = dict.fromkeys(FIELDS, "")
 _DOUBLE_CLICK_SECONDS = 1.0
 _NAMED_FILES = 3
+_IS_RUNNING = "This is running already. Stop and Run again are beside its status."
 _CAUTION = "This came from the page's address. Read it before you start it with your rights."
 
 
@@ -62,7 +63,7 @@ class Starter:
             label="Stop", icon="stop", variant="outlined", on_click=self._ask_to_stop, **small
         )
         self.buttons = [self._stop, self._again]
-        self._others, self._caution, self.about = Text("hint"), Text("hint"), Text("hint")
+        self._running, self._caution, self.about = Text("hint"), Text("hint"), Text("hint")
 
     # Which run is shown
 
@@ -108,11 +109,17 @@ class Starter:
         self._caution.show("\n".join([_CAUTION, *linked]) * is_linked)
         others = sum(not each.ending() for each in launches_in(self._root)) - self.is_running
         advice = "To stop one, choose it under Watched run."
-        self._others.show(f"Also running: {counted(others, 'script')}. {advice}" * (others > 0))
+        said = [_IS_RUNNING] * self._runs_the_form
+        said += [f"Also running: {counted(others, 'script')}. {advice}"] * (others > 0)
+        self._running.show("\n".join(said))
 
     @property
     def is_running(self) -> bool:
         return bool(self.launch and self.launch.ending() is None)
+
+    @property
+    def _runs_the_form(self) -> bool:
+        return self.is_running and self._form.texts == self._shown
 
     def _describe(self, why_not: str, runs_elsewhere: bool) -> str:
         said = []
@@ -156,7 +163,7 @@ class Starter:
     # The buttons
 
     def _start_form(self, _: object) -> None:
-        if not self.is_running or self._form.texts != self._shown:
+        if not self._runs_the_form:
             self._launch(None, None)
 
     def _repeat(self, _: object) -> None:
@@ -206,7 +213,7 @@ class Starter:
         self._as_linked, self._choice.is_due = self._form.texts, True
 
     def __panel__(self) -> pn.viewable.Viewable:
-        parts: list[Any] = [self._form, self._caution, self._start, self._others]
+        parts: list[Any] = [self._form, self._caution, self._start, self._running]
         return pn.Column(*parts, sizing_mode="stretch_width")
 
 
