@@ -7,12 +7,11 @@ const COLUMNS = {
 const FIRST_DOWNWARDS = ["return", "started"]
 const FOLDED_SETTINGS = 6
 
-const LIST = `<div class="list">
-  <div class="bar line"><span class="count" role="status"></span>
+const LIST = `<div class="bar-place"><div class="bar line"><span class="count" role="status"></span>
     <span class="line"><button data-do="overlay">Overlay</button><button data-do="compare">Compare</button>
       <button data-do="delete" class="danger">Delete ticked</button><button data-do="untick">Untick all</button></span>
-    <div class="notice" role="status"></div></div>
-  <table aria-label="Runs"><thead><tr>
+    <div class="notice" role="status"></div></div></div>
+  <div class="list"><table aria-label="Runs"><thead><tr>
     <th class="tick"><label><input type="checkbox" aria-label="Tick all on this page"><span>Tick all on this page</span></label></th>
     ${Object.entries(COLUMNS).map(([name, title]) => `<th class="${name}"><button>${title}</button></th>`).join("")}
     <th class="actions">Actions</th></tr></thead><tbody></tbody></table>
@@ -28,7 +27,7 @@ const ROW = `<td class="tick"><label><input type="checkbox"></label></td>
   <td class="name"><a></a> <span class="faint"></span></td>
   <td class="script"><span></span> <span class="faint"></span></td>
   <td class="state"></td>
-  <td class="verdict-of-run"><span></span> <span class="faint"></span></td>
+  <td class="verdict-of-run"><span></span> <code class="faint"></code></td>
   <td class="return"><span></span> <span class="faint"></span></td>
   <td class="settings"></td>
   <td class="started"><span></span> <span class="faint"></span></td>
@@ -37,9 +36,9 @@ const ROW = `<td class="tick"><label><input type="checkbox"></label></td>
 
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties)
 
-// Rewriting an unchanged text would end a selection of it.
+// Rewriting an unchanged text would end a selection of it. A path may wrap after each slash.
 function write(node, text) {
-  if (node.textContent != text) node.textContent = text
+  if (node.textContent != text) node.replaceChildren(...text.split(/(?<=\/)/).flatMap((part) => [part, make("wbr")]))
 }
 
 function drawSettings(cell, settings, most) {
@@ -91,6 +90,13 @@ export function render({model, el}) {
   const onTicked = [...el.querySelectorAll("[data-do]")]
   const rows = new Map()
 
+  // Far down the list, the buttons for ticked runs, and what they answer, stay at the screen's foot.
+  const place = find(".bar-place")
+  new IntersectionObserver((seen) => {
+    const isAway = !seen.at(-1).isIntersecting
+    place.style.minHeight = isAway ? `${place.offsetHeight}px` : ""
+    place.classList.toggle("is-out-of-sight", isAway)
+  }, {rootMargin: "-90px 0px 0px"}).observe(place)
   for (const button of onTicked) button.onclick = () => send(button.dataset.do)
   all.onchange = () => send(all.checked ? "tick" : "untick", {keys: [...rows.keys()]})
   for (const [button, step] of [[previous, -1], [next, 1]]) {
@@ -152,6 +158,7 @@ export function render({model, el}) {
     }
     all.checked = keys.size > 0 && table.rows.every((row) => row.is_ticked)
     for (const button of onTicked) button.disabled = !table.ticked
+    find(".bar").classList.toggle("is-wanted", Boolean(table.ticked || table.notice))
     write(find(".count"), table.count)
     write(find(".notice"), table.notice)
     find(".notice").classList.toggle("refused", table.is_refusal)

@@ -12,13 +12,14 @@ from playwright.sync_api import expect
 from tests import forked
 from tests.runs.made_up import HOSTILE, make_run, make_watched
 from tests.support import wait_until
-from tests.views.fit import WIDTHS, misfits
+from tests.views.fit import assert_fits
 from tests.views.harness import ROOT
 from workbench.reporting.run_keys import run_key
 from workbench.runs.folder import set_shared
 from workbench.runs.writer import RunWriter
 
 pytestmark = pytest.mark.browser
+TABLE = "[...Bokeh.documents[0].all_models].find((model) => model.class_name == 'RunTable')"
 QUESTION = "Which runs do I have"
 
 
@@ -66,9 +67,7 @@ def test_runs_of_any_folder_are_found_searched_renamed_compared_and_deleted(
     tab.sees("2 of 4 runs, 2 ticked")
     page.keyboard.press("Enter")
     expect(names(tab)).to_have_text(["cartpole-seed0", HOSTILE])
-    for width in WIDTHS:
-        page.set_viewport_size({"width": width, "height": 800})
-        wait_until(lambda: not misfits(page))
+    assert_fits(page)
 
     server.restart()
     tab.reload()
@@ -77,7 +76,7 @@ def test_runs_of_any_folder_are_found_searched_renamed_compared_and_deleted(
     expect(page.get_by_label("Search runs")).to_have_value("cartpole")
     with page.expect_download() as download:
         tab.press("Plot data as CSV")
-    assert "clip=0.3" in Path(download.value.path()).read_text()
+    assert '"setting clip",0.3' in Path(download.value.path()).read_text()
     tab.press("Compare")
     tab.sees(r"clip\s*0.1\s*0.3")
     tab.open("Runs", QUESTION)
@@ -133,18 +132,19 @@ def test_older_runs_are_added_and_resumed_and_a_guest_sees_only_the_shared(visit
     guest = visit(f"{server.guest_url}?view=runs", status=None)
     expect(names(guest)).to_have_text(["train"])
     expect(row(guest, "train").get_by_role("button")).to_have_count(0)
-    sent = guest.page.evaluate("JSON.stringify(Bokeh.documents[0].to_json())")
+    sent = guest.page.evaluate(f"JSON.stringify({TABLE}.data.table)")
     assert ("train.py" in sent, "sesame" in sent, str(tmp_path) in sent) == (True, False, False)
+    expect(guest.page.get_by_text("Folders followed")).to_have_count(0)
     for action in ("rename", "delete", "confirm"):  # The server refuses, and not a hidden button.
         guest.page.evaluate(
-            """(data) => [...Bokeh.documents[0].all_models]
-                .find((model) => model.class_name == "RunTable").send_msg(data)""",
+            f"(data) => Bokeh.index.find_one({TABLE}).model_proxy.send_msg(data)",
             {"action": action, "keys": [run_key(shared)], "name": "mine", "number": 1},
         )
         if action != "confirm":
             guest.sees("A guest may change only their own runs")
         if action == "delete":
             guest.sees("Nothing is deleted")
+    page.get_by_text("Folders followed (2)").click()
     page.get_by_role("button", name=f"Forget {old}").click()
     expect(names(tab)).to_have_text(["live"])
     guest.sees("No runs yet")

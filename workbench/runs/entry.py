@@ -1,6 +1,7 @@
 """What a list of runs says about one of them. It is read without the run's curves."""
 
 import functools
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -118,9 +119,9 @@ def read_entry(folder: Path) -> RunEntry | None:
         entry = replace(entry, **_start_of(run))
         entry = replace(entry, **_outcome_of(run))
     except InputError as error:
-        entry = replace(entry, remark=str(error))
+        entry = replace(entry, remark=str(error).replace(f"{folder}{os.sep}", ""))
     except (*ODD_DATA, OSError):
-        entry = replace(entry, remark=f"{folder} is damaged: its files hold unexpected values.")
+        entry = replace(entry, remark="Its files hold unexpected values.")
     return replace(entry, tag=time_tag(entry.started)) if timed and not given else entry
 
 
@@ -146,7 +147,8 @@ def _start_of(run: RunFollower) -> dict[str, Any]:
     facts = {"command": command, "script": _mask(script)}
     facts |= {"settings": _texts(settings), "conditions": _texts(conditions)}
     with suppress(*ODD_DATA):
-        return facts | {"started": datetime.fromisoformat(run.manifest["started"]).timestamp()}
+        started = datetime.fromisoformat(run.manifest["started"]).astimezone()
+        return facts | {"started": started.timestamp()}
     return facts
 
 

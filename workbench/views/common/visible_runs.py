@@ -25,32 +25,31 @@ class KeptFresh(Generic[_Found]):
 
     def __init__(self, look: Callable[[], _Found], seconds: float) -> None:
         self._look, self._seconds = look, seconds
-        self._found: _Found | None = None
-        self._root: Path | None = None
+        self._found: dict[Path, _Found] = {}
+        """The result, by the process's own runs folder at the time."""
         self._thread: threading.Thread | None = None
         self._due = 0.0
         self._changed_at = 0.0
 
     def latest(self) -> _Found | None:
         """Gives None until the first look has ended. An outdated result is briefly waited for."""
-        overdue = time.monotonic() - self._due
-        if overdue >= 0 and not (self._thread and self._thread.is_alive()):
-            if (root := runs_folder()) != self._root:
-                self._root, self._found = root, None
-            self._thread = threading.Thread(target=self._look_again, daemon=True)
+        root, overdue = runs_folder(), time.monotonic() - self._due
+        is_due = overdue >= 0 or bool(self._found and root not in self._found)
+        if is_due and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._look_again, args=[root], daemon=True)
             self._thread.start()
-            if overdue > _LONGEST_REST_SECONDS:
+            if overdue > _LONGEST_REST_SECONDS or root not in self._found:
                 self._thread.join(_WAIT_SECONDS)
-        return self._found
+        return self._found.get(root)
 
     def outdate(self) -> None:
         """Makes the next call look again, since this process has changed something."""
         self._due, self._changed_at = 0.0, time.monotonic()
 
-    def _look_again(self) -> None:
+    def _look_again(self, root: Path) -> None:
         began, used = time.monotonic(), time.thread_time()
         try:
-            self._found = self._look()
+            self._found = {root: self._look()}
         finally:
             rest = min(_REST * (time.thread_time() - used), _LONGEST_REST_SECONDS)
             if self._changed_at < began:

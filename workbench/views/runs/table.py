@@ -12,7 +12,7 @@ from typing import Any
 from workbench.core.errors import figure
 from workbench.reporting.words import printable
 from workbench.runs.entry import RunEntry
-from workbench.views.common.plot_data import Column, Series, as_number, table_series
+from workbench.views.common.plot_data import Column, Series, as_number
 
 _VERDICTS = ("fail", "warning", "inconclusive", "unknown", "not yet known", "pass")
 _LONGEST_SETTING = 120
@@ -151,20 +151,6 @@ def in_order(rows: list[Row], order: str) -> list[Row]:
     known = [pair for pair in keyed if pair[0] is not None]
     known.sort(key=lambda pair: pair[0], reverse=order.startswith("-"))
     return [row for _, row in known] + [row for key, row in keyed if key is None]
-
-
-def series_of(rows: Sequence[Row]) -> list[Series]:
-    """Gives the rows of every page, for a download."""
-    headings = ["script", "state", "verdict", "findings", "return", "settings", "started", "folder"]
-    cells = (
-        (
-            *(run.label, run.script, run.state, run.verdict, run.remark, run.last_return),
-            *(" ".join(row.settings), row.started, row.place),
-        )
-        for row in rows
-        for run in [row.entry]
-    )
-    return table_series("Runs", headings, cells, ["reward" * (h == "return") for h in headings])
 
 
 def _setting(name: str, value: str) -> str:

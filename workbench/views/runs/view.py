@@ -19,7 +19,7 @@ from workbench.runs.entry import MAX_NAME_CHARACTERS, PAUSED, RunEntry
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.destination import Destination
 from workbench.views.common.form import CONTROL
-from workbench.views.common.plot_data import saves_as, saves_as
+from workbench.views.common.plot_data import saves_as
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS, VisibleRuns
 from workbench.views.links import VIEW, query_of
@@ -32,7 +32,6 @@ from workbench.views.runs.table import (
     in_order,
     matching,
     rows_of,
-    series_of,
 )
 
 PAGE_ROWS = 50
@@ -91,7 +90,6 @@ class RunsView:
         self._table = RunTable(stylesheets=[STYLE], sizing_mode="stretch_width", margin=(2, 8))  # type: ignore[no-untyped-call]
         self._table.on_msg(self._receive)
         saves_as(self._table, lambda: as_series(self._found))
-        saves_as(self._table, lambda: series_of(self._found))
         self._listing: object = None
         self._paused: set[Path | None] = set()
         self._rows: list[Row] = []
