@@ -1,10 +1,8 @@
 """Nothing is lost: runs, links and uploads, through reloads and restarts in a real browser."""
 
 import json
-import re
 import signal
-from pathlib import Path
-from urllib.parse import parse_qs, quote, urlsplit
+from urllib.parse import parse_qs, quote
 
 import numpy as np
 import pytest
@@ -26,12 +24,6 @@ def stored(run):
 
 def value(tab, label):
     return tab.control(label).locator("input, textarea").first.input_value()
-
-
-def report(tab):
-    with tab.page.expect_download() as download:
-        tab.press("HTML report")
-    return Path(download.value.path()).read_text()
 
 
 def upload(tab, *paths):
@@ -58,21 +50,10 @@ def test_a_run_outlives_reloads_tabs_and_servers(visit, start_server, tmp_path):
     advances(tab)
     assert (value(tab, "Seed"), value(tab, "Total steps")) == ("5", "90000000")
 
-    other = visit(tab.page.url + "&" + urlsplit(server.printed_link()).query)
-    other.press("Pause")
+    tab.press("Pause")
     tab.wait_for("^Paused")
     paused_at = stored(run)["step"]
     assert (stored(run)["state"], tab.count()) == ("paused", paused_at)
-    other.type("Seed", "6")  # It leaves the run to the first tab.
-    other.wait_for("Paused · 0 of")
-    other.press("Step")
-    other.wait_for("Paused · 2,048 of")
-    other.choose("Show run", "cartpole-seed5")
-    other.wait_for(f"Paused · {paused_at:,} of")
-    saved = report(other)
-    assert re.search(rf"Paused · {paused_at:,} of.*--seed 5.*run={run.name}", saved, re.DOTALL)
-    assert not re.search("--resume|Paused · 2,048|seed=6", saved)
-    other.page.close()
 
     # The token is new, and the open tab needs only that it is opened somewhere in its browser.
     server.restart()
@@ -100,7 +81,7 @@ def test_a_run_outlives_reloads_tabs_and_servers(visit, start_server, tmp_path):
     lines = (run / "metrics.jsonl").read_text().splitlines()
     steps = [json.loads(line)["step"] for line in lines]
     assert steps == list(range(2048, stored(run)["step"] + 1, 2048))
-    assert (stored(run)["state"], len(list(server.runs.glob("*seed*")))) == ("stopped", 2)
+    assert (stored(run)["state"], len(list(server.runs.glob("*seed*")))) == ("stopped", 1)
 
 
 def test_a_student_keeps_links_uploads_and_an_offline_run(visit, start_server, tmp_path):

@@ -2,7 +2,9 @@
 
 import random
 import re
-from urllib.parse import parse_qsl
+import shutil
+from pathlib import Path
+from urllib.parse import parse_qsl, urlencode
 
 import panel as pn
 import panel_material_ui as pmui
@@ -15,12 +17,17 @@ from tests.runs.made_up import make_run
 from tests.support import wait_until
 from workbench.engine.pool import Engine
 from workbench.engine.scheduler import Scheduler
+from workbench.learn.offline.settings import OfflineSettings
+from workbench.learn.presets import settings_of_run
 from workbench.reporting.run_keys import run_key
+from workbench.runs.folder import read_manifest
 from workbench.views import links, visitors
 from workbench.views.common.visible_runs import ALL_RUNS
+from workbench.views.export.buttons import Downloads
 from workbench.views.lessons.view import LessonsView
 from workbench.views.page import VIEWS
 
+STORED = Path(__file__).parents[1] / "stored/format-1"
 NUMBERS = ["0", "1", "2", "0.5", "64"]
 """Few, so that they often meet a default, or a preset's value."""
 NOT_IN_A_LINK = ("Share with guests", "Interpreter")
@@ -133,3 +140,31 @@ def test_a_setting_at_its_own_default_outlasts_a_preset_with_another(engine):
     assert Visit("Offline", engine, "data=Catch, perfect play").view.form.asked.epsilon == 0
     sender.set("Random share", "1")
     assert Visit("Offline", engine, sender.query).view.form.asked.epsilon == 1
+
+
+def test_a_report_has_the_status_command_and_link_of_the_run_that_is_shown(engine, runs):
+    def report():
+        saved = Downloads(lambda: None).html_report("", visit.view, visit.layout, visit.query)
+        return saved.html().decode()
+
+    earlier, _, newest = with_runs(runs)
+    visit = Visit("Training", engine, "seed=9")
+    assert f"run={run_key(newest)}" in report()
+    assert 'class="status"' not in report()  # It is that of the run which the tab has prepared.
+    (earlier / "status.json").write_text('{"state": "paused", "step": 2}')
+    visit.set("Show run", run_key(earlier))
+    saved = report()
+    for part in ("Paused · 2 of", "The run is paused", "--seed 0", f"run={run_key(earlier)}"):
+        assert part in saved
+    assert not re.search("--resume|seed=9", saved)
+
+
+def test_stored_runs_open_with_their_settings(engine, runs):
+    shutil.copytree(STORED, runs)
+    for folder in (path.parent for path in runs.glob("*/manifest.json")):
+        manifest = read_manifest(folder)
+        if manifest["command"] == "train":
+            stored = settings_of_run(folder)
+            for name in ["Training", *["Offline"] * isinstance(stored, OfflineSettings)]:
+                view = Visit(name, engine, urlencode({"run": run_key(folder)})).view
+                assert (view.folder, view.form.asked.total_steps) == (folder, stored.total_steps)

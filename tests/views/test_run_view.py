@@ -30,6 +30,7 @@ def tabs(runs, monkeypatch):
         view = TrainingView(engine.for_tab(guest, browser="one"))
         view.refresh()
         links.Link().follow(view, values)
+        view.__panel__()
         return view
 
     with closing(Engine(workers=1)) as engine, set_curdoc(Document()):

@@ -26,6 +26,7 @@ from workbench.learn.offline.settings import (
 from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.reporting.html import finding_cards, listed
 from workbench.reporting.results import (
+    ODD_DATA,
     coverage_summary,
     dataset_summary,
     dataset_tables,
@@ -236,6 +237,14 @@ class OfflineView(RunView):
             self._path, self._why_no_dataset = None, give_again(self._path.name)
         self._file.show(self._path)
         self.form.fill(settings.values() | {"dataset": "", "max_megabytes": None})
+
+    def open_by_key(self, key: str) -> None:
+        super().open_by_key(key)
+        try:
+            self.refresh()
+        except ODD_DATA:
+            self.reset()
+            raise InputError("That run's results are damaged.") from None
 
     def hold(self, objection: Problem | None) -> None:
         if not (objection or self._path or self.folder) and self._choice.value == _YOURS:

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import panel as pn
+
 from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.engine.handle import JobHandle, Status
@@ -41,7 +43,7 @@ class RunView(JobView):
         """The run that the status line, the settings and the buttons belong to, if one exists."""
         self._engine, self._settings = engine, self.form.asked
         self._objection: Problem | None = None
-        self._is_opening = False
+        self._is_opening = self._is_on_screen = False
         _views.add(self)
 
     @abstractmethod
@@ -147,27 +149,27 @@ class RunView(JobView):
 
     def _follow_job(self) -> None:
         """Keeps up with what the engine and other tabs have done to the run."""
-        if not (self.folder or self.job.is_kept or self._objection):
+        if self._is_on_screen and not (self.folder or self.job.is_kept or self._objection):
             self._take_over_a_start()
-        if not self.folder and self.job.is_kept and self.job.saved_in:
+        if not self.folder and self.job.is_kept:
             self.folder = self.job.saved_in
-            _unlinked.discard(self.job)
         if not self.folder:
             return
-        if isinstance(self.job, SavedRun) and not self.job.closed:
-            if live := not self._objection and self._live_job():
-                self._take(live)
-            else:
-                self.job.refresh()
-        # A typing error here must not hold up the run in another tab.
-        elif self.job.closed or (self._objection and self._is_shown_elsewhere(self.job)):
-            try:
+        _unlinked.discard(self.job)
+        try:
+            if not self.folder.is_dir():  # It has been deleted.
+                self.configure(self._settings)
+            elif isinstance(self.job, SavedRun):
+                if live := not self._objection and self._live_job():
+                    self._take(live)
+                else:
+                    self.job.refresh()
+            # A typing error here must not hold up the run in another tab.
+            elif self.job.closed or (self._objection and self._is_shown_elsewhere(self.job)):
                 assert isinstance(self._settings, RunSettings)
                 self._take(SavedRun(self.folder, self._settings))
-            except InputError:
-                self.leave_run()
-        if self.folder and not self.folder.is_dir():  # It has been deleted.
-            self.configure(self._settings)
+        except InputError:  # Its files have been damaged.
+            self.leave_run()
 
     def _take_over_a_start(self) -> None:
         """Comes back to a run that this browser started just before a reload."""
@@ -201,3 +203,7 @@ class RunView(JobView):
         elif not self._others_with(job):
             job.hold(None)
             job.set_attended(False)
+
+    def __panel__(self) -> pn.viewable.Viewable:
+        self._is_on_screen = True  # So its link has been followed, and its settings are whole.
+        return super().__panel__()

@@ -1,10 +1,10 @@
 """A training run that no job of this server has, in the form of a job."""
 
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.core.errors import InputError
 from workbench.core.locks import may_be_held
 from workbench.engine.handle import JobHandle, State, Status
 from workbench.engine.quota import Account
@@ -38,16 +38,14 @@ class SavedRun(JobHandle):
         return super().status if self._objection else self._saved
 
     def refresh(self) -> None:
+        """Reads what has changed. Raises InputError if the run is damaged."""
         stored = self._run.status
         # Without a status, it is before its first checkpoint, and only the lock can tell.
         is_written = not stored and may_be_held(self._run.folder / LOCK)
         state = "elsewhere" if is_written else _STATES.get(str(stored.get("state")), "interrupted")
         if stored is not self._stored or state != self._saved.state:
             self._stored = stored
-            try:
-                self._saved = Status(state, self._snapshot(stored), self._settings, None, "")
-            except InputError:  # Its findings are damaged, or it has been deleted.
-                self.close()
+            self._saved = Status(state, self._snapshot(stored), self._settings, None, "")
 
     def _snapshot(self, stored: dict[str, Any]) -> TrainingSnapshot:
         run, settings = self._run, self._settings
@@ -56,7 +54,7 @@ class SavedRun(JobHandle):
         plain = TrainingSnapshot(
             device=str(latest_start(run.manifest).get("device")),
             why_not_gpu="",
-            report=record_of(run).report,
+            report=replace(record_of(run).report, target=settings.subject),
             summary=f"{step:,} of {settings.total_steps:,} steps",
             run=run.folder,
             step=step,
