@@ -16,6 +16,7 @@ from workbench.engine.pool import Engine
 from workbench.engine.quota import Account, Quotas
 from workbench.engine.turns import Turns, payer_of
 from workbench.learn.ppo.settings import TrainSettings
+from workbench.runs.editing import delete_run
 from workbench.runs.record import read_run
 
 NOW = 1e6
@@ -92,3 +93,5 @@ def test_a_guests_run_stays_theirs_and_paused_and_within_its_time(runs, monkeypa
         assert problem.refused
         assert "minutes of work" in problem.message
         assert stored()["state"] == "paused"
+        delete_run(run)
+        assert not run.exists()

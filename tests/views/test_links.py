@@ -154,7 +154,7 @@ def test_a_report_has_the_status_command_and_link_of_the_run_that_is_shown(engin
     (earlier / "status.json").write_text('{"state": "paused", "step": 2}')
     visit.set("Show run", run_key(earlier))
     saved = report()
-    for part in ("Paused · 2 of", "The run is paused", "--seed 0", f"run={run_key(earlier)}"):
+    for part in ("Paused · 2 of", "Paused.", "--seed 0", f"run={run_key(earlier)}"):
         assert part in saved
     assert not re.search("--resume|seed=9", saved)
 

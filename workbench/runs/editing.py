@@ -14,10 +14,10 @@ from workbench.runs.entry import MAX_NAME_CHARACTERS, read_entry
 from workbench.runs.folder import LOCK, METRICS, NAME, set_shared, shared_folders
 
 _LIVE = (
-    "It is still being written. End it first: by Reset in Training, by Stop in Debug, or by Ctrl-C "
+    "It is still being written. End it first: by Pause in Training, by Stop in Debug, or by Ctrl-C "
     "in its terminal."
 )
-_LOCK_SECONDS = 0.2  # A reader takes the lock for an instant, to see whether it is free.
+_LOCK_SECONDS = 3  # The job of a paused run needs a turn of its worker to let go.
 
 
 class Contents(NamedTuple):

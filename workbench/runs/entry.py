@@ -31,7 +31,7 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.lines import LineReader, last_records
 from workbench.runs.verdict import rejudged
 
-RUNNING, PAUSED, SILENT, DAMAGED = "running", "paused", "paused or silent", "damaged"
+RUNNING, PAUSED, SILENT, DAMAGED = "running", "paused", "silent", "damaged"
 MAX_NAME_CHARACTERS = 200
 _SILENT_SECONDS = 30
 _STARTED = re.compile(r"\d{8}-\d{6}-(?=.)")
@@ -82,7 +82,7 @@ class RunEntry:
 
     @property
     def is_live(self) -> bool:
-        return self.state in (RUNNING, PAUSED, SILENT)
+        return self.state in (RUNNING, SILENT)
 
     @property
     def can_resume(self) -> bool:
@@ -184,7 +184,7 @@ def _verdict(worst: str, state: str, is_conclusive: bool) -> tuple[Tone, str]:
         return "fail", "fail"
     if is_conclusive:
         return ("warn", "warning") if worst else ("pass", "pass")
-    verdict = "not yet known" if state in (RUNNING, SILENT) else "inconclusive"
+    verdict = "not yet known" if state in (RUNNING, PAUSED, SILENT) else "inconclusive"
     return "warn" if worst else "open", verdict
 
 

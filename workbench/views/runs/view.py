@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePath
+from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import panel as pn
@@ -15,11 +15,11 @@ from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
 from workbench.reporting.words import counted, printable
 from workbench.runs.editing import rename_run
-from workbench.runs.entry import MAX_NAME_CHARACTERS, PAUSED, RunEntry
+from workbench.runs.entry import MAX_NAME_CHARACTERS, RunEntry
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.destination import Destination
 from workbench.views.common.form import CONTROL
-from workbench.views.common.plot_data import saves_as, saves_as
+from workbench.views.common.plot_data import saves_as
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS, VisibleRuns
 from workbench.views.links import VIEW, query_of
@@ -93,7 +93,6 @@ class RunsView:
         saves_as(self._table, lambda: as_series(self._found))
         saves_as(self._table, lambda: series_of(self._found))
         self._listing: object = None
-        self._paused: set[Path | None] = set()
         self._rows: list[Row] = []
         self._found: list[Row] = []
         self._drawn: object = None
@@ -107,10 +106,9 @@ class RunsView:
         if self._words.value != self._search.value_input:  # A link has set it.
             self._words.value = words = self._words.value[:_SEARCH_CHARACTERS]
             self._search.value = self._search.value_input = words
-        paused = {job.saved_in for job in self._engine.kept_jobs() if job.status.state == "paused"}
-        if listing is not self._listing or paused != self._paused:
-            self._listing, self._paused, self._drawn = listing, paused, None
-            self._rows = rows_of([*map(self._as_it_is, entries)], not self._engine.guest)
+        if listing is not self._listing:
+            self._listing, self._drawn = listing, None
+            self._rows = rows_of(entries, not self._engine.guest)
             if listing and self._folders:
                 self._folders.display(listing)
         if (state := (self._notice, *(each.value for each in self.linked.values()))) != self._drawn:
@@ -119,11 +117,6 @@ class RunsView:
 
     def close(self) -> None:
         pass
-
-    def _as_it_is(self, entry: RunEntry) -> RunEntry:
-        """A run's folder does not tell that it is paused, but this server knows that of its own."""
-        is_paused = entry.is_live and entry.folder in self._paused
-        return replace(entry, state=PAUSED) if is_paused else entry
 
     def _typed(self, event: Any) -> None:
         if (words := str(event.new or "")[:_SEARCH_CHARACTERS]) != self._words.value:
@@ -229,7 +222,7 @@ class RunsView:
             case "open" if entries:
                 self.destination = destinations.opening(entries[0])
             case "resume" if entries:
-                self.destination = destinations.resuming(self._as_it_is(self._own(entries[0])))
+                self.destination = destinations.resuming(self._own(entries[0]))
             case "overlay":
                 self.destination = destinations.overlaying(entries)
             case "compare":
@@ -259,6 +252,9 @@ class RunsView:
 
     async def _delete(self) -> None:
         doomed, self._deletion = self._deletion.entries if self._deletion else [], None
+        for job in self._engine.kept_jobs():  # A paused run's job lets go of its lock.
+            if job.status.state == "paused" and job.saved_in in [each.folder for each in doomed]:
+                job.close()
         deleted, said = await asyncio.to_thread(deleting.carry_out, doomed, self._engine.guest)
         gone = {entry.key for entry in deleted}
         self._tick([entry for entry in self._ticked_runs if entry.key not in gone])
