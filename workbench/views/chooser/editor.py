@@ -23,7 +23,8 @@ _NOT_KEPT = "This browser's storage is full or blocked, so a reload may lose the
 class CodeBox(JSComponent):
     """An Ace editor and its buttons. The browser loads Ace only once it is shown.
 
-    Each of its messages has the `text` on screen, and the `action` that was asked for, if any.
+    Each of its messages has the `text` on screen, the `revision` that it was typed over, and the
+    `action` that was asked for, if any. A new `revision` replaces the text on screen by `text`.
     """
 
     text = param.String("")
@@ -76,7 +77,7 @@ class KernelEditor:
     def _receive(self, event: Any) -> None:
         if not isinstance(message := event.data, dict):
             return
-        # Text that has been replaced since is not the draft: this is a double click's second half.
+        # The draft has been replaced since this was sent, as by a double click's first half.
         if message.get("revision") != self._box.revision or self._typed != self._draft.text:
             return
         self._typed = str(message.get("text"))

@@ -162,8 +162,8 @@ class JobView(ABC):
         )
         top = pn.Row(heading, pn.Row(*self._buttons.values()), sizing_mode="stretch_width")
         self._figures_of_job.layout.objects = self.figures()
-        main = [*self.banners(), self._figures_of_job]
-        return beside([self._side], main, top=[top, self._notice, self._verdict])
+        above = [top, self._notice, self._verdict, *self.banners()]
+        return beside([self._side], [self._figures_of_job], top=above)
 
 
 def verdict_of_failure(report: Report) -> Verdict:
