@@ -24,7 +24,7 @@ from tests.views.harness import ROOT, Server, launch_chromium
 from tests.views.tab import Tab
 from workbench.runs.folder import MANIFEST, METRICS, REPORT, STATUS
 from workbench.runs.lines import as_lines
-from workbench.runs.places import note_folder
+from workbench.runs.places import forget_folder, note_folder
 
 LIMIT_SECONDS = 2.0
 FOLDERS, UPDATES, STARTS = 5, 5000, 3
@@ -72,7 +72,7 @@ def write_runs(home: Path, count: int) -> None:
         edit(run / MANIFEST, lambda manifest: manifest["settings"].update(settings))
         note_folder(run.parent)
 
-    shutil.rmtree(home / "state", ignore_errors=True)
+    forget_folder(home / "originals")
     for number in range(count):
         write(number)
 
@@ -86,7 +86,7 @@ def timed(server: Server, act: Callable[[], object]) -> tuple[float, float]:
 
 
 def measure(browser: Browser, home: Path, count: int) -> dict[str, tuple[float, float]]:
-    """Visits one new server. Its first opening has to read every run."""
+    """Visits a new server, which has to read every run first."""
     server, times = Server("workbench", home), {}
     try:
         tab = Tab(browser, server.url)
@@ -119,6 +119,11 @@ def measure(browser: Browser, home: Path, count: int) -> dict[str, tuple[float, 
             tab.open(view, words)
             page.wait_for_timeout(3000)
             times[f"Five seconds in {view}"] = timed(server, lambda: page.wait_for_timeout(5000))
+        page.goto("about:blank")
+        server.restart()
+        times["The whole page, from a new server"] = timed(
+            server, lambda: (page.goto(f"{server.url}?view=runs"), listed())
+        )
         page.close()
     finally:
         server.stop()
@@ -127,7 +132,7 @@ def measure(browser: Browser, home: Path, count: int) -> dict[str, tuple[float, 
 
 def main(count: int) -> int:
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
-        home = Path(folder)
+        home = Path(folder).resolve()
         os.environ["WORKBENCH_STATE"] = str(home / "state")  # The server's, too.
         write_runs(home, count)
         size = sum(file.stat().st_size for file in home.glob("project*/runs/*/*"))

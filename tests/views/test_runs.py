@@ -81,7 +81,7 @@ def test_runs_of_any_folder_are_found_searched_renamed_compared_and_deleted(
     tab.sees(r"clip\s*0.1\s*0.3")
     tab.open("Runs", QUESTION)
     tab.press("Overlay")
-    wait_until(lambda: f"overlay={run_key(made[0])}" in page.url and "compare" not in page.url)
+    expect(page).to_have_url(re.compile(f"overlay={run_key(made[0])}(?!.*compare)"))
     overlay = page.url
     make_run(server.runs, 5)
     tab.reload()
