@@ -12,7 +12,8 @@ from workbench.runs.folder import runs_folder
 from workbench.runs.index import Listing, RunIndex, find_by_key
 
 _Found = TypeVar("_Found")
-_REST, _LONGEST_REST_SECONDS = 15, 3.0  # times as long as a look took, and at most
+_REST = 40  # times as long as a look took
+_LONGEST_REST_SECONDS = 2.0
 _WAIT_SECONDS = 0.1
 _GUEST_SECONDS = 0.5
 
