@@ -12,6 +12,7 @@ from workbench.engine.quota import MB
 from workbench.formats.limits import MAX_PAGE_DATASET_MB
 from workbench.formats.probability_table import MAX_TABLE_CHARACTERS
 from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
+from workbench.launching import screen
 from workbench.lessons.parser import MAX_LESSON_BYTES, MAX_LESSONS
 from workbench.reporting import html, results
 from workbench.runs import entry, follower, sources
@@ -60,6 +61,10 @@ STATED = {
         ("{} lessons of {} kB", MAX_LESSONS, MAX_LESSON_BYTES / KB),
     ],
     "inspect.md": [("a paste | {} MB; {} characters", UPLOAD, files.MAX_PASTED_CHARACTERS)],
+    "scripts.md": [
+        ("the last {} lines, of up to {} characters", screen.MAX_LINES, screen.MAX_COLUMNS),
+        ("each and {} in all", screen.MAX_CHARACTERS),
+    ],
     "offline.md": [("held to {} MB in memory", MAX_PAGE_DATASET_MB)],
     "runs.md": [
         ("for up to {} runs a side", MAX_SIDE),
