@@ -204,6 +204,8 @@ class TrainingView(RunView):
             advice = f"{_OPEN} for its settings, and to control it." * self._open.visible
             advice = self._why_not_opened.get(run.folder, advice)
         detail = f"{detail} {advice}".rstrip()
+        entry = self._runs.choice.entry
+        whose += f" “{entry.name}”," if entry and entry.is_renamed else ""
         source = f"{whose} {run.folder.name}, on {run.manifest.get('device')}."
         if len(run.series) >= MAX_SERIES:
             source += f" Only its first {MAX_SERIES} series are read."
@@ -337,6 +339,7 @@ class TrainingView(RunView):
         if type(self._scene) is not kind:
             self._scene, grew = kind(), True
             self._beside.objects, self._below.objects = self._scene.beside(), self._scene.figures()
+            self._beside.visible = bool(self._beside.objects)
         self._scene.listed_runs = [entry.folder.name for entry in self._runs.siblings]
         self._scene.earlier = self._runs.earlier
         self._scene.display(ours, grew)
