@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from tests.views.fit import assert_fits
 from workbench.lessons.parser import read_lessons
 from workbench.views.lessons.mystery import TELLS
 from workbench.views.lessons.view import BUILT_IN
@@ -75,8 +76,10 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
             for label, value in controls.items():
                 set_control(tab, label, value)
             tab.sees("Measured: you did it|Lesson complete")
+        assert_fits(tab.page, [390])
         tab.press("Next lesson")
     tab.sees("That is my diagnosis")
+    tab.sees("14 of 14 lessons finished")
 
     frames = []
     tab.page.on("websocket", lambda socket: socket.on("framereceived", frames.append))
@@ -95,7 +98,8 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
     )
     tab.page.get_by_role("radio", name="Nothing is wrong").check()
     tab.press("That is my diagnosis")
-    tab.sees(r"Right: nothing is wrong.*solved 1 of 1|No: .*solved 0 of 1")
+    tab.sees("^(Right: nothing is wrong|No: )")
+    tab.sees(f"solved {tab.page.get_by_text('Right: nothing').count()} of 1")
 
     tab.choose("Lesson", "a script that does not learn")
     tab.sees("what the buffer holds")

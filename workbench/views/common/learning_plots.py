@@ -27,7 +27,7 @@ from workbench.views.common.plots import (
     short_ticks,
 )
 
-_HEIGHT, _NARROWEST, _MOST_POINTS, _MOST_ROWS = 230, 300, 1000, 8
+_HEIGHT, _MOST_POINTS, _MOST_ROWS = 230, 1000, 8
 _ENDS = {
     "": ("goes on", BLUE, "circle"),
     "terminated": ("terminated", RED, "square"),
@@ -125,9 +125,7 @@ class LearningPlots:
 
 
 def _held(plot: Any) -> pn.Column:
-    # Panel would add up its own `min_width` over the row, which then never wraps.
-    styles = {"min-width": f"{_NARROWEST}px"}
-    return pn.Column(*plot_panes(plot), sizing_mode="stretch_width", styles=styles)
+    return pn.Column(*plot_panes(plot), sizing_mode="stretch_width")
 
 
 def _number(value: Any, index: int = 0) -> float:

@@ -132,12 +132,7 @@ class DebugView:
         self._engine = engine
         self._opened: dict[str, View] = {}
         self._choice = pmui.RadioButtonGroup(
-            options=list(SECTIONS),
-            size="small",
-            margin=(4, 10, 6, 10),
-            sizing_mode="stretch_width",
-            max_width=480,
-            styles={"flex": "9 1 480px"},
+            options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
         )
         self._holder, self._purpose = Stack(), Text("hint")
 

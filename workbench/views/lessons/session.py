@@ -159,8 +159,8 @@ class LessonSession:
             return None
         is_last, goal = progress.at + 1 == len(lesson.steps), lesson.steps[progress.at].goal
         if not holds:
-            headline = "You finished this lesson." if is_last else "You met this goal earlier."
-            return "open", headline, "The experiment now on screen does not meet the goal."
+            detail = "The experiment now on screen does not meet it."
+            return "open", "You met this goal earlier.", detail
         if is_last:
             asked_to_fail = any(each.name == "finding" for each in goal)
             detail = "This fault is the one that you were to cause. " * asked_to_fail
