@@ -1,6 +1,7 @@
 """What a list of runs says about one of them. It is read without the run's curves."""
 
 import functools
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +32,7 @@ from workbench.runs.follower import RunFollower
 from workbench.runs.lines import LineReader, last_records
 from workbench.runs.verdict import rejudged
 
-RUNNING, PAUSED, SILENT, DAMAGED = "running", "paused", "paused or silent", "damaged"
+RUNNING, PAUSED, SILENT, DAMAGED = "running", "paused", "silent", "damaged"
 MAX_NAME_CHARACTERS = 200
 _SILENT_SECONDS = 30
 _STARTED = re.compile(r"\d{8}-\d{6}-(?=.)")
@@ -82,7 +83,7 @@ class RunEntry:
 
     @property
     def is_live(self) -> bool:
-        return self.state in (RUNNING, PAUSED, SILENT)
+        return self.state in (RUNNING, SILENT)
 
     @property
     def can_resume(self) -> bool:
@@ -118,9 +119,9 @@ def read_entry(folder: Path) -> RunEntry | None:
         entry = replace(entry, **_start_of(run))
         entry = replace(entry, **_outcome_of(run))
     except InputError as error:
-        entry = replace(entry, remark=str(error))
+        entry = replace(entry, remark=str(error).replace(f"{folder}{os.sep}", ""))
     except (*ODD_DATA, OSError):
-        entry = replace(entry, remark=f"{folder} is damaged: its files hold unexpected values.")
+        entry = replace(entry, remark="Its files hold unexpected values.")
     return replace(entry, tag=time_tag(entry.started)) if timed and not given else entry
 
 
@@ -146,7 +147,8 @@ def _start_of(run: RunFollower) -> dict[str, Any]:
     facts = {"command": command, "script": _mask(script)}
     facts |= {"settings": _texts(settings), "conditions": _texts(conditions)}
     with suppress(*ODD_DATA):
-        return facts | {"started": datetime.fromisoformat(run.manifest["started"]).timestamp()}
+        started = datetime.fromisoformat(run.manifest["started"]).astimezone()
+        return facts | {"started": started.timestamp()}
     return facts
 
 
@@ -184,7 +186,7 @@ def _verdict(worst: str, state: str, is_conclusive: bool) -> tuple[Tone, str]:
         return "fail", "fail"
     if is_conclusive:
         return ("warn", "warning") if worst else ("pass", "pass")
-    verdict = "not yet known" if state in (RUNNING, SILENT) else "inconclusive"
+    verdict = "not yet known" if state in (RUNNING, PAUSED, SILENT) else "inconclusive"
     return "warn" if worst else "open", verdict
 
 
