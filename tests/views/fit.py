@@ -20,7 +20,8 @@ def assert_fits(page, widths=WIDTHS):
     before = page.viewport_size
     for width in widths:
         page.set_viewport_size({"width": width, "height": 844})
-        with suppress(AssertionError, TimeoutError):
+        with suppress(AssertionError):
             wait_until(lambda: not misfits(page), seconds=20)
-        assert (width, misfits(page)) == (width, [])
+        found = misfits(page)
+        assert not found, f"At {width} px: {found}"
     page.set_viewport_size(before)
