@@ -1,7 +1,8 @@
 """Whether what is on screen can be read, at a phone's, a tablet's and a laptop's width."""
 
-from contextlib import suppress
 from pathlib import Path
+
+import pytest
 
 from tests.support import wait_until
 
@@ -20,8 +21,8 @@ def assert_fits(page, widths=WIDTHS):
     before = page.viewport_size
     for width in widths:
         page.set_viewport_size({"width": width, "height": 844})
-        with suppress(AssertionError):
+        try:
             wait_until(lambda: not misfits(page), seconds=20)
-        found = misfits(page)
-        assert not found, f"At {width} px: {found}"
+        except AssertionError:
+            pytest.fail(f"At {width} px: {misfits(page)}")
     page.set_viewport_size(before)

@@ -6,7 +6,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.runs.made_up import make_run
-from tests.support import wait_until
 from tests.views.fit import assert_fits
 from workbench.views.common.file_choice import MAX_GUEST_UPLOAD_BYTES
 from workbench.views.debug.view import SECTIONS
@@ -20,6 +19,7 @@ _WORDS = {
     "Offline": "Press Run to learn",
     "Lessons": "Predict first",
 }
+_GROUNDS = ("rgb(18, 18, 18)", "rgb(255, 255, 255)")
 _LOOK = "el => { const {color, borderColor} = getComputedStyle(el); return [color, borderColor] }"
 
 
@@ -40,7 +40,7 @@ def test_every_view_fits_in_both_themes(server, visit):
             assert_fits(page)
         assert_fits(page)
         tab.press("Toggle theme")
-        wait_until(lambda: ("theme=dark" in page.url) == (number % 2 == 0))  # noqa: B023
+        expect(page.locator("body")).to_have_css("background-color", _GROUNDS[number % 2])
         assert_fits(page, [390])
 
 
