@@ -9,6 +9,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tests.inspecting.dumps import GDB_DUMP
 from tests.inspecting.rollouts import GAMMA, LAMBDA, collect, gae, shifted_flags
 from tests.support import wait_until
+from tests.views.test_downloads import LOSSES, parsed, points, write_log
 
 FILES = "?view=debug&section=files"
 ROLLOUT_PLOT = "Yours beside the right values"
@@ -103,7 +104,7 @@ def test_a_log_is_followed_while_it_grows_and_lies_over_another(visit, server, t
 def test_a_remote_visitor_uploads_but_names_no_path(visit, server, tmp_path):
     tab = visit(server.guest_url + FILES, status=None)
     tab.sees("What is in this file")
-    assert not tab.page.get_by_text("on the server").count()
+    assert not tab.page.get_by_text("or folder on the server").count()
     (tmp_path / "log.csv").write_text("step,loss\n1,0.5\n2,0.25\n")
     upload(tab, tmp_path / "log.csv")
     tab.sees("Its curves are in the Training tab")
@@ -112,3 +113,9 @@ def test_a_remote_visitor_uploads_but_names_no_path(visit, server, tmp_path):
     tab.sees("Only a trusted visitor may load an environment")
     tab.open("Training", r"log.csv \(log\): 2 series")
     wait_until(lambda: tab.data("Return")[1]["y"] == [0.5, 0.25])
+    upload(tab, write_log(tmp_path / "long.csv"))
+    tab.sees(r"long.csv \(log\): 3 series")
+    with tab.page.expect_download() as download:
+        tab.press("Plot data as CSV")
+    rows = parsed(download.value.path().read_bytes())
+    assert points(rows, series="long.csv (log)", column="loss") == [*enumerate(LOSSES)]

@@ -118,7 +118,8 @@ class Standing:
                 own = result.timings[0]
                 cells = [duration(own.median), *(compared(own, result.of(r)) for r in rivals)]
             rows.append([result.work, *cells])
-        return Table([self.label, *(f"Against {rival}" for rival in rivals)], rows)
+        task = "'s CartPole" * (self.kind == "environment")
+        return Table([self.label, *(f"Against {rival}{task}" for rival in rivals)], rows)
 
     def snapshot(self) -> "ContestSnapshot":
         lists = {name: list(value) for name, value in vars(self).items() if type(value) is list}

@@ -11,6 +11,8 @@ from bokeh.models import Line, MultiLine, Range1d, Scatter
 
 from workbench.core.errors import figure
 from workbench.inspecting.snapshots import Thinned
+from workbench.runs.folder import REPORT
+from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record
 from workbench.runs.series import ThinnedSeries
 from workbench.views.common.followed_logs import Followed
@@ -123,7 +125,9 @@ def as_followed(record: Record) -> Any:
 
 
 def device_of(run: Followed) -> str:
-    return str(run.manifest.get("device", ""))
+    """A watched script's device is known only to its report."""
+    report = run.document(REPORT) if isinstance(run, RunFollower) else {}
+    return str(report.get("device") or run.manifest.get("device", ""))
 
 
 def curve_series(curve: Curve, runs: Iterable[Followed]) -> Iterator[Series]:
@@ -234,7 +238,7 @@ _WATCHERS = {
     "loss": ("Loss", "value", _STEPS, "What this line called backward on; in RL it need not fall."),
     "grad_norm": (
         "Gradient norm",
-        "at the step",
+        "L2 norm",
         _STEPS,
         "The length of the gradient that the optimiser used. Steady growth comes before a NaN.",
     ),

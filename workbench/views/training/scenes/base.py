@@ -23,7 +23,7 @@ ON_POLICY_CURVES = (
     Curve(
         "value_loss",
         "Value loss",
-        "error",
+        "squared error",
         explain="How far the critic's predictions are from the returns; it can rise as they grow.",
     ),
     Curve(
@@ -53,7 +53,7 @@ ON_POLICY_CURVES = (
     Curve(
         "grad_norm",
         "Gradient norm",
-        "before clipping",
+        "L2 norm",
         explain="The gradient's length before it is capped. Steady growth comes before a NaN.",
     ),
     Curve(
