@@ -18,8 +18,8 @@ from workbench.cuda import gpu
 from workbench.cuda.backend import Backend
 from workbench.cuda.cache import cache_folder
 from workbench.cuda.devices import KNOWN_WORDS, Choice, cpu_backend, gpu_backend, random_words
-from workbench.cuda.host_compiler import find_compiler
 from workbench.cuda.nvrtc import nvrtc_version
+from workbench.cuda.toolchain import find_compiler
 from workbench.doctor.checks import (
     BUILD_FAILED,
     GPU_DIFFERS,

@@ -12,7 +12,6 @@ from pathlib import Path
 from workbench.core.errors import DeviceError
 from workbench.core.scratch import ScratchFolder
 from workbench.cuda.cache import cached_build
-from workbench.cuda.host_compiler import Compiler, find_compiler
 from workbench.cuda.source.compiler import CompileError, compile_error, find_header, run_tool
 from workbench.cuda.source.program import (
     ATTRIBUTES,
@@ -22,6 +21,7 @@ from workbench.cuda.source.program import (
     declared_name,
     split_at_commas,
 )
+from workbench.cuda.toolchain import Compiler, find_compiler
 
 HERE = Path(__file__).parent
 _COMMON = ("-std=c++17", "-w", "-pipe", "-fno-exceptions", "-fno-rtti", "-fno-pie")

@@ -15,7 +15,7 @@ import psutil
 
 from workbench.core.errors import DeviceError, InputError
 from workbench.core.scratch import ScratchFolder
-from workbench.cuda.host_compiler import working_compiler
+from workbench.cuda.toolchain import working_compiler
 
 TOOL_SECONDS = 30
 MEMORY_BYTES = 4 << 30

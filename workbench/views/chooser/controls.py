@@ -233,7 +233,8 @@ class Chooser:
         if (described := (subject, self._kind())) == self._described:
             return self._options
         self._described = described
-        return DrawSettings(**subject, kind=self._kind()).applicable_options
+        # Not validated: a text that is refused still has its options.
+        return DrawSettings(**subject, kind=self._kind()).applicable_options  # type: ignore[no-untyped-call]
 
     def _read_form(self, *_: object) -> None:
         """Takes what a link, or an option's control, has put into the form."""
