@@ -232,9 +232,9 @@ class OfflineView(RunView):
         if not fitting:
             raise InputError("That run has none of this view's data. It is in the Training tab.")
         self._choice.value = self._choice.value if self._choice.value in fitting else fitting[0]
-        self._path = Path(dataset) if dataset else None
-        if self._path and not self._path.parent.is_dir():
-            self._path, self._why_no_dataset = None, give_again(self._path.name)
+        self._path = Path(dataset) if dataset and Path(dataset).parent.is_dir() else None
+        if dataset and not self._path:
+            self._why_no_dataset = give_again(Path(dataset).name)
         self._file.show(self._path)
         self.form.fill(settings.values() | {"dataset": "", "max_megabytes": None})
 
