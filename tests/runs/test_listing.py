@@ -78,7 +78,7 @@ def test_arguments_are_compared_whatever_their_form():
         "--fast",
         "--n=2",
         "k=v",
-        "-x",
+        "-m",
         "a=b",
     ]
     assert named_arguments(words, "a.py") == {
@@ -88,7 +88,7 @@ def test_arguments_are_compared_whatever_their_form():
         "--fast": "",
         "--n": "2",
         "k": "v",
-        "-x": "a=b",
+        "-m": "a=b",
     }
 
 

@@ -144,7 +144,7 @@ def _start_of(run: RunFollower) -> dict[str, Any]:
     else:
         script = str(settings.pop("preset", ""))
         conditions["ran on"] = latest.get("device")
-    facts = {"command": command, "script": _mask(script)}
+    facts: dict[str, Any] = {"command": command, "script": _mask(script)}
     facts |= {"settings": _texts(settings), "conditions": _texts(conditions)}
     with suppress(*ODD_DATA):
         started = datetime.fromisoformat(run.manifest["started"]).astimezone()
@@ -207,11 +207,11 @@ def named_arguments(arguments: Sequence[str], script: str) -> dict[str, str]:
 
     `--lr 0.1` and `--lr=0.1` both give `--lr`, and a flag without a value has an empty one.
     """
-    words = [word for word in arguments if word not in ("--", "-m")]
-    at = words.index(script) if script in words else -1
-    named: dict[str, list[str]] = {"started by": words[:at]} if at > 0 else {}
+    at = arguments.index(script) if script in arguments else -1
+    starter = [word for word in arguments[: max(at, 0)] if word not in ("--", "-m")]
+    named: dict[str, list[str]] = {"started by": starter} if starter else {}
     option = "arguments"
-    for word in words[at + 1 :]:
+    for word in arguments[at + 1 :]:
         takes_it = option != "arguments" and not named[option] and not word.startswith("-")
         if _OPTION.fullmatch(word):
             option = word

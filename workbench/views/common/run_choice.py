@@ -43,8 +43,12 @@ class RunMenu:
             if most
             else pmui.Select(label=label, sx=_WHOLE_LABELS, **CONTROL)
         )
-        self._is_showing = False
-        self.control.param.watch(lambda event: self._is_showing or chosen(event.new), "value")
+        self._chosen, self._is_showing = chosen, False
+        self.control.param.watch(self._changed, "value")
+
+    def _changed(self, event: Any) -> None:
+        if not self._is_showing:
+            self._chosen(event.new)
 
     def show(self, labels: Mapping[str, str], value: str | list[str]) -> None:
         """Offers these keys under their labels."""
@@ -66,9 +70,15 @@ def labels_of(*entries: Iterable[RunEntry | None]) -> dict[str, str]:
 
 
 def follow(entry: RunEntry, before: Iterable[object] = ()) -> RunFollower:
-    """Gives the run's follower, which is one of those `before` if it can be."""
+    """Gives the run's follower, which is one of those `before` if it can be.
+
+    Its error gives the entry's reason, which for a guest names no path.
+    """
     known = (run for run in before if isinstance(run, RunFollower) and run.folder == entry.folder)
-    run = next(known, None) or RunFollower(entry.folder)
+    try:
+        run = next(known, None) or RunFollower(entry.folder)
+    except InputError:
+        raise InputError(f"{entry.label} cannot be read. {entry.remark}".rstrip()) from None
     run.label = entry.label
     return run
 
@@ -149,7 +159,7 @@ class RunChoice:
         self._newest.visible = bool(self.chosen and found and self.chosen != found[0].key)
         self._where.show(self._place())
         if key not in others:
-            self.share.follow(self.run and self.run.folder)
+            self.share.follow(self.run.folder if self.run else None)
 
     def _choose(self, key: str) -> None:
         self.chosen, self.is_due = key.strip(), True
@@ -163,15 +173,15 @@ class RunChoice:
             try:
                 self.run = follow(self.entry, [before])
             except InputError as error:
-                why = "It is damaged." if self._guest else str(error)
-                self.problem = "warn", "That run cannot be shown.", why
+                self.problem = "warn", "That run cannot be shown.", str(error)
         elif self._key and not is_other:
             self.problem = "warn", "That run was not found.", why_missing(self._key, self._guest)
 
     def _place(self) -> str:
         if self._guest or not self.runs.listing:
             return ""
-        shown = self.entry and f"{self.entry.label} is in {printable(str(self.entry.folder))}."
+        entry = self.entry
+        shown = f"{entry.label} is in {printable(str(entry.folder))}." if entry else ""
         count = len(self.runs.listing.folders)
         followed = f"{count:,} runs folders are followed; the Runs tab says which." * (count > 1)
         return "\n".join(filter(None, [shown, followed]))

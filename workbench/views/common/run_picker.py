@@ -139,8 +139,8 @@ class RunPicker:
             elif entry.key != shown:
                 try:
                     self.earlier.append(follow(entry, before))
-                except InputError:
-                    left_out.append(f"{entry.label} is damaged.")
+                except InputError as error:
+                    left_out.append(str(error))
         self._left_out.show("\n".join(f"Not overlaid: {why}" for why in left_out))
 
     def _alike(self, logs: dict[str, str]) -> list[str]:
