@@ -6,11 +6,11 @@ import re
 
 import pytest
 
-from workbench.core.errors import figure, span
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report
 from workbench.reporting.html import notebook_html
 from workbench.reporting.summary import EARLIER
+from workbench.reporting.words import figure, span
 
 
 def test_figures_and_intervals():

@@ -61,7 +61,7 @@ def test_a_guest_completes_every_lesson_and_a_mystery(start_server, visit, tmp_p
     assert [lesson.name for lesson in lessons] == list(WAYS)
     server = start_server("workbench", "--no-code", "--lessons", str(own))
     tab = visit(f"{server.url}?view=lessons", status=None)
-    onward = tab.page.get_by_role("button", name="Next step")
+    onward = tab.page.get_by_role("button", name=re.compile("Next (step|lesson)"))
     for lesson in lessons:
         tab.sees(re.escape(lesson.choices[0].replace("`", "")))
         expect(tab.page.get_by_role("button", name="Run it and see")).to_be_disabled()

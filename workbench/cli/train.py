@@ -14,10 +14,11 @@ import click
 
 from workbench.cli import options
 from workbench.cli.flags import flags_of, given, set_option
-from workbench.core.errors import InputError, WriteError, figure, suggest
+from workbench.core.errors import InputError, WriteError, suggest
 from workbench.core.files import user_path
 from workbench.core.settings import Settings
 from workbench.learn.checks import RANK_LOST
+from workbench.reporting.words import figure
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output

@@ -2,7 +2,6 @@
 
 import difflib
 import errno
-import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -96,25 +95,6 @@ def require_known_format(found: int, newest: int, what: object) -> None:
 
 def briefly(why_not_gpu: str) -> str:
     return f"{why_not_gpu.split('. ')[0]}. For details, run: workbench doctor"
-
-
-def figure(value: float | str | None, digits: int = 3) -> str:
-    """Writes a number with that many significant digits, or all before an ordinary one's point.
-
-    It takes what a stored report may hold in a number's place: null, "nan" and "inf".
-    """
-    if value is None:
-        return "unknown"
-    if not math.isfinite(value := float(value)):
-        return "NaN" if math.isnan(value) else "∞" if value > 0 else "-∞"
-    is_whole = 10 ** (digits - 1) - 0.5 <= abs(value) < 1e12
-    return f"{value:,.0f}" if is_whole else f"{value:.{digits}g}"
-
-
-def span(low: float | str | None, high: float | str | None, digits: int = 3) -> str:
-    """Writes an interval, or returns "" if it lacks an end."""
-    ends = figure(low, digits), figure(high, digits)
-    return " to ".join(ends) if all(end[-1].isdigit() for end in ends) else ""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

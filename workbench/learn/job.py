@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector
 
 from workbench.core.checks import Check
 from workbench.core.common_checks import INF, NAN
-from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError, figure
+from workbench.core.errors import InputError, RowError, SettingError, WorkbenchError
 from workbench.core.files import strict_json
 from workbench.core.findings import Finding, Report, Where
 from workbench.core.job import Job
@@ -27,6 +27,7 @@ from workbench.learn.learner import InvalidRunError, Learner, learner_type
 from workbench.learn.presets import settings_from, settings_of_run
 from workbench.learn.ranks import RankLostError
 from workbench.learn.settings import RunSettings, TrainingSnapshot
+from workbench.reporting.words import figure
 from workbench.runs.folder import CHECKPOINT, STATUS, runs_folder
 from workbench.runs.writer import IdleWriter, RunWriter
 

@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from workbench.core.errors import figure
 from workbench.reporting.results import ODD_DATA, Table
-from workbench.reporting.words import printable
+from workbench.reporting.words import figure, printable
 
 _MOST_ROWS, _MOST_CONSEQUENCES = 8, 5
 

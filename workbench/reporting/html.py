@@ -8,11 +8,10 @@ from html import escape
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from workbench.core.errors import figure, span
 from workbench.reporting.evidence import Remark, cell_in, consequences, offending_rows, places
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.summary import EARLIER, UNDERSTOOD, FindingData, Summary, Tone
-from workbench.reporting.words import printable
+from workbench.reporting.words import figure, printable, span
 
 OPEN_CARDS, MAX_CARDS = 3, 200
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from workbench.core.errors import figure, span
-from workbench.reporting.words import counted, printable
+from workbench.reporting.words import counted, figure, printable, span
 
 MAX_ROWS, MAX_CELL = 60, 200
 ODD_DATA = (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError)

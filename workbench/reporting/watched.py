@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from workbench.core.errors import figure
 from workbench.reporting.results import ODD_DATA
 from workbench.reporting.run_keys import run_key
-from workbench.reporting.words import first_sentence, printable
+from workbench.reporting.words import figure, first_sentence, printable
 
 DEFAULT_PORT = 5006
 ENVIRONMENT = "environment"

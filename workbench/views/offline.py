@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 import param
 from bokeh.models import Line, VBar
 
-from workbench.core.errors import InputError, figure
+from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.engine.handle import Status
 from workbench.engine.messages import Problem
@@ -34,6 +34,7 @@ from workbench.reporting.results import (
     support_summary,
 )
 from workbench.reporting.run_keys import run_key
+from workbench.reporting.words import figure
 from workbench.views.common.estimate_plots import EstimatePlot
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.form import CONTROL, SettingsForm, more_settings

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from workbench.core.checks import Check
-from workbench.core.errors import figure
 from workbench.core.findings import Finding
 from workbench.learn.offline import intervals
 from workbench.learn.offline.intervals import ENOUGH_EPISODES, NoInterval
+from workbench.reporting.words import figure
 
 _NO_ESTIMATES = """
     No estimates were made, the dataset has errors or no action probabilities, or the run has not

@@ -10,7 +10,7 @@ import torch
 from workbench.auditing.statistics.draw_sums import sum_draws
 from workbench.auditing.statistics.policy_draws import BANDS, PAIRINGS, DrawSums, Judgement
 from workbench.core.common_checks import INF, NAN
-from workbench.core.errors import InputError, figure
+from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Where
 from workbench.cuda.backend import Backend
 from workbench.cuda.memory import require_memory
@@ -23,6 +23,7 @@ from workbench.envs.roles import Role, head_sizes
 from workbench.learn.ppo.networks import Heads, RoleModel
 from workbench.learn.ppo.settings import PPOSettings
 from workbench.learn.ranks import Ranks
+from workbench.reporting.words import figure
 from workbench.samplers.checks import (
     BIAS,
     CORRELATED,

@@ -9,8 +9,8 @@ import numpy as np
 import panel_material_ui as pmui
 from bokeh.models import Line, MultiLine, Range1d, Scatter
 
-from workbench.core.errors import figure
 from workbench.inspecting.snapshots import Thinned
+from workbench.reporting.words import figure
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record

@@ -10,7 +10,7 @@ import panel as pn
 from bokeh.models import ColorBar, FactorRange, HBar, LogColorMapper, NumeralTickFormatter, Scatter
 from bokeh.palettes import Viridis256
 
-from workbench.core.errors import figure
+from workbench.reporting.words import figure
 from workbench.views.common.curves import shortened
 from workbench.views.common.plot_data import Column, Series, saves_as
 from workbench.views.common.plots import (

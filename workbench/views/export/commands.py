@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from workbench.auditing.settings import AuditSettings
-from workbench.core.errors import figure
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.formats.contents import Contents
@@ -17,6 +16,7 @@ from workbench.reporting import html
 from workbench.reporting.html import Element, element, prose, table
 from workbench.reporting.results import ODD_DATA
 from workbench.reporting.summary import Summary
+from workbench.reporting.words import figure
 from workbench.runs.comparison import BANDS, Comparison
 from workbench.runs.record import Record
 from workbench.samplers.checks import BAD_OUTPUT

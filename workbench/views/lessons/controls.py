@@ -47,7 +47,7 @@ class StepButtons(JSComponent):
             if pressed in actions and actions[pressed].enabled:
                 actions[pressed].act()
 
-    def show(self, actions: Actions) -> None:
+    def display(self, actions: Actions) -> None:
         buttons = {place: [action.label, action.enabled] for place, action in actions.items()}
         if (offer := {"turn": self._turn, "buttons": buttons}) != self.offer:
             self.offer = offer

@@ -9,7 +9,7 @@ import panel_material_ui as pmui
 from bokeh.models import Line, Scatter
 
 from workbench.auditing.settings import AuditSettings
-from workbench.core.errors import InputError, figure
+from workbench.core.errors import InputError
 from workbench.core.settings import Settings
 from workbench.core.snapshots import AuditSnapshot
 from workbench.engine.handle import Status
@@ -18,6 +18,7 @@ from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.settings import TrainingSnapshot
 from workbench.lessons.experiments.outcome import Chart, ExperimentSnapshot, Outcome
 from workbench.reporting.html import finding_cards, table
+from workbench.reporting.words import figure
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import GALLERY
 from workbench.samplers.settings import RandomnessSettings, SamplerSettings

@@ -168,7 +168,7 @@ class Mystery:
     def _reveal(self) -> bool:
         """Takes the choice as the diagnosis, shows the answer, and says whether it was right."""
         self._diagnosis = self._choices.value
-        right = list(self.labels)[self._diagnosis] == self._fault
+        right: bool = list(self.labels)[self._diagnosis] == self._fault
         headline = f"{'Right' if right else 'No'}: {self.labels[self._fault].lower()}."
         self._outcome.show_verdict("pass" if right else "warn", headline, self.tells[self._fault])
         # The other view would call this sampler healthy, right beside the answer.

@@ -7,13 +7,13 @@ from typing import Any
 
 import panel as pn
 
-from workbench.core.errors import figure
 from workbench.engine.pool import Engine
 from workbench.lessons.experiments.settings import EXPERIMENTS
 from workbench.lessons.goals import Condition
 from workbench.lessons.parser import MARKDOWN, Lesson, plain
 from workbench.lessons.progress import UNDECIDED, Progress, read_progress
 from workbench.reporting.html import Element, element, help_mark
+from workbench.reporting.words import figure
 from workbench.runs.record import Record
 from workbench.views.common.text import Text, Verdict
 from workbench.views.export.buttons import job_record

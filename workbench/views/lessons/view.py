@@ -73,7 +73,7 @@ class LessonsView:
         if self._current is None or self._select.value != self._name:
             self._current = self._open(str(self._select.value))
         self._current.refresh()
-        self._buttons.show(self._current.actions())
+        self._buttons.display(self._current.actions())
         if self._store.loaded and self._noted != self._name:
             self._noted = self._name
             self._store.put(_LATEST, self._name)

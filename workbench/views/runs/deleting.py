@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from workbench.core.errors import InputError, WriteError, figure
-from workbench.reporting.words import counted, printable
+from workbench.core.errors import InputError, WriteError
+from workbench.reporting.words import counted, figure, printable
 from workbench.runs.editing import Contents, contents_to_delete, delete_run
 from workbench.runs.entry import RunEntry
 

@@ -9,8 +9,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
-from workbench.core.errors import figure
-from workbench.reporting.words import printable
+from workbench.reporting.words import figure, printable
 from workbench.runs.entry import RunEntry
 from workbench.views.common.plot_data import Column, Series, as_number
 

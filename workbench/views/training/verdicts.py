@@ -1,8 +1,8 @@
 """What the Training view says of a training run, a watched script, or another program's log."""
 
-from workbench.core.errors import figure
 from workbench.core.findings import Report
 from workbench.inspecting.snapshots import MAX_DRAWN_SERIES
+from workbench.reporting.words import figure
 from workbench.runs.folder import REPORT, is_abandoned, latest_start
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import BROKEN

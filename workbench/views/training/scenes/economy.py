@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from bokeh.models import FactorRange, HBar, Line, NumeralTickFormatter, Range1d, Scatter, Span
 
-from workbench.core.errors import InputError, figure
+from workbench.core.errors import InputError
 from workbench.envs.options import PRICES, ROLES, TAXES, WAGES
 from workbench.learn.ppo.curriculum import EconomySettings
 from workbench.learn.presets import settings_from
 from workbench.reporting.html import table
+from workbench.reporting.words import figure
 from workbench.runs.folder import EPISODE, MANIFEST, STATUS, read_document, runs_folder
 from workbench.runs.follower import RunFollower
 from workbench.views.common.curves import Curve, CurvePlot, Overlay
