@@ -47,7 +47,7 @@
       const lines = new Set(rectangles(index, index + word.length).map((box) => Math.round(box.top)))
       if (lines.size > 1) note("broken word", word)
     }
-    if (/(^|[\s(])-?(nan|inf|None)(?![\w-])|NaN to NaN/.test(text) && !within(el, "code, .code, th")) note("no number", text)
+    if (/(^|[\s(])-?(nan|inf|None)(?![\w\]-])|NaN to NaN/.test(text) && !within(el, "code, .code, th")) note("no number", text)
     if (within(el, ".Mui-disabled, :disabled, .withheld, .ace_editor")) return
     const styles = upward(el).map((each) => getComputedStyle(each)).reverse()
     const opacity = styles.reduce((product, style) => product * style.opacity, 1)
