@@ -19,8 +19,9 @@ from workbench.core.findings import Finding, Report
 from workbench.engine.pool import Engine
 from workbench.learn.ppo.settings import TagGridSettings
 from workbench.reporting.html import MAX_CARDS, OPEN_CARDS
+from workbench.runs.folder import set_shared
 from workbench.runs.writer import RunWriter
-from workbench.views.common.run_choice import LISTED_RUNS
+from workbench.views.common.run_choice import LISTED_RUNS, RunChoice
 from workbench.views.debug.files import LISTED_ARRAYS, FileSection
 from workbench.views.debug.watched import WatchedSection
 from workbench.views.export.html_report import HtmlReport
@@ -121,15 +122,21 @@ def test_any_of_many_arrays_can_be_found(engine, tmp_path):
 
 
 @pytest.mark.parametrize("guest", [False, True])
-def test_a_comparison_has_a_limit_and_keeps_the_hosts_script_from_guests(runs, guest):
+def test_a_comparison_has_a_limit_and_keeps_the_hosts_script_from_guests(engine, runs, guest):
     writer = new_run(runs, "train.py", Options(arguments=["train.py", "--key=SECRET"]))
     context = {"context": {"first": 1, "lines": ["SECRET"]}}
     writer.write_findings([Finding("script.error", "error", HOSTILE, evidence=context)])
     writer.close()
-    seeds = [make_run(runs, seed).name for seed in range(MAX_SIDE + 2)]
-    view = RunComparison(guest)
-    view.offer([*seeds, writer.folder.name])
-    view.choose([seeds, [writer.folder.name, "../elsewhere"]])
+    made = [make_run(runs, seed) for seed in range(MAX_SIDE + 2)]
+    for run in (*made, writer.folder):
+        set_shared(runs, run, True)
+    seeds = [run.name for run in made]
+    view = RunComparison(guest, RunChoice(engine.for_tab(guest), "Run", "Any"))
+    view.choose(0, seeds)
+    view.choose(1, [writer.folder.name, "../elsewhere"])
+    view.refresh()
+    assert (view.verdict[1], view.record()) == ("These cannot be compared.", None)
+    view.choose(1, [writer.folder.name])
     text, plots = once_it_says(view, "Findings that came")
     assert view.chosen == [seeds[:MAX_SIDE], [writer.folder.name]]
     assert list(plots[0].renderers[1].data_source.data["highest"]) == [9, 19, 29]
