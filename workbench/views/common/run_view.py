@@ -124,6 +124,11 @@ class RunView(JobView):
         return "Press Resume to go on from its checkpoint."
 
     @property
+    def is_connected(self) -> bool:
+        """Whether its browser tab still has a connection."""
+        return self._engine.is_connected
+
+    @property
     def missing_files(self) -> list[Path]:
         """The data of a saved run that has gone with its folder, as an upload does."""
         paths = map(Path, self._settings.data_files if isinstance(self.job, SavedRun) else ())
@@ -183,7 +188,7 @@ class RunView(JobView):
         return next((job for job in self._engine.kept_jobs() if job.saved_in == self.folder), None)
 
     def _is_shown_elsewhere(self, job: JobHandle) -> bool:
-        return any(view._engine.is_connected for view in self._others_with(job))
+        return any(view.is_connected for view in self._others_with(job))
 
     def _others_with(self, job: JobHandle) -> list["RunView"]:
         return [view for view in _views if view is not self and view.job is job]
