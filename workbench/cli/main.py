@@ -20,6 +20,7 @@ _COMMANDS = {
     "doctor": "Show what is installed, and test it.",
     "audit": "Audit a sampler or a CUDA kernel.",
     "watch": "Run a training script unchanged, and find its faults.",
+    "profile": "Run a training script unchanged, and say where its time goes.",
     "inspect": "Check tensors, a rollout, logs or a dataset.",
     "check-env": "Check an environment.",
     "train": "Train agents from a preset or a config file.",

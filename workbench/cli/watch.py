@@ -9,32 +9,15 @@ from typing import TYPE_CHECKING
 import click
 
 from workbench.cli import options
+from workbench.cli.scripts import hint_at_misplaced_option, named_command, script_command
 from workbench.core.errors import InputError
-from workbench.watching.commands import COMMAND, is_script
 
 if TYPE_CHECKING:
     from workbench.cli.output import Output
     from workbench.core.findings import Report
 
 
-class _PythonLike(click.Command):
-    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
-        """Gives all that follows `-m module` to the module, as Python does, and notes a `--`."""
-        takes_value = {n for p in self.params if not getattr(p, "is_flag", True) for n in p.opts}
-        position = 0
-        while position < len(args) and args[position].startswith("-") and args[position] != "--":
-            if args[position].startswith("-m"):
-                name = [args[position][2:]] if len(args[position]) > 2 else []
-                rest = [*name, *args[position + 1 :]]
-                args = [*args[:position], "-m", *rest[:1], *(["--", *rest[1:]] if rest else [])]
-                break
-            position += 2 if args[position] in takes_value else 1
-        context.meta[COMMAND] = args[position : position + 1] == [COMMAND]
-        return super().parse_args(context, args)
-
-
-@click.command(cls=_PythonLike, context_settings={"allow_interspersed_args": False})
-@click.option("-m", "module", metavar="MODULE", help="Run a module, as `python -m` does.")
+@script_command
 @click.option("--keep-going", is_flag=True, help="Do not stop when a step spoils the weights.")
 @click.option("--trace", is_flag=True, help="Trace every operation; several times slower.")
 @click.option(
@@ -54,9 +37,6 @@ class _PythonLike(click.Command):
 @click.option("--verbose", is_flag=True, help="Print all that was understood, and not checked.")
 @options.runs_option
 @options.json_option
-@click.argument(
-    "arguments", metavar="SCRIPT [ARGS]... | -- COMMAND...", nargs=-1, type=click.UNPROCESSED
-)
 def watch(
     module: str | None,
     keep_going: bool,
@@ -85,13 +65,7 @@ def watch(
     from workbench.watching.ranks.group import place_in_job
     from workbench.watching.supervisor import run_watched, store_report
 
-    if module is None and not arguments:
-        raise InputError(
-            "Name a script, as in `workbench watch train.py`, or use -m MODULE or -- COMMAND."
-        )
-    command = [*arguments] if module is None else ["-m", module, *arguments]
-    if click.get_current_context().meta[COMMAND] and not is_script(command[0]):
-        command = [COMMAND, *command]
+    command = named_command(module, arguments)
     prints = LAUNCH_VARIABLE not in os.environ  # The page shows the report beside the output.
     chosen = Options(keep_going, 0 if trace else trace_from, command, require_codes(ignore), prints)
     if replay and place_in_job():
@@ -122,16 +96,11 @@ def watch(
     if not prints:
         return EXIT_STATUS[report.verdict]
     _say_what_was_saved(report, output)
-    if report.data.get("exit_status") == 2 and (misplaced := _our_options(arguments)):
-        output.say(f"{misplaced[0]} went to the script. If it is for watch, put it before.")
+    if hint := hint_at_misplaced_option(arguments, report.data.get("exit_status")):
+        output.say(hint)
     output.verbose, output.announced = verbose, announced(Path(report.data["run"]))
     status = output.finish(report)
     return int(report.data["exit_status"]) if interrupted else status
-
-
-def _our_options(arguments: tuple[str, ...]) -> list[str]:
-    ours = {name for option in watch.params for name in option.opts if name.startswith("--")}
-    return [name for word in arguments if (name := word.partition("=")[0]) in ours]
 
 
 def _say_what_was_saved(report: "Report", output: "Output") -> None:

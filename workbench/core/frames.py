@@ -1,11 +1,15 @@
 """Whose code a file is: the user's, or a library's that they should not be sent into."""
 
+import os
 import re
 import sysconfig
 from enum import Enum
 from pathlib import Path
 
 _WORKBENCH = Path(__file__).parents[1]
+_INSTRUMENTS = tuple(
+    f"{_WORKBENCH / folder}{os.sep}" for folder in ("watching", "timing/profile")
+)
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = ("site-packages", "dist-packages")
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
@@ -38,6 +42,11 @@ def claim_package(name: str) -> None:
         FRAME_KINDS.clear()
 
 
+def is_instrument(filename: str) -> bool:
+    """Whether it is the watcher's or the profiler's, whose frames stand among the script's."""
+    return filename.startswith(_INSTRUMENTS)
+
+
 def _kind_of(filename: str) -> FrameKind:
     path = Path(filename)
     if filename.startswith(("<frozen", "<eval_with_key")) or "torchinductor_" in filename:
@@ -45,7 +54,7 @@ def _kind_of(filename: str) -> FrameKind:
     if filename == "<string>":  # dataclasses' generated methods, and what starts a child process
         return _INTERNAL
     if path.is_relative_to(_WORKBENCH):
-        return _INTERNAL if path.is_relative_to(_WORKBENCH / "watching") else _LIBRARY
+        return _INTERNAL if is_instrument(filename) else _LIBRARY
     inside = inside_packages(path)
     if inside is None:
         return _INTERNAL if path.is_relative_to(_STANDARD) else _USER

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from workbench.reporting import watched
+from workbench.reporting import profiled, watched
 from workbench.reporting.results import ODD_DATA, Table, facts, tables
 
 Tone = Literal["pass", "fail", "warn", "open"]
@@ -74,7 +74,10 @@ def summarise(report: Mapping[str, Any]) -> Summary:
     reason = report["reason"] if says_why else unfinished
     tone, headline = _headline(verdict, findings, finished=not unfinished)
     try:
-        said, listed = facts(report), tables(report)
+        if report["command"] == "profile":
+            said, listed = profiled.facts(report), profiled.tables(report)
+        else:
+            said, listed = facts(report), tables(report)
         keys = EARLIER if report["command"] == "compare" else ()
         earlier = {key: _in_order([_complete(found) for found in data[key]]) for key in keys}
     except ODD_DATA:  # Damaged data must not hide the verdict and the findings.

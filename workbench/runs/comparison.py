@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Report
 from workbench.reporting.results import side_name
+from workbench.runs.folder import SCRIPT_COMMANDS
 from workbench.runs.record import Record
 
 BANDS = "A line is the mean over a side's runs, and its band spans the lowest to the highest."
@@ -95,7 +96,7 @@ class Comparison:
         device = str(self.after[0].report.device)
         target = f"{side_name(data['before'])} → {side_name(data['after'])}"
         report = Report("compare", target, device, list(self.came), data=data)
-        judged = (run for run in self.after if self.unchecked or run.report.command == "watch")
+        judged = (run for run in self.after if self.unchecked or run.report.command in SCRIPT_COMMANDS)
         if unsure := next((run for run in judged if run.report.verdict == "inconclusive"), None):
             report.reason = f"{unsure.name} is inconclusive. {unsure.report.reason}"
         return report

@@ -77,7 +77,7 @@ def _require_deletable(folder: Path) -> None:
         raise InputError(_LIVE)
     # Other programs have manifests too, so a damaged run needs more to show that it is ours.
     has_our_files = all(os.path.lexists(folder / name) for name in (LOCK, METRICS))
-    if entry.command not in ("train", "watch") and not has_our_files:
+    if not (entry.command == "train" or entry.is_script or has_our_files):
         raise InputError("It may not be a run of the workbench, so delete it yourself.")
 
 

@@ -23,6 +23,7 @@ from workbench.runs.folder import (
     METRICS,
     NAME,
     REPORT,
+    SCRIPT_COMMANDS,
     STATUS,
     is_abandoned,
     latest_start,
@@ -57,11 +58,11 @@ class RunEntry:
     """When it was started or last resumed, in nanoseconds. The newest run has the greatest."""
     is_renamed: bool = False
     command: str = ""
-    """`train` or `watch`, or empty if the manifest is damaged."""
+    """`train`, `watch` or `profile`, or empty if the manifest is damaged."""
     script: str = ""
-    """The watched script, or the preset."""
+    """The script, or the preset."""
     settings: dict[str, str] = field(default_factory=dict)
-    """For a watched script, these are its arguments."""
+    """For a script, these are its arguments."""
     conditions: dict[str, str] = field(default_factory=dict)
     """The device, the libraries' versions and the watcher's options."""
     state: str = DAMAGED
@@ -80,6 +81,10 @@ class RunEntry:
     def digest(self) -> str:
         """Stands for its runs folder, and is quicker to get than that."""
         return self.key.rpartition("~")[2]
+
+    @property
+    def is_script(self) -> bool:
+        return self.command in SCRIPT_COMMANDS
 
     @property
     def is_live(self) -> bool:
@@ -137,7 +142,7 @@ def _start_of(run: RunFollower) -> dict[str, Any]:
     settings = dict(latest["settings"])
     versions = latest.get("versions", {})
     conditions = {f"{name} version": version for name, version in versions.items()}
-    if command == "watch":
+    if command in SCRIPT_COMMANDS:
         script = str(settings.pop("target", ""))
         arguments = mask_arguments([str(word) for word in settings.pop("arguments", [])])
         conditions, settings = settings | conditions, named_arguments(arguments, script)
@@ -154,10 +159,10 @@ def _start_of(run: RunFollower) -> dict[str, Any]:
 
 def _outcome_of(run: RunFollower) -> dict[str, Any]:
     """Reads the stored verdict. A whole `Report` would take ten times as long to make."""
-    is_watched = run.manifest.get("command") == "watch"
-    path = run.folder / (REPORT if is_watched else STATUS)
+    is_script = run.manifest.get("command") in SCRIPT_COMMANDS
+    path = run.folder / (REPORT if is_script else STATUS)
     stored = read_document(path) if path.exists() else {}
-    if is_watched and stored:
+    if is_script and stored:
         require_known_format(stored["format"], REPORT_FORMAT, path)
         facts, findings = stored["data"], stored["findings"]
     else:
@@ -172,12 +177,12 @@ def _outcome_of(run: RunFollower) -> dict[str, Any]:
     serious = [found for found in findings if found["severity"] != "note"]
     serious.sort(key=lambda found: SEVERITIES.index(found["severity"]))
     is_conclusive = state == "finished" and (
-        not is_watched or rejudged(stored | {"findings": []})["verdict"] == "pass"
+        not is_script or rejudged(stored | {"findings": []})["verdict"] == "pass"
     )
     tone, verdict = _verdict(serious[0]["severity"] if serious else "", state, is_conclusive)
     codes = ", ".join(dict.fromkeys(found["code"] for found in serious))
     outcome = {"state": state, "verdict": verdict, "tone": tone, "remark": codes}
-    return outcome | {"last_return": _last_return(run.folder, facts, is_watched)}
+    return outcome | {"last_return": _last_return(run.folder, facts, is_script)}
 
 
 def _verdict(worst: str, state: str, is_conclusive: bool) -> tuple[Tone, str]:
@@ -190,9 +195,9 @@ def _verdict(worst: str, state: str, is_conclusive: bool) -> tuple[Tone, str]:
     return "warn" if worst else "open", verdict
 
 
-def _last_return(folder: Path, facts: dict[str, Any], is_watched: bool) -> float | None:
+def _last_return(folder: Path, facts: dict[str, Any], is_script: bool) -> float | None:
     with suppress(*ODD_DATA):
-        if is_watched:
+        if is_script:
             return float(facts["return"].get("last", facts["return"]["mean"]))
         if facts.get("state") == "finished":
             return float(facts["final_return"])
@@ -239,6 +244,6 @@ def without_paths(entry: RunEntry) -> RunEntry:
     return replace(
         entry,
         script=PurePath(entry.script).name,
-        settings={} if entry.command == "watch" else public,
+        settings={} if entry.is_script else public,
         remark="" if entry.state == DAMAGED else entry.remark,
     )

@@ -16,6 +16,8 @@ from workbench.core.files import replace_file, strict_json, user_path
 from workbench.core.locks import may_be_held
 
 RUN_FORMAT = 1
+SCRIPT_COMMANDS = ("watch", "profile")
+"""Those that run a user's script. Its run has arguments for settings, and keeps its own report."""
 
 MANIFEST = "manifest.json"
 STATUS = "status.json"

@@ -17,6 +17,7 @@ from workbench.runs.folder import (
     MANIFEST,
     METRICS,
     REPORT,
+    SCRIPT_COMMANDS,
     STATUS,
     find_run,
     latest_start,
@@ -72,7 +73,7 @@ def record_of(run: RunFollower) -> Record:
     report.data["run"] = str(run.folder)  # It may have moved since it was written.
     if run.damaged_lines:
         report.data["damaged_lines"] = run.damaged_lines
-    command = _watch_command(settings) if report.command == "watch" else ""
+    command = _script_command(report.command, settings) if report.command in SCRIPT_COMMANDS else ""
     versions = _mapping(latest.get("versions"))
     return Record(
         run.name, report, settings, versions, command, run.folder, run.series, run.document(HEALTH)
@@ -80,13 +81,14 @@ def record_of(run: RunFollower) -> Record:
 
 
 def report_of(run: RunFollower) -> Report:
-    """Gives a watched run's stored report, or makes one from a run's status and findings."""
+    """Gives a script's stored report, or makes one from a run's status and findings."""
     if stored := run.document(REPORT):
         return _report_in(stored, run.folder)
     latest = latest_start(run.manifest)
     settings = latest["settings"]
-    # A watched run's verdict is in its report alone, so without that it is unknown.
-    is_judged = run.status.get("state") == "finished" and run.manifest.get("command") != "watch"
+    # A script's verdict is in its report alone, so without that it is unknown.
+    is_script = run.manifest.get("command") in SCRIPT_COMMANDS
+    is_judged = run.status.get("state") == "finished" and not is_script
     made = {
         "format": REPORT_FORMAT,
         "command": run.manifest.get("command"),
@@ -137,8 +139,12 @@ def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _watch_command(settings: dict[str, Any]) -> str:
+def _script_command(command: str, settings: dict[str, Any]) -> str:
     try:
+        if command == "profile":
+            words = [f"--seconds={settings['seconds']:g}"] if settings["seconds"] else []
+            words += [f"--ignore={code}" for code in settings["ignore"]]
+            return shlex.join(["workbench", command, *words, *settings["arguments"]])
         ranks = settings.get("ranks")
         words = ["torchrun", f"--nproc-per-node={ranks}", "-m"] if ranks else []
         if not settings["arguments"]:  # It used `workbench.watch()`.

@@ -1,4 +1,4 @@
-"""Decides from a watched run's state whether its report may say `pass`.
+"""Decides from the state of a script's run whether its report may say `pass`.
 
 The watcher asks while it writes, and readers ask again: a killed run cannot correct its own report.
 """
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from workbench.core.checks import Check
 from workbench.core.findings import Report
+from workbench.runs.folder import SCRIPT_COMMANDS
 
 UNFINISHED = Check(
     code="watch.unfinished",
     severities=(),
-    commands=("watch",),
+    commands=("watch", "profile"),
     summary="The run has not reached its final checks.",
     explanation="""
         It still goes on; or it was killed; or a child process was still training; or it was cut
@@ -24,7 +25,7 @@ UNFINISHED = Check(
 UNSEEN = Check(
     code="watch.unseen",
     severities=(),
-    commands=("watch",),
+    commands=("watch", "profile"),
     summary="The training itself was not seen, or not all of it.",
     explanation="""
         Such a run is inconclusive, and the report's `reason` says which case it is:
@@ -86,10 +87,10 @@ def rejudged(stored: dict[str, Any]) -> dict[str, Any]:
     """Gives a stored report with the verdict that its state allows. A damaged one is unchanged."""
     try:
         report = Report.from_dict(stored)
-        if report.command != "watch" or "state" not in report.data:
+        if report.command not in SCRIPT_COMMANDS or "state" not in report.data:
             return stored
         doubt = why_unfinished(report)
-        if not doubt and report.verdict == "pass":
+        if not doubt and report.verdict == "pass" and report.command == "watch":
             ranks = report.data.get("ranks") or [report.data]
             doubt = None if any(rank.get("steps") != 0 for rank in ranks) else _NO_STEP
     except (KeyError, TypeError, ValueError, AttributeError):

@@ -1,7 +1,8 @@
-"""Reads what `workbench watch` is to run, and refuses what cannot be run or watched."""
+"""Reads what `watch` or `profile` is to run, and refuses what cannot be run or watched."""
 
 import importlib.machinery
 import importlib.util
+import linecache
 import os
 import pkgutil
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workbench.core.errors import InputError, suggest
+from workbench.core.frames import FRAME_KINDS, FrameKind, claim_package
 
 COMMAND = "--"
 """Comes first in the arguments if they are a whole command, and not what would follow `python`."""
@@ -38,6 +40,22 @@ def python_options(arguments: list[str]) -> tuple[str, str, str]:
     return flags, "", ""
 
 
+def claim_program(given: list[str]) -> None:
+    """What Python was told to run is the user's code, even if it is installed or has no file.
+
+    `given` are the arguments of the run, as `Options` has them.
+    """
+    for arguments in (given, sys.orig_argv[1:]):
+        _, kind, program = python_options(arguments)
+        if kind == "-m":
+            claim_package(program.partition(".")[0])
+    if kind == "-c" and not program.startswith("from multiprocessing"):
+        FRAME_KINDS["<string>"] = FrameKind.USER
+        linecache.cache["<string>"] = len(program), None, program.splitlines(True), "<string>"
+    elif given[:1] == [program]:
+        FRAME_KINDS[str(Path(program).absolute())] = FrameKind.USER
+
+
 def is_script(word: str) -> bool:
     """Whether the first word after `--` is for this Python to run, as it would be without that."""
     path = Path(word)
@@ -53,14 +71,15 @@ def is_script(word: str) -> bool:
     return b"python" in start if start.startswith(b"#!") else b"\0" not in start
 
 
-def require_command(arguments: list[str]) -> Command:
+def require_command(arguments: list[str], ours: str = "watch") -> Command:
+    """`ours` is the workbench's command that was given these arguments."""
     if arguments[0] == COMMAND:
         _require_program(arguments[1:])
         return Command(arguments[1:], _subject(arguments[1:]))
     if arguments[0] == "-m":
         _require_module(arguments[1])
         return Command([sys.executable, *arguments], arguments[1])
-    _require_script(Path(arguments[0]))
+    _require_script(Path(arguments[0]), ours)
     return Command([sys.executable, *arguments], arguments[0])
 
 
@@ -91,17 +110,19 @@ def _require_program(command: list[str]) -> None:
         )
 
 
-def _require_script(script: Path) -> None:
+def _require_script(script: Path, ours: str) -> None:
     if script.is_dir() and not (script / "__main__.py").is_file():
         raise InputError(f"{script} is a folder without a __main__.py. Name a script in it.")
     if _is_program(script):
-        raise InputError(f"{script} is a command. Put -- first: workbench watch -- {script} …")
+        raise InputError(f"{script} is a command. Put -- first: workbench {ours} -- {script} …")
     if not script.exists():
         names = [file.name for file in sorted(script.parent.glob("*.py"))[:30]]
         hint = suggest(script.name, names) if names else ""
         raise InputError(f"There is no file {script}. {hint}")
     if script.suffix == ".ipynb":
-        raise InputError(f"{script} is a notebook. Inside it, use `with workbench.watch():`.")
+        inside = "Inside it, use `with workbench.watch():`."
+        advice = inside if ours == "watch" else "Export it as a script first."
+        raise InputError(f"{script} is a notebook. {advice}")
     if not os.access(script, os.R_OK):
         raise InputError(f"Cannot read {script}: permission denied.")
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.core.common_checks import MISMATCH
 from workbench.core.credentials import mask
 from workbench.core.findings import Finding
-from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.core.frames import FRAME_KINDS, FrameKind, is_instrument
 from workbench.watching.arrays import (
     is_array,
     is_tensor,
@@ -94,6 +94,18 @@ class Failure:
     def text(self) -> str:
         return mask("".join(traceback.format_exception(self.as_python_shows_it())))[-20_000:]
 
+    def ending(self, status: int) -> dict[str, Any]:
+        """The evidence of how the script ended, for whichever finding explains it."""
+        return {"exit_status": status, "traceback": self.text, "error": self.summary}
+
+    def finding(self, status: int, step: int | None = None) -> Finding:
+        """The failure as it is, without a search for its cause."""
+        words = f"The script failed with {self.summary}."
+        if isinstance(self.error, SystemExit) and isinstance(self.error.code, int):
+            words = f"The script exited with status {status}."
+        evidence, where = self.ending(status) | self.site.describe(), self.site.where(step)
+        return replace(exit_finding(status, words), where=where, evidence=evidence)
+
     def operands(self) -> Iterator[list[tuple[str, Any]]]:
         """For each frame from the innermost out, the arrays that its failing expression names."""
         for step in reversed(self.steps if not self._compiled else ()):
@@ -111,9 +123,7 @@ def _steps(trace: TracebackType | None) -> Iterator[TracebackType]:
     dispatching = False
     while trace is not None:
         code = trace.tb_frame.f_code
-        ours = (
-            "watching" in code.co_filename and FRAME_KINDS[code.co_filename] is FrameKind.INTERNAL
-        )
+        ours = is_instrument(code.co_filename)
         dispatching |= ours and code.co_name == "__torch_dispatch__"
         if not (ours or dispatching):
             yield trace
@@ -177,7 +187,7 @@ def explain_crash(
 ) -> None:
     """Makes the failure a finding, or the consequence of a non-finite value's."""
     error, findings, clock = failure.error, context.findings, context.clock
-    ending = {"exit_status": status, "traceback": failure.text, "error": failure.summary}
+    ending = failure.ending(status)
     with findings.guard("explaining the script's failure"):
         if _is_about_shapes(failure) and (finding := _mismatch(failure, tracing, clock.step)):
             findings.checked.add(MISMATCH.code)
@@ -199,13 +209,10 @@ def explain_crash(
         if follows or spoiled:
             incidents.crashed(failure.summary, failure.site, ending)
             return
-    words, fix = f"The script failed with {failure.summary}.", ""
+    finding = failure.finding(status, clock.step)
     with findings.guard("explaining the script's failure"):
-        words, fix = _rounded_simplex(failure) or (words, fix)
-    if isinstance(error, SystemExit) and isinstance(error.code, int):
-        words = f"The script exited with status {status}."
-    evidence, where = ending | failure.site.describe(), failure.site.where(clock.step)
-    finding = replace(exit_finding(status, words), fix=fix, where=where, evidence=evidence)
+        if advice := _rounded_simplex(failure):
+            finding = replace(finding, message=advice[0], fix=advice[1])
     findings.put(None, finding)
 
 

@@ -19,7 +19,7 @@ from workbench.watching.sites import context_of
 SCRIPT_ERROR = Check(
     code="script.error",
     severities=("error",),
-    commands=("watch",),
+    commands=("watch", "profile"),
     summary="The script failed.",
     explanation="""
         The script, or a thread that trains, raised an exception; or it exited with another status
@@ -32,7 +32,7 @@ SCRIPT_ERROR = Check(
 FAULT = Check(
     code="watch.fault",
     severities=("warning",),
-    commands=("watch",),
+    commands=("watch", "profile"),
     summary="The watcher itself failed in one check.",
     explanation="""
         Training went on, and so did the other checks, but that one may have missed something. The

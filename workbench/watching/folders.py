@@ -5,6 +5,7 @@ import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from workbench.core.credentials import mask_arguments
 from workbench.runs.writer import RunWriter
@@ -15,19 +16,24 @@ _turns = itertools.count()
 
 
 def new_run(root: Path, subject: str, options: Options) -> RunWriter:
-    name = re.sub(r"[^\w.-]+", "_", Path(subject).name.removesuffix(".py"))[:60].rstrip("_")
-    settings = {
-        "seed": None,
-        "target": subject,
-        "arguments": mask_arguments(options.arguments),
+    settings: dict[str, Any] = {
         "keep_going": options.keep_going,
         "trace_from": options.trace_from,
         "ignore": options.ignore,
     }
     if place := place_in_job():
         settings["ranks"] = place[1]
+    return new_script_run(root, "watch", subject, options.arguments, settings)
+
+
+def new_script_run(
+    root: Path, command: str, subject: str, arguments: list[str], settings: dict[str, Any]
+) -> RunWriter:
+    """Makes the run of a command that runs a script. `settings` are that command's own."""
+    name = re.sub(r"[^\w.-]+", "_", Path(subject).name.removesuffix(".py"))[:60].rstrip("_")
+    common = {"seed": None, "target": subject, "arguments": mask_arguments(arguments)}
     device = "the script's own device"
-    return RunWriter.create(root, "watch", name, settings, device, not options.arguments)
+    return RunWriter.create(root, command, name, common | settings, device, not arguments)
 
 
 def open_run(root: Path, subject: str, options: Options) -> tuple[RunWriter, RankGroup | None]:

@@ -57,20 +57,8 @@ def run_watched(
     writer, group = open_run(root, command.subject, options)
     with closing(writer), closing(Family(writer, command.subject, options, group)) as family:
         run = group.folder if group and not group.rank else writer.folder
-        program, *arguments = command.words
-        write_origin(run, [os.path.abspath(shutil.which(program) or program), *arguments])  # noqa: PTH100
-        sources = SourceCopies(run, family.meeting, command.subject, arguments)
-        family.publish()
         try:
-            with relaying_signals() as relay:
-                process = _start(command, family, output_to_stderr)
-                relay.script = process
-                meanwhile()
-                status, interruption = _wait(process, family, relay, sources)
-            if group:  # The launcher ends all ranks when one fails, but this one may have to tell.
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            report = _completed(family, command, status, interruption)
-            sources.finish(report)
+            report = supervise(command, family, run, output_to_stderr, meanwhile)
         except InputError:
             if not group:
                 discard_run(writer.folder)
@@ -79,6 +67,30 @@ def run_watched(
             with suppress(InputError):
                 family.tell_other_ranks(group, report)
         return Outcome(report, group, family.seeds() if not group else {})
+
+
+def supervise(
+    command: Command,
+    family: Family,
+    run: Path,
+    output_to_stderr: bool,
+    meanwhile: Callable[[], object],
+) -> Report:
+    """Runs the command to its end, and gives the family's report. `run` gets its sources."""
+    program, *arguments = command.words
+    write_origin(run, [os.path.abspath(shutil.which(program) or program), *arguments])  # noqa: PTH100
+    sources = SourceCopies(run, family.meeting, command.subject, arguments)
+    family.publish()
+    with relaying_signals() as relay:
+        process = _start(command, family, output_to_stderr)
+        relay.script = process
+        meanwhile()
+        status, interruption = _wait(process, family, relay, sources)
+    if family.options.group:  # The launcher ends all ranks when one fails, but this one may tell.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    report = _completed(family, command, status, interruption)
+    sources.finish(report)
+    return report
 
 
 def _start(command: Command, family: Family, output_to_stderr: bool) -> subprocess.Popen[bytes]:
@@ -118,9 +130,11 @@ def _wait(
         if time.monotonic() > warn_at and (why := family.why_unwatched()):
             warn_at = math.inf
             say([Line(f"Warning: {why}")])
-        if family.is_stuck:
+        if why := family.why_end_now():
+            say([Line(why)])
             _end_all(process, family)
-            return process.wait(), signal.SIGINT
+            status = process.wait()
+            return (0, 0) if family.ends_as_planned else (status, signal.SIGINT)
     _wait_for_the_rest(family, relay)
     # A shell gives 128 more than the signal, and a launcher whatever it likes.
     if -status in relay.received | _ENDING_SIGNALS or status - 128 in relay.received:
@@ -130,7 +144,6 @@ def _wait(
 
 def _end_all(process: subprocess.Popen[bytes], family: Family) -> None:
     """As Ctrl-C would, so that `finally` blocks run; and then by force."""
-    say([Line("Training was stopped in a child process, so the rest of the command is ended too.")])
     pids = {process.pid, *family.alive(), *(pid for pid, _ in descendants.beneath(process.pid))}
     for pid in pids:
         with suppress(OSError):
@@ -149,7 +162,7 @@ def _wait_for_the_rest(family: Family, relay: Relay) -> None:
         relay.others = alive = descendants.wait_for_end(alive, 4 * POLL_SECONDS)
         enough = _BUSY_SHARE * (time.monotonic() - started)
         busy = any(descendants.seconds_used(pid) - used[pid] > enough for pid in alive)
-        if relay.count > signals or not busy or family.is_stuck:
+        if relay.count > signals or not busy or family.why_end_now():
             return
         family.poll()
 
@@ -160,7 +173,7 @@ def _completed(family: Family, command: Command, status: int, interruption: int)
         mark_unreported(report)
     elif not (family.has_accounts or interruption):
         _require_python(family, command, status)
-    if not (report.reason or report.checked):
+    if report.command == "watch" and not (report.reason or report.checked):
         mark_inconclusive(report, why_no_training(report.data, {}))
     if report.data["state"] == "finished" and interruption:
         mark_interrupted(report, interruption)

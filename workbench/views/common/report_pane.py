@@ -49,4 +49,6 @@ def without_source(report: Report) -> Report:
         fix = found.fix.replace(command, "workbench watch …") if command else found.fix
         public.append(replace(found, fix=fix, evidence=evidence))
     data = {key: value for key, value in report.data.items() if key != "learning"}
+    if report.command == "profile":
+        data["lines"] = []
     return replace(report, findings=public, data=data)

@@ -17,6 +17,7 @@ from workbench.core.findings import Report
 from workbench.engine.handle import Status
 from workbench.engine.pool import Engine
 from workbench.reporting.html import finding_cards
+from workbench.runs.folder import SCRIPT_COMMANDS
 from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.views.common.job_view import JobView
@@ -137,5 +138,5 @@ def for_a_guest(run: Record) -> Record:
     """Removes the host's source lines, arguments and paths, which a guest must not see."""
     run = replace(run, report=without_source(run.report))
     command = command_of(run)
-    private = run.report.command == "watch" or re.search(r"[/\\]", command)
+    private = run.report.command in SCRIPT_COMMANDS or re.search(r"[/\\]", command)
     return replace(run, command="", settings={}) if private or not command else run

@@ -28,7 +28,7 @@ class Row:
         """The settings that its peers do not all share, and all of a script's arguments."""
         entry = self.entry
         varied, own = self._peers.varied, entry.settings | entry.conditions
-        arguments = entry.settings if entry.command == "watch" else {}
+        arguments = entry.settings if entry.is_script else {}
         return {name: own[name] for name in varied if name in own} | arguments
 
     @property

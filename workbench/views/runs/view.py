@@ -152,8 +152,8 @@ class RunsView:
     def _cells(self, row: Row, is_ticked: bool) -> dict[str, Any]:
         """Gives what runs.js draws. A pair is a cell's text, and the fainter text beside it."""
         entry, may_change = row.entry, self._engine.may_resume(row.entry.folder)
-        kind = {"train": "preset", "watch": "watched"}.get(entry.command, "")
-        script = PurePath(entry.script).name if entry.command == "watch" else entry.script
+        kind = {"train": "preset", "watch": "watched", "profile": "profiled"}.get(entry.command, "")
+        script = PurePath(entry.script).name if entry.is_script else entry.script
         view, settings, _ = destinations.opening(entry)
         is_final = entry.state == "finished" or not row.final_return
         return {

@@ -36,9 +36,10 @@ def describe_watched(run: RunFollower) -> Verdict:
     try:
         report = Report.from_dict(run.document(REPORT))
     except (KeyError, TypeError):
-        return "open", "A watched script is starting.", run.folder.name
+        return "open", "A script is starting.", run.folder.name
     summary = report.summary()
-    detail = f"{summary.reason} The Debug tab has the details.".lstrip()
+    more = summary.facts if report.command == "profile" else "The Debug tab has the details."
+    detail = f"{summary.reason} {more}".lstrip()
     return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
 
 

@@ -20,6 +20,7 @@ from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.presets import PRESETS
 from workbench.learn.settings import RunSettings, TrainingSnapshot
 from workbench.reporting.run_keys import run_key
+from workbench.runs.folder import SCRIPT_COMMANDS
 from workbench.runs.follower import MAX_SERIES, RunFollower
 from workbench.runs.record import Record, record_of
 from workbench.views.common.curves import NO_CURVE, Curve, CurveChoice, CurvePlot
@@ -186,7 +187,7 @@ class TrainingView(RunView):
             return "open", "Press Run to train.", f"Runs {others} appear here too."
         if isinstance(run, LogFollower):
             return describe_log(run)
-        if run.manifest.get("command") == "watch":
+        if run.manifest.get("command") in SCRIPT_COMMANDS:
             return describe_watched(run)
         tone, headline, detail = describe_training(run)
         warned = [str(f.get("code")) for f in run.findings if f.get("severity") == "warning"]

@@ -47,6 +47,9 @@ _SHARE_OF_TIME = 0.005
 class Family:
     """The processes of one run, or of one rank's part of it, as their host knows them."""
 
+    ends_as_planned = False
+    """Whether it is in good order when the command is ended for `why_end_now`."""
+
     def __init__(
         self, writer: RunWriter, subject: str, options: Options, group: RankGroup | None = None
     ) -> None:
@@ -152,6 +155,11 @@ class Family:
                 self._progress = progress, time.monotonic()
             return time.monotonic() - self._progress[1] > STUCK_SECONDS
 
+    def why_end_now(self) -> str:
+        """Says why the command is to be ended, if it is."""
+        words = "Training was stopped in a child process, so the rest of the command is ended too."
+        return words * self.is_stuck
+
     def _accounts(self) -> list[Account]:
         return [Account.from_dict(stored) for _, stored in self._stored.values() if stored]
 
@@ -205,11 +213,15 @@ class Family:
         if self._has_versions or self._own or (self._group and self._group.rank) or not accounts:
             return
         lead = max(accounts, key=lambda account: account.trains)
+        self._has_versions = self._write_versions(lead.versions) and lead.trains
+
+    def _write_versions(self, versions: dict[str, str]) -> bool:
         with suppress(InputError):
             manifest = read_document(self.writer.folder / MANIFEST)
-            if manifest["versions"] != lead.versions:
-                self.writer.write_document(MANIFEST, manifest | {"versions": lead.versions})
-            self._has_versions = lead.trains
+            if manifest["versions"] != versions:
+                self.writer.write_document(MANIFEST, manifest | {"versions": versions})
+            return True
+        return False
 
     def _write(self, report: Report) -> None:
         passing = report.data["state"] == "running"

@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import faulthandler
-import linecache
 import os
 import sys
 import traceback
@@ -16,10 +15,10 @@ from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from workbench.core.credentials import mask_arguments
-from workbench.core.frames import FRAME_KINDS, FrameKind, claim_package
+from workbench.core.frames import FRAME_KINDS, FrameKind
 from workbench.watching import session
 from workbench.watching.backends.environments.discovery import PICKLERS
-from workbench.watching.commands import python_options
+from workbench.watching.commands import claim_program
 from workbench.watching.crash import Failure
 from workbench.watching.events import MayEnd
 from workbench.watching.patches import Patches
@@ -43,7 +42,7 @@ def begin(meeting: str, depth: int, forked: bool = False, job: str = "") -> None
     member.job = job
     options = replace(member.options, seeds=_seeds_to_replay(member, forked))
     if not forked:
-        _claim_program(member)
+        claim_program(member.options.arguments)
     watching = session.Session(member, options)
     _Endings(watching, member)
     patches = watching.context.patches
@@ -76,19 +75,6 @@ def _seeds_to_replay(member: Member, forked: bool) -> dict[str, Any] | None:
     seeds = member.options.seeds.get(str(turn), {})
     inherited = ("torch", "torch_cuda", "numpy") if forked else ()
     return {name: value for name, value in seeds.items() if name not in inherited} or None
-
-
-def _claim_program(member: Member) -> None:
-    """What Python was told to run is the user's code, even if it is installed or has no file."""
-    for arguments in (member.options.arguments, sys.orig_argv[1:]):
-        _, kind, program = python_options(arguments)
-        if kind == "-m":
-            claim_package(program.partition(".")[0])
-    if kind == "-c" and not program.startswith("from multiprocessing"):
-        FRAME_KINDS["<string>"] = FrameKind.USER
-        linecache.cache["<string>"] = len(program), None, program.splitlines(True), "<string>"
-    elif member.options.arguments[:1] == [program]:
-        FRAME_KINDS[str(Path(program).absolute())] = FrameKind.USER
 
 
 def _on_hydra(watching: session.Session, module: ModuleType) -> None:

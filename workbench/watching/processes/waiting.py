@@ -24,6 +24,9 @@ _LIBRARIES = {
     *("lightning_fabric", "rsl_rl", "tensorboardX", "wandb"),
 }
 
+RESIDENT = "resident"
+"""A file of the run's, which names the module that is loaded in the watcher's place, if any."""
+
 _current: _Waiter | None = None
 
 
@@ -40,6 +43,7 @@ def begin(ticket: str) -> None:
         replaces_parent = int(parent) == os.getpid()
         _current = waiter = _Waiter(folder, int(depth) - replaces_parent)
         is_command = not waiter.depth and (replaces_parent or int(parent) == os.getppid())
+        is_command |= not waiter.depth and bool(waiter.resident)  # It may import no library.
         if is_command or not _LIBRARIES.isdisjoint(sys.modules):
             waiter.wake()
 
@@ -52,6 +56,10 @@ class _Waiter:
         self._pid = os.getpid()
         self._inheritance = Inheritance(folder, depth + 1)
         self._lifetime: Any = None
+        self.resident = ""
+        if os.path.exists(path := os.path.join(folder, RESIDENT)):
+            with open(path, encoding="utf-8") as file:
+                self.resident = file.read()
         sys.meta_path.insert(0, self)
         # Registered first, so it runs last: after the script's threads and its own exit handlers.
         atexit.register(self._at_exit)
@@ -86,7 +94,7 @@ class _Waiter:
         try:
             from .loading import load
 
-            self._lifetime = load("watching.processes.lifetime", privately)
+            self._lifetime = load(self.resident or "watching.processes.lifetime", privately)
             self._lifetime.begin(self.folder, self.depth + (os.getpid() != self._pid))
         except Exception as error:
             why = f"the watcher could not start there ({type(error).__name__}: {error})"

@@ -16,6 +16,7 @@ import torch
 from workbench.watching.backends.torch import private
 from workbench.watching.backends.torch.borders import Borders
 from workbench.watching.backends.torch.hidden import Hidden, HiddenCode
+from workbench.watching.backends.torch.hiding import ROOT, hide_from_compiler
 from workbench.watching.backends.torch.models import all_optimisers
 from workbench.watching.backends.torch.optimisers import weights_of
 from workbench.watching.backends.torch.program import Program, UnrepeatableError, from_graph
@@ -27,7 +28,7 @@ from workbench.watching.instances import instances_of, subclasses
 from workbench.watching.patches import ask_torch_about_compiling
 from workbench.watching.sites import site_of
 
-_PACKAGE = "workbench.watching"
+_PACKAGE = f"{ROOT}.watching"
 
 _programs: weakref.WeakKeyDictionary[Any, Program | str] = weakref.WeakKeyDictionary()
 """By compiled function, for later watches too: its graph, or why that cannot be repeated."""
@@ -180,28 +181,6 @@ def _modules_at() -> Callable[[Any], Any]:
 
 
 def _hide() -> None:
-    """Keeps the compiler off the watcher: after a graph break, it takes on every function."""
-    # The script's functions, which the hooks call, are compiled as they would be unwatched.
-    ours = [item for item in list(sys.modules.items()) if item[0].startswith(_PACKAGE)]
-    codes = [code for name, module in ours for code in _codes(vars(module).values(), name)]
-    # This one calls an optimiser's hooks around its step, which is compiled all the same.
-    codes.append(torch.optim.Optimizer.profile_hook_step(print).__code__)
-    private.never_compile(codes, with_callees=False)
+    hide_from_compiler("watching")
     outermost = [Tracer.__torch_dispatch__.__code__, Events.emit.__code__]
     private.never_compile(outermost, with_callees=True)
-
-
-def _codes(values: Iterable[Any], module: str) -> Iterator[CodeType]:
-    for value in values:
-        if isinstance(value, CodeType):
-            yield value
-            yield from _codes(value.co_consts, module)
-        elif isinstance(value, property):
-            yield from _codes([value.fget], module)
-        elif isinstance(value, staticmethod | classmethod):
-            yield from _codes([value.__func__], module)
-        elif isinstance(value, cached_property):
-            yield from _codes([value.func], module)
-        elif isinstance(value, FunctionType | type) and value.__module__ == module:
-            parts = vars(value).values() if isinstance(value, type) else [value.__code__]
-            yield from _codes(parts, module)

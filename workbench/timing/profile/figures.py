@@ -1,0 +1,192 @@
+"""Makes a profile's report from the logs of its threads. docs/profile.md describes its `data`."""
+
+import math
+from typing import Any
+
+from workbench.core.findings import Report
+from workbench.reporting.profiled import APART, OTHER, PHASES, UPDATE
+from workbench.reporting.words import counted
+from workbench.runs.verdict import Doubt, mark_inconclusive
+from workbench.timing.profile.checks import NO_ENVIRONMENT, UNSTEADY
+from workbench.timing.profile.logs import Logs, Thread, added
+from workbench.timing.profile.phases import COMPILATION, WARMUP, users_place
+from workbench.timing.profile.records import Place
+from workbench.timing.profile.steady import Part, Steady
+from workbench.watching.sites import site_at
+
+_MOST_LINES, _MOST_PERIODS, _MOST_WORKERS = 20, 200, 64
+_FEWEST_SECONDS, _FEWEST_UPDATES = 0.1, 2
+
+_NO_ENVIRONMENT = (
+    "No environment stepped. A simulator that is not a step returning an observation, a reward and "
+    "flags, or that is compiled as a whole, counts as other, or as policy if it is a network."
+)
+_BY_HAND = (
+    "No torch optimiser ran, so the update is the code that changes what the policy reads. "
+    "Learning that is done in any other way counts as other."
+)
+_SIDE_BY_SIDE = (
+    "Acting and learning ran in different threads or processes. Where they overlap, the phases "
+    "share the time; each one's own split is listed too."
+)
+_ON_A_GPU = (
+    "The phases are the host's time. A GPU works behind the host, so a wait for it counts where "
+    "the host waits, whichever phase gave it the work."
+)
+
+
+class Figures:
+    """The steady state of the thread that learns most, with that of any threads that act for it."""
+
+    def __init__(self, logs: Logs) -> None:
+        """There must be a thread in the logs."""
+        self._logs, threads = logs, logs.threads
+        lead = max(threads, key=lambda each: (each.updates, each.counts["env_steps"]))
+        self.lead = Steady(lead, bool(lead.updates))
+        others = [each for each in threads if each is not lead]
+        acting = [each for each in others if each.counts["env_steps"] and not each.updates]
+        is_alone = self.lead.total.counts["env_steps"] or not lead.updates
+        self.actors = [] if is_alone else [Steady(each, True, only_acts=True) for each in acting]
+        self._peers = [Steady(each, True) for each in others if each.updates][:_MOST_WORKERS]
+        """Other ranks, or other jobs of a sweep."""
+        self._parts = [self._with_actors(part) for part in self.lead.parts]
+        self._total = Part(0.0, 0.0)
+        for part in self._parts:
+            self._total.absorb(part)
+
+    def _with_actors(self, own: Part) -> Part:
+        """Adds what one average actor did meanwhile. `other` keeps the time in which none worked."""
+        if not self.actors:
+            return own
+        theirs, steps = dict.fromkeys(PHASES, 0.0), 0.0
+        for part in (part for actor in self.actors for part in actor.parts):
+            common = min(own.end, part.end) - max(own.start, part.start)
+            if common > 0:
+                share = common / (part.end - part.start)
+                steps += share * part.counts["transitions"]
+                theirs = {phase: s + share * part.phases[phase] for phase, s in theirs.items()}
+        scale = own.seconds / (own.end - own.start or 1)
+        at_once = max(1.0, scale * sum(theirs.values()) / (own.seconds or 1))
+        busy = {p: own.phases[p] + scale * theirs[p] / at_once for p in PHASES if p != OTHER}
+        squeeze = min(1.0, own.seconds / (sum(busy.values()) or 1))
+        phases = {phase: squeeze * seconds for phase, seconds in busy.items()}
+        phases[OTHER] = max(0.0, own.seconds - sum(phases.values()))
+        counts = own.counts.copy()
+        counts["transitions"] = round(scale * steps)
+        return Part(own.start, own.end, counts, phases)
+
+    def fill(self, report: Report, started: float, now: float) -> None:
+        """Puts the figures into a report. The command was `started` at that time."""
+        total, process = self._total, self.lead.thread.process
+        threads = [steady.thread for steady in (self.lead, *self.actors)]
+        unit = self._unit()
+        report.device = process.device.get("name", "cpu")
+        if hardware := process.device.get("hardware"):
+            report.data["hardware"] = hardware
+        report.data |= {
+            "steps": self.lead.thread.counts["optimiser_steps"],
+            "env_steps": sum(thread.counts["env_steps"] for thread in threads),
+            "phases": total.phases,
+            "steady_seconds": total.seconds,
+            "apart": self._apart(started, now),
+            "unit": "environment steps" if unit == "transitions" else "updates",
+            "steps_per_second": total.counts[unit] / (total.seconds or 1),
+            "timeline": self._timeline(unit, started),
+            "lines": self._lines(),
+            "workers": self._workers(),
+            "notes": self._notes(report.device),
+        }
+        if total.seconds and unit != "transitions":
+            report.not_checked[NO_ENVIRONMENT.code] = _NO_ENVIRONMENT
+        if why := self._why_unsteady():
+            mark_inconclusive(report, Doubt(UNSTEADY.code, why))
+
+    def _unit(self) -> str:
+        units = ("transitions", "optimiser_steps", "backward_passes")
+        return next((unit for unit in units if self._total.counts[unit]), units[0])
+
+    def _apart(self, started: float, now: float) -> dict[str, float]:
+        apart, slices = dict(self.lead.apart), self.lead.thread.slices
+        apart["startup"] += slices[0].start - started
+        apart["shutdown"] += max(0.0, now - slices[-1].end)
+        return {kind: max(0.0, apart[kind]) for kind in APART}
+
+    def _timeline(self, unit: str, started: float) -> list[dict[str, Any]]:
+        size, periods, step = math.ceil(len(self._parts) / _MOST_PERIODS) or 1, [], 0
+        for first in range(0, len(self._parts), size):
+            period = Part(self._parts[first].start, 0.0)
+            for part in self._parts[first : first + size]:
+                period.absorb(part)
+            step += period.counts[unit]
+            if period.seconds:
+                times = {"start": period.start - started, "end": period.end - started}
+                rate = {"step": step, "steps_per_second": period.counts[unit] / period.seconds}
+                periods.append(times | rate | {"phases": period.phases})
+        return periods
+
+    def _lines(self) -> list[dict[str, Any]]:
+        acted = sum(actor.total.seconds for actor in self.actors)
+        share = min(1.0, self._total.seconds / (acted or 1))
+        theirs = ((key, share * s) for actor in self.actors for key, s in actor.lines.items())
+        lines = added([*self.lead.lines.items(), *theirs]) or self._lines_of_whole_run()
+        costliest = sorted(lines.items(), key=lambda item: -item[1])[:_MOST_LINES]
+        return [
+            {"file": place.file, "line": place.line, "seconds": seconds, "phase": phase}
+            | {"text": site_at(place.file, place.line).describe()["source"]}
+            for (place, phase), seconds in costliest
+        ]
+
+    def _lines_of_whole_run(self) -> dict[tuple[Place, str], float]:
+        """Without a steady state, it is still of use to know where the time went."""
+        thread, phases = self.lead.thread, self.lead.phases
+        return added(
+            ((place, phases.of(span, at)), seconds)
+            for piece in thread.slices
+            for (span, at), seconds in piece.seconds.items()
+            if at is not None and phases.of(span, at) not in (COMPILATION, WARMUP)
+            if (place := users_place(thread.process.stacks[at]))
+        )
+
+    def _workers(self) -> list[dict[str, Any]]:
+        workers = [self.lead, *self.actors, *self._peers][:_MOST_WORKERS]
+        apart = len({each.thread.process for each in workers}) > 1
+        return [
+            {"name": _name(each.thread, apart), "phases": each.total.phases}
+            for each in (workers if len(workers) > 1 else ())
+        ]
+
+    def _notes(self, device: str) -> list[str]:
+        notes = list(self._logs.notes)
+        notes += [_BY_HAND] * bool(self._total.phases[UPDATE] and not self.lead.thread.updates)
+        notes += [_SIDE_BY_SIDE] * bool(self.actors)
+        if self._peers:
+            name = _name(self.lead.thread, True)
+            notes += [f"{len(self._peers) + 1} threads or processes learn. These figures are of {name}."]
+        return notes + [_ON_A_GPU] * (device != "cpu")
+
+    def _why_unsteady(self) -> str:
+        thread, total = self.lead.thread, self._total
+        steps = counted(thread.counts["env_steps"], "environment step")
+        updates = total.counts["optimiser_steps"] or total.counts["backward_passes"]
+        if not thread.updates and not thread.counts["env_steps"]:
+            return NOTHING_SEEN
+        if total.seconds < _FEWEST_SECONDS or (thread.updates and updates < _FEWEST_UPDATES):
+            return (
+                f"The run was too short: of {steps} and {counted(thread.updates, 'update')}, only "
+                f"{total.seconds:.2f} s came after the warm-up. Let it train for a few iterations more."
+            )
+        if not total.phases[UPDATE]:
+            return f"There were {steps}, but nothing was seen to learn from them."
+        return ""
+
+
+NOTHING_SEEN = (
+    "No training was seen: no environment stepped, and torch made no backward pass or optimiser "
+    "step. Profile the process that trains."
+)
+
+
+def _name(thread: Thread, with_process: bool) -> str:
+    if not with_process:
+        return thread.name
+    return thread.process.name + f", {thread.name}" * (thread.name != "MainThread")

@@ -1,0 +1,1 @@
+"""The part of the profiler that lives in the script's process. It measures, and judges nothing."""

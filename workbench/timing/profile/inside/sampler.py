@@ -1,0 +1,117 @@
+"""A thread that looks at the stacks of the timed threads, some hundred times a second."""
+
+import ctypes
+import random
+import sys
+from _thread import allocate_lock, start_new_thread
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from time import perf_counter, sleep, thread_time
+from types import FrameType
+
+from workbench.core.frames import is_instrument
+from workbench.timing.profile.inside.stacks import Stacks, role_of
+from workbench.timing.profile.inside.track import Track
+from workbench.timing.profile.records import BACKWARD, RESETTING, Role
+
+_SHARE_OF_TIME = 0.02
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _SAMPLES_PER_RUN = 0.001, 0.01, 1000
+_PROMPT_SWITCH = 5e-6
+"""Python's switch interval while the sampler sleeps. With the usual 5 ms it would get its turn only
+where the script lets go of the interpreter, and so never see a line of pure Python.
+"""
+_PR_SET_TIMERSLACK = 29
+
+
+class Sampler:
+    """Gives each track the stacks at which its thread was found, with the time between samples."""
+
+    def __init__(
+        self,
+        tracks: dict[int, Track],
+        stacks: Stacks,
+        on_new_stack: Callable[[Track, FrameType], None],
+        guard: AbstractContextManager[object],
+    ) -> None:
+        """`tracks` is by thread. `on_new_stack` is told of each stack outside an environment's
+        call, once before the thread's first update and once after it.
+        """
+        self._tracks, self._stacks, self._on_new_stack = tracks, stacks, on_new_stack
+        self._guard = guard
+        self._outside: set[tuple[int, bool]] = set()
+        self._positions: dict[int, tuple[int, int]] = {}
+        self._usual_switch, self._our_switch = sys.getswitchinterval(), 0.0
+        self._cost = 0.0
+        """The CPU time of one sample, smoothed."""
+        self._is_wanted = False
+        self._sampling = allocate_lock()
+
+    def start(self) -> None:
+        """The thread is not one of `threading`'s, so a script that lists or joins those is spared."""
+        if not self._is_wanted:
+            self._is_wanted = True
+            start_new_thread(self._run, ())
+
+    def stop(self, was_forked: bool = False) -> None:
+        self._is_wanted = False
+        if not was_forked:  # Waits for a sample that is being taken.
+            with self._sampling:
+                pass
+        self._restore_switch()
+
+    def _run(self) -> None:
+        with suppress(OSError, AttributeError, TypeError):  # Linux adds 50 µs to each short wait.
+            ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1))
+        jitter, last, used = random.Random(0), perf_counter(), thread_time()
+        with self._guard:
+            while True:
+                sleep(self._pause(last) * jitter.uniform(0.5, 1.5))  # Never in step with a loop.
+                self._restore_switch()
+                with self._sampling:
+                    if not self._is_wanted:
+                        return
+                    if self._sample(perf_counter() - last):
+                        sys.setswitchinterval(_PROMPT_SWITCH)
+                        self._our_switch = sys.getswitchinterval()
+                last, before, used = perf_counter(), used, thread_time()
+                self._cost += (min(used - before, 0.001) - self._cost) / 16
+
+    def _restore_switch(self) -> None:
+        if (interval := sys.getswitchinterval()) == self._our_switch:
+            sys.setswitchinterval(self._usual_switch)
+        else:
+            self._usual_switch = interval
+
+    def _pause(self, now: float) -> float:
+        age = now - min((track.started for track in list(self._tracks.values())), default=now)
+        pause = age / _SAMPLES_PER_RUN if age >= 0 else _LONGEST_PAUSE / 2
+        return max(min(pause, _LONGEST_PAUSE), _SHORTEST_PAUSE, self._cost / _SHARE_OF_TIME)
+
+    def _sample(self, seconds: float) -> bool:
+        """Returns whether at most one thread is at work. Several must keep their usual turns."""
+        frames = {
+            thread: frame
+            for thread, frame in sys._current_frames().items()
+            if frame.f_code is not Sampler._sample.__code__
+        }
+        before, self._positions = self._positions, {t: (id(f), f.f_lasti) for t, f in frames.items()}
+        moved = {thread for thread, at in self._positions.items() if before.get(thread) != at}
+        for thread, frame in frames.items():
+            if (track := self._tracks.get(thread)) and not is_instrument(frame.f_code.co_filename):
+                state, sampled = track.state, track.sampled
+                if state == BACKWARD and len(frames) > len(self._tracks):
+                    frame = next(filter(_compiles, frames.values()), frame)  # noqa: PLW2901
+                stack = self._stacks.number(frame)
+                # A thread that has not moved is in a long call, which the sampler does not hold up.
+                sampled.append((stack, seconds, self._cost * (thread in moved)))
+                if state > RESETTING and (stack, not track.updates) not in self._outside:
+                    self._outside.add((stack, not track.updates))
+                    self._on_new_stack(track, frame)
+        return len(moved) <= 1 and len(frames.keys() & self._tracks.keys()) <= 1
+
+
+def _compiles(frame: FrameType | None) -> bool:
+    """A GPU's backward pass runs, and is compiled, in a thread of torch's."""
+    while frame and role_of(frame) is not Role.COMPILES:
+        frame = frame.f_back
+    return frame is not None
