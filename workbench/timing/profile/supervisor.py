@@ -1,13 +1,13 @@
 """Runs a command under the profiler, as `watch` does, and keeps its run folder up to date."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from workbench.core.errors import InputError
+from workbench.core.errors import InputError, suggest
 from workbench.core.findings import Report, by_severity
 from workbench.reporting.profiled import APART, PHASES
 from workbench.runs.verdict import RUNNING, UNSEEN, Doubt, mark_inconclusive
@@ -16,6 +16,7 @@ from workbench.timing.profile.checks import UNSTEADY
 from workbench.timing.profile.figures import NOTHING_SEEN, Figures
 from workbench.timing.profile.logs import Logs
 from workbench.timing.profile.records import STOPPING
+from workbench.timing.profile.slowness.checks import CHECKS
 from workbench.timing.profile.slowness.findings import judge
 from workbench.timing.profile.trace import TRACE, Trace
 from workbench.watching.commands import require_command
@@ -33,6 +34,15 @@ _SHORTEST_WAIT, _WAIT_FACTOR = 30.0, 10
 """With a limit, a script in which no training is seen gets this long, or this many times that."""
 
 
+def require_codes(codes: Iterable[str]) -> list[str]:
+    """Returns the codes, if each is of a check of the profile's that can be ignored."""
+    known = [check.code for check in CHECKS]
+    for code in codes:
+        if code not in known:
+            raise InputError(f"{code!r} is no check that can be ignored. {suggest(code, known)}")
+    return list(codes)
+
+
 def run_profiled(
     root: Path,
     options: Options,
@@ -44,7 +54,7 @@ def run_profiled(
     command = require_command(options.arguments, "profile")
     settings = {"seconds": seconds, "ignore": options.ignore}
     writer = new_script_run(root, "profile", command.subject, options.arguments, settings)
-    with closing(writer), closing(_Profiled(writer, command.subject, options, seconds)) as family:
+    with closing(writer), closing(Profiled(writer, command.subject, options, seconds)) as family:
         try:
             return supervise(command, family, writer.folder, output_to_stderr, meanwhile)
         except InputError:
@@ -52,7 +62,7 @@ def run_profiled(
             raise
 
 
-class _Profiled(Family):
+class Profiled(Family):
     """The processes of a profile. They write logs, where those of a watch write accounts."""
 
     ends_as_planned = True
