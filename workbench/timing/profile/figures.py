@@ -58,21 +58,24 @@ class Figures:
         """Adds what one average actor did meanwhile. `other` keeps the time in which none worked."""
         if not self.actors:
             return own
-        theirs, steps = dict.fromkeys(PHASES, 0.0), 0.0
+        theirs, steps, lost = dict.fromkeys(PHASES, 0.0), 0.0, 0.0
         for part in (part for actor in self.actors for part in actor.parts):
             common = min(own.end, part.end) - max(own.start, part.start)
             if common > 0:
                 share = common / (part.end - part.start)
+                lost += common - share * part.seconds
                 steps += share * part.counts["transitions"]
                 theirs = {phase: s + share * part.phases[phase] for phase, s in theirs.items()}
-        scale = own.seconds / (own.end - own.start or 1)
-        at_once = max(1.0, scale * sum(theirs.values()) / (own.seconds or 1))
-        busy = {p: own.phases[p] + scale * theirs[p] / at_once for p in PHASES if p != OTHER}
+        at_once = max(1.0, sum(theirs.values()) / (own.end - own.start or 1))
+        busy = {p: own.phases[p] + theirs[p] / at_once for p in PHASES if p != OTHER}
         squeeze = min(1.0, own.seconds / (sum(busy.values()) or 1))
         phases = {phase: squeeze * seconds for phase, seconds in busy.items()}
         phases[OTHER] = max(0.0, own.seconds - sum(phases.values()))
+        waited = min(phases[OTHER], lost / at_once)  # For the actors' windows.
+        phases[OTHER] -= waited
+        self.lead.apart["profiler"] += waited
         counts = own.counts.copy()
-        counts["transitions"] = round(scale * steps)
+        counts["transitions"] = round(steps)
         return Part(own.start, own.end, counts, phases)
 
     def fill(self, report: Report, started: float, now: float) -> None:

@@ -113,9 +113,8 @@ class Flow:
                     previous = at
 
     def _is_one_update(self, statement: Statement) -> bool:
-        """Outside any cycle of rollouts, a loop of updates is the whole training, with its logs."""
-        inner = (each for each in statement.walk() if each in self._updates)
-        return self.is_in_cycle(statement) or not any(each.is_loop for each in inner)
+        """Outside any cycle of rollouts, a block that updates may be all of training, with its logs."""
+        return self.is_in_cycle(statement) or not statement.blocks or self._is_the_call(statement)
 
     def _take_update(self, statement: Statement) -> None:
         if isinstance(statement.node, ast.If) and not self._is_the_call(statement):
@@ -123,7 +122,7 @@ class Flow:
             for block in statement.blocks:
                 last = max((at for at, each in enumerate(block) if each in self._updates), default=-1)
                 self._phases |= dict.fromkeys(block[: last + 1], UPDATE)
-        elif self.is_in_cycle(statement) or self._is_the_call(statement) or statement.blocks:
+        elif self.is_in_cycle(statement) or self._is_the_call(statement):
             self._phases[statement] = UPDATE
         self._find_feeders(statement)
 

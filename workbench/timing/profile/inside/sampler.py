@@ -100,7 +100,7 @@ class Sampler:
             if (track := self._tracks.get(thread)) and not is_instrument(frame.f_code.co_filename):
                 state, sampled = track.state, track.sampled
                 if state == BACKWARD and len(frames) > len(self._tracks):
-                    frame = next(filter(_compiles, frames.values()), frame)  # noqa: PLW2901
+                    frame = next(filter(_compiles, frames.values()), frame)
                 stack = self._stacks.number(frame)
                 # A thread that has not moved is in a long call, which the sampler does not hold up.
                 sampled.append((stack, seconds, self._cost * (thread in moved)))

@@ -1,5 +1,6 @@
 """Records one window for the trace: torch's profiler, and where the training loop was meanwhile."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from workbench.timing.profile.inside.session import Session
 
 _MOST_CALLS, _MOST_LINES = 100_000, 5000
+_LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
+"""Torch's profiler reads this as it first starts. It would print among the script's output."""
 _OWN_PROFILER = (
     "The script has a profiler of its own, whose cost is in these figures. Torch allows only one, "
     "so the trace may have the phases without torch's operations."
@@ -68,11 +71,14 @@ class Tracer:
         activities = [torch.profiler.ProfilerActivity.CPU]
         activities += [torch.profiler.ProfilerActivity.CUDA] * torch.cuda.is_initialized()
         self._is_starting = True
+        os.putenv(_LOG_LEVEL, os.environ.get(_LOG_LEVEL, _SILENT))
         try:
             profiler = torch.profiler.profile(activities=activities)
             profiler.start()
         finally:
             self._is_starting = False
+            if _LOG_LEVEL not in os.environ:
+                os.unsetenv(_LOG_LEVEL)
         self._profiler = profiler
         for _ in range(2):  # The first is slow.
             with torch.profiler.record_function(CLOCK_RANGE):

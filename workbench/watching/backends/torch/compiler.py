@@ -6,9 +6,9 @@ Each graph that it compiles is wrapped, so that its shadow can run beside it.
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
-from types import CodeType, FrameType, FunctionType, ModuleType
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
