@@ -1,6 +1,6 @@
 """Training scripts with sleeps and busy loops planted in their phases, whose time they add up."""
 
-PRELUDE = '''
+PRELUDE = """
 import collections, json, threading, time
 import numpy as np
 
@@ -15,7 +15,7 @@ def spin(phase, ms):
     start = time.perf_counter()
     while time.perf_counter() - start < ms / 1000: pass  # spins
     spent[phase] += time.perf_counter() - start
-'''
+"""
 TORCH = """
 import torch
 from torch import nn

@@ -30,7 +30,9 @@ def script_command(function: Callable[..., Any]) -> click.Command:
     words = "Run a module, as `python -m` does."
     metavar = "SCRIPT [ARGS]... | -- COMMAND..."
     function = click.option("-m", "module", metavar="MODULE", help=words)(function)
-    function = click.argument("arguments", metavar=metavar, nargs=-1, type=click.UNPROCESSED)(function)
+    function = click.argument("arguments", metavar=metavar, nargs=-1, type=click.UNPROCESSED)(
+        function
+    )
     settings = {"allow_interspersed_args": False}
     return click.command(cls=_PythonLike, context_settings=settings)(function)
 

@@ -7,9 +7,7 @@ from enum import Enum
 from pathlib import Path
 
 _WORKBENCH = Path(__file__).parents[1]
-_INSTRUMENTS = tuple(
-    f"{_WORKBENCH / folder}{os.sep}" for folder in ("watching", "timing/profile")
-)
+_INSTRUMENTS = tuple(f"{_WORKBENCH / folder}{os.sep}" for folder in ("watching", "timing/profile"))
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 _INSTALLED = ("site-packages", "dist-packages")
 _ESCAPE = re.compile(r"\\(?:x[89a-f][0-9a-f]|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")

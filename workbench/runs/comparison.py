@@ -96,7 +96,9 @@ class Comparison:
         device = str(self.after[0].report.device)
         target = f"{side_name(data['before'])} → {side_name(data['after'])}"
         report = Report("compare", target, device, list(self.came), data=data)
-        judged = (run for run in self.after if self.unchecked or run.report.command in SCRIPT_COMMANDS)
+        judged = (
+            run for run in self.after if self.unchecked or run.report.command in SCRIPT_COMMANDS
+        )
         if unsure := next((run for run in judged if run.report.verdict == "inconclusive"), None):
             report.reason = f"{unsure.name} is inconclusive. {unsure.report.reason}"
         return report

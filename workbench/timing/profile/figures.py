@@ -164,7 +164,9 @@ class Figures:
         notes += [_SIDE_BY_SIDE] * bool(self.actors)
         if self._peers:
             name = _name(self.lead.thread, True)
-            notes += [f"{len(self._peers) + 1} threads or processes learn. These figures are of {name}."]
+            notes += [
+                f"{len(self._peers) + 1} threads or processes learn. These figures are of {name}."
+            ]
         return notes + [_ON_A_GPU] * (device != "cpu")
 
     def _why_unsteady(self) -> str:

@@ -108,7 +108,9 @@ class Flow:
                 elif each in self._updates and not self._is_one_update(each):
                     self._find_updates(each)
                 elif each in self._updates:
-                    self._phases |= dict.fromkeys(block[at if previous is None else previous : at], UPDATE)
+                    self._phases |= dict.fromkeys(
+                        block[at if previous is None else previous : at], UPDATE
+                    )
                     self._take_update(each)
                     previous = at
 
@@ -120,7 +122,9 @@ class Flow:
         if isinstance(statement.node, ast.If) and not self._is_the_call(statement):
             # It decides when to learn, and often goes on to log.
             for block in statement.blocks:
-                last = max((at for at, each in enumerate(block) if each in self._updates), default=-1)
+                last = max(
+                    (at for at, each in enumerate(block) if each in self._updates), default=-1
+                )
                 self._phases |= dict.fromkeys(block[: last + 1], UPDATE)
         elif self.is_in_cycle(statement) or self._is_the_call(statement):
             self._phases[statement] = UPDATE

@@ -49,7 +49,9 @@ class Slice:
         seconds |= {(s, at): exact[s] * weight / sampled[s] for s, at, weight in samples}
         spans = Counter({Span(state, then): count for state, then, count, _ in stored["spans"]})
         flags = stored["is_whole"], stored["is_window"]
-        return cls(stored["start"], stored["end"], *flags, Counter(stored["counts"]), spans, seconds)
+        return cls(
+            stored["start"], stored["end"], *flags, Counter(stored["counts"]), spans, seconds
+        )
 
     @property
     def has_update(self) -> bool:

@@ -54,7 +54,10 @@ class Phases:
         self._flows: dict[tuple[Statement, bool], Flow] = {}
         self._known: dict[tuple[Span, int | None], str] = {}
         sampled = {
-            (span.state, at) for piece in thread.slices[1:] for span, at in piece.seconds if at is not None
+            (span.state, at)
+            for piece in thread.slices[1:]
+            for span, at in piece.seconds
+            if at is not None
         }
         for state, at in thread.callers:
             self._see_caller(state, self._stacks[at])

@@ -181,7 +181,9 @@ def _with_blocks(statement: Statement) -> Statement:
     for branch in branches:
         for part in ("body", "orelse", "finalbody"):
             block = [
-                _with_blocks(Statement(n, range(n.lineno, n.end_lineno + 1), statement, statement.own_name))
+                _with_blocks(
+                    Statement(n, range(n.lineno, n.end_lineno + 1), statement, statement.own_name)
+                )
                 for n in getattr(branch, part, ())
                 if not isinstance(n, (*_FUNCTIONS, ast.ClassDef))
             ]

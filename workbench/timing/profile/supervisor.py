@@ -106,7 +106,9 @@ class Profiled(Family):
         data |= {"steady_seconds": 0.0, "apart": dict.fromkeys(APART, 0.0)}
         data |= {"unit": "environment steps", "steps_per_second": 0.0}
         data |= {"timeline": [], "lines": [], "workers": [], "notes": []}
-        return Report("profile", self._subject, "cpu", data=data | {"device_phases": {}, "trace": ""})
+        return Report(
+            "profile", self._subject, "cpu", data=data | {"device_phases": {}, "trace": ""}
+        )
 
     def _so_far(self) -> tuple[Report, Figures | None]:
         report, figures = self.blank_report(), None

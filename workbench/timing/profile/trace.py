@@ -38,7 +38,9 @@ class Trace:
         with suppress(OSError, ValueError):  # Without torch's part, the phases are still of use.
             self._document = json.loads(Path(seen["file"]).read_text("utf-8", "replace"))
         events: list[Event] = self._document["traceEvents"]
-        clocks = [e for e in events if e.get("name") == CLOCK_RANGE and e.get("cat") == "user_annotation"]
+        clocks = [
+            e for e in events if e.get("name") == CLOCK_RANGE and e.get("cat") == "user_annotation"
+        ]
         self._events = [event for event in events if event.get("name") != CLOCK_RANGE]
         self._process = clocks[-1]["pid"] if clocks else 0
         self._offset = max((e["ts"] + e["dur"] - 1e6 * seen["clock"] for e in clocks), default=0.0)
@@ -51,7 +53,11 @@ class Trace:
         times, ranges = [time for time, _ in lines], []
         for (start, state), (end, then) in pairwise(steady.thread.trace["moves"]):
             first, last = bisect.bisect_right(times, start), bisect.bisect_left(times, end)
-            cuts = [(start, lines[first - 1][1] if first else None), *lines[first:last], (end, None)]
+            cuts = [
+                (start, lines[first - 1][1] if first else None),
+                *lines[first:last],
+                (end, None),
+            ]
             for (since, stack), (until, _) in pairwise(cuts):
                 span, ends = Span(state, then), (1e6 * at + self._offset for at in (since, until))
                 ranges.append(_Range(next(ends), next(ends), span, steady.phases.of(span, stack)))

@@ -152,7 +152,11 @@ class Member(RunWriter):
         data, rank = report.data, self.rank
         data["series"] = {self._names.get(name, name): s for name, s in data["series"].items()}
         account = more | {"pid": os.getpid(), "depth": self.depth, "is_main": self.is_main}
-        account |= {"number": self.number, "name": self.job[:80] or process_name(), "time": time.time()}
+        account |= {
+            "number": self.number,
+            "name": self.job[:80] or process_name(),
+            "time": time.time(),
+        }
         account |= {"key": self._key, "place": rank and [job_of(), *rank]}
         account |= {"folder": str(vars(self).get("folder", "")), "learns": self.learns}
         if self.host:

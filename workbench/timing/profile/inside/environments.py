@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, wraps
+from inspect import Parameter, signature
 from numbers import Real
 from time import perf_counter
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -228,27 +229,40 @@ class Environments:
         elif not (self.only_counts or track.listener or track.is_in_window):
             for method in self._outermost & self._methods.keys():
                 owner, name = place = self._methods[method]
-                if name == "step" and (wrapper := vars(owner)[name]) is not method:
+                if (
+                    name == "step"
+                    and _takes_only_an_action(method)
+                    and (wrapper := vars(owner)[name]) is not method
+                ):
                     self._timed_wrappers[place] = wrapper
                     setattr(owner, name, _counting(method, partial(self._catch_up, wrapper)))
 
-    def _catch_up(self, wrapper: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _catch_up(self, wrapper: Callable[..., Any], env: Any, action: Any) -> Any:
         track = self._here.track
-        if track.state > RESETTING and (known := self._sizes.get(id(args[0]))):
+        if track.state > RESETTING and (known := self._sizes.get(id(env))):
             track.env_steps += _TIMED_ONE_IN - 1
             track.transitions += (_TIMED_ONE_IN - 1) * known[1]
             track.charge(ACTING, STEPPING, _TIMED_ONE_IN * self._counting_cost)
-        return wrapper(*args, **kwargs)
+        return wrapper(env, action)
+
+
+def _takes_only_an_action(method: Any) -> bool:
+    kinds = [
+        (each.kind, each.default)
+        for each in signature(method, follow_wrapped=False).parameters.values()
+    ]
+    return kinds == [(Parameter.POSITIONAL_OR_KEYWORD, Parameter.empty)] * 2
 
 
 def _counting(plain: Callable[..., Any], timed: Callable[..., Any]) -> Any:
-    """The cheapest hook: it takes turns between the two."""
+    """The cheapest hook for `step(self, action)`: it takes turns between the two."""
     turns = itertools.cycle([*[plain] * (_TIMED_ONE_IN - 1), timed])
 
     @wraps(plain)
-    def step(*args: Any, **kwargs: Any) -> Any:
-        return next(turns)(*args, **kwargs)
+    def step(env: Any, action: Any) -> Any:  # With `*` and `**` it would cost three times as much.
+        return next(turns)(env, action)
 
+    step.__code__ = step.__code__.replace(co_varnames=plain.__code__.co_varnames[:2])
     return step
 
 

@@ -14,7 +14,7 @@ from workbench.timing.profile.inside.stacks import Stacks, role_of
 from workbench.timing.profile.inside.track import Track
 from workbench.timing.profile.records import BACKWARD, RESETTING, Role
 
-_SHARE_OF_TIME = 0.02
+_SHARE_OF_TIME, _PAUSE_PER_DELAY = 0.02, 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _SAMPLES_PER_RUN = 0.001, 0.01, 1000
 _PROMPT_SWITCH = 5e-6
 """Python's switch interval while the sampler sleeps. With the usual 5 ms it would get its turn only
@@ -43,6 +43,8 @@ class Sampler:
         self._usual_switch, self._our_switch = sys.getswitchinterval(), 0.0
         self._cost = 0.0
         """The CPU time of one sample, smoothed."""
+        self._delay = 0.0
+        """How late it wakes, smoothed. On a busy machine the script then waits for it too."""
         self._is_wanted = False
         self._sampling = allocate_lock()
 
@@ -65,8 +67,11 @@ class Sampler:
         jitter, last, used = random.Random(0), perf_counter(), thread_time()
         with self._guard:
             while True:
-                sleep(self._pause(last) * jitter.uniform(0.5, 1.5))  # Never in step with a loop.
+                pause = self._pause(last) * jitter.uniform(0.5, 1.5)  # Never in step with a loop.
+                sleep(pause)
                 self._restore_switch()
+                late = min(perf_counter() - last - pause, _LONGEST_PAUSE / _PAUSE_PER_DELAY)
+                self._delay += (late - self._delay) / 16
                 with self._sampling:
                     if not self._is_wanted:
                         return
@@ -85,7 +90,8 @@ class Sampler:
     def _pause(self, now: float) -> float:
         age = now - min((track.started for track in list(self._tracks.values())), default=now)
         pause = age / _SAMPLES_PER_RUN if age >= 0 else _LONGEST_PAUSE / 2
-        return max(min(pause, _LONGEST_PAUSE), _SHORTEST_PAUSE, self._cost / _SHARE_OF_TIME)
+        least = max(_SHORTEST_PAUSE, self._cost / _SHARE_OF_TIME, self._delay * _PAUSE_PER_DELAY)
+        return max(min(pause, _LONGEST_PAUSE), least)
 
     def _sample(self, seconds: float) -> bool:
         """Returns whether at most one thread is at work. Several must keep their usual turns."""
@@ -94,7 +100,10 @@ class Sampler:
             for thread, frame in sys._current_frames().items()
             if frame.f_code is not Sampler._sample.__code__
         }
-        before, self._positions = self._positions, {t: (id(f), f.f_lasti) for t, f in frames.items()}
+        before, self._positions = (
+            self._positions,
+            {t: (id(f), f.f_lasti) for t, f in frames.items()},
+        )
         moved = {thread for thread, at in self._positions.items() if before.get(thread) != at}
         for thread, frame in frames.items():
             if (track := self._tracks.get(thread)) and not is_instrument(frame.f_code.co_filename):

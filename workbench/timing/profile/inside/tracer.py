@@ -59,7 +59,6 @@ class Tracer:
             self._start_profiler()
         track.moves, self._lines, self._calls = [(perf_counter(), track.state)], [], 0
         if sys.gettrace() is None:  # Else a debugger or coverage has it.
-
             self._followed = self._session.stacks.calling_codes
             for frame in _callers(sys._getframe()):
                 frame.f_trace = self._see_line
@@ -90,7 +89,9 @@ class Tracer:
         if self._calls > _MOST_CALLS or len(self._lines) > _MOST_LINES:
             sys.settrace(None)
         is_followed = id(frame.f_code) in self._followed
-        return self._see_line if is_followed and self._session.here.track.state > RESETTING else None
+        return (
+            self._see_line if is_followed and self._session.here.track.state > RESETTING else None
+        )
 
     def _see_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if len(self._lines) <= _MOST_LINES:

@@ -69,7 +69,9 @@ class Windows:
     def _is_warm(self, track: Track) -> bool:
         if track.updates:
             only_learns = track.updates > 2 and track.since - track.started > _SECONDS
-            return bool(track.iterations or (only_learns and (not track.rollout or track.updates > 1000)))
+            return bool(
+                track.iterations or (only_learns and (not track.rollout or track.updates > 1000))
+            )
         only_acts = not self._session.has_optimiser or self._session.learns_elsewhere(track)
         return only_acts and track.env_steps > 2
 
@@ -97,7 +99,10 @@ class Windows:
         window = self._open
         if window and window.track is track:
             window.updating_since = min(window.updating_since, track.since)
-            steps, updates = track.env_steps - window.first_step, track.updates - window.first_update
+            steps, updates = (
+                track.env_steps - window.first_step,
+                track.updates - window.first_update,
+            )
             is_long = track.since - window.updating_since > _SECONDS
             if (updates >= _MOST_UPDATES or is_long) and steps >= min(window.steps, _FEWEST_STEPS):
                 self._close(window)
