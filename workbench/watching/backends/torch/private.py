@@ -27,6 +27,7 @@ class Feature(Enum):
     COMPILER = "following torch.compile"
     SHARDS = "reading DTensors"
     CLIPPING = "following the clipping of gradients"
+    PROFILES = "finding what is slow"
 
 
 _missing: dict[Feature, list[str]] = {}
@@ -70,7 +71,7 @@ def _keys(*names: str) -> list[Any]:
     return [_find(_BASICS, f"torch._C:DispatchKey.{name}") for name in names]
 
 
-_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING = Feature
+_BASICS, _BACKWARD, _TRACING, _COMPILER, _SHARDS, _CLIPPING, _PROFILES = Feature
 
 # Tensors
 has_storage = _find(_BASICS, "torch._C:_has_storage")
@@ -406,3 +407,53 @@ def never_compile(codes: list[CodeType], with_callees: bool) -> None:
             set_strategy(
                 code, strategy(action.SKIP, action.SKIP if with_callees else action.DEFAULT)
             )
+
+
+# The findings of `workbench profile`
+_push_function_mode = _find(_PROFILES, "torch._C:_push_on_torch_function_stack")
+_pop_function_mode = _find(_PROFILES, "torch._C:_pop_torch_function_stack")
+_count_function_modes = _find(_PROFILES, "torch._C:_len_torch_function_stack")
+_mode_at = _find(_PROFILES, "torch._C:_get_dispatch_stack_at")
+_devices = _find(_PROFILES, "torch.utils._device:")
+DYNAMO_COMPILES = f"{DYNAMO}.convert_frame"
+COMPILE_FRAME = "_compile"
+RECOMPILE_REASONS = tuple(f"get_and_maybe_log_recompilation_reason{s}" for s in ("s", ""))
+"""A release has one of these in `DYNAMO_COMPILES`. Its second argument is the frame."""
+
+
+def place_function_mode(mode: Any, on: bool) -> bool:
+    """Puts it beneath the script's modes, which pop the top one. Returns whether it was on."""
+    stack = [_pop_function_mode() for _ in range(_count_function_modes())][::-1]
+    modes = [each for each in stack if each is not mode]
+    was_on = len(modes) < len(stack)
+    if on:  # After torch 2.4, the mode of `set_default_device` must be the lowest.
+        modes.insert(has_default_device() and hasattr(_devices, "_len_torch_function_stack"), mode)
+    for each in modes:
+        _push_function_mode(each)
+    return was_on
+
+
+def place_mode(mode: Any, on: bool) -> None:
+    """Puts a dispatch mode on, unless there is another; or takes it from beneath any others."""
+    modes = mode_stack()
+    if on and not modes:
+        push_mode(mode)
+    elif not on and mode in modes:
+        for each in reversed([pop_mode() for _ in modes[modes.index(mode) :]][:-1]):
+            push_mode(each)
+
+
+def lift_mode(mode: Any) -> bool:
+    """Takes a dispatch mode off if it is the only one, and says whether it did."""
+    return count_modes() == 1 and _mode_at(0) is mode and pop_mode() is mode
+
+
+def has_default_device() -> bool:
+    return getattr(_devices, "CURRENT_DEVICE", None) is not None
+
+
+def recompile_settings() -> tuple[int, bool]:
+    """How often dynamo compiles a function, and whether it makes a size that changes dynamic."""
+    config = sys.modules[f"{DYNAMO}.config"]
+    limit = getattr(config, "recompile_limit", None) or config.cache_size_limit
+    return limit, config.automatic_dynamic_shapes

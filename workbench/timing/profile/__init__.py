@@ -1,0 +1,1 @@
+"""`workbench profile`: where the time of an unchanged training script goes."""
