@@ -5,6 +5,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import torch
+
 from workbench.core.findings import Report
 from workbench.timing.profile.slowness import Slowness
 from workbench.timing.profile.slowness.findings import judge
@@ -100,6 +102,33 @@ def crossings(report, kind, every="step"):
         if row["every"] == every:
             found[row["source"]] = found.get(row["source"], 0) + row["each"]
     return found
+
+
+class Card(torch.overrides.TorchFunctionMode):
+    """Stands in for an accelerator called `cpu:0`, by tagging the tensors that would be on it."""
+
+    DEVICE = torch.device("cpu", 0)
+
+    @staticmethod
+    def holds(value):
+        return isinstance(value, torch.nn.Parameter) or getattr(value, "on_card", False)
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        given, result = [*args, *(kwargs or {}).values()], func(*args, **kwargs or {})
+        named = [
+            each
+            for each in given
+            if isinstance(each, torch.device) or (type(each), each) == (str, "cpu")
+        ]
+        given += [part for each in given if isinstance(each, list | tuple) for part in each]
+        is_on = named == [self.DEVICE] if named else any(map(self.holds, given))
+        is_on &= func is not torch.Tensor.cpu
+        if args and result is args[0] and self.holds(result) != is_on:
+            result = result.clone()
+        for each in result if isinstance(result, tuple) else [result]:
+            if isinstance(each, torch.Tensor):
+                each.on_card = is_on
+        return result
 
 
 # A line in each step, and how many reads and uploads it makes on a GPU.

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.timing.slow_loops import LINES, ON_HOST, ROUGH_LINES, crossings, run_loop
+from tests.timing.slow_loops import LINES, ON_HOST, ROUGH_LINES, Card, crossings, run_loop
 from tests.watching.conftest import strict_watcher  # noqa: F401
 from workbench.core.findings import Report
 from workbench.reporting.slowness import tables
@@ -17,6 +17,7 @@ from workbench.timing.profile.slowness import Slowness, calls
 from workbench.timing.profile.slowness.checks import CHECKS
 from workbench.timing.profile.slowness.counts import READ, Counts
 from workbench.timing.profile.slowness.findings import judge
+from workbench.watching.backends.torch import private
 from workbench.watching.sites import Site
 
 
@@ -44,6 +45,28 @@ def test_each_read_and_upload_is_counted_once(loop, line):
     report = loop(step=line, steps=4)
     counts = [crossings(report, kind) for kind in ("reads", "uploads")]
     assert counts == [{line.splitlines()[0]: n} if n else {} for n in (LINES | ROUGH_LINES)[line]]
+
+
+@pytest.fixture
+def on_card(loop, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", property(lambda t: not Card.holds(t)), False)
+    monkeypatch.setattr(private, "has_default_device", lambda: True)  # Its mode stays the lowest.
+    with Card():
+        yield partial(loop, device=Card.DEVICE)
+
+
+def test_where_tensors_say_their_device_the_counts_are_the_same(on_card):
+    lines = {line: counts for line, counts in (LINES | ROUGH_LINES).items() if "\n" not in line}
+    report = on_card(step="\n".join(lines), steps=4)
+    assert report.data["slowness"]["accelerator"]
+    for at, kind in enumerate(("reads", "uploads")):
+        assert crossings(report, kind) == {line: n[at] for line, n in lines.items() if n[at]}
+    assert "µs for each environment step" in report.findings[0].message
+
+
+def test_on_a_device_a_wait_that_is_skipped_does_not_count(on_card):
+    report = on_card(stepping=ON_HOST, setup=CLOCKS, after=HEALTHY_TIMERS[3])
+    assert found(report) == [("slow.timer", "warning")]
 
 
 def test_a_read_is_named_by_line_and_count_and_labelled_as_found_on_a_cpu(loop):

@@ -22,7 +22,7 @@ _SIZE_OR_NUMBER = re.compile(r"(size|stride) mismatch|== -?\d[\d.e+-]*$")
 _OTHER_NETWORK = re.compile(r"___check_(obj|type)_id\((L\[')?(self|fn)\b|_parameters|_modules")
 
 
-@dataclass
+@dataclass(eq=False)
 class Recompile:
     """One compilation after a function's first."""
 
@@ -91,15 +91,13 @@ def _brief(reason: str) -> str:
 
 
 def _row(code: CodeType, recompiles: list[Recompile]) -> dict[str, Any] | None:
-    """A size or a number that fails its guard only once has been made dynamic, as it should be."""
+    """A size or a number is made dynamic once, and gets a form of its own for the value 1."""
     failures = Counter(each.guard for each in recompiles)
+    switches = {r.guard: r for r in recompiles if r.may_go_dynamic and failures[r.guard] <= 2}
     needless = [
         each
         for each in recompiles
-        if each.is_refused
-        or not (
-            _GRADIENTS.search(each.reason) or (each.may_go_dynamic and failures[each.guard] == 1)
-        )
+        if each.is_refused or not (_GRADIENTS.search(each.reason) or each in switches.values())
     ]
     if not needless:
         return None
