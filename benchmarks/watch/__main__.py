@@ -4,7 +4,8 @@
 
 Each trainer prints a line after every so much work. The time between two such lines, over the last
 two thirds of a run, gives the lasting cost. Whatever else the watched run took longer is the cost
-that is paid once: starting, the traced opening, and the report.
+that is paid once: starting, the traced opening, and the report. The trainers' `# phase:` comments
+are for `benchmarks.profile`.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +65,9 @@ def run(command: list[str], progress: str) -> Timing:
     return Timing(whole, marks[-1] - marks[len(marks) // 3], "" if progress in last else last)
 
 
-def compare(name: str, trainer: Trainer, rounds: int) -> None:
-    watched = [sys.executable, "-m", "workbench", "watch", "--", *trainer.command]
+def compare(name: str, trainer: Trainer, rounds: int, ours: Sequence[str] = ("watch",)) -> None:
+    """`ours` is the workbench's command, with its options."""
+    watched = [sys.executable, "-m", "workbench", *ours, "--", *trainer.command]
     pairs = []
     for number in range(rounds):
         order = [trainer.command, watched][:: -1 if number % 2 else 1]
@@ -76,7 +79,7 @@ def compare(name: str, trainer: Trainer, rounds: int) -> None:
     weights = {timing.weights for pair in pairs for timing in pair}
     same = "not printed" if weights == {""} else "identical" if len(weights) == 1 else "DIFFERENT"
     print(
-        f"{name:12} {plain:5.1f} s plain, {own:5.1f} s watched ({own / plain:.2f}×); "
+        f"{name:12} {plain:5.1f} s plain, {own:5.1f} s under {ours[0]} ({own / plain:.2f}×); "
         f"once {statistics.median(once):.1f} s ({min(once):.1f} to {max(once):.1f}); "
         f"then {statistics.median(lasting):+.1%} ({min(lasting):+.1%} to {max(lasting):+.1%}); "
         f"weights {same}",

@@ -45,14 +45,21 @@ for iteration in range(ITERATIONS):
     rows = []
     with torch.no_grad():
         for _ in range(STEPS):
+            # phase: policy
             policy = Normal(actor(obs), log_std.exp())
             action = policy.sample()
+            # phase: environment
             next_obs, reward, terminated, truncated, info = env.step(action)
+            # phase: policy
             value, next_value = critic(obs)[:, 0], critic(info["final_obs"])[:, 0]
+            # phase: other
             delta = reward + 0.99 * ~terminated * next_value - value
+            # phase: policy
             logp = policy.log_prob(action).sum(1)
+            # phase: other
             rows.append((obs, action, logp, value, delta, terminated | truncated))
             obs = next_obs
+        # phase: update
         states, actions, logps, values, deltas, ends = map(torch.stack, zip(*rows, strict=True))
         advantages, running = torch.zeros_like(deltas), 0.0
         for t in reversed(range(STEPS)):
@@ -71,5 +78,6 @@ for iteration in range(ITERATIONS):
             loss.backward()
             nn.utils.clip_grad_norm_(weights, 0.5)
             optimiser.step()
+    # phase: other
     print("iteration", iteration)
 print(hashlib.sha256(nn.utils.parameters_to_vector(weights).detach().numpy()).hexdigest())

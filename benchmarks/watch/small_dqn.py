@@ -24,14 +24,19 @@ replay = np.zeros((STEPS, 11), np.float32)
 env = gym.make("CartPole-v1")
 obs, _ = env.reset(seed=0)
 for t in range(STEPS):
+    # phase: policy
     if rng.random() < 0.1:
         action = int(rng.integers(2))
     else:
         with torch.no_grad():
             action = int(q(torch.as_tensor(obs)).argmax())
+    # phase: environment
     next_obs, reward, terminated, truncated, _ = env.step(action)
+    # phase: other
     replay[t] = *obs, action, reward, terminated, *next_obs
+    # phase: environment
     obs = env.reset()[0] if terminated or truncated else next_obs
+    # phase: update
     if t % 500 == 0:
         target_q.load_state_dict(q.state_dict())
         print("step", t)

@@ -17,6 +17,10 @@ from workbench.watching.sites import site_at
 _MOST_LINES, _MOST_PERIODS, _MOST_WORKERS = 20, 200, 64
 _FEWEST_SECONDS, _FEWEST_UPDATES = 0.1, 2
 
+NOTHING_SEEN = (
+    "No training was seen: no environment stepped, and torch made no backward pass or optimiser "
+    "step. Profile the process that trains."
+)
 _NO_ENVIRONMENT = (
     "No environment stepped. A simulator that is not a step returning an observation, a reward and "
     "flags, or that is compiled as a whole, counts as other, or as policy if it is a network."
@@ -55,7 +59,7 @@ class Figures:
             self._total.absorb(part)
 
     def _with_actors(self, own: Part) -> Part:
-        """Adds what one average actor did meanwhile. `other` keeps the time in which none worked."""
+        """Adds what an average actor did meanwhile. `other` is the time in which none worked."""
         if not self.actors:
             return own
         theirs, steps, lost = dict.fromkeys(PHASES, 0.0), 0.0, 0.0
@@ -178,17 +182,11 @@ class Figures:
         if total.seconds < _FEWEST_SECONDS or (thread.updates and updates < _FEWEST_UPDATES):
             return (
                 f"The run was too short: of {steps} and {counted(thread.updates, 'update')}, only "
-                f"{total.seconds:.2f} s came after the warm-up. Let it train for a few iterations more."
+                f"{total.seconds:.2f} s came after the warm-up. Let it train for longer."
             )
         if not total.phases[UPDATE]:
             return f"There were {steps}, but nothing was seen to learn from them."
         return ""
-
-
-NOTHING_SEEN = (
-    "No training was seen: no environment stepped, and torch made no backward pass or optimiser "
-    "step. Profile the process that trains."
-)
 
 
 def _name(thread: Thread, with_process: bool) -> str:

@@ -115,7 +115,7 @@ class Flow:
                     previous = at
 
     def _is_one_update(self, statement: Statement) -> bool:
-        """Outside any cycle of rollouts, a block that updates may be all of training, with its logs."""
+        """Outside a cycle of rollouts, a block that updates may be all of training, with logs."""
         return self.is_in_cycle(statement) or not statement.blocks or self._is_the_call(statement)
 
     def _take_update(self, statement: Statement) -> None:
@@ -134,7 +134,7 @@ class Flow:
         return statement in self._seen.direct
 
     def _find_feeders(self, update: Statement) -> None:
-        """Where an update is written out in the loop, all between its statements belongs to it."""
+        """If an update is written out in the loop, all between its statements belongs to it."""
         wanted, passed, fed = set(update.reads), [], 0
         is_written_out = self._is_the_call(update)
         for each in update.earlier(update.loop):

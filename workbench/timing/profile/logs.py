@@ -1,4 +1,4 @@
-"""Reads what the profiled processes have written, as it grows, into a `Thread` for each of theirs."""
+"""Reads what the profiled processes have written, as it grows, thread by thread."""
 
 import linecache
 from collections import Counter, defaultdict
@@ -28,7 +28,7 @@ def added(amounts: Iterable[tuple[Any, float]]) -> defaultdict[Any, float]:
 
 @dataclass
 class Slice:
-    """A part of one thread's time. Whatever of its length is not in `seconds` was the profiler's."""
+    """A part of one thread's time. What of its length is not in `seconds` was the profiler's."""
 
     start: float
     end: float

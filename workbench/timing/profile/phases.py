@@ -107,16 +107,17 @@ class Phases:
         return self._known[span, at]
 
     def _judge(self, span: Span, stack: Stack) -> str:
-        roles, statements = {place.role for place in stack}, _statements(stack)
-        if Role.COMPILES in roles:
+        statements = _statements(stack)
+        if any(place.role is Role.COMPILES for place in stack):
             return COMPILATION
-        if Role.IMPORTS in {place.role for place in self._beneath_the_loop(stack)}:
+        roles = {place.role for place in self._beneath_the_loop(stack)}
+        if Role.IMPORTS in roles:
             return WARMUP
         if span.state <= RESETTING or not self._environments.isdisjoint(map(_function, statements)):
             return ENVIRONMENT
         if span.state == BACKWARD or span == (OPTIMISING, LEARNING):
             return UPDATE
-        if Role.ASIDE in {place.role for place in self._beneath_the_loop(stack)}:
+        if Role.ASIDE in roles:
             return OTHER
         phase = self._by_flow(statements, span)
         if phase == UPDATE and self._learns and span.state == ACTING and span.then not in UPDATING:
@@ -133,9 +134,9 @@ class Phases:
     def _beneath_the_loop(self, stack: Stack) -> Stack:
         """Leaves out what calls the training loop, which may be an import or a logger's sweep."""
         for at in reversed(range(len(stack))):
-            if stack[at].file and (seen := self._seen.get(function_at(*stack[at][:2]))):
-                if seen.steps or seen.updates:
-                    return stack[at:]
+            seen = self._seen.get(function_at(stack[at].file, stack[at].line))
+            if seen and (seen.steps or seen.updates):
+                return stack[at:]
         return stack
 
     def _acts(self, statements: list[Statement]) -> bool:

@@ -60,7 +60,7 @@ class Steady:
         counts = sum((piece.spans for piece in clean), Counter())
         totals = added((span, seconds) for (span, _), seconds in self._in_phases(clean))
         self._usual = {span: seconds / counts[span] for span, seconds in totals.items()}
-        self._callers = {state: at for state, at in sorted(thread.callers, reverse=True)}
+        self._callers = dict(sorted(thread.callers, reverse=True))
         self._gather(steady)
         if last and steady and end == len(running):
             self._finish_iteration(last)

@@ -50,7 +50,7 @@ def run_profiled(
     output_to_stderr: bool,
     meanwhile: Callable[[], object] = bool,
 ) -> Report:
-    """Of the `options`, the arguments and the ignored codes count. The script is ended after `seconds` of training."""
+    """Ends the script after `seconds` of training. Of the options, arguments and ignore count."""
     command = require_command(options.arguments, "profile")
     settings = {"seconds": seconds, "ignore": options.ignore}
     writer = new_script_run(root, "profile", command.subject, options.arguments, settings)

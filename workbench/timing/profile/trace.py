@@ -1,4 +1,4 @@
-"""Makes the trace for Perfetto: what torch's profiler saw of a window, with the phases as ranges."""
+"""Makes the trace for Perfetto: what torch's profiler saw of a window, and the phases."""
 
 import bisect
 import json

@@ -82,7 +82,7 @@ class Environments:
             track.transitions += size
 
     def _first_step(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """An agent or a trainer may have a `step` too, so an unknown class is judged by its result."""
+        """An agent may have a `step` too, so an unknown class is judged by its result."""
         track, env = self._here.track, args[0] if args else None
         if self._kinds.get(type(env)) is False or env is None:
             return method(*args, **kwargs)

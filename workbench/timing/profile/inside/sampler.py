@@ -49,7 +49,7 @@ class Sampler:
         self._sampling = allocate_lock()
 
     def start(self) -> None:
-        """The thread is not one of `threading`'s, so a script that lists or joins those is spared."""
+        """The thread is not one of `threading`'s, which a script may list and join."""
         if not self._is_wanted:
             self._is_wanted = True
             start_new_thread(self._run, ())

@@ -68,7 +68,7 @@ class Stacks:
                 place = self._place(frame)
             if place != _LEFT_OUT:
                 if self._roles[place] is Role.COMPILES:
-                    inner_first.clear()  # A compiler has thousands of stacks, and all mean the same.
+                    inner_first.clear()  # A compiler has thousands of stacks, which mean the same.
                 inner_first.append(place)
             frame = frame.f_back
         stack = tuple(inner_first[::-1][:_DEEPEST])

@@ -100,7 +100,7 @@ class Tracer:
         return self._see_line
 
     def stop(self, track: Track) -> None:
-        """Writes the `moves` and `lines`, each with its time, and the `file` of torch's own trace."""
+        """Writes the `moves` and `lines`, each with its time, and the `file` of torch's trace."""
         if sys.gettrace() == self._see_call:
             sys.settrace(None)
         for frame in _callers(sys._getframe()):

@@ -173,7 +173,7 @@ class Track:
         self.leave_out()
 
     def finish(self, is_alive: bool) -> None:
-        """Hands over the rest. What a live thread did after its last hook gets a slice of its own."""
+        """Hands over the rest. A live thread's time since its last hook is a slice of its own."""
         since, sampled = self.since, self.sampled[:]
         if self.state != STARTING:
             self.cut()

@@ -56,7 +56,7 @@ class Windows:
         self._tracer.see_torch(lambda: self.abandon(self._session.here.track))
 
     def consider(self, track: Track) -> None:
-        """At the end of a slice: listens to the track's steps if it is warm, and a window is due."""
+        """After a slice: listens to the track's steps if it is warm, and a window is due."""
         if track not in self._plans:
             if len(self._plans) >= _MOST_THREADS or not self._is_warm(track):
                 return
