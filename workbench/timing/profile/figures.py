@@ -33,6 +33,7 @@ _SIDE_BY_SIDE = (
     "Acting and learning ran in different threads or processes. Where they overlap, the phases "
     "share the time; each one's own split is listed too."
 )
+_SEVERAL = "Several threads or processes learn. The figures are of the first in the list."
 _ON_A_GPU = (
     "The phases are the host's time. A GPU works behind the host, so a wait for it counts where "
     "the host waits, whichever phase gave it the work."
@@ -82,7 +83,7 @@ class Figures:
         counts["transitions"] = round(steps)
         return Part(own.start, own.end, counts, phases)
 
-    def fill(self, report: Report, started: float, now: float) -> None:
+    def fill(self, report: Report, started: float) -> None:
         """Puts the figures into a report. The command was `started` at that time."""
         total, process = self._total, self.lead.thread.process
         threads = [steady.thread for steady in (self.lead, *self.actors)]
@@ -95,7 +96,7 @@ class Figures:
             "env_steps": sum(thread.counts["env_steps"] for thread in threads),
             "phases": total.phases,
             "steady_seconds": total.seconds,
-            "apart": self._apart(started, now),
+            "apart": self._apart(started, started + report.data["seconds"]),
             "unit": "environment steps" if unit == "transitions" else "updates",
             "steps_per_second": total.counts[unit] / (total.seconds or 1),
             "timeline": self._timeline(unit, started),
@@ -166,11 +167,7 @@ class Figures:
         notes = list(self._logs.notes)
         notes += [_BY_HAND] * bool(self._total.phases[UPDATE] and not self.lead.thread.updates)
         notes += [_SIDE_BY_SIDE] * bool(self.actors)
-        if self._peers:
-            name = _name(self.lead.thread, True)
-            notes += [
-                f"{len(self._peers) + 1} threads or processes learn. These figures are of {name}."
-            ]
+        notes += [_SEVERAL] * bool(self._peers)
         return notes + [_ON_A_GPU] * (device != "cpu")
 
     def _why_unsteady(self) -> str:

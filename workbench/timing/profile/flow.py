@@ -7,6 +7,7 @@ flow of data: the policy is what computes the action, and the update begins with
 import ast
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from workbench.reporting.profiled import POLICY, UPDATE
 from workbench.timing.profile.source import Statement, overlap
@@ -17,6 +18,9 @@ class Seen:
     """The statements of one function beneath which the run has seen each thing happen."""
 
     steps: set[Statement] = field(default_factory=set)
+    single_steps: set[Statement] = field(default_factory=set)
+    """Those of `steps` that make one step, and not a loop of them."""
+    resets: set[Statement] = field(default_factory=set)
     updates: set[Statement] = field(default_factory=set)
     acts: set[Statement] = field(default_factory=set)
     """A loop of forward passes that never updates, in a script whose environment is unknown."""
@@ -41,13 +45,15 @@ class Flow:
         """
         self._function, self._seen, self._is_in_cycle = function, seen, is_in_cycle
         self._rollouts = _holding(seen.rollouts)
-        self._step_loops = {each.loop for each in seen.steps & seen.direct}
+        self._step_loops = {each.loop for each in seen.single_steps}
         self._phases: dict[Statement, str] = {}
-        self._for_the_policy: set[str] = set()
+        self._for_the_policy = {name for step in seen.steps for name in step.arguments}
         """The variables from which actions are computed."""
-        for step in seen.steps:
+        self._updates = _holding(seen.updates)
+        for step in seen.single_steps:
             self._find_policy(step)
-        self._updates = _holding(seen.updates if learns else self._changes_of_policy())
+        if not learns:
+            self._updates = _holding(self._changes_of_policy())
         self._find_updates(function)
         for each in function.children if seen.steps else ():
             if isinstance(each.node, ast.Return) and any(step.loop for step in seen.steps):
@@ -65,25 +71,24 @@ class Flow:
         return statement.loop in self._step_loops
 
     def _find_policy(self, step: Statement) -> None:
-        """From the first statement that feeds the action to the last, in this turn of the loop."""
-        wanted = set(step.arguments)
-        passed = self._up_to_another(step.earlier(step.loop))
+        """From the first statement that feeds the action up to the step, in this turn of the loop.
+
+        After the last such, those that use its results or the environment only store or show them.
+        """
+        wanted, others = set(step.arguments), self._rollouts | self._updates
+        others |= _holding(self._seen.resets)
+        passed = list(takewhile(lambda each: each not in others, step.earlier(step.loop)))
         feeders = [at for at, each in enumerate(passed) if self._feeds(each, wanted)]
-        policy = passed[feeders[0] : feeders[-1] + 1] if feeders else []
-        if not feeders and step.loop:  # The turn before has chosen it.
-            later = [each for each in step.loop.children[::-1] if each.lines[0] > step.lines[0]]
-            later = [each for each in later if each not in _holding(self._seen.updates)]
+        if feeders:
+            policy = passed[feeders[0] : feeders[-1] + 1]
+            results = step.reads.union(*(each.binds for each in policy))
+            policy += [each for each in passed[: feeders[0]] if not overlap(each.reads, results)]
+        else:  # The turn before may have chosen it.
+            turn = reversed(step.loop.children) if step.loop else ()
+            later = (each for each in turn if each.lines[0] > step.lines[0] and each not in others)
             policy = [each for each in later if self._feeds(each, wanted)]
         self._phases |= dict.fromkeys(policy, POLICY)
         self._for_the_policy |= wanted
-
-    def _up_to_another(self, statements: Iterable[Statement]) -> list[Statement]:
-        passed, others = [], self._rollouts | _holding(self._seen.updates)
-        for each in statements:
-            if each in others:
-                break
-            passed.append(each)
-        return passed
 
     @staticmethod
     def _feeds(statement: Statement, wanted: set[str], also_fills: bool = True) -> bool:

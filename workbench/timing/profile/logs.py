@@ -146,7 +146,8 @@ class Logs:
     def _take(self, record: dict[str, Any], process: Process) -> None:
         for file, line, is_users, role in record["places"]:
             process.places.append(Place(file, line, is_users, role and Role(role)))
-            linecache.getlines(file)  # Now, before the user edits it.
+            if is_users:
+                linecache.getlines(file)  # Now, before the user edits it.
         process.stacks += [tuple(process.places[at] for at in each) for each in record["stacks"]]
         if program := record.get("program"):
             linecache.cache["<string>"] = len(program), None, program.splitlines(True), "<string>"

@@ -65,14 +65,13 @@ class Phases:
         if not thread.counts["env_steps"]:
             for stack in stacks:
                 self._see_acting(stack)
-        self._over_weights = {
-            each
-            for stack in stacks
-            if any(place.role is Role.WEIGHTS for place in stack)
-            for each in _statements(stack)[-1:]
-            if each.is_loop
-        }
+        over_weights = [stack for stack in stacks if any(p.role is Role.WEIGHTS for p in stack)]
+        self._over_weights = {s for each in over_weights for s in _statements(each)[-1:] if s.is_loop}
         """The loops that go through a network's weights, as a target network's update does."""
+        known = [self._stacks[at] for _, at in thread.callers] + over_weights
+        self._files = {place.file for stack in known for place in stack} - {""}
+        """Those of which something is known. A library has too many others to read them all."""
+        self._files |= {file for file, _ in thread.process.environments}
         self._update_fields = {
             name
             for function, seen in self._seen.items()
@@ -81,12 +80,15 @@ class Phases:
         }
 
     def _see_caller(self, state: int, stack: Stack) -> None:
-        statements = _statements(stack) if state != RESETTING else []
-        for each in statements:
+        is_single = state == STEPPING
+        for depth, each in enumerate(reversed(_statements(stack))):
             seen = self._seen[_function(each)]
-            (seen.steps if state == STEPPING else seen.updates).add(each)
-            if each is statements[-1]:
+            {STEPPING: seen.steps, RESETTING: seen.resets}.get(state, seen.updates).add(each)
+            if is_single:
+                seen.single_steps.add(each)
+            if not depth and state != RESETTING:
                 seen.direct.add(each)
+            is_single = is_single and not each.loop
 
     def _see_acting(self, stack: Stack) -> None:
         roles = [place.role for place in stack]
@@ -103,13 +105,15 @@ class Phases:
     def of(self, span: Span, at: int | None) -> str:
         """Gives a phase, `COMPILATION` or `WARMUP`, for the stack of this number."""
         if (span, at) not in self._known:
-            self._known[span, at] = self._judge(span, () if at is None else self._stacks[at])
+            stack = () if at is None else self._stacks[at]
+            self._known[span, at] = COMPILATION if self.is_compiling(at) else self._judge(span, stack)
         return self._known[span, at]
 
+    def is_compiling(self, at: int | None) -> bool:
+        return at is not None and any(place.role is Role.COMPILES for place in self._stacks[at])
+
     def _judge(self, span: Span, stack: Stack) -> str:
-        statements = _statements(stack)
-        if any(place.role is Role.COMPILES for place in stack):
-            return COMPILATION
+        statements = _statements(tuple(place for place in stack if place.file in self._files))
         roles = {place.role for place in self._beneath_the_loop(stack)}
         if Role.IMPORTS in roles:
             return WARMUP
@@ -119,7 +123,7 @@ class Phases:
             return UPDATE
         if Role.ASIDE in roles:
             return OTHER
-        phase = self._by_flow(statements, span)
+        phase = self._by_flow(stack, span)
         if phase == UPDATE and self._learns and span.state == ACTING and span.then not in UPDATING:
             phase = None  # It might have fed an update, but none followed.
         if phase:
@@ -134,7 +138,8 @@ class Phases:
     def _beneath_the_loop(self, stack: Stack) -> Stack:
         """Leaves out what calls the training loop, which may be an import or a logger's sweep."""
         for at in reversed(range(len(stack))):
-            seen = self._seen.get(function_at(stack[at].file, stack[at].line))
+            place = stack[at]
+            seen = place.file in self._files and self._seen.get(_function(_statement(place)))
             if seen and (seen.steps or seen.updates):
                 return stack[at:]
         return stack
@@ -142,11 +147,13 @@ class Phases:
     def _acts(self, statements: list[Statement]) -> bool:
         return any(each in self._seen[_function(each)].acts for each in statements)
 
-    def _by_flow(self, statements: list[Statement], span: Span) -> str | None:
+    def _by_flow(self, stack: Stack, span: Span) -> str | None:
         """Goes down the stack for as long as a statement calls code of several phases."""
         is_in_cycle = False
-        for depth, statement in enumerate(statements):
-            function = _function(statement)
+        for depth, place in enumerate(stack):
+            if place.file not in self._files:
+                continue
+            function = _function(statement := _statement(place))
             if not (seen := self._seen.get(function)) or not (seen.steps or seen.updates):
                 continue
             if (function, is_in_cycle) not in self._flows:
@@ -159,7 +166,7 @@ class Phases:
                 return POLICY  # It computes the step's argument.
             if statement not in seen.steps and statement not in seen.updates:
                 may_feed = span.then in UPDATING and not flow.is_at_every_step(statement)
-                called = map(_function, statements[depth + 1 :] if may_feed else ())
+                called = map(_function, _statements(stack[depth + 1 :]) if may_feed else ())
                 if any(each.fields_set & self._update_fields for each in called):
                     return UPDATE  # It stores what the update reads, as advantages in a buffer.
                 return UPDATE if _is_one_update(function, seen) else None

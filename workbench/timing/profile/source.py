@@ -46,8 +46,8 @@ class Statement:
 
     @property
     def loop(self) -> "Statement | None":
-        """The innermost loop that repeats it."""
-        return next((each for each in self.around() if each.is_loop), None)
+        """The innermost loop that it lies in."""
+        return next((each for each in self.around() if each.is_loop and each is not self), None)
 
     def at(self, line: int) -> "Statement":
         """Finds the innermost statement that has this line."""

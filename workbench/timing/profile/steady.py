@@ -111,7 +111,7 @@ class Steady:
     def _set_apart(self, slices: list[Slice], kind: str) -> None:
         for piece in slices:
             for where, seconds in piece.seconds.items():
-                is_compiling = self.phases.of(*where) == COMPILATION
+                is_compiling = self.phases.is_compiling(where[1])
                 self.apart[COMPILATION if is_compiling else kind] += seconds
             self.apart["profiler"] += piece.end - piece.start - sum(piece.seconds.values())
 

@@ -115,7 +115,7 @@ class Profiled(Family):
         report.findings = list({(f.code, f.message): f for f in self._logs.findings}.values())
         if self._logs.threads:
             figures = Figures(self._logs)
-            figures.fill(report, self._started, perf_counter())
+            figures.fill(report, self._started)
             judge(report, figures.lead.thread.process.slowness, self.options.ignore)
             self._write_versions(figures.lead.thread.process.versions)
         else:

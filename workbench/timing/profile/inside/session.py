@@ -108,7 +108,9 @@ class Session:
         return bool(self._updates and self._updates.is_capturing)
 
     def learns_elsewhere(self, track: Track) -> bool:
-        return any(other.updates for other in list(self._numbers) if other is not track)
+        """Whether another thread learns, and has no environment of its own."""
+        others = (other for other in list(self._numbers) if other is not track)
+        return any(other.updates and not other.env_steps for other in others)
 
     def see_optimiser(self) -> None:
         """By now a script has usually defined its environment."""

@@ -33,6 +33,8 @@ _ROLES: dict[str, dict[str, Role]] = {
     },
 }
 _KEPT = (FrameKind.USER, FrameKind.LIBRARY)
+_OPAQUE = (Role.COMPILES, Role.IMPORTS)
+"""There are thousands of stacks beneath these, which all mean the same."""
 _LEFT_OUT = -1
 _DEEPEST = 200
 
@@ -50,7 +52,7 @@ class Stacks:
 
     def __init__(self) -> None:
         self._places: dict[Place, int] = {}
-        self._roles: list[Role | None] = []
+        self._known: list[Place] = []
         self._by_instruction: dict[tuple[int, int], int] = {}
         self._codes: list[CodeType] = []  # kept alive, so that their ids stay theirs
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -67,8 +69,8 @@ class Stacks:
             if place is None:
                 place = self._place(frame)
             if place != _LEFT_OUT:
-                if self._roles[place] is Role.COMPILES:
-                    inner_first.clear()  # A compiler has thousands of stacks, which mean the same.
+                if self._known[place].role in _OPAQUE and not self._has_users(inner_first):
+                    inner_first.clear()
                 inner_first.append(place)
             frame = frame.f_back
         stack = tuple(inner_first[::-1][:_DEEPEST])
@@ -76,6 +78,9 @@ class Stacks:
             with self._lock:
                 self._add(stack, self._numbers, "stacks")
         return self._numbers[stack]
+
+    def _has_users(self, places: list[int]) -> bool:
+        return any(self._known[place].is_users for place in places)
 
     def number_caller(self, frame: FrameType) -> int:
         """The same, for the stack of a hook."""
@@ -94,17 +99,17 @@ class Stacks:
         else:
             place = Place("", 0, False, role)
         with self._lock:
-            if (place.file or role) and self._add(place, self._places, "places"):
-                self._roles.append(place.role)
+            if (place.file or role) and place not in self._places:
+                self._known.append(place)
+                self._add(place, self._places, "places")
             self._codes.append(code)
             self._by_instruction[id(code), frame.f_lasti] = self._places.get(place, _LEFT_OUT)
         return self._places.get(place, _LEFT_OUT)
 
-    def _add(self, item: Any, numbers: dict[Any, int], kind: str) -> bool:
-        if is_new := item not in numbers:
+    def _add(self, item: Any, numbers: dict[Any, int], kind: str) -> None:
+        if item not in numbers:
             numbers[item] = len(numbers)
             self._unwritten[kind].append(item)
-        return is_new
 
     def take_new(self) -> dict[str, list[Any]]:
         """Gives the places and stacks that have been numbered since the last call."""
