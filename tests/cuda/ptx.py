@@ -1,4 +1,4 @@
-"""A small PTX interpreter for kernels without barriers. What it does not know, it refuses.
+"""A small PTX interpreter. What it does not know, it refuses.
 
 All threads run at once, as NumPy arrays. Where they part, those furthest behind run first.
 """
@@ -36,6 +36,7 @@ _ARITHMETIC = {
     "min": np.fmin,
     "max": np.fmax,
 }
+_ATOMICS = {"atom.global.min": np.minimum, "atom.global.add": np.add}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
 _COMPARISONS |= {"ne": lambda a, b: (a < b) | (a > b), "nan": lambda a, b: False}
 
@@ -70,6 +71,7 @@ class Grid:
             "%tid.x": ids % block,
             "%ctaid.x": ids // block,
             "%ntid.x": 0 * ids + block,
+            "%nctaid.x": 0 * ids + blocks,
         }
         self._arguments, self._spans, self._on = arguments, spans, ids
 
@@ -88,11 +90,18 @@ class Grid:
                 if opcode in ("bra", "bra.uni", "ret"):
                     moves = [(at + 1, threads[~taken])]
                     moves += [(labels[label], threads[taken]) for label in operands]
-                elif len(self._on):
+                elif opcode == "bar.sync":
+                    self._require_whole_blocks()
+                elif opcode != "membar.gl" and len(self._on):
                     self._execute(opcode, *operands)
                 for to, who in moves:
                     if len(who):
                         waiting[to] = np.concatenate([waiting[to], who]) if to in waiting else who
+
+    def _require_whole_blocks(self):
+        blocks = self._registers["%ctaid.x"]
+        if np.isin(blocks, blocks[self._on]).sum() != len(self._on):
+            raise PtxError("some threads of a block miss a barrier")
 
     def _execute(self, opcode, out, *inputs):
         name, _, suffix = opcode.rpartition(".")
@@ -105,10 +114,12 @@ class Grid:
             value = self._arguments[int(inputs[0].strip("[]").rpartition("_")[2])].view(kind)
         elif name in ("ld.global", "ld.global.nc", "ld.volatile.global"):
             value = self._access(inputs[0], kind)
-        elif name == "atom.global.min":
-            value = self._access(inputs[0], kind)
+        elif name in _ATOMICS:
             assert len(set(self._address(inputs[0]))) == 1
-            self._access(inputs[0], kind, np.minimum(value, self._get(inputs[1], kind).min()))
+            steps = np.concatenate([self._access(inputs[0], kind)[:1], self._get(inputs[1], kind)])
+            held = _ATOMICS[name].accumulate(steps, dtype=kind)
+            self._access(inputs[0], kind, np.full(len(self._on), held[-1]))
+            value = held[:-1]
         elif name == "shfl.sync.bfly":
             partners = self._on ^ self._get(inputs[1], kind)
             if not np.isin(partners, self._on).all():

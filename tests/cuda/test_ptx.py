@@ -28,6 +28,7 @@ from workbench.samplers.gallery import GallerySampler
 from workbench.samplers.gaussian import SQUASHES
 
 BLOCK, ROWS = 32, 150  # several blocks, and the last is not full
+MOST_BLOCKS = 3  # so that they take several turns
 TYPES = {"q": np.int64, "P": np.int64, "i": np.int32, "f": np.float32}
 
 
@@ -45,25 +46,24 @@ class InterpretedBackend(CpuBackend):
     def __init__(self):
         super().__init__()
         self.tensors, self.executed = {}, set()
+        self._mailbox = torch.full((2,), NO_FAULT)
 
     def runner(self, kernel, count):
         def run(count, control, *values):
             self.executed.add(kernel)
-            blocks = -(-count * kernel.gpu_threads_per_item // BLOCK)
-            self._run(kernel, ENTRY, blocks, BLOCK, kernel.format, count, control, *values)
-            if not kernel.needs_control:
-                return NO_FAULT
-            words = self.tensors[control]
-            fault, words[3] = int(words[3]), NO_FAULT
-            self._run(kernel, "wb_finish", 1, 1, "Pqi", control, count, kernel.draws)
+            blocks = min(max(-(-count * kernel.gpu_threads_per_item // BLOCK), 1), MOST_BLOCKS)
+            values = (count, control, *values)
+            arguments = [TYPES[c](value) for c, value in zip(kernel.format, values, strict=True)]
+            spans = [(at, self.tensors[at].nbytes) for at in values if at in self.tensors]
+            spans.append((self._mailbox.data_ptr(), self._mailbox.nbytes))
+            ptx.Grid(blocks, BLOCK, arguments, spans).run(*entries_of(kernel)[ENTRY])
+            fault, self._mailbox[0] = int(self._mailbox[0]), NO_FAULT
             return fault
 
         return run
 
-    def _run(self, kernel, name, blocks, block, layout, *values):
-        arguments = [TYPES[code](value) for code, value in zip(layout, values, strict=True)]
-        spans = [(value, self.tensors[value].nbytes) for value in values if value in self.tensors]
-        ptx.Grid(blocks, block, arguments, spans).run(*entries_of(kernel)[name])
+    def new_mailbox(self):
+        return self._mailbox
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Double:
                 source += "TWIN(wb_describe)"
                 headers = ["-include", HERE / "plain.h", *(f"-I{path}" for path in PLAIN_FOLDERS)]
             else:
-                source += "TWIN(wb_entry) TWIN(wb_finish)"
+                source += "TWIN(wb_entry)"
             command = ["g++", *flags, *headers, "-x", "c++", "-", "-o", twin]
             subprocess.run(command, input=source.encode(), check=True)
         return twin

@@ -10,12 +10,12 @@ from workbench.cuda import devices
 PROBS = torch.ones(300, 3)
 
 
-def test_a_call_is_two_launches_and_no_wait_and_leaves_no_context_pushed(double):
+def test_a_call_is_one_launch_and_no_wait_and_leaves_no_context_pushed(double):
     sampler = workbench.Sampler(0, "cuda")
     launches = double.counter("launches").value
     for _ in range(10):
         sampler.sample(PROBS)
-    assert double.counter("launches").value == launches + 20
+    assert double.counter("launches").value == launches + 10
     assert double.counter("synchronizations").value == double.torch.synchronizations == 0
     assert double.counter("last_stream").value == double.library.double_stack_depth() == 0
     assert double.torch.waits == []

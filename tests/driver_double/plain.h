@@ -7,6 +7,7 @@
 #define threadIdx twin_threadIdx
 #define blockIdx twin_blockIdx
 #define blockDim twin_blockDim
+#define gridDim twin_gridDim
 #include "threads.h"
 
 inline long long clock64() { return 0; }

@@ -8,7 +8,7 @@
 #define __global__
 #define __forceinline__ inline
 
-static struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static struct { unsigned x; } gridDim, blockIdx, blockDim, threadIdx;
 
 template <class To, class From>
 To same_bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
@@ -21,6 +21,13 @@ To same_bits(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
 
 template <class T>
 void atomicMin(T* at, T value) { if (value < *at) *at = value; }
+
+template <class T>
+T atomicAdd(T* at, T value) { return (*at += value) - value; }
+
+// Threads run one after another, thread 0 last. That serves a barrier after which only it goes on.
+#define __syncthreads()
+#define __threadfence()
 
 template <class T>
 T next_argument(const char* buffer, size_t size, size_t& at) {
@@ -36,7 +43,7 @@ int run_grid(void (*kernel)(Types...), unsigned blocks, unsigned threads, const 
     size_t at = 0;
     const std::tuple<Types...> arguments{next_argument<Types>(buffer, size, at)...};
     if (at != size) return 0;
-    blockDim.x = threads;
+    gridDim.x = blocks, blockDim.x = threads;
     for (blockIdx.x = blocks; blockIdx.x--;)
         for (threadIdx.x = threads; threadIdx.x--;) std::apply(kernel, arguments);
     return 1;

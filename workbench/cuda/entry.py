@@ -3,24 +3,40 @@
 from workbench.cuda.signature import C_TYPES, Array, Draws, Kernel, Parameter, Rows, Scalar
 
 ENTRY = "wb_entry"
+GPU_BLOCK = 256
+# Enough to fill any card several times over. Each block costs one atomic on a single address, in
+# `wb::finish`, so the blocks of a larger launch take several turns.
+_MAX_GPU_BLOCKS = 4096
+
+
+def gpu_blocks(kernel: Kernel, count: int) -> int:
+    """How many blocks a launch has. Without items it has one, which advances the counter."""
+    return min(max(-(-count * kernel.gpu_threads_per_item // GPU_BLOCK), 1), _MAX_GPU_BLOCKS)
 
 
 def gpu_source(kernel: Kernel) -> str:
+    """The source for NVRTC. Any grid covers all items, and a block's threads take equal turns."""
     guard = (
         f"wb::report(wb_control, wb_guard(wb_item, 1, {kernel.parameters[0].name}));"
         if kernel.guard
         else ""
     )
-    generator = "wb::generator_of(wb_control)" if kernel.draws else "wb::Generator{}"
+    generator = "wb::generator_of(wb_control)" if kernel.draws else "{}"
+    finish = f"wb::finish<{int(kernel.draws)}, {int(kernel.can_fault)}>(wb_control, wb_count);"
     threads = kernel.gpu_threads_per_item
     return f"""#define WB_WARP_PER_ITEM {int(kernel.warp_per_item)}
 {_shared_source(kernel)}
 extern "C" __global__ void {ENTRY}(wb::Index wb_count, wb::Control* wb_control,
         {_declarations(kernel)}) {{
-    const wb::Index wb_item = wb::thread_index() / {threads};
-    if (wb_item >= wb_count) return;
-    {guard}
-    wb::report(wb_control, wb_tile(wb_item, 1, {generator}, {_names(kernel)}));
+    const wb::Generator wb_generator = {generator};
+    WB_EACH_TURN(wb_first, wb_count, blockDim.x / {threads}) {{
+        const wb::Index wb_item = wb_first + threadIdx.x / {threads};
+        if (wb_item < wb_count) {{
+            {guard}
+            wb::report(wb_control, wb_tile(wb_item, 1, wb_generator, {_names(kernel)}));
+        }}
+    }}
+    {finish if kernel.needs_control else ""}
 }}
 """
 

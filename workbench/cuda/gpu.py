@@ -14,13 +14,11 @@ from torch import cuda as torch_cuda
 
 from workbench.core.errors import DeviceError
 from workbench.cuda.backend import NO_FAULT, Backend, Runner
-from workbench.cuda.entry import ENTRY
+from workbench.cuda.entry import ENTRY, GPU_BLOCK, gpu_blocks
 from workbench.cuda.machine import Triple
 from workbench.cuda.nvrtc import build_cubin
 from workbench.cuda.signature import Kernel
 
-BLOCK = 256
-_ONE = (1, 1, 1)
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit wait on stream 0, which capture forbids
 _MAILBOXES_PER_PAGE = 256
 
@@ -106,21 +104,15 @@ class GpuBackend(Backend):
 
     def runner(self, kernel: Kernel, count: int) -> Runner:
         if kernel not in self._functions:
-            loaded = self.load(kernel, build_cubin(kernel, self.architecture), [ENTRY, "wb_finish"])
-            for function, layout in zip(loaded, (kernel.format, "Pqi"), strict=True):
-                function.prepare(layout)
+            (entry,) = self.load(kernel, build_cubin(kernel, self.architecture), [ENTRY])
+            entry.prepare(kernel.format)
         functions = self._functions[kernel]
-        grid = (-(-count * kernel.gpu_threads_per_item // BLOCK), 1, 1)
-        needs_control, advance = kernel.needs_control, int(kernel.draws)
+        grid = (gpu_blocks(kernel, count), 1, 1)
 
-        def run(count: int, control: int, *values: float) -> int:
-            entry, finish = functions
+        def run(*values: float) -> int:
             stream = self._begin_launch()
             try:
-                if count:
-                    entry.prepared_async_call(grid, (BLOCK, 1, 1), stream, count, control, *values)
-                if needs_control:
-                    finish.prepared_async_call(_ONE, _ONE, stream, control, count, advance)
+                functions[0].prepared_async_call(grid, (GPU_BLOCK, 1, 1), stream, *values)
             except self._driver.Error as error:
                 raise self._failure(error) from error
             finally:

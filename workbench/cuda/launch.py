@@ -60,7 +60,8 @@ class Control:
         with torch.inference_mode(False):
             mailbox = backend.new_mailbox()
             address = 0 if mailbox is None else mailbox.data_ptr()
-            self.words = torch.tensor([0, 0, purpose, NO_FAULT, address], device=backend.device)
+            words = [0, 0, purpose, NO_FAULT, address, 0]
+            self.words = torch.tensor(words, device=backend.device)
         self._mailbox = None if mailbox is None else mailbox.numpy()
         self.seed = Seed(self.words, seed)
 

@@ -115,8 +115,12 @@ class Kernel:
         return [*dict.fromkeys(self.arguments + (self.sequel.arguments if self.sequel else ()))]
 
     @property
+    def can_fault(self) -> bool:
+        return self.faults or self.guard is not None
+
+    @property
     def needs_control(self) -> bool:
-        return self.draws or self.faults or self.guard is not None
+        return self.draws or self.can_fault
 
     @property
     def format(self) -> str:

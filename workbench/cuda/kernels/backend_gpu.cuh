@@ -59,28 +59,42 @@ WB_INLINE T across_lanes(T value, Combine) { return value; }
 #endif
 WB_INLINE int lane() { return threadIdx.x % LANES; }
 
-WB_INLINE Index thread_index() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
+// Loops over the first items of this block's turns. A launch has fewer than 2^31 items.
+#define WB_EACH_TURN(first, count, per_block) \
+    _Pragma("unroll 1") \
+    for (wb::u32 first = blockIdx.x * (per_block); first < wb::u32(count); first += gridDim.x * (per_block))
 
 WB_INLINE Generator generator_of(const Control* control) {
     return {control->seed, control->counter, control->purpose};
 }
 
 WB_INLINE void report(Control* control, FirstFault fault) {
-    if (fault != NO_FAULT) atomicMin(&control->fault, fault);
+    if (fault == NO_FAULT) return;
+    atomicMin(&control->fault, fault);
+    __threadfence();  // So that whoever sees this block arrive sees the fault too.
+}
+
+// Every thread of a launch that has a Control ends here. The last block to arrive knows that all
+// have drawn and reported, so it advances the counter and hands the first fault to the host.
+template <bool DRAWS, bool CAN_FAULT>
+WB_INLINE void finish(Control* control, Index count) {
+    __syncthreads();
+    if (threadIdx.x) return;
+    // A launch's shares sum to 0, and no part of them does. So nothing needs resetting, and
+    // launches that overlap on two streams cannot spoil the count for later ones.
+    const u32 share = blockIdx.x ? 1 : 1 - gridDim.x;
+    if (gridDim.x > 1 && atomicAdd(&control->arrivals, share) + share) return;
+    if (DRAWS) atomicAdd(&control->counter, 1ull);
+    volatile FirstFault& reported = control->fault;
+    const FirstFault fault = CAN_FAULT ? FirstFault(reported) : NO_FAULT;
+    if (fault == NO_FAULT) return;
+    reported = NO_FAULT;
+    // The mailbox keeps the earliest fault, and that launch's size, until the host collects it.
+    volatile u64* mailbox = control->mailbox;
+    if (mailbox[0] == NO_FAULT) {
+        mailbox[1] = count;
+        mailbox[0] = fault;
+    }
 }
 
 }  // namespace wb
-
-// Runs after each launch that has a Control: within a launch, no thread knows it is the last.
-// The mailbox keeps the earliest fault, and that launch's size, until the host collects it.
-extern "C" __global__ void wb_finish(wb::Control* control, wb::Index count, int advance) {
-    if (control->fault != wb::NO_FAULT) {
-        volatile wb::u64* mailbox = control->mailbox;
-        if (mailbox[0] == wb::NO_FAULT) {
-            mailbox[1] = count;
-            mailbox[0] = control->fault;
-        }
-        control->fault = wb::NO_FAULT;
-    }
-    control->counter += advance;
-}

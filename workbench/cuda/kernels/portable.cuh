@@ -25,6 +25,7 @@ struct Control {
     u64 seed, counter, purpose;
     FirstFault fault;  // GPU only: of the launch in progress
     u64* mailbox;      // GPU only: pinned host memory, which the host reads without waiting
+    u32 arrivals;      // GPU only: counts the blocks that have finished, and is 0 between launches
 };
 }  // namespace wb
 
