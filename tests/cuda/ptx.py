@@ -1,6 +1,7 @@
 """A small PTX interpreter. What it does not know, it refuses.
 
-All threads run at once, as NumPy arrays. Where they part, those furthest behind run first.
+All threads run at once, as NumPy arrays. Where they part, those furthest behind run first,
+unless they wait at a barrier.
 """
 
 import ctypes
@@ -79,7 +80,7 @@ class Grid:
         waiting = {0: self._on}  # threads, by their next instruction
         with np.errstate(all="ignore"):
             while waiting:
-                at = min(waiting)
+                at = min(waiting, key=lambda at: (code[at][1] == "bar.sync", at))
                 threads = self._on = waiting.pop(at)
                 guard, opcode, operands = code[at]
                 taken = np.ones(len(threads), bool)
