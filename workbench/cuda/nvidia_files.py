@@ -1,0 +1,53 @@
+"""Finds NVRTC and CUDA's headers: in NVIDIA's wheels, which torch brings, or else in a toolkit."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+OLDEST_CUDA = 12
+NEWEST_CUDA = 13
+
+
+def nvrtc_candidates(torch_folder: Path, cuda: str | None) -> Iterator[Path]:
+    """The NVRTC libraries to try, best first, for a torch that was built for that CUDA version.
+
+    One of a later CUDA is never offered: the driver may refuse what it builds.
+    """
+    majors = range(int(cuda.partition(".")[0]) if cuda else NEWEST_CUDA, OLDEST_CUDA - 1, -1)
+    roots = [torch_folder, *_wheels(), Path(sys.prefix), *_toolkits()]
+    folders = [root / part for root in roots for part in ("lib", "lib64", "bin")]
+    places = [(major, folder) for folder in folders for major in majors]
+    if cuda:
+        places.sort(key=lambda place: -place[0])
+    for major, folder in places:
+        # Some of torch's builds have a copy, with a digest in its name.
+        for pattern in (_nvrtc_name(major), f"libnvrtc-????????.so.{major}"):
+            yield from (path for path in folder.glob(pattern) if "builtins" not in path.name)
+    yield from (Path(_nvrtc_name(major)) for major in majors)  # wherever the system keeps them
+
+
+def include_folders(cuda_major: int = NEWEST_CUDA) -> list[Path]:
+    """The include folders of NVIDIA's wheels, those of that CUDA first, and then of a toolkit."""
+    # From 13 on, one folder named after the version holds all wheels. Before, each has its own.
+    wanted = cuda_major >= 13
+    wheels = sorted(_wheels(), key=lambda root: root.name.removeprefix("cu").isdigit() != wanted)
+    roots = [*wheels, *_toolkits()]
+    folders = [root / part for root in roots for part in ("include", "include/cccl")]
+    return [folder for folder in folders if folder.is_dir()]
+
+
+def _nvrtc_name(major: int) -> str:
+    return f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+
+
+def _wheels() -> list[Path]:
+    spec = importlib.util.find_spec("nvidia")
+    folders = (spec and spec.submodule_search_locations) or []
+    return [root for folder in folders for root in sorted(Path(folder).glob("*/"))]
+
+
+def _toolkits() -> list[Path]:
+    named = map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))
+    return [Path(root) for root in (*named, "/usr/local/cuda", "/opt/cuda") if root]
