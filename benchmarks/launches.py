@@ -62,7 +62,9 @@ def main(double):
         print(f"{name:<14} {work:<17} {statistics.median(times[name, work]):5.1f} µs", end="  ")
         print(driver_calls(double, call, stream=0))
     for name in launchers:
-        print(f"{name:<14} On a side stream: {driver_calls(double, calls[name, 'Sample 2×5×3'], 7)}")
+        print(
+            f"{name:<14} On a side stream: {driver_calls(double, calls[name, 'Sample 2×5×3'], 7)}"
+        )
 
 
 if __name__ == "__main__":

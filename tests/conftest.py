@@ -8,9 +8,25 @@ import torch
 from tests import driver_double
 from workbench.core.errors import DeviceError
 from workbench.cuda.devices import choose_device
+from workbench.cuda.driver import choice
 
 torch.set_num_threads(1)
 DOUBLE = driver_double.Double() if driver_double.FOLDER_VARIABLE in os.environ else None
+
+
+def pytest_generate_tests(metafunc):
+    """A test of the GPU runs with each launcher that is installed, or with the one named."""
+    if metafunc.definition.get_closest_marker("gpu"):
+        named = choice.named_launcher()
+        names = [named] if named else choice.installed_launchers()
+        metafunc.parametrize("launcher", names, indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def launcher(request, monkeypatch):
+    if name := getattr(request, "param", None):
+        monkeypatch.setenv(choice.VARIABLE, name)
+    return name
 
 
 def pytest_runtest_setup(item):

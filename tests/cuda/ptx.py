@@ -109,11 +109,11 @@ class Grid:
         kind, words = _TYPES.get(suffix), name.split(".")
         if kind is None or "{" in "".join([out, *inputs]):
             return self._packing(opcode, out, *inputs)
-        if name in ("st.global", "st.volatile.global"):
+        if name in ("st.global", "st.volatile.global", "st.volatile"):
             return self._access(out, kind, self._get(inputs[0], kind))
         if name == "ld.param":
             value = self._arguments[int(inputs[0].strip("[]").rpartition("_")[2])].view(kind)
-        elif name in ("ld.global", "ld.global.nc", "ld.volatile.global"):
+        elif name in ("ld.global", "ld.global.nc", "ld.volatile.global", "ld.volatile"):
             value = self._access(inputs[0], kind)
         elif name in _ATOMICS:
             assert len(set(self._address(inputs[0]))) == 1

@@ -88,4 +88,6 @@ def test_make_serve_compiles_nothing_and_installs_for_the_cards_cuda(tmp_path, l
     )
     assert "pycuda" not in planned
     assert [word in planned for word in ("+cu126", "cccl-cu12")] == [needs_12] * 2
-    assert [word in planned for word in ("curand", "--constraint constraints")] == [not needs_12] * 2
+    assert [word in planned for word in ("curand", "--constraint constraints")] == [
+        not needs_12
+    ] * 2

@@ -199,7 +199,9 @@ def without(monkeypatch):
             monkeypatch.setitem(sys.modules, package, None)
         for module in ("with_pycuda", "with_bindings"):
             monkeypatch.delitem(sys.modules, f"workbench.cuda.driver.{module}", raising=False)
-        monkeypatch.setattr(choice, "try_launcher", functools.cache(choice.try_launcher.__wrapped__))
+        monkeypatch.setattr(
+            choice, "try_launcher", functools.cache(choice.try_launcher.__wrapped__)
+        )
 
     return hide
 

@@ -11,6 +11,7 @@ import torch
 import workbench
 from workbench.core.job import start_job
 from workbench.cuda.devices import choose_device, cpu_backend, random_words
+from workbench.cuda.driver.choice import installed_launchers
 from workbench.doctor.diagnosis import examine
 from workbench.learn.ppo.settings import TrainSettings
 from workbench.learn.ppo.trainer import PPO
@@ -37,11 +38,23 @@ def uniform(*shape):
     return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
-def test_auto_picks_the_gpu_and_the_doctor_passes_it(gpu):
+def test_auto_picks_the_gpu_and_the_doctor_passes_it(gpu, launcher):
     assert choose_device("auto") == (gpu, "")
     report = examine("cuda")
     assert (report.verdict, report.device, report.not_checked) == ("pass", "cuda", {})
     assert len(report.data["self_check"]) == 7
+    assert report.data["launcher"] == gpu.launcher_name == launcher
+
+
+def test_each_launch_advances_the_counter_once(gpu, monkeypatch):
+    """Also one without rows, and one whose blocks take several turns; and without any package."""
+    samplers = [workbench.Sampler(0, "cuda"), workbench.Sampler(0, "cpu")]
+    monkeypatch.setenv("WORKBENCH_LAUNCHER", "ctypes")
+    samplers.append(workbench.Sampler(0, "cuda"))
+    for rows in (0, 1, 257, 0, 1_100_000, 3):
+        first, *others = (s.sample(uniform(rows, 3).to(s.device)).cpu() for s in samplers)
+        assert all(torch.equal(first, other) for other in others)
+    assert [sampler.state_dict()["counter"] for sampler in samplers] == [6] * 3
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -166,12 +179,15 @@ def test_live_views(gpu, settings, sampler):
     assert (getattr(on_gpu, shown) == getattr(on_cpu, shown)).all()
 
 
-def test_timing_names_each_contenders_device(gpu):
+def test_timing_names_each_contenders_device(gpu, launcher):
     job = start_job(TimingSettings(device="cuda", max_elements=40, rounds=3))
     while not job.finished:
         job.advance()
     on = {t.contender: t.device for result in job.snapshot().results for t in result.timings}
     assert on["workbench"] == on["Categorical"] == gpu.label
+    others = {f"workbench, {name}" for name in installed_launchers() if name != launcher}
+    assert {name for name in on if name.startswith("workbench, ")} == others
+    assert f"launches through {launcher}." in job.snapshot().report.data["notes"][0]
     assert on["Gymnasium"] == on["NumPy cumsum"] == cpu_backend().label
 
 

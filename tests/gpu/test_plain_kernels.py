@@ -5,9 +5,15 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tests.auditing.kernels.support import audit_here, errors, sampler_for
+from tests.auditing.kernels.support import (
+    USES_THE_LAST_SHARED_WORDS,
+    audit_here,
+    errors,
+    sampler_for,
+)
 from tests.auditing.kernels.zoo import FAULTS, HEALTHY, written
 from workbench.auditing.settings import kernel_options_as_text
+from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.cuda.devices import choose_device
 from workbench.timing.contest.samplers import SamplerEntrant
 from workbench.timing.settings import TimingSettings
@@ -77,3 +83,14 @@ def test_a_stray_write_shows_in_the_guard():
     report = audit_here(source=source, device="cuda", block=100)
     assert errors(report) == ["kernel.out-of-bounds"]
     assert "wrote actions[128]" in report.findings[0].message
+
+
+def test_a_kernel_opts_in_to_all_the_shared_memory_that_the_card_has():
+    most = choose_device("cuda").backend.card.shared_bytes
+    source = USES_THE_LAST_SHARED_WORDS.replace("BYTES", str(most))
+    rows = {"probs": np.full((3, 32, 4), 0.25)}
+    with closing(sampler_for(source=source, device="cuda", shared=most)) as sampler:
+        assert (sampler.draw(rows, 2).actions.reshape(-1, 4) == np.arange(4)).all()
+    sampler = sampler_for(source=source, device="cuda", shared=most + 4)
+    with closing(sampler), pytest.raises(KernelFaultError, match=f"opt in to at most {most:,}"):
+        sampler.draw(rows, 2)

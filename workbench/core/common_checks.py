@@ -131,7 +131,7 @@ CRASH = Check(
     explanation="""
         The finding names the user's line where it can. In an emulated kernel the causes are a null
         or stray pointer, a failed assertion, a division by zero, and more memory than a GPU gives:
-        8 MB of heap, 48 KB shared, 512 KB local.
+        8 MB of heap, 512 KB local, and 48 KB shared unless `--shared` opts in to more.
     """,
     language="cuda",
     bad="""

@@ -10,6 +10,8 @@ from workbench.core.errors import DeviceError, InputError
 from workbench.cuda import gpu
 from workbench.cuda.backend import Backend
 from workbench.cuda.cpu import CpuBackend
+from workbench.cuda.driver.choice import Loaded, chosen_launcher
+from workbench.cuda.driver.library import driver_version
 from workbench.cuda.eager import require_eager
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel
@@ -55,11 +57,11 @@ def cpu_backend() -> Backend:
 
 
 def gpu_backend(index: int | None) -> Backend:
-    gpu.driver_version()
+    driver_version()
     count, current = gpu.torch_gpus()
     if index is not None and index >= count:
         raise DeviceError(f"There is no GPU {index}: torch sees {count}, numbered from 0.")
-    opened = _open_gpu(current if index is None else index)
+    opened = _open_gpu(current if index is None else index, chosen_launcher())
     if isinstance(opened, str):
         raise DeviceError(opened)
     return opened
@@ -74,10 +76,10 @@ def random_words(backend: Backend, count: int, seed: int = 0, counter: int = 0) 
 
 
 @functools.cache
-def _open_gpu(index: int) -> Backend | str:
+def _open_gpu(index: int, launcher: Loaded) -> Backend | str:
     """Returns the GPU once it has run a kernel correctly, or else what went wrong."""
     try:
-        backend = gpu.GpuBackend(index)
+        backend = gpu.GpuBackend(index, launcher)
         words = random_words(backend, 4)
     except RuntimeError as error:  # Ours, or torch's own on a card that it was not built for.
         return str(error)

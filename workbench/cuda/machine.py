@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from workbench.core.findings import Where
 
 MAX_BLOCK = 1024
+SHARED_BYTES = 48 << 10
+"""The shared memory that a block has without opting in, and the most that may be static."""
+MAX_SHARED_BYTES = 227 << 10
+"""The most that a block can opt in to on any card. The H100 and the B200 allow it."""
 UNWRITTEN = 0xA5
 """Each byte of an output holds this before a launch."""
 NOT_CHOSEN = 2**64 - 1
@@ -53,7 +57,7 @@ class Geometry(NamedTuple):
     grid: Triple
     block: Triple
     shared_bytes: int | None
-    """Bytes of dynamic shared memory. With None, a block gets all that it may have."""
+    """Bytes of dynamic shared memory. With None, a block gets what it has without opting in."""
     working_threads: int
     """How many threads have a row. Any more are there only to fill a block."""
 

@@ -6,20 +6,23 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from workbench.core.errors import DeviceError
+
 OLDEST_CUDA = 12
 NEWEST_CUDA = 13
+_ONE_FOLDER_FROM = 13  # Earlier wheels each have a folder of their own, and "-cu12" in their name.
 
 
-def nvrtc_candidates(torch_folder: Path, cuda: str | None) -> Iterator[Path]:
+def nvrtc_candidates(torch_folder: Path, cuda_major: int | None) -> Iterator[Path]:
     """The NVRTC libraries to try, best first, for a torch that was built for that CUDA version.
 
     One of a later CUDA is never offered: the driver may refuse what it builds.
     """
-    majors = range(int(cuda.partition(".")[0]) if cuda else NEWEST_CUDA, OLDEST_CUDA - 1, -1)
+    majors = range(cuda_major or NEWEST_CUDA, OLDEST_CUDA - 1, -1)
     roots = [torch_folder, *_wheels(), Path(sys.prefix), *_toolkits()]
     folders = [root / part for root in roots for part in ("lib", "lib64", "bin")]
     places = [(major, folder) for folder in folders for major in majors]
-    if cuda:
+    if cuda_major:
         places.sort(key=lambda place: -place[0])
     for major, folder in places:
         # Some of torch's builds have a copy, with a digest in its name.
@@ -30,12 +33,24 @@ def nvrtc_candidates(torch_folder: Path, cuda: str | None) -> Iterator[Path]:
 
 def include_folders(cuda_major: int = NEWEST_CUDA) -> list[Path]:
     """The include folders of NVIDIA's wheels, those of that CUDA first, and then of a toolkit."""
-    # From 13 on, one folder named after the version holds all wheels. Before, each has its own.
-    wanted = cuda_major >= 13
+    wanted = cuda_major >= _ONE_FOLDER_FROM
     wheels = sorted(_wheels(), key=lambda root: root.name.removeprefix("cu").isdigit() != wanted)
     roots = [*wheels, *_toolkits()]
     folders = [root / part for root in roots for part in ("include", "include/cccl")]
     return [folder for folder in folders if folder.is_dir()]
+
+
+def find_header(name: str, package: str = "nvidia-curand", cuda_major: int = NEWEST_CUDA) -> Path:
+    for folder in include_folders(cuda_major):
+        if (folder / name).is_file():
+            return folder / name
+    raise DeviceError(
+        f"NVIDIA's {name} is not installed. Run `pip install {wheel_name(package, cuda_major)}`."
+    )
+
+
+def wheel_name(package: str, cuda_major: int) -> str:
+    return package if cuda_major >= _ONE_FOLDER_FROM else f"{package}-cu{cuda_major}"
 
 
 def _nvrtc_name(major: int) -> str:

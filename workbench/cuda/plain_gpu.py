@@ -1,4 +1,4 @@
-"""Runs a plain CUDA kernel on a GPU: NVRTC builds it, and PyCUDA launches it on torch's memory."""
+"""Runs a plain CUDA kernel on a GPU: NVRTC builds it, and it is launched on torch's memory."""
 
 import functools
 import re
@@ -10,19 +10,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workbench.core.errors import DeviceError
 from workbench.core.findings import Where
+from workbench.cuda.backend import Runner
 from workbench.cuda.cache import cached_build
+from workbench.cuda.driver.launcher import Shape
+from workbench.cuda.driver.library import (
+    INVALID_VALUE,
+    LAUNCH_OUT_OF_RESOURCES,
+    OUT_OF_MEMORY,
+    DriverError,
+)
 from workbench.cuda.gpu import GpuBackend
-from workbench.cuda.machine import UNWRITTEN, CType, Geometry, Launches, Outcome, Use
-from workbench.cuda.nvrtc import Compiled, compile_source, nvrtc_version
-from workbench.cuda.source.compiler import CompileError, compile_error, find_header, nvidia_folders
+from workbench.cuda.machine import SHARED_BYTES, UNWRITTEN, CType, Geometry, Launches, Outcome, Use
+from workbench.cuda.nvidia_files import find_header, include_folders
+from workbench.cuda.nvrtc import Compiled, compile_source, find_nvrtc
+from workbench.cuda.source.compiler import CompileError, compile_error
 from workbench.cuda.source.program import Program
 
 _HEADERS = Path(__file__).parent / "source"
 _DEVICE_LIBRARIES = r"cub/|cuda/|cooperative_groups|cuda_(fp|bf)|mma\.h|math_constants\.h"
 _GUARD_BYTES, _GUARD = 1 << 16, 0x5A  # on each side of an array
-_SHARED_BYTES = 48 << 10
+# With these the driver declines a launch. Any other error comes from a kernel that ran.
+_REFUSALS = (INVALID_VALUE, OUT_OF_MEMORY, LAUNCH_OUT_OF_RESOURCES)
 
 
 class _Array(NamedTuple):
@@ -39,8 +48,8 @@ class _Array(NamedTuple):
 def gpu_source(program: Program) -> str:
     headers = [name for name in program.libraries if re.match(_DEVICE_LIBRARIES, name)]
     if program.uses_curand:
-        find_header("nv/target", package="nvidia-cuda-cccl")
-        headers.append(find_header("curand_kernel.h").name)
+        find_header("nv/target", "nvidia-cuda-cccl", find_nvrtc().major)
+        headers.append(find_header("curand_kernel.h", cuda_major=find_nvrtc().major).name)
     types = "".join(
         f"typedef decltype(&::{entry.name}) wb_entry_{number};\n"
         for number, entry in enumerate(program.entries)
@@ -62,7 +71,7 @@ def build_module(program: Program, architecture: str) -> tuple[Path, list[str]]:
     """The cubin, and the kernels' names in it."""
     source = gpu_source(program)
     flags = ["--std=c++17", "-default-device", f"--gpu-architecture={architecture}"]
-    flags += [f"-I{folder}" for folder in (_HEADERS, *nvidia_folders())]
+    flags += [f"-I{folder}" for folder in (_HEADERS, *include_folders(find_nvrtc().major))]
 
     @functools.cache
     def build() -> Compiled:
@@ -73,7 +82,7 @@ def build_module(program: Program, architecture: str) -> tuple[Path, list[str]]:
         return compiled
 
     own = "".join(path.read_text("utf-8") for path in sorted(_HEADERS.glob("*.h")))
-    toolchain = f"nvrtc {nvrtc_version()} {flags} {own}"
+    toolchain = f"nvrtc {find_nvrtc()} {flags} {own}"
     names = cached_build(
         "plain", ".names", source, toolchain, lambda: " ".join(build().names).encode()
     )
@@ -90,7 +99,9 @@ class PlainGpu:
     def __init__(self, backend: GpuBackend, program: Program) -> None:
         self._backend, self._arrays = backend, dict[int, _Array]()
         cubin, names = build_module(program, backend.architecture)
-        self._functions = backend.load(self, cubin, [*names, "wb_describe"])
+        self._module = backend.load(cubin, [*names, "wb_describe"])
+        self._runners: dict[tuple[int, Geometry], Runner] = {}
+        self._static_bytes = [self._module.static_shared_bytes(n) for n in range(len(names))]
         self._signatures = [self._describe(entry) for entry in range(len(names))]
         self._has_dynamic_memory = "extern" in program.words and "__shared__" in program.words
 
@@ -111,32 +122,41 @@ class PlainGpu:
 
     def bind_launch(
         self, entry: int, geometry: Geometry, words: Sequence[int]
-    ) -> Callable[[], None]:
+    ) -> Callable[[], object]:
         """Prepares one launch with those arguments."""
-        function, (grid, block, shared, _) = self._functions[entry], geometry
         sizes = [8 if type.is_pointer else type.number_bytes for type in self._signatures[entry]]
-        layout = "".join({1: "B", 2: "H", 4: "I", 8: "Q"}[size] for size in sizes)
-        if shared is None and self._has_dynamic_memory:
-            shared = _SHARED_BYTES - self._backend.static_shared_bytes(function)
+        if (entry, geometry) not in self._runners:
+            layout = "".join({1: "B", 2: "H", 4: "I", 8: "Q"}[size] for size in sizes)
+            shape = Shape(geometry.grid, geometry.block, self._dynamic_bytes(entry, geometry))
+            if self._static_bytes[entry] + shape.shared_bytes > SHARED_BYTES:
+                self._module.allow_shared_bytes(entry, shape.shared_bytes)
+            start = self._module.bind(entry, layout, shape)
+            self._runners[entry, geometry] = self._backend.in_stream_order(start)
         values = [word % 256**size for word, size in zip(words, sizes, strict=True)]
-        launch = self._backend.launch
-        return functools.partial(launch, function, layout, values, grid, block, shared or 0)
+        return functools.partial(self._runners[entry, geometry], *values)
 
     def launch(self, launches: Launches) -> Outcome:
+        entry, geometry, limit = launches.entry, launches.geometry, self._backend.card.shared_bytes
+        if (needed := self._static_bytes[entry] + self._dynamic_bytes(entry, geometry)) > limit:
+            return _failed("opt-in-limit", bytes=needed, limit=limit)
         outputs = [array.inside for array in self._arrays.values() if array.use == "output"]
         drawn = self._bytes(len(launches.words), sum(map(len, outputs)))
         try:
             for words, out in zip(launches.words[:, 2:].tolist(), drawn, strict=True):
                 for output in outputs:
                     output.fill_(UNWRITTEN)
-                self.bind_launch(launches.entry, launches.geometry, words)()
+                self.bind_launch(entry, geometry, words)()
                 torch.cat(outputs, out=out)
             stray = self._stray_write()
             return Outcome(None, {"guard-zone": stray}) if stray else Outcome(drawn.cpu().numpy())
-        except RuntimeError as error:  # Ours from a launch, or torch's from the next copy.
-            said = str(error).splitlines()[0]
-            kind = "gpu-refused" if "out of resources" in said else "gpu"
-            return Outcome(None, {kind: {"kind": kind, "name": said}})
+        except DriverError as error:
+            return _failed("gpu-refused" if error.code in _REFUSALS else "gpu", name=error.reason)
+        except RuntimeError:  # torch's, which has no code. The driver repeats that of a crash.
+            try:
+                self._backend.card.wait()
+            except DriverError as crash:
+                return _failed("gpu", name=crash.reason)
+            raise
 
     def locate(self, calls: Sequence[int]) -> Where:
         return Where()
@@ -144,18 +164,22 @@ class PlainGpu:
     def close(self) -> None:
         self._arrays.clear()
         try:
-            self._backend.unload(self)
-        except DeviceError:
+            self._module.unload()
+        except DriverError:
             return  # The fault that broke the context has been reported.
 
     def _bytes(self, *shape: int) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._backend.device)
 
+    def _dynamic_bytes(self, entry: int, geometry: Geometry) -> int:
+        if geometry.shared_bytes is None and self._has_dynamic_memory:
+            return SHARED_BYTES - self._static_bytes[entry]
+        return geometry.shared_bytes or 0
+
     def _describe(self, entry: int) -> list[CType]:
         words = torch.zeros(1 + 3 * 4096, dtype=torch.int32, device=self._backend.device)
-        self._backend.launch(
-            self._functions[-1], "iP", [entry, words.data_ptr()], (1, 1, 1), (1, 1, 1)
-        )
+        start = self._module.bind(-1, "iP", Shape((1, 1, 1), (1, 1, 1)))
+        self._backend.in_stream_order(start)(entry, words.data_ptr())
         return CType.listed_in(words.tolist())
 
     def _stray_write(self) -> dict[str, Any] | None:
@@ -171,3 +195,7 @@ class PlainGpu:
                         "length": size // element,
                     }
         return None
+
+
+def _failed(kind: str, **facts: object) -> Outcome:
+    return Outcome(None, {kind: {"kind": kind, **facts}})

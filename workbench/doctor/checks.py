@@ -29,7 +29,8 @@ NO_DRIVER = Check(
     commands=("doctor",),
     summary="There is no NVIDIA driver.",
     explanation="""
-        A GPU needs driver 580 or newer. It is an error with `--device cuda`, and else a note.
+        A GPU needs driver 525 or newer with a torch for CUDA 12, and 580 or newer with one for
+        CUDA 13. It is an error with `--device cuda`, and else a note.
     """,
     language="sh",
     bad="workbench doctor --device cuda  # where nvidia-smi is not found",
@@ -55,15 +56,15 @@ NO_PYCUDA = Check(
     code="device.no-pycuda",
     severities=("error", "warning", "note"),
     commands=("doctor",),
-    summary="PyCUDA is missing.",
+    summary="The launcher that was asked for is missing.",
     explanation=f"""
-        It launches kernels on the GPU. It has no wheel, so it is built once: by `make cuda`, or by
-        pip where the CUDA toolkit is installed.
+        `WORKBENCH_LAUNCHER` names PyCUDA or `cuda-bindings`, and that package does not load.
+        Without the variable, a launcher that does is used.
         {_IF_NEEDED}
     """,
     language="sh",
-    bad="pip install . && workbench doctor --device cuda",
-    good='pip install ".[cuda]" && workbench doctor --device cuda',
+    bad="WORKBENCH_LAUNCHER=pycuda workbench doctor --device cuda  # where it is not built",
+    good="workbench doctor --device cuda",
 )
 
 NO_NVRTC = Check(
@@ -72,12 +73,13 @@ NO_NVRTC = Check(
     commands=("doctor",),
     summary="NVRTC is missing.",
     explanation=f"""
-        It compiles kernels for the GPU, and needs neither nvcc nor a host compiler.
+        It compiles kernels for the GPU, and needs neither nvcc nor a host compiler. Each CUDA
+        build of torch brings it. With a torch for CUDA 12, its wheel is `nvidia-cuda-nvrtc-cu12`.
         {_IF_NEEDED}
     """,
     language="sh",
     bad="workbench doctor --device cuda",
-    good="pip install cuda-bindings nvidia-cuda-nvrtc && workbench doctor --device cuda",
+    good="pip install nvidia-cuda-nvrtc && workbench doctor --device cuda",
 )
 
 GPU_FAILED = Check(
@@ -86,8 +88,9 @@ GPU_FAILED = Check(
     commands=("doctor",),
     summary="The GPU did not start.",
     explanation=f"""
-        Every part is installed, but the driver refused the card, or a first kernel failed or gave
-        wrong numbers. The message quotes the cause, such as a card whose memory is full.
+        Every part is installed, but the card is too old or too new for this CUDA, the driver
+        refused it, or a first kernel failed or gave wrong numbers. The message quotes the cause,
+        such as a card whose memory is full.
         {_IF_NEEDED}
     """,
     language="sh",

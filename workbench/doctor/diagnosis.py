@@ -2,7 +2,6 @@
 
 import platform
 from collections.abc import Callable
-from importlib import metadata
 
 import numpy as np
 import torch
@@ -18,7 +17,9 @@ from workbench.cuda import gpu
 from workbench.cuda.backend import Backend
 from workbench.cuda.cache import cache_folder
 from workbench.cuda.devices import KNOWN_WORDS, Choice, cpu_backend, gpu_backend, random_words
-from workbench.cuda.nvrtc import nvrtc_version
+from workbench.cuda.driver import choice
+from workbench.cuda.driver.library import driver_version
+from workbench.cuda.nvrtc import find_nvrtc
 from workbench.cuda.toolchain import find_compiler
 from workbench.doctor.checks import (
     BUILD_FAILED,
@@ -62,6 +63,7 @@ def examine(device: str = "auto") -> Report:
     report.data = {
         "installed": installed,
         "hardware": chosen.label if chosen else None,
+        "launcher": gpu_device and choice.chosen_launcher().name,
         "self_check": {name: "ok" if passed else "FAILED" for name, passed in outcomes.items()},
     }
     return report
@@ -77,10 +79,10 @@ def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
     }
     parts: list[tuple[str, Check, Callable[[], str]]] = [
         ("C++ compiler", NO_COMPILER, lambda: " ".join(find_compiler().command)),
-        ("NVIDIA driver", NO_DRIVER, lambda: f"for CUDA {gpu.driver_version()}"),
+        ("NVIDIA driver", NO_DRIVER, lambda: "for CUDA {}.{}".format(*driver_version())),
         ("GPU in torch", NO_GPU, lambda: f"{gpu.torch_gpus()[0]} found"),
-        ("PyCUDA", NO_PYCUDA, lambda: _pycuda(installed["NVIDIA driver"] is not None)),
-        ("NVRTC", NO_NVRTC, nvrtc_version),
+        ("Launcher", NO_PYCUDA, lambda: _launcher(installed["NVIDIA driver"] is not None)),
+        ("NVRTC", NO_NVRTC, lambda: f"{find_nvrtc()} ({find_nvrtc().path})"),
     ]
     missing = {}
     for name, check, look in parts:
@@ -91,14 +93,18 @@ def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
     return installed, missing
 
 
-def _pycuda(has_driver: bool) -> str:
-    try:
-        version = metadata.version("pycuda")
-    except metadata.PackageNotFoundError:
-        version = ""
-    if has_driver or not version:  # Without a driver it cannot load, however well it is built.
-        gpu.import_pycuda()
-    return version or "unknown version"
+def _launcher(has_driver: bool) -> str:
+    """Says which launcher serves and why, and what else could."""
+    if not has_driver:
+        return "none, without a driver"
+    chosen = choice.chosen_launcher()
+    said = [f"{chosen.name} {chosen.version}"]
+    if choice.named_launcher():
+        said[0] += f", as {choice.VARIABLE} asks"
+    for name in (name for name in choice.PACKAGES if name != chosen.name):
+        other = choice.try_launcher(name)
+        said.append(other if isinstance(other, str) else f"{name} {other.version} also loads")
+    return "; ".join(said)
 
 
 def _self_check(report: Report, cpu: Backend | None, card: Backend | None) -> dict[str, bool]:

@@ -115,7 +115,9 @@ class DrawSettings(Settings):
     grid = param.String(
         "", label="Grid", doc="Blocks, as X[,Y,Z]. Empty: enough for a thread for each row."
     )
-    shared = param.String("", label="Shared bytes", doc="Bytes of extern __shared__. Empty: 48 KB.")
+    shared = param.String(
+        "", label="Shared bytes", doc="Bytes of extern __shared__. Empty: 48 KB. More opts in."
+    )
 
     @property
     def names_server_files(self) -> bool:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from torch.distributions import Categorical
 
 from workbench.cuda.backend import Backend
 from workbench.cuda.devices import cpu_backend
+from workbench.cuda.driver.choice import installed_launchers, using_launcher
+from workbench.cuda.gpu import GpuBackend
 from workbench.envs.registry import make_env
 from workbench.samplers.categorical import Sampler
 from workbench.timing import peers
@@ -30,6 +32,7 @@ from workbench.timing.settings import (
     MULTINOMIAL,
     NUMPY_CUMSUM,
     OURS,
+    OURS_THROUGH,
     TORCH_CUMSUM,
     UNVALIDATED,
     TimingSettings,
@@ -37,6 +40,7 @@ from workbench.timing.settings import (
 
 READING = "Only reading the input"
 _BYTES_PER_PROBABILITY = 40
+_Ours = TypeVar("_Ours")
 
 Rivals = tuple[str, ...]
 """Contenders that do the work in the same way. Ours is compared with the fastest of them."""
@@ -131,7 +135,7 @@ def categorical_samplers(
     given = torch.from_numpy(np.log(table) if logits else table).to(device)
     mask = torch.ones_like(given, dtype=torch.bool) if masked else None
     column, form = (*shape[:-1], 1), "logits" if logits else "probs"
-    sampler = Sampler(seed, backend.name)
+    samplers = _by_launcher(backend, lambda: Sampler(seed, backend.name))
 
     def allowed() -> torch.Tensor:
         return given if mask is None else torch.where(mask, given, -torch.inf if logits else 0.0)
@@ -139,7 +143,7 @@ def categorical_samplers(
     def probs() -> torch.Tensor:
         return allowed().softmax(-1) if logits else allowed()
 
-    def ours() -> torch.Tensor:
+    def ours(sampler: Sampler) -> torch.Tensor:
         if logits:
             return sampler.sample(logits=given, mask=mask)
         return sampler.sample(given, mask=mask) if masked else sampler.sample(given)
@@ -155,7 +159,7 @@ def categorical_samplers(
         return (table.cumsum(-1) > numpy_random.random(column, dtype=np.float32)).argmax(-1)
 
     calls: peers.Calls = {
-        OURS: ours,
+        **{name: partial(ours, sampler) for name, sampler in samplers.items()},
         CATEGORICAL: partial(categorical, True),
         UNVALIDATED: partial(categorical, False),
         MULTINOMIAL: lambda: torch.multinomial(probs().view(-1, shape[-1]), 1),
@@ -166,6 +170,27 @@ def categorical_samplers(
     if settings.peers and not settings.has_a_subject:
         on_cpu |= peers.samplers(table, seed)
     return _on(backend, calls) + _on(cpu_backend(), on_cpu)
+
+
+def launcher_remark(backend: Backend) -> str:
+    """Says which launcher our figures are of, if they are a GPU's."""
+    if not isinstance(backend, GpuBackend):
+        return ""
+    others = [f" `{OURS_THROUGH}{name}` is the same through that." for name in _others(backend)]
+    return f"`{OURS}` launches through {backend.launcher_name}.{''.join(others)}"
+
+
+def _others(backend: GpuBackend) -> list[str]:
+    return [name for name in installed_launchers() if name != backend.launcher_name]
+
+
+def _by_launcher(backend: Backend, make: Callable[[], _Ours]) -> dict[str, _Ours]:
+    """Makes our contender, and on a GPU the same again for each other launcher."""
+    made = {OURS: make()}
+    for name in _others(backend) if isinstance(backend, GpuBackend) else ():
+        with using_launcher(name):
+            made[OURS_THROUGH + name] = make()
+    return made
 
 
 def _on(backend: Backend, calls: peers.Calls) -> list[Contender]:
@@ -189,16 +214,20 @@ def _cartpole_cases(settings: TimingSettings, backend: Backend) -> list[Case]:
 
 def _cartpoles(num_envs: int, settings: TimingSettings, backend: Backend) -> list[Contender]:
     seed = settings.seed
-    ours = make_env("cartpole", num_envs, seed, backend.name)
     # Its NumPy implementation, not a loop over single environments.
     theirs = CartPoleVectorEnv(num_envs)
-    ours.reset()
     theirs.reset(seed=seed)
     actions = np.random.default_rng(seed).integers(2, size=(31, num_envs))
-    our_actions = itertools.cycle(torch.from_numpy(actions).int().to(backend.device).unbind())
     their_actions = itertools.cycle(list(actions))
+
+    def ours() -> Callable[[], object]:
+        env = make_env("cartpole", num_envs, seed, backend.name)
+        env.reset()
+        our_actions = itertools.cycle(torch.from_numpy(actions).int().to(backend.device).unbind())
+        return lambda: env.step(next(our_actions))
+
     return [
-        Contender(OURS, backend, lambda: ours.step(next(our_actions))),
+        *_on(backend, _by_launcher(backend, ours)),
         Contender(GYMNASIUM, cpu_backend(), lambda: theirs.step(next(their_actions))),
         *_on(cpu_backend(), peers.cartpoles(actions, seed) if settings.peers else {}),
     ]

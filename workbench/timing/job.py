@@ -19,7 +19,7 @@ from workbench.cuda.cpu import cpu_threads
 from workbench.cuda.devices import choose_device
 from workbench.cuda.memory import require_memory
 from workbench.timing import peers, race
-from workbench.timing.cases import Rivals, list_cases, measure
+from workbench.timing.cases import Rivals, launcher_remark, list_cases, measure
 from workbench.timing.results import CaseResult, Comparison, TimingSnapshot, validation_remark
 from workbench.timing.settings import OURS, TimingSettings
 
@@ -194,12 +194,13 @@ class TimingJob(SlicedTiming):
             report.not_checked[PEERS.code] = (
                 f"{', '.join(absent)} not installed: run `pip install {peers.PACKAGES}`."
             )
+        remarks = launcher_remark(self._backend), validation_remark(self._results)
         report.data = {
             "hardware": self._backend.label,
             "threads": self._threads,
             "rounds": self._settings.rounds,
             "other_programs_cores": self._others_cores,
-            "notes": [*filter(None, [validation_remark(self._results)])],
+            "notes": [*filter(None, remarks)],
             "audit_draws_per_second": self._audit_rate,
             "versions": {"python": platform.python_version(), "torch": torch.__version__},
             "comparisons": [

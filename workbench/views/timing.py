@@ -24,10 +24,10 @@ from workbench.views.common.plots import (
     plot_row,
 )
 from workbench.views.common.sweep_plots import (
-    OUR_SWEEPS,
     STATISTICS,
     Sweep,
     SweepPlot,
+    our_sweeps,
     sweeps_of,
     time_columns,
 )
@@ -78,7 +78,7 @@ class TimingView(SubjectView):
         self._timed: TimingSnapshot | None = None
         saves_as(self._comparisons, self._comparison_series)
         saves_as(self._details, self._detail_series)
-        self._lay_out_plots(OUR_SWEEPS)
+        self._lay_out_plots(our_sweeps())
 
     def controls(self) -> list[Any]:
         is_env, has_a_subject = self._laid_out = self._mode()
@@ -137,7 +137,7 @@ class TimingView(SubjectView):
         self._bar.value = round(100 * snapshot.progress)
         findings = snapshot.report.summary().findings if standing else []
         self._findings.show_elements(*brief_cards(findings))
-        self._lay_out_plots(sweeps_of(standing) if standing else OUR_SWEEPS)
+        self._lay_out_plots(sweeps_of(standing) if standing else our_sweeps(snapshot.results))
         before, self._timed = self._timed, snapshot
         if before and before.results == snapshot.results and snapshot.results:
             return

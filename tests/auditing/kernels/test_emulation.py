@@ -1,9 +1,11 @@
 """The emulator computes what CUDA's documentation says, and refuses by name what it lacks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
-from tests.auditing.kernels.support import sampler_for
+from tests.auditing.kernels.support import USES_THE_LAST_SHARED_WORDS, sampler_for
 from tests.auditing.kernels.zoo import SOURCES
 from workbench.auditing.subjects.kernel.faults import KernelFaultError
 from workbench.core.errors import SettingError
@@ -117,6 +119,21 @@ def test_a_fault_has_its_line(body, before, code, message):
     assert finding.code == code
     assert message in finding.message
     assert finding.where.line in ((2, 5) if "volatile" in body else (5,))
+
+
+@pytest.mark.parametrize(
+    ("shared", "message"),
+    [
+        (232_448, ""),
+        (232_452, "232,452 bytes of shared memory, .* can opt in to at most 232,448"),
+        (232_444, "the launch gives it 58,111"),
+        ("", "outside the 12,288 elements that a block has by default"),
+    ],
+)
+def test_shared_memory_beyond_48_kb_needs_opting_in(shared, message):
+    source = USES_THE_LAST_SHARED_WORDS.replace("BYTES", "232448")
+    with pytest.raises(KernelFaultError, match=message) if message else nullcontext():
+        assert sampler_for(source=source, shared=shared).draw(ROWS, 1).actions.max() == 1
 
 
 def test_harmless_habits_are_no_errors():

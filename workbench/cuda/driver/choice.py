@@ -12,6 +12,7 @@ from workbench.core.errors import DeviceError, InputError
 from workbench.cuda.driver.launcher import Launcher
 
 PYCUDA, BINDINGS, CTYPES = "PyCUDA", "cuda-bindings", "ctypes"
+PACKAGES = PYCUDA, BINDINGS
 VARIABLE = "WORKBENCH_LAUNCHER"
 
 _MODULES = {PYCUDA: "with_pycuda", BINDINGS: "with_bindings", CTYPES: "with_ctypes"}
@@ -34,7 +35,7 @@ def chosen_launcher() -> Loaded:
     if name := named_launcher():
         loaded = try_launcher(name)
         if isinstance(loaded, str):
-            raise DeviceError(f"{loaded} {_HOW_TO_INSTALL[name]}. Or unset {VARIABLE}.")
+            raise DeviceError(f"{loaded}. {_HOW_TO_INSTALL[name]}. Or unset {VARIABLE}.")
         return loaded
     return next(each for each in map(try_launcher, _MODULES) if isinstance(each, Loaded))
 
@@ -50,7 +51,7 @@ def named_launcher() -> str | None:
 
 def installed_launchers() -> list[str]:
     """The packages that can launch here, or ctypes if there is none."""
-    packages = [name for name in (PYCUDA, BINDINGS) if isinstance(try_launcher(name), Loaded)]
+    packages = [name for name in PACKAGES if isinstance(try_launcher(name), Loaded)]
     return packages or [CTYPES]
 
 
@@ -61,7 +62,7 @@ def try_launcher(name: str) -> Loaded | str:
         module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
         return Loaded(name, module.version(), module.Launcher)
     except Exception as error:  # A build for another CUDA or NumPy fails in many ways.
-        return f"{name} did not load ({error})."
+        return f"{name} did not load ({error})"
 
 
 @contextmanager

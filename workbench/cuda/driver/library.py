@@ -11,8 +11,6 @@ from workbench.core.errors import DeviceError
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
 LAUNCH_OUT_OF_RESOURCES = 701
-LAUNCH_TIMEOUT = 702
-ASSERT = 710
 UNKNOWN = 999
 
 

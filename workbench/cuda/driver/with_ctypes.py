@@ -4,7 +4,7 @@ It serves where no package does. Older torch wheels bring no `cuda-bindings`, an
 depend on it: pip would take the one for CUDA 13, whatever CUDA the user's torch has.
 """
 
-import ctypes
+import platform
 import struct
 from collections.abc import Sequence
 from ctypes import c_int, c_uint, c_void_p
@@ -18,7 +18,7 @@ _SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8
 
 
 def version() -> str:
-    return ctypes.__version__  # type: ignore[attr-defined,no-any-return]
+    return f"of Python {platform.python_version()}"
 
 
 class Launcher:

@@ -124,9 +124,11 @@ def _translated() -> Iterator[None]:
 
 
 def _driver_error(error: Exception) -> DriverError:
-    """PyCUDA keeps no code, only the driver's words for it. So the driver is asked whose they are."""
+    """PyCUDA keeps no code, only the driver's words for it. The driver says whose they are."""
     # Its frames hold PyCUDA's function, which would then be freed without a context.
     error.__traceback__ = None
     routine, _, said = str(error).partition(" failed: ")
-    codes = (code for code in range(1, UNKNOWN) if f"{said} - ".startswith(f"{error_text(code)} - "))
+    codes = (
+        code for code in range(1, UNKNOWN) if f"{said} - ".startswith(f"{error_text(code)} - ")
+    )
     return DriverError(routine, next(codes, UNKNOWN))

@@ -12,7 +12,8 @@ from pathlib import Path
 from workbench.core.errors import DeviceError
 from workbench.core.scratch import ScratchFolder
 from workbench.cuda.cache import cached_build
-from workbench.cuda.source.compiler import CompileError, compile_error, find_header, run_tool
+from workbench.cuda.nvidia_files import find_header
+from workbench.cuda.source.compiler import CompileError, compile_error, run_tool
 from workbench.cuda.source.program import (
     ATTRIBUTES,
     Program,

@@ -27,10 +27,11 @@ class Emulator:
     """The `Machine` that runs the user's kernel on the CPU, in a process of its own.
 
     A new one has fresh `__device__` variables. After a fault it can only locate lines.
+    `shared_limit` is the most shared memory that a block can opt in to.
     """
 
-    def __init__(self, program: Path) -> None:
-        self._program = program
+    def __init__(self, program: Path, shared_limit: int) -> None:
+        self._program, self._shared_limit = program, shared_limit
         self._process = subprocess.Popen(
             limited([program]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
@@ -54,7 +55,7 @@ class Emulator:
         geometry = launches.geometry
         events, data = self._ask(
             *(_LAUNCH, launches.entry, *geometry.grid, *geometry.block),
-            *(geometry.shared_bytes is not None, geometry.shared_bytes or 0),
+            *(geometry.shared_bytes is not None, geometry.shared_bytes or 0, self._shared_limit),
             *(geometry.working_threads, round(1000 * launches.timeout), launches.careful),
             *launches.words.shape,
             data=launches.words.tobytes(),

@@ -1,7 +1,6 @@
 """Runs the host's compiler on the user's CUDA, within limits, and quotes what it objects to."""
 
 import contextlib
-import importlib.util
 import linecache
 import os
 import re
@@ -15,6 +14,7 @@ import psutil
 
 from workbench.core.errors import DeviceError, InputError
 from workbench.core.scratch import ScratchFolder
+from workbench.cuda.nvidia_files import include_folders
 from workbench.cuda.toolchain import working_compiler
 
 TOOL_SECONDS = 30
@@ -177,24 +177,7 @@ def _write_stub(stubs: Path, header: str) -> None:
         path.write_text(f'{_MARK} "{header}"\n')
 
 
-def nvidia_folders() -> list[Path]:
-    """The include folders of NVIDIA's wheels, and then of a CUDA toolkit."""
-    spec = importlib.util.find_spec("nvidia")
-    wheels = (spec and spec.submodule_search_locations) or []
-    roots = [root for wheel in wheels for root in sorted(Path(wheel).glob("*/"))]
-    roots += map(Path, filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"]))
-    folders = [root / part for root in roots for part in ("include", "include/cccl")]
-    return [folder for folder in folders if folder.is_dir()]
-
-
 def is_a_library_header(name: str) -> bool:
-    folders = [Path("/usr/include"), *nvidia_folders()]
+    folders = [Path("/usr/include"), *include_folders()]
     known = re.match(_LIBRARIES, name) or name in ("float.h", "stddef.h", "stdarg.h", "stdbool.h")
     return bool(known) or any((folder / name).is_file() for folder in folders)
-
-
-def find_header(name: str, package: str = "nvidia-curand") -> Path:
-    for folder in nvidia_folders():
-        if (folder / name).is_file():
-            return folder / name
-    raise DeviceError(f"NVIDIA's {name} is not installed. Run `pip install {package}`.")

@@ -12,6 +12,7 @@ from workbench.timing.settings import (
     BY_ENVS,
     BY_THREADS,
     CARTPOLE_CONTENDERS,
+    OURS_THROUGH,
     SAMPLER_CONTENDERS,
 )
 from workbench.views.common.curves import shortened
@@ -39,6 +40,7 @@ _LOOKS = (
     (GREEN, "inverted_triangle"),
     (GREY, "star"),
 )
+_LAUNCHER_LOOKS = (BLUE, "plus"), (BLUE, "asterisk")
 _SUBJECT_LOOK = "#9a5fd0", "hex"
 UNIT = "µs per call"
 STATISTICS = {"median": "median", "low": "lower quartile", "high": "upper quartile"}
@@ -61,11 +63,18 @@ class Sweep(NamedTuple):
     subject: str = ""
 
 
-OUR_SWEEPS = [
+_OUR_SWEEPS = [
     Sweep("Sampling, 4 actions", BY_THREADS, SAMPLER_CONTENDERS),
     Sweep("Sampling, 10,000 threads", BY_ACTIONS, SAMPLER_CONTENDERS),
     Sweep("CartPole step", BY_ENVS, CARTPOLE_CONTENDERS),
 ]
+
+
+def our_sweeps(results: tuple[CaseResult, ...] = ()) -> list[Sweep]:
+    """Returns the plots of our kernels, with a line for each further launcher that was timed."""
+    timed = dict.fromkeys(each.contender for result in results for each in result.timings)
+    more = [name for name in timed if name.startswith(OURS_THROUGH)]
+    return [sweep._replace(contenders=(*sweep.contenders, *more)) for sweep in _OUR_SWEEPS]
 
 
 def sweeps_of(standing: Standing) -> list[Sweep]:
@@ -98,7 +107,9 @@ class SweepPlot:
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, explain = sweep, _EXPLANATIONS[sweep.axis]
         self.plot = plot = new_plot(sweep.title, sweep.axis, UNIT, 310, explain, **log_axes("xy"))
-        looks = dict(zip(sweep.contenders, _LOOKS, strict=False))
+        others = [name for name in sweep.contenders if name.startswith(OURS_THROUGH)]
+        looks = dict(zip((n for n in sweep.contenders if n not in others), _LOOKS, strict=False))
+        looks |= zip(others, _LAUNCHER_LOOKS, strict=False)
         looks = ({sweep.subject: _SUBJECT_LOOK} if sweep.subject else {}) | looks
         self._sources = {name: empty_source("x", "median", "low", "high", "on") for name in looks}
         self._timings: dict[str, list[Timing]] = {}

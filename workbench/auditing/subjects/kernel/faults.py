@@ -63,8 +63,8 @@ FAULTS = {
     "shared-spent": (
         OUT_OF_BOUNDS,
         "{who} {does} the extern __shared__ {element}, outside the {length:,} elements that a "
-        "block can have, for {shape}.",
-        "Check the index; or use a smaller block.",
+        "block has by default, for {shape}.",
+        "Check the index, use a smaller block, or opt in to more than 48 KB with --shared.",
     ),
     "outside-dynamic": (
         OUT_OF_BOUNDS,
@@ -170,7 +170,14 @@ FAULTS = {
     "shared-limit": (
         CRASH,
         "{kernel} needs {bytes:,} bytes of shared memory, for {shape}; a block has 49,152.",
-        "Use a smaller block or array, or a scratch argument.",
+        "Use a smaller array, or a scratch argument. Or make it extern __shared__, and opt in to "
+        "more with --shared.",
+    ),
+    "opt-in-limit": (
+        CRASH,
+        "{kernel} needs {bytes:,} bytes of shared memory, for {shape}; a block can opt in to at "
+        "most {limit:,}.",
+        "Lower --shared. The limit is the card's, or without one that of the largest cards.",
     ),
     "no-memory": (
         CRASH,
@@ -192,13 +199,13 @@ FAULTS = {
     ),
     "gpu": (
         CRASH,
-        "{kernel} failed on the GPU: {name}",
+        "{kernel} failed on the GPU: {name}.",
         "Run it under compute-sanitizer to find the line.",
     ),
     "gpu-refused": (
         CRASH,
-        "The GPU cannot launch {kernel} with {block_size:,} threads in a block: {name}",
-        "Use a smaller block, or fewer registers.",
+        "The GPU cannot launch {kernel} with {block_size:,} threads in a block: {name}.",
+        "Use a smaller block, fewer registers, or smaller local arrays.",
     ),
     "hang": (
         HANG,
@@ -223,6 +230,7 @@ REFUSALS = (
     "trap",
     "nothing-written",
     "shared-limit",
+    "opt-in-limit",
     "shared-spent",
     "stack",
     "gpu-refused",

@@ -27,7 +27,7 @@ from workbench.cuda.backend import Backend
 from workbench.cuda.emulation.build import build_program
 from workbench.cuda.emulation.process import Emulator
 from workbench.cuda.gpu import GpuBackend
-from workbench.cuda.machine import MAX_BLOCK, CType, Machine
+from workbench.cuda.machine import MAX_BLOCK, MAX_SHARED_BYTES, CType, Machine
 from workbench.cuda.plain_gpu import PlainGpu
 from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE, CompileError, Source, preprocess
 from workbench.cuda.source.program import Entry, Outline, Program, find_kernel
@@ -155,7 +155,10 @@ class KernelSampler:
         program = self.file.program(shape, EMULATED_ARCHITECTURE)
         if program not in self._builds:
             self._builds[program] = build_program(program)
-        return self.file.open(program, Emulator(self._builds[program]), shape, self._warnings)
+        backend = self._backend
+        limit = backend.card.shared_bytes if isinstance(backend, GpuBackend) else MAX_SHARED_BYTES
+        emulator = Emulator(self._builds[program], limit)
+        return self.file.open(program, emulator, shape, self._warnings)
 
     @contextmanager
     def _blaming_the_source(self) -> Iterator[None]:

@@ -104,7 +104,7 @@ class Session:
             self._require_unchanged(outcome)
         return Drawn(outputs["actions"], outputs.get("log_probs"), outcome)
 
-    def bare_launch(self) -> Callable[[], None]:
+    def bare_launch(self) -> Callable[[], object]:
         """Returns a launch without copies or checks, to be timed. Only a GPU's means anything."""
         assert isinstance(self.machine, PlainGpu)
         return self.machine.bind_launch(0, self.plan.geometry, self._words[0])

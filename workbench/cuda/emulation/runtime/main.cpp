@@ -83,7 +83,7 @@ struct Buffer {
 // Replies with each round's outputs, and then how many random numbers the last round drew.
 void launch() {
     struct {
-        u64 entry, grid[3], block[3], shared_is_given, shared, working_threads;
+        u64 entry, grid[3], block[3], shared_is_given, shared, opt_in_limit, working_threads;
         u64 timeout_ms, careful_rounds, rounds, words;
     } plan;
     transfer(false, &plan, sizeof plan);
@@ -96,6 +96,7 @@ void launch() {
     grid_shape = {unsigned(plan.grid[0]), unsigned(plan.grid[1]), unsigned(plan.grid[2])};
     block_shape = {unsigned(plan.block[0]), unsigned(plan.block[1]), unsigned(plan.block[2])};
     dynamic_shared_is_given = plan.shared_is_given, dynamic_shared_bytes = plan.shared;
+    opt_in_limit = plan.opt_in_limit;
     working_threads = plan.working_threads, timeout_ms = plan.timeout_ms;
     share_out();
 

@@ -68,7 +68,7 @@ inline void watch(Region& region, size offset, size bytes, Access access, const 
     const size step = grain(region);
     if (offset + bytes > WATCHED_BYTES) return;
     if (!region.cells) {
-        const size most = region.kind == Region::DYNAMIC_SHARED ? SHARED_LIMIT : region.bytes;
+        const size most = region.kind == Region::DYNAMIC_SHARED ? opt_in_limit : region.bytes;
         region.cells = (Cell*)map(((most < WATCHED_BYTES ? most : WATCHED_BYTES) / step + 2) * sizeof(Cell));
     }
     const Visit visit = {now, thread_number(), unsigned(size(call))};

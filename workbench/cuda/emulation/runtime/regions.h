@@ -22,7 +22,7 @@ struct Region {
 };
 
 inline Region regions[SLOTS], globals, *heap, *dynamic;
-inline size region_count, static_shared_bytes, dynamic_shared_bytes;
+inline size region_count, static_shared_bytes, dynamic_shared_bytes, opt_in_limit;
 inline bool dynamic_shared_is_given;
 
 inline Region& add_region(Region::Kind kind, const char* name, size bytes, size element) {
@@ -35,7 +35,8 @@ inline Region& add_region(Region::Kind kind, const char* name, size bytes, size 
 
 inline void share_out() {
     const size needed = static_shared_bytes + dynamic_shared_bytes;
-    if (needed > SHARED_LIMIT) fail("shared-limit", "\"bytes\":%zu", needed);
+    if (static_shared_bytes > SHARED_LIMIT) fail("shared-limit", "\"bytes\":%zu", static_shared_bytes);
+    if (needed > opt_in_limit) fail("opt-in-limit", "\"bytes\":%zu,\"limit\":%zu", needed, opt_in_limit);
     if (dynamic) dynamic->bytes = dynamic_shared_is_given ? dynamic_shared_bytes : SHARED_LIMIT - needed;
 }
 
@@ -48,7 +49,7 @@ void* shared_array(const char* name, size bytes, size element) {
 }
 
 void* dynamic_shared(const char* name, size element) {
-    if (!dynamic) dynamic = &add_region(Region::DYNAMIC_SHARED, name, SHARED_LIMIT, element);
+    if (!dynamic) dynamic = &add_region(Region::DYNAMIC_SHARED, name, opt_in_limit, element);
     share_out();
     return dynamic->begin;
 }
