@@ -83,7 +83,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 
 // The words are not the real driver's, so that nothing can pass by knowing those.
-// One code's words begin with another's, as 70's and 701's do here.
+// One code's words begin with another's, as 100's do with 1's.
 CUresult cuGetErrorString(CUresult error, const char** text) {
     static std::map<int, std::string> texts;
     COUNTED;

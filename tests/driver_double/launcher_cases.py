@@ -131,7 +131,7 @@ def test_threads_that_share_a_sampler_keep_their_own_arguments(double):
 
 
 @with_each
-@pytest.mark.parametrize("code", [1, 2, 7, 70, ILLEGAL_ADDRESS, LAUNCH_OUT_OF_RESOURCES, 999])
+@pytest.mark.parametrize("code", [1, 2, 100, 201, ILLEGAL_ADDRESS, LAUNCH_OUT_OF_RESOURCES, 999])
 def test_a_driver_error_keeps_its_code_and_nothing_falls_back(double, monkeypatch, code):
     sampler = warm_sampler(double, "cuda:1")
     depth = double.library.double_stack_depth()
