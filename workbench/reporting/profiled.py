@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from workbench.reporting import slowness
 from workbench.reporting.results import ODD_DATA, Table
 from workbench.reporting.words import counted, figure, printable
 
@@ -146,7 +147,7 @@ def tables(report: Mapping[str, Any]) -> dict[str, Table]:
     if profile.lines:
         rows = [[_quoted(line), f"{line.seconds:,.2f}", line.phase] for line in profile.lines]
         found["costliest lines"] = Table(["seconds", "phase"], rows[:_SHOWN_LINES])
-    return found
+    return found | slowness.tables(report["data"])
 
 
 def _time(seconds: float) -> str:

@@ -58,6 +58,8 @@ class Track:
         """How often it has gone back to its environment after an update."""
         self.rollout = self.last_rollout = 0
         """Its environment steps since the last update, and between that and the one before."""
+        self.updates_before = self.last_updates = 0
+        """Its updates up to the latest rollout, and between that and the one before."""
         self.rollout_seconds = 0.0
         """How long the latest rollout has taken, up to its update."""
         self.is_in_window = False
@@ -87,6 +89,10 @@ class Track:
         if is_whole := self._has_updated:
             self.iterations += 1
             self.last_rollout, self.rollout, self._has_updated = self.rollout, 0, False
+            self.last_updates, self.updates_before = (
+                self.updates - self.updates_before,
+                self.updates,
+            )
             self._rollout_began = self.since
         if self.since >= (self._cut_whole_at if is_whole else self._cut_at):
             self.cut(is_whole)

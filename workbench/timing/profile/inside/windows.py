@@ -1,7 +1,8 @@
 """Decides when a thread is looked at closely, for slowness or for the trace.
 
 A window slows the script, so it is short: the last steps of a rollout, the first updates after it,
-and the way back to the environment if that comes soon.
+and the way back to the environment if that comes soon. If not, a close window goes on at the last
+update, since that is where a script logs, and where it stops its timers.
 """
 
 import math
@@ -17,7 +18,7 @@ from workbench.timing.profile.slowness import Slowness
 if TYPE_CHECKING:
     from workbench.timing.profile.inside.session import Session
 
-_CLOSE, _TRACED = "close", "traced"
+_CLOSE, _TAIL, _TRACED = "close", "tail", "traced"
 _PLAN = ((_CLOSE, 0.0), (_TRACED, 0.0), (_CLOSE, 10.0), (_CLOSE, 100.0))
 """Each window, and the seconds of training before which it does not open."""
 _FEWEST_STEPS, _MOST_STEPS, _MOST_UPDATES = 6, 24, 6
@@ -48,6 +49,7 @@ class Windows:
         self._slowness: Slowness | None = None
         self._plans: dict[Track, list[tuple[str, float]]] = {}
         self._open: _Window | None = None
+        self._owes_tail: Track | None = None
         self._turn = threading.Lock()
 
     def see_torch(self) -> None:
@@ -61,8 +63,7 @@ class Windows:
             if len(self._plans) >= _MOST_THREADS or not self._is_warm(track):
                 return
             self._plans[track] = [w for w in _PLAN if self._slowness or w[0] == _TRACED]
-        plan = self._plans[track]
-        is_due = plan and plan[0][1] <= track.since - track.started
+        is_due = track is self._owes_tail or self._is_due(track)
         is_open = self._open and self._open.track is track
         track.listener = self if is_open or (is_due and not self._session.only_counts) else None
 
@@ -86,7 +87,7 @@ class Windows:
             is_long = track.since - window.opened > 10 * _SECONDS or steps >= _LONGEST_WAIT
             if (is_between_rollouts and is_enough) or (is_long and steps >= 2 * window.steps):
                 self._close(window)
-        elif not window:
+        elif not window and self._is_due(track):
             each = (track.since - track.started) / (track.env_steps or 1)
             if track.iterations:
                 each = track.rollout_seconds / (track.last_rollout or 1)
@@ -96,7 +97,8 @@ class Windows:
                 self._begin(track, steps if left < _FEWEST_STEPS else left)
 
     def after_update(self, track: Track) -> None:
-        window = self._open
+        window, left = self._open, track.updates_before + track.last_updates - track.updates
+        is_near_end = bool(track.iterations) and 0 <= left <= 1
         if window and window.track is track:
             window.updating_since = min(window.updating_since, track.since)
             steps, updates = (
@@ -104,15 +106,28 @@ class Windows:
                 track.updates - window.first_update,
             )
             is_long = track.since - window.updating_since > _SECONDS
-            if (updates >= _MOST_UPDATES or is_long) and steps >= min(window.steps, _FEWEST_STEPS):
+            has_steps = steps >= min(window.steps, _FEWEST_STEPS)
+            goes_on = is_near_end and window.kind != _TRACED
+            if (updates >= _MOST_UPDATES or is_long) and has_steps and not goes_on:
+                if window.kind == _CLOSE and track.iterations:
+                    self._owes_tail = track
                 self._close(window)
+        elif not window and track is self._owes_tail:
+            if is_near_end:
+                self._begin(track, 0, is_tail=True)
         elif not window and not track.iterations:
             self._begin(track, 0)  # It learns without an environment of its own.
 
-    def _begin(self, track: Track, steps: int) -> None:
+    def _is_due(self, track: Track) -> bool:
+        plan = self._plans[track]
+        return bool(plan) and plan[0][1] <= track.since - track.started
+
+    def _begin(self, track: Track, steps: int, is_tail: bool = False) -> None:
         if self._session.is_capturing or not self._turn.acquire(blocking=False):
             return
-        kind, _ = self._plans[track].pop(0)
+        kind = _TAIL if is_tail else self._plans[track].pop(0)[0]
+        if is_tail:
+            self._owes_tail = None
         self._open = _Window(kind, track, steps, track.env_steps, track.updates)
         if not steps:
             self._open.updating_since = track.since
@@ -122,7 +137,7 @@ class Windows:
             if kind == _TRACED:
                 self._tracer.start(track)
             elif self._slowness:
-                self._slowness.start()
+                self._slowness.start(track.started)
         track.leave_out()
 
     def _close(self, window: _Window) -> None:

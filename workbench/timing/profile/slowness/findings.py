@@ -235,7 +235,7 @@ def _timers(seen: Row) -> Iterator[Finding]:
         verb = "may still be running" if seen["accelerator"] else "might still be running on a GPU"
         message = (
             f"The timer from {_label(row['start'])} stops here without waiting for the device "
-            f"({counted(row['early'], 'time')} in {row['count']:,}). "
+            f"(seen {counted(row['early'], 'time')}). "
             f"{counted(round(row['pending'] / row['early']), 'operation')} inside it {verb}{last}."
         )
         message += " Over many iterations its errors even out." * bool(evens_out)

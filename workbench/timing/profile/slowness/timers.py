@@ -98,7 +98,7 @@ class Timers:
         self._waited_at = self.launches
 
     def open_window(self, training_began: float) -> None:
-        self._waited_at, self._training_began = self.launches, training_began
+        self._training_began = training_began
         self._openings.append((time.perf_counter(), self._progress()))
 
     def see_clock(self, frame: FrameType, function: Any, has_returned: bool) -> None:
@@ -117,9 +117,15 @@ class Timers:
         starts = [place for place in places if source.is_subtracted(*place)]
         if not any(self._stop(reading, each, frames) for each in frames):
             self._unfinished.update(starts)
-            if not starts and self.launches > self._waited_at:
+            if not starts and self._pending:
                 self._doubtful[places] = places[0]
         self._readings[places] = reading
+
+    @property
+    def _pending(self) -> int:
+        """The launches since the last wait. There may have been one between two windows."""
+        is_known = self.launches > self._openings[-1][1].launches
+        return self.launches - self._waited_at if is_known else 0
 
     def _progress(self) -> Progress:
         return Progress(self.launches, self._waits, self._counts.steps, self._counts.updates)
@@ -192,7 +198,7 @@ class Timers:
         timer.launches += launches
         timer.waits += waits
         timer.spans_iteration |= steps > 0 and updates > 0
-        pending = min(launches, self.launches - self._waited_at)
+        pending = min(launches, self._pending)
         if pending and not self._skipped_wait(start, frames):
             timer.early += 1
             timer.pending += pending
