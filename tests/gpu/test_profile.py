@@ -57,7 +57,10 @@ def test_the_device_is_named_and_its_work_goes_to_the_phase_that_launched_it(how
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     profile = read_profile(report["data"])
-    assert (report["device"], report["data"]["hardware"]) == ("cuda:0", torch.cuda.get_device_name())
+    assert (report["device"], report["data"]["hardware"]) == (
+        "cuda:0",
+        torch.cuda.get_device_name(),
+    )
     assert report["data"]["steps"] >= 100
     assert profile.device_phases["update"] > 0.8 * sum(profile.device_phases.values())
     events = json.loads(Path(profile.trace).read_text())["traceEvents"]

@@ -13,9 +13,10 @@ from workbench.watching.folders import new_script_run
 from workbench.watching.options import Options
 
 
-def profiled(source, folder):
+def profiled(source, folder, setup=""):
+    """`setup` is code that runs before the hooks go in."""
     (folder / "train.py").write_text(source)
-    code = f"import {__name__} as this; this.profile_here()"
+    code = f"{setup}\nimport {__name__} as this; this.profile_here()"
     done = forked.run("-c", code, cwd=folder, env={RAISE_VARIABLE: "1"})
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     return Report.from_dict(json.loads((folder / "report.json").read_text()))

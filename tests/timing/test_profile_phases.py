@@ -96,6 +96,36 @@ time.sleep(0.5)
     assert not [line for line in profile.lines if line.text.endswith("sleep(0.5)")]
 
 
+def test_an_update_that_a_cuda_graph_replays_is_counted(tmp_path):
+    source = """
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    net(torch.zeros(8, 4)).mean().backward()
+    optimiser.step()
+for _ in range(40):
+    world.step(net(torch.as_tensor(obs)).argmax().item())
+    graph.replay()
+"""
+    double = "import pytest, tests.watching.graph_double as d; d.install(pytest.MonkeyPatch())"
+    report = profiled(LOOP + source, tmp_path, double)
+    assert (report.verdict, report.data["steps"]) == ("pass", 41)
+
+
+def test_our_own_environments_are_timed(tmp_path):
+    source = """
+import workbench
+
+env = workbench.make_env("cartpole", num_envs=4, seed=0, device="cpu")
+obs, _ = env.reset()
+for _ in range(100):
+    obs, *_ = env.step(net(obs).argmax(-1))
+    net(obs).mean().backward()
+    optimiser.step()
+"""
+    profile = read_profile(profiled(LOOP + source, tmp_path).data)
+    assert profile.phases["environment"] > 0
+    assert 300 < profile.timeline[-1].step < 400
+
+
 def test_a_script_keeps_its_own_profiler(tmp_path):
     source = """
 with torch.profiler.profile() as own:
@@ -154,7 +184,9 @@ actor.join()
 
 
 def test_the_workers_of_an_environment_are_not_counted_twice(tmp_path):
-    source = planted.script("ppo").replace("SyncVectorEnv([make] * 2", "AsyncVectorEnv([make] * 2, context='fork'")
+    source = planted.script("ppo").replace(
+        "SyncVectorEnv([make] * 2", "AsyncVectorEnv([make] * 2, context='fork'"
+    )
     report = profiled(source + "envs.close()", tmp_path)
     assert (report.data["env_steps"], report.data["workers"]) == (54, [])
     assert report.data["phases"]["environment"] > 0.002 * 40

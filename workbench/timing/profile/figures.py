@@ -133,11 +133,16 @@ class Figures:
         return periods
 
     def _lines(self) -> list[dict[str, Any]]:
-        acted = sum(actor.total.seconds for actor in self.actors)
-        share = min(1.0, self._total.seconds / (acted or 1))
-        theirs = ((key, share * s) for actor in self.actors for key, s in actor.lines.items())
-        lines = added([*self.lead.lines.items(), *theirs]) or self._lines_of_whole_run()
-        costliest = sorted(lines.items(), key=lambda item: -item[1])[:_MOST_LINES]
+        lines = added(each for steady in (self.lead, *self.actors) for each in steady.lines.items())
+        # Threads that overlap share the time, and one's wait for another is nobody's cost.
+        sums = added((phase, seconds) for (_, phase), seconds in lines.items())
+        scales = {
+            p: min(1.0, self._total.phases[p] / (seconds or 1)) for p, seconds in sums.items()
+        }
+        scaled = {key: scales[key[1]] * seconds for key, seconds in lines.items()}
+        costliest = sorted(
+            (scaled or self._lines_of_whole_run()).items(), key=lambda item: -item[1]
+        )[:_MOST_LINES]
         return [
             {"file": place.file, "line": place.line, "seconds": seconds, "phase": phase}
             | {"text": site_at(place.file, place.line).describe()["source"]}

@@ -86,7 +86,8 @@ class Flow:
         else:  # The turn before may have chosen it.
             turn = reversed(step.loop.children) if step.loop else ()
             later = (each for each in turn if each.lines[0] > step.lines[0] and each not in others)
-            policy = [each for each in later if self._feeds(each, wanted)]
+            plain = (each for each in later if not (each.blocks or each.binds & each.reads))
+            policy = [each for each in plain if self._feeds(each, wanted, also_fills=False)]
         self._phases |= dict.fromkeys(policy, POLICY)
         self._for_the_policy |= wanted
 

@@ -66,7 +66,9 @@ class Phases:
             for stack in stacks:
                 self._see_acting(stack)
         over_weights = [stack for stack in stacks if any(p.role is Role.WEIGHTS for p in stack)]
-        self._over_weights = {s for each in over_weights for s in _statements(each)[-1:] if s.is_loop}
+        self._over_weights = {
+            s for each in over_weights for s in _statements(each)[-1:] if s.is_loop
+        }
         """The loops that go through a network's weights, as a target network's update does."""
         known = [self._stacks[at] for _, at in thread.callers] + over_weights
         self._files = {place.file for stack in known for place in stack} - {""}
@@ -106,7 +108,9 @@ class Phases:
         """Gives a phase, `COMPILATION` or `WARMUP`, for the stack of this number."""
         if (span, at) not in self._known:
             stack = () if at is None else self._stacks[at]
-            self._known[span, at] = COMPILATION if self.is_compiling(at) else self._judge(span, stack)
+            self._known[span, at] = (
+                COMPILATION if self.is_compiling(at) else self._judge(span, stack)
+            )
         return self._known[span, at]
 
     def is_compiling(self, at: int | None) -> bool:
