@@ -12,6 +12,7 @@ from tests.driver_double import architecture_of
 from tests.envs.episodes import KERNEL_ENVS
 from workbench.auditing.counting import TALLY
 from workbench.auditing.subjects.kernel.arguments import LaunchShape
+from workbench.cuda import nvidia_files
 from workbench.cuda.devices import RANDOM_WORDS
 from workbench.cuda.nvrtc import compile_cubin, find_nvrtc
 from workbench.cuda.plain_gpu import build_module
@@ -90,10 +91,24 @@ def test_each_launch_of_an_environments_step_compiles_without_warnings_or_spills
             test_compiles_without_warnings_or_spills(kernel, architecture)
 
 
-@pytest.mark.parametrize("architecture", architectures()[:-1])
-def test_a_users_kernel_with_curand_compiles(architecture):
+def build_users(source, architecture):
     pytest.importorskip("cuda.bindings")
-    file = sampler_for(source=example_source()).file
-    program = file.program(LaunchShape(2, 5, 3), int(architecture.removeprefix("sm_")))
-    assert program.uses_curand
-    assert architecture_of(build_module(program, architecture)[0].read_bytes()) == architecture
+    number = int(architecture.removeprefix("sm_"))
+    program = sampler_for(source=source).file.program(LaunchShape(2, 5, 3), number)
+    return architecture_of(build_module(program, architecture)[0].read_bytes())
+
+
+@pytest.mark.parametrize("architecture", architectures()[:-1])
+def test_a_users_kernel_with_curand_compiles_without_a_toolkit(monkeypatch, architecture):
+    monkeypatch.setattr(nvidia_files, "_toolkits", list)
+    assert "curand_init" in example_source()
+    assert build_users(example_source(), architecture) == architecture
+
+
+def test_a_kernel_that_includes_cccl_gets_it_or_is_told_its_package(monkeypatch):
+    source = "#include <cuda/std/type_traits>\n" + example_source()
+    source += "static_assert(cuda::std::is_integral<int>::value);"
+    assert build_users(source, "sm_90") == "sm_90"
+    monkeypatch.setattr(nvidia_files, "include_folders", lambda _: [])
+    with pytest.raises(workbench.DeviceError, match="pip install nvidia-cuda-cccl"):
+        build_users(source.replace("curand", "own"), "sm_90")

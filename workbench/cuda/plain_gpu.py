@@ -28,7 +28,9 @@ from workbench.cuda.source.compiler import CompileError, compile_error
 from workbench.cuda.source.program import Program
 
 _HEADERS = Path(__file__).parent / "source"
-_DEVICE_LIBRARIES = r"cub/|cuda/|cooperative_groups|cuda_(fp|bf)|mma\.h|math_constants\.h"
+_WITHOUT_CCCL = _HEADERS / "without_cccl"
+_CCCL_LIBRARIES = r"cub/|cuda/|cooperative_groups"
+_DEVICE_LIBRARIES = _CCCL_LIBRARIES + r"|cuda_(fp|bf)|mma\.h|math_constants\.h"
 _GUARD_BYTES, _GUARD = 1 << 16, 0x5A  # on each side of an array
 # With these the driver declines a launch. Any other error comes from a kernel that ran.
 _REFUSALS = (INVALID_VALUE, OUT_OF_MEMORY, LAUNCH_OUT_OF_RESOURCES)
@@ -48,7 +50,6 @@ class _Array(NamedTuple):
 def gpu_source(program: Program) -> str:
     headers = [name for name in program.libraries if re.match(_DEVICE_LIBRARIES, name)]
     if program.uses_curand:
-        find_header("nv/target", "nvidia-cuda-cccl", find_nvrtc().major)
         headers.append(find_header("curand_kernel.h", cuda_major=find_nvrtc().major).name)
     types = "".join(
         f"typedef decltype(&::{entry.name}) wb_entry_{number};\n"
@@ -71,7 +72,7 @@ def build_module(program: Program, architecture: str) -> tuple[Path, list[str]]:
     """The cubin, and the kernels' names in it."""
     source = gpu_source(program)
     flags = ["--std=c++17", "-default-device", f"--gpu-architecture={architecture}"]
-    flags += [f"-I{folder}" for folder in (_HEADERS, *include_folders(find_nvrtc().major))]
+    flags += [f"-I{folder}" for folder in _folders_for(program)]
 
     @functools.cache
     def build() -> Compiled:
@@ -81,13 +82,23 @@ def build_module(program: Program, architecture: str) -> tuple[Path, list[str]]:
             raise CompileError(f"{compile_error(compiled.log)}\n{hint}")
         return compiled
 
-    own = "".join(path.read_text("utf-8") for path in sorted(_HEADERS.glob("*.h")))
+    files = sorted([*_HEADERS.glob("*.h"), *filter(Path.is_file, _WITHOUT_CCCL.rglob("*"))])
+    own = "".join(path.read_text("utf-8") for path in files)
     toolchain = f"nvrtc {find_nvrtc()} {flags} {own}"
     names = cached_build(
         "plain", ".names", source, toolchain, lambda: " ".join(build().names).encode()
     )
     cubin = cached_build("plain", ".cubin", source, toolchain, lambda: build().cubin)
     return cubin, names.read_text().split()
+
+
+def _folders_for(program: Program) -> list[Path]:
+    """Where headers are sought. Only a kernel that includes one of CCCL's needs that installed."""
+    major = find_nvrtc().major
+    if any(re.match(_CCCL_LIBRARIES, name) for name in program.libraries):
+        find_header("cuda/std/type_traits", "nvidia-cuda-cccl", major)
+        return [_HEADERS, *include_folders(major)]
+    return [_HEADERS, _WITHOUT_CCCL, *include_folders(major)]
 
 
 class PlainGpu:
