@@ -80,7 +80,7 @@ def test_compiles_without_warnings_or_spills(kernel, architecture):
     pytest.importorskip("cuda.bindings")
     cubin, log = compile_cubin(kernel, architecture, "--ptxas-options=-v")
     assert architecture_of(cubin) == architecture
-    assert "warning" not in log
+    assert "warning" not in log.replace("warning: Architectures prior to", "")  # of CUDA 12.8
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 

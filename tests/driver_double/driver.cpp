@@ -216,6 +216,7 @@ CUresult cuGetProcAddress(const char* name, void** routine, int, cuuint64_t, CUd
     static const std::map<std::string, void*> offered = {
         OFFER(cuModuleLoadData),   OFFER(cuModuleUnload),     OFFER(cuModuleGetFunction),
         OFFER(cuFuncGetAttribute), OFFER(cuFuncSetAttribute), OFFER(cuLaunchKernel),
+        OFFER(cuGetProcAddress),   OFFER(cuDriverGetVersion),
     };
     *routine = offered.count(name) ? offered.at(name) : nullptr;
     return CUDA_SUCCESS;

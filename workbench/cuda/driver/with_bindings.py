@@ -9,14 +9,15 @@ from cuda.bindings import driver
 
 from workbench.cuda.driver.card import Card
 from workbench.cuda.driver.launcher import Arguments, Shape, Start
-from workbench.cuda.driver.library import DriverError, driver_version
+from workbench.cuda.driver.library import DriverError
 
 _ATTRIBUTES = driver.CUfunction_attribute
 
 
 def version() -> str:
     """Its release. NVIDIA does not support one of a later CUDA than the driver's."""
-    if int(bindings.__version__.partition(".")[0]) > driver_version()[0]:
+    _, supported = driver.cuDriverGetVersion()  # The first call raises if it finds no driver.
+    if int(bindings.__version__.partition(".")[0]) > supported // 1000:
         raise ImportError(f"{bindings.__version__} needs a newer driver")
     return str(bindings.__version__)
 

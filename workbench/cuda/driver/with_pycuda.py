@@ -85,7 +85,11 @@ class _Module:
 
     def bind(self, entry: int, layout: str, shape: Shape) -> Start:
         functions, spliced = self._functions, self._launcher.launch_spliced
-        pack, (grid, block, shared) = struct.Struct(layout).pack, shape
+        pack, shared = struct.Struct(layout).pack, shape.shared_bytes
+        # PyCUDA is slow to read each size, and takes a missing one for 1.
+        grid, block = (
+            sizes[:1] if sizes[1:] == (1, 1) else sizes for sizes in (shape.grid, shape.block)
+        )
 
         def start(stream: int, values: Sequence[float]) -> None:
             # The public `prepared_async_call` ends in this, after an obsolete call of the driver.
