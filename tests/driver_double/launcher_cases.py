@@ -214,8 +214,8 @@ def test_the_first_launcher_that_loads_serves(without, hidden, serves):
     without(*hidden)
     report = examine("cuda")
     assert (report.verdict, report.findings, report.data["launcher"]) == ("pass", [], serves)
-    assert report.data["installed"]["Launcher"].startswith(serves)
-    assert "PyCUDA did not load" in report.data["installed"]["Launcher"]
+    assert report.data["installed"]["Launcher"] == serves
+    assert "PyCUDA did not load" in report.data["installed"]["PyCUDA"]
 
 
 def test_bindings_of_a_later_cuda_than_the_drivers_are_passed_over(double, monkeypatch, without):

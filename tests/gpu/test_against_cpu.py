@@ -185,8 +185,8 @@ def test_timing_names_each_contenders_device(gpu, launcher):
         job.advance()
     on = {t.contender: t.device for result in job.snapshot().results for t in result.timings}
     assert on["workbench"] == on["Categorical"] == gpu.label
-    others = {f"workbench, {name}" for name in installed_launchers() if name != launcher}
-    assert {name for name in on if name.startswith("workbench, ")} == others
+    others = {f"ours via {name}" for name in installed_launchers() if name != launcher}
+    assert {name for name in on if name.startswith("ours via ")} == others
     assert f"launches through {launcher}." in job.snapshot().report.data["notes"][0]
     assert on["Gymnasium"] == on["NumPy cumsum"] == cpu_backend().label
 

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable
+from importlib import metadata
 
 import numpy as np
 import torch
@@ -81,8 +82,8 @@ def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
         ("C++ compiler", NO_COMPILER, lambda: " ".join(find_compiler().command)),
         ("NVIDIA driver", NO_DRIVER, lambda: "for CUDA {}.{}".format(*driver_version())),
         ("GPU in torch", NO_GPU, lambda: f"{gpu.torch_gpus()[0]} found"),
-        ("Launcher", NO_PYCUDA, lambda: _launcher(installed["NVIDIA driver"] is not None)),
         ("NVRTC", NO_NVRTC, lambda: f"{find_nvrtc()} ({find_nvrtc().path})"),
+        ("Launcher", NO_PYCUDA, lambda: _launcher(installed["NVIDIA driver"] is not None)),
     ]
     missing = {}
     for name, check, look in parts:
@@ -90,21 +91,26 @@ def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
             installed[name] = look()
         except DeviceError as error:
             installed[name], missing[check] = None, str(error)
+    for name in choice.PACKAGES:
+        installed[name] = _launcher_package(name, installed["NVIDIA driver"] is not None)
     return installed, missing
 
 
 def _launcher(has_driver: bool) -> str:
-    """Says which launcher serves and why, and what else could."""
     if not has_driver:
         return "none, without a driver"
-    chosen = choice.chosen_launcher()
-    said = [f"{chosen.name} {chosen.version}"]
-    if choice.named_launcher():
-        said[0] += f", as {choice.VARIABLE} asks"
-    for name in (name for name in choice.PACKAGES if name != chosen.name):
-        other = choice.try_launcher(name)
-        said.append(other if isinstance(other, str) else f"{name} {other.version} also loads")
-    return "; ".join(said)
+    asked = f", as {choice.VARIABLE} asks" if choice.named_launcher() else ""
+    return choice.chosen_launcher().name + asked
+
+
+def _launcher_package(name: str, has_driver: bool) -> str:
+    """Its version, and why it does not load if there is a driver to load with."""
+    try:
+        version = metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return "not installed (optional)"
+    loaded = has_driver and choice.try_launcher(name)
+    return f"{version}; {loaded}" if isinstance(loaded, str) else version
 
 
 def _self_check(report: Report, cpu: Backend | None, card: Backend | None) -> dict[str, bool]:

@@ -176,7 +176,7 @@ def launcher_remark(backend: Backend) -> str:
     """Says which launcher our figures are of, if they are a GPU's."""
     if not isinstance(backend, GpuBackend):
         return ""
-    others = [f" `{OURS_THROUGH}{name}` is the same through that." for name in _others(backend)]
+    others = [f" `{OURS_THROUGH}{name}` is the same kernel." for name in _others(backend)]
     return f"`{OURS}` launches through {backend.launcher_name}.{''.join(others)}"
 
 

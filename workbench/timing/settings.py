@@ -22,7 +22,7 @@ BY_COMPONENTS = "components of an action"
 BY_ENVS = "environments"
 
 OURS = catalogue.OURS
-OURS_THROUGH = f"{OURS}, "
+OURS_THROUGH = "ours via "
 """Before a launcher's name: our kernel through a launcher other than the one that serves."""
 CATEGORICAL = "Categorical"
 UNVALIDATED = "Categorical, no checks"

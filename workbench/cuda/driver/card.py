@@ -32,7 +32,7 @@ class Card:
     def current_context(self) -> int | None:
         """This thread's context, of whichever card. Every launch asks, so it is kept short."""
         self._get_current(current := _OneHandle())
-        return current[0]  # type: ignore[no-any-return]
+        return current[0]
 
     def make_current(self) -> None:
         """Gives this thread the context for good."""

@@ -27,7 +27,6 @@ class Loaded(NamedTuple):
     """A launcher whose library has been imported."""
 
     name: str
-    version: str
     open: type[Launcher]
 
 
@@ -60,7 +59,7 @@ def try_launcher(name: str) -> Loaded | str:
     """Returns the launcher, or why its library does not load."""
     try:
         module = importlib.import_module(f"{__package__}.{_MODULES[name]}")
-        return Loaded(name, module.version(), module.Launcher)
+        return Loaded(name, module.Launcher)
     except Exception as error:  # A build for another CUDA or NumPy fails in many ways.
         return f"{name} did not load ({error})"
 

@@ -13,13 +13,9 @@ from workbench.cuda.driver.library import DriverError
 
 _ATTRIBUTES = driver.CUfunction_attribute
 
-
-def version() -> str:
-    """Its release. NVIDIA does not support one of a later CUDA than the driver's."""
-    _, supported = driver.cuDriverGetVersion()  # The first call raises if it finds no driver.
-    if int(bindings.__version__.partition(".")[0]) > supported // 1000:
-        raise ImportError(f"{bindings.__version__} needs a newer driver")
-    return str(bindings.__version__)
+# NVIDIA supports no release of a later CUDA than the driver's. Without a driver, the call raises.
+if int(bindings.__version__.partition(".")[0]) > driver.cuDriverGetVersion()[1] // 1000:
+    raise ImportError("it needs a newer driver")
 
 
 class Launcher:

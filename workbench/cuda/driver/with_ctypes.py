@@ -4,7 +4,6 @@ It serves where no package does. Older torch wheels bring no `cuda-bindings`, an
 depend on it: pip would take the one for CUDA 13, whatever CUDA the user's torch has.
 """
 
-import platform
 import struct
 from collections.abc import Sequence
 from ctypes import c_int, c_uint, c_void_p
@@ -15,10 +14,6 @@ from workbench.cuda.driver.library import DriverError, call, fetch, library
 
 # Values of CUfunction_attribute.
 _SHARED_BYTES, _MAX_DYNAMIC_SHARED_BYTES = 1, 8
-
-
-def version() -> str:
-    return f"of Python {platform.python_version()}"
 
 
 class Launcher:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import pycuda
 from pycuda import driver
 from torch import cuda as torch_cuda
 
@@ -16,10 +15,6 @@ from workbench.cuda.driver.launcher import Shape, Start
 from workbench.cuda.driver.library import UNKNOWN, DriverError, error_text
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit wait on stream 0, which capture forbids
-
-
-def version() -> str:
-    return str(pycuda.VERSION_TEXT)
 
 
 class Launcher:
