@@ -140,6 +140,7 @@ LINES = {
     "x = reward.cpu().sum().item()": (1, 0),
     "x = reward.to('cpu')\nx = x[0].item() + x[1].item()": (1, 0),
     "x = done.cpu().numpy(); x = bool(done.any())": (2, 0),
+    "x = reward.cpu().detach().cpu()": (1, 0),
     "x = reward.tolist()": (1, 0),
     "x = float(reward[0]) + int(action[0])": (2, 0),
     "x = [each.item() for each in reward]": (8, 0),

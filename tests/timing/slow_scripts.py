@@ -74,7 +74,8 @@ optimiser = torch.optim.AdamW(q.parameters())
 memory, losses = [], []
 
 def learn():
-    s, a, r, n, d = (torch.as_tensor(np.array(x), device=device) for x in zip(*random.sample(memory, 16)))
+    columns = zip(*random.sample(memory, 16))
+    s, a, r, n, d = (torch.as_tensor(np.array(x), device=device) for x in columns)
     with torch.no_grad():
         target = r.float() + 0.99 * q(n).amax(1) * ~d
     loss = (q(s).gather(1, a[:, None])[:, 0] - target).square().mean()

@@ -7,9 +7,9 @@ from tests.timing.slow_scripts import BATCHED_PPO, FAULTS, GYM_DQN
 
 
 @pytest.mark.parametrize("script", [BATCHED_PPO, GYM_DQN], ids=["batched", "gym"])
-def test_a_healthy_script_is_checked_and_gets_no_warning(script, tmp_path):
+def test_a_healthy_script_is_checked_and_has_no_finding(script, tmp_path):
     report = profiled(script, tmp_path)
-    assert [str(f) for f in report.findings if f.severity != "note"] == []
+    assert list(map(str, report.findings)) == []
     assert not report.not_checked
     assert "reads, if it ran on a GPU" in str(report)
 

@@ -136,6 +136,29 @@ def test_a_script_that_names_no_device_is_taken_to_be_all_on_one(loop):
     assert [f.evidence["operations"] for f in report.findings] == [["nonzero"]]
 
 
+def test_a_buffer_that_is_filled_with_copies_is_on_the_host(loop):
+    step = "kept[t] = reward.cpu()\nx = kept[t].sum().item(), reward[0].item()"
+    report = loop(setup="kept = torch.zeros(10, 8)", step=step)
+    assert list(crossings(report, "reads").values()) == [1, 1]
+
+
+def test_a_tensor_that_never_meets_the_device_gets_only_a_note(loop):
+    report = loop(setup="turns = torch.zeros(())", step="turns += 1\nx = turns.item()")
+    assert found(report) == [("slow.host-read", "note")]
+
+
+def test_a_read_for_logging_is_not_taken_for_that_of_a_random_action(loop):
+    stepping = ON_HOST.replace("action.cpu().numpy()", "rng.integers(2)")
+    report = loop(stepping=stepping, step="x = logits.max().item()")
+    assert found(report) == [("slow.host-read", "warning")]
+
+
+def test_a_window_of_other_work_does_not_thin_out_a_rate(loop):
+    before = "slowness.stop()\nstart_window()"
+    report = loop(before=before, step="if iteration == 2: x = reward[0].item()")
+    assert list(crossings(report, "reads").values()) == [1]
+
+
 def test_a_tensor_that_lasts_is_read_at_each_step(loop):
     report = loop(setup="kept = torch.ones(3, device=device)", step="x = kept.cpu()")
     assert crossings(report, "reads") == {"x = kept.cpu()": 1}
@@ -367,7 +390,7 @@ def test_without_a_window_only_recompilation_is_checked():
 @given(steps=st.integers(6, 24), each=st.integers(1, 9), updates=st.integers(0, 6))
 def test_a_windows_ends_and_the_updates_use_of_a_line_do_not_change_its_rate(steps, each, updates):
     counts = Counts()
-    counts.windows = 1
+    counts.open_window()
     for turn in range(steps + updates):
         counts.see_env_step(False) if turn < steps else counts.see_optimiser_step(counts)
         for _ in range(each):

@@ -14,6 +14,7 @@ WAITS_GAIN_LITTLE = (
     "Part of a wait is work that the GPU has to do anyway, so removing one often gains little."
 )
 GRAPHS_GAIN_WHEN_IDLE = "A graph saves that time only where the GPU is idle meanwhile."
+MAY_BE_ON_HOST = "A CPU run does not show where this tensor lives: if on the host, all is well."
 FOR_TIMER = (
     "Call `torch.cuda.synchronize()` before both readings, where there is a GPU. "
     "Or time it with two `torch.cuda.Event(enable_timing=True)`, which do not hold up the loop."

@@ -27,6 +27,8 @@ from workbench.watching.sites import Site, site_of
 TINY = 1 << 16
 """A GPU is done with so few elements in about the time that the launch takes."""
 
+_BATCH = 16
+"""An upload of so many rows, just before an optimiser's step, is taken to be for that."""
 _GENERATED = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "torch.autograd")
 _RELAYS = ("handle_torch_function", "__torch_function__")
 
@@ -82,7 +84,7 @@ class Calls:
         copy, self._copy = self._copy, None
         self._handlers.get(name, self._see_operation)(name, args, kwargs, result)
         self._frame = None
-        if copy and args and args[0] is copy[0] and self._site.key == copy[2].key:
+        if copy and self._site.key == copy[2].key and any(each is copy[0] for each in args):
             if result is copy[0]:
                 self._copy = copy
             else:  # As in `x.cpu().numpy()`: the copy is gone, so the tensor is the original again.
@@ -108,7 +110,7 @@ class Calls:
                     self._places.mark(value, LOOSE)
 
     def open_window(self, training_began: float) -> None:
-        self._counts.windows += 1
+        self._counts.open_window()
         self.timers.open_window(training_began)
 
     def forget(self) -> None:
@@ -139,13 +141,17 @@ class Calls:
     def _read(self, what: str, mark: Mark, cause: str = "") -> Tally:
         self.timers.see_wait()
         cause = cause or self._cause()
-        return self._counts.add(READ, self._site, what, cause, mark.segment, self._seconds)
+        tally = self._counts.add(READ, self._site, what, cause, mark.segment, self._seconds)
+        tally.guesses += self._names_devices and mark == Mark(Place.UNKNOWN)
+        return tally
 
     def _upload(self, what: str, data: Any, site: Site, cause: str = "") -> None:
         """A blocking upload waits for the device as a read does."""
         if cause != "non_blocking":
             self.timers.see_wait()
-        tally = self._counts.add(UPLOAD, site, what, cause or self._cause(), -1, self._seconds)
+        rows = len(data) if isinstance(data, list | tuple) or getattr(data, "ndim", 0) else 1
+        segment = self._counts.segment if rows >= _BATCH else -1
+        tally = self._counts.add(UPLOAD, site, what, cause or self._cause(), segment, self._seconds)
         self._exchanges.see_upload(tally, data)
         if len(tally.values) < 2:
             tally.values.add(fingerprint(data))
@@ -192,6 +198,9 @@ class Calls:
             return Mark(place, segment, source)
         for tensor, mark in hosts:
             self._take_to_device(tensor, mark)
+        for tensor, mark in zip(operands, marks, strict=True):
+            if place is Place.DEVICE and mark.place is Place.UNKNOWN and tensor.dim():
+                self._places.mark(tensor, Mark(place, mark.segment))
         return Mark(place, segment)
 
     def _take_to_device(self, tensor: torch.Tensor, mark: Mark) -> None:
@@ -214,7 +223,7 @@ class Calls:
             self._read(operators.OTHER_READS[name], mark)
 
     def _see_data(self, name: str, args: Arguments, kwargs: Keywords, result: Any) -> None:
-        source = Source(self._site, "a tensor made of the host's data", is_copy=False)
+        source = Source(self._site, "a tensor made of the host's data")
         self._places.mark(result, Mark(Place.HOST, -1, source) if result.dim() else LOOSE)
 
     def _see_factory(self, name: str, args: Arguments, kwargs: Keywords, result: Any) -> None:
@@ -271,16 +280,18 @@ class Calls:
             if blocks:
                 self._exchanges.see_read(self._read(what, mark), result)
             self._copy = (result, mark, self._site) if result is data else None
-            mark = Mark(Place.HOST, mark.segment, Source(self._site, what, is_copy=True))
+            mark = Mark(Place.HOST, mark.segment, Source(self._site, what, self._counts.segment))
         elif not is_tensor:
-            mark = Mark(Place.HOST, -1, Source(self._site, what, False)) if result.dim() else LOOSE
+            mark = Mark(Place.HOST, -1, Source(self._site, what)) if result.dim() else LOOSE
         elif mark.on_device and result is not data:
             self._launch([result], mark)
         self._places.mark(result, mark)
 
     def _is_copied_again(self, mark: Mark) -> bool:
         """A tensor that outlives a step has the mark of its copy from the last one."""
-        return bool(mark.source and mark.source.is_copy and mark.source.site.key == self._site.key)
+        if (source := mark.source) is None or source.copied_in in (None, self._counts.segment):
+            return False
+        return source.site.key == self._site.key
 
     def _see_selection(self, name: str, args: Arguments, kwargs: Keywords, result: Any) -> None:
         mark, gathers = self._see_indices(name, args[0], args[1], fills=False)
@@ -345,11 +356,11 @@ class Calls:
         elif mark.on_device:
             self._places.mark(target, Mark(max(to.place, mark.place), mark.segment))
             self._launch([value], mark)
-        else:
-            # On a CPU, a buffer from before the window may be the host's.
-            may_stay = to.place is Place.UNKNOWN and self._names_devices
-            if not may_stay and not (mark.source and mark.source.is_copy):
-                self._upload(what, value, self._site, "" if blocks else "non_blocking")
+        elif mark.source and mark.source.is_copy:
+            if to.place is Place.UNKNOWN and mark.source.site.key == self._site.key:
+                self._places.mark(target, mark)  # As in `buffer[t] = x.cpu()`.
+        elif to.place is not Place.UNKNOWN or not self._names_devices:  # Else it may be the host's.
+            self._upload(what, value, self._site, "" if blocks else "non_blocking")
 
 
 def _is_generated(frame: FrameType, module: str) -> bool:

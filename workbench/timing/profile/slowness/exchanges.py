@@ -40,13 +40,16 @@ class Exchanges:
         """Returns whether the environment is on the host, though a wrapper may give tensors."""
         observation = result[0] if isinstance(result, tuple | list) and result else result
         parts = [value for _, value in leaves(observation, "")]
-        is_on_host = not all(isinstance(each, torch.Tensor) for each in parts) or not parts
+        actions = [value for _, value in leaves(action, "")]
         # A mapping may hold the whole transition, with the policy's action.
-        tensors = [] if is_on_host else parts if isinstance(observation, Mapping) else parts[:1]
-        is_on_host |= any(map(self._is_from_host, tensors))
+        telling = parts if isinstance(observation, Mapping) else (parts or actions)[:1]
+        is_on_host = not telling or any(map(self._is_from_host, telling))
         if is_on_host:
-            _vote(self._reads, [_sketch(part) for _, part in leaves(action, "")])
-            _vote(self._uploads, self._observed)
+            sent = list(map(_sketch, actions))
+            # A logged float is no discrete action, even in a step whose action was random.
+            is_discrete = not any(isinstance(n, float) for _, numbers in sent for n in numbers)
+            _vote([r for r in self._reads if not (is_discrete and _is_one_float(r[1]))], sent)
+            _vote([*self._uploads], self._observed)
             self._observed = list(map(_sketch, parts))
         self._reads.clear()
         self._uploads.clear()
@@ -57,18 +60,23 @@ class Exchanges:
         self._reads.clear()
         self._uploads.clear()
 
-    def _is_from_host(self, tensor: torch.Tensor) -> bool:
-        if self._places.device and tensor.is_cpu:
+    def _is_from_host(self, tensor: Any) -> bool:
+        if not isinstance(tensor, torch.Tensor) or (self._places.device and tensor.is_cpu):
             return True
         return self._places.of(tensor).place in (Place.HOST, Place.UPLOADED)
 
 
-def _vote(candidates: deque[tuple[Tally, Sketch]], wanted: list[Sketch]) -> None:
+def _vote(candidates: list[tuple[Tally, Sketch]], wanted: list[Sketch]) -> None:
     """Equal numbers count most, then an equal size. Of equals, the latest wins."""
     if candidates:
         sizes = {size for size, _ in wanted}
-        tally, _ = max(reversed(candidates), key=lambda c: (c[1] in wanted, c[1][0] in sizes))
-        tally.exchanges += 1
+        tally, sketch = max(reversed(candidates), key=lambda c: (c[1] in wanted, c[1][0] in sizes))
+        tally.likeliest += 1
+        tally.matches += sketch in wanted
+
+
+def _is_one_float(sketch: Sketch) -> bool:
+    return sketch[0] == 1 and any(isinstance(number, float) for number in sketch[1])
 
 
 def _sketch(value: Any, most: int = _COMPARED) -> Sketch:

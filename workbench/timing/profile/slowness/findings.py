@@ -157,9 +157,11 @@ def _reads(seen: Row) -> Iterator[Finding]:
         r for r in seen["reads"] if _is_frequent(r) and not (is_timed and r["cause"] == "wait")
     )
     for rows in _grouped(frequent, _is_own):
-        severity: Severity = "warning" if _is_own(rows[0]) and _is_costly(rows) else "note"
+        is_guess = all(row["may_be_on_host"] for row in rows)
+        is_loud = _is_own(rows[0]) and _is_costly(rows) and not is_guess
         fix = advice.for_reads(rows, has_host_environment=seen["environment"] == "host")
-        yield _crossing(HOST_READ, severity, seen, rows, does, fix)
+        fix = f"{advice.MAY_BE_ON_HOST} {fix}" if is_guess else fix
+        yield _crossing(HOST_READ, "warning" if is_loud else "note", seen, rows, does, fix)
 
 
 def _uploads(seen: Row) -> Iterator[Finding]:

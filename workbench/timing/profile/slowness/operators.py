@@ -105,7 +105,8 @@ def launches(name: str) -> bool:
 @cache
 def writes(name: str) -> bool:
     """Whether it changes its first argument."""
-    return name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    is_augmented = name.startswith("__i") and hasattr(int, f"__{name[3:]}")  # As `__iadd__` is.
+    return is_augmented or (name.endswith("_") and not name.endswith("__"))
 
 
 def is_mask(index: Any) -> bool:

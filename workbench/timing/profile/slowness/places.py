@@ -33,9 +33,14 @@ class Source:
 
     site: Site
     what: str
-    is_copy: bool
-    """Whether it came from the device. On a CPU, such a copy is the original itself."""
+    copied_in: int | None = None
+    """The segment in which it came from the device, if it did."""
     is_counted: bool = False
+
+    @property
+    def is_copy(self) -> bool:
+        """On a CPU, a copy from the device is the original itself."""
+        return self.copied_in is not None
 
 
 class Mark(NamedTuple):
