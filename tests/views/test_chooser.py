@@ -1,6 +1,5 @@
 """The chooser and the file browser, without a browser."""
 
-import asyncio
 import os
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +13,7 @@ from panel.io.state import set_curdoc
 
 from tests.runs.made_up import make_run
 from tests.support import SEEDED, wait_until
+from tests.views.client import run
 from workbench.auditing.live import RandomnessJob, SamplerJob
 from workbench.core.errors import InputError
 from workbench.engine.pool import Engine
@@ -100,7 +100,7 @@ def test_a_folder_is_listed_by_kind_and_within_limits(tmp_path, monkeypatch):
 def test_a_guest_gets_no_listing_and_names_no_file(tmp_path):
     browser = FileBrowser("File")  # With no request, nobody is trusted.
     browser.field.value = str(tmp_path)
-    asyncio.run(browser._receive(SimpleNamespace(data={"folder": str(tmp_path)})))
+    run(browser._receive(SimpleNamespace(data={"folder": str(tmp_path)})))
     assert (browser.path, browser._list.listing) == (None, {})
 
 
