@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import pycuda
 from pycuda import driver
 from torch import cuda as torch_cuda
 
@@ -16,10 +15,6 @@ from workbench.cuda.driver.launcher import Shape, Start
 from workbench.cuda.driver.library import UNKNOWN, DriverError, error_text
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: no implicit wait on stream 0, which capture forbids
-
-
-def version() -> str:
-    return str(pycuda.VERSION_TEXT)
 
 
 class Launcher:
@@ -85,7 +80,11 @@ class _Module:
 
     def bind(self, entry: int, layout: str, shape: Shape) -> Start:
         functions, spliced = self._functions, self._launcher.launch_spliced
-        pack, (grid, block, shared) = struct.Struct(layout).pack, shape
+        pack, shared = struct.Struct(layout).pack, shape.shared_bytes
+        # PyCUDA is slow to read each size, and takes a missing one for 1.
+        grid, block = (
+            sizes[:1] if sizes[1:] == (1, 1) else sizes for sizes in (shape.grid, shape.block)
+        )
 
         def start(stream: int, values: Sequence[float]) -> None:
             # The public `prepared_async_call` ends in this, after an obsolete call of the driver.
