@@ -15,10 +15,13 @@ from workbench.timing.profile.inside.track import Track
 from workbench.timing.profile.records import BACKWARD, RESETTING, Role
 
 _SHARE_OF_TIME, _PAUSE_PER_DELAY = 0.02, 8
+_USUAL_MOST = 0.0002
+"""Seconds for a sample. A longer one has met new code, which says nothing of the next."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _SAMPLES_PER_RUN = 0.001, 0.01, 1000
-_PROMPT_SWITCH = 5e-6
+_PROMPT_SWITCH = 25e-6
 """Python's switch interval while the sampler sleeps. With the usual 5 ms it would get its turn only
-where the script lets go of the interpreter, and so never see a line of pure Python.
+where the script lets go of the interpreter, and so never see a line of pure Python. With much
+less it would spin during native calls that keep the interpreter.
 """
 _PR_SET_TIMERSLACK = 29
 
@@ -42,7 +45,7 @@ class Sampler:
         self._positions: dict[int, tuple[int, int]] = {}
         self._usual_switch, self._our_switch = sys.getswitchinterval(), 0.0
         self._cost = 0.0
-        """The CPU time of one sample, smoothed."""
+        """For how long one sample keeps the interpreter, smoothed."""
         self._delay = 0.0
         """How late it wakes, smoothed. On a busy machine the script then waits for it too."""
         self._is_wanted = False
@@ -64,22 +67,23 @@ class Sampler:
     def _run(self) -> None:
         with suppress(OSError, AttributeError, TypeError):  # Linux adds 50 µs to each short wait.
             ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1))
-        jitter, last, used = random.Random(0), perf_counter(), thread_time()
+        jitter, last = random.Random(0), perf_counter()
         with self._guard:
             while True:
                 pause = self._pause(last) * jitter.uniform(0.5, 1.5)  # Never in step with a loop.
                 sleep(pause)
                 self._restore_switch()
-                late = min(perf_counter() - last - pause, _LONGEST_PAUSE / _PAUSE_PER_DELAY)
+                woke, used = perf_counter(), thread_time()
+                late = min(woke - last - pause, _LONGEST_PAUSE / _PAUSE_PER_DELAY)
                 self._delay += (late - self._delay) / 16
                 with self._sampling:
                     if not self._is_wanted:
                         return
-                    if self._sample(perf_counter() - last):
+                    if self._sample(woke - last):
                         sys.setswitchinterval(_PROMPT_SWITCH)
                         self._our_switch = sys.getswitchinterval()
-                last, before, used = perf_counter(), used, thread_time()
-                self._cost += (min(used - before, 0.001) - self._cost) / 16
+                self._cost += (min(thread_time() - used, _USUAL_MOST) - self._cost) / 16
+                last = perf_counter()
 
     def _restore_switch(self) -> None:
         if (interval := sys.getswitchinterval()) == self._our_switch:
