@@ -20,6 +20,7 @@ COMMANDS = {
     "doctor": "doctor",
     "explain": "explain shape.broadcast",
     "inspect": f"inspect {STORED}/cartpole/checkpoint.pt",
+    "profile": f"profile {ROOT}/benchmarks/watch/small_dqn.py 3000",
     "report": f"report {STORED}/cartpole --out report.html",
     "serve": "serve --help",  # tests/views starts it.
     "share": "share",

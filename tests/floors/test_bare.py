@@ -67,6 +67,18 @@ def test_a_healthy_script_is_understood_and_nothing_about_it_changes(watch):
     assert installed() == before
 
 
+def test_a_script_is_profiled_there_too(tmp_path):
+    script = [python_of(BARE), ROOT / "benchmarks/watch/batched_ppo.py", "6"]
+    ours = [sys.executable, "-m", "workbench", "profile", "--json", tmp_path / "out.json", "--"]
+    alone, profiled = (
+        subprocess.run(command, capture_output=True, cwd=ROOT, env=variables(), check=True).stdout
+        for command in (script, ours + script)
+    )
+    data = json.loads((tmp_path / "out.json").read_text())["data"]
+    assert (profiled, data["env_steps"], data["trace"]) == (alone, 192, "trace.json")
+    assert min(data["phases"][name] for name in ("environment", "policy", "update")) > 0
+
+
 def test_faults_of_several_families_get_their_lines(watch):
     report, _ = watch(SCRIPT, "broadcast", "detach", "clip", "nan")
     assert blames(report) == {

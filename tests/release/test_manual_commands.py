@@ -132,7 +132,7 @@ def test_it_works(line, folder, monkeypatch):
         subprocess.run([program, *local, *words, *shorter], check=True, timeout=300)
     elif program == "python":
         subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True, timeout=300)
-    elif words[0] == "watch":
+    elif words[0] in ("watch", "profile"):
         subprocess.run([program, *words], check=True, timeout=300)
     else:
         assert program == "workbench"

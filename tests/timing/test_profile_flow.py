@@ -5,6 +5,7 @@ import pytest
 from workbench.timing.profile.flow import Flow, Seen
 from workbench.timing.profile.source import function_at
 
+PHASES = {"policy": "policy", "update": "update", "UPDATE": "update", "LEARNS": "update"}
 LOOPS = {
     "advantages in a block of their own": """
 for iteration in range(n):
@@ -66,6 +67,15 @@ while True:
     action = chosen  # policy
     log(total, table)
 """,
+    "a branch in a branch, and a call that also acts": """
+for t in range(n):
+    action = agent.observe(obs)  # CALLS
+    obs = env.step(action)  # STEP
+    if t > start:
+        if t % 4 == 0:
+            learn(agent)  # LEARNS
+            log(t)
+""",
     "a dataset": """
 if __name__ == "__main__":
     for epoch in range(n):
@@ -85,6 +95,8 @@ def test_each_statement_gets_its_phase(name, tmp_path):
     hooks = {
         "STEP": (seen.steps, seen.single_steps, seen.direct),
         "ROLLOUT": (seen.steps,),
+        "CALLS": (seen.updates,),
+        "LEARNS": (seen.updates,),
         "RESET": (seen.resets,),
         "UPDATE": (seen.updates, seen.direct),
     }
@@ -93,7 +105,7 @@ def test_each_statement_gets_its_phase(name, tmp_path):
         for statements in hooks.get(mark, ()):
             statements.add(module.at(number))
         if line and not line.endswith(":"):
-            expected[number] = mark.lower() if mark.lower() in ("policy", "update") else None
+            expected[number] = PHASES.get(mark)
     flow = Flow(module, seen, is_in_cycle=False, learns=bool(seen.updates))
     found = {number: flow.phase_of(module.at(number)) for number in expected}
     assert found == expected

@@ -126,6 +126,14 @@ for _ in range(100):
     assert 300 < profile.timeline[-1].step < 400
 
 
+def test_a_loop_without_a_source_is_judged_by_its_networks(tmp_path):
+    source = LOOP.replace("        optimiser.step()", "        optimiser.step(), time.sleep(0.03)")
+    report = profiled(f"exec(compile({source + 'iterate(8)'!r}, 'gone.py', 'exec'))", tmp_path)
+    assert "could not be read" in report.summary().facts
+    assert report.data["phases"]["other"] > 0.1
+    assert report.data["phases"]["policy"] > 0
+
+
 def test_a_script_keeps_its_own_profiler(tmp_path):
     source = """
 with torch.profiler.profile() as own:

@@ -29,6 +29,10 @@ _BY_HAND = (
     "No torch optimiser ran, so the update is the code that changes what the policy reads. "
     "Learning that is done in any other way counts as other."
 )
+_NO_SOURCE = (
+    "The source of the training loop could not be read. So beside backward passes and optimiser "
+    "steps, only networks and distributions count as policy or update."
+)
 _SIDE_BY_SIDE = (
     "Acting and learning ran in different threads or processes. Where they overlap, the phases "
     "share the time; each one's own split is listed too."
@@ -171,6 +175,7 @@ class Figures:
     def _notes(self, device: str) -> list[str]:
         notes = list(self._logs.notes)
         notes += [_BY_HAND] * bool(self._total.phases[UPDATE] and not self.lead.thread.updates)
+        notes += [_NO_SOURCE] * self.lead.phases.lacks_source
         notes += [_SIDE_BY_SIDE] * bool(self.actors)
         notes += [_SEVERAL] * bool(self._peers)
         return notes + [_ON_A_GPU] * (device != "cpu")

@@ -114,10 +114,10 @@ class Flow:
                 elif each in self._updates and not self._is_one_update(each):
                     self._find_updates(each)
                 elif each in self._updates:
-                    self._phases |= dict.fromkeys(
-                        block[at if previous is None else previous : at], UPDATE
-                    )
+                    between = [] if previous is None else block[previous + 1 : at]
+                    self._phases |= dict.fromkeys(between, UPDATE)
                     self._take_update(each)
+                    self._find_feeders(each)
                     previous = at
 
     def _is_one_update(self, statement: Statement) -> bool:
@@ -125,16 +125,20 @@ class Flow:
         return self.is_in_cycle(statement) or not statement.blocks or self._is_the_call(statement)
 
     def _take_update(self, statement: Statement) -> None:
-        if isinstance(statement.node, ast.If) and not self._is_the_call(statement):
-            # It decides when to learn, and often goes on to log.
-            for block in statement.blocks:
-                last = max(
-                    (at for at, each in enumerate(block) if each in self._updates), default=-1
-                )
-                self._phases |= dict.fromkeys(block[: last + 1], UPDATE)
-        elif self.is_in_cycle(statement) or self._is_the_call(statement):
+        if self._is_the_call(statement):
             self._phases[statement] = UPDATE
-        self._find_feeders(statement)
+        elif isinstance(statement.node, ast.If):  # It decides when to learn, and often logs after.
+            for block in statement.blocks:
+                if updating := [at for at, each in enumerate(block) if each in self._updates]:
+                    self._phases |= dict.fromkeys(block[: updating[-1]], UPDATE)
+                    self._take_update(block[updating[-1]])
+        elif self.is_in_cycle(statement) and not self._also_acts(statement):
+            self._phases[statement] = UPDATE
+
+    def _also_acts(self, statement: Statement) -> bool:
+        """An agent's one call may both learn and choose the next action."""
+        actions = (name for step in self._seen.single_steps for name in step.arguments)
+        return not statement.blocks and not statement.binds.isdisjoint(actions)
 
     def _is_the_call(self, statement: Statement) -> bool:
         return statement in self._seen.direct

@@ -59,6 +59,8 @@ class Phases:
             for span, at in piece.seconds
             if at is not None
         }
+        self.lacks_source = False
+        """Whether a function of the training loop could not be read."""
         for state, at in thread.callers:
             self._see_caller(state, self._stacks[at])
         stacks = [self._stacks[at] for state, at in sampled if state in (ACTING, LEARNING)]
@@ -84,6 +86,9 @@ class Phases:
     def _see_caller(self, state: int, stack: Stack) -> None:
         is_single = state == STEPPING
         for depth, each in enumerate(reversed(_statements(stack))):
+            if not each.parent:
+                self.lacks_source |= not depth
+                continue
             seen = self._seen[_function(each)]
             {STEPPING: seen.steps, RESETTING: seen.resets}.get(state, seen.updates).add(each)
             if is_single:

@@ -53,7 +53,7 @@ class Steady:
         self._set_apart(running[:begin], WARMUP)
         self._set_apart(running[end:], "shutdown")
         clean = [piece for piece in steady if not piece.is_window]
-        self._sampled: defaultdict[Span, dict[int, float]] = defaultdict(dict)
+        self._sampled: defaultdict[Span, dict[int | None, float]] = defaultdict(dict)
         for (span, at), seconds in added(self._in_phases(clean)).items():
             if at is not None:
                 self._sampled[span][at] = seconds
@@ -134,7 +134,7 @@ class Steady:
         self.apart["profiler"] += left - sum(amounts.values())
         for (span, at), seconds in amounts.items():
             # A span that is too short to be sampled in each slice is divided as in the whole run.
-            shares = {at: 1.0} if at is not None else self._sampled.get(span) or {None: 1.0}
+            shares = (at is None and self._sampled.get(span)) or {at: 1.0}
             for stack, share in shares.items():
                 self._charge(part, span, stack, seconds * share / (sum(shares.values()) or 1))
 

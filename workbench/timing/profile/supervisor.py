@@ -20,7 +20,7 @@ from workbench.timing.profile.slowness.checks import CHECKS
 from workbench.timing.profile.slowness.findings import judge
 from workbench.timing.profile.trace import TRACE, Trace
 from workbench.watching.commands import require_command
-from workbench.watching.findings import SCRIPT_ERROR
+from workbench.watching.findings import SCRIPT_ERROR, Findings
 from workbench.watching.folders import discard_run, new_script_run
 from workbench.watching.options import Options
 from workbench.watching.processes.accounts import mark_unreported
@@ -110,21 +110,24 @@ class Profiled(Family):
             "profile", self._subject, "cpu", data=data | {"device_phases": {}, "trace": ""}
         )
 
-    def _so_far(self) -> tuple[Report, Figures | None]:
-        report, figures = self.blank_report(), None
+    def _so_far(self, with_trace: bool = False) -> Report:
+        report, faults = self.blank_report(), Findings(())
         report.findings = list({(f.code, f.message): f for f in self._logs.findings}.values())
-        if self._logs.threads:
-            figures = Figures(self._logs)
-            figures.fill(report, self._started)
-            judge(report, figures.lead.thread.process.slowness, self.options.ignore)
-            self._write_versions(figures.lead.thread.process.versions)
-        else:
+        with faults.guard("adding up the profile"):  # The script would end with this process.
+            if self._logs.threads:
+                figures = Figures(self._logs)
+                figures.fill(report, self._started)
+                judge(report, figures.lead.thread.process.slowness, self.options.ignore)
+                self._write_versions(figures.lead.thread.process.versions)
+                if with_trace:
+                    self._write_trace(figures, report)
+        if not (report.reason or report.data["steady_seconds"]):
             mark_inconclusive(report, Doubt(UNSTEADY.code, NOTHING_SEEN))
-        report.findings = by_severity(report.findings)
-        return report, figures
+        report.findings = by_severity(report.findings + faults.in_order())
+        return report
 
     def publish(self, own: dict[str, Any] | None = None) -> Report:
-        report, _ = self._so_far()
+        report = self._so_far()
         report.data["state"], self._published = "running", perf_counter()
         mark_inconclusive(report, RUNNING)
         self._write(report)
@@ -133,7 +136,7 @@ class Profiled(Family):
     def conclude(self, status: int = 0, interruption: int = 0) -> Report:
         self._read_journal()
         self._logs.read()
-        report, figures = self._so_far()
+        report = self._so_far(with_trace=True)
         if interruption or self._is_stopping:  # Workers that end first break their parent's pipes.
             report.findings = [f for f in report.findings if f.code != SCRIPT_ERROR.code]
         elif any(found.code == SCRIPT_ERROR.code for found in report.findings):
@@ -144,8 +147,6 @@ class Profiled(Family):
             mark_unreported(report)
         with suppress(InputError):  # Storing the report will say that nothing can be written.
             self._write_curves(report)
-            if figures:
-                self._write_trace(figures, report)
         return report
 
     def _write_curves(self, report: Report) -> None:

@@ -26,6 +26,7 @@ _TIMED_ONE_IN = 64
 _MOST_COST = 0.03
 _CALIBRATING_CALLS = 64
 _MOST_ENVIRONMENTS = 4096
+_COMPILERS = {"torch", "numba", "jax"}
 _Method = tuple[Any, str]
 """The class or module that holds a function, and its name there."""
 
@@ -37,10 +38,10 @@ class Environments:
         self._session, self._here, self._patches = session, session.here, session.patches
         self._methods: dict[Any, _Method] = {}
         """By original function: where each hook is."""
-        self._kinds: dict[Any, bool] = {}
-        """By class, or by plain function: whether it has turned out to be an environment."""
+        self._kinds: dict[type, bool] = {}
+        """By class: whether it has turned out to be an environment."""
         self._sizes: dict[int, tuple[type, int]] = {}
-        """By id: the class of each outermost environment, and its transitions in a step."""
+        """By id: the class of each outermost environment or plain function, and its transitions in a step."""
         self._outermost: set[Any] = set()
         self._suspended: dict[CodeType, Callable[[], None]] = {}
         self._searched_for: set[CodeType] = set()
@@ -150,8 +151,8 @@ class Environments:
             self._outermost |= {each for each in self._methods if each.__code__ in self._suspended}
             while self._suspended:  # What was an inner layer is now called by itself.
                 self._suspended.popitem()[1]()
-        # Until it trains, a script may yet hand its functions to TorchScript, which reads them.
-        may_try = not self._sizes and (track.updates or "torch" not in sys.modules)
+        # Until it trains, a script may yet hand its functions to a compiler, which reads them.
+        may_try = not self._sizes and (track.updates or _COMPILERS.isdisjoint(sys.modules))
         for frame in frames:
             code = frame.f_code
             if FRAME_KINDS[code.co_filename] is not FrameKind.USER:
@@ -258,12 +259,11 @@ def _counting(plain: Callable[..., Any], timed: Callable[..., Any]) -> Any:
     """The cheapest hook for `step(self, action)`: it takes turns between the two."""
     turns = itertools.cycle([*[plain] * (_TIMED_ONE_IN - 1), timed])
 
-    @wraps(plain)
     def step(env: Any, action: Any) -> Any:  # With `*` and `**` it would cost three times as much.
         return next(turns)(env, action)
 
     step.__code__ = step.__code__.replace(co_varnames=plain.__code__.co_varnames[:2])
-    return step
+    return wraps(plain)(step)
 
 
 def _size_of(env: Any, result: Any) -> int:
