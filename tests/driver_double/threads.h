@@ -37,15 +37,20 @@ T next_argument(const char* buffer, size_t size, size_t& at) {
     return value;
 }
 
-// Unpacks the buffer by the kernel's own signature. Runs backwards: order must not matter.
+// Unpacks the buffer by the kernel's own signature. Order must not matter, so threads run
+// backwards, and each launch begins with another block.
 template <class... Types>
 int run_grid(void (*kernel)(Types...), unsigned blocks, unsigned threads, const char* buffer, size_t size) {
     size_t at = 0;
     const std::tuple<Types...> arguments{next_argument<Types>(buffer, size, at)...};
     if (at != size) return 0;
     gridDim.x = blocks, blockDim.x = threads;
-    for (blockIdx.x = blocks; blockIdx.x--;)
+    static unsigned launches;
+    ++launches;
+    for (unsigned left = blocks; left--;) {
+        blockIdx.x = (left + launches) % blocks;
         for (threadIdx.x = threads; threadIdx.x--;) std::apply(kernel, arguments);
+    }
     return 1;
 }
 
