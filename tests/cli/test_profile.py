@@ -72,7 +72,7 @@ def test_other_commands_take_its_run(folder):
     assert forked.run("report", newest, "--out", "run.html", cwd=folder).returncode == 0
     for name in ("out.html", "run.html"):
         page = (folder / name).read_text()
-        assert all(words in page for words in ("costliest lines", "workbench profile train.py 220"))
+        assert all(words in page for words in ("Costliest lines", "workbench profile train.py 220"))
     compared = forked.run("compare", older, newest, cwd=folder)
     assert (compared.returncode, "share/environment" in compared.stdout) == (0, True)
 

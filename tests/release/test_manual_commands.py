@@ -132,7 +132,9 @@ def test_it_works(line, folder, monkeypatch):
         subprocess.run([program, *local, *words, *shorter], check=True, timeout=300)
     elif program == "python":
         subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True, timeout=300)
-    elif words[0] in ("watch", "profile"):
+    elif words[0] == "profile":  # The script takes three steps, which is too few for a verdict.
+        assert subprocess.run([program, *words], timeout=300).returncode == 3
+    elif words[0] == "watch":
         subprocess.run([program, *words], check=True, timeout=300)
     else:
         assert program == "workbench"

@@ -19,7 +19,8 @@ from workbench.timing.profile.trace import Trace
 
 def test_a_kernel_goes_to_the_phase_that_launched_it_however_late_it_runs(tmp_path):
     def event(cat, ts, dur, correlation=None, name=""):
-        return dict(cat=cat, name=name, pid=7, ts=ts, dur=dur, args={"correlation": correlation})
+        times = {"ts": ts, "dur": dur}
+        return {"cat": cat, "name": name, "pid": 7, **times, "args": {"correlation": correlation}}
 
     events = [
         event("user_annotation", 4990, 10, name=CLOCK_RANGE),

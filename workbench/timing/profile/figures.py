@@ -1,6 +1,7 @@
 """Makes a profile's report from the logs of its threads. docs/profile.md describes its `data`."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from workbench.core.findings import Report
@@ -58,10 +59,13 @@ class Figures:
         self.actors = [] if is_alone else [Steady(each, True, only_acts=True) for each in acting]
         self._peers = [Steady(each, True) for each in others if each.updates][:_MOST_WORKERS]
         """Other ranks, or other jobs of a sweep."""
-        self._parts = [self._with_actors(part) for part in self.lead.parts]
-        self._total = Part(0.0, 0.0)
-        for part in self._parts:
-            self._total.absorb(part)
+        own = self.lead.total
+        # As a whole: within one part, turns do not average out.
+        self._total = self._with_actors(own)
+        self._waited = own.seconds - self._total.seconds
+        """For how long the learner only waited for the actors' windows."""
+        kept = self._total.seconds / (own.seconds or 1)
+        self._parts = [self._with_actors(p).scaled_to(kept * p.seconds) for p in self.lead.parts]
 
     def _with_actors(self, own: Part) -> Part:
         """Adds what an average actor did meanwhile. `other` is the time in which none worked."""
@@ -69,23 +73,17 @@ class Figures:
             return own
         theirs, steps, lost = dict.fromkeys(PHASES, 0.0), 0.0, 0.0
         for part in (part for actor in self.actors for part in actor.parts):
-            common = min(own.end, part.end) - max(own.start, part.start)
-            if common > 0:
+            if (common := min(own.end, part.end) - max(own.start, part.start)) > 0:
                 share = common / (part.end - part.start)
                 lost += common - share * part.seconds
                 steps += share * part.counts["transitions"]
                 theirs = {phase: s + share * part.phases[phase] for phase, s in theirs.items()}
         at_once = max(1.0, sum(theirs.values()) / (own.end - own.start or 1))
         busy = {p: own.phases[p] + theirs[p] / at_once for p in PHASES if p != OTHER}
-        squeeze = min(1.0, own.seconds / (sum(busy.values()) or 1))
-        phases = {phase: squeeze * seconds for phase, seconds in busy.items()}
-        phases[OTHER] = max(0.0, own.seconds - sum(phases.values()))
-        waited = min(phases[OTHER], lost / at_once)  # For the actors' windows.
-        phases[OTHER] -= waited
-        self.lead.apart["profiler"] += waited
-        counts = own.counts.copy()
-        counts["transitions"] = round(steps)
-        return Part(own.start, own.end, counts, phases)
+        idle = max(0.0, own.seconds - sum(busy.values()) - lost / at_once)
+        counts = Counter({**own.counts, "transitions": round(steps)})
+        joined = Part(own.start, own.end, counts, busy | {OTHER: idle})
+        return joined.scaled_to(min(own.seconds, joined.seconds))
 
     def fill(self, report: Report, started: float) -> None:
         """Puts the figures into a report. The command was `started` at that time."""
@@ -119,6 +117,7 @@ class Figures:
 
     def _apart(self, started: float, now: float) -> dict[str, float]:
         apart, slices = dict(self.lead.apart), self.lead.thread.slices
+        apart["profiler"] += self._waited
         apart["startup"] += slices[0].start - started
         apart["shutdown"] += max(0.0, now - slices[-1].end)
         return {kind: max(0.0, apart[kind]) for kind in APART}

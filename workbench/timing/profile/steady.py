@@ -27,6 +27,10 @@ class Part:
     def seconds(self) -> float:
         return sum(self.phases.values())
 
+    def scaled_to(self, seconds: float) -> "Part":
+        factor = seconds / (self.seconds or 1)
+        return replace(self, phases={phase: factor * s for phase, s in self.phases.items()})
+
     def absorb(self, later: "Part") -> None:
         self.end = later.end
         self.counts += later.counts

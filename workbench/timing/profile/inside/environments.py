@@ -41,7 +41,7 @@ class Environments:
         self._kinds: dict[type, bool] = {}
         """By class: whether it has turned out to be an environment."""
         self._sizes: dict[int, tuple[type, int]] = {}
-        """By id: the class of each outermost environment or plain function, and its transitions in a step."""
+        """By id: each outermost environment's or function's class, and a step's transitions."""
         self._outermost: set[Any] = set()
         self._suspended: dict[CodeType, Callable[[], None]] = {}
         self._searched_for: set[CodeType] = set()

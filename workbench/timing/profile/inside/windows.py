@@ -151,7 +151,7 @@ class Windows:
         self._open = None
         self._turn.release()
         track.leave_out()
-        track.cut(is_whole=not track.rollout)
+        track.cut(is_whole=bool(track.iterations) and not track.rollout)
         track.is_in_window = False
 
     def abandon(self, track: Track) -> None:
