@@ -84,7 +84,7 @@ def install(monkeypatch):
         "CUDAGraph": Graph,
         "graph": Capturing,
         "synchronize": lambda *device: None,
-        "Stream": lambda: stream,
+        "Stream": lambda *device: stream,
         "current_stream": lambda *device: stream,
         "stream": nullcontext,
     }

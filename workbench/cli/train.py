@@ -150,6 +150,8 @@ def _sum_up(output: "Output", snapshot: "TrainingSnapshot", stopped_by: int) -> 
         if response := results.get("best_response"):
             gain = f"{figure(response['gain'])}{_error(response['error'])}"
             output.say(f"Best-response gain of the {response['role']} role: {gain}")
+    if why := results.get("why_no_graph"):
+        output.say(f"The rollouts were not replayed as a CUDA graph, since {why}.")
 
 
 def _again(run: Path | None) -> str:

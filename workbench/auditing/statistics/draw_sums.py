@@ -21,7 +21,6 @@ def sum_draws(probs: torch.Tensor, drawn: torch.Tensor) -> DrawSums:
     for pairing in PAIRINGS:
         apart = max(1, (pairing.steps * num_envs + pairing.envs) * threads + pairing.threads)
         pairs += [ranks[apart:] @ ranks[:-apart], variances[apart:] @ squares[:-apart]]
-    return DrawSums(
-        torch.stack(counts, 1).double().cpu().numpy(),
-        torch.stack(pairs).view(-1, 2).T.double().cpu().numpy(),
-    )
+    # One read, since each waits for a GPU.
+    sums = torch.cat([torch.stack(pairs), torch.stack(counts, 1).flatten()]).cpu().double().numpy()
+    return DrawSums(sums[len(pairs) :].reshape(2, -1, size), sums[: len(pairs)].reshape(-1, 2).T)

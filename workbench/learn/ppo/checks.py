@@ -183,13 +183,14 @@ class DrawAudit:
         self._found: dict[str, Finding] = {}
         self._rollouts = 0
 
-    def measure(self, tables: list[torch.Tensor], actions: torch.Tensor) -> Measurement:
+    def measure(
+        self, tables: list[torch.Tensor], actions: torch.Tensor, masked: bool = True
+    ) -> Measurement:
         """Counts discrete draws. `tables` are the log-probabilities of each group of heads."""
         sums, found = [], []
         for group, table in zip(self._heads.groups, tables, strict=True):
             drawn = actions[..., group.heads, None]
-            impossible = table.gather(-1, drawn) < -1e29
-            if impossible.any():
+            if masked and (impossible := table.gather(-1, drawn) < -1e29).any():
                 found.append(self._impossible(impossible, drawn, group.heads.start))
             envs = self._turn(table)
             sums.append(sum_draws(table[:, envs].exp().flatten(2, 3), drawn[:, envs].flatten(2, 3)))

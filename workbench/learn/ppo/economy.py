@@ -2,12 +2,14 @@
 
 import io
 import math
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from workbench.envs.economy import Economy, raw_states
+from workbench.envs.economy import raw_states
 from workbench.envs.options import (
     FIRM_ACTIONS,
     GOVERNMENT_ACTIONS,
@@ -28,6 +30,7 @@ _BEFORE_A_STEP = (
     *("prices", "wages", "stocks", "shortages", "taxes", "time"),
     *("budgets", "firm_budgets", "capital", "dials", "aversions", "exponents"),
 )
+_TRADED = ("consumption", "exports")
 _DEBTS = {"consumer": "debts", "firm": "firm_debts"}
 _SHOWN_ENVS = 32
 
@@ -59,11 +62,12 @@ class EconomyTrainer(PPO):
             for role, allowed in self.settings.allowed(self.iteration).items()
             if self.roles[role].config.pinned is None and not all(allowed)
         }
+        runner.kept_state = _BEFORE_A_STEP + _TRADED
         runner.reset()  # Work aversion is observed, so the first observation has changed.
 
     def play(self) -> list[Step]:
         self.prepare(self.runner)
-        self._last_episode = self._play_episode(self.runner)
+        self._last_episode = self._play_episode(self.runner, self.graph.steps)
         return [step for step, _ in self._last_episode]
 
     def iterate(self) -> dict[str, float]:
@@ -88,7 +92,9 @@ class EconomyTrainer(PPO):
 
     def documents(self) -> dict[str, dict[str, Any]]:
         num_envs = min(_SHOWN_ENVS, self.runner.adapter.num_envs)  # That many fit in memory.
-        means = _episode_means(self._play_episode(self.evaluation_runner(num_envs)))
+        runner = self.evaluation_runner(num_envs)
+        play = partial(runner.unchecked_steps, self.settings.episode_steps)
+        means = _episode_means(self._play_episode(runner, play))
         series = {name: values.tolist() for name, values in means.items()}
         return {EPISODE: {"env": "rbc", "step": self.step, "series": series}}
 
@@ -130,18 +136,13 @@ class EconomyTrainer(PPO):
     def _own_state(self) -> dict[str, Any]:
         return {"multipliers": dict(self.multipliers), "updates": dict(self._updates)}
 
-    def _play_episode(self, runner: Runner) -> Episode:
-        env, episode, length = runner.adapter.env, [], self.settings.episode_steps
-        before = _market_state(env)
-        for step in runner.steps(length, self.iteration * length):
-            traded = {name: env.state[name].clone() for name in ("consumption", "exports")}
-            episode.append((step, before | traded))
-            before = _market_state(env)
+    def _play_episode(self, runner: Runner, play: Callable[[], Iterable[Step]]) -> Episode:
+        before = {name: runner.adapter.env.state[name].clone() for name in _BEFORE_A_STEP}
+        episode = []
+        for step in runner.checked(play(), self.iteration * self.settings.episode_steps):
+            episode.append((step, before | {name: step.state[name] for name in _TRADED}))
+            before = step.state
         return episode
-
-
-def _market_state(env: Economy) -> dict[str, torch.Tensor]:
-    return {name: env.state[name].clone() for name in _BEFORE_A_STEP}
 
 
 def _episode_means(episode: Episode) -> dict[str, torch.Tensor]:
@@ -165,7 +166,7 @@ def _episode_means(episode: Episode) -> dict[str, torch.Tensor]:
 def _dense_log(episode: Episode) -> bytes:
     """Builds an .npz of arrays [envs, steps, agents, ...], which docs/built-in.md lists."""
     states = [raw_states(state) for _, state in episode]
-    parts = {name: [state[name] for _, state in episode] for name in ("consumption", "exports")}
+    parts = {name: [state[name] for _, state in episode] for name in _TRADED}
     for role in ROLES:
         parts[f"{role}_states"] = [state[role] for state in states]
         parts[f"{role}_actions"] = [step.draws[role].actions for step, _ in episode]

@@ -4,7 +4,7 @@ import itertools
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Step(NamedTuple):
     outputs: ByRole
     draws: dict[str, Draw]
     outcome: Outcome
+    state: dict[str, torch.Tensor]
+    """The parts of the environments' state that `Runner.kept_state` names, after the step."""
 
 
 class Rollout(NamedTuple):
@@ -106,6 +108,7 @@ class Runner:
     """Steps a batch of environments with actions drawn from each role's policy.
 
     `extra_masks` apply on top of the environment's own, and may be replaced at any time.
+    `kept_state` names the parts of a `KernelEnv`'s state of which each step keeps a copy.
     """
 
     def __init__(
@@ -118,6 +121,7 @@ class Runner:
     ) -> None:
         self.adapter, self._models, self._seed = adapter, models, seed
         self.extra_masks: ByRole = {}
+        self.kept_state: tuple[str, ...] = ()
         self.samplers = {
             name: ActionSampler(model.heads, backend, derived_seed(seed, "actions", name), sampler)
             for name, model in models.items()
@@ -132,23 +136,30 @@ class Runner:
     def reset(self, *labels: object) -> None:
         self.observation = self.adapter.reset(derived_seed(self._seed, "episodes", *labels))
 
-    def steps(self, count: int, first_step: int) -> Iterator[Step]:
-        """Yields `count` steps. `first_step` numbers them in findings.
+    def steps(self, count: int, first_step: int) -> list[Step]:
+        return self.checked(self.unchecked_steps(count), first_step)
+
+    def unchecked_steps(self, count: int) -> Iterator[Step]:
+        """Yields `count` steps. With our own sampler and kernels, none waits for the device."""
+        return (self._step() for _ in range(count))
+
+    def checked(self, unchecked: Iterable[Step], first_step: int) -> list[Step]:
+        """Takes the steps, and waits for the device. `first_step` numbers them in findings.
 
         If a sampler refuses a row, this raises InvalidRunError with the cause, or RowError if the
         environment is not to blame.
         """
         steps: list[Step] = []
         try:
-            for _ in range(count):
-                steps.append(self._step())
-                yield steps[-1]
+            for step in unchecked:
+                steps.append(step)
             self.adapter.check()
             for sampler in self.samplers.values():
                 sampler.check()
         except RowError:
             self.require_valid(steps, first_step)
             raise
+        return steps
 
     def require_valid(self, steps: list[Step], first_step: int) -> None:
         """Raises InvalidRunError at the first invalid observation, reward or mask."""
@@ -173,7 +184,8 @@ class Runner:
             actions[name] = self._boxes[name].scale(drawn) if name in self._boxes else drawn
         outcome = self.adapter.step(actions)
         self.observation = outcome.observation
-        return Step(observation, outputs, draws, outcome)
+        state = {name: self.adapter.env.state[name].clone() for name in self.kept_state}
+        return Step(observation, outputs, draws, outcome, state)
 
     def _masked(self, observation: Observation) -> Observation:
         if not self.extra_masks:
@@ -320,15 +332,11 @@ class Collector:
         self.audit = DrawAudit(name, model.heads, audits)
         self.running_returns = torch.zeros(num_envs, device=backend.device)
         self.recent_returns: deque[float] = deque(maxlen=self._window)
-
-    @property
-    def mean_return(self) -> float | None:
+        self.mean_return: float | None = None
         """The mean of the recent returns, once about every environment has ended an episode.
 
         Before that it would be biased, since the first episodes to end are the short ones.
         """
-        enough = len(self.recent_returns) >= self._total_envs
-        return statistics.fmean(self.recent_returns) if enough else None
 
     @torch.no_grad()
     def collect(self, steps: list[Step]) -> tuple[Rollout, RankSummary]:
@@ -355,10 +363,18 @@ class Collector:
 
     def pool(self, summaries: list[RankSummary]) -> float:
         """Adds every rank's summary, and returns the evidence against the sampler so far."""
-        in_turn = itertools.chain(*itertools.zip_longest(*(each.returns for each in summaries)))
-        self.recent_returns.extend(value for value in in_turn if value is not None)
+        returns = summaries[0].returns
+        if len(summaries) > 1:
+            in_turn = itertools.zip_longest(*(each.returns for each in summaries))
+            returns = [value for turn in in_turn for value in turn if value is not None]
+        self._add_returns(returns)
         measured = [summary.measured for summary in summaries if summary.measured]
         return self.audit.add(measured) if measured else 0.0
+
+    def _add_returns(self, returns: list[float]) -> None:
+        self.recent_returns.extend(returns)
+        enough = len(self.recent_returns) >= self._total_envs
+        self.mean_return = statistics.fmean(self.recent_returns) if enough else None
 
     def _with_log_probs(self, rollout: Rollout, steps: list[Step]) -> tuple[Rollout, Measurement]:
         """Fills in the rollout's masks and log-probabilities, and measures its draws."""
@@ -376,7 +392,7 @@ class Collector:
             )
         tables = heads.log_tables(outputs, masks)
         log_probs = heads.log_prob(tables, actions)
-        measured = self.audit.measure(tables, actions)
+        measured = self.audit.measure(tables, actions, masked=masks is not None)
         drew_masked = bool(measured.found)
         if (claimed := _stack([step.draws[name].claimed_log_probs for step in steps])) is not None:
             measured.found.extend(self.audit.compare_log_probs(claimed, log_probs))
@@ -394,7 +410,8 @@ class Collector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.audit.load_state_dict(state["audit"])
-        self.recent_returns = deque(state["recent"], maxlen=self._window)
+        self.recent_returns.clear()
+        self._add_returns(state["recent"])
 
 
 def _stack(parts: list[Any]) -> torch.Tensor | None:
@@ -437,7 +454,7 @@ def _one_episode_each(runner: Runner, most_steps: int) -> dict[str, torch.Tensor
     }
     playing = torch.ones_like(next(iter(totals.values())), dtype=torch.bool)
     for first in range(0, most_steps, _CHUNK):
-        steps = list(runner.steps(min(_CHUNK, most_steps - first), first))
+        steps = runner.steps(min(_CHUNK, most_steps - first), first)
         for step in steps:
             for name, rewards in step.outcome.rewards.items():
                 totals[name] += rewards.mean(1).where(playing, 0)

@@ -41,6 +41,7 @@ class PPOSettings(RunSettings):
         "reward_scale",
         "sampler",
     )
+    changeable_on_resume = (*RunSettings.changeable_on_resume, "cuda_graph")
 
     num_envs = param.Integer(
         64, bounds=(1, 10**9), label="Environments", doc="Stepped together, by all ranks."
@@ -119,6 +120,9 @@ class PPOSettings(RunSettings):
     )
     start_from = param.String(
         "", label="Start from", doc="A run, or a file of its networks, whose weights to begin with."
+    )
+    cuda_graph = param.Boolean(
+        True, label="CUDA graph", doc="A GPU replays each rollout as one graph, to the same result."
     )
 
     @property

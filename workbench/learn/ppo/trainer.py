@@ -19,6 +19,7 @@ from workbench.envs.adapter import Observation
 from workbench.learn.checks import RESTARTED
 from workbench.learn.learner import InvalidRunError, Learner
 from workbench.learn.ppo import checks
+from workbench.learn.ppo.graph import RolloutGraph
 from workbench.learn.ppo.networks import ActorCritic, RoleModel, load_start_weights, moments
 from workbench.learn.ppo.rollout import (
     Collector,
@@ -77,6 +78,7 @@ class PPO(Learner):
         sampler = load_function(settings.own_sampler) if settings.own_sampler else settings.sampler
         seed = derived_seed(settings.seed, "rank", self.ranks.rank)
         self.runner = Runner(adapter, self.roles, self.backend, seed, sampler)
+        self.graph = RolloutGraph(self.runner, settings, self.backend)
         total_envs = sum(self.ranks.gather(adapter.num_envs))
         self._batch_size = total_envs * settings.rollout_steps
         audits = sum(len(model.heads.groups) or 1 for model in self.roles.values())
@@ -132,8 +134,7 @@ class PPO(Learner):
     def play(self) -> list[Step]:
         """Steps every environment `rollout_steps` times with the current policies."""
         self.prepare(self.runner)
-        count = self.settings.rollout_steps
-        return list(self.runner.steps(count, self.iteration * count))
+        return self.runner.checked(self.graph.steps(), self.iteration * self.settings.rollout_steps)
 
     @torch.no_grad()
     def compute_advantages(self, role: str, rollout: Rollout) -> Batch:
@@ -214,7 +215,9 @@ class PPO(Learner):
                 else:
                     value_loss = value_error(values, mini.returns)
 
-                loss = policy_loss + settings.value_coef * value_loss - entropy_coef * entropy
+                loss = policy_loss + settings.value_coef * value_loss
+                if entropy_coef:  # Else its gradient, which is dear, would only add zeros.
+                    loss = loss - entropy_coef * entropy
                 optimiser.zero_grad()
                 loss.backward()
 
@@ -300,7 +303,8 @@ class PPO(Learner):
             for name, own in roles.items():
                 own[f"{when}_return"], own[f"{when}_error"] = returns[name]
         audited = sum(each.audit.draws for each in self._collectors.values())
-        return {"audited_draws": audited, "ranks": self.ranks.size, "roles": roles}
+        graph = {"graph_replays": self.graph.replays, "why_no_graph": self.graph.why_not}
+        return {"audited_draws": audited, "ranks": self.ranks.size, "roles": roles, **graph}
 
     # Checkpoints. The keys are those of format 1, in which "sight" is the current observation.
 

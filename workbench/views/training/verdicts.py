@@ -70,6 +70,8 @@ def _describe_progress(run: RunFollower, has_broken_sampler: bool) -> Verdict:
         )
         draws = None if has_broken_sampler else status.get("audited_draws")
         audit = f" The sampler passed its audit on {draws:,} draws." if type(draws) is int else ""
+        if why := status.get("why_no_graph"):
+            audit += f" The rollouts were not replayed as a CUDA graph, since {why}."
         if not isinstance(goal := status.get("goal"), int | float):
             return "pass", "Finished.", detail + audit
         detail += f" The goal is {goal:g}.{audit}"
