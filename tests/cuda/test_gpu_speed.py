@@ -1,7 +1,5 @@
 """What makes a GPU fast, as far as it shows without one. Spills are in test_gpu_builds.py."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -108,7 +106,7 @@ def waits_in_a_rollout(**values):
     learner = learner_type(type(settings))(settings)
     learner.play()
     with HostWaits() as waits, waits.operations:
-        assert len(list(itertools.islice(learner.runner.steps(9, 0), 8))) == 8
+        assert len(list(learner.runner.unchecked_steps(8))) == 8
     return waits.seen
 
 

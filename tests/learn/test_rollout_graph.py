@@ -59,8 +59,12 @@ def test_replays_learn_what_plain_rollouts_do(device, values):
     assert (plain.graph.replays, plain.graph.why_not) == (0, "cuda_graph is off")
 
 
-def test_a_users_kernel_with_masks_is_captured_unless_python_steps_it(device, monkeypatch, tmp_path):
-    class Counted(kind := doors(tmp_path)):
+def test_a_users_kernel_with_masks_is_captured_unless_python_steps_it(
+    device, monkeypatch, tmp_path
+):
+    kind = doors(tmp_path)
+
+    class Counted(kind):
         calls = 0
 
         def step(self, actions):

@@ -29,6 +29,7 @@ SHORTER = {
     "train": "--set total_steps=64 --set eval_episodes=4",
 }
 SHORTER_STILL = {
+    "cartpole": "--set num_envs=64",
     "wall-sac": "--set num_envs=64 --set total_steps=4096",
     "catch-offline": "--set episodes=50 --set estimates=no",
     "offline-dqn": "--set estimates=no",
