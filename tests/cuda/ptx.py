@@ -7,6 +7,7 @@ unless they wait at a barrier.
 import ctypes
 import operator
 import re
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,8 @@ _ARITHMETIC = {
     "min": np.fmin,
     "max": np.fmax,
 }
+_BARRIERS = {"bar.warp.sync": 1, "bar.sync": 2}  # A warp's lets its threads go first.
+_MOVE = re.compile(r"(ld|st)(?:\.volatile)?(?:\.(global|shared))?(?:\.nc)?(?:\.v[24])?\.([a-z]\d+)")
 _ATOMICS = {"atom.global.min": np.minimum, "atom.global.add": np.add}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
 _COMPARISONS |= {"ne": lambda a, b: (a < b) | (a > b), "nan": lambda a, b: False}
@@ -44,6 +47,51 @@ _COMPARISONS |= {"ne": lambda a, b: (a < b) | (a > b), "nan": lambda a, b: False
 
 class PtxError(Exception):
     pass
+
+
+class Access(NamedTuple):
+    """One load or store of all the threads that ran it."""
+
+    action: str
+    """Such as "ld.global"."""
+    threads: np.ndarray
+    addresses: np.ndarray
+    width: int
+
+
+class SharedMemory:
+    """That of every block. It refuses races, and reads of what was never written."""
+
+    def __init__(self, blocks):
+        self._blocks, self.size = blocks, 0
+
+    def declare(self, alignment, size):
+        """Returns the address of a new array."""
+        start = -(-self.size // alignment) * alignment
+        self.size = start + size
+        self._bytes = np.full(self._blocks * self.size, -1, np.int16)
+        self._writers, self._readers = np.full((2, len(self._bytes)), -1)  # since their barrier
+        return start
+
+    def access(self, threads, blocks, addresses, kind, value):
+        if addresses.min() < 0 or addresses.max() + kind.itemsize > self.size:
+            raise PtxError("an address lies outside shared memory")
+        at = (blocks.astype(int) * self.size + addresses)[:, None] + range(kind.itemsize)
+        own = threads.astype(int)[:, None]
+        for others in [self._writers] + [self._readers] * (value is not None):
+            if ((others[at] >= 0) & (others[at] != own)).any():
+                raise PtxError("two threads race in shared memory")
+        if value is not None:
+            self._bytes[at], self._writers[at] = value[:, None].view(np.uint8), own
+        elif (self._bytes[at] < 0).any():
+            raise PtxError("shared memory is read before it is written")
+        else:
+            self._readers[at] = own
+        return self._bytes[at].astype(np.uint8).view(kind)[:, 0]
+
+    def synchronise(self, threads):
+        for others in (self._writers, self._readers) if self.size else ():
+            others[np.isin(others, threads.astype(int))] = -1
 
 
 def parse(ptx):
@@ -75,12 +123,13 @@ class Grid:
             "%nctaid.x": 0 * ids + blocks,
         }
         self._arguments, self._spans, self._on = arguments, spans, ids
+        self.shared, self.accesses = SharedMemory(blocks), []
 
     def run(self, code, labels):
         waiting = {0: self._on}  # threads, by their next instruction
         with np.errstate(all="ignore"):
             while waiting:
-                at = min(waiting, key=lambda at: (code[at][1] == "bar.sync", at))
+                at = min(waiting, key=lambda at: (_BARRIERS.get(code[at][1], 0), at))
                 threads = self._on = waiting.pop(at)
                 guard, opcode, operands = code[at]
                 taken = np.ones(len(threads), bool)
@@ -91,35 +140,38 @@ class Grid:
                 if opcode in ("bra", "bra.uni", "ret"):
                     moves = [(at + 1, threads[~taken])]
                     moves += [(labels[label], threads[taken]) for label in operands]
-                elif opcode == "bar.sync":
-                    self._require_whole_blocks()
+                elif opcode in _BARRIERS:
+                    self._pass_barrier(opcode)
                 elif opcode != "membar.gl" and len(self._on):
                     self._execute(opcode, *operands)
                 for to, who in moves:
                     if len(who):
                         waiting[to] = np.concatenate([waiting[to], who]) if to in waiting else who
 
-    def _require_whole_blocks(self):
+    def _pass_barrier(self, opcode):
         blocks = self._registers["%ctaid.x"]
-        if np.isin(blocks, blocks[self._on]).sum() != len(self._on):
-            raise PtxError("some threads of a block miss a barrier")
+        groups = blocks if opcode == "bar.sync" else np.arange(len(blocks)) // 32
+        if np.isin(groups, groups[self._on]).sum() != len(self._on):
+            raise PtxError("some threads miss a barrier")
+        self.shared.synchronise(self._on)
 
     def _execute(self, opcode, out, *inputs):
+        if opcode == ".shared":
+            name, size = re.fullmatch(r"(\w+)\[(\d+)\]", inputs[-1]).groups()
+            return self._set(name, np.array(self.shared.declare(int(inputs[0]), int(size))))
+        if move := _MOVE.fullmatch(opcode):
+            return self._move(move[1], move[2] or "global", _TYPES[move[3]], out, *inputs)
         name, _, suffix = opcode.rpartition(".")
         kind, words = _TYPES.get(suffix), name.split(".")
         if kind is None or "{" in "".join([out, *inputs]):
             return self._packing(opcode, out, *inputs)
-        if name in ("st.global", "st.volatile.global", "st.volatile"):
-            return self._access(out, kind, self._get(inputs[0], kind))
         if name == "ld.param":
             value = self._arguments[int(inputs[0].strip("[]").rpartition("_")[2])].view(kind)
-        elif name in ("ld.global", "ld.global.nc", "ld.volatile.global", "ld.volatile"):
-            value = self._access(inputs[0], kind)
         elif name in _ATOMICS:
-            assert len(set(self._address(inputs[0]))) == 1
-            steps = np.concatenate([self._access(inputs[0], kind)[:1], self._get(inputs[1], kind)])
+            (at,) = np.unique(self._address(inputs[0]))[:, None]
+            steps = np.concatenate([self._global(at, kind), self._get(inputs[1], kind)])
             held = _ATOMICS[name].accumulate(steps, dtype=kind)
-            self._access(inputs[0], kind, np.full(len(self._on), held[-1]))
+            self._global(at, kind, held[-1:])
             value = held[:-1]
         elif name == "shfl.sync.bfly":
             partners = self._on ^ self._get(inputs[1], kind)
@@ -131,6 +183,24 @@ class Grid:
         else:
             value = self._compute(opcode, name, kind, inputs)
         return self._set(out, value)
+
+    def _move(self, action, space, kind, first, second):
+        """Loads or stores one value, or a vector of them."""
+        registers, place = (first, second) if action == "ld" else (second, first)
+        registers, addresses = re.findall(r"[^{},\s]+", registers), self._address(place)
+        if (addresses % (width := len(registers) * kind.itemsize)).any():
+            raise PtxError(f"{place} is misaligned")
+        self.accesses.append(Access(f"{action}.{space}", self._on, addresses, width))
+        for number, register in enumerate(registers):
+            at = addresses + number * kind.itemsize
+            value = self._get(register, kind) if action == "st" else None
+            if space == "global":
+                held = self._global(at, kind, value)
+            else:
+                blocks = self._registers["%ctaid.x"][self._on]
+                held = self.shared.access(self._on, blocks, at, kind, value)
+            if action == "ld":
+                self._set(register, held)
 
     def _compute(self, opcode, name, kind, inputs):
         a, *rest = values = [self._get(operand, kind) for operand in inputs]
@@ -147,6 +217,8 @@ class Grid:
         if name in ("shl", "shr"):  # Like a GPU, NumPy shifts everything out beyond the width.
             count = np.minimum(self._get(inputs[1], _TYPES["u32"]), 64).astype(kind)
             return a << count if name == "shl" else a >> count
+        if name == "bfe" and kind.kind == "u":
+            return a >> rest[0] & (kind.type(1) << rest[1]) - 1
         if name == "bfi":
             field = ((kind.type(1) << rest[2]) - 1) << rest[1]
             return rest[0] & ~field | (a << rest[1]) & field
@@ -195,17 +267,14 @@ class Grid:
         base, _, offset = operand.strip("[]").partition("+")
         return self._get(base, _TYPES["s64"]) + int(offset or 0)
 
-    def _access(self, operand, kind, value=None):
-        addresses = self._address(operand)
-        if (addresses % kind.itemsize).any():
-            raise PtxError(f"{operand} is misaligned")
+    def _global(self, addresses, kind, value=None):
         loaded, left = np.zeros(len(addresses), kind), np.ones(len(addresses), bool)
         while left.any():  # Threads may reach into different tensors.
             first = int(addresses[left.argmax()])
             spans = (s for s in self._spans if s[0] <= first <= sum(s) - kind.itemsize)
             start, size = next(spans, (0, 0))
             if not size:
-                raise PtxError(f"{operand} lies outside every tensor")
+                raise PtxError("an address lies outside every tensor")
             here = left & (start <= addresses) & (addresses <= start + size - kind.itemsize)
             memory = (ctypes.c_char * size).from_address(start)
             memory = np.frombuffer(memory, kind, size // kind.itemsize)

@@ -83,6 +83,11 @@ def test_compiles_without_warnings_or_spills(kernel, architecture):
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
 
 
+def test_the_longest_row_that_a_thread_holds_spills_nothing():
+    kernel = categorical_kernel(63, torch.float64, logits=True, masked=True)
+    test_compiles_without_warnings_or_spills(kernel, "sm_90")
+
+
 @pytest.mark.parametrize("name", KERNEL_ENVS)
 def test_each_launch_of_an_environments_step_compiles_without_warnings_or_spills(name):
     for kernel, _ in workbench.make_env(name, device="cpu")._program.kernels(True, spread=True):

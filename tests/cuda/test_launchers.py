@@ -37,6 +37,7 @@ def on_double(tmp_path_factory):
 @pytest.mark.parametrize("launcher", choice.PACKAGES)
 def test_the_gpu_tests_pass(on_double, launcher):
     names = ("many_agents", "profiled_waits", "watch", "watched_graphs", "watched_waits")
+    names += ("page_jobs", "rollout_graph", "watched_scripts")
     for_real_gpus = (f"--ignore=tests/gpu/test_{name}.py" for name in names)
     said = on_double("tests/gpu", *for_real_gpus, launcher=launcher)
     assert re.match(r"\d\d+ passed, 14 skipped", said)

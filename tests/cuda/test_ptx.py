@@ -19,16 +19,25 @@ from workbench.cuda import devices
 from workbench.cuda.backend import NO_FAULT
 from workbench.cuda.cpu import CpuBackend
 from workbench.cuda.entry import ENTRY
+from workbench.cuda.gpu_layout import gpu_layout
 from workbench.cuda.launch import Control, Launch
 from workbench.cuda.nvrtc import compile_kernel
 from workbench.envs.kernel.guards import take_kernel
 from workbench.learn.returns import advantages, finished_returns
 from workbench.samplers.catalogue import BROKEN, PLAIN
+from workbench.samplers.categorical import categorical_kernel
 from workbench.samplers.gallery import GallerySampler
 from workbench.samplers.gaussian import SQUASHES
 
 BLOCK, ROWS = 32, 150  # several blocks, and the last is not full
 MOST_BLOCKS = 3  # so that they take several turns
+# Each width of a piece, with and without padding, and with one row for a thread or four.
+SHORT_ROWS = [
+    *((width, torch.float32, False) for width in (1, 4, 64)),
+    *((width, torch.float32, True) for width in (2, 8, 18)),
+    (3, torch.float64, False),
+    (20, torch.float64, True),
+]
 TYPES = {"q": np.int64, "P": np.int64, "i": np.int32, "f": np.float32}
 
 
@@ -45,18 +54,21 @@ class InterpretedBackend(CpuBackend):
 
     def __init__(self):
         super().__init__()
-        self.tensors, self.executed = {}, set()
+        self.tensors, self.executed, self.accesses = {}, set(), []
         self._mailbox = torch.full((2,), NO_FAULT)
 
     def runner(self, kernel, count):
         def run(count, control, *values):
             self.executed.add(kernel)
-            blocks = min(max(-(-count * kernel.gpu_threads_per_item // BLOCK), 1), MOST_BLOCKS)
+            layout = gpu_layout(kernel)
+            layout = layout if layout.is_staged else layout._replace(block=BLOCK)
             values = (count, control, *values)
             arguments = [TYPES[c](value) for c, value in zip(kernel.format, values, strict=True)]
             spans = [(at, self.tensors[at].nbytes) for at in values if at in self.tensors]
             spans.append((self._mailbox.data_ptr(), self._mailbox.nbytes))
-            ptx.Grid(blocks, BLOCK, arguments, spans).run(*entries_of(kernel)[ENTRY])
+            grid = ptx.Grid(min(layout.blocks(count), MOST_BLOCKS), layout.block, arguments, spans)
+            grid.run(*entries_of(kernel)[ENTRY])
+            self.accesses += grid.accesses
             fault, self._mailbox[0] = int(self._mailbox[0]), NO_FAULT
             return fault
 
@@ -186,9 +198,43 @@ def test_every_kernel_gives_the_cpus_results():
     assert [kernel for kernel in KERNELS if kernel not in backend.executed] == []
 
 
+def shifted(tensor, by):
+    """A copy that begins so many elements past an aligned address."""
+    return torch.cat([tensor.new_zeros(by), tensor.flatten()])[by:].view_as(tensor)
+
+
+@pytest.mark.parametrize(("width", "dtype", "masked"), SHORT_ROWS)
+def test_short_rows_draw_as_on_the_cpu(width, dtype, masked):
+    """In several turns, and in tiles that are whole, ragged, and not aligned."""
+
+    def draws():
+        sampler = workbench.Sampler(7, "cpu")
+        for count, by, mask_by in ((1, 0, 0), (turn + 161, 0, 0), (161, 1, 0), (128, 0, 3)):
+            rows = uniform(count, width).to(dtype)
+            mask = shifted(rows >= rows.median(-1, keepdim=True).values, mask_by)
+            yield sampler.sample(shifted(rows, by), mask=mask if masked else None).tolist()
+
+    layout = gpu_layout(categorical_kernel(width, dtype, masked=masked))
+    turn = MOST_BLOCKS * layout.block // layout.team * layout.tile
+    expected = list(draws())
+    with interpreted():
+        assert list(draws()) == expected
+
+
+@pytest.mark.parametrize("barrier", [0, 1])
+def test_staged_rows_need_both_of_their_barriers(monkeypatch, barrier):
+    entries = entries_of(categorical_kernel(64))
+    code, labels = entries[ENTRY]
+    place = [at for at, line in enumerate(code) if line[1] == "bar.warp.sync"][barrier]
+    without = [*code[:place], (None, "membar.gl", []), *code[place + 1 :]]
+    monkeypatch.setitem(entries, ENTRY, (without, labels))
+    with pytest.raises(ptx.PtxError, match="race"):
+        test_short_rows_draw_as_on_the_cpu(64, torch.float32, False)
+
+
 def test_the_first_invalid_row_is_reported():
     rows = uniform(ROWS, 5)
-    rows[[70, 140], 2] = torch.nan
+    rows[[70, 102, 140], 2] = torch.nan  # One thread has the first two.
     with interpreted(), pytest.raises(workbench.WorkbenchError, match=r"\b70\b"):
         workbench.Sampler(0, "cpu").sample(rows)
 

@@ -1,17 +1,9 @@
 """Generates the code around a kernel: its loop over a tile, and each backend's entry point."""
 
+from workbench.cuda.gpu_layout import gpu_layout
 from workbench.cuda.signature import C_TYPES, Array, Draws, Kernel, Parameter, Rows, Scalar
 
 ENTRY = "wb_entry"
-GPU_BLOCK = 256
-# Enough to fill any card several times over. Each block costs one atomic on a single address, in
-# `wb::finish`, so the blocks of a larger launch take several turns.
-_MAX_GPU_BLOCKS = 4096
-
-
-def gpu_blocks(kernel: Kernel, count: int) -> int:
-    """How many blocks a launch has. Without items it has one, which advances the counter."""
-    return min(max(-(-count * kernel.gpu_threads_per_item // GPU_BLOCK), 1), _MAX_GPU_BLOCKS)
 
 
 def gpu_source(kernel: Kernel) -> str:
@@ -23,17 +15,21 @@ def gpu_source(kernel: Kernel) -> str:
     )
     generator = "wb::generator_of(wb_control)" if kernel.draws else "{}"
     finish = f"wb::finish<{int(kernel.draws)}, {int(kernel.can_fault)}>(wb_control, wb_count);"
-    threads = kernel.gpu_threads_per_item
+    layout = gpu_layout(kernel)
+    team, tile = layout.team, layout.tile
+    size = f"int(wb_count - wb_item < {tile} ? wb_count - wb_item : {tile})" if tile > 1 else "1"
     return f"""#define WB_WARP_PER_ITEM {int(kernel.warp_per_item)}
-{_shared_source(kernel)}
+#define WB_BLOCK {layout.block}
+#define WB_STAGED_ITEMS {tile * layout.is_staged}
+{_shared_source(kernel, layout.is_staged)}
 extern "C" __global__ void {ENTRY}(wb::Index wb_count, wb::Control* wb_control,
         {_declarations(kernel)}) {{
     const wb::Generator wb_generator = {generator};
-    WB_EACH_TURN(wb_first, wb_count, blockDim.x / {threads}) {{
-        const wb::Index wb_item = wb_first + threadIdx.x / {threads};
+    WB_EACH_TURN(wb_first, wb_count, blockDim.x / {team} * {tile}) {{
+        const wb::Index wb_item = wb_first + threadIdx.x / {team} * {tile};
         if (wb_item < wb_count) {{
             {guard}
-            wb::report(wb_control, wb_tile(wb_item, 1, wb_generator, {_names(kernel)}));
+            wb::report(wb_control, wb_tile(wb_item, {size}, wb_generator, {_names(kernel)}));
         }}
     }}
     {finish if kernel.needs_control else ""}
@@ -73,11 +69,17 @@ WB_EXPORT wb::FirstFault {ENTRY}(const wb_Launch* launch) {{
 """
 
 
-def _shared_source(kernel: Kernel) -> str:
+def _shared_source(kernel: Kernel, staged: bool = False) -> str:
     defines = "".join(f"#define {name} {value}\n" for name, value in kernel.defines)
     items = ", ".join(_item(argument) for argument in kernel.arguments)
     stages = "\n    ".join(filter(None, map(_stage, kernel.arguments)))
     call = f"{kernel.function}(wb_first + wb_j, {items})"
+    if staged:
+        loop = f"return wb::for_each_own(wb_first, wb_size, [&](int wb_j) {{ return {call}; }});"
+    else:
+        loop = (
+            _loop_with_sequel(call, kernel.sequel) if kernel.sequel else _loop(call, kernel.faults)
+        )
     source = f"""{defines}#include "portable.cuh"
 #line 1 "{kernel.source.name}"
 {kernel.read_source()}
@@ -90,7 +92,7 @@ template <class A> struct wb_Same<A, A> {{ static constexpr bool value = true; }
 WB_TILE wb::FirstFault wb_tile(wb::Index wb_first, int wb_size, wb::Generator wb_generator,
         {_declarations(kernel)}) {{
     {stages}
-    {_loop_with_sequel(call, kernel.sequel) if kernel.sequel else _loop(call, kernel.faults)}
+    {loop}
 }}
 """
     if kernel.guard:

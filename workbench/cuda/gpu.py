@@ -11,7 +11,8 @@ from workbench.cuda.backend import NO_FAULT, Backend, Runner
 from workbench.cuda.driver.card import Card
 from workbench.cuda.driver.choice import Loaded
 from workbench.cuda.driver.launcher import Module, Shape, Start
-from workbench.cuda.entry import ENTRY, GPU_BLOCK, gpu_blocks
+from workbench.cuda.entry import ENTRY
+from workbench.cuda.gpu_layout import gpu_layout
 from workbench.cuda.nvrtc import architecture_for, build_cubin
 from workbench.cuda.signature import Kernel
 
@@ -67,7 +68,8 @@ class GpuBackend(Backend):
     def runner(self, kernel: Kernel, count: int) -> Runner:
         if kernel not in self._modules:
             self._modules[kernel] = self.load(build_cubin(kernel, self.architecture), [ENTRY])
-        shape = Shape((gpu_blocks(kernel, count), 1, 1), (GPU_BLOCK, 1, 1))
+        layout = gpu_layout(kernel)
+        shape = Shape((layout.blocks(count), 1, 1), (layout.block, 1, 1))
         return self.in_stream_order(self._modules[kernel].bind(0, kernel.format, shape))
 
     def load(self, cubin: Path, names: Sequence[str]) -> Module:

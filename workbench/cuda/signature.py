@@ -42,8 +42,8 @@ class Array:
 class Rows:
     """A read-only tensor [items, width], of which each call gets its own row.
 
-    With a number for `width` the row is a `wb::Row`, and the CPU vectorises across rows.
-    With the name of a Scalar it is a plain pointer.
+    With a number for `width` the row is a `wb::Row`, the CPU vectorises across rows, and
+    a GPU stages them in shared memory. With the name of a Scalar it is a plain pointer.
     """
 
     name: str
@@ -90,10 +90,6 @@ class Kernel:
     """Roughly in array elements. Small launches stay on one CPU thread."""
     warp_per_item: bool = False
     """On a GPU, so that the loads along a wide row coalesce. See `wb::LANES`."""
-
-    @property
-    def gpu_threads_per_item(self) -> int:
-        return 32 if self.warp_per_item else 1
 
     def read_source(self) -> str:
         text = self.text or self.source.read_text(encoding="utf-8")

@@ -1,4 +1,5 @@
-// The GPU side of the portability header. A tile is one item, run by one thread.
+// The GPU side of the portability header. A tile is one item, run by one thread, unless it is
+// staged: then it is WB_STAGED_ITEMS items, which a warp's threads share out. See gpu_layout.py.
 #pragma once
 
 #define WB_TILE WB_INLINE
@@ -6,7 +7,7 @@
 
 namespace wb {
 
-constexpr int TILE = 1;
+constexpr int TILE = 1, WARP = 32;
 
 WB_INLINE float sqrt(float x) { return __fsqrt_rn(x); }
 WB_INLINE u32 to_bits(float x) { return __float_as_uint(x); }
@@ -14,6 +15,19 @@ WB_INLINE u64 to_bits(double x) { return u64(__double_as_longlong(x)); }
 WB_INLINE float from_bits(u32 x) { return __uint_as_float(x); }
 WB_INLINE double from_bits(u64 x) { return __longlong_as_double(i64(x)); }
 
+WB_INLINE int place_in_warp() { return threadIdx.x % WARP; }
+
+template <int W>
+struct DrawTile {
+    Generator generator;
+    Index first;
+    WB_INLINE DrawTile(Generator generator, Index first, int) : generator(generator), first(first) {}
+    WB_INLINE Draws<W> operator[](int j) const { return draws_of<W>(generator, first + j); }
+};
+
+#if WB_STAGED_ITEMS && defined(__CUDA_ARCH__)
+#include "staged_rows.cuh"
+#else
 // An item's row of an array [items, K].
 template <class T, int K>
 struct Row {
@@ -25,15 +39,24 @@ template <class T, int K>
 struct RowTile {
     const T* row;
     WB_INLINE RowTile(const T* rows, Index first, int) : row(rows + first * K) {}
-    WB_INLINE Row<T, K> operator[](int) const { return {row}; }
+    WB_INLINE Row<T, K> operator[](int j) const { return {row + j * K}; }
 };
 
-template <int W>
-struct DrawTile {
-    Draws<W> draws;
-    WB_INLINE DrawTile(Generator generator, Index first, int) : draws(draws_of<W>(generator, first)) {}
-    WB_INLINE Draws<W> operator[](int) const { return draws; }
-};
+WB_INLINE void await_staging() {}
+#endif
+
+// Runs this thread's items of a staged tile, and returns the first fault among them.
+template <class Run>
+WB_INLINE FirstFault for_each_own(Index first, int size, Run run) {
+    FirstFault fault = NO_FAULT;
+    await_staging();
+    WB_UNROLL
+    for (int turn = WB_STAGED_ITEMS / WARP - 1; turn >= 0; --turn)
+        if (const int j = turn * WARP + place_in_warp(); j < size)
+            if (const Fault evidence = run(j)) fault = u64(first + j) << 32 | evidence;
+    await_staging();  // The next tile overwrites this one.
+    return fault;
+}
 
 template <class Run>
 WB_INLINE void for_each_flagged(const int* flags, int, Run run) {
