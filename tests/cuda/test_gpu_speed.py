@@ -90,7 +90,7 @@ def test_each_load_is_coalesced(work):
 def test_short_rows_are_coalesced_and_meet_in_no_bank(width, dtype, masked):
     assert sectors_fetched(work := sample(128, width, dtype, masked)) == 1
     # A mask whose width is no multiple of 4 is read by the byte, and some of those do meet.
-    assert bank_passes(work) <= (1.6 if masked and width % 4 else 1)
+    assert bank_passes(work) <= (1.3 if masked and width % 4 else 1)
 
 
 def test_rows_that_are_ragged_or_not_aligned_are_coalesced_too():
