@@ -20,18 +20,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from workbench.core.settings import usable_cores
-from workbench.cuda.driver.choice import VARIABLE, installed_launchers
+from workbench.cuda.driver.choice import CTYPES, VARIABLE, installed_launchers
 
 TESTS = Path("tests/gpu")
 FIRST_TESTS = (
-    *("against_cpu", "rollout_graph", "watched_graphs", "page_jobs", "watch", "sac", "offline"),
-    *("watched_scripts", "watched_waits"),
+    *("profile", "against_cpu", "short_rows", "rollout_graph", "watched_graphs", "page_jobs"),
+    *("watch", "sac", "offline"),
 )
 """The most valuable files of tests/gpu, in order. The others follow."""
 LAUNCHER_TESTS = ("against_cpu", "rollout_graph", "plain_kernels")
-"""Those that are repeated with a second launcher."""
+"""Those that are repeated with each of the other launchers."""
+TIMED_TESTS = ("profile",)
+"""Those that read the device's times, which other processes on the card would spoil."""
 PASSED = "passed"
-_TEST_SECONDS, _GRACE_SECONDS = 240, 5
+_GRACE_SECONDS = 5
 
 
 class Part(NamedTuple):
@@ -63,8 +65,10 @@ def list_parts(reports: Path, launchers: Sequence[str]) -> list[Part]:
         file = str(TESTS / f"test_{name}.py")
         arguments = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", file]
         variables = {VARIABLE: launcher, "REQUIRE_GPU": "1", "OMP_NUM_THREADS": "2"}
-        return Part(f"{name} ({launcher})", arguments, _TEST_SECONDS, variables=variables)
+        alone = name in TIMED_TESTS
+        return Part(f"{name} ({launcher})", arguments, 90 if alone else 240, alone, variables)
 
+    others = list(dict.fromkeys([*launchers, CTYPES]))[1:]
     found = sorted(path.stem.removeprefix("test_") for path in TESTS.glob("test_*.py"))
     return [
         workbench("doctor", 60),
@@ -72,7 +76,7 @@ def list_parts(reports: Path, launchers: Sequence[str]) -> list[Part]:
         figures("rows", 2),
         figures("training", 2),
         *map(tests, dict.fromkeys([*FIRST_TESTS, *found])),
-        *(tests(name, launcher) for launcher in launchers[1:] for name in LAUNCHER_TESTS),
+        *(tests(name, launcher) for launcher in others for name in LAUNCHER_TESTS),
         workbench("bench", 120, "--set", "ppo_seeds=0", "--set", "peers=false"),
     ]
 

@@ -16,13 +16,11 @@ pytestmark = pytest.mark.gpu
 GPU = {"device": "cuda"}
 
 
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WORKBENCH_RUNS", str(tmp_path_factory.mktemp("runs")))
-        engine = Engine(workers=2)
-        yield engine
-        engine.close()
+@pytest.fixture
+def engine(runs, launcher):
+    engine = Engine(workers=1)
+    yield engine
+    engine.close()
 
 
 def snapshot_once(job, condition):

@@ -18,11 +18,12 @@ time.sleep(600)
 
 def test_every_file_of_gpu_tests_is_a_part_and_some_are_for_each_launcher(tmp_path):
     parts = gpu_check.list_parts(tmp_path, ["PyCUDA", "cuda-bindings"])
-    files = {"PyCUDA": set(), "cuda-bindings": set()}
+    files = {"PyCUDA": set(), "cuda-bindings": set(), "ctypes": set()}
     for part in parts:
         if "pytest" in part.arguments:
             files[part.variables[gpu_check.VARIABLE]].add(Path(part.arguments[-1]))
     assert set() < files["cuda-bindings"] < files["PyCUDA"] == set(Path("tests/gpu").glob("test_*"))
+    assert files["ctypes"] == files["cuda-bindings"]
     assert len({part.name for part in parts}) == len(parts)
 
 
