@@ -34,6 +34,7 @@ TIMED_TESTS = ("profile",)
 """Those that read the device's times, which other processes on the card would spoil."""
 PASSED = "passed"
 _GRACE_SECONDS = 5
+_stop = threading.Event()
 
 
 class Part(NamedTuple):
@@ -81,7 +82,7 @@ def list_parts(reports: Path, launchers: Sequence[str]) -> list[Part]:
     ]
 
 
-def run_part(part: Part, seconds: float) -> tuple[str, str]:
+def run_part(part: Part, deadline: float) -> tuple[str, str]:
     """Returns how it ended, and what it printed. No process of its group outlives it."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(
@@ -92,16 +93,15 @@ def run_part(part: Part, seconds: float) -> tuple[str, str]:
             env={**os.environ, **part.variables},
             start_new_session=True,
         )
-        try:
-            ending = PASSED if process.wait(seconds) == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            ending = "TIMED OUT"
-            process.send_signal(signal.SIGINT)  # pytest then prints the failures so far
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        while process.poll() is None and time.monotonic() < deadline and not _stop.is_set():
+            time.sleep(0.05)
+        endings = {0: PASSED, None: "STOPPED" if _stop.is_set() else "TIMED OUT"}
+        ending = endings.get(process.poll(), "FAILED")
+        process.send_signal(signal.SIGINT)  # If it still runs, pytest prints the failures so far.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE_SECONDS)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         output.seek(0)
         return ending, output.read()
 
@@ -116,9 +116,9 @@ def run_parts(parts: Sequence[Part], reports: Path, seconds: float, at_once: int
 
     def run(part: Part) -> None:
         start = time.monotonic()
-        if start >= deadline:
+        if start >= deadline or _stop.is_set():
             return
-        ending, printed = run_part(part, min(part.seconds, deadline - start))
+        ending, printed = run_part(part, min(start + part.seconds, deadline))
         heading = f"{ending:<10}{part.name}, in {time.monotonic() - start:.0f} s\n"
         last = printed.strip().splitlines()[-part.shown :]
         with lock, log.open("a") as file:
@@ -146,6 +146,8 @@ def main() -> int:
     parts = list_parts(asked.reports, installed_launchers())
     if not (chosen := [part for part in parts if any(word in part.name for word in asked.only)]):
         parser.error(f"--only matches none of: {', '.join(part.name for part in parts)}")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: _stop.set())
     at_once = min(max(usable_cores() // 2, 1), 8)
     return 0 if run_parts(chosen, asked.reports, asked.seconds, at_once) else 1
 
