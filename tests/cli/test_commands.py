@@ -38,7 +38,7 @@ def test_the_doctor_fails_without_what_was_asked_for(cli):
 
 
 def test_the_doctor_catches_a_kernel_that_gives_wrong_results(monkeypatch):
-    monkeypatch.setattr(DrawSettings, "sampler", "softmax-twice")
+    monkeypatch.setattr(DrawSettings.param.sampler, "default", "softmax-twice")
     report = examine("cpu")
     assert report.findings[0].code == "device.wrong-result"
     assert "Sampled frequencies" in report.findings[0].message

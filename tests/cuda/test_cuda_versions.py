@@ -29,14 +29,21 @@ def wheels_of_both(tmp_path, monkeypatch):
     ("major", "library", "headers"), [(12, "cuda_nvrtc", "curand"), (13, "cu13", "cu13")]
 )
 def test_torchs_own_cuda_comes_first(wheels_of_both, major, library, headers):
-    candidates = list(nvidia_files.nvrtc_candidates(wheels_of_both / "torch", major))
+    candidates = list(nvidia_files.nvrtc_candidates(wheels_of_both / "torch", major, 13))
     assert candidates[0] == wheels_of_both / library / "lib" / f"libnvrtc.so.{major}"
-    assert max(int(path.suffix[1:]) for path in candidates) == major
     assert nvidia_files.include_folders(major)[0] == wheels_of_both / headers / "include"
 
 
 @pytest.mark.parametrize(
-    ("cuda", "message"), [("11.8", "need CUDA 12 or newer"), ("12.8", "nvidia-cuda-nvrtc-cu12")]
+    ("torchs", "drivers", "offered"), [(12, 12, {12}), (11, 13, {12, 13}), (0, 12, {12})]
+)
+def test_no_nvrtc_is_offered_that_the_driver_refuses(wheels_of_both, torchs, drivers, offered):
+    candidates = nvidia_files.nvrtc_candidates(wheels_of_both / "torch", torchs, drivers)
+    assert {int(path.suffix[1:]) for path in candidates} == offered
+
+
+@pytest.mark.parametrize(
+    ("cuda", "message"), [("11.8", "nvrtc-cu12`"), ("12.8", "nvrtc-cu12`"), ("13.0", "nvrtc`")]
 )
 def test_a_missing_nvrtc_is_named_for_torchs_cuda(monkeypatch, cuda, message):
     monkeypatch.setattr(torch.version, "cuda", cuda)

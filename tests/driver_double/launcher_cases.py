@@ -240,9 +240,12 @@ def test_the_gpu_needs_no_host_compiler(monkeypatch, fresh_cards):
     assert workbench.audit("workbench", draws=300_000, device="cuda").device == "cuda"
 
 
-def test_an_old_card_is_refused(double, monkeypatch, fresh_cards):
+def test_an_old_card_or_driver_is_refused(double, monkeypatch, fresh_cards):
     monkeypatch.setattr(double.counter("capability"), "value", 52)
     with pytest.raises(workbench.DeviceError, match=r"capability 5\.2, and the kernels need 6\.0"):
+        workbench.Sampler(0, "cuda")
+    monkeypatch.setattr(double.counter("version"), "value", 11_080)
+    with pytest.raises(workbench.DeviceError, match="driver is too old for CUDA 12"):
         workbench.Sampler(0, "cuda")
 
 

@@ -14,6 +14,7 @@ from workbench.cuda.driver.choice import Loaded, chosen_launcher
 from workbench.cuda.driver.library import driver_version
 from workbench.cuda.eager import require_eager
 from workbench.cuda.launch import Control, Launch
+from workbench.cuda.nvidia_files import OLDEST_CUDA
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel
 
 RANDOM_WORDS = Kernel(
@@ -57,7 +58,10 @@ def cpu_backend() -> Backend:
 
 
 def gpu_backend(index: int | None) -> Backend:
-    driver_version()
+    if driver_version()[0] < OLDEST_CUDA:
+        raise DeviceError(
+            f"The NVIDIA driver is too old for CUDA {OLDEST_CUDA}. Install driver 525 or newer."
+        )
     count, current = gpu.torch_gpus()
     if index is not None and index >= count:
         raise DeviceError(f"There is no GPU {index}: torch sees {count}, numbered from 0.")

@@ -1,6 +1,7 @@
 """Finds NVRTC and CUDA's headers: in NVIDIA's wheels, which torch brings, or else in a toolkit."""
 
 import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -13,22 +14,23 @@ NEWEST_CUDA = 13
 _ONE_FOLDER_FROM = 13  # Earlier wheels each have a folder of their own, and "-cu12" in their name.
 
 
-def nvrtc_candidates(torch_folder: Path, cuda_major: int | None) -> Iterator[Path]:
-    """The NVRTC libraries to try, best first, for a torch that was built for that CUDA version.
+def nvrtc_candidates(torch_folder: Path, torch_major: int, driver_major: int) -> Iterator[Path]:
+    """The NVRTC libraries to try, those of torch's own CUDA first.
 
-    One of a later CUDA is never offered: the driver may refuse what it builds.
+    None is of a later CUDA than both torch's and the driver's, which would refuse what it builds.
     """
-    majors = range(cuda_major or NEWEST_CUDA, OLDEST_CUDA - 1, -1)
+    majors = range(max(torch_major, driver_major, OLDEST_CUDA), OLDEST_CUDA - 1, -1)
     roots = [torch_folder, *_wheels(), Path(sys.prefix), *_toolkits()]
     folders = [root / part for root in roots for part in ("lib", "lib64", "bin")]
-    places = [(major, folder) for folder in folders for major in majors]
-    if cuda_major:
-        places.sort(key=lambda place: -place[0])
-    for major, folder in places:
-        # Some of torch's builds have a copy, with a digest in its name.
-        for pattern in (_nvrtc_name(major), f"libnvrtc-????????.so.{major}"):
-            yield from (path for path in folder.glob(pattern) if "builtins" not in path.name)
-    yield from (Path(_nvrtc_name(major)) for major in majors)  # wherever the system keeps them
+    places = itertools.product([*folders, None], majors)
+    for folder, major in sorted(places, key=lambda place: place[1] != torch_major):
+        name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+        if folder:
+            yield from folder.glob(name)
+            # Some of torch's builds have a copy, with a digest in its name.
+            yield from folder.glob(f"libnvrtc-{'[0-9a-f]' * 8}.so.{major}")
+        else:
+            yield Path(name)  # wherever the system keeps it
 
 
 def include_folders(cuda_major: int = NEWEST_CUDA) -> list[Path]:
@@ -51,10 +53,6 @@ def find_header(name: str, package: str = "nvidia-curand", cuda_major: int = NEW
 
 def wheel_name(package: str, cuda_major: int) -> str:
     return package if cuda_major >= _ONE_FOLDER_FROM else f"{package}-cu{cuda_major}"
-
-
-def _nvrtc_name(major: int) -> str:
-    return f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
 
 
 def _wheels() -> list[Path]:

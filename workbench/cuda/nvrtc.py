@@ -13,6 +13,7 @@ import torch
 
 from workbench.core.errors import DeviceError
 from workbench.cuda.cache import cached_build
+from workbench.cuda.driver.library import driver_version
 from workbench.cuda.entry import gpu_source
 from workbench.cuda.nvidia_files import NEWEST_CUDA, OLDEST_CUDA, nvrtc_candidates, wheel_name
 from workbench.cuda.signature import KERNEL_FOLDER, Kernel
@@ -51,14 +52,11 @@ class Nvrtc(NamedTuple):
 @functools.cache
 def find_nvrtc() -> Nvrtc:
     """Loads the NVRTC that belongs to torch. `cuda-bindings` may be absent, or of another CUDA."""
-    cuda, refusals = torch.version.cuda, []
-    cuda_major = int(cuda.partition(".")[0]) if cuda else None
-    if cuda_major and cuda_major < OLDEST_CUDA:
-        raise DeviceError(
-            f"torch is built for CUDA {cuda}, and the kernels need CUDA {OLDEST_CUDA} or newer. "
-            "Run `pip install --upgrade torch`."
-        )
-    for path in nvrtc_candidates(Path(torch.__file__).parent, cuda_major):
+    torch_major, driver_major = int((torch.version.cuda or "0").partition(".")[0]), NEWEST_CUDA
+    with suppress(DeviceError):  # Kernels can be built without a driver.
+        driver_major = driver_version()[0]
+    refusals = []
+    for path in nvrtc_candidates(Path(torch.__file__).parent, torch_major, driver_major):
         try:
             library = ctypes.CDLL(str(path))
         except OSError as error:
@@ -69,9 +67,10 @@ def find_nvrtc() -> Nvrtc:
         with suppress(OSError):  # NVRTC asks for this by name, and may not look beside itself.
             ctypes.CDLL(str(path.with_name(f"libnvrtc-builtins.so.{found}")))
         return found
+    package = wheel_name("nvidia-cuda-nvrtc", max(torch_major or driver_major, OLDEST_CUDA))
     raise DeviceError(
         f"NVRTC, which compiles kernels for the GPU, did not load ({refusals[0]}). "
-        f"Run `pip install {wheel_name('nvidia-cuda-nvrtc', cuda_major or NEWEST_CUDA)}`."
+        f"Run `pip install {package}`."
     )
 
 
