@@ -54,7 +54,8 @@ class Session:
         self.patches, self.stacks = self.context.patches, Stacks()
         self.set_compiler: Callable[[Any], Any] = lambda compiler: None
         self.has_optimiser = False
-        self._is_idle = self._has_told = False
+        self._has_told = self._has_claimed = False
+        self._is_idle = False
         """Whether it is only a worker of an environment that another process times."""
         self._tracks: dict[int, Track] = {}
         self._numbers: dict[Track, int] = {}
@@ -132,7 +133,8 @@ class Session:
             if self._is_idle:
                 self.sampler.stop()
                 return
-            if track.state == STEPPING and (self.has_optimiser or not self._depth):
+            is_learner = self.has_optimiser or not self._depth
+            if track.state == STEPPING and is_learner and not self._has_claimed:
                 self._claim_environments()
             self.write(track, slice=piece)
             if _current is self:
@@ -142,6 +144,7 @@ class Session:
                 self._environments.adapt(track, piece)
 
     def _claim_environments(self) -> None:
+        self._has_claimed = True
         with suppress(OSError):
             (self._meeting / STEPS_ENVIRONMENTS).touch()
 

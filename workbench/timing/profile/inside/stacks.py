@@ -58,6 +58,7 @@ class Stacks:
         self._numbers: dict[tuple[int, ...], int] = {}
         self._unwritten: dict[str, list[Any]] = {"places": [], "stacks": []}
         self._lock = threading.RLock()
+        self._callers: set[int] = set()
         self.calling_codes: set[int] = set()
         """The ids of the functions that step an environment or update, or call one that does."""
 
@@ -84,10 +85,11 @@ class Stacks:
 
     def number_caller(self, frame: FrameType) -> int:
         """The same, for the stack of a hook."""
-        for caller, _ in traceback.walk_stack(frame):
-            if FRAME_KINDS[caller.f_code.co_filename] in _KEPT:
-                self.calling_codes.add(id(caller.f_code))
-        return self.number(frame)
+        if (number := self.number(frame)) not in self._callers:
+            self._callers.add(number)
+            codes = (caller.f_code for caller, _ in traceback.walk_stack(frame))
+            self.calling_codes |= {id(c) for c in codes if FRAME_KINDS[c.co_filename] in _KEPT}
+        return number
 
     def _place(self, frame: FrameType) -> int:
         code, role = frame.f_code, role_of(frame)

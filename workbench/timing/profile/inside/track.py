@@ -20,7 +20,7 @@ from workbench.timing.profile.records import (
     STEPPING,
 )
 
-_SHORTEST_SLICE, _LONGEST_SLICE, _SLICES_PER_RUN = 0.05, 1.0, 50
+_SHORTEST_SLICE, _LONGEST_SLICE, _SLICES_PER_RUN = 0.05, 1.0, 20
 _WIDTH = len(STATES)
 _CALLERS = {STEPPING: 2, RESETTING: 1, BACKWARD: 3, OPTIMISING: 3}
 """In each slice, the callers of so many of the first calls are noted. Samples find the others."""
