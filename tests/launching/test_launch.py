@@ -9,8 +9,8 @@ import psutil
 from tests.support import lives, wait_until
 from workbench.launching.launch import Ending, Launch, launches_in
 from workbench.runs.follower import RunFollower
-from workbench.views.debug.watch_command import WatchCommand
-from workbench.views.debug.watched_run import WatchedRun, verdict_without_a_run
+from workbench.views.common.scripts.command import WatchCommand
+from workbench.views.common.scripts.run import ScriptRun, verdict_without_a_run
 
 STUBBORN = """
 import os, signal, time
@@ -36,7 +36,7 @@ def watch(runs, code, python=sys.executable):
 
 def ended_run(runs):
     """The only run, once its launch has moved into it."""
-    return WatchedRun(RunFollower(wait_until(lambda: [*runs.glob("*/launch")])[0].parent))
+    return ScriptRun(RunFollower(wait_until(lambda: [*runs.glob("*/launch")])[0].parent))
 
 
 def test_it_has_no_secret_of_the_server_no_input_and_is_no_child(runs, monkeypatch):

@@ -29,7 +29,7 @@ from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.file_browser import FileBrowser, list_folder, typed_path
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
-from workbench.views.timing import TimingView
+from workbench.views.timing.race import TimingView
 from workbench.views.training.verdicts import describe_training
 
 HANGS = "import pathlib, time\npathlib.Path(__file__).with_name('hung').touch()\ntime.sleep(3000)\n"

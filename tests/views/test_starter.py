@@ -11,9 +11,9 @@ from workbench.launching.launch import launches_in
 from workbench.runs.follower import RunFollower
 from workbench.runs.writer import RunWriter
 from workbench.views.common import file_browser
-from workbench.views.debug.source_pane import SourcePane
+from workbench.views.common.scripts.source_pane import SourcePane
 from workbench.views.debug.watched import WatchedSection
-from workbench.views.debug.watched_run import WatchedRun
+from workbench.views.common.scripts.run import ScriptRun
 from workbench.views.export.html_report import HtmlReport
 from workbench.views.links import state_of
 
@@ -66,7 +66,7 @@ def test_without_a_copy_only_the_file_that_ran_is_marked(tmp_path, runs, quoted,
     (script := tmp_path / "train.py").write_text("x = 1\n")
     found = Finding("value.nan", "error", "", "", Where(str(script), 1), {"source": quoted})
     with closing(RunWriter.create(runs, "watch", "train", {"seed": None}, "cpu")) as writer:
-        run, pane = WatchedRun(RunFollower(writer.folder)), SourcePane()
+        run, pane = ScriptRun(RunFollower(writer.folder)), SourcePane()
     pane.display(run, [found])
     assert bool(pane._box.text) == is_shown
     assert ("has changed" in pane._box.shown["remark"]) != is_shown

@@ -15,7 +15,7 @@ from workbench.core.findings import Finding, Report
 from workbench.lessons.goals import Condition
 from workbench.runs.writer import RunWriter
 from workbench.samplers.catalogue import example_source
-from workbench.views.debug.watched_run import verdict_of_watched
+from workbench.views.common.scripts.run import verdict_of_watched
 
 pytestmark = pytest.mark.browser
 

@@ -37,7 +37,7 @@ from workbench.views.private_api import (
 from workbench.views.randomness import RandomnessView
 from workbench.views.runs.view import RunsView
 from workbench.views.sampler import SamplerView
-from workbench.views.timing import TimingView
+from workbench.views.timing.race import TimingView
 from workbench.views.training.view import TrainingView
 from workbench.views.visitors import (
     address,

@@ -16,7 +16,7 @@ from workbench.runs.folder import HEALTH
 from workbench.runs.record import Record, record_of
 from workbench.views.common.layout import beside
 from workbench.views.common.learning_plots import LearningPlots
-from workbench.views.common.output_pane import OutputPane
+from workbench.views.common.scripts.output_pane import OutputPane
 from workbench.views.common.report_pane import without_source
 from workbench.views.common.run_choice import RunChoice
 from workbench.views.common.stack import Stack
@@ -24,11 +24,11 @@ from workbench.views.common.text import Text, Verdict
 from workbench.views.debug.layers import LayerHealth
 from workbench.views.debug.live_curves import LiveCurves
 from workbench.views.debug.sampling import SamplingPlots
-from workbench.views.debug.since import Since
-from workbench.views.debug.source_pane import SourcePane
-from workbench.views.debug.starter import Starter
-from workbench.views.debug.watched_run import (
-    WatchedRun,
+from workbench.views.common.scripts.since import Since
+from workbench.views.common.scripts.source_pane import SourcePane
+from workbench.views.common.scripts.starter import Starter
+from workbench.views.common.scripts.run import (
+    ScriptRun,
     advice_on,
     progress_of,
     verdict_of_watched,
@@ -53,7 +53,7 @@ class WatchedSection:
         self._choice = RunChoice(engine, "Watched run", "The newest", "watch")
         self._starter = None if engine.guest else Starter(self._choice)
         self.linked = {"run": self._choice, **(self._starter.linked if self._starter else {})}
-        self._run: WatchedRun | None = None
+        self._run: ScriptRun | None = None
         self._since: Since | None = None
         self._report: Report | None = None
         self._health: object = None
@@ -93,7 +93,7 @@ class WatchedSection:
         else:
             self._choice.poll()
         if (follower := self._choice.run) is not (self._run and self._run.follower):
-            self._run, self._since = WatchedRun(follower) if follower else None, None
+            self._run, self._since = ScriptRun(follower) if follower else None, None
         try:
             self._draw(self._run)
         except (InputError, *ODD_DATA) as error:
@@ -108,7 +108,7 @@ class WatchedSection:
     def close(self) -> None:
         """Does nothing: a script outlives its tab."""
 
-    def _draw(self, run: WatchedRun | None) -> None:
+    def _draw(self, run: ScriptRun | None) -> None:
         report = run.report() if run else None
         if self._starter:
             self._draw_for_the_host(self._starter, run, report)
@@ -133,7 +133,7 @@ class WatchedSection:
         self._layers_place.show(*[self._layers] if run and self._health else [])
 
     def _draw_for_the_host(
-        self, starter: Starter, run: WatchedRun | None, report: Report | None
+        self, starter: Starter, run: ScriptRun | None, report: Report | None
     ) -> None:
         starter.follow(run)
         launch = starter.launch
@@ -169,7 +169,7 @@ class WatchedSection:
         )
         return self._choice.problem or waiting
 
-    def _draw_changes(self, run: WatchedRun, report: Report) -> None:
+    def _draw_changes(self, run: ScriptRun, report: Report) -> None:
         listed = {entry.folder: entry.label for entry in self._choice.listed}
         is_new = self._since is None and bool(run.folder in listed or run.notes.get("earlier"))
         if is_new:

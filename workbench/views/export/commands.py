@@ -35,7 +35,7 @@ from workbench.views.debug.slices import SlicePlots
 from workbench.views.export.html_report import HtmlReport, command_of, device_of_report
 from workbench.views.randomness import RandomnessView
 from workbench.views.sampler import SamplerView
-from workbench.views.timing import TimingView
+from workbench.views.timing.race import TimingView
 from workbench.views.training.scenes.registry import described
 
 _AUDIT_STEPS = 22

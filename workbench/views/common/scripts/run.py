@@ -15,12 +15,12 @@ from workbench.runs.folder import ORIGIN, REPORT, is_written_here
 from workbench.runs.follower import RunFollower
 from workbench.runs.origin import Origin, read_origin
 from workbench.views.common.text import Verdict
-from workbench.views.debug.watch_command import WatchCommand
+from workbench.views.common.scripts.command import WatchCommand
 
 _IDLE_SECONDS = 60
 
 
-class WatchedRun:
+class ScriptRun:
     """A watched run's folder, with what the page needs to stop it and to repeat it."""
 
     def __init__(self, follower: RunFollower) -> None:

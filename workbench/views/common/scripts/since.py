@@ -12,7 +12,7 @@ from workbench.reporting.html import Element, element, line_button
 from workbench.reporting.results import ODD_DATA
 from workbench.runs.changes import changes_between, with_open_findings
 from workbench.runs.follower import RunFollower
-from workbench.views.debug.watched_run import WatchedRun
+from workbench.views.common.scripts.run import ScriptRun
 
 _LOOKED_AT, _LONGEST_CHAIN, _MOST_LISTED = 50, 6, 12
 _WORDS = {"came": "Came", "went": "Went", "stayed": "Stayed", "unchecked": "Not checked again"}
@@ -24,7 +24,7 @@ _WHY_OPEN = {
 }
 
 
-def earlier_runs(run: WatchedRun, listed: list[Path]) -> Iterator[WatchedRun]:
+def earlier_runs(run: ScriptRun, listed: list[Path]) -> Iterator[ScriptRun]:
     """Gives the run that this one repeats, or else its script's run before; and so on back."""
     while True:
         older = listed[listed.index(run.folder) + 1 :][:_LOOKED_AT] if run.folder in listed else []
@@ -32,7 +32,7 @@ def earlier_runs(run: WatchedRun, listed: list[Path]) -> Iterator[WatchedRun]:
         for folder in (*repeated, *older):
             with suppress(InputError, *ODD_DATA):
                 if (
-                    earlier := WatchedRun(RunFollower(folder))
+                    earlier := ScriptRun(RunFollower(folder))
                 ).script == run.script and earlier.report():
                     break
         else:
@@ -43,7 +43,7 @@ def earlier_runs(run: WatchedRun, listed: list[Path]) -> Iterator[WatchedRun]:
 class Since:
     """A script's run before the shown one, with the findings that were still open after it."""
 
-    def __init__(self, run: WatchedRun, listed: dict[Path, str]) -> None:
+    def __init__(self, run: ScriptRun, listed: dict[Path, str]) -> None:
         """`listed` has the runs' labels, newest first."""
         chain = list(itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN))
         self.run = chain[0] if chain else None

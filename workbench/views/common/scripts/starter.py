@@ -19,9 +19,9 @@ from workbench.runs.origin import run_made_by
 from workbench.views.common.form import FULL_WIDTH
 from workbench.views.common.run_choice import RunChoice
 from workbench.views.common.text import Text, Verdict
-from workbench.views.debug.watch_command import WatchCommand
+from workbench.views.common.scripts.command import WatchCommand
 from workbench.views.debug.watch_form import FIELDS, WatchForm, form_of
-from workbench.views.debug.watched_run import WatchedRun
+from workbench.views.common.scripts.run import ScriptRun
 
 _EMPTY = dict.fromkeys(FIELDS, "")
 _DOUBLE_CLICK_SECONDS = 1.0
@@ -43,7 +43,7 @@ class Starter:
         self.launch: Launch | None = None
         """That of the shown run or, without a run, the one that is shown in its place."""
         self.command: WatchCommand | None = None
-        self._run: WatchedRun | None = None
+        self._run: ScriptRun | None = None
         self._without_a_run: Launch | None = None
         self._own: Launch | None = None
         self._own_run: Path | None = None
@@ -84,7 +84,7 @@ class Starter:
             return run_key(self._own_run)  # It has ended before it was listed.
         return next(iter(keys), "")
 
-    def follow(self, run: WatchedRun | None) -> None:
+    def follow(self, run: ScriptRun | None) -> None:
         """Points the form and the buttons at the shown run."""
         self._run, self.command = run, run.command if run else None
         self.launch = run.launch if run else None if self._choice.chosen else self._without_a_run

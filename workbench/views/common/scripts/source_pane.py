@@ -16,7 +16,7 @@ from workbench.reporting.words import printable
 from workbench.runs.folder import SOURCES, is_written_here
 from workbench.runs.sources import SETTINGS_SUFFIXES, Edits, Source, copy_of, sources_in
 from workbench.views.common.assets import ASSETS
-from workbench.views.debug.watched_run import WatchedRun
+from workbench.views.common.scripts.run import ScriptRun
 
 _QUOTED = "The findings quote their own lines."
 
@@ -36,7 +36,7 @@ class SourcePane:
     def __init__(self) -> None:
         self._box = SourceBox(sizing_mode="stretch_width", margin=(2, 8))  # type: ignore[no-untyped-call]
         self._box.on_msg(self._receive)
-        self._run: WatchedRun | None = None
+        self._run: ScriptRun | None = None
         self._stored: object = None
         self._kept: dict[str, Source] = {}
         self._from_disk: dict[str, Source | None] = {}
@@ -47,7 +47,7 @@ class SourcePane:
         self.edited: list[str] = []
         """The run's files that have changed since it read them."""
 
-    def display(self, run: WatchedRun, findings: list[Finding]) -> None:
+    def display(self, run: ScriptRun, findings: list[Finding]) -> None:
         if run is not self._run:
             self._run, self._asked, self._from_disk = run, None, {}
         if (stored := run.follower.document(SOURCES)) is not self._stored:
@@ -67,7 +67,7 @@ class SourcePane:
         origin = self._run.origin if self._run else None
         return os.path.normpath(Path(origin.folder if origin else "", file or ""))
 
-    def _draw(self, run: WatchedRun) -> None:
+    def _draw(self, run: ScriptRun) -> None:
         blamed: dict[str, list[Finding]] = {}
         for found in self._findings:
             blamed.setdefault(self._whole(found.where.file), []).append(found)
@@ -102,7 +102,7 @@ class SourcePane:
         }
         self._box.param.update(text=text, shown=shown)
 
-    def _text_of(self, run: WatchedRun, file: str, blamed: list[Finding]) -> tuple[str, str]:
+    def _text_of(self, run: ScriptRun, file: str, blamed: list[Finding]) -> tuple[str, str]:
         """Gives the text that ran, or none, and a remark on it."""
         if file not in self._kept and file not in self._from_disk:
             self._from_disk[file] = _unchanged(run, Path(file), blamed)
@@ -120,7 +120,7 @@ class SourcePane:
         return self._box
 
 
-def _unchanged(run: WatchedRun, file: Path, blamed: list[Finding]) -> Source | None:
+def _unchanged(run: ScriptRun, file: Path, blamed: list[Finding]) -> Source | None:
     """Reads a file of which the run has no copy. It must be older, and have the quoted lines."""
     started = -math.inf
     with suppress(KeyError, TypeError, ValueError):

@@ -9,8 +9,8 @@ import panel_material_ui as pmui
 
 from workbench.core.errors import SettingError
 from workbench.views.common.form import CONTROL, more_settings
-from workbench.views.common.script_form import ScriptForm, texts_of
-from workbench.views.debug.watch_command import WatchCommand
+from workbench.views.common.scripts.script_form import ScriptForm, texts_of
+from workbench.views.common.scripts.command import WatchCommand
 
 FIELDS = {
     "script": "the script",
