@@ -1,4 +1,4 @@
-// One file of a watched run, with its blamed lines marked. Source is only ever set as text.
+// One file of a script's run, with its blamed lines marked. Source is only ever set as text.
 const STYLE = `
   .bar { display: flex; gap: 10px; align-items: center; margin: 6px 0 4px; }
   h2 { margin: 0; font-size: 15px; }
@@ -17,6 +17,7 @@ const STYLE = `
   .source > .of-note { --tone: #8a939b; }
   .source > .of-warning { --tone: #e69f00; }
   .source > .of-error { --tone: #d55e00; }
+  .source > .chosen:not(.marked) { --tone: #8a939b; }
   .source > .chosen { outline: 2px solid var(--tone); outline-offset: -2px; }
   .source b { display: block; text-indent: 0; line-height: 1.6; }`
 

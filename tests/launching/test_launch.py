@@ -9,7 +9,8 @@ import psutil
 from tests.support import lives, wait_until
 from workbench.launching.launch import Ending, Launch, launches_in
 from workbench.runs.follower import RunFollower
-from workbench.views.common.scripts.command import WatchCommand
+from workbench.views.common.scripts.command import ScriptCommand
+from workbench.views.common.scripts.tools import WATCH
 from workbench.views.common.scripts.run import ScriptRun, verdict_without_a_run
 
 STUBBORN = """
@@ -31,12 +32,12 @@ def start(runs, code, after=None):
 
 def watch(runs, code, python=sys.executable):
     (runs.parent / "train.py").write_text(code)
-    return WatchCommand([python, "train.py"], runs.parent).start(runs, None, None)
+    return ScriptCommand(WATCH, [python, "train.py"], runs.parent, {}).start(runs, None, None)
 
 
 def ended_run(runs):
     """The only run, once its launch has moved into it."""
-    return ScriptRun(RunFollower(wait_until(lambda: [*runs.glob("*/launch")])[0].parent))
+    return ScriptRun(WATCH, RunFollower(wait_until(lambda: [*runs.glob("*/launch")])[0].parent))
 
 
 def test_it_has_no_secret_of_the_server_no_input_and_is_no_child(runs, monkeypatch):

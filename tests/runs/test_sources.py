@@ -9,6 +9,7 @@ import pytest
 from workbench.runs.follower import RunFollower
 from workbench.runs.sources import MAX_FILE_BYTES, Edits, Source, copy_of, sources_in
 from workbench.views.common.scripts.run import ScriptRun
+from workbench.views.common.scripts.tools import WATCH
 
 
 def test_the_script_its_modules_and_its_settings_are_kept_without_credentials(cli, tmp_path, runs):
@@ -28,7 +29,7 @@ def test_the_script_its_modules_and_its_settings_are_kept_without_credentials(cl
     assert {path: source.text for path, source in sources.items()} == {
         str(tmp_path / name): text for name, text in kept.items()
     }
-    watched = ScriptRun(RunFollower(run))
+    watched = ScriptRun(WATCH, RunFollower(run))
     assert (watched.command.script.arguments[-1], watched.command.folder) == ("***", tmp_path)
 
     edits = Edits()

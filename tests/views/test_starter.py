@@ -14,6 +14,7 @@ from workbench.views.common import file_browser
 from workbench.views.common.scripts.source_pane import SourcePane
 from workbench.views.debug.watched import WatchedSection
 from workbench.views.common.scripts.run import ScriptRun
+from workbench.views.common.scripts.tools import WATCH
 from workbench.views.export.html_report import HtmlReport
 from workbench.views.links import state_of
 
@@ -66,8 +67,8 @@ def test_without_a_copy_only_the_file_that_ran_is_marked(tmp_path, runs, quoted,
     (script := tmp_path / "train.py").write_text("x = 1\n")
     found = Finding("value.nan", "error", "", "", Where(str(script), 1), {"source": quoted})
     with closing(RunWriter.create(runs, "watch", "train", {"seed": None}, "cpu")) as writer:
-        run, pane = ScriptRun(RunFollower(writer.folder)), SourcePane()
-    pane.display(run, [found])
+        run, pane = ScriptRun(WATCH, RunFollower(writer.folder)), SourcePane()
+    pane.display(run, [found], [])
     assert bool(pane._box.text) == is_shown
     assert ("has changed" in pane._box.shown["remark"]) != is_shown
     assert "workbench.watch()" in run.why_not_again()

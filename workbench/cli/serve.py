@@ -36,11 +36,11 @@ def serve(
 ) -> int:
     """Serve the page, and print the link with its token. Port 0 takes any free one.
 
-    Given a watched RUN, it serves the folder that holds it, and the link opens that run.
+    Given a watched or profiled RUN, it serves the folder that holds it, and the link opens that.
     """
     from workbench.engine.pool import shared_engine
     from workbench.lessons.parser import use_lessons
-    from workbench.runs.folder import find_run, read_manifest, runs_folder
+    from workbench.runs.folder import SCRIPT_COMMANDS, find_run, read_manifest, runs_folder
 
     address = "127.0.0.1" if address == "localhost" else address
     _require_safe(address, password, allow_code, no_code)
@@ -48,11 +48,11 @@ def serve(
     query = ""
     if run is not None:
         folder = find_run(run, runs_folder(runs))
-        if read_manifest(folder).get("command") != "watch":
+        if (command := read_manifest(folder).get("command")) not in SCRIPT_COMMANDS:
             raise InputError(
-                f"{run} is no watched run. Use `workbench serve --runs {folder.parent}`."
+                f"{run} is no watched run or profile. Use `workbench serve --runs {folder.parent}`."
             )
-        runs, query = folder.parent, query_of_run(folder)
+        runs, query = folder.parent, query_of_run(folder, command)
     os.environ.pop(_PASSWORD, None)  # Workers have no use for it.
     os.environ["WORKBENCH_RUNS"] = str(runs_folder(runs))
     if no_code or allow_code:

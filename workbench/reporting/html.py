@@ -74,6 +74,8 @@ def table(
 
 def _cell(text: Any) -> Element:
     """Words stay whole. Only what is longer than any word, such as a path, may break anywhere."""
+    if isinstance(text, Element):
+        return element("td", "", text)
     return element("td", "long" if _LONGER_THAN_A_WORD.search(str(text)) else "", prose(text))
 
 
@@ -187,10 +189,10 @@ def _folded_cards(
     return [*map(card, group[:OPEN_CARDS]), element("details", "", label, *map(card, rest))]
 
 
-def line_button(file: str | None, line: int | None) -> Element | None:
+def line_button(file: str | None, line: int | None, words: str = "Show the line") -> Element | None:
     """Returns a button that the page's view of the source answers. Elsewhere it is hidden."""
     place = f'data-file="{escape(printable(str(file)))}" data-line="{escape(str(line or 0))}"'
-    return Element(f'<button class="to-line" {place}>Show the line</button>') if file else None
+    return Element(f'<button class="to-line" {place}>{escape(words)}</button>') if file else None
 
 
 def _card(found: FindingData, to_source: bool) -> Element:

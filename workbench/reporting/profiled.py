@@ -21,6 +21,8 @@ APART = {
     "shutdown": "after training",
 }
 """The kinds of time that are not steady state: the key in `data.apart`, and its words."""
+PROFILE_SECTION = "Profile a script"
+"""Where the page's Timing tab shows profiles, as a link names it."""
 
 _SHOWN_LINES, _SHOWN_WORKERS, _LONGEST_TEXT = 5, 8, 60
 
@@ -77,6 +79,16 @@ class Profile:
         """The length of the steady state."""
         return sum(self.phases.values())
 
+    @property
+    def steps(self) -> float:
+        """How many steps the steady state had, in the `unit`."""
+        return self.seconds * self.steps_per_second
+
+    @property
+    def per_step(self) -> dict[str, float]:
+        """Each phase's seconds for one step."""
+        return {phase: seconds / (self.steps or 1) for phase, seconds in self.phases.items()}
+
 
 def read_profile(data: Mapping[str, Any]) -> Profile | None:
     """Takes a report's `data`. Gives None if that is not a profile's, or is damaged."""
@@ -111,14 +123,19 @@ def _line(stored: Mapping[str, Any]) -> CostlyLine:
     return CostlyLine(file, int(stored["line"]), text, float(stored["seconds"]), phase)
 
 
+def rate_in_words(profile: Profile, device: str) -> str:
+    """Gives a sentence, or nothing without a steady state."""
+    rate = f"{figure(profile.steps_per_second)} {profile.unit} a second"
+    return f"{rate} on {device}, over {_time(profile.seconds)}." * bool(profile.seconds)
+
+
 def facts(report: Mapping[str, Any]) -> str:
     """Gives the rate, the time that stands apart, any caveats and the trace, a line for each."""
     if not (profile := read_profile(report["data"])):
         return ""
     device, lines = report["data"].get("hardware") or report["device"], []
-    if profile.seconds:
-        rate = f"{figure(profile.steps_per_second)} {profile.unit} a second"
-        lines += [f"{report['target']}: {rate} on {device}, over {_time(profile.seconds)}."]
+    if rate := rate_in_words(profile, device):
+        lines += [f"{report['target']}: {rate}"]
     apart = [f"{APART[kind]} {_time(s)}" for kind, s in profile.apart.items() if s >= 0.005]
     lines += [f"Left out: {', '.join(apart)}."] * bool(apart)
     lines += profile.notes

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from workbench.reporting.results import ODD_DATA
+from workbench.reporting.profiled import PROFILE_SECTION
 from workbench.reporting.run_keys import run_key
 from workbench.reporting.words import figure, first_sentence, printable
 
@@ -70,9 +71,10 @@ def trend(data: Mapping[str, Any]) -> str:
     return ""
 
 
-def query_of_run(folder: Path) -> str:
-    """Gives the part of the page's URL that opens the watched run in this folder."""
-    return urlencode({"view": "debug", "run": run_key(folder.resolve())})
+def query_of_run(folder: Path, command: str = "watch") -> str:
+    """Gives the part of the page's URL that opens the watched run, or the profile, in a folder."""
+    view = {"view": "timing", "section": PROFILE_SECTION} if command == "profile" else {"view": "debug"}
+    return urlencode(view | {"run": run_key(folder.resolve())})
 
 
 def page(data: Mapping[str, Any]) -> Page | None:

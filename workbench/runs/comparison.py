@@ -106,7 +106,9 @@ class Comparison:
 
 def _could_show(report: Report, found: Finding, ran_before: set[str]) -> bool:
     """Whether that run would have the finding, if its fault were still there."""
-    if not report.conclusive or report.data.get("state", "finished") != "finished":
+    # A profile makes its checks early, and Ctrl-C is a usual way to end one.
+    ended = ("finished", "interrupted") if report.command == "profile" else ("finished",)
+    if not report.conclusive or report.data.get("state", "finished") not in ended:
         return False
     step, steps = found.evidence.get("optimizer_step"), report.data.get("steps")
     if isinstance(step, int) and isinstance(steps, int) and steps <= step:

@@ -13,14 +13,16 @@ from bokeh.settings import settings
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
-from workbench.views.chooser.view import SubjectView, with_subject_of
+from workbench.views.chooser.view import with_subject_of
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.destination import Destination
 from workbench.views.common.job_view import JobView
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS
-from workbench.views.debug.view import DebugView, View
+from workbench.views.debug.view import DebugView
+from workbench.views.common.sections import SECTION, View
+from workbench.reporting.profiled import PROFILE_SECTION
 from workbench.views.export.buttons import Downloads, Shown
 from workbench.views.guest_queue import Ticket, shared_queue
 from workbench.views.heartbeat import Heartbeat
@@ -37,7 +39,7 @@ from workbench.views.private_api import (
 from workbench.views.randomness import RandomnessView
 from workbench.views.runs.view import RunsView
 from workbench.views.sampler import SamplerView
-from workbench.views.timing.race import TimingView
+from workbench.views.timing.view import TimingTab
 from workbench.views.training.view import TrainingView
 from workbench.views.visitors import (
     address,
@@ -52,7 +54,7 @@ from workbench.views.ways_in import WaysIn
 VIEWS: dict[str, Callable[[Engine], View]] = {
     "Sampler": SamplerView,
     "Randomness": RandomnessView,
-    "Timing": TimingView,
+    "Timing": TimingTab,
     "Training": TrainingView,
     "Debug": DebugView,
     "Runs": RunsView,
@@ -210,11 +212,12 @@ class Views:
 
     def _earlier_state(self, index: int) -> dict[str, str]:
         """Returns a view's state before the reload, with the sampler last chosen in any view."""
-        state = self.link.earlier(list(VIEWS)[index])
-        if not isinstance(self._opened[index], SubjectView):
-            return state
-        is_first = sum(isinstance(view, SubjectView) for view in self._opened.values()) == 1
-        return with_subject_of(state, self.link.earlier(*_SUBJECT_VIEWS) if is_first else {})
+        name, earlier = list(VIEWS)[index], self.link.earlier
+        choosing = [n for n in _SUBJECT_VIEWS if earlier(n).get(SECTION) != PROFILE_SECTION]
+        if name not in choosing:
+            return earlier(name)
+        is_first = sum(list(VIEWS)[opened] in choosing for opened in self._opened) == 1
+        return with_subject_of(earlier(name), earlier(*choosing) if is_first else {})
 
     def _close_views(self) -> None:
         """Closes the views. They reopen when they can, the one in front with the same settings."""

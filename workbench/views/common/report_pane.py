@@ -50,5 +50,5 @@ def without_source(report: Report) -> Report:
         public.append(replace(found, fix=fix, evidence=evidence))
     data = {key: value for key, value in report.data.items() if key != "learning"}
     if report.command == "profile":
-        data |= {"lines": [], "workers": [], "slowness": {}}
+        data |= {"lines": [], "workers": [], "slowness": {}, "trace": ""}
     return replace(report, findings=public, data=data)

@@ -27,6 +27,7 @@ _WHOLE_LABELS = {
     "& .MuiChip-root": {"height": "auto", "minHeight": 24},
 }
 _AUTOMATIC = " "
+_KINDS = {"watch": "watched script", "profile": "profile"}
 
 
 class RunMenu:
@@ -81,6 +82,11 @@ def follow(entry: RunEntry, before: Iterable[object] = ()) -> RunFollower:
         raise InputError(f"{entry.label} cannot be read. {entry.remark}".rstrip()) from None
     run.label = entry.label
     return run
+
+
+def tab_of(command: str) -> str:
+    """Names the tab that has the details of a run of that command."""
+    return {"watch": "Debug", "profile": "Timing"}.get(command, "Training")
 
 
 def why_missing(key: str, guest: bool) -> str:
@@ -167,8 +173,8 @@ class RunChoice:
     def _follow(self, is_other: bool) -> None:
         before, self.run, self.problem = self.run, None, None
         if self.entry and self.entry.command and self._command not in ("", self.entry.command):
-            detail = f"{self.entry.label} is in the Training tab."
-            self.problem = "warn", "That run is no watched script.", detail
+            detail = f"{self.entry.label} is in the {tab_of(self.entry.command)} tab."
+            self.problem = "warn", f"That run is no {_KINDS[self._command]}.", detail
         elif self.entry:
             try:
                 self.run = follow(self.entry, [before])

@@ -14,8 +14,7 @@ from workbench.runs.record import Record
 from workbench.views.common.form import CONTROL, FULL_WIDTH
 from workbench.views.common.layout import beside
 from workbench.views.common.report_pane import ReportPane
-from workbench.views.common.stack import Stack
-from workbench.views.common.text import Text
+from workbench.views.common.sections import Section, Sections
 from workbench.views.common.validity import in_place_of_result
 from workbench.views.debug.files import FileSection
 from workbench.views.debug.watched import WatchedSection
@@ -105,66 +104,18 @@ class EnvSection:
         return beside([*self._inputs.values(), self._button], [self._report])
 
 
-class View(Protocol):
-    """What the page needs from each tab, and the Debug tab from each section."""
-
-    def refresh(self) -> None: ...
-    def close(self) -> None: ...
-    def __panel__(self) -> Any: ...
-
-
-SECTIONS: dict[str, Callable[[Engine], View]] = {
-    "Watched scripts": WatchedSection,
-    "Files": FileSection,
-    "Environments": EnvSection,
-}
-_PURPOSES = {
-    "Watched scripts": "Run your training script, and find the line where it goes wrong.",
-    "Files": "Inspect tensors, a rollout, a dataset or a log.",
-    "Environments": "Check that your environment resets, steps and ends as it says.",
+SECTIONS = {
+    "Watched scripts": Section(
+        WatchedSection, "Run your training script, and find the line where it goes wrong."
+    ),
+    "Files": Section(FileSection, "Inspect tensors, a rollout, a dataset or a log."),
+    "Environments": Section(
+        EnvSection, "Check that your environment resets, steps and ends as it says."
+    ),
 }
 
 
-class DebugView:
-    """Shows one section at a time. Each is built when it is first chosen."""
+class DebugView(Sections):
+    """Opens on watched scripts."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._opened: dict[str, View] = {}
-        self._choice = pmui.RadioButtonGroup(
-            options=list(SECTIONS), size="small", margin=(4, 10, 6, 10), width=480
-        )
-        self._holder, self._purpose = Stack(), Text("hint")
-
-    @property
-    def linked(self) -> dict[str, Any]:
-        section = self._opened.get(str(self._choice.value))
-        return {"section": self._choice, **getattr(section, "linked", {})}
-
-    @property
-    def is_drawing(self) -> bool:
-        return getattr(self._opened.get(str(self._choice.value)), "is_drawing", False)
-
-    def record(self) -> Record | None:
-        return record_of_view(self._opened.get(str(self._choice.value)))
-
-    def refresh(self) -> None:
-        name = str(self._choice.value)
-        if name not in self._opened:
-            self._opened[name] = SECTIONS[name](self._engine)
-        self._opened[name].refresh()
-        self._holder.show(self._opened[name])
-        self._purpose.show(_PURPOSES[name])
-
-    def close(self) -> None:
-        for section in self._opened.values():
-            section.close()
-
-    def __panel__(self) -> pn.viewable.Viewable:
-        top = pn.Row(
-            self._choice,
-            self._purpose,
-            sizing_mode="stretch_width",
-            styles={"align-items": "center"},
-        )
-        return pn.Column(top, self._holder, sizing_mode="stretch_width")
+    sections = SECTIONS

@@ -22,6 +22,7 @@ from workbench.runs.record import Record
 from workbench.runs.writer import versions
 from workbench.views.common.job_view import JobView
 from workbench.views.common.report_pane import without_source
+from workbench.views.common.sections import in_front
 from workbench.views.common.validity import STARTING, in_place_of_result
 from workbench.views.export.csv_file import note, report_series
 from workbench.views.export.html_report import HtmlReport, command_of, device_of_report
@@ -48,6 +49,7 @@ def job_record(status: Status | None) -> Record | None:
 
 
 def record_of_view(view: Any) -> Record | None:
+    view = in_front(view)
     try:
         record: Record | None = view.record() if hasattr(view, "record") else None
     except InputError:  # The view already says that the run is damaged.
@@ -92,7 +94,7 @@ class Downloads:
 
     def html_report(self, name: str, view: Any, layout: Any, query: str) -> HtmlReport:
         record = record_of_view(view)
-        saved = HtmlReport(f"RL workbench: {name}", _device(view, record), self._engine)
+        saved = HtmlReport(f"RL workbench: {name}", _device(in_front(view), record), self._engine)
         saved.add_figures([layout])
         if record is None:
             saved.series = (
@@ -125,7 +127,7 @@ def _is_starting(view: Any) -> bool:
     record = record_of_view(view)
     if record and record.report.reason == " ".join(STARTING[1:]):
         return True
-    return bool(getattr(view, "is_drawing", False))
+    return bool(getattr(in_front(view), "is_drawing", False))
 
 
 def _device(view: Any, record: Record | None) -> str:

@@ -31,7 +31,8 @@ const [name, packed] = cb_obj.tags
 if (!name) return
 const bytes = Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0))
 const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))
-const type = name.endsWith(".csv") ? "text/csv" : "text/html"
+const types = {csv: "text/csv", html: "text/html", json: "application/json"}
+const type = types[name.split(".").at(-1)] ?? "text/plain"
 new Response(stream, {headers: {"Content-Type": type}}).blob().then((file) => {
   const href = URL.createObjectURL(file)
   Object.assign(document.createElement("a"), {href, download: name}).click()

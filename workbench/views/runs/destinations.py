@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from workbench.core.errors import InputError
+from workbench.reporting.profiled import PROFILE_SECTION
 from workbench.runs.entry import DAMAGED, RunEntry
 from workbench.views.common.destination import Destination
 from workbench.views.common.run_picker import MOST_OVERLAYS, NO_OVERLAY
@@ -11,7 +12,9 @@ from workbench.views.training.comparison import MAX_SIDE, by_settings
 
 
 def opening(entry: RunEntry) -> Destination:
-    """A watched script's findings are in Debug, and any other run's curves in Training."""
+    """A watched script's findings are in Debug, a profile in Timing, and the rest in Training."""
+    if entry.command == "profile":
+        return Destination("Timing", {"section": PROFILE_SECTION, "run": entry.key, "against": ""})
     if entry.command == "watch":
         return Destination("Debug", {"section": "Watched scripts", "run": entry.key})
     return Destination("Training", {"run": entry.key, "overlay": NO_OVERLAY, "compare": ""})
@@ -39,8 +42,15 @@ def overlaying(entries: Sequence[RunEntry]) -> Destination:
 
 
 def comparing(entries: Sequence[RunEntry]) -> Destination:
-    """Sorts the runs into two sides, by their settings or, if those are all alike, by age."""
+    """Sorts the runs into two sides, by their settings or, if those are all alike, by age.
+
+    Two profiles are set side by side in Timing instead.
+    """
     _require_several(entries, "compare")
+    if [entry.command for entry in entries] == ["profile"] * 2:
+        before, after = _oldest_first(entries)
+        view, settings, _ = opening(after)
+        return Destination(view, settings | {"against": before.key})
     sides = by_settings(ordered := _oldest_first(entries))
     if len(sides) == 1:
         sides = [ordered[: len(ordered) // 2], ordered[len(ordered) // 2 :]]

@@ -1,4 +1,4 @@
-"""The Timing view."""
+"""The Timing tab's section that races samplers and environments."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""What is known of one watched run: its report, the command that made it, and how that ended."""
+"""What is known of one script's run: its report, the command that made it, and how that ended."""
 
 import os
 from contextlib import suppress
@@ -11,23 +11,26 @@ from workbench.core.findings import Report
 from workbench.launching.launch import Launch
 from workbench.reporting.results import ODD_DATA
 from workbench.reporting.text import place_of
-from workbench.runs.folder import ORIGIN, REPORT, is_written_here
+from workbench.runs.folder import ORIGIN, REPORT, SOURCES, is_written_here
 from workbench.runs.follower import RunFollower
 from workbench.runs.origin import Origin, read_origin
+from workbench.runs.sources import Source, sources_in
 from workbench.views.common.text import Verdict
-from workbench.views.common.scripts.command import WatchCommand
+from workbench.views.common.scripts.command import ScriptCommand
+from workbench.views.common.scripts.tools import Tool
 
 _IDLE_SECONDS = 60
 
 
 class ScriptRun:
-    """A watched run's folder, with what the page needs to stop it and to repeat it."""
+    """A run's folder, with what the page needs to stop it and to repeat it."""
 
-    def __init__(self, follower: RunFollower) -> None:
-        self.folder, self.follower = follower.folder, follower
+    def __init__(self, tool: Tool, follower: RunFollower) -> None:
+        self.tool, self.folder, self.follower = tool, follower.folder, follower
         self._origin: Origin | None = None
         self._notes: dict[str, Any] = {}
         self._read: tuple[object, Report | None] = None, None
+        self._copies: tuple[object, dict[str, Source]] = None, {}
 
     @property
     def origin(self) -> Origin | None:
@@ -48,18 +51,25 @@ class ScriptRun:
 
     @property
     def script(self) -> str:
-        """Names what was watched, in the same way for all of a script's runs."""
+        """Names what ran, in the same way for all of a script's runs."""
         target = str(self.follower.manifest["settings"].get("target"))
         return os.path.normpath(Path(origin.folder if (origin := self.origin) else "", target))
 
     @property
-    def command(self) -> WatchCommand | None:
+    def command(self) -> ScriptCommand | None:
         """The command, with its credentials masked, if the run has kept it."""
         with suppress(*ODD_DATA):
             if origin := self.origin:
                 settings = self.follower.manifest["settings"]
-                return WatchCommand.from_stored(self.notes or settings | origin._asdict())
+                return ScriptCommand.from_stored(self.tool, self.notes or settings | origin._asdict())
         return None
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """The run's copies of the user's files, its script first."""
+        if (stored := self.follower.document(SOURCES)) is not self._copies[0]:
+            self._copies = stored, sources_in(stored)
+        return self._copies[1]
 
     @property
     def is_running(self) -> bool:
@@ -119,7 +129,7 @@ def verdict_of_watched(report: Report) -> Verdict:
 
 
 def verdict_without_a_run(launch: Launch) -> Verdict:
-    """`workbench watch` keeps no run of a command in which nothing could be watched."""
+    """No run is kept of a command in which nothing could be seen."""
     if (ending := launch.ending()) is None:
         return "open", "Stopping." if launch.is_stopping else "Starting.", ""
     if ending.was_stopped:
@@ -127,7 +137,7 @@ def verdict_without_a_run(launch: Launch) -> Verdict:
     _, said, why = f"\n{launch.output()}".rpartition("\nError: ")
     if "started no Python" in why:
         why = f"{why.partition('. The watcher')[0]}. Choose a Python as the Interpreter."
-    return "warn", "Not run.", why if said else "It ended before anything was watched. See Output."
+    return "warn", "Not run.", why if said else "It ended before anything was seen. See Output."
 
 
 def advice_on(report: Report, python: str) -> str:
@@ -140,9 +150,10 @@ def advice_on(report: Report, python: str) -> str:
                 "If the module is your own, check its name and the Working folder."
             )
         if kind in ("EOFError", "BdbQuit") and ("reading a line" in words or not words):
+            name = PurePath(report.target).name
             return (
                 "The script asked for typed input, and the page gives it none. Pass that as "
-                f"Arguments, or run `workbench watch {PurePath(report.target).name}` in a terminal."
+                f"Arguments, or run `workbench {report.command} {name}` in a terminal."
             )
         if found.evidence.get("exit_status") == 2:
             return "Status 2 usually means wrong Arguments. Output has the script's own message."

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -10,7 +10,8 @@ from workbench.core.errors import InputError
 from workbench.core.findings import Finding, Report
 from workbench.reporting.html import Element, element, line_button
 from workbench.reporting.results import ODD_DATA
-from workbench.runs.changes import changes_between, with_open_findings
+from workbench.runs.changes import Changes, changes_between, with_open_findings
+from workbench.runs.entry import RunEntry
 from workbench.runs.follower import RunFollower
 from workbench.views.common.scripts.run import ScriptRun
 
@@ -31,9 +32,8 @@ def earlier_runs(run: ScriptRun, listed: list[Path]) -> Iterator[ScriptRun]:
         repeated = [Path(name)] if (name := str(run.notes.get("earlier") or "")) else []
         for folder in (*repeated, *older):
             with suppress(InputError, *ODD_DATA):
-                if (
-                    earlier := ScriptRun(RunFollower(folder))
-                ).script == run.script and earlier.report():
+                earlier = ScriptRun(run.tool, RunFollower(folder))
+                if earlier.script == run.script and earlier.report():
                     break
         else:
             return
@@ -45,32 +45,48 @@ class Since:
 
     def __init__(self, run: ScriptRun, listed: dict[Path, str]) -> None:
         """`listed` has the runs' labels, newest first."""
-        chain = list(itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN))
+        self._later = run
+        self.earlier = chain = list(itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN))
         self.run = chain[0] if chain else None
         if self.run:
             self.run.follower.label = listed.get(self.run.folder, self.run.folder.name)
         reports = [report for each in reversed(chain) if (report := each.report())]
         self._open = functools.reduce(with_open_findings, reports) if reports else None
 
+    @classmethod
+    def of(
+        cls, run: ScriptRun | None, entries: Sequence[RunEntry], known: "Since | None"
+    ) -> "Since | None":
+        """Looks once for each run, as soon as that is listed or names the run that it repeats."""
+        if known and known._later is run:
+            return known
+        listed = {entry.folder: entry.label for entry in entries}
+        return cls(run, listed) if run and (run.folder in listed or run.notes.get("earlier")) else None
+
     def changes(self, report: Report) -> list[Element | None]:
         if not (self.run and self._open):
             return []
         changes = changes_between(self._open, report)
-        counts = [f"{len(getattr(changes, key))} {key}" for key in ("came", "went", "stayed")]
-        counts += [f"{len(changes.unchecked)} not checked again"] * bool(changes.unchecked)
         state = str(report.data.get("state"))
-        so_far = " so far" * (state == "running")
-        rows = [_row(key, found) for key in _WORDS for found in getattr(changes, key)]
-        more = element("summary", "", f"{len(rows) - _MOST_LISTED} more")
-        rest = element("details", "", more, element("ul", "changes", *rows[_MOST_LISTED:]))
         why = _WHY_OPEN.get(state, "this run did not make their check, or did not get as far")
         remark = f" Those not checked again may still be there: {why}." * bool(changes.unchecked)
         return [
-            element("h2", "", f"Since the run before{so_far}: {', '.join(counts)}"),
-            element("ul", "changes", *rows[:_MOST_LISTED]),
-            rest if len(rows) > _MOST_LISTED else None,
+            *listed_changes(changes, "Since the run before" + " so far" * (state == "running")),
             element("div", "hint", f"The run before is {self.run.follower.label}.{remark}"),
         ]
+
+
+def listed_changes(changes: Changes, title: str) -> list[Element | None]:
+    counts = [f"{len(getattr(changes, key))} {key}" for key in ("came", "went", "stayed")]
+    counts += [f"{len(changes.unchecked)} not checked again"] * bool(changes.unchecked)
+    rows = [_row(key, found) for key in _WORDS for found in getattr(changes, key)]
+    more = element("summary", "", f"{len(rows) - _MOST_LISTED} more")
+    rest = element("details", "", more, element("ul", "changes", *rows[_MOST_LISTED:]))
+    return [
+        element("h2", "", f"{title}: {', '.join(counts)}"),
+        element("ul", "changes", *rows[:_MOST_LISTED]),
+        rest if len(rows) > _MOST_LISTED else None,
+    ]
 
 
 def _row(change: str, found: Finding) -> Element:

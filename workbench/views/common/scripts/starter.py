@@ -1,4 +1,4 @@
-"""Starts, stops and repeats watched scripts from the page, and knows what its form has run."""
+"""Starts, stops and repeats scripts from the page, and knows what its form has run."""
 
 import shlex
 import time
@@ -19,11 +19,11 @@ from workbench.runs.origin import run_made_by
 from workbench.views.common.form import FULL_WIDTH
 from workbench.views.common.run_choice import RunChoice
 from workbench.views.common.text import Text, Verdict
-from workbench.views.common.scripts.command import WatchCommand
-from workbench.views.debug.watch_form import FIELDS, WatchForm, form_of
+from workbench.views.common.scripts.command import ScriptCommand, is_under
+from workbench.views.common.scripts.command_form import CommandForm, form_of
+from workbench.views.common.scripts.tools import Tool
 from workbench.views.common.scripts.run import ScriptRun
 
-_EMPTY = dict.fromkeys(FIELDS, "")
 _DOUBLE_CLICK_SECONDS = 1.0
 _NAMED_FILES = 3
 _IS_RUNNING = "This is running already. Stop and Run again are beside its status."
@@ -37,21 +37,22 @@ class Starter:
     after a reload or a restart, all of it is read from the launch's folder again.
     """
 
-    def __init__(self, choice: RunChoice) -> None:
-        self._choice, self._root, self._form = choice, runs_folder(), WatchForm()
-        self.linked = {name: _LinkedField(self, name) for name in FIELDS}
+    def __init__(self, tool: Tool, choice: RunChoice) -> None:
+        self._choice, self._root, self._form = choice, runs_folder(), CommandForm(tool)
+        self._tool, self._empty = tool, dict.fromkeys(self._form.fields, "")
+        self.linked = {name: _LinkedField(self, name) for name in self._form.fields}
         self.launch: Launch | None = None
         """That of the shown run or, without a run, the one that is shown in its place."""
-        self.command: WatchCommand | None = None
+        self.command: ScriptCommand | None = None
         self._run: ScriptRun | None = None
         self._without_a_run: Launch | None = None
         self._own: Launch | None = None
         self._own_run: Path | None = None
         self._followed: object = None
-        self._shown = _EMPTY
+        self._shown = self._empty
         """The form's texts that stand for the shown run."""
         self._from_a_link: dict[str, str] = {}
-        self._as_linked = _EMPTY
+        self._as_linked = self._empty
         self._refusal: tuple[dict[str, str], str] = {}, ""
         self._pressed_at = -_DOUBLE_CLICK_SECONDS
         self._start = pmui.Button(
@@ -73,9 +74,8 @@ class Starter:
             return ""
         newest = self._choice.listed[0].last_start / 1e9 if keys else 0
         own = [self._own] if self._own and self._own.ending() is None else []
-        for launch in own or [
-            each for each in launches_in(self._root)[:1] if each.started > newest
-        ]:
+        later = (each for each in launches_in(self._root) if each.started > newest)
+        for launch in own or (each for each in later if is_under(self._tool, each)):
             self._own_run = run_made_by(launch.folder)
             self._without_a_run = None if self._own_run else launch
             return run_key(self._own_run) if self._own_run else ""
@@ -90,9 +90,9 @@ class Starter:
         self.launch = run.launch if run else None if self._choice.chosen else self._without_a_run
         if self.launch and not run:
             with suppress(*ODD_DATA):
-                self.command = WatchCommand.from_stored(self.launch.notes())
+                self.command = ScriptCommand.from_stored(self._tool, self.launch.notes())
         why_not = run.why_not_again() if run else ""
-        shown = (None if why_not else form_of(self.command)) or _EMPTY
+        shown = (None if why_not else form_of(self.command)) or self._empty
         if (followed := (run and run.folder, shown)) != self._followed:
             if self._choice.chosen or self._form.texts == self._shown:
                 self._form.fill(shown)
@@ -107,8 +107,9 @@ class Starter:
         linked = [f"{name}: {printable(text)}" for name, text in self._from_a_link.items()]
         is_linked = self.is_edited and self._form.texts == self._as_linked
         self._caution.show("\n".join([_CAUTION, *linked]) * is_linked)
-        others = sum(not each.ending() for each in launches_in(self._root)) - self.is_running
-        advice = "To stop one, choose it under Watched run."
+        running = [each for each in launches_in(self._root) if not each.ending()]
+        others = sum(is_under(self._tool, each) for each in running) - self.is_running
+        advice = f"To stop one, choose it under {self._tool.menu}."
         said = [_IS_RUNNING] * self._runs_the_form
         said += [f"Also running: {counted(others, 'script')}. {advice}"] * (others > 0)
         self._running.show("\n".join(said))
@@ -150,12 +151,13 @@ class Starter:
             return "warn", "Not run.", self._refusal[1]
         if self._names_another_script:
             name = printable(Path(texts["script"]).name)
-            return "open", "Not run yet.", f"Press Start to watch `{name}`."
+            return "open", "Not run yet.", f"Press Start to {self._tool.name} `{name}`."
         changed = [f"`{printable(Path(path).name)}`" for path in edited_files]
         if (more := len(changed) - _NAMED_FILES) > 0:
             changed[_NAMED_FILES:] = [counted(more, "other file")]
         if self.is_edited:
-            changed += [words for name, words in FIELDS.items() if texts[name] != self._shown[name]]
+            fields = self._form.fields.items()
+            changed += [words for name, words in fields if texts[name] != self._shown[name]]
         advice = f" Press {button}." * bool(button)
         detail = f"Changed since this run began: {', '.join(changed)}.{advice}"
         return ("warn", "Out of date.", detail) if changed else None
@@ -174,7 +176,7 @@ class Starter:
         stored = None if self._shown["script"] else self.command
         self._launch(stored, self.launch if self.is_running else None)
 
-    def _launch(self, stored: WatchCommand | None, replaced: Launch | None) -> None:
+    def _launch(self, stored: ScriptCommand | None, replaced: Launch | None) -> None:
         """Starts the `stored` command or else the form's, once `replaced` has been stopped."""
         if time.monotonic() - self._pressed_at < _DOUBLE_CLICK_SECONDS:
             return
@@ -209,7 +211,7 @@ class Starter:
     def take_from_link(self, name: str, text: str) -> None:
         """Fills in the form, and starts nothing. What a link leaves out is empty."""
         self._from_a_link[name] = text
-        self._form.fill(_EMPTY | self._from_a_link)
+        self._form.fill(self._empty | self._from_a_link)
         self._as_linked, self._choice.is_due = self._form.texts, True
 
     def __panel__(self) -> pn.viewable.Viewable:

@@ -1,0 +1,1 @@
+"""The Timing tab: races of samplers and environments, and profiles of scripts."""
