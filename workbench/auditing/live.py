@@ -86,8 +86,11 @@ class DrawingJob(Job):
             return
         self._affordable_rounds = int(rounds * SLICE_SECONDS / (time.perf_counter() - start))
         self.draws += rounds
+        findings = self.count(actions)
+        if isinstance(self.subject, ContinuousSubject):
+            findings = list(map(self.subject.without_bins, findings))
         # A sequential test rejects for good: its alarm is not taken back.
-        self._findings = list(map(self.subject.explain, self.count(actions))) or self._findings
+        self._findings = list(map(self.subject.explain, findings)) or self._findings
 
     def close(self) -> None:
         self.subject.close()
@@ -300,7 +303,11 @@ class RandomnessJob(DrawingJob):
                 "randomness", [*STREAM_CHECKS, BIAS], conclusive=bound <= CONCLUSIVE_CORRELATION
             ),
             summary=f"{self.draws_so_far}, "
-            f"no two correlate by more than {min(bound, 1):.2g}, as chance allows.",
+            + (
+                f"no two correlate by more than {bound:.2g}, as chance allows."
+                if bound < 1
+                else "any correlation could still be chance."
+            ),
             shape=self.shape,
             draws=self.draws,
             raster=self._raster.T.copy(),

@@ -21,6 +21,13 @@ from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_
 
 _BIAS_FIX = "Compare the seen and target rows in the evidence; check how the uniform is mapped."
 
+_ROW_FIX = "Check that the sampler is given probabilities, not logits, and reads its own row."
+
+_STUCK_FIX = (
+    "No thread has ever changed its action. Look for an argmax, a generator that is seeded again "
+    "in each call, or a state that is not stored."
+)
+
 _TAIL_FIX = (
     "Keep the noise and the sums in float32 or better, and do not clamp or cut small probabilities."
 )
@@ -111,11 +118,12 @@ class Frequencies:
         env, agent, action = at = worst_index(possible)
         seen, wanted = float(self.counts[at] / self.draws), float(self.expected_probs[at])
         threads = int((self.deviations.max(-1) >= 1).sum())
+        is_stuck = bool((self.counts.max(-1) == self.draws).all())
         return BIAS.error(
             f"Environment {env}, agent {agent} drew action {action} with frequency {seen:.4g}; "
             f"its target is {wanted:.4g}. {threads:,} of {self.strays.size:,} threads lie "
             "outside the band that chance allows.",
-            "Check that the sampler is given probabilities, not logits, and reads its own row.",
+            _STUCK_FIX if is_stuck else _ROW_FIX,
             Where(index=at),
             {"seen": seen, "target": wanted, "draws": self.draws, "threads": threads},
         )

@@ -26,6 +26,10 @@ from workbench.core.findings import Finding
 from workbench.samplers.checks import BIAS, DUPLICATE, OUT_OF_RANGE, SERIAL, TAIL
 
 _SLIGHT = 0.004
+_NOISE_FIX = (
+    "The second argument is log_std, not std. Use mean + exp(log_std) × a float32 standard normal, "
+    "and check kind, low and high."
+)
 
 
 class ContinuousSubject(Subject):
@@ -125,21 +129,33 @@ class ContinuousSubject(Subject):
         body = slice(len(TAIL_EDGES) // 2, -len(TAIL_EDGES) // 2)
         # What cut tails lose, the body gains; so a slight excess there is still the tails' doing.
         tails_only = off.sum() > off[body].sum() and (errors * off).max() <= _SLIGHT
-        count, total, squares = self._sums
-        mean = total / max(count, 1)
-        deviation = math.sqrt(max(0, squares / max(count, 1) - mean**2))
         return (TAIL if tails_only else BIAS).error(
-            f"The {'tails are' if tails_only else 'noise is'} not Gaussian as asked. Less the mean "
-            f"and over the deviation, the noise has mean {mean:.3g} and deviation {deviation:.3g}; "
-            f"a standard normal has 0 and 1. The farthest of {int(count):,} draws is "
-            f"{self._farthest:.3g}.",
-            "Use mean + exp(log_std) × a float32 standard normal, and check kind, low and high.",
+            self._not_gaussian("tails are" if tails_only else "noise is"),
+            _NOISE_FIX,
             evidence={
                 "largest": float(errors.max()),
                 "seen": pooled.seen[0].tolist(),
                 "target": pooled.expected_probs[0].tolist(),
             },
         )
+
+    def _not_gaussian(self, what: str) -> str:
+        count, total, squares = self._sums
+        mean = total / max(count, 1)
+        deviation = math.sqrt(max(0, squares / max(count, 1) - mean**2))
+        return (
+            f"The {what} not Gaussian as asked. Less the mean and over the deviation, the noise "
+            f"has mean {mean:.3g} and deviation {deviation:.3g}; a standard normal has 0 and 1. "
+            f"The farthest of {int(count):,} draws is {self._farthest:.3g}."
+        )
+
+    def without_bins(self, finding: Finding) -> Finding:
+        """Restates a finding about the bins' counts, which would call each bin an action."""
+        if finding.code == OUT_OF_RANGE.code:
+            return self._out_of_range()
+        if finding.code == BIAS.code:
+            finding = BIAS.error(self._not_gaussian("noise is"), _NOISE_FIX)
+        return self.reword(finding)
 
     def reword(self, finding: Finding) -> Finding:
         """Adds what the statistics cannot know: about components and Ornstein–Uhlenbeck noise."""
@@ -162,6 +178,9 @@ class ContinuousSubject(Subject):
         extreme, _ = self.bind_call(given, shape)()
         if self._allowed(extreme.double()).all() and not seen.strays.any():
             return None
+        return self._out_of_range()
+
+    def _out_of_range(self) -> Finding:
         outside = f", or outside {list(self.bounds)}" if self.bounds else ""
         fix = "Squash or clip after adding the noise, and keep logarithms away from 0."
         return OUT_OF_RANGE.error(f"Some actions are not finite{outside}.", fix)

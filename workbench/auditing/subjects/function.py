@@ -61,8 +61,16 @@ class FunctionSubject(Subject):
         if takes_one and _required_parameters(function) == 2:
             raise SettingError(
                 "kind",
-                "the function takes two arguments. For fn(mean, log_std), set kind to gaussian, "
+                "The function takes two arguments. For fn(mean, log_std), set kind to gaussian, "
                 "tanh, softsign or ou; for fn(probs, mask), turn on mask.",
+            )
+        if not takes_one and _takes_only_one(function):
+            if settings.sampler_kind == "categorical":
+                raise SettingError("mask", "The function takes one argument, so turn off mask.")
+            raise SettingError(
+                "kind",
+                f"The function takes one argument, but {settings.sampler_kind} is "
+                "fn(mean, log_std). For fn(probs), set kind to categorical.",
             )
 
     @property
@@ -246,6 +254,15 @@ def _required_parameters(function: Callable[..., Any]) -> int | None:
     except (TypeError, ValueError):
         return None
     return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+
+def _takes_only_one(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    positional = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
+    return len(positional) == 1 and positional[0].kind != inspect.Parameter.VAR_POSITIONAL
 
 
 class _TooSlow(BaseException):
