@@ -66,6 +66,12 @@ def test_sampler_drills_in_and_takes_targets(tab):
     tab.type("Target", "left;right\n0,25;0,75\n")
     tab.sees("on one thread")
     wait_until(lambda: tab.data(BARS)[0]["target"] == [0.25, 0.75])
+    area = tab.control("Target").locator("textarea").first
+    area.fill("(1, 1) (1, 3)")
+    hint = area.evaluate("area => getComputedStyle(area.parentElement, '::after').content")
+    assert "Shift+Enter" in hint
+    area.press("Shift+Enter")
+    tab.sees("each of 2 threads")
     tab.type("Agents", "2000")
     tab.sees("each of 2,000 threads")
 

@@ -16,6 +16,19 @@ from workbench.views.visitors import may_run_code
 
 FULL_WIDTH: dict[str, Any] = {"sizing_mode": "stretch_width", "margin": (7, 4)}
 CONTROL: dict[str, Any] = {"size": "small", "css_classes": ["control"], **FULL_WIDTH}
+TEXT_AREA = {
+    "& textarea": {"fontFamily": "monospace", "fontSize": 12},
+    # Here Enter only starts a line. The hint takes no room, lest a button move as it is clicked.
+    "& .MuiInputBase-root:focus-within::after": {
+        "content": '"To apply: Shift+Enter, or click away"',
+        "position": "absolute",
+        "right": 8,
+        "bottom": 2,
+        "fontSize": 11,
+        "lineHeight": 1,
+        "color": "text.secondary",
+    },
+}
 _COMPACT = {"& input": {"padding": "6px 14px"}}  # as high as a Select
 _HALF_ROW_LETTERS, _EMPTY_HALF_ROW_LETTERS = 14, 11  # An empty field's label is larger.
 
@@ -199,7 +212,7 @@ def _widget(field: Any, value: Any, description: str) -> Any:
             value=value,
             rows=6,
             max_length=MAX_TABLE_CHARACTERS + 1,
-            sx={"& textarea": {"fontFamily": "monospace", "fontSize": 12}},
+            sx=TEXT_AREA,
             **common,
         )
     # Numbers are typed as text: a number input would silently clamp or drop a wrong one.

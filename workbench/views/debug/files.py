@@ -20,7 +20,7 @@ from workbench.reporting.results import contents_in_full, tables_in_full
 from workbench.runs.record import Record
 from workbench.views.common.file_choice import FileChoice
 from workbench.views.common.followed_logs import open_in_training
-from workbench.views.common.form import CONTROL, FULL_WIDTH, help_of
+from workbench.views.common.form import CONTROL, FULL_WIDTH, TEXT_AREA, help_of
 from workbench.views.common.layout import beside
 from workbench.views.common.linked import Linked
 from workbench.views.common.log_curves import LogCurves
@@ -62,7 +62,7 @@ class FileSection:
             label="Or paste gdb's output, CSV or JSON",
             rows=3,
             max_length=MAX_PASTED_CHARACTERS + 1,
-            sx={"& textarea": {"fontFamily": "monospace", "fontSize": 12}},
+            sx=TEXT_AREA,
             **CONTROL,
         )
         self._paste.param.watch(self._pasted, "value")
