@@ -113,12 +113,15 @@ def test_a_file_is_browsed_to_followed_as_it_is_saved_and_kept(visit, start_serv
     tab.sees(r"^Audit failed\.")
 
     save(helper, "POWER = \n")
-    tab.sees(r"^Not run\..*helper.py, line 1")
+    tab.sees(r"^Not run\..*invalid syntax at .*helper.py, line 1")
     expect(tab.page.locator(".verdict:visible")).to_have_count(1)
     save(helper, "POWER = 1\n")
     tab.sees(r"^Auditing\.")
     tab.press("Stop the audit")
     tab.sees("Not covered: shared or repeating streams")
+
+    save(mine, CODE.replace("0.5", "1").replace("probs", "rows"))
+    expect(tab.control("Function").get_by_role("combobox")).to_have_text("warm(rows)")
 
     tab.type("Timeout", "77.5")
     tab.open("Randomness", "stream of its own")

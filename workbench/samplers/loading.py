@@ -91,6 +91,8 @@ def describe(error: BaseException) -> str:
 
 def describe_with_line(error: BaseException) -> str:
     where = users_line(error)
+    if isinstance(error, SyntaxError) and where.file:  # Its own text has the place too.
+        error = type(error)(error.msg)
     return describe(error) + (f" at {where.file}, line {where.line}" if where.file else "")
 
 

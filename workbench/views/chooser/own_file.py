@@ -91,6 +91,7 @@ class OwnFile:
             self._menu.param.update(
                 label=self._noun.title(), options=options, value=choice.function
             )
+            self._menu.param.trigger("value")  # The browser knows the value by its label.
             self._menu_holder.objects = [self._menu] if labels or choice.function else []
         self._is_showing = False
 
