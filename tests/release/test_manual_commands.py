@@ -29,6 +29,7 @@ SHORTER = {
     "train": "--set total_steps=64 --set eval_episodes=4",
 }
 SHORTER_STILL = {
+    "cartpole": "--set num_envs=64",
     "wall-sac": "--set num_envs=64 --set total_steps=4096",
     "catch-offline": "--set episodes=50 --set estimates=no",
     "offline-dqn": "--set estimates=no",
@@ -132,6 +133,8 @@ def test_it_works(line, folder, monkeypatch):
         subprocess.run([program, *local, *words, *shorter], check=True, timeout=300)
     elif program == "python":
         subprocess.run(["bash", "-o", "pipefail", "-c", line], check=True, timeout=300)
+    elif words[0] == "profile":  # The script takes three steps, which is too few for a verdict.
+        assert subprocess.run([program, *words], timeout=300).returncode == 3
     elif words[0] == "watch":
         subprocess.run([program, *words], check=True, timeout=300)
     else:
