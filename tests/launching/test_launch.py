@@ -10,8 +10,8 @@ from tests.support import lives, wait_until
 from workbench.launching.launch import Ending, Launch, launches_in
 from workbench.runs.follower import RunFollower
 from workbench.views.common.scripts.command import ScriptCommand
-from workbench.views.common.scripts.tools import WATCH
 from workbench.views.common.scripts.run import ScriptRun, verdict_without_a_run
+from workbench.views.common.scripts.tools import WATCH
 
 STUBBORN = """
 import os, signal, time

@@ -11,10 +11,10 @@ from workbench.launching.launch import launches_in
 from workbench.runs.follower import RunFollower
 from workbench.runs.writer import RunWriter
 from workbench.views.common import file_browser
-from workbench.views.common.scripts.source_pane import SourcePane
-from workbench.views.debug.watched import WatchedSection
 from workbench.views.common.scripts.run import ScriptRun
+from workbench.views.common.scripts.source_pane import SourcePane
 from workbench.views.common.scripts.tools import WATCH
+from workbench.views.debug.watched import WatchedSection
 from workbench.views.export.html_report import HtmlReport
 from workbench.views.links import state_of
 

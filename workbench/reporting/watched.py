@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from workbench.reporting.results import ODD_DATA
 from workbench.reporting.profiled import PROFILE_SECTION
+from workbench.reporting.results import ODD_DATA
 from workbench.reporting.run_keys import run_key
 from workbench.reporting.words import figure, first_sentence, printable
 
@@ -73,7 +73,11 @@ def trend(data: Mapping[str, Any]) -> str:
 
 def query_of_run(folder: Path, command: str = "watch") -> str:
     """Gives the part of the page's URL that opens the watched run, or the profile, in a folder."""
-    view = {"view": "timing", "section": PROFILE_SECTION} if command == "profile" else {"view": "debug"}
+    view = (
+        {"view": "timing", "section": PROFILE_SECTION}
+        if command == "profile"
+        else {"view": "debug"}
+    )
     return urlencode(view | {"run": run_key(folder.resolve())})
 
 

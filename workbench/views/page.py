@@ -13,16 +13,16 @@ from bokeh.settings import settings
 from panel.util.parameters import edit_readonly
 
 from workbench.engine.pool import Engine, shared_engine
+from workbench.reporting.profiled import PROFILE_SECTION
 from workbench.views.chooser.view import with_subject_of
 from workbench.views.common.assets import ASSETS
 from workbench.views.common.browser_store import BrowserStore
 from workbench.views.common.destination import Destination
 from workbench.views.common.job_view import JobView
+from workbench.views.common.sections import SECTION, View
 from workbench.views.common.text import Text
 from workbench.views.common.visible_runs import ALL_RUNS
 from workbench.views.debug.view import DebugView
-from workbench.views.common.sections import SECTION, View
-from workbench.reporting.profiled import PROFILE_SECTION
 from workbench.views.export.buttons import Downloads, Shown
 from workbench.views.guest_queue import Ticket, shared_queue
 from workbench.views.heartbeat import Heartbeat

@@ -1,8 +1,5 @@
 """The Debug tab: a section each for watched scripts, files and environments."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
-
 import panel as pn
 import panel_material_ui as pmui
 
@@ -18,7 +15,7 @@ from workbench.views.common.sections import Section, Sections
 from workbench.views.common.validity import in_place_of_result
 from workbench.views.debug.files import FileSection
 from workbench.views.debug.watched import WatchedSection
-from workbench.views.export.buttons import job_record, record_of_view
+from workbench.views.export.buttons import job_record
 
 _CHECK = "Check it"
 

@@ -1,19 +1,14 @@
 """Two profiles side by side: which is faster, in which phase and line, and what was changed."""
 
-import difflib
-import os
-from collections import Counter
-from collections.abc import Iterator
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import panel as pn
 
 from workbench.core.findings import Report
-from workbench.reporting.html import Element, element, table
+from workbench.reporting.html import table
 from workbench.reporting.profiled import PHASES, Profile
-from workbench.reporting.words import counted, figure, printable
+from workbench.reporting.words import figure, printable
 from workbench.runs.changes import changes_between
 from workbench.runs.entry import RunEntry
 from workbench.runs.sources import Source
@@ -21,12 +16,12 @@ from workbench.views.common.scripts.since import listed_changes
 from workbench.views.common.stack import Stack
 from workbench.views.common.text import Text, Verdict
 from workbench.views.export.html_report import device_of_report
+from workbench.views.timing.edits import edits
 from workbench.views.timing.profile_plots import AFTER, BEFORE, Drawn, PairPlots, step_unit
 from workbench.views.timing.profile_tables import PERCENT, Line, NumberTable
 
 _PARTS = 5
 """A profile's rate is judged to vary as much as it does among this many parts of it."""
-_MOST_FILES, _MOST_DIFFERING_LINES, _MOST_SHOWN_LINES = 5, 300, 40
 
 
 class Side(NamedTuple):
@@ -48,17 +43,25 @@ class Side(NamedTuple):
             return f"{self.entry.label} is still running."
         if self.report.verdict == "fail":
             return f"{self.entry.label} failed, and its figures are those up to then."
-        return f"{self.entry.label} is inconclusive. {self.report.reason}" * bool(self.report.reason)
+        return f"{self.entry.label} is inconclusive. {self.report.reason}" * bool(
+            self.report.reason
+        )
 
 
 def answer(before: Side, after: Side) -> Verdict:
     """Says in a sentence which is faster, and then all that qualifies it."""
     both = {BEFORE: before, AFTER: after}
     old, new = before.profile, after.profile
-    names = "; ".join(f"{side}: {each.entry.label}, on {each.device}" for side, each in both.items())
+    names = "; ".join(
+        f"{side}: {each.entry.label}, on {each.device}" for side, each in both.items()
+    )
     doubts = [each.doubt for each in (before, after) if each.doubt]
     if not (old.steps_per_second and new.steps_per_second):
-        return "open", "Nothing to compare: one has no steady state.", "\n".join([f"{names}.", *doubts])
+        return (
+            "open",
+            "Nothing to compare: one has no steady state.",
+            "\n".join([f"{names}.", *doubts]),
+        )
     if old.unit != new.unit:
         why = f"{BEFORE} counts {old.unit}, and {AFTER} {new.unit}."
         return "warn", "Only their shares can be compared.", "\n".join([why, f"{names}.", *doubts])
@@ -66,7 +69,9 @@ def answer(before: Side, after: Side) -> Verdict:
     times = f"{max(ratio, 1 / ratio):,.2f}"
     speed = f"{times} times {'as fast as' if ratio > 1 else 'as slow as'}"
     rates = f"{figure(new.steps_per_second)} against {figure(old.steps_per_second)} {new.unit}"
-    headline = f"{AFTER} is {'as fast as' if times == '1.00' else speed} {BEFORE}: {rates} a second."
+    headline = (
+        f"{AFTER} is {'as fast as' if times == '1.00' else speed} {BEFORE}: {rates} a second."
+    )
     (low, high), (other_low, other_high) = _range_of_rate(old), _range_of_rate(new)
     if low <= other_high and other_low <= high:
         said = "Their rates overlap from one moment to the next, so the difference may be chance."
@@ -112,11 +117,13 @@ class ProfilePair:
             self._phases.clear()
             self._lines.clear()
         self._settings.show_elements(
-            table("What changed in the settings", ["Setting", BEFORE, AFTER], _changed(before, after))
+            table(
+                "What changed in the settings", ["Setting", BEFORE, AFTER], _changed(before, after)
+            )
         )
         if (sources := (before.sources, after.sources)) != self._sources:
             self._sources = sources
-            self._edits.show_elements(*_edits(*sources))
+            self._edits.show_elements(*edits(*sources))
         changes = changes_between(before.report, after.report)
         listed = listed_changes(changes, f"Findings from {BEFORE} to {AFTER}")
         self._findings.show_elements(*listed if any(changes) else ())
@@ -134,12 +141,14 @@ class ProfilePair:
             + [100 * each.phases[phase] / each.seconds for each in (old, new)]
             for phase in PHASES
         ]
-        rows.append(["all", *compared(*(sum(p.per_step.values()) for p in (old, new))), 100.0, 100.0])
+        rows.append(
+            ["all", *compared(*(sum(p.per_step.values()) for p in (old, new))), 100.0, 100.0]
+        )
         shares = {"Share before": PERCENT, "Share after": PERCENT}
         self._phases.show("Phases, before and after", "Phase", costs | shares, rows)
         (was, was_at), (now, now_at) = _costs_of_lines(old), _costs_of_lines(new)
         # A line that is only in one list may be gone, or merely cheap, so it is given no change.
-        lines = sorted(was.keys() | now.keys(), key=lambda key: (-max(was[key], now[key]), key))
+        lines = sorted(was | now, key=lambda key: -max(was.get(key, 0), now.get(key, 0)))
         rows = [[(was_at | now_at)[key], *compared(was.get(key), now.get(key))] for key in lines]
         self._lines.show("Costliest lines, before and after", "Line", costs, rows)
 
@@ -150,9 +159,9 @@ class ProfilePair:
 
 def _costs_of_lines(profile: Profile) -> tuple[dict[str, float], dict[str, Line]]:
     """Gives seconds per step, and places, by the lines' text, which outlasts an edit above them."""
-    costs: dict[str, float] = Counter()  # type: ignore[assignment]
+    costs: dict[str, float] = {}
     for each in profile.lines:
-        costs[each.text] += each.seconds / (profile.steps or 1)
+        costs[each.text] = costs.get(each.text, 0) + each.seconds / (profile.steps or 1)
     return costs, {e.text: Line(e.file, e.line, e.text) for e in reversed(profile.lines)}
 
 
@@ -165,50 +174,10 @@ def _changed(before: Side, after: Side) -> list[list[str]]:
         for side in (before, after)
     )
     return [
-        [printable(text) for text in (name, *(v.get(name, "not given") or "given" for v in (old, new)))]
+        [
+            printable(text)
+            for text in (name, *(v.get(name, "not given") or "given" for v in (old, new)))
+        ]
         for name in old | new
         if old.get(name) != new.get(name)
     ]
-
-
-def _edits(before: dict[str, Source], after: dict[str, Source]) -> Iterator[Element]:
-    """Renders the differences of the two scripts, and of the files in the same place beside them."""
-    if not (before and after):
-        return
-    old, new = _by_place(before), _by_place(after)
-    names = [name for name in old | new if old.get(name) != new.get(name)]
-    yield element("h2", "", "What changed in the code" if names else "The code is the same")
-    for name in names[:_MOST_FILES]:
-        yield element("div", "hint", printable(name or PurePath(next(iter(after))).name))
-        yield _difference(old.get(name), new.get(name))
-    if (more := len(names) - _MOST_FILES) > 0:
-        yield element("div", "hint", f"And {counted(more, 'other file')}.")
-
-
-def _by_place(sources: dict[str, Source]) -> dict[str, Source]:
-    """The script has no name here, so that it is set beside a copy with another."""
-    script = next(iter(sources))
-    home = PurePath(script).parent
-    return {os.path.relpath(p, home) * (p != script): kept for p, kept in sources.items()}
-
-
-def _difference(before: Source | None, after: Source | None) -> Element:
-    if not (before and after):
-        return element("p", "remark", f"Only {BEFORE if before else AFTER} has it.")
-    if before.text is None or after.text is None:
-        return element("p", "remark", "It differs, or changed during a run. No copy was kept.")
-    old, new = before.text.split("\n"), after.text.split("\n")
-    start = len(os.path.commonprefix([old, new]))  # type: ignore[arg-type]
-    end = len(os.path.commonprefix([old[start:][::-1], new[start:][::-1]]))  # type: ignore[arg-type]
-    old, new = old[start : len(old) - end], new[start : len(new) - end]
-    if max(len(old), len(new)) > _MOST_DIFFERING_LINES:
-        return element("p", "remark", f"It differs between lines {start + 1} and {start + len(new)}.")
-    rows = []
-    for kind, i, i_end, j, j_end in difflib.SequenceMatcher(None, old, new).get_opcodes():
-        if kind != "equal":
-            rows += [("went", f"− {start + n + 1:>4}  {old[n]}") for n in range(i, i_end)]
-            rows += [("came", f"+ {start + n + 1:>4}  {new[n]}") for n in range(j, j_end)]
-    if (more := len(rows) - _MOST_SHOWN_LINES) > 0:
-        rows[_MOST_SHOWN_LINES:] = [("", f"… and {counted(more, 'more line')}")]
-    rows = rows or [("", "Only a credential, or the ends of its lines.")]
-    return element("div", "code", *(element("div", kind, text[:300]) for kind, text in rows))

@@ -58,9 +58,13 @@ class NumberTable:
         """`first` heads the rows' names, and `units` has the other headings. Rows past 8 fold."""
         rows = list(rows)
         self._series = table_series(title, list(units), rows, list(units.values()))
-        named = (f"{name}, {unit}" if unit not in ("", PERCENT) else name for name, unit in units.items())
+        named = (
+            f"{name}, {unit}" if unit not in ("", PERCENT) else name for name, unit in units.items()
+        )
         headings = [first, *named]
-        explain = {h: why for h in headings for name, why in _EXPLAINED.items() if h.startswith(name)}
+        explain = {
+            h: why for h in headings for name, why in _EXPLAINED.items() if h.startswith(name)
+        }
         cells = [list(map(_cell, row, ["", *units.values()])) for row in rows]
         more = element("summary", "", f"{len(cells) - _OPEN_ROWS} more")
         rest = table("", headings, cells[_OPEN_ROWS:])
@@ -113,7 +117,9 @@ class ProfileTables:
             (name, *(100 * part / (sum(own.values()) or 1) for part in own.values()))
             for name, own in profile.workers
         )
-        self.workers.show("Each one's own split", "Thread or process", dict.fromkeys(PHASES, PERCENT), workers)
+        self.workers.show(
+            "Each one's own split", "Thread or process", dict.fromkeys(PHASES, PERCENT), workers
+        )
         lines = (
             (Line(file, line, text, file in kept), phase, s, 100 * s / whole if whole else None)
             for file, line, text, s, phase in profile.lines

@@ -44,7 +44,7 @@ _SO_FAR = "These are the figures so far. The trace is saved when it ends, or is 
 _NEXT = "To try a change, edit the script or its arguments, and press Run again."
 _NOTHING = " "
 _LEAST_MARKED_SHARE = 0.02
-_BUTTON = {"size": "small", "margin": (4, 8), "visible": False}
+_BUTTON: dict[str, Any] = {"margin": (4, 8), "visible": False}
 
 
 class ProfileSection(ScriptSection):
@@ -66,12 +66,14 @@ class ProfileSection(ScriptSection):
         self._compare = pmui.Button(
             label="Compare with the profile before",
             icon="compare_arrows",
+            size="small",
             on_click=lambda _: self._set_against(self._key_before()),
             **_BUTTON,
         )
         self._leave = pmui.Button(
             label="Stop comparing",
             variant="outlined",
+            size="small",
             on_click=lambda _: self._set_against(""),
             **_BUTTON,
         )
@@ -79,7 +81,11 @@ class ProfileSection(ScriptSection):
         self._save = self._saver and self._saver.button(
             "Save the trace, for Perfetto", self._capture_trace, **_BUTTON
         )
-        self._answer, self._findings, self._unchecked = Text("verdict"), Text("findings"), Text("findings")
+        self._answer, self._findings, self._unchecked = (
+            Text("verdict"),
+            Text("findings"),
+            Text("findings"),
+        )
         self._tables, self._plots_place = ProfileTables(), Stack()
         self._heading = Text("question")
         saves_as(self._verdict, self._verdict_series)
@@ -96,7 +102,11 @@ class ProfileSection(ScriptSection):
         summary, profile = report.summary(), _profile_in(report)
         rate = rate_in_words(profile, device_of_report(report))
         if report.data.get("state") == "running":
-            return "open", f"Profiling: {rate}" if rate else "Profiling.", _SO_FAR if rate else _WARMING_UP
+            return (
+                "open",
+                f"Profiling: {rate}" if rate else "Profiling.",
+                _SO_FAR if rate else _WARMING_UP,
+            )
         if report.verdict == "fail":
             place = place_of(summary.findings[0])
             said = [f"Start at {place}." * bool(place), f"Until then: {rate}" * bool(rate)]
@@ -108,7 +118,11 @@ class ProfileSection(ScriptSection):
         share = f"The largest phase is {phase}, with {profile.phases[phase] / profile.seconds:.0%}."
         warned = summary.headline * (summary.tone == "warn")
         said = [f"{share} {warned} {summary.reason}".strip(), *profile.notes]
-        return summary.tone, rate, "\n".join(said + [_NEXT] * (not self._guest and not self._against))
+        return (
+            summary.tone,
+            rate,
+            "\n".join(said + [_NEXT] * (not self._guest and not self._against)),
+        )
 
     def labels(self) -> list[Label]:
         whole = self._profile.seconds if self._profile else 0
@@ -151,7 +165,9 @@ class ProfileSection(ScriptSection):
     def _verdict_series(self) -> Any:
         """A CSV file must also say that its numbers are outdated or inconclusive."""
         name = self._run.follower.label if self._run else ""
-        return table_series("Verdict", ["verdict", "detail"], [(name, *self._said[1:])] * bool(name))
+        return table_series(
+            "Verdict", ["verdict", "detail"], [(name, *self._said[1:])] * bool(name)
+        )
 
     # The comparison
 
@@ -159,7 +175,7 @@ class ProfileSection(ScriptSection):
         self._against, self._choice.is_due = key.strip(), True
 
     def _key_before(self) -> str:
-        """Names the script's last profile that has figures, so a crash in between is passed over."""
+        """Names the script's last profile that has figures, passing over a crash in between."""
         for run in self._since.earlier if self._since else ():
             report = run.report()
             if report and (profile := read_profile(report.data)) and profile.seconds:
@@ -201,7 +217,9 @@ class ProfileSection(ScriptSection):
         if entry is None:
             raise InputError(why_missing(self._against, self._guest))
         if entry.key == own.key:
-            raise InputError("That is the profile that is shown. Choose another under Compare with.")
+            raise InputError(
+                "That is the profile that is shown. Choose another under Compare with."
+            )
         if entry.command not in ("", PROFILE.name):
             raise InputError(f"{entry.label} is no profile.")
         if not (self._other and self._other.folder == entry.folder):

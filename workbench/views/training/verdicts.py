@@ -7,8 +7,8 @@ from workbench.runs.folder import REPORT, is_abandoned, latest_start
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import BROKEN
 from workbench.views.common.followed_logs import LogFollower
-from workbench.views.common.text import Verdict
 from workbench.views.common.scripts.run import progress_of
+from workbench.views.common.text import Verdict
 
 _IDLE_SECONDS = 15
 _RESTING = {"paused": "Paused.", "stopped": "Stopped.", "interrupted": "Interrupted."}

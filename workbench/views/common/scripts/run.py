@@ -15,9 +15,9 @@ from workbench.runs.folder import ORIGIN, REPORT, SOURCES, is_written_here
 from workbench.runs.follower import RunFollower
 from workbench.runs.origin import Origin, read_origin
 from workbench.runs.sources import Source, sources_in
-from workbench.views.common.text import Verdict
 from workbench.views.common.scripts.command import ScriptCommand
 from workbench.views.common.scripts.tools import Tool
+from workbench.views.common.text import Verdict
 
 _IDLE_SECONDS = 60
 
@@ -61,7 +61,9 @@ class ScriptRun:
         with suppress(*ODD_DATA):
             if origin := self.origin:
                 settings = self.follower.manifest["settings"]
-                return ScriptCommand.from_stored(self.tool, self.notes or settings | origin._asdict())
+                return ScriptCommand.from_stored(
+                    self.tool, self.notes or settings | origin._asdict()
+                )
         return None
 
     @property

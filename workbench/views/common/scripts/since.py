@@ -46,7 +46,9 @@ class Since:
     def __init__(self, run: ScriptRun, listed: dict[Path, str]) -> None:
         """`listed` has the runs' labels, newest first."""
         self._later = run
-        self.earlier = chain = list(itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN))
+        self.earlier = chain = list(
+            itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN)
+        )
         self.run = chain[0] if chain else None
         if self.run:
             self.run.follower.label = listed.get(self.run.folder, self.run.folder.name)
@@ -61,7 +63,9 @@ class Since:
         if known and known._later is run:
             return known
         listed = {entry.folder: entry.label for entry in entries}
-        return cls(run, listed) if run and (run.folder in listed or run.notes.get("earlier")) else None
+        return (
+            cls(run, listed) if run and (run.folder in listed or run.notes.get("earlier")) else None
+        )
 
     def changes(self, report: Report) -> list[Element | None]:
         if not (self.run and self._open):

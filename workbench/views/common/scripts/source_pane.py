@@ -119,7 +119,10 @@ class SourcePane:
             return "", f"The run kept no copy of this file, as with any very large one. {_QUOTED}"
         if file in self.edited:
             return source.text, "This is the text that ran. The file has changed since."
-        return source.text, "" if file in run.sources else "As it was on disk; the run kept no copy."
+        return (
+            source.text,
+            "" if file in run.sources else "As it was on disk; the run kept no copy.",
+        )
 
     def __panel__(self) -> pn.viewable.Viewable:
         return self._box

@@ -18,11 +18,11 @@ from workbench.runs.folder import runs_folder
 from workbench.runs.origin import run_made_by
 from workbench.views.common.form import FULL_WIDTH
 from workbench.views.common.run_choice import RunChoice
-from workbench.views.common.text import Text, Verdict
 from workbench.views.common.scripts.command import ScriptCommand, is_under
 from workbench.views.common.scripts.command_form import CommandForm, form_of
-from workbench.views.common.scripts.tools import Tool
 from workbench.views.common.scripts.run import ScriptRun
+from workbench.views.common.scripts.tools import Tool
+from workbench.views.common.text import Text, Verdict
 
 _DOUBLE_CLICK_SECONDS = 1.0
 _NAMED_FILES = 3
