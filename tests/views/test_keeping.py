@@ -103,6 +103,7 @@ def test_a_student_keeps_links_uploads_and_an_offline_run(visit, start_server, t
         path.write_text(f"step,return\n1,5\n2,{last}\n")
     upload(tab, *logs)
     tab.sees(r"progress.csv \(2\) \(log\): 2 series")
+    tab.sees(r"2 series\.\s*$")  # Nothing is said of growing, which an upload cannot do.
     wait_until(lambda: tab.data("Return")[1]["y"] == [5, 1])
     tab.choose("Show run", "progress.csv (log)")
     wait_until(lambda: tab.data("Return")[1]["y"] == [5, 0])

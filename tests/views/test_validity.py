@@ -13,6 +13,7 @@ from tests.learn.offline.logs import walk
 from tests.support import wait_until
 from workbench.core.findings import Finding, Report
 from workbench.lessons.goals import Condition
+from workbench.runs.verdict import RUNNING
 from workbench.runs.writer import RunWriter
 from workbench.samplers.catalogue import example_source
 from workbench.views.debug.watched_run import verdict_of_watched
@@ -177,6 +178,13 @@ def test_only_a_finished_and_conclusive_run_is_green_and_its_reason_comes_first(
     assert (tone == "pass") == (state == "finished" and not reason and not findings)
     assert detail.startswith(reason)
     assert re.search(f'"verdict {tone}"><b[^<]*</b> ?{reason}', report._repr_html_())
+
+
+def test_a_running_script_is_not_spoken_of_as_if_it_might_have_been_killed():
+    report = Report("watch", "a.py", "cpu", data={"state": "running"}, reason=RUNNING.reason)
+    tone, _, detail = verdict_of_watched(report)
+    assert tone == "open"
+    assert detail.startswith("Its final checks come when it ends")
 
 
 def test_training_never_falls_back_on_an_earlier_dataset_or_setting(visit, server, tmp_path):

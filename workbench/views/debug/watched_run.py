@@ -14,6 +14,7 @@ from workbench.reporting.text import place_of
 from workbench.runs.folder import ORIGIN, REPORT, is_written_here
 from workbench.runs.follower import RunFollower
 from workbench.runs.origin import Origin, read_origin
+from workbench.runs.verdict import RUNNING
 from workbench.views.common.text import Verdict
 from workbench.views.debug.watch_command import WatchCommand
 
@@ -115,7 +116,12 @@ def verdict_of_watched(report: Report) -> Verdict:
     if report.verdict == "fail":
         place = place_of(summary.findings[0])
         return summary.tone, summary.headline, f"Start at {place}." * bool(place)
-    return summary.tone, summary.headline, summary.detail
+    return summary.tone, summary.headline, as_seen_live(summary.detail)
+
+
+def as_seen_live(text: str) -> str:
+    """Rewords what a running script's report says to somebody who may read it much later."""
+    return text.replace(RUNNING.reason, "Its final checks come when it ends, or is stopped.")
 
 
 def verdict_without_a_run(launch: Launch) -> Verdict:

@@ -8,7 +8,8 @@ from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import BROKEN
 from workbench.views.common.followed_logs import LogFollower
 from workbench.views.common.text import Verdict
-from workbench.views.debug.watched_run import progress_of
+from workbench.views.common.uploads import is_upload
+from workbench.views.debug.watched_run import as_seen_live, progress_of
 
 _IDLE_SECONDS = 15
 _RESTING = {"paused": "Paused.", "stopped": "Stopped.", "interrupted": "Interrupted."}
@@ -22,13 +23,14 @@ def describe_log(log: LogFollower) -> Verdict:
     summary = log.report.summary()
     tone, headline = summary.tone, summary.headline
     lines = [finding.located_message for finding in log.report.findings[:3]]
-    is_growing = log.seconds_idle < _IDLE_SECONDS
+    can_grow = not is_upload(log.folder)
+    is_growing = can_grow and log.seconds_idle < _IDLE_SECONDS
     if is_growing and tone == "pass":
         tone, headline = "open", "No fault so far."
-    growing = "It is growing." if is_growing else "It is followed if it grows."
+    growing = "It is growing." if is_growing else "It is followed if it grows." * can_grow
     if len(log.series) >= MAX_DRAWN_SERIES:
         growing += " No more than these can be drawn, though all are checked."
-    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}", *lines]
+    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}".rstrip(), *lines]
     return tone, headline, "\n".join(filter(None, lines))
 
 
@@ -39,7 +41,7 @@ def describe_watched(run: RunFollower) -> Verdict:
         return "open", "A script is starting.", run.folder.name
     summary = report.summary()
     more = summary.facts if report.command == "profile" else "The Debug tab has the details."
-    detail = f"{summary.reason} {more}".lstrip()
+    detail = f"{as_seen_live(summary.reason)} {more}".lstrip()
     return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
 
 
