@@ -1,5 +1,6 @@
 """What changed between two runs, two sets of seeds, or two reports."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from workbench.core.findings import Finding, Report
 from workbench.reporting.results import side_name
 from workbench.runs.folder import SCRIPT_COMMANDS
 from workbench.runs.record import Record
+from workbench.runs.series import ThinnedSeries, aligned
 
 BANDS = "A line is the mean over a side's runs, and its band spans the lowest to the highest."
 
@@ -67,9 +69,15 @@ class Comparison:
 
     @cached_property
     def bands(self) -> dict[str, tuple[Band | None, Band | None]]:
-        names = dict.fromkeys(name for run in (*self.before, *self.after) for name in run.series)
-        pairs = {name: (_band(self.before, name), _band(self.after, name)) for name in names}
+        before, after = ([*map(self.series_of, side)] for side in (self.before, self.after))
+        names = dict.fromkeys(name for run in (*before, *after) for name in run)
+        pairs = {name: (_band(before, name), _band(after, name)) for name in names}
         return {name: pair for name, pair in pairs.items() if any(pair)}
+
+    def series_of(self, run: Record) -> dict[str, ThinnedSeries]:
+        """Gives a run's series under the later side's names, since an edit moves their lines."""
+        names = aligned(run.series, self.after[0].series)
+        return {name: run.series[own] for name, own in names.items()}
 
     def report(self) -> Report:
         """Makes a report whose findings are those that came, so that a new error fails it.
@@ -154,15 +162,18 @@ def _conditions(side: Side) -> dict[str, str]:
     for record in side:
         versions = {f"version of {name}": version for name, version in record.versions.items()}
         known = {"target": record.report.target, "ran on": record.report.device}
-        for name, value in (known | record.settings | versions).items():
+        known |= record.settings | versions
+        if isinstance(words := known.get("arguments"), list):
+            known["arguments"] = shlex.join(map(str, words)).removeprefix("-- ")
+        for name, value in known.items():
             values.setdefault(name, {})[_UNSET if value in (None, "", []) else str(value)] = None
     return {
         name: ", ".join(sorted(seen, key=lambda v: (len(v), v))) for name, seen in values.items()
     }
 
 
-def _band(side: Side, name: str) -> Band | None:
-    series = [run.series[name] for run in side if name in run.series]
+def _band(side: list[dict[str, ThinnedSeries]], name: str) -> Band | None:
+    series = [run[name] for run in side if name in run]
     curves, nonfinite = (each.points() for each in series), sum(each.nonfinite for each in series)
     arrays = [np.array(points, dtype=np.float64).T for points in curves if points]
     if not arrays:

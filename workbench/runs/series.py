@@ -1,9 +1,13 @@
-"""A curve of any length, kept in bounded memory."""
+"""A curve of any length, kept in bounded memory, and which curves of two runs are the same."""
 
 import math
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 Point = tuple[float, float]
+
+_AT_A_LINE = re.compile(r"([^@]+@.+):(\d{1,9})(\D.*)?")
 
 
 @dataclass(slots=True)
@@ -72,3 +76,25 @@ class ThinnedSeries:
     def marks(self) -> list[tuple[float, float, int]]:
         """Gives each mark's step and value, and how many non-finite points it stands for."""
         return [(*b.first_nonfinite, b.nonfinite) for b in self._buckets if b.first_nonfinite]
+
+
+def aligned(names: Iterable[str], like: Iterable[str]) -> dict[str, str]:
+    """Keys a run's names of series by those that another run, `like`, has for the same series.
+
+    A watched script's are named after a line, as in `loss@train.py:21`, and an edit moves that.
+    Those of one kind and file are paired in the order of their lines, if both runs have as many.
+    """
+    names = list(names)
+    theirs, moved = _by_kind_and_file(like), dict[str, str]()
+    for group, own in _by_kind_and_file(names).items():
+        if len(own) == len(theirs.get(group, ())):
+            moved.update(zip(own, theirs[group], strict=True))
+    return {moved.get(name, name): name for name in names}
+
+
+def _by_kind_and_file(names: Iterable[str]) -> dict[tuple[str, ...], list[str]]:
+    groups: dict[tuple[str, ...], list[str]] = {}
+    matches = filter(None, map(_AT_A_LINE.fullmatch, names))
+    for match in sorted(matches, key=lambda match: int(match[2])):
+        groups.setdefault((match[1], match[3]), []).append(match[0])
+    return groups

@@ -14,7 +14,7 @@ from workbench.reporting.words import figure
 from workbench.runs.folder import REPORT
 from workbench.runs.follower import RunFollower
 from workbench.runs.record import Record
-from workbench.runs.series import ThinnedSeries
+from workbench.runs.series import ThinnedSeries, aligned
 from workbench.views.common.followed_logs import Followed
 from workbench.views.common.form import FULL_WIDTH
 from workbench.views.common.plot_data import Column, Origin, Series, saves_as, title_of
@@ -130,10 +130,12 @@ def device_of(run: Followed) -> str:
     return str(report.get("device") or run.manifest.get("device", ""))
 
 
-def curve_series(curve: Curve, runs: Iterable[Followed]) -> Iterator[Series]:
+def curve_series(
+    curve: Curve, runs: Iterable[Followed], like: Collection[str] = ()
+) -> Iterator[Series]:
     """Yields each run's points of a curve for a CSV file, which fetches those thinned away."""
     for run in runs:
-        if not (name := same_metric(curve.metric, run.series)):
+        if not (name := name_in(run, curve, like)):
             continue
         thinned = run.series[name]
         drawn = [*map(tuple, thinned.points()), *(mark[:2] for mark in thinned.marks())]
@@ -159,8 +161,9 @@ class CurvePlot:
         self.curve = curve
         self.plot = plot = curve_axes(curve, height)
         self._runs: list[Followed] = []
+        self._like: Collection[str] = ()
         self._overlaid: object = None
-        saves_as(plot, lambda: curve_series(self.curve, self._runs))
+        saves_as(plot, lambda: curve_series(self.curve, self._runs, self._like))
         self._shown = empty_source("x", "y")
         self._marks = empty_source("x", "value", "count", "run")
         self._earlier = Overlay(plot)
@@ -193,6 +196,8 @@ class CurvePlot:
         explain_plot(self.plot, curve.explanation)
 
     def display(self, run: Followed | None, earlier: Sequence[Followed] = ()) -> None:
+        self._runs = [*filter(None, (run, *earlier))]
+        self._like = next((each.series for each in self._runs if each.series), ())
         x, y = self._points(run)
         self._shown.data = {"x": x, "y": y}
         self._newest.data = {"x": x[-1:], "y": y[-1:]}
@@ -204,7 +209,6 @@ class CurvePlot:
             self._overlaid = stamp
             self._earlier.display(earlier, self._points)
         keep_axes(self.plot, empty=not len(x) and self._earlier.is_empty)
-        self._runs = [*filter(None, (run, *earlier))]
         marks = [
             (step, figure(value), count, source.label)
             for source in self._runs
@@ -215,7 +219,7 @@ class CurvePlot:
         entitle(self.plot, self.curve, f"{count:,} NaN or ∞" if count else "no points" * missing)
 
     def _series(self, run: Followed | None) -> ThinnedSeries | Thinned:
-        name = run and same_metric(self.curve.metric, run.series)
+        name = run and name_in(run, self.curve, self._like)
         return run.series[name] if run and name else ThinnedSeries()
 
     def _points(self, run: Followed | None) -> tuple[np.ndarray, np.ndarray]:
@@ -224,7 +228,7 @@ class CurvePlot:
 
 
 PLOTS = 9
-NO_CURVE = Curve("", "", "", "")
+NO_CURVE = Curve("", "", "", "", "No curve has been logged.")
 # With more series than plots, those whose names hold one of these words are drawn first.
 _INTERESTING = ("return", "rew", "loss", "grad", "entropy", "kl")
 _STEPS = "optimiser steps"
@@ -346,6 +350,13 @@ _ALIASES = {
     "grad_norm": "grad_norm grad_gnorm",
     "steps_per_second": "steps_per_second fps sps total_fps",
 }
+
+
+def name_in(run: Followed, curve: Curve, like: Collection[str]) -> str | None:
+    """What `run` calls a curve of the run whose series are named `like`."""
+    if "@" in curve.metric and (own := aligned(run.series, like).get(curve.metric)):
+        return own
+    return same_metric(curve.metric, run.series)
 
 
 def same_metric(metric: str, names: Collection[str]) -> str | None:

@@ -205,8 +205,8 @@ def _compared_series(curves: Sequence[Curve], data: Comparison) -> Iterator[Seri
                 columns = [Column(name, curve.unit, getattr(band, name)) for name in names]
                 label = f"{side}, {counted(band.runs, 'run')}"
                 yield Series(curve.title, label, columns, band.steps, curve.steps, device="")
-            runs = [as_followed(record) for record in records if curve.metric in record.series]
-            for series in curve_series(curve, runs):
+            runs = [as_followed(run) for run in records if curve.metric in data.series_of(run)]
+            for series in curve_series(curve, runs, data.after[0].series):
                 yield series._replace(name=f"{side}: {series.name}")
 
 

@@ -3,7 +3,7 @@
 import panel as pn
 
 from workbench.runs.follower import RunFollower
-from workbench.views.common.curves import NO_CURVE, CurveChoice, CurvePlot
+from workbench.views.common.curves import NO_CURVE, CurveChoice, CurvePlot, name_in
 from workbench.views.common.plots import plot_panes
 from workbench.views.common.text import Text
 
@@ -38,7 +38,7 @@ class LiveCurves:
                 plot.display(run, earlier)
             for position, plot in enumerate(self._plots):
                 plot.plot.visible = position < len(curves)
-        is_overlaid = any(curve.metric in each.series for each in earlier for curve in curves)
+        is_overlaid = any(name_in(each, curve, run.series) for each in earlier for curve in curves)
         hints = ["Blue is this run, and orange the run before."] * is_overlaid
         hints += [f"Curves offers all {len(run.series)}."] * (len(run.series) > len(curves))
         self._hint.show(" ".join(hints) if curves else "")

@@ -312,7 +312,11 @@ class TrainingView(RunView):
             self._last_live = self.folder
         shown_changed, earlier_changed = self._runs.poll(self.folder)
         run, earlier = self._runs.shown, self._runs.earlier
-        curves = self._choice.curves(run, self._show_scene(run, shown_changed or earlier_changed))
+        ours = self._show_scene(run, shown_changed or earlier_changed)
+        # A script that crashed at once has no curves, and must not hide those of its overlays.
+        is_bare = run and not run.series and run.manifest.get("command") in SCRIPT_COMMANDS
+        leading = next((each for each in earlier if is_bare and each.series), run)
+        curves = self._choice.curves(leading, ours)
         for plot, curve in zip((self._return, *self._curves), curves, strict=True):
             switched = curve != plot.curve
             if switched:
