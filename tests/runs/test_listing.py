@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -179,3 +180,12 @@ def test_deleting_takes_the_run_and_nothing_else(runs, tmp_path):
             delete_run(folder)
     assert sorted(each.name for each in runs.iterdir()) == [".shared.json", "site"]
     assert (read_entry(other).verdict, shared_folders(runs)) == ("pass", set())
+
+
+def test_a_row_gives_arguments_before_the_versions_that_differ(tmp_path):
+    entry = read_entry(make_watched(tmp_path))
+    entries = [
+        replace(entry, settings=settings, conditions={"torch version": version})
+        for settings, version in (({}, "2.4"), ({"--lr": "1"}, "2.5"))
+    ]
+    assert rows_of(entries, with_paths=False)[1].settings == ["--lr=1", "torch version=2.5"]

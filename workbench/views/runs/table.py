@@ -29,7 +29,9 @@ class Row:
         entry = self.entry
         varied, own = self._peers.varied, entry.settings | entry.conditions
         arguments = entry.settings if entry.is_script else {}
-        return {name: own[name] for name in varied if name in own} | arguments
+        differing = {name: own[name] for name in varied if name in own} | arguments
+        # A row shows only the first few, so what the user chose goes before the versions.
+        return dict(sorted(differing.items(), key=lambda pair: pair[0] in entry.conditions))
 
     @property
     def final_return(self) -> str:
