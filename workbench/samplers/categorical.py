@@ -23,6 +23,7 @@ PURPOSE = 0
 # Up to here a row's width is compiled in and weights have 32 bits; beyond, 64.
 # The rounding differs, so moving this would change seeded results.
 _MAX_COMPILED_WIDTH = 64
+_LEAST_SEARCHED_WIDTH = 16  # For shorter rows, categorical_tiles.cuh is the faster shortcut.
 _NO_ACTION = 1  # categorical::NO_ACTION
 _KEPT_LAUNCHES = 64
 _HOST = torch.device("cpu")
@@ -39,7 +40,12 @@ def categorical_kernel(
     argmax: bool = False,
 ) -> Kernel:
     compiled = width if width <= _MAX_COMPILED_WIDTH else 0
-    in_tiles = bool(compiled) and dtype is torch.float32 and not argmax
+    shortcut = None
+    if dtype is torch.float32 and not argmax:
+        if width >= _LEAST_SEARCHED_WIDTH and not (logits or masked or tempered):
+            shortcut = "categorical_sums.cuh"
+        elif compiled:
+            shortcut = "categorical_tiles.cuh"
     return Kernel(
         KERNEL_FOLDER / "categorical.cu",
         "sample_categorical",
@@ -58,8 +64,8 @@ def categorical_kernel(
             ("TEMPERED", int(tempered and not logits and not argmax)),
             ("MASKED", int(masked)),
             ("ARGMAX", int(argmax)),
-            ("IN_TILES", int(in_tiles)),
-            ("WB_TILE_ITEMS", 256 if in_tiles else 128),
+            ("WB_TILE_ITEMS", 256 if shortcut and compiled else 128),
+            *([("SHORTCUT", f'"{shortcut}"')] if shortcut else []),
         ),
         faults=True,
         work_per_item=compiled or 4 * _MAX_COMPILED_WIDTH,

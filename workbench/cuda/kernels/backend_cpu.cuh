@@ -60,15 +60,18 @@ struct Row {
 };
 
 #ifdef __AVX2__
-// Moves four columns of eight rows, of any 32-bit type, to columns of HEIGHT.
-template <int HEIGHT, class T>
-WB_INLINE void transpose_8x4(const T* from, int stride, T* to) {
+typedef float f32x8 __attribute__((vector_size(32)));
+typedef u32 u32x8 __attribute__((vector_size(32)));
+constexpr int CACHE_LINE = 16;  // in floats
+
+// Moves the first four columns of row(0) to row(7), of any 32-bit type, to columns of HEIGHT.
+template <int HEIGHT, class RowAt, class T>
+WB_INLINE void transpose_8x4(RowAt row, T* to) {
     typedef int i32x4 __attribute__((vector_size(16)));
     i32x8 r[4];
     WB_UNROLL
     for (int n = 0; n < 4; ++n) {
-        const i32x4 a = load_as<i32x4>(from + n * stride);
-        const i32x4 b = load_as<i32x4>(from + (n + 4) * stride);
+        const i32x4 a = load_as<i32x4>(row(n)), b = load_as<i32x4>(row(n + 4));
 #if defined(__clang__) || __GNUC__ >= 12
         r[n] = __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
 #else
@@ -103,7 +106,7 @@ struct RowTile {
                 WB_UNROLL
                 for (int k = 0; k < K; k += 4) {
                     const int at = k + 4 <= K ? k : K - 4;  // the last group may overlap
-                    transpose_8x4<HEIGHT>(rows + j * K + at, K, &columns[at][j]);
+                    transpose_8x4<HEIGHT>([&](int r) { return rows + (j + r) * K + at; }, &columns[at][j]);
                 }
             }
         }

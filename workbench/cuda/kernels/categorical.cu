@@ -1,8 +1,8 @@
 // workbench.Sampler's kernel: one action for row i. An invalid row gets action 0 and a Fault.
 #include "categorical.cuh"
 
-#if IN_TILES && defined(__AVX2__) && !defined(__CUDACC_RTC__)
-#include "categorical_tiles.cuh"
+#if defined(SHORTCUT) && defined(__AVX2__) && !defined(__CUDACC_RTC__)
+#include SHORTCUT
 #define WB_SHORTCUT sample_tile
 #endif
 

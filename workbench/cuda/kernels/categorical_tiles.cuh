@@ -7,11 +7,8 @@
 
 namespace categorical {
 
-typedef float f32x8 __attribute__((vector_size(32)));
-typedef u32 u32x8 __attribute__((vector_size(32)));
-
 constexpr int VECTORS = 4, BATCH = 8 * VECTORS;
-constexpr int FETCH_AHEAD = 2048, CACHE_LINE = 16;  // in floats
+constexpr int FETCH_AHEAD = 2048;  // in floats
 typedef RowTile<float, WIDTH, BATCH> Batch;
 #define EACH_VECTOR(v) WB_UNROLL for (int v = 0; v < VECTORS; ++v)
 #define EACH_COLUMN(k, count) _Pragma("GCC unroll 8") for (int k = 0; k < count; ++k)

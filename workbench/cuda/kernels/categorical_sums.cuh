@@ -1,0 +1,213 @@
+// A CPU's shortcut through long rows of float32 probabilities. It gives exactly Distribution's
+// actions, and reads a row once where Distribution reads it three times.
+//
+// It searches plain float sums, which are not exact, but whose error has a bound. A point that lies
+// further than that from both ends of an action's share selects it in Distribution too. The few
+// other rows are left to Distribution.
+//
+// Eight rows are searched at once, one in each lane. A row is cut into up to 16 pieces, and the
+// piece that holds the point is cut again, until it is one action.
+#pragma once
+#include "categorical.cuh"
+
+namespace categorical {
+
+// The bound, as a share of the row's total. In units of 2^-24 it is 128, and the errors add up to
+// at most 102: 28 in the total, 3 in the point, 13 in the pieces' sums, 37 in subtracting those,
+// and 21 in Distribution's own rounding of the weights.
+constexpr float SLACK = 0x1p-17f;
+constexpr int MOST_PIECES = 16, LONGEST_PIECE = 8192;
+constexpr i32x8 ROW_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
+#define EACH_ROW(r) WB_UNROLL for (int r = 0; r < 8; ++r)
+#ifndef LIMIT
+#define LIMIT 128
+#endif
+#ifndef AHEAD
+#define AHEAD 1024
+#endif
+
+// Some values' sums in eight lanes, and their bits or-ed, which shows a negative one.
+struct Sums {
+    f32x8 lanes;
+    i32x8 bits;
+    WB_INLINE Sums operator+(Sums other) const { return {lanes + other.lanes, bits | other.bits}; }
+};
+
+// Sums are taken by halves, so that a value passes through few roundings.
+template <int N> static Sums long_sum(const float* values);
+
+template <int N>
+WB_INLINE Sums sum(const float* values) {
+    if constexpr (N == 8) return {load_as<f32x8>(values), load_as<i32x8>(values)};
+    else if constexpr (N <= 128) return sum<N / 2>(values) + sum<N / 2>(values + N / 2);
+    else return long_sum<N>(values);
+}
+
+template <int N>
+__attribute__((noinline)) static Sums long_sum(const float* values) {
+    return sum<N / 2>(values) + sum<N / 2>(values + N / 2);
+}
+
+// Of the first `count` values, from 1 to N. All N must be readable.
+template <int N>
+WB_INLINE Sums sum_of_first(const float* values, int count) {
+    if constexpr (N == 8) {
+        const i32x8 kept = load_as<i32x8>(values) & (i32x8{0, 1, 2, 3, 4, 5, 6, 7} < count);
+        return {(f32x8)kept, kept};
+    } else {
+        const int half = count > N / 2 ? N / 2 : 0;
+        const Sums rest = sum_of_first<N / 2>(values + half, count - half);
+        return half ? sum<N / 2>(values) + rest : rest;
+    }
+}
+
+// Lane r of the result is the sum of the lanes of rows[r].
+WB_INLINE f32x8 totals(const f32x8 (&rows)[8]) {
+    f32x8 pairs[4], fours[2];
+    WB_UNROLL
+    for (int n = 0; n < 4; ++n)
+        pairs[n] = WB_SHUFFLE(rows[2 * n], rows[2 * n + 1], 0, 1, 10, 11, 4, 5, 14, 15) +
+                   WB_SHUFFLE(rows[2 * n], rows[2 * n + 1], 2, 3, 8, 9, 6, 7, 12, 13);
+    WB_UNROLL
+    for (int n = 0; n < 2; ++n)
+        fours[n] = WB_SHUFFLE(pairs[2 * n], pairs[2 * n + 1], 0, 2, 8, 10, 4, 6, 12, 14) +
+                   WB_SHUFFLE(pairs[2 * n], pairs[2 * n + 1], 1, 3, 9, 11, 5, 7, 13, 15);
+    return WB_SHUFFLE(fours[0], fours[1], 0, 1, 2, 3, 12, 13, 14, 15) +
+           WB_SHUFFLE(fours[0], fours[1], 4, 5, 6, 7, 8, 9, 10, 11);
+}
+
+// The search in eight rows. Each cut narrows a window of each row to the piece with the point.
+struct Search {
+    const float* rows;
+    i32x8 start;    // of the window, counted from `rows`
+    f32x8 rest;     // how far the point lies beyond the start. It is moved up by the slack.
+    f32x8 margin;   // twice the slack; infinite for a row that is invalid or of an extreme size
+
+    // Reads the rows whole. The first piece is the short one, so that no window leaves its row.
+    template <int PIECE>
+    WB_INLINE void cut_rows(const float* first_row, int width, const u32* words) {
+        rows = first_row;
+        const int pieces = (width + PIECE - 1) / PIECE, missing = pieces * PIECE - width;
+        f32x8 sums[MOST_PIECES], lanes[8], total = {};
+        i32x8 bits = {};
+        const auto add_piece = [&](int n, auto sum_in_row) __attribute__((always_inline)) {
+            EACH_ROW(r) {
+                const Sums own = sum_in_row(rows + r * width);
+                lanes[r] = own.lanes, bits |= own.bits;
+                if (PIECE <= LIMIT && (PIECE > 8 || r % 2 == 0)) {
+                    WB_UNROLL
+                    for (int k = 0; k < PIECE; k += CACHE_LINE)
+                        __builtin_prefetch(rows + (8 * width > AHEAD ? 8 * width : AHEAD) + (8 * n + r) * PIECE + k);
+                }
+            }
+            total += sums[n] = totals(lanes);
+        };
+        add_piece(0, [&](const float* row) { return sum_of_first<PIECE>(row, PIECE - missing); });
+        for (int n = 1; n < pieces; ++n)
+            add_piece(n, [&](const float* row) { return sum<PIECE>(row + n * PIECE - missing); });
+
+        const i32x8 top_bits = (i32x8)(load_as<u32x8>(words) >> 8);
+        rest = total * (__builtin_convertvector(top_bits, f32x8) * 0x1p-24f + SLACK);
+        const bool none_negative = !__builtin_ia32_movmskps256((f32x8)bits);
+        const i32x8 usual = (total > 0x1p-40f) & (total < (none_negative ? 0x1p100f : 0.f));
+        margin = usual ? total * (2 * SLACK) : f32x8{} + infinity();
+        const i32x8 offset = choose(sums, pieces) * PIECE - missing;
+        start = ROW_NUMBERS * width + (offset > 0 ? offset : i32x8{});
+    }
+
+    // Cuts a window of four pieces.
+    template <int PIECE>
+    WB_INLINE void cut() {
+        f32x8 sums[3], lanes[8];
+        WB_UNROLL
+        for (int n = 0; n < 3; ++n) {
+            EACH_ROW(r) lanes[r] = sum<PIECE>(rows + start[r] + n * PIECE).lanes;
+            sums[n] = totals(lanes);
+        }
+        start += choose(sums, 4) * PIECE;
+    }
+
+    // Cuts a window of eight actions.
+    WB_INLINE void cut_last() {
+        f32x8 columns[8];
+        WB_UNROLL
+        for (int k = 0; k < 8; k += 4)
+            transpose_8x4<8>([&](int r) { return rows + start[r] + k; }, (float*)&columns[k]);
+        start += choose(columns, 8);
+    }
+
+    // Returns the piece that holds the point. That is the last if no other, so its sum is not read.
+    WB_INLINE i32x8 choose(const f32x8* sums, int pieces) {
+        i32x8 chosen = i32x8{} + (pieces - 1);
+        f32x8 beyond = rest;
+        for (int n = 0; n < pieces - 1; ++n) {
+            beyond -= sums[n];
+            chosen += (i32x8)beyond >> 31;
+            // As unsigned numbers, the negative floats are the largest.
+            const u32x8 kept = (u32x8)rest, next = (u32x8)beyond;
+            rest = (f32x8)(next < kept ? next : kept);
+        }
+        return chosen;
+    }
+};
+
+// Several searches go in step, because each cut waits for the one before.
+#ifndef NS
+#define NS 2
+#endif
+constexpr int SEARCHES = NS, LEAST_ROWS = 8 * SEARCHES;
+
+// Narrows each window to PIECE actions.
+template <int PIECE>
+WB_INLINE void narrow(Search (&searches)[SEARCHES], const float* rows, int width, const u32* words) {
+    if constexpr (PIECE < LONGEST_PIECE) {
+        if (width > MOST_PIECES * PIECE) {
+            narrow<4 * PIECE>(searches, rows, width, words);
+            WB_VECTOR for (Search& search : searches) search.cut<PIECE>();
+            return;
+        }
+    }
+    WB_VECTOR for (int s = 0; s < SEARCHES; ++s)
+        searches[s].template cut_rows<PIECE>(rows + 8 * s * width, width, words + 8 * s);
+}
+
+// False if the row is invalid.
+__attribute__((noinline)) static bool draw_exactly(const float* row, int width, u32 word, int* action) {
+#if WIDTH
+    const RowTile<float, WIDTH> staged(row, 0, 1);
+    const Distribution distribution(staged[0], {}, width, 1.f);
+#else
+    const Distribution distribution(row, {}, width, 1.f);
+#endif
+    *action = distribution.draw(word);
+    return !distribution.fault();
+}
+
+}  // namespace categorical
+
+WB_TILE bool sample_tile(wb::Index first, int size, wb::Generator generator, int given_width,
+                         const float* __restrict__ values, float, int* __restrict__ actions) {
+    using namespace categorical;
+    if (size < LEAST_ROWS) return false;
+    const int width = WIDTH ? WIDTH : given_width;
+    alignas(64) u32 words[TILE];
+    fill_words(generator, first / 4, size, words);
+    values += first * width, actions += first;
+    for (int j = 0; j < size; j += LEAST_ROWS) {
+        int at = j + LEAST_ROWS <= size ? j : size - LEAST_ROWS;  // the last ones may overlap
+        Search searches[SEARCHES];
+        narrow<8>(searches, values + at * width, width, words + at);
+        for (Search& search : searches) {
+            search.cut_last();
+            const i32x8 found = search.start - ROW_NUMBERS * width;
+            __builtin_memcpy(actions + at, &found, sizeof found);
+            u32 unsure = 255 & ~__builtin_ia32_movmskps256((f32x8)(search.rest > search.margin));
+            for (; unsure; unsure &= unsure - 1) {
+                const int row = at + __builtin_ctz(unsure);
+                if (!draw_exactly(values + row * width, width, words[row], actions + row)) return false;
+            }
+            at += 8;
+        }
+    }
+    return true;
+}
