@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,6 +16,8 @@ from workbench.cuda.signature import ITEMS, Array, Kernel, Parameter, Rows, Scal
 MAX_ITEMS = 2**31 - 1
 _WORD = 2**64
 _TENSOR = torch.Tensor
+# What torch.compile's own code allocates with. It takes half the time of torch.empty_like.
+_EMPTY_ON_CPU = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 _Slot = tuple[int, torch.dtype | None, torch.Size | None]
 """An argument's place among a launch's values, and for a tensor its dtype and shape."""
 
@@ -26,6 +28,10 @@ class Fault(NamedTuple):
     item: int
     evidence: int
     items: int
+
+
+Outcome = tuple[Fault | None, list[torch.Tensor]]
+"""A launch's first fault, if it is known at once, and the arrays that were made for it."""
 
 
 def _fault(word: int, items: int) -> Fault:
@@ -125,6 +131,8 @@ class Launch:
         self._control = control  # Nobody else sees its words, so their address never changes.
         self._values: list[Any] = [self._count, control.words.data_ptr() if control else 0]
         self._open: list[_Slot] = []
+        self._inputs: list[_Slot] = []
+        self._outputs: list[tuple[int, Callable[[], torch.Tensor]]] = []
         self._bound: list[tuple[int, torch.Size | None]] = []
         self._tensors: list[torch.Tensor] = []
         for slot, parameter in enumerate(kernel.parameters, start=2):
@@ -133,6 +141,10 @@ class Launch:
             value = fixed.get(parameter.name)
             if value is None:
                 self._open.append((slot, None if is_scalar else parameter.dtype, expected))
+                if expected is not None and getattr(parameter, "writes", False):
+                    self._outputs.append((slot, _allocator(expected, parameter.dtype, self._device)))
+                else:
+                    self._inputs.append(self._open[-1])
             elif not is_scalar:
                 self._bound.append((slot, expected))
                 self._tensors.append(value)
@@ -158,27 +170,32 @@ class Launch:
         for launch in launches:
             launch._run(*launch._values)
 
-    def with_new_outputs(self, *inputs: Any) -> tuple[Fault | None, list[torch.Tensor]]:
+    def with_new_outputs(self, *inputs: Any) -> Outcome:
         """Makes the arrays that the kernel writes from its signature, so they need no check."""
-        read, written = self._read_and_written
-        values, outputs = self._checked(inputs, read), []
-        for slot, pattern in written:
-            outputs.append(output := torch.empty_like(pattern))
+        return self._run_into_new(self._checked(inputs, self._inputs))
+
+    def attempt(self, tensor: Any) -> Outcome | None:
+        """Is `with_new_outputs` for a launch whose only open input is one tensor.
+
+        Unless that is plainly as declared, it does nothing and returns None. So an owner can try
+        this first, and spend time on converting or refusing its argument only if it must.
+        """
+        ((slot, dtype, shape),) = self._inputs
+        if not (address := _plain_address(tensor, dtype, shape, self._device)):
+            return None
+        if self._tensors and self._has_moved():
+            self._take_addresses()
+        values = self._values.copy()
+        values[slot] = address
+        return self._run_into_new(values)
+
+    def _run_into_new(self, values: list[Any]) -> Outcome:
+        outputs = []
+        for slot, allocate in self._outputs:
+            outputs.append(output := allocate())
             values[slot] = output.data_ptr()
         word = self._run(*values)
         return None if word == NO_FAULT else _fault(word, self._count), outputs
-
-    @functools.cached_property
-    def _read_and_written(self) -> tuple[list[_Slot], list[tuple[int, torch.Tensor]]]:
-        read, patterns = [], []
-        for slot, dtype, shape in self._open:
-            if shape is not None and getattr(self._kernel.parameters[slot - 2], "writes", False):
-                # torch.empty_like is the cheapest way to allocate, and this takes no memory.
-                one = torch.empty((), dtype=dtype, device=self._device)
-                patterns.append((slot, one.expand(shape)))
-            else:
-                read.append((slot, dtype, shape))
-        return read, patterns
 
     def _has_moved(self) -> bool:
         return list(map(_TENSOR.data_ptr, self._tensors)) != self._addresses
@@ -198,14 +215,7 @@ class Launch:
         for argument, (slot, dtype, shape) in zip(arguments, slots):  # noqa: B905
             if dtype is None:
                 values[slot] = argument
-            elif (
-                type(argument) is _TENSOR
-                and argument.dtype is dtype
-                and argument.shape == shape
-                and argument.is_contiguous()
-                and argument.device == self._device
-                and (address := argument.data_ptr())
-            ):
+            elif address := _plain_address(argument, dtype, shape, self._device):
                 values[slot] = address
             else:
                 self._require(self._kernel.parameters[slot - 2], argument, shape)
@@ -238,6 +248,32 @@ class LaunchCache(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LaunchCache, ()
+
+
+def _plain_address(
+    tensor: Any, dtype: torch.dtype | None, shape: torch.Size | None, device: torch.device
+) -> int:
+    """Returns the address of an ordinary, contiguous tensor that is as declared, or else 0."""
+    if (
+        type(tensor) is _TENSOR
+        and tensor.dtype is dtype
+        and tensor.shape == shape
+        and tensor.device == device
+        and tensor.is_contiguous()
+    ):
+        return tensor.data_ptr()
+    return 0
+
+
+def _allocator(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    """Returns the cheapest way to make such a contiguous tensor, again and again."""
+    if device.type == "cpu" and _EMPTY_ON_CPU:
+        strides = [math.prod(max(1, n) for n in shape[axis + 1 :]) for axis in range(len(shape))]
+        return functools.partial(_EMPTY_ON_CPU, tuple(shape), tuple(strides), dtype)
+    pattern = torch.empty((), dtype=dtype, device=device).expand(shape)  # It takes no memory.
+    return functools.partial(torch.empty_like, pattern)
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:

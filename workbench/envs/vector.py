@@ -14,7 +14,7 @@ from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager, mark_overwritten
-from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought, require_count
+from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, Outcome, brought, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
 
@@ -133,16 +133,9 @@ class SingleAgentEnv(SameStepEnv):
         """
         if late := self._control.late_fault():
             raise self._action_error(late, " in an earlier step")
-        if not (isinstance(actions, torch.Tensor) and actions.dtype in self._step_launches):
-            actions = self._prepare(actions)
-        if actions.device != self.device:
-            actions = brought("actions", actions, self.device)
-        launch = self._step_launches[actions.dtype]
-        if self._copy:
-            fault, results = launch.with_new_outputs(actions.contiguous())
-        else:
-            fault, results = launch(actions.contiguous(), *self._results), self._results
-            mark_overwritten(results)
+        launch = self._step_launches.get(actions.dtype) if type(actions) is torch.Tensor else None
+        outcome = launch.attempt(actions) if launch and self._copy else None
+        fault, results = outcome or self._step_any(actions)
         if fault:
             raise self._action_error(fault)
         obs, final_obs, reward, terminated, truncated, ended = results
@@ -191,6 +184,19 @@ class SingleAgentEnv(SameStepEnv):
 
     def _action_error(self, fault: Fault, when: str = "") -> InputError:
         raise NotImplementedError
+
+    def _step_any(self, actions: Any) -> Outcome:
+        """The general way: with actions that may need converting, and without `copy`."""
+        if not (isinstance(actions, torch.Tensor) and actions.dtype in self._step_launches):
+            actions = self._prepare(actions)
+        if actions.device != self.device:
+            actions = brought("actions", actions, self.device)
+        launch: Launch = self._step_launches[actions.dtype]
+        if self._copy:
+            return launch.with_new_outputs(actions.contiguous())
+        fault = launch(actions.contiguous(), *self._results)
+        mark_overwritten(self._results)
+        return fault, self._results
 
     def _prepare(self, actions: Any) -> torch.Tensor:
         try:

@@ -120,29 +120,14 @@ class Sampler(Independent):
 
         tempered = temperature != 1.0
         key = (name, values.shape, values.dtype, mask is not None, tempered, argmax)
-        launch, like_actions = self._launches.get(key) or self._prepare(*key)
-        home = values.device
-        if away := home != self.device:
-            values = self._bring(name, values)
-        if values.dtype is not torch.float32 or not values.is_contiguous():
-            values = self._packed(name, values)
-        inverse = _inverse_temperature(temperature) if tempered else 1.0
-        direct = out is not None and _check_out(out, like_actions, home) and not away
-        actions = out if direct and out is not None else torch.empty_like(like_actions)
-
+        launch = self._launches.get(key) or self._prepare(*key)
+        plain = mask is None and out is None and not tempered
+        if not (plain and (outcome := launch.attempt(values))):
+            return self._sample_any(launch, name, values, mask, temperature, out)
         self._last_call = (name, key[1])
-        if mask is None:
-            fault = launch(values, inverse, actions)
-        else:
-            fault = launch(values, self._full_mask(mask, key[1]), inverse, actions)
-        if fault:
-            raise self._error(fault)
-        if out is None:
-            return actions.to(home) if away else actions
-        if not direct:
-            return out.copy_(actions)
-        mark_overwritten([out])
-        return out
+        if outcome[0]:
+            raise self._error(outcome[0])
+        return outcome[1][0]
 
     def check(self) -> None:
         """Waits for the GPU, and raises the error of any invalid row not yet reported."""
@@ -166,6 +151,33 @@ class Sampler(Independent):
             Sampler.__init__(self, 0, self._requested)
         self._control.__setstate__(state.get("_control", state))
 
+    def _sample_any(
+        self, launch: Launch, name: str, values: torch.Tensor, mask: Any, temperature: Any, out: Any
+    ) -> torch.Tensor:
+        """The general way: with any options, and with values that may need converting."""
+        home, shape = values.device, values.shape
+        if away := home != self.device:
+            values = self._bring(name, values)
+        if values.dtype is not torch.float32 or not values.is_contiguous():
+            values = self._packed(name, values)
+        inputs: list[Any] = [values] if mask is None else [values, self._full_mask(mask, shape)]
+        if temperature != 1.0:
+            inputs.append(_inverse_temperature(temperature))
+        direct = out is not None and _check_out(out, shape[:-1], home) and not away
+
+        self._last_call = (name, shape)
+        if direct:
+            fault, actions = launch(*inputs, out), out
+        else:
+            fault, (actions,) = launch.with_new_outputs(*inputs)
+        if fault:
+            raise self._error(fault)
+        if direct:
+            mark_overwritten([out])
+        elif out is not None:
+            return out.copy_(actions)
+        return actions.to(home) if away else actions
+
     def _prepare(
         self,
         name: str,
@@ -174,7 +186,7 @@ class Sampler(Independent):
         masked: bool,
         tempered: bool,
         argmax: bool,
-    ) -> tuple[Launch, torch.Tensor]:
+    ) -> Launch:
         if not dtype.is_floating_point:
             raise InputTypeError(f"{name} must hold floats, not {dtype}.")
         if not shape or not 1 <= shape[-1] <= MAX_ACTIONS:
@@ -186,13 +198,12 @@ class Sampler(Independent):
         kernel = categorical_kernel(
             width, _kernel_type(dtype), name == "logits", masked, bool(tempered), bool(argmax)
         )
-        launch = Launch(kernel, self._backend, leading, self._control, width=width)
-        # torch.empty_like is the cheapest way to allocate, and this pattern takes no memory.
-        like_actions = torch.empty((), dtype=torch.int32, device=self.device).expand(leading)
+        fixed = {"width": width, "inverse_temperature": None if tempered else 1.0}
+        launch = Launch(kernel, self._backend, leading, self._control, **fixed)
         if len(self._launches) >= _KEPT_LAUNCHES:
             self._launches.clear()
-        self._launches[name, shape, dtype, masked, tempered, argmax] = launch, like_actions
-        return launch, like_actions
+        self._launches[name, shape, dtype, masked, tempered, argmax] = launch
+        return launch
 
     def _packed(self, name: str, values: torch.Tensor) -> torch.Tensor:
         dtype = _kernel_type(values.dtype)
@@ -293,13 +304,13 @@ def _inverse_temperature(temperature: Any) -> float:
     )
 
 
-def _check_out(out: Any, like_actions: torch.Tensor, device: torch.device) -> bool:
+def _check_out(out: Any, shape: torch.Size, device: torch.device) -> bool:
     """Whether the kernel can write straight into `out`."""
     if not isinstance(out, torch.Tensor) or out.dtype not in (torch.int32, torch.int64):
         found = out.dtype if isinstance(out, torch.Tensor) else type(out).__name__
         raise InputTypeError(f"out must be a torch.int32 or torch.int64 tensor, not {found}.")
-    if out.shape != like_actions.shape:
-        raise InputError(f"out has shape {list(out.shape)}; expected {list(like_actions.shape)}.")
+    if out.shape != shape:
+        raise InputError(f"out has shape {list(out.shape)}; expected {list(shape)}.")
     if out.device != device:
         raise InputError(f"out is on {out.device}; expected {device}.")
     if out.is_contiguous():

@@ -231,7 +231,7 @@ class KernelEnv(SameStepEnv):
         names = self._role_names.keys()
         if "" in names:
             return [actions]
-        if not isinstance(actions, dict | Mapping) or actions.keys() != names:
+        if not (type(actions) is dict or isinstance(actions, Mapping)) or actions.keys() != names:
             found = list(actions) if isinstance(actions, Mapping) else type(actions).__name__
             raise InputError(
                 f"actions must be a dictionary with the keys {list(names)}, not {found}."

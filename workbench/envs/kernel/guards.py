@@ -61,16 +61,14 @@ class ActionChecker:
     def take(self, actions: Any) -> None:
         if late := self._control.late_fault():
             raise self._error(late, _EARLIER)
-        if not (
-            isinstance(actions, torch.Tensor)
-            and actions.dtype in self._launches
-            and actions.shape == self._shape
-            and actions.device == self._device
-        ):
+        launch = self._launches.get(actions.dtype) if type(actions) is torch.Tensor else None
+        if not (launch and (outcome := launch.attempt(actions))):
             actions = self._prepare(actions)
-        if not self._discrete:
-            self._taken.copy_(actions.detach())
-        elif fault := self._launches[actions.dtype](actions.contiguous()):
+            if not self._discrete:
+                self._taken.copy_(actions.detach())
+                return
+            outcome = self._launches[actions.dtype].with_new_outputs(actions.contiguous())
+        if fault := outcome[0]:
             heads = len(head_sizes(self._role.action_space))
             value = int(actions.flatten()[fault.item * heads + fault.evidence - 1])
             raise self._error(fault, f"action {value}")
