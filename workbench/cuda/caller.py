@@ -82,6 +82,8 @@ class Plan(NamedTuple):
 
     run: Runner
     values: Sequence[float | Slot | None]
+    control: object
+    """Kept alive, since `values` has its address. Nobody else sees its words, so they never move."""
 
 
 def write_caller(plans: Sequence[Plan], allocates: bool, declines: bool) -> Callable[..., Any]:
@@ -93,7 +95,7 @@ def write_caller(plans: Sequence[Plan], allocates: bool, declines: bool) -> Call
     writer = _Writer(allocates, declines)
     calls = [
         (writer.constant(run), [writer.expression(value) for value in values])
-        for run, values in plans
+        for run, values, _ in plans
     ]
     outputs = "".join(f" {name}," for name in writer.outputs)
     lines = writer.checks + writer.allocations
@@ -104,7 +106,9 @@ def write_caller(plans: Sequence[Plan], allocates: bool, declines: bool) -> Call
     body = "".join(f"        {line}\n" for line in lines)
     source = f"def bind({', '.join(writer.constants)}):\n"
     source += f"    def call({', '.join(writer.arguments)}):\n{body}    return call"
-    return _compiled(source)(**writer.constants)
+    call = _compiled(source)(**writer.constants)
+    vars(call)["plans"] = plans  # for their Controls
+    return call
 
 
 class _Writer:

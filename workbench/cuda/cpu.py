@@ -36,9 +36,9 @@ class CpuBackend(Backend):
 
     def runner(self, kernel: Kernel, count: int) -> Runner:
         entry = _load(kernel)
-        pack = struct.Struct("P" + kernel.format).pack
         threads = _torch_parallel_for() if count * kernel.work_per_item >= _PARALLEL_WORK else 0
-        return lambda *values: entry(pack(threads, *values))
+        pack = functools.partial(struct.Struct("P" + kernel.format).pack, threads)
+        return lambda *values: entry(pack(*values))
 
     def new_mailbox(self) -> None:
         return None

@@ -21,7 +21,6 @@ from workbench.core.errors import TracingError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Key = torch._C._TorchDispatchModeKey
-_MARKS_MANY = torch.__version__ >= "2.6"
 
 
 def eager(method: _Method) -> _Method:
@@ -48,14 +47,14 @@ def eager(method: _Method) -> _Method:
     return cast(_Method, functools.wraps(method)(run))
 
 
-def mark_overwritten(tensors: Sequence[torch.Tensor]) -> None:
-    """Tells autograd that a kernel has overwritten these tensors."""
-    if _MARKS_MANY:
-        increment_version(tensors)
-    else:
-        for tensor in tensors:
-            if not tensor.is_inference():
-                increment_version(tensor)
+def _mark_each(tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+mark_overwritten = increment_version if torch.__version__ >= "2.6" else _mark_each
+"""Tells autograd that a kernel has overwritten these tensors."""
 
 
 def require_eager(what: str) -> None:

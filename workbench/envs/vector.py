@@ -135,10 +135,10 @@ class SingleAgentEnv(SameStepEnv):
             raise self._action_error(late, " in an earlier step")
         launch = self._step_launches.get(actions.dtype) if type(actions) is torch.Tensor else None
         outcome = launch.attempt(actions) if launch and self._copy else None
-        fault, results = outcome or self._step_any(actions)
+        outcome = outcome or self._step_any(actions)
+        fault, obs, final_obs, reward, terminated, truncated, ended = outcome
         if fault:
             raise self._action_error(fault)
-        obs, final_obs, reward, terminated, truncated, ended = results
         info = {"final_obs": final_obs, "_final_obs": ended, "final_info": {}, "_final_info": ended}
         return obs, reward, terminated, truncated, info
 
@@ -196,7 +196,7 @@ class SingleAgentEnv(SameStepEnv):
             return launch.with_new_outputs(actions.contiguous())
         fault = launch(actions.contiguous(), *self._results)
         mark_overwritten(self._results)
-        return fault, self._results
+        return fault, *self._results
 
     def _prepare(self, actions: Any) -> torch.Tensor:
         try:

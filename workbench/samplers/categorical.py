@@ -86,6 +86,8 @@ class Sampler(Independent):
         self.device = self._backend.device
         self._control = Control(self._backend, seed, PURPOSE)
         self._launches = LaunchCache()
+        self._as_before = LaunchCache()
+        """If the last call had no options: by its values' name, the quick way to another like it."""
         self._mask_on_gpu = False
         """Whether an integer mask has been judged on the GPU, whose faults say less."""
         self._last_call: tuple[str, torch.Size] = ("probs", torch.Size())
@@ -113,21 +115,16 @@ class Sampler(Independent):
         if (probs is None) == (logits is None):
             raise InputTypeError("Give either probs or logits, not both or neither.")
         name, values = ("probs", probs) if logits is None else ("logits", logits)
-        if not isinstance(values, torch.Tensor):
-            values = _as_tensor(name, values, self.device)
         if late := self._control.late_fault():
             raise self._error(late, earlier=True)
-
-        tempered = temperature != 1.0
-        key = (name, values.shape, values.dtype, mask is not None, tempered, argmax)
-        launch = self._launches.get(key) or self._prepare(*key)
-        plain = mask is None and out is None and not tempered
-        if not (plain and (outcome := launch.attempt(values))):
-            return self._sample_any(launch, name, values, mask, temperature, out)
-        self._last_call = (name, key[1])
-        if outcome[0]:
-            raise self._error(outcome[0])
-        return outcome[1][0]
+        if mask is None and out is None and temperature == 1.0 and not argmax:
+            as_before = self._as_before.get(name)
+            if as_before and (outcome := as_before(values)):
+                fault, actions = outcome
+                if fault:
+                    raise self._error(fault)
+                return actions  # type: ignore[no-any-return]
+        return self._sample_any(name, values, mask, temperature, argmax, out)
 
     def check(self) -> None:
         """Waits for the GPU, and raises the error of any invalid row not yet reported."""
@@ -152,24 +149,31 @@ class Sampler(Independent):
         self._control.__setstate__(state.get("_control", state))
 
     def _sample_any(
-        self, launch: Launch, name: str, values: torch.Tensor, mask: Any, temperature: Any, out: Any
+        self, name: str, values: Any, mask: Any, temperature: Any, argmax: bool, out: Any
     ) -> torch.Tensor:
         """The general way: with any options, and with values that may need converting."""
-        home, shape = values.device, values.shape
+        if not isinstance(values, torch.Tensor):
+            values = _as_tensor(name, values, self.device)
+        home, shape, tempered = values.device, values.shape, temperature != 1.0
+        key = (name, shape, values.dtype, mask is not None, tempered, argmax)
+        launch = self._launches.get(key) or self._prepare(*key)
         if away := home != self.device:
             values = self._bring(name, values)
         if values.dtype is not torch.float32 or not values.is_contiguous():
             values = self._packed(name, values)
         inputs: list[Any] = [values] if mask is None else [values, self._full_mask(mask, shape)]
-        if temperature != 1.0:
+        if tempered:
             inputs.append(_inverse_temperature(temperature))
         direct = out is not None and _check_out(out, shape[:-1], home) and not away
 
         self._last_call = (name, shape)
+        self._as_before.clear()
+        if len(inputs) == 1 and not argmax:
+            self._as_before[name] = launch.attempt
         if direct:
             fault, actions = launch(*inputs, out), out
         else:
-            fault, (actions,) = launch.with_new_outputs(*inputs)
+            fault, actions = launch.with_new_outputs(*inputs)
         if fault:
             raise self._error(fault)
         if direct:

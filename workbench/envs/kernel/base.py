@@ -19,7 +19,7 @@ from workbench.core.errors import InputError, InputTypeError, suggest
 from workbench.cuda.backend import Backend
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager, mark_overwritten
-from workbench.cuda.launch import Launch, LaunchCache, require_count
+from workbench.cuda.launch import Attempt, Launch, LaunchCache, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.seeds import Seed
 from workbench.cuda.signature import C_TYPES
@@ -30,6 +30,9 @@ from workbench.envs.vector import SameStepEnv
 
 _CLOCKS = {"time": Layout(torch.int32, ()), "wb_tick": Layout(torch.int64, ())}
 _FLAGS = ("terminated", "wb_truncated", "wb_ended")
+_LATEST = "latest"
+"""Among the launches: a whole step, for actions like the last that went the general way."""
+_DONE = (None,)  # neither declined nor faulted
 _PLAIN_TYPES: dict[Any, torch.dtype] = {float: torch.float32, int: torch.int32, bool: torch.bool}
 _PLAIN_TYPES |= {torch.empty(0, dtype=dtype).numpy().dtype.type: dtype for dtype in C_TYPES}
 
@@ -156,8 +159,10 @@ class KernelEnv(SameStepEnv):
         self._started = True
         obs, info = self._returned[0], self._returned[-1]
         masks = {key: value for key, value in info.items() if key == "action_mask"}
-        first, masks = _given([obs, masks], self.copy)
-        return first, masks
+        if self.copy:
+            return _cloned(obs), _cloned(masks)
+        mark_overwritten(self._results)
+        return obs.copy() if type(obs) is dict else obs, masks
 
     @eager
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -167,12 +172,20 @@ class KernelEnv(SameStepEnv):
         """
         if not self._started:
             raise InputError("Call reset() before step().")
-        for checker, given in zip(self._action_checkers, self._by_role(actions), strict=True):
-            checker.take(given)
-        self._run(stepping=True, first=not self._stepped)
-        self._stepped = True
-        obs, rewards, terminated, truncated, info = _given(self._returned, self.copy)
-        return obs, rewards, terminated, truncated, info
+        given = self._by_role(actions)
+        if self._backend.kind != "cpu":
+            for checker in self._action_checkers:
+                checker.check(wait=False)
+        whole_step = self._launches.get(_LATEST)
+        if not (whole_step and whole_step(*given) == _DONE):
+            self._step_any(given)
+        if self.copy:
+            return tuple(map(_cloned, self._returned))
+        mark_overwritten(self._results)
+        obs, rewards, terminated, truncated, info = self._returned
+        if type(obs) is dict:  # The caller may change the outer dictionaries, as wrappers do.
+            obs, rewards = obs.copy(), rewards.copy()
+        return obs, rewards, terminated, truncated, info.copy()
 
     def check(self) -> None:
         """Waits for the device, and raises the error of any invalid action or stray write."""
@@ -211,21 +224,34 @@ class KernelEnv(SameStepEnv):
             return Path(self.source)
 
     def _bind(self, stepping: bool) -> list[Launch]:
-        fixed = {ARRAY_PREFIX + name: array for name, array in self._arrays.items()}
-        self._launches[stepping] = launches = [
-            Launch(
-                kernel, self._backend, [self.num_envs, items], **fixed, **{NUM_ENVS: self.num_envs}
-            )
-            for kernel, items in self._program.kernels(stepping, self._backend.thread_per_item)
-        ]
-        return launches
+        if stepping not in self._launches:
+            fixed = {ARRAY_PREFIX + name: array for name, array in self._arrays.items()}
+            fixed[NUM_ENVS] = self.num_envs  # type: ignore[assignment]
+            self._launches[stepping] = [
+                Launch(kernel, self._backend, [self.num_envs, items], **fixed)
+                for kernel, items in self._program.kernels(stepping, self._backend.thread_per_item)
+            ]
+        return self._launches[stepping]  # type: ignore[no-any-return]
+
+    def _joined(self, stepping: bool, *takers: Launch) -> Attempt:
+        """Returns one call for the launches that take the actions, and those of a step or reset."""
+        if (key := (stepping, *takers)) not in self._launches:
+            self._launches[key] = Launch.in_turn([*takers, *self._bind(stepping)])
+        return self._launches[key]  # type: ignore[no-any-return]
 
     def _run(self, stepping: bool, first: bool) -> None:
-        Launch.in_turn(self._launches.get(stepping) or self._bind(stepping))
+        self._joined(stepping)()
         if first:
             self._fenced.check(self._program.source.path)
-        if not self.copy:
-            mark_overwritten(self._results)
+
+    def _step_any(self, given: Sequence[Any]) -> None:
+        """The general way, which converts the actions or says what is wrong with them."""
+        pairs = zip(self._action_checkers, given, strict=True)
+        takers = [launch for checker, actions in pairs if (launch := checker.take(actions))]
+        self._run(stepping=True, first=not self._stepped)
+        self._stepped = True
+        if len(takers) == len(given):
+            self._launches[_LATEST] = self._joined(True, *takers)
 
     def _by_role(self, actions: Any) -> list[Any]:
         names = self._role_names.keys()
@@ -266,13 +292,6 @@ def _as_view(value: Any, arrays: Mapping[torch.UntypedStorage, torch.Tensor]) ->
         return value
     array = arrays.get(value.untyped_storage(), value)
     return _View(array, value) if array is not value and array.dtype is value.dtype else value
-
-
-def _given(results: list[Any], copy: bool) -> list[Any]:
-    """The caller may change the outer dictionaries, as wrappers do."""
-    if copy:
-        return [_cloned(part) for part in results]
-    return [part.copy() if type(part) is dict else part for part in results]
 
 
 def _cloned(part: Any) -> Any:

@@ -58,23 +58,28 @@ class ActionChecker:
         self._control = Control(backend, 0, purpose=0)
         self._launches = LaunchCache()
 
-    def take(self, actions: Any) -> None:
-        if late := self._control.late_fault():
-            raise self._error(late, _EARLIER)
-        launch = self._launches.get(actions.dtype) if type(actions) is torch.Tensor else None
-        if not (launch and (outcome := launch.attempt(actions))):
+    def take(self, actions: Any) -> Launch | None:
+        """Returns the launch that took them, which would take any like them. Floats need none."""
+        if not (
+            isinstance(actions, torch.Tensor)
+            and actions.dtype in self._launches
+            and actions.shape == self._shape
+            and actions.device == self._device
+        ):
             actions = self._prepare(actions)
-            if not self._discrete:
-                self._taken.copy_(actions.detach())
-                return
-            outcome = self._launches[actions.dtype].with_new_outputs(actions.contiguous())
-        if fault := outcome[0]:
+        if not self._discrete:
+            self._taken.copy_(actions.detach())
+            return None
+        launch: Launch = self._launches[actions.dtype]
+        if fault := launch(actions.contiguous()):
             heads = len(head_sizes(self._role.action_space))
             value = int(actions.flatten()[fault.item * heads + fault.evidence - 1])
             raise self._error(fault, f"action {value}")
+        return launch
 
-    def check(self) -> None:
-        if late := self._control.late_fault(wait=True):
+    def check(self, wait: bool = True) -> None:
+        """Raises the error of an invalid action that a GPU has reported since it was taken."""
+        if late := self._control.late_fault(wait):
             raise self._error(late, _EARLIER)
 
     def _prepare(self, actions: Any) -> torch.Tensor:
