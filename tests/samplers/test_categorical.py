@@ -45,6 +45,7 @@ def choose(rows, words, logits=False):
         function="choose",
         arguments=(*product.arguments[1:3], Array("words", torch.int32), product.arguments[-1]),
         faults=False,
+        shortcut=None,
     )
     actions = torch.empty(len(rows), dtype=torch.int32)
     signed = torch.from_numpy(np.asarray(words, dtype=np.uint32).view(np.int32))
@@ -302,20 +303,91 @@ def test_a_wrong_seed_is_refused(seed):
         sampler(seed)
 
 
+def with_and_without_shortcut(kernel, seed, values, *others):
+    """The fault and the actions of each."""
+    results = []
+    for built in (kernel, dataclasses.replace(kernel, shortcut=None)):
+        control = Control(cpu_backend(), seed, 0)
+        launch = Launch(built, cpu_backend(), [len(values)], control, width=values.shape[1])
+        fault, actions = launch.with_new_outputs(values, *others)
+        results.append((fault, actions.tolist()))
+    return results
+
+
 @pytest.mark.parametrize("width", [3, 18])
 @pytest.mark.parametrize("variant", [{}, {"logits": True, "masked": True}, {"tempered": True}])
 @given(rows=st.integers(1, 600), seed=st.integers(0, 2**32), odd=st.sampled_from(ODD_VALUES))
 @SEEDED
 def test_the_shortcut_gives_exactly_the_plain_kernels_result(width, variant, rows, seed, odd):
-    fast = categorical_kernel(width, **variant)
-    plain = dataclasses.replace(fast, defines=(*(dict(fast.defines) | {"IN_TILES": 0}).items(),))
     values = sparse_rows(rows, width, seed)
     values[seed % rows, : 1 + seed % width] = odd
     masks = [values != 0] if "masked" in variant else []
-    results = []
-    for kernel in (fast, plain):
-        control = Control(cpu_backend(), seed, 0)
-        launch = Launch(kernel, cpu_backend(), [rows], control, width=width)
-        fault, (actions,) = launch.with_new_outputs(values, *masks, 1.3)
-        results.append((fault, actions.tolist()))
-    assert results[0] == results[1]
+    kernel = categorical_kernel(width, **variant)
+    fast, plain = with_and_without_shortcut(kernel, seed, values, *masks, 1.3)
+    assert fast == plain
+
+
+# Each way of cutting a row, from both sides of where it begins.
+LONG_WIDTHS = st.integers(65, 700) | st.sampled_from(
+    [18, 64, 128, 129, 512, 513, 2048, 2049, 8192, 8193, 32_768, 32_769, 65_536]
+)
+
+
+@given(
+    width=LONG_WIDTHS,
+    rows=st.integers(1, 300),
+    seed=st.integers(0, 2**32),
+    odd=st.sampled_from(ODD_VALUES),
+    scale=st.sampled_from([1, 1e-42, 1e-20, 1e-12, 1e28, 1e38]),
+)
+@SEEDED
+def test_the_search_of_long_rows_gives_exactly_the_plain_result(width, rows, seed, odd, scale):
+    values = sparse_rows(min(rows, 1_200_000 // width), width, seed) * scale
+    values[seed % len(values), seed % width] = odd
+    fast, plain = with_and_without_shortcut(categorical_kernel(width), seed, values, 1.0)
+    assert fast == plain
+
+
+@given(width=LONG_WIDTHS, seed=st.integers(0, 2**32), flat=st.booleans())
+@SEEDED
+def test_the_search_is_exact_where_each_rows_point_is_at_an_end_of_an_action(width, seed, flat):
+    """Float sums alone would get many of these wrong. Equal weights all round the same way."""
+    rows, random = max(16, min(400, 200_000 // width)), np.random.default_rng(seed)
+    values = np.ones((rows, width)) if flat else sparse_rows(rows, width, seed).double().numpy()
+    before = np.arange(width) < random.integers(1, width, (rows, 1))
+    apart = random.choice([-1, 1], rows) * 2 ** random.uniform(-27, -15, rows)
+    share = np.clip(references.words(rows, seed) / 2**32 + apart, 0, 1)[:, None]
+    parts = [(values + 1e-9) * side for side in (before, ~before)]
+    left, right = (part / part.sum(1, keepdims=True) for part in parts)
+    values = torch.from_numpy(share * left + (1 - share) * right).float()
+    fast, plain = with_and_without_shortcut(categorical_kernel(width), seed, values, 1.0)
+    assert fast == plain
+
+
+CALLS = st.tuples(
+    st.sampled_from(["probs", "logits"]),
+    st.sampled_from([(2, 3), (2, 3), (1, 2, 3), (0, 3), (2, 4)]),
+    st.sampled_from([torch.clone, torch.Tensor.double, torch.Tensor.neg, lambda x: x.mT.clone().mT]),
+    st.sampled_from([{}, {}, {"argmax": True}, {"temperature": 0.5}, {"mask": [True]}]),
+)
+
+
+@given(st.lists(st.tuples(CALLS, st.integers(1, 3)), max_size=6))
+@SEEDED
+def test_a_call_like_the_last_gives_what_a_new_sampler_would(calls):
+    """A new sampler's first call goes the general way."""
+
+    def outcome(subject, **arguments):
+        try:
+            return subject.sample(**arguments).tolist()
+        except workbench.WorkbenchError as error:
+            return str(error)
+
+    ours = sampler()
+    for (name, shape, change, options), times in calls:
+        values = change(torch.linspace(0.5, 1, int(np.prod(shape))).view(shape))
+        for _ in range(times):
+            new = copy.deepcopy(ours)
+            arguments = {name: values, **options}
+            assert outcome(ours, **arguments) == outcome(new, **arguments)
+            assert ours.state_dict() == new.state_dict()

@@ -38,6 +38,11 @@ def cpu_source(kernel: Kernel) -> str:
     )
     generator = "wb::claim_generator(a.wb_control)" if kernel.draws else "{}"
     return f"""{_shared_source(kernel)}
+#if {int(bool(kernel.shortcut))} && defined(__AVX2__)
+#define WB_SHORTCUT
+#include "{kernel.shortcut}"
+#endif
+
 struct wb_Launch {{
     wb::ParallelFor wb_parallel_for; wb::Index wb_count; wb::Control* wb_control;
     {fields}
@@ -49,7 +54,7 @@ WB_EXPORT wb::FirstFault {ENTRY}(const wb_Launch* launch) {{
     const wb::Generator generator = {generator};
     return wb::for_each_tile(a.wb_count, a.wb_parallel_for, [&](wb::Index first, int size) {{
 #ifdef WB_SHORTCUT  // A faster way through most tiles. It says whether it took this one.
-        if (WB_SHORTCUT(first, size, generator, {_names(kernel, prefix="a.")})) return wb::NO_FAULT;
+        if (wb_shortcut(first, size, generator, {_names(kernel, prefix="a.")})) return wb::NO_FAULT;
 #endif
         return wb_tile(first, size, generator, {_names(kernel, prefix="a.")});
     }});
@@ -100,7 +105,7 @@ def _loop_with_sequel(call: str, sequel: Kernel) -> str:
         f"wb::draws_of<{a.words}>(wb_generator, wb_i)" if isinstance(a, Draws) else a.name
         for a in sequel.arguments
     )
-    return f"""int wb_flags[wb::TILE];
+    return f"""wb::u8 wb_flags[wb::TILE];
     WB_EACH_ITEM(wb_j, wb_size) wb_flags[wb_j] = {call};
     wb::for_each_flagged(wb_flags, wb_size, [&](int wb_j) {{
         const wb::Index wb_i = wb_first + wb_j;

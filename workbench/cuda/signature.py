@@ -86,6 +86,8 @@ class Kernel:
     guard: str | None = None
     sequel: "Kernel | None" = None
     """Of the same source, for rare work: it runs for each item whose function returns true."""
+    shortcut: str | None = None
+    """A header with `wb_shortcut`: a faster way through a tile with AVX2, which may decline it."""
     work_per_item: int = 1
     """Roughly in array elements. Small launches stay on one CPU thread."""
     warp_per_item: bool = False

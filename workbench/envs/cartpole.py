@@ -40,6 +40,7 @@ def step_kernel(action_type: torch.dtype) -> Kernel:
         defines=(("ACTION", C_TYPES[action_type]), ("WB_TILE_ITEMS", 512)),
         guard="cartpole_check",
         sequel=RESET,
+        shortcut="cartpole_tiles.cuh",
         work_per_item=16,
     )
 

@@ -65,9 +65,9 @@ def categorical_kernel(
             ("MASKED", int(masked)),
             ("ARGMAX", int(argmax)),
             ("WB_TILE_ITEMS", 256 if shortcut and compiled else 128),
-            *([("SHORTCUT", f'"{shortcut}"')] if shortcut else []),
         ),
         faults=True,
+        shortcut=shortcut,
         work_per_item=compiled or 4 * _MAX_COMPILED_WIDTH,
         warp_per_item=not compiled,
     )

@@ -64,11 +64,24 @@ typedef float f32x8 __attribute__((vector_size(32)));
 typedef u32 u32x8 __attribute__((vector_size(32)));
 constexpr int CACHE_LINE = 16;  // in floats
 
-// Moves the first four columns of row(0) to row(7), of any 32-bit type, to columns of HEIGHT.
+// Transposes the 4 x 4 in the low halves of four vectors, and that in their high halves.
+template <class Vector>
+WB_INLINE void transpose_halves(const Vector (&from)[4], Vector (&to)[4]) {
+    const Vector low01 = WB_SHUFFLE(from[0], from[1], 0, 8, 1, 9, 4, 12, 5, 13);
+    const Vector low23 = WB_SHUFFLE(from[2], from[3], 0, 8, 1, 9, 4, 12, 5, 13);
+    const Vector high01 = WB_SHUFFLE(from[0], from[1], 2, 10, 3, 11, 6, 14, 7, 15);
+    const Vector high23 = WB_SHUFFLE(from[2], from[3], 2, 10, 3, 11, 6, 14, 7, 15);
+    to[0] = WB_SHUFFLE(low01, low23, 0, 1, 8, 9, 4, 5, 12, 13);
+    to[1] = WB_SHUFFLE(low01, low23, 2, 3, 10, 11, 6, 7, 14, 15);
+    to[2] = WB_SHUFFLE(high01, high23, 0, 1, 8, 9, 4, 5, 12, 13);
+    to[3] = WB_SHUFFLE(high01, high23, 2, 3, 10, 11, 6, 7, 14, 15);
+}
+
+// Moves the first four columns of row(0) to row(7), of any 32-bit type, to columns of HEIGHT Ts.
 template <int HEIGHT, class RowAt, class T>
 WB_INLINE void transpose_8x4(RowAt row, T* to) {
     typedef int i32x4 __attribute__((vector_size(16)));
-    i32x8 r[4];
+    i32x8 r[4], columns[4];
     WB_UNROLL
     for (int n = 0; n < 4; ++n) {
         const i32x4 a = load_as<i32x4>(row(n)), b = load_as<i32x4>(row(n + 4));
@@ -78,14 +91,7 @@ WB_INLINE void transpose_8x4(RowAt row, T* to) {
         r[n] = __builtin_ia32_vinsertf128_si256(__builtin_ia32_si256_si(a), b, 1);
 #endif
     }
-    const i32x8 low01 = WB_SHUFFLE(r[0], r[1], 0, 8, 1, 9, 4, 12, 5, 13);
-    const i32x8 low23 = WB_SHUFFLE(r[2], r[3], 0, 8, 1, 9, 4, 12, 5, 13);
-    const i32x8 high01 = WB_SHUFFLE(r[0], r[1], 2, 10, 3, 11, 6, 14, 7, 15);
-    const i32x8 high23 = WB_SHUFFLE(r[2], r[3], 2, 10, 3, 11, 6, 14, 7, 15);
-    const i32x8 columns[4] = {WB_SHUFFLE(low01, low23, 0, 1, 8, 9, 4, 5, 12, 13),
-                              WB_SHUFFLE(low01, low23, 2, 3, 10, 11, 6, 7, 14, 15),
-                              WB_SHUFFLE(high01, high23, 0, 1, 8, 9, 4, 5, 12, 13),
-                              WB_SHUFFLE(high01, high23, 2, 3, 10, 11, 6, 7, 14, 15)};
+    transpose_halves(r, columns);
     WB_UNROLL
     for (int k = 0; k < 4; ++k) __builtin_memcpy(to + k * HEIGHT, &columns[k], sizeof(i32x8));
 }
@@ -170,13 +176,13 @@ struct DrawTile {
     }
 };
 
-// Calls run(j) for each of a tile's few flags that are 1.
-template <class Run>
-WB_INLINE void for_each_flagged(const int* flags, int size, Run run) {
-    int flagged[TILE + 4], count = 0, first = 0;
+// Lists the places of a tile's few flags that are 1, and counts them. It may write four more.
+WB_INLINE int list_flagged(const u8* flags, int size, int* flagged) {
+    int count = 0, first = 0;
+#ifdef __AVX2__
+    typedef char i8x32 __attribute__((vector_size(32)));
     for (; first + 32 <= size; first += 32) {
-        u32 bits = 0;
-        WB_VECTOR for (int j = 0; j < 32; ++j) bits |= u32(flags[first + j]) << j;
+        u32 bits = __builtin_ia32_pmovmskb256((i8x32)(load_as<u32x8>(flags + first) << 7));
         int* next = flagged + count;
         count += __builtin_popcount(bits);
         // Four at a time, needed or not: a branch for each would be mispredicted.
@@ -185,7 +191,15 @@ WB_INLINE void for_each_flagged(const int* flags, int size, Run run) {
             for (int n = 0; n < 4; ++n, bits &= bits - 1) *next++ = first + __builtin_ctz(bits | 1u << 31);
         } while (bits);
     }
+#endif
     for (; first < size; ++first) flagged[count] = first, count += flags[first];
+    return count;
+}
+
+template <class Run>
+WB_INLINE void for_each_flagged(const u8* flags, int size, Run run) {
+    int flagged[TILE + 4];
+    const int count = list_flagged(flags, size, flagged);
     for (int n = 0; n < count; ++n) run(flagged[n]);
 }
 

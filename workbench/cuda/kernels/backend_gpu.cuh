@@ -36,7 +36,7 @@ struct DrawTile {
 };
 
 template <class Run>
-WB_INLINE void for_each_flagged(const int* flags, int, Run run) {
+WB_INLINE void for_each_flagged(const u8* flags, int, Run run) {
     if (flags[0]) run(0);
 }
 

@@ -10,6 +10,40 @@ constexpr float MAX_POSITION = 2.4f, MAX_ANGLE = float(12 * 3.141592653589793238
 WB_INLINE float start(wb::u32 word, float low, float high) {
     return low + (high - low) * wb::open_unit(word);
 }
+
+struct State { float part[4]; };
+
+// Moves one environment on. `pole` is the sine and cosine of its angle.
+WB_INLINE State advance(wb::Index i, wb::SineCosine pole, const ACTION* actions, wb::Index num_envs,
+                       float* state) {
+    constexpr float per_mass = 1.f / (CART_MASS + POLE_MASS), moment = POLE_MASS * HALF_LENGTH;
+    const float position = state[i], velocity = state[num_envs + i];
+    const float angle = state[2 * num_envs + i], spin = state[3 * num_envs + i];
+
+    const float force = int(actions[i]) == 1 ? FORCE : -FORCE;
+    const float push = (force + moment * spin * spin * pole.sine) * per_mass;
+    const float inertia = HALF_LENGTH * (4.f / 3 - POLE_MASS * per_mass * pole.cosine * pole.cosine);
+    const float spin_rate = (GRAVITY * pole.sine - pole.cosine * push) / inertia;
+    const float acceleration = push - moment * per_mass * spin_rate * pole.cosine;
+    const State next = {{position + SECONDS_PER_STEP * velocity,
+                         velocity + SECONDS_PER_STEP * acceleration,
+                         angle + SECONDS_PER_STEP * spin,
+                         spin + SECONDS_PER_STEP * spin_rate}};
+    WB_UNROLL
+    for (int k = 0; k < 4; ++k) state[k * num_envs + i] = next.part[k];
+    return next;
+}
+
+// Counts the step that led to a state. Returns the sum of the ways in which it ends the episode.
+constexpr int FELL = 1, TIMED_OUT = 2;
+WB_INLINE int count_step(State now, int& steps, int max_steps) {
+    const int fell = int(wb::abs(now.part[0]) > MAX_POSITION) | int(wb::abs(now.part[2]) > MAX_ANGLE);
+    return fell * FELL | int(++steps >= max_steps) * TIMED_OUT;
+}
+
+WB_INLINE void tell_ends(wb::u8 ends, wb::u8& terminated, wb::u8& truncated, wb::u8& ended) {
+    terminated = (ends & FELL) != 0, truncated = (ends & TIMED_OUT) != 0, ended = ends != 0;
+}
 }  // namespace cartpole
 
 WB_INLINE void cartpole_reset(wb::Index i, wb::Draws<4> draws, wb::Index num_envs, float* state,
@@ -33,31 +67,11 @@ WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index num_e
                              int* steps, int max_steps, float* obs, float* final_obs, float* reward,
                              wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
     using namespace cartpole;
-    constexpr float per_mass = 1.f / (CART_MASS + POLE_MASS), moment = POLE_MASS * HALF_LENGTH;
-    const float position = state[i], velocity = state[num_envs + i];
-    const float angle = state[2 * num_envs + i], spin = state[3 * num_envs + i];
-
-    const wb::SineCosine pole = wb::sincos(angle);
-    const float force = int(actions[i]) == 1 ? FORCE : -FORCE;
-    const float push = (force + moment * spin * spin * pole.sine) * per_mass;
-    const float inertia = HALF_LENGTH * (4.f / 3 - POLE_MASS * per_mass * pole.cosine * pole.cosine);
-    const float spin_rate = (GRAVITY * pole.sine - pole.cosine * push) / inertia;
-    const float acceleration = push - moment * per_mass * spin_rate * pole.cosine;
-    const float next[4] = {position + SECONDS_PER_STEP * velocity,
-                           velocity + SECONDS_PER_STEP * acceleration,
-                           angle + SECONDS_PER_STEP * spin,
-                           spin + SECONDS_PER_STEP * spin_rate};
-
-    const int age = steps[i] + 1;
-    const int fell = int(wb::abs(next[0]) > MAX_POSITION) | int(wb::abs(next[2]) > MAX_ANGLE);
-    const int timed_out = age >= max_steps, over = fell | timed_out;
+    const State next = advance(i, wb::sincos(state[2 * num_envs + i]), actions, num_envs, state);
     WB_UNROLL
-    for (int k = 0; k < 4; ++k)
-        obs[4 * i + k] = final_obs[4 * i + k] = state[k * num_envs + i] = next[k];
-    steps[i] = age;
+    for (int k = 0; k < 4; ++k) obs[4 * i + k] = final_obs[4 * i + k] = next.part[k];
+    const int ends = count_step(next, steps[i], max_steps);
+    tell_ends(ends, terminated[i], truncated[i], ended[i]);
     reward[i] = 1.f;
-    terminated[i] = fell;
-    truncated[i] = timed_out;
-    ended[i] = over;
-    return over;
+    return ends;
 }

@@ -1,11 +1,6 @@
 // workbench.Sampler's kernel: one action for row i. An invalid row gets action 0 and a Fault.
 #include "categorical.cuh"
 
-#if defined(SHORTCUT) && defined(__AVX2__) && !defined(__CUDACC_RTC__)
-#include SHORTCUT
-#define WB_SHORTCUT sample_tile
-#endif
-
 WB_INLINE wb::Fault sample_categorical(wb::Index i,
 #if !ARGMAX
                                        wb::Draws<1> draws,

@@ -6,7 +6,7 @@
 // other rows are left to Distribution.
 //
 // Eight rows are searched at once, one in each lane. A row is cut into up to 16 pieces, and the
-// piece that holds the point is cut again, until it is one action.
+// piece that holds the point is cut again, until it is one action. Rows have 8 actions or more.
 #pragma once
 #include "categorical.cuh"
 
@@ -19,12 +19,18 @@ constexpr float SLACK = 0x1p-17f;
 constexpr int MOST_PIECES = 16, LONGEST_PIECE = 8192;
 constexpr i32x8 ROW_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
 #define EACH_ROW(r) WB_UNROLL for (int r = 0; r < 8; ++r)
-#ifndef LIMIT
-#define LIMIT 128
-#endif
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
+
+// Asks for the rows that follow. Every phase does, or memory would idle while the cache is searched.
+struct Upcoming {
+    static constexpr int AHEAD = 512;  // in floats
+    const float* next;
+
+    template <int N>
+    WB_INLINE void fetch() {
+        _Pragma("GCC unroll 8")
+        for (int n = 0; n < N; n += CACHE_LINE, next += CACHE_LINE) __builtin_prefetch(next + AHEAD);
+    }
+};
 
 // Some values' sums in eight lanes, and their bits or-ed, which shows a negative one.
 struct Sums {
@@ -79,60 +85,67 @@ WB_INLINE f32x8 totals(const f32x8 (&rows)[8]) {
 // The search in eight rows. Each cut narrows a window of each row to the piece with the point.
 struct Search {
     const float* rows;
-    i32x8 start;    // of the window, counted from `rows`
-    f32x8 rest;     // how far the point lies beyond the start. It is moved up by the slack.
-    f32x8 margin;   // twice the slack; infinite for a row that is invalid or of an extreme size
+    i32x8 start;   // of the window, counted from `rows`
+    f32x8 rest;    // how far the point, moved up by the slack, lies beyond the start
+    f32x8 margin;  // twice the slack; infinite for a row that may be invalid, or is of extreme size
 
     // Reads the rows whole. The first piece is the short one, so that no window leaves its row.
     template <int PIECE>
-    WB_INLINE void cut_rows(const float* first_row, int width, const u32* words) {
+    WB_INLINE void cut_rows(const float* first_row, int width, const u32* words, Upcoming& upcoming) {
         rows = first_row;
         const int pieces = (width + PIECE - 1) / PIECE, missing = pieces * PIECE - width;
-        f32x8 sums[MOST_PIECES], lanes[8], total = {};
+        f32x8 lanes[MOST_PIECES][8], sums[MOST_PIECES], total = {};
         i32x8 bits = {};
-        const auto add_piece = [&](int n, auto sum_in_row) __attribute__((always_inline)) {
-            EACH_ROW(r) {
-                const Sums own = sum_in_row(rows + r * width);
-                lanes[r] = own.lanes, bits |= own.bits;
-                if (PIECE <= LIMIT && (PIECE > 8 || r % 2 == 0)) {
-                    WB_UNROLL
-                    for (int k = 0; k < PIECE; k += CACHE_LINE)
-                        __builtin_prefetch(rows + (8 * width > AHEAD ? 8 * width : AHEAD) + (8 * n + r) * PIECE + k);
+        const auto noted = [&](Sums own) { return bits |= own.bits, own.lanes; };
+        if constexpr (PIECE == 8) {  // The eight rows' pieces stay in registers.
+            EACH_ROW(r) lanes[0][r] = noted(sum_of_first<8>(rows + r * width, 8 - missing));
+            total = sums[0] = totals(lanes[0]);
+            for (int n = 1; n < pieces; ++n) {
+                EACH_ROW(r) lanes[0][r] = noted(sum<8>(rows + r * width + 8 * n - missing));
+                total += sums[n] = totals(lanes[0]);
+                upcoming.fetch<64>();
+            }
+        } else {  // Longer rows are read in the order of memory.
+            WB_VECTOR for (int r = 0; r < 8; ++r) {
+                lanes[0][r] = noted(sum_of_first<PIECE>(rows + r * width, PIECE - missing));
+                for (int n = 1; n < pieces; ++n) {
+                    lanes[n][r] = noted(sum<PIECE>(rows + r * width + PIECE * n - missing));
+                    upcoming.fetch<PIECE>();
                 }
             }
-            total += sums[n] = totals(lanes);
-        };
-        add_piece(0, [&](const float* row) { return sum_of_first<PIECE>(row, PIECE - missing); });
-        for (int n = 1; n < pieces; ++n)
-            add_piece(n, [&](const float* row) { return sum<PIECE>(row + n * PIECE - missing); });
+            for (int n = 0; n < pieces; ++n) total += sums[n] = totals(lanes[n]);
+        }
 
         const i32x8 top_bits = (i32x8)(load_as<u32x8>(words) >> 8);
         rest = total * (__builtin_convertvector(top_bits, f32x8) * 0x1p-24f + SLACK);
-        const bool none_negative = !__builtin_ia32_movmskps256((f32x8)bits);
-        const i32x8 usual = (total > 0x1p-40f) & (total < (none_negative ? 0x1p100f : 0.f));
-        margin = usual ? total * (2 * SLACK) : f32x8{} + infinity();
+        const float most = __builtin_ia32_movmskps256((f32x8)bits) ? 0.f : 0x1p100f;
+        margin = (total > 0x1p-40f) & (total < most) ? total * (2 * SLACK) : f32x8{} + infinity();
         const i32x8 offset = choose(sums, pieces) * PIECE - missing;
         start = ROW_NUMBERS * width + (offset > 0 ? offset : i32x8{});
     }
 
     // Cuts a window of four pieces.
     template <int PIECE>
-    WB_INLINE void cut() {
+    WB_INLINE void cut(Upcoming& upcoming) {
         f32x8 sums[3], lanes[8];
         WB_UNROLL
         for (int n = 0; n < 3; ++n) {
-            EACH_ROW(r) lanes[r] = sum<PIECE>(rows + start[r] + n * PIECE).lanes;
+            EACH_ROW(r) {
+                lanes[r] = sum<PIECE>(rows + start[r] + n * PIECE).lanes;
+                if (PIECE > 8 || r % 2) upcoming.fetch<PIECE>();
+            }
             sums[n] = totals(lanes);
         }
         start += choose(sums, 4) * PIECE;
     }
 
     // Cuts a window of eight actions.
-    WB_INLINE void cut_last() {
+    WB_INLINE void cut_last(Upcoming& upcoming) {
         f32x8 columns[8];
+        upcoming.fetch<64>();
         WB_UNROLL
         for (int k = 0; k < 8; k += 4)
-            transpose_8x4<8>([&](int r) { return rows + start[r] + k; }, (float*)&columns[k]);
+            transpose_8x4<1>([&](int r) { return rows + start[r] + k; }, columns + k);
         start += choose(columns, 8);
     }
 
@@ -152,23 +165,21 @@ struct Search {
 };
 
 // Several searches go in step, because each cut waits for the one before.
-#ifndef NS
-#define NS 2
-#endif
-constexpr int SEARCHES = NS, LEAST_ROWS = 8 * SEARCHES;
+constexpr int SEARCHES = 2, LEAST_ROWS = 8 * SEARCHES;
 
 // Narrows each window to PIECE actions.
 template <int PIECE>
-WB_INLINE void narrow(Search (&searches)[SEARCHES], const float* rows, int width, const u32* words) {
+WB_INLINE void narrow(Search (&searches)[SEARCHES], const float* rows, int width, const u32* words,
+                      Upcoming& upcoming) {
     if constexpr (PIECE < LONGEST_PIECE) {
         if (width > MOST_PIECES * PIECE) {
-            narrow<4 * PIECE>(searches, rows, width, words);
-            WB_VECTOR for (Search& search : searches) search.cut<PIECE>();
+            narrow<4 * PIECE>(searches, rows, width, words, upcoming);
+            WB_VECTOR for (Search& search : searches) search.cut<PIECE>(upcoming);
             return;
         }
     }
     WB_VECTOR for (int s = 0; s < SEARCHES; ++s)
-        searches[s].template cut_rows<PIECE>(rows + 8 * s * width, width, words + 8 * s);
+        searches[s].cut_rows<PIECE>(rows + 8 * s * width, width, words + 8 * s, upcoming);
 }
 
 // False if the row is invalid.
@@ -185,7 +196,7 @@ __attribute__((noinline)) static bool draw_exactly(const float* row, int width, 
 
 }  // namespace categorical
 
-WB_TILE bool sample_tile(wb::Index first, int size, wb::Generator generator, int given_width,
+WB_TILE bool wb_shortcut(wb::Index first, int size, wb::Generator generator, int given_width,
                          const float* __restrict__ values, float, int* __restrict__ actions) {
     using namespace categorical;
     if (size < LEAST_ROWS) return false;
@@ -196,9 +207,10 @@ WB_TILE bool sample_tile(wb::Index first, int size, wb::Generator generator, int
     for (int j = 0; j < size; j += LEAST_ROWS) {
         int at = j + LEAST_ROWS <= size ? j : size - LEAST_ROWS;  // the last ones may overlap
         Search searches[SEARCHES];
-        narrow<8>(searches, values + at * width, width, words + at);
+        Upcoming upcoming = {values + at * width};
+        narrow<8>(searches, values + at * width, width, words + at, upcoming);
         for (Search& search : searches) {
-            search.cut_last();
+            search.cut_last(upcoming);
             const i32x8 found = search.start - ROW_NUMBERS * width;
             __builtin_memcpy(actions + at, &found, sizeof found);
             u32 unsure = 255 & ~__builtin_ia32_movmskps256((f32x8)(search.rest > search.margin));

@@ -56,13 +56,19 @@ WB_INLINE float log(double x) {
 
 struct SineCosine { float sine, cosine; };
 
+// For |x| up to about pi / 4. Below 0.78 it is exactly sincos, which reduces x by nothing there.
+WB_INLINE SineCosine sincos_near_zero(float x) {
+    const float q = x * x;
+    const float odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
+    return {x + x * q * odd,
+            1.f + q * (-0.5f + q * (1.f / 24 + q * (-1.f / 720 + q * (1.f / 40320))))};
+}
+
 // For |x| < 1000. Absolute error under 2e-7.
 WB_INLINE SineCosine sincos(float x) {
     const float n = nearest(x * 0.636619772f);
-    const float r = ((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW, q = r * r;
-    const float odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
-    const float s = r + r * q * odd;
-    const float c = 1.f + q * (-0.5f + q * (1.f / 24 + q * (-1.f / 720 + q * (1.f / 40320))));
+    const SineCosine rest = sincos_near_zero(((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW);
+    const float s = rest.sine, c = rest.cosine;
     const u32 quadrant = u32(int(n));
     const bool swap = quadrant & 1;
     return {from_bits(to_bits(swap ? c : s) ^ ((quadrant & 2) << 30)),
