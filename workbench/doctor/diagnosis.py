@@ -18,7 +18,9 @@ from workbench.cuda import gpu
 from workbench.cuda.backend import Backend
 from workbench.cuda.cache import cache_folder
 from workbench.cuda.devices import KNOWN_WORDS, Choice, cpu_backend, gpu_backend, random_words
-from workbench.cuda.nvrtc import nvrtc_version
+from workbench.cuda.driver import choice
+from workbench.cuda.driver.library import driver_version
+from workbench.cuda.nvrtc import find_nvrtc
 from workbench.cuda.toolchain import find_compiler
 from workbench.doctor.checks import (
     BUILD_FAILED,
@@ -62,6 +64,7 @@ def examine(device: str = "auto") -> Report:
     report.data = {
         "installed": installed,
         "hardware": chosen.label if chosen else None,
+        "launcher": gpu_device and choice.chosen_launcher().name,
         "self_check": {name: "ok" if passed else "FAILED" for name, passed in outcomes.items()},
     }
     return report
@@ -77,10 +80,10 @@ def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
     }
     parts: list[tuple[str, Check, Callable[[], str]]] = [
         ("C++ compiler", NO_COMPILER, lambda: " ".join(find_compiler().command)),
-        ("NVIDIA driver", NO_DRIVER, lambda: f"for CUDA {gpu.driver_version()}"),
+        ("NVIDIA driver", NO_DRIVER, lambda: "for CUDA {}.{}".format(*driver_version())),
         ("GPU in torch", NO_GPU, lambda: f"{gpu.torch_gpus()[0]} found"),
-        ("PyCUDA", NO_PYCUDA, lambda: _pycuda(installed["NVIDIA driver"] is not None)),
-        ("NVRTC", NO_NVRTC, nvrtc_version),
+        ("NVRTC", NO_NVRTC, lambda: f"{find_nvrtc()} ({find_nvrtc().path})"),
+        ("Launcher", NO_PYCUDA, lambda: _launcher(installed["NVIDIA driver"] is not None)),
     ]
     missing = {}
     for name, check, look in parts:
@@ -88,17 +91,26 @@ def _survey() -> tuple[dict[str, str | None], dict[Check, str]]:
             installed[name] = look()
         except DeviceError as error:
             installed[name], missing[check] = None, str(error)
+    for name in choice.PACKAGES:
+        installed[name] = _launcher_package(name, installed["NVIDIA driver"] is not None)
     return installed, missing
 
 
-def _pycuda(has_driver: bool) -> str:
+def _launcher(has_driver: bool) -> str:
+    if not has_driver:
+        return "none, without a driver"
+    asked = f", as {choice.VARIABLE} asks" if choice.named_launcher() else ""
+    return choice.chosen_launcher().name + asked
+
+
+def _launcher_package(name: str, has_driver: bool) -> str:
+    """Its version, and why it does not load if there is a driver to load with."""
     try:
-        version = metadata.version("pycuda")
+        version = metadata.version(name)
     except metadata.PackageNotFoundError:
-        version = ""
-    if has_driver or not version:  # Without a driver it cannot load, however well it is built.
-        gpu.import_pycuda()
-    return version or "unknown version"
+        return "not installed (optional)"
+    loaded = has_driver and choice.try_launcher(name)
+    return f"{version}; {loaded}" if isinstance(loaded, str) else version
 
 
 def _self_check(report: Report, cpu: Backend | None, card: Backend | None) -> dict[str, bool]:

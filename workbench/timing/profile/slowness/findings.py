@@ -157,9 +157,11 @@ def _reads(seen: Row) -> Iterator[Finding]:
         r for r in seen["reads"] if _is_frequent(r) and not (is_timed and r["cause"] == "wait")
     )
     for rows in _grouped(frequent, _is_own):
-        severity: Severity = "warning" if _is_own(rows[0]) and _is_costly(rows) else "note"
+        is_guess = all(row["may_be_on_host"] for row in rows)
+        is_loud = _is_own(rows[0]) and _is_costly(rows) and not is_guess
         fix = advice.for_reads(rows, has_host_environment=seen["environment"] == "host")
-        yield _crossing(HOST_READ, severity, seen, rows, does, fix)
+        fix = f"{advice.MAY_BE_ON_HOST} {fix}" if is_guess else fix
+        yield _crossing(HOST_READ, "warning" if is_loud else "note", seen, rows, does, fix)
 
 
 def _uploads(seen: Row) -> Iterator[Finding]:
@@ -235,7 +237,7 @@ def _timers(seen: Row) -> Iterator[Finding]:
         verb = "may still be running" if seen["accelerator"] else "might still be running on a GPU"
         message = (
             f"The timer from {_label(row['start'])} stops here without waiting for the device "
-            f"({counted(row['early'], 'time')} in {row['count']:,}). "
+            f"(seen {counted(row['early'], 'time')}). "
             f"{counted(round(row['pending'] / row['early']), 'operation')} inside it {verb}{last}."
         )
         message += " Over many iterations its errors even out." * bool(evens_out)
