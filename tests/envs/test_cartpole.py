@@ -1,11 +1,17 @@
+import dataclasses
+
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import workbench
 from tests import references
+from tests.support import SEEDED
 from workbench.cuda.cpu import cpu_threads
+from workbench.envs.cartpole import step_kernel
 
 
 def cartpole(copies=8, seed=0, **options):
@@ -138,3 +144,27 @@ def test_other_mistakes_are_named():
         workbench.make_env("cartpole", device="cpu").step([0])
     with pytest.raises(ValueError, match="no option 'lo'"):
         cartpole()[0].reset(options={"lo": 1})
+
+
+@given(
+    copies=st.sampled_from([32, 96, 512, 1024, 1100]),
+    seed=st.integers(0, 2**32),
+    limit=st.sampled_from([1, 3, 500]),
+    spread=st.sampled_from([0.05, 0.3, 0.749, 0.8, 100]),
+    odd=st.sampled_from([0.0, -0.0, 1e-42, 0.7499, -0.79, np.inf, np.nan]),
+)
+@SEEDED
+def test_the_quick_ways_give_exactly_the_plain_steps(copies, seed, limit, spread, odd):
+    """The plain one has no shortcut through tiles, and its actions need converting."""
+    fast, plain = (cartpole(copies, seed, max_episode_steps=limit)[0] for _ in range(2))
+    plain._step_kernel = lambda dtype: dataclasses.replace(step_kernel(dtype), shortcut=None)
+    for env in (fast, plain):
+        env.reset(options={"low": -spread, "high": spread})
+        env.state[seed % copies, seed % 4] = odd
+    for actions, (*results, info) in play(fast, 5, seed):
+        *wanted, wanted_info = plain.step(actions.tolist())
+        for key in ("final_obs", "_final_obs"):
+            results.append(info[key])
+            wanted.append(wanted_info[key])
+        torch.testing.assert_close(results, wanted, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(fast.state.nan_to_num().signbit(), plain.state.nan_to_num().signbit())

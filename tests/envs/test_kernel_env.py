@@ -1,3 +1,4 @@
+import copy
 import json
 from pathlib import Path
 
@@ -5,9 +6,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import workbench
 from tests.envs.own import DOORS, doors
+from tests.support import SEEDED
 from workbench.cuda.nvrtc import compile_cubin
 from workbench.envs.kernel.base import internals_of, read_roles
 from workbench.envs.kernel.races import find_race
@@ -69,6 +74,41 @@ def test_an_invalid_action_names_the_agent_and_nothing_moves(tmp_path):
         with pytest.raises(workbench.WorkbenchError, match=message):
             env.step(actions)
     assert not env.state["time"].any()
+
+
+FORMS = st.sampled_from(
+    [
+        *[torch.Tensor.int] * 4,
+        torch.Tensor.long,
+        torch.Tensor.numpy,
+        torch.Tensor.float,
+        lambda actions: actions.int().repeat_interleave(2, 0)[::2],
+        lambda actions: actions.int()[1:],
+        lambda actions: actions.int() + 5,
+    ]
+)
+
+
+@given(st.lists(st.tuples(FORMS, FORMS), max_size=5), st.booleans())
+@SEEDED
+def test_a_step_like_the_last_gives_what_a_new_copy_would(forms, copies):
+    """A copy's first step goes the general way."""
+
+    def outcome(env, actions):
+        try:
+            return [leaf.tolist() for leaf in tree_leaves(env.step(actions))]
+        except workbench.WorkbenchError as error:
+            return str(error)
+
+    env = workbench.make_env("tag-grid", 3, 0, "cpu", copy=copies)
+    env.reset()
+    env.action_space.seed(0)
+    for pair in [(torch.Tensor.int,) * 2, *forms]:
+        drawn = zip(env.action_space.sample().items(), pair, strict=True)
+        actions = {role: form(torch.from_numpy(part)) for (role, part), form in drawn}
+        new = copy.deepcopy(env)
+        assert outcome(env, actions) == outcome(new, actions)
+        torch.testing.assert_close(env.state_dict(), new.state_dict(), rtol=0, atol=0)
 
 
 def test_a_wrong_head_of_a_role_is_named():

@@ -367,7 +367,9 @@ def test_the_search_is_exact_where_each_rows_point_is_at_an_end_of_an_action(wid
 CALLS = st.tuples(
     st.sampled_from(["probs", "logits"]),
     st.sampled_from([(2, 3), (2, 3), (1, 2, 3), (0, 3), (2, 4)]),
-    st.sampled_from([torch.clone, torch.Tensor.double, torch.Tensor.neg, lambda x: x.mT.clone().mT]),
+    st.sampled_from(
+        [torch.clone, torch.Tensor.double, torch.Tensor.neg, lambda x: x.mT.clone().mT]
+    ),
     st.sampled_from([{}, {}, {"argmax": True}, {"temperature": 0.5}, {"mask": [True]}]),
 )
 

@@ -55,7 +55,6 @@ def cpu_source(kernel: Kernel) -> str:
     generator = "wb::claim_generator(a.wb_control)" if kernel.draws else "{}"
     return f"""{_shared_source(kernel)}
 #if {int(bool(kernel.shortcut))} && defined(__AVX2__)
-#define WB_SHORTCUT
 #include "{kernel.shortcut}"
 #endif
 
@@ -70,7 +69,7 @@ WB_EXPORT wb::FirstFault {ENTRY}(const wb_Launch* launch) {{
     const wb::Generator generator = {generator};
     return wb::for_each_tile(a.wb_count, a.wb_parallel_for, [&](wb::Index first, int size) {{
 #ifdef WB_SHORTCUT  // A faster way through most tiles. It says whether it took this one.
-        if (wb_shortcut(first, size, generator, {_names(kernel, prefix="a.")})) return wb::NO_FAULT;
+        if (WB_SHORTCUT(first, size, generator, {_names(kernel, prefix="a.")})) return wb::NO_FAULT;
 #endif
         return wb_tile(first, size, generator, {_names(kernel, prefix="a.")});
     }});

@@ -87,7 +87,7 @@ class Kernel:
     sequel: "Kernel | None" = None
     """Of the same source, for rare work: it runs for each item whose function returns true."""
     shortcut: str | None = None
-    """A header with `wb_shortcut`: a faster way through a tile with AVX2, which may decline it."""
+    """A header that defines `WB_SHORTCUT` for a CPU with AVX2: a faster way through a tile."""
     work_per_item: int = 1
     """Roughly in array elements. Small launches stay on one CPU thread."""
     warp_per_item: bool = False

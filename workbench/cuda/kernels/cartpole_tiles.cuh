@@ -27,7 +27,8 @@ WB_INLINE void show_eight(const float* state, wb::Index num_envs, float* obs, fl
 
 }  // namespace cartpole
 
-WB_TILE bool wb_shortcut(wb::Index first, int size, wb::Generator generator,
+#define WB_SHORTCUT step_tile
+WB_TILE bool step_tile(wb::Index first, int size, wb::Generator generator,
                        const ACTION* __restrict__ actions, wb::Index num_envs,
                        float* __restrict__ state, int* __restrict__ steps, int max_steps,
                        float* __restrict__ obs, float* __restrict__ final_obs,

@@ -17,7 +17,8 @@ namespace categorical {
 // and 21 in Distribution's own rounding of the weights.
 constexpr float SLACK = 0x1p-17f;
 constexpr int MOST_PIECES = 16, LONGEST_PIECE = 8192;
-constexpr i32x8 ROW_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
+constexpr i32x8 LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7};
+#define ROLLED _Pragma("GCC unroll 1")  // Unrolling these loops only slows the build.
 #define EACH_ROW(r) WB_UNROLL for (int r = 0; r < 8; ++r)
 
 // Asks for the rows that follow. Every phase does, or memory would idle while the cache is searched.
@@ -27,7 +28,7 @@ struct Upcoming {
 
     template <int N>
     WB_INLINE void fetch() {
-        _Pragma("GCC unroll 8")
+        WB_UNROLL
         for (int n = 0; n < N; n += CACHE_LINE, next += CACHE_LINE) __builtin_prefetch(next + AHEAD);
     }
 };
@@ -39,31 +40,41 @@ struct Sums {
     WB_INLINE Sums operator+(Sums other) const { return {lanes + other.lanes, bits | other.bits}; }
 };
 
-// Sums are taken by halves, so that a value passes through few roundings.
-template <int N> static Sums long_sum(const float* values);
+// Sums are taken by halves, so that a value passes through few roundings. A line is fetched for
+// each that is read.
+template <int N> static Sums long_sum(const float* values, Upcoming upcoming);
 
 template <int N>
-WB_INLINE Sums sum(const float* values) {
-    if constexpr (N == 8) return {load_as<f32x8>(values), load_as<i32x8>(values)};
-    else if constexpr (N <= 128) return sum<N / 2>(values) + sum<N / 2>(values + N / 2);
-    else return long_sum<N>(values);
-}
-
-template <int N>
-__attribute__((noinline)) static Sums long_sum(const float* values) {
-    return sum<N / 2>(values) + sum<N / 2>(values + N / 2);
-}
-
-// Of the first `count` values, from 1 to N. All N must be readable.
-template <int N>
-WB_INLINE Sums sum_of_first(const float* values, int count) {
+WB_INLINE Sums sum(const float* values, Upcoming& upcoming) {
     if constexpr (N == 8) {
-        const i32x8 kept = load_as<i32x8>(values) & (i32x8{0, 1, 2, 3, 4, 5, 6, 7} < count);
+        return {load_as<f32x8>(values), load_as<i32x8>(values)};
+    } else if constexpr (N <= 128) {
+        if (N == CACHE_LINE) upcoming.fetch<N>();
+        const Sums left = sum<N / 2>(values, upcoming);
+        return left + sum<N / 2>(values + N / 2, upcoming);
+    } else {
+        upcoming.next += N;
+        return long_sum<N>(values, {upcoming.next - N});
+    }
+}
+
+template <int N>
+__attribute__((noinline)) static Sums long_sum(const float* values, Upcoming upcoming) {
+    const Sums left = sum<N / 2>(values, upcoming);
+    return left + sum<N / 2>(values + N / 2, upcoming);
+}
+
+// Of the first `count` values, from 1 to N. It reads whole vectors. `upcoming` stays where it is,
+// since the later cuts read about as much again.
+template <int N>
+WB_INLINE Sums sum_of_first(const float* values, int count, Upcoming upcoming) {
+    if constexpr (N == 8) {
+        const i32x8 kept = load_as<i32x8>(values) & (LANE_NUMBERS < count);
         return {(f32x8)kept, kept};
     } else {
         const int half = count > N / 2 ? N / 2 : 0;
-        const Sums rest = sum_of_first<N / 2>(values + half, count - half);
-        return half ? sum<N / 2>(values) + rest : rest;
+        const Sums rest = sum_of_first<N / 2>(values + half, count - half, upcoming);
+        return half ? sum<N / 2>(values, upcoming) + rest : rest;
     }
 }
 
@@ -98,22 +109,20 @@ struct Search {
         i32x8 bits = {};
         const auto noted = [&](Sums own) { return bits |= own.bits, own.lanes; };
         if constexpr (PIECE == 8) {  // The eight rows' pieces stay in registers.
-            EACH_ROW(r) lanes[0][r] = noted(sum_of_first<8>(rows + r * width, 8 - missing));
+            EACH_ROW(r) lanes[0][r] = noted(sum_of_first<8>(rows + r * width, 8 - missing, upcoming));
             total = sums[0] = totals(lanes[0]);
-            for (int n = 1; n < pieces; ++n) {
-                EACH_ROW(r) lanes[0][r] = noted(sum<8>(rows + r * width + 8 * n - missing));
+            ROLLED for (int n = 1; n < pieces; ++n) {
+                EACH_ROW(r) lanes[0][r] = noted(sum<8>(rows + r * width + 8 * n - missing, upcoming));
                 total += sums[n] = totals(lanes[0]);
                 upcoming.fetch<64>();
             }
         } else {  // Longer rows are read in the order of memory.
-            WB_VECTOR for (int r = 0; r < 8; ++r) {
-                lanes[0][r] = noted(sum_of_first<PIECE>(rows + r * width, PIECE - missing));
-                for (int n = 1; n < pieces; ++n) {
-                    lanes[n][r] = noted(sum<PIECE>(rows + r * width + PIECE * n - missing));
-                    upcoming.fetch<PIECE>();
-                }
+            ROLLED for (int r = 0; r < 8; ++r) {
+                lanes[0][r] = noted(sum_of_first<PIECE>(rows + r * width, PIECE - missing, upcoming));
+                ROLLED for (int n = 1; n < pieces; ++n)
+                    lanes[n][r] = noted(sum<PIECE>(rows + r * width + PIECE * n - missing, upcoming));
             }
-            for (int n = 0; n < pieces; ++n) total += sums[n] = totals(lanes[n]);
+            ROLLED for (int n = 0; n < pieces; ++n) total += sums[n] = totals(lanes[n]);
         }
 
         const i32x8 top_bits = (i32x8)(load_as<u32x8>(words) >> 8);
@@ -121,18 +130,20 @@ struct Search {
         const float most = __builtin_ia32_movmskps256((f32x8)bits) ? 0.f : 0x1p100f;
         margin = (total > 0x1p-40f) & (total < most) ? total * (2 * SLACK) : f32x8{} + infinity();
         const i32x8 offset = choose(sums, pieces) * PIECE - missing;
-        start = ROW_NUMBERS * width + (offset > 0 ? offset : i32x8{});
+        start = LANE_NUMBERS * width + (offset > 0 ? offset : i32x8{});
     }
 
     // Cuts a window of four pieces.
     template <int PIECE>
     WB_INLINE void cut(Upcoming& upcoming) {
         f32x8 sums[3], lanes[8];
-        WB_UNROLL
-        for (int n = 0; n < 3; ++n) {
-            EACH_ROW(r) {
-                lanes[r] = sum<PIECE>(rows + start[r] + n * PIECE).lanes;
-                if (PIECE > 8 || r % 2) upcoming.fetch<PIECE>();
+        ROLLED for (int n = 0; n < 3; ++n) {
+            const auto read = [&](int r) { return sum<PIECE>(rows + start[r] + n * PIECE, upcoming).lanes; };
+            if constexpr (PIECE == 8) {
+                EACH_ROW(r) lanes[r] = read(r);
+                upcoming.fetch<64>();
+            } else {
+                ROLLED for (int r = 0; r < 8; ++r) lanes[r] = read(r);
             }
             sums[n] = totals(lanes);
         }
@@ -153,7 +164,7 @@ struct Search {
     WB_INLINE i32x8 choose(const f32x8* sums, int pieces) {
         i32x8 chosen = i32x8{} + (pieces - 1);
         f32x8 beyond = rest;
-        for (int n = 0; n < pieces - 1; ++n) {
+        ROLLED for (int n = 0; n < pieces - 1; ++n) {
             beyond -= sums[n];
             chosen += (i32x8)beyond >> 31;
             // As unsigned numbers, the negative floats are the largest.
@@ -174,11 +185,11 @@ WB_INLINE void narrow(Search (&searches)[SEARCHES], const float* rows, int width
     if constexpr (PIECE < LONGEST_PIECE) {
         if (width > MOST_PIECES * PIECE) {
             narrow<4 * PIECE>(searches, rows, width, words, upcoming);
-            WB_VECTOR for (Search& search : searches) search.cut<PIECE>(upcoming);
+            ROLLED for (Search& search : searches) search.cut<PIECE>(upcoming);
             return;
         }
     }
-    WB_VECTOR for (int s = 0; s < SEARCHES; ++s)
+    ROLLED for (int s = 0; s < SEARCHES; ++s)
         searches[s].cut_rows<PIECE>(rows + 8 * s * width, width, words + 8 * s, upcoming);
 }
 
@@ -196,7 +207,8 @@ __attribute__((noinline)) static bool draw_exactly(const float* row, int width, 
 
 }  // namespace categorical
 
-WB_TILE bool wb_shortcut(wb::Index first, int size, wb::Generator generator, int given_width,
+#define WB_SHORTCUT search_tile
+WB_TILE bool search_tile(wb::Index first, int size, wb::Generator generator, int given_width,
                          const float* __restrict__ values, float, int* __restrict__ actions) {
     using namespace categorical;
     if (size < LEAST_ROWS) return false;
@@ -211,7 +223,7 @@ WB_TILE bool wb_shortcut(wb::Index first, int size, wb::Generator generator, int
         narrow<8>(searches, values + at * width, width, words + at, upcoming);
         for (Search& search : searches) {
             search.cut_last(upcoming);
-            const i32x8 found = search.start - ROW_NUMBERS * width;
+            const i32x8 found = search.start - LANE_NUMBERS * width;
             __builtin_memcpy(actions + at, &found, sizeof found);
             u32 unsure = 255 & ~__builtin_ia32_movmskps256((f32x8)(search.rest > search.margin));
             for (; unsure; unsure &= unsure - 1) {

@@ -69,7 +69,8 @@ WB_INLINE bool draw_batch(Batch& batch, const u32* words, float inverse_temperat
 
 }  // namespace categorical
 
-WB_TILE bool wb_shortcut(wb::Index first, int size, wb::Generator generator, int,
+#define WB_SHORTCUT sample_tile
+WB_TILE bool sample_tile(wb::Index first, int size, wb::Generator generator, int,
                          const float* __restrict__ values,
 #if MASKED
                          const wb::u8* __restrict__ mask,
