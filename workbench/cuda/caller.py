@@ -83,7 +83,7 @@ class Plan(NamedTuple):
     run: Runner
     values: Sequence[float | Slot | None]
     control: object
-    """Kept alive, since `values` has its address. Nobody else sees its words, so they never move."""
+    """Kept alive, since `values` has its address. Only it sees its words, so they never move."""
 
 
 def write_caller(plans: Sequence[Plan], allocates: bool, declines: bool) -> Callable[..., Any]:

@@ -87,7 +87,7 @@ class Sampler(Independent):
         self._control = Control(self._backend, seed, PURPOSE)
         self._launches = LaunchCache()
         self._as_before = LaunchCache()
-        """If the last call had no options: by its values' name, the quick way to another like it."""
+        """If the last call had no options: by its values' name, the quick way to repeat it."""
         self._mask_on_gpu = False
         """Whether an integer mask has been judged on the GPU, whose faults say less."""
         self._last_call: tuple[str, torch.Size] = ("probs", torch.Size())
