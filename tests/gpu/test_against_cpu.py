@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -269,6 +270,22 @@ def test_the_audit_finds_noise_that_a_graph_freezes(real_gpu):
     finding = workbench.audit(indexes_on_the_host, draws=1_000_000, device="cuda").findings[0]
     assert finding.code == "stream.frozen"
     assert "CUDA-graph replay" in finding.message
+
+
+def test_the_audit_reads_the_cuda_array_interface(real_gpu):
+    sampler = workbench.Sampler(0, "cuda")
+
+    def sample(probs):
+        actions = sampler.sample(probs)
+        return SimpleNamespace(
+            kept=actions, __cuda_array_interface__=actions.__cuda_array_interface__
+        )
+
+    def plain(probs):
+        return sample(probs).kept
+
+    wrapped, bare = (workbench.audit(f, draws=300_000, device="cuda") for f in (sample, plain))
+    assert (wrapped.verdict, wrapped.checked) == (bare.verdict, bare.checked)
 
 
 def test_a_whole_rollout_replays_as_one_graph(real_gpu):
