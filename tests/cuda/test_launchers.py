@@ -36,10 +36,11 @@ def on_double(tmp_path_factory):
 
 @pytest.mark.parametrize("launcher", choice.PACKAGES)
 def test_the_gpu_tests_pass(on_double, launcher):
-    names = ("many_agents", "profiled_waits", "watch", "watched_graphs", "watched_waits")
+    names = ("many_agents", "profile", "profiled_waits", "watch", "watched_graphs", "watched_waits")
+    names += ("page_jobs", "rollout_graph", "short_rows", "watched_scripts")
     for_real_gpus = (f"--ignore=tests/gpu/test_{name}.py" for name in names)
     said = on_double("tests/gpu", *for_real_gpus, launcher=launcher)
-    assert re.match(r"\d\d+ passed, 14 skipped", said)
+    assert re.match(r"\d\d+ passed, 15 skipped", said)
 
 
 def test_each_launcher_keeps_the_drivers_rules(on_double):

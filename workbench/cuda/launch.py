@@ -3,33 +3,23 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 
 from workbench.core.errors import InputError, InputTypeError
 from workbench.cuda.backend import NO_FAULT, Backend
+from workbench.cuda.caller import Fault, Plan, Slot, write_caller
 from workbench.cuda.seeds import Seed, require_seed, sent_to_worker, this_process
-from workbench.cuda.signature import ITEMS, Array, Kernel, Parameter, Rows, Scalar
+from workbench.cuda.signature import ITEMS, Array, Kernel, Rows, Scalar
 
 MAX_ITEMS = 2**31 - 1
 _WORD = 2**64
-_TENSOR = torch.Tensor
-_Slot = tuple[int, torch.dtype | None, torch.Size | None]
-"""An argument's place among a launch's values, and for a tensor its dtype and shape."""
 
-
-class Fault(NamedTuple):
-    """The first item that a kernel refused, what it said of it, and that launch's item count."""
-
-    item: int
-    evidence: int
-    items: int
-
-
-def _fault(word: int, items: int) -> Fault:
-    return Fault(word >> 32, word & 0xFFFFFFFF, items)
+Outcome = tuple[Any, ...]
+"""A launch's first fault or None, and then the arrays that were made for it."""
+Attempt = Callable[..., Outcome | None]
 
 
 def require_count(name: str, value: Any) -> int:
@@ -96,7 +86,7 @@ class Control:
         self._backend.synchronize()
         word, items = self._mailbox.tolist()
         self._mailbox[0] = NO_FAULT
-        return None if word == NO_FAULT else _fault(word, items)
+        return None if word == NO_FAULT else Fault.of_word(word, items)
 
 
 class Launch:
@@ -117,121 +107,50 @@ class Launch:
         /,
         **fixed: Any,
     ) -> None:
-        self._count = math.prod(shape)
-        if self._count > MAX_ITEMS:
-            raise InputError(f"{self._count:,} items in one launch; the limit is {MAX_ITEMS:,}.")
+        count = math.prod(shape)
+        if count > MAX_ITEMS:
+            raise InputError(f"{count:,} items in one launch; the limit is {MAX_ITEMS:,}.")
         if kernel.needs_control and control is None:
             raise TypeError(f"{kernel.function} needs a Control")
-        self._kernel, self._device = kernel, backend.device
-        self._control = control  # Nobody else sees its words, so their address never changes.
-        self._values: list[Any] = [self._count, control.words.data_ptr() if control else 0]
-        self._open: list[_Slot] = []
-        self._bound: list[tuple[int, torch.Size | None]] = []
-        self._tensors: list[torch.Tensor] = []
-        for slot, parameter in enumerate(kernel.parameters, start=2):
-            is_scalar = isinstance(parameter, Scalar)
-            expected = None if isinstance(parameter, Scalar) else _shape(parameter, shape, fixed)
+        values: list[Any] = [count, control.words.data_ptr() if control else 0]
+        for parameter in kernel.parameters:
             value = fixed.get(parameter.name)
-            if value is None:
-                self._open.append((slot, None if is_scalar else parameter.dtype, expected))
-            elif not is_scalar:
-                self._bound.append((slot, expected))
-                self._tensors.append(value)
-            self._values.append(value)
-        self._take_addresses()
-        self._run = backend.runner(kernel, self._count)
+            if not isinstance(parameter, Scalar):
+                value = Slot(parameter, _shape(parameter, shape, fixed), backend.device, value)
+                if value.bound is not None:
+                    value.require(value.bound)
+            values.append(value)
+        self._plan = Plan(backend.runner(kernel, count), values, control)
 
     def __call__(self, *arguments: Any) -> Fault | None:
-        word = self._run(*self._checked(arguments, self._open))
-        return None if word == NO_FAULT else _fault(word, self._count)
+        return self._call(*arguments)[0]
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "A Launch holds addresses, so it cannot be copied. Keep it in a LaunchCache."
         )
 
-    @staticmethod
-    def in_turn(launches: Sequence["Launch"]) -> None:
-        """Runs launches whose arguments are all bound to the same tensors, checked once."""
-        if launches[0]._has_moved():
-            for launch in launches:
-                launch._take_addresses()
-        for launch in launches:
-            launch._run(*launch._values)
-
-    def with_new_outputs(self, *inputs: Any) -> tuple[Fault | None, list[torch.Tensor]]:
-        """Makes the arrays that the kernel writes from its signature, so they need no check."""
-        read, written = self._read_and_written
-        values, outputs = self._checked(inputs, read), []
-        for slot, pattern in written:
-            outputs.append(output := torch.empty_like(pattern))
-            values[slot] = output.data_ptr()
-        word = self._run(*values)
-        return None if word == NO_FAULT else _fault(word, self._count), outputs
+    @functools.cached_property
+    def _call(self) -> Callable[..., tuple[Fault | None]]:
+        return write_caller([self._plan], allocates=False, declines=False)
 
     @functools.cached_property
-    def _read_and_written(self) -> tuple[list[_Slot], list[tuple[int, torch.Tensor]]]:
-        read, patterns = [], []
-        for slot, dtype, shape in self._open:
-            if shape is not None and getattr(self._kernel.parameters[slot - 2], "writes", False):
-                # torch.empty_like is the cheapest way to allocate, and this takes no memory.
-                one = torch.empty((), dtype=dtype, device=self._device)
-                patterns.append((slot, one.expand(shape)))
-            else:
-                read.append((slot, dtype, shape))
-        return read, patterns
+    def with_new_outputs(self) -> Callable[..., Outcome]:
+        """Takes only the inputs, and makes the open arrays that the kernel writes."""
+        return write_caller([self._plan], allocates=True, declines=False)
 
-    def _has_moved(self) -> bool:
-        return list(map(_TENSOR.data_ptr, self._tensors)) != self._addresses
+    @functools.cached_property
+    def attempt(self) -> Attempt:
+        """Is `with_new_outputs`, but returns None unless each tensor is plainly as declared.
 
-    def _take_addresses(self) -> None:
-        for tensor, (slot, shape) in zip(self._tensors, self._bound, strict=True):
-            self._require(self._kernel.parameters[slot - 2], tensor, shape)
-            self._values[slot] = tensor.data_ptr()
-        self._addresses = [self._values[slot] for slot, _ in self._bound]
+        So an owner can try this first, and converts or refuses its arguments only if it must.
+        """
+        return Launch.in_turn([self])
 
-    def _checked(self, arguments: tuple[Any, ...], slots: list[_Slot]) -> list[Any]:
-        if self._tensors and self._has_moved():
-            self._take_addresses()
-        if len(arguments) != len(slots):  # zip's own check costs as much as a tensor's.
-            raise TypeError(f"{self._kernel.function} takes {len(slots)} more arguments.")
-        values = self._values.copy()
-        for argument, (slot, dtype, shape) in zip(arguments, slots):  # noqa: B905
-            if dtype is None:
-                values[slot] = argument
-            elif (
-                type(argument) is _TENSOR
-                and argument.dtype is dtype
-                and argument.shape == shape
-                and argument.is_contiguous()
-                and argument.device == self._device
-                and (address := argument.data_ptr())
-            ):
-                values[slot] = address
-            else:
-                self._require(self._kernel.parameters[slot - 2], argument, shape)
-                values[slot] = argument.data_ptr()
-        return values
-
-    def _require(self, parameter: Parameter, tensor: Any, shape: torch.Size | None) -> None:
-        name = parameter.name
-        if not isinstance(tensor, torch.Tensor):
-            raise InputTypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}.")
-        if tensor.dtype is not parameter.dtype:
-            raise InputTypeError(f"{name} is {tensor.dtype}; expected {parameter.dtype}.")
-        if tensor.device != self._device:
-            raise InputError(f"{name} is on {tensor.device}; expected {self._device}.")
-        if tensor.shape != shape:
-            raise InputError(
-                f"{name} has shape {list(tensor.shape)}; expected {list(shape or ())}."
-            )
-        if not tensor.is_contiguous():
-            raise InputError(f"{name} is a strided view; expected a contiguous tensor.")
-        if tensor.numel() and not _has_memory(tensor):
-            raise InputError(
-                f"{name} is a {type(tensor).__name__} without memory of its own, as a fake, "
-                "distributed or freed tensor is. A kernel needs an ordinary one."
-            )
+    @staticmethod
+    def in_turn(launches: Sequence["Launch"]) -> Attempt:
+        """Joins launches into one `attempt`, which stops at a fault."""
+        return write_caller([launch._plan for launch in launches], allocates=True, declines=True)
 
 
 class LaunchCache(dict[Any, Any]):
@@ -239,14 +158,6 @@ class LaunchCache(dict[Any, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LaunchCache, ()
-
-
-def _has_memory(tensor: torch.Tensor) -> bool:
-    """Whether a tensor owns its values. A subclass with its own dispatch keeps them elsewhere."""
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
-        return False
-    end = (int(tensor.storage_offset()) + tensor.numel()) * tensor.element_size()
-    return bool(tensor.data_ptr()) and tensor.untyped_storage().nbytes() >= end
 
 
 def _shape(parameter: Array | Rows, items: Sequence[int], fixed: dict[str, Any]) -> torch.Size:

@@ -1,6 +1,7 @@
 """Makes a profile's report from the logs of its threads. docs/profile.md describes its `data`."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from workbench.core.findings import Report
@@ -29,10 +30,15 @@ _BY_HAND = (
     "No torch optimiser ran, so the update is the code that changes what the policy reads. "
     "Learning that is done in any other way counts as other."
 )
+_NO_SOURCE = (
+    "The source of the training loop could not be read. So beside backward passes and optimiser "
+    "steps, only networks and distributions count as policy or update."
+)
 _SIDE_BY_SIDE = (
     "Acting and learning ran in different threads or processes. Where they overlap, the phases "
     "share the time; each one's own split is listed too."
 )
+_SEVERAL = "Several threads or processes learn. The figures are of the first in the list."
 _ON_A_GPU = (
     "The phases are the host's time. A GPU works behind the host, so a wait for it counts where "
     "the host waits, whichever phase gave it the work."
@@ -53,10 +59,13 @@ class Figures:
         self.actors = [] if is_alone else [Steady(each, True, only_acts=True) for each in acting]
         self._peers = [Steady(each, True) for each in others if each.updates][:_MOST_WORKERS]
         """Other ranks, or other jobs of a sweep."""
-        self._parts = [self._with_actors(part) for part in self.lead.parts]
-        self._total = Part(0.0, 0.0)
-        for part in self._parts:
-            self._total.absorb(part)
+        own = self.lead.total
+        # As a whole: within one part, turns do not average out.
+        self._total = self._with_actors(own)
+        self._waited = own.seconds - self._total.seconds
+        """For how long the learner only waited for the actors' windows."""
+        kept = self._total.seconds / (own.seconds or 1)
+        self._parts = [self._with_actors(p).scaled_to(kept * p.seconds) for p in self.lead.parts]
 
     def _with_actors(self, own: Part) -> Part:
         """Adds what an average actor did meanwhile. `other` is the time in which none worked."""
@@ -64,25 +73,19 @@ class Figures:
             return own
         theirs, steps, lost = dict.fromkeys(PHASES, 0.0), 0.0, 0.0
         for part in (part for actor in self.actors for part in actor.parts):
-            common = min(own.end, part.end) - max(own.start, part.start)
-            if common > 0:
+            if (common := min(own.end, part.end) - max(own.start, part.start)) > 0:
                 share = common / (part.end - part.start)
                 lost += common - share * part.seconds
                 steps += share * part.counts["transitions"]
                 theirs = {phase: s + share * part.phases[phase] for phase, s in theirs.items()}
         at_once = max(1.0, sum(theirs.values()) / (own.end - own.start or 1))
         busy = {p: own.phases[p] + theirs[p] / at_once for p in PHASES if p != OTHER}
-        squeeze = min(1.0, own.seconds / (sum(busy.values()) or 1))
-        phases = {phase: squeeze * seconds for phase, seconds in busy.items()}
-        phases[OTHER] = max(0.0, own.seconds - sum(phases.values()))
-        waited = min(phases[OTHER], lost / at_once)  # For the actors' windows.
-        phases[OTHER] -= waited
-        self.lead.apart["profiler"] += waited
-        counts = own.counts.copy()
-        counts["transitions"] = round(steps)
-        return Part(own.start, own.end, counts, phases)
+        idle = max(0.0, own.seconds - sum(busy.values()) - lost / at_once)
+        counts = Counter({**own.counts, "transitions": round(steps)})
+        joined = Part(own.start, own.end, counts, busy | {OTHER: idle})
+        return joined.scaled_to(min(own.seconds, joined.seconds))
 
-    def fill(self, report: Report, started: float, now: float) -> None:
+    def fill(self, report: Report, started: float) -> None:
         """Puts the figures into a report. The command was `started` at that time."""
         total, process = self._total, self.lead.thread.process
         threads = [steady.thread for steady in (self.lead, *self.actors)]
@@ -95,7 +98,7 @@ class Figures:
             "env_steps": sum(thread.counts["env_steps"] for thread in threads),
             "phases": total.phases,
             "steady_seconds": total.seconds,
-            "apart": self._apart(started, now),
+            "apart": self._apart(started, started + report.data["seconds"]),
             "unit": "environment steps" if unit == "transitions" else "updates",
             "steps_per_second": total.counts[unit] / (total.seconds or 1),
             "timeline": self._timeline(unit, started),
@@ -114,6 +117,7 @@ class Figures:
 
     def _apart(self, started: float, now: float) -> dict[str, float]:
         apart, slices = dict(self.lead.apart), self.lead.thread.slices
+        apart["profiler"] += self._waited
         apart["startup"] += slices[0].start - started
         apart["shutdown"] += max(0.0, now - slices[-1].end)
         return {kind: max(0.0, apart[kind]) for kind in APART}
@@ -132,11 +136,16 @@ class Figures:
         return periods
 
     def _lines(self) -> list[dict[str, Any]]:
-        acted = sum(actor.total.seconds for actor in self.actors)
-        share = min(1.0, self._total.seconds / (acted or 1))
-        theirs = ((key, share * s) for actor in self.actors for key, s in actor.lines.items())
-        lines = added([*self.lead.lines.items(), *theirs]) or self._lines_of_whole_run()
-        costliest = sorted(lines.items(), key=lambda item: -item[1])[:_MOST_LINES]
+        lines = added(each for steady in (self.lead, *self.actors) for each in steady.lines.items())
+        # Threads that overlap share the time, and one's wait for another is nobody's cost.
+        sums = added((phase, seconds) for (_, phase), seconds in lines.items())
+        scales = {
+            p: min(1.0, self._total.phases[p] / (seconds or 1)) for p, seconds in sums.items()
+        }
+        scaled = {key: scales[key[1]] * seconds for key, seconds in lines.items()}
+        costliest = sorted(
+            (scaled or self._lines_of_whole_run()).items(), key=lambda item: -item[1]
+        )[:_MOST_LINES]
         return [
             {"file": place.file, "line": place.line, "seconds": seconds, "phase": phase}
             | {"text": site_at(place.file, place.line).describe()["source"]}
@@ -165,12 +174,9 @@ class Figures:
     def _notes(self, device: str) -> list[str]:
         notes = list(self._logs.notes)
         notes += [_BY_HAND] * bool(self._total.phases[UPDATE] and not self.lead.thread.updates)
+        notes += [_NO_SOURCE] * self.lead.phases.lacks_source
         notes += [_SIDE_BY_SIDE] * bool(self.actors)
-        if self._peers:
-            name = _name(self.lead.thread, True)
-            notes += [
-                f"{len(self._peers) + 1} threads or processes learn. These figures are of {name}."
-            ]
+        notes += [_SEVERAL] * bool(self._peers)
         return notes + [_ON_A_GPU] * (device != "cpu")
 
     def _why_unsteady(self) -> str:

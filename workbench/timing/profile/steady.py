@@ -27,6 +27,10 @@ class Part:
     def seconds(self) -> float:
         return sum(self.phases.values())
 
+    def scaled_to(self, seconds: float) -> "Part":
+        factor = seconds / (self.seconds or 1)
+        return replace(self, phases={phase: factor * s for phase, s in self.phases.items()})
+
     def absorb(self, later: "Part") -> None:
         self.end = later.end
         self.counts += later.counts
@@ -53,7 +57,7 @@ class Steady:
         self._set_apart(running[:begin], WARMUP)
         self._set_apart(running[end:], "shutdown")
         clean = [piece for piece in steady if not piece.is_window]
-        self._sampled: defaultdict[Span, dict[int, float]] = defaultdict(dict)
+        self._sampled: defaultdict[Span, dict[int | None, float]] = defaultdict(dict)
         for (span, at), seconds in added(self._in_phases(clean)).items():
             if at is not None:
                 self._sampled[span][at] = seconds
@@ -111,7 +115,7 @@ class Steady:
     def _set_apart(self, slices: list[Slice], kind: str) -> None:
         for piece in slices:
             for where, seconds in piece.seconds.items():
-                is_compiling = self.phases.of(*where) == COMPILATION
+                is_compiling = self.phases.is_compiling(where[1])
                 self.apart[COMPILATION if is_compiling else kind] += seconds
             self.apart["profiler"] += piece.end - piece.start - sum(piece.seconds.values())
 
@@ -134,7 +138,7 @@ class Steady:
         self.apart["profiler"] += left - sum(amounts.values())
         for (span, at), seconds in amounts.items():
             # A span that is too short to be sampled in each slice is divided as in the whole run.
-            shares = {at: 1.0} if at is not None else self._sampled.get(span) or {None: 1.0}
+            shares = (at is None and self._sampled.get(span)) or {at: 1.0}
             for stack, share in shares.items():
                 self._charge(part, span, stack, seconds * share / (sum(shares.values()) or 1))
 
