@@ -1,13 +1,17 @@
 """The server's life: its workers, its end, and what one tab costs the others."""
 
 import signal
+from urllib.parse import urljoin, urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 import panel as pn
 import pytest
 
+from tests.runs.made_up import make_watched
 from tests.support import wait_until
 from tests.views.client import Client, run
 from workbench.engine.pool import Engine
+from workbench.runs.record import read_run
 from workbench.views import page
 
 
@@ -48,3 +52,12 @@ def test_the_page_is_not_linked_to_panels_global_busy_flag(monkeypatch):
         followed, pn.state.busy = built.busy, False
     engine.close()
     assert not followed
+
+
+@pytest.mark.parametrize("command", ["workbench", "panel"])
+def test_the_link_that_watch_prints_opens_under_either_command(start_server, command):
+    server = start_server(command)
+    link = urlsplit(read_run(make_watched(server.runs)).report.summary().page.link)
+    url = urljoin(server.guest_url, f"{link.path}?{link.query}")
+    with build_opener(ProxyHandler({})).open(url, timeout=120) as reply:
+        assert reply.url == f"{server.guest_url}?{link.query}"

@@ -80,6 +80,6 @@ def page(data: Mapping[str, Any]) -> Page | None:
     with suppress(*ODD_DATA, OSError):
         if (run := Path(data["run"])).is_dir():
             near = run.relative_to(Path.cwd()) if Path.cwd() in run.parents else run
-            link = f"http://127.0.0.1:{DEFAULT_PORT}/?{query_of_run(run)}"
+            link = f"http://127.0.0.1:{DEFAULT_PORT}/app?{query_of_run(run)}"
             return Page(link, printable(shlex.join(["workbench", "serve", str(near)])))
     return None

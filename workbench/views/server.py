@@ -16,6 +16,7 @@ import panel as pn
 import psutil
 from panel.auth import BasicAuthProvider
 from panel.io.server import get_server
+from tornado.web import RedirectHandler
 
 from workbench.core.errors import InputError
 from workbench.views.common.assets import ASSETS
@@ -43,6 +44,8 @@ def serve_page(
     hosts, port = _hosts_at(address), _free_port(address, port)
     server = get_server(
         {"/": build_page},
+        # `panel serve` has the page there, and a link should open under either command.
+        extra_patterns=[("/app", RedirectHandler, {"url": "./", "permanent": False})],
         title="RL workbench",
         address=address,
         port=port,
