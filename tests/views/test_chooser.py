@@ -181,7 +181,7 @@ def test_a_hidden_option_has_no_effect_and_comes_back_with_its_sampler(view, eng
         assert (other.form.asked.own, other.form.asked.logits) == (view.form.asked.own, True)
 
 
-def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tmp_path):
+def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tmp_path, caplog):
     for broken, code in (("null-pointer", "kernel.crash"), ("endless-loop", "kernel.hang")):
         view.form.fill({"sampler": broken})
         says(view, code)
@@ -202,6 +202,7 @@ def test_the_next_choice_or_save_runs_after_a_crash_a_hang_or_a_refusal(view, tm
     wait_until(lambda: view.refresh() or (tmp_path / "hung").exists())
     mine.write_text("import os\nos.abort()\n")
     says(view, "ended its process")
+    assert "died (signal 9)" not in caplog.text  # The engine itself ended the one that hung.
     mine.write_text("def draw(probs):\n    return probs.argmax(-1)\n")
     says(view, "sampler.bias")
 

@@ -38,6 +38,8 @@ class _Slot:
     worker: WorkerProcess | None = None
     busy: bool = False
     thread: threading.Thread | None = None
+    abandoned: WorkerProcess | None = None
+    """The last worker that was killed on purpose, whose death is no news."""
 
     @property
     def temporary(self) -> bool:
@@ -176,6 +178,7 @@ class Scheduler:
         for slot in self._slots:
             is_unwanted = all(job.is_abandoned and job.asked_at < since for job in slot.jobs)
             if "own" in slot.lanes and slot.busy and slot.worker and is_unwanted:
+                slot.abandoned = slot.worker
                 slot.worker.kill()
 
     def runs_of(self, account: Account) -> set[Path]:
@@ -253,7 +256,7 @@ class Scheduler:
     def _bury(self, slot: _Slot, task: tuple[JobHandle, Request] | None) -> None:
         assert slot.worker
         death = slot.worker.stop(1)
-        if not self._closing:
+        if not self._closing and slot.worker is not slot.abandoned:
             log.warning("Worker %d died (%s); a new one takes over.", slot.worker.pid, death.how)
         with self._changed:
             slot.worker, slot.busy = None, False
