@@ -51,6 +51,8 @@ class Updates:
 
     def _on_dynamo(self, module: ModuleType) -> None:
         hide_from_compiler("watching", "timing.profile")
+        hooks = [Updates._before_step.__code__, Updates._after_step.__code__]
+        private.never_compile(hooks, with_callees=True)  # They call nothing of the script's.
         self._session.set_compiler = private.set_compiler
 
     def _make_optimiser(self, original: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -145,16 +145,17 @@ class Calls:
         tally.guesses += self._names_devices and mark == Mark(Place.UNKNOWN)
         return tally
 
-    def _upload(self, what: str, data: Any, site: Site, cause: str = "") -> None:
-        """A blocking upload waits for the device as a read does."""
+    def _upload(self, what: str, data: Any, site: Site, cause: str = "") -> Mark:
+        """Returns the result's mark. A blocking upload waits for the device as a read does."""
         if cause != "non_blocking":
             self.timers.see_wait()
-        rows = len(data) if isinstance(data, list | tuple) or getattr(data, "ndim", 0) else 1
+        rows = len(data) if isinstance(data, list | tuple) or getattr(data, "ndim", None) else 1
         segment = self._counts.segment if rows >= _BATCH else -1
         tally = self._counts.add(UPLOAD, site, what, cause or self._cause(), segment, self._seconds)
         self._exchanges.see_upload(tally, data)
         if len(tally.values) < 2:
             tally.values.add(fingerprint(data))
+        return Mark(Place.UPLOADED, segment)
 
     def _launch(self, tensors: list[torch.Tensor], mark: Mark) -> None:
         self.timers.see_launch(self._site.own)
@@ -260,7 +261,7 @@ class Calls:
     def _see_move(self, name: str, args: Arguments, kwargs: Keywords, result: Any) -> None:
         like = args[0] if name == "new_tensor" else None
         args = args[1:] if name == "new_tensor" else args
-        data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+        data: Any = args[0] if args else kwargs.get("data", kwargs.get("obj"))
         like = next(iter(tensors_among(args[1:])), like)
         is_tensor = isinstance(data, torch.Tensor)
         to_device = self._goes_to_device(args, kwargs, result, is_new=not is_tensor)
@@ -274,8 +275,7 @@ class Calls:
             if inner.on_device:
                 self._read(f"a list of tensors in {what}", inner)
         if to_device and not mark.on_device:
-            self._upload(what, data, self._site, "" if blocks else "non_blocking")
-            mark = Mark(Place.UPLOADED)
+            mark = self._upload(what, data, self._site, "" if blocks else "non_blocking")
         elif to_device is False and (mark.on_device or self._is_copied_again(mark)):
             if blocks:
                 self._exchanges.see_read(self._read(what, mark), result)
@@ -330,7 +330,7 @@ class Calls:
                 if isinstance(each, torch.Tensor) and (is_slice or not each.dim()):
                     if (own := self._places.of(each)).on_device:
                         self._read(advice.INTEGER, own)
-                elif isinstance(each, list | range) or getattr(each, "ndim", 0):
+                elif isinstance(each, list | range) or getattr(each, "ndim", None):
                     arrays.append(each)
         if not mark.on_device:
             return mark, False

@@ -32,6 +32,8 @@ Guard = Callable[[str], AbstractContextManager[object]]
 
 # These are called very often, and launch nothing.
 _QUESTIONS = frozenset(["__get__", "dim", "size", "numel", "__len__", "__hash__"])
+# Python's hook slows our own code too. But from 3.12 on, setting it rewrites all running code.
+_PAUSING_IS_CHEAP = sys.version_info < (3, 12)
 _TORCH_FUNCTIONS = frozenset(["synchronize", "replay"])
 _BUILTINS = frozenset([*CLOCKS, "synchronize"])
 
@@ -48,7 +50,7 @@ class Hooks:
         self._calls, self._patches, self._guard = calls, patches, guard
         self._functions, self.operators = _Functions(self), _Operators(self)
         self._profiler = _profiler(self._see_event)
-        self._has_torch_function = torch.overrides.has_torch_function
+        self._has_torch_function: Any = torch.overrides.has_torch_function
         self._thread: int | None = None
         self.is_open = self._misses_clocks = self._misses_compiled = False
         self.is_busy = False
@@ -84,6 +86,8 @@ class Hooks:
             yield
 
     def see(self, name: str, args: Any, kwargs: Any, result: Any, seconds: float) -> None:
+        if pauses := _PAUSING_IS_CHEAP and sys.getprofile() is self._profiler:
+            sys.setprofile(None)
         try:
             with private.without_torch_function():
                 self._calls.see(name, args, kwargs, result, sys._getframe(2), seconds)
@@ -91,6 +95,9 @@ class Hooks:
             self.is_open = False
             with self._guard(f"looking at a call of {name}"):
                 raise
+        finally:
+            if pauses:
+                sys.setprofile(self._profiler)
 
     def _see_event(self, frame: FrameType, event: str, function: Any) -> None:
         if self.is_busy or not self.is_open:
@@ -121,7 +128,7 @@ class Hooks:
             private.place_function_mode(self._functions, is_eager)
             private.place_mode(self.operators, sees_operators)
         if torch.overrides.has_torch_function in (self._has_torch_function, self._as_without):
-            replacement = self._as_without if is_eager else self._has_torch_function
+            replacement: Any = self._as_without if is_eager else self._has_torch_function
             torch.overrides.has_torch_function = replacement
         if sys.getprofile() in (None, self._profiler):
             sys.setprofile(self._profiler if is_eager else None)

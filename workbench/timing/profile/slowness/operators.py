@@ -97,7 +97,7 @@ def launches(name: str) -> bool:
     """Whether a call that returns a new tensor runs a kernel. A view does not."""
     if name in _WITHOUT_LAUNCH or "empty" in name or name.startswith("broadcast_"):
         return False
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return not any(getattr(packet, overload).is_view for overload in overloads)
 

@@ -48,7 +48,7 @@ class Mark(NamedTuple):
 
     place: Place
     segment: int = -1
-    """The latest segment of the loop in which a network had a part in it."""
+    """The latest segment of the loop in which a network or an uploaded batch had a part in it."""
     source: Source | None = None
 
     @property

@@ -39,5 +39,6 @@ def _codes(values: Iterable[Any], module: str) -> Iterator[CodeType]:
         elif isinstance(value, cached_property):
             yield from _codes([value.func], module)
         elif isinstance(value, FunctionType | type) and value.__module__ == module:
-            parts = vars(value).values() if isinstance(value, type) else [value.__code__]
+            # A function's own attributes may hold what it wraps, as a context manager's do.
+            parts = [*vars(value).values(), getattr(value, "__code__", None)]
             yield from _codes(parts, module)
