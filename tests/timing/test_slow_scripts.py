@@ -14,6 +14,18 @@ def test_a_healthy_script_is_checked_and_has_no_finding(script, tmp_path):
     assert "reads, if it ran on a GPU" in str(report)
 
 
+def test_steps_before_training_do_not_use_up_the_windows(tmp_path):
+    script, healthy, broken, *_ = FAULTS["item"]
+    start = """
+early, ends = Points(), time.time() + 0.5
+early.reset()
+while time.time() < ends:
+    early.step(torch.ones(N, device=device))
+net = """
+    report = profiled(script.replace(healthy, broken).replace("\nnet = ", start), tmp_path)
+    assert [finding.code for finding in report.findings] == ["slow.host-read"]
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_named_at_its_line(fault, tmp_path):
     script, healthy, broken, code, line = FAULTS[fault]

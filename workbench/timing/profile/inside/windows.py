@@ -48,6 +48,7 @@ class Windows:
         self._session, self._tracer = session, Tracer(session)
         self._slowness: Slowness | None = None
         self._plans: dict[Track, list[tuple[str, float]]] = {}
+        self._only_acted: set[Track] = set()
         self._open: _Window | None = None
         self._owes_tail: Track | None = None
         self._turn = threading.Lock()
@@ -59,10 +60,15 @@ class Windows:
 
     def consider(self, track: Track) -> None:
         """After a slice: listens to the track's steps if it is warm, and a window is due."""
+        if track in self._only_acted and track.iterations:  # Its windows came before training.
+            self._only_acted.remove(track)
+            del self._plans[track]
         if track not in self._plans:
             if len(self._plans) >= _MOST_THREADS or not self._is_warm(track):
                 return
             self._plans[track] = [w for w in _PLAN if self._slowness or w[0] == _TRACED]
+            if not track.updates:
+                self._only_acted.add(track)
         is_due = track is self._owes_tail or self._is_due(track)
         is_open = self._open and self._open.track is track
         track.listener = self if is_open or (is_due and not self._session.only_counts) else None

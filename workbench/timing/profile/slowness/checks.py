@@ -15,11 +15,11 @@ HOST_READ = Check(
         queue is empty, and no CUDA graph can hold that step. On a CPU the same calls are found,
         and the message says that they *would* wait.
 
-        A **warning** is a read on a line of yours at every environment step, or 32 and more times
-        in each update. It is a **note** if a library or torch makes it, as a distribution's
-        validation does. The one read that gives an environment on the host its action is no
-        finding, and neither are a few for each update or for logging. `data.slowness.reads` has
-        them all.
+        A **warning** is a read on a line of yours at every environment step, or in a loop of 32 or
+        more in an update or after a rollout. It is a **note** if a library or torch makes it, as a
+        distribution's validation does; in a loop of 12 or more; or if a CPU run cannot tell where
+        the tensor lives. The one read that gives an environment on the host its action is no
+        finding, and neither are a few for each update or for logging. The report lists them all.
     """,
     bad="""
         if done.any():

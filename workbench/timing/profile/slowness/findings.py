@@ -50,7 +50,7 @@ def judge(report: Report, seen: Row | None, ignored: Collection[str] = ()) -> No
     kept = (f for each in found for f in in_order(list(map(_placed, each)), ())[:MAX_PER_CODE])
     findings = in_order(list(kept), ignored)
     report.findings += findings
-    gaps = _gaps(seen)
+    gaps = _gaps(seen, has_updated=bool(report.data.get("steps")))
     report.not_checked |= {check.code: why for check, why in gaps.items()}
     report.checked += [check.code for check in CHECKS if check not in gaps]
     keys = ("accelerator", "environment", "steps", "updates", "reads", "uploads", "recompiles")
@@ -62,7 +62,7 @@ def _saw_enough(seen: Row) -> bool:
     return bool(seen["calls"] and (seen["steps"] >= _FEWEST_STEPS or seen["updates"]))
 
 
-def _gaps(seen: Row) -> dict[Check, str]:
+def _gaps(seen: Row, has_updated: bool) -> dict[Check, str]:
     gaps = {RECOMPILE: seen["misses_recompiles"]} if seen["misses_recompiles"] else {}
     in_windows = (HOST_READ, UPLOAD, TINY_OPERATIONS, TIMER)
     if not _saw_enough(seen):
@@ -71,6 +71,8 @@ def _gaps(seen: Row) -> dict[Check, str]:
     if seen["steps"] < _FEWEST_STEPS:
         why = "no environment was seen to step beside the updates, so only they were judged"
         gaps |= dict.fromkeys(in_windows[:3], why)
+    if has_updated and not seen["updates"]:
+        gaps |= dict.fromkeys(in_windows, "no update was looked at closely, only steps")
     if seen["misses_compiled"]:
         why = "this torch hides what a compiled function runs between its graphs"
         gaps |= dict.fromkeys(in_windows[:3], f"{why}; the rest was judged")
