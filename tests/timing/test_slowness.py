@@ -209,7 +209,7 @@ def now():
 
 def settled():
     wait()
-    return time.time()
+    return now()
 
 maybe_wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
 
@@ -255,6 +255,7 @@ HEALTHY_TIMERS = [
     "a = tick()\nx = host_step(None), obs.shape, obs[0]\noptimiser.zero_grad()\nb = tick() - a",
     "a = 1 / (time.time() - began)\nx = net(obs)\nb = 1 / (time.time() - began)",
     "a = time.time()\nb, last = a - last, a",
+    "b, last = time.time() - last, time.time()",
     "x = dict(stamp=time.time())",
 ]
 

@@ -114,11 +114,11 @@ class Timers:
         stack = {each.f_code: each.f_lineno for each in frames}
         reading = Reading(clock, self._low - slack, high, at, stack, self._progress())
         places = reading.places
-        starts = [place for place in places if source.is_subtracted(*place)]
-        if not any(self._stop(reading, each, frames) for each in frames):
-            self._unfinished.update(starts)
-            if not starts and self._pending:
-                self._doubtful[places] = places[0]
+        starts = [place for place in places[:2] if source.is_subtracted(*place)]  # Or a helper's.
+        self._unfinished.update(starts)
+        is_end = any(self._stop(reading, each, frames) for each in frames)
+        if self._pending and not (is_end or starts):
+            self._doubtful[places] = places[0]
         self._readings[places] = reading
 
     @property
@@ -143,8 +143,9 @@ class Timers:
             start = next((each for each in earlier if each.low <= value <= each.high), None)
             if start is None:
                 self._stop_unseen(value, ast.unparse(operand), end, frame, frames)
-            elif start.stack != end.stack:
-                self._understood.update(start.places)
+                continue
+            self._understood.update(start.places)
+            if start.stack != end.stack:
                 self._add(_lines_apart(start, end), start.progress, start.stack, frames)
         return is_understood
 
@@ -157,7 +158,7 @@ class Timers:
         started = end.at - age
         since = next((progress for at, progress in self._openings if at > started), None)
         first = source.filled_at(file, holder, line)
-        if since is None or first in (None, line) or started < self._training_began:
+        if since is None or first is None or first == line or started < self._training_began:
             return
         lines = Line(file, first), Line(file, line)
         self._understood.add(lines[0])
@@ -165,18 +166,20 @@ class Timers:
             self._timers.pop(lines, None)
         else:
             self._unseen_starts[lines] = value
-            self._add(lines, since, {frame.f_code: first}, frames)
+            is_local = frame.f_code.co_firstlineno <= first < line
+            self._add(lines, since, end.stack | {frame.f_code: first} if is_local else {}, frames)
 
     def _skipped_wait(self, start: dict[CodeType, int], frames: list[FrameType]) -> bool:
         """On a CPU a script skips its `synchronize`, as in `if device.type == "cuda"`."""
         if self.on_accelerator:
             return False
-        for frame in frames:
+        is_shared = True  # Whether both readings were made beneath one call of this frame's.
+        for frame in reversed(frames):
             code, line, work = frame.f_code, frame.f_lineno, self._last_work
             last = source.last_line_of_with(code.co_filename, line)
             first = start.get(code, 0)
-            if first == line and frame is not frames[0] and last == line:
-                continue  # Both readings were made beneath this one call.
+            if is_shared := is_shared and first == line == last:
+                continue
             if not code.co_firstlineno <= first < last:
                 first = code.co_firstlineno
             if work and work.file == code.co_filename and first < work.line <= last:
