@@ -23,6 +23,7 @@ PURPOSE = 0
 # Up to here a row's width is compiled in and weights have 32 bits; beyond, 64.
 # The rounding differs, so moving this would change seeded results.
 _MAX_COMPILED_WIDTH = 64
+_LEAST_SEARCHED_WIDTH = 16  # For shorter rows, categorical_tiles.cuh is the faster shortcut.
 _NO_ACTION = 1  # categorical::NO_ACTION
 _KEPT_LAUNCHES = 64
 _HOST = torch.device("cpu")
@@ -39,7 +40,12 @@ def categorical_kernel(
     argmax: bool = False,
 ) -> Kernel:
     compiled = width if width <= _MAX_COMPILED_WIDTH else 0
-    in_tiles = bool(compiled) and dtype is torch.float32 and not argmax
+    shortcut = None
+    if dtype is torch.float32 and not argmax:
+        if width >= _LEAST_SEARCHED_WIDTH and not (logits or masked or tempered):
+            shortcut = "categorical_sums.cuh"
+        elif compiled:
+            shortcut = "categorical_tiles.cuh"
     return Kernel(
         KERNEL_FOLDER / "categorical.cu",
         "sample_categorical",
@@ -58,10 +64,10 @@ def categorical_kernel(
             ("TEMPERED", int(tempered and not logits and not argmax)),
             ("MASKED", int(masked)),
             ("ARGMAX", int(argmax)),
-            ("IN_TILES", int(in_tiles)),
-            ("WB_TILE_ITEMS", 256 if in_tiles else 128),
+            ("WB_TILE_ITEMS", 256 if shortcut and compiled else 128),
         ),
         faults=True,
+        shortcut=shortcut,
         work_per_item=compiled or 4 * _MAX_COMPILED_WIDTH,
         warp_per_item=not compiled,
     )
@@ -80,6 +86,8 @@ class Sampler(Independent):
         self.device = self._backend.device
         self._control = Control(self._backend, seed, PURPOSE)
         self._launches = LaunchCache()
+        self._as_before = LaunchCache()
+        """If the last call had no options: by its values' name, the quick way to repeat it."""
         self._mask_on_gpu = False
         """Whether an integer mask has been judged on the GPU, whose faults say less."""
         self._last_call: tuple[str, torch.Size] = ("probs", torch.Size())
@@ -107,36 +115,16 @@ class Sampler(Independent):
         if (probs is None) == (logits is None):
             raise InputTypeError("Give either probs or logits, not both or neither.")
         name, values = ("probs", probs) if logits is None else ("logits", logits)
-        if not isinstance(values, torch.Tensor):
-            values = _as_tensor(name, values, self.device)
         if late := self._control.late_fault():
             raise self._error(late, earlier=True)
-
-        tempered = temperature != 1.0
-        key = (name, values.shape, values.dtype, mask is not None, tempered, argmax)
-        launch, like_actions = self._launches.get(key) or self._prepare(*key)
-        home = values.device
-        if away := home != self.device:
-            values = self._bring(name, values)
-        if values.dtype is not torch.float32 or not values.is_contiguous():
-            values = self._packed(name, values)
-        inverse = _inverse_temperature(temperature) if tempered else 1.0
-        direct = out is not None and _check_out(out, like_actions, home) and not away
-        actions = out if direct and out is not None else torch.empty_like(like_actions)
-
-        self._last_call = (name, key[1])
-        if mask is None:
-            fault = launch(values, inverse, actions)
-        else:
-            fault = launch(values, self._full_mask(mask, key[1]), inverse, actions)
-        if fault:
-            raise self._error(fault)
-        if out is None:
-            return actions.to(home) if away else actions
-        if not direct:
-            return out.copy_(actions)
-        mark_overwritten([out])
-        return out
+        if mask is None and out is None and temperature == 1.0 and not argmax:
+            as_before = self._as_before.get(name)
+            if as_before and (outcome := as_before(values)):
+                fault, actions = outcome
+                if fault:
+                    raise self._error(fault)
+                return actions  # type: ignore[no-any-return]
+        return self._sample_any(name, values, mask, temperature, argmax, out)
 
     def check(self) -> None:
         """Waits for the GPU, and raises the error of any invalid row not yet reported."""
@@ -160,6 +148,40 @@ class Sampler(Independent):
             Sampler.__init__(self, 0, self._requested)
         self._control.__setstate__(state.get("_control", state))
 
+    def _sample_any(
+        self, name: str, values: Any, mask: Any, temperature: Any, argmax: bool, out: Any
+    ) -> torch.Tensor:
+        """The general way: with any options, and with values that may need converting."""
+        if not isinstance(values, torch.Tensor):
+            values = _as_tensor(name, values, self.device)
+        home, shape, tempered = values.device, values.shape, temperature != 1.0
+        key = (name, shape, values.dtype, mask is not None, tempered, argmax)
+        launch = self._launches.get(key) or self._prepare(*key)
+        if away := home != self.device:
+            values = self._bring(name, values)
+        if values.dtype is not torch.float32 or not values.is_contiguous():
+            values = self._packed(name, values)
+        inputs: list[Any] = [values] if mask is None else [values, self._full_mask(mask, shape)]
+        if tempered:
+            inputs.append(_inverse_temperature(temperature))
+        direct = out is not None and _check_out(out, shape[:-1], home) and not away
+
+        self._last_call = (name, shape)
+        self._as_before.clear()
+        if len(inputs) == 1 and not argmax:
+            self._as_before[name] = launch.attempt
+        if direct:
+            fault, actions = launch(*inputs, out), out
+        else:
+            fault, actions = launch.with_new_outputs(*inputs)
+        if fault:
+            raise self._error(fault)
+        if direct:
+            mark_overwritten([out])
+        elif out is not None:
+            return out.copy_(actions)
+        return actions.to(home) if away else actions
+
     def _prepare(
         self,
         name: str,
@@ -168,7 +190,7 @@ class Sampler(Independent):
         masked: bool,
         tempered: bool,
         argmax: bool,
-    ) -> tuple[Launch, torch.Tensor]:
+    ) -> Launch:
         if not dtype.is_floating_point:
             raise InputTypeError(f"{name} must hold floats, not {dtype}.")
         if not shape or not 1 <= shape[-1] <= MAX_ACTIONS:
@@ -180,13 +202,12 @@ class Sampler(Independent):
         kernel = categorical_kernel(
             width, _kernel_type(dtype), name == "logits", masked, bool(tempered), bool(argmax)
         )
-        launch = Launch(kernel, self._backend, leading, self._control, width=width)
-        # torch.empty_like is the cheapest way to allocate, and this pattern takes no memory.
-        like_actions = torch.empty((), dtype=torch.int32, device=self.device).expand(leading)
+        fixed = {"width": width, "inverse_temperature": None if tempered else 1.0}
+        launch = Launch(kernel, self._backend, leading, self._control, **fixed)
         if len(self._launches) >= _KEPT_LAUNCHES:
             self._launches.clear()
-        self._launches[name, shape, dtype, masked, tempered, argmax] = launch, like_actions
-        return launch, like_actions
+        self._launches[name, shape, dtype, masked, tempered, argmax] = launch
+        return launch
 
     def _packed(self, name: str, values: torch.Tensor) -> torch.Tensor:
         dtype = _kernel_type(values.dtype)
@@ -287,13 +308,13 @@ def _inverse_temperature(temperature: Any) -> float:
     )
 
 
-def _check_out(out: Any, like_actions: torch.Tensor, device: torch.device) -> bool:
+def _check_out(out: Any, shape: torch.Size, device: torch.device) -> bool:
     """Whether the kernel can write straight into `out`."""
     if not isinstance(out, torch.Tensor) or out.dtype not in (torch.int32, torch.int64):
         found = out.dtype if isinstance(out, torch.Tensor) else type(out).__name__
         raise InputTypeError(f"out must be a torch.int32 or torch.int64 tensor, not {found}.")
-    if out.shape != like_actions.shape:
-        raise InputError(f"out has shape {list(out.shape)}; expected {list(like_actions.shape)}.")
+    if out.shape != shape:
+        raise InputError(f"out has shape {list(out.shape)}; expected {list(shape)}.")
     if out.device != device:
         raise InputError(f"out is on {out.device}; expected {device}.")
     if out.is_contiguous():
