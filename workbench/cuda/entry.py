@@ -50,6 +50,10 @@ def cpu_source(kernel: Kernel) -> str:
     )
     generator = "wb::claim_generator(a.wb_control)" if kernel.draws else "{}"
     return f"""{_shared_source(kernel)}
+#if {int(bool(kernel.shortcut))} && defined(__AVX2__)
+#include "{kernel.shortcut}"
+#endif
+
 struct wb_Launch {{
     wb::ParallelFor wb_parallel_for; wb::Index wb_count; wb::Control* wb_control;
     {fields}
@@ -118,7 +122,7 @@ def _loop_with_sequel(call: str, sequel: Kernel) -> str:
         f"wb::draws_of<{a.words}>(wb_generator, wb_i)" if isinstance(a, Draws) else a.name
         for a in sequel.arguments
     )
-    return f"""int wb_flags[wb::TILE];
+    return f"""wb::u8 wb_flags[wb::TILE];
     WB_EACH_ITEM(wb_j, wb_size) wb_flags[wb_j] = {call};
     wb::for_each_flagged(wb_flags, wb_size, [&](int wb_j) {{
         const wb::Index wb_i = wb_first + wb_j;

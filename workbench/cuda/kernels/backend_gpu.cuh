@@ -59,7 +59,7 @@ WB_INLINE FirstFault for_each_own(Index first, int size, Run run) {
 }
 
 template <class Run>
-WB_INLINE void for_each_flagged(const int* flags, int, Run run) {
+WB_INLINE void for_each_flagged(const u8* flags, int, Run run) {
     if (flags[0]) run(0);
 }
 
