@@ -81,7 +81,7 @@ def test_a_script_is_profiled_sped_up_and_compared(start_server, visit, project)
     tab.press("Compare with the profile before")
     page.wait_for_url(re.compile("against="))
     for _ in range(2):
-        tab.sees(r"^After is [\d.]+ times as fast as Before")
+        tab.sees(r"^After is [\d.,]+ times as fast as Before")
         tab.sees("The largest change is in other")
         tab.sees(r"− +12 +time.sleep\(0.02\)  # <img")
         tab.sees("Went: slow.host-read · train.py, was line 11")

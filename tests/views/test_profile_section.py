@@ -120,9 +120,9 @@ def test_a_profile_that_is_not_whole_says_so(show, runs, changes, words):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"rates": (200,) * 4}, "After is 2.00 times as fast as Before: 200 against 100"),
+        ({"rates": (200,) * 4}, "After is 2 times as fast as Before: 200 against 100"),
         ({"rates": (200,) * 4}, "is in policy, from 7 to 3.5 ms per environment step"),
-        ({"rates": (25,) * 10}, "After is 4.00 times as slow as Before"),
+        ({"rates": (25,) * 10}, "After is 4 times as slow as Before"),
         ({"rates": (90, 150)}, "may be chance"),
         ({"rates": (), "reason": "Too short."}, "Nothing to compare"),
         ({"unit": "updates"}, "Only their shares can be compared"),
@@ -139,12 +139,14 @@ def test_two_profiles_from_two_folders_are_compared(show, runs, tmp_path, change
 
 
 def test_a_guest_sees_only_what_is_shared_and_none_of_its_code(show, engine, runs, tmp_path):
-    before, after = stored(runs), stored(runs, (200,) * 4, lr="sesame", code="sesame")
+    where, evidence = Where(str(tmp_path / "train.py"), 1), {"source": "sesame"}
+    found = [Finding("slow.host-read", "warning", "It waits.", "", where, evidence)]
+    before, after = stored(runs), stored(runs, (200,) * 4, "sesame", "sesame", found)
     show("is not yours or shared", guest=True, run=after)
     set_shared(runs, after, True)
     assert "After is" not in show("Not compared", guest=True, run=after, against=before).text
     set_shared(runs, before, True)
-    saved = show("2.00 times as fast", guest=True, run=after, against=before)
+    saved = show("2 times as fast", guest=True, run=after, against=before)
     for private in ("sesame", str(tmp_path), "trace.json"):
         assert private not in saved.text + saved.csv().content.decode()
     section = ProfileSection(engine.for_tab(guest=True))

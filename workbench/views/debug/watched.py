@@ -8,9 +8,10 @@ import panel as pn
 from workbench.core.findings import Report
 from workbench.engine.pool import Engine
 from workbench.reporting.html import cards, unchecked, understood
+from workbench.reporting.text import place_of
 from workbench.runs.folder import HEALTH
 from workbench.views.common.learning_plots import LearningPlots
-from workbench.views.common.scripts.run import ScriptRun, verdict_of_watched
+from workbench.views.common.scripts.run import ScriptRun, as_seen_live
 from workbench.views.common.scripts.section import ScriptSection
 from workbench.views.common.scripts.since import Since
 from workbench.views.common.scripts.tools import WATCH
@@ -93,3 +94,11 @@ class WatchedSection(ScriptSection):
         main: list[Any] = [self.beside_the_source(*live), self._understood, self._learning]
         main += [self._sampling, *self._unchecked, self._layers_place]
         return self.lay_out([self._curves.choice.control, self._files], main)
+
+
+def verdict_of_watched(report: Report) -> Verdict:
+    summary = report.summary()
+    if report.verdict == "fail":
+        place = place_of(summary.findings[0])
+        return summary.tone, summary.headline, f"Start at {place}." * bool(place)
+    return summary.tone, summary.headline, as_seen_live(summary.detail)

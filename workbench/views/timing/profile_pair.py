@@ -18,7 +18,7 @@ from workbench.views.common.text import Text, Verdict
 from workbench.views.export.html_report import device_of_report
 from workbench.views.timing.edits import edits
 from workbench.views.timing.profile_plots import AFTER, BEFORE, Drawn, PairPlots, step_unit
-from workbench.views.timing.profile_tables import PERCENT, Line, NumberTable
+from workbench.views.timing.profile_tables import CHANGE, PERCENT, Line, NumberTable
 
 _PARTS = 5
 """A profile's rate is judged to vary as much as it does among this many parts of it."""
@@ -66,12 +66,10 @@ def answer(before: Side, after: Side) -> Verdict:
         why = f"{BEFORE} counts {old.unit}, and {AFTER} {new.unit}."
         return "warn", "Only their shares can be compared.", "\n".join([why, f"{names}.", *doubts])
     ratio = new.steps_per_second / old.steps_per_second
-    times = f"{max(ratio, 1 / ratio):,.2f}"
+    times = figure(max(ratio, 1 / ratio))
     speed = f"{times} times {'as fast as' if ratio > 1 else 'as slow as'}"
     rates = f"{figure(new.steps_per_second)} against {figure(old.steps_per_second)} {new.unit}"
-    headline = (
-        f"{AFTER} is {'as fast as' if times == '1.00' else speed} {BEFORE}: {rates} a second."
-    )
+    headline = f"{AFTER} is {'as fast as' if times == '1' else speed} {BEFORE}: {rates} a second."
     (low, high), (other_low, other_high) = _range_of_rate(old), _range_of_rate(new)
     if low <= other_high and other_low <= high:
         said = "Their rates overlap from one moment to the next, so the difference may be chance."
@@ -125,12 +123,12 @@ class ProfilePair:
             self._sources = sources
             self._edits.show_elements(*edits(*sources))
         changes = changes_between(before.report, after.report)
-        listed = listed_changes(changes, f"Findings from {BEFORE} to {AFTER}")
+        listed = listed_changes(changes, f"Findings from {BEFORE} to {AFTER}", to_source=False)
         self._findings.show_elements(*listed if any(changes) else ())
 
     def _tabulate(self, old: Profile, new: Profile) -> None:
         unit, scale = step_unit(old, new)
-        costs = {BEFORE: unit, AFTER: unit, "Change": unit}
+        costs = {BEFORE: unit, AFTER: unit, CHANGE: unit}
 
         def compared(before: float | None, after: float | None) -> list[float | None]:
             change = None if before is None or after is None else after - before

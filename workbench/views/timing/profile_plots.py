@@ -1,6 +1,6 @@
 """The plots of one profile, or of two: the split, the phases over time, and the rate over time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,25 +108,20 @@ class PhasesOverTime:
         }
         add_legend(plot, blocks)
         add_hover(plot, list(blocks.values()), phase="@phase", share="@share{0}%")
-        self._drawn: Drawn | None = None
-        saves_as(plot, self._series)
+        self._series: list[Series] = []
+        saves_as(plot, lambda: self._series)
 
     def display(self, drawn: Drawn) -> None:
-        self._drawn, (left, right) = drawn, drawn.times()
+        self._series, (left, right) = [], drawn.times()
         periods, bottom = [_percent(p.phases) for p in drawn.profile.timeline], np.zeros(len(left))
         for phase, source in self._sources.items():
             share = np.array([period[phase] for period in periods])
             edges = {"left": left, "right": right, "bottom": bottom, "top": bottom + share}
             source.data = edges | {"share": share, "phase": [phase] * len(share)}
             bottom = bottom + share
-
-    def _series(self) -> Iterator[Series]:
-        for phase, source in self._sources.items() if self._drawn else ():
-            assert self._drawn
-            seconds = [period.phases[phase] for period in self._drawn.profile.timeline]
-            columns = [Column("share", _SHARE, source.data["share"]), Column("time", "s", seconds)]
-            x = source.data["right"]
-            yield Series(self.plot.name, phase, columns, x, _TIME, self._drawn.device)
+            seconds = [period.phases[phase] for period in drawn.profile.timeline]
+            columns = [Column("share", _SHARE, share), Column("time", "s", seconds)]
+            self._series.append(Series(self.plot.name, phase, columns, right, _TIME, drawn.device))
 
 
 class Rates:
@@ -190,7 +185,7 @@ class PairPlots:
         both = before, after
         self._per_step.plot.visible = before.profile.unit == after.profile.unit
         unit, scale = step_unit(before.profile, after.profile)
-        self._per_step.display(both, unit, lambda each: scaled(each.per_step, scale))
+        self._per_step.display(both, unit, lambda each: _scaled(each.per_step, scale))
         self._split.display(both, _SHARE, _shares)
         self._rates.display(both)
         for plot, drawn in zip(self._phases, both, strict=True):
@@ -209,12 +204,12 @@ def step_unit(*profiles: Profile) -> tuple[str, float]:
     return f"{name} per {profiles[0].unit.removesuffix('s')}", scale
 
 
-def scaled(seconds: dict[str, float], factor: float) -> dict[str, float]:
+def _scaled(seconds: dict[str, float], factor: float) -> dict[str, float]:
     return {phase: factor * value for phase, value in seconds.items()}
 
 
 def _percent(seconds: dict[str, float]) -> dict[str, float]:
-    return scaled(seconds, 100 / (sum(seconds.values()) or 1))
+    return _scaled(seconds, 100 / (sum(seconds.values()) or 1))
 
 
 def _shares(profile: Profile) -> dict[str, float]:

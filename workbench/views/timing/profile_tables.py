@@ -15,10 +15,11 @@ from workbench.views.common.plot_data import Series, saves_as, table_series
 from workbench.views.common.text import Text
 from workbench.views.timing.profile_plots import step_unit
 
-PERCENT = "%"
+PERCENT, CHANGE = "%", "Change"
 _LONGEST_TEXT, _OPEN_ROWS = 120, 8
 _EXPLAINED = {
-    "GPU busy": "An estimate, from the trace, of how long the GPU worked for this phase.",
+    "GPU busy, s": "An estimate, from the trace, of how long the GPU worked for this phase.",
+    CHANGE: "After less Before. A line has none unless it is among the costliest of both.",
     "Needed": "The environment is on the host, so the action or the observation has to cross.",
 }
 
@@ -40,7 +41,7 @@ class Line(NamedTuple):
         return element("div", "quoted", name, " ", element("code", "", text))
 
     def _words(self) -> tuple[str, str]:
-        place = f"{PurePath(self.file).name}:{self.number}"
+        place = PurePath(self.file).name + f":{self.number}" * bool(self.number)
         return printable(place), printable(self.text[:_LONGEST_TEXT])
 
 
@@ -58,18 +59,13 @@ class NumberTable:
         """`first` heads the rows' names, and `units` has the other headings. Rows past 8 fold."""
         rows = list(rows)
         self._series = table_series(title, list(units), rows, list(units.values()))
-        named = (
-            f"{name}, {unit}" if unit not in ("", PERCENT) else name for name, unit in units.items()
-        )
-        headings = [first, *named]
-        explain = {
-            h: why for h in headings for name, why in _EXPLAINED.items() if h.startswith(name)
-        }
-        cells = [list(map(_cell, row, ["", *units.values()])) for row in rows]
+        headings = [first, *(f"{name}, s" if unit == "s" else name for name, unit in units.items())]
+        caption = next((f"{title} (costs in {u})" for u in units.values() if " per " in u), title)
+        cells = [list(map(_cell, row, headings, ["", *units.values()])) for row in rows]
         more = element("summary", "", f"{len(cells) - _OPEN_ROWS} more")
         rest = table("", headings, cells[_OPEN_ROWS:])
         self._text.show_elements(
-            table(title, headings, cells[:_OPEN_ROWS], explain),
+            table(caption, headings, cells[:_OPEN_ROWS], _EXPLAINED),
             element("details", "", more, rest) if rest else None,
         )
 
@@ -80,11 +76,12 @@ class NumberTable:
         return self._text.__panel__()
 
 
-def _cell(value: Any, unit: str) -> Element | str:
+def _cell(value: Any, heading: str, unit: str) -> Element | str:
     if isinstance(value, Line):
         return value.cell()
     if isinstance(value, float):
-        return f"{value:.0f}%" if unit == PERCENT else figure(value)
+        sign = "+" * (heading == CHANGE and value > 0)
+        return f"{value:.0f}%" if unit == PERCENT else sign + figure(value)
     return element("span", "", f"{value:,}" if isinstance(value, int) else printable(value or ""))
 
 

@@ -18,7 +18,7 @@ from workbench.reporting.run_keys import run_key
 from workbench.reporting.text import place_of
 from workbench.runs.entry import RunEntry
 from workbench.views.common.linked import Linked
-from workbench.views.common.plot_data import saves_as, table_series
+from workbench.views.common.plot_data import Series, saves_as, table_series
 from workbench.views.common.report_pane import without_source
 from workbench.views.common.run_choice import RunMenu, follow, labels_of, why_missing
 from workbench.views.common.scripts.run import ScriptRun
@@ -60,6 +60,7 @@ class ProfileSection(ScriptSection):
         self.linked["against"] = Linked(lambda: self._against, self._set_against)
         self._profile: Profile | None = None
         self._since: Since | None = None
+        self._key_before = ""
         self._other: ScriptRun | None = None
         self._compared: object = None
         self._menu = RunMenu("Compare with", self._set_against)
@@ -67,7 +68,7 @@ class ProfileSection(ScriptSection):
             label="Compare with the profile before",
             icon="compare_arrows",
             size="small",
-            on_click=lambda _: self._set_against(self._key_before()),
+            on_click=lambda _: self._set_against(self._key_before),
             **_BUTTON,
         )
         self._leave = pmui.Button(
@@ -121,7 +122,7 @@ class ProfileSection(ScriptSection):
         return (
             summary.tone,
             rate,
-            "\n".join(said + [_NEXT] * (not self._guest and not self._against)),
+            "\n".join(said + [_NEXT] * (not self._guest)),
         )
 
     def labels(self) -> list[Label]:
@@ -136,13 +137,15 @@ class ProfileSection(ScriptSection):
         if is_new:
             self._draw_report(run, report)
         if not self._guest:
-            self._since = Since.of(run, self._choice.listed, self._since)
+            known, self._since = self._since, Since.of(run, self._choice.listed, self._since)
+            if self._since is not known:
+                self._key_before = _last_with_figures(self._since.earlier if self._since else [])
         is_compared = self._draw_comparison(run, report)
         is_steady = self._profile and self._profile.seconds
         self._plots_place.show(*[self._pair] if is_compared else [self._plots] if is_steady else [])
         label = self._choice.entry.label if self._choice.entry else ""
         self._heading.show(f"The rest is of {label}" * is_compared)
-        self._compare.visible = self._key_before() not in ("", self._against)
+        self._compare.visible = self._key_before not in ("", self._against)
         self._leave.visible = bool(self._against)
         if self._save:
             self._save.visible = bool(self._trace())
@@ -162,7 +165,7 @@ class ProfileSection(ScriptSection):
         if profile.seconds:
             self._plots.display(Drawn(run.follower.label, device_of_report(report), profile))
 
-    def _verdict_series(self) -> Any:
+    def _verdict_series(self) -> list[Series]:
         """A CSV file must also say that its numbers are outdated or inconclusive."""
         name = self._run.follower.label if self._run else ""
         return table_series(
@@ -173,14 +176,6 @@ class ProfileSection(ScriptSection):
 
     def _set_against(self, key: str) -> None:
         self._against, self._choice.is_due = key.strip(), True
-
-    def _key_before(self) -> str:
-        """Names the script's last profile that has figures, passing over a crash in between."""
-        for run in self._since.earlier if self._since else ():
-            report = run.report()
-            if report and (profile := read_profile(report.data)) and profile.seconds:
-                return run_key(run.folder)
-        return ""
 
     def _draw_comparison(self, run: ScriptRun | None, report: Report | None) -> bool:
         """Brings the menu and the comparison up to date, and says whether there is one."""
@@ -255,12 +250,20 @@ class ProfileSection(ScriptSection):
     def __panel__(self) -> pn.viewable.Viewable:
         tables = self._tables
         buttons: list[Any] = [*filter(None, [self._compare, self._leave, self._save])]
-        lines = tables.lines, self._findings, tables.reads, tables.uploads, self._output_place
+        lines = tables.lines, self._findings, self._output_place, tables.reads, tables.uploads
         split = pn.Row(tables.phases, tables.apart, sizing_mode="stretch_width")
         main: list[Any] = [self._plots_place, self._heading, split, tables.workers]
         main += [self.beside_the_source(*lines), self._unchecked, *filter(None, [self._saver])]
         top = self._answer, pn.Row(*buttons, sizing_mode="stretch_width")
         return self.lay_out([self._menu.control], main, *top)
+
+
+def _last_with_figures(earlier: list[ScriptRun]) -> str:
+    """Gives the key of the first that has a steady state, so a crash in between is passed over."""
+    for run in earlier:
+        if (report := run.report()) and (profile := read_profile(report.data)) and profile.seconds:
+            return run_key(run.folder)
+    return ""
 
 
 def _profile_in(report: Report) -> Profile:

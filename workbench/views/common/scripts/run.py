@@ -10,11 +10,11 @@ from workbench.core.credentials import MASK
 from workbench.core.findings import Report
 from workbench.launching.launch import Launch
 from workbench.reporting.results import ODD_DATA
-from workbench.reporting.text import place_of
 from workbench.runs.folder import ORIGIN, REPORT, SOURCES, is_written_here
 from workbench.runs.follower import RunFollower
 from workbench.runs.origin import Origin, read_origin
 from workbench.runs.sources import Source, sources_in
+from workbench.runs.verdict import RUNNING
 from workbench.views.common.scripts.command import ScriptCommand
 from workbench.views.common.scripts.tools import Tool
 from workbench.views.common.text import Verdict
@@ -122,12 +122,9 @@ def progress_of(run: RunFollower, report: Report, state: str = "") -> str:
     return f"{report.target} · {state} · {counts} · {report.device}"
 
 
-def verdict_of_watched(report: Report) -> Verdict:
-    summary = report.summary()
-    if report.verdict == "fail":
-        place = place_of(summary.findings[0])
-        return summary.tone, summary.headline, f"Start at {place}." * bool(place)
-    return summary.tone, summary.headline, summary.detail
+def as_seen_live(text: str) -> str:
+    """Rewords what a running script's report says to somebody who may read it much later."""
+    return text.replace(RUNNING.reason, "Its final checks come when it ends, or is stopped.")
 
 
 def verdict_without_a_run(launch: Launch) -> Verdict:

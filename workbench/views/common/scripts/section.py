@@ -55,6 +55,8 @@ class ScriptSection(ABC):
         self._run: ScriptRun | None = None
         self._stored: Report | None = None
         self._report: Report | None = None
+        self._judged: Verdict | None = None
+        """The report's own verdict."""
         self._polled_at = -_POLL_SECONDS
         self._status, self._verdict = Text("status"), Text("verdict")
         self._said = self.invitation
@@ -113,13 +115,14 @@ class ScriptSection(ABC):
         if is_new := stored is not self._stored:
             self._stored = stored
             self._report = stored if self._starter else stored and without_source(stored)
+            self._judged = self.verdict(self._report) if self._report else None
         report = self._report
         self.draw(run, report, is_new)
         if self._starter:
             return self._follow_for_the_host(self._starter, run, report)
         self._status.show(progress_of(run.follower, report) if run and report else "")
         waiting: Verdict = "open", "Starting." if run else self.invitation[1], _HOW_FOR_GUESTS
-        return self.verdict(report) if report else self._choice.problem or waiting
+        return self._judged or self._choice.problem or waiting
 
     def _follow_for_the_host(
         self, starter: Starter, run: ScriptRun | None, report: Report | None
@@ -144,8 +147,8 @@ class ScriptSection(ABC):
         return verdict
 
     def _own_verdict(self, starter: Starter, report: Report | None) -> Verdict:
-        if report:
-            tone, headline, detail = self.verdict(report)
+        if report and self._judged:
+            tone, headline, detail = self._judged
             if starter.launch and starter.command:
                 detail += f"\n{advice_on(report, starter.command.words[0])}"
             return tone, headline, detail.strip()

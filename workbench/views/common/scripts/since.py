@@ -72,18 +72,20 @@ class Since:
             return []
         changes = changes_between(self._open, report)
         state = str(report.data.get("state"))
+        title = "Since the run before" + " so far" * (state == "running")
         why = _WHY_OPEN.get(state, "this run did not make their check, or did not get as far")
         remark = f" Those not checked again may still be there: {why}." * bool(changes.unchecked)
         return [
-            *listed_changes(changes, "Since the run before" + " so far" * (state == "running")),
+            *listed_changes(changes, title, to_source=True),
             element("div", "hint", f"The run before is {self.run.follower.label}.{remark}"),
         ]
 
 
-def listed_changes(changes: Changes, title: str) -> list[Element | None]:
+def listed_changes(changes: Changes, title: str, to_source: bool) -> list[Element | None]:
+    """Renders the counts and a row for each finding. `to_source` adds `line_button`s."""
     counts = [f"{len(getattr(changes, key))} {key}" for key in ("came", "went", "stayed")]
     counts += [f"{len(changes.unchecked)} not checked again"] * bool(changes.unchecked)
-    rows = [_row(key, found) for key in _WORDS for found in getattr(changes, key)]
+    rows = [_row(key, found, to_source) for key in _WORDS for found in getattr(changes, key)]
     more = element("summary", "", f"{len(rows) - _MOST_LISTED} more")
     rest = element("details", "", more, element("ul", "changes", *rows[_MOST_LISTED:]))
     return [
@@ -93,11 +95,11 @@ def listed_changes(changes: Changes, title: str) -> list[Element | None]:
     ]
 
 
-def _row(change: str, found: Finding) -> Element:
+def _row(change: str, found: Finding, to_source: bool) -> Element:
     file, line = found.where.file, found.where.line
     is_present = change in ("came", "stayed")
     place = f" · {PurePath(file).name}, {'was ' * (not is_present)}line {line}" if file else ""
-    button = line_button(file, line) if is_present else None
+    button = line_button(file, line) if is_present and to_source else None
     return element(
         "li", change, button, element("b", "", f"{_WORDS[change]}: "), found.code + place
     )
