@@ -27,6 +27,7 @@ from workbench.watching.crash import Failure
 from workbench.watching.options import Options
 from workbench.watching.processes import journal
 from workbench.watching.processes.member import ORDERS, process_name
+from workbench.watching.ranks.group import place_in_job
 from workbench.watching.sources import LoadedModules
 
 if TYPE_CHECKING:
@@ -158,7 +159,12 @@ class Session:
         with self._writing, suppress(OSError), self.path(LOG).open("a", encoding="utf-8") as log:
             if not self._has_told:
                 self._has_told = True
-                record["process"] = {"name": process_name(), "versions": versions()}
+                place = place_in_job()
+                tag = f"rank {place[0]}" if place else f"pid {os.getpid()}"
+                record["process"] = {
+                    "name": f"{process_name()[:40]} ({tag})",
+                    "versions": versions(),
+                }
                 record["program"] = mask("".join(linecache.getlines("<string>")))
             if track:
                 record["thread"] = self._numbers[track], track.thread.name
