@@ -52,7 +52,7 @@ class Control:
             address = 0 if mailbox is None else mailbox.data_ptr()
             words = [0, 0, purpose, NO_FAULT, address, 0]
             self.words = torch.tensor(words, device=backend.device)
-        self._mailbox = None if mailbox is None else mailbox.numpy()
+        self._mailbox = None if mailbox is None else mailbox.numpy().data  # quickest to read
         self.seed = Seed(self.words, seed)
 
     def state_dict(self) -> dict[str, int]:
