@@ -7,8 +7,10 @@ from workbench.runs.folder import REPORT, is_abandoned, latest_start
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import BROKEN
 from workbench.views.common.followed_logs import LogFollower
+from workbench.views.common.run_choice import tab_of
+from workbench.views.common.scripts.run import as_seen_live, progress_of
 from workbench.views.common.text import Verdict
-from workbench.views.debug.watched_run import progress_of
+from workbench.views.common.uploads import is_upload
 
 _IDLE_SECONDS = 15
 _RESTING = {"paused": "Paused.", "stopped": "Stopped.", "interrupted": "Interrupted."}
@@ -22,13 +24,14 @@ def describe_log(log: LogFollower) -> Verdict:
     summary = log.report.summary()
     tone, headline = summary.tone, summary.headline
     lines = [finding.located_message for finding in log.report.findings[:3]]
-    is_growing = log.seconds_idle < _IDLE_SECONDS
+    can_grow = not is_upload(log.folder)
+    is_growing = can_grow and log.seconds_idle < _IDLE_SECONDS
     if is_growing and tone == "pass":
         tone, headline = "open", "No fault so far."
-    growing = "It is growing." if is_growing else "It is followed if it grows."
+    growing = "It is growing." if is_growing else "It is followed if it grows." * can_grow
     if len(log.series) >= MAX_DRAWN_SERIES:
         growing += " No more than these can be drawn, though all are checked."
-    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}", *lines]
+    lines = [summary.reason, f"{log.name}: {len(log.series):,} series. {growing}".rstrip(), *lines]
     return tone, headline, "\n".join(filter(None, lines))
 
 
@@ -38,8 +41,8 @@ def describe_watched(run: RunFollower) -> Verdict:
     except (KeyError, TypeError):
         return "open", "A script is starting.", run.folder.name
     summary = report.summary()
-    more = summary.facts if report.command == "profile" else "The Debug tab has the details."
-    detail = f"{summary.reason} {more}".lstrip()
+    more = f"The {tab_of(report.command)} tab has the details."
+    detail = f"{as_seen_live(summary.reason)} {more}".lstrip()
     return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
 
 
