@@ -106,7 +106,7 @@ class Flow:
 
     def _find_updates(self, holder: Statement) -> None:
         for block in holder.blocks:
-            previous = None
+            previous: int | None = None
             for at, each in enumerate(block):
                 if each in self._rollouts:
                     previous = None
