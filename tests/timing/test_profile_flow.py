@@ -27,6 +27,14 @@ for iteration in range(n):
         loss.backward()  # UPDATE
     save(agent)
 """,
+    "statements that share a line": """
+for t in range(n):
+    logits = net(obs); action = draw(logits)  # policy
+    count += 1; obs, reward = env.step(action)  # STEP
+    loss = judge(logits, reward)  # update
+    optimiser.zero_grad(); loss.backward(); optimiser.step()  # UPDATE
+    log(loss)
+""",
     "a replay buffer": """
 for t in range(n):
     if done:

@@ -145,13 +145,13 @@ assert sum(event.name == "aten::argmax" for event in own.events()) == 48
     assert {each["name"] for each in ranges(report)} >= {"environment", "policy", "update"}
 
 
-def test_a_simulator_that_cannot_be_told_apart_is_not_called_update(tmp_path):
+def test_a_simulator_without_a_step_is_found_between_the_forward_passes(tmp_path):
     source = """
 def collect(state):
     for _ in range(6):
         action = net(state)
         rest("other", 4)
-        state = state + action.sum().detach()
+        state = state + (rest("environment", 4) or action.sum().detach())
     return state.expand(8, 4)
 
 for _ in range(12):
@@ -161,9 +161,33 @@ for _ in range(12):
 """
     report = profiled(LOOP + source, tmp_path)
     environment, policy, _, other = shares(report.data["phases"])
-    assert (environment, policy > 0.1, other > 0.5) == (0, True, True)
+    assert (environment > 0.25, policy > 0.05, other > 0.25) == (True, True, True)
     assert "counts as other" in report.not_checked["profile.no-environment"]
     assert report.data["unit"] == "updates"
+
+
+def test_a_step_without_flags_is_an_environments_but_not_an_agents(tmp_path):
+    source = """
+class Endless:
+    def step(self, action):
+        rest("environment", 4)
+        return torch.ones(3, 4), action.sum(-1)
+
+class Agent:
+    def step(self, seen):
+        action = net(seen).detach()
+        return action, action.sum(-1)
+
+env, agent, seen = Endless(), Agent(), torch.ones(3, 4)
+for _ in range(60):
+    action, value = agent.step(seen)
+    seen, reward = env.step(action)
+    net(seen).mean().backward()
+    optimiser.step()
+"""
+    report = profiled(LOOP + source, tmp_path)
+    assert (report.data["env_steps"], report.data["unit"]) == (60, "environment steps")
+    assert report.data["phases"]["policy"] > 0.02
 
 
 def test_actors_in_other_processes_are_added_to_their_learner(tmp_path):

@@ -19,11 +19,12 @@ NO_ENVIRONMENT = Check(
     code="profile.no-environment",
     severities=(),
     commands=("profile",),
-    summary="No environment was seen to step, so its time could not be told apart.",
+    summary="No environment was seen to step, so its steps could not be counted.",
     explanation="""
         An environment is a class that `watch` would know, or a function of yours that takes an
-        action and returns an observation, a reward and flags. The time of any other simulator is
-        in `other`, or in `policy` if it is a network. A script that learns from a dataset has none.
+        action and returns an observation, a reward and flags. Without one, `environment` has the
+        lines that turn a network's output into its next input. A simulator that is a network is in
+        `policy`. A script that learns from a dataset has none.
     """,
     bad="state = state + 0.1 * action\nreward, done = -state.abs(), state.abs() > 1",
     good="state, reward, done = simulate(state, action)",

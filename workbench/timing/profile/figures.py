@@ -23,8 +23,9 @@ NOTHING_SEEN = (
     "step. Profile the process that trains."
 )
 _NO_ENVIRONMENT = (
-    "No environment stepped. A simulator that is not a step returning an observation, a reward and "
-    "flags, or that is compiled as a whole, counts as other, or as policy if it is a network."
+    "No step of an environment was seen, so none are counted. The lines that turn a network's "
+    "output into its next input count as environment. Any other simulator counts as other, or as "
+    "policy if it is a network."
 )
 _BY_HAND = (
     "No torch optimiser ran, so the update is the code that changes what the policy reads. "

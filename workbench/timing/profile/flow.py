@@ -36,6 +36,21 @@ def _holding(statements: Iterable[Statement]) -> set[Statement]:
     return {outer for each in statements for outer in each.around()}
 
 
+def feeds(
+    statement: Statement, wanted: set[str], also_fills: bool = True, also_hands_over: bool = False
+) -> bool:
+    """Whether it gives a value to a `wanted` variable. If so, what it reads is wanted next."""
+    changed = statement.binds | (statement.fills if also_fills else set())
+    if also_hands_over or (statement.is_loop and also_fills):
+        changed |= statement.hands_over
+    if not overlap(changed, wanted):
+        return False
+    if not statement.blocks:
+        wanted -= statement.binds
+    wanted |= statement.reads
+    return True
+
+
 class Flow:
     """The phases of one function's statements. One that has none is not policy or update."""
 
@@ -78,7 +93,7 @@ class Flow:
         wanted, others = set(step.arguments), self._rollouts | self._updates
         others |= _holding(self._seen.resets)
         passed = list(takewhile(lambda each: each not in others, step.earlier(step.loop)))
-        feeders = [at for at, each in enumerate(passed) if self._feeds(each, wanted)]
+        feeders = [at for at, each in enumerate(passed) if feeds(each, wanted)]
         if feeders:
             policy = passed[feeders[0] : feeders[-1] + 1]
             results = step.reads.union(*(each.binds for each in policy))
@@ -87,22 +102,9 @@ class Flow:
             turn = reversed(step.loop.children) if step.loop else ()
             later = (each for each in turn if each.lines[0] > step.lines[0] and each not in others)
             plain = (each for each in later if not (each.blocks or each.binds & each.reads))
-            policy = [each for each in plain if self._feeds(each, wanted, also_fills=False)]
+            policy = [each for each in plain if feeds(each, wanted, also_fills=False)]
         self._phases |= dict.fromkeys(policy, POLICY)
         self._for_the_policy |= wanted
-
-    @staticmethod
-    def _feeds(statement: Statement, wanted: set[str], also_fills: bool = True) -> bool:
-        """Whether it gives a value to a `wanted` variable. If so, what it reads is wanted next."""
-        changed = statement.binds | (statement.fills if also_fills else set())
-        if statement.is_loop and also_fills:
-            changed |= statement.hands_over
-        if not overlap(changed, wanted):
-            return False
-        if not statement.blocks:
-            wanted -= statement.binds
-        wanted |= statement.reads
-        return True
 
     def _find_updates(self, holder: Statement) -> None:
         for block in holder.blocks:
@@ -152,7 +154,7 @@ class Flow:
                 break
             if self._phases.get(each) != POLICY:
                 passed.append(each)
-                if self._feeds(each, wanted, not self.is_at_every_step(each)):
+                if feeds(each, wanted, not self.is_at_every_step(each)):
                     self._phases[each], fed = UPDATE, len(passed)
         self._phases |= dict.fromkeys(passed[: fed * is_written_out], UPDATE)
 
@@ -165,7 +167,7 @@ class Flow:
         while not more <= derived:
             derived |= more
             readers = (each for each in others if overlap(each.reads, derived))
-            more = {name for s in readers for name in s.binds | s.fills | s.hands_over}
+            more = {name for s in readers for name in s.changes}
         found = []
         for each in others:
             if each.blocks or self.phase_of(each) or not self.is_in_cycle(each):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from functools import cache
 
 from workbench.reporting.profiled import ENVIRONMENT, OTHER, POLICY, UPDATE
+from workbench.timing.profile.feedback import closed_loop
 from workbench.timing.profile.flow import Flow, Seen
 from workbench.timing.profile.logs import Stack, Thread
 from workbench.timing.profile.records import (
@@ -37,6 +38,11 @@ def _statements(stack: Stack) -> list[Statement]:
     return [_statement(place) for place in stack if place.file]
 
 
+def _network_callers(stack: Stack) -> list[Statement]:
+    roles = [place.role for place in stack]
+    return _statements(stack[: roles.index(Role.NETWORK)]) if Role.NETWORK in roles else []
+
+
 def users_place(stack: Stack) -> Place | None:
     """Finds the user's innermost line, which is charged with the libraries beneath it."""
     return next((place for place in reversed(stack) if place.is_users), None)
@@ -64,7 +70,10 @@ class Phases:
         for state, at in thread.callers:
             self._see_caller(state, self._stacks[at])
         stacks = [self._stacks[at] for state, at in sampled if state in (ACTING, LEARNING)]
+        self._fed_back: dict[Statement, str] = {}
+        """The phases of the statements around a simulator that has no step to hook."""
         if not thread.counts["env_steps"]:
+            self._see_closed_loops(stacks)
             for stack in stacks:
                 self._see_acting(stack)
         over_weights = [stack for stack in stacks if any(p.role is Role.WEIGHTS for p in stack)]
@@ -76,6 +85,12 @@ class Phases:
         self._files = {place.file for stack in known for place in stack} - {""}
         """Those of which something is known. A library has too many others to read them all."""
         self._files |= {file for file, _ in thread.process.environments}
+        self._files |= {
+            place.file
+            for stack in (stacks if self._fed_back else ())
+            for place in stack
+            if place.is_users
+        }
         self._update_fields = {
             name
             for function, seen in self._seen.items()
@@ -97,14 +112,18 @@ class Phases:
                 seen.direct.add(each)
             is_single = is_single and not each.loop
 
+    def _see_closed_loops(self, stacks: list[Stack]) -> None:
+        networks = {each for stack in stacks for each in _network_callers(stack)}
+        updates = {each for seen in self._seen.values() for each in seen.updates}
+        for loop in {each.loop for each in networks if each.loop}:
+            self._fed_back |= closed_loop(loop, networks, updates)
+
     def _see_acting(self, stack: Stack) -> None:
-        roles = [place.role for place in stack]
-        if Role.NETWORK in roles:
-            callers = _statements(stack[: roles.index(Role.NETWORK)])
-            if any(self._never_updates(each.loop) for each in callers):
-                for each in callers:
-                    if each not in self._seen[_function(each)].updates:
-                        self._seen[_function(each)].acts.add(each)
+        callers = _network_callers(stack)
+        if any(self._never_updates(each.loop) for each in callers):
+            for each in callers:
+                if each not in self._seen[_function(each)].updates:
+                    self._seen[_function(each)].acts.add(each)
 
     def _never_updates(self, loop: Statement | None) -> bool:
         return bool(loop and self._seen[_function(loop)].updates.isdisjoint(loop.walk()))
@@ -132,6 +151,8 @@ class Phases:
             return UPDATE
         if Role.ASIDE in roles:
             return OTHER
+        if fed_back := [self._fed_back[each] for each in statements if each in self._fed_back]:
+            return fed_back[-1]
         phase = self._by_flow(stack, span)
         if phase == UPDATE and self._learns and span.state == ACTING and span.then not in UPDATING:
             phase = None  # It might have fed an update, but none followed.

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import groupby
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -72,7 +73,8 @@ class Statement:
     @cached_property
     def arguments(self) -> set[str]:
         """What its own calls are given. Of a loop or a branch, only the first line counts."""
-        heads = [n for n in ast.iter_child_nodes(self.node) if not isinstance(n, ast.stmt)]
+        parts = ast.iter_child_nodes(self.node)
+        heads = [n for n in parts if not (self.blocks and isinstance(n, ast.stmt))]
         calls = [n for head in heads for n in ast.walk(head) if isinstance(n, ast.Call)]
         given = [each for call in calls for each in (*call.args, *call.keywords)]
         return self._variables(node for each in given for node in _loaded(each))
@@ -80,12 +82,12 @@ class Statement:
     @cached_property
     def binds(self) -> set[str]:
         """The variables that it assigns to."""
-        return self._variables(node for node in self._stored if not isinstance(node, ast.Subscript))
+        return self._variables(n for n in _stored(self.node) if not isinstance(n, ast.Subscript))
 
     @cached_property
     def fills(self) -> set[str]:
         """Those into which it stores by an index."""
-        return self._variables(node for node in self._stored if isinstance(node, ast.Subscript))
+        return self._variables(n for n in _stored(self.node) if isinstance(n, ast.Subscript))
 
     @cached_property
     def hands_over(self) -> set[str]:
@@ -96,6 +98,10 @@ class Statement:
         firsts = [call.args[0] for call in calls if isinstance(call.func, ast.Name) and call.args]
         return self._variables(methods + firsts)
 
+    @property
+    def changes(self) -> set[str]:
+        return self.binds | self.fills | self.hands_over
+
     @cached_property
     def fields_read(self) -> set[str]:
         nodes = (node for node in ast.walk(self.node) if isinstance(node, ast.Attribute))
@@ -104,13 +110,9 @@ class Statement:
     @cached_property
     def fields_set(self) -> set[str]:
         """The attributes that it sets or fills, of any object. A counter's `+=` does not count."""
-        plain = (each for each in self.walk() if isinstance(each.node, ast.Assign))
-        changed = (name for each in plain for name in each.binds | each.fills)
+        plain = (node for node in ast.walk(self.node) if isinstance(node, ast.Assign))
+        changed = self._variables(target for node in plain for target in _stored(node))
         return {name.rpartition(".")[2] for name in changed if "." in name}
-
-    @property
-    def _stored(self) -> Iterator[ast.AST]:
-        return (n for n in ast.walk(self.node) if isinstance(getattr(n, "ctx", None), ast.Store))
 
     def _variables(self, nodes: Iterable[ast.AST]) -> set[str]:
         return set(map(_variable, nodes)) - {"", self.own_name}
@@ -122,6 +124,10 @@ def _variable(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return (owner := _variable(node.value)) and f"{owner}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""
+
+
+def _stored(node: ast.AST) -> Iterator[ast.AST]:
+    return (n for n in ast.walk(node) if isinstance(getattr(n, "ctx", None), ast.Store))
 
 
 def _loaded(node: ast.AST) -> Iterator[ast.AST]:
@@ -175,17 +181,21 @@ def _functions(file: str) -> list[Statement]:
     return found
 
 
+def _line(nodes: list[ast.stmt], parent: Statement) -> Statement:
+    """A sample knows only its line, so statements that share one are taken together."""
+    lines = range(nodes[0].lineno, (nodes[-1].end_lineno or 0) + 1)
+    if len(nodes) > 1:
+        return Statement(ast.Module(nodes, []), lines, parent, parent.own_name)
+    return _with_blocks(Statement(nodes[0], lines, parent, parent.own_name))
+
+
 def _with_blocks(statement: Statement) -> Statement:
     node = statement.node
     branches = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
     for branch in branches:
         for part in ("body", "orelse", "finalbody"):
-            block = [
-                _with_blocks(
-                    Statement(n, range(n.lineno, n.end_lineno + 1), statement, statement.own_name)
-                )
-                for n in getattr(branch, part, ())
-                if not isinstance(n, (*_FUNCTIONS, ast.ClassDef))
-            ]
+            nodes = getattr(branch, part, ())
+            runs = (n for n in nodes if not isinstance(n, (*_FUNCTIONS, ast.ClassDef)))
+            block = [_line([*same], statement) for _, same in groupby(runs, lambda n: n.lineno)]
             statement.blocks += [block] * bool(block)
     return statement

@@ -26,6 +26,7 @@ _TIMED_ONE_IN = 64
 _MOST_COST = 0.03
 _CALIBRATING_CALLS = 64
 _MOST_ENVIRONMENTS = 4096
+_MOST_HELD = 32
 _COMPILERS = {"torch", "numba", "jax"}
 _Method = tuple[Any, str]
 """The class or module that holds a function, and its name there."""
@@ -97,7 +98,8 @@ class Environments:
             given = [*args[1:], *kwargs.values()]
             acts_itself = track.env_steps > steps and (not given or callable(given[0]))
         with self._session.apart("looking at an environment"):
-            size = _size_of(env, result) * (not acts_itself and track.backward_passes == updates)
+            size = _size_of(env, result) or _size_of_endless(method, args, result)
+            size *= not acts_itself and track.backward_passes == updates
             self._kinds[type(env)] = bool(size) or isinstance(env, self.discovery.bases)
             if self._kinds[type(env)]:
                 if len(self._sizes) > _MOST_ENVIRONMENTS:
@@ -276,6 +278,33 @@ def _size_of(env: Any, result: Any) -> int:
     with suppress(TypeError):
         return 1 if isinstance(reward, Mapping) else max(len(reward), 1)
     return 1
+
+
+def _size_of_endless(method: Any, args: tuple[Any, ...], result: Any) -> int:
+    """A task without ends may return only an observation and a reward, and perhaps an info.
+
+    An agent's action and value look the same, so it must have no network within its reach.
+    """
+    if len(args) != 2 or type(result) is not tuple or len(result) < 2:
+        return 0
+    observation, reward, *rest = result
+    is_real = isinstance(reward, float) or "float" in str(getattr(reward, "dtype", ""))
+    if not (is_real and getattr(observation, "ndim", 0) and all(type(r) is dict for r in rest)):
+        return 0
+    rows = tuple(getattr(reward, "shape", ()))
+    if any(tuple(getattr(each, "shape", ()))[: len(rows)] != rows for each in (args[1], result[0])):
+        return 0
+    named = [method.__globals__.get(name) for name in method.__code__.co_names]
+    return 0 if any(map(_has_weights, [args[0], *named])) else (*rows, 1)[0]
+
+
+def _has_weights(value: Any, depth: int = 3) -> bool:
+    if hasattr(type(value), "named_parameters") or getattr(value, "requires_grad", 0) is True:
+        return True
+    if not depth or isinstance(value, ModuleType | type):
+        return False
+    held = value if type(value) in (list, tuple) else getattr(value, "__dict__", {}).values()
+    return any(_has_weights(each, depth - 1) for each in itertools.islice(held, _MOST_HELD))
 
 
 def _size_of_plain(result: Any, given: list[Any]) -> int:
