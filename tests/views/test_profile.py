@@ -71,7 +71,7 @@ def test_a_script_is_profiled_sped_up_and_compared(start_server, visit, project)
     page.get_by_role("button", name="train.py:12").click()
     expect(page.locator(".source .chosen")).to_contain_text(re.compile(r"sleep.*\d% of the time"))
     assert json.loads(saved(tab, "Save the trace, for Perfetto"))["traceEvents"]
-    assert_fits(page)
+    assert_fits(page, [390])
 
     script.write_text(TRAIN.replace(WAIT, "").replace(READ, ""))
     expect(verdict).to_contain_text("Out of date. Changed since this run began: train.py")
@@ -90,7 +90,7 @@ def test_a_script_is_profiled_sped_up_and_compared(start_server, visit, project)
         assert before[3] > 10 * after[3]
         tab.reload("finished")
     expect(field(tab, "Seconds of training")).to_have_value("2")
-    assert_fits(page)
+    assert_fits(page, [390, 1400])
     rows = parsed(saved(tab, "Plot data as CSV"))
     drawn = {
         (r["series"][:5], r["unit"], r["device"]) for r in rows if r["plot"].startswith("Steps")

@@ -37,34 +37,30 @@ class Side(NamedTuple):
         return device_of_report(self.report)
 
     @property
+    def description(self) -> str:
+        return f"{self.entry.label}, on {self.device}"
+
+    @property
     def doubt(self) -> str:
         """Says why its figures are not those of a whole, steady run, if they are not."""
         if self.report.data.get("state") == "running":
             return f"{self.entry.label} is still running."
         if self.report.verdict == "fail":
             return f"{self.entry.label} failed, and its figures are those up to then."
-        return f"{self.entry.label} is inconclusive. {self.report.reason}" * bool(
-            self.report.reason
-        )
+        reason = self.report.reason
+        return reason and f"{self.entry.label} is inconclusive. {reason}"
 
 
 def answer(before: Side, after: Side) -> Verdict:
     """Says in a sentence which is faster, and then all that qualifies it."""
-    both = {BEFORE: before, AFTER: after}
     old, new = before.profile, after.profile
-    names = "; ".join(
-        f"{side}: {each.entry.label}, on {each.device}" for side, each in both.items()
-    )
+    names = f"{BEFORE}: {before.description}; {AFTER}: {after.description}."
     doubts = [each.doubt for each in (before, after) if each.doubt]
     if not (old.steps_per_second and new.steps_per_second):
-        return (
-            "open",
-            "Nothing to compare: one has no steady state.",
-            "\n".join([f"{names}.", *doubts]),
-        )
+        return "open", "Nothing to compare: one has no steady state.", "\n".join([names, *doubts])
     if old.unit != new.unit:
         why = f"{BEFORE} counts {old.unit}, and {AFTER} {new.unit}."
-        return "warn", "Only their shares can be compared.", "\n".join([why, f"{names}.", *doubts])
+        return "warn", "Only their shares can be compared.", "\n".join([why, names, *doubts])
     ratio = new.steps_per_second / old.steps_per_second
     times = figure(max(ratio, 1 / ratio))
     speed = f"{times} times {'as fast as' if ratio > 1 else 'as slow as'}"
@@ -79,7 +75,7 @@ def answer(before: Side, after: Side) -> Verdict:
         costs = (figure(scale * each.per_step[phase]) for each in (old, new))
         said = f"The largest change is in {phase}, from {' to '.join(costs)} {unit}."
     doubts += ["They ran on different devices."] * (before.device != after.device)
-    return "warn" if doubts else "open", headline, "\n".join([said, f"{names}.", *doubts])
+    return "warn" if doubts else "open", headline, "\n".join([said, names, *doubts])
 
 
 def _range_of_rate(profile: Profile) -> tuple[float, float]:
@@ -114,11 +110,8 @@ class ProfilePair:
         else:
             self._phases.clear()
             self._lines.clear()
-        self._settings.show_elements(
-            table(
-                "What changed in the settings", ["Setting", BEFORE, AFTER], _changed(before, after)
-            )
-        )
+        headings, rows = ["Setting", BEFORE, AFTER], _changed(before, after)
+        self._settings.show_elements(table("What changed in the settings", headings, rows))
         if (sources := (before.sources, after.sources)) != self._sources:
             self._sources = sources
             self._edits.show_elements(*edits(*sources))
@@ -139,9 +132,8 @@ class ProfilePair:
             + [100 * each.phases[phase] / each.seconds for each in (old, new)]
             for phase in PHASES
         ]
-        rows.append(
-            ["all", *compared(*(sum(p.per_step.values()) for p in (old, new))), 100.0, 100.0]
-        )
+        totals = (sum(each.per_step.values()) for each in (old, new))
+        rows.append(["all", *compared(*totals), 100.0, 100.0])
         shares = {"Share before": PERCENT, "Share after": PERCENT}
         self._phases.show("Phases, before and after", "Phase", costs | shares, rows)
         (was, was_at), (now, now_at) = _costs_of_lines(old), _costs_of_lines(new)
@@ -172,10 +164,7 @@ def _changed(before: Side, after: Side) -> list[list[str]]:
         for side in (before, after)
     )
     return [
-        [
-            printable(text)
-            for text in (name, *(v.get(name, "not given") or "given" for v in (old, new)))
-        ]
+        [printable(name), *(printable(v.get(name, "not given") or "given") for v in (old, new))]
         for name in old | new
         if old.get(name) != new.get(name)
     ]

@@ -41,7 +41,7 @@ _HOW = (
 )
 _WARMING_UP = "The figures follow the first iteration, which is warm-up."
 _SO_FAR = "These are the figures so far. The trace is saved when it ends, or is stopped."
-_NEXT = "To try a change, edit the script or its arguments, and press Run again."
+_NEXT = "To try a change, edit the script or its arguments and run it again. Then compare the two."
 _NOTHING = " "
 _LEAST_MARKED_SHARE = 0.02
 _BUTTON: dict[str, Any] = {"margin": (4, 8), "visible": False}
@@ -82,13 +82,9 @@ class ProfileSection(ScriptSection):
         self._save = self._saver and self._saver.button(
             "Save the trace, for Perfetto", self._capture_trace, **_BUTTON
         )
-        self._answer, self._findings, self._unchecked = (
-            Text("verdict"),
-            Text("findings"),
-            Text("findings"),
-        )
+        self._answer, self._heading = Text("verdict"), Text("question")
+        self._findings, self._unchecked = Text("findings"), Text("findings")
         self._tables, self._plots_place = ProfileTables(), Stack()
-        self._heading = Text("question")
         saves_as(self._verdict, self._verdict_series)
 
     @cached_property
@@ -103,11 +99,8 @@ class ProfileSection(ScriptSection):
         summary, profile = report.summary(), _profile_in(report)
         rate = rate_in_words(profile, device_of_report(report))
         if report.data.get("state") == "running":
-            return (
-                "open",
-                f"Profiling: {rate}" if rate else "Profiling.",
-                _SO_FAR if rate else _WARMING_UP,
-            )
+            headline = f"Profiling: {rate}" if rate else "Profiling."
+            return "open", headline, _SO_FAR if rate else _WARMING_UP
         if report.verdict == "fail":
             place = place_of(summary.findings[0])
             said = [f"Start at {place}." * bool(place), f"Until then: {rate}" * bool(rate)]
@@ -119,11 +112,7 @@ class ProfileSection(ScriptSection):
         share = f"The largest phase is {phase}, with {profile.phases[phase] / profile.seconds:.0%}."
         warned = summary.headline * (summary.tone == "warn")
         said = [f"{share} {warned} {summary.reason}".strip(), *profile.notes]
-        return (
-            summary.tone,
-            rate,
-            "\n".join(said + [_NEXT] * (not self._guest)),
-        )
+        return summary.tone, rate, "\n".join(said + [_NEXT] * (not self._guest))
 
     def labels(self) -> list[Label]:
         whole = self._profile.seconds if self._profile else 0
@@ -167,10 +156,8 @@ class ProfileSection(ScriptSection):
 
     def _verdict_series(self) -> list[Series]:
         """A CSV file must also say that its numbers are outdated or inconclusive."""
-        name = self._run.follower.label if self._run else ""
-        return table_series(
-            "Verdict", ["verdict", "detail"], [(name, *self._said[1:])] * bool(name)
-        )
+        rows = [(self._run.follower.label, *self._said[1:])] if self._run else []
+        return table_series("Verdict", ["verdict", "detail"], rows)
 
     # The comparison
 
@@ -192,12 +179,13 @@ class ProfileSection(ScriptSection):
             self._compared = None
             return False
         try:
+            if entry is None:
+                raise InputError(why_missing(key, self._guest))
             other, theirs = self._follow_other(entry, own)
         except InputError as error:
             self._answer.show_verdict("warn", "Not compared.", str(error))
             self._compared = None
             return False
-        assert entry
         if (compared := (own, report, entry, theirs)) != self._compared:
             theirs = without_source(theirs) if self._guest else theirs
             sides = self._side(entry, other, theirs), self._side(own, run, report)
@@ -207,14 +195,10 @@ class ProfileSection(ScriptSection):
             self._compared = compared
         return True
 
-    def _follow_other(self, entry: RunEntry | None, own: RunEntry) -> tuple[ScriptRun, Report]:
+    def _follow_other(self, entry: RunEntry, own: RunEntry) -> tuple[ScriptRun, Report]:
         """Raises an InputError that says why that run cannot be set beside the shown one."""
-        if entry is None:
-            raise InputError(why_missing(self._against, self._guest))
         if entry.key == own.key:
-            raise InputError(
-                "That is the profile that is shown. Choose another under Compare with."
-            )
+            raise InputError("That is the shown profile. Choose another under Compare with.")
         if entry.command not in ("", PROFILE.name):
             raise InputError(f"{entry.label} is no profile.")
         if not (self._other and self._other.folder == entry.folder):
