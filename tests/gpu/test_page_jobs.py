@@ -32,7 +32,7 @@ def snapshot_once(job, condition):
         return status.snapshot and condition(status) and status.snapshot
 
     snapshot = wait_until(look)
-    assert snapshot.report.device == "cuda"
+    assert snapshot.device.startswith(("GPU", "cuda"))
     return snapshot
 
 

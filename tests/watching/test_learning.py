@@ -118,6 +118,13 @@ def test_a_healthy_trainer_passes_with_the_settings_that_it_really_has(watched, 
     }
 
 
+def test_a_script_with_a_default_device_is_understood_as_well(watched, run):
+    with torch.device("cpu"):
+        report = watched(run, find_case("ppo_batched/healthy").source)
+    assert (serious(report), report.data["learning"]["algorithm"]["name"]) == ([], "PPO")
+    assert "data.unreal" in report.checked
+
+
 @pytest.mark.parametrize("label", DECOYS)
 def test_a_sound_design_that_looks_like_a_fault_is_left_alone(watched, run, label):
     assert serious(watched(run, find_case(label).source)) == []
