@@ -103,8 +103,8 @@ def training(backend, shrink):
         how = f"{data['graph_replays']} replays of a graph"
         yield (
             f"CartPole PPO, {values['num_envs']:,} environments, {data['why_no_graph'] or how}: "
-            f"{data['step'] / seconds / 1e6:.1f} million steps a second, or "
-            f"{data['step'] / data['seconds'] / 1e6:.1f} million without set-up, evaluation and "
+            f"{data['step'] / seconds / 1e6:.3g} million steps a second, or "
+            f"{data['step'] / data['seconds'] / 1e6:.3g} million without set-up, evaluation and "
             f"checkpoints. The return ends at {data['final_return']:.0f}. The target is 10 million."
         )
 

@@ -68,6 +68,11 @@ def test_a_fault_in_a_graph_gets_its_line(watched, fault):
     assert blamed(finding).endswith(f"# {fault}\n")
 
 
+def test_a_default_device_hides_no_fault_in_a_graph(watched):
+    with torch.device("cpu"):
+        test_a_fault_in_a_graph_gets_its_line(watched, "ratio")
+
+
 def regress(stage, at, weights, steps=40, clears_inside=True):
     critic = mlp(3, 1)
     optimiser = torch.optim.SGD(critic.parameters(), 0.01, momentum=0.5)

@@ -6,6 +6,8 @@ import sysconfig
 from enum import Enum
 from pathlib import Path
 
+RELAYS = ("handle_torch_function", "__torch_function__")
+"""torch's functions that only pass a call on, as they do with each under a default device."""
 _WORKBENCH = Path(__file__).parents[1]
 _INSTRUMENTS = tuple(f"{_WORKBENCH / folder}{os.sep}" for folder in ("watching", "timing/profile"))
 _STANDARD = Path(sysconfig.get_path("stdlib"))

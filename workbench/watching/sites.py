@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from workbench.core.credentials import mask, remember_source
 from workbench.core.findings import Where
-from workbench.core.frames import FRAME_KINDS, FrameKind, inside_packages
+from workbench.core.frames import FRAME_KINDS, RELAYS, FrameKind, inside_packages
 from workbench.watching.cells import cell_of
 
 _USER, _LIBRARY, _TORCH = FrameKind.USER, FrameKind.LIBRARY, FrameKind.TORCH
@@ -124,7 +124,7 @@ def site_of(frame: FrameType | None, module_call: CodeType | None = None) -> Sit
                 own = _lines.get((id(code), frame.f_lasti)) or _line_of(frame)
             elif library is None:
                 if kind is _TORCH:
-                    through = code
+                    through = None if code.co_name in RELAYS else code
                 elif kind is _LIBRARY:
                     library = _lines.get((id(code), frame.f_lasti)) or _line_of(frame)
         if own is not None:

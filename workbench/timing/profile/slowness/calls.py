@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from workbench.core.frames import FRAME_KINDS, FrameKind
+from workbench.core.frames import FRAME_KINDS, RELAYS, FrameKind
 from workbench.timing.profile.slowness import advice, operators
 from workbench.timing.profile.slowness.counts import (
     ONLY_WEIGHTS,
@@ -30,7 +30,6 @@ TINY = 1 << 16
 _BATCH = 16
 """An upload of so many rows, just before an optimiser's step, is taken to be for that."""
 _GENERATED = ("torch._dynamo", "torch._inductor", "torch._functorch", "torch.fx", "torch.autograd")
-_RELAYS = ("handle_torch_function", "__torch_function__")
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -69,7 +68,7 @@ class Calls:
         self._calls += 1
         name, dot, _ = name.partition(".")
         self._is_operator = bool(dot)
-        while frame.f_code.co_name in _RELAYS and frame.f_back:
+        while frame.f_code.co_name in RELAYS and frame.f_back:
             frame = frame.f_back
         self._caller = caller = frame.f_globals.get("__name__") or ""
         if not self._places.device:
