@@ -27,6 +27,7 @@ from workbench.watching.crash import Failure
 from workbench.watching.options import Options
 from workbench.watching.processes import journal
 from workbench.watching.processes.member import ORDERS, process_name
+from workbench.watching.ranks.group import place_in_job
 from workbench.watching.sources import LoadedModules
 
 if TYPE_CHECKING:
@@ -54,7 +55,8 @@ class Session:
         self.patches, self.stacks = self.context.patches, Stacks()
         self.set_compiler: Callable[[Any], Any] = lambda compiler: None
         self.has_optimiser = False
-        self._is_idle = self._has_told = False
+        self._has_told = self._has_claimed = False
+        self._is_idle = False
         """Whether it is only a worker of an environment that another process times."""
         self._tracks: dict[int, Track] = {}
         self._numbers: dict[Track, int] = {}
@@ -132,7 +134,8 @@ class Session:
             if self._is_idle:
                 self.sampler.stop()
                 return
-            if track.state == STEPPING and (self.has_optimiser or not self._depth):
+            is_learner = self.has_optimiser or not self._depth
+            if track.state == STEPPING and is_learner and not self._has_claimed:
                 self._claim_environments()
             self.write(track, slice=piece)
             if _current is self:
@@ -142,6 +145,7 @@ class Session:
                 self._environments.adapt(track, piece)
 
     def _claim_environments(self) -> None:
+        self._has_claimed = True
         with suppress(OSError):
             (self._meeting / STEPS_ENVIRONMENTS).touch()
 
@@ -155,7 +159,12 @@ class Session:
         with self._writing, suppress(OSError), self.path(LOG).open("a", encoding="utf-8") as log:
             if not self._has_told:
                 self._has_told = True
-                record["process"] = {"name": process_name(), "versions": versions()}
+                place = place_in_job()
+                tag = f"rank {place[0]}" if place else f"pid {os.getpid()}"
+                record["process"] = {
+                    "name": f"{process_name()[:40]} ({tag})",
+                    "versions": versions(),
+                }
                 record["program"] = mask("".join(linecache.getlines("<string>")))
             if track:
                 record["thread"] = self._numbers[track], track.thread.name
