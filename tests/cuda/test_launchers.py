@@ -28,7 +28,7 @@ def on_double(tmp_path_factory):
         )
         assert done.returncode == 0, done.stdout + done.stderr
         assert "PyCUDA" not in done.stderr, "it warned of a leak, or of a failed clean-up"
-        assert done.stderr.endswith("double: 0 streams are left\n")
+        assert done.stderr.endswith("double: 0 modules and 0 streams are left\n")
         return done.stdout.splitlines()[-1]
 
     return run

@@ -73,7 +73,9 @@ class Double:
         return {name.removesuffix("_v2"): int(count) for name, count in lines if int(count)}
 
     def _say_what_is_left(self):
-        print(f"double: {self.counter('streams').value} streams are left", file=sys.stderr)
+        """PyCUDA's objects must go before its context does."""
+        modules, streams = (self.counter(name).value for name in ("pycuda_modules", "streams"))
+        print(f"double: {modules} modules and {streams} streams are left", file=sys.stderr)
 
     def _find_twin(self, image):
         """The cache keeps each cubin's source beside it."""

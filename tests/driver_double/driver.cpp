@@ -21,11 +21,11 @@ const char* (*double_find_twin)(const void* cubin);
 long double_failure, double_idle, double_static_shared;
 long double_version = 13000, double_capability = 90, double_opt_in_shared = 99 << 10;
 // Read by the test.
-long double_modules, double_streams, double_last_stream, double_last_shared, double_last_blocks;
+long double_modules, double_pycuda_modules, double_streams, double_last_stream, double_last_shared, double_last_blocks;
 }
 
 struct CUctx_st { long retained; };
-struct CUmod_st { CUcontext context; void* library; };
+struct CUmod_st { CUcontext context; void* library; bool is_pycudas; };
 struct CUfunc_st { CUcontext context; Twin twin; long most_dynamic; };
 
 static CUctx_st primary[CARDS];
@@ -159,17 +159,20 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     return (*module)->library ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
+// Only PyCUDA loads with options.
 CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned options,
                             CUjit_option* names, void** values) {
     for (unsigned i = 0; i < options; ++i)
         if (names[i] == CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES || names[i] == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
             values[i] = nullptr;
-    return cuModuleLoadData(module, image);
+    if (const CUresult error = cuModuleLoadData(module, image)) return error;
+    (*module)->is_pycudas = true, ++double_pycuda_modules;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuModuleUnload(CUmodule module) {
     IN_CONTEXT_OF(module);
-    module->context = nullptr, --double_modules;
+    module->context = nullptr, --double_modules, double_pycuda_modules -= module->is_pycudas;
     return CUDA_SUCCESS;
 }
 

@@ -146,14 +146,14 @@ def test_a_driver_error_keeps_its_code_and_nothing_falls_back(double, monkeypatc
     ("code", "kind"), [(LAUNCH_OUT_OF_RESOURCES, "gpu-refused"), (ILLEGAL_ADDRESS, "gpu")]
 )
 def test_a_users_kernel_is_judged_by_the_errors_code(double, monkeypatch, own_kernel, code, kind):
-    modules = double.counter("modules").value
     own_kernel.draw(ROWS, 1)
+    modules = double.counter("modules").value
     monkeypatch.setattr(double.counter("failure"), "value", code)
     with pytest.raises(KernelFaultError, match=f"CUDA error {code}") as fault:
         own_kernel.draw(ROWS, 1)
     assert fault.value.kind == kind
     own_kernel.close()
-    assert double.counter("modules").value <= modules + 1, "only the self-check's may be left"
+    assert double.counter("modules").value == modules - 1
 
 
 @pytest.mark.parametrize("crashed", [True, False])
