@@ -9,7 +9,7 @@ import ctypes
 import torch
 
 from tests.watching import graph_double
-from workbench.cuda import devices
+from workbench.cuda import caller, devices
 from workbench.cuda.backend import NO_FAULT
 from workbench.cuda.cpu import CpuBackend
 
@@ -71,4 +71,6 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(card.capturing))
     monkeypatch.setattr(devices, "cpu_backend", lambda: card)
+    # As on a card, results are allocated by an operation, and so belong to the graph.
+    monkeypatch.setattr(caller, "_EMPTY_ON_CPU", None)
     return card
