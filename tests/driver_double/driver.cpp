@@ -197,6 +197,9 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     return CUDA_SUCCESS;
 }
 
+// Obsolete, but PyCUDA calls it before each launch.
+CUresult cuFuncSetBlockShape(CUfunction function, int, int, int) { IN_CONTEXT_OF(function); return CUDA_SUCCESS; }
+
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
                         unsigned by, unsigned bz, unsigned shared, CUstream stream, void** listed, void** extra) {
     IN_CONTEXT_OF(function);

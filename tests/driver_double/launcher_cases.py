@@ -20,10 +20,14 @@ from workbench.doctor.diagnosis import examine
 
 PROBS = torch.ones(300, 3)
 ROWS = {"probs": np.full((3, 32, 4), 0.25)}
-ONE_LAUNCH = {"cuCtxGetCurrent": 1, "cuLaunchKernel": 1}
 TORCHS_STREAM = 0x7E00_0000_0077  # more than 32 bits
 
 with_each = pytest.mark.parametrize("launcher", [*choice.PACKAGES, choice.CTYPES], indirect=True)
+
+
+def one_launch(launcher):
+    calls = {"cuCtxGetCurrent": 1, "cuLaunchKernel": 1}
+    return calls | {"cuFuncSetBlockShape": 1} if launcher == choice.PYCUDA else calls
 
 
 def warm_sampler(double, device="cuda"):
@@ -52,22 +56,22 @@ def own_kernel():
 
 @with_each
 @pytest.mark.parametrize("rows", [0, 10, 300])
-def test_a_call_is_one_launch_without_a_push_or_a_wait(double, rows):
+def test_a_call_is_one_launch_without_a_push_or_a_wait(double, launcher, rows):
     sampler, double.torch.waits, double.torch.synchronizations = warm_sampler(double), [], 0
     sampler.sample(PROBS[:rows])
-    assert double.calls() == ONE_LAUNCH
+    assert double.calls() == one_launch(launcher)
     assert double.counter("last_stream").value == double.torch.synchronizations == 0
     assert double.torch.waits == []
 
 
 @with_each
-def test_a_step_of_cartpole_is_one_launch(double):
+def test_a_step_of_cartpole_is_one_launch(double, launcher):
     env, actions = workbench.make_env("cartpole", 600, 0, "cuda"), torch.ones(600).int()
     env.reset()
     env.step(actions)
     double.calls()
     env.step(actions)
-    assert double.calls() == ONE_LAUNCH
+    assert double.calls() == one_launch(launcher)
 
 
 @with_each
@@ -86,7 +90,7 @@ def test_a_side_stream_is_launched_on_or_else_spliced(double, launcher, monkeypa
         monkeypatch.setattr(double.torch, "capturing", capturing)
         double.torch.waits = []
         sampler.sample(PROBS)
-        assert double.calls() == ONE_LAUNCH
+        assert double.calls() == one_launch(launcher)
         used.append(ours := double.counter("last_stream").value)
         spliced = [(ours, TORCHS_STREAM), (TORCHS_STREAM, ours)]
         assert double.torch.waits == (spliced if launcher == choice.PYCUDA else [])
@@ -97,7 +101,7 @@ def test_a_side_stream_is_launched_on_or_else_spliced(double, launcher, monkeypa
 
 
 @with_each
-def test_a_new_thread_takes_the_context_once(double):
+def test_a_new_thread_takes_the_context_once(double, launcher):
     sampler = warm_sampler(double)
 
     def twice():
@@ -105,7 +109,7 @@ def test_a_new_thread_takes_the_context_once(double):
 
     first, second = on_a_new_thread(twice)
     assert (first["cuCtxSetCurrent"], "cuCtxPushCurrent" in first) == (1, False)
-    assert second == ONE_LAUNCH
+    assert second == one_launch(launcher)
 
 
 @with_each

@@ -1,7 +1,6 @@
 """Launches through PyCUDA, which takes no stream of torch's but the default one."""
 
 import atexit
-import struct
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -50,14 +49,16 @@ class Launcher:
             finally:
                 self._context.pop()
 
-    def launch_spliced(self, function: Any, shape: Shape, packed: bytes) -> None:
+    def launch_spliced(self, function: Any, shape: Shape, values: Sequence[float]) -> None:
         """Launches on a stream of ours, which waits for torch's and is then waited for by it."""
         which = int(torch_cuda.is_current_stream_capturing())
         ours, theirs = self._streams_in_torch[which], torch_cuda.current_stream(self._index)
         ours.wait_stream(theirs)
         try:
             grid, block, shared = shape
-            function._launch_kernel(grid, block, packed, shared, self._streams[which])
+            function.prepared_async_call(
+                grid, block, self._streams[which], *values, shared_size=shared
+            )
         finally:
             theirs.wait_stream(ours)
 
@@ -80,19 +81,17 @@ class _Module:
 
     def bind(self, entry: int, layout: str, shape: Shape) -> Start:
         functions, spliced = self._functions, self._launcher.launch_spliced
-        pack, shared = struct.Struct(layout).pack, shape.shared_bytes
-        # PyCUDA is slow to read each size, and takes a missing one for 1.
-        grid, block = (
-            sizes[:1] if sizes[1:] == (1, 1) else sizes for sizes in (shape.grid, shape.block)
-        )
+        grid, block, shared = shape
+        functions[entry].prepare(layout)
 
         def start(stream: int, values: Sequence[float]) -> None:
-            # The public `prepared_async_call` ends in this, after an obsolete call of the driver.
             try:
                 if stream:
-                    spliced(functions[entry], shape, pack(*values))
+                    spliced(functions[entry], shape, values)
                 else:
-                    functions[entry]._launch_kernel(grid, block, pack(*values), shared, None)
+                    functions[entry].prepared_async_call(
+                        grid, block, None, *values, shared_size=shared
+                    )
             except driver.Error as error:
                 raise _driver_error(error) from None
 
