@@ -299,7 +299,7 @@ def _size_of_endless(method: Any, args: tuple[Any, ...], result: Any) -> int:
 
 
 def _has_weights(value: Any, depth: int = 3) -> bool:
-    if hasattr(type(value), "named_parameters") or getattr(value, "requires_grad", 0) is True:
+    if hasattr(type(value), "named_parameters") or getattr(value, "requires_grad", None) is True:
         return True
     if not depth or isinstance(value, ModuleType | type):
         return False

@@ -115,6 +115,8 @@ class Sampler:
                 if state == BACKWARD and len(frames) > len(self._tracks):
                     frame = next(filter(_compiles, frames.values()), frame)
                 stack = self._stacks.number(frame)
+                if sys._current_frames().get(thread) is not frames[thread]:
+                    continue  # It ran meanwhile, so the stack may join the parts of two moments.
                 # A thread that has not moved is in a long call, which the sampler does not hold up.
                 sampled.append((stack, seconds, self._cost * (thread in moved)))
                 if state > RESETTING and (stack, not track.updates) not in self._outside:
