@@ -10,6 +10,52 @@ constexpr float HOURS = 260.f, PRICE = 500.f, WAGE = 11.f, TAX = 0.2f, CUSHION =
 WB_INLINE float positive(float x) { return x < 0.f ? 0.f : x; }
 WB_INLINE float with_interest(float budget) { return budget + INTEREST * positive(budget); }
 
+WB_INLINE float affordable_share(float bill, float budget) {
+    const float means = positive(budget);
+    return bill > means ? means / bill : 1.f;
+}
+
+WB_INLINE void order(int consumer, float share, const int* actions, float* demand) {
+    for (int j = 0; j < FIRMS; ++j)
+        demand[consumer * FIRMS + j] = float(actions[consumer * HEADS + j]) * share;
+}
+
+WB_INLINE float hours_of(int consumer, const int* actions) {
+    return HOURS * float(actions[consumer * HEADS + FIRMS]);
+}
+
+WB_INLINE int employer_of(int consumer, const int* actions) {
+    return actions[consumer * HEADS + FIRMS + 1];
+}
+
+WB_INLINE void settle(int time, float spent, float pay, float income_tax, float transfer,
+                      float& budget, float& debt) {
+    // Rounding can take a large budget further below 0 than the cushion lifts it.
+    const float left = budget < 0.f ? budget - spent : positive(budget - spent);
+    budget = with_interest(left + CUSHION + (1.f - income_tax) * pay + transfer);
+    debt = time >= EPISODE_STEPS ? positive(-budget) : 0.f;
+}
+
+// The joy of c goods is ((1 + c)^REST - 1) / REST, or ln(1 + c) if REST is 0.
+constexpr float REST = 1.f - CURVATURE, PER_REST = 1.f / (REST == 0.f ? 1.f : REST);
+WB_INLINE float joy_of_power(float power) { return (power - 1.f) * PER_REST; }
+
+WB_INLINE float welfare_of(float utility, float hours, float aversion, float debt,
+                           const float* dials) {
+    return utility - dials[0] * aversion * hours / 2.f - dials[1] * debt;
+}
+
+// With AT_ONCE, the two functions `step_all_*` do the work of those for one consumer. Without it they
+// are empty, and cost a GPU no launch, since each follows another that runs once for an economy.
+#if defined(__AVX2__) && !defined(__CUDACC_RTC__)
+constexpr bool AT_ONCE = CONSUMERS >= 8 && CONSUMERS <= 4096 && FIRMS >= 4 && FIRMS <= 64;
+#include "economy_consumers.cuh"
+#else
+constexpr bool AT_ONCE = false;
+template <class... Any> WB_INLINE void all_afford(Any...) {}
+template <class... Any> WB_INLINE void all_consume(Any...) {}
+#endif
+
 WB_INLINE void reset_consumer(int consumer, float* budgets) { budgets[consumer] = START_BUDGET; }
 
 WB_INLINE void reset_firm(int firm, float* prices, float* wages, float* stocks, float* shortages,
@@ -21,13 +67,17 @@ WB_INLINE void reset_firm(int firm, float* prices, float* wages, float* stocks, 
     if (firm == 0) taxes[0] = taxes[1] = 0.f;
 }
 
+WB_INLINE void step_all_afford(const int* consumer_actions, const float* prices,
+                               const float* budgets, float* demand) {
+    if (AT_ONCE) all_afford(consumer_actions, prices, budgets, demand);
+}
+
 WB_INLINE void step_afford(int consumer, const int* consumer_actions, const float* prices,
                            const float* budgets, float* demand) {
-    const int* orders = consumer_actions + consumer * HEADS;
+    if (AT_ONCE) return;
     float bill = 0.f;
-    for (int j = 0; j < FIRMS; ++j) bill += prices[j] * float(orders[j]);
-    const float means = positive(budgets[consumer]), share = bill > means ? means / bill : 1.f;
-    for (int j = 0; j < FIRMS; ++j) demand[consumer * FIRMS + j] = float(orders[j]) * share;
+    for (int j = 0; j < FIRMS; ++j) bill += prices[j] * float(consumer_actions[consumer * HEADS + j]);
+    order(consumer, affordable_share(bill, budgets[consumer]), consumer_actions, demand);
 }
 
 // In double, so that a sum is as exact for a million consumers as for ten.
@@ -82,37 +132,45 @@ WB_INLINE void step_collect(const float* taxes, const float* wages, const float*
     *transfer = float(raised / CONSUMERS);
 }
 
+WB_INLINE void step_all_consume(int time, const int* consumer_actions, const float* demand,
+                                const float* rations, const float* prices, const float* wages,
+                                const float* taxes, const float* transfer, const float* aversions,
+                                const float* dials, float* consumption, float* budgets, float* debts,
+                                float* joys, float* consumer_reward, const float* consumer_obs) {
+    if (AT_ONCE)
+        all_consume(time, consumer_actions, demand, rations, prices, wages, taxes, *transfer,
+                    aversions, dials, consumption, budgets, debts, joys, consumer_reward, consumer_obs);
+}
+
 WB_INLINE void step_consume(int consumer, int time, const int* consumer_actions,
                             const float* demand, const float* rations, const float* prices,
                             const float* wages, const float* taxes, const float* transfer,
                             float* consumption, float* budgets, float* debts) {
-    const int* work = consumer_actions + consumer * HEADS + FIRMS;
+    if (AT_ONCE) return;
     float spent = 0.f;
     for (int j = 0; j < FIRMS; ++j) {
         const int at = consumer * FIRMS + j;
         spent += prices[j] * (consumption[at] = demand[at] * rations[j]);
     }
-    const float pay = wages[work[1]] * (HOURS * float(work[0]));
-    // Rounding can take a large budget further below 0 than the cushion lifts it.
-    const float had = budgets[consumer], left = had < 0.f ? had - spent : positive(had - spent);
-    budgets[consumer] = with_interest(left + CUSHION + (1.f - taxes[0]) * pay + *transfer);
-    debts[consumer] = time >= EPISODE_STEPS ? positive(-budgets[consumer]) : 0.f;
+    const float wage = wages[employer_of(consumer, consumer_actions)];
+    const float pay = wage * hours_of(consumer, consumer_actions);
+    settle(time, spent, pay, taxes[0], *transfer, budgets[consumer], debts[consumer]);
 }
 
 WB_INLINE void step_enjoy(int joys_index, const float* consumption, float* joys) {
-    constexpr float rest = 1.f - CURVATURE, per_rest = 1.f / (rest == 0.f ? 1.f : rest);
+    if (AT_ONCE) return;
     const float logarithm = wb::log(1.f + consumption[joys_index]);
-    joys[joys_index] = rest == 0.f ? logarithm : (wb::exp(rest * logarithm) - 1.f) * per_rest;
+    joys[joys_index] = REST == 0.f ? logarithm : joy_of_power(wb::exp(REST * logarithm));
 }
 
 WB_INLINE void step_reward(int consumer, const int* consumer_actions, const float* joys,
                            const float* aversions, const float* dials, const float* debts,
                            float* consumer_reward) {
+    if (AT_ONCE) return;
     float utility = 0.f;
     for (int j = 0; j < FIRMS; ++j) utility += joys[consumer * FIRMS + j];
-    const float hours = HOURS * float(consumer_actions[consumer * HEADS + FIRMS]);
-    const float pain = dials[0] * aversions[consumer] * hours / 2.f;
-    consumer_reward[consumer] = utility - pain - dials[1] * debts[consumer];
+    const float hours = hours_of(consumer, consumer_actions);
+    consumer_reward[consumer] = welfare_of(utility, hours, aversions[consumer], debts[consumer], dials);
 }
 
 WB_INLINE void step_govern(int time, const int* firm_actions, const int* government_actions,

@@ -29,8 +29,9 @@ WB_INLINE void copy(const float* __restrict__ from, float* __restrict__ to) {
 #ifdef __CUDACC_RTC__
     for (int k = 0; k < N; ++k) to[k] = from[k];
 #else
+    typedef float Piece __attribute__((vector_size(32), aligned(4)));
     WB_UNROLL
-    for (int k = 0; k + 8 <= N; k += 8) __builtin_memcpy(to + k, from + k, 32);
+    for (int k = 0; k + 8 <= N; k += 8) *(Piece*)(to + k) = *(const Piece*)(from + k);
     __builtin_memcpy(to + N / 8 * 8, from + N / 8 * 8, N % 8 * 4);
 #endif
 }

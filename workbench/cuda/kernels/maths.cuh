@@ -17,41 +17,55 @@ WB_INLINE float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 constexpr float LN2_HIGH = 0x1.62ep-1f, LN2_LOW = 0x1.0bfbe8p-15f;
 constexpr float HALF_PI_HIGH = 0x1.92p0f, HALF_PI_MID = 0x1.fb4p-12f, HALF_PI_LOW = 0x1.4442d2p-24f;
 
-// For x <= 88; exactly 0 below -87, minus infinity included. Relative error under 2e-7.
-WB_INLINE float exp(float x) {
+// exp and log each have two halves, so that a CPU can run them in separate, short loops.
+struct ExpParts { float remainder, power; };  // x = remainder + ln(power)
+
+WB_INLINE ExpParts exp_parts(float x) {
     const float clamped = x > -87.f ? x : -87.f;
     const float n = nearest(clamped * 1.44269504f);
-    const float r = (clamped - n * LN2_HIGH) - n * LN2_LOW;
-    const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    const float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
     const float power = from_bits(u32(int(n) + 127) << 23);
-    return x > -87.f ? series * power : 0.f;
+    return {(clamped - n * LN2_HIGH) - n * LN2_LOW, x > -87.f ? power : 0.f};
 }
 
-// ln(m * 2^e) for m in [sqrt(1/2), sqrt(2)], by the series of 2 atanh((m - 1) / (m + 1)).
-WB_INLINE float log_of_parts(float m, float e) {
-    const float s = (m - 1.f) / (m + 1.f), q = s * s;
+WB_INLINE float exp(ExpParts parts) {
+    const float r = parts.remainder;
+    const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    return (1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)))) * parts.power;
+}
+
+// For x <= 88; exactly 0 below -87, minus infinity included. Relative error under 2e-7.
+WB_INLINE float exp(float x) { return exp(exp_parts(x)); }
+
+// x = m * 2^exponent, with m in [sqrt(1/2), sqrt(2)] and ratio = (m - 1) / (m + 1).
+struct LogParts { float ratio, exponent; };
+
+WB_INLINE LogParts log_parts(float m, float exponent, bool positive) {
+    return {(m - 1.f) / (m + 1.f), positive ? exponent : -infinity()};
+}
+
+WB_INLINE LogParts log_parts(float x) {
+    const bool tiny = x < 0x1p-100f;
+    const u32 bits = to_bits(x * (tiny ? 0x1p50f : 1.f));
+    const int e = int(bits - 0x3F3504F3u) >> 23;
+    return log_parts(from_bits(bits - (u32(e) << 23)), float(e) - (tiny ? 50.f : 0.f), x > 0.f);
+}
+
+// By the series of 2 atanh(ratio).
+WB_INLINE float log(LogParts parts) {
+    const float s = parts.ratio, e = parts.exponent, q = s * s;
     const float rest = q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
     return e * LN2_HIGH + (2.f * s + (2.f * s * rest + e * LN2_LOW));
 }
 
 // For finite x >= 0, subnormals included; minus infinity at 0. Relative error under 3e-7.
-WB_INLINE float log(float x) {
-    const bool tiny = x < 0x1p-100f;
-    const u32 bits = to_bits(x * (tiny ? 0x1p50f : 1.f));
-    const int e = int(bits - 0x3F3504F3u) >> 23;
-    const float m = from_bits(bits - (u32(e) << 23));
-    const float result = log_of_parts(m, float(e) - (tiny ? 50.f : 0.f));
-    return x > 0.f ? result : -infinity();
-}
+WB_INLINE float log(float x) { return log(log_parts(x)); }
 
 WB_INLINE float log(double x) {
     const bool tiny = x < 0x1p-1000;
     const u64 bits = to_bits(x * (tiny ? 0x1p100 : 1.0));
     const int e = int((bits - 0x3FE6A09E667F3BCDull) >> 32) >> 20;
     const float m = float(from_bits(bits - (u64(i64(e)) << 52)));
-    const float result = log_of_parts(m, float(e) - (tiny ? 100.f : 0.f));
-    return x > 0.0 ? result : -infinity();
+    return log(log_parts(m, float(e) - (tiny ? 100.f : 0.f), x > 0.0));
 }
 
 struct SineCosine { float sine, cosine; };

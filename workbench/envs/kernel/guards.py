@@ -44,6 +44,7 @@ def take_kernel(dtype: torch.dtype, heads: int, shape: tuple[int, ...]) -> Kerne
         ),
         defines=(("ACTION", C_TYPES[dtype]), ("HEADS", heads)),
         faults=True,
+        work_per_item=heads,
     )
 
 
