@@ -64,6 +64,39 @@ typedef float f32x8 __attribute__((vector_size(32)));
 typedef u32 u32x8 __attribute__((vector_size(32)));
 constexpr int CACHE_LINE = 16;  // in floats
 
+// N vectors that go through each operation together. A CPU looks only some sixty instructions
+// ahead, so it overlaps long chains of dependent ones only if they come interleaved. The empty
+// `asm` keeps the compiler from sorting them back into chains.
+template <int N>
+struct Floats {
+    f32x8 vector[N];
+    WB_INLINE void store(float* to) const {
+        WB_UNROLL for (int n = 0; n < N; ++n) __builtin_memcpy(to + 8 * n, &vector[n], sizeof(f32x8));
+    }
+    WB_INLINE static Floats load(const float* from) {
+        Floats result;
+        WB_UNROLL for (int n = 0; n < N; ++n) result.vector[n] = load_as<f32x8>(from + 8 * n);
+        return result;
+    }
+};
+#define WB_EACH_VECTOR(signature, expression) \
+    template <int N> WB_INLINE Floats<N> signature { \
+        Floats<N> result; \
+        WB_UNROLL for (int n = 0; n < N; ++n) { \
+            f32x8 own = expression; \
+            asm volatile("" : "+x"(own)); \
+            result.vector[n] = own; \
+        } \
+        return result; \
+    }
+#define WB_OPERATOR(op) \
+    WB_EACH_VECTOR(operator op(const Floats<N>& a, const Floats<N>& b), a.vector[n] op b.vector[n]) \
+    WB_EACH_VECTOR(operator op(const Floats<N>& a, float b), a.vector[n] op b) \
+    WB_EACH_VECTOR(operator op(float a, const Floats<N>& b), a op b.vector[n])
+WB_OPERATOR(+) WB_OPERATOR(-) WB_OPERATOR(*) WB_OPERATOR(/)
+#undef WB_OPERATOR
+#undef WB_EACH_VECTOR
+
 // Transposes the 4 x 4 in the low halves of four vectors, and that in their high halves.
 template <class Vector>
 WB_INLINE void transpose_halves(const Vector (&from)[4], Vector (&to)[4]) {

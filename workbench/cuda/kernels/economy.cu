@@ -38,7 +38,7 @@ WB_INLINE void settle(int time, float spent, float pay, float income_tax, float 
 
 // The joy of c goods is ((1 + c)^REST - 1) / REST, or ln(1 + c) if REST is 0.
 constexpr float REST = 1.f - CURVATURE, PER_REST = 1.f / (REST == 0.f ? 1.f : REST);
-WB_INLINE float joy_of_power(float power) { return (power - 1.f) * PER_REST; }
+template <class F> WB_INLINE F joy_of_power(const F& power) { return (power - 1.f) * PER_REST; }
 
 WB_INLINE float welfare_of(float utility, float hours, float aversion, float debt,
                            const float* dials) {

@@ -4,6 +4,12 @@
 // Those are long chains of dependent instructions, of which a CPU overlaps few. Here each loop is
 // short, and the sums over firms, whose order is fixed, are taken for eight consumers at once.
 #pragma once
+#ifndef WIDE
+#define WIDE 8
+#endif
+#ifndef LINES
+#define LINES 30
+#endif
 
 // Sets sums[i] to the sum of term(j, rows[i * stride + j]) over the firms j, in order.
 template <class T, class Term>
@@ -35,25 +41,34 @@ WB_INLINE void all_afford(const int* actions, const float* prices, const float* 
 
 // The powers take longest and need no memory, so they also fetch the observations' for writing.
 WB_INLINE void all_enjoy(const float* consumption, float* joys, const float* obs) {
-    constexpr int COUNT = CONSUMERS * FIRMS, BATCH = 128, LINES = 32, MOST_FETCHED = 65536;
+    typedef wb::Floats<WIDE> Many;
+    constexpr int COUNT = CONSUMERS * FIRMS, STEP = 8 * WIDE, BATCH = (COUNT < 128 ? 1 : 128 / STEP) * STEP, MOST_FETCHED = 65536;
     const float* const end = obs + min(CONSUMERS * CONSUMER_WIDTH, MOST_FETCHED);
-    for (int first = 0; first < COUNT; first += BATCH) {
-        const auto each = [&](auto run) __attribute__((always_inline)) {
-            for (int n = 0; n < LINES && obs < end; ++n, obs += wb::CACHE_LINE) __builtin_prefetch(obs, 1);
-            WB_EACH_ITEM(k, min(BATCH, COUNT - first)) run(k, joys[first + k]);
-        };
+    const auto fetch = [&] {
+        if (obs >= end) return;
+        WB_UNROLL for (int n = 0; n < LINES; ++n, obs += wb::CACHE_LINE) __builtin_prefetch(obs, 1);
+    };
+    for (int next = 0; next < COUNT; next += BATCH) {
+        const int first = min(next, COUNT - BATCH);
         alignas(64) float one[BATCH], other[BATCH];
-        each([&](int k, float&) {
+        float* const joy = joys + first;
+        fetch();
+        WB_VECTOR for (int k = 0; k < BATCH; ++k) {
             const wb::LogParts parts = wb::log_parts(1.f + consumption[first + k]);
             one[k] = parts.ratio, other[k] = parts.exponent;
-        });
-        each([&](int k, float& joy) { joy = wb::log(wb::LogParts{one[k], other[k]}); });
+        }
+        fetch();
+        WB_VECTOR for (int k = 0; k < BATCH; k += STEP)
+            wb::log_of_parts(Many::load(one + k), Many::load(other + k)).store(joy + k);
         if (REST == 0.f) continue;
-        each([&](int k, float& joy) {
-            const wb::ExpParts parts = wb::exp_parts(REST * joy);
+        fetch();
+        WB_VECTOR for (int k = 0; k < BATCH; ++k) {
+            const wb::ExpParts parts = wb::exp_parts(REST * joy[k]);
             one[k] = parts.remainder, other[k] = parts.power;
-        });
-        each([&](int k, float& joy) { joy = joy_of_power(wb::exp(wb::ExpParts{one[k], other[k]})); });
+        }
+        fetch();
+        WB_VECTOR for (int k = 0; k < BATCH; k += STEP)
+            joy_of_power(wb::exp_of_parts(Many::load(one + k), Many::load(other + k))).store(joy + k);
     }
 }
 

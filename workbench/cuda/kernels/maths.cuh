@@ -27,14 +27,17 @@ WB_INLINE ExpParts exp_parts(float x) {
     return {(clamped - n * LN2_HIGH) - n * LN2_LOW, x > -87.f ? power : 0.f};
 }
 
-WB_INLINE float exp(ExpParts parts) {
-    const float r = parts.remainder;
-    const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    return (1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)))) * parts.power;
+template <class F>
+WB_INLINE F exp_of_parts(const F& r, const F& power) {
+    const F tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    return (1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)))) * power;
 }
 
 // For x <= 88; exactly 0 below -87, minus infinity included. Relative error under 2e-7.
-WB_INLINE float exp(float x) { return exp(exp_parts(x)); }
+WB_INLINE float exp(float x) {
+    const ExpParts parts = exp_parts(x);
+    return exp_of_parts(parts.remainder, parts.power);
+}
 
 // x = m * 2^exponent, with m in [sqrt(1/2), sqrt(2)] and ratio = (m - 1) / (m + 1).
 struct LogParts { float ratio, exponent; };
@@ -51,11 +54,16 @@ WB_INLINE LogParts log_parts(float x) {
 }
 
 // By the series of 2 atanh(ratio).
-WB_INLINE float log(LogParts parts) {
-    const float s = parts.ratio, e = parts.exponent, q = s * s;
-    const float rest = q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
-    return e * LN2_HIGH + (2.f * s + (2.f * s * rest + e * LN2_LOW));
+template <class F>
+WB_INLINE F log_of_parts(const F& s, const F& e) {
+    const F q = s * s;
+    const F rest = q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
+    const F twice = 2.f * s, small = twice * rest;
+    const F fraction = twice + (small + e * LN2_LOW);
+    return e * LN2_HIGH + fraction;
 }
+
+WB_INLINE float log(LogParts parts) { return log_of_parts(parts.ratio, parts.exponent); }
 
 // For finite x >= 0, subnormals included; minus infinity at 0. Relative error under 3e-7.
 WB_INLINE float log(float x) { return log(log_parts(x)); }

@@ -234,7 +234,9 @@ class Program:
         for phase in phases:
             guard = f"if ({_own('wb_ended')}) " * phase.when_ended
             each = f"for (int wb_call = 0; wb_call < {phase.calls}; ++wb_call) " * (items == 1)
-            unroll = "WB_UNROLL " * (items == 1 < phase.calls <= _MOST_UNROLLED and small)
+            # Four or eight calls may fill one vector, unless they are unrolled first.
+            how = "WB_UNROLL " if phase.calls % 4 else "WB_VECTOR "
+            unroll = how * (items == 1 < phase.calls <= _MOST_UNROLLED and small)
             lines.append(f"    {guard}{{ {unroll}{each}{{ {phase.code} }} }}")
         body = "\n".join(lines)
         if "wb_call" in body and items > 1:
