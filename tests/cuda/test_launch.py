@@ -1,11 +1,15 @@
+import ctypes
 import dataclasses
+import time
 
 import numpy as np
 import pytest
 import torch
 
 import workbench
+from tests.support import wait_until
 from workbench.auditing.counting import TALLY
+from workbench.cuda import cpu
 from workbench.cuda.devices import choose_device, cpu_backend
 from workbench.cuda.launch import Launch
 from workbench.cuda.signature import Scalar
@@ -69,3 +73,35 @@ def test_tally_agrees_with_numpy_over_more_rounds_than_a_byte_holds(bins):
     Launch(TALLY, cpu_backend(), [150], rounds=600, threads=150, bins=bins)(actions.int(), counts)
     binned = np.where(actions < 0, bins - 1, np.minimum(actions.numpy(), bins - 1))
     assert (counts - 1).tolist() == [np.bincount(own, minlength=bins).tolist() for own in binned.T]
+
+
+def test_a_kernel_leaves_threads_that_keep_it_waiting_and_tries_them_again_later(monkeypatch):
+    tiles_type = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    loops = []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 3, tiles_type, ctypes.c_void_p)
+    def late_threads(begin, end, _, tiles, context):
+        loops.append(time.sleep(0.02))
+        tiles(begin, end, context)
+        return 0
+
+    address = ctypes.cast(late_threads, ctypes.c_void_p).value
+    monkeypatch.setattr(cpu, "_torch_parallel_for", lambda: address)
+    sampler, probs = workbench.Sampler(0, "cpu"), torch.ones(100_000, 4)
+    drawn = []
+    wait_until(lambda: drawn.extend(sampler.sample(probs) for _ in range(9)) or len(loops) > 1)
+    assert len(loops) < len(drawn) / 2
+    monkeypatch.undo()
+    plain = workbench.Sampler(0, "cpu")
+    assert all(torch.equal(actions, plain.sample(probs)) for actions in drawn)
+
+
+def test_joined_launches_decline_before_any_runs_and_follow_a_shared_tensor():
+    actions, counts = torch.zeros(2, 6, dtype=torch.int32), torch.zeros(6, 4, dtype=torch.int64)
+    both = Launch.in_turn([Launch(TALLY, cpu_backend(), [6], counts=counts, **SIZES)] * 2)
+    for wrong in (actions.long(), actions[:1], actions.T.contiguous().T, actions.numpy(), None):
+        assert both(actions, wrong) is None
+    assert not counts.any()
+    counts.share_memory_()
+    assert both(actions, actions + 1) == (None,)
+    assert counts.tolist() == [[2, 2, 0, 0]] * 6

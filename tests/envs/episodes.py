@@ -17,9 +17,9 @@ def _tensors(value):
         yield value.cpu()
 
 
-def episodes(env, steps):
+def episodes(env, steps, seed=0):
     """Every tensor that it returns under seeded random actions."""
-    env.action_space.seed(0)
+    env.action_space.seed(seed)
     yield from _tensors(env.reset())
     for _ in range(steps):
         yield from _tensors(env.step(env.action_space.sample()))

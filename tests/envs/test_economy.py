@@ -3,11 +3,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 import workbench
 from tests.envs import economy_reference
 from tests.support import SEEDED
-from workbench.envs.economy import raw_states
+from workbench.envs.economy import Economy, raw_states
 
 ODD = {
     "consumers": 7,
@@ -172,3 +173,37 @@ def test_a_negative_budget_buys_nothing():
     env.action_space.seed(0)
     env.step(env.action_space.sample())
     assert not env.state["consumption"].any()
+
+
+@pytest.fixture(scope="module")
+def one_by_one(tmp_path_factory):
+    """The economy as a GPU has it, without the functions for all consumers at once."""
+
+    class OneByOne(Economy):
+        source = tmp_path_factory.mktemp("economy") / "economy.cu"
+
+    text = Economy.source.read_text()
+    assert "#if defined(__AVX2__)" in text
+    OneByOne.source.write_text(text.replace("#if defined(__AVX2__)", "#if 0"))
+    return OneByOne
+
+
+@pytest.mark.parametrize(
+    "options", [ODD | {"consumers": 9, "firms": 5}, {"consumers": 21, "episode_steps": 3}]
+)
+@given(seed=st.integers(0, 2**32), odd=st.sampled_from([0.0, -1e4, 1e-40, 3e38, np.inf, np.nan]))
+@settings(SEEDED, max_examples=20)
+def test_all_consumers_at_once_get_exactly_what_each_would(one_by_one, options, seed, odd):
+    def played(env):
+        env.reset()
+        random = torch.Generator().manual_seed(seed)
+        for name in ("budgets", "prices", "stocks", "wages", "dials"):
+            env.state[name].uniform_(-100, 3000, generator=random)
+        env.state[("budgets", "prices", "stocks")[seed % 3]][1, seed % 5] = odd
+        results = [x for _ in range(4) for x in tree_leaves(env.step(env.action_space.sample()))]
+        return results, env.state_dict()
+
+    fast, plain = make(3, **options), one_by_one(3, 0, "cpu", **options)
+    for env in (fast, plain):
+        env.action_space.seed(seed)
+    torch.testing.assert_close(played(fast), played(plain), rtol=0, atol=0, equal_nan=True)

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 import workbench
+from tests.envs.episodes import episodes
 from tests.envs.own import DOORS, doors
 from tests.support import SEEDED
 from workbench.cuda.nvrtc import compile_cubin
+from workbench.envs.kernel import program
 from workbench.envs.kernel.base import internals_of, read_roles
 from workbench.envs.kernel.races import find_race
 from workbench.envs.opening import factory_for, named_factory
@@ -109,6 +111,19 @@ def test_a_step_like_the_last_gives_what_a_new_copy_would(forms, copies):
         new = copy.deepcopy(env)
         assert outcome(env, actions) == outcome(new, actions)
         torch.testing.assert_close(env.state_dict(), new.state_dict(), rtol=0, atol=0)
+
+
+@given(st.integers(1, 300), st.integers(0, 2**32))
+@settings(SEEDED, max_examples=10)
+def test_a_tile_phase_by_phase_gives_what_one_environment_after_another_does(copies, seed):
+    def played():
+        env = workbench.make_env("tag-grid", copies, 0, "cpu", size=3, episode_steps=4)
+        return list(episodes(env, steps=9, seed=seed))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "_SMALL_ENV", 0)
+        wanted = played()
+    torch.testing.assert_close(played(), wanted, rtol=0, atol=0)
 
 
 def test_a_wrong_head_of_a_role_is_named():

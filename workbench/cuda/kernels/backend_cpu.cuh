@@ -64,25 +64,26 @@ typedef float f32x8 __attribute__((vector_size(32)));
 typedef u32 u32x8 __attribute__((vector_size(32)));
 constexpr int CACHE_LINE = 16;  // in floats
 
-// N vectors that go through each operation together. A CPU looks only some sixty instructions
+// Four vectors that go through each operation together. A CPU looks only some sixty instructions
 // ahead, so it overlaps long chains of dependent ones only if they come interleaved. The empty
 // `asm` keeps the compiler from sorting them back into chains.
-template <int N>
 struct Floats {
-    f32x8 vector[N];
+    static constexpr int COUNT = 32;
+    f32x8 vector[4];
+
     WB_INLINE void store(float* to) const {
-        WB_UNROLL for (int n = 0; n < N; ++n) __builtin_memcpy(to + 8 * n, &vector[n], sizeof(f32x8));
+        WB_UNROLL for (int n = 0; n < 4; ++n) __builtin_memcpy(to + 8 * n, &vector[n], sizeof(f32x8));
     }
     WB_INLINE static Floats load(const float* from) {
         Floats result;
-        WB_UNROLL for (int n = 0; n < N; ++n) result.vector[n] = load_as<f32x8>(from + 8 * n);
+        WB_UNROLL for (int n = 0; n < 4; ++n) result.vector[n] = load_as<f32x8>(from + 8 * n);
         return result;
     }
 };
 #define WB_EACH_VECTOR(signature, expression) \
-    template <int N> WB_INLINE Floats<N> signature { \
-        Floats<N> result; \
-        WB_UNROLL for (int n = 0; n < N; ++n) { \
+    WB_INLINE Floats signature { \
+        Floats result; \
+        WB_UNROLL for (int n = 0; n < 4; ++n) { \
             f32x8 own = expression; \
             asm volatile("" : "+x"(own)); \
             result.vector[n] = own; \
@@ -90,9 +91,9 @@ struct Floats {
         return result; \
     }
 #define WB_OPERATOR(op) \
-    WB_EACH_VECTOR(operator op(const Floats<N>& a, const Floats<N>& b), a.vector[n] op b.vector[n]) \
-    WB_EACH_VECTOR(operator op(const Floats<N>& a, float b), a.vector[n] op b) \
-    WB_EACH_VECTOR(operator op(float a, const Floats<N>& b), a op b.vector[n])
+    WB_EACH_VECTOR(operator op(const Floats& a, const Floats& b), a.vector[n] op b.vector[n]) \
+    WB_EACH_VECTOR(operator op(const Floats& a, float b), a.vector[n] op b) \
+    WB_EACH_VECTOR(operator op(float a, const Floats& b), a op b.vector[n])
 WB_OPERATOR(+) WB_OPERATOR(-) WB_OPERATOR(*) WB_OPERATOR(/)
 #undef WB_OPERATOR
 #undef WB_EACH_VECTOR
@@ -246,12 +247,40 @@ WB_INLINE Generator claim_generator(Control* control) {
 // torch.set_num_threads, and leaves no second pool to compete with the first.
 typedef int (*ParallelFor)(i64 begin, i64 end, i64 grain, void (*)(i64, i64, void*), void*);
 
+// Time in some unit. Where there is no such counter, it stands still.
+WB_INLINE u64 clock_ticks() {
+    u64 now = 0;
+#if defined(__x86_64__)
+    now = __builtin_ia32_rdtsc();
+#elif defined(__aarch64__)
+    asm volatile("mrs %0, cntvct_el0" : "=r"(now));
+#endif
+    return now;
+}
+
+// A parallel loop waits for all its threads, for milliseconds if one finds no free core. So after
+// a launch that took longer than its work would on one thread, this kernel stays on one for ten
+// times what was lost. A long stop, as in a debugger, counts as a hundred launches.
+class ThreadsRest {
+    u64 since = 0, length = 0;
+
+public:
+    bool is_over(u64 now) const {
+        return now - __atomic_load_n(&since, __ATOMIC_RELAXED) >= __atomic_load_n(&length, __ATOMIC_RELAXED);
+    }
+    void note_launch(u64 start, u64 end, u64 work) {
+        const u64 lost = end - start > work ? end - start - work : 0;
+        __atomic_store_n(&since, end, __ATOMIC_RELAXED);
+        __atomic_store_n(&length, 10 * (lost < 100 * work ? lost : 100 * work), __ATOMIC_RELAXED);
+    }
+};
+static ThreadsRest threads_rest;
+
 // Calls run(first, size) for every tile, on several threads if `parallel_for` is given.
 template <class Run>
 FirstFault for_each_tile(Index count, ParallelFor parallel_for, Run run) {
-    struct Work { Index count; Run run; FirstFault fault; } work = {count, run, NO_FAULT};
-    const auto tiles = [](i64 begin, i64 end, void* context) {
-        Work& work = *static_cast<Work*>(context);
+    struct Work { Index count; Run run; FirstFault fault; u64 ticks; } work = {count, run, NO_FAULT, 0};
+    static constexpr auto tiles = [](i64 begin, i64 end, Work& work) {
         FirstFault mine = NO_FAULT;
         for (Index first = begin * TILE; first < end * TILE; first += TILE) {
             const Index left = work.count - first;
@@ -262,9 +291,20 @@ FirstFault for_each_tile(Index count, ParallelFor parallel_for, Run run) {
         while (mine < seen && !__atomic_compare_exchange_n(&work.fault, &seen, mine, false,
                                                            __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
     };
+    const auto timed_tiles = [](i64 begin, i64 end, void* context) {
+        Work& work = *static_cast<Work*>(context);
+        const u64 start = clock_ticks();
+        tiles(begin, end, work);
+        __atomic_fetch_add(&work.ticks, clock_ticks() - start, __ATOMIC_RELAXED);
+    };
     const i64 tile_count = (count + TILE - 1) / TILE;
-    if (parallel_for) parallel_for(0, tile_count, 1, tiles, &work);
-    else tiles(0, tile_count, &work);
+    const u64 start = parallel_for ? clock_ticks() : 0;
+    if (parallel_for && threads_rest.is_over(start)) {
+        parallel_for(0, tile_count, 1, timed_tiles, &work);
+        threads_rest.note_launch(start, clock_ticks(), work.ticks);
+    } else {
+        tiles(0, tile_count, work);
+    }
     return work.fault;
 }
 

@@ -11,33 +11,27 @@ WB_INLINE float start(wb::u32 word, float low, float high) {
     return low + (high - low) * wb::open_unit(word);
 }
 
-struct State { float part[4]; };
+template <class F> struct State { F part[4]; };
 
-// Moves one environment on. `pole` is the sine and cosine of its angle.
-WB_INLINE State advance(wb::Index i, wb::SineCosine pole, const ACTION* actions, wb::Index num_envs,
-                       float* state) {
+WB_INLINE float force_of(ACTION action) { return int(action) == 1 ? FORCE : -FORCE; }
+
+// The state one step later. F is float, or several of them. `pole` is of the state's angle.
+template <class F>
+WB_INLINE State<F> advanced(const State<F>& now, const wb::SineCosineOf<F>& pole, const F& force) {
     constexpr float per_mass = 1.f / (CART_MASS + POLE_MASS), moment = POLE_MASS * HALF_LENGTH;
-    const float position = state[i], velocity = state[num_envs + i];
-    const float angle = state[2 * num_envs + i], spin = state[3 * num_envs + i];
-
-    const float force = int(actions[i]) == 1 ? FORCE : -FORCE;
-    const float push = (force + moment * spin * spin * pole.sine) * per_mass;
-    const float inertia = HALF_LENGTH * (4.f / 3 - POLE_MASS * per_mass * pole.cosine * pole.cosine);
-    const float spin_rate = (GRAVITY * pole.sine - pole.cosine * push) / inertia;
-    const float acceleration = push - moment * per_mass * spin_rate * pole.cosine;
-    const State next = {{position + SECONDS_PER_STEP * velocity,
-                         velocity + SECONDS_PER_STEP * acceleration,
-                         angle + SECONDS_PER_STEP * spin,
-                         spin + SECONDS_PER_STEP * spin_rate}};
-    WB_UNROLL
-    for (int k = 0; k < 4; ++k) state[k * num_envs + i] = next.part[k];
-    return next;
+    const F &position = now.part[0], &velocity = now.part[1], &angle = now.part[2], &spin = now.part[3];
+    const F push = (force + moment * spin * spin * pole.sine) * per_mass;
+    const F inertia = HALF_LENGTH * (4.f / 3 - POLE_MASS * per_mass * pole.cosine * pole.cosine);
+    const F spin_rate = (GRAVITY * pole.sine - pole.cosine * push) / inertia;
+    const F acceleration = push - moment * per_mass * spin_rate * pole.cosine;
+    return {{position + SECONDS_PER_STEP * velocity, velocity + SECONDS_PER_STEP * acceleration,
+             angle + SECONDS_PER_STEP * spin, spin + SECONDS_PER_STEP * spin_rate}};
 }
 
-// Counts the step that led to a state. Returns the sum of the ways in which it ends the episode.
+// Counts the step that led here. Returns the sum of the ways in which it ends the episode.
 constexpr int FELL = 1, TIMED_OUT = 2;
-WB_INLINE int count_step(State now, int& steps, int max_steps) {
-    const int fell = int(wb::abs(now.part[0]) > MAX_POSITION) | int(wb::abs(now.part[2]) > MAX_ANGLE);
+WB_INLINE int count_step(float position, float angle, int& steps, int max_steps) {
+    const int fell = int(wb::abs(position) > MAX_POSITION) | int(wb::abs(angle) > MAX_ANGLE);
     return fell * FELL | int(++steps >= max_steps) * TIMED_OUT;
 }
 
@@ -67,10 +61,14 @@ WB_INLINE bool cartpole_step(wb::Index i, const ACTION* actions, wb::Index num_e
                              int* steps, int max_steps, float* obs, float* final_obs, float* reward,
                              wb::u8* terminated, wb::u8* truncated, wb::u8* ended) {
     using namespace cartpole;
-    const State next = advance(i, wb::sincos(state[2 * num_envs + i]), actions, num_envs, state);
+    State<float> now;
     WB_UNROLL
-    for (int k = 0; k < 4; ++k) obs[4 * i + k] = final_obs[4 * i + k] = next.part[k];
-    const int ends = count_step(next, steps[i], max_steps);
+    for (int k = 0; k < 4; ++k) now.part[k] = state[k * num_envs + i];
+    const State<float> next = advanced(now, wb::sincos(now.part[2]), force_of(actions[i]));
+    WB_UNROLL
+    for (int k = 0; k < 4; ++k)
+        obs[4 * i + k] = final_obs[4 * i + k] = state[k * num_envs + i] = next.part[k];
+    const int ends = count_step(next.part[0], next.part[2], steps[i], max_steps);
     tell_ends(ends, terminated[i], truncated[i], ended[i]);
     reward[i] = 1.f;
     return ends;

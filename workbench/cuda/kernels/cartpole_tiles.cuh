@@ -1,12 +1,12 @@
 // A CPU's shortcut through a tile of CartPoles. It gives exactly cartpole_step's results.
 //
-// A pole that has not fallen is nearly upright, so its sine needs no reduction of the angle. And one
-// loop over environments is a long chain of dependent instructions, so each phase has a short one.
+// A pole that has not fallen is nearly upright, so its sine needs no reduction of the angle. The
+// rest is cartpole_step's own arithmetic, on several vectors at once.
 #pragma once
 
 namespace cartpole {
 
-constexpr int BATCH = 32;  // Writing one batch's rows overlaps with computing the next.
+constexpr int BATCH = wb::Floats::COUNT;
 
 // Writes eight environments' states as rows.
 WB_INLINE void show_eight(const float* state, wb::Index num_envs, float* obs, float* final_obs) {
@@ -37,28 +37,32 @@ WB_TILE bool step_tile(wb::Index first, int size, wb::Generator generator,
                        float high) {
     using namespace cartpole;
     if (size % BATCH) return false;
-    alignas(64) float sines[wb::TILE], cosines[wb::TILE];
+    alignas(64) float forces[wb::TILE];
     int tilted = 0;
     WB_EACH_ITEM(j, size) {
-        const float angle = state[2 * num_envs + first + j];
-        const wb::SineCosine pole = wb::sincos_near_zero(angle);
-        sines[j] = pole.sine, cosines[j] = pole.cosine;
-        tilted |= !(wb::abs(angle) < 0.75f);
+        forces[j] = force_of(actions[first + j]);
+        tilted |= !(wb::abs(state[2 * num_envs + first + j]) < 0.75f);
     }
     if (tilted) return false;
 
     for (int at = 0; at < size; at += BATCH) {
         const wb::Index start = first + at;
+        State<wb::Floats> now;
+        WB_UNROLL
+        for (int k = 0; k < 4; ++k) now.part[k] = wb::Floats::load(state + k * num_envs + start);
+        const auto next = advanced(now, wb::sincos_near_zero(now.part[2]), wb::Floats::load(forces + at));
+        WB_UNROLL
+        for (int k = 0; k < 4; ++k) next.part[k].store(state + k * num_envs + start);
         alignas(64) int ends[BATCH];
         WB_EACH_ITEM(j, BATCH) {
             const wb::Index i = start + j;
-            const State next = advance(i, {sines[at + j], cosines[at + j]}, actions, num_envs, state);
-            ends[j] = count_step(next, steps[i], max_steps);
+            ends[j] = count_step(state[i], state[2 * num_envs + i], steps[i], max_steps);
             reward[i] = 1.f;
         }
         for (wb::Index i = start; i < start + BATCH; i += 8)
             show_eight(state + i, num_envs, obs + 4 * i, final_obs + 4 * i);
-        WB_EACH_ITEM(j, BATCH) tell_ends(ends[j], terminated[start + j], truncated[start + j], ended[start + j]);
+        WB_EACH_ITEM(j, BATCH)
+            tell_ends(ends[j], terminated[start + j], truncated[start + j], ended[start + j]);
     }
 
     int restarting[wb::TILE + 16];

@@ -4,12 +4,6 @@
 // Those are long chains of dependent instructions, of which a CPU overlaps few. Here each loop is
 // short, and the sums over firms, whose order is fixed, are taken for eight consumers at once.
 #pragma once
-#ifndef WIDE
-#define WIDE 8
-#endif
-#ifndef LINES
-#define LINES 30
-#endif
 
 // Sets sums[i] to the sum of term(j, rows[i * stride + j]) over the firms j, in order.
 template <class T, class Term>
@@ -41,15 +35,16 @@ WB_INLINE void all_afford(const int* actions, const float* prices, const float* 
 
 // The powers take longest and need no memory, so they also fetch the observations' for writing.
 WB_INLINE void all_enjoy(const float* consumption, float* joys, const float* obs) {
-    typedef wb::Floats<WIDE> Many;
-    constexpr int COUNT = CONSUMERS * FIRMS, STEP = 8 * WIDE, BATCH = (COUNT < 128 ? 1 : 128 / STEP) * STEP, MOST_FETCHED = 65536;
+    using wb::Floats;
+    constexpr int COUNT = CONSUMERS * FIRMS, STEP = Floats::COUNT, BATCH = COUNT < 128 ? STEP : 128;
+    constexpr int LINES = BATCH / 4, MOST_FETCHED = 65536;  // so many floats fit a core's own cache
     const float* const end = obs + min(CONSUMERS * CONSUMER_WIDTH, MOST_FETCHED);
     const auto fetch = [&] {
         if (obs >= end) return;
         WB_UNROLL for (int n = 0; n < LINES; ++n, obs += wb::CACHE_LINE) __builtin_prefetch(obs, 1);
     };
     for (int next = 0; next < COUNT; next += BATCH) {
-        const int first = min(next, COUNT - BATCH);
+        const int first = min(next, COUNT - BATCH);  // the last batch may overlap
         alignas(64) float one[BATCH], other[BATCH];
         float* const joy = joys + first;
         fetch();
@@ -59,7 +54,7 @@ WB_INLINE void all_enjoy(const float* consumption, float* joys, const float* obs
         }
         fetch();
         WB_VECTOR for (int k = 0; k < BATCH; k += STEP)
-            wb::log_of_parts(Many::load(one + k), Many::load(other + k)).store(joy + k);
+            wb::log_of_parts(Floats::load(one + k), Floats::load(other + k)).store(joy + k);
         if (REST == 0.f) continue;
         fetch();
         WB_VECTOR for (int k = 0; k < BATCH; ++k) {
@@ -68,7 +63,7 @@ WB_INLINE void all_enjoy(const float* consumption, float* joys, const float* obs
         }
         fetch();
         WB_VECTOR for (int k = 0; k < BATCH; k += STEP)
-            joy_of_power(wb::exp_of_parts(Many::load(one + k), Many::load(other + k))).store(joy + k);
+            joy_of_power(wb::exp_of_parts(Floats::load(one + k), Floats::load(other + k))).store(joy + k);
     }
 }
 

@@ -17,7 +17,8 @@ WB_INLINE float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 constexpr float LN2_HIGH = 0x1.62ep-1f, LN2_LOW = 0x1.0bfbe8p-15f;
 constexpr float HALF_PI_HIGH = 0x1.92p0f, HALF_PI_MID = 0x1.fb4p-12f, HALF_PI_LOW = 0x1.4442d2p-24f;
 
-// exp and log each have two halves, so that a CPU can run them in separate, short loops.
+// exp and log each have two halves, so that a CPU can run them in separate, short loops. F is
+// float, or there `Floats`.
 struct ExpParts { float remainder, power; };  // x = remainder + ln(power)
 
 WB_INLINE ExpParts exp_parts(float x) {
@@ -76,12 +77,14 @@ WB_INLINE float log(double x) {
     return log(log_parts(m, float(e) - (tiny ? 100.f : 0.f), x > 0.0));
 }
 
-struct SineCosine { float sine, cosine; };
+template <class F> struct SineCosineOf { F sine, cosine; };
+typedef SineCosineOf<float> SineCosine;
 
 // For |x| up to about pi / 4. Below 0.78 it is exactly sincos, which reduces x by nothing there.
-WB_INLINE SineCosine sincos_near_zero(float x) {
-    const float q = x * x;
-    const float odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
+template <class F>
+WB_INLINE SineCosineOf<F> sincos_near_zero(const F& x) {
+    const F q = x * x;
+    const F odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
     return {x + x * q * odd,
             1.f + q * (-0.5f + q * (1.f / 24 + q * (-1.f / 720 + q * (1.f / 40320))))};
 }

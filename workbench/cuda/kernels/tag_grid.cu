@@ -28,8 +28,9 @@ WB_INLINE void step_runner(const int* runner_actions, int* x, int* y, int* trail
 WB_INLINE void step_catch(int time, const int* x, const int* y, float* tagger_reward,
                           float* runner_reward, bool* terminated) {
     int caught = 0;
-    for (int i = 0; i < TAGGERS; ++i) caught |= (x[i] == x[TAGGERS]) & (y[i] == y[TAGGERS]);
-    for (int i = 0; i < TAGGERS; ++i) tagger_reward[i] += caught ? TAG_REWARD : -STEP_COST;
+    WB_VECTOR for (int i = 0; i < TAGGERS; ++i) caught |= (x[i] == x[TAGGERS]) & (y[i] == y[TAGGERS]);
+    const float earned = caught ? TAG_REWARD : -STEP_COST;
+    WB_VECTOR for (int i = 0; i < TAGGERS; ++i) tagger_reward[i] += earned;
     *runner_reward += caught ? -TAG_PENALTY : STEP_COST;
     *terminated = caught | (time >= EPISODE_STEPS);
 }

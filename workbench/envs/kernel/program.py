@@ -1,7 +1,7 @@
 """Finds the reset, step and observe functions in a source, and generates the kernels around them.
 
-The CPU runs a whole step of an environment in one call. A GPU gives each agent a thread, so there
-each function over agents is a launch of its own, and sees all that the earlier ones wrote.
+The CPU runs a whole step in one launch. A GPU gives each agent a thread, so there each function
+over agents is a launch of its own, and sees all that the earlier ones wrote.
 """
 
 import math
@@ -131,7 +131,7 @@ class Program:
         """Returns each kernel with its items per environment. With `spread`, agents are items."""
         phases = self.phases(stepping)
         if not spread:
-            return [(self._kernel(phases, 1), 1)]
+            return [(self._kernel(phases, 1, by_phase=stepping), 1)]
         groups: list[list[Phase]] = []
         for phase in phases:
             if not (groups and phase.calls == groups[-1][0].calls == 1):
@@ -228,7 +228,7 @@ class Program:
         offset = "" if layout.shared else f" + wb_env * {math.prod(layout.shape)}"
         return f"{ARRAY_PREFIX}{name}{offset}"
 
-    def _kernel(self, phases: list[Phase], items: int) -> Kernel:
+    def _kernel(self, phases: list[Phase], items: int, by_phase: bool = False) -> Kernel:
         own = sum(math.prod(layout.shape) for layout in self.arrays.values() if not layout.shared)
         lines, small = [], own <= _SMALL_ENV
         for phase in phases:
@@ -263,13 +263,34 @@ WB_INLINE void wb_environment(wb::Index wb_item, wb::Index, {declared}) {{
     const wb::Index wb_env = wb_item / {items};
 {body}
 }}
-"""
+{_phase_by_phase(phases, lines, declared) if small and by_phase else ""}"""
         arguments: tuple[Scalar | Array, ...] = (Scalar(NUM_ENVS, torch.int64), *arrays)
         work = own // items + 1
         tile = (("WB_TILE_ITEMS", min(128, _TILE_WORK // work + 1)),)
         return Kernel(
             self.source.path, "wb_environment", arguments, tile, text=text, work_per_item=work
         )
+
+
+def _phase_by_phase(phases: list[Phase], lines: list[str], declared: str) -> str:
+    """A CPU's way through a tile of small environments: a loop for each phase, as a GPU's launches.
+
+    Each loop then has few enough pointers to keep in registers, and some vectorise.
+    """
+    loops: list[str] = []
+    for number, line in enumerate(lines):
+        if number and phases[number].when_ended and phases[number - 1].when_ended:
+            loops[-1] += f"\n{line}"
+        else:
+            loops.append(line)
+    each = "for (wb::Index wb_env = wb_first; wb_env < wb_first + wb_size; ++wb_env)"
+    body = "".join(f"    {each} {{\n{loop}\n    }}\n" for loop in loops)
+    return f"""#define WB_SHORTCUT wb_phase_by_phase
+WB_TILE bool wb_phase_by_phase(wb::Index wb_first, int wb_size, wb::Generator, wb::Index,
+        {declared.replace("* ", "* __restrict__ ")}) {{
+{body}    return true;
+}}
+"""
 
 
 def _own(name: str) -> str:
