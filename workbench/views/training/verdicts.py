@@ -7,9 +7,10 @@ from workbench.runs.folder import REPORT, is_abandoned, latest_start
 from workbench.runs.follower import RunFollower
 from workbench.samplers.catalogue import BROKEN
 from workbench.views.common.followed_logs import LogFollower
+from workbench.views.common.run_choice import tab_of
+from workbench.views.common.scripts.run import as_seen_live, progress_of
 from workbench.views.common.text import Verdict
 from workbench.views.common.uploads import is_upload
-from workbench.views.debug.watched_run import as_seen_live, progress_of
 
 _IDLE_SECONDS = 15
 _RESTING = {"paused": "Paused.", "stopped": "Stopped.", "interrupted": "Interrupted."}
@@ -40,7 +41,7 @@ def describe_watched(run: RunFollower) -> Verdict:
     except (KeyError, TypeError):
         return "open", "A script is starting.", run.folder.name
     summary = report.summary()
-    more = summary.facts if report.command == "profile" else "The Debug tab has the details."
+    more = f"The {tab_of(report.command)} tab has the details."
     detail = f"{as_seen_live(summary.reason)} {more}".lstrip()
     return summary.tone, summary.headline, f"{detail}\n{progress_of(run, report)}"
 
