@@ -107,7 +107,7 @@ def write_caller(plans: Sequence[Plan], allocates: bool, declines: bool) -> Call
     source = f"def bind({', '.join(writer.constants)}):\n"
     source += f"    def call({', '.join(writer.arguments)}):\n{body}    return call"
     call = _compiled(source)(**writer.constants)
-    vars(call)["plans"] = plans  # for their Controls
+    call.plans = plans  # type: ignore[attr-defined]  # It may outlive the owners of their Controls.
     return call
 
 

@@ -105,8 +105,8 @@ class GaussianSampler(Independent):
             raise InputError(f"log_std has shape {shapes}.") from None
         launch = self._launches.get(mean.shape) or self._bind(mean.shape)
         inputs = [x.detach().float().contiguous() for x in (mean, log_std)]
-        actions, log_probs = (torch.empty_like(inputs[0]) for _ in range(2))
-        if fault := launch(*inputs, actions, log_probs):
+        fault, actions, log_probs = launch.with_new_outputs(*inputs)
+        if fault:
             raise self._error(fault)
         return actions, log_probs.sum(-1)
 
