@@ -146,7 +146,8 @@ struct RowTile {
                 WB_UNROLL
                 for (int k = 0; k < K; k += 4) {
                     const int at = k + 4 <= K ? k : K - 4;  // the last group may overlap
-                    transpose_8x4<HEIGHT>([&](int r) { return rows + (j + r) * K + at; }, &columns[at][j]);
+                    const auto row = [&](int r) { return rows + (j + r) * K + at; };
+                    transpose_8x4<HEIGHT>(row, &columns[at][j]);
                 }
             }
         }
@@ -266,7 +267,8 @@ class ThreadsRest {
 
 public:
     bool is_over(u64 now) const {
-        return now - __atomic_load_n(&since, __ATOMIC_RELAXED) >= __atomic_load_n(&length, __ATOMIC_RELAXED);
+        const u64 rested = now - __atomic_load_n(&since, __ATOMIC_RELAXED);
+        return rested >= __atomic_load_n(&length, __ATOMIC_RELAXED);
     }
     void note_launch(u64 start, u64 end, u64 work) {
         const u64 lost = end - start > work ? end - start - work : 0;

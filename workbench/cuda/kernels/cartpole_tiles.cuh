@@ -50,7 +50,8 @@ WB_TILE bool step_tile(wb::Index first, int size, wb::Generator generator,
         State<wb::Floats> now;
         WB_UNROLL
         for (int k = 0; k < 4; ++k) now.part[k] = wb::Floats::load(state + k * num_envs + start);
-        const auto next = advanced(now, wb::sincos_near_zero(now.part[2]), wb::Floats::load(forces + at));
+        const auto pole = wb::sincos_near_zero(now.part[2]);
+        const auto next = advanced(now, pole, wb::Floats::load(forces + at));
         WB_UNROLL
         for (int k = 0; k < 4; ++k) next.part[k].store(state + k * num_envs + start);
         alignas(64) int ends[BATCH];

@@ -138,7 +138,8 @@ struct Search {
     WB_INLINE void cut(Upcoming& upcoming) {
         f32x8 sums[3], lanes[8];
         ROLLED for (int n = 0; n < 3; ++n) {
-            const auto read = [&](int r) { return sum<PIECE>(rows + start[r] + n * PIECE, upcoming).lanes; };
+            const float* const piece = rows + n * PIECE;
+            const auto read = [&](int r) { return sum<PIECE>(piece + start[r], upcoming).lanes; };
             if constexpr (PIECE == 8) {
                 EACH_ROW(r) lanes[r] = read(r);
                 upcoming.fetch<64>();

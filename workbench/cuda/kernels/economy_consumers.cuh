@@ -63,7 +63,8 @@ WB_INLINE void all_enjoy(const float* consumption, float* joys, const float* obs
         }
         fetch();
         WB_VECTOR for (int k = 0; k < BATCH; k += STEP)
-            joy_of_power(wb::exp_of_parts(Floats::load(one + k), Floats::load(other + k))).store(joy + k);
+            joy_of_power(wb::exp_of_parts(Floats::load(one + k), Floats::load(other + k)))
+                .store(joy + k);
     }
 }
 
@@ -82,5 +83,6 @@ WB_INLINE void all_consume(int time, const int* actions, const float* demand, co
     WB_EACH_ITEM(i, CONSUMERS) settle(time, sums[i], pay[i], taxes[0], transfer, budgets[i], debts[i]);
     all_enjoy(consumption, joys, obs);
     sum_over_firms(joys, FIRMS, [](int, wb::f32x8 joy) { return joy; }, sums);
-    WB_EACH_ITEM(i, CONSUMERS) rewards[i] = welfare_of(sums[i], hours[i], aversions[i], debts[i], dials);
+    WB_EACH_ITEM(i, CONSUMERS)
+        rewards[i] = welfare_of(sums[i], hours[i], aversions[i], debts[i], dials);
 }

@@ -92,7 +92,8 @@ WB_INLINE SineCosineOf<F> sincos_near_zero(const F& x) {
 // For |x| < 1000. Absolute error under 2e-7.
 WB_INLINE SineCosine sincos(float x) {
     const float n = nearest(x * 0.636619772f);
-    const SineCosine rest = sincos_near_zero(((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW);
+    const float r = ((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW;
+    const SineCosine rest = sincos_near_zero(r);
     const float s = rest.sine, c = rest.cosine;
     const u32 quadrant = u32(int(n));
     const bool swap = quadrant & 1;
