@@ -1,7 +1,7 @@
 """What the rest of the runtime needs from a place where kernels run."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -11,6 +11,18 @@ NO_FAULT = -1
 
 Runner = Callable[..., int]
 """Launches with the values of `Kernel.format`. Returns the first fault, if it is known by then."""
+
+
+class Fault(NamedTuple):
+    """The first item that a kernel refused, what it said of it, and that launch's item count."""
+
+    item: int
+    evidence: int
+    items: int
+
+    @classmethod
+    def of_word(cls, word: int, items: int) -> "Fault":
+        return cls(word >> 32, word & 0xFFFFFFFF, items)
 
 
 class Backend(Protocol):

@@ -20,23 +20,11 @@ from typing import Any, NamedTuple
 import torch
 
 from workbench.core.errors import InputError, InputTypeError
-from workbench.cuda.backend import NO_FAULT, Runner
+from workbench.cuda.backend import NO_FAULT, Fault, Runner
 from workbench.cuda.signature import Array, Rows
 
 # What torch.compile's own code allocates with. It takes half the time of torch.empty_like.
 _EMPTY_ON_CPU = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
-
-
-class Fault(NamedTuple):
-    """The first item that a kernel refused, what it said of it, and that launch's item count."""
-
-    item: int
-    evidence: int
-    items: int
-
-    @classmethod
-    def of_word(cls, word: int, items: int) -> "Fault":
-        return cls(word >> 32, word & 0xFFFFFFFF, items)
 
 
 class Slot(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 
 from workbench.core.errors import InputError, InputTypeError
-from workbench.cuda.backend import NO_FAULT, Backend
-from workbench.cuda.caller import Fault, Plan, Slot, write_caller
+from workbench.cuda.backend import NO_FAULT, Backend, Fault
+from workbench.cuda.caller import Plan, Slot, write_caller
 from workbench.cuda.seeds import Seed, require_seed, sent_to_worker, this_process
 from workbench.cuda.signature import ITEMS, Array, Kernel, Rows, Scalar
 

@@ -5,7 +5,8 @@ import torch
 from gymnasium import spaces
 
 from workbench.core.errors import InputError, InputTypeError
-from workbench.cuda.launch import Fault, require_count
+from workbench.cuda.backend import Fault
+from workbench.cuda.launch import require_count
 from workbench.cuda.signature import ITEMS, KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 from workbench.envs.vector import STEP_FLAGS, SingleAgentEnv
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from workbench.core.errors import InputError, InputTypeError, RowError
+from workbench.cuda.backend import Fault
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager, mark_overwritten
-from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
+from workbench.cuda.launch import Control, Launch, LaunchCache
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Draws, Kernel, Rows, Scalar
 from workbench.formats.masks import SMALLEST_PENALTY, require_flags
@@ -149,7 +150,13 @@ class Sampler(Independent):
         self._control.__setstate__(state.get("_control", state))
 
     def _sample_any(
-        self, name: str, values: Any, mask: Any, temperature: Any, argmax: bool, out: Any
+        self,
+        name: str,
+        values: Any,
+        mask: Any,
+        temperature: Any,
+        argmax: bool,
+        out: torch.Tensor | None,
     ) -> torch.Tensor:
         """The general way: with any options, and with values that may need converting."""
         if not isinstance(values, torch.Tensor):
@@ -170,14 +177,15 @@ class Sampler(Independent):
         self._as_before.clear()
         if len(inputs) == 1 and not argmax:
             self._as_before[name] = launch.attempt
-        if direct:
+        actions: torch.Tensor
+        if direct and out is not None:
             fault, actions = launch(*inputs, out), out
         else:
             fault, actions = launch.with_new_outputs(*inputs)
         if fault:
             raise self._error(fault)
         if direct:
-            mark_overwritten([out])
+            mark_overwritten([actions])
         elif out is not None:
             return out.copy_(actions)
         return actions.to(home) if away else actions

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from workbench.core.errors import InputError, InputTypeError, RowError
+from workbench.cuda.backend import Fault
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
-from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
+from workbench.cuda.launch import Control, Launch, LaunchCache
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 
 PURPOSE = 2

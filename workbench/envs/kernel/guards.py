@@ -17,8 +17,8 @@ from gymnasium import spaces
 from workbench.core.common_checks import CRASH
 from workbench.core.errors import InputError, InputTypeError
 from workbench.core.findings import Finding
-from workbench.cuda.backend import Backend
-from workbench.cuda.launch import Control, Fault, Launch, LaunchCache, brought
+from workbench.cuda.backend import Backend, Fault
+from workbench.cuda.launch import Control, Launch, LaunchCache, brought
 from workbench.cuda.signature import C_TYPES, KERNEL_FOLDER, Array, Kernel
 from workbench.envs.kernel.program import Layout
 from workbench.envs.roles import Role, head_sizes
