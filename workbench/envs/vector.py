@@ -11,18 +11,11 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from workbench.core.errors import InputError, InputTypeError
+from workbench.cuda.backend import Fault
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager, mark_overwritten
-from workbench.cuda.launch import (
-    Control,
-    Fault,
-    Launch,
-    LaunchCache,
-    Outcome,
-    brought,
-    require_count,
-)
+from workbench.cuda.launch import Control, Launch, LaunchCache, Outcome, brought, require_count
 from workbench.cuda.memory import require_memory
 from workbench.cuda.signature import Array, Kernel
 
