@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from urllib.parse import parse_qsl
 
 import pytest
 
@@ -12,6 +13,7 @@ from workbench.engine.pool import Engine
 from workbench.launching.launch import launches_in
 from workbench.reporting.profiled import APART, PHASES
 from workbench.reporting.run_keys import run_key
+from workbench.reporting.watched import query_of_run
 from workbench.runs.entry import read_entry
 from workbench.runs.folder import set_shared
 from workbench.runs.sources import Source, write_sources
@@ -155,7 +157,9 @@ def test_a_guest_sees_only_what_is_shared_and_none_of_its_code(show, engine, run
 
 def test_links_lead_to_timing_and_start_nothing(show, runs, tmp_path):
     entries = [read_entry(stored(runs)) for _ in range(2)]
-    assert opening(entries[0]).view == "Timing"
+    view, settings, _ = opening(entries[0])
+    served = dict(parse_qsl(query_of_run(entries[0].folder, "profile")))
+    assert (view, served | {"against": ""}) == ("Timing", {"view": "timing", **settings})
     assert comparing(entries[::-1]).settings["against"] == entries[0].key
     show("is in the Timing tab", kind=WatchedSection, run=entries[0].key)
     (script := tmp_path / "other.py").touch()
