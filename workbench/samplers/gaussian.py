@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from workbench.core.errors import InputError, InputTypeError, RowError
+from workbench.cuda.backend import Fault
 from workbench.cuda.copying import Independent
 from workbench.cuda.devices import choose_device
 from workbench.cuda.eager import eager
-from workbench.cuda.launch import Control, Fault, Launch, LaunchCache
+from workbench.cuda.launch import Control, Launch, LaunchCache
 from workbench.cuda.signature import KERNEL_FOLDER, Array, Draws, Kernel, Scalar
 
 PURPOSE = 2
@@ -105,8 +106,8 @@ class GaussianSampler(Independent):
             raise InputError(f"log_std has shape {shapes}.") from None
         launch = self._launches.get(mean.shape) or self._bind(mean.shape)
         inputs = [x.detach().float().contiguous() for x in (mean, log_std)]
-        actions, log_probs = (torch.empty_like(inputs[0]) for _ in range(2))
-        if fault := launch(*inputs, actions, log_probs):
+        fault, actions, log_probs = launch.with_new_outputs(*inputs)
+        if fault:
             raise self._error(fault)
         return actions, log_probs.sum(-1)
 

@@ -17,49 +17,74 @@ WB_INLINE float nearest(float x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 constexpr float LN2_HIGH = 0x1.62ep-1f, LN2_LOW = 0x1.0bfbe8p-15f;
 constexpr float HALF_PI_HIGH = 0x1.92p0f, HALF_PI_MID = 0x1.fb4p-12f, HALF_PI_LOW = 0x1.4442d2p-24f;
 
-// For x <= 88; exactly 0 below -87, minus infinity included. Relative error under 2e-7.
-WB_INLINE float exp(float x) {
+// exp and log each have two halves, so that a CPU can run them in separate, short loops. F is
+// float, or there `Floats`.
+struct ExpParts { float remainder, power; };  // x = remainder + ln(power)
+
+WB_INLINE ExpParts exp_parts(float x) {
     const float clamped = x > -87.f ? x : -87.f;
     const float n = nearest(clamped * 1.44269504f);
-    const float r = (clamped - n * LN2_HIGH) - n * LN2_LOW;
-    const float tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    const float series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)));
     const float power = from_bits(u32(int(n) + 127) << 23);
-    return x > -87.f ? series * power : 0.f;
+    return {(clamped - n * LN2_HIGH) - n * LN2_LOW, x > -87.f ? power : 0.f};
 }
 
-// ln(m * 2^e) for m in [sqrt(1/2), sqrt(2)], by the series of 2 atanh((m - 1) / (m + 1)).
-WB_INLINE float log_of_parts(float m, float e) {
-    const float s = (m - 1.f) / (m + 1.f), q = s * s;
-    const float rest = q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
-    return e * LN2_HIGH + (2.f * s + (2.f * s * rest + e * LN2_LOW));
+template <class F>
+WB_INLINE F exp_of_parts(const F& r, const F& power) {
+    const F tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+    return (1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * tail)))) * power;
 }
 
-// For finite x >= 0, subnormals included; minus infinity at 0. Relative error under 3e-7.
-WB_INLINE float log(float x) {
+// For x <= 88; exactly 0 below -87, minus infinity included. Relative error under 2e-7.
+WB_INLINE float exp(float x) {
+    const ExpParts parts = exp_parts(x);
+    return exp_of_parts(parts.remainder, parts.power);
+}
+
+// x = m * 2^exponent, with m in [sqrt(1/2), sqrt(2)] and ratio = (m - 1) / (m + 1).
+struct LogParts { float ratio, exponent; };
+
+WB_INLINE LogParts log_parts(float m, float exponent, bool positive) {
+    return {(m - 1.f) / (m + 1.f), positive ? exponent : -infinity()};
+}
+
+WB_INLINE LogParts log_parts(float x) {
     const bool tiny = x < 0x1p-100f;
     const u32 bits = to_bits(x * (tiny ? 0x1p50f : 1.f));
     const int e = int(bits - 0x3F3504F3u) >> 23;
-    const float m = from_bits(bits - (u32(e) << 23));
-    const float result = log_of_parts(m, float(e) - (tiny ? 50.f : 0.f));
-    return x > 0.f ? result : -infinity();
+    return log_parts(from_bits(bits - (u32(e) << 23)), float(e) - (tiny ? 50.f : 0.f), x > 0.f);
 }
+
+// By the series of 2 atanh(ratio).
+template <class F>
+WB_INLINE F log_of_parts(const F& s, const F& e) {
+    const F q = s * s;
+    const F rest = q * (1.f / 3 + q * (1.f / 5 + q * (1.f / 7 + q * (1.f / 9))));
+    const F twice = 2.f * s, small = twice * rest;
+    const F fraction = twice + (small + e * LN2_LOW);
+    return e * LN2_HIGH + fraction;
+}
+
+WB_INLINE float log(LogParts parts) { return log_of_parts(parts.ratio, parts.exponent); }
+
+// For finite x >= 0, subnormals included; minus infinity at 0. Relative error under 3e-7.
+WB_INLINE float log(float x) { return log(log_parts(x)); }
 
 WB_INLINE float log(double x) {
     const bool tiny = x < 0x1p-1000;
     const u64 bits = to_bits(x * (tiny ? 0x1p100 : 1.0));
     const int e = int((bits - 0x3FE6A09E667F3BCDull) >> 32) >> 20;
     const float m = float(from_bits(bits - (u64(i64(e)) << 52)));
-    const float result = log_of_parts(m, float(e) - (tiny ? 100.f : 0.f));
-    return x > 0.0 ? result : -infinity();
+    return log(log_parts(m, float(e) - (tiny ? 100.f : 0.f), x > 0.0));
 }
 
-struct SineCosine { float sine, cosine; };
+template <class F> struct SineCosineOf { F sine, cosine; };
+typedef SineCosineOf<float> SineCosine;
 
 // For |x| up to about pi / 4. Below 0.78 it is exactly sincos, which reduces x by nothing there.
-WB_INLINE SineCosine sincos_near_zero(float x) {
-    const float q = x * x;
-    const float odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
+template <class F>
+WB_INLINE SineCosineOf<F> sincos_near_zero(const F& x) {
+    const F q = x * x;
+    const F odd = -1.f / 6 + q * (1.f / 120 + q * (-1.f / 5040 + q * (1.f / 362880)));
     return {x + x * q * odd,
             1.f + q * (-0.5f + q * (1.f / 24 + q * (-1.f / 720 + q * (1.f / 40320))))};
 }
@@ -67,7 +92,8 @@ WB_INLINE SineCosine sincos_near_zero(float x) {
 // For |x| < 1000. Absolute error under 2e-7.
 WB_INLINE SineCosine sincos(float x) {
     const float n = nearest(x * 0.636619772f);
-    const SineCosine rest = sincos_near_zero(((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW);
+    const float r = ((x - n * HALF_PI_HIGH) - n * HALF_PI_MID) - n * HALF_PI_LOW;
+    const SineCosine rest = sincos_near_zero(r);
     const float s = rest.sine, c = rest.cosine;
     const u32 quadrant = u32(int(n));
     const bool swap = quadrant & 1;
