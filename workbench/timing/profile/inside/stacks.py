@@ -1,5 +1,6 @@
 """Numbers the call stacks that are seen, so that each is written down only once."""
 
+import dis
 import os
 import threading
 import traceback
@@ -45,6 +46,17 @@ def role_of(frame: FrameType) -> Role | None:
         module = module.rpartition(".")[0]
     roles = _ROLES.get(module, {})
     return roles.get(frame.f_code.co_name) or roles.get("")
+
+
+def line_of(frame: FrameType) -> int:
+    """Python gives no line to some jumps back to a loop's head, so those get the head's."""
+    if frame.f_lineno:
+        return frame.f_lineno
+    code = frame.f_code
+    jumps = {i.offset: i.argval for i in dis.get_instructions(code) if "JUMP" in i.opname}
+    at = jumps.get(frame.f_lasti, frame.f_lasti)
+    lines = (line for _, end, line in code.co_lines() if line and at < end)
+    return next(lines, code.co_firstlineno)
 
 
 class Stacks:
@@ -97,7 +109,7 @@ class Stacks:
         if kind in _KEPT:
             file = file if file.startswith("<") else os.path.abspath(file)  # noqa: PTH100
             is_users = kind is FrameKind.USER
-            place = Place(file, frame.f_lineno or 0, is_users, None if is_users else role)
+            place = Place(file, line_of(frame), is_users, None if is_users else role)
         else:
             place = Place("", 0, False, role)
         with self._lock:
