@@ -3,7 +3,7 @@
 import re
 from urllib.parse import urlsplit
 
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 from tests.support import wait_until
 from tests.views.harness import TOKEN
@@ -65,7 +65,12 @@ class Tab:
 
     def reload(self, status=None):
         """Loads the address bar's link again, also after a restart of the server."""
-        self.page.reload()
+        try:
+            self.page.reload()
+        except Error as error:  # After a restart, the page's own reload can cut ours short.
+            if "ERR_ABORTED" not in error.message:
+                raise
+            self.page.reload()
         expect(self.page.get_by_role("tab").first).to_be_visible()
         # The old page could not reach a server that was away.
         self.problems[:] = [text for text in self.problems if not _OFFLINE.search(text)]

@@ -101,7 +101,7 @@ class PhasesOverTime:
         plot.x_range.range_padding = 0
         columns = "left", "right", "bottom", "top", "share", "phase"
         self._sources = {phase: empty_source(*columns) for phase in PHASES}
-        edges = {edge: edge for edge in columns[:4]}
+        edges: dict[str, Any] = {edge: edge for edge in columns[:4]}
         blocks = {
             phase: add_glyph(plot, Quad, source, _OF_PHASES[phase], **edges)
             for phase, source in self._sources.items()
