@@ -168,6 +168,8 @@ for _ in range(12):
 
 def test_a_step_without_flags_is_an_environments_but_not_an_agents(tmp_path):
     source = """
+net = Net(acting=1)
+
 class Endless:
     def step(self, action):
         rest("environment", 4)
@@ -179,13 +181,14 @@ class Agent:
         return action, action.sum(-1)
 
 env, agent, seen = Endless(), Agent(), torch.ones(3, 4)
+optimiser = torch.optim.SGD(net.parameters(), 0.01)  # Classes are looked for here.
 for _ in range(60):
     action, value = agent.step(seen)
     seen, reward = env.step(action)
     net(seen).mean().backward()
     optimiser.step()
 """
-    report = profiled(LOOP + source, tmp_path)
+    report = profiled(planted.PRELUDE + planted.TORCH + source, tmp_path)
     assert (report.data["env_steps"], report.data["unit"]) == (60, "environment steps")
     assert report.data["phases"]["policy"] > 0.02
 

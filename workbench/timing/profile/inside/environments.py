@@ -289,13 +289,13 @@ def _size_of_endless(method: Any, args: tuple[Any, ...], result: Any) -> int:
         return 0
     observation, reward, *rest = result
     is_real = isinstance(reward, float) or "float" in str(getattr(reward, "dtype", ""))
-    if not (is_real and getattr(observation, "ndim", 0) and all(type(r) is dict for r in rest)):
+    if not (is_real and getattr(observation, "shape", None) and all(type(r) is dict for r in rest)):
         return 0
     rows = tuple(getattr(reward, "shape", ()))
     if any(tuple(getattr(each, "shape", ()))[: len(rows)] != rows for each in (args[1], result[0])):
         return 0
     named = [method.__globals__.get(name) for name in method.__code__.co_names]
-    return 0 if any(map(_has_weights, [args[0], *named])) else (*rows, 1)[0]
+    return 0 if any(map(_has_weights, [args[0], *named])) else rows[0] if rows else 1
 
 
 def _has_weights(value: Any, depth: int = 3) -> bool:
