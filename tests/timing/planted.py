@@ -12,6 +12,7 @@ def rest(phase, ms):
     spent[phase] += time.perf_counter() - start
 
 def spin(phase, ms):
+    ms *= 3  # A busy loop that loses its core loses samples, so it needs more of them.
     start = time.perf_counter()
     while time.perf_counter() - start < ms / 1000: pass  # spins
     spent[phase] += time.perf_counter() - start
