@@ -7,7 +7,7 @@ import io
 import json
 import shutil
 import zlib
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -127,6 +127,10 @@ def _values(path):
     return given({}, tuple(filter(None, _text(path).split("\n"))))
 
 
+class _View(NamedTuple):
+    form: SettingsForm
+
+
 @functools.cache
 def _form(name):
     return SettingsForm(_LINKED[name](), lambda _: None, lambda _: None)
@@ -135,7 +139,7 @@ def _form(name):
 def link(path):
     values, link = _values(path), Link()
     if name := link.choose("view", values.pop("view", ""), list(_LINKED)):
-        view = SimpleNamespace(form=_form(name))
+        view = _View(_form(name))
         view.form.fill(_LINKED[name]().values())
         link.follow(view, values)
         query_of(state_of(view))

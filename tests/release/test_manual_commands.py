@@ -139,5 +139,6 @@ def test_it_works(line, folder, monkeypatch):
         subprocess.run([program, *words], check=True, timeout=300)
     else:
         assert program == "workbench"
-        shorter = f"{SHORTER.get(words[0], '')} {SHORTER_STILL.get(''.join(words[1:2]), '')}"
+        preset = "".join(words[1:2]) if words[0] == "train" else ""
+        shorter = f"{SHORTER.get(words[0], '')} {SHORTER_STILL.get(preset, '')}"
         assert run_here(*words, *shorter.split()) == ("pitfall=broadcast" in words)

@@ -24,7 +24,9 @@ KILLED_AT_A_RENAME = """
 import itertools, os, signal, sys
 calls = itertools.count(1)
 def hook(event, arguments):
-    if event == "os.rename" and ".partial" in str(arguments[0]) and next(calls) == {number}:
+    name = str(arguments[0]) if event == "os.rename" else ""
+    is_of_the_run = ".partial" in name and "runs-folders" not in name
+    if is_of_the_run and next(calls) == {number}:
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(hook)
 sys.argv[1:] = {arguments}

@@ -23,6 +23,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 
 torch.manual_seed(0)
+torch.set_num_threads(1)  # On a busy machine, waits for threads would outweigh what is planted.
 
 class Net(nn.Module):
     def __init__(self, outputs=2, acting=0, learning=0):
