@@ -45,7 +45,7 @@ class Since:
 
     def __init__(self, run: ScriptRun, listed: dict[Path, str]) -> None:
         """`listed` has the runs' labels, newest first."""
-        self._later = run
+        self.later = run
         self.earlier = chain = list(
             itertools.islice(earlier_runs(run, list(listed)), _LONGEST_CHAIN)
         )
@@ -60,7 +60,7 @@ class Since:
         cls, run: ScriptRun | None, entries: Sequence[RunEntry], known: "Since | None"
     ) -> "Since | None":
         """Looks once for each run, as soon as that is listed or names the run that it repeats."""
-        if known and known._later is run:
+        if known and known.later is run:
             return known
         listed = {entry.folder: entry.label for entry in entries}
         return (
