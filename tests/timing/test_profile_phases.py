@@ -96,6 +96,11 @@ time.sleep(0.5)
     assert not [line for line in profile.lines if line.text.endswith("sleep(0.5)")]
 
 
+def test_start_up_ends_at_the_first_step_of_a_class_of_the_scripts_own(tmp_path):
+    report = profiled(LOOP + "world.step(0), time.sleep(0.5), iterate(8)", tmp_path)
+    assert read_profile(report.data).apart["warmup"] > 0.45
+
+
 def test_an_update_that_a_cuda_graph_replays_is_counted(tmp_path):
     source = """
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

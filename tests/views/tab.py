@@ -72,10 +72,13 @@ class Tab:
                 raise
             self.page.reload()
         expect(self.page.get_by_role("tab").first).to_be_visible()
-        # The old page could not reach a server that was away.
-        self.problems[:] = [text for text in self.problems if not _OFFLINE.search(text)]
+        self.forget_outage()
         if status:
             self.wait_for(status)
+
+    def forget_outage(self):
+        """A page cannot reach a server that is away, and Bokeh says so in the console."""
+        self.problems[:] = [text for text in self.problems if not _OFFLINE.search(text)]
 
     def wait_for(self, status):
         expect(self.status).to_contain_text(re.compile(status))

@@ -72,6 +72,7 @@ def test_a_run_outlives_reloads_tabs_and_servers(visit, start_server, tmp_path):
     server.variables["WORKBENCH_TOKEN"] = server.printed_link().split("=")[1]
     server.restart(signal.SIGKILL)
     tab.wait_for("^Interrupted")
+    tab.forget_outage()
     tab.press("Resume")
     advances(tab)
     tab.page.close()
@@ -135,6 +136,7 @@ def test_a_student_keeps_links_uploads_and_an_offline_run(visit, start_server, t
     tab.page.locator("[name=password]").fill("class")
     tab.page.keyboard.press("Enter")
     tab.wait_for("^Stopped · [1-9]")
+    tab.forget_outage()
     stopped_at = tab.count()
     tab.sees("cannot go on without mine.npz")
     assert tab.data("Logged actions")[0]["count"] == np.bincount(walk()["actions"]).tolist()

@@ -110,6 +110,9 @@ class Environments:
 
     def _note_first_step(self, track: Track, method: Any, steps_before: int, size: int) -> None:
         is_counted = track.env_steps > steps_before
+        if track.state == STARTING:  # Only its result showed it to be a step. Start-up ends here.
+            track.begin_env_step()
+            track.move(ACTING)
         track.env_steps, track.transitions = steps_before + 1, track.transitions + size - is_counted
         self._session.see_environment(method.__code__)
         if not Track.move_cost:
