@@ -82,6 +82,7 @@ class _Module:
     def bind(self, entry: int, layout: str, shape: Shape) -> Start:
         functions, spliced = self._functions, self._launcher.launch_spliced
         grid, block, shared = shape
+        sizes = grid[:1] if grid[1:] == (1, 1) else grid  # PyCUDA is slow to read each.
         functions[entry].prepare(layout)
 
         def start(stream: int, values: Sequence[float]) -> None:
@@ -90,7 +91,7 @@ class _Module:
                     spliced(functions[entry], shape, values)
                 else:
                     functions[entry].prepared_async_call(
-                        grid, block, None, *values, shared_size=shared
+                        sizes, block, None, *values, shared_size=shared
                     )
             except driver.Error as error:
                 raise _driver_error(error) from None
