@@ -19,6 +19,7 @@ from workbench.samplers.checks import (
     FROZEN,
     IMPOSSIBLE_ACTION,
     LOG_PROB,
+    NOT_EMULATED,
     OUT_OF_BOUNDS,
     OUT_OF_RANGE,
     SERIAL,
@@ -94,7 +95,9 @@ class Evidence:
         )
         report.findings += sorted(self.remarks, key=lambda f: f.severity == "note")
         report.not_checked = dict(self.not_checked)
-        if not finished:
+        if refusal := self.findings.get(NOT_EMULATED.code):
+            report.reason = refusal.message
+        elif not finished:
             report.reason = "The audit has not finished."
         elif not self.smallest_bias <= CONCLUSIVE_BIAS:
             report.reason = f"{self.draws:,} draws cannot rule out a bias of {CONCLUSIVE_BIAS}."
@@ -107,7 +110,7 @@ class Evidence:
             "pooled_correlation": self.pooled_correlation,
         }
         report.data = {"draws": self.draws, "power": power, **data}
-        if finished and report.verdict != "fail":
+        if finished and report.verdict != "fail" and not refusal:
             report.findings.append(_power_note(report, rarest, self))
         return report
 

@@ -429,3 +429,47 @@ GUESS = Check(
             --init setup --init-args state,seed,threads
     """,
 )
+
+# Kernels that the user's own Python launches.
+
+ARGUMENT = Check(
+    code="kernel.argument",
+    severities=("error",),
+    commands=("audit", "check-env", "bench"),
+    summary="Host code gives a kernel an argument of another type than it takes.",
+    explanation="""
+        A launch passes bytes, and nothing checks them: a kernel that takes `float*` reads an array
+        of float64 as twice as many floats, all of them wrong. The finding names the launch's line
+        and the parameter, and `evidence` has both types.
+    """,
+    bad="kernel(gpuarray.to_gpu(np.full(4, 0.25)), actions, block=(64, 1, 1))",
+    good="kernel(gpuarray.to_gpu(np.full(4, 0.25, np.float32)), actions, block=(64, 1, 1))",
+)
+
+EMULATED = Check(
+    code="kernel.emulated",
+    severities=("note",),
+    commands=("audit", "check-env", "bench"),
+    summary="Code that is written for a GPU ran on the CPU.",
+    explanation="""
+        Without a GPU, or with `--device cpu`, kernels of Numba, Triton, PyCUDA and CuPy are
+        emulated, and tensors that are sent to "cuda" stay on the CPU. The verdict is on the
+        kernels' logic: it says nothing of their speed, and the last bit of a float can differ.
+    """,
+    language="sh",
+    bad="workbench audit my.py:sample --device cpu",
+    good="workbench audit my.py:sample --device cuda",
+)
+
+NOT_EMULATED = Check(
+    code="kernel.not-emulated",
+    severities=("note",),
+    commands=("audit", "check-env", "bench"),
+    summary="Host code or its kernel uses something that needs a real GPU.",
+    explanation="""
+        The finding names it, and its line. That is no fault in the code, so the verdict is
+        `inconclusive`.
+    """,
+    bad="cuda.cg.this_grid().sync()",
+    good="cuda.syncthreads()",
+)

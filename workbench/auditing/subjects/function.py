@@ -82,7 +82,9 @@ class FunctionSubject(Subject):
 
         def call() -> tuple[torch.Tensor, torch.Tensor | None]:
             try:
-                result = self._function(*arguments)
+                result = self.invoke(*arguments)
+            except MisbehavedError:
+                raise
             except (Exception, SystemExit) as error:
                 raise MisbehavedError(self._crash(error, arguments)) from error
             if not isinstance(result, tuple):
@@ -94,6 +96,9 @@ class FunctionSubject(Subject):
             return actions, None if result[1] is None else self._as_tensor(result[1])
 
         return call
+
+    def invoke(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
 
     def bare_call(self, inputs: list[torch.Tensor]) -> Callable[[], object]:
         call = functools.partial(self._function, *self._arguments(inputs))
@@ -148,7 +153,7 @@ class FunctionSubject(Subject):
             try:
                 with _time_limit(), warnings.catch_warnings(), np.errstate(all="ignore"):
                     warnings.simplefilter("ignore")
-                    self._function(*self._arguments(self.inputs(probs)))
+                    self.invoke(*self._arguments(self.inputs(probs)))
                     self._late_errors()
             except _TooSlow:
                 evidence.add([], BAD_INPUT.warning(f"A {name} row makes it hang.", fix))
@@ -233,7 +238,7 @@ class FunctionSubject(Subject):
         sys.settrace(trace)
         try:
             with contextlib.suppress(Exception):
-                self._function(*self._arguments(given))
+                self.invoke(*self._arguments(given))
         finally:
             sys.settrace(before)
         return last[0] if last and not _same(given, kept) else None

@@ -6,6 +6,8 @@ from typing import Any
 from workbench.auditing.subjects.base import Subject
 from workbench.auditing.subjects.continuous import ContinuousSubject
 from workbench.auditing.subjects.function import FunctionSubject
+from workbench.auditing.subjects.hosted.host import Host, emulates
+from workbench.auditing.subjects.hosted.subject import HostedSubject
 from workbench.auditing.subjects.kernel.subject import KernelSubject
 from workbench.core.errors import InputError, SettingError
 from workbench.cuda.backend import Backend
@@ -31,26 +33,37 @@ def open_subject(
     if function is None and settings.is_plain_cuda:
         subject = _open_kernel(settings, choice.backend)
     else:
-        subject = _open_function(settings, choice.backend, function)
+        subject = _open_function(settings, choice, function)
     return subject if settings.sampler_kind == "categorical" else ContinuousSubject(subject)
 
 
 def _open_function(
-    settings: DrawSettings, backend: Backend, function: Callable[..., Any] | None
+    settings: DrawSettings, choice: Choice, function: Callable[..., Any] | None
 ) -> Subject:
-    late_errors = backend.synchronize
-    if function is None and settings.own:
-        if settings.names_a_recording:
-            raise SettingError("own", "A file of draws cannot be watched, but it can be audited.")
-        seed_global_generators(settings.seed)
-        try:
-            function = load_function(settings.own)
-        except InputError as error:
-            raise SettingError("own", str(error)) from error
-    elif function is None:
+    backend = choice.backend
+    if function is None and not settings.own:
         settings = _without(settings, *INPUT_OPTIONS)
         function, late_errors = built_in(settings, backend)
-    return FunctionSubject(function, settings, backend, late_errors)
+        return FunctionSubject(function, settings, backend, late_errors)
+    if not emulates(settings.device):
+        return FunctionSubject(function or _load(settings), settings, backend, backend.synchronize)
+    host = Host(settings.kernel_timeout)
+    if function is not None:
+        host.adopt(function)
+        return HostedSubject(function, settings, backend, host)
+    with host.running(redirect=True):
+        function = _load(settings)
+    return HostedSubject(function, settings, backend, host)
+
+
+def _load(settings: DrawSettings) -> Callable[..., Any]:
+    if settings.names_a_recording:
+        raise SettingError("own", "A file of draws cannot be watched, but it can be audited.")
+    seed_global_generators(settings.seed)
+    try:
+        return load_function(settings.own)
+    except InputError as error:
+        raise SettingError("own", str(error)) from error
 
 
 def _open_kernel(settings: DrawSettings, backend: Backend) -> Subject:

@@ -369,7 +369,7 @@ class FaultReporter:
     def number(self, event: Event) -> int:
         """The thread's place in the launch, counting through the blocks."""
         sizes = (*self.geometry.block, *self.geometry.grid)
-        return int(np.ravel_multi_index(event["thread"] + event["block"], sizes, order="F"))
+        return int(np.ravel_multishow_index(event["thread"] + event["block"], sizes, order="F"))
 
     def _error(self, kind: str, event: Event) -> KernelFaultError:
         finding = self._finding(FAULTS[kind], "error", event)
@@ -386,7 +386,7 @@ class FaultReporter:
         if "thread" in event:
             number = self.number(event)
             evidence |= {"thread": number, "blockIdx": event["block"], "threadIdx": event["thread"]}
-            block, thread = _index(event["block"]), _index(event["thread"])
+            block, thread = show_index(event["block"]), show_index(event["thread"])
             who = f"Thread {number} of {self.kernel} (blockIdx {block}, threadIdx {thread})"
             if number < self.geometry.working_threads:
                 where = replace(where, index=divmod(number, self.shape.agents))
@@ -421,5 +421,5 @@ def show_row(row: list[float]) -> str:
     return f"({shown}{', …' if len(row) > 8 else ''})"
 
 
-def _index(triple: list[int]) -> str:
+def show_index(triple: list[int]) -> str:
     return str(tuple(triple)) if any(triple[1:]) else str(triple[0])

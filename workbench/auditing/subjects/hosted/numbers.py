@@ -1,0 +1,45 @@
+"""Counts the random numbers of one call of the host code, so that one of them can be replaced."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from workbench.core.findings import Where
+
+
+class Chosen(NamedTuple):
+    """Which of a call's random numbers to replace, counted from 0, and the 32 bits to use.
+
+    A generator takes the word for the highest bits of its own output. Where it has more bits, the
+    rest are all 1 after the greatest word, and else 0. It then converts them as it always does, so
+    that the result is one that it can really give.
+    """
+
+    number: int
+    word: int
+
+
+class Replaced(NamedTuple):
+    """What the user's code got because of the chosen word."""
+
+    function: str
+    """The generator's name in its library, such as `tl.rand`."""
+    value: float | int
+    where: Where
+    """The user's line that drew it."""
+
+
+@dataclass
+class RandomNumbers:
+    """Shared by all generators. Each adds what it draws to `drawn`, at least while `counting`."""
+
+    counting: bool = False
+    drawn: int = 0
+    chosen: Chosen | None = None
+    replaced: Replaced | None = None
+
+    def take(self, count: int) -> Chosen | None:
+        """Counts that many numbers. Returns the chosen one, counted from the first of them."""
+        first, self.drawn = self.drawn, self.drawn + count
+        if self.chosen and first <= self.chosen.number < self.drawn:
+            return Chosen(self.chosen.number - first, self.chosen.word)
+        return None

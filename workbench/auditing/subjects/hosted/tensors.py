@@ -1,0 +1,225 @@
+"""Keeps the tensors that host code sends to "cuda" on the CPU, and tells it that they are there.
+
+Host code asserts `is_cuda`, or takes another path without it, and would then be audited without
+its kernel. Only host code is told so: torch and the workbench see CPU tensors.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from workbench.auditing.subjects.hosted.memory import Memory, as_numpy
+from workbench.core.frames import RELAYS
+from workbench.cuda.machine import UNWRITTEN
+from workbench.cuda.source.compiler import EMULATED_ARCHITECTURE
+
+_Tensor: Any = torch.Tensor
+_CARD = torch.device("cuda", 0)
+_ANSWERS = {
+    _Tensor.is_cuda.__get__: True,
+    _Tensor.is_cpu.__get__: False,
+    _Tensor.device.__get__: _CARD,
+    _Tensor.get_device: 0,
+}
+_UNINITIALISED = (torch.empty, torch.empty_like, torch.empty_strided, _Tensor.new_empty)
+_INTERFACE = _Tensor.__cuda_array_interface__.__get__
+
+
+class CardTensors(TorchFunctionMode):
+    """Moves every call on "cuda" to the CPU, and lists its results in the card's `memory`.
+
+    `is_host_code` says whether a frame is to be told that they are on the card. `on_use` is called
+    whenever a tensor is sent there.
+    """
+
+    def __init__(
+        self, memory: Memory, is_host_code: Callable[[FrameType], bool], on_use: Callable[[], None]
+    ) -> None:
+        super().__init__()
+        self._memory, self._is_host_code, self._on_use = memory, is_host_code, on_use
+        self._is_default = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _ANSWERS:
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_name in RELAYS:
+                frame = frame.f_back
+            if self._is_host_code(frame) and self._on_card(args):
+                return _ANSWERS[func]
+            return func(*args)
+        if func == _INTERFACE:
+            self._memory.add(args[0])
+            return args[0].detach().numpy().__array_interface__ | {"version": 2}
+        if func is _Tensor.pin_memory:
+            return args[0].clone()
+        if func in (_Tensor.to, _Tensor.cuda, _Tensor.cpu):
+            return self._move(func, args, kwargs)
+        return self._call(func, args, kwargs)
+
+    def stand_ins(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yields what to replace in torch, as the owner, the name and the new value."""
+        stream = _Stream()
+        calls: dict[str, Callable[..., Any]] = {
+            "is_available": lambda: True,
+            "device_count": lambda: 1,
+            "current_device": lambda: 0,
+            "set_device": _nothing,
+            "synchronize": _nothing,
+            "init": _nothing,
+            "is_current_stream_capturing": lambda: False,
+            "manual_seed": torch.default_generator.manual_seed,
+            "manual_seed_all": torch.default_generator.manual_seed,
+            "current_stream": lambda *_, **__: stream,
+            "default_stream": lambda *_, **__: stream,
+            "stream": lambda _: contextlib.nullcontext(),
+            "get_device_name": lambda *_: "CPU, emulating CUDA",
+            "get_device_capability": lambda *_: divmod(EMULATED_ARCHITECTURE, 10),
+        }
+        for name, call in calls.items():
+            yield torch.cuda, name, self._for_host_code(getattr(torch.cuda, name), call)
+        for name, make in (("Stream", _Stream), ("Event", _Stream), ("device", _no_context)):
+            yield torch.cuda, name, self._class_for_host_code(getattr(torch.cuda, name), make)
+
+    def redirections(self) -> Iterator[tuple[Any, str, Any]]:
+        """Yields the ways to "cuda" that pass no `TorchFunctionMode`, in the same form."""
+        real_default, real_generator = torch.set_default_device, torch.Generator
+
+        def set_default_device(device: Any) -> None:
+            self._is_default = self._sends(device)
+            real_default(None if self._is_default else device)
+
+        def generator(device: Any = "cpu") -> torch.Generator:
+            return real_generator("cpu" if self._sends(device) else device)
+
+        yield torch, "set_default_device", self._for_host_code(real_default, set_default_device)
+        yield torch, "Generator", self._class_for_host_code(real_generator, generator)
+
+    def _move(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A tensor that crosses to the card or back is a copy, as on a GPU."""
+        tensor, rest, kwargs = args[0], list(args[1:]), dict(kwargs)
+        device = kwargs.pop("device", None)
+        if func is not _Tensor.to:
+            device, rest = "cuda" if func is _Tensor.cuda else "cpu", []
+        elif rest and isinstance(rest[0], torch.Tensor):
+            device, rest[0] = "cuda" if self._on_card(rest[:1]) else "cpu", rest[0].dtype
+        elif rest and not isinstance(rest[0], torch.dtype):
+            device = rest.pop(0)
+        if device is None:
+            return self._call(func, (tensor, *rest), kwargs)
+        sent = self._sends(device)
+        moved = tensor.to("cpu" if sent else device, *rest, **kwargs)
+        if moved is tensor and sent != self._on_card([tensor]):
+            moved = tensor.clone()
+        return self._placed(moved) if sent else moved
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        device = kwargs.get("device")
+        if func is torch.device:
+            return func(*args, **kwargs)
+        if func in (torch.as_tensor, torch.asarray, torch.tensor) and _is_foreign(args):
+            args = (self._placed(torch.from_numpy(as_numpy(args[0]))), *args[1:])
+        if device is None:
+            made_anew = self._is_default and not any(isinstance(a, torch.Tensor) for a in args)
+            sent = made_anew or self._on_card(args)
+        elif sent := self._sends(device):
+            kwargs = kwargs | {"device": "cpu"}
+            if func in (torch.as_tensor, torch.asarray) and not self._on_card(args):
+                return self._placed(func(*args, **kwargs).clone())
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
+        result = func(*args, **kwargs)
+        if not sent or (args and result is args[0]):
+            return result
+        if func in _UNINITIALISED and result.dtype is not torch.bool:
+            result.untyped_storage().fill_(UNWRITTEN)
+        for part in result if isinstance(result, tuple | list) else [result]:
+            if _is_plain(part):
+                self._placed(part)
+        return result
+
+    def _sends(self, device: Any) -> bool:
+        is_card = device is not None and (
+            isinstance(device, int) or torch.device(device).type == "cuda"
+        )
+        if is_card:
+            self._on_use()
+        return is_card
+
+    def _on_card(self, values: Any) -> bool:
+        return any(
+            self._on_card(value[:1])
+            if isinstance(value, list | tuple)
+            else _is_plain(value) and self._memory.holds(value)
+            for value in values
+        )
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._memory.add(tensor)
+        return tensor
+
+    def _for_host_code(self, real: Any, stand_in: Any) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (stand_in if self._is_host_code(sys._getframe(1)) else real)(*args, **kwargs)
+
+        return call
+
+    def _class_for_host_code(self, real: type, stand_in: Any) -> type:
+        """A class must stay one, for annotations and `isinstance`."""
+        is_host_code = self._is_host_code
+
+        class Posing(type):
+            def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+                return (stand_in if is_host_code(sys._getframe(1)) else real)(*args, **kwargs)
+
+            def __instancecheck__(cls, instance: Any) -> bool:
+                return isinstance(instance, real)
+
+            def __getattr__(cls, name: str) -> Any:
+                return getattr(real, name)
+
+        return Posing(real.__name__, (), {"__module__": real.__module__})
+
+
+class _Stream(SimpleNamespace):
+    """A stream or an event. Every launch has ended before it returns, so none has work to do."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        waits = ("synchronize", "record", "wait", "wait_stream", "wait_event")
+        super().__init__(cuda_stream=0, query=lambda: True, **dict.fromkeys(waits, _nothing))
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _no_context(*_: Any) -> contextlib.nullcontext[None]:
+    return contextlib.nullcontext()
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a tensor with memory: not sparse, nor traced by torch.compile or vmap."""
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    try:
+        return bool(value.untyped_storage().data_ptr())
+    except RuntimeError:
+        return False
+
+
+def _is_foreign(args: tuple[Any, ...]) -> bool:
+    """Whether the first argument is a device array of another library."""
+    return (
+        bool(args)
+        and not isinstance(args[0], torch.Tensor)
+        and hasattr(args[0], "__cuda_array_interface__")
+    )
