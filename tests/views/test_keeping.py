@@ -1,6 +1,7 @@
 """Nothing is lost: runs, links and uploads, through reloads and restarts in a real browser."""
 
 import json
+import re
 import signal
 from urllib.parse import parse_qs, quote
 
@@ -83,6 +84,26 @@ def test_a_run_outlives_reloads_tabs_and_servers(visit, start_server, tmp_path):
     steps = [json.loads(line)["step"] for line in lines]
     assert steps == list(range(2048, stored(run)["step"] + 1, 2048))
     assert (stored(run)["state"], len(list(server.runs.glob("*seed*")))) == ("stopped", 1)
+
+
+def test_a_new_token_that_comes_while_the_page_loads_is_taken_up(visit, start_server):
+    server = start_server(token="")
+    tab = visit(server.printed_link())
+    context = tab.page.context
+    (new,) = wait_until(lambda: [c for c in context.cookies() if "token" in c["name"]])
+    context.add_cookies([new | {"value": "an-earlier-servers-token"}])
+
+    def open_the_link_elsewhere(route):
+        context.add_cookies([new])
+        route.continue_()
+
+    tab.page.route(re.compile(r"bokeh\.min\.js"), open_the_link_elsewhere, times=1)
+    with tab.page.expect_response(lambda reply: reply.request.is_navigation_request()):
+        tab.page.evaluate("setTimeout(() => location.reload())")
+    tab.page.wait_for_event("request", lambda asked: asked.is_navigation_request())
+    tab.wait_for("Running")
+    expect(tab.page.get_by_text("The server has restarted")).to_have_count(0)
+    tab.forget_outage()
 
 
 def test_a_student_keeps_links_uploads_and_an_offline_run(visit, start_server, tmp_path):

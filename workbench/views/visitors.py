@@ -24,6 +24,7 @@ TOKEN_ARGUMENT = "token"
 TOKEN_COOKIE = "workbench-token-"
 """The port follows, because browsers send a cookie to all ports of a host."""
 _VARIABLE = "WORKBENCH_TOKEN"
+_TOKEN = r"[A-Za-z0-9_-]{16,}"
 
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
@@ -44,11 +45,11 @@ if (url.searchParams.has("{TOKEN_ARGUMENT}")) {{
   history.replaceState(null, "", url)
 }}
 // After a restart, the new token may be opened in any tab. This one then follows its link again.
-const tokens = () => String(document.cookie.match(/{TOKEN_COOKIE}[^;]*/g))
-const [before, link] = [tokens(), location.href]
+// The server says which token it was sent, since the new one may have come while the page loaded.
+const link = location.href
 if (outdated) {{
   const timer = setInterval(() => {{
-    if (tokens() == before) return
+    if (document.cookie.includes(outdated)) return
     clearInterval(timer)
     location.replace(link)
   }}, 500)
@@ -67,7 +68,7 @@ _printed: set[str] = set()
 def server_token() -> str:
     """Returns the token, which is new at each start unless the host has chosen one."""
     token = os.environ.get(_VARIABLE, "").strip() or secrets.token_hex(24)
-    if not re.fullmatch(r"[A-Za-z0-9_-]{16,}", token):
+    if not re.fullmatch(_TOKEN, token):
         raise InputError(
             f"{_VARIABLE} must be 16 or more letters, digits, - or _. "
             "`openssl rand -hex 24` makes one."
@@ -120,18 +121,20 @@ def remember_browser() -> str:
     browser = given if re.fullmatch("[0-9a-f]{32}", given) else secrets.token_hex(16)
     if document := pn.state.curdoc:
         token = server_token() if has_token() and not _may_be_shared() else ""
-        arguments = {"browser": browser, "token": token, "outdated": _had_a_token()}
+        outdated = "" if _may_be_shared() else _outdated_token()
+        arguments = {"browser": browser, "token": token, "outdated": outdated}
         script = CustomJS(args=arguments, code=_REMEMBER)
         document.js_on_event("document_ready", script)
     return browser
 
 
-def _had_a_token() -> bool:
-    """Whether the browser holds only the token of an earlier server on this port."""
+def _outdated_token() -> str:
+    """Returns the token of an earlier server on this port, if the browser holds only that."""
     request = _request()
     port = str(getattr(request, "host", "")).rpartition(":")[2]
     cookie = TOKEN_COOKIE + (port if port.isdecimal() else "")
-    return cookie in getattr(request, "cookies", ()) and not has_token()
+    held: str = getattr(request, "cookies", {}).get(cookie, "")
+    return held if re.fullmatch(_TOKEN, held) and not has_token() else ""
 
 
 def _is_logged_in() -> bool:
@@ -203,7 +206,7 @@ def guests_notice() -> list[Any]:
     """Returns a hint for a host who came without the token, and nothing for a student."""
     if has_token() or not allows_code() or not (is_local() or offers_token()):
         return []
-    if _had_a_token() and not offers_token():
+    if _outdated_token() and not offers_token():
         notice = Text("verdict")
         detail = f"For your own code, files and runs, {_WHERE} This tab then goes on by itself."
         notice.show_verdict("warn", "The server has restarted, and has a new token.", detail)
