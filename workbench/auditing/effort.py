@@ -1,19 +1,25 @@
-"""Shares an audit's seconds, or its draws, among the probes."""
+"""Shares an audit's seconds, or its draws, among the probes, in calls that it can afford."""
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from workbench.auditing.subjects.base import Draw
+from workbench.auditing.subjects.base import Draw, Shape
 
 Steps = Iterator[None]
 """Work that yields wherever it may be paused."""
 
 SLICE_SECONDS = 0.1
 _BATCH_DRAWS = 2**18  # stays in the cache between drawing and counting
+_LEAST_THREADS = 10
+_PLENTY = 10**6  # draws, with which every probe has the shape that it wants
+_TO_PASS = 200_000  # draws in the last probe, which about rule out a bias
+_BEFORE_THE_LAST = 0.6  # the other probes' shares, together
+_PATIENCE = 0.5  # the share that a probe may take to get its least number of rounds
+_SHORT_CALL, _LONG_CALL = 0.005, 0.05  # shares of the time
 
 
 class Effort:
@@ -26,7 +32,16 @@ class Effort:
         self._seconds, self._draws = seconds, draws
         self._worked = 0.0
         self._since: float | None = None
+        self.is_timed = not draws
         self.drawn = 0
+        self._rate = self._measuring = self._quickest_call = 0.0
+        self.free_threads = 0
+        """A call with this many threads takes hardly longer than the smallest."""
+
+    @property
+    def budget(self) -> float:
+        """The draws that the whole effort comes to, at least. It is infinite until measured."""
+        return self._draws or self._seconds * self._rate or math.inf
 
     @property
     def seconds(self) -> float:
@@ -55,16 +70,57 @@ class Effort:
             self._worked -= self.seconds - before
 
     def start_again(self) -> None:
-        """Sets the clock back to 0. Call it after the first call, which may have compiled."""
-        self._worked -= self.seconds
+        """Sets the clock back. Call it after the first call, which may have compiled."""
+        self._worked -= self.seconds - self._measuring
+
+    def measure(self, draw: Draw, threads: int) -> Generator[None, None, bool]:
+        """Times a few calls. Returns whether a call with more threads should be timed too."""
+        quickest = math.inf
+        # The first may compile, and an emulator searches the first two for races.
+        for number in range(3):
+            start = self.seconds
+            draw(1)
+            took = self.seconds - start
+            self._measuring += took if number else 0
+            quickest = min(quickest, took)
+            self._rate = max(self._rate, threads / quickest)
+            if took > SLICE_SECONDS:
+                yield
+            is_long = number and took > _LONG_CALL * self._seconds
+            if self.budget >= _PLENTY or is_long or took < 2 * self._quickest_call:
+                break
+        self._quickest_call = self._quickest_call or quickest
+        is_free = quickest < 2 * self._quickest_call
+        self.free_threads = threads if is_free else self.free_threads
+        longest = (_LONG_CALL if is_free else _SHORT_CALL) * self._seconds
+        return self.budget < _PLENTY and quickest < longest
+
+    def affordable(self, shape: Shape, share: float, rounds: float) -> Shape:
+        """Halves the shape until that many rounds fit in the share, or halving saves no time."""
+        envs, agents, width = shape
+        most = max(self.budget * self._scaled(share) / rounds, self.free_threads, _LEAST_THREADS)
+        while envs * agents > most:
+            envs, agents = (envs // 2, agents) if envs >= agents else (envs, agents // 2)
+        return envs, agents, width
 
     def last_share(self, share: float) -> float:
-        """Returns the last probe's share: `share` of the draws, or all the time that is left."""
-        return share if self._draws else max(share / 2, 1 - self.progress)
+        """Returns the last probe's share: all that is left, and at least half of `share`."""
+        return max(share / 2, 1 - self.progress)
 
-    def affords(self, draws: int, rate: float) -> bool:
+    def affords(self, draws: float, rate: float) -> bool:
         """Whether the whole effort comes to that many, at `rate` draws a second."""
-        return (self._draws or self._seconds * rate) >= draws
+        return (self._draws or self._seconds * max(rate, self._rate)) >= draws
+
+    def enough(self, draws: float, rate: float, call_seconds: float = 0) -> tuple[str, int]:
+        """Returns the option, and its value, that would give the last probe that many draws.
+
+        It also leaves an earlier probe time for calls that take `call_seconds` in all.
+        """
+        whole = max(draws / (1 - _BEFORE_THE_LAST / 2), (draws - _TO_PASS) / (1 - _BEFORE_THE_LAST))
+        if self._draws:
+            return "draws", _rounded_up(max(1.1 * whole, 1.5 * self._draws))
+        seconds = max(whole / max(rate, self._rate), call_seconds / _PATIENCE, self._seconds)
+        return "seconds", _rounded_up(1.5 * seconds)  # A machine's speed varies.
 
     def spend(
         self,
@@ -77,9 +133,11 @@ class Effort:
     ) -> Steps:
         """Hands batches to `take` until the share is spent. A draw here counts as `cost` draws.
 
-        The number of rounds stays within `rounds`, unless time runs out first.
+        The number of rounds stays within `rounds`, unless the least would take half of all time.
         """
+        share, done = self._scaled(share), 0
         left, deadline = rounds[-1], self.seconds + self._seconds * share
+        latest = self.seconds + self._seconds * max(share, _PATIENCE)
         if self._draws:
             wanted = math.ceil(self._draws * share / cost / threads)
             left, deadline = min(left, max(wanted, rounds[0])), math.inf
@@ -88,8 +146,8 @@ class Effort:
             start = self.seconds
             take(draw(batch))
             self.drawn += batch * threads
-            left, now = left - batch, self.seconds
-            if left <= 0 or now >= deadline:
+            left, done, now = left - batch, done + batch, self.seconds
+            if left <= 0 or (now >= deadline and (done >= rounds[0] or now >= latest)):
                 break
             affordable = batch * min(SLICE_SECONDS, deadline - now) / (now - start)
             batch = max(1, min(int(affordable), left, _BATCH_DRAWS // threads))
@@ -97,3 +155,15 @@ class Effort:
                 yield
                 yielded = self.seconds
         yield
+
+    def _scaled(self, share: float) -> float:
+        """Cuts an early probe's share by up to half, where that lets the last one reach a pass."""
+        if share >= _BEFORE_THE_LAST / 2 or self.budget < _TO_PASS:
+            return share
+        return share * min(1, max(0.5, (1 - _TO_PASS / self.budget) / _BEFORE_THE_LAST))
+
+
+def _rounded_up(value: float) -> int:
+    """Rounds up to a whole number with two significant digits."""
+    unit = 10 ** max(0, int(math.log10(max(value, 1))) - 1)
+    return int(math.ceil(value / unit) * unit)

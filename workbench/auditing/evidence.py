@@ -42,7 +42,8 @@ POWER = Check(
     explanation="""
         An audit that does not fail says what it would have caught 19 times in 20: the smallest
         bias, the rarest impossible action and the weakest correlations. `data.power` has the
-        numbers. If the draws were too few to catch a bias of 0.01, the verdict is `inconclusive`.
+        numbers. If the draws were too few to catch a bias of 0.01, the verdict is `inconclusive`,
+        and the report says how many seconds or draws would be enough.
     """,
     language="sh",
     bad="workbench audit my.py:sample --draws 1000  # inconclusive",
@@ -63,6 +64,12 @@ class Evidence:
     draws: int = 0
     draws_with_zeros: int = 0
     smallest_bias: float = 1.0
+    bias_in_other_rows: float | None = None
+    """If one row got most of the draws, `smallest_bias` is for that row, and this for the rest."""
+    lacks_rounds: bool = False
+    """Whether time ran out before the streams could be judged."""
+    enough: tuple[str, int] | None = None
+    """The option, `seconds` or `draws`, and the value of it that should give a verdict."""
     pair_correlation: float = 1.0
     pooled_correlation: float = 1.0
 
@@ -83,6 +90,12 @@ class Evidence:
             elif check.code not in self.checked:
                 self.skip("the audit stopped at the first finding.", check)
 
+    def skip_powerless(self, why: str, *checks: Check) -> None:
+        """Takes back checks that were made, but could not have failed."""
+        powerless = [check for check in checks if check.code not in self.findings]
+        self.checked = [code for code in self.checked if all(code != c.code for c in powerless)]
+        self.skip(why, *powerless)
+
     def add_streams(self, verdict: StreamVerdict, sets_power: bool) -> None:
         self.add(STREAM_CHECKS, verdict.finding)
         if sets_power:
@@ -101,6 +114,8 @@ class Evidence:
             report.reason = "The audit has not finished."
         elif not self.smallest_bias <= CONCLUSIVE_BIAS:
             report.reason = f"{self.draws:,} draws cannot rule out a bias of {CONCLUSIVE_BIAS}."
+        elif self.lacks_rounds:
+            report.reason = "There was time for too few calls to judge the streams."
         # Three expected hits are missed once in twenty.
         rarest = min(1.0, 3 / self.draws_with_zeros) if self.draws_with_zeros else None
         power = {
@@ -111,6 +126,9 @@ class Evidence:
         }
         report.data = {"draws": self.draws, "power": power, **data}
         if finished and report.verdict != "fail" and not refusal:
+            if report.reason and self.enough:
+                report.reason += " --{} {} should be enough.".format(*self.enough)
+                report.data["enough"] = dict([self.enough])
             report.findings.append(_power_note(report, rarest, self))
         return report
 
@@ -170,6 +188,8 @@ def _fold(cause: Finding, consequences: list[Finding]) -> Finding:
 
 def _power_note(report: Report, rarest: float | None, evidence: Evidence) -> Finding:
     caught = [f"a bias of {evidence.smallest_bias:.2g} in one probability"]
+    if evidence.bias_in_other_rows:
+        caught[0] += f" of the row drawn most, and of {evidence.bias_in_other_rows:.2g} in the rest"
     if rarest:
         caught.append(f"an impossible action once in {round(1 / rarest):,} draws")
     if evidence.pair_correlation < 1:
@@ -177,9 +197,6 @@ def _power_note(report: Report, rarest: float | None, evidence: Evidence) -> Fin
     if evidence.pooled_correlation < 1:
         caught.append(f"a correlation of {evidence.pooled_correlation:.2g} that all threads share")
     message = f"With {evidence.draws:,} draws, 19 audits in 20 would catch: {'; '.join(caught)}."
-    fix = (
-        ""
-        if report.conclusive
-        else f"That is too few to rule out a bias of {CONCLUSIVE_BIAS}: raise draws or seconds."
-    )
+    more = "raise {} to {}".format(*evidence.enough) if evidence.enough else "make more draws"
+    fix = "" if report.conclusive else f"That is too few for a verdict: {more}."
     return POWER.note(message, fix)

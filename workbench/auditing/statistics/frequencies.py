@@ -15,7 +15,13 @@ import scipy
 from numpy.typing import NDArray
 
 from workbench.auditing.statistics.count_bounds import count_limit, count_surprise, frequency_band
-from workbench.auditing.statistics.sequential import ALPHA, MARGIN, ROUNDING, Floats
+from workbench.auditing.statistics.sequential import (
+    ALPHA,
+    CONCLUSIVE_BIAS,
+    MARGIN,
+    ROUNDING,
+    Floats,
+)
 from workbench.core.findings import Finding, Where
 from workbench.samplers.checks import BIAS, IMPOSSIBLE_ACTION, LOG_PROB, OUT_OF_RANGE, TAIL
 
@@ -163,13 +169,23 @@ class Pooled:
         limit = count_limit(self.trials, self.alpha / self.expected_probs.size)
         return np.where(self.expected_probs > 0, surprise / limit, 0)
 
-    def smallest_bias(self) -> float:
-        """Returns the bias in any one probability that would be caught 19 times in 20."""
-        trials = int(self.trials.min())
+    def smallest_bias(self, trials: int | None = None) -> float:
+        """Returns the bias in any one probability that would be caught 19 times in 20.
+
+        That is in a group with so many trials, by default the one that has fewest.
+        """
+        trials = int(self.trials.min()) if trials is None else trials
         hardest = self.expected_probs.flat[np.abs(self.expected_probs - 0.5).argmin()]
         low, high = frequency_band(hardest, trials, self.alpha / self.expected_probs.size)
         spread = MARGIN * math.sqrt(hardest * (1 - hardest) / max(trials, 1))
         return min(1.0, float(max(high - hardest, hardest - low)) + spread + self.tolerance)
+
+    def trials_to_conclude(self) -> int:
+        """Returns the trials with which a group's `smallest_bias` is small enough for a pass."""
+        trials, room = 10**5, CONCLUSIVE_BIAS - self.tolerance
+        for _ in range(3):  # The bound falls a little more slowly than the square root.
+            trials = math.ceil(trials * ((self.smallest_bias(trials) - self.tolerance) / room) ** 2)
+        return trials
 
     def finding(self, name_cause: bool = True) -> Finding | None:
         if self.deviations.max() < 1:
@@ -316,6 +332,13 @@ def check_tail(pooled: Pooled) -> Finding | None:
     ):
         return TAIL.error(f"Rare actions are uneven. {uneven.message}", _TAIL_FIX)
     return None
+
+
+def could_judge_tail(pooled: Pooled) -> bool:
+    """Whether `check_tail` would have noticed if no rare action had ever been drawn."""
+    mass = 1 - pooled.expected_probs.max(1, keepdims=True)
+    limit = count_limit(pooled.trials, pooled.alpha / 3 / (2 * mass.size))
+    return bool((count_surprise(0, pooled.trials, mass, pooled.tolerance) >= limit).any())
 
 
 def _log_chance_of_so_few(actions: int, draws: int, distinct: int) -> float:

@@ -46,7 +46,7 @@ class StreamVerdict:
     pooled_correlation: float
     """The weakest that would have been caught, if all threads had it."""
     pair_correlation: float | None
-    """The same for a single pair, or None if there were too many threads to pair."""
+    """The same for a single pair, or None if there were too many threads or too few draws."""
 
 
 def check_uniform(actions: Actions, width: int, alpha: float) -> StreamVerdict:
@@ -91,7 +91,8 @@ def check_streams(
     # Threads that hardly move can agree with each other by chance.
     sluggish = pattern and pattern.code == SERIAL.code and pattern.evidence["correlation"] > 0.9
     finding = pattern if sluggish else repeat or pattern or find_pooled_table(symbols, width, share)
-    if finding or symbols[0].size > MAX_PAIRED_THREADS:
+    # With so few draws, not even two equal threads could pass the bound on a pair.
+    if finding or symbols[0].size > MAX_PAIRED_THREADS or len(symbols) < LAGS:
         return StreamVerdict(finding, pooled, None)
     streams = Streams.of(symbols, width, share)
     pair = min(1.0, streams.correlation_bound + MARGIN / math.sqrt(len(symbols)))
@@ -108,8 +109,7 @@ def find_repeats(actions: Actions, likeliest: Floats, alpha: float) -> Finding |
     draws, envs, agents = actions.shape
     series = actions.reshape(draws, -1)
     nats = -np.log(likeliest.ravel())  # the least surprise of guessing one draw
-    # Two positions and a length make a match. Four kinds share alpha.
-    needed = math.log(4 * series.size**2 / alpha)
+    needed = _nats_to_prove(series.size, alpha)
 
     stuck = (series == series[0]).all(0) & (nats * (draws - 1) >= math.log(4 * nats.size / alpha))
     if stuck.any():
@@ -134,6 +134,16 @@ def find_repeats(actions: Actions, likeliest: Floats, alpha: float) -> Finding |
         original[varied] = varied[firsts[kinds]]
         return duplicate_finding(original.reshape(envs, agents))
     return _shifted(*min(matches, key=lambda m: (abs(m[2]), m[0])), agents) if matches else None
+
+
+def could_prove_repeats(shape: tuple[int, ...], width: int, alpha: float) -> bool:
+    """Whether `check_uniform` can tell a repeated stream from chance in actions of this shape."""
+    return (shape[0] - 1) * math.log(width) >= _nats_to_prove(math.prod(shape), alpha / 4)
+
+
+def _nats_to_prove(draws: int, alpha: float) -> float:
+    """Two positions and a length make a match. Four kinds share alpha."""
+    return math.log(4 * draws**2 / alpha)
 
 
 def _candidates(
